@@ -1,0 +1,282 @@
+//! A disk: requests in, completions out, with no knowledge of virtio.
+//!
+//! One thread owns the disk, and every attempt at a request runs on it from start to end without
+//! waiting. An attempt that would have to wait (for a cold block, a missing frame or free space) stops
+//! and is parked, and the caller submits the whole request again when told to. So no write is ever in
+//! flight: writes to one block take turns by construction, the stack can be swapped between any two
+//! attempts, and a parked request holds no reference to the guest's memory.
+
+mod fetch;
+mod flush;
+mod hold;
+mod read;
+mod readahead;
+mod stack;
+mod write;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use snapblk_cache::block::Block;
+use snapblk_cache::error::is_out_of_space;
+use snapblk_cache::id::LayerId;
+
+use self::fetch::Fetcher;
+use self::flush::Flusher;
+pub use self::flush::Scope;
+use self::hold::Holds;
+use self::readahead::Readahead;
+pub use self::stack::{Blueprint, Member, Stack};
+use crate::io::{Buffer, Engine, Waker, sys};
+use crate::throttle::Throttle;
+use crate::{Options, Way};
+
+/// How often a guest that cannot flush gets its writes synced.
+const UNASKED_FLUSH_PERIOD: Duration = Duration::from_secs(3);
+/// How often to ask whether the blocks that we believe to be in memory still are.
+const RESIDENCY_CHECK_PERIOD: Duration = Duration::from_millis(2);
+
+/// What a request asks for. Offsets and lengths are in bytes.
+#[derive(Clone, Copy, Debug)]
+pub enum Op<'a> {
+    Read {
+        offset: u64,
+        into: Buffer<'a>,
+    },
+    Write {
+        offset: u64,
+        from: Buffer<'a>,
+    },
+    WriteZeroes {
+        offset: u64,
+        bytes: u64,
+    },
+    /// Zeroes the whole blocks in the range, and leaves its edges alone.
+    Discard {
+        offset: u64,
+        bytes: u64,
+    },
+    Flush(Scope),
+}
+
+/// A request's identity and history across its attempts.
+#[derive(Clone, Copy, Debug)]
+pub struct Ticket {
+    /// The caller's name for the request.
+    pub tag: u32,
+    /// How often it has waited for cold blocks.
+    fetches: u8,
+    /// When it first had to wait for space or for the store.
+    held_since: Option<Instant>,
+}
+
+impl Ticket {
+    #[inline]
+    pub fn new(tag: u32) -> Self {
+        Self { tag, fetches: 0, held_since: None }
+    }
+}
+
+/// How a request ended.
+pub type Outcome = Result<(), Arc<std::io::Error>>;
+
+/// News of a parked request.
+#[derive(Debug)]
+pub enum Wakeup {
+    /// Submit it again, with this ticket.
+    Retry(Ticket),
+    /// It has ended.
+    Done(u32, Outcome),
+}
+
+/// Why an attempt stopped.
+#[derive(Debug)]
+enum Stop {
+    /// This block of the layer at this position is being read in the background.
+    Cold(u8, Block),
+    /// A frame of this layer has not arrived from the store.
+    Missing(LayerId),
+    Io(std::io::Error),
+}
+
+impl From<std::io::Error> for Stop {
+    fn from(error: std::io::Error) -> Self {
+        Self::Io(error)
+    }
+}
+
+pub struct Disk {
+    stack: Stack,
+    read_only: bool,
+    fetcher: Fetcher,
+    readahead: Option<Readahead>,
+    flusher: Flusher,
+    holds: Holds,
+    /// When the next flush that nobody asked for is due.
+    unasked_flush: Option<Instant>,
+    guest_flushes: bool,
+    residency_checked: (Instant, i64),
+    log: Throttle,
+}
+
+impl Disk {
+    /// `waker` is signalled whenever [`Self::poll`] has news.
+    pub fn new(blueprint: Blueprint, options: &Options, waker: &Arc<Waker>) -> Self {
+        let mut stack = Stack::empty(options.uses(Way::Mapped));
+        stack.replace(blueprint);
+        Self {
+            stack,
+            read_only: options.read_only,
+            fetcher: Fetcher::new(Engine::new(options, waker)),
+            readahead: options.uses(Way::Readahead).then(Readahead::default),
+            flusher: Flusher::new(Arc::clone(waker)),
+            holds: Holds::new(options.io_deadline),
+            unasked_flush: None,
+            guest_flushes: true,
+            residency_checked: (Instant::now(), 0),
+            log: Throttle::default(),
+        }
+    }
+
+    /// Says whether the guest can ask for flushes. If not, its writes are synced every few seconds.
+    pub fn set_guest_flushes(&mut self, guest_flushes: bool) {
+        self.guest_flushes = guest_flushes;
+    }
+
+    /// Swaps in a new stack. Returns what is left of the old one, which is slow to drop.
+    pub fn swap(&mut self, blueprint: Blueprint) -> Stack {
+        self.fetcher.restart();
+        self.stack.replace(blueprint)
+    }
+
+    /// Attempts a request. `None` means that it is parked, and [`Self::poll`] will have news of it.
+    #[inline]
+    pub fn submit(&mut self, ticket: Ticket, op: Op<'_>) -> Option<Outcome> {
+        if let Op::Flush(scope) = op {
+            self.flusher.request(Some(ticket), scope);
+            return None;
+        }
+        match self.attempt(op, ticket.fetches) {
+            Ok(()) => Some(Ok(())),
+            Err(stop) => self.park(ticket, stop),
+        }
+    }
+
+    /// Attempts the reads or the writes of several neighbours as one, and says whether that worked.
+    /// If not, submit each by itself.
+    #[inline]
+    pub fn try_merged(&mut self, op: Op<'_>) -> bool {
+        self.attempt(op, 0).is_ok()
+    }
+
+    /// Starts the work that parked requests wait for, and adds the news of them to `wakeups`.
+    #[inline]
+    pub fn poll(&mut self, now: Instant, wakeups: &mut Vec<Wakeup>) {
+        self.fetcher.poll(&self.stack, wakeups);
+        self.holds.poll(now, wakeups);
+        if !self.guest_flushes {
+            self.flush_unasked(now);
+        }
+        while let Some((tickets, outcome)) = self.flusher.poll(&mut self.stack) {
+            if let (Err(error), []) = (&outcome, &tickets[..]) {
+                self.log.warn(format_args!("cannot sync the disk: {error}"));
+            }
+            for ticket in tickets {
+                let outcome =
+                    outcome.clone().map_or_else(|error| self.hold_or_fail(ticket, error), |()| Some(Ok(())));
+                wakeups.extend(outcome.map(|outcome| Wakeup::Done(ticket.tag, outcome)));
+            }
+        }
+        if now >= self.residency_checked.0 + RESIDENCY_CHECK_PERIOD {
+            self.check_residency(now);
+        }
+    }
+
+    /// When [`Self::poll`] must next be called, even if nothing signals the waker.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.holds.next_retry().into_iter().chain(self.unasked_flush).min()
+    }
+
+    /// Why requests are being held, if any are.
+    pub fn stall(&self) -> Option<&str> {
+        self.holds.reason()
+    }
+
+    #[inline]
+    fn attempt(&mut self, op: Op<'_>, fetches: u8) -> Result<(), Stop> {
+        let (offset, bytes) = match op {
+            Op::Read { offset, into: buffer } | Op::Write { offset, from: buffer } => {
+                (offset, buffer.len() as u64)
+            }
+            Op::WriteZeroes { offset, bytes } | Op::Discard { offset, bytes } => (offset, bytes),
+            Op::Flush(_) => return Err(refuse("a flush cannot be merged")),
+        };
+        if offset.checked_add(bytes).is_none_or(|end| end > self.stack.size_bytes) {
+            return Err(refuse("the request reaches past the end of the disk"));
+        }
+        match op {
+            Op::Read { into, .. } => self.read(offset, into, fetches),
+            _ if self.read_only => Err(refuse("the disk is served read-only")),
+            Op::Write { from, .. } => self.write(offset, bytes, Some(from), fetches),
+            Op::WriteZeroes { .. } => self.write(offset, bytes, None, fetches),
+            _ => self.discard(offset, bytes),
+        }
+    }
+
+    #[cold]
+    fn park(&mut self, mut ticket: Ticket, stop: Stop) -> Option<Outcome> {
+        match stop {
+            Stop::Cold(layer, block) => {
+                ticket.fetches += 1;
+                self.fetcher.wait(ticket, layer, block);
+                None
+            }
+            Stop::Missing(layer) => {
+                let reason = format!("blocks of layer {layer} have not arrived from the store");
+                if self.holds.hold(ticket, &reason) {
+                    None
+                } else {
+                    self.fail(std::io::Error::other(reason).into())
+                }
+            }
+            Stop::Io(error) => self.hold_or_fail(ticket, error.into()),
+        }
+    }
+
+    /// One EIO can abort the guest's journal for good, so a full disk is given time to be mended.
+    fn hold_or_fail(&mut self, ticket: Ticket, error: Arc<std::io::Error>) -> Option<Outcome> {
+        let held =
+            is_out_of_space(&error) && self.holds.hold(ticket, &format!("the host's disk is full: {error}"));
+        if held { None } else { self.fail(error) }
+    }
+
+    fn fail(&mut self, error: Arc<std::io::Error>) -> Option<Outcome> {
+        self.log.warn(format_args!("a request failed: {error}"));
+        Some(Err(error))
+    }
+
+    fn flush_unasked(&mut self, now: Instant) {
+        match self.unasked_flush {
+            None if self.stack.is_dirty() => self.unasked_flush = Some(now + UNASKED_FLUSH_PERIOD),
+            Some(due) if due <= now => {
+                self.unasked_flush = None;
+                self.flusher.request(None, Scope::Everything);
+            }
+            _ => {}
+        }
+    }
+
+    /// A major fault on this thread means that the kernel is evicting what we took to be in memory.
+    fn check_residency(&mut self, now: Instant) {
+        let faults = sys::major_faults();
+        if faults != self.residency_checked.1 {
+            self.stack.forget_residency();
+        }
+        self.residency_checked = (now, faults);
+    }
+}
+
+#[cold]
+fn refuse(why: &'static str) -> Stop {
+    Stop::Io(std::io::Error::new(std::io::ErrorKind::InvalidInput, why))
+}

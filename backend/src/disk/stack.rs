@@ -1,0 +1,159 @@
+//! The layers that a disk is served from, and the plan: which of them serves each block.
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+
+use snapblk_cache::block::{Block, Extent};
+use snapblk_cache::extents::Content;
+use snapblk_cache::id::LayerId;
+use snapblk_cache::overlay::Overlay;
+use snapblk_cache::overlay::block_map::{BlockMap, PAGE_BLOCKS};
+use snapblk_cache::overlay::live::LiveFile;
+use snapblk_cache::stack_map::StackMap;
+
+use crate::io::{Budget, Windows};
+
+/// One layer of a new stack.
+#[derive(Debug)]
+pub enum Member {
+    /// A layer that no guest writes, with its live map if it is still being filled.
+    Fixed { id: LayerId, data: File, filled: Option<LiveFile> },
+    /// An overlay that is new to this disk, and a second descriptor of its data file.
+    Overlay { id: LayerId, data: File, overlay: Box<Overlay> },
+    /// An overlay that this disk already has.
+    SameOverlay(LayerId),
+}
+
+/// A stack that was prepared on another thread, so that swapping it in takes no time.
+#[derive(Debug)]
+pub struct Blueprint {
+    pub size_bytes: u64,
+    /// The merged map of the fixed layers, which lie below all the overlays.
+    pub map: StackMap,
+    /// Bottom first. The last is the overlay that takes writes, and any others await their seal.
+    pub members: Vec<Member>,
+}
+
+/// One layer's data file, and what we know of its blocks.
+#[derive(Debug)]
+pub struct Source {
+    pub id: LayerId,
+    pub file: Arc<File>,
+    pub windows: Windows,
+    pub is_overlay: bool,
+    /// While the layer is being filled: its live map, and the blocks that we have seen arrive.
+    arrivals: Option<(LiveFile, BlockMap)>,
+}
+
+impl Source {
+    fn new(id: LayerId, data: File, is_overlay: bool, filled: Option<LiveFile>) -> Self {
+        let arrivals = filled.map(|live| (live, BlockMap::default()));
+        Self { id, file: Arc::new(data), windows: Windows::default(), is_overlay, arrivals }
+    }
+
+    /// Whether the file holds these blocks yet. Until then it has holes there, which are not zeroes.
+    #[inline]
+    pub fn has_arrived(&mut self, extent: Extent) -> io::Result<bool> {
+        let Some((live, seen)) = &mut self.arrivals else { return Ok(true) };
+        let all = (Some(Content::Data), extent.end);
+        if seen.run(extent) != all {
+            for page in extent.start.0 / PAGE_BLOCKS..extent.end.0.div_ceil(PAGE_BLOCKS) {
+                live.load_page(page, seen).map_err(io::Error::other)?;
+            }
+        }
+        Ok(seen.run(extent) == all)
+    }
+}
+
+#[derive(Debug)]
+pub struct Stack {
+    pub size_bytes: u64,
+    map: StackMap,
+    /// Every layer, by position.
+    pub sources: Vec<Source>,
+    /// The overlays, each with its position, bottom first.
+    pub overlays: Vec<(u8, Overlay)>,
+    pub budget: Budget,
+    mapped: bool,
+    /// How many flushes have cleaned the top overlay's pages.
+    pub flushes: u64,
+}
+
+impl Stack {
+    pub fn empty(mapped: bool) -> Self {
+        let budget = Budget::left(mapped, [].into_iter());
+        Self {
+            size_bytes: 0,
+            map: StackMap::default(),
+            sources: Vec::new(),
+            overlays: Vec::new(),
+            budget,
+            mapped,
+            flushes: 0,
+        }
+    }
+
+    /// Becomes `blueprint`, keeping what it knows of the layers that stay. Returns the rest.
+    pub fn replace(&mut self, blueprint: Blueprint) -> Self {
+        let mut old = std::mem::replace(self, Self::empty(self.mapped));
+        let mut sources: Vec<Option<Source>> = old.sources.drain(..).map(Some).collect();
+        let find = |sources: &[Option<Source>], id, is_overlay| {
+            sources
+                .iter()
+                .position(|source| source.as_ref().is_some_and(|s| s.id == id && s.is_overlay == is_overlay))
+        };
+        for (position, member) in (0..).zip(blueprint.members) {
+            let source = match member {
+                Member::Fixed { id, data, filled } => {
+                    let kept = find(&sources, id, false).and_then(|at| sources[at].take());
+                    kept.unwrap_or_else(|| Source::new(id, data, false, filled))
+                }
+                Member::Overlay { id, data, overlay } => {
+                    self.overlays.push((position, *overlay));
+                    Source::new(id, data, true, None)
+                }
+                Member::SameOverlay(id) => {
+                    let at =
+                        find(&sources, id, true).expect("the blueprint names only overlays that we have");
+                    let same = old.overlays.extract_if(.., |overlay| usize::from(overlay.0) == at);
+                    self.overlays.extend(same.map(|(_, overlay)| (position, overlay)));
+                    sources[at].take().expect("it was just found")
+                }
+            };
+            self.sources.push(source);
+        }
+        (self.size_bytes, self.map, self.flushes) = (blueprint.size_bytes, blueprint.map, old.flushes);
+        self.budget = Budget::left(self.mapped, self.sources.iter().map(|source| &source.windows));
+        old.sources.extend(sources.into_iter().flatten());
+        old
+    }
+
+    /// The position of the layer whose data the first blocks of `within` read as, or `None` for
+    /// zeroes, and where that stops being so.
+    #[inline]
+    pub fn plan(&self, mut within: Extent) -> (Option<u8>, Block) {
+        for (position, overlay) in self.overlays.iter().rev() {
+            match overlay.blocks().run(within) {
+                (Some(content), end) => return ((content == Content::Data).then_some(*position), end),
+                (None, end) => within.end = end,
+            }
+        }
+        self.map.source(within)
+    }
+
+    /// The overlay that takes writes, its data file, and the budget for its windows.
+    #[inline]
+    pub fn top(&mut self) -> (&mut Overlay, &mut Source, &mut Budget) {
+        let (position, overlay) = self.overlays.last_mut().expect("a disk has an overlay");
+        (overlay, &mut self.sources[usize::from(*position)], &mut self.budget)
+    }
+
+    pub fn is_dirty(&self) -> bool {
+        self.overlays.iter().any(|(_, overlay)| overlay.is_dirty())
+    }
+
+    pub fn forget_residency(&mut self) {
+        self.sources.iter_mut().for_each(|source| source.windows.forget());
+    }
+}

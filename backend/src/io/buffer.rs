@@ -1,0 +1,123 @@
+//! A request's data: segments of someone else's memory, seen as one run of bytes.
+
+use snapblk_cache::block::{BLOCK_BYTES, ZERO_BLOCK};
+use vm_memory::{VolatileMemory, VolatileSlice};
+
+/// Part of a list of segments. The memory can change or fail at any moment, so copy under a guard.
+#[derive(Clone, Copy, Debug)]
+pub struct Buffer<'a> {
+    segments: &'a [VolatileSlice<'a>],
+    /// How far into the first segment it starts.
+    skip: usize,
+    bytes: usize,
+}
+
+impl<'a> Buffer<'a> {
+    /// All of `segments`.
+    #[inline]
+    pub fn new(segments: &'a [VolatileSlice<'a>]) -> Self {
+        Self { segments, skip: 0, bytes: segments.iter().map(VolatileSlice::len).sum() }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.bytes
+    }
+
+    /// Cuts off and returns the first `bytes`, or all that there is.
+    #[inline]
+    pub fn take(&mut self, bytes: usize) -> Self {
+        let front = Self { bytes: bytes.min(self.bytes), ..*self };
+        self.bytes -= front.bytes;
+        self.skip += front.bytes;
+        while let [first, rest @ ..] = self.segments
+            && self.skip >= first.len()
+        {
+            (self.skip, self.segments) = (self.skip - first.len(), rest);
+        }
+        front
+    }
+
+    /// Its contiguous parts.
+    #[inline]
+    pub fn parts(self) -> impl Iterator<Item = VolatileSlice<'a>> {
+        let (mut skip, mut left) = (self.skip, self.bytes);
+        self.segments.iter().map_while(move |segment| {
+            let bytes = (segment.len() - skip).min(left);
+            let part = segment.subslice(std::mem::take(&mut skip), bytes).ok().filter(|_| left > 0);
+            left -= bytes;
+            part
+        })
+    }
+
+    /// Fills it from `source`, which is as long.
+    #[inline]
+    pub fn copy_from(self, source: VolatileSlice<'_>) {
+        self.beside(source, |part, source| source.copy_to_volatile_slice(part));
+    }
+
+    /// Copies it to `target`, which is as long.
+    #[inline]
+    pub fn copy_to(self, target: VolatileSlice<'_>) {
+        self.beside(target, |part, target| part.copy_to_volatile_slice(target));
+    }
+
+    /// Fills it with zeroes.
+    pub fn zero(mut self) {
+        while self.bytes > 0 {
+            self.take(BLOCK_BYTES).parts().for_each(|part| part.copy_from(&ZERO_BLOCK));
+        }
+    }
+
+    /// Whether a buffer of one block holds only zeroes. Most data is told by its first word.
+    #[inline]
+    pub fn is_zero_block(self) -> bool {
+        let first = self.segments.first().and_then(|segment| segment.get_ref::<u64>(self.skip).ok());
+        first.is_none_or(|word| word.load() == 0) && self.is_all_zero()
+    }
+
+    #[inline(never)]
+    fn is_all_zero(self) -> bool {
+        let mut block = [0; BLOCK_BYTES];
+        self.copy_to(block.as_mut_slice().into());
+        block == ZERO_BLOCK
+    }
+
+    #[inline]
+    fn beside(self, other: VolatileSlice<'_>, copy: impl Fn(VolatileSlice<'_>, VolatileSlice<'_>)) {
+        let mut done = 0;
+        for part in self.parts() {
+            let Ok(rest) = other.offset(done) else { return };
+            copy(part, rest);
+            done += part.len();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pieces_cross_segments_without_losing_a_byte() {
+        let mut bytes: Vec<u8> = (0..20).collect();
+        let (a, rest) = bytes.split_at_mut(3);
+        let (b, c) = rest.split_at_mut(10);
+        let segments = [a.into(), b.into(), c.into()];
+        for cut in 0..=20 {
+            let (mut buffer, mut seen) = (Buffer::new(&segments), [0xff; 20]);
+            let (front, back) = seen.split_at_mut(cut);
+            buffer.take(cut).copy_to(front.into());
+            buffer.copy_to(back.into());
+            assert_eq!(seen.to_vec(), (0..20).collect::<Vec<u8>>(), "cut at {cut}");
+        }
+    }
+
+    #[test]
+    fn a_block_is_zero_only_if_its_last_byte_is_too() {
+        let mut block = [0; BLOCK_BYTES];
+        assert!(Buffer::new(&[block.as_mut_slice().into()]).is_zero_block());
+        block[BLOCK_BYTES - 1] = 1;
+        assert!(!Buffer::new(&[block.as_mut_slice().into()]).is_zero_block());
+    }
+}

@@ -1,0 +1,130 @@
+//! The stack that the keeper holds locked and open, across its workers.
+
+use std::os::fd::BorrowedFd;
+
+use snapblk_cache::catalog::{Catalog, Record};
+use snapblk_cache::id::{LayerId, RecordId};
+use snapblk_cache::layer::{Layer, LayerFiles, State};
+use snapblk_cache::overlay::{Overlay, OverlayFiles};
+use snapblk_cache::{Context, Result};
+
+use crate::worker::protocol::Files;
+
+#[derive(Debug)]
+enum Opened {
+    Fixed(LayerFiles),
+    /// The kernel reports a failed sync once to each open of a file. So the keeper has an open of its
+    /// own, which still hears of a failure that a worker was told of and took to its grave.
+    Overlay {
+        workers: OverlayFiles,
+        witness: OverlayFiles,
+    },
+}
+
+#[derive(Debug)]
+struct Held {
+    layer: Layer,
+    opened: Opened,
+}
+
+impl Held {
+    fn open(layer: Layer) -> Result<Self> {
+        let opened = match layer.state() {
+            State::Open => Opened::Overlay { witness: layer.open_overlay()?, workers: layer.open_overlay()? },
+            _ => Opened::Fixed(layer.files()?.ok_or_else(|| layer.lost())?),
+        };
+        Ok(Self { layer, opened })
+    }
+}
+
+#[derive(Debug)]
+pub struct Layers {
+    size_bytes: u64,
+    held: Vec<Held>,
+}
+
+impl Layers {
+    /// Opens a disk's stack. The caller holds its writer lock.
+    pub fn open(catalog: &Catalog, disk: RecordId) -> Result<Self> {
+        let mut layers = Self { size_bytes: 0, held: Vec::new() };
+        layers.reload(catalog, disk).map(|()| layers)
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        self.size_bytes
+    }
+
+    /// Turns to the disk's current record. After an error, the old stack stands.
+    pub fn reload(&mut self, catalog: &Catalog, disk: RecordId) -> Result<()> {
+        let Record { size_bytes, layers: ids, .. } = catalog.reload(disk)?;
+        // Writes to a new overlay would be lost with a record that a power cut can still take back.
+        catalog.sync()?;
+        let is_new = |id: &&LayerId| self.held.iter().all(|held| held.layer.id() != **id);
+        let open = |&id| Held::open(Layer::open(catalog.root(), id)?);
+        let new: Vec<Held> = ids.iter().filter(is_new).map(open).collect::<Result<_>>()?;
+        if let Some(top) = self.held.iter().chain(&new).find(|held| Some(&held.layer.id()) == ids.last())
+            && matches!(top.opened, Opened::Fixed(_))
+        {
+            return Err(top.layer.lost());
+        }
+        self.held.extend(new);
+        self.held.retain(|held| ids.contains(&held.layer.id()));
+        self.held.sort_by_cached_key(|held| ids.iter().position(|&id| id == held.layer.id()));
+        self.size_bytes = size_bytes;
+        Ok(())
+    }
+
+    /// The layers and their descriptors, as a worker is told of them.
+    pub fn describe(&self) -> (Vec<(LayerId, Files)>, Vec<BorrowedFd<'_>>) {
+        let mut descriptors = Vec::new();
+        let layers = self.held.iter().map(|held| match &held.opened {
+            Opened::Fixed(files) => {
+                descriptors.extend(files.descriptors());
+                (held.layer.id(), if files.filled.is_some() { Files::Filling } else { Files::Sealed })
+            }
+            Opened::Overlay { workers, .. } => {
+                descriptors.extend(workers.descriptors());
+                (held.layer.id(), Files::Overlay)
+            }
+        });
+        (layers.collect(), descriptors)
+    }
+
+    /// Seals the overlays below the top one, and says whether there were any. With `flushed`, a worker
+    /// has confirmed that it writes to them no more and has made them durable. Without, there is no worker.
+    pub fn seal_swapped_out(&mut self, flushed: bool) -> Result<bool> {
+        let (mut any, below_top) = (false, self.held.len() - 1);
+        for Held { layer, opened } in &mut self.held[..below_top] {
+            let Opened::Overlay { witness, .. } = opened else { continue };
+            if flushed {
+                layer.seal_flushed(&witness.blocks()?.extents())?;
+            } else {
+                layer.seal_overlay()?;
+            }
+            *opened = Opened::Fixed(layer.files()?.ok_or_else(|| layer.lost())?);
+            any = true;
+        }
+        Ok(any)
+    }
+
+    /// Latches a failure that a worker, now dead, may have heard of in the middle of a sync.
+    pub fn witness(&self) {
+        for held in &self.held {
+            if let Opened::Overlay { witness, .. } = &held.opened
+                && let Err(error) = witness.witness_interrupted_sync()
+            {
+                tracing::error!("layer {}: {error}", held.layer.id());
+            }
+        }
+    }
+
+    /// Makes everything durable. There is no worker.
+    pub fn flush(&mut self) -> Result<()> {
+        self.witness();
+        self.seal_swapped_out(false)?;
+        let Some(Held { opened: Opened::Overlay { workers, .. }, .. }) = self.held.last() else {
+            return Ok(());
+        };
+        Overlay::attach(workers.try_clone()?)?.flush().context(|| "cannot sync the disk")
+    }
+}

@@ -1,0 +1,349 @@
+//! The keeper: owns a disk's socket, locks and paths, and keeps a worker serving its VMM.
+//!
+//! Stock Firecracker never reconnects, so the VMM's connection ends here, in a process that does
+//! little enough not to die. Set-up messages are relayed to the worker and remembered. When the worker
+//! dies or is upgraded, a new one hears them again, and the guest sees only a pause.
+
+mod events;
+mod layers;
+mod message;
+mod process;
+mod session;
+mod setup;
+
+use std::ffi::OsString;
+use std::os::fd::AsFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::time::{Duration, Instant};
+
+use snapblk_cache::catalog::Catalog;
+use snapblk_cache::channel::{Channel, is_hang_up};
+use snapblk_cache::id::RecordId;
+use snapblk_cache::lock::Lock;
+use snapblk_cache::root::RunFile;
+use snapblk_cache::socket::{self, Socket};
+use snapblk_cache::{Code, Error, Result};
+
+use self::events::{Event, Signals};
+use self::layers::Layers;
+use self::process::Process;
+use self::session::{Next, Session};
+use crate::Options;
+use crate::control::{self, Request, Status};
+use crate::worker::protocol::{Command, Notice};
+
+/// A worker that dies this soon after its start, again and again, is restarted more and more slowly.
+const SHORT_LIFE: Duration = Duration::from_millis(20);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
+const CLIENT_PATIENCE: Duration = Duration::from_secs(5);
+
+/// What to serve, and how.
+#[derive(Debug)]
+pub struct Plan {
+    /// The disk.
+    pub disk: RecordId,
+    /// Whether to exit when the first VMM has left.
+    pub once: bool,
+    /// The program and the arguments that run a worker.
+    pub worker: Vec<OsString>,
+    /// How the worker serves.
+    pub options: Options,
+}
+
+struct Attachment {
+    session: Session,
+    worker: Process,
+    worker_started: Instant,
+    /// The size that the VMM was last told of.
+    size_bytes: u64,
+    stalled: Option<String>,
+}
+
+/// A disk that is locked, open and listening.
+pub struct Keeper {
+    catalog: Catalog,
+    disk: RecordId,
+    once: bool,
+    worker: Vec<OsString>,
+    options: Options,
+    signals: Signals,
+    attachment: Option<Attachment>,
+    socket: Socket,
+    control: Socket,
+    /// Commands that wait for the latest load.
+    reloading: Vec<Channel>,
+    /// A command that keeps VMMs away.
+    vacancy: Option<Channel>,
+    loads: u64,
+    worker_restarts: u64,
+    backoff: Duration,
+    /// Whether to exit once no VMM is attached.
+    ending: bool,
+    layers: Layers,
+    /// Last, so that it is released after the sockets are gone.
+    writer_lock: Lock,
+}
+
+impl Keeper {
+    /// Locks and recovers the disk, and then gets the socket for VMMs from `listen`.
+    pub fn open(catalog: Catalog, plan: Plan, listen: impl FnOnce() -> Result<Socket>) -> Result<Self> {
+        let Plan { disk, once, worker, options } = plan;
+        let root = catalog.root().clone();
+        let _editing = Lock::edit(&root, disk)?;
+        let writer_lock =
+            control::lock_stopped(&root, disk, "stop that one, or fork it with \"snapblk snapshot\"")?;
+        let mut layers = Layers::open(&catalog, disk)?;
+        layers.seal_swapped_out(false)?;
+        let signals = Signals::new()?;
+        let control = Socket::bind(&root.run_file(disk, RunFile::ControlSocket))?;
+        Ok(Self {
+            catalog,
+            disk,
+            once,
+            worker,
+            options,
+            signals,
+            attachment: None,
+            socket: listen()?,
+            control,
+            reloading: Vec::new(),
+            vacancy: None,
+            loads: 0,
+            worker_restarts: 0,
+            backoff: Duration::ZERO,
+            ending: false,
+            layers,
+            writer_lock,
+        })
+    }
+
+    /// What it is doing.
+    pub fn status(&self) -> Status {
+        Status {
+            pid: std::process::id(),
+            worker_pid: self.attachment.as_ref().map(|attachment| attachment.worker.id()),
+            socket: self.socket.path().map(|path| path.display().to_string()),
+            read_only: self.options.read_only,
+            attached: self.attachment.is_some(),
+            worker_restarts: self.worker_restarts,
+            stalled: self.attachment.as_ref().and_then(|attachment| attachment.stalled.clone()),
+        }
+    }
+
+    /// Serves one VMM after another, until told to stop. Everything is durable when this succeeds.
+    pub fn run(mut self) -> Result<()> {
+        let mut last_flush = Ok(());
+        while !self.ending || self.attachment.is_some() {
+            let was_attached = self.attachment.is_some();
+            match self.next_event()? {
+                Event::Stop => self.stop(),
+                Event::Upgrade => self.upgrade(),
+                Event::Connection => self.attach(),
+                Event::Client => self.answer_client(),
+                Event::VacancyEnded => {
+                    self.vacancy = None;
+                    self.reload();
+                }
+                Event::VmmMessage => self.relay(Session::hear_vmm),
+                Event::WorkerAnswer => self.relay(|session| session.hear_worker().map(|()| Next::GoOn)),
+                Event::VmmGone => self.attachment = None,
+                Event::WorkerNotice => self.hear_worker(),
+            }
+            if was_attached && self.attachment.is_none() {
+                tracing::info!("the VMM has left");
+                self.ending |= self.once;
+                last_flush = self.layers.flush();
+                self.answer_reloads(&last_flush);
+            }
+        }
+        last_flush
+    }
+
+    fn stop(&mut self) {
+        match &self.attachment {
+            Some(attachment) if !self.ending => {
+                tracing::info!(
+                    "waiting for the VMM to leave; signal again to stop at once, which hangs its guest"
+                );
+                let _ = attachment.worker.channel.send(&Command::Flush);
+            }
+            _ => self.attachment = None,
+        }
+        self.ending = true;
+    }
+
+    fn attach(&mut self) {
+        let attach = |keeper: &mut Self| {
+            let session = Session::new(keeper.socket.listener.accept()?.0)?;
+            let worker = Process::spawn(&keeper.worker)?;
+            let size_bytes = keeper.layers.size_bytes();
+            keeper.attachment = Some(Attachment {
+                session,
+                worker,
+                worker_started: Instant::now(),
+                size_bytes,
+                stalled: None,
+            });
+            keeper.brief_worker()
+        };
+        match attach(self) {
+            Ok(()) => tracing::info!("a VMM has connected"),
+            Err(error) => self.drop_vmm(&error),
+        }
+    }
+
+    fn drop_vmm(&mut self, why: &Error) {
+        tracing::error!("closing the VMM's connection: {why}");
+        self.attachment = None;
+    }
+
+    fn relay(&mut self, hear: impl FnOnce(&mut Session) -> std::io::Result<Next>) {
+        match self.attachment.as_mut().map(|attachment| hear(&mut attachment.session)) {
+            None | Some(Ok(Next::GoOn)) => {}
+            Some(Ok(Next::ReplaceWorker)) => self.replace_worker(None),
+            Some(Err(error)) if is_hang_up(&error) => self.attachment = None,
+            Some(Err(error)) => self.drop_vmm(&error.into()),
+        }
+    }
+
+    fn hear_worker(&mut self) {
+        let Some(attachment) = &mut self.attachment else { return };
+        match attachment.worker.channel.receive() {
+            Ok(Some(Notice::Hello)) => {}
+            Ok(Some(Notice::Stalled(reason))) => attachment.stalled = reason,
+            Ok(Some(Notice::GaveUp(error))) => self.drop_vmm(&error),
+            Ok(Some(Notice::Loaded { number, .. })) if number != self.loads => {}
+            Ok(Some(Notice::Loaded { result, .. })) => {
+                if std::mem::replace(&mut attachment.size_bytes, self.layers.size_bytes())
+                    != self.layers.size_bytes()
+                {
+                    attachment.session.announce_new_size();
+                }
+                let sealed = result.and_then(|()| self.layers.seal_swapped_out(true));
+                if sealed.as_ref().is_ok_and(|&any| any) {
+                    self.send_stack();
+                }
+                self.answer_reloads(&sealed.map(drop));
+            }
+            Ok(None) | Err(_) => {
+                let status =
+                    attachment.worker.end().map_or_else(|| "lost".into(), |status| status.to_string());
+                tracing::warn!("worker {} died ({status}); starting another", attachment.worker.id());
+                let short = attachment.worker_started.elapsed() < SHORT_LIFE;
+                self.backoff = if short {
+                    (self.backoff * 2 + Duration::from_millis(1)).min(LONGEST_BACKOFF)
+                } else {
+                    Duration::ZERO
+                };
+                std::thread::sleep(self.backoff);
+                self.worker_restarts += 1;
+                self.replace_worker(None);
+            }
+        }
+    }
+
+    /// The old worker goes on until the new one has shown that it runs.
+    fn upgrade(&mut self) {
+        match self.attachment.is_some().then(|| Process::spawn(&self.worker)) {
+            None => {}
+            Some(Err(error)) => tracing::error!("keeping the old worker: {error}"),
+            Some(Ok(worker)) => {
+                tracing::info!("replacing the worker with process {}", worker.id());
+                self.worker_restarts += 1;
+                self.replace_worker(Some(worker));
+            }
+        }
+    }
+
+    fn replace_worker(&mut self, ready: Option<Process>) {
+        let Some(attachment) = &mut self.attachment else { return };
+        attachment.worker.end();
+        self.layers.witness();
+        (attachment.worker_started, attachment.stalled) = (Instant::now(), None);
+        let replaced =
+            ready.map_or_else(|| Process::spawn(&self.worker), Ok).map(|new| attachment.worker = new);
+        // The dead worker's channel stays at its end, so the next turn of the loop tries again.
+        if let Err(error) = replaced.and_then(|()| self.brief_worker()) {
+            tracing::error!("{error}");
+            self.attachment.iter_mut().for_each(|attachment| {
+                attachment.worker.end();
+                attachment.worker_started = Instant::now();
+            });
+        }
+    }
+
+    /// Gives a new worker the disk and the connection.
+    fn brief_worker(&mut self) -> Result<()> {
+        let Some(attachment) = &self.attachment else { return Ok(()) };
+        let (listener, relay) = self.connected_listener()?;
+        let start = Command::Start { disk: self.disk, options: self.options.clone() };
+        let descriptors = [self.writer_lock.as_fd(), listener.as_fd(), attachment.session.inflight()];
+        let _ = attachment.worker.channel.send_with(&start, &descriptors);
+        // Our copy would keep the relay open, and us waiting, after the worker had died.
+        drop(listener);
+        self.send_stack();
+        if let Some(attachment) = &mut self.attachment {
+            attachment.session.relay_to(relay);
+        }
+        Ok(())
+    }
+
+    /// `vhost-user-backend` takes its connection only from a listener. This one has ours waiting, and no
+    /// name by which anyone else could connect.
+    fn connected_listener(&self) -> Result<(UnixListener, UnixStream)> {
+        let path = self.catalog.root().run_file(self.disk, RunFile::WorkerSocket);
+        let bound = Socket::bind(&path)?;
+        let relay = socket::connect(&path)?
+            .ok_or_else(|| Code::Failed.error(format!("{} vanished", path.display())))?;
+        Ok((bound.listener.try_clone()?, relay))
+    }
+
+    /// If the worker is dead, its channel says so next, and its successor gets the stack.
+    fn send_stack(&mut self) {
+        self.loads += 1;
+        let (layers, descriptors) = self.layers.describe();
+        let load = Command::Load { number: self.loads, size_bytes: self.layers.size_bytes(), layers };
+        self.attachment
+            .iter()
+            .for_each(|attachment| _ = attachment.worker.channel.send_with(&load, &descriptors));
+    }
+
+    fn answer_client(&mut self) {
+        let Ok((stream, _)) = self.control.listener.accept() else { return };
+        let _ = stream.set_read_timeout(Some(CLIENT_PATIENCE));
+        let client = Channel(stream);
+        match client.receive() {
+            Ok(None) => {}
+            Err(error) => _ = client.send(&Result::<()>::Err(error.into())),
+            Ok(Some(Request::Status)) => _ = client.send(&Result::Ok(self.status())),
+            Ok(Some(Request::Reload)) => {
+                self.reloading.push(client);
+                self.reload();
+            }
+            Ok(Some(Request::KeepVacant)) if self.attachment.is_some() => {
+                let _ = client
+                    .send(&Result::<()>::Err(Code::Busy.error("a VMM is attached to it; stop the VM first")));
+            }
+            Ok(Some(Request::KeepVacant)) => {
+                self.vacancy = client.send(&Result::Ok(())).is_ok().then_some(client)
+            }
+        }
+    }
+
+    fn reload(&mut self) {
+        match self.layers.reload(&self.catalog, self.disk) {
+            Ok(()) if self.attachment.is_some() => self.send_stack(),
+            reloaded => {
+                let sealed = reloaded.and_then(|()| self.layers.seal_swapped_out(false).map(drop));
+                self.answer_reloads(&sealed);
+            }
+        }
+    }
+
+    fn answer_reloads(&mut self, result: &Result<()>) {
+        if let (Err(error), true) = (result, self.reloading.is_empty()) {
+            tracing::error!("{error}");
+        }
+        self.reloading.drain(..).for_each(|client| _ = client.send(result));
+    }
+}

@@ -1,0 +1,59 @@
+//! A worker process, from the keeper's side.
+
+use std::ffi::OsString;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::Duration;
+
+use snapblk_cache::channel::Channel;
+use snapblk_cache::{Code, Context, Result};
+
+use crate::worker::protocol::Notice;
+
+const HELLO_PATIENCE: Duration = Duration::from_secs(30);
+
+/// A worker that has said hello. Dropping it kills it.
+#[derive(Debug)]
+pub struct Process {
+    child: Child,
+    pub channel: Channel,
+}
+
+impl Process {
+    /// Starts the binary that is installed now, which may be newer than we are.
+    pub fn spawn(command: &[OsString]) -> Result<Self> {
+        let program = &command[0];
+        let spawn = || {
+            let (near, far) = UnixStream::pair()?;
+            let child = Command::new(program)
+                .args(&command[1..])
+                .stdin(OwnedFd::from(far))
+                .stdout(Stdio::null())
+                .spawn()?;
+            let process = Self { child, channel: Channel(near) };
+            process.channel.0.set_read_timeout(Some(HELLO_PATIENCE))?;
+            match process.channel.receive()? {
+                Some(Notice::Hello) => Ok(process),
+                _ => Err(Code::Failed.error("it exited at once")),
+            }
+        };
+        spawn().context(|| format!("cannot start {} as a worker", program.display()))
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Kills it, and waits until it can touch neither the disk nor the guest.
+    pub fn end(&mut self) -> Option<ExitStatus> {
+        let _ = self.child.kill();
+        self.child.wait().ok()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.end();
+    }
+}

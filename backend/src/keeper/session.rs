@@ -1,0 +1,157 @@
+//! One VMM's connection, relayed to whichever worker is alive.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use vhost::vhost_user::message::{BackendReq, FrontendReq};
+
+use super::message::Message;
+use super::setup::Setup;
+use crate::virtio::inflight;
+
+/// How long a VMM may take over the rest of a message, or to read an answer.
+const VMM_PATIENCE: Duration = Duration::from_secs(10);
+
+/// What the keeper must do after a message from the VMM.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Next {
+    GoOn,
+    /// The record of requests in flight is another one now, and the worker has the old one.
+    ReplaceWorker,
+}
+
+#[derive(Debug)]
+pub struct Session {
+    vmm: UnixStream,
+    /// The relay to the worker, until that end breaks.
+    worker: Option<UnixStream>,
+    setup: Setup,
+    /// A message that the worker has not answered yet. A new worker hears it again.
+    unanswered: Option<Message>,
+    inflight: File,
+    /// Where the VMM hears of a new size, if it asked to.
+    events: Option<UnixStream>,
+}
+
+impl Session {
+    pub fn new(vmm: UnixStream) -> io::Result<Self> {
+        vmm.set_nonblocking(false)?;
+        vmm.set_read_timeout(Some(VMM_PATIENCE))?;
+        vmm.set_write_timeout(Some(VMM_PATIENCE))?;
+        Ok(Self {
+            vmm,
+            worker: None,
+            setup: Setup::default(),
+            unanswered: None,
+            inflight: inflight::create()?,
+            events: None,
+        })
+    }
+
+    pub fn vmm(&self) -> BorrowedFd<'_> {
+        self.vmm.as_fd()
+    }
+
+    pub fn inflight(&self) -> BorrowedFd<'_> {
+        self.inflight.as_fd()
+    }
+
+    /// Whether the VMM's next message must wait for the answer to its last.
+    pub fn is_waiting(&self) -> bool {
+        self.unanswered.is_some()
+    }
+
+    /// The socket on which an answer is due.
+    pub fn awaited(&self) -> Option<BorrowedFd<'_>> {
+        self.worker.as_ref().filter(|_| self.is_waiting()).map(AsFd::as_fd)
+    }
+
+    /// Turns to a new worker. If that one dies too, its channel says so.
+    pub fn relay_to(&mut self, worker: UnixStream) {
+        let replayed = self
+            .setup
+            .replay(&worker)
+            .and_then(|()| self.unanswered.iter().try_for_each(|m| m.send(&worker)));
+        self.worker = replayed.is_ok().then_some(worker);
+    }
+
+    /// Takes one message from the VMM. An error ends the session.
+    pub fn hear_vmm(&mut self) -> io::Result<Next> {
+        let mut message = Message::receive(&self.vmm)?;
+        let answered = self.setup.is_answered(&message);
+        let mut next = Next::GoOn;
+        match message.request() {
+            // QEMU and Cloud Hypervisor keep the record, and hand it back after both our processes have died.
+            Some(FrontendReq::GET_INFLIGHT_FD) => return self.offer_inflight(&message),
+            Some(FrontendReq::SET_INFLIGHT_FD) => next = self.adopt_inflight(&mut message)?,
+            Some(FrontendReq::SET_BACKEND_REQ_FD) => {
+                self.events = message.descriptors.pop().map(UnixStream::from)
+            }
+            _ => {
+                self.worker.take_if(|worker| message.send(worker).is_err());
+                if answered {
+                    self.unanswered = Some(message);
+                } else {
+                    self.setup.record(message);
+                }
+                return Ok(next);
+            }
+        }
+        if answered {
+            message.reply(0u64.to_le_bytes().to_vec()).send(&self.vmm)?;
+        }
+        Ok(next)
+    }
+
+    /// Passes the worker's answer on. An error ends the session.
+    pub fn hear_worker(&mut self) -> io::Result<()> {
+        let Some(Ok(answer)) = self.worker.as_ref().map(Message::receive) else {
+            self.worker = None;
+            return Ok(());
+        };
+        self.unanswered.take().into_iter().for_each(|message| self.setup.record(message));
+        answer.send(&self.vmm)
+    }
+
+    /// Tells the VMM to read the configuration again. Firecracker cannot be told this way.
+    pub fn announce_new_size(&self) {
+        if let Some(events) = &self.events {
+            let _ = events.set_nonblocking(true);
+            let _ = Message::new(BackendReq::CONFIG_CHANGE_MSG, Vec::new()).send(events);
+        }
+    }
+
+    fn offer_inflight(&mut self, message: &Message) -> io::Result<Next> {
+        // The length and offset of the record, then the number and size of the queues as they were asked for.
+        let mut body = [(inflight::RECORD_BYTES as u64).to_le_bytes(), [0; 8]].concat();
+        body.extend(message.body.get(16..).unwrap_or_default());
+        // A VMM asks when it has no record, as after a reset, so whatever ours held is void.
+        let fresh = inflight::create()?;
+        Message { descriptors: vec![fresh.into()], ..message.reply(body) }
+            .send(&self.vmm)
+            .map(|()| Next::GoOn)
+    }
+
+    fn adopt_inflight(&mut self, message: &mut Message) -> io::Result<Next> {
+        let file = File::from(
+            message.descriptors.pop().ok_or_else(|| io::Error::other("SET_INFLIGHT_FD has no descriptor"))?,
+        );
+        let (theirs, ours) = (file.metadata()?, self.inflight.metadata()?);
+        if (theirs.dev(), theirs.ino()) == (ours.dev(), ours.ino()) {
+            return Ok(Next::GoOn);
+        }
+        let sealed = rustix::fs::fcntl_get_seals(&file)
+            .is_ok_and(|seals| seals.contains(rustix::fs::SealFlags::SHRINK));
+        if theirs.len() != ours.len() || !sealed {
+            return Err(io::Error::other(
+                "its record of requests in flight was made by another kind of backend",
+            ));
+        }
+        self.inflight = file;
+        Ok(Next::ReplaceWorker)
+    }
+}

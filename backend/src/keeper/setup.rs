@@ -1,0 +1,114 @@
+//! The messages that a new worker must hear to stand where the last one stood.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::unix::net::UnixStream;
+
+use vhost::vhost_user::VhostUserProtocolFeatures;
+use vhost::vhost_user::message::FrontendReq::{self, *};
+
+use super::message::Message;
+
+/// The messages that set state, in the order of a replay. Each replaces the last of its kind.
+const REPLAYED: [FrontendReq; 12] = [
+    SET_OWNER,
+    SET_PROTOCOL_FEATURES,
+    SET_FEATURES,
+    SET_MEM_TABLE,
+    ADD_MEM_REG,
+    SET_VRING_NUM,
+    SET_VRING_ADDR,
+    SET_VRING_BASE,
+    SET_VRING_CALL,
+    SET_VRING_ERR,
+    SET_VRING_KICK,
+    SET_VRING_ENABLE,
+];
+
+/// The latest of each kind of message, by its place in [`REPLAYED`] and its queue or region.
+#[derive(Debug, Default)]
+pub struct Setup(BTreeMap<(usize, u64), Message>);
+
+impl Setup {
+    /// Whether the worker will answer this message.
+    pub fn is_answered(&self, message: &Message) -> bool {
+        let agreed = match message.request() {
+            Some(
+                GET_FEATURES
+                | GET_PROTOCOL_FEATURES
+                | GET_VRING_BASE
+                | GET_QUEUE_NUM
+                | GET_CONFIG
+                | GET_MAX_MEM_SLOTS,
+            ) => {
+                return true;
+            }
+            Some(SET_PROTOCOL_FEATURES) => Some(message),
+            _ => self.0.get(&key(SET_PROTOCOL_FEATURES, 0)),
+        };
+        let acks = |agreed: &Message| agreed.number(0..8) & VhostUserProtocolFeatures::REPLY_ACK.bits() != 0;
+        message.asks_for_ack() && agreed.is_some_and(acks)
+    }
+
+    /// Notes a message that the worker has taken.
+    pub fn record(&mut self, message: Message) {
+        let (queue, region) = (message.number(0..1), message.number(8..16));
+        let forget = |setup: &mut Self, kinds: &[FrontendReq], which: Option<u64>| {
+            setup
+                .0
+                .retain(|at, _| !kinds.contains(&REPLAYED[at.0]) || which.is_some_and(|which| which != at.1));
+        };
+        let Some(request) = message.request() else { return };
+        let which = match request {
+            GET_VRING_BASE => {
+                return forget(self, &[SET_VRING_ADDR, SET_VRING_CALL, SET_VRING_KICK], Some(queue));
+            }
+            REM_MEM_REG => return forget(self, &[ADD_MEM_REG], Some(region)),
+            RESET_OWNER => return forget(self, &[SET_OWNER], None),
+            SET_MEM_TABLE => (forget(self, &[ADD_MEM_REG], None), 0).1,
+            SET_OWNER | SET_PROTOCOL_FEATURES | SET_FEATURES => 0,
+            ADD_MEM_REG => region,
+            _ if REPLAYED.contains(&request) => queue,
+            _ => return,
+        };
+        self.0.insert(key(request, which), message.unacknowledged());
+    }
+
+    /// Brings a new worker up to date.
+    pub fn replay(&self, worker: &UnixStream) -> io::Result<()> {
+        if self.0.is_empty() {
+            return Ok(());
+        }
+        // The worker acknowledges messages only once it has offered its features.
+        Message::new(GET_FEATURES, Vec::new()).send(worker)?;
+        Message::receive(worker)?;
+        self.0.values().try_for_each(|message| message.send(worker))
+    }
+}
+
+fn key(request: FrontendReq, which: u64) -> (usize, u64) {
+    (REPLAYED.iter().position(|&replayed| replayed == request).unwrap_or(0), which)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_replay_has_the_latest_state_in_a_working_order_and_no_stopped_ring() {
+        let mut setup = Setup::default();
+        let history = [
+            (SET_VRING_CALL, 0),
+            (SET_VRING_KICK, 0),
+            (SET_VRING_KICK, 1),
+            (SET_MEM_TABLE, 1),
+            (SET_MEM_TABLE, 2),
+        ];
+        for (request, first_byte) in history.into_iter().chain([(GET_CONFIG, 0), (GET_VRING_BASE, 1)]) {
+            setup.record(Message::new(request, vec![first_byte]));
+        }
+        let replayed: Vec<_> =
+            setup.0.values().map(|message| (message.request().unwrap(), message.body[0])).collect();
+        assert_eq!(replayed, [(SET_MEM_TABLE, 2), (SET_VRING_CALL, 0), (SET_VRING_KICK, 0)]);
+    }
+}

@@ -1,0 +1,16 @@
+//! One disk, served over vhost-user.
+//!
+//! The [`keeper`] owns the VMM's connection, the locks and the paths. The [`worker`] does the I/O and
+//! holds only descriptors, so it can be killed and replaced under a running guest. The crate is
+//! private to snapblk: the command line is the API.
+
+pub mod control;
+mod disk;
+mod io;
+pub mod keeper;
+mod options;
+mod throttle;
+mod virtio;
+pub mod worker;
+
+pub use options::{Options, Way};

@@ -1,0 +1,56 @@
+//! Prepares a stack from the keeper's descriptors, away from the thread that serves requests.
+
+use std::fs::File;
+
+use snapblk_cache::id::LayerId;
+use snapblk_cache::layer::LayerFiles;
+use snapblk_cache::overlay::{Overlay, OverlayFiles};
+use snapblk_cache::stack_map::StackMap;
+use snapblk_cache::{Code, Context, Result};
+
+use super::protocol::Files;
+use crate::disk::{Blueprint, Member};
+
+/// Remembers which overlays the disk already has: each has one writer, and is attached once.
+#[derive(Debug, Default)]
+pub struct Loader {
+    attached: Vec<LayerId>,
+}
+
+impl Loader {
+    pub fn prepare(
+        &mut self,
+        size_bytes: u64,
+        layers: &[(LayerId, Files)],
+        files: Vec<File>,
+    ) -> Result<Blueprint> {
+        let mut files = files.into_iter();
+        let mut next =
+            || files.next().ok_or_else(|| Code::Failed.error("the keeper sent too few descriptors"));
+        let (mut members, mut lists) = (Vec::new(), Vec::new());
+        for &(id, kind) in layers {
+            let doing = || format!("cannot open layer {id}");
+            members.push(if kind == Files::Overlay {
+                let files = OverlayFiles::new([next()?, next()?, next()?]);
+                if self.attached.contains(&id) {
+                    Member::SameOverlay(id)
+                } else {
+                    let overlay = Box::new(Overlay::attach(files).context(doing)?);
+                    Member::Overlay { id, data: overlay.data().try_clone()?, overlay }
+                }
+            } else {
+                let (data, extents) = (next()?, next()?);
+                let filled = (kind == Files::Filling).then(&mut next).transpose()?;
+                let contents = LayerFiles { data, extents, filled }.load().context(doing)?;
+                lists.push(contents.extents);
+                Member::Fixed { id, data: contents.data, filled: contents.filled }
+            });
+        }
+        self.attached =
+            layers.iter().filter(|layer| layer.1 == Files::Overlay).map(|layer| layer.0).collect();
+        if self.attached.is_empty() || layers[..lists.len()].iter().any(|layer| layer.1 == Files::Overlay) {
+            return Err(Code::Corrupt.error("the disk's stack does not end in its overlays"));
+        }
+        Ok(Blueprint { size_bytes, map: StackMap::new(&lists), members })
+    }
+}

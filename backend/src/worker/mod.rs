@@ -1,0 +1,95 @@
+//! The worker: serves one VMM's connection from descriptors that the keeper hands it.
+//!
+//! It has no orderly end. The keeper kills it, for an upgrade as for a disconnect, so the way back
+//! from a crash is the way that every disk takes every day.
+//!
+//! Four kinds of thread run here: this one takes the keeper's commands, one answers vhost-user
+//! messages, one owns the disk and its queues, and others sync and read in the background.
+
+mod blueprint;
+mod device;
+mod poller;
+pub(crate) mod protocol;
+mod vhost;
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+
+use rustix::process::Signal;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use snapblk_cache::channel::Channel;
+use snapblk_cache::{Code, Context, Result};
+
+use self::blueprint::Loader;
+use self::protocol::{Command, Notice};
+use self::vhost::Backend;
+use crate::disk::Scope;
+
+/// The sending half of the channel to the keeper, which several threads share.
+#[derive(Clone)]
+struct Notices(Arc<Mutex<Channel>>);
+
+impl Notices {
+    /// If the keeper is gone, so are we, in a moment.
+    fn send(&self, notice: &Notice) {
+        let _ = self.0.lock().map(|channel| channel.send(notice));
+    }
+
+    fn give_up(&self, error: snapblk_cache::Error) -> ! {
+        self.send(&Notice::GaveUp(error));
+        std::process::exit(1)
+    }
+}
+
+/// Runs a worker whose standard input is the channel to its keeper.
+pub fn run() -> Result<()> {
+    let channel = Channel::from_stdin()?;
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    // A terminal or a service manager signals the whole group, and what follows is the keeper's to decide.
+    for signal in [SIGHUP, SIGINT, SIGTERM] {
+        signal_hook::flag::register(signal, Arc::new(AtomicBool::new(false)))?;
+    }
+    snapblk_cache::sigbus::install();
+    let notices = Notices(Arc::new(Mutex::new(Channel(channel.0.try_clone()?))));
+    notices.send(&Notice::Hello);
+    serve(&channel, &notices).map_err(|error| notices.give_up(error))
+}
+
+fn serve(channel: &Channel, notices: &Notices) -> Result<()> {
+    let unexpected = || Code::Failed.error("the keeper sent a command out of turn");
+    let Some((start, files)) = channel.receive_with()? else { return Ok(()) };
+    let (Command::Start { disk, options }, Ok([_writer_lock, listener, inflight])) =
+        (start, <[File; 3]>::try_from(files))
+    else {
+        return Err(unexpected());
+    };
+    let (mut loader, mut backend) = (Loader::default(), None::<Arc<Backend>>);
+    let mut listener = Some(OwnedFd::from(listener).into());
+    while let Some((command, files)) = channel.receive_with()? {
+        match (command, &backend) {
+            (Command::Load { number, size_bytes, layers }, _) => {
+                let blueprint = loader.prepare(size_bytes, &layers, files)?;
+                if let Some(backend) = &backend {
+                    backend.swap(blueprint);
+                } else if let Some(listener) = listener.take() {
+                    backend = Some(Backend::start(
+                        disk,
+                        &options,
+                        blueprint,
+                        &inflight,
+                        listener,
+                        notices.clone(),
+                    )?);
+                }
+                let flushed = backend.as_ref().ok_or_else(unexpected)?.flush(Scope::SwappedOut);
+                notices.send(&Notice::Loaded { number, result: flushed.context(|| "cannot sync the disk") });
+            }
+            // A failure is logged and latched where it happens.
+            (Command::Flush, Some(backend)) => _ = backend.flush(Scope::Everything),
+            _ => return Err(unexpected()),
+        }
+    }
+    Ok(())
+}

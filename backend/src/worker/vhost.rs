@@ -1,0 +1,169 @@
+//! The device as `vhost-user-backend` sees it.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixListener;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{Sender, channel};
+use std::sync::{Arc, Mutex};
+
+use snapblk_cache::id::RecordId;
+use snapblk_cache::{Code, Result};
+use vhost::vhost_user::{Listener, VhostUserProtocolFeatures, VhostUserVirtioFeatures};
+use vhost_user_backend::{VhostUserBackend, VhostUserDaemon, VringMutex};
+use virtio_bindings::virtio_blk::VIRTIO_BLK_F_FLUSH;
+use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
+use vmm_sys_util::epoll::EventSet;
+use vmm_sys_util::timerfd::TimerFd;
+
+use super::Notices;
+use super::device::{Device, Errand, Shared};
+use crate::Options;
+use crate::disk::{Blueprint, Disk, Scope};
+use crate::io::Waker;
+use crate::throttle::Throttle;
+use crate::virtio::inflight::Record;
+use crate::virtio::{MAX_QUEUE_SIZE, MAX_QUEUES, config};
+
+/// The library keeps the event numbers up to the number of queues for itself.
+const WAKER_EVENT: u16 = MAX_QUEUES + 1;
+const TIMER_EVENT: u16 = MAX_QUEUES + 2;
+
+pub struct Backend {
+    read_only: bool,
+    size_bytes: AtomicU64,
+    errands: Sender<Errand>,
+    waker: Arc<Waker>,
+    /// Only the queue thread ever locks this. Everyone else sends it an errand.
+    device: Mutex<Device>,
+}
+
+impl Backend {
+    /// Serves the one connection that waits on `listener`, on threads of its own.
+    pub fn start(
+        disk: RecordId,
+        options: &Options,
+        blueprint: Blueprint,
+        inflight: &File,
+        listener: UnixListener,
+        notices: Notices,
+    ) -> Result<Arc<Self>> {
+        let failed = |error| Code::Failed.error(format!("vhost-user: {error}"));
+        let (waker, timer) = (Arc::new(Waker::new()?), TimerFd::new().map_err(io::Error::from)?);
+        let events = [(waker.as_raw_fd(), WAKER_EVENT), (timer.as_raw_fd(), TIMER_EVENT)];
+        let (memory, (errands, inbox)) = (GuestMemoryAtomic::new(GuestMemoryMmap::new()), channel());
+        let (size_bytes, id) = (AtomicU64::new(blueprint.size_bytes), disk.to_string().into_bytes());
+        let shared = Shared {
+            disk: Disk::new(blueprint, options, &waker),
+            memory: memory.clone(),
+            inflight: Record::map(inflight)?,
+            serial: std::array::from_fn(|at| id[at]),
+            log: Throttle::default(),
+        };
+        let device =
+            Mutex::new(Device::new(shared, inbox, Arc::clone(&waker), timer, options.poll, notices.clone()));
+        let backend = Arc::new(Self { read_only: options.read_only, size_bytes, errands, waker, device });
+
+        let mut daemon =
+            VhostUserDaemon::new("vhost".into(), Arc::clone(&backend), memory).map_err(failed)?;
+        for (descriptor, event) in events {
+            daemon.get_epoll_handlers()[0].register_listener(descriptor, EventSet::IN, event.into())?;
+        }
+        daemon.start(&mut Listener::from(listener)).map_err(failed)?;
+        std::thread::Builder::new().name("watch".into()).spawn(move || {
+            let cause =
+                daemon.wait().err().map_or_else(|| "the connection broke".into(), |error| error.to_string());
+            notices.give_up(Code::Failed.error(format!("vhost-user: {cause}")))
+        })?;
+        Ok(backend)
+    }
+
+    /// Swaps the stack between two requests. The old one is dropped on this thread.
+    pub fn swap(&self, blueprint: Blueprint) {
+        let size_bytes = blueprint.size_bytes;
+        let old = self.ask(|reply| Errand::Swap(Box::new(blueprint), reply));
+        self.size_bytes.store(size_bytes, Ordering::Release);
+        drop(old);
+    }
+
+    pub fn flush(&self, scope: Scope) -> io::Result<()> {
+        self.ask(|reply| Errand::Flush(scope, reply)).map_err(|error| io::Error::new(error.kind(), error))
+    }
+
+    fn tell(&self, errand: Errand) {
+        self.errands.send(errand).expect("the device lives as long as the process");
+        self.waker.wake();
+    }
+
+    fn ask<T>(&self, errand: impl FnOnce(Sender<T>) -> Errand) -> T {
+        let (reply, answer) = channel();
+        self.tell(errand(reply));
+        answer.recv().expect("the device answers every errand")
+    }
+}
+
+impl VhostUserBackend for Backend {
+    type Bitmap = ();
+    type Vring = VringMutex;
+
+    fn num_queues(&self) -> usize {
+        MAX_QUEUES.into()
+    }
+
+    fn max_queue_size(&self) -> usize {
+        MAX_QUEUE_SIZE.into()
+    }
+
+    /// One thread serves every queue, so the disk needs no locks.
+    fn queues_per_thread(&self) -> Vec<u64> {
+        vec![u64::MAX]
+    }
+
+    fn features(&self) -> u64 {
+        config::features(self.read_only) | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits()
+    }
+
+    fn acked_features(&self, features: u64) {
+        self.tell(Errand::GuestFlushes(features >> VIRTIO_BLK_F_FLUSH & 1 == 1));
+    }
+
+    /// The keeper answers the messages of INFLIGHT_SHMFD and BACKEND_REQ itself.
+    fn protocol_features(&self) -> VhostUserProtocolFeatures {
+        use VhostUserProtocolFeatures as Features;
+        Features::CONFIG
+            | Features::MQ
+            | Features::CONFIGURE_MEM_SLOTS
+            | Features::INFLIGHT_SHMFD
+            | Features::BACKEND_REQ
+    }
+
+    fn set_event_idx(&self, _enabled: bool) {}
+
+    fn get_config(&self, offset: u32, size: u32) -> Vec<u8> {
+        config::read(self.size_bytes.load(Ordering::Acquire), offset as usize, size as usize)
+    }
+
+    /// The device shares the library's handle, and loads it for each batch.
+    fn update_memory(&self, _memory: GuestMemoryAtomic<GuestMemoryMmap>) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn stop_vring(&self, index: u32) -> io::Result<()> {
+        let index = index.try_into().map_err(io::Error::other)?;
+        self.ask(|reply| Errand::StopQueue(index, reply));
+        Ok(())
+    }
+
+    /// Never fails, since an error would end the queue thread in silence.
+    fn handle_event(&self, event: u16, _: EventSet, vrings: &[VringMutex], _thread: usize) -> io::Result<()> {
+        let mut device = self.device.lock().expect("only this thread locks the device");
+        match event {
+            WAKER_EVENT => self.waker.acknowledge(),
+            TIMER_EVENT => device.timer_fired(),
+            queue => device.kicked(queue, vrings),
+        }
+        device.run(vrings);
+        Ok(())
+    }
+}

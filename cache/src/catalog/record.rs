@@ -1,0 +1,146 @@
+//! The things that the catalog keeps.
+
+use std::fmt;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use crate::block::Block;
+use crate::id::{LayerId, RecordId};
+use crate::name::Name;
+use crate::{Code, Error, Result};
+
+/// Whether a record can change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    /// A stack of layers under a writable overlay.
+    Disk,
+    /// An immutable stack of layers.
+    Snapshot,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Disk { "disk" } else { "snapshot" })
+    }
+}
+
+/// A disk or a snapshot.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    /// Its ID. A snapshot has the same one on every host.
+    pub id: RecordId,
+    /// Which of the two it is.
+    pub kind: Kind,
+    /// The size that a guest sees.
+    pub size_bytes: u64,
+    /// When it was made, in RFC 3339 and UTC.
+    pub created: String,
+    /// The snapshot that it continues, which may be gone.
+    pub parent: Option<RecordId>,
+    /// Its layers, bottom first. A disk's last one is its overlay.
+    pub layers: Vec<LayerId>,
+}
+
+impl Record {
+    /// A record that is made now.
+    pub fn new(kind: Kind, size_bytes: u64, parent: Option<RecordId>, layers: Vec<LayerId>) -> Self {
+        let created = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
+        Self { id: RecordId::random(), kind, size_bytes, created, parent, layers }
+    }
+
+    /// The block after its last.
+    pub fn end(&self) -> Block {
+        Block::at_or_after(self.size_bytes)
+    }
+}
+
+/// A record under one of its names.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Entry {
+    /// The name.
+    pub name: Name,
+    /// The generation of the name in a store, or `None` for a local name.
+    pub generation: Option<u64>,
+    /// The record.
+    #[serde(flatten)]
+    pub record: Record,
+}
+
+impl Entry {
+    /// A record under a local name.
+    pub fn local(name: Name, record: Record) -> Self {
+        Self { name, generation: None, record }
+    }
+
+    /// Fails unless the record is of this kind.
+    pub fn expect(self, kind: Kind) -> Result<Self> {
+        let remedy = match kind {
+            _ if self.record.kind == kind => return Ok(self),
+            Kind::Disk => format!("make a disk from it with \"snapblk create DISK --from {self}\""),
+            Kind::Snapshot => format!("take a snapshot of it with \"snapblk snapshot {self} SNAPSHOT\""),
+        };
+        Err(Code::Usage.error(format!("\"{self}\" is a {}, not a {kind}; {remedy}", self.record.kind)))
+    }
+
+    /// The error for a command that wanted this entry's name.
+    pub fn taken(&self, remedy: &str) -> Error {
+        let message = format!(
+            "the name \"{}\" is taken by {} {}; {remedy}",
+            self.name, self.record.kind, self.record.id
+        );
+        Error { existing: serde_json::to_value(self).ok().map(Box::new), ..Code::Exists.error(message) }
+    }
+}
+
+impl fmt::Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.name.fmt(f)?;
+        self.generation.map_or(Ok(()), |generation| write!(f, "@{generation}"))
+    }
+}
+
+/// A store, and what is needed to reach it again from another process.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StoreAddress {
+    /// `s3://bucket/prefix`, or the absolute path of a directory.
+    pub url: String,
+    /// The S3 endpoint, where the environment named one.
+    pub endpoint: Option<String>,
+    /// The AWS region, where the environment named one.
+    pub region: Option<String>,
+    /// The AWS profile, where the environment named one.
+    pub profile: Option<String>,
+}
+
+/// A layer's object in a store, as a manifest names it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StoredLayer {
+    /// The layer.
+    pub id: LayerId,
+    /// The object's key, below the store's prefix.
+    pub key: String,
+    /// Where the index starts. It ends where the object does.
+    pub index_offset: u64,
+    /// The index's length.
+    pub index_bytes: u64,
+    /// The index's BLAKE3, in hexadecimal.
+    pub index_hash: String,
+}
+
+impl StoredLayer {
+    /// The object's length.
+    pub fn stored_bytes(&self) -> u64 {
+        self.index_offset.saturating_add(self.index_bytes)
+    }
+}
+
+/// Where a layer can be fetched from.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    /// The store.
+    pub store: StoreAddress,
+    /// The object.
+    pub object: StoredLayer,
+}

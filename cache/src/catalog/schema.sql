@@ -1,0 +1,39 @@
+-- Features that a release must know before it may open this catalog.
+CREATE TABLE requires (feature TEXT PRIMARY KEY) WITHOUT ROWID;
+
+-- Disks and snapshots. A record lives for as long as a name leads to it.
+CREATE TABLE records (
+    id         BLOB PRIMARY KEY,
+    kind       TEXT NOT NULL CHECK (kind IN ('disk', 'snapshot')),
+    size_bytes INTEGER NOT NULL,
+    created    TEXT NOT NULL,
+    parent     BLOB
+) WITHOUT ROWID;
+
+-- The layers of each record, bottom first. A disk's last one is its overlay.
+CREATE TABLE stacks (
+    record   BLOB NOT NULL REFERENCES records ON DELETE CASCADE,
+    position INTEGER NOT NULL,
+    layer    BLOB NOT NULL,
+    PRIMARY KEY (record, position)
+) WITHOUT ROWID;
+CREATE INDEX stacks_by_layer ON stacks (layer);
+
+-- A local name has generation 0 and an empty store. Any other row is a generation that was pushed to
+-- that store or pulled from it.
+CREATE TABLE names (
+    name       TEXT NOT NULL,
+    generation INTEGER NOT NULL,
+    store      TEXT NOT NULL,
+    record     BLOB NOT NULL REFERENCES records ON DELETE CASCADE,
+    PRIMARY KEY (name, generation, store)
+) WITHOUT ROWID;
+CREATE INDEX names_by_record ON names (record);
+
+-- Where a copy of a layer lies in a store, and how that store was reached.
+CREATE TABLE origins (
+    layer  BLOB NOT NULL,
+    store  TEXT NOT NULL,
+    origin TEXT NOT NULL,
+    PRIMARY KEY (layer, store)
+) WITHOUT ROWID;

@@ -1,0 +1,117 @@
+//! Changes to the catalog, each inside a transaction.
+
+use rusqlite::{Params, params};
+
+use super::{Catalog, Entry, Origin, Record};
+use crate::id::{LayerId, RecordId};
+use crate::limits::MAX_LAYERS;
+use crate::name::{Name, Reference};
+use crate::{Code, Result};
+
+/// An open transaction.
+#[derive(Debug)]
+pub struct Edit<'a>(pub(super) &'a Catalog);
+
+impl Edit<'_> {
+    /// Adds a new record under a local name that nothing has yet.
+    pub fn add(&self, name: &Name, record: &Record) -> Result<Entry> {
+        self.0.check_free(name)?;
+        self.insert(record)?;
+        self.run("INSERT INTO names VALUES (?, 0, '', ?)", params![name.as_str(), record.id])?;
+        Ok(Entry::local(name.clone(), record.clone()))
+    }
+
+    /// Notes that a snapshot is a generation of `name` in `store`, and adds the snapshot if it is new here.
+    pub fn add_generation(
+        &self,
+        store: &str,
+        name: &Name,
+        generation: u64,
+        record: &Record,
+    ) -> Result<Entry> {
+        match self.0.record(record.id)? {
+            None => self.insert(record)?,
+            Some(known) if known == *record => {}
+            Some(_) => {
+                let message = format!("{name}@{generation} has the ID of a different record on this host");
+                return Err(Code::Corrupt.error(message));
+            }
+        }
+        let key = params![name.as_str(), generation.cast_signed(), store];
+        // A store that was wiped and filled again can give the number to another snapshot.
+        let replaced = self.0.entries("name = ? AND generation = ? AND store = ?", key)?;
+        self.run("REPLACE INTO names VALUES (?, ?, ?, ?)", [key[0], key[1], key[2], &record.id])?;
+        replaced.iter().try_for_each(|old| self.drop_if_nameless(&old.record))?;
+        Ok(Entry { name: name.clone(), generation: Some(generation), record: record.clone() })
+    }
+
+    /// Notes where a layer can be fetched from.
+    pub fn add_origin(&self, origin: &Origin) -> Result<()> {
+        let text = serde_json::to_string(origin).map_err(std::io::Error::from)?;
+        self.run("REPLACE INTO origins VALUES (?, ?, ?)", params![origin.object.id, origin.store.url, text])
+    }
+
+    /// Changes a disk's size, parent and layers. The caller holds its edit lock.
+    pub fn update(&self, disk: &Record) -> Result<()> {
+        self.0.reload(disk.id)?;
+        let values = params![disk.size_bytes.cast_signed(), disk.parent, disk.id];
+        self.run("UPDATE records SET size_bytes = ?, parent = ? WHERE id = ?", values)?;
+        self.set_stack(disk.id, &disk.layers)
+    }
+
+    /// Removes what a reference names on this host: a local name, one generation, every generation
+    /// of a name that is not local, or every name of an ID. Returns the entries that went.
+    pub fn remove(&self, reference: &Reference) -> Result<Vec<Entry>> {
+        let first = self.0.get(reference, "")?;
+        let (name, id) = (first.name.as_str(), first.record.id);
+        let generation = first.generation.unwrap_or(0).cast_signed();
+        let (condition, values) = match reference {
+            Reference::Id(_) => ("record = ?", params![id]),
+            Reference::Generation(..) => ("name = ? AND generation = ?", params![name, generation]),
+            _ if first.generation.is_none() => ("name = ? AND record = ?", params![name, id]),
+            _ => ("name = ?", params![name]),
+        };
+        let mut removed = self.0.entries(condition, values)?;
+        self.run(&format!("DELETE FROM names WHERE {condition}"), values)?;
+        removed.dedup_by(|later, earlier| later.name == earlier.name && later.record.id == earlier.record.id);
+        removed.iter().try_for_each(|entry| self.drop_if_nameless(&entry.record))?;
+        Ok(removed)
+    }
+
+    fn drop_if_nameless(&self, record: &Record) -> Result<()> {
+        self.run(
+            "DELETE FROM records WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM names WHERE record = ?1)",
+            [record.id],
+        )?;
+        let unused =
+            "DELETE FROM origins WHERE layer = ?1 AND NOT EXISTS (SELECT 1 FROM stacks WHERE layer = ?1)";
+        record.layers.iter().try_for_each(|layer| self.run(unused, [layer]))
+    }
+
+    fn insert(&self, record: &Record) -> Result<()> {
+        let Record { id, kind, size_bytes, created, parent, layers } = record;
+        let values = params![id, kind.to_string(), size_bytes.cast_signed(), created, parent];
+        self.run("INSERT INTO records VALUES (?, ?, ?, ?, ?)", values)?;
+        self.set_stack(*id, layers)
+    }
+
+    /// Rows that stay the same are left alone, so that a snapshot writes only a few pages.
+    fn set_stack(&self, id: RecordId, layers: &[LayerId]) -> Result<()> {
+        if layers.len() > MAX_LAYERS {
+            return Err(Code::Failed.error(format!("a stack holds at most {MAX_LAYERS} layers")));
+        }
+        let set =
+            "INSERT INTO stacks VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET layer = ?3 WHERE layer != ?3";
+        let mut position = 0;
+        for layer in layers {
+            self.run(set, params![id, position, layer])?;
+            position += 1;
+        }
+        self.run("DELETE FROM stacks WHERE record = ? AND position >= ?", params![id, position])
+    }
+
+    fn run(&self, statement: &str, parameters: impl Params) -> Result<()> {
+        self.0.db.prepare_cached(statement)?.execute(parameters)?;
+        Ok(())
+    }
+}

@@ -1,0 +1,88 @@
+//! The random 128-bit identifiers of layers and records.
+
+use std::fmt;
+use std::str::FromStr;
+
+use rusqlite::types::{Assign, FromSql, FromSqlResult, ToSql, ValueRef};
+use serde::{Deserialize, Serialize};
+
+use crate::{Code, Error};
+
+/// 128 bits from the kernel's random source.
+pub fn random_bits() -> u128 {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).expect("Linux has had getrandom since 3.17");
+    u128::from_be_bytes(bytes)
+}
+
+/// Whether `text` is written as an ID is: 32 lower-case hexadecimal digits.
+pub fn looks_like_id(text: &str) -> bool {
+    text.len() == 32 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+macro_rules! id {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[serde(into = "String", try_from = "String")]
+        pub struct $name(u128);
+
+        impl $name {
+            /// A new one.
+            pub fn random() -> Self {
+                Self(random_bits())
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                write!(f, "{:032x}", self.0)
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = Error;
+
+            fn from_str(text: &str) -> Result<Self, Error> {
+                let bits = u128::from_str_radix(text, 16).ok().filter(|_| looks_like_id(text));
+                bits.map(Self).ok_or_else(|| Code::Usage.error("an ID is 32 hexadecimal digits"))
+            }
+        }
+
+        impl From<$name> for String {
+            fn from(id: $name) -> Self {
+                id.to_string()
+            }
+        }
+
+        impl TryFrom<String> for $name {
+            type Error = Error;
+
+            fn try_from(text: String) -> Result<Self, Error> {
+                text.parse()
+            }
+        }
+
+        impl ToSql for $name {
+            fn to_sql(&self, parameter: Assign<'_>) -> rusqlite::Result<()> {
+                self.0.to_be_bytes().to_sql(parameter)
+            }
+        }
+
+        impl FromSql for $name {
+            fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
+                <[u8; 16]>::column_result(value).map(|bytes| Self(u128::from_be_bytes(bytes)))
+            }
+        }
+    };
+}
+
+id! {
+    /// Names a layer, on every host and in every store.
+    LayerId
+}
+
+id! {
+    /// Names a disk or a snapshot.
+    RecordId
+}

@@ -1,0 +1,66 @@
+//! A layer that is open for reading: its data, its extent list, and which blocks have arrived.
+
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+
+use crate::block::index;
+use crate::extents::{Content, Extents, MAX_FILE_BYTES};
+use crate::overlay::live::LiveFile;
+use crate::{Code, Result};
+
+/// The open files of a layer that no guest writes.
+#[derive(Debug)]
+pub struct LayerFiles {
+    /// The blocks, each at its offset on the disk.
+    pub data: File,
+    /// The extent list.
+    pub extents: File,
+    /// While the layer is being filled, the live map of the blocks that have arrived.
+    pub filled: Option<File>,
+}
+
+impl LayerFiles {
+    /// The descriptors, in the order of the fields.
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        [&self.data, &self.extents].into_iter().chain(&self.filled).map(AsFd::as_fd)
+    }
+
+    /// Reads the extent list, and checks that the data file is long enough for it.
+    pub fn load(self) -> Result<Contents> {
+        let length = index(self.extents.metadata()?.len());
+        if length > MAX_FILE_BYTES {
+            return Err(Code::Corrupt.error("its extent list is longer than any layer's"));
+        }
+        let mut bytes = vec![0; length];
+        self.extents.read_exact_at(&mut bytes, 0)?;
+        let extents = Extents::from_file(&bytes)?;
+        if self.data.metadata()?.len() < extents.data_end().offset() {
+            return Err(Code::Corrupt.error("its data file is truncated"));
+        }
+        Ok(Contents { data: self.data, extents, filled: self.filled.map(LiveFile) })
+    }
+}
+
+/// What a layer holds.
+#[derive(Debug)]
+pub struct Contents {
+    /// The blocks, each at its offset on the disk.
+    pub data: File,
+    /// Which blocks it holds.
+    pub extents: Extents,
+    /// While the layer is being filled, the live map of the blocks that have arrived.
+    pub filled: Option<LiveFile>,
+}
+
+impl Contents {
+    /// Whether every data block has arrived.
+    pub fn is_complete(&self) -> Result<bool> {
+        let Some(filled) = &self.filled else { return Ok(true) };
+        let (arrived, _) = filled.load()?;
+        Ok(self
+            .extents
+            .of(Content::Data)
+            .all(|extent| arrived.run(extent) == (Some(Content::Data), extent.end)))
+    }
+}

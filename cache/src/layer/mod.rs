@@ -1,0 +1,243 @@
+//! One layer's folder, and the steps from writable or empty to sealed.
+//!
+//! | files | state |
+//! | --- | --- |
+//! | `data`, `extents` | sealed: complete, durable, and never changed again |
+//! | `data`, `map`, `live` | open: an overlay, or one that was swapped out and not yet sealed |
+//! | anything else | incomplete: being filled from the store, or lost |
+//!
+//! `extents` gets its name last, after everything else is durable, so it alone proves a layer whole.
+
+mod contents;
+mod fill;
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+pub use self::contents::{Contents, LayerFiles};
+pub use self::fill::Fill;
+use crate::block::Block;
+use crate::error::if_present;
+use crate::extents::Extents;
+use crate::id::LayerId;
+use crate::overlay::live::LiveFile;
+use crate::overlay::{Overlay, OverlayFiles};
+use crate::root::Root;
+use crate::{Code, Context, Result, lock, medium};
+
+const DATA: &str = "data";
+const EXTENTS: &str = "extents";
+const DURABLE_MAP: &str = "map";
+const LIVE_MAP: &str = "live";
+/// The extent list, until the data that it describes is complete and durable.
+const PENDING_EXTENTS: &str = "extents.pending";
+/// The live map of the blocks that a fill has published.
+const FILLED_MAP: &str = "filled";
+
+/// How far a layer has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// Complete, durable and immutable.
+    Sealed,
+    /// An overlay.
+    Open,
+    /// Being filled, or lost.
+    Incomplete,
+}
+
+/// A layer's folder under a shared lock, which keeps it from being swept away.
+#[derive(Debug)]
+pub struct Layer {
+    id: LayerId,
+    path: PathBuf,
+    folder: File,
+}
+
+impl Layer {
+    /// Makes the folder of a new layer.
+    pub fn create(root: &Root) -> Result<Self> {
+        Self::open(root, LayerId::random())
+    }
+
+    /// Locks a layer. One that has no folder gets an empty one, and so is incomplete.
+    pub fn open(root: &Root, id: LayerId) -> Result<Self> {
+        let path = root.layer(id);
+        let open = || loop {
+            let Some(folder) = if_present(File::open(&path))? else {
+                match DirBuilder::new().mode(0o700).create(&path) {
+                    Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
+                    _ => continue,
+                }
+            };
+            folder.lock_shared()?;
+            if lock::is_still_at(&folder, &path)? {
+                return Ok(folder);
+            }
+        };
+        let folder = open().context(|| format!("cannot open {}", path.display()))?;
+        Ok(Self { id, path, folder })
+    }
+
+    /// The layer's ID.
+    pub fn id(&self) -> LayerId {
+        self.id
+    }
+
+    /// How far it has come.
+    pub fn state(&self) -> State {
+        state_of(&self.path)
+    }
+
+    /// The path of the data file, for a program that writes an image into a new layer.
+    pub fn data_path(&self) -> PathBuf {
+        self.path.join(DATA)
+    }
+
+    /// Makes the data file of a new layer that ends at `end`.
+    pub fn create_data(&self, end: Block) -> Result<File> {
+        let create = || {
+            let data = self.create_file(DATA)?;
+            data.set_len(end.offset()).map(|()| data)
+        };
+        create().context(|| self.doing("create"))
+    }
+
+    /// Makes a new layer into a durable, empty overlay that ends at `end`.
+    pub fn start_overlay(&self, end: Block) -> Result<()> {
+        let start = || {
+            let files =
+                [self.create_file(DATA)?, self.create_file(LIVE_MAP)?, self.create_file(DURABLE_MAP)?];
+            OverlayFiles::new(files).format(end)?;
+            self.folder.sync_all()?;
+            Result::Ok(medium::sync_folder(self.parent())?)
+        };
+        start().context(|| self.doing("create"))
+    }
+
+    /// Opens an overlay and recovers it. The caller holds the disk's writer lock.
+    pub fn open_overlay(&self) -> Result<OverlayFiles> {
+        let open = || {
+            let existing = |name| {
+                let file = if_present(File::options().read(true).write(true).open(self.path.join(name)))?;
+                file.ok_or_else(|| Code::Corrupt.error(format!("its file {name:?} is missing")))
+            };
+            let (data, durable) = (existing(DATA)?, existing(DURABLE_MAP)?);
+            let files = OverlayFiles::new([data, self.create_file(LIVE_MAP)?, durable]);
+            files.recover().map(|()| files)
+        };
+        open().context(|| self.doing("open"))
+    }
+
+    /// Seals an overlay that nobody writes any more.
+    pub fn seal_overlay(&self) -> Result<()> {
+        let overlay = Overlay::attach(self.open_overlay()?).context(|| self.doing("open"))?;
+        overlay.sync_data().context(|| self.doing("sync"))?;
+        self.seal_flushed(&overlay.blocks().extents())
+    }
+
+    /// Seals an overlay whose data is durable and holds `extents`.
+    pub fn seal_flushed(&self, extents: &Extents) -> Result<()> {
+        self.write_extents(extents).and_then(|file| self.publish(&file)).context(|| self.doing("seal"))
+    }
+
+    /// Seals a new layer whose data file holds `extents`.
+    pub fn seal_new(&self, data: &File, extents: &Extents) -> Result<()> {
+        medium::sync(data).and_then(|()| self.sync_folders()).context(|| self.doing("sync"))?;
+        self.seal_flushed(extents)
+    }
+
+    /// Opens a layer for reading. Returns `None` for an overlay, and for a layer that has no fill
+    /// from this boot to speak for its blocks.
+    pub fn files(&self) -> Result<Option<LayerFiles>> {
+        let open = || {
+            let read = |name| if_present(File::open(self.path.join(name)));
+            // The end of a fill renames the list and then removes its map, so ask in the other order.
+            let (filled, pending) = (read(FILLED_MAP)?.map(LiveFile), read(PENDING_EXTENTS)?);
+            let (extents, filled) = match (read(EXTENTS)?, pending, filled) {
+                (Some(extents), ..) => (extents, None),
+                (None, Some(pending), Some(filled)) if filled.is_trusted()? => (pending, Some(filled.0)),
+                _ => return Ok(None),
+            };
+            let data = read(DATA)?.ok_or_else(|| Code::Corrupt.error("its data file is missing"))?;
+            Result::Ok(Some(LayerFiles { data, extents, filled }))
+        };
+        open().context(|| self.doing("open"))
+    }
+
+    /// Opens a layer of which every block can be read, or returns `None`.
+    pub fn complete(&self) -> Result<Option<Contents>> {
+        let Some(files) = self.files()? else { return Ok(None) };
+        let open = || {
+            let contents = files.load()?;
+            Result::Ok(contents.is_complete()?.then_some(contents))
+        };
+        open().context(|| self.doing("open"))
+    }
+
+    /// Like [`Self::complete`], where an incomplete layer is an error.
+    pub fn contents(&self) -> Result<Contents> {
+        self.complete()?.ok_or_else(|| self.lost())
+    }
+
+    /// The error for a layer that should be here and is not.
+    pub fn lost(&self) -> crate::Error {
+        Code::Corrupt.error(format!("layer {} is missing from {}", self.id, self.parent().display()))
+    }
+
+    fn write_extents(&self, extents: &Extents) -> Result<File> {
+        let file = self.create_file(PENDING_EXTENTS)?;
+        let bytes = extents.to_file()?;
+        medium::write(&file, &bytes, 0)?;
+        file.set_len(bytes.len() as u64)?;
+        Ok(file)
+    }
+
+    fn publish(&self, pending: &File) -> Result<()> {
+        medium::sync(pending)?;
+        fs::rename(self.path.join(PENDING_EXTENTS), self.path.join(EXTENTS))?;
+        self.folder.sync_all()?;
+        for name in [DURABLE_MAP, LIVE_MAP, FILLED_MAP] {
+            if_present(fs::remove_file(self.path.join(name)))?;
+        }
+        Ok(())
+    }
+
+    fn sync_folders(&self) -> io::Result<()> {
+        self.folder.sync_all()?;
+        medium::sync_folder(self.parent())
+    }
+
+    fn create_file(&self, name: &str) -> io::Result<File> {
+        File::options().read(true).write(true).create(true).truncate(false).open(self.path.join(name))
+    }
+
+    fn parent(&self) -> &Path {
+        self.path.parent().unwrap_or(&self.path)
+    }
+
+    fn doing(&self, verb: &str) -> String {
+        format!("cannot {verb} layer {}", self.path.display())
+    }
+}
+
+/// How far a layer has come, at this moment.
+pub fn state(root: &Root, id: LayerId) -> State {
+    state_of(&root.layer(id))
+}
+
+fn state_of(path: &Path) -> State {
+    // A seal makes `extents` before it removes `map`, so asking in this order never misses both.
+    let open = path.join(DURABLE_MAP).exists();
+    match (path.join(EXTENTS).exists(), open) {
+        (true, _) => State::Sealed,
+        (false, true) => State::Open,
+        (false, false) => State::Incomplete,
+    }
+}
+
+/// The space that a layer's data takes on this host.
+pub fn allocated_bytes(root: &Root, id: LayerId) -> u64 {
+    fs::metadata(root.layer(id).join(DATA)).map_or(0, |data| data.blocks() * 512)
+}

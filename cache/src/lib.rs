@@ -1,0 +1,28 @@
+//! What lies on this host: layers, their block maps and extent lists, the catalog, and the locks.
+//!
+//! Nothing here is async, touches the network or starts a process. The crate is private to snapblk:
+//! the command line is the API.
+
+pub mod block;
+pub mod catalog;
+pub mod channel;
+pub mod error;
+pub mod extents;
+pub mod format;
+pub mod id;
+pub mod layer;
+pub mod limits;
+pub mod lock;
+pub mod mapping;
+pub mod medium;
+pub mod merge;
+pub mod name;
+pub mod overlay;
+pub mod root;
+pub mod sigbus;
+pub mod socket;
+pub mod stack;
+pub mod stack_map;
+pub mod sweep;
+
+pub use error::{Code, Context, Error, Result};

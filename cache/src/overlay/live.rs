@@ -1,0 +1,251 @@
+//! The live copy of a block map: a file that is never synced, and outlives its writer in the page cache.
+//!
+//! ```text
+//!      0  preamble
+//!     64  stamp: the boot and the mount in which the rest can be trusted
+//!    128  errno of the first failed sync, or 0
+//!    132  1 while a sync runs
+//!    192  the redo slot's block number plus one, or 0
+//!   4096  the redo slot: one block
+//!   8192  the directory: one bit for each map page that was ever stored to
+//!  65536  the map's pages
+//! ```
+//!
+//! The directory spares us from asking the filesystem where the holes are: it may not know about
+//! pages that were only ever written through a mapping.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::Ordering;
+
+use vm_memory::{AtomicAccess, ByteValued, Bytes, VolatileSlice};
+
+use super::block_map::{BlockMap, PAGE_BLOCKS, PAGE_BYTES, Update};
+use super::stamp::{STAMP_BYTES, Stamp};
+use crate::block::{BLOCK_BYTES, Block, Extent, index};
+use crate::extents::Content;
+use crate::format::{self, PREAMBLE_BYTES};
+use crate::limits::MAX_BLOCKS;
+use crate::mapping::Mapping;
+use crate::sigbus::{Fault, guarded};
+use crate::{Code, Result, medium};
+
+const MAGIC: &[u8; 8] = b"SNAPLIVE";
+const FAILURE_AT: u64 = 128;
+const SYNCING_AT: u64 = 132;
+const REDO_BLOCK_AT: usize = 192;
+const REDO_SLOT_AT: usize = 4096;
+const DIRECTORY_AT: usize = 8192;
+const DIRECTORY_BYTES: usize = (MAX_BLOCKS / PAGE_BLOCKS / 8) as usize;
+const PAGES_AT: usize = 65536;
+
+/// A live file, reached by system calls, which any thread or process may make.
+#[derive(Debug)]
+pub struct LiveFile(pub File);
+
+impl LiveFile {
+    /// Whether the file was stamped in this boot and this mount.
+    pub fn is_trusted(&self) -> Result<bool> {
+        let mut head = [0; PREAMBLE_BYTES + STAMP_BYTES];
+        match self.0.read_exact_at(&mut head, 0) {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(false),
+            other => other?,
+        }
+        let stamp = Stamp(std::array::from_fn(|at| head[PREAMBLE_BYTES + at]));
+        if !Stamp::now(&self.0)?.continues(&stamp) {
+            return Ok(false);
+        }
+        format::after_preamble(MAGIC, &head).map(|_| true)
+    }
+
+    /// Makes the file hold `pages` of `map` and nothing else, for a layer that ends at `end`.
+    ///
+    /// The stamp goes last, so that a rebuild which is cut short is not trusted.
+    pub fn rebuild(&self, end: Block, map: &BlockMap, pages: &[u32]) -> Result<()> {
+        self.0.set_len(0)?;
+        self.0.set_len(page_offset(end.0.div_ceil(PAGE_BLOCKS)))?;
+        // Reading ahead would put the header into a large folio, which one store then dirties whole.
+        rustix::fs::fadvise(&self.0, 0, None, rustix::fs::Advice::Random)?;
+        for &page in pages {
+            let mut bytes = Vec::new();
+            map.encode_page(page, &mut bytes);
+            medium::write(&self.0, &bytes, page_offset(page))?;
+            self.list_page(page)?;
+        }
+        let head = [&format::preamble(MAGIC)[..], &Stamp::now(&self.0)?.0].concat();
+        Ok(medium::write(&self.0, &head, 0)?)
+    }
+
+    /// Reads the map, and lists the pages that it has.
+    pub fn load(&self) -> Result<(BlockMap, Vec<u32>)> {
+        let pages_in_file = self.0.metadata()?.len().saturating_sub(PAGES_AT as u64) / PAGE_BYTES as u64;
+        let mut directory = vec![0; index(pages_in_file.div_ceil(8)).min(DIRECTORY_BYTES)];
+        self.0.read_exact_at(&mut directory, DIRECTORY_AT as u64)?;
+        let listed = (0u32..).zip(directory).filter(|entry| entry.1 != 0);
+        let pages: Vec<u32> = listed
+            .flat_map(|(byte, bits)| {
+                (0..8).filter(move |bit| bits >> bit & 1 == 1).map(move |bit| byte * 8 + bit)
+            })
+            .collect();
+        let mut map = BlockMap::default();
+        pages.iter().try_for_each(|&page| self.load_page(page, &mut map))?;
+        Ok((map, pages))
+    }
+
+    /// Reads one page into `map`.
+    pub fn load_page(&self, page: u32, map: &mut BlockMap) -> Result<()> {
+        let mut bytes = [0; PAGE_BYTES];
+        self.0.read_exact_at(&mut bytes, page_offset(page))?;
+        map.load_page(page, &bytes)
+    }
+
+    /// Fails if a sync of this layer has ever failed.
+    ///
+    /// The kernel reports such a failure once. The next sync succeeds although the data is gone, so
+    /// the failure is kept here, where every later process finds it.
+    pub fn check_no_sync_failed(&self) -> io::Result<()> {
+        match self.word(FAILURE_AT)? {
+            0 => Ok(()),
+            errno => Err(sync_failure(&io::Error::from_raw_os_error(errno.cast_signed()))),
+        }
+    }
+
+    /// Syncs another file of the layer, and latches a failure.
+    pub fn sync_latching(&self, file: &File) -> io::Result<()> {
+        self.check_no_sync_failed()?;
+        medium::write(&self.0, &1u32.to_le_bytes(), SYNCING_AT)?;
+        if let Err(error) = medium::sync(file) {
+            let errno = error.raw_os_error().unwrap_or(libc::EIO);
+            // If this fails too, the mark stays, and `check_no_sync_failed` is not the only witness:
+            // the caller remembers the failure for as long as it lives.
+            let _ = medium::write(&self.0, &errno.to_le_bytes(), FAILURE_AT);
+            return Err(sync_failure(&error));
+        }
+        medium::write(&self.0, &0u32.to_le_bytes(), SYNCING_AT)
+    }
+
+    /// Whether the last writer ended in the middle of a sync, and may have taken its error with it.
+    pub fn was_syncing(&self) -> io::Result<bool> {
+        Ok(self.word(SYNCING_AT)? != 0)
+    }
+
+    /// Finishes the mapped write that the last writer was killed in, if any.
+    pub fn finish_redo(&self, data: &File) -> Result<()> {
+        let Some(block) = self.word(REDO_BLOCK_AT as u64)?.checked_sub(1).map(Block) else { return Ok(()) };
+        if block.offset() >= data.metadata()?.len() {
+            return Err(Code::Corrupt.error("its redo slot names a block past the end of the disk"));
+        }
+        let mut bytes = [0; BLOCK_BYTES];
+        self.0.read_exact_at(&mut bytes, REDO_SLOT_AT as u64)?;
+        medium::write(data, &bytes, block.offset())?;
+        Ok(medium::write(&self.0, &0u32.to_le_bytes(), REDO_BLOCK_AT as u64)?)
+    }
+
+    fn list_page(&self, page: u32) -> io::Result<()> {
+        let (mut byte, offset) = ([0], DIRECTORY_AT as u64 + u64::from(page / 8));
+        self.0.read_exact_at(&mut byte, offset)?;
+        medium::write(&self.0, &[byte[0] | 1 << (page % 8)], offset)
+    }
+
+    fn word(&self, offset: u64) -> io::Result<u32> {
+        let mut bytes = [0; 4];
+        self.0.read_exact_at(&mut bytes, offset).map(|()| u32::from_le_bytes(bytes))
+    }
+}
+
+fn page_offset(page: u32) -> u64 {
+    PAGES_AT as u64 + u64::from(page) * PAGE_BYTES as u64
+}
+
+fn sync_failure(cause: &io::Error) -> io::Error {
+    io::Error::other(format!(
+        "a sync failed ({cause}), so writes since the last good flush may be lost; \
+         mend the host's disk, then remount its filesystem or reboot"
+    ))
+}
+
+/// The one writer of a live file. It reads its private copy of the map, which cannot fault.
+#[derive(Debug)]
+pub struct LiveMap {
+    mapping: Mapping,
+    blocks: BlockMap,
+}
+
+impl LiveMap {
+    /// Takes over from the file's last writer. Also returns the pages that the map has.
+    pub fn attach(file: &LiveFile) -> Result<(Self, Vec<u32>)> {
+        let (blocks, pages) = file.load()?;
+        let bytes = index(file.0.metadata()?.len());
+        Ok((Self { mapping: Mapping::new(&file.0, 0, bytes, true)?, blocks }, pages))
+    }
+
+    /// The map.
+    #[inline]
+    pub fn blocks(&self) -> &BlockMap {
+        &self.blocks
+    }
+
+    /// Sets the blocks of `extent`, and tells `changed` the page of each word that changes.
+    #[inline]
+    pub fn set(
+        &mut self,
+        file: &LiveFile,
+        mut extent: Extent,
+        content: Content,
+        mut changed: impl FnMut(u32),
+    ) -> io::Result<()> {
+        while !extent.is_empty() {
+            let (update, end) = self.blocks.update(extent, content);
+            self.publish(file, update)?;
+            self.blocks.apply(update);
+            changed(update.page());
+            extent.start = end;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn publish(&self, file: &LiveFile, update: Update) -> io::Result<()> {
+        if !self.blocks.has_page(update.page()) {
+            file.list_page(update.page())?;
+        }
+        self.store(file, update.bits.to_le(), PAGES_AT + update.word as usize * 8)
+    }
+
+    /// A store through the mapping faults on a full disk. The system call then says why.
+    #[inline]
+    fn store<T: AtomicAccess + ByteValued>(
+        &self,
+        file: &LiveFile,
+        value: T,
+        offset: usize,
+    ) -> io::Result<()> {
+        match guarded(|| self.mapping.slice().store(value, offset, Ordering::Release)) {
+            Ok(stored) => stored.map_err(io::Error::other),
+            Err(Fault) => medium::write(&file.0, value.as_slice(), offset as u64),
+        }
+    }
+
+    /// Overwrites `target`, the mapping of `block`, with what `fill` puts into the redo slot.
+    ///
+    /// `kill -9` can stop a copy in the middle of a sector. The slot holds the whole block before the
+    /// copy starts, and the next writer finishes the job. After a fault, the block may be torn: write
+    /// it again by system call.
+    #[inline]
+    pub fn store_block(
+        &self,
+        file: &LiveFile,
+        block: Block,
+        target: VolatileSlice<'_>,
+        fill: impl FnOnce(VolatileSlice<'_>),
+    ) -> io::Result<std::result::Result<(), Fault>> {
+        let slot = self.mapping.slice().subslice(REDO_SLOT_AT, BLOCK_BYTES).map_err(io::Error::other)?;
+        if let Err(fault) = guarded(|| fill(slot)) {
+            return Ok(Err(fault));
+        }
+        self.store(file, (block.0 + 1).to_le(), REDO_BLOCK_AT)?;
+        let copied = guarded(|| slot.copy_to_volatile_slice(target));
+        self.store(file, 0u32, REDO_BLOCK_AT).map(|()| copied)
+    }
+}

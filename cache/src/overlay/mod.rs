@@ -1,0 +1,246 @@
+//! The writable top of a disk: a sparse data file, and a map of the blocks that it holds.
+//!
+//! The map exists twice. The live copy is set after a block's data is written and before the request
+//! completes, and it outlives the process. The durable copy is written by flushes, and it outlives
+//! the host.
+
+pub mod block_map;
+mod durable;
+pub mod live;
+mod stamp;
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::{io, mem};
+
+use vm_memory::VolatileSlice;
+
+use self::block_map::BlockMap;
+use self::durable::{DurableFile, Pages};
+use self::live::{LiveFile, LiveMap};
+use crate::block::{self, Block, Extent};
+use crate::extents::Content;
+use crate::sigbus::Fault;
+use crate::{Code, Result, medium};
+
+/// Past this many zeroed extents between two flushes, further ones keep their space.
+const MAX_PENDING_HOLES: usize = 1 << 16;
+
+/// The open files of an overlay.
+#[derive(Debug)]
+pub struct OverlayFiles {
+    data: File,
+    live: LiveFile,
+    durable: DurableFile,
+}
+
+impl OverlayFiles {
+    /// From the data file, the live map and the durable map, in that order.
+    pub fn new([data, live, durable]: [File; 3]) -> Self {
+        Self { data, live: LiveFile(live), durable: DurableFile(durable) }
+    }
+
+    /// The descriptors, in the order of [`Self::new`].
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 3] {
+        [self.data.as_fd(), self.live.0.as_fd(), self.durable.0.as_fd()]
+    }
+
+    /// Second descriptors of the same opens.
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self::new([self.data.try_clone()?, self.live.0.try_clone()?, self.durable.0.try_clone()?]))
+    }
+
+    /// Makes empty files into a durable, empty overlay that ends at `end`.
+    pub fn format(&self, end: Block) -> Result<()> {
+        self.data.set_len(end.offset())?;
+        self.durable.format(end)?;
+        self.live.rebuild(end, &BlockMap::default(), &[])?;
+        medium::sync(&self.data)?;
+        Ok(medium::sync(&self.durable.0)?)
+    }
+
+    /// Rebuilds the live map from the durable one, unless the page cache has survived.
+    /// The caller holds the disk's writer lock.
+    pub fn recover(&self) -> Result<()> {
+        let end = self.durable.end()?;
+        if self.data.metadata()?.len() < end.offset() {
+            return Err(Code::Corrupt.error("its data file is truncated"));
+        }
+        if !self.live.is_trusted()? {
+            let (map, pages) = self.durable.load()?;
+            self.live.rebuild(end, &map, &pages)?;
+        }
+        Ok(())
+    }
+
+    /// Repeats a sync that a dead writer was in the middle of.
+    ///
+    /// The writer may have been told of a failure and died before it could latch it. Descriptors that
+    /// were opened earlier, and apart from the writer's, are told again.
+    pub fn witness_interrupted_sync(&self) -> io::Result<()> {
+        if self.live.was_syncing()? {
+            self.live.sync_latching(&self.data)?;
+            self.live.sync_latching(&self.durable.0)?;
+        }
+        Ok(())
+    }
+
+    /// The live map as it is now.
+    pub fn blocks(&self) -> Result<BlockMap> {
+        self.live.load().map(|(map, _)| map)
+    }
+}
+
+/// The one writer of an overlay.
+#[derive(Debug)]
+pub struct Overlay {
+    files: Arc<OverlayFiles>,
+    map: LiveMap,
+    /// Map pages that may differ from their durable copies.
+    changed: BTreeSet<u32>,
+    /// Whether anything was written since the last capture.
+    dirty: bool,
+    /// Blocks that held data and were zeroed since the last capture.
+    holes: Vec<Extent>,
+}
+
+impl Overlay {
+    /// Takes over from the last writer of recovered files.
+    pub fn attach(files: OverlayFiles) -> Result<Self> {
+        files.live.finish_redo(&files.data)?;
+        // The kernel's readahead would gather blocks and holes into large folios, and a mapped store
+        // allocates its whole folio.
+        rustix::fs::fadvise(&files.data, 0, None, rustix::fs::Advice::Random)?;
+        let (map, pages) = LiveMap::attach(&files.live)?;
+        // Nothing says what the last writer had flushed, so every page counts as changed.
+        let (dirty, changed) = (!pages.is_empty(), pages.into_iter().collect());
+        Ok(Self { files: Arc::new(files), map, changed, dirty, holes: Vec::new() })
+    }
+
+    /// The data file. After writing to it, call [`Self::set`] or [`Self::overwrote`].
+    pub fn data(&self) -> &File {
+        &self.files.data
+    }
+
+    /// What the overlay holds.
+    #[inline]
+    pub fn blocks(&self) -> &BlockMap {
+        self.map.blocks()
+    }
+
+    /// Whether a flush has anything to do.
+    pub fn is_dirty(&self) -> bool {
+        self.dirty
+    }
+
+    /// Notes a write to blocks that already held data.
+    #[inline]
+    pub fn overwrote(&mut self) {
+        self.dirty = true;
+    }
+
+    /// Sets blocks to zero, or to the data that was just written for them.
+    #[inline]
+    pub fn set(&mut self, extent: Extent, content: Content) -> io::Result<()> {
+        self.dirty = true;
+        if content == Content::Zero {
+            for (run, held) in self.map.blocks().runs(extent) {
+                if held == Some(Content::Data) && self.holes.len() < MAX_PENDING_HOLES {
+                    block::append(&mut self.holes, run);
+                }
+            }
+        }
+        self.map.set(&self.files.live, extent, content, |page| _ = self.changed.insert(page))
+    }
+
+    /// Overwrites a data block through its mapping: see [`LiveMap::store_block`].
+    #[inline]
+    pub fn store_block(
+        &mut self,
+        block: Block,
+        target: VolatileSlice<'_>,
+        fill: impl FnOnce(VolatileSlice<'_>),
+    ) -> io::Result<std::result::Result<(), Fault>> {
+        self.dirty = true;
+        self.map.store_block(&self.files.live, block, target, fill)
+    }
+
+    /// Starts a flush. Captures are committed one at a time, and each is handed back to
+    /// [`Self::settle`] before the next is taken: an older one must never overwrite a newer one.
+    pub fn capture(&mut self) -> Capture {
+        let changed: Vec<u32> = mem::take(&mut self.changed).into_iter().collect();
+        let holes = mem::take(&mut self.holes);
+        Capture {
+            files: Arc::clone(&self.files),
+            pages: Pages::capture(self.blocks(), &changed),
+            changed,
+            dirty: mem::take(&mut self.dirty),
+            holes: self.still_zero(&holes).collect(),
+        }
+    }
+
+    /// Ends a flush. After a failure, the next one does the same work again.
+    pub fn settle(&mut self, capture: Capture, committed: bool) {
+        if committed {
+            // Both copies of the map say zero here, and no write can run beside us. A hole that
+            // cannot be punched only costs space.
+            self.still_zero(&capture.holes).for_each(|hole| _ = medium::punch(self.data(), hole));
+        } else {
+            self.changed.extend(capture.changed);
+            self.dirty |= capture.dirty;
+        }
+    }
+
+    /// Flushes on this thread.
+    pub fn flush(&mut self) -> io::Result<()> {
+        let capture = self.capture();
+        let result = capture.commit();
+        self.settle(capture, result.is_ok());
+        result
+    }
+
+    /// Makes the data durable, for a seal, whose extent list takes the place of the map.
+    pub fn sync_data(&self) -> io::Result<()> {
+        if self.dirty {
+            self.files.live.sync_latching(self.data())
+        } else {
+            self.files.live.check_no_sync_failed()
+        }
+    }
+
+    fn still_zero<'a>(&'a self, extents: &'a [Extent]) -> impl Iterator<Item = Extent> + 'a {
+        let runs = extents.iter().flat_map(|&extent| self.blocks().runs(extent));
+        runs.filter(|run| run.1 == Some(Content::Zero)).map(|run| run.0)
+    }
+}
+
+/// The work of one flush, which any thread may do while writes go on.
+#[derive(Debug)]
+pub struct Capture {
+    files: Arc<OverlayFiles>,
+    pages: Pages,
+    changed: Vec<u32>,
+    dirty: bool,
+    holes: Vec<Extent>,
+}
+
+impl Capture {
+    /// Makes every write that completed before the capture durable.
+    ///
+    /// The data goes first: a bit that reached the disk before its block would turn the parent's
+    /// contents into zeroes after a power cut.
+    pub fn commit(&self) -> io::Result<()> {
+        let OverlayFiles { data, live, durable } = &*self.files;
+        if !self.dirty {
+            return live.check_no_sync_failed();
+        }
+        live.sync_latching(data)?;
+        if !self.pages.is_empty() {
+            durable.write(&self.pages)?;
+            live.sync_latching(&durable.0)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,111 @@
+//! The root: the folder with this host's catalog and layers, and where each thing lies in it.
+
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::id::{LayerId, RecordId};
+use crate::{Context, Result, medium};
+
+/// A root whose folders exist. Paths in it use IDs, never names.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Root(#[serde(with = "crate::channel::path")] PathBuf);
+
+impl Root {
+    /// Opens a root, creating it if need be. Only its owner can enter a new one.
+    pub fn open(path: &Path) -> Result<Self> {
+        let open = || {
+            let root = Self(std::path::absolute(path)?);
+            if !root.run().is_dir() {
+                for folder in [root.layers(), root.trash(), root.run()] {
+                    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+                }
+                // Any of the folders above may be new too. One that we cannot read is not.
+                medium::sync_folder(&root.0)?;
+                root.0.ancestors().skip(1).for_each(|folder| _ = medium::sync_folder(folder));
+            }
+            std::io::Result::Ok(root)
+        };
+        open().context(|| format!("cannot use {} as the root (choose another with --root)", path.display()))
+    }
+
+    /// The folder itself.
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// The SQLite catalog.
+    pub fn catalog(&self) -> PathBuf {
+        self.0.join("catalog.db")
+    }
+
+    /// Space that is set aside so that removing things works on a full disk.
+    pub fn reserve(&self) -> PathBuf {
+        self.0.join("reserve")
+    }
+
+    /// The store that is used when none is named.
+    pub fn default_store(&self) -> PathBuf {
+        self.0.join("store")
+    }
+
+    /// The kernel and busybox that `run` boots.
+    pub fn guest(&self) -> PathBuf {
+        self.0.join("guest")
+    }
+
+    /// The folder of all layers.
+    pub fn layers(&self) -> PathBuf {
+        self.0.join("layers")
+    }
+
+    /// The folder of one layer.
+    pub fn layer(&self, id: LayerId) -> PathBuf {
+        self.layers().join(id.to_string())
+    }
+
+    /// Layers on their way out.
+    pub fn trash(&self) -> PathBuf {
+        self.0.join("trash")
+    }
+
+    /// Locks and sockets, none of which matters after a reboot.
+    pub fn run(&self) -> PathBuf {
+        self.0.join("run")
+    }
+
+    /// One of a disk's locks or sockets.
+    pub fn run_file(&self, disk: RecordId, file: RunFile) -> PathBuf {
+        let ending = match file {
+            RunFile::WriterLock => "writer",
+            RunFile::EditLock => "edit",
+            RunFile::ControlSocket => "control",
+            RunFile::WorkerSocket => "worker",
+            RunFile::VhostSocket => "sock",
+        };
+        self.run().join(format!("{disk}.{ending}"))
+    }
+}
+
+/// The locks and sockets that a disk can have.
+#[derive(Clone, Copy, Debug)]
+pub enum RunFile {
+    /// Held by the one process that may write the overlay.
+    WriterLock,
+    /// Held while the disk's record is being changed.
+    EditLock,
+    /// Where the keeper takes commands.
+    ControlSocket,
+    /// Exists for a moment, while the keeper connects to a new worker.
+    WorkerSocket,
+    /// Where `serve` listens when it is given no socket.
+    VhostSocket,
+}
+
+impl RunFile {
+    /// All of them.
+    pub const ALL: [Self; 5] =
+        [Self::ControlSocket, Self::WorkerSocket, Self::VhostSocket, Self::WriterLock, Self::EditLock];
+}

@@ -1,0 +1,82 @@
+//! What `run` and the guest's init say to each other, over one byte stream.
+//!
+//! A frame is a tag, a little-endian length, and that many bytes: data as it is, anything else as JSON.
+//! Both ends are the same binary, so there is no version. The guest is not trusted.
+
+use std::ffi::OsString;
+use std::io::{self, Read, Write};
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+/// Under Firecracker, the vsock port that the guest connects to.
+pub const VSOCK_PORT: u32 = 1077;
+/// The most data in one frame.
+pub const MAX_DATA_BYTES: usize = 32 << 10;
+/// How many frames of input may be on their way at a time.
+pub const INPUT_WINDOW: usize = 8;
+/// Room for the longest command line that Linux runs, as JSON.
+const MAX_FRAME_BYTES: usize = 16 << 20;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Start {
+    /// Empty for a shell.
+    pub command: Vec<OsString>,
+    pub hostname: String,
+    /// The terminal's type, if the command is to have one.
+    pub terminal: Option<String>,
+    pub now: SystemTime,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Frame {
+    // From the host.
+    Start(Start),
+    Input(Vec<u8>),
+    InputEnded,
+    /// Rows and columns.
+    Resize(u16, u16),
+    Signal(i32),
+    // From the guest.
+    Hello,
+    InputTaken,
+    Output(Vec<u8>),
+    Errors(Vec<u8>),
+    /// The command has ended, and the filesystem is clean.
+    Exit(u8),
+    Failed(String),
+}
+
+impl Frame {
+    pub fn write(&self, out: &mut impl Write) -> io::Result<()> {
+        let json;
+        let (tag, body) = match self {
+            Self::Input(bytes) => (0, bytes),
+            Self::Output(bytes) => (1, bytes),
+            Self::Errors(bytes) => (2, bytes),
+            other => {
+                json = serde_json::to_vec(other)?;
+                (3, &json)
+            }
+        };
+        out.write_all(&[&[tag], &body.len().to_le_bytes()[..4], body].concat())
+    }
+
+    pub fn read(from: &mut impl Read) -> io::Result<Self> {
+        let mut head = [0; 5];
+        from.read_exact(&mut head)?;
+        let [tag, length @ ..] = head;
+        let length = u32::from_le_bytes(length) as usize;
+        if length > MAX_FRAME_BYTES {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        let mut body = vec![0; length];
+        from.read_exact(&mut body)?;
+        Ok(match tag {
+            0 => Self::Input(body),
+            1 => Self::Output(body),
+            2 => Self::Errors(body),
+            _ => serde_json::from_slice(&body)?,
+        })
+    }
+}

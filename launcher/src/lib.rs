@@ -1,0 +1,14 @@
+//! The three binaries of snapblk: the command line, the backend that serves a disk, and the
+//! snapshotter that moves bytes in and out of the host.
+//!
+//! This library exists for those binaries and offers no API. The command line is the API.
+
+mod cli;
+mod guest;
+mod host;
+mod ops;
+mod sys;
+mod vmm;
+
+#[doc(hidden)]
+pub use cli::{backend_main, snapblk_main, snapshotter_main};

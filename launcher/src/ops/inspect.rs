@@ -1,0 +1,67 @@
+//! `inspect`: everything that this host knows of one disk or snapshot.
+
+use serde::Serialize;
+use snapblk_backend::control::{Keeper, Status};
+use snapblk_cache::Result;
+use snapblk_cache::catalog::{Entry, Generation, Record};
+use snapblk_cache::id::LayerId;
+use snapblk_cache::layer::{self, State};
+use snapblk_cache::name::Reference;
+
+use crate::host::Host;
+
+#[derive(Debug, Serialize)]
+pub struct Inspection {
+    #[serde(flatten)]
+    pub entry: Entry,
+    /// The space on this host that only this record holds.
+    pub exclusive_bytes: u64,
+    pub generations: Vec<Generation>,
+    pub server: Option<Status>,
+    /// Bottom first.
+    pub stack: Vec<LayerReport>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct LayerReport {
+    pub id: LayerId,
+    pub state: &'static str,
+    pub allocated_bytes: u64,
+    /// The length of its object, if a store is known to have one.
+    pub stored_bytes: Option<u64>,
+    /// Whether another disk or snapshot has it too.
+    pub shared: bool,
+}
+
+pub fn inspect(host: &Host, reference: &Reference) -> Result<Inspection> {
+    let entry = host.catalog.get(reference, &host.store)?;
+    let record = &entry.record;
+    let exclusive = host.catalog.exclusive_layers(record.id)?;
+    let report = |&id: &LayerId| {
+        let state = match layer::state(host.root(), id) {
+            State::Sealed => "sealed",
+            State::Open => "overlay",
+            State::Incomplete => "filling",
+        };
+        let stored_bytes =
+            host.catalog.origins(id, &host.store)?.first().map(|origin| origin.object.stored_bytes());
+        let allocated_bytes = layer::allocated_bytes(host.root(), id);
+        Ok(LayerReport { id, state, allocated_bytes, stored_bytes, shared: !exclusive.contains(&id) })
+    };
+    Ok(Inspection {
+        exclusive_bytes: exclusive_bytes(host, record)?,
+        generations: host.catalog.generations(record.id)?,
+        server: Keeper::connect(host.root(), record.id)?.map(Keeper::status).transpose()?.flatten(),
+        stack: record.layers.iter().map(report).collect::<Result<_>>()?,
+        entry,
+    })
+}
+
+pub fn exclusive_bytes(host: &Host, record: &Record) -> Result<u64> {
+    Ok(host
+        .catalog
+        .exclusive_layers(record.id)?
+        .iter()
+        .map(|&id| layer::allocated_bytes(host.root(), id))
+        .sum())
+}

@@ -1,0 +1,61 @@
+//! Runs one job in a snapshotter process, and shows its progress on a terminal.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde::de::DeserializeOwned;
+use snapblk_cache::channel::Channel;
+use snapblk_cache::{Code, Context, Result};
+use snapblk_snapshotter::job::{Event, Job, Order};
+
+use crate::host::{self, Host};
+
+const BAR: &str = "{msg} {bar:30} {binary_bytes} of {binary_total_bytes}, {binary_bytes_per_sec}, {eta} left";
+const SPINNER: &str = "{msg} {spinner} {elapsed}";
+
+/// `stream` is the job's input or output, where that is ours and not a file.
+pub fn run<T: DeserializeOwned>(host: &Host, job: Job, stream: Option<BorrowedFd<'_>>) -> Result<T> {
+    let (near, far) = UnixStream::pair()?;
+    // In a group of its own it outlives a Ctrl-C, sees the channel close, and tidies up.
+    let mut child =
+        (Command::new(host::sibling("snapblk-snapshotter")?).stdin(OwnedFd::from(far)).stdout(Stdio::null()))
+            .process_group(0)
+            .spawn()
+            .context(|| "cannot start the snapshotter")?;
+    let channel = Channel(near);
+    channel
+        .send_with(&Order { root: host.root().clone(), store: host.store.clone(), job }, stream.as_slice())?;
+    let mut bar = ProgressBar::hidden();
+    while let Some(event) = channel.receive()? {
+        match event {
+            Event::Stage(name, total_bytes) => {
+                bar.finish_and_clear();
+                bar = start_bar(host, name, total_bytes);
+            }
+            Event::Progress(bytes) => bar.set_position(bytes),
+            Event::Done(result) => {
+                // It may go on to sync what it has fetched.
+                std::thread::spawn(move || child.wait());
+                return Ok(serde_json::from_value(result?).map_err(std::io::Error::from)?);
+            }
+        }
+    }
+    Err(Code::Failed.error(format!("the snapshotter died ({})", child.wait()?)))
+}
+
+/// A bar that shows only on a terminal, and clears itself when dropped. A total of zero gives a spinner.
+pub fn start_bar(host: &Host, name: String, total_bytes: u64) -> ProgressBar {
+    let bar = if host.quiet { ProgressBar::hidden() } else { ProgressBar::new(total_bytes) };
+    if bar.is_hidden() {
+        return bar;
+    }
+    let style = ProgressStyle::with_template(if total_bytes > 0 { BAR } else { SPINNER })
+        .expect("the templates are valid");
+    let bar = bar.with_style(style).with_message(name).with_finish(ProgressFinish::AndClear);
+    bar.enable_steady_tick(Duration::from_millis(100));
+    bar
+}

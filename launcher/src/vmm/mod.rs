@@ -1,0 +1,210 @@
+//! The VM of one `run`: which VMM, with which kernel, and the files and sockets that it needs.
+
+mod firecracker;
+mod initramfs;
+mod kernel;
+mod packages;
+mod qemu;
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
+use snapblk_cache::socket::Socket;
+use snapblk_cache::{Code, Context, Error, Result};
+use tempfile::TempDir;
+
+use self::packages::Packages;
+use crate::host::Host;
+use crate::sys;
+
+const DISK_SOCKET: &str = "disk";
+const KERNEL: &str = "kernel";
+const INITRAMFS: &str = "initramfs";
+const CONSOLE: &str = "console";
+/// How much of the console an error shows.
+const CONSOLE_LINES: usize = 12;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Choice {
+    Firecracker,
+    Qemu,
+}
+
+/// What the user asked for.
+#[derive(Debug)]
+pub struct Machine {
+    pub vmm: Option<Choice>,
+    pub kernel: Option<PathBuf>,
+    pub memory_mib: u64,
+    pub cpus: u8,
+    pub config: Option<PathBuf>,
+}
+
+/// A folder for one VM's files, deleted when dropped. Its lock tells it from one that a killed `run` left.
+struct Scratch {
+    folder: File,
+    _delete: TempDir,
+}
+
+impl Scratch {
+    /// A path that is short enough for a socket, and free of anything that a VMM's options would mangle,
+    /// wherever the root lies.
+    fn path(&self, name: &str) -> String {
+        format!("/proc/{}/fd/{}/{name}", std::process::id(), self.folder.as_raw_fd())
+    }
+}
+
+/// How to start a VMM.
+struct Launch {
+    program: PathBuf,
+    arguments: Vec<String>,
+    /// Where the VMM connects when the guest calls.
+    guest_socket: String,
+    description: String,
+}
+
+/// A VM that is ready to start.
+pub struct Vm {
+    scratch: Scratch,
+    launch: Launch,
+}
+
+/// A VMM's process. Dropping it kills it.
+pub struct Running(Child);
+
+impl Vm {
+    pub fn prepare(host: &Host, machine: &Machine) -> Result<Self> {
+        let kvm = kvm();
+        let firecracker = firecracker::program();
+        let why_not_firecracker = kvm.as_ref().err().or(firecracker.as_ref().err());
+        let choice = machine.vmm.unwrap_or(if why_not_firecracker.is_none() {
+            Choice::Firecracker
+        } else {
+            Choice::Qemu
+        });
+        let folder = tempfile::Builder::new().prefix("vm-").tempdir_in(host.root().run())?;
+        let scratch = Scratch { folder: File::open(folder.path())?, _delete: folder };
+        scratch.folder.lock()?;
+        let launch = match choice {
+            Choice::Firecracker => {
+                firecracker::launch(firecracker.map_err(|why| Code::Failed.error(why))?, machine, &scratch)?
+            }
+            Choice::Qemu if machine.config.is_some() => {
+                let why = why_not_firecracker.map_or("--vmm says so", String::as_str);
+                return Err(Code::Usage.error(format!(
+                    "--vm-config is for Firecracker, and this would run on QEMU since {why}"
+                )));
+            }
+            Choice::Qemu => {
+                let mut launch = qemu::launch(machine, &scratch, kvm.is_ok())?;
+                launch.description.extend(
+                    why_not_firecracker.filter(|_| machine.vmm.is_none()).map(|why| format!(", since {why}")),
+                );
+                launch
+            }
+        };
+        let packages = Packages::new(host);
+        let (image, modules) = match &machine.kernel {
+            Some(own) => (
+                std::fs::canonicalize(own).context(|| format!("cannot use the kernel {}", own.display()))?,
+                None,
+            ),
+            None => packages.kernel().map(|(image, modules)| (image, Some(modules)))?,
+        };
+        let busybox = packages.busybox()?;
+        let target = Path::new(&scratch.path(KERNEL)).to_owned();
+        match choice {
+            Choice::Firecracker => {
+                kernel::place_uncompressed(&image, &target, &busybox, machine.kernel.is_none())?
+            }
+            Choice::Qemu => std::os::unix::fs::symlink(image, target)?,
+        }
+        initramfs::write(scratch.path(INITRAMFS).as_ref(), &busybox, modules.as_deref(), choice)
+            .context(|| "cannot build the initramfs")?;
+        Ok(Self { scratch, launch })
+    }
+
+    pub fn description(&self) -> &str {
+        &self.launch.description
+    }
+
+    /// Where the backend must listen.
+    pub fn disk_socket(&self) -> PathBuf {
+        self.scratch.path(DISK_SOCKET).into()
+    }
+
+    /// Listens for the guest's init.
+    pub fn listen(&self) -> Result<Socket> {
+        Socket::bind(self.launch.guest_socket.as_ref())
+    }
+
+    /// Starts the VMM. Another thread calls `exited` when it exits.
+    pub fn start(&self, exited: impl FnOnce() + Send + 'static) -> Result<Running> {
+        let Launch { program, arguments, .. } = &self.launch;
+        let console = File::options().append(true).create(true).open(self.scratch.path(CONSOLE))?;
+        let mut command = Command::new(program);
+        command.args(arguments).stdin(Stdio::null()).stdout(console.try_clone()?).stderr(console);
+        let child = sys::follow_us(&mut command, Signal::KILL)
+            .spawn()
+            .context(|| format!("cannot start {}", program.display()))?;
+        let pid = Pid::from_child(&child);
+        std::thread::spawn(move || {
+            // Only `Running` reaps it, so that the ID it kills is never another process's.
+            let _ = rustix::io::retry_on_intr(|| {
+                rustix::process::waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)
+            });
+            exited();
+        });
+        Ok(Running(child))
+    }
+
+    /// An error that ends with what the VMM and the guest's kernel last said.
+    pub fn failure(&self, what: &str) -> Error {
+        let tail = || {
+            let mut console = File::open(self.scratch.path(CONSOLE))?;
+            let start = console.metadata()?.len().saturating_sub(8192);
+            std::io::Seek::seek(&mut console, std::io::SeekFrom::Start(start))?;
+            let mut bytes = Vec::new();
+            std::io::Read::read_to_end(&mut std::io::Read::take(console, 8192), &mut bytes).map(|_| bytes)
+        };
+        let text = String::from_utf8_lossy(&tail().unwrap_or_default())
+            .replace(|c: char| c.is_control() && c != '\n', "");
+        let lines: Vec<&str> = text.lines().collect();
+        let said = lines[lines.len().saturating_sub(CONSOLE_LINES)..].join("\n  ");
+        Code::Failed.error(if said.is_empty() {
+            what.into()
+        } else {
+            format!("{what}; its console ends:\n  {said}")
+        })
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+/// Says why KVM is not usable, if it is not. Some nested hosts open the device and then cannot run a guest.
+fn kvm() -> std::result::Result<(), String> {
+    File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/kvm")
+        .map_err(|error| format!("/dev/kvm does not open ({error})"))?;
+    let cpu = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    if cfg!(target_arch = "x86_64") && !cpu.split_whitespace().any(|flag| flag == "vmx" || flag == "svm") {
+        return Err("the CPU shows neither vmx nor svm".into());
+    }
+    Ok(())
+}
+
+fn on_path(program: &str) -> Option<PathBuf> {
+    std::env::split_paths(&std::env::var_os("PATH")?)
+        .map(|folder| folder.join(program))
+        .find(|path| path.is_file())
+}

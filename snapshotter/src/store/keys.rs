@@ -1,0 +1,71 @@
+//! The keys of a store's objects.
+
+use snapblk_cache::id::{LayerId, RecordId, looks_like_id, random_bits};
+use snapblk_cache::limits::MAX_GENERATION;
+use snapblk_cache::name::Name;
+
+/// A key for a new copy of a layer. Each upload has its own, so no object is ever overwritten.
+pub fn new_layer(id: LayerId) -> String {
+    format!("layers/{id}/{:032x}.vhs", random_bits())
+}
+
+/// Whether `key` is one that [`new_layer`] could give. Any other might lead out of the store.
+pub fn is_layer(id: LayerId, key: &str) -> bool {
+    key.strip_prefix(&format!("layers/{id}/"))
+        .and_then(|rest| rest.strip_suffix(".vhs"))
+        .is_some_and(looks_like_id)
+}
+
+/// What the manifests of all names that start with `prefix` start with.
+pub fn names(prefix: &str) -> String {
+    format!("names/{prefix}")
+}
+
+/// What the manifests of one name start with. No name holds `@`, so no other's do.
+pub fn generations(name: &Name) -> String {
+    format!("names/{name}@/")
+}
+
+/// Generations are numbered downwards, so that the newest is the first in a list of any length.
+pub fn manifest(name: &Name, generation: u64) -> String {
+    format!("{}{:010}.json", generations(name), MAX_GENERATION - generation)
+}
+
+/// The inverse of [`manifest`].
+pub fn parse_manifest(key: &str) -> Option<(Name, u64)> {
+    let (name, number) = key.strip_prefix("names/")?.strip_suffix(".json")?.split_once("@/")?;
+    let parsed = (name.parse().ok()?, MAX_GENERATION.checked_sub(number.parse().ok()?)?);
+    (parsed.1 > 0 && manifest(&parsed.0, parsed.1) == key).then_some(parsed)
+}
+
+/// What the pointers from a snapshot's ID to its generations start with.
+pub fn pointers(id: RecordId) -> String {
+    format!("ids/{id}/")
+}
+
+/// An empty object whose key leads from a snapshot's ID to one of its manifests.
+pub fn pointer(id: RecordId, name: &Name, generation: u64) -> String {
+    format!("{}{name}@{generation}", pointers(id))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_newest_generation_sorts_first_and_keys_parse_back() {
+        let name: Name = "team/web".parse().unwrap();
+        assert_eq!(manifest(&name, 1), "names/team/web@/9999999998.json");
+        assert!(manifest(&name, 10) < manifest(&name, 9));
+        assert_eq!(parse_manifest(&manifest(&name, 10)), Some((name, 10)));
+        assert_eq!(parse_manifest("names/a@/+999999998.json"), None);
+    }
+
+    #[test]
+    fn a_layer_key_cannot_lead_elsewhere() {
+        let id = LayerId::random();
+        assert!(is_layer(id, &new_layer(id)));
+        assert!(!is_layer(id, &new_layer(LayerId::random())));
+        assert!(!is_layer(id, &format!("layers/{id}/../../../etc/passwd.vhs")));
+    }
+}

@@ -1,0 +1,22 @@
+//! End-to-end tests: everything here goes through the real binaries.
+
+mod command_line;
+mod guests;
+mod importing;
+mod libblkio;
+mod model;
+mod restoring;
+mod s3;
+mod serving;
+mod virtio;
+
+/// Exit statuses, each with the code that goes with it.
+mod exit {
+    pub const UNSUPPORTED: (i32, &str) = (1, "unsupported");
+    pub const USAGE: (i32, &str) = (2, "usage");
+    pub const NOT_FOUND: (i32, &str) = (3, "not_found");
+    pub const EXISTS: (i32, &str) = (4, "exists");
+    pub const BUSY: (i32, &str) = (4, "busy");
+    pub const CORRUPT: (i32, &str) = (5, "corrupt");
+    pub const UNAVAILABLE: (i32, &str) = (6, "unavailable");
+}

@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Installs what the tests need on Debian, and runs them all. Arguments go to the test harness, so
+# `tests/run.sh guests::` runs one group. A test that cannot run here is reported as ignored, with its reason.
+set -euo pipefail
+# shellcheck source=launcher/setup.sh
+source "$(dirname "$0")/../launcher/setup.sh"
+
+need_rust
+need_guest_tools
+need_packages bsdutils busybox-static bzip2 jq qemu-utils xz-utils zstd
+
+SNAPBLK_TEST_MINIO=$(find_minio)
+SNAPBLK_TEST_FIRECRACKER=$(find_firecracker)
+export SNAPBLK_TEST_GUEST=yes SNAPBLK_TEST_MINIO SNAPBLK_TEST_FIRECRACKER
+if [ -z "$SNAPBLK_TEST_MINIO" ] && [ -n "${CI:-}" ]; then
+    echo "CI must run the S3 tests, but MinIO is not on PATH and micromamba could not get it" >&2
+    exit 1
+fi
+
+cd "$REPO"
+cargo test --locked --workspace --no-fail-fast -- "$@"
