@@ -7,11 +7,12 @@ source "$(dirname "$0")/../launcher/setup.sh"
 
 need_rust
 need_guest_tools
-need_packages bsdutils busybox-static bzip2 jq qemu-utils xz-utils zstd
+need_packages bsdutils busybox-static bzip2 fio jq qemu-utils sqlite3 strace xfsprogs xz-utils zstd
 
 SNAPBLK_TEST_MINIO=$(find_minio)
 SNAPBLK_TEST_FIRECRACKER=$(find_firecracker)
-export SNAPBLK_TEST_GUEST=yes SNAPBLK_TEST_MINIO SNAPBLK_TEST_FIRECRACKER
+SNAPBLK_TEST_MOUNTS=$(if [ "$(id -u)" = 0 ]; then losetup --find 2>/dev/null || true; fi)
+export SNAPBLK_TEST_GUEST=yes SNAPBLK_TEST_MOUNTS SNAPBLK_TEST_MINIO SNAPBLK_TEST_FIRECRACKER
 if [ -z "$SNAPBLK_TEST_MINIO" ] && [ -n "${CI:-}" ]; then
     echo "CI must run the S3 tests, but MinIO is not on PATH and micromamba could not get it" >&2
     exit 1

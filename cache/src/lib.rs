@@ -6,6 +6,8 @@
 pub mod block;
 pub mod catalog;
 pub mod channel;
+pub mod copy;
+pub mod diff;
 pub mod error;
 pub mod extents;
 pub mod format;

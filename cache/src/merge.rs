@@ -2,10 +2,8 @@
 
 use std::ops::Range;
 
-use crate::block::Block;
-use crate::id::LayerId;
+use crate::extents::Extents;
 use crate::layer::Layer;
-use crate::root::Root;
 use crate::stack::Stack;
 use crate::{Context, Result};
 
@@ -37,21 +35,19 @@ pub fn choose(sizes: &[u64]) -> Option<Range<usize>> {
     best.map(|best| best.1)
 }
 
-/// Copies neighbouring layers, which are complete and durable, into one new sealed layer.
+/// Copies neighbouring layers, which are complete, into the new layer `target`, and seals that.
 ///
 /// Their zero extents hide what lies below, so they are kept unless the layers are a whole stack.
 pub fn merge(
-    root: &Root,
-    ids: &[LayerId],
+    layers: &Stack,
+    target: &Layer,
     is_whole_stack: bool,
     copied: impl FnMut(u64) -> Result<()>,
-) -> Result<Layer> {
-    let stack = Stack::open(root, ids)?;
-    let (layer, extents) = (Layer::create(root)?, stack.extents(!is_whole_stack));
-    let data = layer.create_data(extents.data_end().max(Block(1)))?;
-    stack.copy_to(&data, copied).context(|| "cannot merge layers")?;
-    layer.seal_new(&data, &extents)?;
-    Ok(layer)
+) -> Result<Extents> {
+    let extents = layers.extents(!is_whole_stack);
+    let data = target.create_data(extents.data_end())?;
+    layers.copy_to(&data, copied).context(|| "cannot merge layers")?;
+    target.seal_new(&data, &extents).map(|()| extents)
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@
 //! the fault. Nothing here depends on the CPU.
 //!
 //! While a page is aside, other threads would see the scratch memory too. So a mapping whose contents
-//! matter is touched by one thread only.
+//! matter is touched by one thread at a time.
 
 #![allow(unsafe_code)]
 

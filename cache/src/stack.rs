@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 
 use rustix::io::Errno;
 
-use crate::block::{Extent, index};
+use crate::block::{Block, Extent, index};
 use crate::extents::{Content, Extents};
 use crate::id::LayerId;
 use crate::layer::Layer;
@@ -37,9 +37,16 @@ impl Stack {
         Ok(Self { layers, map: StackMap::new(&lists) })
     }
 
-    /// Which layer owns each block.
-    pub fn map(&self) -> &StackMap {
-        &self.map
+    /// Lets the layers be swept. They stay readable.
+    pub fn unlock(&self) -> io::Result<()> {
+        self.layers.iter().try_for_each(|(layer, _)| layer.unlock())
+    }
+
+    /// The layer whose data the first blocks of `within` read as, or `None` for zeroes, and where
+    /// that stops being so.
+    pub fn source(&self, within: Extent) -> (Option<LayerId>, Block) {
+        let (position, end) = self.map.source(within);
+        (position.map(|position| self.layers[usize::from(position)].0.id()), end)
     }
 
     /// What the stack holds, as one layer. Only a stack that has nothing below it can drop its zeroes.

@@ -38,26 +38,30 @@ pub fn all_layers(root: &Root) -> Result<Vec<LayerId>> {
 pub fn sweep(root: &Root, catalog: &Catalog, candidates: &[LayerId]) -> Result<Swept> {
     let mut swept = Swept::default();
     for &id in candidates {
-        let path = root.layer(id);
-        let doing = || format!("cannot delete {}", path.display());
-        if catalog.is_referenced(id)? {
-            continue;
-        }
-        let Some(_lock) = lock_unused(&path).context(doing)? else { continue };
-        // Whoever names a layer in a record holds its lock until then, or copies another record.
-        if catalog.is_referenced(id)? {
-            continue;
-        }
+        let Some(_lock) = lock_unneeded(root, catalog, id)? else { continue };
         if swept.layers == 0 {
             // The removal that freed the layer may be another process's, and not yet durable.
             catalog.sync()?;
         }
         swept.layers += 1;
         swept.bytes += layer::allocated_bytes(root, id);
-        fs::rename(&path, root.trash().join(LayerId::random().to_string())).context(doing)?;
+        let path = root.layer(id);
+        fs::rename(&path, root.trash().join(LayerId::random().to_string()))
+            .context(|| format!("cannot delete {}", path.display()))?;
     }
     empty_trash(root).context(|| format!("cannot empty {}", root.trash().display()))?;
     Ok(swept)
+}
+
+/// Locks a layer that no record names and no process has open.
+pub fn lock_unneeded(root: &Root, catalog: &Catalog, id: LayerId) -> Result<Option<File>> {
+    if catalog.is_referenced(id)? {
+        return Ok(None);
+    }
+    let path = root.layer(id);
+    let lock = lock_unused(&path).context(|| format!("cannot lock {}", path.display()))?;
+    // Whoever names a layer in a record holds its lock until then, or copies another record.
+    Ok(if catalog.is_referenced(id)? { None } else { lock })
 }
 
 fn lock_unused(path: &Path) -> io::Result<Option<File>> {
@@ -70,5 +74,9 @@ fn empty_trash(root: &Root) -> io::Result<()> {
     if !entries.is_empty() {
         medium::sync_folder(&root.layers())?;
     }
-    entries.iter().try_for_each(|entry| if_present(fs::remove_dir_all(entry.path())).map(drop))
+    entries.iter().try_for_each(|entry| match if_present(fs::remove_dir_all(entry.path())) {
+        // A digest has just been written into it. The next sweep gets that.
+        Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => Ok(()),
+        other => other.map(drop),
+    })
 }

@@ -1,11 +1,11 @@
-//! The few calls that have no safe wrapper: hooks between fork and exec, and a vsock connection.
+//! The few calls that have no safe wrapper: hooks between fork and exec, a scheduling class, and a vsock connection.
 
 #![allow(unsafe_code)]
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::process::{Child, Command};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::process::Signal;
@@ -37,6 +37,12 @@ pub fn lead_session(command: &mut Command, has_terminal: bool) -> &mut Command {
     };
     // SAFETY: the hook makes two system calls, and neither allocates nor locks.
     unsafe { command.pre_exec(hook) }
+}
+
+/// Lets a child run only when nothing else wants the CPU. Its reads then wait for an idle disk too.
+pub fn make_idle(child: &Child) {
+    // SAFETY: all zeroes is a valid `sched_param`, and the call only reads it.
+    unsafe { libc::sched_setscheduler(child.id().cast_signed(), libc::SCHED_IDLE, &std::mem::zeroed()) };
 }
 
 /// From inside a guest, connects to a port of its host.

@@ -108,6 +108,9 @@ pub fn download(downloads: &[Download<'_>], progress: &Progress) -> Result<u64> 
         let mut frames = frames.clone();
         retry_damaged(|| download.stream(&mut frames, buffers, progress))
     })?;
+    for Download { fill, index, .. } in downloads {
+        fill.layer().digest_file()?.write(index.digest());
+    }
     Ok(total)
 }
 

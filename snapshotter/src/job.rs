@@ -4,6 +4,7 @@ use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::{Entry, Record};
+use snapblk_cache::id::LayerId;
 use snapblk_cache::name::{Name, Reference};
 use snapblk_cache::root::Root;
 
@@ -32,6 +33,10 @@ pub enum Job {
     Pull { reference: Reference },
     /// Fetches those layers of a record that are incomplete or damaged here. Gives nothing.
     Mend { record: Record },
+    /// Gives [`Verified`].
+    Verify { entry: Entry },
+    /// Hashes a new layer when the host has nothing better to do. Nobody waits for it.
+    Hash { layer: LayerId },
     /// Gives the store's generations, as a list of [`Entry`].
     List { prefix: String },
 }
@@ -92,4 +97,37 @@ pub struct Pulled {
     pub downloaded_layers: usize,
     /// The length of the indexes and frames that were fetched.
     pub downloaded_bytes: u64,
+}
+
+/// The result of a verification that found no damage.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Verified {
+    /// The disk or the snapshot.
+    #[serde(flatten)]
+    pub entry: Entry,
+    /// Its layers, bottom first.
+    pub stack: Vec<VerifiedLayer>,
+}
+
+/// One layer of a verification.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct VerifiedLayer {
+    /// The layer.
+    pub id: LayerId,
+    /// How far it could be checked.
+    pub verdict: Verdict,
+}
+
+/// How far a layer could be checked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    /// Every block matches the layer's hash.
+    Matches,
+    /// Every block can be read. The layer had no hash, and now has one.
+    Hashed,
+    /// It is still being written, so only its maps were checked.
+    Overlay,
+    /// It is in a store, and not on this host.
+    NotCached,
 }

@@ -14,6 +14,7 @@ mod process;
 mod pull;
 mod push;
 mod store;
+mod verify;
 mod vhs;
 
 pub use process::run;

@@ -13,7 +13,7 @@ use snapblk_cache::layer::Fill;
 use snapblk_cache::{Code, Result, sweep};
 
 use crate::job::{Event, Job, Order};
-use crate::{export, import, manifest, pull, push, store};
+use crate::{export, import, manifest, pull, push, store, verify};
 
 const REPORT_PERIOD: Duration = Duration::from_millis(50);
 /// How long an interrupted job has to abort its upload and delete what it had made.
@@ -60,9 +60,14 @@ pub fn run() -> Result<()> {
     let channel = Channel::from_stdin()?;
     let Some((Order { root, store, job }, mut files)) = channel.receive_with()? else { return Ok(()) };
     let (abandoned, answered) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicBool::new(false)));
-    watch(Channel(channel.0.try_clone()?), Arc::clone(&abandoned), Arc::clone(&answered));
+    if !matches!(job, Job::Hash { .. }) {
+        watch(Channel(channel.0.try_clone()?), Arc::clone(&abandoned), Arc::clone(&answered));
+    }
     let progress =
         Progress { state: Mutex::new((Channel(channel.0.try_clone()?), 0, Instant::now())), abandoned };
+    if let Job::Hash { layer } = job {
+        return verify::hash(&root, layer, 1, &progress).map(drop);
+    }
     let catalog = match Catalog::open(&root) {
         Ok(catalog) => catalog,
         Err(error) => return Ok(channel.send(&Event::Done(Err(error)))?),
@@ -102,6 +107,8 @@ fn dispatch(work: &mut Work<'_>, job: Job, stream: Option<File>) -> Result<serde
         Job::Push { snapshot, name } => to_json(push::push(work, &snapshot, name)?),
         Job::Pull { reference } => to_json(pull::pull(work, &reference)?),
         Job::Mend { record } => to_json(pull::mend(work, &record.layers)?),
+        Job::Verify { entry } => to_json(verify::verify(work, entry)?),
+        Job::Hash { .. } => unreachable!("it needs no catalog, and was done without one"),
         Job::List { prefix } => to_json(manifest::list(&*store::open_current(work)?, &prefix)?),
     }
 }

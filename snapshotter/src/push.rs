@@ -2,6 +2,7 @@
 
 use snapblk_cache::catalog::{Entry, Origin, Record, StoredLayer};
 use snapblk_cache::id::LayerId;
+use snapblk_cache::layer::Layer;
 use snapblk_cache::limits::MAX_GENERATION;
 use snapblk_cache::name::Name;
 use snapblk_cache::stack::Stack;
@@ -12,7 +13,7 @@ use crate::manifest::{self, Manifest};
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::process::Work;
 use crate::store::{self, Store, keys};
-use crate::{pull, vhs};
+use crate::{pull, verify, vhs};
 
 /// With `new_name`, makes the next generation of that. Without, makes the first of the snapshot's own name.
 pub fn push(work: &mut Work<'_>, snapshot: &Entry, new_name: Option<Name>) -> Result<Pushed> {
@@ -139,9 +140,11 @@ fn upload(
     let upload = || {
         let mut upload = store.upload(&key, vhs::size_bound(&extents))?;
         let written = vhs::encode(stack, extents, size_bytes, work.progress, |bytes| upload.write(bytes))?;
+        // Damage on this host must not become the copy that every other host trusts.
+        verify::check(&Layer::open(work.catalog.root(), id)?.digest_file()?, id, written.digest)?;
         upload.finish().map(|()| written)
     };
-    let vhs::Written { index_offset, index_bytes, index_hash } =
+    let vhs::Written { index_offset, index_bytes, index_hash, .. } =
         upload().context(|| format!("cannot write {}", store.url_of(&key)))?;
     Ok(StoredLayer { id, key, index_offset, index_bytes, index_hash: index_hash.to_string() })
 }

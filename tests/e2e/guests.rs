@@ -124,6 +124,19 @@ fn a_terminal_is_passed_on_with_its_size_and_its_ctrl_c() {
     assert_eq!(shell.wait().code(), Some(3));
 }
 
+#[test]
+#[cfg_attr(not(has_guest), ignore = "QEMU or busybox-static is not installed")]
+fn a_running_guest_sees_its_disk_grow() {
+    let host = host_with_busybox();
+    let script = "echo up; while [ $(cat /sys/block/vda/size) != 6291456 ]; do sleep 0.1; done
+        echo tail | dd of=/dev/vda bs=512 seek=6291455 conv=sync,fsync 2>/dev/null; echo grown";
+    let (mut run, mut lines) = guest::start(&host, "disk", script);
+    lines.next().unwrap().unwrap();
+    host.ok("resize disk 3G");
+    assert!(run.wait().success());
+    assert_eq!(host.serve("disk").connect().read((3 << 30) - 512, 512)[..5], *b"tail\n");
+}
+
 /// Runs a script where Firecracker works: here if KVM is usable, and otherwise inside an emulated guest.
 /// It finds `snapblk`, `firecracker`, `jq`, and a root with the disk `disk`, made of `inner`.
 pub fn with_firecracker(host: &Host, inner: Tree, script: &str) -> String {
@@ -188,12 +201,14 @@ fn stock_firecracker_boots_on_our_socket_and_its_guests_fsync_reaches_the_disk()
             grep -o extra=1 /proc/cmdline; cat /sys/block/vda/queue/write_cache
             echo precious >/root/file; sync /root/file /root
             awk "{ print (\$16 > 0 ? \"flushed\" : \"never flushed\") }" /sys/block/vda/stat
-            read -r line; echo "$line"; exit 9' <input >output 2>notes &
+            read -r line; echo "$line"
+            while [ "$(cat /sys/block/vda/size)" != 6291456 ]; do sleep 0.1; done; echo grown; exit 9' <input >output 2>notes &
         exec 3>input 4<output
         for _ in 1 2 3; do read -r line <&4 || { cat notes >&2; exit 1; }; echo "$line"; done
         overlay=$(snapblk inspect disk --json | jq -r '.layers[-1]')
         tail -c +4097 "${SNAPBLK_ROOT:-/var/lib/snapblk}/layers/$overlay/map" | tr -d '\0' | grep -q . && echo durable
         snapblk -q snapshot disk live --push
+        snapblk -q resize disk 3G
         echo bye >&3; cat <&4; wait $! || echo "exit $?"; grep -o 'running on Firecracker' notes
         snapblk -q rm disk live base
         snapblk -q run copy --from live --memory 256M -- cat /root/file
@@ -205,6 +220,6 @@ fn stock_firecracker_boots_on_our_socket_and_its_guests_fsync_reaches_the_disk()
     assert!(version.starts_with("Firecracker v1."));
     assert_eq!(
         rest,
-        "extra=1\nwrite back\nflushed\ndurable\nbye\nexit 9\nrunning on Firecracker\nprecious\n"
+        "extra=1\nwrite back\nflushed\ndurable\nbye\ngrown\nexit 9\nrunning on Firecracker\nprecious\n"
     );
 }

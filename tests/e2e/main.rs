@@ -1,13 +1,21 @@
 //! End-to-end tests: everything here goes through the real binaries.
 
+mod checkpoints;
 mod command_line;
+mod database;
+mod full_disk;
+mod golden;
 mod guests;
+mod hostile;
 mod importing;
+mod kills;
 mod libblkio;
 mod model;
+mod power_cuts;
 mod restoring;
 mod s3;
 mod serving;
+mod upkeep;
 mod virtio;
 
 /// Exit statuses, each with the code that goes with it.

@@ -12,6 +12,7 @@ use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};
+use vm_memory::Bytes;
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
@@ -332,6 +333,17 @@ impl Client {
     #[track_caller]
     pub fn read_all(&mut self) -> Vec<u8> {
         self.read(0, self.capacity)
+    }
+
+    /// Whether the disk is this image, without a copy of it.
+    pub fn holds(&mut self, image: &[u8]) -> bool {
+        let mut bytes = vec![0; MIB];
+        self.capacity == image.len()
+            && (0..).step_by(MIB).zip(image.chunks(MIB)).all(|(at, piece)| {
+                self.request(VIRTIO_BLK_T_IN, at, piece.len()) == OK
+                    && self.ring.memory().read_slice(&mut bytes[..piece.len()], self.data_at(0)).is_ok()
+                    && bytes[..piece.len()] == *piece
+            })
     }
 
     /// Flushes.

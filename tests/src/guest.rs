@@ -80,10 +80,12 @@ pub fn attempt(host: &Host, arguments: &str, script: &str) -> Output {
     command(host, arguments, script).output().expect("snapblk runs")
 }
 
-/// Starts a script in a guest, with pipes for its input and output.
+/// Starts a script in a guest, with pipes for its input and output. Its errors go to the file `run.log`.
 pub fn start(host: &Host, arguments: &str, script: &str) -> (Process, Lines<BufReader<ChildStdout>>) {
-    let mut process =
-        Process::spawn(command(host, arguments, script).stdin(Stdio::piped()).stdout(Stdio::piped()));
+    let log = fs::File::create(host.path("run.log")).expect("there is room");
+    let mut process = Process::spawn(
+        command(host, arguments, script).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log),
+    );
     let lines = BufReader::new(process.0.stdout.take().expect("it is piped")).lines();
     (process, lines)
 }

@@ -2,6 +2,7 @@
 //! and reaches it only through its binaries and sockets. Anything that goes wrong here panics.
 
 pub mod client;
+pub mod filesystem;
 pub mod guest;
 pub mod host;
 pub mod link;
@@ -9,6 +10,7 @@ pub mod minio;
 pub mod process;
 pub mod proxy;
 pub mod ring;
+pub mod stamps;
 
 /// 4 KiB.
 pub const BLOCK: usize = 4096;

@@ -11,8 +11,10 @@ use crate::process::{Process, wait_for};
 
 /// The bucket that exists.
 pub const BUCKET: &str = "snapshots";
-const USER: &str = "snapblk";
-const PASSWORD: &str = "snapblk-test-secret";
+/// The access key.
+pub const USER: &str = "snapblk";
+/// The secret key.
+pub const PASSWORD: &str = "snapblk-test-secret";
 
 /// A running server, killed when dropped.
 pub struct Minio {

@@ -54,6 +54,11 @@ impl Fetcher {
         !self.waiters.is_empty()
     }
 
+    #[inline]
+    pub fn has_queued(&self) -> bool {
+        !self.queued.is_empty()
+    }
+
     /// Asks for the start of `extent`, and returns the last block asked for: the one to wait on.
     pub fn want(&mut self, layer: u8, extent: Extent) -> Block {
         let mut rest = Extent::new(extent.start, extent.blocks().min(MAX_WANTED_BLOCKS));

@@ -1,15 +1,13 @@
-//! Flushes: one at a time, on a thread of their own, each serving every request that waited for it.
+//! Flushes: one at a time, each serving every request that waited for it.
 
+use std::io;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, Sender, channel};
-use std::{io, thread};
 
 use snapblk_cache::error::is_out_of_space;
 use snapblk_cache::id::LayerId;
-use snapblk_cache::overlay::Capture;
+use snapblk_cache::overlay::{Capture, Overlay};
 
 use super::{Outcome, Stack, Ticket};
-use crate::io::Waker;
 
 /// Which overlays a flush covers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,104 +18,74 @@ pub enum Scope {
     Everything,
 }
 
-type Job = Vec<(LayerId, Capture)>;
-type Report = (Job, io::Result<()>);
+/// The slow part of a flush, which needs nothing of the disk, so requests can go on beside it.
+#[derive(Debug)]
+pub struct Flush {
+    captures: Vec<(LayerId, Capture)>,
+    tickets: Vec<Ticket>,
+    is_slow: bool,
+}
 
+/// A flush that has been run, on its way back to the disk.
+#[derive(Debug)]
+pub struct Flushed(Flush, io::Result<()>);
+
+impl Flush {
+    /// Whether it has anything to sync.
+    pub fn is_slow(&self) -> bool {
+        self.is_slow
+    }
+
+    pub fn run(self) -> Flushed {
+        let result = self.captures.iter().try_for_each(|(_, capture)| capture.commit());
+        Flushed(self, result)
+    }
+}
+
+#[derive(Debug, Default)]
 pub struct Flusher {
-    waker: Arc<Waker>,
-    thread: Option<(Sender<Job>, Receiver<Report>)>,
     /// Requests that came after the running flush took its capture, and so need the next one.
     next: Option<(Vec<Ticket>, Scope)>,
-    running: Option<Vec<Ticket>>,
+    running: bool,
     /// A failed sync is never reported as success later, even if latching it in the file failed too.
     failure: Option<Arc<io::Error>>,
 }
 
 impl Flusher {
-    pub fn new(waker: Arc<Waker>) -> Self {
-        Self { waker, thread: None, next: None, running: None, failure: None }
-    }
-
     pub fn request(&mut self, ticket: Option<Ticket>, scope: Scope) {
         let (tickets, widest) = self.next.get_or_insert((Vec::new(), scope));
         tickets.extend(ticket);
         *widest = scope.max(*widest);
     }
 
-    /// Starts a flush if one is wanted and none is running, or returns the requests of one that has ended.
+    /// The next flush, if one is wanted and none is running.
     #[inline]
-    pub fn poll(&mut self, stack: &mut Stack) -> Option<(Vec<Ticket>, Outcome)> {
-        match (&self.running, &self.thread) {
-            (Some(_), Some((_, results))) => {
-                let (job, result) = results.try_recv().ok()?;
-                let tickets = self.running.take()?;
-                Some((tickets, self.settle(stack, job, result)))
-            }
-            _ => self.next.take().and_then(|(tickets, scope)| self.start(stack, tickets, scope)),
-        }
-    }
-
-    fn start(
-        &mut self,
-        stack: &mut Stack,
-        tickets: Vec<Ticket>,
-        scope: Scope,
-    ) -> Option<(Vec<Ticket>, Outcome)> {
-        if let Some(failure) = &self.failure {
-            return Some((tickets, Err(Arc::clone(failure))));
-        }
-        let count = stack.overlays.len() - usize::from(scope == Scope::SwappedOut);
-        let overlays = &mut stack.overlays[..count];
-        let dirty = overlays.iter().any(|(_, overlay)| overlay.is_dirty());
-        let capture = |(position, overlay): &mut (u8, snapblk_cache::overlay::Overlay)| {
+    pub fn start(&mut self, stack: &mut Stack) -> Option<Flush> {
+        let (tickets, scope) = self.next.take_if(|_| !self.running)?;
+        self.running = true;
+        let covered = stack.overlays.len() - usize::from(scope == Scope::SwappedOut);
+        let overlays = &mut stack.overlays[..if self.failure.is_some() { 0 } else { covered }];
+        let is_slow = overlays.iter().any(|(_, overlay)| overlay.is_dirty());
+        let capture = |(position, overlay): &mut (u8, Overlay)| {
             (stack.sources[usize::from(*position)].id, overlay.capture())
         };
-        let job: Job = overlays.iter_mut().map(capture).collect();
-        stack.flushes += u64::from(dirty && scope == Scope::Everything);
-        // With nothing to sync, or no thread to be had, the work is done here.
-        let unsent = match dirty.then(|| self.sender()).flatten() {
-            Some(sender) => sender.send(job).err().map(|unsent| unsent.0),
-            None => Some(job),
-        };
-        let Some(job) = unsent else {
-            self.running = Some(tickets);
-            return None;
-        };
-        let result = commit(&job);
-        Some((tickets, self.settle(stack, job, result)))
+        let captures = overlays.iter_mut().map(capture).collect();
+        stack.flushes += u64::from(is_slow && scope == Scope::Everything);
+        Some(Flush { captures, tickets, is_slow })
     }
 
-    fn settle(&mut self, stack: &mut Stack, job: Job, result: io::Result<()>) -> Outcome {
-        for (id, capture) in job {
+    /// Returns the requests that waited for the flush, and how it went.
+    pub fn finish(&mut self, stack: &mut Stack, Flushed(flush, result): Flushed) -> (Vec<Ticket>, Outcome) {
+        self.running = false;
+        for (id, capture) in flush.captures {
             let same = |overlay: &&mut (u8, _)| stack.sources[usize::from(overlay.0)].id == id;
             if let Some((_, overlay)) = stack.overlays.iter_mut().find(same) {
                 overlay.settle(capture, result.is_ok());
             }
         }
+        let outcome = self.failure.clone().map_or(result.map_err(Arc::new), Err);
         // Only writing the map can run out of space in a way that is worth another try.
-        result
-            .map_err(Arc::new)
-            .inspect_err(|error| self.failure = (!is_out_of_space(error)).then(|| Arc::clone(error)))
+        self.failure = outcome.clone().err().filter(|error| !is_out_of_space(error));
+        (flush.tickets, outcome)
     }
-
-    fn sender(&mut self) -> Option<&Sender<Job>> {
-        if self.thread.is_none() {
-            let ((sender, jobs), (reporter, results)) = (channel::<Job>(), channel());
-            let waker = Arc::clone(&self.waker);
-            let work = move || {
-                for job in jobs {
-                    let result = commit(&job);
-                    let _ = reporter.send((job, result));
-                    waker.wake();
-                }
-            };
-            thread::Builder::new().name("flush".into()).spawn(work).ok()?;
-            self.thread = Some((sender, results));
-        }
-        self.thread.as_ref().map(|thread| &thread.0)
-    }
-}
-
-fn commit(job: &Job) -> io::Result<()> {
-    job.iter().try_for_each(|(_, capture)| capture.commit())
 }

@@ -1,6 +1,6 @@
 //! A disk: requests in, completions out, with no knowledge of virtio.
 //!
-//! One thread owns the disk, and every attempt at a request runs on it from start to end without
+//! One thread at a time has the disk, and every attempt at a request runs on it from start to end without
 //! waiting. An attempt that would have to wait (for a cold block, a missing frame or free space) stops
 //! and is parked, and the caller submits the whole request again when told to. So no write is ever in
 //! flight: writes to one block take turns by construction, the stack can be swapped between any two
@@ -23,7 +23,7 @@ use snapblk_cache::id::LayerId;
 
 use self::fetch::Fetcher;
 use self::flush::Flusher;
-pub use self::flush::Scope;
+pub use self::flush::{Flush, Flushed, Scope};
 use self::hold::Holds;
 use self::readahead::Readahead;
 pub use self::stack::{Blueprint, Member, Stack};
@@ -35,6 +35,8 @@ use crate::{Options, Way};
 const UNASKED_FLUSH_PERIOD: Duration = Duration::from_secs(3);
 /// How often to ask whether the blocks that we believe to be in memory still are.
 const RESIDENCY_CHECK_PERIOD: Duration = Duration::from_millis(2);
+/// So many major faults mean that the kernel is evicting them. A few have other causes.
+const EVICTION_FAULTS: i64 = 8;
 
 /// What a request asks for. Offsets and lengths are in bytes.
 #[derive(Clone, Copy, Debug)]
@@ -129,11 +131,11 @@ impl Disk {
             read_only: options.read_only,
             fetcher: Fetcher::new(Engine::new(options, waker)),
             readahead: options.uses(Way::Readahead).then(Readahead::default),
-            flusher: Flusher::new(Arc::clone(waker)),
+            flusher: Flusher::default(),
             holds: Holds::new(options.io_deadline),
             unasked_flush: None,
             guest_flushes: true,
-            residency_checked: (Instant::now(), 0),
+            residency_checked: (Instant::now(), sys::major_faults()),
             log: Throttle::default(),
         }
     }
@@ -177,19 +179,34 @@ impl Disk {
         if !self.guest_flushes {
             self.flush_unasked(now);
         }
-        while let Some((tickets, outcome)) = self.flusher.poll(&mut self.stack) {
-            if let (Err(error), []) = (&outcome, &tickets[..]) {
-                self.log.warn(format_args!("cannot sync the disk: {error}"));
-            }
-            for ticket in tickets {
-                let outcome =
-                    outcome.clone().map_or_else(|error| self.hold_or_fail(ticket, error), |()| Some(Ok(())));
-                wakeups.extend(outcome.map(|outcome| Wakeup::Done(ticket.tag, outcome)));
-            }
-        }
         if now >= self.residency_checked.0 + RESIDENCY_CHECK_PERIOD {
             self.check_residency(now);
         }
+    }
+
+    /// A flush for the caller to run, on any thread, and hand back to [`Self::finish_flush`].
+    #[inline]
+    pub fn start_flush(&mut self) -> Option<Flush> {
+        self.flusher.start(&mut self.stack)
+    }
+
+    /// Adds the news of the requests that waited for a flush to `wakeups`.
+    pub fn finish_flush(&mut self, flushed: Flushed, wakeups: &mut Vec<Wakeup>) {
+        let (tickets, outcome) = self.flusher.finish(&mut self.stack, flushed);
+        if let (Err(error), []) = (&outcome, &tickets[..]) {
+            self.log.warn(format_args!("cannot sync the disk: {error}"));
+        }
+        for ticket in tickets {
+            let outcome =
+                outcome.clone().map_or_else(|error| self.hold_or_fail(ticket, error), |()| Some(Ok(())));
+            wakeups.extend(outcome.map(|outcome| Wakeup::Done(ticket.tag, outcome)));
+        }
+    }
+
+    /// Whether the next [`Self::poll`] may start background reads.
+    #[inline]
+    pub fn has_reads_to_start(&self) -> bool {
+        self.fetcher.has_queued()
     }
 
     /// When [`Self::poll`] must next be called, even if nothing signals the waker.
@@ -266,13 +283,13 @@ impl Disk {
         }
     }
 
-    /// A major fault on this thread means that the kernel is evicting what we took to be in memory.
     fn check_residency(&mut self, now: Instant) {
-        let faults = sys::major_faults();
-        if faults != self.residency_checked.1 {
+        let (faults, (checked, faults_when_forgotten)) = (sys::major_faults(), &mut self.residency_checked);
+        *checked = now;
+        if faults - *faults_when_forgotten >= EVICTION_FAULTS {
+            *faults_when_forgotten = faults;
             self.stack.forget_residency();
         }
-        self.residency_checked = (now, faults);
     }
 }
 

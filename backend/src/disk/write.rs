@@ -11,6 +11,10 @@ use super::read::guest_memory;
 use super::{Disk, Stop};
 use crate::io::{Buffer, sys};
 
+/// A write makes page-cache folios as large as itself, and on ext4 each later write to a folio walks all of it.
+/// At 256 KiB a 4 KiB overwrite takes half as long as at 1 MiB, and large writes are no slower.
+const FOLIO_BLOCKS: u32 = 64;
+
 impl Disk {
     /// Writes `bytes` from a buffer, or without one, zeroes.
     #[inline]
@@ -112,23 +116,29 @@ impl Disk {
             return Ok(false);
         }
         let Some(mut targets) = source.windows.writable(&source.file, run, flushes) else { return Ok(false) };
+        let mut stored = Ok(true);
         for block in (run.start.0..run.end.0).map(Block) {
             let (target, part);
             (target, targets) = targets.split_at(BLOCK_BYTES).map_err(io::Error::other)?;
             part = from.take(BLOCK_BYTES);
-            if overlay.store_block(block, target, |slot| part.copy_to(slot))?.is_err() {
-                return Ok(false);
+            stored =
+                overlay.store_block(block, target, |slot| part.copy_to(slot)).map(|copied| copied.is_ok());
+            if !matches!(stored, Ok(true)) {
+                break;
             }
         }
-        Ok(true)
+        snapblk_cache::copy::settle();
+        stored
     }
 
     /// The data goes first: a bit that was set before its block would show a hole after a kill.
-    fn write_file(&mut self, run: Extent, from: Buffer<'_>) -> io::Result<()> {
+    fn write_file(&mut self, run: Extent, mut from: Buffer<'_>) -> io::Result<()> {
         let flushes = self.stack.flushes;
         let (overlay, source, budget) = self.stack.top();
         overlay.overwrote();
-        sys::write(&source.file, from, run.start.offset())?;
+        for piece in run.pieces(FOLIO_BLOCKS) {
+            sys::write(&source.file, from.take(piece.bytes()), piece.start.offset())?;
+        }
         if overlay.blocks().run(run) != (Some(Content::Data), run.end) {
             overlay.set(run, Content::Data)?;
         }

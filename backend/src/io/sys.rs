@@ -64,12 +64,12 @@ fn transfer(
     Ok(())
 }
 
-/// How often this thread has waited for the device in a page fault.
+/// How often this process has waited for the device in a page fault.
 pub fn major_faults() -> i64 {
     // SAFETY: all zeroes is a valid `rusage`, and the call only writes to it.
     unsafe {
         let mut usage: libc::rusage = std::mem::zeroed();
-        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+        libc::getrusage(libc::RUSAGE_SELF, &mut usage);
         usage.ru_majflt
     }
 }

@@ -41,17 +41,27 @@ impl Held {
 pub struct Layers {
     size_bytes: u64,
     held: Vec<Held>,
+    sealed_any: bool,
 }
 
 impl Layers {
     /// Opens a disk's stack. The caller holds its writer lock.
     pub fn open(catalog: &Catalog, disk: RecordId) -> Result<Self> {
-        let mut layers = Self { size_bytes: 0, held: Vec::new() };
+        let mut layers = Self { size_bytes: 0, held: Vec::new(), sealed_any: false };
         layers.reload(catalog, disk).map(|()| layers)
     }
 
     pub fn size_bytes(&self) -> u64 {
         self.size_bytes
+    }
+
+    pub fn count(&self) -> usize {
+        self.held.len()
+    }
+
+    /// Whether a layer was sealed since the last call.
+    pub fn take_sealed_any(&mut self) -> bool {
+        std::mem::take(&mut self.sealed_any)
     }
 
     /// Turns to the disk's current record. After an error, the old stack stands.
@@ -104,6 +114,7 @@ impl Layers {
             *opened = Opened::Fixed(layer.files()?.ok_or_else(|| layer.lost())?);
             any = true;
         }
+        self.sealed_any |= any;
         Ok(any)
     }
 

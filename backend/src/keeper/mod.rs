@@ -5,6 +5,7 @@
 //! dies or is upgraded, a new one hears them again, and the guest sees only a pause.
 
 mod events;
+mod firecracker;
 mod layers;
 mod message;
 mod process;
@@ -25,6 +26,7 @@ use snapblk_cache::socket::{self, Socket};
 use snapblk_cache::{Code, Error, Result};
 
 use self::events::{Event, Signals};
+pub use self::firecracker::Drive;
 use self::layers::Layers;
 use self::process::Process;
 use self::session::{Next, Session};
@@ -46,6 +48,8 @@ pub struct Plan {
     pub once: bool,
     /// The program and the arguments that run a worker.
     pub worker: Vec<OsString>,
+    /// The drive to update when the disk grows, since Firecracker cannot be told over vhost-user.
+    pub drive: Option<Drive>,
     /// How the worker serves.
     pub options: Options,
 }
@@ -54,8 +58,6 @@ struct Attachment {
     session: Session,
     worker: Process,
     worker_started: Instant,
-    /// The size that the VMM was last told of.
-    size_bytes: u64,
     stalled: Option<String>,
 }
 
@@ -65,6 +67,7 @@ pub struct Keeper {
     disk: RecordId,
     once: bool,
     worker: Vec<OsString>,
+    drive: Option<Drive>,
     options: Options,
     signals: Signals,
     attachment: Option<Attachment>,
@@ -87,7 +90,7 @@ pub struct Keeper {
 impl Keeper {
     /// Locks and recovers the disk, and then gets the socket for VMMs from `listen`.
     pub fn open(catalog: Catalog, plan: Plan, listen: impl FnOnce() -> Result<Socket>) -> Result<Self> {
-        let Plan { disk, once, worker, options } = plan;
+        let Plan { disk, once, worker, drive, options } = plan;
         let root = catalog.root().clone();
         let _editing = Lock::edit(&root, disk)?;
         let writer_lock =
@@ -101,6 +104,7 @@ impl Keeper {
             disk,
             once,
             worker,
+            drive,
             options,
             signals,
             attachment: None,
@@ -131,7 +135,9 @@ impl Keeper {
     }
 
     /// Serves one VMM after another, until told to stop. Everything is durable when this succeeds.
-    pub fn run(mut self) -> Result<()> {
+    ///
+    /// `deepened` hears the number of layers each time that a snapshot has added one.
+    pub fn run(mut self, mut deepened: impl FnMut(usize)) -> Result<()> {
         let mut last_flush = Ok(());
         while !self.ending || self.attachment.is_some() {
             let was_attached = self.attachment.is_some();
@@ -148,6 +154,9 @@ impl Keeper {
                 Event::WorkerAnswer => self.relay(|session| session.hear_worker().map(|()| Next::GoOn)),
                 Event::VmmGone => self.attachment = None,
                 Event::WorkerNotice => self.hear_worker(),
+            }
+            if self.layers.take_sealed_any() {
+                deepened(self.layers.count());
             }
             if was_attached && self.attachment.is_none() {
                 tracing::info!("the VMM has left");
@@ -174,16 +183,14 @@ impl Keeper {
 
     fn attach(&mut self) {
         let attach = |keeper: &mut Self| {
-            let session = Session::new(keeper.socket.listener.accept()?.0)?;
+            let session = Session::new(
+                keeper.socket.listener.accept()?.0,
+                keeper.layers.size_bytes(),
+                keeper.drive.clone(),
+            )?;
             let worker = Process::spawn(&keeper.worker)?;
-            let size_bytes = keeper.layers.size_bytes();
-            keeper.attachment = Some(Attachment {
-                session,
-                worker,
-                worker_started: Instant::now(),
-                size_bytes,
-                stalled: None,
-            });
+            keeper.attachment =
+                Some(Attachment { session, worker, worker_started: Instant::now(), stalled: None });
             keeper.brief_worker()
         };
         match attach(self) {
@@ -214,11 +221,7 @@ impl Keeper {
             Ok(Some(Notice::GaveUp(error))) => self.drop_vmm(&error),
             Ok(Some(Notice::Loaded { number, .. })) if number != self.loads => {}
             Ok(Some(Notice::Loaded { result, .. })) => {
-                if std::mem::replace(&mut attachment.size_bytes, self.layers.size_bytes())
-                    != self.layers.size_bytes()
-                {
-                    attachment.session.announce_new_size();
-                }
+                attachment.session.set_size(self.layers.size_bytes());
                 let sealed = result.and_then(|()| self.layers.seal_swapped_out(true));
                 if sealed.as_ref().is_ok_and(|&any| any) {
                     self.send_stack();

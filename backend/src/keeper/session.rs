@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use vhost::vhost_user::message::{BackendReq, FrontendReq};
 
+use super::firecracker::{self, Drive};
 use super::message::Message;
 use super::setup::Setup;
 use crate::virtio::inflight;
@@ -35,10 +36,14 @@ pub struct Session {
     inflight: File,
     /// Where the VMM hears of a new size, if it asked to.
     events: Option<UnixStream>,
+    drive: Option<Drive>,
+    /// The size that is served, and the one that the VMM was last told of.
+    size_bytes: u64,
+    announced_bytes: u64,
 }
 
 impl Session {
-    pub fn new(vmm: UnixStream) -> io::Result<Self> {
+    pub fn new(vmm: UnixStream, size_bytes: u64, drive: Option<Drive>) -> io::Result<Self> {
         vmm.set_nonblocking(false)?;
         vmm.set_read_timeout(Some(VMM_PATIENCE))?;
         vmm.set_write_timeout(Some(VMM_PATIENCE))?;
@@ -49,6 +54,9 @@ impl Session {
             unanswered: None,
             inflight: inflight::create()?,
             events: None,
+            drive,
+            size_bytes,
+            announced_bytes: size_bytes,
         })
     }
 
@@ -96,7 +104,7 @@ impl Session {
                 if answered {
                     self.unanswered = Some(message);
                 } else {
-                    self.setup.record(message);
+                    self.record(message);
                 }
                 return Ok(next);
             }
@@ -113,16 +121,35 @@ impl Session {
             self.worker = None;
             return Ok(());
         };
-        self.unanswered.take().into_iter().for_each(|message| self.setup.record(message));
+        self.unanswered.take().into_iter().for_each(|message| self.record(message));
         answer.send(&self.vmm)
     }
 
-    /// Tells the VMM to read the configuration again. Firecracker cannot be told this way.
-    pub fn announce_new_size(&self) {
+    /// Notes the size that the worker now serves.
+    pub fn set_size(&mut self, size_bytes: u64) {
+        self.size_bytes = size_bytes;
+        self.announce_size();
+    }
+
+    /// Tells the VMM to read the configuration again, as soon as its guest's driver has started.
+    fn announce_size(&mut self) {
+        if self.announced_bytes == self.size_bytes || !self.setup.has_started() {
+            return;
+        }
+        self.announced_bytes = self.size_bytes;
+        self.drive.iter().for_each(Drive::announce_new_size);
         if let Some(events) = &self.events {
             let _ = events.set_nonblocking(true);
             let _ = Message::new(BackendReq::CONFIG_CHANGE_MSG, Vec::new()).send(events);
         }
+    }
+
+    fn record(&mut self, message: Message) {
+        if message.request() == Some(FrontendReq::GET_CONFIG) && self.events.is_none() {
+            self.setup.first_call().into_iter().for_each(firecracker::repeat_interrupt);
+        }
+        self.setup.record(message);
+        self.announce_size();
     }
 
     fn offer_inflight(&mut self, message: &Message) -> io::Result<Next> {

@@ -1,6 +1,7 @@
 //! The messages that a new worker must hear to stand where the last one stood.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io;
 use std::os::unix::net::UnixStream;
 
@@ -72,6 +73,16 @@ impl Setup {
             _ => return,
         };
         self.0.insert(key(request, which), message.unacknowledged());
+    }
+
+    /// Whether the guest's driver has started the first queue.
+    pub fn has_started(&self) -> bool {
+        self.0.contains_key(&key(SET_VRING_KICK, 0))
+    }
+
+    /// The descriptor that interrupts the guest for the first queue.
+    pub fn first_call(&self) -> Option<File> {
+        self.0.get(&key(SET_VRING_CALL, 0))?.descriptors.first()?.try_clone().ok().map(File::from)
     }
 
     /// Brings a new worker up to date.

@@ -1,4 +1,4 @@
-//! The loop of the thread that owns the disk and its queues.
+//! The loop that serves the queues. One thread at a time runs it.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use vmm_sys_util::timerfd::TimerFd;
 use super::Notices;
 use super::poller::Poller;
 use super::protocol::Notice;
-use crate::disk::{Blueprint, Disk, Op, Outcome, Scope, Stack, Ticket, Wakeup};
+use crate::disk::{Blueprint, Disk, Flush, Flushed, Op, Outcome, Scope, Stack, Ticket, Wakeup};
 use crate::io::Waker;
 use crate::throttle::Throttle;
 use crate::virtio::inflight::Record;
@@ -24,7 +24,16 @@ const SLICE: Duration = Duration::from_millis(2);
 /// The tag of a flush that the keeper asked for. No queue's tags reach it.
 const KEEPER_TAG: u32 = u32::MAX;
 
-/// What other threads ask of this one.
+/// Which thread runs the loop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Thread {
+    /// The one that kicks wake. It never waits on the device.
+    Queue,
+    /// The one that syncs, for a moment after a flush.
+    Syncer,
+}
+
+/// What the loop is asked by threads that do not run it.
 pub enum Errand {
     Swap(Box<Blueprint>, Sender<Stack>),
     /// One at a time.
@@ -32,6 +41,25 @@ pub enum Errand {
     /// Finish a queue's requests, and tell the front end's ring how far it was read.
     StopQueue(u16, Sender<()>),
     GuestFlushes(bool),
+    Flushed(Flushed),
+}
+
+/// The way to send errands.
+#[derive(Clone)]
+pub struct Errands(pub Sender<Errand>, pub Arc<Waker>);
+
+impl Errands {
+    pub fn send(&self, errand: Errand) {
+        self.0.send(errand).expect("the device lives as long as the process");
+        self.1.wake();
+    }
+
+    /// Sends an errand, and waits for its answer.
+    pub fn ask<T>(&self, errand: impl FnOnce(Sender<T>) -> Errand) -> T {
+        let (reply, answer) = std::sync::mpsc::channel();
+        self.send(errand(reply));
+        answer.recv().expect("the device answers every errand")
+    }
 }
 
 /// What every queue shares.
@@ -61,7 +89,10 @@ impl Shared {
 
 pub struct Device {
     shared: Shared,
+    /// The library's rings, which it shows us with the first event.
+    vrings: Vec<VringMutex>,
     queues: Vec<Queue>,
+    syncer: Sender<Flush>,
     wakeups: Vec<Wakeup>,
     errands: Receiver<Errand>,
     waker: Arc<Waker>,
@@ -77,6 +108,7 @@ impl Device {
     pub fn new(
         shared: Shared,
         errands: Receiver<Errand>,
+        syncer: Sender<Flush>,
         waker: Arc<Waker>,
         timer: TimerFd,
         poll: Duration,
@@ -84,7 +116,9 @@ impl Device {
     ) -> Self {
         Self {
             shared,
+            vrings: Vec::new(),
             queues: Vec::new(),
+            syncer,
             wakeups: Vec::new(),
             errands,
             waker,
@@ -97,6 +131,12 @@ impl Device {
         }
     }
 
+    pub fn meet(&mut self, vrings: &[VringMutex]) {
+        if self.vrings.is_empty() {
+            self.vrings = vrings.into();
+        }
+    }
+
     /// Notes that the timer has fired.
     pub fn timer_fired(&mut self) {
         let _ = self.timer.0.clear();
@@ -104,72 +144,96 @@ impl Device {
     }
 
     /// Notes a queue's event, which may be a late one from before the queue was stopped.
-    pub fn kicked(&mut self, index: u16, vrings: &[VringMutex]) {
-        if vrings[usize::from(index)].get_ref().get_queue().ready() {
-            self.start_queue(index, vrings);
+    pub fn kicked(&mut self, index: u16) {
+        if self.vrings[usize::from(index)].get_ref().get_queue().ready() {
+            self.start_queue(index);
         }
     }
 
-    fn start_queue(&mut self, index: u16, vrings: &[VringMutex]) {
+    fn start_queue(&mut self, index: u16) {
         if self.queues.iter().all(|queue| queue.index != index) {
-            let layout = layout(vrings[usize::from(index)].get_ref().get_queue());
+            let layout = layout(self.vrings[usize::from(index)].get_ref().get_queue());
             let queue =
                 self.shared.with(index, |context| Queue::start(index, layout, context, &mut self.wakeups));
             self.queues.push(queue);
         }
     }
 
-    /// Serves until there is nothing to do, or the slice is over.
-    pub fn run(&mut self, vrings: &[VringMutex]) {
+    pub fn finish_flush(&mut self, flushed: Flushed) {
+        self.shared.disk.finish_flush(flushed, &mut self.wakeups);
+    }
+
+    /// Serves until there is nothing to do, or the slice is over. The syncer is given the next flush to run.
+    pub fn run(&mut self, thread: Thread) -> Option<Flush> {
         for queue in &mut self.queues {
-            let vring = vrings[usize::from(queue.index)].get_ref();
+            let vring = self.vrings[usize::from(queue.index)].get_ref();
             queue.enabled = vring.is_enabled() && vring.get_queue().ready();
             queue.mute_kicks(&self.shared.memory.memory());
         }
         let started = Instant::now();
-        let mut now = started;
-        loop {
-            let worked = self.step(now, vrings);
+        let (mut now, mut own_flush) = (started, None);
+        let has_more = loop {
+            if self.waker.take() {
+                self.run_errands();
+            }
+            let served = self.serve();
+            // A read on the ring ends on the thread that started it, and the syncer may be in a sync by then.
+            if thread == Thread::Syncer && self.shared.disk.has_reads_to_start() {
+                break true;
+            }
+            self.shared.disk.poll(now, &mut self.wakeups);
+            let resumed = self.resume();
+            self.finish_stops();
             let began = std::mem::replace(&mut now, Instant::now());
-            if worked {
+            if served {
                 self.poller.worked(began, now);
-            } else if self.poller.gives_up(now) && !self.ask_for_kicks() {
-                break;
+            } else if resumed {
+                self.poller.completed(now);
+            }
+            match self.shared.disk.start_flush() {
+                Some(flush) if !flush.is_slow() => self.finish_flush(flush.run()),
+                Some(flush) if thread == Thread::Syncer => {
+                    own_flush = Some(flush);
+                    break resumed || self.ask_for_kicks();
+                }
+                Some(flush) => self.syncer.send(flush).expect("the syncer lives as long as the process"),
+                None if !served && !resumed && self.poller.gives_up(now) && !self.ask_for_kicks() => {
+                    break false;
+                }
+                None => {}
             }
             if now - started >= SLICE {
-                self.waker.wake();
-                break;
+                break true;
             }
+        };
+        if has_more {
+            self.waker.wake();
         }
         self.report_stall();
         self.set_timer(now);
+        own_flush
     }
 
+    /// Serves one batch of each queue, and says whether any had requests.
     #[inline]
-    fn step(&mut self, now: Instant, vrings: &[VringMutex]) -> bool {
-        if self.waker.take() {
-            self.run_errands(vrings);
-        }
-        let mut worked = false;
+    fn serve(&mut self) -> bool {
+        let mut served = false;
         for queue in &mut self.queues {
             if queue.has_offers(self.shared.memory.memory().deref()) {
                 self.shared.with(queue.index, |context| queue.serve(context));
-                worked = true;
+                served = true;
             }
-            interrupt(queue, vrings);
+            interrupt(queue, &self.vrings);
         }
-        self.shared.disk.poll(now, &mut self.wakeups);
-        if !self.wakeups.is_empty() {
-            self.resume(vrings);
-            worked = true;
-        }
-        if !self.stopping.is_empty() {
-            self.finish_stops(vrings);
-        }
-        worked
+        served
     }
 
-    fn resume(&mut self, vrings: &[VringMutex]) {
+    /// Goes on with the parked requests that there is news of, and says whether there were any.
+    #[inline]
+    fn resume(&mut self) -> bool {
+        if self.wakeups.is_empty() {
+            return false;
+        }
         for wakeup in self.wakeups.drain(..) {
             match wakeup {
                 Wakeup::Done(KEEPER_TAG, outcome) => {
@@ -191,11 +255,12 @@ impl Device {
         }
         for queue in &mut self.queues {
             self.shared.with(queue.index, |context| queue.publish(context));
-            interrupt(queue, vrings);
+            interrupt(queue, &self.vrings);
         }
+        true
     }
 
-    fn run_errands(&mut self, vrings: &[VringMutex]) {
+    fn run_errands(&mut self) {
         while let Ok(errand) = self.errands.try_recv() {
             match errand {
                 Errand::Swap(blueprint, reply) => _ = reply.send(self.shared.disk.swap(*blueprint)),
@@ -205,8 +270,8 @@ impl Device {
                 }
                 Errand::StopQueue(index, reply) => {
                     // After a replay, the stop can overtake the event that starts the queue.
-                    if vrings[usize::from(index)].get_ref().get_kick().is_some() {
-                        self.start_queue(index, vrings);
+                    if self.vrings[usize::from(index)].get_ref().get_kick().is_some() {
+                        self.start_queue(index);
                     }
                     self.queues
                         .iter_mut()
@@ -214,18 +279,20 @@ impl Device {
                         .for_each(|queue| queue.enabled = false);
                     self.stopping.push((index, reply));
                 }
+                Errand::Flushed(flushed) => self.finish_flush(flushed),
                 Errand::GuestFlushes(flushes) => self.shared.disk.set_guest_flushes(flushes),
             }
         }
     }
 
-    fn finish_stops(&mut self, vrings: &[VringMutex]) {
+    #[inline]
+    fn finish_stops(&mut self) {
         self.stopping.retain(|(index, reply)| {
             if let Some(at) = self.queues.iter().position(|queue| queue.index == *index) {
                 if !self.queues[at].is_drained() {
                     return true;
                 }
-                vrings[usize::from(*index)]
+                self.vrings[usize::from(*index)]
                     .set_queue_next_avail(self.queues.swap_remove(at).next_available());
             }
             let _ = reply.send(());

@@ -4,12 +4,13 @@
 //! from a crash is the way that every disk takes every day.
 //!
 //! Four kinds of thread run here: this one takes the keeper's commands, one answers vhost-user
-//! messages, one owns the disk and its queues, and others sync and read in the background.
+//! messages, one serves the queues, and one syncs.
 
 mod blueprint;
 mod device;
 mod poller;
 pub(crate) mod protocol;
+mod syncer;
 mod vhost;
 
 use std::fs::File;
@@ -52,6 +53,12 @@ pub fn run() -> Result<()> {
         signal_hook::flag::register(signal, Arc::new(AtomicBool::new(false)))?;
     }
     snapblk_cache::sigbus::install();
+    // A worker that has lost a thread would hang its guest. One that has died is replaced.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
     let notices = Notices(Arc::new(Mutex::new(Channel(channel.0.try_clone()?))));
     notices.send(&Notice::Hello);
     serve(&channel, &notices).map_err(|error| notices.give_up(error))

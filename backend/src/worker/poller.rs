@@ -19,13 +19,19 @@ impl Poller {
         Self { longest, window: longest, last_work: Instant::now(), slept: false }
     }
 
-    /// Notes work that began at `began` and ended at `ended`.
+    /// Notes new requests that were found at `began`, and served by `ended`.
     #[inline]
     pub fn worked(&mut self, began: Instant, ended: Instant) {
         let missed =
             std::mem::take(&mut self.slept) && began - self.last_work > self.longest * NEAR_MISS_WINDOWS;
         self.window = if missed { self.window / 2 } else { self.longest };
         self.last_work = ended;
+    }
+
+    /// Notes that parked requests have ended. Their wait says nothing of how soon the guest sends more.
+    #[inline]
+    pub fn completed(&mut self, now: Instant) {
+        self.last_work = now;
     }
 
     /// Whether it is time to sleep.

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixListener;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{Sender, channel};
+use std::sync::mpsc::channel;
 use std::sync::{Arc, Mutex};
 
 use snapblk_cache::id::RecordId;
@@ -18,7 +18,8 @@ use vmm_sys_util::epoll::EventSet;
 use vmm_sys_util::timerfd::TimerFd;
 
 use super::Notices;
-use super::device::{Device, Errand, Shared};
+use super::device::{Device, Errand, Errands, Shared, Thread};
+use super::syncer;
 use crate::Options;
 use crate::disk::{Blueprint, Disk, Scope};
 use crate::io::Waker;
@@ -33,10 +34,9 @@ const TIMER_EVENT: u16 = MAX_QUEUES + 2;
 pub struct Backend {
     read_only: bool,
     size_bytes: AtomicU64,
-    errands: Sender<Errand>,
-    waker: Arc<Waker>,
-    /// Only the queue thread ever locks this. Everyone else sends it an errand.
-    device: Mutex<Device>,
+    errands: Errands,
+    /// Only the queue thread waits for this lock, and only the syncer tries it. Others send errands.
+    device: Arc<Mutex<Device>>,
 }
 
 impl Backend {
@@ -61,9 +61,18 @@ impl Backend {
             serial: std::array::from_fn(|at| id[at]),
             log: Throttle::default(),
         };
-        let device =
-            Mutex::new(Device::new(shared, inbox, Arc::clone(&waker), timer, options.poll, notices.clone()));
-        let backend = Arc::new(Self { read_only: options.read_only, size_bytes, errands, waker, device });
+        let (errands, (to_syncer, flushes)) = (Errands(errands, Arc::clone(&waker)), channel());
+        let device = Arc::new(Mutex::new(Device::new(
+            shared,
+            inbox,
+            to_syncer,
+            waker,
+            timer,
+            options.poll,
+            notices.clone(),
+        )));
+        syncer::spawn(flushes, Arc::clone(&device), errands.clone())?;
+        let backend = Arc::new(Self { read_only: options.read_only, size_bytes, errands, device });
 
         let mut daemon =
             VhostUserDaemon::new("vhost".into(), Arc::clone(&backend), memory).map_err(failed)?;
@@ -82,24 +91,15 @@ impl Backend {
     /// Swaps the stack between two requests. The old one is dropped on this thread.
     pub fn swap(&self, blueprint: Blueprint) {
         let size_bytes = blueprint.size_bytes;
-        let old = self.ask(|reply| Errand::Swap(Box::new(blueprint), reply));
+        let old = self.errands.ask(|reply| Errand::Swap(Box::new(blueprint), reply));
         self.size_bytes.store(size_bytes, Ordering::Release);
         drop(old);
     }
 
     pub fn flush(&self, scope: Scope) -> io::Result<()> {
-        self.ask(|reply| Errand::Flush(scope, reply)).map_err(|error| io::Error::new(error.kind(), error))
-    }
-
-    fn tell(&self, errand: Errand) {
-        self.errands.send(errand).expect("the device lives as long as the process");
-        self.waker.wake();
-    }
-
-    fn ask<T>(&self, errand: impl FnOnce(Sender<T>) -> Errand) -> T {
-        let (reply, answer) = channel();
-        self.tell(errand(reply));
-        answer.recv().expect("the device answers every errand")
+        self.errands
+            .ask(|reply| Errand::Flush(scope, reply))
+            .map_err(|error| io::Error::new(error.kind(), error))
     }
 }
 
@@ -125,7 +125,7 @@ impl VhostUserBackend for Backend {
     }
 
     fn acked_features(&self, features: u64) {
-        self.tell(Errand::GuestFlushes(features >> VIRTIO_BLK_F_FLUSH & 1 == 1));
+        self.errands.send(Errand::GuestFlushes(features >> VIRTIO_BLK_F_FLUSH & 1 == 1));
     }
 
     /// The keeper answers the messages of INFLIGHT_SHMFD and BACKEND_REQ itself.
@@ -151,19 +151,20 @@ impl VhostUserBackend for Backend {
 
     fn stop_vring(&self, index: u32) -> io::Result<()> {
         let index = index.try_into().map_err(io::Error::other)?;
-        self.ask(|reply| Errand::StopQueue(index, reply));
+        self.errands.ask(|reply| Errand::StopQueue(index, reply));
         Ok(())
     }
 
     /// Never fails, since an error would end the queue thread in silence.
     fn handle_event(&self, event: u16, _: EventSet, vrings: &[VringMutex], _thread: usize) -> io::Result<()> {
-        let mut device = self.device.lock().expect("only this thread locks the device");
+        let mut device = self.device.lock().expect("a panic ends the process");
+        device.meet(vrings);
         match event {
-            WAKER_EVENT => self.waker.acknowledge(),
+            WAKER_EVENT => self.errands.1.acknowledge(),
             TIMER_EVENT => device.timer_fired(),
-            queue => device.kicked(queue, vrings),
+            queue => device.kicked(queue),
         }
-        device.run(vrings);
+        device.run(Thread::Queue);
         Ok(())
     }
 }

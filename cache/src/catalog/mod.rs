@@ -69,6 +69,12 @@ impl Catalog {
         Ok(value)
     }
 
+    /// Makes changes, and takes them back.
+    pub fn rehearse<T>(&self, change: impl FnOnce(&Edit<'_>) -> Result<T>) -> Result<T> {
+        let _transaction = Transaction::new_unchecked(&self.db, TransactionBehavior::Immediate)?;
+        change(&Edit(self))
+    }
+
     /// Like [`Self::edit`], for a change that frees space, and so must work on a full disk.
     pub fn edit_to_free<T>(&self, change: impl Fn(&Edit<'_>) -> Result<T>) -> Result<T> {
         with_reserve(&self.root, || self.edit(&change))

@@ -56,6 +56,11 @@ impl Fill {
         Ok(Ok(Self { layer, data, pending, filled, map }))
     }
 
+    /// The layer.
+    pub fn layer(&self) -> &Layer {
+        &self.layer
+    }
+
     /// Whether all of these blocks have arrived.
     pub fn has(&self, extents: &[Extent]) -> bool {
         let map = self.map.lock().expect("no holder of the map panics");

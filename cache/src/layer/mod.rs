@@ -9,6 +9,7 @@
 //! `extents` gets its name last, after everything else is durable, so it alone proves a layer whole.
 
 mod contents;
+mod digest;
 mod fill;
 
 use std::fs::{self, DirBuilder, File};
@@ -17,6 +18,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 pub use self::contents::{Contents, LayerFiles};
+pub use self::digest::{Digest, DigestFile};
 pub use self::fill::Fill;
 use crate::block::Block;
 use crate::error::if_present;
@@ -128,6 +130,21 @@ impl Layer {
             files.recover().map(|()| files)
         };
         open().context(|| self.doing("open"))
+    }
+
+    /// Checks that an overlay's files are whole, without touching them, since it may be in use.
+    pub fn check_overlay(&self) -> Result<()> {
+        let check = || {
+            let [data, live, durable] =
+                [DATA, LIVE_MAP, DURABLE_MAP].map(|name| File::open(self.path.join(name)));
+            OverlayFiles::new([data?, live?, durable?]).check()
+        };
+        check().context(|| self.doing("verify"))
+    }
+
+    /// Lets the layer be swept. Files that are open stay readable.
+    pub fn unlock(&self) -> io::Result<()> {
+        self.folder.unlock()
     }
 
     /// Seals an overlay that nobody writes any more.

@@ -29,7 +29,7 @@ use crate::format::{self, PREAMBLE_BYTES};
 use crate::limits::MAX_BLOCKS;
 use crate::mapping::Mapping;
 use crate::sigbus::{Fault, guarded};
-use crate::{Code, Result, medium};
+use crate::{Code, Result, copy, medium};
 
 const MAGIC: &[u8; 8] = b"SNAPLIVE";
 const FAILURE_AT: u64 = 128;
@@ -208,6 +208,8 @@ impl LiveMap {
     #[inline]
     fn publish(&self, file: &LiveFile, update: Update) -> io::Result<()> {
         if !self.blocks.has_page(update.page()) {
+            // Written out, the page is in memory and has its space, so stores to it do not fault.
+            medium::write(&file.0, &[0; PAGE_BYTES], page_offset(update.page()))?;
             file.list_page(update.page())?;
         }
         self.store(file, update.bits.to_le(), PAGES_AT + update.word as usize * 8)
@@ -231,7 +233,7 @@ impl LiveMap {
     ///
     /// `kill -9` can stop a copy in the middle of a sector. The slot holds the whole block before the
     /// copy starts, and the next writer finishes the job. After a fault, the block may be torn: write
-    /// it again by system call.
+    /// it again by system call. Call [`copy::settle`] after the last block.
     #[inline]
     pub fn store_block(
         &self,
@@ -245,7 +247,7 @@ impl LiveMap {
             return Ok(Err(fault));
         }
         self.store(file, (block.0 + 1).to_le(), REDO_BLOCK_AT)?;
-        let copied = guarded(|| slot.copy_to_volatile_slice(target));
+        let copied = guarded(|| copy::stream(slot, target));
         self.store(file, 0u32, REDO_BLOCK_AT).map(|()| copied)
     }
 }

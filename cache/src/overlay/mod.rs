@@ -64,15 +64,31 @@ impl OverlayFiles {
     /// Rebuilds the live map from the durable one, unless the page cache has survived.
     /// The caller holds the disk's writer lock.
     pub fn recover(&self) -> Result<()> {
-        let end = self.durable.end()?;
-        if self.data.metadata()?.len() < end.offset() {
-            return Err(Code::Corrupt.error("its data file is truncated"));
-        }
+        let end = self.end()?;
         if !self.live.is_trusted()? {
             let (map, pages) = self.durable.load()?;
             self.live.rebuild(end, &map, &pages)?;
         }
         Ok(())
+    }
+
+    /// Reads both maps, and fails if either is damaged or a sync has failed.
+    pub fn check(&self) -> Result<()> {
+        self.end()?;
+        self.durable.load()?;
+        if self.live.is_trusted()? {
+            self.live.load()?;
+            self.live.check_no_sync_failed().map_err(|error| Code::Corrupt.error(error.to_string()))?;
+        }
+        Ok(())
+    }
+
+    fn end(&self) -> Result<Block> {
+        let end = self.durable.end()?;
+        if self.data.metadata()?.len() < end.offset() {
+            return Err(Code::Corrupt.error("its data file is truncated"));
+        }
+        Ok(end)
     }
 
     /// Repeats a sync that a dead writer was in the middle of.

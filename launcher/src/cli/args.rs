@@ -89,6 +89,28 @@ pub enum Command {
         #[arg(long)]
         push: bool,
     },
+    /// Put a disk that has no VMM attached back to a snapshot, dropping its changes
+    Revert {
+        /// The disk
+        disk: Reference,
+        /// The snapshot, on this host or in the store
+        snapshot: Reference,
+    },
+    /// Grow a disk, even under a running guest
+    Resize {
+        /// The disk
+        disk: Reference,
+        /// Its new size
+        #[arg(value_parser = values::disk_size)]
+        size: u64,
+    },
+    /// Copy a snapshot into a new one that has a single layer
+    Flatten {
+        /// The snapshot
+        snapshot: Reference,
+        /// The new snapshot's name
+        new: Name,
+    },
     /// Upload the layers of a snapshot that the store lacks, and publish it there
     Push {
         /// The snapshot
@@ -119,9 +141,24 @@ pub enum Command {
         /// List the store's snapshots instead of this host's
         #[arg(long)]
         remote: bool,
+        /// Show which was made from which
+        #[arg(long)]
+        tree: bool,
     },
     /// Show a disk or a snapshot: its layers, its server, and what removing it would free
     Inspect {
+        /// The disk or the snapshot
+        name: Reference,
+    },
+    /// Show the blocks in which two snapshots differ
+    Diff {
+        /// The first snapshot
+        a: Reference,
+        /// The second snapshot
+        b: Reference,
+    },
+    /// Read every layer of a disk or a snapshot, and check it against its hash
+    Verify {
         /// The disk or the snapshot
         name: Reference,
     },
@@ -130,6 +167,15 @@ pub enum Command {
         /// The disks and snapshots
         #[arg(required = true, value_name = "NAME")]
         names: Vec<Reference>,
+        /// Only say what that would free
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Delete what killed commands have left in the root
+    Gc {
+        /// Only say what that would free
+        #[arg(long)]
+        dry_run: bool,
     },
 }
 
@@ -152,6 +198,12 @@ pub struct Serve {
     /// How long a request may wait for free space or for the store before it fails
     #[arg(long, value_name = "T", default_value = "10m", value_parser = values::duration)]
     pub io_deadline: Duration,
+    /// Firecracker's API socket, through which to tell it when the disk grows
+    #[arg(long, value_name = "PATH", requires = "drive_id")]
+    pub firecracker_api: Option<PathBuf>,
+    /// The disk's drive_id in that Firecracker
+    #[arg(long, value_name = "ID", requires = "firecracker_api", value_parser = values::drive_id)]
+    pub drive_id: Option<String>,
     /// The longest to look for more requests before sleeping; 0 turns polling off
     #[arg(long, value_name = "T", default_value = "50us", value_parser = values::duration)]
     pub poll: Duration,

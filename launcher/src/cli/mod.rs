@@ -3,6 +3,7 @@
 mod args;
 mod human;
 mod output;
+mod tree;
 mod values;
 
 use std::ffi::OsString;
@@ -13,6 +14,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use clap::error::ErrorKind;
 use snapblk_backend::Options;
+use snapblk_backend::keeper::Drive;
 use snapblk_cache::{Code, Result};
 
 use self::args::{Cli, Command, Global};
@@ -60,10 +62,13 @@ pub fn backend_main() -> ExitCode {
             return Err(Code::Usage.error("snapblk-backend only serves; run snapblk"));
         };
         start_log(global.quiet);
-        let args::Serve { disk, socket, socket_owner, once, read_only, io_deadline, poll, without } = serve;
+        let args::Serve { disk, socket, socket_owner, once, read_only, io_deadline, poll, without, .. } =
+            serve;
+        let drive =
+            serve.firecracker_api.zip(serve.drive_id).map(|(api_socket, id)| Drive { api_socket, id });
         let listen = Listen::new(&host::root_path(root(&global))?, socket, socket_owner)?;
         let options = Options { read_only, io_deadline, poll, without };
-        ops::serve::serve(open(&global)?, &disk, listen, once, options, |ready| {
+        ops::serve::serve(open(&global)?, &disk, listen, once, drive, options, |ready| {
             output.confirm(ready, human::ready)
         })?;
         Ok(ExitCode::SUCCESS)
@@ -93,11 +98,29 @@ fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
         Command::Export { snapshot, file, format } => {
             output.confirm(&ops::transfer::export(host, &snapshot, file, format)?, human::exported);
         }
-        Command::Ls { prefix, remote } => {
-            output.answer(&ops::list::list(host, &prefix.unwrap_or_default(), remote)?, human::listing)
+        Command::Revert { disk, snapshot } => {
+            output.confirm(&ops::revert::revert(host, &disk, &snapshot)?, human::reverted)
+        }
+        Command::Resize { disk, size } => {
+            output.confirm(&ops::resize::resize(host, &disk, size)?, human::resized)
+        }
+        Command::Flatten { snapshot, new } => {
+            output.confirm(&ops::flatten::flatten(host, &snapshot, &new)?, human::flattened)
+        }
+        Command::Ls { prefix, remote, tree } => {
+            output.answer(&ops::list::list(host, &prefix.unwrap_or_default(), remote)?, |all| {
+                human::listing(all, tree)
+            });
         }
         Command::Inspect { name } => output.answer(&ops::inspect::inspect(host, &name)?, human::inspection),
-        Command::Rm { names } => output.confirm(&ops::remove::remove(host, &names)?, human::removed),
+        Command::Diff { a, b } => output.answer(&ops::diff::diff(host, &a, &b)?, human::difference),
+        Command::Verify { name } => output.confirm(&ops::transfer::verify(host, &name)?, human::verified),
+        Command::Rm { names, dry_run } => {
+            output.loud_if(dry_run).confirm(&ops::remove::remove(host, &names, dry_run)?, human::removed)
+        }
+        Command::Gc { dry_run } => {
+            output.loud_if(dry_run).confirm(&ops::gc::gc(host, dry_run)?, human::collected)
+        }
         Command::Serve(_) | Command::Run(_) => unreachable!("these two have entry points of their own"),
     }
     Ok(())

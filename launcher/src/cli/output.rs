@@ -29,6 +29,11 @@ impl Output {
         }
     }
 
+    /// A dry run's confirmation is its whole answer, so `--quiet` spares it.
+    pub fn loud_if(self, is_dry_run: bool) -> Self {
+        Self { quiet: self.quiet && !is_dry_run, ..self }
+    }
+
     /// Reports a failure, and returns the exit status.
     pub fn finish(self, result: Result<ExitCode>) -> ExitCode {
         result.unwrap_or_else(|error| {

@@ -57,6 +57,13 @@ pub fn owner(text: &str) -> Result<(u32, u32), String> {
     ids.ok_or_else(|| "write two numbers, such as 123:100".into())
 }
 
+pub fn drive_id(text: &str) -> Result<String, String> {
+    let is_valid = !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+    is_valid
+        .then(|| text.into())
+        .ok_or_else(|| "Firecracker allows only letters, digits and '_' there".into())
+}
+
 /// Any path. clap's own parser refuses an empty one, which is how a shell unsets a variable for one command.
 pub fn path() -> impl TypedValueParser<Value = PathBuf> {
     OsStringValueParser::new().map(PathBuf::from)

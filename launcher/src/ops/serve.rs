@@ -6,7 +6,7 @@ use listenfd::ListenFd;
 use rustix::process::{Resource, Rlimit};
 use serde::Serialize;
 use snapblk_backend::Options;
-use snapblk_backend::keeper::{Keeper, Plan};
+use snapblk_backend::keeper::{Drive, Keeper, Plan};
 use snapblk_cache::catalog::Kind;
 use snapblk_cache::id::RecordId;
 use snapblk_cache::name::{Name, Reference};
@@ -14,7 +14,7 @@ use snapblk_cache::root::RunFile;
 use snapblk_cache::socket::Socket;
 use snapblk_cache::{Context, Result};
 
-use super::transfer;
+use super::{merge, transfer};
 use crate::host::{self, Host};
 
 /// The line that says the socket is listening.
@@ -69,6 +69,7 @@ pub fn serve(
     disk: &Reference,
     listen: Listen,
     once: bool,
+    drive: Option<Drive>,
     options: Options,
     announce: impl FnOnce(&Ready),
 ) -> Result<()> {
@@ -82,13 +83,15 @@ pub fn serve(
             (entry.record.id, host.root().run_file(entry.record.id, RunFile::VhostSocket));
         let mut worker = vec![std::env::current_exe()?.into_os_string(), "worker".into()];
         worker.extend(host.quiet.then(|| "--quiet".into()));
-        let keeper = Keeper::open(host.catalog, Plan { disk: id, once, worker, options }, || match listen {
-            Listen::Ready(socket) => Ok(socket),
-            Listen::Later { path, owner } => bind(&path.unwrap_or(default_path), owner),
-        })?;
-        Result::Ok((entry, keeper))
+        let merges = merge::Background::new(&host, id);
+        let keeper =
+            Keeper::open(host.catalog, Plan { disk: id, once, worker, drive, options }, || match listen {
+                Listen::Ready(socket) => Ok(socket),
+                Listen::Later { path, owner } => bind(&path.unwrap_or(default_path), owner),
+            })?;
+        Result::Ok((entry, merges, keeper))
     };
-    let (entry, keeper) = open().context(|| format!("cannot serve disk \"{disk}\""))?;
+    let (entry, mut merges, keeper) = open().context(|| format!("cannot serve disk \"{disk}\""))?;
     let (status, record) = (keeper.status(), entry.record);
     announce(&Ready {
         event: "ready",
@@ -99,5 +102,5 @@ pub fn serve(
         pid: status.pid,
     });
     let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
-    keeper.run()
+    keeper.run(|layers| merges.deepened(layers))
 }

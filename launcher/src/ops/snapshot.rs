@@ -2,22 +2,19 @@
 
 use serde::Serialize;
 use snapblk_cache::catalog::{Entry, Kind, Record};
-use snapblk_cache::extents::Content;
-use snapblk_cache::layer::Layer;
-use snapblk_cache::limits::MAX_LAYERS;
 use snapblk_cache::lock::Lock;
 use snapblk_cache::name::{Name, Reference};
 use snapblk_cache::{Context, Result};
 use snapblk_snapshotter::job::Pushed;
 
-use super::{merge, stack, transfer};
+use super::{stack, transfer};
 use crate::host::Host;
 
 #[derive(Debug, Serialize)]
 pub struct Taken {
     #[serde(flatten)]
     pub entry: Entry,
-    /// The blocks that were written or zeroed since the disk's last snapshot.
+    /// The blocks that were written or zeroed in the overlay that was swapped out.
     pub changed_bytes: u64,
     pub push: Option<Pushed>,
 }
@@ -34,29 +31,15 @@ fn take(host: &Host, disk: &Reference, name: &Name) -> Result<(Entry, u64)> {
     let _editing = Lock::edit(host.root(), id)?;
     host.catalog.check_free(name)?;
     let mut disk = host.catalog.reload(id)?;
-    if disk.layers.len() >= MAX_LAYERS {
-        merge::shorten_now(host, &mut disk)?;
-    }
-    stack::with_new_overlay(host, &mut disk, |edit, disk| edit.update(disk))?;
-    stack::settle(host, &disk)?;
-
-    let swapped_out = disk.layers.len() - 2;
-    let extents = Layer::open(host.root(), disk.layers[swapped_out])?.contents()?.extents;
-    let changed_bytes = extents.bytes(Content::Data) + extents.bytes(Content::Zero);
-    // An empty layer would only deepen the stack, and be one more object to push.
-    let empty = (changed_bytes == 0).then(|| disk.layers.remove(swapped_out));
-    let snapshot = Record::new(
-        Kind::Snapshot,
-        disk.size_bytes,
-        disk.parent,
-        disk.layers[..disk.layers.len() - 1].to_vec(),
-    );
-    disk.parent = Some(snapshot.id);
-    let entry = host.catalog.edit(|edit| edit.update(&disk).and_then(|()| edit.add(name, &snapshot)))?;
-    if let Some(empty) = empty
-        && stack::settle(host, &disk).is_ok()
-    {
-        stack::tidy(host, &[empty]);
-    }
-    Ok((entry, changed_bytes))
+    let size_bytes = disk.size_bytes;
+    stack::swap_overlay(host, &mut disk, size_bytes, |edit, disk, changed_bytes| {
+        let snapshot = Record::new(
+            Kind::Snapshot,
+            size_bytes,
+            disk.parent,
+            disk.layers[..disk.layers.len() - 1].to_vec(),
+        );
+        disk.parent = Some(snapshot.id);
+        Ok((edit.add(name, &snapshot)?, changed_bytes))
+    })
 }

@@ -3,32 +3,25 @@
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::de::DeserializeOwned;
 use snapblk_cache::channel::Channel;
+use snapblk_cache::id::LayerId;
 use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::job::{Event, Job, Order};
 
 use crate::host::{self, Host};
+use crate::sys;
 
 const BAR: &str = "{msg} {bar:30} {binary_bytes} of {binary_total_bytes}, {binary_bytes_per_sec}, {eta} left";
 const SPINNER: &str = "{msg} {spinner} {elapsed}";
 
 /// `stream` is the job's input or output, where that is ours and not a file.
 pub fn run<T: DeserializeOwned>(host: &Host, job: Job, stream: Option<BorrowedFd<'_>>) -> Result<T> {
-    let (near, far) = UnixStream::pair()?;
-    // In a group of its own it outlives a Ctrl-C, sees the channel close, and tidies up.
-    let mut child =
-        (Command::new(host::sibling("snapblk-snapshotter")?).stdin(OwnedFd::from(far)).stdout(Stdio::null()))
-            .process_group(0)
-            .spawn()
-            .context(|| "cannot start the snapshotter")?;
-    let channel = Channel(near);
-    channel
-        .send_with(&Order { root: host.root().clone(), store: host.store.clone(), job }, stream.as_slice())?;
+    let (mut child, channel) = start(host, job, stream, Stdio::inherit())?;
     let mut bar = ProgressBar::hidden();
     while let Some(event) = channel.receive()? {
         match event {
@@ -45,6 +38,25 @@ pub fn run<T: DeserializeOwned>(host: &Host, job: Job, stream: Option<BorrowedFd
         }
     }
     Err(Code::Failed.error(format!("the snapshotter died ({})", child.wait()?)))
+}
+
+/// Has a new layer hashed in the background. If that fails, the first `verify` or `push` hashes it.
+pub fn hash_later(host: &Host, layer: LayerId) {
+    if let Ok((mut child, _)) = start(host, Job::Hash { layer }, None, Stdio::null()) {
+        sys::make_idle(&child);
+        std::thread::spawn(move || child.wait());
+    }
+}
+
+fn start(host: &Host, job: Job, stream: Option<BorrowedFd<'_>>, errors: Stdio) -> Result<(Child, Channel)> {
+    let (near, far) = UnixStream::pair()?;
+    let mut command = Command::new(host::sibling("snapblk-snapshotter")?);
+    // In a group of its own it outlives a Ctrl-C, sees the channel close, and tidies up.
+    command.stdin(OwnedFd::from(far)).stdout(Stdio::null()).stderr(errors).process_group(0);
+    let (child, channel) = (command.spawn().context(|| "cannot start the snapshotter")?, Channel(near));
+    channel
+        .send_with(&Order { root: host.root().clone(), store: host.store.clone(), job }, stream.as_slice())?;
+    Ok((child, channel))
 }
 
 /// A bar that shows only on a terminal, and clears itself when dropped. A total of zero gives a spinner.

@@ -1,13 +1,23 @@
 //! Changing a disk's stack, whether or not it is being served. The caller holds the disk's edit lock.
 
 use snapblk_backend::control::{self, Access};
-use snapblk_cache::Result;
 use snapblk_cache::catalog::{Edit, Record};
+use snapblk_cache::extents::Content;
 use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{self, Layer, State};
-use snapblk_cache::sweep;
+use snapblk_cache::limits::MAX_LAYERS;
+use snapblk_cache::{Result, sweep};
 
+use super::{merge, snapshotter};
 use crate::host::Host;
+
+/// Has `fill` make a new layer and name it in a record. If that fails, the layer is deleted.
+pub fn with_new_layer<T>(host: &Host, fill: impl FnOnce(&Layer) -> Result<T>) -> Result<T> {
+    let layer = Layer::create(host.root())?;
+    let (id, filled) = (layer.id(), fill(&layer));
+    drop(layer);
+    filled.inspect_err(|_| tidy(host, &[id]))
+}
 
 /// Puts a new, durable overlay on top of `disk`, and has `record` store that in one transaction.
 pub fn with_new_overlay<T>(
@@ -15,13 +25,44 @@ pub fn with_new_overlay<T>(
     disk: &mut Record,
     record: impl FnOnce(&Edit<'_>, &Record) -> Result<T>,
 ) -> Result<T> {
-    let overlay = Layer::create(host.root())?;
-    let id = overlay.id();
-    disk.layers.push(id);
-    let recorded =
-        overlay.start_overlay(disk.end()).and_then(|()| host.catalog.edit(|edit| record(edit, disk)));
-    drop(overlay);
-    recorded.inspect_err(|_| tidy(host, &[id]))
+    with_new_layer(host, |overlay| {
+        overlay.start_overlay(disk.end())?;
+        disk.layers.push(overlay.id());
+        host.catalog.edit(|edit| record(edit, disk))
+    })
+}
+
+/// Swaps in an empty overlay of `size_bytes`, and seals the old one. Then `finish` gets the disk and the
+/// length of the blocks that the old overlay held, in the transaction that stores the disk's final record.
+pub fn swap_overlay<T>(
+    host: &Host,
+    disk: &mut Record,
+    size_bytes: u64,
+    finish: impl FnOnce(&Edit<'_>, &mut Record, u64) -> Result<T>,
+) -> Result<T> {
+    if disk.layers.len() >= MAX_LAYERS {
+        merge::shorten_now(host, disk)?;
+    }
+    disk.size_bytes = size_bytes;
+    with_new_overlay(host, disk, |edit, disk| edit.update(disk))?;
+    settle(host, disk)?;
+
+    let (position, swapped_out) = (disk.layers.len() - 2, disk.layers[disk.layers.len() - 2]);
+    let extents = Layer::open(host.root(), swapped_out)?.contents()?.extents;
+    let changed_bytes = extents.bytes(Content::Data) + extents.bytes(Content::Zero);
+    if changed_bytes == 0 {
+        // It would only deepen the stack, and be one more object to push.
+        disk.layers.remove(position);
+    }
+    let finished = host
+        .catalog
+        .edit(|edit| finish(edit, disk, changed_bytes).and_then(|value| edit.update(disk).map(|()| value)))?;
+    if changed_bytes > 0 {
+        snapshotter::hash_later(host, swapped_out);
+    } else if settle(host, disk).is_ok() {
+        tidy(host, &[swapped_out]);
+    }
+    Ok(finished)
 }
 
 /// Makes the stored record the one in force: a keeper turns to it, and every layer but the top is sealed.
@@ -37,18 +78,15 @@ pub fn settle(host: &Host, disk: &Record) -> Result<()> {
                 }
             }
             Access::Stopped(_writer_lock) => {
-                for &id in &disk.layers[..disk.layers.len() - 1] {
-                    if layer::state(host.root(), id) == State::Open {
-                        Layer::open(host.root(), id)?.seal_overlay()?;
-                    }
-                }
-                return Ok(());
+                let below_top = disk.layers[..disk.layers.len() - 1].iter();
+                let mut unsealed = below_top.filter(|&&id| layer::state(host.root(), id) == State::Open);
+                return unsealed.try_for_each(|&id| Layer::open(host.root(), id)?.seal_overlay());
             }
         }
     }
 }
 
-/// Deletes those of the layers that nothing needs. What cannot be deleted now is only litter.
+/// Deletes those of the layers that nothing needs. What cannot be deleted now is left for `gc`.
 pub fn tidy(host: &Host, layers: &[LayerId]) {
     let _ = sweep::sweep(host.root(), &host.catalog, layers);
 }

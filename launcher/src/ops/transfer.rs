@@ -1,4 +1,4 @@
-//! The commands that move bytes in or out of the host, each as a job for the snapshotter.
+//! The commands that read or move whole layers, each as a job for the snapshotter.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, IsTerminal};
@@ -9,7 +9,7 @@ use snapblk_cache::catalog::{Entry, Kind, Record};
 use snapblk_cache::layer::{Layer, State};
 use snapblk_cache::name::{Name, Reference};
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::job::{Copied, Format, Job, Pulled, Pushed};
+use snapblk_snapshotter::job::{Copied, Format, Job, Pulled, Pushed, Verified};
 
 use super::snapshotter;
 use crate::host::Host;
@@ -59,6 +59,11 @@ pub fn push(host: &Host, snapshot: &Reference, name: Option<Name>) -> Result<Pus
 pub fn pull(host: &Host, snapshot: &Reference) -> Result<Pulled> {
     snapshotter::run(host, Job::Pull { reference: snapshot.clone() }, None)
         .context(|| format!("cannot pull \"{snapshot}\""))
+}
+
+pub fn verify(host: &Host, name: &Reference) -> Result<Verified> {
+    let entry = host.catalog.get(name, &host.store)?;
+    snapshotter::run(host, Job::Verify { entry }, None).context(|| format!("\"{name}\" fails verification"))
 }
 
 /// A snapshot on this host, or else from the store.

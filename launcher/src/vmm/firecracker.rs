@@ -10,6 +10,7 @@ use crate::guest::USE_VSOCK;
 use crate::guest::protocol::VSOCK_PORT;
 
 const BOOT_ARGUMENTS: &str = "console=ttyS0 quiet reboot=k panic=-1 i8042.noaux i8042.nomux i8042.dumbkbd";
+const DRIVE_ID: &str = "snapblk";
 const MAX_CONFIG_BYTES: u64 = 1 << 20;
 
 /// The binary, or why there is none.
@@ -37,12 +38,10 @@ pub fn launch(program: PathBuf, machine: &Machine, scratch: &Scratch) -> Result<
     let (guest_socket, path) = (format!("{vsock}_{VSOCK_PORT}"), scratch.path("firecracker.json"));
     std::fs::write(&path, config.to_string())?;
     let description = format!("running on Firecracker ({})", program.display());
-    Ok(Launch {
-        program,
-        arguments: vec!["--no-api".into(), "--config-file".into(), path],
-        guest_socket,
-        description,
-    })
+    let api = scratch.path("api");
+    let arguments = ["--api-sock", &api, "--config-file", &path].map(String::from).into();
+    let serve_arguments = ["--firecracker-api", &api, "--drive-id", DRIVE_ID].map(String::from).into();
+    Ok(Launch { program, arguments, serve_arguments, guest_socket, description })
 }
 
 fn config(machine: &Machine, path: impl Fn(&str) -> String) -> Value {
@@ -53,7 +52,7 @@ fn config(machine: &Machine, path: impl Fn(&str) -> String) -> Value {
             "boot_args": format!("{BOOT_ARGUMENTS} {USE_VSOCK}=1"),
         },
         // With the default, "Unsafe", the guest is never offered a flush, and its fsync reaches no disk.
-        "drives": [{ "drive_id": "snapblk", "is_root_device": true, "cache_type": "Writeback", "socket": path(DISK_SOCKET) }],
+        "drives": [{ "drive_id": DRIVE_ID, "is_root_device": true, "cache_type": "Writeback", "socket": path(DISK_SOCKET) }],
         "machine-config": { "vcpu_count": machine.cpus, "mem_size_mib": machine.memory_mib },
         "vsock": { "guest_cid": 3, "uds_path": path("vsock") },
     })

@@ -61,6 +61,7 @@ impl Scratch {
 struct Launch {
     program: PathBuf,
     arguments: Vec<String>,
+    serve_arguments: Vec<String>,
     /// Where the VMM connects when the guest calls.
     guest_socket: String,
     description: String,
@@ -131,9 +132,9 @@ impl Vm {
         &self.launch.description
     }
 
-    /// Where the backend must listen.
-    pub fn disk_socket(&self) -> PathBuf {
-        self.scratch.path(DISK_SOCKET).into()
+    /// What `serve` must be told of this VM.
+    pub fn serve_arguments(&self) -> Vec<String> {
+        [&["--socket".into(), self.scratch.path(DISK_SOCKET)][..], &self.launch.serve_arguments].concat()
     }
 
     /// Listens for the guest's init.

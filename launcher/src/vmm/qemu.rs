@@ -37,5 +37,11 @@ pub fn launch(machine: &Machine, scratch: &Scratch, kvm: bool) -> Result<Launch>
     arguments.extend(options.into_iter().flat_map(|(option, value)| [option.into(), value]));
     let description =
         if kvm { "running on QEMU with KVM" } else { "running on QEMU under TCG (emulated, so slow)" };
-    Ok(Launch { program, arguments, guest_socket, description: description.into() })
+    Ok(Launch {
+        program,
+        arguments,
+        serve_arguments: Vec::new(),
+        guest_socket,
+        description: description.into(),
+    })
 }

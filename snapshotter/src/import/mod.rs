@@ -21,6 +21,7 @@ use snapblk_cache::{Code, Context, Result};
 use crate::download::{self, Download, Object};
 use crate::job::{Copied, Format};
 use crate::process::Work;
+use crate::verify;
 use crate::vhs::{FOOTER_BYTES, Index, MAX_INDEX_BYTES};
 
 const SPOOL_STEP_BYTES: u64 = 1 << 20;
@@ -58,6 +59,10 @@ pub fn import(
         }
     };
     let (layer, size_bytes) = fill().context(|| format!("cannot import {}", source.display()))?;
+    if layer.digest_file()?.read().is_none() {
+        work.progress.stage("hashing", 0);
+        verify::hash(work.catalog.root(), layer.id(), crate::parallel::cpus(), work.progress)?;
+    }
     work.progress.advance(0)?;
     let record = Record::new(Kind::Snapshot, size_bytes, None, vec![layer.id()]);
     let entry = work.catalog.edit(|edit| edit.add(name, &record))?;

@@ -79,7 +79,10 @@ impl<'a> Multipart<'a> {
         Ok(if self.part_bytes <= MAX_PART_IN_MEMORY_BYTES {
             Part::Memory(Vec::with_capacity(index(self.part_bytes)))
         } else {
-            Part::Spooled(NamedTempFile::with_prefix_in("tmp-", &self.store.spool)?)
+            let file = NamedTempFile::with_prefix_in("part-", &self.store.spool)?;
+            // The lock tells `gc` that it is in use.
+            file.as_file().lock()?;
+            Part::Spooled(file)
         })
     }
 

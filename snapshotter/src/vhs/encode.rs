@@ -2,6 +2,7 @@
 
 use snapblk_cache::Result;
 use snapblk_cache::extents::Extents;
+use snapblk_cache::layer::Digest;
 use snapblk_cache::stack::Stack;
 use zstd::bulk::Compressor;
 
@@ -19,11 +20,12 @@ pub struct Written {
     pub index_offset: u64,
     pub index_bytes: u64,
     pub index_hash: blake3::Hash,
+    pub digest: Digest,
 }
 
 /// The most that a VHS of these extents can take.
 pub fn size_bound(extents: &Extents) -> u64 {
-    Index::plan(0, extents.clone()).object_bound()
+    Index::plan(0, extents.clone(), None).object_bound()
 }
 
 /// Hands `out` the VHS of `extents`, whose data `stack` holds.
@@ -34,27 +36,64 @@ pub fn encode(
     progress: &Progress,
     mut out: impl FnMut(&[u8]) -> Result<()>,
 ) -> Result<Written> {
-    let mut index = Index::plan(size_bytes, extents);
-    let threads = parallel::cpus().min(BUFFER_BYTES / (3 * index.frame_bytes()));
-    let compress = |(blocks, compressor): &mut (Vec<u8>, Compressor<'_>), frame| {
+    out(&header())?;
+    let compress = |compressor: &mut Compressor<'_>, blocks: &[u8]| {
+        compressor.set_compression_level(LEVEL)?;
+        Ok(compressor.compress(blocks)?)
+    };
+    let index = frames(
+        stack,
+        Index::plan(size_bytes, extents, None),
+        parallel::cpus(),
+        progress,
+        compress,
+        &mut out,
+    )?;
+    let (bytes, index_hash) = index.encode()?;
+    out(&bytes)?;
+    Ok(Written {
+        index_offset: index.offset(),
+        index_bytes: bytes.len() as u64,
+        index_hash,
+        digest: index.digest(),
+    })
+}
+
+/// The digest that a VHS of the stack would have, with frames of the given or the usual size.
+pub fn digest(
+    stack: &Stack,
+    frame_blocks: Option<u32>,
+    threads: usize,
+    progress: &Progress,
+) -> Result<Digest> {
+    let plan = Index::plan(0, stack.extents(true), frame_blocks);
+    Ok(frames(stack, plan, threads, progress, |(): &mut (), _| Ok(Vec::new()), |_| Ok(()))?.digest())
+}
+
+/// Reads and hashes each frame, hands `out` what `store` makes of it, and returns the finished index.
+fn frames<S: Default>(
+    stack: &Stack,
+    mut index: Index,
+    threads: usize,
+    progress: &Progress,
+    store: impl Fn(&mut S, &[u8]) -> Result<Vec<u8>> + Sync,
+    mut out: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<Index> {
+    let produce = |(blocks, state): &mut (Vec<u8>, S), frame| {
         let mut filled = 0;
         blocks.resize(index.frame_bytes(), 0);
         for extent in index.blocks_of(frame) {
             stack.read(extent, &mut blocks[filled..][..extent.bytes()])?;
             filled += extent.bytes();
         }
-        compressor.set_compression_level(LEVEL)?;
         progress.advance(filled as u64)?;
-        Ok((compressor.compress(&blocks[..filled])?, blake3::hash(&blocks[..filled])))
+        Ok((store(state, &blocks[..filled])?, blake3::hash(&blocks[..filled])))
     };
-    out(&header())?;
-    let mut frames = Vec::new();
-    parallel::stream(threads, index.frame_count(), compress, |(compressed, hash): (Vec<u8>, _)| {
-        frames.push((compressed.len(), hash));
-        out(&compressed)
+    let (threads, mut frames) = (threads.min(BUFFER_BYTES / (3 * index.frame_bytes())), Vec::new());
+    parallel::stream(threads, index.frame_count(), produce, |(stored, hash): (Vec<u8>, _)| {
+        frames.push((stored.len(), hash));
+        out(&stored)
     })?;
     frames.into_iter().for_each(|(stored_bytes, hash)| index.add_frame(stored_bytes, hash));
-    let (bytes, index_hash) = index.encode()?;
-    out(&bytes)?;
-    Ok(Written { index_offset: index.offset(), index_bytes: bytes.len() as u64, index_hash })
+    Ok(index)
 }

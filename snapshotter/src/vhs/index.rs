@@ -5,6 +5,7 @@ use std::ops::Range;
 use snapblk_cache::block::{BLOCK_BYTES, Block, Extent, index};
 use snapblk_cache::extents::{Content, ENTRY_BYTES, Extents};
 use snapblk_cache::format::{self, PREAMBLE_BYTES, u32_at, u64_at};
+use snapblk_cache::layer::Digest;
 use snapblk_cache::limits::{MAX_EXTENTS, check_disk_size};
 use snapblk_cache::{Code, Result};
 
@@ -46,11 +47,12 @@ pub struct Index {
 }
 
 impl Index {
-    /// An index that has no frames yet.
-    pub(super) fn plan(size_bytes: u64, extents: Extents) -> Self {
+    /// An index that has no frames yet. They have `frame_blocks` each, or else what suits the layer's size.
+    pub(super) fn plan(size_bytes: u64, extents: Extents, frame_blocks: Option<u32>) -> Self {
         let data_blocks = Block::containing(extents.bytes(Content::Data)).0;
         let least = data_blocks.div_ceil(MAX_FRAMES.try_into().unwrap_or(u32::MAX));
-        Self::new(size_bytes, extents, least.next_power_of_two().max(USUAL_FRAME_BLOCKS))
+        let usual = least.next_power_of_two().max(USUAL_FRAME_BLOCKS);
+        Self::new(size_bytes, extents, frame_blocks.map_or(usual, |blocks| blocks.clamp(1, MAX_FRAME_BLOCKS)))
     }
 
     fn new(size_bytes: u64, extents: Extents, frame_blocks: u32) -> Self {
@@ -93,6 +95,13 @@ impl Index {
 
     pub fn hash_of(&self, frame: usize) -> blake3::Hash {
         self.frames[frame].1
+    }
+
+    /// The digest of the layer's data.
+    pub fn digest(&self) -> Digest {
+        let mut hasher = blake3::Hasher::new();
+        self.frames.iter().for_each(|(_, hash)| _ = hasher.update(hash.as_bytes()));
+        Digest { frame_blocks: self.frame_blocks, hash: hasher.finalize() }
     }
 
     /// Where the index itself lies: after the last frame.
@@ -204,7 +213,7 @@ mod tests {
                     if zero { Content::Zero } else { Content::Data },
                 );
             }
-            let mut index = Index::plan(1 << 30, extents);
+            let mut index = Index::plan(1 << 30, extents, None);
             (0..index.frame_count())
                 .for_each(|frame| index.add_frame(frame + 1, blake3::hash(&frame.to_le_bytes())));
             index
@@ -241,7 +250,7 @@ mod tests {
     fn a_full_disk_of_the_largest_size_stays_within_what_a_reader_accepts() {
         let mut extents = Extents::default();
         extents.push(Extent::new(Block(0), MAX_BLOCKS), Content::Data);
-        let index = Index::plan(MAX_DISK_BYTES, extents);
+        let index = Index::plan(MAX_DISK_BYTES, extents, None);
         assert_eq!((index.frame_count(), index.frame_blocks), (MAX_FRAMES, MAX_FRAME_BLOCKS));
         assert_eq!(index.blocks_of(MAX_FRAMES - 1)[0].end, Block(MAX_BLOCKS));
     }

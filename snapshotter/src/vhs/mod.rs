@@ -15,7 +15,7 @@ mod index;
 use snapblk_cache::format::{self, PREAMBLE_BYTES};
 
 pub use self::decode::Decoder;
-pub use self::encode::{Written, encode, size_bound};
+pub use self::encode::{Written, digest, encode, size_bound};
 pub use self::index::{FOOTER_BYTES, Index, MAX_INDEX_BYTES};
 
 const MAGIC: &[u8; 8] = b"SNAPBVHS";

@@ -1,7 +1,6 @@
 //! The backend of one `run`, as a child process.
 
 use std::io::{BufRead, BufReader};
-use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use rustix::process::{Pid, Signal};
@@ -11,6 +10,7 @@ use snapblk_cache::{Code, Context, Error, Result};
 
 use crate::host::{self, Host};
 use crate::sys;
+use crate::vmm::Vm;
 
 /// One line of `serve --json`.
 #[derive(Deserialize)]
@@ -24,13 +24,13 @@ pub struct Backend {
 }
 
 impl Backend {
-    /// Returns once it listens on `socket`.
-    pub fn start(host: &Host, disk: &Entry, socket: &Path) -> Result<Self> {
+    /// Returns once it listens for the VM.
+    pub fn start(host: &Host, disk: &Entry, vm: &Vm) -> Result<Self> {
         let mut command = Command::new(host::sibling("snapblk-backend")?);
         command.arg("--root").arg(host.root().path()).args(["--store", &host.store, "--json", "--quiet"]);
         command
-            .args(["serve", disk.name.as_str(), "--socket"])
-            .arg(socket)
+            .args(["serve", disk.name.as_str()])
+            .args(vm.serve_arguments())
             .stdin(Stdio::null())
             .stdout(Stdio::piped());
         let mut child =

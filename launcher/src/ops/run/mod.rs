@@ -35,7 +35,7 @@ pub fn run(
 
     // From here on, a signal is an event like any other, and what was started gets stopped in order.
     let relay = Relay::new()?;
-    let backend = Backend::start(host, &disk, &vm.disk_socket())?;
+    let backend = Backend::start(host, &disk, &vm)?;
     host.note(vm.description());
     let has_terminal = std::io::stdin().is_terminal() && std::io::stdout().is_terminal();
     let start = Start {

@@ -1,0 +1,31 @@
+//! `resize`: grows a disk, served or not, by swapping in a larger overlay.
+
+use std::cmp::Ordering;
+
+use snapblk_cache::catalog::{Entry, Kind};
+use snapblk_cache::lock::Lock;
+use snapblk_cache::name::Reference;
+use snapblk_cache::{Code, Context, Result};
+
+use super::stack;
+use crate::host::Host;
+
+pub fn resize(host: &Host, disk: &Reference, size_bytes: u64) -> Result<Entry> {
+    let resize = || {
+        let entry = host.get(disk, Kind::Disk)?;
+        let _editing = Lock::edit(host.root(), entry.record.id)?;
+        let mut record = host.catalog.reload(entry.record.id)?;
+        match size_bytes.cmp(&record.size_bytes) {
+            Ordering::Less => {
+                let has = record.size_bytes;
+                return Err(Code::Usage
+                    .error(format!("it has {has} bytes, and a disk can only grow; give at least that")));
+            }
+            // An earlier resize may have been killed before the server heard of it.
+            Ordering::Equal => stack::settle(host, &record)?,
+            Ordering::Greater => stack::swap_overlay(host, &mut record, size_bytes, |_, _, _| Ok(()))?,
+        }
+        Ok(Entry { record, ..entry })
+    };
+    resize().context(|| format!("cannot resize \"{disk}\""))
+}

@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Installs what the benchmarks need on Debian, builds them, and runs them. See perf/run.sh --help.
+set -euo pipefail
+# shellcheck source=launcher/setup.sh
+source "$(dirname "$0")/../launcher/setup.sh"
+
+need_rust
+need_guest_tools
+need_packages zstd
+command -v qemu-storage-daemon >/dev/null || need_packages qemu-system-common
+command -v qemu-img >/dev/null || need_packages qemu-utils
+
+SNAPBLK_TEST_MINIO=$(find_minio)
+SNAPBLK_PERF_DEBIAN=${SNAPBLK_PERF_DEBIAN:-$(debian_image debian-tools build-essential,fio,git,python3)}
+FIRECRACKER=$(find_firecracker)
+export SNAPBLK_TEST_MINIO SNAPBLK_PERF_DEBIAN FIRECRACKER
+
+cd "$REPO"
+cargo build --release --locked --workspace
+exec "$TARGET/release/snapblk-perf" "$@"

@@ -1,0 +1,100 @@
+//! The benchmarks. Every figure is a ratio to something that was measured in turns with it, in the same run.
+
+#![expect(
+    clippy::cast_possible_truncation,
+    clippy::cast_sign_loss,
+    reason = "figures are rounded for people"
+)]
+
+mod checkpoints;
+mod contender;
+mod guest;
+mod host;
+mod load;
+mod plot;
+mod report;
+mod requests;
+mod snapshots;
+mod transfer;
+
+use std::path::PathBuf;
+
+use clap::{Parser, ValueEnum};
+
+use self::report::Report;
+
+/// Measures snapblk beside its peers, and writes tables, JSON and plots
+#[derive(Debug, Parser)]
+#[command(bin_name = "perf/run.sh")]
+struct Options {
+    /// What to measure [default: everything]
+    suites: Vec<Suite>,
+    /// Where the JSON and the plots go
+    #[arg(long, default_value = "target/perf")]
+    out: PathBuf,
+    /// How often each contender takes its turn
+    #[arg(long, default_value_t = 5)]
+    rounds: usize,
+    /// Only these workloads, such as read-4k-qd64
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<String>,
+    /// Another backend, as 'NAME=COMMAND {image} {socket}'
+    #[arg(long = "peer", value_name = "NAME=COMMAND")]
+    peers: Vec<String>,
+    /// Leave qemu-storage-daemon out of the requests suite
+    #[arg(long)]
+    no_qemu: bool,
+    /// The working set of the requests and ways suites, in MiB
+    #[arg(long, default_value_t = 256)]
+    span_mib: usize,
+    /// Give each backend only this much memory, page cache included. Needs root, for a control group
+    #[arg(long)]
+    memory_mib: Option<usize>,
+    /// A raw image of Debian, for the pull and guest suites
+    #[arg(long, env = "SNAPBLK_PERF_DEBIAN")]
+    debian: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Suite {
+    /// Requests a second, beside qemu-storage-daemon and any peers
+    Requests,
+    /// The same, with each of our ways turned off in turn
+    Ways,
+    /// A cold walk through the base, beside dd
+    Walk,
+    /// An idle disk, 200 disks on one base, and the pause of an upgrade
+    Host,
+    /// fio in a guest, beside the VMM's own raw drive
+    Guest,
+    /// What a snapshot costs its caller and its guest
+    Snapshots,
+    /// From create to the first block, beside qcow2
+    Start,
+    /// A thousand pushed checkpoints of one disk
+    Checkpoints,
+    /// A pull over a slow link, beside a download and zstd
+    Pull,
+    /// The bytes and the memory that push and pull take
+    Transfer,
+}
+
+fn main() {
+    let options = Options::parse();
+    for &suite in if options.suites.is_empty() { Suite::value_variants() } else { &options.suites } {
+        let name = format!("{suite:?}").to_lowercase();
+        let mut report = Report::new(&options.out, &name);
+        match suite {
+            Suite::Requests => requests::against_peers(&options, &mut report),
+            Suite::Ways => requests::against_ourselves(&options, &mut report),
+            Suite::Walk => requests::cold_walk(&options, &mut report),
+            Suite::Host => host::measure(&options, &mut report),
+            Suite::Guest => guest::measure(&options, &mut report),
+            Suite::Snapshots => snapshots::measure(&options, &mut report),
+            Suite::Start => checkpoints::start(&mut report),
+            Suite::Checkpoints => checkpoints::thousand(&options, &mut report),
+            Suite::Pull => transfer::pull(&options, &mut report),
+            Suite::Transfer => transfer::costs(&mut report),
+        }
+    }
+}

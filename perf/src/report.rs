@@ -1,0 +1,109 @@
+//! Samples, and the tables and JSON that they end up in.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use serde_json::{Map, Value, json};
+
+/// Measurements of one thing.
+#[derive(Clone, Debug, Default)]
+pub struct Samples(pub Vec<f64>);
+
+impl FromIterator<f64> for Samples {
+    fn from_iter<I: IntoIterator<Item = f64>>(values: I) -> Self {
+        Self(values.into_iter().collect())
+    }
+}
+
+impl Samples {
+    /// The least sample that this share of them does not exceed.
+    pub fn quantile(&self, share: f64) -> f64 {
+        let mut sorted = self.0.clone();
+        sorted.sort_by(f64::total_cmp);
+        sorted[((share * sorted.len() as f64).ceil() as usize).max(1) - 1]
+    }
+
+    pub fn median(&self) -> f64 {
+        self.quantile(0.5)
+    }
+
+    /// From the least to the greatest, in percent of the median.
+    pub fn spread(&self) -> f64 {
+        (self.quantile(1.0) - self.quantile(0.0)) / self.median() * 100.0
+    }
+}
+
+/// Measures several things in turns, so that a noisy minute hits them all alike.
+pub fn in_turns<const N: usize>(rounds: usize, mut measure: impl FnMut(usize) -> [f64; N]) -> [Samples; N] {
+    let rounds: Vec<[f64; N]> = (0..rounds).map(&mut measure).collect();
+    std::array::from_fn(|at| rounds.iter().map(|round| round[at]).collect())
+}
+
+/// How long `work` takes, in milliseconds.
+pub fn time_ms<T>(work: impl FnOnce() -> T) -> f64 {
+    let started = Instant::now();
+    let _kept_until_timed = work();
+    started.elapsed().as_secs_f64() * 1e3
+}
+
+/// One suite's tables. Each is printed as Markdown, and added to the suite's JSON file.
+pub struct Report {
+    file: PathBuf,
+    tables: Vec<Value>,
+}
+
+impl Report {
+    pub fn new(folder: &Path, suite: &str) -> Self {
+        fs::create_dir_all(folder).expect("the output folder can be made");
+        Self { file: folder.join(format!("{suite}.json")), tables: Vec::new() }
+    }
+
+    /// Where a plot goes.
+    pub fn plot_path(&self, name: &str) -> PathBuf {
+        self.file.with_file_name(format!("{name}.svg"))
+    }
+
+    /// Each row has a label, and a figure for each column. One that is not a number is left blank.
+    pub fn table(&mut self, title: &str, columns: &[&str], rows: &[(String, Vec<f64>)]) {
+        println!(
+            "\n### {title}\n\n| | {} |\n| --- |{}",
+            columns.join(" | "),
+            " ---: |".repeat(columns.len())
+        );
+        let mut objects = Map::new();
+        for (label, figures) in rows {
+            println!(
+                "| {label} | {} |",
+                figures.iter().map(|&figure| round(figure)).collect::<Vec<_>>().join(" | ")
+            );
+            objects.insert(
+                label.clone(),
+                columns.iter().zip(figures).map(|(&column, &figure)| (column, figure)).collect(),
+            );
+        }
+        self.tables.push(json!({ "title": title, "rows": objects }));
+        fs::write(&self.file, format!("{:#}\n", json!({ "tables": self.tables })))
+            .expect("the output folder is writable");
+    }
+
+    /// A table of single figures.
+    pub fn figures(&mut self, title: &str, figures: &[(&str, f64)]) {
+        self.table(
+            title,
+            &["measured"],
+            &figures.iter().map(|&(label, figure)| (label.into(), vec![figure])).collect::<Vec<_>>(),
+        );
+    }
+}
+
+/// To about three digits.
+pub fn round(figure: f64) -> String {
+    match figure.abs() {
+        size if !size.is_finite() => String::new(),
+        10_000.0.. => format!("{:.0}k", figure / 1e3),
+        size if size >= 100.0 || figure.fract() == 0.0 => format!("{figure:.0}"),
+        10.0.. => format!("{figure:.1}"),
+        _ => format!("{figure:.2}"),
+    }
+}

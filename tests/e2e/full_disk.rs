@@ -1,0 +1,69 @@
+//! Promise 7: a full host disk holds the affected requests, loudly, until the deadline. Others go on.
+
+use std::time::Duration;
+
+use snapblk_tests::client::{IO_ERROR, OK};
+use snapblk_tests::filesystem::Filesystem;
+use snapblk_tests::host::number;
+use snapblk_tests::process::wait_until;
+use snapblk_tests::{BLOCK, MIB, assert_same, noise};
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "mounting a loop device takes root")]
+fn a_write_waits_for_room_while_reads_go_on() {
+    let (filesystem, base) = (Filesystem::new("ext4", 64), noise(1, 4 * MIB));
+    let host = filesystem.host();
+    host.import("base", &base);
+    host.ok("create disk --from base --size 1G");
+    let server = host.serve("disk");
+    let mut client = server.connect();
+    filesystem.fill();
+    // One needs room for its data, and the other, of zeroes, only for a page of the live map.
+    client.offer_write(1, 512 * MIB, &noise(2, MIB));
+    client.offer_write(2, 0, &[0; BLOCK]);
+    client.publish();
+    wait_until("the stall to be reported", || {
+        host.status("disk")["stalled"].as_str().is_some_and(|why| why.contains("full"))
+    });
+    assert_eq!(client.reap_within(Duration::from_millis(100)), None);
+    assert_same(&client.read(MIB, MIB), &base[MIB..2 * MIB]);
+    assert!(server.log().contains("holding requests"));
+
+    filesystem.make_room();
+    assert_eq!((client.reap() + client.reap(), client.status(1), client.status(2)), (3, OK, OK));
+    client.flush();
+    assert_same(&client.read(512 * MIB, MIB), &noise(2, MIB));
+    wait_until("the stall to end", || host.status("disk")["stalled"].is_null());
+    assert_eq!(host.status("disk")["worker_restarts"], 0);
+}
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "mounting a loop device takes root")]
+fn past_the_deadline_the_write_fails_and_the_disk_goes_on() {
+    let filesystem = Filesystem::new("ext4", 64);
+    let host = filesystem.host();
+    host.add_disk(&noise(1, MIB));
+    let server = host.serve("disk --io-deadline 200ms");
+    let mut client = server.connect();
+    filesystem.fill();
+    assert_eq!(client.try_write(0, &noise(2, MIB)), IO_ERROR);
+    filesystem.make_room();
+    client.write(0, &noise(3, MIB));
+    client.flush();
+}
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "mounting a loop device takes root")]
+fn commands_say_that_there_is_no_space_and_rm_and_gc_still_work() {
+    let filesystem = Filesystem::new("ext4", 64);
+    let host = filesystem.host();
+    host.add_disk(&noise(1, 8 * MIB));
+    filesystem.fill();
+    for line in ["import import.img other", "snapshot disk other", "create other --from base"] {
+        host.fails(line, (7, "no_space"), "free some space");
+    }
+    filesystem.fill();
+    host.ok("gc");
+    assert!(number(&host.ok("rm base disk")["freed_bytes"]) >= 8 * MIB);
+    host.ok("create other --size 1G");
+}

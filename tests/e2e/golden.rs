@@ -1,0 +1,37 @@
+//! What a release has stored opens whole in every later one. `tests/golden` has a root for each format version.
+
+use std::process::Command;
+
+use snapblk_tests::host::Host;
+use snapblk_tests::process::tool;
+use snapblk_tests::{BLOCK, assert_same};
+
+/// The snapshots `base` and `team/later`, which are pushed too, and the disk `disk`.
+fn contents() -> [Vec<u8>; 3] {
+    let mut base: Vec<u8> = (0..=250).cycle().take(70 * BLOCK + 512).collect();
+    base[2 * BLOCK..4 * BLOCK].fill(0);
+    let mut later = base.clone();
+    later[512..1024].fill(7);
+    later[8 * BLOCK..10 * BLOCK].fill(0);
+    let mut disk = later.clone();
+    disk[20 * BLOCK..21 * BLOCK].fill(8);
+    disk[30 * BLOCK..31 * BLOCK].fill(0);
+    [base, later, disk]
+}
+
+#[test]
+fn a_root_and_a_store_of_format_1_open_whole() {
+    let ([base, later, disk], host) = (contents(), Host::default());
+    tool(
+        Command::new("tar")
+            .args(["-xf", concat!(env!("CARGO_MANIFEST_DIR"), "/golden/format-1.tar.zst")])
+            .current_dir(host.path("")),
+    );
+    assert_eq!(host.names(""), ["base", "disk", "team/later"]);
+    assert_eq!(host.ok("verify team/later")["stack"][1]["verdict"], "matches");
+    assert_same(&host.serve("disk").connect().read_all(), &disk);
+    for reader in [&host.neighbour(), &host] {
+        assert_same(&reader.export("base"), &base);
+        assert_same(&reader.export("team/later"), &later);
+    }
+}
