@@ -25,6 +25,11 @@ pub fn sync_folder(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
 
+/// Takes the space of `extent` from the filesystem, without changing what the blocks read as.
+pub fn allocate(file: &File, extent: Extent) -> io::Result<()> {
+    Ok(rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, extent.start.offset(), extent.bytes() as u64)?)
+}
+
 /// Gives the space of `extent` back to the filesystem. The blocks then read as zeroes.
 pub fn punch(file: &File, extent: Extent) -> io::Result<()> {
     let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;

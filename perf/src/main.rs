@@ -67,8 +67,10 @@ enum Suite {
     Host,
     /// fio in a guest, beside the VMM's own raw drive
     Guest,
-    /// What a snapshot costs its caller and its guest
+    /// How long a snapshot takes, beside cp and qcow2
     Snapshots,
+    /// How long a snapshot holds up its guest
+    Stalls,
     /// From create to the first block, beside qcow2
     Start,
     /// A thousand pushed checkpoints of one disk
@@ -91,6 +93,7 @@ fn main() {
             Suite::Host => host::measure(&options, &mut report),
             Suite::Guest => guest::measure(&options, &mut report),
             Suite::Snapshots => snapshots::measure(&options, &mut report),
+            Suite::Stalls => snapshots::stalls(&mut report),
             Suite::Start => checkpoints::start(&mut report),
             Suite::Checkpoints => checkpoints::thousand(&options, &mut report),
             Suite::Pull => transfer::pull(&options, &mut report),

@@ -4,9 +4,12 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::process::Command;
+use std::thread::{self, sleep};
 use std::time::Duration;
 
+use rustix::thread::{CpuSet, Pid};
 use serde_json::json;
 use snapblk_tests::client::Client;
 use snapblk_tests::host::Host;
@@ -16,7 +19,7 @@ use snapblk_tests::{MIB, noise};
 use crate::contender::{self, qemu_command, write_image};
 use crate::host::longest_waits;
 use crate::load::{Load, WRITE};
-use crate::report::{Report, in_turns, time_ms};
+use crate::report::{Report, Samples, in_turns, time_ms};
 use crate::{Options, plot};
 
 const GIB: usize = 1024 * MIB;
@@ -26,7 +29,6 @@ const COLUMNS: [&str; 3] = ["snapblk snapshot", "qcow2 external snapshot", "cp a
 
 pub fn measure(options: &Options, report: &mut Report) {
     targets(options, report);
-    stalls(report);
     let by_change =
         [1, 10, 100, 1000].map(|mib| (format!("{mib} MiB changed"), mib as f64, 2 * GIB, mib * MIB));
     let by_size = [1, 16, 256, 4096].map(|gib| (format!("{gib} GiB disk"), gib as f64, gib * GIB, 100 * MIB));
@@ -121,30 +123,60 @@ fn targets(options: &Options, report: &mut Report) {
     );
 }
 
-fn stalls(report: &mut Report) {
-    const PAUSE: Duration = Duration::from_millis(30);
-    let host = host_with_disk(GIB);
-    let server = host.serve("disk");
-    // The two kinds of window alternate, and are equally long. Each includes the work that follows the command.
-    let mut length = PAUSE;
-    let waits =
-        longest_waits(&mut server.connect(), Load { depth: 1, ..WRITE }, 16 * MIB, 200, |n| match n % 2 {
-            0 => {
-                length = Duration::from_secs_f64(
-                    time_ms(|| (host.ok(&format!("snapshot disk s{n}")), std::thread::sleep(PAUSE))) / 1e3,
-                )
-            }
-            _ => std::thread::sleep(length),
-        });
-    let row = |name: &str, first| {
-        let waits: crate::report::Samples = waits.0.iter().copied().skip(first).step_by(2).collect();
-        (name.to_owned(), vec![waits.median(), waits.quantile(0.99)])
-    };
+pub fn stalls(report: &mut Report) {
+    let rows =
+        [stall_rows(false), thread::spawn(|| stall_rows(true)).join().expect("no load panics")].concat();
     report.table(
         "The longest wait of any 4 KiB write, in each of 100 windows",
-        &["median ms", "p99 ms"],
-        &[row("with a snapshot", 0), row("without", 1)],
+        &["median ms", "p90 ms", "p99 ms"],
+        &rows,
     );
+}
+
+fn pin(thread: Option<Pid>, cpu: usize) {
+    let mut set = CpuSet::new();
+    set.set(cpu);
+    rustix::thread::sched_setaffinity(thread, &set).expect("there are two CPUs");
+}
+
+/// With `pinned`, the client and the queue thread share one CPU, and everything else has another.
+/// That leaves the waits that a snapshot causes by itself, and not by taking a CPU.
+fn stall_rows(pinned: bool) -> [(String, Vec<f64>); 2] {
+    const PAUSE: Duration = Duration::from_millis(30);
+    let move_to = |cpu| pinned.then(|| pin(None, cpu));
+    move_to(0);
+    let host = host_with_disk(GIB);
+    let server = host.serve(if pinned { "disk --poll 0" } else { "disk" });
+    let (mut client, mut with, mut without) = (server.connect(), Samples::default(), Samples::default());
+    for task in fs::read_dir(format!("/proc/{}/task", host.worker("disk"))).expect("it runs").flatten() {
+        if pinned && fs::read_to_string(task.path().join("comm")).is_ok_and(|name| name.starts_with("vring"))
+        {
+            pin(task.file_name().to_str().and_then(|id| Pid::from_raw(id.parse().ok()?)), 1);
+        }
+    }
+    let mut waits = |disturb: &mut dyn FnMut(usize)| {
+        // The load's thread starts on the CPU that this one has at that moment.
+        move_to(1);
+        let disturb = |n| (move_to(0), disturb(n)).1;
+        longest_waits(&mut client, Load { depth: 1, ..WRITE }, 16 * MIB, 10, disturb).0
+    };
+    // The two kinds of window are equally long, and take turns ten at a time. Merging and hashing go on
+    // after a command, so each turn ends by waiting for them.
+    for turn in 0..10 {
+        let length = time_ms(|| {
+            with.0.extend(waits(&mut |n| (host.ok(&format!("snapshot disk s{turn}-{n}")), sleep(PAUSE)).1))
+        }) / 10.0;
+        let is_done =
+            |below: &[PathBuf]| below.len() < 32 && below.iter().all(|layer| layer.join("hash").exists());
+        wait_until("merges and hashes", || {
+            host.layers("disk").split_last().is_some_and(|(_, below)| is_done(below))
+        });
+        without.0.extend(waits(&mut |_| sleep(Duration::from_secs_f64(length / 1e3))));
+    }
+    let cpus = if pinned { "the load on a CPU of its own" } else { "CPUs shared" };
+    [("with a snapshot", with), ("without", without)].map(|(name, waits)| {
+        (format!("{name}, {cpus}"), vec![waits.median(), waits.quantile(0.9), waits.quantile(0.99)])
+    })
 }
 
 fn beside_peers(options: &Options, size: usize, changed: usize) -> Vec<f64> {

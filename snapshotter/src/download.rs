@@ -16,8 +16,10 @@ use crate::process::Progress;
 use crate::store::{Body, FileBody, Store};
 use crate::vhs::{Decoder, Index};
 
-/// One connection to S3 carries about 90 MB/s, and one CPU decompresses what four of them bring.
-const STREAMS_PER_CPU: usize = 4;
+/// One connection to S3 carries about 90 MB/s, and one CPU decompresses what four of them bring. Two more
+/// cover the wait for each first byte.
+const STREAMS_PER_CPU: usize = 6;
+const MAX_STREAMS: usize = 64;
 /// What the streams may hold between them. Each has one frame, compressed and not.
 const BUFFER_BYTES: usize = 96 << 20;
 const LEAST_RANGE_BYTES: u64 = 1 << 20;
@@ -85,7 +87,8 @@ pub fn download(downloads: &[Download<'_>], progress: &Progress) -> Result<u64> 
         .flat_map(|(download, frames)| frames.iter().map(|&frame| download.stored_bytes(frame)))
         .sum();
     let largest_frame = downloads.iter().map(|download| download.index.frame_bytes()).max().unwrap_or(1);
-    let streams = (parallel::cpus().max(2) * STREAMS_PER_CPU).min(BUFFER_BYTES / (2 * largest_frame));
+    let streams =
+        (parallel::cpus().max(2) * STREAMS_PER_CPU).min(MAX_STREAMS).min(BUFFER_BYTES / (2 * largest_frame));
 
     // Ranges shrink as the work runs out: long ones spare round trips, and short ones end together.
     let (mut ranges, mut left) = (Vec::<(&Download<'_>, Range<usize>)>::new(), total);
@@ -96,7 +99,7 @@ pub fn download(downloads: &[Download<'_>], progress: &Progress) -> Result<u64> 
                 Some((_, range)) if room > 0 && range.end == frame => range.end += 1,
                 _ => {
                     ranges.push((download, frame..frame + 1));
-                    room = (left / (2 * streams as u64)).clamp(LEAST_RANGE_BYTES, MOST_RANGE_BYTES);
+                    room = (left / streams as u64).clamp(LEAST_RANGE_BYTES, MOST_RANGE_BYTES);
                 }
             }
             (room, left) =
@@ -128,6 +131,7 @@ impl Download<'_> {
         progress: &Progress,
     ) -> Result<()> {
         let doing = || self.object.doing();
+        self.fill.reserve(frames.clone().flat_map(|frame| self.index.blocks_of(frame)));
         let mut body = self.object.read(self.index.place_of(frames.clone())).context(doing)?;
         for frame in frames.clone() {
             let length = index(self.stored_bytes(frame));

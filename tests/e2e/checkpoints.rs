@@ -205,3 +205,18 @@ fn a_merge_killed_at_any_step_loses_no_block() {
     host.ok(&format!("rm {}", host.names("s1").join(" ")));
     assert_litter_is_collected(&host);
 }
+
+#[test]
+fn a_stack_that_cannot_be_loaded_fails_the_snapshot_and_not_the_guest() {
+    let host = Host::with_disk(&noise(1, MIB));
+    let server = host.serve("disk");
+    let (mut client, list) = (server.connect(), host.layers("base")[0].join("extents"));
+    client.write(0, &[1; BLOCK]);
+    let whole = std::fs::read(&list).unwrap();
+    std::fs::write(&list, &whole[1..]).unwrap();
+    host.fails("snapshot disk later", crate::exit::CORRUPT, "cannot open layer");
+    client.write(BLOCK, &[1; BLOCK]);
+    std::fs::write(&list, whole).unwrap();
+    host.ok("snapshot disk later");
+    assert_eq!(host.export("later")[..2 * BLOCK], [1; 2 * BLOCK]);
+}

@@ -52,7 +52,12 @@ fn input_output_errors_and_the_exit_code_pass_through() {
         errors.contains("snapblk: running on ") && errors.ends_with("\ntwo  words; $HOME 'é'"),
         "{errors}"
     );
-    assert_eq!(host.command("run disk -- no-such-program").output().unwrap().status.code(), Some(127));
+
+    let boot = files_in(guest::kernel_cache().join("kernel/boot"));
+    let kernel = boot.iter().find(|file| file.to_str().unwrap().contains("vmlinuz")).unwrap();
+    let output =
+        host.command("run disk --kernel").arg(kernel).args(["--", "no-such-program"]).output().unwrap();
+    assert_eq!(output.status.code(), Some(127), "{output:?}");
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod checkpoints;
 mod command_line;
 mod database;
+mod flushes;
 mod full_disk;
 mod golden;
 mod guests;

@@ -9,6 +9,7 @@ use snapblk_tests::host::Host;
 use snapblk_tests::process::wait_until;
 use snapblk_tests::stamps::{SPAN_BYTES, Stamper, assert_has_all_up_to, instant_of};
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
+use virtio_bindings::virtio_blk::VIRTIO_BLK_T_IN;
 
 use crate::kills::rounds;
 
@@ -73,6 +74,7 @@ fn a_live_map_that_outran_its_data_is_not_trusted_and_a_failed_flush_stays_faile
     std::fs::File::open(host.layers("disk")[1].join("live")).unwrap().sync_all().unwrap();
     filesystem.cut_power();
     assert_eq!([client.try_flush(), client.try_flush()], [IO_ERROR; 2]);
+    assert_eq!(client.request(VIRTIO_BLK_T_IN, 0, BLOCK), IO_ERROR, "the block may be gone");
     drop(server);
     filesystem.restore_power();
     assert_same(&host.serve("disk").connect().read_all(), &base);

@@ -3,7 +3,6 @@
 use std::io;
 use std::sync::Arc;
 
-use snapblk_cache::error::is_out_of_space;
 use snapblk_cache::id::LayerId;
 use snapblk_cache::overlay::{Capture, Overlay};
 
@@ -47,8 +46,6 @@ pub struct Flusher {
     /// Requests that came after the running flush took its capture, and so need the next one.
     next: Option<(Vec<Ticket>, Scope)>,
     running: bool,
-    /// A failed sync is never reported as success later, even if latching it in the file failed too.
-    failure: Option<Arc<io::Error>>,
 }
 
 impl Flusher {
@@ -64,7 +61,7 @@ impl Flusher {
         let (tickets, scope) = self.next.take_if(|_| !self.running)?;
         self.running = true;
         let covered = stack.overlays.len() - usize::from(scope == Scope::SwappedOut);
-        let overlays = &mut stack.overlays[..if self.failure.is_some() { 0 } else { covered }];
+        let overlays = &mut stack.overlays[..covered];
         let is_slow = overlays.iter().any(|(_, overlay)| overlay.is_dirty());
         let capture = |(position, overlay): &mut (u8, Overlay)| {
             (stack.sources[usize::from(*position)].id, overlay.capture())
@@ -80,12 +77,9 @@ impl Flusher {
         for (id, capture) in flush.captures {
             let same = |overlay: &&mut (u8, _)| stack.sources[usize::from(overlay.0)].id == id;
             if let Some((_, overlay)) = stack.overlays.iter_mut().find(same) {
-                overlay.settle(capture, result.is_ok());
+                overlay.settle(capture, &result);
             }
         }
-        let outcome = self.failure.clone().map_or(result.map_err(Arc::new), Err);
-        // Only writing the map can run out of space in a way that is worth another try.
-        self.failure = outcome.clone().err().filter(|error| !is_out_of_space(error));
-        (flush.tickets, outcome)
+        (flush.tickets, result.map_err(Arc::new))
     }
 }

@@ -12,6 +12,8 @@ mod hold;
 mod read;
 mod readahead;
 mod stack;
+#[cfg(test)]
+mod tests;
 mod write;
 
 use std::sync::Arc;

@@ -23,6 +23,9 @@ impl Disk {
             let (run, part) = (Extent { start, end }, into.take(index(end.offset() - offset)));
             match layer {
                 None => guarded(|| part.zero()).map_err(guest_memory)?,
+                Some(layer) if self.stack.has_failed(layer) => {
+                    return Err(io::Error::other("its blocks may have been lost when a sync failed").into());
+                }
                 Some(layer) if self.read_mapped(layer, run, offset, part) => {}
                 Some(layer) => {
                     all_mapped = false;

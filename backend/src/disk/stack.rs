@@ -149,6 +149,12 @@ impl Stack {
         (overlay, &mut self.sources[usize::from(*position)], &mut self.budget)
     }
 
+    /// Whether the layer at this position may have lost writes to a failed sync.
+    #[inline]
+    pub fn has_failed(&self, layer: u8) -> bool {
+        self.overlays.iter().any(|(position, overlay)| *position == layer && overlay.has_failed())
+    }
+
     pub fn is_dirty(&self) -> bool {
         self.overlays.iter().any(|(_, overlay)| overlay.is_dirty())
     }

@@ -6,7 +6,7 @@ use snapblk_cache::catalog::{Catalog, Record};
 use snapblk_cache::id::{LayerId, RecordId};
 use snapblk_cache::layer::{Layer, LayerFiles, State};
 use snapblk_cache::overlay::{Overlay, OverlayFiles};
-use snapblk_cache::{Context, Result};
+use snapblk_cache::{Code, Context, Result};
 
 use crate::worker::protocol::Files;
 
@@ -25,15 +25,26 @@ enum Opened {
 struct Held {
     layer: Layer,
     opened: Opened,
+    /// Whether we have seen a sync of it fail, which we may have been unable to latch in its files.
+    failed: bool,
 }
 
 impl Held {
     fn open(layer: Layer) -> Result<Self> {
+        layer.finish_seal()?;
         let opened = match layer.state() {
             State::Open => Opened::Overlay { witness: layer.open_overlay()?, workers: layer.open_overlay()? },
             _ => Opened::Fixed(layer.files()?.ok_or_else(|| layer.lost())?),
         };
-        Ok(Self { layer, opened })
+        Ok(Self { layer, opened, failed: false })
+    }
+
+    fn check_no_sync_failed(&self) -> Result<()> {
+        if self.failed {
+            Err(Code::Failed.error(format!("a sync of layer {} has failed", self.layer.id())))
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -94,7 +105,7 @@ impl Layers {
             }
             Opened::Overlay { workers, .. } => {
                 descriptors.extend(workers.descriptors());
-                (held.layer.id(), Files::Overlay)
+                (held.layer.id(), Files::Overlay { failed: held.failed })
             }
         });
         (layers.collect(), descriptors)
@@ -104,7 +115,8 @@ impl Layers {
     /// has confirmed that it writes to them no more and has made them durable. Without, there is no worker.
     pub fn seal_swapped_out(&mut self, flushed: bool) -> Result<bool> {
         let (mut any, below_top) = (false, self.held.len() - 1);
-        for Held { layer, opened } in &mut self.held[..below_top] {
+        self.held[..below_top].iter().try_for_each(Held::check_no_sync_failed)?;
+        for Held { layer, opened, .. } in &mut self.held[..below_top] {
             let Opened::Overlay { witness, .. } = opened else { continue };
             if flushed {
                 layer.seal_flushed(&witness.blocks()?.extents())?;
@@ -119,12 +131,13 @@ impl Layers {
     }
 
     /// Latches a failure that a worker, now dead, may have heard of in the middle of a sync.
-    pub fn witness(&self) {
-        for held in &self.held {
+    pub fn witness(&mut self) {
+        for held in &mut self.held {
             if let Opened::Overlay { witness, .. } = &held.opened
                 && let Err(error) = witness.witness_interrupted_sync()
             {
                 tracing::error!("layer {}: {error}", held.layer.id());
+                held.failed = true;
             }
         }
     }
@@ -132,6 +145,7 @@ impl Layers {
     /// Makes everything durable. There is no worker.
     pub fn flush(&mut self) -> Result<()> {
         self.witness();
+        self.held.iter().try_for_each(Held::check_no_sync_failed)?;
         self.seal_swapped_out(false)?;
         let Some(Held { opened: Opened::Overlay { workers, .. }, .. }) = self.held.last() else {
             return Ok(());

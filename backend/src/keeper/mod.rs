@@ -77,6 +77,8 @@ pub struct Keeper {
     reloading: Vec<Channel>,
     /// A command that keeps VMMs away.
     vacancy: Option<Channel>,
+    /// Whether the last reload failed, so that the record may name another stack than ours.
+    is_stale: bool,
     loads: u64,
     worker_restarts: u64,
     backoff: Duration,
@@ -112,6 +114,7 @@ impl Keeper {
             control,
             reloading: Vec::new(),
             vacancy: None,
+            is_stale: false,
             loads: 0,
             worker_restarts: 0,
             backoff: Duration::ZERO,
@@ -183,11 +186,13 @@ impl Keeper {
 
     fn attach(&mut self) {
         let attach = |keeper: &mut Self| {
-            let session = Session::new(
-                keeper.socket.listener.accept()?.0,
-                keeper.layers.size_bytes(),
-                keeper.drive.clone(),
-            )?;
+            let vmm = keeper.socket.listener.accept()?.0;
+            // After a revert, writes to the old stack would be in no record.
+            if keeper.is_stale {
+                keeper.layers.reload(&keeper.catalog, keeper.disk)?;
+                keeper.is_stale = false;
+            }
+            let session = Session::new(vmm, keeper.layers.size_bytes(), keeper.drive.clone())?;
             let worker = Process::spawn(&keeper.worker)?;
             keeper.attachment =
                 Some(Attachment { session, worker, worker_started: Instant::now(), stalled: None });
@@ -221,7 +226,9 @@ impl Keeper {
             Ok(Some(Notice::GaveUp(error))) => self.drop_vmm(&error),
             Ok(Some(Notice::Loaded { number, .. })) if number != self.loads => {}
             Ok(Some(Notice::Loaded { result, .. })) => {
-                attachment.session.set_size(self.layers.size_bytes());
+                if result.is_ok() {
+                    attachment.session.set_size(self.layers.size_bytes());
+                }
                 let sealed = result.and_then(|()| self.layers.seal_swapped_out(true));
                 if sealed.as_ref().is_ok_and(|&any| any) {
                     self.send_stack();
@@ -334,7 +341,9 @@ impl Keeper {
     }
 
     fn reload(&mut self) {
-        match self.layers.reload(&self.catalog, self.disk) {
+        let reloaded = self.layers.reload(&self.catalog, self.disk);
+        self.is_stale = reloaded.is_err();
+        match reloaded {
             Ok(()) if self.attachment.is_some() => self.send_stack(),
             reloaded => {
                 let sealed = reloaded.and_then(|()| self.layers.seal_swapped_out(false).map(drop));

@@ -84,9 +84,9 @@ impl Queue {
         self.next_available
     }
 
-    /// Whether every request that was taken has been completed.
+    /// Whether the disk has no request of ours left, so that none can end after the queue has.
     pub fn is_drained(&self) -> bool {
-        self.broken || self.next_available == self.next_used
+        self.next_available == self.next_used
     }
 
     /// Whether the guest should be interrupted now.
@@ -148,9 +148,14 @@ impl Queue {
     ///
     /// The chain is read and checked afresh. A guest that has changed it gets what it now asks for.
     pub fn resume(&mut self, context: &mut Context<'_>, wakeup: Wakeup) {
-        let Some(ring) = self.ring(context) else { return };
         let (Wakeup::Retry(Ticket { tag, .. }) | Wakeup::Done(tag, _)) = wakeup;
         let head = u16::try_from(tag % u32::from(MAX_QUEUE_SIZE)).unwrap_or(0);
+        let Some(ring) = self.ring(context) else {
+            // There is nowhere to complete it, so it is forgotten.
+            context.marks.clear(head);
+            self.next_used = self.next_used.wrapping_add(1);
+            return;
+        };
         let (mut segments, marks) = (Segments::new(), context.marks);
         let request = parse(&ring, head, &mut segments);
         let status = match wakeup {

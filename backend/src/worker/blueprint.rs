@@ -30,12 +30,15 @@ impl Loader {
         let (mut members, mut lists) = (Vec::new(), Vec::new());
         for &(id, kind) in layers {
             let doing = || format!("cannot open layer {id}");
-            members.push(if kind == Files::Overlay {
+            members.push(if let Files::Overlay { failed } = kind {
                 let files = OverlayFiles::new([next()?, next()?, next()?]);
                 if self.attached.contains(&id) {
                     Member::SameOverlay(id)
                 } else {
-                    let overlay = Box::new(Overlay::attach(files).context(doing)?);
+                    let mut overlay = Box::new(Overlay::attach(files).context(doing)?);
+                    if failed {
+                        overlay.fail();
+                    }
                     Member::Overlay { id, data: overlay.data().try_clone()?, overlay }
                 }
             } else {
@@ -46,11 +49,11 @@ impl Loader {
                 Member::Fixed { id, data: contents.data, filled: contents.filled }
             });
         }
-        self.attached =
-            layers.iter().filter(|layer| layer.1 == Files::Overlay).map(|layer| layer.0).collect();
-        if self.attached.is_empty() || layers[..lists.len()].iter().any(|layer| layer.1 == Files::Overlay) {
+        let overlays = &layers[lists.len()..];
+        if overlays.is_empty() || !overlays.iter().all(|layer| matches!(layer.1, Files::Overlay { .. })) {
             return Err(Code::Corrupt.error("the disk's stack does not end in its overlays"));
         }
+        self.attached = overlays.iter().map(|layer| layer.0).collect();
         Ok(Blueprint { size_bytes, map: StackMap::new(&lists), members })
     }
 }

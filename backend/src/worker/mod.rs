@@ -72,30 +72,30 @@ fn serve(channel: &Channel, notices: &Notices) -> Result<()> {
     else {
         return Err(unexpected());
     };
-    let (mut loader, mut backend) = (Loader::default(), None::<Arc<Backend>>);
-    let mut listener = Some(OwnedFd::from(listener).into());
+    let Some((Command::Load { number, size_bytes, layers }, files)) = channel.receive_with()? else {
+        return Err(unexpected());
+    };
+    let mut loader = Loader::default();
+    let (blueprint, listener) = (loader.prepare(size_bytes, &layers, files)?, OwnedFd::from(listener).into());
+    let backend = Backend::start(disk, &options, blueprint, &inflight, listener, notices.clone())?;
+    let report = |number, swapped: Result<()>| {
+        let result =
+            swapped.and_then(|()| backend.flush(Scope::SwappedOut).context(|| "cannot sync the disk"));
+        notices.send(&Notice::Loaded { number, result });
+    };
+    report(number, Ok(()));
     while let Some((command, files)) = channel.receive_with()? {
-        match (command, &backend) {
-            (Command::Load { number, size_bytes, layers }, _) => {
-                let blueprint = loader.prepare(size_bytes, &layers, files)?;
-                if let Some(backend) = &backend {
-                    backend.swap(blueprint);
-                } else if let Some(listener) = listener.take() {
-                    backend = Some(Backend::start(
-                        disk,
-                        &options,
-                        blueprint,
-                        &inflight,
-                        listener,
-                        notices.clone(),
-                    )?);
-                }
-                let flushed = backend.as_ref().ok_or_else(unexpected)?.flush(Scope::SwappedOut);
-                notices.send(&Notice::Loaded { number, result: flushed.context(|| "cannot sync the disk") });
+        match command {
+            // A stack that cannot be loaded fails the command that made it. The guest keeps the old one.
+            Command::Load { number, size_bytes, layers } => {
+                report(
+                    number,
+                    loader.prepare(size_bytes, &layers, files).map(|blueprint| backend.swap(blueprint)),
+                );
             }
             // A failure is logged and latched where it happens.
-            (Command::Flush, Some(backend)) => _ = backend.flush(Scope::Everything),
-            _ => return Err(unexpected()),
+            Command::Flush => _ = backend.flush(Scope::Everything),
+            Command::Start { .. } => return Err(unexpected()),
         }
     }
     Ok(())

@@ -24,8 +24,8 @@ pub enum Files {
     Sealed,
     /// Those, and the live map of the blocks that have arrived.
     Filling,
-    /// Its data, its live map and its durable map.
-    Overlay,
+    /// Its data, its live map and its durable map. With `failed`, the keeper has seen a sync of it fail.
+    Overlay { failed: bool },
 }
 
 /// From the worker.

@@ -16,6 +16,9 @@ use crate::overlay::block_map::BlockMap;
 use crate::overlay::live::{LiveFile, LiveMap};
 use crate::{Code, Context, Result, medium};
 
+/// For a shorter run, the call costs more than it saves.
+const LEAST_RESERVED_BLOCKS: u32 = 64;
+
 /// The one filler of a layer. Its threads may write side by side.
 #[derive(Debug)]
 pub struct Fill {
@@ -65,6 +68,16 @@ impl Fill {
     pub fn has(&self, extents: &[Extent]) -> bool {
         let map = self.map.lock().expect("no holder of the map panics");
         extents.iter().all(|&extent| map.blocks().run(extent) == (Some(Content::Data), extent.end))
+    }
+
+    /// Allocates the space of blocks that are about to arrive, in a few calls and not one block at a time.
+    pub fn reserve(&self, extents: impl Iterator<Item = Extent>) {
+        let mut runs = Vec::new();
+        extents.for_each(|extent| crate::block::append(&mut runs, extent));
+        // It only saves time: a write says what is wrong, if anything is.
+        runs.into_iter()
+            .filter(|run| run.blocks() >= LEAST_RESERVED_BLOCKS)
+            .for_each(|run| _ = medium::allocate(&self.data, run));
     }
 
     /// Writes `packed`, the blocks of `extents` one after another, and then lets readers see them.

@@ -159,6 +159,12 @@ impl Layer {
         self.write_extents(extents).and_then(|file| self.publish(&file)).context(|| self.doing("seal"))
     }
 
+    /// Makes durable the seal of an overlay, if whoever sealed it was killed in the last step.
+    pub fn finish_seal(&self) -> Result<()> {
+        let is_unfinished = self.path.join(DURABLE_MAP).exists() && self.state() == State::Sealed;
+        if is_unfinished { self.drop_maps().context(|| self.doing("seal")) } else { Ok(()) }
+    }
+
     /// Seals a new layer whose data file holds `extents`.
     pub fn seal_new(&self, data: &File, extents: &Extents) -> Result<()> {
         medium::sync(data).and_then(|()| self.sync_folders()).context(|| self.doing("sync"))?;
@@ -214,6 +220,11 @@ impl Layer {
     fn publish(&self, pending: &File) -> Result<()> {
         medium::sync(pending)?;
         fs::rename(self.path.join(PENDING_EXTENTS), self.path.join(EXTENTS))?;
+        self.drop_maps()
+    }
+
+    /// The maps go only once the name `extents` is durable, so their absence says that it is.
+    fn drop_maps(&self) -> Result<()> {
         self.folder.sync_all()?;
         for name in [DURABLE_MAP, LIVE_MAP, FILLED_MAP] {
             if_present(fs::remove_file(self.path.join(name)))?;
@@ -242,6 +253,11 @@ impl Layer {
 /// How far a layer has come, at this moment.
 pub fn state(root: &Root, id: LayerId) -> State {
     state_of(&root.layer(id))
+}
+
+/// Whether a layer is an overlay, or was one and its seal is not known to be durable.
+pub fn has_overlay_map(root: &Root, id: LayerId) -> bool {
+    root.layer(id).join(DURABLE_MAP).exists()
 }
 
 fn state_of(path: &Path) -> State {

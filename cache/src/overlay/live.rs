@@ -117,8 +117,7 @@ impl LiveFile {
         medium::write(&self.0, &1u32.to_le_bytes(), SYNCING_AT)?;
         if let Err(error) = medium::sync(file) {
             let errno = error.raw_os_error().unwrap_or(libc::EIO);
-            // If this fails too, the mark stays, and `check_no_sync_failed` is not the only witness:
-            // the caller remembers the failure for as long as it lives.
+            // If this fails too, the caller still remembers the failure, and the mark tells the keeper.
             let _ = medium::write(&self.0, &errno.to_le_bytes(), FAILURE_AT);
             return Err(sync_failure(&error));
         }

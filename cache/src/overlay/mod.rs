@@ -21,6 +21,7 @@ use self::block_map::BlockMap;
 use self::durable::{DurableFile, Pages};
 use self::live::{LiveFile, LiveMap};
 use crate::block::{self, Block, Extent};
+use crate::error::is_out_of_space;
 use crate::extents::Content;
 use crate::sigbus::Fault;
 use crate::{Code, Result, medium};
@@ -120,6 +121,8 @@ pub struct Overlay {
     dirty: bool,
     /// Blocks that held data and were zeroed since the last capture.
     holes: Vec<Extent>,
+    /// Whether a sync has failed, even if latching that in the live file failed too.
+    failed: bool,
 }
 
 impl Overlay {
@@ -132,7 +135,19 @@ impl Overlay {
         let (map, pages) = LiveMap::attach(&files.live)?;
         // Nothing says what the last writer had flushed, so every page counts as changed.
         let (dirty, changed) = (!pages.is_empty(), pages.into_iter().collect());
-        Ok(Self { files: Arc::new(files), map, changed, dirty, holes: Vec::new() })
+        let failed = files.live.check_no_sync_failed().is_err();
+        Ok(Self { files: Arc::new(files), map, changed, dirty, holes: Vec::new(), failed })
+    }
+
+    /// Whether a sync has failed. The kernel may then have dropped any block that was not yet flushed.
+    #[inline]
+    pub fn has_failed(&self) -> bool {
+        self.failed
+    }
+
+    /// Notes a failed sync that another process has seen.
+    pub fn fail(&mut self) {
+        self.failed = true;
     }
 
     /// The data file. After writing to it, call [`Self::set`] or [`Self::overwrote`].
@@ -192,14 +207,16 @@ impl Overlay {
             files: Arc::clone(&self.files),
             pages: Pages::capture(self.blocks(), &changed),
             changed,
+            failed: self.failed,
             dirty: mem::take(&mut self.dirty),
             holes: self.still_zero(&holes).collect(),
         }
     }
 
-    /// Ends a flush. After a failure, the next one does the same work again.
-    pub fn settle(&mut self, capture: Capture, committed: bool) {
-        if committed {
+    /// Ends a flush. Only writing the map can fail, for want of space, in a way that is worth another try.
+    pub fn settle(&mut self, capture: Capture, result: &io::Result<()>) {
+        self.failed |= result.as_ref().is_err_and(|error| !is_out_of_space(error));
+        if result.is_ok() {
             // Both copies of the map say zero here, and no write can run beside us. A hole that
             // cannot be punched only costs space.
             self.still_zero(&capture.holes).for_each(|hole| _ = medium::punch(self.data(), hole));
@@ -213,7 +230,7 @@ impl Overlay {
     pub fn flush(&mut self) -> io::Result<()> {
         let capture = self.capture();
         let result = capture.commit();
-        self.settle(capture, result.is_ok());
+        self.settle(capture, &result);
         result
     }
 
@@ -238,6 +255,7 @@ pub struct Capture {
     files: Arc<OverlayFiles>,
     pages: Pages,
     changed: Vec<u32>,
+    failed: bool,
     dirty: bool,
     holes: Vec<Extent>,
 }
@@ -249,6 +267,9 @@ impl Capture {
     /// contents into zeroes after a power cut.
     pub fn commit(&self) -> io::Result<()> {
         let OverlayFiles { data, live, durable } = &*self.files;
+        if self.failed {
+            return live.check_no_sync_failed().and(Err(io::Error::other("an earlier sync failed")));
+        }
         if !self.dirty {
             return live.check_no_sync_failed();
         }

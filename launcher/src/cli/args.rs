@@ -222,7 +222,7 @@ pub struct Run {
     /// The VMM [default: Firecracker where KVM is usable and it is installed, else QEMU]
     #[arg(long, value_parser = one_of(&[("firecracker", Choice::Firecracker), ("qemu", Choice::Qemu)]))]
     pub vmm: Option<Choice>,
-    /// A kernel with virtio and ext4 built in [default: the distribution's cloud kernel]
+    /// A kernel with ext4 and virtio [default: the distribution's cloud kernel]
     #[arg(long, value_name = "FILE")]
     pub kernel: Option<PathBuf>,
     /// The guest's memory

@@ -78,9 +78,14 @@ pub fn settle(host: &Host, disk: &Record) -> Result<()> {
                 }
             }
             Access::Stopped(_writer_lock) => {
+                // The record may be that of a command that was killed before it could sync it.
+                host.catalog.sync()?;
                 let below_top = disk.layers[..disk.layers.len() - 1].iter();
-                let mut unsealed = below_top.filter(|&&id| layer::state(host.root(), id) == State::Open);
-                return unsealed.try_for_each(|&id| Layer::open(host.root(), id)?.seal_overlay());
+                for &id in below_top.filter(|&&id| layer::has_overlay_map(host.root(), id)) {
+                    let layer = Layer::open(host.root(), id)?;
+                    if layer.state() == State::Open { layer.seal_overlay()? } else { layer.finish_seal()? }
+                }
+                return Ok(());
             }
         }
     }

@@ -52,9 +52,11 @@ fn load_module(
     loaded: &mut Vec<Vec<u8>>,
 ) -> Result<()> {
     let Some(file) = files.remove(name) else { return Ok(()) };
-    let is_xz = file.extension().is_some_and(|ending| ending == "xz");
-    let module =
-        if is_xz { Command::new(busybox).arg("xzcat").arg(file).output()?.stdout } else { fs::read(file)? };
+    let module = match file.extension().and_then(|ending| ending.to_str()) {
+        Some("xz") => Command::new(busybox).arg("xzcat").arg(file).output()?.stdout,
+        Some("zst") => zstd::decode_all(File::open(file)?)?,
+        _ => fs::read(file)?,
+    };
     let depends =
         module.split(|&byte| byte == 0).find_map(|field| field.strip_prefix(b"depends=")).unwrap_or_default();
     String::from_utf8_lossy(depends)

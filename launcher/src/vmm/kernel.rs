@@ -1,13 +1,22 @@
-//! Firecracker boots only an uncompressed kernel, and distributions ship only compressed ones.
+//! A kernel's modules, and its uncompressed form: Firecracker boots no other, and distributions ship no such.
 
 use std::fs::{self, File};
 use std::io::{Read, Seek, Write};
 use std::os::unix::fs::symlink;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use snapblk_cache::format::u32_at;
 use snapblk_cache::{Code, Context, Result};
+
+/// For `TREE/boot/vmlinuz-VERSION`, the folder of its modules in that tree.
+pub fn modules_of(image: &Path) -> Option<PathBuf> {
+    let (tree, version) = (image.parent()?.parent()?, image.file_name()?.to_str()?.split_once('-')?.1);
+    ["lib/modules", "usr/lib/modules"]
+        .iter()
+        .map(|folder| tree.join(folder).join(version))
+        .find(|folder| folder.is_dir())
+}
 
 /// Makes `target` the uncompressed form of `image`. With `keep`, that is kept beside the image for next time.
 pub fn place_uncompressed(image: &Path, target: &Path, busybox: &Path, keep: bool) -> Result<()> {

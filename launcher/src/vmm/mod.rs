@@ -108,13 +108,13 @@ impl Vm {
             }
         };
         let packages = Packages::new(host);
-        let (image, modules) = match &machine.kernel {
-            Some(own) => (
-                std::fs::canonicalize(own).context(|| format!("cannot use the kernel {}", own.display()))?,
-                None,
-            ),
-            None => packages.kernel().map(|(image, modules)| (image, Some(modules)))?,
+        let image = match &machine.kernel {
+            Some(own) => {
+                std::fs::canonicalize(own).context(|| format!("cannot use the kernel {}", own.display()))?
+            }
+            None => packages.kernel()?,
         };
+        let modules = kernel::modules_of(&image);
         let busybox = packages.busybox()?;
         let target = Path::new(&scratch.path(KERNEL)).to_owned();
         match choice {

@@ -19,8 +19,8 @@ impl<'a> Packages<'a> {
         Self { host }
     }
 
-    /// The kernel's image, and the folder that its modules lie somewhere below.
-    pub fn kernel(&self) -> Result<(PathBuf, PathBuf)> {
+    /// The kernel's image.
+    pub fn kernel(&self) -> Result<PathBuf> {
         let folder = self
             .unpacked("kernel", kernel_package)
             .context(|| "cannot get a kernel (pass your own with --kernel)")?;
@@ -28,7 +28,7 @@ impl<'a> Packages<'a> {
             path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"vmlinuz"))
         };
         let image = fs::read_dir(folder.join("boot"))?.flatten().map(|entry| entry.path()).find(is_image);
-        Ok((image.ok_or_else(|| damaged(&folder))?, folder))
+        image.ok_or_else(|| damaged(&folder))
     }
 
     pub fn busybox(&self) -> Result<PathBuf> {

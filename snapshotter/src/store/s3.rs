@@ -84,12 +84,16 @@ async fn client(address: &StoreAddress) -> Client {
         None => region = region.or_default_provider(),
     }
     let shared = loader.region(region.or_else("us-east-1")).load().await;
-    let config = aws_sdk_s3::config::Builder::from(&shared)
+    let mut config = aws_sdk_s3::config::Builder::from(&shared)
         .force_path_style(shared.endpoint_url().is_some())
         // Many other implementations reject the SDK's checksum headers. The signature covers what we
         // send, and our own hashes what we receive.
         .request_checksum_calculation(RequestChecksumCalculation::WhenRequired)
         .response_checksum_validation(ResponseChecksumValidation::WhenRequired);
+    if shared.endpoint_url().is_some_and(|endpoint| endpoint.starts_with("http://")) {
+        // Loading the system's certificates takes as long as a round trip, and this has no use for them.
+        config.set_http_client(Some(aws_smithy_http_client::Builder::new().build_http()));
+    }
     Client::from_conf(config.build())
 }
 

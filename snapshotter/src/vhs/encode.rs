@@ -10,7 +10,9 @@ use super::{Index, header};
 use crate::parallel;
 use crate::process::Progress;
 
-const LEVEL: i32 = 3;
+/// Against the default of 3, this stores 6% more of a Debian image, compresses it 65% faster, and
+/// decompresses it 15% faster. Push and pull both wait for the CPU, not for the network.
+const LEVEL: i32 = 1;
 /// What the threads may hold between them. Each has one frame in hand and two compressed.
 const BUFFER_BYTES: usize = 64 << 20;
 

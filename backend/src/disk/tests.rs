@@ -1,0 +1,81 @@
+//! What only the disk's own interface can show.
+
+use snapblk_cache::block::{BLOCK_BYTES, Extent};
+use snapblk_cache::extents::{Content, Extents};
+use snapblk_cache::layer::{Fill, Layer};
+use snapblk_cache::overlay::Overlay;
+use snapblk_cache::root::Root;
+use snapblk_cache::stack_map::StackMap;
+use tempfile::TempDir;
+
+use super::*;
+
+const BASE: Extent = Extent { start: Block(0), end: Block(4) };
+
+/// A disk on a base of which no block has arrived yet.
+fn unfilled(io_deadline: Duration) -> (Disk, Fill, TempDir) {
+    let folder = tempfile::tempdir().unwrap();
+    let root = Root::open(folder.path()).unwrap();
+    let mut extents = Extents::default();
+    extents.push(BASE, Content::Data);
+    let fill = Fill::start(Layer::create(&root).unwrap(), &extents).unwrap().unwrap();
+    let (base, top) = (fill.layer().files().unwrap().unwrap().load().unwrap(), Layer::create(&root).unwrap());
+    top.start_overlay(BASE.end).unwrap();
+    let overlay = Box::new(Overlay::attach(top.open_overlay().unwrap()).unwrap());
+    let members = vec![
+        Member::Fixed { id: fill.layer().id(), data: base.data, filled: base.filled },
+        Member::Overlay { id: top.id(), data: overlay.data().try_clone().unwrap(), overlay },
+    ];
+    let blueprint = Blueprint { size_bytes: BASE.end.offset(), map: StackMap::new(&[extents]), members };
+    let options = Options { io_deadline, ..Options::default() };
+    (Disk::new(blueprint, &options, &Arc::new(Waker::new().unwrap())), fill, folder)
+}
+
+fn read(disk: &mut Disk, ticket: Ticket, block: u32) -> Option<Result<u8, Arc<std::io::Error>>> {
+    let mut bytes = [0xff; BLOCK_BYTES];
+    let segments = [bytes.as_mut_slice().into()];
+    let outcome =
+        disk.submit(ticket, Op::Read { offset: Block(block).offset(), into: Buffer::new(&segments) })?;
+    Some(outcome.map(|()| bytes[0]))
+}
+
+fn next_retry(disk: &mut Disk) -> Ticket {
+    let mut wakeups = Vec::new();
+    while wakeups.is_empty() {
+        disk.poll(Instant::now(), &mut wakeups);
+    }
+    let [Wakeup::Retry(ticket)] = wakeups[..] else { panic!("{wakeups:?}") };
+    ticket
+}
+
+/// Submits the read again whenever the disk says so, until it ends.
+fn finish_read(disk: &mut Disk, mut ticket: Ticket, block: u32) -> Result<u8, Arc<std::io::Error>> {
+    loop {
+        match read(disk, ticket, block) {
+            Some(outcome) => return outcome,
+            None => ticket = next_retry(disk),
+        }
+    }
+}
+
+#[test]
+fn a_read_of_a_missing_frame_is_held_while_others_go_on() {
+    let (mut disk, fill, _folder) = unfilled(Duration::from_secs(600));
+    assert!(read(&mut disk, Ticket::new(1), 2).is_none());
+    assert!(disk.stall().unwrap().contains("have not arrived"));
+    let held = next_retry(&mut disk);
+
+    fill.publish(&[Extent::new(Block(0), 1)], &[7; BLOCK_BYTES]).unwrap();
+    assert_eq!(finish_read(&mut disk, Ticket::new(2), 0).unwrap(), 7);
+    assert!(read(&mut disk, held, 2).is_none(), "a hole in the file is not a block of zeroes");
+
+    fill.publish(&[Extent::new(Block(2), 1)], &[9; BLOCK_BYTES]).unwrap();
+    let held = next_retry(&mut disk);
+    assert_eq!((held.tag, finish_read(&mut disk, held, 2).unwrap()), (1, 9));
+}
+
+#[test]
+fn a_frame_that_never_arrives_fails_its_read_at_the_deadline() {
+    let (mut disk, _fill, _folder) = unfilled(Duration::from_millis(50));
+    assert!(finish_read(&mut disk, Ticket::new(1), 0).unwrap_err().to_string().contains("have not arrived"));
+}
