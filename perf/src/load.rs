@@ -37,7 +37,7 @@ pub struct Outcome {
 impl Load {
     /// Runs over the first `span` bytes, for `time` or `most` requests.
     pub fn run(self, client: &mut Client, span: usize, time: Duration, most: usize) -> Outcome {
-        let mut latencies = Histogram::<u32>::new(2).expect("two digits are allowed");
+        let mut latencies = Histogram::<u32>::new_with_max(60_000_000_000, 2).expect("a minute fits");
         let started = Instant::now();
         let requests = self.drive(client, span, most, |sent, done| {
             latencies.saturating_record((done - sent).as_nanos() as u64);
