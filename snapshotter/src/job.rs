@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
-use snapblk_cache::catalog::{Entry, Record};
+use snapblk_cache::catalog::Entry;
 use snapblk_cache::id::LayerId;
 use snapblk_cache::name::{Name, Reference};
 use snapblk_cache::root::Root;
@@ -31,8 +31,8 @@ pub enum Job {
     Push { snapshot: Entry, name: Option<Name> },
     /// Gives [`Pulled`].
     Pull { reference: Reference },
-    /// Fetches those layers of a record that are incomplete or damaged here. Gives nothing.
-    Mend { record: Record },
+    /// Fetches those of the layers that are incomplete or damaged here. Gives nothing.
+    Mend { layers: Vec<LayerId> },
     /// Gives [`Verified`].
     Verify { entry: Entry },
     /// Hashes a new layer when the host has nothing better to do. Nobody waits for it.

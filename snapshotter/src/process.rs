@@ -106,7 +106,7 @@ fn dispatch(work: &mut Work<'_>, job: Job, stream: Option<File>) -> Result<serde
         }
         Job::Push { snapshot, name } => to_json(push::push(work, &snapshot, name)?),
         Job::Pull { reference } => to_json(pull::pull(work, &reference)?),
-        Job::Mend { record } => to_json(pull::mend(work, &record.layers)?),
+        Job::Mend { layers } => to_json(pull::mend(work, &layers)?),
         Job::Verify { entry } => to_json(verify::verify(work, entry)?),
         Job::Hash { .. } => unreachable!("it needs no catalog, and was done without one"),
         Job::List { prefix } => to_json(manifest::list(&*store::open_current(work)?, &prefix)?),

@@ -29,7 +29,7 @@ pub struct Changed {
 pub fn diff(host: &Host, from: &Reference, to: &Reference) -> Result<Difference> {
     let open = |reference| {
         let entry = transfer::find_or_pull(host, reference)?;
-        transfer::mend(host, &entry.record)?;
+        transfer::mend(host, &entry.record.layers)?;
         Stack::open(host.root(), &entry.record.layers).map(|stack| (entry, stack))
     };
     let ((from, old), (to, new)) = (open(from)?, open(to)?);

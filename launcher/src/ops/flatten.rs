@@ -15,7 +15,7 @@ pub fn flatten(host: &Host, snapshot: &Reference, name: &Name) -> Result<Copied>
     let flatten = || {
         host.catalog.check_free(name)?;
         let source = transfer::find_or_pull(host, snapshot)?.record;
-        transfer::mend(host, &source)?;
+        transfer::mend(host, &source.layers)?;
         let layers = Stack::open(host.root(), &source.layers)?;
         let bar = snapshotter::start_bar(host, "copying".into(), layers.data_bytes());
         stack::with_new_layer(host, |layer: &Layer| {

@@ -33,7 +33,7 @@ fn shorten(
     stop: &AtomicBool,
 ) -> Result<bool> {
     let Some(run) = choose(host, disk) else { return Ok(false) };
-    transfer::mend(host, &Record { layers: run.clone(), ..disk.clone() })?;
+    transfer::mend(host, &run)?;
     let go_on = |_| {
         if stop.load(Ordering::Relaxed) { Err(Code::Failed.error("the server is stopping")) } else { Ok(()) }
     };

@@ -14,7 +14,7 @@ pub fn revert(host: &Host, disk: &Reference, snapshot: &Reference) -> Result<Ent
         let Entry { name, record: Record { id, .. }, .. } = host.get(disk, Kind::Disk)?;
         let target = transfer::find_or_pull(host, snapshot)?.record;
         // A keeper must be able to open the new stack, or it would go on serving the old one.
-        transfer::mend(host, &target)?;
+        transfer::mend(host, &target.layers)?;
         let _editing = Lock::edit(host.root(), id)?;
         let old = host.catalog.reload(id)?;
         let no_vmm = loop {

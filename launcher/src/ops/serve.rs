@@ -78,7 +78,7 @@ pub fn serve(
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
     let open = || {
         let entry = host.get(disk, Kind::Disk)?;
-        transfer::mend(&host, &entry.record)?;
+        transfer::mend(&host, &entry.record.layers)?;
         let (id, default_path) =
             (entry.record.id, host.root().run_file(entry.record.id, RunFile::VhostSocket));
         let mut worker = vec![std::env::current_exe()?.into_os_string(), "worker".into()];

@@ -5,7 +5,8 @@ use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::path::Path;
 
-use snapblk_cache::catalog::{Entry, Kind, Record};
+use snapblk_cache::catalog::{Entry, Kind};
+use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{Layer, State};
 use snapblk_cache::name::{Name, Reference};
 use snapblk_cache::{Code, Context, Result};
@@ -77,11 +78,11 @@ pub fn find_or_pull(host: &Host, snapshot: &Reference) -> Result<Entry> {
 }
 
 /// Fetches again any layer that a power cut left incomplete, or that has been damaged since.
-pub fn mend(host: &Host, record: &Record) -> Result<()> {
-    for &id in &record.layers {
+pub fn mend(host: &Host, layers: &[LayerId]) -> Result<()> {
+    for &id in layers {
         let layer = Layer::open(host.root(), id)?;
         if layer.state() != State::Open && !matches!(layer.complete(), Ok(Some(_))) {
-            return snapshotter::run(host, Job::Mend { record: record.clone() }, None);
+            return snapshotter::run(host, Job::Mend { layers: layers.into() }, None);
         }
     }
     Ok(())

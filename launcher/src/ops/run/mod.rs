@@ -31,7 +31,7 @@ pub fn run(
     }
     let vm = Vm::prepare(host, machine)?;
     let disk = find_or_create(host, disk, from)?;
-    transfer::mend(host, &disk.record)?;
+    transfer::mend(host, &disk.record.layers)?;
 
     // From here on, a signal is an event like any other, and what was started gets stopped in order.
     let relay = Relay::new()?;
