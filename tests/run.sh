@@ -7,7 +7,8 @@ source "$(dirname "$0")/../launcher/setup.sh"
 
 need_rust
 need_guest_tools
-need_packages bsdutils busybox-static bzip2 fio jq qemu-utils sqlite3 strace xfsprogs xz-utils zstd
+need_packages bsdutils busybox-static bzip2 docker-registry fio jq nginx-light qemu-utils skopeo sqlite3 strace \
+    umoci xfsprogs xz-utils zstd
 
 SNAPBLK_TEST_MINIO=$(find_minio)
 SNAPBLK_TEST_FIRECRACKER=$(find_firecracker)

@@ -6,11 +6,11 @@
 
 mod events;
 mod firecracker;
-mod layers;
-mod message;
+pub(crate) mod layers;
+pub(crate) mod message;
 mod process;
-mod session;
-mod setup;
+pub(crate) mod session;
+pub(crate) mod setup;
 
 use std::ffi::OsString;
 use std::os::fd::AsFd;

@@ -6,7 +6,7 @@
 //! Four kinds of thread run here: this one takes the keeper's commands, one answers vhost-user
 //! messages, one serves the queues, and one syncs.
 
-mod blueprint;
+pub(crate) mod blueprint;
 mod device;
 mod poller;
 pub(crate) mod protocol;

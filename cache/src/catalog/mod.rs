@@ -1,5 +1,6 @@
 //! The catalog: which disks and snapshots this host has, in one SQLite database.
 
+mod image;
 mod read;
 mod record;
 mod write;
@@ -10,6 +11,7 @@ use std::time::Duration;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, Transaction, TransactionBehavior};
 
+pub use self::image::Image;
 pub use self::read::Generation;
 pub use self::record::{Entry, Kind, Origin, Record, StoreAddress, StoredLayer};
 pub use self::write::Edit;
