@@ -48,15 +48,15 @@ need_guest_tools() {
     apt-cache show "linux-image-cloud-$(dpkg --print-architecture)" >/dev/null 2>&1 || as_root apt-get update -qq
 }
 
-# Prints the path of MinIO, from PATH or else from conda-forge. Prints nothing if it cannot be had.
-find_minio() {
-    local prefix=$TARGET/minio
-    if command -v minio; then
+# Prints the path of a program, from PATH or else from a package of conda-forge. Prints nothing if it cannot be had.
+find_program() {
+    local program=$1 package=$2 prefix=$TARGET/$1
+    if command -v "$program"; then
         return 0
-    elif [ ! -x "$prefix/bin/minio" ] && command -v micromamba >/dev/null; then
-        micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge minio-server >&2 || true
+    elif [ ! -x "$prefix/bin/$program" ] && command -v micromamba >/dev/null; then
+        micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge "$package" >&2 || true
     fi
-    if [ -x "$prefix/bin/minio" ]; then echo "$prefix/bin/minio"; fi
+    if [ -x "$prefix/bin/$program" ]; then echo "$prefix/bin/$program"; fi
 }
 
 # Prints the path of Firecracker, if this machine has one.

@@ -10,7 +10,7 @@ need_packages zstd
 command -v qemu-storage-daemon >/dev/null || need_packages qemu-system-common
 command -v qemu-img >/dev/null || need_packages qemu-utils
 
-SNAPBLK_TEST_MINIO=$(find_minio)
+SNAPBLK_TEST_MINIO=$(find_program minio minio-server)
 SNAPBLK_PERF_DEBIAN=${SNAPBLK_PERF_DEBIAN:-$(debian_image debian-tools build-essential,fio,git,python3)}
 FIRECRACKER=$(find_firecracker)
 export SNAPBLK_TEST_MINIO SNAPBLK_PERF_DEBIAN FIRECRACKER

@@ -4,6 +4,7 @@
 fn main() {
     for (variable, flag) in [
         ("SNAPBLK_TEST_MINIO", "has_minio"),
+        ("SNAPBLK_TEST_SEAWEED", "has_seaweed"),
         ("SNAPBLK_TEST_GUEST", "has_guest"),
         ("SNAPBLK_TEST_FIRECRACKER", "has_firecracker"),
         ("SNAPBLK_TEST_MOUNTS", "has_mounts"),

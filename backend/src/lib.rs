@@ -8,6 +8,7 @@ pub mod control;
 mod disk;
 mod io;
 pub mod keeper;
+pub mod meters;
 mod options;
 mod throttle;
 mod virtio;

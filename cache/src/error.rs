@@ -23,6 +23,8 @@ pub enum Code {
     Exists,
     /// Another process is using it.
     Busy,
+    /// Another host has pushed a persistent disk's name since this one last did.
+    Diverged,
     /// Stored bytes are damaged or missing.
     Corrupt,
     /// The store cannot be reached, or refuses us.
@@ -38,7 +40,7 @@ impl Code {
             Self::Failed | Self::Unsupported => 1,
             Self::Usage => 2,
             Self::NotFound => 3,
-            Self::Exists | Self::Busy => 4,
+            Self::Exists | Self::Busy | Self::Diverged => 4,
             Self::Corrupt => 5,
             Self::Unavailable => 6,
             Self::NoSpace => 7,
@@ -47,7 +49,7 @@ impl Code {
 
     /// An error with this code.
     pub fn error(self, message: impl Into<String>) -> Error {
-        Error { code: self, message: message.into(), existing: None }
+        Error { code: self, message: message.into(), existing: None, saved: None }
     }
 }
 
@@ -62,6 +64,9 @@ pub struct Error {
     /// With [`Code::Exists`], the record that has the name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub existing: Option<Box<serde_json::Value>>,
+    /// With [`Code::Diverged`], the generation that has this host's version.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub saved: Option<Box<serde_json::Value>>,
 }
 
 /// Whether a call failed for want of space, which waiting can mend.

@@ -86,3 +86,8 @@ id! {
     /// Names a disk or a snapshot.
     RecordId
 }
+
+id! {
+    /// Names a hold in a store.
+    HoldId
+}

@@ -13,6 +13,9 @@ pub const MAX_LAYERS: usize = 128;
 pub const MAX_EXTENTS: usize = 1 << 26;
 /// The longest name.
 pub const MAX_NAME_BYTES: usize = 128;
+/// The longest that a record's labels and image settings may be, as JSON.
+pub const MAX_DETAILS_BYTES: usize = 256 << 10;
+
 /// The highest generation of a name.
 pub const MAX_GENERATION: u64 = 9_999_999_999;
 

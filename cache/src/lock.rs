@@ -29,7 +29,7 @@ pub fn try_exclusive(file: &File) -> io::Result<bool> {
     }
 }
 
-/// An exclusive lock on an empty file, which needs no space on the disk.
+/// A lock on an empty file, which needs no space on the disk.
 #[derive(Debug)]
 pub struct Lock(File);
 
@@ -37,6 +37,12 @@ impl Lock {
     /// Waits for the lock on `path`.
     pub fn wait(path: &Path) -> Result<Self> {
         let lock = Self::take(path, |file| file.lock().map(|()| true))?;
+        Ok(lock.expect("a blocking lock is taken or fails"))
+    }
+
+    /// Waits for a share in the lock on `path`.
+    pub fn share(path: &Path) -> Result<Self> {
+        let lock = Self::take(path, |file| file.lock_shared().map(|()| true))?;
         Ok(lock.expect("a blocking lock is taken or fails"))
     }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::id::{LayerId, RecordId};
+use crate::id::{HoldId, LayerId, RecordId};
 use crate::{Context, Result, medium};
 
 /// A root whose folders exist. Paths in it use IDs, never names.
@@ -39,6 +39,26 @@ impl Root {
     /// The SQLite catalog.
     pub fn catalog(&self) -> PathBuf {
         self.0.join("catalog.db")
+    }
+
+    /// The settings.
+    pub fn config(&self) -> PathBuf {
+        self.0.join("snapblk.toml")
+    }
+
+    /// The totals of hits and of traffic.
+    pub fn counters(&self) -> PathBuf {
+        self.0.join("counters")
+    }
+
+    /// The folder of all hints.
+    pub fn hints(&self) -> PathBuf {
+        self.0.join("hints")
+    }
+
+    /// The hints of one disk or snapshot.
+    pub fn hints_of(&self, id: RecordId) -> PathBuf {
+        self.hints().join(id.to_string())
     }
 
     /// Space that is set aside so that removing things works on a full disk.
@@ -76,11 +96,22 @@ impl Root {
         self.0.join("run")
     }
 
+    /// Where the fill daemon listens.
+    pub fn daemon_socket(&self) -> PathBuf {
+        self.run().join("snapshotter.sock")
+    }
+
+    /// The lock that whoever relies on a hold shares, until a record needs the hold.
+    pub fn hold_lock(&self, id: HoldId) -> PathBuf {
+        self.run().join(format!("hold-{id}"))
+    }
+
     /// One of a disk's locks or sockets.
     pub fn run_file(&self, disk: RecordId, file: RunFile) -> PathBuf {
         let ending = match file {
             RunFile::WriterLock => "writer",
             RunFile::EditLock => "edit",
+            RunFile::PushLock => "push",
             RunFile::ControlSocket => "control",
             RunFile::WorkerSocket => "worker",
             RunFile::VhostSocket => "sock",
@@ -96,6 +127,8 @@ pub enum RunFile {
     WriterLock,
     /// Held while the disk's record is being changed.
     EditLock,
+    /// Held while the disk is being pushed.
+    PushLock,
     /// Where the keeper takes commands.
     ControlSocket,
     /// Exists for a moment, while the keeper connects to a new worker.
@@ -106,6 +139,12 @@ pub enum RunFile {
 
 impl RunFile {
     /// All of them.
-    pub const ALL: [Self; 5] =
-        [Self::ControlSocket, Self::WorkerSocket, Self::VhostSocket, Self::WriterLock, Self::EditLock];
+    pub const ALL: [Self; 6] = [
+        Self::ControlSocket,
+        Self::WorkerSocket,
+        Self::VhostSocket,
+        Self::WriterLock,
+        Self::PushLock,
+        Self::EditLock,
+    ];
 }

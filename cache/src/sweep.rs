@@ -38,30 +38,34 @@ pub fn all_layers(root: &Root) -> Result<Vec<LayerId>> {
 pub fn sweep(root: &Root, catalog: &Catalog, candidates: &[LayerId]) -> Result<Swept> {
     let mut swept = Swept::default();
     for &id in candidates {
-        let Some(_lock) = lock_unneeded(root, catalog, id)? else { continue };
-        if swept.layers == 0 {
-            // The removal that freed the layer may be another process's, and not yet durable.
-            catalog.sync()?;
-        }
-        swept.layers += 1;
+        let Some(lock) = lock_unless(root, id, || catalog.is_referenced(id))? else { continue };
         swept.bytes += layer::allocated_bytes(root, id);
-        let path = root.layer(id);
-        fs::rename(&path, root.trash().join(LayerId::random().to_string()))
-            .context(|| format!("cannot delete {}", path.display()))?;
+        throw_away(catalog, id, lock, swept.layers == 0)?;
+        swept.layers += 1;
     }
-    empty_trash(root).context(|| format!("cannot empty {}", root.trash().display()))?;
-    Ok(swept)
+    empty_trash(root).map(|()| swept)
 }
 
-/// Locks a layer that no record names and no process has open.
-pub fn lock_unneeded(root: &Root, catalog: &Catalog, id: LayerId) -> Result<Option<File>> {
-    if catalog.is_referenced(id)? {
+/// Locks a layer that no process has open, unless it `is_needed`.
+pub fn lock_unless(root: &Root, id: LayerId, is_needed: impl Fn() -> Result<bool>) -> Result<Option<File>> {
+    if is_needed()? {
         return Ok(None);
     }
     let path = root.layer(id);
     let lock = lock_unused(&path).context(|| format!("cannot lock {}", path.display()))?;
-    // Whoever names a layer in a record holds its lock until then, or copies another record.
-    Ok(if catalog.is_referenced(id)? { None } else { lock })
+    // Whoever makes a record need a layer holds its lock until then, or copies a record that needs it.
+    Ok(if is_needed()? { None } else { lock })
+}
+
+/// Moves a layer to the trash.
+pub(crate) fn throw_away(catalog: &Catalog, id: LayerId, _lock: File, is_first: bool) -> Result<()> {
+    if is_first {
+        // The change that freed the layer may be another process's, and not yet durable.
+        catalog.sync()?;
+    }
+    let path = catalog.root().layer(id);
+    fs::rename(&path, catalog.root().trash().join(LayerId::random().to_string()))
+        .context(|| format!("cannot delete {}", path.display()))
 }
 
 fn lock_unused(path: &Path) -> io::Result<Option<File>> {
@@ -69,7 +73,11 @@ fn lock_unused(path: &Path) -> io::Result<Option<File>> {
     Ok((lock::try_exclusive(&folder)? && lock::is_still_at(&folder, path)?).then_some(folder))
 }
 
-fn empty_trash(root: &Root) -> io::Result<()> {
+pub(crate) fn empty_trash(root: &Root) -> Result<()> {
+    delete_trash(root).context(|| format!("cannot empty {}", root.trash().display()))
+}
+
+fn delete_trash(root: &Root) -> io::Result<()> {
     let entries: Vec<_> = fs::read_dir(root.trash())?.collect::<io::Result<_>>()?;
     if !entries.is_empty() {
         medium::sync_folder(&root.layers())?;

@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use rustix::fs::Access;
 use rustix::process::{DumpableBehavior, Gid, Uid};
 use snapblk_cache::catalog::{Catalog, Entry, Kind};
+use snapblk_cache::config::Config;
 use snapblk_cache::name::Reference;
 use snapblk_cache::root::Root;
-use snapblk_cache::{Code, Context, Result};
+use snapblk_cache::{Code, Context, Result, store_url};
 
 const SYSTEM_ROOT: &str = "/var/lib/snapblk";
 
@@ -17,24 +18,63 @@ pub struct Host {
     pub catalog: Catalog,
     /// `s3://bucket/prefix`, or an absolute path.
     pub store: String,
+    /// The mirror that was asked for. An empty one turns any other off.
+    pub mirror: Option<String>,
+    pub config: Config,
     /// Whether to keep progress and notes off standard error.
     pub quiet: bool,
 }
 
+/// What another thread needs to open a [`Host`] of its own.
+#[derive(Clone)]
+pub struct Site {
+    root: Root,
+    store: String,
+    mirror: Option<String>,
+    config: Config,
+}
+
+impl Site {
+    pub fn open(&self) -> Result<Host> {
+        let Self { root, store, mirror, config } = self.clone();
+        Ok(Host { catalog: Catalog::open(&root)?, store, mirror, config, quiet: true })
+    }
+}
+
 impl Host {
     /// Started as root on another user's root, this becomes that user first.
-    pub fn open(root: Option<&Path>, store: Option<&str>, quiet: bool) -> Result<Self> {
-        let path = root_path(root)?;
-        if let Some((user, group)) = other_owner(&path) {
-            become_user(user, group)
-                .context(|| format!("cannot become user {user}, who owns {}", path.display()))?;
-        }
-        let root = Root::open(&path)?;
-        let store = match store.filter(|store| !store.is_empty()) {
-            Some(store) => store_url(store)?,
-            None => directory_url(&root.default_store())?,
+    pub fn open(
+        root: Option<&Path>,
+        store: Option<&str>,
+        mirror: Option<String>,
+        quiet: bool,
+    ) -> Result<Self> {
+        let root = open_root(root)?;
+        let config = Config::load(&root)?;
+        let url = |text: &str, base| {
+            config
+                .stores
+                .get(text)
+                .map_or_else(|| store_url::parse(text, base), |named| Ok(named.url.clone()))
         };
-        Ok(Self { catalog: Catalog::open(&root)?, store, quiet })
+        let store = match (store.filter(|store| !store.is_empty()), &config.store) {
+            (Some(store), _) => url(store, Path::new(""))?,
+            (None, Some(store)) => {
+                url(store, root.path()).context(|| format!("cannot use {}", root.config().display()))?
+            }
+            (None, None) => store_url::of_directory(&root.default_store())?,
+        };
+        Ok(Self { quiet, ..Site { root, store, mirror, config }.open()? })
+    }
+
+    pub fn site(&self) -> Site {
+        let (store, mirror, config) = (self.store.clone(), self.mirror.clone(), self.config.clone());
+        Site { root: self.root().clone(), store, mirror, config }
+    }
+
+    /// This host, with another store.
+    pub fn at_store(&self, url: &str) -> Result<Self> {
+        Ok(Self { quiet: self.quiet, ..Site { store: url.into(), ..self.site() }.open()? })
     }
 
     pub fn root(&self) -> &Root {
@@ -52,6 +92,16 @@ impl Host {
             eprintln!("snapblk: {text}");
         }
     }
+}
+
+/// Opens the root as its owner.
+pub fn open_root(asked: Option<&Path>) -> Result<Root> {
+    let path = root_path(asked)?;
+    if let Some((user, group)) = other_owner(&path) {
+        become_user(user, group)
+            .context(|| format!("cannot become user {user}, who owns {}", path.display()))?;
+    }
+    Root::open(&path)
 }
 
 /// One of our other binaries, which is installed beside this one.
@@ -94,50 +144,4 @@ fn become_user(user: u32, group: u32) -> rustix::io::Result<()> {
     rustix::thread::set_thread_res_uid(user, user, user)?;
     // Otherwise /proc/self would stay root's, and long socket paths go through it.
     rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable)
-}
-
-fn store_url(text: &str) -> Result<String> {
-    match text.split_once("://") {
-        None => directory_url(Path::new(text)),
-        Some(("file", path)) => directory_url(Path::new(path)),
-        Some(("s3", location)) => {
-            let parts: Vec<&str> = location.split('/').filter(|part| !part.is_empty()).collect();
-            if location.starts_with('/') || parts.is_empty() || parts.iter().any(|part| matches!(*part, "." | "..")) {
-                return Err(Code::Usage.error(format!("the store {text:?} is not of the form s3://BUCKET/PREFIX")));
-            }
-            Ok(format!("s3://{}", parts.join("/")))
-        }
-        Some(_) => Err(Code::Usage.error(format!(
-            "the store {text:?} is neither s3://BUCKET/PREFIX nor a directory; an S3 server's address goes in AWS_ENDPOINT_URL"
-        ))),
-    }
-}
-
-fn directory_url(path: &Path) -> Result<String> {
-    let path: PathBuf = std::path::absolute(path)?.components().collect();
-    let not_text = |path| {
-        Code::Usage.error(format!("the store's path {path:?} is not UTF-8; choose another with --store"))
-    };
-    path.into_os_string().into_string().map_err(not_text)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn one_store_has_one_url_however_it_is_typed() {
-        for (typed, url) in [
-            ("s3://b", "s3://b"),
-            ("s3://b/", "s3://b"),
-            ("s3://b//x/y/", "s3://b/x/y"),
-            ("/a/./b/", "/a/b"),
-            ("file:///a", "/a"),
-        ] {
-            assert_eq!(store_url(typed).unwrap(), url);
-        }
-        for bad in ["s3://", "s3:///b", "s3://b/../c", "http://127.0.0.1:9000/b"] {
-            assert_eq!(store_url(bad).unwrap_err().code, Code::Usage, "{bad}");
-        }
-    }
 }

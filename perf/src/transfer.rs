@@ -7,30 +7,13 @@ use std::time::Duration;
 
 use snapblk_tests::host::Host;
 use snapblk_tests::link::Link;
-use snapblk_tests::minio::{self, BUCKET, Minio, host_at};
+use snapblk_tests::minio::{BUCKET, Minio, curl, host_at};
 use snapblk_tests::process::{Process, descendants, tool};
 use snapblk_tests::{BLOCK, MIB, noise};
 
 use crate::Options;
 use crate::contender::{proc_mib, write_image};
 use crate::report::{Report, in_turns, time_ms};
-
-/// A signed request, which goes straight to the loopback address that it is given.
-fn curl(host: &Host, arguments: &[&str]) {
-    let keys = format!("{}:{}", minio::USER, minio::PASSWORD);
-    let signed = [
-        "-fsS",
-        "--noproxy",
-        "*",
-        "--aws-sigv4",
-        "aws:amz:us-east-1:s3",
-        "-H",
-        "x-amz-content-sha256: UNSIGNED-PAYLOAD",
-        "--user",
-        &keys,
-    ];
-    tool(Command::new("curl").args(signed).args(arguments).current_dir(host.path("")));
-}
 
 pub fn pull(options: &Options, report: &mut Report) {
     let (minio, debian) = (Minio::start(), options.debian.as_ref().expect("--debian names an image"));

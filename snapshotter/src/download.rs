@@ -8,7 +8,8 @@ use std::ops::Range;
 use std::path::Path;
 
 use snapblk_cache::block::index;
-use snapblk_cache::layer::Fill;
+use snapblk_cache::catalog::StoredLayer;
+use snapblk_cache::layer::{Fill, Layer};
 use snapblk_cache::{Code, Context, Result};
 
 use crate::parallel;
@@ -29,11 +30,48 @@ const TRIES: u32 = 3;
 /// An index grows in steps of this size as it arrives, so a false length costs no memory.
 const INDEX_STEP_BYTES: usize = 4 << 20;
 
+/// One thread's frame, as it is stored and as it is read.
+pub type Buffers = (Vec<u8>, Decoder);
+
 /// A VHS.
 #[derive(Clone, Copy)]
 pub enum Object<'a> {
     Stored(&'a dyn Store, &'a str),
     Local(&'a File, &'a Path),
+}
+
+/// How many streams keep this host's CPUs busy.
+pub fn streams() -> usize {
+    (parallel::cpus().max(2) * STREAMS_PER_CPU).min(MAX_STREAMS)
+}
+
+/// The index that a manifest names. One that `layer` has kept spares the download, and it keeps a new one.
+pub fn index_of(store: &dyn Store, stored: &StoredLayer, layer: Option<&Layer>) -> Result<Index> {
+    let decode = |bytes: &[u8]| match Index::decode(bytes, stored.index_offset)? {
+        (index, hash) if hash.to_hex().as_str() == stored.index_hash => Ok(index),
+        _ => Err(Code::Corrupt.error("its index is not the one that the manifest names")),
+    };
+    if let Some(Ok(index)) =
+        layer.and_then(|layer| layer.kept_index(stored.index_bytes)).map(|kept| decode(&kept))
+    {
+        return Ok(index);
+    }
+    let object = Object::Stored(store, &stored.key);
+    object
+        .retry_damaged(|| {
+            let bytes = object.whole(stored.index_offset..stored.stored_bytes())?;
+            decode(&bytes).inspect(|_| layer.iter().for_each(|layer| layer.keep_index(&bytes)))
+        })
+        .context(|| object.doing())
+}
+
+/// Starts to fill a layer with the object that has this index. Returns the layer itself if it is sealed.
+pub fn begin(layer: Layer, index: &Index) -> Result<std::result::Result<Fill, Layer>> {
+    let begun = Fill::begin(layer, &index.extents, &index.frames)?;
+    if let Ok(fill) = &begun {
+        fill.layer().digest_file()?.write(index.digest());
+    }
+    Ok(begun)
 }
 
 impl<'a> Object<'a> {
@@ -46,17 +84,42 @@ impl<'a> Object<'a> {
 
     /// The index that lies at `place`, and its hash.
     pub fn index(self, place: Range<u64>) -> Result<(Index, blake3::Hash)> {
-        let read = || {
-            let (mut body, mut bytes, length) =
-                (self.read(place.clone())?, Vec::new(), index(place.end - place.start));
-            while bytes.len() < length {
-                let filled = bytes.len();
-                bytes.resize(length.min(filled + INDEX_STEP_BYTES), 0);
-                body.fill(&mut bytes[filled..])?;
+        self.whole(place.clone())
+            .and_then(|bytes| Index::decode(&bytes, place.start))
+            .context(|| self.doing())
+    }
+
+    /// Reads some frames with one request, and shows `arrived` each with its blocks, once their hash has matched.
+    pub fn stream(
+        self,
+        index: &Index,
+        mut frames: Range<usize>,
+        (stored, decoder): &mut Buffers,
+        mut arrived: impl FnMut(usize, &[u8]) -> Result<()>,
+    ) -> Result<()> {
+        let doing = || self.doing();
+        self.retry_damaged(|| {
+            let mut body = self.read(index.place_of(frames.clone())).context(doing)?;
+            for frame in frames.clone() {
+                let length = self::index(index.stored_bytes(frame));
+                stored.resize(stored.len().max(length), 0);
+                body.fill(&mut stored[..length]).context(doing)?;
+                arrived(frame, decoder.decode(index, frame, &stored[..length]).context(doing)?)?;
+                frames.start = frame + 1;
             }
-            Index::decode(&bytes, place.start)
-        };
-        retry_damaged(read).context(|| self.doing())
+            Ok(())
+        })
+    }
+
+    fn whole(self, place: Range<u64>) -> Result<Vec<u8>> {
+        let (mut body, mut bytes, length) =
+            (self.read(place.clone())?, Vec::new(), index(place.end - place.start));
+        while bytes.len() < length {
+            let filled = bytes.len();
+            bytes.resize(length.min(filled + INDEX_STEP_BYTES), 0);
+            body.fill(&mut bytes[filled..])?;
+        }
+        Ok(bytes)
     }
 
     fn read(self, range: Range<u64>) -> Result<Box<dyn Body + 'a>> {
@@ -64,6 +127,18 @@ impl<'a> Object<'a> {
             Self::Stored(store, key) => store.read(key, range),
             Self::Local(file, _) => Ok(Box::new(FileBody { file: file.try_clone()?, offset: range.start })),
         }
+    }
+
+    fn retry_damaged<T>(self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        for _ in 1..TRIES {
+            match (attempt(), self) {
+                (Err(error), Self::Stored(store, _)) if error.code == Code::Corrupt => {
+                    store.distrust_mirror(&error)
+                }
+                (other, _) => return other,
+            }
+        }
+        attempt()
     }
 }
 
@@ -76,82 +151,54 @@ pub struct Download<'a> {
 
 /// Fetches every frame that has not arrived yet, and returns their stored length.
 pub fn download(downloads: &[Download<'_>], progress: &Progress) -> Result<u64> {
-    let lacking = |download: &Download<'_>| -> Vec<usize> {
-        (0..download.index.frame_count())
-            .filter(|&frame| !download.fill.has(&download.index.blocks_of(frame)))
-            .collect()
-    };
-    let lacking: Vec<_> = downloads.iter().map(|download| (download, lacking(download))).collect();
-    let total: u64 = lacking
+    let lacking =
+        |download: &Download<'_>, frames| download.fill.arrivals().missing(frames).map(Vec::from_iter);
+    let all = downloads
         .iter()
-        .flat_map(|(download, frames)| frames.iter().map(|&frame| download.stored_bytes(frame)))
-        .sum();
-    let largest_frame = downloads.iter().map(|download| download.index.frame_bytes()).max().unwrap_or(1);
-    let streams =
-        (parallel::cpus().max(2) * STREAMS_PER_CPU).min(MAX_STREAMS).min(BUFFER_BYTES / (2 * largest_frame));
+        .map(|download| Ok((&download.index, lacking(download, 0..download.index.frames.count())?)));
+    in_ranges(&all.collect::<Result<Vec<_>>>()?, "downloading", progress, |buffers, at, frames| {
+        let download @ Download { object, index, fill } = &downloads[at];
+        // The daemon may be filling the layer too.
+        let lacking = lacking(download, frames)?;
+        let Some((&first, &last)) = lacking.first().zip(lacking.last()) else { return Ok(()) };
+        fill.reserve(first..last + 1);
+        object.stream(index, first..last + 1, buffers, |frame, blocks| {
+            fill.publish(frame, blocks)?;
+            progress.advance(index.stored_bytes(frame))
+        })
+    })
+}
 
+/// Cuts the frames of several objects into ranges, and has many threads `fetch` those, each with its object's
+/// position. Returns the frames' stored length.
+pub fn in_ranges(
+    objects: &[(&Index, Vec<usize>)],
+    stage: &str,
+    progress: &Progress,
+    fetch: impl Fn(&mut Buffers, usize, Range<usize>) -> Result<()> + Sync,
+) -> Result<u64> {
+    let total = objects
+        .iter()
+        .flat_map(|(index, frames)| frames.iter().map(|&frame| index.stored_bytes(frame)))
+        .sum();
+    let largest_frame = objects.iter().map(|(index, _)| index.frames.frame_bytes()).max().unwrap_or(1);
+    let streams = streams().min(BUFFER_BYTES / (2 * largest_frame));
     // Ranges shrink as the work runs out: long ones spare round trips, and short ones end together.
-    let (mut ranges, mut left) = (Vec::<(&Download<'_>, Range<usize>)>::new(), total);
-    for (download, frames) in &lacking {
+    let (mut ranges, mut left) = (Vec::<(usize, Range<usize>)>::new(), total);
+    for (at, (index, frames)) in objects.iter().enumerate() {
         let mut room = 0;
         for &frame in frames {
             match ranges.last_mut() {
                 Some((_, range)) if room > 0 && range.end == frame => range.end += 1,
                 _ => {
-                    ranges.push((download, frame..frame + 1));
-                    room = (left / streams as u64).clamp(LEAST_RANGE_BYTES, MOST_RANGE_BYTES);
+                    ranges.push((at, frame..frame + 1));
+                    room = u64::clamp(left / streams as u64, LEAST_RANGE_BYTES, MOST_RANGE_BYTES);
                 }
             }
-            (room, left) =
-                (room.saturating_sub(download.stored_bytes(frame)), left - download.stored_bytes(frame));
+            (room, left) = (room.saturating_sub(index.stored_bytes(frame)), left - index.stored_bytes(frame));
         }
     }
-    progress.stage("downloading", total);
-    parallel::map(streams, &ranges, |buffers, (download, frames)| {
-        let mut frames = frames.clone();
-        retry_damaged(|| download.stream(&mut frames, buffers, progress))
-    })?;
-    for Download { fill, index, .. } in downloads {
-        fill.layer().digest_file()?.write(index.digest());
-    }
-    Ok(total)
-}
-
-impl Download<'_> {
-    fn stored_bytes(&self, frame: usize) -> u64 {
-        let place = self.index.place_of(frame..frame + 1);
-        place.end - place.start
-    }
-
-    /// Moves the start of `frames` on as each is published.
-    fn stream(
-        &self,
-        frames: &mut Range<usize>,
-        (stored, decoder): &mut (Vec<u8>, Decoder),
-        progress: &Progress,
-    ) -> Result<()> {
-        let doing = || self.object.doing();
-        self.fill.reserve(frames.clone().flat_map(|frame| self.index.blocks_of(frame)));
-        let mut body = self.object.read(self.index.place_of(frames.clone())).context(doing)?;
-        for frame in frames.clone() {
-            let length = index(self.stored_bytes(frame));
-            stored.resize(stored.len().max(length), 0);
-            body.fill(&mut stored[..length]).context(doing)?;
-            let blocks = decoder.decode(&self.index, frame, &stored[..length]).context(doing)?;
-            self.fill.publish(&self.index.blocks_of(frame), blocks)?;
-            frames.start = frame + 1;
-            progress.advance(length as u64)?;
-        }
-        Ok(())
-    }
-}
-
-fn retry_damaged<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-    for _ in 1..TRIES {
-        match attempt() {
-            Err(error) if error.code == Code::Corrupt => {}
-            other => return other,
-        }
-    }
-    attempt()
+    progress.stage(stage, total);
+    parallel::map(streams, &ranges, |buffers, (at, frames)| fetch(buffers, *at, frames.clone()))
+        .map(|_| total)
 }

@@ -1,10 +1,12 @@
 //! What a command asks of the snapshotter, and what it hears back.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use snapblk_cache::catalog::Entry;
-use snapblk_cache::id::LayerId;
+use snapblk_cache::catalog::{Entry, Record};
+use snapblk_cache::id::{HoldId, LayerId, RecordId};
 use snapblk_cache::name::{Name, Reference};
 use snapblk_cache::root::Root;
 
@@ -15,6 +17,8 @@ pub struct Order {
     pub root: Root,
     /// The store: `s3://bucket/prefix`, or an absolute path.
     pub store: String,
+    /// The mirror that was asked for.
+    pub mirror: Option<String>,
     /// What to do.
     pub job: Job,
 }
@@ -24,21 +28,96 @@ pub struct Order {
 #[expect(missing_docs, reason = "the fields are the command line's arguments")]
 pub enum Job {
     /// Gives [`Copied`].
-    Import { source: OsString, name: Name, size_bytes: Option<u64>, format: Option<Format> },
+    Import { source: OsString, name: Name, size_bytes: Option<u64>, format: Option<Format>, marks: Marks },
     /// Gives [`Copied`].
     Export { snapshot: Entry, target: OsString, format: Format },
     /// Gives [`Pushed`].
-    Push { snapshot: Entry, name: Option<Name> },
+    Push(Publication),
     /// Gives [`Pulled`].
     Pull { reference: Reference },
+    /// Makes a snapshot in the store ready to be served lazily. Gives [`Restored`], with locks to keep.
+    Restore { reference: Reference },
+    /// The same for a disk or a snapshot that this host knows. Gives only the locks.
+    Resume { record: Record },
+    /// Gives [`Standing`].
+    Standing { name: Name },
     /// Fetches those of the layers that are incomplete or damaged here. Gives nothing.
     Mend { layers: Vec<LayerId> },
     /// Gives [`Verified`].
     Verify { entry: Entry },
-    /// Hashes a new layer when the host has nothing better to do. Nobody waits for it.
-    Hash { layer: LayerId },
-    /// Gives the store's generations, as a list of [`Entry`].
+    /// Gives [`Verified`], of a snapshot in the store.
+    VerifyRemote { reference: Reference },
+    /// Gives the store's generations, as a list of [`Stored`].
     List { prefix: String },
+    /// Gives the generations that went from the store, as a list of [`Entry`].
+    Remove { selection: Selection, dry_run: bool },
+    /// Gives [`Collected`].
+    Collect { grace: Duration, drop_holds: Vec<HoldId>, dry_run: bool },
+    /// Work that nobody waits for.
+    Chore(Chore),
+}
+
+/// Work that goes on after its command has ended. If it fails, a later command makes up for it.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Chore {
+    /// Hashes a new layer.
+    Hash(LayerId),
+    /// Offers a store this host's hints for a snapshot.
+    ShareHints(RecordId),
+    /// Drops the holds that nothing here needs any more.
+    ReleaseHolds,
+}
+
+/// What the user gives a new record, beside its name.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Marks {
+    /// Its labels.
+    pub labels: BTreeMap<String, String>,
+    /// How long it is to live.
+    pub ttl: Option<Duration>,
+}
+
+impl Marks {
+    /// Adds them to a new record.
+    pub fn apply(&self, record: &mut Record) {
+        record.details.labels.extend(self.labels.clone());
+        record.set_ttl(self.ttl.or(record.ttl()));
+    }
+}
+
+/// What to push, and as what.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Publication {
+    /// The snapshot.
+    pub snapshot: Entry,
+    /// Its name in the store.
+    pub name: Name,
+    /// Which generations it may follow.
+    pub succession: Succession,
+    /// The disk whose contents it is, if it has no name of its own.
+    pub writer: Option<RecordId>,
+    /// How many generations to leave, if not all.
+    pub keep: Option<u64>,
+}
+
+/// Which generations of a name a push may follow. It may always follow its own writer's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Succession {
+    /// None.
+    First,
+    /// Any.
+    Next,
+    /// Those up to this number. Past it, the disk has diverged.
+    After(u64),
+}
+
+/// What `rm` is to remove.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Selection {
+    /// These.
+    References(Vec<Reference>),
+    /// Every name that starts with one of these.
+    Prefixes(Vec<String>),
 }
 
 /// How a file holds a disk.
@@ -130,4 +209,73 @@ pub enum Verdict {
     Overlay,
     /// It is in a store, and not on this host.
     NotCached,
+}
+
+/// A snapshot that is ready to be served.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Restored {
+    /// The generation.
+    pub entry: Entry,
+    /// The last number that its name is known to have used.
+    pub last_generation: u64,
+    /// Its data that this host had already.
+    pub resident_bytes: u64,
+    /// Its other data.
+    pub missing_bytes: u64,
+}
+
+/// Where a name stands in the store.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Standing {
+    /// Its newest generation, if it has any.
+    pub newest: Option<Entry>,
+    /// The last number that it has used, or 0.
+    pub last_generation: u64,
+}
+
+/// A generation in the store.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Stored {
+    /// The generation.
+    pub entry: Entry,
+    /// The length of each layer's data.
+    pub data_bytes: Vec<u64>,
+}
+
+/// The result of collecting a store's garbage.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Collected {
+    /// The store.
+    pub store: String,
+    /// The generations that were removed because their time was up.
+    pub expired: Vec<Entry>,
+    /// How many objects of layers were deleted.
+    pub deleted_layers: usize,
+    /// Their length.
+    pub freed_bytes: u64,
+    /// How many are unused, and wait for the grace period to pass.
+    pub waiting_layers: usize,
+    /// Their length.
+    pub waiting_bytes: u64,
+    /// How many abandoned uploads were deleted.
+    pub aborted_uploads: usize,
+    /// The holds that it respected.
+    pub holds: Vec<HoldReport>,
+    /// Whether all this was only worked out.
+    pub dry_run: bool,
+}
+
+/// A hold in the store.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct HoldReport {
+    /// Its ID.
+    pub id: HoldId,
+    /// The host that wrote it.
+    pub host: String,
+    /// The root there.
+    pub root: String,
+    /// When, in RFC 3339.
+    pub created: String,
+    /// The layers that it keeps.
+    pub layers: Vec<LayerId>,
 }

@@ -1,19 +1,27 @@
 //! Bytes in and out of the host: stores, image files and folders.
 //!
-//! Each job runs in a process of its own, with its caller's environment and credentials, so neither
-//! the network nor the AWS SDK ever enters the process that serves a guest. The crate is private to
+//! Each job runs in a process of its own, with its caller's environment and credentials, and one [`daemon`] for
+//! each root fills lazily restored layers. So neither the network nor the AWS SDK ever enters the process that serves a guest. The crate is private to
 //! snapblk: the command line is the API.
 
+mod collect;
+pub mod daemon;
 mod download;
 mod export;
+mod hints;
+mod hold;
 mod import;
 pub mod job;
 mod manifest;
+mod names;
 mod parallel;
 mod process;
 mod pull;
 mod push;
+mod remove;
+mod restore;
 mod store;
+mod upload;
 mod verify;
 mod vhs;
 

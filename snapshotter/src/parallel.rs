@@ -14,6 +14,14 @@ pub fn cpus() -> usize {
     thread::available_parallelism().map_or(1, usize::from).min(16)
 }
 
+/// Runs two jobs side by side.
+pub fn join<A: Send, B>(first: impl FnOnce() -> A + Send, second: impl FnOnce() -> B) -> (A, B) {
+    thread::scope(|scope| {
+        let (first, second) = (scope.spawn(first), second());
+        (first.join().expect("no job panics"), second)
+    })
+}
+
 /// Runs `job` on each item, and returns the results in order. After a failure no more jobs start.
 /// Each thread has one `S` to keep its buffers in.
 pub fn map<I: Sync, S: Default, T: Send>(

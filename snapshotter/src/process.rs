@@ -1,6 +1,7 @@
 //! The life of a snapshotter process: take one order, report progress, answer, and tidy up.
 
 use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -8,12 +9,15 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use snapblk_cache::catalog::Catalog;
 use snapblk_cache::channel::Channel;
+use snapblk_cache::config::Config;
 use snapblk_cache::id::LayerId;
-use snapblk_cache::layer::Fill;
-use snapblk_cache::{Code, Result, sweep};
+use snapblk_cache::layer::{Fill, Layer};
+use snapblk_cache::root::Root;
+use snapblk_cache::{Code, Result, evict, sweep};
 
-use crate::job::{Event, Job, Order};
-use crate::{export, import, manifest, pull, push, store, verify};
+use crate::job::{Chore, Event, Job, Order, Standing, Stored};
+use crate::store::{Store, Stores};
+use crate::{collect, export, hints, hold, import, names, pull, push, remove, restore, verify};
 
 const REPORT_PERIOD: Duration = Duration::from_millis(50);
 /// How long an interrupted job has to abort its upload and delete what it had made.
@@ -48,68 +52,128 @@ impl Progress {
 pub struct Work<'a> {
     pub catalog: Catalog,
     pub store_url: String,
+    pub stores: Stores,
     pub progress: &'a Progress,
     /// Layers that are readable, and still to be synced and sealed.
     pub unsynced: Vec<Fill>,
+    /// Layers that nobody may evict until the job has answered.
+    pub locked: Vec<Layer>,
     /// Layers to delete at the end, unless a record names them.
     pub litter: Vec<LayerId>,
+    /// Locks that go to the command with the answer.
+    handed: Vec<OwnedFd>,
 }
 
 /// Runs the order that arrives on standard input, which is a channel to the command.
 pub fn run() -> Result<()> {
     let channel = Channel::from_stdin()?;
-    let Some((Order { root, store, job }, mut files)) = channel.receive_with()? else { return Ok(()) };
+    let Some((Order { root, store, mirror, job }, mut files)) = channel.receive_with()? else {
+        return Ok(());
+    };
     let (abandoned, answered) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicBool::new(false)));
-    if !matches!(job, Job::Hash { .. }) {
-        watch(Channel(channel.0.try_clone()?), Arc::clone(&abandoned), Arc::clone(&answered));
+    let state = Mutex::new((Channel(channel.0.try_clone()?), 0, Instant::now()));
+    let (progress, stores) = (Progress { state, abandoned }, Stores::new(root.clone(), mirror));
+    if let Job::Chore(chore) = job {
+        return do_chore(&root, &stores, &progress, chore);
     }
-    let progress =
-        Progress { state: Mutex::new((Channel(channel.0.try_clone()?), 0, Instant::now())), abandoned };
-    if let Job::Hash { layer } = job {
-        return verify::hash(&root, layer, 1, &progress).map(drop);
-    }
+    watch(Channel(channel.0.try_clone()?), Arc::clone(&progress.abandoned), Arc::clone(&answered));
     let catalog = match Catalog::open(&root) {
         Ok(catalog) => catalog,
         Err(error) => return Ok(channel.send(&Event::Done(Err(error)))?),
     };
+    let (unsynced, locked, litter, handed) = Default::default();
     let mut work =
-        Work { catalog, store_url: store, progress: &progress, unsynced: Vec::new(), litter: Vec::new() };
+        Work { catalog, store_url: store, stores, progress: &progress, unsynced, locked, litter, handed };
+    let grows_cache = matches!(job, Job::Import { .. } | Job::Push(_));
     let result = dispatch(&mut work, job, files.pop());
+    work.locked.clear();
+    let handed = if result.is_ok() { std::mem::take(&mut work.handed) } else { Vec::new() };
+    work.handed.clear();
     if result.is_err() {
-        work.tidy();
+        work.seal();
     }
+    work.sweep();
     answered.store(true, Ordering::Relaxed);
     // Whoever reads the command's output waits until every holder of it has let go.
     rustix::stdio::dup2_stderr(File::create("/dev/null")?)?;
-    let _ = channel.send(&Event::Done(result));
-    work.tidy();
+    let _ = channel.send_with(&Event::Done(result), &Vec::from_iter(handed.iter().map(AsFd::as_fd)));
+    drop(handed);
+    if work.seal() {
+        work.sweep();
+        let _ = hold::release(&work.catalog, &work.stores);
+    }
+    if grows_cache {
+        evict::make_room(&work.catalog, Config::load(&root)?.cache.max_bytes, 0)?;
+    }
     Ok(())
 }
 
 impl Work<'_> {
-    /// A layer that fails to sync is marked incomplete, and the next command that needs it fetches it again.
-    fn tidy(&mut self) {
-        for fill in self.unsynced.drain(..) {
-            self.litter.extend(fill.finish().map(|layer| layer.id()));
-        }
+    /// The store that the command named.
+    pub fn store(&self) -> Result<Arc<dyn Store>> {
+        self.stores.at_url(&self.store_url)
+    }
+
+    /// Has the command keep a lock, if the job succeeds.
+    pub fn hand_over(&mut self, lock: BorrowedFd<'_>) -> Result<()> {
+        self.handed.push(lock.try_clone_to_owned()?);
+        Ok(())
+    }
+
+    /// Says whether there was anything to seal. A layer that fails to sync is fetched again when it is next needed.
+    fn seal(&mut self) -> bool {
+        let fills = std::mem::take(&mut self.unsynced);
+        self.litter.extend(fills.iter().filter(|fill| fill.seal().is_ok()).map(|fill| fill.layer().id()));
+        !fills.is_empty()
+    }
+
+    fn sweep(&mut self) {
         let _ = sweep::sweep(self.catalog.root(), &self.catalog, &std::mem::take(&mut self.litter));
+    }
+}
+
+fn do_chore(root: &Root, stores: &Stores, progress: &Progress, chore: Chore) -> Result<()> {
+    match chore {
+        Chore::Hash(layer) => verify::hash(root, layer, 1, progress).map(drop),
+        Chore::ShareHints(snapshot) => hints::share(&Catalog::open(root)?, stores, snapshot),
+        Chore::ReleaseHolds => hold::release(&Catalog::open(root)?, stores),
     }
 }
 
 fn dispatch(work: &mut Work<'_>, job: Job, stream: Option<File>) -> Result<serde_json::Value> {
     match job {
-        Job::Import { source, name, size_bytes, format } => {
+        Job::Import { source, name, size_bytes, format, marks: _ } => {
             to_json(import::import(work, source.as_ref(), stream, &name, size_bytes, format)?)
         }
         Job::Export { snapshot, target, format } => {
             to_json(export::export(work, snapshot, target.as_ref(), stream, format)?)
         }
-        Job::Push { snapshot, name } => to_json(push::push(work, &snapshot, name)?),
+        Job::Push(publication) => to_json(push::push(work, &publication)?),
         Job::Pull { reference } => to_json(pull::pull(work, &reference)?),
+        Job::Restore { reference } => to_json(restore::restore(work, &reference)?),
+        Job::Resume { record } => to_json(restore::resume(work, &record)?),
+        Job::Standing { name } => {
+            let store = &*work.store()?;
+            let names::Newest { manifest, last_generation } = names::newest(store, &name)?;
+            store.check_exists()?;
+            to_json(Standing { newest: manifest.map(|manifest| manifest.entry()), last_generation })
+        }
         Job::Mend { layers } => to_json(pull::mend(work, &layers)?),
         Job::Verify { entry } => to_json(verify::verify(work, entry)?),
-        Job::Hash { .. } => unreachable!("it needs no catalog, and was done without one"),
-        Job::List { prefix } => to_json(manifest::list(&*store::open_current(work)?, &prefix)?),
+        Job::VerifyRemote { reference } => to_json(verify::verify_remote(work, &reference)?),
+        Job::List { prefix } => {
+            let store = &*work.store()?;
+            let manifests = names::get_all(store, &names::generations(store, &prefix)?)?;
+            to_json(Vec::from_iter(manifests.iter().map(|manifest| Stored {
+                entry: manifest.entry(),
+                data_bytes: manifest.layers().iter().map(|layer| layer.data_bytes).collect(),
+            })))
+        }
+        Job::Remove { selection, dry_run } => to_json(remove::remove(work, &selection, dry_run)?),
+        Job::Collect { grace, drop_holds, dry_run } => {
+            to_json(collect::collect(work, grace, &drop_holds, dry_run)?)
+        }
+        Job::Chore(_) => unreachable!("nobody waits for a chore's answer"),
     }
 }
 

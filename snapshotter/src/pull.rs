@@ -1,40 +1,44 @@
-//! Pull: brings the layers of a generation into the cache, and fetches again those that were lost.
-
-use std::sync::Arc;
+//! Pull: brings all of a generation into the cache, and fetches again the layers that were evicted or lost.
 
 use snapblk_cache::block::Block;
 use snapblk_cache::catalog::{Edit, Entry, Origin, StoredLayer};
+use snapblk_cache::config::Config;
 use snapblk_cache::id::LayerId;
-use snapblk_cache::layer::{Fill, Layer, State};
+use snapblk_cache::layer::{Contents, Layer, State};
 use snapblk_cache::limits::MAX_DISK_BYTES;
 use snapblk_cache::name::Reference;
-use snapblk_cache::{Code, Context, Result};
+use snapblk_cache::root::Root;
+use snapblk_cache::{Code, Context, Result, evict};
 
 use crate::download::{self, Download, Object};
 use crate::job::Pulled;
-use crate::manifest::{self, Manifest};
+use crate::manifest::Manifest;
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::process::Work;
-use crate::store::{self, Store};
+use crate::store::Store;
+use crate::{names, restore};
 
 pub fn pull(work: &mut Work<'_>, reference: &Reference) -> Result<Pulled> {
-    let store = store::open_current(work)?;
-    let manifest = manifest::find(&*store, reference)?;
-    // Those that are here stay locked until the record names them.
-    let (mut here, mut lacking) = (Vec::new(), Vec::new());
+    let store = &*work.store()?;
+    let (manifest, _) = names::find(store, reference)?;
+    let mut lacking = Vec::new();
     for object in manifest.layers() {
-        let layer = Layer::open(work.catalog.root(), object.id)?;
-        if is_usable(&layer, || true)? {
-            here.push(layer);
-        } else {
-            lacking.push((layer, Arc::clone(&store), object.clone()));
-        }
+        lacking.extend((!lock_and_check(work, object.id, true)?).then_some(object));
     }
-    let downloaded_layers = lacking.len();
-    let (downloaded_bytes, _locks) = fetch(work, lacking, manifest.entry().record.size_bytes)?;
+    let downloaded_bytes = fetch(work, store, &lacking, manifest.entry().record.size_bytes);
+    if downloaded_bytes.as_ref().is_err_and(|error| error.code == Code::Corrupt) {
+        // A pull writes no hold, so its objects may have gone with their name.
+        names::find(store, &Reference::Generation(manifest.name.clone(), manifest.generation))?;
+    }
+    let downloaded_bytes = downloaded_bytes?;
     work.progress.advance(0)?;
-    let entry = work.catalog.edit(|edit| remember(edit, &*store, &manifest))?;
-    Ok(Pulled { entry, store: store.address().url.clone(), downloaded_layers, downloaded_bytes })
+    let entry = work.catalog.edit(|edit| remember(edit, store, &manifest))?;
+    Ok(Pulled {
+        entry,
+        store: store.address().url.clone(),
+        downloaded_layers: lacking.len(),
+        downloaded_bytes,
+    })
 }
 
 /// Notes a generation, and where each of its layers lies.
@@ -53,73 +57,76 @@ pub fn remember(edit: &Edit<'_>, store: &dyn Store, manifest: &Manifest) -> Resu
 
 /// Fetches those of the layers that are incomplete or damaged, each from where it came.
 pub fn mend(work: &mut Work<'_>, ids: &[LayerId]) -> Result<()> {
-    let (mut stores, mut lacking) = (Vec::<(_, Arc<dyn Store>)>::new(), Vec::new());
+    let mut lacking = Vec::new();
     for &id in ids {
-        let layer = Layer::open(work.catalog.root(), id)?;
         let origin = work.catalog.origins(id, &work.store_url)?.into_iter().next();
-        if layer.state() == State::Open || is_usable(&layer, || origin.is_some())? {
-            continue;
+        if !lock_and_check(work, id, origin.is_some())? {
+            let layer = Layer::open(work.catalog.root(), id)?;
+            lacking.push(origin.ok_or_else(|| layer.lost())?);
         }
-        let Origin { store: address, object } = origin.ok_or_else(|| layer.lost())?;
-        let store = match stores.iter().find(|known| known.0 == address) {
-            Some(known) => Arc::clone(&known.1),
-            None => store::open(work, &address).inspect(|store| stores.push((address, Arc::clone(store))))?,
-        };
-        lacking.push((layer, store, object));
     }
-    fetch(work, lacking, MAX_DISK_BYTES).map(drop)
+    for (address, objects) in restore::by_store(lacking) {
+        fetch(work, &*work.stores.at(&address)?, &Vec::from_iter(&objects), MAX_DISK_BYTES)?;
+    }
+    Ok(())
 }
 
-/// A damaged copy of a layer that can be fetched again is thrown away.
-fn is_usable(layer: &Layer, can_refetch: impl FnOnce() -> bool) -> Result<bool> {
-    match layer.complete() {
-        Err(error) if error.code == Code::Corrupt && can_refetch() => layer.discard().map(|()| false),
-        other => other.map(|contents| contents.is_some()),
+/// Keeps a layer from eviction until the job ends, and says whether it needs no download.
+fn lock_and_check(work: &mut Work<'_>, id: LayerId, can_refetch: bool) -> Result<bool> {
+    let layer = Layer::open(work.catalog.root(), id)?;
+    let is_here = layer.state() == State::Open
+        || usable(&layer, || Ok(can_refetch))?.map_or(Ok(false), |contents| contents.is_complete())?;
+    layer.touch();
+    work.locked.push(layer);
+    Ok(is_here)
+}
+
+/// What a layer has, complete or not. A damaged copy of one that can be fetched again is thrown away.
+pub fn usable(layer: &Layer, can_refetch: impl FnOnce() -> Result<bool>) -> Result<Option<Contents>> {
+    match layer.begun() {
+        Err(error) if error.code == Code::Corrupt && can_refetch()? => layer.discard().map(|()| None),
+        other => other,
     }
 }
 
-/// Returns the bytes downloaded, and the locks of layers that another process finished meanwhile.
+/// Gets the indexes of some objects, and starts a fill for each whose layer is not sealed by then.
+pub fn begin_all<'a>(
+    root: &Root,
+    store: &'a dyn Store,
+    objects: &[&'a StoredLayer],
+    size_bytes: u64,
+) -> Result<Vec<Download<'a>>> {
+    let begun = parallel::map(REQUEST_THREADS, objects, |(): &mut (), &stored| {
+        let (layer, object) = (Layer::open(root, stored.id)?, Object::Stored(store, &stored.key));
+        let index = download::index_of(store, stored, Some(&layer))?;
+        if index.extents.end() > Block::at_or_after(size_bytes) {
+            let fault = Code::Corrupt.error("it belongs to a larger disk than the manifest describes");
+            return Err(fault).context(|| object.doing());
+        }
+        Ok(download::begin(layer, &index)?.ok().map(|fill| Download { object, index, fill }))
+    })?;
+    Ok(begun.into_iter().flatten().collect())
+}
+
+/// Returns the bytes downloaded.
 ///
 /// After a failure, what has arrived is kept for the next try, unless the store is damaged or the disk full.
-fn fetch(
-    work: &mut Work<'_>,
-    mut lacking: Vec<(Layer, Arc<dyn Store>, StoredLayer)>,
-    size_bytes: u64,
-) -> Result<(u64, Vec<Layer>)> {
-    // Fillers wait for each other, so all take their layers in the same order.
-    lacking.sort_by_key(|(layer, ..)| layer.id());
-    let (layers, places): (Vec<_>, Vec<_>) =
-        lacking.into_iter().map(|(layer, store, object)| (layer, (store, object))).unzip();
-    let ids: Vec<LayerId> = layers.iter().map(Layer::id).collect();
-    let fetch = |work: &mut Work<'_>| {
-        let indexes = parallel::map(REQUEST_THREADS, &places, |(): &mut (), (store, layer)| {
-            let object = Object::Stored(&**store, &layer.key);
-            let (index, hash) = object.index(layer.index_offset..layer.stored_bytes())?;
-            let fault = if hash.to_hex().as_str() != layer.index_hash {
-                "its index is not the one that the manifest names"
-            } else if index.extents.end() > Block::at_or_after(size_bytes) {
-                "it belongs to a larger disk than the manifest describes"
-            } else {
-                return Ok(index);
-            };
-            Err(Code::Corrupt.error(fault)).context(|| object.doing())
-        })?;
-        let (mut downloads, mut finished) = (Vec::new(), Vec::new());
-        for ((layer, (store, object)), index) in layers.into_iter().zip(&places).zip(indexes) {
-            match Fill::start(layer, &index.extents)? {
-                Ok(fill) => {
-                    downloads.push(Download { object: Object::Stored(&**store, &object.key), index, fill })
-                }
-                Err(sealed) => finished.push(sealed),
-            }
+fn fetch(work: &mut Work<'_>, store: &dyn Store, objects: &[&StoredLayer], size_bytes: u64) -> Result<u64> {
+    let mut fetch = || {
+        let downloads = begin_all(work.catalog.root(), store, objects, size_bytes)?;
+        let missing = downloads.iter().map(|download| download.fill.arrivals().missing_bytes());
+        let budget = Config::load(work.catalog.root())?.cache.max_bytes;
+        // What was asked for by name is fetched even if it does not fit the budget.
+        if let incoming @ 1.. = missing.sum::<std::io::Result<u64>>()? {
+            evict::make_room(&work.catalog, budget, incoming)?;
         }
         let frame_bytes = download::download(&downloads, work.progress)?;
         work.unsynced.extend(downloads.into_iter().map(|download| download.fill));
-        Result::Ok((frame_bytes + places.iter().map(|(_, object)| object.index_bytes).sum::<u64>(), finished))
+        Result::Ok(frame_bytes + objects.iter().map(|object| object.index_bytes).sum::<u64>())
     };
-    fetch(work).inspect_err(|error| {
-        work.litter.extend(
-            ids.iter().filter(|_| matches!(error.code, Code::Corrupt | Code::NoSpace | Code::Unsupported)),
-        )
+    fetch().inspect_err(|error| {
+        if matches!(error.code, Code::Corrupt | Code::NoSpace | Code::Unsupported) {
+            work.litter.extend(objects.iter().map(|object| object.id));
+        }
     })
 }

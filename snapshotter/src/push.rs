@@ -1,150 +1,153 @@
-//! Push: uploads the layers that the store lacks, then publishes a generation.
+//! Push: holds a snapshot's layers, has the store get those that it lacks, and publishes a generation.
 
-use snapblk_cache::catalog::{Entry, Origin, Record, StoredLayer};
-use snapblk_cache::id::LayerId;
-use snapblk_cache::layer::Layer;
+use snapblk_cache::catalog::StoredLayer;
+use snapblk_cache::config::Config;
 use snapblk_cache::limits::MAX_GENERATION;
-use snapblk_cache::name::Name;
-use snapblk_cache::stack::Stack;
-use snapblk_cache::{Code, Context, Result};
+use snapblk_cache::{Code, Context, Error, Result};
 
-use crate::job::Pushed;
-use crate::manifest::{self, Manifest};
-use crate::parallel::{self, REQUEST_THREADS};
+use crate::hold::{self, Held};
+use crate::job::{Publication, Pushed, Succession};
+use crate::manifest::Manifest;
+use crate::names::{self, Newest};
 use crate::process::Work;
-use crate::store::{self, Store, keys};
-use crate::{pull, verify, vhs};
+use crate::store::{Store, keys};
+use crate::{hints, parallel, pull, remove, upload};
 
-/// With `new_name`, makes the next generation of that. Without, makes the first of the snapshot's own name.
-pub fn push(work: &mut Work<'_>, snapshot: &Entry, new_name: Option<Name>) -> Result<Pushed> {
-    let store = &*store::open_current(work)?;
-    let (record, may_follow) = (&snapshot.record, new_name.is_some());
-    let name = new_name.unwrap_or_else(|| snapshot.name.clone());
-    let mut last = manifest::newest(store, &name)?;
-    let check_may_follow = |last: &Manifest| {
-        let remedy = format!("make the next generation with \"snapblk push {snapshot} --as {name}\"");
-        let is_allowed = may_follow || last.id == record.id;
-        is_allowed
-            .then_some(())
-            .ok_or_else(|| last.entry().taken(&remedy))
-            .context(|| format!("in {}", store.address().url))
-    };
-    let earlier = match &last {
-        Some(last) if last.id == record.id => Some(last.clone()),
-        Some(_) if !may_follow => earlier_generation(work, store, &name, snapshot)?,
-        _ => None,
-    };
-    if earlier.is_none() {
-        last.iter().try_for_each(check_may_follow)?;
+pub fn push(work: &mut Work<'_>, publication: &Publication) -> Result<Pushed> {
+    let store = &*work.store()?;
+    // Nothing may evict a layer between the look at the store and the upload.
+    for &id in &publication.snapshot.record.layers {
+        work.locked.push(snapblk_cache::layer::Layer::open(work.catalog.root(), id)?);
     }
-    let (layers, uploaded) = store_layers(work, store, record, earlier.as_ref())?;
+    let newest = names::newest(store, &publication.name)?;
+    let earlier = earlier_generation(work, store, publication, &newest)?;
+    if earlier.is_none() {
+        check_may_follow(store, publication, &newest)?;
+    }
+    let held = hold::write(&work.catalog, store, publication.snapshot.record.layers.clone())??;
+    let pushed = push_held(work, store, publication, &held, newest, earlier);
+    held.end(&work.catalog, store);
+    pushed
+}
+
+fn push_held(
+    work: &mut Work<'_>,
+    store: &dyn Store,
+    publication: &Publication,
+    held: &Held,
+    newest: Newest,
+    earlier: Option<Manifest>,
+) -> Result<Pushed> {
+    let (record, root) = (&publication.snapshot.record, work.catalog.root().clone());
+    let candidates = upload::candidates(work, store, record, earlier.as_ref())?;
+    let (present, honoured) =
+        parallel::join(|| upload::present(store, &candidates), || held.store_honours_conditions(store));
+    if !honoured? && !Config::load(&root)?.settings_of(&store.address().url).allow_overwrites {
+        return Err(ignores_conditions(store));
+    }
+    let (layers, uploaded) = upload::upload_lacking(work, store, record, present?)?;
     // If an object of the earlier generation is gone, a new generation names the fresh copy.
     let manifest = match earlier.filter(|earlier| earlier.layers() == layers) {
         Some(earlier) => earlier,
-        None => loop {
-            let generation = last.as_ref().map_or(1, |last| last.generation + 1);
-            if generation > MAX_GENERATION {
-                return Err(Code::Failed
-                    .error(format!("\"{name}\" has used up its generations; choose another name")));
-            }
-            work.progress.advance(0)?;
-            let winner = Manifest::new(name.clone(), generation, record, layers.clone()).publish(store)?;
-            if winner.id == record.id {
-                break winner;
-            }
-            check_may_follow(last.insert(winner))?;
-        },
+        None => publish(work, store, publication, newest, &layers)?,
     };
-    let pointer = keys::pointer(record.id, &name, manifest.generation);
-    store.create(&pointer, &[]).context(|| format!("cannot write {}", store.url_of(&pointer)))?;
-    let url = store.address().url.clone();
-    let entry = work.catalog.edit(|edit| match work.catalog.record(record.id)? {
-        // It was removed here meanwhile, and stays removed.
-        None => Ok(manifest.entry()),
-        Some(_) => pull::remember(edit, store, &manifest),
-    })?;
-    Ok(Pushed { entry, store: url, uploaded_layers: uploaded.len(), uploaded_bytes: uploaded.iter().sum() })
+    let pointer = keys::pointer(manifest.id, &manifest.name, manifest.generation);
+    let (pointed, ()) =
+        parallel::join(|| store.put(&pointer, &[]), || hints::offer(&root, store, manifest.id));
+    pointed.context(|| format!("cannot write {}", store.url_of(&pointer)))?;
+    let entry =
+        work.catalog.edit(|edit| match work.catalog.record(publication.writer.unwrap_or(record.id))? {
+            // It was removed here meanwhile, and stays removed.
+            None => Ok(manifest.entry()),
+            Some(_) => pull::remember(edit, store, &manifest),
+        })?;
+    if let Some(keep) = publication.keep
+        && let Err(error) = remove::keep_newest(work, store, &manifest, keep)
+    {
+        tracing::warn!("older generations stay until the next push: {error}");
+    }
+    let store = store.address().url.clone();
+    Ok(Pushed { entry, store, uploaded_layers: uploaded.len(), uploaded_bytes: uploaded.iter().sum() })
 }
 
-/// The generation that the snapshot already is, where others have followed it.
+/// Takes the name's next number, for as long as others take it first and may be followed.
+fn publish(
+    work: &Work<'_>,
+    store: &dyn Store,
+    publication: &Publication,
+    mut newest: Newest,
+    layers: &[StoredLayer],
+) -> Result<Manifest> {
+    let name = &publication.name;
+    loop {
+        let generation = newest.last_generation + 1;
+        if generation > MAX_GENERATION {
+            return Err(
+                Code::Failed.error(format!("\"{name}\" has used up its generations; choose another name"))
+            );
+        }
+        work.progress.advance(0)?;
+        let manifest = Manifest::new(publication, generation, layers.into());
+        if names::publish(store, &manifest)? {
+            return Ok(manifest);
+        }
+        newest = names::newest(store, name)?;
+        newest.last_generation = newest.last_generation.max(generation);
+        match &newest.manifest {
+            Some(winner) if winner.id == manifest.id && winner.generation >= generation => {
+                return Ok(winner.clone());
+            }
+            _ => check_may_follow(store, publication, &newest)?,
+        }
+    }
+}
+
+fn check_may_follow(store: &dyn Store, publication: &Publication, newest: &Newest) -> Result<()> {
+    let Publication { snapshot, name, writer, .. } = publication;
+    // After a lost reply or a crash, a disk may not know of its own last push.
+    let is_ours = |manifest: &Manifest| writer.is_some() && manifest.writer == *writer;
+    let last = newest.last_generation;
+    let refusal = match (publication.succession, &newest.manifest) {
+        (Succession::Next, _) | (Succession::First, None) => return Ok(()),
+        (Succession::First, Some(other)) if is_ours(other) => return Ok(()),
+        (Succession::First, Some(other)) => other
+            .entry()
+            .taken(&format!("make the next generation with \"snapblk push {snapshot} --as {name}\"")),
+        (Succession::After(known), _) if last == known => return Ok(()),
+        (Succession::After(known), None) if last < known => return Ok(()),
+        (Succession::After(_), Some(other)) if other.generation == last && is_ours(other) => return Ok(()),
+        (Succession::After(_), _) => Code::Diverged.error(format!("another host has pushed {name}@{last}")),
+    };
+    Err(refusal).context(|| format!("in {}", store.address().url))
+}
+
+/// The generation that the snapshot already is.
 fn earlier_generation(
     work: &Work<'_>,
     store: &dyn Store,
-    name: &Name,
-    snapshot: &Entry,
+    Publication { snapshot, name, succession, writer, .. }: &Publication,
+    newest: &Newest,
 ) -> Result<Option<Manifest>> {
-    let known = work.catalog.generations(snapshot.record.id)?;
-    let known = known.iter().filter(|known| known.name == name.as_str()).map(|known| known.generation).max();
-    Ok(manifest::get(store, name, known.unwrap_or(1))?.filter(|manifest| manifest.id == snapshot.record.id))
-}
-
-/// Returns an object for each layer, and the lengths of those that had to be uploaded.
-fn store_layers(
-    work: &mut Work<'_>,
-    store: &dyn Store,
-    snapshot: &Record,
-    earlier: Option<&Manifest>,
-) -> Result<(Vec<StoredLayer>, Vec<u64>)> {
-    let candidates_of = |&id: &LayerId| {
-        let named = earlier.into_iter().flat_map(Manifest::layers).filter(|layer| layer.id == id).cloned();
-        let known = work.catalog.origins(id, &store.address().url)?.into_iter().map(|origin| origin.object);
-        let mut candidates: Vec<_> = named.chain(known).collect();
-        candidates.dedup();
-        Ok(candidates)
-    };
-    let candidates: Vec<_> = snapshot.layers.iter().map(candidates_of).collect::<Result<_>>()?;
-    // What the catalog remembers is only a hint: the store may have been emptied since.
-    let present = parallel::map(REQUEST_THREADS, &candidates, |(): &mut (), candidates| {
-        for object in candidates {
-            if store.length(&object.key).context(|| format!("cannot check {}", store.url_of(&object.key)))?
-                == Some(object.stored_bytes())
-            {
-                return Ok(Some(object.clone()));
-            }
-        }
-        Ok(None)
-    })?;
-    let lacking: Vec<LayerId> = snapshot
-        .layers
-        .iter()
-        .zip(&present)
-        .filter(|(_, object)| object.is_none())
-        .map(|(id, _)| *id)
-        .collect();
-    pull::mend(work, &lacking)?;
-    let stacks: Vec<Stack> =
-        lacking.iter().map(|&id| Stack::open(work.catalog.root(), &[id])).collect::<Result<_>>()?;
-    work.progress.stage("uploading", stacks.iter().map(Stack::data_bytes).sum());
-    let mut fresh = Vec::new();
-    for (&id, stack) in lacking.iter().zip(stacks) {
-        let object = upload(work, store, id, &stack, snapshot.size_bytes)?;
-        // Noted at once, so that a push that is cut short does not upload it again.
-        work.catalog.edit(|edit| {
-            edit.add_origin(&Origin { store: store.address().clone(), object: object.clone() })
-        })?;
-        fresh.push(object);
+    let (Some(last), record) = (&newest.manifest, &snapshot.record) else { return Ok(None) };
+    // A disk's snapshot has a new ID at each push, so its contents decide.
+    let theirs = last.entry().record;
+    if last.id == record.id
+        || writer.is_some() && (&theirs.layers, theirs.size_bytes) == (&record.layers, record.size_bytes)
+    {
+        return Ok(Some(last.clone()));
     }
-    let lengths = fresh.iter().map(StoredLayer::stored_bytes).collect();
-    let mut fresh = fresh.into_iter();
-    Ok((present.into_iter().filter_map(|object| object.or_else(|| fresh.next())).collect(), lengths))
+    if *succession != Succession::First {
+        return Ok(None);
+    }
+    let known = work.catalog.generations(record.id)?;
+    let known = known.iter().filter(|known| known.name == name.as_str()).map(|known| known.generation).max();
+    Ok(names::get(store, name, known.unwrap_or(1))?.filter(|manifest| manifest.id == record.id))
 }
 
-fn upload(
-    work: &Work<'_>,
-    store: &dyn Store,
-    id: LayerId,
-    stack: &Stack,
-    size_bytes: u64,
-) -> Result<StoredLayer> {
-    let (key, extents) = (keys::new_layer(id), stack.extents(true));
-    let upload = || {
-        let mut upload = store.upload(&key, vhs::size_bound(&extents))?;
-        let written = vhs::encode(stack, extents, size_bytes, work.progress, |bytes| upload.write(bytes))?;
-        // Damage on this host must not become the copy that every other host trusts.
-        verify::check(&Layer::open(work.catalog.root(), id)?.digest_file()?, id, written.digest)?;
-        upload.finish().map(|()| written)
-    };
-    let vhs::Written { index_offset, index_bytes, index_hash, .. } =
-        upload().context(|| format!("cannot write {}", store.url_of(&key)))?;
-    Ok(StoredLayer { id, key, index_offset, index_bytes, index_hash: index_hash.to_string() })
+pub fn ignores_conditions(store: &dyn Store) -> Error {
+    Code::Unsupported.error(format!(
+        "{} ignores conditional writes (If-None-Match), so two hosts could overwrite each other's generation; \
+         if only one host ever pushes a name, set allow_overwrites = true for this store in snapblk.toml",
+        store.address().url
+    ))
 }

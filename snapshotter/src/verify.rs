@@ -1,15 +1,19 @@
-//! Hashing this host's layers, and checking them against their hashes.
+//! Hashing layers, and checking them against their hashes, on this host or in a store.
 
 use snapblk_cache::catalog::Entry;
 use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{Digest, DigestFile, Layer, State};
+use snapblk_cache::name::Reference;
 use snapblk_cache::root::Root;
 use snapblk_cache::stack::Stack;
 use snapblk_cache::{Code, Context, Result};
 
+use crate::download::{self, Object};
 use crate::job::{Verdict, Verified, VerifiedLayer};
+use crate::parallel::{self, REQUEST_THREADS};
 use crate::process::{Progress, Work};
-use crate::{pull, vhs};
+use crate::store::Stores;
+use crate::{names, pull, vhs};
 
 /// Records the digest of a layer that has none, and otherwise checks it.
 pub fn hash(root: &Root, id: LayerId, threads: usize, progress: &Progress) -> Result<Verdict> {
@@ -50,7 +54,7 @@ pub fn verify(work: &mut Work<'_>, entry: Entry) -> Result<Verified> {
         let verdict = match layer.state() {
             State::Open => layer.check_overlay().map(|()| Verdict::Overlay),
             State::Incomplete if is_pushed && matches!(layer.complete(), Ok(None)) => Ok(Verdict::NotCached),
-            _ => hash(&root, id, crate::parallel::cpus(), work.progress),
+            _ => hash(&root, id, parallel::cpus(), work.progress),
         };
         match verdict {
             Ok(verdict) => layers.push(VerifiedLayer { id, verdict }),
@@ -73,4 +77,22 @@ pub fn verify(work: &mut Work<'_>, entry: Entry) -> Result<Verified> {
     } else {
         Err(Code::Corrupt.error(faults.join("; ")))
     }
+}
+
+/// Reads every frame of a generation from the store itself, and keeps none.
+pub fn verify_remote(work: &Work<'_>, reference: &Reference) -> Result<Verified> {
+    let stores = Stores::new(work.catalog.root().clone(), Some(String::new()));
+    let store = &*stores.at_url(&work.store_url)?;
+    let (manifest, _) = names::find(store, reference)?;
+    let layers = manifest.layers();
+    let indexes =
+        parallel::map(REQUEST_THREADS, layers, |(): &mut (), layer| download::index_of(store, layer, None))?;
+    let all = Vec::from_iter(indexes.iter().map(|index| (index, Vec::from_iter(0..index.frames.count()))));
+    download::in_ranges(&all, "verifying", work.progress, |buffers, at, frames| {
+        let (object, index) = (Object::Stored(store, &layers[at].key), &indexes[at]);
+        object.stream(index, frames, buffers, |frame, _| work.progress.advance(index.stored_bytes(frame)))
+    })?;
+    let stack =
+        layers.iter().map(|layer| VerifiedLayer { id: layer.id, verdict: Verdict::Matches }).collect();
+    Ok(Verified { entry: manifest.entry(), stack })
 }

@@ -1,8 +1,11 @@
 //! End-to-end tests: everything here goes through the real binaries.
 
 mod checkpoints;
+mod collecting;
 mod command_line;
 mod database;
+mod eviction;
+mod fleet;
 mod flushes;
 mod full_disk;
 mod golden;
@@ -10,8 +13,10 @@ mod guests;
 mod hostile;
 mod importing;
 mod kills;
+mod lazy;
 mod libblkio;
 mod model;
+mod persistence;
 mod power_cuts;
 mod restoring;
 mod s3;

@@ -80,7 +80,7 @@ fn a_missing_or_damaged_object_is_named_and_leaves_nothing_behind() {
         (None, "missing"),
     ] {
         damaged.map_or_else(|| fs::remove_file(&object), |bytes| fs::write(&object, bytes)).unwrap();
-        let error = other.fails("create disk --from base", CORRUPT, object.to_str().unwrap());
+        let error = other.fails("pull base", CORRUPT, object.to_str().unwrap());
         assert!(error["message"].as_str().unwrap().contains(cause), "{error}");
         assert!(other.names("").is_empty() && files_in(other.root.join("layers")).is_empty());
     }

@@ -13,7 +13,7 @@ use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 
 use crate::exit::*;
 
-fn behind(
+pub fn behind(
     minio: &Minio,
     answer: impl Fn(&Message, Forward<'_>) -> Option<Message> + Send + Sync + 'static,
 ) -> Host {
@@ -21,7 +21,7 @@ fn behind(
 }
 
 /// A server that has the snapshot `base`, with these bytes.
-fn minio_with(image: &[u8]) -> Minio {
+pub fn minio_with(image: &[u8]) -> Minio {
     let minio = Minio::start();
     let host = minio.host();
     host.import("base", image);
@@ -32,8 +32,11 @@ fn minio_with(image: &[u8]) -> Minio {
 #[test]
 #[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
 fn a_live_snapshot_is_restored_on_another_host() {
-    let (minio, mut model) = (Minio::start(), noise(1, 20 * MIB));
-    let (first, second) = (minio.host(), minio.host());
+    a_snapshot_is_restored_elsewhere(Minio::start().address);
+}
+
+pub fn a_snapshot_is_restored_elsewhere(server: std::net::SocketAddr) {
+    let (first, second, mut model) = (host_at(server), host_at(server), noise(1, 20 * MIB));
     first.add_disk(&model);
     let server = first.serve("disk");
     let mut client = server.connect();
@@ -211,4 +214,60 @@ fn a_pull_that_fails_half_way_names_nothing_and_the_next_one_resumes() {
     allowance.store(usize::MAX, SeqCst);
     assert!(number(&host.ok("pull base")["downloaded_bytes"]) < 20 * MIB);
     assert_same(&host.export("base"), &image);
+}
+
+#[test]
+#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+fn a_store_that_ignores_conditional_writes_is_named_and_used_only_if_allowed() {
+    let minio = Minio::start();
+    // The condition is signed, so it cannot be taken out, but its refusal can.
+    let host = behind(&minio, |request, forward| {
+        let answer = forward(request);
+        let accepted = Message {
+            head: vec!["HTTP/1.1 200 OK".into(), "content-length: 0".into()],
+            ..Message::default()
+        };
+        Some(if answer.head[0].contains("412") { accepted } else { answer })
+    });
+    host.import("base", &noise(1, MIB));
+    host.fails("push base", UNSUPPORTED, "s3://snapshots/team ignores conditional writes");
+    let settings = "[stores.lax]\nurl = \"s3://snapshots/team/\"\nallow_overwrites = true";
+    std::fs::write(host.root.join("snapblk.toml"), settings).unwrap();
+    host.ok("push base");
+}
+
+#[test]
+#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+fn a_named_store_passes_on_its_encryption_and_its_storage_class() {
+    let (minio, made) = (Minio::start(), Arc::new(Mutex::new(Vec::new())));
+    let seen = Arc::clone(&made);
+    let address = proxy::start(minio.address, move |request, forward| {
+        let answer = forward(request);
+        if request.is("POST", "?uploads")
+            || request.is("PUT", "") && !request.is("PUT", "partNumber") && !answer.head[0].contains("412")
+        {
+            let is_encrypted = answer.header("x-amz-server-side-encryption") == Some("aws:kms");
+            seen.lock().unwrap().push((
+                is_encrypted,
+                request.is("", ".vhs"),
+                request.header("x-amz-storage-class").is_some(),
+            ));
+        }
+        Some(answer)
+    });
+    let mut host = host_at(address);
+    host.environment.retain(|(name, _)| name.contains("ACCESS_KEY"));
+    host.add_disk(&noise(1, 10 * MIB));
+    host.serve("disk").connect().write(0, &[1; BLOCK]);
+    let settings = format!(
+        "store = 'safe'\n[stores.safe]\nurl = 's3://snapshots/safe'\nendpoint = 'http://{address}'\nregion = 'us-east-1'\n\
+         sse = 'aws:kms'\nsse_kms_key_id = '{}'\nstorage_class = 'REDUCED_REDUNDANCY'",
+        snapblk_tests::minio::KMS_KEY
+    );
+    std::fs::write(host.root.join("snapblk.toml"), settings).unwrap();
+    assert_eq!(host.ok("snapshot disk later --push")["push"]["store"], "s3://snapshots/safe");
+    host.ok("verify later --remote --store safe");
+    let mut made = made.lock().unwrap().clone();
+    made.sort_unstable();
+    assert_eq!(made, [[(true, false, false); 3].as_slice(), &[(true, true, true); 2]].concat());
 }

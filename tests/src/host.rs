@@ -186,7 +186,7 @@ impl Host {
             .stdout(Stdio::piped())
             .stderr(File::create(&log).expect("there is room"));
         let (mut process, mut line) = (Process::spawn(&mut command), String::new());
-        BufReader::new(process.0.stdout.as_mut().expect("it is piped"))
+        BufReader::with_capacity(1, process.0.stdout.as_mut().expect("it is piped"))
             .read_line(&mut line)
             .expect("it prints text");
         let ready: Value = serde_json::from_str(&line)

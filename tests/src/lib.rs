@@ -7,9 +7,11 @@ pub mod guest;
 pub mod host;
 pub mod link;
 pub mod minio;
+pub mod nginx;
 pub mod process;
 pub mod proxy;
 pub mod ring;
+pub mod seaweed;
 pub mod stamps;
 
 /// 4 KiB.

@@ -1,13 +1,13 @@
 //! A real MinIO server on loopback, with one empty bucket.
 
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpStream};
 use std::process::{Command, Stdio};
 
 use tempfile::TempDir;
 
 use crate::host::Host;
-use crate::process::{Process, wait_for};
+use crate::process::{Process, free_addresses, tool, wait_for};
 
 /// The bucket that exists.
 pub const BUCKET: &str = "snapshots";
@@ -15,6 +15,9 @@ pub const BUCKET: &str = "snapshots";
 pub const USER: &str = "snapblk";
 /// The secret key.
 pub const PASSWORD: &str = "snapblk-test-secret";
+
+/// The key that the server can encrypt objects with.
+pub const KMS_KEY: &str = "test-key";
 
 /// A running server, killed when dropped.
 pub struct Minio {
@@ -34,9 +37,7 @@ impl Minio {
             tempfile::Builder::new().prefix("snapblk-minio-").tempdir().expect("there is a temporary folder");
         std::fs::create_dir_all(folder.path().join("data").join(BUCKET)).expect("there is room");
         loop {
-            let address = TcpListener::bind("127.0.0.1:0")
-                .and_then(|listener| listener.local_addr())
-                .expect("a port is free");
+            let [address] = free_addresses();
             let mut command = Command::new(&program);
             command
                 .args(["server", "data", "--quiet", "--address", &address.to_string()])
@@ -46,6 +47,7 @@ impl Minio {
                 .env("MINIO_ROOT_USER", USER)
                 .env("MINIO_ROOT_PASSWORD", PASSWORD);
             command
+                .env("MINIO_KMS_SECRET_KEY", format!("{KMS_KEY}:{}=", "A".repeat(43)))
                 .env("MINIO_UPDATE", "off")
                 .env("MINIO_BROWSER", "off")
                 .stdout(Stdio::null())
@@ -78,6 +80,23 @@ pub fn host_at(address: SocketAddr) -> Host {
         ("AWS_SECRET_ACCESS_KEY", PASSWORD.into()),
     ];
     host
+}
+
+/// A signed request, which goes straight to the loopback address that it is given.
+pub fn curl(host: &Host, arguments: &[&str]) {
+    let keys = format!("{USER}:{PASSWORD}");
+    let signed = [
+        "-fsS",
+        "--noproxy",
+        "*",
+        "--aws-sigv4",
+        "aws:amz:us-east-1:s3",
+        "-H",
+        "x-amz-content-sha256: UNSIGNED-PAYLOAD",
+        "--user",
+        &keys,
+    ];
+    tool(Command::new("curl").args(signed).args(arguments).current_dir(host.path("")));
 }
 
 fn is_ready(address: SocketAddr) -> Option<bool> {

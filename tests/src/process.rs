@@ -1,6 +1,7 @@
 //! Child processes that end with the test that started them, and waiting for conditions.
 
 use std::fs;
+use std::net::{SocketAddr, TcpListener};
 use std::process::{Child, Command, ExitStatus};
 use std::time::{Duration, Instant};
 
@@ -42,6 +43,12 @@ pub fn tool(command: &mut Command) -> String {
         String::from_utf8_lossy(&output.stderr)
     );
     said
+}
+
+/// Addresses on loopback at which nothing listens just now.
+pub fn free_addresses<const N: usize>() -> [SocketAddr; N] {
+    let listeners = [(); N].map(|()| TcpListener::bind("127.0.0.1:0").expect("a port is free"));
+    listeners.map(|listener| listener.local_addr().expect("it is bound"))
 }
 
 /// Signals a process that we started, or one that it started.

@@ -12,6 +12,8 @@ pub struct Message {
     pub head: Vec<String>,
     /// The body, as it is sent.
     pub body: Vec<u8>,
+    /// Send only this much of the body, and then nothing until the client hangs up.
+    pub stall_after: Option<usize>,
 }
 
 impl Message {
@@ -21,6 +23,7 @@ impl Message {
         Self {
             head: vec![format!("HTTP/1.1 {status} Injected"), format!("content-length: {}", body.len())],
             body,
+            stall_after: None,
         }
     }
 
@@ -63,7 +66,8 @@ impl Message {
     fn write(mut self, mut stream: &TcpStream) -> io::Result<()> {
         self.set_header("connection", Some("close".into()));
         stream.write_all(format!("{}\r\n\r\n", self.head.join("\r\n")).as_bytes())?;
-        stream.write_all(&self.body)
+        stream.write_all(&self.body[..self.stall_after.unwrap_or(self.body.len())])?;
+        self.stall_after.map_or(Ok(()), |_| stream.read(&mut [0]).map(drop))
     }
 }
 

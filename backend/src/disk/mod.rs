@@ -9,6 +9,7 @@
 mod fetch;
 mod flush;
 mod hold;
+mod misses;
 mod read;
 mod readahead;
 mod stack;
@@ -16,6 +17,7 @@ mod stack;
 mod tests;
 mod write;
 
+use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -26,10 +28,12 @@ use snapblk_cache::id::LayerId;
 use self::fetch::Fetcher;
 use self::flush::Flusher;
 pub use self::flush::{Flush, Flushed, Scope};
-use self::hold::Holds;
+use self::hold::{Cause, Holds};
+use self::misses::Misses;
 use self::readahead::Readahead;
 pub use self::stack::{Blueprint, Member, Stack};
 use crate::io::{Buffer, Engine, Waker, sys};
+use crate::meters::Meters;
 use crate::throttle::Throttle;
 use crate::{Options, Way};
 
@@ -116,6 +120,8 @@ pub struct Disk {
     readahead: Option<Readahead>,
     flusher: Flusher,
     holds: Holds,
+    misses: Misses,
+    meters: Meters,
     /// When the next flush that nobody asked for is due.
     unasked_flush: Option<Instant>,
     guest_flushes: bool,
@@ -135,10 +141,24 @@ impl Disk {
             readahead: options.uses(Way::Readahead).then(Readahead::default),
             flusher: Flusher::default(),
             holds: Holds::new(options.io_deadline),
+            misses: Misses::default(),
+            meters: Meters::default(),
             unasked_flush: None,
             guest_flushes: true,
             residency_checked: (Instant::now(), sys::major_faults()),
             log: Throttle::default(),
+        }
+    }
+
+    /// Has it keep count in `meters`, and ask for missing frames on `daemon`.
+    pub fn connected(self, meters: Meters, daemon: UnixDatagram) -> Self {
+        Self { meters, misses: Misses::to(daemon), ..self }
+    }
+
+    /// Takes what the fill daemon has said, and adds the requests that may now go on to `wakeups`.
+    pub fn hear_daemon(&mut self, wakeups: &mut Vec<Wakeup>) {
+        if self.misses.hear() {
+            self.holds.wake(wakeups);
         }
     }
 
@@ -177,7 +197,9 @@ impl Disk {
     #[inline]
     pub fn poll(&mut self, now: Instant, wakeups: &mut Vec<Wakeup>) {
         self.fetcher.poll(&self.stack, wakeups);
-        self.holds.poll(now, wakeups);
+        if self.holds.poll(now, wakeups) {
+            self.misses.forget();
+        }
         if !self.guest_flushes {
             self.flush_unasked(now);
         }
@@ -251,12 +273,12 @@ impl Disk {
                 None
             }
             Stop::Missing(layer) => {
-                let reason = format!("blocks of layer {layer} have not arrived from the store");
-                if self.holds.hold(ticket, &reason) {
-                    None
-                } else {
-                    self.fail(std::io::Error::other(reason).into())
+                let cause = Cause::Missing(layer, self.misses.trouble());
+                if self.holds.hold(ticket, &cause) {
+                    return None;
                 }
+                let error = std::io::Error::other(cause.to_string());
+                self.fail(error.into())
             }
             Stop::Io(error) => self.hold_or_fail(ticket, error.into()),
         }
@@ -264,8 +286,7 @@ impl Disk {
 
     /// One EIO can abort the guest's journal for good, so a full disk is given time to be mended.
     fn hold_or_fail(&mut self, ticket: Ticket, error: Arc<std::io::Error>) -> Option<Outcome> {
-        let held =
-            is_out_of_space(&error) && self.holds.hold(ticket, &format!("the host's disk is full: {error}"));
+        let held = is_out_of_space(&error) && self.holds.hold(ticket, &Cause::Full(&error));
         if held { None } else { self.fail(error) }
     }
 

@@ -16,7 +16,7 @@ impl Disk {
     #[inline]
     pub(super) fn read(&mut self, mut offset: u64, mut into: Buffer<'_>, fetches: u8) -> Result<(), Stop> {
         let whole = Extent::covering(offset, into.len() as u64);
-        let (mut cold, mut all_mapped) = (None, true);
+        let (mut cold, mut missing, mut all_mapped) = (None, None, true);
         while into.len() > 0 {
             let start = Block::containing(offset);
             let (layer, end) = self.stack.plan(whole.from(start));
@@ -29,18 +29,28 @@ impl Disk {
                 Some(layer) if self.read_mapped(layer, run, offset, part) => {}
                 Some(layer) => {
                     all_mapped = false;
-                    if !self.read_file(layer, run, offset, part, fetches)? {
-                        // The later runs are asked for too, so that they arrive side by side.
+                    // The later runs are asked for too, so that they arrive side by side.
+                    if !self.has_arrived(layer, run)? {
+                        missing = Some(Stop::Missing(self.stack.sources[usize::from(layer)].id));
+                    } else if !self.read_file(layer, run, offset, part, fetches)? {
                         cold = Some(Stop::Cold(layer, self.fetcher.want(layer, run)));
                     }
                 }
             }
             offset = end.offset();
         }
+        let stop = missing.or(cold);
         if !all_mapped && fetches == 0 {
-            self.read_ahead(whole, cold.is_some());
+            self.read_ahead(whole, stop.is_some());
         }
-        cold.map_or(Ok(()), Err)
+        stop.map_or(Ok(()), Err)
+    }
+
+    /// Whether the layer's file holds these blocks yet. If not, their frames are asked for.
+    #[inline]
+    fn has_arrived(&mut self, layer: u8, run: Extent) -> io::Result<bool> {
+        let source = &self.stack.sources[usize::from(layer)];
+        source.arrivals.as_ref().map_or(Ok(true), |arrivals| self.misses.has_or_ask(source.id, arrivals, run))
     }
 
     /// After a fault, the system call says which side failed and why.
@@ -62,9 +72,6 @@ impl Disk {
         fetches: u8,
     ) -> Result<bool, Stop> {
         let source = &mut self.stack.sources[usize::from(layer)];
-        if !source.has_arrived(run)? {
-            return Err(Stop::Missing(source.id));
-        }
         // Trying a cold block starts a read of its own, one call to the device for each request.
         // While others are waiting, this one is likely cold too, and does better to join their batch.
         if fetches == 0 && self.fetcher.has_waiters() {
@@ -80,6 +87,9 @@ impl Disk {
             _ => sys::read(&source.file, into, offset)?,
         }
         source.windows.touched(run, None, &mut self.stack.budget);
+        if !source.is_overlay {
+            self.meters.note_read(run);
+        }
         Ok(true)
     }
 
@@ -91,7 +101,7 @@ impl Disk {
         while !ahead.is_empty() {
             let (layer, end) = self.stack.plan(ahead);
             if let Some(layer) = layer
-                && self.stack.sources[usize::from(layer)].has_arrived(ahead.until(end)).unwrap_or(false)
+                && self.has_arrived(layer, ahead.until(end)).unwrap_or(false)
             {
                 self.fetcher.want(layer, ahead.until(end));
             }

@@ -1,15 +1,13 @@
 //! The layers that a disk is served from, and the plan: which of them serves each block.
 
 use std::fs::File;
-use std::io;
 use std::sync::Arc;
 
 use snapblk_cache::block::{Block, Extent};
 use snapblk_cache::extents::Content;
 use snapblk_cache::id::LayerId;
+use snapblk_cache::layer::Arrivals;
 use snapblk_cache::overlay::Overlay;
-use snapblk_cache::overlay::block_map::{BlockMap, PAGE_BLOCKS};
-use snapblk_cache::overlay::live::LiveFile;
 use snapblk_cache::stack_map::StackMap;
 
 use crate::io::{Budget, Windows};
@@ -17,8 +15,8 @@ use crate::io::{Budget, Windows};
 /// One layer of a new stack.
 #[derive(Debug)]
 pub enum Member {
-    /// A layer that no guest writes, with its live map if it is still being filled.
-    Fixed { id: LayerId, data: File, filled: Option<LiveFile> },
+    /// A layer that no guest writes, with its map of frames if it is still being filled.
+    Fixed { id: LayerId, data: File, arrivals: Option<Arrivals> },
     /// An overlay that is new to this disk, and a second descriptor of its data file.
     Overlay { id: LayerId, data: File, overlay: Box<Overlay> },
     /// An overlay that this disk already has.
@@ -42,27 +40,13 @@ pub struct Source {
     pub file: Arc<File>,
     pub windows: Windows,
     pub is_overlay: bool,
-    /// While the layer is being filled: its live map, and the blocks that we have seen arrive.
-    arrivals: Option<(LiveFile, BlockMap)>,
+    /// Until a layer's frames have all arrived, its file has holes that are not zeroes.
+    pub arrivals: Option<Arrivals>,
 }
 
 impl Source {
-    fn new(id: LayerId, data: File, is_overlay: bool, filled: Option<LiveFile>) -> Self {
-        let arrivals = filled.map(|live| (live, BlockMap::default()));
+    fn new(id: LayerId, data: File, is_overlay: bool, arrivals: Option<Arrivals>) -> Self {
         Self { id, file: Arc::new(data), windows: Windows::default(), is_overlay, arrivals }
-    }
-
-    /// Whether the file holds these blocks yet. Until then it has holes there, which are not zeroes.
-    #[inline]
-    pub fn has_arrived(&mut self, extent: Extent) -> io::Result<bool> {
-        let Some((live, seen)) = &mut self.arrivals else { return Ok(true) };
-        let all = (Some(Content::Data), extent.end);
-        if seen.run(extent) != all {
-            for page in extent.start.0 / PAGE_BLOCKS..extent.end.0.div_ceil(PAGE_BLOCKS) {
-                live.load_page(page, seen).map_err(io::Error::other)?;
-            }
-        }
-        Ok(seen.run(extent) == all)
     }
 }
 
@@ -105,9 +89,10 @@ impl Stack {
         };
         for (position, member) in (0..).zip(blueprint.members) {
             let source = match member {
-                Member::Fixed { id, data, filled } => {
+                Member::Fixed { id, data, arrivals } => {
                     let kept = find(&sources, id, false).and_then(|at| sources[at].take());
-                    kept.unwrap_or_else(|| Source::new(id, data, false, filled))
+                    let windows = kept.map(|kept| kept.windows).unwrap_or_default();
+                    Source { windows, ..Source::new(id, data, false, arrivals) }
                 }
                 Member::Overlay { id, data, overlay } => {
                     self.overlays.push((position, *overlay));

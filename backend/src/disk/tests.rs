@@ -2,6 +2,7 @@
 
 use snapblk_cache::block::{BLOCK_BYTES, Extent};
 use snapblk_cache::extents::{Content, Extents};
+use snapblk_cache::frames::Frames;
 use snapblk_cache::layer::{Fill, Layer};
 use snapblk_cache::overlay::Overlay;
 use snapblk_cache::root::Root;
@@ -18,12 +19,14 @@ fn unfilled(io_deadline: Duration) -> (Disk, Fill, TempDir) {
     let root = Root::open(folder.path()).unwrap();
     let mut extents = Extents::default();
     extents.push(BASE, Content::Data);
-    let fill = Fill::start(Layer::create(&root).unwrap(), &extents).unwrap().unwrap();
+    let fill = Fill::begin(Layer::create(&root).unwrap(), &extents, &Frames::new(&extents, Some(1)))
+        .unwrap()
+        .unwrap();
     let (base, top) = (fill.layer().files().unwrap().unwrap().load().unwrap(), Layer::create(&root).unwrap());
     top.start_overlay(BASE.end).unwrap();
     let overlay = Box::new(Overlay::attach(top.open_overlay().unwrap()).unwrap());
     let members = vec![
-        Member::Fixed { id: fill.layer().id(), data: base.data, filled: base.filled },
+        Member::Fixed { id: fill.layer().id(), data: base.data, arrivals: base.arrivals },
         Member::Overlay { id: top.id(), data: overlay.data().try_clone().unwrap(), overlay },
     ];
     let blueprint = Blueprint { size_bytes: BASE.end.offset(), map: StackMap::new(&[extents]), members };
@@ -62,14 +65,14 @@ fn finish_read(disk: &mut Disk, mut ticket: Ticket, block: u32) -> Result<u8, Ar
 fn a_read_of_a_missing_frame_is_held_while_others_go_on() {
     let (mut disk, fill, _folder) = unfilled(Duration::from_secs(600));
     assert!(read(&mut disk, Ticket::new(1), 2).is_none());
-    assert!(disk.stall().unwrap().contains("have not arrived"));
+    assert_eq!(disk.stall(), None, "a miss is no stall until it has lasted");
     let held = next_retry(&mut disk);
 
-    fill.publish(&[Extent::new(Block(0), 1)], &[7; BLOCK_BYTES]).unwrap();
+    fill.publish(0, &[7; BLOCK_BYTES]).unwrap();
     assert_eq!(finish_read(&mut disk, Ticket::new(2), 0).unwrap(), 7);
     assert!(read(&mut disk, held, 2).is_none(), "a hole in the file is not a block of zeroes");
 
-    fill.publish(&[Extent::new(Block(2), 1)], &[9; BLOCK_BYTES]).unwrap();
+    fill.publish(2, &[9; BLOCK_BYTES]).unwrap();
     let held = next_retry(&mut disk);
     assert_eq!((held.tag, finish_read(&mut disk, held, 2).unwrap()), (1, 9));
 }

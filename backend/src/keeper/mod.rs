@@ -13,13 +13,14 @@ pub(crate) mod session;
 pub(crate) mod setup;
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::os::fd::AsFd;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
 use snapblk_cache::catalog::Catalog;
 use snapblk_cache::channel::{Channel, is_hang_up};
-use snapblk_cache::id::RecordId;
+use snapblk_cache::id::{LayerId, RecordId};
 use snapblk_cache::lock::Lock;
 use snapblk_cache::root::RunFile;
 use snapblk_cache::socket::{self, Socket};
@@ -32,7 +33,8 @@ use self::process::Process;
 use self::session::{Next, Session};
 use crate::Options;
 use crate::control::{self, Request, Status};
-use crate::worker::protocol::{Command, Notice};
+use crate::meters::Meters;
+use crate::worker::protocol::{Command, Files, Notice};
 
 /// A worker that dies this soon after its start, again and again, is restarted more and more slowly.
 const SHORT_LIFE: Duration = Duration::from_millis(20);
@@ -52,6 +54,21 @@ pub struct Plan {
     pub drive: Option<Drive>,
     /// How the worker serves.
     pub options: Options,
+    /// The workers' end of the socket on which they ask for frames.
+    pub daemon: UnixDatagram,
+}
+
+/// What the keeper tells its caller.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Happening {
+    /// These layers of the stack, and no others, were still being filled when it opened them.
+    Filling(Vec<LayerId>),
+    /// A VMM has connected.
+    Attached,
+    /// It has left, and the disk has been synced.
+    Left,
+    /// A snapshot has left the stack with this many layers.
+    Deepened(usize),
 }
 
 struct Attachment {
@@ -69,6 +86,9 @@ pub struct Keeper {
     worker: Vec<OsString>,
     drive: Option<Drive>,
     options: Options,
+    daemon: UnixDatagram,
+    /// The memory that workers count in, and our view of it.
+    meters: (File, Meters),
     signals: Signals,
     attachment: Option<Attachment>,
     socket: Socket,
@@ -92,14 +112,14 @@ pub struct Keeper {
 impl Keeper {
     /// Locks and recovers the disk, and then gets the socket for VMMs from `listen`.
     pub fn open(catalog: Catalog, plan: Plan, listen: impl FnOnce() -> Result<Socket>) -> Result<Self> {
-        let Plan { disk, once, worker, drive, options } = plan;
+        let Plan { disk, once, worker, drive, options, daemon } = plan;
         let root = catalog.root().clone();
         let _editing = Lock::edit(&root, disk)?;
         let writer_lock =
             control::lock_stopped(&root, disk, "stop that one, or fork it with \"snapblk snapshot\"")?;
         let mut layers = Layers::open(&catalog, disk)?;
         layers.seal_swapped_out(false)?;
-        let signals = Signals::new()?;
+        let (signals, meters) = (Signals::new()?, Meters::create()?);
         let control = Socket::bind(&root.run_file(disk, RunFile::ControlSocket))?;
         Ok(Self {
             catalog,
@@ -108,6 +128,8 @@ impl Keeper {
             worker,
             drive,
             options,
+            daemon,
+            meters: Meters::map(&meters).map(|view| (meters, view))?,
             signals,
             attachment: None,
             socket: listen()?,
@@ -137,12 +159,24 @@ impl Keeper {
         }
     }
 
+    /// What its workers count in.
+    pub fn meters(&self) -> &Meters {
+        &self.meters.1
+    }
+
     /// Serves one VMM after another, until told to stop. Everything is durable when this succeeds.
     ///
-    /// `deepened` hears the number of layers each time that a snapshot has added one.
-    pub fn run(mut self, mut deepened: impl FnMut(usize)) -> Result<()> {
-        let mut last_flush = Ok(());
+    /// `tell` must not wait for anything that needs the keeper.
+    pub fn run(mut self, mut tell: impl FnMut(Happening)) -> Result<()> {
+        let (mut last_flush, mut told) = (Ok(()), Vec::new());
         while !self.ending || self.attachment.is_some() {
+            let layers = self.layers.describe().0.into_iter();
+            let filling: Vec<_> =
+                layers.filter(|layer| layer.1 == Files::Filling).map(|layer| layer.0).collect();
+            if filling != told {
+                told.clone_from(&filling);
+                tell(Happening::Filling(filling));
+            }
             let was_attached = self.attachment.is_some();
             match self.next_event()? {
                 Event::Stop => self.stop(),
@@ -159,13 +193,17 @@ impl Keeper {
                 Event::WorkerNotice => self.hear_worker(),
             }
             if self.layers.take_sealed_any() {
-                deepened(self.layers.count());
+                tell(Happening::Deepened(self.layers.count()));
+            }
+            if !was_attached && self.attachment.is_some() {
+                tell(Happening::Attached);
             }
             if was_attached && self.attachment.is_none() {
                 tracing::info!("the VMM has left");
                 self.ending |= self.once;
                 last_flush = self.layers.flush();
                 self.answer_reloads(&last_flush);
+                tell(Happening::Left);
             }
         }
         last_flush
@@ -193,6 +231,7 @@ impl Keeper {
                 keeper.is_stale = false;
             }
             let session = Session::new(vmm, keeper.layers.size_bytes(), keeper.drive.clone())?;
+            keeper.meters().restart_trail();
             let worker = Process::spawn(&keeper.worker)?;
             keeper.attachment =
                 Some(Attachment { session, worker, worker_started: Instant::now(), stalled: None });
@@ -287,7 +326,13 @@ impl Keeper {
         let Some(attachment) = &self.attachment else { return Ok(()) };
         let (listener, relay) = self.connected_listener()?;
         let start = Command::Start { disk: self.disk, options: self.options.clone() };
-        let descriptors = [self.writer_lock.as_fd(), listener.as_fd(), attachment.session.inflight()];
+        let descriptors = [
+            self.writer_lock.as_fd(),
+            listener.as_fd(),
+            attachment.session.inflight(),
+            self.meters.0.as_fd(),
+            self.daemon.as_fd(),
+        ];
         let _ = attachment.worker.channel.send_with(&start, &descriptors);
         // Our copy would keep the relay open, and us waiting, after the worker had died.
         drop(listener);

@@ -46,7 +46,7 @@ impl Loader {
                 let filled = (kind == Files::Filling).then(&mut next).transpose()?;
                 let contents = LayerFiles { data, extents, filled }.load().context(doing)?;
                 lists.push(contents.extents);
-                Member::Fixed { id, data: contents.data, filled: contents.filled }
+                Member::Fixed { id, data: contents.data, arrivals: contents.arrivals }
             });
         }
         let overlays = &layers[lists.len()..];

@@ -143,6 +143,10 @@ impl Device {
         self.timer.1 = None;
     }
 
+    pub fn hear_daemon(&mut self) {
+        self.shared.disk.hear_daemon(&mut self.wakeups);
+    }
+
     /// Notes a queue's event, which may be a late one from before the queue was stopped.
     pub fn kicked(&mut self, index: u16) {
         if self.vrings[usize::from(index)].get_ref().get_queue().ready() {

@@ -25,8 +25,10 @@ use snapblk_cache::{Code, Context, Result};
 
 use self::blueprint::Loader;
 use self::protocol::{Command, Notice};
-use self::vhost::Backend;
+use self::vhost::{Backend, Ties};
 use crate::disk::Scope;
+use crate::meters::Meters;
+use crate::virtio::inflight::Record;
 
 /// The sending half of the channel to the keeper, which several threads share.
 #[derive(Clone)]
@@ -53,12 +55,7 @@ pub fn run() -> Result<()> {
         signal_hook::flag::register(signal, Arc::new(AtomicBool::new(false)))?;
     }
     snapblk_cache::sigbus::install();
-    // A worker that has lost a thread would hang its guest. One that has died is replaced.
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
-        std::process::abort();
-    }));
+    snapblk_cache::process::prepare_to_serve();
     let notices = Notices(Arc::new(Mutex::new(Channel(channel.0.try_clone()?))));
     notices.send(&Notice::Hello);
     serve(&channel, &notices).map_err(|error| notices.give_up(error))
@@ -67,8 +64,8 @@ pub fn run() -> Result<()> {
 fn serve(channel: &Channel, notices: &Notices) -> Result<()> {
     let unexpected = || Code::Failed.error("the keeper sent a command out of turn");
     let Some((start, files)) = channel.receive_with()? else { return Ok(()) };
-    let (Command::Start { disk, options }, Ok([_writer_lock, listener, inflight])) =
-        (start, <[File; 3]>::try_from(files))
+    let (Command::Start { disk, options }, Ok([_writer_lock, listener, inflight, meters, daemon])) =
+        (start, <[File; 5]>::try_from(files))
     else {
         return Err(unexpected());
     };
@@ -76,8 +73,10 @@ fn serve(channel: &Channel, notices: &Notices) -> Result<()> {
         return Err(unexpected());
     };
     let mut loader = Loader::default();
-    let (blueprint, listener) = (loader.prepare(size_bytes, &layers, files)?, OwnedFd::from(listener).into());
-    let backend = Backend::start(disk, &options, blueprint, &inflight, listener, notices.clone())?;
+    let blueprint = loader.prepare(size_bytes, &layers, files)?;
+    let (listener, daemon) = (OwnedFd::from(listener).into(), OwnedFd::from(daemon).into());
+    let ties = Ties { listener, inflight: Record::map(&inflight)?, meters: Meters::map(&meters)?, daemon };
+    let backend = Backend::start(disk, &options, blueprint, ties, notices.clone())?;
     let report = |number, swapped: Result<()>| {
         let result =
             swapped.and_then(|()| backend.flush(Scope::SwappedOut).context(|| "cannot sync the disk"));

@@ -9,7 +9,7 @@ use crate::Options;
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Command {
     /// The first command. Carries the disk's writer lock, a listener with the keeper's vhost-user
-    /// connection waiting on it, and the record of requests in flight.
+    /// connection waiting on it, the record of requests in flight, the meters, and the socket to the fill daemon.
     Start { disk: RecordId, options: Options },
     /// The second command, and any later one: serve this stack. Carries each layer's descriptors.
     Load { number: u64, size_bytes: u64, layers: Vec<(LayerId, Files)> },
@@ -22,7 +22,7 @@ pub enum Command {
 pub enum Files {
     /// Its data and its extent list.
     Sealed,
-    /// Those, and the live map of the blocks that have arrived.
+    /// Those, and the map of the frames that have arrived.
     Filling,
     /// Its data, its live map and its durable map. With `failed`, the keeper has seen a sync of it fail.
     Overlay { failed: bool },

@@ -1,9 +1,8 @@
 //! The device as `vhost-user-backend` sees it.
 
-use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{UnixDatagram, UnixListener};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::channel;
 use std::sync::{Arc, Mutex};
@@ -23,6 +22,7 @@ use super::syncer;
 use crate::Options;
 use crate::disk::{Blueprint, Disk, Scope};
 use crate::io::Waker;
+use crate::meters::Meters;
 use crate::throttle::Throttle;
 use crate::virtio::inflight::Record;
 use crate::virtio::{MAX_QUEUE_SIZE, MAX_QUEUES, config};
@@ -30,6 +30,16 @@ use crate::virtio::{MAX_QUEUE_SIZE, MAX_QUEUES, config};
 /// The library keeps the event numbers up to the number of queues for itself.
 const WAKER_EVENT: u16 = MAX_QUEUES + 1;
 const TIMER_EVENT: u16 = MAX_QUEUES + 2;
+const DAEMON_EVENT: u16 = MAX_QUEUES + 3;
+
+/// What ties a worker to other processes, beside the channel to its keeper.
+pub struct Ties {
+    /// Has the one connection waiting on it.
+    pub listener: UnixListener,
+    pub inflight: Record,
+    pub meters: Meters,
+    pub daemon: UnixDatagram,
+}
 
 pub struct Backend {
     read_only: bool,
@@ -45,19 +55,22 @@ impl Backend {
         disk: RecordId,
         options: &Options,
         blueprint: Blueprint,
-        inflight: &File,
-        listener: UnixListener,
+        Ties { listener, inflight, meters, daemon }: Ties,
         notices: Notices,
     ) -> Result<Arc<Self>> {
         let failed = |error| Code::Failed.error(format!("vhost-user: {error}"));
         let (waker, timer) = (Arc::new(Waker::new()?), TimerFd::new().map_err(io::Error::from)?);
-        let events = [(waker.as_raw_fd(), WAKER_EVENT), (timer.as_raw_fd(), TIMER_EVENT)];
+        let events = [
+            (waker.as_raw_fd(), WAKER_EVENT),
+            (timer.as_raw_fd(), TIMER_EVENT),
+            (daemon.as_raw_fd(), DAEMON_EVENT),
+        ];
         let (memory, (errands, inbox)) = (GuestMemoryAtomic::new(GuestMemoryMmap::new()), channel());
         let (size_bytes, id) = (AtomicU64::new(blueprint.size_bytes), disk.to_string().into_bytes());
         let shared = Shared {
-            disk: Disk::new(blueprint, options, &waker),
+            disk: Disk::new(blueprint, options, &waker).connected(meters, daemon),
             memory: memory.clone(),
-            inflight: Record::map(inflight)?,
+            inflight,
             serial: std::array::from_fn(|at| id[at]),
             log: Throttle::default(),
         };
@@ -74,15 +87,15 @@ impl Backend {
         syncer::spawn(flushes, Arc::clone(&device), errands.clone())?;
         let backend = Arc::new(Self { read_only: options.read_only, size_bytes, errands, device });
 
-        let mut daemon =
+        let mut server =
             VhostUserDaemon::new("vhost".into(), Arc::clone(&backend), memory).map_err(failed)?;
         for (descriptor, event) in events {
-            daemon.get_epoll_handlers()[0].register_listener(descriptor, EventSet::IN, event.into())?;
+            server.get_epoll_handlers()[0].register_listener(descriptor, EventSet::IN, event.into())?;
         }
-        daemon.start(&mut Listener::from(listener)).map_err(failed)?;
+        server.start(&mut Listener::from(listener)).map_err(failed)?;
         std::thread::Builder::new().name("watch".into()).spawn(move || {
             let cause =
-                daemon.wait().err().map_or_else(|| "the connection broke".into(), |error| error.to_string());
+                server.wait().err().map_or_else(|| "the connection broke".into(), |error| error.to_string());
             notices.give_up(Code::Failed.error(format!("vhost-user: {cause}")))
         })?;
         Ok(backend)
@@ -162,6 +175,7 @@ impl VhostUserBackend for Backend {
         match event {
             WAKER_EVENT => self.errands.1.acknowledge(),
             TIMER_EVENT => device.timer_fired(),
+            DAEMON_EVENT => device.hear_daemon(),
             queue => device.kicked(queue),
         }
         device.run(Thread::Queue);

@@ -1,6 +1,8 @@
 //! The catalog: which disks and snapshots this host has, in one SQLite database.
 
+mod holds;
 mod image;
+mod persistence;
 mod read;
 mod record;
 mod write;
@@ -11,9 +13,11 @@ use std::time::Duration;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, Transaction, TransactionBehavior};
 
+pub use self::holds::Hold;
 pub use self::image::Image;
+pub use self::persistence::{Persistence, Policy, Standing};
 pub use self::read::Generation;
-pub use self::record::{Entry, Kind, Origin, Record, StoreAddress, StoredLayer};
+pub use self::record::{Details, Entry, Kind, Origin, Record, StoreAddress, StoredLayer, timestamp};
 pub use self::write::Edit;
 use crate::error::if_present;
 use crate::lock::Lock;
@@ -104,6 +108,15 @@ impl Catalog {
         let _transaction = self.db.is_autocommit().then(|| self.db.unchecked_transaction()).transpose()?;
         read()
     }
+}
+
+fn to_json(value: &impl serde::Serialize) -> Result<String> {
+    Ok(serde_json::to_string(value).map_err(std::io::Error::from)?)
+}
+
+fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
+    serde_json::from_str(text)
+        .map_err(|error| Code::Corrupt.error(format!("catalog: a row is damaged: {error}")))
 }
 
 fn connect(root: &Root) -> Result<Connection> {

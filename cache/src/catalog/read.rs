@@ -1,14 +1,14 @@
 //! Questions to the catalog.
 
-use rusqlite::{OptionalExtension, Params, Row, params};
+use rusqlite::{Params, Row, params};
 
-use super::{Catalog, Entry, Kind, Origin, Record};
+use super::{Catalog, Entry, Kind, Origin, Record, from_json};
 use crate::id::{LayerId, RecordId};
 use crate::name::{Name, Reference};
-use crate::{Code, Context, Result};
+use crate::{Code, Result};
 
 /// One of a record's generations in a store.
-#[derive(Clone, Debug, serde::Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 pub struct Generation {
     /// The store's URL.
     pub store: String,
@@ -30,21 +30,13 @@ impl Catalog {
                 self.rows("SELECT layer FROM stacks WHERE record = ? ORDER BY position", [id], |row| {
                     row.get(0)
                 })?;
-            let mut query = self
-                .db
-                .prepare_cached("SELECT kind, size_bytes, created, parent FROM records WHERE id = ?")?;
-            let record = query.query_row([id], |row| {
+            let query = "SELECT kind, size_bytes, created, parent, details FROM records WHERE id = ?";
+            let mut rows = self.rows(query, [id], |row| {
                 let kind = if row.get::<_, String>(0)? == "disk" { Kind::Disk } else { Kind::Snapshot };
-                Ok(Record {
-                    id,
-                    kind,
-                    size_bytes: unsigned(row, 1)?,
-                    created: row.get(2)?,
-                    parent: row.get(3)?,
-                    layers,
-                })
-            });
-            Ok(record.optional()?)
+                Ok((kind, unsigned(row, 1)?, row.get(2)?, row.get(3)?, row.get::<_, String>(4)?))
+            })?;
+            let Some((kind, size_bytes, created, parent, details)) = rows.pop() else { return Ok(None) };
+            Ok(Some(Record { id, kind, size_bytes, created, parent, layers, details: from_json(&details)? }))
         })
     }
 
@@ -124,14 +116,37 @@ impl Catalog {
     pub fn origins(&self, layer: LayerId, store: &str) -> Result<Vec<Origin>> {
         let query = "SELECT origin FROM origins WHERE layer = ? ORDER BY store = ? DESC";
         let texts: Vec<String> = self.rows(query, params![layer, store], |row| row.get(0))?;
-        let parse = |text: &String| {
-            serde_json::from_str(text).map_err(|error| Code::Corrupt.error(error.to_string()))
-        };
-        texts
-            .iter()
-            .map(parse)
-            .collect::<Result<_>>()
-            .context(|| format!("cannot read the origin of layer {layer}"))
+        texts.iter().map(|text| from_json(text)).collect()
+    }
+
+    /// Whether this host must keep the layer, or else hold it in the store. It need not if only pushed snapshots and
+    /// clean persistent disks have it, since those are copies of the store's.
+    pub fn is_required(&self, layer: LayerId) -> Result<bool> {
+        let query = "SELECT 1 FROM stacks JOIN records ON records.id = stacks.record WHERE layer = ?1 AND (
+            NOT EXISTS (SELECT 1 FROM origins WHERE origins.layer = ?1)
+            OR EXISTS (SELECT 1 FROM pins WHERE pins.record = records.id)
+            OR NOT EXISTS (SELECT 1 FROM names WHERE names.record = records.id AND generation > 0)
+                AND NOT EXISTS (SELECT 1 FROM persistent WHERE disk = records.id AND standing ->> 'state' = 'clean'))";
+        Ok(self.db.prepare_cached(query)?.exists([layer])?)
+    }
+
+    /// The latest snapshot that was imported from a container image.
+    pub fn import_of(&self, source: &str) -> Result<Option<RecordId>> {
+        let query = "SELECT id FROM records WHERE kind = 'snapshot' AND parent IS NULL
+            AND details ->> '$.image.source' = ? ORDER BY created DESC LIMIT 1";
+        Ok(self.rows(query, [source], |row| row.get(0))?.pop())
+    }
+
+    /// Whether a snapshot is pinned in the cache.
+    pub fn is_pinned(&self, id: RecordId) -> Result<bool> {
+        Ok(self.db.prepare_cached("SELECT 1 FROM pins WHERE record = ?")?.exists([id])?)
+    }
+
+    /// The layers that only the names with this prefix have in their stacks.
+    pub fn layers_only_under(&self, prefix: &str) -> Result<Vec<LayerId>> {
+        let query = "SELECT layer FROM stacks JOIN names USING (record) WHERE name >= ?1 AND name < ?1 || char(127)
+            EXCEPT SELECT layer FROM stacks JOIN names USING (record) WHERE name < ?1 OR name >= ?1 || char(127)";
+        self.rows(query, [prefix], |row| row.get(0))
     }
 
     /// `condition` is one of our own literals. Users' text only ever arrives as parameters.
@@ -149,7 +164,7 @@ impl Catalog {
         })
     }
 
-    fn rows<T>(
+    pub(super) fn rows<T>(
         &self,
         query: &str,
         parameters: impl Params,

@@ -1,13 +1,17 @@
 //! The things that the catalog keeps.
 
+use std::collections::BTreeMap;
 use std::fmt;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+use super::Image;
 use crate::block::Block;
 use crate::id::{LayerId, RecordId};
-use crate::name::Name;
+use crate::limits::MAX_DETAILS_BYTES;
+use crate::name::{Name, Reference};
+use crate::units::LONGEST;
 use crate::{Code, Error, Result};
 
 /// Whether a record can change.
@@ -41,13 +45,66 @@ pub struct Record {
     pub parent: Option<RecordId>,
     /// Its layers, bottom first. A disk's last one is its overlay.
     pub layers: Vec<LayerId>,
+    /// What it was told when it was made.
+    #[serde(flatten)]
+    pub details: Details,
+}
+
+/// What a record is told when it is made.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Details {
+    /// The user's own keys and values.
+    pub labels: BTreeMap<String, String>,
+    /// When `gc` may remove it, in RFC 3339 and UTC.
+    pub expires: Option<String>,
+    /// The container image that it descends from.
+    pub image: Option<Image>,
+}
+
+impl Details {
+    /// Fails if a manifest would have no room for them.
+    pub fn check(&self) -> Result<()> {
+        match super::to_json(self)?.len() {
+            ..=MAX_DETAILS_BYTES => Ok(()),
+            _ => {
+                Err(Code::Usage
+                    .error("its labels and its image's settings take more than 256 KiB; use fewer"))
+            }
+        }
+    }
+}
+
+/// A time as records hold it.
+pub fn timestamp(time: SystemTime) -> String {
+    humantime::format_rfc3339_millis(time).to_string()
 }
 
 impl Record {
     /// A record that is made now.
     pub fn new(kind: Kind, size_bytes: u64, parent: Option<RecordId>, layers: Vec<LayerId>) -> Self {
-        let created = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
-        Self { id: RecordId::random(), kind, size_bytes, created, parent, layers }
+        let (id, created) = (RecordId::random(), timestamp(SystemTime::now()));
+        Self { id, kind, size_bytes, created, parent, layers, details: Details::default() }
+    }
+
+    /// How long it was given to live.
+    pub fn ttl(&self) -> Option<Duration> {
+        self.expiry()?.duration_since(humantime::parse_rfc3339(&self.created).ok()?).ok()
+    }
+
+    /// Gives it this long to live, counted from its creation.
+    pub fn set_ttl(&mut self, ttl: Option<Duration>) {
+        let created = humantime::parse_rfc3339(&self.created).ok();
+        self.details.expires = created.zip(ttl).map(|(created, ttl)| timestamp(created + ttl.min(LONGEST)));
+    }
+
+    /// Whether its time is up.
+    pub fn has_expired(&self) -> bool {
+        self.expiry().is_some_and(|expiry| expiry <= SystemTime::now())
+    }
+
+    fn expiry(&self) -> Option<SystemTime> {
+        humantime::parse_rfc3339(self.details.expires.as_ref()?).ok()
     }
 
     /// The block after its last.
@@ -72,6 +129,13 @@ impl Entry {
     /// A record under a local name.
     pub fn local(name: Name, record: Record) -> Self {
         Self { name, generation: None, record }
+    }
+
+    /// The reference to this name of it.
+    pub fn reference(&self) -> Reference {
+        let name = self.name.clone();
+        self.generation
+            .map_or(Reference::Name(name.clone()), |generation| Reference::Generation(name, generation))
     }
 
     /// Fails unless the record is of this kind.
@@ -102,7 +166,7 @@ impl fmt::Display for Entry {
 }
 
 /// A store, and what is needed to reach it again from another process.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StoreAddress {
     /// `s3://bucket/prefix`, or the absolute path of a directory.
     pub url: String,
@@ -112,6 +176,8 @@ pub struct StoreAddress {
     pub region: Option<String>,
     /// The AWS profile, where the environment named one.
     pub profile: Option<String>,
+    /// The HTTP range cache that layers are read through.
+    pub mirror: Option<String>,
 }
 
 /// A layer's object in a store, as a manifest names it.
@@ -121,6 +187,8 @@ pub struct StoredLayer {
     pub id: LayerId,
     /// The object's key, below the store's prefix.
     pub key: String,
+    /// The length of its data blocks.
+    pub data_bytes: u64,
     /// Where the index starts. It ends where the object does.
     pub index_offset: u64,
     /// The index's length.

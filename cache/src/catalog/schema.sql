@@ -7,7 +7,9 @@ CREATE TABLE records (
     kind       TEXT NOT NULL CHECK (kind IN ('disk', 'snapshot')),
     size_bytes INTEGER NOT NULL,
     created    TEXT NOT NULL,
-    parent     BLOB
+    parent     BLOB,
+    -- JSON: its labels, when it expires, and its container image.
+    details    TEXT NOT NULL
 ) WITHOUT ROWID;
 
 -- The layers of each record, bottom first. A disk's last one is its overlay.
@@ -36,4 +38,21 @@ CREATE TABLE origins (
     store  TEXT NOT NULL,
     origin TEXT NOT NULL,
     PRIMARY KEY (layer, store)
+) WITHOUT ROWID;
+
+-- Snapshots whose layers are never evicted.
+CREATE TABLE pins (record BLOB PRIMARY KEY REFERENCES records ON DELETE CASCADE) WITHOUT ROWID;
+
+-- Persistent disks, each with where it stands with its store, as JSON.
+CREATE TABLE persistent (
+    disk     BLOB PRIMARY KEY REFERENCES records ON DELETE CASCADE,
+    standing TEXT NOT NULL
+) WITHOUT ROWID;
+
+-- Holds that this host has written, or was about to. The store and the list of layers are JSON.
+CREATE TABLE holds (
+    id        BLOB PRIMARY KEY,
+    store     TEXT NOT NULL,
+    layers    TEXT NOT NULL,
+    confirmed INTEGER NOT NULL
 ) WITHOUT ROWID;

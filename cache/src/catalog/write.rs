@@ -2,7 +2,7 @@
 
 use rusqlite::{Params, params};
 
-use super::{Catalog, Entry, Origin, Record};
+use super::{Catalog, Entry, Origin, Record, to_json};
 use crate::id::{LayerId, RecordId};
 use crate::limits::MAX_LAYERS;
 use crate::name::{Name, Reference};
@@ -47,15 +47,15 @@ impl Edit<'_> {
 
     /// Notes where a layer can be fetched from.
     pub fn add_origin(&self, origin: &Origin) -> Result<()> {
-        let text = serde_json::to_string(origin).map_err(std::io::Error::from)?;
+        let text = to_json(origin)?;
         self.run("REPLACE INTO origins VALUES (?, ?, ?)", params![origin.object.id, origin.store.url, text])
     }
 
-    /// Changes a disk's size, parent and layers. The caller holds its edit lock.
+    /// Changes a disk's size, parent, details and layers. The caller holds its edit lock.
     pub fn update(&self, disk: &Record) -> Result<()> {
         self.0.reload(disk.id)?;
-        let values = params![disk.size_bytes.cast_signed(), disk.parent, disk.id];
-        self.run("UPDATE records SET size_bytes = ?, parent = ? WHERE id = ?", values)?;
+        let values = params![disk.size_bytes.cast_signed(), disk.parent, to_json(&disk.details)?, disk.id];
+        self.run("UPDATE records SET size_bytes = ?, parent = ?, details = ? WHERE id = ?", values)?;
         self.set_stack(disk.id, &disk.layers)
     }
 
@@ -78,6 +78,24 @@ impl Edit<'_> {
         Ok(removed)
     }
 
+    /// Notes that a store no longer has a generation. Returns the snapshot that it was, if this host knew of it.
+    pub fn forget_generation(&self, store: &str, name: &Name, generation: u64) -> Result<Option<Record>> {
+        const WHICH: &str = "name = ? AND generation = ? AND store = ?";
+        let key = params![name.as_str(), generation.cast_signed(), store];
+        let Some(known) = self.0.entries(WHICH, key)?.pop() else { return Ok(None) };
+        self.run(&format!("DELETE FROM names WHERE {WHICH}"), key)?;
+        self.drop_if_nameless(&known.record).map(|()| Some(known.record))
+    }
+
+    /// Pins a snapshot in the cache, or unpins it.
+    pub fn set_pinned(&self, id: RecordId, pinned: bool) -> Result<()> {
+        self.0.reload(id)?;
+        self.run(
+            if pinned { "REPLACE INTO pins VALUES (?)" } else { "DELETE FROM pins WHERE record = ?" },
+            [id],
+        )
+    }
+
     fn drop_if_nameless(&self, record: &Record) -> Result<()> {
         self.run(
             "DELETE FROM records WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM names WHERE record = ?1)",
@@ -89,9 +107,11 @@ impl Edit<'_> {
     }
 
     fn insert(&self, record: &Record) -> Result<()> {
-        let Record { id, kind, size_bytes, created, parent, layers } = record;
-        let values = params![id, kind.to_string(), size_bytes.cast_signed(), created, parent];
-        self.run("INSERT INTO records VALUES (?, ?, ?, ?, ?)", values)?;
+        let Record { id, kind, size_bytes, created, parent, layers, details } = record;
+        details.check()?;
+        let values =
+            params![id, kind.to_string(), size_bytes.cast_signed(), created, parent, to_json(details)?];
+        self.run("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)", values)?;
         self.set_stack(*id, layers)
     }
 
@@ -110,7 +130,7 @@ impl Edit<'_> {
         self.run("DELETE FROM stacks WHERE record = ? AND position >= ?", params![id, position])
     }
 
-    fn run(&self, statement: &str, parameters: impl Params) -> Result<()> {
+    pub(super) fn run(&self, statement: &str, parameters: impl Params) -> Result<()> {
         self.0.db.prepare_cached(statement)?.execute(parameters)?;
         Ok(())
     }

@@ -4,9 +4,9 @@ use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 
+use super::Arrivals;
 use crate::block::index;
-use crate::extents::{Content, Extents, MAX_FILE_BYTES};
-use crate::overlay::live::LiveFile;
+use crate::extents::{Extents, MAX_FILE_BYTES};
 use crate::{Code, Result};
 
 /// The open files of a layer that no guest writes.
@@ -16,7 +16,7 @@ pub struct LayerFiles {
     pub data: File,
     /// The extent list.
     pub extents: File,
-    /// While the layer is being filled, the live map of the blocks that have arrived.
+    /// While the layer is being filled, the map of the frames that have arrived.
     pub filled: Option<File>,
 }
 
@@ -38,7 +38,8 @@ impl LayerFiles {
         if self.data.metadata()?.len() < extents.data_end().offset() {
             return Err(Code::Corrupt.error("its data file is truncated"));
         }
-        Ok(Contents { data: self.data, extents, filled: self.filled.map(LiveFile) })
+        let arrivals = self.filled.map(|file| Arrivals::open(file, &extents)).transpose()?;
+        Ok(Contents { data: self.data, extents, arrivals })
     }
 }
 
@@ -49,18 +50,13 @@ pub struct Contents {
     pub data: File,
     /// Which blocks it holds.
     pub extents: Extents,
-    /// While the layer is being filled, the live map of the blocks that have arrived.
-    pub filled: Option<LiveFile>,
+    /// While the layer is being filled, the map of the frames that have arrived.
+    pub arrivals: Option<Arrivals>,
 }
 
 impl Contents {
     /// Whether every data block has arrived.
     pub fn is_complete(&self) -> Result<bool> {
-        let Some(filled) = &self.filled else { return Ok(true) };
-        let (arrived, _) = filled.load()?;
-        Ok(self
-            .extents
-            .of(Content::Data)
-            .all(|extent| arrived.run(extent) == (Some(Content::Data), extent.end)))
+        Ok(self.arrivals.as_ref().map(Arrivals::missing_bytes).transpose()?.unwrap_or(0) == 0)
     }
 }

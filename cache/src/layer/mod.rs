@@ -8,15 +8,20 @@
 //!
 //! `extents` gets its name last, after everything else is durable, so it alone proves a layer whole.
 
+mod arrivals;
 mod contents;
 mod digest;
 mod fill;
+#[path = "../overlay/stamp.rs"]
+mod stamp;
 
 use std::fs::{self, DirBuilder, File};
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+pub use self::arrivals::Arrivals;
 pub use self::contents::{Contents, LayerFiles};
 pub use self::digest::{Digest, DigestFile};
 pub use self::fill::Fill;
@@ -24,7 +29,6 @@ use crate::block::Block;
 use crate::error::if_present;
 use crate::extents::Extents;
 use crate::id::LayerId;
-use crate::overlay::live::LiveFile;
 use crate::overlay::{Overlay, OverlayFiles};
 use crate::root::Root;
 use crate::{Code, Context, Result, lock, medium};
@@ -35,8 +39,10 @@ const DURABLE_MAP: &str = "map";
 const LIVE_MAP: &str = "live";
 /// The extent list, until the data that it describes is complete and durable.
 const PENDING_EXTENTS: &str = "extents.pending";
-/// The live map of the blocks that a fill has published.
+/// The map of the frames that a fill has published.
 const FILLED_MAP: &str = "filled";
+/// The index of the object that a fill reads.
+const INDEX: &str = "index";
 
 /// How far a layer has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -142,6 +148,11 @@ impl Layer {
         check().context(|| self.doing("verify"))
     }
 
+    /// Notes that a disk uses the layer, which puts it last in line for eviction.
+    pub fn touch(&self) {
+        let _ = self.folder.set_modified(std::time::SystemTime::now());
+    }
+
     /// Lets the layer be swept. Files that are open stay readable.
     pub fn unlock(&self) -> io::Result<()> {
         self.folder.unlock()
@@ -177,10 +188,12 @@ impl Layer {
         let open = || {
             let read = |name| if_present(File::open(self.path.join(name)));
             // The end of a fill renames the list and then removes its map, so ask in the other order.
-            let (filled, pending) = (read(FILLED_MAP)?.map(LiveFile), read(PENDING_EXTENTS)?);
+            let (filled, pending) = (read(FILLED_MAP)?, read(PENDING_EXTENTS)?);
             let (extents, filled) = match (read(EXTENTS)?, pending, filled) {
                 (Some(extents), ..) => (extents, None),
-                (None, Some(pending), Some(filled)) if filled.is_trusted()? => (pending, Some(filled.0)),
+                (None, Some(pending), Some(filled)) if Arrivals::is_trusted(&filled)? => {
+                    (pending, Some(filled))
+                }
                 _ => return Ok(None),
             };
             let data = read(DATA)?.ok_or_else(|| Code::Corrupt.error("its data file is missing"))?;
@@ -189,14 +202,15 @@ impl Layer {
         open().context(|| self.doing("open"))
     }
 
+    /// Opens a layer that is sealed or being filled, or returns `None`.
+    pub fn begun(&self) -> Result<Option<Contents>> {
+        self.files()?.map(|files| files.load().context(|| self.doing("open"))).transpose()
+    }
+
     /// Opens a layer of which every block can be read, or returns `None`.
     pub fn complete(&self) -> Result<Option<Contents>> {
-        let Some(files) = self.files()? else { return Ok(None) };
-        let open = || {
-            let contents = files.load()?;
-            Result::Ok(contents.is_complete()?.then_some(contents))
-        };
-        open().context(|| self.doing("open"))
+        let Some(contents) = self.begun()? else { return Ok(None) };
+        Ok(contents.is_complete()?.then_some(contents))
     }
 
     /// Like [`Self::complete`], where an incomplete layer is an error.
@@ -226,7 +240,7 @@ impl Layer {
     /// The maps go only once the name `extents` is durable, so their absence says that it is.
     fn drop_maps(&self) -> Result<()> {
         self.folder.sync_all()?;
-        for name in [DURABLE_MAP, LIVE_MAP, FILLED_MAP] {
+        for name in [DURABLE_MAP, LIVE_MAP, FILLED_MAP, INDEX] {
             if_present(fs::remove_file(self.path.join(name)))?;
         }
         Ok(())
@@ -247,6 +261,13 @@ impl Layer {
 
     fn doing(&self, verb: &str) -> String {
         format!("cannot {verb} layer {}", self.path.display())
+    }
+}
+
+/// The descriptor that carries the lock.
+impl AsFd for Layer {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.folder.as_fd()
     }
 }
 

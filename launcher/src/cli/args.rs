@@ -4,14 +4,16 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
-use snapblk_backend::Way;
+use snapblk_cache::config::Budget;
+use snapblk_cache::id::HoldId;
 use snapblk_cache::name::{Name, Reference};
+use snapblk_cache::units;
 use snapblk_snapshotter::job::Format;
 
-use super::values;
-use crate::vmm::Choice;
+use super::flags::{Marking, Pushing, Run, Serve};
+use super::values::{self, format};
+use crate::ops::images::Source;
 
 const AFTER_HELP: &str = "\
 Sizes such as 10G and 10GiB are powers of 1024. A snapshot is NAME, NAME@N, NAME@latest or an ID.
@@ -33,9 +35,12 @@ pub struct Global {
     /// This host's catalog and cache [default: /var/lib/snapblk, else ~/.local/share/snapblk]
     #[arg(long, global = true, env = "SNAPBLK_ROOT", value_name = "DIR", value_parser = values::path())]
     pub root: Option<PathBuf>,
-    /// Where snapshots last: s3://BUCKET/PREFIX or a directory [default: "store" in the root]
+    /// Where snapshots last: s3://BUCKET/PREFIX, a directory, or a name in snapblk.toml [default: "store" in the root]
     #[arg(long, global = true, env = "SNAPBLK_STORE", value_name = "URL|DIR")]
     pub store: Option<String>,
+    /// Read layers through this HTTP range cache, and from the store if it fails
+    #[arg(long, global = true, env = "SNAPBLK_MIRROR", value_name = "URL")]
+    pub mirror: Option<String>,
     /// Print the result, or the error, as one JSON object
     #[arg(long, global = true)]
     pub json: bool,
@@ -46,29 +51,38 @@ pub struct Global {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    /// Make a snapshot from a raw disk image, a .vhs file or a directory
+    /// Make a snapshot from a disk image, a directory, a tar or a container image
     Import {
-        /// The image or the directory, or - for standard input
+        /// A raw image, a .vhs, a directory, a tar, docker://REF, oci:DIR[:TAG], docker-archive:FILE, or - for standard input
         source: OsString,
         /// The new snapshot's name
         snapshot: Name,
-        /// The disk's size [default: an image's own; for a directory, twice its files plus 1 GiB]
+        /// The disk's size [default: an image's own; for files, twice their size plus 1 GiB]
         #[arg(long, value_parser = values::disk_size)]
         size: Option<u64>,
         /// Take the file for this, whatever it looks like
         #[arg(long, value_parser = format())]
         format: Option<Format>,
+        #[command(flatten)]
+        marking: Marking,
     },
     /// Make a disk, empty or on top of a snapshot
     Create {
         /// The new disk's name
         disk: Name,
-        /// The snapshot to start from, on this host or in the store
-        #[arg(long, value_name = "SNAPSHOT", required_unless_present = "size")]
-        from: Option<Reference>,
+        /// The snapshot to start from, on this host or in the store, or docker://IMAGE
+        #[arg(long, value_name = "SNAPSHOT", required_unless_present_any = ["size", "persist"])]
+        from: Option<Source>,
         /// The disk's size [default: the snapshot's]
         #[arg(long, value_parser = values::disk_size)]
         size: Option<u64>,
+        /// Resume the store's newest generation of this name, if any, and push the disk whenever its VM stops
+        #[arg(long)]
+        persist: bool,
+        #[command(flatten)]
+        pushing: Pushing,
+        #[command(flatten)]
+        marking: Marking,
     },
     /// Serve a disk to one VMM after another, over vhost-user
     ///
@@ -88,6 +102,8 @@ pub enum Command {
         /// Then push it
         #[arg(long)]
         push: bool,
+        #[command(flatten)]
+        marking: Marking,
     },
     /// Put a disk that has no VMM attached back to a snapshot, dropping its changes
     Revert {
@@ -110,14 +126,20 @@ pub enum Command {
         snapshot: Reference,
         /// The new snapshot's name
         new: Name,
+        #[command(flatten)]
+        marking: Marking,
     },
-    /// Upload the layers of a snapshot that the store lacks, and publish it there
+    /// Upload the layers of a snapshot or a disk that the store lacks, and publish a generation there
     Push {
-        /// The snapshot
-        snapshot: Reference,
+        /// The snapshot or the disk
+        #[arg(value_name = "NAME", required_unless_present = "owed")]
+        reference: Option<Reference>,
         /// Publish it as the next generation of this name
         #[arg(long = "as", value_name = "NAME")]
         name: Option<Name>,
+        /// Push every stopped, persistent disk whose last push failed or never ran
+        #[arg(long, conflicts_with_all = ["reference", "name"])]
+        owed: bool,
     },
     /// Ask the store for a snapshot, and download the layers that this host lacks
     Pull {
@@ -144,6 +166,12 @@ pub enum Command {
         /// Show which was made from which
         #[arg(long)]
         tree: bool,
+        /// Only those with this label, or with any value for this key. Repeat to ask for several
+        #[arg(long = "label", value_name = "KEY[=VALUE]", value_parser = values::label_filter)]
+        labels: Vec<(String, Option<String>)>,
+        /// Only those that would be lost with this host
+        #[arg(long, conflicts_with = "remote")]
+        unpushed: bool,
     },
     /// Show a disk or a snapshot: its layers, its server, and what removing it would free
     Inspect {
@@ -161,102 +189,69 @@ pub enum Command {
     Verify {
         /// The disk or the snapshot
         name: Reference,
+        /// Read the store's copy instead of this host's
+        #[arg(long)]
+        remote: bool,
     },
-    /// Remove names from this host. Whatever was made from them keeps working
+    /// Remove names from this host or from the store. Whatever was made from them keeps working
     Rm {
         /// The disks and snapshots
-        #[arg(required = true, value_name = "NAME")]
+        #[arg(value_name = "NAME", required_unless_present = "prefixes")]
         names: Vec<Reference>,
-        /// Only say what that would free
+        /// Remove every name that starts with this
+        #[arg(long = "prefix", value_name = "PREFIX", conflicts_with = "names", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+        prefixes: Vec<String>,
+        /// Remove generations from the store. A bare name means all of its generations
+        #[arg(long)]
+        remote: bool,
+        /// Only say what that would remove and free
         #[arg(long)]
         dry_run: bool,
     },
-    /// Delete what killed commands have left in the root
+    /// Remove names whose --ttl has passed, and delete what nothing needs
     Gc {
+        /// Work on the store instead of this host
+        #[arg(long)]
+        remote: bool,
+        /// How long an object must be known to be unused before it is deleted
+        #[arg(long, value_name = "T", requires = "remote", default_value = "24h", value_parser = units::duration)]
+        grace: Duration,
+        /// First drop this hold, whose host is gone for good
+        #[arg(long = "drop-hold", value_name = "ID", requires = "remote")]
+        drop_holds: Vec<HoldId>,
         /// Only say what that would free
         #[arg(long)]
         dry_run: bool,
     },
+    /// Look into this host's cache of layers, shrink it, or keep a snapshot in it
+    #[command(subcommand)]
+    Cache(Cache),
+    /// Run the root's fill daemon. Servers start it when they need it
+    #[command(hide = true)]
+    Daemon,
 }
 
-#[derive(Debug, Args)]
-pub struct Serve {
-    /// The disk
-    pub disk: Reference,
-    /// Where to listen [default: an inherited socket, else one in the root]
-    #[arg(long, value_name = "PATH")]
-    pub socket: Option<PathBuf>,
-    /// Give the socket to this user and group, such as a jailed VMM's
-    #[arg(long, value_name = "UID:GID", value_parser = values::owner)]
-    pub socket_owner: Option<(u32, u32)>,
-    /// Exit when the first VMM has left
-    #[arg(long)]
-    pub once: bool,
-    /// Refuse writes
-    #[arg(long)]
-    pub read_only: bool,
-    /// How long a request may wait for free space or for the store before it fails
-    #[arg(long, value_name = "T", default_value = "10m", value_parser = values::duration)]
-    pub io_deadline: Duration,
-    /// Firecracker's API socket, through which to tell it when the disk grows
-    #[arg(long, value_name = "PATH", requires = "drive_id")]
-    pub firecracker_api: Option<PathBuf>,
-    /// The disk's drive_id in that Firecracker
-    #[arg(long, value_name = "ID", requires = "firecracker_api", value_parser = values::drive_id)]
-    pub drive_id: Option<String>,
-    /// The longest to look for more requests before sleeping; 0 turns polling off
-    #[arg(long, value_name = "T", default_value = "50us", value_parser = values::duration)]
-    pub poll: Duration,
-    /// Turn off ways of speeding up I/O, to measure them or to rule them out
-    #[arg(long, value_name = "WAY", value_delimiter = ',', value_parser = way())]
-    pub without: Vec<Way>,
-}
-
-#[derive(Debug, Args)]
-pub struct Run {
-    /// The disk
-    pub disk: Reference,
-    /// If the disk does not exist, create it from this snapshot
-    #[arg(long, value_name = "SNAPSHOT")]
-    pub from: Option<Reference>,
-    /// The VMM [default: Firecracker where KVM is usable and it is installed, else QEMU]
-    #[arg(long, value_parser = one_of(&[("firecracker", Choice::Firecracker), ("qemu", Choice::Qemu)]))]
-    pub vmm: Option<Choice>,
-    /// A kernel with ext4 and virtio [default: the distribution's cloud kernel]
-    #[arg(long, value_name = "FILE")]
-    pub kernel: Option<PathBuf>,
-    /// The guest's memory
-    #[arg(long, value_name = "SIZE", default_value = "512M", value_parser = values::memory_mib)]
-    pub memory: u64,
-    /// The guest's CPUs
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=32))]
-    pub cpus: u8,
-    /// Firecracker settings to add to ours, such as a network, in the JSON of its --config-file
-    #[arg(long, value_name = "FILE")]
-    pub vm_config: Option<PathBuf>,
-    /// The command [default: a shell]
-    #[arg(last = true)]
-    pub command: Vec<OsString>,
-}
-
-fn one_of<T: Copy + Send + Sync + 'static>(
-    choices: &'static [(&'static str, T)],
-) -> impl TypedValueParser<Value = T> {
-    let find = |name: String| {
-        choices.iter().find(|choice| choice.0 == name).map(|choice| choice.1).ok_or("not a choice")
-    };
-    PossibleValuesParser::new(choices.iter().map(|choice| choice.0)).try_map(find)
-}
-
-fn format() -> impl TypedValueParser<Value = Format> {
-    one_of(&[("raw", Format::Raw), ("vhs", Format::Vhs)])
-}
-
-fn way() -> impl TypedValueParser<Value = Way> {
-    one_of(&[
-        ("mapped", Way::Mapped),
-        ("ring", Way::Ring),
-        ("fixed-buffers", Way::FixedBuffers),
-        ("readahead", Way::Readahead),
-    ])
+#[derive(Debug, Subcommand)]
+pub enum Cache {
+    /// Show the cache's layers, its budget and its hit rate
+    Ls,
+    /// Evict the least recently used layers that a store has too
+    Prune {
+        /// How much may stay: a size, or a share of the filesystem such as 50% [default: the budget]
+        #[arg(long, value_name = "N", value_parser = Budget::parse)]
+        max_bytes: Option<Budget>,
+        /// Only say what that would free
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Fetch all of a snapshot, and never evict it
+    Pin {
+        /// The snapshot, on this host or in the store
+        name: Reference,
+    },
+    /// Let a pinned snapshot be evicted again
+    Unpin {
+        /// The snapshot
+        name: Reference,
+    },
 }

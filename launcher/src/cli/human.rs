@@ -4,17 +4,20 @@ use std::fmt::Write as _;
 use std::io::Write as _;
 
 use indicatif::BinaryBytes;
-use snapblk_cache::catalog::Entry;
-use snapblk_snapshotter::job::{Copied, Pulled, Pushed, Verdict, Verified};
+use snapblk_cache::catalog::{Entry, Standing};
+use snapblk_cache::counters::Totals;
+use snapblk_snapshotter::job::{self, Copied, HoldReport, Pulled, Pushed, Verdict, Verified};
 
 use super::tree;
+use crate::ops::cache::{Pinned, Pruned, Summary};
 use crate::ops::diff::{Changed, Difference};
 use crate::ops::gc::Collected;
 use crate::ops::inspect::Inspection;
-use crate::ops::list::{Listed, Listing};
+use crate::ops::list::{Listed, Listing, Whereabouts};
 use crate::ops::remove::Removed;
-use crate::ops::serve::Ready;
+use crate::ops::serve::Event;
 use crate::ops::snapshot::Taken;
+use crate::ops::transfer::AllPushed;
 
 pub fn imported(copied: &Copied) -> String {
     copy("imported", copied)
@@ -48,8 +51,18 @@ pub fn created(disk: &Entry) -> String {
     format!("created {disk}: {}", BinaryBytes(disk.record.size_bytes))
 }
 
-pub fn ready(ready: &Ready) -> String {
-    format!("serving {} on {}", ready.name, ready.socket.as_deref().unwrap_or("the inherited socket"))
+pub fn event(event: &Event<'_>) -> String {
+    match event {
+        Event::Ready { name, socket, .. } => {
+            format!("serving {name} on {}", socket.as_deref().unwrap_or("the inherited socket"))
+        }
+        Event::Pushed(result) => pushed(result),
+    }
+}
+
+pub fn all_pushed(all: &AllPushed) -> String {
+    let lines = all.pushed.iter().map(pushed).reduce(|lines, line| format!("{lines}\n{line}"));
+    lines.unwrap_or_else(|| "no push is owed".into())
 }
 
 pub fn taken(Taken { entry, changed_bytes, push }: &Taken) -> String {
@@ -76,19 +89,82 @@ pub fn pulled(Pulled { entry, store, downloaded_layers, downloaded_bytes }: &Pul
     )
 }
 
-pub fn removed(Removed { removed, freed_bytes, dry_run }: &Removed) -> String {
-    let (names, bytes) =
-        (removed.iter().map(Entry::to_string).collect::<Vec<_>>().join(", "), BinaryBytes(*freed_bytes));
-    if *dry_run {
-        format!("removing {names} would free {bytes}")
-    } else {
-        format!("removed {names}: freed {bytes}")
+pub fn removed(Removed { removed, freed_bytes, dry_run }: &Removed, remote: bool) -> String {
+    let (names, bytes) = (names(removed), BinaryBytes(*freed_bytes));
+    match (*dry_run, remote) {
+        (true, true) => format!("would remove {names} from the store"),
+        (true, false) => format!("removing {names} would free {bytes}"),
+        (false, true) => format!("removed {names} from the store; \"snapblk gc --remote\" frees the space"),
+        (false, false) => format!("removed {names}: freed {bytes}"),
     }
 }
 
-pub fn collected(Collected { deleted_layers, freed_bytes, dry_run }: &Collected) -> String {
+pub fn collected(Collected { expired, deleted_layers, freed_bytes, dry_run }: &Collected) -> String {
     let verb = if *dry_run { "would delete" } else { "deleted" };
-    format!("{verb} {}, {}", count(*deleted_layers, "unused layer"), BinaryBytes(*freed_bytes))
+    let expired = if expired.is_empty() { String::new() } else { format!("expired: {}\n", names(expired)) };
+    format!("{expired}{verb} {}, {}", count(*deleted_layers, "unused layer"), BinaryBytes(*freed_bytes))
+}
+
+pub fn collected_remote(result: &job::Collected) -> String {
+    let job::Collected { expired, deleted_layers, freed_bytes, dry_run, .. } = result;
+    let (expired, deleted_layers, freed_bytes, dry_run) =
+        (expired.clone(), *deleted_layers, *freed_bytes, *dry_run);
+    let mut text = collected(&Collected { expired, deleted_layers, freed_bytes, dry_run });
+    let _ =
+        writeln!(text, ", and {}, in {}", count(result.aborted_uploads, "abandoned upload"), result.store);
+    if result.waiting_layers > 0 {
+        let (layers, bytes) =
+            (count(result.waiting_layers, "unused layer"), BinaryBytes(result.waiting_bytes));
+        let _ = writeln!(text, "left for a gc after the grace period: {layers}, {bytes}");
+    }
+    for HoldReport { id, host, root, created, layers } in &result.holds {
+        let (host, root, created) = (host.escape_debug(), root.escape_debug(), created.escape_debug());
+        let _ = writeln!(
+            text,
+            "hold {id} keeps {} for {root} on {host}, since {created}",
+            count(layers.len(), "layer")
+        );
+    }
+    text
+}
+
+pub fn cache(summary: &Summary) -> String {
+    let mut rows = String::from("LAYER\tSTATE\tON THIS HOST\tMISSING\tLAST USED\tEVICTABLE\n");
+    for layer in &summary.layers {
+        let (here, missing) = (BinaryBytes(layer.allocated_bytes), BinaryBytes(layer.missing_bytes));
+        let _ = writeln!(
+            rows,
+            "{}\t{}\t{here}\t{missing}\t{}\t{}",
+            layer.id,
+            layer.state,
+            when(&layer.last_used),
+            yes(layer.evictable)
+        );
+    }
+    let [cached, most, evictable] =
+        [summary.cached_bytes, summary.max_bytes, summary.evictable_bytes].map(BinaryBytes);
+    let _ = writeln!(rows, "\n{cached} of {most} used, of which {evictable} can be evicted");
+    let Totals { hits, misses, .. } = summary.totals;
+    rows.extend(
+        summary
+            .hit_rate
+            .map(|rate| format!("hit rate {:.0}%: {hits} of {} starts\n", rate * 100.0, hits + misses)),
+    );
+    table(&rows)
+}
+
+pub fn pruned(Pruned { evicted, dry_run }: &Pruned) -> String {
+    let (verb, layers) =
+        (if *dry_run { "would evict" } else { "evicted" }, count(evicted.evicted_layers, "layer"));
+    format!(
+        "{verb} {layers}, {}, leaving {}",
+        BinaryBytes(evicted.freed_bytes),
+        BinaryBytes(evicted.cached_bytes)
+    )
+}
+
+pub fn pinned(Pinned { entry, pinned }: &Pinned) -> String {
+    format!("{} {entry}", if *pinned { "pinned" } else { "unpinned" })
 }
 
 pub fn verified(Verified { entry, stack }: &Verified) -> String {
@@ -130,38 +206,67 @@ pub fn difference(Difference { from, to, changed_bytes, extents }: &Difference) 
     table(&rows)
 }
 
-pub fn listing(Listing { entries }: &Listing, as_tree: bool) -> String {
-    let mut rows = String::from("NAME\tKIND\tSIZE\tLAYERS\tEXCLUSIVE\tPUSHED\tCREATED\n");
+pub fn listing(Listing { entries, exclusive_bytes }: &Listing, prefix: &str, as_tree: bool) -> String {
+    let mut rows = String::from("NAME\tKIND\tSIZE\tLAYERS\tEXCLUSIVE\tHERE\tPUSHED\tCREATED\n");
     let order = if as_tree {
         tree::draw(&entries.iter().map(|listed| &listed.entry.record).collect::<Vec<_>>())
     } else {
         (0..entries.len()).map(|at| (at, String::new())).collect()
     };
     for (at, lines) in order {
-        let Listed { entry, exclusive_bytes, pushed } = &entries[at];
+        let Listed { entry, exclusive_bytes, whereabouts } = &entries[at];
         let (record, size) = (&entry.record, BinaryBytes(entry.record.size_bytes));
         let exclusive = exclusive_bytes.map_or_else(|| "-".into(), |bytes| BinaryBytes(bytes).to_string());
-        let pushed = if *pushed { "yes" } else { "no" };
+        let (here, pushed) = ((whereabouts.resident_share * 100.0).floor(), standing(whereabouts));
         let _ = writeln!(
             rows,
-            "{lines}{entry}\t{}\t{size}\t{}\t{exclusive}\t{pushed}\t{}",
+            "{lines}{entry}\t{}\t{size}\t{}\t{exclusive}\t{here}%\t{pushed}\t{}",
             record.kind,
             record.layers.len(),
-            when(entry)
+            when(&record.created)
         );
     }
+    let only = exclusive_bytes.filter(|_| !prefix.is_empty());
+    rows.extend(
+        only.map(|bytes| format!("\nonly names that start with {prefix:?} hold {}", BinaryBytes(bytes))),
+    );
     table(&rows)
 }
 
-pub fn inspection(Inspection { entry, exclusive_bytes, generations, server, stack }: &Inspection) -> String {
+pub fn inspection(
+    Inspection { entry, exclusive_bytes, whereabouts, generations, server, stack }: &Inspection,
+) -> String {
     let record = &entry.record;
     let mut rows = format!(
         "{}\t{entry}\nid\t{}\nsize\t{}\ncreated\t{}\n",
         record.kind,
         record.id,
         BinaryBytes(record.size_bytes),
-        when(entry)
+        when(&record.created)
     );
+    rows.extend(record.details.expires.iter().map(|expires| format!("expires\t{}\n", when(expires))));
+    rows.extend(
+        record
+            .details
+            .labels
+            .iter()
+            .map(|(key, value)| format!("label\t{}={}\n", key.escape_debug(), value.escape_debug())),
+    );
+    rows.extend(
+        record.details.image.iter().map(|image| {
+            format!("image\t{} ({})\n", image.source.escape_debug(), image.digest.escape_debug())
+        }),
+    );
+    rows.extend(
+        whereabouts
+            .persistence
+            .iter()
+            .map(|known| format!("persists to\t{}; pushed: {}\n", known.store, standing(whereabouts))),
+    );
+    if whereabouts.residency.missing_bytes > 0 {
+        let _ = writeln!(rows, "only in the store\t{}", BinaryBytes(whereabouts.residency.missing_bytes));
+    }
+    rows.extend(whereabouts.pinned.then_some("pinned\tyes\n"));
     rows.extend(record.parent.map(|parent| format!("parent\t{parent}\n")));
     rows.extend(
         generations
@@ -185,7 +290,7 @@ pub fn inspection(Inspection { entry, exclusive_bytes, generations, server, stac
     );
     for layer in stack.iter().rev() {
         let stored = layer.stored_bytes.map_or_else(|| "-".into(), |bytes| BinaryBytes(bytes).to_string());
-        let shared = if layer.shared { "yes" } else { "no" };
+        let shared = yes(layer.shared);
         let _ = writeln!(
             rows,
             "{}\t{}\t{}\t{stored}\t{shared}",
@@ -201,9 +306,26 @@ fn count(number: usize, thing: &str) -> String {
     format!("{number} {thing}{}", if number == 1 { "" } else { "s" })
 }
 
+fn names(entries: &[Entry]) -> String {
+    let names = entries.iter().map(Entry::to_string).collect::<Vec<_>>();
+    if names.is_empty() { "nothing".into() } else { names.join(", ") }
+}
+
+fn yes(is_so: bool) -> &'static str {
+    if is_so { "yes" } else { "no" }
+}
+
+fn standing(whereabouts: &Whereabouts) -> &'static str {
+    match whereabouts.persistence.as_ref().map(|known| known.state) {
+        Some(Standing::Owed) => "owed",
+        Some(Standing::Diverged) => "diverged",
+        _ => yes(whereabouts.pushed),
+    }
+}
+
 /// To the second.
-fn when(entry: &Entry) -> String {
-    format!("{}Z", entry.record.created.split(['.', 'Z']).next().unwrap_or_default())
+fn when(time: &str) -> String {
+    format!("{}Z", time.split(['.', 'Z']).next().unwrap_or_default())
 }
 
 fn table(rows: &str) -> String {

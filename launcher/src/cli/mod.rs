@@ -1,6 +1,8 @@
 //! The entry points: parse the command line, call one operation, and print what came of it.
 
 mod args;
+mod dispatch;
+mod flags;
 mod human;
 mod output;
 mod tree;
@@ -20,7 +22,9 @@ use snapblk_cache::{Code, Result};
 use self::args::{Cli, Command, Global};
 use self::output::Output;
 use crate::host::{self, Host};
-use crate::ops::{self, serve::Listen};
+use crate::ops;
+use crate::ops::create::Recipe;
+use crate::ops::serve::{Listen, Service};
 use crate::vmm::Machine;
 
 /// What `run` exits with when the failure is ours and not its command's.
@@ -32,23 +36,41 @@ pub fn snapblk_main() -> ExitCode {
         crate::guest::init();
     }
     with_cli(|Cli { command, global }, output| match command {
-        // The same process, so that its ID, its signals and an inherited socket all carry over.
-        Command::Serve(_) => {
-            Err(std::process::Command::new(host::sibling("snapblk-backend")?).args(arguments()).exec().into())
-        }
+        Command::Serve(_) => become_sibling("snapblk-backend"),
+        Command::Daemon => become_sibling("snapblk-snapshotter"),
         Command::Run(run) => {
-            let machine = Machine {
-                vmm: run.vmm,
-                kernel: run.kernel,
-                memory_mib: run.memory,
-                cpus: run.cpus,
-                config: run.vm_config,
+            let serve_arguments = run.serve_arguments();
+            let flags::Run {
+                disk,
+                from,
+                persist,
+                pushing,
+                marking,
+                vmm,
+                kernel,
+                memory,
+                cpus,
+                vm_config,
+                command,
+                ..
+            } = run;
+            let recipe = Recipe {
+                from,
+                size_bytes: None,
+                marks: marking.into(),
+                persist: persist.then(|| pushing.into()),
             };
-            ops::run::run(&open(&global)?, &run.disk, run.from.as_ref(), &machine, run.command)
+            let machine = Machine { vmm, kernel, memory_mib: memory, cpus, config: vm_config };
+            ops::run::run(&open(&global)?, &disk, &recipe, &machine, &serve_arguments, command)
                 .map(ExitCode::from)
         }
-        command => dispatch(&open(&global)?, command, output).map(|()| ExitCode::SUCCESS),
+        command => dispatch::dispatch(&open(&global)?, command, output).map(|()| ExitCode::SUCCESS),
     })
+}
+
+/// In the same process, so that its ID, its signals and an inherited socket all carry over.
+fn become_sibling(name: &str) -> Result<ExitCode> {
+    Err(std::process::Command::new(host::sibling(name)?).args(arguments()).exec().into())
 }
 
 /// Runs `snapblk-backend`, which takes the arguments of `snapblk serve`.
@@ -62,68 +84,39 @@ pub fn backend_main() -> ExitCode {
             return Err(Code::Usage.error("snapblk-backend only serves; run snapblk"));
         };
         start_log(global.quiet);
-        let args::Serve { disk, socket, socket_owner, once, read_only, io_deadline, poll, without, .. } =
-            serve;
+        let flags::Serve { disk, socket, socket_owner, once, read_only, without, .. } = serve;
         let drive =
             serve.firecracker_api.zip(serve.drive_id).map(|(api_socket, id)| Drive { api_socket, id });
         let listen = Listen::new(&host::root_path(root(&global))?, socket, socket_owner)?;
-        let options = Options { read_only, io_deadline, poll, without };
-        ops::serve::serve(open(&global)?, &disk, listen, once, drive, options, |ready| {
-            output.confirm(ready, human::ready)
-        })?;
+        let host = open(&global)?;
+        let (settings, usual) = (&host.config.serve, Options::default());
+        let options = Options {
+            read_only,
+            io_deadline: serve.io_deadline.or(settings.io_deadline).unwrap_or(usual.io_deadline),
+            poll: serve.poll.or(settings.poll).unwrap_or(usual.poll),
+            without,
+        };
+        let prefetch = serve.prefetch.unwrap_or(host.config.cache.prefetch);
+        let service = Service { once, drive, options, prefetch, policy: serve.pushing.into() };
+        ops::serve::serve(host, &disk, listen, service, |event| output.confirm(event, human::event))?;
         Ok(ExitCode::SUCCESS)
     })
 }
 
-/// Runs `snapblk-snapshotter`.
+/// Runs `snapblk-snapshotter`: one job for a command, or the daemon.
 pub fn snapshotter_main() -> ExitCode {
-    Output::default().finish(snapblk_snapshotter::run().map(|()| ExitCode::SUCCESS))
-}
-
-fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
-    match command {
-        Command::Import { source, snapshot, size, format } => {
-            output.confirm(&ops::transfer::import(host, source, snapshot, size, format)?, human::imported);
-        }
-        Command::Create { disk, from, size } => {
-            output.confirm(&ops::create::create(host, &disk, from.as_ref(), size)?, human::created)
-        }
-        Command::Snapshot { disk, snapshot, push } => {
-            output.confirm(&ops::snapshot::snapshot(host, &disk, &snapshot, push)?, human::taken)
-        }
-        Command::Push { snapshot, name } => {
-            output.confirm(&ops::transfer::push(host, &snapshot, name)?, human::pushed)
-        }
-        Command::Pull { snapshot } => output.confirm(&ops::transfer::pull(host, &snapshot)?, human::pulled),
-        Command::Export { snapshot, file, format } => {
-            output.confirm(&ops::transfer::export(host, &snapshot, file, format)?, human::exported);
-        }
-        Command::Revert { disk, snapshot } => {
-            output.confirm(&ops::revert::revert(host, &disk, &snapshot)?, human::reverted)
-        }
-        Command::Resize { disk, size } => {
-            output.confirm(&ops::resize::resize(host, &disk, size)?, human::resized)
-        }
-        Command::Flatten { snapshot, new } => {
-            output.confirm(&ops::flatten::flatten(host, &snapshot, &new)?, human::flattened)
-        }
-        Command::Ls { prefix, remote, tree } => {
-            output.answer(&ops::list::list(host, &prefix.unwrap_or_default(), remote)?, |all| {
-                human::listing(all, tree)
-            });
-        }
-        Command::Inspect { name } => output.answer(&ops::inspect::inspect(host, &name)?, human::inspection),
-        Command::Diff { a, b } => output.answer(&ops::diff::diff(host, &a, &b)?, human::difference),
-        Command::Verify { name } => output.confirm(&ops::transfer::verify(host, &name)?, human::verified),
-        Command::Rm { names, dry_run } => {
-            output.loud_if(dry_run).confirm(&ops::remove::remove(host, &names, dry_run)?, human::removed)
-        }
-        Command::Gc { dry_run } => {
-            output.loud_if(dry_run).confirm(&ops::gc::gc(host, dry_run)?, human::collected)
-        }
-        Command::Serve(_) | Command::Run(_) => unreachable!("these two have entry points of their own"),
+    if arguments().next().is_none() {
+        start_log(true);
+        return Output::default().finish(snapblk_snapshotter::run().map(|()| ExitCode::SUCCESS));
     }
-    Ok(())
+    with_cli(|Cli { command, global }, _| {
+        if !matches!(command, Command::Daemon) {
+            return Err(Code::Usage.error("snapblk-snapshotter only runs the daemon; run snapblk"));
+        }
+        start_log(global.quiet);
+        let socket = ops::serve::inherited()?;
+        snapblk_snapshotter::daemon::run(host::open_root(root(&global))?, socket).map(|()| ExitCode::SUCCESS)
+    })
 }
 
 fn arguments() -> impl Iterator<Item = OsString> {
@@ -135,7 +128,7 @@ fn root(global: &Global) -> Option<&std::path::Path> {
 }
 
 fn open(global: &Global) -> Result<Host> {
-    Host::open(root(global), global.store.as_deref(), global.quiet)
+    Host::open(root(global), global.store.as_deref(), global.mirror.clone(), global.quiet)
 }
 
 fn with_cli(run: impl FnOnce(Cli, Output) -> Result<ExitCode>) -> ExitCode {

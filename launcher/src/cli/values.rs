@@ -1,37 +1,18 @@
-//! Sizes, times and owners, as people type them.
+//! The values of flags, as people type them.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
+use snapblk_backend::Way;
+use snapblk_cache::config::Prefetch;
 use snapblk_cache::limits::check_disk_size;
+use snapblk_cache::units::{duration, size};
+use snapblk_snapshotter::job::Format;
 
 const LEAST_MEMORY_MIB: u64 = 128;
-/// Ten years, which is for ever, and which no clock overflows on.
-const LONGEST: Duration = Duration::from_secs(10 * 365 * 86400);
-
-/// A number, perhaps with a fraction, and a unit that is a power of 1024 however it is spelled.
-pub fn size(text: &str) -> Result<u64, String> {
-    let text = text.trim();
-    let (number, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
-    let unit = unit.trim_start().to_ascii_lowercase();
-    let is_unit =
-        |letter: &str| ["", "b", "i", "ib"].iter().any(|ending| unit == format!("{letter}{ending}"));
-    let power = if matches!(&*unit, "" | "b") {
-        Some(0)
-    } else {
-        ["k", "m", "g", "t", "p"].into_iter().position(is_unit).map(|at| at + 1)
-    };
-    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    let bytes = || {
-        let scale = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
-        let scaled = format!("{whole}{fraction}").parse::<u128>().ok()?.checked_mul(1 << (10 * power?))?;
-        u64::try_from(scaled.div_ceil(scale)).ok()
-    };
-    bytes().ok_or_else(|| "write a size such as 512M, 10G or 1.5TiB".into())
-}
-
+const MAX_LABEL_KEY_BYTES: usize = 128;
+const MAX_LABEL_VALUE_BYTES: usize = 1024;
 /// A size that a disk can have. One with a fraction is rounded up to whole sectors.
 pub fn disk_size(text: &str) -> Result<u64, String> {
     let bytes = size(text)?;
@@ -44,12 +25,6 @@ pub fn memory_mib(text: &str) -> Result<u64, String> {
         mib @ LEAST_MEMORY_MIB.. => Ok(mib),
         _ => Err(format!("a guest needs at least {LEAST_MEMORY_MIB}M; a number without a unit counts bytes")),
     }
-}
-
-/// A time with a unit, or a number of seconds.
-pub fn duration(text: &str) -> Result<Duration, String> {
-    let time = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text));
-    time.map(|time| time.min(LONGEST)).map_err(|_| "write a time such as 50us, 30s, 10m or 24h".into())
 }
 
 pub fn owner(text: &str) -> Result<(u32, u32), String> {
@@ -69,31 +44,68 @@ pub fn path() -> impl TypedValueParser<Value = PathBuf> {
     OsStringValueParser::new().map(PathBuf::from)
 }
 
+pub fn one_of<T: Copy + Send + Sync + 'static>(
+    choices: &'static [(&'static str, T)],
+) -> impl TypedValueParser<Value = T> {
+    let find = |name: String| {
+        choices.iter().find(|choice| choice.0 == name).map(|choice| choice.1).ok_or("not a choice")
+    };
+    PossibleValuesParser::new(choices.iter().map(|choice| choice.0)).try_map(find)
+}
+
+pub fn format() -> impl TypedValueParser<Value = Format> {
+    one_of(&[("raw", Format::Raw), ("vhs", Format::Vhs)])
+}
+
+pub fn way() -> impl TypedValueParser<Value = Way> {
+    one_of(&[
+        ("mapped", Way::Mapped),
+        ("ring", Way::Ring),
+        ("fixed-buffers", Way::FixedBuffers),
+        ("readahead", Way::Readahead),
+    ])
+}
+
+pub fn prefetch() -> impl TypedValueParser<Value = Prefetch> {
+    one_of(&[("all", Prefetch::All), ("hints", Prefetch::Hints), ("none", Prefetch::None)])
+}
+
+/// `KEY=VALUE`.
+pub fn label(text: &str) -> Result<(String, String), String> {
+    match label_filter(text)? {
+        (key, Some(value)) => Ok((key, value)),
+        _ => Err("write KEY=VALUE".into()),
+    }
+}
+
+/// `KEY=VALUE`, or only `KEY`.
+pub fn label_filter(text: &str) -> Result<(String, Option<String>), String> {
+    let (key, value) = text.split_once('=').map_or((text, None), |(key, value)| (key, Some(value)));
+    if key.is_empty()
+        || key.len() > MAX_LABEL_KEY_BYTES
+        || value.is_some_and(|value| value.len() > MAX_LABEL_VALUE_BYTES)
+    {
+        return Err(format!(
+            "a key has 1 to {MAX_LABEL_KEY_BYTES} bytes, and a value at most {MAX_LABEL_VALUE_BYTES}"
+        ));
+    }
+    Ok((key.into(), value.map(String::from)))
+}
+
+/// A time that is not zero.
+pub fn period(text: &str) -> Result<Duration, String> {
+    duration(text).and_then(|time| {
+        if time < Duration::from_millis(1) { Err("write at least 1ms".into()) } else { Ok(time) }
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn sizes_are_powers_of_1024_however_they_are_spelled() {
-        for text in [
-            "10G",
-            "10g",
-            "10GiB",
-            "10GB",
-            "10Gi",
-            " 10 gib ",
-            "10240M",
-            "10737418240",
-            "10737418240B",
-            "10.0G",
-        ] {
-            assert_eq!(size(text), Ok(10 << 30), "{text}");
-        }
-        assert_eq!(size("1.5T"), Ok(3 << 39));
+    fn a_disk_has_whole_sectors_and_at_most_8_tib() {
         assert_eq!(disk_size("0.1G"), Ok(107_374_592));
-        for bad in ["", "G", "-1G", "1,5G", "1.2.3G", "10X", "10i", "1e9", "99999999999P", "１G"] {
-            assert!(size(bad).is_err(), "{bad}");
-        }
         for bad in ["0", "1000", "9T"] {
             assert!(disk_size(bad).is_err(), "{bad}");
         }

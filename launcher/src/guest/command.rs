@@ -12,7 +12,7 @@ use std::thread::{self, JoinHandle};
 use rustix::process::{Pid, Signal, WaitOptions};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, Winsize};
-use snapblk_cache::Result;
+use snapblk_cache::{Context, Result};
 
 use super::ToHost;
 use super::protocol::{Frame, MAX_DATA_BYTES, Start};
@@ -30,7 +30,12 @@ pub fn run(start: &Start, window: (u16, u16), from_host: File, to_host: &ToHost)
         .env_clear()
         .env("PATH", PATH)
         .env("HOME", "/root")
+        .envs(start.env.iter().filter_map(|variable| variable.split_once('=')))
         .envs(start.terminal.iter().map(|kind| ("TERM", kind)));
+    if let Some(folder) = start.workdir.as_ref().filter(|folder| !folder.is_empty()) {
+        std::fs::create_dir_all(folder).context(|| format!("cannot make the image's WORKDIR, {folder:?}"))?;
+        command.current_dir(folder);
+    }
     let (input, pumps) = match start.terminal {
         Some(_) => on_terminal(&mut command, window, to_host)?,
         None => on_pipes(&mut command, to_host)?,

@@ -22,6 +22,9 @@ const MAX_FRAME_BYTES: usize = 16 << 20;
 pub struct Start {
     /// Empty for a shell.
     pub command: Vec<OsString>,
+    /// Each as `NAME=VALUE`.
+    pub env: Vec<String>,
+    pub workdir: Option<String>,
     pub hostname: String,
     /// The terminal's type, if the command is to have one.
     pub terminal: Option<String>,

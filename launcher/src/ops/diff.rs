@@ -5,7 +5,6 @@ use snapblk_cache::Result;
 use snapblk_cache::catalog::Entry;
 use snapblk_cache::extents::Content;
 use snapblk_cache::name::Reference;
-use snapblk_cache::stack::Stack;
 
 use super::transfer;
 use crate::host::Host;
@@ -29,8 +28,7 @@ pub struct Changed {
 pub fn diff(host: &Host, from: &Reference, to: &Reference) -> Result<Difference> {
     let open = |reference| {
         let entry = transfer::find_or_pull(host, reference)?;
-        transfer::mend(host, &entry.record.layers)?;
-        Stack::open(host.root(), &entry.record.layers).map(|stack| (entry, stack))
+        transfer::open(host, &entry.record.layers).map(|stack| (entry, stack))
     };
     let ((from, old), (to, new)) = (open(from)?, open(to)?);
     let size_bytes = from.record.size_bytes.max(to.record.size_bytes);

@@ -1,27 +1,60 @@
-//! `gc`: deletes what killed commands left in the root.
+//! `gc`: removes the names whose time is up, and deletes what killed commands left in the root.
 
 use std::fs::{self, File};
 use std::path::Path;
+use std::time::Duration;
 
 use serde::Serialize;
+use snapblk_backend::control::Keeper;
+use snapblk_cache::catalog::{Entry, Standing};
 use snapblk_cache::error::if_present;
-use snapblk_cache::{Context, Result, layer, lock, sweep};
+use snapblk_cache::id::HoldId;
+use snapblk_cache::name::Reference;
+use snapblk_cache::{Code, Context, Result, evict, layer, lock, sweep};
+use snapblk_snapshotter::job::{self, Job};
 
+use super::{remove, snapshotter};
 use crate::host::Host;
 
 #[derive(Debug, Serialize)]
 pub struct Collected {
+    pub expired: Vec<Entry>,
     pub deleted_layers: usize,
     pub freed_bytes: u64,
     pub dry_run: bool,
 }
 
+pub fn gc_remote(
+    host: &Host,
+    grace: Duration,
+    drop_holds: Vec<HoldId>,
+    dry_run: bool,
+) -> Result<job::Collected> {
+    snapshotter::run(host, Job::Collect { grace, drop_holds, dry_run }, None)
+}
+
 pub fn gc(host: &Host, dry_run: bool) -> Result<Collected> {
-    let (root, layers) = (host.root(), sweep::all_layers(host.root())?);
-    let mut collected = Collected { deleted_layers: 0, freed_bytes: 0, dry_run };
+    let (root, mut collected) =
+        (host.root(), Collected { expired: Vec::new(), deleted_layers: 0, freed_bytes: 0, dry_run });
+    for entry in host.catalog.list("")?.into_iter().filter(|entry| entry.record.has_expired()) {
+        // A disk that is in use, or that promised its writes to the store, outlives its time.
+        let is_owed =
+            host.catalog.persistence(entry.record.id)?.is_some_and(|known| known.state == Standing::Owed);
+        if is_owed || Keeper::connect(root, entry.record.id)?.is_some() {
+            continue;
+        }
+        match remove::remove_here(host, &[Reference::Id(entry.record.id)], dry_run) {
+            Ok(removed) => collected.freed_bytes += removed.freed_bytes,
+            Err(error) if error.code == Code::NotFound => {}
+            Err(error) if error.code == Code::Busy => continue,
+            Err(error) => return Err(error),
+        }
+        collected.expired.push(entry);
+    }
+    let layers = sweep::all_layers(root)?;
     if dry_run {
         for id in layers {
-            if sweep::lock_unneeded(root, &host.catalog, id)?.is_some() {
+            if sweep::lock_unless(root, id, || host.catalog.is_referenced(id))?.is_some() {
                 collected.deleted_layers += 1;
                 collected.freed_bytes += layer::allocated_bytes(root, id);
             }
@@ -29,22 +62,28 @@ pub fn gc(host: &Host, dry_run: bool) -> Result<Collected> {
         return Ok(collected);
     }
     let swept = sweep::sweep(root, &host.catalog, &layers)?;
-    for entry in fs::read_dir(root.run())? {
+    for entry in fs::read_dir(root.run())?.chain(fs::read_dir(root.hints()).into_iter().flatten()) {
         let path = entry?.path();
         delete_if_stale(host, &path).context(|| format!("cannot delete {}", path.display()))?;
     }
+    evict::make_room(&host.catalog, host.config.cache.max_bytes, 0)?;
     host.catalog.restock();
-    Ok(Collected { deleted_layers: swept.layers, freed_bytes: swept.bytes, ..collected })
+    snapshotter::release_holds_later(host);
+    Ok(Collected {
+        deleted_layers: swept.layers,
+        freed_bytes: collected.freed_bytes + swept.bytes,
+        ..collected
+    })
 }
 
-/// A disk's locks and sockets go with the disk. A VM's folder and a spooled part are locked while in use.
+/// A record's locks, sockets and hints go with it. The other things are locked while in use.
 fn delete_if_stale(host: &Host, path: &Path) -> Result<()> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     if let Some(Ok(disk)) = name.split('.').next().map(str::parse) {
         if host.catalog.record(disk)?.is_none() {
             if_present(fs::remove_file(path))?;
         }
-    } else if (name.starts_with("vm-") || name.starts_with("part-"))
+    } else if ["vm-", "part-", "import-", "hold-"].iter().any(|start| name.starts_with(start))
         && let Some(file) = if_present(File::open(path))?
         // Its maker may be just about to lock it.
         && file.metadata()?.modified()?.elapsed().is_ok_and(|age| age.as_secs() >= 1)

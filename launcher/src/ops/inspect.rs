@@ -7,7 +7,9 @@ use snapblk_cache::catalog::{Entry, Generation, Record};
 use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{self, State};
 use snapblk_cache::name::Reference;
+use snapblk_cache::residency::Residency;
 
+use super::list::Whereabouts;
 use crate::host::Host;
 
 #[derive(Debug, Serialize)]
@@ -16,6 +18,8 @@ pub struct Inspection {
     pub entry: Entry,
     /// The space on this host that only this record holds.
     pub exclusive_bytes: u64,
+    #[serde(flatten)]
+    pub whereabouts: Whereabouts,
     pub generations: Vec<Generation>,
     pub server: Option<Status>,
     /// Bottom first.
@@ -38,11 +42,7 @@ pub fn inspect(host: &Host, reference: &Reference) -> Result<Inspection> {
     let record = &entry.record;
     let exclusive = host.catalog.exclusive_layers(record.id)?;
     let report = |&id: &LayerId| {
-        let state = match layer::state(host.root(), id) {
-            State::Sealed => "sealed",
-            State::Open => "overlay",
-            State::Incomplete => "filling",
-        };
+        let state = state_name(layer::state(host.root(), id));
         let stored_bytes =
             host.catalog.origins(id, &host.store)?.first().map(|origin| origin.object.stored_bytes());
         let allocated_bytes = layer::allocated_bytes(host.root(), id);
@@ -50,11 +50,20 @@ pub fn inspect(host: &Host, reference: &Reference) -> Result<Inspection> {
     };
     Ok(Inspection {
         exclusive_bytes: exclusive_bytes(host, record)?,
+        whereabouts: Whereabouts::of(host, &entry, Residency::of_stack(&host.catalog, &record.layers)?)?,
         generations: host.catalog.generations(record.id)?,
         server: Keeper::connect(host.root(), record.id)?.map(Keeper::status).transpose()?.flatten(),
         stack: record.layers.iter().map(report).collect::<Result<_>>()?,
         entry,
     })
+}
+
+pub fn state_name(state: State) -> &'static str {
+    match state {
+        State::Sealed => "sealed",
+        State::Open => "overlay",
+        State::Incomplete => "filling",
+    }
 }
 
 pub fn exclusive_bytes(host: &Host, record: &Record) -> Result<u64> {

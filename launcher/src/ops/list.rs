@@ -1,16 +1,31 @@
 //! `ls`: what this host, or the store, has.
 
+use std::collections::HashMap;
+
 use serde::Serialize;
-use snapblk_cache::Result;
-use snapblk_cache::catalog::Entry;
-use snapblk_snapshotter::job::Job;
+use snapblk_cache::catalog::{Entry, Persistence, Record, Standing};
+use snapblk_cache::id::LayerId;
+use snapblk_cache::residency::Residency;
+use snapblk_cache::{Result, layer};
+use snapblk_snapshotter::job::{Job, Stored};
 
 use super::{inspect, snapshotter};
 use crate::host::Host;
 
+/// Which names to list.
+#[derive(Debug, Default)]
+pub struct Filter {
+    pub prefix: String,
+    /// Each key must be there, with the value if one is given.
+    pub labels: Vec<(String, Option<String>)>,
+    pub unpushed: bool,
+}
+
 #[derive(Debug, Serialize)]
 pub struct Listing {
     pub entries: Vec<Listed>,
+    /// The space on this host that only the names with the prefix hold. Not known for the store's.
+    pub exclusive_bytes: Option<u64>,
 }
 
 #[derive(Debug, Serialize)]
@@ -19,24 +34,79 @@ pub struct Listed {
     pub entry: Entry,
     /// The space on this host that only this record holds. Not known for the store's.
     pub exclusive_bytes: Option<u64>,
-    /// Whether a store has it.
-    pub pushed: bool,
+    #[serde(flatten)]
+    pub whereabouts: Whereabouts,
 }
 
-pub fn list(host: &Host, prefix: &str, remote: bool) -> Result<Listing> {
-    let entries = if remote {
-        let entries: Vec<Entry> = snapshotter::run(host, Job::List { prefix: prefix.into() }, None)?;
-        entries.into_iter().map(|entry| Listed { entry, exclusive_bytes: None, pushed: true }).collect()
-    } else {
-        let describe = |entry: Entry| {
-            let exclusive_bytes = Some(inspect::exclusive_bytes(host, &entry.record)?);
-            Ok(Listed {
-                exclusive_bytes,
-                pushed: !host.catalog.generations(entry.record.id)?.is_empty(),
-                entry,
-            })
+/// Where a record's data is.
+#[derive(Debug, Serialize)]
+pub struct Whereabouts {
+    /// Whether a store has all of it.
+    pub pushed: bool,
+    #[serde(flatten)]
+    pub residency: Residency,
+    pub resident_share: f64,
+    pub pinned: bool,
+    pub persistence: Option<Persistence>,
+}
+
+impl Whereabouts {
+    pub fn of(host: &Host, entry: &Entry, residency: Residency) -> Result<Self> {
+        let (id, persistence) = (entry.record.id, host.catalog.persistence(entry.record.id)?);
+        let pushed = match &persistence {
+            Some(known) => known.state != Standing::Owed,
+            None => entry.generation.is_some() || !host.catalog.generations(id)?.is_empty(),
         };
-        host.catalog.list(prefix)?.into_iter().map(describe).collect::<Result<_>>()?
+        Ok(Self {
+            pushed,
+            residency,
+            resident_share: residency.share(),
+            pinned: host.catalog.is_pinned(id)?,
+            persistence,
+        })
+    }
+}
+
+pub fn list(host: &Host, filter: &Filter, remote: bool) -> Result<Listing> {
+    let (prefix, mut entries) = (&filter.prefix, Vec::new());
+    let found: Vec<Stored> = match remote {
+        true => snapshotter::run(host, Job::List { prefix: prefix.clone() }, None)?,
+        false => Vec::from_iter(
+            host.catalog.list(prefix)?.into_iter().map(|entry| Stored { entry, data_bytes: Vec::new() }),
+        ),
     };
-    Ok(Listing { entries })
+    let mut known = HashMap::<LayerId, Residency>::new();
+    for Stored { entry, data_bytes } in
+        found.into_iter().filter(|found| filter.has_labels(&found.entry.record))
+    {
+        let residency_of = |(at, &id): (usize, &LayerId)| match known.get(&id) {
+            Some(&residency) => Ok(residency),
+            None => Residency::of(&host.catalog, id, data_bytes.get(at).copied())
+                .inspect(|&new| _ = known.insert(id, new)),
+        };
+        let residency = entry.record.layers.iter().enumerate().map(residency_of).sum::<Result<_>>()?;
+        let whereabouts = Whereabouts::of(host, &entry, residency)?;
+        if !(filter.unpushed && whereabouts.pushed) {
+            let exclusive_bytes =
+                (!remote).then(|| inspect::exclusive_bytes(host, &entry.record)).transpose()?;
+            entries.push(Listed { entry, exclusive_bytes, whereabouts });
+        }
+    }
+    let exclusive = (!remote).then(|| host.catalog.layers_only_under(prefix)).transpose()?;
+    let exclusive_bytes =
+        exclusive.map(|layers| layers.iter().map(|&id| layer::allocated_bytes(host.root(), id)).sum());
+    Ok(Listing { entries, exclusive_bytes })
+}
+
+impl Filter {
+    fn has_labels(&self, record: &Record) -> bool {
+        let has = |(key, wanted): &(String, Option<String>)| {
+            record
+                .details
+                .labels
+                .get(key)
+                .is_some_and(|value| wanted.as_ref().is_none_or(|wanted| wanted == value))
+        };
+        self.labels.iter().all(has)
+    }
 }

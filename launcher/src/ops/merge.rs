@@ -4,17 +4,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 
-use snapblk_cache::catalog::{Catalog, Record};
+use snapblk_cache::catalog::Record;
 use snapblk_cache::id::{LayerId, RecordId};
 use snapblk_cache::layer::{self, State};
 use snapblk_cache::lock::Lock;
 use snapblk_cache::merge::{self, WANTED_LAYERS};
-use snapblk_cache::root::Root;
-use snapblk_cache::stack::Stack;
+use snapblk_cache::residency::Residency;
 use snapblk_cache::{Code, Result};
+use snapblk_snapshotter::job::Chore;
 
 use super::{snapshotter, stack, transfer};
-use crate::host::Host;
+use crate::host::{Host, Site};
 
 /// Merges one run of layers. The caller holds the disk's edit lock.
 pub fn shorten_now(host: &Host, disk: &mut Record) -> Result<()> {
@@ -33,19 +33,18 @@ fn shorten(
     stop: &AtomicBool,
 ) -> Result<bool> {
     let Some(run) = choose(host, disk) else { return Ok(false) };
-    transfer::mend(host, &run)?;
     let go_on = |_| {
         if stop.load(Ordering::Relaxed) { Err(Code::Failed.error("the server is stopping")) } else { Ok(()) }
     };
     stack::with_new_layer(host, |merged| {
-        merge::merge(&Stack::open(host.root(), &run)?, merged, false, go_on)?;
+        merge::merge(&transfer::open(host, &run)?, merged, false, go_on)?;
         let _editing = lock()?;
         let mut disk = host.catalog.reload(disk.id)?;
         let start = disk.layers.windows(run.len()).position(|window| window == run);
         let start = start.ok_or_else(|| Code::Busy.error("the disk was reverted meanwhile"))?;
         disk.layers.splice(start..start + run.len(), [merged.id()]);
         host.catalog.edit(|edit| edit.update(&disk))?;
-        snapshotter::hash_later(host, merged.id());
+        snapshotter::later(host, Chore::Hash(merged.id()));
         stack::settle(host, &disk)
     })?;
     stack::tidy(host, &run);
@@ -57,14 +56,16 @@ fn choose(host: &Host, disk: &Record) -> Option<Vec<LayerId>> {
     let fixed =
         disk.layers.iter().skip(1).copied().take_while(|&id| layer::state(host.root(), id) != State::Open);
     let fixed: Vec<LayerId> = fixed.collect();
-    let sizes: Vec<u64> = fixed.iter().map(|&id| layer::allocated_bytes(host.root(), id)).collect();
+    let size_of = |&id: &LayerId| {
+        Residency::of(&host.catalog, id, None).map(|data| data.resident_bytes + data.missing_bytes)
+    };
+    let sizes: Vec<u64> = fixed.iter().map(size_of).collect::<Result<_>>().ok()?;
     merge::choose(&sizes).map(|run| fixed[run].to_vec())
 }
 
 /// Merges on a thread of a server, for as long as its disk has too many layers. Dropping it stops that.
 pub struct Background {
-    root: Root,
-    store: String,
+    site: Site,
     disk: RecordId,
     stop: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
@@ -72,13 +73,7 @@ pub struct Background {
 
 impl Background {
     pub fn new(host: &Host, disk: RecordId) -> Self {
-        Self {
-            root: host.root().clone(),
-            store: host.store.clone(),
-            disk,
-            stop: Arc::default(),
-            thread: None,
-        }
+        Self { site: host.site(), disk, stop: Arc::default(), thread: None }
     }
 
     /// Notes that a snapshot has left the disk with this many layers.
@@ -86,14 +81,13 @@ impl Background {
         if layers <= WANTED_LAYERS || self.thread.as_ref().is_some_and(|thread| !thread.is_finished()) {
             return;
         }
-        let (root, store, disk, stop) =
-            (self.root.clone(), self.store.clone(), self.disk, Arc::clone(&self.stop));
+        let (site, disk, stop) = (self.site.clone(), self.disk, Arc::clone(&self.stop));
         let work = move || {
-            let host = Host { catalog: Catalog::open(&root)?, store, quiet: true };
+            let host = site.open()?;
             loop {
                 let record = host.catalog.reload(disk)?;
                 if record.layers.len() <= WANTED_LAYERS
-                    || !shorten(&host, &record, || Lock::edit(&root, disk).map(Some), &stop)?
+                    || !shorten(&host, &record, || Lock::edit(host.root(), disk).map(Some), &stop)?
                 {
                     return Result::Ok(());
                 }

@@ -1,14 +1,18 @@
 //! What the commands do. Each returns a value whose fields are its JSON, and prints nothing.
 
+pub mod cache;
 pub mod create;
 pub mod diff;
 pub mod flatten;
 pub mod gc;
+pub mod images;
 pub mod inspect;
 pub mod list;
 mod merge;
+pub mod persist;
 pub mod remove;
 pub mod resize;
+mod restore;
 pub mod revert;
 pub mod run;
 pub mod serve;

@@ -10,7 +10,9 @@ use snapblk_cache::lock::Lock;
 use snapblk_cache::name::Reference;
 use snapblk_cache::root::RunFile;
 use snapblk_cache::{Code, Context, Result, layer, sweep};
+use snapblk_snapshotter::job::{Job, Selection};
 
+use super::snapshotter;
 use crate::host::Host;
 
 #[derive(Debug, Serialize)]
@@ -20,7 +22,23 @@ pub struct Removed {
     pub dry_run: bool,
 }
 
-pub fn remove(host: &Host, references: &[Reference], dry_run: bool) -> Result<Removed> {
+/// A store's space is freed by `gc --remote`, not here.
+pub fn remove(host: &Host, selection: Selection, remote: bool, dry_run: bool) -> Result<Removed> {
+    match selection {
+        selection if remote => {
+            let removed = snapshotter::run(host, Job::Remove { selection, dry_run }, None)?;
+            Ok(Removed { removed, freed_bytes: 0, dry_run })
+        }
+        Selection::References(references) => remove_here(host, &references, dry_run),
+        Selection::Prefixes(prefixes) => {
+            let found =
+                prefixes.iter().map(|prefix| host.catalog.list(prefix)).collect::<Result<Vec<_>>>()?;
+            remove_here(host, &Vec::from_iter(found.iter().flatten().map(Entry::reference)), dry_run)
+        }
+    }
+}
+
+pub fn remove_here(host: &Host, references: &[Reference], dry_run: bool) -> Result<Removed> {
     let root = host.root();
     // In the order of their IDs, so that two commands never wait for each other.
     let mut disks = BTreeMap::new();
@@ -40,6 +58,8 @@ pub fn remove(host: &Host, references: &[Reference], dry_run: bool) -> Result<Re
             Ok(Removed { removed, freed_bytes, dry_run })
         });
     }
+    // Each disk takes two locks.
+    snapblk_cache::process::allow_all_descriptors();
     let mut locks = Vec::new();
     for (&id, disk) in &disks {
         locks.push(Lock::edit(root, id)?);
@@ -62,7 +82,13 @@ pub fn remove(host: &Host, references: &[Reference], dry_run: bool) -> Result<Re
         let _ = std::fs::remove_file(root.run_file(id, file));
     }
     let swept = sweep::sweep(root, &host.catalog, &layers_of(&removed))?;
+    for id in removed.iter().map(|entry| entry.record.id) {
+        if host.catalog.record(id)?.is_none() {
+            let _ = std::fs::remove_file(root.hints_of(id));
+        }
+    }
     host.catalog.restock();
+    snapshotter::release_holds_later(host);
     Ok(Removed { removed, freed_bytes: swept.bytes, dry_run })
 }
 

@@ -7,7 +7,7 @@ use snapblk_cache::lock::Lock;
 use snapblk_cache::name::Reference;
 use snapblk_cache::{Code, Context, Result};
 
-use super::stack;
+use super::{restore, stack};
 use crate::host::Host;
 
 pub fn resize(host: &Host, disk: &Reference, size_bytes: u64) -> Result<Entry> {
@@ -23,7 +23,11 @@ pub fn resize(host: &Host, disk: &Reference, size_bytes: u64) -> Result<Entry> {
             }
             // An earlier resize may have been killed before the server heard of it.
             Ordering::Equal => stack::settle(host, &record)?,
-            Ordering::Greater => stack::swap_overlay(host, &mut record, size_bytes, |_, _, _| Ok(()))?,
+            Ordering::Greater => {
+                host.catalog.edit(|edit| edit.owe(record.id))?;
+                restore::make_servable(host, &record)?;
+                stack::swap_overlay(host, &mut record, size_bytes, |_, _, _| Ok(()))?;
+            }
         }
         Ok(Entry { record, ..entry })
     };

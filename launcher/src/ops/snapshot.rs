@@ -1,12 +1,13 @@
 //! `snapshot`: swaps a new overlay in, and gives the layers below it a name.
 
 use serde::Serialize;
-use snapblk_cache::catalog::{Entry, Kind, Record};
+use snapblk_cache::catalog::{Entry, Kind, Record, Standing};
 use snapblk_cache::lock::Lock;
 use snapblk_cache::name::{Name, Reference};
-use snapblk_cache::{Context, Result};
-use snapblk_snapshotter::job::Pushed;
+use snapblk_cache::{Context, Result, hints};
+use snapblk_snapshotter::job::{Marks, Pushed};
 
+use super::restore::Base;
 use super::{stack, transfer};
 use crate::host::Host;
 
@@ -19,27 +20,33 @@ pub struct Taken {
     pub push: Option<Pushed>,
 }
 
-pub fn snapshot(host: &Host, disk: &Reference, name: &Name, push: bool) -> Result<Taken> {
-    let (entry, changed_bytes) = take(host, disk, name).context(|| format!("cannot snapshot \"{disk}\""))?;
+pub fn snapshot(host: &Host, disk: &Reference, name: &Name, marks: &Marks, push: bool) -> Result<Taken> {
+    let (entry, changed_bytes) =
+        take(host, disk, name, marks).context(|| format!("cannot snapshot \"{disk}\""))?;
     let push = push.then(|| transfer::push(host, &Reference::Name(name.clone()), None));
     let push = push.transpose().context(|| format!("took \"{name}\", which stays on this host"))?;
     Ok(Taken { entry, changed_bytes, push })
 }
 
-fn take(host: &Host, disk: &Reference, name: &Name) -> Result<(Entry, u64)> {
+fn take(host: &Host, disk: &Reference, name: &Name, marks: &Marks) -> Result<(Entry, u64)> {
     let id = host.get(disk, Kind::Disk)?.record.id;
     let _editing = Lock::edit(host.root(), id)?;
     host.catalog.check_free(name)?;
     let mut disk = host.catalog.reload(id)?;
+    // The layers of a clean disk may have been evicted, and a snapshot that was never pushed must not lose them.
+    let last = host
+        .catalog
+        .persistence(id)?
+        .filter(|known| known.state == Standing::Clean)
+        .and_then(|known| known.snapshot);
+    let _base = last.map(|last| Base::find(host, &Reference::Id(last))).transpose()?;
     let size_bytes = disk.size_bytes;
     stack::swap_overlay(host, &mut disk, size_bytes, |edit, disk, changed_bytes| {
-        let snapshot = Record::new(
-            Kind::Snapshot,
-            size_bytes,
-            disk.parent,
-            disk.layers[..disk.layers.len() - 1].to_vec(),
-        );
-        disk.parent = Some(snapshot.id);
+        let layers = disk.layers[..disk.layers.len() - 1].to_vec();
+        let mut snapshot = Record::new(Kind::Snapshot, size_bytes, disk.parent, layers);
+        snapshot.details.image.clone_from(&disk.details.image);
+        marks.apply(&mut snapshot);
+        hints::inherit(host.root(), snapshot.id, [id].into_iter().chain(disk.parent.replace(snapshot.id)));
         Ok((edit.add(name, &snapshot)?, changed_bytes))
     })
 }

@@ -1,5 +1,6 @@
 //! Runs one job in a snapshotter process, and shows its progress on a terminal.
 
+use std::fs::File;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -9,9 +10,8 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::de::DeserializeOwned;
 use snapblk_cache::channel::Channel;
-use snapblk_cache::id::LayerId;
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::job::{Event, Job, Order};
+use snapblk_snapshotter::job::{Chore, Event, Job, Order};
 
 use crate::host::{self, Host};
 use crate::sys;
@@ -21,9 +21,18 @@ const SPINNER: &str = "{msg} {spinner} {elapsed}";
 
 /// `stream` is the job's input or output, where that is ours and not a file.
 pub fn run<T: DeserializeOwned>(host: &Host, job: Job, stream: Option<BorrowedFd<'_>>) -> Result<T> {
+    run_locking(host, job, stream).map(|(result, _)| result)
+}
+
+/// Also returns the locks that the job has taken for us.
+pub fn run_locking<T: DeserializeOwned>(
+    host: &Host,
+    job: Job,
+    stream: Option<BorrowedFd<'_>>,
+) -> Result<(T, Vec<File>)> {
     let (mut child, channel) = start(host, job, stream, Stdio::inherit())?;
     let mut bar = ProgressBar::hidden();
-    while let Some(event) = channel.receive()? {
+    while let Some((event, locks)) = channel.receive_with()? {
         match event {
             Event::Stage(name, total_bytes) => {
                 bar.finish_and_clear();
@@ -33,18 +42,28 @@ pub fn run<T: DeserializeOwned>(host: &Host, job: Job, stream: Option<BorrowedFd
             Event::Done(result) => {
                 // It may go on to sync what it has fetched.
                 std::thread::spawn(move || child.wait());
-                return Ok(serde_json::from_value(result?).map_err(std::io::Error::from)?);
+                return Ok((serde_json::from_value(result?).map_err(std::io::Error::from)?, locks));
             }
         }
     }
     Err(Code::Failed.error(format!("the snapshotter died ({})", child.wait()?)))
 }
 
-/// Has a new layer hashed in the background. If that fails, the first `verify` or `push` hashes it.
-pub fn hash_later(host: &Host, layer: LayerId) {
-    if let Ok((mut child, _)) = start(host, Job::Hash { layer }, None, Stdio::null()) {
-        sys::make_idle(&child);
+/// Has a chore done in the background. Hashing runs only when the host has nothing better to do.
+pub fn later(host: &Host, chore: Chore) {
+    let is_heavy = matches!(chore, Chore::Hash(_));
+    if let Ok((mut child, _)) = start(host, Job::Chore(chore), None, Stdio::null()) {
+        if is_heavy {
+            sys::make_idle(&child);
+        }
         std::thread::spawn(move || child.wait());
+    }
+}
+
+/// Has the holds dropped that nothing needs any more, if this host has any.
+pub fn release_holds_later(host: &Host) {
+    if host.catalog.holds().is_ok_and(|holds| !holds.is_empty()) {
+        later(host, Chore::ReleaseHolds);
     }
 }
 
@@ -54,8 +73,10 @@ fn start(host: &Host, job: Job, stream: Option<BorrowedFd<'_>>, errors: Stdio) -
     // In a group of its own it outlives a Ctrl-C, sees the channel close, and tidies up.
     command.stdin(OwnedFd::from(far)).stdout(Stdio::null()).stderr(errors).process_group(0);
     let (child, channel) = (command.spawn().context(|| "cannot start the snapshotter")?, Channel(near));
-    channel
-        .send_with(&Order { root: host.root().clone(), store: host.store.clone(), job }, stream.as_slice())?;
+    channel.send_with(
+        &Order { root: host.root().clone(), store: host.store.clone(), mirror: host.mirror.clone(), job },
+        stream.as_slice(),
+    )?;
     Ok((child, channel))
 }
 

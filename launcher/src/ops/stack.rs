@@ -7,6 +7,7 @@ use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{self, Layer, State};
 use snapblk_cache::limits::MAX_LAYERS;
 use snapblk_cache::{Result, sweep};
+use snapblk_snapshotter::job::Chore;
 
 use super::{merge, snapshotter};
 use crate::host::Host;
@@ -58,7 +59,7 @@ pub fn swap_overlay<T>(
         .catalog
         .edit(|edit| finish(edit, disk, changed_bytes).and_then(|value| edit.update(disk).map(|()| value)))?;
     if changed_bytes > 0 {
-        snapshotter::hash_later(host, swapped_out);
+        snapshotter::later(host, Chore::Hash(swapped_out));
     } else if settle(host, disk).is_ok() {
         tidy(host, &[swapped_out]);
     }

@@ -5,14 +5,19 @@ use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::path::Path;
 
-use snapblk_cache::catalog::{Entry, Kind};
+use serde::Serialize;
+use snapblk_backend::control::Keeper;
+use snapblk_cache::catalog::{Entry, Kind, Policy, Standing};
 use snapblk_cache::id::LayerId;
-use snapblk_cache::layer::{Layer, State};
+use snapblk_cache::layer::Layer;
 use snapblk_cache::name::{Name, Reference};
+use snapblk_cache::stack::Stack;
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::job::{Copied, Format, Job, Pulled, Pushed, Verified};
+use snapblk_snapshotter::job::{
+    Copied, Format, Job, Marks, Publication, Pulled, Pushed, Succession, Verified,
+};
 
-use super::snapshotter;
+use super::{persist, snapshotter};
 use crate::host::Host;
 
 pub fn import(
@@ -21,6 +26,7 @@ pub fn import(
     name: Name,
     size_bytes: Option<u64>,
     format: Option<Format>,
+    marks: Marks,
 ) -> Result<Copied> {
     let stdin = io::stdin();
     let is_stdin = source == "-" || source == "/dev/stdin";
@@ -28,7 +34,11 @@ pub fn import(
         return Err(Code::Usage.error("standard input is a terminal; pipe an image in, or name a file"));
     }
     let source = if is_stdin { "standard input".into() } else { source };
-    snapshotter::run(host, Job::Import { source, name, size_bytes, format }, is_stdin.then(|| stdin.as_fd()))
+    snapshotter::run(
+        host,
+        Job::Import { source, name, size_bytes, format, marks },
+        is_stdin.then(|| stdin.as_fd()),
+    )
 }
 
 /// Whether `export` to this file writes to standard output.
@@ -51,10 +61,40 @@ pub fn export(host: &Host, snapshot: &Reference, file: OsString, format: Option<
     snapshotter::run(host, job, to_stdout.then(|| stdout.as_fd()))
 }
 
-pub fn push(host: &Host, snapshot: &Reference, name: Option<Name>) -> Result<Pushed> {
-    let push =
-        || snapshotter::run(host, Job::Push { snapshot: host.get(snapshot, Kind::Snapshot)?, name }, None);
-    push().context(|| format!("cannot push \"{snapshot}\""))
+pub fn push(host: &Host, reference: &Reference, name: Option<Name>) -> Result<Pushed> {
+    let push = || {
+        let snapshot = host.catalog.get(reference, &host.store)?;
+        if snapshot.record.kind == Kind::Disk {
+            return persist::push(host, &snapshot, name, Policy::default());
+        }
+        let succession = if name.is_some() { Succession::Next } else { Succession::First };
+        let name = name.unwrap_or_else(|| snapshot.name.clone());
+        snapshotter::run(
+            host,
+            Job::Push(Publication { snapshot, name, succession, writer: None, keep: None }),
+            None,
+        )
+    };
+    push().context(|| format!("cannot push \"{reference}\""))
+}
+
+#[derive(Debug, Serialize)]
+pub struct AllPushed {
+    pub pushed: Vec<Pushed>,
+}
+
+/// Pushes each persistent disk that is owed a push and that nobody serves. One failure does not stop the others.
+pub fn push_owed(host: &Host) -> Result<AllPushed> {
+    let mut results = Vec::new();
+    for disk in host.catalog.list("")? {
+        if host.catalog.persistence(disk.record.id)?.is_some_and(|known| known.state == Standing::Owed)
+            && Keeper::connect(host.root(), disk.record.id)?.is_none()
+        {
+            results.push(push(host, &Reference::Name(disk.name), None));
+        }
+    }
+    results.iter().filter_map(|result| result.as_ref().err()).skip(1).for_each(|error| host.note(error));
+    Ok(AllPushed { pushed: results.into_iter().collect::<Result<_>>()? })
 }
 
 pub fn pull(host: &Host, snapshot: &Reference) -> Result<Pulled> {
@@ -62,9 +102,12 @@ pub fn pull(host: &Host, snapshot: &Reference) -> Result<Pulled> {
         .context(|| format!("cannot pull \"{snapshot}\""))
 }
 
-pub fn verify(host: &Host, name: &Reference) -> Result<Verified> {
-    let entry = host.catalog.get(name, &host.store)?;
-    snapshotter::run(host, Job::Verify { entry }, None).context(|| format!("\"{name}\" fails verification"))
+pub fn verify(host: &Host, name: &Reference, remote: bool) -> Result<Verified> {
+    let job = match remote {
+        true => Job::VerifyRemote { reference: name.clone() },
+        false => Job::Verify { entry: host.catalog.get(name, &host.store)? },
+    };
+    snapshotter::run(host, job, None).context(|| format!("\"{name}\" fails verification"))
 }
 
 /// A snapshot on this host, or else from the store.
@@ -77,13 +120,14 @@ pub fn find_or_pull(host: &Host, snapshot: &Reference) -> Result<Entry> {
     }
 }
 
-/// Fetches again any layer that a power cut left incomplete, or that has been damaged since.
+/// Opens layers for copying, once any that was evicted, cut short or damaged has been fetched.
+pub fn open(host: &Host, layers: &[LayerId]) -> Result<Stack> {
+    let _locks = layers.iter().map(|&id| Layer::open(host.root(), id)).collect::<Result<Vec<_>>>()?;
+    Stack::open(host.root(), layers)
+        .or_else(|_| mend(host, layers).and_then(|()| Stack::open(host.root(), layers)))
+}
+
+/// Fetches all that this host lacks of some layers.
 pub fn mend(host: &Host, layers: &[LayerId]) -> Result<()> {
-    for &id in layers {
-        let layer = Layer::open(host.root(), id)?;
-        if layer.state() != State::Open && !matches!(layer.complete(), Ok(Some(_))) {
-            return snapshotter::run(host, Job::Mend { layers: layers.into() }, None);
-        }
-    }
-    Ok(())
+    snapshotter::run(host, Job::Mend { layers: layers.into() }, None)
 }

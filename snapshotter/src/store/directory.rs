@@ -7,22 +7,25 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use snapblk_cache::catalog::StoreAddress;
+use snapblk_cache::counters::Counter;
 use snapblk_cache::error::if_present;
+use snapblk_cache::root::Root;
 use snapblk_cache::{Code, Context, Result, medium};
 use tempfile::NamedTempFile;
 
-use super::{Body, Store, Upload};
+use super::{Body, Created, Listed, Store, Unfinished, Upload};
+
+/// What an upload's file is called until it is whole. No key has a part that starts with a dot.
+const UNFINISHED: &str = ".upload-";
 
 pub struct Directory {
     address: StoreAddress,
-    /// The root's own store is empty until the first push makes it. Any other that is not there is
-    /// more likely mistyped or unmounted, and must not pass for one that lacks the snapshot.
-    is_default: bool,
+    root: Root,
 }
 
 impl Directory {
-    pub fn new(address: StoreAddress, is_default: bool) -> Self {
-        Self { address, is_default }
+    pub fn new(address: StoreAddress, root: Root) -> Self {
+        Self { address, root }
     }
 
     fn top(&self) -> &Path {
@@ -45,13 +48,40 @@ impl Directory {
     fn start(&self, key: &str) -> io::Result<Pending<'_>> {
         let path = self.top().join(key);
         let folder = path.parent().unwrap_or(self.top());
-        fs::create_dir_all(folder)?;
-        // No key has a part that starts with a dot, so the temporary name is no object.
-        let file = tempfile::Builder::new()
-            .prefix(".upload-")
-            .permissions(Permissions::from_mode(0o666))
-            .tempfile_in(folder)?;
+        let start = || {
+            fs::create_dir_all(folder)?;
+            tempfile::Builder::new()
+                .prefix(UNFINISHED)
+                .permissions(Permissions::from_mode(0o666))
+                .tempfile_in(folder)
+        };
+        // A delete may take the folder away while it is still empty.
+        let file = (0..4).find_map(|_| if_present(start()).transpose()).unwrap_or_else(start)?;
         Ok(Pending { top: self.top(), path, file })
+    }
+
+    fn write(&self, key: &str, bytes: &[u8], replace: bool) -> io::Result<bool> {
+        let mut pending = self.start(key)?;
+        pending.file.write_all(bytes)?;
+        pending.publish(replace)
+    }
+
+    /// The files whose keys start with `prefix`, unfinished ones included.
+    fn walk(&self, prefix: &str) -> Result<Vec<Listed>> {
+        let folder = self.top().join(prefix.rsplit_once('/').map_or("", |(folder, _)| folder));
+        let describe = |entry: walkdir::Result<walkdir::DirEntry>| {
+            let entry = entry?;
+            let key = entry.path().strip_prefix(self.top()).ok().and_then(Path::to_str);
+            let Some(key) = key.filter(|key| !entry.file_type().is_dir() && key.starts_with(prefix)) else {
+                return Ok(None);
+            };
+            let file = entry.metadata()?;
+            Ok(Some(Listed { key: key.into(), bytes: file.len(), modified: file.modified()? }))
+        };
+        let listed = walkdir::WalkDir::new(folder)
+            .into_iter()
+            .filter_map(|entry| if_present(describe(entry)).map(Option::flatten).transpose());
+        listed.collect::<io::Result<_>>().map_err(|error| Code::Unavailable.error(error.to_string()))
     }
 }
 
@@ -73,44 +103,67 @@ impl Store for Directory {
 
     fn read<'a>(&'a self, key: &'a str, range: Range<u64>) -> Result<Box<dyn Body + 'a>> {
         match self.open(key)? {
-            Some(file) => Ok(Box::new(FileBody { file, offset: range.start })),
+            Some(file) => {
+                Counter::DownloadedBytes.add(&self.root, range.end - range.start);
+                Ok(Box::new(FileBody { file, offset: range.start }))
+            }
             None => Err(self.check_exists().err().unwrap_or_else(super::missing)),
         }
     }
 
-    fn create(&self, key: &str, bytes: &[u8]) -> Result<bool> {
-        let mut pending = self.start(key)?;
-        pending.file.write_all(bytes)?;
-        Ok(pending.publish()?)
+    fn create(&self, key: &str, bytes: &[u8]) -> Result<Created> {
+        use io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
+        match self.write(key, bytes, false) {
+            Err(error) if matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem) => {
+                Ok(Created::Denied(error.into()))
+            }
+            created => Ok(if created? { Created::Yes } else { Created::Taken }),
+        }
+    }
+
+    fn put(&self, key: &str, bytes: &[u8]) -> Result<()> {
+        Ok(self.write(key, bytes, true).map(drop)?)
+    }
+
+    fn delete(&self, key: &str) -> Result<()> {
+        let path = self.top().join(key);
+        if_present(fs::remove_file(&path))?;
+        let folders = || path.ancestors().skip(1).take_while(|&folder| folder != self.top());
+        // Deletes are durable in order: a mark must not go before its object has.
+        folders().take(1).try_for_each(|folder| if_present(medium::sync_folder(folder)).map(drop))?;
+        let _ = folders().try_for_each(fs::remove_dir);
+        Ok(())
     }
 
     fn upload<'a>(&'a self, key: &'a str, _max_bytes: u64) -> Result<Box<dyn Upload + 'a>> {
         Ok(Box::new(self.start(key)?))
     }
 
-    fn list(&self, prefix: &str, limit: usize) -> Result<Vec<String>> {
-        let folder = self.top().join(prefix.rsplit_once('/').map_or("", |(folder, _)| folder));
-        let mut keys = Vec::new();
-        for entry in walkdir::WalkDir::new(&folder) {
-            let entry = match entry.map_err(io::Error::from) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-                entry => entry.map_err(|error| Code::Unavailable.error(error.to_string()))?,
-            };
-            let key = entry.path().strip_prefix(self.top()).ok().and_then(Path::to_str);
-            keys.extend(
-                key.filter(|key| {
-                    !entry.file_type().is_dir() && key.starts_with(prefix) && !key.contains("/.")
-                })
-                .map(String::from),
-            );
-        }
-        keys.sort_unstable();
-        keys.truncate(limit);
-        Ok(keys)
+    fn list(&self, prefix: &str, limit: usize) -> Result<Vec<Listed>> {
+        let mut listed = self.walk(prefix)?;
+        listed.retain(|listed| !listed.key.contains("/."));
+        listed.sort_unstable_by(|a, b| a.key.cmp(&b.key));
+        listed.truncate(limit);
+        Ok(listed)
     }
 
+    fn unfinished(&self) -> Result<Vec<Unfinished>> {
+        let is_unfinished =
+            |file: &Listed| file.key.rsplit('/').next().is_some_and(|name| name.starts_with(UNFINISHED));
+        let files = self.walk("")?.into_iter().filter(is_unfinished);
+        Ok(files
+            .map(|file| Unfinished { id: file.key.clone(), key: file.key, started: file.modified })
+            .collect())
+    }
+
+    fn abort(&self, upload: &Unfinished) -> Result<()> {
+        self.delete(&upload.id)
+    }
+
+    /// The root's own store is empty until the first push makes it. Any other that is not there is more likely
+    /// mistyped or unmounted, and must not pass for one that lacks the snapshot.
     fn check_exists(&self) -> Result<()> {
-        if self.is_default || self.top().is_dir() {
+        if self.root.default_store() == self.top() || self.top().is_dir() {
             return Ok(());
         }
         Err(Code::Unavailable
@@ -144,9 +197,11 @@ struct Pending<'a> {
 
 impl Pending<'_> {
     /// Returns false if the key is taken.
-    fn publish(self) -> io::Result<bool> {
+    fn publish(self, replace: bool) -> io::Result<bool> {
         medium::sync(self.file.as_file())?;
-        let created = match self.file.persist_noclobber(&self.path) {
+        let named =
+            if replace { self.file.persist(&self.path) } else { self.file.persist_noclobber(&self.path) };
+        let created = match named {
             Err(failed) if failed.error.kind() == io::ErrorKind::AlreadyExists => false,
             other => other.map(|_| true)?,
         };
@@ -155,7 +210,7 @@ impl Pending<'_> {
             .ancestors()
             .skip(1)
             .take_while(|folder| folder.starts_with(self.top))
-            .try_for_each(medium::sync_folder)?;
+            .try_for_each(|folder| if_present(medium::sync_folder(folder)).map(drop))?;
         self.top.parent().inspect(|above| _ = medium::sync_folder(above));
         Ok(created)
     }
@@ -167,6 +222,6 @@ impl Upload for Pending<'_> {
     }
 
     fn finish(self: Box<Self>) -> Result<()> {
-        self.publish().map(drop).context(|| "cannot finish the object")
+        self.publish(false).map(drop).context(|| "cannot finish the object")
     }
 }

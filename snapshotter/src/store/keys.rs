@@ -1,8 +1,14 @@
 //! The keys of a store's objects.
 
-use snapblk_cache::id::{LayerId, RecordId, looks_like_id, random_bits};
+use snapblk_cache::id::{HoldId, LayerId, RecordId, looks_like_id, random_bits};
 use snapblk_cache::limits::MAX_GENERATION;
-use snapblk_cache::name::Name;
+use snapblk_cache::name::{Name, Reference};
+
+pub const LAYERS: &str = "layers/";
+pub const MARKS: &str = "marks/";
+pub const HOLDS: &str = "holds/";
+pub const HINTS: &str = "hints/";
+pub const POINTERS: &str = "ids/";
 
 /// A key for a new copy of a layer. Each upload has its own, so no object is ever overwritten.
 pub fn new_layer(id: LayerId) -> String {
@@ -46,6 +52,41 @@ pub fn pointers(id: RecordId) -> String {
 /// An empty object whose key leads from a snapshot's ID to one of its manifests.
 pub fn pointer(id: RecordId, name: &Name, generation: u64) -> String {
     format!("{}{name}@{generation}", pointers(id))
+}
+
+/// The name and the generation that a pointer leads to.
+pub fn parse_pointer(key: &str) -> Option<(Name, u64)> {
+    match key.strip_prefix(POINTERS)?.split_once('/')?.1.parse() {
+        Ok(Reference::Generation(name, generation)) => Some((name, generation)),
+        _ => None,
+    }
+}
+
+/// The layer of which `key` is a copy.
+pub fn parse_layer(key: &str) -> Option<LayerId> {
+    key.strip_prefix(LAYERS)?.split_once('/')?.0.parse().ok().filter(|&id| is_layer(id, key))
+}
+
+/// The mark that `gc` puts on a layer's object before it may delete that.
+pub fn mark(object: &str) -> String {
+    object.replacen(LAYERS, MARKS, 1)
+}
+
+/// The inverse of [`mark`].
+pub fn marked(mark: &str) -> String {
+    mark.replacen(MARKS, LAYERS, 1)
+}
+
+pub fn hold(id: HoldId) -> String {
+    format!("{HOLDS}{id}.json")
+}
+
+pub fn parse_hold(key: &str) -> Option<HoldId> {
+    key.strip_prefix(HOLDS)?.strip_suffix(".json")?.parse().ok()
+}
+
+pub fn hints(snapshot: RecordId) -> String {
+    format!("{HINTS}{snapshot}")
 }
 
 #[cfg(test)]

@@ -1,22 +1,23 @@
 //! Where snapshots last: an S3 bucket or a directory, behind one blocking interface.
 
 mod directory;
+mod hedge;
 pub mod keys;
+mod mirror;
 mod multipart;
+mod opener;
 mod s3;
 mod s3_error;
 mod s3_range;
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::time::SystemTime;
 
 use snapblk_cache::catalog::StoreAddress;
 use snapblk_cache::{Code, Error, Result};
 
-use self::directory::Directory;
 pub use self::directory::FileBody;
-use self::s3::S3;
-use crate::process::Work;
+pub use self::opener::Stores;
 
 /// Keys are relative to the store's prefix, and made by [`keys`].
 pub trait Store: Send + Sync {
@@ -32,14 +33,29 @@ pub trait Store: Send + Sync {
     /// Starts to read part of an object that must exist.
     fn read<'a>(&'a self, key: &'a str, range: Range<u64>) -> Result<Box<dyn Body + 'a>>;
 
-    /// Writes an object whole, unless it exists. Returns false if it does.
-    fn create(&self, key: &str, bytes: &[u8]) -> Result<bool>;
+    /// Writes an object whole, unless it exists.
+    fn create(&self, key: &str, bytes: &[u8]) -> Result<Created>;
+
+    /// Writes an object whole, in the place of any other.
+    fn put(&self, key: &str, bytes: &[u8]) -> Result<()>;
+
+    /// Deletes an object, if it exists.
+    fn delete(&self, key: &str) -> Result<()>;
 
     /// Starts to write an object of at most `max_bytes`, under a key that nobody else will use.
     fn upload<'a>(&'a self, key: &'a str, max_bytes: u64) -> Result<Box<dyn Upload + 'a>>;
 
-    /// The first `limit` keys that start with `prefix`, in order.
-    fn list(&self, prefix: &str, limit: usize) -> Result<Vec<String>>;
+    /// The first `limit` objects whose keys start with `prefix`, in order.
+    fn list(&self, prefix: &str, limit: usize) -> Result<Vec<Listed>>;
+
+    /// The uploads that were started, and neither finished nor aborted.
+    fn unfinished(&self) -> Result<Vec<Unfinished>>;
+
+    /// Deletes what such an upload has sent.
+    fn abort(&self, upload: &Unfinished) -> Result<()>;
+
+    /// Has reads bypass the mirror for a while, if there is one, since it may have caused this damage.
+    fn distrust_mirror(&self, _damage: &Error) {}
 
     /// Fails if the store itself is not there, where finding nothing in it would not have said so.
     fn check_exists(&self) -> Result<()> {
@@ -50,6 +66,41 @@ pub trait Store: Send + Sync {
     fn url_of(&self, key: &str) -> String {
         format!("{}/{key}", self.address().url)
     }
+}
+
+/// What came of creating an object.
+pub enum Created {
+    Yes,
+    /// The key has one already.
+    Taken,
+    /// We may read the store, perhaps, but not write to it.
+    Denied(Error),
+}
+
+impl Created {
+    /// Whether it was created, where a denial is an error.
+    pub fn allowed(self) -> Result<bool> {
+        match self {
+            Self::Denied(error) => Err(error),
+            created => Ok(matches!(created, Self::Yes)),
+        }
+    }
+}
+
+/// An object, as a list shows it.
+pub struct Listed {
+    pub key: String,
+    pub bytes: u64,
+    pub modified: SystemTime,
+}
+
+/// An upload that is under way, or was abandoned.
+pub struct Unfinished {
+    /// The key that it is for, or one in the same folder.
+    pub key: String,
+    /// The store's name for it.
+    pub id: String,
+    pub started: SystemTime,
 }
 
 /// The bytes of a range, as they arrive.
@@ -64,20 +115,6 @@ pub trait Upload {
 
     /// Returns once the object is durable.
     fn finish(self: Box<Self>) -> Result<()>;
-}
-
-/// The store that the command named, reached as its environment says.
-pub fn open_current(work: &Work<'_>) -> Result<Arc<dyn Store>> {
-    open(work, &StoreAddress { url: work.store_url.clone(), endpoint: None, region: None, profile: None })
-}
-
-/// What `address` leaves open comes from the environment.
-pub fn open(work: &Work<'_>, address: &StoreAddress) -> Result<Arc<dyn Store>> {
-    let root = work.catalog.root();
-    Ok(match address.url.strip_prefix("s3://") {
-        Some(location) => Arc::new(S3::connect(address, location, root.run())?),
-        None => Arc::new(Directory::new(address.clone(), root.default_store() == *address.url)),
-    })
 }
 
 fn missing() -> Error {

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use aws_config::timeout::TimeoutConfig;
 use aws_sdk_s3::primitives::ByteStream;
-use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart};
+use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart, StorageClass};
 use snapblk_cache::block::index;
 use snapblk_cache::{Code, Result};
 use tempfile::NamedTempFile;
 use tokio::task::JoinSet;
 
-use super::s3::S3;
+use super::s3::{S3, encrypted, runtime};
 use super::s3_error::{explain, status};
 use super::{Store, Upload};
 
@@ -75,11 +75,16 @@ impl<'a> Multipart<'a> {
         }
     }
 
+    /// Only layers get it: the other objects are small, and many classes charge for a least size.
+    fn storage_class(&self) -> Option<StorageClass> {
+        self.store.settings.storage_class.as_deref().map(Into::into)
+    }
+
     fn new_part(&self) -> Result<Part> {
         Ok(if self.part_bytes <= MAX_PART_IN_MEMORY_BYTES {
             Part::Memory(Vec::with_capacity(index(self.part_bytes)))
         } else {
-            let file = NamedTempFile::with_prefix_in("part-", &self.store.spool)?;
+            let file = NamedTempFile::with_prefix_in("part-", self.store.root.run())?;
             // The lock tells `gc` that it is in use.
             file.as_file().lock()?;
             Part::Spooled(file)
@@ -87,10 +92,11 @@ impl<'a> Multipart<'a> {
     }
 
     fn send(&mut self, part: Part) -> Result<()> {
-        let S3 { runtime, client, bucket, .. } = self.store;
+        let (S3 { client, bucket, .. }, runtime) = (self.store, runtime());
         let key = self.store.full_key(self.key);
         if self.upload_id.is_none() {
-            let created = runtime.block_on(client.create_multipart_upload().bucket(bucket).key(&key).send());
+            let create = encrypted!(self.store, client.create_multipart_upload().bucket(bucket).key(&key));
+            let created = runtime.block_on(create.set_storage_class(self.storage_class()).send());
             self.upload_id = created.map_err(|error| explain(&error))?.upload_id;
         }
         let number =
@@ -115,7 +121,7 @@ impl<'a> Multipart<'a> {
 
     fn wait_until(&mut self, still_sending: usize) -> Result<()> {
         while self.sending.len() > still_sending
-            && let Some(part) = self.store.runtime.block_on(self.sending.join_next())
+            && let Some(part) = runtime().block_on(self.sending.join_next())
         {
             self.sent.push(part.map_err(|error| Code::Failed.error(error.to_string()))??);
         }
@@ -147,15 +153,15 @@ impl Upload for Multipart<'_> {
     }
 
     fn finish(mut self: Box<Self>) -> Result<()> {
-        let S3 { runtime, client, bucket, .. } = self.store;
+        let (S3 { client, bucket, .. }, runtime) = (self.store, runtime());
         let key = self.store.full_key(self.key);
         match self.filling.take() {
             Some((only, _)) if self.upload_id.is_none() => {
                 let (body, _file) = runtime.block_on(only.into_body())?;
-                let put = client
-                    .put_object()
-                    .bucket(bucket)
-                    .key(key)
+                let put = self
+                    .store
+                    .put_object(self.key)
+                    .set_storage_class(self.storage_class())
                     .body(body)
                     .customize()
                     .config_override(patient());
@@ -186,7 +192,7 @@ impl Upload for Multipart<'_> {
 
 impl Drop for Multipart<'_> {
     fn drop(&mut self) {
-        let S3 { runtime, client, bucket, .. } = self.store;
+        let (S3 { client, bucket, .. }, runtime) = (self.store, runtime());
         if let Some(id) = self.upload_id.take() {
             runtime.block_on(self.sending.shutdown());
             let abort = client

@@ -1,27 +1,32 @@
 //! A store in an S3 bucket, or in anything that speaks enough of its protocol.
 
 use std::ops::Range;
-use std::path::PathBuf;
-use std::time::Duration;
+use std::sync::LazyLock;
+use std::time::{Duration, SystemTime};
 
-use aws_config::environment::EnvironmentVariableRegionProvider;
 use aws_config::meta::region::RegionProviderChain;
 use aws_config::retry::RetryConfig;
 use aws_config::timeout::TimeoutConfig;
 use aws_config::{BehaviorVersion, Region};
 use aws_sdk_s3::Client;
 use aws_sdk_s3::config::{RequestChecksumCalculation, ResponseChecksumValidation};
-use snapblk_cache::Result;
+use aws_sdk_s3::operation::put_object::builders::PutObjectFluentBuilder;
+use aws_sdk_s3::primitives::DateTime;
 use snapblk_cache::catalog::StoreAddress;
+use snapblk_cache::config::StoreSettings;
+use snapblk_cache::root::Root;
+use snapblk_cache::{Error, Result};
 use tokio::runtime::Runtime;
 
+use super::hedge::Hedge;
+use super::mirror::Mirror;
 use super::multipart::Multipart;
-use super::s3_error::{explain, status};
+use super::s3_error::{explain, gone, status};
 use super::s3_range::RangeBody;
-use super::{Body, Store, Upload};
+use super::{Body, Created, Listed, Store, Unfinished, Upload, keys};
 
-/// How long to wait for the start of an answer, or for more of it. The SDK would wait for ever.
-pub const READ_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long to wait for the start of an answer. The SDK would wait for ever.
+const READ_TIMEOUT: Duration = Duration::from_secs(20);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often a request is tried.
 pub const ATTEMPTS: u32 = 5;
@@ -30,34 +35,95 @@ const LIST_PAGE_KEYS: usize = 1000;
 
 pub struct S3 {
     address: StoreAddress,
-    pub runtime: Runtime,
     pub client: Client,
     pub bucket: String,
     /// Empty, or ending in a slash.
     prefix: String,
-    /// Where parts that are too large for memory wait.
-    pub spool: PathBuf,
+    pub settings: StoreSettings,
+    pub root: Root,
+    pub hedge: Hedge,
+    pub mirror: Option<Mirror>,
 }
+
+/// The threads that move every store's bytes, for callers that block.
+pub fn runtime() -> &'static Runtime {
+    static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        builder
+            .worker_threads(crate::parallel::cpus())
+            .enable_all()
+            .build()
+            .expect("a few threads can be started")
+    });
+    &RUNTIME
+}
+
+/// Adds the store's server-side encryption to a request that makes an object.
+macro_rules! encrypted {
+    ($store:expr, $request:expr) => {
+        $request
+            .set_server_side_encryption($store.settings.sse.as_deref().map(Into::into))
+            .set_ssekms_key_id($store.settings.sse_kms_key_id.clone())
+    };
+}
+pub(super) use encrypted;
 
 impl S3 {
     /// `location` is `bucket/prefix`. Nothing is sent to the store yet.
-    pub fn connect(address: &StoreAddress, location: &str, spool: PathBuf) -> Result<Self> {
+    pub fn connect(
+        mut address: StoreAddress,
+        location: &str,
+        settings: StoreSettings,
+        root: &Root,
+    ) -> Result<Self> {
         let (bucket, prefix) = location
             .split_once('/')
             .map_or((location, String::new()), |(bucket, prefix)| (bucket, format!("{prefix}/")));
-        let runtime = tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(crate::parallel::cpus())
-            .enable_all()
-            .build()?;
-        let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let mut address = address.clone();
-        address.endpoint = address
-            .endpoint
-            .or_else(|| variable("AWS_ENDPOINT_URL_S3").or_else(|| variable("AWS_ENDPOINT_URL")));
-        address.profile = address.profile.or_else(|| variable("AWS_PROFILE"));
-        let client = runtime.block_on(client(&address));
+        let fill = |known: &mut Option<String>, variables: &[&str], setting: &Option<String>| {
+            let mut set = variables
+                .iter()
+                .filter_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()));
+            *known = known.take().or_else(|| set.next()).or_else(|| setting.clone());
+        };
+        fill(&mut address.endpoint, &["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"], &settings.endpoint);
+        fill(&mut address.region, &["AWS_REGION", "AWS_DEFAULT_REGION"], &settings.region);
+        fill(&mut address.profile, &["AWS_PROFILE"], &settings.profile);
+        fill(&mut address.mirror, &[], &settings.mirror);
+        let client = runtime().block_on(client(&address));
         address.region = client.config().region().map(Region::to_string);
-        Ok(Self { address, runtime, client, bucket: bucket.into(), prefix, spool })
+        let mirror = address.mirror.as_deref().filter(|url| !url.is_empty()).map(Mirror::new).transpose()?;
+        let (bucket, root, hedge) = (bucket.into(), root.clone(), Hedge::default());
+        Ok(Self { address, client, bucket, prefix, settings, root, hedge, mirror })
+    }
+
+    /// A request that writes a whole object.
+    pub fn put_object(&self, key: &str) -> PutObjectFluentBuilder {
+        encrypted!(self, self.client.put_object().bucket(&self.bucket).key(self.full_key(key)))
+    }
+
+    fn own_key<'a>(&self, full_key: Option<&'a str>) -> Option<&'a str> {
+        full_key?.strip_prefix(&self.prefix)
+    }
+
+    fn unfinished_under(&self, prefix: Option<String>) -> Result<Vec<Unfinished>> {
+        let (mut all, mut after) = (Vec::new(), (None, None));
+        loop {
+            let list = self.client.list_multipart_uploads().bucket(&self.bucket).set_prefix(prefix.clone());
+            let list = list.set_key_marker(after.0.clone()).set_upload_id_marker(after.1.clone());
+            let page = runtime().block_on(list.send()).map_err(|error| explain(&error))?;
+            all.extend(page.uploads().iter().filter_map(|upload| {
+                let key = self.own_key(upload.key()).filter(|key| keys::parse_layer(key).is_some())?;
+                Some(Unfinished {
+                    key: key.into(),
+                    id: upload.upload_id.clone()?,
+                    started: time(upload.initiated),
+                })
+            }));
+            let next = (page.next_key_marker, page.next_upload_id_marker);
+            if page.is_truncated != Some(true) || std::mem::replace(&mut after, next) == after {
+                return Ok(all);
+            }
+        }
     }
 
     pub fn full_key(&self, key: &str) -> String {
@@ -76,7 +142,6 @@ async fn client(address: &StoreAddress) -> Client {
         (loader, profile_region) = (loader.profile_name(profile), profile_region.profile_name(profile));
     }
     let mut region = RegionProviderChain::first_try(address.region.clone().map(Region::new))
-        .or_else(EnvironmentVariableRegionProvider::new())
         .or_else(profile_region.build());
     match &address.endpoint {
         Some(endpoint) => loader = loader.endpoint_url(endpoint),
@@ -107,11 +172,9 @@ impl Store for S3 {
     }
 
     fn length(&self, key: &str) -> Result<Option<u64>> {
-        match self
-            .runtime
-            .block_on(self.client.head_object().bucket(&self.bucket).key(self.full_key(key)).send())
-        {
-            Ok(head) => Ok(head.content_length.and_then(|length| length.try_into().ok())),
+        let head = self.client.head_object().bucket(&self.bucket).key(self.full_key(key));
+        match runtime().block_on(self.hedge.run(|| Box::pin(head.clone().send()))) {
+            Ok(head) => Ok(Some(head.content_length.and_then(|length| length.try_into().ok()).unwrap_or(0))),
             Err(error) if status(&error) == Some(404) => Ok(None),
             Err(error) => Err(explain(&error)),
         }
@@ -121,44 +184,74 @@ impl Store for S3 {
         Ok(Box::new(RangeBody::new(self, key, range)))
     }
 
-    fn create(&self, key: &str, bytes: &[u8]) -> Result<bool> {
+    fn create(&self, key: &str, bytes: &[u8]) -> Result<Created> {
         let mut attempt = 0;
         loop {
-            let put =
-                self.client.put_object().bucket(&self.bucket).key(self.full_key(key)).if_none_match("*");
-            match self.runtime.block_on(put.body(bytes.to_vec().into()).send()) {
-                Ok(_) => return Ok(true),
-                Err(error) if status(&error) == Some(412) => return Ok(false),
+            let put = self.put_object(key).if_none_match("*").body(bytes.to_vec().into());
+            let Err(error) = runtime().block_on(put.send()) else { return Ok(Created::Yes) };
+            match status(&error) {
+                Some(412) => return Ok(Created::Taken),
+                Some(403) => return Ok(Created::Denied(explain(&error))),
                 // Another write to the key was under way, and may yet fail.
-                Err(error) if status(&error) == Some(409) && attempt < ATTEMPTS => back_off(&mut attempt),
-                Err(error) => return Err(explain(&error)),
+                Some(409) if attempt < ATTEMPTS => back_off(&mut attempt),
+                _ => return Err(explain(&error)),
             }
         }
+    }
+
+    fn put(&self, key: &str, bytes: &[u8]) -> Result<()> {
+        let put = self.put_object(key).body(bytes.to_vec().into());
+        runtime().block_on(put.send()).map(drop).map_err(|error| explain(&error))
+    }
+
+    fn delete(&self, key: &str) -> Result<()> {
+        let delete = self.client.delete_object().bucket(&self.bucket).key(self.full_key(key));
+        gone(runtime().block_on(delete.send()))
     }
 
     fn upload<'a>(&'a self, key: &'a str, max_bytes: u64) -> Result<Box<dyn Upload + 'a>> {
         Ok(Box::new(Multipart::new(self, key, max_bytes)))
     }
 
-    fn list(&self, prefix: &str, limit: usize) -> Result<Vec<String>> {
+    fn list(&self, prefix: &str, limit: usize) -> Result<Vec<Listed>> {
         let request = self.client.list_objects_v2().bucket(&self.bucket).prefix(self.full_key(prefix));
         let mut pages =
             request.set_max_keys(limit.min(LIST_PAGE_KEYS).try_into().ok()).into_paginator().send();
-        let mut keys = Vec::new();
-        while keys.len() < limit
-            && let Some(page) = self.runtime.block_on(pages.next())
+        let mut listed = Vec::new();
+        while listed.len() < limit
+            && let Some(page) = runtime().block_on(pages.next())
         {
-            let objects = page.map_err(|error| explain(&error))?.contents.unwrap_or_default();
-            keys.extend(
-                objects
-                    .iter()
-                    .filter_map(|object| object.key()?.strip_prefix(&self.prefix))
-                    .map(String::from),
-            );
+            listed.extend(page.map_err(|error| explain(&error))?.contents().iter().filter_map(|object| {
+                let bytes = object.size.and_then(|size| size.try_into().ok()).unwrap_or(0);
+                Some(Listed {
+                    key: self.own_key(object.key())?.into(),
+                    bytes,
+                    modified: time(object.last_modified),
+                })
+            }));
         }
-        keys.truncate(limit);
-        Ok(keys)
+        listed.truncate(limit);
+        Ok(listed)
     }
+
+    /// MinIO takes a prefix for a whole key, so away from AWS the whole bucket's uploads are listed.
+    fn unfinished(&self) -> Result<Vec<Unfinished>> {
+        self.unfinished_under(self.address.endpoint.is_none().then(|| self.full_key(keys::LAYERS)))
+    }
+
+    fn abort(&self, upload: &Unfinished) -> Result<()> {
+        let abort = self.client.abort_multipart_upload().bucket(&self.bucket).key(self.full_key(&upload.key));
+        gone(runtime().block_on(abort.upload_id(&upload.id).send()))
+    }
+
+    fn distrust_mirror(&self, damage: &Error) {
+        self.mirror.iter().for_each(|mirror| mirror.distrust(&damage.message));
+    }
+}
+
+/// An object whose age the store does not give counts as new, which keeps it.
+fn time(time: Option<DateTime>) -> SystemTime {
+    time.and_then(|time| time.try_into().ok()).unwrap_or_else(SystemTime::now)
 }
 
 /// Sleeps for a random time that doubles with each attempt.

@@ -44,6 +44,19 @@ where
     Code::Unavailable.error(message)
 }
 
+/// The result of a request to delete something, which may have been gone already.
+pub fn gone<T, E>(result: Result<T, SdkError<E, HttpResponse>>) -> Result<(), Error>
+where
+    E: ProvideErrorMetadata + std::error::Error + 'static,
+{
+    match result {
+        Err(error) if status(&error) != Some(404) || error.code() == Some("NoSuchBucket") => {
+            Err(explain(&error))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// The chain of causes, since the outermost says only "dispatch failure".
 pub fn causes(error: &dyn std::error::Error) -> String {
     let chain = std::iter::successors(Some(error), |&error| error.source());

@@ -1,17 +1,23 @@
 //! Reading an S3 object through a connection that may break, stall or send less than was asked.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use aws_sdk_s3::error::ProvideErrorMetadata;
 use aws_sdk_s3::operation::get_object::GetObjectOutput;
 use aws_sdk_s3::primitives::ByteStream;
 use bytes::{Buf, Bytes};
 use snapblk_cache::block::index;
+use snapblk_cache::counters::Counter;
 use snapblk_cache::{Code, Result};
 
 use super::Body;
-use super::s3::{ATTEMPTS, READ_TIMEOUT, S3, back_off};
+use super::mirror::{Mirror, Mirrored};
+use super::s3::{ATTEMPTS, S3, back_off, runtime};
 use super::s3_error::{causes, explain, status};
+
+/// How long a body may send nothing before it is asked for again. Each failure in a row doubles that.
+const FIRST_SILENCE: Duration = Duration::from_secs(1);
 
 /// The SDK retries a request, but not a body that breaks. This asks again for what is left.
 pub struct RangeBody<'a> {
@@ -22,17 +28,24 @@ pub struct RangeBody<'a> {
     /// The version that the first answer came from.
     etag: Option<String>,
     stream: Option<ByteStream>,
+    /// The mirror, for as long as it works, and its answer.
+    mirror: Option<(&'a Mirror, Option<Mirrored>)>,
     chunk: Bytes,
+    /// For the range of a layer: where it started, and how much of it the mirror has sent.
+    counted: Option<(u64, u64)>,
 }
 
 impl<'a> RangeBody<'a> {
     pub fn new(store: &'a S3, key: &'a str, range: Range<u64>) -> Self {
-        Self { store, key, left: range, etag: None, stream: None, chunk: Bytes::new() }
+        let mirror = store.mirror.as_ref().filter(|mirror| mirror.is_trusted()).map(|mirror| (mirror, None));
+        let counted = Some((range.start, 0));
+        Self { store, key, left: range, etag: None, stream: None, mirror, chunk: Bytes::new(), counted }
     }
 
-    /// A whole object, if it exists.
+    /// A whole object, if it exists. It never comes from the mirror, since it may have changed.
     pub fn whole(store: &'a S3, key: &'a str, max_bytes: u64) -> Result<Option<Vec<u8>>> {
         let mut body = Self::new(store, key, 0..0);
+        (body.mirror, body.counted) = (None, None);
         let Some(answer) = body.request(None)? else { return Ok(None) };
         let length = answer.content_length.and_then(|length| u64::try_from(length).ok());
         let length =
@@ -45,7 +58,8 @@ impl<'a> RangeBody<'a> {
     fn request(&mut self, range: Option<String>) -> Result<Option<GetObjectOutput>> {
         let get =
             self.store.client.get_object().bucket(&self.store.bucket).key(self.store.full_key(self.key));
-        match self.store.runtime.block_on(get.set_range(range).set_if_match(self.etag.clone()).send()) {
+        let get = get.set_range(range).set_if_match(self.etag.clone());
+        match runtime().block_on(self.store.hedge.run(|| Box::pin(get.clone().send()))) {
             Ok(answer) => {
                 self.etag.clone_from(&answer.e_tag);
                 Ok(Some(answer))
@@ -59,36 +73,42 @@ impl<'a> RangeBody<'a> {
         }
     }
 
+    fn next_from_mirror(&mut self) -> Option<Bytes> {
+        let (mirror, answer) = self.mirror.take()?;
+        let answer = answer.map_or_else(|| mirror.read(self.store, self.key, &self.left), Ok);
+        let next = answer.and_then(|mut answer| Ok((answer.next()?, answer)));
+        let (chunk, answer) = next.inspect_err(|why| mirror.distrust(why)).ok()?;
+        self.mirror = Some((mirror, Some(answer)));
+        self.counted.iter_mut().for_each(|counted| counted.1 += chunk.len() as u64);
+        Some(chunk)
+    }
+
     /// The next bytes, or why this connection has no more.
-    fn next_chunk(&mut self) -> Result<std::result::Result<Bytes, String>> {
+    fn next_from_store(&mut self, silence: Duration) -> Result<std::result::Result<Bytes, String>> {
         let stream = match &mut self.stream {
             Some(stream) => stream,
             None => {
                 let range = format!("bytes={}-{}", self.left.start, self.left.end - 1);
                 let answer = self.request(Some(range))?.ok_or_else(super::missing)?;
                 // An answer without a range is the whole object.
-                let start = answer
-                    .content_range()
-                    .map_or(Some(0), |range| range.strip_prefix("bytes ")?.split_once('-')?.0.parse().ok());
-                if start != Some(self.left.start) {
+                if answer.content_range().map_or(Some(0), start_of) != Some(self.left.start) {
                     return Ok(Err("it answered with another range than was asked for".into()));
                 }
                 self.stream.insert(answer.body)
             }
         };
-        Ok(
-            match self
-                .store
-                .runtime
-                .block_on(async { tokio::time::timeout(READ_TIMEOUT, stream.next()).await })
-            {
-                Ok(Some(Ok(chunk))) => Ok(chunk),
-                Ok(Some(Err(error))) => Err(causes(&error)),
-                Ok(None) => Err("its answer ended early".into()),
-                Err(_) => Err(format!("it sent nothing for {READ_TIMEOUT:?}")),
-            },
-        )
+        Ok(match runtime().block_on(async { tokio::time::timeout(silence, stream.next()).await }) {
+            Ok(Some(Ok(chunk))) => Ok(chunk),
+            Ok(Some(Err(error))) => Err(causes(&error)),
+            Ok(None) => Err("its answer ended early".into()),
+            Err(_) => Err(format!("it sent nothing for {silence:?}")),
+        })
     }
+}
+
+/// The first offset in a `Content-Range` header.
+pub fn start_of(content_range: &str) -> Option<u64> {
+    content_range.strip_prefix("bytes ")?.split_once('-')?.0.parse().ok()
 }
 
 impl Body for RangeBody<'_> {
@@ -104,7 +124,11 @@ impl Body for RangeBody<'_> {
             if self.left.is_empty() {
                 return Err(super::truncated());
             }
-            match self.next_chunk()? {
+            let next = match self.next_from_mirror() {
+                Some(chunk) => Ok(chunk),
+                None => self.next_from_store(FIRST_SILENCE * (1 << failures))?,
+            };
+            match next {
                 Ok(mut chunk) => {
                     chunk.truncate(index(self.left.end - self.left.start));
                     self.left.start += chunk.len() as u64;
@@ -120,5 +144,14 @@ impl Body for RangeBody<'_> {
             }
         }
         Ok(())
+    }
+}
+
+impl Drop for RangeBody<'_> {
+    fn drop(&mut self) {
+        if let Some((start, mirrored_bytes)) = self.counted {
+            Counter::DownloadedBytes.add(&self.store.root, self.left.start - start);
+            Counter::MirrorBytes.add(&self.store.root, mirrored_bytes);
+        }
     }
 }

@@ -15,7 +15,7 @@ pub struct Decoder {
 impl Decoder {
     /// Returns the frame's blocks, packed. However it was made, it cannot grow past one frame's length.
     pub fn decode(&mut self, index: &Index, frame: usize, stored: &[u8]) -> Result<&[u8]> {
-        let expected = index.blocks_of(frame).iter().map(|extent| extent.bytes()).sum();
+        let expected = index.frames.blocks_of(frame).iter().map(|extent| extent.bytes()).sum();
         self.blocks.resize(self.blocks.len().max(expected), 0);
         let blocks = &mut self.blocks[..expected];
         match self.context.decompress_to_buffer(stored, blocks) {

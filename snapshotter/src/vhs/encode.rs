@@ -83,16 +83,16 @@ fn frames<S: Default>(
 ) -> Result<Index> {
     let produce = |(blocks, state): &mut (Vec<u8>, S), frame| {
         let mut filled = 0;
-        blocks.resize(index.frame_bytes(), 0);
-        for extent in index.blocks_of(frame) {
+        blocks.resize(index.frames.frame_bytes(), 0);
+        for extent in index.frames.blocks_of(frame) {
             stack.read(extent, &mut blocks[filled..][..extent.bytes()])?;
             filled += extent.bytes();
         }
         progress.advance(filled as u64)?;
         Ok((store(state, &blocks[..filled])?, blake3::hash(&blocks[..filled])))
     };
-    let (threads, mut frames) = (threads.min(BUFFER_BYTES / (3 * index.frame_bytes())), Vec::new());
-    parallel::stream(threads, index.frame_count(), produce, |(stored, hash): (Vec<u8>, _)| {
+    let (threads, mut frames) = (threads.min(BUFFER_BYTES / (3 * index.frames.frame_bytes())), Vec::new());
+    parallel::stream(threads, index.frames.count(), produce, |(stored, hash): (Vec<u8>, _)| {
         frames.push((stored.len(), hash));
         out(&stored)
     })?;

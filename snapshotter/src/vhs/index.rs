@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use snapblk_cache::block::{BLOCK_BYTES, Block, Extent, index};
-use snapblk_cache::extents::{Content, ENTRY_BYTES, Extents};
+use snapblk_cache::block::{Block, index};
+use snapblk_cache::extents::{ENTRY_BYTES, Extents};
 use snapblk_cache::format::{self, PREAMBLE_BYTES, u32_at, u64_at};
+use snapblk_cache::frames::{Frames, MAX_FRAME_BLOCKS, MAX_FRAMES};
 use snapblk_cache::layer::Digest;
 use snapblk_cache::limits::{MAX_EXTENTS, check_disk_size};
 use snapblk_cache::{Code, Result};
@@ -12,18 +13,13 @@ use snapblk_cache::{Code, Result};
 use super::{HEADER_BYTES, SKIPPABLE_HEAD_BYTES, SKIPPABLE_MAGIC, skippable_head};
 
 const MAGIC: &[u8; 8] = b"SNAPVIDX";
-/// 256 KiB: small enough that a miss fetches little, large enough to compress well.
-const USUAL_FRAME_BLOCKS: u32 = 64;
-/// 8 MiB. Frames grow towards this only so that there are never more than [`MAX_FRAMES`].
-const MAX_FRAME_BLOCKS: u32 = 2048;
-const MAX_FRAMES: usize = 1 << 20;
 const FIELDS_BYTES: usize = 16;
 const FRAME_ENTRY_BYTES: usize = 4 + blake3::OUT_LEN;
 
 /// The index's own offset and its hash, which end the object.
 pub const FOOTER_BYTES: usize = 8 + blake3::OUT_LEN;
 /// The length of the longest index.
-pub const MAX_INDEX_BYTES: usize = length(MAX_EXTENTS, MAX_FRAMES);
+pub const MAX_INDEX_BYTES: usize = length(MAX_EXTENTS, MAX_FRAMES as usize);
 
 const fn length(extents: usize, frames: usize) -> usize {
     SKIPPABLE_HEAD_BYTES
@@ -39,85 +35,55 @@ pub struct Index {
     /// The size of the disk that the layer was taken from.
     pub size_bytes: u64,
     pub extents: Extents,
-    frame_blocks: u32,
-    /// For each extent, the number of data blocks up to its end.
-    packed_ends: Vec<u32>,
+    pub frames: Frames,
     /// For each frame, where it ends in the object, and the hash of its blocks.
-    frames: Vec<(u64, blake3::Hash)>,
+    stored: Vec<(u64, blake3::Hash)>,
 }
 
 impl Index {
     /// An index that has no frames yet. They have `frame_blocks` each, or else what suits the layer's size.
     pub(super) fn plan(size_bytes: u64, extents: Extents, frame_blocks: Option<u32>) -> Self {
-        let data_blocks = Block::containing(extents.bytes(Content::Data)).0;
-        let least = data_blocks.div_ceil(MAX_FRAMES.try_into().unwrap_or(u32::MAX));
-        let usual = least.next_power_of_two().max(USUAL_FRAME_BLOCKS);
-        Self::new(size_bytes, extents, frame_blocks.map_or(usual, |blocks| blocks.clamp(1, MAX_FRAME_BLOCKS)))
+        Self { size_bytes, frames: Frames::new(&extents, frame_blocks), extents, stored: Vec::new() }
     }
 
-    fn new(size_bytes: u64, extents: Extents, frame_blocks: u32) -> Self {
-        let ends = extents.all().iter().scan(0, |packed, &(extent, content)| {
-            *packed += if content == Content::Data { extent.blocks() } else { 0 };
-            Some(*packed)
-        });
-        Self { size_bytes, packed_ends: ends.collect(), extents, frame_blocks, frames: Vec::new() }
-    }
-
-    pub fn frame_count(&self) -> usize {
-        self.data_blocks().div_ceil(self.frame_blocks) as usize
-    }
-
-    /// The length of a full frame's blocks.
-    pub fn frame_bytes(&self) -> usize {
-        self.frame_blocks as usize * BLOCK_BYTES
-    }
-
-    /// The blocks that a frame holds, in order.
-    pub fn blocks_of(&self, frame: usize) -> Vec<Extent> {
-        let mut at = u32::try_from(frame).map_or(u32::MAX, |frame| frame.saturating_mul(self.frame_blocks));
-        let end = self.data_blocks().min(at.saturating_add(self.frame_blocks));
-        let mut blocks = Vec::new();
-        while at < end {
-            let entry = self.packed_ends.partition_point(|&packed_end| packed_end <= at);
-            let (extent, left) = (self.extents.all()[entry].0, self.packed_ends[entry] - at);
-            blocks.push(Extent::new(Block(extent.end.0 - left), left.min(end - at)));
-            at += left;
-        }
-        blocks
+    /// The length of a frame in the object.
+    pub fn stored_bytes(&self, frame: usize) -> u64 {
+        let place = self.place_of(frame..frame + 1);
+        place.end - place.start
     }
 
     /// Where some frames lie in the object.
     pub fn place_of(&self, frames: Range<usize>) -> Range<u64> {
         let start_of =
-            |frame: usize| frame.checked_sub(1).map_or(HEADER_BYTES as u64, |before| self.frames[before].0);
+            |frame: usize| frame.checked_sub(1).map_or(HEADER_BYTES as u64, |before| self.stored[before].0);
         start_of(frames.start)..start_of(frames.end)
     }
 
     pub fn hash_of(&self, frame: usize) -> blake3::Hash {
-        self.frames[frame].1
+        self.stored[frame].1
     }
 
     /// The digest of the layer's data.
     pub fn digest(&self) -> Digest {
         let mut hasher = blake3::Hasher::new();
-        self.frames.iter().for_each(|(_, hash)| _ = hasher.update(hash.as_bytes()));
-        Digest { frame_blocks: self.frame_blocks, hash: hasher.finalize() }
+        self.stored.iter().for_each(|(_, hash)| _ = hasher.update(hash.as_bytes()));
+        Digest { frame_blocks: self.frames.frame_blocks(), hash: hasher.finalize() }
     }
 
     /// Where the index itself lies: after the last frame.
     pub fn offset(&self) -> u64 {
-        self.place_of(0..self.frames.len()).end
+        self.place_of(0..self.stored.len()).end
     }
 
     pub(super) fn add_frame(&mut self, stored_bytes: usize, hash: blake3::Hash) {
-        self.frames.push((self.offset() + stored_bytes as u64, hash));
+        self.stored.push((self.offset() + stored_bytes as u64, hash));
     }
 
     /// The length of the object, at most.
     pub(super) fn object_bound(&self) -> u64 {
-        let frames = self.frame_count();
+        let frames = self.frames.count();
         (HEADER_BYTES
-            + frames * zstd::zstd_safe::compress_bound(self.frame_bytes())
+            + frames * zstd::zstd_safe::compress_bound(self.frames.frame_bytes())
             + length(self.extents.all().len(), frames)) as u64
     }
 
@@ -125,15 +91,14 @@ impl Index {
     pub(super) fn encode(&self) -> Result<(Vec<u8>, blake3::Hash)> {
         let count = self.extents.all().len();
         let mut bytes =
-            skippable_head(length(count.min(MAX_EXTENTS), self.frames.len()) - SKIPPABLE_HEAD_BYTES);
+            skippable_head(length(count.min(MAX_EXTENTS), self.stored.len()) - SKIPPABLE_HEAD_BYTES);
         bytes.extend(format::preamble(MAGIC));
         bytes.extend(self.size_bytes.to_le_bytes());
-        bytes.extend(self.frame_blocks.to_le_bytes());
+        bytes.extend(self.frames.frame_blocks().to_le_bytes());
         bytes.extend(&count.to_le_bytes()[..4]);
         self.extents.encode_entries(&mut bytes)?;
-        for frame in 0..self.frames.len() {
-            let place = self.place_of(frame..frame + 1);
-            bytes.extend(&(place.end - place.start).to_le_bytes()[..4]);
+        for frame in 0..self.stored.len() {
+            bytes.extend(&self.stored_bytes(frame).to_le_bytes()[..4]);
             bytes.extend(self.hash_of(frame).as_bytes());
         }
         bytes.extend(self.offset().to_le_bytes());
@@ -167,15 +132,15 @@ impl Index {
         else {
             return Err(damaged("has a size or a count that is out of range"));
         };
-        let mut decoded = Self::new(size_bytes, Extents::decode_entries(extents)?, frame_blocks);
-        let frame_count = decoded.frame_count();
+        let mut decoded = Self::plan(size_bytes, Extents::decode_entries(extents)?, Some(frame_blocks));
+        let frame_count = decoded.frames.count();
         if decoded.extents.end() > Block::at_or_after(size_bytes)
-            || frame_count > MAX_FRAMES
+            || frame_count > MAX_FRAMES as usize
             || frames.len() != frame_count * FRAME_ENTRY_BYTES
         {
             return Err(damaged("has extents that fit neither its disk nor its frames"));
         }
-        let longest = zstd::zstd_safe::compress_bound(decoded.frame_bytes());
+        let longest = zstd::zstd_safe::compress_bound(decoded.frames.frame_bytes());
         for entry in frames.chunks_exact(FRAME_ENTRY_BYTES) {
             let stored_bytes = index(u32_at(entry, 0).into());
             if stored_bytes == 0 || stored_bytes > longest {
@@ -189,10 +154,6 @@ impl Index {
         }
         Ok((decoded, hash))
     }
-
-    fn data_blocks(&self) -> u32 {
-        self.packed_ends.last().copied().unwrap_or(0)
-    }
 }
 
 #[cfg(test)]
@@ -200,6 +161,8 @@ mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
+    use snapblk_cache::block::Extent;
+    use snapblk_cache::extents::Content;
     use snapblk_cache::limits::{MAX_BLOCKS, MAX_DISK_BYTES};
 
     use super::*;
@@ -214,7 +177,7 @@ mod tests {
                 );
             }
             let mut index = Index::plan(1 << 30, extents, None);
-            (0..index.frame_count())
+            (0..index.frames.count())
                 .for_each(|frame| index.add_frame(frame + 1, blake3::hash(&frame.to_le_bytes())));
             index
         })
@@ -225,7 +188,7 @@ mod tests {
 
         #[test]
         fn the_frames_hold_every_data_block_once_and_in_order(index in any_index()) {
-            let framed = (0..index.frame_count()).flat_map(|frame| index.blocks_of(frame));
+            let framed = (0..index.frames.count()).flat_map(|frame| index.frames.blocks_of(frame));
             let blocks = |extent: Extent| extent.start.0..extent.end.0;
             prop_assert!(framed.flat_map(blocks).eq(index.extents.of(Content::Data).flat_map(blocks)));
             let (bytes, hash) = index.encode().unwrap();
@@ -241,7 +204,7 @@ mod tests {
             bytes.extend(blake3::hash(&bytes).as_bytes());
             if let Ok((forged, _)) = Index::decode(&bytes, index.offset()) {
                 let inside = |extent: &Extent| extent.end <= Block::at_or_after(forged.size_bytes);
-                prop_assert!((0..forged.frame_count()).all(|frame| forged.blocks_of(frame).iter().all(inside)));
+                prop_assert!((0..forged.frames.count()).all(|frame| forged.frames.blocks_of(frame).iter().all(inside)));
             }
         }
     }
@@ -251,7 +214,10 @@ mod tests {
         let mut extents = Extents::default();
         extents.push(Extent::new(Block(0), MAX_BLOCKS), Content::Data);
         let index = Index::plan(MAX_DISK_BYTES, extents, None);
-        assert_eq!((index.frame_count(), index.frame_blocks), (MAX_FRAMES, MAX_FRAME_BLOCKS));
-        assert_eq!(index.blocks_of(MAX_FRAMES - 1)[0].end, Block(MAX_BLOCKS));
+        assert_eq!(
+            (index.frames.count(), index.frames.frame_blocks()),
+            (MAX_FRAMES as usize, MAX_FRAME_BLOCKS)
+        );
+        assert_eq!(index.frames.blocks_of(MAX_FRAMES as usize - 1)[0].end, Block(MAX_BLOCKS));
     }
 }

@@ -1,0 +1,46 @@
+//! The holds that this host has written to stores, so that it can drop them again.
+
+use rusqlite::params;
+
+use super::{Catalog, Edit, StoreAddress, from_json, to_json};
+use crate::Result;
+use crate::id::{HoldId, LayerId};
+
+/// A hold of ours, which may or may not have reached its store.
+#[derive(Clone, Debug)]
+pub struct Hold {
+    /// Its ID.
+    pub id: HoldId,
+    /// The store.
+    pub store: StoreAddress,
+    /// The layers whose objects it keeps.
+    pub layers: Vec<LayerId>,
+    /// Whether it is known to protect them, so that any disk on this host may rely on it.
+    pub confirmed: bool,
+}
+
+impl Catalog {
+    /// Every hold.
+    pub fn holds(&self) -> Result<Vec<Hold>> {
+        let rows = self.rows("SELECT id, store, layers, confirmed FROM holds", [], |row| {
+            Ok((row.get(0)?, row.get::<_, String>(1)?, row.get::<_, String>(2)?, row.get(3)?))
+        })?;
+        let hold = |(id, store, layers, confirmed): (_, String, String, _)| {
+            Ok(Hold { id, store: from_json(&store)?, layers: from_json(&layers)?, confirmed })
+        };
+        rows.into_iter().map(hold).collect()
+    }
+}
+
+impl Edit<'_> {
+    /// Adds a hold, or changes it.
+    pub fn set_hold(&self, hold: &Hold) -> Result<()> {
+        let values = params![hold.id, to_json(&hold.store)?, to_json(&hold.layers)?, hold.confirmed];
+        self.run("REPLACE INTO holds VALUES (?, ?, ?, ?)", values)
+    }
+
+    /// Forgets a hold that its store no longer has.
+    pub fn remove_hold(&self, id: HoldId) -> Result<()> {
+        self.run("DELETE FROM holds WHERE id = ?", [id])
+    }
+}

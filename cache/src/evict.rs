@@ -1,0 +1,96 @@
+//! Keeping the cache within its budget, by deleting the layers that are only copies of a store's.
+
+use std::time::SystemTime;
+
+use serde::Serialize;
+
+use crate::catalog::Catalog;
+use crate::config::Budget;
+use crate::counters::Counter;
+use crate::id::LayerId;
+use crate::root::Root;
+use crate::{Result, layer, sweep};
+
+/// A layer that has a folder on this host.
+#[derive(Clone, Copy, Debug)]
+pub struct Cached {
+    /// The layer.
+    pub id: LayerId,
+    /// The space that its data takes.
+    pub bytes: u64,
+    /// When it arrived, or was last under a new or served disk.
+    pub last_used: SystemTime,
+}
+
+/// What an eviction did.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Evicted {
+    /// How many layers went.
+    pub evicted_layers: usize,
+    /// The space that they took.
+    pub freed_bytes: u64,
+    /// The space that the others take.
+    pub cached_bytes: u64,
+}
+
+/// Every layer on this host, the least recently used first.
+pub fn cached(root: &Root) -> Result<Vec<Cached>> {
+    let describe = |id| {
+        let last_used = std::fs::metadata(root.layer(id)).and_then(|folder| folder.modified()).ok()?;
+        Some(Cached { id, bytes: layer::allocated_bytes(root, id), last_used })
+    };
+    let mut layers: Vec<Cached> = sweep::all_layers(root)?.into_iter().filter_map(describe).collect();
+    layers.sort_by_key(|layer| layer.last_used);
+    Ok(layers)
+}
+
+/// The budget in bytes.
+pub fn budget_bytes(root: &Root, budget: Budget) -> Result<u64> {
+    let space = rustix::fs::statvfs(root.path())?;
+    Ok(match budget {
+        Budget::Bytes(bytes) => bytes,
+        Budget::Percent(percent) => space.f_blocks * space.f_frsize / 100 * u64::from(percent),
+    })
+}
+
+/// Evicts until `incoming_bytes` more would fit both the budget and the filesystem. Says whether they do.
+pub fn make_room(catalog: &Catalog, budget: Budget, incoming_bytes: u64) -> Result<bool> {
+    let (budget_bytes, space) =
+        (budget_bytes(catalog.root(), budget)?, rustix::fs::statvfs(catalog.root().path())?);
+    let (used_bytes, free_bytes) =
+        ((space.f_blocks - space.f_bfree) * space.f_frsize, space.f_bavail * space.f_frsize);
+    // The layers take no more than all files do, so this spares a look at each.
+    if used_bytes + incoming_bytes <= budget_bytes && incoming_bytes <= free_bytes {
+        return Ok(true);
+    }
+    let layers = cached(catalog.root())?;
+    let room_bytes = budget_bytes.min(layers.iter().map(|layer| layer.bytes).sum::<u64>() + free_bytes);
+    let evicted = evict(catalog, &layers, room_bytes.saturating_sub(incoming_bytes), false)?;
+    Ok(evicted.cached_bytes + incoming_bytes <= room_bytes)
+}
+
+/// Evicts `layers` in order until at most `max_bytes` are left, sparing those that are required or open.
+pub fn evict(catalog: &Catalog, layers: &[Cached], max_bytes: u64, dry_run: bool) -> Result<Evicted> {
+    let root = catalog.root();
+    let mut evicted =
+        Evicted { cached_bytes: layers.iter().map(|layer| layer.bytes).sum(), ..Evicted::default() };
+    for layer in layers {
+        if evicted.cached_bytes <= max_bytes {
+            break;
+        }
+        let Some(lock) = sweep::lock_unless(root, layer.id, || catalog.is_required(layer.id))? else {
+            continue;
+        };
+        if !dry_run {
+            sweep::throw_away(catalog, layer.id, lock, evicted.evicted_layers == 0)?;
+            Counter::EvictedBytes.add(root, layer.bytes);
+        }
+        evicted.evicted_layers += 1;
+        evicted.freed_bytes += layer.bytes;
+        evicted.cached_bytes -= layer.bytes;
+    }
+    if !dry_run {
+        sweep::empty_trash(root)?;
+    }
+    Ok(evicted)
+}

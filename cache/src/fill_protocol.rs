@@ -1,0 +1,71 @@
+//! What a served disk and the root's fill daemon say to each other.
+//!
+//! A keeper connects to the daemon and sends [`Attach`], with one end of a datagram socket. Its workers have
+//! the other end, on which they send [`Want`] and hear [`News`]. The socket outlives both the workers and the
+//! daemon. Any datagram may be lost, since a worker asks again for as long as it waits.
+
+use std::ops::Range;
+use std::os::unix::net::UnixDatagram;
+
+use rustix::net::{RecvFlags, SendFlags};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::config::Prefetch;
+use crate::id::{LayerId, RecordId};
+
+/// The most frames in one [`Want`].
+pub const MAX_WANTED_FRAMES: usize = 64;
+const MAX_DATAGRAM_BYTES: usize = 8192;
+
+/// From a keeper: fill this disk's layers. When the stack changes, it connects again.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Attach {
+    /// The disk.
+    pub disk: RecordId,
+    /// What to fetch before it is asked for.
+    pub prefetch: Prefetch,
+    /// The mirror to use, in place of any that the layers came through.
+    pub mirror: Option<String>,
+}
+
+/// From the daemon to a keeper.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Farewell {
+    /// The layers are all sealed.
+    Complete,
+}
+
+/// From a worker: a guest waits for these frames, or soon will.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Want {
+    /// The layer.
+    pub layer: LayerId,
+    /// Its frames.
+    pub frames: Range<usize>,
+}
+
+/// From the daemon to a worker.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum News {
+    /// A frame that it wanted has arrived.
+    Arrived,
+    /// One cannot be fetched at the moment, for this reason.
+    Stuck(String),
+}
+
+/// Sends a datagram without waiting, and says whether there was room for it.
+pub fn send(socket: &UnixDatagram, message: &impl Serialize) -> bool {
+    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+    serde_json::to_vec(message).is_ok_and(|bytes| rustix::net::send(socket, &bytes, flags).is_ok())
+}
+
+/// Some of the datagrams that are waiting. One that this release does not understand is skipped.
+pub fn receive<T: DeserializeOwned>(socket: &UnixDatagram) -> impl Iterator<Item = T> {
+    let mut bytes = [0; MAX_DATAGRAM_BYTES];
+    let next = move || {
+        let (length, _) = rustix::net::recv(socket, &mut bytes, RecvFlags::DONTWAIT).ok()?;
+        Some(serde_json::from_slice(&bytes[..length]).ok())
+    };
+    std::iter::from_fn(next).take(256).flatten()
+}

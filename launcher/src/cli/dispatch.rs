@@ -1,0 +1,96 @@
+//! Calls the operation that a command names, and prints its result.
+
+use snapblk_cache::catalog::Policy;
+use snapblk_cache::{Code, Result};
+use snapblk_snapshotter::job::Selection;
+
+use super::args::{Cache, Command};
+use super::human;
+use super::output::Output;
+use crate::host::Host;
+use crate::ops;
+use crate::ops::create::Recipe;
+use crate::ops::list::Filter;
+
+pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
+    match command {
+        Command::Import { source, snapshot, size, format, marking } => {
+            output.confirm(
+                &ops::transfer::import(host, source, snapshot, size, format, marking.into())?,
+                human::imported,
+            );
+        }
+        Command::Create { disk, from, size, persist, pushing, marking } => {
+            if !persist && Policy::from(pushing) != Policy::default() {
+                return Err(Code::Usage.error("--keep and --persist-every need --persist"));
+            }
+            let recipe = Recipe {
+                from,
+                size_bytes: size,
+                marks: marking.into(),
+                persist: persist.then(|| pushing.into()),
+            };
+            output.confirm(&ops::create::create(host, &disk, &recipe)?, human::created);
+        }
+        Command::Snapshot { disk, snapshot, push, marking } => {
+            output.confirm(
+                &ops::snapshot::snapshot(host, &disk, &snapshot, &marking.into(), push)?,
+                human::taken,
+            );
+        }
+        Command::Push { reference: Some(reference), name, .. } => {
+            output.confirm(&ops::transfer::push(host, &reference, name)?, human::pushed)
+        }
+        Command::Push { .. } => output.confirm(&ops::transfer::push_owed(host)?, human::all_pushed),
+        Command::Pull { snapshot } => output.confirm(&ops::transfer::pull(host, &snapshot)?, human::pulled),
+        Command::Export { snapshot, file, format } => {
+            output.confirm(&ops::transfer::export(host, &snapshot, file, format)?, human::exported);
+        }
+        Command::Revert { disk, snapshot } => {
+            output.confirm(&ops::revert::revert(host, &disk, &snapshot)?, human::reverted)
+        }
+        Command::Resize { disk, size } => {
+            output.confirm(&ops::resize::resize(host, &disk, size)?, human::resized)
+        }
+        Command::Flatten { snapshot, new, marking } => {
+            output.confirm(&ops::flatten::flatten(host, &snapshot, &new, &marking.into())?, human::flattened);
+        }
+        Command::Ls { prefix, remote, tree, labels, unpushed } => {
+            let filter = Filter { prefix: prefix.unwrap_or_default(), labels, unpushed };
+            output.answer(&ops::list::list(host, &filter, remote)?, |all| {
+                human::listing(all, &filter.prefix, tree)
+            });
+        }
+        Command::Inspect { name } => output.answer(&ops::inspect::inspect(host, &name)?, human::inspection),
+        Command::Diff { a, b } => output.answer(&ops::diff::diff(host, &a, &b)?, human::difference),
+        Command::Verify { name, remote } => {
+            output.confirm(&ops::transfer::verify(host, &name, remote)?, human::verified)
+        }
+        Command::Rm { names, prefixes, remote, dry_run } => {
+            let selection =
+                if names.is_empty() { Selection::Prefixes(prefixes) } else { Selection::References(names) };
+            let removed = ops::remove::remove(host, selection, remote, dry_run)?;
+            output.loud_if(dry_run).confirm(&removed, |removed| human::removed(removed, remote));
+        }
+        Command::Gc { remote: true, grace, drop_holds, dry_run } => {
+            output
+                .loud_if(dry_run)
+                .confirm(&ops::gc::gc_remote(host, grace, drop_holds, dry_run)?, human::collected_remote);
+        }
+        Command::Gc { dry_run, .. } => {
+            output.loud_if(dry_run).confirm(&ops::gc::gc(host, dry_run)?, human::collected)
+        }
+        Command::Cache(Cache::Ls) => output.answer(&ops::cache::list(host)?, human::cache),
+        Command::Cache(Cache::Prune { max_bytes, dry_run }) => {
+            output.loud_if(dry_run).confirm(&ops::cache::prune(host, max_bytes, dry_run)?, human::pruned);
+        }
+        Command::Cache(Cache::Pin { name }) => output.confirm(&ops::cache::pin(host, &name)?, human::pinned),
+        Command::Cache(Cache::Unpin { name }) => {
+            output.confirm(&ops::cache::unpin(host, &name)?, human::pinned)
+        }
+        Command::Serve(_) | Command::Run(_) | Command::Daemon => {
+            unreachable!("these have entry points of their own")
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,138 @@
+//! The flags of `serve` and `run`, and those that several commands share. The doc comments are the `--help` text.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use snapblk_backend::Way;
+use snapblk_cache::catalog::Policy;
+use snapblk_cache::config::Prefetch;
+use snapblk_cache::name::Reference;
+use snapblk_cache::units;
+use snapblk_snapshotter::job::Marks;
+
+use super::values::{self, one_of, way};
+use crate::ops::images::Source;
+use crate::ops::persist::milliseconds;
+use crate::vmm::Choice;
+
+#[derive(Debug, Args)]
+pub struct Marking {
+    /// Give it a label. Repeat for more
+    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = values::label)]
+    labels: Vec<(String, String)>,
+    /// Let gc remove it after this time, such as 7d
+    #[arg(long, value_name = "T", value_parser = values::period)]
+    ttl: Option<Duration>,
+}
+
+impl From<Marking> for Marks {
+    fn from(Marking { labels, ttl }: Marking) -> Self {
+        Self { labels: labels.into_iter().collect(), ttl }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Args)]
+pub struct Pushing {
+    /// Of a persistent disk, keep only this many generations in the store
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    keep: Option<u64>,
+    /// Push a persistent disk this often while its VM runs
+    #[arg(long, value_name = "T", value_parser = values::period)]
+    persist_every: Option<Duration>,
+}
+
+impl From<Pushing> for Policy {
+    fn from(Pushing { keep, persist_every }: Pushing) -> Self {
+        Self { keep, every_ms: persist_every.map(milliseconds), ttl_ms: None }
+    }
+}
+
+#[derive(Debug, Args)]
+pub struct Serve {
+    /// The disk
+    pub disk: Reference,
+    /// Where to listen [default: an inherited socket, else one in the root]
+    #[arg(long, value_name = "PATH")]
+    pub socket: Option<PathBuf>,
+    /// Give the socket to this user and group, such as a jailed VMM's
+    #[arg(long, value_name = "UID:GID", value_parser = values::owner)]
+    pub socket_owner: Option<(u32, u32)>,
+    /// Exit when the first VMM has left
+    #[arg(long)]
+    pub once: bool,
+    /// Refuse writes
+    #[arg(long)]
+    pub read_only: bool,
+    /// How long a request may wait for free space or for the store before it fails [default: 10m]
+    #[arg(long, value_name = "T", value_parser = units::duration)]
+    pub io_deadline: Option<Duration>,
+    /// What to fetch from the store before the guest asks: everything, what earlier boots read, or nothing [default: all]
+    #[arg(long, value_name = "WHAT", value_parser = values::prefetch())]
+    pub prefetch: Option<Prefetch>,
+    #[command(flatten)]
+    pub pushing: Pushing,
+    /// Firecracker's API socket, through which to tell it when the disk grows
+    #[arg(long, value_name = "PATH", requires = "drive_id")]
+    pub firecracker_api: Option<PathBuf>,
+    /// The disk's drive_id in that Firecracker
+    #[arg(long, value_name = "ID", requires = "firecracker_api", value_parser = values::drive_id)]
+    pub drive_id: Option<String>,
+    /// The longest to look for more requests before sleeping; 0 turns polling off [default: 50us]
+    #[arg(long, value_name = "T", value_parser = units::duration)]
+    pub poll: Option<Duration>,
+    /// Turn off ways of speeding up I/O, to measure them or to rule them out
+    #[arg(long, value_name = "WAY", value_delimiter = ',', value_parser = way())]
+    pub without: Vec<Way>,
+}
+
+#[derive(Debug, Args)]
+pub struct Run {
+    /// The disk
+    pub disk: Reference,
+    /// If the disk does not exist, create it from this snapshot, or from docker://IMAGE
+    #[arg(long, value_name = "SNAPSHOT")]
+    pub from: Option<Source>,
+    /// If the disk does not exist, resume it from the store or else create it, as a persistent one
+    #[arg(long)]
+    pub persist: bool,
+    /// What to fetch from the store before the guest asks: everything, what earlier boots read, or nothing [default: all]
+    #[arg(long, value_name = "WHAT", value_parser = values::prefetch())]
+    pub prefetch: Option<Prefetch>,
+    #[command(flatten)]
+    pub pushing: Pushing,
+    #[command(flatten)]
+    pub marking: Marking,
+    /// The VMM [default: Firecracker where KVM is usable and it is installed, else QEMU]
+    #[arg(long, value_parser = one_of(&[("firecracker", Choice::Firecracker), ("qemu", Choice::Qemu)]))]
+    pub vmm: Option<Choice>,
+    /// A kernel with ext4 and virtio [default: the distribution's cloud kernel]
+    #[arg(long, value_name = "FILE")]
+    pub kernel: Option<PathBuf>,
+    /// The guest's memory
+    #[arg(long, value_name = "SIZE", default_value = "512M", value_parser = values::memory_mib)]
+    pub memory: u64,
+    /// The guest's CPUs
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=32))]
+    pub cpus: u8,
+    /// Firecracker settings to add to ours, such as a network, in the JSON of its --config-file
+    #[arg(long, value_name = "FILE")]
+    pub vm_config: Option<PathBuf>,
+    /// The command [default: the container image's, else a shell]
+    #[arg(last = true)]
+    pub command: Vec<OsString>,
+}
+
+impl Run {
+    /// The flags that go on to the backend.
+    pub fn serve_arguments(&self) -> Vec<String> {
+        let Policy { keep, every_ms, .. } = self.pushing.into();
+        let flags = [
+            keep.map(|keep| format!("--keep={keep}")),
+            every_ms.map(|ms| format!("--persist-every={ms}ms")),
+            self.prefetch.map(|prefetch| format!("--prefetch={prefetch:?}").to_lowercase()),
+        ];
+        flags.into_iter().flatten().collect()
+    }
+}

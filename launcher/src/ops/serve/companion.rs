@@ -1,0 +1,99 @@
+//! The thread beside a keeper that does what a VM's coming and going calls for: saving hints, and pushing.
+
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use snapblk_backend::meters::Meters;
+use snapblk_cache::catalog::{Entry, Policy};
+use snapblk_cache::hints::Hints;
+use snapblk_cache::id::RecordId;
+use snapblk_cache::{Code, Result};
+use snapblk_snapshotter::job::{Chore, Pushed};
+
+use crate::host::Site;
+use crate::ops::{persist, snapshotter};
+
+/// What a VM reads for this long counts as its boot.
+const BOOT_TIME: Duration = Duration::from_secs(60);
+/// Fewer runs than this are no boot, and would save nothing.
+const LEAST_EXTENTS: usize = 8;
+const FIRST_RETRY: Duration = Duration::from_secs(2);
+const LONGEST_RETRY: Duration = Duration::from_secs(300);
+
+pub enum Visit {
+    Began,
+    /// With what the VM has read.
+    Ended(Hints),
+}
+
+pub struct Companion<F> {
+    pub site: Site,
+    pub disk: Entry,
+    pub meters: Meters,
+    /// The policy, if the disk is persistent.
+    pub persist: Option<Policy>,
+    /// Whether the server ends with its first VM, and then pushes by itself.
+    pub once: bool,
+    pub pushed: F,
+}
+
+impl<F: Fn(&Pushed)> Companion<F> {
+    /// Runs until the sender is dropped.
+    pub fn run(self, visits: &Receiver<Visit>) {
+        let (mut boot_ends, mut push_due, mut period) = (None::<Instant>, None::<Instant>, None);
+        let (mut retry, mut booted_from) = (FIRST_RETRY, self.disk.record.parent);
+        loop {
+            let due = boot_ends.into_iter().chain(push_due).min();
+            let visit = visits
+                .recv_timeout(due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now())));
+            let now = Instant::now();
+            match visit {
+                Ok(Visit::Began) => {
+                    (boot_ends, period) = (Some(now + BOOT_TIME), self.persist.and_then(Policy::period));
+                    push_due = push_due.or(period.map(|period| now + period));
+                }
+                Ok(Visit::Ended(trail)) => {
+                    boot_ends.take().inspect(|_| self.save_hints(&trail, booted_from.take()));
+                    (push_due, period) = (self.persist.filter(|_| !self.once).map(|_| now), None);
+                }
+                Err(RecvTimeoutError::Disconnected) => return,
+                Err(_) if boot_ends.take_if(|ends| *ends <= now).is_some() => {
+                    self.save_hints(&self.meters.trail(), booted_from.take());
+                }
+                Err(_) => {
+                    let failed = self.push().inspect_err(|error| tracing::error!("{error}"));
+                    let is_owed = failed.is_err_and(|error| error.code != Code::Diverged);
+                    push_due = is_owed
+                        .then_some(retry)
+                        .into_iter()
+                        .chain(period)
+                        .min()
+                        .map(|wait| Instant::now() + wait);
+                    retry = if is_owed { (retry * 2).min(LONGEST_RETRY) } else { FIRST_RETRY };
+                }
+            }
+        }
+    }
+
+    fn push(&self) -> Result<()> {
+        let pushed = persist::push(&self.site.open()?, &self.disk, None, self.persist.unwrap_or_default());
+        pushed.map(|pushed| (self.pushed)(&pushed))
+    }
+
+    /// They go to the disk, to the snapshot that it booted from, and to one that was taken during the boot.
+    fn save_hints(&self, trail: &Hints, booted_from: Option<RecordId>) {
+        let Some(Ok(host)) = (trail.extents().len() >= LEAST_EXTENTS).then(|| self.site.open()) else {
+            return;
+        };
+        trail.save(host.root(), self.disk.record.id);
+        let parent = host.catalog.reload(self.disk.record.id).ok().and_then(|disk| disk.parent);
+        for snapshot in booted_from.into_iter().chain(parent) {
+            if trail.improve_on(&Hints::load(host.root(), snapshot).unwrap_or_default()) {
+                trail.save(host.root(), snapshot);
+                if host.catalog.generations(snapshot).is_ok_and(|known| !known.is_empty()) {
+                    snapshotter::later(&host, Chore::ShareHints(snapshot));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! Removing generations from a store. Their layers stay until `gc`.
+
+use snapblk_cache::catalog::Entry;
+use snapblk_cache::layer::{self, State};
+use snapblk_cache::name::{Name, Reference};
+use snapblk_cache::{Code, Result};
+
+use crate::job::Selection;
+use crate::manifest::Manifest;
+use crate::names;
+use crate::parallel::{self, REQUEST_THREADS};
+use crate::process::Work;
+use crate::store::Store;
+
+/// How many keys beyond those to keep are looked at after each push. The ones past them are tombstones by then.
+const OLDER_LOOK: usize = 16;
+
+/// A bare name means all of its generations. Nothing is removed unless every reference is found.
+pub fn remove(work: &mut Work<'_>, selection: &Selection, dry_run: bool) -> Result<Vec<Entry>> {
+    let store = &*work.store()?;
+    let mut places = Vec::new();
+    match selection {
+        Selection::Prefixes(prefixes) => {
+            for prefix in prefixes {
+                places.extend(names::generations(store, prefix)?);
+            }
+        }
+        Selection::References(references) => {
+            for reference in references {
+                places.extend(generations_of(store, reference)?);
+            }
+        }
+    }
+    places.sort_unstable();
+    places.dedup();
+    // A manifest that is damaged can be removed too, and is only left out of the answer.
+    let entries = parallel::map(REQUEST_THREADS, &places, |(): &mut (), (name, number)| {
+        match names::get(store, name, *number) {
+            Err(error) if error.code == Code::Corrupt => Ok(None),
+            manifest => Ok(manifest?.map(|manifest| manifest.entry())),
+        }
+    })?;
+    if !dry_run {
+        bury(work, store, &places)?;
+    }
+    Ok(entries.into_iter().flatten().collect())
+}
+
+fn generations_of(store: &dyn Store, reference: &Reference) -> Result<Vec<(Name, u64)>> {
+    let found: Vec<_> = match reference {
+        Reference::Id(id) => {
+            names::of_id(store, *id)?.into_iter().map(|found| (found.name, found.generation)).collect()
+        }
+        Reference::Name(name) | Reference::Latest(name) | Reference::Generation(name, _) => {
+            let live =
+                names::numbers(store, name, usize::MAX)?.into_iter().filter(|listed| listed.1).enumerate();
+            let is_meant = |&(at, (number, _)): &(usize, (u64, bool))| match reference {
+                Reference::Generation(_, wanted) => number == *wanted,
+                Reference::Latest(_) => at == 0,
+                _ => true,
+            };
+            live.filter(is_meant).map(|(_, (number, _))| (name.clone(), number)).collect()
+        }
+    };
+    store.check_exists()?;
+    if found.is_empty() { Err(names::not_found(store, reference)) } else { Ok(found) }
+}
+
+/// Removes all but `keep` of a name's generations up to `newest`.
+pub fn keep_newest(work: &mut Work<'_>, store: &dyn Store, newest: &Manifest, keep: u64) -> Result<()> {
+    let keep = usize::try_from(keep).unwrap_or(usize::MAX);
+    let mut listed = names::numbers(store, &newest.name, keep.saturating_add(OLDER_LOOK))?;
+    if listed.len() > keep && listed.last().is_some_and(|last| last.1) {
+        listed = names::numbers(store, &newest.name, usize::MAX)?;
+    }
+    let older = listed.iter().filter(|&&(number, is_live)| is_live && number <= newest.generation).skip(keep);
+    bury(work, store, &Vec::from_iter(older.map(|listed| (newest.name.clone(), listed.0))))
+}
+
+/// This host stops counting on a generation before the store loses it, so that eviction never trusts one that is gone.
+pub fn bury(work: &mut Work<'_>, store: &dyn Store, places: &[(Name, u64)]) -> Result<()> {
+    if places.is_empty() {
+        return Ok(());
+    }
+    let (catalog, url) = (&work.catalog, &store.address().url);
+    let forgotten = catalog.edit_to_free(|edit| {
+        let mut layers = Vec::new();
+        for (name, number) in places {
+            let Some(record) = edit.forget_generation(url, name, *number)? else { continue };
+            // A local snapshot that this host has only part of was a copy of the store's, and goes with it.
+            let is_whole = record.layers.iter().all(|&id| layer::state(catalog.root(), id) == State::Sealed);
+            if !is_whole && catalog.record(record.id)?.is_some() && catalog.generations(record.id)?.is_empty()
+            {
+                edit.remove(&Reference::Id(record.id))?;
+            }
+            layers.extend(record.layers);
+        }
+        Ok(layers)
+    })?;
+    work.litter.extend(forgotten);
+    // Oldest first, so that a removal which is cut short never makes an older generation the newest.
+    let mut names: Vec<Vec<&(Name, u64)>> = places.chunk_by(|a, b| a.0 == b.0).map(Vec::from_iter).collect();
+    names.iter_mut().for_each(|places| places.sort_unstable());
+    let remove = |(): &mut (), places: &Vec<&(Name, u64)>| {
+        places.iter().try_for_each(|(name, number)| names::remove(store, name, *number))
+    };
+    parallel::map(REQUEST_THREADS, &names, remove).map(drop)
+}

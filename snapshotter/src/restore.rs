@@ -1,0 +1,197 @@
+//! Lazy restore: makes a stack ready to be served while its frames are still in the store.
+//!
+//! That takes each missing layer's index, and a hold. The locks on the layers and the holds go to the
+//! command, which keeps them until a record needs both.
+
+use std::os::fd::AsFd;
+
+use snapblk_cache::catalog::{Kind, Origin, Record, StoreAddress, StoredLayer};
+use snapblk_cache::id::LayerId;
+use snapblk_cache::layer::{Fill, Layer, State};
+use snapblk_cache::name::Reference;
+use snapblk_cache::residency::Residency;
+use snapblk_cache::{Code, Result};
+
+use crate::job::Restored;
+use crate::manifest::Manifest;
+use crate::process::Work;
+use crate::store::Store;
+use crate::{hints, hold, names, parallel, pull};
+
+/// How often a name's newest generation may be removed under us before we give up.
+const TRIES: usize = 5;
+
+/// Asks the store what a reference means, and makes that ready.
+pub fn restore(work: &mut Work<'_>, reference: &Reference) -> Result<Restored> {
+    let store = &*work.store()?;
+    for _ in 0..TRIES {
+        let (manifest, last_generation) = names::find(store, reference)?;
+        let record = manifest.entry().record;
+        let residency = manifest
+            .layers()
+            .iter()
+            .map(|layer| Residency::of(&work.catalog, layer.id, Some(layer.data_bytes)));
+        let Residency { resident_bytes, missing_bytes } = residency.sum::<Result<_>>()?;
+        let Lacking { unheld, unbegun } = survey(work, &record.layers, |_| Ok(true))?;
+        let held = match unheld.is_empty() {
+            true => None,
+            false => hold::write(&work.catalog, store, unheld)?.ok(),
+        };
+        let objects: Vec<_> = manifest.layers().iter().filter(|layer| unbegun.contains(&layer.id)).collect();
+        let root = work.catalog.root();
+        let ((still_there, ()), begun) = parallel::join(
+            || {
+                let still_there = || held.as_ref().map_or(Ok(true), |_| is_live(store, &manifest));
+                parallel::join(still_there, || {
+                    (missing_bytes > 0).then(|| hints::fetch(root, store, record.id)).unwrap_or(())
+                })
+            },
+            || pull::begin_all(root, store, &objects, record.size_bytes).map(drop),
+        );
+        let is_ready = still_there.and_then(|there| if there { begun.map(|()| true) } else { Ok(false) });
+        if !matches!(is_ready, Ok(true)) {
+            held.into_iter().for_each(|held| held.end(&work.catalog, store));
+            work.litter.extend(&unbegun);
+            is_ready?;
+            continue;
+        }
+        let entry = work.catalog.edit(|edit| pull::remember(edit, store, &manifest))?;
+        if let Some(held) = held {
+            let lock = held.confirm(&work.catalog)?;
+            work.hand_over(lock.as_fd())?;
+        }
+        return Ok(Restored { entry, last_generation, resident_bytes, missing_bytes });
+    }
+    Err(Code::Busy.error("its generations are being removed as fast as they are found; try again"))
+}
+
+/// Makes ready the stack of a disk or a snapshot that this host knows.
+///
+/// A snapshot that is only a copy of a store's must still be there. A disk has no choice but to try.
+pub fn resume(work: &mut Work<'_>, record: &Record) -> Result<()> {
+    let url = work.store_url.clone();
+    let origin = |work: &Work<'_>, id| Result::Ok(work.catalog.origins(id, &url)?.into_iter().next());
+    let Lacking { unheld, unbegun } =
+        survey(work, &record.layers, |(work, id)| Ok(origin(work, id)?.is_some()))?;
+    let origins = |work: &Work<'_>, ids: &[LayerId]| {
+        let find = |&id: &LayerId| {
+            origin(work, id)?.ok_or_else(|| {
+                Layer::open(work.catalog.root(), id).map_or_else(|error| error, |layer| layer.lost())
+            })
+        };
+        ids.iter().map(find).collect::<Result<Vec<Origin>>>().map(by_store)
+    };
+    for (address, objects) in origins(work, &unheld)? {
+        let held = hold_known(work, record, &address, objects.iter().map(|object| object.id).collect());
+        if record.kind == Kind::Snapshot {
+            held?;
+        }
+    }
+    for (address, objects) in origins(work, &unbegun)? {
+        let (store, root) = (&*work.stores.at(&address)?, work.catalog.root());
+        let begin = || pull::begin_all(root, store, &Vec::from_iter(&objects), record.size_bytes).map(drop);
+        let hinted = if record.kind == Kind::Disk { record.parent } else { Some(record.id) };
+        parallel::join(begin, || hinted.into_iter().for_each(|id| hints::fetch(root, store, id))).0?;
+    }
+    Ok(())
+}
+
+/// Holds layers of a record that this host knows, and checks that the store still names them.
+fn hold_known(
+    work: &mut Work<'_>,
+    record: &Record,
+    address: &StoreAddress,
+    layers: Vec<LayerId>,
+) -> Result<()> {
+    let store = &*work.stores.at(address)?;
+    let held = hold::write(&work.catalog, store, layers)?.ok();
+    let snapshot = if record.kind == Kind::Disk { record.parent } else { Some(record.id) };
+    let mut known = snapshot.map(|id| work.catalog.generations(id)).transpose()?.unwrap_or_default();
+    known.retain(|known| known.store == address.url);
+    let places =
+        known.iter().map(|known| Ok((known.name.parse()?, known.generation))).collect::<Result<Vec<_>>>()?;
+    match names::get_all(store, &places)?.iter().find(|manifest| Some(manifest.id) == snapshot) {
+        // It names the copies that are sure to exist.
+        Some(manifest) => drop(work.catalog.edit(|edit| pull::remember(edit, store, manifest))?),
+        None if record.kind == Kind::Snapshot && !places.is_empty() => {
+            store.check_exists()?;
+            held.into_iter().for_each(|held| held.end(&work.catalog, store));
+            let forget = |edit: &snapblk_cache::catalog::Edit<'_>| {
+                // A local name stays, so that its owner hears why it no longer works.
+                let is_local = work
+                    .catalog
+                    .find(&Reference::Id(record.id), "")?
+                    .is_some_and(|entry| entry.generation.is_none());
+                places.iter().filter(|_| !is_local).try_for_each(|(name, number)| {
+                    edit.forget_generation(&address.url, name, *number).map(drop)
+                })
+            };
+            work.catalog.edit(forget)?;
+            work.litter.extend(&record.layers);
+            let message =
+                format!("this host has only part of it, and it has been removed from {}", address.url);
+            return Err(Code::NotFound.error(message));
+        }
+        None => {}
+    }
+    held.map_or(Ok(()), |held| held.confirm(&work.catalog).and_then(|lock| work.hand_over(lock.as_fd())))
+}
+
+/// What some layers need before they can be served.
+struct Lacking {
+    /// Not sealed, and not covered by a hold.
+    unheld: Vec<LayerId>,
+    /// With no fill from this boot.
+    unbegun: Vec<LayerId>,
+}
+
+fn survey(
+    work: &mut Work<'_>,
+    ids: &[LayerId],
+    can_refetch: impl Fn((&Work<'_>, LayerId)) -> Result<bool>,
+) -> Result<Lacking> {
+    let (mut unheld, mut unbegun, mut unsynced) = (Vec::new(), Vec::new(), Vec::new());
+    for &id in ids {
+        let layer = Layer::open(work.catalog.root(), id)?;
+        work.hand_over(layer.as_fd())?;
+        if layer.state() == State::Open {
+            continue;
+        }
+        match pull::usable(&layer, || can_refetch((work, id)))? {
+            Some(contents) if contents.arrivals.is_none() => continue,
+            Some(contents) if contents.is_complete()? => unsynced.push((layer, contents)),
+            Some(_) => {}
+            None => unbegun.push(id),
+        }
+        unheld.push(id);
+    }
+    for lock in hold::share_existing(&work.catalog, &mut unheld)? {
+        work.hand_over(lock.as_fd())?;
+    }
+    // A pull has just brought these. Syncing them is quicker than a hold, and needs no store.
+    for (layer, contents) in unsynced {
+        if let (Some(arrivals), Some(at)) =
+            (&contents.arrivals, unheld.iter().position(|&id| id == layer.id()))
+        {
+            Fill::begin(layer, &contents.extents, &arrivals.frames)?.map_or(Ok(()), |fill| fill.seal())?;
+            unheld.remove(at);
+        }
+    }
+    Ok(Lacking { unheld, unbegun })
+}
+
+fn is_live(store: &dyn Store, manifest: &Manifest) -> Result<bool> {
+    Ok(names::get(store, &manifest.name, manifest.generation)?.as_ref() == Some(manifest))
+}
+
+/// Groups objects by their stores.
+pub fn by_store(origins: Vec<Origin>) -> Vec<(StoreAddress, Vec<StoredLayer>)> {
+    let mut groups = Vec::<(StoreAddress, Vec<_>)>::new();
+    for Origin { store, object } in origins {
+        match groups.iter_mut().find(|group| group.0 == store) {
+            Some(group) => group.1.push(object),
+            None => groups.push((store, vec![object])),
+        }
+    }
+    groups
+}
