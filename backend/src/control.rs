@@ -11,6 +11,8 @@ use snapblk_cache::lock::Lock;
 use snapblk_cache::root::{Root, RunFile};
 use snapblk_cache::{Code, Context, Result, socket};
 
+use crate::meters::Readings;
+
 /// A killed worker keeps its lock while the kernel winds up its ring or finishes its sync.
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 const LOCK_POLL: Duration = Duration::from_millis(2);
@@ -21,6 +23,8 @@ const STATUS_PATIENCE: Duration = Duration::from_secs(10);
 pub(crate) enum Request {
     /// Answers with a [`Status`].
     Status,
+    /// Answers with a [`Status`] and [`Readings`].
+    Readings,
     /// Serve the disk's current record. Answers once every layer below the top one is sealed.
     Reload,
     /// Fails if a VMM is attached. Otherwise lets none attach until the connection ends, and then reloads.
@@ -76,6 +80,12 @@ impl Keeper {
     pub fn status(self) -> Result<Option<Status>> {
         self.0.0.set_read_timeout(Some(STATUS_PATIENCE))?;
         self.call(&Request::Status).context(|| "the disk's server does not answer")
+    }
+
+    /// Asks what it is doing, and what it has done.
+    pub fn readings(self) -> Result<Option<(Status, Readings)>> {
+        self.0.0.set_read_timeout(Some(STATUS_PATIENCE))?;
+        self.call(&Request::Readings).context(|| "the disk's server does not answer")
     }
 
     /// Has it serve the disk's current record, and waits until every layer but the top one is sealed.

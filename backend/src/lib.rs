@@ -10,6 +10,7 @@ mod io;
 pub mod keeper;
 pub mod meters;
 mod options;
+pub mod probe;
 mod throttle;
 mod virtio;
 pub mod worker;

@@ -13,6 +13,8 @@ pub struct Options {
     pub io_deadline: Duration,
     /// The longest that the worker looks for more requests before it sleeps.
     pub poll: Duration,
+    /// Whether the worker gives up paths and system calls.
+    pub confined: bool,
     /// Ways that are turned off.
     pub without: Vec<Way>,
 }
@@ -29,6 +31,7 @@ impl Default for Options {
             read_only: false,
             io_deadline: Duration::from_secs(600),
             poll: Duration::from_micros(50),
+            confined: true,
             without: Vec::new(),
         }
     }

@@ -18,8 +18,9 @@ impl Root {
     pub fn open(path: &Path) -> Result<Self> {
         let open = || {
             let root = Self(std::path::absolute(path)?);
-            if !root.run().is_dir() {
-                for folder in [root.layers(), root.trash(), root.run()] {
+            let folders = [root.layers(), root.trash(), root.run()];
+            if !folders.iter().all(|folder| folder.is_dir()) {
+                for folder in folders {
                     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
                 }
                 // Any of the folders above may be new too. One that we cannot read is not.

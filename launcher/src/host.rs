@@ -138,8 +138,9 @@ pub fn other_owner(root: &Path) -> Option<(u32, u32)> {
 
 /// These calls change one thread, so they come before any other is started.
 fn become_user(user: u32, group: u32) -> rustix::io::Result<()> {
-    let (user, group) = (Uid::from_raw(user), Gid::from_raw(group));
     rustix::thread::set_thread_groups(&[])?;
+    crate::sys::join_groups_of(user, group);
+    let (user, group) = (Uid::from_raw(user), Gid::from_raw(group));
     rustix::thread::set_thread_res_gid(group, group, group)?;
     rustix::thread::set_thread_res_uid(user, user, user)?;
     // Otherwise /proc/self would stay root's, and long socket paths go through it.

@@ -1,4 +1,4 @@
-//! The few calls that have no safe wrapper: hooks between fork and exec, a scheduling class, and a vsock connection.
+//! The few calls that have no safe wrapper: hooks between fork and exec, a scheduling class, a user's groups, and a vsock connection.
 
 #![allow(unsafe_code)]
 
@@ -43,6 +43,12 @@ pub fn lead_session(command: &mut Command, has_terminal: bool) -> &mut Command {
 pub fn make_idle(child: &Child) {
     // SAFETY: all zeroes is a valid `sched_param`, and the call only reads it.
     unsafe { libc::sched_setscheduler(child.id().cast_signed(), libc::SCHED_IDLE, &std::mem::zeroed()) };
+}
+
+/// Takes the supplementary groups of a user, such as `kvm`, if the user has a name. No other thread has started yet.
+pub fn join_groups_of(user: u32, group: u32) {
+    // SAFETY: the entry stays valid until the next lookup of a user, and there is no other thread to make one.
+    unsafe { libc::getpwuid(user).as_ref().map(|entry| libc::initgroups(entry.pw_name, group)) };
 }
 
 /// From inside a guest, connects to a port of its host.

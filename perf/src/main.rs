@@ -10,6 +10,7 @@ mod checkpoints;
 mod contender;
 mod guest;
 mod host;
+mod import;
 mod load;
 mod plot;
 mod report;
@@ -79,6 +80,8 @@ enum Suite {
     Pull,
     /// The bytes and the memory that push and pull take
     Transfer,
+    /// Importing a container image, beside tar and mkfs.ext4
+    Import,
 }
 
 fn main() {
@@ -98,6 +101,7 @@ fn main() {
             Suite::Checkpoints => checkpoints::thousand(&options, &mut report),
             Suite::Pull => transfer::pull(&options, &mut report),
             Suite::Transfer => transfer::costs(&mut report),
+            Suite::Import => import::measure(&options, &mut report),
         }
     }
 }

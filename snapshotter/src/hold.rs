@@ -7,12 +7,13 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::{Catalog, Hold, timestamp};
+use snapblk_cache::config::Config;
 use snapblk_cache::id::{HoldId, LayerId};
 use snapblk_cache::layer::{self, State};
 use snapblk_cache::lock::Lock;
 use snapblk_cache::{Code, Context, Error, Result};
 
-use crate::job::HoldReport;
+use crate::job::{HoldReport, Probed};
 use crate::manifest::{Versioned, parse_versioned};
 use crate::names;
 use crate::parallel::{self, REQUEST_THREADS};
@@ -77,6 +78,20 @@ impl Held {
     pub fn end(self, catalog: &Catalog, store: &dyn Store) {
         let _ = store.delete(&keys::hold(self.hold.id)).and_then(|()| forget(catalog, self.hold.id));
     }
+}
+
+/// Tries a store's reads and writes, on a hold that names nothing.
+pub fn probe(catalog: &Catalog, store: &dyn Store) -> Result<Probed> {
+    store.check_exists()?;
+    names::list(store, keys::HOLDS, 1)?;
+    let held = match write(catalog, store, Vec::new())? {
+        Ok(held) => held,
+        Err(denial) => return Ok(Probed::ReadOnly(denial.message)),
+    };
+    let honoured = held.store_honours_conditions(store);
+    held.end(catalog, store);
+    let allowed = Config::load(catalog.root())?.settings_of(&store.address().url).allow_overwrites;
+    Ok(if honoured? { Probed::Conditional } else { Probed::Overwrites { allowed } })
 }
 
 /// Takes out of `layers` those that a confirmed hold covers, and returns the locks that keep such holds.

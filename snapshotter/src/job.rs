@@ -53,6 +53,8 @@ pub enum Job {
     Remove { selection: Selection, dry_run: bool },
     /// Gives [`Collected`].
     Collect { grace: Duration, drop_holds: Vec<HoldId>, dry_run: bool },
+    /// Gives [`Probed`].
+    Probe,
     /// Work that nobody waits for.
     Chore(Chore),
 }
@@ -278,4 +280,18 @@ pub struct HoldReport {
     pub created: String,
     /// The layers that it keeps.
     pub layers: Vec<LayerId>,
+}
+
+/// What a store that can be read does with writes.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Probed {
+    /// It refuses to create an object that exists.
+    Conditional,
+    /// It does not.
+    Overwrites {
+        /// Whether the settings let us push to it anyway.
+        allowed: bool,
+    },
+    /// It refuses them all, in these words.
+    ReadOnly(String),
 }

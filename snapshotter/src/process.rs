@@ -142,8 +142,8 @@ fn do_chore(root: &Root, stores: &Stores, progress: &Progress, chore: Chore) -> 
 
 fn dispatch(work: &mut Work<'_>, job: Job, stream: Option<File>) -> Result<serde_json::Value> {
     match job {
-        Job::Import { source, name, size_bytes, format, marks: _ } => {
-            to_json(import::import(work, source.as_ref(), stream, &name, size_bytes, format)?)
+        Job::Import { source, name, size_bytes, format, marks } => {
+            to_json(import::import(work, source.as_ref(), stream, &name, size_bytes, format, &marks)?)
         }
         Job::Export { snapshot, target, format } => {
             to_json(export::export(work, snapshot, target.as_ref(), stream, format)?)
@@ -173,6 +173,7 @@ fn dispatch(work: &mut Work<'_>, job: Job, stream: Option<File>) -> Result<serde
         Job::Collect { grace, drop_holds, dry_run } => {
             to_json(collect::collect(work, grace, &drop_holds, dry_run)?)
         }
+        Job::Probe => to_json(hold::probe(&work.catalog, &*work.store()?)?),
         Job::Chore(_) => unreachable!("nobody waits for a chore's answer"),
     }
 }

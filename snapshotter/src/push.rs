@@ -19,6 +19,13 @@ pub fn push(work: &mut Work<'_>, publication: &Publication) -> Result<Pushed> {
     for &id in &publication.snapshot.record.layers {
         work.locked.push(snapblk_cache::layer::Layer::open(work.catalog.root(), id)?);
     }
+    // A first push makes a directory store. One that we have used before and that is gone is more likely unmounted.
+    let origins =
+        publication.snapshot.record.layers.iter().map(|&id| work.catalog.origins(id, &work.store_url));
+    if origins.collect::<Result<Vec<_>>>()?.iter().flatten().any(|origin| origin.store.url == work.store_url)
+    {
+        store.check_exists()?;
+    }
     let newest = names::newest(store, &publication.name)?;
     let earlier = earlier_generation(work, store, publication, &newest)?;
     if earlier.is_none() {

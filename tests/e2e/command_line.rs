@@ -130,7 +130,7 @@ fn removing_a_name_frees_what_inspect_said_and_spares_what_was_made_from_it() {
 
 #[test]
 fn the_helpers_refuse_to_be_run_by_hand() {
-    for (program, argument) in [("snapblk-snapshotter", "push"), ("snapblk-backend", "worker")] {
+    for (program, argument) in [("snapblk-snapshotter", "gc"), ("snapblk-backend", "worker")] {
         let output =
             Command::new(snapblk_tests::host::binaries().join(program)).arg(argument).output().unwrap();
         assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains("not by hand"));

@@ -3,6 +3,7 @@
 mod checkpoints;
 mod collecting;
 mod command_line;
+mod containers;
 mod database;
 mod eviction;
 mod fleet;

@@ -246,7 +246,8 @@ fn a_named_store_passes_on_its_encryption_and_its_storage_class() {
         if request.is("POST", "?uploads")
             || request.is("PUT", "") && !request.is("PUT", "partNumber") && !answer.head[0].contains("412")
         {
-            let is_encrypted = answer.header("x-amz-server-side-encryption") == Some("aws:kms");
+            let is_encrypted = request.header("x-amz-server-side-encryption") == Some("aws:kms")
+                && answer.head[0].contains("200");
             seen.lock().unwrap().push((
                 is_encrypted,
                 request.is("", ".vhs"),

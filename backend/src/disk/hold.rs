@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+use snapblk_cache::error::is_out_of_space;
 use snapblk_cache::id::LayerId;
 
 use super::{Ticket, Wakeup};
@@ -25,7 +26,8 @@ pub enum Cause<'a> {
 impl fmt::Display for Cause<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Full(error) => write!(f, "the host's disk is full: {error}"),
+            Self::Full(error) if is_out_of_space(error) => write!(f, "the host's disk is full: {error}"),
+            Self::Full(error) => error.fmt(f),
             Self::Missing(layer, trouble) => {
                 write!(f, "blocks of layer {layer} have not arrived from the store")?;
                 trouble.map_or(Ok(()), |trouble| write!(f, ": {trouble}"))

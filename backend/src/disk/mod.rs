@@ -6,6 +6,7 @@
 //! flight: writes to one block take turns by construction, the stack can be swapped between any two
 //! attempts, and a parked request holds no reference to the guest's memory.
 
+mod cap;
 mod fetch;
 mod flush;
 mod hold;
@@ -25,6 +26,7 @@ use snapblk_cache::block::Block;
 use snapblk_cache::error::is_out_of_space;
 use snapblk_cache::id::LayerId;
 
+use self::cap::Cap;
 use self::fetch::Fetcher;
 use self::flush::Flusher;
 pub use self::flush::{Flush, Flushed, Scope};
@@ -33,7 +35,7 @@ use self::misses::Misses;
 use self::readahead::Readahead;
 pub use self::stack::{Blueprint, Member, Stack};
 use crate::io::{Buffer, Engine, Waker, sys};
-use crate::meters::Meters;
+use crate::meters::{Count, Meters};
 use crate::throttle::Throttle;
 use crate::{Options, Way};
 
@@ -122,6 +124,7 @@ pub struct Disk {
     holds: Holds,
     misses: Misses,
     meters: Meters,
+    cap: Option<Cap>,
     /// When the next flush that nobody asked for is due.
     unasked_flush: Option<Instant>,
     guest_flushes: bool,
@@ -143,6 +146,7 @@ impl Disk {
             holds: Holds::new(options.io_deadline),
             misses: Misses::default(),
             meters: Meters::default(),
+            cap: None,
             unasked_flush: None,
             guest_flushes: true,
             residency_checked: (Instant::now(), sys::major_faults()),
@@ -153,6 +157,16 @@ impl Disk {
     /// Has it keep count in `meters`, and ask for missing frames on `daemon`.
     pub fn connected(self, meters: Meters, daemon: UnixDatagram) -> Self {
         Self { meters, misses: Misses::to(daemon), ..self }
+    }
+
+    #[inline]
+    pub fn meters(&self) -> &Meters {
+        &self.meters
+    }
+
+    /// Holds the writes that would take the overlay past this size. Call it again with each new overlay.
+    pub fn cap_overlay(&mut self, max_bytes: Option<u64>) {
+        self.cap = max_bytes.map(Cap::new);
     }
 
     /// Takes what the fill daemon has said, and adds the requests that may now go on to `wakeups`.
@@ -273,6 +287,9 @@ impl Disk {
                 None
             }
             Stop::Missing(layer) => {
+                if ticket.held_since.is_none() {
+                    self.meters.count(Count::Misses);
+                }
                 let cause = Cause::Missing(layer, self.misses.trouble());
                 if self.holds.hold(ticket, &cause) {
                     return None;
@@ -286,7 +303,8 @@ impl Disk {
 
     /// One EIO can abort the guest's journal for good, so a full disk is given time to be mended.
     fn hold_or_fail(&mut self, ticket: Ticket, error: Arc<std::io::Error>) -> Option<Outcome> {
-        let held = is_out_of_space(&error) && self.holds.hold(ticket, &Cause::Full(&error));
+        let held = (is_out_of_space(&error) || error.kind() == std::io::ErrorKind::FileTooLarge)
+            && self.holds.hold(ticket, &Cause::Full(&error));
         if held { None } else { self.fail(error) }
     }
 

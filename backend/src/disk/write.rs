@@ -135,11 +135,15 @@ impl Disk {
     fn write_file(&mut self, run: Extent, mut from: Buffer<'_>) -> io::Result<()> {
         let flushes = self.stack.flushes;
         let (overlay, source, budget) = self.stack.top();
+        let is_first = overlay.blocks().run(run) != (Some(Content::Data), run.end);
+        if let Some(cap) = self.cap.as_mut().filter(|_| is_first) {
+            cap.take(&source.file, run.bytes() as u64)?;
+        }
         overlay.overwrote();
         for piece in run.pieces(FOLIO_BLOCKS) {
             sys::write(&source.file, from.take(piece.bytes()), piece.start.offset())?;
         }
-        if overlay.blocks().run(run) != (Some(Content::Data), run.end) {
+        if is_first {
             overlay.set(run, Content::Data)?;
         }
         source.windows.touched(run, Some(flushes), budget);

@@ -15,7 +15,7 @@ use snapblk_cache::block::Extent;
 pub use self::buffer::Buffer;
 pub use self::mapped::{Budget, Windows};
 use self::pool::Pool;
-use self::ring::Ring;
+pub use self::ring::Ring;
 pub use self::waker::Waker;
 use crate::{Options, Way};
 

@@ -6,13 +6,16 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 
-use io_uring::{IoUring, opcode, types};
+use io_uring::register::Restriction;
+use io_uring::{IoUring, opcode, squeue, types};
 use memmap2::{MmapMut, MmapRaw};
 use snapblk_cache::block::BLOCK_BYTES;
 use snapblk_cache::limits::MAX_LAYERS;
 
 use super::{MAX_READ_BLOCKS, MAX_READS, Read, Waker};
 
+/// `IORING_REGISTER_FILES_UPDATE`.
+const REGISTER_FILES_UPDATE: u8 = 6;
 const NO_FILES: [i32; MAX_LAYERS] = [-1; MAX_LAYERS];
 
 pub struct Ring {
@@ -28,7 +31,7 @@ pub struct Ring {
 
 impl Ring {
     pub fn new(waker: &Waker, fixed_buffer: bool) -> io::Result<Self> {
-        let ring = IoUring::new(MAX_READS.into())?;
+        let ring: IoUring = IoUring::builder().setup_r_disabled().build(MAX_READS.into())?;
         ring.submitter().register_files(&NO_FILES)?;
         ring.submitter().register_eventfd(waker.as_raw_fd())?;
         let sink =
@@ -38,6 +41,14 @@ impl Ring {
         // SAFETY: the sink stays mapped for the life of the process.
         let sink_is_registered =
             fixed_buffer && unsafe { ring.submitter().register_buffers(&[vector]) }.is_ok();
+        // A ring's operations pass seccomp by, so this one can only read files that the worker already has.
+        ring.submitter().register_restrictions(&mut [
+            Restriction::sqe_op(opcode::Read::CODE),
+            Restriction::sqe_op(opcode::ReadFixed::CODE),
+            Restriction::sqe_flags_required(squeue::Flags::FIXED_FILE.bits()),
+            Restriction::register_op(REGISTER_FILES_UPDATE),
+        ])?;
+        ring.submitter().register_enable_rings()?;
         Ok(Self { ring, sink, sink_is_registered, registered: 0, queued: false })
     }
 
@@ -75,6 +86,29 @@ impl Ring {
         if std::mem::take(&mut self.registered) != 0 {
             // A file that stays is replaced when its position is next used.
             let _ = self.ring.submitter().register_files_update(0, &NO_FILES);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_ring_reads_its_files_and_does_nothing_else() {
+        let mut ring = Ring::new(&Waker::new().unwrap(), false).expect("this test needs io_uring");
+        let (file, sink) = (tempfile::tempfile().unwrap(), ring.sink.as_mut_ptr());
+        ring.ring.submitter().register_files_update(0, &[file.as_raw_fd()]).unwrap();
+        for (entry, result) in [
+            (opcode::Read::new(types::Fixed(0), sink, 1).build(), 0),
+            (opcode::Write::new(types::Fixed(0), sink, 1).build(), -libc::EACCES),
+            (opcode::Read::new(types::Fd(file.as_raw_fd()), sink, 1).build(), -libc::EACCES),
+            (opcode::OpenAt::new(types::Fd(libc::AT_FDCWD), c".".as_ptr()).build(), -libc::EACCES),
+        ] {
+            // SAFETY: each stays within the sink or a literal, and both last as long as the process.
+            unsafe { ring.ring.submission().push(&entry) }.unwrap();
+            ring.ring.submit_and_wait(1).unwrap();
+            assert_eq!(ring.ring.completion().next().unwrap().result(), result);
         }
     }
 }

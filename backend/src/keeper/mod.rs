@@ -18,7 +18,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
-use snapblk_cache::catalog::Catalog;
+use snapblk_cache::catalog::{Catalog, Limits};
 use snapblk_cache::channel::{Channel, is_hang_up};
 use snapblk_cache::id::{LayerId, RecordId};
 use snapblk_cache::lock::Lock;
@@ -99,6 +99,10 @@ pub struct Keeper {
     vacancy: Option<Channel>,
     /// Whether the last reload failed, so that the record may name another stack than ours.
     is_stale: bool,
+    limits: Limits,
+    started: Instant,
+    /// What has been said of the means of confinement that the kernel lacks.
+    unconfined: Vec<String>,
     loads: u64,
     worker_restarts: u64,
     backoff: Duration,
@@ -122,6 +126,9 @@ impl Keeper {
         let (signals, meters) = (Signals::new()?, Meters::create()?);
         let control = Socket::bind(&root.run_file(disk, RunFile::ControlSocket))?;
         Ok(Self {
+            limits: catalog.limits(disk)?,
+            started: Instant::now(),
+            unconfined: Vec::new(),
             catalog,
             disk,
             once,
@@ -261,6 +268,11 @@ impl Keeper {
         let Some(attachment) = &mut self.attachment else { return };
         match attachment.worker.channel.receive() {
             Ok(Some(Notice::Hello)) => {}
+            Ok(Some(Notice::Unconfined(lack))) if self.unconfined.contains(&lack) => {}
+            Ok(Some(Notice::Unconfined(lack))) => {
+                tracing::warn!("{lack}");
+                self.unconfined.push(lack);
+            }
             Ok(Some(Notice::Stalled(reason))) => attachment.stalled = reason,
             Ok(Some(Notice::GaveUp(error))) => self.drop_vmm(&error),
             Ok(Some(Notice::Loaded { number, .. })) if number != self.loads => {}
@@ -357,7 +369,12 @@ impl Keeper {
     fn send_stack(&mut self) {
         self.loads += 1;
         let (layers, descriptors) = self.layers.describe();
-        let load = Command::Load { number: self.loads, size_bytes: self.layers.size_bytes(), layers };
+        let load = Command::Load {
+            number: self.loads,
+            size_bytes: self.layers.size_bytes(),
+            layers,
+            limits: self.limits,
+        };
         self.attachment
             .iter()
             .for_each(|attachment| _ = attachment.worker.channel.send_with(&load, &descriptors));
@@ -371,6 +388,9 @@ impl Keeper {
             Ok(None) => {}
             Err(error) => _ = client.send(&Result::<()>::Err(error.into())),
             Ok(Some(Request::Status)) => _ = client.send(&Result::Ok(self.status())),
+            Ok(Some(Request::Readings)) => {
+                _ = client.send(&Result::Ok((self.status(), self.meters().read(self.started.elapsed()))))
+            }
             Ok(Some(Request::Reload)) => {
                 self.reloading.push(client);
                 self.reload();
@@ -386,7 +406,9 @@ impl Keeper {
     }
 
     fn reload(&mut self) {
-        let reloaded = self.layers.reload(&self.catalog, self.disk);
+        let reloaded =
+            self.layers.reload(&self.catalog, self.disk).and_then(|()| self.catalog.limits(self.disk));
+        let reloaded = reloaded.map(|limits| self.limits = limits);
         self.is_stale = reloaded.is_err();
         match reloaded {
             Ok(()) if self.attachment.is_some() => self.send_stack(),

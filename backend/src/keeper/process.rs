@@ -28,6 +28,13 @@ impl Process {
             let (near, far) = UnixStream::pair()?;
             let child = Command::new(program)
                 .args(&command[1..])
+                // Our environment may hold the store's keys.
+                .env_clear()
+                .envs(
+                    ["LD_LIBRARY_PATH", "RUST_BACKTRACE"]
+                        .iter()
+                        .filter_map(|name| Some((name, std::env::var_os(name)?))),
+                )
                 .stdin(OwnedFd::from(far))
                 .stdout(Stdio::null())
                 .spawn()?;

@@ -1,5 +1,7 @@
 //! One queue: takes requests in batches, runs them on the disk, and publishes their completions.
 
+use std::time::Instant;
+
 use arrayvec::ArrayVec;
 use snapblk_cache::sigbus::guarded;
 use virtio_bindings::virtio_blk::{
@@ -13,6 +15,7 @@ use super::request::{self, Kind, MAX_SEGMENTS, Request, Segments};
 use super::ring::{Layout, Ring};
 use crate::disk::{Disk, Op, Scope, Ticket, Wakeup};
 use crate::io::Buffer;
+use crate::meters::{Class, Count, Tally};
 use crate::throttle::Throttle;
 
 /// Completions are published at least this often, so that the guest can refill the queue meanwhile.
@@ -43,6 +46,8 @@ pub struct Queue {
     /// The heads that were completed since the last publication.
     unpublished: Vec<u16>,
     wants_interrupt: bool,
+    /// For each head that is parked, when it was taken.
+    taken_at: Vec<Instant>,
 }
 
 impl Queue {
@@ -62,6 +67,7 @@ impl Queue {
             unpublished: Vec::new(),
             // The last worker may have published completions and died before it could say so.
             wants_interrupt: true,
+            taken_at: vec![Instant::now(); layout.size.into()],
         };
         match used {
             None => queue.break_down(context.log, "it does not lie in the guest's memory"),
@@ -117,12 +123,21 @@ impl Queue {
         watched && Ring::new(memory, &self.layout).is_none_or(|ring| guarded(|| look(ring)).unwrap_or(true))
     }
 
-    /// Serves one batch of new requests.
+    /// Serves one batch of at most `most` new requests, and returns their number and their bytes. Those that it
+    /// completes go into `tally`, for the caller to time.
     #[inline]
-    pub fn serve(&mut self, context: &mut Context<'_>) {
-        let Some(ring) = self.ring(context) else { return };
+    pub fn serve(
+        &mut self,
+        context: &mut Context<'_>,
+        most: usize,
+        now: Instant,
+        tally: &mut Tally,
+    ) -> (u64, u64) {
+        let Some(ring) = self.ring(context) else { return (0, 0) };
         let (mut segments, mut batch) = (Segments::new(), ArrayVec::<Request<'_>, BATCH_REQUESTS>::new());
-        if let Err(why) = self.take_batch(&ring, context.marks, &mut segments, &mut batch) {
+        if let Err(why) =
+            self.take_batch(&ring, context.marks, most.min(BATCH_REQUESTS), &mut segments, &mut batch)
+        {
             self.break_down(context.log, why);
         }
         for neighbours in batch.chunk_by(is_followed_by) {
@@ -132,16 +147,18 @@ impl Queue {
             {
                 neighbours
                     .iter()
-                    .for_each(|request| self.complete(&ring, context.marks, request, VIRTIO_BLK_S_OK));
+                    .for_each(|request| self.complete(&ring, context, request, VIRTIO_BLK_S_OK, tally));
                 continue;
             }
             for request in neighbours {
-                if let Some(status) = run(context, self.ticket(request.head), request, &segments) {
-                    self.complete(&ring, context.marks, request, status);
+                match run(context, self.ticket(request.head), request, &segments) {
+                    Some(status) => self.complete(&ring, context, request, status, tally),
+                    None => self.taken_at[usize::from(request.head)] = now,
                 }
             }
         }
         self.publish(context);
+        (batch.len() as u64, batch.iter().map(|request| request.data_bytes).sum())
     }
 
     /// Goes on with a parked request. Call [`Self::publish`] after the last one.
@@ -172,7 +189,12 @@ impl Queue {
                 })
             }
         };
-        status.inspect(|&status| self.complete(&ring, marks, &request, status));
+        if let Some(status) = status {
+            let mut tally = Tally::default();
+            self.complete(&ring, context, &request, status, &mut tally);
+            let took = self.taken_at.get(usize::from(head)).map(Instant::elapsed);
+            context.disk.meters().record(&mut tally, took.unwrap_or_default());
+        }
     }
 
     /// Shows the guest what has been completed.
@@ -190,6 +212,7 @@ impl Queue {
         &mut self,
         ring: &Ring<'a>,
         marks: Marks<'_>,
+        most: usize,
         segments: &mut Segments<'a>,
         batch: &mut ArrayVec<Request<'a>, BATCH_REQUESTS>,
     ) -> Result<(), &'static str> {
@@ -200,7 +223,7 @@ impl Queue {
         }
         let mut bytes = 0;
         while self.next_available != offered
-            && !batch.is_full()
+            && batch.len() < most
             && bytes < BATCH_BYTES
             && segments.remaining_capacity() >= MAX_SEGMENTS
         {
@@ -217,7 +240,21 @@ impl Queue {
     }
 
     #[inline]
-    fn complete(&mut self, ring: &Ring<'_>, marks: Marks<'_>, request: &Request<'_>, status: u32) {
+    fn complete(
+        &mut self,
+        ring: &Ring<'_>,
+        context: &Context<'_>,
+        request: &Request<'_>,
+        status: u32,
+        tally: &mut Tally,
+    ) {
+        match request.kind {
+            _ if status != VIRTIO_BLK_S_OK => context.disk.meters().count(Count::Errors),
+            Kind::Read { .. } => tally.add(Class::Read, request.data_bytes),
+            Kind::Write { .. } => tally.add(Class::Write, request.data_bytes),
+            Kind::Flush => tally.add(Class::Flush, 0),
+            _ => tally.add(Class::Other, 0),
+        }
         let data_bytes = match request.kind {
             Kind::Read { .. } if status == VIRTIO_BLK_S_OK => request.data_bytes,
             Kind::GetId => request.data_bytes.min(VIRTIO_BLK_ID_BYTES.into()),
@@ -231,7 +268,7 @@ impl Queue {
             }
             ring.put_used(self.next_used, request.head, written);
         });
-        marks.complete(request.head, self.next_used);
+        context.marks.complete(request.head, self.next_used);
         self.next_used = self.next_used.wrapping_add(1);
         self.unpublished.push(request.head);
     }

@@ -5,16 +5,19 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
+use snapblk_cache::catalog::Limits;
 use vhost_user_backend::{VringMutex, VringT};
 use virtio_queue::QueueT;
 use vm_memory::{GuestAddressSpace, GuestMemoryAtomic, GuestMemoryMmap};
 use vmm_sys_util::timerfd::TimerFd;
 
 use super::Notices;
+use super::limiter::Limiter;
 use super::poller::Poller;
 use super::protocol::Notice;
 use crate::disk::{Blueprint, Disk, Flush, Flushed, Op, Outcome, Scope, Stack, Ticket, Wakeup};
 use crate::io::Waker;
+use crate::meters::{Count, Tally};
 use crate::throttle::Throttle;
 use crate::virtio::inflight::Record;
 use crate::virtio::{Context, Layout, Queue};
@@ -35,7 +38,7 @@ pub enum Thread {
 
 /// What the loop is asked by threads that do not run it.
 pub enum Errand {
-    Swap(Box<Blueprint>, Sender<Stack>),
+    Swap(Box<Blueprint>, Limits, Sender<Stack>),
     /// One at a time.
     Flush(Scope, Sender<Outcome>),
     /// Finish a queue's requests, and tell the front end's ring how far it was read.
@@ -97,6 +100,11 @@ pub struct Device {
     errands: Receiver<Errand>,
     waker: Arc<Waker>,
     poller: Poller,
+    limiter: Option<Limiter>,
+    /// While a limit keeps new requests waiting, until when.
+    limited_until: Option<Instant>,
+    /// What this turn of the loop has completed.
+    tally: Tally,
     timer: (TimerFd, Option<Instant>),
     flushing: Option<(Scope, Sender<Outcome>)>,
     stopping: Vec<(u16, Sender<()>)>,
@@ -123,12 +131,21 @@ impl Device {
             errands,
             waker,
             poller: Poller::new(poll),
+            limiter: None,
+            limited_until: None,
+            tally: Tally::default(),
             timer: (timer, None),
             flushing: None,
             stopping: Vec::new(),
             notices,
             reported_stall: None,
         }
+    }
+
+    pub fn set_limits(&mut self, limits: Limits) {
+        (self.limiter, self.limited_until) =
+            (Limiter::update(self.limiter.take(), limits, Instant::now()), None);
+        self.shared.disk.cap_overlay(limits.overlay_bytes);
     }
 
     pub fn meet(&mut self, vrings: &[VringMutex]) {
@@ -180,9 +197,10 @@ impl Device {
             if self.waker.take() {
                 self.run_errands();
             }
-            let served = self.serve();
+            let served = self.serve(now);
             // A read on the ring ends on the thread that started it, and the syncer may be in a sync by then.
             if thread == Thread::Syncer && self.shared.disk.has_reads_to_start() {
+                self.shared.disk.meters().record(&mut self.tally, now.elapsed());
                 break true;
             }
             self.shared.disk.poll(now, &mut self.wakeups);
@@ -190,6 +208,7 @@ impl Device {
             self.finish_stops();
             let began = std::mem::replace(&mut now, Instant::now());
             if served {
+                self.shared.disk.meters().record(&mut self.tally, now - began);
                 self.poller.worked(began, now);
             } else if resumed {
                 self.poller.completed(now);
@@ -220,14 +239,30 @@ impl Device {
 
     /// Serves one batch of each queue, and says whether any had requests.
     #[inline]
-    fn serve(&mut self) -> bool {
-        let mut served = false;
+    fn serve(&mut self, now: Instant) -> bool {
+        let (mut served, was_limited) = (false, self.limited_until.take().is_some());
         for queue in &mut self.queues {
             if queue.has_offers(self.shared.memory.memory().deref()) {
-                self.shared.with(queue.index, |context| queue.serve(context));
-                served = true;
+                match self.limiter.as_ref().map_or(Ok(usize::MAX), |limiter| limiter.allowance(now)) {
+                    Ok(most) => {
+                        let queue_index = queue.index;
+                        let serve =
+                            |context: &mut Context<'_>| queue.serve(context, most, now, &mut self.tally);
+                        let (requests, bytes) = self.shared.with(queue_index, serve);
+                        self.limiter.iter_mut().for_each(|limiter| limiter.spend(requests, bytes, now));
+                        served = true;
+                    }
+                    Err(due) => self.limited_until = Some(due),
+                }
             }
             interrupt(queue, &self.vrings);
+        }
+        if self.limiter.is_some() && served {
+            // The queues take turns at being first to the tokens.
+            self.queues.rotate_left(1);
+        }
+        if self.limited_until.is_some() && !was_limited {
+            self.shared.disk.meters().count(Count::LimitWaits);
         }
         served
     }
@@ -267,7 +302,10 @@ impl Device {
     fn run_errands(&mut self) {
         while let Ok(errand) = self.errands.try_recv() {
             match errand {
-                Errand::Swap(blueprint, reply) => _ = reply.send(self.shared.disk.swap(*blueprint)),
+                Errand::Swap(blueprint, limits, reply) => {
+                    self.set_limits(limits);
+                    let _ = reply.send(self.shared.disk.swap(*blueprint));
+                }
                 Errand::Flush(scope, reply) => {
                     self.flushing = Some((scope, reply));
                     self.shared.disk.submit(Ticket::new(KEEPER_TAG), Op::Flush(scope));
@@ -307,18 +345,22 @@ impl Device {
     /// Returns true if a request slipped in before the guest could see that we want a kick.
     fn ask_for_kicks(&self) -> bool {
         let memory = self.shared.memory.memory();
-        self.queues.iter().any(|queue| queue.ask_for_kick(&memory))
+        // Under a limit, the timer wakes us for the requests that are there.
+        self.limited_until.is_none() && self.queues.iter().any(|queue| queue.ask_for_kick(&memory))
     }
 
     fn report_stall(&mut self) {
         if self.shared.disk.stall() != self.reported_stall.as_deref() {
+            if self.reported_stall.is_none() {
+                self.shared.disk.meters().count(Count::Stalls);
+            }
             self.reported_stall = self.shared.disk.stall().map(String::from);
             self.notices.send(&Notice::Stalled(self.reported_stall.clone()));
         }
     }
 
     fn set_timer(&mut self, now: Instant) {
-        if let Some(due) = self.shared.disk.deadline()
+        if let Some(due) = self.shared.disk.deadline().into_iter().chain(self.limited_until).min()
             && self.timer.1.is_none_or(|armed| due < armed)
             && self.timer.0.reset((due - now).max(Duration::from_micros(1)), None).is_ok()
         {

@@ -7,7 +7,9 @@
 //! messages, one serves the queues, and one syncs.
 
 pub(crate) mod blueprint;
+pub(crate) mod confine;
 mod device;
+mod limiter;
 mod poller;
 pub(crate) mod protocol;
 mod syncer;
@@ -40,6 +42,12 @@ impl Notices {
         let _ = self.0.lock().map(|channel| channel.send(notice));
     }
 
+    fn unless_confined(&self, mechanism: &str, result: std::io::Result<()>) {
+        result.unwrap_or_else(|error| {
+            self.send(&Notice::Unconfined(format!("workers run without {mechanism}: {error}")))
+        });
+    }
+
     fn give_up(&self, error: snapblk_cache::Error) -> ! {
         self.send(&Notice::GaveUp(error));
         std::process::exit(1)
@@ -69,14 +77,17 @@ fn serve(channel: &Channel, notices: &Notices) -> Result<()> {
     else {
         return Err(unexpected());
     };
-    let Some((Command::Load { number, size_bytes, layers }, files)) = channel.receive_with()? else {
+    if options.confined {
+        notices.unless_confined("Landlock", confine::drop_paths());
+    }
+    let Some((Command::Load { number, size_bytes, layers, limits }, files)) = channel.receive_with()? else {
         return Err(unexpected());
     };
     let mut loader = Loader::default();
     let blueprint = loader.prepare(size_bytes, &layers, files)?;
     let (listener, daemon) = (OwnedFd::from(listener).into(), OwnedFd::from(daemon).into());
     let ties = Ties { listener, inflight: Record::map(&inflight)?, meters: Meters::map(&meters)?, daemon };
-    let backend = Backend::start(disk, &options, blueprint, ties, notices.clone())?;
+    let backend = Backend::start(disk, &options, blueprint, limits, ties, notices.clone())?;
     let report = |number, swapped: Result<()>| {
         let result =
             swapped.and_then(|()| backend.flush(Scope::SwappedOut).context(|| "cannot sync the disk"));
@@ -86,10 +97,12 @@ fn serve(channel: &Channel, notices: &Notices) -> Result<()> {
     while let Some((command, files)) = channel.receive_with()? {
         match command {
             // A stack that cannot be loaded fails the command that made it. The guest keeps the old one.
-            Command::Load { number, size_bytes, layers } => {
+            Command::Load { number, size_bytes, layers, limits } => {
                 report(
                     number,
-                    loader.prepare(size_bytes, &layers, files).map(|blueprint| backend.swap(blueprint)),
+                    loader
+                        .prepare(size_bytes, &layers, files)
+                        .map(|blueprint| backend.swap(blueprint, limits)),
                 );
             }
             // A failure is logged and latched where it happens.

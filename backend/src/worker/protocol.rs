@@ -1,6 +1,7 @@
 //! What the keeper and its worker say to each other.
 
 use serde::{Deserialize, Serialize};
+use snapblk_cache::catalog::Limits;
 use snapblk_cache::id::{LayerId, RecordId};
 
 use crate::Options;
@@ -12,7 +13,7 @@ pub enum Command {
     /// connection waiting on it, the record of requests in flight, the meters, and the socket to the fill daemon.
     Start { disk: RecordId, options: Options },
     /// The second command, and any later one: serve this stack. Carries each layer's descriptors.
-    Load { number: u64, size_bytes: u64, layers: Vec<(LayerId, Files)> },
+    Load { number: u64, size_bytes: u64, layers: Vec<(LayerId, Files)>, limits: Limits },
     /// Sync everything.
     Flush,
 }
@@ -35,6 +36,8 @@ pub enum Notice {
     Hello,
     /// The stack of this `Load` is in use, and every overlay below its top one is durable.
     Loaded { number: u64, result: snapblk_cache::Result<()> },
+    /// The kernel lacks a means of confinement.
+    Unconfined(String),
     /// Requests are being held for this reason, or no longer.
     Stalled(Option<String>),
     /// The worker is about to exit, and another would fare no better with this connection.

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::channel;
 use std::sync::{Arc, Mutex};
 
+use snapblk_cache::catalog::Limits;
 use snapblk_cache::id::RecordId;
 use snapblk_cache::{Code, Result};
 use vhost::vhost_user::{Listener, VhostUserProtocolFeatures, VhostUserVirtioFeatures};
@@ -18,7 +19,7 @@ use vmm_sys_util::timerfd::TimerFd;
 
 use super::Notices;
 use super::device::{Device, Errand, Errands, Shared, Thread};
-use super::syncer;
+use super::{confine, syncer};
 use crate::Options;
 use crate::disk::{Blueprint, Disk, Scope};
 use crate::io::Waker;
@@ -55,6 +56,7 @@ impl Backend {
         disk: RecordId,
         options: &Options,
         blueprint: Blueprint,
+        limits: Limits,
         Ties { listener, inflight, meters, daemon }: Ties,
         notices: Notices,
     ) -> Result<Arc<Self>> {
@@ -84,6 +86,7 @@ impl Backend {
             options.poll,
             notices.clone(),
         )));
+        device.lock().expect("no thread has it yet").set_limits(limits);
         syncer::spawn(flushes, Arc::clone(&device), errands.clone())?;
         let backend = Arc::new(Self { read_only: options.read_only, size_bytes, errands, device });
 
@@ -91,6 +94,10 @@ impl Backend {
             VhostUserDaemon::new("vhost".into(), Arc::clone(&backend), memory).map_err(failed)?;
         for (descriptor, event) in events {
             server.get_epoll_handlers()[0].register_listener(descriptor, EventSet::IN, event.into())?;
+        }
+        // The ring and the event loop are made, and nothing from the VMM has been read.
+        if options.confined {
+            notices.unless_confined("seccomp", confine::drop_calls());
         }
         server.start(&mut Listener::from(listener)).map_err(failed)?;
         std::thread::Builder::new().name("watch".into()).spawn(move || {
@@ -102,9 +109,9 @@ impl Backend {
     }
 
     /// Swaps the stack between two requests. The old one is dropped on this thread.
-    pub fn swap(&self, blueprint: Blueprint) {
+    pub fn swap(&self, blueprint: Blueprint, limits: Limits) {
         let size_bytes = blueprint.size_bytes;
-        let old = self.errands.ask(|reply| Errand::Swap(Box::new(blueprint), reply));
+        let old = self.errands.ask(|reply| Errand::Swap(Box::new(blueprint), limits, reply));
         self.size_bytes.store(size_bytes, Ordering::Release);
         drop(old);
     }

@@ -2,6 +2,7 @@
 
 mod holds;
 mod image;
+mod limits;
 mod persistence;
 mod read;
 mod record;
@@ -15,6 +16,7 @@ use rusqlite::{Connection, ErrorCode, Transaction, TransactionBehavior};
 
 pub use self::holds::Hold;
 pub use self::image::Image;
+pub use self::limits::Limits;
 pub use self::persistence::{Persistence, Policy, Standing};
 pub use self::read::Generation;
 pub use self::record::{Details, Entry, Kind, Origin, Record, StoreAddress, StoredLayer, timestamp};

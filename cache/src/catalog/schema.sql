@@ -56,3 +56,9 @@ CREATE TABLE holds (
     layers    TEXT NOT NULL,
     confirmed INTEGER NOT NULL
 ) WITHOUT ROWID;
+
+-- The limits of the disks that have any, as JSON.
+CREATE TABLE limits (
+    disk   BLOB PRIMARY KEY REFERENCES records ON DELETE CASCADE,
+    limits TEXT NOT NULL
+) WITHOUT ROWID;

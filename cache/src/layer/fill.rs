@@ -27,11 +27,6 @@ pub struct Fill {
 }
 
 impl Fill {
-    /// TEMP
-    pub fn start(layer: Layer, extents: &Extents) -> Result<std::result::Result<Self, Layer>> {
-        Self::begin(layer, extents, &Frames::new(extents, None))
-    }
-
     /// Goes on from where any other filler has come. Returns the layer itself if it is sealed.
     pub fn begin(
         layer: Layer,
@@ -116,11 +111,6 @@ impl Fill {
         let sealed = if self.layer.state() == State::Sealed { Ok(()) } else { self.seal_locked() };
         self.data.unlock()?;
         sealed.context(|| self.layer.doing("seal"))
-    }
-
-    /// TEMP
-    pub fn finish(self) -> Result<Layer> {
-        self.seal().map(|()| self.layer)
     }
 
     fn seal_locked(&self) -> Result<()> {

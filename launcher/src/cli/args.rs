@@ -226,6 +226,44 @@ pub enum Command {
     /// Look into this host's cache of layers, shrink it, or keep a snapshot in it
     #[command(subcommand)]
     Cache(Cache),
+    /// Show or change how fast a disk may go and how large its overlay may grow, even under a running guest
+    Limit {
+        /// The disk
+        disk: Reference,
+        /// Requests a second; 0 for no limit
+        #[arg(long, value_name = "N")]
+        requests_per_second: Option<u64>,
+        /// Bytes read and written a second, such as 100M; 0 for no limit
+        #[arg(long, value_name = "SIZE", value_parser = units::size)]
+        bytes_per_second: Option<u64>,
+        /// The space that writes since the last snapshot may take; 0 for no limit
+        #[arg(long, value_name = "SIZE", value_parser = units::size)]
+        overlay_bytes: Option<u64>,
+    },
+    /// Show the counters of a disk, or of this host and every disk that it serves
+    Stats {
+        /// The disk
+        disk: Option<Reference>,
+        /// Print them again and again
+        #[arg(long)]
+        watch: bool,
+        /// How often
+        #[arg(long, value_name = "T", requires = "watch", default_value = "1s", value_parser = values::period)]
+        interval: Duration,
+        /// Print them as Prometheus reads them
+        #[arg(long, conflicts_with_all = ["watch", "json"])]
+        prometheus: bool,
+    },
+    /// Check the host, the VMM and the store, and say how to mend each fault
+    Doctor,
+    /// Print a script that completes snapblk's commands in a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Write the man pages into a folder
+    #[command(hide = true)]
+    ManPages { folder: PathBuf },
     /// Run the root's fill daemon. Servers start it when they need it
     #[command(hide = true)]
     Daemon,

@@ -1,12 +1,12 @@
 //! Calls the operation that a command names, and prints its result.
 
-use snapblk_cache::catalog::Policy;
+use snapblk_cache::catalog::{Limits, Policy};
 use snapblk_cache::{Code, Result};
 use snapblk_snapshotter::job::Selection;
 
 use super::args::{Cache, Command};
-use super::human;
 use super::output::Output;
+use super::{human, prometheus, status};
 use crate::host::Host;
 use crate::ops;
 use crate::ops::create::Recipe;
@@ -88,7 +88,28 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
         Command::Cache(Cache::Unpin { name }) => {
             output.confirm(&ops::cache::unpin(host, &name)?, human::pinned)
         }
-        Command::Serve(_) | Command::Run(_) | Command::Daemon => {
+        Command::Limit { disk, requests_per_second, bytes_per_second, overlay_bytes } => {
+            let changes = Limits { requests_per_second, bytes_per_second, overlay_bytes };
+            output
+                .loud_if(changes == Limits::default())
+                .confirm(&ops::limit::limit(host, &disk, changes)?, status::limited);
+        }
+        Command::Stats { disk, prometheus: true, .. } => {
+            output.print(&prometheus::text(ops::stats::stats(host, disk.as_ref(), None)?));
+        }
+        Command::Stats { disk, watch, interval, .. } => {
+            let mut stats = ops::stats::stats(host, disk.as_ref(), None)?;
+            while output.answer_heard(&stats, status::stats) && watch {
+                std::thread::sleep(interval);
+                stats = ops::stats::stats(host, disk.as_ref(), Some(&stats))?;
+            }
+        }
+        Command::Serve(_)
+        | Command::Run(_)
+        | Command::Daemon
+        | Command::Doctor
+        | Command::Completions { .. }
+        | Command::ManPages { .. } => {
             unreachable!("these have entry points of their own")
         }
     }

@@ -82,6 +82,12 @@ pub struct Serve {
     /// The longest to look for more requests before sleeping; 0 turns polling off [default: 50us]
     #[arg(long, value_name = "T", value_parser = units::duration)]
     pub poll: Option<Duration>,
+    /// Leave the worker without seccomp and Landlock, to debug it
+    #[arg(long)]
+    pub unconfined: bool,
+    /// Log for people even with --json
+    #[arg(long, hide = true)]
+    pub plain_log: bool,
     /// Turn off ways of speeding up I/O, to measure them or to rule them out
     #[arg(long, value_name = "WAY", value_delimiter = ',', value_parser = way())]
     pub without: Vec<Way>,

@@ -328,7 +328,7 @@ fn when(time: &str) -> String {
     format!("{}Z", time.split(['.', 'Z']).next().unwrap_or_default())
 }
 
-fn table(rows: &str) -> String {
+pub fn table(rows: &str) -> String {
     let mut aligned = tabwriter::TabWriter::new(Vec::new());
     let _ = aligned.write_all(rows.as_bytes());
     String::from_utf8_lossy(&aligned.into_inner().unwrap_or_default()).into_owned()

@@ -4,7 +4,10 @@ mod args;
 mod dispatch;
 mod flags;
 mod human;
+mod manual;
 mod output;
+mod prometheus;
+mod status;
 mod tree;
 mod values;
 
@@ -18,6 +21,8 @@ use clap::error::ErrorKind;
 use snapblk_backend::Options;
 use snapblk_backend::keeper::Drive;
 use snapblk_cache::{Code, Result};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 use self::args::{Cli, Command, Global};
 use self::output::Output;
@@ -38,6 +43,16 @@ pub fn snapblk_main() -> ExitCode {
     with_cli(|Cli { command, global }, output| match command {
         Command::Serve(_) => become_sibling("snapblk-backend"),
         Command::Daemon => become_sibling("snapblk-snapshotter"),
+        Command::Completions { shell } => {
+            manual::print_completions(shell);
+            Ok(ExitCode::SUCCESS)
+        }
+        Command::ManPages { folder } => manual::write_pages(&folder).map(|()| ExitCode::SUCCESS),
+        Command::Doctor => {
+            let diagnosis = ops::doctor::doctor(open(&global));
+            output.answer(&diagnosis, status::diagnosis);
+            Ok(if diagnosis.healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        }
         Command::Run(run) => {
             let serve_arguments = run.serve_arguments();
             let flags::Run {
@@ -76,14 +91,18 @@ fn become_sibling(name: &str) -> Result<ExitCode> {
 /// Runs `snapblk-backend`, which takes the arguments of `snapblk serve`.
 pub fn backend_main() -> ExitCode {
     if arguments().next().is_some_and(|first| first == "worker") {
-        start_log(arguments().any(|argument| argument == "--quiet"));
+        let has = |flag| arguments().any(|argument| argument == flag);
+        start_log(has("--quiet"), has("--json"));
         return Output::default().finish(snapblk_backend::worker::run().map(|()| ExitCode::SUCCESS));
     }
     with_cli(|Cli { command, global }, output| {
         let Command::Serve(serve) = command else {
             return Err(Code::Usage.error("snapblk-backend only serves; run snapblk"));
         };
-        start_log(global.quiet);
+        let json = global.json && !serve.plain_log;
+        start_log(global.quiet, json);
+        let log_flags =
+            [global.quiet.then_some("--quiet"), json.then_some("--json")].into_iter().flatten().collect();
         let flags::Serve { disk, socket, socket_owner, once, read_only, without, .. } = serve;
         let drive =
             serve.firecracker_api.zip(serve.drive_id).map(|(api_socket, id)| Drive { api_socket, id });
@@ -94,10 +113,11 @@ pub fn backend_main() -> ExitCode {
             read_only,
             io_deadline: serve.io_deadline.or(settings.io_deadline).unwrap_or(usual.io_deadline),
             poll: serve.poll.or(settings.poll).unwrap_or(usual.poll),
+            confined: !serve.unconfined,
             without,
         };
         let prefetch = serve.prefetch.unwrap_or(host.config.cache.prefetch);
-        let service = Service { once, drive, options, prefetch, policy: serve.pushing.into() };
+        let service = Service { once, drive, options, log_flags, prefetch, policy: serve.pushing.into() };
         ops::serve::serve(host, &disk, listen, service, |event| output.confirm(event, human::event))?;
         Ok(ExitCode::SUCCESS)
     })
@@ -106,14 +126,14 @@ pub fn backend_main() -> ExitCode {
 /// Runs `snapblk-snapshotter`: one job for a command, or the daemon.
 pub fn snapshotter_main() -> ExitCode {
     if arguments().next().is_none() {
-        start_log(true);
+        start_log(true, false);
         return Output::default().finish(snapblk_snapshotter::run().map(|()| ExitCode::SUCCESS));
     }
     with_cli(|Cli { command, global }, _| {
         if !matches!(command, Command::Daemon) {
-            return Err(Code::Usage.error("snapblk-snapshotter only runs the daemon; run snapblk"));
+            return Err(Code::Usage.error("its jobs are started by snapblk, not by hand; see snapblk --help"));
         }
-        start_log(global.quiet);
+        start_log(global.quiet, global.json);
         let socket = ops::serve::inherited()?;
         snapblk_snapshotter::daemon::run(host::open_root(root(&global))?, socket).map(|()| ExitCode::SUCCESS)
     })
@@ -169,10 +189,20 @@ fn refuse(error: &clap::Error) -> ExitCode {
     ExitCode::from(if is_run { RUN_FAILED } else { Code::Usage.exit_status() })
 }
 
-fn start_log(quiet: bool) {
+/// Only our own crates log. The AWS SDK's lines could hold a signature or a key's name.
+fn start_log(quiet: bool, json: bool) {
     let level = if quiet { tracing::Level::WARN } else { tracing::Level::INFO };
-    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(level).with_target(false);
+    let ours = tracing_subscriber::registry().with(Targets::new().with_target("snapblk", level));
     // A log that nobody reads any more is no reason to stop serving.
-    let log = log.log_internal_errors(false);
-    if std::io::stderr().is_terminal() { log.without_time().init() } else { log.init() }
+    let log = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
+    if json {
+        ours.with(log.json().flatten_event(true)).init();
+    } else if std::io::stderr().is_terminal() || std::env::var_os("JOURNAL_STREAM").is_some() {
+        ours.with(log.without_time()).init();
+    } else {
+        ours.with(log).init();
+    }
 }

@@ -19,7 +19,12 @@ pub struct Output {
 impl Output {
     /// Prints what the user asked to see.
     pub fn answer<T: Serialize>(self, result: &T, human: impl FnOnce(&T) -> String) {
-        self.print(&if self.json { to_json(result) } else { human(result) });
+        self.answer_heard(result, human);
+    }
+
+    /// Also says whether anyone is still reading.
+    pub fn answer_heard<T: Serialize>(self, result: &T, human: impl FnOnce(&T) -> String) -> bool {
+        self.print(&if self.json { to_json(result) } else { human(result) })
     }
 
     /// Prints that something was done, unless `--quiet` says not to. JSON is never silenced.
@@ -47,13 +52,14 @@ impl Output {
     }
 
     /// A reader that has gone, as `head` does, changes nothing about what the command did.
-    fn print(self, text: &str) {
+    pub fn print(self, text: &str) -> bool {
         let line = format!("{}\n", text.trim_end());
-        let _ = if self.stdout_has_data {
+        let written = if self.stdout_has_data {
             io::stderr().write_all(line.as_bytes())
         } else {
             io::stdout().write_all(line.as_bytes())
         };
+        written.is_ok()
     }
 }
 

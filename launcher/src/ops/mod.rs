@@ -3,10 +3,12 @@
 pub mod cache;
 pub mod create;
 pub mod diff;
+pub mod doctor;
 pub mod flatten;
 pub mod gc;
 pub mod images;
 pub mod inspect;
+pub mod limit;
 pub mod list;
 mod merge;
 pub mod persist;
@@ -19,4 +21,5 @@ pub mod serve;
 pub mod snapshot;
 mod snapshotter;
 mod stack;
+pub mod stats;
 pub mod transfer;

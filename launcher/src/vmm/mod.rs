@@ -16,6 +16,7 @@ use snapblk_cache::socket::Socket;
 use snapblk_cache::{Code, Context, Error, Result};
 use tempfile::TempDir;
 
+pub use self::firecracker::program as firecracker_program;
 use self::packages::Packages;
 use crate::host::Host;
 use crate::sys;
@@ -191,7 +192,7 @@ impl Drop for Running {
 }
 
 /// Says why KVM is not usable, if it is not. Some nested hosts open the device and then cannot run a guest.
-fn kvm() -> std::result::Result<(), String> {
+pub fn kvm() -> std::result::Result<(), String> {
     File::options()
         .read(true)
         .write(true)

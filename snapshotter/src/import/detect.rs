@@ -1,11 +1,14 @@
-//! Tells a raw image from the files that would import without complaint and then never boot.
+//! Tells what a file holds, and refuses those that would import without complaint and then never boot.
 
 use std::fs::File;
+use std::io::Read;
 use std::os::unix::fs::FileExt;
 
 use snapblk_cache::block::index;
 use snapblk_cache::{Code, Result};
 
+use super::archive::{self, RECORD_BYTES};
+use super::stream::{self, Slice};
 use crate::job::Format;
 use crate::vhs;
 
@@ -34,27 +37,46 @@ const FOREIGN: &[(usize, &[u8], &str, &str)] = &[
     (0, b"\x02\x21\x4c\x18", "compressed with lz4", "use \"lz4 -dc FILE | snapblk import - SNAPSHOT\""),
     (0, b"PK\x03\x04", "a zip archive", UNPACK),
     (0, b"7z\xbc\xaf\x27\x1c", "a 7z archive", UNPACK),
-    (257, b"ustar", "a tar archive", UNPACK),
 ];
 
-/// The format of a file of `length` bytes, or what to do about one that cannot be imported as it is.
-pub fn format(file: &File, length: u64) -> Result<Format> {
+/// What a file holds.
+#[derive(Clone, Copy)]
+pub enum Holds {
+    Disk(Format),
+    Tar,
+    CompressedTar,
+}
+
+/// What is in a file of `length` bytes, or what to do about one that cannot be imported as it is.
+pub fn contents(file: &File, length: u64) -> Result<Holds> {
     let sector = length.min(512);
     let (mut first, mut last) = (vec![0; index(sector)], vec![0; index(sector)]);
     file.read_exact_at(&mut first, 0)?;
     file.read_exact_at(&mut last, length - sector)?;
+    if archive::is_tar(&first) {
+        return Ok(Holds::Tar);
+    }
+    if !vhs::is_vhs(&first) && unpacks_to_tar(file, length) {
+        return Ok(Holds::CompressedTar);
+    }
     let is_at_start = |(at, signature, ..): &&(usize, &[u8], _, _)| {
         first.get(*at..).is_some_and(|rest| rest.starts_with(signature))
     };
     let (what, remedy) = match FOREIGN.iter().find(is_at_start) {
         Some(&(_, _, what, remedy)) => (what, remedy),
-        None if vhs::is_vhs(&first) => return Ok(Format::Vhs),
+        None if vhs::is_vhs(&first) => return Ok(Holds::Disk(Format::Vhs)),
         None if last.starts_with(b"conectix") => {
             ("a VHD image", "convert it with \"qemu-img convert -f vpc -O raw FILE FILE.raw\"")
         }
-        None => return Ok(Format::Raw),
+        None => return Ok(Holds::Disk(Format::Raw)),
     };
     Err(Code::Usage.error(format!(
         "it is {what}, not a raw image; {remedy}, or pass --format raw to take it byte for byte"
     )))
+}
+
+fn unpacks_to_tar(file: &File, length: u64) -> bool {
+    let mut first = [0; RECORD_BYTES];
+    let unpacked = stream::decompressed(Slice(file, 0..length));
+    unpacked.is_ok_and(|mut unpacked| unpacked.read_exact(&mut first).is_ok()) && archive::is_tar(&first)
 }

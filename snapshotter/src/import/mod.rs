@@ -1,30 +1,56 @@
-//! Import: makes a snapshot of one layer from an image or a folder.
+//! Import: makes a snapshot of one layer from a disk image, a folder, a tar or a container image.
+//!
+//! Tars and container images take one way: `archive` reads their entries into a `tree` in memory, and
+//! `ext4` writes that as a filesystem.
 
+mod archive;
+mod container;
 mod detect;
+mod ext4;
+mod folder;
+mod node;
 mod raw;
+mod stream;
 mod tree;
 
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::Path;
 
-use snapblk_cache::block::{BLOCK_BYTES, Block, SECTOR_BYTES, nonzero_runs};
-use snapblk_cache::catalog::{Kind, Record};
+use snapblk_cache::block::SECTOR_BYTES;
+use snapblk_cache::catalog::{Image, Kind, Record};
 use snapblk_cache::error::if_present;
 use snapblk_cache::extents::Content;
-use snapblk_cache::layer::{Fill, Layer};
-use snapblk_cache::limits::{MAX_DISK_BYTES, check_disk_size};
+use snapblk_cache::layer::Layer;
+use snapblk_cache::limits::check_disk_size;
 use snapblk_cache::name::Name;
 use snapblk_cache::{Code, Context, Result};
 
+use self::archive::Proof;
+use self::container::{Source, Unpacker, saved};
+use self::detect::Holds;
+use self::stream::{Counted, Slice};
+use self::tree::Tree;
 use crate::download::{self, Download, Object};
-use crate::job::{Copied, Format};
+use crate::job::{Copied, Format, Marks};
 use crate::process::Work;
 use crate::verify;
 use crate::vhs::{FOOTER_BYTES, Index, MAX_INDEX_BYTES};
 
-const SPOOL_STEP_BYTES: u64 = 1 << 20;
+/// A layer that is sealed and hashed, and that no record names yet.
+struct Imported {
+    layer: Layer,
+    size_bytes: u64,
+    image: Option<Image>,
+}
+
+/// A source, read as far as it can be without a layer to put it in.
+enum Input {
+    Folder,
+    Disk(File, u64, Format),
+    Tree(Tree, Option<Image>),
+}
 
 /// With `stream`, reads that, and `source` only names it.
 pub fn import(
@@ -34,39 +60,101 @@ pub fn import(
     name: &Name,
     size_bytes: Option<u64>,
     format: Option<Format>,
+    marks: &Marks,
 ) -> Result<Copied> {
     work.catalog.check_free(name)?;
+    let Imported { layer, size_bytes, image } = build(work, source, stream, size_bytes, format)
+        .context(|| format!("cannot import {}", source.display()))?;
+    let mut record = Record::new(Kind::Snapshot, size_bytes, None, vec![layer.id()]);
+    record.details.image = image;
+    marks.apply(&mut record);
+    let entry = work.catalog.edit(|edit| edit.add(name, &record))?;
+    Ok(Copied { entry, data_bytes: layer.contents()?.extents.bytes(Content::Data) })
+}
+
+fn build(
+    work: &mut Work<'_>,
+    source: &Path,
+    stream: Option<File>,
+    wanted_bytes: Option<u64>,
+    format: Option<Format>,
+) -> Result<Imported> {
+    // Until the layer is made, nothing in the root has a name, however long a pipe or a registry stalls.
+    let input = read(work, source, stream, format)?;
     let layer = Layer::create(work.catalog.root())?;
     work.litter.push(layer.id());
-    let fill = || {
-        let file = stream.map_or_else(|| if_present(File::open(source)), |stream| Ok(Some(stream)))?;
-        let file = file.ok_or_else(|| Code::NotFound.error("there is no such file or folder"))?;
-        let kind = file.metadata()?.file_type();
-        if kind.is_dir() {
-            return match format {
-                None => tree::import(source, &layer, size_bytes, work.progress).map(|size| (layer, size)),
-                Some(_) => Err(Code::Usage.error("it is a folder, and --format is for files")),
-            };
+    let (size_bytes, layer, image) = match input {
+        Input::Folder => (folder::import(source, &layer, wanted_bytes, work.progress)?, layer, None),
+        Input::Tree(tree, image) => (ext4::write(tree, &layer, wanted_bytes, work.progress)?, layer, image),
+        Input::Disk(file, length, Format::Raw) => {
+            let size = disk_size(length.next_multiple_of(SECTOR_BYTES), wanted_bytes)?;
+            raw::import(&file, length, &layer, work.progress)?;
+            (size, layer, None)
         }
-        let mut file = if kind.is_file() || kind.is_block_device() { file } else { spool(work, file)? };
-        let length = file.seek(SeekFrom::End(0))?;
-        match format.map_or_else(|| detect::format(&file, length), Ok)? {
-            Format::Vhs => import_vhs(work, (&file, source), length, layer, size_bytes),
-            Format::Raw => {
-                let size = disk_size(length.next_multiple_of(SECTOR_BYTES), size_bytes)?;
-                raw::import(&file, length, &layer, work.progress).map(|()| (layer, size))
-            }
+        Input::Disk(file, length, Format::Vhs) => {
+            let (layer, size) = import_vhs(work, (&file, source), length, layer, wanted_bytes)?;
+            (size, layer, None)
         }
     };
-    let (layer, size_bytes) = fill().context(|| format!("cannot import {}", source.display()))?;
     if layer.digest_file()?.read().is_none() {
         work.progress.stage("hashing", 0);
         verify::hash(work.catalog.root(), layer.id(), crate::parallel::cpus(), work.progress)?;
     }
     work.progress.advance(0)?;
-    let record = Record::new(Kind::Snapshot, size_bytes, None, vec![layer.id()]);
-    let entry = work.catalog.edit(|edit| edit.add(name, &record))?;
-    Ok(Copied { entry, data_bytes: layer.contents()?.extents.bytes(Content::Data) })
+    Ok(Imported { layer, size_bytes, image })
+}
+
+fn read(work: &Work<'_>, source: &Path, stream: Option<File>, format: Option<Format>) -> Result<Input> {
+    let unpacker =
+        Unpacker { source: &source.to_string_lossy(), root: work.catalog.root(), progress: work.progress };
+    let not_a_file = |what| Err(Code::Usage.error(format!("it is {what}, and --format is for files")));
+    let (tree, image) = match Source::parse(source) {
+        Some(_) if format.is_some() => return not_a_file("a container image"),
+        Some(Source::Registry(reference)) => unpacker.registry(reference)?,
+        Some(Source::Layout(folder, tag)) => unpacker.layout(folder, tag)?,
+        Some(Source::Saved(path, tag)) => match read_file(work, open(path)?, None) {
+            Ok(Input::Tree(tar, _)) => unpacker.saved(&tar, tag)?,
+            Err(error) if error.code != Code::Usage => return Err(error),
+            _ => return Err(Code::Usage.error("it is not a tar; make one with \"docker save\"")),
+        },
+        None => match read_file(work, stream.map_or_else(|| open(source), Ok)?, format)? {
+            Input::Folder if format.is_some() => return not_a_file("a folder"),
+            Input::Tree(tar, _) if saved::is_saved(&tar) => unpacker.saved(&tar, None)?,
+            input => return Ok(input),
+        },
+    };
+    Ok(Input::Tree(tree, Some(image)))
+}
+
+fn open(path: &Path) -> Result<File> {
+    if_present(File::open(path))?.ok_or_else(|| Code::NotFound.error("there is no such file or folder"))
+}
+
+fn read_file(work: &Work<'_>, mut file: File, format: Option<Format>) -> Result<Input> {
+    let (root, progress, kind) = (work.catalog.root(), work.progress, file.metadata()?.file_type());
+    if kind.is_dir() {
+        return Ok(Input::Folder);
+    }
+    if !kind.is_file() && !kind.is_block_device() {
+        // A VHS has its index at the end, and a VHD its signature, so a pipe is read to its end first.
+        progress.stage("reading", 0);
+        file = stream::spool(root, Counted(file, progress), progress)?;
+    }
+    let length = file.seek(SeekFrom::End(0))?;
+    let tar = match format
+        .map_or_else(|| detect::contents(&file, length), |format| Ok(Holds::Disk(format)))?
+    {
+        Holds::Disk(format) => return Ok(Input::Disk(file, length, format)),
+        Holds::Tar => file,
+        Holds::CompressedTar => {
+            progress.stage("decompressing", length);
+            stream::spool(root, stream::decompressed(Counted(Slice(&file, 0..length), progress))?, progress)?
+        }
+    };
+    progress.stage("reading the tar", 0);
+    let mut tree = Tree::default();
+    archive::apply(&mut tree, tar, Proof::EndMarker, progress)?;
+    Ok(Input::Tree(tree, None))
 }
 
 fn disk_size(image_bytes: u64, wanted: Option<u64>) -> Result<u64> {
@@ -77,30 +165,6 @@ fn disk_size(image_bytes: u64, wanted: Option<u64>) -> Result<u64> {
         Some(wanted) => Ok(wanted),
         None => check_disk_size(image_bytes).map(|()| image_bytes),
     }
-}
-
-/// A VHS has its index at the end, and a VHD its signature, so a pipe is read to its end first.
-fn spool(work: &Work<'_>, pipe: File) -> Result<File> {
-    let (file, mut step, mut offset) = (tempfile::tempfile_in(work.catalog.root().run())?, Vec::new(), 0);
-    work.progress.stage("reading", 0);
-    while (&pipe).take(SPOOL_STEP_BYTES).read_to_end(&mut step)? > 0 {
-        let length = step.len() as u64;
-        if offset + length > MAX_DISK_BYTES {
-            return Err(Code::Usage.error("it is longer than the largest disk, 8 TiB"));
-        }
-        step.resize(step.len().next_multiple_of(BLOCK_BYTES), 0);
-        for run in nonzero_runs(Block(0), &step) {
-            file.write_all_at(
-                &step[run.start.0 as usize * BLOCK_BYTES..][..run.bytes()],
-                offset + run.start.offset(),
-            )?;
-        }
-        offset += length;
-        step.clear();
-        work.progress.advance(length)?;
-    }
-    file.set_len(offset)?;
-    Ok(file)
 }
 
 fn import_vhs(
@@ -120,10 +184,11 @@ fn import_vhs(
     let object = Object::Local(file, path);
     let (index, _) = object.index(place)?;
     let size = disk_size(index.size_bytes, size_bytes)?;
-    let fill = Fill::start(layer, &index.extents)?.map_err(|layer| layer.lost())?;
+    let fill = download::begin(layer, &index)?.map_err(|layer| layer.lost())?;
     let downloads = [Download { object, index, fill }];
     download::download(&downloads, work.progress)?;
     let [Download { fill, .. }] = downloads;
     work.progress.stage("syncing", 0);
-    Ok((fill.finish()?, size))
+    fill.seal()?;
+    Ok((Layer::open(work.catalog.root(), fill.layer().id())?, size))
 }

@@ -29,7 +29,13 @@ impl Backend {
     /// Returns once it listens for the VM.
     pub fn start(host: &Host, disk: &Entry, vm: &Vm, arguments: &[String]) -> Result<Self> {
         let mut command = Command::new(host::sibling("snapblk-backend")?);
-        command.arg("--root").arg(host.root().path()).args(["--store", &host.store, "--json", "--quiet"]);
+        command.arg("--root").arg(host.root().path()).args([
+            "--store",
+            &host.store,
+            "--json",
+            "--quiet",
+            "--plain-log",
+        ]);
         command
             .args(["serve", disk.name.as_str()])
             .args(vm.serve_arguments())

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use snapblk_cache::channel::Channel;
 use snapblk_cache::fill_protocol::{self, Attach, Farewell, News};
 use snapblk_cache::id::LayerId;
@@ -38,7 +39,10 @@ pub struct Filler {
 impl Filler {
     /// Also returns the workers' end of the socket.
     pub fn new(root: &Root, attach: Attach) -> Result<(Self, UnixDatagram)> {
-        let (daemons, workers) = UnixDatagram::pair()?;
+        // A plain datagram socket would let a worker send to any address.
+        let pair =
+            rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        let [daemons, workers] = <[_; 2]>::from(pair).map(UnixDatagram::from);
         Ok((
             Self { root: root.clone(), attach, socket: daemons.into(), line: Arc::new(Mutex::new(Ok(None))) },
             workers,

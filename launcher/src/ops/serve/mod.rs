@@ -29,6 +29,8 @@ pub struct Service {
     pub once: bool,
     pub drive: Option<Drive>,
     pub options: Options,
+    /// The flags that make a worker log as we do.
+    pub log_flags: Vec<&'static str>,
     pub prefetch: Prefetch,
     /// Beats the policy of a persistent disk.
     pub policy: Policy,
@@ -60,13 +62,14 @@ pub fn serve(
     snapblk_cache::process::allow_all_descriptors();
     let doing = || format!("cannot serve disk \"{disk}\"");
     let (entry, persist) = prepare(&host, disk, &service).context(doing)?;
-    let (id, site, Service { once, drive, options, prefetch, .. }) = (entry.record.id, host.site(), service);
+    let (id, site, Service { once, drive, options, prefetch, log_flags, .. }) =
+        (entry.record.id, host.site(), service);
     let (mut filler, daemon) =
         Filler::new(host.root(), Attach { disk: id, prefetch, mirror: host.mirror.clone() })?;
     let (mut merges, default_path) =
         (merge::Background::new(&host, id), host.root().run_file(id, RunFile::VhostSocket));
     let mut worker = vec![std::env::current_exe()?.into_os_string(), "worker".into()];
-    worker.extend(host.quiet.then(|| "--quiet".into()));
+    worker.extend(log_flags.into_iter().map(Into::into));
     let plan = Plan { disk: id, once, worker, drive, options, daemon };
     let keeper = Keeper::open(host.catalog, plan, || listen.finish(default_path)).context(doing)?;
     if persist.is_some() {

@@ -1,0 +1,63 @@
+#!/usr/bin/env bash
+# Builds the Debian package, and prints its path.
+#
+# SNAPBLK_BIN names a folder of binaries to use instead of building them.
+set -euo pipefail
+# shellcheck source=launcher/setup.sh
+source "$(dirname "$0")/../setup.sh"
+
+need_packages binutils dpkg-dev
+if [ -z "${SNAPBLK_BIN:-}" ]; then
+    need_rust >&2
+    cargo build --release --locked --manifest-path "$REPO/Cargo.toml"
+    SNAPBLK_BIN=$TARGET/release
+fi
+umask 022
+mkdir -p "$TARGET"
+work=$(mktemp -d "$TARGET/deb.XXXXXX")
+trap 'rm -rf "$work"' EXIT
+tree=$work/tree units=$work/tree/lib/systemd/system share=$work/tree/usr/share
+
+install -D --strip -t "$tree/usr/bin" "$SNAPBLK_BIN"/snapblk{,-backend,-snapshotter}
+install -D -m 644 -t "$units" "$REPO"/launcher/systemd/snapblk*
+for service in "$units"/*.service; do
+    install -D -m 644 -t "$service.d" "$REPO/launcher/systemd/common.conf"
+done
+mkdir -p "$share"/{bash-completion/completions,zsh/vendor-completions,fish/vendor_completions.d,doc/snapblk} \
+    "$tree/usr/lib/sysusers.d"
+printf 'u snapblk - "snapblk disks" /var/lib/snapblk\ng kvm -\nm snapblk kvm\n' >"$tree/usr/lib/sysusers.d/snapblk.conf"
+
+snapblk=$tree/usr/bin/snapblk
+"$snapblk" completions bash >"$share/bash-completion/completions/snapblk"
+"$snapblk" completions zsh >"$share/zsh/vendor-completions/_snapblk"
+"$snapblk" completions fish >"$share/fish/vendor_completions.d/snapblk.fish"
+"$snapblk" man-pages "$share/man/man1"
+gzip -9n "$share"/man/man1/*
+cp -r "$REPO/README.md" "$REPO/docs" "$share/doc/snapblk"
+cp "$REPO/LICENSE" "$share/doc/snapblk/copyright"
+
+for script in postinst prerm; do
+    install -D "$REPO/launcher/debian/$script.sh" "$tree/DEBIAN/$script"
+done
+mkdir "$work/debian"
+touch "$work/debian/control"
+libraries=$(cd "$work" && dpkg-shlibdeps -O "$tree"/usr/bin/* 2>/dev/null)
+version=$("$snapblk" --version | cut -d ' ' -f 2) architecture=$(dpkg --print-architecture)
+cat >"$tree/DEBIAN/control" <<EOF
+Package: snapblk
+Version: $version
+Architecture: $architecture
+Maintainer: ${DEBFULLNAME:-The snapblk project} <${DEBEMAIL:-root@localhost}>
+Section: admin
+Priority: optional
+Installed-Size: $(du -sk "$tree" | cut -f 1)
+Depends: ${libraries#*=}, systemd | systemd-sysusers
+Recommends: ca-certificates, e2fsprogs
+Suggests: $QEMU_PACKAGE
+Description: copy-on-write disks with S3 snapshots for stock Firecracker
+ A vhost-user block backend serves an overlay over base images that all VMs
+ share. Snapshots cost only what changed, and restores from S3 start at once.
+EOF
+package=$TARGET/snapblk_${version}_$architecture.deb
+dpkg-deb --root-owner-group -Zgzip --build "$tree" "$package" >&2
+echo "$package"
