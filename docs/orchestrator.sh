@@ -47,9 +47,11 @@ if [ "$(echo "$event" | jq -r .event)" != ready ]; then
 fi
 
 # If the VM never connects, the server would wait for ever.
+vm_status=0
 jailer --id "$id" --exec-file "$firecracker" --uid "$vm_user" --gid "$vm_user" --chroot-base-dir "$jails" \
-    -- --no-api --config-file /vm.json >&2 3<&- || kill "$server"
+    -- --no-api --config-file /vm.json >&2 3<&- || { vm_status=$?; kill "$server" || true; }
 
 # The last line is the push, or the error that says why it is still owed or where it was saved.
 tail -n 1 <&3
 wait "$server"
+exit "$vm_status"

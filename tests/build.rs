@@ -7,6 +7,7 @@ fn main() {
         ("SNAPBLK_TEST_SEAWEED", "has_seaweed"),
         ("SNAPBLK_TEST_GUEST", "has_guest"),
         ("SNAPBLK_TEST_FIRECRACKER", "has_firecracker"),
+        ("SNAPBLK_TEST_JAILER", "has_jailer"),
         ("SNAPBLK_TEST_MOUNTS", "has_mounts"),
     ] {
         println!("cargo::rerun-if-env-changed={variable}");

@@ -6,11 +6,15 @@
 
 pub mod control;
 mod disk;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod io;
 pub mod keeper;
 pub mod meters;
 mod options;
 pub mod probe;
+#[cfg(test)]
+mod simulation;
 mod throttle;
 mod virtio;
 pub mod worker;

@@ -11,6 +11,9 @@ use crate::id::LayerId;
 use crate::root::Root;
 use crate::{Result, layer, sweep};
 
+/// What eviction tries to keep free, or on a small filesystem, a twentieth of it.
+const SPARE_BYTES: u64 = 2 << 30;
+
 /// A layer that has a folder on this host.
 #[derive(Clone, Copy, Debug)]
 pub struct Cached {
@@ -59,12 +62,16 @@ pub fn make_room(catalog: &Catalog, budget: Budget, incoming_bytes: u64) -> Resu
         (budget_bytes(catalog.root(), budget)?, rustix::fs::statvfs(catalog.root().path())?);
     let (used_bytes, free_bytes) =
         ((space.f_blocks - space.f_bfree) * space.f_frsize, space.f_bavail * space.f_frsize);
+    // Guests' writes need room too, and get no warning before it runs out.
+    let free_bytes =
+        i128::from(free_bytes) - i128::from(SPARE_BYTES.min(space.f_blocks * space.f_frsize / 20));
     // The layers take no more than all files do, so this spares a look at each.
-    if used_bytes + incoming_bytes <= budget_bytes && incoming_bytes <= free_bytes {
+    if used_bytes + incoming_bytes <= budget_bytes && i128::from(incoming_bytes) <= free_bytes {
         return Ok(true);
     }
     let layers = cached(catalog.root())?;
-    let room_bytes = budget_bytes.min(layers.iter().map(|layer| layer.bytes).sum::<u64>() + free_bytes);
+    let room_bytes = i128::from(layers.iter().map(|layer| layer.bytes).sum::<u64>()) + free_bytes;
+    let room_bytes = budget_bytes.min(room_bytes.try_into().unwrap_or(0));
     let evicted = evict(catalog, &layers, room_bytes.saturating_sub(incoming_bytes), false)?;
     Ok(evicted.cached_bytes + incoming_bytes <= room_bytes)
 }
@@ -82,7 +89,7 @@ pub fn evict(catalog: &Catalog, layers: &[Cached], max_bytes: u64, dry_run: bool
             continue;
         };
         if !dry_run {
-            sweep::throw_away(catalog, layer.id, lock, evicted.evicted_layers == 0)?;
+            sweep::throw_away(catalog, vec![(layer.id, lock)])?;
             Counter::EvictedBytes.add(root, layer.bytes);
         }
         evicted.evicted_layers += 1;

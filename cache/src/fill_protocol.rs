@@ -25,6 +25,8 @@ pub struct Attach {
     pub disk: RecordId,
     /// What to fetch before it is asked for.
     pub prefetch: Prefetch,
+    /// The store to prefer, where several have a layer and none holds it for us.
+    pub store: String,
     /// The mirror to use, in place of any that the layers came through.
     pub mirror: Option<String>,
 }

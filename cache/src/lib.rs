@@ -33,6 +33,7 @@ pub mod sigbus;
 pub mod socket;
 pub mod stack;
 pub mod stack_map;
+mod stamp;
 pub mod store_url;
 pub mod sweep;
 pub mod units;

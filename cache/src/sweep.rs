@@ -10,6 +10,9 @@ use crate::id::LayerId;
 use crate::root::Root;
 use crate::{Context, Result, layer, lock, medium};
 
+/// Each lock takes a descriptor, and each batch a sync.
+const LOCKS_AT_ONCE: usize = 128;
+
 /// What a sweep deleted.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Swept {
@@ -37,11 +40,14 @@ pub fn all_layers(root: &Root) -> Result<Vec<LayerId>> {
 /// deleted. So a layer is whole or gone, whenever this is killed.
 pub fn sweep(root: &Root, catalog: &Catalog, candidates: &[LayerId]) -> Result<Swept> {
     let mut swept = Swept::default();
-    for &id in candidates {
-        let Some(lock) = lock_unless(root, id, || catalog.is_referenced(id))? else { continue };
-        swept.bytes += layer::allocated_bytes(root, id);
-        throw_away(catalog, id, lock, swept.layers == 0)?;
-        swept.layers += 1;
+    for batch in candidates.chunks(LOCKS_AT_ONCE) {
+        let mut locked = Vec::new();
+        for &id in batch {
+            locked.extend(lock_unless(root, id, || catalog.is_referenced(id))?.map(|lock| (id, lock)));
+        }
+        swept.layers += locked.len();
+        swept.bytes += locked.iter().map(|&(id, _)| layer::allocated_bytes(root, id)).sum::<u64>();
+        throw_away(catalog, locked)?;
     }
     empty_trash(root).map(|()| swept)
 }
@@ -57,15 +63,17 @@ pub fn lock_unless(root: &Root, id: LayerId, is_needed: impl Fn() -> Result<bool
     Ok(if is_needed()? { None } else { lock })
 }
 
-/// Moves a layer to the trash.
-pub(crate) fn throw_away(catalog: &Catalog, id: LayerId, _lock: File, is_first: bool) -> Result<()> {
-    if is_first {
-        // The change that freed the layer may be another process's, and not yet durable.
+/// Moves locked layers to the trash.
+pub(crate) fn throw_away(catalog: &Catalog, locked: Vec<(LayerId, File)>) -> Result<()> {
+    if !locked.is_empty() {
+        // Whoever freed a layer, or held it last, may have died in the middle of a commit.
         catalog.sync()?;
     }
-    let path = catalog.root().layer(id);
-    fs::rename(&path, catalog.root().trash().join(LayerId::random().to_string()))
-        .context(|| format!("cannot delete {}", path.display()))
+    locked.into_iter().try_for_each(|(id, _lock)| {
+        let path = catalog.root().layer(id);
+        fs::rename(&path, catalog.root().trash().join(LayerId::random().to_string()))
+            .context(|| format!("cannot delete {}", path.display()))
+    })
 }
 
 fn lock_unused(path: &Path) -> io::Result<Option<File>> {

@@ -24,7 +24,9 @@ fn every_command_and_flag_is_in_the_manual() {
     assert!(commands(&overview).contains(&"import"));
     for command in commands(&overview) {
         assert!(manual.contains(&format!("snapblk {command}")), "{command}");
-        let help = help(&[command]);
+        let own = help(&[command]);
+        let help: String =
+            commands(&own).iter().map(|inner| help(&[command, inner])).chain([own.clone()]).collect();
         let words = help.split(|c: char| !c.is_ascii_lowercase() && c != '-');
         for flag in words.filter(|word| {
             word.len() > 2 && word.starts_with("--") && !["--help", "--config-file"].contains(word)

@@ -90,6 +90,8 @@ pub fn proc_mib(pid: u32, file: &str, key: &str) -> Option<f64> {
 pub enum Contender {
     /// With these arguments to `serve`.
     Ours(String),
+    /// Ours, from the binaries in this folder.
+    Build(PathBuf),
     Raw(String),
     /// On a qcow2 overlay of the image.
     Qcow2(String),
@@ -106,7 +108,10 @@ pub struct Attached {
 impl Contender {
     /// Starts with nothing in the page cache.
     pub fn attach(&self, size: usize, data_bytes: usize, memory_mib: Option<usize>) -> Attached {
-        let host = Host::default();
+        let mut host = Host::default();
+        if let Self::Build(folder) = self {
+            host.binaries.clone_from(folder);
+        }
         let (mut image, socket, limit) =
             (host.path("image"), host.path("socket"), memory_mib.map(MemoryLimit::new));
         write_image(&image, size, data_bytes);
@@ -115,7 +120,7 @@ impl Contender {
             .map(|limit| format!("echo $$ >{}/cgroup.procs && exec \"$0\" \"$@\"", limit.0.display()));
         let wrapper = enter.as_ref().map_or(Vec::new(), |enter| vec!["sh", "-c", enter]);
         match self {
-            Self::Ours(_) => drop((
+            Self::Ours(_) | Self::Build(_) => drop((
                 host.ok("import image base"),
                 host.ok("create disk --from base"),
                 fs::remove_file(&image),
@@ -132,6 +137,7 @@ impl Contender {
             Self::Ours(arguments) => Process::spawn(
                 &mut host.wrapped(&wrapper, &format!("serve disk -q --socket socket {arguments}")),
             ),
+            Self::Build(_) => Process::spawn(&mut host.wrapped(&wrapper, "serve disk -q --socket socket")),
             Self::Raw(command) | Self::Qcow2(command) => spawn(&wrapper, command, &image, &socket),
         };
         Attached { client: Client::connect(&socket), process, _limit: limit, _host: host }

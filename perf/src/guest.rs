@@ -19,7 +19,7 @@ const JOBS: [(&str, &str); 3] = [
 ];
 
 pub fn measure(options: &Options, report: &mut Report) {
-    let (mut host, debian) = (Host::default(), options.debian.as_ref().expect("--debian names an image"));
+    let (mut host, debian) = (Host::default(), options.debian());
     tool(host.command("import").arg(debian).arg("base"));
     host.ok("create disk --from base");
     host.environment.extend(std::env::var_os("FIRECRACKER").map(|path| ("FIRECRACKER", path)));

@@ -15,7 +15,7 @@ use crate::report::{Report, in_turns, time_ms};
 const FOLDER_FILES: usize = 50_000;
 
 pub fn measure(options: &Options, report: &mut Report) {
-    let (host, debian) = (Host::default(), options.debian.as_ref().expect("--debian names an image"));
+    let (host, debian) = (Host::default(), options.debian());
     fs::create_dir(host.path("debian")).expect("there is room");
     tool(
         Command::new("debugfs")

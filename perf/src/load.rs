@@ -93,10 +93,10 @@ impl Load {
     }
 }
 
-/// Passes over the span twice with a flush between, so that it is in memory however the backend keeps it there.
+/// Passes over the span, flushes, and passes twice more, so that it is in memory and mapped however the backend does that.
 pub fn warm(client: &mut Client, span: usize, writes: bool) {
     let pass = Load { writes, order: Order::Sequential, bytes: MIB, depth: 1, flushes: false };
     pass.drive(client, span, span / MIB, |_, _| true);
     client.flush();
-    pass.drive(client, span, span / MIB, |_, _| true);
+    pass.drive(client, span, 2 * span / MIB, |_, _| true);
 }

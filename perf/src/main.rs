@@ -8,13 +8,18 @@
 
 mod checkpoints;
 mod contender;
+mod distant;
+mod fleet;
 mod guest;
 mod host;
 mod import;
+mod limits;
 mod load;
 mod plot;
+mod registered;
 mod report;
 mod requests;
+mod restore;
 mod snapshots;
 mod transfer;
 
@@ -42,6 +47,9 @@ struct Options {
     /// Another backend, as 'NAME=COMMAND {image} {socket}'
     #[arg(long = "peer", value_name = "NAME=COMMAND")]
     peers: Vec<String>,
+    /// A folder with another build of snapblk, for the requests suite
+    #[arg(long, value_name = "DIR")]
+    baseline: Option<PathBuf>,
     /// Leave qemu-storage-daemon out of the requests suite
     #[arg(long)]
     no_qemu: bool,
@@ -51,9 +59,15 @@ struct Options {
     /// Give each backend only this much memory, page cache included. Needs root, for a control group
     #[arg(long)]
     memory_mib: Option<usize>,
-    /// A raw image of Debian, for the pull and guest suites
+    /// A raw image of Debian, with Python and fio
     #[arg(long, env = "SNAPBLK_PERF_DEBIAN")]
     debian: Option<PathBuf>,
+}
+
+impl Options {
+    fn debian(&self) -> &std::path::Path {
+        self.debian.as_ref().expect("--debian names an image")
+    }
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -62,6 +76,8 @@ enum Suite {
     Requests,
     /// The same, with each of our ways turned off in turn
     Ways,
+    /// A bare ring that reads into registered guest memory, and one that does not
+    Registered,
     /// A cold walk through the base, beside dd
     Walk,
     /// An idle disk, 200 disks on one base, and the pause of an upgrade
@@ -76,8 +92,18 @@ enum Suite {
     Start,
     /// A thousand pushed checkpoints of one disk
     Checkpoints,
-    /// A pull over a slow link, beside a download and zstd
-    Pull,
+    /// Six ways to restore Debian over a slow link, from one download to a cache hit
+    Restore,
+    /// From create in an empty root to the first block, by size and depth
+    Cold,
+    /// A cold boot with and without hints
+    Boot,
+    /// Misses during a fill, and the daemon under 200 disks
+    Fill,
+    /// Moving a sandbox, a mirror, and lookups among 100,000 names
+    Fleet,
+    /// How closely limits are kept
+    Limits,
     /// The bytes and the memory that push and pull take
     Transfer,
     /// Importing a container image, beside tar and mkfs.ext4
@@ -92,6 +118,7 @@ fn main() {
         match suite {
             Suite::Requests => requests::against_peers(&options, &mut report),
             Suite::Ways => requests::against_ourselves(&options, &mut report),
+            Suite::Registered => registered::measure(&options, &mut report),
             Suite::Walk => requests::cold_walk(&options, &mut report),
             Suite::Host => host::measure(&options, &mut report),
             Suite::Guest => guest::measure(&options, &mut report),
@@ -99,7 +126,12 @@ fn main() {
             Suite::Stalls => snapshots::stalls(&mut report),
             Suite::Start => checkpoints::start(&mut report),
             Suite::Checkpoints => checkpoints::thousand(&options, &mut report),
-            Suite::Pull => transfer::pull(&options, &mut report),
+            Suite::Restore => restore::ways(&options, &mut report),
+            Suite::Cold => restore::first_block(&options, &mut report),
+            Suite::Boot => restore::boot(&options, &mut report),
+            Suite::Fill => restore::fill(&options, &mut report),
+            Suite::Fleet => fleet::measure(&options, &mut report),
+            Suite::Limits => limits::measure(&options, &mut report),
             Suite::Transfer => transfer::costs(&mut report),
             Suite::Import => import::measure(&options, &mut report),
         }

@@ -59,13 +59,15 @@ pub fn against_peers(options: &Options, report: &mut Report) {
             ("QEMU qcow2, io_uring".into(), Contender::Qcow2(qemu_command("io_uring", "qcow2"))),
         ]);
     }
+    contenders.extend(options.baseline.clone().map(|folder| ("baseline".into(), Contender::Build(folder))));
     let peers = options.peers.iter().map(|peer| peer.split_once('=').expect("a peer is NAME=COMMAND"));
     contenders.extend(peers.map(|(name, command)| (name.into(), Contender::Raw(command.into()))));
     compare(options, report, &contenders, "requests");
 }
 
 pub fn against_ourselves(options: &Options, report: &mut Report) {
-    let ways = ["", "--without mapped", "--without fixed-buffers", "--without ring", "--poll 0"];
+    let ways =
+        ["", "--without mapped", "--without fixed-buffers", "--without ring", "--poll 0", "--unconfined"];
     let contenders = ways
         .map(|way| (if way.is_empty() { "default" } else { way }.to_owned(), Contender::Ours(way.into())));
     compare(options, report, &contenders, "ways");
@@ -128,7 +130,7 @@ fn measure(options: &Options, contender: &Contender, state: State, load: Load) -
 }
 
 pub fn cold_walk(options: &Options, report: &mut Report) {
-    const SIZE: usize = 1024 * MIB;
+    const SIZE: usize = 512 * MIB;
     let host = Host::default();
     write_image(&host.path("image"), SIZE, SIZE);
     host.ok("import image base");
@@ -153,10 +155,23 @@ pub fn cold_walk(options: &Options, report: &mut Report) {
         })
     };
     let speeds = in_turns(options.rounds, |_| {
-        [dd(), walk("", 64), walk("--without readahead", 64), walk("--without ring", 64), walk("", 1)]
+        [
+            dd(),
+            walk("", 64),
+            walk("--without readahead", 64),
+            walk("--without ring", 64),
+            walk("", 1),
+            walk("--without readahead", 1),
+        ]
     });
-    let names =
-        ["dd bs=1M", "depth 64", "depth 64, --without readahead", "depth 64, --without ring", "depth 1"];
+    let names = [
+        "dd bs=1M",
+        "depth 64",
+        "depth 64, --without readahead",
+        "depth 64, --without ring",
+        "depth 1",
+        "depth 1, --without readahead",
+    ];
     let rows: Vec<_> = names
         .iter()
         .zip(&speeds)
@@ -164,5 +179,5 @@ pub fn cold_walk(options: &Options, report: &mut Report) {
             (name.into(), vec![speed.median(), speed.spread(), speed.median() / speeds[0].median()])
         })
         .collect();
-    report.table("A cold walk through 1 GiB of base in 4 KiB reads", &["MiB/s", "spread %", "÷ dd"], &rows);
+    report.table("A cold walk through 512 MiB of base in 4 KiB reads", &["MiB/s", "spread %", "÷ dd"], &rows);
 }

@@ -1,59 +1,18 @@
 //! Push and pull, against a real MinIO.
 
 use std::fs;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use snapblk_tests::host::Host;
 use snapblk_tests::link::Link;
-use snapblk_tests::minio::{BUCKET, Minio, curl, host_at};
-use snapblk_tests::process::{Process, descendants, tool};
+use snapblk_tests::minio::{Minio, host_at};
+use snapblk_tests::process::{Process, descendants};
 use snapblk_tests::{BLOCK, MIB, noise};
 
-use crate::Options;
 use crate::contender::{proc_mib, write_image};
-use crate::report::{Report, in_turns, time_ms};
-
-pub fn pull(options: &Options, report: &mut Report) {
-    let (minio, debian) = (Minio::start(), options.debian.as_ref().expect("--debian names an image"));
-    let (link, source) = (Link::like_s3(minio.address), minio.host());
-    let imported = serde_json::from_str::<serde_json::Value>(&tool(
-        source.command("import --json").arg(debian).arg("debian"),
-    ))
-    .expect("it is JSON");
-    let stored = source.ok("push debian")["uploaded_bytes"].as_f64().expect("it is a number");
-    tool(Command::new("zstd").args(["-q", "-T0", "-o"]).arg(source.path("debian.zst")).arg(debian));
-    curl(&source, &["--upload-file", "debian.zst", &format!("http://{}/{BUCKET}/debian.zst", minio.address)]);
-
-    let [whole, ours] = in_turns(options.rounds, |_| {
-        rustix::fs::sync();
-        let host = host_at(link.address);
-        let whole = time_ms(|| {
-            curl(&host, &["--output", "debian.zst", &format!("http://{}/{BUCKET}/debian.zst", link.address)]);
-            tool(Command::new("zstd").args(["-dq", "debian.zst"]).current_dir(host.path("")))
-        });
-        drop(host);
-        rustix::fs::sync();
-        let host = host_at(link.address);
-        let ours = time_ms(|| host.ok("pull debian"));
-        host.wait_until_sealed("debian");
-        [whole, ours]
-    });
-    let zstd_bytes = fs::metadata(source.path("debian.zst")).expect("it was just made").len() as f64;
-    let data_mib = imported["data_bytes"].as_f64().expect("it is a number") / MIB as f64;
-    report.table(
-        &format!("Restoring Debian ({data_mib:.0} MiB of data) over 30 ms and 90 MB/s a connection"),
-        &["ms", "spread %", "MB stored", "÷ pull"],
-        &[
-            ("snapblk pull".into(), vec![ours.median(), ours.spread(), stored / 1e6, 1.0]),
-            (
-                "one download, then zstd -d".into(),
-                vec![whole.median(), whole.spread(), zstd_bytes / 1e6, whole.median() / ours.median()],
-            ),
-        ],
-    );
-}
+use crate::report::Report;
 
 /// The most memory that the command and its snapshotter hold, added up.
 fn peak_mib(host: &Host, line: &str) -> f64 {

@@ -8,6 +8,8 @@ mod collect;
 pub mod daemon;
 mod download;
 mod export;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod hints;
 mod hold;
 mod import;

@@ -4,7 +4,7 @@ use snapblk_cache::block::Block;
 use snapblk_cache::catalog::{Edit, Entry, Origin, StoredLayer};
 use snapblk_cache::config::Config;
 use snapblk_cache::id::LayerId;
-use snapblk_cache::layer::{Contents, Layer, State};
+use snapblk_cache::layer::{self, Contents, Layer, State};
 use snapblk_cache::limits::MAX_DISK_BYTES;
 use snapblk_cache::name::Reference;
 use snapblk_cache::root::Root;
@@ -21,6 +21,7 @@ use crate::{names, restore};
 pub fn pull(work: &mut Work<'_>, reference: &Reference) -> Result<Pulled> {
     let store = &*work.store()?;
     let (manifest, _) = names::find(store, reference)?;
+    check_no_overlay(work.catalog.root(), &manifest)?;
     let mut lacking = Vec::new();
     for object in manifest.layers() {
         lacking.extend((!lock_and_check(work, object.id, true)?).then_some(object));
@@ -39,6 +40,18 @@ pub fn pull(work: &mut Work<'_>, reference: &Reference) -> Result<Pulled> {
         downloaded_layers: lacking.len(),
         downloaded_bytes,
     })
+}
+
+/// Fails if a manifest names a layer that is being written here, and so cannot be the same.
+pub fn check_no_overlay(root: &Root, manifest: &Manifest) -> Result<()> {
+    let Some(layer) = manifest.layers().iter().find(|layer| layer::state(root, layer.id) == State::Open)
+    else {
+        return Ok(());
+    };
+    Err(Code::Corrupt.error(format!(
+        "its layer {} is a disk's overlay on this host; if this root is a copy of another host's, remove that disk",
+        layer.id
+    )))
 }
 
 /// Notes a generation, and where each of its layers lies.

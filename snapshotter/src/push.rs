@@ -137,10 +137,7 @@ fn earlier_generation(
 ) -> Result<Option<Manifest>> {
     let (Some(last), record) = (&newest.manifest, &snapshot.record) else { return Ok(None) };
     // A disk's snapshot has a new ID at each push, so its contents decide.
-    let theirs = last.entry().record;
-    if last.id == record.id
-        || writer.is_some() && (&theirs.layers, theirs.size_bytes) == (&record.layers, record.size_bytes)
-    {
+    if last.id == record.id || writer.is_some() && last.entry().record.fingerprint() == record.fingerprint() {
         return Ok(Some(last.clone()));
     }
     if *succession != Succession::First {

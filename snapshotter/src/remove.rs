@@ -87,8 +87,13 @@ pub fn bury(work: &mut Work<'_>, store: &dyn Store, places: &[(Name, u64)]) -> R
         let mut layers = Vec::new();
         for (name, number) in places {
             let Some(record) = edit.forget_generation(url, name, *number)? else { continue };
-            // A local snapshot that this host has only part of was a copy of the store's, and goes with it.
-            let is_whole = record.layers.iter().all(|&id| layer::state(catalog.root(), id) == State::Sealed);
+            // A local snapshot that this host can no longer complete was a copy of the store's, and goes with it.
+            let holds = catalog.holds()?;
+            let is_safe = |&id: &_| {
+                layer::state(catalog.root(), id) == State::Sealed
+                    || holds.iter().any(|hold| hold.protects(id))
+            };
+            let is_whole = record.layers.iter().all(is_safe);
             if !is_whole && catalog.record(record.id)?.is_some() && catalog.generations(record.id)?.is_empty()
             {
                 edit.remove(&Reference::Id(record.id))?;

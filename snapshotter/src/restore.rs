@@ -26,6 +26,7 @@ pub fn restore(work: &mut Work<'_>, reference: &Reference) -> Result<Restored> {
     let store = &*work.store()?;
     for _ in 0..TRIES {
         let (manifest, last_generation) = names::find(store, reference)?;
+        pull::check_no_overlay(work.catalog.root(), &manifest)?;
         let record = manifest.entry().record;
         let residency = manifest
             .layers()
@@ -43,7 +44,9 @@ pub fn restore(work: &mut Work<'_>, reference: &Reference) -> Result<Restored> {
             || {
                 let still_there = || held.as_ref().map_or(Ok(true), |_| is_live(store, &manifest));
                 parallel::join(still_there, || {
-                    (missing_bytes > 0).then(|| hints::fetch(root, store, record.id)).unwrap_or(())
+                    if missing_bytes > 0 {
+                        hints::fetch(root, store, record.id);
+                    }
                 })
             },
             || pull::begin_all(root, store, &objects, record.size_bytes).map(drop),
@@ -83,8 +86,11 @@ pub fn resume(work: &mut Work<'_>, record: &Record) -> Result<()> {
     };
     for (address, objects) in origins(work, &unheld)? {
         let held = hold_known(work, record, &address, objects.iter().map(|object| object.id).collect());
-        if record.kind == Kind::Snapshot {
-            held?;
+        match held {
+            Err(error) if record.kind == Kind::Disk => {
+                tracing::warn!("going on without a hold, until the daemon can write one: {error}")
+            }
+            held => held?,
         }
     }
     for (address, objects) in origins(work, &unbegun)? {
@@ -104,6 +110,8 @@ fn hold_known(
     layers: Vec<LayerId>,
 ) -> Result<()> {
     let store = &*work.stores.at(address)?;
+    // Writing would make a directory store anew, where the real one is only unmounted.
+    store.check_exists()?;
     let held = hold::write(&work.catalog, store, layers)?.ok();
     let snapshot = if record.kind == Kind::Disk { record.parent } else { Some(record.id) };
     let mut known = snapshot.map(|id| work.catalog.generations(id)).transpose()?.unwrap_or_default();
@@ -114,7 +122,6 @@ fn hold_known(
         // It names the copies that are sure to exist.
         Some(manifest) => drop(work.catalog.edit(|edit| pull::remember(edit, store, manifest))?),
         None if record.kind == Kind::Snapshot && !places.is_empty() => {
-            store.check_exists()?;
             held.into_iter().for_each(|held| held.end(&work.catalog, store));
             let forget = |edit: &snapblk_cache::catalog::Edit<'_>| {
                 // A local name stays, so that its owner hears why it no longer works.

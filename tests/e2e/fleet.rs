@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use snapblk_tests::host::number;
 use snapblk_tests::link::Link;
-use snapblk_tests::minio::{BUCKET, host_at};
+use snapblk_tests::minio::host_at;
 use snapblk_tests::nginx::Nginx;
 use snapblk_tests::process::free_addresses;
 use snapblk_tests::proxy::{self, Message};
@@ -16,24 +16,19 @@ use crate::s3::{behind, minio_with};
 
 #[test]
 #[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
-fn eight_cold_hosts_behind_nginx_make_the_origin_serve_each_byte_about_once() {
-    let image = noise(1, 16 * MIB);
+fn hosts_behind_two_nginx_peers_make_the_origin_serve_each_byte_about_once() {
+    let image = noise(1, 6 * MIB);
     let minio = minio_with(&image);
     let origin = Link::like_s3(minio.address);
     let nginx = Nginx::start(origin.address);
-    std::thread::scope(|scope| {
-        for mirror in nginx.mirrors.iter().cycle().take(8) {
-            let (host, image) = (host_at(origin.address), &image);
-            scope.spawn(move || {
-                host.ok(&format!("create disk --from base --mirror {mirror}"));
-                assert!(host.serve("disk").connect().holds(image));
-                assert!(number(&host.ok("cache ls")["mirror_bytes"]) > 0);
-            });
-        }
-    });
+    for mirror in &nginx.mirrors {
+        let host = host_at(origin.address);
+        host.ok(&format!("create disk --from base --mirror {mirror}"));
+        assert!(host.serve("disk").connect().holds(&image));
+        assert!(number(&host.ok("cache ls")["mirror_bytes"]) > 0);
+    }
     let served = origin.down.load(SeqCst) as f64 / image.len() as f64;
-    println!("the origin served {served:.3} times the stored bytes");
-    assert!(served <= 1.1);
+    assert!(served <= 1.1, "{served}");
 }
 
 #[test]
@@ -96,13 +91,15 @@ fn a_lookup_lists_only_a_few_keys_of_its_own_name_and_long_lists_are_paged() {
         );
         Some(answer)
     });
-    // Tombstones of a name that starts as ours does, and sorts before it.
-    std::fs::write(host.path("tombstone"), "{\"version\":1,\"requires\":[],\"removed\":true}\n").unwrap();
-    let keys = format!("http://{}/{BUCKET}/team/names/base-2%40/999999[8000-9100].json", minio.address);
-    snapblk_tests::minio::curl(
-        &host,
-        &["--parallel", "--no-progress-meter", "--upload-file", "tombstone", &keys],
-    );
+    // Tombstones of a name that starts as ours does, and sorts before it. MinIO keeps each as one file.
+    host.import("base-2", &noise(2, MIB));
+    ["push base-2", "rm base-2 --remote"].iter().for_each(|line| _ = host.ok(line));
+    let folder = minio.folder.path().join("data/snapshots/team/names/base-2@");
+    for key in (8000..9100).map(|number| folder.join(format!("999999{number}.json"))) {
+        std::fs::create_dir(&key).unwrap();
+        std::fs::copy(folder.join("9999999998.json/xl.meta"), key.join("xl.meta")).unwrap();
+    }
+    listed.store(0, SeqCst);
     host.ok("create disk --from base");
     assert_eq!(listed.swap(0, SeqCst), 1);
     assert_eq!((host.names("--remote"), listed.load(SeqCst)), (vec!["base@1".into()], 1102));

@@ -1,7 +1,9 @@
 //! Promise 7: a full host disk holds the affected requests, loudly, until the deadline. Others go on.
 
+use std::fs::File;
 use std::time::Duration;
 
+use rustix::fs::{FallocateFlags, fallocate};
 use snapblk_tests::client::{IO_ERROR, OK};
 use snapblk_tests::filesystem::Filesystem;
 use snapblk_tests::host::number;
@@ -39,6 +41,33 @@ fn a_write_waits_for_room_while_reads_go_on() {
 
 #[test]
 #[cfg_attr(not(has_mounts), ignore = "mounting a loop device takes root")]
+fn a_store_to_the_live_map_that_finds_no_room_waits_and_kills_no_worker() {
+    let filesystem = Filesystem::new("ext4", 64);
+    let host = filesystem.host();
+    host.add_disk(&noise(1, MIB));
+    let server = host.serve("disk");
+    let mut client = server.connect();
+    client.write(0, &[0; BLOCK]);
+    // A filesystem that copies on write needs room for a page that it has already. A hole does that here.
+    let live = File::options().write(true).open(host.layers("disk")[1].join("live")).unwrap();
+    live.sync_all().unwrap();
+    fallocate(&live, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 65536, BLOCK as u64).unwrap();
+    filesystem.fill();
+    client.offer_write(1, BLOCK, &[0; BLOCK]);
+    client.publish();
+    wait_until("the stall to be reported", || {
+        let status = host.status("disk");
+        assert_eq!(status["worker_restarts"], 0);
+        !status["stalled"].is_null()
+    });
+    filesystem.make_room();
+    assert_eq!((client.reap(), client.status(1)), (1, OK));
+    drop(server);
+    assert_eq!(host.serve("disk").connect().read(0, 2 * BLOCK), [0; 2 * BLOCK]);
+}
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "mounting a loop device takes root")]
 fn past_the_deadline_the_write_fails_and_the_disk_goes_on() {
     let filesystem = Filesystem::new("ext4", 64);
     let host = filesystem.host();
@@ -66,4 +95,8 @@ fn commands_say_that_there_is_no_space_and_rm_and_gc_still_work() {
     host.ok("gc");
     assert!(number(&host.ok("rm base disk")["freed_bytes"]) >= 8 * MIB);
     host.ok("create other --size 1G");
+    host.import("copy", &noise(2, MIB));
+    host.ok("push copy --store elsewhere");
+    filesystem.fill();
+    assert_eq!(host.ok("cache prune --max-bytes 0")["evicted_layers"], 1);
 }

@@ -165,6 +165,10 @@ pub fn with_firecracker(host: &Host, inner: Tree, script: &str) -> String {
         .iter()
         .for_each(|name| outer.add_program(binaries().join(name), name));
     outer.add_program(firecracker, "firecracker");
+    std::env::var_os("SNAPBLK_TEST_JAILER")
+        .into_iter()
+        .filter(|path| !path.is_empty())
+        .for_each(|jailer| outer.add_program(jailer, "jailer"));
     outer.add_program("/usr/bin/jq", "jq");
     outer.copy(host.path("inner.vhs"), "inner.vhs");
     let cache = guest::kernel_cache();

@@ -1,5 +1,6 @@
 //! Promise 8: a guest can earn an error, never a panic, a hang, or a touch outside its own disk.
 
+use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use snapblk_tests::client::{Client, IO_ERROR, OK, UNANSWERED};
@@ -139,5 +140,33 @@ fn a_layer_that_is_truncated_under_its_mapping_fails_only_the_reads_of_it() {
         .unwrap();
     assert_eq!(client.request(VIRTIO_BLK_T_IN, MIB - BLOCK, BLOCK), IO_ERROR);
     assert_same(&client.read(0, MIB / 2), &image[..MIB / 2]);
+    assert_eq!(host.status("disk")["worker_restarts"], 0);
+}
+
+#[test]
+fn a_request_that_is_changed_after_submission_touches_only_what_one_of_its_versions_names() {
+    let image = noise(1, MIB);
+    let host = Host::with_disk(&image);
+    let server = host.serve("disk");
+    let mut client = server.connect();
+    let (memory, header) = (client.ring.file.try_clone().unwrap(), Client::header_at(0));
+    // One byte each: the sector goes past the disk, the type becomes a read, and the length 16 MiB.
+    let changes = [(header + 10, 1, 0), (header, 0, 1), (16 + 11, 1, 0)];
+    std::thread::scope(|scope| {
+        let guest = scope.spawn(|| {
+            let mut answers = [0; 2];
+            while answers.iter().any(|&count| count < 500) {
+                answers[usize::from(client.try_write(0, &[9; BLOCK]))] += 1;
+            }
+        });
+        for (at, bad, good) in changes.into_iter().cycle().take_while(|_| !guest.is_finished()) {
+            for byte in [bad, good] {
+                memory.write_all_at(&[byte], at as u64).unwrap();
+                std::thread::yield_now();
+            }
+        }
+    });
+    assert_same(&client.read_all(), &[&[9; BLOCK], &image[BLOCK..]].concat());
+    assert_eq!(host.layers("disk")[1].join("data").metadata().unwrap().len(), MIB as u64);
     assert_eq!(host.status("disk")["worker_restarts"], 0);
 }

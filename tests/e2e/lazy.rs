@@ -110,6 +110,26 @@ fn what_one_boot_reads_is_fetched_ahead_of_the_next_on_any_host() {
 }
 
 #[test]
+fn frames_come_from_the_store_that_holds_them_and_never_into_an_overlay() {
+    let (host, image) = (Host::with_disk(&noise(1, MIB)), noise(1, MIB));
+    let overlay = host.layers("disk").remove(1);
+    ["a", "b"].iter().for_each(|store| _ = host.ok(&format!("push base --store {store}")));
+    let manifest = files_in(host.path("a/names")).remove(0);
+    let ids = [&host.layers("base")[0], &overlay]
+        .map(|layer| layer.file_name().unwrap().to_str().unwrap().to_owned());
+    fs::write(&manifest, fs::read_to_string(&manifest).unwrap().replace(&ids[0], &ids[1])).unwrap();
+    for line in ["pull base --store a", "create other --from base@latest --store a"] {
+        host.fails(line, crate::exit::CORRUPT, "a disk's overlay");
+    }
+
+    fs::remove_dir_all(host.path("a/layers")).unwrap();
+    host.ok("rm disk");
+    host.ok("cache prune --max-bytes 0");
+    host.ok("create disk --from base --store b");
+    assert!(host.serve("disk --io-deadline 5s").connect().holds(&image));
+}
+
+#[test]
 fn a_cap_slows_the_fill_and_not_a_miss_and_a_killed_daemon_resumes() {
     let image = noise(1, 16 * MIB);
     let (_source, host) = cold(&image);

@@ -13,17 +13,22 @@ mod golden;
 mod guests;
 mod hostile;
 mod importing;
+mod killed_commands;
 mod kills;
 mod lazy;
 mod libblkio;
+mod limits;
 mod model;
 mod persistence;
 mod power_cuts;
+mod production;
 mod restoring;
+mod rules;
 mod s3;
 mod serving;
 mod upkeep;
 mod virtio;
+mod watching;
 
 /// Exit statuses, each with the code that goes with it.
 mod exit {

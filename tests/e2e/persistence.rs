@@ -74,6 +74,61 @@ fn a_clean_disk_can_be_evicted_and_one_that_is_owed_a_push_cannot() {
 }
 
 #[test]
+fn a_disk_outlives_the_records_of_its_generations() {
+    let [first, second] = pair();
+    live(&first, 0, Some(1));
+    second.ok("create box --persist");
+    live(&second, 1, Some(2));
+    first.ok("rm box@1");
+    live(&first, 2, Some(3));
+
+    // Once its name has left the store, this is the only copy.
+    first.wait_until_sealed("box@3");
+    first.ok("rm box --remote");
+    assert_eq!(
+        (first.names("--unpushed"), &first.ok("cache prune --max-bytes 0")["evicted_layers"]),
+        (vec!["box".into()], &0.into())
+    );
+    assert_eq!(live(&first, 3, None).1["generation"], 4);
+}
+
+#[test]
+fn a_second_divergence_does_not_prune_the_first() {
+    let [first, second] = pair();
+    live(&first, 0, Some(1));
+    second.ok("create box --persist --keep 1");
+    let saved = [(1, 2), (2, 3)].map(|(old, new)| {
+        let server = second.serve("box");
+        let mut client = server.connect();
+        client.write(0, &[10 + new; BLOCK]);
+        drop(server);
+        live(&first, old, Some(new));
+        let name = second.fails("push box", (4, "diverged"), "saved as")["saved"]["name"].take();
+        second.ok("revert box box@latest");
+        name
+    });
+    assert_eq!(saved.map(|name| first.export(text(&name))[0]), [12, 13]);
+}
+
+#[test]
+fn a_store_that_is_away_is_not_made_anew_and_gets_its_hold_when_it_is_back() {
+    let [first, second] = pair();
+    let server = first.serve("box");
+    server.connect().write(0, &noise(1, MIB));
+    server.stop();
+    second.ok("create box --persist");
+    let (store, away) = (first.root.join("store"), first.path("away"));
+    second.ok("gc --remote");
+    assert!(files_in(store.join("holds")).is_empty(), "a clean disk is only a copy");
+
+    fs::rename(&store, &away).unwrap();
+    let _server = second.serve("box --prefetch none");
+    assert!(!store.exists());
+    fs::rename(&away, &store).unwrap();
+    wait_until("the hold", || files_in(store.join("holds")).len() == 1);
+}
+
+#[test]
 fn a_push_that_fails_stays_owed_and_is_finished_later() {
     let [first, second] = pair();
     live(&first, 0, Some(1));

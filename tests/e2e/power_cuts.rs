@@ -34,7 +34,9 @@ fn cut_under_load(kind: &str) {
                 // On odd rounds, the cut also lands in the middle of a snapshot.
                 for n in (0..).take_while(|_| round % 2 == 1) {
                     let before = stamper.completed.load(SeqCst);
-                    if host.attempt(&format!("snapshot disk s{n}")).0 != 0 || flushed.get().is_some() {
+                    // The cut can kill it, by SIGBUS in the catalog's mapped index.
+                    let status = host.command(&format!("snapshot disk s{n}")).output().unwrap().status;
+                    if !status.success() || flushed.get().is_some() {
                         break;
                     }
                     taken.push((format!("s{n}"), before));

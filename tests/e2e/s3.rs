@@ -244,7 +244,9 @@ fn a_named_store_passes_on_its_encryption_and_its_storage_class() {
     let address = proxy::start(minio.address, move |request, forward| {
         let answer = forward(request);
         if request.is("POST", "?uploads")
-            || request.is("PUT", "") && !request.is("PUT", "partNumber") && !answer.head[0].contains("412")
+            || request.is("PUT", "")
+                && !request.is("PUT", "partNumber")
+                && request.header("if-none-match").is_none_or(|_| answer.head[0].contains("200"))
         {
             let is_encrypted = request.header("x-amz-server-side-encryption") == Some("aws:kms")
                 && answer.head[0].contains("200");

@@ -28,6 +28,8 @@ pub struct Host {
     folder: TempDir,
     /// The root.
     pub root: PathBuf,
+    /// The folder of the binaries that it runs.
+    pub binaries: PathBuf,
     /// What commands get beside a clean environment.
     pub environment: Vec<(&'static str, OsString)>,
 }
@@ -36,7 +38,7 @@ impl Default for Host {
     fn default() -> Self {
         let folder =
             tempfile::Builder::new().prefix("snapblk-test-").tempdir().expect("there is a temporary folder");
-        Self { root: folder.path().join("root"), folder, environment: Vec::new() }
+        Self { root: folder.path().join("root"), folder, binaries: binaries(), environment: Vec::new() }
     }
 }
 
@@ -78,7 +80,7 @@ impl Host {
 
     /// Like [`Self::command`], run by another program, such as `strace`.
     pub fn wrapped(&self, wrapper: &[&str], line: &str) -> Command {
-        let program = binaries().join("snapblk");
+        let program = self.binaries.join("snapblk");
         let mut words = wrapper.iter().map(Path::new).chain([&*program]);
         let mut command = Command::new(words.next().expect("there is a program"));
         command

@@ -114,6 +114,15 @@ impl Layers {
     /// Seals the overlays below the top one, and says whether there were any. With `flushed`, a worker
     /// has confirmed that it writes to them no more and has made them durable. Without, there is no worker.
     pub fn seal_swapped_out(&mut self, flushed: bool) -> Result<bool> {
+        let sealed = self.seal_below_top(flushed);
+        if sealed.is_err() && !flushed {
+            // If a failed sync could not be latched, the next try would succeed.
+            self.witness();
+        }
+        sealed
+    }
+
+    fn seal_below_top(&mut self, flushed: bool) -> Result<bool> {
         let (mut any, below_top) = (false, self.held.len() - 1);
         self.held[..below_top].iter().try_for_each(Held::check_no_sync_failed)?;
         for Held { layer, opened, .. } in &mut self.held[..below_top] {
@@ -130,7 +139,7 @@ impl Layers {
         Ok(any)
     }
 
-    /// Latches a failure that a worker, now dead, may have heard of in the middle of a sync.
+    /// Latches a failure that a worker, now dead, or we ourselves heard of and did not latch.
     pub fn witness(&mut self) {
         for held in &mut self.held {
             if let Opened::Overlay { witness, .. } = &held.opened
@@ -150,6 +159,8 @@ impl Layers {
         let Some(Held { opened: Opened::Overlay { workers, .. }, .. }) = self.held.last() else {
             return Ok(());
         };
-        Overlay::attach(workers.try_clone()?)?.flush().context(|| "cannot sync the disk")
+        let flushed = Overlay::attach(workers.try_clone()?)?.flush();
+        // If the failure could not be latched, the next sync on those descriptors would succeed.
+        flushed.inspect_err(|_| self.witness()).context(|| "cannot sync the disk")
     }
 }

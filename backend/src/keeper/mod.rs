@@ -4,6 +4,7 @@
 //! little enough not to die. Set-up messages are relayed to the worker and remembered. When the worker
 //! dies or is upgraded, a new one hears them again, and the guest sees only a pause.
 
+mod clients;
 mod events;
 mod firecracker;
 pub(crate) mod layers;
@@ -11,11 +12,11 @@ pub(crate) mod message;
 mod process;
 pub(crate) mod session;
 pub(crate) mod setup;
+mod workers;
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::os::fd::AsFd;
-use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
+use std::os::unix::net::UnixDatagram;
 use std::time::{Duration, Instant};
 
 use snapblk_cache::catalog::{Catalog, Limits};
@@ -23,8 +24,8 @@ use snapblk_cache::channel::{Channel, is_hang_up};
 use snapblk_cache::id::{LayerId, RecordId};
 use snapblk_cache::lock::Lock;
 use snapblk_cache::root::RunFile;
-use snapblk_cache::socket::{self, Socket};
-use snapblk_cache::{Code, Error, Result};
+use snapblk_cache::socket::Socket;
+use snapblk_cache::{Error, Result};
 
 use self::events::{Event, Signals};
 pub use self::firecracker::Drive;
@@ -32,14 +33,9 @@ use self::layers::Layers;
 use self::process::Process;
 use self::session::{Next, Session};
 use crate::Options;
-use crate::control::{self, Request, Status};
+use crate::control::{self, Status};
 use crate::meters::Meters;
-use crate::worker::protocol::{Command, Files, Notice};
-
-/// A worker that dies this soon after its start, again and again, is restarted more and more slowly.
-const SHORT_LIFE: Duration = Duration::from_millis(20);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(1);
-const CLIENT_PATIENCE: Duration = Duration::from_secs(5);
+use crate::worker::protocol::{Command, Files};
 
 /// What to serve, and how.
 #[derive(Debug)]
@@ -208,6 +204,7 @@ impl Keeper {
             if was_attached && self.attachment.is_none() {
                 tracing::info!("the VMM has left");
                 self.ending |= self.once;
+                // A guest that could not flush has had no other way to make its last writes durable.
                 last_flush = self.layers.flush();
                 self.answer_reloads(&last_flush);
                 tell(Happening::Left);
@@ -262,167 +259,5 @@ impl Keeper {
             Some(Err(error)) if is_hang_up(&error) => self.attachment = None,
             Some(Err(error)) => self.drop_vmm(&error.into()),
         }
-    }
-
-    fn hear_worker(&mut self) {
-        let Some(attachment) = &mut self.attachment else { return };
-        match attachment.worker.channel.receive() {
-            Ok(Some(Notice::Hello)) => {}
-            Ok(Some(Notice::Unconfined(lack))) if self.unconfined.contains(&lack) => {}
-            Ok(Some(Notice::Unconfined(lack))) => {
-                tracing::warn!("{lack}");
-                self.unconfined.push(lack);
-            }
-            Ok(Some(Notice::Stalled(reason))) => attachment.stalled = reason,
-            Ok(Some(Notice::GaveUp(error))) => self.drop_vmm(&error),
-            Ok(Some(Notice::Loaded { number, .. })) if number != self.loads => {}
-            Ok(Some(Notice::Loaded { result, .. })) => {
-                if result.is_ok() {
-                    attachment.session.set_size(self.layers.size_bytes());
-                }
-                let sealed = result.and_then(|()| self.layers.seal_swapped_out(true));
-                if sealed.as_ref().is_ok_and(|&any| any) {
-                    self.send_stack();
-                }
-                self.answer_reloads(&sealed.map(drop));
-            }
-            Ok(None) | Err(_) => {
-                let status =
-                    attachment.worker.end().map_or_else(|| "lost".into(), |status| status.to_string());
-                tracing::warn!("worker {} died ({status}); starting another", attachment.worker.id());
-                let short = attachment.worker_started.elapsed() < SHORT_LIFE;
-                self.backoff = if short {
-                    (self.backoff * 2 + Duration::from_millis(1)).min(LONGEST_BACKOFF)
-                } else {
-                    Duration::ZERO
-                };
-                std::thread::sleep(self.backoff);
-                self.worker_restarts += 1;
-                self.replace_worker(None);
-            }
-        }
-    }
-
-    /// The old worker goes on until the new one has shown that it runs.
-    fn upgrade(&mut self) {
-        match self.attachment.is_some().then(|| Process::spawn(&self.worker)) {
-            None => {}
-            Some(Err(error)) => tracing::error!("keeping the old worker: {error}"),
-            Some(Ok(worker)) => {
-                tracing::info!("replacing the worker with process {}", worker.id());
-                self.worker_restarts += 1;
-                self.replace_worker(Some(worker));
-            }
-        }
-    }
-
-    fn replace_worker(&mut self, ready: Option<Process>) {
-        let Some(attachment) = &mut self.attachment else { return };
-        attachment.worker.end();
-        self.layers.witness();
-        (attachment.worker_started, attachment.stalled) = (Instant::now(), None);
-        let replaced =
-            ready.map_or_else(|| Process::spawn(&self.worker), Ok).map(|new| attachment.worker = new);
-        // The dead worker's channel stays at its end, so the next turn of the loop tries again.
-        if let Err(error) = replaced.and_then(|()| self.brief_worker()) {
-            tracing::error!("{error}");
-            self.attachment.iter_mut().for_each(|attachment| {
-                attachment.worker.end();
-                attachment.worker_started = Instant::now();
-            });
-        }
-    }
-
-    /// Gives a new worker the disk and the connection.
-    fn brief_worker(&mut self) -> Result<()> {
-        let Some(attachment) = &self.attachment else { return Ok(()) };
-        let (listener, relay) = self.connected_listener()?;
-        let start = Command::Start { disk: self.disk, options: self.options.clone() };
-        let descriptors = [
-            self.writer_lock.as_fd(),
-            listener.as_fd(),
-            attachment.session.inflight(),
-            self.meters.0.as_fd(),
-            self.daemon.as_fd(),
-        ];
-        let _ = attachment.worker.channel.send_with(&start, &descriptors);
-        // Our copy would keep the relay open, and us waiting, after the worker had died.
-        drop(listener);
-        self.send_stack();
-        if let Some(attachment) = &mut self.attachment {
-            attachment.session.relay_to(relay);
-        }
-        Ok(())
-    }
-
-    /// `vhost-user-backend` takes its connection only from a listener. This one has ours waiting, and no
-    /// name by which anyone else could connect.
-    fn connected_listener(&self) -> Result<(UnixListener, UnixStream)> {
-        let path = self.catalog.root().run_file(self.disk, RunFile::WorkerSocket);
-        let bound = Socket::bind(&path)?;
-        let relay = socket::connect(&path)?
-            .ok_or_else(|| Code::Failed.error(format!("{} vanished", path.display())))?;
-        Ok((bound.listener.try_clone()?, relay))
-    }
-
-    /// If the worker is dead, its channel says so next, and its successor gets the stack.
-    fn send_stack(&mut self) {
-        self.loads += 1;
-        let (layers, descriptors) = self.layers.describe();
-        let load = Command::Load {
-            number: self.loads,
-            size_bytes: self.layers.size_bytes(),
-            layers,
-            limits: self.limits,
-        };
-        self.attachment
-            .iter()
-            .for_each(|attachment| _ = attachment.worker.channel.send_with(&load, &descriptors));
-    }
-
-    fn answer_client(&mut self) {
-        let Ok((stream, _)) = self.control.listener.accept() else { return };
-        let _ = stream.set_read_timeout(Some(CLIENT_PATIENCE));
-        let client = Channel(stream);
-        match client.receive() {
-            Ok(None) => {}
-            Err(error) => _ = client.send(&Result::<()>::Err(error.into())),
-            Ok(Some(Request::Status)) => _ = client.send(&Result::Ok(self.status())),
-            Ok(Some(Request::Readings)) => {
-                _ = client.send(&Result::Ok((self.status(), self.meters().read(self.started.elapsed()))))
-            }
-            Ok(Some(Request::Reload)) => {
-                self.reloading.push(client);
-                self.reload();
-            }
-            Ok(Some(Request::KeepVacant)) if self.attachment.is_some() => {
-                let _ = client
-                    .send(&Result::<()>::Err(Code::Busy.error("a VMM is attached to it; stop the VM first")));
-            }
-            Ok(Some(Request::KeepVacant)) => {
-                self.vacancy = client.send(&Result::Ok(())).is_ok().then_some(client)
-            }
-        }
-    }
-
-    fn reload(&mut self) {
-        let reloaded =
-            self.layers.reload(&self.catalog, self.disk).and_then(|()| self.catalog.limits(self.disk));
-        let reloaded = reloaded.map(|limits| self.limits = limits);
-        self.is_stale = reloaded.is_err();
-        match reloaded {
-            Ok(()) if self.attachment.is_some() => self.send_stack(),
-            reloaded => {
-                let sealed = reloaded.and_then(|()| self.layers.seal_swapped_out(false).map(drop));
-                self.answer_reloads(&sealed);
-            }
-        }
-    }
-
-    fn answer_reloads(&mut self, result: &Result<()>) {
-        if let (Err(error), true) = (result, self.reloading.is_empty()) {
-            tracing::error!("{error}");
-        }
-        self.reloading.drain(..).for_each(|client| _ = client.send(result));
     }
 }

@@ -268,6 +268,7 @@ impl Queue {
             }
             ring.put_used(self.next_used, request.head, written);
         });
+        // Marked before it is published, so that the next worker can tell whether the guest has seen it.
         context.marks.complete(request.head, self.next_used);
         self.next_used = self.next_used.wrapping_add(1);
         self.unpublished.push(request.head);

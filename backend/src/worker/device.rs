@@ -12,10 +12,11 @@ use vm_memory::{GuestAddressSpace, GuestMemoryAtomic, GuestMemoryMmap};
 use vmm_sys_util::timerfd::TimerFd;
 
 use super::Notices;
+use super::errand::Errand;
 use super::limiter::Limiter;
 use super::poller::Poller;
 use super::protocol::Notice;
-use crate::disk::{Blueprint, Disk, Flush, Flushed, Op, Outcome, Scope, Stack, Ticket, Wakeup};
+use crate::disk::{Disk, Flush, Flushed, Op, Outcome, Scope, Ticket, Wakeup};
 use crate::io::Waker;
 use crate::meters::{Count, Tally};
 use crate::throttle::Throttle;
@@ -34,35 +35,6 @@ pub enum Thread {
     Queue,
     /// The one that syncs, for a moment after a flush.
     Syncer,
-}
-
-/// What the loop is asked by threads that do not run it.
-pub enum Errand {
-    Swap(Box<Blueprint>, Limits, Sender<Stack>),
-    /// One at a time.
-    Flush(Scope, Sender<Outcome>),
-    /// Finish a queue's requests, and tell the front end's ring how far it was read.
-    StopQueue(u16, Sender<()>),
-    GuestFlushes(bool),
-    Flushed(Flushed),
-}
-
-/// The way to send errands.
-#[derive(Clone)]
-pub struct Errands(pub Sender<Errand>, pub Arc<Waker>);
-
-impl Errands {
-    pub fn send(&self, errand: Errand) {
-        self.0.send(errand).expect("the device lives as long as the process");
-        self.1.wake();
-    }
-
-    /// Sends an errand, and waits for its answer.
-    pub fn ask<T>(&self, errand: impl FnOnce(Sender<T>) -> Errand) -> T {
-        let (reply, answer) = std::sync::mpsc::channel();
-        self.send(errand(reply));
-        answer.recv().expect("the device answers every errand")
-    }
 }
 
 /// What every queue shares.

@@ -9,6 +9,7 @@
 pub(crate) mod blueprint;
 pub(crate) mod confine;
 mod device;
+mod errand;
 mod limiter;
 mod poller;
 pub(crate) mod protocol;

@@ -9,7 +9,8 @@ use std::io;
 use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex};
 
-use super::device::{Device, Errand, Errands, Thread};
+use super::device::{Device, Thread};
+use super::errand::{Errand, Errands};
 use crate::disk::Flush;
 
 pub fn spawn(flushes: Receiver<Flush>, device: Arc<Mutex<Device>>, errands: Errands) -> io::Result<()> {

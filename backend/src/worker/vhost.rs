@@ -18,7 +18,8 @@ use vmm_sys_util::epoll::EventSet;
 use vmm_sys_util::timerfd::TimerFd;
 
 use super::Notices;
-use super::device::{Device, Errand, Errands, Shared, Thread};
+use super::device::{Device, Shared, Thread};
+use super::errand::{Errand, Errands};
 use super::{confine, syncer};
 use crate::Options;
 use crate::disk::{Blueprint, Disk, Scope};

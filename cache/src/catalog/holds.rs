@@ -19,6 +19,13 @@ pub struct Hold {
     pub confirmed: bool,
 }
 
+impl Hold {
+    /// Whether a disk may rely on it for a layer.
+    pub fn protects(&self, layer: LayerId) -> bool {
+        self.confirmed && self.layers.contains(&layer)
+    }
+}
+
 impl Catalog {
     /// Every hold.
     pub fn holds(&self) -> Result<Vec<Hold>> {

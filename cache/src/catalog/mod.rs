@@ -93,11 +93,19 @@ impl Catalog {
         restock(&self.root);
     }
 
-    /// Makes everything that can be read durable.
+    /// Makes what can be read now the state that any crash comes back to.
     ///
-    /// A process that was killed between writing a transaction and syncing it leaves one that the
-    /// next process reads, and that a power cut would still take back.
+    /// A commit that was killed, or whose sync failed, leaves its transaction in the log. If the next
+    /// process is the only one, it reads that, though a power cut would still take it back. If not, nobody
+    /// sees it until all have exited, and then it takes effect. A commit of ours syncs the one and
+    /// overwrites the other.
     pub fn sync(&self) -> Result<()> {
+        match self.db.execute_batch(&format!("PRAGMA application_id = {APPLICATION_ID}")).map_err(Error::from)
+        {
+            // Unless the filesystem copies on write, overwriting takes no room: there was nothing to overwrite.
+            Err(error) if error.code == Code::NoSpace => {}
+            committed => return committed,
+        }
         // Only the log can hold unsynced transactions. Closing a descriptor of the database itself
         // would drop SQLite's locks on it.
         let path = self.root.catalog().with_extension("db-wal");

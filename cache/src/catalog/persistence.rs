@@ -5,7 +5,7 @@ use std::time::Duration;
 use rusqlite::params;
 use serde::{Deserialize, Serialize};
 
-use super::{Catalog, Edit, from_json, to_json};
+use super::{Catalog, Edit, Record, from_json, to_json};
 use crate::Result;
 use crate::id::RecordId;
 
@@ -18,11 +18,20 @@ pub struct Persistence {
     pub generation: u64,
     /// The snapshot that the disk was last resumed from or pushed as.
     pub snapshot: Option<RecordId>,
+    /// That snapshot's [`Record::fingerprint`], which outlasts its record.
+    pub fingerprint: Option<String>,
     /// Whether the store has all of the disk.
     pub state: Standing,
     /// What its pushes do.
     #[serde(flatten)]
     pub policy: Policy,
+}
+
+impl Persistence {
+    /// Notes that the disk was resumed from a generation, or pushed as one.
+    pub fn based_on(self, generation: u64, snapshot: &Record) -> Self {
+        Self { generation, snapshot: Some(snapshot.id), fingerprint: Some(snapshot.fingerprint()), ..self }
+    }
 }
 
 /// Whether a store has all of a persistent disk.

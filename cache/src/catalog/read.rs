@@ -126,7 +126,8 @@ impl Catalog {
             NOT EXISTS (SELECT 1 FROM origins WHERE origins.layer = ?1)
             OR EXISTS (SELECT 1 FROM pins WHERE pins.record = records.id)
             OR NOT EXISTS (SELECT 1 FROM names WHERE names.record = records.id AND generation > 0)
-                AND NOT EXISTS (SELECT 1 FROM persistent WHERE disk = records.id AND standing ->> 'state' = 'clean'))";
+                AND NOT EXISTS (SELECT 1 FROM persistent JOIN names ON names.record = unhex(standing ->> 'snapshot')
+                    WHERE disk = records.id AND standing ->> 'state' = 'clean' AND generation > 0))";
         Ok(self.db.prepare_cached(query)?.exists([layer])?)
     }
 

@@ -87,6 +87,13 @@ impl Record {
         Self { id, kind, size_bytes, created, parent, layers, details: Details::default() }
     }
 
+    /// The same for records of one size with the same layers, leaving out a disk's overlay.
+    pub fn fingerprint(&self) -> String {
+        let fixed = &self.layers[..self.layers.len() - usize::from(self.kind == Kind::Disk)];
+        let text = fixed.iter().fold(self.size_bytes.to_string(), |text, layer| format!("{text} {layer}"));
+        blake3::hash(text.as_bytes()).to_string()
+    }
+
     /// How long it was given to live.
     pub fn ttl(&self) -> Option<Duration> {
         self.expiry()?.duration_since(humantime::parse_rfc3339(&self.created).ok()?).ok()

@@ -15,10 +15,10 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use super::stamp::{STAMP_BYTES, Stamp};
 use crate::extents::Extents;
 use crate::format::{self, PREAMBLE_BYTES, u32_at};
 use crate::frames::{Frames, MAX_FRAMES};
+use crate::stamp::{STAMP_BYTES, Stamp};
 use crate::{Code, Result, medium};
 
 const MAGIC: &[u8; 8] = b"SNAPFILL";

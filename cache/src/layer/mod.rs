@@ -12,8 +12,6 @@ mod arrivals;
 mod contents;
 mod digest;
 mod fill;
-#[path = "../overlay/stamp.rs"]
-mod stamp;
 
 use std::fs::{self, DirBuilder, File};
 use std::io;

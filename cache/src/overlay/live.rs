@@ -22,13 +22,13 @@ use std::sync::atomic::Ordering;
 use vm_memory::{AtomicAccess, ByteValued, Bytes, VolatileSlice};
 
 use super::block_map::{BlockMap, PAGE_BLOCKS, PAGE_BYTES, Update};
-use super::stamp::{STAMP_BYTES, Stamp};
 use crate::block::{BLOCK_BYTES, Block, Extent, index};
 use crate::extents::Content;
 use crate::format::{self, PREAMBLE_BYTES};
 use crate::limits::MAX_BLOCKS;
 use crate::mapping::Mapping;
 use crate::sigbus::{Fault, guarded};
+use crate::stamp::{STAMP_BYTES, Stamp};
 use crate::{Code, Result, copy, medium};
 
 const MAGIC: &[u8; 8] = b"SNAPLIVE";

@@ -7,7 +7,8 @@
 pub mod block_map;
 mod durable;
 pub mod live;
-mod stamp;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeSet;
 use std::fs::File;

@@ -116,7 +116,7 @@ impl Collector for Sample {
         )?;
         for (labels, Requests { requests, seconds, buckets, .. }) in self.requests() {
             let buckets = Vec::from_iter(
-                (0..).map(|at| bucket_seconds(at).unwrap_or(f64::MAX)).zip(buckets.iter().copied()),
+                (0..).map(|at| bucket_seconds(at).unwrap_or(f64::INFINITY)).zip(buckets.iter().copied()),
             );
             family
                 .encode_family(&labels)?

@@ -60,6 +60,7 @@ fn try_create(
         store: host.store.clone(),
         generation,
         snapshot: parent.filter(|_| is_resumed),
+        fingerprint: below.filter(|_| is_resumed).map(Record::fingerprint),
         state: if is_resumed && disk.size_bytes == least { Standing::Clean } else { Standing::Owed },
         policy: Policy { ttl_ms: disk.ttl().map(persist::milliseconds), ..policy },
     });

@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::Path;
 use std::process::Command;
 
 use indicatif::BinaryBytes;
@@ -84,10 +83,10 @@ pub fn doctor(host: Result<Host>) -> Diagnosis {
         }
         Ok(host) => {
             findings.push(("root", fine(host.root().path().display().to_string())));
-            let checks: [(_, fn(&Host) -> Result<Finding>); 3] =
-                [("filesystem", filesystem), ("space", space), ("disks", disks)];
+            let checks =
+                [("filesystem", filesystem(&host)), ("space", space(&host)), ("disks", disks(&host))];
             let broken = |error| failure(error, "check the root's filesystem, and who owns the files in it");
-            findings.extend(checks.map(|(name, check)| (name, check(&host).unwrap_or_else(broken))));
+            findings.extend(checks.map(|(name, check)| (name, check.unwrap_or_else(broken))));
             findings.extend(store(&host));
         }
     }
@@ -192,9 +191,7 @@ fn space(host: &Host) -> Result<Finding> {
     let detail = format!("{free} free; layers take {cached} of a budget of {most}");
     let remedy = "run \"snapblk gc\" and \"snapblk cache prune\", and push or remove what \"snapblk ls --unpushed\" shows";
     Ok(match () {
-        () if stats.free_bytes == 0
-            || !Path::exists(&host.root().reserve()) && stats.free_bytes < 8 << 20 =>
-        {
+        () if stats.free_bytes == 0 || !host.root().reserve().exists() && stats.free_bytes < 8 << 20 => {
             failure(detail, remedy)
         }
         () if stats.free_bytes < LEAST_FREE_BYTES || stats.cached_bytes > stats.max_cached_bytes => {

@@ -54,7 +54,10 @@ impl Whereabouts {
     pub fn of(host: &Host, entry: &Entry, residency: Residency) -> Result<Self> {
         let (id, persistence) = (entry.record.id, host.catalog.persistence(entry.record.id)?);
         let pushed = match &persistence {
-            Some(known) => known.state != Standing::Owed,
+            Some(Persistence { state: Standing::Clean, snapshot: Some(last), .. }) => {
+                !host.catalog.generations(*last)?.is_empty()
+            }
+            Some(known) => known.state == Standing::Diverged,
             None => entry.generation.is_some() || !host.catalog.generations(id)?.is_empty(),
         };
         Ok(Self {

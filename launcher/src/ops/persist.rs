@@ -48,11 +48,16 @@ pub fn push(host: &Host, disk: &Entry, other_name: Option<Name>, policy: Policy)
     };
     let host = &host.at_store(&known.store)?;
     let (snapshot, _layers) = capture(host, disk, Some(&known))?;
-    let last =
-        host.catalog.find(&Reference::Generation(disk.name.clone(), known.generation), &known.store)?;
+    let generations =
+        known.snapshot.map(|last| host.catalog.generations(last)).transpose()?.unwrap_or_default();
+    let last = generations.iter().find(|last| last.store == known.store && last.name == disk.name.as_str());
+    let last = last
+        .map(|last| {
+            host.catalog.get(&Reference::Generation(disk.name.clone(), last.generation), &known.store)
+        })
+        .transpose()?;
     let keep = policy.or(known.policy).keep;
-    let pushed = match last.filter(|last| holds_the_same(&last.record, &snapshot.layers, snapshot.size_bytes))
-    {
+    let pushed = match last.filter(|last| last.record.fingerprint() == snapshot.fingerprint()) {
         Some(entry) => {
             Ok(Pushed { entry, store: known.store.clone(), uploaded_layers: 0, uploaded_bytes: 0 })
         }
@@ -61,7 +66,9 @@ pub fn push(host: &Host, disk: &Entry, other_name: Option<Name>, policy: Policy)
     match pushed {
         Ok(pushed) => note_pushed(host, id, &snapshot, &pushed.entry, Standing::Clean).map(|()| pushed),
         Err(error) if error.code == Code::Diverged => {
-            let saved = publish(host, disk, &snapshot, saved_name(disk)?, Succession::Next, keep)?.entry;
+            let saved =
+                publish(host, disk, &snapshot, saved_name(disk, known.generation)?, Succession::Next, keep)?
+                    .entry;
             note_pushed(host, id, &snapshot, &saved, Standing::Diverged)?;
             let (name, saved_json) = (&disk.name, serde_json::to_value(&saved).ok().map(Box::new));
             let message = format!(
@@ -90,7 +97,12 @@ fn capture(host: &Host, disk: &Entry, known: Option<&Persistence>) -> Result<(Re
     {
         record = host.catalog.reload(record.id)?;
     }
-    let mut snapshot = Record::new(Kind::Snapshot, size_bytes, record.parent, below_overlay(&record).into());
+    let mut snapshot = Record::new(
+        Kind::Snapshot,
+        size_bytes,
+        record.parent,
+        record.layers[..record.layers.len() - 1].into(),
+    );
     snapshot.details = record.details.clone();
     snapshot.set_ttl(known.map_or(record.ttl(), |known| known.policy.ttl_ms.map(Duration::from_millis)));
     restore::lock(host, &snapshot).map(|layers| (snapshot, layers))
@@ -118,13 +130,16 @@ fn note_pushed(host: &Host, id: RecordId, captured: &Record, pushed: &Entry, sta
     if let Some(generation) =
         pushed.generation.filter(|&own| state == Standing::Clean && own >= known.generation)
     {
-        (known.generation, known.snapshot) = (generation, Some(pushed.record.id));
+        known = known.based_on(generation, &pushed.record);
     }
     if disk.parent == captured.parent {
         disk.parent = Some(pushed.record.id);
     }
-    disk.details.expires.clone_from(&captured.details.expires);
-    let is_all = matches!(access, Access::Stopped(_)) && holds_only(host, &disk, &pushed.record)?;
+    if pushed.record.id == captured.id {
+        disk.details.expires.clone_from(&captured.details.expires);
+    }
+    let is_all =
+        matches!(access, Access::Stopped(_)) && holds_only(host, &disk, Some(&pushed.record.fingerprint()))?;
     known.state = if is_all { state } else { Standing::Owed };
     host.catalog.edit(|edit| edit.update(&disk).and_then(|()| edit.set_persistence(id, &known)))
 }
@@ -133,14 +148,8 @@ fn note_pushed(host: &Host, id: RecordId, captured: &Record, pushed: &Entry, sta
 pub fn catch_up(host: &Host, disk: Entry) -> Result<Entry> {
     let Some(known) = host.catalog.persistence(disk.record.id)? else { return Ok(disk) };
     // The catalog's word is not enough, since the disk is about to lose whatever else it holds.
-    let is_unchanged = |record: &Record, is_stopped: bool| match known
-        .snapshot
-        .map(|id| host.catalog.record(id))
-        .transpose()?
-        .flatten()
-    {
-        Some(last) if is_stopped => holds_only(host, record, &last),
-        _ => Ok(false),
+    let is_unchanged = |record: &Record, is_stopped: bool| {
+        Ok(is_stopped && holds_only(host, record, known.fingerprint.as_deref())?)
     };
     let editing = Lock::edit(host.root(), disk.record.id)?;
     let access = control::reach(host.root(), disk.record.id)?;
@@ -167,24 +176,17 @@ pub fn catch_up(host: &Host, disk: Entry) -> Result<Entry> {
     }
 }
 
-/// Whether a disk is a snapshot under an empty overlay. The caller holds its writer lock.
-fn holds_only(host: &Host, disk: &Record, snapshot: &Record) -> Result<bool> {
+/// Whether a disk is the snapshot with this fingerprint, under an empty overlay. The caller holds its writer lock.
+fn holds_only(host: &Host, disk: &Record, fingerprint: Option<&str>) -> Result<bool> {
     let overlay = disk.layers[disk.layers.len() - 1];
-    Ok(holds_the_same(snapshot, below_overlay(disk), disk.size_bytes)
+    Ok(fingerprint == Some(&disk.fingerprint())
         && Layer::open(host.root(), overlay)?.open_overlay()?.blocks()?.extents().all().is_empty())
 }
 
-fn holds_the_same(snapshot: &Record, layers: &[snapblk_cache::id::LayerId], size_bytes: u64) -> bool {
-    snapshot.layers == layers && snapshot.size_bytes == size_bytes
-}
-
-fn below_overlay(disk: &Record) -> &[snapblk_cache::id::LayerId] {
-    &disk.layers[..disk.layers.len() - 1]
-}
-
-/// Where a disk that has diverged is pushed: beside its name, under one that no other disk has.
-fn saved_name(disk: &Entry) -> Result<Name> {
-    let (name, ending) = (disk.name.as_str(), format!(".diverged-{}", &disk.record.id.to_string()[..12]));
+/// Where a disk that has left a generation is pushed: beside its name, under one that no other branch has.
+fn saved_name(disk: &Entry, left: u64) -> Result<Name> {
+    let (name, ending) =
+        (disk.name.as_str(), format!(".diverged-{left}-{}", &disk.record.id.to_string()[..12]));
     format!("{}{ending}", name[..name.len().min(MAX_NAME_BYTES - ending.len())].trim_end_matches('/'))
         .try_into()
 }

@@ -65,9 +65,7 @@ impl Base {
 pub fn make_servable(host: &Host, record: &Record) -> Result<()> {
     let is_ready = |layer: &Layer| match (layer.state(), layer.begun()) {
         (State::Open, _) | (State::Sealed, Ok(_)) => Ok(true),
-        (_, Ok(Some(_))) => {
-            Ok(host.catalog.holds()?.iter().any(|hold| hold.confirmed && hold.layers.contains(&layer.id())))
-        }
+        (_, Ok(Some(_))) => Ok(host.catalog.holds()?.iter().any(|hold| hold.protects(layer.id()))),
         _ => Result::Ok(false),
     };
     let ready = lock(host, record)?.iter().map(is_ready).collect::<Result<Vec<_>>>()?;

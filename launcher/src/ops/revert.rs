@@ -60,7 +60,7 @@ pub fn revert_if(
             own.max().map(|own| own.max(if base.entry.name == disk.name { base.last_generation } else { 0 }));
         let Some(generation) = caught_up.filter(|&own| own >= known.generation) else { return edit.owe(id) };
         let state = if no_vmm.is_ok() { Standing::Clean } else { Standing::Owed };
-        edit.set_persistence(id, &Persistence { generation, snapshot: Some(target.id), state, ..known })
+        edit.set_persistence(id, &Persistence { state, ..known.based_on(generation, target) })
     })?;
     drop(no_vmm);
     stack::settle(host, &new)?;

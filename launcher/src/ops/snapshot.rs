@@ -2,13 +2,13 @@
 
 use serde::Serialize;
 use snapblk_cache::catalog::{Entry, Kind, Record, Standing};
+use snapblk_cache::layer::State;
 use snapblk_cache::lock::Lock;
 use snapblk_cache::name::{Name, Reference};
 use snapblk_cache::{Context, Result, hints};
 use snapblk_snapshotter::job::{Marks, Pushed};
 
-use super::restore::Base;
-use super::{stack, transfer};
+use super::{restore, stack, transfer};
 use crate::host::Host;
 
 #[derive(Debug, Serialize)]
@@ -34,12 +34,12 @@ fn take(host: &Host, disk: &Reference, name: &Name, marks: &Marks) -> Result<(En
     host.catalog.check_free(name)?;
     let mut disk = host.catalog.reload(id)?;
     // The layers of a clean disk may have been evicted, and a snapshot that was never pushed must not lose them.
-    let last = host
-        .catalog
-        .persistence(id)?
-        .filter(|known| known.state == Standing::Clean)
-        .and_then(|known| known.snapshot);
-    let _base = last.map(|last| Base::find(host, &Reference::Id(last))).transpose()?;
+    let is_clean = host.catalog.persistence(id)?.is_some_and(|known| known.state == Standing::Clean);
+    let layers = is_clean.then(|| restore::lock(host, &disk)).transpose()?;
+    if layers.iter().flatten().any(|layer| layer.state() == State::Incomplete) {
+        host.catalog.edit(|edit| edit.owe(id))?;
+        restore::make_servable(host, &disk)?;
+    }
     let size_bytes = disk.size_bytes;
     stack::swap_overlay(host, &mut disk, size_bytes, |edit, disk, changed_bytes| {
         let layers = disk.layers[..disk.layers.len() - 1].to_vec();

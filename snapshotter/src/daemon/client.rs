@@ -46,10 +46,10 @@ pub fn serve(daemon: &Daemon, channel: Channel) {
 fn converse(daemon: &Daemon, channel: &Channel) -> Result<()> {
     let Some((attach, mut files)) = channel.receive_with::<Attach>()? else { return Ok(()) };
     let Some(worker) = files.pop() else { return Ok(()) };
-    let is_complete = Client::new(daemon, attach, OwnedFd::from(worker).into())?.serve(channel)?;
-    Ok(if is_complete {
-        channel.send(&Farewell::Complete)?
-    })
+    if Client::new(daemon, attach, OwnedFd::from(worker).into())?.serve(channel)? {
+        channel.send(&Farewell::Complete)?;
+    }
+    Ok(())
 }
 
 impl<'a> Client<'a> {
@@ -95,7 +95,7 @@ impl<'a> Client<'a> {
 
     /// Starts on the layers that the daemon does not have in hand. Returns false if they are all sealed.
     fn load(&mut self) -> bool {
-        let (daemon, mirror) = (self.daemon, &self.attach.mirror);
+        let (daemon, attach) = (self.daemon, &self.attach);
         let state = daemon.state();
         let (known, unknown): (Vec<LayerId>, Vec<_>) =
             self.lacking.iter().partition(|id| state.entries.contains_key(id));
@@ -103,7 +103,7 @@ impl<'a> Client<'a> {
         let unknown =
             Vec::from_iter(unknown.into_iter().filter(|&id| layer::state(&daemon.root, id) != State::Sealed));
         let loaded =
-            parallel::map(REQUEST_THREADS, &unknown, |(): &mut (), &id| Ok(load(daemon, id, mirror).err()));
+            parallel::map(REQUEST_THREADS, &unknown, |(): &mut (), &id| Ok(load(daemon, id, attach).err()));
         self.trouble = loaded.into_iter().flatten().flatten().next().map(|error| error.message);
         if self.attach.prefetch == Prefetch::All {
             let mut state = daemon.state();
@@ -181,11 +181,15 @@ impl Drop for Client<'_> {
     }
 }
 
-fn load(daemon: &Daemon, id: LayerId, mirror: &Option<String>) -> Result<()> {
-    let layer = Layer::open(&daemon.root, id)?;
-    let origins = daemon.catalog.lock().expect("a panic ends the process").origins(id, "")?;
+fn load(daemon: &Daemon, id: LayerId, attach: &Attach) -> Result<()> {
+    let (layer, catalog) =
+        (Layer::open(&daemon.root, id)?, daemon.catalog.lock().expect("a panic ends the process"));
+    // Only the copy that is held is sure to be there.
+    let held = catalog.holds()?.into_iter().find(|hold| hold.protects(id));
+    let origins = catalog.origins(id, held.as_ref().map_or(&attach.store, |hold| &hold.store.url))?;
+    drop(catalog);
     let mut origin = origins.into_iter().next().ok_or_else(|| layer.lost())?;
-    origin.store.mirror = mirror.clone().or(origin.store.mirror);
+    origin.store.mirror = attach.mirror.clone().or(origin.store.mirror);
     let index = download::index_of(&*daemon.stores.at(&origin.store)?, &origin.object, Some(&layer))?;
     let Ok(fill) = download::begin(layer, &index)? else { return Ok(()) };
     let count = index.frames.count();

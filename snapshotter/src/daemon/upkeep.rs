@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use snapblk_cache::catalog::Catalog;
+use snapblk_cache::catalog::{Catalog, StoreAddress};
 use snapblk_cache::config::Config;
 use snapblk_cache::fill_protocol::{self, News};
 use snapblk_cache::id::LayerId;
@@ -11,7 +11,7 @@ use snapblk_cache::{Result, evict, sweep};
 
 use super::schedule::Lane;
 use super::{Daemon, Target};
-use crate::hold;
+use crate::{hold, restore};
 
 pub const TICK: Duration = Duration::from_millis(100);
 /// How often to try again what has failed, and to check the budget while frames arrive on demand.
@@ -25,6 +25,7 @@ const MAX_FAILURES: u32 = 7;
 pub fn run(daemon: &Daemon) -> Result<()> {
     let catalog = Catalog::open(&daemon.root)?;
     let (mut busy, mut slow_turn, mut asking) = (Instant::now(), Instant::now(), 0);
+    let mut read_only = Vec::new();
     while daemon.root.daemon_socket().exists() && busy.elapsed() < IDLE_TIME {
         std::thread::sleep(TICK);
         let is_slow_turn = slow_turn.elapsed() >= SLOW_PERIOD;
@@ -47,6 +48,9 @@ pub fn run(daemon: &Daemon) -> Result<()> {
         }
         if is_slow_turn || !retired.is_empty() {
             report(hold::release(&catalog, &daemon.stores));
+        }
+        if is_slow_turn {
+            report(hold_unheld(daemon, &catalog, &mut read_only));
         }
         if before > 0 || daemon.state().clients > 0 {
             busy = Instant::now();
@@ -86,6 +90,27 @@ fn admit(daemon: &Daemon, catalog: &Catalog) -> Result<()> {
             state.entries.get_mut(&id).into_iter().for_each(|entry| entry.has_room = true);
             state.schedule.fetch_rest(id);
             daemon.wake(Lane::Background);
+        }
+    }
+    Ok(())
+}
+
+/// Writes the holds that could not be written when their disks started. `read_only` has the stores that refuse them.
+fn hold_unheld(daemon: &Daemon, catalog: &Catalog, read_only: &mut Vec<StoreAddress>) -> Result<()> {
+    let (holds, state) = (catalog.holds()?, daemon.state());
+    let is_unheld =
+        |id: &LayerId| state.users.contains_key(id) && !holds.iter().any(|hold| hold.protects(*id));
+    let unheld =
+        state.entries.iter().filter(|(id, _)| is_unheld(id)).map(|(_, entry)| entry.target.origin.clone());
+    let mut groups = restore::by_store(unheld.collect());
+    drop(state);
+    groups.retain(|(address, _)| !read_only.contains(address));
+    for (address, objects) in groups {
+        let store = daemon.stores.at(&address)?;
+        store.check_exists()?;
+        match hold::write(catalog, &*store, objects.iter().map(|object| object.id).collect())? {
+            Ok(held) => drop(held.confirm(catalog)?),
+            Err(_) => read_only.push(address),
         }
     }
     Ok(())

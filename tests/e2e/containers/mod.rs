@@ -3,6 +3,7 @@
 mod faults;
 mod fidelity;
 pub mod images;
+mod running;
 mod sources;
 
 use std::path::Path;

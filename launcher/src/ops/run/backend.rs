@@ -29,15 +29,9 @@ impl Backend {
     /// Returns once it listens for the VM.
     pub fn start(host: &Host, disk: &Entry, vm: &Vm, arguments: &[String]) -> Result<Self> {
         let mut command = Command::new(host::sibling("snapblk-backend")?);
-        command.arg("--root").arg(host.root().path()).args([
-            "--store",
-            &host.store,
-            "--json",
-            "--quiet",
-            "--plain-log",
-        ]);
+        command.arg("--root").arg(host.root().path()).args(["--store", &host.store, "--json", "--quiet"]);
         command
-            .args(["serve", disk.name.as_str()])
+            .args(["serve", disk.name.as_str(), "--plain-log"])
             .args(vm.serve_arguments())
             .args(arguments)
             .args(host.mirror.iter().map(|mirror| format!("--mirror={mirror}")))

@@ -64,8 +64,10 @@ pub fn serve(
     let (entry, persist) = prepare(&host, disk, &service).context(doing)?;
     let (id, site, Service { once, drive, options, prefetch, log_flags, .. }) =
         (entry.record.id, host.site(), service);
-    let (mut filler, daemon) =
-        Filler::new(host.root(), Attach { disk: id, prefetch, mirror: host.mirror.clone() })?;
+    let (mut filler, daemon) = Filler::new(
+        host.root(),
+        Attach { disk: id, prefetch, store: host.store.clone(), mirror: host.mirror.clone() },
+    )?;
     let (mut merges, default_path) =
         (merge::Background::new(&host, id), host.root().run_file(id, RunFile::VhostSocket));
     let mut worker = vec![std::env::current_exe()?.into_os_string(), "worker".into()];
@@ -90,15 +92,18 @@ pub fn serve(
     let companion =
         Companion { site: site.clone(), disk: entry.clone(), meters: meters.clone(), persist, once, pushed };
     let (visits, heard) = mpsc::channel();
+    // A merge may be waiting for the keeper, so it is waited for only once the keeper has gone.
+    let merging = &mut merges;
     std::thread::scope(|scope| {
         scope.spawn(move || companion.run(&heard));
         keeper.run(move |happening| match happening {
             Happening::Filling(layers) => filler.fill(layers),
             Happening::Attached => _ = visits.send(Visit::Began),
             Happening::Left => _ = visits.send(Visit::Ended(meters.trail())),
-            Happening::Deepened(layers) => merges.deepened(layers),
+            Happening::Deepened(layers) => merging.deepened(layers),
         })
     })?;
+    drop(merges);
     let _ = sd_notify::notify(&[sd_notify::NotifyState::Stopping]);
     let Some(policy) = persist else { return Ok(()) };
     let last = persist::push(&site.open()?, &entry, None, policy);
