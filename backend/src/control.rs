@@ -17,6 +17,9 @@ use crate::meters::Readings;
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 const LOCK_POLL: Duration = Duration::from_millis(2);
 const STATUS_PATIENCE: Duration = Duration::from_secs(10);
+const CLIENT_PATIENCE: Duration = Duration::from_secs(5);
+/// What to do about a disk that someone else serves.
+pub const SECOND_WRITER: &str = "stop that one, or fork it with \"snapblk snapshot\"";
 
 /// One request to a keeper, on a connection of its own. Each is answered with a `Result`.
 #[derive(Debug, Serialize, Deserialize)]
@@ -25,13 +28,25 @@ pub(crate) enum Request {
     Status,
     /// Answers with a [`Status`] and [`Readings`].
     Readings,
+    /// Answers whether the overlay is empty.
+    IsUnwritten,
     /// Serve the disk's current record. Answers once every layer below the top one is sealed.
     Reload,
     /// Fails if a VMM is attached. Otherwise lets none attach until the connection ends, and then reloads.
     KeepVacant,
 }
 
-/// What a keeper is doing.
+/// Takes the request of a command that has connected.
+pub(crate) fn hear(stream: UnixStream) -> Option<(Channel, Request)> {
+    let _ = stream.set_read_timeout(Some(CLIENT_PATIENCE));
+    let client = Channel(stream);
+    match client.receive() {
+        Ok(request) => request.map(|request| (client, request)),
+        Err(error) => client.send(&Result::<()>::Err(error.into())).ok().and(None),
+    }
+}
+
+/// What a keeper, or a mount, is doing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
     /// The keeper's process.
@@ -40,9 +55,11 @@ pub struct Status {
     pub worker_pid: Option<u32>,
     /// Where it listens, unless it inherited its socket.
     pub socket: Option<String>,
+    /// The file that it is mounted on, if it is served that way.
+    pub file: Option<String>,
     /// Whether it refuses writes.
     pub read_only: bool,
-    /// Whether a VMM is connected.
+    /// Whether a VMM is connected, or the file is open.
     pub attached: bool,
     /// How many workers have died or been replaced under a VMM.
     pub worker_restarts: u64,
@@ -86,6 +103,11 @@ impl Keeper {
     pub fn readings(self) -> Result<Option<(Status, Readings)>> {
         self.0.0.set_read_timeout(Some(STATUS_PATIENCE))?;
         self.call(&Request::Readings).context(|| "the disk's server does not answer")
+    }
+
+    /// Asks whether the overlay is empty.
+    pub fn is_unwritten(self) -> Result<Option<bool>> {
+        self.call(&Request::IsUnwritten)
     }
 
     /// Has it serve the disk's current record, and waits until every layer but the top one is sealed.

@@ -1,4 +1,4 @@
-//! One disk, served over vhost-user.
+//! One disk, served over vhost-user, or as a file through [`fuse`].
 //!
 //! The [`keeper`] owns the VMM's connection, the locks and the paths. The [`worker`] does the I/O and
 //! holds only descriptors, so it can be killed and replaced under a running guest. The crate is
@@ -6,6 +6,8 @@
 
 pub mod control;
 mod disk;
+pub mod firecracker;
+pub mod fuse;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod io;

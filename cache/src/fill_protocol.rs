@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Prefetch;
+use crate::hints::Subject;
 use crate::id::{LayerId, RecordId};
 
 /// The most frames in one [`Want`].
@@ -21,14 +22,23 @@ const MAX_DATAGRAM_BYTES: usize = 8192;
 /// From a keeper: fill this disk's layers. When the stack changes, it connects again.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Attach {
-    /// The disk.
-    pub disk: RecordId,
+    /// What to fill.
+    pub filling: Filling,
     /// What to fetch before it is asked for.
     pub prefetch: Prefetch,
     /// The store to prefer, where several have a layer and none holds it for us.
     pub store: String,
     /// The mirror to use, in place of any that the layers came through.
     pub mirror: Option<String>,
+}
+
+/// The stack that a server reads.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Filling {
+    /// That of this disk's record.
+    Disk(RecordId),
+    /// These layers, which may outlast any record, and whose hints to follow.
+    Frozen(Vec<LayerId>, Option<Subject>),
 }
 
 /// From the daemon to a keeper.

@@ -1,12 +1,16 @@
-//! Hints: the blocks that a boot read, in order, so that the next cold one can fetch them ahead of the guest.
+//! Hints: the blocks that a boot or a resume read, in order, so that the next cold one can fetch them ahead of the guest.
 //!
 //! They name blocks of the disk, not frames, so they still hold after a merge and mostly hold for a later
 //! snapshot. They only save time: a file that is missing, torn or wrong costs nothing else.
 
+use std::fmt;
 use std::fs::{self, File};
 use std::io::Read;
 
+use serde::{Deserialize, Serialize};
+
 use crate::block::{Block, Extent};
+use crate::catalog::Part;
 use crate::format::{self, PREAMBLE_BYTES, u32_at};
 use crate::id::RecordId;
 use crate::limits::MAX_BLOCKS;
@@ -20,6 +24,25 @@ pub const MAX_EXTENTS: usize = 6144;
 const MAX_HINTED_BLOCKS: u32 = 1 << 18;
 /// The length of the longest list, as it is stored.
 pub const MAX_BYTES: u64 = (PREAMBLE_BYTES + MAX_EXTENTS * ENTRY_BYTES + blake3::OUT_LEN) as u64;
+
+/// What a list is about: one part of a record. As text, it names the list in a root and in a store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Subject(pub RecordId, pub Part);
+
+impl From<RecordId> for Subject {
+    fn from(id: RecordId) -> Self {
+        Self(id, Part::Disk)
+    }
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self(id, Part::Disk) => id.fmt(f),
+            Self(id, part) => write!(f, "{id}.{part}"),
+        }
+    }
+}
 
 /// Extents in the order in which they were first read.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -67,23 +90,26 @@ impl Hints {
     }
 
     /// The hints of a snapshot, or of a disk's last boot.
-    pub fn load(root: &Root, id: RecordId) -> Option<Self> {
+    pub fn load(root: &Root, of: impl Into<Subject>) -> Option<Self> {
         let mut bytes = Vec::new();
-        File::open(root.hints_of(id)).ok()?.take(MAX_BYTES).read_to_end(&mut bytes).ok()?;
+        File::open(root.hints_of(of)).ok()?.take(MAX_BYTES).read_to_end(&mut bytes).ok()?;
         Self::decode(&bytes)
     }
 
     /// Keeps them, if there is room.
-    pub fn save(&self, root: &Root, id: RecordId) {
+    pub fn save(&self, root: &Root, of: impl Into<Subject>) {
         // A new file, since another record may have a link to the old one.
-        let _ = fs::remove_file(root.hints_of(id));
-        let _ = fs::create_dir_all(root.hints()).and_then(|()| fs::write(root.hints_of(id), self.encode()));
+        let path = root.hints_of(of);
+        let _ = fs::remove_file(&path);
+        let _ = fs::create_dir_all(root.hints()).and_then(|()| fs::write(path, self.encode()));
     }
 }
 
-/// Gives a new record the hints of the first of `from` that has any.
-pub fn inherit(root: &Root, id: RecordId, from: impl IntoIterator<Item = RecordId>) {
-    from.into_iter().find(|&from| fs::hard_link(root.hints_of(from), root.hints_of(id)).is_ok());
+/// Gives a part of a new record the hints of the first of `from` that has any for it.
+pub fn inherit(root: &Root, heir: impl Into<Subject>, from: impl IntoIterator<Item = RecordId>) {
+    let heir @ Subject(_, part) = heir.into();
+    from.into_iter()
+        .find(|&from| fs::hard_link(root.hints_of(Subject(from, part)), root.hints_of(heir)).is_ok());
 }
 
 #[cfg(test)]

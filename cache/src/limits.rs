@@ -18,6 +18,8 @@ pub const MAX_DETAILS_BYTES: usize = 256 << 10;
 
 /// The highest generation of a name.
 pub const MAX_GENERATION: u64 = 9_999_999_999;
+/// The longest state file of a VM. Firecracker itself reads at most 10 MB.
+pub const MAX_VM_STATE_BYTES: u64 = 16 << 20;
 
 /// Refuses a size that no disk can have.
 pub fn check_disk_size(bytes: u64) -> Result<()> {

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::hints::Subject;
 use crate::id::{HoldId, LayerId, RecordId};
 use crate::{Context, Result, medium};
 
@@ -58,8 +59,8 @@ impl Root {
     }
 
     /// The hints of one disk or snapshot.
-    pub fn hints_of(&self, id: RecordId) -> PathBuf {
-        self.hints().join(id.to_string())
+    pub fn hints_of(&self, of: impl Into<Subject>) -> PathBuf {
+        self.hints().join(of.into().to_string())
     }
 
     /// Space that is set aside so that removing things works on a full disk.
@@ -116,6 +117,8 @@ impl Root {
             RunFile::ControlSocket => "control",
             RunFile::WorkerSocket => "worker",
             RunFile::VhostSocket => "sock",
+            RunFile::VmSocket => "vm",
+            RunFile::VmLog => "log",
         };
         self.run().join(format!("{disk}.{ending}"))
     }
@@ -136,11 +139,17 @@ pub enum RunFile {
     WorkerSocket,
     /// Where `serve` listens when it is given no socket.
     VhostSocket,
+    /// Where `run` takes commands for its VM.
+    VmSocket,
+    /// What a detached `run` has to say.
+    VmLog,
 }
 
 impl RunFile {
     /// All of them.
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 8] = [
+        Self::VmSocket,
+        Self::VmLog,
         Self::ControlSocket,
         Self::WorkerSocket,
         Self::VhostSocket,

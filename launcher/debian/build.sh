@@ -52,7 +52,7 @@ Section: admin
 Priority: optional
 Installed-Size: $(du -sk "$tree" | cut -f 1)
 Depends: ${libraries#*=}, systemd | systemd-sysusers
-Recommends: ca-certificates, e2fsprogs
+Recommends: ca-certificates, e2fsprogs, fuse3
 Suggests: $QEMU_PACKAGE
 Description: copy-on-write disks with S3 snapshots for stock Firecracker
  A vhost-user block backend serves an overlay over base images that all VMs

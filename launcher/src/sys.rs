@@ -1,8 +1,8 @@
-//! The few calls that have no safe wrapper: hooks between fork and exec, a scheduling class, a user's groups, and a vsock connection.
+//! The few calls that have no safe wrapper: hooks between fork and exec, a scheduling class, a user's groups, vsock, and a reseed.
 
 #![allow(unsafe_code)]
 
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
@@ -53,19 +53,35 @@ pub fn join_groups_of(user: u32, group: u32) {
 
 /// From inside a guest, connects to a port of its host.
 pub fn connect_to_host(port: u32) -> io::Result<OwnedFd> {
+    vsock(libc::connect, libc::VMADDR_CID_HOST, port)
+}
+
+/// From inside a guest, listens on a port of its own.
+pub fn listen_for_host(port: u32) -> io::Result<OwnedFd> {
+    let socket = vsock(libc::bind, libc::VMADDR_CID_ANY, port)?;
+    Ok(rustix::net::listen(&socket, 8).map(|()| socket)?)
+}
+
+type AddressCall = unsafe extern "C" fn(libc::c_int, *const libc::sockaddr, libc::socklen_t) -> libc::c_int;
+
+fn vsock(call: AddressCall, svm_cid: u32, svm_port: u32) -> io::Result<OwnedFd> {
     let socket =
         rustix::net::socket_with(AddressFamily::VSOCK, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-    let address = libc::sockaddr_vm {
-        svm_family: AddressFamily::VSOCK.as_raw(),
-        svm_reserved1: 0,
-        svm_port: port,
-        svm_cid: libc::VMADDR_CID_HOST,
-        svm_zero: [0; 4],
-    };
+    let svm_family = AddressFamily::VSOCK.as_raw();
+    let address = libc::sockaddr_vm { svm_family, svm_reserved1: 0, svm_port, svm_cid, svm_zero: [0; 4] };
     let length = size_of_val(&address).try_into().map_err(io::Error::other)?;
-    // SAFETY: `address` is a whole vsock address of that length, and outlives the call.
-    match unsafe { libc::connect(socket.as_raw_fd(), (&raw const address).cast(), length) } {
+    // SAFETY: `address` is a whole vsock address of that length, and outlives the call, which only reads it.
+    match unsafe { call(socket.as_raw_fd(), (&raw const address).cast(), length) } {
         0 => Ok(socket),
         _ => Err(io::Error::last_os_error()),
     }
+}
+
+/// Mixes `seed` into the kernel's entropy, and has its generator take a new key at once.
+pub fn reseed(seed: &[u8]) -> io::Result<()> {
+    const RNDRESEEDCRNG: rustix::ioctl::Opcode = rustix::ioctl::opcode::none(b'R', 7);
+    let mut random = std::fs::File::options().write(true).open("/dev/urandom")?;
+    random.write_all(seed)?;
+    // SAFETY: this request takes no argument.
+    Ok(unsafe { rustix::ioctl::ioctl(&random, rustix::ioctl::NoArg::<RNDRESEEDCRNG>::new()) }?)
 }

@@ -173,7 +173,7 @@ impl Used<'_> {
                     expired.push(manifest.entry());
                     continue;
                 }
-                self.named.extend(manifest.layers().iter().map(|layer| layer.key.clone()));
+                self.named.extend(manifest.layers().map(|layer| layer.key.clone()));
                 self.snapshots.insert(manifest.id);
                 self.generations.insert((manifest.name, manifest.generation));
             }
@@ -189,8 +189,10 @@ impl Used<'_> {
     ) -> impl Iterator<Item = String> + 'a {
         let is_stray_pointer =
             |key: &str| keys::parse_pointer(key).is_some_and(|place| !self.generations.contains(&place));
-        let are_stray_hints =
-            |key: &str| key[keys::HINTS.len()..].parse().is_ok_and(|id| !self.snapshots.contains(&id));
+        let are_stray_hints = |key: &str| {
+            let snapshot = key[keys::HINTS.len()..].split('.').next().unwrap_or_default();
+            snapshot.parse().is_ok_and(|id| !self.snapshots.contains(&id))
+        };
         let pointers = pointers.iter().filter(move |pointer| is_stray_pointer(&pointer.key));
         pointers
             .chain(hints.iter().filter(move |hints| are_stray_hints(&hints.key)))

@@ -1,4 +1,4 @@
-//! Export: a snapshot as one raw image or one VHS, in a file or down a pipe.
+//! Export: a part of a snapshot as one raw image or one VHS, in a file or down a pipe.
 
 use std::fs::{self, File, Permissions};
 use std::io::Write;
@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use snapblk_cache::block::{Block, Extent, index};
-use snapblk_cache::catalog::Entry;
+use snapblk_cache::catalog::{Entry, Layered};
 use snapblk_cache::error::if_present;
 use snapblk_cache::stack::Stack;
 use snapblk_cache::{Code, Context, Result, medium};
@@ -21,13 +21,14 @@ const STREAM_STEP_BLOCKS: u32 = 256;
 pub fn export(
     work: &mut Work<'_>,
     snapshot: Entry,
+    part: &Layered,
     target: &Path,
     stream: Option<File>,
     format: Format,
 ) -> Result<Copied> {
-    pull::mend(work, &snapshot.record.layers)?;
-    let stack = Stack::open(work.catalog.root(), &snapshot.record.layers)?;
-    let image = Image { stack, size_bytes: snapshot.record.size_bytes, format, progress: work.progress };
+    pull::mend(work, &part.layers)?;
+    let stack = Stack::open(work.catalog.root(), &part.layers)?;
+    let image = Image { stack, size_bytes: part.size_bytes, format, progress: work.progress };
     let write = || match (stream, if_present(fs::metadata(target))?) {
         (Some(stream), _) => image.stream(&stream),
         (None, Some(existing)) if existing.is_dir() => {

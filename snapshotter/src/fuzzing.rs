@@ -29,7 +29,7 @@ pub fn manifest(bytes: &[u8]) -> bool {
     let Ok(manifest) = Manifest::parse(bytes) else { return false };
     let record = manifest.entry().record;
     assert!(record.layers.len() < MAX_LAYERS && check_disk_size(record.size_bytes).is_ok());
-    let names = manifest.layers().iter().map(|layer| layer.key.as_str()).chain([manifest.name.as_str()]);
+    let names = manifest.layers().map(|layer| layer.key.as_str()).chain([manifest.name.as_str()]);
     assert!(names.flat_map(|name| name.split('/')).all(|part| !part.is_empty() && !part.starts_with('.')));
     assert_eq!(Manifest::parse(&serde_json::to_vec(&manifest).unwrap()).unwrap(), manifest);
     true

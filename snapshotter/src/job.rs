@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use snapblk_cache::catalog::{Entry, Record};
+use snapblk_cache::catalog::{Entry, Layered, Record};
 use snapblk_cache::id::{HoldId, LayerId, RecordId};
 use snapblk_cache::name::{Name, Reference};
 use snapblk_cache::root::Root;
@@ -30,7 +30,7 @@ pub enum Job {
     /// Gives [`Copied`].
     Import { source: OsString, name: Name, size_bytes: Option<u64>, format: Option<Format>, marks: Marks },
     /// Gives [`Copied`].
-    Export { snapshot: Entry, target: OsString, format: Format },
+    Export { snapshot: Entry, part: Layered, target: OsString, format: Format },
     /// Gives [`Pushed`].
     Push(Publication),
     /// Gives [`Pulled`].

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use snapblk_cache::catalog::{Details, Entry, Kind, Record, StoredLayer};
+use snapblk_cache::catalog::{Details, Entry, Kind, Layered, Part, Platform, Record, StoredLayer, Vm};
 use snapblk_cache::id::RecordId;
-use snapblk_cache::limits::{MAX_DISK_BYTES, MAX_LAYERS, check_disk_size};
+use snapblk_cache::limits::{MAX_DISK_BYTES, MAX_LAYERS, MAX_VM_STATE_BYTES, check_disk_size};
 use snapblk_cache::name::Name;
 use snapblk_cache::{Code, Result, format};
 
@@ -50,23 +50,36 @@ pub struct Manifest {
     pub writer: Option<RecordId>,
     #[serde(flatten)]
     details: Details,
+    /// Given with the parts `memory` and `vm_state`, and only then.
+    vm: Option<Platform>,
     parts: Parts,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Parts {
-    disk: Part,
+    disk: Layered<StoredLayer>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    memory: Option<Layered<StoredLayer>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    vm_state: Option<Layered<StoredLayer>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-struct Part {
-    size_bytes: u64,
-    layers: Vec<StoredLayer>,
+impl Parts {
+    fn all(&self) -> impl Iterator<Item = &Layered<StoredLayer>> {
+        [&self.disk].into_iter().chain(&self.memory).chain(&self.vm_state)
+    }
 }
 
 impl Manifest {
-    pub fn new(publication: &Publication, generation: u64, layers: Vec<StoredLayer>) -> Self {
+    /// `objects` has one for each of the snapshot's layers.
+    pub fn new(publication: &Publication, generation: u64, objects: &[StoredLayer]) -> Self {
         let snapshot = &publication.snapshot.record;
+        let part = |part| {
+            let Layered { size_bytes, layers } = snapshot.part(part)?;
+            let layers = objects.iter().filter(|object| layers.contains(&object.id)).cloned().collect();
+            Some(Layered { size_bytes, layers })
+        };
+        let disk = part(Part::Disk).expect("every record has a disk");
         Self {
             format: Versioned::current(),
             name: publication.name.clone(),
@@ -76,25 +89,36 @@ impl Manifest {
             parent: snapshot.parent,
             writer: publication.writer,
             details: snapshot.details.clone(),
-            parts: Parts { disk: Part { size_bytes: snapshot.size_bytes, layers } },
+            vm: snapshot.vm.as_ref().map(|vm| vm.platform.clone()),
+            parts: Parts { disk, memory: part(Part::Memory), vm_state: part(Part::VmState) },
         }
     }
 
-    /// The disk's layers, bottom first.
-    pub fn layers(&self) -> &[StoredLayer] {
-        &self.parts.disk.layers
+    /// The layers of all its parts, in the order of [`Record::all_layers`].
+    pub fn layers(&self) -> impl Iterator<Item = &StoredLayer> {
+        self.parts.all().flat_map(|part| &part.layers)
     }
 
     pub fn entry(&self) -> Entry {
-        let record = Record {
+        let ids = |part: &Layered<StoredLayer>| Layered {
+            size_bytes: part.size_bytes,
+            layers: part.layers.iter().map(|layer| layer.id).collect(),
+        };
+        let Parts { disk, memory, vm_state } = &self.parts;
+        let mut record = Record {
             id: self.id,
             kind: Kind::Snapshot,
-            size_bytes: self.parts.disk.size_bytes,
+            size_bytes: disk.size_bytes,
             created: self.created.clone(),
             parent: self.parent,
-            layers: self.layers().iter().map(|layer| layer.id).collect(),
+            layers: ids(disk).layers,
+            vm: None,
             details: self.details.clone(),
         };
+        if let (Some(platform), Some(memory), Some(vm_state)) = (self.vm.clone(), memory, vm_state) {
+            let disk_fingerprint = record.disk_fingerprint();
+            record.vm = Some(Vm { memory: ids(memory), vm_state: ids(vm_state), platform, disk_fingerprint });
+        }
         Entry { name: self.name.clone(), generation: Some(self.generation), record }
     }
 
@@ -108,9 +132,18 @@ impl Manifest {
         for time in manifest.details.expires.iter().chain([&manifest.created]) {
             humantime::parse_rfc3339(time).map_err(|error| damaged(&error))?;
         }
-        let (layers, mut seen) = (manifest.layers(), HashSet::new());
+        match (&manifest.vm, &manifest.parts.memory, &manifest.parts.vm_state) {
+            (None, None, None) => {}
+            (Some(_), Some(memory), Some(state)) if (1..=MAX_VM_STATE_BYTES).contains(&state.size_bytes) => {
+                check_disk_size(memory.size_bytes).map_err(|error| damaged(&error))?;
+            }
+            _ => return Err(damaged(&"its VM lacks a part, or has a state of an impossible length")),
+        }
+        let mut seen = HashSet::new();
         // A disk on top of it needs one place for its overlay.
-        if layers.len() >= MAX_LAYERS || !layers.iter().all(|layer| seen.insert(layer.id)) {
+        if manifest.parts.all().any(|part| part.layers.len() >= MAX_LAYERS)
+            || !manifest.layers().all(|layer| seen.insert(layer.id))
+        {
             return Err(damaged(&"it has too many layers, or one twice"));
         }
         let is_sound = |layer: &&StoredLayer| {
@@ -119,9 +152,9 @@ impl Manifest {
                 && layer.stored_bytes() <= 2 * MAX_DISK_BYTES
                 && layer.data_bytes <= MAX_DISK_BYTES
         };
-        match layers.iter().find(|layer| !is_sound(layer)) {
-            Some(layer) => Err(damaged(&format!("layer {} has an impossible key or index", layer.id))),
-            None => Ok(manifest),
+        if let Some(layer) = manifest.layers().find(|layer| !is_sound(layer)) {
+            return Err(damaged(&format!("layer {} has an impossible key or index", layer.id)));
         }
+        Ok(manifest)
     }
 }

@@ -145,8 +145,8 @@ fn dispatch(work: &mut Work<'_>, job: Job, stream: Option<File>) -> Result<serde
         Job::Import { source, name, size_bytes, format, marks } => {
             to_json(import::import(work, source.as_ref(), stream, &name, size_bytes, format, &marks)?)
         }
-        Job::Export { snapshot, target, format } => {
-            to_json(export::export(work, snapshot, target.as_ref(), stream, format)?)
+        Job::Export { snapshot, part, target, format } => {
+            to_json(export::export(work, snapshot, &part, target.as_ref(), stream, format)?)
         }
         Job::Push(publication) => to_json(push::push(work, &publication)?),
         Job::Pull { reference } => to_json(pull::pull(work, &reference)?),
@@ -166,7 +166,7 @@ fn dispatch(work: &mut Work<'_>, job: Job, stream: Option<File>) -> Result<serde
             let manifests = names::get_all(store, &names::generations(store, &prefix)?)?;
             to_json(Vec::from_iter(manifests.iter().map(|manifest| Stored {
                 entry: manifest.entry(),
-                data_bytes: manifest.layers().iter().map(|layer| layer.data_bytes).collect(),
+                data_bytes: manifest.layers().map(|layer| layer.data_bytes).collect(),
             })))
         }
         Job::Remove { selection, dry_run } => to_json(remove::remove(work, &selection, dry_run)?),

@@ -1,11 +1,10 @@
 //! Pull: brings all of a generation into the cache, and fetches again the layers that were evicted or lost.
 
 use snapblk_cache::block::Block;
-use snapblk_cache::catalog::{Edit, Entry, Origin, StoredLayer};
+use snapblk_cache::catalog::{Edit, Entry, Origin, Record, StoredLayer};
 use snapblk_cache::config::Config;
 use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{self, Contents, Layer, State};
-use snapblk_cache::limits::MAX_DISK_BYTES;
 use snapblk_cache::name::Reference;
 use snapblk_cache::root::Root;
 use snapblk_cache::{Code, Context, Result, evict};
@@ -26,7 +25,7 @@ pub fn pull(work: &mut Work<'_>, reference: &Reference) -> Result<Pulled> {
     for object in manifest.layers() {
         lacking.extend((!lock_and_check(work, object.id, true)?).then_some(object));
     }
-    let downloaded_bytes = fetch(work, store, &lacking, manifest.entry().record.size_bytes);
+    let downloaded_bytes = fetch(work, store, &lacking, Some(&manifest.entry().record));
     if downloaded_bytes.as_ref().is_err_and(|error| error.code == Code::Corrupt) {
         // A pull writes no hold, so its objects may have gone with their name.
         names::find(store, &Reference::Generation(manifest.name.clone(), manifest.generation))?;
@@ -44,8 +43,7 @@ pub fn pull(work: &mut Work<'_>, reference: &Reference) -> Result<Pulled> {
 
 /// Fails if a manifest names a layer that is being written here, and so cannot be the same.
 pub fn check_no_overlay(root: &Root, manifest: &Manifest) -> Result<()> {
-    let Some(layer) = manifest.layers().iter().find(|layer| layer::state(root, layer.id) == State::Open)
-    else {
+    let Some(layer) = manifest.layers().find(|layer| layer::state(root, layer.id) == State::Open) else {
         return Ok(());
     };
     Err(Code::Corrupt.error(format!(
@@ -79,7 +77,7 @@ pub fn mend(work: &mut Work<'_>, ids: &[LayerId]) -> Result<()> {
         }
     }
     for (address, objects) in restore::by_store(lacking) {
-        fetch(work, &*work.stores.at(&address)?, &Vec::from_iter(&objects), MAX_DISK_BYTES)?;
+        fetch(work, &*work.stores.at(&address)?, &Vec::from_iter(&objects), None)?;
     }
     Ok(())
 }
@@ -107,12 +105,12 @@ pub fn begin_all<'a>(
     root: &Root,
     store: &'a dyn Store,
     objects: &[&'a StoredLayer],
-    size_bytes: u64,
+    of: Option<&Record>,
 ) -> Result<Vec<Download<'a>>> {
     let begun = parallel::map(REQUEST_THREADS, objects, |(): &mut (), &stored| {
         let (layer, object) = (Layer::open(root, stored.id)?, Object::Stored(store, &stored.key));
         let index = download::index_of(store, stored, Some(&layer))?;
-        if index.extents.end() > Block::at_or_after(size_bytes) {
+        if of.is_some_and(|record| index.extents.end() > Block::at_or_after(record.size_with(stored.id))) {
             let fault = Code::Corrupt.error("it belongs to a larger disk than the manifest describes");
             return Err(fault).context(|| object.doing());
         }
@@ -124,9 +122,14 @@ pub fn begin_all<'a>(
 /// Returns the bytes downloaded.
 ///
 /// After a failure, what has arrived is kept for the next try, unless the store is damaged or the disk full.
-fn fetch(work: &mut Work<'_>, store: &dyn Store, objects: &[&StoredLayer], size_bytes: u64) -> Result<u64> {
+fn fetch(
+    work: &mut Work<'_>,
+    store: &dyn Store,
+    objects: &[&StoredLayer],
+    of: Option<&Record>,
+) -> Result<u64> {
     let mut fetch = || {
-        let downloads = begin_all(work.catalog.root(), store, objects, size_bytes)?;
+        let downloads = begin_all(work.catalog.root(), store, objects, of)?;
         let missing = downloads.iter().map(|download| download.fill.arrivals().missing_bytes());
         let budget = Config::load(work.catalog.root())?.cache.max_bytes;
         // What was asked for by name is fetched even if it does not fit the budget.

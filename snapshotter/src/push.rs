@@ -16,12 +16,12 @@ use crate::{hints, parallel, pull, remove, upload};
 pub fn push(work: &mut Work<'_>, publication: &Publication) -> Result<Pushed> {
     let store = &*work.store()?;
     // Nothing may evict a layer between the look at the store and the upload.
-    for &id in &publication.snapshot.record.layers {
+    let layers = publication.snapshot.record.all_layers();
+    for &id in &layers {
         work.locked.push(snapblk_cache::layer::Layer::open(work.catalog.root(), id)?);
     }
     // A first push makes a directory store. One that we have used before and that is gone is more likely unmounted.
-    let origins =
-        publication.snapshot.record.layers.iter().map(|&id| work.catalog.origins(id, &work.store_url));
+    let origins = layers.iter().map(|&id| work.catalog.origins(id, &work.store_url));
     if origins.collect::<Result<Vec<_>>>()?.iter().flatten().any(|origin| origin.store.url == work.store_url)
     {
         store.check_exists()?;
@@ -31,7 +31,7 @@ pub fn push(work: &mut Work<'_>, publication: &Publication) -> Result<Pushed> {
     if earlier.is_none() {
         check_may_follow(store, publication, &newest)?;
     }
-    let held = hold::write(&work.catalog, store, publication.snapshot.record.layers.clone())??;
+    let held = hold::write(&work.catalog, store, layers)??;
     let pushed = push_held(work, store, publication, &held, newest, earlier);
     held.end(&work.catalog, store);
     pushed
@@ -54,13 +54,13 @@ fn push_held(
     }
     let (layers, uploaded) = upload::upload_lacking(work, store, record, present?)?;
     // If an object of the earlier generation is gone, a new generation names the fresh copy.
-    let manifest = match earlier.filter(|earlier| earlier.layers() == layers) {
+    let manifest = match earlier.filter(|earlier| earlier.layers().eq(&layers)) {
         Some(earlier) => earlier,
         None => publish(work, store, publication, newest, &layers)?,
     };
     let pointer = keys::pointer(manifest.id, &manifest.name, manifest.generation);
     let (pointed, ()) =
-        parallel::join(|| store.put(&pointer, &[]), || hints::offer(&root, store, manifest.id));
+        parallel::join(|| store.put(&pointer, &[]), || hints::offer(&root, store, &manifest.entry().record));
     pointed.context(|| format!("cannot write {}", store.url_of(&pointer)))?;
     let entry =
         work.catalog.edit(|edit| match work.catalog.record(publication.writer.unwrap_or(record.id))? {
@@ -94,7 +94,7 @@ fn publish(
             );
         }
         work.progress.advance(0)?;
-        let manifest = Manifest::new(publication, generation, layers.into());
+        let manifest = Manifest::new(publication, generation, layers);
         if names::publish(store, &manifest)? {
             return Ok(manifest);
         }

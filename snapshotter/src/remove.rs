@@ -93,12 +93,12 @@ pub fn bury(work: &mut Work<'_>, store: &dyn Store, places: &[(Name, u64)]) -> R
                 layer::state(catalog.root(), id) == State::Sealed
                     || holds.iter().any(|hold| hold.protects(id))
             };
-            let is_whole = record.layers.iter().all(is_safe);
+            let is_whole = record.all_layers().iter().all(is_safe);
             if !is_whole && catalog.record(record.id)?.is_some() && catalog.generations(record.id)?.is_empty()
             {
                 edit.remove(&Reference::Id(record.id))?;
             }
-            layers.extend(record.layers);
+            layers.extend(record.all_layers());
         }
         Ok(layers)
     })?;

@@ -10,13 +10,14 @@ use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{Fill, Layer, State};
 use snapblk_cache::name::Reference;
 use snapblk_cache::residency::Residency;
+use snapblk_cache::root::Root;
 use snapblk_cache::{Code, Result};
 
 use crate::job::Restored;
 use crate::manifest::Manifest;
-use crate::process::Work;
+use crate::process::{Progress, Work};
 use crate::store::Store;
-use crate::{hints, hold, names, parallel, pull};
+use crate::{download, hints, hold, names, parallel, pull};
 
 /// How often a name's newest generation may be removed under us before we give up.
 const TRIES: usize = 5;
@@ -28,28 +29,26 @@ pub fn restore(work: &mut Work<'_>, reference: &Reference) -> Result<Restored> {
         let (manifest, last_generation) = names::find(store, reference)?;
         pull::check_no_overlay(work.catalog.root(), &manifest)?;
         let record = manifest.entry().record;
-        let residency = manifest
-            .layers()
-            .iter()
-            .map(|layer| Residency::of(&work.catalog, layer.id, Some(layer.data_bytes)));
+        let residency =
+            manifest.layers().map(|layer| Residency::of(&work.catalog, layer.id, Some(layer.data_bytes)));
         let Residency { resident_bytes, missing_bytes } = residency.sum::<Result<_>>()?;
-        let Lacking { unheld, unbegun } = survey(work, &record.layers, |_| Ok(true))?;
+        let Lacking { unheld, unbegun } = survey(work, &record.all_layers(), |_| Ok(true))?;
         let held = match unheld.is_empty() {
             true => None,
             false => hold::write(&work.catalog, store, unheld)?.ok(),
         };
-        let objects: Vec<_> = manifest.layers().iter().filter(|layer| unbegun.contains(&layer.id)).collect();
-        let root = work.catalog.root();
+        let objects: Vec<_> = manifest.layers().filter(|layer| unbegun.contains(&layer.id)).collect();
+        let (root, progress) = (work.catalog.root(), work.progress);
         let ((still_there, ()), begun) = parallel::join(
             || {
                 let still_there = || held.as_ref().map_or(Ok(true), |_| is_live(store, &manifest));
                 parallel::join(still_there, || {
                     if missing_bytes > 0 {
-                        hints::fetch(root, store, record.id);
+                        hints::fetch(root, store, &record);
                     }
                 })
             },
-            || pull::begin_all(root, store, &objects, record.size_bytes).map(drop),
+            || begin(root, store, &objects, &record, progress),
         );
         let is_ready = still_there.and_then(|there| if there { begun.map(|()| true) } else { Ok(false) });
         if !matches!(is_ready, Ok(true)) {
@@ -75,7 +74,7 @@ pub fn resume(work: &mut Work<'_>, record: &Record) -> Result<()> {
     let url = work.store_url.clone();
     let origin = |work: &Work<'_>, id| Result::Ok(work.catalog.origins(id, &url)?.into_iter().next());
     let Lacking { unheld, unbegun } =
-        survey(work, &record.layers, |(work, id)| Ok(origin(work, id)?.is_some()))?;
+        survey(work, &record.all_layers(), |(work, id)| Ok(origin(work, id)?.is_some()))?;
     let origins = |work: &Work<'_>, ids: &[LayerId]| {
         let find = |&id: &LayerId| {
             origin(work, id)?.ok_or_else(|| {
@@ -94,11 +93,27 @@ pub fn resume(work: &mut Work<'_>, record: &Record) -> Result<()> {
         }
     }
     for (address, objects) in origins(work, &unbegun)? {
-        let (store, root) = (&*work.stores.at(&address)?, work.catalog.root());
-        let begin = || pull::begin_all(root, store, &Vec::from_iter(&objects), record.size_bytes).map(drop);
-        let hinted = if record.kind == Kind::Disk { record.parent } else { Some(record.id) };
-        parallel::join(begin, || hinted.into_iter().for_each(|id| hints::fetch(root, store, id))).0?;
+        let (store, root, progress) = (&*work.stores.at(&address)?, work.catalog.root(), work.progress);
+        let begin = || begin(root, store, &Vec::from_iter(&objects), record, progress);
+        parallel::join(begin, || hints::fetch(root, store, record)).0?;
     }
+    Ok(())
+}
+
+/// Starts the fills. A VM's state is fetched at once, since it is small and a VMM reads all of it first.
+fn begin(
+    root: &Root,
+    store: &dyn Store,
+    objects: &[&StoredLayer],
+    record: &Record,
+    progress: &Progress,
+) -> Result<()> {
+    let mut downloads = pull::begin_all(root, store, objects, Some(record))?;
+    let Some(vm) = &record.vm else { return Ok(()) };
+    downloads.retain(|download| vm.vm_state.layers.contains(&download.fill.layer().id()));
+    // The disk can do without it, and a resume tries again.
+    let _ = download::download(&downloads, progress)
+        .and_then(|_| downloads.iter().try_for_each(|it| it.fill.seal()));
     Ok(())
 }
 
@@ -134,7 +149,7 @@ fn hold_known(
                 })
             };
             work.catalog.edit(forget)?;
-            work.litter.extend(&record.layers);
+            work.litter.extend(record.all_layers());
             let message =
                 format!("this host has only part of it, and it has been removed from {}", address.url);
             return Err(Code::NotFound.error(message));

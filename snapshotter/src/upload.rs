@@ -1,5 +1,6 @@
 //! Gets a store a copy of each layer of a snapshot, uploading only those that it cannot be relied on to have.
 
+use snapblk_cache::block::SECTOR_BYTES;
 use snapblk_cache::catalog::{Origin, Record, StoredLayer};
 use snapblk_cache::counters::Counter;
 use snapblk_cache::id::LayerId;
@@ -27,7 +28,7 @@ pub fn candidates(
         candidates.dedup();
         Ok(candidates)
     };
-    snapshot.layers.iter().map(candidates_of).collect()
+    snapshot.all_layers().iter().map(candidates_of).collect()
 }
 
 /// For each layer, an object that will stay. The caller has written its hold.
@@ -56,7 +57,7 @@ pub fn upload_lacking(
     present: Vec<Option<StoredLayer>>,
 ) -> Result<(Vec<StoredLayer>, Vec<u64>)> {
     let lacking: Vec<LayerId> = snapshot
-        .layers
+        .all_layers()
         .iter()
         .zip(&present)
         .filter(|(_, object)| object.is_none())
@@ -68,7 +69,7 @@ pub fn upload_lacking(
     work.progress.stage("uploading", stacks.iter().map(Stack::data_bytes).sum());
     let mut fresh = Vec::new();
     for (&id, stack) in lacking.iter().zip(stacks) {
-        let object = upload(work, store, id, &stack, snapshot.size_bytes)?;
+        let object = upload(work, store, id, &stack, snapshot.size_with(id).next_multiple_of(SECTOR_BYTES))?;
         // Noted at once, so that a push that is cut short does not upload it again.
         work.catalog.edit(|edit| {
             edit.add_origin(&Origin { store: store.address().clone(), object: object.clone() })

@@ -46,9 +46,9 @@ pub fn verify(work: &mut Work<'_>, entry: Entry) -> Result<Verified> {
     let (root, mut layers, mut faults) = (work.catalog.root().clone(), Vec::new(), Vec::new());
     work.progress.stage(
         "verifying",
-        entry.record.layers.iter().map(|&id| snapblk_cache::layer::allocated_bytes(&root, id)).sum(),
+        entry.record.all_layers().iter().map(|&id| snapblk_cache::layer::allocated_bytes(&root, id)).sum(),
     );
-    for &id in &entry.record.layers {
+    for id in entry.record.all_layers() {
         let (layer, is_pushed) =
             (Layer::open(&root, id)?, !work.catalog.origins(id, &work.store_url)?.is_empty());
         let verdict = match layer.state() {
@@ -84,7 +84,7 @@ pub fn verify_remote(work: &Work<'_>, reference: &Reference) -> Result<Verified>
     let stores = Stores::new(work.catalog.root().clone(), Some(String::new()));
     let store = &*stores.at_url(&work.store_url)?;
     let (manifest, _) = names::find(store, reference)?;
-    let layers = manifest.layers();
+    let layers = &Vec::from_iter(manifest.layers());
     let indexes =
         parallel::map(REQUEST_THREADS, layers, |(): &mut (), layer| download::index_of(store, layer, None))?;
     let all = Vec::from_iter(indexes.iter().map(|index| (index, Vec::from_iter(0..index.frames.count()))));

@@ -4,6 +4,7 @@ use std::process::Command;
 
 use snapblk_tests::host::{Host, files_in, number, text};
 use snapblk_tests::process::tool;
+use snapblk_tests::process::wait_until;
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 
 use crate::exit::*;
@@ -122,6 +123,8 @@ fn removing_a_name_frees_what_inspect_said_and_spares_what_was_made_from_it() {
     host.ok("snapshot disk later");
     assert_eq!(host.ok("rm base disk disk")["freed_bytes"], 0);
     assert_same(&host.export("later"), &model);
+    // Until it has been hashed, a layer may be locked for a moment, and is then left for gc.
+    wait_until("the hash", || host.layers("later")[1].join("hash").exists());
     let promised = number(&host.ok("inspect later")["exclusive_bytes"]);
     assert!(promised >= MIB + BLOCK);
     assert_eq!(host.ok("rm later")["freed_bytes"], promised);

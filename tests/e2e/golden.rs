@@ -9,7 +9,8 @@ use snapblk_tests::{BLOCK, assert_same};
 /// The snapshots `base` and `team/later`, which are pushed too, and the disk `disk`.
 ///
 /// `team/later` has a label and hints, and is pinned. The disk has a limit. The name `gone` was removed, and its layer
-/// is marked. The persistent disk `box` is clean, and the store has a hold of another root.
+/// is marked. The persistent disk `box` is clean, and the store has a hold of another root. The pushed snapshot
+/// `vm` has a VM, whose memory is in two layers, and is the first 70 blocks of `team/later`.
 fn contents() -> [Vec<u8>; 3] {
     let mut base: Vec<u8> = (0..=250).cycle().take(70 * BLOCK + 512).collect();
     base[2 * BLOCK..4 * BLOCK].fill(0);
@@ -30,12 +31,13 @@ fn a_root_and_a_store_of_format_1_open_whole() {
             .args(["-xf", concat!(env!("CARGO_MANIFEST_DIR"), "/golden/format-1.tar.zst")])
             .current_dir(host.path("")),
     );
-    assert_eq!(host.names(""), ["base", "box", "box@1", "disk", "team/later"]);
+    assert_eq!(host.names(""), ["base", "box", "box@1", "disk", "team/later", "vm"]);
     assert_eq!(host.ok("verify team/later")["stack"][1]["verdict"], "matches");
     assert_same(&host.serve("disk").connect().read_all(), &disk);
     for reader in [&host.neighbour(), &host] {
         assert_same(&reader.export("base"), &base);
         assert_same(&reader.export("team/later"), &later);
+        crate::memory::assert_has(reader, "vm", &later[..70 * BLOCK]);
         assert_eq!(reader.names("--remote --label tier=gold"), ["team/later@1"]);
     }
     assert_eq!(

@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use snapblk_tests::guest::{self, Tree};
 use snapblk_tests::host::{Host, binaries, files_in};
 use snapblk_tests::process::{Process, descendants, is_alive, tool, wait_until};
-use snapblk_tests::{MIB, assert_same, noise};
+use snapblk_tests::{MIB, assert_same, nested, noise};
 
 fn host_with_busybox() -> Host {
     let host = Host::default();
@@ -107,7 +107,7 @@ fn ctrl_c_leaves_a_clean_filesystem_and_even_kill_leaves_no_process() {
 #[cfg_attr(not(has_guest), ignore = "QEMU or busybox-static is not installed")]
 fn a_terminal_is_passed_on_with_its_size_and_its_ctrl_c() {
     let host = host_with_busybox();
-    drop(guest::command(&host, "", ""));
+    guest::share_kernel(&host);
     let on_terminal = ["sh", "-c", "TERM=xterm exec script -qec \"stty rows 33 cols 111; $0 $*\" /dev/null"];
     let mut shell =
         Process::spawn(host.wrapped(&on_terminal, "run disk").stdin(Stdio::piped()).stdout(Stdio::piped()));
@@ -148,11 +148,10 @@ pub fn with_firecracker(host: &Host, inner: Tree, script: &str) -> String {
     let firecracker = std::env::var_os("SNAPBLK_TEST_FIRECRACKER").unwrap();
     let script = format!("snapblk -q import inner.vhs base; snapblk -q create disk --from base; {script}");
     inner.install(host);
-    // This first boot also unpacks the kernel.
-    let first = guest::attempt(host, "disk --vmm qemu", "true");
     host.ok("export base inner.vhs");
     host.ok("rm base disk");
-    if String::from_utf8_lossy(&first.stderr).contains("with KVM") {
+    if !nested::is_needed() {
+        guest::share_kernel(host);
         let mut path = binaries().into_os_string();
         path.extend([":".as_ref(), &*std::env::var_os("PATH").unwrap()]);
         return tool(
@@ -160,40 +159,10 @@ pub fn with_firecracker(host: &Host, inner: Tree, script: &str) -> String {
         );
     }
     fs::remove_dir_all(host.path("tree")).unwrap();
-    let outer = Tree::new(host);
-    ["snapblk", "snapblk-backend", "snapblk-snapshotter"]
-        .iter()
-        .for_each(|name| outer.add_program(binaries().join(name), name));
-    outer.add_program(firecracker, "firecracker");
-    std::env::var_os("SNAPBLK_TEST_JAILER")
-        .into_iter()
-        .filter(|path| !path.is_empty())
-        .for_each(|jailer| outer.add_program(jailer, "jailer"));
+    let outer = nested::tree(host);
     outer.add_program("/usr/bin/jq", "jq");
     outer.copy(host.path("inner.vhs"), "inner.vhs");
-    let cache = guest::kernel_cache();
-    for file in files_in(&cache) {
-        let name = file.file_name().unwrap().to_str().unwrap();
-        if ["vmlinuz", "busybox", "virtio", "vsock", "failover"].iter().any(|part| name.contains(part)) {
-            outer.copy(
-                &file,
-                std::path::Path::new("var/lib/snapblk/guest").join(file.strip_prefix(&cache).unwrap()),
-            );
-        } else if ["irqbypass.ko", "kvm.ko", "ccp.ko", "kvm-amd.ko"]
-            .iter()
-            .any(|module| name.starts_with(module))
-        {
-            outer.copy(&file, format!("modules/{}", name.split('.').next().unwrap()));
-        }
-    }
-    outer.install(host);
-    guest::run(
-        host,
-        "disk --vmm qemu --memory 2G",
-        &format!(
-            "for m in irqbypass kvm ccp kvm-amd; do [ ! -e /modules/$m ] || insmod /modules/$m; done; {script}"
-        ),
-    )
+    tool(&mut nested::command(host, "2G", &script))
 }
 
 #[test]

@@ -61,9 +61,14 @@ impl Tree {
     }
 }
 
-/// `snapblk run` with these arguments and a shell script, on the kernel that all tests share.
-pub fn command(host: &Host, arguments: &str, script: &str) -> Command {
+/// Has a host boot the kernel that all tests share.
+pub fn share_kernel(host: &Host) {
     let _ = fs::create_dir_all(&host.root).and_then(|()| symlink(kernel_cache(), host.root.join("guest")));
+}
+
+/// `snapblk run` with these arguments and a shell script, on that kernel.
+pub fn command(host: &Host, arguments: &str, script: &str) -> Command {
+    share_kernel(host);
     let mut command = host.command(&format!("run {arguments} -- sh -ec"));
     command.arg(script);
     command

@@ -180,21 +180,18 @@ impl Host {
     pub fn serve_wrapped(&self, wrapper: &[&str], arguments: &str) -> Server {
         static SERVERS: AtomicU32 = AtomicU32::new(0);
         let socket = self.path(format!("{}.sock", SERVERS.fetch_add(1, Ordering::Relaxed)));
-        let log = socket.with_extension("log");
         let mut command = self.wrapped(wrapper, &format!("--json serve {arguments}"));
-        command
-            .arg("--socket")
-            .arg(&socket)
-            .stdout(Stdio::piped())
-            .stderr(File::create(&log).expect("there is room"));
-        let (mut process, mut line) = (Process::spawn(&mut command), String::new());
-        BufReader::with_capacity(1, process.0.stdout.as_mut().expect("it is piped"))
-            .read_line(&mut line)
-            .expect("it prints text");
-        let ready: Value = serde_json::from_str(&line)
-            .unwrap_or_else(|_| panic!("serve said {line:?}: {:?}", fs::read_to_string(&log)));
-        assert_eq!(ready["event"], "ready", "{ready}");
-        Server { keeper: number(&ready["pid"]).try_into().expect("it is a process ID"), process, socket, log }
+        Server::start(command.arg("--socket").arg(&socket), socket.with_extension("log"), socket)
+    }
+
+    /// Starts `mount` with these arguments, and returns once it is ready.
+    #[track_caller]
+    pub fn mount(&self, arguments: &str) -> Server {
+        Server::start(
+            &mut self.command(&format!("--json mount {arguments}")),
+            self.path("mount.log"),
+            PathBuf::new(),
+        )
     }
 
     /// What `inspect` says of a disk's server.
@@ -210,18 +207,31 @@ impl Host {
     }
 }
 
-/// A running `serve`. Dropping it is `kill -9`.
+/// A running `serve` or `mount`. Dropping it is `kill -9`.
 pub struct Server {
     /// The process that was started.
     pub process: Process,
     /// The keeper, which is that same process unless there is a wrapper.
     pub keeper: u32,
-    /// Where it listens.
+    /// Where it listens, unless it is a mount.
     pub socket: PathBuf,
     log: PathBuf,
 }
 
 impl Server {
+    #[track_caller]
+    fn start(command: &mut Command, log: PathBuf, socket: PathBuf) -> Self {
+        command.stdout(Stdio::piped()).stderr(File::create(&log).expect("there is room"));
+        let (mut process, mut line) = (Process::spawn(command), String::new());
+        BufReader::with_capacity(1, process.0.stdout.as_mut().expect("it is piped"))
+            .read_line(&mut line)
+            .expect("it prints text");
+        let ready: Value = serde_json::from_str(&line)
+            .unwrap_or_else(|_| panic!("the server said {line:?}: {:?}", fs::read_to_string(&log)));
+        assert_eq!(ready["event"], "ready", "{ready}");
+        Self { keeper: number(&ready["pid"]).try_into().expect("it is a process ID"), process, socket, log }
+    }
+
     /// Connects as stock Firecracker does.
     pub fn connect(&self) -> Client {
         Client::connect(&self.socket)

@@ -7,6 +7,7 @@ pub mod guest;
 pub mod host;
 pub mod link;
 pub mod minio;
+pub mod nested;
 pub mod nginx;
 pub mod process;
 pub mod proxy;

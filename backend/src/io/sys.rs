@@ -7,6 +7,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 
 use arrayvec::ArrayVec;
+use vm_memory::VolatileSlice;
 
 use super::Buffer;
 
@@ -28,6 +29,12 @@ pub fn read_cached(file: &File, buffer: Buffer<'_>, offset: u64) -> io::Result<b
 /// Writes all of `buffer`.
 pub fn write(file: &File, buffer: Buffer<'_>, offset: u64) -> io::Result<()> {
     transfer(libc::pwritev2, file, buffer, offset, 0)
+}
+
+/// Shows bytes that are only borrowed to `write`, which must not store to them.
+pub fn as_source<T>(bytes: &[u8], write: impl FnOnce(Buffer<'_>) -> T) -> T {
+    // SAFETY: the bytes outlive the call, and the buffer of a write is only ever read.
+    write(Buffer::new(&[unsafe { VolatileSlice::new(bytes.as_ptr().cast_mut(), bytes.len()) }]))
 }
 
 type Vectored =

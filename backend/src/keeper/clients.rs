@@ -1,38 +1,29 @@
 //! Answers the commands that connect to a keeper.
 
-use std::time::Duration;
-
-use snapblk_cache::channel::Channel;
 use snapblk_cache::{Code, Result};
 
 use super::Keeper;
-use crate::control::Request;
-
-const CLIENT_PATIENCE: Duration = Duration::from_secs(5);
+use crate::control::{self, Request};
 
 impl Keeper {
     pub(super) fn answer_client(&mut self) {
         let Ok((stream, _)) = self.control.listener.accept() else { return };
-        let _ = stream.set_read_timeout(Some(CLIENT_PATIENCE));
-        let client = Channel(stream);
-        match client.receive() {
-            Ok(None) => {}
-            Err(error) => _ = client.send(&Result::<()>::Err(error.into())),
-            Ok(Some(Request::Status)) => _ = client.send(&Result::Ok(self.status())),
-            Ok(Some(Request::Readings)) => {
+        let Some((client, request)) = control::hear(stream) else { return };
+        match request {
+            Request::Status => _ = client.send(&Result::Ok(self.status())),
+            Request::Readings => {
                 _ = client.send(&Result::Ok((self.status(), self.meters().read(self.started.elapsed()))))
             }
-            Ok(Some(Request::Reload)) => {
+            Request::IsUnwritten => _ = client.send(&self.layers.is_unwritten()),
+            Request::Reload => {
                 self.reloading.push(client);
                 self.reload();
             }
-            Ok(Some(Request::KeepVacant)) if self.attachment.is_some() => {
+            Request::KeepVacant if self.attachment.is_some() => {
                 let _ = client
                     .send(&Result::<()>::Err(Code::Busy.error("a VMM is attached to it; stop the VM first")));
             }
-            Ok(Some(Request::KeepVacant)) => {
-                self.vacancy = client.send(&Result::Ok(())).is_ok().then_some(client)
-            }
+            Request::KeepVacant => self.vacancy = client.send(&Result::Ok(())).is_ok().then_some(client),
         }
     }
 

@@ -1,14 +1,12 @@
 //! Telling stock Firecracker that its drive has grown, which takes a call to its API.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
 
-use snapblk_cache::socket;
-
-const PATIENCE: Duration = Duration::from_secs(30);
+use crate::firecracker;
 
 /// A drive of a running Firecracker.
 #[derive(Clone, Debug)]
@@ -35,20 +33,10 @@ impl Drive {
     }
 
     fn patch(&self) -> io::Result<()> {
-        let mut api =
-            socket::connect(&self.api_socket)?.ok_or_else(|| io::Error::other("nothing listens there"))?;
-        api.set_read_timeout(Some(PATIENCE))?;
-        let (id, body) = (&self.id, format!("{{\"drive_id\":\"{}\"}}", self.id));
-        api.write_all(
-            format!("PATCH /drives/{id} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len()).as_bytes(),
-        )?;
-        let mut status = String::new();
-        BufReader::new(api).read_line(&mut status)?;
-        if status.contains(" 204") {
-            Ok(())
-        } else {
-            Err(io::Error::other(format!("it answered {:?}; check --drive-id", status.trim())))
-        }
+        let (path, body) = (format!("/drives/{}", self.id), format!("{{\"drive_id\":\"{}\"}}", self.id));
+        firecracker::call(&self.api_socket, "PATCH", &path, &body)
+            .map(drop)
+            .map_err(|error| io::Error::other(format!("{error}; check --drive-id")))
     }
 }
 

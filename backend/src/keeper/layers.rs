@@ -2,10 +2,11 @@
 
 use std::os::fd::BorrowedFd;
 
-use snapblk_cache::catalog::{Catalog, Record};
+use snapblk_cache::catalog::{Catalog, Layered, Record};
 use snapblk_cache::id::{LayerId, RecordId};
 use snapblk_cache::layer::{Layer, LayerFiles, State};
 use snapblk_cache::overlay::{Overlay, OverlayFiles};
+use snapblk_cache::root::Root;
 use snapblk_cache::{Code, Context, Result};
 
 use crate::worker::protocol::Files;
@@ -62,12 +63,36 @@ impl Layers {
         layers.reload(catalog, disk).map(|()| layers)
     }
 
+    /// Opens layers that nobody writes.
+    pub fn frozen(root: &Root, part: &Layered) -> Result<Self> {
+        let open = |&id| {
+            let layer = Layer::open(root, id)?;
+            let opened = Opened::Fixed(layer.files()?.ok_or_else(|| layer.lost())?);
+            Ok(Held { layer, opened, failed: false })
+        };
+        let held = part.layers.iter().map(open).collect::<Result<_>>()?;
+        Ok(Self { size_bytes: part.size_bytes, held, sealed_any: false })
+    }
+
     pub fn size_bytes(&self) -> u64 {
         self.size_bytes
     }
 
     pub fn count(&self) -> usize {
         self.held.len()
+    }
+
+    /// The layers that were still being filled when they were opened.
+    pub fn filling(&self) -> Vec<LayerId> {
+        self.describe().0.into_iter().filter(|layer| layer.1 == Files::Filling).map(|layer| layer.0).collect()
+    }
+
+    /// Whether the top overlay is empty.
+    pub fn is_unwritten(&self) -> Result<bool> {
+        let Some(Held { opened: Opened::Overlay { witness, .. }, .. }) = self.held.last() else {
+            return Ok(true);
+        };
+        Ok(witness.blocks()?.extents().all().is_empty())
     }
 
     /// Whether a layer was sealed since the last call.

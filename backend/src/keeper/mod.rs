@@ -35,7 +35,7 @@ use self::session::{Next, Session};
 use crate::Options;
 use crate::control::{self, Status};
 use crate::meters::Meters;
-use crate::worker::protocol::{Command, Files};
+use crate::worker::protocol::Command;
 
 /// What to serve, and how.
 #[derive(Debug)]
@@ -115,8 +115,7 @@ impl Keeper {
         let Plan { disk, once, worker, drive, options, daemon } = plan;
         let root = catalog.root().clone();
         let _editing = Lock::edit(&root, disk)?;
-        let writer_lock =
-            control::lock_stopped(&root, disk, "stop that one, or fork it with \"snapblk snapshot\"")?;
+        let writer_lock = control::lock_stopped(&root, disk, control::SECOND_WRITER)?;
         let mut layers = Layers::open(&catalog, disk)?;
         layers.seal_swapped_out(false)?;
         let (signals, meters) = (Signals::new()?, Meters::create()?);
@@ -155,6 +154,7 @@ impl Keeper {
             pid: std::process::id(),
             worker_pid: self.attachment.as_ref().map(|attachment| attachment.worker.id()),
             socket: self.socket.path().map(|path| path.display().to_string()),
+            file: None,
             read_only: self.options.read_only,
             attached: self.attachment.is_some(),
             worker_restarts: self.worker_restarts,
@@ -173,9 +173,7 @@ impl Keeper {
     pub fn run(mut self, mut tell: impl FnMut(Happening)) -> Result<()> {
         let (mut last_flush, mut told) = (Ok(()), Vec::new());
         while !self.ending || self.attachment.is_some() {
-            let layers = self.layers.describe().0.into_iter();
-            let filling: Vec<_> =
-                layers.filter(|layer| layer.1 == Files::Filling).map(|layer| layer.0).collect();
+            let filling = self.layers.filling();
             if filling != told {
                 told.clone_from(&filling);
                 tell(Happening::Filling(filling));

@@ -10,14 +10,28 @@ use snapblk_cache::{Code, Context, Result};
 
 use super::protocol::Files;
 use crate::disk::{Blueprint, Member};
+use crate::keeper::layers::Layers;
 
 /// Remembers which overlays the disk already has: each has one writer, and is attached once.
 #[derive(Debug, Default)]
 pub struct Loader {
     attached: Vec<LayerId>,
+    is_frozen: bool,
 }
 
 impl Loader {
+    /// For a stack that has no overlay, and so is never written.
+    pub fn frozen() -> Self {
+        Self { is_frozen: true, ..Self::default() }
+    }
+
+    /// Prepares layers that this same process holds.
+    pub fn prepare_own(&mut self, layers: &Layers) -> Result<Blueprint> {
+        let (described, descriptors) = layers.describe();
+        let files = descriptors.iter().map(|descriptor| descriptor.try_clone_to_owned().map(File::from));
+        self.prepare(layers.size_bytes(), &described, files.collect::<std::io::Result<_>>()?)
+    }
+
     pub fn prepare(
         &mut self,
         size_bytes: u64,
@@ -50,7 +64,9 @@ impl Loader {
             });
         }
         let overlays = &layers[lists.len()..];
-        if overlays.is_empty() || !overlays.iter().all(|layer| matches!(layer.1, Files::Overlay { .. })) {
+        if overlays.is_empty() != self.is_frozen
+            || !overlays.iter().all(|layer| matches!(layer.1, Files::Overlay { .. }))
+        {
             return Err(Code::Corrupt.error("the disk's stack does not end in its overlays"));
         }
         self.attached = overlays.iter().map(|layer| layer.0).collect();

@@ -10,7 +10,7 @@ pub(crate) mod blueprint;
 pub(crate) mod confine;
 mod device;
 mod errand;
-mod limiter;
+pub(crate) mod limiter;
 mod poller;
 pub(crate) mod protocol;
 mod syncer;

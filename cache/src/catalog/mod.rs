@@ -6,6 +6,7 @@ mod limits;
 mod persistence;
 mod read;
 mod record;
+mod vm;
 mod write;
 
 use std::fs::{self, File};
@@ -20,6 +21,7 @@ pub use self::limits::Limits;
 pub use self::persistence::{Persistence, Policy, Standing};
 pub use self::read::Generation;
 pub use self::record::{Details, Entry, Kind, Origin, Record, StoreAddress, StoredLayer, timestamp};
+pub use self::vm::{Layered, Part, Platform, Vm};
 pub use self::write::Edit;
 use crate::error::if_present;
 use crate::lock::Lock;

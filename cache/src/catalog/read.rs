@@ -26,17 +26,19 @@ impl Catalog {
     /// The record with this ID.
     pub fn record(&self, id: RecordId) -> Result<Option<Record>> {
         self.consistently(|| {
-            let layers =
-                self.rows("SELECT layer FROM stacks WHERE record = ? ORDER BY position", [id], |row| {
-                    row.get(0)
-                })?;
-            let query = "SELECT kind, size_bytes, created, parent, details FROM records WHERE id = ?";
+            let query = "SELECT layer FROM stacks WHERE record = ? AND part = 'disk' ORDER BY position";
+            let layers = self.rows(query, [id], |row| row.get(0))?;
+            let query = "SELECT kind, size_bytes, created, parent, details, vm FROM records WHERE id = ?";
             let mut rows = self.rows(query, [id], |row| {
                 let kind = if row.get::<_, String>(0)? == "disk" { Kind::Disk } else { Kind::Snapshot };
-                Ok((kind, unsigned(row, 1)?, row.get(2)?, row.get(3)?, row.get::<_, String>(4)?))
+                let json: [String; 2] = [row.get(4)?, row.get(5)?];
+                Ok((kind, unsigned(row, 1)?, row.get(2)?, row.get(3)?, json))
             })?;
-            let Some((kind, size_bytes, created, parent, details)) = rows.pop() else { return Ok(None) };
-            Ok(Some(Record { id, kind, size_bytes, created, parent, layers, details: from_json(&details)? }))
+            let Some((kind, size_bytes, created, parent, [details, vm])) = rows.pop() else {
+                return Ok(None);
+            };
+            let (details, vm) = (from_json(&details)?, from_json(&vm)?);
+            Ok(Some(Record { id, kind, size_bytes, created, parent, layers, vm, details }))
         })
     }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::Image;
+use super::{Image, Vm};
 use crate::block::Block;
 use crate::id::{LayerId, RecordId};
 use crate::limits::MAX_DETAILS_BYTES;
@@ -45,6 +45,8 @@ pub struct Record {
     pub parent: Option<RecordId>,
     /// Its layers, bottom first. A disk's last one is its overlay.
     pub layers: Vec<LayerId>,
+    /// The VM that was suspended on it.
+    pub vm: Option<Vm>,
     /// What it was told when it was made.
     #[serde(flatten)]
     pub details: Details,
@@ -84,14 +86,7 @@ impl Record {
     /// A record that is made now.
     pub fn new(kind: Kind, size_bytes: u64, parent: Option<RecordId>, layers: Vec<LayerId>) -> Self {
         let (id, created) = (RecordId::random(), timestamp(SystemTime::now()));
-        Self { id, kind, size_bytes, created, parent, layers, details: Details::default() }
-    }
-
-    /// The same for records of one size with the same layers, leaving out a disk's overlay.
-    pub fn fingerprint(&self) -> String {
-        let fixed = &self.layers[..self.layers.len() - usize::from(self.kind == Kind::Disk)];
-        let text = fixed.iter().fold(self.size_bytes.to_string(), |text, layer| format!("{text} {layer}"));
-        blake3::hash(text.as_bytes()).to_string()
+        Self { id, kind, size_bytes, created, parent, layers, vm: None, details: Details::default() }
     }
 
     /// How long it was given to live.

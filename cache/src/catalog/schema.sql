@@ -9,15 +9,18 @@ CREATE TABLE records (
     created    TEXT NOT NULL,
     parent     BLOB,
     -- JSON: its labels, when it expires, and its container image.
-    details    TEXT NOT NULL
+    details    TEXT NOT NULL,
+    -- JSON: the VM that was suspended on it, or null.
+    vm         TEXT NOT NULL
 ) WITHOUT ROWID;
 
--- The layers of each record, bottom first. A disk's last one is its overlay.
+-- The layers of each part of each record, bottom first. A disk's last one is its overlay.
 CREATE TABLE stacks (
     record   BLOB NOT NULL REFERENCES records ON DELETE CASCADE,
+    part     TEXT NOT NULL,
     position INTEGER NOT NULL,
     layer    BLOB NOT NULL,
-    PRIMARY KEY (record, position)
+    PRIMARY KEY (record, part, position)
 ) WITHOUT ROWID;
 CREATE INDEX stacks_by_layer ON stacks (layer);
 

@@ -2,8 +2,8 @@
 
 use rusqlite::{Params, params};
 
-use super::{Catalog, Entry, Origin, Record, to_json};
-use crate::id::{LayerId, RecordId};
+use super::{Catalog, Entry, Origin, Part, Record, to_json};
+use crate::id::RecordId;
 use crate::limits::MAX_LAYERS;
 use crate::name::{Name, Reference};
 use crate::{Code, Result};
@@ -51,12 +51,13 @@ impl Edit<'_> {
         self.run("REPLACE INTO origins VALUES (?, ?, ?)", params![origin.object.id, origin.store.url, text])
     }
 
-    /// Changes a disk's size, parent, details and layers. The caller holds its edit lock.
+    /// Changes a disk's size, parent, details, layers and VM. The caller holds its edit lock.
     pub fn update(&self, disk: &Record) -> Result<()> {
         self.0.reload(disk.id)?;
-        let values = params![disk.size_bytes.cast_signed(), disk.parent, to_json(&disk.details)?, disk.id];
-        self.run("UPDATE records SET size_bytes = ?, parent = ?, details = ? WHERE id = ?", values)?;
-        self.set_stack(disk.id, &disk.layers)
+        let (details, vm) = (to_json(&disk.details)?, to_json(&disk.vm)?);
+        let values = params![disk.size_bytes.cast_signed(), disk.parent, details, vm, disk.id];
+        self.run("UPDATE records SET size_bytes = ?, parent = ?, details = ?, vm = ? WHERE id = ?", values)?;
+        self.set_stacks(disk)
     }
 
     /// Removes what a reference names on this host: a local name, one generation, every generation
@@ -103,31 +104,36 @@ impl Edit<'_> {
         )?;
         let unused =
             "DELETE FROM origins WHERE layer = ?1 AND NOT EXISTS (SELECT 1 FROM stacks WHERE layer = ?1)";
-        record.layers.iter().try_for_each(|layer| self.run(unused, [layer]))
+        record.all_layers().iter().try_for_each(|layer| self.run(unused, [layer]))
     }
 
     fn insert(&self, record: &Record) -> Result<()> {
-        let Record { id, kind, size_bytes, created, parent, layers, details } = record;
+        let Record { id, kind, size_bytes, created, parent, vm, details, .. } = record;
         details.check()?;
-        let values =
-            params![id, kind.to_string(), size_bytes.cast_signed(), created, parent, to_json(details)?];
-        self.run("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?)", values)?;
-        self.set_stack(*id, layers)
+        let (details, vm) = (to_json(details)?, to_json(vm)?);
+        let values = params![id, kind.to_string(), size_bytes.cast_signed(), created, parent, details, vm];
+        self.run("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", values)?;
+        self.set_stacks(record)
     }
 
     /// Rows that stay the same are left alone, so that a snapshot writes only a few pages.
-    fn set_stack(&self, id: RecordId, layers: &[LayerId]) -> Result<()> {
-        if layers.len() > MAX_LAYERS {
-            return Err(Code::Failed.error(format!("a stack holds at most {MAX_LAYERS} layers")));
-        }
+    fn set_stacks(&self, record: &Record) -> Result<()> {
         let set =
-            "INSERT INTO stacks VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET layer = ?3 WHERE layer != ?3";
-        let mut position = 0;
-        for layer in layers {
-            self.run(set, params![id, position, layer])?;
-            position += 1;
+            "INSERT INTO stacks VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET layer = ?4 WHERE layer != ?4";
+        let trim = "DELETE FROM stacks WHERE record = ? AND part = ? AND position >= ?";
+        for part in Part::ALL {
+            let (layers, part) = (record.part(part).map_or(Vec::new(), |part| part.layers), part.to_string());
+            if layers.len() > MAX_LAYERS {
+                return Err(Code::Failed.error(format!("a stack holds at most {MAX_LAYERS} layers")));
+            }
+            let mut position = 0;
+            for layer in layers {
+                self.run(set, params![record.id, part, position, layer])?;
+                position += 1;
+            }
+            self.run(trim, params![record.id, part, position])?;
         }
-        self.run("DELETE FROM stacks WHERE record = ? AND position >= ?", params![id, position])
+        Ok(())
     }
 
     pub(super) fn run(&self, statement: &str, parameters: impl Params) -> Result<()> {

@@ -110,6 +110,20 @@ impl Layer {
         create().context(|| self.doing("create"))
     }
 
+    /// Opens the data file of a sealed layer as an image of this length. A fill and a merge end it at its last block.
+    ///
+    /// It is no image if the layer was an overlay, whose file can have blocks that its extents leave out.
+    pub fn as_image(&self, size_bytes: u64) -> Result<File> {
+        let open = || {
+            let Contents { data, .. } = self.contents()?;
+            if data.metadata()?.len() < size_bytes {
+                File::options().write(true).open(self.data_path())?.set_len(size_bytes)?;
+            }
+            Result::Ok(data)
+        };
+        open().context(|| self.doing("open"))
+    }
+
     /// Makes a new layer into a durable, empty overlay that ends at `end`.
     pub fn start_overlay(&self, end: Block) -> Result<()> {
         let start = || {

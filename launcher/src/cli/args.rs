@@ -5,13 +5,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
+use snapblk_cache::catalog::Part;
 use snapblk_cache::config::Budget;
 use snapblk_cache::id::HoldId;
 use snapblk_cache::name::{Name, Reference};
 use snapblk_cache::units;
 use snapblk_snapshotter::job::Format;
 
-use super::flags::{Marking, Pushing, Run, Serve};
+use super::flags::{Marking, Mount, Pushing, Run, Serve};
 use super::values::{self, format};
 use crate::ops::images::Source;
 
@@ -89,10 +90,41 @@ pub enum Command {
     /// SIGHUP replaces the worker with the installed binary, under a running guest. SIGTERM flushes and waits
     /// for the VMM to leave; a second one stops at once.
     Serve(Serve),
-    /// Boot a VM on a disk, and run a command or a shell in it
+    /// Show a disk, a snapshot or a suspended VM's memory as one file, through FUSE
+    ///
+    /// SIGTERM unmounts the file, and waits for it to be closed; a second one stops at once.
+    Mount(Mount),
+    /// Boot or resume a VM on a disk, and run a command or a shell in it
     ///
     /// Exits with the command's code, or with 125 if snapblk itself fails.
     Run(Run),
+    /// Join the console of a VM that "run --detach" has started
+    ///
+    /// Ctrl-] or a signal leaves the VM running. If its command ends first, this exits with that command's code.
+    Attach {
+        /// The VM's disk
+        disk: Reference,
+    },
+    /// End the command of a VM that "run" has started, and wait until its disk is at rest
+    Stop {
+        /// The VM's disk
+        disk: Reference,
+    },
+    /// Capture the disk, memory and state of a "run --suspendable" VM at one instant, and end the VM
+    Suspend {
+        /// The VM's disk
+        disk: Reference,
+        /// The new snapshot's name
+        snapshot: Name,
+        /// Then push it
+        #[arg(long)]
+        push: bool,
+        /// Let the VM go on afterwards
+        #[arg(long)]
+        keep_running: bool,
+        #[command(flatten)]
+        marking: Marking,
+    },
     /// Take a snapshot of a disk, served or not
     Snapshot {
         /// The disk
@@ -102,6 +134,12 @@ pub enum Command {
         /// Then push it
         #[arg(long)]
         push: bool,
+        /// Add the whole memory file of your own VM, which is still paused on the disk
+        #[arg(long, value_name = "FILE", requires = "vm_state")]
+        memory: Option<PathBuf>,
+        /// And its state file
+        #[arg(long, value_name = "FILE", requires = "memory")]
+        vm_state: Option<PathBuf>,
         #[command(flatten)]
         marking: Marking,
     },
@@ -152,6 +190,9 @@ pub enum Command {
         snapshot: Reference,
         /// The file to write or replace, or - for standard output
         file: OsString,
+        /// Which part: the disk, or a suspended VM's memory or state
+        #[arg(long, default_value = "disk", value_parser = values::part())]
+        part: Part,
         /// What to write [default: vhs if FILE is - or ends in .vhs, else raw]
         #[arg(long, value_parser = format())]
         format: Option<Format>,

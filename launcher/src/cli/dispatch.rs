@@ -32,19 +32,24 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             };
             output.confirm(&ops::create::create(host, &disk, &recipe)?, human::created);
         }
-        Command::Snapshot { disk, snapshot, push, marking } => {
-            output.confirm(
-                &ops::snapshot::snapshot(host, &disk, &snapshot, &marking.into(), push)?,
-                human::taken,
-            );
+        Command::Snapshot { disk, snapshot, push, memory, vm_state, marking } => {
+            let taken =
+                ops::snapshot::snapshot(host, &disk, &snapshot, &marking.into(), memory.zip(vm_state), push)?;
+            output.confirm(&taken, human::taken);
         }
+        Command::Suspend { disk, snapshot, push, keep_running, marking } => {
+            let taken =
+                ops::run::control::suspend(host, &disk, &snapshot, marking.into(), keep_running, push)?;
+            output.confirm(&taken, human::taken);
+        }
+        Command::Stop { disk } => output.confirm(&ops::run::control::stop(host, &disk)?, human::stopped),
         Command::Push { reference: Some(reference), name, .. } => {
             output.confirm(&ops::transfer::push(host, &reference, name)?, human::pushed)
         }
         Command::Push { .. } => output.confirm(&ops::transfer::push_owed(host)?, human::all_pushed),
         Command::Pull { snapshot } => output.confirm(&ops::transfer::pull(host, &snapshot)?, human::pulled),
-        Command::Export { snapshot, file, format } => {
-            output.confirm(&ops::transfer::export(host, &snapshot, file, format)?, human::exported);
+        Command::Export { snapshot, file, part, format } => {
+            output.confirm(&ops::transfer::export(host, &snapshot, part, file, format)?, human::exported);
         }
         Command::Revert { disk, snapshot } => {
             output.confirm(&ops::revert::revert(host, &disk, &snapshot)?, human::reverted)
@@ -105,7 +110,9 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             }
         }
         Command::Serve(_)
+        | Command::Mount(_)
         | Command::Run(_)
+        | Command::Attach { .. }
         | Command::Daemon
         | Command::Doctor
         | Command::Completions { .. }

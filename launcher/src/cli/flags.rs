@@ -1,4 +1,4 @@
-//! The flags of `serve` and `run`, and those that several commands share. The doc comments are the `--help` text.
+//! The flags of `serve`, `mount` and `run`, and those that several commands share. The doc comments are the `--help` text.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -6,16 +6,18 @@ use std::time::Duration;
 
 use clap::Args;
 use snapblk_backend::Way;
-use snapblk_cache::catalog::Policy;
+use snapblk_cache::catalog::{Part, Policy};
 use snapblk_cache::config::Prefetch;
 use snapblk_cache::name::Reference;
 use snapblk_cache::units;
 use snapblk_snapshotter::job::Marks;
 
 use super::values::{self, one_of, way};
+use crate::ops::create::Recipe;
 use crate::ops::images::Source;
 use crate::ops::persist::milliseconds;
-use crate::vmm::Choice;
+use crate::ops::run::Order;
+use crate::vmm::{Choice, Machine};
 
 #[derive(Debug, Args)]
 pub struct Marking {
@@ -50,6 +52,44 @@ impl From<Pushing> for Policy {
 }
 
 #[derive(Debug, Args)]
+pub struct Serving {
+    /// Refuse writes
+    #[arg(long)]
+    pub read_only: bool,
+    /// How long a request may wait for free space or for the store before it fails [default: 10m]
+    #[arg(long, value_name = "T", value_parser = units::duration)]
+    pub io_deadline: Option<Duration>,
+    /// What to fetch from the store before the guest asks: everything, what earlier boots read, or nothing [default: all]
+    #[arg(long, value_name = "WHAT", value_parser = values::prefetch())]
+    pub prefetch: Option<Prefetch>,
+    #[command(flatten)]
+    pub pushing: Pushing,
+    /// Log for people even with --json, and take a persistent disk as caught up
+    #[arg(long, hide = true)]
+    pub for_run: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Mount {
+    /// The disk, or with --read-only, a snapshot on this host or in the store
+    #[arg(value_name = "NAME")]
+    pub reference: Reference,
+    /// The file to cover, or to create
+    pub file: PathBuf,
+    /// What the file shows. The memory and the state of a suspended VM need --read-only
+    #[arg(long, default_value = "disk", value_parser = values::part())]
+    pub part: Part,
+    /// Give the file to this user and group, such as a jailed VMM's
+    #[arg(long, value_name = "UID:GID", value_parser = values::owner)]
+    pub owner: Option<(u32, u32)>,
+    /// Exit once the file has been opened and closed again
+    #[arg(long)]
+    pub until_unused: bool,
+    #[command(flatten)]
+    pub serving: Serving,
+}
+
+#[derive(Debug, Args)]
 pub struct Serve {
     /// The disk
     pub disk: Reference,
@@ -62,17 +102,8 @@ pub struct Serve {
     /// Exit when the first VMM has left
     #[arg(long)]
     pub once: bool,
-    /// Refuse writes
-    #[arg(long)]
-    pub read_only: bool,
-    /// How long a request may wait for free space or for the store before it fails [default: 10m]
-    #[arg(long, value_name = "T", value_parser = units::duration)]
-    pub io_deadline: Option<Duration>,
-    /// What to fetch from the store before the guest asks: everything, what earlier boots read, or nothing [default: all]
-    #[arg(long, value_name = "WHAT", value_parser = values::prefetch())]
-    pub prefetch: Option<Prefetch>,
     #[command(flatten)]
-    pub pushing: Pushing,
+    pub serving: Serving,
     /// Firecracker's API socket, through which to tell it when the disk grows
     #[arg(long, value_name = "PATH", requires = "drive_id")]
     pub firecracker_api: Option<PathBuf>,
@@ -85,9 +116,6 @@ pub struct Serve {
     /// Leave the worker without seccomp and Landlock, to debug it
     #[arg(long)]
     pub unconfined: bool,
-    /// Log for people even with --json
-    #[arg(long, hide = true)]
-    pub plain_log: bool,
     /// Turn off ways of speeding up I/O, to measure them or to rule them out
     #[arg(long, value_name = "WAY", value_delimiter = ',', value_parser = way())]
     pub without: Vec<Way>,
@@ -125,20 +153,55 @@ pub struct Run {
     /// Firecracker settings to add to ours, such as a network, in the JSON of its --config-file
     #[arg(long, value_name = "FILE")]
     pub vm_config: Option<PathBuf>,
-    /// The command [default: the container image's, else a shell]
+    /// Serve the disk as a file, which is slower, so that "suspend" can capture the VM with its memory
+    #[arg(long)]
+    pub suspendable: bool,
+    /// Boot the disk even if it has a suspended VM, whose memory is then dropped
+    #[arg(long)]
+    pub boot: bool,
+    /// Return once the VM runs, and leave it in the background, for "attach", "stop" and "suspend"
+    #[arg(long, short)]
+    pub detach: bool,
+    /// The command [default: the one that was suspended, else the container image's, else a shell]
     #[arg(last = true)]
     pub command: Vec<OsString>,
 }
 
-impl Run {
-    /// The flags that go on to the backend.
-    pub fn serve_arguments(&self) -> Vec<String> {
-        let Policy { keep, every_ms, .. } = self.pushing.into();
-        let flags = [
-            keep.map(|keep| format!("--keep={keep}")),
-            every_ms.map(|ms| format!("--persist-every={ms}ms")),
-            self.prefetch.map(|prefetch| format!("--prefetch={prefetch:?}").to_lowercase()),
-        ];
-        flags.into_iter().flatten().collect()
+impl From<Run> for Order {
+    fn from(run: Run) -> Self {
+        let Run {
+            from,
+            persist,
+            prefetch,
+            pushing,
+            marking,
+            vmm,
+            kernel,
+            memory,
+            cpus,
+            vm_config,
+            command,
+            ..
+        } = run;
+        Self {
+            recipe: Recipe {
+                from,
+                size_bytes: None,
+                marks: marking.into(),
+                persist: persist.then(|| pushing.into()),
+            },
+            machine: Machine {
+                vmm,
+                kernel,
+                memory_mib: memory,
+                cpus,
+                config: vm_config,
+                is_suspendable: run.suspendable,
+            },
+            boots: run.boot,
+            prefetch,
+            policy: pushing.into(),
+            command,
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::fmt::Write as _;
 use std::io::Write as _;
 
 use indicatif::BinaryBytes;
-use snapblk_cache::catalog::{Entry, Standing};
+use snapblk_cache::catalog::{Entry, Standing, Vm};
 use snapblk_cache::counters::Totals;
 use snapblk_snapshotter::job::{self, Copied, HoldReport, Pulled, Pushed, Verdict, Verified};
 
@@ -15,6 +15,8 @@ use crate::ops::gc::Collected;
 use crate::ops::inspect::Inspection;
 use crate::ops::list::{Listed, Listing, Whereabouts};
 use crate::ops::remove::Removed;
+use crate::ops::run::control::Stopped;
+use crate::ops::run::detach::Detached;
 use crate::ops::serve::Event;
 use crate::ops::snapshot::Taken;
 use crate::ops::transfer::AllPushed;
@@ -53,6 +55,7 @@ pub fn created(disk: &Entry) -> String {
 
 pub fn event(event: &Event<'_>) -> String {
     match event {
+        Event::Ready { name, file: Some(file), .. } => format!("mounted {name} on {file}"),
         Event::Ready { name, socket, .. } => {
             format!("serving {name} on {}", socket.as_deref().unwrap_or("the inherited socket"))
         }
@@ -65,16 +68,26 @@ pub fn all_pushed(all: &AllPushed) -> String {
     lines.unwrap_or_else(|| "no push is owed".into())
 }
 
-pub fn taken(Taken { entry, changed_bytes, push }: &Taken) -> String {
+pub fn taken(Taken { entry, changed_bytes, memory_bytes, push }: &Taken) -> String {
+    let memory =
+        memory_bytes.map(|bytes| format!(" on the disk, and {} of memory stored", BinaryBytes(bytes)));
+    let (memory, push) = (memory.unwrap_or_default(), push.as_ref().map(pushed).unwrap_or_default());
+    format!("took {entry}: {} changed{memory}\n{push}", BinaryBytes(*changed_bytes))
+}
+
+pub fn detached(Detached { entry, resumed, .. }: &Detached) -> String {
+    let how = if *resumed { "resumed" } else { "booted" };
     format!(
-        "took {entry}: {} changed\n{}",
-        BinaryBytes(*changed_bytes),
-        push.as_ref().map(pushed).unwrap_or_default()
+        "{how} {entry}; \"snapblk attach {entry}\" joins its console, and \"snapblk stop {entry}\" ends it"
     )
 }
 
+pub fn stopped(Stopped { entry, exit_code }: &Stopped) -> String {
+    format!("stopped {entry}: its command exited with {exit_code}")
+}
+
 pub fn pushed(Pushed { entry, store, uploaded_layers, uploaded_bytes }: &Pushed) -> String {
-    let layers = count(entry.record.layers.len(), "layer");
+    let layers = count(entry.record.all_layers().len(), "layer");
     format!(
         "pushed {entry} to {store}: uploaded {uploaded_layers} of {layers}, {}",
         BinaryBytes(*uploaded_bytes)
@@ -82,7 +95,7 @@ pub fn pushed(Pushed { entry, store, uploaded_layers, uploaded_bytes }: &Pushed)
 }
 
 pub fn pulled(Pulled { entry, store, downloaded_layers, downloaded_bytes }: &Pulled) -> String {
-    let layers = count(entry.record.layers.len(), "layer");
+    let layers = count(entry.record.all_layers().len(), "layer");
     format!(
         "pulled {entry} from {store}: downloaded {downloaded_layers} of {layers}, {}",
         BinaryBytes(*downloaded_bytes)
@@ -221,8 +234,8 @@ pub fn listing(Listing { entries, exclusive_bytes }: &Listing, prefix: &str, as_
         let _ = writeln!(
             rows,
             "{lines}{entry}\t{}\t{size}\t{}\t{exclusive}\t{here}%\t{pushed}\t{}",
-            record.kind,
-            record.layers.len(),
+            format_args!("{}{}", record.kind, if record.current_vm().is_some() { "+memory" } else { "" }),
+            record.all_layers().len(),
             when(&record.created)
         );
     }
@@ -266,6 +279,11 @@ pub fn inspection(
     if whereabouts.residency.missing_bytes > 0 {
         let _ = writeln!(rows, "only in the store\t{}", BinaryBytes(whereabouts.residency.missing_bytes));
     }
+    rows.extend(record.current_vm().map(|Vm { memory, platform, .. }| {
+        let (vmm, cpu) =
+            (platform.vmm.as_deref().unwrap_or("a VMM").escape_debug(), platform.cpu.escape_debug());
+        format!("memory\t{}, from {vmm} on {cpu}\n", BinaryBytes(memory.size_bytes))
+    }));
     rows.extend(whereabouts.pinned.then_some("pinned\tyes\n"));
     rows.extend(record.parent.map(|parent| format!("parent\t{parent}\n")));
     rows.extend(
@@ -279,13 +297,13 @@ pub fn inspection(
             rows,
             "served\tby process {} on {}; {vmm}",
             server.pid,
-            server.socket.as_deref().unwrap_or("an inherited socket")
+            server.socket.as_deref().or(server.file.as_deref()).unwrap_or("an inherited socket")
         );
         rows.extend(server.stalled.as_ref().map(|reason| format!("STALLED\t{reason}\n")));
     }
     let _ = writeln!(
         rows,
-        "removal frees\t{}\n\nLAYER\tSTATE\tON THIS HOST\tIN THE STORE\tSHARED",
+        "removal frees\t{}\n\nLAYER\tPART\tSTATE\tON THIS HOST\tIN THE STORE\tSHARED",
         BinaryBytes(*exclusive_bytes)
     );
     for layer in stack.iter().rev() {
@@ -293,8 +311,9 @@ pub fn inspection(
         let shared = yes(layer.shared);
         let _ = writeln!(
             rows,
-            "{}\t{}\t{}\t{stored}\t{shared}",
+            "{}\t{}\t{}\t{}\t{stored}\t{shared}",
             layer.id,
+            layer.part,
             layer.state,
             BinaryBytes(layer.allocated_bytes)
         );

@@ -25,14 +25,14 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use self::args::{Cli, Command, Global};
+use self::flags::Serving;
 use self::output::Output;
 use crate::host::{self, Host};
 use crate::ops;
-use crate::ops::create::Recipe;
-use crate::ops::serve::{Listen, Service};
-use crate::vmm::Machine;
+use crate::ops::run::detach::Starter;
+use crate::ops::serve::{Front, Listen, Place, Service};
 
-/// What `run` exits with when the failure is ours and not its command's.
+/// What `run` and `attach` exit with when the failure is ours and not its command's.
 const RUN_FAILED: u8 = 125;
 
 /// Runs `snapblk`, or inside a guest, its init.
@@ -41,7 +41,7 @@ pub fn snapblk_main() -> ExitCode {
         crate::guest::init();
     }
     with_cli(|Cli { command, global }, output| match command {
-        Command::Serve(_) => become_sibling("snapblk-backend"),
+        Command::Serve(_) | Command::Mount(_) => become_sibling("snapblk-backend"),
         Command::Daemon => become_sibling("snapblk-snapshotter"),
         Command::Completions { shell } => {
             manual::print_completions(shell);
@@ -53,34 +53,26 @@ pub fn snapblk_main() -> ExitCode {
             output.answer(&diagnosis, status::diagnosis);
             Ok(if diagnosis.healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
         }
-        Command::Run(run) => {
-            let serve_arguments = run.serve_arguments();
-            let flags::Run {
-                disk,
-                from,
-                persist,
-                pushing,
-                marking,
-                vmm,
-                kernel,
-                memory,
-                cpus,
-                vm_config,
-                command,
-                ..
-            } = run;
-            let recipe = Recipe {
-                from,
-                size_bytes: None,
-                marks: marking.into(),
-                persist: persist.then(|| pushing.into()),
-            };
-            let machine = Machine { vmm, kernel, memory_mib: memory, cpus, config: vm_config };
-            ops::run::run(&open(&global)?, &disk, &recipe, &machine, &serve_arguments, command)
-                .map(ExitCode::from)
-        }
+        Command::Run(run) => self::run(&global, run, output),
+        Command::Attach { disk } => ops::run::control::attach(&open(&global)?, &disk).map(ExitCode::from),
         command => dispatch::dispatch(&open(&global)?, command, output).map(|()| ExitCode::SUCCESS),
     })
+}
+
+fn run(global: &Global, run: flags::Run, output: Output) -> Result<ExitCode> {
+    let starter = if run.detach { Starter::find()? } else { None };
+    if run.detach && starter.is_none() {
+        output.confirm(&ops::run::detach::detach()?, human::detached);
+        return Ok(ExitCode::SUCCESS);
+    }
+    start_log(true, false);
+    let disk = run.disk.clone();
+    match (open(global).and_then(|host| ops::run::run(&host, &disk, run.into(), starter.as_ref())), starter) {
+        (Err(error), Some(starter)) if starter.report(&Err(error.clone())) => Ok(RUN_FAILED.into()),
+        // Its standard output leads nowhere.
+        (status, Some(_)) => Ok(Output { json: false, ..output }.finish(status.map(ExitCode::from))),
+        (status, None) => status.map(ExitCode::from),
+    }
 }
 
 /// In the same process, so that its ID, its signals and an inherited socket all carry over.
@@ -88,7 +80,7 @@ fn become_sibling(name: &str) -> Result<ExitCode> {
     Err(std::process::Command::new(host::sibling(name)?).args(arguments()).exec().into())
 }
 
-/// Runs `snapblk-backend`, which takes the arguments of `snapblk serve`.
+/// Runs `snapblk-backend`, which takes the arguments of `snapblk serve` or `snapblk mount`.
 pub fn backend_main() -> ExitCode {
     if arguments().next().is_some_and(|first| first == "worker") {
         let has = |flag| arguments().any(|argument| argument == flag);
@@ -96,29 +88,49 @@ pub fn backend_main() -> ExitCode {
         return Output::default().finish(snapblk_backend::worker::run().map(|()| ExitCode::SUCCESS));
     }
     with_cli(|Cli { command, global }, output| {
-        let Command::Serve(serve) = command else {
-            return Err(Code::Usage.error("snapblk-backend only serves; run snapblk"));
+        let json = |serving: &Serving| global.json && !serving.for_run;
+        let (reference, front, serving, poll, options) = match command {
+            Command::Serve(serve) => {
+                let flags::Serve { disk, socket, socket_owner, once, serving, poll, without, .. } = serve;
+                let log_flags = [global.quiet.then_some("--quiet"), json(&serving).then_some("--json")];
+                let drive = serve
+                    .firecracker_api
+                    .zip(serve.drive_id)
+                    .map(|(api_socket, id)| Drive { api_socket, id });
+                let listen = Listen::new(&host::root_path(root(&global))?, socket, socket_owner)?;
+                let front = Front::Socket {
+                    listen,
+                    once,
+                    drive,
+                    log_flags: log_flags.into_iter().flatten().collect(),
+                };
+                (
+                    disk,
+                    front,
+                    serving,
+                    poll,
+                    Options { confined: !serve.unconfined, without, ..Options::default() },
+                )
+            }
+            Command::Mount(flags::Mount { reference, file, part, owner, until_unused, serving }) => {
+                let place = Place { path: file, owner, part, ends_unused: until_unused };
+                (reference, Front::File(place), serving, None, Options::default())
+            }
+            _ => return Err(Code::Usage.error("snapblk-backend only serves and mounts; run snapblk")),
         };
-        let json = global.json && !serve.plain_log;
-        start_log(global.quiet, json);
-        let log_flags =
-            [global.quiet.then_some("--quiet"), json.then_some("--json")].into_iter().flatten().collect();
-        let flags::Serve { disk, socket, socket_owner, once, read_only, without, .. } = serve;
-        let drive =
-            serve.firecracker_api.zip(serve.drive_id).map(|(api_socket, id)| Drive { api_socket, id });
-        let listen = Listen::new(&host::root_path(root(&global))?, socket, socket_owner)?;
+        start_log(global.quiet, json(&serving));
         let host = open(&global)?;
-        let (settings, usual) = (&host.config.serve, Options::default());
+        let (settings, Serving { read_only, io_deadline, prefetch, pushing, for_run }) =
+            (&host.config.serve, serving);
+        let io_deadline = io_deadline.or(settings.io_deadline).unwrap_or(options.io_deadline);
         let options = Options {
             read_only,
-            io_deadline: serve.io_deadline.or(settings.io_deadline).unwrap_or(usual.io_deadline),
-            poll: serve.poll.or(settings.poll).unwrap_or(usual.poll),
-            confined: !serve.unconfined,
-            without,
+            io_deadline,
+            poll: poll.or(settings.poll).unwrap_or(options.poll),
+            ..options
         };
-        let prefetch = serve.prefetch.unwrap_or(host.config.cache.prefetch);
-        let service = Service { once, drive, options, log_flags, prefetch, policy: serve.pushing.into() };
-        ops::serve::serve(host, &disk, listen, service, |event| output.confirm(event, human::event))?;
+        let service = Service { options, prefetch, policy: pushing.into(), is_caught_up: for_run };
+        ops::serve::serve(host, &reference, front, service, |event| output.confirm(event, human::event))?;
         Ok(ExitCode::SUCCESS)
     })
 }
@@ -154,8 +166,8 @@ fn open(global: &Global) -> Result<Host> {
 fn with_cli(run: impl FnOnce(Cli, Output) -> Result<ExitCode>) -> ExitCode {
     match Cli::try_parse() {
         Ok(cli) => {
-            let is_run = matches!(cli.command, Command::Run(_));
-            let stdout_has_data = is_run
+            let is_run = matches!(cli.command, Command::Run(_) | Command::Attach { .. });
+            let stdout_has_data = is_run && !matches!(&cli.command, Command::Run(run) if run.detach)
                 || matches!(&cli.command, Command::Export { file, .. } if ops::transfer::is_stdout(file));
             let Global { json, quiet, .. } = cli.global;
             let output = Output { json, quiet, stdout_has_data, failure: is_run.then_some(RUN_FAILED) };
@@ -172,7 +184,7 @@ fn with_cli(run: impl FnOnce(Cli, Output) -> Result<ExitCode>) -> ExitCode {
 fn refuse(error: &clap::Error) -> ExitCode {
     let words: Vec<OsString> = arguments().take_while(|word| word != "--").collect();
     let lenient = <Cli as clap::CommandFactory>::command().ignore_errors(true).try_get_matches();
-    let is_run = lenient.is_ok_and(|matches| matches.subcommand_name() == Some("run"));
+    let is_run = lenient.is_ok_and(|matches| matches!(matches.subcommand_name(), Some("run" | "attach")));
     if words.iter().any(|word| word == "--json") {
         let text = error.to_string();
         let lines: Vec<&str> = text.lines().take_while(|line| !line.is_empty()).map(str::trim).collect();
@@ -180,7 +192,7 @@ fn refuse(error: &clap::Error) -> ExitCode {
         let output = Output {
             json: true,
             quiet: false,
-            stdout_has_data: is_run,
+            stdout_has_data: is_run && !words.iter().any(|word| word == "--detach" || word == "-d"),
             failure: is_run.then_some(RUN_FAILED),
         };
         return output.finish(Err(Code::Usage.error(message)));

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
 use snapblk_backend::Way;
+use snapblk_cache::catalog::Part;
 use snapblk_cache::config::Prefetch;
 use snapblk_cache::limits::check_disk_size;
 use snapblk_cache::units::{duration, size};
@@ -55,6 +56,10 @@ pub fn one_of<T: Copy + Send + Sync + 'static>(
 
 pub fn format() -> impl TypedValueParser<Value = Format> {
     one_of(&[("raw", Format::Raw), ("vhs", Format::Vhs)])
+}
+
+pub fn part() -> impl TypedValueParser<Value = Part> {
+    one_of(&[("disk", Part::Disk), ("memory", Part::Memory), ("vm-state", Part::VmState)])
 }
 
 pub fn way() -> impl TypedValueParser<Value = Way> {

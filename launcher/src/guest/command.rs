@@ -5,63 +5,93 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::path::Path;
-use std::process::Command;
-use std::sync::mpsc;
+use std::process;
+use std::sync::mpsc::{self, Sender};
 use std::thread::{self, JoinHandle};
 
-use rustix::process::{Pid, Signal, WaitOptions};
+use rustix::process::{Pid, Signal};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, Winsize};
 use snapblk_cache::{Context, Result};
 
-use super::ToHost;
+use super::line::ToHost;
 use super::protocol::{Frame, MAX_DATA_BYTES, Start};
 use crate::sys;
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// Returns its exit status as a shell would, once every process in the guest has ended.
-pub fn run(start: &Start, window: (u16, u16), from_host: File, to_host: &ToHost) -> Result<u8> {
-    let shell = [OsString::from(if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" })];
-    let words = if start.command.is_empty() { &shell } else { &start.command[..] };
-    let mut command = Command::new(&words[0]);
-    command
-        .args(&words[1..])
-        .env_clear()
-        .env("PATH", PATH)
-        .env("HOME", "/root")
-        .envs(start.env.iter().filter_map(|variable| variable.split_once('=')))
-        .envs(start.terminal.iter().map(|kind| ("TERM", kind)));
-    if let Some(folder) = start.workdir.as_ref().filter(|folder| !folder.is_empty()) {
-        std::fs::create_dir_all(folder).context(|| format!("cannot make the image's WORKDIR, {folder:?}"))?;
-        command.current_dir(folder);
-    }
-    let (input, pumps) = match start.terminal {
-        Some(_) => on_terminal(&mut command, window, to_host)?,
-        None => on_pipes(&mut command, to_host)?,
-    };
-    let spawned = sys::lead_session(&mut command, start.terminal.is_some()).spawn();
-    // Our copies of its output would keep the pumps from ever seeing the end.
-    drop(command);
-    let status = match spawned {
-        Ok(child) => {
-            let (child, to_host) = (Pid::from_child(&child), to_host.clone());
-            thread::spawn(move || obey_host(from_host, &to_host, child, input));
-            reap_all(child)
-        }
-        Err(error) => {
-            let ending = if start.terminal.is_some() { "\r\n" } else { "\n" };
-            to_host.send(&Frame::Errors(
-                format!("snapblk: cannot run {:?} in the guest: {error}{ending}", words[0]).into(),
-            ));
-            if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
-        }
-    };
-    pumps.into_iter().for_each(|pump| _ = pump.join());
-    Ok(status)
+pub struct Command {
+    /// Or, if it could not be started, the exit status that a shell would give it.
+    pub pid: std::result::Result<Pid, u8>,
+    /// Input goes through a thread of its own, so that a command that does not read still gets its signals.
+    feed: Option<Sender<Vec<u8>>>,
+    terminal: Option<File>,
+    pumps: Vec<JoinHandle<()>>,
 }
 
-fn on_pipes(command: &mut Command, to_host: &ToHost) -> io::Result<(File, Vec<JoinHandle<()>>)> {
+impl Command {
+    pub fn start(start: &Start, to_host: &ToHost) -> Result<Self> {
+        let shell = [OsString::from(if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" })];
+        let words = if start.command.is_empty() { &shell } else { &start.command[..] };
+        let mut command = process::Command::new(&words[0]);
+        command
+            .args(&words[1..])
+            .env_clear()
+            .env("PATH", PATH)
+            .env("HOME", "/root")
+            .envs(start.env.iter().filter_map(|variable| variable.split_once('=')))
+            .envs(start.terminal.iter().map(|terminal| ("TERM", &terminal.kind)));
+        if let Some(folder) = start.workdir.as_ref().filter(|folder| !folder.is_empty()) {
+            std::fs::create_dir_all(folder)
+                .context(|| format!("cannot make the image's WORKDIR, {folder:?}"))?;
+            command.current_dir(folder);
+        }
+        let (mut input, mut pumps) = match &start.terminal {
+            Some(terminal) => on_terminal(&mut command, terminal.window, to_host)?,
+            None => on_pipes(&mut command, to_host)?,
+        };
+        let terminal = start.terminal.is_some().then(|| input.try_clone()).transpose()?;
+        let pid =
+            sys::lead_session(&mut command, terminal.is_some()).spawn().map(|child| Pid::from_child(&child));
+        let pid = pid.map_err(|error| {
+            let ending = if terminal.is_some() { "\r\n" } else { "\n" };
+            let text = format!("snapblk: cannot run {:?} in the guest: {error}{ending}", words[0]);
+            pumps.push(pump(io::Cursor::new(text), Frame::Errors, to_host));
+            if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
+        });
+        let ((feed, fed), to_host) = (mpsc::channel::<Vec<u8>>(), to_host.clone());
+        thread::spawn(move || {
+            fed.iter()
+                .try_for_each(|bytes| input.write_all(&bytes).map(|()| to_host.send(&Frame::InputTaken)))
+        });
+        Ok(Self { pid, feed: Some(feed), terminal, pumps })
+    }
+
+    pub fn has_terminal(&self) -> bool {
+        self.terminal.is_some()
+    }
+
+    pub fn obey(&mut self, frame: Frame) {
+        match (frame, &self.feed, &self.terminal) {
+            (Frame::Input(bytes), Some(feed), _) => _ = feed.send(bytes),
+            (Frame::InputEnded, ..) => self.feed = None,
+            (Frame::Resize(rows, columns), _, Some(terminal)) => resize(terminal, (rows, columns)),
+            (Frame::Signal(number), ..) => {
+                if let (Ok(pid), Some(signal)) = (self.pid, Signal::from_named_raw(number)) {
+                    let _ = rustix::process::kill_process_group(pid, signal);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Waits until all its output has been sent. Every process has ended.
+    pub fn drain(self) {
+        self.pumps.into_iter().for_each(|pump| _ = pump.join());
+    }
+}
+
+fn on_pipes(command: &mut process::Command, to_host: &ToHost) -> io::Result<(File, Vec<JoinHandle<()>>)> {
     let (input, output, errors) = (io::pipe()?, io::pipe()?, io::pipe()?);
     command.stdin(input.0).stdout(output.1).stderr(errors.1);
     Ok((
@@ -71,7 +101,7 @@ fn on_pipes(command: &mut Command, to_host: &ToHost) -> io::Result<(File, Vec<Jo
 }
 
 fn on_terminal(
-    command: &mut Command,
+    command: &mut process::Command,
     window: (u16, u16),
     to_host: &ToHost,
 ) -> io::Result<(File, Vec<JoinHandle<()>>)> {
@@ -100,44 +130,4 @@ fn pump(
             to_host.send(&frame(bytes[..length].to_vec()));
         }
     })
-}
-
-/// Input goes through a thread of its own, so that a command that does not read still gets its signals.
-fn obey_host(mut from_host: File, to_host: &ToHost, child: Pid, mut input: File) {
-    let terminal = termios::isatty(&input).then(|| input.try_clone().ok()).flatten();
-    let ((feed, fed), to_host) = (mpsc::channel::<Vec<u8>>(), to_host.clone());
-    thread::spawn(move || {
-        fed.iter().try_for_each(|bytes| input.write_all(&bytes).map(|()| to_host.send(&Frame::InputTaken)))
-    });
-    let mut feed = Some(feed);
-    while let Ok(frame) = Frame::read(&mut from_host) {
-        match frame {
-            Frame::Input(bytes) => feed.iter().for_each(|feed| _ = feed.send(bytes.clone())),
-            Frame::InputEnded => feed = None,
-            Frame::Resize(rows, columns) => {
-                terminal.iter().for_each(|terminal| resize(terminal, (rows, columns)))
-            }
-            Frame::Signal(number) => {
-                _ = Signal::from_named_raw(number)
-                    .map(|signal| rustix::process::kill_process_group(child, signal))
-            }
-            _ => {}
-        }
-    }
-}
-
-/// Init inherits every orphan. When the command ends, whatever it left running is killed.
-fn reap_all(command: Pid) -> u8 {
-    let mut code = 0;
-    while let Ok(Some((pid, status))) =
-        rustix::io::retry_on_intr(|| rustix::process::wait(WaitOptions::empty()))
-    {
-        if pid == command {
-            code =
-                status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal)).unwrap_or(0);
-            // To the kernel, the group of process 1 means every other process. This is the guest's init.
-            let _ = rustix::process::kill_process_group(Pid::INIT, Signal::KILL);
-        }
-    }
-    code.try_into().unwrap_or(u8::MAX)
 }

@@ -1,7 +1,7 @@
 //! What `run` and the guest's init say to each other, over one byte stream.
 //!
 //! A frame is a tag, a little-endian length, and that many bytes: data as it is, anything else as JSON.
-//! Both ends are the same binary, so there is no version. The guest is not trusted.
+//! The guest is not trusted. Its init lives on in each suspended VM, so every later release must speak [`VERSION`] to it.
 
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
@@ -9,7 +9,9 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-/// Under Firecracker, the vsock port that the guest connects to.
+/// The version that a suspended VM is marked with.
+pub const VERSION: u32 = 1;
+/// Under Firecracker, the vsock port that the guest connects to, and on which it listens for each later connection.
 pub const VSOCK_PORT: u32 = 1077;
 /// The most data in one frame.
 pub const MAX_DATA_BYTES: usize = 32 << 10;
@@ -25,16 +27,35 @@ pub struct Start {
     /// Each as `NAME=VALUE`.
     pub env: Vec<String>,
     pub workdir: Option<String>,
+    /// If the command is to have one.
+    pub terminal: Option<Terminal>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Terminal {
+    /// The value of `TERM`.
+    pub kind: String,
+    /// Rows and columns.
+    pub window: (u16, u16),
+}
+
+/// The host's first frame on each connection.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Greeting {
     pub hostname: String,
-    /// The terminal's type, if the command is to have one.
-    pub terminal: Option<String>,
     pub now: SystemTime,
+    /// For the kernel's random numbers, which the forks of one VM would otherwise share.
+    pub seed: [u8; 16],
+    /// Without it, the command that runs already goes on.
+    pub start: Option<Start>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Frame {
     // From the host.
-    Start(Start),
+    Greet(Box<Greeting>),
+    /// The connection is about to be lost.
+    Park,
     Input(Vec<u8>),
     InputEnded,
     /// Rows and columns.
@@ -42,6 +63,12 @@ pub enum Frame {
     Signal(i32),
     // From the guest.
     Hello,
+    /// The answer to a greeting.
+    Running {
+        has_terminal: bool,
+    },
+    /// The last frame on a connection.
+    Parked,
     InputTaken,
     Output(Vec<u8>),
     Errors(Vec<u8>),

@@ -9,9 +9,19 @@ use rustix::mount::{MountFlags, UnmountFlags, mount, mount_move, mount_remount, 
 use rustix::time::{ClockId, Timespec};
 use snapblk_cache::{Code, Context, Result};
 
-use super::protocol::Start;
+use super::protocol::Greeting;
 
-pub fn enter(start: &Start) -> Result<()> {
+/// Brings up to date what a guest cannot know after a boot, or has wrong after a resume.
+pub fn adjust(Greeting { hostname, now, seed, .. }: &Greeting) -> Result<()> {
+    if let Ok(Ok(now)) = now.duration_since(UNIX_EPOCH).map(Timespec::try_from) {
+        rustix::time::clock_settime(ClockId::Realtime, now)?;
+    }
+    // A kernel that has gathered no entropy yet refuses, and has none to share with a fork either.
+    let _ = crate::sys::reseed(seed);
+    Ok(rustix::system::sethostname(&hostname.as_bytes()[..hostname.len().min(64)])?)
+}
+
+pub fn enter() -> Result<()> {
     if fs::metadata("/disk")?.dev() == fs::metadata("/")?.dev() {
         let cause = if fs::exists("/dev/vda")? {
             "the disk holds no ext4 filesystem"
@@ -20,10 +30,6 @@ pub fn enter(start: &Start) -> Result<()> {
         };
         return Err(Code::Failed.error(cause));
     }
-    if let Ok(Ok(now)) = start.now.duration_since(UNIX_EPOCH).map(Timespec::try_from) {
-        rustix::time::clock_settime(ClockId::Realtime, now)?;
-    }
-    rustix::system::sethostname(&start.hostname.as_bytes()[..start.hostname.len().min(64)])?;
     mount_remount("/disk", MountFlags::empty(), "").context(|| "cannot mount the disk for writing")?;
     switch_root().context(|| "cannot make the disk the root")
 }

@@ -92,7 +92,7 @@ pub fn pin(host: &Host, reference: &Reference) -> Result<Pinned> {
             .find(reference, &host.store)?
             .map_or_else(|| transfer::find_or_pull(host, reference), Ok)?;
         let _layers = restore::lock(host, &entry.record)?;
-        transfer::mend(host, &entry.record.layers)?;
+        transfer::mend(host, &entry.record.all_layers())?;
         host.catalog
             .edit(|edit| edit.set_pinned(entry.record.id, true))
             .map(|()| Pinned { entry, pinned: true })

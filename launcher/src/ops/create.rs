@@ -51,6 +51,7 @@ fn try_create(
     }
     let (parent, layers) = below.map_or((None, Vec::new()), |below| (Some(below.id), below.layers.clone()));
     let mut disk = Record::new(Kind::Disk, size_bytes.unwrap_or(0).max(least), parent, layers);
+    disk.vm = below.and_then(|below| below.vm.clone());
     disk.details.image = below.and_then(|below| below.details.image.clone());
     if let Some(last) = below.filter(|_| is_resumed) {
         Marks { labels: last.details.labels.clone(), ttl: last.ttl() }.apply(&mut disk);

@@ -64,6 +64,7 @@ pub fn doctor(host: Result<Host>) -> Diagnosis {
         ("binaries", binaries()),
         ("kvm", vmm::kvm().map_or_else(|why| warning(why, KVM_REMEDY), |()| fine("/dev/kvm is usable"))),
         ("vmm", vmm()),
+        ("fuse", fuse()),
         (
             "io_uring",
             probe::ring()
@@ -103,6 +104,17 @@ const KVM_REMEDY: &str = "Firecracker needs KVM: join the kvm group, or turn on 
 const RING_REMEDY: &str = "cold reads use threads, which is slower; allow io_uring in the container's profile and in kernel.io_uring_disabled";
 const LANDLOCK_REMEDY: &str =
     "workers have only seccomp; boot Linux 5.13 or later with landlock in its lsm= parameter";
+
+fn fuse() -> Finding {
+    let remedy = "\"mount\" and \"run --suspendable\" need it; load the fuse module, and install fuse3";
+    match std::fs::File::options().read(true).write(true).open("/dev/fuse") {
+        Err(error) => warning(format_args!("/dev/fuse does not open ({error})"), remedy),
+        Ok(_) if !rustix::process::geteuid().is_root() && vmm::on_path("fusermount3").is_none() => {
+            warning("fusermount3 is not on PATH", remedy)
+        }
+        Ok(_) => fine("disks can be mounted"),
+    }
+}
 
 fn binaries() -> Finding {
     let version = |name| Result::Ok(Command::new(host::sibling(name)?).arg("--version").output()?.stdout);

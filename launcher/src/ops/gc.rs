@@ -15,6 +15,7 @@ use snapblk_snapshotter::job::{self, Job};
 
 use super::{remove, snapshotter};
 use crate::host::Host;
+use crate::vmm;
 
 #[derive(Debug, Serialize)]
 pub struct Collected {
@@ -83,13 +84,18 @@ fn delete_if_stale(host: &Host, path: &Path) -> Result<()> {
         if host.catalog.record(disk)?.is_none() {
             if_present(fs::remove_file(path))?;
         }
-    } else if ["vm-", "part-", "import-", "hold-"].iter().any(|start| name.starts_with(start))
+    } else if ["vm-", "memory-", "part-", "import-", "hold-"].iter().any(|start| name.starts_with(start))
         && let Some(file) = if_present(File::open(path))?
         // Its maker may be just about to lock it.
         && file.metadata()?.modified()?.elapsed().is_ok_and(|age| age.as_secs() >= 1)
         && lock::try_exclusive(&file)?
     {
-        if_present(if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) })?;
+        vmm::detach_dead_mounts(path);
+        match if_present(if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }) {
+            // A file in it is still mounted.
+            Err(error) if error.kind() == std::io::ErrorKind::ResourceBusy => {}
+            removed => drop(removed?),
+        }
     }
     Ok(())
 }

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use snapblk_backend::control::{Keeper, Status};
 use snapblk_cache::Result;
-use snapblk_cache::catalog::{Entry, Generation, Record};
+use snapblk_cache::catalog::{Entry, Generation, Part, Record};
 use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{self, State};
 use snapblk_cache::name::Reference;
@@ -22,13 +22,14 @@ pub struct Inspection {
     pub whereabouts: Whereabouts,
     pub generations: Vec<Generation>,
     pub server: Option<Status>,
-    /// Bottom first.
+    /// Part by part, each bottom first.
     pub stack: Vec<LayerReport>,
 }
 
 #[derive(Debug, Serialize)]
 pub struct LayerReport {
     pub id: LayerId,
+    pub part: Part,
     pub state: &'static str,
     pub allocated_bytes: u64,
     /// The length of its object, if a store is known to have one.
@@ -41,19 +42,27 @@ pub fn inspect(host: &Host, reference: &Reference) -> Result<Inspection> {
     let entry = host.catalog.get(reference, &host.store)?;
     let record = &entry.record;
     let exclusive = host.catalog.exclusive_layers(record.id)?;
-    let report = |&id: &LayerId| {
+    let report = |(part, id)| {
         let state = state_name(layer::state(host.root(), id));
         let stored_bytes =
             host.catalog.origins(id, &host.store)?.first().map(|origin| origin.object.stored_bytes());
         let allocated_bytes = layer::allocated_bytes(host.root(), id);
-        Ok(LayerReport { id, state, allocated_bytes, stored_bytes, shared: !exclusive.contains(&id) })
+        Ok(LayerReport { id, part, state, allocated_bytes, stored_bytes, shared: !exclusive.contains(&id) })
     };
     Ok(Inspection {
         exclusive_bytes: exclusive_bytes(host, record)?,
-        whereabouts: Whereabouts::of(host, &entry, Residency::of_stack(&host.catalog, &record.layers)?)?,
+        whereabouts: Whereabouts::of(
+            host,
+            &entry,
+            Residency::of_stack(&host.catalog, &record.all_layers())?,
+        )?,
         generations: host.catalog.generations(record.id)?,
         server: Keeper::connect(host.root(), record.id)?.map(Keeper::status).transpose()?.flatten(),
-        stack: record.layers.iter().map(report).collect::<Result<_>>()?,
+        stack: record
+            .parts()
+            .flat_map(|(part, of)| of.layers.into_iter().map(move |id| (part, id)))
+            .map(report)
+            .collect::<Result<_>>()?,
         entry,
     })
 }

@@ -87,7 +87,7 @@ pub fn list(host: &Host, filter: &Filter, remote: bool) -> Result<Listing> {
             None => Residency::of(&host.catalog, id, data_bytes.get(at).copied())
                 .inspect(|&new| _ = known.insert(id, new)),
         };
-        let residency = entry.record.layers.iter().enumerate().map(residency_of).sum::<Result<_>>()?;
+        let residency = entry.record.all_layers().iter().enumerate().map(residency_of).sum::<Result<_>>()?;
         let whereabouts = Whereabouts::of(host, &entry, residency)?;
         if !(filter.unpushed && whereabouts.pushed) {
             let exclusive_bytes =

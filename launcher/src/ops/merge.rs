@@ -32,7 +32,7 @@ fn shorten(
     lock: impl FnOnce() -> Result<Option<Lock>>,
     stop: &AtomicBool,
 ) -> Result<bool> {
-    let Some(run) = choose(host, disk) else { return Ok(false) };
+    let Some(run) = choose(host, &disk.layers) else { return Ok(false) };
     let go_on = |_| {
         if stop.load(Ordering::Relaxed) { Err(Code::Failed.error("the server is stopping")) } else { Ok(()) }
     };
@@ -42,7 +42,7 @@ fn shorten(
         let mut disk = host.catalog.reload(disk.id)?;
         let start = disk.layers.windows(run.len()).position(|window| window == run);
         let start = start.ok_or_else(|| Code::Busy.error("the disk was reverted meanwhile"))?;
-        disk.layers.splice(start..start + run.len(), [merged.id()]);
+        disk.regroup(|layers| drop(layers.splice(start..start + run.len(), [merged.id()])));
         host.catalog.edit(|edit| edit.update(&disk))?;
         snapshotter::later(host, Chore::Hash(merged.id()));
         stack::settle(host, &disk)
@@ -52,9 +52,8 @@ fn shorten(
 }
 
 /// The base is left out, since other disks share it, and so is any layer that is not sealed yet.
-fn choose(host: &Host, disk: &Record) -> Option<Vec<LayerId>> {
-    let fixed =
-        disk.layers.iter().skip(1).copied().take_while(|&id| layer::state(host.root(), id) != State::Open);
+pub fn choose(host: &Host, layers: &[LayerId]) -> Option<Vec<LayerId>> {
+    let fixed = layers.iter().skip(1).copied().take_while(|&id| layer::state(host.root(), id) != State::Open);
     let fixed: Vec<LayerId> = fixed.collect();
     let size_of = |&id: &LayerId| {
         Residency::of(&host.catalog, id, None).map(|data| data.resident_bytes + data.missing_bytes)

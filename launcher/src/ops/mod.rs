@@ -10,6 +10,7 @@ pub mod images;
 pub mod inspect;
 pub mod limit;
 pub mod list;
+mod memory;
 mod merge;
 pub mod persist;
 pub mod remove;

@@ -11,11 +11,11 @@ use snapblk_cache::lock::Lock;
 use snapblk_cache::merge::WANTED_LAYERS;
 use snapblk_cache::name::{Name, Reference};
 use snapblk_cache::root::RunFile;
-use snapblk_cache::{Code, Error, Result, hints};
+use snapblk_cache::{Code, Error, Result};
 use snapblk_snapshotter::job::{self, Job, Publication, Pushed, Succession};
 
 use super::restore::{self, Base};
-use super::{merge, revert, snapshotter, stack};
+use super::{merge, revert, snapshot, snapshotter, stack};
 use crate::host::Host;
 
 pub fn milliseconds(time: Duration) -> u64 {
@@ -103,7 +103,7 @@ fn capture(host: &Host, disk: &Entry, known: Option<&Persistence>) -> Result<(Re
         record.parent,
         record.layers[..record.layers.len() - 1].into(),
     );
-    snapshot.details = record.details.clone();
+    (snapshot.details, snapshot.vm) = (record.details.clone(), record.current_vm().cloned());
     snapshot.set_ttl(known.map_or(record.ttl(), |known| known.policy.ttl_ms.map(Duration::from_millis)));
     restore::lock(host, &snapshot).map(|layers| (snapshot, layers))
 }
@@ -116,7 +116,7 @@ fn publish(
     succession: Succession,
     keep: Option<u64>,
 ) -> Result<Pushed> {
-    hints::inherit(host.root(), snapshot.id, [disk.record.id].into_iter().chain(snapshot.parent));
+    snapshot::inherit_hints(host, snapshot, disk.record.id);
     let (snapshot, writer) = (Entry::local(disk.name.clone(), snapshot.clone()), Some(disk.record.id));
     snapshotter::run(host, Job::Push(Publication { snapshot, name, succession, writer, keep }), None)
 }
@@ -178,9 +178,7 @@ pub fn catch_up(host: &Host, disk: Entry) -> Result<Entry> {
 
 /// Whether a disk is the snapshot with this fingerprint, under an empty overlay. The caller holds its writer lock.
 fn holds_only(host: &Host, disk: &Record, fingerprint: Option<&str>) -> Result<bool> {
-    let overlay = disk.layers[disk.layers.len() - 1];
-    Ok(fingerprint == Some(&disk.fingerprint())
-        && Layer::open(host.root(), overlay)?.open_overlay()?.blocks()?.extents().all().is_empty())
+    Ok(fingerprint == Some(&disk.fingerprint()) && stack::is_unwritten(host, disk)?)
 }
 
 /// Where a disk that has left a generation is pushed: beside its name, under one that no other branch has.

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 use snapblk_backend::control;
-use snapblk_cache::catalog::{Edit, Entry, Kind};
+use snapblk_cache::catalog::{Edit, Entry, Kind, Part};
+use snapblk_cache::hints::Subject;
 use snapblk_cache::id::LayerId;
 use snapblk_cache::lock::Lock;
 use snapblk_cache::name::Reference;
@@ -84,7 +85,7 @@ pub fn remove_here(host: &Host, references: &[Reference], dry_run: bool) -> Resu
     let swept = sweep::sweep(root, &host.catalog, &layers_of(&removed))?;
     for id in removed.iter().map(|entry| entry.record.id) {
         if host.catalog.record(id)?.is_none() {
-            let _ = std::fs::remove_file(root.hints_of(id));
+            Part::ALL.iter().for_each(|&part| _ = std::fs::remove_file(root.hints_of(Subject(id, part))));
         }
     }
     host.catalog.restock();
@@ -104,10 +105,5 @@ fn remove_names(host: &Host, edit: &Edit<'_>, references: &[Reference]) -> Resul
 }
 
 fn layers_of(entries: &[Entry]) -> Vec<LayerId> {
-    entries
-        .iter()
-        .flat_map(|entry| entry.record.layers.iter().copied())
-        .collect::<BTreeSet<_>>()
-        .into_iter()
-        .collect()
+    entries.iter().flat_map(|entry| entry.record.all_layers()).collect::<BTreeSet<_>>().into_iter().collect()
 }

@@ -7,13 +7,13 @@ use snapblk_cache::lock::Lock;
 use snapblk_cache::name::Reference;
 use snapblk_cache::{Code, Context, Result};
 
-use super::{restore, stack};
+use super::{restore, run, stack};
 use crate::host::Host;
 
 pub fn resize(host: &Host, disk: &Reference, size_bytes: u64) -> Result<Entry> {
     let resize = || {
         let entry = host.get(disk, Kind::Disk)?;
-        let _editing = Lock::edit(host.root(), entry.record.id)?;
+        let editing = Lock::edit(host.root(), entry.record.id)?;
         let mut record = host.catalog.reload(entry.record.id)?;
         match size_bytes.cmp(&record.size_bytes) {
             Ordering::Less => {
@@ -29,7 +29,9 @@ pub fn resize(host: &Host, disk: &Reference, size_bytes: u64) -> Result<Entry> {
                 stack::swap_overlay(host, &mut record, size_bytes, |_, _, _| Ok(()))?;
             }
         }
-        Ok(Entry { record, ..entry })
+        // The VM's supervisor may be waiting for the lock, in order to suspend it.
+        drop(editing);
+        run::control::announce_new_size(host, record.id).map(|()| Entry { record, ..entry })
     };
     resize().context(|| format!("cannot resize \"{disk}\""))
 }

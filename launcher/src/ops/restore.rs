@@ -30,7 +30,7 @@ impl Base {
         while let Some(entry) = host.catalog.find(reference, &host.store)? {
             let entry = entry.expect(Kind::Snapshot)?;
             let layers = lock(host, &entry.record)?;
-            let residency = Residency::of_stack(&host.catalog, &entry.record.layers)?;
+            let residency = Residency::of_stack(&host.catalog, &entry.record.all_layers())?;
             let is_whole = layers.iter().all(|layer| layer.state() == State::Sealed);
             match if is_whole { Ok(Vec::new()) } else { resume(host, &entry.record) } {
                 // It has left the store, and with that this host, so the reference may now mean another.
@@ -74,7 +74,7 @@ pub fn make_servable(host: &Host, record: &Record) -> Result<()> {
 
 /// Keeps a record's layers from eviction, and puts them last in line for it.
 pub fn lock(host: &Host, record: &Record) -> Result<Vec<Layer>> {
-    record.layers.iter().map(|&id| Layer::open(host.root(), id).inspect(Layer::touch)).collect()
+    record.all_layers().iter().map(|&id| Layer::open(host.root(), id).inspect(Layer::touch)).collect()
 }
 
 fn resume(host: &Host, record: &Record) -> Result<Vec<File>> {

@@ -44,6 +44,7 @@ pub fn revert_if(
         size_bytes: target.size_bytes,
         parent: Some(target.id),
         layers: target.layers.clone(),
+        vm: target.vm.clone(),
         ..old.clone()
     };
     new.details.image.clone_from(&target.details.image);
@@ -64,7 +65,7 @@ pub fn revert_if(
     })?;
     drop(no_vmm);
     stack::settle(host, &new)?;
-    stack::tidy(host, &old.layers);
+    stack::tidy(host, &old.all_layers());
     base.count(host);
     snapshotter::release_holds_later(host);
     Ok(Entry { record: new, ..disk })

@@ -5,6 +5,8 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
+use std::sync::Mutex;
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -18,6 +20,8 @@ use crate::sys;
 
 const BAR: &str = "{msg} {bar:30} {binary_bytes} of {binary_total_bytes}, {binary_bytes_per_sec}, {eta} left";
 const SPINNER: &str = "{msg} {spinner} {elapsed}";
+
+static CHORES: Mutex<Vec<JoinHandle<()>>> = Mutex::new(Vec::new());
 
 /// `stream` is the job's input or output, where that is ours and not a file.
 pub fn run<T: DeserializeOwned>(host: &Host, job: Job, stream: Option<BorrowedFd<'_>>) -> Result<T> {
@@ -56,8 +60,16 @@ pub fn later(host: &Host, chore: Chore) {
         if is_heavy {
             sys::make_idle(&child);
         }
-        std::thread::spawn(move || child.wait());
+        let (waiting, mut chores) =
+            (std::thread::spawn(move || drop(child.wait())), CHORES.lock().expect("no holder panics"));
+        chores.retain(|chore| !chore.is_finished());
+        chores.extend((!is_heavy).then_some(waiting));
     }
+}
+
+/// Waits for the chores that this process has started, but for hashing, which the next `verify` or `push` does anyway.
+pub fn finish_chores() {
+    CHORES.lock().expect("no holder panics").drain(..).for_each(|chore| _ = chore.join());
 }
 
 /// Has the holds dropped that nothing needs any more, if this host has any.

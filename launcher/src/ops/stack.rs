@@ -1,11 +1,12 @@
 //! Changing a disk's stack, whether or not it is being served. The caller holds the disk's edit lock.
 
 use snapblk_backend::control::{self, Access};
-use snapblk_cache::catalog::{Edit, Record};
+use snapblk_cache::catalog::{Edit, Entry, Record};
 use snapblk_cache::extents::Content;
 use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{self, Layer, State};
 use snapblk_cache::limits::MAX_LAYERS;
+use snapblk_cache::lock::Lock;
 use snapblk_cache::{Result, sweep};
 use snapblk_snapshotter::job::Chore;
 
@@ -90,6 +91,32 @@ pub fn settle(host: &Host, disk: &Record) -> Result<()> {
             }
         }
     }
+}
+
+/// A disk's record as it stands, without its VM unless that can be resumed. It takes the edit lock itself.
+pub fn without_stale_vm(host: &Host, disk: Entry) -> Result<Entry> {
+    if disk.record.vm.is_none() {
+        return Ok(disk);
+    }
+    let _editing = Lock::edit(host.root(), disk.record.id)?;
+    let record = host.catalog.reload(disk.record.id)?;
+    let is_unwritten = loop {
+        match control::reach(host.root(), record.id)? {
+            Access::Stopped(_writer_lock) => break is_unwritten(host, &record)?,
+            Access::Served(keeper) => match keeper.is_unwritten()? {
+                Some(answer) => break answer,
+                None => continue,
+            },
+        }
+    };
+    let vm = record.current_vm().filter(|_| is_unwritten).cloned();
+    Ok(Entry { record: Record { vm, ..record }, ..disk })
+}
+
+/// Whether a disk's overlay is empty. The caller holds its writer lock.
+pub fn is_unwritten(host: &Host, disk: &Record) -> Result<bool> {
+    let overlay = Layer::open(host.root(), disk.layers[disk.layers.len() - 1])?;
+    Ok(overlay.open_overlay()?.blocks()?.extents().all().is_empty())
 }
 
 /// Deletes those of the layers that nothing needs. What cannot be deleted now is left for `gc`.

@@ -121,8 +121,8 @@ fn of_disk(
         name: disk.name.clone(),
         id,
         overlay_bytes: layers.last().map_or(0, |&overlay| layer::allocated_bytes(host.root(), overlay)),
-        unpushed_bytes: unpushed_bytes(host, layers.iter().copied())?,
-        missing_bytes: Residency::of_stack(&host.catalog, layers)?.missing_bytes,
+        unpushed_bytes: unpushed_bytes(host, disk.record.all_layers().into_iter())?,
+        missing_bytes: Residency::of_stack(&host.catalog, &disk.record.all_layers())?.missing_bytes,
         server,
         counters,
         recent,
@@ -131,8 +131,7 @@ fn of_disk(
 
 fn of_host(host: &Host, disks: &[Entry], stopped: &[RecordId]) -> Result<HostStats> {
     let (root, cached, totals) = (host.root(), evict::cached(host.root())?, Totals::read(host.root()));
-    let under_disks: HashSet<LayerId> =
-        disks.iter().flat_map(|disk| disk.record.layers.iter().copied()).collect();
+    let under_disks: HashSet<LayerId> = disks.iter().flat_map(|disk| disk.record.all_layers()).collect();
     let standings = stopped.iter().map(|&id| host.catalog.persistence(id)).collect::<Result<Vec<_>>>()?;
     let count = |state| standings.iter().flatten().filter(|known| known.state == state).count() as u64;
     let space = rustix::fs::statvfs(root.path())?;

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use serde::Serialize;
 use snapblk_backend::control::Keeper;
-use snapblk_cache::catalog::{Entry, Kind, Policy, Standing};
+use snapblk_cache::catalog::{Entry, Kind, Layered, Part, Policy, Standing};
 use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::Layer;
 use snapblk_cache::name::{Name, Reference};
@@ -17,6 +17,7 @@ use snapblk_snapshotter::job::{
     Copied, Format, Job, Marks, Publication, Pulled, Pushed, Succession, Verified,
 };
 
+use super::restore::Base;
 use super::{persist, snapshotter};
 use crate::host::Host;
 
@@ -46,19 +47,44 @@ pub fn is_stdout(file: &OsStr) -> bool {
     file == "-" || file == "/dev/stdout"
 }
 
-pub fn export(host: &Host, snapshot: &Reference, file: OsString, format: Option<Format>) -> Result<Copied> {
+pub fn export(
+    host: &Host,
+    snapshot: &Reference,
+    part: Part,
+    file: OsString,
+    format: Option<Format>,
+) -> Result<Copied> {
     let (stdout, to_stdout) = (io::stdout(), is_stdout(&file));
     if to_stdout && stdout.is_terminal() {
         return Err(
             Code::Usage.error("standard output is a terminal; pipe the image somewhere, or name a file")
         );
     }
-    let is_vhs =
-        file == "-" || Path::new(&file).extension().is_some_and(|ending| ending.eq_ignore_ascii_case("vhs"));
+    let is_vhs = part == Part::Disk
+        && (file == "-"
+            || Path::new(&file).extension().is_some_and(|ending| ending.eq_ignore_ascii_case("vhs")));
     let format = format.unwrap_or(if is_vhs { Format::Vhs } else { Format::Raw });
+    if part != Part::Disk && format == Format::Vhs {
+        return Err(Code::Usage.error("a .vhs holds a disk; leave --format out"));
+    }
     let target = if to_stdout { "standard output".into() } else { file };
-    let job = Job::Export { snapshot: find_or_pull(host, snapshot)?, target, format };
-    snapshotter::run(host, job, to_stdout.then(|| stdout.as_fd()))
+    // A pull would fetch the other parts too.
+    let base = (part != Part::Disk).then(|| Base::find(host, snapshot)).transpose()?;
+    let snapshot =
+        base.as_ref().map_or_else(|| find_or_pull(host, snapshot), |base| Ok(base.entry.clone()))?;
+    let job = Job::Export { part: part_of(&snapshot, part)?, snapshot, target, format };
+    let exported = snapshotter::run(host, job, to_stdout.then(|| stdout.as_fd()));
+    base.map(drop).inspect(|()| snapshotter::release_holds_later(host));
+    exported
+}
+
+/// Fails if the record lacks the part.
+pub fn part_of(entry: &Entry, part: Part) -> Result<Layered> {
+    let remedy = "\"snapblk suspend\" and \"snapblk snapshot --memory\" store one";
+    entry
+        .record
+        .part(part)
+        .ok_or_else(|| Code::NotFound.error(format!("\"{entry}\" has no suspended VM; {remedy}")))
 }
 
 pub fn push(host: &Host, reference: &Reference, name: Option<Name>) -> Result<Pushed> {

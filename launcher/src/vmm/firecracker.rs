@@ -5,12 +5,14 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value, json};
 use snapblk_cache::{Code, Context, Result};
 
-use super::{DISK_SOCKET, INITRAMFS, KERNEL, Launch, Machine, Scratch, on_path};
+use super::{Api, DISK, INITRAMFS, KERNEL, Launch, Machine, Scratch, on_path};
 use crate::guest::USE_VSOCK;
 use crate::guest::protocol::VSOCK_PORT;
 
 const BOOT_ARGUMENTS: &str = "console=ttyS0 quiet reboot=k panic=-1 i8042.noaux i8042.nomux i8042.dumbkbd";
-const DRIVE_ID: &str = "snapblk";
+pub const DRIVE_ID: &str = "snapblk";
+/// A snapshot keeps its drive's path, so that must be the same for every VM. Its input is its scratch folder.
+pub const DRIVE_FILE: &str = "/proc/self/fd/0/disk";
 const MAX_CONFIG_BYTES: u64 = 1 << 20;
 
 /// The binary, or why there is none.
@@ -31,6 +33,9 @@ pub fn launch(program: PathBuf, machine: &Machine, scratch: &Scratch) -> Result<
             read_settings(path).context(|| format!("cannot use --vm-config {}", path.display()))?.into(),
         );
     }
+    if machine.is_suspendable {
+        keep_suspendable(&mut config["machine-config"])?;
+    }
     // There is one vsock device. If the user has placed its socket, the guest's call arrives beside that.
     let vsock = config["vsock"]["uds_path"]
         .as_str()
@@ -38,24 +43,47 @@ pub fn launch(program: PathBuf, machine: &Machine, scratch: &Scratch) -> Result<
     let (guest_socket, path) = (format!("{vsock}_{VSOCK_PORT}"), scratch.path("firecracker.json"));
     std::fs::write(&path, config.to_string())?;
     let description = format!("running on Firecracker ({})", program.display());
-    let api = scratch.path("api");
-    let arguments = ["--api-sock", &api, "--config-file", &path].map(String::from).into();
-    let serve_arguments = ["--firecracker-api", &api, "--drive-id", DRIVE_ID].map(String::from).into();
-    Ok(Launch { program, arguments, serve_arguments, guest_socket, description })
+    let api = Api {
+        socket: scratch.path("api"),
+        vsock: vsock.into(),
+        networks: config["network-interfaces"].as_array().cloned().unwrap_or_default(),
+    };
+    Ok(Launch {
+        program,
+        boot_arguments: vec!["--config-file".into(), path],
+        guest_socket,
+        description,
+        api: Some(api),
+    })
 }
 
 fn config(machine: &Machine, path: impl Fn(&str) -> String) -> Value {
+    // With the default, "Unsafe", the guest is never offered a flush, and its fsync reaches no disk.
+    let mut drive = json!({ "drive_id": DRIVE_ID, "is_root_device": true, "cache_type": "Writeback" });
+    match machine.is_suspendable {
+        true => add(&mut drive, json!({ "path_on_host": DRIVE_FILE, "is_read_only": false })),
+        false => add(&mut drive, json!({ "socket": path(DISK) })),
+    }
     json!({
         "boot-source": {
             "kernel_image_path": path(KERNEL),
             "initrd_path": path(INITRAMFS),
             "boot_args": format!("{BOOT_ARGUMENTS} {USE_VSOCK}=1"),
         },
-        // With the default, "Unsafe", the guest is never offered a flush, and its fsync reaches no disk.
-        "drives": [{ "drive_id": DRIVE_ID, "is_root_device": true, "cache_type": "Writeback", "socket": path(DISK_SOCKET) }],
+        "drives": [drive],
         "machine-config": { "vcpu_count": machine.cpus, "mem_size_mib": machine.memory_mib },
         "vsock": { "guest_cid": 3, "uds_path": path("vsock") },
     })
+}
+
+fn keep_suspendable(machine: &mut Value) -> Result<()> {
+    // Without it, a diff has the pages that are resident, and so lacks any that were swapped out.
+    add(machine, json!({ "track_dirty_pages": true }));
+    match machine["huge_pages"].as_str() {
+        None | Some("None") => Ok(()),
+        _ => Err(Code::Usage
+            .error("Firecracker cannot resume huge pages from a file; take huge_pages out of --vm-config")),
+    }
 }
 
 fn read_settings(path: &Path) -> Result<Map<String, Value>> {
@@ -90,8 +118,23 @@ mod tests {
     use super::*;
 
     #[test]
+    fn no_setting_can_make_a_suspend_incomplete_or_useless() {
+        let mut machine = json!({ "track_dirty_pages": false });
+        keep_suspendable(&mut machine).unwrap();
+        assert_eq!(machine["track_dirty_pages"], true);
+        assert!(keep_suspendable(&mut json!({ "huge_pages": "2M" })).is_err());
+    }
+
+    #[test]
     fn the_users_settings_are_added_and_our_drive_still_flushes() {
-        let machine = Machine { vmm: None, kernel: None, memory_mib: 512, cpus: 2, config: None };
+        let machine = Machine {
+            vmm: None,
+            kernel: None,
+            memory_mib: 512,
+            cpus: 2,
+            config: None,
+            is_suspendable: false,
+        };
         let mut config = config(&machine, str::to_owned);
         let theirs = json!({
             "boot-source": { "boot_args": "ip=dhcp", "initrd_path": null },

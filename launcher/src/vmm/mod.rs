@@ -5,28 +5,35 @@ mod initramfs;
 mod kernel;
 mod packages;
 mod qemu;
+mod scratch;
+mod suspension;
 
 use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 use snapblk_cache::socket::Socket;
 use snapblk_cache::{Code, Context, Error, Result};
-use tempfile::TempDir;
 
 pub use self::firecracker::program as firecracker_program;
 use self::packages::Packages;
+use self::scratch::Scratch;
+pub use self::scratch::detach_dead_mounts;
+pub use self::suspension::{Api, cpu};
 use crate::host::Host;
 use crate::sys;
 
-const DISK_SOCKET: &str = "disk";
+/// The disk's socket, or its file.
+const DISK: &str = "disk";
 const KERNEL: &str = "kernel";
 const INITRAMFS: &str = "initramfs";
 const CONSOLE: &str = "console";
 /// How much of the console an error shows.
 const CONSOLE_LINES: usize = 12;
+const EXIT_PATIENCE: Duration = Duration::from_secs(10);
+const EXIT_POLL: Duration = Duration::from_micros(500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Choice {
@@ -42,43 +49,34 @@ pub struct Machine {
     pub memory_mib: u64,
     pub cpus: u8,
     pub config: Option<PathBuf>,
-}
-
-/// A folder for one VM's files, deleted when dropped. Its lock tells it from one that a killed `run` left.
-struct Scratch {
-    folder: File,
-    _delete: TempDir,
-}
-
-impl Scratch {
-    /// A path that is short enough for a socket, and free of anything that a VMM's options would mangle,
-    /// wherever the root lies.
-    fn path(&self, name: &str) -> String {
-        format!("/proc/{}/fd/{}/{name}", std::process::id(), self.folder.as_raw_fd())
-    }
+    /// Whether its disk is a file, so that Firecracker will take a snapshot of it.
+    pub is_suspendable: bool,
 }
 
 /// How to start a VMM.
 struct Launch {
     program: PathBuf,
-    arguments: Vec<String>,
-    serve_arguments: Vec<String>,
+    boot_arguments: Vec<String>,
     /// Where the VMM connects when the guest calls.
     guest_socket: String,
     description: String,
+    /// Of Firecracker.
+    api: Option<Api>,
 }
 
-/// A VM that is ready to start.
+/// A VM that has its VMM.
 pub struct Vm {
     scratch: Scratch,
     launch: Launch,
+    choice: Choice,
+    is_suspendable: bool,
 }
 
 /// A VMM's process. Dropping it kills it.
 pub struct Running(Child);
 
 impl Vm {
-    pub fn prepare(host: &Host, machine: &Machine) -> Result<Self> {
+    pub fn new(host: &Host, machine: &Machine) -> Result<Self> {
         let kvm = kvm();
         let firecracker = firecracker::program();
         let why_not_firecracker = kvm.as_ref().err().or(firecracker.as_ref().err());
@@ -87,18 +85,16 @@ impl Vm {
         } else {
             Choice::Qemu
         });
-        let folder = tempfile::Builder::new().prefix("vm-").tempdir_in(host.root().run())?;
-        let scratch = Scratch { folder: File::open(folder.path())?, _delete: folder };
-        scratch.folder.lock()?;
+        let scratch = Scratch::new(host.root())?;
         let launch = match choice {
             Choice::Firecracker => {
                 firecracker::launch(firecracker.map_err(|why| Code::Failed.error(why))?, machine, &scratch)?
             }
-            Choice::Qemu if machine.config.is_some() => {
+            Choice::Qemu if machine.config.is_some() || machine.is_suspendable => {
+                let what = if machine.is_suspendable { "suspending and resuming" } else { "--vm-config" };
                 let why = why_not_firecracker.map_or("--vmm says so", String::as_str);
-                return Err(Code::Usage.error(format!(
-                    "--vm-config is for Firecracker, and this would run on QEMU since {why}"
-                )));
+                return Err(Code::Usage
+                    .error(format!("{what} is for Firecracker, and this would run on QEMU since {why}")));
             }
             Choice::Qemu => {
                 let mut launch = qemu::launch(machine, &scratch, kvm.is_ok())?;
@@ -108,6 +104,12 @@ impl Vm {
                 launch
             }
         };
+        Ok(Self { scratch, launch, choice, is_suspendable: machine.is_suspendable })
+    }
+
+    /// Puts a kernel and an initramfs in place.
+    pub fn prepare_boot(&self, host: &Host, machine: &Machine) -> Result<()> {
+        let (scratch, choice) = (&self.scratch, self.choice);
         let packages = Packages::new(host);
         let image = match &machine.kernel {
             Some(own) => {
@@ -125,17 +127,41 @@ impl Vm {
             Choice::Qemu => std::os::unix::fs::symlink(image, target)?,
         }
         initramfs::write(scratch.path(INITRAMFS).as_ref(), &busybox, modules.as_deref(), choice)
-            .context(|| "cannot build the initramfs")?;
-        Ok(Self { scratch, launch })
+            .context(|| "cannot build the initramfs")
     }
 
     pub fn description(&self) -> &str {
         &self.launch.description
     }
 
-    /// What `serve` must be told of this VM.
-    pub fn serve_arguments(&self) -> Vec<String> {
-        [&["--socket".into(), self.scratch.path(DISK_SOCKET)][..], &self.launch.serve_arguments].concat()
+    /// The way to suspend and resume it, if it has one.
+    pub fn api(&self) -> Option<&Api> {
+        self.launch.api.as_ref().filter(|_| self.is_suspendable)
+    }
+
+    /// The path of a file that lasts as long as the VM.
+    pub fn path(&self, name: &str) -> String {
+        self.scratch.path(name)
+    }
+
+    /// The command that serves its disk.
+    pub fn backend_arguments(&self, disk: &str) -> Vec<String> {
+        let place = &self.scratch.path(DISK);
+        let words: &[&str] = match &self.launch.api {
+            _ if self.is_suspendable => &["mount", disk, place],
+            Some(api) => &[
+                "serve",
+                disk,
+                "--socket",
+                place,
+                "--firecracker-api",
+                &api.socket,
+                "--drive-id",
+                firecracker::DRIVE_ID,
+            ],
+            None => &["serve", disk, "--socket", place],
+        };
+        words.iter().map(ToString::to_string).collect()
     }
 
     /// Listens for the guest's init.
@@ -143,12 +169,16 @@ impl Vm {
         Socket::bind(self.launch.guest_socket.as_ref())
     }
 
-    /// Starts the VMM. Another thread calls `exited` when it exits.
-    pub fn start(&self, exited: impl FnOnce() + Send + 'static) -> Result<Running> {
-        let Launch { program, arguments, .. } = &self.launch;
+    /// Starts the VMM, which boots, or else waits for [`Api::load`]. Another thread calls `exited` when it exits.
+    pub fn start(&self, boots: bool, exited: impl FnOnce() + Send + 'static) -> Result<Running> {
+        let Launch { program, boot_arguments, api, .. } = &self.launch;
         let console = File::options().append(true).create(true).open(self.scratch.path(CONSOLE))?;
         let mut command = Command::new(program);
-        command.args(arguments).stdin(Stdio::null()).stdout(console.try_clone()?).stderr(console);
+        command
+            .args(api.iter().flat_map(|api| ["--api-sock", &api.socket]))
+            .args(boot_arguments.iter().filter(|_| boots));
+        let input = if self.is_suspendable { self.scratch.open()?.into() } else { Stdio::null() };
+        command.stdin(input).stdout(console.try_clone()?).stderr(console);
         let child = sys::follow_us(&mut command, Signal::KILL)
             .spawn()
             .context(|| format!("cannot start {}", program.display()))?;
@@ -187,7 +217,11 @@ impl Vm {
 impl Drop for Running {
     fn drop(&mut self) {
         let _ = self.0.kill();
-        let _ = self.0.wait();
+        // It cannot die within a request that a mount holds. Stopping the mount ends that.
+        let killed = Instant::now();
+        while matches!(self.0.try_wait(), Ok(None)) && killed.elapsed() < EXIT_PATIENCE {
+            std::thread::sleep(EXIT_POLL);
+        }
     }
 }
 
@@ -205,7 +239,7 @@ pub fn kvm() -> std::result::Result<(), String> {
     Ok(())
 }
 
-fn on_path(program: &str) -> Option<PathBuf> {
+pub fn on_path(program: &str) -> Option<PathBuf> {
     std::env::split_paths(&std::env::var_os("PATH")?)
         .map(|folder| folder.join(program))
         .find(|path| path.is_file())

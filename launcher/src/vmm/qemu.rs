@@ -2,7 +2,7 @@
 
 use snapblk_cache::{Code, Result};
 
-use super::{DISK_SOCKET, INITRAMFS, KERNEL, Launch, Machine, Scratch, on_path};
+use super::{DISK, INITRAMFS, KERNEL, Launch, Machine, Scratch, on_path};
 
 pub fn launch(machine: &Machine, scratch: &Scratch, kvm: bool) -> Result<Launch> {
     let (name, package, board, console) = if cfg!(target_arch = "aarch64") {
@@ -27,7 +27,7 @@ pub fn launch(machine: &Machine, scratch: &Scratch, kvm: bool) -> Result<Launch>
         ("-kernel", scratch.path(KERNEL)),
         ("-initrd", scratch.path(INITRAMFS)),
         ("-append", format!("console={console} quiet panic=-1")),
-        ("-chardev", format!("socket,id=disk,path={}", scratch.path(DISK_SOCKET))),
+        ("-chardev", format!("socket,id=disk,path={}", scratch.path(DISK))),
         ("-device", "vhost-user-blk-pci,chardev=disk".into()),
         ("-chardev", format!("socket,id=guest,path={guest_socket}")),
         ("-device", "virtio-serial-pci,max_ports=2".into()),
@@ -39,8 +39,8 @@ pub fn launch(machine: &Machine, scratch: &Scratch, kvm: bool) -> Result<Launch>
         if kvm { "running on QEMU with KVM" } else { "running on QEMU under TCG (emulated, so slow)" };
     Ok(Launch {
         program,
-        arguments,
-        serve_arguments: Vec::new(),
+        boot_arguments: arguments,
+        api: None,
         guest_socket,
         description: description.into(),
     })

@@ -6,12 +6,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use snapblk_cache::catalog::Record;
 use snapblk_cache::channel::Channel;
 use snapblk_cache::config::{Config, Prefetch};
 use snapblk_cache::extents::Extents;
-use snapblk_cache::fill_protocol::{self, Attach, Farewell, MAX_WANTED_FRAMES, News, Want};
-use snapblk_cache::hints::Hints;
+use snapblk_cache::fill_protocol::{self, Attach, Farewell, Filling, MAX_WANTED_FRAMES, News, Want};
+use snapblk_cache::hints::{Hints, Subject};
 use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{self, Layer, State};
 use snapblk_cache::stack_map::StackMap;
@@ -54,9 +53,15 @@ fn converse(daemon: &Daemon, channel: &Channel) -> Result<()> {
 
 impl<'a> Client<'a> {
     fn new(daemon: &'a Daemon, attach: Attach, worker: UnixDatagram) -> Result<Self> {
-        let disk = daemon.catalog.lock().expect("a panic ends the process").reload(attach.disk)?;
+        let (layers, hinted) = match attach.filling.clone() {
+            Filling::Disk(id) => {
+                let disk = daemon.catalog.lock().expect("a panic ends the process").reload(id)?;
+                (disk.layers, disk.parent.into_iter().chain([id]).map(Subject::from).collect())
+            }
+            Filling::Frozen(layers, hinted) => (layers, Vec::from_iter(hinted)),
+        };
         let is_lacking = |id: &LayerId| layer::state(&daemon.root, *id) == State::Incomplete;
-        let lacking: Vec<_> = disk.layers.iter().copied().rev().filter(is_lacking).collect();
+        let lacking: Vec<_> = layers.iter().copied().rev().filter(is_lacking).collect();
         let mut state = daemon.state();
         lacking.iter().for_each(|&id| *state.users.entry(id).or_default() += 1);
         drop(state);
@@ -67,7 +72,7 @@ impl<'a> Client<'a> {
         client.load();
         client.hear_worker();
         if client.attach.prefetch != Prefetch::None {
-            client.hint(&disk);
+            client.hint(&layers, &hinted);
         }
         Ok(client)
     }
@@ -136,20 +141,19 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// Queues the frames that hold what the disk's last boot read, or else what boots of its snapshot have.
-    fn hint(&self, disk: &Record) {
+    /// Queues the frames that hold the blocks of the best of these lists, which for a near tie is the first.
+    fn hint(&self, layers: &[LayerId], hinted: &[Subject]) {
         let root = &self.daemon.root;
-        let Some(hints) = [disk.parent, Some(disk.id)]
-            .into_iter()
-            .flatten()
-            .filter_map(|id| Hints::load(root, id))
+        let Some(hints) = hinted
+            .iter()
+            .filter_map(|&subject| Hints::load(root, subject))
             .reduce(|old, new| if new.improve_on(&old) { new } else { old })
         else {
             return;
         };
         let state = self.daemon.state();
         let targets: Vec<_> =
-            disk.layers.iter().map(|id| Some(Arc::clone(&state.entries.get(id)?.target))).collect();
+            layers.iter().map(|id| Some(Arc::clone(&state.entries.get(id)?.target))).collect();
         drop(state);
         let extents_of = |(&id, target): (&LayerId, &Option<Arc<Target>>)| match target {
             Some(target) => target.index.extents.clone(),
@@ -157,7 +161,7 @@ impl<'a> Client<'a> {
                 .and_then(|layer| layer.contents())
                 .map_or_else(|_| Extents::default(), |it| it.extents),
         };
-        let map = StackMap::new(&Vec::from_iter(disk.layers.iter().zip(&targets).map(extents_of)));
+        let map = StackMap::new(&Vec::from_iter(layers.iter().zip(&targets).map(extents_of)));
         let mut state = self.daemon.state();
         for mut extent in hints.extents().iter().copied() {
             while !extent.is_empty() {

@@ -1,5 +1,6 @@
 //! The keys of a store's objects.
 
+use snapblk_cache::hints::Subject;
 use snapblk_cache::id::{HoldId, LayerId, RecordId, looks_like_id, random_bits};
 use snapblk_cache::limits::MAX_GENERATION;
 use snapblk_cache::name::{Name, Reference};
@@ -85,8 +86,8 @@ pub fn parse_hold(key: &str) -> Option<HoldId> {
     key.strip_prefix(HOLDS)?.strip_suffix(".json")?.parse().ok()
 }
 
-pub fn hints(snapshot: RecordId) -> String {
-    format!("{HINTS}{snapshot}")
+pub fn hints(subject: Subject) -> String {
+    format!("{HINTS}{subject}")
 }
 
 #[cfg(test)]

@@ -1,63 +1,167 @@
-//! `run`: pairs a backend with a VM, runs one command in it, and leaves nothing behind.
+//! `run`: pairs a backend with a VM, which it boots or resumes, runs one command in it, and leaves nothing behind.
 
 mod backend;
-mod relay;
+mod console;
+pub mod control;
+pub mod detach;
+mod link;
+mod outlet;
+mod resume;
+mod supervisor;
+mod suspend;
 
 use std::ffi::OsString;
-use std::io::IsTerminal;
-use std::time::SystemTime;
+use std::io;
 
-use snapblk_cache::catalog::{Entry, Image, Kind};
+use snapblk_cache::catalog::{Entry, Image, Kind, Policy};
+use snapblk_cache::config::Prefetch;
 use snapblk_cache::name::Reference;
+use snapblk_cache::root::RunFile;
+use snapblk_cache::socket::Socket;
 use snapblk_cache::{Code, Context, Result};
 
 use self::backend::Backend;
-use self::relay::Relay;
+use self::console::Cooked;
+use self::detach::{Detached, Starter};
+use self::supervisor::Supervisor;
+use self::suspend::Suspender;
 use super::create::{self, Recipe};
-use crate::guest::protocol::Start;
+use super::{persist, stack};
+use crate::guest::protocol::{Frame, Start};
 use crate::host::Host;
 use crate::vmm::{Machine, Vm};
 
-/// Returns the command's exit status. `serve_arguments` are the user's, for the backend.
-pub fn run(
-    host: &Host,
-    disk: &Reference,
-    recipe: &Recipe,
-    machine: &Machine,
-    serve_arguments: &[String],
-    command: Vec<OsString>,
-) -> Result<u8> {
-    let may_create = recipe.from.is_some() || recipe.persist.is_some();
+/// What to run, and how.
+pub struct Order {
+    pub recipe: Recipe,
+    pub machine: Machine,
+    /// Whether to boot even a disk that has a suspended VM.
+    pub boots: bool,
+    pub prefetch: Option<Prefetch>,
+    pub policy: Policy,
+    pub command: Vec<OsString>,
+}
+
+/// Returns the command's exit status. With a `starter`, this process has no console of its own.
+pub fn run(host: &Host, disk: &Reference, mut order: Order, starter: Option<&Starter>) -> Result<u8> {
+    let may_create = order.recipe.from.is_some() || order.recipe.persist.is_some();
     if !may_create {
         host.get(disk, Kind::Disk)
             .context(|| format!("cannot run \"{disk}\" without --from or --persist"))?;
     }
-    let vm = Vm::prepare(host, machine)?;
-    let disk = find_or_create(host, disk, may_create.then_some(recipe))?;
+    // Before the disk is made, so that a wrong flag leaves none behind.
+    let mut vm = Vm::new(host, &order.machine)?;
+    let disk = find_or_create(host, disk, may_create.then_some(&order.recipe))?;
+    let disk = stack::without_stale_vm(host, disk)?;
+    let saved = disk.record.vm.as_ref().filter(|_| !order.boots);
+    match saved {
+        Some(saved) => {
+            if !std::mem::replace(&mut order.machine.is_suspendable, true) {
+                vm = resume::or_boot(Vm::new(host, &order.machine), &disk)?;
+            }
+            resume::or_boot(resume::check(&saved.platform), &disk)?;
+        }
+        None => vm.prepare_boot(host, &order.machine)?,
+    }
+    let log = starter.map(|_| detach::start_log(host.root(), &disk)).transpose()?.unwrap_or_default();
+
     // From here on, a signal is an event like any other, and what was started gets stopped in order.
-    let relay = Relay::new()?;
-    let backend = Backend::start(host, &disk, &vm, serve_arguments)?;
-    // The backend may have caught it up with a later generation.
-    let Image { env, workdir, entrypoint, cmd, .. } =
-        host.catalog.reload(disk.record.id)?.details.image.unwrap_or_default();
-    host.note(vm.description());
-    let has_terminal = std::io::stdin().is_terminal() && std::io::stdout().is_terminal();
-    let start = Start {
-        command: if command.is_empty() {
-            entrypoint.into_iter().chain(cmd).map(Into::into).collect()
-        } else {
-            command
-        },
-        env,
-        workdir,
-        hostname: disk.name.as_str().replace(['/', '_'], "-"),
-        terminal: has_terminal.then(|| std::env::var("TERM").unwrap_or_else(|_| "vt100".into())),
-        now: SystemTime::now(),
-    };
-    let status = relay.run(&vm, &start);
-    backend.stop().and(status)
+    let mut supervisor = Supervisor::new(disk.name.as_str().replace(['/', '_'], "-"))?;
+    let arguments =
+        [vm.backend_arguments(disk.name.as_str()), order.prefetch_flags(), order.policy_flags()].concat();
+    let backend = Backend::start(host, &arguments, supervisor.on_exit())?;
+    let cooked = starter.is_none().then(Cooked::remember);
+    let pair = Pair { host, vm: &vm, order: &order, starter, log: &log };
+    let status = pair.run(&mut supervisor, disk.clone(), saved.is_some());
+    let status = backend.stop().and(status);
+    let suspended = supervisor.finish(&status);
+    drop(cooked);
+    match (suspended, &status) {
+        (Some(name), _) => host.note(format_args!("suspended as {name}")),
+        (None, Ok(status)) if starter.is_some() => {
+            host.note(format_args!("the command exited with {status}"))
+        }
+        _ => {}
+    }
+    status
 }
 
+/// A VM whose backend is ready.
+struct Pair<'a> {
+    host: &'a Host,
+    vm: &'a Vm,
+    order: &'a Order,
+    starter: Option<&'a Starter>,
+    log: &'a str,
+}
+
+impl Pair<'_> {
+    /// The VMM is gone when this returns.
+    fn run(&self, supervisor: &mut Supervisor, disk: Entry, may_resume: bool) -> Result<u8> {
+        let Self { host, vm, order, starter, log } = *self;
+        // The backend has dropped a VM whose disk has changed, and from now on nobody else can change it.
+        let disk = Entry { record: host.catalog.reload(disk.record.id)?, ..disk };
+        let saved = disk.record.vm.as_ref().filter(|_| may_resume).zip(vm.api());
+        if may_resume && saved.is_none() {
+            return Err(Code::Busy.error(format!("\"{disk}\" was written just as its VM was to be resumed")));
+        }
+        supervisor.listen(Socket::bind(&host.root().run_file(disk.record.id, RunFile::VmSocket))?)?;
+        host.note(format_args!("{}{}", vm.description(), if saved.is_some() { ", resumed" } else { "" }));
+        let Image { env, workdir, entrypoint, cmd, .. } =
+            disk.record.details.image.clone().unwrap_or_default();
+        let start = (saved.is_none() || !order.command.is_empty()).then(|| Start {
+            command: match order.command.is_empty() {
+                true => entrypoint.into_iter().chain(cmd).map(Into::into).collect(),
+                false => order.command.clone(),
+            },
+            env,
+            workdir,
+            terminal: starter.map_or_else(console::terminal, |starter| starter.terminal.clone()),
+        });
+        if starter.is_none() {
+            supervisor.attach_own()?;
+        }
+        let suspender = Suspender::new(host, vm, &disk.record, saved.map(|(saved, _)| saved));
+        let running = || {
+            let (entry, pid, resumed) = (disk.clone(), std::process::id(), saved.is_some());
+            starter.map(|starter| starter.report(&Ok(Detached { entry, pid, resumed, log: log.into() })));
+        };
+        let Some((saved, api)) = saved else {
+            let listener = vm.listen()?;
+            let (_vmm, accepting) = (vm.start(true, supervisor.on_exit())?, listener.listener.try_clone()?);
+            let connect = move || {
+                let (mut guest, _) = accepting.accept()?;
+                matches!(Frame::read(&mut guest)?, Frame::Hello)
+                    .then_some(guest)
+                    .ok_or(io::ErrorKind::InvalidData.into())
+            };
+            return supervisor.run(vm, suspender, start, connect, running);
+        };
+        // Declared first, so that it is dropped after the VMM.
+        let files;
+        let _vmm = vm.start(false, supervisor.on_exit())?;
+        files =
+            resume::or_boot(resume::Files::present(host, vm, &disk, saved, &order.prefetch_flags()), &disk)?;
+        resume::or_boot(files.load(vm, api, &saved.platform), &disk)?;
+        let api = api.clone();
+        supervisor.run(vm, suspender, start, move || api.dial(), running)
+    }
+}
+
+impl Order {
+    fn prefetch_flags(&self) -> Vec<String> {
+        Vec::from_iter(self.prefetch.map(|prefetch| format!("--prefetch={prefetch:?}").to_lowercase()))
+    }
+
+    fn policy_flags(&self) -> Vec<String> {
+        let Policy { keep, every_ms, .. } = self.policy;
+        let flags =
+            [keep.map(|keep| format!("--keep={keep}")), every_ms.map(|ms| format!("--persist-every={ms}ms"))];
+        flags.into_iter().flatten().collect()
+    }
+}
+
+/// A persistent disk that exists is caught up with its store.
 fn find_or_create(host: &Host, disk: &Reference, recipe: Option<&Recipe>) -> Result<Entry> {
     if let (Reference::Name(name), Some(recipe)) = (disk, recipe) {
         match create::create(host, name, recipe) {
@@ -72,5 +176,5 @@ fn find_or_create(host: &Host, disk: &Reference, recipe: Option<&Recipe>) -> Res
         let remedy = format!("leave --persist out, or run \"snapblk push {disk}\" and remove the disk first");
         return Err(Code::Usage.error(format!("\"{disk}\" exists and is not persistent; {remedy}")));
     }
-    Ok(disk)
+    persist::catch_up(host, disk)
 }

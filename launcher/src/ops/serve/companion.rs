@@ -4,14 +4,15 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use snapblk_backend::meters::Meters;
-use snapblk_cache::catalog::{Entry, Policy};
-use snapblk_cache::hints::Hints;
+use snapblk_cache::catalog::{Entry, Policy, Record};
+use snapblk_cache::hints::{Hints, Subject};
 use snapblk_cache::id::RecordId;
+use snapblk_cache::lock::Lock;
 use snapblk_cache::{Code, Result};
 use snapblk_snapshotter::job::{Chore, Pushed};
 
-use crate::host::Site;
-use crate::ops::{persist, snapshotter};
+use crate::host::{Host, Site};
+use crate::ops::{persist, snapshotter, stack};
 
 /// What a VM reads for this long counts as its boot.
 const BOOT_TIME: Duration = Duration::from_secs(60);
@@ -34,6 +35,8 @@ pub struct Companion<F> {
     pub persist: Option<Policy>,
     /// Whether the server ends with its first VM, and then pushes by itself.
     pub once: bool,
+    /// Whether a VM that comes can only boot the disk, and never resume what was suspended on it.
+    pub boots: bool,
     pub pushed: F,
 }
 
@@ -49,6 +52,9 @@ impl<F: Fn(&Pushed)> Companion<F> {
             let now = Instant::now();
             match visit {
                 Ok(Visit::Began) => {
+                    if self.boots && self.disk.record.vm.is_some() {
+                        self.forget_vm().unwrap_or_else(|error| tracing::warn!("{error}"));
+                    }
                     (boot_ends, period) = (Some(now + BOOT_TIME), self.persist.and_then(Policy::period));
                     push_due = push_due.or(period.map(|period| now + period));
                 }
@@ -80,20 +86,43 @@ impl<F: Fn(&Pushed)> Companion<F> {
         pushed.map(|pushed| (self.pushed)(&pushed))
     }
 
-    /// They go to the disk, to the snapshot that it booted from, and to one that was taken during the boot.
-    fn save_hints(&self, trail: &Hints, booted_from: Option<RecordId>) {
+    /// It only frees the memory's layers. What keeps a stale VM from being resumed is the disk's own contents.
+    fn forget_vm(&self) -> Result<()> {
+        let (host, id) = (self.site.open()?, self.disk.record.id);
+        let _editing = Lock::edit(host.root(), id)?;
+        let old = host.catalog.reload(id)?;
+        host.catalog.edit(|edit| edit.update(&Record { vm: None, ..old.clone() }))?;
+        stack::tidy(&host, &old.all_layers());
+        Ok(())
+    }
+
+    /// They go to the disk, to the snapshot that it started from, and to one that was taken during the start.
+    fn save_hints(&self, trail: &Hints, started_from: Option<RecordId>) {
         let Some(Ok(host)) = (trail.extents().len() >= LEAST_EXTENTS).then(|| self.site.open()) else {
             return;
         };
-        trail.save(host.root(), self.disk.record.id);
+        // A resume reads other blocks than a boot.
+        let was_resumed = !self.boots && self.disk.record.current_vm().is_some();
+        if !was_resumed {
+            trail.save(host.root(), self.disk.record.id);
+        }
         let parent = host.catalog.reload(self.disk.record.id).ok().and_then(|disk| disk.parent);
-        for snapshot in booted_from.into_iter().chain(parent) {
-            if trail.improve_on(&Hints::load(host.root(), snapshot).unwrap_or_default()) {
-                trail.save(host.root(), snapshot);
-                if host.catalog.generations(snapshot).is_ok_and(|known| !known.is_empty()) {
-                    snapshotter::later(&host, Chore::ShareHints(snapshot));
-                }
+        for snapshot in started_from.into_iter().chain(parent) {
+            if host.catalog.reload(snapshot).is_ok_and(|snapshot| snapshot.vm.is_some() == was_resumed) {
+                offer_hints(&host, trail, snapshot.into());
             }
+        }
+    }
+}
+
+/// Keeps a trail as the hints of a part of a snapshot, here and in its store, if it beats those that this host has.
+pub fn offer_hints(host: &Host, trail: &Hints, subject @ Subject(snapshot, _): Subject) {
+    if trail.extents().len() >= LEAST_EXTENTS
+        && trail.improve_on(&Hints::load(host.root(), subject).unwrap_or_default())
+    {
+        trail.save(host.root(), subject);
+        if host.catalog.generations(snapshot).is_ok_and(|known| !known.is_empty()) {
+            snapshotter::later(host, Chore::ShareHints(snapshot));
         }
     }
 }

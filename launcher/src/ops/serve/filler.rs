@@ -10,13 +10,15 @@ use std::time::{Duration, Instant};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use snapblk_cache::channel::Channel;
-use snapblk_cache::fill_protocol::{self, Attach, Farewell, News};
+use snapblk_cache::config::Prefetch;
+use snapblk_cache::fill_protocol::{self, Attach, Farewell, Filling, News};
 use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{self, State};
 use snapblk_cache::root::Root;
 use snapblk_cache::{Code, Context, Result, socket};
 
-use crate::{host, sys};
+use crate::host::{self, Host};
+use crate::sys;
 
 /// How long a daemon has to listen before another is started.
 const START_PATIENCE: Duration = Duration::from_secs(1);
@@ -24,8 +26,15 @@ const START_POLL: Duration = Duration::from_micros(500);
 /// A daemon that dies as soon as it starts is tried no more often than this.
 const LEAST_LIFE: Duration = Duration::from_millis(250);
 
-/// The connection of one thread, or `Err` once that thread is to end.
-type Line = Arc<Mutex<std::result::Result<Option<UnixStream>, ()>>>;
+/// The connection of one thread.
+#[derive(Default)]
+enum Line {
+    #[default]
+    Connecting,
+    Connected(UnixStream),
+    /// The thread is to end.
+    Cut,
+}
 
 #[derive(Clone)]
 pub struct Filler {
@@ -33,26 +42,29 @@ pub struct Filler {
     attach: Attach,
     /// The daemon's end of the workers' socket.
     socket: Arc<UnixDatagram>,
-    line: Line,
+    line: Arc<Mutex<Line>>,
 }
 
 impl Filler {
     /// Also returns the workers' end of the socket.
-    pub fn new(root: &Root, attach: Attach) -> Result<(Self, UnixDatagram)> {
+    pub fn new(host: &Host, filling: Filling, prefetch: Prefetch) -> Result<(Self, UnixDatagram)> {
+        let (root, attach) = (
+            host.root().clone(),
+            Attach { filling, prefetch, store: host.store.clone(), mirror: host.mirror.clone() },
+        );
         // A plain datagram socket would let a worker send to any address.
         let pair =
             rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         let [daemons, workers] = <[_; 2]>::from(pair).map(UnixDatagram::from);
-        Ok((
-            Self { root: root.clone(), attach, socket: daemons.into(), line: Arc::new(Mutex::new(Ok(None))) },
-            workers,
-        ))
+        Ok((Self { root, attach, socket: daemons.into(), line: Arc::default() }, workers))
     }
 
     /// Has these layers filled, in place of any before them.
     pub fn fill(&mut self, layers: Vec<LayerId>) {
-        let old = std::mem::replace(&mut self.line, Arc::new(Mutex::new(Ok(None))));
-        if let Ok(Ok(Some(stream))) = old.lock().map(|mut line| std::mem::replace(&mut *line, Err(()))) {
+        let old = std::mem::take(&mut self.line);
+        if let Ok(Line::Connected(stream)) =
+            old.lock().map(|mut line| std::mem::replace(&mut *line, Line::Cut))
+        {
             let _ = stream.shutdown(Shutdown::Both);
         }
         let filler = self.clone();
@@ -78,15 +90,15 @@ impl Filler {
     fn attach_once(&self) -> Result<bool> {
         let channel = Channel(connect_or_start(&self.root)?);
         match self.line.lock().as_deref_mut() {
-            Ok(Ok(line)) => *line = Some(channel.0.try_clone()?),
-            _ => return Ok(true),
+            Ok(Line::Cut) | Err(_) => return Ok(true),
+            Ok(line) => *line = Line::Connected(channel.0.try_clone()?),
         }
         let farewell = channel
             .send_with(&self.attach, &[self.socket.as_fd()])
             .and_then(|()| channel.receive::<Farewell>());
         let _ = channel.0.shutdown(Shutdown::Both);
         Ok(matches!(farewell, Ok(Some(Farewell::Complete)))
-            || self.line.lock().is_ok_and(|line| line.is_err()))
+            || self.line.lock().is_ok_and(|line| matches!(*line, Line::Cut)))
     }
 }
 

@@ -1,0 +1,119 @@
+//! Gives a VMM the memory and the state of a suspended VM.
+
+use std::fs::{self, File};
+use std::os::fd::AsRawFd;
+use std::process::{Command, Stdio};
+
+use snapblk_cache::catalog::{self, Entry, Layered, Platform};
+use snapblk_cache::layer::{Layer, State};
+use snapblk_cache::{Code, Context, Error, Result};
+
+use super::backend;
+use crate::guest::protocol;
+use crate::host::Host;
+use crate::ops::transfer;
+use crate::sys;
+use crate::vmm::{self, Api, Vm};
+
+/// How often a shared mount may end just as we come to open it.
+const TRIES: usize = 3;
+
+/// Says of an error that the disk has a suspended VM, and how to do without that.
+pub fn or_boot<T>(result: Result<T>, disk: &Entry) -> Result<T> {
+    result.map_err(|error| Error {
+        message: format!(
+            "cannot resume the VM of \"{disk}\": {error}. To drop its memory and boot the disk alone, add --boot"
+        ),
+        ..error
+    })
+}
+
+/// Firecracker only warns of another CPU, and the guest then fails at its first instruction that is missing.
+pub fn check(platform: &Platform) -> Result<()> {
+    let (theirs, ours) = (platform.cpu.escape_debug(), vmm::cpu()?);
+    let cause = match platform.console {
+        _ if platform.cpu != ours => {
+            format!("it was suspended on the CPU {theirs}, and this host has {ours}")
+        }
+        None => "it was not started by \"snapblk run\", so load it into your own Firecracker".into(),
+        Some(version) if version != protocol::VERSION => "a later release of snapblk suspended it".into(),
+        Some(_) => return Ok(()),
+    };
+    Err(Code::Unsupported.error(cause))
+}
+
+/// The files that a VM is loaded from. They must be kept until it has ended.
+pub struct Files {
+    memory: File,
+    _layer: Option<Layer>,
+}
+
+impl Files {
+    /// `flags` are the user's, for a mount.
+    pub fn present(
+        host: &Host,
+        vm: &Vm,
+        disk: &Entry,
+        saved: &catalog::Vm,
+        flags: &[String],
+    ) -> Result<Self> {
+        let state = File::create(vm.path("state"))?;
+        transfer::open(host, &saved.vm_state.layers)?.copy_to(&state, |_| Ok(()))?;
+        state.set_len(saved.vm_state.size_bytes)?;
+        // One layer that is all here is the very file, since it has a hole for each page of zeroes.
+        if let [only] = saved.memory.layers[..]
+            && let layer = Layer::open(host.root(), only)?
+            && layer.state() == State::Sealed
+        {
+            return Ok(Self { memory: layer.as_image(saved.memory.size_bytes)?, _layer: Some(layer) });
+        }
+        Ok(Self { memory: open_shared(host, disk, &saved.memory, flags)?, _layer: None })
+    }
+
+    pub fn load(&self, vm: &Vm, api: &Api, platform: &Platform) -> Result<()> {
+        let (ours, memory) =
+            (api.version()?, format!("/proc/{}/fd/{}", std::process::id(), self.memory.as_raw_fd()));
+        let loaded = api.load(&vm.path("state"), &memory);
+        match &platform.vmm {
+            Some(theirs) if *theirs != ours => {
+                loaded.context(|| format!("{} suspended it, and this is {ours}", theirs.escape_debug()))
+            }
+            _ => loaded,
+        }
+    }
+}
+
+/// Opens the one mount of this memory in the root, so that all its forks share each page, and starts that if need be.
+fn open_shared(host: &Host, disk: &Entry, memory: &Layered, flags: &[String]) -> Result<File> {
+    // A layer of memory only ever lies on the same contents, so the top one names them all.
+    let top = memory.layers.last().map(ToString::to_string).unwrap_or_default();
+    let folder = host.root().run().join(format!("memory-{top}"));
+    let path = folder.join("memory");
+    for _ in 0..TRIES {
+        fs::create_dir_all(&folder)?;
+        let Some(turn) = snapblk_cache::error::if_present(File::open(&folder))? else { continue };
+        turn.lock()?;
+        let open = || {
+            File::open(&path)
+                .ok()
+                .filter(|file| file.metadata().is_ok_and(|file| file.len() == memory.size_bytes))
+        };
+        if !snapblk_cache::lock::is_still_at(&turn, &folder)? {
+            continue;
+        } else if let Some(file) = open() {
+            return Ok(file);
+        }
+        // Made by us, so that a mount which is on its way out does not delete it under the next.
+        let _ = File::create_new(&path);
+        let mut command: Command = backend::command(host)?;
+        command.args(["mount", "--read-only", "--part=memory", "--until-unused"]).args(flags);
+        // It may outlive us, so it must hold neither our folder nor our output, for whose end someone may wait.
+        command.arg(disk.record.id.to_string()).arg(&path).current_dir("/").stderr(Stdio::null());
+        let mut mount = backend::Backend::spawn(sys::lead_session(&mut command, false), || {})?;
+        std::thread::spawn(move || mount.wait());
+        if let Some(file) = open() {
+            return Ok(file);
+        }
+    }
+    Err(Code::Failed.error(format!("{} does not stay mounted", path.display())))
+}

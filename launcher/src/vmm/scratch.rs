@@ -1,0 +1,50 @@
+//! The folder for one VM's files.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::Path;
+
+use snapblk_backend::fuse;
+use snapblk_cache::root::Root;
+use tempfile::TempDir;
+
+/// Deleted when dropped. Its lock tells it from one that a killed `run` left.
+pub struct Scratch {
+    lock: File,
+    folder: TempDir,
+}
+
+impl Scratch {
+    pub fn new(root: &Root) -> io::Result<Self> {
+        let folder = tempfile::Builder::new().prefix("vm-").tempdir_in(root.run())?;
+        let lock = File::open(folder.path())?;
+        lock.lock().map(|()| Self { lock, folder })
+    }
+
+    /// A path that is short enough for a socket, and free of anything that a VMM's options would mangle,
+    /// wherever the root lies.
+    pub fn path(&self, name: &str) -> String {
+        format!("/proc/{}/fd/{}/{name}", std::process::id(), self.lock.as_raw_fd())
+    }
+
+    /// Another descriptor of it, without the lock.
+    pub fn open(&self) -> io::Result<File> {
+        File::open(self.folder.path())
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        detach_dead_mounts(self.folder.path());
+    }
+}
+
+/// Takes away the mounts that killed processes have left in a folder, so that it can be deleted.
+pub fn detach_dead_mounts(folder: &Path) {
+    std::fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .for_each(|file| fuse::detach_if_dead(&file.path()));
+}

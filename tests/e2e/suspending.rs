@@ -1,0 +1,181 @@
+//! Suspending, resuming and forking real VMs on stock Firecracker, through MinIO behind a slow link.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::Value;
+use snapblk_tests::guest::{self, Tree};
+use snapblk_tests::host::{Host, list, number, text};
+use snapblk_tests::link::Link;
+use snapblk_tests::minio::{Minio, host_at};
+use snapblk_tests::process::{descendants, tool, wait_until};
+use snapblk_tests::{MIB, nested};
+
+use crate::detaching::visit;
+use crate::exit::EXISTS;
+
+/// Runs the calling test where Firecracker works, with a tree of busybox as the snapshot `base`.
+fn with_firecracker(test: impl FnOnce(&dyn Fn() -> Host)) {
+    let (outside, mut image) = (Host::default(), Path::new("/base.vhs").to_owned());
+    if !nested::is_nested() {
+        Tree::new(&outside).install(&outside);
+        outside.ok("export base base.vhs");
+        image = outside.path("base.vhs");
+    }
+    if nested::is_needed() {
+        let (thread, outer) = (std::thread::current(), Host::default());
+        let said = tool(&mut nested::again(
+            &outer,
+            &["sqlite3"],
+            &[image],
+            &[thread.name().unwrap(), "--exact", "--nocapture"],
+        ));
+        return assert!(said.contains("1 passed"), "{said}");
+    }
+    let minio = Minio::start();
+    let link = Link::like_s3(minio.address);
+    tool(minio.host().wrapped(&["sh", "-ec", "$0 import \"$1\" base; $0 push base"], "").arg(image));
+    test(&|| {
+        let mut host = host_at(link.address);
+        host.environment.push(("FIRECRACKER", std::env::var_os("SNAPBLK_TEST_FIRECRACKER").unwrap()));
+        guest::share_kernel(&host);
+        host
+    });
+}
+
+fn sql(host: &Host, statement: &str) {
+    tool(
+        Command::new("sqlite3")
+            .args(["-cmd", ".timeout 60000"])
+            .arg(host.root.join("catalog.db"))
+            .arg(statement),
+    );
+}
+
+fn ask(host: &Host, disk: &str, line: &str) -> String {
+    visit(host, disk, line, 1).1
+}
+
+#[test]
+#[cfg_attr(
+    not(all(has_guest, has_firecracker, has_minio, has_mounts)),
+    ignore = "it needs Firecracker, MinIO and root"
+)]
+fn a_process_the_uptime_and_an_unsynced_file_survive_five_moves_and_ten_forks_diverge() {
+    with_firecracker(|new_host| {
+        let (hosts, command) =
+            ([new_host(), new_host()], "run box --from base --persist --suspendable --memory 128M -d");
+        assert_eq!(hosts[0].ok(command)["resumed"], false);
+        ask(&hosts[0], "box", "exec 3>/root/open; count=0; echo ready");
+        let mut uptime = 0.0;
+        for round in 1..=5 {
+            let (here, there) = (&hosts[(round + 1) % 2], &hosts[round % 2]);
+            ask(here, "box", "count=$((count + 1)); printf $count >&3; echo counted");
+            let taken = here.ok(&format!("suspend box round-{round}"));
+            assert!(round == 1 || number(&taken["memory_bytes"]) < 16 * MIB, "{taken}");
+            assert_eq!(there.ok(command)["resumed"], true);
+            let said = ask(there, "box", "echo $count $(cat /root/open) $(cut -d' ' -f1 /proc/uptime)");
+            let (counted, now) = said.rsplit_once(' ').unwrap();
+            assert_eq!(counted, format!("{round} {}", &"12345"[..round]));
+            assert!(now.parse::<f64>().unwrap() > std::mem::replace(&mut uptime, now.parse().unwrap()));
+        }
+        hosts[1].ok("suspend box template --push --keep-running");
+        assert_eq!(ask(&hosts[1], "box", "echo $count"), "5");
+        hosts[1].ok("stop box");
+
+        let (host, forks) = (new_host(), 0..10);
+        let started =
+            Vec::from_iter(forks.clone().map(|n| host.ok(&format!("run fork-{n} --from template -d"))));
+        let diverge = |n| {
+            ask(&host, &format!("fork-{n}"), &format!("printf {n} >&3; head -c 16 /dev/urandom | md5sum"))
+        };
+        assert_eq!(BTreeSet::from_iter(forks.clone().map(diverge)).len(), 10);
+        for n in forks.clone() {
+            assert_eq!(
+                ask(&host, &format!("fork-{n}"), "echo $(hostname) $(cat /root/open)"),
+                format!("fork-{n} 12345{n}")
+            );
+        }
+        // One file is the memory of them all, so the kernel has each of its pages once.
+        let mapped = |started: &Value| {
+            let helpers = descendants(number(&started["pid"]).try_into().unwrap());
+            let maps = String::from_iter(
+                helpers.iter().flat_map(|pid| fs::read_to_string(format!("/proc/{pid}/maps"))),
+            );
+            maps.lines().find(|line| line.ends_with("/memory")).unwrap().split(' ').nth(3).unwrap().to_owned()
+        };
+        assert_eq!(BTreeSet::from_iter(started.iter().map(mapped)).len(), 1);
+        forks.for_each(|n| drop(host.ok(&format!("stop fork-{n}"))));
+        wait_until("the memory to be unmounted", || {
+            !fs::read_to_string("/proc/mounts").unwrap().contains(host.root.to_str().unwrap())
+        });
+        assert_eq!(guest::run(&host, "fork-3", "cat /root/open"), "123453");
+    });
+}
+
+#[test]
+#[cfg_attr(
+    not(all(has_guest, has_firecracker, has_minio, has_mounts)),
+    ignore = "it needs Firecracker, MinIO and root"
+)]
+fn a_failed_suspend_costs_nothing_and_a_vm_that_cannot_resume_says_why() {
+    with_firecracker(|new_host| {
+        let host = new_host();
+        let script = "seq 1 30000; read -r word; echo $word >/dev/shm/word; echo ready; read -r _; exit 4";
+        let (mut run, mut lines) = guest::start(&host, "box --from base --suspendable --memory 128M", script);
+        // In the middle of its output, of which no line is lost.
+        assert_eq!(lines.next().unwrap().unwrap(), "1");
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                assert!(
+                    lines
+                        .by_ref()
+                        .take(29999)
+                        .map(|line| line.unwrap().parse::<u32>().unwrap())
+                        .eq(2..=30000)
+                )
+            });
+            host.ok("suspend box first --keep-running");
+        });
+        run.0.stdin.as_mut().unwrap().write_all(b"between\n").unwrap();
+        assert_eq!(lines.next().unwrap().unwrap(), "ready");
+        host.fails("suspend box first", EXISTS, "taken");
+        // This one fails last of all, when Firecracker has long forgotten which pages had changed.
+        sql(&host, "CREATE TRIGGER refuse BEFORE INSERT ON names BEGIN SELECT RAISE(ABORT, 'injected'); END");
+        host.fails("suspend box failed", (1, "failed"), "injected");
+        sql(&host, "DROP TRIGGER refuse");
+        host.ok("resize box 3G");
+        let taken = host.ok("suspend box second");
+        assert_eq!(list(&taken["vm"]["memory"]["layers"]).len(), 1);
+        assert!(
+            run.wait().success()
+                && fs::read_to_string(host.path("run.log")).unwrap().ends_with("suspended as second\n")
+        );
+
+        let grown = "cat /dev/shm/word; until [ $(cat /sys/block/vda/size) = 8388608 ]; do sleep 0.1; done";
+        host.ok("create fork --from second --size 4G");
+        assert_eq!(guest::run(&host, "fork", grown), "between\n");
+        assert_eq!(
+            host.command("run box").output().unwrap().status.code(),
+            Some(1),
+            "its read meets the end of our input"
+        );
+
+        host.ok("create other --from second");
+        let id = text(&host.ok("inspect other")["id"]).to_owned();
+        let refusal =
+            |arguments: &str| String::from_utf8(host.command(arguments).output().unwrap().stderr).unwrap();
+        for (field, value, cause) in
+            [("vmm", "Firecracker 0.1", "Firecracker 0.1 suspended it"), ("cpu", "Z80", "on the CPU Z80")]
+        {
+            let vm = format!("json_set(vm, '$.{field}', '{value}', '$.vm_state.size_bytes', 99)");
+            sql(&host, &format!("UPDATE records SET vm = {vm} WHERE id = x'{id}'"));
+            let said = refusal("run other");
+            assert!(said.contains(cause) && said.contains("add --boot"), "{said}");
+        }
+        assert_eq!(guest::run(&host, "other --boot --memory 128M", "ls /dev/shm; echo booted"), "booted\n");
+    });
+}
