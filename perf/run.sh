@@ -6,14 +6,14 @@ source "$(dirname "$0")/../launcher/setup.sh"
 
 need_rust
 need_guest_tools
-need_packages nginx-light zstd
+need_packages busybox-static curl fuse3 nginx-light zstd
 command -v qemu-storage-daemon >/dev/null || need_packages qemu-system-common
 command -v qemu-img >/dev/null || need_packages qemu-utils
 
 SNAPBLK_TEST_MINIO=$(find_program minio minio-server)
 SNAPBLK_PERF_DEBIAN=${SNAPBLK_PERF_DEBIAN:-$(debian_image debian-tools build-essential,fio,git,python3)}
 FIRECRACKER=$(find_firecracker)
-export SNAPBLK_TEST_MINIO SNAPBLK_PERF_DEBIAN FIRECRACKER
+export SNAPBLK_TEST_MINIO SNAPBLK_PERF_DEBIAN FIRECRACKER SNAPBLK_TEST_FIRECRACKER=$FIRECRACKER
 
 cd "$REPO"
 cargo build --release --locked --workspace

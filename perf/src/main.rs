@@ -6,6 +6,7 @@
     reason = "figures are rounded for people"
 )]
 
+mod bare;
 mod checkpoints;
 mod contender;
 mod distant;
@@ -15,12 +16,14 @@ mod host;
 mod import;
 mod limits;
 mod load;
+mod mount;
 mod plot;
 mod registered;
 mod report;
 mod requests;
 mod restore;
 mod snapshots;
+mod suspend;
 mod transfer;
 
 use std::path::PathBuf;
@@ -108,6 +111,10 @@ enum Suite {
     Transfer,
     /// Importing a container image, beside tar and mkfs.ext4
     Import,
+    /// A disk as a FUSE file, beside vhost-user
+    Mount,
+    /// Suspending and resuming a VM, beside Firecracker's full snapshot
+    Suspend,
 }
 
 fn main() {
@@ -134,6 +141,8 @@ fn main() {
             Suite::Limits => limits::measure(&options, &mut report),
             Suite::Transfer => transfer::costs(&mut report),
             Suite::Import => import::measure(&options, &mut report),
+            Suite::Mount => mount::measure(&options, &mut report),
+            Suite::Suspend => suspend::measure(&options, &mut report),
         }
     }
 }

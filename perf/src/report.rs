@@ -83,8 +83,17 @@ impl Report {
             );
         }
         self.tables.push(json!({ "title": title, "rows": objects }));
-        fs::write(&self.file, format!("{:#}\n", json!({ "tables": self.tables })))
-            .expect("the output folder is writable");
+        self.adopt(&self.json().to_string());
+    }
+
+    pub fn json(&self) -> Value {
+        json!({ "tables": self.tables })
+    }
+
+    /// Makes this text, as [`Self::json`] gives it, the suite's results.
+    pub fn adopt(&self, json: &str) {
+        let json: Value = serde_json::from_str(json).expect("it is JSON");
+        fs::write(&self.file, format!("{json:#}\n")).expect("the output folder is writable");
     }
 
     /// A table of single figures.

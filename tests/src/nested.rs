@@ -53,10 +53,13 @@ pub fn tree(host: &Host) -> Tree {
 }
 
 /// The command that boots the host's [`tree`], with this much memory, and runs a script there.
+///
+/// Addresses are not randomised, since the emulator would then translate each program anew at every start.
 pub fn command(host: &Host, memory: &str, script: &str) -> Command {
     host.ok("import tree outer --size 32G");
     let script = format!(
         "for m in {}; do [ ! -e /modules/$m ] || insmod /modules/$m; done
+        echo 0 >/proc/sys/kernel/randomize_va_space
         mkdir -p /var/lib/snapblk; ln -s /usr/guest /var/lib/snapblk/guest; {script}",
         MODULES.join(" ")
     );

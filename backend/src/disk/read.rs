@@ -4,6 +4,7 @@ use std::io;
 
 use snapblk_cache::block::{Block, Extent, index};
 use snapblk_cache::sigbus::{Fault, guarded};
+use vm_memory::VolatileSlice;
 
 use super::{Disk, Stop};
 use crate::io::{Buffer, sys};
@@ -44,6 +45,16 @@ impl Disk {
             self.read_ahead(whole, stop.is_some());
         }
         stop.map_or(Ok(()), Err)
+    }
+
+    /// The bytes of a read where they lie, if they are in memory and in one piece. Only the kernel may touch them.
+    pub fn lend(&mut self, offset: u64, bytes: usize) -> Option<VolatileSlice<'_>> {
+        let whole = Extent::covering(offset, bytes as u64);
+        let (layer, end) = self.stack.plan(whole);
+        let layer = layer.filter(|&layer| end == whole.end && !self.stack.has_failed(layer))?;
+        let source = &mut self.stack.sources[usize::from(layer)];
+        let blocks = source.windows.readable(&source.file, source.is_overlay, whole)?;
+        blocks.subslice(index(offset - whole.start.offset()), bytes).ok()
     }
 
     /// Whether the layer's file holds these blocks yet. If not, their frames are asked for.

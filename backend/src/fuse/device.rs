@@ -174,6 +174,13 @@ impl Contents for Device {
 impl Core {
     /// Says whether the request was parked.
     fn attempt(&mut self, ticket: Ticket, request: Request<'_>, arrived: Instant) -> bool {
+        if let Request::Read { offset, bytes, .. } = request
+            && let Some(mapped) = self.disk.lend(offset, bytes)
+        {
+            sys::for_kernel(mapped, |read| request.answer(Ok(()), read));
+            self.count(Class::Read, bytes as u64, arrived);
+            return false;
+        }
         let outcome = match request {
             Request::Read { offset, bytes, .. } => {
                 self.buffer.resize(self.buffer.len().max(bytes), 0);
@@ -218,14 +225,18 @@ impl Core {
     }
 
     fn finish(&self, request: Request<'_>, outcome: Outcome, arrived: Instant) {
-        let (mut tally, (class, bytes)) = (Tally::default(), weigh(&request));
-        match (&request, &outcome) {
-            (Request::Sync(Scope::SwappedOut, _), _) => {}
-            (_, Ok(())) => tally.add(class, bytes),
-            (_, Err(_)) => self.disk.meters().count(Count::Errors),
+        match (&request, weigh(&request), &outcome) {
+            (Request::Sync(Scope::SwappedOut, _), ..) => {}
+            (_, (class, bytes), Ok(())) => self.count(class, bytes, arrived),
+            (.., Err(_)) => self.disk.meters().count(Count::Errors),
         }
-        self.disk.meters().record(&mut tally, arrived.elapsed());
         request.answer(outcome, &self.buffer);
+    }
+
+    fn count(&self, class: Class, bytes: u64, arrived: Instant) {
+        let mut tally = Tally::default();
+        tally.add(class, bytes);
+        self.disk.meters().record(&mut tally, arrived.elapsed());
     }
 }
 

@@ -37,6 +37,12 @@ pub fn as_source<T>(bytes: &[u8], write: impl FnOnce(Buffer<'_>) -> T) -> T {
     write(Buffer::new(&[unsafe { VolatileSlice::new(bytes.as_ptr().cast_mut(), bytes.len()) }]))
 }
 
+/// Shows mapped bytes to `send`, which must only hand them to a system call. Nobody writes them meanwhile.
+pub fn for_kernel(mapped: VolatileSlice<'_>, send: impl FnOnce(&[u8])) {
+    // SAFETY: the range stays mapped and unchanged for the call, and the kernel turns a page that fails into EFAULT.
+    send(unsafe { std::slice::from_raw_parts(mapped.ptr_guard().as_ptr(), mapped.len()) });
+}
+
 type Vectored =
     unsafe extern "C" fn(libc::c_int, *const libc::iovec, libc::c_int, libc::off_t, libc::c_int) -> isize;
 

@@ -11,6 +11,9 @@ const HEAD: &str = r#"{"version":<1>,"requires":[<>],"name":"<team/web>","genera
     "parts":{"disk":{"size_bytes":<2147483648>,"layers":["#;
 const LAYER: &str = r#"{"id":"<ID>","key":"<layers>/<ID>/<ID>.vhs",
     "data_bytes":<4096>,"index_offset":<98134519>,"index_bytes":<46312>,"index_hash":"<00>"}"#;
+const MEMORY: &str = r#"]},"<memory>":{"size_bytes":<536870912>,"layers":["#;
+const STATE: &str = r#"]},"<vm_state>":{"size_bytes":<5001>,"layers":["#;
+const VM: &str = r#"]}},"<vm>":{"vmm":<null>,"cpu":"<>","console":<1>,"disk_size_bytes":<512>}}"#;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((&count, values)) = input.split_first() else { return };
@@ -18,4 +21,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let layers: Vec<_> = (0..count).map(|layer| LAYER.replace("ID", &format!("{layer:032x}"))).collect();
     let accepted = manifest(&fill(&[HEAD, &layers.join(","), "]}}}"].concat(), values));
     assert!(!values.is_empty() || accepted == (count < 128), "the template is out of date");
+    let (state, memory) = (LAYER.replace("ID", &"f".repeat(32)), layers.join(","));
+    let with_vm = manifest(&fill(&[HEAD, MEMORY, &memory, STATE, &state, VM].concat(), values));
+    assert!(!values.is_empty() || with_vm == accepted, "the template of a VM is out of date");
 });
