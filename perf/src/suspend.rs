@@ -144,7 +144,7 @@ fn cold(options: &Options, distant: &Distant, near: &Host, report: &mut Report, 
         figures
     };
     let first = resume("--prefetch none");
-    let [copied_mib, copied_s, all_mib, all_s, hints_mib, hints_s] = in_turns(options.rounds.min(3), |_| {
+    let [copied_mib, copied_s, all_mib, all_s, hints_mib, hints_s] = in_turns(options.rounds.div_ceil(5), |_| {
         let (host, mut bare) = (distant.cold(), None);
         let copied = measured(&link.down, &mut || {
             for_each_file(distant, &host.path(""), "$curl $url$file | zstd -qd -o $file");

@@ -85,7 +85,8 @@ impl Disk {
         let source = &mut self.stack.sources[usize::from(layer)];
         // Trying a cold block starts a read of its own, one call to the device for each request.
         // While others are waiting, this one is likely cold too, and does better to join their batch.
-        if fetches == 0 && self.fetcher.has_waiters() {
+        // A longer run is more likely part of a walk, which has been read ahead of.
+        if fetches == 0 && run.blocks() == 1 && self.fetcher.has_waiters() {
             return Ok(false);
         }
         match (fetches < MAX_FETCHES).then(|| sys::read_cached(&source.file, into, offset)) {

@@ -11,9 +11,9 @@ use super::read::guest_memory;
 use super::{Disk, Stop};
 use crate::io::{Buffer, sys};
 
-/// A write makes page-cache folios as large as itself, and on ext4 each later write to a folio walks all of it.
-/// At 256 KiB a 4 KiB overwrite takes half as long as at 1 MiB, and large writes are no slower.
-const FOLIO_BLOCKS: u32 = 64;
+/// A write makes page-cache folios as large as itself, and on ext4 each later write or fault in a folio walks all of it.
+/// At 64 KiB, 4 KiB overwrites during writeback are three times as fast as at 256 KiB, and large first writes 15% slower.
+const FOLIO_BLOCKS: u32 = 16;
 
 impl Disk {
     /// Writes `bytes` from a buffer, or without one, zeroes.
