@@ -144,17 +144,18 @@ fn cold(options: &Options, distant: &Distant, near: &Host, report: &mut Report, 
         figures
     };
     let first = resume("--prefetch none");
-    let [copied_mib, copied_s, all_mib, all_s, hints_mib, hints_s] = in_turns(options.rounds.div_ceil(5), |_| {
-        let (host, mut bare) = (distant.cold(), None);
-        let copied = measured(&link.down, &mut || {
-            for_each_file(distant, &host.path(""), "$curl $url$file | zstd -qd -o $file");
-            bare.insert(Bare::load(&host.path(""), &host.path("memory"))).ask(PING);
-        });
-        drop((bare, host));
-        let (all, hints) = (resume(""), resume("--prefetch hints"));
-        [copied[0], copied[1], all[0], all[1], hints[0], hints[1]]
-    })
-    .map(|samples| samples.median());
+    let [copied_mib, copied_s, all_mib, all_s, hints_mib, hints_s] =
+        in_turns(options.rounds.div_ceil(5), |_| {
+            let (host, mut bare) = (distant.cold(), None);
+            let copied = measured(&link.down, &mut || {
+                for_each_file(distant, &host.path(""), "$curl $url$file | zstd -qd -o $file");
+                bare.insert(Bare::load(&host.path(""), &host.path("memory"))).ask(PING);
+            });
+            drop((bare, host));
+            let (all, hints) = (resume(""), resume("--prefetch hints"));
+            [copied[0], copied[1], all[0], all[1], hints[0], hints[1]]
+        })
+        .map(|samples| samples.median());
     let rows = [
         ("download, decompress and load", [copied_mib, copied_s]),
         ("snapblk, on demand alone", first),

@@ -109,24 +109,40 @@ fn a_terminal_is_passed_on_with_its_size_and_its_ctrl_c() {
     let host = host_with_busybox();
     guest::share_kernel(&host);
     let on_terminal = ["sh", "-c", "TERM=xterm exec script -qec \"stty rows 33 cols 111; $0 $*\" /dev/null"];
-    let mut shell =
-        Process::spawn(host.wrapped(&on_terminal, "run disk").stdin(Stdio::piped()).stdout(Stdio::piped()));
-    let (mut keys, mut screen) = (shell.0.stdin.take().unwrap(), shell.0.stdout.take().unwrap());
-    let mut expect = |wanted: &str| {
-        let mut seen = Vec::new();
+    let mut shell = Terminal::start(host.wrapped(&on_terminal, "run disk"));
+    shell.answer("# ", "sh -c 'echo $TERM $(tty) $(stty size); exec sleep 999'\r");
+    shell.answer("xterm /dev/pts/0 33 111", "\x03");
+    shell.answer("# ", "exit 3\r");
+    assert_eq!(shell.0.wait().code(), Some(3));
+
+    // A detached one is left with Ctrl-], and is as it was at the next visit.
+    assert!(Terminal::start(host.wrapped(&on_terminal, "run disk --detach")).0.wait().success());
+    let mut first = Terminal::start(host.wrapped(&on_terminal, "attach disk"));
+    first.answer("# ", "code=$(stty size | cut -d' ' -f2); echo set-$code\r");
+    first.answer("set-111", "\r\x1d");
+    assert!(first.0.wait().success());
+    let mut second = Terminal::start(host.wrapped(&on_terminal, "attach disk"));
+    second.answer("running", "exit $code\r");
+    assert_eq!(second.0.wait().code(), Some(111));
+}
+
+struct Terminal(Process);
+
+impl Terminal {
+    fn start(mut command: Command) -> Self {
+        Self(Process::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped())))
+    }
+
+    /// Waits for text on the screen, and then types.
+    fn answer(&mut self, wanted: &str, keys: &str) {
+        let (child, mut seen) = (&mut self.0.0, Vec::new());
         while !seen.ends_with(wanted.as_bytes()) {
             seen.push(0);
-            let read = screen.read(seen.last_chunk_mut::<1>().unwrap()).unwrap();
+            let read = child.stdout.as_mut().unwrap().read(seen.last_chunk_mut::<1>().unwrap()).unwrap();
             assert_eq!(read, 1, "no {wanted:?} in {}", String::from_utf8_lossy(&seen));
         }
-    };
-    expect("# ");
-    keys.write_all(b"sh -c 'echo $TERM $(tty) $(stty size); exec sleep 999'\r").unwrap();
-    expect("xterm /dev/pts/0 33 111");
-    keys.write_all(b"\x03").unwrap();
-    expect("# ");
-    keys.write_all(b"exit 3\r").unwrap();
-    assert_eq!(shell.wait().code(), Some(3));
+        child.stdin.as_mut().unwrap().write_all(keys.as_bytes()).unwrap();
+    }
 }
 
 #[test]

@@ -29,7 +29,7 @@ fn with_firecracker(test: impl FnOnce(&dyn Fn() -> Host)) {
         let (thread, outer) = (std::thread::current(), Host::default());
         let said = tool(&mut nested::again(
             &outer,
-            &["sqlite3"],
+            &["curl", "sqlite3"],
             &[image],
             &[thread.name().unwrap(), "--exact", "--nocapture"],
         ));
@@ -177,5 +177,44 @@ fn a_failed_suspend_costs_nothing_and_a_vm_that_cannot_resume_says_why() {
             assert!(said.contains(cause) && said.contains("add --boot"), "{said}");
         }
         assert_eq!(guest::run(&host, "other --boot --memory 128M", "ls /dev/shm; echo booted"), "booted\n");
+    });
+}
+
+#[test]
+#[cfg_attr(
+    not(all(has_guest, has_firecracker, has_minio, has_mounts)),
+    ignore = "it needs Firecracker, MinIO and root"
+)]
+fn an_orchestrator_moves_its_own_vm_with_the_documented_commands() {
+    const RESUME_AND_SUSPEND: &str = r#"snapblk=$0 from=$1 to=$2
+        api() { curl -fsS --retry 99 --retry-all-errors --retry-delay 1 --unix-socket api -X "$1" "http://localhost$2" -d "$3"; }
+        mounted() { mkfifo "$2.said"; $snapblk mount "$@" --until-unused >"$2.said" & read -r _ <"$2.said"; }
+        $snapblk create web --from "$from"
+        mounted web disk
+        mounted "$from" pages --read-only --part memory
+        $snapblk export "$from" state --part vm-state
+        $FIRECRACKER --api-sock api <. >console & firecracker=$!
+        trap 'kill $firecracker; wait' EXIT
+        api PUT /snapshot/load '{"snapshot_path": "state", "resume_vm": true, "vsock_override": {"uds_path": "vsock"},
+            "mem_backend": {"backend_type": "File", "backend_path": "pages"}}'
+        while $snapblk stats web --json | grep -q '"flush":{"requests":[0-5],'; do sleep 1; done
+        api PATCH /vm '{"state": "Paused"}'
+        api PUT /snapshot/create '{"snapshot_path": "state", "mem_file_path": "memory"}'
+        $snapblk snapshot web "$to" --memory memory --vm-state state --push"#;
+    with_firecracker(|new_host| {
+        let host = new_host();
+        let ticks = "while :; do echo $((tick += 1)) >>/root/ticks; sync; echo $tick; sleep 1; done";
+        guest::run(&host, "box --from base --suspendable --memory 128M -d", ticks);
+        ask(&host, "box", "");
+        host.ok("suspend box step-0 --push");
+        let counts = [("step-0", "step-1"), ("step-1", "step-2")].map(|(from, to)| {
+            let next = new_host();
+            tool(next.wrapped(&["sh", "-ec", RESUME_AND_SUSPEND], "").args([from, to]));
+            let ticks =
+                guest::run(&host, &format!("{to}-disk --from {to} --boot --memory 128M"), "cat /root/ticks");
+            assert!(ticks.lines().zip(1..).all(|(line, tick)| line == tick.to_string()), "{ticks}");
+            ticks.lines().count()
+        });
+        assert!(counts[0] < counts[1], "{counts:?}");
     });
 }

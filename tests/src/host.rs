@@ -23,9 +23,22 @@ pub fn binaries() -> PathBuf {
     })
 }
 
+/// Deleted when dropped, along with the mounts that killed servers have left in it.
+struct Scratch(TempDir);
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let mounts = fs::read_to_string("/proc/mounts").unwrap_or_default();
+        let points = mounts.lines().filter_map(|line| line.strip_prefix("snapblk ")?.split(' ').next());
+        for point in points.filter(|point| Path::new(point).starts_with(self.0.path())) {
+            let _ = rustix::mount::unmount(point, rustix::mount::UnmountFlags::DETACH);
+        }
+    }
+}
+
 /// A scratch folder with a root in it. Commands run in that folder, so files can go by bare names.
 pub struct Host {
-    folder: TempDir,
+    folder: Scratch,
     /// The root.
     pub root: PathBuf,
     /// The folder of the binaries that it runs.
@@ -38,7 +51,12 @@ impl Default for Host {
     fn default() -> Self {
         let folder =
             tempfile::Builder::new().prefix("snapblk-test-").tempdir().expect("there is a temporary folder");
-        Self { root: folder.path().join("root"), folder, binaries: binaries(), environment: Vec::new() }
+        Self {
+            root: folder.path().join("root"),
+            folder: Scratch(folder),
+            binaries: binaries(),
+            environment: Vec::new(),
+        }
     }
 }
 
@@ -70,7 +88,7 @@ impl Host {
 
     /// A path in the scratch folder.
     pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
-        self.folder.path().join(name)
+        self.folder.0.path().join(name)
     }
 
     /// `snapblk` with the words of `line`. It knows of no store, no keys and no AWS host but those it is given.
@@ -86,14 +104,14 @@ impl Host {
         command
             .args(words)
             .args(line.split_whitespace())
-            .current_dir(self.folder.path())
+            .current_dir(self.folder.0.path())
             .stdin(Stdio::null());
         let inherited = ["PATH", "APT_CONFIG", "http_proxy", "https_proxy"]
             .map(|name| Some(name).zip(std::env::var_os(name)));
         command
             .env_clear()
             .envs(inherited.into_iter().flatten())
-            .env("HOME", self.folder.path())
+            .env("HOME", self.folder.0.path())
             .env("SNAPBLK_ROOT", &self.root);
         command.env("AWS_EC2_METADATA_DISABLED", "true").envs(self.environment.iter().cloned());
         command

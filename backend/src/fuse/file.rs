@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, SystemTime};
 
 use fuser::{
@@ -70,8 +70,15 @@ pub struct OneFile<C> {
     /// Otherwise each write reaches us before it completes, so that a snapshot has it and a kill cannot lose it.
     is_frozen: bool,
     made: SystemTime,
-    /// How often it is open. A mapping counts until it is gone.
-    pub users: Arc<AtomicUsize>,
+    pub users: Arc<Users>,
+}
+
+#[derive(Debug, Default)]
+pub struct Users {
+    /// How often the file is open. A mapping counts until it is gone.
+    pub open: AtomicUsize,
+    /// Set by each open, so that a short one is not missed.
+    pub has_had_any: AtomicBool,
 }
 
 impl<C: Contents> OneFile<C> {
@@ -152,7 +159,8 @@ impl<C: Contents> Filesystem for OneFile<C> {
     }
 
     fn open(&self, _: &fuser::Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
-        self.users.fetch_add(1, Ordering::Relaxed);
+        self.users.open.fetch_add(1, Ordering::Relaxed);
+        self.users.has_had_any.store(true, Ordering::Relaxed);
         let caching = if self.is_frozen { FopenFlags::FOPEN_KEEP_CACHE } else { FopenFlags::FOPEN_DIRECT_IO };
         reply.opened(
             FileHandle(0),
@@ -170,7 +178,7 @@ impl<C: Contents> Filesystem for OneFile<C> {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        self.users.fetch_sub(1, Ordering::Relaxed);
+        self.users.open.fetch_sub(1, Ordering::Relaxed);
         reply.ok();
     }
 

@@ -12,7 +12,7 @@ mod point;
 use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
@@ -25,7 +25,7 @@ use snapblk_cache::id::RecordId;
 pub use self::catcher::Catcher;
 use self::custody::Custody;
 use self::device::Device;
-use self::file::{Contents, OneFile};
+use self::file::{Contents, OneFile, Users};
 use self::point::Point;
 pub use self::point::detach_if_dead;
 use crate::Options;
@@ -78,7 +78,7 @@ enum Event {
 pub struct Mount {
     point: Point,
     device: Arc<Device>,
-    users: Arc<AtomicUsize>,
+    users: Arc<Users>,
     meters: Meters,
     started: Instant,
     is_read_only: bool,
@@ -155,11 +155,8 @@ impl Mount {
             if is_ending && !self.is_in_use() {
                 break;
             }
-            match self.events.1.recv_timeout(if self.ends_unused || is_ending {
-                LOOK_PERIOD
-            } else {
-                Duration::MAX
-            }) {
+            let patience = if self.ends_unused || is_ending { LOOK_PERIOD } else { Duration::MAX };
+            match self.events.1.recv_timeout(patience) {
                 Ok(Event::Stop) if is_ending => break,
                 Ok(Event::Stop) => {
                     if self.is_in_use() {
@@ -176,7 +173,9 @@ impl Mount {
                 }
                 Ok(Event::Client(stream)) => self.answer_client(stream),
                 Ok(Event::Settled(number, outcome)) => self.finish_reload(number, outcome),
-                Err(_) if self.is_in_use() => looks_left = 1,
+                Err(_) if self.users.has_had_any.swap(false, Ordering::Relaxed) || self.is_in_use() => {
+                    looks_left = 1
+                }
                 Err(_) if looks_left > 0 => looks_left -= 1,
                 // Whoever has just found the file gets one more look's time to open it.
                 Err(_) => is_ending |= !self.point.detach(),
@@ -191,7 +190,7 @@ impl Mount {
     }
 
     fn is_in_use(&self) -> bool {
-        self.users.load(Ordering::Relaxed) > 0
+        self.users.open.load(Ordering::Relaxed) > 0
     }
 
     /// What it is doing.

@@ -30,7 +30,7 @@ impl Session {
     pub fn greet(&self, greeting: &Greeting, host: File) {
         let mut state = self.state();
         let (is_first, start) = (state.commands.is_empty(), greeting.start.as_ref());
-        if state.is_ending && greeting.start.is_some() {
+        if state.is_ending && start.is_some() {
             // The status that is on its way is another command's.
             state.to_host.turn_to_next_command();
             return state.to_host.open(host, &Frame::Failed(ENDED.into()));

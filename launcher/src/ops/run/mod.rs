@@ -105,7 +105,9 @@ impl Pair<'_> {
         if may_resume && saved.is_none() {
             return Err(Code::Busy.error(format!("\"{disk}\" was written just as its VM was to be resumed")));
         }
-        supervisor.listen(Socket::bind(&host.root().run_file(disk.record.id, RunFile::VmSocket))?)?;
+        // Bound only while our backend has the disk, so that the next `run` never meets it.
+        let socket = Socket::bind(&host.root().run_file(disk.record.id, RunFile::VmSocket))?;
+        supervisor.listen(&socket)?;
         host.note(format_args!("{}{}", vm.description(), if saved.is_some() { ", resumed" } else { "" }));
         let Image { env, workdir, entrypoint, cmd, .. } =
             disk.record.details.image.clone().unwrap_or_default();

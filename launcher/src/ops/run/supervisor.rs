@@ -47,7 +47,7 @@ pub enum Event {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
-    /// The guest has only read the disk, so it can be killed at any moment.
+    /// No command of ours has started, so a signal kills the VM at once.
     Starting,
     Greeted,
     Running,
@@ -63,7 +63,6 @@ pub struct Supervisor {
     /// The commands that are answered once the disk is at rest.
     stopping: Vec<Channel>,
     suspended: Option<(Taken, Channel)>,
-    socket: Option<Socket>,
     was_told_to_stop: bool,
 }
 
@@ -83,7 +82,6 @@ impl Supervisor {
             console: None,
             stopping: Vec::new(),
             suspended: None,
-            socket: None,
             was_told_to_stop: false,
         })
     }
@@ -94,9 +92,8 @@ impl Supervisor {
         move || _ = events.send(Event::Gone)
     }
 
-    pub fn listen(&mut self, socket: Socket) -> io::Result<()> {
+    pub fn listen(&self, socket: &Socket) -> io::Result<()> {
         let (listener, events) = (socket.listener.try_clone()?, self.ends.events.clone());
-        self.socket = Some(socket);
         thread::spawn(move || {
             for client in listener.incoming().map_while(io::Result::ok).map(Channel) {
                 let events = events.clone();
@@ -203,7 +200,6 @@ impl Supervisor {
 
     /// Tells everyone who waits how it has ended, and returns once our own console has written all that it has.
     pub fn finish(mut self, status: &Result<u8>) -> Option<Name> {
-        self.socket = None;
         self.stopping.iter().for_each(|client| _ = client.send(status));
         let name = self.suspended.take().map(|(taken, client)| {
             let name = taken.entry.name.clone();
