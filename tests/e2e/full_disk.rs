@@ -98,6 +98,9 @@ fn commands_say_that_there_is_no_space_and_rm_and_gc_still_work() {
     host.import("copy", &noise(2, MIB));
     host.ok("push copy --store elsewhere");
     filesystem.fill();
-    // The snapshotter tidies the cache after it has answered, and may have the layer locked for a moment.
-    wait_until("the eviction", || host.ok("cache prune --max-bytes 0")["evicted_layers"] == 1);
+    // The push makes room after it has answered, so on a busy machine it may be the one that evicts the layer.
+    wait_until("the eviction", || {
+        host.ok("cache prune --max-bytes 0");
+        host.ok("inspect copy")["resident_bytes"] == 0
+    });
 }
