@@ -1,4 +1,4 @@
-//! Copying one block into memory that will not be read again soon.
+//! Copying blocks that the CPU's caches do not hold.
 
 #![allow(unsafe_code)]
 
@@ -31,6 +31,20 @@ pub fn settle() {
     // SAFETY: x86-64 always has SSE.
     unsafe { std::arch::x86_64::_mm_sfence() };
 }
+
+/// Starts to load the first bytes of `soon`, and with them the address of its page. It never waits or faults.
+#[cfg(target_arch = "x86_64")]
+#[inline]
+pub fn prefetch(soon: VolatileSlice<'_>) {
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+
+    // SAFETY: x86-64 always has SSE, and the instruction takes any address.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(soon.ptr_guard().as_ptr().cast()) };
+}
+
+/// The portable twin leaves that to the copy.
+#[cfg(not(target_arch = "x86_64"))]
+pub fn prefetch(_: VolatileSlice<'_>) {}
 
 #[cfg(not(target_arch = "x86_64"))]
 pub use self::portable_stream as stream;

@@ -48,6 +48,7 @@ impl Disk {
     }
 
     /// The bytes of a read where they lie, if they are in memory and in one piece. Only the kernel may touch them.
+    #[inline]
     pub fn lend(&mut self, offset: u64, bytes: usize) -> Option<VolatileSlice<'_>> {
         let whole = Extent::covering(offset, bytes as u64);
         let (layer, end) = self.stack.plan(whole);
@@ -55,6 +56,17 @@ impl Disk {
         let source = &mut self.stack.sources[usize::from(layer)];
         let blocks = source.windows.readable(&source.file, source.is_overlay, whole)?;
         blocks.subslice(index(offset - whole.start.offset()), bytes).ok()
+    }
+
+    /// Notes that the block at `offset` is about to be copied. Told of a whole batch, the CPU waits for memory
+    /// once, and not once for each request.
+    #[inline]
+    pub fn expect(&mut self, offset: u64) {
+        if offset < self.stack.size_bytes
+            && let Some(bytes) = self.lend(offset, 1)
+        {
+            snapblk_cache::copy::prefetch(bytes);
+        }
     }
 
     /// Whether the layer's file holds these blocks yet. If not, their frames are asked for.

@@ -140,6 +140,11 @@ impl Queue {
         {
             self.break_down(context.log, why);
         }
+        for request in batch.iter().skip(1) {
+            if let Kind::Read { offset } | Kind::Write { offset } = request.kind {
+                context.disk.expect(offset);
+            }
+        }
         for neighbours in batch.chunk_by(is_followed_by) {
             if let [first, .., last] = neighbours
                 && let Some(op) = op(first.kind, &segments[first.segments.start..last.segments.end])
