@@ -65,7 +65,7 @@ pub fn collect(
     for object in objects.iter().filter(|object| keys::parse_layer(&object.key).is_some()) {
         let unused_since = marks.remove(&object.key).filter(|mark| mark.bytes == 0).map(|mark| mark.modified);
         if used.has(&object.key) {
-            in_use.extend(unused_since.map(|_| keys::mark(&object.key)));
+            in_use.extend(unused_since.map(|_| object.key.clone()));
             continue;
         }
         to_mark.extend(unused_since.is_none().then(|| keys::mark(&object.key)));
@@ -86,7 +86,7 @@ pub fn collect(
     if !dry_run {
         work.progress.stage("collecting", 0);
         each(store, "write", &to_mark, |key| store.put(key, &[]))?;
-        each(store, "write", &in_use, |key| store.put(key, IN_USE))?;
+        each(store, "mark", &in_use, |key| mark_in_use(store, key))?;
         if !ripe.is_empty() {
             used.add_holds(store)?;
             used.add_manifests(store, false)?;
@@ -117,6 +117,11 @@ pub fn collect(
         holds,
         dry_run,
     })
+}
+
+/// Keeps every later push from relying on an object, and does not start its grace period.
+pub fn mark_in_use(store: &dyn Store, key: &str) -> Result<()> {
+    store.put(&keys::mark(key), IN_USE)
 }
 
 fn is_old(started: SystemTime) -> bool {

@@ -20,6 +20,8 @@ use crate::parallel::{self, REQUEST_THREADS};
 use crate::store::{Created, Store, Stores, keys};
 
 const MAX_HOLD_BYTES: u64 = 64 << 10;
+/// So many IDs fit in that, beside the longest path.
+const MAX_HELD_LAYERS: usize = 1024;
 
 #[derive(Serialize, Deserialize)]
 struct Object {
@@ -61,6 +63,22 @@ pub fn write(
         Created::Denied(error) => forget(catalog, hold.id).map(|()| Err(error).context(doing)),
         Created::Yes | Created::Taken => Ok(Ok(Held { hold, lock, bytes })),
     }
+}
+
+/// Writes and confirms holds on any number of layers, and returns their locks. The inner error is as for [`write`].
+pub fn keep(
+    catalog: &Catalog,
+    store: &dyn Store,
+    layers: &[LayerId],
+) -> Result<std::result::Result<Vec<Lock>, Error>> {
+    let mut locks = Vec::new();
+    for some in layers.chunks(MAX_HELD_LAYERS) {
+        match write(catalog, store, some.into())? {
+            Ok(held) => locks.push(held.confirm(catalog)?),
+            Err(denial) => return Ok(Err(denial)),
+        }
+    }
+    Ok(Ok(locks))
 }
 
 impl Held {

@@ -16,6 +16,7 @@ mod import;
 pub mod job;
 mod manifest;
 mod names;
+mod origins;
 mod parallel;
 mod process;
 mod pull;

@@ -15,6 +15,8 @@ use crate::store::keys;
 use crate::vhs::MAX_INDEX_BYTES;
 
 pub const MAX_MANIFEST_BYTES: u64 = 1 << 20;
+/// A restore has all of a snapshot's indexes in memory at once.
+const MAX_INDEXES_BYTES: u64 = 1 << 30;
 
 /// The fields that every version of a JSON object in the store has.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -154,6 +156,9 @@ impl Manifest {
         };
         if let Some(layer) = manifest.layers().find(|layer| !is_sound(layer)) {
             return Err(damaged(&format!("layer {} has an impossible key or index", layer.id)));
+        }
+        if manifest.layers().map(|layer| layer.index_bytes).sum::<u64>() > MAX_INDEXES_BYTES {
+            return Err(damaged(&"its layers' indexes take more than 1 GiB"));
         }
         Ok(manifest)
     }

@@ -46,6 +46,7 @@ pub fn get(store: &dyn Store, name: &Name, generation: u64) -> Result<Option<Man
 pub fn publish(store: &dyn Store, manifest: &Manifest) -> Result<bool> {
     let key = keys::manifest(&manifest.name, manifest.generation);
     let bytes = serde_json::to_vec_pretty(manifest).map_err(std::io::Error::from)?;
+    Manifest::parse(&bytes).context(|| "no host could read it back; \"snapblk flatten\" it first")?;
     let created = store.create(&key, &bytes).and_then(|created| created.allowed());
     Ok(created.context(|| format!("cannot write {}", store.url_of(&key)))?
         || get(store, &manifest.name, manifest.generation)?.as_ref() == Some(manifest))

@@ -15,7 +15,7 @@ use crate::manifest::Manifest;
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::process::Work;
 use crate::store::Store;
-use crate::{names, restore};
+use crate::{names, origins};
 
 pub fn pull(work: &mut Work<'_>, reference: &Reference) -> Result<Pulled> {
     let store = &*work.store()?;
@@ -70,13 +70,10 @@ pub fn remember(edit: &Edit<'_>, store: &dyn Store, manifest: &Manifest) -> Resu
 pub fn mend(work: &mut Work<'_>, ids: &[LayerId]) -> Result<()> {
     let mut lacking = Vec::new();
     for &id in ids {
-        let origin = work.catalog.origins(id, &work.store_url)?.into_iter().next();
-        if !lock_and_check(work, id, origin.is_some())? {
-            let layer = Layer::open(work.catalog.root(), id)?;
-            lacking.push(origin.ok_or_else(|| layer.lost())?);
-        }
+        let can_refetch = origins::has_any(work, id)?;
+        lacking.extend((!lock_and_check(work, id, can_refetch)?).then_some(id));
     }
-    for (address, objects) in restore::by_store(lacking) {
+    for (address, objects) in origins::by_store(origins::choose(work, &lacking)?) {
         fetch(work, &*work.stores.at(&address)?, &Vec::from_iter(&objects), None)?;
     }
     Ok(())

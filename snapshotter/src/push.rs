@@ -28,8 +28,13 @@ pub fn push(work: &mut Work<'_>, publication: &Publication) -> Result<Pushed> {
     }
     let newest = names::newest(store, &publication.name)?;
     let earlier = earlier_generation(work, store, publication, &newest)?;
-    if earlier.is_none() {
-        check_may_follow(store, publication, &newest)?;
+    match &earlier {
+        Some(_) if earlier == newest.manifest => {}
+        // For an older one, a fresh copy would need a new generation, and that would turn the name back.
+        Some(older) if upload::all_exist(store, &Vec::from_iter(older.layers()))? => {
+            return finish(work, store, publication, older, &[]);
+        }
+        _ => check_may_follow(store, publication, &newest)?,
     }
     let held = hold::write(&work.catalog, store, layers)??;
     let pushed = push_held(work, store, publication, &held, newest, earlier);
@@ -45,11 +50,11 @@ fn push_held(
     newest: Newest,
     earlier: Option<Manifest>,
 ) -> Result<Pushed> {
-    let (record, root) = (&publication.snapshot.record, work.catalog.root().clone());
+    let record = &publication.snapshot.record;
     let candidates = upload::candidates(work, store, record, earlier.as_ref())?;
     let (present, honoured) =
         parallel::join(|| upload::present(store, &candidates), || held.store_honours_conditions(store));
-    if !honoured? && !Config::load(&root)?.settings_of(&store.address().url).allow_overwrites {
+    if !honoured? && !Config::load(work.catalog.root())?.settings_of(&store.address().url).allow_overwrites {
         return Err(ignores_conditions(store));
     }
     let (layers, uploaded) = upload::upload_lacking(work, store, record, present?)?;
@@ -58,6 +63,18 @@ fn push_held(
         Some(earlier) => earlier,
         None => publish(work, store, publication, newest, &layers)?,
     };
+    finish(work, store, publication, &manifest, &uploaded)
+}
+
+/// What follows a manifest. `uploaded` has the length of each new object.
+fn finish(
+    work: &mut Work<'_>,
+    store: &dyn Store,
+    publication: &Publication,
+    manifest: &Manifest,
+    uploaded: &[u64],
+) -> Result<Pushed> {
+    let (record, root) = (&publication.snapshot.record, work.catalog.root().clone());
     let pointer = keys::pointer(manifest.id, &manifest.name, manifest.generation);
     let (pointed, ()) =
         parallel::join(|| store.put(&pointer, &[]), || hints::offer(&root, store, &manifest.entry().record));
@@ -66,10 +83,10 @@ fn push_held(
         work.catalog.edit(|edit| match work.catalog.record(publication.writer.unwrap_or(record.id))? {
             // It was removed here meanwhile, and stays removed.
             None => Ok(manifest.entry()),
-            Some(_) => pull::remember(edit, store, &manifest),
+            Some(_) => pull::remember(edit, store, manifest),
         })?;
     if let Some(keep) = publication.keep
-        && let Err(error) = remove::keep_newest(work, store, &manifest, keep)
+        && let Err(error) = remove::keep_newest(work, store, manifest, keep)
     {
         tracing::warn!("older generations stay until the next push: {error}");
     }

@@ -1,16 +1,17 @@
 //! Removing generations from a store. Their layers stay until `gc`.
 
-use snapblk_cache::catalog::Entry;
+use snapblk_cache::catalog::{Catalog, Edit, Entry, Hold};
+use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{self, State};
 use snapblk_cache::name::{Name, Reference};
 use snapblk_cache::{Code, Result};
 
 use crate::job::Selection;
 use crate::manifest::Manifest;
-use crate::names;
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::process::Work;
 use crate::store::Store;
+use crate::{hold, names};
 
 /// How many keys beyond those to keep are looked at after each push. The ones past them are tombstones by then.
 const OLDER_LOOK: usize = 16;
@@ -83,26 +84,17 @@ pub fn bury(work: &mut Work<'_>, store: &dyn Store, places: &[(Name, u64)]) -> R
         return Ok(());
     }
     let (catalog, url) = (&work.catalog, &store.address().url);
-    let forgotten = catalog.edit_to_free(|edit| {
-        let mut layers = Vec::new();
-        for (name, number) in places {
-            let Some(record) = edit.forget_generation(url, name, *number)? else { continue };
-            // A local snapshot that this host can no longer complete was a copy of the store's, and goes with it.
-            let holds = catalog.holds()?;
-            let is_safe = |&id: &_| {
-                layer::state(catalog.root(), id) == State::Sealed
-                    || holds.iter().any(|hold| hold.protects(id))
-            };
-            let is_whole = record.all_layers().iter().all(is_safe);
-            if !is_whole && catalog.record(record.id)?.is_some() && catalog.generations(record.id)?.is_empty()
-            {
-                edit.remove(&Reference::Id(record.id))?;
-            }
-            layers.extend(record.all_layers());
-        }
-        Ok(layers)
+    // A clean disk was a copy of its generation. From here on it has only what this host has or holds.
+    let at_risk = catalog.rehearse(|edit| {
+        let (mut layers, holds) = (forget(catalog, edit, url, places)?, catalog.holds()?);
+        layers.sort_unstable();
+        layers.dedup();
+        let unsafe_layers = layers.into_iter().filter(|&id| !is_safe(catalog, &holds, id));
+        let required = unsafe_layers.map(|id| Ok(catalog.is_required(id)?.then_some(id)));
+        required.filter_map(Result::transpose).collect::<Result<Vec<_>>>()
     })?;
-    work.litter.extend(forgotten);
+    let _holds = hold::keep(catalog, store, &at_risk)??;
+    work.litter.extend(catalog.edit_to_free(|edit| forget(catalog, edit, url, places))?);
     // Oldest first, so that a removal which is cut short never makes an older generation the newest.
     let mut names: Vec<Vec<&(Name, u64)>> = places.chunk_by(|a, b| a.0 == b.0).map(Vec::from_iter).collect();
     names.iter_mut().for_each(|places| places.sort_unstable());
@@ -110,4 +102,23 @@ pub fn bury(work: &mut Work<'_>, store: &dyn Store, places: &[(Name, u64)]) -> R
         places.iter().try_for_each(|(name, number)| names::remove(store, name, *number))
     };
     parallel::map(REQUEST_THREADS, &names, remove).map(drop)
+}
+
+/// Takes generations out of the catalog, and returns the layers that they had.
+fn forget(catalog: &Catalog, edit: &Edit<'_>, url: &str, places: &[(Name, u64)]) -> Result<Vec<LayerId>> {
+    let (mut layers, holds) = (Vec::new(), catalog.holds()?);
+    for (name, number) in places {
+        let Some(record) = edit.forget_generation(url, name, *number)? else { continue };
+        // A local snapshot that this host can no longer complete was a copy of the store's, and goes with it.
+        let is_whole = record.all_layers().iter().all(|&id| is_safe(catalog, &holds, id));
+        if !is_whole && catalog.record(record.id)?.is_some() && catalog.generations(record.id)?.is_empty() {
+            edit.remove(&Reference::Id(record.id))?;
+        }
+        layers.extend(record.all_layers());
+    }
+    Ok(layers)
+}
+
+fn is_safe(catalog: &Catalog, holds: &[Hold], id: LayerId) -> bool {
+    layer::state(catalog.root(), id) == State::Sealed || holds.iter().any(|hold| hold.protects(id))
 }

@@ -5,7 +5,7 @@
 
 use std::os::fd::AsFd;
 
-use snapblk_cache::catalog::{Kind, Origin, Record, StoreAddress, StoredLayer};
+use snapblk_cache::catalog::{Kind, Record, StoreAddress, StoredLayer};
 use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{Fill, Layer, State};
 use snapblk_cache::name::Reference;
@@ -17,7 +17,7 @@ use crate::job::Restored;
 use crate::manifest::Manifest;
 use crate::process::{Progress, Work};
 use crate::store::Store;
-use crate::{download, hints, hold, names, parallel, pull};
+use crate::{download, hints, hold, names, origins, parallel, pull};
 
 /// How often a name's newest generation may be removed under us before we give up.
 const TRIES: usize = 5;
@@ -32,7 +32,7 @@ pub fn restore(work: &mut Work<'_>, reference: &Reference) -> Result<Restored> {
         let residency =
             manifest.layers().map(|layer| Residency::of(&work.catalog, layer.id, Some(layer.data_bytes)));
         let Residency { resident_bytes, missing_bytes } = residency.sum::<Result<_>>()?;
-        let Lacking { unheld, unbegun } = survey(work, &record.all_layers(), |_| Ok(true))?;
+        let Lacking { unheld, unbegun } = survey(work, &record.all_layers(), |_, _| Ok(true))?;
         let held = match unheld.is_empty() {
             true => None,
             false => hold::write(&work.catalog, store, unheld)?.ok(),
@@ -71,19 +71,8 @@ pub fn restore(work: &mut Work<'_>, reference: &Reference) -> Result<Restored> {
 ///
 /// A snapshot that is only a copy of a store's must still be there. A disk has no choice but to try.
 pub fn resume(work: &mut Work<'_>, record: &Record) -> Result<()> {
-    let url = work.store_url.clone();
-    let origin = |work: &Work<'_>, id| Result::Ok(work.catalog.origins(id, &url)?.into_iter().next());
-    let Lacking { unheld, unbegun } =
-        survey(work, &record.all_layers(), |(work, id)| Ok(origin(work, id)?.is_some()))?;
-    let origins = |work: &Work<'_>, ids: &[LayerId]| {
-        let find = |&id: &LayerId| {
-            origin(work, id)?.ok_or_else(|| {
-                Layer::open(work.catalog.root(), id).map_or_else(|error| error, |layer| layer.lost())
-            })
-        };
-        ids.iter().map(find).collect::<Result<Vec<Origin>>>().map(by_store)
-    };
-    for (address, objects) in origins(work, &unheld)? {
+    let Lacking { unheld, unbegun } = survey(work, &record.all_layers(), origins::has_any)?;
+    for (address, objects) in origins::by_store(origins::choose(work, &unheld)?) {
         let held = hold_known(work, record, &address, objects.iter().map(|object| object.id).collect());
         match held {
             Err(error) if record.kind == Kind::Disk => {
@@ -92,7 +81,7 @@ pub fn resume(work: &mut Work<'_>, record: &Record) -> Result<()> {
             held => held?,
         }
     }
-    for (address, objects) in origins(work, &unbegun)? {
+    for (address, objects) in origins::by_store(origins::choose(work, &unbegun)?) {
         let (store, root, progress) = (&*work.stores.at(&address)?, work.catalog.root(), work.progress);
         let begin = || begin(root, store, &Vec::from_iter(&objects), record, progress);
         parallel::join(begin, || hints::fetch(root, store, record)).0?;
@@ -170,7 +159,7 @@ struct Lacking {
 fn survey(
     work: &mut Work<'_>,
     ids: &[LayerId],
-    can_refetch: impl Fn((&Work<'_>, LayerId)) -> Result<bool>,
+    can_refetch: impl Fn(&Work<'_>, LayerId) -> Result<bool>,
 ) -> Result<Lacking> {
     let (mut unheld, mut unbegun, mut unsynced) = (Vec::new(), Vec::new(), Vec::new());
     for &id in ids {
@@ -179,7 +168,7 @@ fn survey(
         if layer.state() == State::Open {
             continue;
         }
-        match pull::usable(&layer, || can_refetch((work, id)))? {
+        match pull::usable(&layer, || can_refetch(work, id))? {
             Some(contents) if contents.arrivals.is_none() => continue,
             Some(contents) if contents.is_complete()? => unsynced.push((layer, contents)),
             Some(_) => {}
@@ -204,16 +193,4 @@ fn survey(
 
 fn is_live(store: &dyn Store, manifest: &Manifest) -> Result<bool> {
     Ok(names::get(store, &manifest.name, manifest.generation)?.as_ref() == Some(manifest))
-}
-
-/// Groups objects by their stores.
-pub fn by_store(origins: Vec<Origin>) -> Vec<(StoreAddress, Vec<StoredLayer>)> {
-    let mut groups = Vec::<(StoreAddress, Vec<_>)>::new();
-    for Origin { store, object } in origins {
-        match groups.iter_mut().find(|group| group.0 == store) {
-            Some(group) => group.1.push(object),
-            None => groups.push((store, vec![object])),
-        }
-    }
-    groups
 }

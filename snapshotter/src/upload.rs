@@ -36,17 +36,27 @@ pub fn candidates(
 /// A `gc` that has marked an object may have looked at the holds already, so a marked one is never used. The
 /// mark is asked for first, since `gc` removes it only after the object.
 pub fn present(store: &dyn Store, candidates: &[Vec<StoredLayer>]) -> Result<Vec<Option<StoredLayer>>> {
-    let length = |key: &str| store.length(key).context(|| format!("cannot check {}", store.url_of(key)));
     parallel::map(REQUEST_THREADS, candidates, |(): &mut (), candidates| {
         for object in candidates {
-            if length(&keys::mark(&object.key))?.is_none()
-                && length(&object.key)? == Some(object.stored_bytes())
-            {
+            if length(store, &keys::mark(&object.key))?.is_none() && exists(store, object)? {
                 return Ok(Some(object.clone()));
             }
         }
         Ok(None)
     })
+}
+
+pub fn all_exist(store: &dyn Store, objects: &[&StoredLayer]) -> Result<bool> {
+    Ok(!parallel::map(REQUEST_THREADS, objects, |(): &mut (), object| exists(store, object))?
+        .contains(&false))
+}
+
+pub fn exists(store: &dyn Store, object: &StoredLayer) -> Result<bool> {
+    Ok(length(store, &object.key)? == Some(object.stored_bytes()))
+}
+
+fn length(store: &dyn Store, key: &str) -> Result<Option<u64>> {
+    store.length(key).context(|| format!("cannot check {}", store.url_of(key)))
 }
 
 /// Returns an object for each layer, and the lengths of those that had to be uploaded.

@@ -93,6 +93,41 @@ fn a_disk_outlives_the_records_of_its_generations() {
 }
 
 #[test]
+fn an_evicted_disk_holds_its_layers_when_this_host_removes_its_name() {
+    let [host, other] = pair();
+    live(&host, 0, Some(1));
+    assert_eq!(host.ok("cache prune --max-bytes 0")["evicted_layers"], 1);
+    host.ok("rm box --remote");
+    assert_eq!(other.ok("gc --remote --grace 0")["deleted_layers"], 0);
+    assert_eq!(live(&host, 1, None).1["generation"], 2);
+}
+
+#[test]
+fn a_disk_without_changes_is_pushed_again_if_another_host_has_removed_its_name() {
+    let [host, other] = pair();
+    live(&host, 0, Some(1));
+    other.ok("rm box --remote");
+    other.ok("gc --remote --grace 0");
+    assert_eq!((host.ok("push box")["generation"].take(), other.export("box")[0]), (2.into(), 1));
+}
+
+#[test]
+fn a_revert_to_a_generation_is_not_undone_by_a_newer_one() {
+    let [first, second] = pair();
+    live(&first, 0, Some(1));
+    first.ok("revert box box@1");
+    assert_eq!(state(&first), "clean");
+    second.ok("create box --persist");
+    live(&second, 1, Some(2));
+    first.ok("revert box box@1");
+    assert_eq!(live(&first, 1, None).1["error"]["code"], "diverged");
+
+    // A host that knows of the newer one turns the name back.
+    second.ok("revert box box@1");
+    assert_eq!(live(&second, 1, None).1["generation"], 3);
+}
+
+#[test]
 fn a_second_divergence_does_not_prune_the_first() {
     let [first, second] = pair();
     live(&first, 0, Some(1));

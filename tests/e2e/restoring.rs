@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use serde_json::{Value, json};
-use snapblk_tests::host::{Host, files_in, number};
+use snapblk_tests::host::{Host, files_in, number, text};
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 
 use crate::exit::*;
@@ -94,6 +94,12 @@ fn a_manifest_that_is_damaged_newer_or_hostile_is_refused_by_name() {
     let (host, _, _, path) = pushed();
     let (good, other): (Value, _) =
         (serde_json::from_slice(&fs::read(&path).unwrap()).unwrap(), host.neighbour());
+    let with_huge_index = |number: u32| {
+        let (mut layer, id) = (good["parts"]["disk"]["layers"][0].clone(), format!("{number:032}"));
+        layer["key"] = text(&layer["key"]).replace(text(&layer["id"]), &id).into();
+        (layer["id"], layer["index_bytes"]) = (id.into(), (500 << 20).into());
+        layer
+    };
     for (field, value, exit, cause) in [
         ("/version", json!(2), UNSUPPORTED, "version 2"),
         ("/requires", json!(["encryption"]), UNSUPPORTED, "\"encryption\""),
@@ -102,6 +108,12 @@ fn a_manifest_that_is_damaged_newer_or_hostile_is_refused_by_name() {
         ("/parts/disk/size_bytes", json!(512), CORRUPT, "larger disk"),
         ("/parts/disk/layers/0/key", json!("../../etc/passwd"), CORRUPT, "impossible key"),
         ("/parts/disk/layers/0/index_bytes", json!(1u64 << 40), CORRUPT, "impossible key or index"),
+        (
+            "/parts/disk/layers",
+            Vec::from_iter((1..4).map(with_huge_index)).into(),
+            CORRUPT,
+            "more than 1 GiB",
+        ),
         ("/parts/disk/layers/0/index_hash", json!("0".repeat(64)), CORRUPT, "not the one"),
         ("/parts", json!(null), CORRUPT, "damaged"),
     ] {

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use serde_json::json;
-use snapblk_tests::host::{Host, number};
+use snapblk_tests::host::{Host, files_in, number};
 use snapblk_tests::process::{tool, wait_until};
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 
@@ -108,6 +108,55 @@ fn verify_catches_a_changed_byte_and_fetches_a_pushed_layer_again() {
     other.fails("verify later", CORRUPT, "has been fetched again");
     assert_eq!(verdicts(&other, "later"), ["matches", "matches"]);
     assert_same(&other.export("later"), &model);
+
+    // Once the store has lost its copy, the damaged one is all that there is.
+    other.wait_until_sealed("later");
+    other.ok("create fork --from later");
+    host.ok("rm later --remote");
+    wait_until("the objects to go", || {
+        host.ok("gc --remote --grace 0");
+        files_in(host.root.join("store/layers")).is_empty()
+    });
+    poke(&other.layers("later")[1], 2);
+    other.fails("verify fork", CORRUPT, "stays as it is");
+    model[77] = 2;
+    assert_same(&other.serve("fork").connect().read_all(), &model);
+}
+
+#[test]
+fn a_damaged_object_is_uploaded_again_but_never_by_turning_its_name_back() {
+    let (host, image) = (Host::default(), noise(1, MIB));
+    host.import("base", &image);
+    host.ok("push base");
+    let objects = || files_in(host.root.join("store/layers"));
+    File::options().write(true).open(&objects()[0]).unwrap().write_all_at(b"damage", 5000).unwrap();
+    host.fails("verify base --remote", CORRUPT, "store/layers");
+    assert_eq!(host.ok("push base")["generation"], 2);
+    assert_same(&host.neighbour().export("base"), &image);
+
+    let old = objects();
+    host.import("next", &noise(2, MIB));
+    host.ok("push next --as base");
+    assert_eq!(host.ok("push base")["generation"], 2);
+    old.iter().for_each(|object| std::fs::remove_file(object).unwrap());
+    host.fails("push base", EXISTS, "--as base");
+    assert_eq!(host.names("--remote").len(), 3);
+}
+
+#[test]
+fn a_layer_is_fetched_from_the_store_that_still_has_it() {
+    let (host, image) = (Host::default(), noise(1, MIB));
+    host.import("base", &image);
+    for line in ["push base", "push base --store ./other", "rm base --remote", "gc --remote --grace 0"] {
+        host.ok(line);
+    }
+    let evict =
+        || wait_until("the layer to go", || host.ok("cache prune --max-bytes 0")["evicted_layers"] == 1);
+    evict();
+    assert_same(&host.export("base"), &image);
+    evict();
+    host.ok("create disk --from base");
+    assert_same(&host.serve("disk --io-deadline 5s").connect().read_all(), &image);
 }
 
 #[test]

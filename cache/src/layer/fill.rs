@@ -2,7 +2,7 @@
 //!
 //! Readers use a frame as soon as it has arrived, and a killed fill resumes. Nothing is synced until the
 //! end, so after a power cut the frames are fetched again. Several fillers may work on one layer, such as
-//! the daemon and a `pull`: they write the same bytes, and take turns only to start and to seal.
+//! the daemon and a `pull`: they write the same bytes, and take turns only to start, to seal and to discard.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -46,8 +46,7 @@ impl Fill {
         if layer.state() == State::Open {
             return Err(Code::Corrupt.error("the store names a layer that is a disk's overlay on this host"));
         }
-        let data = layer.create_file(DATA)?;
-        data.lock()?;
+        let data = layer.take_turn()?;
         if layer.state() == State::Sealed {
             return Ok(Err(layer));
         }
@@ -144,9 +143,21 @@ impl Layer {
         let _ = self.create_file(INDEX).and_then(keep);
     }
 
+    /// The data file, locked. A discard removes it last, so the other files are this one's until the lock goes.
+    fn take_turn(&self) -> io::Result<File> {
+        loop {
+            let data = self.create_file(DATA)?;
+            data.lock()?;
+            if crate::lock::is_still_at(&data, &self.data_path())? {
+                return Ok(data);
+            }
+        }
+    }
+
     /// Forgets a damaged copy of a layer that the store has, so that it is fetched again.
     pub fn discard(&self) -> Result<()> {
         let discard = || {
+            let _turn = self.take_turn()?;
             for name in [EXTENTS, FILLED_MAP, DATA] {
                 if_present(fs::remove_file(self.path.join(name)))?;
                 self.folder.sync_all()?;

@@ -197,8 +197,9 @@ impl Layer {
     /// Opens a layer for reading. Returns `None` for an overlay, and for a layer that has no fill
     /// from this boot to speak for its blocks.
     pub fn files(&self) -> Result<Option<LayerFiles>> {
-        let open = || {
-            let read = |name| if_present(File::open(self.path.join(name)));
+        let read = |name| if_present(File::open(self.path.join(name)));
+        let open = || loop {
+            let data = read(DATA)?;
             // The end of a fill renames the list and then removes its map, so ask in the other order.
             let (filled, pending) = (read(FILLED_MAP)?, read(PENDING_EXTENTS)?);
             let (extents, filled) = match (read(EXTENTS)?, pending, filled) {
@@ -208,8 +209,16 @@ impl Layer {
                 }
                 _ => return Ok(None),
             };
-            let data = read(DATA)?.ok_or_else(|| Code::Corrupt.error("its data file is missing"))?;
-            Result::Ok(Some(LayerFiles { data, extents, filled }))
+            // After a discard, the other files would speak for another copy of the data.
+            match data {
+                Some(data) if lock::is_still_at(&data, &self.data_path())? => {
+                    return Ok(Some(LayerFiles { data, extents, filled }));
+                }
+                None if !self.data_path().try_exists()? => {
+                    return Err(Code::Corrupt.error("its data file is missing"));
+                }
+                _ => {}
+            }
         };
         open().context(|| self.doing("open"))
     }

@@ -58,10 +58,11 @@ pub fn push(host: &Host, disk: &Entry, other_name: Option<Name>, policy: Policy)
         .transpose()?;
     let keep = policy.or(known.policy).keep;
     let pushed = match last.filter(|last| last.record.fingerprint() == snapshot.fingerprint()) {
-        Some(entry) => {
+        // Another host may have removed the name, and then this may be the last copy.
+        Some(entry) if standing(host, &disk.name)?.newest.is_some_and(|newest| follows(&newest, &entry)) => {
             Ok(Pushed { entry, store: known.store.clone(), uploaded_layers: 0, uploaded_bytes: 0 })
         }
-        None => publish(host, disk, &snapshot, disk.name.clone(), Succession::After(known.generation), keep),
+        _ => publish(host, disk, &snapshot, disk.name.clone(), Succession::After(known.generation), keep),
     };
     match pushed {
         Ok(pushed) => note_pushed(host, id, &snapshot, &pushed.entry, Standing::Clean).map(|()| pushed),
@@ -79,6 +80,11 @@ pub fn push(host: &Host, disk: &Entry, other_name: Option<Name>, policy: Policy)
         }
         Err(error) => Err(error),
     }
+}
+
+/// Whether a name's newest generation is this one, or has taken its place.
+fn follows(newest: &Entry, ours: &Entry) -> bool {
+    newest.generation > ours.generation || newest.record.id == ours.record.id
 }
 
 /// Seals what the disk holds, and returns it as a snapshot that has no name yet, with its layers locked.
@@ -166,7 +172,7 @@ pub fn catch_up(host: &Host, disk: Entry) -> Result<Entry> {
         Ok(None) => Ok(disk),
         Ok(Some(base)) => {
             tracing::info!("catching up with {}", base.entry);
-            revert::revert_if(host, disk, &base, is_unchanged)
+            revert::revert_if(host, disk, &base, true, is_unchanged)
         }
         Err(error) if error.code == Code::Unavailable => {
             tracing::warn!("serving this host's copy, which may be stale: {error}");

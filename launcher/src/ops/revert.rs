@@ -2,18 +2,41 @@
 
 use snapblk_backend::control::{self, Access};
 use snapblk_cache::catalog::{Entry, Kind, Persistence, Record, Standing};
+use snapblk_cache::id::RecordId;
 use snapblk_cache::lock::Lock;
 use snapblk_cache::name::Reference;
 use snapblk_cache::{Context, Result};
 
 use super::restore::{self, Base};
-use super::{snapshotter, stack};
+use super::{persist, snapshotter, stack};
 use crate::host::Host;
 
 pub fn revert(host: &Host, disk: &Reference, snapshot: &Reference) -> Result<Entry> {
-    let revert =
-        || revert_if(host, host.get(disk, Kind::Disk)?, &Base::find(host, snapshot)?, |_, _| Ok(true));
+    let revert = || {
+        let (disk, base) = (host.get(disk, Kind::Disk)?, Base::find(host, snapshot)?);
+        let is_newest = matches!(snapshot, Reference::Latest(_)) || is_newest(host, &disk, &base)?;
+        revert_if(host, disk, &base, is_newest, |_, _| Ok(true))
+    };
     revert().context(|| format!("cannot revert \"{disk}\""))
+}
+
+/// Whether the store says that a snapshot is the newest generation of a persistent disk.
+fn is_newest(host: &Host, disk: &Entry, base: &Base) -> Result<bool> {
+    let (Some(known), id) = (host.catalog.persistence(disk.record.id)?, base.entry.record.id) else {
+        return Ok(false);
+    };
+    let ask = || persist::standing(&host.at_store(&known.store)?, &disk.name);
+    Ok(own_generation(host, disk, &known, id)?.is_some()
+        && ask().is_ok_and(|standing| standing.newest.is_some_and(|newest| newest.record.id == id)))
+}
+
+/// The highest generation of a disk's own name that a snapshot is known to be.
+fn own_generation(host: &Host, disk: &Entry, known: &Persistence, snapshot: RecordId) -> Result<Option<u64>> {
+    let all = host.catalog.generations(snapshot)?.into_iter();
+    Ok(all
+        .filter(|own| own.store == known.store && own.name == disk.name.as_str())
+        .map(|own| own.generation)
+        .max())
 }
 
 /// `may` is asked once no VMM can attach, with the disk as it then is, and whether nobody serves it.
@@ -21,6 +44,7 @@ pub fn revert_if(
     host: &Host,
     disk: Entry,
     base: &Base,
+    is_newest: bool,
     may: impl FnOnce(&Record, bool) -> Result<bool>,
 ) -> Result<Entry> {
     let (id, target) = (disk.record.id, &base.entry.record);
@@ -52,16 +76,18 @@ pub fn revert_if(
         host.catalog.reload(target.id)?;
         edit.update(new)?;
         let Some(known) = host.catalog.persistence(id)? else { return Ok(()) };
-        let own = host.catalog.generations(target.id)?.into_iter();
-        let own = own
-            .filter(|own| own.store == known.store && own.name == disk.name.as_str())
-            .map(|own| own.generation);
-        // A newer generation of its own name catches the disk up. Anything else is a change like any other.
-        let caught_up =
-            own.max().map(|own| own.max(if base.entry.name == disk.name { base.last_generation } else { 0 }));
-        let Some(generation) = caught_up.filter(|&own| own >= known.generation) else { return edit.owe(id) };
-        let state = if no_vmm.is_ok() { Standing::Clean } else { Standing::Owed };
-        edit.set_persistence(id, &Persistence { state, ..known.based_on(generation, target) })
+        let last = if base.entry.name == disk.name { base.last_generation } else { 0 };
+        let own = own_generation(host, &disk, &known, target.id)?.map(|own| own.max(last));
+        // The newest generation of its own name catches the disk up. Anything else is a change like any other, and
+        // must not look like a stale copy, which the next start would replace.
+        let known = match own.filter(|&own| is_newest && own >= known.generation) {
+            Some(generation) => {
+                let state = if no_vmm.is_ok() { Standing::Clean } else { Standing::Owed };
+                Persistence { state, ..known.based_on(generation, target) }
+            }
+            None => Persistence { state: Standing::Owed, snapshot: None, fingerprint: None, ..known },
+        };
+        edit.set_persistence(id, &known)
     })?;
     drop(no_vmm);
     stack::settle(host, &new)?;

@@ -11,7 +11,7 @@ use snapblk_cache::{Result, evict, sweep};
 
 use super::schedule::Lane;
 use super::{Daemon, Target};
-use crate::{hold, restore};
+use crate::{hold, origins};
 
 pub const TICK: Duration = Duration::from_millis(100);
 /// How often to try again what has failed, and to check the budget while frames arrive on demand.
@@ -102,15 +102,14 @@ fn hold_unheld(daemon: &Daemon, catalog: &Catalog, read_only: &mut Vec<StoreAddr
         |id: &LayerId| state.users.contains_key(id) && !holds.iter().any(|hold| hold.protects(*id));
     let unheld =
         state.entries.iter().filter(|(id, _)| is_unheld(id)).map(|(_, entry)| entry.target.origin.clone());
-    let mut groups = restore::by_store(unheld.collect());
+    let mut groups = origins::by_store(unheld.collect());
     drop(state);
     groups.retain(|(address, _)| !read_only.contains(address));
     for (address, objects) in groups {
         let store = daemon.stores.at(&address)?;
         store.check_exists()?;
-        match hold::write(catalog, &*store, objects.iter().map(|object| object.id).collect())? {
-            Ok(held) => drop(held.confirm(catalog)?),
-            Err(_) => read_only.push(address),
+        if hold::keep(catalog, &*store, &Vec::from_iter(objects.iter().map(|object| object.id)))?.is_err() {
+            read_only.push(address);
         }
     }
     Ok(())
