@@ -18,8 +18,6 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 const LOCK_POLL: Duration = Duration::from_millis(2);
 const STATUS_PATIENCE: Duration = Duration::from_secs(10);
 const CLIENT_PATIENCE: Duration = Duration::from_secs(5);
-/// What to do about a disk that someone else serves.
-pub const SECOND_WRITER: &str = "stop that one, or fork it with \"snapblk snapshot\"";
 
 /// One request to a keeper, on a connection of its own. Each is answered with a `Result`.
 #[derive(Debug, Serialize, Deserialize)]

@@ -91,3 +91,10 @@ id! {
     /// Names a hold in a store.
     HoldId
 }
+
+impl LayerId {
+    /// The ID of the plain copy of the memory whose top layer this is.
+    pub fn of_copy(self) -> Self {
+        Self(!self.0)
+    }
+}

@@ -23,6 +23,7 @@ pub mod limits;
 pub mod lock;
 pub mod mapping;
 pub mod medium;
+pub mod memory_image;
 pub mod merge;
 pub mod name;
 pub mod overlay;

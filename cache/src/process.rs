@@ -1,6 +1,13 @@
 //! What a process that serves others needs of itself.
 
+use std::os::fd::AsRawFd;
+
 use rustix::process::{Resource, Rlimit};
+
+/// The path by which another process of this user opens what we have open.
+pub fn path_for_others(open: &impl AsRawFd) -> String {
+    format!("/proc/{}/fd/{}", std::process::id(), open.as_raw_fd())
+}
 
 /// Has a panic end the process, and allows all the descriptors that it may have.
 ///

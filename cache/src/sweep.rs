@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, Record};
 use crate::error::if_present;
 use crate::id::LayerId;
 use crate::root::Root;
@@ -40,7 +40,7 @@ pub fn all_layers(root: &Root) -> Result<Vec<LayerId>> {
 /// deleted. So a layer is whole or gone, whenever this is killed.
 pub fn sweep(root: &Root, catalog: &Catalog, candidates: &[LayerId]) -> Result<Swept> {
     let mut swept = Swept::default();
-    for batch in candidates.chunks(LOCKS_AT_ONCE) {
+    for batch in with_copies(catalog, candidates)?.chunks(LOCKS_AT_ONCE) {
         let mut locked = Vec::new();
         for &id in batch {
             locked.extend(lock_unless(root, id, || catalog.is_referenced(id))?.map(|lock| (id, lock)));
@@ -50,6 +50,24 @@ pub fn sweep(root: &Root, catalog: &Catalog, candidates: &[LayerId]) -> Result<S
         throw_away(catalog, locked)?;
     }
     empty_trash(root).map(|()| swept)
+}
+
+/// Takes a disk's VM from its record, and deletes the layers that only that had. The caller holds the edit lock.
+pub fn drop_vm(catalog: &Catalog, disk: Record) -> Result<()> {
+    let (layers, without) = (disk.all_layers(), Record { vm: None, ..disk });
+    catalog.edit_to_free(|edit| edit.update(&without))?;
+    // What cannot be deleted now is left for `gc`.
+    let _ = sweep(catalog.root(), catalog, &layers);
+    Ok(())
+}
+
+/// Adds the plain copies of the memory that no record has any more.
+fn with_copies(catalog: &Catalog, layers: &[LayerId]) -> Result<Vec<LayerId>> {
+    let mut all = layers.to_vec();
+    for &id in layers.iter().filter(|id| catalog.root().layer(id.of_copy()).exists()) {
+        all.extend((!catalog.is_referenced(id)? && !layers.contains(&id.of_copy())).then(|| id.of_copy()));
+    }
+    Ok(all)
 }
 
 /// Locks a layer that no process has open, unless it `is_needed`.

@@ -115,6 +115,8 @@ enum Suite {
     Mount,
     /// Suspending and resuming a VM, beside Firecracker's full snapshot
     Suspend,
+    /// Resuming a cached template, beside Firecracker on plain files
+    Forks,
 }
 
 fn main() {
@@ -143,6 +145,7 @@ fn main() {
             Suite::Import => import::measure(&options, &mut report),
             Suite::Mount => mount::measure(&options, &mut report),
             Suite::Suspend => suspend::measure(&options, &mut report),
+            Suite::Forks => suspend::measure_forks(&options, &mut report),
         }
     }
 }

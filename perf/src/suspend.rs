@@ -24,12 +24,26 @@ const FILES: &str = "disk memory state";
 /// Comes before the JSON that a nested run hands out.
 const RESULTS: &str = "results: ";
 
+type Measure = fn(&Options, &Distant, &Host, &mut Report, &str);
+
+/// Suspends a sandbox, and resumes it on a cold host.
 pub fn measure(options: &Options, report: &mut Report) {
+    with_template(options, report, "suspend", cold);
+}
+
+/// Forks a template that is cached.
+pub fn measure_forks(options: &Options, report: &mut Report) {
+    with_template(options, report, "forks", |options, _, host, report, caveat| {
+        cached(options, host, report, caveat)
+    });
+}
+
+fn with_template(options: &Options, report: &mut Report, suite: &str, measure: Measure) {
     if std::env::var_os("SNAPBLK_TEST_FIRECRACKER").is_none_or(|path| path.is_empty()) {
-        return println!("\nsuspend: skipped, since Firecracker is neither on PATH nor named by FIRECRACKER");
+        return println!("\n{suite}: skipped, since Firecracker is neither on PATH nor named by FIRECRACKER");
     }
     if nested::is_needed() {
-        return measure_nested(options, report);
+        return measure_nested(options, report, suite);
     }
     let caveat = if nested::is_nested() { " (nested in an emulator, on one CPU)" } else { "" };
     let distant = Distant::new();
@@ -44,19 +58,18 @@ pub fn measure(options: &Options, report: &mut Report) {
     for (part, file) in [("disk", "disk"), ("memory", "memory"), ("vm-state", "state")] {
         host.ok(&format!("export template {file} --part {part}"));
     }
-    cached(options, &host, report, caveat);
-    cold(options, &distant, &host, report, caveat);
+    measure(options, &distant, &host, report, caveat);
     if nested::is_nested() {
         println!("{RESULTS}{}", report.json());
     }
 }
 
 /// Runs the whole suite, with its store and its link, in a guest that can run Firecracker.
-fn measure_nested(options: &Options, report: &mut Report) {
+fn measure_nested(options: &Options, report: &mut Report, suite: &str) {
     let (host, rounds) = (Host::default(), options.rounds.to_string());
     tool(host.command("import").arg(options.debian()).arg("debian"));
     host.ok("export debian debian.vhs");
-    let arguments = ["suspend", "--debian", "/debian.vhs", "--out", "/tmp", "--rounds", &rounds];
+    let arguments = [suite, "--debian", "/debian.vhs", "--out", "/tmp", "--rounds", &rounds];
     let mut command = nested::again(&host, &["curl", "zstd"], &[host.path("debian.vhs")], &arguments);
     let mut outer = Process::spawn(command.stdout(Stdio::piped()));
     for line in BufReader::new(outer.0.stdout.take().expect("it is piped")).lines().map_while(Result::ok) {
@@ -71,30 +84,31 @@ fn cached(options: &Options, host: &Host, report: &mut Report, caveat: &str) {
     host.ok("suspend deeper layered");
     drop(resumed);
     let mut forks = 0..;
-    let rows = [1, 10].map(|count| {
-        let mut turn = |_| {
-            let names = Vec::from_iter(forks.by_ref().take(count).map(|number| format!("fork-{number}")));
-            names.iter().for_each(|name| drop(plain_copy(host, name)));
-            let bare = together(&names, |name| {
-                let mut bare = Bare::load(&host.path(name), &host.path("memory"));
-                bare.ask(PING);
-                bare
-            });
-            let [one, two] = ["template", "layered"].map(|from| {
-                together(&names, |name| {
-                    Console::start(host, &format!("{name}-{from} --from {from}")).ask(PING)
-                })
-            });
-            [bare, one, two]
-        };
-        // A first turn fills the caches. Each turn of ten gives ten times.
-        if count == 1 {
-            turn(0);
-        }
-        let rounds = options.rounds.div_ceil(count);
-        let [bare, one, two] = in_turns(rounds, turn).map(|samples| samples.median());
-        (format!("{count} at once"), vec![bare, one, one / bare, two, two / bare])
-    });
+    let mut turn = |count| {
+        let names = Vec::from_iter(forks.by_ref().take(count).map(|number| format!("fork-{number}")));
+        names.iter().for_each(|name| drop(plain_copy(host, name)));
+        let bare = together(&names, |name| {
+            let mut bare = Bare::load(&host.path(name), &host.path("memory"));
+            bare.ask(PING);
+            bare
+        });
+        let [one, two] = ["template", "layered"].map(|from| {
+            together(&names, |name| Console::start(host, &format!("{name}-{from} --from {from}")).ask(PING))
+        });
+        [bare, one, two]
+    };
+    let row =
+        |name: &str, [bare, one, two]: [f64; 3]| (name.into(), vec![bare, one, one / bare, two, two / bare]);
+    // A first turn fills the caches, and the second has the two layers copied into one.
+    turn(1);
+    let mut rows = vec![row("the second resume, once", turn(1))];
+    wait_until("the plain copy", || host.ok("gc --dry-run")["deleted_layers"] == 1);
+    for count in [1, 10] {
+        // Each turn of ten gives ten times.
+        let medians =
+            in_turns(options.rounds.div_ceil(count), |_| turn(count)).map(|samples| samples.median());
+        rows.push(row(&format!("{count} at once"), medians));
+    }
     report.table(
         &format!("From process start to the first answer, on a cached template{caveat}"),
         &["Firecracker alone, ms", "snapblk, ms", "ratio", "with two layers of memory, ms", "its ratio"],

@@ -64,6 +64,8 @@ pub enum Job {
 pub enum Chore {
     /// Hashes a new layer.
     Hash(LayerId),
+    /// Copies memory that has several layers into one plain file.
+    CopyMemory(Layered),
     /// Offers a store this host's hints for a snapshot.
     ShareHints(RecordId),
     /// Drops the holds that nothing here needs any more.

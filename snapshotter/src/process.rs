@@ -13,7 +13,7 @@ use snapblk_cache::config::Config;
 use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{Fill, Layer};
 use snapblk_cache::root::Root;
-use snapblk_cache::{Code, Result, evict, sweep};
+use snapblk_cache::{Code, Result, evict, memory_image, sweep};
 
 use crate::job::{Chore, Event, Job, Order, Standing, Stored};
 use crate::store::{Store, Stores};
@@ -135,6 +135,7 @@ impl Work<'_> {
 fn do_chore(root: &Root, stores: &Stores, progress: &Progress, chore: Chore) -> Result<()> {
     match chore {
         Chore::Hash(layer) => verify::hash(root, layer, 1, progress).map(drop),
+        Chore::CopyMemory(memory) => memory_image::copy(&Catalog::open(root)?, &memory),
         Chore::ShareHints(snapshot) => hints::share(&Catalog::open(root)?, stores, snapshot),
         Chore::ReleaseHolds => hold::release(&Catalog::open(root)?, stores),
     }

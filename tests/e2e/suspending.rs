@@ -99,20 +99,31 @@ fn a_process_the_uptime_and_an_unsynced_file_survive_five_moves_and_ten_forks_di
                 format!("fork-{n} 12345{n}")
             );
         }
-        // One file is the memory of them all, so the kernel has each of its pages once.
+        // They share the pages of one mount, or of the plain copy that soon follows it.
         let mapped = |started: &Value| {
             let helpers = descendants(number(&started["pid"]).try_into().unwrap());
             let maps = String::from_iter(
                 helpers.iter().flat_map(|pid| fs::read_to_string(format!("/proc/{pid}/maps"))),
             );
-            maps.lines().find(|line| line.ends_with("/memory")).unwrap().split(' ').nth(3).unwrap().to_owned()
+            let is_memory =
+                |line: &&str| line.ends_with("/memory") || line.contains("rw-p") && line.ends_with("/data");
+            let words = Vec::from_iter(maps.lines().find(is_memory).unwrap().split_whitespace());
+            (words[5].ends_with("/data"), words[3..5].join(" "))
         };
-        assert_eq!(BTreeSet::from_iter(started.iter().map(mapped)).len(), 1);
+        let files = BTreeSet::from_iter(started.iter().map(mapped));
+        assert_eq!(files.len(), BTreeSet::from_iter(files.iter().map(|file| file.0)).len(), "{files:?}");
+        host.ok("pull template");
         forks.for_each(|n| drop(host.ok(&format!("stop fork-{n}"))));
         wait_until("the memory to be unmounted", || {
             !fs::read_to_string("/proc/mounts").unwrap().contains(host.root.to_str().unwrap())
         });
         assert_eq!(guest::run(&host, "fork-3", "cat /root/open"), "123453");
+        wait_until("a fork on the plain copy", || {
+            let (is_plain, _) = mapped(&host.ok("run late --from template -d"));
+            assert_eq!(ask(&host, "late", "echo $count $(cat /root/open)"), "5 12345");
+            ["stop late", "rm late"].into_iter().for_each(|line| drop(host.ok(line)));
+            is_plain
+        });
     });
 }
 

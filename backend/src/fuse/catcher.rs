@@ -48,7 +48,7 @@ impl Catcher {
 
     /// The path by which another process of this user opens it.
     pub fn path(&self) -> String {
-        format!("/proc/{}/fd/{}", std::process::id(), std::os::fd::AsRawFd::as_raw_fd(&self.handle))
+        snapblk_cache::process::path_for_others(&self.handle)
     }
 
     /// Makes the layer durable, and returns what it holds.

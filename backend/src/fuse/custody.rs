@@ -15,6 +15,7 @@ use super::{Event, Mount};
 use crate::control::{self, Request};
 use crate::disk::Outcome;
 use crate::keeper::layers::Layers;
+use crate::keeper::seizure::Seizure;
 
 pub struct Custody {
     catalog: Catalog,
@@ -30,12 +31,8 @@ pub struct Custody {
 impl Custody {
     /// Locks and recovers a disk. The commands that connect are sent to `events`.
     pub(super) fn take(catalog: Catalog, disk: RecordId, events: Sender<Event>) -> Result<(Layers, Self)> {
-        let root = catalog.root();
-        let _editing = Lock::edit(root, disk)?;
-        let _writer_lock = control::lock_stopped(root, disk, control::SECOND_WRITER)?;
-        let mut layers = Layers::open(&catalog, disk)?;
-        layers.seal_swapped_out(false)?;
-        let control = Socket::bind(&root.run_file(disk, RunFile::ControlSocket))?;
+        let Seizure { edit_lock: _editing, writer_lock: _writer_lock, layers, control } =
+            Seizure::of(&catalog, disk)?;
         let listener = control.listener.try_clone()?;
         std::thread::spawn(move || {
             listener
@@ -64,15 +61,9 @@ impl Custody {
 
     /// So while a mount is ready and nobody has written, a VM in the disk's record can be resumed.
     fn forget_stale_vm(&self, layers: &Layers) -> Result<()> {
-        let mut record = self.catalog.reload(self.disk)?;
-        if record.vm.is_none() || record.current_vm().is_some() && layers.is_unwritten()? {
-            return Ok(());
-        }
-        let old = record.all_layers();
-        record.vm = None;
-        self.catalog.edit_to_free(|edit| edit.update(&record))?;
-        let _ = sweep::sweep(self.catalog.root(), &self.catalog, &old);
-        Ok(())
+        let record = self.catalog.reload(self.disk)?;
+        let is_stale = record.vm.is_some() && !(record.current_vm().is_some() && layers.is_unwritten()?);
+        if is_stale { sweep::drop_vm(&self.catalog, record) } else { Ok(()) }
     }
 }
 

@@ -92,7 +92,7 @@ impl Layers {
         let Some(Held { opened: Opened::Overlay { witness, .. }, .. }) = self.held.last() else {
             return Ok(true);
         };
-        Ok(witness.blocks()?.extents().all().is_empty())
+        witness.is_unwritten()
     }
 
     /// Whether a layer was sealed since the last call.

@@ -10,6 +10,7 @@ mod firecracker;
 pub(crate) mod layers;
 pub(crate) mod message;
 mod process;
+pub(crate) mod seizure;
 pub(crate) mod session;
 pub(crate) mod setup;
 mod workers;
@@ -23,7 +24,6 @@ use snapblk_cache::catalog::{Catalog, Limits};
 use snapblk_cache::channel::{Channel, is_hang_up};
 use snapblk_cache::id::{LayerId, RecordId};
 use snapblk_cache::lock::Lock;
-use snapblk_cache::root::RunFile;
 use snapblk_cache::socket::Socket;
 use snapblk_cache::{Error, Result};
 
@@ -31,9 +31,10 @@ use self::events::{Event, Signals};
 pub use self::firecracker::Drive;
 use self::layers::Layers;
 use self::process::Process;
+use self::seizure::Seizure;
 use self::session::{Next, Session};
 use crate::Options;
-use crate::control::{self, Status};
+use crate::control::Status;
 use crate::meters::Meters;
 use crate::worker::protocol::Command;
 
@@ -113,13 +114,8 @@ impl Keeper {
     /// Locks and recovers the disk, and then gets the socket for VMMs from `listen`.
     pub fn open(catalog: Catalog, plan: Plan, listen: impl FnOnce() -> Result<Socket>) -> Result<Self> {
         let Plan { disk, once, worker, drive, options, daemon } = plan;
-        let root = catalog.root().clone();
-        let _editing = Lock::edit(&root, disk)?;
-        let writer_lock = control::lock_stopped(&root, disk, control::SECOND_WRITER)?;
-        let mut layers = Layers::open(&catalog, disk)?;
-        layers.seal_swapped_out(false)?;
+        let Seizure { edit_lock: _editing, writer_lock, layers, control } = Seizure::of(&catalog, disk)?;
         let (signals, meters) = (Signals::new()?, Meters::create()?);
-        let control = Socket::bind(&root.run_file(disk, RunFile::ControlSocket))?;
         Ok(Self {
             limits: catalog.limits(disk)?,
             started: Instant::now(),

@@ -105,6 +105,11 @@ impl OverlayFiles {
         Ok(())
     }
 
+    /// Whether it holds no block.
+    pub fn is_unwritten(&self) -> Result<bool> {
+        Ok(self.blocks()?.extents().all().is_empty())
+    }
+
     /// The live map as it is now.
     pub fn blocks(&self) -> Result<BlockMap> {
         self.live.load().map(|(map, _)| map)

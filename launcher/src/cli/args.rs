@@ -51,6 +51,7 @@ pub struct Global {
 }
 
 #[derive(Debug, Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Make a snapshot from a disk image, a directory, a tar or a container image
     Import {

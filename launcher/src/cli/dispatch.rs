@@ -49,7 +49,8 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
         Command::Push { .. } => output.confirm(&ops::transfer::push_owed(host)?, human::all_pushed),
         Command::Pull { snapshot } => output.confirm(&ops::transfer::pull(host, &snapshot)?, human::pulled),
         Command::Export { snapshot, file, part, format } => {
-            output.confirm(&ops::transfer::export(host, &snapshot, part, file, format)?, human::exported);
+            let copied = ops::transfer::export(host, &snapshot, part, file, format)?;
+            output.confirm(&copied, |copied| human::exported(copied, part));
         }
         Command::Revert { disk, snapshot } => {
             output.confirm(&ops::revert::revert(host, &disk, &snapshot)?, human::reverted)

@@ -64,7 +64,7 @@ pub struct Serving {
     pub prefetch: Option<Prefetch>,
     #[command(flatten)]
     pub pushing: Pushing,
-    /// Log for people even with --json, and take a persistent disk as caught up
+    /// Wait to be released, log for people even with --json, and take a persistent disk as caught up
     #[arg(long, hide = true)]
     pub for_run: bool,
 }

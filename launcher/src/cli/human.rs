@@ -4,7 +4,7 @@ use std::fmt::Write as _;
 use std::io::Write as _;
 
 use indicatif::BinaryBytes;
-use snapblk_cache::catalog::{Entry, Standing, Vm};
+use snapblk_cache::catalog::{Entry, Part, Standing, Vm};
 use snapblk_cache::counters::Totals;
 use snapblk_snapshotter::job::{self, Copied, HoldReport, Pulled, Pushed, Verdict, Verified};
 
@@ -22,22 +22,22 @@ use crate::ops::snapshot::Taken;
 use crate::ops::transfer::AllPushed;
 
 pub fn imported(copied: &Copied) -> String {
-    copy("imported", copied)
+    copy("imported", copied, Part::Disk)
 }
 
-pub fn exported(copied: &Copied) -> String {
-    copy("exported", copied)
+pub fn exported(copied: &Copied, part: Part) -> String {
+    copy("exported", copied, part)
 }
 
 pub fn flattened(copied: &Copied) -> String {
-    copy("made", copied)
+    copy("made", copied, Part::Disk)
 }
 
-fn copy(verb: &str, Copied { entry, data_bytes }: &Copied) -> String {
+fn copy(verb: &str, Copied { entry, data_bytes }: &Copied, part: Part) -> String {
     format!(
         "{verb} {entry}: {} of data in {}",
         BinaryBytes(*data_bytes),
-        BinaryBytes(entry.record.size_bytes)
+        BinaryBytes(entry.record.part(part).map_or(0, |part| part.size_bytes))
     )
 }
 

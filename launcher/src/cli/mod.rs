@@ -120,6 +120,9 @@ pub fn backend_main() -> ExitCode {
         };
         start_log(global.quiet, json(&serving));
         let host = open(&global)?;
+        if serving.for_run && !ops::run::Standby::await_release()? {
+            return Ok(ExitCode::SUCCESS);
+        }
         let (settings, Serving { read_only, io_deadline, prefetch, pushing, for_run }) =
             (&host.config.serve, serving);
         let io_deadline = io_deadline.or(settings.io_deadline).unwrap_or(options.io_deadline);

@@ -112,9 +112,12 @@ pub fn from_files<'a>(host: &'a Host, disk: &Record, memory: &Path, state: &Path
     let base = disk.vm.clone().or(parent.and_then(|parent| parent.vm)).map(|vm| vm.memory);
     let base = base.filter(|base| base.size_bytes == size_bytes);
     // Without the store, a base that this host has only in part is no reason to fail.
-    let kept = base.and_then(|base| transfer::open(host, &base.layers).ok().map(|locks| (base, locks)));
+    let kept = base.and_then(|base| transfer::open(host, &base.layers).ok().map(|stack| (base, stack)));
     let capture = Capture::begin(host, size_bytes, kept.as_ref().map(|kept| &kept.0))?;
-    let below = Stack::open(host.root(), &capture.memory.layers[..capture.memory.layers.len() - 1])?;
+    let below = match kept.filter(|_| !capture.is_whole) {
+        Some((_, stack)) => stack,
+        None => Stack::open(host.root(), &[])?,
+    };
     let pages = store_changes(&file, size_bytes, &below, capture.top())
         .context(|| format!("cannot store {}", memory.display()))?;
     let platform =

@@ -93,9 +93,7 @@ fn follows(newest: &Entry, ours: &Entry) -> bool {
 fn capture(host: &Host, disk: &Entry, known: Option<&Persistence>) -> Result<(Record, Vec<Layer>)> {
     let _editing = Lock::edit(host.root(), disk.record.id)?;
     let mut record = host.catalog.reload(disk.record.id)?;
-    let size_bytes = record.size_bytes;
-    let changed_bytes =
-        stack::swap_overlay(host, &mut record, size_bytes, |_, _, changed_bytes| Ok(changed_bytes))?;
+    let changed_bytes = stack::cut(host, &mut record)?;
     // A sandbox gains a layer each time that it runs, and its server may never live long enough to merge.
     if changed_bytes > 0
         && record.layers.len() > WANTED_LAYERS + 1
@@ -105,7 +103,7 @@ fn capture(host: &Host, disk: &Entry, known: Option<&Persistence>) -> Result<(Re
     }
     let mut snapshot = Record::new(
         Kind::Snapshot,
-        size_bytes,
+        record.size_bytes,
         record.parent,
         record.layers[..record.layers.len() - 1].into(),
     );

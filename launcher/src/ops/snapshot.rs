@@ -87,8 +87,7 @@ impl<'a> Taking<'a> {
 
     /// Fixes the disk's contents, and returns the length of what had changed.
     pub fn cut(&mut self) -> Result<u64> {
-        let size_bytes = self.disk.size_bytes;
-        stack::swap_overlay(self.host, &mut self.disk, size_bytes, |_, _, changed_bytes| Ok(changed_bytes))
+        stack::cut(self.host, &mut self.disk)
     }
 
     /// Names what was cut, with the VM of that instant. The disk gets the VM too, to resume or to build on.

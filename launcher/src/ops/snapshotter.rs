@@ -53,9 +53,9 @@ pub fn run_locking<T: DeserializeOwned>(
     Err(Code::Failed.error(format!("the snapshotter died ({})", child.wait()?)))
 }
 
-/// Has a chore done in the background. Hashing runs only when the host has nothing better to do.
+/// Has a chore done in the background. Hashing and copying run only when the host has nothing better to do.
 pub fn later(host: &Host, chore: Chore) {
-    let is_heavy = matches!(chore, Chore::Hash(_));
+    let is_heavy = matches!(chore, Chore::Hash(_) | Chore::CopyMemory(_));
     if let Ok((mut child, _)) = start(host, Job::Chore(chore), None, Stdio::null()) {
         if is_heavy {
             sys::make_idle(&child);
@@ -67,7 +67,7 @@ pub fn later(host: &Host, chore: Chore) {
     }
 }
 
-/// Waits for the chores that this process has started, but for hashing, which the next `verify` or `push` does anyway.
+/// Waits for the chores that this process has started, but for the heavy ones, which a later command makes up for.
 pub fn finish_chores() {
     CHORES.lock().expect("no holder panics").drain(..).for_each(|chore| _ = chore.join());
 }

@@ -67,6 +67,11 @@ pub fn swap_overlay<T>(
     Ok(finished)
 }
 
+/// Seals what a disk holds now, and returns the length of the blocks that had changed.
+pub fn cut(host: &Host, disk: &mut Record) -> Result<u64> {
+    swap_overlay(host, disk, disk.size_bytes, |_, _, changed_bytes| Ok(changed_bytes))
+}
+
 /// Makes the stored record the one in force: a keeper turns to it, and every layer but the top is sealed.
 ///
 /// The record is synced before this, and a layer is sealed only once its writer has confirmed the
@@ -115,8 +120,7 @@ pub fn without_stale_vm(host: &Host, disk: Entry) -> Result<Entry> {
 
 /// Whether a disk's overlay is empty. The caller holds its writer lock.
 pub fn is_unwritten(host: &Host, disk: &Record) -> Result<bool> {
-    let overlay = Layer::open(host.root(), disk.layers[disk.layers.len() - 1])?;
-    Ok(overlay.open_overlay()?.blocks()?.extents().all().is_empty())
+    Layer::open(host.root(), disk.layers[disk.layers.len() - 1])?.open_overlay()?.is_unwritten()
 }
 
 /// Deletes those of the layers that nothing needs. What cannot be deleted now is left for `gc`.

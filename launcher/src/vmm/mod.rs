@@ -9,6 +9,7 @@ mod scratch;
 mod suspension;
 
 use std::fs::File;
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -30,6 +31,7 @@ const DISK: &str = "disk";
 const KERNEL: &str = "kernel";
 const INITRAMFS: &str = "initramfs";
 const CONSOLE: &str = "console";
+const SUSPENDING: &str = "suspending and resuming";
 /// How much of the console an error shows.
 const CONSOLE_LINES: usize = 12;
 const EXIT_PATIENCE: Duration = Duration::from_secs(10);
@@ -69,6 +71,8 @@ pub struct Vm {
     scratch: Scratch,
     launch: Launch,
     choice: Choice,
+    /// What keeps Firecracker from running here.
+    why_qemu: Option<String>,
     is_suspendable: bool,
 }
 
@@ -79,32 +83,35 @@ impl Vm {
     pub fn new(host: &Host, machine: &Machine) -> Result<Self> {
         let kvm = kvm();
         let firecracker = firecracker::program();
-        let why_not_firecracker = kvm.as_ref().err().or(firecracker.as_ref().err());
-        let choice = machine.vmm.unwrap_or(if why_not_firecracker.is_none() {
-            Choice::Firecracker
-        } else {
-            Choice::Qemu
-        });
+        let why_qemu = kvm.as_ref().err().or(firecracker.as_ref().err()).cloned();
+        let choice =
+            machine.vmm.unwrap_or(if why_qemu.is_none() { Choice::Firecracker } else { Choice::Qemu });
         let scratch = Scratch::new(host.root())?;
         let launch = match choice {
             Choice::Firecracker => {
                 firecracker::launch(firecracker.map_err(|why| Code::Failed.error(why))?, machine, &scratch)?
             }
-            Choice::Qemu if machine.config.is_some() || machine.is_suspendable => {
-                let what = if machine.is_suspendable { "suspending and resuming" } else { "--vm-config" };
-                let why = why_not_firecracker.map_or("--vmm says so", String::as_str);
-                return Err(Code::Usage
-                    .error(format!("{what} is for Firecracker, and this would run on QEMU since {why}")));
+            Choice::Qemu if machine.is_suspendable => {
+                return Err(not_on_qemu(SUSPENDING, why_qemu.as_deref()));
+            }
+            Choice::Qemu if machine.config.is_some() => {
+                return Err(not_on_qemu("--vm-config", why_qemu.as_deref()));
             }
             Choice::Qemu => {
                 let mut launch = qemu::launch(machine, &scratch, kvm.is_ok())?;
                 launch.description.extend(
-                    why_not_firecracker.filter(|_| machine.vmm.is_none()).map(|why| format!(", since {why}")),
+                    why_qemu.as_ref().filter(|_| machine.vmm.is_none()).map(|why| format!(", since {why}")),
                 );
                 launch
             }
         };
-        Ok(Self { scratch, launch, choice, is_suspendable: machine.is_suspendable })
+        Ok(Self { scratch, launch, choice, why_qemu, is_suspendable: machine.is_suspendable })
+    }
+
+    /// A VM that is resumed has its settings from its state, and is always suspendable.
+    pub fn prepare_resume(&mut self) -> Result<()> {
+        self.is_suspendable = true;
+        self.api().map(drop).ok_or_else(|| not_on_qemu(SUSPENDING, self.why_qemu.as_deref()))
     }
 
     /// Puts a kernel and an initramfs in place.
@@ -145,10 +152,10 @@ impl Vm {
     }
 
     /// The command that serves its disk.
-    pub fn backend_arguments(&self, disk: &str) -> Vec<String> {
+    pub fn backend_arguments(&self, disk: &str, resumes: bool) -> Vec<String> {
         let place = &self.scratch.path(DISK);
         let words: &[&str] = match &self.launch.api {
-            _ if self.is_suspendable => &["mount", disk, place],
+            _ if self.is_suspendable || resumes => &["mount", disk, place],
             Some(api) => &[
                 "serve",
                 disk,
@@ -225,6 +232,17 @@ impl Drop for Running {
     }
 }
 
+fn not_on_qemu(what: &str, why_qemu: Option<&str>) -> Error {
+    let why = why_qemu.unwrap_or("--vmm says so");
+    Code::Usage.error(format!("{what} is for Firecracker, and this would run on QEMU since {why}"))
+}
+
+/// What the kernel says of the first processor. On a large host, all of them are slow to read.
+fn first_cpu() -> std::io::Result<Vec<String>> {
+    let lines = BufReader::with_capacity(1024, File::open("/proc/cpuinfo")?).lines();
+    lines.take_while(|line| !line.as_ref().is_ok_and(String::is_empty)).collect()
+}
+
 /// Says why KVM is not usable, if it is not. Some nested hosts open the device and then cannot run a guest.
 pub fn kvm() -> std::result::Result<(), String> {
     File::options()
@@ -232,7 +250,7 @@ pub fn kvm() -> std::result::Result<(), String> {
         .write(true)
         .open("/dev/kvm")
         .map_err(|error| format!("/dev/kvm does not open ({error})"))?;
-    let cpu = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let cpu = first_cpu().unwrap_or_default().join(" ");
     if cfg!(target_arch = "x86_64") && !cpu.split_whitespace().any(|flag| flag == "vmx" || flag == "svm") {
         return Err("the CPU shows neither vmx nor svm".into());
     }

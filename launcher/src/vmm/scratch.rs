@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::path::Path;
 
 use snapblk_backend::fuse;
@@ -25,7 +24,7 @@ impl Scratch {
     /// A path that is short enough for a socket, and free of anything that a VMM's options would mangle,
     /// wherever the root lies.
     pub fn path(&self, name: &str) -> String {
-        format!("/proc/{}/fd/{}/{name}", std::process::id(), self.lock.as_raw_fd())
+        format!("{}/{name}", snapblk_cache::process::path_for_others(&self.lock))
     }
 
     /// Another descriptor of it, without the lock.

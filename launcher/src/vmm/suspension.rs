@@ -1,7 +1,6 @@
 //! What Firecracker is asked in order to suspend a VM, and to resume one.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
@@ -122,9 +121,8 @@ fn refusal(error: io::Error) -> snapblk_cache::Error {
 
 /// This host's kind of CPU: on x86 its vendor, family and model, and on Arm its implementer and part.
 pub fn cpu() -> Result<String> {
-    // The first processor is enough, and on a large host all of them are slow to read.
-    let text = io::read_to_string(File::open("/proc/cpuinfo")?.take(1024))?;
-    let fields = text.lines().take_while(|line| !line.is_empty()).filter_map(|line| line.split_once(':'));
+    let lines = super::first_cpu()?;
+    let fields = lines.iter().filter_map(|line| line.split_once(':'));
     let kind = fields.filter(|(key, _)| {
         ["vendor_id", "cpu family", "model", "CPU implementer", "CPU part"].contains(&key.trim())
     });

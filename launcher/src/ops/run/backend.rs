@@ -1,12 +1,15 @@
 //! A backend of one `run`, as a child process.
 
 use std::io::{BufRead, BufReader};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal};
 use serde::Deserialize;
+use snapblk_cache::channel::Channel;
 use snapblk_cache::{Code, Context, Error, Result};
 
 use crate::host::{self, Host};
@@ -18,6 +21,13 @@ const SIGNAL_PERIOD: Duration = Duration::from_secs(2);
 #[derive(Deserialize)]
 struct Line {
     error: Option<Error>,
+}
+
+/// A backend that ends with us. It starts while we make its disk, and does not look for that until it is told to.
+pub struct Standby {
+    child: Option<Child>,
+    channel: Channel,
+    pub arguments: Vec<String>,
 }
 
 pub struct Backend {
@@ -35,15 +45,42 @@ pub fn command(host: &Host) -> Result<Command> {
     Ok(command)
 }
 
-impl Backend {
-    /// Starts one that ends with us, and returns once it is ready for the VM.
-    pub fn start(host: &Host, arguments: &[String], exited: impl FnOnce() + Send + 'static) -> Result<Self> {
-        Self::spawn(sys::follow_us(command(host)?.args(arguments).arg("--for-run"), Signal::TERM), exited)
+pub fn spawn(command: &mut Command) -> Result<Child> {
+    command.spawn().context(|| "cannot start the backend")
+}
+
+impl Standby {
+    pub fn start(host: &Host, arguments: Vec<String>) -> Result<Self> {
+        let (mut command, (near, far)) = (command(host)?, UnixStream::pair()?);
+        command.args(&arguments).arg("--for-run").stdin(OwnedFd::from(far));
+        let child = Some(spawn(sys::follow_us(&mut command, Signal::TERM))?);
+        Ok(Self { child, channel: Channel(near), arguments })
     }
 
-    /// Returns once it is ready. Another thread calls `exited` when it exits.
-    pub fn spawn(command: &mut Command, exited: impl FnOnce() + Send + 'static) -> Result<Self> {
-        let mut child = command.spawn().context(|| "cannot start the backend")?;
+    /// Lets it go on, with the log that we have by now. Another thread calls `exited` when it exits.
+    pub fn release(mut self, exited: impl FnOnce() + Send + 'static) -> Backend {
+        // One that has exited has said why.
+        let _ = self.channel.send_with(&(), &[rustix::stdio::stderr()]);
+        Backend::watch(self.child.take().expect("only this takes it"), exited)
+    }
+
+    /// The backend's side. Returns false if it is not needed after all.
+    pub fn await_release() -> Result<bool> {
+        let log = Channel::from_stdin()?.receive_with::<()>()?.and_then(|((), mut files)| files.pop());
+        Ok(log.map(rustix::stdio::dup2_stderr).transpose()?.is_some())
+    }
+}
+
+impl Drop for Standby {
+    fn drop(&mut self) {
+        let _ = self.channel.0.shutdown(std::net::Shutdown::Write);
+        self.child.iter_mut().for_each(|child| _ = child.wait());
+    }
+}
+
+impl Backend {
+    /// Another thread calls `exited` when it exits.
+    pub fn watch(mut child: Child, exited: impl FnOnce() + Send + 'static) -> Self {
         let (output, (sender, lines)) = (child.stdout.take().expect("it was asked for"), mpsc::channel());
         std::thread::spawn(move || {
             let lines = BufReader::new(output)
@@ -55,11 +92,15 @@ impl Backend {
                 .try_for_each(|(_, line)| sender.send(line.error).ok());
             exited();
         });
-        let mut backend = Self { child, lines };
-        match backend.lines.recv() {
-            Ok(None) => Ok(backend),
-            Ok(Some(error)) => backend.child.wait().map_err(Error::from).and(Err(error)),
-            Err(_) => backend.wait().and(Err(Code::Failed.error("the backend exited at once"))),
+        Self { child, lines }
+    }
+
+    /// Returns once it is ready for a VM.
+    pub fn ready(mut self) -> Result<Self> {
+        match self.lines.recv() {
+            Ok(None) => Ok(self),
+            Ok(Some(error)) => self.child.wait().map_err(Error::from).and(Err(error)),
+            Err(_) => self.wait().and(Err(Code::Failed.error("the backend exited at once"))),
         }
     }
 

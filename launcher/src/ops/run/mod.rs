@@ -20,16 +20,17 @@ use snapblk_cache::root::RunFile;
 use snapblk_cache::socket::Socket;
 use snapblk_cache::{Code, Context, Result};
 
-use self::backend::Backend;
+pub use self::backend::Standby;
 use self::console::Cooked;
 use self::detach::{Detached, Starter};
 use self::supervisor::Supervisor;
 use self::suspend::Suspender;
 use super::create::{self, Recipe};
+use super::images::Source;
 use super::{persist, stack};
 use crate::guest::protocol::{Frame, Start};
 use crate::host::Host;
-use crate::vmm::{Machine, Vm};
+use crate::vmm::{Machine, Running, Vm};
 
 /// What to run, and how.
 pub struct Order {
@@ -43,36 +44,41 @@ pub struct Order {
 }
 
 /// Returns the command's exit status. With a `starter`, this process has no console of its own.
-pub fn run(host: &Host, disk: &Reference, mut order: Order, starter: Option<&Starter>) -> Result<u8> {
-    let may_create = order.recipe.from.is_some() || order.recipe.persist.is_some();
-    if !may_create {
+pub fn run(host: &Host, disk: &Reference, order: Order, starter: Option<&Starter>) -> Result<u8> {
+    let recipe = Some(&order.recipe).filter(|recipe| recipe.from.is_some() || recipe.persist.is_some());
+    if recipe.is_none() {
         host.get(disk, Kind::Disk)
             .context(|| format!("cannot run \"{disk}\" without --from or --persist"))?;
     }
     // Before the disk is made, so that a wrong flag leaves none behind.
     let mut vm = Vm::new(host, &order.machine)?;
-    let disk = find_or_create(host, disk, may_create.then_some(&order.recipe))?;
-    let disk = stack::without_stale_vm(host, disk)?;
+    let reference = disk.to_string();
+    let arguments = |vm: &Vm, resumes| {
+        [vm.backend_arguments(&reference, resumes), order.prefetch_flags(), order.policy_flags()].concat()
+    };
+    let mut standby = Standby::start(host, arguments(&vm, order.is_likely_to_resume(host, disk)?))?;
+    let disk = find_or_create(host, disk, recipe)?;
     let saved = disk.record.vm.as_ref().filter(|_| !order.boots);
     match saved {
         Some(saved) => {
-            if !std::mem::replace(&mut order.machine.is_suspendable, true) {
-                vm = resume::or_boot(Vm::new(host, &order.machine), &disk)?;
-            }
-            resume::or_boot(resume::check(&saved.platform), &disk)?;
+            resume::or_boot(vm.prepare_resume().and_then(|()| resume::check(&saved.platform)), &disk)?
         }
         None => vm.prepare_boot(host, &order.machine)?,
+    }
+    if standby.arguments != arguments(&vm, saved.is_some()) {
+        standby = Standby::start(host, arguments(&vm, saved.is_some()))?;
     }
     let log = starter.map(|_| detach::start_log(host.root(), &disk)).transpose()?.unwrap_or_default();
 
     // From here on, a signal is an event like any other, and what was started gets stopped in order.
     let mut supervisor = Supervisor::new(disk.name.as_str().replace(['/', '_'], "-"))?;
-    let arguments =
-        [vm.backend_arguments(disk.name.as_str()), order.prefetch_flags(), order.policy_flags()].concat();
-    let backend = Backend::start(host, &arguments, supervisor.on_exit())?;
+    let backend = standby.release(supervisor.on_exit());
+    // A VMM that waits for its load needs no disk yet.
+    let waiting = saved.map(|_| vm.start(false, supervisor.on_exit())).transpose();
+    let backend = backend.ready()?;
     let cooked = starter.is_none().then(Cooked::remember);
     let pair = Pair { host, vm: &vm, order: &order, starter, log: &log };
-    let status = pair.run(&mut supervisor, disk.clone(), saved.is_some());
+    let status = waiting.and_then(|waiting| pair.run(&mut supervisor, disk.clone(), waiting));
     let status = backend.stop().and(status);
     let suspended = supervisor.finish(&status);
     drop(cooked);
@@ -96,13 +102,13 @@ struct Pair<'a> {
 }
 
 impl Pair<'_> {
-    /// The VMM is gone when this returns.
-    fn run(&self, supervisor: &mut Supervisor, disk: Entry, may_resume: bool) -> Result<u8> {
+    /// Resumes the VM in a VMM that is `waiting`, or else boots. The VMM is gone when this returns.
+    fn run(&self, supervisor: &mut Supervisor, disk: Entry, waiting: Option<Running>) -> Result<u8> {
         let Self { host, vm, order, starter, log } = *self;
         // The backend has dropped a VM whose disk has changed, and from now on nobody else can change it.
         let disk = Entry { record: host.catalog.reload(disk.record.id)?, ..disk };
-        let saved = disk.record.vm.as_ref().filter(|_| may_resume).zip(vm.api());
-        if may_resume && saved.is_none() {
+        let saved = disk.record.vm.as_ref().filter(|_| waiting.is_some()).zip(vm.api());
+        if waiting.is_some() && saved.is_none() {
             return Err(Code::Busy.error(format!("\"{disk}\" was written just as its VM was to be resumed")));
         }
         // Bound only while our backend has the disk, so that the next `run` never meets it.
@@ -141,16 +147,29 @@ impl Pair<'_> {
         };
         // Declared first, so that it is dropped after the VMM.
         let files;
-        let _vmm = vm.start(false, supervisor.on_exit())?;
+        let _vmm = waiting;
         files =
             resume::or_boot(resume::Files::present(host, vm, &disk, saved, &order.prefetch_flags()), &disk)?;
         resume::or_boot(files.load(vm, api, &saved.platform), &disk)?;
         let api = api.clone();
+        let running = || {
+            running();
+            files.prepare_next(host);
+        };
         supervisor.run(vm, suspender, start, move || api.dial(), running)
     }
 }
 
 impl Order {
+    /// A guess from the catalog alone. A wrong one costs the start of a process.
+    fn is_likely_to_resume(&self, host: &Host, disk: &Reference) -> Result<bool> {
+        let mut known = host.catalog.find(disk, &host.store)?;
+        if let (None, Some(Source::Snapshot(from))) = (&known, &self.recipe.from) {
+            known = host.catalog.find(from, &host.store)?;
+        }
+        Ok(!self.boots && known.is_some_and(|known| known.record.vm.is_some()))
+    }
+
     fn prefetch_flags(&self) -> Vec<String> {
         Vec::from_iter(self.prefetch.map(|prefetch| format!("--prefetch={prefetch:?}").to_lowercase()))
     }
@@ -163,7 +182,7 @@ impl Order {
     }
 }
 
-/// A persistent disk that exists is caught up with its store.
+/// A disk that exists is caught up with its store, if it is persistent, and has a VM only if that can be resumed.
 fn find_or_create(host: &Host, disk: &Reference, recipe: Option<&Recipe>) -> Result<Entry> {
     if let (Reference::Name(name), Some(recipe)) = (disk, recipe) {
         match create::create(host, name, recipe) {
@@ -178,5 +197,5 @@ fn find_or_create(host: &Host, disk: &Reference, recipe: Option<&Recipe>) -> Res
         let remedy = format!("leave --persist out, or run \"snapblk push {disk}\" and remove the disk first");
         return Err(Code::Usage.error(format!("\"{disk}\" exists and is not persistent; {remedy}")));
     }
-    persist::catch_up(host, disk)
+    stack::without_stale_vm(host, persist::catch_up(host, disk)?)
 }

@@ -1,17 +1,18 @@
 //! Gives a VMM the memory and the state of a suspended VM.
 
 use std::fs::{self, File};
-use std::os::fd::AsRawFd;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use snapblk_cache::catalog::{self, Entry, Layered, Platform};
-use snapblk_cache::layer::{Layer, State};
-use snapblk_cache::{Code, Context, Error, Result};
+use snapblk_cache::layer::Layer;
+use snapblk_cache::{Code, Context, Error, Result, memory_image, process};
+use snapblk_snapshotter::job::Chore;
 
-use super::backend;
+use super::backend::{self, Backend};
 use crate::guest::protocol;
 use crate::host::Host;
-use crate::ops::transfer;
+use crate::ops::{snapshotter, transfer};
 use crate::sys;
 use crate::vmm::{self, Api, Vm};
 
@@ -46,6 +47,8 @@ pub fn check(platform: &Platform) -> Result<()> {
 pub struct Files {
     memory: File,
     _layer: Option<Layer>,
+    /// Memory that is worth a plain copy: it has been mounted before, so it is likely a template's.
+    to_copy: Option<Layered>,
 }
 
 impl Files {
@@ -57,23 +60,23 @@ impl Files {
         saved: &catalog::Vm,
         flags: &[String],
     ) -> Result<Self> {
+        let (root, catalog::Vm { memory, vm_state, .. }) = (host.root(), saved);
         let state = File::create(vm.path("state"))?;
-        transfer::open(host, &saved.vm_state.layers)?.copy_to(&state, |_| Ok(()))?;
-        state.set_len(saved.vm_state.size_bytes)?;
-        // One layer that is all here is the very file, since it has a hole for each page of zeroes.
-        if let [only] = saved.memory.layers[..]
-            && let layer = Layer::open(host.root(), only)?
-            && layer.state() == State::Sealed
-        {
-            return Ok(Self { memory: layer.as_image(saved.memory.size_bytes)?, _layer: Some(layer) });
+        transfer::open(host, &vm_state.layers)?.copy_to(&state, |_| Ok(()))?;
+        state.set_len(vm_state.size_bytes)?;
+        if let Some((memory, layer)) = memory_image::open(root, memory)? {
+            return Ok(Self { memory, _layer: Some(layer), to_copy: None });
         }
-        Ok(Self { memory: open_shared(host, disk, &saved.memory, flags)?, _layer: None })
+        let top = memory.layers.last().map(ToString::to_string).unwrap_or_default();
+        let folder = root.run().join(format!("memory-{top}"));
+        let to_copy = (folder.exists() && memory_image::can_copy(root, memory)).then(|| memory.clone());
+        Ok(Self { memory: open_shared(host, disk, memory, &folder, flags)?, _layer: None, to_copy })
     }
 
     pub fn load(&self, vm: &Vm, api: &Api, platform: &Platform) -> Result<()> {
-        let (ours, memory) =
-            (api.version()?, format!("/proc/{}/fd/{}", std::process::id(), self.memory.as_raw_fd()));
-        let loaded = api.load(&vm.path("state"), &memory);
+        // Asked first, since Firecracker exits when a load fails.
+        let ours = api.version()?;
+        let loaded = api.load(&vm.path("state"), &process::path_for_others(&self.memory));
         match &platform.vmm {
             Some(theirs) if *theirs != ours => {
                 loaded.context(|| format!("{} suspended it, and this is {ours}", theirs.escape_debug()))
@@ -81,24 +84,26 @@ impl Files {
             _ => loaded,
         }
     }
+
+    /// Makes the next resume quicker. Call it once this one runs.
+    pub fn prepare_next(&self, host: &Host) {
+        self.to_copy.iter().for_each(|memory| snapshotter::later(host, Chore::CopyMemory(memory.clone())));
+    }
 }
 
 /// Opens the one mount of this memory in the root, so that all its forks share each page, and starts that if need be.
-fn open_shared(host: &Host, disk: &Entry, memory: &Layered, flags: &[String]) -> Result<File> {
-    // A layer of memory only ever lies on the same contents, so the top one names them all.
-    let top = memory.layers.last().map(ToString::to_string).unwrap_or_default();
-    let folder = host.root().run().join(format!("memory-{top}"));
+fn open_shared(host: &Host, disk: &Entry, memory: &Layered, folder: &Path, flags: &[String]) -> Result<File> {
     let path = folder.join("memory");
     for _ in 0..TRIES {
-        fs::create_dir_all(&folder)?;
-        let Some(turn) = snapblk_cache::error::if_present(File::open(&folder))? else { continue };
+        fs::create_dir_all(folder)?;
+        let Some(turn) = snapblk_cache::error::if_present(File::open(folder))? else { continue };
         turn.lock()?;
         let open = || {
             File::open(&path)
                 .ok()
                 .filter(|file| file.metadata().is_ok_and(|file| file.len() == memory.size_bytes))
         };
-        if !snapblk_cache::lock::is_still_at(&turn, &folder)? {
+        if !snapblk_cache::lock::is_still_at(&turn, folder)? {
             continue;
         } else if let Some(file) = open() {
             return Ok(file);
@@ -109,7 +114,8 @@ fn open_shared(host: &Host, disk: &Entry, memory: &Layered, flags: &[String]) ->
         command.args(["mount", "--read-only", "--part=memory", "--until-unused"]).args(flags);
         // It may outlive us, so it must hold neither our folder nor our output, for whose end someone may wait.
         command.arg(disk.record.id.to_string()).arg(&path).current_dir("/").stderr(Stdio::null());
-        let mut mount = backend::Backend::spawn(sys::lead_session(&mut command, false), || {})?;
+        let mut mount =
+            Backend::watch(backend::spawn(sys::lead_session(&mut command, false))?, || {}).ready()?;
         std::thread::spawn(move || mount.wait());
         if let Some(file) = open() {
             return Ok(file);

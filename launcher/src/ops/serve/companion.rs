@@ -4,15 +4,15 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use snapblk_backend::meters::Meters;
-use snapblk_cache::catalog::{Entry, Policy, Record};
+use snapblk_cache::catalog::{Entry, Policy};
 use snapblk_cache::hints::{Hints, Subject};
 use snapblk_cache::id::RecordId;
 use snapblk_cache::lock::Lock;
-use snapblk_cache::{Code, Result};
+use snapblk_cache::{Code, Result, sweep};
 use snapblk_snapshotter::job::{Chore, Pushed};
 
 use crate::host::{Host, Site};
-use crate::ops::{persist, snapshotter, stack};
+use crate::ops::{persist, snapshotter};
 
 /// What a VM reads for this long counts as its boot.
 const BOOT_TIME: Duration = Duration::from_secs(60);
@@ -90,10 +90,7 @@ impl<F: Fn(&Pushed)> Companion<F> {
     fn forget_vm(&self) -> Result<()> {
         let (host, id) = (self.site.open()?, self.disk.record.id);
         let _editing = Lock::edit(host.root(), id)?;
-        let old = host.catalog.reload(id)?;
-        host.catalog.edit(|edit| edit.update(&Record { vm: None, ..old.clone() }))?;
-        stack::tidy(&host, &old.all_layers());
-        Ok(())
+        sweep::drop_vm(&host.catalog, host.catalog.reload(id)?)
     }
 
     /// They go to the disk, to the snapshot that it started from, and to one that was taken during the start.
