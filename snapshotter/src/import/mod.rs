@@ -120,6 +120,11 @@ fn read(work: &Work<'_>, source: &Path, stream: Option<File>, format: Option<For
         None => match read_file(work, stream.map_or_else(|| open(source), Ok)?, format)? {
             Input::Folder if format.is_some() => return not_a_file("a folder"),
             Input::Tree(tar, _) if saved::is_saved(&tar) => unpacker.saved(&tar, None)?,
+            Input::Tree(tar, _)
+                if ["oci-layout", "index.json"].iter().all(|name| tar.file(name).is_some()) =>
+            {
+                return Err(Code::Usage.error("it is an OCI archive; unpack it with tar, and import oci:DIR"));
+            }
             input => return Ok(input),
         },
     };

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use flate2::bufread::MultiGzDecoder;
+use flate2::bufread::GzDecoder;
 use snapblk_cache::block::{BLOCK_BYTES, Block, index, nonzero_runs};
 use snapblk_cache::limits::MAX_DISK_BYTES;
 use snapblk_cache::root::Root;
@@ -56,12 +56,33 @@ pub fn decompressed<'a>(mut source: impl Read + 'a) -> Result<Box<dyn Read + 'a>
     source.by_ref().take(4).read_to_end(&mut magic).map_err(unwrapped)?;
     let mut whole = BufReader::with_capacity(STEP_BYTES, io::Cursor::new(magic).chain(source));
     Ok(match whole.fill_buf().map_err(unwrapped)? {
-        [0x1f, 0x8b, 8, _] => Box::new(Decoded("gzip", MultiGzDecoder::new(whole))),
+        [0x1f, 0x8b, 8, _] => Box::new(Decoded("gzip", Gzip(Some(GzDecoder::new(whole))))),
         [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => {
             Box::new(Decoded("zstd", zstd::Decoder::with_buffer(whole)?))
         }
         _ => Box::new(whole),
     })
+}
+
+/// Any number of members, with the zeroes between and after them that bsdtar pads its output with.
+struct Gzip<R>(Option<GzDecoder<R>>);
+
+impl<R: BufRead> Read for Gzip<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while let Some(member) = &mut self.0 {
+            match member.read(buffer)? {
+                0 if !buffer.is_empty() => {}
+                count => return Ok(count),
+            }
+            let rest = member.get_mut().fill_buf()?;
+            match rest.iter().take_while(|&&byte| byte == 0).count() {
+                0 if rest.is_empty() => self.0 = None,
+                0 => self.0 = self.0.take().map(|member| GzDecoder::new(member.into_inner())),
+                padding => member.get_mut().consume(padding),
+            }
+        }
+        Ok(0)
+    }
 }
 
 struct Decoded<R>(&'static str, R);

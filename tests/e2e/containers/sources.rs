@@ -112,22 +112,37 @@ fn a_login_comes_from_dockers_config_or_its_credential_helper() {
 }
 
 #[test]
-fn a_token_is_fetched_with_the_login_and_again_when_it_expires() {
+fn a_token_is_fetched_with_the_login_again_when_it_expires_and_is_shown_to_no_other_host() {
     let (mut host, registry) = (Host::default(), Registry::start(false));
     host.environment.push(("http_proxy", "http://127.0.0.1:1".into()));
     greeter(&host, "private", &[]);
     registry.push(&host, "private", "");
-    let has_expired = AtomicBool::new(false);
-    let gate = proxy::start(registry.address, move |request, forward| {
+    let redirect = |location: String| {
+        let mut answer = Message::error(307, "Elsewhere");
+        answer.set_header("location", Some(location));
+        Some(answer)
+    };
+    // It redirects once more to itself, and refuses whoever shows it a login.
+    let storage =
+        proxy::start(registry.address, move |request, forward| match request.head[0].split(' ').nth(1)? {
+            _ if request.header("authorization").is_some() => Some(Message::error(400, "TwoSignatures")),
+            path if path.ends_with("?again") => Some(forward(request)),
+            path => redirect(format!("{path}?again")),
+        });
+    let (has_expired, is_busy) = (AtomicBool::new(false), AtomicBool::new(true));
+    let gate = proxy::start(registry.address, move |request, _| {
         has_expired.fetch_or(request.is("GET", "/blobs/"), Relaxed);
         let token = if has_expired.load(Relaxed) { "second" } else { "first" };
         let given = request.header("authorization").unwrap_or_default();
         if request.is("GET", "/token") && given == format!("Basic {AUTH}") {
+            if is_busy.swap(false, Relaxed) {
+                return Some(Message::error(429, "Busy"));
+            }
             let body = json!({ "token": token }).to_string().into();
             return Some(Message { head: vec!["HTTP/1.1 200 OK".into()], body, stall_after: None });
         }
         if given == format!("Bearer {token}") && request.is("GET", "/team/app/") {
-            return Some(forward(request));
+            return redirect(format!("http://{storage}{}", request.head[0].split(' ').nth(1)?));
         }
         let mut refusal = Message::error(401, "UNAUTHORIZED");
         let realm = format!("Bearer realm=\"http://{}/token\",service=\"tests\"", request.header("host")?);
@@ -154,6 +169,9 @@ fn a_layout_gives_its_only_image_or_the_one_with_the_tag() {
     assert_eq!(hello(&host, "oci:layout:empty"), "");
     host.fails("import oci:layout base", USAGE, r#""empty", "one", "two""#);
     host.fails("import oci:layout:three base", NOT_FOUND, r#""empty", "one", "two""#);
+    shell(&host, "tar -C zstd -cf archive .; sed -i 's/\"two\"/\"one\"/' layout/index.json");
+    host.fails("import archive base", USAGE, "oci:DIR");
+    host.fails("import oci:layout:one base", USAGE, "the same tag");
     host.fails("import oci:nowhere base", NOT_FOUND, "index.json");
     host.fails("import oci:layout:one base --format raw", USAGE, "--format is for files");
 }
@@ -177,7 +195,8 @@ fn a_tar_may_be_compressed_or_piped_and_has_no_whiteouts() {
     let host = Host::default();
     fs::write(host.path("tar"), Layer::new().file("hello", "hi").file(".wh.hello", "kept").bytes()).unwrap();
     shell(&host, "gzip -k tar; zstd -q tar");
-    for file in ["tar", "tar.gz", "tar.zst"] {
+    shell(&host, "(head -c 700 tar | gzip; tail -c +701 tar | gzip; head -c 300000 /dev/zero) >padded");
+    for file in ["tar", "tar.gz", "tar.zst", "padded"] {
         assert_eq!(hello(&host, file), "hi");
     }
     tool(&mut host.wrapped(&["sh", "-c", r#"cat tar.gz | "$0" "$@""#], "import - piped"));

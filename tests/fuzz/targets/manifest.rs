@@ -13,7 +13,7 @@ const LAYER: &str = r#"{"id":"<ID>","key":"<layers>/<ID>/<ID>.vhs",
     "data_bytes":<4096>,"index_offset":<98134519>,"index_bytes":<46312>,"index_hash":"<00>"}"#;
 const MEMORY: &str = r#"]},"<memory>":{"size_bytes":<536870912>,"layers":["#;
 const STATE: &str = r#"]},"<vm_state>":{"size_bytes":<5001>,"layers":["#;
-const VM: &str = r#"]}},"<vm>":{"vmm":<null>,"cpu":"<>","console":<1>,"disk_size_bytes":<512>}}"#;
+const VM: &str = r#"]}},"<vm>":{"vmm":<null>,"cpu":"<>","guest_protocol":<1>,"disk_size_bytes":<512>}}"#;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((&count, values)) = input.split_first() else { return };

@@ -1,5 +1,6 @@
 //! Images in a folder, as the OCI image layout has them.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
@@ -29,6 +30,15 @@ impl Layout<'_> {
             return Err(no_single_image(tag, entries.iter().filter_map(tag_of)));
         }
         entries.retain(is_wanted);
+        let mut images = HashMap::new();
+        // Attestations share the platform "unknown", and are never chosen.
+        for entry in entries.iter().filter(|entry| entry.could_run()) {
+            if images.insert(&entry.platform, &entry.digest).is_some_and(|other| *other != entry.digest) {
+                let remedy =
+                    "copy one to a layout of its own, or import a tar of \"docker save\" by NAME:TAG";
+                return Err(Code::Usage.error(format!("several of its images have the same tag; {remedy}")));
+            }
+        }
         Ok(entries)
     }
 

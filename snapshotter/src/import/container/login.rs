@@ -1,79 +1,83 @@
 //! Logging in to a registry, with the credentials that Docker has stored for it.
 
-use std::time::Duration;
-
 use docker_credential::{CredentialRetrievalError as Lookup, DockerCredential};
-use oci_client::client::{ClientConfig, ClientProtocol};
-use oci_client::errors::OciDistributionError;
-use oci_client::secrets::RegistryAuth;
-use oci_client::{Client, Reference, RegistryOperation};
-use snapblk_cache::{Code, Error, Result};
+use http_auth::{ChallengeParser, ChallengeRef};
+use reqwest::header::WWW_AUTHENTICATE;
+use reqwest::{RequestBuilder, Response, Url};
+use serde::Deserialize;
+use snapblk_cache::{Code, Error};
 
-use super::registry::{USER_AGENT, is_loopback, unreachable};
 use crate::import::node::quoted;
 
-const DEADLINE: Duration = Duration::from_secs(20);
-
 pub struct Login {
-    /// What requests carry.
-    pub auth: RegistryAuth,
-    /// Who we are to the registry, or why nobody.
-    account: String,
+    /// A user and a password, or why there are none. Without them a public image can still be read.
+    credentials: Result<(String, String), String>,
+    token: Option<String>,
     registry: String,
 }
 
 impl Login {
-    /// Gets a token, if the registry works with tokens. Unusable credentials still allow a public image.
-    pub async fn new(reference: &Reference) -> Result<Self> {
-        let registry = reference.registry();
-        let (auth, account) = match stored_credentials(registry) {
-            Ok((user, password)) => {
-                (RegistryAuth::Basic(user.clone(), password), format!("as {}", quoted(user)))
-            }
-            Err(why) => (RegistryAuth::Anonymous, format!("without credentials ({why})")),
-        };
-        let login = Self { auth, account, registry: registry.into() };
-        let client = Client::try_from(config(registry)).map_err(|error| unreachable(registry, &error))?;
-        let token =
-            tokio::time::timeout(DEADLINE, client.auth(reference, &login.auth, RegistryOperation::Pull));
-        match token.await.map_err(|error| unreachable(registry, &error))? {
-            Ok(Some(token)) => Ok(Self { auth: RegistryAuth::Bearer(token), ..login }),
-            Ok(None) => Ok(login),
-            Err(OciDistributionError::AuthenticationFailure(_)) => Err(login.refused()),
-            // Its message may hold the token.
-            Err(OciDistributionError::RegistryTokenDecodeError(_)) => Err(login.refused()),
-            Err(error) => Err(unreachable(registry, &error)),
+    pub fn new(registry: &str) -> Self {
+        Self { credentials: stored_credentials(registry), token: None, registry: registry.into() }
+    }
+
+    /// Takes the token from the answer of a token service.
+    pub fn with_token(self, answer: &[u8]) -> Result<Self, Error> {
+        #[derive(Deserialize)]
+        struct Answer {
+            token: Option<String>,
+            access_token: Option<String>,
+        }
+        // A parser's message might hold the token.
+        match serde_json::from_slice(answer)
+            .ok()
+            .and_then(|answer: Answer| answer.token.or(answer.access_token))
+        {
+            None => Err(self.refused()),
+            token => Ok(Self { token, ..self }),
+        }
+    }
+
+    pub fn sign(&self, request: RequestBuilder) -> RequestBuilder {
+        match (&self.token, &self.credentials) {
+            (Some(token), _) => request.bearer_auth(token),
+            (None, Ok((user, password))) => request.basic_auth(user, Some(password)),
+            (None, Err(_)) => request,
         }
     }
 
     /// The error for a registry that still turns us away.
     pub fn refused(&self) -> Error {
-        let Self { auth, account, registry } = self;
-        let remedy = format!("run \"docker login {registry}\"");
-        match auth {
+        let (registry, remedy) = (&self.registry, format!("run \"docker login {}\"", self.registry));
+        let account = match &self.credentials {
+            Ok((user, _)) => format!("as {}", quoted(user)),
+            Err(why) => format!("without credentials ({why})"),
+        };
+        match self.token {
             // Such registries answer alike for an image that is missing and for one that is private.
-            RegistryAuth::Bearer(_) => Code::NotFound.error(format!(
+            Some(_) => Code::NotFound.error(format!(
                 "{registry} has no such image that can be read {account}; check the name, or {remedy}"
             )),
-            _ => Code::Unavailable.error(format!("the login to {registry} failed {account}; {remedy}")),
+            None => Code::Unavailable.error(format!("the login to {registry} failed {account}; {remedy}")),
         }
     }
 }
 
-fn config(registry: &str) -> ClientConfig {
-    let config = ClientConfig { user_agent: USER_AGENT, ..ClientConfig::default() };
-    if !is_loopback(registry) {
-        return config;
-    }
-    // The client takes exceptions only for a proxy that it is told of.
-    let http_proxy = ["http_proxy", "HTTP_PROXY"].iter().find_map(|name| std::env::var(name).ok());
-    let (http_proxy, no_proxy) =
-        (http_proxy.filter(|url| !url.is_empty()), Some("localhost,127.0.0.0/8".into()));
-    ClientConfig { protocol: ClientProtocol::Http, http_proxy, no_proxy, ..config }
+/// Where a refusal says to get a token for pulling from `repository`, if the registry works with tokens.
+pub fn token_url(refusal: &Response, repository: &str) -> Option<Url> {
+    let headers =
+        refusal.headers().get_all(WWW_AUTHENTICATE).iter().filter_map(|header| header.to_str().ok());
+    let ChallengeRef { params, .. } = headers
+        .flat_map(|header| ChallengeParser::new(header).flatten())
+        .find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"))?;
+    let value = |key| Some(params.iter().find(|param| param.0.eq_ignore_ascii_case(key))?.1.to_unescaped());
+    let query = [("scope", Some(format!("repository:{repository}:pull"))), ("service", value("service"))];
+    Url::parse_with_params(&value("realm")?, query.into_iter().filter_map(|(key, value)| Some((key, value?))))
+        .ok()
 }
 
 /// A user and a password, or why there are none.
-fn stored_credentials(registry: &str) -> std::result::Result<(String, String), String> {
+fn stored_credentials(registry: &str) -> Result<(String, String), String> {
     let key = if registry == "docker.io" { "https://index.docker.io/v1/" } else { registry };
     Err(match docker_credential::get_credential(key) {
         Ok(DockerCredential::UsernamePassword(user, password)) => return Ok((user, password)),

@@ -39,7 +39,7 @@ pub struct Descriptor {
     pub annotations: Option<BTreeMap<String, String>>,
 }
 
-#[derive(Deserialize)]
+#[derive(PartialEq, Eq, Hash, Deserialize)]
 pub struct Platform {
     os: String,
     architecture: String,
@@ -85,8 +85,7 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
 
 /// The entry of an index that runs on this host. Of several variants, that is the most basic.
 pub fn choose(entries: Vec<Descriptor>) -> Result<Descriptor> {
-    let (fitting, others): (Vec<_>, Vec<_>) =
-        entries.into_iter().partition(|entry| entry.platform.as_ref().is_none_or(Platform::is_ours));
+    let (fitting, others): (Vec<_>, Vec<_>) = entries.into_iter().partition(Descriptor::could_run);
     let rank = |entry: &Descriptor| {
         (entry.platform.is_none(), entry.platform.as_ref().and_then(|platform| platform.variant.clone()))
     };
@@ -111,6 +110,12 @@ fn wrong_platform(offered: impl IntoIterator<Item = Platform>) -> Error {
         "it has no image for this host's platform, linux/{ARCHITECTURE}; it offers {offered}; \
          build it with --platform linux/{ARCHITECTURE}"
     ))
+}
+
+impl Descriptor {
+    pub fn could_run(&self) -> bool {
+        self.platform.as_ref().is_none_or(Platform::is_ours)
+    }
 }
 
 impl Platform {

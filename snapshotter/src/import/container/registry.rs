@@ -1,7 +1,4 @@
 //! Images in a registry.
-//!
-//! `oci-client` parses references and negotiates logins. The requests for an image's parts are made
-//! here, because it would take a manifest or an error page of any length into memory.
 
 use std::io::{self, Read};
 use std::net::Ipv4Addr;
@@ -9,29 +6,27 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
-use oci_client::Reference;
-use oci_client::manifest::{
-    IMAGE_MANIFEST_LIST_MEDIA_TYPE, IMAGE_MANIFEST_MEDIA_TYPE, OCI_IMAGE_INDEX_MEDIA_TYPE,
-    OCI_IMAGE_MEDIA_TYPE,
-};
-use oci_client::secrets::RegistryAuth;
-use reqwest::header::{ACCEPT, RANGE};
-use reqwest::{Client, Response, StatusCode};
+use oci_spec::distribution::Reference;
+use reqwest::header::{ACCEPT, LOCATION, RANGE};
+use reqwest::redirect::Policy;
+use reqwest::{Client, Response, StatusCode, Url};
 use snapblk_cache::{Code, Context, Error, Result};
 use tokio::runtime::Runtime;
 
 use super::digest::{Digest, damaged};
-use super::login::Login;
+use super::login::{Login, token_url};
 use super::{Blobs, manifest};
 use crate::import::stream::carried;
 
-pub const USER_AGENT: &str = concat!("snapblk/", env!("CARGO_PKG_VERSION"));
+const USER_AGENT: &str = concat!("snapblk/", env!("CARGO_PKG_VERSION"));
 const MANIFEST_TYPES: [&str; 4] = [
-    OCI_IMAGE_INDEX_MEDIA_TYPE,
-    IMAGE_MANIFEST_LIST_MEDIA_TYPE,
-    OCI_IMAGE_MEDIA_TYPE,
-    IMAGE_MANIFEST_MEDIA_TYPE,
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
 ];
+const MAX_REDIRECTS: usize = 10;
+const MAX_TOKEN_BYTES: usize = 1 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(30);
 /// The waits between the attempts at one request.
@@ -57,6 +52,8 @@ impl Registry {
         let host = reference.resolve_registry();
         let client = Client::builder()
             .user_agent(USER_AGENT)
+            // Its own way sends the login on, from the second hop at another host.
+            .redirect(Policy::none())
             .connect_timeout(CONNECT_TIMEOUT)
             .read_timeout(SILENCE_TIMEOUT);
         let (scheme, client) =
@@ -106,40 +103,80 @@ impl Registry {
 
     /// Asks for what is at `path`, from `offset` on. `None` if there is nothing.
     fn get(&self, path: &str, offset: u64) -> Result<Option<Response>> {
-        let (host, mut pauses) = (self.reference.registry(), PAUSES.iter());
+        let url = Url::parse(&format!("{}/{path}", self.url)).map_err(|error| self.unreachable(&error))?;
         let (mut login, mut is_fresh) = (self.login.lock().expect("no holder panics").clone(), false);
         loop {
-            let request =
-                self.client.get(format!("{}/{path}", self.url)).header(ACCEPT, MANIFEST_TYPES.join(", "));
-            let request =
-                if offset > 0 { request.header(RANGE, format!("bytes={offset}-")) } else { request };
-            let request = match login.as_ref().map(|login| &login.auth) {
-                Some(RegistryAuth::Bearer(token)) => request.bearer_auth(token),
-                Some(RegistryAuth::Basic(user, password)) => request.basic_auth(user, Some(password)),
-                _ => request,
-            };
-            let failure = match self.runtime.block_on(async { request.send().await }) {
+            let response = self.ask(&url, login.as_deref(), offset)?;
+            match (response.status(), &login) {
+                (StatusCode::NOT_FOUND, _) => return Ok(None),
+                (status, _) if status.is_success() => return Ok(Some(response)),
+                (_, Some(login)) if is_fresh => return Err(login.refused()),
+                // Only the registry may say where its password goes, and not a host that it has redirected to.
+                _ if response.url().origin() != url.origin() => {
+                    let (host, status) = (self.reference.registry(), response.status());
+                    return Err(Code::Unavailable.error(format!(
+                        "{host} redirects to a host that answers {status}; try again later"
+                    )));
+                }
+                _ => (login, is_fresh) = (Some(Arc::new(self.log_in(&response)?)), true),
+            }
+            self.login.lock().expect("no holder panics").clone_from(&login);
+        }
+    }
+
+    fn log_in(&self, refusal: &Response) -> Result<Login> {
+        let login = Login::new(self.reference.registry());
+        let Some(url) = token_url(refusal, self.reference.repository()) else { return Ok(login) };
+        let (mut response, mut answer) = (self.ask(&url, Some(&login), 0)?, Vec::new());
+        while response.status().is_success()
+            && answer.len() <= MAX_TOKEN_BYTES
+            && let Some(chunk) = self
+                .runtime
+                .block_on(response.chunk())
+                .map_err(|error| self.unreachable(&error.without_url()))?
+        {
+            answer.extend(chunk);
+        }
+        login.with_token(&answer)
+    }
+
+    /// Tries until the answer is a success, a refusal, or that there is nothing.
+    fn ask(&self, url: &Url, login: Option<&Login>, offset: u64) -> Result<Response> {
+        let (host, mut pauses) = (self.reference.registry(), PAUSES.iter());
+        loop {
+            let failure = match self.runtime.block_on(self.follow(url, login, offset)) {
                 // A redirect's URL may be signed, and so is kept out of messages.
-                Err(error) => unreachable(host, &error.without_url()),
-                Ok(response) => match (response.status(), &login) {
-                    (StatusCode::OK | StatusCode::PARTIAL_CONTENT, _) => return Ok(Some(response)),
-                    (StatusCode::NOT_FOUND, _) => return Ok(None),
-                    (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, Some(login)) if is_fresh => {
-                        return Err(login.refused());
-                    }
-                    (StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN, _) => {
-                        login = Some(Arc::new(self.runtime.block_on(Login::new(&self.reference))?));
-                        self.login.lock().expect("no holder panics").clone_from(&login);
-                        is_fresh = true;
-                        continue;
-                    }
-                    (status, _) => {
-                        Code::Unavailable.error(format!("{host} answers {status}; try again later"))
-                    }
+                Err(error) => self.unreachable(&error.without_url()),
+                Ok(response) => match response.status().as_u16() {
+                    200 | 206 | 401 | 403 | 404 => return Ok(response),
+                    _ => Code::Unavailable
+                        .error(format!("{host} answers {}; try again later", response.status())),
                 },
             };
             std::thread::sleep(*pauses.next().ok_or(failure)?);
         }
+    }
+
+    /// Follows redirects, and shows the login only to the host that was asked first.
+    async fn follow(&self, first: &Url, login: Option<&Login>, offset: u64) -> reqwest::Result<Response> {
+        let (mut url, mut redirects) = (first.clone(), 0..MAX_REDIRECTS);
+        loop {
+            let login = login.filter(|_| url.origin() == first.origin());
+            let request = self.client.get(url).header(ACCEPT, MANIFEST_TYPES.join(", "));
+            let request =
+                if offset > 0 { request.header(RANGE, format!("bytes={offset}-")) } else { request };
+            let response =
+                login.into_iter().fold(request, |request, login| login.sign(request)).send().await?;
+            let location = response.headers().get(LOCATION).filter(|_| response.status().is_redirection());
+            match location.and_then(|location| response.url().join(location.to_str().ok()?).ok()) {
+                Some(next) if redirects.next().is_some() => url = next,
+                _ => return Ok(response),
+            }
+        }
+    }
+
+    fn unreachable(&self, error: &dyn std::error::Error) -> Error {
+        unreachable(self.reference.registry(), error)
     }
 }
 
@@ -169,7 +206,7 @@ impl Download<'_> {
         loop {
             let broken = match self.registry.runtime.block_on(self.response.chunk()) {
                 Ok(chunk) => return Ok(chunk),
-                Err(error) => unreachable(self.registry.reference.registry(), &error.without_url()),
+                Err(error) => self.registry.unreachable(&error.without_url()),
             };
             self.resumes += 1;
             if self.resumes > MAX_RESUMES {
@@ -195,13 +232,13 @@ impl Read for Download<'_> {
 }
 
 /// Whether `HOST[:PORT]` is this machine, which is spoken to in plain HTTP.
-pub fn is_loopback(registry: &str) -> bool {
+fn is_loopback(registry: &str) -> bool {
     let host = registry.split_once(':').map_or(registry, |(host, _)| host);
     host == "localhost" || host.parse::<Ipv4Addr>().is_ok_and(|address| address.is_loopback())
 }
 
 /// The last of an HTTP client's causes is the one that says something.
-pub fn unreachable(registry: &str, error: &dyn std::error::Error) -> Error {
+fn unreachable(registry: &str, error: &dyn std::error::Error) -> Error {
     let cause = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
     Code::Unavailable.error(format!("cannot reach {registry}: {cause}; check its address, and the network"))
 }

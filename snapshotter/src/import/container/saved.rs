@@ -1,6 +1,6 @@
 //! Images in the tar that `docker save` writes.
 
-use oci_client::Reference;
+use oci_spec::distribution::Reference;
 use serde::Deserialize;
 use snapblk_cache::catalog::Image;
 use snapblk_cache::{Code, Context, Result};
