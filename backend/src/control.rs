@@ -157,3 +157,18 @@ pub fn lock_stopped(root: &Root, disk: RecordId, remedy: &str) -> Result<Lock> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use snapblk_cache::channel::assert_released;
+
+    use super::*;
+
+    #[test]
+    fn a_keeper_of_the_first_release_can_still_be_asked() {
+        let requests = [r#""Status""#, r#""Readings""#, r#""IsUnwritten""#, r#""Reload""#, r#""KeepVacant""#];
+        assert_released::<Request>(&requests);
+        assert_released::<Result<Status>>(&[r#"{"Ok":{"pid":1,"worker_pid":2,"socket":"s","file":null,
+            "read_only":false,"attached":true,"worker_restarts":0,"stalled":null}}"#]);
+    }
+}

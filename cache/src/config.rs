@@ -63,7 +63,7 @@ pub struct Cache {
     pub prefetch: Prefetch,
     /// The most bytes a second that prefetching may download, for all disks together.
     #[serde(deserialize_with = "size")]
-    pub prefetch_bandwidth: Option<u64>,
+    pub prefetch_bytes_per_second: Option<u64>,
 }
 
 /// Defaults for the flags of `serve`.
@@ -133,7 +133,7 @@ impl Config {
             for store in config.stores.values_mut() {
                 store.url = crate::store_url::parse(&store.url, root.path())?;
             }
-            Ok(config)
+            config.check_stores().map(|()| config)
         };
         load().context(|| format!("cannot use {}", root.config().display()))
     }
@@ -144,6 +144,21 @@ impl Config {
             let line = before.iter().filter(|&&byte| byte == b'\n').count() + 1;
             Code::Usage.error(format!("line {line}: {}", suggest(error.message())))
         })
+    }
+
+    /// A store is known by its URL, so a second entry's settings would never apply.
+    fn check_stores(&self) -> Result<()> {
+        let mut names = BTreeMap::new();
+        for (name, store) in &self.stores {
+            if let Some(other) = names.insert(&store.url, name).filter(|&other| self.stores[other] != *store)
+            {
+                let url = &store.url;
+                return Err(Code::Usage.error(format!(
+                    "the stores {other:?} and {name:?} are both {url}, with different settings; give each its own prefix"
+                )));
+            }
+        }
+        Ok(())
     }
 
     /// The settings of the store at a URL.
@@ -204,6 +219,15 @@ mod tests {
         assert_eq!(clean.cache.max_bytes, Budget::Bytes(1 << 30));
         let typed = "\u{feff}store='a'  \r\n\r\n\t[ cache ]\r\n  max_bytes\t=\t1073741824";
         assert_eq!(Config::parse(typed).unwrap(), clean);
+    }
+
+    #[test]
+    fn two_entries_for_one_store_must_agree() {
+        let check = |more| {
+            Config::parse(&format!("[stores.a]\nurl = 'x'\n[stores.b]\nurl = 'x'\n{more}"))?.check_stores()
+        };
+        check("").unwrap();
+        assert!(check("region = 'r'").unwrap_err().message.contains("\"a\" and \"b\""));
     }
 
     #[test]

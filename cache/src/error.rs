@@ -11,8 +11,6 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Code {
-    /// Anything that no other code describes.
-    Failed,
     /// Written by a newer release, in a format that this one does not know.
     Unsupported,
     /// The command or its input is wrong.
@@ -31,6 +29,9 @@ pub enum Code {
     Unavailable,
     /// The filesystem is full.
     NoSpace,
+    /// Anything that no other code describes, and any code that a later release sends us.
+    #[serde(other)]
+    Failed,
 }
 
 impl Code {
@@ -110,5 +111,16 @@ pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         other => other.map(Some),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_error_with_a_later_releases_code_keeps_its_message() {
+        let heard: Error = serde_json::from_str(r#"{"code":"new","message":"why"}"#).unwrap();
+        assert_eq!((heard.code, heard.message.as_str()), (Code::Failed, "why"));
     }
 }

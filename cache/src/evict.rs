@@ -58,6 +58,15 @@ pub fn budget_bytes(root: &Root, budget: Budget) -> Result<u64> {
 
 /// Evicts until `incoming_bytes` more would fit both the budget and the filesystem. Says whether they do.
 pub fn make_room(catalog: &Catalog, budget: Budget, incoming_bytes: u64) -> Result<bool> {
+    fit(catalog, budget, incoming_bytes, false)
+}
+
+/// What [`make_room`] would say.
+pub fn could_make_room(catalog: &Catalog, budget: Budget, incoming_bytes: u64) -> Result<bool> {
+    fit(catalog, budget, incoming_bytes, true)
+}
+
+fn fit(catalog: &Catalog, budget: Budget, incoming_bytes: u64, dry_run: bool) -> Result<bool> {
     let (budget_bytes, space) =
         (budget_bytes(catalog.root(), budget)?, rustix::fs::statvfs(catalog.root().path())?);
     let (used_bytes, free_bytes) =
@@ -72,7 +81,7 @@ pub fn make_room(catalog: &Catalog, budget: Budget, incoming_bytes: u64) -> Resu
     let layers = cached(catalog.root())?;
     let room_bytes = i128::from(layers.iter().map(|layer| layer.bytes).sum::<u64>()) + free_bytes;
     let room_bytes = budget_bytes.min(room_bytes.try_into().unwrap_or(0));
-    let evicted = evict(catalog, &layers, room_bytes.saturating_sub(incoming_bytes), false)?;
+    let evicted = evict(catalog, &layers, room_bytes.saturating_sub(incoming_bytes), dry_run)?;
     Ok(evicted.cached_bytes + incoming_bytes <= room_bytes)
 }
 

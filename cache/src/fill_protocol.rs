@@ -81,3 +81,23 @@ pub fn receive<T: DeserializeOwned>(socket: &UnixDatagram) -> impl Iterator<Item
     };
     std::iter::from_fn(next).take(256).flatten()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::channel::assert_released;
+
+    #[test]
+    fn a_server_of_the_first_release_can_still_use_this_daemon() {
+        assert_released::<Attach>(&[
+            r#"{"filling":{"Disk":"0123456789abcdef0123456789abcdef"},"prefetch":"all","store":"s3://b","mirror":null}"#,
+            r#"{"filling":{"Frozen":[["0123456789abcdef0123456789abcdef"],["0123456789abcdef0123456789abcdef","memory"]]},
+                "prefetch":"hints","store":"s3://b","mirror":""}"#,
+        ]);
+        assert_released::<Want>(&[
+            r#"{"layer":"0123456789abcdef0123456789abcdef","frames":{"start":1,"end":2}}"#,
+        ]);
+        assert_released::<News>(&[r#""Arrived""#, r#"{"Stuck":"why"}"#]);
+        assert_released::<Farewell>(&[r#""Complete""#]);
+    }
+}

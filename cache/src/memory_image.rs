@@ -17,17 +17,29 @@ use crate::{Result, evict, merge, sweep};
 /// The file, if this host has it, and the lock that keeps it.
 pub fn open(root: &Root, memory: &Layered) -> Result<Option<(File, Layer)>> {
     let id = match memory.layers[..] {
-        [] => return Ok(None),
         // It has a hole for each page of zeroes, so it is the very file.
         [only] => only,
-        // A layer of memory only ever lies on the same contents, so the top one names them all.
-        [.., top] => top.of_copy(),
+        // A layer of memory only ever lies on the same contents, so the top one names them all. The next suspend
+        // builds on them and not on the copy, so where any was evicted, a mount must fetch it.
+        [.., top] if can_copy(root, memory) => top.of_copy(),
+        _ => return Ok(None),
     };
-    // Asked first too, since opening a layer makes its folder.
-    let layer = is_sealed(root, id).then(|| Layer::open(root, id)).transpose()?;
-    let Some(layer) = layer.filter(|layer| layer.state() == State::Sealed) else { return Ok(None) };
+    let Some(layer) = Layer::open_sealed(root, id)? else { return Ok(None) };
     layer.touch();
-    Ok(Some((layer.as_image(memory.size_bytes)?, layer)))
+    match layer.as_image(memory.size_bytes) {
+        Err(_) if memory.layers.len() > 1 => layer.discard().map(|()| None),
+        image => Ok(Some((image?, layer))),
+    }
+}
+
+/// Drops each copy that a layer may have gone into. The VMs that run on one keep it.
+pub fn forget(catalog: &Catalog, layer: LayerId) -> Result<()> {
+    for id in catalog.memory_from(layer)?.into_iter().map(LayerId::of_copy) {
+        if !catalog.is_referenced(id)? {
+            Layer::open_sealed(catalog.root(), id)?.iter().try_for_each(Layer::discard)?;
+        }
+    }
+    Ok(())
 }
 
 /// Whether a copy is needed, and this host has all that goes into it.
@@ -45,8 +57,12 @@ pub fn copy(catalog: &Catalog, memory: &Layered) -> Result<()> {
         let (layers, target) = (Stack::open(root, &memory.layers)?, Layer::open(root, top.of_copy())?);
         // This runs at idle priority, and must not keep `rm` from freeing them.
         layers.unlock()?;
+        let (budget, bytes) = (Config::load(root)?.cache.max_bytes, layers.data_bytes());
         if target.state() != State::Sealed
-            && evict::make_room(catalog, Config::load(root)?.cache.max_bytes, layers.data_bytes())?
+            // A manifest can give its layers any IDs.
+            && !catalog.is_referenced(target.id())?
+            && evict::could_make_room(catalog, budget, bytes)?
+            && evict::make_room(catalog, budget, bytes)?
         {
             merge::merge(&layers, &target, true, |_| Ok(()))?;
         }
@@ -69,7 +85,7 @@ mod tests {
 
     use super::*;
     use crate::block::{BLOCK_BYTES, Block, Extent};
-    use crate::catalog::{Kind, Record};
+    use crate::catalog::{Kind, Platform, Record, Vm};
     use crate::extents::{Content, Extents};
 
     /// A sealed layer with these blocks, each filled with a byte.
@@ -84,6 +100,35 @@ mod tests {
     }
 
     #[test]
+    fn a_copy_is_forgotten_with_any_of_its_layers_and_never_overwrites_a_records() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = &Root::open(folder.path()).unwrap();
+        let (catalog, layers) =
+            (Catalog::open(root).unwrap(), [1, 2].map(|fill| layer_of(root, &[(0, fill)])));
+        let (memory, vm_state) = (
+            Layered { size_bytes: 4096, layers: layers.into() },
+            Layered { size_bytes: 1, layers: Vec::new() },
+        );
+        let vm = Vm {
+            memory: memory.clone(),
+            vm_state,
+            platform: Platform::default(),
+            disk_fingerprint: String::new(),
+        };
+        let add = |name: &str, record| catalog.edit(|edit| edit.add(&name.parse()?, &record)).unwrap();
+        add("vm", Record { vm: Some(vm), ..Record::new(Kind::Snapshot, 512, None, Vec::new()) });
+        for layer in layers {
+            copy(&catalog, &memory).unwrap();
+            let _running = open(root, &memory).unwrap().unwrap();
+            forget(&catalog, layer).unwrap();
+            assert!(open(root, &memory).unwrap().is_none());
+        }
+        add("other", Record::new(Kind::Snapshot, 512, None, vec![layers[1].of_copy()]));
+        copy(&catalog, &memory).unwrap();
+        assert!(!is_sealed(root, layers[1].of_copy()));
+    }
+
+    #[test]
     fn a_copy_reads_as_its_layers_and_goes_with_the_top_one() {
         let folder = tempfile::tempdir().unwrap();
         let root = &Root::open(folder.path()).unwrap();
@@ -94,14 +139,23 @@ mod tests {
         let entry = catalog.edit(|edit| edit.add(&name, &record)).unwrap();
 
         std::fs::write(root.config(), "[cache]\nmax_bytes = \"4K\"").unwrap();
+        let idle = layer_of(root, &[(0, 1)]);
         copy(&catalog, &memory).unwrap();
-        assert!(open(root, &memory).unwrap().is_none() && sweep::all_layers(root).unwrap().len() == 2);
+        assert!(open(root, &memory).unwrap().is_none() && sweep::all_layers(root).unwrap().len() == 3);
+        assert!(is_sealed(root, idle), "nothing is evicted for a copy that cannot fit");
 
         std::fs::remove_file(root.config()).unwrap();
         copy(&catalog, &memory).unwrap();
         sweep::sweep(root, &catalog, &layers).unwrap();
         let read = std::io::read_to_string(open(root, &memory).unwrap().unwrap().0).unwrap();
         assert!(read.as_bytes() == [1, 0, 2, 0].map(|fill| [fill; BLOCK_BYTES]).concat());
+
+        File::create(root.layer(layers[1].of_copy()).join("data")).unwrap();
+        assert!(open(root, &memory).unwrap().is_none(), "a damaged copy is passed over");
+        copy(&catalog, &memory).unwrap();
+        assert!(open(root, &memory).unwrap().is_some());
+        Layer::open(root, layers[0]).unwrap().discard().unwrap();
+        assert!(open(root, &memory).unwrap().is_none(), "so is one whose layers are not all here");
 
         catalog.edit(|edit| edit.remove(&entry.reference())).unwrap();
         assert_eq!(sweep::sweep(root, &catalog, &layers).unwrap().layers, 3);

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-/// Ten years, which is for ever, and which no clock overflows on.
-pub(crate) const LONGEST: Duration = Duration::from_secs(10 * 365 * 86400);
+/// A hundred years, which is for ever, and which no clock overflows on.
+pub(crate) const LONGEST: Duration = Duration::from_secs(36_525 * 86_400);
 
 /// A number, perhaps with a fraction, and a unit that is a power of 1024 however it is spelled.
 pub fn size(text: &str) -> Result<u64, String> {
@@ -30,12 +30,20 @@ pub fn size(text: &str) -> Result<u64, String> {
 /// A time with a unit, or a number of seconds.
 pub fn duration(text: &str) -> Result<Duration, String> {
     let time = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text));
-    time.map(|time| time.min(LONGEST)).map_err(|_| "write a time such as 50us, 30s, 10m or 24h".into())
+    time.ok()
+        .filter(|&time| time <= LONGEST)
+        .ok_or_else(|| "write a time such as 50us, 30s, 10m or 24h, of up to 100y".into())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_time_past_the_limit_is_refused_and_never_shortened() {
+        assert_eq!(duration("100y"), Ok(LONGEST));
+        assert!(duration("101y").is_err() && duration(&u64::MAX.to_string()).is_err());
+    }
 
     #[test]
     fn sizes_are_powers_of_1024_however_they_are_spelled() {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::Access;
 use rustix::process::{DumpableBehavior, Gid, Uid};
-use snapblk_cache::catalog::{Catalog, Entry, Kind};
+use snapblk_cache::catalog::{Catalog, Entry, Generation, Kind};
 use snapblk_cache::config::Config;
 use snapblk_cache::name::Reference;
 use snapblk_cache::root::Root;
@@ -84,6 +84,21 @@ impl Host {
     /// Something of this kind that is on this host.
     pub fn get(&self, reference: &Reference, kind: Kind) -> Result<Entry> {
         self.catalog.get(reference, &self.store)?.expect(kind)
+    }
+
+    /// What a reference means on this host, for a command that would otherwise ask the store.
+    ///
+    /// Two stores can give one number to different snapshots, so another store's is not taken for that of a chosen one.
+    pub fn find(&self, reference: &Reference) -> Result<Option<Entry>> {
+        let found = self.catalog.find(reference, &self.store)?;
+        let (Reference::Generation(name, generation), Some(entry)) = (reference, &found) else {
+            return Ok(found);
+        };
+        let wanted =
+            Generation { store: self.store.clone(), name: name.to_string(), generation: *generation };
+        let is_meant = self.root().default_store() == Path::new(&self.store)
+            || self.catalog.generations(entry.record.id)?.contains(&wanted);
+        Ok(found.filter(|_| is_meant))
     }
 
     /// Tells the user something that is neither a result nor an error.

@@ -11,7 +11,7 @@ use std::time::{Duration, SystemTime};
 
 use snapblk_cache::id::{HoldId, LayerId, RecordId};
 use snapblk_cache::name::Name;
-use snapblk_cache::{Context, Result};
+use snapblk_cache::{Code, Context, Result};
 
 use crate::job::{Collected, HoldReport};
 use crate::parallel::{self, REQUEST_THREADS};
@@ -172,8 +172,12 @@ impl Used<'_> {
         // A manifest never changes, so one look at each is enough.
         places.retain(|place| !self.generations.contains(place));
         for batch in places.chunks(MANIFEST_BATCH) {
-            let doing = || "stopping, since a manifest that cannot be read may name anything (remove it with \"snapblk rm --remote\")";
-            for manifest in names::get_all(store, batch).context(doing)? {
+            let manifests = names::get_all(store, batch);
+            let is_damaged = manifests.as_ref().is_err_and(|error| error.code == Code::Corrupt);
+            let remedy = if is_damaged { " (remove it with \"snapblk rm --remote\")" } else { "" };
+            let doing =
+                || format!("stopping, since a manifest that cannot be read may name anything{remedy}");
+            for manifest in manifests.context(doing)? {
                 if expire && manifest.entry().record.has_expired() {
                     expired.push(manifest.entry());
                     continue;

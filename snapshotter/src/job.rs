@@ -47,7 +47,7 @@ pub enum Job {
     Verify { entry: Entry },
     /// Gives [`Verified`], of a snapshot in the store.
     VerifyRemote { reference: Reference },
-    /// Gives the store's generations, as a list of [`Stored`].
+    /// Gives the store's generations, as an [`Inventory`].
     List { prefix: String },
     /// Gives the generations that went from the store, as a list of [`Entry`].
     Remove { selection: Selection, dry_run: bool },
@@ -235,6 +235,15 @@ pub struct Standing {
     pub newest: Option<Entry>,
     /// The last number that it has used, or 0.
     pub last_generation: u64,
+}
+
+/// Generations in the store.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Inventory {
+    /// Those that this release can read.
+    pub stored: Vec<Stored>,
+    /// The others, each as `NAME@N`.
+    pub unsupported: Vec<String>,
 }
 
 /// A generation in the store.

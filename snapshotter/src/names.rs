@@ -7,6 +7,7 @@ use snapblk_cache::id::RecordId;
 use snapblk_cache::name::{Name, Reference};
 use snapblk_cache::{Code, Context, Result};
 
+use crate::job::{Inventory, Stored};
 use crate::manifest::{MAX_MANIFEST_BYTES, Manifest};
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::store::{Listed, Store, keys};
@@ -139,6 +140,26 @@ pub fn get_all(store: &dyn Store, places: &[(Name, u64)]) -> Result<Vec<Manifest
     let manifests =
         parallel::map(REQUEST_THREADS, places, |(): &mut (), (name, number)| get(store, name, *number))?;
     Ok(manifests.into_iter().flatten().collect())
+}
+
+/// What the names that start with `prefix` are. In a mixed fleet, a later release's manifest must not hide the rest.
+pub fn describe(store: &dyn Store, prefix: &str) -> Result<Inventory> {
+    let places = generations(store, prefix)?;
+    let read = |(): &mut (), (name, number): &(Name, u64)| match get(store, name, *number) {
+        Err(error) if error.code == Code::Unsupported => Ok(Err(format!("{name}@{number}"))),
+        manifest => Ok(Ok(manifest?.map(|manifest| Stored {
+            entry: manifest.entry(),
+            data_bytes: manifest.layers().map(|layer| layer.data_bytes).collect(),
+        }))),
+    };
+    let mut inventory = Inventory::default();
+    for found in parallel::map(REQUEST_THREADS, &places, read)? {
+        match found {
+            Ok(stored) => inventory.stored.extend(stored),
+            Err(generation) => inventory.unsupported.push(generation),
+        }
+    }
+    Ok(inventory)
 }
 
 /// The objects whose keys start with `prefix`, without the empty folders that consoles make.

@@ -15,7 +15,7 @@ use snapblk_cache::layer::{Fill, Layer};
 use snapblk_cache::root::Root;
 use snapblk_cache::{Code, Result, evict, memory_image, sweep};
 
-use crate::job::{Chore, Event, Job, Order, Standing, Stored};
+use crate::job::{Chore, Event, Job, Order, Standing};
 use crate::store::{Store, Stores};
 use crate::{collect, export, hints, hold, import, names, pull, push, remove, restore, verify};
 
@@ -162,14 +162,7 @@ fn dispatch(work: &mut Work<'_>, job: Job, stream: Option<File>) -> Result<serde
         Job::Mend { layers } => to_json(pull::mend(work, &layers)?),
         Job::Verify { entry } => to_json(verify::verify(work, entry)?),
         Job::VerifyRemote { reference } => to_json(verify::verify_remote(work, &reference)?),
-        Job::List { prefix } => {
-            let store = &*work.store()?;
-            let manifests = names::get_all(store, &names::generations(store, &prefix)?)?;
-            to_json(Vec::from_iter(manifests.iter().map(|manifest| Stored {
-                entry: manifest.entry(),
-                data_bytes: manifest.layers().map(|layer| layer.data_bytes).collect(),
-            })))
-        }
+        Job::List { prefix } => to_json(names::describe(&*work.store()?, &prefix)?),
         Job::Remove { selection, dry_run } => to_json(remove::remove(work, &selection, dry_run)?),
         Job::Collect { grace, drop_holds, dry_run } => {
             to_json(collect::collect(work, grace, &drop_holds, dry_run)?)

@@ -1,8 +1,10 @@
 //! Removing generations from a store. Their layers stay until `gc`.
 
+use std::collections::BTreeSet;
+
 use snapblk_cache::catalog::{Catalog, Edit, Entry, Hold};
 use snapblk_cache::id::LayerId;
-use snapblk_cache::layer::{self, State};
+use snapblk_cache::layer::{self, Layer, State};
 use snapblk_cache::name::{Name, Reference};
 use snapblk_cache::{Code, Result};
 
@@ -85,15 +87,18 @@ pub fn bury(work: &mut Work<'_>, store: &dyn Store, places: &[(Name, u64)]) -> R
     }
     let (catalog, url) = (&work.catalog, &store.address().url);
     // A clean disk was a copy of its generation. From here on it has only what this host has or holds.
-    let at_risk = catalog.rehearse(|edit| {
-        let (mut layers, holds) = (forget(catalog, edit, url, places)?, catalog.holds()?);
-        layers.sort_unstable();
-        layers.dedup();
-        let unsafe_layers = layers.into_iter().filter(|&id| !is_safe(catalog, &holds, id));
-        let required = unsafe_layers.map(|id| Ok(catalog.is_required(id)?.then_some(id)));
+    let needed = catalog.rehearse(|edit| {
+        let layers = BTreeSet::from_iter(forget(catalog, edit, url, places)?);
+        let required = layers.into_iter().map(|id| Ok(catalog.is_required(id)?.then_some(id)));
         required.filter_map(Result::transpose).collect::<Result<Vec<_>>>()
     })?;
-    let _holds = hold::keep(catalog, store, &at_risk)??;
+    // Until the catalog requires them, only these locks keep eviction from the layers, and their holds in the store.
+    snapblk_cache::process::allow_all_descriptors();
+    let (mut here, mut lacking) = (Vec::new(), Vec::new());
+    for id in needed {
+        Layer::open_sealed(catalog.root(), id)?.map_or_else(|| lacking.push(id), |layer| here.push(layer));
+    }
+    let _holds = (hold::share_existing(catalog, &mut lacking)?, hold::keep(catalog, store, &lacking)??);
     work.litter.extend(catalog.edit_to_free(|edit| forget(catalog, edit, url, places))?);
     // Oldest first, so that a removal which is cut short never makes an older generation the newest.
     let mut names: Vec<Vec<&(Name, u64)>> = places.chunk_by(|a, b| a.0 == b.0).map(Vec::from_iter).collect();

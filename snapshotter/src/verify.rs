@@ -6,7 +6,7 @@ use snapblk_cache::layer::{Digest, DigestFile, Layer, State};
 use snapblk_cache::name::Reference;
 use snapblk_cache::root::Root;
 use snapblk_cache::stack::Stack;
-use snapblk_cache::{Code, Context, Error, Result};
+use snapblk_cache::{Code, Context, Error, Result, memory_image};
 
 use crate::download::{self, Object};
 use crate::job::{Verdict, Verified, VerifiedLayer};
@@ -59,10 +59,15 @@ pub fn verify(work: &mut Work<'_>, entry: Entry) -> Result<Verified> {
             Ok(verdict) => layers.push(VerifiedLayer { id, verdict }),
             Err(error) if error.code == Code::Corrupt && is_pushed => {
                 faults.push(format!("{error}, {}", fetch_again(work, &layer)));
+                memory_image::forget(&work.catalog, id)?;
             }
             Err(error) if error.code == Code::Corrupt => faults.push(error.message),
             Err(error) => return Err(error),
         }
+    }
+    // A plain copy of its memory has no hash to check, and is made again when it is wanted.
+    if let Some(&top) = entry.record.vm.as_ref().and_then(|vm| vm.memory.layers.last()) {
+        memory_image::forget(&work.catalog, top)?;
     }
     if faults.is_empty() {
         Ok(Verified { entry, stack: layers })

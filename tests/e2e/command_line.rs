@@ -61,6 +61,7 @@ fn each_mistake_gets_its_exit_code_and_names_its_cause() {
     host.fails("create d --from disk", USAGE, "is a disk, not a snapshot");
     host.fails("serve base", USAGE, "is a snapshot, not a disk");
     host.fails("pull base --store https://example.invalid/x", USAGE, "AWS_ENDPOINT_URL");
+    host.fails("stats --prometheus", USAGE, "choose one");
     host.fails("pull base --store unmounted", UNAVAILABLE, "unmounted is not a directory");
     assert_eq!(host.names(""), ["base", "disk"]);
 }

@@ -133,7 +133,7 @@ fn frames_come_from_the_store_that_holds_them_and_never_into_an_overlay() {
 fn a_cap_slows_the_fill_and_not_a_miss_and_a_killed_daemon_resumes() {
     let image = noise(1, 16 * MIB);
     let (_source, host) = cold(&image);
-    fs::write(host.root.join("snapblk.toml"), "[cache]\nprefetch_bandwidth = \"1K\"").unwrap();
+    fs::write(host.root.join("snapblk.toml"), "[cache]\nprefetch_bytes_per_second = \"1K\"").unwrap();
     let server = host.serve("disk");
     let mut client = server.connect();
     wait_until("the fill to start", || resident(&host, "base") > 0);

@@ -12,7 +12,7 @@ use virtio_bindings::virtio_blk::VIRTIO_BLK_T_IN;
 #[test]
 fn a_request_over_a_limit_waits_without_spinning_until_the_limit_is_lifted() {
     let host = Host::with_disk(&noise(1, MIB));
-    let limits = json!({ "requests_per_second": 1000, "bytes_per_second": 1024, "overlay_bytes": null });
+    let limits = json!({ "requests_per_second": 1000, "bytes_per_second": 1024, "max_overlay_bytes": null });
     host.ok("limit disk --requests-per-second 1000");
     assert_eq!(host.ok("limit disk --bytes-per-second 1K")["limits"], limits);
     let server = host.serve("disk");
@@ -42,8 +42,8 @@ fn a_write_past_the_overlays_cap_waits_for_a_snapshot_or_a_higher_cap() {
     let host = Host::with_disk(&noise(1, 8 * MIB));
     let server = host.serve("disk");
     let mut client = server.connect();
-    host.ok("limit disk --overlay-bytes 1536K");
-    for (round, remedy) in (0..).zip(["snapshot disk full", "limit disk --overlay-bytes 2560K"]) {
+    host.ok("limit disk --max-overlay-bytes 1536K");
+    for (round, remedy) in (0..).zip(["snapshot disk full", "limit disk --max-overlay-bytes 2560K"]) {
         client.write(round * MIB, &noise(2, MIB));
         client.offer_write(1, (round + 1) * MIB, &noise(3, MIB));
         client.publish();

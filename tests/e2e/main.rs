@@ -14,6 +14,7 @@ mod golden;
 mod guests;
 mod hostile;
 mod importing;
+mod interface;
 mod killed_commands;
 mod kills;
 mod lazy;

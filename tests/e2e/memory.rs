@@ -26,7 +26,7 @@ pub fn attach(host: &Host, disk_and_name: &str, memory: &[u8]) -> Value {
 
 #[track_caller]
 pub fn assert_has(host: &Host, name: &str, memory: &[u8]) {
-    for (part, expected) in [("vm-state", &memory[..STATE_BYTES]), ("memory", memory)] {
+    for (part, expected) in [("vm_state", &memory[..STATE_BYTES]), ("memory", memory)] {
         host.ok(&format!("export {name} part --part {part}"));
         assert_same(&fs::read(host.path("part")).unwrap(), expected);
     }

@@ -69,8 +69,8 @@ fn a_clean_disk_can_be_evicted_and_one_that_is_owed_a_push_cannot() {
         (host.names("--unpushed"), &host.ok("cache prune --max-bytes 0")["evicted_layers"]),
         (vec!["box".into()], &0.into())
     );
-    assert_eq!(host.ok("push --owed")["pushed"][0]["generation"], 2);
-    assert!(host.names("--unpushed").is_empty() && list(&host.ok("push --owed")["pushed"]).is_empty());
+    assert_eq!(host.ok("push --owed")["pushes"][0]["generation"], 2);
+    assert!(host.names("--unpushed").is_empty() && list(&host.ok("push --owed")["pushes"]).is_empty());
 }
 
 #[test]

@@ -85,7 +85,7 @@ fn everything_works_as_an_ordinary_user_and_root_becomes_that_user() {
     fs::set_permissions(host.path(""), fs::Permissions::from_mode(0o755)).unwrap();
     chown(host.path(""), Some(NOBODY), Some(NOBODY)).unwrap();
     let script = "cd \"$HOME\"; PATH=$HOME/bin; snapblk doctor; snapblk import image base; snapblk push base
-        snapblk cache prune --max-bytes 0; snapblk create team/disk --from base --persist; snapblk limit team/disk --overlay-bytes 1G";
+        snapblk cache prune --max-bytes 0; snapblk create team/disk --from base --persist; snapblk limit team/disk --max-overlay-bytes 1G";
     tool(
         &mut host.wrapped(
             &["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "sh", "-ec", script],

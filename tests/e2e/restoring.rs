@@ -125,6 +125,37 @@ fn a_manifest_that_is_damaged_newer_or_hostile_is_refused_by_name() {
 }
 
 #[test]
+fn a_later_releases_manifest_hides_no_other_and_stops_gc_without_being_called_damaged() {
+    let (host, _, _, path) = pushed();
+    host.ok("push base --as other");
+    let newer =
+        fs::read_to_string(&path).unwrap().replace("\"requires\": []", "\"requires\": [\"encryption\"]");
+    fs::write(&path, newer).unwrap();
+    assert_eq!(host.names("--remote"), ["other@1"]);
+    assert_eq!(host.ok("ls --remote")["unsupported"], json!(["base@1"]));
+    assert!(!text(&host.fails("gc --remote", UNSUPPORTED, "upgrade snapblk")["message"]).contains("remove"));
+}
+
+#[test]
+fn a_generation_is_that_of_the_chosen_store_and_latest_asks_it_in_every_command() {
+    let (host, images) = (Host::default(), [noise(1, MIB), noise(2, MIB)]);
+    for (store, image) in ["lab", "prod"].iter().zip(&images) {
+        let maker = Host::default();
+        maker.import("base", image);
+        maker.ok(&format!("push base --store {}", host.path(store).display()));
+    }
+    host.ok("pull base --store lab");
+    assert_same(&host.export("base@1"), &images[0]);
+    host.fails("inspect base@latest --store prod", NOT_FOUND, "\"base@1\", which is not on this host");
+    assert_same(&host.export("base@1 --store prod"), &images[1]);
+    for command in ["inspect", "verify", "cache unpin", "push --as copy"] {
+        let id = |store| host.ok(&format!("{command} base@latest --store {store}"))["id"].take();
+        assert_ne!(id("lab"), id("prod"), "{command}");
+    }
+    assert_eq!(host.ok("rm base@latest --store prod")["removed"][0]["generation"], 1);
+}
+
+#[test]
 fn a_name_in_the_store_gets_a_new_generation_only_when_asked() {
     let (host, first, ..) = pushed();
     let (other, second) = (host.neighbour(), noise(2, MIB));

@@ -1,5 +1,6 @@
 //! A real MinIO as the store, and a proxy that makes it as strict or as unreliable as others are.
 
+use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -7,7 +8,7 @@ use std::time::Duration;
 use rustix::process::Signal;
 use snapblk_tests::host::{Host, files_in, number};
 use snapblk_tests::minio::{Minio, host_at};
-use snapblk_tests::process::{Process, wait_until};
+use snapblk_tests::process::{Process, tool, wait_until};
 use snapblk_tests::proxy::{self, Forward, Message};
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 
@@ -273,4 +274,65 @@ fn a_named_store_passes_on_its_encryption_and_its_storage_class() {
     let mut made = made.lock().unwrap().clone();
     made.sort_unstable();
     assert_eq!(made, [[(true, false, false); 3].as_slice(), &[(true, true, true); 2]].concat());
+}
+
+#[test]
+#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+fn a_small_upload_that_is_never_answered_is_sent_again() {
+    let (minio, (again, sent_again)) = (Minio::start(), std::sync::mpsc::channel());
+    let first = Mutex::new(Some(sent_again));
+    let host = behind(&minio, move |request, forward| {
+        if request.is("PUT", "/layers/") {
+            let first = first.lock().unwrap().take();
+            match first {
+                Some(sent_again) => return sent_again.recv().ok().and(None),
+                None => again.send(()).ok()?,
+            }
+        }
+        Some(forward(request))
+    });
+    host.import("base", &noise(1, BLOCK));
+    assert!(Process::spawn(&mut host.command("-q push base")).wait().success());
+}
+
+#[test]
+#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+fn a_layer_is_fetched_from_where_it_came_whatever_endpoint_its_server_is_given() {
+    let image = noise(1, MIB);
+    let minio = minio_with(&image);
+    let mut host = minio.host();
+    std::fs::write(host.path("config"), format!("[default]\nendpoint_url = http://{}", minio.address))
+        .unwrap();
+    host.environment.retain(|variable| variable.0 != "AWS_ENDPOINT_URL");
+    host.environment.push(("AWS_CONFIG_FILE", host.path("config").into()));
+    host.ok("create disk --from base");
+    let recorded =
+        tool(Command::new("sqlite3").arg(host.root.join("catalog.db")).arg("SELECT origin FROM origins"));
+    assert!(recorded.contains(&minio.address.to_string()), "{recorded}");
+    let other = proxy::start(minio.address, |_, _| Some(Message::error(404, "NoSuchBucket")));
+    host.environment.push(("AWS_ENDPOINT_URL", format!("http://{other}").into()));
+    assert_same(&host.serve("disk --io-deadline 20s").connect().read_all(), &image);
+}
+
+#[test]
+#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+fn nothing_evicts_a_clean_disks_layer_while_its_name_leaves_the_store() {
+    let (minio, prune) = (minio_with(&noise(1, MIB)), Arc::new(Mutex::new(None::<Command>)));
+    let armed = Arc::clone(&prune);
+    let host = behind(&minio, move |request, forward| {
+        if request.is("PUT", "/holds/") {
+            armed.lock().unwrap().take().map(|mut prune| tool(&mut prune));
+        }
+        Some(forward(request))
+    });
+    host.ok("create box --from base --persist");
+    let server = host.serve("box --prefetch none");
+    server.connect().write(0, &[7; BLOCK]);
+    server.stop();
+    host.ok("gc");
+    *prune.lock().unwrap() = Some(host.command("cache prune --max-bytes 0"));
+    host.ok("rm box --remote");
+    assert!(prune.lock().unwrap().is_none(), "the base's layer needed a hold");
+    host.ok("gc --remote --grace 0s");
+    assert_same(&host.serve("box --io-deadline 2s").connect().read(0, BLOCK), &[7; BLOCK]);
 }

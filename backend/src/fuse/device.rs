@@ -74,7 +74,7 @@ impl Device {
     pub fn set_limits(&self, limits: Limits) {
         let limiter = &mut *lock(&self.limiter);
         *limiter = Limiter::update(limiter.take(), limits, Instant::now());
-        lock(&self.core).iter_mut().for_each(|core| core.disk.cap_overlay(limits.overlay_bytes));
+        lock(&self.core).iter_mut().for_each(|core| core.disk.cap_overlay(limits.max_overlay_bytes));
     }
 
     /// Has the overlays that were swapped out synced, and then calls `done`.

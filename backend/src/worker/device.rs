@@ -117,7 +117,7 @@ impl Device {
     pub fn set_limits(&mut self, limits: Limits) {
         (self.limiter, self.limited_until) =
             (Limiter::update(self.limiter.take(), limits, Instant::now()), None);
-        self.shared.disk.cap_overlay(limits.overlay_bytes);
+        self.shared.disk.cap_overlay(limits.max_overlay_bytes);
     }
 
     pub fn meet(&mut self, vrings: &[VringMutex]) {

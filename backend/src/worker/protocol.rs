@@ -43,3 +43,31 @@ pub enum Notice {
     /// The worker is about to exit, and another would fare no better with this connection.
     GaveUp(snapblk_cache::Error),
 }
+
+#[cfg(test)]
+mod tests {
+    use snapblk_cache::channel::assert_released;
+
+    use super::*;
+
+    #[test]
+    fn a_keeper_of_the_first_release_can_still_run_this_worker() {
+        assert_released::<Command>(&[
+            r#"{"Start":{"disk":"0123456789abcdef0123456789abcdef","options":{"read_only":false,"confined":true,
+                "io_deadline":{"secs":600,"nanos":0},"poll":{"secs":0,"nanos":50000},
+                "without":["Mapped","Ring","FixedBuffers","Readahead"]}}}"#,
+            r#"{"Load":{"number":1,"size_bytes":512,
+                "limits":{"requests_per_second":1,"bytes_per_second":2,"max_overlay_bytes":3},
+                "layers":[["0123456789abcdef0123456789abcdef","Sealed"],["0123456789abcdef0123456789abcdef","Filling"],
+                          ["0123456789abcdef0123456789abcdef",{"Overlay":{"failed":false}}]]}}"#,
+            r#""Flush""#,
+        ]);
+        assert_released::<Notice>(&[
+            r#""Hello""#,
+            r#"{"Loaded":{"number":1,"result":{"Ok":null}}}"#,
+            r#"{"Unconfined":"why"}"#,
+            r#"{"Stalled":null}"#,
+            r#"{"GaveUp":{"code":"no_space","message":"why"}}"#,
+        ]);
+    }
+}

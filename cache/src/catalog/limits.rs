@@ -16,7 +16,7 @@ pub struct Limits {
     /// Read and written together.
     pub bytes_per_second: Option<u64>,
     /// The space that the overlay's data may take.
-    pub overlay_bytes: Option<u64>,
+    pub max_overlay_bytes: Option<u64>,
 }
 
 impl Catalog {

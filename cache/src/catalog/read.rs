@@ -114,6 +114,13 @@ impl Catalog {
         self.rows(query, [id], |row| row.get(0))
     }
 
+    /// This layer and those above it, in each VM's memory that has it.
+    pub fn memory_from(&self, layer: LayerId) -> Result<Vec<LayerId>> {
+        let query = "SELECT DISTINCT above.layer FROM stacks AS own JOIN stacks AS above USING (record, part)
+            WHERE own.layer = ? AND part = 'memory' AND above.position >= own.position";
+        self.rows(query, [layer], |row| row.get(0))
+    }
+
     /// The copies of a layer that stores are known to have, with that in `store` first.
     pub fn origins(&self, layer: LayerId, store: &str) -> Result<Vec<Origin>> {
         let query = "SELECT origin FROM origins WHERE layer = ? ORDER BY store = ? DESC";

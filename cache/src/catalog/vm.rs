@@ -68,7 +68,7 @@ pub struct Platform {
     /// The host's kind of CPU.
     pub cpu: String,
     /// The version of the protocol that the guest's init speaks, where that is ours.
-    pub console: Option<u32>,
+    pub guest_protocol: Option<u32>,
     /// The size that the guest takes its disk to have.
     pub disk_size_bytes: u64,
 }

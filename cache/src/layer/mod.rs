@@ -96,6 +96,12 @@ impl Layer {
         state_of(&self.path)
     }
 
+    /// Opens a layer only if it is sealed, and so makes no folder for one that is not here.
+    pub fn open_sealed(root: &Root, id: LayerId) -> Result<Option<Self>> {
+        let layer = (state(root, id) == State::Sealed).then(|| Self::open(root, id)).transpose()?;
+        Ok(layer.filter(|layer| layer.state() == State::Sealed))
+    }
+
     /// The path of the data file, for a program that writes an image into a new layer.
     pub fn data_path(&self) -> PathBuf {
         self.path.join(DATA)

@@ -280,7 +280,7 @@ pub enum Command {
         bytes_per_second: Option<u64>,
         /// The space that writes since the last snapshot may take; 0 for no limit
         #[arg(long, value_name = "SIZE", value_parser = units::size)]
-        overlay_bytes: Option<u64>,
+        max_overlay_bytes: Option<u64>,
     },
     /// Show the counters of a disk, or of this host and every disk that it serves
     Stats {
@@ -293,7 +293,7 @@ pub enum Command {
         #[arg(long, value_name = "T", requires = "watch", default_value = "1s", value_parser = values::period)]
         interval: Duration,
         /// Print them as Prometheus reads them
-        #[arg(long, conflicts_with_all = ["watch", "json"])]
+        #[arg(long, conflicts_with = "watch")]
         prometheus: bool,
     },
     /// Check the host, the VMM and the store, and say how to mend each fault

@@ -94,11 +94,15 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
         Command::Cache(Cache::Unpin { name }) => {
             output.confirm(&ops::cache::unpin(host, &name)?, human::pinned)
         }
-        Command::Limit { disk, requests_per_second, bytes_per_second, overlay_bytes } => {
-            let changes = Limits { requests_per_second, bytes_per_second, overlay_bytes };
+        Command::Limit { disk, requests_per_second, bytes_per_second, max_overlay_bytes } => {
+            let changes = Limits { requests_per_second, bytes_per_second, max_overlay_bytes };
             output
                 .loud_if(changes == Limits::default())
                 .confirm(&ops::limit::limit(host, &disk, changes)?, status::limited);
+        }
+        // clap would see this conflict only where --json follows the command's name.
+        Command::Stats { prometheus: true, .. } if output.json => {
+            return Err(Code::Usage.error("--prometheus and --json are two formats; choose one"));
         }
         Command::Stats { disk, prometheus: true, .. } => {
             output.print(&prometheus::text(ops::stats::stats(host, disk.as_ref(), None)?));

@@ -64,7 +64,7 @@ pub fn event(event: &Event<'_>) -> String {
 }
 
 pub fn all_pushed(all: &AllPushed) -> String {
-    let lines = all.pushed.iter().map(pushed).reduce(|lines, line| format!("{lines}\n{line}"));
+    let lines = all.pushes.iter().map(pushed).reduce(|lines, line| format!("{lines}\n{line}"));
     lines.unwrap_or_else(|| "no push is owed".into())
 }
 
@@ -219,7 +219,11 @@ pub fn difference(Difference { from, to, changed_bytes, extents }: &Difference) 
     table(&rows)
 }
 
-pub fn listing(Listing { entries, exclusive_bytes }: &Listing, prefix: &str, as_tree: bool) -> String {
+pub fn listing(
+    Listing { entries, exclusive_bytes, unsupported }: &Listing,
+    prefix: &str,
+    as_tree: bool,
+) -> String {
     let mut rows = String::from("NAME\tKIND\tSIZE\tLAYERS\tEXCLUSIVE\tHERE\tPUSHED\tCREATED\n");
     let order = if as_tree {
         tree::draw(&entries.iter().map(|listed| &listed.entry.record).collect::<Vec<_>>())
@@ -239,6 +243,7 @@ pub fn listing(Listing { entries, exclusive_bytes }: &Listing, prefix: &str, as_
             when(&record.created)
         );
     }
+    rows.extend(unsupported.iter().map(|generation| format!("{generation}\tneeds a later snapblk\n")));
     let only = exclusive_bytes.filter(|_| !prefix.is_empty());
     rows.extend(
         only.map(|bytes| format!("\nonly names that start with {prefix:?} hold {}", BinaryBytes(bytes))),

@@ -14,7 +14,7 @@ type Metric<T, V> = (&'static str, MetricType, &'static str, fn(&T) -> V);
 
 const OF_HOST: &[Metric<HostStats, u64>] = &[
     ("cache_bytes", Gauge, "Space that all layers take.", |host| host.cached_bytes),
-    ("cache_max_bytes", Gauge, "The cache's budget.", |host| host.max_cached_bytes),
+    ("cache_max_bytes", Gauge, "The cache's budget.", |host| host.cache_max_bytes),
     ("cache_hits", Counter, "Disks that started with all of their snapshot here.", |host| host.totals.hits),
     ("cache_misses", Counter, "Disks that started with some of it in the store.", |host| host.totals.misses),
     ("cache_hit_bytes", Counter, "Data of those snapshots that was here.", |host| host.totals.hit_bytes),

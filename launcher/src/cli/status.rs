@@ -14,7 +14,7 @@ pub fn limited(Limited { entry, limits }: &Limited) -> String {
     let bytes =
         |limit: Option<u64>| limit.map_or_else(|| "any bytes".into(), |bytes| BinaryBytes(bytes).to_string());
     let requests = limits.requests_per_second.map_or_else(|| "any".into(), |requests| requests.to_string());
-    let (rate, overlay) = (bytes(limits.bytes_per_second), bytes(limits.overlay_bytes));
+    let (rate, overlay) = (bytes(limits.bytes_per_second), bytes(limits.max_overlay_bytes));
     format!("{entry} may have {requests} requests and {rate} a second, and {overlay} in its overlay")
 }
 
@@ -46,7 +46,7 @@ pub fn stats(Stats { host, disks, .. }: &Stats) -> String {
     if let Some(host) = host {
         let [cached, most, free, unpushed, missing] = [
             host.cached_bytes,
-            host.max_cached_bytes,
+            host.cache_max_bytes,
             host.free_bytes,
             host.unpushed_bytes,
             host.missing_bytes,

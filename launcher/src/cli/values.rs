@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
+use clap::builder::{OsStringValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
 use snapblk_backend::Way;
 use snapblk_cache::catalog::Part;
 use snapblk_cache::config::Prefetch;
@@ -59,7 +59,11 @@ pub fn format() -> impl TypedValueParser<Value = Format> {
 }
 
 pub fn part() -> impl TypedValueParser<Value = Part> {
-    one_of(&[("disk", Part::Disk), ("memory", Part::Memory), ("vm-state", Part::VmState)])
+    // JSON spells the last with an underscore, and a script may pass that on.
+    let state = PossibleValue::new("vm-state").alias("vm_state");
+    PossibleValuesParser::new(["disk".into(), "memory".into(), state]).try_map(|name| {
+        Part::ALL.into_iter().find(|part| part.to_string() == name.replace('-', "_")).ok_or("not a choice")
+    })
 }
 
 pub fn way() -> impl TypedValueParser<Value = Way> {

@@ -110,3 +110,41 @@ impl Frame {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use snapblk_cache::channel::assert_released;
+
+    use super::*;
+
+    #[test]
+    fn the_init_in_a_vm_of_the_first_release_is_still_understood() {
+        assert_eq!((VSOCK_PORT, MAX_DATA_BYTES, INPUT_WINDOW), (1077, 32 << 10, 8));
+        for bytes in [&b"\0\x02\0\0\0in"[..], b"\x01\x01\0\0\0o", b"\x02\0\0\0\0", b"\x03\x06\0\0\0\"Park\""]
+        {
+            let (frame, mut written) = (Frame::read(&mut &*bytes).unwrap(), Vec::new());
+            frame.write(&mut written).unwrap();
+            let tag = match frame {
+                Frame::Input(_) => 0,
+                Frame::Output(_) => 1,
+                Frame::Errors(_) => 2,
+                _ => 3,
+            };
+            assert_eq!((tag, &*written), (bytes[0], bytes));
+        }
+        assert_released::<Frame>(&[
+            r#"{"Greet":{"hostname":"h","now":{"secs_since_epoch":1,"nanos_since_epoch":2},
+                "seed":[0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15],"start":{"command":[{"Unix":[115,104]}],
+                "env":["A=b"],"workdir":null,"terminal":{"kind":"xterm","window":[24,80]}}}}"#,
+            r#""InputEnded""#,
+            r#"{"Resize":[24,80]}"#,
+            r#"{"Signal":15}"#,
+            r#""Hello""#,
+            r#"{"Running":{"has_terminal":true}}"#,
+            r#""Parked""#,
+            r#""InputTaken""#,
+            r#"{"Exit":0}"#,
+            r#"{"Failed":"why"}"#,
+        ]);
+    }
+}

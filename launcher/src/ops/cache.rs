@@ -8,7 +8,7 @@ use snapblk_cache::evict::{self, Evicted};
 use snapblk_cache::id::LayerId;
 use snapblk_cache::name::Reference;
 use snapblk_cache::residency::Residency;
-use snapblk_cache::{Context, Result, layer};
+use snapblk_cache::{Context, Result};
 
 use super::{inspect, restore, transfer};
 use crate::host::Host;
@@ -55,7 +55,7 @@ pub fn list(host: &Host) -> Result<Summary> {
     let describe = |cached: evict::Cached| {
         Ok(CachedLayer {
             id: cached.id,
-            state: inspect::state_name(layer::state(host.root(), cached.id)),
+            state: inspect::state_name(host, cached.id),
             allocated_bytes: cached.bytes,
             missing_bytes: Residency::of(&host.catalog, cached.id, None)?.missing_bytes,
             last_used: timestamp(cached.last_used),
@@ -87,10 +87,7 @@ pub fn prune(host: &Host, budget: Option<Budget>, dry_run: bool) -> Result<Prune
 
 pub fn pin(host: &Host, reference: &Reference) -> Result<Pinned> {
     let pin = || {
-        let entry = host
-            .catalog
-            .find(reference, &host.store)?
-            .map_or_else(|| transfer::find_or_pull(host, reference), Ok)?;
+        let entry = host.find(reference)?.map_or_else(|| transfer::find_or_pull(host, reference), Ok)?;
         let _layers = restore::lock(host, &entry.record)?;
         transfer::mend(host, &entry.record.all_layers())?;
         host.catalog
@@ -101,7 +98,7 @@ pub fn pin(host: &Host, reference: &Reference) -> Result<Pinned> {
 }
 
 pub fn unpin(host: &Host, reference: &Reference) -> Result<Pinned> {
-    let entry = host.catalog.get(reference, &host.store)?;
+    let entry = host.catalog.get(&restore::settle(host, reference)?, &host.store)?;
     host.catalog.edit_to_free(|edit| edit.set_pinned(entry.record.id, false))?;
     Ok(Pinned { entry, pinned: false })
 }

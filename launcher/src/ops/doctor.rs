@@ -198,15 +198,14 @@ fn filesystem(host: &Host) -> Result<Finding> {
 
 fn space(host: &Host) -> Result<Finding> {
     let stats = stats::stats(host, None, None)?.host.expect("no disk was named");
-    let [free, cached, most] =
-        [stats.free_bytes, stats.cached_bytes, stats.max_cached_bytes].map(BinaryBytes);
+    let [free, cached, most] = [stats.free_bytes, stats.cached_bytes, stats.cache_max_bytes].map(BinaryBytes);
     let detail = format!("{free} free; layers take {cached} of a budget of {most}");
     let remedy = "run \"snapblk gc\" and \"snapblk cache prune\", and push or remove what \"snapblk ls --unpushed\" shows";
     Ok(match () {
         () if stats.free_bytes == 0 || !host.root().reserve().exists() && stats.free_bytes < 8 << 20 => {
             failure(detail, remedy)
         }
-        () if stats.free_bytes < LEAST_FREE_BYTES || stats.cached_bytes > stats.max_cached_bytes => {
+        () if stats.free_bytes < LEAST_FREE_BYTES || stats.cached_bytes > stats.cache_max_bytes => {
             warning(detail, remedy)
         }
         () => fine(detail),

@@ -10,6 +10,7 @@ use snapblk_cache::name::Reference;
 use snapblk_cache::residency::Residency;
 
 use super::list::Whereabouts;
+use super::restore;
 use crate::host::Host;
 
 #[derive(Debug, Serialize)]
@@ -39,11 +40,11 @@ pub struct LayerReport {
 }
 
 pub fn inspect(host: &Host, reference: &Reference) -> Result<Inspection> {
-    let entry = host.catalog.get(reference, &host.store)?;
+    let entry = host.catalog.get(&restore::settle(host, reference)?, &host.store)?;
     let record = &entry.record;
     let exclusive = host.catalog.exclusive_layers(record.id)?;
     let report = |(part, id)| {
-        let state = state_name(layer::state(host.root(), id));
+        let state = state_name(host, id);
         let stored_bytes =
             host.catalog.origins(id, &host.store)?.first().map(|origin| origin.object.stored_bytes());
         let allocated_bytes = layer::allocated_bytes(host.root(), id);
@@ -67,10 +68,11 @@ pub fn inspect(host: &Host, reference: &Reference) -> Result<Inspection> {
     })
 }
 
-pub fn state_name(state: State) -> &'static str {
-    match state {
+pub fn state_name(host: &Host, id: LayerId) -> &'static str {
+    match layer::state(host.root(), id) {
         State::Sealed => "sealed",
         State::Open => "overlay",
+        State::Incomplete if layer::allocated_bytes(host.root(), id) == 0 => "not_cached",
         State::Incomplete => "filling",
     }
 }

@@ -26,7 +26,7 @@ pub fn limit(host: &Host, disk: &Reference, changes: Limits) -> Result<Limited> 
         let limits = Limits {
             requests_per_second: change(changes.requests_per_second, old.requests_per_second),
             bytes_per_second: change(changes.bytes_per_second, old.bytes_per_second),
-            overlay_bytes: change(changes.overlay_bytes, old.overlay_bytes),
+            max_overlay_bytes: change(changes.max_overlay_bytes, old.max_overlay_bytes),
         };
         if changes != Limits::default() {
             host.catalog.edit(|edit| edit.set_limits(id, limits))?;

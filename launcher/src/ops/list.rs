@@ -7,7 +7,7 @@ use snapblk_cache::catalog::{Entry, Persistence, Record, Standing};
 use snapblk_cache::id::LayerId;
 use snapblk_cache::residency::Residency;
 use snapblk_cache::{Result, layer};
-use snapblk_snapshotter::job::{Job, Stored};
+use snapblk_snapshotter::job::{Inventory, Job, Stored};
 
 use super::{inspect, snapshotter};
 use crate::host::Host;
@@ -26,6 +26,8 @@ pub struct Listing {
     pub entries: Vec<Listed>,
     /// The space on this host that only the names with the prefix hold. Not known for the store's.
     pub exclusive_bytes: Option<u64>,
+    /// The generations that only a later release can read.
+    pub unsupported: Vec<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -72,15 +74,17 @@ impl Whereabouts {
 
 pub fn list(host: &Host, filter: &Filter, remote: bool) -> Result<Listing> {
     let (prefix, mut entries) = (&filter.prefix, Vec::new());
-    let found: Vec<Stored> = match remote {
+    let Inventory { stored, unsupported } = match remote {
         true => snapshotter::run(host, Job::List { prefix: prefix.clone() }, None)?,
-        false => Vec::from_iter(
-            host.catalog.list(prefix)?.into_iter().map(|entry| Stored { entry, data_bytes: Vec::new() }),
-        ),
+        false => {
+            let here = host.catalog.list(prefix)?.into_iter();
+            let stored = here.map(|entry| Stored { entry, data_bytes: Vec::new() }).collect();
+            Inventory { stored, unsupported: Vec::new() }
+        }
     };
     let mut known = HashMap::<LayerId, Residency>::new();
     for Stored { entry, data_bytes } in
-        found.into_iter().filter(|found| filter.has_labels(&found.entry.record))
+        stored.into_iter().filter(|found| filter.has_labels(&found.entry.record))
     {
         let residency_of = |(at, &id): (usize, &LayerId)| match known.get(&id) {
             Some(&residency) => Ok(residency),
@@ -98,7 +102,7 @@ pub fn list(host: &Host, filter: &Filter, remote: bool) -> Result<Listing> {
     let exclusive = (!remote).then(|| host.catalog.layers_only_under(prefix)).transpose()?;
     let exclusive_bytes =
         exclusive.map(|layers| layers.iter().map(|&id| layer::allocated_bytes(host.root(), id)).sum());
-    Ok(Listing { entries, exclusive_bytes })
+    Ok(Listing { entries, exclusive_bytes, unsupported })
 }
 
 impl Filter {

@@ -13,7 +13,7 @@ use snapblk_cache::root::RunFile;
 use snapblk_cache::{Code, Context, Result, layer, sweep};
 use snapblk_snapshotter::job::{Job, Selection};
 
-use super::snapshotter;
+use super::{restore, snapshotter};
 use crate::host::Host;
 
 #[derive(Debug, Serialize)]
@@ -30,7 +30,10 @@ pub fn remove(host: &Host, selection: Selection, remote: bool, dry_run: bool) ->
             let removed = snapshotter::run(host, Job::Remove { selection, dry_run }, None)?;
             Ok(Removed { removed, freed_bytes: 0, dry_run })
         }
-        Selection::References(references) => remove_here(host, &references, dry_run),
+        Selection::References(references) => {
+            let settled = references.iter().map(|reference| restore::settle(host, reference));
+            remove_here(host, &settled.collect::<Result<Vec<_>>>()?, dry_run)
+        }
         Selection::Prefixes(prefixes) => {
             let found =
                 prefixes.iter().map(|prefix| host.catalog.list(prefix)).collect::<Result<Vec<_>>>()?;

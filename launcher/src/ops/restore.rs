@@ -10,7 +10,7 @@ use snapblk_cache::residency::Residency;
 use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::job::{Job, Restored};
 
-use super::snapshotter;
+use super::{persist, snapshotter};
 use crate::host::Host;
 
 /// A snapshot that a disk can be put on. Until this is dropped, nothing evicts its layers or drops its holds.
@@ -27,7 +27,7 @@ pub struct Base {
 impl Base {
     /// A snapshot on this host, or else in the store.
     pub fn find(host: &Host, reference: &Reference) -> Result<Self> {
-        while let Some(entry) = host.catalog.find(reference, &host.store)? {
+        while let Some(entry) = host.find(reference)? {
             let entry = entry.expect(Kind::Snapshot)?;
             let layers = lock(host, &entry.record)?;
             let residency = Residency::of_stack(&host.catalog, &entry.record.all_layers())?;
@@ -56,6 +56,21 @@ impl Base {
         if missing_bytes == 0 { Counter::Hits } else { Counter::Misses }.add(host.root(), 1);
         Counter::HitBytes.add(host.root(), resident_bytes);
         Counter::MissBytes.add(host.root(), missing_bytes);
+    }
+}
+
+/// The generation that `NAME@latest` is now, for a command that works on this host alone. Any other reference stays.
+pub fn settle(host: &Host, reference: &Reference) -> Result<Reference> {
+    let Reference::Latest(name) = reference else { return Ok(reference.clone()) };
+    let newest = persist::standing(host, name)?.newest.and_then(|newest| newest.generation);
+    let generation =
+        newest.ok_or_else(|| Code::NotFound.error(format!("no snapshot \"{name}\" in {}", host.store)))?;
+    let settled = Reference::Generation(name.clone(), generation);
+    match host.find(&settled)? {
+        Some(_) => Ok(settled),
+        None => Err(Code::NotFound.error(format!(
+            "the newest is \"{settled}\", which is not on this host; \"snapblk pull\" gets it"
+        ))),
     }
 }
 

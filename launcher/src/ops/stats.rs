@@ -27,7 +27,7 @@ pub struct Stats {
 #[derive(Debug, Serialize)]
 pub struct HostStats {
     pub cached_bytes: u64,
-    pub max_cached_bytes: u64,
+    pub cache_max_bytes: u64,
     pub free_bytes: u64,
     /// The space of the layers that no store is known to have.
     pub unpushed_bytes: u64,
@@ -137,7 +137,7 @@ fn of_host(host: &Host, disks: &[Entry], stopped: &[RecordId]) -> Result<HostSta
     let space = rustix::fs::statvfs(root.path())?;
     Ok(HostStats {
         cached_bytes: cached.iter().map(|layer| layer.bytes).sum(),
-        max_cached_bytes: evict::budget_bytes(root, host.config.cache.max_bytes)?,
+        cache_max_bytes: evict::budget_bytes(root, host.config.cache.max_bytes)?,
         free_bytes: space.f_bavail * space.f_frsize,
         unpushed_bytes: unpushed_bytes(host, cached.iter().map(|layer| layer.id))?,
         missing_bytes: Residency::of_stack(&host.catalog, &Vec::from_iter(under_disks))?.missing_bytes,

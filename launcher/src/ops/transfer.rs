@@ -17,7 +17,7 @@ use snapblk_snapshotter::job::{
     Copied, Format, Job, Marks, Publication, Pulled, Pushed, Succession, Verified,
 };
 
-use super::restore::Base;
+use super::restore::{self, Base};
 use super::{persist, snapshotter};
 use crate::host::Host;
 
@@ -89,7 +89,7 @@ pub fn part_of(entry: &Entry, part: Part) -> Result<Layered> {
 
 pub fn push(host: &Host, reference: &Reference, name: Option<Name>) -> Result<Pushed> {
     let push = || {
-        let snapshot = host.catalog.get(reference, &host.store)?;
+        let snapshot = host.catalog.get(&restore::settle(host, reference)?, &host.store)?;
         if snapshot.record.kind == Kind::Disk {
             return persist::push(host, &snapshot, name, Policy::default());
         }
@@ -106,7 +106,7 @@ pub fn push(host: &Host, reference: &Reference, name: Option<Name>) -> Result<Pu
 
 #[derive(Debug, Serialize)]
 pub struct AllPushed {
-    pub pushed: Vec<Pushed>,
+    pub pushes: Vec<Pushed>,
 }
 
 /// Pushes each persistent disk that is owed a push and that nobody serves. One failure does not stop the others.
@@ -120,7 +120,7 @@ pub fn push_owed(host: &Host) -> Result<AllPushed> {
         }
     }
     results.iter().filter_map(|result| result.as_ref().err()).skip(1).for_each(|error| host.note(error));
-    Ok(AllPushed { pushed: results.into_iter().collect::<Result<_>>()? })
+    Ok(AllPushed { pushes: results.into_iter().collect::<Result<_>>()? })
 }
 
 pub fn pull(host: &Host, snapshot: &Reference) -> Result<Pulled> {
@@ -131,14 +131,14 @@ pub fn pull(host: &Host, snapshot: &Reference) -> Result<Pulled> {
 pub fn verify(host: &Host, name: &Reference, remote: bool) -> Result<Verified> {
     let job = match remote {
         true => Job::VerifyRemote { reference: name.clone() },
-        false => Job::Verify { entry: host.catalog.get(name, &host.store)? },
+        false => Job::Verify { entry: host.catalog.get(&restore::settle(host, name)?, &host.store)? },
     };
     snapshotter::run(host, job, None).context(|| format!("\"{name}\" fails verification"))
 }
 
 /// A snapshot on this host, or else from the store.
 pub fn find_or_pull(host: &Host, snapshot: &Reference) -> Result<Entry> {
-    match host.catalog.find(snapshot, &host.store)? {
+    match host.find(snapshot)? {
         Some(entry) => entry.expect(Kind::Snapshot),
         None => snapshotter::run(host, Job::Pull { reference: snapshot.clone() }, None)
             .map(|pulled: Pulled| pulled.entry)

@@ -10,6 +10,7 @@ use crate::guest::USE_VSOCK;
 use crate::guest::protocol::VSOCK_PORT;
 
 const BOOT_ARGUMENTS: &str = "console=ttyS0 quiet reboot=k panic=-1 i8042.noaux i8042.nomux i8042.dumbkbd";
+/// A suspended VM's state names this and [`DRIVE_FILE`], so neither may change.
 pub const DRIVE_ID: &str = "snapblk";
 /// A snapshot keeps its drive's path, so that must be the same for every VM. Its input is its scratch folder.
 pub const DRIVE_FILE: &str = "/proc/self/fd/0/disk";

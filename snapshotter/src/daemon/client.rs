@@ -67,7 +67,7 @@ impl<'a> Client<'a> {
         drop(state);
         let mut client = Self { daemon, attach, worker: Arc::new(worker), lacking, trouble: None };
         if let Ok(config) = Config::load(&daemon.root) {
-            daemon.state().schedule.bandwidth = config.cache.prefetch_bandwidth;
+            daemon.state().schedule.bandwidth = config.cache.prefetch_bytes_per_second;
         }
         client.load();
         client.hear_worker();

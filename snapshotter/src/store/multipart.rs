@@ -11,7 +11,7 @@ use snapblk_cache::{Code, Result};
 use tempfile::NamedTempFile;
 use tokio::task::JoinSet;
 
-use super::s3::{S3, encrypted, runtime};
+use super::s3::{READ_TIMEOUT, S3, encrypted, runtime};
 use super::s3_error::{explain, status};
 use super::{Store, Upload};
 
@@ -21,9 +21,9 @@ const MAX_PARTS: u64 = 10_000;
 const MEMORY_BYTES: u64 = 96 << 20;
 /// A larger part waits in a file. Only a layer of over 300 GiB has such parts.
 const MAX_PART_IN_MEMORY_BYTES: u64 = MEMORY_BYTES / 3;
-/// The read timeout starts with the request, so it must leave time to send a part on a slow link.
-/// The SDK notices an upload that has stalled much sooner.
-const SEND_TIMEOUT: Duration = Duration::from_secs(900);
+/// The read timeout starts with the request, so it must leave time to send each part at this rate. It alone ends
+/// an upload from memory that has stalled, since the SDK counts such a body as sent at once.
+const LEAST_BYTES_PER_SECOND: u64 = 16 << 10;
 
 /// Every part but the last has this length: some stores accept nothing else.
 fn part_bytes(max_object_bytes: u64) -> u64 {
@@ -107,9 +107,10 @@ impl<'a> Multipart<'a> {
             .key(key)
             .set_upload_id(self.upload_id.clone())
             .part_number(number);
+        let patience = patient(self.part_bytes);
         let send = async move {
             let (body, _file) = part.into_body().await?;
-            let answer = request.body(body).customize().config_override(patient()).send().await;
+            let answer = request.body(body).customize().config_override(patience).send().await;
             Ok(CompletedPart::builder()
                 .part_number(number)
                 .set_e_tag(answer.map_err(|error| explain(&error))?.e_tag)
@@ -129,8 +130,9 @@ impl<'a> Multipart<'a> {
     }
 }
 
-fn patient() -> aws_sdk_s3::config::Builder {
-    aws_sdk_s3::Config::builder().timeout_config(TimeoutConfig::builder().read_timeout(SEND_TIMEOUT).build())
+fn patient(bytes: u64) -> aws_sdk_s3::config::Builder {
+    let timeout = READ_TIMEOUT + Duration::from_secs(bytes / LEAST_BYTES_PER_SECOND);
+    aws_sdk_s3::Config::builder().timeout_config(TimeoutConfig::builder().read_timeout(timeout).build())
 }
 
 impl Upload for Multipart<'_> {
@@ -164,7 +166,7 @@ impl Upload for Multipart<'_> {
                     .set_storage_class(self.storage_class())
                     .body(body)
                     .customize()
-                    .config_override(patient());
+                    .config_override(patient(self.written_bytes));
                 return runtime.block_on(put.send()).map(drop).map_err(|error| explain(&error));
             }
             Some((last, _)) => self.send(last)?,
@@ -176,8 +178,9 @@ impl Upload for Multipart<'_> {
             CompletedMultipartUpload::builder().set_parts(Some(std::mem::take(&mut self.sent))).build();
         let complete =
             client.complete_multipart_upload().bucket(bucket).key(key).set_upload_id(self.upload_id.clone());
-        match runtime.block_on(complete.multipart_upload(parts).customize().config_override(patient()).send())
-        {
+        match runtime.block_on(
+            complete.multipart_upload(parts).customize().config_override(patient(self.part_bytes)).send(),
+        ) {
             Ok(_) => {}
             // The first try worked and its answer was lost, so the retry found no upload.
             Err(error)

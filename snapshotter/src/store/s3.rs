@@ -26,12 +26,13 @@ use super::s3_range::RangeBody;
 use super::{Body, Created, Listed, Store, Unfinished, Upload, keys};
 
 /// How long to wait for the start of an answer. The SDK would wait for ever.
-const READ_TIMEOUT: Duration = Duration::from_secs(20);
+pub const READ_TIMEOUT: Duration = Duration::from_secs(20);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How often a request is tried.
 pub const ATTEMPTS: u32 = 5;
 pub const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const LIST_PAGE_KEYS: usize = 1000;
+const ENDPOINT_VARIABLES: [&str; 2] = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"];
 
 pub struct S3 {
     address: StoreAddress,
@@ -80,17 +81,16 @@ impl S3 {
             .split_once('/')
             .map_or((location, String::new()), |(bucket, prefix)| (bucket, format!("{prefix}/")));
         let fill = |known: &mut Option<String>, variables: &[&str], setting: &Option<String>| {
-            let mut set = variables
-                .iter()
-                .filter_map(|name| std::env::var(name).ok().filter(|value| !value.is_empty()));
+            let mut set = variables.iter().filter_map(|name| variable(name));
             *known = known.take().or_else(|| set.next()).or_else(|| setting.clone());
         };
-        fill(&mut address.endpoint, &["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"], &settings.endpoint);
+        // An address that was used before has a region. If it has no endpoint it is AWS's, whatever ours is now.
+        let variables: &[&str] = if address.region.is_some() { &[] } else { &ENDPOINT_VARIABLES };
+        fill(&mut address.endpoint, variables, &settings.endpoint);
         fill(&mut address.region, &["AWS_REGION", "AWS_DEFAULT_REGION"], &settings.region);
         fill(&mut address.profile, &["AWS_PROFILE"], &settings.profile);
         fill(&mut address.mirror, &[], &settings.mirror);
-        let client = runtime().block_on(client(&address));
-        address.region = client.config().region().map(Region::to_string);
+        let client = runtime().block_on(client(&mut address));
         let mirror = address.mirror.as_deref().filter(|url| !url.is_empty()).map(Mirror::new).transpose()?;
         let (bucket, root, hedge) = (bucket.into(), root.clone(), Hedge::default());
         Ok(Self { address, client, bucket, prefix, settings, root, hedge, mirror })
@@ -131,7 +131,12 @@ impl S3 {
     }
 }
 
-async fn client(address: &StoreAddress) -> Client {
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// Adds to `address` what a profile or the instance has said.
+async fn client(address: &mut StoreAddress) -> Client {
     let mut loader = aws_config::defaults(BehaviorVersion::latest())
         .retry_config(RetryConfig::standard().with_max_attempts(ATTEMPTS).with_initial_backoff(FIRST_BACKOFF))
         .timeout_config(
@@ -149,13 +154,20 @@ async fn client(address: &StoreAddress) -> Client {
         None => region = region.or_default_provider(),
     }
     let shared = loader.region(region.or_else("us-east-1")).load().await;
+    address.region = shared.region().map(Region::to_string);
+    // The SDK reads those variables itself.
+    let is_misled =
+        address.endpoint.is_none() && ENDPOINT_VARIABLES.iter().any(|name| variable(name).is_some());
+    address.endpoint = shared.endpoint_url().filter(|_| !is_misled).map(String::from);
     let mut config = aws_sdk_s3::config::Builder::from(&shared)
-        .force_path_style(shared.endpoint_url().is_some())
+        .force_path_style(address.endpoint.is_some())
         // Many other implementations reject the SDK's checksum headers. The signature covers what we
         // send, and our own hashes what we receive.
         .request_checksum_calculation(RequestChecksumCalculation::WhenRequired)
         .response_checksum_validation(ResponseChecksumValidation::WhenRequired);
-    if shared.endpoint_url().is_some_and(|endpoint| endpoint.starts_with("http://")) {
+    if is_misled {
+        config.set_endpoint_url(None);
+    } else if address.endpoint.as_ref().is_some_and(|endpoint| endpoint.starts_with("http://")) {
         // Loading the system's certificates takes as long as a round trip, and this has no use for them.
         config.set_http_client(Some(aws_smithy_http_client::Builder::new().build_http()));
     }

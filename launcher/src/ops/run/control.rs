@@ -126,3 +126,17 @@ fn no_vm(host: &Host, disk: RecordId, request: &Request) -> Error {
         _ => Code::NotFound.error("\"snapblk run\" has no VM on it"),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use snapblk_cache::channel::assert_released;
+
+    use super::*;
+
+    #[test]
+    fn a_vm_that_the_first_release_runs_can_still_be_asked() {
+        let suspend =
+            r#"{"Suspend":{"name":"a","keeps_running":false,"marks":{"labels":{"k":"v"},"ttl":null}}}"#;
+        assert_released::<Request>(&[r#""Attach""#, r#""Stop""#, r#""Grown""#, suspend]);
+    }
+}

@@ -165,7 +165,7 @@ impl Order {
     fn is_likely_to_resume(&self, host: &Host, disk: &Reference) -> Result<bool> {
         let mut known = host.catalog.find(disk, &host.store)?;
         if let (None, Some(Source::Snapshot(from))) = (&known, &self.recipe.from) {
-            known = host.catalog.find(from, &host.store)?;
+            known = host.find(from)?;
         }
         Ok(!self.boots && known.is_some_and(|known| known.record.vm.is_some()))
     }

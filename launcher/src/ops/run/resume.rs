@@ -32,7 +32,7 @@ pub fn or_boot<T>(result: Result<T>, disk: &Entry) -> Result<T> {
 /// Firecracker only warns of another CPU, and the guest then fails at its first instruction that is missing.
 pub fn check(platform: &Platform) -> Result<()> {
     let (theirs, ours) = (platform.cpu.escape_debug(), vmm::cpu()?);
-    let cause = match platform.console {
+    let cause = match platform.guest_protocol {
         _ if platform.cpu != ours => {
             format!("it was suspended on the CPU {theirs}, and this host has {ours}")
         }

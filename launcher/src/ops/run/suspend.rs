@@ -57,7 +57,7 @@ impl<'a> Suspender<'a> {
         let platform = Platform {
             vmm: Some(self.api.version()?),
             cpu: vmm::cpu()?,
-            console: Some(protocol::VERSION),
+            guest_protocol: Some(protocol::VERSION),
             disk_size_bytes: self.disk_size_bytes,
         };
         let (size_bytes, state) = (self.api.memory_bytes()?, self.vm.path("state"));
