@@ -4,6 +4,7 @@
 //! it, so `gc` and eviction take it whenever no VM runs on it.
 
 use std::fs::File;
+use std::path::PathBuf;
 
 use crate::catalog::{Catalog, Layered};
 use crate::config::Config;
@@ -12,31 +13,35 @@ use crate::layer::{self, Layer, State};
 use crate::lock::Lock;
 use crate::root::Root;
 use crate::stack::Stack;
-use crate::{Result, evict, merge, sweep};
+use crate::{Code, Result, evict, merge, sweep};
 
 /// The file, if this host has it, and the lock that keeps it.
-pub fn open(root: &Root, memory: &Layered) -> Result<Option<(File, Layer)>> {
+pub fn open(catalog: &Catalog, memory: &Layered) -> Result<Option<(File, Layer)>> {
+    let root = catalog.root();
     let id = match memory.layers[..] {
         // It has a hole for each page of zeroes, so it is the very file.
         [only] => only,
         // A layer of memory only ever lies on the same contents, so the top one names them all. The next suspend
         // builds on them and not on the copy, so where any was evicted, a mount must fetch it.
-        [.., top] if can_copy(root, memory) => top.of_copy(),
+        [.., top] if can_copy(root, memory) && !is_taken(catalog, top)? => top.of_copy(),
         _ => return Ok(None),
     };
     let Some(layer) = Layer::open_sealed(root, id)? else { return Ok(None) };
     layer.touch();
     match layer.as_image(memory.size_bytes) {
-        Err(_) if memory.layers.len() > 1 => layer.discard().map(|()| None),
+        Err(error) if error.code == Code::Corrupt && memory.layers.len() > 1 => {
+            layer.discard().map(|()| None)
+        }
         image => Ok(Some((image?, layer))),
     }
 }
 
 /// Drops each copy that a layer may have gone into. The VMs that run on one keep it.
 pub fn forget(catalog: &Catalog, layer: LayerId) -> Result<()> {
-    for id in catalog.memory_from(layer)?.into_iter().map(LayerId::of_copy) {
-        if !catalog.is_referenced(id)? {
-            Layer::open_sealed(catalog.root(), id)?.iter().try_for_each(Layer::discard)?;
+    for top in catalog.memory_from(layer)? {
+        let _not_copying = Lock::wait(&lock_path(catalog.root(), top))?;
+        if !is_taken(catalog, top)? {
+            Layer::open_sealed(catalog.root(), top.of_copy())?.iter().try_for_each(Layer::discard)?;
         }
     }
     Ok(())
@@ -50,7 +55,7 @@ pub fn can_copy(root: &Root, memory: &Layered) -> bool {
 /// Makes the copy, unless it exists, someone else is making it, or the cache has no room for it.
 pub fn copy(catalog: &Catalog, memory: &Layered) -> Result<()> {
     let (root, [_, .., top]) = (catalog.root(), &memory.layers[..]) else { return Ok(()) };
-    let Some(_copying) = Lock::try_take(&root.run().join(format!("memory-copy-{top}")))? else {
+    let Some(_copying) = Lock::try_take(&lock_path(root, *top))? else {
         return Ok(());
     };
     let copy = || {
@@ -59,11 +64,12 @@ pub fn copy(catalog: &Catalog, memory: &Layered) -> Result<()> {
         layers.unlock()?;
         let (budget, bytes) = (Config::load(root)?.cache.max_bytes, layers.data_bytes());
         if target.state() != State::Sealed
-            // A manifest can give its layers any IDs.
-            && !catalog.is_referenced(target.id())?
+            && !is_taken(catalog, *top)?
             && evict::could_make_room(catalog, budget, bytes)?
             && evict::make_room(catalog, budget, bytes)?
         {
+            // VMs may have mapped the file that an earlier copy has left.
+            target.discard()?;
             merge::merge(&layers, &target, true, |_| Ok(()))?;
         }
         Ok(())
@@ -73,6 +79,15 @@ pub fn copy(catalog: &Catalog, memory: &Layered) -> Result<()> {
         sweep::sweep(root, catalog, &[top.of_copy()])?;
     }
     copied
+}
+
+/// Whether a record's layer has the ID of the copy. A manifest can give its layers any IDs.
+fn is_taken(catalog: &Catalog, top: LayerId) -> Result<bool> {
+    catalog.is_referenced(top.of_copy())
+}
+
+fn lock_path(root: &Root, top: LayerId) -> PathBuf {
+    root.run().join(format!("memory-copy-{top}"))
 }
 
 fn is_sealed(root: &Root, id: LayerId) -> bool {
@@ -119,11 +134,14 @@ mod tests {
         add("vm", Record { vm: Some(vm), ..Record::new(Kind::Snapshot, 512, None, Vec::new()) });
         for layer in layers {
             copy(&catalog, &memory).unwrap();
-            let _running = open(root, &memory).unwrap().unwrap();
+            let _running = open(&catalog, &memory).unwrap().unwrap();
             forget(&catalog, layer).unwrap();
-            assert!(open(root, &memory).unwrap().is_none());
+            assert!(open(&catalog, &memory).unwrap().is_none());
         }
+        copy(&catalog, &memory).unwrap();
         add("other", Record::new(Kind::Snapshot, 512, None, vec![layers[1].of_copy()]));
+        assert!(open(&catalog, &memory).unwrap().is_none());
+        Layer::open(root, layers[1].of_copy()).unwrap().discard().unwrap();
         copy(&catalog, &memory).unwrap();
         assert!(!is_sealed(root, layers[1].of_copy()));
     }
@@ -141,23 +159,23 @@ mod tests {
         std::fs::write(root.config(), "[cache]\nmax_bytes = \"4K\"").unwrap();
         let idle = layer_of(root, &[(0, 1)]);
         copy(&catalog, &memory).unwrap();
-        assert!(open(root, &memory).unwrap().is_none() && sweep::all_layers(root).unwrap().len() == 3);
+        assert!(open(&catalog, &memory).unwrap().is_none() && sweep::all_layers(root).unwrap().len() == 3);
         assert!(is_sealed(root, idle), "nothing is evicted for a copy that cannot fit");
 
         std::fs::remove_file(root.config()).unwrap();
         copy(&catalog, &memory).unwrap();
         sweep::sweep(root, &catalog, &layers).unwrap();
-        let read = std::io::read_to_string(open(root, &memory).unwrap().unwrap().0).unwrap();
+        let read = std::io::read_to_string(open(&catalog, &memory).unwrap().unwrap().0).unwrap();
         assert!(read.as_bytes() == [1, 0, 2, 0].map(|fill| [fill; BLOCK_BYTES]).concat());
 
         File::create(root.layer(layers[1].of_copy()).join("data")).unwrap();
-        assert!(open(root, &memory).unwrap().is_none(), "a damaged copy is passed over");
+        assert!(open(&catalog, &memory).unwrap().is_none(), "a damaged copy is passed over");
         copy(&catalog, &memory).unwrap();
-        assert!(open(root, &memory).unwrap().is_some());
+        assert!(open(&catalog, &memory).unwrap().is_some());
         Layer::open(root, layers[0]).unwrap().discard().unwrap();
-        assert!(open(root, &memory).unwrap().is_none(), "so is one whose layers are not all here");
+        assert!(open(&catalog, &memory).unwrap().is_none(), "so is one whose layers are not all here");
 
-        catalog.edit(|edit| edit.remove(&entry.reference())).unwrap();
+        catalog.edit(|edit| edit.remove(&entry.reference(), "")).unwrap();
         assert_eq!(sweep::sweep(root, &catalog, &layers).unwrap().layers, 3);
     }
 }

@@ -117,7 +117,7 @@ fn forget(catalog: &Catalog, edit: &Edit<'_>, url: &str, places: &[(Name, u64)])
         // A local snapshot that this host can no longer complete was a copy of the store's, and goes with it.
         let is_whole = record.all_layers().iter().all(|&id| is_safe(catalog, &holds, id));
         if !is_whole && catalog.record(record.id)?.is_some() && catalog.generations(record.id)?.is_empty() {
-            edit.remove(&Reference::Id(record.id))?;
+            edit.remove(&Reference::Id(record.id), url)?;
         }
         layers.extend(record.all_layers());
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use serde_json::{Value, json};
-use snapblk_tests::host::{Host, files_in, number, text};
+use snapblk_tests::host::{Host, files_in, list, number, text};
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 
 use crate::exit::*;
@@ -152,7 +152,13 @@ fn a_generation_is_that_of_the_chosen_store_and_latest_asks_it_in_every_command(
         let id = |store| host.ok(&format!("{command} base@latest --store {store}"))["id"].take();
         assert_ne!(id("lab"), id("prod"), "{command}");
     }
-    assert_eq!(host.ok("rm base@latest --store prod")["removed"][0]["generation"], 1);
+    assert_eq!(list(&host.ok("rm base@latest base@1 --store prod")["removed"]).len(), 1);
+    assert_same(&host.export("base@1"), &images[0]);
+
+    let maker = host.neighbour();
+    maker.import("base", &images[1]);
+    maker.ok("push base");
+    host.fails("inspect base@latest", NOT_FOUND, "which is not on this host");
 }
 
 #[test]

@@ -301,15 +301,16 @@ fn a_layer_is_fetched_from_where_it_came_whatever_endpoint_its_server_is_given()
     let image = noise(1, MIB);
     let minio = minio_with(&image);
     let mut host = minio.host();
-    std::fs::write(host.path("config"), format!("[default]\nendpoint_url = http://{}", minio.address))
-        .unwrap();
+    let other = proxy::start(minio.address, |_, _| Some(Message::error(404, "NoSuchBucket")));
+    let own = format!("[services own]\ns3 =\n  endpoint_url = http://{}", minio.address);
+    let profile = format!("[default]\nendpoint_url = http://{other}\nservices = own\n{own}\n");
+    std::fs::write(host.path("config"), profile).unwrap();
     host.environment.retain(|variable| variable.0 != "AWS_ENDPOINT_URL");
     host.environment.push(("AWS_CONFIG_FILE", host.path("config").into()));
     host.ok("create disk --from base");
     let recorded =
         tool(Command::new("sqlite3").arg(host.root.join("catalog.db")).arg("SELECT origin FROM origins"));
     assert!(recorded.contains(&minio.address.to_string()), "{recorded}");
-    let other = proxy::start(minio.address, |_, _| Some(Message::error(404, "NoSuchBucket")));
     host.environment.push(("AWS_ENDPOINT_URL", format!("http://{other}").into()));
     assert_same(&host.serve("disk --io-deadline 20s").connect().read_all(), &image);
 }

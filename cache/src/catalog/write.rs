@@ -62,13 +62,17 @@ impl Edit<'_> {
 
     /// Removes what a reference names on this host: a local name, one generation, every generation
     /// of a name that is not local, or every name of an ID. Returns the entries that went.
-    pub fn remove(&self, reference: &Reference) -> Result<Vec<Entry>> {
-        let first = self.0.get(reference, "")?;
+    ///
+    /// If two stores gave a generation's number to different snapshots, only that of `store` goes.
+    pub fn remove(&self, reference: &Reference, store: &str) -> Result<Vec<Entry>> {
+        let first = self.0.get(reference, store)?;
         let (name, id) = (first.name.as_str(), first.record.id);
         let generation = first.generation.unwrap_or(0).cast_signed();
         let (condition, values) = match reference {
             Reference::Id(_) => ("record = ?", params![id]),
-            Reference::Generation(..) => ("name = ? AND generation = ?", params![name, generation]),
+            Reference::Generation(..) => {
+                ("name = ? AND generation = ? AND record = ?", params![name, generation, id])
+            }
             _ if first.generation.is_none() => ("name = ? AND record = ?", params![name, id]),
             _ => ("name = ?", params![name]),
         };

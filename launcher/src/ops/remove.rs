@@ -32,7 +32,10 @@ pub fn remove(host: &Host, selection: Selection, remote: bool, dry_run: bool) ->
         }
         Selection::References(references) => {
             let settled = references.iter().map(|reference| restore::settle(host, reference));
-            remove_here(host, &settled.collect::<Result<Vec<_>>>()?, dry_run)
+            let (mut settled, mut seen) = (settled.collect::<Result<Vec<_>>>()?, BTreeSet::new());
+            // The second time, it could mean another store's.
+            settled.retain(|reference| seen.insert(reference.to_string()));
+            remove_here(host, &settled, dry_run)
         }
         Selection::Prefixes(prefixes) => {
             let found =
@@ -101,7 +104,7 @@ fn remove_names(host: &Host, edit: &Edit<'_>, references: &[Reference]) -> Resul
     for reference in references {
         // Every name was there a moment ago, so one that is gone was given twice.
         if host.catalog.find(reference, &host.store)?.is_some() {
-            removed.extend(edit.remove(reference)?);
+            removed.extend(edit.remove(reference, &host.store)?);
         }
     }
     Ok(removed)

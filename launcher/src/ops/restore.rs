@@ -62,11 +62,11 @@ impl Base {
 /// The generation that `NAME@latest` is now, for a command that works on this host alone. Any other reference stays.
 pub fn settle(host: &Host, reference: &Reference) -> Result<Reference> {
     let Reference::Latest(name) = reference else { return Ok(reference.clone()) };
-    let newest = persist::standing(host, name)?.newest.and_then(|newest| newest.generation);
-    let generation =
+    let newest = persist::standing(host, name)?.newest;
+    let newest =
         newest.ok_or_else(|| Code::NotFound.error(format!("no snapshot \"{name}\" in {}", host.store)))?;
-    let settled = Reference::Generation(name.clone(), generation);
-    match host.find(&settled)? {
+    let settled = newest.reference();
+    match host.find(&settled)?.filter(|here| here.record.id == newest.record.id) {
         Some(_) => Ok(settled),
         None => Err(Code::NotFound.error(format!(
             "the newest is \"{settled}\", which is not on this host; \"snapblk pull\" gets it"

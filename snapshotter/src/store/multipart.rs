@@ -24,6 +24,8 @@ const MAX_PART_IN_MEMORY_BYTES: u64 = MEMORY_BYTES / 3;
 /// The read timeout starts with the request, so it must leave time to send each part at this rate. It alone ends
 /// an upload from memory that has stalled, since the SDK counts such a body as sent at once.
 const LEAST_BYTES_PER_SECOND: u64 = 16 << 10;
+/// Up to twelve parts share the link.
+const LEAST_PART_BYTES_PER_SECOND: u64 = 8 << 10;
 
 /// Every part but the last has this length: some stores accept nothing else.
 fn part_bytes(max_object_bytes: u64) -> u64 {
@@ -107,7 +109,7 @@ impl<'a> Multipart<'a> {
             .key(key)
             .set_upload_id(self.upload_id.clone())
             .part_number(number);
-        let patience = patient(self.part_bytes);
+        let patience = patient(self.part_bytes, LEAST_PART_BYTES_PER_SECOND);
         let send = async move {
             let (body, _file) = part.into_body().await?;
             let answer = request.body(body).customize().config_override(patience).send().await;
@@ -130,8 +132,8 @@ impl<'a> Multipart<'a> {
     }
 }
 
-fn patient(bytes: u64) -> aws_sdk_s3::config::Builder {
-    let timeout = READ_TIMEOUT + Duration::from_secs(bytes / LEAST_BYTES_PER_SECOND);
+fn patient(bytes: u64, bytes_per_second: u64) -> aws_sdk_s3::config::Builder {
+    let timeout = READ_TIMEOUT + Duration::from_secs(bytes / bytes_per_second);
     aws_sdk_s3::Config::builder().timeout_config(TimeoutConfig::builder().read_timeout(timeout).build())
 }
 
@@ -166,7 +168,7 @@ impl Upload for Multipart<'_> {
                     .set_storage_class(self.storage_class())
                     .body(body)
                     .customize()
-                    .config_override(patient(self.written_bytes));
+                    .config_override(patient(self.written_bytes, LEAST_BYTES_PER_SECOND));
                 return runtime.block_on(put.send()).map(drop).map_err(|error| explain(&error));
             }
             Some((last, _)) => self.send(last)?,
@@ -179,7 +181,11 @@ impl Upload for Multipart<'_> {
         let complete =
             client.complete_multipart_upload().bucket(bucket).key(key).set_upload_id(self.upload_id.clone());
         match runtime.block_on(
-            complete.multipart_upload(parts).customize().config_override(patient(self.part_bytes)).send(),
+            complete
+                .multipart_upload(parts)
+                .customize()
+                .config_override(patient(self.part_bytes, LEAST_PART_BYTES_PER_SECOND))
+                .send(),
         ) {
             Ok(_) => {}
             // The first try worked and its answer was lost, so the retry found no upload.

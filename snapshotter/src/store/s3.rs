@@ -12,6 +12,8 @@ use aws_sdk_s3::Client;
 use aws_sdk_s3::config::{RequestChecksumCalculation, ResponseChecksumValidation};
 use aws_sdk_s3::operation::put_object::builders::PutObjectFluentBuilder;
 use aws_sdk_s3::primitives::DateTime;
+use aws_types::SdkConfig;
+use aws_types::service_config::ServiceConfigKey;
 use snapblk_cache::catalog::StoreAddress;
 use snapblk_cache::config::StoreSettings;
 use snapblk_cache::root::Root;
@@ -158,7 +160,7 @@ async fn client(address: &mut StoreAddress) -> Client {
     // The SDK reads those variables itself.
     let is_misled =
         address.endpoint.is_none() && ENDPOINT_VARIABLES.iter().any(|name| variable(name).is_some());
-    address.endpoint = shared.endpoint_url().filter(|_| !is_misled).map(String::from);
+    address.endpoint = address.endpoint.take().or_else(|| profile_endpoint(&shared).filter(|_| !is_misled));
     let mut config = aws_sdk_s3::config::Builder::from(&shared)
         .force_path_style(address.endpoint.is_some())
         // Many other implementations reject the SDK's checksum headers. The signature covers what we
@@ -172,6 +174,13 @@ async fn client(address: &mut StoreAddress) -> Client {
         config.set_http_client(Some(aws_smithy_http_client::Builder::new().build_http()));
     }
     Client::from_conf(config.build())
+}
+
+/// As the SDK chooses it: a profile's endpoint for S3 beats the one for all services.
+fn profile_endpoint(shared: &SdkConfig) -> Option<String> {
+    let key = ServiceConfigKey::builder().service_id("S3").env("AWS_ENDPOINT_URL").profile("endpoint_url");
+    let own = shared.service_config().and_then(|services| services.load_config(key.build().ok()?));
+    own.or_else(|| shared.endpoint_url().map(String::from))
 }
 
 impl Store for S3 {

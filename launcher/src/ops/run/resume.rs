@@ -64,7 +64,7 @@ impl Files {
         let state = File::create(vm.path("state"))?;
         transfer::open(host, &vm_state.layers)?.copy_to(&state, |_| Ok(()))?;
         state.set_len(vm_state.size_bytes)?;
-        if let Some((memory, layer)) = memory_image::open(root, memory)? {
+        if let Some((memory, layer)) = memory_image::open(&host.catalog, memory)? {
             return Ok(Self { memory, _layer: Some(layer), to_copy: None });
         }
         let top = memory.layers.last().map(ToString::to_string).unwrap_or_default();

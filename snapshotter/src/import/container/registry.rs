@@ -19,11 +19,13 @@ use super::{Blobs, manifest};
 use crate::import::stream::carried;
 
 const USER_AGENT: &str = concat!("snapblk/", env!("CARGO_PKG_VERSION"));
-const MANIFEST_TYPES: [&str; 4] = [
+/// The manifests that we read, and at the end, anything else: a token is plain JSON.
+const ACCEPTED_TYPES: [&str; 5] = [
     "application/vnd.oci.image.index.v1+json",
     "application/vnd.docker.distribution.manifest.list.v2+json",
     "application/vnd.oci.image.manifest.v1+json",
     "application/vnd.docker.distribution.manifest.v2+json",
+    "*/*;q=0.1",
 ];
 const MAX_REDIRECTS: usize = 10;
 const MAX_TOKEN_BYTES: usize = 1 << 20;
@@ -162,7 +164,7 @@ impl Registry {
         let (mut url, mut redirects) = (first.clone(), 0..MAX_REDIRECTS);
         loop {
             let login = login.filter(|_| url.origin() == first.origin());
-            let request = self.client.get(url).header(ACCEPT, MANIFEST_TYPES.join(", "));
+            let request = self.client.get(url).header(ACCEPT, ACCEPTED_TYPES.join(", "));
             let request =
                 if offset > 0 { request.header(RANGE, format!("bytes={offset}-")) } else { request };
             let response =
