@@ -3,7 +3,7 @@
 //! Each frame is fetched once, by one task. Background tasks are short, so a guest that wants a frame which one of
 //! them has claimed waits little longer than for a request of its own.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,7 @@ const TASK_BYTES: u64 = 1 << 20;
 const TASK_FRAMES: usize = 12;
 /// What the tasks of one lane may hold in buffers.
 const LANE_BYTES: usize = 48 << 20;
-/// For this long after a miss, the rest is fetched on a third of its streams.
+/// For this long after a miss, the rest is fetched on a third of its streams. Beside hints, it has only one.
 const RECENT: Duration = Duration::from_millis(500);
 const FIRST_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -42,7 +42,8 @@ pub struct Task {
     pub layer: LayerId,
     pub frames: Range<usize>,
     lane: Lane,
-    is_rest: bool,
+    /// What its frames were before it claimed them.
+    cause: State,
     buffer_bytes: usize,
 }
 
@@ -61,8 +62,10 @@ pub struct Schedule {
     layers: BTreeMap<LayerId, Layer>,
     wanted: VecDeque<(LayerId, usize)>,
     hinted: VecDeque<(LayerId, usize)>,
-    /// The layers whose rest is to be fetched, in turn.
-    rest: VecDeque<LayerId>,
+    /// The layers whose rest is to be fetched, by the stored bytes that they lacked. The least goes first, so a VM's
+    /// memory and the latest changes arrive before a large base.
+    rest: BTreeSet<(u64, LayerId)>,
+    hinted_tasks: usize,
     /// How many tasks fetch the rest, and how many may.
     rest_tasks: usize,
     rest_streams: usize,
@@ -79,7 +82,8 @@ impl Schedule {
             layers: BTreeMap::new(),
             wanted: VecDeque::new(),
             hinted: VecDeque::new(),
-            rest: VecDeque::new(),
+            rest: BTreeSet::new(),
+            hinted_tasks: 0,
             rest_tasks: 0,
             rest_streams,
             buffer_bytes: [0; 2],
@@ -104,7 +108,7 @@ impl Schedule {
 
     pub fn remove(&mut self, id: LayerId) {
         self.layers.remove(&id);
-        self.rest.retain(|&other| other != id);
+        self.rest.retain(|&(_, other)| other != id);
     }
 
     /// A guest waits for a frame. Even one that we took to be here is looked at again.
@@ -127,7 +131,8 @@ impl Schedule {
     pub fn fetch_rest(&mut self, id: LayerId) {
         if let Some(layer) = self.layers.get_mut(&id).filter(|layer| layer.cursor.is_none()) {
             layer.cursor = Some(0);
-            self.rest.push_back(id);
+            let missing = layer.frames.iter().filter(|frame| frame.0 != State::Here);
+            self.rest.insert((missing.map(|frame| u64::from(frame.1)).sum(), id));
         }
     }
 
@@ -162,13 +167,16 @@ impl Schedule {
 
     fn take_rest(&mut self, now: Instant) -> Result<Task, Option<Instant>> {
         let calm_from = self.last_miss.map(|miss| miss + RECENT).filter(|&calm| calm > now);
-        if self.rest_tasks
-            >= if calm_from.is_some() { self.rest_streams.div_ceil(3) } else { self.rest_streams }
-        {
+        let streams = match calm_from {
+            _ if self.hinted_tasks > 0 => 1,
+            Some(_) => self.rest_streams.div_ceil(3),
+            None => self.rest_streams,
+        };
+        if self.rest_tasks >= streams {
             return Err(calm_from);
         }
         let mut next_look = None;
-        for &id in &self.rest {
+        for &(_, id) in &self.rest {
             let Some(layer) = self.layers.get_mut(&id) else { continue };
             if let Some(until) = layer.paused_until.filter(|&until| until > now) {
                 next_look = Some(next_look.map_or(until, |other: Instant| other.min(until)));
@@ -211,14 +219,9 @@ impl Schedule {
         if let (Lane::Background, Some(bandwidth @ 1..)) = (lane, self.bandwidth) {
             self.paced_until = Some(now + Duration::from_secs_f64(bytes as f64 / bandwidth as f64));
         }
-        let task = Task {
-            layer: id,
-            frames,
-            lane,
-            is_rest: state == State::Missing,
-            buffer_bytes: 2 * layer.frame_bytes,
-        };
-        self.rest_tasks += usize::from(task.is_rest);
+        let task = Task { layer: id, frames, lane, cause: state, buffer_bytes: 2 * layer.frame_bytes };
+        self.rest_tasks += usize::from(state == State::Missing);
+        self.hinted_tasks += usize::from(state == State::Hinted);
         self.buffer_bytes[lane as usize] += task.buffer_bytes;
         task
     }
@@ -232,7 +235,8 @@ impl Schedule {
 
     /// Ends a task. Those of its frames that did not arrive can be asked for again.
     pub fn finish(&mut self, task: &Task, now: Instant) {
-        self.rest_tasks -= usize::from(task.is_rest);
+        self.rest_tasks -= usize::from(task.cause == State::Missing);
+        self.hinted_tasks -= usize::from(task.cause == State::Hinted);
         self.buffer_bytes[task.lane as usize] -= task.buffer_bytes;
         let Some(layer) = self.layers.get_mut(&task.layer) else { return };
         let frames = layer.frames.get_mut(task.frames.clone()).unwrap_or_default();
@@ -291,6 +295,20 @@ mod tests {
         schedule.want(id, 9, now);
         assert_eq!(schedule.take(Lane::Miss, now), Err(None), "it is on its way already");
         assert_eq!(schedule.take(Lane::Background, later(1)).unwrap().frames, 0..2);
+    }
+
+    #[test]
+    fn the_rest_starts_with_the_smallest_layer_and_yields_to_hints_in_flight() {
+        let ((mut schedule, large, now), small) = (schedule(), LayerId::random());
+        schedule.add(small, 1 << 18, std::iter::repeat_n(1 << 19, 2), 0..2);
+        schedule.fetch_rest(small);
+        schedule.hint(large, 30);
+        let hinted = schedule.take(Lane::Background, now).unwrap();
+        assert_eq!(schedule.take(Lane::Background, now).unwrap().layer, small);
+        assert_eq!(schedule.take(Lane::Background, now), Err(None));
+        schedule.arrived(large, 30);
+        schedule.finish(&hinted, now);
+        assert_eq!(schedule.take(Lane::Background, now).unwrap().layer, large);
     }
 
     #[test]
