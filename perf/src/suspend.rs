@@ -157,7 +157,8 @@ fn cold(options: &Options, distant: &Distant, near: &Host, report: &mut Report, 
         host.ok("rm resumed paused");
         figures
     };
-    let first = resume("--prefetch none");
+    // The first leaves the hints.
+    let (first, on_demand) = (resume(""), resume("--prefetch none"));
     let [copied_mib, copied_s, all_mib, all_s, hints_mib, hints_s] =
         in_turns(options.rounds.div_ceil(5), |_| {
             let (host, mut bare) = (distant.cold(), None);
@@ -172,7 +173,8 @@ fn cold(options: &Options, distant: &Distant, near: &Host, report: &mut Report, 
         .map(|samples| samples.median());
     let rows = [
         ("download, decompress and load", [copied_mib, copied_s]),
-        ("snapblk, on demand alone", first),
+        ("snapblk, on demand alone", on_demand),
+        ("snapblk, on demand with the rest behind it", first),
         ("snapblk, with hints", [hints_mib, hints_s]),
         ("snapblk, with hints and the rest behind them", [all_mib, all_s]),
     ];

@@ -6,7 +6,7 @@ use std::io::Write;
 use std::path::Path;
 use std::process::Command;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use snapblk_tests::guest::{self, Tree};
 use snapblk_tests::host::{Host, list, number, text};
 use snapblk_tests::link::Link;
@@ -188,6 +188,33 @@ fn a_failed_suspend_costs_nothing_and_a_vm_that_cannot_resume_says_why() {
             assert!(said.contains(cause) && said.contains("add --boot"), "{said}");
         }
         assert_eq!(guest::run(&host, "other --boot --memory 128M", "ls /dev/shm; echo booted"), "booted\n");
+    });
+}
+
+#[test]
+#[cfg_attr(
+    not(all(has_guest, has_firecracker, has_minio, has_mounts)),
+    ignore = "it needs Firecracker, MinIO and root"
+)]
+fn a_fork_reaches_its_own_tap_device_in_its_own_network_namespace() {
+    // The guest remembers the device's MAC address, so each has the same.
+    const WITH_TAP: &str = r#"busybox tunctl -t "$0" >/dev/null; busybox ip addr add 10.0.0.1/24 dev "$0"
+        busybox ip link set "$0" address 02:00:00:00:00:01 up; exec "$@""#;
+    const PING: &str = "ping -c 1 -W 60 10.0.0.1 >/dev/null && echo reached";
+    with_firecracker(|new_host| {
+        let host = new_host();
+        let run = |tap: &str, arguments: &str| {
+            let config = json!({ "network-interfaces": [{ "iface_id": "eth0", "host_dev_name": tap }] });
+            fs::write(host.path("vm.json"), config.to_string()).unwrap();
+            let wrapper = ["unshare", "--net", "sh", "-ec", WITH_TAP, tap];
+            host.wrapped(&wrapper, &format!("run --vm-config vm.json {arguments}"))
+        };
+        host.ok("pull base");
+        tool(&mut run("first", "box --from base --suspendable --memory 128M -d"));
+        let join = "ip addr add 10.0.0.2/24 dev eth0; ip link set eth0 up";
+        assert_eq!(ask(&host, "box", &format!("{join}; {PING} || echo lost")).trim(), "reached");
+        host.ok("suspend box template");
+        assert_eq!(tool(run("second", "fork --from template -- sh -ec").arg(PING)), "reached\n");
     });
 }
 

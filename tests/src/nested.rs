@@ -7,7 +7,7 @@ use crate::guest::{self, Tree};
 use crate::host::{Host, binaries, files_in};
 
 /// In the order in which they load.
-const MODULES: [&str; 5] = ["irqbypass", "kvm", "ccp", "kvm-amd", "fuse"];
+const MODULES: [&str; 6] = ["irqbypass", "kvm", "ccp", "kvm-amd", "fuse", "tun"];
 /// Set for a program that [`again`] has started.
 const IS_NESTED: &str = "SNAPBLK_TEST_NESTED";
 
