@@ -98,7 +98,7 @@ pub fn pin(host: &Host, reference: &Reference) -> Result<Pinned> {
 }
 
 pub fn unpin(host: &Host, reference: &Reference) -> Result<Pinned> {
-    let entry = host.catalog.get(&restore::settle(host, reference)?, &host.store)?;
+    let entry = restore::get_here(host, reference)?;
     host.catalog.edit_to_free(|edit| edit.set_pinned(entry.record.id, false))?;
     Ok(Pinned { entry, pinned: false })
 }

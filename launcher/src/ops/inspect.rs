@@ -40,7 +40,7 @@ pub struct LayerReport {
 }
 
 pub fn inspect(host: &Host, reference: &Reference) -> Result<Inspection> {
-    let entry = host.catalog.get(&restore::settle(host, reference)?, &host.store)?;
+    let entry = restore::get_here(host, reference)?;
     let record = &entry.record;
     let exclusive = host.catalog.exclusive_layers(record.id)?;
     let report = |(part, id)| {

@@ -59,6 +59,11 @@ impl Base {
     }
 }
 
+/// A disk or a snapshot that must be on this host. Only `NAME@latest` asks the store, and fetches nothing.
+pub fn get_here(host: &Host, reference: &Reference) -> Result<Entry> {
+    host.catalog.get(&settle(host, reference)?, &host.store)
+}
+
 /// The generation that `NAME@latest` is now, for a command that works on this host alone. Any other reference stays.
 pub fn settle(host: &Host, reference: &Reference) -> Result<Reference> {
     let Reference::Latest(name) = reference else { return Ok(reference.clone()) };

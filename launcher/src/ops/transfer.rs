@@ -89,7 +89,7 @@ pub fn part_of(entry: &Entry, part: Part) -> Result<Layered> {
 
 pub fn push(host: &Host, reference: &Reference, name: Option<Name>) -> Result<Pushed> {
     let push = || {
-        let snapshot = host.catalog.get(&restore::settle(host, reference)?, &host.store)?;
+        let snapshot = restore::get_here(host, reference)?;
         if snapshot.record.kind == Kind::Disk {
             return persist::push(host, &snapshot, name, Policy::default());
         }
@@ -131,7 +131,7 @@ pub fn pull(host: &Host, snapshot: &Reference) -> Result<Pulled> {
 pub fn verify(host: &Host, name: &Reference, remote: bool) -> Result<Verified> {
     let job = match remote {
         true => Job::VerifyRemote { reference: name.clone() },
-        false => Job::Verify { entry: host.catalog.get(&restore::settle(host, name)?, &host.store)? },
+        false => Job::Verify { entry: restore::get_here(host, name)? },
     };
     snapshotter::run(host, job, None).context(|| format!("\"{name}\" fails verification"))
 }
