@@ -5,7 +5,6 @@ use crate::format::{self, u32_at};
 use crate::limits::{MAX_BLOCKS, MAX_EXTENTS};
 use crate::{Code, Result};
 
-const MAGIC: &[u8; 8] = b"SNAPEXTS";
 const ZERO_FLAG: u32 = 1 << 31;
 
 /// The encoded length of one extent.
@@ -95,7 +94,7 @@ impl Extents {
 
     /// The contents of a layer's extent file: preamble, entries, and the BLAKE3 of both.
     pub fn to_file(&self) -> Result<Vec<u8>> {
-        let mut bytes = format::preamble(MAGIC).to_vec();
+        let mut bytes = format::EXTENTS.preamble().to_vec();
         self.encode_entries(&mut bytes)?;
         bytes.extend(blake3::hash(&bytes).as_bytes());
         Ok(bytes)
@@ -103,7 +102,7 @@ impl Extents {
 
     /// Reads what [`Self::to_file`] wrote.
     pub fn from_file(bytes: &[u8]) -> Result<Self> {
-        match format::after_preamble(MAGIC, bytes)?.split_last_chunk() {
+        match format::EXTENTS.after_preamble(bytes)?.split_last_chunk() {
             Some((entries, hash)) if blake3::hash(&bytes[..bytes.len() - blake3::OUT_LEN]) == *hash => {
                 Self::decode_entries(entries)
             }

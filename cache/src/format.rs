@@ -1,41 +1,104 @@
-//! Versions of stored formats: every format has one, and a list of features that a reader must know.
+//! The stored formats. Each has a version of its own, and a list of features that a reader must know.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use crate::{Code, Result};
 
-/// The version of every format that this release writes and reads.
-pub const VERSION: u32 = 1;
+/// The catalog's tables.
+pub const CATALOG: Version = Version(1);
+/// A generation's manifest.
+pub const MANIFEST: Version = Version(1);
+/// A hold in a store.
+pub const HOLD: Version = Version(1);
 
-/// The length of the preamble that opens each binary file of a layer.
+/// A sealed layer's extent list.
+pub const EXTENTS: Binary = Binary { magic: b"SNAPEXTS", version: Version(1) };
+/// A sealed layer's hash.
+pub const DIGEST: Binary = Binary { magic: b"SNAPHASH", version: Version(1) };
+/// An overlay's durable map.
+pub const DURABLE_MAP: Binary = Binary { magic: b"SNAPBMAP", version: Version(1) };
+/// An overlay's live map.
+pub const LIVE_MAP: Binary = Binary { magic: b"SNAPLIVE", version: Version(1) };
+/// The map of the frames that a fill has fetched.
+pub const ARRIVALS: Binary = Binary { magic: b"SNAPFILL", version: Version(1) };
+/// The blocks that a boot has read.
+pub const HINTS: Binary = Binary { magic: b"SNAPHINT", version: Version(1) };
+/// The header of a VHS.
+pub const VHS: Binary = Binary { magic: b"SNAPBVHS", version: Version(1) };
+/// The index of a VHS.
+pub const VHS_INDEX: Binary = Binary { magic: b"SNAPVIDX", version: Version(1) };
+
+/// The length of the preamble that opens each binary format.
 pub const PREAMBLE_BYTES: usize = 64;
 
-/// Refuses, by name, a version or a required feature that this release does not know.
-pub fn check<S: AsRef<str>>(version: u32, requires: impl IntoIterator<Item = S>) -> Result<()> {
-    let unknown = match requires.into_iter().next() {
-        _ if version != VERSION => format!("has format version {version}"),
-        Some(feature) => format!("requires the feature {:?}", feature.as_ref()),
-        None => return Ok(()),
-    };
-    Err(Code::Unsupported.error(format!("it {unknown}, which this release does not know; upgrade snapblk")))
+/// The version of one format that this release writes and reads.
+#[derive(Clone, Copy, Debug)]
+pub struct Version(pub u32);
+
+impl Version {
+    /// Refuses, by name, a version or a required feature that this release does not know.
+    pub fn check<S: AsRef<str>>(self, version: u32, requires: impl IntoIterator<Item = S>) -> Result<()> {
+        let unknown = if version != self.0 {
+            format!("has format version {version}")
+        } else if let Some(feature) = requires.into_iter().next() {
+            format!("requires the feature {:?}", feature.as_ref())
+        } else {
+            return Ok(());
+        };
+        let message = format!("it {unknown}, which this release does not know; upgrade snapblk");
+        Err(Code::Unsupported.error(message))
+    }
+
+    /// The fields that open a JSON object of this format.
+    pub fn json_header(self) -> JsonHeader {
+        JsonHeader { version: self.0, requires: Vec::new() }
+    }
+
+    /// Reads a JSON object of this format, once its header has been found to be ours. `what` names it in errors.
+    pub fn parse_json<T: DeserializeOwned>(self, bytes: &[u8], what: &str) -> Result<T> {
+        let damaged = |error| Code::Corrupt.error(format!("{what} is damaged: {error}"));
+        let header: JsonHeader = serde_json::from_slice(bytes).map_err(damaged)?;
+        self.check(header.version, header.requires)?;
+        serde_json::from_slice(bytes).map_err(damaged)
+    }
 }
 
-/// Eight bytes of magic, the version, and the required features, separated by spaces and padded with NUL.
-pub fn preamble(magic: &[u8; 8]) -> [u8; PREAMBLE_BYTES] {
-    let mut bytes = [0; PREAMBLE_BYTES];
-    bytes[..8].copy_from_slice(magic);
-    bytes[8..12].copy_from_slice(&VERSION.to_le_bytes());
-    bytes
+/// The fields that every version of a JSON format has.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JsonHeader {
+    version: u32,
+    requires: Vec<String>,
 }
 
-/// Checks the preamble that opens `bytes`, and returns what follows it.
-pub fn after_preamble<'a>(magic: &[u8; 8], bytes: &'a [u8]) -> Result<&'a [u8]> {
-    let Some((head, rest)) =
-        bytes.split_at_checked(PREAMBLE_BYTES).filter(|(head, _)| head.starts_with(magic))
-    else {
-        return Err(Code::Corrupt.error("its header is damaged"));
-    };
-    let requires = String::from_utf8_lossy(&head[12..]);
-    check(u32_at(head, 8), requires.trim_end_matches('\0').split_whitespace())?;
-    Ok(rest)
+/// A format that opens with a preamble.
+#[derive(Clone, Copy, Debug)]
+pub struct Binary {
+    /// Its first bytes.
+    pub magic: &'static [u8; 8],
+    version: Version,
+}
+
+impl Binary {
+    /// Eight bytes of magic, the version, and the required features, separated by spaces and padded with NUL.
+    pub fn preamble(self) -> [u8; PREAMBLE_BYTES] {
+        let mut bytes = [0; PREAMBLE_BYTES];
+        bytes[..8].copy_from_slice(self.magic);
+        bytes[8..12].copy_from_slice(&self.version.0.to_le_bytes());
+        bytes
+    }
+
+    /// Checks the preamble that opens `bytes`, and returns what follows it.
+    pub fn after_preamble(self, bytes: &[u8]) -> Result<&[u8]> {
+        let Some((head, rest)) =
+            bytes.split_at_checked(PREAMBLE_BYTES).filter(|(head, _)| head.starts_with(self.magic))
+        else {
+            return Err(Code::Corrupt.error("its header is damaged"));
+        };
+        let requires = String::from_utf8_lossy(&head[12..]);
+        self.version.check(u32_at(head, 8), requires.trim_end_matches('\0').split_whitespace())?;
+        Ok(rest)
+    }
 }
 
 /// The little-endian number at `offset`, which the caller knows to be in bounds.
@@ -56,17 +119,17 @@ mod tests {
 
     #[test]
     fn a_newer_version_or_an_unknown_feature_is_refused_by_name() {
-        let good = preamble(b"SNAPTEST");
-        assert!(after_preamble(b"SNAPTEST", &good).unwrap().is_empty());
-        assert_eq!(after_preamble(b"SNAPELSE", &good).unwrap_err().code, Code::Corrupt);
+        let good = EXTENTS.preamble();
+        assert!(EXTENTS.after_preamble(&good).unwrap().is_empty());
+        assert_eq!(DIGEST.after_preamble(&good).unwrap_err().code, Code::Corrupt);
 
         let mut newer = good;
         newer[8] = 2;
-        assert!(after_preamble(b"SNAPTEST", &newer).unwrap_err().message.contains("version 2"));
+        assert!(EXTENTS.after_preamble(&newer).unwrap_err().message.contains("version 2"));
 
         let mut encrypted = good;
         encrypted[12..22].copy_from_slice(b"encryption");
-        let error = after_preamble(b"SNAPTEST", &encrypted).unwrap_err();
+        let error = EXTENTS.after_preamble(&encrypted).unwrap_err();
         assert_eq!(error.code, Code::Unsupported);
         assert!(error.message.contains("\"encryption\""), "{error}");
     }

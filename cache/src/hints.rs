@@ -16,7 +16,6 @@ use crate::id::RecordId;
 use crate::limits::MAX_BLOCKS;
 use crate::root::Root;
 
-const MAGIC: &[u8; 8] = b"SNAPHINT";
 const ENTRY_BYTES: usize = 8;
 /// The most extents in one list.
 pub const MAX_EXTENTS: usize = 6144;
@@ -74,7 +73,7 @@ impl Hints {
 
     /// A preamble, each extent's first block and length, and the BLAKE3 of all that.
     pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = format::preamble(MAGIC).to_vec();
+        let mut bytes = format::HINTS.preamble().to_vec();
         bytes.extend(
             self.0.iter().flat_map(|extent| [extent.start.0, extent.blocks()]).flat_map(u32::to_le_bytes),
         );
@@ -85,7 +84,7 @@ impl Hints {
     /// Reads what [`Self::encode`] wrote, trusting none of it.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let (hashed, _) = bytes.split_last_chunk().filter(|(hashed, hash)| blake3::hash(hashed) == **hash)?;
-        let entries = format::after_preamble(MAGIC, hashed).ok()?.chunks_exact(ENTRY_BYTES);
+        let entries = format::HINTS.after_preamble(hashed).ok()?.chunks_exact(ENTRY_BYTES);
         Some(Self::new(entries.map(|entry| (u32_at(entry, 0), u32_at(entry, 4)))))
     }
 

@@ -8,13 +8,13 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::{Catalog, Hold, timestamp};
 use snapblk_cache::config::Config;
+use snapblk_cache::format::{self, JsonHeader};
 use snapblk_cache::id::{HoldId, LayerId};
 use snapblk_cache::layer::{self, State};
 use snapblk_cache::lock::Lock;
 use snapblk_cache::{Code, Context, Error, Result};
 
 use crate::job::{HoldReport, Probed};
-use crate::manifest::{Versioned, parse_versioned};
 use crate::names;
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::store::{Created, Store, Stores, keys};
@@ -26,7 +26,7 @@ const MAX_HELD_LAYERS: usize = 1024;
 #[derive(Serialize, Deserialize)]
 struct Object {
     #[serde(flatten)]
-    format: Versioned,
+    format: JsonHeader,
     host: String,
     root: String,
     created: String,
@@ -48,7 +48,7 @@ pub fn write(
 ) -> Result<std::result::Result<Held, Error>> {
     let hold = Hold { id: HoldId::random(), store: store.address().clone(), layers, confirmed: false };
     let object = Object {
-        format: Versioned::current(),
+        format: format::HOLD.json_header(),
         host: rustix::system::uname().nodename().to_string_lossy().into(),
         root: catalog.root().path().display().to_string(),
         created: timestamp(SystemTime::now()),
@@ -175,7 +175,7 @@ pub fn list(store: &dyn Store) -> Result<Vec<HoldReport>> {
             let id = keys::parse_hold(&listed.key)
                 .ok_or_else(|| Code::Corrupt.error("it is no hold; remove it"))?;
             let Some(bytes) = store.get(&listed.key, MAX_HOLD_BYTES)? else { return Ok(None) };
-            let Object { host, root, created, layers, .. } = parse_versioned(&bytes, "the hold")?;
+            let Object { host, root, created, layers, .. } = format::HOLD.parse_json(&bytes, "the hold")?;
             Result::Ok(Some(HoldReport { id, host, root, created, layers }))
         };
         read().context(|| format!("cannot read {}", store.url_of(&listed.key)))

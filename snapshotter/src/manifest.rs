@@ -2,13 +2,13 @@
 
 use std::collections::HashSet;
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::{Details, Entry, Kind, Layered, Part, Platform, Record, StoredLayer, Vm};
+use snapblk_cache::format::{self, JsonHeader};
 use snapblk_cache::id::RecordId;
 use snapblk_cache::limits::{MAX_DISK_BYTES, MAX_LAYERS, MAX_VM_STATE_BYTES, check_disk_size};
 use snapblk_cache::name::Name;
-use snapblk_cache::{Code, Result, format};
+use snapblk_cache::{Code, Result};
 
 use crate::job::Publication;
 use crate::store::keys;
@@ -18,31 +18,10 @@ pub const MAX_MANIFEST_BYTES: u64 = 1 << 20;
 /// A restore has all of a snapshot's indexes in memory at once.
 const MAX_INDEXES_BYTES: u64 = 1 << 30;
 
-/// The fields that every version of a JSON object in the store has.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Versioned {
-    version: u32,
-    requires: Vec<String>,
-}
-
-impl Versioned {
-    pub fn current() -> Self {
-        Self { version: format::VERSION, requires: Vec::new() }
-    }
-}
-
-/// Reads such an object, once its version has been found to be ours.
-pub fn parse_versioned<T: DeserializeOwned>(bytes: &[u8], what: &str) -> Result<T> {
-    let damaged = |error| Code::Corrupt.error(format!("{what} is damaged: {error}"));
-    let Versioned { version, requires } = serde_json::from_slice(bytes).map_err(damaged)?;
-    format::check(version, requires)?;
-    serde_json::from_slice(bytes).map_err(damaged)
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manifest {
     #[serde(flatten)]
-    format: Versioned,
+    format: JsonHeader,
     pub name: Name,
     pub generation: u64,
     pub id: RecordId,
@@ -83,7 +62,7 @@ impl Manifest {
         };
         let disk = part(Part::Disk).expect("every record has a disk");
         Self {
-            format: Versioned::current(),
+            format: format::MANIFEST.json_header(),
             name: publication.name.clone(),
             generation,
             id: snapshot.id,
@@ -128,7 +107,7 @@ impl Manifest {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         let damaged =
             |why: &dyn std::fmt::Display| Code::Corrupt.error(format!("the manifest is damaged: {why}"));
-        let manifest: Self = parse_versioned(bytes, "the manifest")?;
+        let manifest: Self = format::MANIFEST.parse_json(bytes, "the manifest")?;
         manifest.details.check().map_err(|error| damaged(&error))?;
         check_disk_size(manifest.parts.disk.size_bytes).map_err(|error| damaged(&error))?;
         for time in manifest.details.expires.iter().chain([&manifest.created]) {

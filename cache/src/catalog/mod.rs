@@ -150,7 +150,7 @@ fn connect(root: &Root) -> Result<Connection> {
                 "PRAGMA journal_mode = WAL; BEGIN IMMEDIATE; {}
                  PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {}; COMMIT",
                 include_str!("schema.sql"),
-                format::VERSION
+                format::CATALOG.0
             ))?;
             medium::sync_folder(root.path())?;
             restock(root);
@@ -160,7 +160,7 @@ fn connect(root: &Root) -> Result<Connection> {
         .prepare("SELECT feature FROM requires")?
         .query_map([], |row| row.get(0))?
         .collect::<rusqlite::Result<_>>()?;
-    format::check(version()?, requires)?;
+    format::CATALOG.check(version()?, requires)?;
     Ok(db)
 }
 

@@ -21,7 +21,6 @@ use crate::frames::{Frames, MAX_FRAMES};
 use crate::stamp::{STAMP_BYTES, Stamp};
 use crate::{Code, Result, medium};
 
-const MAGIC: &[u8; 8] = b"SNAPFILL";
 const FRAME_BLOCKS_AT: usize = 128;
 const HEAD_BYTES: usize = FRAME_BLOCKS_AT + 4;
 const FRAMES_AT: u64 = 4096;
@@ -43,7 +42,7 @@ impl Arrivals {
         if !Stamp::now(file)?.continues(&stamp) {
             return Ok(false);
         }
-        format::after_preamble(MAGIC, &head).map(|_| true)
+        format::ARRIVALS.after_preamble(&head).map(|_| true)
     }
 
     /// Makes the file say that nothing has arrived. The stamp goes last.
@@ -51,7 +50,7 @@ impl Arrivals {
         file.set_len(0)?;
         file.set_len(FRAMES_AT + frames.count() as u64)?;
         let mut head = [0; HEAD_BYTES];
-        head[..PREAMBLE_BYTES].copy_from_slice(&format::preamble(MAGIC));
+        head[..PREAMBLE_BYTES].copy_from_slice(&format::ARRIVALS.preamble());
         head[PREAMBLE_BYTES..][..STAMP_BYTES].copy_from_slice(&Stamp::now(file)?.0);
         head[FRAME_BLOCKS_AT..].copy_from_slice(&frames.frame_blocks().to_le_bytes());
         medium::write(file, &head, 0)

@@ -11,7 +11,6 @@ use super::Layer;
 use crate::Result;
 use crate::format::{self, u32_at};
 
-const MAGIC: &[u8; 8] = b"SNAPHASH";
 const NAME: &str = "hash";
 const HASH_AT: usize = format::PREAMBLE_BYTES + 4;
 
@@ -27,7 +26,7 @@ pub struct Digest {
 impl Digest {
     fn encode(self) -> Vec<u8> {
         let mut bytes =
-            [&format::preamble(MAGIC)[..], &self.frame_blocks.to_le_bytes(), self.hash.as_bytes()].concat();
+            [&format::DIGEST.preamble()[..], &self.frame_blocks.to_le_bytes(), self.hash.as_bytes()].concat();
         bytes.extend(blake3::hash(&bytes).as_bytes());
         bytes
     }

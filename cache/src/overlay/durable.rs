@@ -16,7 +16,6 @@ use crate::format::{self, PREAMBLE_BYTES};
 use crate::limits::MAX_BLOCKS;
 use crate::{Code, Result, medium};
 
-const MAGIC: &[u8; 8] = b"SNAPBMAP";
 /// Changed pages this close together are written as one range, with the pages between them.
 const MERGE_GAP_PAGES: u32 = 2;
 
@@ -48,7 +47,7 @@ impl Pages {
 impl DurableFile {
     /// Writes the header of an empty map for a layer that ends at `end`.
     pub fn format(&self, end: Block) -> io::Result<()> {
-        medium::write(&self.0, &[&format::preamble(MAGIC)[..], &end.0.to_le_bytes()].concat(), 0)?;
+        medium::write(&self.0, &[&format::DURABLE_MAP.preamble()[..], &end.0.to_le_bytes()].concat(), 0)?;
         self.0.set_len(page_offset(end.0.div_ceil(PAGE_BLOCKS)))
     }
 
@@ -60,7 +59,7 @@ impl DurableFile {
             return Err(truncated());
         }
         self.0.read_exact_at(&mut head, 0)?;
-        let blocks = format::u32_at(format::after_preamble(MAGIC, &head)?, 0);
+        let blocks = format::u32_at(format::DURABLE_MAP.after_preamble(&head)?, 0);
         if blocks > MAX_BLOCKS || bytes < page_offset(blocks.div_ceil(PAGE_BLOCKS)) {
             return Err(truncated());
         }

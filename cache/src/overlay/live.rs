@@ -31,7 +31,6 @@ use crate::sigbus::{Fault, guarded};
 use crate::stamp::{STAMP_BYTES, Stamp};
 use crate::{Code, Result, copy, medium};
 
-const MAGIC: &[u8; 8] = b"SNAPLIVE";
 const FAILURE_AT: u64 = 128;
 const SYNCING_AT: u64 = 132;
 const REDO_BLOCK_AT: usize = 192;
@@ -56,7 +55,7 @@ impl LiveFile {
         if !Stamp::now(&self.0)?.continues(&stamp) {
             return Ok(false);
         }
-        format::after_preamble(MAGIC, &head).map(|_| true)
+        format::LIVE_MAP.after_preamble(&head).map(|_| true)
     }
 
     /// Makes the file hold `pages` of `map` and nothing else, for a layer that ends at `end`.
@@ -73,7 +72,7 @@ impl LiveFile {
             medium::write(&self.0, &bytes, page_offset(page))?;
             self.list_page(page)?;
         }
-        let head = [&format::preamble(MAGIC)[..], &Stamp::now(&self.0)?.0].concat();
+        let head = [&format::LIVE_MAP.preamble()[..], &Stamp::now(&self.0)?.0].concat();
         Ok(medium::write(&self.0, &head, 0)?)
     }
 

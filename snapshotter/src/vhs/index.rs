@@ -12,7 +12,6 @@ use snapblk_cache::{Code, Result};
 
 use super::{HEADER_BYTES, SKIPPABLE_HEAD_BYTES, SKIPPABLE_MAGIC, skippable_head};
 
-const MAGIC: &[u8; 8] = b"SNAPVIDX";
 const FIELDS_BYTES: usize = 16;
 const FRAME_ENTRY_BYTES: usize = 4 + blake3::OUT_LEN;
 
@@ -92,7 +91,7 @@ impl Index {
         let count = self.extents.all().len();
         let mut bytes =
             skippable_head(length(count.min(MAX_EXTENTS), self.stored.len()) - SKIPPABLE_HEAD_BYTES);
-        bytes.extend(format::preamble(MAGIC));
+        bytes.extend(format::VHS_INDEX.preamble());
         bytes.extend(self.size_bytes.to_le_bytes());
         bytes.extend(self.frames.frame_blocks().to_le_bytes());
         bytes.extend(&count.to_le_bytes()[..4]);
@@ -123,7 +122,8 @@ impl Index {
         if hash != *expected {
             return Err(damaged("does not match its hash"));
         }
-        let fields = format::after_preamble(MAGIC, &bytes[SKIPPABLE_HEAD_BYTES..bytes.len() - FOOTER_BYTES])?;
+        let fields =
+            format::VHS_INDEX.after_preamble(&bytes[SKIPPABLE_HEAD_BYTES..bytes.len() - FOOTER_BYTES])?;
         let (size_bytes, frame_blocks, count) =
             (u64_at(fields, 0), u32_at(fields, 8), u32_at(fields, 12) as usize);
         let lists = fields[FIELDS_BYTES..].split_at_checked(count * ENTRY_BYTES);

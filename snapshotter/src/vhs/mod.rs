@@ -18,7 +18,6 @@ pub use self::decode::Decoder;
 pub use self::encode::{Written, digest, encode, size_bound};
 pub use self::index::{FOOTER_BYTES, Index, MAX_INDEX_BYTES};
 
-const MAGIC: &[u8; 8] = b"SNAPBVHS";
 /// One of the sixteen magic numbers that zstd sets aside for frames that it skips.
 const SKIPPABLE_MAGIC: u32 = 0x184d_2a5b;
 const SKIPPABLE_HEAD_BYTES: usize = 8;
@@ -31,11 +30,11 @@ fn skippable_head(content_bytes: usize) -> Vec<u8> {
 }
 
 fn header() -> Vec<u8> {
-    [skippable_head(PREAMBLE_BYTES), format::preamble(MAGIC).to_vec()].concat()
+    [skippable_head(PREAMBLE_BYTES), format::VHS.preamble().to_vec()].concat()
 }
 
 /// Whether a file that starts with these bytes is a VHS, of any version.
 pub fn is_vhs(start: &[u8]) -> bool {
     start.starts_with(&SKIPPABLE_MAGIC.to_le_bytes())
-        && start.get(SKIPPABLE_HEAD_BYTES..).is_some_and(|rest| rest.starts_with(MAGIC))
+        && start.get(SKIPPABLE_HEAD_BYTES..).is_some_and(|rest| rest.starts_with(format::VHS.magic))
 }

@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::{MemfdFlags, memfd_create};
 use snapblk_cache::block::{Block, Extent};
 use snapblk_cache::extents::{Content, Extents};
-use snapblk_cache::format::preamble;
+use snapblk_cache::format;
 use snapblk_cache::limits::MAX_BLOCKS;
 use snapblk_cache::overlay::{Overlay, OverlayFiles};
 use snapblk_cache::stack_map::StackMap;
@@ -22,7 +22,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| match input {
 
 fn extent_list(entries: &[u8]) {
     let _ = Extents::from_file(entries);
-    let mut file = [&preamble(b"SNAPEXTS"), entries].concat();
+    let mut file = [&format::EXTENTS.preamble(), entries].concat();
     file.extend(blake3::hash(&file).as_bytes());
     let Ok(extents) = Extents::from_file(&file) else { return };
     assert_eq!(Extents::from_file(&extents.to_file().unwrap()).unwrap(), extents);

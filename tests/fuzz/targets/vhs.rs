@@ -3,7 +3,7 @@
 #![no_main]
 
 use snapblk_cache::block::BLOCK_BYTES;
-use snapblk_cache::format::preamble;
+use snapblk_cache::format;
 use snapblk_fuzz::spoil;
 
 const SKIPPABLE: [u8; 4] = 0x184d_2a5b_u32.to_le_bytes();
@@ -15,7 +15,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (frame_edits, index_edits) = edits.split_at((usize::from(in_frames % 4) * 4).min(edits.len()));
     let frame_blocks = u32::from(frame_blocks % 8) + 1;
 
-    let mut index = [&SKIPPABLE[..], &[0; 4], &preamble(b"SNAPVIDX"), &(1u64 << 20).to_le_bytes()].concat();
+    let mut index = [&SKIPPABLE[..], &[0; 4], &format::VHS_INDEX.preamble(), &(1u64 << 20).to_le_bytes()].concat();
     index.extend([frame_blocks, u32::from(count % 8)].map(u32::to_le_bytes).as_flattened());
     let (mut end, mut data) = (0, Vec::new());
     for &shape in extents {
@@ -25,7 +25,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         end = start + blocks;
     }
 
-    let mut object = [&SKIPPABLE[..], &64u32.to_le_bytes(), &preamble(b"SNAPBVHS")].concat();
+    let mut object = [&SKIPPABLE[..], &64u32.to_le_bytes(), &format::VHS.preamble()].concat();
     for blocks in data.chunks(frame_blocks as usize * BLOCK_BYTES) {
         let mut frame = zstd::bulk::compress(blocks, 1).unwrap();
         spoil(&mut frame, frame_edits);
