@@ -42,7 +42,7 @@ pub fn cached(root: &Root) -> Result<Vec<Cached>> {
         let last_used = std::fs::metadata(root.layer(id)).and_then(|folder| folder.modified()).ok()?;
         Some(Cached { id, bytes: layer::allocated_bytes(root, id), last_used })
     };
-    let mut layers: Vec<Cached> = sweep::all_layers(root)?.into_iter().filter_map(describe).collect();
+    let mut layers: Vec<Cached> = layer::all(root)?.into_iter().filter_map(describe).collect();
     layers.sort_by_key(|layer| layer.last_used);
     Ok(layers)
 }

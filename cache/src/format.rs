@@ -7,6 +7,8 @@ use crate::{Code, Result};
 
 /// The catalog's tables.
 pub const CATALOG: Version = Version(1);
+/// The second copy of the catalog.
+pub const JOURNAL: Version = Version(1);
 /// A generation's manifest.
 pub const MANIFEST: Version = Version(1);
 /// A hold in a store.
@@ -55,11 +57,16 @@ impl Version {
         JsonHeader { version: self.0, requires: Vec::new() }
     }
 
+    /// Like [`Self::check`], for the fields of a JSON object.
+    pub fn check_header(self, header: &JsonHeader) -> Result<()> {
+        self.check(header.version, &header.requires)
+    }
+
     /// Reads a JSON object of this format, once its header has been found to be ours. `what` names it in errors.
     pub fn parse_json<T: DeserializeOwned>(self, bytes: &[u8], what: &str) -> Result<T> {
         let damaged = |error| Code::Corrupt.error(format!("{what} is damaged: {error}"));
         let header: JsonHeader = serde_json::from_slice(bytes).map_err(damaged)?;
-        self.check(header.version, header.requires)?;
+        self.check_header(&header)?;
         serde_json::from_slice(bytes).map_err(damaged)
     }
 }

@@ -150,8 +150,8 @@ mod tests {
     fn a_copy_reads_as_its_layers_and_goes_with_the_top_one() {
         let folder = tempfile::tempdir().unwrap();
         let root = &Root::open(folder.path()).unwrap();
-        let layers = vec![layer_of(root, &[(0, 1), (1, 1), (2, 1)]), layer_of(root, &[(1, 0), (2, 2)])];
         let (catalog, name) = (Catalog::open(root).unwrap(), "template".parse().unwrap());
+        let layers = vec![layer_of(root, &[(0, 1), (1, 1), (2, 1)]), layer_of(root, &[(1, 0), (2, 2)])];
         let memory = Layered { size_bytes: Block(4).offset(), layers: layers.clone() };
         let record = Record::new(Kind::Snapshot, memory.size_bytes, None, layers.clone());
         let entry = catalog.edit(|edit| edit.add(&name, &record)).unwrap();
@@ -159,7 +159,7 @@ mod tests {
         std::fs::write(root.config(), "[cache]\nmax_bytes = \"4K\"").unwrap();
         let idle = layer_of(root, &[(0, 1)]);
         copy(&catalog, &memory).unwrap();
-        assert!(open(&catalog, &memory).unwrap().is_none() && sweep::all_layers(root).unwrap().len() == 3);
+        assert!(open(&catalog, &memory).unwrap().is_none() && layer::all(root).unwrap().len() == 3);
         assert!(is_sealed(root, idle), "nothing is evicted for a copy that cannot fit");
 
         std::fs::remove_file(root.config()).unwrap();

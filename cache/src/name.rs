@@ -15,6 +15,11 @@ use crate::{Code, Error, Result};
 pub struct Name(String);
 
 impl Name {
+    /// The name for something whose own has been lost.
+    pub fn recovered(id: impl fmt::Display) -> Self {
+        Self(format!("recovered/{id}"))
+    }
+
     /// The name as text.
     pub fn as_str(&self) -> &str {
         &self.0

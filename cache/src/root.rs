@@ -43,6 +43,21 @@ impl Root {
         self.0.join("catalog.db")
     }
 
+    /// The second copy of the catalog.
+    pub fn journal(&self) -> PathBuf {
+        self.0.join("journal")
+    }
+
+    /// Held while the journal is written.
+    pub fn journal_lock(&self) -> PathBuf {
+        self.run().join("journal")
+    }
+
+    /// Where `recover` puts the files that it cannot use.
+    pub fn lost_and_found(&self) -> PathBuf {
+        self.0.join("lost+found")
+    }
+
     /// The settings.
     pub fn config(&self) -> PathBuf {
         self.0.join("snapblk.toml")

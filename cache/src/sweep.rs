@@ -22,18 +22,6 @@ pub struct Swept {
     pub bytes: u64,
 }
 
-/// Every layer that has a folder.
-pub fn all_layers(root: &Root) -> Result<Vec<LayerId>> {
-    let list = || {
-        let mut ids = Vec::new();
-        for entry in fs::read_dir(root.layers())? {
-            ids.extend(entry?.file_name().to_str().and_then(|name| name.parse::<LayerId>().ok()));
-        }
-        io::Result::Ok(ids)
-    };
-    list().context(|| format!("cannot list {}", root.layers().display()))
-}
-
 /// Deletes those of `candidates` that no record names and no process has open.
 ///
 /// A layer is renamed under an exclusive lock, the rename is synced, and only then are its files

@@ -5,7 +5,7 @@
 use snapblk_cache::Result;
 use snapblk_cache::catalog::{Catalog, Kind, Record};
 use snapblk_cache::id::{LayerId, RecordId};
-use snapblk_cache::layer::Layer;
+use snapblk_cache::layer::{self, Layer};
 use snapblk_cache::root::Root;
 use snapblk_cache::stack::Stack;
 use snapblk_cache::sweep;
@@ -159,7 +159,7 @@ impl Host {
     /// Deletes the layers that interrupted commands have left, as `gc` does.
     pub fn collect(&self) -> Step {
         let Some(Keeper { catalog, .. }) = &self.keeper else { return Ok(()) };
-        let collect = || sweep::sweep(&self.root, catalog, &sweep::all_layers(&self.root)?);
+        let collect = || sweep::sweep(&self.root, catalog, &layer::all(&self.root)?);
         storage::run(Process::Command, collect).map(|swept| _ = tolerate(swept))
     }
 

@@ -9,9 +9,8 @@ use fastrand::Rng;
 use snapblk_cache::block::Extent;
 use snapblk_cache::catalog::{Catalog, Kind, Record};
 use snapblk_cache::extents::{Content, Extents};
-use snapblk_cache::layer::Layer;
+use snapblk_cache::layer::{self, Layer};
 use snapblk_cache::root::Root;
-use snapblk_cache::sweep;
 use tempfile::TempDir;
 
 use super::Step;
@@ -72,6 +71,7 @@ impl Stage {
     pub fn new() -> Self {
         let folder = tempfile::Builder::new().prefix("snapblk-simulation-").tempdir_in("/dev/shm").unwrap();
         let root = Root::open(&folder.path().canonicalize().unwrap()).unwrap();
+        drop(Catalog::open(&root).unwrap());
         let (base, mut extents) = (Layer::create(&root).unwrap(), Extents::default());
         let (data, blocks) =
             (base.create_data(SPAN.end).unwrap(), Extent::new(SPAN.start + 1, SPAN.blocks() - 2));
@@ -81,7 +81,7 @@ impl Stage {
         let disk = Record::new(Kind::Disk, SPAN.end.offset(), None, vec![base.id()]);
         Catalog::open(&root).unwrap().edit(|edit| edit.add(&"disk".parse().unwrap(), &disk)).unwrap();
         fs::remove_file(root.reserve()).unwrap();
-        let files = [root.catalog(), root.catalog().with_extension("db-wal")];
+        let files = [root.catalog(), root.catalog().with_extension("db-wal"), root.journal()];
         let catalog = files.map(|path| (path.clone(), fs::read(path).unwrap())).into();
         Self { root, disk, catalog, tally: Tally::default(), is_traced: false, _folder: folder }
     }
@@ -147,7 +147,7 @@ impl Stage {
     }
 
     fn reset(&self, random: Rng) -> Host {
-        for layer in sweep::all_layers(&self.root).unwrap() {
+        for layer in layer::all(&self.root).unwrap() {
             if !self.disk.layers.contains(&layer) {
                 fs::remove_dir_all(self.root.layer(layer)).unwrap();
             }

@@ -1,13 +1,15 @@
 //! The holds that this host has written to stores, so that it can drop them again.
 
 use rusqlite::params;
+use serde::{Deserialize, Serialize};
 
+use super::facts::Subject;
 use super::{Catalog, Edit, StoreAddress, from_json, to_json};
 use crate::Result;
 use crate::id::{HoldId, LayerId};
 
 /// A hold of ours, which may or may not have reached its store.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hold {
     /// Its ID.
     pub id: HoldId,
@@ -42,12 +44,14 @@ impl Catalog {
 impl Edit<'_> {
     /// Adds a hold, or changes it.
     pub fn set_hold(&self, hold: &Hold) -> Result<()> {
+        self.touch(Subject::Hold(hold.id));
         let values = params![hold.id, to_json(&hold.store)?, to_json(&hold.layers)?, hold.confirmed];
         self.run("REPLACE INTO holds VALUES (?, ?, ?, ?)", values)
     }
 
     /// Forgets a hold that its store no longer has.
     pub fn remove_hold(&self, id: HoldId) -> Result<()> {
+        self.touch(Subject::Hold(id));
         self.run("DELETE FROM holds WHERE id = ?", [id])
     }
 }

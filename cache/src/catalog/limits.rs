@@ -3,6 +3,7 @@
 use rusqlite::params;
 use serde::{Deserialize, Serialize};
 
+use super::facts::Subject;
 use super::{Catalog, Edit, from_json, to_json};
 use crate::Result;
 use crate::id::RecordId;
@@ -31,6 +32,7 @@ impl Catalog {
 impl Edit<'_> {
     /// Replaces a disk's limits.
     pub fn set_limits(&self, disk: RecordId, limits: Limits) -> Result<()> {
+        self.touch(Subject::Record(disk));
         self.run("REPLACE INTO limits VALUES (?, ?)", params![disk, to_json(&limits)?])
     }
 }

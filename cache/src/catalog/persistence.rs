@@ -5,6 +5,7 @@ use std::time::Duration;
 use rusqlite::params;
 use serde::{Deserialize, Serialize};
 
+use super::facts::Subject;
 use super::{Catalog, Edit, Record, from_json, to_json};
 use crate::Result;
 use crate::id::RecordId;
@@ -85,12 +86,14 @@ impl Catalog {
 impl Edit<'_> {
     /// Makes a disk persistent, or notes where it stands.
     pub fn set_persistence(&self, disk: RecordId, persistence: &Persistence) -> Result<()> {
+        self.touch(Subject::Record(disk));
         self.run("REPLACE INTO persistent VALUES (?, ?)", params![disk, to_json(persistence)?])
     }
 
     /// Notes that a disk, if it is persistent, may now differ from its store's newest generation.
     pub fn owe(&self, disk: RecordId) -> Result<()> {
-        let owed = self.0.persistence(disk)?.map(|known| Persistence { state: Standing::Owed, ..known });
+        let owed =
+            self.catalog.persistence(disk)?.map(|known| Persistence { state: Standing::Owed, ..known });
         owed.map_or(Ok(()), |owed| self.set_persistence(disk, &owed))
     }
 }

@@ -8,7 +8,7 @@ use crate::name::{Name, Reference};
 use crate::{Code, Result};
 
 /// One of a record's generations in a store.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Generation {
     /// The store's URL.
     pub store: String,
@@ -93,10 +93,17 @@ impl Catalog {
         )
     }
 
+    /// The names that a record has on this host alone.
+    pub fn local_names(&self, id: RecordId) -> Result<Vec<Name>> {
+        let query = "SELECT name FROM names WHERE record = ? AND generation = 0 ORDER BY name";
+        let names: Vec<String> = self.rows(query, [id], |row| row.get(0))?;
+        names.into_iter().map(Name::try_from).collect()
+    }
+
     /// The generations that a snapshot is known to have.
     pub fn generations(&self, id: RecordId) -> Result<Vec<Generation>> {
         self.rows(
-            "SELECT store, name, generation FROM names WHERE record = ? AND generation > 0",
+            "SELECT store, name, generation FROM names WHERE record = ? AND generation > 0 ORDER BY 1, 2, 3",
             [id],
             |row| Ok(Generation { store: row.get(0)?, name: row.get(1)?, generation: unsigned(row, 2)? }),
         )
@@ -104,7 +111,17 @@ impl Catalog {
 
     /// Whether any record has the layer in its stack.
     pub fn is_referenced(&self, layer: LayerId) -> Result<bool> {
-        Ok(self.db.prepare_cached("SELECT 1 FROM stacks WHERE layer = ?")?.exists([layer])?)
+        Ok(self.db()?.prepare_cached("SELECT 1 FROM stacks WHERE layer = ?")?.exists([layer])?)
+    }
+
+    /// Whether the layer's last record was removed or changed on purpose.
+    pub fn is_removed(&self, layer: LayerId) -> Result<bool> {
+        Ok(self.db()?.prepare_cached("SELECT 1 FROM removed_layers WHERE layer = ?")?.exists([layer])?)
+    }
+
+    /// Every such layer.
+    pub fn removed_layers(&self) -> Result<Vec<LayerId>> {
+        self.rows("SELECT layer FROM removed_layers", [], |row| row.get(0))
     }
 
     /// The layers that only this record has in its stack.
@@ -123,7 +140,7 @@ impl Catalog {
 
     /// The copies of a layer that stores are known to have, with that in `store` first.
     pub fn origins(&self, layer: LayerId, store: &str) -> Result<Vec<Origin>> {
-        let query = "SELECT origin FROM origins WHERE layer = ? ORDER BY store = ? DESC";
+        let query = "SELECT origin FROM origins WHERE layer = ? ORDER BY store = ? DESC, store";
         let texts: Vec<String> = self.rows(query, params![layer, store], |row| row.get(0))?;
         texts.iter().map(|text| from_json(text)).collect()
     }
@@ -137,7 +154,7 @@ impl Catalog {
             OR NOT EXISTS (SELECT 1 FROM names WHERE names.record = records.id AND generation > 0)
                 AND NOT EXISTS (SELECT 1 FROM persistent JOIN names ON names.record = unhex(standing ->> 'snapshot')
                     WHERE disk = records.id AND standing ->> 'state' = 'clean' AND generation > 0))";
-        Ok(self.db.prepare_cached(query)?.exists([layer])?)
+        Ok(self.db()?.prepare_cached(query)?.exists([layer])?)
     }
 
     /// The latest snapshot that was imported from a container image.
@@ -149,7 +166,7 @@ impl Catalog {
 
     /// Whether a snapshot is pinned in the cache.
     pub fn is_pinned(&self, id: RecordId) -> Result<bool> {
-        Ok(self.db.prepare_cached("SELECT 1 FROM pins WHERE record = ?")?.exists([id])?)
+        Ok(self.db()?.prepare_cached("SELECT 1 FROM pins WHERE record = ?")?.exists([id])?)
     }
 
     /// The layers that only the names with this prefix have in their stacks.
@@ -180,6 +197,6 @@ impl Catalog {
         parameters: impl Params,
         read: impl FnMut(&Row<'_>) -> rusqlite::Result<T>,
     ) -> Result<Vec<T>> {
-        Ok(self.db.prepare_cached(query)?.query_map(parameters, read)?.collect::<rusqlite::Result<_>>()?)
+        Ok(self.db()?.prepare_cached(query)?.query_map(parameters, read)?.collect::<rusqlite::Result<_>>()?)
     }
 }

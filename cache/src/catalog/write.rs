@@ -1,21 +1,38 @@
 //! Changes to the catalog, each inside a transaction.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
 use rusqlite::{Params, params};
 
+use super::facts::Subject;
 use super::{Catalog, Entry, Origin, Part, Record, to_json};
-use crate::id::RecordId;
+use crate::id::{LayerId, RecordId};
 use crate::limits::MAX_LAYERS;
 use crate::name::{Name, Reference};
 use crate::{Code, Result};
 
 /// An open transaction.
 #[derive(Debug)]
-pub struct Edit<'a>(pub(super) &'a Catalog);
+pub struct Edit<'a> {
+    pub(super) catalog: &'a Catalog,
+    /// What the journal must be told of.
+    pub(super) changed: RefCell<BTreeSet<Subject>>,
+}
 
-impl Edit<'_> {
+impl<'a> Edit<'a> {
+    pub(super) fn new(catalog: &'a Catalog) -> Self {
+        Self { catalog, changed: RefCell::default() }
+    }
+
+    /// Every change to a subject's rows calls this.
+    pub(super) fn touch(&self, subject: Subject) {
+        self.changed.borrow_mut().insert(subject);
+    }
+
     /// Adds a new record under a local name that nothing has yet.
     pub fn add(&self, name: &Name, record: &Record) -> Result<Entry> {
-        self.0.check_free(name)?;
+        self.catalog.check_free(name)?;
         self.insert(record)?;
         self.run("INSERT INTO names VALUES (?, 0, '', ?)", params![name.as_str(), record.id])?;
         Ok(Entry::local(name.clone(), record.clone()))
@@ -29,7 +46,7 @@ impl Edit<'_> {
         generation: u64,
         record: &Record,
     ) -> Result<Entry> {
-        match self.0.record(record.id)? {
+        match self.catalog.record(record.id)? {
             None => self.insert(record)?,
             Some(known) if known == *record => {}
             Some(_) => {
@@ -38,26 +55,31 @@ impl Edit<'_> {
             }
         }
         let key = params![name.as_str(), generation.cast_signed(), store];
-        // A store that was wiped and filled again can give the number to another snapshot.
-        let replaced = self.0.entries("name = ? AND generation = ? AND store = ?", key)?;
+        let replaced = self.catalog.entries("name = ? AND generation = ? AND store = ?", key)?;
+        self.touch(Subject::Record(record.id));
         self.run("REPLACE INTO names VALUES (?, ?, ?, ?)", [key[0], key[1], key[2], &record.id])?;
-        replaced.iter().try_for_each(|old| self.drop_if_nameless(&old.record))?;
+        // A store that has lost a generation can give its number to another snapshot. Nobody removed the old one,
+        // and this host may have its last copy.
+        replaced.iter().try_for_each(|old| self.name_if_nameless(old.record.id))?;
         Ok(Entry { name: name.clone(), generation: Some(generation), record: record.clone() })
     }
 
     /// Notes where a layer can be fetched from.
     pub fn add_origin(&self, origin: &Origin) -> Result<()> {
+        self.touch(Subject::Layer(origin.object.id));
         let text = to_json(origin)?;
         self.run("REPLACE INTO origins VALUES (?, ?, ?)", params![origin.object.id, origin.store.url, text])
     }
 
     /// Changes a disk's size, parent, details, layers and VM. The caller holds its edit lock.
     pub fn update(&self, disk: &Record) -> Result<()> {
-        self.0.reload(disk.id)?;
+        let old = self.catalog.reload(disk.id)?;
         let (details, vm) = (to_json(&disk.details)?, to_json(&disk.vm)?);
         let values = params![disk.size_bytes.cast_signed(), disk.parent, details, vm, disk.id];
         self.run("UPDATE records SET size_bytes = ?, parent = ?, details = ?, vm = ? WHERE id = ?", values)?;
-        self.set_stacks(disk)
+        self.set_stacks(disk)?;
+        let kept = disk.all_layers();
+        self.release_layers(old.all_layers().into_iter().filter(|layer| !kept.contains(layer)))
     }
 
     /// Removes what a reference names on this host: a local name, one generation, every generation
@@ -65,7 +87,7 @@ impl Edit<'_> {
     ///
     /// If two stores gave a generation's number to different snapshots, only that of `store` goes.
     pub fn remove(&self, reference: &Reference, store: &str) -> Result<Vec<Entry>> {
-        let first = self.0.get(reference, store)?;
+        let first = self.catalog.get(reference, store)?;
         let (name, id) = (first.name.as_str(), first.record.id);
         let generation = first.generation.unwrap_or(0).cast_signed();
         let (condition, values) = match reference {
@@ -76,7 +98,7 @@ impl Edit<'_> {
             _ if first.generation.is_none() => ("name = ? AND record = ?", params![name, id]),
             _ => ("name = ?", params![name]),
         };
-        let mut removed = self.0.entries(condition, values)?;
+        let mut removed = self.catalog.entries(condition, values)?;
         self.run(&format!("DELETE FROM names WHERE {condition}"), values)?;
         removed.dedup_by(|later, earlier| later.name == earlier.name && later.record.id == earlier.record.id);
         removed.iter().try_for_each(|entry| self.drop_if_nameless(&entry.record))?;
@@ -87,31 +109,61 @@ impl Edit<'_> {
     pub fn forget_generation(&self, store: &str, name: &Name, generation: u64) -> Result<Option<Record>> {
         const WHICH: &str = "name = ? AND generation = ? AND store = ?";
         let key = params![name.as_str(), generation.cast_signed(), store];
-        let Some(known) = self.0.entries(WHICH, key)?.pop() else { return Ok(None) };
+        let Some(known) = self.catalog.entries(WHICH, key)?.pop() else { return Ok(None) };
         self.run(&format!("DELETE FROM names WHERE {WHICH}"), key)?;
         self.drop_if_nameless(&known.record).map(|()| Some(known.record))
     }
 
     /// Pins a snapshot in the cache, or unpins it.
     pub fn set_pinned(&self, id: RecordId, pinned: bool) -> Result<()> {
-        self.0.reload(id)?;
+        self.catalog.reload(id)?;
+        self.touch(Subject::Record(id));
         self.run(
             if pinned { "REPLACE INTO pins VALUES (?)" } else { "DELETE FROM pins WHERE record = ?" },
             [id],
         )
     }
 
+    /// Forgets the removal of a layer that has since been deleted.
+    pub fn forget_removed(&self, layer: LayerId) -> Result<()> {
+        self.touch(Subject::Layer(layer));
+        self.run("DELETE FROM removed_layers WHERE layer = ?", [layer])
+    }
+
+    pub(super) fn note_removed(&self, layer: LayerId) -> Result<()> {
+        self.touch(Subject::Layer(layer));
+        self.run("INSERT OR IGNORE INTO removed_layers VALUES (?)", [layer])
+    }
+
+    /// Gives a record that has lost its names, and that nobody has removed, one under `recovered/`.
+    pub(super) fn name_if_nameless(&self, id: RecordId) -> Result<()> {
+        self.touch(Subject::Record(id));
+        let add =
+            "INSERT INTO names SELECT ?2, 0, '', ?1 WHERE NOT EXISTS (SELECT 1 FROM names WHERE record = ?1)";
+        self.run(add, params![id, Name::recovered(id).as_str()])
+    }
+
     fn drop_if_nameless(&self, record: &Record) -> Result<()> {
+        self.touch(Subject::Record(record.id));
         self.run(
             "DELETE FROM records WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM names WHERE record = ?1)",
             [record.id],
         )?;
-        let unused =
-            "DELETE FROM origins WHERE layer = ?1 AND NOT EXISTS (SELECT 1 FROM stacks WHERE layer = ?1)";
-        record.all_layers().iter().try_for_each(|layer| self.run(unused, [layer]))
+        self.release_layers(record.all_layers())
     }
 
-    fn insert(&self, record: &Record) -> Result<()> {
+    /// Records the removal of those of the layers that no record has any more.
+    fn release_layers(&self, layers: impl IntoIterator<Item = LayerId>) -> Result<()> {
+        for layer in layers {
+            if !self.catalog.is_referenced(layer)? {
+                self.note_removed(layer)?;
+                self.run("DELETE FROM origins WHERE layer = ?", [layer])?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn insert(&self, record: &Record) -> Result<()> {
         let Record { id, kind, size_bytes, created, parent, vm, details, .. } = record;
         details.check()?;
         let (details, vm) = (to_json(details)?, to_json(vm)?);
@@ -125,6 +177,7 @@ impl Edit<'_> {
         let set =
             "INSERT INTO stacks VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET layer = ?4 WHERE layer != ?4";
         let trim = "DELETE FROM stacks WHERE record = ? AND part = ? AND position >= ?";
+        self.touch(Subject::Record(record.id));
         for part in Part::ALL {
             let (layers, part) = (record.part(part).map_or(Vec::new(), |part| part.layers), part.to_string());
             if layers.len() > MAX_LAYERS {
@@ -134,6 +187,9 @@ impl Edit<'_> {
             for layer in layers {
                 self.run(set, params![record.id, part, position, layer])?;
                 position += 1;
+                if self.catalog.is_removed(layer)? {
+                    self.forget_removed(layer)?;
+                }
             }
             self.run(trim, params![record.id, part, position])?;
         }
@@ -141,7 +197,7 @@ impl Edit<'_> {
     }
 
     pub(super) fn run(&self, statement: &str, parameters: impl Params) -> Result<()> {
-        self.0.db.prepare_cached(statement)?.execute(parameters)?;
+        self.catalog.db()?.prepare_cached(statement)?.execute(parameters)?;
         Ok(())
     }
 }

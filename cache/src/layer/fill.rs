@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::ops::Range;
 
-use super::{Arrivals, DATA, EXTENTS, FILLED_MAP, INDEX, Layer, PENDING_EXTENTS, State};
+use super::{Arrivals, DATA, EXTENTS, FILLED_MAP, INDEX, Layer, PENDING_EXTENTS, State, UNCLAIMED};
 use crate::error::if_present;
 use crate::extents::Extents;
 use crate::frames::Frames;
@@ -56,6 +56,7 @@ impl Fill {
         let begun =
             if Arrivals::is_trusted(&filled)? && data.metadata()?.len() >= end { begun } else { None };
         if begun.is_none() {
+            layer.create_file(UNCLAIMED)?;
             filled.set_len(0)?;
             layer.write_extents(extents)?;
             data.set_len(end)?;

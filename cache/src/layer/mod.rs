@@ -41,6 +41,8 @@ const PENDING_EXTENTS: &str = "extents.pending";
 const FILLED_MAP: &str = "filled";
 /// The index of the object that a fill reads.
 const INDEX: &str = "index";
+/// An empty file that a layer has from its creation until a durable record has the layer.
+const UNCLAIMED: &str = "unclaimed";
 
 /// How far a layer has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,7 +66,9 @@ pub struct Layer {
 impl Layer {
     /// Makes the folder of a new layer.
     pub fn create(root: &Root) -> Result<Self> {
-        Self::open(root, LayerId::random())
+        let layer = Self::open(root, LayerId::random())?;
+        layer.create_file(UNCLAIMED).context(|| layer.doing("create"))?;
+        Ok(layer)
     }
 
     /// Locks a layer. One that has no folder gets an empty one, and so is incomplete.
@@ -296,6 +300,36 @@ impl AsFd for Layer {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.folder.as_fd()
     }
+}
+
+/// Every layer that has a folder.
+pub fn all(root: &Root) -> Result<Vec<LayerId>> {
+    let list = || listed(root)?.collect::<io::Result<_>>();
+    list().context(|| format!("cannot list {}", root.layers().display()))
+}
+
+/// Whether any layer has a folder.
+pub fn has_any(root: &Root) -> io::Result<bool> {
+    Ok(listed(root)?.next().transpose()?.is_some())
+}
+
+fn listed(root: &Root) -> io::Result<impl Iterator<Item = io::Result<LayerId>>> {
+    let id_of = |entry: fs::DirEntry| entry.file_name().to_str()?.parse().ok();
+    Ok(fs::read_dir(root.layers())?.filter_map(move |entry| entry.map(id_of).transpose()))
+}
+
+/// Notes that a durable record has the layer.
+pub(crate) fn claim(root: &Root, id: LayerId) {
+    // Most have been claimed before. A mark that stays does harm only if the layer's record is lost as well.
+    let _ = fs::remove_file(root.layer(id).join(UNCLAIMED));
+}
+
+/// Whether the layer's own folder shows that its creation never finished.
+pub fn is_unfinished(root: &Root, id: LayerId) -> bool {
+    let path = root.layer(id);
+    let has = |name| path.join(name).exists();
+    let has_no_data = || matches!(if_present(fs::metadata(path.join(DATA))), Ok(data) if data.as_ref().is_none_or(|data| data.blocks() == 0));
+    has(UNCLAIMED) || state_of(&path) == State::Incomplete && (has(PENDING_EXTENTS) || has_no_data())
 }
 
 /// How far a layer has come, at this moment.

@@ -52,7 +52,7 @@ pub fn gc(host: &Host, dry_run: bool) -> Result<Collected> {
         }
         collected.expired.push(entry);
     }
-    let layers = sweep::all_layers(root)?;
+    let layers = layer::all(root)?;
     if dry_run {
         for id in layers {
             if sweep::lock_unless(root, id, || host.catalog.is_referenced(id))?.is_some() {

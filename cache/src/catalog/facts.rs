@@ -1,0 +1,126 @@
+//! All that the catalog knows of one subject, in the form that the journal keeps.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rusqlite::params;
+use serde::{Deserialize, Serialize};
+
+use super::{Catalog, Edit, Generation, Hold, Limits, Origin, Persistence, Record};
+use crate::Result;
+use crate::id::{HoldId, LayerId, RecordId};
+use crate::name::Name;
+
+/// Something that the catalog has rows about.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Subject {
+    Record(RecordId),
+    Layer(LayerId),
+    Hold(HoldId),
+}
+
+/// What is known of a subject. It stands by itself, so damage to one leaves the others whole.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Fact {
+    Record(Box<RecordFact>),
+    Layer { id: LayerId, origins: Vec<Origin>, is_removed: bool },
+    Hold(Hold),
+}
+
+pub(super) type Facts = BTreeMap<Subject, Fact>;
+
+/// A disk or a snapshot, with all that hangs on it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RecordFact {
+    /// The record.
+    pub record: Record,
+    local_names: Vec<Name>,
+    generations: Vec<Generation>,
+    is_pinned: bool,
+    limits: Limits,
+    persistence: Option<Persistence>,
+}
+
+impl RecordFact {
+    /// Each of its names, as `ls` shows them.
+    pub fn names(&self) -> Vec<String> {
+        let local = self.local_names.iter().map(Name::to_string);
+        let stored = self.generations.iter().map(|known| format!("{}@{}", known.name, known.generation));
+        local.chain(stored).collect()
+    }
+}
+
+impl Catalog {
+    /// What is known of a subject, if anything.
+    pub(super) fn fact(&self, subject: &Subject) -> Result<Option<Fact>> {
+        match *subject {
+            Subject::Record(id) => {
+                let Some(record) = self.record(id)? else { return Ok(None) };
+                Ok(Some(Fact::Record(Box::new(RecordFact {
+                    record,
+                    local_names: self.local_names(id)?,
+                    generations: self.generations(id)?,
+                    is_pinned: self.is_pinned(id)?,
+                    limits: self.limits(id)?,
+                    persistence: self.persistence(id)?,
+                }))))
+            }
+            Subject::Layer(id) => {
+                let origins = self.origins(id, "")?;
+                let is_removed = self.is_removed(id)?;
+                Ok((is_removed || !origins.is_empty()).then_some(Fact::Layer { id, origins, is_removed }))
+            }
+            Subject::Hold(id) => Ok(self.holds()?.into_iter().find(|hold| hold.id == id).map(Fact::Hold)),
+        }
+    }
+
+    /// Everything that is known.
+    pub(super) fn all_facts(&self) -> Result<Facts> {
+        let mut subjects = BTreeSet::new();
+        subjects.extend(self.rows("SELECT id FROM records", [], |row| row.get(0).map(Subject::Record))?);
+        let layers = "SELECT layer FROM origins UNION SELECT layer FROM removed_layers";
+        subjects.extend(self.rows(layers, [], |row| row.get(0).map(Subject::Layer))?);
+        subjects.extend(self.holds()?.iter().map(|hold| Subject::Hold(hold.id)));
+        let mut facts = Facts::new();
+        for subject in subjects {
+            if let Some(fact) = self.fact(&subject)? {
+                facts.insert(subject, fact);
+            }
+        }
+        Ok(facts)
+    }
+}
+
+impl Edit<'_> {
+    /// Puts a fact into a catalog that knows nothing of its subject.
+    pub(super) fn restore(&self, fact: &Fact) -> Result<()> {
+        match fact {
+            Fact::Record(fact) => self.restore_record(fact),
+            Fact::Layer { id, origins, is_removed } => {
+                origins.iter().try_for_each(|origin| self.add_origin(origin))?;
+                if *is_removed { self.note_removed(*id) } else { Ok(()) }
+            }
+            Fact::Hold(hold) => self.set_hold(hold),
+        }
+    }
+
+    /// Brings back a record. If others have taken all of its names since, it gets one under `recovered/`.
+    pub fn restore_record(&self, fact: &RecordFact) -> Result<()> {
+        let id = fact.record.id;
+        self.insert(&fact.record)?;
+        let add_name = "INSERT OR IGNORE INTO names VALUES (?, ?, ?, ?)";
+        for name in &fact.local_names {
+            self.run(add_name, params![name.as_str(), 0, "", id])?;
+        }
+        for Generation { store, name, generation } in &fact.generations {
+            self.run(add_name, params![name, generation.cast_signed(), store, id])?;
+        }
+        self.name_if_nameless(id)?;
+        self.set_pinned(id, fact.is_pinned)?;
+        if fact.limits != Limits::default() {
+            self.set_limits(id, fact.limits)?;
+        }
+        fact.persistence.iter().try_for_each(|persistence| self.set_persistence(id, persistence))
+    }
+}
