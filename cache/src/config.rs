@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
+use std::path::Path;
 use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::error::if_present;
 use crate::root::Root;
-use crate::{Code, Context, Result, units};
+use crate::{Code, Context, Result, store_url, units};
 
 const MAX_BYTES: u64 = 1 << 20;
 
@@ -131,7 +132,7 @@ impl Config {
                 .map_err(|_| Code::Usage.error("it is not UTF-8; save it as that"))?;
             let mut config = Self::parse(&text)?;
             for store in config.stores.values_mut() {
-                store.url = crate::store_url::parse(&store.url, root.path())?;
+                store.url = store_url::parse(&store.url, root.path())?;
             }
             config.check_stores().map(|()| config)
         };
@@ -161,9 +162,27 @@ impl Config {
         Ok(())
     }
 
-    /// The settings of the store at a URL.
+    /// The settings of the store at a URL: those of the longest entry that it lies in.
     pub fn settings_of(&self, url: &str) -> StoreSettings {
-        self.stores.values().find(|store| store.url == url).cloned().unwrap_or_default()
+        let contains = |store: &&StoreSettings| {
+            url.strip_prefix(store.url.as_str()).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+        };
+        self.stores.values().filter(contains).max_by_key(|store| store.url.len()).cloned().unwrap_or_default()
+    }
+
+    /// The URL of the store that a user has typed: a name in `stores`, a URL, or a directory relative to `base`.
+    pub fn store_url(&self, typed: &str, base: &Path) -> Result<String> {
+        if let Some(named) = self.stores.get(typed) {
+            return Ok(named.url.clone());
+        }
+        let is_alike =
+            |name: &&String| strsim::damerau_levenshtein(&name.to_lowercase(), &typed.to_lowercase()) <= 1;
+        match self.stores.keys().find(is_alike) {
+            Some(name) if !typed.contains('/') && !base.join(typed).is_dir() => Err(Code::Usage.error(format!(
+                "there is no store named {typed:?}; did you mean {name:?}? For a new directory, write \"./{typed}\""
+            ))),
+            _ => store_url::parse(typed, base),
+        }
     }
 }
 
@@ -228,6 +247,23 @@ mod tests {
         };
         check("").unwrap();
         assert!(check("region = 'r'").unwrap_err().message.contains("\"a\" and \"b\""));
+    }
+
+    #[test]
+    fn a_store_gets_the_settings_of_the_longest_entry_that_it_lies_in() {
+        let text =
+            "[stores.a]\nurl = 's3://b/p'\nsse = 'outer'\n[stores.b]\nurl = 's3://b/p/q'\nsse = 'inner'";
+        let config = Config::parse(text).unwrap();
+        for (url, sse) in [
+            ("s3://b/p", Some("outer")),
+            ("s3://b/p/tenant", Some("outer")),
+            ("s3://b/p/q/tenant", Some("inner")),
+            ("s3://b/p/qq", Some("outer")),
+            ("s3://b/pp", None),
+            ("s3://b", None),
+        ] {
+            assert_eq!(config.settings_of(url).sse.as_deref(), sse, "{url}");
+        }
     }
 
     #[test]
