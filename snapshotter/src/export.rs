@@ -1,8 +1,8 @@
 //! Export: a part of a snapshot as one raw image or one VHS, in a file or down a pipe.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File, Metadata, Permissions};
 use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
 use snapblk_cache::block::{Block, Extent, index};
@@ -60,6 +60,9 @@ impl Image<'_> {
             .prefix(".snapblk-")
             .permissions(Permissions::from_mode(0o666))
             .tempfile_in(folder)?;
+        if let Some(old) = if_present(fs::metadata(target))? {
+            copy_access(&old, file.as_file())?;
+        }
         if self.format == Format::Raw {
             self.progress.stage("copying", self.stack.data_bytes());
             self.stack.copy_to(file.as_file(), |bytes| self.progress.advance(bytes))?;
@@ -98,4 +101,13 @@ impl Image<'_> {
             other => Ok(other?),
         }
     }
+}
+
+/// Gives a file that is still empty the owner and the mode of the one that it will replace.
+fn copy_access(old: &Metadata, new: &File) -> std::io::Result<()> {
+    // Only root may give a file away.
+    let _ = fchown(new, Some(old.uid()), None);
+    // The old group's rights must not go to another.
+    let rights = if fchown(new, None, Some(old.gid())).is_ok() { 0o777 } else { 0o707 };
+    new.set_permissions(Permissions::from_mode(old.mode() & rights))
 }
