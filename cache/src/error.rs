@@ -23,6 +23,8 @@ pub enum Code {
     Busy,
     /// Another host has pushed a persistent disk's name since this one last did.
     Diverged,
+    /// No store has a copy of the data.
+    Unpushed,
     /// Stored bytes are damaged or missing.
     Corrupt,
     /// The store cannot be reached, or refuses us.
@@ -41,7 +43,7 @@ impl Code {
             Self::Failed | Self::Unsupported => 1,
             Self::Usage => 2,
             Self::NotFound => 3,
-            Self::Exists | Self::Busy | Self::Diverged => 4,
+            Self::Exists | Self::Busy | Self::Diverged | Self::Unpushed => 4,
             Self::Corrupt => 5,
             Self::Unavailable => 6,
             Self::NoSpace => 7,

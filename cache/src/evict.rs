@@ -2,13 +2,14 @@
 
 use std::time::SystemTime;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::catalog::Catalog;
 use crate::config::Budget;
 use crate::counters::Counter;
 use crate::id::LayerId;
 use crate::root::Root;
+use crate::safety::{Claim, Safety};
 use crate::{Result, layer, sweep};
 
 /// What eviction tries to keep free, or on a small filesystem, a twentieth of it.
@@ -26,7 +27,7 @@ pub struct Cached {
 }
 
 /// What an eviction did.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Evicted {
     /// How many layers went.
     pub evicted_layers: usize,
@@ -34,6 +35,25 @@ pub struct Evicted {
     pub freed_bytes: u64,
     /// The space that the others take.
     pub cached_bytes: u64,
+    /// The layers that stayed because their stores did not show a sound copy.
+    pub unconfirmed: Vec<Unconfirmed>,
+}
+
+/// A layer that was taken for a copy of a store's, until the store was asked.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Unconfirmed {
+    /// The layer.
+    pub id: LayerId,
+    /// What the store said.
+    pub reason: String,
+}
+
+/// What an eviction goes by.
+pub enum Evidence<'a> {
+    /// The catalog's word, which is enough for a dry run. Nothing is deleted.
+    DryRun,
+    /// A function that fails unless a store has a sound copy of the layer now.
+    Store(&'a mut dyn FnMut(LayerId) -> Result<()>),
 }
 
 /// Every layer on this host, the least recently used first.
@@ -57,16 +77,12 @@ pub fn budget_bytes(root: &Root, budget: Budget) -> Result<u64> {
 }
 
 /// Evicts until `incoming_bytes` more would fit both the budget and the filesystem. Says whether they do.
-pub fn make_room(catalog: &Catalog, budget: Budget, incoming_bytes: u64) -> Result<bool> {
-    fit(catalog, budget, incoming_bytes, false)
-}
-
-/// What [`make_room`] would say.
-pub fn could_make_room(catalog: &Catalog, budget: Budget, incoming_bytes: u64) -> Result<bool> {
-    fit(catalog, budget, incoming_bytes, true)
-}
-
-fn fit(catalog: &Catalog, budget: Budget, incoming_bytes: u64, dry_run: bool) -> Result<bool> {
+pub fn make_room(
+    catalog: &Catalog,
+    budget: Budget,
+    incoming_bytes: u64,
+    evidence: Evidence<'_>,
+) -> Result<bool> {
     let (budget_bytes, space) =
         (budget_bytes(catalog.root(), budget)?, rustix::fs::statvfs(catalog.root().path())?);
     let (used_bytes, free_bytes) =
@@ -81,32 +97,63 @@ fn fit(catalog: &Catalog, budget: Budget, incoming_bytes: u64, dry_run: bool) ->
     let layers = cached(catalog.root())?;
     let room_bytes = i128::from(layers.iter().map(|layer| layer.bytes).sum::<u64>()) + free_bytes;
     let room_bytes = budget_bytes.min(room_bytes.try_into().unwrap_or(0));
-    let evicted = evict(catalog, &layers, room_bytes.saturating_sub(incoming_bytes), dry_run)?;
+    let evicted = evict(catalog, &layers, room_bytes.saturating_sub(incoming_bytes), evidence)?;
     Ok(evicted.cached_bytes + incoming_bytes <= room_bytes)
 }
 
-/// Evicts `layers` in order until at most `max_bytes` are left, sparing those that are required or open.
-pub fn evict(catalog: &Catalog, layers: &[Cached], max_bytes: u64, dry_run: bool) -> Result<Evicted> {
+/// Evicts `layers` in order until at most `max_bytes` are left. Only garbage and copies go, and none that is open.
+pub fn evict(
+    catalog: &Catalog,
+    layers: &[Cached],
+    max_bytes: u64,
+    mut evidence: Evidence<'_>,
+) -> Result<Evicted> {
     let root = catalog.root();
     let mut evicted =
         Evicted { cached_bytes: layers.iter().map(|layer| layer.bytes).sum(), ..Evicted::default() };
+    if evicted.cached_bytes > max_bytes {
+        catalog.check_overlays()?;
+    }
     for layer in layers {
         if evicted.cached_bytes <= max_bytes {
             break;
         }
-        let Some(lock) = sweep::lock_unless(root, layer.id, || catalog.is_required(layer.id))? else {
+        let claim = Safety::of(catalog, layer.id, "")?.claim;
+        if !matches!(claim, Claim::Copy | Claim::Garbage)
+            || sweep::lock_if(catalog, layer.id, claim)?.is_none()
+        {
             continue;
-        };
-        if !dry_run {
-            sweep::throw_away(catalog, vec![(layer.id, lock)])?;
+        }
+        if let Evidence::Store(confirm) = &mut evidence {
+            // This takes long, so it runs without the lock, for which a new disk would wait.
+            if claim == Claim::Copy
+                && let Err(error) = confirm(layer.id)
+            {
+                evicted.unconfirmed.push(Unconfirmed { id: layer.id, reason: error.message });
+                continue;
+            }
+            if !delete(catalog, layer.id, claim)? {
+                continue;
+            }
             Counter::EvictedBytes.add(root, layer.bytes);
         }
         evicted.evicted_layers += 1;
         evicted.freed_bytes += layer.bytes;
         evicted.cached_bytes -= layer.bytes;
     }
-    if !dry_run {
+    if matches!(evidence, Evidence::Store(_)) {
         sweep::empty_trash(root)?;
     }
     Ok(evicted)
+}
+
+/// Deletes a layer that still has this claim, or has become garbage, and says whether it did.
+fn delete(catalog: &Catalog, id: LayerId, claim: Claim) -> Result<bool> {
+    for claim in [claim, Claim::Garbage] {
+        if let Some(lock) = sweep::lock_if(catalog, id, claim)? {
+            sweep::throw_away(catalog, vec![(id, lock)])?;
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }

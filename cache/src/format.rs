@@ -11,6 +11,8 @@ pub const CATALOG: Version = Version(1);
 pub const JOURNAL: Version = Version(1);
 /// A generation's manifest.
 pub const MANIFEST: Version = Version(1);
+/// The object that gives a store its ID.
+pub const STORE: Version = Version(1);
 /// A hold in a store.
 pub const HOLD: Version = Version(1);
 

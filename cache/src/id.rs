@@ -92,6 +92,11 @@ id! {
     HoldId
 }
 
+id! {
+    /// Names a store, whatever its URL.
+    StoreId
+}
+
 impl LayerId {
     /// The ID of the plain copy of the memory whose top layer this is.
     pub fn of_copy(self) -> Self {

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 
 use crate::catalog::{Catalog, Layered};
 use crate::config::Config;
+use crate::evict::Evidence;
 use crate::id::LayerId;
 use crate::layer::{self, Layer, State};
 use crate::lock::Lock;
@@ -53,7 +54,7 @@ pub fn can_copy(root: &Root, memory: &Layered) -> bool {
 }
 
 /// Makes the copy, unless it exists, someone else is making it, or the cache has no room for it.
-pub fn copy(catalog: &Catalog, memory: &Layered) -> Result<()> {
+pub fn copy(catalog: &Catalog, memory: &Layered, evidence: Evidence<'_>) -> Result<()> {
     let (root, [_, .., top]) = (catalog.root(), &memory.layers[..]) else { return Ok(()) };
     let Some(_copying) = Lock::try_take(&lock_path(root, *top))? else {
         return Ok(());
@@ -65,10 +66,11 @@ pub fn copy(catalog: &Catalog, memory: &Layered) -> Result<()> {
         let (budget, bytes) = (Config::load(root)?.cache.max_bytes, layers.data_bytes());
         if target.state() != State::Sealed
             && !is_taken(catalog, *top)?
-            && evict::could_make_room(catalog, budget, bytes)?
-            && evict::make_room(catalog, budget, bytes)?
+            && evict::make_room(catalog, budget, bytes, Evidence::DryRun)?
+            && evict::make_room(catalog, budget, bytes, evidence)?
         {
             // VMs may have mapped the file that an earlier copy has left.
+            target.mark_unclaimed()?;
             target.discard()?;
             merge::merge(&layers, &target, true, |_| Ok(()))?;
         }
@@ -133,16 +135,16 @@ mod tests {
         let add = |name: &str, record| catalog.edit(|edit| edit.add(&name.parse()?, &record)).unwrap();
         add("vm", Record { vm: Some(vm), ..Record::new(Kind::Snapshot, 512, None, Vec::new()) });
         for layer in layers {
-            copy(&catalog, &memory).unwrap();
+            copy(&catalog, &memory, Evidence::Store(&mut |_| Ok(()))).unwrap();
             let _running = open(&catalog, &memory).unwrap().unwrap();
             forget(&catalog, layer).unwrap();
             assert!(open(&catalog, &memory).unwrap().is_none());
         }
-        copy(&catalog, &memory).unwrap();
+        copy(&catalog, &memory, Evidence::Store(&mut |_| Ok(()))).unwrap();
         add("other", Record::new(Kind::Snapshot, 512, None, vec![layers[1].of_copy()]));
         assert!(open(&catalog, &memory).unwrap().is_none());
         Layer::open(root, layers[1].of_copy()).unwrap().discard().unwrap();
-        copy(&catalog, &memory).unwrap();
+        copy(&catalog, &memory, Evidence::Store(&mut |_| Ok(()))).unwrap();
         assert!(!is_sealed(root, layers[1].of_copy()));
     }
 
@@ -158,19 +160,19 @@ mod tests {
 
         std::fs::write(root.config(), "[cache]\nmax_bytes = \"4K\"").unwrap();
         let idle = layer_of(root, &[(0, 1)]);
-        copy(&catalog, &memory).unwrap();
+        copy(&catalog, &memory, Evidence::Store(&mut |_| Ok(()))).unwrap();
         assert!(open(&catalog, &memory).unwrap().is_none() && layer::all(root).unwrap().len() == 3);
         assert!(is_sealed(root, idle), "nothing is evicted for a copy that cannot fit");
 
         std::fs::remove_file(root.config()).unwrap();
-        copy(&catalog, &memory).unwrap();
+        copy(&catalog, &memory, Evidence::Store(&mut |_| Ok(()))).unwrap();
         sweep::sweep(root, &catalog, &layers).unwrap();
         let read = std::io::read_to_string(open(&catalog, &memory).unwrap().unwrap().0).unwrap();
         assert!(read.as_bytes() == [1, 0, 2, 0].map(|fill| [fill; BLOCK_BYTES]).concat());
 
         File::create(root.layer(layers[1].of_copy()).join("data")).unwrap();
         assert!(open(&catalog, &memory).unwrap().is_none(), "a damaged copy is passed over");
-        copy(&catalog, &memory).unwrap();
+        copy(&catalog, &memory, Evidence::Store(&mut |_| Ok(()))).unwrap();
         assert!(open(&catalog, &memory).unwrap().is_some());
         Layer::open(root, layers[0]).unwrap().discard().unwrap();
         assert!(open(&catalog, &memory).unwrap().is_none(), "so is one whose layers are not all here");

@@ -38,6 +38,12 @@ impl Root {
         &self.0
     }
 
+    /// Whether a path leads into the root.
+    pub fn contains(&self, path: &Path) -> bool {
+        let resolved = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());
+        path.is_absolute() && resolved(path).starts_with(resolved(&self.0))
+    }
+
     /// The SQLite catalog.
     pub fn catalog(&self) -> PathBuf {
         self.0.join("catalog.db")
@@ -50,7 +56,7 @@ impl Root {
 
     /// Held while the journal is written.
     pub fn journal_lock(&self) -> PathBuf {
-        self.run().join("journal")
+        self.0.join("journal.lock")
     }
 
     /// Where `recover` puts the files that it cannot use.
@@ -134,6 +140,7 @@ impl Root {
             RunFile::VhostSocket => "sock",
             RunFile::VmSocket => "vm",
             RunFile::VmLog => "log",
+            RunFile::ServedMark => "served",
         };
         self.run().join(format!("{disk}.{ending}"))
     }
@@ -158,11 +165,14 @@ pub enum RunFile {
     VmSocket,
     /// What a detached `run` has to say.
     VmLog,
+    /// Exists from just before a server starts until it has ended in order.
+    ServedMark,
 }
 
 impl RunFile {
     /// All of them.
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
+        Self::ServedMark,
         Self::VmSocket,
         Self::VmLog,
         Self::ControlSocket,

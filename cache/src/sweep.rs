@@ -1,4 +1,4 @@
-//! Deleting the layers that nothing needs any more.
+//! Deleting the layers that are known to be garbage.
 
 use std::fs::{self, File};
 use std::io;
@@ -8,6 +8,7 @@ use crate::catalog::{Catalog, Record};
 use crate::error::if_present;
 use crate::id::LayerId;
 use crate::root::Root;
+use crate::safety::{Claim, Safety};
 use crate::{Context, Result, layer, lock, medium};
 
 /// Each lock takes a descriptor, and each batch a sync.
@@ -22,7 +23,7 @@ pub struct Swept {
     pub bytes: u64,
 }
 
-/// Deletes those of `candidates` that no record names and no process has open.
+/// Deletes those of `candidates` that are garbage, and that no process has open.
 ///
 /// A layer is renamed under an exclusive lock, the rename is synced, and only then are its files
 /// deleted. So a layer is whole or gone, whenever this is killed.
@@ -31,7 +32,7 @@ pub fn sweep(root: &Root, catalog: &Catalog, candidates: &[LayerId]) -> Result<S
     for batch in with_copies(catalog, candidates)?.chunks(LOCKS_AT_ONCE) {
         let mut locked = Vec::new();
         for &id in batch {
-            locked.extend(lock_unless(root, id, || catalog.is_referenced(id))?.map(|lock| (id, lock)));
+            locked.extend(lock_if(catalog, id, Claim::Garbage)?.map(|lock| (id, lock)));
         }
         swept.layers += locked.len();
         swept.bytes += locked.iter().map(|&(id, _)| layer::allocated_bytes(root, id)).sum::<u64>();
@@ -58,15 +59,39 @@ fn with_copies(catalog: &Catalog, layers: &[LayerId]) -> Result<Vec<LayerId>> {
     Ok(all)
 }
 
-/// Locks a layer that no process has open, unless it `is_needed`.
-pub fn lock_unless(root: &Root, id: LayerId, is_needed: impl Fn() -> Result<bool>) -> Result<Option<File>> {
-    if is_needed()? {
+/// Locks a layer that has this claim, and that no process has open.
+pub fn lock_if(catalog: &Catalog, id: LayerId, claim: Claim) -> Result<Option<File>> {
+    let has_claim = || Result::Ok(Safety::of(catalog, id, "")?.claim == claim);
+    if !has_claim()? {
         return Ok(None);
     }
-    let path = root.layer(id);
+    let path = catalog.root().layer(id);
     let lock = lock_unused(&path).context(|| format!("cannot lock {}", path.display()))?;
     // Whoever makes a record need a layer holds its lock until then, or copies a record that needs it.
-    Ok(if is_needed()? { None } else { lock })
+    Ok(if has_claim()? { lock } else { None })
+}
+
+/// The layers that nothing explains. One that a process has open may be about to get its record.
+pub fn unknown_layers(catalog: &Catalog) -> Result<Vec<LayerId>> {
+    let mut unknown = Vec::new();
+    for id in layer::all(catalog.root())? {
+        unknown.extend(lock_if(catalog, id, Claim::Unknown)?.map(|_lock| id));
+    }
+    unknown.sort_unstable();
+    Ok(unknown)
+}
+
+/// Forgets the removals of the layers that are gone.
+pub fn forget_deleted(catalog: &Catalog) -> Result<()> {
+    let is_gone = |id: LayerId| !catalog.root().layer(id).exists();
+    let mut deleted = catalog.removed_layers()?;
+    deleted.retain(|&id| is_gone(id) && is_gone(id.of_copy()));
+    if deleted.is_empty() {
+        return Ok(());
+    }
+    // A power cut must not bring back a folder whose evidence has gone.
+    medium::sync_folder(&catalog.root().layers())?;
+    catalog.edit_to_free(|edit| deleted.iter().try_for_each(|&id| edit.forget_removed(id)))
 }
 
 /// Moves locked layers to the trash.

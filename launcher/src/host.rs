@@ -35,38 +35,36 @@ pub struct Site {
 }
 
 impl Site {
+    /// Started as root on another user's root, this becomes that user first.
+    pub fn new(root: Option<&Path>, store: Option<&str>, mirror: Option<String>) -> Result<Self> {
+        let root = open_root(root)?;
+        let config = Config::load(&root)?;
+        let store = match (store.filter(|store| !store.is_empty()), &config.store) {
+            (Some(store), _) => config.store_url(store, Path::new(""))?,
+            (None, Some(store)) => config
+                .store_url(store, root.path())
+                .context(|| format!("cannot use {}", root.config().display()))?,
+            (None, None) => store_url::of_directory(&root.default_store())?,
+        };
+        Ok(Self { root, store, mirror, config })
+    }
+
+    pub fn root(&self) -> &Root {
+        &self.root
+    }
+
     pub fn open(&self) -> Result<Host> {
-        let Self { root, store, mirror, config } = self.clone();
-        Ok(Host { catalog: Catalog::open(&root)?, store, mirror, config, quiet: true })
+        Ok(self.with(Catalog::open(&self.root)?))
+    }
+
+    /// The host, with a catalog that the caller has opened.
+    pub fn with(&self, catalog: Catalog) -> Host {
+        let Self { store, mirror, config, .. } = self.clone();
+        Host { catalog, store, mirror, config, quiet: true }
     }
 }
 
 impl Host {
-    /// Started as root on another user's root, this becomes that user first.
-    pub fn open(
-        root: Option<&Path>,
-        store: Option<&str>,
-        mirror: Option<String>,
-        quiet: bool,
-    ) -> Result<Self> {
-        let root = open_root(root)?;
-        let config = Config::load(&root)?;
-        let url = |text: &str, base| {
-            config
-                .stores
-                .get(text)
-                .map_or_else(|| store_url::parse(text, base), |named| Ok(named.url.clone()))
-        };
-        let store = match (store.filter(|store| !store.is_empty()), &config.store) {
-            (Some(store), _) => url(store, Path::new(""))?,
-            (None, Some(store)) => {
-                url(store, root.path()).context(|| format!("cannot use {}", root.config().display()))?
-            }
-            (None, None) => store_url::of_directory(&root.default_store())?,
-        };
-        Ok(Self { quiet, ..Site { root, store, mirror, config }.open()? })
-    }
-
     pub fn site(&self) -> Site {
         let (store, mirror, config) = (self.store.clone(), self.mirror.clone(), self.config.clone());
         Site { root: self.root().clone(), store, mirror, config }
@@ -107,6 +105,11 @@ impl Host {
             eprintln!("snapblk: {text}");
         }
     }
+
+    /// Tells the user something that `--quiet` must not hide.
+    pub fn warn(&self, text: impl std::fmt::Display) {
+        eprintln!("snapblk: warning: {text}");
+    }
 }
 
 /// Opens the root as its owner.
@@ -135,7 +138,7 @@ pub fn root_path(asked: Option<&Path>) -> Result<PathBuf> {
     let absolute = |variable| std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
     let writable = |path| rustix::fs::access(path, Access::WRITE_OK | Access::EXEC_OK).is_ok();
     match asked {
-        Some(asked) => Ok(asked.into()),
+        Some(asked) => store_url::check_typed_path(asked, "root").map(|()| asked.into()),
         None if writable(SYSTEM_ROOT) || !Path::new(SYSTEM_ROOT).exists() && writable("/var/lib") => {
             Ok(SYSTEM_ROOT.into())
         }

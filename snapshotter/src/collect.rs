@@ -6,21 +6,21 @@
 //! which the second lacks shows in the third. Only then is the object deleted, and last its mark. A mark is
 //! never taken back, since another `gc` may be about to act on it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::{Duration, SystemTime};
 
+use snapblk_cache::catalog::Entry;
 use snapblk_cache::id::{HoldId, LayerId, RecordId};
 use snapblk_cache::name::Name;
 use snapblk_cache::{Code, Context, Result};
 
-use crate::job::{Collected, HoldReport};
+use crate::job::{Collected, HoldReport, TurnedBack};
+use crate::marks::Mark;
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::process::Work;
 use crate::store::{Listed, Store, keys};
-use crate::{hold, names, remove};
+use crate::{hold, identity, names, remove};
 
-/// What a mark holds while its object is in use after all. Emptying it starts the grace period afresh.
-const IN_USE: &[u8] = b"in use\n";
 /// How many manifests are in memory at a time.
 const MANIFEST_BATCH: usize = 1024;
 
@@ -31,10 +31,11 @@ pub fn collect(
     dry_run: bool,
 ) -> Result<Collected> {
     let store = &*work.store()?;
-    store.check_exists()?;
+    identity::confirm(&work.catalog, store)?;
     if !dry_run {
         // One that cannot be dropped, perhaps from another store, is reported like any other.
         let _ = hold::release(&work.catalog, &work.stores);
+        let _ = hold::renew(&work.catalog, &work.stores);
         each(store, "drop", &Vec::from_iter(drop_holds.iter().map(|&id| keys::hold(id))), |key| {
             store.delete(key)
         })?;
@@ -50,6 +51,8 @@ pub fn collect(
     let mut used = Used { ignored: drop_holds, ..Used::default() };
     let holds = used.add_holds(store)?;
     let expired = used.add_manifests(store, true)?;
+    let turned_back = used.turned_back(&expired);
+    let foreign = foreign_keys(&objects, &marks, &pointers, &hints);
     if !dry_run {
         remove::bury(
             work,
@@ -60,15 +63,16 @@ pub fn collect(
 
     let is_ripe = |since: SystemTime| grace.is_zero() || since.elapsed().is_ok_and(|age| age >= grace);
     let mut marks: HashMap<String, Listed> =
-        marks.into_iter().map(|mark| (keys::marked(&mark.key), mark)).collect();
+        marks.into_iter().filter_map(|mark| Some((keys::parse_mark(&mark.key)?, mark))).collect();
     let (mut to_mark, mut in_use, mut ripe, mut waiting) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     for object in objects.iter().filter(|object| keys::parse_layer(&object.key).is_some()) {
-        let unused_since = marks.remove(&object.key).filter(|mark| mark.bytes == 0).map(|mark| mark.modified);
+        let mark = marks.remove(&object.key).filter(|mark| Mark::of_length(mark.bytes) == Mark::Unused);
+        let unused_since = mark.map(|mark| mark.modified);
         if used.has(&object.key) {
             in_use.extend(unused_since.map(|_| object.key.clone()));
             continue;
         }
-        to_mark.extend(unused_since.is_none().then(|| keys::mark(&object.key)));
+        to_mark.extend(unused_since.is_none().then(|| object.key.clone()));
         if is_ripe(unused_since.unwrap_or_else(SystemTime::now)) { &mut ripe } else { &mut waiting }
             .push(object);
     }
@@ -85,14 +89,16 @@ pub fn collect(
 
     if !dry_run {
         work.progress.stage("collecting", 0);
-        each(store, "write", &to_mark, |key| store.put(key, &[]))?;
-        each(store, "mark", &in_use, |key| mark_in_use(store, key))?;
+        each(store, "mark", &to_mark, |key| Mark::Unused.write(store, key))?;
+        each(store, "mark", &in_use, |key| Mark::InUse.write(store, key))?;
         if !ripe.is_empty() {
             used.add_holds(store)?;
             used.add_manifests(store, false)?;
             used.add_holds(store)?;
             ripe.retain(|object| !used.has(&object.key));
         }
+        // A store that was unmounted for a while has shown no manifests, which must not pass for having none.
+        identity::confirm(&work.catalog, store)?;
         let doomed: Vec<String> = ripe.iter().map(|object| object.key.clone()).collect();
         each(store, "delete", &doomed, |key| {
             store.delete(key).and_then(|()| store.delete(&keys::mark(key)))
@@ -115,13 +121,19 @@ pub fn collect(
         waiting_bytes: bytes(&waiting),
         aborted_uploads: abandoned.len(),
         holds,
+        turned_back,
+        foreign,
         dry_run,
     })
 }
 
-/// Keeps every later push from relying on an object, and does not start its grace period.
-pub fn mark_in_use(store: &dyn Store, key: &str) -> Result<()> {
-    store.put(&keys::mark(key), IN_USE)
+/// The keys in our folders that snapblk cannot have written. They are never touched.
+fn foreign_keys(objects: &[Listed], marks: &[Listed], pointers: &[Listed], hints: &[Listed]) -> Vec<String> {
+    let objects = objects.iter().filter(|it| keys::parse_layer(&it.key).is_none());
+    let marks = marks.iter().filter(|it| keys::parse_mark(&it.key).is_none());
+    let pointers = pointers.iter().filter(|it| keys::parse_pointer(&it.key).is_none());
+    let hints = hints.iter().filter(|it| keys::parse_hints(&it.key).is_none());
+    objects.chain(marks).chain(pointers).chain(hints).map(|it| it.key.clone()).collect()
 }
 
 fn is_old(started: SystemTime) -> bool {
@@ -146,7 +158,7 @@ struct Used<'a> {
     held: HashSet<LayerId>,
     named: HashSet<String>,
     snapshots: HashSet<RecordId>,
-    generations: HashSet<(Name, u64)>,
+    generations: BTreeSet<(Name, u64)>,
 }
 
 impl Used<'_> {
@@ -163,11 +175,7 @@ impl Used<'_> {
     }
 
     /// With `expire`, leaves out the generations whose time is up, and returns them.
-    fn add_manifests(
-        &mut self,
-        store: &dyn Store,
-        expire: bool,
-    ) -> Result<Vec<snapblk_cache::catalog::Entry>> {
+    fn add_manifests(&mut self, store: &dyn Store, expire: bool) -> Result<Vec<Entry>> {
         let (mut places, mut expired) = (names::generations(store, "")?, Vec::new());
         // A manifest never changes, so one look at each is enough.
         places.retain(|place| !self.generations.contains(place));
@@ -190,6 +198,25 @@ impl Used<'_> {
         Ok(expired)
     }
 
+    /// The names whose newest generation is among `expired`, and which have an older one left.
+    fn turned_back(&self, expired: &[Entry]) -> Vec<TurnedBack> {
+        let mut newest_expired = BTreeMap::new();
+        for entry in expired {
+            let newest = newest_expired.entry(&entry.name).or_default();
+            *newest = entry.generation.unwrap_or(0).max(*newest);
+        }
+        let turned_back = |(name, from_generation): (&Name, u64)| {
+            let of_name = (name.clone(), 0)..=(name.clone(), u64::MAX);
+            let &(_, to_generation) = self.generations.range(of_name).next_back()?;
+            (to_generation < from_generation).then(|| TurnedBack {
+                name: name.clone(),
+                from_generation,
+                to_generation,
+            })
+        };
+        newest_expired.into_iter().filter_map(turned_back).collect()
+    }
+
     /// The pointers and hints of generations that are gone.
     fn strays<'a>(
         &'a self,
@@ -198,10 +225,8 @@ impl Used<'_> {
     ) -> impl Iterator<Item = String> + 'a {
         let is_stray_pointer =
             |key: &str| keys::parse_pointer(key).is_some_and(|place| !self.generations.contains(&place));
-        let are_stray_hints = |key: &str| {
-            let snapshot = key[keys::HINTS.len()..].split('.').next().unwrap_or_default();
-            snapshot.parse().is_ok_and(|id| !self.snapshots.contains(&id))
-        };
+        let are_stray_hints =
+            |key: &str| keys::parse_hints(key).is_some_and(|id| !self.snapshots.contains(&id));
         let pointers = pointers.iter().filter(move |pointer| is_stray_pointer(&pointer.key));
         pointers
             .chain(hints.iter().filter(move |hints| are_stray_hints(&hints.key)))

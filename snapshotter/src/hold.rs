@@ -7,17 +7,17 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::{Catalog, Hold, timestamp};
-use snapblk_cache::config::Config;
 use snapblk_cache::format::{self, JsonHeader};
 use snapblk_cache::id::{HoldId, LayerId};
 use snapblk_cache::layer::{self, State};
 use snapblk_cache::lock::Lock;
+use snapblk_cache::safety::{Claim, Safety};
 use snapblk_cache::{Code, Context, Error, Result};
 
-use crate::job::{HoldReport, Probed};
-use crate::names;
+use crate::job::HoldReport;
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::store::{Created, Store, Stores, keys};
+use crate::{identity, names};
 
 const MAX_HOLD_BYTES: u64 = 64 << 10;
 /// So many IDs fit in that, beside the longest path.
@@ -47,14 +47,7 @@ pub fn write(
     layers: Vec<LayerId>,
 ) -> Result<std::result::Result<Held, Error>> {
     let hold = Hold { id: HoldId::random(), store: store.address().clone(), layers, confirmed: false };
-    let object = Object {
-        format: format::HOLD.json_header(),
-        host: rustix::system::uname().nodename().to_string_lossy().into(),
-        root: catalog.root().path().display().to_string(),
-        created: timestamp(SystemTime::now()),
-        layers: hold.layers.clone(),
-    };
-    let bytes = serde_json::to_vec_pretty(&object).map_err(std::io::Error::from)?;
+    let bytes = encode(catalog, &hold)?;
     let (lock, key) = (Lock::share(&catalog.root().hold_lock(hold.id))?, keys::hold(hold.id));
     // Noted first, so that no hold reaches the store that this host does not know to drop.
     catalog.edit(|edit| edit.set_hold(&hold))?;
@@ -63,6 +56,17 @@ pub fn write(
         Created::Denied(error) => forget(catalog, hold.id).map(|()| Err(error).context(doing)),
         Created::Yes | Created::Taken => Ok(Ok(Held { hold, lock, bytes })),
     }
+}
+
+fn encode(catalog: &Catalog, hold: &Hold) -> std::io::Result<Vec<u8>> {
+    let object = Object {
+        format: format::HOLD.json_header(),
+        host: rustix::system::uname().nodename().to_string_lossy().into(),
+        root: catalog.root().path().display().to_string(),
+        created: timestamp(SystemTime::now()),
+        layers: hold.layers.clone(),
+    };
+    Ok(serde_json::to_vec_pretty(&object)?)
 }
 
 /// Writes and confirms holds on any number of layers, and returns their locks. The inner error is as for [`write`].
@@ -98,20 +102,6 @@ impl Held {
     }
 }
 
-/// Tries a store's reads and writes, on a hold that names nothing.
-pub fn probe(catalog: &Catalog, store: &dyn Store) -> Result<Probed> {
-    store.check_exists()?;
-    names::list(store, keys::HOLDS, 1)?;
-    let held = match write(catalog, store, Vec::new())? {
-        Ok(held) => held,
-        Err(denial) => return Ok(Probed::ReadOnly(denial.message)),
-    };
-    let honoured = held.store_honours_conditions(store);
-    held.end(catalog, store);
-    let allowed = Config::load(catalog.root())?.settings_of(&store.address().url).allow_overwrites;
-    Ok(if honoured? { Probed::Conditional } else { Probed::Overwrites { allowed } })
-}
-
 /// Takes out of `layers` those that a confirmed hold covers, and returns the locks that keep such holds.
 pub fn share_existing(catalog: &Catalog, layers: &mut Vec<LayerId>) -> Result<Vec<Lock>> {
     let mut locks = Vec::new();
@@ -131,13 +121,7 @@ pub fn share_existing(catalog: &Catalog, layers: &mut Vec<LayerId>) -> Result<Ve
 pub fn release(catalog: &Catalog, stores: &Stores) -> Result<()> {
     let release = |hold: &Hold| {
         let Some(_lock) = Lock::try_take(&catalog.root().hold_lock(hold.id))? else { return Ok(()) };
-        let is_needed = || {
-            // It may have been confirmed since it was listed.
-            let confirmed = catalog.holds()?.iter().any(|now| now.id == hold.id && now.confirmed);
-            let lacking = hold.layers.iter().filter(|&&id| layer::state(catalog.root(), id) != State::Sealed);
-            let required = lacking.map(|&id| catalog.is_required(id)).collect::<Result<Vec<_>>>()?;
-            Result::Ok(confirmed && required.contains(&true))
-        };
+        let is_needed = || is_needed(catalog, hold);
         // In one transaction, so that a disk which comes to need the hold either keeps it or sees it go.
         let withdraw = |edit: &snapblk_cache::catalog::Edit<'_>| match is_needed()? {
             true => Ok(false),
@@ -152,13 +136,45 @@ pub fn release(catalog: &Catalog, stores: &Stores) -> Result<()> {
         };
         hold.layers.iter().try_for_each(|id| sync(id).map(drop))?;
         let (store, key) = (stores.at(&hold.store)?, keys::hold(hold.id));
-        store
-            .check_exists()
+        identity::confirm(catalog, &*store)
             .and_then(|()| store.delete(&key))
             .context(|| format!("cannot drop {}", store.url_of(&key)))?;
         forget(catalog, hold.id)
     };
     let results: Vec<Result<()>> = catalog.holds()?.iter().map(release).collect();
+    results.into_iter().collect()
+}
+
+fn is_needed(catalog: &Catalog, hold: &Hold) -> Result<bool> {
+    // It may have been confirmed since it was listed.
+    if !catalog.holds()?.iter().any(|now| now.id == hold.id && now.confirmed) {
+        return Ok(false);
+    }
+    for &id in hold.layers.iter().filter(|&&id| layer::state(catalog.root(), id) != State::Sealed) {
+        if Safety::of(catalog, id, "")?.claim == Claim::Required {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// Writes again each hold that this host needs and its store lacks. A copy of this root has the same holds, and
+/// drops them when it is done with them. One failure does not stop the others.
+pub fn renew(catalog: &Catalog, stores: &Stores) -> Result<()> {
+    let renew = |hold: &Hold| {
+        let _lock = Lock::share(&catalog.root().hold_lock(hold.id))?;
+        if !is_needed(catalog, hold)? {
+            return Ok(());
+        }
+        let (store, key) = (&*stores.at(&hold.store)?, keys::hold(hold.id));
+        if identity::confirm_beside(catalog, store, || store.length(&key))?.is_none() {
+            store
+                .create(&key, &encode(catalog, hold)?)
+                .context(|| format!("cannot write {}", store.url_of(&key)))?;
+        }
+        Ok(())
+    };
+    let results: Vec<Result<()>> = catalog.holds()?.iter().map(renew).collect();
     results.into_iter().collect()
 }
 

@@ -53,6 +53,12 @@ pub enum Job {
     Remove { selection: Selection, dry_run: bool },
     /// Gives [`Collected`].
     Collect { grace: Duration, drop_holds: Vec<HoldId>, dry_run: bool },
+    /// Evicts until at most so much is left. Gives [`snapblk_cache::evict::Evicted`].
+    Prune { max_bytes: u64 },
+    /// Evicts until the cache fits its budget. Gives nothing.
+    MakeRoom,
+    /// Gives [`Adopted`].
+    Adopt { dry_run: bool },
     /// Gives [`Probed`].
     Probe,
     /// Work that nobody waits for.
@@ -68,7 +74,7 @@ pub enum Chore {
     CopyMemory(Layered),
     /// Offers a store this host's hints for a snapshot.
     ShareHints(RecordId),
-    /// Drops the holds that nothing here needs any more.
+    /// Drops the holds that nothing here needs any more, and sees that the stores have the others.
     ReleaseHolds,
 }
 
@@ -274,8 +280,36 @@ pub struct Collected {
     pub aborted_uploads: usize,
     /// The holds that it respected.
     pub holds: Vec<HoldReport>,
+    /// The names whose newest generation has expired before an older one.
+    pub turned_back: Vec<TurnedBack>,
+    /// The keys in snapblk's folders that it did not write, and has left alone.
+    pub foreign: Vec<String>,
     /// Whether all this was only worked out.
     pub dry_run: bool,
+}
+
+/// A name for which `NAME@latest` now means an older generation than it did.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct TurnedBack {
+    /// The name.
+    pub name: Name,
+    /// The one that has expired.
+    pub from_generation: u64,
+    /// The newest that is left.
+    pub to_generation: u64,
+}
+
+/// What a store that was adopted has of the generations that this host knew at its URL.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Adopted {
+    /// The store.
+    pub store: String,
+    /// Whether its ID is another than this host knew.
+    pub replaced: bool,
+    /// Those that it has.
+    pub verified: Vec<Entry>,
+    /// The others, whose snapshots now count as unpushed.
+    pub unpushed: Vec<Entry>,
 }
 
 /// A hold in the store.
@@ -296,12 +330,14 @@ pub struct HoldReport {
 /// What a store that can be read does with writes.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Probed {
-    /// It refuses to create an object that exists.
-    Conditional,
-    /// It does not.
-    Overwrites {
-        /// Whether the settings let us push to it anyway.
-        allowed: bool,
+    /// It takes them.
+    Writable {
+        /// Whether it refuses to create an object that exists.
+        honours_conditions: bool,
+        /// Whether the settings let us push to it even if it does not.
+        may_overwrite: bool,
+        /// Whether it lists keys in order.
+        sorts_lists: bool,
     },
     /// It refuses them all, in these words.
     ReadOnly(String),

@@ -27,7 +27,7 @@ pub struct Manifest {
     pub id: RecordId,
     created: String,
     parent: Option<RecordId>,
-    /// The disk that pushed it, if it was pushed as a disk.
+    /// The disk that pushed it, which only the first release gives. Two copies of a root would give the same.
     pub writer: Option<RecordId>,
     #[serde(flatten)]
     details: Details,
@@ -68,7 +68,7 @@ impl Manifest {
             id: snapshot.id,
             created: snapshot.created.clone(),
             parent: snapshot.parent,
-            writer: publication.writer,
+            writer: None,
             details: snapshot.details.clone(),
             vm: snapshot.vm.as_ref().map(|vm| vm.platform.clone()),
             parts: Parts { disk, memory: part(Part::Memory), vm_state: part(Part::VmState) },

@@ -4,6 +4,7 @@
 //! host that has fallen behind cannot take it without noticing.
 
 use snapblk_cache::id::RecordId;
+use snapblk_cache::limits::MAX_GENERATION;
 use snapblk_cache::name::{Name, Reference};
 use snapblk_cache::{Code, Context, Result};
 
@@ -26,19 +27,38 @@ pub struct Newest {
     pub last_generation: u64,
 }
 
-/// One generation, if the store has it.
-pub fn get(store: &dyn Store, name: &Name, generation: u64) -> Result<Option<Manifest>> {
+/// What lies under one number of a name.
+#[derive(Clone, Debug)]
+pub enum Slot {
+    Live(Box<Manifest>),
+    /// A tombstone, which shows that someone has removed the generation.
+    Removed,
+    /// Nothing: the number was never used, or the store has lost it.
+    Empty,
+}
+
+pub fn slot(store: &dyn Store, name: &Name, generation: u64) -> Result<Slot> {
     let key = keys::manifest(name, generation);
     let get = || {
-        let bytes = store.get(&key, MAX_MANIFEST_BYTES)?.filter(|bytes| bytes != TOMBSTONE);
-        match bytes.map(|bytes| Manifest::parse(&bytes)).transpose()? {
-            Some(manifest) if (&manifest.name, manifest.generation) != (name, generation) => {
-                Err(Code::Corrupt.error(format!("it is the manifest of {}", manifest.entry())))
-            }
-            manifest => Ok(manifest),
+        let Some(bytes) = store.get(&key, MAX_MANIFEST_BYTES)? else { return Ok(Slot::Empty) };
+        if bytes == TOMBSTONE {
+            return Ok(Slot::Removed);
         }
+        let manifest = Manifest::parse(&bytes)?;
+        if (&manifest.name, manifest.generation) != (name, generation) {
+            return Err(Code::Corrupt.error(format!("it is the manifest of {}", manifest.entry())));
+        }
+        Ok(Slot::Live(manifest.into()))
     };
     get().context(|| format!("cannot read {}", store.url_of(&key)))
+}
+
+/// One generation, if the store has it.
+pub fn get(store: &dyn Store, name: &Name, generation: u64) -> Result<Option<Manifest>> {
+    Ok(match slot(store, name, generation)? {
+        Slot::Live(manifest) => Some(*manifest),
+        Slot::Removed | Slot::Empty => None,
+    })
 }
 
 /// Writes a manifest unless its generation is taken, and says whether the generation is now its own.
@@ -63,34 +83,53 @@ pub fn newest(store: &dyn Store, name: &Name) -> Result<Newest> {
     // Most names have one generation, and asking for that meanwhile saves a round trip.
     let (listed, first) = parallel::join(|| numbers(store, name, FIRST_LOOK), || get(store, name, 1));
     let (mut listed, mut first) = (listed?, first.ok().flatten());
+    let mut is_all = listed.len() != FIRST_LOOK;
     loop {
         let last_generation = listed.first().map_or(0, |first| first.0);
-        let manifest = match listed.iter().find(|listed| listed.1) {
-            None if listed.len() != FIRST_LOOK => return Ok(Newest { manifest: None, last_generation }),
-            None => None,
-            Some((1, _)) if first.is_some() => first.take(),
-            Some(&(generation, _)) => get(store, name, generation)?,
+        let live = listed.iter().find(|listed| listed.1).map(|listed| listed.0);
+        let read_live = || match live {
+            None => Ok(None),
+            Some(1) if first.is_some() => Ok(first.take()),
+            Some(generation) => get(store, name, generation),
         };
-        if manifest.is_some() {
+        // Where lists are not sorted, the first few keys need not be the newest.
+        let is_last = || Ok(is_all || is_unused(store, name, last_generation + 1)?);
+        let (is_last, manifest): (Result<bool>, _) = parallel::join(is_last, read_live);
+        let (is_last, manifest) = (is_last?, manifest?);
+        if is_last && manifest.is_some() || is_all && live.is_none() {
             return Ok(Newest { manifest, last_generation });
         }
-        // The first few are tombstones, or the newest has just been replaced and removed.
+        // The first few are tombstones or not the newest, or the newest has just been replaced and removed.
         let before = std::mem::replace(&mut listed, numbers(store, name, usize::MAX)?);
-        if listed == before {
-            return match listed.iter().find(|listed| listed.1) {
-                None => Ok(Newest { manifest: None, last_generation }),
-                Some((generation, _)) => {
-                    Err(Code::Unavailable.error(format!("{name}@{generation} is listed, but cannot be read")))
-                }
-            };
+        if let Some(generation) = live.filter(|_| is_all && listed == before) {
+            return Err(Code::Unavailable.error(format!("{name}@{generation} is listed, but cannot be read")));
         }
+        is_all = true;
     }
 }
 
-/// The first `limit` numbers of a name, newest first, each with whether it is a generation and no tombstone.
+fn is_unused(store: &dyn Store, name: &Name, generation: u64) -> Result<bool> {
+    if generation > MAX_GENERATION {
+        return Ok(true);
+    }
+    let key = keys::manifest(name, generation);
+    Ok(store.length(&key).context(|| format!("cannot check {}", store.url_of(&key)))?.is_none())
+}
+
+/// Some neighbouring numbers of a name, newest first, each with whether it is a generation and no tombstone.
+///
+/// Either there are exactly `limit` of them, which in a store with sorted lists are the newest, or they are all.
 pub fn numbers(store: &dyn Store, name: &Name, limit: usize) -> Result<Vec<(u64, bool)>> {
-    let listed = list(store, &keys::generations(name), limit)?;
-    listed.iter().map(|listed| parse(store, listed).map(|(_, number, is_live)| (number, is_live))).collect()
+    let prefix = keys::generations(name);
+    let listed = store.list(&prefix, limit).context(|| format!("cannot list {}", store.url_of(&prefix)))?;
+    let mut found = Vec::new();
+    for listed in listed.iter().filter(|listed| !is_folder(listed)) {
+        let (_, number, is_live) = parse(store, listed)?;
+        found.push((number, is_live));
+    }
+    found.sort_unstable_by(|a, b| b.cmp(a));
+    let is_a_run = found.len() == listed.len() && found.windows(2).all(|pair| pair[0].0 == pair[1].0 + 1);
+    if listed.len() == limit && !is_a_run { numbers(store, name, usize::MAX) } else { Ok(found) }
 }
 
 /// What a reference means in the store, and the last number that its name is known to have used.
@@ -102,7 +141,6 @@ pub fn find(store: &dyn Store, reference: &Reference) -> Result<(Manifest, u64)>
         Reference::Generation(name, generation) => (get(store, name, *generation)?, *generation),
         Reference::Id(id) => (of_id(store, *id)?.into_iter().next(), 0),
     };
-    store.check_exists()?;
     Ok((found.ok_or_else(|| not_found(store, reference))?, last_generation))
 }
 
@@ -121,7 +159,6 @@ pub fn of_id(store: &dyn Store, id: RecordId) -> Result<Vec<Manifest>> {
 
 /// Every generation of the names that start with `prefix`, in order. A key that is no manifest's is an error.
 pub fn generations(store: &dyn Store, prefix: &str) -> Result<Vec<(Name, u64)>> {
-    store.check_exists()?;
     // No name starts with anything that could not itself be made into one, such as "../".
     if format!("{prefix}x").parse::<Name>().is_err() && prefix.parse::<Name>().is_err() {
         return Ok(Vec::new());
@@ -165,8 +202,12 @@ pub fn describe(store: &dyn Store, prefix: &str) -> Result<Inventory> {
 /// The objects whose keys start with `prefix`, without the empty folders that consoles make.
 pub fn list(store: &dyn Store, prefix: &str, limit: usize) -> Result<Vec<Listed>> {
     let mut listed = store.list(prefix, limit).context(|| format!("cannot list {}", store.url_of(prefix)))?;
-    listed.retain(|listed| !listed.key.ends_with('/'));
+    listed.retain(|listed| !is_folder(listed));
     Ok(listed)
+}
+
+fn is_folder(listed: &Listed) -> bool {
+    listed.key.ends_with('/')
 }
 
 fn parse(store: &dyn Store, Listed { key, bytes, .. }: &Listed) -> Result<(Name, u64, bool)> {

@@ -5,29 +5,37 @@ use snapblk_cache::Result;
 use snapblk_cache::catalog::{Origin, StoreAddress, StoredLayer};
 use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::Layer;
+use snapblk_cache::safety::Safety;
 
+use crate::objects;
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::process::Work;
-use crate::upload;
 
-/// A copy of each layer. Where there is a choice, it is the first that still exists, with the command's store first.
+/// A copy of each layer. Where there is a choice, it is the first that can be read, with the command's store first.
 pub fn choose(work: &Work<'_>, ids: &[LayerId]) -> Result<Vec<Origin>> {
-    let known = |&id: &LayerId| match work.catalog.origins(id, &work.store_url)? {
-        none if none.is_empty() => Err(Layer::open(work.catalog.root(), id)?.lost()),
-        origins => Ok(origins),
+    let known = ids.iter().map(|&id| all(work, id)).collect::<Result<Vec<_>>>()?;
+    let stores = &work.stores;
+    let is_readable = |Origin { store, object }: &&Origin| {
+        stores.at(store).and_then(|store| objects::is_readable(&*store, object)).unwrap_or(false)
     };
-    let (known, stores) = (ids.iter().map(known).collect::<Result<Vec<_>>>()?, &work.stores);
-    let exists = |Origin { store, object }: &&Origin| {
-        stores.at(store).and_then(|store| upload::exists(&*store, object)).unwrap_or(false)
-    };
-    parallel::map(REQUEST_THREADS, &known, |(): &mut (), origins| {
-        Ok(origins.iter().find(|origin| origins.len() == 1 || exists(origin)).unwrap_or(&origins[0]).clone())
-    })
+    let chosen = parallel::map(REQUEST_THREADS, &known, |(): &mut (), origins| {
+        Ok(origins
+            .iter()
+            .find(|origin| origins.len() == 1 || is_readable(origin))
+            .unwrap_or(&origins[0])
+            .clone())
+    })?;
+    for (origin, _) in chosen.iter().zip(&known).filter(|(origin, known)| **origin != known[0]) {
+        // The daemon takes whichever comes first in a store.
+        work.catalog.edit(|edit| edit.add_origin(origin))?;
+    }
+    Ok(chosen)
 }
 
-/// Whether any store is known to have had the layer.
-pub fn has_any(work: &Work<'_>, id: LayerId) -> Result<bool> {
-    Ok(!work.catalog.origins(id, &work.store_url)?.is_empty())
+/// Every known copy of a layer, the likeliest first. Fails if there is none.
+pub fn all(work: &Work<'_>, id: LayerId) -> Result<Vec<Origin>> {
+    let origins = Safety::of(&work.catalog, id, &work.store_url)?.origins;
+    if origins.is_empty() { Err(Layer::open(work.catalog.root(), id)?.lost()) } else { Ok(origins) }
 }
 
 /// Groups objects by their stores.

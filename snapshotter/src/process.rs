@@ -9,15 +9,17 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use snapblk_cache::catalog::Catalog;
 use snapblk_cache::channel::Channel;
-use snapblk_cache::config::Config;
 use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{Fill, Layer};
 use snapblk_cache::root::Root;
-use snapblk_cache::{Code, Result, evict, memory_image, sweep};
+use snapblk_cache::{Code, Result, sweep};
 
 use crate::job::{Chore, Event, Job, Order, Standing};
 use crate::store::{Store, Stores};
-use crate::{collect, export, hints, hold, import, names, pull, push, remove, restore, verify};
+use crate::{
+    adopt, collect, eviction, export, hints, hold, identity, import, names, probe, pull, push, remove,
+    restore, verify,
+};
 
 const REPORT_PERIOD: Duration = Duration::from_millis(50);
 /// How long an interrupted job has to abort its upload and delete what it had made.
@@ -25,22 +27,34 @@ const TIDYING_TIME: Duration = Duration::from_secs(5);
 
 /// Tells the command how far a job has come, and the job whether the command is still there.
 pub struct Progress {
-    state: Mutex<(Channel, u64, Instant)>,
+    /// The channel to the command, how many bytes are done, and when it was last told.
+    state: Mutex<(Option<Channel>, u64, Instant)>,
     abandoned: Arc<AtomicBool>,
 }
 
 impl Progress {
+    /// One that nobody listens to.
+    pub fn silent() -> Self {
+        Self::to(None)
+    }
+
+    fn to(channel: Option<Channel>) -> Self {
+        Self { state: Mutex::new((channel, 0, Instant::now())), abandoned: Arc::default() }
+    }
+
     pub fn stage(&self, name: &str, total_bytes: u64) {
         let (channel, done, _) = &mut *self.state.lock().expect("no reporter panics");
         *done = 0;
-        let _ = channel.send(&Event::Stage(name.into(), total_bytes));
+        if let Some(channel) = channel {
+            let _ = channel.send(&Event::Stage(name.into(), total_bytes));
+        }
     }
 
     /// Fails once the command has gone, so that the job unwinds.
     pub fn advance(&self, bytes: u64) -> Result<()> {
         let (channel, done, reported) = &mut *self.state.lock().expect("no reporter panics");
         *done += bytes;
-        if reported.elapsed() >= REPORT_PERIOD {
+        if let Some(channel) = channel.as_ref().filter(|_| reported.elapsed() >= REPORT_PERIOD) {
             *reported = Instant::now();
             let _ = channel.send(&Event::Progress(*done));
         }
@@ -70,40 +84,55 @@ pub fn run() -> Result<()> {
     let Some((Order { root, store, mirror, job }, mut files)) = channel.receive_with()? else {
         return Ok(());
     };
-    let (abandoned, answered) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicBool::new(false)));
-    let state = Mutex::new((Channel(channel.0.try_clone()?), 0, Instant::now()));
-    let (progress, stores) = (Progress { state, abandoned }, Stores::new(root.clone(), mirror));
-    if let Job::Chore(chore) = job {
-        return do_chore(&root, &stores, &progress, chore);
+    let progress = Progress::to(Some(Channel(channel.0.try_clone()?)));
+    let answered = Arc::new(AtomicBool::new(false));
+    if !matches!(job, Job::Chore(_)) {
+        watch(Channel(channel.0.try_clone()?), Arc::clone(&progress.abandoned), Arc::clone(&answered));
     }
-    watch(Channel(channel.0.try_clone()?), Arc::clone(&progress.abandoned), Arc::clone(&answered));
-    let catalog = match Catalog::open(&root) {
+    let answer = |result, handed: Vec<OwnedFd>| {
+        answered.store(true, Ordering::Relaxed);
+        // Whoever reads the command's output waits until every holder of it has let go.
+        rustix::stdio::dup2_stderr(File::create("/dev/null")?)?;
+        let _ = channel.send_with(&Event::Done(result), &Vec::from_iter(handed.iter().map(AsFd::as_fd)));
+        Ok(())
+    };
+    perform(&root, store, Stores::new(root.clone(), mirror), job, files.pop(), &progress, answer)
+}
+
+/// Does a job, gives `answer` its result and the locks for the command to keep, and then tidies up.
+pub fn perform(
+    root: &Root,
+    store_url: String,
+    stores: Stores,
+    job: Job,
+    stream: Option<File>,
+    progress: &Progress,
+    answer: impl FnOnce(Result<serde_json::Value>, Vec<OwnedFd>) -> Result<()>,
+) -> Result<()> {
+    if let Job::Chore(chore) = job {
+        return do_chore(root, &stores, progress, chore);
+    }
+    let catalog = match Catalog::open(root) {
         Ok(catalog) => catalog,
-        Err(error) => return Ok(channel.send(&Event::Done(Err(error)))?),
+        Err(error) => return answer(Err(error), Vec::new()),
     };
     let (unsynced, locked, litter, handed) = Default::default();
-    let mut work =
-        Work { catalog, store_url: store, stores, progress: &progress, unsynced, locked, litter, handed };
+    let mut work = Work { catalog, store_url, stores, progress, unsynced, locked, litter, handed };
     let grows_cache = matches!(job, Job::Import { .. } | Job::Push(_));
-    let result = dispatch(&mut work, job, files.pop());
+    let result = dispatch(&mut work, job, stream);
     work.locked.clear();
-    let handed = if result.is_ok() { std::mem::take(&mut work.handed) } else { Vec::new() };
-    work.handed.clear();
     if result.is_err() {
+        work.handed.clear();
         work.seal();
     }
     work.sweep();
-    answered.store(true, Ordering::Relaxed);
-    // Whoever reads the command's output waits until every holder of it has let go.
-    rustix::stdio::dup2_stderr(File::create("/dev/null")?)?;
-    let _ = channel.send_with(&Event::Done(result), &Vec::from_iter(handed.iter().map(AsFd::as_fd)));
-    drop(handed);
+    answer(result, std::mem::take(&mut work.handed))?;
     if work.seal() {
         work.sweep();
         let _ = hold::release(&work.catalog, &work.stores);
     }
     if grows_cache {
-        evict::make_room(&work.catalog, Config::load(&root)?.cache.max_bytes, 0)?;
+        eviction::make_room(&work.catalog, &work.stores, 0)?;
     }
     Ok(())
 }
@@ -135,9 +164,13 @@ impl Work<'_> {
 fn do_chore(root: &Root, stores: &Stores, progress: &Progress, chore: Chore) -> Result<()> {
     match chore {
         Chore::Hash(layer) => verify::hash(root, layer, 1, progress).map(drop),
-        Chore::CopyMemory(memory) => memory_image::copy(&Catalog::open(root)?, &memory),
+        Chore::CopyMemory(memory) => eviction::copy_memory(&Catalog::open(root)?, stores, &memory),
         Chore::ShareHints(snapshot) => hints::share(&Catalog::open(root)?, stores, snapshot),
-        Chore::ReleaseHolds => hold::release(&Catalog::open(root)?, stores),
+        Chore::ReleaseHolds => {
+            let catalog = Catalog::open(root)?;
+            let released = hold::release(&catalog, stores);
+            hold::renew(&catalog, stores).and(released)
+        }
     }
 }
 
@@ -155,19 +188,27 @@ fn dispatch(work: &mut Work<'_>, job: Job, stream: Option<File>) -> Result<serde
         Job::Resume { record } => to_json(restore::resume(work, &record)?),
         Job::Standing { name } => {
             let store = &*work.store()?;
-            let names::Newest { manifest, last_generation } = names::newest(store, &name)?;
-            store.check_exists()?;
+            let names::Newest { manifest, last_generation } =
+                identity::confirm_beside(&work.catalog, store, || names::newest(store, &name))?;
             to_json(Standing { newest: manifest.map(|manifest| manifest.entry()), last_generation })
         }
         Job::Mend { layers } => to_json(pull::mend(work, &layers)?),
         Job::Verify { entry } => to_json(verify::verify(work, entry)?),
         Job::VerifyRemote { reference } => to_json(verify::verify_remote(work, &reference)?),
-        Job::List { prefix } => to_json(names::describe(&*work.store()?, &prefix)?),
+        Job::List { prefix } => {
+            let store = &*work.store()?;
+            to_json(identity::confirm_beside(&work.catalog, store, || names::describe(store, &prefix))?)
+        }
         Job::Remove { selection, dry_run } => to_json(remove::remove(work, &selection, dry_run)?),
         Job::Collect { grace, drop_holds, dry_run } => {
             to_json(collect::collect(work, grace, &drop_holds, dry_run)?)
         }
-        Job::Probe => to_json(hold::probe(&work.catalog, &*work.store()?)?),
+        Job::Prune { max_bytes } => {
+            to_json(eviction::prune(&work.catalog, &work.stores, max_bytes, work.progress)?)
+        }
+        Job::MakeRoom => to_json(eviction::make_room(&work.catalog, &work.stores, 0).map(drop)?),
+        Job::Adopt { dry_run } => to_json(adopt::adopt(work, dry_run)?),
+        Job::Probe => to_json(probe::probe(&work.catalog, &*work.store()?)?),
         Job::Chore(_) => unreachable!("nobody waits for a chore's answer"),
     }
 }

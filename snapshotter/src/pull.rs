@@ -2,12 +2,11 @@
 
 use snapblk_cache::block::Block;
 use snapblk_cache::catalog::{Edit, Entry, Origin, Record, StoredLayer};
-use snapblk_cache::config::Config;
 use snapblk_cache::id::LayerId;
-use snapblk_cache::layer::{self, Contents, Layer, State};
+use snapblk_cache::layer::{Layer, State};
 use snapblk_cache::name::Reference;
 use snapblk_cache::root::Root;
-use snapblk_cache::{Code, Context, Result, evict};
+use snapblk_cache::{Code, Context, Result};
 
 use crate::download::{self, Download, Object};
 use crate::job::Pulled;
@@ -15,15 +14,16 @@ use crate::manifest::Manifest;
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::process::Work;
 use crate::store::Store;
-use crate::{names, origins};
+use crate::{eviction, identity, names, origins, replace, sameness};
 
 pub fn pull(work: &mut Work<'_>, reference: &Reference) -> Result<Pulled> {
     let store = &*work.store()?;
-    let (manifest, _) = names::find(store, reference)?;
-    check_no_overlay(work.catalog.root(), &manifest)?;
+    let (manifest, _) = identity::confirm_beside(&work.catalog, store, || names::find(store, reference))?;
+    sameness::check(work, store, &manifest)?;
     let mut lacking = Vec::new();
     for object in manifest.layers() {
-        lacking.extend((!lock_and_check(work, object.id, true)?).then_some(object));
+        let offered = Origin { store: store.address().clone(), object: object.clone() };
+        lacking.extend((!lock_and_check(work, object.id, Some(offered))?).then_some(object));
     }
     let downloaded_bytes = fetch(work, store, &lacking, Some(&manifest.entry().record));
     if downloaded_bytes.as_ref().is_err_and(|error| error.code == Code::Corrupt) {
@@ -39,17 +39,6 @@ pub fn pull(work: &mut Work<'_>, reference: &Reference) -> Result<Pulled> {
         downloaded_layers: lacking.len(),
         downloaded_bytes,
     })
-}
-
-/// Fails if a manifest names a layer that is being written here, and so cannot be the same.
-pub fn check_no_overlay(root: &Root, manifest: &Manifest) -> Result<()> {
-    let Some(layer) = manifest.layers().find(|layer| layer::state(root, layer.id) == State::Open) else {
-        return Ok(());
-    };
-    Err(Code::Corrupt.error(format!(
-        "its layer {} is a disk's overlay on this host; if this root is a copy of another host's, remove that disk",
-        layer.id
-    )))
 }
 
 /// Notes a generation, and where each of its layers lies.
@@ -70,31 +59,39 @@ pub fn remember(edit: &Edit<'_>, store: &dyn Store, manifest: &Manifest) -> Resu
 pub fn mend(work: &mut Work<'_>, ids: &[LayerId]) -> Result<()> {
     let mut lacking = Vec::new();
     for &id in ids {
-        let can_refetch = origins::has_any(work, id)?;
-        lacking.extend((!lock_and_check(work, id, can_refetch)?).then_some(id));
+        lacking.extend((!lock_and_check(work, id, None)?).then_some(id));
     }
     for (address, objects) in origins::by_store(origins::choose(work, &lacking)?) {
-        fetch(work, &*work.stores.at(&address)?, &Vec::from_iter(&objects), None)?;
+        match fetch(work, &*work.stores.at(&address)?, &Vec::from_iter(&objects), None) {
+            Err(damage) if damage.code == Code::Corrupt => {
+                objects.iter().try_for_each(|object| fetch_from_any(work, object.id))?;
+            }
+            fetched => drop(fetched?),
+        }
     }
     Ok(())
 }
 
+/// Tries each known copy of a layer in turn. Each goes on from what the last has brought.
+fn fetch_from_any(work: &mut Work<'_>, id: LayerId) -> Result<()> {
+    let mut result = Ok(());
+    for Origin { store, object } in origins::all(work, id)? {
+        result = fetch(work, &*work.stores.at(&store)?, &[&object], None).map(drop);
+        if result.is_ok() {
+            break;
+        }
+    }
+    result
+}
+
 /// Keeps a layer from eviction until the job ends, and says whether it needs no download.
-fn lock_and_check(work: &mut Work<'_>, id: LayerId, can_refetch: bool) -> Result<bool> {
+fn lock_and_check(work: &mut Work<'_>, id: LayerId, offered: Option<Origin>) -> Result<bool> {
     let layer = Layer::open(work.catalog.root(), id)?;
     let is_here = layer.state() == State::Open
-        || usable(&layer, || Ok(can_refetch))?.map_or(Ok(false), |contents| contents.is_complete())?;
+        || replace::usable(work, &layer, offered)?.map_or(Ok(false), |contents| contents.is_complete())?;
     layer.touch();
     work.locked.push(layer);
     Ok(is_here)
-}
-
-/// What a layer has, complete or not. A damaged copy of one that can be fetched again is thrown away.
-pub fn usable(layer: &Layer, can_refetch: impl FnOnce() -> Result<bool>) -> Result<Option<Contents>> {
-    match layer.begun() {
-        Err(error) if error.code == Code::Corrupt && can_refetch()? => layer.discard().map(|()| None),
-        other => other,
-    }
 }
 
 /// Gets the indexes of some objects, and starts a fill for each whose layer is not sealed by then.
@@ -128,10 +125,9 @@ fn fetch(
     let mut fetch = || {
         let downloads = begin_all(work.catalog.root(), store, objects, of)?;
         let missing = downloads.iter().map(|download| download.fill.arrivals().missing_bytes());
-        let budget = Config::load(work.catalog.root())?.cache.max_bytes;
         // What was asked for by name is fetched even if it does not fit the budget.
         if let incoming @ 1.. = missing.sum::<std::io::Result<u64>>()? {
-            evict::make_room(&work.catalog, budget, incoming)?;
+            eviction::make_room(&work.catalog, &work.stores, incoming)?;
         }
         let frame_bytes = download::download(&downloads, work.progress)?;
         work.unsynced.extend(downloads.into_iter().map(|download| download.fill));

@@ -1,6 +1,6 @@
 //! Push: holds a snapshot's layers, has the store get those that it lacks, and publishes a generation.
 
-use snapblk_cache::catalog::StoredLayer;
+use snapblk_cache::catalog::{Attempt, StoredLayer};
 use snapblk_cache::config::Config;
 use snapblk_cache::limits::MAX_GENERATION;
 use snapblk_cache::{Code, Context, Error, Result};
@@ -11,7 +11,7 @@ use crate::manifest::Manifest;
 use crate::names::{self, Newest};
 use crate::process::Work;
 use crate::store::{Store, keys};
-use crate::{hints, parallel, pull, remove, upload};
+use crate::{hints, identity, objects, parallel, pull, remove, upload};
 
 pub fn push(work: &mut Work<'_>, publication: &Publication) -> Result<Pushed> {
     let store = &*work.store()?;
@@ -20,26 +20,37 @@ pub fn push(work: &mut Work<'_>, publication: &Publication) -> Result<Pushed> {
     for &id in &layers {
         work.locked.push(snapblk_cache::layer::Layer::open(work.catalog.root(), id)?);
     }
-    // A first push makes a directory store. One that we have used before and that is gone is more likely unmounted.
-    let origins = layers.iter().map(|&id| work.catalog.origins(id, &work.store_url));
-    if origins.collect::<Result<Vec<_>>>()?.iter().flatten().any(|origin| origin.store.url == work.store_url)
-    {
-        store.check_exists()?;
-    }
+    identity::claim(&work.catalog, store)?;
     let newest = names::newest(store, &publication.name)?;
     let earlier = earlier_generation(work, store, publication, &newest)?;
     match &earlier {
         Some(_) if earlier == newest.manifest => {}
         // For an older one, a fresh copy would need a new generation, and that would turn the name back.
-        Some(older) if upload::all_exist(store, &Vec::from_iter(older.layers()))? => {
-            return finish(work, store, publication, older, &[]);
-        }
-        _ => check_may_follow(store, publication, &newest)?,
+        Some(older) => match repair_older(work, store, publication, older)? {
+            Some(repaired) => return finish(work, store, publication, older, &repaired),
+            None => check_may_follow(work, store, publication, &newest)?,
+        },
+        None => check_may_follow(work, store, publication, &newest)?,
     }
     let held = hold::write(&work.catalog, store, layers)??;
     let pushed = push_held(work, store, publication, &held, newest, earlier);
     held.end(&work.catalog, store);
     pushed
+}
+
+/// Returns the lengths of the objects that it has written again, or `None` if the generation is not whole by then.
+fn repair_older(
+    work: &mut Work<'_>,
+    store: &dyn Store,
+    publication: &Publication,
+    older: &Manifest,
+) -> Result<Option<Vec<u64>>> {
+    let record = &publication.snapshot.record;
+    let presence = upload::presence(store, &upload::candidates(work, store, record, Some(older))?)?;
+    let repaired = upload::repair(work, store, record, &presence)?;
+    let is_whole = repaired.len() == presence.iter().map(|presence| presence.damaged.len()).sum::<usize>()
+        && objects::are_readable(store, older.layers())?;
+    Ok(is_whole.then_some(repaired))
 }
 
 fn push_held(
@@ -52,12 +63,14 @@ fn push_held(
 ) -> Result<Pushed> {
     let record = &publication.snapshot.record;
     let candidates = upload::candidates(work, store, record, earlier.as_ref())?;
-    let (present, honoured) =
-        parallel::join(|| upload::present(store, &candidates), || held.store_honours_conditions(store));
+    let (presence, honoured) =
+        parallel::join(|| upload::presence(store, &candidates), || held.store_honours_conditions(store));
     if !honoured? && !Config::load(work.catalog.root())?.settings_of(&store.address().url).allow_overwrites {
         return Err(ignores_conditions(store));
     }
-    let (layers, uploaded) = upload::upload_lacking(work, store, record, present?)?;
+    let presence = presence?;
+    upload::repair(work, store, record, &presence)?;
+    let (layers, uploaded) = upload::upload_lacking(work, store, record, presence)?;
     // If an object of the earlier generation is gone, a new generation names the fresh copy.
     let manifest = match earlier.filter(|earlier| earlier.layers().eq(&layers)) {
         Some(earlier) => earlier,
@@ -76,15 +89,23 @@ fn finish(
 ) -> Result<Pushed> {
     let (record, root) = (&publication.snapshot.record, work.catalog.root().clone());
     let pointer = keys::pointer(manifest.id, &manifest.name, manifest.generation);
-    let (pointed, ()) =
-        parallel::join(|| store.put(&pointer, &[]), || hints::offer(&root, store, &manifest.entry().record));
-    pointed.context(|| format!("cannot write {}", store.url_of(&pointer)))?;
-    let entry =
-        work.catalog.edit(|edit| match work.catalog.record(publication.writer.unwrap_or(record.id))? {
+    let point = || {
+        let offer_hints = || hints::offer(&root, store, &manifest.entry().record);
+        let (pointed, ()) = parallel::join(|| store.put(&pointer, &[]), offer_hints);
+        pointed.context(|| format!("cannot write {}", store.url_of(&pointer)))
+    };
+    // The store may have been unmounted while we uploaded.
+    identity::confirm_beside(&work.catalog, store, point)?;
+    let entry = work.catalog.edit(|edit| {
+        if work.catalog.record(publication.writer.unwrap_or(record.id))?.is_none() {
             // It was removed here meanwhile, and stays removed.
-            None => Ok(manifest.entry()),
-            Some(_) => pull::remember(edit, store, manifest),
-        })?;
+            return Ok(manifest.entry());
+        }
+        if let Some(disk) = publication.writer {
+            edit.forget_earlier_attempts(disk, &attempt(store, manifest))?;
+        }
+        pull::remember(edit, store, manifest)
+    })?;
     if let Some(keep) = publication.keep
         && let Err(error) = remove::keep_newest(work, store, manifest, keep)
     {
@@ -112,6 +133,9 @@ fn publish(
         }
         work.progress.advance(0)?;
         let manifest = Manifest::new(publication, generation, layers);
+        if let Some(disk) = publication.writer {
+            work.catalog.edit(|edit| edit.add_attempt(disk, &attempt(store, &manifest)))?;
+        }
         if names::publish(store, &manifest)? {
             return Ok(manifest);
         }
@@ -121,15 +145,27 @@ fn publish(
             Some(winner) if winner.id == manifest.id && winner.generation >= generation => {
                 return Ok(winner.clone());
             }
-            _ => check_may_follow(store, publication, &newest)?,
+            _ => check_may_follow(work, store, publication, &newest)?,
         }
     }
 }
 
-fn check_may_follow(store: &dyn Store, publication: &Publication, newest: &Newest) -> Result<()> {
+fn attempt(store: &dyn Store, manifest: &Manifest) -> Attempt {
+    Attempt { store: store.address().url.clone(), name: manifest.name.to_string(), snapshot: manifest.id }
+}
+
+fn check_may_follow(
+    work: &Work<'_>,
+    store: &dyn Store,
+    publication: &Publication,
+    newest: &Newest,
+) -> Result<()> {
     let Publication { snapshot, name, writer, .. } = publication;
-    // After a lost reply or a crash, a disk may not know of its own last push.
-    let is_ours = |manifest: &Manifest| writer.is_some() && manifest.writer == *writer;
+    // After a lost reply or a crash, a disk may not know that its last push has worked.
+    let attempts = writer.map_or(Ok(Vec::new()), |disk| work.catalog.attempts(disk))?;
+    let is_ours = |manifest: &Manifest| {
+        attempts.contains(&attempt(store, manifest)) || writer.is_some() && manifest.writer == *writer
+    };
     let last = newest.last_generation;
     let refusal = match (publication.succession, &newest.manifest) {
         (Succession::Next, _) | (Succession::First, None) => return Ok(()),

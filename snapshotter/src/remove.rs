@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use snapblk_cache::catalog::{Catalog, Edit, Entry, Hold};
+use snapblk_cache::catalog::{Catalog, Edit, Entry};
 use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{self, Layer, State};
 use snapblk_cache::name::{Name, Reference};
+use snapblk_cache::safety::{Claim, Safety, Stored};
 use snapblk_cache::{Code, Result};
 
 use crate::job::Selection;
@@ -13,7 +14,7 @@ use crate::manifest::Manifest;
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::process::Work;
 use crate::store::Store;
-use crate::{hold, names};
+use crate::{hold, identity, names};
 
 /// How many keys beyond those to keep are looked at after each push. The ones past them are tombstones by then.
 const OLDER_LOOK: usize = 16;
@@ -21,6 +22,7 @@ const OLDER_LOOK: usize = 16;
 /// A bare name means all of its generations. Nothing is removed unless every reference is found.
 pub fn remove(work: &mut Work<'_>, selection: &Selection, dry_run: bool) -> Result<Vec<Entry>> {
     let store = &*work.store()?;
+    identity::confirm(&work.catalog, store)?;
     let mut places = Vec::new();
     match selection {
         Selection::Prefixes(prefixes) => {
@@ -65,7 +67,6 @@ fn generations_of(store: &dyn Store, reference: &Reference) -> Result<Vec<(Name,
             live.filter(is_meant).map(|(_, (number, _))| (name.clone(), number)).collect()
         }
     };
-    store.check_exists()?;
     if found.is_empty() { Err(names::not_found(store, reference)) } else { Ok(found) }
 }
 
@@ -73,7 +74,8 @@ fn generations_of(store: &dyn Store, reference: &Reference) -> Result<Vec<(Name,
 pub fn keep_newest(work: &mut Work<'_>, store: &dyn Store, newest: &Manifest, keep: u64) -> Result<()> {
     let keep = usize::try_from(keep).unwrap_or(usize::MAX);
     let mut listed = names::numbers(store, &newest.name, keep.saturating_add(OLDER_LOOK))?;
-    if listed.len() > keep && listed.last().is_some_and(|last| last.1) {
+    let starts_too_low = listed.first().is_none_or(|first| first.0 < newest.generation);
+    if starts_too_low || listed.len() > keep && listed.last().is_some_and(|last| last.1) {
         listed = names::numbers(store, &newest.name, usize::MAX)?;
     }
     let older = listed.iter().filter(|&&(number, is_live)| is_live && number <= newest.generation).skip(keep);
@@ -89,8 +91,11 @@ pub fn bury(work: &mut Work<'_>, store: &dyn Store, places: &[(Name, u64)]) -> R
     // A clean disk was a copy of its generation. From here on it has only what this host has or holds.
     let needed = catalog.rehearse(|edit| {
         let layers = BTreeSet::from_iter(forget(catalog, edit, url, places)?);
-        let required = layers.into_iter().map(|id| Ok(catalog.is_required(id)?.then_some(id)));
-        required.filter_map(Result::transpose).collect::<Result<Vec<_>>>()
+        let mut required = Vec::new();
+        for id in layers {
+            required.extend((Safety::of(catalog, id, url)?.claim == Claim::Required).then_some(id));
+        }
+        Ok(required)
     })?;
     // Until the catalog requires them, only these locks keep eviction from the layers, and their holds in the store.
     snapblk_cache::process::allow_all_descriptors();
@@ -111,12 +116,16 @@ pub fn bury(work: &mut Work<'_>, store: &dyn Store, places: &[(Name, u64)]) -> R
 
 /// Takes generations out of the catalog, and returns the layers that they had.
 fn forget(catalog: &Catalog, edit: &Edit<'_>, url: &str, places: &[(Name, u64)]) -> Result<Vec<LayerId>> {
-    let (mut layers, holds) = (Vec::new(), catalog.holds()?);
+    let mut records = Vec::new();
     for (name, number) in places {
-        let Some(record) = edit.forget_generation(url, name, *number)? else { continue };
+        records.extend(edit.forget_generation(url, name, *number)?);
+    }
+    let mut layers = Vec::new();
+    for record in records {
         // A local snapshot that this host can no longer complete was a copy of the store's, and goes with it.
-        let is_whole = record.all_layers().iter().all(|&id| is_safe(catalog, &holds, id));
-        if !is_whole && catalog.record(record.id)?.is_some() && catalog.generations(record.id)?.is_empty() {
+        let is_only_local =
+            catalog.record(record.id)?.is_some() && catalog.generations(record.id)?.is_empty();
+        if is_only_local && !can_complete(catalog, &record.all_layers())? {
             edit.remove(&Reference::Id(record.id), url)?;
         }
         layers.extend(record.all_layers());
@@ -124,6 +133,12 @@ fn forget(catalog: &Catalog, edit: &Edit<'_>, url: &str, places: &[(Name, u64)])
     Ok(layers)
 }
 
-fn is_safe(catalog: &Catalog, holds: &[Hold], id: LayerId) -> bool {
-    layer::state(catalog.root(), id) == State::Sealed || holds.iter().any(|hold| hold.protects(id))
+/// Whether each layer is on this host, or is kept in a store.
+fn can_complete(catalog: &Catalog, layers: &[LayerId]) -> Result<bool> {
+    for &id in layers.iter().filter(|&&id| layer::state(catalog.root(), id) != State::Sealed) {
+        if Safety::of(catalog, id, "")?.stored == Stored::Nowhere {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }

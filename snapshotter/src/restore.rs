@@ -5,19 +5,21 @@
 
 use std::os::fd::AsFd;
 
-use snapblk_cache::catalog::{Kind, Record, StoreAddress, StoredLayer};
+use snapblk_cache::catalog::{Kind, Origin, Record, StoreAddress, StoredLayer};
 use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{Fill, Layer, State};
-use snapblk_cache::name::Reference;
+use snapblk_cache::name::{Name, Reference};
 use snapblk_cache::residency::Residency;
 use snapblk_cache::root::Root;
 use snapblk_cache::{Code, Result};
 
 use crate::job::Restored;
 use crate::manifest::Manifest;
+use crate::names::{self, Slot};
+use crate::parallel::{self, REQUEST_THREADS};
 use crate::process::{Progress, Work};
 use crate::store::Store;
-use crate::{download, hints, hold, names, origins, parallel, pull};
+use crate::{download, hints, hold, identity, origins, pull, replace, sameness};
 
 /// How often a name's newest generation may be removed under us before we give up.
 const TRIES: usize = 5;
@@ -26,13 +28,18 @@ const TRIES: usize = 5;
 pub fn restore(work: &mut Work<'_>, reference: &Reference) -> Result<Restored> {
     let store = &*work.store()?;
     for _ in 0..TRIES {
-        let (manifest, last_generation) = names::find(store, reference)?;
-        pull::check_no_overlay(work.catalog.root(), &manifest)?;
+        let (manifest, last_generation) =
+            identity::confirm_beside(&work.catalog, store, || names::find(store, reference))?;
+        sameness::check(work, store, &manifest)?;
         let record = manifest.entry().record;
         let residency =
             manifest.layers().map(|layer| Residency::of(&work.catalog, layer.id, Some(layer.data_bytes)));
         let Residency { resident_bytes, missing_bytes } = residency.sum::<Result<_>>()?;
-        let Lacking { unheld, unbegun } = survey(work, &record.all_layers(), |_, _| Ok(true))?;
+        let offered = |id| {
+            let object = manifest.layers().find(|object| object.id == id)?.clone();
+            Some(Origin { store: store.address().clone(), object })
+        };
+        let Lacking { unheld, unbegun } = survey(work, &record.all_layers(), offered)?;
         let held = match unheld.is_empty() {
             true => None,
             false => hold::write(&work.catalog, store, unheld)?.ok(),
@@ -71,7 +78,7 @@ pub fn restore(work: &mut Work<'_>, reference: &Reference) -> Result<Restored> {
 ///
 /// A snapshot that is only a copy of a store's must still be there. A disk has no choice but to try.
 pub fn resume(work: &mut Work<'_>, record: &Record) -> Result<()> {
-    let Lacking { unheld, unbegun } = survey(work, &record.all_layers(), origins::has_any)?;
+    let Lacking { unheld, unbegun } = survey(work, &record.all_layers(), |_| None)?;
     for (address, objects) in origins::by_store(origins::choose(work, &unheld)?) {
         let held = hold_known(work, record, &address, objects.iter().map(|object| object.id).collect());
         match held {
@@ -114,18 +121,25 @@ fn hold_known(
     layers: Vec<LayerId>,
 ) -> Result<()> {
     let store = &*work.stores.at(address)?;
-    // Writing would make a directory store anew, where the real one is only unmounted.
-    store.check_exists()?;
+    identity::confirm(&work.catalog, store)?;
     let held = hold::write(&work.catalog, store, layers)?.ok();
     let snapshot = if record.kind == Kind::Disk { record.parent } else { Some(record.id) };
     let mut known = snapshot.map(|id| work.catalog.generations(id)).transpose()?.unwrap_or_default();
     known.retain(|known| known.store == address.url);
     let places =
         known.iter().map(|known| Ok((known.name.parse()?, known.generation))).collect::<Result<Vec<_>>>()?;
-    match names::get_all(store, &places)?.iter().find(|manifest| Some(manifest.id) == snapshot) {
+    let look = |(): &mut (), (name, number): &(Name, u64)| names::slot(store, name, *number);
+    let slots = parallel::map(REQUEST_THREADS, &places, look)?;
+    let live = slots.iter().find_map(|slot| match slot {
+        Slot::Live(manifest) if Some(manifest.id) == snapshot => Some(manifest),
+        _ => None,
+    });
+    // A manifest that is merely missing was not removed, and the objects may still be there.
+    let is_removed = !slots.is_empty() && slots.iter().all(|slot| matches!(slot, Slot::Removed));
+    match live {
         // It names the copies that are sure to exist.
         Some(manifest) => drop(work.catalog.edit(|edit| pull::remember(edit, store, manifest))?),
-        None if record.kind == Kind::Snapshot && !places.is_empty() => {
+        None if record.kind == Kind::Snapshot && is_removed => {
             held.into_iter().for_each(|held| held.end(&work.catalog, store));
             let forget = |edit: &snapblk_cache::catalog::Edit<'_>| {
                 // A local name stays, so that its owner hears why it no longer works.
@@ -159,7 +173,7 @@ struct Lacking {
 fn survey(
     work: &mut Work<'_>,
     ids: &[LayerId],
-    can_refetch: impl Fn(&Work<'_>, LayerId) -> Result<bool>,
+    offered: impl Fn(LayerId) -> Option<Origin>,
 ) -> Result<Lacking> {
     let (mut unheld, mut unbegun, mut unsynced) = (Vec::new(), Vec::new(), Vec::new());
     for &id in ids {
@@ -168,7 +182,7 @@ fn survey(
         if layer.state() == State::Open {
             continue;
         }
-        match pull::usable(&layer, || can_refetch(work, id))? {
+        match replace::usable(work, &layer, offered(id))? {
             Some(contents) if contents.arrivals.is_none() => continue,
             Some(contents) if contents.is_complete()? => unsynced.push((layer, contents)),
             Some(_) => {}

@@ -1,19 +1,19 @@
 //! Hashing layers, and checking them against their hashes, on this host or in a store.
 
-use snapblk_cache::catalog::{Entry, Origin, StoredLayer};
+use snapblk_cache::catalog::{Entry, Origin, StoreAddress, StoredLayer};
 use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{Digest, DigestFile, Layer, State};
 use snapblk_cache::name::Reference;
 use snapblk_cache::root::Root;
+use snapblk_cache::safety::Safety;
 use snapblk_cache::stack::Stack;
 use snapblk_cache::{Code, Context, Error, Result, memory_image};
 
-use crate::download::{self, Object};
 use crate::job::{Verdict, Verified, VerifiedLayer};
-use crate::parallel::{self, REQUEST_THREADS};
+use crate::marks::Mark;
 use crate::process::{Progress, Work};
-use crate::store::{Store, Stores};
-use crate::{collect, names, origins, pull, vhs};
+use crate::store::Store;
+use crate::{download, identity, names, objects, parallel, replace, vhs};
 
 /// Records the digest of a layer that has none, and otherwise checks it.
 pub fn hash(root: &Root, id: LayerId, threads: usize, progress: &Progress) -> Result<Verdict> {
@@ -49,7 +49,9 @@ pub fn verify(work: &mut Work<'_>, entry: Entry) -> Result<Verified> {
         entry.record.all_layers().iter().map(|&id| snapblk_cache::layer::allocated_bytes(&root, id)).sum(),
     );
     for id in entry.record.all_layers() {
-        let (layer, is_pushed) = (Layer::open(&root, id)?, origins::has_any(work, id)?);
+        let layer = Layer::open(&root, id)?;
+        let origins = Safety::of(&work.catalog, id, &work.store_url)?.origins;
+        let is_pushed = !origins.is_empty();
         let verdict = match layer.state() {
             State::Open => layer.check_overlay().map(|()| Verdict::Overlay),
             State::Incomplete if is_pushed && matches!(layer.complete(), Ok(None)) => Ok(Verdict::NotCached),
@@ -58,8 +60,11 @@ pub fn verify(work: &mut Work<'_>, entry: Entry) -> Result<Verified> {
         match verdict {
             Ok(verdict) => layers.push(VerifiedLayer { id, verdict }),
             Err(error) if error.code == Code::Corrupt && is_pushed => {
-                faults.push(format!("{error}, {}", fetch_again(work, &layer)));
-                memory_image::forget(&work.catalog, id)?;
+                let outcome = match replace::from_any(work, &layer, &origins) {
+                    Ok(()) => "and has been fetched again (restart any server that uses it)".into(),
+                    Err(failure) => replace::stays(&failure),
+                };
+                faults.push(format!("{error}, {outcome}"));
             }
             Err(error) if error.code == Code::Corrupt => faults.push(error.message),
             Err(error) => return Err(error),
@@ -76,51 +81,52 @@ pub fn verify(work: &mut Work<'_>, entry: Entry) -> Result<Verified> {
     }
 }
 
-/// Says what came of it. A copy with one bad block is worth more than none, so it goes only for one that is sound.
-fn fetch_again(work: &mut Work<'_>, layer: &Layer) -> String {
-    let discard = || {
-        let Origin { store, object } = origins::choose(work, &[layer.id()])?.remove(0);
-        read_all(&*work.stores.at(&store)?, &[&object], work.progress, |_| {})?;
-        layer.discard()
-    };
-    match discard().map(|()| pull::mend(work, &[layer.id()])) {
-        Ok(Ok(())) => "and has been fetched again (restart any server that uses it)".into(),
-        Ok(Err(failure)) => format!("and will be fetched again when the store allows ({failure})"),
-        Err(failure) => format!("and stays as it is, since no store gives a sound copy ({failure})"),
-    }
-}
-
-/// Reads a generation from the store itself. A damaged object is marked, so that the next push uploads a fresh copy.
+/// Reads a generation from the store itself. Each damaged object is noted, so that the next push repairs it.
 pub fn verify_remote(work: &Work<'_>, reference: &Reference) -> Result<Verified> {
-    let stores = Stores::new(work.catalog.root().clone(), Some(String::new()));
-    let store = &*stores.at_url(&work.store_url)?;
-    let (manifest, _) = names::find(store, reference)?;
-    let layers = Vec::from_iter(manifest.layers());
-    // Keys that cannot write are enough to verify.
-    read_all(store, &layers, work.progress, |damaged| _ = collect::mark_in_use(store, &damaged.key))?;
+    let store =
+        &*work.stores.without_mirror(&StoreAddress { url: work.store_url.clone(), ..Default::default() })?;
+    let (manifest, _) = identity::confirm_beside(&work.catalog, store, || names::find(store, reference))?;
+    let mut faults = Vec::new();
+    for object in manifest.layers() {
+        let origin = Origin { store: store.address().clone(), object: object.clone() };
+        match damage_of(store, object, work.progress)? {
+            Some(damage) => faults.push(note_damage(work, store, &origin, damage)?),
+            None if work.catalog.damaged_origins(object.id)?.is_empty() => {}
+            None => work.catalog.edit(|edit| edit.note_sound(&origin))?,
+        }
+    }
+    if let Some(first) = faults.first() {
+        let all = Vec::from_iter(faults.iter().map(|fault| fault.message.as_str()));
+        return Err(first.code.error(all.join("; ")));
+    }
     let stack =
-        layers.iter().map(|layer| VerifiedLayer { id: layer.id, verdict: Verdict::Matches }).collect();
+        manifest.layers().map(|layer| VerifiedLayer { id: layer.id, verdict: Verdict::Matches }).collect();
     Ok(Verified { entry: manifest.entry(), stack })
 }
 
-/// Checks every frame of some objects, and keeps none.
-fn read_all(
-    store: &dyn Store,
-    layers: &[&StoredLayer],
-    progress: &Progress,
-    on_damage: impl Fn(&StoredLayer) + Sync,
-) -> Result<()> {
-    let note =
-        |layer: &StoredLayer, error: &Error| _ = (error.code == Code::Corrupt).then(|| on_damage(layer));
-    let indexes = parallel::map(REQUEST_THREADS, layers, |(): &mut (), layer| {
-        download::index_of(store, layer, None).inspect_err(|error| note(layer, error))
-    })?;
-    let all = Vec::from_iter(indexes.iter().map(|index| (index, Vec::from_iter(0..index.frames.count()))));
-    let read = download::in_ranges(&all, "verifying", progress, |buffers, at, frames| {
-        let (object, index) = (Object::Stored(store, &layers[at].key), &indexes[at]);
-        object
-            .stream(index, frames, buffers, |frame, _| progress.advance(index.stored_bytes(frame)))
-            .inspect_err(|error| note(layers[at], error))
+/// Reads all of an object, and returns what is wrong with it.
+fn damage_of(store: &dyn Store, object: &StoredLayer, progress: &Progress) -> Result<Option<Error>> {
+    if let Some(fault) = objects::fault(store, object)? {
+        return Ok(Some(fault));
+    }
+    let read = download::index_of(store, object, None).and_then(|index| {
+        objects::check_frames(store, object, &index, Vec::from_iter(0..index.frames.count()), progress)
     });
-    read.map(drop)
+    match read {
+        Err(damage) if damage.code == Code::Corrupt => Ok(Some(damage)),
+        other => other.map(|()| None),
+    }
+}
+
+/// Returns the damage with its remedy. Keys that cannot write are enough to verify, but then other hosts never hear.
+fn note_damage(work: &Work<'_>, store: &dyn Store, origin: &Origin, damage: Error) -> Result<Error> {
+    work.catalog.edit(|edit| edit.note_damaged(origin))?;
+    let remedy = match Mark::Damaged.write(store, &origin.object.key) {
+        Ok(()) => "a push from any host that has the layer repairs it".into(),
+        Err(failure) => format!(
+            "it could not be marked as damaged ({failure}), so only a push from this host repairs it, and only if \
+             this host has the layer; otherwise run this again on one that does"
+        ),
+    };
+    Ok(damage.code.error(format!("{damage}; {remedy}")))
 }

@@ -1,5 +1,6 @@
 //! Promise 4: a snapshot is one instant, however many are taken, and whatever is killed meanwhile.
 
+use std::process::Output;
 use std::sync::atomic::Ordering::SeqCst;
 
 use snapblk_tests::client::OK;
@@ -86,8 +87,22 @@ fn a_snapshot_of_a_stopped_disk_never_fails_for_depth() {
 
 /// Runs a command again and again, killed one step later each time, until it gets through. A step is a
 /// call that syncs, renames, deletes, or talks to another process. `check` hears whether it got through.
-pub fn kill_at_every_step(
+pub fn kill_at_every_step(host: &Host, prepare: impl FnMut(&str) -> String, check: impl FnMut(&str, bool)) {
+    kill_traced(host, &["strace"], prepare, check);
+}
+
+/// Like [`kill_at_every_step`], for a command whose steps are its snapshotter's.
+pub fn kill_any_process_at_every_step(
     host: &Host,
+    prepare: impl FnMut(&str) -> String,
+    check: impl FnMut(&str, bool),
+) {
+    kill_traced(host, &["strace", "-f"], prepare, check);
+}
+
+fn kill_traced(
+    host: &Host,
+    strace: &[&str],
     mut prepare: impl FnMut(&str) -> String,
     mut check: impl FnMut(&str, bool),
 ) {
@@ -96,12 +111,11 @@ pub fn kill_at_every_step(
         for step in 1.. {
             let (label, inject) =
                 (format!("{call}-{step}"), format!("inject=/^{call}(at2?)?$:signal=KILL:when={step}"));
-            let status = host
-                .wrapped(&["strace", "-o", "/dev/null", "-e", &inject], &prepare(&label))
-                .output()
-                .unwrap()
-                .status;
-            assert!(status.success() || status.code().is_none(), "{label}: {status}");
+            let wrapper = [strace, &["-o", "/dev/null", "-e", &inject]].concat();
+            let Output { status, stderr, .. } = host.wrapped(&wrapper, &prepare(&label)).output().unwrap();
+            let is_killed =
+                status.code().is_none() || String::from_utf8_lossy(&stderr).contains("snapshotter died");
+            assert!(status.success() || is_killed, "{label}: {status}");
             check(&label, status.success());
             if status.success() {
                 break;

@@ -7,7 +7,7 @@ use snapblk_tests::host::{Host, files_in, list, number};
 use snapblk_tests::process::wait_until;
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 
-use crate::checkpoints::kill_at_every_step;
+use crate::checkpoints::kill_any_process_at_every_step;
 use crate::exit::*;
 use crate::lazy::{cold, resident};
 
@@ -96,7 +96,11 @@ fn a_snapshot_that_left_the_store_is_kept_if_it_is_whole_here_and_is_not_found_o
     let host = with_three();
     host.ok("rm a --remote");
     host.ok("cache prune --max-bytes 0");
-    assert_eq!((cached(&host), host.names("--unpushed")), (vec!["a".into()], vec!["a".into()]));
+    assert_eq!(cached(&host), ["a"]);
+    assert_eq!(
+        ["a", "b"].map(|name| host.ok(&format!("inspect {name}"))["stored"].take()),
+        ["nowhere", "in_root"]
+    );
     host.ok("rm b --remote");
     host.neighbour().ok("rm c --remote");
     assert_eq!(host.names(""), ["a", "c"]);
@@ -112,7 +116,7 @@ fn an_eviction_that_is_killed_at_any_step_leaves_each_layer_whole_or_gone() {
         host.wait_until_sealed("a");
         "cache prune --max-bytes 0".into()
     };
-    kill_at_every_step(&host, prepare, |label, _| {
+    kill_any_process_at_every_step(&host, prepare, |label, _| {
         let verdict = host.ok("verify a")["stack"][0]["verdict"].take();
         assert!(verdict == "matches" || verdict == "not_cached", "{label}: {verdict}");
     });

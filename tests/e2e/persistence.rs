@@ -65,10 +65,8 @@ fn a_clean_disk_can_be_evicted_and_one_that_is_owed_a_push_cannot() {
     client.write(BLOCK, &[2; BLOCK]);
     drop(server);
     host.wait_until_sealed("box@1");
-    assert_eq!(
-        (host.names("--unpushed"), &host.ok("cache prune --max-bytes 0")["evicted_layers"]),
-        (vec!["box".into()], &0.into())
-    );
+    assert_eq!(host.ok("inspect box")["stored"], "nowhere");
+    assert_eq!(host.ok("cache prune --max-bytes 0")["evicted_layers"], 0);
     assert_eq!(host.ok("push --owed")["pushes"][0]["generation"], 2);
     assert!(host.names("--unpushed").is_empty() && list(&host.ok("push --owed")["pushes"]).is_empty());
 }
@@ -319,6 +317,7 @@ fn labels_and_a_time_to_live_travel_with_a_snapshot_and_gc_acts_on_the_time() {
     host.fails("create other --size 1M --label user", USAGE, "KEY=VALUE");
 
     // A served disk, and one that is owed a push, outlive their time.
+    host.ok("resize b/box 2M");
     let server = host.serve("a/disk");
     assert_eq!(host.ok("gc --dry-run")["expired"][0]["name"], "a/brief");
     host.ok("gc");
@@ -335,7 +334,8 @@ fn labels_and_a_time_to_live_travel_with_a_snapshot_and_gc_acts_on_the_time() {
 
 #[test]
 fn a_prefix_shows_what_only_it_holds_and_is_removed_as_one() {
-    let host = Host::default();
+    let mut host = Host::default();
+    host.environment.push(("SNAPBLK_STORE", host.path("store").into()));
     for (seed, name) in (1..).zip(["ann/one", "ann/two", "anna/one"]) {
         host.import(name, &noise(seed, MIB));
         host.ok(&format!("push {name}"));

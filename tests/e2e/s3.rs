@@ -273,7 +273,7 @@ fn a_named_store_passes_on_its_encryption_and_its_storage_class() {
     host.ok("verify later --remote --store safe");
     let mut made = made.lock().unwrap().clone();
     made.sort_unstable();
-    assert_eq!(made, [[(true, false, false); 3].as_slice(), &[(true, true, true); 2]].concat());
+    assert_eq!(made, [[(true, false, false); 4].as_slice(), &[(true, true, true); 2]].concat());
 }
 
 #[test]

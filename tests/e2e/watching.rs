@@ -104,6 +104,7 @@ fn the_doctor_names_each_fault_with_its_remedy() {
     let mut host = Host::default();
     assert_eq!(check(&host, "conditional_writes").1, "ok");
     host.ok("create box --size 1M --persist");
+    host.ok("resize box 2M");
     assert_eq!(check(&host, "disks"), (0, "warning".into(), "a push is owed for 1 of them".into()));
     let limited =
         host.wrapped(&["sh", "-c", "ulimit -f 100000; exec \"$0\" \"$@\""], "doctor").output().unwrap();

@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use rusqlite::params;
 use serde::{Deserialize, Serialize};
 
-use super::{Catalog, Edit, Generation, Hold, Limits, Origin, Persistence, Record};
+use super::{Attempt, Catalog, Edit, Generation, Hold, Limits, Origin, Record};
 use crate::Result;
-use crate::id::{HoldId, LayerId, RecordId};
+use crate::id::{HoldId, LayerId, RecordId, StoreId};
 use crate::name::Name;
+use crate::persistence::Persistence;
 
 /// Something that the catalog has rows about.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -17,6 +18,8 @@ pub(super) enum Subject {
     Record(RecordId),
     Layer(LayerId),
     Hold(HoldId),
+    /// By its URL.
+    Store(String),
 }
 
 /// What is known of a subject. It stands by itself, so damage to one leaves the others whole.
@@ -24,8 +27,9 @@ pub(super) enum Subject {
 #[serde(rename_all = "snake_case")]
 pub(super) enum Fact {
     Record(Box<RecordFact>),
-    Layer { id: LayerId, origins: Vec<Origin>, is_removed: bool },
+    Layer { id: LayerId, origins: Vec<Origin>, damaged: Vec<Origin>, is_removed: bool },
     Hold(Hold),
+    Store { url: String, id: StoreId },
 }
 
 pub(super) type Facts = BTreeMap<Subject, Fact>;
@@ -40,15 +44,7 @@ pub struct RecordFact {
     is_pinned: bool,
     limits: Limits,
     persistence: Option<Persistence>,
-}
-
-impl RecordFact {
-    /// Each of its names, as `ls` shows them.
-    pub fn names(&self) -> Vec<String> {
-        let local = self.local_names.iter().map(Name::to_string);
-        let stored = self.generations.iter().map(|known| format!("{}@{}", known.name, known.generation));
-        local.chain(stored).collect()
-    }
+    attempts: Vec<Attempt>,
 }
 
 impl Catalog {
@@ -64,14 +60,18 @@ impl Catalog {
                     is_pinned: self.is_pinned(id)?,
                     limits: self.limits(id)?,
                     persistence: self.persistence(id)?,
+                    attempts: self.attempts(id)?,
                 }))))
             }
             Subject::Layer(id) => {
                 let origins = self.origins(id, "")?;
+                let damaged = self.damaged_origins(id)?;
                 let is_removed = self.is_removed(id)?;
-                Ok((is_removed || !origins.is_empty()).then_some(Fact::Layer { id, origins, is_removed }))
+                let is_known = is_removed || !origins.is_empty();
+                Ok(is_known.then_some(Fact::Layer { id, origins, damaged, is_removed }))
             }
             Subject::Hold(id) => Ok(self.holds()?.into_iter().find(|hold| hold.id == id).map(Fact::Hold)),
+            Subject::Store(ref url) => Ok(self.store_id(url)?.map(|id| Fact::Store { url: url.clone(), id })),
         }
     }
 
@@ -82,6 +82,7 @@ impl Catalog {
         let layers = "SELECT layer FROM origins UNION SELECT layer FROM removed_layers";
         subjects.extend(self.rows(layers, [], |row| row.get(0).map(Subject::Layer))?);
         subjects.extend(self.holds()?.iter().map(|hold| Subject::Hold(hold.id)));
+        subjects.extend(self.rows("SELECT url FROM stores", [], |row| row.get(0).map(Subject::Store))?);
         let mut facts = Facts::new();
         for subject in subjects {
             if let Some(fact) = self.fact(&subject)? {
@@ -97,11 +98,13 @@ impl Edit<'_> {
     pub(super) fn restore(&self, fact: &Fact) -> Result<()> {
         match fact {
             Fact::Record(fact) => self.restore_record(fact),
-            Fact::Layer { id, origins, is_removed } => {
-                origins.iter().try_for_each(|origin| self.add_origin(origin))?;
+            Fact::Layer { id, origins, damaged, is_removed } => {
+                origins.iter().rev().try_for_each(|origin| self.add_origin(origin))?;
+                damaged.iter().try_for_each(|origin| self.note_damaged(origin))?;
                 if *is_removed { self.note_removed(*id) } else { Ok(()) }
             }
             Fact::Hold(hold) => self.set_hold(hold),
+            Fact::Store { url, id } => self.set_store_id(url, Some(*id)),
         }
     }
 
@@ -121,6 +124,7 @@ impl Edit<'_> {
         if fact.limits != Limits::default() {
             self.set_limits(id, fact.limits)?;
         }
-        fact.persistence.iter().try_for_each(|persistence| self.set_persistence(id, persistence))
+        fact.attempts.iter().try_for_each(|attempt| self.add_attempt(id, attempt))?;
+        fact.persistence.iter().try_for_each(|persistence| self.add_persistence(id, persistence))
     }
 }

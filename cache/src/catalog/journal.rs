@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 
 use super::facts::{Fact, Facts, RecordFact, Subject};
 use super::journal_file::{self, Journal};
-use super::{Catalog, Edit, Kind, from_json, lost, to_json};
+use super::{Catalog, Edit, Record, from_json, lost, to_json};
 use crate::layer::{self, State};
 use crate::lock::Lock;
 use crate::{Context, Result};
@@ -29,18 +29,29 @@ impl Catalog {
         Ok(journaled)
     }
 
-    /// Fails if a disk's overlay has been sealed or deleted. Without a journal, only that shows lost transactions.
-    pub(super) fn check_overlays(&self) -> Result<()> {
+    /// Fails if any disk's record disagrees with its layers. Without a journal, only that shows lost transactions.
+    pub fn check_overlays(&self) -> Result<()> {
         // While this transaction is open, no command can give a disk another overlay.
-        self.rehearse(|_| {
-            for disk in self.list("")?.iter().filter(|entry| entry.record.kind == Kind::Disk) {
-                if disk.record.layers.last().is_some_and(|&top| layer::state(&self.root, top) != State::Open)
-                {
-                    return Err(lost(&format!("its record of \"{disk}\" is older than that disk's layers")));
-                }
-            }
-            Ok(())
-        })
+        self.rehearse(|_| self.disks()?.iter().try_for_each(|disk| self.check_overlay(&disk.record)))
+    }
+
+    /// Fails if the layer that a disk's record has on top is no overlay. The caller keeps the record from changing.
+    pub fn check_overlay(&self, disk: &Record) -> Result<()> {
+        let Some(&top) = disk.layers.last() else { return Ok(()) };
+        let fault = match layer::state(&self.root, top) {
+            State::Open => return Ok(()),
+            State::Sealed => "has been sealed",
+            State::Incomplete => "is missing",
+        };
+        let name =
+            self.local_names(disk.id)?.pop().map_or_else(|| disk.id.to_string(), |name| name.to_string());
+        Err(lost(&format!("it has layer {top} as the overlay of \"{name}\", and that {fault}")))
+    }
+
+    /// Brings the journal up to date, and fails if that cannot be done.
+    pub fn check_journal(&self) -> Result<()> {
+        self.sync()?;
+        self.update_journal().context(|| format!("cannot write {}", self.root.journal().display()))
     }
 
     /// Gives the journal what it lacks. The caller has just made the catalog durable.

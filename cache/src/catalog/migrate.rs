@@ -12,7 +12,12 @@ use crate::{Result, format};
 pub const APPLICATION_ID: u32 = 0x5342_4c4b;
 
 /// In the order in which they run. Those of a release never change.
-const MIGRATIONS: &[&str] = &[include_str!("migrations/1-journal.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("migrations/1-journal.sql"),
+    include_str!("migrations/2-objects.sql"),
+    include_str!("migrations/3-stores.sql"),
+    include_str!("migrations/4-attempts.sql"),
+];
 
 /// Whether the database has a catalog's tables.
 pub fn is_created(db: &Connection) -> Result<bool> {

@@ -1,5 +1,6 @@
 //! The catalog: which disks and snapshots this host has, in one SQLite database.
 
+mod attempts;
 mod facts;
 mod holds;
 mod image;
@@ -7,10 +8,12 @@ mod journal;
 mod journal_file;
 mod limits;
 mod migrate;
+mod origins;
 mod persistence;
 mod read;
 mod rebuild;
 mod record;
+mod stores;
 mod vm;
 mod write;
 
@@ -22,14 +25,15 @@ use std::time::Duration;
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, Transaction, TransactionBehavior, ffi};
 
+pub use self::attempts::Attempt;
 pub use self::facts::RecordFact;
 pub use self::holds::Hold;
 pub use self::image::Image;
 pub use self::limits::Limits;
-pub use self::persistence::{Persistence, Policy, Standing};
+pub use self::origins::{Origin, StoreAddress, StoredLayer};
 pub use self::read::Generation;
 pub use self::rebuild::Rebuilt;
-pub use self::record::{Details, Entry, Kind, Origin, Record, StoreAddress, StoredLayer, timestamp};
+pub use self::record::{Details, Entry, Kind, Record, timestamp};
 pub use self::vm::{Layered, Part, Platform, Vm};
 pub use self::write::Edit;
 use crate::error::if_present;

@@ -2,13 +2,13 @@
 
 use rusqlite::{Params, Row, params};
 
-use super::{Catalog, Entry, Kind, Origin, Record, from_json};
+use super::{Catalog, Entry, Kind, Record, from_json};
 use crate::id::{LayerId, RecordId};
 use crate::name::{Name, Reference};
 use crate::{Code, Result};
 
 /// One of a record's generations in a store.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Generation {
     /// The store's URL.
     pub store: String,
@@ -138,23 +138,34 @@ impl Catalog {
         self.rows(query, [layer], |row| row.get(0))
     }
 
-    /// The copies of a layer that stores are known to have, with that in `store` first.
-    pub fn origins(&self, layer: LayerId, store: &str) -> Result<Vec<Origin>> {
-        let query = "SELECT origin FROM origins WHERE layer = ? ORDER BY store = ? DESC, store";
-        let texts: Vec<String> = self.rows(query, params![layer, store], |row| row.get(0))?;
-        texts.iter().map(|text| from_json(text)).collect()
+    /// Whether a generation in this store is known to have the layer.
+    pub(crate) fn has_generation_with(&self, layer: LayerId, store: &str) -> Result<bool> {
+        let query = "SELECT 1 FROM stacks CROSS JOIN names USING (record) WHERE layer = ? AND store = ?";
+        Ok(self.db()?.prepare_cached(query)?.exists(params![layer, store])?)
     }
 
-    /// Whether this host must keep the layer, or else hold it in the store. It need not if only pushed snapshots and
-    /// clean persistent disks have it, since those are copies of the store's.
-    pub fn is_required(&self, layer: LayerId) -> Result<bool> {
-        let query = "SELECT 1 FROM stacks JOIN records ON records.id = stacks.record WHERE layer = ?1 AND (
-            NOT EXISTS (SELECT 1 FROM origins WHERE origins.layer = ?1)
-            OR EXISTS (SELECT 1 FROM pins WHERE pins.record = records.id)
-            OR NOT EXISTS (SELECT 1 FROM names WHERE names.record = records.id AND generation > 0)
-                AND NOT EXISTS (SELECT 1 FROM persistent JOIN names ON names.record = unhex(standing ->> 'snapshot')
-                    WHERE disk = records.id AND standing ->> 'state' = 'clean' AND generation > 0))";
+    /// Whether any record that has the layer is more than a copy of a store's: anything but a pushed snapshot
+    /// without a pin, or a clean persistent disk on such a snapshot.
+    pub(crate) fn has_own_record_with(&self, layer: LayerId) -> Result<bool> {
+        let query = "SELECT 1 FROM stacks AS own WHERE own.layer = ?1 AND (
+            EXISTS (SELECT 1 FROM pins WHERE pins.record = own.record)
+            OR NOT EXISTS (SELECT 1 FROM names WHERE names.record = own.record AND generation > 0)
+                AND NOT EXISTS (SELECT 1 FROM persistent
+                    CROSS JOIN names ON names.record = unhex(standing ->> 'snapshot')
+                    CROSS JOIN stacks AS base ON base.record = names.record
+                    WHERE disk = own.record AND standing ->> 'state' = 'clean' AND generation > 0 AND base.layer = ?1))";
         Ok(self.db()?.prepare_cached(query)?.exists([layer])?)
+    }
+
+    /// The snapshots that have the layer.
+    pub fn snapshots_with(&self, layer: LayerId) -> Result<Vec<RecordId>> {
+        let query = "SELECT record FROM stacks CROSS JOIN records ON id = record WHERE layer = ? AND kind = 'snapshot'";
+        self.rows(query, [layer], |row| row.get(0))
+    }
+
+    /// Every disk, in order of name.
+    pub fn disks(&self) -> Result<Vec<Entry>> {
+        self.entries("record IN (SELECT id FROM records WHERE kind = 'disk') ORDER BY name", [])
     }
 
     /// The latest snapshot that was imported from a container image.

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use rusqlite::{Params, params};
 
 use super::facts::Subject;
-use super::{Catalog, Entry, Origin, Part, Record, to_json};
+use super::{Catalog, Entry, Part, Record, to_json};
 use crate::id::{LayerId, RecordId};
 use crate::limits::MAX_LAYERS;
 use crate::name::{Name, Reference};
@@ -64,13 +64,6 @@ impl<'a> Edit<'a> {
         Ok(Entry { name: name.clone(), generation: Some(generation), record: record.clone() })
     }
 
-    /// Notes where a layer can be fetched from.
-    pub fn add_origin(&self, origin: &Origin) -> Result<()> {
-        self.touch(Subject::Layer(origin.object.id));
-        let text = to_json(origin)?;
-        self.run("REPLACE INTO origins VALUES (?, ?, ?)", params![origin.object.id, origin.store.url, text])
-    }
-
     /// Changes a disk's size, parent, details, layers and VM. The caller holds its edit lock.
     pub fn update(&self, disk: &Record) -> Result<()> {
         let old = self.catalog.reload(disk.id)?;
@@ -114,6 +107,14 @@ impl<'a> Edit<'a> {
         self.drop_if_nameless(&known.record).map(|()| Some(known.record))
     }
 
+    /// Notes that a store lacks a generation which nobody has removed. Its snapshot stays, if need be under a new name.
+    pub fn disown_generation(&self, store: &str, entry: &Entry) -> Result<()> {
+        let key =
+            params![entry.name.as_str(), entry.generation.unwrap_or(0).cast_signed(), store, entry.record.id];
+        self.run("DELETE FROM names WHERE name = ? AND generation = ? AND store = ? AND record = ?", key)?;
+        self.name_if_nameless(entry.record.id)
+    }
+
     /// Pins a snapshot in the cache, or unpins it.
     pub fn set_pinned(&self, id: RecordId, pinned: bool) -> Result<()> {
         self.catalog.reload(id)?;
@@ -138,8 +139,8 @@ impl<'a> Edit<'a> {
     /// Gives a record that has lost its names, and that nobody has removed, one under `recovered/`.
     pub(super) fn name_if_nameless(&self, id: RecordId) -> Result<()> {
         self.touch(Subject::Record(id));
-        let add =
-            "INSERT INTO names SELECT ?2, 0, '', ?1 WHERE NOT EXISTS (SELECT 1 FROM names WHERE record = ?1)";
+        let add = "INSERT INTO names SELECT ?2, 0, '', id FROM records
+            WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM names WHERE record = ?1)";
         self.run(add, params![id, Name::recovered(id).as_str()])
     }
 
@@ -157,7 +158,7 @@ impl<'a> Edit<'a> {
         for layer in layers {
             if !self.catalog.is_referenced(layer)? {
                 self.note_removed(layer)?;
-                self.run("DELETE FROM origins WHERE layer = ?", [layer])?;
+                self.forget_origins(layer, None)?;
             }
         }
         Ok(())

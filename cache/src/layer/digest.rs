@@ -7,11 +7,10 @@ use std::io::{Read, Write};
 
 use rustix::fs::{Mode, OFlags};
 
-use super::Layer;
+use super::{DIGEST, Layer};
 use crate::Result;
 use crate::format::{self, u32_at};
 
-const NAME: &str = "hash";
 const HASH_AT: usize = format::PREAMBLE_BYTES + 4;
 
 /// The BLAKE3 of the hashes of a layer's frames, so that a VHS index gives it without a look at the data.
@@ -61,7 +60,7 @@ impl DigestFile {
     }
 
     fn open(&self, flags: OFlags) -> Option<File> {
-        rustix::fs::openat(&self.folder, NAME, flags | OFlags::CLOEXEC, Mode::from_raw_mode(0o666))
+        rustix::fs::openat(&self.folder, DIGEST, flags | OFlags::CLOEXEC, Mode::from_raw_mode(0o666))
             .ok()
             .map(File::from)
     }

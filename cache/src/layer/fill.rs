@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::ops::Range;
 
-use super::{Arrivals, DATA, EXTENTS, FILLED_MAP, INDEX, Layer, PENDING_EXTENTS, State, UNCLAIMED};
+use super::{Arrivals, DATA, DIGEST, EXTENTS, FILLED_MAP, INDEX, Layer, PENDING_EXTENTS, State};
 use crate::error::if_present;
 use crate::extents::Extents;
 use crate::frames::Frames;
@@ -56,7 +56,7 @@ impl Fill {
         let begun =
             if Arrivals::is_trusted(&filled)? && data.metadata()?.len() >= end { begun } else { None };
         if begun.is_none() {
-            layer.create_file(UNCLAIMED)?;
+            layer.mark_unclaimed()?;
             filled.set_len(0)?;
             layer.write_extents(extents)?;
             data.set_len(end)?;
@@ -155,7 +155,23 @@ impl Layer {
         }
     }
 
-    /// Forgets a damaged copy of a layer that the store has, so that it is fetched again.
+    /// Takes the files of `sound`, a sealed copy of the same blocks, in place of this layer's damaged ones.
+    ///
+    /// The data goes first, so that the extent list never speaks for a data file that was not checked.
+    pub fn replace_with(&self, sound: &Self) -> Result<()> {
+        let replace = || {
+            let _turn = self.take_turn()?;
+            let take = |name| fs::rename(sound.path.join(name), self.path.join(name));
+            take(DATA)?;
+            self.folder.sync_all()?;
+            take(EXTENTS)?;
+            if_present(take(DIGEST))?;
+            self.drop_maps()
+        };
+        replace().context(|| self.doing("repair"))
+    }
+
+    /// Deletes this host's copy of the layer, so that it is made or fetched again.
     pub fn discard(&self) -> Result<()> {
         let discard = || {
             let _turn = self.take_turn()?;

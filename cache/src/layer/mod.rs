@@ -33,6 +33,7 @@ use crate::{Code, Context, Result, lock, medium};
 
 const DATA: &str = "data";
 const EXTENTS: &str = "extents";
+const DIGEST: &str = "hash";
 const DURABLE_MAP: &str = "map";
 const LIVE_MAP: &str = "live";
 /// The extent list, until the data that it describes is complete and durable.
@@ -67,8 +68,13 @@ impl Layer {
     /// Makes the folder of a new layer.
     pub fn create(root: &Root) -> Result<Self> {
         let layer = Self::open(root, LayerId::random())?;
-        layer.create_file(UNCLAIMED).context(|| layer.doing("create"))?;
+        layer.mark_unclaimed()?;
         Ok(layer)
+    }
+
+    /// Records that the layer is being made, so that it can be deleted if no record ever gets it.
+    pub(crate) fn mark_unclaimed(&self) -> Result<()> {
+        self.create_file(UNCLAIMED).map(drop).context(|| self.doing("create"))
     }
 
     /// Locks a layer. One that has no folder gets an empty one, and so is incomplete.
@@ -146,6 +152,31 @@ impl Layer {
         start().context(|| self.doing("create"))
     }
 
+    /// Makes a new, durable layer out of this overlay's very files. The caller holds the disk's writer lock.
+    pub fn link_overlay(&self, root: &Root) -> Result<Self> {
+        let link = || {
+            let new = Self::create(root)?;
+            // A live map that is missing is rebuilt.
+            if_present(fs::hard_link(self.path.join(LIVE_MAP), new.path.join(LIVE_MAP)))?;
+            for name in [DATA, DURABLE_MAP] {
+                if_present(fs::hard_link(self.path.join(name), new.path.join(name)))?
+                    .ok_or_else(|| Code::Corrupt.error(format!("its file {name:?} is missing")))?;
+            }
+            new.sync_folders()?;
+            Result::Ok(new)
+        };
+        link().context(|| self.doing("open"))
+    }
+
+    /// The blocks that an overlay or a sealed layer holds, read without changing anything.
+    pub fn extents(&self) -> Result<Extents> {
+        if self.state() != State::Open {
+            return Ok(self.contents()?.extents);
+        }
+        let read = || self.overlay_for_reading()?.held_extents();
+        read().context(|| self.doing("read"))
+    }
+
     /// Opens an overlay and recovers it. The caller holds the disk's writer lock.
     pub fn open_overlay(&self) -> Result<OverlayFiles> {
         let open = || {
@@ -162,12 +193,14 @@ impl Layer {
 
     /// Checks that an overlay's files are whole, without touching them, since it may be in use.
     pub fn check_overlay(&self) -> Result<()> {
-        let check = || {
-            let [data, live, durable] =
-                [DATA, LIVE_MAP, DURABLE_MAP].map(|name| File::open(self.path.join(name)));
-            OverlayFiles::new([data?, live?, durable?]).check()
-        };
+        let check = || self.overlay_for_reading()?.check();
         check().context(|| self.doing("verify"))
+    }
+
+    fn overlay_for_reading(&self) -> io::Result<OverlayFiles> {
+        let [data, live, durable] =
+            [DATA, LIVE_MAP, DURABLE_MAP].map(|name| File::open(self.path.join(name)));
+        Ok(OverlayFiles::new([data?, live?, durable?]))
     }
 
     /// Notes that a disk uses the layer, which puts it last in line for eviction.
@@ -328,8 +361,14 @@ pub(crate) fn claim(root: &Root, id: LayerId) {
 pub fn is_unfinished(root: &Root, id: LayerId) -> bool {
     let path = root.layer(id);
     let has = |name| path.join(name).exists();
-    let has_no_data = || matches!(if_present(fs::metadata(path.join(DATA))), Ok(data) if data.as_ref().is_none_or(|data| data.blocks() == 0));
-    has(UNCLAIMED) || state_of(&path) == State::Incomplete && (has(PENDING_EXTENTS) || has_no_data())
+    if has(UNCLAIMED) {
+        return true;
+    }
+    let has_no_data = match fs::metadata(path.join(DATA)) {
+        Ok(data) => data.blocks() == 0,
+        Err(error) => error.kind() == io::ErrorKind::NotFound,
+    };
+    state_of(&path) == State::Incomplete && (has(PENDING_EXTENTS) || has_no_data)
 }
 
 /// How far a layer has come, at this moment.
@@ -350,6 +389,11 @@ fn state_of(path: &Path) -> State {
         (false, true) => State::Open,
         (false, false) => State::Incomplete,
     }
+}
+
+/// The inode of a layer's data file, if it has one.
+pub fn data_inode(root: &Root, id: LayerId) -> Option<u64> {
+    fs::metadata(root.layer(id).join(DATA)).ok().map(|data| data.ino())
 }
 
 /// The space that a layer's data takes on this host.

@@ -110,6 +110,12 @@ impl OverlayFiles {
         Ok(self.blocks()?.extents().all().is_empty())
     }
 
+    /// The blocks that a recovery would find, read without recovering.
+    pub fn held_extents(&self) -> Result<crate::extents::Extents> {
+        let (map, _) = if self.live.is_trusted()? { self.live.load()? } else { self.durable.load()? };
+        Ok(map.extents())
+    }
+
     /// The live map as it is now.
     pub fn blocks(&self) -> Result<BlockMap> {
         self.live.load().map(|(map, _)| map)

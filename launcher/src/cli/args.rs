@@ -246,6 +246,9 @@ pub enum Command {
         /// Remove generations from the store. A bare name means all of its generations
         #[arg(long)]
         remote: bool,
+        /// Refuse, and remove nothing, if that would lose data which no store has
+        #[arg(long, conflicts_with = "remote")]
+        if_pushed: bool,
         /// Only say what that would remove and free
         #[arg(long)]
         dry_run: bool,
@@ -295,6 +298,15 @@ pub enum Command {
         /// Print them as Prometheus reads them
         #[arg(long, conflicts_with = "watch")]
         prometheus: bool,
+    },
+    /// Rebuild a lost or damaged catalog from what lies beside the layers. It deletes nothing
+    Recover {
+        /// Only say what that would do
+        #[arg(long)]
+        dry_run: bool,
+        /// Accept a store that was replaced on purpose. What it lacks then counts as unpushed
+        #[arg(long)]
+        adopt_store: bool,
     },
     /// Check the host, the VMM and the store, and say how to mend each fault
     Doctor,

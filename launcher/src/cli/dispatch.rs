@@ -1,6 +1,7 @@
 //! Calls the operation that a command names, and prints its result.
 
-use snapblk_cache::catalog::{Limits, Policy};
+use snapblk_cache::catalog::Limits;
+use snapblk_cache::persistence::Policy;
 use snapblk_cache::{Code, Result};
 use snapblk_snapshotter::job::Selection;
 
@@ -11,6 +12,7 @@ use crate::host::Host;
 use crate::ops;
 use crate::ops::create::Recipe;
 use crate::ops::list::Filter;
+use crate::ops::remove::Caution;
 
 pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
     match command {
@@ -72,10 +74,13 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
         Command::Verify { name, remote } => {
             output.confirm(&ops::transfer::verify(host, &name, remote)?, human::verified)
         }
-        Command::Rm { names, prefixes, remote, dry_run } => {
+        Command::Rm { names, prefixes, remote, if_pushed, dry_run } => {
             let selection =
                 if names.is_empty() { Selection::Prefixes(prefixes) } else { Selection::References(names) };
-            let removed = ops::remove::remove(host, selection, remote, dry_run)?;
+            let removed = match remote {
+                true => ops::remove::from_store(host, selection, dry_run)?,
+                false => ops::remove::from_host(host, selection, Caution { if_pushed, dry_run })?,
+            };
             output.loud_if(dry_run).confirm(&removed, |removed| human::removed(removed, remote));
         }
         Command::Gc { remote: true, grace, drop_holds, dry_run } => {
@@ -120,6 +125,7 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
         | Command::Attach { .. }
         | Command::Daemon
         | Command::Doctor
+        | Command::Recover { .. }
         | Command::Completions { .. }
         | Command::ManPages { .. } => {
             unreachable!("these have entry points of their own")

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use clap::Args;
 use snapblk_backend::Way;
-use snapblk_cache::catalog::{Part, Policy};
+use snapblk_cache::catalog::Part;
 use snapblk_cache::config::Prefetch;
 use snapblk_cache::name::Reference;
+use snapblk_cache::persistence::Policy;
 use snapblk_cache::units;
 use snapblk_snapshotter::job::Marks;
 

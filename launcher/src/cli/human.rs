@@ -4,9 +4,12 @@ use std::fmt::Write as _;
 use std::io::Write as _;
 
 use indicatif::BinaryBytes;
-use snapblk_cache::catalog::{Entry, Part, Standing, Vm};
+use snapblk_cache::catalog::{Entry, Part, Vm};
 use snapblk_cache::counters::Totals;
-use snapblk_snapshotter::job::{self, Copied, HoldReport, Pulled, Pushed, Verdict, Verified};
+use snapblk_cache::evict::Unconfirmed;
+use snapblk_cache::persistence::Standing;
+use snapblk_cache::safety::Stored;
+use snapblk_snapshotter::job::{self, Copied, HoldReport, Pulled, Pushed, TurnedBack, Verdict, Verified};
 
 use super::tree;
 use crate::ops::cache::{Pinned, Pruned, Summary};
@@ -102,33 +105,50 @@ pub fn pulled(Pulled { entry, store, downloaded_layers, downloaded_bytes }: &Pul
     )
 }
 
-pub fn removed(Removed { removed, freed_bytes, dry_run }: &Removed, remote: bool) -> String {
+pub fn removed(Removed { removed, freed_bytes, lost_bytes, dry_run }: &Removed, remote: bool) -> String {
     let (names, bytes) = (names(removed), BinaryBytes(*freed_bytes));
+    let lost = match lost_bytes {
+        0 => String::new(),
+        &bytes => format!("; no store has {} of that", BinaryBytes(bytes)),
+    };
     match (*dry_run, remote) {
         (true, true) => format!("would remove {names} from the store"),
-        (true, false) => format!("removing {names} would free {bytes}"),
+        (true, false) => format!("removing {names} would free {bytes}{lost}"),
         (false, true) => format!("removed {names} from the store; \"snapblk gc --remote\" frees the space"),
-        (false, false) => format!("removed {names}: freed {bytes}"),
+        (false, false) => format!("removed {names}: freed {bytes}{lost}"),
     }
 }
 
-pub fn collected(Collected { expired, deleted_layers, freed_bytes, dry_run }: &Collected) -> String {
-    let verb = if *dry_run { "would delete" } else { "deleted" };
+pub fn collected(result: &Collected) -> String {
+    let mut text = deleted(&result.expired, result.deleted_layers, result.freed_bytes, result.dry_run);
+    if !result.unknown_layers.is_empty() {
+        let layers = count(result.unknown_layers.len(), "layer");
+        let _ = write!(text, "\nkept {layers} that the catalog does not know; run \"snapblk recover\"");
+    }
+    text
+}
+
+fn deleted(expired: &[Entry], layers: usize, bytes: u64, dry_run: bool) -> String {
+    let verb = if dry_run { "would delete" } else { "deleted" };
     let expired = if expired.is_empty() { String::new() } else { format!("expired: {}\n", names(expired)) };
-    format!("{expired}{verb} {}, {}", count(*deleted_layers, "unused layer"), BinaryBytes(*freed_bytes))
+    format!("{expired}{verb} {}, {}", count(layers, "unused layer"), BinaryBytes(bytes))
 }
 
 pub fn collected_remote(result: &job::Collected) -> String {
-    let job::Collected { expired, deleted_layers, freed_bytes, dry_run, .. } = result;
-    let (expired, deleted_layers, freed_bytes, dry_run) =
-        (expired.clone(), *deleted_layers, *freed_bytes, *dry_run);
-    let mut text = collected(&Collected { expired, deleted_layers, freed_bytes, dry_run });
+    let mut text = deleted(&result.expired, result.deleted_layers, result.freed_bytes, result.dry_run);
     let _ =
         writeln!(text, ", and {}, in {}", count(result.aborted_uploads, "abandoned upload"), result.store);
     if result.waiting_layers > 0 {
         let (layers, bytes) =
             (count(result.waiting_layers, "unused layer"), BinaryBytes(result.waiting_bytes));
         let _ = writeln!(text, "left for a gc after the grace period: {layers}, {bytes}");
+    }
+    for TurnedBack { name, from_generation, to_generation } in &result.turned_back {
+        let _ =
+            writeln!(text, "{name}@latest goes back from generation {from_generation} to {to_generation}");
+    }
+    for key in &result.foreign {
+        let _ = writeln!(text, "left alone, since snapblk did not write it: {}", key.escape_debug());
     }
     for HoldReport { id, host, root, created, layers } in &result.holds {
         let (host, root, created) = (host.escape_debug(), root.escape_debug(), created.escape_debug());
@@ -169,11 +189,12 @@ pub fn cache(summary: &Summary) -> String {
 pub fn pruned(Pruned { evicted, dry_run }: &Pruned) -> String {
     let (verb, layers) =
         (if *dry_run { "would evict" } else { "evicted" }, count(evicted.evicted_layers, "layer"));
-    format!(
-        "{verb} {layers}, {}, leaving {}",
-        BinaryBytes(evicted.freed_bytes),
-        BinaryBytes(evicted.cached_bytes)
-    )
+    let (freed, left) = (BinaryBytes(evicted.freed_bytes), BinaryBytes(evicted.cached_bytes));
+    let mut text = format!("{verb} {layers}, {freed}, leaving {left}\n");
+    for Unconfirmed { id, reason } in &evicted.unconfirmed {
+        let _ = writeln!(text, "kept layer {id}: {reason}");
+    }
+    text
 }
 
 pub fn pinned(Pinned { entry, pinned }: &Pinned) -> String {
@@ -326,11 +347,11 @@ pub fn inspection(
     table(&rows)
 }
 
-fn count(number: usize, thing: &str) -> String {
+pub fn count(number: usize, thing: &str) -> String {
     format!("{number} {thing}{}", if number == 1 { "" } else { "s" })
 }
 
-fn names(entries: &[Entry]) -> String {
+pub fn names(entries: &[Entry]) -> String {
     let names = entries.iter().map(Entry::to_string).collect::<Vec<_>>();
     if names.is_empty() { "nothing".into() } else { names.join(", ") }
 }
@@ -343,6 +364,7 @@ fn standing(whereabouts: &Whereabouts) -> &'static str {
     match whereabouts.persistence.as_ref().map(|known| known.state) {
         Some(Standing::Owed) => "owed",
         Some(Standing::Diverged) => "diverged",
+        _ if whereabouts.stored == Stored::InRoot => "in root",
         _ => yes(whereabouts.pushed),
     }
 }

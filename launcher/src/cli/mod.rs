@@ -11,13 +11,14 @@ mod status;
 mod tree;
 mod values;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::IsTerminal;
 use std::os::unix::process::CommandExt;
 use std::process::ExitCode;
 
-use clap::Parser;
 use clap::error::ErrorKind;
+use clap::parser::ValueSource;
+use clap::{CommandFactory, FromArgMatches};
 use snapblk_backend::Options;
 use snapblk_backend::keeper::Drive;
 use snapblk_cache::{Code, Result};
@@ -27,7 +28,7 @@ use tracing_subscriber::prelude::*;
 use self::args::{Cli, Command, Global};
 use self::flags::Serving;
 use self::output::Output;
-use crate::host::{self, Host};
+use crate::host::{self, Host, Site};
 use crate::ops;
 use crate::ops::run::detach::Starter;
 use crate::ops::serve::{Front, Listen, Place, Service};
@@ -52,6 +53,11 @@ pub fn snapblk_main() -> ExitCode {
             let diagnosis = ops::doctor::doctor(open(&global));
             output.answer(&diagnosis, status::diagnosis);
             Ok(if diagnosis.healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        }
+        Command::Recover { dry_run, adopt_store } => {
+            let recovered = ops::recover::recover(&site(&global)?, dry_run, adopt_store)?;
+            output.answer(&recovered, status::recovered);
+            Ok(ExitCode::SUCCESS)
         }
         Command::Run(run) => self::run(&global, run, output),
         Command::Attach { disk } => ops::run::control::attach(&open(&global)?, &disk).map(ExitCode::from),
@@ -162,12 +168,31 @@ fn root(global: &Global) -> Option<&std::path::Path> {
     global.root.as_deref().filter(|root| !root.as_os_str().is_empty())
 }
 
+fn site(global: &Global) -> Result<Site> {
+    Site::new(root(global), global.store.as_deref(), global.mirror.clone())
+}
+
 fn open(global: &Global) -> Result<Host> {
-    Host::open(root(global), global.store.as_deref(), global.mirror.clone(), global.quiet)
+    Ok(Host { quiet: global.quiet, ..site(global)?.open()? })
+}
+
+/// An empty variable counts as unset. An empty flag is a slip, such as `--root "$UNSET"`, and must not mean the default.
+fn parse() -> std::result::Result<Cli, clap::Error> {
+    let matches = Cli::command().try_get_matches()?;
+    for flag in ["root", "store"] {
+        let is_empty = matches.get_raw(flag).is_some_and(|mut values| values.any(OsStr::is_empty));
+        if is_empty && matches.value_source(flag) == Some(ValueSource::CommandLine) {
+            let message = format!(
+                "--{flag} is empty, perhaps from a variable that is not set; name one, or leave it out"
+            );
+            return Err(Cli::command().error(ErrorKind::InvalidValue, message));
+        }
+    }
+    Cli::from_arg_matches(&matches)
 }
 
 fn with_cli(run: impl FnOnce(Cli, Output) -> Result<ExitCode>) -> ExitCode {
-    match Cli::try_parse() {
+    match parse() {
         Ok(cli) => {
             let is_run = matches!(cli.command, Command::Run(_) | Command::Attach { .. });
             let stdout_has_data = is_run && !matches!(&cli.command, Command::Run(run) if run.detach)
@@ -186,7 +211,7 @@ fn with_cli(run: impl FnOnce(Cli, Output) -> Result<ExitCode>) -> ExitCode {
 /// The command line did not parse, so what it asks of an error must be read from its words.
 fn refuse(error: &clap::Error) -> ExitCode {
     let words: Vec<OsString> = arguments().take_while(|word| word != "--").collect();
-    let lenient = <Cli as clap::CommandFactory>::command().ignore_errors(true).try_get_matches();
+    let lenient = Cli::command().ignore_errors(true).try_get_matches();
     let is_run = lenient.is_ok_and(|matches| matches!(matches.subcommand_name(), Some("run" | "attach")));
     if words.iter().any(|word| word == "--json") {
         let text = error.to_string();

@@ -4,10 +4,12 @@ use std::fmt::Write as _;
 use std::time::Duration;
 
 use indicatif::BinaryBytes;
+use snapblk_snapshotter::job::Adopted;
 
-use super::human::table;
+use super::human::{self, table};
 use crate::ops::doctor::{Diagnosis, Verdict};
 use crate::ops::limit::Limited;
+use crate::ops::recover::{Doubt, Recovered};
 use crate::ops::stats::{DiskStats, Pace, Stats};
 
 pub fn limited(Limited { entry, limits }: &Limited) -> String {
@@ -86,4 +88,38 @@ pub fn diagnosis(diagnosis: &Diagnosis) -> String {
         rows.extend(check.remedy.iter().map(|remedy| format!("\t\t→ {remedy}\n")));
     }
     table(&rows)
+}
+
+pub fn recovered(result: &Recovered) -> String {
+    let mut text = String::new();
+    if result.dry_run {
+        text.push_str("nothing has been changed; this is what recover would do\n");
+    }
+    let (disks, snapshots) = (human::count(result.disks, "disk"), human::count(result.snapshots, "snapshot"));
+    let verb = if result.rebuilt { "was rebuilt, and has" } else { "has" };
+    let _ = writeln!(text, "the catalog {verb} {disks} and {snapshots}");
+    if let Some(folder) = &result.old_catalog {
+        let _ = writeln!(text, "the old catalog is in {}", folder.escape_debug());
+    }
+    if !result.restored.is_empty() {
+        let _ = writeln!(text, "brought back: {}", human::names(&result.restored));
+    }
+    for entry in &result.salvaged {
+        let _ = writeln!(text, "saved a layer without a record as the {} {entry}", entry.record.kind);
+    }
+    for path in &result.set_aside {
+        let _ = writeln!(text, "set aside what cannot be used: {}", path.escape_debug());
+    }
+    for Doubt { name, reason, .. } in &result.uncertain {
+        let _ = writeln!(text, "uncertain: {name}: {reason}");
+    }
+    for warning in &result.warnings {
+        let _ = writeln!(text, "warning: {warning}");
+    }
+    if let Some(Adopted { store, verified, unpushed, .. }) = &result.adopted {
+        let (verified, unpushed) = (human::count(verified.len(), "generation"), human::names(unpushed));
+        let _ =
+            writeln!(text, "adopted {store}, which has {verified} that this host knew; it lacks {unpushed}");
+    }
+    text
 }

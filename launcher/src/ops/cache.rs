@@ -4,13 +4,15 @@ use serde::Serialize;
 use snapblk_cache::catalog::{Entry, timestamp};
 use snapblk_cache::config::Budget;
 use snapblk_cache::counters::Totals;
-use snapblk_cache::evict::{self, Evicted};
+use snapblk_cache::evict::{self, Evicted, Evidence};
 use snapblk_cache::id::LayerId;
 use snapblk_cache::name::Reference;
 use snapblk_cache::residency::Residency;
+use snapblk_cache::safety::{Claim, Safety};
 use snapblk_cache::{Context, Result};
+use snapblk_snapshotter::job::Job;
 
-use super::{inspect, restore, transfer};
+use super::{inspect, restore, snapshotter, transfer};
 use crate::host::Host;
 
 #[derive(Debug, Serialize)]
@@ -59,7 +61,10 @@ pub fn list(host: &Host) -> Result<Summary> {
             allocated_bytes: cached.bytes,
             missing_bytes: Residency::of(&host.catalog, cached.id, None)?.missing_bytes,
             last_used: timestamp(cached.last_used),
-            evictable: !host.catalog.is_required(cached.id)?,
+            evictable: matches!(
+                Safety::of(&host.catalog, cached.id, "")?.claim,
+                Claim::Copy | Claim::Garbage
+            ),
         })
     };
     let layers: Vec<_> = evict::cached(host.root())?.into_iter().map(describe).collect::<Result<_>>()?;
@@ -80,7 +85,10 @@ pub fn list(host: &Host) -> Result<Summary> {
 
 pub fn prune(host: &Host, budget: Option<Budget>, dry_run: bool) -> Result<Pruned> {
     let max_bytes = evict::budget_bytes(host.root(), budget.unwrap_or(host.config.cache.max_bytes))?;
-    let evicted = evict::evict(&host.catalog, &evict::cached(host.root())?, max_bytes, dry_run)?;
+    let evicted = match dry_run {
+        true => evict::evict(&host.catalog, &evict::cached(host.root())?, max_bytes, Evidence::DryRun)?,
+        false => snapshotter::run(host, Job::Prune { max_bytes }, None)?,
+    };
     host.catalog.restock();
     Ok(Pruned { evicted, dry_run })
 }

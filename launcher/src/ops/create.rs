@@ -1,7 +1,8 @@
 //! `create`: a new, empty overlay on top of a snapshot's layers.
 
-use snapblk_cache::catalog::{Entry, Kind, Persistence, Policy, Record, Standing};
+use snapblk_cache::catalog::{Entry, Kind, Record};
 use snapblk_cache::name::{Name, Reference};
+use snapblk_cache::persistence::{Persistence, Policy};
 use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::job::Marks;
 
@@ -57,22 +58,18 @@ fn try_create(
         Marks { labels: last.details.labels.clone(), ttl: last.ttl() }.apply(&mut disk);
     }
     marks.apply(&mut disk);
-    let persistence = persist.map(|policy| Persistence {
-        store: host.store.clone(),
-        generation,
-        snapshot: parent.filter(|_| is_resumed),
-        fingerprint: below.filter(|_| is_resumed).map(Record::fingerprint),
-        state: if is_resumed && disk.size_bytes == least { Standing::Clean } else { Standing::Owed },
-        policy: Policy { ttl_ms: disk.ttl().map(persist::milliseconds), ..policy },
-    });
+    let policy = persist.map(|policy| Policy { ttl_ms: disk.ttl().map(persist::milliseconds), ..policy });
     let entry = stack::with_new_overlay(host, &mut disk, |edit, disk| {
         // While the snapshot exists, nobody has deleted its layers.
         parent.map(|parent| host.catalog.reload(parent)).transpose()?;
         let entry = edit.add(name, disk)?;
-        persistence
-            .iter()
-            .try_for_each(|persistence| edit.set_persistence(disk.id, persistence))
-            .map(|()| entry)
+        if let Some(policy) = policy {
+            let resumed = parent.filter(|_| is_resumed);
+            let persistence =
+                Persistence::new(host.store.clone(), policy, generation, resumed, disk.fingerprint());
+            edit.add_persistence(disk.id, &persistence)?;
+        }
+        Ok(entry)
     })?;
     base.inspect(|base| base.count(host));
     Ok(entry)

@@ -9,7 +9,8 @@ use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 use snapblk_backend::probe;
 use snapblk_cache::block::{Block, Extent};
-use snapblk_cache::{Result, medium};
+use snapblk_cache::catalog::RECOVER_REMEDY;
+use snapblk_cache::{Code, Result, medium, sweep};
 use snapblk_snapshotter::job::{Job, Probed};
 
 use super::{snapshotter, stats};
@@ -79,13 +80,20 @@ pub fn doctor(host: Result<Host>) -> Diagnosis {
         ("limits", limits()),
     ];
     match host {
+        Err(error) if error.message.contains(RECOVER_REMEDY) => {
+            findings.push(("catalog", failure(error, CATALOG_REMEDY)))
+        }
         Err(error) => {
             findings.push(("root", failure(error, "mend that, or choose another root with --root")))
         }
         Ok(host) => {
             findings.push(("root", fine(host.root().path().display().to_string())));
-            let checks =
-                [("filesystem", filesystem(&host)), ("space", space(&host)), ("disks", disks(&host))];
+            let checks = [
+                ("catalog", catalog(&host)),
+                ("filesystem", filesystem(&host)),
+                ("space", space(&host)),
+                ("disks", disks(&host)),
+            ];
             let broken = |error| failure(error, "check the root's filesystem, and who owns the files in it");
             findings.extend(checks.map(|(name, check)| (name, check.unwrap_or_else(broken))));
             findings.extend(store(&host));
@@ -101,6 +109,7 @@ pub fn doctor(host: Result<Host>) -> Diagnosis {
 }
 
 const KVM_REMEDY: &str = "Firecracker needs KVM: join the kvm group, or turn on (nested) virtualisation; \"run\" emulates without it";
+const CATALOG_REMEDY: &str = "run \"snapblk recover\"";
 const RING_REMEDY: &str = "cold reads use threads, which is slower; allow io_uring in the container's profile and in kernel.io_uring_disabled";
 const LANDLOCK_REMEDY: &str =
     "workers have only seccomp; boot Linux 5.13 or later with landlock in its lsm= parameter";
@@ -173,6 +182,25 @@ fn limits() -> Finding {
     }
 }
 
+fn catalog(host: &Host) -> Result<Finding> {
+    let catalog = &host.catalog;
+    let unknown = catalog
+        .check_pages()
+        .and_then(|()| catalog.check_overlays())
+        .and_then(|()| sweep::unknown_layers(catalog));
+    Ok(match unknown.map(|unknown| unknown.len()) {
+        Err(error) if error.code == Code::Corrupt => failure(error, CATALOG_REMEDY),
+        Err(error) => return Err(error),
+        Ok(0) => match catalog.check_journal() {
+            Ok(()) => fine("it agrees with the layers, and the journal has all of it"),
+            Err(error) => {
+                warning(error, "mend that, or \"snapblk recover\" could not rebuild a lost catalog whole")
+            }
+        },
+        Ok(layers) => failure(format!("it has no record of {layers} of the layers"), CATALOG_REMEDY),
+    })
+}
+
 fn filesystem(host: &Host) -> Result<Finding> {
     let remedy = "put the root on ext4 or XFS, with --root";
     let (file, block) = (tempfile::tempfile_in(host.root().run())?, Extent::new(Block(256), 1));
@@ -239,19 +267,38 @@ fn store(host: &Host) -> Vec<(&'static str, Finding)> {
             return vec![("store", failure(error, "mend that, or choose another store with --store"))];
         }
     };
-    let writes = match probed {
-        Probed::Conditional => fine("the store refuses to create an object twice"),
-        Probed::ReadOnly(why) => warning(
-            why,
-            "this host can restore but not push, and only gc's grace period protects its restores",
-        ),
-        Probed::Overwrites { allowed: true } => {
-            warning("the store ignores If-None-Match", "never let two hosts push one name")
+    let mut findings = vec![("store", fine(&host.store))];
+    match probed {
+        Probed::ReadOnly(why) => {
+            let remedy =
+                "this host can restore but not push, and only gc's grace period protects its restores";
+            findings.push(("conditional_writes", warning(why, remedy)));
         }
-        Probed::Overwrites { allowed: false } => failure(
+        Probed::Writable { honours_conditions, may_overwrite, sorts_lists } => {
+            findings.push(("conditional_writes", conditional_writes(honours_conditions, may_overwrite)));
+            findings.push(("list_order", list_order(sorts_lists)));
+        }
+    }
+    findings
+}
+
+fn conditional_writes(honours_conditions: bool, may_overwrite: bool) -> Finding {
+    match (honours_conditions, may_overwrite) {
+        (true, _) => fine("the store refuses to create an object twice"),
+        (false, true) => warning("the store ignores If-None-Match", "never let two hosts push one name"),
+        (false, false) => failure(
             "the store ignores If-None-Match, so pushes are refused",
             "use another, or see allow_overwrites in the manual",
         ),
-    };
-    vec![("store", fine(&host.store)), ("conditional_writes", writes)]
+    }
+}
+
+fn list_order(sorts_lists: bool) -> Finding {
+    if sorts_lists {
+        return fine("the store lists keys in order");
+    }
+    warning(
+        "the store's lists are not sorted, so finding a name's newest generation may take a list of them all",
+        "use a bucket that sorts them; the first release of snapblk must not use this one",
+    )
 }

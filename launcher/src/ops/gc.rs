@@ -6,14 +6,17 @@ use std::time::Duration;
 
 use serde::Serialize;
 use snapblk_backend::control::Keeper;
-use snapblk_cache::catalog::{Entry, Standing};
+use snapblk_cache::catalog::Entry;
 use snapblk_cache::error::if_present;
-use snapblk_cache::id::HoldId;
+use snapblk_cache::id::{HoldId, LayerId};
 use snapblk_cache::name::Reference;
-use snapblk_cache::{Code, Context, Result, evict, layer, lock, sweep};
+use snapblk_cache::persistence::Standing;
+use snapblk_cache::safety::Claim;
+use snapblk_cache::{Code, Context, Result, layer, lock, sweep};
 use snapblk_snapshotter::job::{self, Job};
 
-use super::{remove, snapshotter};
+use super::remove::{self, Caution};
+use super::snapshotter;
 use crate::host::Host;
 use crate::vmm;
 
@@ -22,6 +25,8 @@ pub struct Collected {
     pub expired: Vec<Entry>,
     pub deleted_layers: usize,
     pub freed_bytes: u64,
+    /// The layers that no record has, and whose removal nobody has recorded. They stay.
+    pub unknown_layers: Vec<LayerId>,
     pub dry_run: bool,
 }
 
@@ -35,8 +40,12 @@ pub fn gc_remote(
 }
 
 pub fn gc(host: &Host, dry_run: bool) -> Result<Collected> {
-    let (root, mut collected) =
-        (host.root(), Collected { expired: Vec::new(), deleted_layers: 0, freed_bytes: 0, dry_run });
+    let root = host.root();
+    host.catalog.check_pages()?;
+    host.catalog.check_overlays()?;
+    let unknown_layers = sweep::unknown_layers(&host.catalog)?;
+    let mut collected =
+        Collected { expired: Vec::new(), deleted_layers: 0, freed_bytes: 0, unknown_layers, dry_run };
     for entry in host.catalog.list("")?.into_iter().filter(|entry| entry.record.has_expired()) {
         // A disk that is in use, or that promised its writes to the store, outlives its time.
         let is_owed =
@@ -44,7 +53,11 @@ pub fn gc(host: &Host, dry_run: bool) -> Result<Collected> {
         if is_owed || Keeper::connect(root, entry.record.id)?.is_some() {
             continue;
         }
-        match remove::remove_here(host, &[Reference::Id(entry.record.id)], dry_run) {
+        match remove::remove_here(
+            host,
+            &[Reference::Id(entry.record.id)],
+            Caution { if_pushed: false, dry_run },
+        ) {
             Ok(removed) => collected.freed_bytes += removed.freed_bytes,
             Err(error) if error.code == Code::NotFound => {}
             Err(error) if error.code == Code::Busy => continue,
@@ -55,7 +68,7 @@ pub fn gc(host: &Host, dry_run: bool) -> Result<Collected> {
     let layers = layer::all(root)?;
     if dry_run {
         for id in layers {
-            if sweep::lock_unless(root, id, || host.catalog.is_referenced(id))?.is_some() {
+            if sweep::lock_if(&host.catalog, id, Claim::Garbage)?.is_some() {
                 collected.deleted_layers += 1;
                 collected.freed_bytes += layer::allocated_bytes(root, id);
             }
@@ -67,7 +80,14 @@ pub fn gc(host: &Host, dry_run: bool) -> Result<Collected> {
         let path = entry?.path();
         delete_if_stale(host, &path).context(|| format!("cannot delete {}", path.display()))?;
     }
-    evict::make_room(&host.catalog, host.config.cache.max_bytes, 0)?;
+    snapshotter::run::<()>(host, Job::MakeRoom, None)?;
+    sweep::forget_deleted(&host.catalog)?;
+    // Otherwise the journal may have the only record of those layers.
+    if collected.unknown_layers.is_empty()
+        && let Err(error) = host.catalog.refresh_journal()
+    {
+        host.warn(error);
+    }
     host.catalog.restock();
     snapshotter::release_holds_later(host);
     Ok(Collected {

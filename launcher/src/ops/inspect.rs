@@ -7,9 +7,9 @@ use snapblk_cache::catalog::{Entry, Generation, Part, Record};
 use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{self, State};
 use snapblk_cache::name::Reference;
-use snapblk_cache::residency::Residency;
+use snapblk_cache::safety::{Safety, Stored};
 
-use super::list::Whereabouts;
+use super::list::{Survey, Whereabouts};
 use super::restore;
 use crate::host::Host;
 
@@ -45,18 +45,15 @@ pub fn inspect(host: &Host, reference: &Reference) -> Result<Inspection> {
     let exclusive = host.catalog.exclusive_layers(record.id)?;
     let report = |(part, id)| {
         let state = state_name(host, id);
+        let Safety { stored, origins, .. } = Safety::of(&host.catalog, id, &host.store)?;
         let stored_bytes =
-            host.catalog.origins(id, &host.store)?.first().map(|origin| origin.object.stored_bytes());
+            origins.first().filter(|_| stored != Stored::Nowhere).map(|origin| origin.object.stored_bytes());
         let allocated_bytes = layer::allocated_bytes(host.root(), id);
         Ok(LayerReport { id, part, state, allocated_bytes, stored_bytes, shared: !exclusive.contains(&id) })
     };
     Ok(Inspection {
         exclusive_bytes: exclusive_bytes(host, record)?,
-        whereabouts: Whereabouts::of(
-            host,
-            &entry,
-            Residency::of_stack(&host.catalog, &record.all_layers())?,
-        )?,
+        whereabouts: Survey::new(host).of(record)?,
         generations: host.catalog.generations(record.id)?,
         server: Keeper::connect(host.root(), record.id)?.map(Keeper::status).transpose()?.flatten(),
         stack: record

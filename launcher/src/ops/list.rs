@@ -1,13 +1,16 @@
 //! `ls`: what this host, or the store, has.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry::{Occupied, Vacant};
 
 use serde::Serialize;
-use snapblk_cache::catalog::{Entry, Persistence, Record, Standing};
+use snapblk_cache::catalog::{Entry, Record};
 use snapblk_cache::id::LayerId;
+use snapblk_cache::persistence::{Persistence, Standing};
 use snapblk_cache::residency::Residency;
+use snapblk_cache::safety::{Safety, Stored};
 use snapblk_cache::{Result, layer};
-use snapblk_snapshotter::job::{Inventory, Job, Stored};
+use snapblk_snapshotter::job::{Inventory, Job};
 
 use super::{inspect, snapshotter};
 use crate::host::Host;
@@ -43,8 +46,9 @@ pub struct Listed {
 /// Where a record's data is.
 #[derive(Debug, Serialize)]
 pub struct Whereabouts {
-    /// Whether a store has all of it.
+    /// Whether a store that outlasts the root has all of it.
     pub pushed: bool,
+    pub stored: Stored,
     #[serde(flatten)]
     pub residency: Residency,
     pub resident_share: f64,
@@ -52,57 +56,111 @@ pub struct Whereabouts {
     pub persistence: Option<Persistence>,
 }
 
-impl Whereabouts {
-    pub fn of(host: &Host, entry: &Entry, residency: Residency) -> Result<Self> {
-        let (id, persistence) = (entry.record.id, host.catalog.persistence(entry.record.id)?);
-        let pushed = match &persistence {
-            Some(Persistence { state: Standing::Clean, snapshot: Some(last), .. }) => {
-                !host.catalog.generations(*last)?.is_empty()
-            }
-            Some(known) => known.state == Standing::Diverged,
-            None => entry.generation.is_some() || !host.catalog.generations(id)?.is_empty(),
-        };
-        Ok(Self {
-            pushed,
+/// Finds out where records are, and asks of each layer only once.
+pub struct Survey<'a> {
+    host: &'a Host,
+    residency: HashMap<LayerId, Residency>,
+    stored: HashMap<LayerId, Stored>,
+}
+
+impl<'a> Survey<'a> {
+    pub fn new(host: &'a Host) -> Self {
+        Self { host, residency: HashMap::new(), stored: HashMap::new() }
+    }
+
+    /// Of a record on this host.
+    pub fn of(&mut self, record: &Record) -> Result<Whereabouts> {
+        let persistence = self.host.catalog.persistence(record.id)?;
+        let stored = self.stored(record, persistence.as_ref())?;
+        self.whereabouts(record, &[], stored, persistence)
+    }
+
+    /// Of a generation that the store has just listed, with the length of each layer's data.
+    fn of_generation(&mut self, record: &Record, data_bytes: &[u64]) -> Result<Whereabouts> {
+        self.whereabouts(record, data_bytes, Stored::at(&self.host.catalog, &self.host.store), None)
+    }
+
+    fn whereabouts(
+        &mut self,
+        record: &Record,
+        data_bytes: &[u64],
+        stored: Stored,
+        persistence: Option<Persistence>,
+    ) -> Result<Whereabouts> {
+        let mut parts = Vec::new();
+        for (at, id) in record.all_layers().into_iter().enumerate() {
+            parts.push(match self.residency.entry(id) {
+                Occupied(known) => *known.get(),
+                Vacant(place) => {
+                    *place.insert(Residency::of(&self.host.catalog, id, data_bytes.get(at).copied())?)
+                }
+            });
+        }
+        let residency: Residency = parts.into_iter().sum();
+        Ok(Whereabouts {
+            pushed: stored == Stored::Outside,
+            stored,
             residency,
             resident_share: residency.share(),
-            pinned: host.catalog.is_pinned(id)?,
+            pinned: self.host.catalog.is_pinned(record.id)?,
             persistence,
         })
+    }
+
+    /// A record is as safe as the snapshot that it was pushed as, and as the least safe layer of that.
+    fn stored(&mut self, record: &Record, persistence: Option<&Persistence>) -> Result<Stored> {
+        let catalog = &self.host.catalog;
+        let pushed_as = match persistence.map(|known| (known.state, known.snapshot)) {
+            None => Some(record.id),
+            Some((Standing::Clean, base)) => base,
+            Some((Standing::Diverged, _)) => record.parent,
+            Some((Standing::Owed, _)) => None,
+        };
+        let Some(pushed_as) = pushed_as else { return Ok(Stored::Nowhere) };
+        let places =
+            catalog.generations(pushed_as)?.into_iter().map(|known| Stored::at(catalog, &known.store));
+        let Some(mut stored) = places.max() else { return Ok(Stored::Nowhere) };
+        for id in catalog.record(pushed_as)?.iter().flat_map(Record::all_layers) {
+            stored = stored.min(match self.stored.entry(id) {
+                Occupied(known) => *known.get(),
+                Vacant(place) => *place.insert(Safety::of(catalog, id, "")?.stored),
+            });
+        }
+        Ok(stored)
     }
 }
 
 pub fn list(host: &Host, filter: &Filter, remote: bool) -> Result<Listing> {
-    let (prefix, mut entries) = (&filter.prefix, Vec::new());
-    let Inventory { stored, unsupported } = match remote {
-        true => snapshotter::run(host, Job::List { prefix: prefix.clone() }, None)?,
-        false => {
-            let here = host.catalog.list(prefix)?.into_iter();
-            let stored = here.map(|entry| Stored { entry, data_bytes: Vec::new() }).collect();
-            Inventory { stored, unsupported: Vec::new() }
-        }
-    };
-    let mut known = HashMap::<LayerId, Residency>::new();
-    for Stored { entry, data_bytes } in
-        stored.into_iter().filter(|found| filter.has_labels(&found.entry.record))
+    if remote { list_store(host, filter) } else { list_host(host, filter) }
+}
+
+fn list_host(host: &Host, filter: &Filter) -> Result<Listing> {
+    let mut survey = Survey::new(host);
+    let mut entries = Vec::new();
+    for entry in
+        host.catalog.list(&filter.prefix)?.into_iter().filter(|entry| filter.has_labels(&entry.record))
     {
-        let residency_of = |(at, &id): (usize, &LayerId)| match known.get(&id) {
-            Some(&residency) => Ok(residency),
-            None => Residency::of(&host.catalog, id, data_bytes.get(at).copied())
-                .inspect(|&new| _ = known.insert(id, new)),
-        };
-        let residency = entry.record.all_layers().iter().enumerate().map(residency_of).sum::<Result<_>>()?;
-        let whereabouts = Whereabouts::of(host, &entry, residency)?;
+        let whereabouts = survey.of(&entry.record)?;
         if !(filter.unpushed && whereabouts.pushed) {
-            let exclusive_bytes =
-                (!remote).then(|| inspect::exclusive_bytes(host, &entry.record)).transpose()?;
+            let exclusive_bytes = Some(inspect::exclusive_bytes(host, &entry.record)?);
             entries.push(Listed { entry, exclusive_bytes, whereabouts });
         }
     }
-    let exclusive = (!remote).then(|| host.catalog.layers_only_under(prefix)).transpose()?;
-    let exclusive_bytes =
-        exclusive.map(|layers| layers.iter().map(|&id| layer::allocated_bytes(host.root(), id)).sum());
-    Ok(Listing { entries, exclusive_bytes, unsupported })
+    let exclusive = host.catalog.layers_only_under(&filter.prefix)?;
+    let exclusive_bytes = exclusive.iter().map(|&id| layer::allocated_bytes(host.root(), id)).sum();
+    Ok(Listing { entries, exclusive_bytes: Some(exclusive_bytes), unsupported: Vec::new() })
+}
+
+fn list_store(host: &Host, filter: &Filter) -> Result<Listing> {
+    let Inventory { stored, unsupported } =
+        snapshotter::run(host, Job::List { prefix: filter.prefix.clone() }, None)?;
+    let mut survey = Survey::new(host);
+    let mut entries = Vec::new();
+    for found in stored.into_iter().filter(|found| filter.has_labels(&found.entry.record)) {
+        let whereabouts = survey.of_generation(&found.entry.record, &found.data_bytes)?;
+        entries.push(Listed { entry: found.entry, exclusive_bytes: None, whereabouts });
+    }
+    Ok(Listing { entries, exclusive_bytes: None, unsupported })
 }
 
 impl Filter {

@@ -13,6 +13,7 @@ pub mod list;
 mod memory;
 mod merge;
 pub mod persist;
+pub mod recover;
 pub mod remove;
 pub mod resize;
 mod restore;

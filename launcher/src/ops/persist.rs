@@ -3,19 +3,22 @@
 use std::time::Duration;
 
 use snapblk_backend::control::{self, Access};
-use snapblk_cache::catalog::{Entry, Kind, Persistence, Policy, Record, Standing};
+use snapblk_cache::catalog::{Entry, Kind, Record};
 use snapblk_cache::id::RecordId;
 use snapblk_cache::layer::Layer;
 use snapblk_cache::limits::MAX_NAME_BYTES;
 use snapblk_cache::lock::Lock;
 use snapblk_cache::merge::WANTED_LAYERS;
 use snapblk_cache::name::{Name, Reference};
+use snapblk_cache::persistence::{self, Event, Persistence, Policy};
 use snapblk_cache::root::RunFile;
+use snapblk_cache::safety::{Safety, Stored};
 use snapblk_cache::{Code, Error, Result};
 use snapblk_snapshotter::job::{self, Job, Publication, Pushed, Succession};
 
 use super::restore::{self, Base};
-use super::{merge, revert, snapshot, snapshotter, stack};
+use super::revert::{self, Target};
+use super::{merge, snapshot, snapshotter, stack};
 use crate::host::Host;
 
 pub fn milliseconds(time: Duration) -> u64 {
@@ -27,64 +30,149 @@ pub fn standing(host: &Host, name: &Name) -> Result<job::Standing> {
 }
 
 /// Pushes what a disk holds now: under `other_name`, or else as the next generation of its own.
-///
-/// `policy` beats the one that a persistent disk was created with.
-pub fn push(host: &Host, disk: &Entry, other_name: Option<Name>, policy: Policy) -> Result<Pushed> {
-    let id = disk.record.id;
-    let _pushing = Lock::wait(&host.root().run_file(id, RunFile::PushLock))?;
-    let Some(known) =
-        host.catalog.persistence(id)?.filter(|_| other_name.as_ref().is_none_or(|name| *name == disk.name))
-    else {
+pub fn push(host: &Host, disk: &Entry, other_name: Option<Name>) -> Result<Pushed> {
+    let _pushing = Lock::wait(&host.root().run_file(disk.record.id, RunFile::PushLock))?;
+    let is_own_name = other_name.as_ref().is_none_or(|name| *name == disk.name);
+    let Some(known) = host.catalog.persistence(disk.record.id)?.filter(|_| is_own_name) else {
         let (snapshot, _layers) = capture(host, disk, None)?;
         let succession = if other_name.is_some() { Succession::Next } else { Succession::First };
-        return publish(
-            host,
-            disk,
-            &snapshot,
-            other_name.unwrap_or_else(|| disk.name.clone()),
-            succession,
-            None,
-        );
+        let name = other_name.unwrap_or_else(|| disk.name.clone());
+        return publish(host, disk, &snapshot, name, succession, None);
     };
     let host = &host.at_store(&known.store)?;
     let (snapshot, _layers) = capture(host, disk, Some(&known))?;
-    let generations =
-        known.snapshot.map(|last| host.catalog.generations(last)).transpose()?.unwrap_or_default();
-    let last = generations.iter().find(|last| last.store == known.store && last.name == disk.name.as_str());
-    let last = last
-        .map(|last| {
-            host.catalog.get(&Reference::Generation(disk.name.clone(), last.generation), &known.store)
-        })
-        .transpose()?;
-    let keep = policy.or(known.policy).keep;
-    let pushed = match last.filter(|last| last.record.fingerprint() == snapshot.fingerprint()) {
-        // Another host may have removed the name, and then this may be the last copy.
-        Some(entry) if standing(host, &disk.name)?.newest.is_some_and(|newest| follows(&newest, &entry)) => {
-            Ok(Pushed { entry, store: known.store.clone(), uploaded_layers: 0, uploaded_bytes: 0 })
-        }
-        _ => publish(host, disk, &snapshot, disk.name.clone(), Succession::After(known.generation), keep),
-    };
-    match pushed {
-        Ok(pushed) => note_pushed(host, id, &snapshot, &pushed.entry, Standing::Clean).map(|()| pushed),
-        Err(error) if error.code == Code::Diverged => {
-            let saved =
-                publish(host, disk, &snapshot, saved_name(disk, known.generation)?, Succession::Next, keep)?
-                    .entry;
-            note_pushed(host, id, &snapshot, &saved, Standing::Diverged)?;
-            let (name, saved_json) = (&disk.name, serde_json::to_value(&saved).ok().map(Box::new));
-            let message = format!(
-                "{error}; this host's version is saved as \"{saved}\". Take theirs with \"snapblk revert {name} \
-                 {name}@latest\", or first make this one the newest with \"snapblk push {saved} --as {name}\""
-            );
-            Err(Error { saved: saved_json, ..Code::Diverged.error(message) })
-        }
-        Err(error) => Err(error),
+    // A copy of a generation that others have followed has nothing to add, and has not diverged.
+    if let Some(base) = base_of(host, disk, &known)?
+        && base.record.fingerprint() == snapshot.fingerprint()
+        && standing(host, &disk.name)?.newest.is_some_and(|newest| newest.generation > base.generation)
+    {
+        return note_unchanged(host, disk, &known).map(|()| nothing_new(host, base));
     }
+    push_next(host, disk, &known, &snapshot, known.policy.keep)
 }
 
-/// Whether a name's newest generation is this one, or has taken its place.
-fn follows(newest: &Entry, ours: &Entry) -> bool {
-    newest.generation > ours.generation || newest.record.id == ours.record.id
+/// Pushes a persistent disk if it holds anything but its base. Returns nothing for one that was never written, which
+/// must not take its name from a host that has.
+///
+/// `policy` beats the one that the disk was created with.
+pub fn push_changes(host: &Host, disk: &Entry, policy: Policy) -> Result<Option<Pushed>> {
+    let _pushing = Lock::wait(&host.root().run_file(disk.record.id, RunFile::PushLock))?;
+    let known = host.catalog.persistence(disk.record.id)?;
+    let known = known.ok_or_else(|| Code::NotFound.error("it has been removed"))?;
+    let host = &host.at_store(&known.store)?;
+    let (snapshot, _layers) = capture(host, disk, Some(&known))?;
+    if known.is_base(&snapshot.fingerprint()) {
+        if known.snapshot.is_none() {
+            return note_unchanged(host, disk, &known).map(|()| None);
+        }
+        if let Some(base) = base_of(host, disk, &known)?
+            && is_still_stored(host, &base)?
+        {
+            return note_unchanged(host, disk, &known).map(|()| Some(nothing_new(host, base)));
+        }
+    }
+    push_next(host, disk, &known, &snapshot, policy.or(known.policy).keep).map(Some)
+}
+
+/// The generation of its own name that is a disk's base, if the store is not known to have lost it.
+fn base_of(host: &Host, disk: &Entry, known: &Persistence) -> Result<Option<Entry>> {
+    let Some(snapshot) = known.snapshot else { return Ok(None) };
+    let Some(generation) = own_generation(host, disk, known, snapshot)? else { return Ok(None) };
+    host.catalog.find(&Reference::Generation(disk.name.clone(), generation), &known.store)
+}
+
+/// The highest generation of a disk's own name that a snapshot is known to be.
+pub fn own_generation(
+    host: &Host,
+    disk: &Entry,
+    known: &Persistence,
+    snapshot: RecordId,
+) -> Result<Option<u64>> {
+    let all = host.catalog.generations(snapshot)?.into_iter();
+    let own = all.filter(|own| own.store == known.store && own.name == disk.name.as_str());
+    Ok(own.map(|own| own.generation).max())
+}
+
+/// Whether the store has this generation, or one that has taken its place. If another host has removed the name, or
+/// an object is damaged, this host may have the last copy.
+fn is_still_stored(host: &Host, base: &Entry) -> Result<bool> {
+    let Some(newest) = standing(host, &base.name)?.newest else { return Ok(false) };
+    if newest.generation > base.generation {
+        return Ok(true);
+    }
+    for id in base.record.all_layers() {
+        if Safety::of(&host.catalog, id, &host.store)?.stored == Stored::Nowhere {
+            return Ok(false);
+        }
+    }
+    Ok(newest.record.id == base.record.id)
+}
+
+fn nothing_new(host: &Host, base: Entry) -> Pushed {
+    Pushed { entry: base, store: host.store.clone(), uploaded_layers: 0, uploaded_bytes: 0 }
+}
+
+/// Publishes the next generation of a persistent disk, or if another host has done so first, saves it beside that.
+fn push_next(
+    host: &Host,
+    disk: &Entry,
+    known: &Persistence,
+    snapshot: &Record,
+    keep: Option<u64>,
+) -> Result<Pushed> {
+    let name = &disk.name;
+    let divergence =
+        match publish(host, disk, snapshot, name.clone(), Succession::After(known.generation), keep) {
+            Err(error) if error.code == Code::Diverged => error,
+            Err(error) => return Err(error),
+            Ok(pushed) => {
+                let Entry { generation, record, .. } = &pushed.entry;
+                let base = persistence::Base {
+                    generation: generation.unwrap_or(0),
+                    snapshot: record.id,
+                    fingerprint: record.fingerprint(),
+                };
+                note_pushed(host, disk, snapshot, &pushed.entry, |is_at_rest| Event::Pushed {
+                    base,
+                    is_at_rest,
+                })?;
+                return Ok(pushed);
+            }
+        };
+    let saved = save(host, disk, known, snapshot, keep)?.entry;
+    note_pushed(host, disk, snapshot, &saved, |is_at_rest| Event::Saved {
+        name: saved.name.clone(),
+        is_at_rest,
+    })?;
+    let message = format!(
+        "{divergence}; this host's version is saved as \"{saved}\". Take theirs with \"snapblk revert {name} \
+         {name}@latest\", or first make this one the newest with \"snapblk push {saved} --as {name}\""
+    );
+    Err(Error { saved: serde_json::to_value(&saved).ok().map(Box::new), ..Code::Diverged.error(message) })
+}
+
+/// Pushes a disk that has diverged under a name that no other branch has.
+fn save(
+    host: &Host,
+    disk: &Entry,
+    known: &Persistence,
+    snapshot: &Record,
+    keep: Option<u64>,
+) -> Result<Pushed> {
+    let usual =
+        known.saved_as.clone().map_or_else(|| saved_name(disk, known.generation, disk.record.id), Ok)?;
+    match publish(host, disk, snapshot, usual, Succession::First, keep) {
+        // A copy of this root has a disk with the same ID.
+        Err(error) if error.code == Code::Exists => publish(
+            host,
+            disk,
+            snapshot,
+            saved_name(disk, known.generation, snapshot.id)?,
+            Succession::First,
+            keep,
+        ),
+        saved => saved,
+    }
 }
 
 /// Seals what the disk holds, and returns it as a snapshot that has no name yet, with its layers locked.
@@ -125,27 +213,45 @@ fn publish(
     snapshotter::run(host, Job::Push(Publication { snapshot, name, succession, writer, keep }), None)
 }
 
-/// Notes that `captured` is in the store as `pushed`. The disk gets `state` only if it holds nothing more.
-fn note_pushed(host: &Host, id: RecordId, captured: &Record, pushed: &Entry, state: Standing) -> Result<()> {
+/// Notes that `captured` is in the store as `pushed`. `event` is told whether the disk holds nothing more.
+fn note_pushed(
+    host: &Host,
+    disk: &Entry,
+    captured: &Record,
+    pushed: &Entry,
+    event: impl FnOnce(bool) -> Event,
+) -> Result<()> {
+    let id = disk.record.id;
     let _editing = Lock::edit(host.root(), id)?;
-    let (access, mut disk) = (control::reach(host.root(), id)?, host.catalog.reload(id)?);
-    let Some(mut known) = host.catalog.persistence(id)? else { return Ok(()) };
-    // A disk that has diverged stays based on the generation that it left, so it is never taken for a stale copy.
-    if let Some(generation) =
-        pushed.generation.filter(|&own| state == Standing::Clean && own >= known.generation)
-    {
-        known = known.based_on(generation, &pushed.record);
-    }
+    let access = control::reach(host.root(), id)?;
+    let mut disk = host.catalog.reload(id)?;
     if disk.parent == captured.parent {
         disk.parent = Some(pushed.record.id);
     }
     if pushed.record.id == captured.id {
         disk.details.expires.clone_from(&captured.details.expires);
     }
-    let is_all =
-        matches!(access, Access::Stopped(_)) && holds_only(host, &disk, Some(&pushed.record.fingerprint()))?;
-    known.state = if is_all { state } else { Standing::Owed };
-    host.catalog.edit(|edit| edit.update(&disk).and_then(|()| edit.set_persistence(id, &known)))
+    let is_at_rest = is_at_rest(host, &access, &disk, disk.fingerprint() == pushed.record.fingerprint())?;
+    host.catalog.edit(|edit| {
+        edit.update(&disk)?;
+        edit.apply(id, event(is_at_rest))
+    })
+}
+
+/// Notes that the disk held only the base that it has in `known`, when it was last captured.
+fn note_unchanged(host: &Host, disk: &Entry, known: &Persistence) -> Result<()> {
+    let id = disk.record.id;
+    let _editing = Lock::edit(host.root(), id)?;
+    let access = control::reach(host.root(), id)?;
+    let disk = host.catalog.reload(id)?;
+    let has_that_base = host.catalog.persistence(id)?.is_some_and(|now| now.fingerprint == known.fingerprint);
+    let is_at_rest = is_at_rest(host, &access, &disk, has_that_base && known.is_base(&disk.fingerprint()))?;
+    host.catalog.edit(|edit| edit.apply(id, Event::FoundUnchanged { is_at_rest }))
+}
+
+/// Whether nobody serves a disk, and it is nothing but an empty overlay on the layers that it should have.
+fn is_at_rest(host: &Host, access: &Access, disk: &Record, has_right_layers: bool) -> Result<bool> {
+    Ok(has_right_layers && matches!(access, Access::Stopped(_)) && stack::is_unwritten(host, disk)?)
 }
 
 /// Puts a persistent disk that has no changes of its own on its name's newest generation.
@@ -153,11 +259,13 @@ pub fn catch_up(host: &Host, disk: Entry) -> Result<Entry> {
     let Some(known) = host.catalog.persistence(disk.record.id)? else { return Ok(disk) };
     // The catalog's word is not enough, since the disk is about to lose whatever else it holds.
     let is_unchanged = |record: &Record, is_stopped: bool| {
-        Ok(is_stopped && holds_only(host, record, known.fingerprint.as_deref())?)
+        Ok(is_stopped && known.is_base(&record.fingerprint()) && stack::is_unwritten(host, record)?)
     };
     let editing = Lock::edit(host.root(), disk.record.id)?;
     let access = control::reach(host.root(), disk.record.id)?;
-    if !is_unchanged(&host.catalog.reload(disk.record.id)?, matches!(access, Access::Stopped(_)))? {
+    let record = host.catalog.reload(disk.record.id)?;
+    host.catalog.check_overlay(&record)?;
+    if !is_unchanged(&record, matches!(access, Access::Stopped(_)))? {
         return Ok(disk);
     }
     drop((access, editing));
@@ -170,7 +278,12 @@ pub fn catch_up(host: &Host, disk: Entry) -> Result<Entry> {
         Ok(None) => Ok(disk),
         Ok(Some(base)) => {
             tracing::info!("catching up with {}", base.entry);
-            revert::revert_if(host, disk, &base, true, is_unchanged)
+            // The size that `create` gave it beyond its base's is the user's own choice.
+            let old_base = known.snapshot.map(|id| host.catalog.record(id)).transpose()?;
+            let was_sized =
+                old_base.is_none_or(|old| old.is_some_and(|old| old.size_bytes < record.size_bytes));
+            let least_bytes = if was_sized { record.size_bytes } else { 0 };
+            revert::revert_if(host, disk, &Target { base: &base, is_newest: true, least_bytes }, is_unchanged)
         }
         Err(error) if error.code == Code::Unavailable => {
             tracing::warn!("serving this host's copy, which may be stale: {error}");
@@ -180,15 +293,10 @@ pub fn catch_up(host: &Host, disk: Entry) -> Result<Entry> {
     }
 }
 
-/// Whether a disk is the snapshot with this fingerprint, under an empty overlay. The caller holds its writer lock.
-fn holds_only(host: &Host, disk: &Record, fingerprint: Option<&str>) -> Result<bool> {
-    Ok(fingerprint == Some(&disk.fingerprint()) && stack::is_unwritten(host, disk)?)
-}
-
-/// Where a disk that has left a generation is pushed: beside its name, under one that no other branch has.
-fn saved_name(disk: &Entry, left: u64) -> Result<Name> {
-    let (name, ending) =
-        (disk.name.as_str(), format!(".diverged-{left}-{}", &disk.record.id.to_string()[..12]));
-    format!("{}{ending}", name[..name.len().min(MAX_NAME_BYTES - ending.len())].trim_end_matches('/'))
-        .try_into()
+/// Where a disk that has left a generation is pushed: beside its name, under one that has part of the ID `branch`.
+fn saved_name(disk: &Entry, left: u64, branch: RecordId) -> Result<Name> {
+    let name = disk.name.as_str();
+    let ending = format!(".diverged-{left}-{}", &branch.to_string()[..12]);
+    let start = name[..name.len().min(MAX_NAME_BYTES - ending.len())].trim_end_matches('/');
+    format!("{start}{ending}").try_into()
 }

@@ -5,6 +5,7 @@ use std::cmp::Ordering;
 use snapblk_cache::catalog::{Entry, Kind};
 use snapblk_cache::lock::Lock;
 use snapblk_cache::name::Reference;
+use snapblk_cache::persistence::Event;
 use snapblk_cache::{Code, Context, Result};
 
 use super::{restore, run, stack};
@@ -22,9 +23,12 @@ pub fn resize(host: &Host, disk: &Reference, size_bytes: u64) -> Result<Entry> {
                     .error(format!("it has {has} bytes, and a disk can only grow; give at least that")));
             }
             // An earlier resize may have been killed before the server heard of it.
-            Ordering::Equal => stack::settle(host, &record)?,
+            Ordering::Equal => {
+                stack::prepare_to_seal(host, &mut record)?;
+                stack::settle(host, &record)?;
+            }
             Ordering::Greater => {
-                host.catalog.edit(|edit| edit.owe(record.id))?;
+                host.catalog.edit(|edit| edit.apply(record.id, Event::MayChange))?;
                 restore::make_servable(host, &record)?;
                 stack::swap_overlay(host, &mut record, size_bytes, |_, _, _| Ok(()))?;
             }

@@ -1,21 +1,30 @@
 //! `revert`: puts a disk back to a snapshot, in one transaction.
 
 use snapblk_backend::control::{self, Access};
-use snapblk_cache::catalog::{Entry, Kind, Persistence, Record, Standing};
-use snapblk_cache::id::RecordId;
+use snapblk_cache::catalog::{Entry, Kind, Record};
 use snapblk_cache::lock::Lock;
 use snapblk_cache::name::Reference;
+use snapblk_cache::persistence::{self, Event};
 use snapblk_cache::{Context, Result};
 
 use super::restore::{self, Base};
 use super::{persist, snapshotter, stack};
 use crate::host::Host;
 
+/// What a disk is to be put on.
+pub struct Target<'a> {
+    pub base: &'a Base,
+    /// Whether the store has just said that it is the newest generation of its name.
+    pub is_newest: bool,
+    /// The disk gets this size, if the snapshot is smaller.
+    pub least_bytes: u64,
+}
+
 pub fn revert(host: &Host, disk: &Reference, snapshot: &Reference) -> Result<Entry> {
     let revert = || {
         let (disk, base) = (host.get(disk, Kind::Disk)?, Base::find(host, snapshot)?);
         let is_newest = matches!(snapshot, Reference::Latest(_)) || is_newest(host, &disk, &base)?;
-        revert_if(host, disk, &base, is_newest, |_, _| Ok(true))
+        revert_if(host, disk, &Target { base: &base, is_newest, least_bytes: 0 }, |_, _| Ok(true))
     };
     revert().context(|| format!("cannot revert \"{disk}\""))
 }
@@ -26,25 +35,15 @@ fn is_newest(host: &Host, disk: &Entry, base: &Base) -> Result<bool> {
         return Ok(false);
     };
     let ask = || persist::standing(&host.at_store(&known.store)?, &disk.name);
-    Ok(own_generation(host, disk, &known, id)?.is_some()
+    Ok(persist::own_generation(host, disk, &known, id)?.is_some()
         && ask().is_ok_and(|standing| standing.newest.is_some_and(|newest| newest.record.id == id)))
-}
-
-/// The highest generation of a disk's own name that a snapshot is known to be.
-fn own_generation(host: &Host, disk: &Entry, known: &Persistence, snapshot: RecordId) -> Result<Option<u64>> {
-    let all = host.catalog.generations(snapshot)?.into_iter();
-    Ok(all
-        .filter(|own| own.store == known.store && own.name == disk.name.as_str())
-        .map(|own| own.generation)
-        .max())
 }
 
 /// `may` is asked once no VMM can attach, with the disk as it then is, and whether nobody serves it.
 pub fn revert_if(
     host: &Host,
     disk: Entry,
-    base: &Base,
-    is_newest: bool,
+    &Target { base, is_newest, least_bytes }: &Target<'_>,
     may: impl FnOnce(&Record, bool) -> Result<bool>,
 ) -> Result<Entry> {
     let (id, target) = (disk.record.id, &base.entry.record);
@@ -52,6 +51,7 @@ pub fn revert_if(
     restore::make_servable(host, target)?;
     let _editing = Lock::edit(host.root(), id)?;
     let old = host.catalog.reload(id)?;
+    host.catalog.check_overlay(&old)?;
     let no_vmm = loop {
         match control::reach(host.root(), id)? {
             Access::Stopped(writer_lock) => break Ok(writer_lock),
@@ -65,7 +65,7 @@ pub fn revert_if(
         return Ok(Entry { record: old, ..disk });
     }
     let mut new = Record {
-        size_bytes: target.size_bytes,
+        size_bytes: target.size_bytes.max(least_bytes),
         parent: Some(target.id),
         layers: target.layers.clone(),
         vm: target.vm.clone(),
@@ -77,17 +77,14 @@ pub fn revert_if(
         edit.update(new)?;
         let Some(known) = host.catalog.persistence(id)? else { return Ok(()) };
         let last = if base.entry.name == disk.name { base.last_generation } else { 0 };
-        let own = own_generation(host, &disk, &known, target.id)?.map(|own| own.max(last));
-        // The newest generation of its own name catches the disk up. Anything else is a change like any other, and
-        // must not look like a stale copy, which the next start would replace.
-        let known = match own.filter(|&own| is_newest && own >= known.generation) {
-            Some(generation) => {
-                let state = if no_vmm.is_ok() { Standing::Clean } else { Standing::Owed };
-                Persistence { state, ..known.based_on(generation, target) }
-            }
-            None => Persistence { state: Standing::Owed, snapshot: None, fingerprint: None, ..known },
+        let own = persist::own_generation(host, &disk, &known, target.id)?.filter(|_| is_newest);
+        let Some(own) = own else { return edit.apply(id, Event::Reverted) };
+        let base = persistence::Base {
+            generation: own.max(last),
+            snapshot: target.id,
+            fingerprint: new.fingerprint(),
         };
-        edit.set_persistence(id, &known)
+        edit.apply(id, Event::CaughtUp { base, is_at_rest: no_vmm.is_ok() })
     })?;
     drop(no_vmm);
     stack::settle(host, &new)?;

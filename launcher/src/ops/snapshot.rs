@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use snapblk_cache::catalog::{Edit, Entry, Kind, Part, Record, Standing, Vm};
+use snapblk_cache::catalog::{Edit, Entry, Kind, Part, Record, Vm};
 use snapblk_cache::hints::{self, Subject};
 use snapblk_cache::id::RecordId;
 use snapblk_cache::layer::{Layer, State};
 use snapblk_cache::lock::Lock;
 use snapblk_cache::name::{Name, Reference};
+use snapblk_cache::persistence::{Event, Standing};
 use snapblk_cache::{Context, Result};
 use snapblk_snapshotter::job::{Marks, Pushed};
 
@@ -71,7 +72,7 @@ impl<'a> Taking<'a> {
         let is_clean = host.catalog.persistence(id)?.is_some_and(|known| known.state == Standing::Clean);
         let _layers = is_clean.then(|| restore::lock(host, &disk)).transpose()?;
         if _layers.iter().flatten().any(|layer| layer.state() == State::Incomplete) {
-            host.catalog.edit(|edit| edit.owe(id))?;
+            host.catalog.edit(|edit| edit.apply(id, Event::MayChange))?;
             restore::make_servable(host, &disk)?;
         }
         Ok(Self { host, name, disk, _layers, _editing })
@@ -103,7 +104,7 @@ impl<'a> Taking<'a> {
         self.disk.vm = Some(vm.clone());
         let entry = self.host.catalog.edit(|edit| {
             let entry = add(self.host, edit, &mut self.disk, self.name, marks, Some(vm))?;
-            edit.update(&self.disk).and_then(|()| edit.owe(self.disk.id)).map(|()| entry)
+            edit.update(&self.disk).and_then(|()| edit.apply(self.disk.id, Event::MayChange)).map(|()| entry)
         })?;
         stack::tidy(self.host, &old);
         Ok(Taken { entry, changed_bytes, memory_bytes: Some(*memory_bytes), push: None })

@@ -85,11 +85,12 @@ fn start(host: &Host, job: Job, stream: Option<BorrowedFd<'_>>, errors: Stdio) -
     // In a group of its own it outlives a Ctrl-C, sees the channel close, and tidies up.
     command.stdin(OwnedFd::from(far)).stdout(Stdio::null()).stderr(errors).process_group(0);
     let (child, channel) = (command.spawn().context(|| "cannot start the snapshotter")?, Channel(near));
-    channel.send_with(
-        &Order { root: host.root().clone(), store: host.store.clone(), mirror: host.mirror.clone(), job },
-        stream.as_slice(),
-    )?;
+    channel.send_with(&order(host, job), stream.as_slice())?;
     Ok((child, channel))
+}
+
+fn order(host: &Host, job: Job) -> Order {
+    Order { root: host.root().clone(), store: host.store.clone(), mirror: host.mirror.clone(), job }
 }
 
 /// A bar that shows only on a terminal, and clears itself when dropped. A total of zero gives a spinner.

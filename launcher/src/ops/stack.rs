@@ -3,11 +3,11 @@
 use snapblk_backend::control::{self, Access};
 use snapblk_cache::catalog::{Edit, Entry, Record};
 use snapblk_cache::extents::Content;
-use snapblk_cache::id::LayerId;
+use snapblk_cache::id::{LayerId, RecordId};
 use snapblk_cache::layer::{self, Layer, State};
 use snapblk_cache::limits::MAX_LAYERS;
 use snapblk_cache::lock::Lock;
-use snapblk_cache::{Result, sweep};
+use snapblk_cache::{Code, Result, renewal, sweep};
 use snapblk_snapshotter::job::Chore;
 
 use super::{merge, snapshotter};
@@ -42,6 +42,7 @@ pub fn swap_overlay<T>(
     size_bytes: u64,
     finish: impl FnOnce(&Edit<'_>, &mut Record, u64) -> Result<T>,
 ) -> Result<T> {
+    prepare_to_seal(host, disk)?;
     if disk.layers.len() >= MAX_LAYERS {
         merge::shorten_now(host, disk)?;
     }
@@ -65,6 +66,34 @@ pub fn swap_overlay<T>(
         tidy(host, &[swapped_out]);
     }
     Ok(finished)
+}
+
+/// Sees to it that no copy of this root can seal other blocks under the ID of one of the disk's overlays.
+pub fn prepare_to_seal(host: &Host, disk: &mut Record) -> Result<()> {
+    host.catalog.check_overlay(disk)?;
+    if renewal::was_left_served(host.root(), disk.id)
+        && let Access::Stopped(_writer_lock) = control::reach(host.root(), disk.id)?
+    {
+        *disk = renewal::at_rest(&host.catalog, disk.id)?;
+    }
+    Ok(())
+}
+
+/// Likewise before a disk is served. It takes the edit lock itself.
+pub fn prepare_to_write(host: &Host, id: RecordId) -> Result<Record> {
+    let _editing = Lock::edit(host.root(), id)?;
+    // The server that is about to start will say that the disk is taken.
+    let Access::Stopped(_writer_lock) = control::reach(host.root(), id)? else {
+        return host.catalog.reload(id);
+    };
+    match renewal::before_serving(&host.catalog, id) {
+        // Its guest may be the one to free some space.
+        Err(error) if error.code == Code::NoSpace => {
+            tracing::warn!("its overlay keeps its ID, so do not push it from a copy of this root: {error}");
+            host.catalog.reload(id)
+        }
+        renewed => renewed,
+    }
 }
 
 /// Seals what a disk holds now, and returns the length of the blocks that had changed.

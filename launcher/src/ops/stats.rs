@@ -6,11 +6,13 @@ use std::time::SystemTime;
 use serde::Serialize;
 use snapblk_backend::control::{Keeper, Status};
 use snapblk_backend::meters::Readings;
-use snapblk_cache::catalog::{Entry, Kind, Standing, timestamp};
+use snapblk_cache::catalog::{Entry, Kind, timestamp};
 use snapblk_cache::counters::Totals;
 use snapblk_cache::id::{LayerId, RecordId};
 use snapblk_cache::name::{Name, Reference};
+use snapblk_cache::persistence::Standing;
 use snapblk_cache::residency::Residency;
+use snapblk_cache::safety::{Claim, Safety, Stored};
 use snapblk_cache::{Result, evict, layer};
 
 use crate::host::Host;
@@ -29,7 +31,7 @@ pub struct HostStats {
     pub cached_bytes: u64,
     pub cache_max_bytes: u64,
     pub free_bytes: u64,
-    /// The space of the layers that no store is known to have.
+    /// The data that would be lost with the root.
     pub unpushed_bytes: u64,
     /// The data of the disks that is only in a store.
     pub missing_bytes: u64,
@@ -134,12 +136,17 @@ fn of_host(host: &Host, disks: &[Entry], stopped: &[RecordId]) -> Result<HostSta
     let under_disks: HashSet<LayerId> = disks.iter().flat_map(|disk| disk.record.all_layers()).collect();
     let standings = stopped.iter().map(|&id| host.catalog.persistence(id)).collect::<Result<Vec<_>>>()?;
     let count = |state| standings.iter().flatten().filter(|known| known.state == state).count() as u64;
+    // A store inside the root also has the layers that were evicted to it.
+    let mut all_layers: HashSet<LayerId> = cached.iter().map(|layer| layer.id).collect();
+    if Stored::at(&host.catalog, &host.store) == Stored::InRoot {
+        all_layers.extend(host.catalog.layers_in(&host.store)?);
+    }
     let space = rustix::fs::statvfs(root.path())?;
     Ok(HostStats {
         cached_bytes: cached.iter().map(|layer| layer.bytes).sum(),
         cache_max_bytes: evict::budget_bytes(root, host.config.cache.max_bytes)?,
         free_bytes: space.f_bavail * space.f_frsize,
-        unpushed_bytes: unpushed_bytes(host, cached.iter().map(|layer| layer.id))?,
+        unpushed_bytes: unpushed_bytes(host, all_layers.into_iter())?,
         missing_bytes: Residency::of_stack(&host.catalog, &Vec::from_iter(under_disks))?.missing_bytes,
         owed_disks: count(Standing::Owed),
         diverged_disks: count(Standing::Diverged),
@@ -150,8 +157,13 @@ fn of_host(host: &Host, disks: &[Entry], stopped: &[RecordId]) -> Result<HostSta
 }
 
 fn unpushed_bytes(host: &Host, layers: impl Iterator<Item = LayerId>) -> Result<u64> {
-    let bytes = |id| {
-        Ok(if host.catalog.origins(id, "")?.is_empty() { layer::allocated_bytes(host.root(), id) } else { 0 })
-    };
-    layers.map(bytes).sum()
+    let mut bytes = 0;
+    for id in layers {
+        let Safety { claim, stored, .. } = Safety::of(&host.catalog, id, "")?;
+        if claim != Claim::Garbage && stored != Stored::Outside {
+            let Residency { resident_bytes, missing_bytes } = Residency::of(&host.catalog, id, None)?;
+            bytes += resident_bytes + missing_bytes;
+        }
+    }
+    Ok(bytes)
 }

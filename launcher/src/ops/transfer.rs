@@ -7,10 +7,11 @@ use std::path::Path;
 
 use serde::Serialize;
 use snapblk_backend::control::Keeper;
-use snapblk_cache::catalog::{Entry, Kind, Layered, Part, Policy, Standing};
+use snapblk_cache::catalog::{Entry, Kind, Layered, Part};
 use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::Layer;
 use snapblk_cache::name::{Name, Reference};
+use snapblk_cache::persistence::{Policy, Standing};
 use snapblk_cache::stack::Stack;
 use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::job::{
@@ -91,7 +92,7 @@ pub fn push(host: &Host, reference: &Reference, name: Option<Name>) -> Result<Pu
     let push = || {
         let snapshot = restore::get_here(host, reference)?;
         if snapshot.record.kind == Kind::Disk {
-            return persist::push(host, &snapshot, name, Policy::default());
+            return persist::push(host, &snapshot, name);
         }
         let succession = if name.is_some() { Succession::Next } else { Succession::First };
         let name = name.unwrap_or_else(|| snapshot.name.clone());
@@ -112,11 +113,12 @@ pub struct AllPushed {
 /// Pushes each persistent disk that is owed a push and that nobody serves. One failure does not stop the others.
 pub fn push_owed(host: &Host) -> Result<AllPushed> {
     let mut results = Vec::new();
-    for disk in host.catalog.list("")? {
+    for disk in host.catalog.disks()? {
         if host.catalog.persistence(disk.record.id)?.is_some_and(|known| known.state == Standing::Owed)
             && Keeper::connect(host.root(), disk.record.id)?.is_none()
         {
-            results.push(push(host, &Reference::Name(disk.name), None));
+            let pushed = persist::push_changes(host, &disk, Policy::default());
+            results.extend(pushed.context(|| format!("cannot push \"{disk}\"")).transpose());
         }
     }
     results.iter().filter_map(|result| result.as_ref().err()).skip(1).for_each(|error| host.note(error));

@@ -13,6 +13,7 @@ use snapblk_cache::fill_protocol::{self, Attach, Farewell, Filling, MAX_WANTED_F
 use snapblk_cache::hints::{Hints, Subject};
 use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{self, Layer, State};
+use snapblk_cache::safety::Safety;
 use snapblk_cache::stack_map::StackMap;
 use snapblk_cache::{Context, Result};
 
@@ -190,7 +191,8 @@ fn load(daemon: &Daemon, id: LayerId, attach: &Attach) -> Result<()> {
         (Layer::open(&daemon.root, id)?, daemon.catalog.lock().expect("a panic ends the process"));
     // Only the copy that is held is sure to be there.
     let held = catalog.holds()?.into_iter().find(|hold| hold.protects(id));
-    let origins = catalog.origins(id, held.as_ref().map_or(&attach.store, |hold| &hold.store.url))?;
+    let origins =
+        Safety::of(&catalog, id, held.as_ref().map_or(&attach.store, |hold| &hold.store.url))?.origins;
     drop(catalog);
     let mut origin = origins.into_iter().next().ok_or_else(|| layer.lost())?;
     origin.store.mirror = attach.mirror.clone().or(origin.store.mirror);

@@ -11,7 +11,7 @@ use snapblk_cache::{Result, evict, sweep};
 
 use super::schedule::Lane;
 use super::{Daemon, Target};
-use crate::{hold, origins};
+use crate::{eviction, hold, identity, origins};
 
 pub const TICK: Duration = Duration::from_millis(100);
 /// How often to try again what has failed, and to check the budget while frames arrive on demand.
@@ -78,12 +78,12 @@ fn admit(daemon: &Daemon, catalog: &Catalog) -> Result<()> {
     let mut incoming =
         admitted.map(|entry| entry.target.fill.arrivals().missing_bytes()).sum::<std::io::Result<u64>>()?;
     drop(state);
-    evict::make_room(catalog, budget, incoming)?;
+    eviction::make_room(catalog, &daemon.stores, incoming)?;
     for target in without_room(daemon) {
         let (id, with_it) = (target.origin.object.id, incoming + target.fill.arrivals().missing_bytes()?);
         // Evicting for a layer that could never fit would only empty the cache.
         if with_it <= evict::budget_bytes(&daemon.root, budget)?
-            && evict::make_room(catalog, budget, with_it)?
+            && eviction::make_room(catalog, &daemon.stores, with_it)?
         {
             incoming = with_it;
             let mut state = daemon.state();
@@ -107,7 +107,7 @@ fn hold_unheld(daemon: &Daemon, catalog: &Catalog, read_only: &mut Vec<StoreAddr
     groups.retain(|(address, _)| !read_only.contains(address));
     for (address, objects) in groups {
         let store = daemon.stores.at(&address)?;
-        store.check_exists()?;
+        identity::confirm(catalog, &*store)?;
         if hold::keep(catalog, &*store, &Vec::from_iter(objects.iter().map(|object| object.id)))?.is_err() {
             read_only.push(address);
         }

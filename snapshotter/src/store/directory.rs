@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use snapblk_cache::block::index;
 use snapblk_cache::catalog::StoreAddress;
 use snapblk_cache::counters::Counter;
 use snapblk_cache::error::if_present;
@@ -13,10 +14,12 @@ use snapblk_cache::root::Root;
 use snapblk_cache::{Code, Context, Result, medium};
 use tempfile::NamedTempFile;
 
-use super::{Body, Created, Listed, Store, Unfinished, Upload};
+use super::{Body, Created, Listed, Peeked, Store, Unfinished, Upload, keys};
 
 /// What an upload's file is called until it is whole. No key has a part that starts with a dot.
 const UNFINISHED: &str = ".upload-";
+/// The length of the rest of that name.
+const RANDOM_BYTES: usize = 6;
 
 pub struct Directory {
     address: StoreAddress,
@@ -52,6 +55,7 @@ impl Directory {
             fs::create_dir_all(folder)?;
             tempfile::Builder::new()
                 .prefix(UNFINISHED)
+                .rand_bytes(RANDOM_BYTES)
                 .permissions(Permissions::from_mode(0o666))
                 .tempfile_in(folder)
         };
@@ -111,6 +115,20 @@ impl Store for Directory {
         }
     }
 
+    fn peek(&self, key: &str, range: Range<u64>) -> Result<Peeked> {
+        let mut bytes = vec![0; index(range.end - range.start)];
+        let read = self.open(key).and_then(|file| {
+            FileBody { file: file.ok_or_else(super::missing)?, offset: range.start }.fill(&mut bytes)
+        });
+        match read {
+            Ok(()) => Ok(Peeked::Bytes(bytes)),
+            Err(fault) if fault.code == Code::Corrupt => {
+                self.check_exists().map(|()| Peeked::Unreadable(fault))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
     fn create(&self, key: &str, bytes: &[u8]) -> Result<Created> {
         use io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
         match self.write(key, bytes, false) {
@@ -148,8 +166,11 @@ impl Store for Directory {
     }
 
     fn unfinished(&self) -> Result<Vec<Unfinished>> {
-        let is_unfinished =
-            |file: &Listed| file.key.rsplit('/').next().is_some_and(|name| name.starts_with(UNFINISHED));
+        let is_unfinished = |file: &Listed| {
+            let (folder, name) = file.key.rsplit_once('/').unwrap_or(("", &file.key));
+            keys::is_own_folder(folder)
+                && name.strip_prefix(UNFINISHED).is_some_and(|rest| rest.len() == RANDOM_BYTES)
+        };
         let files = self.walk("")?.into_iter().filter(is_unfinished);
         Ok(files
             .map(|file| Unfinished { id: file.key.clone(), key: file.key, started: file.modified })
@@ -222,6 +243,6 @@ impl Upload for Pending<'_> {
     }
 
     fn finish(self: Box<Self>) -> Result<()> {
-        self.publish(false).map(drop).context(|| "cannot finish the object")
+        self.publish(true).map(drop).context(|| "cannot finish the object")
     }
 }

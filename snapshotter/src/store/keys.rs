@@ -1,17 +1,19 @@
 //! The keys of a store's objects.
 
+use snapblk_cache::catalog::Part;
 use snapblk_cache::hints::Subject;
 use snapblk_cache::id::{HoldId, LayerId, RecordId, looks_like_id, random_bits};
 use snapblk_cache::limits::MAX_GENERATION;
 use snapblk_cache::name::{Name, Reference};
 
+pub const IDENTITY: &str = "store.json";
 pub const LAYERS: &str = "layers/";
 pub const MARKS: &str = "marks/";
 pub const HOLDS: &str = "holds/";
 pub const HINTS: &str = "hints/";
 pub const POINTERS: &str = "ids/";
 
-/// A key for a new copy of a layer. Each upload has its own, so no object is ever overwritten.
+/// A key for a new copy of a layer. Each upload has its own, so a key never stands for other bytes.
 pub fn new_layer(id: LayerId) -> String {
     format!("layers/{id}/{:032x}.vhs", random_bits())
 }
@@ -57,10 +59,9 @@ pub fn pointer(id: RecordId, name: &Name, generation: u64) -> String {
 
 /// The name and the generation that a pointer leads to.
 pub fn parse_pointer(key: &str) -> Option<(Name, u64)> {
-    match key.strip_prefix(POINTERS)?.split_once('/')?.1.parse() {
-        Ok(Reference::Generation(name, generation)) => Some((name, generation)),
-        _ => None,
-    }
+    let (id, place) = key.strip_prefix(POINTERS)?.split_once('/')?;
+    let Ok(Reference::Generation(name, generation)) = place.parse() else { return None };
+    (pointer(id.parse().ok()?, &name, generation) == key).then_some((name, generation))
 }
 
 /// The layer of which `key` is a copy.
@@ -74,8 +75,9 @@ pub fn mark(object: &str) -> String {
 }
 
 /// The inverse of [`mark`].
-pub fn marked(mark: &str) -> String {
-    mark.replacen(MARKS, LAYERS, 1)
+pub fn parse_mark(key: &str) -> Option<String> {
+    let object = format!("{LAYERS}{}", key.strip_prefix(MARKS)?);
+    parse_layer(&object).map(|_| object)
 }
 
 pub fn hold(id: HoldId) -> String {
@@ -88,6 +90,23 @@ pub fn parse_hold(key: &str) -> Option<HoldId> {
 
 pub fn hints(subject: Subject) -> String {
     format!("{HINTS}{subject}")
+}
+
+/// The snapshot whose hints have this key.
+pub fn parse_hints(key: &str) -> Option<RecordId> {
+    let id = key.strip_prefix(HINTS)?.split('.').next()?.parse().ok()?;
+    Part::ALL.into_iter().any(|part| hints(Subject(id, part)) == key).then_some(id)
+}
+
+/// Whether snapblk writes objects into this folder, which is given without its last slash.
+pub fn is_own_folder(folder: &str) -> bool {
+    match folder.split_once('/') {
+        None => ["", "holds", "hints"].contains(&folder),
+        Some(("layers" | "marks", id)) => looks_like_id(id),
+        Some(("ids", rest)) => rest.split('/').next().is_some_and(looks_like_id),
+        Some(("names", rest)) => rest.strip_suffix('@').is_some_and(|name| name.parse::<Name>().is_ok()),
+        Some(_) => false,
+    }
 }
 
 #[cfg(test)]

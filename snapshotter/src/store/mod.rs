@@ -33,6 +33,9 @@ pub trait Store: Send + Sync {
     /// Starts to read part of an object that must exist.
     fn read<'a>(&'a self, key: &'a str, range: Range<u64>) -> Result<Box<dyn Body + 'a>>;
 
+    /// Reads a few bytes of an object from the store itself, and never from a mirror.
+    fn peek(&self, key: &str, range: Range<u64>) -> Result<Peeked>;
+
     /// Writes an object whole, unless it exists.
     fn create(&self, key: &str, bytes: &[u8]) -> Result<Created>;
 
@@ -42,10 +45,10 @@ pub trait Store: Send + Sync {
     /// Deletes an object, if it exists.
     fn delete(&self, key: &str) -> Result<()>;
 
-    /// Starts to write an object of at most `max_bytes`, under a key that nobody else will use.
+    /// Starts to write an object of at most `max_bytes`, in the place of any other.
     fn upload<'a>(&'a self, key: &'a str, max_bytes: u64) -> Result<Box<dyn Upload + 'a>>;
 
-    /// The first `limit` objects whose keys start with `prefix`, in order.
+    /// The first `limit` objects whose keys start with `prefix`. Not every store gives them in order.
     fn list(&self, prefix: &str, limit: usize) -> Result<Vec<Listed>>;
 
     /// The uploads that were started, and neither finished nor aborted.
@@ -66,6 +69,13 @@ pub trait Store: Send + Sync {
     fn url_of(&self, key: &str) -> String {
         format!("{}/{key}", self.address().url)
     }
+}
+
+/// What came of a look into an object.
+pub enum Peeked {
+    Bytes(Vec<u8>),
+    /// The store works, but the object is missing, too short or archived.
+    Unreadable(Error),
 }
 
 /// What came of creating an object.
@@ -119,6 +129,14 @@ pub trait Upload {
 
 fn missing() -> Error {
     Code::Corrupt.error("the object is missing")
+}
+
+/// The error for an object that a lifecycle rule has moved out of reach.
+pub fn archived() -> Error {
+    Code::Unavailable.error(
+        "the object is in an archive storage class such as GLACIER (InvalidObjectState); restore it, or push it \
+         again from a host that has it, and keep lifecycle rules away from the store",
+    )
 }
 
 fn truncated() -> Error {

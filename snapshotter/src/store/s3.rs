@@ -25,7 +25,7 @@ use super::mirror::Mirror;
 use super::multipart::Multipart;
 use super::s3_error::{explain, gone, status};
 use super::s3_range::RangeBody;
-use super::{Body, Created, Listed, Store, Unfinished, Upload, keys};
+use super::{Body, Created, Listed, Peeked, Store, Unfinished, Upload, keys};
 
 /// How long to wait for the start of an answer. The SDK would wait for ever.
 pub const READ_TIMEOUT: Duration = Duration::from_secs(20);
@@ -203,6 +203,10 @@ impl Store for S3 {
 
     fn read<'a>(&'a self, key: &'a str, range: Range<u64>) -> Result<Box<dyn Body + 'a>> {
         Ok(Box::new(RangeBody::new(self, key, range)))
+    }
+
+    fn peek(&self, key: &str, range: Range<u64>) -> Result<Peeked> {
+        RangeBody::peek(self, key, range)
     }
 
     fn create(&self, key: &str, bytes: &[u8]) -> Result<Created> {

@@ -11,10 +11,10 @@ use snapblk_cache::block::index;
 use snapblk_cache::counters::Counter;
 use snapblk_cache::{Code, Result};
 
-use super::Body;
 use super::mirror::{Mirror, Mirrored};
 use super::s3::{ATTEMPTS, S3, back_off, runtime};
 use super::s3_error::{causes, explain, status};
+use super::{Body, Peeked};
 
 /// How long a body may send nothing before it is asked for again. Each failure in a row doubles that.
 const FIRST_SILENCE: Duration = Duration::from_secs(1);
@@ -33,13 +33,24 @@ pub struct RangeBody<'a> {
     chunk: Bytes,
     /// For the range of a layer: where it started, and how much of it the mirror has sent.
     counted: Option<(u64, u64)>,
+    is_archived: bool,
 }
 
 impl<'a> RangeBody<'a> {
     pub fn new(store: &'a S3, key: &'a str, range: Range<u64>) -> Self {
         let mirror = store.mirror.as_ref().filter(|mirror| mirror.is_trusted()).map(|mirror| (mirror, None));
         let counted = Some((range.start, 0));
-        Self { store, key, left: range, etag: None, stream: None, mirror, chunk: Bytes::new(), counted }
+        Self {
+            store,
+            key,
+            left: range,
+            etag: None,
+            stream: None,
+            mirror,
+            chunk: Bytes::new(),
+            counted,
+            is_archived: false,
+        }
     }
 
     /// A whole object, if it exists. It never comes from the mirror, since it may have changed.
@@ -55,6 +66,18 @@ impl<'a> RangeBody<'a> {
         body.fill(&mut bytes).map(|()| Some(bytes))
     }
 
+    /// A few bytes of an object, from the store itself.
+    pub fn peek(store: &'a S3, key: &'a str, range: Range<u64>) -> Result<Peeked> {
+        let mut bytes = vec![0; index(range.end - range.start)];
+        let mut body = Self::new(store, key, range);
+        (body.mirror, body.counted) = (None, None);
+        match body.fill(&mut bytes) {
+            Ok(()) => Ok(Peeked::Bytes(bytes)),
+            Err(fault) if fault.code == Code::Corrupt || body.is_archived => Ok(Peeked::Unreadable(fault)),
+            Err(error) => Err(error),
+        }
+    }
+
     fn request(&mut self, range: Option<String>) -> Result<Option<GetObjectOutput>> {
         let get =
             self.store.client.get_object().bucket(&self.store.bucket).key(self.store.full_key(self.key));
@@ -65,6 +88,10 @@ impl<'a> RangeBody<'a> {
                 Ok(Some(answer))
             }
             Err(error) if error.code() == Some("NoSuchKey") => Ok(None),
+            Err(error) if error.code() == Some("InvalidObjectState") => {
+                self.is_archived = true;
+                Err(super::archived())
+            }
             Err(error) if status(&error) == Some(416) => Err(super::truncated()),
             Err(error) if status(&error) == Some(412) => {
                 Err(Code::Corrupt.error("the object changed while it was read"))

@@ -15,7 +15,7 @@ mod index;
 use snapblk_cache::format::{self, PREAMBLE_BYTES};
 
 pub use self::decode::Decoder;
-pub use self::encode::{Written, digest, encode, size_bound};
+pub use self::encode::{digest, encode, size_bound};
 pub use self::index::{FOOTER_BYTES, Index, MAX_INDEX_BYTES};
 
 /// One of the sixteen magic numbers that zstd sets aside for frames that it skips.

@@ -13,9 +13,10 @@ mod suspend;
 use std::ffi::OsString;
 use std::io;
 
-use snapblk_cache::catalog::{Entry, Image, Kind, Policy};
+use snapblk_cache::catalog::{Entry, Image, Kind};
 use snapblk_cache::config::Prefetch;
 use snapblk_cache::name::Reference;
+use snapblk_cache::persistence::Policy;
 use snapblk_cache::root::RunFile;
 use snapblk_cache::socket::Socket;
 use snapblk_cache::{Code, Context, Result};

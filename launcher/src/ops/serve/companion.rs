@@ -4,10 +4,11 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use snapblk_backend::meters::Meters;
-use snapblk_cache::catalog::{Entry, Policy};
+use snapblk_cache::catalog::Entry;
 use snapblk_cache::hints::{Hints, Subject};
 use snapblk_cache::id::RecordId;
 use snapblk_cache::lock::Lock;
+use snapblk_cache::persistence::Policy;
 use snapblk_cache::{Code, Result, sweep};
 use snapblk_snapshotter::job::{Chore, Pushed};
 
@@ -82,8 +83,9 @@ impl<F: Fn(&Pushed)> Companion<F> {
     }
 
     fn push(&self) -> Result<()> {
-        let pushed = persist::push(&self.site.open()?, &self.disk, None, self.persist.unwrap_or_default());
-        pushed.map(|pushed| (self.pushed)(&pushed))
+        let pushed = persist::push_changes(&self.site.open()?, &self.disk, self.persist.unwrap_or_default())?;
+        pushed.iter().for_each(&self.pushed);
+        Ok(())
     }
 
     /// It only frees the memory's layers. What keeps a stale VM from being resumed is the disk's own contents.

@@ -12,19 +12,20 @@ use serde::Serialize;
 use snapblk_backend::Options;
 use snapblk_backend::fuse::{self, Mount};
 use snapblk_backend::keeper::{self, Drive, Happening, Keeper};
-use snapblk_cache::catalog::{Entry, Kind, Part, Policy, Record};
+use snapblk_cache::catalog::{Entry, Kind, Part, Record};
 use snapblk_cache::config::Prefetch;
 use snapblk_cache::fill_protocol::Filling;
 use snapblk_cache::id::RecordId;
 use snapblk_cache::name::{Name, Reference};
+use snapblk_cache::persistence::{self, Policy};
 use snapblk_cache::root::RunFile;
-use snapblk_cache::{Code, Context, Result};
+use snapblk_cache::{Code, Context, Result, renewal};
 use snapblk_snapshotter::job::Pushed;
 
 use self::companion::{Companion, Visit};
 use self::filler::Filler;
 pub use self::listen::{Listen, inherited};
-use super::{merge, persist, restore, snapshotter};
+use super::{merge, persist, restore, snapshotter, stack};
 use crate::host::Host;
 
 /// How to serve.
@@ -134,7 +135,7 @@ fn serve_disk(
     };
     if persist.is_some() {
         // A push may have found the disk clean before the server had it.
-        site.open()?.catalog.edit(|edit| edit.owe(id))?;
+        site.open()?.catalog.edit(|edit| edit.apply(id, persistence::Event::MayChange))?;
     }
 
     let (status, meters) = match &server {
@@ -169,14 +170,16 @@ fn serve_disk(
         }
     })?;
     drop(merges);
+    // A mark that stays only costs the next snapshot a moment.
+    let _ = renewal::after_serving(site.root(), id);
     let _ = sd_notify::notify(&[sd_notify::NotifyState::Stopping]);
     if entry.record.vm.is_some() {
         // The disk may have lost its VM, and with that the need for its memory.
         snapshotter::release_holds_later(&site.open()?);
     }
     let Some(policy) = persist else { return Ok(()) };
-    let last = persist::push(&site.open()?, &entry, None, policy);
-    last.map(|last| pushed(&last))
+    let last = persist::push_changes(&site.open()?, &entry, policy);
+    last.map(|last| last.iter().for_each(pushed))
         .context(|| format!("\"{disk}\" is safe on this host, but cannot be pushed"))
 }
 
@@ -199,19 +202,25 @@ fn say_ready(
 }
 
 /// Returns the disk, ready for a server, and the policy to push it by if it is persistent.
-fn prepare(host: &Host, disk: &Reference, service: &Service, boots: bool) -> Result<(Entry, Option<Policy>)> {
+pub fn prepare(
+    host: &Host,
+    disk: &Reference,
+    service: &Service,
+    boots: bool,
+) -> Result<(Entry, Option<Policy>)> {
     let entry = host.get(disk, Kind::Disk)?;
     let entry = if service.is_caught_up { entry } else { persist::catch_up(host, entry)? };
     let policy = host.catalog.persistence(entry.record.id)?.map(|known| service.policy.or(known.policy));
     match policy {
         // From here on nothing evicts its layers, and if this process dies, the push stays owed.
-        Some(_) => host.catalog.edit(|edit| edit.owe(entry.record.id))?,
+        Some(_) => host.catalog.edit(|edit| edit.apply(entry.record.id, persistence::Event::MayChange))?,
         None if service.policy != Policy::default() => {
             return Err(Code::Usage
                 .error("--keep and --persist-every are for a disk that was created with --persist"));
         }
         None => {}
     }
+    let entry = Entry { record: stack::prepare_to_write(host, entry.record.id)?, ..entry };
     let needed = Record { vm: entry.record.vm.clone().filter(|_| !boots), ..entry.record.clone() };
     restore::make_servable(host, &needed).map(|()| (entry, policy))
 }

@@ -1,0 +1,67 @@
+//! Gives a disk's overlays new IDs, so that two copies of a root never give one ID to different blocks.
+//!
+//! Nothing tells a copy of a root from the original, and both have the same overlays. So whoever starts to write an
+//! overlay first moves it to an ID of their own. Whoever seals one does too, unless its last server ended in order:
+//! the copy may have been taken while that server ran, and the original may be writing still.
+
+use std::fs::{self, File};
+
+use crate::catalog::{Catalog, Record};
+use crate::error::if_present;
+use crate::id::RecordId;
+use crate::layer::{self, Layer, State};
+use crate::lock::Lock;
+use crate::root::{Root, RunFile};
+use crate::{Context, Result, sweep};
+
+/// Returns the disk's record, ready to be written. The caller holds its edit lock and its writer lock.
+pub fn before_serving(catalog: &Catalog, disk: RecordId) -> Result<Record> {
+    let mark = catalog.root().run_file(disk, RunFile::ServedMark);
+    File::create(&mark).context(|| format!("cannot create {}", mark.display()))?;
+    renew_overlays(catalog, disk)
+}
+
+/// Notes that a disk's server has ended in order, unless another has started since.
+pub fn after_serving(root: &Root, disk: RecordId) -> Result<()> {
+    if let Some(_writing) = Lock::try_take(&root.run_file(disk, RunFile::WriterLock))? {
+        if_present(fs::remove_file(root.run_file(disk, RunFile::ServedMark)))?;
+    }
+    Ok(())
+}
+
+/// Whether a disk's last server has not ended in order, in this copy of the root.
+///
+/// A server of the first release leaves no mark but its socket.
+pub fn was_left_served(root: &Root, disk: RecordId) -> bool {
+    [RunFile::ServedMark, RunFile::ControlSocket].into_iter().any(|file| root.run_file(disk, file).exists())
+}
+
+/// Returns the record of a disk that nobody serves, with overlays that no other root has. The caller holds its edit
+/// lock and its writer lock.
+pub fn at_rest(catalog: &Catalog, disk: RecordId) -> Result<Record> {
+    let record = renew_overlays(catalog, disk)?;
+    for file in [RunFile::ServedMark, RunFile::ControlSocket] {
+        if_present(fs::remove_file(catalog.root().run_file(disk, file)))?;
+    }
+    Ok(record)
+}
+
+/// Each new layer has hard links to the old one's files, so the record can turn from the one to the other at once.
+fn renew_overlays(catalog: &Catalog, disk: RecordId) -> Result<Record> {
+    let root = catalog.root();
+    let mut record = catalog.reload(disk)?;
+    catalog.check_overlay(&record)?;
+    let mut layers = record.layers.clone();
+    let mut old = Vec::new();
+    let mut new = Vec::new();
+    for id in layers.iter_mut().filter(|id| layer::state(root, **id) == State::Open) {
+        let renewed = Layer::open(root, *id)?.link_overlay(root)?;
+        old.push(std::mem::replace(id, renewed.id()));
+        new.push(renewed);
+    }
+    record.regroup(|stack| *stack = layers);
+    catalog.edit(|edit| edit.update(&record))?;
+    // What cannot be deleted now is left for `gc`.
+    let _ = sweep::sweep(root, catalog, &old);
+    Ok(record)
+}
