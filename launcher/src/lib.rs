@@ -7,6 +7,8 @@ mod cli;
 mod guest;
 mod host;
 mod ops;
+#[cfg(test)]
+mod simulation;
 mod sys;
 mod vmm;
 

@@ -31,6 +31,8 @@ mod remove;
 mod replace;
 mod restore;
 mod sameness;
+#[cfg(feature = "simulation")]
+pub mod simulation;
 mod store;
 mod upload;
 mod verify;

@@ -34,6 +34,10 @@ pub fn run_locking<T: DeserializeOwned>(
     job: Job,
     stream: Option<BorrowedFd<'_>>,
 ) -> Result<(T, Vec<File>)> {
+    #[cfg(test)]
+    if crate::simulation::is_running() {
+        return crate::simulation::perform(order(host, job));
+    }
     let (mut child, channel) = start(host, job, stream, Stdio::inherit())?;
     let mut bar = ProgressBar::hidden();
     while let Some((event, locks)) = channel.receive_with()? {
@@ -55,6 +59,10 @@ pub fn run_locking<T: DeserializeOwned>(
 
 /// Has a chore done in the background. Hashing and copying run only when the host has nothing better to do.
 pub fn later(host: &Host, chore: Chore) {
+    #[cfg(test)]
+    if crate::simulation::is_running() {
+        return drop(crate::simulation::perform::<()>(order(host, Job::Chore(chore))));
+    }
     let is_heavy = matches!(chore, Chore::Hash(_) | Chore::CopyMemory(_));
     if let Ok((mut child, _)) = start(host, Job::Chore(chore), None, Stdio::null()) {
         if is_heavy {
