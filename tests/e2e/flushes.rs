@@ -1,12 +1,15 @@
 //! Flushes, with `strace` to slow down, fail and count the server's system calls.
 
-use std::fs;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::time::Duration;
 
 use rustix::process::Signal;
-use snapblk_tests::client::{IO_ERROR, OK};
+use snapblk_tests::client::{Client, IO_ERROR, Manner, OK};
 use snapblk_tests::host::{Host, Server};
-use snapblk_tests::process::{signal, wait_until};
+use snapblk_tests::process::{signal, stat_fields, wait_until};
 use snapblk_tests::{BLOCK, MIB, noise};
+use vhost::VhostBackend;
 use virtio_bindings::virtio_blk::*;
 
 /// Serves `disk` with a fault in the syncs of its overlay's data, which are logged to the file `trace`.
@@ -76,4 +79,51 @@ fn warm_reads_and_overwrites_make_no_system_call_on_the_disk() {
     let calls = pass();
     assert!(calls > 256);
     assert_eq!(pass(), calls);
+}
+
+/// The CPU ticks of a process, and how often each of its threads has left the CPU.
+fn activity(pid: u32) -> Vec<String> {
+    let mut counts = stat_fields(pid).unwrap()[11..13].to_vec();
+    for thread in fs::read_dir(format!("/proc/{pid}/task")).unwrap() {
+        let status = fs::read_to_string(thread.unwrap().path().join("status")).unwrap_or_default();
+        counts.extend(status.lines().filter(|line| line.contains("ctxt_switches")).map(String::from));
+    }
+    counts
+}
+
+/// Lets the flush that nobody asked for fall due, and then waits for a second in which the process never runs.
+fn assert_falls_idle(pid: u32) {
+    std::thread::sleep(Duration::from_secs(3));
+    wait_until("the process to fall idle", || {
+        let before = activity(pid);
+        std::thread::sleep(Duration::from_secs(1));
+        activity(pid) == before
+    });
+}
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "mounting takes root")]
+fn an_idle_mount_uses_no_cpu_after_its_first_fsync() {
+    let host = Host::with_disk(&noise(1, MIB));
+    let mount = host.mount("disk file");
+    let file = File::options().write(true).open(host.path("file")).unwrap();
+    for block in 0..100 {
+        file.write_all_at(&[1; BLOCK], block * BLOCK as u64).unwrap();
+    }
+    file.sync_data().unwrap();
+    assert_falls_idle(mount.keeper);
+}
+
+#[test]
+fn an_idle_worker_uses_no_cpu_after_its_guest_has_learnt_to_flush() {
+    let host = Host::with_disk(&noise(1, MIB));
+    let server = host.serve("disk");
+    // Firmware that cannot flush writes to the disk, and then the kernel's driver takes over.
+    let mut client =
+        Client::connect_with(&server.socket, Manner { without_flush: true, ..Manner::default() });
+    client.write(0, &[1; BLOCK]);
+    client.read(0, BLOCK);
+    client.frontend.set_features(client.offered).unwrap();
+    assert_falls_idle(host.worker("disk"));
+    assert_falls_idle(server.keeper);
 }

@@ -214,7 +214,9 @@ impl Disk {
         if self.holds.poll(now, wakeups) {
             self.misses.forget();
         }
-        if !self.guest_flushes {
+        // A flush that was planned before the guest could ask for any must run too: left as it is, its
+        // deadline would wake the caller again and again.
+        if !self.guest_flushes || self.unasked_flush.is_some() {
             self.flush_unasked(now);
         }
         if now >= self.residency_checked.0 + RESIDENCY_CHECK_PERIOD {
