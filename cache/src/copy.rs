@@ -2,12 +2,96 @@
 
 #![allow(unsafe_code)]
 
+use std::sync::atomic::{Ordering, compiler_fence};
+
 use vm_memory::VolatileSlice;
+
+use crate::block::BLOCK_BYTES;
+
+const SECTOR: usize = 512;
+/// The sectors of a block.
+pub const BLOCK_SECTORS: usize = BLOCK_BYTES / SECTOR;
+
+/// One for each word of a sector.
+static CHECKSUM_KEYS: [u64; SECTOR / 8] = {
+    let mut keys = [0; _];
+    let mut key = 0u64;
+    let mut at = 0;
+    while at < keys.len() {
+        key = key.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        keys[at] = key;
+        at += 1;
+    }
+    keys
+};
+
+/// Tells a sector from another, or from a mix of two, but for a chance of about 2⁻³². It is no defence against a forger.
+///
+/// This is NH, the inner hash of UMAC: a few vector instructions for 32 bytes, which a CRC is not on every CPU.
+#[inline(always)]
+pub fn sector_checksum(sector: VolatileSlice<'_>, seed: u64) -> u64 {
+    assert_eq!(sector.len(), SECTOR);
+    let words = sector.ptr_guard().as_ptr().cast::<u64>();
+    let mut sum = seed;
+    for (at, key) in CHECKSUM_KEYS.iter().enumerate() {
+        // SAFETY: the sector has a word for each key, and any bits are a valid number.
+        let word = u64::from_le(unsafe { words.add(at).read_unaligned() }).wrapping_add(*key);
+        sum = sum.wrapping_add((word & 0xffff_ffff) * (word >> 32));
+    }
+    sum
+}
+
+/// Like [`stream`] for one block, but gives `note` the number and the checksum of each sector before it is copied.
+///
+/// Sector by sector, the sums are worked out while the copy waits for memory. In a pass of their own they would
+/// add a sixth to a write.
+#[inline]
+pub fn stream_block(
+    source: VolatileSlice<'_>,
+    target: VolatileSlice<'_>,
+    seed: u64,
+    note: impl FnMut(usize, u64),
+) {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        // SAFETY: this CPU has AVX2.
+        return unsafe { stream_sectors_with_avx2(source, target, seed, note) };
+    }
+    stream_sectors(source, target, seed, note);
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+fn stream_sectors_with_avx2(
+    source: VolatileSlice<'_>,
+    target: VolatileSlice<'_>,
+    seed: u64,
+    note: impl FnMut(usize, u64),
+) {
+    stream_sectors(source, target, seed, note);
+}
+
+#[inline(always)]
+fn stream_sectors(
+    source: VolatileSlice<'_>,
+    target: VolatileSlice<'_>,
+    seed: u64,
+    mut note: impl FnMut(usize, u64),
+) {
+    for sector in 0..BLOCK_SECTORS {
+        let from = source.subslice(sector * SECTOR, SECTOR).expect("the source is a block");
+        let to = target.subslice(sector * SECTOR, SECTOR).expect("the target is a block");
+        note(sector, sector_checksum(from, seed));
+        // A kill takes effect between two instructions, so only their order in the program matters.
+        compiler_fence(Ordering::SeqCst);
+        stream(from, to);
+    }
+}
 
 /// Copies past the CPU's caches, which spares reading each line of `target` only to overwrite it.
 /// Call [`settle`] before telling anyone that the copy is done.
 #[cfg(target_arch = "x86_64")]
-#[inline]
+#[inline(always)]
 pub fn stream(source: VolatileSlice<'_>, target: VolatileSlice<'_>) {
     use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_stream_si128};
 
@@ -62,6 +146,26 @@ pub fn portable_stream(source: VolatileSlice<'_>, target: VolatileSlice<'_>) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_checksum_is_the_same_with_any_instructions_and_notices_any_bit_and_the_seed() {
+        let mut block: Vec<u8> = (0..=250).cycle().take(BLOCK_BYTES).collect();
+        let mut target = vec![0; BLOCK_BYTES];
+        let mut noted = Vec::new();
+        stream_block(block.as_mut_slice().into(), target.as_mut_slice().into(), 7, |_, sum| noted.push(sum));
+        settle();
+        assert_eq!(target, block);
+        let sums = block.chunks_mut(SECTOR).map(|sector| sector_checksum(sector.into(), 7));
+        assert_eq!(noted, Vec::from_iter(sums));
+
+        let sector = &mut block[..SECTOR];
+        assert_ne!(sector_checksum(sector.into(), 8), noted[0]);
+        for bit in 0..SECTOR * 8 {
+            sector[bit / 8] ^= 1 << (bit % 8);
+            assert_ne!(sector_checksum(sector.into(), 7), noted[0], "bit {bit}");
+            sector[bit / 8] ^= 1 << (bit % 8);
+        }
+    }
 
     #[test]
     fn both_twins_copy_the_same_at_any_alignment() {

@@ -1,12 +1,15 @@
 //! Promise 3: a power cut loses no flushed write, and no snapshot whose command returned.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use snapblk_tests::client::{Client, IO_ERROR, Manner};
 use snapblk_tests::filesystem::Filesystem;
 use snapblk_tests::host::Host;
-use snapblk_tests::process::wait_until;
+use snapblk_tests::process::{is_alive, wait_until};
 use snapblk_tests::stamps::{SPAN_BYTES, Stamper, assert_has_all_up_to, instant_of};
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_T_IN;
@@ -73,7 +76,7 @@ fn a_live_map_that_outran_its_data_is_not_trusted_and_a_failed_flush_stays_faile
     let mut client = server.connect();
     client.write(0, &[1; BLOCK]);
     // The kernel may write any dirty page back at any time.
-    std::fs::File::open(host.layers("disk")[1].join("live")).unwrap().sync_all().unwrap();
+    File::open(host.layers("disk")[1].join("live")).unwrap().sync_all().unwrap();
     filesystem.cut_power();
     assert_eq!([client.try_flush(), client.try_flush()], [IO_ERROR; 2]);
     assert_eq!(client.request(VIRTIO_BLK_T_IN, 0, BLOCK), IO_ERROR, "the block may be gone");
@@ -122,4 +125,57 @@ fn a_pull_that_was_not_synced_is_fetched_again_and_not_read_as_zeroes() {
     println!("the cut came before the seal: {}", !layer.join("extents").exists());
     host.ok("create disk --from base");
     assert!(host.serve("disk").connect().holds(&image));
+}
+
+/// Leaves what a kill of keeper and worker leaves in the middle of a mapped write of threes over twos, in block 0.
+/// Returns the overlay's folder.
+fn kill_in_a_mapped_write(host: &Host) -> PathBuf {
+    let overlay = host.layers("disk").pop().unwrap();
+    let server = host.serve("disk");
+    let mut client = server.connect();
+    client.write(0, &[1; BLOCK]);
+    client.flush();
+    client.write(0, &[2; BLOCK]);
+    client.write(0, &[3; BLOCK]);
+    let worker = host.worker("disk");
+    drop(server);
+    wait_until("the worker to die", || !is_alive(worker));
+    // No signal can be aimed at a copy, so its end is undone: the slot is in use, and the second sector is torn.
+    patch(&overlay.join("live"), 192, &1u32.to_le_bytes());
+    patch(&overlay.join("data"), 700, &[2; BLOCK - 700]);
+    overlay
+}
+
+fn patch(file: &Path, offset: u64, bytes: &[u8]) {
+    File::options().write(true).open(file).unwrap().write_all_at(bytes, offset).unwrap();
+}
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "mounting a loop device takes root")]
+fn a_mapped_write_that_was_killed_is_finished_after_a_clean_reboot() {
+    let filesystem = Filesystem::new("ext4", 64);
+    let host = filesystem.host();
+    host.add_disk(&noise(1, MIB));
+    kill_in_a_mapped_write(&host);
+    filesystem.restore_power();
+    assert_same(&host.serve("disk").connect().read(0, BLOCK), &[3; BLOCK]);
+}
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "mounting a loop device takes root")]
+fn a_redo_slot_that_reached_the_device_undoes_no_later_flushed_write() {
+    let filesystem = Filesystem::new("ext4", 64);
+    let host = filesystem.host();
+    host.add_disk(&noise(1, MIB));
+    let live = kill_in_a_mapped_write(&host).join("live");
+    // The kernel may write any dirty page back at any time.
+    File::open(live).unwrap().sync_all().unwrap();
+    let server = host.serve("disk");
+    let mut client = server.connect();
+    client.write(0, &[4; BLOCK]);
+    client.flush();
+    filesystem.cut_power();
+    drop(server);
+    filesystem.restore_power();
+    assert_same(&host.serve("disk").connect().read(0, BLOCK), &[4; BLOCK]);
 }

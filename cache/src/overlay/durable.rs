@@ -3,6 +3,7 @@
 //! ```text
 //!     0  preamble
 //!    64  the number of blocks
+//!    72  the first epoch of mapped writes that has not ended: see the live map
 //!  4096  the map's pages, with holes where there are none
 //! ```
 
@@ -16,6 +17,7 @@ use crate::format::{self, PREAMBLE_BYTES};
 use crate::limits::MAX_BLOCKS;
 use crate::{Code, Result, medium};
 
+const EPOCH_AT: u64 = 72;
 /// Changed pages this close together are written as one range, with the pages between them.
 const MERGE_GAP_PAGES: u32 = 2;
 
@@ -78,6 +80,18 @@ impl DurableFile {
             pages.push(start.0 - 1);
         }
         Ok((map, pages))
+    }
+
+    /// The first epoch that has not ended.
+    pub fn epoch(&self) -> io::Result<u64> {
+        let mut bytes = [0; 8];
+        self.0.read_exact_at(&mut bytes, EPOCH_AT)?;
+        Ok(u64::from_le_bytes(bytes))
+    }
+
+    /// Ends every epoch before this one, without syncing.
+    pub fn write_epoch(&self, epoch: u64) -> io::Result<()> {
+        medium::write(&self.0, &epoch.to_le_bytes(), EPOCH_AT)
     }
 
     /// Writes captured pages, without syncing them.

@@ -6,6 +6,8 @@
 //!    128  errno of the first failed sync, or 0
 //!    132  1 while a sync runs
 //!    192  the redo slot's block number plus one, or 0
+//!    200  the epoch of the last mapped write
+//!    208  a checksum for each sector of the redo slot, which also covers its block number and epoch
 //!   4096  the redo slot: one block
 //!   8192  the directory: one bit for each map page that was ever stored to
 //!  65536  the map's pages
@@ -13,6 +15,12 @@
 //!
 //! The directory spares us from asking the filesystem where the holes are: it may not know about
 //! pages that were only ever written through a mapping.
+//!
+//! After a reboot only the redo slot is of any use, since a kill may have left its block torn. But nothing
+//! tells a clean reboot from a power cut, after which each sector of this file may be of any age. So a sector
+//! of the slot counts only if it matches its checksum, and its epoch has not ended. A flush that follows a
+//! mapped write ends that write's epoch, and records this in the durable map before it completes. What passes
+//! both checks is therefore newer than every flushed write.
 
 use std::fs::File;
 use std::io;
@@ -22,7 +30,7 @@ use std::sync::atomic::Ordering;
 use vm_memory::{AtomicAccess, ByteValued, Bytes, VolatileSlice};
 
 use super::block_map::{BlockMap, PAGE_BLOCKS, PAGE_BYTES, Update};
-use crate::block::{BLOCK_BYTES, Block, Extent, index};
+use crate::block::{BLOCK_BYTES, Block, Extent, SECTOR_BYTES, index};
 use crate::extents::Content;
 use crate::format::{self, PREAMBLE_BYTES};
 use crate::limits::MAX_BLOCKS;
@@ -34,10 +42,23 @@ use crate::{Code, Result, copy, medium};
 const FAILURE_AT: u64 = 128;
 const SYNCING_AT: u64 = 132;
 const REDO_BLOCK_AT: usize = 192;
+const REDO_EPOCH_AT: usize = 200;
+const REDO_CHECKSUMS_AT: usize = 208;
 const REDO_SLOT_AT: usize = 4096;
 const DIRECTORY_AT: usize = 8192;
 const DIRECTORY_BYTES: usize = (MAX_BLOCKS / PAGE_BLOCKS / 8) as usize;
 const PAGES_AT: usize = 65536;
+
+/// A mapped write that was under way, as far as a file that is not trusted still tells of it.
+#[derive(Debug)]
+pub struct InterruptedWrite {
+    /// The block that it went to.
+    pub block: Block,
+    /// Its epoch.
+    pub epoch: u64,
+    /// The sectors that match their checksums, each with its offset on the disk.
+    pub intact_sectors: Vec<(u64, Vec<u8>)>,
+}
 
 /// A live file, reached by system calls, which any thread or process may make.
 #[derive(Debug)]
@@ -140,6 +161,37 @@ impl LiveFile {
         Ok(medium::write(&self.0, &0u32.to_le_bytes(), REDO_BLOCK_AT as u64)?)
     }
 
+    /// What the redo slot holds, if it is marked as in use. This trusts nothing in the file.
+    pub fn interrupted_write(&self) -> io::Result<Option<InterruptedWrite>> {
+        let mut bytes = [0; REDO_SLOT_AT + BLOCK_BYTES];
+        match self.0.read_exact_at(&mut bytes, 0) {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
+            other => other?,
+        }
+        let (head, slot) = bytes.split_at_mut(REDO_SLOT_AT);
+        let mark = format::u32_at(head, REDO_BLOCK_AT);
+        if !head.starts_with(MAGIC) || !(1..=MAX_BLOCKS).contains(&mark) {
+            return Ok(None);
+        }
+        let block = Block(mark - 1);
+        let epoch = format::u64_at(head, REDO_EPOCH_AT);
+        let mut intact_sectors = Vec::new();
+        for (number, sector) in slot.chunks_mut(index(SECTOR_BYTES)).enumerate() {
+            let expected = format::u64_at(head, REDO_CHECKSUMS_AT + number * 8);
+            if copy::sector_checksum(sector.into(), checksum_seed(block, epoch)) == expected {
+                intact_sectors.push((block.offset() + number as u64 * SECTOR_BYTES, sector.to_vec()));
+            }
+        }
+        Ok(Some(InterruptedWrite { block, epoch, intact_sectors }))
+    }
+
+    /// The epoch of the last mapped write since the file was rebuilt.
+    pub fn last_epoch(&self) -> io::Result<u64> {
+        let mut bytes = [0; 8];
+        self.0.read_exact_at(&mut bytes, REDO_EPOCH_AT as u64)?;
+        Ok(u64::from_le_bytes(bytes))
+    }
+
     fn list_page(&self, page: u32) -> io::Result<()> {
         let (mut byte, offset) = ([0], DIRECTORY_AT as u64 + u64::from(page / 8));
         self.0.read_exact_at(&mut byte, offset)?;
@@ -156,6 +208,11 @@ fn page_offset(page: u32) -> u64 {
     PAGES_AT as u64 + u64::from(page) * PAGE_BYTES as u64
 }
 
+#[inline]
+fn checksum_seed(block: Block, epoch: u64) -> u64 {
+    (epoch.rotate_left(32) ^ u64::from(block.0)).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
 fn sync_failure(cause: &io::Error) -> io::Error {
     io::Error::other(format!(
         "a sync failed ({cause}), so writes since the last good flush may be lost; \
@@ -168,6 +225,8 @@ fn sync_failure(cause: &io::Error) -> io::Error {
 pub struct LiveMap {
     mapping: Mapping,
     blocks: BlockMap,
+    /// Whether the redo slot gets checksums that match.
+    slot_outlives_boot: bool,
 }
 
 impl LiveMap {
@@ -175,7 +234,13 @@ impl LiveMap {
     pub fn attach(file: &LiveFile) -> Result<(Self, Vec<u32>)> {
         let (blocks, pages) = file.load()?;
         let bytes = index(file.0.metadata()?.len());
-        Ok((Self { mapping: Mapping::new(&file.0, 0, bytes, true)?, blocks }, pages))
+        let mapping = Mapping::new(&file.0, 0, bytes, true)?;
+        Ok((Self { mapping, blocks, slot_outlives_boot: true }, pages))
+    }
+
+    /// Has the redo slot count only while the file is trusted.
+    pub fn limit_slot_to_this_boot(&mut self) {
+        self.slot_outlives_boot = false;
     }
 
     /// The map.
@@ -237,6 +302,7 @@ impl LiveMap {
         &self,
         file: &LiveFile,
         block: Block,
+        epoch: u64,
         target: VolatileSlice<'_>,
         fill: impl FnOnce(VolatileSlice<'_>),
     ) -> io::Result<std::result::Result<(), Fault>> {
@@ -244,8 +310,17 @@ impl LiveMap {
         if let Err(fault) = guarded(|| fill(slot)) {
             return Ok(Err(fault));
         }
+        let checksums = self.mapping.slice().subslice(REDO_CHECKSUMS_AT, copy::BLOCK_SECTORS * 8);
+        let checksums = checksums.map_err(io::Error::other)?;
+        let note = |sector: usize, checksum: u64| {
+            let stored = checksums.store(checksum.to_le(), sector * 8, Ordering::Release);
+            stored.expect("each sector has an aligned word");
+        };
+        let seed = checksum_seed(block, epoch);
+        let seed = if self.slot_outlives_boot { seed } else { !seed };
+        self.store(file, epoch.to_le(), REDO_EPOCH_AT)?;
         self.store(file, (block.0 + 1).to_le(), REDO_BLOCK_AT)?;
-        let copied = guarded(|| copy::stream(slot, target));
+        let copied = guarded(|| copy::stream_block(slot, target, seed, note));
         self.store(file, 0u32, REDO_BLOCK_AT).map(|()| copied)
     }
 }

@@ -69,9 +69,25 @@ impl OverlayFiles {
         let end = self.end()?;
         if !self.live.is_trusted()? {
             let (map, pages) = self.durable.load()?;
+            self.finish_write_from_before_reboot(end)?;
             self.live.rebuild(end, &map, &pages)?;
         }
         Ok(())
+    }
+
+    /// Repairs the sector that a kill tore, if no writer came between that kill and the reboot.
+    fn finish_write_from_before_reboot(&self, end: Block) -> io::Result<()> {
+        let Some(write) = self.live.interrupted_write()? else { return Ok(()) };
+        if write.block >= end || write.epoch < self.durable.epoch()? {
+            return Ok(());
+        }
+        for (offset, sector) in &write.intact_sectors {
+            medium::write(&self.data, sector, *offset)?;
+        }
+        medium::sync(&self.data)?;
+        // The rebuild is not synced, so another power cut can bring this slot back.
+        self.durable.write_epoch(write.epoch.saturating_add(1))?;
+        medium::sync(&self.durable.0)
     }
 
     /// Reads both maps, and fails if either is damaged or a sync has failed.
@@ -131,6 +147,10 @@ pub struct Overlay {
     changed: BTreeSet<u32>,
     /// Whether anything was written since the last capture.
     dirty: bool,
+    /// The epoch that mapped writes belong to now.
+    epoch: u64,
+    /// Whether the next flush must end that epoch, since the device may hold the redo slot of an earlier write.
+    must_end_epoch: bool,
     /// Blocks that held data and were zeroed since the last capture.
     holes: Vec<Extent>,
     /// Whether a sync has failed, even if latching that in the live file failed too.
@@ -148,7 +168,15 @@ impl Overlay {
         // Nothing says what the last writer had flushed, so every page counts as changed.
         let (dirty, changed) = (!pages.is_empty(), pages.into_iter().collect());
         let failed = files.live.check_no_sync_failed().is_err();
-        Ok(Self { files: Arc::new(files), map, changed, dirty, holes: Vec::new(), failed })
+        let epoch = files.durable.epoch()?.max(files.live.last_epoch()?);
+        let files = Arc::new(files);
+        Ok(Self { files, map, changed, dirty, epoch, must_end_epoch: dirty, holes: Vec::new(), failed })
+    }
+
+    /// Has no mapped write of ours finished after a reboot. This is for an overlay that is also flushed by a
+    /// release which ends no epochs, and so would leave a stale redo slot valid.
+    pub fn limit_redo_to_this_boot(&mut self) {
+        self.map.limit_slot_to_this_boot();
     }
 
     /// Whether a sync has failed. The kernel may then have dropped any block that was not yet flushed.
@@ -207,7 +235,8 @@ impl Overlay {
         fill: impl FnOnce(VolatileSlice<'_>),
     ) -> io::Result<std::result::Result<(), Fault>> {
         self.dirty = true;
-        self.map.store_block(&self.files.live, block, target, fill)
+        self.must_end_epoch = true;
+        self.map.store_block(&self.files.live, block, self.epoch, target, fill)
     }
 
     /// Starts a flush. Captures are committed one at a time, and each is handed back to
@@ -215,7 +244,13 @@ impl Overlay {
     pub fn capture(&mut self) -> Capture {
         let changed: Vec<u32> = mem::take(&mut self.changed).into_iter().collect();
         let holes = mem::take(&mut self.holes);
+        let mut new_epoch = None;
+        if mem::take(&mut self.must_end_epoch) {
+            self.epoch = self.epoch.saturating_add(1);
+            new_epoch = Some(self.epoch);
+        }
         Capture {
+            new_epoch,
             files: Arc::clone(&self.files),
             pages: Pages::capture(self.blocks(), &changed),
             changed,
@@ -235,6 +270,7 @@ impl Overlay {
         } else {
             self.changed.extend(capture.changed);
             self.dirty |= capture.dirty;
+            self.must_end_epoch |= capture.new_epoch.is_some();
         }
     }
 
@@ -266,6 +302,7 @@ impl Overlay {
 pub struct Capture {
     files: Arc<OverlayFiles>,
     pages: Pages,
+    new_epoch: Option<u64>,
     changed: Vec<u32>,
     failed: bool,
     dirty: bool,
@@ -286,7 +323,10 @@ impl Capture {
             return live.check_no_sync_failed();
         }
         live.sync_latching(data)?;
-        if !self.pages.is_empty() {
+        if let Some(epoch) = self.new_epoch {
+            durable.write_epoch(epoch)?;
+        }
+        if !self.pages.is_empty() || self.new_epoch.is_some() {
             durable.write(&self.pages)?;
             live.sync_latching(&durable.0)?;
         }
