@@ -1,11 +1,20 @@
 //! A layer's extent list: which blocks it holds, and which of those are zero.
+//!
+//! Its file has 8 bytes for each extent. A layer with more than [`MAX_EXTENTS`] has a map there instead, with two
+//! bits for each block as in an overlay, and requires the feature `block-map`. The map of the largest disk is
+//! exactly as long as the longest list, so every layer fits, and a release that lacks the feature gets as far as
+//! refusing it by name.
 
 use crate::block::{BLOCK_BYTES, Block, Extent};
 use crate::format::{self, u32_at};
 use crate::limits::{MAX_BLOCKS, MAX_EXTENTS};
+use crate::overlay::block_map::{BlockMap, PAGE_BLOCKS, PAGE_BYTES};
 use crate::{Code, Result};
 
 const ZERO_FLAG: u32 = 1 << 31;
+const MAP_FEATURE: &str = "block-map";
+const MAX_MAP_BYTES: usize = (MAX_BLOCKS / PAGE_BLOCKS) as usize * PAGE_BYTES;
+const _: () = assert!(MAX_MAP_BYTES <= MAX_EXTENTS * ENTRY_BYTES);
 
 /// The encoded length of one extent.
 pub const ENTRY_BYTES: usize = 8;
@@ -60,11 +69,40 @@ impl Extents {
         self.of(Content::Data).next_back().map_or(Block(0), |last| last.end)
     }
 
+    /// Fails if there are more extents than a VHS can list.
+    pub fn check_listable(&self) -> Result<()> {
+        if self.0.len() <= MAX_EXTENTS {
+            return Ok(());
+        }
+        Err(Code::Failed.error(format!(
+            "the layer has {} separate extents, and a VHS holds at most {MAX_EXTENTS}; \
+             \"snapblk flatten\" makes a copy of the snapshot that can be pushed",
+            self.0.len()
+        )))
+    }
+
+    /// Counts the shortest gaps as data, until at most `most` extents are left, which must be at least one.
+    ///
+    /// Every extent must be data, and the gaps must read as zeroes: this is for a stack with nothing below it.
+    pub fn bridge_gaps(&mut self, most: usize) {
+        let mut longest_gap = 1;
+        while self.0.len() > most {
+            let mut excess = self.0.len() - most;
+            self.0.dedup_by(|(later, _), (earlier, _)| {
+                let is_bridged = excess > 0 && later.start.0 - earlier.end.0 <= longest_gap;
+                if is_bridged {
+                    earlier.end = later.end;
+                    excess -= 1;
+                }
+                is_bridged
+            });
+            longest_gap = longest_gap.saturating_mul(2);
+        }
+    }
+
     /// Appends the entries: for each, its first block with the zero flag, then its length.
     pub fn encode_entries(&self, out: &mut Vec<u8>) -> Result<()> {
-        if self.0.len() > MAX_EXTENTS {
-            return Err(Code::Failed.error(format!("a layer holds at most {MAX_EXTENTS} separate extents")));
-        }
+        self.check_listable()?;
         for &(extent, content) in &self.0 {
             let flag = if content == Content::Zero { ZERO_FLAG } else { 0 };
             out.extend((extent.start.0 | flag).to_le_bytes());
@@ -92,22 +130,56 @@ impl Extents {
         Ok(extents)
     }
 
-    /// The contents of a layer's extent file: preamble, entries, and the BLAKE3 of both.
+    /// The contents of a layer's extent file: preamble, entries or map, and the BLAKE3 of both.
     pub fn to_file(&self) -> Result<Vec<u8>> {
+        if self.0.len() > MAX_EXTENTS {
+            return Ok(self.to_map_file());
+        }
         let mut bytes = format::EXTENTS.preamble().to_vec();
         self.encode_entries(&mut bytes)?;
         bytes.extend(blake3::hash(&bytes).as_bytes());
         Ok(bytes)
     }
 
+    fn to_map_file(&self) -> Vec<u8> {
+        let mut map = BlockMap::default();
+        for &(extent, content) in &self.0 {
+            map.set(extent, content);
+        }
+        let mut bytes = format::EXTENTS.preamble_requiring(MAP_FEATURE).to_vec();
+        for page in 0..self.end().0.div_ceil(PAGE_BLOCKS) {
+            map.encode_page(page, &mut bytes);
+        }
+        bytes.extend(blake3::hash(&bytes).as_bytes());
+        bytes
+    }
+
     /// Reads what [`Self::to_file`] wrote.
     pub fn from_file(bytes: &[u8]) -> Result<Self> {
-        match format::EXTENTS.after_preamble(bytes)?.split_last_chunk() {
-            Some((entries, hash)) if blake3::hash(&bytes[..bytes.len() - blake3::OUT_LEN]) == *hash => {
-                Self::decode_entries(entries)
-            }
-            _ => Err(Code::Corrupt.error("its extent list does not match its checksum")),
+        let after_map_preamble = bytes.strip_prefix(&format::EXTENTS.preamble_requiring(MAP_FEATURE));
+        let rest = match after_map_preamble {
+            Some(rest) => rest,
+            None => format::EXTENTS.after_preamble(bytes)?,
+        };
+        let body = match rest.split_last_chunk() {
+            Some((body, hash)) if blake3::hash(&bytes[..bytes.len() - blake3::OUT_LEN]) == *hash => body,
+            _ => return Err(Code::Corrupt.error("its extent list does not match its checksum")),
+        };
+        if after_map_preamble.is_some() { Self::decode_map(body) } else { Self::decode_entries(body) }
+    }
+
+    fn decode_map(bytes: &[u8]) -> Result<Self> {
+        let (pages, rest) = bytes.as_chunks::<PAGE_BYTES>();
+        if !rest.is_empty() || bytes.len() > MAX_MAP_BYTES {
+            return Err(Code::Corrupt.error("its block map has an impossible length"));
         }
+        let mut map = BlockMap::default();
+        for (number, page) in (0..).zip(pages) {
+            if *page != [0; PAGE_BYTES] {
+                map.load_page(number, page)?;
+            }
+        }
+        Ok(map.extents())
     }
 }
 
@@ -141,6 +213,40 @@ mod tests {
             assert!(Extents::from_file(&changed).is_err(), "byte {at}");
             assert!(Extents::from_file(&bytes[..at]).is_err(), "length {at}");
         }
+    }
+
+    #[test]
+    fn a_map_reads_back_as_its_list_and_a_reader_of_lists_refuses_it_by_name() {
+        let mut extents = Extents::default();
+        extents.push(Extent::new(Block(1), 40), Content::Data);
+        extents.push(Extent::new(Block(41), PAGE_BLOCKS), Content::Zero);
+        extents.push(Extent::new(Block(4 * PAGE_BLOCKS - 1), 1), Content::Data);
+        let mut bytes = extents.to_map_file();
+        assert_eq!(Extents::from_file(&bytes).unwrap(), extents);
+
+        let refusal = format::EXTENTS.after_preamble(&bytes).unwrap_err();
+        assert_eq!(refusal.code, Code::Unsupported);
+        assert!(refusal.message.contains("\"block-map\""), "{refusal}");
+
+        bytes[format::PREAMBLE_BYTES] ^= 1;
+        assert_eq!(Extents::from_file(&bytes).unwrap_err().code, Code::Corrupt);
+    }
+
+    #[test]
+    fn the_shortest_gaps_are_bridged_and_no_more_than_need_be() {
+        let bridged = |most| {
+            let mut extents = Extents::default();
+            for start in [0, 100, 102, 110, 112, MAX_BLOCKS - 1] {
+                extents.push(Extent::new(Block(start), 1), Content::Data);
+            }
+            extents.bridge_gaps(most);
+            Vec::from_iter(extents.of(Content::Data).map(|extent| (extent.start.0, extent.end.0)))
+        };
+        let last = (MAX_BLOCKS - 1, MAX_BLOCKS);
+        assert_eq!(bridged(6).len(), 6);
+        assert_eq!(bridged(5), [(0, 1), (100, 103), (110, 111), (112, 113), last]);
+        assert_eq!(bridged(3), [(0, 1), (100, 113), last]);
+        assert_eq!(bridged(1), [(0, MAX_BLOCKS)]);
     }
 
     #[test]

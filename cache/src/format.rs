@@ -97,6 +97,13 @@ impl Binary {
         bytes
     }
 
+    /// The preamble of a file that only a reader with this feature may use.
+    pub fn preamble_requiring(self, feature: &str) -> [u8; PREAMBLE_BYTES] {
+        let mut bytes = self.preamble();
+        bytes[12..][..feature.len()].copy_from_slice(feature.as_bytes());
+        bytes
+    }
+
     /// Checks the preamble that opens `bytes`, and returns what follows it.
     pub fn after_preamble(self, bytes: &[u8]) -> Result<&[u8]> {
         let Some((head, rest)) =

@@ -9,7 +9,7 @@ pub const MAX_DISK_BYTES: u64 = MAX_BLOCKS as u64 * BLOCK_BYTES as u64;
 pub const MAX_BLOCKS: u32 = 1 << 31;
 /// The deepest stack, a disk's overlay included.
 pub const MAX_LAYERS: usize = 128;
-/// The most extents in one layer.
+/// The most extents in a list, and so in a VHS. On the host, a layer with more is described by a map.
 pub const MAX_EXTENTS: usize = 1 << 26;
 /// The longest name.
 pub const MAX_NAME_BYTES: usize = 128;

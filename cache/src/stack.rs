@@ -10,6 +10,7 @@ use crate::block::{Block, Extent, index};
 use crate::extents::{Content, Extents};
 use crate::id::LayerId;
 use crate::layer::Layer;
+use crate::limits::MAX_EXTENTS;
 use crate::root::Root;
 use crate::stack_map::{Run, StackMap};
 use crate::{Result, medium};
@@ -54,6 +55,10 @@ impl Stack {
         let mut extents = Extents::default();
         let kept = self.map.runs().iter().filter(|run| keep_zeroes || run.content == Content::Data);
         kept.for_each(|run| extents.push(run.extent, run.content));
+        if !keep_zeroes {
+            // So a flattened or exported stack always fits a VHS.
+            extents.bridge_gaps(MAX_EXTENTS);
+        }
         extents
     }
 

@@ -94,6 +94,15 @@ impl BlockMap {
         self.page_mut(update.page())[update.word as usize % PAGE_WORDS] = update.bits;
     }
 
+    /// Sets the blocks of `extent`.
+    pub fn set(&mut self, mut extent: Extent, content: Content) {
+        while !extent.is_empty() {
+            let (update, end) = self.update(extent, content);
+            self.apply(update);
+            extent.start = end;
+        }
+    }
+
     /// Whether any block of the page was ever set.
     #[inline]
     pub fn has_page(&self, page: u32) -> bool {
@@ -155,14 +164,6 @@ mod tests {
 
     const BLOCKS: u32 = 3 * PAGE_BLOCKS;
 
-    fn set(map: &mut BlockMap, mut extent: Extent, content: Content) {
-        while !extent.is_empty() {
-            let (update, end) = map.update(extent, content);
-            map.apply(update);
-            extent.start = end;
-        }
-    }
-
     proptest! {
         #![proptest_config(ProptestConfig { cases: 48, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
@@ -173,7 +174,7 @@ mod tests {
             let (mut map, mut model) = (BlockMap::default(), vec![None; BLOCKS as usize]);
             for (start, blocks, zero) in sets {
                 let content = if zero { Content::Zero } else { Content::Data };
-                set(&mut map, Extent::new(Block(start), blocks), content);
+                map.set(Extent::new(Block(start), blocks), content);
                 model[start as usize..(start + blocks) as usize].fill(Some(content));
             }
             let expected: Vec<_> = model.chunk_by(|a, b| a == b).map(|run| (run.len(), run[0])).collect();
@@ -186,7 +187,7 @@ mod tests {
     fn one_store_turns_a_data_block_into_a_zero_block() {
         let mut map = BlockMap::default();
         let block = Extent::new(Block(1), 1);
-        set(&mut map, block, Content::Data);
+        map.set(block, Content::Data);
         assert_eq!(map.word(0), 0b0100);
         assert_eq!(map.update(block, Content::Zero).0.bits, 0b1000);
     }
