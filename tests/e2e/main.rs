@@ -29,6 +29,7 @@ mod production;
 mod restoring;
 mod rules;
 mod s3;
+mod sealing;
 mod serving;
 mod suspending;
 mod upkeep;

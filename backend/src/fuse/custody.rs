@@ -20,8 +20,7 @@ use crate::keeper::seizure::Seizure;
 pub struct Custody {
     catalog: Catalog,
     disk: RecordId,
-    /// How many reloads have begun, and the command that waits for the latest. Only one has the edit lock.
-    loads: u64,
+    /// The command that waits for the current load. Only one has the edit lock.
     reloading: Option<Channel>,
     control: Socket,
     /// Last, so that it is released after the socket is gone.
@@ -40,7 +39,7 @@ impl Custody {
                 .map_while(std::io::Result::ok)
                 .try_for_each(|client| events.send(Event::Client(client)).ok())
         });
-        let custody = Self { catalog, disk, loads: 0, reloading: None, control, _writer_lock };
+        let custody = Self { catalog, disk, reloading: None, control, _writer_lock };
         custody.forget_stale_vm(&layers).map(|()| (layers, custody))
     }
 
@@ -54,6 +53,7 @@ impl Custody {
         let _ = rustix::net::shutdown(&self.control.listener, rustix::net::Shutdown::Both);
         self.reloading = None;
         layers.flush()?;
+        layers.seal_if_possible();
         // A command that holds the edit lock may be waiting for us. Then the next mount sees to this.
         let editing = Lock::try_take(&self.catalog.root().run_file(self.disk, RunFile::EditLock))?;
         editing.map_or(Ok(()), |_editing| self.forget_stale_vm(layers))
@@ -89,29 +89,51 @@ impl Mount {
 
     fn begin_reload(&mut self) -> Result<()> {
         let custody = self.custody.as_mut().expect("only a disk has clients");
-        // Whatever comes of this one, an earlier reload must not seal an overlay that is still in use.
-        custody.loads += 1;
         custody.reloading = None;
+        let limits = custody.limits()?;
         self.layers.reload(&custody.catalog, custody.disk)?;
-        self.device.swap(self.loader.prepare_own(&self.layers)?);
-        self.device.set_limits(custody.limits()?);
-        let (number, events) = (custody.loads, self.events.0.clone());
+        self.load_and_seal()?;
+        self.device.set_limits(limits);
+        Ok(())
+    }
+
+    /// Has the device turn to the stack. The seal follows once it has synced the overlays below the top one.
+    pub(super) fn load_and_seal(&mut self) -> Result<()> {
+        let number = self.layers.begin_load();
+        match self.loader.prepare_own(&self.layers) {
+            Ok(blueprint) => self.device.swap(blueprint),
+            Err(error) => {
+                self.layers.postpone_seal();
+                return Err(error);
+            }
+        }
+        let events = self.events.0.clone();
         self.device.settle(move |outcome| _ = events.send(Event::Settled(number, outcome)));
         Ok(())
     }
 
-    pub(super) fn finish_reload(&mut self, number: u64, outcome: Outcome) {
-        let Some(custody) = self.custody.as_mut().filter(|custody| custody.loads == number) else { return };
-        let seal = || {
-            outcome
-                .map_err(|error| std::io::Error::new(error.kind(), error))
-                .context(|| "cannot sync the disk")?;
-            if self.layers.seal_swapped_out(true)? {
-                self.device.swap(self.loader.prepare_own(&self.layers)?);
-            }
-            Result::Ok(())
-        };
-        let sealed = seal();
-        custody.reloading.take().inspect(|client| _ = client.send(&sealed));
+    pub(super) fn finish_load(&mut self, number: u64, synced: Outcome) {
+        if !self.layers.is_current_load(number) {
+            return;
+        }
+        let sealed = self.seal(synced);
+        let client = self.custody.as_mut().and_then(|custody| custody.reloading.take());
+        match (client, sealed) {
+            // A command that has gone needs no answer.
+            (Some(client), sealed) => _ = client.send(&sealed),
+            (None, Err(error)) => tracing::error!("{error}"),
+            (None, Ok(())) => {}
+        }
+    }
+
+    fn seal(&mut self, synced: Outcome) -> Result<()> {
+        if let Err(error) = synced {
+            self.layers.postpone_seal();
+            return Err(std::io::Error::new(error.kind(), error)).context(|| "cannot sync the disk");
+        }
+        if self.layers.seal_confirmed()? {
+            self.device.swap(self.loader.prepare_own(&self.layers)?);
+        }
+        Ok(())
     }
 }

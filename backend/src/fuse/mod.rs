@@ -69,7 +69,7 @@ pub struct Plan {
 enum Event {
     Stop,
     Client(UnixStream),
-    /// The overlays that the reload with this number swapped out have been synced.
+    /// The overlays that the load with this number swapped out have been synced.
     Settled(u64, Outcome),
     Unmounted,
 }
@@ -155,7 +155,17 @@ impl Mount {
             if is_ending && !self.is_in_use() {
                 break;
             }
-            let patience = if self.ends_unused || is_ending { LOOK_PERIOD } else { Duration::MAX };
+            if self.layers.take_due_seal()
+                && let Err(error) = self.load_and_seal()
+            {
+                tracing::error!("{error}");
+            }
+            let looks_for_users = self.ends_unused || is_ending;
+            let patience = match self.layers.seal_due() {
+                _ if looks_for_users => LOOK_PERIOD,
+                Some(due) => due.saturating_duration_since(Instant::now()),
+                None => Duration::MAX,
+            };
             match self.events.1.recv_timeout(patience) {
                 Ok(Event::Stop) if is_ending => break,
                 Ok(Event::Stop) => {
@@ -172,7 +182,8 @@ impl Mount {
                     break;
                 }
                 Ok(Event::Client(stream)) => self.answer_client(stream),
-                Ok(Event::Settled(number, outcome)) => self.finish_reload(number, outcome),
+                Ok(Event::Settled(number, outcome)) => self.finish_load(number, outcome),
+                Err(_) if !looks_for_users => {}
                 Err(_) if self.users.has_had_any.swap(false, Ordering::Relaxed) || self.is_in_use() => {
                     looks_left = 1
                 }

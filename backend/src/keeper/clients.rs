@@ -28,16 +28,49 @@ impl Keeper {
     }
 
     pub(super) fn reload(&mut self) {
-        let reloaded =
-            self.layers.reload(&self.catalog, self.disk).and_then(|()| self.catalog.limits(self.disk));
-        let reloaded = reloaded.map(|limits| self.limits = limits);
-        self.is_stale = reloaded.is_err();
-        match reloaded {
-            Ok(()) if self.attachment.is_some() => self.send_stack(),
-            reloaded => {
-                let sealed = reloaded.and_then(|()| self.layers.seal_swapped_out(false).map(drop));
-                self.answer_reloads(&sealed);
+        match self.turn_to_record() {
+            Ok(()) => self.load_and_seal(),
+            failed => self.answer_reloads(&failed),
+        }
+    }
+
+    /// After an error, the old stack and the old limits stand.
+    pub(super) fn turn_to_record(&mut self) -> Result<()> {
+        self.is_stale = true;
+        let limits = self.catalog.limits(self.disk)?;
+        self.layers.reload(&self.catalog, self.disk)?;
+        self.limits = limits;
+        self.is_stale = false;
+        Ok(())
+    }
+
+    /// Seals the overlays below the top one: at once, or when the worker has confirmed that it has left them.
+    pub(super) fn load_and_seal(&mut self) {
+        if self.worker().is_some() {
+            self.send_stack();
+        } else {
+            let sealed = self.layers.seal_without_writer();
+            self.answer_reloads(&sealed);
+        }
+    }
+
+    /// Goes on from the worker's answer to the current load.
+    pub(super) fn finish_load(&mut self, loaded: Result<()>) {
+        if loaded.is_err() {
+            self.layers.postpone_seal();
+            return self.answer_reloads(&loaded);
+        }
+        if let Some(attachment) = &mut self.attachment {
+            attachment.session.set_size(self.layers.size_bytes());
+        }
+        match self.layers.seal_confirmed() {
+            Ok(has_sealed_any) => {
+                self.answer_reloads(&Ok(()));
+                if has_sealed_any {
+                    self.send_stack();
+                }
             }
+            Err(error) => self.answer_reloads(&Err(error)),
         }
     }
 

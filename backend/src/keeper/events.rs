@@ -3,8 +3,10 @@
 use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::Keeper;
@@ -23,6 +25,8 @@ pub enum Event {
     VacancyEnded,
     Client,
     Connection,
+    /// It is time to try something again.
+    Deadline,
 }
 
 /// Sockets that get a byte for each signal.
@@ -65,7 +69,17 @@ impl Keeper {
         let mut polled: Vec<_> =
             sources.iter().map(|(event, socket)| PollFd::new(socket, interest(*event))).collect();
         loop {
-            rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, None))?;
+            let wait = self.deadline().map(|due| due.saturating_duration_since(Instant::now()));
+            if wait == Some(Duration::ZERO) {
+                return Ok(Event::Deadline);
+            }
+            let timeout = wait.and_then(|wait| Timespec::try_from(wait).ok());
+            match rustix::event::poll(&mut polled, timeout.as_ref()) {
+                Ok(_) => {}
+                // Neither lasts, and the guest does not outlive the keeper.
+                Err(Errno::INTR | Errno::NOMEM) => continue,
+                Err(errno) => return Err(errno.into()),
+            }
             let Some(ready) = polled.iter().position(|socket| !socket.revents().is_empty()) else { continue };
             match sources[ready].0 {
                 Event::Stop => (&self.signals.stop).read_exact(&mut [0])?,

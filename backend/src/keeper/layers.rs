@@ -1,6 +1,7 @@
 //! The stack that the keeper holds locked and open, across its workers.
 
 use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
 
 use snapblk_cache::catalog::{Catalog, Layered, Record};
 use snapblk_cache::id::{LayerId, RecordId};
@@ -10,6 +11,10 @@ use snapblk_cache::root::Root;
 use snapblk_cache::{Code, Context, Result};
 
 use crate::worker::protocol::Files;
+
+/// The waits before a seal that has failed is tried again. Each is twice the last.
+const FIRST_SEAL_DELAY: Duration = Duration::from_secs(1);
+const LONGEST_SEAL_DELAY: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
 enum Opened {
@@ -47,6 +52,14 @@ impl Held {
             Ok(())
         }
     }
+
+    fn flush(&self) -> Result<()> {
+        self.check_no_sync_failed()?;
+        if let Opened::Overlay { workers, .. } = &self.opened {
+            Overlay::attach(workers.try_clone()?)?.flush()?;
+        }
+        Ok(())
+    }
 }
 
 #[derive(Debug)]
@@ -54,12 +67,28 @@ pub struct Layers {
     size_bytes: u64,
     held: Vec<Held>,
     sealed_any: bool,
+    /// The one load whose confirmation proves that nobody writes below the top of this very stack.
+    current_load: u64,
+    /// When a seal that has failed is tried again, and how long that wait was.
+    seal_due: Option<Instant>,
+    seal_delay: Duration,
 }
 
 impl Layers {
+    fn new(size_bytes: u64, held: Vec<Held>) -> Self {
+        Self {
+            size_bytes,
+            held,
+            sealed_any: false,
+            current_load: 0,
+            seal_due: None,
+            seal_delay: Duration::ZERO,
+        }
+    }
+
     /// Opens a disk's stack. The caller holds its writer lock.
     pub fn open(catalog: &Catalog, disk: RecordId) -> Result<Self> {
-        let mut layers = Self { size_bytes: 0, held: Vec::new(), sealed_any: false };
+        let mut layers = Self::new(0, Vec::new());
         layers.reload(catalog, disk).map(|()| layers)
     }
 
@@ -71,7 +100,7 @@ impl Layers {
             Ok(Held { layer, opened, failed: false })
         };
         let held = part.layers.iter().map(open).collect::<Result<_>>()?;
-        Ok(Self { size_bytes: part.size_bytes, held, sealed_any: false })
+        Ok(Self::new(part.size_bytes, held))
     }
 
     pub fn size_bytes(&self) -> u64 {
@@ -117,7 +146,20 @@ impl Layers {
         self.held.retain(|held| ids.contains(&held.layer.id()));
         self.held.sort_by_cached_key(|held| ids.iter().position(|&id| id == held.layer.id()));
         self.size_bytes = size_bytes;
+        // A writer that confirms an earlier load still writes to an overlay that may now lie below the top.
+        self.current_load += 1;
         Ok(())
+    }
+
+    /// Gives a number to a load: the handing of this stack to its writer.
+    pub fn begin_load(&mut self) -> u64 {
+        self.current_load += 1;
+        self.current_load
+    }
+
+    /// Whether neither a load nor a reload has followed this load. Only then may its confirmation lead to a seal.
+    pub fn is_current_load(&self, number: u64) -> bool {
+        number == self.current_load
     }
 
     /// The layers and their descriptors, as a worker is told of them.
@@ -136,26 +178,73 @@ impl Layers {
         (layers.collect(), descriptors)
     }
 
-    /// Seals the overlays below the top one, and says whether there were any. With `flushed`, a worker
-    /// has confirmed that it writes to them no more and has made them durable. Without, there is no worker.
-    pub fn seal_swapped_out(&mut self, flushed: bool) -> Result<bool> {
-        let sealed = self.seal_below_top(flushed);
-        if sealed.is_err() && !flushed {
-            // If a failed sync could not be latched, the next try would succeed.
-            self.witness();
-        }
+    /// Seals the overlays below the top one, and says whether there were any. The writer has confirmed the current
+    /// load, so it writes to them no more, and has made them durable.
+    pub fn seal_confirmed(&mut self) -> Result<bool> {
+        let sealed = self.seal_below_top(|layer, files| layer.seal_flushed(&files.blocks()?.extents()));
+        self.plan_next_seal(sealed.is_ok());
         sealed
     }
 
-    fn seal_below_top(&mut self, flushed: bool) -> Result<bool> {
-        let (mut any, below_top) = (false, self.held.len() - 1);
+    /// Syncs and seals the overlays below the top one. There is no writer.
+    pub fn seal_without_writer(&mut self) -> Result<()> {
+        let sealed = self.seal_below_top(|layer, _| layer.seal_overlay());
+        if sealed.is_err() {
+            // If a failed sync could not be latched, the next try would succeed.
+            self.witness();
+        }
+        self.plan_next_seal(sealed.is_ok());
+        sealed.map(drop)
+    }
+
+    /// Like [`Self::seal_without_writer`], where nobody waits for the seal. An overlay can be served as it is.
+    pub fn seal_if_possible(&mut self) {
+        if let Err(error) = self.seal_without_writer() {
+            tracing::warn!("{error}; it stays an overlay, and is sealed later");
+        }
+    }
+
+    /// Notes that a load has failed, and with it the seal that was to follow.
+    pub fn postpone_seal(&mut self) {
+        self.plan_next_seal(false);
+    }
+
+    /// When a seal that has failed should be tried again.
+    pub fn seal_due(&self) -> Option<Instant> {
+        self.seal_due
+    }
+
+    /// Whether that time has come. It says so once for each failure.
+    pub fn take_due_seal(&mut self) -> bool {
+        let is_due = self.seal_due.is_some_and(|due| due <= Instant::now());
+        if is_due {
+            self.seal_due = None;
+        }
+        is_due
+    }
+
+    fn plan_next_seal(&mut self, has_worked: bool) {
+        if has_worked {
+            self.seal_delay = Duration::ZERO;
+            self.seal_due = None;
+        } else {
+            self.seal_delay = (self.seal_delay * 2).clamp(FIRST_SEAL_DELAY, LONGEST_SEAL_DELAY);
+            self.seal_due = Some(Instant::now() + self.seal_delay);
+        }
+    }
+
+    /// It goes from the bottom and stops at a failure, so the overlays always lie above every sealed layer.
+    fn seal_below_top(&mut self, seal: impl Fn(&Layer, &OverlayFiles) -> Result<()>) -> Result<bool> {
+        let below_top = self.held.len() - 1;
+        let mut any = false;
         self.held[..below_top].iter().try_for_each(Held::check_no_sync_failed)?;
         for Held { layer, opened, .. } in &mut self.held[..below_top] {
             let Opened::Overlay { witness, .. } = opened else { continue };
-            if flushed {
-                layer.seal_flushed(&witness.blocks()?.extents())?;
+            if layer.state() == State::Sealed {
+                // The last try failed in its last step.
+                layer.finish_seal()?;
             } else {
-                layer.seal_overlay()?;
+                seal(layer, witness)?;
             }
             *opened = Opened::Fixed(layer.files()?.ok_or_else(|| layer.lost())?);
             any = true;
@@ -176,16 +265,19 @@ impl Layers {
         }
     }
 
-    /// Makes everything durable. There is no worker.
+    /// Makes everything durable. There is no writer.
+    ///
+    /// It needs no seal, and an overlay that fails keeps no other from being synced. The top one goes first.
     pub fn flush(&mut self) -> Result<()> {
         self.witness();
-        self.held.iter().try_for_each(Held::check_no_sync_failed)?;
-        self.seal_swapped_out(false)?;
-        let Some(Held { opened: Opened::Overlay { workers, .. }, .. }) = self.held.last() else {
-            return Ok(());
-        };
-        let flushed = Overlay::attach(workers.try_clone()?)?.flush();
-        // If the failure could not be latched, the next sync on those descriptors would succeed.
-        flushed.inspect_err(|_| self.witness()).context(|| "cannot sync the disk")
+        let mut first_failure = None;
+        for position in (0..self.held.len()).rev() {
+            if let Err(error) = self.held[position].flush() {
+                // If the failure could not be latched, the next sync on those descriptors would succeed.
+                self.witness();
+                first_failure.get_or_insert(error);
+            }
+        }
+        first_failure.map_or(Ok(()), Err).context(|| "cannot sync the disk")
     }
 }

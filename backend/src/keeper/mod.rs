@@ -100,7 +100,6 @@ pub struct Keeper {
     started: Instant,
     /// What has been said of the means of confinement that the kernel lacks.
     unconfined: Vec<String>,
-    loads: u64,
     worker_restarts: u64,
     backoff: Duration,
     /// Whether to exit once no VMM is attached.
@@ -135,7 +134,6 @@ impl Keeper {
             reloading: Vec::new(),
             vacancy: None,
             is_stale: false,
-            loads: 0,
             worker_restarts: 0,
             backoff: Duration::ZERO,
             ending: false,
@@ -188,6 +186,7 @@ impl Keeper {
                 Event::WorkerAnswer => self.relay(|session| session.hear_worker().map(|()| Next::GoOn)),
                 Event::VmmGone => self.attachment = None,
                 Event::WorkerNotice => self.hear_worker(),
+                Event::Deadline => self.retry_what_is_due(),
             }
             if self.layers.take_sealed_any() {
                 tell(Happening::Deepened(self.layers.count()));
@@ -200,11 +199,27 @@ impl Keeper {
                 self.ending |= self.once;
                 // A guest that could not flush has had no other way to make its last writes durable.
                 last_flush = self.layers.flush();
-                self.answer_reloads(&last_flush);
+                let sealed = last_flush.clone().and_then(|()| self.layers.seal_without_writer());
+                self.answer_reloads(&sealed);
                 tell(Happening::Left);
             }
         }
         last_flush
+    }
+
+    fn worker(&self) -> Option<&Process> {
+        self.attachment.as_ref().map(|attachment| &attachment.worker)
+    }
+
+    /// When something that has failed is next tried again.
+    fn deadline(&self) -> Option<Instant> {
+        self.layers.seal_due()
+    }
+
+    fn retry_what_is_due(&mut self) {
+        if self.layers.take_due_seal() {
+            self.load_and_seal();
+        }
     }
 
     fn stop(&mut self) {
@@ -225,8 +240,7 @@ impl Keeper {
             let vmm = keeper.socket.listener.accept()?.0;
             // After a revert, writes to the old stack would be in no record.
             if keeper.is_stale {
-                keeper.layers.reload(&keeper.catalog, keeper.disk)?;
-                keeper.is_stale = false;
+                keeper.turn_to_record()?;
             }
             let session = Session::new(vmm, keeper.layers.size_bytes(), keeper.drive.clone())?;
             keeper.meters().restart_trail();

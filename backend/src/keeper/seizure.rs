@@ -28,7 +28,7 @@ impl Seizure {
         let edit_lock = Lock::edit(root, disk)?;
         let writer_lock = control::lock_stopped(root, disk, SECOND_WRITER)?;
         let mut layers = Layers::open(catalog, disk)?;
-        layers.seal_swapped_out(false)?;
+        layers.seal_if_possible();
         let control = Socket::bind(&root.run_file(disk, RunFile::ControlSocket))?;
         Ok(Self { layers, control, writer_lock, edit_lock })
     }

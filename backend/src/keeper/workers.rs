@@ -28,16 +28,10 @@ impl Keeper {
             }
             Ok(Some(Notice::Stalled(reason))) => attachment.stalled = reason,
             Ok(Some(Notice::GaveUp(error))) => self.drop_vmm(&error),
-            Ok(Some(Notice::Loaded { number, .. })) if number != self.loads => {}
-            Ok(Some(Notice::Loaded { result, .. })) => {
-                if result.is_ok() {
-                    attachment.session.set_size(self.layers.size_bytes());
+            Ok(Some(Notice::Loaded { number, result })) => {
+                if self.layers.is_current_load(number) {
+                    self.finish_load(result);
                 }
-                let sealed = result.and_then(|()| self.layers.seal_swapped_out(true));
-                if sealed.as_ref().is_ok_and(|&any| any) {
-                    self.send_stack();
-                }
-                self.answer_reloads(&sealed.map(drop));
             }
             Ok(None) | Err(_) => {
                 let status =
@@ -120,14 +114,10 @@ impl Keeper {
 
     /// If the worker is dead, its channel says so next, and its successor gets the stack.
     pub(super) fn send_stack(&mut self) {
-        self.loads += 1;
+        let number = self.layers.begin_load();
         let (layers, descriptors) = self.layers.describe();
-        let load = Command::Load {
-            number: self.loads,
-            size_bytes: self.layers.size_bytes(),
-            layers,
-            limits: self.limits,
-        };
+        let load =
+            Command::Load { number, size_bytes: self.layers.size_bytes(), layers, limits: self.limits };
         self.attachment
             .iter()
             .for_each(|attachment| _ = attachment.worker.channel.send_with(&load, &descriptors));

@@ -21,8 +21,7 @@ struct Keeper {
     catalog: Catalog,
     layers: Layers,
     is_stale: bool,
-    /// The number of the last load, and that load until the worker takes it.
-    loads: u32,
+    /// The last load, until the worker takes it.
     sent: Option<Load>,
 }
 
@@ -79,8 +78,8 @@ impl Host {
             let open = || {
                 let catalog = Catalog::open(&self.root)?;
                 let mut layers = Layers::open(&catalog, self.disk)?;
-                layers.seal_swapped_out(false)?;
-                Result::Ok(Keeper { catalog, layers, is_stale: false, loads: 0, sent: None })
+                layers.seal_if_possible();
+                Result::Ok(Keeper { catalog, layers, is_stale: false, sent: None })
             };
             self.keeper =
                 Some(tolerate(storage::run(Process::Keeper, open)?).ok_or(Crash::Kill(Process::Keeper))?);
@@ -111,7 +110,9 @@ impl Host {
         if flushed {
             self.promises.flush_completed(0);
         }
-        self.answer_reload(flushed);
+        let sealed = flushed
+            && tolerate(storage::run(Process::Keeper, || keeper.layers.seal_without_writer())?).is_some();
+        self.answer_reload(sealed);
         Ok(())
     }
 
@@ -129,7 +130,7 @@ impl Host {
                 match (self.reload()?, &mut self.keeper) {
                     (true, Some(keeper)) if self.worker.is_some() => keeper.send_stack(),
                     (true, Some(keeper)) => {
-                        let sealed = storage::run(Process::Keeper, || keeper.layers.seal_swapped_out(false))?;
+                        let sealed = storage::run(Process::Keeper, || keeper.layers.seal_without_writer())?;
                         self.answer_reload(tolerate(sealed).is_some());
                     }
                     _ => self.answer_reload(false),
@@ -166,8 +167,10 @@ impl Host {
     /// Delivers one message between the keeper and its worker.
     pub fn deliver(&mut self) -> Step {
         let (Some(keeper), Some(worker)) = (&mut self.keeper, &mut self.worker) else { return Ok(()) };
-        if let Some((_, worked)) = worker.loaded.take().filter(|loaded| loaded.0 == keeper.loads) {
-            let seal = || worked.then(|| keeper.layers.seal_swapped_out(true));
+        if let Some((_, worked)) =
+            worker.loaded.take().filter(|loaded| keeper.layers.is_current_load(loaded.0))
+        {
+            let seal = || worked.then(|| keeper.layers.seal_confirmed());
             let sealed = storage::run(Process::Keeper, seal)?.and_then(tolerate);
             if sealed == Some(true) {
                 keeper.send_stack();
@@ -235,7 +238,7 @@ impl Host {
         self.confirm(number, top)
     }
 
-    fn confirm(&mut self, number: u32, top: LayerId) -> Step {
+    fn confirm(&mut self, number: u64, top: LayerId) -> Step {
         if let Some(command) =
             self.command.as_mut().filter(|command| command.disk.layers.last() == Some(&top))
         {
@@ -253,8 +256,8 @@ impl Host {
 
 impl Keeper {
     fn send_stack(&mut self) {
-        self.loads += 1;
-        self.sent = Some(Load::new(self.loads, &self.layers));
+        let number = self.layers.begin_load();
+        self.sent = Some(Load::new(number, &self.layers));
     }
 }
 

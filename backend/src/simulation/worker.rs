@@ -26,19 +26,19 @@ pub enum Request {
     Discard(Range<usize>),
     Flush,
     /// The keeper's flush, which confirms the load with this number.
-    Confirm(u32),
+    Confirm(u64),
 }
 
 /// A stack on its way from the keeper.
 pub struct Load {
-    pub number: u32,
+    pub number: u64,
     size_bytes: u64,
     layers: Vec<(LayerId, Files)>,
     files: Vec<File>,
 }
 
 impl Load {
-    pub fn new(number: u32, stack: &Layers) -> Self {
+    pub fn new(number: u64, stack: &Layers) -> Self {
         let (layers, descriptors) = stack.describe();
         let files = descriptors.iter().map(|open| open.try_clone_to_owned().unwrap().into()).collect();
         Self { number, size_bytes: stack.size_bytes(), layers, files }
@@ -67,7 +67,7 @@ pub struct Worker {
     syncing: Vec<Syncing>,
     parked: Vec<(u32, Request)>,
     /// The last load that was answered, and whether it worked.
-    pub loaded: Option<(u32, bool)>,
+    pub loaded: Option<(u64, bool)>,
 }
 
 impl Worker {

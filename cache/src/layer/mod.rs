@@ -222,7 +222,12 @@ impl Layer {
 
     /// Seals an overlay whose data is durable and holds `extents`.
     pub fn seal_flushed(&self, extents: &Extents) -> Result<()> {
-        self.write_extents(extents).and_then(|file| self.publish(&file)).context(|| self.doing("seal"))
+        let sealed = self.write_extents(extents).and_then(|file| self.publish(&file));
+        if sealed.is_err() {
+            // Half a list could keep the last of the free space from the guest. One that stays is overwritten.
+            let _ = fs::remove_file(self.path.join(PENDING_EXTENTS));
+        }
+        sealed.context(|| self.doing("seal"))
     }
 
     /// Makes durable the seal of an overlay, if whoever sealed it was killed in the last step.
