@@ -154,7 +154,7 @@ pub fn receive(kind: u8, channel: &Channel) {
 /// Plays a VMM that sends well-framed vhost-user messages and then raw bytes, while workers come and go.
 pub fn session(mut input: &[u8]) {
     let (vmm, ours) = UnixStream::pair().unwrap();
-    let mut session = Session::new(ours, 1 << 20, None).unwrap();
+    let mut session = Session::new(ours, inflight::create().unwrap(), 1 << 20, None).unwrap();
     let mut worker = new_worker(&mut session);
     // No more than the sockets can hold, since nobody reads them.
     for _ in 0..40 {
@@ -179,7 +179,7 @@ pub fn session(mut input: &[u8]) {
         }
         message.send(&vmm).unwrap();
         let Ok(next) = session.hear_vmm() else { return };
-        if next == Next::ReplaceWorker || how & 4 != 0 {
+        if !matches!(next, Next::GoOn) || how & 4 != 0 {
             worker = new_worker(&mut session);
         }
         if session.is_waiting() {
@@ -191,10 +191,14 @@ pub fn session(mut input: &[u8]) {
     }
 }
 
-/// The far end of a new relay. It has already answered the question that opens a replay.
+/// The far end of a new relay.
 fn new_worker(session: &mut Session) -> UnixStream {
     let (worker, relay) = UnixStream::pair().unwrap();
-    Message::new(FrontendReq::GET_FEATURES, vec![0; 8]).send(&worker).unwrap();
-    session.relay_to(relay);
+    // The questions of an introduction are answered beforehand.
+    for _ in 0..2 {
+        Message::new(FrontendReq::GET_FEATURES, vec![0; 8]).send(&worker).unwrap();
+    }
+    session.introduce(&relay).unwrap();
+    session.relay_to(relay).unwrap();
     worker
 }

@@ -35,6 +35,7 @@ mod suspending;
 mod upkeep;
 mod virtio;
 mod watching;
+mod worker_starts;
 
 /// Exit statuses, each with the code that goes with it.
 mod exit {

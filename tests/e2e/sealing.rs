@@ -47,9 +47,11 @@ fn a_stop_syncs_every_overlay_although_a_seal_fails() {
     client.write(BLOCK, &[2; BLOCK]);
     drop(client);
     let status = server.process.wait();
-    allow_seal(&overlay);
     filesystem.cut_power();
     filesystem.restore_power();
+    if overlay.join("extents.pending").exists() {
+        allow_seal(&overlay);
+    }
     assert_same(&host.serve("disk").connect().read(0, 2 * BLOCK), &[[1; BLOCK], [2; BLOCK]].concat());
     assert!(status.success());
 }

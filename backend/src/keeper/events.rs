@@ -58,8 +58,8 @@ impl Keeper {
             sources
                 .push((if session.is_waiting() { Event::VmmGone } else { Event::VmmMessage }, session.vmm()));
             sources.extend(session.awaited().map(|socket| (Event::WorkerAnswer, socket)));
-            sources.push((Event::WorkerNotice, attachment.worker.channel.as_fd()));
         }
+        sources.extend(self.worker().map(|worker| (Event::WorkerNotice, worker.channel.as_fd())));
         sources.extend(self.vacancy.iter().map(|client| (Event::VacancyEnded, client.as_fd())));
         sources.push((Event::Client, self.control.listener.as_fd()));
         if self.attachment.is_none() && self.vacancy.is_none() {

@@ -13,6 +13,7 @@ mod process;
 pub(crate) mod seizure;
 pub(crate) mod session;
 pub(crate) mod setup;
+mod upgrade;
 mod workers;
 
 use std::ffi::OsString;
@@ -33,10 +34,15 @@ use self::layers::Layers;
 use self::process::Process;
 use self::seizure::Seizure;
 use self::session::{Next, Session};
+use self::upgrade::PendingUpgrade;
 use crate::Options;
 use crate::control::Status;
 use crate::meters::Meters;
+use crate::virtio::inflight;
 use crate::worker::protocol::Command;
+
+/// The pause after a connection could not be accepted. It still waits, and would be tried again at once.
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
 
 /// What to serve, and how.
 #[derive(Debug)]
@@ -70,8 +76,14 @@ pub enum Happening {
 
 struct Attachment {
     session: Session,
-    worker: Process,
-    worker_started: Instant,
+    /// `None` between a worker that has failed and the next try.
+    worker: Option<Process>,
+    /// When that try is, and how long that wait was.
+    restart_due: Option<Instant>,
+    restart_delay: Duration,
+    upgrade: Option<PendingUpgrade>,
+    /// Whether any worker has started on this connection, so that a guest may be running.
+    has_been_served: bool,
     stalled: Option<String>,
 }
 
@@ -101,7 +113,6 @@ pub struct Keeper {
     /// What has been said of the means of confinement that the kernel lacks.
     unconfined: Vec<String>,
     worker_restarts: u64,
-    backoff: Duration,
     /// Whether to exit once no VMM is attached.
     ending: bool,
     layers: Layers,
@@ -135,7 +146,6 @@ impl Keeper {
             vacancy: None,
             is_stale: false,
             worker_restarts: 0,
-            backoff: Duration::ZERO,
             ending: false,
             layers,
             writer_lock,
@@ -146,7 +156,7 @@ impl Keeper {
     pub fn status(&self) -> Status {
         Status {
             pid: std::process::id(),
-            worker_pid: self.attachment.as_ref().map(|attachment| attachment.worker.id()),
+            worker_pid: self.worker().map(Process::id),
             socket: self.socket.path().map(|path| path.display().to_string()),
             file: None,
             read_only: self.options.read_only,
@@ -175,7 +185,7 @@ impl Keeper {
             let was_attached = self.attachment.is_some();
             match self.next_event()? {
                 Event::Stop => self.stop(),
-                Event::Upgrade => self.upgrade(),
+                Event::Upgrade => self.upgrade(0),
                 Event::Connection => self.attach(),
                 Event::Client => self.answer_client(),
                 Event::VacancyEnded => {
@@ -183,7 +193,7 @@ impl Keeper {
                     self.reload();
                 }
                 Event::VmmMessage => self.relay(Session::hear_vmm),
-                Event::WorkerAnswer => self.relay(|session| session.hear_worker().map(|()| Next::GoOn)),
+                Event::WorkerAnswer => self.relay(Session::hear_worker),
                 Event::VmmGone => self.attachment = None,
                 Event::WorkerNotice => self.hear_worker(),
                 Event::Deadline => self.retry_what_is_due(),
@@ -208,51 +218,78 @@ impl Keeper {
     }
 
     fn worker(&self) -> Option<&Process> {
-        self.attachment.as_ref().map(|attachment| &attachment.worker)
+        self.attachment.as_ref()?.worker.as_ref()
+    }
+
+    fn restart_due(&self) -> Option<Instant> {
+        self.attachment.as_ref()?.restart_due
+    }
+
+    fn pending_upgrade(&self) -> Option<PendingUpgrade> {
+        self.attachment.as_ref()?.upgrade
     }
 
     /// When something that has failed is next tried again.
     fn deadline(&self) -> Option<Instant> {
-        self.layers.seal_due()
+        let upgrade_due = self.pending_upgrade().map(|upgrade| upgrade.due);
+        [self.restart_due(), upgrade_due, self.layers.seal_due()].into_iter().flatten().min()
     }
 
     fn retry_what_is_due(&mut self) {
+        let now = Instant::now();
+        if self.restart_due().is_some_and(|due| due <= now) {
+            self.start_worker();
+        }
+        if let Some(upgrade) = self.pending_upgrade().filter(|upgrade| upgrade.due <= now) {
+            self.upgrade(upgrade.failures);
+        }
         if self.layers.take_due_seal() {
             self.load_and_seal();
         }
     }
 
     fn stop(&mut self) {
-        match &self.attachment {
-            Some(attachment) if !self.ending => {
-                tracing::info!(
-                    "waiting for the VMM to leave; signal again to stop at once, which hangs its guest"
-                );
-                let _ = attachment.worker.channel.send(&Command::Flush);
+        if self.attachment.is_some() && !self.ending {
+            tracing::info!(
+                "waiting for the VMM to leave; signal again to stop at once, which hangs its guest"
+            );
+            if let Some(worker) = self.worker() {
+                // This only brings the sync forward: there is another when the VMM leaves.
+                let _ = worker.channel.send(&Command::Flush);
             }
-            _ => self.attachment = None,
+        } else {
+            self.attachment = None;
         }
         self.ending = true;
     }
 
     fn attach(&mut self) {
-        let attach = |keeper: &mut Self| {
-            let vmm = keeper.socket.listener.accept()?.0;
-            // After a revert, writes to the old stack would be in no record.
-            if keeper.is_stale {
-                keeper.turn_to_record()?;
+        let session = match self.accept() {
+            Ok(session) => session,
+            Err(error) => {
+                tracing::error!("cannot accept a VMM's connection: {error}");
+                return std::thread::sleep(ACCEPT_RETRY_DELAY);
             }
-            let session = Session::new(vmm, keeper.layers.size_bytes(), keeper.drive.clone())?;
-            keeper.meters().restart_trail();
-            let worker = Process::spawn(&keeper.worker)?;
-            keeper.attachment =
-                Some(Attachment { session, worker, worker_started: Instant::now(), stalled: None });
-            keeper.brief_worker()
         };
-        match attach(self) {
-            Ok(()) => tracing::info!("a VMM has connected"),
-            Err(error) => self.drop_vmm(&error),
-        }
+        tracing::info!("a VMM has connected");
+        self.meters().restart_trail();
+        self.attachment = Some(Attachment {
+            session,
+            worker: None,
+            restart_due: None,
+            restart_delay: Duration::ZERO,
+            upgrade: None,
+            has_been_served: false,
+            stalled: None,
+        });
+        self.start_worker();
+    }
+
+    fn accept(&self) -> std::io::Result<Session> {
+        // This goes first, so that its failure leaves the connection waiting.
+        let inflight = inflight::create()?;
+        let (vmm, _) = self.socket.listener.accept()?;
+        Session::new(vmm, inflight, self.layers.size_bytes(), self.drive.clone())
     }
 
     fn drop_vmm(&mut self, why: &Error) {
@@ -263,7 +300,8 @@ impl Keeper {
     fn relay(&mut self, hear: impl FnOnce(&mut Session) -> std::io::Result<Next>) {
         match self.attachment.as_mut().map(|attachment| hear(&mut attachment.session)) {
             None | Some(Ok(Next::GoOn)) => {}
-            Some(Ok(Next::ReplaceWorker)) => self.replace_worker(None),
+            Some(Ok(Next::ReplaceWorker)) => self.start_worker(),
+            Some(Ok(Next::RelayFailed(error))) => self.worker_failed(&error.into()),
             Some(Err(error)) if is_hang_up(&error) => self.attachment = None,
             Some(Err(error)) => self.drop_vmm(&error.into()),
         }

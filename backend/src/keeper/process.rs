@@ -4,20 +4,26 @@ use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use snapblk_cache::channel::Channel;
 use snapblk_cache::{Code, Context, Result};
 
-use crate::worker::protocol::Notice;
+use crate::worker::protocol::{Notice, REVISION, REVISION_VARIABLE};
 
-const HELLO_PATIENCE: Duration = Duration::from_secs(30);
+/// The longest that the keeper waits for a step of a worker's start.
+pub const START_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A worker that has said hello. Dropping it kills it.
 #[derive(Debug)]
 pub struct Process {
     child: Child,
     pub channel: Channel,
+    pub started: Instant,
+    /// Whether it can get ready while another worker serves. One of the first release cannot.
+    pub can_prepare: bool,
+    /// Whether it has answered a load, which ends its start.
+    pub has_loaded: bool,
 }
 
 impl Process {
@@ -35,15 +41,20 @@ impl Process {
                         .iter()
                         .filter_map(|name| Some((name, std::env::var_os(name)?))),
                 )
+                .env(REVISION_VARIABLE, REVISION.to_string())
                 .stdin(OwnedFd::from(far))
                 .stdout(Stdio::null())
                 .spawn()?;
-            let process = Self { child, channel: Channel(near) };
-            process.channel.0.set_read_timeout(Some(HELLO_PATIENCE))?;
+            let channel = Channel(near);
+            let mut process =
+                Self { child, channel, started: Instant::now(), can_prepare: false, has_loaded: false };
+            process.channel.0.set_read_timeout(Some(START_TIMEOUT))?;
             match process.channel.receive()? {
-                Some(Notice::Hello) => Ok(process),
-                _ => Err(Code::Failed.error("it exited at once")),
+                Some(Notice::Hello) => {}
+                Some(Notice::Revision(_)) => process.can_prepare = true,
+                _ => return Err(Code::Failed.error("it exited at once")),
             }
+            Ok(process)
         };
         spawn().context(|| format!("cannot start {} as a worker", program.display()))
     }

@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
+use snapblk_cache::channel::is_hang_up;
 use vhost::vhost_user::message::{BackendReq, FrontendReq};
 
 use super::firecracker::{self, Drive};
@@ -17,12 +18,14 @@ use crate::virtio::inflight;
 /// How long a VMM may take over the rest of a message, or to read an answer.
 const VMM_PATIENCE: Duration = Duration::from_secs(10);
 
-/// What the keeper must do after a message from the VMM.
-#[derive(Debug, PartialEq, Eq)]
+/// What the keeper must do after a message from the VMM or the worker.
+#[derive(Debug)]
 pub enum Next {
     GoOn,
     /// The record of requests in flight is another one now, and the worker has the old one.
     ReplaceWorker,
+    /// The worker may be alive, but a message to it or from it was lost.
+    RelayFailed(io::Error),
 }
 
 #[derive(Debug)]
@@ -43,7 +46,7 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(vmm: UnixStream, size_bytes: u64, drive: Option<Drive>) -> io::Result<Self> {
+    pub fn new(vmm: UnixStream, inflight: File, size_bytes: u64, drive: Option<Drive>) -> io::Result<Self> {
         vmm.set_nonblocking(false)?;
         vmm.set_read_timeout(Some(VMM_PATIENCE))?;
         vmm.set_write_timeout(Some(VMM_PATIENCE))?;
@@ -52,7 +55,7 @@ impl Session {
             worker: None,
             setup: Setup::default(),
             unanswered: None,
-            inflight: inflight::create()?,
+            inflight,
             events: None,
             drive,
             size_bytes,
@@ -78,13 +81,30 @@ impl Session {
         self.worker.as_ref().filter(|_| self.is_waiting()).map(AsFd::as_fd)
     }
 
-    /// Turns to a new worker. If that one dies too, its channel says so.
-    pub fn relay_to(&mut self, worker: UnixStream) {
-        let replayed = self
-            .setup
-            .replay(&worker)
-            .and_then(|()| self.unanswered.iter().try_for_each(|m| m.send(&worker)));
-        self.worker = replayed.is_ok().then_some(worker);
+    /// Tells a new worker all that it can hear while another one serves.
+    pub fn introduce(&self, worker: &UnixStream) -> io::Result<()> {
+        self.setup.replay_connection(worker)
+    }
+
+    /// Turns to a worker that has been introduced, and has it start the queues.
+    pub fn relay_to(&mut self, worker: UnixStream) -> io::Result<()> {
+        self.setup.replay_queues(&worker)?;
+        if let Some(message) = &self.unanswered {
+            message.send(&worker)?;
+        }
+        self.worker = Some(worker);
+        Ok(())
+    }
+
+    /// Keeps the VMM's messages for the next worker from now on.
+    pub fn forget_worker(&mut self) {
+        self.worker = None;
+    }
+
+    fn lose_relay(&mut self, error: io::Error) -> Next {
+        self.forget_worker();
+        // A worker that has hung up is about to exit, and says why on its channel.
+        if is_hang_up(&error) { Next::GoOn } else { Next::RelayFailed(error) }
     }
 
     /// Takes one message from the VMM. An error ends the session.
@@ -100,7 +120,11 @@ impl Session {
                 self.events = message.descriptors.pop().map(UnixStream::from)
             }
             _ => {
-                self.worker.take_if(|worker| message.send(worker).is_err());
+                if let Some(worker) = &self.worker
+                    && let Err(error) = message.send(worker)
+                {
+                    next = self.lose_relay(error);
+                }
                 if answered {
                     self.unanswered = Some(message);
                 } else {
@@ -116,13 +140,22 @@ impl Session {
     }
 
     /// Passes the worker's answer on. An error ends the session.
-    pub fn hear_worker(&mut self) -> io::Result<()> {
-        let Some(Ok(answer)) = self.worker.as_ref().map(Message::receive) else {
-            self.worker = None;
-            return Ok(());
+    pub fn hear_worker(&mut self) -> io::Result<Next> {
+        let (Some(worker), Some(message)) = (&self.worker, &self.unanswered) else { return Ok(Next::GoOn) };
+        let answer = match Message::receive(worker) {
+            Ok(answer) => answer,
+            Err(error) => return Ok(self.lose_relay(error)),
         };
-        self.unanswered.take().into_iter().for_each(|message| self.record(message));
-        answer.send(&self.vmm)
+        if Setup::is_refusal(message, &answer) {
+            // The worker exits next. Either its successor takes the message, or the session ends.
+            self.forget_worker();
+            return Ok(Next::GoOn);
+        }
+        if let Some(message) = self.unanswered.take() {
+            self.record(message);
+        }
+        answer.send(&self.vmm)?;
+        Ok(Next::GoOn)
     }
 
     /// Notes the size that the worker now serves.

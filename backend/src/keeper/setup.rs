@@ -26,6 +26,9 @@ const REPLAYED: [FrontendReq; 12] = [
     SET_VRING_ENABLE,
 ];
 
+/// Where the messages about the queues begin in [`REPLAYED`].
+const FIRST_OF_QUEUES: usize = 5;
+
 /// The latest of each kind of message, by its place in [`REPLAYED`] and its queue or region.
 #[derive(Debug, Default)]
 pub struct Setup(BTreeMap<(usize, u64), Message>);
@@ -85,16 +88,35 @@ impl Setup {
         self.0.get(&key(SET_VRING_CALL, 0))?.descriptors.first()?.try_clone().ok().map(File::from)
     }
 
-    /// Brings a new worker up to date.
-    pub fn replay(&self, worker: &UnixStream) -> io::Result<()> {
+    /// Whether the worker's answer says that it could not take a message that sets state.
+    pub fn is_refusal(message: &Message, answer: &Message) -> bool {
+        message.request().is_some_and(|request| REPLAYED.contains(&request)) && answer.number(0..8) != 0
+    }
+
+    /// Gives a new worker the features and the guest's memory, and waits until it has them. It touches neither
+    /// the guest nor the disk for these, so another worker may still be serving.
+    pub fn replay_connection(&self, worker: &UnixStream) -> io::Result<()> {
         if self.0.is_empty() {
             return Ok(());
         }
         // The worker acknowledges messages only once it has offered its features.
-        Message::new(GET_FEATURES, Vec::new()).send(worker)?;
-        Message::receive(worker)?;
-        self.0.values().try_for_each(|message| message.send(worker))
+        ask_for_features(worker)?;
+        for (_, message) in self.0.range(..(FIRST_OF_QUEUES, 0)) {
+            message.send(worker)?;
+        }
+        // It answers in turn, and closes the relay at a message that fails.
+        ask_for_features(worker)
     }
+
+    /// Has that worker start the queues.
+    pub fn replay_queues(&self, worker: &UnixStream) -> io::Result<()> {
+        self.0.range((FIRST_OF_QUEUES, 0)..).try_for_each(|(_, message)| message.send(worker))
+    }
+}
+
+fn ask_for_features(worker: &UnixStream) -> io::Result<()> {
+    Message::new(GET_FEATURES, Vec::new()).send(worker)?;
+    Message::receive(worker).map(drop)
 }
 
 fn key(request: FrontendReq, which: u64) -> (usize, u64) {

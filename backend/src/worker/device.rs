@@ -11,9 +11,9 @@ use virtio_queue::QueueT;
 use vm_memory::{GuestAddressSpace, GuestMemoryAtomic, GuestMemoryMmap};
 use vmm_sys_util::timerfd::TimerFd;
 
-use super::Notices;
 use super::errand::Errand;
 use super::limiter::Limiter;
+use super::notices::Notices;
 use super::poller::Poller;
 use super::protocol::Notice;
 use crate::disk::{Disk, Flush, Flushed, Op, Outcome, Scope, Ticket, Wakeup};

@@ -11,105 +11,130 @@ pub(crate) mod confine;
 mod device;
 mod errand;
 pub(crate) mod limiter;
+pub(crate) mod notices;
 mod poller;
 pub(crate) mod protocol;
 mod syncer;
 mod vhost;
 
 use std::fs::File;
+use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use rustix::process::Signal;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use snapblk_cache::catalog::Limits;
 use snapblk_cache::channel::Channel;
-use snapblk_cache::{Code, Context, Result};
+use snapblk_cache::stack_map::StackMap;
+use snapblk_cache::{Code, Context, Error, Result};
 
 use self::blueprint::Loader;
+use self::notices::Notices;
 use self::protocol::{Command, Notice};
 use self::vhost::{Backend, Ties};
-use crate::disk::Scope;
+use crate::disk::{Blueprint, Scope};
 use crate::meters::Meters;
 use crate::virtio::inflight::Record;
 
-/// The sending half of the channel to the keeper, which several threads share.
-#[derive(Clone)]
-struct Notices(Arc<Mutex<Channel>>);
-
-impl Notices {
-    /// If the keeper is gone, so are we, in a moment.
-    fn send(&self, notice: &Notice) {
-        let _ = self.0.lock().map(|channel| channel.send(notice));
-    }
-
-    fn unless_confined(&self, mechanism: &str, result: std::io::Result<()>) {
-        result.unwrap_or_else(|error| {
-            self.send(&Notice::Unconfined(format!("workers run without {mechanism}: {error}")))
-        });
-    }
-
-    fn give_up(&self, error: snapblk_cache::Error) -> ! {
-        self.send(&Notice::GaveUp(error));
-        std::process::exit(1)
-    }
-}
+const GREETING_RETRIES: u32 = 5;
+const GREETING_RETRY_DELAY: Duration = Duration::from_millis(10);
 
 /// Runs a worker whose standard input is the channel to its keeper.
 pub fn run() -> Result<()> {
+    snapblk_cache::sigbus::install();
+    snapblk_cache::process::prepare_to_serve();
+    // A keeper of the first release closes a new connection if its worker exits without a greeting.
+    let mut greeted = greet();
+    for _ in 0..GREETING_RETRIES {
+        if greeted.is_ok() {
+            break;
+        }
+        std::thread::sleep(GREETING_RETRY_DELAY);
+        greeted = greet();
+    }
+    let (channel, notices) = greeted?;
+    serve(&channel, &notices).map_err(|error| notices.fail(error))
+}
+
+fn greet() -> io::Result<(Channel, Notices)> {
     let channel = Channel::from_stdin()?;
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
     // A terminal or a service manager signals the whole group, and what follows is the keeper's to decide.
     for signal in [SIGHUP, SIGINT, SIGTERM] {
         signal_hook::flag::register(signal, Arc::new(AtomicBool::new(false)))?;
     }
-    snapblk_cache::sigbus::install();
-    snapblk_cache::process::prepare_to_serve();
-    let notices = Notices(Arc::new(Mutex::new(Channel(channel.0.try_clone()?))));
-    notices.send(&Notice::Hello);
-    serve(&channel, &notices).map_err(|error| notices.give_up(error))
+    let notices = Notices::greet(Channel(channel.0.try_clone()?))?;
+    Ok((channel, notices))
 }
 
 fn serve(channel: &Channel, notices: &Notices) -> Result<()> {
-    let unexpected = || Code::Failed.error("the keeper sent a command out of turn");
     let Some((start, files)) = channel.receive_with()? else { return Ok(()) };
     let (Command::Start { disk, options }, Ok([_writer_lock, listener, inflight, meters, daemon])) =
         (start, <[File; 5]>::try_from(files))
     else {
-        return Err(unexpected());
+        return Err(out_of_turn());
     };
     if options.confined {
-        notices.unless_confined("Landlock", confine::drop_paths());
+        notices.check_confined("Landlock", confine::drop_paths())?;
     }
-    let Some((Command::Load { number, size_bytes, layers, limits }, files)) = channel.receive_with()? else {
-        return Err(unexpected());
+    let ties = Ties {
+        listener: OwnedFd::from(listener).into(),
+        inflight: Record::map(&inflight)?,
+        meters: Meters::map(&meters)?,
+        daemon: OwnedFd::from(daemon).into(),
     };
-    let mut loader = Loader::default();
-    let blueprint = loader.prepare(size_bytes, &layers, files)?;
-    let (listener, daemon) = (OwnedFd::from(listener).into(), OwnedFd::from(daemon).into());
-    let ties = Ties { listener, inflight: Record::map(&inflight)?, meters: Meters::map(&meters)?, daemon };
-    let backend = Backend::start(disk, &options, blueprint, limits, ties, notices.clone())?;
+    let mut loader =
+        if notices.has_first_keeper() { Loader::under_first_keeper() } else { Loader::default() };
+    let start = |blueprint, limits| Backend::start(disk, &options, blueprint, limits, ties, notices.clone());
+    let (backend, first_load) = match channel.receive_with()? {
+        Some((Command::Load { number, size_bytes, layers, limits }, files)) => {
+            let blueprint = loader.prepare(size_bytes, &layers, files)?;
+            (start(blueprint, limits)?, number)
+        }
+        Some((Command::Prepare { size_bytes, layers }, files)) => {
+            loader.read_ahead(&layers, files)?;
+            let no_layers = Blueprint { size_bytes, map: StackMap::default(), members: Vec::new() };
+            let backend = start(no_layers, Limits::default())?;
+            notices.send(&Notice::Prepared);
+            let number = take_over(channel, &mut loader, &backend)?;
+            notices.send(&Notice::TookOver);
+            (backend, number)
+        }
+        _ => return Err(out_of_turn()),
+    };
     let report = |number, swapped: Result<()>| {
         let result =
             swapped.and_then(|()| backend.flush(Scope::SwappedOut).context(|| "cannot sync the disk"));
         notices.send(&Notice::Loaded { number, result });
     };
-    report(number, Ok(()));
+    report(first_load, Ok(()));
     while let Some((command, files)) = channel.receive_with()? {
         match command {
             // A stack that cannot be loaded fails the command that made it. The guest keeps the old one.
             Command::Load { number, size_bytes, layers, limits } => {
-                report(
-                    number,
-                    loader
-                        .prepare(size_bytes, &layers, files)
-                        .map(|blueprint| backend.swap(blueprint, limits)),
-                );
+                let prepared = loader.prepare(size_bytes, &layers, files);
+                report(number, prepared.map(|blueprint| backend.swap(blueprint, limits)));
             }
             // A failure is logged and latched where it happens.
             Command::Flush => _ = backend.flush(Scope::Everything),
-            Command::Start { .. } => return Err(unexpected()),
+            Command::Start { .. } | Command::Prepare { .. } => return Err(out_of_turn()),
         }
     }
     Ok(())
+}
+
+/// Waits for the load that says that the other worker is dead, and turns to it. Returns its number.
+fn take_over(channel: &Channel, loader: &mut Loader, backend: &Backend) -> Result<u64> {
+    let Some((Command::Load { number, size_bytes, layers, limits }, files)) = channel.receive_with()? else {
+        return Err(out_of_turn());
+    };
+    backend.swap(loader.prepare(size_bytes, &layers, files)?, limits);
+    Ok(number)
+}
+
+fn out_of_turn() -> Error {
+    Code::Failed.error("the keeper sent a command out of turn")
 }

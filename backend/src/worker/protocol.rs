@@ -1,4 +1,8 @@
 //! What the keeper and its worker say to each other.
+//!
+//! A keeper runs whichever worker is installed, so either may be of the first release. A later keeper sets
+//! [`REVISION_VARIABLE`], and a later worker then opens with [`Notice::Revision`]. The messages that are marked as
+//! of revision 1 are sent only after that.
 
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::Limits;
@@ -6,13 +10,21 @@ use snapblk_cache::id::{LayerId, RecordId};
 
 use crate::Options;
 
+/// The revision of this protocol that this release speaks.
+pub const REVISION: u32 = 1;
+/// Tells a worker the revision that its keeper speaks.
+pub const REVISION_VARIABLE: &str = "SNAPBLK_KEEPER_REVISION";
+
 /// From the keeper.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Command {
     /// The first command. Carries the disk's writer lock, a listener with the keeper's vhost-user
     /// connection waiting on it, the record of requests in flight, the meters, and the socket to the fill daemon.
     Start { disk: RecordId, options: Options },
-    /// The second command, and any later one: serve this stack. Carries each layer's descriptors.
+    /// Revision 1. May come before the first `Load`, while another worker serves: get ready for this stack, but
+    /// touch no overlay. Carries each layer's descriptors.
+    Prepare { size_bytes: u64, layers: Vec<(LayerId, Files)> },
+    /// The next command, and any later one: serve this stack. Carries each layer's descriptors.
     Load { number: u64, size_bytes: u64, layers: Vec<(LayerId, Files)>, limits: Limits },
     /// Sync everything.
     Flush,
@@ -34,6 +46,14 @@ pub enum Files {
 pub enum Notice {
     /// The first notice: the binary runs, and speaks this protocol.
     Hello,
+    /// Revision 1. Takes the place of `Hello`, with the revision that the worker speaks.
+    Revision(u32),
+    /// Revision 1. `Prepare` is done, and the worker answers vhost-user messages that start no queue.
+    Prepared,
+    /// Revision 1. The `Load` that followed `Prepare` is in use, so the queues may be started.
+    TookOver,
+    /// Revision 1. The worker is about to exit, through no fault of the VMM's.
+    Failed(snapblk_cache::Error),
     /// The stack of this `Load` is in use, and every overlay below its top one is durable.
     Loaded { number: u64, result: snapblk_cache::Result<()> },
     /// The kernel lacks a means of confinement.

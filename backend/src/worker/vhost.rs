@@ -1,6 +1,7 @@
 //! The device as `vhost-user-backend` sees it.
 
 use std::io;
+use std::mem::ManuallyDrop;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixDatagram, UnixListener};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -17,9 +18,9 @@ use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
 use vmm_sys_util::epoll::EventSet;
 use vmm_sys_util::timerfd::TimerFd;
 
-use super::Notices;
 use super::device::{Device, Shared, Thread};
 use super::errand::{Errand, Errands};
+use super::notices::{Notices, is_shortage};
 use super::{confine, syncer};
 use crate::Options;
 use crate::disk::{Blueprint, Disk, Scope};
@@ -91,20 +92,21 @@ impl Backend {
         syncer::spawn(flushes, Arc::clone(&device), errands.clone())?;
         let backend = Arc::new(Self { read_only: options.read_only, size_bytes, errands, device });
 
-        let mut server =
-            VhostUserDaemon::new("vhost".into(), Arc::clone(&backend), memory).map_err(failed)?;
+        let server = VhostUserDaemon::new("vhost".into(), Arc::clone(&backend), memory).map_err(failed)?;
+        // Dropping it waits for the queue thread, which never ends, so an error below would hang the worker.
+        let mut server = ManuallyDrop::new(server);
         for (descriptor, event) in events {
             server.get_epoll_handlers()[0].register_listener(descriptor, EventSet::IN, event.into())?;
         }
         // The ring and the event loop are made, and nothing from the VMM has been read.
         if options.confined {
-            notices.unless_confined("seccomp", confine::drop_calls());
+            notices.check_confined("seccomp", confine::drop_calls())?;
         }
         server.start(&mut Listener::from(listener)).map_err(failed)?;
-        std::thread::Builder::new().name("watch".into()).spawn(move || {
-            let cause =
-                server.wait().err().map_or_else(|| "the connection broke".into(), |error| error.to_string());
-            notices.give_up(Code::Failed.error(format!("vhost-user: {cause}")))
+        std::thread::Builder::new().name("watch".into()).spawn(move || match server.wait() {
+            Ok(()) => notices.fail(Code::Failed.error("vhost-user: the connection broke")),
+            Err(error) if is_fault_of_vmm(&error) => notices.give_up(failed(error)),
+            Err(error) => notices.fail(failed(error)),
         })?;
         Ok(backend)
     }
@@ -121,6 +123,17 @@ impl Backend {
         self.errands
             .ask(|reply| Errand::Flush(scope, reply))
             .map_err(|error| io::Error::new(error.kind(), error))
+    }
+}
+
+/// Whether the connection ended over what the VMM sent, and not over a call of ours or the relay from the keeper.
+fn is_fault_of_vmm(error: &vhost_user_backend::Error) -> bool {
+    use vhost::vhost_user::Error as Cause;
+    let vhost_user_backend::Error::HandleRequest(cause) = error else { return false };
+    match cause {
+        Cause::ReqHandlerError(error) => !is_shortage(error),
+        Cause::SocketError(_) | Cause::SocketRetry(_) | Cause::Disconnected | Cause::PartialMessage => false,
+        _ => true,
     }
 }
 

@@ -131,6 +131,11 @@ impl LiveFile {
         }
     }
 
+    /// Whether a sync has ever failed. An error here is one of reading, and says nothing of the layer.
+    pub fn has_sync_failed(&self) -> io::Result<bool> {
+        Ok(self.word(FAILURE_AT)? != 0)
+    }
+
     /// Syncs another file of the layer, and latches a failure.
     pub fn sync_latching(&self, file: &File) -> io::Result<()> {
         self.check_no_sync_failed()?;

@@ -114,7 +114,8 @@ impl OverlayFiles {
     /// The writer may have been told of a failure and died before it could latch it. Descriptors that
     /// were opened earlier, and apart from the writer's, are told again.
     pub fn witness_interrupted_sync(&self) -> io::Result<()> {
-        if self.live.was_syncing()? {
+        // A read that fails says nothing of the data, and a sync too many does no harm.
+        if self.live.was_syncing().unwrap_or(true) {
             self.live.sync_latching(&self.data)?;
             self.live.sync_latching(&self.durable.0)?;
         }
@@ -167,7 +168,7 @@ impl Overlay {
         let (map, pages) = LiveMap::attach(&files.live)?;
         // Nothing says what the last writer had flushed, so every page counts as changed.
         let (dirty, changed) = (!pages.is_empty(), pages.into_iter().collect());
-        let failed = files.live.check_no_sync_failed().is_err();
+        let failed = files.live.has_sync_failed()?;
         let epoch = files.durable.epoch()?.max(files.live.last_epoch()?);
         let files = Arc::new(files);
         Ok(Self { files, map, changed, dirty, epoch, must_end_epoch: dirty, holes: Vec::new(), failed })
