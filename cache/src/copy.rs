@@ -12,8 +12,11 @@ const SECTOR: usize = 512;
 /// The sectors of a block.
 pub const BLOCK_SECTORS: usize = BLOCK_BYTES / SECTOR;
 
-/// One for each word of a sector.
-static CHECKSUM_KEYS: [u64; SECTOR / 8] = {
+/// One for each word of a sector. They are aligned so that no vector of them spans two cache lines.
+#[repr(align(64))]
+struct Keys([u64; SECTOR / 8]);
+
+static CHECKSUM_KEYS: Keys = {
     let mut keys = [0; _];
     let mut key = 0u64;
     let mut at = 0;
@@ -22,7 +25,7 @@ static CHECKSUM_KEYS: [u64; SECTOR / 8] = {
         keys[at] = key;
         at += 1;
     }
-    keys
+    Keys(keys)
 };
 
 /// Tells a sector from another, or from a mix of two, but for a chance of about 2⁻³². It is no defence against a forger.
@@ -33,7 +36,7 @@ pub fn sector_checksum(sector: VolatileSlice<'_>, seed: u64) -> u64 {
     assert_eq!(sector.len(), SECTOR);
     let words = sector.ptr_guard().as_ptr().cast::<u64>();
     let mut sum = seed;
-    for (at, key) in CHECKSUM_KEYS.iter().enumerate() {
+    for (at, key) in CHECKSUM_KEYS.0.iter().enumerate() {
         // SAFETY: the sector has a word for each key, and any bits are a valid number.
         let word = u64::from_le(unsafe { words.add(at).read_unaligned() }).wrapping_add(*key);
         sum = sum.wrapping_add((word & 0xffff_ffff) * (word >> 32));
@@ -57,7 +60,7 @@ pub fn stream_block(
         // SAFETY: this CPU has AVX2.
         return unsafe { stream_sectors_with_avx2(source, target, seed, note) };
     }
-    stream_sectors(source, target, seed, note);
+    stream_sectors(source, target, seed, note, stream);
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -68,7 +71,25 @@ fn stream_sectors_with_avx2(
     seed: u64,
     note: impl FnMut(usize, u64),
 ) {
-    stream_sectors(source, target, seed, note);
+    stream_sectors(source, target, seed, note, |from, to| stream_with_avx2(from, to));
+}
+
+/// The twin of [`stream`] for use between AVX instructions. Many CPUs stall at each change from those to SSE.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+#[inline]
+fn stream_with_avx2(source: VolatileSlice<'_>, target: VolatileSlice<'_>) {
+    use std::arch::x86_64::{__m256i, _mm256_loadu_si256, _mm256_stream_si256};
+
+    let from = source.ptr_guard().as_ptr().cast::<__m256i>();
+    let to = target.ptr_guard_mut().as_ptr().cast::<__m256i>();
+    if source.len() != target.len() || !source.len().is_multiple_of(64) || !to.is_aligned() {
+        return portable_stream(source, target);
+    }
+    for at in 0..source.len() / 32 {
+        // SAFETY: both slices hold the 32 bytes at `at`, and `to` is aligned.
+        unsafe { _mm256_stream_si256(to.add(at), _mm256_loadu_si256(from.add(at))) };
+    }
 }
 
 #[inline(always)]
@@ -77,21 +98,24 @@ fn stream_sectors(
     target: VolatileSlice<'_>,
     seed: u64,
     mut note: impl FnMut(usize, u64),
+    copy: impl Fn(VolatileSlice<'_>, VolatileSlice<'_>),
 ) {
+    // This lets the compiler drop the checks in the loop.
+    assert!(source.len() == BLOCK_BYTES && target.len() == BLOCK_BYTES);
     for sector in 0..BLOCK_SECTORS {
         let from = source.subslice(sector * SECTOR, SECTOR).expect("the source is a block");
         let to = target.subslice(sector * SECTOR, SECTOR).expect("the target is a block");
         note(sector, sector_checksum(from, seed));
         // A kill takes effect between two instructions, so only their order in the program matters.
         compiler_fence(Ordering::SeqCst);
-        stream(from, to);
+        copy(from, to);
     }
 }
 
 /// Copies past the CPU's caches, which spares reading each line of `target` only to overwrite it.
 /// Call [`settle`] before telling anyone that the copy is done.
 #[cfg(target_arch = "x86_64")]
-#[inline(always)]
+#[inline]
 pub fn stream(source: VolatileSlice<'_>, target: VolatileSlice<'_>) {
     use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_stream_si128};
 
@@ -150,9 +174,11 @@ mod tests {
     #[test]
     fn a_checksum_is_the_same_with_any_instructions_and_notices_any_bit_and_the_seed() {
         let mut block: Vec<u8> = (0..=250).cycle().take(BLOCK_BYTES).collect();
-        let mut target = vec![0; BLOCK_BYTES];
+        let mut room = vec![0; BLOCK_BYTES + 64];
+        let aligned = room.as_ptr().align_offset(64);
+        let target = &mut room[aligned..][..BLOCK_BYTES];
         let mut noted = Vec::new();
-        stream_block(block.as_mut_slice().into(), target.as_mut_slice().into(), 7, |_, sum| noted.push(sum));
+        stream_block(block.as_mut_slice().into(), target.into(), 7, |_, sum| noted.push(sum));
         settle();
         assert_eq!(target, block);
         let sums = block.chunks_mut(SECTOR).map(|sector| sector_checksum(sector.into(), 7));

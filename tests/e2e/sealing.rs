@@ -170,7 +170,7 @@ fn a_late_confirmation_seals_no_overlay_that_a_failed_reload_has_left_in_use() {
 }
 
 #[test]
-#[ignore = "it takes minutes, and 4 GiB of memory, unless the binaries are optimised"]
+#[ignore = "it takes 3 GiB of memory, and minutes unless the binaries are optimised"]
 fn an_overlay_with_more_extents_than_a_list_holds_is_sealed_and_can_be_flattened_and_pushed() {
     let host = Host::default();
     host.ok("create disk --size 513G");

@@ -27,7 +27,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering;
 
-use vm_memory::{AtomicAccess, ByteValued, Bytes, VolatileSlice};
+use vm_memory::{AtomicAccess, ByteValued, Bytes, VolatileMemory, VolatileSlice};
 
 use super::block_map::{BlockMap, PAGE_BLOCKS, PAGE_BYTES, Update};
 use crate::block::{BLOCK_BYTES, Block, Extent, SECTOR_BYTES, index};
@@ -315,12 +315,10 @@ impl LiveMap {
         if let Err(fault) = guarded(|| fill(slot)) {
             return Ok(Err(fault));
         }
-        let checksums = self.mapping.slice().subslice(REDO_CHECKSUMS_AT, copy::BLOCK_SECTORS * 8);
+        let file_bytes = self.mapping.slice();
+        let checksums = file_bytes.get_array_ref::<u64>(REDO_CHECKSUMS_AT, copy::BLOCK_SECTORS);
         let checksums = checksums.map_err(io::Error::other)?;
-        let note = |sector: usize, checksum: u64| {
-            let stored = checksums.store(checksum.to_le(), sector * 8, Ordering::Release);
-            stored.expect("each sector has an aligned word");
-        };
+        let note = move |sector, checksum: u64| checksums.store(sector, checksum.to_le());
         let seed = checksum_seed(block, epoch);
         let seed = if self.slot_outlives_boot { seed } else { !seed };
         self.store(file, epoch.to_le(), REDO_EPOCH_AT)?;
