@@ -1,10 +1,11 @@
-//! Drives the code that reads a store's objects, for the fuzz targets in `tests/fuzz`.
+//! Drives the code that reads a store's objects and imports tars, for the fuzz targets in `tests/fuzz`.
 //!
 //! Bad input may earn any error. A panic is a bug, and so is accepting what breaks a limit.
 
 use snapblk_cache::block::{Block, index};
 use snapblk_cache::limits::{MAX_LAYERS, check_disk_size};
 
+pub use crate::import::fuzzing::{Inode, InodeKind, Listing, Unpacked};
 use crate::manifest::Manifest;
 use crate::vhs::{Decoder, Index};
 

@@ -6,7 +6,7 @@ here=$(cd "$(dirname "$0")" && pwd)
 repo=$here/../..
 
 if [ $# -lt 2 ] || [ ! -f "$here/targets/$1.rs" ]; then
-    echo "usage: $0 manifest|maps|queue|sockets|vhs SECONDS [LIBFUZZER-OPTION...]" >&2
+    echo "usage: $0 ext4|manifest|maps|pax|queue|sockets|tar|vhs SECONDS [LIBFUZZER-OPTION...]" >&2
     exit 2
 fi
 target=$1 seconds=$2 work=$repo/target/fuzz
@@ -20,4 +20,5 @@ cargo fuzz build --fuzz-dir "$here" --target-dir "$work" --dev --sanitizer none 
 
 mkdir -p "$work/corpus/$target"
 exec "$work/$(rustc --print host-tuple)/debug/$target" -max_total_time="$seconds" -max_len=4096 -timeout=60 \
-    -len_control=10 -artifact_prefix="$work/$target-" -print_final_stats=1 "$@" "$work/corpus/$target"
+    -len_control=10 -entropic_scale_per_exec_time=1 -artifact_prefix="$work/$target-" -print_final_stats=1 \
+    "$@" "$work/corpus/$target"

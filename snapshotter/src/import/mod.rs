@@ -8,6 +8,8 @@ mod container;
 mod detect;
 mod ext4;
 mod folder;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod node;
 mod raw;
 mod stream;

@@ -1,6 +1,9 @@
 //! Makes sound input and then spoils it as the fuzzer says, so that a run gets past the first checks.
 
 mod allocator;
+pub mod archive;
+pub mod e2fsprogs;
+pub mod entry;
 
 /// Overwrites bytes, four of `edits` to each: two for the place, one for the value, and one for a length.
 pub fn spoil(bytes: &mut [u8], edits: &[u8]) {
