@@ -1,14 +1,52 @@
-//! A program that was written against a release keeps working: no command, flag, JSON field or metric ever goes.
+//! A program that was written against a release keeps working: no command, flag, setting, JSON field or metric ever goes.
 
 use std::collections::BTreeSet;
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
 
-use serde_json::Value;
-use snapblk_tests::host::Host;
-use snapblk_tests::process::tool;
+use rustix::process::Signal;
+use serde_json::{Value, json};
+use snapblk_cache::config::Config;
+use snapblk_tests::client::Client;
+use snapblk_tests::guest::{self, Tree};
+use snapblk_tests::host::{Host, text};
+use snapblk_tests::process::{Process, tool};
 use snapblk_tests::{BLOCK, MIB, noise};
 
 use crate::containers::images;
 use crate::memory;
+use crate::suspending::with_firecracker;
+
+/// What a test needs in order to see a line of `interface.txt`.
+#[derive(PartialEq)]
+enum Needs {
+    Nothing,
+    Guest,
+    Firecracker,
+}
+
+impl Needs {
+    fn of(line: &str) -> Self {
+        let field = line.strip_prefix("json ").and_then(|rest| rest.split(' ').next()).unwrap_or_default();
+        match field.split('.').next() {
+            Some("stop") => Self::Guest,
+            Some("suspend") => Self::Firecracker,
+            _ if ["record.vm.vmm", "record.vm.guest_protocol"].contains(&field) => Self::Firecracker,
+            _ => Self::Nothing,
+        }
+    }
+}
+
+/// Checks that `offered` has every released line with these needs, and no line that is not written down.
+fn compare(offered: &BTreeSet<String>, needs: Needs) {
+    let released: BTreeSet<&str> = include_str!("../golden/interface.txt").lines().collect();
+    let expected = released.iter().copied().filter(|line| Needs::of(line) == needs);
+    let gone: Vec<&str> = expected.filter(|line| !offered.contains(*line)).collect();
+    assert!(gone.is_empty(), "these were released, and are gone:\n{}", gone.join("\n"));
+    let new: Vec<&str> = offered.iter().map(String::as_str).filter(|line| !released.contains(line)).collect();
+    assert!(new.is_empty(), "add these to tests/golden/interface.txt:\n{}", new.join("\n"));
+}
 
 /// The commands from `command` down, each with its flags.
 fn flags(host: &Host, command: &str, found: &mut BTreeSet<String>) {
@@ -109,15 +147,113 @@ fn results(host: &Host, found: &mut BTreeSet<String>) {
         .extend(metrics.lines().filter_map(|line| Some(format!("metric {}", line.strip_prefix("# TYPE ")?))));
 }
 
+fn diagnosis(found: &mut BTreeSet<String>) {
+    let mut host = Host::default();
+    // Only a check that finds a fault has a remedy.
+    host.environment.push(("FIRECRACKER", host.path("absent").into()));
+    fields("doctor", &host.attempt("doctor").1, found);
+}
+
+/// What `serve` prints for a persistent disk that is written and then stopped.
+fn events(found: &mut BTreeSet<String>) {
+    let host = Host::default();
+    host.ok("create box --size 1M --persist");
+    let mut command = host.command("--json serve box --socket socket");
+    let mut server = Process::spawn(command.stdout(Stdio::piped()).stderr(Stdio::null()));
+    for line in BufReader::new(server.0.stdout.take().unwrap()).lines() {
+        let event: Value = serde_json::from_str(&line.unwrap()).unwrap();
+        let kind = text(&event["event"]);
+        fields(&format!("serve {kind}"), &event, found);
+        if kind == "ready" {
+            Client::connect(&host.path("socket")).write(0, &noise(1, BLOCK));
+            server.signal(Signal::TERM);
+        }
+    }
+    assert!(server.wait().success());
+}
+
+/// The keys of the table at `path` in `snapblk.toml`, or `None` if no table with fixed keys is there.
+///
+/// The parser lists them when it meets a key that it does not know.
+fn keys_of(path: &[&str]) -> Option<Vec<String>> {
+    let probe = path.iter().rev().fold(json!({ "?": 0 }), |inner, key| json!({ *key: inner }));
+    let refusal = serde_json::from_value::<Config>(probe).err()?.to_string();
+    let keys = refusal.strip_prefix("unknown field `?`, expected")?;
+    Some(keys.split('`').skip(1).step_by(2).map(String::from).collect())
+}
+
+/// The settings from `path` down. `NAME` stands for a key that the user chooses.
+fn settings(path: &[&str], found: &mut BTreeSet<String>) {
+    let named = [path, &["NAME"]].concat();
+    if let Some(keys) = keys_of(path) {
+        for key in &keys {
+            settings(&[path, &[key]].concat(), found);
+        }
+    } else if keys_of(&named).is_some() {
+        settings(&named, found);
+    } else {
+        found.insert(format!("setting {}", path.join(".")));
+    }
+}
+
 #[test]
 fn all_that_a_release_offered_is_still_there_and_all_that_is_there_is_written_down() {
-    let (host, mut offered) = (Host::default(), BTreeSet::new());
+    let host = Host::default();
+    let mut offered = BTreeSet::new();
     flags(&host, "", &mut offered);
     results(&host, &mut offered);
-    let released: BTreeSet<String> =
-        include_str!("../golden/interface.txt").lines().map(String::from).collect();
-    let lines = |all: &BTreeSet<String>, but| Vec::from_iter(all.difference(but).cloned()).join("\n");
-    let (gone, new) = (lines(&released, &offered), lines(&offered, &released));
-    assert!(gone.is_empty(), "these were released, and are gone:\n{gone}");
-    assert!(new.is_empty(), "add these to tests/golden/interface.txt:\n{new}");
+    diagnosis(&mut offered);
+    events(&mut offered);
+    settings(&[], &mut offered);
+    compare(&offered, Needs::Nothing);
+}
+
+#[test]
+fn every_released_setting_still_takes_its_kind_of_value() {
+    const SETTINGS: &str = r#"
+        store = "near"
+        stores.near.url = "folder"
+        cache = { max_bytes = "50%", prefetch = "hints", prefetch_bytes_per_second = "10M" }
+        serve = { io_deadline = "5m", poll = "50us" }
+
+        [stores.far]
+        url = "s3://bucket/prefix"
+        endpoint = "http://127.0.0.1:1"
+        region = "region"
+        profile = "profile"
+        mirror = "http://127.0.0.1:1"
+        sse = "aws:kms"
+        sse_kms_key_id = "key"
+        storage_class = "STANDARD_IA"
+        allow_overwrites = true
+    "#;
+    let host = Host::with_disk(&[1; 512]);
+    fs::write(host.root.join("snapblk.toml"), SETTINGS).unwrap();
+    assert!(text(&host.ok("push base")["store"]).ends_with("/folder"));
+}
+
+#[test]
+#[cfg_attr(not(has_guest), ignore = "QEMU or busybox-static is not installed")]
+fn the_result_of_stop_keeps_its_fields() {
+    let host = Host::default();
+    Tree::new(&host).install(&host);
+    guest::run(&host, "disk --detach", "exec sleep 999");
+    let mut offered = BTreeSet::new();
+    fields("stop", &host.ok("stop disk"), &mut offered);
+    compare(&offered, Needs::Guest);
+}
+
+#[test]
+#[cfg_attr(
+    not(all(has_guest, has_firecracker, has_minio, has_mounts)),
+    ignore = "it needs Firecracker, MinIO and root"
+)]
+fn the_result_of_suspend_keeps_its_fields() {
+    with_firecracker(|new_host| {
+        let host = new_host();
+        host.ok("run box --from base --suspendable --memory 128M --detach");
+        let mut offered = BTreeSet::new();
+        fields("suspend", &host.ok("suspend box saved --push"), &mut offered);
+        compare(&offered, Needs::Firecracker);
+    });
 }

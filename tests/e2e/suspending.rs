@@ -18,7 +18,7 @@ use crate::detaching::visit;
 use crate::exit::EXISTS;
 
 /// Runs the calling test where Firecracker works, with a tree of busybox as the snapshot `base`.
-fn with_firecracker(test: impl FnOnce(&dyn Fn() -> Host)) {
+pub fn with_firecracker(test: impl FnOnce(&dyn Fn() -> Host)) {
     let (outside, mut image) = (Host::default(), Path::new("/base.vhs").to_owned());
     if !nested::is_nested() {
         Tree::new(&outside).install(&outside);
