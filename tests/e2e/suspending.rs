@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
@@ -15,7 +16,10 @@ use snapblk_tests::process::{descendants, tool, wait_until};
 use snapblk_tests::{MIB, nested};
 
 use crate::detaching::visit;
-use crate::exit::EXISTS;
+use crate::exit::{EXISTS, UNSUPPORTED};
+
+/// `run` exits with 125 for any error of its own.
+const RUN_UNSUPPORTED: (i32, &str) = (125, "unsupported");
 
 /// Runs the calling test where Firecracker works, with a tree of busybox as the snapshot `base`.
 pub fn with_firecracker(test: impl FnOnce(&dyn Fn() -> Host)) {
@@ -57,6 +61,93 @@ fn sql(host: &Host, statement: &str) {
 
 fn ask(host: &Host, disk: &str, line: &str) -> String {
     visit(host, disk, line, 1).1
+}
+
+/// Has the host start a shell script in place of Firecracker.
+fn replace_firecracker(host: &mut Host, script: &str) {
+    let path = host.path("firecracker");
+    // Another thread's child could inherit a file that we have open for writing, and then it would not run.
+    tool(Command::new("sh").args(["-c", "printf '#!/bin/sh\\n%s\\n' \"$1\" >\"$0\""]).arg(&path).arg(script));
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).unwrap();
+    host.environment.push(("FIRECRACKER", path.into()));
+}
+
+/// A host with the snapshot `base`, whose Firecracker does nothing but give this version.
+fn host_with_version(version: &str) -> Host {
+    let mut host = Host::with_disk(&[1; 512]);
+    replace_firecracker(&mut host, &format!("echo Firecracker v{version}"));
+    host
+}
+
+/// Checks that a `run` with these flags gets as far as looking for its kernel.
+#[track_caller]
+fn assert_would_boot(host: &Host, flags: &str) {
+    let (_, result) = host.attempt(&format!("run disk --vmm firecracker --kernel absent -d {flags}"));
+    assert!(text(&result["error"]["message"]).contains("cannot use the kernel"), "{result}");
+}
+
+/// Checks that a `run` with these flags is refused before it has made its disk.
+#[track_caller]
+fn assert_refused(host: &Host, flags: &str, cause: &str) {
+    let line = format!("run new --from base --vmm firecracker --kernel absent -d {flags}");
+    host.fails(&line, RUN_UNSUPPORTED, cause);
+    assert!(host.names("new").is_empty());
+}
+
+#[test]
+fn a_vm_with_another_writable_device_does_not_boot_as_suspendable() {
+    let host = host_with_version("1.16.1");
+    let configure = |config: Value| fs::write(host.path("vm.json"), config.to_string()).unwrap();
+    for (config, cause) in [
+        (json!({ "drives": [{ "drive_id": "data", "path_on_host": "file" }] }), "drive \"data\""),
+        (json!({ "drives": [{ "drive_id": "data", "is_read_only": false }] }), "drive \"data\""),
+        (json!({ "drives": [{ "drive_id": "data", "socket": "socket" }] }), "drive \"data\""),
+        // Firecracker would put this one in the place of ours.
+        (json!({ "drives": [{ "drive_id": "snapblk", "path_on_host": "file" }] }), "drive \"snapblk\""),
+        (json!({ "pmem": [{ "id": "data", "path_on_host": "file" }] }), "pmem device \"data\""),
+    ] {
+        configure(config);
+        assert_refused(&host, "--vm-config vm.json --suspendable", cause);
+        assert_would_boot(&host, "--vm-config vm.json");
+    }
+    configure(json!({
+        "drives": [{ "drive_id": "data", "path_on_host": "file", "is_read_only": true }],
+        "pmem": [{ "id": "more", "path_on_host": "file", "read_only": true }],
+    }));
+    assert_would_boot(&host, "--vm-config vm.json --suspendable");
+}
+
+#[test]
+#[cfg_attr(
+    not(all(has_guest, has_firecracker, has_minio, has_mounts)),
+    ignore = "it needs Firecracker, MinIO and root"
+)]
+fn a_vm_that_turns_out_to_have_a_writable_drive_runs_on_and_one_with_a_read_only_drive_suspends() {
+    with_firecracker(|new_host| {
+        let mut host = new_host();
+        fs::write(host.path("data"), [b'd'; 4096]).unwrap();
+        let drive = json!({
+            "drive_id": "data", "path_on_host": host.path("data"), "is_root_device": false, "is_read_only": true,
+        });
+        fs::write(host.path("vm.json"), json!({ "drives": [drive] }).to_string()).unwrap();
+        let flags = "--from base --suspendable --memory 128M --vm-config vm.json -d";
+
+        host.ok(&format!("run reader {flags}"));
+        host.ok("suspend reader first");
+        assert_eq!(host.ok("run reader -d")["resumed"], true);
+        assert_eq!(ask(&host, "reader", "head -c 4 /dev/vdb; echo"), "dddd");
+        host.ok("suspend reader second");
+
+        // As after a resume, Firecracker now has a drive that our settings do not show.
+        let real = std::env::var("SNAPBLK_TEST_FIRECRACKER").unwrap();
+        let unlock = r#"[ $# -lt 4 ] || sed -i 's/"is_read_only":true/"is_read_only":false/' "$4""#;
+        replace_firecracker(&mut host, &format!("{unlock}; exec {real} \"$@\""));
+        host.ok(&format!("run writer {flags}"));
+        host.fails("suspend writer third", UNSUPPORTED, "drive \"data\"");
+        assert_eq!(ask(&host, "writer", "echo running"), "running");
+        assert!(host.names("third").is_empty());
+        host.ok("stop writer");
+    });
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value, json};
 use snapblk_cache::{Code, Context, Result};
 
-use super::{Api, DISK, INITRAMFS, KERNEL, Launch, Machine, Scratch, on_path};
+use super::{Api, DISK, INITRAMFS, KERNEL, Launch, Machine, Scratch, drives, on_path};
 use crate::guest::USE_VSOCK;
 use crate::guest::protocol::VSOCK_PORT;
 
@@ -36,6 +36,7 @@ pub fn launch(program: PathBuf, machine: &Machine, scratch: &Scratch) -> Result<
     }
     if machine.is_suspendable {
         keep_suspendable(&mut config["machine-config"])?;
+        drives::check_only_disk_is_writable(&config).context(|| "cannot use --suspendable")?;
     }
     // There is one vsock device. If the user has placed its socket, the guest's call arrives beside that.
     let vsock = config["vsock"]["uds_path"]

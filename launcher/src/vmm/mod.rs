@@ -1,5 +1,6 @@
 //! The VM of one `run`: which VMM, with which kernel, and the files and sockets that it needs.
 
+mod drives;
 mod firecracker;
 mod initramfs;
 mod kernel;

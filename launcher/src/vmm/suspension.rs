@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use snapblk_backend::firecracker;
 use snapblk_cache::{Code, Result, socket};
 
+use super::drives;
 use super::firecracker::{DRIVE_FILE, DRIVE_ID};
 use crate::guest::protocol::VSOCK_PORT;
 
@@ -44,6 +45,18 @@ impl Api {
                 }
             }
         }
+    }
+
+    /// Refuses a VM that can write to a drive which a suspend leaves out.
+    ///
+    /// Only Firecracker knows: a VM that was resumed has its drives from its state, and not from our settings.
+    pub fn check_drives(&self) -> Result<()> {
+        let answer = firecracker::call(self.socket.as_ref(), "GET", "/vm/config", "").map_err(refusal)?;
+        let config: Value = serde_json::from_str(&answer).unwrap_or_default();
+        if !config["drives"].is_array() {
+            return Err(Code::Failed.error("Firecracker does not say which drives it has"));
+        }
+        drives::check_only_disk_is_writable(&config)
     }
 
     pub fn memory_bytes(&self) -> Result<u64> {

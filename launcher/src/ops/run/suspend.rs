@@ -53,6 +53,7 @@ impl<'a> Suspender<'a> {
         keeps_running: bool,
         park: impl FnOnce() -> Result<()>,
     ) -> Result<Taken> {
+        self.api.check_drives()?;
         let mut taking = Taking::begin(self.host, self.disk, name)?;
         let platform = Platform {
             vmm: Some(self.api.version()?),
