@@ -151,6 +151,27 @@ fn a_vm_that_turns_out_to_have_a_writable_drive_runs_on_and_one_with_a_read_only
 }
 
 #[test]
+fn a_firecracker_too_old_to_suspend_is_refused_before_the_boot_and_reported_by_the_doctor() {
+    let doctor = |host: &Host| {
+        let (_, diagnosis) = host.attempt("doctor");
+        list(&diagnosis["checks"]).iter().find(|check| check["name"] == "vmm").unwrap().clone()
+    };
+    for old in ["1.16.0", "1.15.9", "1.9.1", "0.25.2"] {
+        let host = host_with_version(old);
+        assert_refused(&host, "--suspendable", "1.16.1 or later");
+        assert_would_boot(&host, "");
+        let check = doctor(&host);
+        assert_eq!(check["status"], "warning");
+        assert!(text(&check["detail"]).contains(old) && text(&check["remedy"]).contains("1.16.1"), "{check}");
+    }
+    for recent in ["1.16.1", "1.16.10", "1.17.0-dev", "2.0.0"] {
+        let host = host_with_version(recent);
+        assert_would_boot(&host, "--suspendable");
+        assert_eq!(doctor(&host)["status"], "ok");
+    }
+}
+
+#[test]
 #[cfg_attr(
     not(all(has_guest, has_firecracker, has_minio, has_mounts)),
     ignore = "it needs Firecracker, MinIO and root"

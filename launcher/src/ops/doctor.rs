@@ -136,15 +136,15 @@ fn binaries() -> Finding {
 }
 
 fn vmm() -> Finding {
-    let remedy =
-        "install Firecracker 1.16 or later, or name it with FIRECRACKER; \"run\" can use QEMU instead";
-    let said = vmm::firecracker_program()
-        .and_then(|path| Command::new(path).arg("--version").output().map_err(|error| error.to_string()));
-    match said.map(|said| String::from_utf8_lossy(&said.stdout).lines().next().unwrap_or_default().to_owned())
-    {
-        Ok(version) if version.starts_with("Firecracker v") => fine(version),
-        Ok(_) => warning("the program that should be Firecracker does not say that it is", remedy),
-        Err(why) => warning(why, remedy),
+    let remedy = "install Firecracker 1.16.1 or later, or name it with FIRECRACKER";
+    let version = vmm::firecracker_program()
+        .and_then(|program| vmm::version::of_program(&program).map_err(|error| error.to_string()));
+    match version {
+        Err(why) => warning(why, &format!("{remedy}; \"run\" can use QEMU instead")),
+        Ok(version) => match vmm::version::check_can_suspend(&version) {
+            Err(why) => warning(why, remedy),
+            Ok(()) => fine(version),
+        },
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value, json};
 use snapblk_cache::{Code, Context, Result};
 
-use super::{Api, DISK, INITRAMFS, KERNEL, Launch, Machine, Scratch, drives, on_path};
+use super::{Api, DISK, INITRAMFS, KERNEL, Launch, Machine, Scratch, drives, on_path, version};
 use crate::guest::USE_VSOCK;
 use crate::guest::protocol::VSOCK_PORT;
 
@@ -35,6 +35,7 @@ pub fn launch(program: PathBuf, machine: &Machine, scratch: &Scratch) -> Result<
         );
     }
     if machine.is_suspendable {
+        version::check_can_suspend(&version::of_program(&program)?).context(|| "cannot use --suspendable")?;
         keep_suspendable(&mut config["machine-config"])?;
         drives::check_only_disk_is_writable(&config).context(|| "cannot use --suspendable")?;
     }

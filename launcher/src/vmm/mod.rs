@@ -8,6 +8,7 @@ mod packages;
 mod qemu;
 mod scratch;
 mod suspension;
+pub mod version;
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};

@@ -53,10 +53,13 @@ impl<'a> Suspender<'a> {
         keeps_running: bool,
         park: impl FnOnce() -> Result<()>,
     ) -> Result<Taken> {
+        // A VM that was resumed is suspendable without `--suspendable`, and so without the checks before a boot.
+        let version = self.api.version()?;
+        vmm::version::check_can_suspend(&version)?;
         self.api.check_drives()?;
         let mut taking = Taking::begin(self.host, self.disk, name)?;
         let platform = Platform {
-            vmm: Some(self.api.version()?),
+            vmm: Some(version),
             cpu: vmm::cpu()?,
             guest_protocol: Some(protocol::VERSION),
             disk_size_bytes: self.disk_size_bytes,

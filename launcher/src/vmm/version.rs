@@ -1,0 +1,41 @@
+//! Which release of Firecracker this is, and whether a VM that it suspends can be resumed.
+
+use std::path::Path;
+use std::process::Command;
+
+use snapblk_cache::{Code, Context, Result};
+
+/// Before 1.16.0, a load cannot move the vsock socket. In 1.16.0, vsock can stall after a load.
+const OLDEST_TO_SUSPEND: [u32; 3] = [1, 16, 1];
+
+/// What the program calls itself, such as `Firecracker v1.16.1`.
+pub fn of_program(program: &Path) -> Result<String> {
+    let output = Command::new(program).arg("--version").output();
+    let output = output.context(|| format!("cannot start {}", program.display()))?;
+    match String::from_utf8_lossy(&output.stdout).lines().next() {
+        Some(line) if line.starts_with("Firecracker v") => Ok(line.to_owned()),
+        _ => Err(Code::Failed.error(format!("{} does not say that it is Firecracker", program.display()))),
+    }
+}
+
+/// `version` is such as `Firecracker v1.16.1` or `Firecracker 1.17.0-dev`.
+pub fn check_can_suspend(version: &str) -> Result<()> {
+    if numbers(version).is_some_and(|numbers| numbers >= OLDEST_TO_SUSPEND) {
+        return Ok(());
+    }
+    let [major, minor, patch] = OLDEST_TO_SUSPEND;
+    Err(Code::Unsupported.error(format!(
+        "suspending needs Firecracker {major}.{minor}.{patch} or later, and this is {}",
+        version.escape_debug()
+    )))
+}
+
+/// The first `N` numbers in the version of a program or a kernel.
+pub(super) fn numbers<const N: usize>(version: &str) -> Option<[u32; N]> {
+    let mut words = version.split(|c: char| !c.is_ascii_digit()).filter(|word| !word.is_empty());
+    let mut numbers = [0; N];
+    for number in &mut numbers {
+        *number = words.next()?.parse().ok()?;
+    }
+    Some(numbers)
+}
