@@ -61,16 +61,42 @@ pub struct Vm {
 }
 
 /// What a VM ran on, and so expects to find again.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Eq, Serialize, Deserialize)]
 pub struct Platform {
     /// The VMM and its version, where we have run it.
     pub vmm: Option<String>,
     /// The host's kind of CPU.
     pub cpu: String,
+    /// The stepping of the CPU that it was booted on.
+    pub cpu_stepping: Option<String>,
+    /// The features of that CPU which a guest comes to rely on, with spaces between them.
+    pub cpu_features: Option<String>,
+    /// The release of the host's kernel at the suspend.
+    pub host_kernel: Option<String>,
     /// The version of the protocol that the guest's init speaks, where that is ours.
     pub guest_protocol: Option<u32>,
     /// The size that the guest takes its disk to have.
     pub disk_size_bytes: u64,
+}
+
+/// The first release drops the fields that it does not know whenever it pushes or pulls a VM. A record without
+/// them is still the same record, so they are not compared.
+impl PartialEq for Platform {
+    fn eq(&self, other: &Self) -> bool {
+        let Self {
+            vmm,
+            cpu,
+            guest_protocol,
+            disk_size_bytes,
+            cpu_stepping: _,
+            cpu_features: _,
+            host_kernel: _,
+        } = self;
+        *vmm == other.vmm
+            && *cpu == other.cpu
+            && *guest_protocol == other.guest_protocol
+            && *disk_size_bytes == other.disk_size_bytes
+    }
 }
 
 impl Record {

@@ -120,8 +120,7 @@ pub fn from_files<'a>(host: &'a Host, disk: &Record, memory: &Path, state: &Path
     };
     let pages = store_changes(&file, size_bytes, &below, capture.top())
         .context(|| format!("cannot store {}", memory.display()))?;
-    let platform =
-        Platform { cpu: crate::vmm::cpu()?, disk_size_bytes: disk.size_bytes, ..Platform::default() };
+    let platform = Platform { disk_size_bytes: disk.size_bytes, ..crate::vmm::platform::of_this_host()? };
     capture.finish(&pages, state, platform)
 }
 

@@ -5,6 +5,7 @@ mod firecracker;
 mod initramfs;
 mod kernel;
 mod packages;
+pub mod platform;
 mod qemu;
 mod scratch;
 mod suspension;
@@ -24,7 +25,7 @@ pub use self::firecracker::program as firecracker_program;
 use self::packages::Packages;
 use self::scratch::Scratch;
 pub use self::scratch::detach_dead_mounts;
-pub use self::suspension::{Api, cpu};
+pub use self::suspension::Api;
 use crate::host::Host;
 use crate::sys;
 

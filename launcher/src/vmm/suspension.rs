@@ -131,13 +131,3 @@ fn refusal(error: io::Error) -> snapblk_cache::Error {
         (error.to_string(), serde_json::from_str::<Value>(&error.to_string()).unwrap_or_default());
     Code::Failed.error(format!("Firecracker: {}", fault["fault_message"].as_str().unwrap_or(&text)))
 }
-
-/// This host's kind of CPU: on x86 its vendor, family and model, and on Arm its implementer and part.
-pub fn cpu() -> Result<String> {
-    let lines = super::first_cpu()?;
-    let fields = lines.iter().filter_map(|line| line.split_once(':'));
-    let kind = fields.filter(|(key, _)| {
-        ["vendor_id", "cpu family", "model", "CPU implementer", "CPU part"].contains(&key.trim())
-    });
-    Ok(Vec::from_iter(kind.map(|(_, value)| value.trim())).join("/"))
-}

@@ -29,16 +29,15 @@ pub fn or_boot<T>(result: Result<T>, disk: &Entry) -> Result<T> {
     })
 }
 
-/// Firecracker only warns of another CPU, and the guest then fails at its first instruction that is missing.
+/// Refuses a VM that `run` cannot resume on this host.
 pub fn check(platform: &Platform) -> Result<()> {
-    let (theirs, ours) = (platform.cpu.escape_debug(), vmm::cpu()?);
+    for warning in vmm::platform::compare(platform, &vmm::platform::of_this_host()?)? {
+        tracing::warn!("{warning}");
+    }
     let cause = match platform.guest_protocol {
-        _ if platform.cpu != ours => {
-            format!("it was suspended on the CPU {theirs}, and this host has {ours}")
-        }
-        None => "it was not started by \"snapblk run\", so load it into your own Firecracker".into(),
-        Some(version) if version != protocol::VERSION => "a later release of snapblk suspended it".into(),
-        Some(_) => return Ok(()),
+        Some(protocol::VERSION) => return Ok(()),
+        Some(_) => "a later release of snapblk suspended it",
+        None => "it was not started by \"snapblk run\", so load it into your own Firecracker",
     };
     Err(Code::Unsupported.error(cause))
 }

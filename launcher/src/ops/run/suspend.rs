@@ -23,6 +23,8 @@ pub struct Suspender<'a> {
     base: Option<Layered>,
     /// The size that the guest takes its disk to have.
     disk_size_bytes: u64,
+    /// What the VM was suspended on, if it was resumed.
+    resumed_from: Option<Platform>,
 }
 
 impl<'a> Suspender<'a> {
@@ -32,7 +34,16 @@ impl<'a> Suspender<'a> {
             Some(resumed) => (resumed.memory.clone(), resumed.platform.disk_size_bytes),
             None => (Layered { size_bytes: 0, layers: Vec::new() }, disk.size_bytes),
         };
-        Some(Self { api: vm.api()?, host, vm, disk: disk.id, base: Some(memory), disk_size_bytes })
+        let resumed_from = resumed.map(|resumed| resumed.platform.clone());
+        Some(Self {
+            api: vm.api()?,
+            host,
+            vm,
+            disk: disk.id,
+            base: Some(memory),
+            disk_size_bytes,
+            resumed_from,
+        })
     }
 
     /// Tells the guest if its disk has grown.
@@ -58,12 +69,7 @@ impl<'a> Suspender<'a> {
         vmm::version::check_can_suspend(&version)?;
         self.api.check_drives()?;
         let mut taking = Taking::begin(self.host, self.disk, name)?;
-        let platform = Platform {
-            vmm: Some(version),
-            cpu: vmm::cpu()?,
-            guest_protocol: Some(protocol::VERSION),
-            disk_size_bytes: self.disk_size_bytes,
-        };
+        let platform = self.platform(version)?;
         let (size_bytes, state) = (self.api.memory_bytes()?, self.vm.path("state"));
         let capture = Capture::begin(self.host, size_bytes, self.base.as_ref())?;
         let catcher =
@@ -83,6 +89,23 @@ impl<'a> Suspender<'a> {
         // One more write would make the disk's own memory stale.
         std::mem::forget(paused);
         Ok(taken)
+    }
+
+    fn platform(&self, vmm_version: String) -> Result<Platform> {
+        let mut platform = Platform {
+            vmm: Some(vmm_version),
+            guest_protocol: Some(protocol::VERSION),
+            disk_size_bytes: self.disk_size_bytes,
+            ..vmm::platform::of_this_host()?
+        };
+        // A guest sees the CPU that it was booted on for good, so a stay on a better one must not bar its way back.
+        if let Some(earlier) = &self.resumed_from
+            && earlier.cpu_features.is_some()
+        {
+            platform.cpu_features.clone_from(&earlier.cpu_features);
+            platform.cpu_stepping.clone_from(&earlier.cpu_stepping);
+        }
+        Ok(platform)
     }
 }
 
