@@ -174,6 +174,7 @@ fn send<'a>(
 ) -> Result<(Box<dyn Upload + 'a>, StoredLayer)> {
     let extents = stack.extents(true);
     let send = || {
+        extents.check_listable()?;
         let mut upload = store.upload(key, vhs::size_bound(&extents))?;
         let written = vhs::encode(stack, extents, size_bytes, work.progress, |bytes| upload.write(bytes))?;
         // Damage on this host must not become the copy that every other host trusts.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 use snapblk_tests::client::{Client, IO_ERROR, Manner, OK};
-use snapblk_tests::host::{Host, Server};
+use snapblk_tests::host::{Host, KEEP_OVERLAYS, Server};
 use snapblk_tests::process::{signal, stat_fields, wait_until};
 use snapblk_tests::{BLOCK, MIB, noise};
 use vhost::VhostBackend;
@@ -15,10 +15,9 @@ use virtio_bindings::virtio_blk::*;
 /// Serves `disk` with a fault in the syncs of its overlay's data, which are logged to the file `trace`.
 fn serve_with(host: &Host, fault: &str) -> Server {
     let (data, inject) = (host.layers("disk")[1].join("data"), format!("inject=fdatasync:{fault}"));
-    host.serve_wrapped(
-        &["strace", "-fo", "trace", "-e", "fdatasync", "-P", data.to_str().unwrap(), "-e", &inject],
-        "disk",
-    )
+    let strace =
+        ["strace", "-fo", "trace", "-e", "fdatasync,linkat", "-P", data.to_str().unwrap(), "-e", &inject];
+    host.serve_wrapped(&[&strace[..], &KEEP_OVERLAYS].concat(), "disk")
 }
 
 fn count(host: &Host, call: &str) -> usize {

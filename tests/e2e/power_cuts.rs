@@ -130,8 +130,8 @@ fn a_pull_that_was_not_synced_is_fetched_again_and_not_read_as_zeroes() {
 /// Leaves what a kill of keeper and worker leaves in the middle of a mapped write of threes over twos, in block 0.
 /// Returns the overlay's folder.
 fn kill_in_a_mapped_write(host: &Host) -> PathBuf {
-    let overlay = host.layers("disk").pop().unwrap();
     let server = host.serve("disk");
+    let overlay = host.layers("disk").pop().unwrap();
     let mut client = server.connect();
     client.write(0, &[1; BLOCK]);
     client.flush();

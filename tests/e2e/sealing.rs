@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustix::process::Signal;
 use snapblk_tests::filesystem::Filesystem;
-use snapblk_tests::host::Host;
+use snapblk_tests::host::{Host, KEEP_OVERLAYS};
 use snapblk_tests::process::{Process, descendants, signal, tool, wait_until};
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 
@@ -19,6 +19,11 @@ fn block_seal(host: &Host) -> PathBuf {
     let overlay = host.layers("disk").pop().unwrap();
     fs::create_dir(overlay.join("extents.pending")).unwrap();
     overlay
+}
+
+/// A wrapper under which a server keeps the folder whose seal is blocked.
+fn keeping_overlays() -> Vec<&'static str> {
+    [&["strace", "-o", "/dev/null", "-e", "linkat"][..], &KEEP_OVERLAYS].concat()
 }
 
 fn allow_seal(overlay: &Path) {
@@ -60,11 +65,11 @@ fn a_stop_syncs_every_overlay_although_a_seal_fails() {
 fn a_disk_whose_seal_fails_is_served_and_sealed_later_with_or_without_a_vmm() {
     let host = Host::with_disk(&noise(1, MIB));
     for (fill, keeps_vmm) in [(1, true), (2, false)] {
-        host.serve("disk").connect().write(0, &[fill; BLOCK]);
+        host.write_block("disk", 0, fill);
         let overlay = block_seal(&host);
         fail_to_snapshot(&host);
 
-        let server = host.serve("disk");
+        let server = host.serve_wrapped(&keeping_overlays(), "disk");
         let mut client = server.connect();
         client.write(512, &[9; 512]);
         client.flush();
@@ -86,12 +91,12 @@ fn a_disk_whose_seal_fails_is_served_and_sealed_later_with_or_without_a_vmm() {
 #[cfg_attr(not(has_mounts), ignore = "mounting takes root")]
 fn a_disk_whose_seal_fails_is_mounted_and_sealed_later() {
     let host = Host::with_disk(&noise(1, MIB));
-    host.serve("disk").connect().write(0, &[1; BLOCK]);
+    host.write_block("disk", 0, 1);
     let overlay = block_seal(&host);
     fail_to_snapshot(&host);
-    host.mount("disk file").stop();
+    host.mount_wrapped(&keeping_overlays(), "disk file").stop();
 
-    let mount = host.mount("disk file");
+    let mount = host.mount_wrapped(&keeping_overlays(), "disk file");
     File::options().write(true).open(host.path("file")).unwrap().write_all_at(&[2; 512], 0).unwrap();
     allow_seal(&overlay);
     wait_until("the seal", || is_sealed(&overlay));
@@ -102,10 +107,10 @@ fn a_disk_whose_seal_fails_is_mounted_and_sealed_later() {
 #[test]
 fn a_seal_that_finds_no_space_gives_back_what_it_took() {
     let host = Host::with_disk(&noise(1, MIB));
-    let pending = host.layers("disk")[1].join("extents.pending");
-    let path = pending.to_str().unwrap();
-    let strace = ["strace", "-fo", "trace", "-P", path, "-e", "inject=fdatasync:error=ENOSPC"];
-    let server = host.serve_wrapped(&strace, "disk");
+    let [live, pending] = ["live", "extents.pending"].map(|name| host.layers("disk")[1].join(name));
+    let paths = ["-P", live.to_str().unwrap(), "-P", pending.to_str().unwrap()];
+    let strace = ["strace", "-fo", "trace", "-e", "inject=fdatasync:error=ENOSPC"];
+    let server = host.serve_wrapped(&[&strace[..], &paths, &KEEP_OVERLAYS].concat(), "disk");
     server.connect().write(0, &[1; BLOCK]);
     host.fails("snapshot disk never", NO_SPACE, "cannot seal");
     server.stop();

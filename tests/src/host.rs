@@ -11,8 +11,9 @@ use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
+use crate::BLOCK;
 use crate::client::Client;
-use crate::process::{Process, is_alive, signal, wait_for, wait_until};
+use crate::process::{Process, is_alive, signal, tool, wait_for, wait_until};
 
 /// The folder of the binaries that were built with this program, unless `SNAPBLK_BIN` names another.
 pub fn binaries() -> PathBuf {
@@ -22,6 +23,9 @@ pub fn binaries() -> PathBuf {
         folder.expect("the binaries are built: run \"cargo build\"").into()
     })
 }
+
+/// The arguments of `strace` that leave a server no room to give its overlays new IDs, so that their paths stay.
+pub const KEEP_OVERLAYS: [&str; 2] = ["-e", "inject=linkat:error=ENOSPC"];
 
 /// Deleted when dropped, along with the mounts that killed servers have left in it.
 struct Scratch(TempDir);
@@ -84,6 +88,28 @@ impl Host {
         let mut environment = vec![("SNAPBLK_STORE", self.root.join("store").into())];
         environment.extend(self.environment.clone());
         Self { environment, ..Self::default() }
+    }
+
+    /// An empty host whose store is the folder `store` beside its root.
+    pub fn with_outside_store() -> Self {
+        let mut host = Self::default();
+        host.environment.push(("SNAPBLK_STORE", host.path("store").into()));
+        host
+    }
+
+    /// Another host with the same store, whose root is a copy of this one's, as a machine image makes.
+    pub fn copy(&self) -> Self {
+        let copy = self.neighbour();
+        tool(Command::new("cp").arg("-a").args([&self.root, &copy.root]));
+        copy
+    }
+
+    /// Serves a disk, fills one of its blocks with a byte, and stops in order.
+    #[track_caller]
+    pub fn write_block(&self, disk: &str, block: usize, fill: u8) {
+        let server = self.serve(disk);
+        server.connect().write(block * BLOCK, &[fill; BLOCK]);
+        server.stop();
     }
 
     /// A path in the scratch folder.
@@ -205,8 +231,14 @@ impl Host {
     /// Starts `mount` with these arguments, and returns once it is ready.
     #[track_caller]
     pub fn mount(&self, arguments: &str) -> Server {
+        self.mount_wrapped(&[], arguments)
+    }
+
+    /// Like [`Self::mount`], run by another program.
+    #[track_caller]
+    pub fn mount_wrapped(&self, wrapper: &[&str], arguments: &str) -> Server {
         Server::start(
-            &mut self.command(&format!("--json mount {arguments}")),
+            &mut self.wrapped(wrapper, &format!("--json mount {arguments}")),
             self.path("mount.log"),
             PathBuf::new(),
         )

@@ -175,7 +175,7 @@ impl LiveFile {
         }
         let (head, slot) = bytes.split_at_mut(REDO_SLOT_AT);
         let mark = format::u32_at(head, REDO_BLOCK_AT);
-        if !head.starts_with(MAGIC) || !(1..=MAX_BLOCKS).contains(&mark) {
+        if !head.starts_with(format::LIVE_MAP.magic) || !(1..=MAX_BLOCKS).contains(&mark) {
             return Ok(None);
         }
         let block = Block(mark - 1);
