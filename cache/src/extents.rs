@@ -59,6 +59,11 @@ impl Extents {
         self.of(content).map(|extent| u64::from(extent.blocks()) * BLOCK_BYTES as u64).sum()
     }
 
+    /// The length of all its blocks, written or zeroed.
+    pub fn changed_bytes(&self) -> u64 {
+        self.bytes(Content::Data) + self.bytes(Content::Zero)
+    }
+
     /// The block after the last one held.
     pub fn end(&self) -> Block {
         self.0.last().map_or(Block(0), |last| last.0.end)

@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 use snapblk_backend::control;
 use snapblk_cache::catalog::{Edit, Entry, Kind, Part};
-use snapblk_cache::extents::Content;
 use snapblk_cache::hints::Subject;
 use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{self, Layer, State};
@@ -191,7 +190,7 @@ fn changed_bytes(host: &Host, id: LayerId) -> u64 {
         return layer::allocated_bytes(host.root(), id);
     }
     match Layer::open(host.root(), id).and_then(|layer| layer.extents()) {
-        Ok(extents) => extents.bytes(Content::Data) + extents.bytes(Content::Zero),
+        Ok(extents) => extents.changed_bytes(),
         Err(_) => layer::allocated_bytes(host.root(), id),
     }
 }

@@ -2,7 +2,6 @@
 
 use snapblk_backend::control::{self, Access};
 use snapblk_cache::catalog::{Edit, Entry, Record};
-use snapblk_cache::extents::Content;
 use snapblk_cache::id::{LayerId, RecordId};
 use snapblk_cache::layer::{self, Layer, State};
 use snapblk_cache::limits::MAX_LAYERS;
@@ -50,22 +49,33 @@ pub fn swap_overlay<T>(
     with_new_overlay(host, disk, |edit, disk| edit.update(disk))?;
     settle(host, disk)?;
 
-    let (position, swapped_out) = (disk.layers.len() - 2, disk.layers[disk.layers.len() - 2]);
-    let extents = Layer::open(host.root(), swapped_out)?.contents()?.extents;
-    let changed_bytes = extents.bytes(Content::Data) + extents.bytes(Content::Zero);
-    if changed_bytes == 0 {
-        // It would only deepen the stack, and be one more object to push.
-        disk.layers.remove(position);
-    }
+    let swapped_out = disk.layers[disk.layers.len() - 2];
+    let changed_bytes = Layer::open(host.root(), swapped_out)?.contents()?.extents.changed_bytes();
+    let empty = if changed_bytes == 0 { take_out_empty_layers(host, disk)? } else { Vec::new() };
     let finished = host
         .catalog
         .edit(|edit| finish(edit, disk, changed_bytes).and_then(|value| edit.update(disk).map(|()| value)))?;
     if changed_bytes > 0 {
         snapshotter::later(host, Chore::Hash(swapped_out));
     } else if settle(host, disk).is_ok() {
-        tidy(host, &[swapped_out]);
+        tidy(host, &empty);
     }
     Ok(finished)
+}
+
+/// Takes out the empty layers just below a disk's overlay: the one that was swapped out, and any that killed commands
+/// have left. They would deepen the stack, and make a disk that nobody has written look changed.
+fn take_out_empty_layers(host: &Host, disk: &mut Record) -> Result<Vec<LayerId>> {
+    let mut empty = Vec::new();
+    while let [.., below, _overlay] = disk.layers[..] {
+        let Some(layer) = Layer::open_sealed(host.root(), below)? else { break };
+        let is_empty = layer.extents().is_ok_and(|extents| extents.changed_bytes() == 0);
+        if !is_empty || !host.catalog.snapshots_with(below)?.is_empty() {
+            break;
+        }
+        empty.push(disk.layers.remove(disk.layers.len() - 2));
+    }
+    Ok(empty)
 }
 
 /// Sees to it that no copy of this root can seal other blocks under the ID of one of the disk's overlays.
