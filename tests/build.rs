@@ -8,6 +8,7 @@ fn main() {
         ("SNAPBLK_TEST_GUEST", "has_guest"),
         ("SNAPBLK_TEST_FIRECRACKER", "has_firecracker"),
         ("SNAPBLK_TEST_JAILER", "has_jailer"),
+        ("SNAPBLK_TEST_RELEASE", "has_release"),
         ("SNAPBLK_TEST_MOUNTS", "has_mounts"),
     ] {
         println!("cargo::rerun-if-env-changed={variable}");

@@ -23,4 +23,6 @@ if [ -z "$SNAPBLK_TEST_MINIO" ] && [ -n "${CI:-}" ]; then
 fi
 
 cd "$REPO"
+SNAPBLK_TEST_RELEASE=$(tests/build-release.sh d15c799 "$TARGET")
+export SNAPBLK_TEST_RELEASE
 cargo test --locked --workspace --no-fail-fast -- "$@"

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use snapblk_cache::catalog::{Catalog, Generation, Layered, Origin, StoredLayer};
+use snapblk_cache::catalog::{Catalog, Entry, Generation, Layered, Origin, StoredLayer};
 use snapblk_cache::config::Config;
 use snapblk_cache::evict::{self, Evicted, Evidence};
 use snapblk_cache::id::{LayerId, RecordId};
@@ -105,8 +105,13 @@ impl Witness<'_> {
             }
             Slot::Live(_) | Slot::Empty => None,
         };
-        let lost = || Code::Corrupt.error(format!("{} has lost {name}@{number}; push it again", address.url));
-        let origin = Origin { object: object.ok_or_else(lost)?, store: address };
+        let Some(object) = object else {
+            // Nobody has removed it, so its snapshot stays, and counts as unpushed.
+            let lost = Entry { name, generation: Some(number), record: self.catalog.reload(snapshot)? };
+            self.catalog.edit_to_free(|edit| edit.disown_generation(&address.url, &lost))?;
+            return Err(Code::Corrupt.error(format!("{} has lost {lost}; push it again", address.url)));
+        };
+        let origin = Origin { object, store: address };
         if !sound.contains(&origin) {
             self.read_back(store, &origin)?;
             sound.push(origin);

@@ -28,7 +28,7 @@ fn contents() -> [Vec<u8>; 4] {
 }
 
 /// Stores one of everything: each table has rows, each file of a layer exists, and each optional field is set somewhere.
-fn make(host: &Host) {
+pub fn make(host: &Host) {
     let [base, later, far, disk] = contents();
     let write = |image: &[u8], blocks: &[usize]| {
         let server = host.serve("disk");
@@ -78,7 +78,7 @@ fn make(host: &Host) {
     wait_until("the layer to be hashed", || host.layers("team/later")[1].join("hash").exists());
 }
 
-fn check(host: &Host) {
+pub fn check(host: &Host) {
     let [base, later, far, disk] = contents();
     assert_eq!(
         host.names(""),
@@ -130,9 +130,18 @@ fn check(host: &Host) {
     assert_same(&cold.serve("box").connect().read_all(), &base);
 }
 
-/// A catalog of format 1 knows its default store by path.
+/// A root knows its default store by path.
 fn relocate(host: &Host, from: &str, to: &str) {
-    let columns = "names.store origins.store origins.origin persistent.standing holds.store";
+    let mut columns =
+        String::from("names.store origins.store origins.origin persistent.standing holds.store");
+    if let Ok(journal) = fs::read_to_string(host.root.join("journal")) {
+        columns.push_str(" stores.url attempts.store changes.subjects");
+        let relocated = journal.lines().map(|line| {
+            let json = line.split_once(' ').unwrap().1.replace(from, to);
+            format!("{} {json}\n", &blake3::hash(json.as_bytes()).to_hex()[..16])
+        });
+        fs::write(host.root.join("journal"), String::from_iter(relocated)).unwrap();
+    }
     let update =
         |(table, column)| format!("UPDATE {table} SET {column} = replace({column}, '{from}', '{to}');");
     let updates: String =
@@ -141,16 +150,16 @@ fn relocate(host: &Host, from: &str, to: &str) {
     tool(Command::new("sqlite3").arg(host.root.join("catalog.db")).arg(script));
 }
 
-fn unpack_and_check(archive: &str) {
+fn unpack(archive: &str) -> Host {
     let host = Host::default();
     tool(Command::new("tar").args(["-xf", archive]).current_dir(host.path("")));
     relocate(&host, USUAL_ROOT, host.root.to_str().unwrap());
-    check(&host);
+    host
 }
 
 #[test]
 fn a_root_and_a_store_of_format_1_open_whole() {
-    unpack_and_check(concat!(env!("CARGO_MANIFEST_DIR"), "/golden/format-1.tar.zst"));
+    check(&unpack(concat!(env!("CARGO_MANIFEST_DIR"), "/golden/format-1.tar.zst")));
 }
 
 #[test]
@@ -168,5 +177,10 @@ fn what_this_release_stores_would_make_a_golden_root() {
     let options = "--sparse --zstd --exclude root/run --exclude root/reserve --exclude catalog.db-* -cf";
     let mut pack = Command::new("tar");
     tool(pack.args(options.split(' ')).args([&archive, "root", "later.vhs"]).current_dir(host.path("")));
-    unpack_and_check(&archive);
+    check(&unpack(&archive));
+
+    let from_journal = unpack(&archive);
+    fs::remove_file(from_journal.root.join("catalog.db")).unwrap();
+    from_journal.ok("recover");
+    check(&from_journal);
 }

@@ -130,6 +130,7 @@ fn results(host: &Host, found: &mut BTreeSet<String>) {
     let metrics = tool(&mut host.command("stats --prometheus"));
     drop(client);
     server.stop();
+    host.ok("resize box 2M");
     run(
         "snapshot disk next --push --label key=value --memory memory --vm-state state; push --owed; push box; push base",
     );
@@ -145,6 +146,33 @@ fn results(host: &Host, found: &mut BTreeSet<String>) {
     run("cache prune --max-bytes 0; create thin --from next --ttl 1ms; gc --remote; gc; rm base --remote");
     found
         .extend(metrics.lines().filter_map(|line| Some(format!("metric {}", line.strip_prefix("# TYPE ")?))));
+}
+
+/// The fields that only a root or a store with something wrong has.
+fn repairs(found: &mut BTreeSet<String>) {
+    let host = Host::with_outside_store();
+    host.add_disk(&noise(1, MIB));
+    host.import("other", &noise(2, MIB));
+    host.ok("snapshot disk brief --ttl 1ms");
+    for line in ["push base", "push brief --as base", "push other", "create box --size 1M"] {
+        host.ok(line);
+    }
+    fs::write(host.path("store/layers/notes"), "").unwrap();
+    fields("gc --remote", &host.ok("gc --remote"), found);
+    fs::remove_dir_all(host.path("store/names/other@")).unwrap();
+    fields("cache prune", &host.ok("cache prune --max-bytes 0"), found);
+    fields("recover", &host.ok("recover --adopt-store"), found);
+
+    host.write_block("box", 0, 1);
+    fs::remove_file(host.layers("box")[0].join("map")).unwrap();
+    fields("recover", &host.ok("recover"), found);
+    for name in ["catalog.db", "journal"] {
+        fs::remove_file(host.root.join(name)).unwrap();
+    }
+    fields("recover", &host.ok("recover"), found);
+    fs::create_dir(host.root.join("layers").join("0".repeat(32))).unwrap();
+    fs::write(host.root.join("layers").join("0".repeat(32)).join("data"), [1]).unwrap();
+    fields("gc", &host.ok("gc"), found);
 }
 
 fn diagnosis(found: &mut BTreeSet<String>) {
@@ -202,6 +230,7 @@ fn all_that_a_release_offered_is_still_there_and_all_that_is_there_is_written_do
     let mut offered = BTreeSet::new();
     flags(&host, "", &mut offered);
     results(&host, &mut offered);
+    repairs(&mut offered);
     diagnosis(&mut offered);
     events(&mut offered);
     settings(&[], &mut offered);

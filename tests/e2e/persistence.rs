@@ -334,8 +334,7 @@ fn labels_and_a_time_to_live_travel_with_a_snapshot_and_gc_acts_on_the_time() {
 
 #[test]
 fn a_prefix_shows_what_only_it_holds_and_is_removed_as_one() {
-    let mut host = Host::default();
-    host.environment.push(("SNAPBLK_STORE", host.path("store").into()));
+    let host = Host::with_outside_store();
     for (seed, name) in (1..).zip(["ann/one", "ann/two", "anna/one"]) {
         host.import(name, &noise(seed, MIB));
         host.ok(&format!("push {name}"));

@@ -90,7 +90,7 @@ fn with_json_the_keeper_and_its_worker_log_one_object_a_line() {
     );
 }
 
-fn check(host: &Host, name: &str) -> (i32, String, String) {
+pub fn check(host: &Host, name: &str) -> (i32, String, String) {
     let (status, diagnosis) = host.attempt("doctor");
     assert!(
         list(&diagnosis["checks"]).iter().all(|check| (check["status"] == "ok") == check["remedy"].is_null())

@@ -1,0 +1,143 @@
+//! The first release, built from this repository's history, beside today's binaries.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rustix::process::Signal;
+use snapblk_tests::host::{Host, binaries, list, text};
+use snapblk_tests::process::{signal, tool, wait_until};
+use snapblk_tests::{BLOCK, MIB, assert_same, noise};
+
+use crate::exit::*;
+use crate::golden;
+
+fn release() -> PathBuf {
+    std::env::var_os("SNAPBLK_TEST_RELEASE").expect("tests/run.sh builds the release").into()
+}
+
+fn running(binaries: PathBuf, mut host: Host) -> Host {
+    host.binaries = binaries;
+    host
+}
+
+/// Puts binaries where the host runs them from, as a package manager does.
+fn install(host: &Host, from: &Path) {
+    for name in ["snapblk", "snapblk-backend", "snapblk-snapshotter"] {
+        tool(Command::new("install").arg("-D").arg(from.join(name)).arg(host.binaries.join(name)));
+    }
+}
+
+#[test]
+#[cfg_attr(not(has_release), ignore = "this checkout's history lacks the first release")]
+fn its_root_and_its_store_open_whole() {
+    let host = running(release(), Host::default());
+    golden::make(&host);
+    let host = running(binaries(), host);
+    assert!(list(&host.ok("gc")["unknown_layers"]).is_empty());
+    assert!(list(&host.ok("recover")["uncertain"]).is_empty());
+    golden::check(&host);
+}
+
+#[test]
+#[cfg_attr(not(has_release), ignore = "this checkout's history lacks the first release")]
+fn its_running_keeper_takes_todays_worker_and_still_merges_and_pushes() {
+    let host = Host::with_outside_store();
+    let host = running(host.path("bin"), host);
+    install(&host, &release());
+    fs::create_dir(host.path("store")).unwrap();
+    host.ok("create box --size 1M --persist");
+    host.write_block("box", 0, 1);
+    let mut server = host.serve("box --once");
+    let mut client = server.connect();
+    let mut model = client.read_all();
+    let old_worker = host.worker("box");
+
+    install(&host, &binaries());
+    signal(server.keeper, Signal::HUP);
+    wait_until("today's worker", || host.worker("box") != old_worker);
+    let program = fs::read_link(format!("/proc/{}/exe", host.worker("box"))).unwrap();
+    assert_eq!(program, host.binaries.join("snapblk-backend"), "a replaced file would be marked as deleted");
+    let doubt = host.ok("recover")["uncertain"][0].take();
+    assert!(doubt["name"] == "box" && text(&doubt["reason"]).contains("first release"), "{doubt}");
+
+    for (block, fill) in (1..40).zip(2..) {
+        client.write(block * BLOCK, &[fill; BLOCK]);
+        model[block * BLOCK..][..BLOCK].fill(fill);
+        host.ok(&format!("snapshot box s{block}"));
+    }
+    wait_until("a merge", || host.layers("box").len() <= 32);
+    assert!(list(&host.ok("gc")["unknown_layers"]).is_empty());
+    assert_same(&client.read_all(), &model);
+    drop(client);
+    assert!(server.process.wait().success(), "{}", server.log());
+    assert_eq!(host.ok("inspect box")["persistence"]["state"], "clean");
+    assert_same(&host.neighbour().export("box@2"), &model);
+
+    // What it changed without a journal is in that after the next gc.
+    host.ok("gc");
+    let known = host.ok("ls");
+    fs::remove_file(host.root.join("catalog.db")).unwrap();
+    host.ok("recover");
+    assert_eq!(host.ok("ls"), known);
+    assert_eq!(host.ok("push box")["generation"], 2);
+}
+
+#[test]
+#[cfg_attr(not(has_release), ignore = "this checkout's history lacks the first release")]
+fn its_gc_deletes_nothing_that_today_needs_and_it_reads_what_today_pushes() {
+    let host = Host::with_outside_store();
+    host.add_disk(&noise(1, MIB));
+    host.import("held", &noise(2, MIB));
+    host.ok("push held");
+    host.ok("create box --from base --persist");
+    host.write_block("box", 0, 1);
+    let lazy = host.neighbour();
+    lazy.ok("create disk --from held");
+
+    let old = running(release(), host.neighbour());
+    old.ok("rm held --remote");
+    for _ in 0..2 {
+        assert_eq!(old.ok("gc --remote --grace 0s")["deleted_layers"], 0);
+    }
+    assert!(lazy.serve("disk").connect().holds(&noise(2, MIB)));
+    old.ok("create box --persist");
+    old.write_block("box", 1, 2);
+    host.write_block("box", 2, 3);
+    assert_same(&old.export("box@3")[..3 * BLOCK], &[[1; BLOCK], [2; BLOCK], [3; BLOCK]].concat());
+}
+
+#[test]
+#[cfg_attr(not(has_release), ignore = "this checkout's history lacks the first release")]
+fn its_store_is_known_by_what_this_host_pushed_there_until_it_has_an_id() {
+    let host = running(release(), Host::with_outside_store());
+    host.add_disk(&noise(1, MIB));
+    host.ok("push base");
+    let host = running(binaries(), host);
+    fs::rename(host.path("store"), host.path("away")).unwrap();
+    fs::create_dir(host.path("store")).unwrap();
+    host.fails("push disk", UNAVAILABLE, "nothing that this host has pushed");
+    fs::rename(host.path("away"), host.path("store")).unwrap();
+    host.ok("push disk");
+    assert!(host.path("store/store.json").exists());
+}
+
+#[test]
+#[cfg_attr(not(has_release), ignore = "this checkout's history lacks the first release")]
+fn recover_saves_the_layers_of_its_root_and_says_what_it_could_not() {
+    let host = running(release(), Host::default());
+    host.add_disk(&noise(1, MIB));
+    host.write_block("disk", 0, 1);
+    fs::remove_file(host.root.join("catalog.db")).unwrap();
+    let host = running(binaries(), host);
+    host.fails("gc", CORRUPT, "snapblk recover");
+    let recovered = host.ok("recover");
+    assert!(text(&recovered["warnings"][0]).contains("no journal"));
+    for entry in list(&recovered["salvaged"]) {
+        match (text(&entry["kind"]), text(&entry["name"])) {
+            ("snapshot", name) => assert_same(&host.export(name), &noise(1, MIB)),
+            (_, name) => assert_eq!(host.serve(name).connect().read(0, BLOCK), [1; BLOCK]),
+        }
+    }
+    assert_eq!((&recovered["disks"], &recovered["snapshots"]), (&1.into(), &1.into()));
+}
