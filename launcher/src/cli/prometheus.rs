@@ -27,7 +27,7 @@ const OF_HOST: &[Metric<HostStats, u64>] = &[
     ("store_uploaded_bytes", Counter, "Layers written to a store.", |host| host.totals.uploaded_bytes),
     ("store_holds", Gauge, "Holds that this host has in stores.", |host| host.holds),
     ("free_bytes", Gauge, "Free space on the root's filesystem.", |host| host.free_bytes),
-    ("unpushed_bytes", Gauge, "Space of the layers that no store has.", |host| host.unpushed_bytes),
+    ("unpushed_bytes", Gauge, "Data that would be lost with the root.", |host| host.unpushed_bytes),
     ("missing_bytes", Gauge, "Data of the disks that is only in a store.", |host| host.missing_bytes),
     ("owed_disks", Gauge, "Stopped, persistent disks whose push is owed.", |host| host.owed_disks),
     ("diverged_disks", Gauge, "Stopped, persistent disks that have diverged.", |host| host.diverged_disks),
@@ -35,7 +35,7 @@ const OF_HOST: &[Metric<HostStats, u64>] = &[
 
 const OF_DISK: &[Metric<DiskStats, Option<f64>>] = &[
     ("disk_overlay_bytes", Gauge, "Space that the overlay takes.", |disk| Some(disk.overlay_bytes as f64)),
-    ("disk_unpushed_bytes", Gauge, "Space of its layers that no store has.", |disk| {
+    ("disk_unpushed_bytes", Gauge, "Its data that would be lost with the root.", |disk| {
         Some(disk.unpushed_bytes as f64)
     }),
     ("disk_missing_bytes", Gauge, "Its data that is only in a store.", |disk| {
