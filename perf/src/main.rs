@@ -8,6 +8,7 @@
 
 mod bare;
 mod checkpoints;
+mod commands;
 mod contender;
 mod distant;
 mod fleet;
@@ -50,7 +51,7 @@ struct Options {
     /// Another backend, as 'NAME=COMMAND {image} {socket}'
     #[arg(long = "peer", value_name = "NAME=COMMAND")]
     peers: Vec<String>,
-    /// A folder with another build of snapblk, for the requests suite
+    /// A folder with another build of snapblk, for the requests and commands suites
     #[arg(long, value_name = "DIR")]
     baseline: Option<PathBuf>,
     /// Leave qemu-storage-daemon out of the requests suite
@@ -93,6 +94,8 @@ enum Suite {
     Stalls,
     /// From create to the first block, beside qcow2
     Start,
+    /// Create, snapshot and a cold start, beside those of --baseline
+    Commands,
     /// A thousand pushed checkpoints of one disk
     Checkpoints,
     /// Six ways to restore Debian over a slow link, from one download to a cache hit
@@ -134,6 +137,7 @@ fn main() {
             Suite::Snapshots => snapshots::measure(&options, &mut report),
             Suite::Stalls => snapshots::stalls(&mut report),
             Suite::Start => checkpoints::start(&mut report),
+            Suite::Commands => commands::measure(&options, &mut report),
             Suite::Checkpoints => checkpoints::thousand(&options, &mut report),
             Suite::Restore => restore::ways(&options, &mut report),
             Suite::Cold => restore::first_block(&options, &mut report),

@@ -51,11 +51,11 @@ impl Catalog {
     /// Brings the journal up to date, and fails if that cannot be done.
     pub fn check_journal(&self) -> Result<()> {
         self.sync()?;
-        self.update_journal().context(|| format!("cannot write {}", self.root.journal().display()))
+        self.update_journal(true).context(|| format!("cannot write {}", self.root.journal().display()))
     }
 
     /// Gives the journal what it lacks. The caller has just made the catalog durable.
-    pub(super) fn update_journal(&self) -> Result<()> {
+    pub(super) fn update_journal(&self, sync: bool) -> Result<()> {
         let _turn = self.lock_journal()?;
         let journal = Journal::open(&self.root)?.filter(|journal| !journal.is_worth_rewriting());
         self.consistently(|| {
@@ -73,7 +73,8 @@ impl Catalog {
                 changes.push((subject, fact));
             }
             self.claim_layers(changes.iter().filter_map(|(_, fact)| fact.as_ref()));
-            journal.append(changes, sequence)
+            journal.append(changes, sequence)?;
+            if sync { journal.sync() } else { Ok(()) }
         })
     }
 

@@ -35,7 +35,7 @@ enum Line {
 }
 
 /// The line that ends each write.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct End {
     #[serde(flatten)]
     format: JsonHeader,
@@ -83,14 +83,17 @@ impl Journal {
         self.bytes > 2 * self.end.rewritten_bytes + SLACK_BYTES
     }
 
-    /// Durably adds what has changed up to the transaction `sequence`.
-    pub fn append(self, changes: Vec<(Subject, Option<Fact>)>, sequence: i64) -> Result<()> {
+    /// Adds what has changed up to the transaction `sequence`.
+    pub fn append(&self, changes: Vec<(Subject, Option<Fact>)>, sequence: i64) -> Result<()> {
         let mut bytes = Vec::new();
         for (subject, fact) in changes {
             encode(&Line::Fact(subject, fact), &mut bytes)?;
         }
-        encode(&Line::End(End { sequence, ..self.end }), &mut bytes)?;
-        medium::write(&self.file, &bytes, self.bytes)?;
+        encode(&Line::End(End { sequence, ..self.end.clone() }), &mut bytes)?;
+        Ok(medium::write(&self.file, &bytes, self.bytes)?)
+    }
+
+    pub fn sync(&self) -> Result<()> {
         Ok(medium::sync(&self.file)?)
     }
 }

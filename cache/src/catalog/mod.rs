@@ -121,7 +121,7 @@ impl Catalog {
         let has_changed = edit.note_changes(journaled)?;
         transaction.commit()?;
         if has_changed {
-            self.try_to_update_journal();
+            self.try_to_update_journal(edit.syncs_journal.get());
         }
         Ok(value)
     }
@@ -158,7 +158,7 @@ impl Catalog {
             Err(error) if error.code == Code::NoSpace => self.sync_log()?,
             committed => committed?,
         }
-        self.try_to_update_journal();
+        self.try_to_update_journal(true);
         Ok(())
     }
 
@@ -182,8 +182,8 @@ impl Catalog {
 
     /// The transaction has taken effect whatever comes of this. The next one makes up for a failure, and
     /// `doctor` reports one that lasts.
-    fn try_to_update_journal(&self) {
-        let _ = self.update_journal();
+    fn try_to_update_journal(&self, sync: bool) {
+        let _ = self.update_journal(sync);
     }
 
     /// Fails unless this is still the root's catalog, with all of its transactions. Returns the journal's last.

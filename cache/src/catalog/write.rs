@@ -1,6 +1,6 @@
 //! Changes to the catalog, each inside a transaction.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 
 use rusqlite::{Params, params};
@@ -18,11 +18,17 @@ pub struct Edit<'a> {
     pub(super) catalog: &'a Catalog,
     /// What the journal must be told of.
     pub(super) changed: RefCell<BTreeSet<Subject>>,
+    pub(super) syncs_journal: Cell<bool>,
 }
 
 impl<'a> Edit<'a> {
     pub(super) fn new(catalog: &'a Catalog) -> Self {
-        Self { catalog, changed: RefCell::default() }
+        Self { catalog, changed: RefCell::default(), syncs_journal: Cell::new(true) }
+    }
+
+    /// Spares a sync, in a transaction that lets go of no layer and that another follows before the command answers.
+    pub fn leave_journal_unsynced(&self) {
+        self.syncs_journal.set(false);
     }
 
     /// Every change to a subject's rows calls this.

@@ -59,8 +59,9 @@ impl OverlayFiles {
         self.data.set_len(end.offset())?;
         self.durable.format(end)?;
         self.live.rebuild(end, &BlockMap::default(), &[])?;
-        medium::sync(&self.data)?;
-        Ok(medium::sync(&self.durable.0)?)
+        // The map's sync takes a commit of the filesystem's journal, and in this order that does for both.
+        medium::sync(&self.durable.0)?;
+        Ok(medium::sync(&self.data)?)
     }
 
     /// Rebuilds the live map from the durable one, unless the page cache has survived.

@@ -6,6 +6,7 @@ use snapblk_cache::id::{LayerId, RecordId};
 use snapblk_cache::layer::{self, Layer, State};
 use snapblk_cache::limits::MAX_LAYERS;
 use snapblk_cache::lock::Lock;
+use snapblk_cache::root::RunFile;
 use snapblk_cache::{Code, Result, renewal, sweep};
 use snapblk_snapshotter::job::Chore;
 
@@ -46,7 +47,10 @@ pub fn swap_overlay<T>(
         merge::shorten_now(host, disk)?;
     }
     disk.size_bytes = size_bytes;
-    with_new_overlay(host, disk, |edit, disk| edit.update(disk))?;
+    with_new_overlay(host, disk, |edit, disk| {
+        edit.leave_journal_unsynced();
+        edit.update(disk)
+    })?;
     settle(host, disk)?;
 
     let swapped_out = disk.layers[disk.layers.len() - 2];
@@ -82,7 +86,7 @@ fn take_out_empty_layers(host: &Host, disk: &mut Record) -> Result<Vec<LayerId>>
 pub fn prepare_to_seal(host: &Host, disk: &mut Record) -> Result<()> {
     host.catalog.check_overlay(disk)?;
     if renewal::was_left_served(host.root(), disk.id)
-        && let Access::Stopped(_writer_lock) = control::reach(host.root(), disk.id)?
+        && let Some(_writer_lock) = Lock::try_take(&host.root().run_file(disk.id, RunFile::WriterLock))?
     {
         *disk = renewal::at_rest(&host.catalog, disk.id)?;
     }
