@@ -194,3 +194,15 @@ fn an_overlay_with_more_extents_than_a_list_holds_is_sealed_and_can_be_flattened
     host.ok("flatten scattered flat");
     host.ok("push flat");
 }
+
+#[test]
+fn a_disk_with_a_failed_sync_below_its_top_is_not_served() {
+    let host = Host::with_disk(&noise(1, MIB));
+    host.write_block("disk", 0, 1);
+    let live = File::options().write(true).open(host.layers("disk")[1].join("live")).unwrap();
+    // The errno of a failed sync.
+    live.write_all_at(&5u32.to_le_bytes(), 128).unwrap();
+    host.fails("snapshot disk never", (1, "failed"), "a sync failed");
+    let output = host.wrapped(&["timeout", "10"], "serve disk").output().unwrap();
+    assert_eq!(output.status.code(), Some(1), "{output:?}");
+}

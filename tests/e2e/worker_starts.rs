@@ -266,3 +266,19 @@ fn a_keeper_whose_own_call_fails_as_it_starts_a_worker_tries_again() {
         assert!(has_said("INJECTED"), "{call}");
     }
 }
+
+#[test]
+fn a_worker_that_is_replaced_early_in_the_handshake_still_acknowledges() {
+    let rig = Rig::new();
+    let mut frontend = Frontend::from_stream(UnixStream::connect(&rig.server.socket).unwrap(), 1);
+    frontend.get_features().unwrap();
+    frontend.get_protocol_features().unwrap();
+    let first = rig.host.worker("disk");
+    signal(rig.server.keeper, Signal::HUP);
+    wait_until("another worker", || rig.host.worker("disk") != first);
+    frontend.set_protocol_features(VhostUserProtocolFeatures::REPLY_ACK).unwrap();
+    frontend.set_hdr_flags(VhostUserHeaderFlag::NEED_REPLY);
+    let asking = std::thread::spawn(move || frontend.set_owner());
+    wait_until("the acknowledgement", || asking.is_finished());
+    asking.join().unwrap().unwrap();
+}

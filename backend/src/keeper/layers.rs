@@ -47,7 +47,8 @@ impl Held {
 
     fn check_no_sync_failed(&self) -> Result<()> {
         if self.failed {
-            Err(Code::Failed.error(format!("a sync of layer {} has failed", self.layer.id())))
+            let remedy = "mend the host's disk, then remount its filesystem or reboot";
+            Err(Code::Failed.error(format!("a sync of layer {} has failed; {remedy}", self.layer.id())))
         } else {
             Ok(())
         }
@@ -200,8 +201,21 @@ impl Layers {
     /// Like [`Self::seal_without_writer`], where nobody waits for the seal. An overlay can be served as it is.
     pub fn seal_if_possible(&mut self) {
         if let Err(error) = self.seal_without_writer() {
-            tracing::warn!("{error}; it stays an overlay, and is sealed later");
+            tracing::warn!("{error}; it stays an overlay, and the seal will be tried again");
         }
+    }
+
+    /// Fails if an overlay below the top one has lost writes.
+    pub fn check_no_sync_failed_below_top(&self) -> Result<()> {
+        for held in &self.held[..self.held.len() - 1] {
+            held.check_no_sync_failed()?;
+            if let Opened::Overlay { witness, .. } = &held.opened {
+                witness
+                    .check_no_sync_failed()
+                    .context(|| format!("cannot seal layer {}", held.layer.id()))?;
+            }
+        }
+        Ok(())
     }
 
     /// Notes that a load has failed, and with it the seal that was to follow.

@@ -51,8 +51,9 @@ impl Process {
             process.channel.0.set_read_timeout(Some(START_TIMEOUT))?;
             match process.channel.receive()? {
                 Some(Notice::Hello) => {}
-                Some(Notice::Revision(_)) => process.can_prepare = true,
-                _ => return Err(Code::Failed.error("it exited at once")),
+                Some(Notice::Revision(revision)) => process.can_prepare = revision >= 1,
+                Some(notice) => return Err(Code::Failed.error(format!("it greeted us with {notice:?}"))),
+                None => return Err(Code::Failed.error("it exited at once")),
             }
             Ok(process)
         };

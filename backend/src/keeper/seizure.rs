@@ -29,6 +29,8 @@ impl Seizure {
         let writer_lock = control::lock_stopped(root, disk, SECOND_WRITER)?;
         let mut layers = Layers::open(catalog, disk)?;
         layers.seal_if_possible();
+        // Every flush would cover that overlay too, and so fail for the new writes as well.
+        layers.check_no_sync_failed_below_top()?;
         let control = Socket::bind(&root.run_file(disk, RunFile::ControlSocket))?;
         Ok(Self { layers, control, writer_lock, edit_lock })
     }

@@ -26,12 +26,13 @@ const REPLAYED: [FrontendReq; 12] = [
     SET_VRING_ENABLE,
 ];
 
-/// Where the messages about the queues begin in [`REPLAYED`].
-const FIRST_OF_QUEUES: usize = 5;
-
-/// The latest of each kind of message, by its place in [`REPLAYED`] and its queue or region.
 #[derive(Debug, Default)]
-pub struct Setup(BTreeMap<(usize, u64), Message>);
+pub struct Setup {
+    /// The latest of each kind of message, by its place in [`REPLAYED`] and its queue or region.
+    messages: BTreeMap<(usize, u64), Message>,
+    /// Whether any message has been taken, even one that sets no state.
+    has_begun: bool,
+}
 
 impl Setup {
     /// Whether the worker will answer this message.
@@ -48,7 +49,7 @@ impl Setup {
                 return true;
             }
             Some(SET_PROTOCOL_FEATURES) => Some(message),
-            _ => self.0.get(&key(SET_PROTOCOL_FEATURES, 0)),
+            _ => self.messages.get(&key(SET_PROTOCOL_FEATURES, 0)),
         };
         let acks = |agreed: &Message| agreed.number(0..8) & VhostUserProtocolFeatures::REPLY_ACK.bits() != 0;
         message.asks_for_ack() && agreed.is_some_and(acks)
@@ -56,10 +57,11 @@ impl Setup {
 
     /// Notes a message that the worker has taken.
     pub fn record(&mut self, message: Message) {
+        self.has_begun = true;
         let (queue, region) = (message.number(0..1), message.number(8..16));
         let forget = |setup: &mut Self, kinds: &[FrontendReq], which: Option<u64>| {
             setup
-                .0
+                .messages
                 .retain(|at, _| !kinds.contains(&REPLAYED[at.0]) || which.is_some_and(|which| which != at.1));
         };
         let Some(request) = message.request() else { return };
@@ -75,17 +77,17 @@ impl Setup {
             _ if REPLAYED.contains(&request) => queue,
             _ => return,
         };
-        self.0.insert(key(request, which), message.unacknowledged());
+        self.messages.insert(key(request, which), message.unacknowledged());
     }
 
     /// Whether the guest's driver has started the first queue.
     pub fn has_started(&self) -> bool {
-        self.0.contains_key(&key(SET_VRING_KICK, 0))
+        self.messages.contains_key(&key(SET_VRING_KICK, 0))
     }
 
     /// The descriptor that interrupts the guest for the first queue.
     pub fn first_call(&self) -> Option<File> {
-        self.0.get(&key(SET_VRING_CALL, 0))?.descriptors.first()?.try_clone().ok().map(File::from)
+        self.messages.get(&key(SET_VRING_CALL, 0))?.descriptors.first()?.try_clone().ok().map(File::from)
     }
 
     /// Whether the worker's answer says that it could not take a message that sets state.
@@ -96,12 +98,12 @@ impl Setup {
     /// Gives a new worker the features and the guest's memory, and waits until it has them. It touches neither
     /// the guest nor the disk for these, so another worker may still be serving.
     pub fn replay_connection(&self, worker: &UnixStream) -> io::Result<()> {
-        if self.0.is_empty() {
+        if !self.has_begun {
             return Ok(());
         }
         // The worker acknowledges messages only once it has offered its features.
         ask_for_features(worker)?;
-        for (_, message) in self.0.range(..(FIRST_OF_QUEUES, 0)) {
+        for (_, message) in self.messages.range(..key(SET_VRING_NUM, 0)) {
             message.send(worker)?;
         }
         // It answers in turn, and closes the relay at a message that fails.
@@ -110,7 +112,7 @@ impl Setup {
 
     /// Has that worker start the queues.
     pub fn replay_queues(&self, worker: &UnixStream) -> io::Result<()> {
-        self.0.range((FIRST_OF_QUEUES, 0)..).try_for_each(|(_, message)| message.send(worker))
+        self.messages.range(key(SET_VRING_NUM, 0)..).try_for_each(|(_, message)| message.send(worker))
     }
 }
 
@@ -141,7 +143,7 @@ mod tests {
             setup.record(Message::new(request, vec![first_byte]));
         }
         let replayed: Vec<_> =
-            setup.0.values().map(|message| (message.request().unwrap(), message.body[0])).collect();
+            setup.messages.values().map(|message| (message.request().unwrap(), message.body[0])).collect();
         assert_eq!(replayed, [(SET_MEM_TABLE, 2), (SET_VRING_CALL, 0), (SET_VRING_KICK, 0)]);
     }
 }

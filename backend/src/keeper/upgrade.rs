@@ -43,8 +43,13 @@ impl Keeper {
         if self.worker().is_none() {
             return self.start_worker();
         }
+        let started = Instant::now();
         let successor = match self.prepare_successor() {
             Ok(successor) => successor,
+            // The keeper answers nobody while it waits, so it does not wait for a binary that hangs again.
+            Err(error) if started.elapsed() >= START_TIMEOUT => {
+                return self.postpone_upgrade(MAX_TRIES, &error);
+            }
             Err(error) => return self.postpone_upgrade(failures + 1, &error),
         };
         self.worker_restarts += 1;

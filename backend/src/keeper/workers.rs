@@ -119,6 +119,12 @@ impl Keeper {
 
     /// Gives a worker that has only said hello the disk and the connection. There is no other.
     pub(super) fn hand_disk_to(&mut self, worker: Process) -> Result<()> {
+        // One of the first release ends no epoch, so a redo slot of its predecessor's could undo its flushed writes.
+        if !worker.can_prepare
+            && let Err(error) = self.layers.flush()
+        {
+            tracing::error!("{error}");
+        }
         let (listener, relay) = self.connected_listener()?;
         match self.brief(&worker, listener, relay) {
             // A worker that has hung up is about to exit, and says why on its channel.

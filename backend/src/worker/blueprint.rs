@@ -20,7 +20,7 @@ pub struct Loader {
     /// The fixed layers of the next stack, if they were read before their time.
     read_ahead: Option<FixedLayers>,
     /// Whether the overlays are also flushed by a keeper of the first release.
-    has_first_keeper: bool,
+    keeper_is_revision_0: bool,
 }
 
 /// The layers of a stack that lie below its overlays.
@@ -51,8 +51,8 @@ impl Loader {
     }
 
     /// For the worker of a keeper of the first release.
-    pub fn under_first_keeper() -> Self {
-        Self { has_first_keeper: true, ..Self::default() }
+    pub fn for_revision_0_keeper() -> Self {
+        Self { keeper_is_revision_0: true, ..Self::default() }
     }
 
     /// Does the part of the next [`Self::prepare`] that can be done while another process writes the overlays.
@@ -107,7 +107,7 @@ impl Loader {
         if failed {
             overlay.fail();
         }
-        if self.has_first_keeper {
+        if self.keeper_is_revision_0 {
             overlay.limit_redo_to_this_boot();
         }
         Ok(Member::Overlay { id, data: overlay.data().try_clone()?, overlay })

@@ -87,7 +87,7 @@ fn serve(channel: &Channel, notices: &Notices) -> Result<()> {
         daemon: OwnedFd::from(daemon).into(),
     };
     let mut loader =
-        if notices.has_first_keeper() { Loader::under_first_keeper() } else { Loader::default() };
+        if notices.keeper_is_revision_0() { Loader::for_revision_0_keeper() } else { Loader::default() };
     let start = |blueprint, limits| Backend::start(disk, &options, blueprint, limits, ties, notices.clone());
     let (backend, first_load) = match channel.receive_with()? {
         Some((Command::Load { number, size_bytes, layers, limits }, files)) => {

@@ -16,20 +16,20 @@ const EXIT_DELAY: Duration = Duration::from_millis(50);
 #[derive(Clone)]
 pub struct Notices {
     channel: Arc<Mutex<Channel>>,
-    has_first_keeper: bool,
+    keeper_is_revision_0: bool,
 }
 
 impl Notices {
     /// Sends the first notice.
     pub fn greet(channel: Channel) -> io::Result<Self> {
-        let has_first_keeper = std::env::var_os(REVISION_VARIABLE).is_none();
-        channel.send(&if has_first_keeper { Notice::Hello } else { Notice::Revision(REVISION) })?;
-        Ok(Self { channel: Arc::new(Mutex::new(channel)), has_first_keeper })
+        let keeper_is_revision_0 = std::env::var_os(REVISION_VARIABLE).is_none();
+        channel.send(&if keeper_is_revision_0 { Notice::Hello } else { Notice::Revision(REVISION) })?;
+        Ok(Self { channel: Arc::new(Mutex::new(channel)), keeper_is_revision_0 })
     }
 
     /// Whether the keeper is of the first release.
-    pub fn has_first_keeper(&self) -> bool {
-        self.has_first_keeper
+    pub fn keeper_is_revision_0(&self) -> bool {
+        self.keeper_is_revision_0
     }
 
     /// Exits if it cannot. A keeper that is still there would wait for the notice, and gets it from the next worker.
@@ -58,7 +58,7 @@ impl Notices {
 
     /// Exits, so that the keeper starts another worker.
     pub fn fail(&self, error: Error) -> ! {
-        if !self.has_first_keeper {
+        if !self.keeper_is_revision_0 {
             self.send(&Notice::Failed(error));
         } else if is_lasting(&error) {
             self.give_up(error);

@@ -20,7 +20,7 @@
 //! tells a clean reboot from a power cut, after which each sector of this file may be of any age. So a sector
 //! of the slot counts only if it matches its checksum, and its epoch has not ended. A flush that follows a
 //! mapped write ends that write's epoch, and records this in the durable map before it completes. What passes
-//! both checks is therefore newer than every flushed write.
+//! both checks is therefore newer than every flushed write, if each writer ends epochs. The first release does not.
 
 use std::fs::File;
 use std::io;
@@ -231,7 +231,7 @@ pub struct LiveMap {
     mapping: Mapping,
     blocks: BlockMap,
     /// Whether the redo slot gets checksums that match.
-    slot_outlives_boot: bool,
+    redo_outlives_boot: bool,
 }
 
 impl LiveMap {
@@ -240,12 +240,12 @@ impl LiveMap {
         let (blocks, pages) = file.load()?;
         let bytes = index(file.0.metadata()?.len());
         let mapping = Mapping::new(&file.0, 0, bytes, true)?;
-        Ok((Self { mapping, blocks, slot_outlives_boot: true }, pages))
+        Ok((Self { mapping, blocks, redo_outlives_boot: true }, pages))
     }
 
     /// Has the redo slot count only while the file is trusted.
-    pub fn limit_slot_to_this_boot(&mut self) {
-        self.slot_outlives_boot = false;
+    pub fn limit_redo_to_this_boot(&mut self) {
+        self.redo_outlives_boot = false;
     }
 
     /// The map.
@@ -320,7 +320,8 @@ impl LiveMap {
         let checksums = checksums.map_err(io::Error::other)?;
         let note = move |sector, checksum: u64| checksums.store(sector, checksum.to_le());
         let seed = checksum_seed(block, epoch);
-        let seed = if self.slot_outlives_boot { seed } else { !seed };
+        // A wrong seed makes every checksum fail, so no recovery after a reboot uses this slot.
+        let seed = if self.redo_outlives_boot { seed } else { !seed };
         self.store(file, epoch.to_le(), REDO_EPOCH_AT)?;
         self.store(file, (block.0 + 1).to_le(), REDO_BLOCK_AT)?;
         let copied = guarded(|| copy::stream_block(slot, target, seed, note));

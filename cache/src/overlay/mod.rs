@@ -128,6 +128,11 @@ impl OverlayFiles {
         Ok(self.blocks()?.extents().all().is_empty())
     }
 
+    /// Fails if a failed sync has been latched.
+    pub fn check_no_sync_failed(&self) -> io::Result<()> {
+        self.live.check_no_sync_failed()
+    }
+
     /// The blocks that a recovery would find, read without recovering.
     pub fn held_extents(&self) -> Result<crate::extents::Extents> {
         let (map, _) = if self.live.is_trusted()? { self.live.load()? } else { self.durable.load()? };
@@ -178,7 +183,7 @@ impl Overlay {
     /// Has no mapped write of ours finished after a reboot. This is for an overlay that is also flushed by a
     /// release which ends no epochs, and so would leave a stale redo slot valid.
     pub fn limit_redo_to_this_boot(&mut self) {
-        self.map.limit_slot_to_this_boot();
+        self.map.limit_redo_to_this_boot();
     }
 
     /// Whether a sync has failed. The kernel may then have dropped any block that was not yet flushed.
