@@ -72,6 +72,14 @@ pub struct Error {
     pub saved: Option<Box<serde_json::Value>>,
 }
 
+impl Error {
+    /// Puts what was being done in front of the message.
+    #[must_use]
+    pub fn within(self, doing: impl fmt::Display) -> Self {
+        Self { message: format!("{doing}: {}", self.message), ..self }
+    }
+}
+
 /// Whether a call failed for want of space, which waiting can mend.
 pub fn is_out_of_space(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
@@ -101,10 +109,7 @@ pub trait Context<T> {
 
 impl<T, E: Into<Error>> Context<T> for std::result::Result<T, E> {
     fn context<D: fmt::Display>(self, doing: impl FnOnce() -> D) -> Result<T> {
-        self.map_err(|error| {
-            let error = error.into();
-            Error { message: format!("{}: {}", doing(), error.message), ..error }
-        })
+        self.map_err(|error| error.into().within(doing()))
     }
 }
 

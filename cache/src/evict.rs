@@ -9,7 +9,7 @@ use crate::config::Budget;
 use crate::counters::Counter;
 use crate::id::LayerId;
 use crate::root::Root;
-use crate::safety::{Claim, Safety};
+use crate::safety::{Need, Safety};
 use crate::{Result, layer, sweep};
 
 /// What eviction tries to keep free, or on a small filesystem, a twentieth of it.
@@ -118,21 +118,19 @@ pub fn evict(
         if evicted.cached_bytes <= max_bytes {
             break;
         }
-        let claim = Safety::of(catalog, layer.id, "")?.claim;
-        if !matches!(claim, Claim::Copy | Claim::Garbage)
-            || sweep::lock_if(catalog, layer.id, claim)?.is_none()
-        {
+        let need = Safety::of(catalog, layer.id)?.need;
+        if !matches!(need, Need::Copy | Need::Garbage) || sweep::lock_if(catalog, layer.id, need)?.is_none() {
             continue;
         }
         if let Evidence::Store(confirm) = &mut evidence {
             // This takes long, so it runs without the lock, for which a new disk would wait.
-            if claim == Claim::Copy
+            if need == Need::Copy
                 && let Err(error) = confirm(layer.id)
             {
                 evicted.unconfirmed.push(Unconfirmed { id: layer.id, reason: error.message });
                 continue;
             }
-            if !delete(catalog, layer.id, claim)? {
+            if !delete(catalog, layer.id, need)? {
                 continue;
             }
             Counter::EvictedBytes.add(root, layer.bytes);
@@ -147,10 +145,10 @@ pub fn evict(
     Ok(evicted)
 }
 
-/// Deletes a layer that still has this claim, or has become garbage, and says whether it did.
-fn delete(catalog: &Catalog, id: LayerId, claim: Claim) -> Result<bool> {
-    for claim in [claim, Claim::Garbage] {
-        if let Some(lock) = sweep::lock_if(catalog, id, claim)? {
+/// Deletes a layer whose [`Need`] is still this, or that has become garbage, and says whether it did.
+fn delete(catalog: &Catalog, id: LayerId, need: Need) -> Result<bool> {
+    for need in [need, Need::Garbage] {
+        if let Some(lock) = sweep::lock_if(catalog, id, need)? {
             sweep::throw_away(catalog, vec![(id, lock)])?;
             return Ok(true);
         }

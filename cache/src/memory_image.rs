@@ -70,7 +70,7 @@ pub fn copy(catalog: &Catalog, memory: &Layered, evidence: Evidence<'_>) -> Resu
             && evict::make_room(catalog, budget, bytes, evidence)?
         {
             // VMs may have mapped the file that an earlier copy has left.
-            target.mark_unclaimed()?;
+            target.mark_unrecorded()?;
             target.discard()?;
             merge::merge(&layers, &target, true, |_| Ok(()))?;
         }

@@ -45,7 +45,7 @@ pub enum Standing {
 
 /// A generation of the disk's own name, as its base.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Base {
+pub struct BaseGeneration {
     /// The last number that the name is known to have used.
     pub generation: u64,
     /// The generation's snapshot.
@@ -63,13 +63,15 @@ pub enum Event {
     /// It was found to hold only its base, so nothing was pushed.
     FoundUnchanged { is_at_rest: bool },
     /// It has been pushed as a generation of its own name.
-    Pushed { base: Base, is_at_rest: bool },
+    Pushed { base: BaseGeneration, is_at_rest: bool },
     /// It has been pushed under another name, since its own has moved on.
     Saved { name: Name, is_at_rest: bool },
     /// It has been put on the newest generation of its own name.
-    CaughtUp { base: Base, is_at_rest: bool },
+    CaughtUp { base: BaseGeneration, is_at_rest: bool },
     /// It has been put on any other snapshot.
     Reverted,
+    /// Its store has lost or damaged part of it.
+    CopyLost,
     /// Its store has been replaced by one that lacks the generations it knew of.
     StoreReplaced,
 }
@@ -92,12 +94,12 @@ impl Persistence {
     #[must_use]
     pub fn after(self, event: Event) -> Self {
         match event {
-            Event::MayChange => self.owing(),
+            Event::MayChange | Event::CopyLost => self.owing(),
             Event::FoundUnchanged { is_at_rest } => self.settled(Standing::Clean, is_at_rest),
             // A number that the disk has already passed would let its next push take a removed one.
             Event::Pushed { base, is_at_rest } => {
                 let generation = base.generation.max(self.generation);
-                self.based_on(Base { generation, ..base }).settled(Standing::Clean, is_at_rest)
+                self.based_on(BaseGeneration { generation, ..base }).settled(Standing::Clean, is_at_rest)
             }
             // It keeps the base that it left, so that it is never taken for a stale copy and caught up.
             Event::Saved { name, is_at_rest } => {
@@ -121,7 +123,7 @@ impl Persistence {
         self.fingerprint.as_deref() == Some(fingerprint)
     }
 
-    fn based_on(self, Base { generation, snapshot, fingerprint }: Base) -> Self {
+    fn based_on(self, BaseGeneration { generation, snapshot, fingerprint }: BaseGeneration) -> Self {
         Self { generation, snapshot: Some(snapshot), fingerprint: Some(fingerprint), saved_as: None, ..self }
     }
 
@@ -170,14 +172,14 @@ mod tests {
     use super::Standing::{Clean, Diverged, Owed};
     use super::*;
 
-    fn base(generation: u64) -> Base {
+    fn base(generation: u64) -> BaseGeneration {
         let snapshot = format!("{generation:032x}").parse().unwrap();
-        Base { generation, snapshot, fingerprint: format!("of {generation}") }
+        BaseGeneration { generation, snapshot, fingerprint: format!("of {generation}") }
     }
 
     /// A disk in this state, which knows of this number, on the base of the other one.
     fn on(state: Standing, generation: u64, based_on: u64) -> Persistence {
-        let Base { snapshot, fingerprint, .. } = base(based_on);
+        let BaseGeneration { snapshot, fingerprint, .. } = base(based_on);
         let new =
             Persistence::new("store".into(), Policy::default(), generation, Some(snapshot), fingerprint);
         Persistence { state, ..new }
@@ -226,6 +228,8 @@ mod tests {
             (fresh(Clean, 0), Event::Reverted, baseless(0)),
             (on(Clean, 3, 3), Event::Reverted, baseless(3)),
             (diverged(), Event::Reverted, saved(baseless(3))),
+            (on(Clean, 3, 3), Event::CopyLost, on(Owed, 3, 3)),
+            (diverged(), Event::CopyLost, saved(on(Owed, 3, 3))),
             (fresh(Clean, 8), Event::StoreReplaced, fresh(Clean, 0)),
             (fresh(Owed, 8), Event::StoreReplaced, fresh(Owed, 0)),
             (saved(fresh(Diverged, 0)), Event::StoreReplaced, baseless(0)),

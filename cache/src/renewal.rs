@@ -38,7 +38,7 @@ pub fn was_left_served(root: &Root, disk: RecordId) -> bool {
 
 /// Returns the record of a disk that nobody serves, with overlays that no other root has. The caller holds its edit
 /// lock and its writer lock.
-pub fn at_rest(catalog: &Catalog, disk: RecordId) -> Result<Record> {
+pub fn renew_stopped_disk(catalog: &Catalog, disk: RecordId) -> Result<Record> {
     let record = renew_overlays(catalog, disk)?;
     for file in [RunFile::ServedMark, RunFile::ControlSocket] {
         if_present(fs::remove_file(catalog.root().run_file(disk, file)))?;
@@ -48,20 +48,32 @@ pub fn at_rest(catalog: &Catalog, disk: RecordId) -> Result<Record> {
 
 /// Each new layer has hard links to the old one's files, so the record can turn from the one to the other at once.
 fn renew_overlays(catalog: &Catalog, disk: RecordId) -> Result<Record> {
-    let root = catalog.root();
-    let mut record = catalog.reload(disk)?;
-    catalog.check_overlay(&record)?;
-    let mut layers = record.layers.clone();
-    let mut old = Vec::new();
-    let mut new = Vec::new();
-    for id in layers.iter_mut().filter(|id| layer::state(root, **id) == State::Open) {
-        let renewed = Layer::open(root, *id)?.link_overlay(root)?;
-        old.push(std::mem::replace(id, renewed.id()));
-        new.push(renewed);
-    }
-    record.regroup(|stack| *stack = layers);
-    catalog.edit(|edit| edit.update(&record))?;
+    let old = catalog.reload(disk)?;
+    catalog.check_overlay(&old)?;
+    let mut made = Vec::new();
+    let renewed = link_and_record(catalog, old.clone(), &mut made);
+    // Whichever have lost are garbage now, and while they last, removing the disk would free nothing.
+    let mut candidates = old.layers;
+    candidates.retain(|&id| layer::state(catalog.root(), id) == State::Open);
+    candidates.extend(made.into_iter().map(|layer| layer.id()));
     // What cannot be deleted now is left for `gc`.
-    let _ = sweep::sweep(root, catalog, &old);
-    Ok(record)
+    let _ = sweep::sweep(catalog.root(), catalog, &candidates);
+    renewed
+}
+
+/// `made` gets each new layer, whether or not the record does.
+fn link_and_record(catalog: &Catalog, mut disk: Record, made: &mut Vec<Layer>) -> Result<Record> {
+    let root = catalog.root();
+    let mut layers = disk.layers.clone();
+    for id in layers.iter_mut().filter(|id| layer::state(root, **id) == State::Open) {
+        let old = Layer::open(root, *id)?;
+        let new = Layer::create(root)?;
+        let linked = new.link_overlay(&old);
+        *id = new.id();
+        made.push(new);
+        linked?;
+    }
+    disk.regroup(|stack| *stack = layers);
+    catalog.edit(|edit| edit.update(&disk))?;
+    Ok(disk)
 }

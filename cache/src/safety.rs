@@ -13,7 +13,7 @@ use crate::layer;
 #[derive(Clone, Debug)]
 pub struct Safety {
     /// What this host's copy is for.
-    pub claim: Claim,
+    pub need: Need,
     /// The best place that has another copy.
     pub stored: Stored,
     /// The objects to try for a copy. Those that are known to be damaged come last.
@@ -22,7 +22,7 @@ pub struct Safety {
 
 /// What this host's copy of a layer is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Claim {
+pub enum Need {
     /// A record needs it. It must stay on this host, or be held in the store until it has arrived.
     Required,
     /// Only pushed snapshots and clean persistent disks have it, so it may be evicted.
@@ -53,8 +53,13 @@ impl Stored {
 }
 
 impl Safety {
-    /// That of one layer, with its objects in `store` first.
-    pub fn of(catalog: &Catalog, id: LayerId, store: &str) -> Result<Self> {
+    /// That of one layer.
+    pub fn of(catalog: &Catalog, id: LayerId) -> Result<Self> {
+        Self::preferring(catalog, id, "")
+    }
+
+    /// Likewise, with its objects in `store` first.
+    pub fn preferring(catalog: &Catalog, id: LayerId, store: &str) -> Result<Self> {
         catalog.consistently(|| {
             let damaged = catalog.damaged_origins(id)?;
             let is_damaged = |origin: &Origin| damaged.iter().any(|bad| bad.is_same_object(origin));
@@ -67,7 +72,7 @@ impl Safety {
                     stored = stored.max(Stored::at(catalog, &origin.store.url));
                 }
             }
-            Ok(Self { claim: claim(catalog, id, stored)?, stored, origins })
+            Ok(Self { need: need(catalog, id, stored)?, stored, origins })
         })
     }
 }
@@ -78,13 +83,13 @@ fn is_kept_in(catalog: &Catalog, id: LayerId, url: &str) -> Result<bool> {
         || catalog.holds()?.iter().any(|hold| hold.store.url == url && hold.protects(id)))
 }
 
-fn claim(catalog: &Catalog, id: LayerId, stored: Stored) -> Result<Claim> {
+fn need(catalog: &Catalog, id: LayerId, stored: Stored) -> Result<Need> {
     if catalog.is_referenced(id)? {
         let is_copy = stored != Stored::Nowhere && !catalog.has_own_record_with(id)?;
-        return Ok(if is_copy { Claim::Copy } else { Claim::Required });
+        return Ok(if is_copy { Need::Copy } else { Need::Required });
     }
     // A plain copy of a VM's memory is never in a record, and can be made again.
     let is_memory_copy = catalog.is_referenced(id.of_copy())? || catalog.is_removed(id.of_copy())?;
     let is_garbage = is_memory_copy || catalog.is_removed(id)? || layer::is_unfinished(catalog.root(), id);
-    Ok(if is_garbage { Claim::Garbage } else { Claim::Unknown })
+    Ok(if is_garbage { Need::Garbage } else { Need::Unknown })
 }

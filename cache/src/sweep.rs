@@ -8,7 +8,7 @@ use crate::catalog::{Catalog, Record};
 use crate::error::if_present;
 use crate::id::LayerId;
 use crate::root::Root;
-use crate::safety::{Claim, Safety};
+use crate::safety::{Need, Safety};
 use crate::{Context, Result, layer, lock, medium};
 
 /// Each lock takes a descriptor, and each batch a sync.
@@ -32,7 +32,7 @@ pub fn sweep(root: &Root, catalog: &Catalog, candidates: &[LayerId]) -> Result<S
     for batch in with_copies(catalog, candidates)?.chunks(LOCKS_AT_ONCE) {
         let mut locked = Vec::new();
         for &id in batch {
-            locked.extend(lock_if(catalog, id, Claim::Garbage)?.map(|lock| (id, lock)));
+            locked.extend(lock_if(catalog, id, Need::Garbage)?.map(|lock| (id, lock)));
         }
         swept.layers += locked.len();
         swept.bytes += locked.iter().map(|&(id, _)| layer::allocated_bytes(root, id)).sum::<u64>();
@@ -59,23 +59,23 @@ fn with_copies(catalog: &Catalog, layers: &[LayerId]) -> Result<Vec<LayerId>> {
     Ok(all)
 }
 
-/// Locks a layer that has this claim, and that no process has open.
-pub fn lock_if(catalog: &Catalog, id: LayerId, claim: Claim) -> Result<Option<File>> {
-    let has_claim = || Result::Ok(Safety::of(catalog, id, "")?.claim == claim);
-    if !has_claim()? {
+/// Locks a layer whose [`Need`] is this, and that no process has open.
+pub fn lock_if(catalog: &Catalog, id: LayerId, need: Need) -> Result<Option<File>> {
+    let has_need = || Result::Ok(Safety::of(catalog, id)?.need == need);
+    if !has_need()? {
         return Ok(None);
     }
     let path = catalog.root().layer(id);
     let lock = lock_unused(&path).context(|| format!("cannot lock {}", path.display()))?;
     // Whoever makes a record need a layer holds its lock until then, or copies a record that needs it.
-    Ok(if has_claim()? { lock } else { None })
+    Ok(if has_need()? { lock } else { None })
 }
 
 /// The layers that nothing explains. One that a process has open may be about to get its record.
 pub fn unknown_layers(catalog: &Catalog) -> Result<Vec<LayerId>> {
     let mut unknown = Vec::new();
     for id in layer::all(catalog.root())? {
-        unknown.extend(lock_if(catalog, id, Claim::Unknown)?.map(|_lock| id));
+        unknown.extend(lock_if(catalog, id, Need::Unknown)?.map(|_lock| id));
     }
     unknown.sort_unstable();
     Ok(unknown)
@@ -91,7 +91,7 @@ pub fn forget_deleted(catalog: &Catalog) -> Result<()> {
     }
     // A power cut must not bring back a folder whose evidence has gone.
     medium::sync_folder(&catalog.root().layers())?;
-    catalog.edit_to_free(|edit| deleted.iter().try_for_each(|&id| edit.forget_removed(id)))
+    catalog.edit_if_room(|edit| deleted.iter().try_for_each(|&id| edit.forget_removed(id)))
 }
 
 /// Moves locked layers to the trash.

@@ -116,7 +116,7 @@ impl Findings {
                 self.events.push((disk.record.id, Event::StoreReplaced));
             } else if known.state == Standing::Diverged {
                 // What it was saved as may be gone, and saving it again costs little.
-                self.events.push((disk.record.id, Event::MayChange));
+                self.events.push((disk.record.id, Event::CopyLost));
             }
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! Eviction, with the store as its witness: a layer goes only once its copy there has been read back.
+//! Eviction: a layer goes only once its copy there has been read back.
 
 use std::collections::HashMap;
 
@@ -10,7 +10,6 @@ use snapblk_cache::layer::Layer;
 use snapblk_cache::safety::Safety;
 use snapblk_cache::{Code, Error, Result, memory_image};
 
-use crate::marks::Mark;
 use crate::names::{self, Slot};
 use crate::process::Progress;
 use crate::store::{Store, Stores};
@@ -19,7 +18,7 @@ use crate::{download, identity, objects, sameness};
 /// Evicts until `incoming_bytes` more would fit the cache's budget, and says whether they do.
 pub fn make_room(catalog: &Catalog, stores: &Stores, incoming_bytes: u64) -> Result<bool> {
     let budget = Config::load(catalog.root())?.cache.max_bytes;
-    with_witness(catalog, stores, &Progress::silent(), |evidence| {
+    with_store_check(catalog, stores, &Progress::silent(), |evidence| {
         evict::make_room(catalog, budget, incoming_bytes, evidence)
     })
 }
@@ -27,28 +26,30 @@ pub fn make_room(catalog: &Catalog, stores: &Stores, incoming_bytes: u64) -> Res
 /// Evicts until at most `max_bytes` are left.
 pub fn prune(catalog: &Catalog, stores: &Stores, max_bytes: u64, progress: &Progress) -> Result<Evicted> {
     let layers = evict::cached(catalog.root())?;
-    with_witness(catalog, stores, progress, |evidence| evict::evict(catalog, &layers, max_bytes, evidence))
+    with_store_check(catalog, stores, progress, |evidence| {
+        evict::evict(catalog, &layers, max_bytes, evidence)
+    })
 }
 
 /// Makes a plain copy of a VM's memory, if eviction can make room for it.
 pub fn copy_memory(catalog: &Catalog, stores: &Stores, memory: &Layered) -> Result<()> {
-    with_witness(catalog, stores, &Progress::silent(), |evidence| {
+    with_store_check(catalog, stores, &Progress::silent(), |evidence| {
         memory_image::copy(catalog, memory, evidence)
     })
 }
 
-fn with_witness<T>(
+fn with_store_check<T>(
     catalog: &Catalog,
     stores: &Stores,
     progress: &Progress,
     evict: impl FnOnce(Evidence<'_>) -> Result<T>,
 ) -> Result<T> {
-    let mut witness =
-        Witness { catalog, stores, progress, unreachable: HashMap::new(), slots: HashMap::new() };
-    evict(Evidence::Store(&mut |id| witness.confirm(id)))
+    let mut check =
+        StoreCheck { catalog, stores, progress, unreachable: HashMap::new(), slots: HashMap::new() };
+    evict(Evidence::Store(&mut |id| check.confirm(id)))
 }
 
-struct Witness<'a> {
+struct StoreCheck<'a> {
     catalog: &'a Catalog,
     stores: &'a Stores,
     progress: &'a Progress,
@@ -57,7 +58,7 @@ struct Witness<'a> {
     slots: HashMap<Generation, Slot>,
 }
 
-impl Witness<'_> {
+impl StoreCheck<'_> {
     /// Fails unless each snapshot that has the layer is in a store, and the object that it names there is sound.
     fn confirm(&mut self, id: LayerId) -> Result<()> {
         let mut sound = Vec::new();
@@ -87,7 +88,7 @@ impl Witness<'_> {
         id: LayerId,
         sound: &mut Vec<Origin>,
     ) -> Result<()> {
-        let known = Safety::of(self.catalog, id, &generation.store)?.origins;
+        let known = Safety::preferring(self.catalog, id, &generation.store)?.origins;
         let known = known.into_iter().find(|origin| origin.store.url == generation.store);
         let address = known.ok_or_else(|| Code::NotFound.error("no store is known to have it"))?.store;
         let store = &*self.stores.without_mirror(&address)?;
@@ -108,7 +109,10 @@ impl Witness<'_> {
         let Some(object) = object else {
             // Nobody has removed it, so its snapshot stays, and counts as unpushed.
             let lost = Entry { name, generation: Some(number), record: self.catalog.reload(snapshot)? };
-            self.catalog.edit_to_free(|edit| edit.disown_generation(&address.url, &lost))?;
+            self.catalog.edit(|edit| {
+                edit.disown_generation(&address.url, &lost)?;
+                edit.note_lost_in(&address.url, id)
+            })?;
             return Err(Code::Corrupt.error(format!("{} has lost {lost}; push it again", address.url)));
         };
         let origin = Origin { object, store: address };
@@ -149,9 +153,8 @@ impl Witness<'_> {
         };
         // What another store at this URL lacks says nothing of ours.
         identity::confirm(self.catalog, store)?;
-        self.catalog.edit_to_free(|edit| edit.note_damaged(origin))?;
         // The catalog's note is enough for this host, which is the one that can repair it.
-        let _ = Mark::Damaged.write(store, &origin.object.key);
+        let _marked = objects::note_damaged(self.catalog, store, origin)?;
         Err(damage)
     }
 

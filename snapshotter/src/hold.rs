@@ -11,7 +11,7 @@ use snapblk_cache::format::{self, JsonHeader};
 use snapblk_cache::id::{HoldId, LayerId};
 use snapblk_cache::layer::{self, State};
 use snapblk_cache::lock::Lock;
-use snapblk_cache::safety::{Claim, Safety};
+use snapblk_cache::safety::{Need, Safety};
 use snapblk_cache::{Code, Context, Error, Result};
 
 use crate::job::HoldReport;
@@ -151,7 +151,7 @@ fn is_needed(catalog: &Catalog, hold: &Hold) -> Result<bool> {
         return Ok(false);
     }
     for &id in hold.layers.iter().filter(|&&id| layer::state(catalog.root(), id) != State::Sealed) {
-        if Safety::of(catalog, id, "")?.claim == Claim::Required {
+        if Safety::of(catalog, id)?.need == Need::Required {
             return Ok(true);
         }
     }

@@ -8,9 +8,10 @@ use snapblk_cache::catalog::{Catalog, Entry, StoredLayer};
 use snapblk_cache::format::{self, JsonHeader};
 use snapblk_cache::id::StoreId;
 use snapblk_cache::layer::{self, State};
-use snapblk_cache::name::Name;
+use snapblk_cache::persistence::Persistence;
 use snapblk_cache::{Code, Context, Error, Result};
 
+use crate::manifest::Manifest;
 use crate::names::{self, Slot};
 use crate::store::{Store, keys};
 use crate::{objects, parallel};
@@ -48,7 +49,7 @@ pub fn confirm_beside<T>(
 }
 
 /// Like [`confirm`], before a push. It makes a store that this host has never used, and gives an ID to one without.
-pub fn claim(catalog: &Catalog, store: &dyn Store) -> Result<()> {
+pub fn confirm_or_create(catalog: &Catalog, store: &dyn Store) -> Result<()> {
     let url = &store.address().url;
     if catalog.store_id(url)?.is_some() {
         return confirm(catalog, store);
@@ -102,7 +103,7 @@ fn accept(catalog: &Catalog, store: &dyn Store, found: Option<StoreId>) -> Resul
             if !History::of(catalog, url)?.allows(store)? {
                 return Err(another_store(store, "it has nothing that this host has pushed or pulled"));
             }
-            found.map_or(Ok(()), |id| catalog.edit_to_free(|edit| edit.set_store_id(url, Some(id))))
+            found.map_or(Ok(()), |id| catalog.edit_if_room(|edit| edit.set_store_id(url, Some(id))))
         }
     }
 }
@@ -118,19 +119,19 @@ fn another_store(store: &dyn Store, how: &str) -> Error {
 /// What a host that knows no ID for a store counts on finding there.
 struct History {
     generations: Vec<Entry>,
-    /// The last number that each persistent disk knows its name to have used.
-    numbers: Vec<(Name, u64)>,
+    /// The persistent disks that know of a generation.
+    disks: Vec<(Entry, Persistence)>,
     /// The objects of the layers that it lacks.
     objects: Vec<StoredLayer>,
 }
 
 impl History {
     fn of(catalog: &Catalog, url: &str) -> Result<Self> {
-        let mut numbers = Vec::new();
+        let mut disks = Vec::new();
         for disk in catalog.disks()? {
             let known = catalog.persistence(disk.record.id)?;
             let known = known.filter(|known| known.store == url && known.generation > 0);
-            numbers.extend(known.map(|known| (disk.name, known.generation)));
+            disks.extend(known.map(|known| (disk, known)));
         }
         let mut objects = Vec::new();
         for id in catalog.layers_in(url)? {
@@ -138,7 +139,7 @@ impl History {
                 objects.extend(catalog.origins(id, url)?.into_iter().take(1).map(|origin| origin.object));
             }
         }
-        Ok(Self { generations: catalog.generations_in(url)?, numbers, objects })
+        Ok(Self { generations: catalog.generations_in(url)?, disks, objects })
     }
 
     /// Whether there is none, or the store shows some of it.
@@ -155,11 +156,14 @@ impl History {
                 return Ok(true);
             }
         }
-        for (name, number) in &self.numbers {
-            if matches!(names::slot(store, name, *number)?, Slot::Removed) {
-                return Ok(true);
+        for (disk, known) in &self.disks {
+            let is_known = |it: &Manifest| Some(it.id) == known.snapshot || it.writer == Some(disk.record.id);
+            match names::slot(store, &disk.name, known.generation)? {
+                Slot::Live(manifest) if is_known(&manifest) => return Ok(true),
+                Slot::Removed => return Ok(true),
+                Slot::Live(_) | Slot::Empty => {}
             }
         }
-        Ok(self.generations.is_empty() && self.objects.is_empty() && self.numbers.is_empty())
+        Ok(self.generations.is_empty() && self.objects.is_empty() && self.disks.is_empty())
     }
 }

@@ -39,7 +39,7 @@ pub enum Job {
     Restore { reference: Reference },
     /// The same for a disk or a snapshot that this host knows. Gives only the locks.
     Resume { record: Record },
-    /// Gives [`Standing`].
+    /// Gives [`NameStatus`].
     Standing { name: Name },
     /// Fetches those of the layers that are incomplete or damaged here. Gives nothing.
     Mend { layers: Vec<LayerId> },
@@ -236,7 +236,7 @@ pub struct Restored {
 
 /// Where a name stands in the store.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Standing {
+pub struct NameStatus {
     /// Its newest generation, if it has any.
     pub newest: Option<Entry>,
     /// The last number that it has used, or 0.
@@ -247,14 +247,14 @@ pub struct Standing {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Inventory {
     /// Those that this release can read.
-    pub stored: Vec<Stored>,
+    pub stored: Vec<StoredGeneration>,
     /// The others, each as `NAME@N`.
     pub unsupported: Vec<String>,
 }
 
 /// A generation in the store.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Stored {
+pub struct StoredGeneration {
     /// The generation.
     pub entry: Entry,
     /// The length of each layer's data.

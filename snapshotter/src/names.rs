@@ -8,7 +8,7 @@ use snapblk_cache::limits::MAX_GENERATION;
 use snapblk_cache::name::{Name, Reference};
 use snapblk_cache::{Code, Context, Result};
 
-use crate::job::{Inventory, Stored};
+use crate::job::{Inventory, StoredGeneration};
 use crate::manifest::{MAX_MANIFEST_BYTES, Manifest};
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::store::{Listed, Store, keys};
@@ -184,7 +184,7 @@ pub fn describe(store: &dyn Store, prefix: &str) -> Result<Inventory> {
     let places = generations(store, prefix)?;
     let read = |(): &mut (), (name, number): &(Name, u64)| match get(store, name, *number) {
         Err(error) if error.code == Code::Unsupported => Ok(Err(format!("{name}@{number}"))),
-        manifest => Ok(Ok(manifest?.map(|manifest| Stored {
+        manifest => Ok(Ok(manifest?.map(|manifest| StoredGeneration {
             entry: manifest.entry(),
             data_bytes: manifest.layers().map(|layer| layer.data_bytes).collect(),
         }))),

@@ -1,9 +1,10 @@
-//! Whether a layer's object can be read.
+//! Whether a layer's object can be read, and noting that it cannot.
 
-use snapblk_cache::catalog::StoredLayer;
+use snapblk_cache::catalog::{Catalog, Origin, StoredLayer};
 use snapblk_cache::{Code, Context, Error, Result};
 
 use crate::download::{self, Object};
+use crate::marks::Mark;
 use crate::process::Progress;
 use crate::store::{Peeked, Store};
 use crate::vhs::Index;
@@ -19,7 +20,7 @@ pub fn fault(store: &dyn Store, object: &StoredLayer) -> Result<Option<Error>> {
         Peeked::Bytes(_) => Code::Corrupt.error("its index is not the one that the manifest names"),
         Peeked::Unreadable(fault) => fault,
     };
-    Ok(Err::<(), _>(fault).context(|| Object::Stored(store, &object.key).doing()).err())
+    Ok(Some(fault.within(Object::Stored(store, &object.key).doing())))
 }
 
 fn is_hash(bytes: &[u8], hex: &str) -> bool {
@@ -39,6 +40,16 @@ pub fn are_readable<'a>(store: &dyn Store, objects: impl Iterator<Item = &'a Sto
         }
     }
     Ok(true)
+}
+
+/// Tells this host's catalog, and through a mark every other host, that an object needs a repair. The inner error
+/// says why it could not be marked.
+pub fn note_damaged(catalog: &Catalog, store: &dyn Store, origin: &Origin) -> Result<Result<()>> {
+    catalog.edit(|edit| {
+        edit.note_damaged(origin)?;
+        edit.note_lost_in(&origin.store.url, origin.object.id)
+    })?;
+    Ok(Mark::Damaged.write(store, &origin.object.key))
 }
 
 /// Checks some frames of an object against their hashes, and keeps none.

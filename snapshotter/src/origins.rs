@@ -34,7 +34,7 @@ pub fn choose(work: &Work<'_>, ids: &[LayerId]) -> Result<Vec<Origin>> {
 
 /// Every known copy of a layer, the likeliest first. Fails if there is none.
 pub fn all(work: &Work<'_>, id: LayerId) -> Result<Vec<Origin>> {
-    let origins = Safety::of(&work.catalog, id, &work.store_url)?.origins;
+    let origins = Safety::preferring(&work.catalog, id, &work.store_url)?.origins;
     if origins.is_empty() { Err(Layer::open(work.catalog.root(), id)?.lost()) } else { Ok(origins) }
 }
 

@@ -14,7 +14,7 @@ use snapblk_cache::layer::{Fill, Layer};
 use snapblk_cache::root::Root;
 use snapblk_cache::{Code, Result, sweep};
 
-use crate::job::{Chore, Event, Job, Order, Standing};
+use crate::job::{Chore, Event, Job, NameStatus, Order};
 use crate::store::{Store, Stores};
 use crate::{
     adopt, collect, eviction, export, hints, hold, identity, import, names, probe, pull, push, remove,
@@ -190,7 +190,7 @@ fn dispatch(work: &mut Work<'_>, job: Job, stream: Option<File>) -> Result<serde
             let store = &*work.store()?;
             let names::Newest { manifest, last_generation } =
                 identity::confirm_beside(&work.catalog, store, || names::newest(store, &name))?;
-            to_json(Standing { newest: manifest.map(|manifest| manifest.entry()), last_generation })
+            to_json(NameStatus { newest: manifest.map(|manifest| manifest.entry()), last_generation })
         }
         Job::Mend { layers } => to_json(pull::mend(work, &layers)?),
         Job::Verify { entry } => to_json(verify::verify(work, entry)?),

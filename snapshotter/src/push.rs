@@ -11,7 +11,7 @@ use crate::manifest::Manifest;
 use crate::names::{self, Newest};
 use crate::process::Work;
 use crate::store::{Store, keys};
-use crate::{hints, identity, objects, parallel, pull, remove, upload};
+use crate::{hints, identity, objects, parallel, pull, remove, sameness, upload};
 
 pub fn push(work: &mut Work<'_>, publication: &Publication) -> Result<Pushed> {
     let store = &*work.store()?;
@@ -20,7 +20,7 @@ pub fn push(work: &mut Work<'_>, publication: &Publication) -> Result<Pushed> {
     for &id in &layers {
         work.locked.push(snapblk_cache::layer::Layer::open(work.catalog.root(), id)?);
     }
-    identity::claim(&work.catalog, store)?;
+    identity::confirm_or_create(&work.catalog, store)?;
     let newest = names::newest(store, &publication.name)?;
     let earlier = earlier_generation(work, store, publication, &newest)?;
     match &earlier {
@@ -164,7 +164,7 @@ fn check_may_follow(
     // After a lost reply or a crash, a disk may not know that its last push has worked.
     let attempts = writer.map_or(Ok(Vec::new()), |disk| work.catalog.attempts(disk))?;
     let is_ours = |manifest: &Manifest| {
-        attempts.contains(&attempt(store, manifest)) || writer.is_some() && manifest.writer == *writer
+        attempts.contains(&attempt(store, manifest)) || is_ours_from_first_release(publication, manifest)
     };
     let last = newest.last_generation;
     let refusal = match (publication.succession, &newest.manifest) {
@@ -181,6 +181,15 @@ fn check_may_follow(
     Err(refusal).context(|| format!("in {}", store.address().url))
 }
 
+/// The first release named the disk in its manifests. That does not show that the disk still has what it pushed, since
+/// its record may be an older one, so alone it lets no push replace a generation.
+fn is_ours_from_first_release(publication: &Publication, manifest: &Manifest) -> bool {
+    let Publication { snapshot, succession, writer, keep, .. } = publication;
+    let is_continued = snapshot.record.layers.starts_with(&manifest.entry().record.layers);
+    let replaces_nothing = *succession == Succession::First && keep.is_none();
+    writer.is_some() && manifest.writer == *writer && (is_continued || replaces_nothing)
+}
+
 /// The generation that the snapshot already is.
 fn earlier_generation(
     work: &Work<'_>,
@@ -190,7 +199,8 @@ fn earlier_generation(
 ) -> Result<Option<Manifest>> {
     let (Some(last), record) = (&newest.manifest, &snapshot.record) else { return Ok(None) };
     // A disk's snapshot has a new ID at each push, so its contents decide.
-    if last.id == record.id || writer.is_some() && last.entry().record.fingerprint() == record.fingerprint() {
+    let has_same_layers = writer.is_some() && last.entry().record.fingerprint() == record.fingerprint();
+    if last.id == record.id || has_same_layers && sameness::holds_for_all(work, store, last)? {
         return Ok(Some(last.clone()));
     }
     if *succession != Succession::First {

@@ -6,7 +6,7 @@ use snapblk_cache::catalog::{Catalog, Edit, Entry};
 use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{self, Layer, State};
 use snapblk_cache::name::{Name, Reference};
-use snapblk_cache::safety::{Claim, Safety, Stored};
+use snapblk_cache::safety::{Need, Safety, Stored};
 use snapblk_cache::{Code, Result};
 
 use crate::job::Selection;
@@ -93,7 +93,7 @@ pub fn bury(work: &mut Work<'_>, store: &dyn Store, places: &[(Name, u64)]) -> R
         let layers = BTreeSet::from_iter(forget(catalog, edit, url, places)?);
         let mut required = Vec::new();
         for id in layers {
-            required.extend((Safety::of(catalog, id, url)?.claim == Claim::Required).then_some(id));
+            required.extend((Safety::preferring(catalog, id, url)?.need == Need::Required).then_some(id));
         }
         Ok(required)
     })?;
@@ -136,7 +136,7 @@ fn forget(catalog: &Catalog, edit: &Edit<'_>, url: &str, places: &[(Name, u64)])
 /// Whether each layer is on this host, or is kept in a store.
 fn can_complete(catalog: &Catalog, layers: &[LayerId]) -> Result<bool> {
     for &id in layers.iter().filter(|&&id| layer::state(catalog.root(), id) != State::Sealed) {
-        if Safety::of(catalog, id, "")?.stored == Stored::Nowhere {
+        if Safety::of(catalog, id)?.stored == Stored::Nowhere {
             return Ok(false);
         }
     }

@@ -20,7 +20,7 @@ pub fn usable(work: &mut Work<'_>, layer: &Layer, offered: Option<Origin>) -> Re
         other => return other,
     };
     let mut origins = Vec::from_iter(offered);
-    origins.extend(Safety::of(&work.catalog, layer.id(), &work.store_url)?.origins);
+    origins.extend(Safety::preferring(&work.catalog, layer.id(), &work.store_url)?.origins);
     if origins.is_empty() {
         return Err(damage);
     }

@@ -33,6 +33,18 @@ pub fn check(work: &Work<'_>, store: &dyn Store, manifest: &Manifest) -> Result<
     Ok(())
 }
 
+/// Whether each of the manifest's layers can be shown to be the one that this host has under its ID.
+pub fn holds_for_all(work: &Work<'_>, store: &dyn Store, manifest: &Manifest) -> Result<bool> {
+    for object in manifest.layers() {
+        match is_same(work, store, manifest, object) {
+            Ok(true) => {}
+            Err(error) if error.code != Code::Corrupt => return Err(error),
+            Ok(false) | Err(_) => return Ok(false),
+        }
+    }
+    Ok(true)
+}
+
 /// Whether the layer's digest, if it has one on record, is that of the object with this index.
 pub fn fits_digest(layer: &Layer, index: &Index) -> Result<bool> {
     let stored = index.digest();
@@ -43,7 +55,7 @@ pub fn fits_digest(layer: &Layer, index: &Index) -> Result<bool> {
 
 fn is_same(work: &Work<'_>, store: &dyn Store, manifest: &Manifest, object: &StoredLayer) -> Result<bool> {
     let root = work.catalog.root();
-    let known = Safety::of(&work.catalog, object.id, &work.store_url)?.origins;
+    let known = Safety::preferring(&work.catalog, object.id, &work.store_url)?.origins;
     // An index has the hash of every block, and each known one has been compared with the layer before.
     if known.iter().any(|known| known.object.index_hash == object.index_hash) {
         return Ok(true);
@@ -94,7 +106,7 @@ fn free_overlay_id(work: &Work<'_>, store: &dyn Store, object: &StoredLayer) -> 
         && let Some(_editing) = Lock::try_take(&root.run_file(disk.record.id, RunFile::EditLock))?
         && let Some(_writing) = Lock::try_take(&root.run_file(disk.record.id, RunFile::WriterLock))?
     {
-        renewal::at_rest(&work.catalog, disk.record.id)?;
+        renewal::renew_stopped_disk(&work.catalog, disk.record.id)?;
     }
     if clear_away(work, object.id)? {
         return Ok(());

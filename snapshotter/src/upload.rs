@@ -43,7 +43,8 @@ pub fn candidates(
     let candidates_of = |&id: &LayerId| {
         let damaged = work.catalog.damaged_origins(id)?;
         let named = earlier.into_iter().flat_map(Manifest::layers).filter(|layer| layer.id == id).cloned();
-        let known = Safety::of(&work.catalog, id, url)?.origins.into_iter().map(|origin| origin.object);
+        let known =
+            Safety::preferring(&work.catalog, id, url)?.origins.into_iter().map(|origin| origin.object);
         let mut candidates = Vec::new();
         for object in named.chain(known) {
             let is_known_damaged =

@@ -10,7 +10,6 @@ use snapblk_cache::stack::Stack;
 use snapblk_cache::{Code, Context, Error, Result, memory_image};
 
 use crate::job::{Verdict, Verified, VerifiedLayer};
-use crate::marks::Mark;
 use crate::process::{Progress, Work};
 use crate::store::Store;
 use crate::{download, identity, names, objects, parallel, replace, vhs};
@@ -50,7 +49,7 @@ pub fn verify(work: &mut Work<'_>, entry: Entry) -> Result<Verified> {
     );
     for id in entry.record.all_layers() {
         let layer = Layer::open(&root, id)?;
-        let origins = Safety::of(&work.catalog, id, &work.store_url)?.origins;
+        let origins = Safety::preferring(&work.catalog, id, &work.store_url)?.origins;
         let is_pushed = !origins.is_empty();
         let verdict = match layer.state() {
             State::Open => layer.check_overlay().map(|()| Verdict::Overlay),
@@ -120,8 +119,7 @@ fn damage_of(store: &dyn Store, object: &StoredLayer, progress: &Progress) -> Re
 
 /// Returns the damage with its remedy. Keys that cannot write are enough to verify, but then other hosts never hear.
 fn note_damage(work: &Work<'_>, store: &dyn Store, origin: &Origin, damage: Error) -> Result<Error> {
-    work.catalog.edit(|edit| edit.note_damaged(origin))?;
-    let remedy = match Mark::Damaged.write(store, &origin.object.key) {
+    let remedy = match objects::note_damaged(&work.catalog, store, origin)? {
         Ok(()) => "a push from any host that has the layer repairs it".into(),
         Err(failure) => format!(
             "it could not be marked as damaged ({failure}), so only a push from this host repairs it, and only if \

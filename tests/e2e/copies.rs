@@ -3,6 +3,7 @@
 use std::fs;
 
 use snapblk_tests::host::{Host, files_in, text};
+use snapblk_tests::process::{Process, wait_until};
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 
 use crate::exit::*;
@@ -118,4 +119,27 @@ fn a_hold_that_one_copy_drops_is_written_again_by_the_one_that_needs_it() {
     source.ok("rm base --remote");
     source.ok("gc --remote --grace 0s");
     assert!(first.serve("disk").connect().holds(&noise(1, MIB)));
+}
+
+#[test]
+fn an_overlay_that_cannot_get_a_new_id_leaves_no_second_name_for_its_space() {
+    let host = Host::with_disk(&noise(1, MIB));
+    let layers = || fs::read_dir(host.root.join("layers")).unwrap().count();
+    let strace = ["strace", "-o", "/dev/null", "-e", "inject=linkat:error=ENOSPC:when=3"];
+    let server = host.serve_wrapped(&strace, "disk");
+    assert!(server.log().contains("keeps its ID"));
+    assert_eq!(layers(), 2);
+}
+
+#[test]
+fn a_server_that_starts_does_not_make_verify_miss_the_overlay() {
+    let host = Host::with_disk(&noise(1, MIB));
+    // It has read the record by the time that it starts the snapshotter.
+    let strace = ["strace", "-o", "trace", "-e", "socketpair", "-e", "inject=socketpair:delay_enter=1s"];
+    let mut verify = Process::spawn(&mut host.wrapped(&strace, "verify disk -q"));
+    wait_until("verify to wait", || {
+        fs::read_to_string(host.path("trace")).is_ok_and(|it| it.contains("socketpair"))
+    });
+    let _server = host.serve("disk");
+    assert!(verify.wait().success());
 }

@@ -104,3 +104,17 @@ fn commands_say_that_there_is_no_space_and_rm_and_gc_still_work() {
         host.ok("inspect copy")["resident_bytes"] == 0
     });
 }
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "mounting a loop device takes root")]
+fn a_gc_that_frees_nothing_leaves_the_reserve_for_rm() {
+    let filesystem = Filesystem::new("ext4", 64);
+    let host = filesystem.host();
+    host.add_disk(&noise(1, MIB));
+    host.import("other", &noise(2, MIB));
+    host.ok("rm disk");
+    filesystem.fill();
+    host.ok("gc");
+    assert!(host.root.join("reserve").exists());
+    host.ok("rm other");
+}

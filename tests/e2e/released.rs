@@ -141,3 +141,51 @@ fn recover_saves_the_layers_of_its_root_and_says_what_it_could_not() {
     }
     assert_eq!((&recovered["disks"], &recovered["snapshots"]), (&1.into(), &1.into()));
 }
+
+#[test]
+#[cfg_attr(not(has_release), ignore = "this checkout's history lacks the first release")]
+fn a_disk_that_is_recovered_from_its_old_catalog_replaces_no_later_generation() {
+    let host = running(release(), Host::default());
+    host.ok("create box --size 1M --persist --keep 1");
+    host.write_block("box", 0, 1);
+    let copy = |from: &Path, to: &Path| {
+        for name in ["catalog.db", "catalog.db-wal"] {
+            fs::copy(from.join(name), to.join(name)).unwrap();
+        }
+    };
+    copy(&host.root, &host.path(""));
+    host.write_block("box", 1, 2);
+    host.write_block("box", 2, 3);
+    copy(&host.path(""), &host.root);
+    let host = running(binaries(), host);
+    host.ok("recover");
+    host.fails("push --owed", DIVERGED, "saved as");
+    assert_eq!(host.neighbour().export("box")[2 * BLOCK], 3);
+}
+
+#[test]
+#[cfg_attr(not(has_release), ignore = "this checkout's history lacks the first release")]
+fn a_push_does_not_take_the_layer_that_it_gave_one_id_in_two_roots_for_its_own() {
+    let first = running(release(), Host::with_outside_store());
+    first.ok("create disk --size 1M");
+    let second = running(release(), first.copy());
+    first.write_block("disk", 0, 1);
+    second.write_block("disk", 0, 2);
+    let [first, second] = [first, second].map(|host| running(binaries(), host));
+    first.ok("push disk");
+    second.fails("push disk", EXISTS, "is taken");
+    second.ok("push disk --as other");
+    assert_eq!(first.neighbour().export("other")[0], 2);
+}
+
+#[test]
+#[cfg_attr(not(has_release), ignore = "this checkout's history lacks the first release")]
+fn its_store_is_also_known_by_the_generation_of_a_persistent_disk() {
+    let host = running(release(), Host::default());
+    host.ok("create box --size 1M --persist");
+    host.write_block("box", 0, 1);
+    host.ok("rm box@1");
+    let host = running(binaries(), host);
+    host.write_block("box", 0, 2);
+    assert_eq!(host.names("--remote"), ["box@1", "box@2"]);
+}

@@ -153,3 +153,33 @@ fn a_killed_snapshot_does_not_make_a_disk_that_was_never_written_look_changed() 
         assert!(host.names("--remote").is_empty(), "{label}");
     });
 }
+
+#[test]
+fn a_disk_that_has_the_last_copy_of_what_it_was_made_from_is_pushed_and_never_replaced() {
+    let first = Host::with_outside_store();
+    fs::create_dir(first.path("store")).unwrap();
+    first.import("precious", &noise(1, MIB));
+    first.ok("create box --persist --from precious");
+    assert!(list(&first.ok("push --owed")["pushes"]).is_empty());
+    first.ok("rm precious");
+    let second = first.neighbour();
+    second.ok("create box --persist --size 1M");
+    second.write_block("box", 0, 1);
+
+    let saved = first.copy().fails("push --owed", DIVERGED, "saved as")["saved"]["name"].take();
+    assert_same(&second.export(text(&saved)), &noise(1, MIB));
+    assert!(first.serve("box").connect().holds(&noise(1, MIB)));
+}
+
+#[test]
+fn a_clean_disk_whose_stored_copy_is_found_to_be_lost_owes_a_push() {
+    for lost in ["layers", "names"] {
+        let host = Host::default();
+        host.ok("create box --size 1M --persist");
+        host.write_block("box", 0, 1);
+        fs::remove_dir_all(host.root.join("store").join(lost)).unwrap();
+        assert_eq!(host.ok("cache prune --max-bytes 0")["evicted_layers"], 0);
+        assert_eq!(list(&host.ok("push --owed")["pushes"]).len(), 1, "{lost}");
+        assert_eq!(host.neighbour().export("box")[0], 1);
+    }
+}

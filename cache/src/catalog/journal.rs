@@ -72,7 +72,7 @@ impl Catalog {
                 let fact = self.fact(&subject)?;
                 changes.push((subject, fact));
             }
-            self.claim_layers(changes.iter().filter_map(|(_, fact)| fact.as_ref()));
+            self.mark_layers_recorded(changes.iter().filter_map(|(_, fact)| fact.as_ref()));
             journal.append(changes, sequence)?;
             if sync { journal.sync() } else { Ok(()) }
         })
@@ -124,7 +124,7 @@ impl Catalog {
             return Err(lost("it has lost its latest changes"));
         }
         let current = self.all_facts()?;
-        self.claim_layers(current.values());
+        self.mark_layers_recorded(current.values());
         let mut facts = Facts::new();
         if keep == Keep::UnlistedRecords {
             let pending = self.changed_after(old.sequence.unwrap_or(0))?.unwrap_or_default();
@@ -136,14 +136,14 @@ impl Catalog {
     }
 
     /// Once a durable record has a layer, nothing may take that for the litter of a killed command.
-    fn claim_layers<'a>(&self, facts: impl Iterator<Item = &'a Fact>) {
+    fn mark_layers_recorded<'a>(&self, facts: impl Iterator<Item = &'a Fact>) {
         let mut layers = BTreeSet::new();
         for fact in facts {
             if let Fact::Record(fact) = fact {
                 layers.extend(fact.record.all_layers());
             }
         }
-        layers.into_iter().for_each(|id| layer::claim(&self.root, id));
+        layers.into_iter().for_each(|id| layer::mark_recorded(&self.root, id));
     }
 
     /// The subjects of the transactions after `sequence`, or `None` if the table no longer goes back so far.

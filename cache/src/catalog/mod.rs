@@ -48,7 +48,7 @@ const BUSY_POLL: Duration = Duration::from_micros(500);
 const BUSY_POLLS: i32 = 100_000;
 
 /// What to do about a catalog that is lost, or that disagrees with the layers.
-pub const RECOVER_REMEDY: &str = "nothing has been deleted; run \"snapblk recover\"";
+const RECOVER_REMEDY: &str = "nothing has been deleted; run \"snapblk recover\"";
 
 /// One connection to a root's catalog.
 #[derive(Debug)]
@@ -98,7 +98,12 @@ impl Catalog {
     }
 
     fn connect(root: &Root) -> Result<Self> {
+        let had_reserve = root.reserve().exists();
         let db = with_reserve(root, || connect(root))?;
+        if had_reserve && !root.reserve().exists() {
+            // Opening frees nothing, and the next removal will need what is left.
+            restock(root);
+        }
         Ok(Self::over(root, db, inode_of(root)))
     }
 
@@ -138,7 +143,15 @@ impl Catalog {
         with_reserve(&self.root, || self.edit(&change))
     }
 
-    /// Sets the reserve aside again, if it was spent and there is room.
+    /// Like [`Self::edit`], for a change that can wait while the disk is full.
+    pub fn edit_if_room(&self, change: impl FnOnce(&Edit<'_>) -> Result<()>) -> Result<()> {
+        match self.edit(change) {
+            Err(error) if error.code == Code::NoSpace => Ok(()),
+            other => other,
+        }
+    }
+
+    /// Sets the reserve aside again, as far as it was spent and there is room.
     pub fn restock(&self) {
         restock(&self.root);
     }
@@ -274,9 +287,14 @@ fn with_reserve<T>(root: &Root, attempt: impl Fn() -> Result<T>) -> Result<T> {
 }
 
 fn restock(root: &Root) {
-    if let Ok(file) = File::create_new(root.reserve())
-        && rustix::fs::fallocate(file, rustix::fs::FallocateFlags::empty(), 0, RESERVE_BYTES).is_err()
-    {
+    let Ok(file) = File::options().write(true).create(true).truncate(false).open(root.reserve()) else {
+        return;
+    };
+    let has_room_for =
+        |bytes| rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, bytes).is_ok();
+    let shares = [1, 2, 4, 8].map(|parts| RESERVE_BYTES / parts);
+    let is_whole = file.metadata().is_ok_and(|file| file.len() >= RESERVE_BYTES);
+    if !is_whole && !shares.into_iter().any(has_room_for) {
         let _ = fs::remove_file(root.reserve());
     }
 }

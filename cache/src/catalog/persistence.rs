@@ -5,7 +5,8 @@ use rusqlite::params;
 use super::facts::Subject;
 use super::{Catalog, Edit, from_json, to_json};
 use crate::Result;
-use crate::id::RecordId;
+use crate::id::{LayerId, RecordId};
+use crate::layer::{self, State};
 use crate::persistence::{Event, Persistence};
 
 impl Catalog {
@@ -22,6 +23,17 @@ impl Edit<'_> {
     pub fn add_persistence(&self, disk: RecordId, persistence: &Persistence) -> Result<()> {
         self.touch(Subject::Record(disk));
         self.run("INSERT INTO persistent VALUES (?, ?)", params![disk, to_json(persistence)?])
+    }
+
+    /// Notes that a store has lost its copy of a layer, so that the disks which can put that right owe it a push.
+    pub fn note_lost_in(&self, store: &str, id: LayerId) -> Result<()> {
+        if layer::state(self.catalog.root(), id) != State::Sealed {
+            return Ok(());
+        }
+        let query = "SELECT disk FROM stacks CROSS JOIN persistent ON disk = record
+            WHERE layer = ? AND standing ->> 'store' = ?";
+        let disks: Vec<RecordId> = self.catalog.rows(query, params![id, store], |row| row.get(0))?;
+        disks.into_iter().try_for_each(|disk| self.apply(disk, Event::CopyLost))
     }
 
     /// Tells a disk's state machine what has happened, if the disk is persistent. Nothing else changes its state.

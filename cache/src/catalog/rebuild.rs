@@ -53,7 +53,7 @@ impl Catalog {
         if !dry_run {
             if !had_journal || journal.damaged_lines > 0 {
                 // The records that are lost may have had any layer, whatever its folder says.
-                layer::all(root)?.into_iter().for_each(|id| layer::claim(root, id));
+                layer::all(root)?.into_iter().for_each(|id| layer::mark_recorded(root, id));
             }
             old_files = Some(catalog.install().context(|| "cannot replace the catalog")?);
             drop(turn);

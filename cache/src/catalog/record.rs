@@ -109,6 +109,16 @@ impl Record {
         humantime::parse_rfc3339(self.details.expires.as_ref()?).ok()
     }
 
+    /// The layer that a disk writes.
+    pub fn overlay(&self) -> LayerId {
+        self.layers[self.layers.len() - 1]
+    }
+
+    /// The layers of its disk that never change: all but any overlay.
+    pub fn fixed_layers(&self) -> &[LayerId] {
+        &self.layers[..self.layers.len() - usize::from(self.kind == Kind::Disk)]
+    }
+
     /// The block after its last.
     pub fn end(&self) -> Block {
         Block::at_or_after(self.size_bytes)

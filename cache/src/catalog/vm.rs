@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Kind, Record};
+use super::Record;
 use crate::id::LayerId;
 
 /// One of the stacks of a record.
@@ -148,10 +148,6 @@ impl Record {
         let disk_fingerprint = self.disk_fingerprint();
         self.vm = current.map(|vm| Vm { disk_fingerprint, ..vm }).or(self.vm.take());
     }
-
-    fn fixed_layers(&self) -> &[LayerId] {
-        &self.layers[..self.layers.len() - usize::from(self.kind == Kind::Disk)]
-    }
 }
 
 fn fingerprint<'a>(size_bytes: u64, layers: impl IntoIterator<Item = &'a LayerId>) -> String {
@@ -162,6 +158,7 @@ fn fingerprint<'a>(size_bytes: u64, layers: impl IntoIterator<Item = &'a LayerId
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::catalog::Kind;
 
     #[test]
     fn a_vm_stays_current_through_a_merge_and_no_merge_makes_a_stale_one_so() {

@@ -56,7 +56,7 @@ impl Fill {
         let begun =
             if Arrivals::is_trusted(&filled)? && data.metadata()?.len() >= end { begun } else { None };
         if begun.is_none() {
-            layer.mark_unclaimed()?;
+            layer.mark_unrecorded()?;
             filled.set_len(0)?;
             layer.write_extents(extents)?;
             data.set_len(end)?;

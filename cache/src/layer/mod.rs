@@ -43,7 +43,7 @@ const FILLED_MAP: &str = "filled";
 /// The index of the object that a fill reads.
 const INDEX: &str = "index";
 /// An empty file that a layer has from its creation until a durable record has the layer.
-const UNCLAIMED: &str = "unclaimed";
+const UNRECORDED: &str = "unrecorded";
 
 /// How far a layer has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,13 +68,13 @@ impl Layer {
     /// Makes the folder of a new layer.
     pub fn create(root: &Root) -> Result<Self> {
         let layer = Self::open(root, LayerId::random())?;
-        layer.mark_unclaimed()?;
+        layer.mark_unrecorded()?;
         Ok(layer)
     }
 
     /// Records that the layer is being made, so that it can be deleted if no record ever gets it.
-    pub(crate) fn mark_unclaimed(&self) -> Result<()> {
-        self.create_file(UNCLAIMED).map(drop).context(|| self.doing("create"))
+    pub(crate) fn mark_unrecorded(&self) -> Result<()> {
+        self.create_file(UNRECORDED).map(drop).context(|| self.doing("create"))
     }
 
     /// Locks a layer. One that has no folder gets an empty one, and so is incomplete.
@@ -152,20 +152,19 @@ impl Layer {
         start().context(|| self.doing("create"))
     }
 
-    /// Makes a new, durable layer out of this overlay's very files. The caller holds the disk's writer lock.
-    pub fn link_overlay(&self, root: &Root) -> Result<Self> {
+    /// Makes a new layer into a durable overlay that has the very files of `old`. The caller holds the writer lock.
+    pub fn link_overlay(&self, old: &Self) -> Result<()> {
+        let link_file = |name| if_present(fs::hard_link(old.path.join(name), self.path.join(name)));
         let link = || {
-            let new = Self::create(root)?;
             // A live map that is missing is rebuilt.
-            if_present(fs::hard_link(self.path.join(LIVE_MAP), new.path.join(LIVE_MAP)))?;
+            link_file(LIVE_MAP)?;
             for name in [DATA, DURABLE_MAP] {
-                if_present(fs::hard_link(self.path.join(name), new.path.join(name)))?
+                link_file(name)?
                     .ok_or_else(|| Code::Corrupt.error(format!("its file {name:?} is missing")))?;
             }
-            new.sync_folders()?;
-            Result::Ok(new)
+            Result::Ok(self.sync_folders()?)
         };
-        link().context(|| self.doing("open"))
+        link().context(|| old.doing("link"))
     }
 
     /// The blocks that an overlay or a sealed layer holds, read without changing anything.
@@ -357,16 +356,16 @@ fn listed(root: &Root) -> io::Result<impl Iterator<Item = io::Result<LayerId>>> 
 }
 
 /// Notes that a durable record has the layer.
-pub(crate) fn claim(root: &Root, id: LayerId) {
-    // Most have been claimed before. A mark that stays does harm only if the layer's record is lost as well.
-    let _ = fs::remove_file(root.layer(id).join(UNCLAIMED));
+pub(crate) fn mark_recorded(root: &Root, id: LayerId) {
+    // Most have had a record before. A mark that stays does harm only if the layer's record is lost as well.
+    let _ = fs::remove_file(root.layer(id).join(UNRECORDED));
 }
 
 /// Whether the layer's own folder shows that its creation never finished.
 pub fn is_unfinished(root: &Root, id: LayerId) -> bool {
     let path = root.layer(id);
     let has = |name| path.join(name).exists();
-    if has(UNCLAIMED) {
+    if has(UNRECORDED) {
         return true;
     }
     let has_no_data = match fs::metadata(path.join(DATA)) {

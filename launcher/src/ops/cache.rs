@@ -8,7 +8,7 @@ use snapblk_cache::evict::{self, Evicted, Evidence};
 use snapblk_cache::id::LayerId;
 use snapblk_cache::name::Reference;
 use snapblk_cache::residency::Residency;
-use snapblk_cache::safety::{Claim, Safety};
+use snapblk_cache::safety::{Need, Safety};
 use snapblk_cache::{Context, Result};
 use snapblk_snapshotter::job::Job;
 
@@ -61,10 +61,7 @@ pub fn list(host: &Host) -> Result<Summary> {
             allocated_bytes: cached.bytes,
             missing_bytes: Residency::of(&host.catalog, cached.id, None)?.missing_bytes,
             last_used: timestamp(cached.last_used),
-            evictable: matches!(
-                Safety::of(&host.catalog, cached.id, "")?.claim,
-                Claim::Copy | Claim::Garbage
-            ),
+            evictable: matches!(Safety::of(&host.catalog, cached.id)?.need, Need::Copy | Need::Garbage),
         })
     };
     let layers: Vec<_> = evict::cached(host.root())?.into_iter().map(describe).collect::<Result<_>>()?;

@@ -9,7 +9,6 @@ use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 use snapblk_backend::probe;
 use snapblk_cache::block::{Block, Extent};
-use snapblk_cache::catalog::RECOVER_REMEDY;
 use snapblk_cache::{Code, Result, medium, sweep};
 use snapblk_snapshotter::job::{Job, Probed};
 
@@ -80,7 +79,7 @@ pub fn doctor(host: Result<Host>) -> Diagnosis {
         ("limits", limits()),
     ];
     match host {
-        Err(error) if error.message.contains(RECOVER_REMEDY) => {
+        Err(error) if error.code == Code::Corrupt => {
             findings.push(("catalog", failure(error, CATALOG_REMEDY)))
         }
         Err(error) => {

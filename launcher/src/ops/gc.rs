@@ -10,13 +10,12 @@ use snapblk_cache::catalog::Entry;
 use snapblk_cache::error::if_present;
 use snapblk_cache::id::{HoldId, LayerId};
 use snapblk_cache::name::Reference;
-use snapblk_cache::persistence::Standing;
-use snapblk_cache::safety::Claim;
+use snapblk_cache::safety::Need;
 use snapblk_cache::{Code, Context, Result, layer, lock, sweep};
 use snapblk_snapshotter::job::{self, Job};
 
 use super::remove::{self, Caution};
-use super::snapshotter;
+use super::{persist, snapshotter};
 use crate::host::Host;
 use crate::vmm;
 
@@ -48,9 +47,7 @@ pub fn gc(host: &Host, dry_run: bool) -> Result<Collected> {
         Collected { expired: Vec::new(), deleted_layers: 0, freed_bytes: 0, unknown_layers, dry_run };
     for entry in host.catalog.list("")?.into_iter().filter(|entry| entry.record.has_expired()) {
         // A disk that is in use, or that promised its writes to the store, outlives its time.
-        let is_owed =
-            host.catalog.persistence(entry.record.id)?.is_some_and(|known| known.state == Standing::Owed);
-        if is_owed || Keeper::connect(root, entry.record.id)?.is_some() {
+        if persist::owes_push(host, &entry.record)? || Keeper::connect(root, entry.record.id)?.is_some() {
             continue;
         }
         match remove::remove_here(
@@ -68,7 +65,7 @@ pub fn gc(host: &Host, dry_run: bool) -> Result<Collected> {
     let layers = layer::all(root)?;
     if dry_run {
         for id in layers {
-            if sweep::lock_if(&host.catalog, id, Claim::Garbage)?.is_some() {
+            if sweep::lock_if(&host.catalog, id, Need::Garbage)?.is_some() {
                 collected.deleted_layers += 1;
                 collected.freed_bytes += layer::allocated_bytes(root, id);
             }
@@ -82,7 +79,7 @@ pub fn gc(host: &Host, dry_run: bool) -> Result<Collected> {
     }
     snapshotter::run::<()>(host, Job::MakeRoom, None)?;
     sweep::forget_deleted(&host.catalog)?;
-    // Otherwise the journal may have the only record of those layers.
+    // A refresh drops the records that only the journal has, and those may explain the unknown layers.
     if collected.unknown_layers.is_empty()
         && let Err(error) = host.catalog.refresh_journal()
     {

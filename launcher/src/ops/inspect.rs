@@ -45,7 +45,7 @@ pub fn inspect(host: &Host, reference: &Reference) -> Result<Inspection> {
     let exclusive = host.catalog.exclusive_layers(record.id)?;
     let report = |(part, id)| {
         let state = state_name(host, id);
-        let Safety { stored, origins, .. } = Safety::of(&host.catalog, id, &host.store)?;
+        let Safety { stored, origins, .. } = Safety::preferring(&host.catalog, id, &host.store)?;
         let stored_bytes =
             origins.first().filter(|_| stored != Stored::Nowhere).map(|origin| origin.object.stored_bytes());
         let allocated_bytes = layer::allocated_bytes(host.root(), id);

@@ -123,7 +123,7 @@ impl<'a> Survey<'a> {
         for id in catalog.record(pushed_as)?.iter().flat_map(Record::all_layers) {
             stored = stored.min(match self.stored.entry(id) {
                 Occupied(known) => *known.get(),
-                Vacant(place) => *place.insert(Safety::of(catalog, id, "")?.stored),
+                Vacant(place) => *place.insert(Safety::of(catalog, id)?.stored),
             });
         }
         Ok(stored)

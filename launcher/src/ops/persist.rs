@@ -5,12 +5,12 @@ use std::time::Duration;
 use snapblk_backend::control::{self, Access};
 use snapblk_cache::catalog::{Entry, Kind, Record};
 use snapblk_cache::id::RecordId;
-use snapblk_cache::layer::Layer;
+use snapblk_cache::layer::{self, Layer};
 use snapblk_cache::limits::MAX_NAME_BYTES;
 use snapblk_cache::lock::Lock;
 use snapblk_cache::merge::WANTED_LAYERS;
 use snapblk_cache::name::{Name, Reference};
-use snapblk_cache::persistence::{self, Event, Persistence, Policy};
+use snapblk_cache::persistence::{self, Event, Persistence, Policy, Standing};
 use snapblk_cache::root::RunFile;
 use snapblk_cache::safety::{Safety, Stored};
 use snapblk_cache::{Code, Error, Result};
@@ -25,7 +25,7 @@ pub fn milliseconds(time: Duration) -> u64 {
     time.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
-pub fn standing(host: &Host, name: &Name) -> Result<job::Standing> {
+pub fn standing(host: &Host, name: &Name) -> Result<job::NameStatus> {
     snapshotter::run(host, Job::Standing { name: name.clone() }, None)
 }
 
@@ -62,7 +62,7 @@ pub fn push_changes(host: &Host, disk: &Entry, policy: Policy) -> Result<Option<
     let host = &host.at_store(&known.store)?;
     let (snapshot, _layers) = capture(host, disk, Some(&known))?;
     if known.is_base(&snapshot.fingerprint()) {
-        if known.snapshot.is_none() {
+        if known.snapshot.is_none() && !has_only_copy(host, &disk.record, &known)? {
             return note_unchanged(host, disk, &known).map(|()| None);
         }
         if let Some(base) = base_of(host, disk, &known)?
@@ -72,6 +72,27 @@ pub fn push_changes(host: &Host, disk: &Entry, policy: Policy) -> Result<Option<
         }
     }
     push_next(host, disk, &known, &snapshot, policy.or(known.policy).keep).map(Some)
+}
+
+/// Whether a persistent disk is to be pushed, if nobody serves it.
+pub fn owes_push(host: &Host, disk: &Record) -> Result<bool> {
+    let Some(known) = host.catalog.persistence(disk.id)? else { return Ok(false) };
+    Ok(known.state == Standing::Owed || known.state == Standing::Clean && has_only_copy(host, disk, &known)?)
+}
+
+/// Whether a disk was made afresh from a snapshot that has since been removed, and that no store has.
+fn has_only_copy(host: &Host, disk: &Record, known: &Persistence) -> Result<bool> {
+    if known.snapshot.is_some() {
+        return Ok(false);
+    }
+    let disk = host.catalog.reload(disk.id)?;
+    for id in host.catalog.exclusive_layers(disk.id)?.into_iter().filter(|&id| id != disk.overlay()) {
+        let has_data = layer::allocated_bytes(host.root(), id) > 0;
+        if has_data && Safety::of(&host.catalog, id)?.stored == Stored::Nowhere {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// The generation of its own name that is a disk's base, if the store is not known to have lost it.
@@ -101,7 +122,7 @@ fn is_still_stored(host: &Host, base: &Entry) -> Result<bool> {
         return Ok(true);
     }
     for id in base.record.all_layers() {
-        if Safety::of(&host.catalog, id, &host.store)?.stored == Stored::Nowhere {
+        if Safety::preferring(&host.catalog, id, &host.store)?.stored == Stored::Nowhere {
             return Ok(false);
         }
     }
@@ -127,7 +148,7 @@ fn push_next(
             Err(error) => return Err(error),
             Ok(pushed) => {
                 let Entry { generation, record, .. } = &pushed.entry;
-                let base = persistence::Base {
+                let base = persistence::BaseGeneration {
                     generation: generation.unwrap_or(0),
                     snapshot: record.id,
                     fingerprint: record.fingerprint(),
@@ -189,12 +210,8 @@ fn capture(host: &Host, disk: &Entry, known: Option<&Persistence>) -> Result<(Re
     {
         record = host.catalog.reload(record.id)?;
     }
-    let mut snapshot = Record::new(
-        Kind::Snapshot,
-        record.size_bytes,
-        record.parent,
-        record.layers[..record.layers.len() - 1].into(),
-    );
+    let mut snapshot =
+        Record::new(Kind::Snapshot, record.size_bytes, record.parent, record.fixed_layers().into());
     (snapshot.details, snapshot.vm) = (record.details.clone(), record.current_vm().cloned());
     snapshot.set_ttl(known.map_or(record.ttl(), |known| known.policy.ttl_ms.map(Duration::from_millis)));
     restore::lock(host, &snapshot).map(|layers| (snapshot, layers))
@@ -259,7 +276,8 @@ pub fn catch_up(host: &Host, disk: Entry) -> Result<Entry> {
     let Some(known) = host.catalog.persistence(disk.record.id)? else { return Ok(disk) };
     // The catalog's word is not enough, since the disk is about to lose whatever else it holds.
     let is_unchanged = |record: &Record, is_stopped: bool| {
-        Ok(is_stopped && known.is_base(&record.fingerprint()) && stack::is_unwritten(host, record)?)
+        let is_base = known.is_base(&record.fingerprint()) && !has_only_copy(host, record, &known)?;
+        Ok(is_stopped && is_base && stack::is_unwritten(host, record)?)
     };
     let editing = Lock::edit(host.root(), disk.record.id)?;
     let access = control::reach(host.root(), disk.record.id)?;
@@ -270,7 +288,7 @@ pub fn catch_up(host: &Host, disk: Entry) -> Result<Entry> {
     }
     drop((access, editing));
     let host = &host.at_store(&known.store)?;
-    let newer = |standing: job::Standing| {
+    let newer = |standing: job::NameStatus| {
         let is_newer = standing.newest.is_some_and(|newest| newest.generation > Some(known.generation));
         is_newer.then(|| Base::find(host, &Reference::Latest(disk.name.clone()))).transpose()
     };

@@ -177,7 +177,7 @@ fn unstored_layers(host: &Host, references: &[Reference]) -> Result<BTreeSet<Lay
     }
     let mut unstored = BTreeSet::new();
     for id in layers {
-        if Safety::of(&host.catalog, id, "")?.stored == Stored::Nowhere {
+        if Safety::of(&host.catalog, id)?.stored == Stored::Nowhere {
             unstored.insert(id);
         }
     }

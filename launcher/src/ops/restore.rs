@@ -5,6 +5,7 @@ use std::fs::File;
 use snapblk_cache::catalog::{Entry, Kind, Record};
 use snapblk_cache::counters::Counter;
 use snapblk_cache::layer::{Layer, State};
+use snapblk_cache::lock::Lock;
 use snapblk_cache::name::Reference;
 use snapblk_cache::residency::Residency;
 use snapblk_cache::{Code, Context, Result};
@@ -95,6 +96,15 @@ pub fn make_servable(host: &Host, record: &Record) -> Result<()> {
 /// Keeps a record's layers from eviction, and puts them last in line for it.
 pub fn lock(host: &Host, record: &Record) -> Result<Vec<Layer>> {
     record.all_layers().iter().map(|&id| Layer::open(host.root(), id).inspect(Layer::touch)).collect()
+}
+
+/// Like [`lock`], for the record as it is now. A disk's overlay changes whenever a server starts.
+pub fn lock_current(host: &Host, entry: Entry) -> Result<(Entry, Vec<Layer>)> {
+    let id = entry.record.id;
+    let _editing = (entry.record.kind == Kind::Disk).then(|| Lock::edit(host.root(), id)).transpose()?;
+    let record = host.catalog.reload(id)?;
+    let layers = lock(host, &record)?;
+    Ok((Entry { record, ..entry }, layers))
 }
 
 fn resume(host: &Host, record: &Record) -> Result<Vec<File>> {

@@ -79,7 +79,7 @@ pub fn revert_if(
         let last = if base.entry.name == disk.name { base.last_generation } else { 0 };
         let own = persist::own_generation(host, &disk, &known, target.id)?.filter(|_| is_newest);
         let Some(own) = own else { return edit.apply(id, Event::Reverted) };
-        let base = persistence::Base {
+        let base = persistence::BaseGeneration {
             generation: own.max(last),
             snapshot: target.id,
             fingerprint: new.fingerprint(),

@@ -120,7 +120,7 @@ fn add(
     marks: &Marks,
     vm: Option<Vm>,
 ) -> Result<Entry> {
-    let layers = disk.layers[..disk.layers.len() - 1].to_vec();
+    let layers = disk.fixed_layers().to_vec();
     let mut snapshot = Record { vm, ..Record::new(Kind::Snapshot, disk.size_bytes, disk.parent, layers) };
     snapshot.details.image.clone_from(&disk.details.image);
     marks.apply(&mut snapshot);

@@ -88,14 +88,13 @@ pub fn prepare_to_seal(host: &Host, disk: &mut Record) -> Result<()> {
     if renewal::was_left_served(host.root(), disk.id)
         && let Some(_writer_lock) = Lock::try_take(&host.root().run_file(disk.id, RunFile::WriterLock))?
     {
-        *disk = renewal::at_rest(&host.catalog, disk.id)?;
+        *disk = renewal::renew_stopped_disk(&host.catalog, disk.id)?;
     }
     Ok(())
 }
 
-/// Likewise before a disk is served. It takes the edit lock itself.
+/// Gives a disk's overlays new IDs before it is served, and returns its record.
 pub fn prepare_to_write(host: &Host, id: RecordId) -> Result<Record> {
-    let _editing = Lock::edit(host.root(), id)?;
     // The server that is about to start will say that the disk is taken.
     let Access::Stopped(_writer_lock) = control::reach(host.root(), id)? else {
         return host.catalog.reload(id);
@@ -103,7 +102,9 @@ pub fn prepare_to_write(host: &Host, id: RecordId) -> Result<Record> {
     match renewal::before_serving(&host.catalog, id) {
         // Its guest may be the one to free some space.
         Err(error) if error.code == Code::NoSpace => {
-            tracing::warn!("its overlay keeps its ID, so do not push it from a copy of this root: {error}");
+            tracing::warn!(
+                "the overlay of disk {id} keeps its ID, so do not push that disk from a copy of this root: {error}"
+            );
             host.catalog.reload(id)
         }
         renewed => renewed,
@@ -130,7 +131,7 @@ pub fn settle(host: &Host, disk: &Record) -> Result<()> {
             Access::Stopped(_writer_lock) => {
                 // The record may be that of a command that was killed before it could sync it.
                 host.catalog.sync()?;
-                let below_top = disk.layers[..disk.layers.len() - 1].iter();
+                let below_top = disk.fixed_layers().iter();
                 for &id in below_top.filter(|&&id| layer::has_overlay_map(host.root(), id)) {
                     let layer = Layer::open(host.root(), id)?;
                     if layer.state() == State::Open { layer.seal_overlay()? } else { layer.finish_seal()? }
@@ -163,7 +164,7 @@ pub fn without_stale_vm(host: &Host, disk: Entry) -> Result<Entry> {
 
 /// Whether a disk's overlay is empty. The caller holds its writer lock.
 pub fn is_unwritten(host: &Host, disk: &Record) -> Result<bool> {
-    Layer::open(host.root(), disk.layers[disk.layers.len() - 1])?.open_overlay()?.is_unwritten()
+    Layer::open(host.root(), disk.overlay())?.open_overlay()?.is_unwritten()
 }
 
 /// Deletes those of the layers that nothing needs. What cannot be deleted now is left for `gc`.

@@ -12,7 +12,7 @@ use snapblk_cache::id::{LayerId, RecordId};
 use snapblk_cache::name::{Name, Reference};
 use snapblk_cache::persistence::Standing;
 use snapblk_cache::residency::Residency;
-use snapblk_cache::safety::{Claim, Safety, Stored};
+use snapblk_cache::safety::{Need, Safety, Stored};
 use snapblk_cache::{Result, evict, layer};
 
 use crate::host::Host;
@@ -159,8 +159,8 @@ fn of_host(host: &Host, disks: &[Entry], stopped: &[RecordId]) -> Result<HostSta
 fn unpushed_bytes(host: &Host, layers: impl Iterator<Item = LayerId>) -> Result<u64> {
     let mut bytes = 0;
     for id in layers {
-        let Safety { claim, stored, .. } = Safety::of(&host.catalog, id, "")?;
-        if claim != Claim::Garbage && stored != Stored::Outside {
+        let Safety { need, stored, .. } = Safety::of(&host.catalog, id)?;
+        if need != Need::Garbage && stored != Stored::Outside {
             let Residency { resident_bytes, missing_bytes } = Residency::of(&host.catalog, id, None)?;
             bytes += resident_bytes + missing_bytes;
         }

@@ -11,7 +11,7 @@ use snapblk_cache::catalog::{Entry, Kind, Layered, Part};
 use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::Layer;
 use snapblk_cache::name::{Name, Reference};
-use snapblk_cache::persistence::{Policy, Standing};
+use snapblk_cache::persistence::Policy;
 use snapblk_cache::stack::Stack;
 use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::job::{
@@ -114,8 +114,7 @@ pub struct AllPushed {
 pub fn push_owed(host: &Host) -> Result<AllPushed> {
     let mut results = Vec::new();
     for disk in host.catalog.disks()? {
-        if host.catalog.persistence(disk.record.id)?.is_some_and(|known| known.state == Standing::Owed)
-            && Keeper::connect(host.root(), disk.record.id)?.is_none()
+        if persist::owes_push(host, &disk.record)? && Keeper::connect(host.root(), disk.record.id)?.is_none()
         {
             let pushed = persist::push_changes(host, &disk, Policy::default());
             results.extend(pushed.context(|| format!("cannot push \"{disk}\"")).transpose());
@@ -131,9 +130,11 @@ pub fn pull(host: &Host, snapshot: &Reference) -> Result<Pulled> {
 }
 
 pub fn verify(host: &Host, name: &Reference, remote: bool) -> Result<Verified> {
-    let job = match remote {
-        true => Job::VerifyRemote { reference: name.clone() },
-        false => Job::Verify { entry: restore::get_here(host, name)? },
+    let (job, _layers) = if remote {
+        (Job::VerifyRemote { reference: name.clone() }, Vec::new())
+    } else {
+        let (entry, layers) = restore::lock_current(host, restore::get_here(host, name)?)?;
+        (Job::Verify { entry }, layers)
     };
     snapshotter::run(host, job, None).context(|| format!("\"{name}\" fails verification"))
 }

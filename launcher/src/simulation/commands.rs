@@ -101,7 +101,7 @@ impl Command {
         let result = match self {
             Self::Recover { adopt_store } => {
                 ops::recover::recover(&site, false, *adopt_store).map(|recovered| {
-                    assert!(recovered.salvaged.is_empty() && recovered.set_aside.is_empty(), "{recovered:?}");
+                    assert!(recovered.salvaged.is_empty() && recovered.restored.is_empty(), "{recovered:?}");
                 })
             }
             _ => site.open().and_then(|host| self.run_on(&host, paths, reporter)),
@@ -150,7 +150,7 @@ impl Command {
             Self::Verify { name, remote } => drop(ops::transfer::verify(host, &name.parse()?, *remote)?),
             Self::Remove(name) => drop(ops::remove::from_host(host, selection(name)?, Caution::default())?),
             Self::RemoveRemote(name) => drop(ops::remove::from_store(host, selection(name)?, false)?),
-            Self::Gc => assert_eq!(ops::gc::gc(host, false)?.unknown_layers, []),
+            Self::Gc => drop(ops::gc::gc(host, false)?),
             Self::GcRemote { grace } => drop(ops::gc::gc_remote(host, *grace, Vec::new(), false)?),
             Self::Prune => {
                 let pruned = ops::cache::prune(host, Some(Budget::Bytes(0)), false)?;

@@ -192,7 +192,8 @@ fn load(daemon: &Daemon, id: LayerId, attach: &Attach) -> Result<()> {
     // Only the copy that is held is sure to be there.
     let held = catalog.holds()?.into_iter().find(|hold| hold.protects(id));
     let origins =
-        Safety::of(&catalog, id, held.as_ref().map_or(&attach.store, |hold| &hold.store.url))?.origins;
+        Safety::preferring(&catalog, id, held.as_ref().map_or(&attach.store, |hold| &hold.store.url))?
+            .origins;
     drop(catalog);
     let mut origin = origins.into_iter().next().ok_or_else(|| layer.lost())?;
     origin.store.mirror = attach.mirror.clone().or(origin.store.mirror);

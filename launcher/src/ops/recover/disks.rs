@@ -75,7 +75,7 @@ impl Recovery {
         {
             return Ok(());
         }
-        let overlay = Layer::open(catalog.root(), disk.layers[disk.layers.len() - 1])?;
+        let overlay = Layer::open(catalog.root(), disk.overlay())?;
         if overlay.extents().is_ok_and(|extents| extents.all().is_empty()) {
             return Ok(());
         }

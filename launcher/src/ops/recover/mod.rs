@@ -132,7 +132,7 @@ impl Recovery {
             if layer::state(self.host.root(), id) != State::Incomplete {
                 continue;
             }
-            let origins = Safety::of(&self.host.catalog, id, "")?.origins;
+            let origins = Safety::of(&self.host.catalog, id)?.origins;
             if origins.len() <= self.host.catalog.damaged_origins(id)?.len() {
                 return Ok(Some(id));
             }

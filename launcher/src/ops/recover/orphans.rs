@@ -9,9 +9,9 @@ use snapblk_cache::catalog::{Edit, Entry, Kind, Record};
 use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{self, Layer, State};
 use snapblk_cache::name::{Name, Reference};
-use snapblk_cache::safety::{Claim, Safety};
+use snapblk_cache::safety::{Need, Safety};
 use snapblk_cache::sweep;
-use snapblk_snapshotter::job::{Inventory, Job, Stored};
+use snapblk_snapshotter::job::{Inventory, Job, StoredGeneration};
 
 use super::Recovery;
 use crate::ops::restore::Base;
@@ -56,7 +56,7 @@ impl Recovery {
             self.report.warnings.push(format!("the store could not say which layers it has: {error}"));
             Inventory::default()
         });
-        for Stored { entry, .. } in stored {
+        for StoredGeneration { entry, .. } in stored {
             if !entry.record.layers.last().is_some_and(|top| orphans.contains(top)) {
                 continue;
             }
@@ -100,8 +100,8 @@ impl Recovery {
     fn warn_of_open_orphans(&mut self) -> Result<()> {
         let catalog = &self.host.catalog;
         for id in layer::all(catalog.root())? {
-            let is_unknown = Safety::of(catalog, id, "")?.claim == Claim::Unknown;
-            if is_unknown && sweep::lock_if(catalog, id, Claim::Unknown)?.is_none() {
+            let is_unknown = Safety::of(catalog, id)?.need == Need::Unknown;
+            if is_unknown && sweep::lock_if(catalog, id, Need::Unknown)?.is_none() {
                 let warning =
                     format!("layer {id} has no record, and is in use; stop its server, and recover again");
                 self.report.warnings.push(warning);

@@ -36,6 +36,7 @@ pub fn mount(
     }
     let (entry, base) = match disk {
         Some(disk) => {
+            let (disk, _layers) = restore::lock_current(&host, disk)?;
             let disk = stack::without_stale_vm(&host, disk)?;
             restore::make_servable(&host, &disk.record).map(|()| (disk, None))?
         }

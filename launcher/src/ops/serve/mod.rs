@@ -16,6 +16,7 @@ use snapblk_cache::catalog::{Entry, Kind, Part, Record};
 use snapblk_cache::config::Prefetch;
 use snapblk_cache::fill_protocol::Filling;
 use snapblk_cache::id::RecordId;
+use snapblk_cache::lock::Lock;
 use snapblk_cache::name::{Name, Reference};
 use snapblk_cache::persistence::{self, Policy};
 use snapblk_cache::root::RunFile;
@@ -220,6 +221,7 @@ pub fn prepare(
         }
         None => {}
     }
+    let _editing = Lock::edit(host.root(), entry.record.id)?;
     let entry = Entry { record: stack::prepare_to_write(host, entry.record.id)?, ..entry };
     let needed = Record { vm: entry.record.vm.clone().filter(|_| !boots), ..entry.record.clone() };
     restore::make_servable(host, &needed).map(|()| (entry, policy))
