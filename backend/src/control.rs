@@ -94,13 +94,15 @@ impl Keeper {
     /// Asks what it is doing.
     pub fn status(self) -> Result<Option<Status>> {
         self.0.0.set_read_timeout(Some(STATUS_PATIENCE))?;
-        self.call(&Request::Status).context(|| "the disk's server does not answer")
+        self.call(&Request::Status)
+            .context(|| "the disk's server does not answer")
     }
 
     /// Asks what it is doing, and what it has done.
     pub fn readings(self) -> Result<Option<(Status, Readings)>> {
         self.0.0.set_read_timeout(Some(STATUS_PATIENCE))?;
-        self.call(&Request::Readings).context(|| "the disk's server does not answer")
+        self.call(&Request::Readings)
+            .context(|| "the disk's server does not answer")
     }
 
     /// Asks whether the overlay is empty.
@@ -115,7 +117,9 @@ impl Keeper {
 
     /// Keeps VMMs away, or fails if one is attached. The keeper reloads when the vacancy is dropped.
     pub fn keep_vacant(self) -> Result<Option<Vacancy>> {
-        Ok(self.call::<()>(&Request::KeepVacant)?.map(|()| Vacancy(self.0)))
+        Ok(self
+            .call::<()>(&Request::KeepVacant)?
+            .map(|()| Vacancy(self.0)))
     }
 
     fn call<T: DeserializeOwned>(&self, request: &Request) -> Result<Option<T>> {
@@ -138,7 +142,8 @@ pub fn reach(root: &Root, disk: RecordId) -> Result<Access> {
             return Ok(Access::Served(keeper));
         }
         if started.elapsed() > LOCK_PATIENCE {
-            return Err(Code::Busy.error("a process that served it is still exiting; try again in a moment"));
+            return Err(Code::Busy
+                .error("a process that served it is still exiting; try again in a moment"));
         }
         std::thread::sleep(LOCK_POLL);
     }
@@ -151,7 +156,9 @@ pub fn lock_stopped(root: &Root, disk: RecordId, remedy: &str) -> Result<Lock> {
             Access::Stopped(lock) => return Ok(lock),
             Access::Served(keeper) => {
                 if let Some(Status { pid, .. }) = keeper.status()? {
-                    return Err(Code::Busy.error(format!("process {pid} already serves it; {remedy}")));
+                    return Err(
+                        Code::Busy.error(format!("process {pid} already serves it; {remedy}"))
+                    );
                 }
             }
         }
@@ -166,9 +173,17 @@ mod tests {
 
     #[test]
     fn a_keeper_of_the_first_release_can_still_be_asked() {
-        let requests = [r#""Status""#, r#""Readings""#, r#""IsUnwritten""#, r#""Reload""#, r#""KeepVacant""#];
+        let requests = [
+            r#""Status""#,
+            r#""Readings""#,
+            r#""IsUnwritten""#,
+            r#""Reload""#,
+            r#""KeepVacant""#,
+        ];
         assert_released::<Request>(&requests);
-        assert_released::<Result<Status>>(&[r#"{"Ok":{"pid":1,"worker_pid":2,"socket":"s","file":null,
-            "read_only":false,"attached":true,"worker_restarts":0,"stalled":null}}"#]);
+        assert_released::<Result<Status>>(&[
+            r#"{"Ok":{"pid":1,"worker_pid":2,"socket":"s","file":null,
+            "read_only":false,"attached":true,"worker_restarts":0,"stalled":null}}"#,
+        ]);
     }
 }

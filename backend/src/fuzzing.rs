@@ -32,15 +32,20 @@ use crate::{Options, Way};
 
 const DISK_END: Block = Block(16);
 /// Two regions that touch, and one past a gap.
-const REGIONS: [(GuestAddress, usize); 3] =
-    [(GuestAddress(0), 0x4000), (GuestAddress(0x4000), 0x4000), (GuestAddress(0xc000), 0x4000)];
+const REGIONS: [(GuestAddress, usize); 3] = [
+    (GuestAddress(0), 0x4000),
+    (GuestAddress(0x4000), 0x4000),
+    (GuestAddress(0xc000), 0x4000),
+];
 const AVAILABLE_AT: u64 = 0x1000;
 const USED_AT: u64 = 0x1100;
 
 /// Plays a guest that builds, offers and scribbles over requests, eight bytes of `input` to a step,
 /// while its worker serves them and is replaced. Every request that was taken must end.
 pub fn queue(input: &[u8]) {
-    let Some((&[shape], steps)) = input.split_first_chunk() else { return };
+    let Some((&[shape], steps)) = input.split_first_chunk() else {
+        return;
+    };
     let layout = Layout {
         size: 1 << (shape % 6),
         descriptors: 0,
@@ -54,10 +59,21 @@ pub fn queue(input: &[u8]) {
     let memory = GuestMemoryMmap::from_ranges(&REGIONS).unwrap();
     let record = inflight::Record::map(&inflight::create().unwrap()).unwrap();
     let mut offered = 0u16;
-    for life in steps.as_chunks::<8>().0.split(|step| step[0] == 0xff).take(4) {
+    for life in steps
+        .as_chunks::<8>()
+        .0
+        .split(|step| step[0] == 0xff)
+        .take(4)
+    {
         let (mut disk, mut log, mut wakeups) = (disk_on(reopen()), Throttle::default(), Vec::new());
         let marks = record.queue(0);
-        let context = &mut Context { memory: &memory, marks, disk: &mut disk, serial: [1; _], log: &mut log };
+        let context = &mut Context {
+            memory: &memory,
+            marks,
+            disk: &mut disk,
+            serial: [1; _],
+            log: &mut log,
+        };
         let mut queue = Queue::start(0, layout, context, &mut wakeups);
         queue.enabled = true;
         // The last step serves whatever the others have left on offer.
@@ -73,7 +89,9 @@ pub fn queue(input: &[u8]) {
                         if let Some(flush) = context.disk.start_flush() {
                             context.disk.finish_flush(flush.run(), &mut wakeups);
                         }
-                        wakeups.drain(..).for_each(|wakeup| queue.resume(context, wakeup));
+                        wakeups
+                            .drain(..)
+                            .for_each(|wakeup| queue.resume(context, wakeup));
                         queue.publish(context);
                         std::thread::yield_now();
                     }
@@ -82,13 +100,22 @@ pub fn queue(input: &[u8]) {
             }
         }
     }
-    assert_eq!(files[0].metadata().unwrap().len(), DISK_END.offset(), "a write went past the disk");
+    assert_eq!(
+        files[0].metadata().unwrap().len(),
+        DISK_END.offset(),
+        "a write went past the disk"
+    );
 }
 
 fn disk_on(files: [File; 3]) -> Disk {
     let layers = [(LayerId::random(), Files::Overlay { failed: false })];
-    let blueprint = Loader::default().prepare(DISK_END.offset() - 512, &layers, files.into()).unwrap();
-    let options = Options { without: vec![Way::Ring], ..Options::default() };
+    let blueprint = Loader::default()
+        .prepare(DISK_END.offset() - 512, &layers, files.into())
+        .unwrap();
+    let options = Options {
+        without: vec![Way::Ring],
+        ..Options::default()
+    };
     Disk::new(blueprint, &options, &Arc::new(Waker::new().unwrap()))
 }
 
@@ -99,20 +126,28 @@ fn act_as_guest(memory: &GuestMemoryMmap, size: u16, offered: &mut u16, mut step
     let entry = u64::from(step[1]) * 16;
     match step[0] % 8 {
         2 | 3 => {
-            put(entry, &(wide(2) << 4 | u64::from(step[0] >> 4)).to_le_bytes());
+            put(
+                entry,
+                &(wide(2) << 4 | u64::from(step[0] >> 4)).to_le_bytes(),
+            );
             put(entry + 8, &wide(4).to_le_bytes()[..4]);
             put(entry + 12, &[step[6], 0, step[7], 0]);
         }
         4 => put(
             entry,
-            [step[2].into(), wide(4).rotate_left(step[6].into())].map(u64::to_le_bytes).as_flattened(),
+            [step[2].into(), wide(4).rotate_left(step[6].into())]
+                .map(u64::to_le_bytes)
+                .as_flattened(),
         ),
         5 | 6 => {
             if step[0] % 8 == 6 {
                 step[1] %= size.saturating_sub(2).max(1).to_le_bytes()[0];
                 build_request(put, step);
             }
-            put(AVAILABLE_AT + 4 + u64::from(*offered % size) * 2, &[step[1], 0]);
+            put(
+                AVAILABLE_AT + 4 + u64::from(*offered % size) * 2,
+                &[step[1], 0],
+            );
             *offered = offered.wrapping_add(1);
             put(AVAILABLE_AT + 2, &offered.to_le_bytes());
         }
@@ -124,9 +159,16 @@ fn act_as_guest(memory: &GuestMemoryMmap, size: u16, offered: &mut u16, mut step
 fn build_request(put: impl Fn(u64, &[u8]), step: [u8; 8]) {
     let [_, head, kind, sector, sectors, ..] = step.map(u64::from);
     // Half of all requests are reads and writes.
-    let (header, data, kind) = (0x2000 + head * 32, 0x3e00, kind % if kind < 128 { 2 } else { 16 });
+    let (header, data, kind) = (
+        0x2000 + head * 32,
+        0x3e00,
+        kind % if kind < 128 { 2 } else { 16 },
+    );
     let words = |at, words: [u64; 2]| put(at, words.map(u64::to_le_bytes).as_flattened());
-    let (is_range, direction) = (matches!(kind, 11 | 13), if matches!(kind, 0 | 8) { 2 } else { 0 });
+    let (is_range, direction) = (
+        matches!(kind, 11 | 13),
+        if matches!(kind, 0 | 8) { 2 } else { 0 },
+    );
     let bytes = if is_range { 16 } else { sectors % 32 * 512 };
     words(header, [kind, sector]);
     put(data, &[step[5]; 0x4000]);
@@ -134,7 +176,10 @@ fn build_request(put: impl Fn(u64, &[u8]), step: [u8; 8]) {
         words(data, [sector, sectors]);
     }
     words(head * 16, [header, 16 | 1 << 32 | (head + 1) << 48]);
-    words(head * 16 + 16, [data, bytes | (1 | direction) << 32 | (head + 2) << 48]);
+    words(
+        head * 16 + 16,
+        [data, bytes | (1 | direction) << 32 | (head + 2) << 48],
+    );
     words(head * 16 + 32, [header + 16, 1 | 2 << 32]);
 }
 
@@ -158,7 +203,9 @@ pub fn session(mut input: &[u8]) {
     let mut worker = new_worker(&mut session);
     // No more than the sockets can hold, since nobody reads them.
     for _ in 0..40 {
-        let Some((&[how, code, flags, length], rest)) = input.split_first_chunk() else { return };
+        let Some((&[how, code, flags, length], rest)) = input.split_first_chunk() else {
+            return;
+        };
         if how == 0xff {
             (&vmm).write_all(rest).unwrap();
             vmm.shutdown(Shutdown::Write).unwrap();
@@ -167,7 +214,10 @@ pub fn session(mut input: &[u8]) {
         }
         let body;
         (body, input) = rest.split_at(usize::from(length).min(rest.len()));
-        let mut message = Message { flags: flags.into(), ..Message::new(code, body.into()) };
+        let mut message = Message {
+            flags: flags.into(),
+            ..Message::new(code, body.into())
+        };
         // A call descriptor would make each GET_CONFIG start a thread that sleeps for a second.
         if how & 1 != 0 && message.request() != Some(FrontendReq::SET_VRING_CALL) {
             let file = inflight::create().unwrap();
@@ -196,7 +246,9 @@ fn new_worker(session: &mut Session) -> UnixStream {
     let (worker, relay) = UnixStream::pair().unwrap();
     // The questions of an introduction are answered beforehand.
     for _ in 0..2 {
-        Message::new(FrontendReq::GET_FEATURES, vec![0; 8]).send(&worker).unwrap();
+        Message::new(FrontendReq::GET_FEATURES, vec![0; 8])
+            .send(&worker)
+            .unwrap();
     }
     session.introduce(&relay).unwrap();
     session.relay_to(relay).unwrap();

@@ -18,7 +18,10 @@ impl Throttle {
     /// Logs a warning, unless there have been too many.
     #[cold]
     pub fn warn(&mut self, message: Arguments<'_>) {
-        if self.period_start.is_none_or(|start| start.elapsed() >= PERIOD) {
+        if self
+            .period_start
+            .is_none_or(|start| start.elapsed() >= PERIOD)
+        {
             (self.period_start, self.logged) = (Some(Instant::now()), 0);
         }
         if self.logged == BURST {

@@ -19,7 +19,10 @@ pub const fn index(value: u64) -> usize {
 }
 
 /// The number of whole blocks in `bytes` of a disk.
-#[expect(clippy::cast_possible_truncation, reason = "a disk has at most 2^31 blocks")]
+#[expect(
+    clippy::cast_possible_truncation,
+    reason = "a disk has at most 2^31 blocks"
+)]
 #[inline]
 pub const fn whole_blocks(bytes: usize) -> u32 {
     (bytes / BLOCK_BYTES) as u32
@@ -80,13 +83,19 @@ impl Extent {
     /// `blocks` blocks from `start`.
     #[inline]
     pub fn new(start: Block, blocks: u32) -> Self {
-        Self { start, end: start + blocks }
+        Self {
+            start,
+            end: start + blocks,
+        }
     }
 
     /// Every block that the byte range touches.
     #[inline]
     pub fn covering(offset: u64, bytes: u64) -> Self {
-        Self { start: Block::containing(offset), end: Block::at_or_after(offset + bytes) }
+        Self {
+            start: Block::containing(offset),
+            end: Block::at_or_after(offset + bytes),
+        }
     }
 
     /// Its length in blocks.
@@ -116,13 +125,19 @@ impl Extent {
     /// The part from `start` on.
     #[inline]
     pub fn from(self, start: Block) -> Self {
-        Self { start: start.max(self.start), end: self.end }
+        Self {
+            start: start.max(self.start),
+            end: self.end,
+        }
     }
 
     /// The part before `end`.
     #[inline]
     pub fn until(self, end: Block) -> Self {
-        Self { start: self.start, end: end.min(self.end) }
+        Self {
+            start: self.start,
+            end: end.min(self.end),
+        }
     }
 
     /// Cuts it into pieces of at most `blocks` blocks.

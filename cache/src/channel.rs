@@ -47,16 +47,26 @@ impl Channel {
     }
 
     /// Sends a message and descriptors.
-    pub fn send_with(&self, message: &impl Serialize, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+    pub fn send_with(
+        &self,
+        message: &impl Serialize,
+        descriptors: &[BorrowedFd<'_>],
+    ) -> io::Result<()> {
         let body = serde_json::to_vec(message)?;
         check_lengths(body.len(), descriptors.len())?;
         let mut bytes = PROTOCOL_VERSION.to_le_bytes().to_vec();
         for length in [body.len(), descriptors.len()] {
-            bytes.extend(u32::try_from(length).map_err(io::Error::other)?.to_le_bytes());
+            bytes.extend(
+                u32::try_from(length)
+                    .map_err(io::Error::other)?
+                    .to_le_bytes(),
+            );
         }
         bytes.extend(body);
         send(&self.0, &bytes, &[])?;
-        descriptors.chunks(BATCH).try_for_each(|batch| send(&self.0, &[0], batch))
+        descriptors
+            .chunks(BATCH)
+            .try_for_each(|batch| send(&self.0, &[0], batch))
     }
 
     /// Receives a message, or `None` once the other side has gone.
@@ -75,8 +85,11 @@ impl Channel {
     fn read_message<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<File>)> {
         let mut head = [0; 12];
         (&self.0).read_exact(&mut head)?;
-        let (version, bytes, count) =
-            (u32_at(&head, 0), u32_at(&head, 4) as usize, u32_at(&head, 8) as usize);
+        let (version, bytes, count) = (
+            u32_at(&head, 0),
+            u32_at(&head, 4) as usize,
+            u32_at(&head, 8) as usize,
+        );
         if version != PROTOCOL_VERSION {
             return Err(io::Error::other(format!(
                 "the other process speaks protocol {version}, and this one {PROTOCOL_VERSION}; restart the older one"
@@ -116,7 +129,11 @@ pub fn is_hang_up(error: &io::Error) -> bool {
 }
 
 /// Sends all of `bytes`, with the descriptors attached to the first.
-pub fn send(socket: &UnixStream, mut bytes: &[u8], mut descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+pub fn send(
+    socket: &UnixStream,
+    mut bytes: &[u8],
+    mut descriptors: &[BorrowedFd<'_>],
+) -> io::Result<()> {
     while !bytes.is_empty() {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(BATCH))];
         let mut control = SendAncillaryBuffer::new(&mut space);
@@ -124,20 +141,30 @@ pub fn send(socket: &UnixStream, mut bytes: &[u8], mut descriptors: &[BorrowedFd
             return Err(io::Error::other("too many descriptors for one message"));
         }
         let slices = [IoSlice::new(bytes)];
-        let sent =
-            retry_on_intr(|| rustix::net::sendmsg(socket, &slices, &mut control, SendFlags::NOSIGNAL))?;
+        let sent = retry_on_intr(|| {
+            rustix::net::sendmsg(socket, &slices, &mut control, SendFlags::NOSIGNAL)
+        })?;
         (bytes, descriptors) = (&bytes[sent..], &[]);
     }
     Ok(())
 }
 
 /// Fills `bytes`, and adds any descriptors that come with them.
-pub fn receive(socket: &UnixStream, mut bytes: &mut [u8], descriptors: &mut Vec<OwnedFd>) -> io::Result<()> {
+pub fn receive(
+    socket: &UnixStream,
+    mut bytes: &mut [u8],
+    descriptors: &mut Vec<OwnedFd>,
+) -> io::Result<()> {
     while !bytes.is_empty() {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(BATCH))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let received = retry_on_intr(|| {
-            rustix::net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)
+            rustix::net::recvmsg(
+                socket,
+                &mut [IoSliceMut::new(bytes)],
+                &mut control,
+                RecvFlags::CMSG_CLOEXEC,
+            )
         })?;
         for message in control.drain() {
             if let RecvAncillaryMessage::ScmRights(passed) = message {
@@ -180,9 +207,9 @@ pub mod path {
 pub fn assert_released<T: Serialize + DeserializeOwned>(messages: &[&str]) {
     fn covers(now: &Value, then: &Value) -> bool {
         match (now, then) {
-            (Value::Object(now), Value::Object(then)) => {
-                then.iter().all(|(key, then)| now.get(key).is_some_and(|now| covers(now, then)))
-            }
+            (Value::Object(now), Value::Object(then)) => then
+                .iter()
+                .all(|(key, then)| now.get(key).is_some_and(|now| covers(now, then))),
             (Value::Array(now), Value::Array(then)) => {
                 now.len() == then.len() && now.iter().zip(then).all(|(now, then)| covers(now, then))
             }
@@ -192,7 +219,10 @@ pub fn assert_released<T: Serialize + DeserializeOwned>(messages: &[&str]) {
     for message in messages {
         let now = serde_json::from_str::<T>(message).and_then(serde_json::to_value);
         let then = serde_json::from_str(message).unwrap_or_default();
-        assert!(now.as_ref().is_ok_and(|now| covers(now, &then)), "{message} is now {now:?}");
+        assert!(
+            now.as_ref().is_ok_and(|now| covers(now, &then)),
+            "{message} is now {now:?}"
+        );
     }
 }
 
@@ -206,7 +236,9 @@ mod tests {
     fn more_descriptors_than_the_kernel_passes_at_once_arrive_whole() {
         let (near, far) = UnixStream::pair().unwrap();
         let file = tempfile::tempfile().unwrap();
-        Channel(near).send_with(&"hello", &[file.as_fd(); 300]).unwrap();
+        Channel(near)
+            .send_with(&"hello", &[file.as_fd(); 300])
+            .unwrap();
         let far = Channel(far);
         let (text, files) = far.receive_with::<String>().unwrap().unwrap();
         assert_eq!((text.as_str(), files.len()), ("hello", 300));
@@ -215,12 +247,21 @@ mod tests {
 
     #[test]
     fn another_version_or_a_huge_length_is_refused() {
-        for (head, cause) in
-            [([2, 0, 0], "protocol 2"), ([1, u32::MAX, 0], "too long"), ([1, 0, 9999], "too long")]
-        {
+        for (head, cause) in [
+            ([2, 0, 0], "protocol 2"),
+            ([1, u32::MAX, 0], "too long"),
+            ([1, 0, 9999], "too long"),
+        ] {
             let (mut near, far) = UnixStream::pair().unwrap();
-            near.write_all(&head.map(u32::to_le_bytes).concat()).unwrap();
-            assert!(Channel(far).receive::<String>().unwrap_err().to_string().contains(cause));
+            near.write_all(&head.map(u32::to_le_bytes).concat())
+                .unwrap();
+            assert!(
+                Channel(far)
+                    .receive::<String>()
+                    .unwrap_err()
+                    .to_string()
+                    .contains(cause)
+            );
         }
     }
 }

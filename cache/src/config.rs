@@ -96,7 +96,11 @@ impl Default for Budget {
 impl Budget {
     /// A size, or a percentage.
     pub fn parse(text: &str) -> std::result::Result<Self, String> {
-        match text.trim().strip_suffix('%').map(|number| number.trim().parse()) {
+        match text
+            .trim()
+            .strip_suffix('%')
+            .map(|number| number.trim().parse())
+        {
             None => units::size(text)
                 .map(Self::Bytes)
                 .map_err(|remedy| format!("{remedy}, or a share such as 80%")),
@@ -123,7 +127,9 @@ impl Config {
     /// The root's settings, or the defaults if it has no file.
     pub fn load(root: &Root) -> Result<Self> {
         let load = || {
-            let Some(file) = if_present(File::open(root.config()))? else { return Ok(Self::default()) };
+            let Some(file) = if_present(File::open(root.config()))? else {
+                return Ok(Self::default());
+            };
             let mut bytes = Vec::new();
             if file.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
                 return Err(Code::Usage.error("it is longer than 1 MiB"));
@@ -141,7 +147,10 @@ impl Config {
 
     fn parse(text: &str) -> Result<Self> {
         toml::from_str(text).map_err(|error| {
-            let before = text.as_bytes().get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
+            let before = text
+                .as_bytes()
+                .get(..error.span().map_or(0, |span| span.start))
+                .unwrap_or_default();
             let line = before.iter().filter(|&&byte| byte == b'\n').count() + 1;
             Code::Usage.error(format!("line {line}: {}", suggest(error.message())))
         })
@@ -151,7 +160,9 @@ impl Config {
     fn check_stores(&self) -> Result<()> {
         let mut names = BTreeMap::new();
         for (name, store) in &self.stores {
-            if let Some(other) = names.insert(&store.url, name).filter(|&other| self.stores[other] != *store)
+            if let Some(other) = names
+                .insert(&store.url, name)
+                .filter(|&other| self.stores[other] != *store)
             {
                 let url = &store.url;
                 return Err(Code::Usage.error(format!(
@@ -165,9 +176,15 @@ impl Config {
     /// The settings of the store at a URL: those of the longest entry that it lies in.
     pub fn settings_of(&self, url: &str) -> StoreSettings {
         let contains = |store: &&StoreSettings| {
-            url.strip_prefix(store.url.as_str()).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+            url.strip_prefix(store.url.as_str())
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
         };
-        self.stores.values().filter(contains).max_by_key(|store| store.url.len()).cloned().unwrap_or_default()
+        self.stores
+            .values()
+            .filter(contains)
+            .max_by_key(|store| store.url.len())
+            .cloned()
+            .unwrap_or_default()
     }
 
     /// The URL of the store that a user has typed: a name in `stores`, a URL, or a directory relative to `base`.
@@ -175,8 +192,9 @@ impl Config {
         if let Some(named) = self.stores.get(typed) {
             return Ok(named.url.clone());
         }
-        let is_alike =
-            |name: &&String| strsim::damerau_levenshtein(&name.to_lowercase(), &typed.to_lowercase()) <= 1;
+        let is_alike = |name: &&String| {
+            strsim::damerau_levenshtein(&name.to_lowercase(), &typed.to_lowercase()) <= 1
+        };
         match self.stores.keys().find(is_alike) {
             Some(name) if !typed.contains('/') && !base.join(typed).is_dir() => Err(Code::Usage.error(format!(
                 "there is no store named {typed:?}; did you mean {name:?}? For a new directory, write \"./{typed}\""
@@ -188,14 +206,22 @@ impl Config {
 
 /// serde names an unknown key and then the right ones, each in backquotes.
 fn suggest(message: &str) -> String {
-    let Some((key, right)) =
-        message.strip_prefix("unknown field `").and_then(|rest| rest.rsplit_once("`, expected"))
+    let Some((key, right)) = message
+        .strip_prefix("unknown field `")
+        .and_then(|rest| rest.rsplit_once("`, expected"))
     else {
         return message.into();
     };
     let likeness = |other: &&str| strsim::jaro_winkler(&key.to_lowercase(), other);
-    let nearest = right.split('`').skip(1).step_by(2).max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-    format!("unknown key {key:?}; did you mean {:?}?", nearest.unwrap_or_default())
+    let nearest = right
+        .split('`')
+        .skip(1)
+        .step_by(2)
+        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    format!(
+        "unknown key {key:?}; did you mean {:?}?",
+        nearest.unwrap_or_default()
+    )
 }
 
 /// A value that is typed as on the command line, where a plain number needs no quotes.
@@ -204,7 +230,10 @@ fn typed<'de, D: Deserializer<'de>, T>(
     parse: fn(&str) -> std::result::Result<T, String>,
 ) -> std::result::Result<T, D::Error> {
     #[derive(Deserialize)]
-    #[serde(untagged, expecting = "write a whole number, or a value with its unit in quotes")]
+    #[serde(
+        untagged,
+        expecting = "write a whole number, or a value with its unit in quotes"
+    )]
     enum Typed {
         Number(u64),
         Text(String),
@@ -224,7 +253,9 @@ fn size<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Optio
     typed(deserializer, units::size).map(Some)
 }
 
-fn duration<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Option<Duration>, D::Error> {
+fn duration<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> std::result::Result<Option<Duration>, D::Error> {
     typed(deserializer, units::duration).map(Some)
 }
 
@@ -243,16 +274,23 @@ mod tests {
     #[test]
     fn two_entries_for_one_store_must_agree() {
         let check = |more| {
-            Config::parse(&format!("[stores.a]\nurl = 'x'\n[stores.b]\nurl = 'x'\n{more}"))?.check_stores()
+            Config::parse(&format!(
+                "[stores.a]\nurl = 'x'\n[stores.b]\nurl = 'x'\n{more}"
+            ))?
+            .check_stores()
         };
         check("").unwrap();
-        assert!(check("region = 'r'").unwrap_err().message.contains("\"a\" and \"b\""));
+        assert!(
+            check("region = 'r'")
+                .unwrap_err()
+                .message
+                .contains("\"a\" and \"b\"")
+        );
     }
 
     #[test]
     fn a_store_gets_the_settings_of_the_longest_entry_that_it_lies_in() {
-        let text =
-            "[stores.a]\nurl = 's3://b/p'\nsse = 'outer'\n[stores.b]\nurl = 's3://b/p/q'\nsse = 'inner'";
+        let text = "[stores.a]\nurl = 's3://b/p'\nsse = 'outer'\n[stores.b]\nurl = 's3://b/p/q'\nsse = 'inner'";
         let config = Config::parse(text).unwrap();
         for (url, sse) in [
             ("s3://b/p", Some("outer")),
@@ -269,13 +307,22 @@ mod tests {
     #[test]
     fn a_mistake_is_named_with_its_line_and_an_unknown_key_with_the_nearest_right_one() {
         for (text, message) in [
-            ("\n[cache]\nmax-byte = 1", "line 3: unknown key \"max-byte\"; did you mean \"max_bytes\"?"),
-            ("[chache]", "line 1: unknown key \"chache\"; did you mean \"cache\"?"),
+            (
+                "\n[cache]\nmax-byte = 1",
+                "line 3: unknown key \"max-byte\"; did you mean \"max_bytes\"?",
+            ),
+            (
+                "[chache]",
+                "line 1: unknown key \"chache\"; did you mean \"cache\"?",
+            ),
             (
                 "[stores.a]\r\nurl = 'x'\r\nRegion = 'y'",
                 "line 3: unknown key \"Region\"; did you mean \"region\"?",
             ),
-            ("[cache]\nmax_bytes = '120%'", "line 2: write a whole share from 0% to 100%"),
+            (
+                "[cache]\nmax_bytes = '120%'",
+                "line 2: write a whole share from 0% to 100%",
+            ),
         ] {
             assert_eq!(Config::parse(text).unwrap_err().message, message);
         }

@@ -21,7 +21,9 @@ static CHECKSUM_KEYS: Keys = {
     let mut key = 0u64;
     let mut at = 0;
     while at < keys.len() {
-        key = key.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        key = key
+            .wrapping_mul(6_364_136_223_846_793_005)
+            .wrapping_add(1_442_695_040_888_963_407);
         keys[at] = key;
         at += 1;
     }
@@ -71,7 +73,9 @@ fn stream_sectors_with_avx2(
     seed: u64,
     note: impl FnMut(usize, u64),
 ) {
-    stream_sectors(source, target, seed, note, |from, to| stream_with_avx2(from, to));
+    stream_sectors(source, target, seed, note, |from, to| {
+        stream_with_avx2(from, to)
+    });
 }
 
 /// The twin of [`stream`] for use between AVX instructions. Many CPUs stall at each change from those to SSE.
@@ -103,8 +107,12 @@ fn stream_sectors(
     // This lets the compiler drop the checks in the loop.
     assert!(source.len() == BLOCK_BYTES && target.len() == BLOCK_BYTES);
     for sector in 0..BLOCK_SECTORS {
-        let from = source.subslice(sector * SECTOR, SECTOR).expect("the source is a block");
-        let to = target.subslice(sector * SECTOR, SECTOR).expect("the target is a block");
+        let from = source
+            .subslice(sector * SECTOR, SECTOR)
+            .expect("the source is a block");
+        let to = target
+            .subslice(sector * SECTOR, SECTOR)
+            .expect("the target is a block");
         note(sector, sector_checksum(from, seed));
         // A kill takes effect between two instructions, so only their order in the program matters.
         compiler_fence(Ordering::SeqCst);
@@ -119,8 +127,10 @@ fn stream_sectors(
 pub fn stream(source: VolatileSlice<'_>, target: VolatileSlice<'_>) {
     use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_stream_si128};
 
-    let (from, to) =
-        (source.ptr_guard().as_ptr().cast::<__m128i>(), target.ptr_guard_mut().as_ptr().cast::<__m128i>());
+    let (from, to) = (
+        source.ptr_guard().as_ptr().cast::<__m128i>(),
+        target.ptr_guard_mut().as_ptr().cast::<__m128i>(),
+    );
     if source.len() != target.len() || !source.len().is_multiple_of(64) || !to.is_aligned() {
         return portable_stream(source, target);
     }
@@ -178,10 +188,14 @@ mod tests {
         let aligned = room.as_ptr().align_offset(64);
         let target = &mut room[aligned..][..BLOCK_BYTES];
         let mut noted = Vec::new();
-        stream_block(block.as_mut_slice().into(), target.into(), 7, |_, sum| noted.push(sum));
+        stream_block(block.as_mut_slice().into(), target.into(), 7, |_, sum| {
+            noted.push(sum)
+        });
         settle();
         assert_eq!(target, block);
-        let sums = block.chunks_mut(SECTOR).map(|sector| sector_checksum(sector.into(), 7));
+        let sums = block
+            .chunks_mut(SECTOR)
+            .map(|sector| sector_checksum(sector.into(), 7));
         assert_eq!(noted, Vec::from_iter(sums));
 
         let sector = &mut block[..SECTOR];
@@ -196,11 +210,15 @@ mod tests {
     #[test]
     fn both_twins_copy_the_same_at_any_alignment() {
         let mut source: Vec<u8> = (0..=250).cycle().take(4096).collect();
-        for (copy, shift) in
-            [stream, portable_stream].into_iter().flat_map(|copy| (0..16).map(move |shift| (copy, shift)))
+        for (copy, shift) in [stream, portable_stream]
+            .into_iter()
+            .flat_map(|copy| (0..16).map(move |shift| (copy, shift)))
         {
             let mut target = vec![0; 4096 + 16];
-            copy(source.as_mut_slice().into(), (&mut target[shift..][..4096]).into());
+            copy(
+                source.as_mut_slice().into(),
+                (&mut target[shift..][..4096]).into(),
+            );
             settle();
             assert_eq!(target[shift..][..4096], source);
             assert!(target[shift + 4096..].iter().all(|&byte| byte == 0));

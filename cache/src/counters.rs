@@ -47,17 +47,25 @@ impl Counter {
     /// Adds to it, if there is room.
     pub fn add(self, root: &Root, amount: u64) {
         let add = || {
-            let file =
-                File::options().read(true).write(true).create(true).truncate(false).open(root.counters())?;
+            let file = File::options()
+                .read(true)
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .open(root.counters())?;
             file.lock()?;
-            file.write_all_at(&self.read(&file).wrapping_add(amount).to_le_bytes(), self as u64 * 8)
+            file.write_all_at(
+                &self.read(&file).wrapping_add(amount).to_le_bytes(),
+                self as u64 * 8,
+            )
         };
         let _: Option<io::Result<()>> = (amount > 0).then(add);
     }
 
     fn read(self, file: &File) -> u64 {
         let mut bytes = [0; 8];
-        file.read_exact_at(&mut bytes, self as u64 * 8).map_or(0, |()| u64::from_le_bytes(bytes))
+        file.read_exact_at(&mut bytes, self as u64 * 8)
+            .map_or(0, |()| u64::from_le_bytes(bytes))
     }
 }
 

@@ -19,16 +19,27 @@ pub fn diff(old: &Stack, new: &Stack) -> io::Result<Extents> {
     while !rest.is_empty() {
         let (old_layer, end) = old.source(rest);
         let (new_layer, end) = new.source(rest.until(end));
-        for piece in
-            (old_layer != new_layer).then(|| rest.until(end).pieces(STEP_BLOCKS)).into_iter().flatten()
+        for piece in (old_layer != new_layer)
+            .then(|| rest.until(end).pieces(STEP_BLOCKS))
+            .into_iter()
+            .flatten()
         {
             for (stack, bytes) in [(old, &mut was), (new, &mut is)] {
                 bytes.resize(piece.bytes(), 0);
                 stack.read(piece, bytes)?;
             }
-            let blocks = piece.pieces(1).zip(was.chunks(BLOCK_BYTES).zip(is.chunks(BLOCK_BYTES)));
+            let blocks = piece
+                .pieces(1)
+                .zip(was.chunks(BLOCK_BYTES).zip(is.chunks(BLOCK_BYTES)));
             for (block, (_, is)) in blocks.filter(|(_, (was, is))| was != is) {
-                differing.push(block, if is == ZERO_BLOCK { Content::Zero } else { Content::Data });
+                differing.push(
+                    block,
+                    if is == ZERO_BLOCK {
+                        Content::Zero
+                    } else {
+                        Content::Data
+                    },
+                );
             }
         }
         rest.start = end;

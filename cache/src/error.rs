@@ -52,7 +52,12 @@ impl Code {
 
     /// An error with this code.
     pub fn error(self, message: impl Into<String>) -> Error {
-        Error { code: self, message: message.into(), existing: None, saved: None }
+        Error {
+            code: self,
+            message: message.into(),
+            existing: None,
+            saved: None,
+        }
     }
 }
 
@@ -76,13 +81,19 @@ impl Error {
     /// Puts what was being done in front of the message.
     #[must_use]
     pub fn within(self, doing: impl fmt::Display) -> Self {
-        Self { message: format!("{doing}: {}", self.message), ..self }
+        Self {
+            message: format!("{doing}: {}", self.message),
+            ..self
+        }
     }
 }
 
 /// Whether a call failed for want of space, which waiting can mend.
 pub fn is_out_of_space(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+    matches!(
+        error.kind(),
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
+    )
 }
 
 impl From<io::Error> for Error {

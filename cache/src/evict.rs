@@ -59,8 +59,14 @@ pub enum Evidence<'a> {
 /// Every layer on this host, the least recently used first.
 pub fn cached(root: &Root) -> Result<Vec<Cached>> {
     let describe = |id| {
-        let last_used = std::fs::metadata(root.layer(id)).and_then(|folder| folder.modified()).ok()?;
-        Some(Cached { id, bytes: layer::allocated_bytes(root, id), last_used })
+        let last_used = std::fs::metadata(root.layer(id))
+            .and_then(|folder| folder.modified())
+            .ok()?;
+        Some(Cached {
+            id,
+            bytes: layer::allocated_bytes(root, id),
+            last_used,
+        })
     };
     let mut layers: Vec<Cached> = layer::all(root)?.into_iter().filter_map(describe).collect();
     layers.sort_by_key(|layer| layer.last_used);
@@ -83,10 +89,14 @@ pub fn make_room(
     incoming_bytes: u64,
     evidence: Evidence<'_>,
 ) -> Result<bool> {
-    let (budget_bytes, space) =
-        (budget_bytes(catalog.root(), budget)?, rustix::fs::statvfs(catalog.root().path())?);
-    let (used_bytes, free_bytes) =
-        ((space.f_blocks - space.f_bfree) * space.f_frsize, space.f_bavail * space.f_frsize);
+    let (budget_bytes, space) = (
+        budget_bytes(catalog.root(), budget)?,
+        rustix::fs::statvfs(catalog.root().path())?,
+    );
+    let (used_bytes, free_bytes) = (
+        (space.f_blocks - space.f_bfree) * space.f_frsize,
+        space.f_bavail * space.f_frsize,
+    );
     // Guests' writes need room too, and get no warning before it runs out.
     let free_bytes =
         i128::from(free_bytes) - i128::from(SPARE_BYTES.min(space.f_blocks * space.f_frsize / 20));
@@ -97,7 +107,12 @@ pub fn make_room(
     let layers = cached(catalog.root())?;
     let room_bytes = i128::from(layers.iter().map(|layer| layer.bytes).sum::<u64>()) + free_bytes;
     let room_bytes = budget_bytes.min(room_bytes.try_into().unwrap_or(0));
-    let evicted = evict(catalog, &layers, room_bytes.saturating_sub(incoming_bytes), evidence)?;
+    let evicted = evict(
+        catalog,
+        &layers,
+        room_bytes.saturating_sub(incoming_bytes),
+        evidence,
+    )?;
     Ok(evicted.cached_bytes + incoming_bytes <= room_bytes)
 }
 
@@ -109,8 +124,10 @@ pub fn evict(
     mut evidence: Evidence<'_>,
 ) -> Result<Evicted> {
     let root = catalog.root();
-    let mut evicted =
-        Evicted { cached_bytes: layers.iter().map(|layer| layer.bytes).sum(), ..Evicted::default() };
+    let mut evicted = Evicted {
+        cached_bytes: layers.iter().map(|layer| layer.bytes).sum(),
+        ..Evicted::default()
+    };
     if evicted.cached_bytes > max_bytes {
         catalog.check_overlays()?;
     }
@@ -119,7 +136,9 @@ pub fn evict(
             break;
         }
         let need = Safety::of(catalog, layer.id)?.need;
-        if !matches!(need, Need::Copy | Need::Garbage) || sweep::lock_if(catalog, layer.id, need)?.is_none() {
+        if !matches!(need, Need::Copy | Need::Garbage)
+            || sweep::lock_if(catalog, layer.id, need)?.is_none()
+        {
             continue;
         }
         if let Evidence::Store(confirm) = &mut evidence {
@@ -127,7 +146,10 @@ pub fn evict(
             if need == Need::Copy
                 && let Err(error) = confirm(layer.id)
             {
-                evicted.unconfirmed.push(Unconfirmed { id: layer.id, reason: error.message });
+                evicted.unconfirmed.push(Unconfirmed {
+                    id: layer.id,
+                    reason: error.message,
+                });
                 continue;
             }
             if !delete(catalog, layer.id, need)? {

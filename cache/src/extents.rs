@@ -19,7 +19,8 @@ const _: () = assert!(MAX_MAP_BYTES <= MAX_EXTENTS * ENTRY_BYTES);
 /// The encoded length of one extent.
 pub const ENTRY_BYTES: usize = 8;
 /// The length of the longest extent file.
-pub const MAX_FILE_BYTES: usize = format::PREAMBLE_BYTES + MAX_EXTENTS * ENTRY_BYTES + blake3::OUT_LEN;
+pub const MAX_FILE_BYTES: usize =
+    format::PREAMBLE_BYTES + MAX_EXTENTS * ENTRY_BYTES + blake3::OUT_LEN;
 
 /// What a layer holds for a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +40,9 @@ impl Extents {
     pub fn push(&mut self, extent: Extent, content: Content) {
         debug_assert!(!extent.is_empty() && self.end() <= extent.start);
         match self.0.last_mut() {
-            Some((last, same)) if last.end == extent.start && *same == content => last.end = extent.end,
+            Some((last, same)) if last.end == extent.start && *same == content => {
+                last.end = extent.end
+            }
             _ => self.0.push((extent, content)),
         }
     }
@@ -51,12 +54,17 @@ impl Extents {
 
     /// The extents with this content.
     pub fn of(&self, content: Content) -> impl DoubleEndedIterator<Item = Extent> + Clone + '_ {
-        self.0.iter().filter(move |entry| entry.1 == content).map(|entry| entry.0)
+        self.0
+            .iter()
+            .filter(move |entry| entry.1 == content)
+            .map(|entry| entry.0)
     }
 
     /// The total length of the extents with this content.
     pub fn bytes(&self, content: Content) -> u64 {
-        self.of(content).map(|extent| u64::from(extent.blocks()) * BLOCK_BYTES as u64).sum()
+        self.of(content)
+            .map(|extent| u64::from(extent.blocks()) * BLOCK_BYTES as u64)
+            .sum()
     }
 
     /// The length of all its blocks, written or zeroed.
@@ -71,7 +79,9 @@ impl Extents {
 
     /// The block after the last one that holds data: the least length of the data file.
     pub fn data_end(&self) -> Block {
-        self.of(Content::Data).next_back().map_or(Block(0), |last| last.end)
+        self.of(Content::Data)
+            .next_back()
+            .map_or(Block(0), |last| last.end)
     }
 
     /// Fails if there are more extents than a VHS can list.
@@ -109,7 +119,11 @@ impl Extents {
     pub fn encode_entries(&self, out: &mut Vec<u8>) -> Result<()> {
         self.check_listable()?;
         for &(extent, content) in &self.0 {
-            let flag = if content == Content::Zero { ZERO_FLAG } else { 0 };
+            let flag = if content == Content::Zero {
+                ZERO_FLAG
+            } else {
+                0
+            };
             out.extend((extent.start.0 | flag).to_le_bytes());
             out.extend(extent.blocks().to_le_bytes());
         }
@@ -129,7 +143,11 @@ impl Extents {
             if start < extents.end() || blocks == 0 || blocks > MAX_BLOCKS - start.0 {
                 return Err(damaged("is out of order or out of range"));
             }
-            let content = if word & ZERO_FLAG == 0 { Content::Data } else { Content::Zero };
+            let content = if word & ZERO_FLAG == 0 {
+                Content::Data
+            } else {
+                Content::Zero
+            };
             extents.push(Extent::new(start, blocks), content);
         }
         Ok(extents)
@@ -161,16 +179,25 @@ impl Extents {
 
     /// Reads what [`Self::to_file`] wrote.
     pub fn from_file(bytes: &[u8]) -> Result<Self> {
-        let after_map_preamble = bytes.strip_prefix(&format::EXTENTS.preamble_requiring(MAP_FEATURE));
+        let after_map_preamble =
+            bytes.strip_prefix(&format::EXTENTS.preamble_requiring(MAP_FEATURE));
         let rest = match after_map_preamble {
             Some(rest) => rest,
             None => format::EXTENTS.after_preamble(bytes)?,
         };
         let body = match rest.split_last_chunk() {
-            Some((body, hash)) if blake3::hash(&bytes[..bytes.len() - blake3::OUT_LEN]) == *hash => body,
+            Some((body, hash))
+                if blake3::hash(&bytes[..bytes.len() - blake3::OUT_LEN]) == *hash =>
+            {
+                body
+            }
             _ => return Err(Code::Corrupt.error("its extent list does not match its checksum")),
         };
-        if after_map_preamble.is_some() { Self::decode_map(body) } else { Self::decode_entries(body) }
+        if after_map_preamble.is_some() {
+            Self::decode_map(body)
+        } else {
+            Self::decode_entries(body)
+        }
     }
 
     fn decode_map(bytes: &[u8]) -> Result<Self> {
@@ -245,20 +272,37 @@ mod tests {
                 extents.push(Extent::new(Block(start), 1), Content::Data);
             }
             extents.bridge_gaps(most);
-            Vec::from_iter(extents.of(Content::Data).map(|extent| (extent.start.0, extent.end.0)))
+            Vec::from_iter(
+                extents
+                    .of(Content::Data)
+                    .map(|extent| (extent.start.0, extent.end.0)),
+            )
         };
         let last = (MAX_BLOCKS - 1, MAX_BLOCKS);
         assert_eq!(bridged(6).len(), 6);
-        assert_eq!(bridged(5), [(0, 1), (100, 103), (110, 111), (112, 113), last]);
+        assert_eq!(
+            bridged(5),
+            [(0, 1), (100, 103), (110, 111), (112, 113), last]
+        );
         assert_eq!(bridged(3), [(0, 1), (100, 113), last]);
         assert_eq!(bridged(1), [(0, MAX_BLOCKS)]);
     }
 
     #[test]
     fn overlapping_empty_and_oversized_entries_are_refused() {
-        for words in [&[0, 2, 1, 1][..], &[5, 0], &[1, MAX_BLOCKS], &[1, u32::MAX], &[1]] {
+        for words in [
+            &[0, 2, 1, 1][..],
+            &[5, 0],
+            &[1, MAX_BLOCKS],
+            &[1, u32::MAX],
+            &[1],
+        ] {
             let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
-            assert_eq!(Extents::decode_entries(&bytes).unwrap_err().code, Code::Corrupt, "{words:?}");
+            assert_eq!(
+                Extents::decode_entries(&bytes).unwrap_err().code,
+                Code::Corrupt,
+                "{words:?}"
+            );
         }
     }
 }

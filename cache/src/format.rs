@@ -17,21 +17,45 @@ pub const STORE: Version = Version(1);
 pub const HOLD: Version = Version(1);
 
 /// A sealed layer's extent list.
-pub const EXTENTS: Binary = Binary { magic: b"SNAPEXTS", version: Version(1) };
+pub const EXTENTS: Binary = Binary {
+    magic: b"SNAPEXTS",
+    version: Version(1),
+};
 /// A sealed layer's hash.
-pub const DIGEST: Binary = Binary { magic: b"SNAPHASH", version: Version(1) };
+pub const DIGEST: Binary = Binary {
+    magic: b"SNAPHASH",
+    version: Version(1),
+};
 /// An overlay's durable map.
-pub const DURABLE_MAP: Binary = Binary { magic: b"SNAPBMAP", version: Version(1) };
+pub const DURABLE_MAP: Binary = Binary {
+    magic: b"SNAPBMAP",
+    version: Version(1),
+};
 /// An overlay's live map.
-pub const LIVE_MAP: Binary = Binary { magic: b"SNAPLIVE", version: Version(1) };
+pub const LIVE_MAP: Binary = Binary {
+    magic: b"SNAPLIVE",
+    version: Version(1),
+};
 /// The map of the frames that a fill has fetched.
-pub const ARRIVALS: Binary = Binary { magic: b"SNAPFILL", version: Version(1) };
+pub const ARRIVALS: Binary = Binary {
+    magic: b"SNAPFILL",
+    version: Version(1),
+};
 /// The blocks that a boot has read.
-pub const HINTS: Binary = Binary { magic: b"SNAPHINT", version: Version(1) };
+pub const HINTS: Binary = Binary {
+    magic: b"SNAPHINT",
+    version: Version(1),
+};
 /// The header of a VHS.
-pub const VHS: Binary = Binary { magic: b"SNAPBVHS", version: Version(1) };
+pub const VHS: Binary = Binary {
+    magic: b"SNAPBVHS",
+    version: Version(1),
+};
 /// The index of a VHS.
-pub const VHS_INDEX: Binary = Binary { magic: b"SNAPVIDX", version: Version(1) };
+pub const VHS_INDEX: Binary = Binary {
+    magic: b"SNAPVIDX",
+    version: Version(1),
+};
 
 /// The length of the preamble that opens each binary format.
 pub const PREAMBLE_BYTES: usize = 64;
@@ -42,7 +66,11 @@ pub struct Version(pub u32);
 
 impl Version {
     /// Refuses, by name, a version or a required feature that this release does not know.
-    pub fn check<S: AsRef<str>>(self, version: u32, requires: impl IntoIterator<Item = S>) -> Result<()> {
+    pub fn check<S: AsRef<str>>(
+        self,
+        version: u32,
+        requires: impl IntoIterator<Item = S>,
+    ) -> Result<()> {
         let unknown = if version != self.0 {
             format!("has format version {version}")
         } else if let Some(feature) = requires.into_iter().next() {
@@ -56,7 +84,10 @@ impl Version {
 
     /// The fields that open a JSON object of this format.
     pub fn json_header(self) -> JsonHeader {
-        JsonHeader { version: self.0, requires: Vec::new() }
+        JsonHeader {
+            version: self.0,
+            requires: Vec::new(),
+        }
     }
 
     /// Like [`Self::check`], for the fields of a JSON object.
@@ -106,13 +137,17 @@ impl Binary {
 
     /// Checks the preamble that opens `bytes`, and returns what follows it.
     pub fn after_preamble(self, bytes: &[u8]) -> Result<&[u8]> {
-        let Some((head, rest)) =
-            bytes.split_at_checked(PREAMBLE_BYTES).filter(|(head, _)| head.starts_with(self.magic))
+        let Some((head, rest)) = bytes
+            .split_at_checked(PREAMBLE_BYTES)
+            .filter(|(head, _)| head.starts_with(self.magic))
         else {
             return Err(Code::Corrupt.error("its header is damaged"));
         };
         let requires = String::from_utf8_lossy(&head[12..]);
-        self.version.check(u32_at(head, 8), requires.trim_end_matches('\0').split_whitespace())?;
+        self.version.check(
+            u32_at(head, 8),
+            requires.trim_end_matches('\0').split_whitespace(),
+        )?;
         Ok(rest)
     }
 }
@@ -137,11 +172,20 @@ mod tests {
     fn a_newer_version_or_an_unknown_feature_is_refused_by_name() {
         let good = EXTENTS.preamble();
         assert!(EXTENTS.after_preamble(&good).unwrap().is_empty());
-        assert_eq!(DIGEST.after_preamble(&good).unwrap_err().code, Code::Corrupt);
+        assert_eq!(
+            DIGEST.after_preamble(&good).unwrap_err().code,
+            Code::Corrupt
+        );
 
         let mut newer = good;
         newer[8] = 2;
-        assert!(EXTENTS.after_preamble(&newer).unwrap_err().message.contains("version 2"));
+        assert!(
+            EXTENTS
+                .after_preamble(&newer)
+                .unwrap_err()
+                .message
+                .contains("version 2")
+        );
 
         let mut encrypted = good;
         encrypted[12..22].copy_from_slice(b"encryption");

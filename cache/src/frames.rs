@@ -27,8 +27,15 @@ impl Frames {
             *blocks += extent.blocks();
             Some((extent, *blocks))
         });
-        let mut frames = Self { packed: packed.collect(), frame_blocks: 0 };
-        let usual = frames.data_blocks().div_ceil(MAX_FRAMES).next_power_of_two().max(USUAL_FRAME_BLOCKS);
+        let mut frames = Self {
+            packed: packed.collect(),
+            frame_blocks: 0,
+        };
+        let usual = frames
+            .data_blocks()
+            .div_ceil(MAX_FRAMES)
+            .next_power_of_two()
+            .max(USUAL_FRAME_BLOCKS);
         frames.frame_blocks = frame_blocks.unwrap_or(usual).clamp(1, MAX_FRAME_BLOCKS);
         frames
     }
@@ -50,11 +57,13 @@ impl Frames {
 
     /// The blocks that a frame holds, in order.
     pub fn blocks_of(&self, frame: usize) -> Vec<Extent> {
-        let mut at = u32::try_from(frame).map_or(u32::MAX, |frame| frame.saturating_mul(self.frame_blocks));
+        let mut at =
+            u32::try_from(frame).map_or(u32::MAX, |frame| frame.saturating_mul(self.frame_blocks));
         let end = self.data_blocks().min(at.saturating_add(self.frame_blocks));
         let mut blocks = Vec::new();
         while at < end {
-            let (extent, packed_end) = self.packed[self.packed.partition_point(|entry| entry.1 <= at)];
+            let (extent, packed_end) =
+                self.packed[self.packed.partition_point(|entry| entry.1 <= at)];
             let left = packed_end - at;
             blocks.push(Extent::new(Block(extent.end.0 - left), left.min(end - at)));
             at += left;
@@ -64,7 +73,10 @@ impl Frames {
 
     /// The frames that hold the data blocks within `extent`.
     pub fn holding(&self, extent: Extent) -> Range<usize> {
-        match (self.blocks_before(extent.start), self.blocks_before(extent.end)) {
+        match (
+            self.blocks_before(extent.start),
+            self.blocks_before(extent.end),
+        ) {
             (first, end) if first < end => {
                 (first / self.frame_blocks) as usize..end.div_ceil(self.frame_blocks) as usize
             }
@@ -73,7 +85,10 @@ impl Frames {
     }
 
     fn blocks_before(&self, block: Block) -> u32 {
-        match self.packed.get(self.packed.partition_point(|entry| entry.0.end <= block)) {
+        match self
+            .packed
+            .get(self.packed.partition_point(|entry| entry.0.end <= block))
+        {
             Some((extent, packed_end)) => packed_end - extent.from(block).blocks(),
             None => self.data_blocks(),
         }

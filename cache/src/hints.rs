@@ -75,7 +75,10 @@ impl Hints {
     pub fn encode(&self) -> Vec<u8> {
         let mut bytes = format::HINTS.preamble().to_vec();
         bytes.extend(
-            self.0.iter().flat_map(|extent| [extent.start.0, extent.blocks()]).flat_map(u32::to_le_bytes),
+            self.0
+                .iter()
+                .flat_map(|extent| [extent.start.0, extent.blocks()])
+                .flat_map(u32::to_le_bytes),
         );
         bytes.extend(blake3::hash(&bytes).as_bytes());
         bytes
@@ -83,15 +86,26 @@ impl Hints {
 
     /// Reads what [`Self::encode`] wrote, trusting none of it.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let (hashed, _) = bytes.split_last_chunk().filter(|(hashed, hash)| blake3::hash(hashed) == **hash)?;
-        let entries = format::HINTS.after_preamble(hashed).ok()?.chunks_exact(ENTRY_BYTES);
-        Some(Self::new(entries.map(|entry| (u32_at(entry, 0), u32_at(entry, 4)))))
+        let (hashed, _) = bytes
+            .split_last_chunk()
+            .filter(|(hashed, hash)| blake3::hash(hashed) == **hash)?;
+        let entries = format::HINTS
+            .after_preamble(hashed)
+            .ok()?
+            .chunks_exact(ENTRY_BYTES);
+        Some(Self::new(
+            entries.map(|entry| (u32_at(entry, 0), u32_at(entry, 4))),
+        ))
     }
 
     /// The hints of a snapshot, or of a disk's last boot.
     pub fn load(root: &Root, of: impl Into<Subject>) -> Option<Self> {
         let mut bytes = Vec::new();
-        File::open(root.hints_of(of)).ok()?.take(MAX_BYTES).read_to_end(&mut bytes).ok()?;
+        File::open(root.hints_of(of))
+            .ok()?
+            .take(MAX_BYTES)
+            .read_to_end(&mut bytes)
+            .ok()?;
         Self::decode(&bytes)
     }
 
@@ -107,8 +121,9 @@ impl Hints {
 /// Gives a part of a new record the hints of the first of `from` that has any for it.
 pub fn inherit(root: &Root, heir: impl Into<Subject>, from: impl IntoIterator<Item = RecordId>) {
     let heir @ Subject(_, part) = heir.into();
-    from.into_iter()
-        .find(|&from| fs::hard_link(root.hints_of(Subject(from, part)), root.hints_of(heir)).is_ok());
+    from.into_iter().find(|&from| {
+        fs::hard_link(root.hints_of(Subject(from, part)), root.hints_of(heir)).is_ok()
+    });
 }
 
 #[cfg(test)]
@@ -118,7 +133,13 @@ mod tests {
     #[test]
     fn hints_keep_their_order_and_stay_within_the_limits_whatever_they_are_made_of() {
         let hints = Hints::new([(9, 2), (u32::MAX, 5), (1, 0), (0, u32::MAX), (4, 4)]);
-        assert_eq!(hints.extents(), [Extent::new(Block(9), 2), Extent::new(Block(0), MAX_HINTED_BLOCKS - 2)]);
+        assert_eq!(
+            hints.extents(),
+            [
+                Extent::new(Block(9), 2),
+                Extent::new(Block(0), MAX_HINTED_BLOCKS - 2)
+            ]
+        );
         let bytes = hints.encode();
         assert_eq!(Hints::decode(&bytes), Some(hints));
         assert!((0..bytes.len()).all(|cut| Hints::decode(&bytes[..cut]).is_none()));

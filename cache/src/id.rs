@@ -17,7 +17,10 @@ pub fn random_bits() -> u128 {
 
 /// Whether `text` is written as an ID is: 32 lower-case hexadecimal digits.
 pub fn looks_like_id(text: &str) -> bool {
-    text.len() == 32 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    text.len() == 32
+        && text
+            .bytes()
+            .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
 macro_rules! id {

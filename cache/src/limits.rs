@@ -24,10 +24,14 @@ pub const MAX_VM_STATE_BYTES: u64 = 16 << 20;
 /// Refuses a size that no disk can have.
 pub fn check_disk_size(bytes: u64) -> Result<()> {
     if bytes == 0 || bytes > MAX_DISK_BYTES {
-        Err(Code::Usage.error(format!("a disk holds from 512 bytes to 8 TiB, not {bytes} bytes")))
+        Err(Code::Usage.error(format!(
+            "a disk holds from 512 bytes to 8 TiB, not {bytes} bytes"
+        )))
     } else if !bytes.is_multiple_of(SECTOR_BYTES) {
         let next = bytes.next_multiple_of(SECTOR_BYTES);
-        Err(Code::Usage.error(format!("{bytes} bytes is not a whole number of 512-byte sectors; use {next}")))
+        Err(Code::Usage.error(format!(
+            "{bytes} bytes is not a whole number of 512-byte sectors; use {next}"
+        )))
     } else {
         Ok(())
     }

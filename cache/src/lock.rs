@@ -58,7 +58,11 @@ impl Lock {
 
     fn take(path: &Path, lock: impl Fn(&File) -> io::Result<bool>) -> Result<Option<Self>> {
         let take = || loop {
-            let file = File::options().write(true).create(true).truncate(false).open(path)?;
+            let file = File::options()
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .open(path)?;
             if !lock(&file)? {
                 return io::Result::Ok(None);
             }

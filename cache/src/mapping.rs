@@ -18,7 +18,11 @@ impl Mapping {
         crate::sigbus::install();
         let mut options = MmapOptions::new();
         options.offset(offset).len(bytes);
-        let raw = if writable { options.map_raw(file) } else { options.map_raw_read_only(file) }?;
+        let raw = if writable {
+            options.map_raw(file)
+        } else {
+            options.map_raw_read_only(file)
+        }?;
         // A fault then brings in one small page. Reading around it would make a large folio, and one
         // store to that would allocate all of it on the disk.
         raw.advise(Advice::Random)?;

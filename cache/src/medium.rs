@@ -27,13 +27,23 @@ pub fn sync_folder(path: &Path) -> io::Result<()> {
 
 /// Takes the space of `extent` from the filesystem, without changing what the blocks read as.
 pub fn allocate(file: &File, extent: Extent) -> io::Result<()> {
-    Ok(rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, extent.start.offset(), extent.bytes() as u64)?)
+    Ok(rustix::fs::fallocate(
+        file,
+        FallocateFlags::KEEP_SIZE,
+        extent.start.offset(),
+        extent.bytes() as u64,
+    )?)
 }
 
 /// Gives the space of `extent` back to the filesystem. The blocks then read as zeroes.
 pub fn punch(file: &File, extent: Extent) -> io::Result<()> {
     let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-    Ok(rustix::fs::fallocate(file, flags, extent.start.offset(), extent.bytes() as u64)?)
+    Ok(rustix::fs::fallocate(
+        file,
+        flags,
+        extent.start.offset(),
+        extent.bytes() as u64,
+    )?)
 }
 
 /// The blocks of a file that may hold data. The rest are holes.
@@ -43,13 +53,20 @@ pub fn punch(file: &File, extent: Extent) -> io::Result<()> {
 pub fn allocated(file: &File, bytes: u64) -> io::Result<Vec<Extent>> {
     match file.sync_data() {
         // A filesystem that cannot be written has nothing to sync, and may say so.
-        Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::INVAL | Errno::ROFS)) => {}
+        Err(error)
+            if matches!(
+                Errno::from_io_error(&error),
+                Some(Errno::INVAL | Errno::ROFS)
+            ) => {}
         other => other?,
     }
     let (mut extents, mut offset) = (Vec::new(), 0);
     while offset < bytes {
         let (start, end) = match rustix::fs::seek(file, SeekFrom::Data(offset)) {
-            Ok(start) if start < bytes => (start, rustix::fs::seek(file, SeekFrom::Hole(start))?.min(bytes)),
+            Ok(start) if start < bytes => (
+                start,
+                rustix::fs::seek(file, SeekFrom::Hole(start))?.min(bytes),
+            ),
             Ok(_) | Err(Errno::NXIO) => break,
             // A block device knows of no holes.
             Err(Errno::INVAL) => (offset, bytes),

@@ -27,7 +27,9 @@ pub fn open(catalog: &Catalog, memory: &Layered) -> Result<Option<(File, Layer)>
         [.., top] if can_copy(root, memory) && !is_taken(catalog, top)? => top.of_copy(),
         _ => return Ok(None),
     };
-    let Some(layer) = Layer::open_sealed(root, id)? else { return Ok(None) };
+    let Some(layer) = Layer::open_sealed(root, id)? else {
+        return Ok(None);
+    };
     layer.touch();
     match layer.as_image(memory.size_bytes) {
         Err(error) if error.code == Code::Corrupt && memory.layers.len() > 1 => {
@@ -42,7 +44,9 @@ pub fn forget(catalog: &Catalog, layer: LayerId) -> Result<()> {
     for top in catalog.memory_from(layer)? {
         let _not_copying = Lock::wait(&lock_path(catalog.root(), top))?;
         if !is_taken(catalog, top)? {
-            Layer::open_sealed(catalog.root(), top.of_copy())?.iter().try_for_each(Layer::discard)?;
+            Layer::open_sealed(catalog.root(), top.of_copy())?
+                .iter()
+                .try_for_each(Layer::discard)?;
         }
     }
     Ok(())
@@ -55,12 +59,17 @@ pub fn can_copy(root: &Root, memory: &Layered) -> bool {
 
 /// Makes the copy, unless it exists, someone else is making it, or the cache has no room for it.
 pub fn copy(catalog: &Catalog, memory: &Layered, evidence: Evidence<'_>) -> Result<()> {
-    let (root, [_, .., top]) = (catalog.root(), &memory.layers[..]) else { return Ok(()) };
+    let (root, [_, .., top]) = (catalog.root(), &memory.layers[..]) else {
+        return Ok(());
+    };
     let Some(_copying) = Lock::try_take(&lock_path(root, *top))? else {
         return Ok(());
     };
     let copy = || {
-        let (layers, target) = (Stack::open(root, &memory.layers)?, Layer::open(root, top.of_copy())?);
+        let (layers, target) = (
+            Stack::open(root, &memory.layers)?,
+            Layer::open(root, top.of_copy())?,
+        );
         // This runs at idle priority, and must not keep `rm` from freeing them.
         layers.unlock()?;
         let (budget, bytes) = (Config::load(root)?.cache.max_bytes, layers.data_bytes());
@@ -110,21 +119,40 @@ mod tests {
         let (layer, mut extents) = (Layer::create(root).unwrap(), Extents::default());
         let data = layer.create_data(Block(3)).unwrap();
         for &(block, fill) in blocks {
-            data.write_all_at(&[fill; BLOCK_BYTES], Block(block).offset()).unwrap();
-            extents.push(Extent::new(Block(block), 1), if fill == 0 { Content::Zero } else { Content::Data });
+            data.write_all_at(&[fill; BLOCK_BYTES], Block(block).offset())
+                .unwrap();
+            extents.push(
+                Extent::new(Block(block), 1),
+                if fill == 0 {
+                    Content::Zero
+                } else {
+                    Content::Data
+                },
+            );
         }
-        layer.seal_new(&data, &extents).map(|()| layer.id()).unwrap()
+        layer
+            .seal_new(&data, &extents)
+            .map(|()| layer.id())
+            .unwrap()
     }
 
     #[test]
     fn a_copy_is_forgotten_with_any_of_its_layers_and_never_overwrites_a_records() {
         let folder = tempfile::tempdir().unwrap();
         let root = &Root::open(folder.path()).unwrap();
-        let (catalog, layers) =
-            (Catalog::open(root).unwrap(), [1, 2].map(|fill| layer_of(root, &[(0, fill)])));
+        let (catalog, layers) = (
+            Catalog::open(root).unwrap(),
+            [1, 2].map(|fill| layer_of(root, &[(0, fill)])),
+        );
         let (memory, vm_state) = (
-            Layered { size_bytes: 4096, layers: layers.into() },
-            Layered { size_bytes: 1, layers: Vec::new() },
+            Layered {
+                size_bytes: 4096,
+                layers: layers.into(),
+            },
+            Layered {
+                size_bytes: 1,
+                layers: Vec::new(),
+            },
         );
         let vm = Vm {
             memory: memory.clone(),
@@ -132,8 +160,18 @@ mod tests {
             platform: Platform::default(),
             disk_fingerprint: String::new(),
         };
-        let add = |name: &str, record| catalog.edit(|edit| edit.add(&name.parse()?, &record)).unwrap();
-        add("vm", Record { vm: Some(vm), ..Record::new(Kind::Snapshot, 512, None, Vec::new()) });
+        let add = |name: &str, record| {
+            catalog
+                .edit(|edit| edit.add(&name.parse()?, &record))
+                .unwrap()
+        };
+        add(
+            "vm",
+            Record {
+                vm: Some(vm),
+                ..Record::new(Kind::Snapshot, 512, None, Vec::new())
+            },
+        );
         for layer in layers {
             copy(&catalog, &memory, Evidence::Store(&mut |_| Ok(()))).unwrap();
             let _running = open(&catalog, &memory).unwrap().unwrap();
@@ -141,9 +179,15 @@ mod tests {
             assert!(open(&catalog, &memory).unwrap().is_none());
         }
         copy(&catalog, &memory, Evidence::Store(&mut |_| Ok(()))).unwrap();
-        add("other", Record::new(Kind::Snapshot, 512, None, vec![layers[1].of_copy()]));
+        add(
+            "other",
+            Record::new(Kind::Snapshot, 512, None, vec![layers[1].of_copy()]),
+        );
         assert!(open(&catalog, &memory).unwrap().is_none());
-        Layer::open(root, layers[1].of_copy()).unwrap().discard().unwrap();
+        Layer::open(root, layers[1].of_copy())
+            .unwrap()
+            .discard()
+            .unwrap();
         copy(&catalog, &memory, Evidence::Store(&mut |_| Ok(()))).unwrap();
         assert!(!is_sealed(root, layers[1].of_copy()));
     }
@@ -153,8 +197,14 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let root = &Root::open(folder.path()).unwrap();
         let (catalog, name) = (Catalog::open(root).unwrap(), "template".parse().unwrap());
-        let layers = vec![layer_of(root, &[(0, 1), (1, 1), (2, 1)]), layer_of(root, &[(1, 0), (2, 2)])];
-        let memory = Layered { size_bytes: Block(4).offset(), layers: layers.clone() };
+        let layers = vec![
+            layer_of(root, &[(0, 1), (1, 1), (2, 1)]),
+            layer_of(root, &[(1, 0), (2, 2)]),
+        ];
+        let memory = Layered {
+            size_bytes: Block(4).offset(),
+            layers: layers.clone(),
+        };
         let record = Record::new(Kind::Snapshot, memory.size_bytes, None, layers.clone());
         let entry = catalog.edit(|edit| edit.add(&name, &record)).unwrap();
 
@@ -162,7 +212,10 @@ mod tests {
         let idle = layer_of(root, &[(0, 1)]);
         copy(&catalog, &memory, Evidence::Store(&mut |_| Ok(()))).unwrap();
         assert!(open(&catalog, &memory).unwrap().is_none() && layer::all(root).unwrap().len() == 3);
-        assert!(is_sealed(root, idle), "nothing is evicted for a copy that cannot fit");
+        assert!(
+            is_sealed(root, idle),
+            "nothing is evicted for a copy that cannot fit"
+        );
 
         std::fs::remove_file(root.config()).unwrap();
         copy(&catalog, &memory, Evidence::Store(&mut |_| Ok(()))).unwrap();
@@ -171,13 +224,21 @@ mod tests {
         assert!(read.as_bytes() == [1, 0, 2, 0].map(|fill| [fill; BLOCK_BYTES]).concat());
 
         File::create(root.layer(layers[1].of_copy()).join("data")).unwrap();
-        assert!(open(&catalog, &memory).unwrap().is_none(), "a damaged copy is passed over");
+        assert!(
+            open(&catalog, &memory).unwrap().is_none(),
+            "a damaged copy is passed over"
+        );
         copy(&catalog, &memory, Evidence::Store(&mut |_| Ok(()))).unwrap();
         assert!(open(&catalog, &memory).unwrap().is_some());
         Layer::open(root, layers[0]).unwrap().discard().unwrap();
-        assert!(open(&catalog, &memory).unwrap().is_none(), "so is one whose layers are not all here");
+        assert!(
+            open(&catalog, &memory).unwrap().is_none(),
+            "so is one whose layers are not all here"
+        );
 
-        catalog.edit(|edit| edit.remove(&entry.reference(), "")).unwrap();
+        catalog
+            .edit(|edit| edit.remove(&entry.reference(), ""))
+            .unwrap();
         assert_eq!(sweep::sweep(root, &catalog, &layers).unwrap().layers, 3);
     }
 }

@@ -25,7 +25,9 @@ pub fn choose(sizes: &[u64]) -> Option<Range<usize>> {
         for (last, &size) in sizes.iter().enumerate().skip(start) {
             let weight = size.max(LEAST_WEIGHT_BYTES);
             (total, largest) = (total + weight, weight.max(largest));
-            let Some(cost) = total.checked_div((last - start) as u64) else { continue };
+            let Some(cost) = total.checked_div((last - start) as u64) else {
+                continue;
+            };
             let rank = (largest * 2 > total, cost);
             if best.as_ref().is_none_or(|best| rank <= best.0) {
                 best = Some((rank, start..last + 1));
@@ -46,7 +48,9 @@ pub fn merge(
 ) -> Result<Extents> {
     let extents = layers.extents(!is_whole_stack);
     let data = target.create_data(extents.data_end())?;
-    layers.copy_to(&data, copied).context(|| "cannot merge layers")?;
+    layers
+        .copy_to(&data, copied)
+        .context(|| "cannot merge layers")?;
     target.seal_new(&data, &extents).map(|()| extents)
 }
 

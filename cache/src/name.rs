@@ -32,10 +32,18 @@ impl TryFrom<String> for Name {
     fn try_from(text: String) -> Result<Self> {
         let allowed = |c: char| c.is_ascii_alphanumeric() || "._-/".contains(c);
         let fault = if let Some(bad) = text.chars().find(|&c| !allowed(c)) {
-            format!("a name cannot hold {bad:?}; use A-Z, a-z, 0-9, '.', '_' and '-', with '/' between parts")
+            format!(
+                "a name cannot hold {bad:?}; use A-Z, a-z, 0-9, '.', '_' and '-', with '/' between parts"
+            )
         } else if text.len() > MAX_NAME_BYTES {
-            format!("a name has at most {MAX_NAME_BYTES} characters, and this one has {}", text.len())
-        } else if text.split('/').any(|part| part.is_empty() || part.starts_with(['.', '-'])) {
+            format!(
+                "a name has at most {MAX_NAME_BYTES} characters, and this one has {}",
+                text.len()
+            )
+        } else if text
+            .split('/')
+            .any(|part| part.is_empty() || part.starts_with(['.', '-']))
+        {
             "no part of a name may be empty or start with '.' or '-'".into()
         } else if looks_like_id(&text) {
             "32 hexadecimal digits would be taken for an ID; add a prefix such as \"vm-\"".into()
@@ -83,7 +91,8 @@ impl FromStr for Reference {
             Some((name, "latest")) => name.parse().map(Self::Latest),
             Some((name, number)) => match number.parse() {
                 Ok(number @ 1..=MAX_GENERATION) => Ok(Self::Generation(name.parse()?, number)),
-                _ => Err(Code::Usage.error("after '@' comes a generation, counted from 1, or \"latest\"")),
+                _ => Err(Code::Usage
+                    .error("after '@' comes a generation, counted from 1, or \"latest\"")),
             },
         }
     }
@@ -108,9 +117,15 @@ mod tests {
     fn names_that_could_leave_a_folder_or_pass_for_a_flag_are_refused() {
         let long = "a".repeat(129);
         let id = "0123456789abcdef0123456789abcdef";
-        for bad in ["", "/a", "a/", "a//b", "..", "a/../b", ".a", "-a", "a/-b", "a b", "é", "a\n", &long, id]
-        {
-            assert_eq!(bad.parse::<Name>().unwrap_err().code, Code::Usage, "{bad:?}");
+        for bad in [
+            "", "/a", "a/", "a//b", "..", "a/../b", ".a", "-a", "a/-b", "a b", "é", "a\n", &long,
+            id,
+        ] {
+            assert_eq!(
+                bad.parse::<Name>().unwrap_err().code,
+                Code::Usage,
+                "{bad:?}"
+            );
         }
         for good in ["a", "team/web-1.2_x", &long[1..]] {
             assert_eq!(good.parse::<Name>().unwrap().as_str(), good);

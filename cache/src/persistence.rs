@@ -63,11 +63,17 @@ pub enum Event {
     /// It was found to hold only its base, so nothing was pushed.
     FoundUnchanged { is_at_rest: bool },
     /// It has been pushed as a generation of its own name.
-    Pushed { base: BaseGeneration, is_at_rest: bool },
+    Pushed {
+        base: BaseGeneration,
+        is_at_rest: bool,
+    },
     /// It has been pushed under another name, since its own has moved on.
     Saved { name: Name, is_at_rest: bool },
     /// It has been put on the newest generation of its own name.
-    CaughtUp { base: BaseGeneration, is_at_rest: bool },
+    CaughtUp {
+        base: BaseGeneration,
+        is_at_rest: bool,
+    },
     /// It has been put on any other snapshot.
     Reverted,
     /// Its store has lost or damaged part of it.
@@ -87,7 +93,15 @@ impl Persistence {
         fingerprint: String,
     ) -> Self {
         let fingerprint = Some(fingerprint);
-        Self { store, generation, snapshot, fingerprint, state: Standing::Clean, saved_as: None, policy }
+        Self {
+            store,
+            generation,
+            snapshot,
+            fingerprint,
+            state: Standing::Clean,
+            saved_as: None,
+            policy,
+        }
     }
 
     /// Where the disk stands after an event.
@@ -99,12 +113,15 @@ impl Persistence {
             // A number that the disk has already passed would let its next push take a removed one.
             Event::Pushed { base, is_at_rest } => {
                 let generation = base.generation.max(self.generation);
-                self.based_on(BaseGeneration { generation, ..base }).settled(Standing::Clean, is_at_rest)
+                self.based_on(BaseGeneration { generation, ..base })
+                    .settled(Standing::Clean, is_at_rest)
             }
             // It keeps the base that it left, so that it is never taken for a stale copy and caught up.
-            Event::Saved { name, is_at_rest } => {
-                Self { saved_as: Some(name), ..self }.settled(Standing::Diverged, is_at_rest)
+            Event::Saved { name, is_at_rest } => Self {
+                saved_as: Some(name),
+                ..self
             }
+            .settled(Standing::Diverged, is_at_rest),
             Event::CaughtUp { base, is_at_rest } if base.generation >= self.generation => {
                 self.based_on(base).settled(Standing::Clean, is_at_rest)
             }
@@ -112,9 +129,17 @@ impl Persistence {
             Event::CaughtUp { .. } | Event::Reverted => self.without_base().owing(),
             // What a disk was made of afresh is still its base, whichever store it has.
             Event::StoreReplaced if self.snapshot.is_none() && self.state != Standing::Diverged => {
-                Self { generation: 0, ..self }
+                Self {
+                    generation: 0,
+                    ..self
+                }
             }
-            Event::StoreReplaced => Self { generation: 0, saved_as: None, ..self.without_base() }.owing(),
+            Event::StoreReplaced => Self {
+                generation: 0,
+                saved_as: None,
+                ..self.without_base()
+            }
+            .owing(),
         }
     }
 
@@ -123,20 +148,44 @@ impl Persistence {
         self.fingerprint.as_deref() == Some(fingerprint)
     }
 
-    fn based_on(self, BaseGeneration { generation, snapshot, fingerprint }: BaseGeneration) -> Self {
-        Self { generation, snapshot: Some(snapshot), fingerprint: Some(fingerprint), saved_as: None, ..self }
+    fn based_on(
+        self,
+        BaseGeneration {
+            generation,
+            snapshot,
+            fingerprint,
+        }: BaseGeneration,
+    ) -> Self {
+        Self {
+            generation,
+            snapshot: Some(snapshot),
+            fingerprint: Some(fingerprint),
+            saved_as: None,
+            ..self
+        }
     }
 
     fn without_base(self) -> Self {
-        Self { snapshot: None, fingerprint: None, ..self }
+        Self {
+            snapshot: None,
+            fingerprint: None,
+            ..self
+        }
     }
 
     fn owing(self) -> Self {
-        Self { state: Standing::Owed, ..self }
+        Self {
+            state: Standing::Owed,
+            ..self
+        }
     }
 
     fn settled(self, state: Standing, is_at_rest: bool) -> Self {
-        if is_at_rest { Self { state, ..self } } else { self.owing() }
+        if is_at_rest {
+            Self { state, ..self }
+        } else {
+            self.owing()
+        }
     }
 }
 
@@ -174,35 +223,66 @@ mod tests {
 
     fn base(generation: u64) -> BaseGeneration {
         let snapshot = format!("{generation:032x}").parse().unwrap();
-        BaseGeneration { generation, snapshot, fingerprint: format!("of {generation}") }
+        BaseGeneration {
+            generation,
+            snapshot,
+            fingerprint: format!("of {generation}"),
+        }
     }
 
     /// A disk in this state, which knows of this number, on the base of the other one.
     fn on(state: Standing, generation: u64, based_on: u64) -> Persistence {
-        let BaseGeneration { snapshot, fingerprint, .. } = base(based_on);
-        let new =
-            Persistence::new("store".into(), Policy::default(), generation, Some(snapshot), fingerprint);
+        let BaseGeneration {
+            snapshot,
+            fingerprint,
+            ..
+        } = base(based_on);
+        let new = Persistence::new(
+            "store".into(),
+            Policy::default(),
+            generation,
+            Some(snapshot),
+            fingerprint,
+        );
         Persistence { state, ..new }
     }
 
     fn fresh(state: Standing, generation: u64) -> Persistence {
-        Persistence { snapshot: None, ..on(state, generation, 0) }
+        Persistence {
+            snapshot: None,
+            ..on(state, generation, 0)
+        }
     }
 
     fn baseless(generation: u64) -> Persistence {
-        Persistence { fingerprint: None, ..fresh(Owed, generation) }
+        Persistence {
+            fingerprint: None,
+            ..fresh(Owed, generation)
+        }
     }
 
     fn saved(disk: Persistence) -> Persistence {
-        Persistence { saved_as: Some("saved".parse().unwrap()), ..disk }
+        Persistence {
+            saved_as: Some("saved".parse().unwrap()),
+            ..disk
+        }
     }
 
     #[test]
     fn each_event_leads_from_each_state_to_the_one_in_the_table() {
         let unchanged = |is_at_rest| Event::FoundUnchanged { is_at_rest };
-        let pushed = |generation, is_at_rest| Event::Pushed { base: base(generation), is_at_rest };
-        let caught_up = |generation, is_at_rest| Event::CaughtUp { base: base(generation), is_at_rest };
-        let was_saved = |is_at_rest| Event::Saved { name: "saved".parse().unwrap(), is_at_rest };
+        let pushed = |generation, is_at_rest| Event::Pushed {
+            base: base(generation),
+            is_at_rest,
+        };
+        let caught_up = |generation, is_at_rest| Event::CaughtUp {
+            base: base(generation),
+            is_at_rest,
+        };
+        let was_saved = |is_at_rest| Event::Saved {
+            name: "saved".parse().unwrap(),
+            is_at_rest,
+        };
         let diverged = || saved(on(Diverged, 3, 3));
         let table = [
             (fresh(Clean, 0), Event::MayChange, fresh(Owed, 0)),
@@ -238,7 +318,11 @@ mod tests {
             (diverged(), Event::StoreReplaced, baseless(0)),
         ];
         for (before, event, after) in table {
-            assert_eq!(before.clone().after(event.clone()), after, "{before:?} after {event:?}");
+            assert_eq!(
+                before.clone().after(event.clone()),
+                after,
+                "{before:?} after {event:?}"
+            );
         }
     }
 }

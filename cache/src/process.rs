@@ -24,5 +24,11 @@ pub fn prepare_to_serve() {
 /// Raises the limit on open files as far as this process may.
 pub fn allow_all_descriptors() {
     let most = rustix::process::getrlimit(Resource::Nofile).maximum;
-    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    let _ = rustix::process::setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: most,
+            maximum: most,
+        },
+    );
 }

@@ -33,7 +33,9 @@ pub fn after_serving(root: &Root, disk: RecordId) -> Result<()> {
 ///
 /// A server of the first release leaves no mark but its socket.
 pub fn was_left_served(root: &Root, disk: RecordId) -> bool {
-    [RunFile::ServedMark, RunFile::ControlSocket].into_iter().any(|file| root.run_file(disk, file).exists())
+    [RunFile::ServedMark, RunFile::ControlSocket]
+        .into_iter()
+        .any(|file| root.run_file(disk, file).exists())
 }
 
 /// Returns the record of a disk that nobody serves, with overlays that no other root has. The caller holds its edit
@@ -65,7 +67,10 @@ fn renew_overlays(catalog: &Catalog, disk: RecordId) -> Result<Record> {
 fn link_and_record(catalog: &Catalog, mut disk: Record, made: &mut Vec<Layer>) -> Result<Record> {
     let root = catalog.root();
     let mut layers = disk.layers.clone();
-    for id in layers.iter_mut().filter(|id| layer::state(root, **id) == State::Open) {
+    for id in layers
+        .iter_mut()
+        .filter(|id| layer::state(root, **id) == State::Open)
+    {
         let old = Layer::open(root, *id)?;
         let new = Layer::create(root)?;
         let linked = new.link_overlay(&old);

@@ -23,20 +23,31 @@ impl Residency {
     pub fn of(catalog: &Catalog, id: LayerId, data_bytes: Option<u64>) -> Result<Self> {
         let root = catalog.root();
         if layer::state(root, id) != State::Incomplete {
-            return Ok(Self { resident_bytes: layer::allocated_bytes(root, id), missing_bytes: 0 });
+            return Ok(Self {
+                resident_bytes: layer::allocated_bytes(root, id),
+                missing_bytes: 0,
+            });
         }
         let data_bytes = match data_bytes {
             Some(bytes) => bytes,
-            None => catalog.origins(id, "")?.first().map_or(0, |origin| origin.object.data_bytes),
+            None => catalog
+                .origins(id, "")?
+                .first()
+                .map_or(0, |origin| origin.object.data_bytes),
         };
         // A fill that is absent or damaged counts as one of which nothing has arrived.
         let missing = || {
             root.layer(id).exists().then_some(())?;
             let contents = Layer::open(root, id).ok()?.begun().ok()??;
-            contents.arrivals.map_or(Some(0), |arrivals| arrivals.missing_bytes().ok())
+            contents
+                .arrivals
+                .map_or(Some(0), |arrivals| arrivals.missing_bytes().ok())
         };
         let missing_bytes = missing().unwrap_or(data_bytes).min(data_bytes);
-        Ok(Self { resident_bytes: data_bytes - missing_bytes, missing_bytes })
+        Ok(Self {
+            resident_bytes: data_bytes - missing_bytes,
+            missing_bytes,
+        })
     }
 
     /// Of several layers together.

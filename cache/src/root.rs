@@ -22,15 +22,26 @@ impl Root {
             let folders = [root.layers(), root.trash(), root.run()];
             if !folders.iter().all(|folder| folder.is_dir()) {
                 for folder in folders {
-                    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+                    DirBuilder::new()
+                        .recursive(true)
+                        .mode(0o700)
+                        .create(folder)?;
                 }
                 // Any of the folders above may be new too. One that we cannot read is not.
                 medium::sync_folder(&root.0)?;
-                root.0.ancestors().skip(1).for_each(|folder| _ = medium::sync_folder(folder));
+                root.0
+                    .ancestors()
+                    .skip(1)
+                    .for_each(|folder| _ = medium::sync_folder(folder));
             }
             std::io::Result::Ok(root)
         };
-        open().context(|| format!("cannot use {} as the root (choose another with --root)", path.display()))
+        open().context(|| {
+            format!(
+                "cannot use {} as the root (choose another with --root)",
+                path.display()
+            )
+        })
     }
 
     /// The folder itself.

@@ -48,7 +48,11 @@ pub enum Stored {
 impl Stored {
     /// What it is worth to be in the store at this URL.
     pub fn at(catalog: &Catalog, url: &str) -> Self {
-        if catalog.root().contains(url.as_ref()) { Self::InRoot } else { Self::Outside }
+        if catalog.root().contains(url.as_ref()) {
+            Self::InRoot
+        } else {
+            Self::Outside
+        }
     }
 }
 
@@ -72,7 +76,11 @@ impl Safety {
                     stored = stored.max(Stored::at(catalog, &origin.store.url));
                 }
             }
-            Ok(Self { need: need(catalog, id, stored)?, stored, origins })
+            Ok(Self {
+                need: need(catalog, id, stored)?,
+                stored,
+                origins,
+            })
         })
     }
 }
@@ -80,7 +88,10 @@ impl Safety {
 /// Whether anything that this host knows of keeps the store's `gc` from the layer.
 fn is_kept_in(catalog: &Catalog, id: LayerId, url: &str) -> Result<bool> {
     Ok(catalog.has_generation_with(id, url)?
-        || catalog.holds()?.iter().any(|hold| hold.store.url == url && hold.protects(id)))
+        || catalog
+            .holds()?
+            .iter()
+            .any(|hold| hold.store.url == url && hold.protects(id)))
 }
 
 fn need(catalog: &Catalog, id: LayerId, stored: Stored) -> Result<Need> {
@@ -89,7 +100,13 @@ fn need(catalog: &Catalog, id: LayerId, stored: Stored) -> Result<Need> {
         return Ok(if is_copy { Need::Copy } else { Need::Required });
     }
     // A plain copy of a VM's memory is never in a record, and can be made again.
-    let is_memory_copy = catalog.is_referenced(id.of_copy())? || catalog.is_removed(id.of_copy())?;
-    let is_garbage = is_memory_copy || catalog.is_removed(id)? || layer::is_unfinished(catalog.root(), id);
-    Ok(if is_garbage { Need::Garbage } else { Need::Unknown })
+    let is_memory_copy =
+        catalog.is_referenced(id.of_copy())? || catalog.is_removed(id.of_copy())?;
+    let is_garbage =
+        is_memory_copy || catalog.is_removed(id)? || layer::is_unfinished(catalog.root(), id);
+    Ok(if is_garbage {
+        Need::Garbage
+    } else {
+        Need::Unknown
+    })
 }

@@ -70,7 +70,11 @@ pub fn guarded<T>(access: impl FnOnce() -> T) -> Result<T, Fault> {
         guard.armed.set(false);
         guard.faults.replace(0)
     });
-    if faults == 0 { Ok(value) } else { Err(put_all_back()) }
+    if faults == 0 {
+        Ok(value)
+    } else {
+        Err(put_all_back())
+    }
 }
 
 #[cold]
@@ -87,8 +91,15 @@ fn put_back(slot: &Cell<(*mut c_void, *mut c_void)>) {
     let bytes = PAGE_BYTES.load(Ordering::Relaxed);
     // SAFETY: `page` is the scratch page that `set_aside` mapped, inside a mapping that the guarded
     // access still borrows, and `moved` is the duplicate that it made of what was there.
-    let result =
-        unsafe { libc::mremap(moved, bytes, bytes, libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED, page) };
+    let result = unsafe {
+        libc::mremap(
+            moved,
+            bytes,
+            bytes,
+            libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED,
+            page,
+        )
+    };
     if result != page {
         // Going on would take the scratch page for the file's contents.
         std::process::abort();
@@ -109,7 +120,16 @@ fn set_aside(guard: &Guard, address: *mut c_void) -> bool {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
     // SAFETY: this replaces one page of a shared mapping. Others can change such memory at any time,
     // so it is only ever accessed as volatile, and its contents may change.
-    let scratch = unsafe { libc::mmap(page, bytes, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0) };
+    let scratch = unsafe {
+        libc::mmap(
+            page,
+            bytes,
+            libc::PROT_READ | libc::PROT_WRITE,
+            flags,
+            -1,
+            0,
+        )
+    };
     slot.set((page, moved));
     guard.faults.set(guard.faults.get() + 1);
     scratch == page
@@ -118,7 +138,9 @@ fn set_aside(guard: &Guard, address: *mut c_void) -> bool {
 extern "C" fn on_sigbus(_signal: c_int, info: *mut libc::siginfo_t, _context: *mut c_void) {
     // SAFETY: the kernel passes a valid `siginfo_t`, and for SIGBUS it holds an address.
     let (code, address) = unsafe { ((*info).si_code, (*info).si_addr()) };
-    if !GUARD.with(|guard| guard.armed.get() && code == libc::BUS_ADRERR && set_aside(guard, address)) {
+    if !GUARD
+        .with(|guard| guard.armed.get() && code == libc::BUS_ADRERR && set_aside(guard, address))
+    {
         // SAFETY: both calls are async-signal-safe. The signal ends the process on return.
         unsafe {
             libc::signal(libc::SIGBUS, libc::SIG_DFL);

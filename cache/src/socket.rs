@@ -18,8 +18,13 @@ const MAX_ADDRESS_BYTES: usize = 107;
 fn with_short_path<T>(path: &Path, act: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
     match (path.parent(), path.file_name()) {
         (Some(folder), Some(name)) if path.as_os_str().len() > MAX_ADDRESS_BYTES => {
-            let folder = File::options().read(true).custom_flags(libc::O_PATH).open(folder)?;
-            act(&Path::new("/proc/self/fd").join(folder.as_raw_fd().to_string()).join(name))
+            let folder = File::options()
+                .read(true)
+                .custom_flags(libc::O_PATH)
+                .open(folder)?;
+            act(&Path::new("/proc/self/fd")
+                .join(folder.as_raw_fd().to_string())
+                .join(name))
         }
         _ => act(path),
     }
@@ -63,10 +68,14 @@ impl Socket {
         let bind = || {
             if let Some(existing) = if_present(fs::symlink_metadata(path))? {
                 if !existing.file_type().is_socket() {
-                    return Err(Code::Usage.error("a file that is no socket is there; choose another path"));
+                    return Err(
+                        Code::Usage.error("a file that is no socket is there; choose another path")
+                    );
                 }
                 if is_bound(path)? {
-                    return Err(Code::Busy.error("another process listens there; choose another path"));
+                    return Err(
+                        Code::Busy.error("another process listens there; choose another path")
+                    );
                 }
                 fs::remove_file(path)?;
             }
@@ -81,7 +90,10 @@ impl Socket {
 
 impl From<UnixListener> for Socket {
     fn from(listener: UnixListener) -> Self {
-        Self { listener, path: None }
+        Self {
+            listener,
+            path: None,
+        }
     }
 }
 
@@ -108,7 +120,10 @@ mod tests {
 
         assert_eq!(Socket::bind(&path).unwrap_err().code, Code::Busy);
         bound.listener.set_nonblocking(true).unwrap();
-        assert!(bound.listener.accept().is_err(), "the probe must not look like a client");
+        assert!(
+            bound.listener.accept().is_err(),
+            "the probe must not look like a client"
+        );
         assert!(connect(&path).unwrap().is_some());
 
         drop(bound);

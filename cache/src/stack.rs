@@ -35,7 +35,10 @@ impl Stack {
             layers.push((layer, contents.data));
             lists.push(contents.extents);
         }
-        Ok(Self { layers, map: StackMap::new(&lists) })
+        Ok(Self {
+            layers,
+            map: StackMap::new(&lists),
+        })
     }
 
     /// Lets the layers be swept. They stay readable.
@@ -47,13 +50,20 @@ impl Stack {
     /// that stops being so.
     pub fn source(&self, within: Extent) -> (Option<LayerId>, Block) {
         let (position, end) = self.map.source(within);
-        (position.map(|position| self.layers[usize::from(position)].0.id()), end)
+        (
+            position.map(|position| self.layers[usize::from(position)].0.id()),
+            end,
+        )
     }
 
     /// What the stack holds, as one layer. Only a stack that has nothing below it can drop its zeroes.
     pub fn extents(&self, keep_zeroes: bool) -> Extents {
         let mut extents = Extents::default();
-        let kept = self.map.runs().iter().filter(|run| keep_zeroes || run.content == Content::Data);
+        let kept = self
+            .map
+            .runs()
+            .iter()
+            .filter(|run| keep_zeroes || run.content == Content::Data);
         kept.for_each(|run| extents.push(run.extent, run.content));
         if !keep_zeroes {
             // So a flattened or exported stack always fits a VHS.
@@ -66,9 +76,13 @@ impl Stack {
     pub fn read(&self, mut extent: Extent, mut bytes: &mut [u8]) -> io::Result<()> {
         while !extent.is_empty() {
             let (layer, end) = self.map.source(extent);
-            let part = bytes.split_off_mut(..extent.until(end).bytes()).ok_or(io::ErrorKind::InvalidInput)?;
+            let part = bytes
+                .split_off_mut(..extent.until(end).bytes())
+                .ok_or(io::ErrorKind::InvalidInput)?;
             match layer {
-                Some(layer) => self.data(layer).read_exact_at(part, extent.start.offset())?,
+                Some(layer) => self
+                    .data(layer)
+                    .read_exact_at(part, extent.start.offset())?,
                 None => part.fill(0),
             }
             extent.start = end;
@@ -81,7 +95,10 @@ impl Stack {
     }
 
     fn data_runs(&self) -> impl Iterator<Item = &Run> {
-        self.map.runs().iter().filter(|run| run.content == Content::Data)
+        self.map
+            .runs()
+            .iter()
+            .filter(|run| run.content == Content::Data)
     }
 
     /// The total length of the runs that hold data.
@@ -109,16 +126,18 @@ fn copy(source: &File, target: &File, extent: Extent) -> io::Result<()> {
     let (mut offset, end) = (extent.start.offset(), extent.end.offset());
     while offset < end {
         let (mut from, mut to, left) = (offset, offset, index(end - offset));
-        offset += match rustix::fs::copy_file_range(source, Some(&mut from), target, Some(&mut to), left) {
-            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-            Ok(copied) => copied as u64,
-            Err(Errno::XDEV | Errno::OPNOTSUPP | Errno::INVAL | Errno::NOSYS) => {
-                let mut bytes = vec![0; left];
-                source.read_exact_at(&mut bytes, offset)?;
-                return medium::write(target, &bytes, offset);
-            }
-            Err(errno) => return Err(errno.into()),
-        };
+        offset +=
+            match rustix::fs::copy_file_range(source, Some(&mut from), target, Some(&mut to), left)
+            {
+                Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                Ok(copied) => copied as u64,
+                Err(Errno::XDEV | Errno::OPNOTSUPP | Errno::INVAL | Errno::NOSYS) => {
+                    let mut bytes = vec![0; left];
+                    source.read_exact_at(&mut bytes, offset)?;
+                    return medium::write(target, &bytes, offset);
+                }
+                Err(errno) => return Err(errno.into()),
+            };
     }
     Ok(())
 }

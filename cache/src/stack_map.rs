@@ -29,15 +29,24 @@ impl StackMap {
     pub fn new(layers: &[Extents]) -> Self {
         let runs = merge(layers, 0);
         let end = runs.last().map_or(0, |last| u64::from(last.extent.end.0));
-        let shift = (end / (runs.len() as u64 + 1) + 1).next_power_of_two().ilog2();
+        let shift = (end / (runs.len() as u64 + 1) + 1)
+            .next_power_of_two()
+            .ilog2();
         let mut first = 0;
         let buckets = (0..=(end >> shift) + 1).map(|bucket| {
-            while runs.get(first as usize).is_some_and(|run| u64::from(run.extent.end.0) <= bucket << shift) {
+            while runs
+                .get(first as usize)
+                .is_some_and(|run| u64::from(run.extent.end.0) <= bucket << shift)
+            {
                 first += 1;
             }
             first
         });
-        Self { buckets: buckets.collect(), runs, shift }
+        Self {
+            buckets: buckets.collect(),
+            runs,
+            shift,
+        }
     }
 
     /// Every run, in disk order.
@@ -50,14 +59,22 @@ impl StackMap {
     #[inline]
     pub fn source(&self, within: Extent) -> (Option<u8>, Block) {
         let bucket = crate::block::index(u64::from(within.start.0) >> self.shift);
-        let Some(&[low, high]) = self.buckets.get(bucket..bucket + 2) else { return (None, within.end) };
+        let Some(&[low, high]) = self.buckets.get(bucket..bucket + 2) else {
+            return (None, within.end);
+        };
         let candidates = &self.runs[low as usize..high as usize];
-        match self.runs.get(low as usize + candidates.partition_point(|run| run.extent.end <= within.start)) {
+        match self
+            .runs
+            .get(low as usize + candidates.partition_point(|run| run.extent.end <= within.start))
+        {
             None => (None, within.end),
-            Some(run) if run.extent.start > within.start => (None, run.extent.start.min(within.end)),
-            Some(run) => {
-                ((run.content == Content::Data).then_some(run.layer), run.extent.end.min(within.end))
+            Some(run) if run.extent.start > within.start => {
+                (None, run.extent.start.min(within.end))
             }
+            Some(run) => (
+                (run.content == Content::Data).then_some(run.layer),
+                run.extent.end.min(within.end),
+            ),
         }
     }
 }
@@ -66,9 +83,15 @@ impl StackMap {
 fn merge(layers: &[Extents], bottom: u8) -> Vec<Run> {
     match layers {
         [] => Vec::new(),
-        [only] => {
-            only.all().iter().map(|&(extent, content)| Run { extent, layer: bottom, content }).collect()
-        }
+        [only] => only
+            .all()
+            .iter()
+            .map(|&(extent, content)| Run {
+                extent,
+                layer: bottom,
+                content,
+            })
+            .collect(),
         _ => {
             let half = u8::try_from(layers.len() / 2).expect("a stack has at most 128 layers");
             let (lower, upper) = layers.split_at(half.into());
@@ -112,8 +135,12 @@ mod tests {
     const BLOCKS: u32 = 96;
 
     fn layer() -> impl Strategy<Value = Extents> {
-        let content =
-            prop_oneof![Just(None), Just(None), Just(Some(Content::Data)), Just(Some(Content::Zero))];
+        let content = prop_oneof![
+            Just(None),
+            Just(None),
+            Just(Some(Content::Data)),
+            Just(Some(Content::Zero))
+        ];
         vec((1..9u32, content), 0..12).prop_map(|pieces| {
             let (mut extents, mut at) = (Extents::default(), Block(0));
             for (blocks, content) in pieces {
@@ -125,8 +152,13 @@ mod tests {
     }
 
     fn topmost(layers: &[Extents], block: Block) -> Option<u8> {
-        let holds =
-            |layer: &Extents| layer.all().iter().find(|entry| entry.0.contains(block)).map(|entry| entry.1);
+        let holds = |layer: &Extents| {
+            layer
+                .all()
+                .iter()
+                .find(|entry| entry.0.contains(block))
+                .map(|entry| entry.1)
+        };
         let position = layers.iter().rposition(|layer| holds(layer).is_some())?;
         (holds(&layers[position]) == Some(Content::Data)).then(|| position.try_into().unwrap())
     }

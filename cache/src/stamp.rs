@@ -24,7 +24,11 @@ impl Stamp {
             &mut File::open("/proc/sys/kernel/random/boot_id")?,
             &mut bytes[..BOOT_ID_BYTES],
         )?;
-        bytes[MOUNT_AT..].copy_from_slice(&mount_instance(file.metadata()?.dev()).unwrap_or(0).to_le_bytes());
+        bytes[MOUNT_AT..].copy_from_slice(
+            &mount_instance(file.metadata()?.dev())
+                .unwrap_or(0)
+                .to_le_bytes(),
+        );
         Ok(Self(bytes))
     }
 
@@ -34,7 +38,8 @@ impl Stamp {
     /// cache would drop completed writes.
     pub fn continues(&self, earlier: &Self) -> bool {
         let (now, then) = (u64_at(&self.0, MOUNT_AT), u64_at(&earlier.0, MOUNT_AT));
-        self.0[..BOOT_ID_BYTES] == earlier.0[..BOOT_ID_BYTES] && (now == then || now == 0 || then == 0)
+        self.0[..BOOT_ID_BYTES] == earlier.0[..BOOT_ID_BYTES]
+            && (now == then || now == 0 || then == 0)
     }
 }
 
@@ -44,9 +49,12 @@ fn mount_instance(device: u64) -> Option<u64> {
     let (major, minor) = (rustix::fs::major(device), rustix::fs::minor(device));
     let link = fs::read_link(format!("/sys/dev/block/{major}:{minor}")).ok()?;
     let name = link.file_name()?;
-    let folders =
-        ["/sys/fs/ext4", "/sys/fs/xfs", "/sys/fs/f2fs"].map(|kind| std::path::Path::new(kind).join(name));
-    folders.iter().find_map(|folder| fs::metadata(folder).ok()).map(|folder| folder.ino())
+    let folders = ["/sys/fs/ext4", "/sys/fs/xfs", "/sys/fs/f2fs"]
+        .map(|kind| std::path::Path::new(kind).join(name));
+    folders
+        .iter()
+        .find_map(|folder| fs::metadata(folder).ok())
+        .map(|folder| folder.ino())
 }
 
 #[cfg(test)]

@@ -7,7 +7,9 @@ use crate::{Code, Result};
 /// `s3://bucket/prefix`, or the absolute path of a directory, which may be typed relative to `base`.
 pub fn parse(text: &str, base: &Path) -> Result<String> {
     if let Some(likely) = likely_s3_url(text) {
-        return Err(Code::Usage.error(format!("the store {text:?} is misspelled; did you mean {likely:?}?")));
+        return Err(Code::Usage.error(format!(
+            "the store {text:?} is misspelled; did you mean {likely:?}?"
+        )));
     }
     match text.split_once("://") {
         None => of_typed_directory(text, base),
@@ -28,8 +30,8 @@ pub fn parse(text: &str, base: &Path) -> Result<String> {
 /// The right spelling of what is nearly an S3 URL, and would otherwise pass for a directory.
 fn likely_s3_url(text: &str) -> Option<String> {
     let (scheme, rest) = text.trim().split_at_checked(2)?;
-    let is_url =
-        scheme.eq_ignore_ascii_case("s3") && (rest.starts_with([':', ';']) || rest.starts_with("//"));
+    let is_url = scheme.eq_ignore_ascii_case("s3")
+        && (rest.starts_with([':', ';']) || rest.starts_with("//"));
     let likely = format!("s3://{}", rest.trim_start_matches([':', ';', '/', '\\']));
     (is_url && likely != text).then_some(likely)
 }
@@ -64,7 +66,9 @@ pub fn check_typed_path(path: &Path, what: &str) -> Result<()> {
 pub fn of_directory(path: &Path) -> Result<String> {
     let path: PathBuf = std::path::absolute(path)?.components().collect();
     let not_text = |path| {
-        Code::Usage.error(format!("the store's path {path:?} is not UTF-8; choose another with --store"))
+        Code::Usage.error(format!(
+            "the store's path {path:?} is not UTF-8; choose another with --store"
+        ))
     };
     path.into_os_string().into_string().map_err(not_text)
 }
@@ -85,25 +89,53 @@ mod tests {
             assert_eq!(parse(typed, Path::new("")).unwrap(), url);
         }
         for bad in ["s3://", "s3:///b", "s3://b/../c", "http://127.0.0.1:9000/b"] {
-            assert_eq!(parse(bad, Path::new("")).unwrap_err().code, Code::Usage, "{bad}");
+            assert_eq!(
+                parse(bad, Path::new("")).unwrap_err().code,
+                Code::Usage,
+                "{bad}"
+            );
         }
     }
 
     #[test]
     fn a_slip_never_passes_for_a_directory_and_gets_its_likely_spelling() {
-        for typed in ["s3:/b/team", "s3:b/team", "s3//b/team", "S3://b/team", "s3:///b/team", " s3://b/team"]
-        {
+        for typed in [
+            "s3:/b/team",
+            "s3:b/team",
+            "s3//b/team",
+            "S3://b/team",
+            "s3:///b/team",
+            " s3://b/team",
+        ] {
             assert!(
-                parse(typed, Path::new("/")).unwrap_err().message.ends_with("\"s3://b/team\"?"),
+                parse(typed, Path::new("/"))
+                    .unwrap_err()
+                    .message
+                    .ends_with("\"s3://b/team\"?"),
                 "{typed}"
             );
         }
-        for typed in ["~/snapshots", "file://~/x", "$HOME/x", "${STORE}", "gs:/b", " /mnt/store", " "] {
-            assert_eq!(parse(typed, Path::new("/")).unwrap_err().code, Code::Usage, "{typed}");
+        for typed in [
+            "~/snapshots",
+            "file://~/x",
+            "$HOME/x",
+            "${STORE}",
+            "gs:/b",
+            " /mnt/store",
+            " ",
+        ] {
+            assert_eq!(
+                parse(typed, Path::new("/")).unwrap_err().code,
+                Code::Usage,
+                "{typed}"
+            );
         }
-        for (typed, url) in
-            [("./s3:/b", "/s3:/b"), ("./~/x", "/~/x"), ("s3-copy", "/s3-copy"), ("s3/b", "/s3/b")]
-        {
+        for (typed, url) in [
+            ("./s3:/b", "/s3:/b"),
+            ("./~/x", "/~/x"),
+            ("s3-copy", "/s3-copy"),
+            ("s3/b", "/s3/b"),
+        ] {
             assert_eq!(parse(typed, Path::new("/")).unwrap(), url);
         }
     }

@@ -35,7 +35,10 @@ pub fn sweep(root: &Root, catalog: &Catalog, candidates: &[LayerId]) -> Result<S
             locked.extend(lock_if(catalog, id, Need::Garbage)?.map(|lock| (id, lock)));
         }
         swept.layers += locked.len();
-        swept.bytes += locked.iter().map(|&(id, _)| layer::allocated_bytes(root, id)).sum::<u64>();
+        swept.bytes += locked
+            .iter()
+            .map(|&(id, _)| layer::allocated_bytes(root, id))
+            .sum::<u64>();
         throw_away(catalog, locked)?;
     }
     empty_trash(root).map(|()| swept)
@@ -53,8 +56,13 @@ pub fn drop_vm(catalog: &Catalog, disk: Record) -> Result<()> {
 /// Adds the plain copies of the memory that no record has any more.
 fn with_copies(catalog: &Catalog, layers: &[LayerId]) -> Result<Vec<LayerId>> {
     let mut all = layers.to_vec();
-    for &id in layers.iter().filter(|id| catalog.root().layer(id.of_copy()).exists()) {
-        all.extend((!catalog.is_referenced(id)? && !layers.contains(&id.of_copy())).then(|| id.of_copy()));
+    for &id in layers
+        .iter()
+        .filter(|id| catalog.root().layer(id.of_copy()).exists())
+    {
+        all.extend(
+            (!catalog.is_referenced(id)? && !layers.contains(&id.of_copy())).then(|| id.of_copy()),
+        );
     }
     Ok(all)
 }
@@ -102,13 +110,18 @@ pub(crate) fn throw_away(catalog: &Catalog, locked: Vec<(LayerId, File)>) -> Res
     }
     locked.into_iter().try_for_each(|(id, _lock)| {
         let path = catalog.root().layer(id);
-        fs::rename(&path, catalog.root().trash().join(LayerId::random().to_string()))
-            .context(|| format!("cannot delete {}", path.display()))
+        fs::rename(
+            &path,
+            catalog.root().trash().join(LayerId::random().to_string()),
+        )
+        .context(|| format!("cannot delete {}", path.display()))
     })
 }
 
 fn lock_unused(path: &Path) -> io::Result<Option<File>> {
-    let Some(folder) = if_present(File::open(path))? else { return Ok(None) };
+    let Some(folder) = if_present(File::open(path))? else {
+        return Ok(None);
+    };
     Ok((lock::try_exclusive(&folder)? && lock::is_still_at(&folder, path)?).then_some(folder))
 }
 
@@ -121,9 +134,11 @@ fn delete_trash(root: &Root) -> io::Result<()> {
     if !entries.is_empty() {
         medium::sync_folder(&root.layers())?;
     }
-    entries.iter().try_for_each(|entry| match if_present(fs::remove_dir_all(entry.path())) {
-        // A digest has just been written into it. The next sweep gets that.
-        Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => Ok(()),
-        other => other.map(drop),
-    })
+    entries
+        .iter()
+        .try_for_each(|entry| match if_present(fs::remove_dir_all(entry.path())) {
+            // A digest has just been written into it. The next sweep gets that.
+            Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => Ok(()),
+            other => other.map(drop),
+        })
 }

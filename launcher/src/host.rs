@@ -46,7 +46,12 @@ impl Site {
                 .context(|| format!("cannot use {}", root.config().display()))?,
             (None, None) => store_url::of_directory(&root.default_store())?,
         };
-        Ok(Self { root, store, mirror, config })
+        Ok(Self {
+            root,
+            store,
+            mirror,
+            config,
+        })
     }
 
     pub fn root(&self) -> &Root {
@@ -59,20 +64,44 @@ impl Site {
 
     /// The host, with a catalog that the caller has opened.
     pub fn with(&self, catalog: Catalog) -> Host {
-        let Self { store, mirror, config, .. } = self.clone();
-        Host { catalog, store, mirror, config, quiet: true }
+        let Self {
+            store,
+            mirror,
+            config,
+            ..
+        } = self.clone();
+        Host {
+            catalog,
+            store,
+            mirror,
+            config,
+            quiet: true,
+        }
     }
 }
 
 impl Host {
     pub fn site(&self) -> Site {
-        let (store, mirror, config) = (self.store.clone(), self.mirror.clone(), self.config.clone());
-        Site { root: self.root().clone(), store, mirror, config }
+        let (store, mirror, config) =
+            (self.store.clone(), self.mirror.clone(), self.config.clone());
+        Site {
+            root: self.root().clone(),
+            store,
+            mirror,
+            config,
+        }
     }
 
     /// This host, with another store.
     pub fn at_store(&self, url: &str) -> Result<Self> {
-        Ok(Self { quiet: self.quiet, ..Site { store: url.into(), ..self.site() }.open()? })
+        Ok(Self {
+            quiet: self.quiet,
+            ..Site {
+                store: url.into(),
+                ..self.site()
+            }
+            .open()?
+        })
     }
 
     pub fn root(&self) -> &Root {
@@ -92,8 +121,11 @@ impl Host {
         let (Reference::Generation(name, generation), Some(entry)) = (reference, &found) else {
             return Ok(found);
         };
-        let wanted =
-            Generation { store: self.store.clone(), name: name.to_string(), generation: *generation };
+        let wanted = Generation {
+            store: self.store.clone(),
+            name: name.to_string(),
+            generation: *generation,
+        };
         let is_meant = self.root().default_store() == Path::new(&self.store)
             || self.catalog.generations(entry.record.id)?.contains(&wanted);
         Ok(found.filter(|_| is_meant))
@@ -128,23 +160,34 @@ pub fn sibling(name: &str) -> Result<PathBuf> {
     if path.exists() {
         Ok(path)
     } else {
-        Err(Code::Failed
-            .error(format!("{} is missing; install snapblk's three binaries side by side", path.display())))
+        Err(Code::Failed.error(format!(
+            "{} is missing; install snapblk's three binaries side by side",
+            path.display()
+        )))
     }
 }
 
 /// The root that was asked for, else the system's where it is usable, else the user's.
 pub fn root_path(asked: Option<&Path>) -> Result<PathBuf> {
-    let absolute = |variable| std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
+    let absolute = |variable| {
+        std::env::var_os(variable)
+            .map(PathBuf::from)
+            .filter(|path| path.is_absolute())
+    };
     let writable = |path| rustix::fs::access(path, Access::WRITE_OK | Access::EXEC_OK).is_ok();
     match asked {
         Some(asked) => store_url::check_typed_path(asked, "root").map(|()| asked.into()),
-        None if writable(SYSTEM_ROOT) || !Path::new(SYSTEM_ROOT).exists() && writable("/var/lib") => {
+        None if writable(SYSTEM_ROOT)
+            || !Path::new(SYSTEM_ROOT).exists() && writable("/var/lib") =>
+        {
             Ok(SYSTEM_ROOT.into())
         }
-        None => (absolute("XDG_DATA_HOME").or_else(|| Some(absolute("HOME")?.join(".local/share"))))
-            .map(|data| data.join("snapblk"))
-            .ok_or_else(|| Code::Usage.error("there is no home folder to keep the root in; pass --root")),
+        None => (absolute("XDG_DATA_HOME")
+            .or_else(|| Some(absolute("HOME")?.join(".local/share"))))
+        .map(|data| data.join("snapblk"))
+        .ok_or_else(|| {
+            Code::Usage.error("there is no home folder to keep the root in; pass --root")
+        }),
     }
 }
 

@@ -42,13 +42,23 @@ pub fn lead_session(command: &mut Command, has_terminal: bool) -> &mut Command {
 /// Lets a child run only when nothing else wants the CPU. Its reads then wait for an idle disk too.
 pub fn make_idle(child: &Child) {
     // SAFETY: all zeroes is a valid `sched_param`, and the call only reads it.
-    unsafe { libc::sched_setscheduler(child.id().cast_signed(), libc::SCHED_IDLE, &std::mem::zeroed()) };
+    unsafe {
+        libc::sched_setscheduler(
+            child.id().cast_signed(),
+            libc::SCHED_IDLE,
+            &std::mem::zeroed(),
+        )
+    };
 }
 
 /// Takes the supplementary groups of a user, such as `kvm`, if the user has a name. No other thread has started yet.
 pub fn join_groups_of(user: u32, group: u32) {
     // SAFETY: the entry stays valid until the next lookup of a user, and there is no other thread to make one.
-    unsafe { libc::getpwuid(user).as_ref().map(|entry| libc::initgroups(entry.pw_name, group)) };
+    unsafe {
+        libc::getpwuid(user)
+            .as_ref()
+            .map(|entry| libc::initgroups(entry.pw_name, group))
+    };
 }
 
 /// From inside a guest, connects to a port of its host.
@@ -62,13 +72,24 @@ pub fn listen_for_host(port: u32) -> io::Result<OwnedFd> {
     Ok(rustix::net::listen(&socket, 8).map(|()| socket)?)
 }
 
-type AddressCall = unsafe extern "C" fn(libc::c_int, *const libc::sockaddr, libc::socklen_t) -> libc::c_int;
+type AddressCall =
+    unsafe extern "C" fn(libc::c_int, *const libc::sockaddr, libc::socklen_t) -> libc::c_int;
 
 fn vsock(call: AddressCall, svm_cid: u32, svm_port: u32) -> io::Result<OwnedFd> {
-    let socket =
-        rustix::net::socket_with(AddressFamily::VSOCK, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    let socket = rustix::net::socket_with(
+        AddressFamily::VSOCK,
+        SocketType::STREAM,
+        SocketFlags::CLOEXEC,
+        None,
+    )?;
     let svm_family = AddressFamily::VSOCK.as_raw();
-    let address = libc::sockaddr_vm { svm_family, svm_reserved1: 0, svm_port, svm_cid, svm_zero: [0; 4] };
+    let address = libc::sockaddr_vm {
+        svm_family,
+        svm_reserved1: 0,
+        svm_port,
+        svm_cid,
+        svm_zero: [0; 4],
+    };
     let length = size_of_val(&address).try_into().map_err(io::Error::other)?;
     // SAFETY: `address` is a whole vsock address of that length, and outlives the call, which only reads it.
     match unsafe { call(socket.as_raw_fd(), (&raw const address).cast(), length) } {

@@ -23,10 +23,14 @@ pub struct Bare {
 impl Bare {
     /// Resumes the VM of the files `disk` and `state` in a folder, and a memory file.
     pub fn load(folder: &Path, memory: &Path) -> Self {
-        let mut command =
-            Command::new(std::env::var_os("SNAPBLK_TEST_FIRECRACKER").expect("Firecracker is installed"));
+        let mut command = Command::new(
+            std::env::var_os("SNAPBLK_TEST_FIRECRACKER").expect("Firecracker is installed"),
+        );
         // The state names its drive as a file in this folder.
-        command.arg("--api-sock").arg(folder.join("api")).stdin(File::open(folder).expect("it exists"));
+        command
+            .arg("--api-sock")
+            .arg(folder.join("api"))
+            .stdin(File::open(folder).expect("it exists"));
         let _process = Process::spawn(command.stdout(Stdio::null()));
         let load = json!({
             "snapshot_path": folder.join("state"),
@@ -36,7 +40,10 @@ impl Bare {
         });
         call(folder, "PUT /snapshot/load", &load);
         let mut console = wait_for("the guest", || {
-            let (mut console, mut answer) = (UnixStream::connect(folder.join("vsock")).ok()?, String::new());
+            let (mut console, mut answer) = (
+                UnixStream::connect(folder.join("vsock")).ok()?,
+                String::new(),
+            );
             console
                 .write_all(b"CONNECT 1077\n")
                 .and_then(|()| BufReader::new(&console).read_line(&mut answer))
@@ -44,8 +51,16 @@ impl Bare {
             answer.starts_with("OK").then_some(console)
         });
         let greeting = json!({ "hostname": "bare", "now": std::time::SystemTime::now(), "seed": vec![0; 16], "start": null });
-        send(&mut console, JSON, json!({ "Greet": greeting }).to_string().as_bytes());
-        Self { folder: folder.into(), console, _process }
+        send(
+            &mut console,
+            JSON,
+            json!({ "Greet": greeting }).to_string().as_bytes(),
+        );
+        Self {
+            folder: folder.into(),
+            console,
+            _process,
+        }
     }
 
     /// Types a line for its shell, and waits for output.
@@ -53,7 +68,9 @@ impl Bare {
         send(&mut self.console, INPUT, format!("{line}\n").as_bytes());
         loop {
             let mut head = [0; 5];
-            self.console.read_exact(&mut head).expect("the guest answers");
+            self.console
+                .read_exact(&mut head)
+                .expect("the guest answers");
             let [tag, length @ ..] = head;
             self.console
                 .read_exact(&mut vec![0; u32::from_le_bytes(length) as usize])
@@ -73,14 +90,24 @@ impl Bare {
 }
 
 fn send(console: &mut UnixStream, tag: u8, body: &[u8]) {
-    console.write_all(&[&[tag], &body.len().to_le_bytes()[..4], body].concat()).expect("the guest listens");
+    console
+        .write_all(&[&[tag], &body.len().to_le_bytes()[..4], body].concat())
+        .expect("the guest listens");
 }
 
 fn call(folder: &Path, request: &str, body: &Value) {
-    let (mut api, body) =
-        (wait_for("the API", || UnixStream::connect(folder.join("api")).ok()), body.to_string());
-    api.write_all(format!("{request} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len()).as_bytes())
-        .expect("it listens");
+    let (mut api, body) = (
+        wait_for("the API", || UnixStream::connect(folder.join("api")).ok()),
+        body.to_string(),
+    );
+    api.write_all(
+        format!(
+            "{request} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}",
+            body.len()
+        )
+        .as_bytes(),
+    )
+    .expect("it listens");
     let mut answer = [0; 1024];
     let length = api.read(&mut answer).expect("it answers");
     let answer = String::from_utf8_lossy(&answer[..length]);

@@ -29,7 +29,11 @@ fn first_block(host: &Host, name: &str, backend: Process) -> (Client, Process) {
 }
 
 pub fn start(report: &mut Report) {
-    let (small, large, crowded) = (host_with_base(1 << 30), host_with_base(1 << 40), host_with_base(1 << 30));
+    let (small, large, crowded) = (
+        host_with_base(1 << 30),
+        host_with_base(1 << 40),
+        host_with_base(1 << 30),
+    );
     thread::scope(|scope| {
         for disk in ["a", "b", "c", "d"] {
             let crowded = &crowded;
@@ -54,7 +58,12 @@ pub fn start(report: &mut Report) {
         first_block(
             host,
             name,
-            contender::spawn(&[], &qemu_command("threads", "qcow2"), &overlay, &host.path(name)),
+            contender::spawn(
+                &[],
+                &qemu_command("threads", "qcow2"),
+                &overlay,
+                &host.path(name),
+            ),
         )
     };
     let once = |at_once: usize,
@@ -63,11 +72,17 @@ pub fn start(report: &mut Report) {
      -> Vec<f64> {
         let timed = || {
             let mut running = None;
-            (time_ms(|| running = Some(start(host, &format!("d{}", fastrand::u64(..))))), running)
+            (
+                time_ms(|| running = Some(start(host, &format!("d{}", fastrand::u64(..))))),
+                running,
+            )
         };
         let all: Vec<_> = thread::scope(|scope| {
             let starts: Vec<_> = (0..at_once).map(|_| scope.spawn(timed)).collect();
-            starts.into_iter().map(|start| start.join().expect("no start panics")).collect()
+            starts
+                .into_iter()
+                .map(|start| start.join().expect("no start panics"))
+                .collect()
         });
         all.iter().map(|started| started.0).collect()
     };
@@ -93,8 +108,15 @@ pub fn start(report: &mut Report) {
             row.1.extend([times.median(), times.quantile(0.99)]);
         }
     }
-    let title = format!("Milliseconds from create to the first block, 200 times, beside {}", qemu_version());
-    report.table(&title, &["p50", "p99", "p50, ten at once", "p99, ten at once"], &rows);
+    let title = format!(
+        "Milliseconds from create to the first block, 200 times, beside {}",
+        qemu_version()
+    );
+    report.table(
+        &title,
+        &["p50", "p99", "p50, ten at once", "p99, ten at once"],
+        &rows,
+    );
 }
 
 pub fn thousand(options: &Options, report: &mut Report) {
@@ -117,19 +139,24 @@ pub fn thousand(options: &Options, report: &mut Report) {
         };
         history.push((0..16).map(&mut write).collect::<Vec<_>>());
         let taken = host.ok(&format!("snapshot disk s{n} --push"));
-        (changed, uploaded) =
-            (changed + number(&taken["changed_bytes"]), uploaded + number(&taken["push"]["uploaded_bytes"]));
+        (changed, uploaded) = (
+            changed + number(&taken["changed_bytes"]),
+            uploaded + number(&taken["push"]["uploaded_bytes"]),
+        );
     }
     wait_until("the last merge", || host.layers("disk").len() <= 32);
     host.ok("flatten s999 flat");
     host.ok("create shallow --from flat");
     let flat = host.serve("shallow");
     let mut clients = [client, flat.connect()];
-    clients.iter_mut().for_each(|client| load::warm(client, SIZE, false));
+    clients
+        .iter_mut()
+        .for_each(|client| load::warm(client, SIZE, false));
     let [deep, shallow] = in_turns(options.rounds * 2 + 1, |_| {
-        clients
-            .each_mut()
-            .map(|client| READ.run(client, SIZE, Duration::from_millis(500), usize::MAX).per_second)
+        clients.each_mut().map(|client| {
+            READ.run(client, SIZE, Duration::from_millis(500), usize::MAX)
+                .per_second
+        })
     });
 
     // Each checkpoint is pulled into another root, served from there, and read whole.
@@ -137,7 +164,9 @@ pub fn thousand(options: &Options, report: &mut Report) {
     other.ok("create disk --from base");
     let restored = other.serve("disk");
     for (n, writes) in history.iter().enumerate() {
-        writes.iter().for_each(|(offset, bytes)| model[*offset..][..bytes.len()].copy_from_slice(bytes));
+        writes
+            .iter()
+            .for_each(|(offset, bytes)| model[*offset..][..bytes.len()].copy_from_slice(bytes));
         other.ok(&format!("revert disk s{n}"));
         exact += usize::from(restored.connect().holds(&model));
     }
@@ -146,7 +175,10 @@ pub fn thousand(options: &Options, report: &mut Report) {
         &[
             ("layers", host.layers("disk").len() as f64),
             ("4 KiB random reads a second", deep.median()),
-            ("that ÷ the same disk as one layer", deep.median() / shallow.median()),
+            (
+                "that ÷ the same disk as one layer",
+                deep.median() / shallow.median(),
+            ),
             ("changed, MiB", (changed / MIB) as f64),
             ("uploaded ÷ changed", uploaded as f64 / changed as f64),
             ("checkpoints that restore exactly", exact as f64),

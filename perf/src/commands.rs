@@ -52,7 +52,12 @@ pub fn measure(options: &Options, report: &mut Report) {
         distant.round_trips(ms)
     };
     rows.push(("a cold start, in round trips".into(), compare(turn)));
-    let columns = ["this build", "the baseline", "ratio", "the baseline ÷ itself"];
+    let columns = [
+        "this build",
+        "the baseline",
+        "ratio",
+        "the baseline ÷ itself",
+    ];
     report.table(
         &format!("Milliseconds, and the median ratio of {PAIRS} alternating pairs"),
         &columns,
@@ -69,8 +74,19 @@ fn compare(turn: impl Fn(usize, usize) -> f64) -> Vec<f64> {
         }
         figures
     });
-    let ratio = |of: &Samples| of.0.iter().zip(&baseline.0).map(|(a, b)| a / b).collect::<Samples>().median();
-    vec![ours.median(), baseline.median(), ratio(&ours), ratio(&again)]
+    let ratio = |of: &Samples| {
+        of.0.iter()
+            .zip(&baseline.0)
+            .map(|(a, b)| a / b)
+            .collect::<Samples>()
+            .median()
+    };
+    vec![
+        ours.median(),
+        baseline.median(),
+        ratio(&ours),
+        ratio(&again),
+    ]
 }
 
 fn running(binaries: PathBuf, mut host: Host) -> Host {

@@ -19,15 +19,23 @@ pub fn qemu_command(aio: &str, format: &str) -> String {
 }
 
 pub fn qemu_version() -> String {
-    tool(Command::new("qemu-storage-daemon").arg("--version")).split(" (").next().unwrap_or_default().into()
+    tool(Command::new("qemu-storage-daemon").arg("--version"))
+        .split(" (")
+        .next()
+        .unwrap_or_default()
+        .into()
 }
 
 /// Starts a backend's command line.
 pub fn spawn(wrapper: &[&str], command: &str, image: &Path, socket: &Path) -> Process {
     let fill = |word: &str| {
-        word.replace("{image}", &image.to_string_lossy()).replace("{socket}", &socket.to_string_lossy())
+        word.replace("{image}", &image.to_string_lossy())
+            .replace("{socket}", &socket.to_string_lossy())
     };
-    let mut words = wrapper.iter().map(|&word| word.to_owned()).chain(command.split_whitespace().map(fill));
+    let mut words = wrapper
+        .iter()
+        .map(|&word| word.to_owned())
+        .chain(command.split_whitespace().map(fill));
     Process::spawn(
         Command::new(words.next().expect("a peer has a command"))
             .args(words)
@@ -65,10 +73,18 @@ pub fn evict(folder: &Path) {
 /// The CPU time that a process and its descendants have used.
 pub fn cpu_seconds(pid: u32) -> f64 {
     let ticks = |pid| {
-        stat_fields(pid)
-            .map_or(0.0, |fields| fields[11..13].iter().flat_map(|field| field.parse::<f64>()).sum())
+        stat_fields(pid).map_or(0.0, |fields| {
+            fields[11..13]
+                .iter()
+                .flat_map(|field| field.parse::<f64>())
+                .sum()
+        })
     };
-    descendants(pid).into_iter().chain([pid]).map(ticks).sum::<f64>()
+    descendants(pid)
+        .into_iter()
+        .chain([pid])
+        .map(ticks)
+        .sum::<f64>()
         / rustix::param::clock_ticks_per_second() as f64
 }
 
@@ -112,13 +128,21 @@ impl Contender {
         if let Self::Build(folder) = self {
             host.binaries.clone_from(folder);
         }
-        let (mut image, socket, limit) =
-            (host.path("image"), host.path("socket"), memory_mib.map(MemoryLimit::new));
+        let (mut image, socket, limit) = (
+            host.path("image"),
+            host.path("socket"),
+            memory_mib.map(MemoryLimit::new),
+        );
         write_image(&image, size, data_bytes);
-        let enter = limit
+        let enter = limit.as_ref().map(|limit| {
+            format!(
+                "echo $$ >{}/cgroup.procs && exec \"$0\" \"$@\"",
+                limit.0.display()
+            )
+        });
+        let wrapper = enter
             .as_ref()
-            .map(|limit| format!("echo $$ >{}/cgroup.procs && exec \"$0\" \"$@\"", limit.0.display()));
-        let wrapper = enter.as_ref().map_or(Vec::new(), |enter| vec!["sh", "-c", enter]);
+            .map_or(Vec::new(), |enter| vec!["sh", "-c", enter]);
         match self {
             Self::Ours(_) | Self::Build(_) => drop((
                 host.ok("import image base"),
@@ -134,13 +158,21 @@ impl Contender {
         }
         evict(&host.path(""));
         let process = match self {
-            Self::Ours(arguments) => Process::spawn(
-                &mut host.wrapped(&wrapper, &format!("serve disk -q --socket socket {arguments}")),
-            ),
-            Self::Build(_) => Process::spawn(&mut host.wrapped(&wrapper, "serve disk -q --socket socket")),
+            Self::Ours(arguments) => Process::spawn(&mut host.wrapped(
+                &wrapper,
+                &format!("serve disk -q --socket socket {arguments}"),
+            )),
+            Self::Build(_) => {
+                Process::spawn(&mut host.wrapped(&wrapper, "serve disk -q --socket socket"))
+            }
             Self::Raw(command) | Self::Qcow2(command) => spawn(&wrapper, command, &image, &socket),
         };
-        Attached { client: Client::connect(&socket), process, _limit: limit, _host: host }
+        Attached {
+            client: Client::connect(&socket),
+            process,
+            _limit: limit,
+            _host: host,
+        }
     }
 }
 
@@ -149,11 +181,13 @@ struct MemoryLimit(PathBuf);
 
 impl MemoryLimit {
     fn new(mib: usize) -> Self {
-        let (parent, file) =
-            [("/sys/fs/cgroup/memory", "memory.limit_in_bytes"), ("/sys/fs/cgroup", "memory.max")]
-                .into_iter()
-                .find(|(parent, _)| Path::new(parent).join("cgroup.procs").exists())
-                .expect("control groups are mounted");
+        let (parent, file) = [
+            ("/sys/fs/cgroup/memory", "memory.limit_in_bytes"),
+            ("/sys/fs/cgroup", "memory.max"),
+        ]
+        .into_iter()
+        .find(|(parent, _)| Path::new(parent).join("cgroup.procs").exists())
+        .expect("control groups are mounted");
         let group = Self(Path::new(parent).join(format!("snapblk-perf-{}", std::process::id())));
         fs::create_dir_all(&group.0)
             .and_then(|()| fs::write(group.0.join(file), (mib * MIB).to_string()))
@@ -164,6 +198,8 @@ impl MemoryLimit {
 
 impl Drop for MemoryLimit {
     fn drop(&mut self) {
-        snapblk_tests::process::wait_until("the control group to empty", || fs::remove_dir(&self.0).is_ok());
+        snapblk_tests::process::wait_until("the control group to empty", || {
+            fs::remove_dir(&self.0).is_ok()
+        });
     }
 }

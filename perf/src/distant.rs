@@ -21,13 +21,23 @@ pub struct Distant {
 impl Distant {
     pub fn new() -> Self {
         let minio = Minio::start();
-        Self { link: Link::like_s3(minio.address), source: minio.host(), minio }
+        Self {
+            link: Link::like_s3(minio.address),
+            source: minio.host(),
+            minio,
+        }
     }
 
     /// Pushes the Debian image as `debian`, and returns its stored length.
     pub fn with_debian(options: &Options) -> (Self, f64) {
         let distant = Self::new();
-        tool(distant.source.command("import").arg(options.debian()).arg("debian"));
+        tool(
+            distant
+                .source
+                .command("import")
+                .arg(options.debian())
+                .arg("debian"),
+        );
         let stored = number(&distant.source.ok("push debian")["uploaded_bytes"]) as f64;
         (distant, stored)
     }
@@ -48,7 +58,8 @@ impl Distant {
 
     /// Pushes a snapshot with this much data in this many layers, of which `random_bytes` of each MiB do not compress.
     pub fn push(&self, name: &str, bytes: usize, layers: usize, random_bytes: usize) {
-        self.source.ok(&format!("create {name}-disk --size {bytes}"));
+        self.source
+            .ok(&format!("create {name}-disk --size {bytes}"));
         let server = self.source.serve(&format!("{name}-disk"));
         let (mut client, mut data) = (server.connect(), vec![1; MIB]);
         for layer in 0..layers {
@@ -58,9 +69,11 @@ impl Distant {
                 client.write(at, &data);
                 data[..random].fill(1);
             }
-            self.source.ok(&format!("snapshot {name}-disk {name}-{layer}"));
+            self.source
+                .ok(&format!("snapshot {name}-disk {name}-{layer}"));
         }
-        self.source.ok(&format!("push {name}-{} --as {name}", layers - 1));
+        self.source
+            .ok(&format!("push {name}-{} --as {name}", layers - 1));
         drop((client, server));
         self.source.ok(&format!("rm --prefix {name}"));
     }
@@ -79,6 +92,8 @@ pub fn start(host: &Host, create: &str, serve: &str) -> (Client, Server) {
 pub fn finish(host: Host, server: Server) {
     let helpers = descendants(server.keeper);
     drop(server);
-    helpers.into_iter().for_each(|pid| snapblk_tests::process::signal(pid, rustix::process::Signal::KILL));
+    helpers
+        .into_iter()
+        .for_each(|pid| snapblk_tests::process::signal(pid, rustix::process::Signal::KILL));
     drop(host);
 }

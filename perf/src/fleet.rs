@@ -18,12 +18,16 @@ pub fn measure(options: &Options, report: &mut Report) {
     let (distant, stored) = Distant::with_debian(options);
     handover(options, report, &distant);
 
-    let (nginx, before) = (Nginx::start(distant.link.address), distant.link.down.load(Relaxed));
+    let (nginx, before) = (
+        Nginx::start(distant.link.address),
+        distant.link.down.load(Relaxed),
+    );
     std::thread::scope(|scope| {
         for mirror in nginx.mirrors.iter().cycle().take(8) {
             let host = distant.cold();
             scope.spawn(move || {
-                let (_client, server) = start(&host, &format!("--from debian --mirror {mirror}"), "");
+                let (_client, server) =
+                    start(&host, &format!("--from debian --mirror {mirror}"), "");
                 host.wait_until_sealed("debian");
                 finish(host, server);
             });
@@ -39,7 +43,11 @@ pub fn measure(options: &Options, report: &mut Report) {
 
 fn handover(options: &Options, report: &mut Report, distant: &Distant) {
     let zstd = |host: &snapblk_tests::host::Host, arguments: &[&str]| {
-        tool(Command::new("zstd").args(arguments).current_dir(host.path("")))
+        tool(
+            Command::new("zstd")
+                .args(arguments)
+                .current_dir(host.path("")),
+        )
     };
     let [ours, whole] = in_turns(options.rounds, |_| {
         let (first, second) = (distant.cold(), distant.cold());
@@ -59,19 +67,31 @@ fn handover(options: &Options, report: &mut Report, distant: &Distant) {
         let second = distant.cold();
         let whole = time_ms(|| {
             zstd(&first, &["-q", "-T0", "image"]);
-            curl(&first, &["--upload-file", "image.zst", &distant.url("image.zst")]);
-            curl(&second, &["--output", "image.zst", &distant.url("image.zst")]);
+            curl(
+                &first,
+                &["--upload-file", "image.zst", &distant.url("image.zst")],
+            );
+            curl(
+                &second,
+                &["--output", "image.zst", &distant.url("image.zst")],
+            );
             zstd(&second, &["-dq", "image.zst"])
         });
         [ours, whole]
     });
     let row = |name: &str, ms: &Samples| {
-        (name.to_owned(), vec![ms.median(), ms.spread(), ms.median() / whole.median()])
+        (
+            name.to_owned(),
+            vec![ms.median(), ms.spread(), ms.median() / whole.median()],
+        )
     };
     report.table(
         "From a sandbox's stop, with 100 MiB of changes, to its first block on a cold host",
         &["ms", "spread %", "÷ the whole image"],
-        &[row("snapblk", &ours), row("zstd, upload, download, zstd -d", &whole)],
+        &[
+            row("snapblk", &ours),
+            row("zstd, upload, download, zstd -d", &whole),
+        ],
     );
 }
 
@@ -92,7 +112,9 @@ fn lookups(report: &mut Report, distant: &Distant) {
     }
     let hosts = [distant.cold(), crowded.cold()];
     let [few, many] = in_turns(40, |round| {
-        hosts.each_ref().map(|host| time_ms(|| host.ok(&format!("create disk-{round} --from small@latest"))))
+        hosts
+            .each_ref()
+            .map(|host| time_ms(|| host.ok(&format!("create disk-{round} --from small@latest"))))
     });
     let figures = [
         ("ms among a few", few.median()),

@@ -20,8 +20,14 @@ const BASE_BYTES: usize = 256 * MIB;
 
 pub fn measure(options: &Options, report: &mut Report) {
     let most = rustix::process::getrlimit(Resource::Nofile).maximum;
-    rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })
-        .expect("the hard limit may be reached");
+    rustix::process::setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: most,
+            maximum: most,
+        },
+    )
+    .expect("the hard limit may be reached");
     let host = Host::default();
     write_image(&host.path("image"), BASE_BYTES, BASE_BYTES);
     host.ok("import image base");
@@ -32,7 +38,11 @@ pub fn measure(options: &Options, report: &mut Report) {
 
 /// A figure of `smaps_rollup`, added up over a keeper and its worker.
 fn memory_mib(keeper: u32, key: &str) -> f64 {
-    descendants(keeper).into_iter().chain([keeper]).filter_map(|pid| proc_mib(pid, "smaps_rollup", key)).sum()
+    descendants(keeper)
+        .into_iter()
+        .chain([keeper])
+        .filter_map(|pid| proc_mib(pid, "smaps_rollup", key))
+        .sum()
 }
 
 fn idle(host: &Host, report: &mut Report) {
@@ -48,12 +58,20 @@ fn idle(host: &Host, report: &mut Report) {
             .into_iter()
             .chain([server.keeper])
             .flat_map(|pid| std::fs::read_dir(format!("/proc/{pid}/task")));
-        let stats =
-            tasks.flatten().flatten().flat_map(|task| std::fs::read_to_string(task.path().join("status")));
+        let stats = tasks
+            .flatten()
+            .flatten()
+            .flat_map(|task| std::fs::read_to_string(task.path().join("status")));
         stats
             .flat_map(|text| {
                 text.lines()
-                    .filter_map(|line| line.split_once("ctxt_switches:")?.1.trim().parse::<f64>().ok())
+                    .filter_map(|line| {
+                        line.split_once("ctxt_switches:")?
+                            .1
+                            .trim()
+                            .parse::<f64>()
+                            .ok()
+                    })
                     .collect::<Vec<_>>()
             })
             .sum()
@@ -63,9 +81,15 @@ fn idle(host: &Host, report: &mut Report) {
     report.figures(
         "An attached, idle 1 TiB disk: keeper and worker together",
         &[
-            ("CPU ms in 5 s", (cpu_seconds(server.keeper) - before.0) * 1e3),
+            (
+                "CPU ms in 5 s",
+                (cpu_seconds(server.keeper) - before.0) * 1e3,
+            ),
             ("wake-ups in 5 s", switches() - before.1),
-            ("private memory, MiB", memory_mib(server.keeper, "Private_Dirty:")),
+            (
+                "private memory, MiB",
+                memory_mib(server.keeper, "Private_Dirty:"),
+            ),
         ],
     );
 }
@@ -78,7 +102,10 @@ pub fn longest_waits(
     count: usize,
     mut disturb: impl FnMut(usize),
 ) -> Samples {
-    let (longest, stop) = (Mutex::new((Duration::ZERO, Instant::now())), AtomicBool::new(false));
+    let (longest, stop) = (
+        Mutex::new((Duration::ZERO, Instant::now())),
+        AtomicBool::new(false),
+    );
     let lock = || longest.lock().expect("nobody panics");
     thread::scope(|scope| {
         scope.spawn(|| {
@@ -112,7 +139,9 @@ fn pauses(host: &Host, report: &mut Report) {
     let ways: [(&str, &dyn Fn()); 3] = [
         ("left alone", &|| ()),
         ("SIGHUP", &|| server.process.signal(Signal::HUP)),
-        ("kill -9 of the worker", &|| signal(descendants(server.keeper)[0], Signal::KILL)),
+        ("kill -9 of the worker", &|| {
+            signal(descendants(server.keeper)[0], Signal::KILL)
+        }),
     ];
     let rows = ways.map(|(name, disturb)| {
         let waits = longest_waits(&mut client, WRITE, BASE_BYTES, 40, |_| {
@@ -136,7 +165,12 @@ fn density(host: &Host, options: &Options, report: &mut Report) {
         (client, server)
     };
     let mut disks: Vec<_> = (0..200).map(attach).collect();
-    let total = |key| disks.iter().map(|(_, server)| memory_mib(server.keeper, key)).sum::<f64>();
+    let total = |key| {
+        disks
+            .iter()
+            .map(|(_, server)| memory_mib(server.keeper, key))
+            .sum::<f64>()
+    };
     let (mapped, file, private) = (total("Rss:"), total("Pss_File:"), total("Pss_Anon:"));
     let mut busy = |count| -> Samples {
         thread::scope(|scope| {

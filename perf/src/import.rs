@@ -33,7 +33,10 @@ fn against_mkfs(host: &Host, options: &Options, report: &mut Report) {
         "umoci init --layout oci; umoci new --image oci:d; umoci raw add-layer --image oci:d debian.tar",
     );
     // The layer is the largest blob.
-    shell(host, "ln oci/blobs/sha256/$(ls -S oci/blobs/sha256 | head -n 1) debian.tar.gz");
+    shell(
+        host,
+        "ln oci/blobs/sha256/$(ls -S oci/blobs/sha256 | head -n 1) debian.tar.gz",
+    );
     let sources = [
         ("a tar", "debian.tar", "debian.tar"),
         ("a gzip tar", "debian.tar.gz", "debian.tar.gz"),
@@ -42,7 +45,8 @@ fn against_mkfs(host: &Host, options: &Options, report: &mut Report) {
     let rows = sources.map(|(label, source, tar)| {
         let [theirs, ours] = in_turns(options.rounds, |_| {
             rustix::fs::sync();
-            let script = format!("mkdir tree; tar -C tree -xf {tar}; mkfs.ext4 -q -d tree image 4G");
+            let script =
+                format!("mkdir tree; tar -C tree -xf {tar}; mkfs.ext4 -q -d tree image 4G");
             let theirs = time_ms(|| shell(host, &script));
             shell(host, "rm -rf tree image");
             rustix::fs::sync();
@@ -51,9 +55,21 @@ fn against_mkfs(host: &Host, options: &Options, report: &mut Report) {
             [theirs, ours]
         });
         let ratio = ours.median() / theirs.median();
-        (label.to_owned(), vec![ours.median(), ours.spread(), theirs.median(), theirs.spread(), ratio])
+        (
+            label.to_owned(),
+            vec![
+                ours.median(),
+                ours.spread(),
+                theirs.median(),
+                theirs.spread(),
+                ratio,
+            ],
+        )
     });
-    let tar_mib = fs::metadata(host.path("debian.tar")).expect("it was just made").len() as usize / MIB;
+    let tar_mib = fs::metadata(host.path("debian.tar"))
+        .expect("it was just made")
+        .len() as usize
+        / MIB;
     report.table(
         &format!(
             "Importing Debian ({tar_mib} MiB), synced and hashed, beside tar -x and mkfs.ext4 -d, unsynced"
@@ -64,16 +80,23 @@ fn against_mkfs(host: &Host, options: &Options, report: &mut Report) {
 }
 
 fn scaling(host: &Host, options: &Options, report: &mut Report) {
-    shell(host, &format!("mkdir folder; cd folder; seq -f file-%g {FOLDER_FILES} | xargs touch"));
+    shell(
+        host,
+        &format!("mkdir folder; cd folder; seq -f file-%g {FOLDER_FILES} | xargs touch"),
+    );
     // Each copy gets a prefix of its own: a folder for Debian, and a part of the name for the one folder.
-    let shapes =
-        [("Debian".into(), "debian", "/"), (format!("{FOLDER_FILES} files in one folder"), "folder", "-")];
+    let shapes = [
+        ("Debian".into(), "debian", "/"),
+        (format!("{FOLDER_FILES} files in one folder"), "folder", "-"),
+    ];
     let rows = shapes.map(|(label, tree, separator): (String, _, _)| {
         for copies in [1, 10] {
             let rename = format!("--transform \"s,^\\./,$n{separator},S\"");
             shell(
                 host,
-                &format!("for n in $(seq {copies}); do tar -C {tree} {rename} -rf {copies}.tar .; done"),
+                &format!(
+                    "for n in $(seq {copies}); do tar -C {tree} {rename} -rf {copies}.tar .; done"
+                ),
             );
         }
         let [ms, mib, tenfold_ms, tenfold_mib] = in_turns(options.rounds, |_| {
@@ -85,11 +108,28 @@ fn scaling(host: &Host, options: &Options, report: &mut Report) {
         })
         .map(|samples| samples.median());
         shell(host, "rm 1.tar 10.tar");
-        (label, vec![ms, tenfold_ms, tenfold_ms / ms, mib, tenfold_mib, tenfold_mib / mib])
+        (
+            label,
+            vec![
+                ms,
+                tenfold_ms,
+                tenfold_ms / ms,
+                mib,
+                tenfold_mib,
+                tenfold_mib / mib,
+            ],
+        )
     });
     report.table(
         "Importing a tar, and one of ten times as much",
-        &["ms", "ms at 10×", "time ratio", "peak MiB", "peak MiB at 10×", "memory ratio"],
+        &[
+            "ms",
+            "ms at 10×",
+            "time ratio",
+            "peak MiB",
+            "peak MiB at 10×",
+            "memory ratio",
+        ],
         &rows,
     );
 }
@@ -98,10 +138,15 @@ fn scaling(host: &Host, options: &Options, report: &mut Report) {
 fn import_cost(host: &Host, source: &str) -> (f64, f64) {
     let (mut mib, mut snapshotter) = (0.0, None);
     let ms = time_ms(|| {
-        let mut import = Process::spawn(host.command(&format!("import {source} base")).stdout(Stdio::null()));
+        let mut import = Process::spawn(
+            host.command(&format!("import {source} base"))
+                .stdout(Stdio::null()),
+        );
         while import.0.try_wait().expect("it is our child").is_none() {
             snapshotter = snapshotter.or_else(|| descendants(import.id()).pop());
-            mib = snapshotter.and_then(|pid| proc_mib(pid, "status", "VmHWM:")).unwrap_or(mib);
+            mib = snapshotter
+                .and_then(|pid| proc_mib(pid, "status", "VmHWM:"))
+                .unwrap_or(mib);
             std::thread::sleep(Duration::from_millis(2));
         }
     });
@@ -111,5 +156,9 @@ fn import_cost(host: &Host, source: &str) -> (f64, f64) {
 }
 
 fn shell(host: &Host, script: &str) {
-    tool(Command::new("sh").args(["-ec", script]).current_dir(host.path("")));
+    tool(
+        Command::new("sh")
+            .args(["-ec", script])
+            .current_dir(host.path("")),
+    );
 }

@@ -25,8 +25,17 @@ pub struct Load {
     pub flushes: bool,
 }
 
-pub const READ: Load = Load { writes: false, order: Order::Random, bytes: BLOCK, depth: 64, flushes: false };
-pub const WRITE: Load = Load { writes: true, ..READ };
+pub const READ: Load = Load {
+    writes: false,
+    order: Order::Random,
+    bytes: BLOCK,
+    depth: 64,
+    flushes: false,
+};
+pub const WRITE: Load = Load {
+    writes: true,
+    ..READ
+};
 
 pub struct Outcome {
     pub requests: usize,
@@ -37,14 +46,19 @@ pub struct Outcome {
 impl Load {
     /// Runs over the first `span` bytes, for `time` or `most` requests.
     pub fn run(self, client: &mut Client, span: usize, time: Duration, most: usize) -> Outcome {
-        let mut latencies = Histogram::<u32>::new_with_max(60_000_000_000, 2).expect("a minute fits");
+        let mut latencies =
+            Histogram::<u32>::new_with_max(60_000_000_000, 2).expect("a minute fits");
         let started = Instant::now();
         let requests = self.drive(client, span, most, |sent, done| {
             latencies.saturating_record((done - sent).as_nanos() as u64);
             done - started < time
         });
         let per_second = requests as f64 / started.elapsed().as_secs_f64();
-        Outcome { requests, per_second, p99_us: latencies.value_at_quantile(0.99) as f64 / 1e3 }
+        Outcome {
+            requests,
+            per_second,
+            p99_us: latencies.value_at_quantile(0.99) as f64 / 1e3,
+        }
     }
 
     /// Shows `finished` when each request was sent and when it was done, and goes on while that says so.
@@ -56,9 +70,16 @@ impl Load {
         mut finished: impl FnMut(Instant, Instant) -> bool,
     ) -> usize {
         client.stride = self.bytes;
-        client.ring.put(client.data_at(0), &noise(1, self.bytes * usize::from(self.depth)));
+        client.ring.put(
+            client.data_at(0),
+            &noise(1, self.bytes * usize::from(self.depth)),
+        );
         let (places, mut rng) = (span / self.bytes, fastrand::Rng::new());
-        let most = if self.order == Order::Once { most.min(places) } else { most };
+        let most = if self.order == Order::Once {
+            most.min(places)
+        } else {
+            most
+        };
         let (mut idle, mut now) = ((0..self.depth).collect::<Vec<_>>(), Instant::now());
         let (mut sent_at, mut sent, mut done, mut going) = (vec![now; idle.len()], 0, 0, true);
         loop {
@@ -83,19 +104,30 @@ impl Load {
             let first = idle.len();
             idle.push(client.reap());
             idle.extend(std::iter::from_fn(|| client.ring.take_used()).map(|(head, _)| head / 3));
-            assert!(idle[first..].iter().all(|&slot| client.status(slot) == OK), "a request failed");
+            assert!(
+                idle[first..].iter().all(|&slot| client.status(slot) == OK),
+                "a request failed"
+            );
             if self.flushes {
                 client.flush();
             }
             (now, done) = (Instant::now(), done + idle.len() - first);
-            idle[first..].iter().for_each(|&slot| going &= finished(sent_at[usize::from(slot)], now));
+            idle[first..]
+                .iter()
+                .for_each(|&slot| going &= finished(sent_at[usize::from(slot)], now));
         }
     }
 }
 
 /// Passes over the span, flushes, and passes twice more, so that it is in memory and mapped however the backend does that.
 pub fn warm(client: &mut Client, span: usize, writes: bool) {
-    let pass = Load { writes, order: Order::Sequential, bytes: MIB, depth: 1, flushes: false };
+    let pass = Load {
+        writes,
+        order: Order::Sequential,
+        bytes: MIB,
+        depth: 1,
+        flushes: false,
+    };
     pass.drive(client, span, span / MIB, |_, _| true);
     client.flush();
     pass.drive(client, span, 2 * span / MIB, |_, _| true);

@@ -124,7 +124,11 @@ enum Suite {
 
 fn main() {
     let options = Options::parse();
-    for &suite in if options.suites.is_empty() { Suite::value_variants() } else { &options.suites } {
+    for &suite in if options.suites.is_empty() {
+        Suite::value_variants()
+    } else {
+        &options.suites
+    } {
         let name = format!("{suite:?}").to_lowercase();
         let mut report = Report::new(&options.out, &name);
         match suite {

@@ -58,9 +58,15 @@ pub fn lines(
 ) -> Result<(), Box<dyn Error>> {
     let area = SVGBackend::new(path, (760, 400)).into_drawing_area();
     area.fill(&WHITE)?;
-    let highest = rows.iter().flat_map(|row| row.1.iter().copied()).fold(1.0, f64::max);
-    let mut chart =
-        ChartBuilder::on(&area).margin(16).x_label_area_size(44).y_label_area_size(60).build_cartesian_2d(
+    let highest = rows
+        .iter()
+        .flat_map(|row| row.1.iter().copied())
+        .fold(1.0, f64::max);
+    let mut chart = ChartBuilder::on(&area)
+        .margin(16)
+        .x_label_area_size(44)
+        .y_label_area_size(60)
+        .build_cartesian_2d(
             (xs[0] / 1.2..xs[xs.len() - 1] * 1.2).log_scale(),
             (1.0..highest * 8.0).log_scale(),
         )?;
@@ -76,8 +82,8 @@ pub fn lines(
         .draw()?;
     for (at, (name, colour)) in columns.iter().zip(COLOURS).enumerate() {
         let points = xs.iter().zip(rows).map(|(&x, row)| (x, row.1[at]));
-        let line =
-            chart.draw_series(LineSeries::new(points, colour.filled().stroke_width(2)).point_size(3))?;
+        let line = chart
+            .draw_series(LineSeries::new(points, colour.filled().stroke_width(2)).point_size(3))?;
         line.label(*name)
             .legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], colour.stroke_width(2)));
     }

@@ -24,17 +24,25 @@ pub fn measure(options: &Options, report: &mut Report) {
     write_image(&host.path("image"), SPAN, SPAN);
     let image = File::open(host.path("image")).expect("it was just made");
     rustix::fs::fadvise(&image, 0, None, rustix::fs::Advice::Random).expect("it is a file");
-    let file =
-        File::from(rustix::fs::memfd_create("guest", rustix::fs::MemfdFlags::CLOEXEC).expect("memfd works"));
-    let memory =
-        file.set_len(GUEST_BYTES as u64).and_then(|()| MmapRaw::map_raw(&file)).expect("there is memory");
+    let file = File::from(
+        rustix::fs::memfd_create("guest", rustix::fs::MemfdFlags::CLOEXEC).expect("memfd works"),
+    );
+    let memory = file
+        .set_len(GUEST_BYTES as u64)
+        .and_then(|()| MmapRaw::map_raw(&file))
+        .expect("there is memory");
     let (mut ring, whole) = (
         IoUring::new(DEPTH as u32).expect("io_uring works"),
-        libc::iovec { iov_base: memory.as_mut_ptr().cast(), iov_len: GUEST_BYTES },
+        libc::iovec {
+            iov_base: memory.as_mut_ptr().cast(),
+            iov_len: GUEST_BYTES,
+        },
     );
     let mut registered = Ok(());
-    // SAFETY: the mapping outlives the ring, which is dropped first.
-    let pinning_ms = time_ms(|| registered = unsafe { ring.submitter().register_buffers(&[whole]) });
+    let pinning_ms = time_ms(|| {
+        // SAFETY: the mapping outlives the ring, which is dropped first.
+        registered = unsafe { ring.submitter().register_buffers(&[whole]) };
+    });
     if let Err(error) = registered {
         return println!("\nSkipped: cannot register a guest's memory ({error}); raise ulimit -l.");
     }
@@ -45,12 +53,18 @@ pub fn measure(options: &Options, report: &mut Report) {
             drop(std::fs::read(host.path("image")))
         }
         let entry = |n: usize| {
-            let (file, target) =
-                (types::Fd(image.as_raw_fd()), memory.as_mut_ptr().wrapping_add(n % DEPTH * BLOCK));
+            let (file, target) = (
+                types::Fd(image.as_raw_fd()),
+                memory.as_mut_ptr().wrapping_add(n % DEPTH * BLOCK),
+            );
             let offset = (fastrand::usize(..SPAN / BLOCK) * BLOCK) as u64;
             match is_registered {
-                true => opcode::ReadFixed::new(file, target, BLOCK as u32, 0).offset(offset).build(),
-                false => opcode::Read::new(file, target, BLOCK as u32).offset(offset).build(),
+                true => opcode::ReadFixed::new(file, target, BLOCK as u32, 0)
+                    .offset(offset)
+                    .build(),
+                false => opcode::Read::new(file, target, BLOCK as u32)
+                    .offset(offset)
+                    .build(),
             }
         };
         let (mut sent, mut done) = (0, 0);
@@ -63,25 +77,39 @@ pub fn measure(options: &Options, report: &mut Report) {
                         sent += 1;
                     }
                     ring.submit_and_wait(1).expect("io_uring works");
-                    done +=
-                        ring.completion().inspect(|read| assert_eq!(read.result() as usize, BLOCK)).count();
+                    done += ring
+                        .completion()
+                        .inspect(|read| assert_eq!(read.result() as usize, BLOCK))
+                        .count();
                 }
             })
     };
     let [cold, cold_registered, warm, warm_registered] = in_turns(options.rounds * 3, |_| {
-        [(false, true), (true, true), (false, false), (true, false)].map(|way| per_second(way.0, way.1))
+        [(false, true), (true, true), (false, false), (true, false)]
+            .map(|way| per_second(way.0, way.1))
     });
-    let rows =
-        [("cold", cold, cold_registered), ("cached", warm, warm_registered)].map(|(name, plain, fixed)| {
-            (
-                name.to_owned(),
-                vec![plain.median(), fixed.median(), fixed.spread(), fixed.median() / plain.median()],
-            )
-        });
+    let rows = [
+        ("cold", cold, cold_registered),
+        ("cached", warm, warm_registered),
+    ]
+    .map(|(name, plain, fixed)| {
+        (
+            name.to_owned(),
+            vec![
+                plain.median(),
+                fixed.median(),
+                fixed.spread(),
+                fixed.median() / plain.median(),
+            ],
+        )
+    });
     report.table(
         "4 KiB reads a second on a bare ring, at depth 64",
         &["plain", "registered", "spread %", "registered ÷ plain"],
         &rows,
     );
-    report.figures("Registering 512 MiB of guest memory, which pins it all", &[("ms", pinning_ms)]);
+    report.figures(
+        "Registering 512 MiB of guest memory, which pins it all",
+        &[("ms", pinning_ms)],
+    );
 }

@@ -35,7 +35,10 @@ impl Samples {
 }
 
 /// Measures several things in turns, so that a noisy minute hits them all alike.
-pub fn in_turns<const N: usize>(rounds: usize, mut measure: impl FnMut(usize) -> [f64; N]) -> [Samples; N] {
+pub fn in_turns<const N: usize>(
+    rounds: usize,
+    mut measure: impl FnMut(usize) -> [f64; N],
+) -> [Samples; N] {
     let rounds: Vec<[f64; N]> = (0..rounds).map(&mut measure).collect();
     std::array::from_fn(|at| rounds.iter().map(|round| round[at]).collect())
 }
@@ -56,7 +59,10 @@ pub struct Report {
 impl Report {
     pub fn new(folder: &Path, suite: &str) -> Self {
         fs::create_dir_all(folder).expect("the output folder can be made");
-        Self { file: folder.join(format!("{suite}.json")), tables: Vec::new() }
+        Self {
+            file: folder.join(format!("{suite}.json")),
+            tables: Vec::new(),
+        }
     }
 
     /// Where a plot goes.
@@ -75,11 +81,19 @@ impl Report {
         for (label, figures) in rows {
             println!(
                 "| {label} | {} |",
-                figures.iter().map(|&figure| round(figure)).collect::<Vec<_>>().join(" | ")
+                figures
+                    .iter()
+                    .map(|&figure| round(figure))
+                    .collect::<Vec<_>>()
+                    .join(" | ")
             );
             objects.insert(
                 label.clone(),
-                columns.iter().zip(figures).map(|(&column, &figure)| (column, figure)).collect(),
+                columns
+                    .iter()
+                    .zip(figures)
+                    .map(|(&column, &figure)| (column, figure))
+                    .collect(),
             );
         }
         self.tables.push(json!({ "title": title, "rows": objects }));
@@ -101,7 +115,10 @@ impl Report {
         self.table(
             title,
             &["measured"],
-            &figures.iter().map(|&(label, figure)| (label.into(), vec![figure])).collect::<Vec<_>>(),
+            &figures
+                .iter()
+                .map(|&(label, figure)| (label.into(), vec![figure]))
+                .collect::<Vec<_>>(),
         );
     }
 }

@@ -25,20 +25,38 @@ use crate::{Options, plot};
 const GIB: usize = 1024 * MIB;
 /// The data on the disk before it is changed.
 const BASE_BYTES: usize = 256 * MIB;
-const COLUMNS: [&str; 3] = ["snapblk snapshot", "qcow2 external snapshot", "cp and sync of the raw disk"];
+const COLUMNS: [&str; 3] = [
+    "snapblk snapshot",
+    "qcow2 external snapshot",
+    "cp and sync of the raw disk",
+];
 
 pub fn measure(options: &Options, report: &mut Report) {
     targets(options, report);
-    let by_change =
-        [1, 10, 100, 1000].map(|mib| (format!("{mib} MiB changed"), mib as f64, 2 * GIB, mib * MIB));
-    let by_size = [1, 16, 256, 4096].map(|gib| (format!("{gib} GiB disk"), gib as f64, gib * GIB, 100 * MIB));
+    let by_change = [1, 10, 100, 1000]
+        .map(|mib| (format!("{mib} MiB changed"), mib as f64, 2 * GIB, mib * MIB));
+    let by_size =
+        [1, 16, 256, 4096].map(|gib| (format!("{gib} GiB disk"), gib as f64, gib * GIB, 100 * MIB));
     for (points, name, axis) in [
-        (by_change, "snapshot-by-change", "MiB changed on a 2 GiB disk"),
-        (by_size, "snapshot-by-size", "GiB of disk, with 100 MiB changed"),
+        (
+            by_change,
+            "snapshot-by-change",
+            "MiB changed on a 2 GiB disk",
+        ),
+        (
+            by_size,
+            "snapshot-by-size",
+            "GiB of disk, with 100 MiB changed",
+        ),
     ] {
-        let rows =
-            points.clone().map(|(label, _, size, changed)| (label, beside_peers(options, size, changed)));
-        report.table(&format!("Milliseconds to keep flushed changes, by {axis}"), &COLUMNS, &rows);
+        let rows = points
+            .clone()
+            .map(|(label, _, size, changed)| (label, beside_peers(options, size, changed)));
+        report.table(
+            &format!("Milliseconds to keep flushed changes, by {axis}"),
+            &COLUMNS,
+            &rows,
+        );
         plot::lines(
             &report.plot_path(name),
             (axis, "milliseconds"),
@@ -61,7 +79,9 @@ fn host_with_disk(size: usize) -> Host {
 
 fn change(client: &mut Client, bytes: usize, flush: bool) {
     let data = noise(fastrand::u64(..), MIB);
-    (0..bytes).step_by(MIB).for_each(|offset| client.write(offset, &data));
+    (0..bytes)
+        .step_by(MIB)
+        .for_each(|offset| client.write(offset, &data));
     if flush {
         client.flush();
     }
@@ -73,14 +93,22 @@ fn snapshot_ms(host: &Host, client: &mut Client, changed: usize, flush: bool) ->
     let name = format!("s{}", fastrand::u64(..));
     let time = time_ms(|| host.ok(&format!("snapshot disk {name}")));
     let layers = host.layers(&name);
-    wait_until("the layer to be hashed", || layers[layers.len() - 1].join("hash").exists());
+    wait_until("the layer to be hashed", || {
+        layers[layers.len() - 1].join("hash").exists()
+    });
     time
 }
 
 fn copy_ms(host: &Host, file: &str) -> f64 {
     let time = time_ms(|| {
-        tool(Command::new("cp").args(["--reflink=never", file, "copy"]).current_dir(host.path("")));
-        File::open(host.path("copy")).and_then(|copy| copy.sync_data()).expect("the disk works");
+        tool(
+            Command::new("cp")
+                .args(["--reflink=never", file, "copy"])
+                .current_dir(host.path("")),
+        );
+        File::open(host.path("copy"))
+            .and_then(|copy| copy.sync_data())
+            .expect("the disk works");
     });
     fs::remove_file(host.path("copy")).expect("it was just made");
     rustix::fs::sync();
@@ -106,7 +134,13 @@ fn targets(options: &Options, report: &mut Report) {
         let unflushed = snapshot_ms(&small, &mut on_small, CHANGED, false);
         let flushed = [(&small, &mut on_small), (&large, &mut on_large)]
             .map(|(host, client)| snapshot_ms(host, client, CHANGED, true));
-        [flushed[0], flushed[1], copy_ms(&small, &name), unflushed, sync]
+        [
+            flushed[0],
+            flushed[1],
+            copy_ms(&small, &name),
+            unflushed,
+            sync,
+        ]
     });
     let [flushed, on_tib, copy, unflushed, sync] = times.map(|samples| samples.median());
     report.figures(
@@ -124,8 +158,13 @@ fn targets(options: &Options, report: &mut Report) {
 }
 
 pub fn stalls(report: &mut Report) {
-    let rows =
-        [stall_rows(false), thread::spawn(|| stall_rows(true)).join().expect("no load panics")].concat();
+    let rows = [
+        stall_rows(false),
+        thread::spawn(|| stall_rows(true))
+            .join()
+            .expect("no load panics"),
+    ]
+    .concat();
     report.table(
         "The longest wait of any 4 KiB write, in each of 100 windows",
         &["median ms", "p90 ms", "p99 ms"],
@@ -147,35 +186,67 @@ fn stall_rows(pinned: bool) -> [(String, Vec<f64>); 2] {
     move_to(0);
     let host = host_with_disk(GIB);
     let server = host.serve(if pinned { "disk --poll 0" } else { "disk" });
-    let (mut client, mut with, mut without) = (server.connect(), Samples::default(), Samples::default());
-    for task in fs::read_dir(format!("/proc/{}/task", host.worker("disk"))).expect("it runs").flatten() {
-        if pinned && fs::read_to_string(task.path().join("comm")).is_ok_and(|name| name.starts_with("vring"))
+    let (mut client, mut with, mut without) =
+        (server.connect(), Samples::default(), Samples::default());
+    for task in fs::read_dir(format!("/proc/{}/task", host.worker("disk")))
+        .expect("it runs")
+        .flatten()
+    {
+        if pinned
+            && fs::read_to_string(task.path().join("comm"))
+                .is_ok_and(|name| name.starts_with("vring"))
         {
-            pin(task.file_name().to_str().and_then(|id| Pid::from_raw(id.parse().ok()?)), 1);
+            pin(
+                task.file_name()
+                    .to_str()
+                    .and_then(|id| Pid::from_raw(id.parse().ok()?)),
+                1,
+            );
         }
     }
     let mut waits = |disturb: &mut dyn FnMut(usize)| {
         // The load's thread starts on the CPU that this one has at that moment.
         move_to(1);
         let disturb = |n| (move_to(0), disturb(n)).1;
-        longest_waits(&mut client, Load { depth: 1, ..WRITE }, 16 * MIB, 10, disturb).0
+        longest_waits(
+            &mut client,
+            Load { depth: 1, ..WRITE },
+            16 * MIB,
+            10,
+            disturb,
+        )
+        .0
     };
     // The two kinds of window are equally long, and take turns ten at a time. Merging and hashing go on
     // after a command, so each turn ends by waiting for them.
     for turn in 0..10 {
         let length = time_ms(|| {
-            with.0.extend(waits(&mut |n| (host.ok(&format!("snapshot disk s{turn}-{n}")), sleep(PAUSE)).1))
+            with.0.extend(waits(&mut |n| {
+                (host.ok(&format!("snapshot disk s{turn}-{n}")), sleep(PAUSE)).1
+            }))
         }) / 10.0;
-        let is_done =
-            |below: &[PathBuf]| below.len() < 32 && below.iter().all(|layer| layer.join("hash").exists());
+        let is_done = |below: &[PathBuf]| {
+            below.len() < 32 && below.iter().all(|layer| layer.join("hash").exists())
+        };
         wait_until("merges and hashes", || {
-            host.layers("disk").split_last().is_some_and(|(_, below)| is_done(below))
+            host.layers("disk")
+                .split_last()
+                .is_some_and(|(_, below)| is_done(below))
         });
-        without.0.extend(waits(&mut |_| sleep(Duration::from_secs_f64(length / 1e3))));
+        without
+            .0
+            .extend(waits(&mut |_| sleep(Duration::from_secs_f64(length / 1e3))));
     }
-    let cpus = if pinned { "the load on a CPU of its own" } else { "CPUs shared" };
+    let cpus = if pinned {
+        "the load on a CPU of its own"
+    } else {
+        "CPUs shared"
+    };
     [("with a snapshot", with), ("without", without)].map(|(name, waits)| {
-        (format!("{name}, {cpus}"), vec![waits.median(), waits.quantile(0.9), waits.quantile(0.99)])
+        (
+            format!("{name}, {cpus}"),
+            vec![waits.median(), waits.quantile(0.9), waits.quantile(0.99)],
+        )
     })
 }
 
@@ -195,23 +266,44 @@ fn beside_peers(options: &Options, size: usize, changed: usize) -> Vec<f64> {
         &host.path("top-0"),
         &host.path("qemu"),
     );
-    let (mut theirs, qmp) =
-        (Client::connect(&host.path("qemu")), wait_for("QMP", || UnixStream::connect(host.path("qmp")).ok()));
+    let (mut theirs, qmp) = (
+        Client::connect(&host.path("qemu")),
+        wait_for("QMP", || UnixStream::connect(host.path("qmp")).ok()),
+    );
     let mut answers = BufReader::new(&qmp)
         .lines()
         .map_while(Result::ok)
         .filter(|line| line.starts_with("{\"return\"") || line.starts_with("{\"error\""));
     let mut execute = |command: &str, arguments| {
-        writeln!(&qmp, "{}", json!({ "execute": command, "arguments": arguments })).expect("QEMU listens");
-        assert!(answers.next().inspect(|answer| assert!(answer.contains("return"), "{answer}")).is_some());
+        writeln!(
+            &qmp,
+            "{}",
+            json!({ "execute": command, "arguments": arguments })
+        )
+        .expect("QEMU listens");
+        assert!(
+            answers
+                .next()
+                .inspect(|answer| assert!(answer.contains("return"), "{answer}"))
+                .is_some()
+        );
     };
     execute("qmp_capabilities", json!({}));
 
     write_image(&host.path("raw"), size, BASE_BYTES.max(changed));
     let times = in_turns(options.rounds, |round| {
         change(&mut theirs, changed, true);
-        let (old, new) = (host.path(format!("top-{round}")), host.path(format!("top-{}", round + 1)));
-        let node = |round| if round == 0 { "d".into() } else { format!("n{round}") };
+        let (old, new) = (
+            host.path(format!("top-{round}")),
+            host.path(format!("top-{}", round + 1)),
+        );
+        let node = |round| {
+            if round == 0 {
+                "d".into()
+            } else {
+                format!("n{round}")
+            }
+        };
         let qcow2 = time_ms(|| {
             tool(
                 Command::new("qemu-img")
@@ -223,9 +315,16 @@ fn beside_peers(options: &Options, size: usize, changed: usize) -> Vec<f64> {
                 "blockdev-add",
                 json!({ "driver": "qcow2", "node-name": node(round + 1), "backing": null, "file": { "driver": "file", "filename": new } }),
             );
-            execute("blockdev-snapshot", json!({ "node": node(round), "overlay": node(round + 1) }));
+            execute(
+                "blockdev-snapshot",
+                json!({ "node": node(round), "overlay": node(round + 1) }),
+            );
         });
-        [snapshot_ms(&host, &mut ours, changed, true), qcow2, copy_ms(&host, "raw")]
+        [
+            snapshot_ms(&host, &mut ours, changed, true),
+            qcow2,
+            copy_ms(&host, "raw"),
+        ]
     });
     times.iter().map(|samples| samples.median()).collect()
 }

@@ -33,21 +33,36 @@ pub fn measure(options: &Options, report: &mut Report) {
 
 /// Forks a template that is cached.
 pub fn measure_forks(options: &Options, report: &mut Report) {
-    with_template(options, report, "forks", |options, _, host, report, caveat| {
-        cached(options, host, report, caveat)
-    });
+    with_template(
+        options,
+        report,
+        "forks",
+        |options, _, host, report, caveat| cached(options, host, report, caveat),
+    );
 }
 
 fn with_template(options: &Options, report: &mut Report, suite: &str, measure: Measure) {
     if std::env::var_os("SNAPBLK_TEST_FIRECRACKER").is_none_or(|path| path.is_empty()) {
-        return println!("\n{suite}: skipped, since Firecracker is neither on PATH nor named by FIRECRACKER");
+        return println!(
+            "\n{suite}: skipped, since Firecracker is neither on PATH nor named by FIRECRACKER"
+        );
     }
     if nested::is_needed() {
         return measure_nested(options, report, suite);
     }
-    let caveat = if nested::is_nested() { " (nested in an emulator, on one CPU)" } else { "" };
+    let caveat = if nested::is_nested() {
+        " (nested in an emulator, on one CPU)"
+    } else {
+        ""
+    };
     let distant = Distant::new();
-    tool(distant.source.command("import").arg(options.debian()).arg("debian"));
+    tool(
+        distant
+            .source
+            .command("import")
+            .arg(options.debian())
+            .arg("debian"),
+    );
     distant.source.ok("push debian");
     let mut host = equipped(distant.minio.host());
     host.root.clone_from(&distant.source.root);
@@ -55,7 +70,11 @@ fn with_template(options: &Options, report: &mut Report, suite: &str, measure: M
     let booted = Console::start(&host, "maker --from debian --suspendable").ask(WARM_UP);
     host.ok("suspend maker template --push");
     drop(booted);
-    for (part, file) in [("disk", "disk"), ("memory", "memory"), ("vm-state", "state")] {
+    for (part, file) in [
+        ("disk", "disk"),
+        ("memory", "memory"),
+        ("vm-state", "state"),
+    ] {
         host.ok(&format!("export template {file} --part {part}"));
     }
     measure(options, &distant, &host, report, caveat);
@@ -69,11 +88,28 @@ fn measure_nested(options: &Options, report: &mut Report, suite: &str) {
     let (host, rounds) = (Host::default(), options.rounds.to_string());
     tool(host.command("import").arg(options.debian()).arg("debian"));
     host.ok("export debian debian.vhs");
-    let arguments = [suite, "--debian", "/debian.vhs", "--out", "/tmp", "--rounds", &rounds];
-    let mut command = nested::again(&host, &["curl", "zstd"], &[host.path("debian.vhs")], &arguments);
+    let arguments = [
+        suite,
+        "--debian",
+        "/debian.vhs",
+        "--out",
+        "/tmp",
+        "--rounds",
+        &rounds,
+    ];
+    let mut command = nested::again(
+        &host,
+        &["curl", "zstd"],
+        &[host.path("debian.vhs")],
+        &arguments,
+    );
     let mut outer = Process::spawn(command.stdout(Stdio::piped()));
-    for line in BufReader::new(outer.0.stdout.take().expect("it is piped")).lines().map_while(Result::ok) {
-        line.strip_prefix(RESULTS).map_or_else(|| println!("{line}"), |json| report.adopt(json));
+    for line in BufReader::new(outer.0.stdout.take().expect("it is piped"))
+        .lines()
+        .map_while(Result::ok)
+    {
+        line.strip_prefix(RESULTS)
+            .map_or_else(|| println!("{line}"), |json| report.adopt(json));
     }
     assert!(outer.wait().success(), "the nested run failed");
 }
@@ -85,7 +121,12 @@ fn cached(options: &Options, host: &Host, report: &mut Report, caveat: &str) {
     drop(resumed);
     let mut forks = 0..;
     let mut turn = |count| {
-        let names = Vec::from_iter(forks.by_ref().take(count).map(|number| format!("fork-{number}")));
+        let names = Vec::from_iter(
+            forks
+                .by_ref()
+                .take(count)
+                .map(|number| format!("fork-{number}")),
+        );
         names.iter().for_each(|name| drop(plain_copy(host, name)));
         let bare = together(&names, |name| {
             let mut bare = Bare::load(&host.path(name), &host.path("memory"));
@@ -93,25 +134,36 @@ fn cached(options: &Options, host: &Host, report: &mut Report, caveat: &str) {
             bare
         });
         let [one, two] = ["template", "layered"].map(|from| {
-            together(&names, |name| Console::start(host, &format!("{name}-{from} --from {from}")).ask(PING))
+            together(&names, |name| {
+                Console::start(host, &format!("{name}-{from} --from {from}")).ask(PING)
+            })
         });
         [bare, one, two]
     };
-    let row =
-        |name: &str, [bare, one, two]: [f64; 3]| (name.into(), vec![bare, one, one / bare, two, two / bare]);
+    let row = |name: &str, [bare, one, two]: [f64; 3]| {
+        (name.into(), vec![bare, one, one / bare, two, two / bare])
+    };
     // A first turn fills the caches, and the second has the two layers copied into one.
     turn(1);
     let mut rows = vec![row("the second resume, once", turn(1))];
-    wait_until("the plain copy", || host.ok("gc --dry-run")["deleted_layers"] == 1);
+    wait_until("the plain copy", || {
+        host.ok("gc --dry-run")["deleted_layers"] == 1
+    });
     for count in [1, 10] {
         // Each turn of ten gives ten times.
-        let medians =
-            in_turns(options.rounds.div_ceil(count), |_| turn(count)).map(|samples| samples.median());
+        let medians = in_turns(options.rounds.div_ceil(count), |_| turn(count))
+            .map(|samples| samples.median());
         rows.push(row(&format!("{count} at once"), medians));
     }
     report.table(
         &format!("From process start to the first answer, on a cached template{caveat}"),
-        &["Firecracker alone, ms", "snapblk, ms", "ratio", "with two layers of memory, ms", "its ratio"],
+        &[
+            "Firecracker alone, ms",
+            "snapblk, ms",
+            "ratio",
+            "with two layers of memory, ms",
+            "its ratio",
+        ],
         &rows,
     );
 }
@@ -128,15 +180,24 @@ fn cold(options: &Options, distant: &Distant, near: &Host, report: &mut Report, 
     fs::remove_file(folder.join("disk")).expect("it was linked");
     near.ok("export template copied/disk");
     let sandbox = Console::start(&far, "sandbox --from template").ask(CHANGE);
-    let ours = measured(&link.up, &mut || drop(far.ok("suspend sandbox paused --push")));
+    let ours = measured(&link.up, &mut || {
+        drop(far.ok("suspend sandbox paused --push"))
+    });
     drop(sandbox);
     let mut bare = Some(Bare::load(&folder, &near.path("memory")));
     bare.iter_mut().for_each(|bare| bare.ask(CHANGE));
     let theirs = measured(&link.up, &mut || {
         bare.take().expect("it is measured once").save();
-        for_each_file(distant, &folder, "zstd -q -T0 $file; $curl -T $file.zst $url$file");
+        for_each_file(
+            distant,
+            &folder,
+            "zstd -q -T0 $file; $curl -T $file.zst $url$file",
+        );
     });
-    let rows = [("snapblk", ours), ("Firecracker's full snapshot, compressed", theirs)];
+    let rows = [
+        ("snapblk", ours),
+        ("Firecracker's full snapshot, compressed", theirs),
+    ];
     let title = format!("Suspending and pushing a sandbox that changed 10 MiB{caveat}");
     report.table(
         &title,
@@ -145,11 +206,16 @@ fn cold(options: &Options, distant: &Distant, near: &Host, report: &mut Report, 
     );
 
     let hints = distant.minio.folder.path().join("data");
-    let has_hints = || files_in(&hints).iter().any(|file| file.to_string_lossy().contains(".memory"));
+    let has_hints = || {
+        files_in(&hints)
+            .iter()
+            .any(|file| file.to_string_lossy().contains(".memory"))
+    };
     let resume = |flags: &str| {
         let (host, mut console) = (equipped(distant.cold()), None);
         let figures = measured(&link.down, &mut || {
-            console = Some(Console::start(&host, &format!("resumed --from paused {flags}")).ask(PING));
+            console =
+                Some(Console::start(&host, &format!("resumed --from paused {flags}")).ask(PING));
         });
         host.ok("stop resumed");
         wait_until("its hints to be shared", has_hints);
@@ -163,8 +229,13 @@ fn cold(options: &Options, distant: &Distant, near: &Host, report: &mut Report, 
         in_turns(options.rounds.div_ceil(5), |_| {
             let (host, mut bare) = (distant.cold(), None);
             let copied = measured(&link.down, &mut || {
-                for_each_file(distant, &host.path(""), "$curl $url$file | zstd -qd -o $file");
-                bare.insert(Bare::load(&host.path(""), &host.path("memory"))).ask(PING);
+                for_each_file(
+                    distant,
+                    &host.path(""),
+                    "$curl $url$file | zstd -qd -o $file",
+                );
+                bare.insert(Bare::load(&host.path(""), &host.path("memory")))
+                    .ask(PING);
             });
             drop((bare, host));
             let (all, hints) = (resume(""), resume("--prefetch hints"));
@@ -176,13 +247,23 @@ fn cold(options: &Options, distant: &Distant, near: &Host, report: &mut Report, 
         ("snapblk, on demand alone", on_demand),
         ("snapblk, on demand with the rest behind it", first),
         ("snapblk, with hints", [hints_mib, hints_s]),
-        ("snapblk, with hints and the rest behind them", [all_mib, all_s]),
+        (
+            "snapblk, with hints and the rest behind them",
+            [all_mib, all_s],
+        ),
     ];
     let row = |(way, [bytes, time]): (&str, [f64; 2])| {
-        (way.into(), vec![bytes, time, bytes / copied_mib, time / copied_s])
+        (
+            way.into(),
+            vec![bytes, time, bytes / copied_mib, time / copied_s],
+        )
     };
     let title = format!("From an empty root to that sandbox's first answer{caveat}");
-    report.table(&title, &["MiB down", "s", "share of the bytes", "share of the time"], &rows.map(row));
+    report.table(
+        &title,
+        &["MiB down", "s", "share of the bytes", "share of the time"],
+        &rows.map(row),
+    );
 }
 
 /// Runs a script for the three files of a VM at once, with a signed `$curl` and the `$url` that they lie at.
@@ -209,12 +290,16 @@ fn plain_copy(host: &Host, name: &str) -> PathBuf {
     let folder = host.path(name);
     let copy = || fs::copy(host.path("state"), folder.join("state"));
     let link = |_| fs::hard_link(host.path("disk"), folder.join("disk"));
-    fs::create_dir(&folder).and_then(|()| copy()).and_then(link).expect("there is room");
+    fs::create_dir(&folder)
+        .and_then(|()| copy())
+        .and_then(link)
+        .expect("there is room");
     folder
 }
 
 fn equipped(mut host: Host) -> Host {
-    host.environment.extend(std::env::var_os("SNAPBLK_TEST_FIRECRACKER").map(|path| ("FIRECRACKER", path)));
+    host.environment
+        .extend(std::env::var_os("SNAPBLK_TEST_FIRECRACKER").map(|path| ("FIRECRACKER", path)));
     host
 }
 
@@ -227,7 +312,11 @@ fn together<T: Send>(names: &[String], start: impl Fn(&str) -> T + Sync) -> f64 
     };
     let vms = std::thread::scope(|scope| {
         let threads = Vec::from_iter(names.iter().map(|name| scope.spawn(|| timed(name))));
-        Vec::from_iter(threads.into_iter().map(|thread| thread.join().expect("the VM answers")))
+        Vec::from_iter(
+            threads
+                .into_iter()
+                .map(|thread| thread.join().expect("the VM answers")),
+        )
     });
     Samples::from_iter(vms.iter().map(|vm| vm.0)).median()
 }
@@ -238,7 +327,9 @@ struct Console(Process);
 impl Console {
     fn start(host: &Host, arguments: &str) -> Self {
         Self(Process::spawn(
-            host.command(&format!("-q run {arguments}")).stdin(Stdio::piped()).stdout(Stdio::piped()),
+            host.command(&format!("-q run {arguments}"))
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped()),
         ))
     }
 

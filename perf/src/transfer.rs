@@ -16,14 +16,21 @@ use crate::report::Report;
 
 /// The most memory that the command and its snapshotter hold, added up.
 fn peak_mib(host: &Host, line: &str) -> f64 {
-    let (mut command, mut peak) = (Process::spawn(host.command(line).stdout(Stdio::null())), 0.0f64);
+    let (mut command, mut peak) = (
+        Process::spawn(host.command(line).stdout(Stdio::null())),
+        0.0f64,
+    );
     loop {
         if let Some(status) = command.0.try_wait().expect("it is our child") {
             assert!(status.success(), "{line}");
             return peak;
         }
         let processes = descendants(command.id()).into_iter().chain([command.id()]);
-        peak = peak.max(processes.filter_map(|pid| proc_mib(pid, "status", "VmHWM:")).sum());
+        peak = peak.max(
+            processes
+                .filter_map(|pid| proc_mib(pid, "status", "VmHWM:"))
+                .sum(),
+        );
         std::thread::sleep(Duration::from_millis(20));
     }
 }
@@ -45,8 +52,17 @@ pub fn costs(report: &mut Report) {
         (0..count).for_each(|n| client.write(n * step, &noise(n as u64, length)));
         let before = link.up.load(Relaxed);
         host.ok(&format!("snapshot disk s{count} --push"));
-        let (changed, sent) = ((count * length) as f64, (link.up.load(Relaxed) - before) as f64);
-        (name.to_owned(), vec![(sent - changed) / 1024.0, (changed * 0.02 + 65536.0) / 1024.0])
+        let (changed, sent) = (
+            (count * length) as f64,
+            (link.up.load(Relaxed) - before) as f64,
+        );
+        (
+            name.to_owned(),
+            vec![
+                (sent - changed) / 1024.0,
+                (changed * 0.02 + 65536.0) / 1024.0,
+            ],
+        )
     });
     report.table(
         "What a push of incompressible changes sends beyond them, HTTP included",

@@ -69,14 +69,23 @@ impl Findings {
         let url = &store.address().url;
         let mut origins = Vec::new();
         for id in work.catalog.layers_in(url)? {
-            origins
-                .extend(work.catalog.origins(id, url)?.into_iter().filter(|origin| origin.store.url == *url));
+            origins.extend(
+                work.catalog
+                    .origins(id, url)?
+                    .into_iter()
+                    .filter(|origin| origin.store.url == *url),
+            );
         }
         let check = |(): &mut (), origin: &Origin| objects::is_readable(store, &origin.object);
-        for (is_readable, origin) in parallel::map(REQUEST_THREADS, &origins, check)?.into_iter().zip(origins)
+        for (is_readable, origin) in parallel::map(REQUEST_THREADS, &origins, check)?
+            .into_iter()
+            .zip(origins)
         {
             if is_readable {
-                self.readable.push(Origin { store: store.address().clone(), ..origin });
+                self.readable.push(Origin {
+                    store: store.address().clone(),
+                    ..origin
+                });
             } else {
                 self.unreadable.push(origin);
             }
@@ -84,20 +93,34 @@ impl Findings {
         Ok(())
     }
 
-    fn check_generations(&mut self, work: &Work<'_>, store: &dyn Store, is_replaced: bool) -> Result<()> {
+    fn check_generations(
+        &mut self,
+        work: &Work<'_>,
+        store: &dyn Store,
+        is_replaced: bool,
+    ) -> Result<()> {
         let known = work.catalog.generations_in(&store.address().url)?;
-        let look =
-            |(): &mut (), entry: &Entry| match names::slot(store, &entry.name, entry.generation.unwrap_or(0))
-            {
-                Ok(Slot::Live(manifest)) => {
-                    let is_whole =
-                        manifest.entry() == *entry && objects::are_readable(store, manifest.layers())?;
-                    Ok(if is_whole { Slot::Live(manifest) } else { Slot::Empty })
-                }
-                Err(error) if error.code == Code::Corrupt => Ok(Slot::Empty),
-                other => other,
-            };
-        for (slot, entry) in parallel::map(REQUEST_THREADS, &known, look)?.into_iter().zip(known) {
+        let look = |(): &mut (), entry: &Entry| match names::slot(
+            store,
+            &entry.name,
+            entry.generation.unwrap_or(0),
+        ) {
+            Ok(Slot::Live(manifest)) => {
+                let is_whole =
+                    manifest.entry() == *entry && objects::are_readable(store, manifest.layers())?;
+                Ok(if is_whole {
+                    Slot::Live(manifest)
+                } else {
+                    Slot::Empty
+                })
+            }
+            Err(error) if error.code == Code::Corrupt => Ok(Slot::Empty),
+            other => other,
+        };
+        for (slot, entry) in parallel::map(REQUEST_THREADS, &known, look)?
+            .into_iter()
+            .zip(known)
+        {
             match slot {
                 Slot::Live(manifest) => self.verified.push(*manifest),
                 Slot::Removed if !is_replaced => {}
@@ -110,7 +133,9 @@ impl Findings {
     fn check_disks(&mut self, work: &Work<'_>, store: &dyn Store, is_replaced: bool) -> Result<()> {
         for disk in work.catalog.disks()? {
             let known = work.catalog.persistence(disk.record.id)?;
-            let Some(known) = known.filter(|known| known.store == store.address().url) else { continue };
+            let Some(known) = known.filter(|known| known.store == store.address().url) else {
+                continue;
+            };
             let last_number = names::newest(store, &disk.name)?.last_generation;
             if last_number < known.generation || self.has_lost_base(&known, is_replaced) {
                 self.events.push((disk.record.id, Event::StoreReplaced));
@@ -123,20 +148,34 @@ impl Findings {
     }
 
     fn has_lost_base(&self, disk: &Persistence, is_replaced: bool) -> bool {
-        let is_verified = self.verified.iter().any(|manifest| Some(manifest.id) == disk.snapshot);
-        let is_lacking = self.lacking.iter().any(|entry| Some(entry.record.id) == disk.snapshot);
+        let is_verified = self
+            .verified
+            .iter()
+            .any(|manifest| Some(manifest.id) == disk.snapshot);
+        let is_lacking = self
+            .lacking
+            .iter()
+            .any(|entry| Some(entry.record.id) == disk.snapshot);
         !is_verified && (is_lacking || is_replaced)
     }
 
     fn record(&self, work: &Work<'_>, edit: &Edit<'_>, store: &dyn Store) -> Result<()> {
         let url = &store.address().url;
-        let layers: HashSet<LayerId> = self.unreadable.iter().map(|origin| origin.object.id).collect();
+        let layers: HashSet<LayerId> = self
+            .unreadable
+            .iter()
+            .map(|origin| origin.object.id)
+            .collect();
         let is_here = |id: LayerId| layer::state(work.catalog.root(), id) == State::Sealed;
         for id in layers.into_iter().filter(|&id| is_here(id)) {
             edit.forget_origins(id, Some(url))?;
         }
         // For a layer that this host lacks, the key is all that could find it again if the old store came back.
-        for origin in self.unreadable.iter().filter(|origin| !is_here(origin.object.id)) {
+        for origin in self
+            .unreadable
+            .iter()
+            .filter(|origin| !is_here(origin.object.id))
+        {
             edit.note_damaged(origin)?;
         }
         for origin in self.readable.iter().rev() {
@@ -149,6 +188,8 @@ impl Findings {
         for entry in &self.lacking {
             edit.disown_generation(url, entry)?;
         }
-        self.events.iter().try_for_each(|(disk, event)| edit.apply(*disk, event.clone()))
+        self.events
+            .iter()
+            .try_for_each(|(disk, event)| edit.apply(*disk, event.clone()))
     }
 }

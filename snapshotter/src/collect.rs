@@ -36,19 +36,30 @@ pub fn collect(
         // One that cannot be dropped, perhaps from another store, is reported like any other.
         let _ = hold::release(&work.catalog, &work.stores);
         let _ = hold::renew(&work.catalog, &work.stores);
-        each(store, "drop", &Vec::from_iter(drop_holds.iter().map(|&id| keys::hold(id))), |key| {
-            store.delete(key)
-        })?;
+        each(
+            store,
+            "drop",
+            &Vec::from_iter(drop_holds.iter().map(|&id| keys::hold(id))),
+            |key| store.delete(key),
+        )?;
     }
     work.progress.stage("listing", 0);
     // Each is listed before whatever may explain it: an object is older than its mark, and a hold or a manifest
     // is older than the upload, the object, the pointer or the hints that it keeps.
     let list = |prefix| names::list(store, prefix, usize::MAX);
-    let uploads =
-        store.unfinished().context(|| format!("cannot list the uploads in {}", store.address().url))?;
-    let (marks, objects, pointers, hints) =
-        (list(keys::MARKS)?, list(keys::LAYERS)?, list(keys::POINTERS)?, list(keys::HINTS)?);
-    let mut used = Used { ignored: drop_holds, ..Used::default() };
+    let uploads = store
+        .unfinished()
+        .context(|| format!("cannot list the uploads in {}", store.address().url))?;
+    let (marks, objects, pointers, hints) = (
+        list(keys::MARKS)?,
+        list(keys::LAYERS)?,
+        list(keys::POINTERS)?,
+        list(keys::HINTS)?,
+    );
+    let mut used = Used {
+        ignored: drop_holds,
+        ..Used::default()
+    };
     let holds = used.add_holds(store)?;
     let expired = used.add_manifests(store, true)?;
     let turned_back = used.turned_back(&expired);
@@ -57,31 +68,56 @@ pub fn collect(
         remove::bury(
             work,
             store,
-            &Vec::from_iter(expired.iter().map(|entry| (entry.name.clone(), entry.generation.unwrap_or(0)))),
+            &Vec::from_iter(
+                expired
+                    .iter()
+                    .map(|entry| (entry.name.clone(), entry.generation.unwrap_or(0))),
+            ),
         )?;
     }
 
-    let is_ripe = |since: SystemTime| grace.is_zero() || since.elapsed().is_ok_and(|age| age >= grace);
-    let mut marks: HashMap<String, Listed> =
-        marks.into_iter().filter_map(|mark| Some((keys::parse_mark(&mark.key)?, mark))).collect();
-    let (mut to_mark, mut in_use, mut ripe, mut waiting) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-    for object in objects.iter().filter(|object| keys::parse_layer(&object.key).is_some()) {
-        let mark = marks.remove(&object.key).filter(|mark| Mark::of_length(mark.bytes) == Mark::Unused);
+    let is_ripe =
+        |since: SystemTime| grace.is_zero() || since.elapsed().is_ok_and(|age| age >= grace);
+    let mut marks: HashMap<String, Listed> = marks
+        .into_iter()
+        .filter_map(|mark| Some((keys::parse_mark(&mark.key)?, mark)))
+        .collect();
+    let (mut to_mark, mut in_use, mut ripe, mut waiting) =
+        (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    for object in objects
+        .iter()
+        .filter(|object| keys::parse_layer(&object.key).is_some())
+    {
+        let mark = marks
+            .remove(&object.key)
+            .filter(|mark| Mark::of_length(mark.bytes) == Mark::Unused);
         let unused_since = mark.map(|mark| mark.modified);
         if used.has(&object.key) {
             in_use.extend(unused_since.map(|_| object.key.clone()));
             continue;
         }
         to_mark.extend(unused_since.is_none().then(|| object.key.clone()));
-        if is_ripe(unused_since.unwrap_or_else(SystemTime::now)) { &mut ripe } else { &mut waiting }
-            .push(object);
+        if is_ripe(unused_since.unwrap_or_else(SystemTime::now)) {
+            &mut ripe
+        } else {
+            &mut waiting
+        }
+        .push(object);
     }
     let is_held = |key: &str| {
-        key.split('/').nth(1).and_then(|id| id.parse().ok()).is_some_and(|id| used.held.contains(&id))
+        key.split('/')
+            .nth(1)
+            .and_then(|id| id.parse().ok())
+            .is_some_and(|id| used.held.contains(&id))
     };
     // A small object's upload takes a moment and has no hold, so it gets time whatever the grace.
-    let is_over =
-        |key: &str, started| if key.starts_with(keys::LAYERS) { !is_held(key) } else { is_old(started) };
+    let is_over = |key: &str, started| {
+        if key.starts_with(keys::LAYERS) {
+            !is_held(key)
+        } else {
+            is_old(started)
+        }
+    };
     let abandoned: Vec<_> = uploads
         .iter()
         .filter(|upload| is_ripe(upload.started) && is_over(&upload.key, upload.started))
@@ -89,7 +125,9 @@ pub fn collect(
 
     if !dry_run {
         work.progress.stage("collecting", 0);
-        each(store, "mark", &to_mark, |key| Mark::Unused.write(store, key))?;
+        each(store, "mark", &to_mark, |key| {
+            Mark::Unused.write(store, key)
+        })?;
         each(store, "mark", &in_use, |key| Mark::InUse.write(store, key))?;
         if !ripe.is_empty() {
             used.add_holds(store)?;
@@ -101,10 +139,16 @@ pub fn collect(
         identity::confirm(&work.catalog, store)?;
         let doomed: Vec<String> = ripe.iter().map(|object| object.key.clone()).collect();
         each(store, "delete", &doomed, |key| {
-            store.delete(key).and_then(|()| store.delete(&keys::mark(key)))
+            store
+                .delete(key)
+                .and_then(|()| store.delete(&keys::mark(key)))
         })?;
-        let strays = used.strays(&pointers, &hints).chain(marks.into_values().map(|mark| mark.key));
-        each(store, "delete", &Vec::from_iter(strays), |key| store.delete(key))?;
+        let strays = used
+            .strays(&pointers, &hints)
+            .chain(marks.into_values().map(|mark| mark.key));
+        each(store, "delete", &Vec::from_iter(strays), |key| {
+            store.delete(key)
+        })?;
         for upload in &abandoned {
             store
                 .abort(upload)
@@ -128,16 +172,36 @@ pub fn collect(
 }
 
 /// The keys in our folders that snapblk cannot have written. They are never touched.
-fn foreign_keys(objects: &[Listed], marks: &[Listed], pointers: &[Listed], hints: &[Listed]) -> Vec<String> {
-    let objects = objects.iter().filter(|it| keys::parse_layer(&it.key).is_none());
-    let marks = marks.iter().filter(|it| keys::parse_mark(&it.key).is_none());
-    let pointers = pointers.iter().filter(|it| keys::parse_pointer(&it.key).is_none());
-    let hints = hints.iter().filter(|it| keys::parse_hints(&it.key).is_none());
-    objects.chain(marks).chain(pointers).chain(hints).map(|it| it.key.clone()).collect()
+fn foreign_keys(
+    objects: &[Listed],
+    marks: &[Listed],
+    pointers: &[Listed],
+    hints: &[Listed],
+) -> Vec<String> {
+    let objects = objects
+        .iter()
+        .filter(|it| keys::parse_layer(&it.key).is_none());
+    let marks = marks
+        .iter()
+        .filter(|it| keys::parse_mark(&it.key).is_none());
+    let pointers = pointers
+        .iter()
+        .filter(|it| keys::parse_pointer(&it.key).is_none());
+    let hints = hints
+        .iter()
+        .filter(|it| keys::parse_hints(&it.key).is_none());
+    objects
+        .chain(marks)
+        .chain(pointers)
+        .chain(hints)
+        .map(|it| it.key.clone())
+        .collect()
 }
 
 fn is_old(started: SystemTime) -> bool {
-    started.elapsed().is_ok_and(|age| age > Duration::from_secs(600))
+    started
+        .elapsed()
+        .is_ok_and(|age| age > Duration::from_secs(600))
 }
 
 fn each(
@@ -146,7 +210,9 @@ fn each(
     keys: &[String],
     act: impl Fn(&str) -> Result<()> + Sync,
 ) -> Result<()> {
-    let act = |(): &mut (), key: &String| act(key).context(|| format!("cannot {verb} {}", store.url_of(key)));
+    let act = |(): &mut (), key: &String| {
+        act(key).context(|| format!("cannot {verb} {}", store.url_of(key)))
+    };
     parallel::map(REQUEST_THREADS, keys, act).map(drop)
 }
 
@@ -181,18 +247,27 @@ impl Used<'_> {
         places.retain(|place| !self.generations.contains(place));
         for batch in places.chunks(MANIFEST_BATCH) {
             let manifests = names::get_all(store, batch);
-            let is_damaged = manifests.as_ref().is_err_and(|error| error.code == Code::Corrupt);
-            let remedy = if is_damaged { " (remove it with \"snapblk rm --remote\")" } else { "" };
-            let doing =
-                || format!("stopping, since a manifest that cannot be read may name anything{remedy}");
+            let is_damaged = manifests
+                .as_ref()
+                .is_err_and(|error| error.code == Code::Corrupt);
+            let remedy = if is_damaged {
+                " (remove it with \"snapblk rm --remote\")"
+            } else {
+                ""
+            };
+            let doing = || {
+                format!("stopping, since a manifest that cannot be read may name anything{remedy}")
+            };
             for manifest in manifests.context(doing)? {
                 if expire && manifest.entry().record.has_expired() {
                     expired.push(manifest.entry());
                     continue;
                 }
-                self.named.extend(manifest.layers().map(|layer| layer.key.clone()));
+                self.named
+                    .extend(manifest.layers().map(|layer| layer.key.clone()));
                 self.snapshots.insert(manifest.id);
-                self.generations.insert((manifest.name, manifest.generation));
+                self.generations
+                    .insert((manifest.name, manifest.generation));
             }
         }
         Ok(expired)
@@ -223,13 +298,20 @@ impl Used<'_> {
         pointers: &'a [Listed],
         hints: &'a [Listed],
     ) -> impl Iterator<Item = String> + 'a {
-        let is_stray_pointer =
-            |key: &str| keys::parse_pointer(key).is_some_and(|place| !self.generations.contains(&place));
+        let is_stray_pointer = |key: &str| {
+            keys::parse_pointer(key).is_some_and(|place| !self.generations.contains(&place))
+        };
         let are_stray_hints =
             |key: &str| keys::parse_hints(key).is_some_and(|id| !self.snapshots.contains(&id));
-        let pointers = pointers.iter().filter(move |pointer| is_stray_pointer(&pointer.key));
+        let pointers = pointers
+            .iter()
+            .filter(move |pointer| is_stray_pointer(&pointer.key));
         pointers
-            .chain(hints.iter().filter(move |hints| are_stray_hints(&hints.key)))
+            .chain(
+                hints
+                    .iter()
+                    .filter(move |hints| are_stray_hints(&hints.key)),
+            )
             .map(|stray| stray.key.clone())
     }
 }

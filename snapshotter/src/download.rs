@@ -51,8 +51,9 @@ pub fn index_of(store: &dyn Store, stored: &StoredLayer, layer: Option<&Layer>) 
         (index, hash) if hash.to_hex().as_str() == stored.index_hash => Ok(index),
         _ => Err(Code::Corrupt.error("its index is not the one that the manifest names")),
     };
-    if let Some(Ok(index)) =
-        layer.and_then(|layer| layer.kept_index(stored.index_bytes)).map(|kept| decode(&kept))
+    if let Some(Ok(index)) = layer
+        .and_then(|layer| layer.kept_index(stored.index_bytes))
+        .map(|kept| decode(&kept))
     {
         return Ok(index);
     }
@@ -104,7 +105,12 @@ impl<'a> Object<'a> {
                 let length = self::index(index.stored_bytes(frame));
                 stored.resize(stored.len().max(length), 0);
                 body.fill(&mut stored[..length]).context(doing)?;
-                arrived(frame, decoder.decode(index, frame, &stored[..length]).context(doing)?)?;
+                arrived(
+                    frame,
+                    decoder
+                        .decode(index, frame, &stored[..length])
+                        .context(doing)?,
+                )?;
                 frames.start = frame + 1;
             }
             Ok(())
@@ -112,8 +118,11 @@ impl<'a> Object<'a> {
     }
 
     fn whole(self, place: Range<u64>) -> Result<Vec<u8>> {
-        let (mut body, mut bytes, length) =
-            (self.read(place.clone())?, Vec::new(), index(place.end - place.start));
+        let (mut body, mut bytes, length) = (
+            self.read(place.clone())?,
+            Vec::new(),
+            index(place.end - place.start),
+        );
         while bytes.len() < length {
             let filled = bytes.len();
             bytes.resize(length.min(filled + INDEX_STEP_BYTES), 0);
@@ -125,7 +134,10 @@ impl<'a> Object<'a> {
     fn read(self, range: Range<u64>) -> Result<Box<dyn Body + 'a>> {
         match self {
             Self::Stored(store, key) => store.read(key, range),
-            Self::Local(file, _) => Ok(Box::new(FileBody { file: file.try_clone()?, offset: range.start })),
+            Self::Local(file, _) => Ok(Box::new(FileBody {
+                file: file.try_clone()?,
+                offset: range.start,
+            })),
         }
     }
 
@@ -151,22 +163,37 @@ pub struct Download<'a> {
 
 /// Fetches every frame that has not arrived yet, and returns their stored length.
 pub fn download(downloads: &[Download<'_>], progress: &Progress) -> Result<u64> {
-    let lacking =
-        |download: &Download<'_>, frames| download.fill.arrivals().missing(frames).map(Vec::from_iter);
-    let all = downloads
-        .iter()
-        .map(|download| Ok((&download.index, lacking(download, 0..download.index.frames.count())?)));
-    in_ranges(&all.collect::<Result<Vec<_>>>()?, "downloading", progress, |buffers, at, frames| {
-        let download @ Download { object, index, fill } = &downloads[at];
-        // The daemon may be filling the layer too.
-        let lacking = lacking(download, frames)?;
-        let Some((&first, &last)) = lacking.first().zip(lacking.last()) else { return Ok(()) };
-        fill.reserve(first..last + 1);
-        object.stream(index, first..last + 1, buffers, |frame, blocks| {
-            fill.publish(frame, blocks)?;
-            progress.advance(index.stored_bytes(frame))
-        })
-    })
+    let lacking = |download: &Download<'_>, frames| {
+        download.fill.arrivals().missing(frames).map(Vec::from_iter)
+    };
+    let all = downloads.iter().map(|download| {
+        Ok((
+            &download.index,
+            lacking(download, 0..download.index.frames.count())?,
+        ))
+    });
+    in_ranges(
+        &all.collect::<Result<Vec<_>>>()?,
+        "downloading",
+        progress,
+        |buffers, at, frames| {
+            let download @ Download {
+                object,
+                index,
+                fill,
+            } = &downloads[at];
+            // The daemon may be filling the layer too.
+            let lacking = lacking(download, frames)?;
+            let Some((&first, &last)) = lacking.first().zip(lacking.last()) else {
+                return Ok(());
+            };
+            fill.reserve(first..last + 1);
+            object.stream(index, first..last + 1, buffers, |frame, blocks| {
+                fill.publish(frame, blocks)?;
+                progress.advance(index.stored_bytes(frame))
+            })
+        },
+    )
 }
 
 /// Cuts the frames of several objects into ranges, and has many threads `fetch` those, each with its object's
@@ -181,7 +208,11 @@ pub fn in_ranges(
         .iter()
         .flat_map(|(index, frames)| frames.iter().map(|&frame| index.stored_bytes(frame)))
         .sum();
-    let largest_frame = objects.iter().map(|(index, _)| index.frames.frame_bytes()).max().unwrap_or(1);
+    let largest_frame = objects
+        .iter()
+        .map(|(index, _)| index.frames.frame_bytes())
+        .max()
+        .unwrap_or(1);
     let streams = streams().min(BUFFER_BYTES / (2 * largest_frame));
     // Ranges shrink as the work runs out: long ones spare round trips, and short ones end together.
     let (mut ranges, mut left) = (Vec::<(usize, Range<usize>)>::new(), total);
@@ -195,10 +226,15 @@ pub fn in_ranges(
                     room = u64::clamp(left / streams as u64, LEAST_RANGE_BYTES, MOST_RANGE_BYTES);
                 }
             }
-            (room, left) = (room.saturating_sub(index.stored_bytes(frame)), left - index.stored_bytes(frame));
+            (room, left) = (
+                room.saturating_sub(index.stored_bytes(frame)),
+                left - index.stored_bytes(frame),
+            );
         }
     }
     progress.stage(stage, total);
-    parallel::map(streams, &ranges, |buffers, (at, frames)| fetch(buffers, *at, frames.clone()))
-        .map(|_| total)
+    parallel::map(streams, &ranges, |buffers, (at, frames)| {
+        fetch(buffers, *at, frames.clone())
+    })
+    .map(|_| total)
 }

@@ -24,7 +24,12 @@ pub fn make_room(catalog: &Catalog, stores: &Stores, incoming_bytes: u64) -> Res
 }
 
 /// Evicts until at most `max_bytes` are left.
-pub fn prune(catalog: &Catalog, stores: &Stores, max_bytes: u64, progress: &Progress) -> Result<Evicted> {
+pub fn prune(
+    catalog: &Catalog,
+    stores: &Stores,
+    max_bytes: u64,
+    progress: &Progress,
+) -> Result<Evicted> {
     let layers = evict::cached(catalog.root())?;
     with_store_check(catalog, stores, progress, |evidence| {
         evict::evict(catalog, &layers, max_bytes, evidence)
@@ -44,8 +49,13 @@ fn with_store_check<T>(
     progress: &Progress,
     evict: impl FnOnce(Evidence<'_>) -> Result<T>,
 ) -> Result<T> {
-    let mut check =
-        StoreCheck { catalog, stores, progress, unreachable: HashMap::new(), slots: HashMap::new() };
+    let mut check = StoreCheck {
+        catalog,
+        stores,
+        progress,
+        unreachable: HashMap::new(),
+        slots: HashMap::new(),
+    };
     evict(Evidence::Store(&mut |id| check.confirm(id)))
 }
 
@@ -69,7 +79,12 @@ impl StoreCheck<'_> {
     }
 
     /// `sound` has the objects of the layer that have been read already.
-    fn confirm_for(&mut self, snapshot: RecordId, id: LayerId, sound: &mut Vec<Origin>) -> Result<()> {
+    fn confirm_for(
+        &mut self,
+        snapshot: RecordId,
+        id: LayerId,
+        sound: &mut Vec<Origin>,
+    ) -> Result<()> {
         let mut failure = Code::NotFound.error("no store has its snapshot");
         for generation in self.catalog.generations(snapshot)? {
             match self.confirm_in(&generation, snapshot, id, sound) {
@@ -78,7 +93,11 @@ impl StoreCheck<'_> {
             }
         }
         // Someone has removed it from the store, and it was nothing but a copy of that.
-        if self.catalog.record(snapshot)?.is_none() { Ok(()) } else { Err(failure) }
+        if self.catalog.record(snapshot)?.is_none() {
+            Ok(())
+        } else {
+            Err(failure)
+        }
     }
 
     fn confirm_in(
@@ -89,8 +108,12 @@ impl StoreCheck<'_> {
         sound: &mut Vec<Origin>,
     ) -> Result<()> {
         let known = Safety::preferring(self.catalog, id, &generation.store)?.origins;
-        let known = known.into_iter().find(|origin| origin.store.url == generation.store);
-        let address = known.ok_or_else(|| Code::NotFound.error("no store is known to have it"))?.store;
+        let known = known
+            .into_iter()
+            .find(|origin| origin.store.url == generation.store);
+        let address = known
+            .ok_or_else(|| Code::NotFound.error("no store is known to have it"))?
+            .store;
         let store = &*self.stores.without_mirror(&address)?;
 
         let (name, number) = (generation.name.parse()?, generation.generation);
@@ -99,23 +122,34 @@ impl StoreCheck<'_> {
                 manifest.layers().find(|it| it.id == id).cloned()
             }
             Slot::Removed => {
-                self.catalog.edit_to_free(|edit| edit.forget_generation(&address.url, &name, number))?;
-                return Err(
-                    Code::NotFound.error(format!("{name}@{number} has been removed from {}", address.url))
-                );
+                self.catalog
+                    .edit_to_free(|edit| edit.forget_generation(&address.url, &name, number))?;
+                return Err(Code::NotFound.error(format!(
+                    "{name}@{number} has been removed from {}",
+                    address.url
+                )));
             }
             Slot::Live(_) | Slot::Empty => None,
         };
         let Some(object) = object else {
             // Nobody has removed it, so its snapshot stays, and counts as unpushed.
-            let lost = Entry { name, generation: Some(number), record: self.catalog.reload(snapshot)? };
+            let lost = Entry {
+                name,
+                generation: Some(number),
+                record: self.catalog.reload(snapshot)?,
+            };
             self.catalog.edit(|edit| {
                 edit.disown_generation(&address.url, &lost)?;
                 edit.note_lost_in(&address.url, id)
             })?;
-            return Err(Code::Corrupt.error(format!("{} has lost {lost}; push it again", address.url)));
+            return Err(
+                Code::Corrupt.error(format!("{} has lost {lost}; push it again", address.url))
+            );
         };
-        let origin = Origin { object, store: address };
+        let origin = Origin {
+            object,
+            store: address,
+        };
         if !sound.contains(&origin) {
             self.read_back(store, &origin)?;
             sound.push(origin);
@@ -135,7 +169,8 @@ impl StoreCheck<'_> {
         match &slot {
             Ok(slot) => _ = self.slots.insert(generation.clone(), slot.clone()),
             Err(error) if error.code == Code::Unavailable => {
-                self.unreachable.insert(generation.store.clone(), error.clone());
+                self.unreachable
+                    .insert(generation.store.clone(), error.clone());
             }
             Err(_) => {}
         }
@@ -165,7 +200,12 @@ impl StoreCheck<'_> {
             return Err(Code::Failed.error("the store has other contents under its ID"));
         }
         let mut frames = Vec::from_iter(0..index.frames.count());
-        if let Some(arrivals) = layer.begun().ok().flatten().and_then(|contents| contents.arrivals) {
+        if let Some(arrivals) = layer
+            .begun()
+            .ok()
+            .flatten()
+            .and_then(|contents| contents.arrivals)
+        {
             let missing = Vec::from_iter(arrivals.missing(0..frames.len())?);
             frames.retain(|frame| missing.binary_search(frame).is_err());
         }

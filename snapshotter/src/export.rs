@@ -28,7 +28,12 @@ pub fn export(
 ) -> Result<Copied> {
     pull::mend(work, &part.layers)?;
     let stack = Stack::open(work.catalog.root(), &part.layers)?;
-    let image = Image { stack, size_bytes: part.size_bytes, format, progress: work.progress };
+    let image = Image {
+        stack,
+        size_bytes: part.size_bytes,
+        format,
+        progress: work.progress,
+    };
     let write = || match (stream, if_present(fs::metadata(target))?) {
         (Some(stream), _) => image.stream(&stream),
         (None, Some(existing)) if existing.is_dir() => {
@@ -41,7 +46,10 @@ pub fn export(
         (None, None) => image.replace(&std::path::absolute(target)?),
     };
     write().context(|| format!("cannot write {}", target.display()))?;
-    Ok(Copied { entry: snapshot, data_bytes: image.stack.data_bytes() })
+    Ok(Copied {
+        entry: snapshot,
+        data_bytes: image.stack.data_bytes(),
+    })
 }
 
 struct Image<'a> {
@@ -65,7 +73,8 @@ impl Image<'_> {
         }
         if self.format == Format::Raw {
             self.progress.stage("copying", self.stack.data_bytes());
-            self.stack.copy_to(file.as_file(), |bytes| self.progress.advance(bytes))?;
+            self.stack
+                .copy_to(file.as_file(), |bytes| self.progress.advance(bytes))?;
             file.as_file().set_len(self.size_bytes)?;
         } else {
             self.stream(file.as_file())?;
@@ -80,18 +89,29 @@ impl Image<'_> {
     fn stream(&self, mut out: &File) -> Result<()> {
         if self.format == Format::Vhs {
             self.progress.stage("compressing", self.stack.data_bytes());
-            vhs::encode(&self.stack, self.stack.extents(false), self.size_bytes, self.progress, |bytes| {
-                Ok(out.write_all(bytes)?)
-            })?;
+            vhs::encode(
+                &self.stack,
+                self.stack.extents(false),
+                self.size_bytes,
+                self.progress,
+                |bytes| Ok(out.write_all(bytes)?),
+            )?;
         } else {
             self.progress.stage("copying", self.size_bytes);
             let mut bytes = Vec::new();
-            for piece in (Extent { start: Block(0), end: Block::at_or_after(self.size_bytes) })
-                .pieces(STREAM_STEP_BLOCKS)
+            for piece in (Extent {
+                start: Block(0),
+                end: Block::at_or_after(self.size_bytes),
+            })
+            .pieces(STREAM_STEP_BLOCKS)
             {
                 bytes.resize(piece.bytes(), 0);
                 self.stack.read(piece, &mut bytes)?;
-                out.write_all(&bytes[..piece.bytes().min(index(self.size_bytes - piece.start.offset()))])?;
+                out.write_all(
+                    &bytes[..piece
+                        .bytes()
+                        .min(index(self.size_bytes - piece.start.offset()))],
+                )?;
                 self.progress.advance(piece.bytes() as u64)?;
             }
         }
@@ -108,6 +128,10 @@ fn copy_access(old: &Metadata, new: &File) -> std::io::Result<()> {
     // Only root may give a file away.
     let _ = fchown(new, Some(old.uid()), None);
     // The old group's rights must not go to another.
-    let rights = if fchown(new, None, Some(old.gid())).is_ok() { 0o777 } else { 0o707 };
+    let rights = if fchown(new, None, Some(old.gid())).is_ok() {
+        0o777
+    } else {
+        0o707
+    };
     new.set_permissions(Permissions::from_mode(old.mode() & rights))
 }

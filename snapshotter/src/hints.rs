@@ -42,8 +42,22 @@ pub fn share(catalog: &Catalog, stores: &Stores, snapshot: RecordId) -> Result<(
 }
 
 fn each_subject(record: &Record, act: impl Fn(Subject) + Sync) {
-    let Some(id) = (if record.kind == Kind::Disk { record.parent } else { Some(record.id) }) else { return };
-    parallel::join(|| act(id.into()), || record.vm.iter().for_each(|_| act(Subject(id, Part::Memory))));
+    let Some(id) = (if record.kind == Kind::Disk {
+        record.parent
+    } else {
+        Some(record.id)
+    }) else {
+        return;
+    };
+    parallel::join(
+        || act(id.into()),
+        || {
+            record
+                .vm
+                .iter()
+                .for_each(|_| act(Subject(id, Part::Memory)))
+        },
+    );
 }
 
 fn get(store: &dyn Store, subject: Subject) -> Option<Hints> {

@@ -46,9 +46,17 @@ pub fn write(
     store: &dyn Store,
     layers: Vec<LayerId>,
 ) -> Result<std::result::Result<Held, Error>> {
-    let hold = Hold { id: HoldId::random(), store: store.address().clone(), layers, confirmed: false };
+    let hold = Hold {
+        id: HoldId::random(),
+        store: store.address().clone(),
+        layers,
+        confirmed: false,
+    };
     let bytes = encode(catalog, &hold)?;
-    let (lock, key) = (Lock::share(&catalog.root().hold_lock(hold.id))?, keys::hold(hold.id));
+    let (lock, key) = (
+        Lock::share(&catalog.root().hold_lock(hold.id))?,
+        keys::hold(hold.id),
+    );
     // Noted first, so that no hold reaches the store that this host does not know to drop.
     catalog.edit(|edit| edit.set_hold(&hold))?;
     let doing = || format!("cannot write {}", store.url_of(&key));
@@ -88,27 +96,48 @@ pub fn keep(
 impl Held {
     /// Whether the store refuses to create an object that exists.
     pub fn store_honours_conditions(&self, store: &dyn Store) -> Result<bool> {
-        Ok(!store.create(&keys::hold(self.hold.id), &self.bytes)?.allowed()?)
+        Ok(!store
+            .create(&keys::hold(self.hold.id), &self.bytes)?
+            .allowed()?)
     }
 
     /// Lets any disk on this host rely on it, and returns the lock to keep until one does.
     pub fn confirm(self, catalog: &Catalog) -> Result<Lock> {
-        catalog.edit(|edit| edit.set_hold(&Hold { confirmed: true, ..self.hold })).map(|()| self.lock)
+        catalog
+            .edit(|edit| {
+                edit.set_hold(&Hold {
+                    confirmed: true,
+                    ..self.hold
+                })
+            })
+            .map(|()| self.lock)
     }
 
     /// Drops a hold that was never confirmed. If that fails, [`release`] tries again later.
     pub fn end(self, catalog: &Catalog, store: &dyn Store) {
-        let _ = store.delete(&keys::hold(self.hold.id)).and_then(|()| forget(catalog, self.hold.id));
+        let _ = store
+            .delete(&keys::hold(self.hold.id))
+            .and_then(|()| forget(catalog, self.hold.id));
     }
 }
 
 /// Takes out of `layers` those that a confirmed hold covers, and returns the locks that keep such holds.
 pub fn share_existing(catalog: &Catalog, layers: &mut Vec<LayerId>) -> Result<Vec<Lock>> {
     let mut locks = Vec::new();
-    for Hold { id, layers: held, confirmed, .. } in catalog.holds()? {
+    for Hold {
+        id,
+        layers: held,
+        confirmed,
+        ..
+    } in catalog.holds()?
+    {
         if confirmed && layers.iter().any(|layer| held.contains(layer)) {
             let lock = Lock::share(&catalog.root().hold_lock(id))?;
-            if catalog.holds()?.iter().any(|hold| hold.id == id && hold.confirmed) {
+            if catalog
+                .holds()?
+                .iter()
+                .any(|hold| hold.id == id && hold.confirmed)
+            {
                 layers.retain(|layer| !held.contains(layer));
                 locks.push(lock);
             }
@@ -120,19 +149,28 @@ pub fn share_existing(catalog: &Catalog, layers: &mut Vec<LayerId>) -> Result<Ve
 /// Drops this host's holds that no process and no record needs. One failure does not stop the others.
 pub fn release(catalog: &Catalog, stores: &Stores) -> Result<()> {
     let release = |hold: &Hold| {
-        let Some(_lock) = Lock::try_take(&catalog.root().hold_lock(hold.id))? else { return Ok(()) };
+        let Some(_lock) = Lock::try_take(&catalog.root().hold_lock(hold.id))? else {
+            return Ok(());
+        };
         let is_needed = || is_needed(catalog, hold);
         // In one transaction, so that a disk which comes to need the hold either keeps it or sees it go.
         let withdraw = |edit: &snapblk_cache::catalog::Edit<'_>| match is_needed()? {
             true => Ok(false),
-            false => edit.set_hold(&Hold { confirmed: false, ..hold.clone() }).map(|()| true),
+            false => edit
+                .set_hold(&Hold {
+                    confirmed: false,
+                    ..hold.clone()
+                })
+                .map(|()| true),
         };
         if is_needed()? || !catalog.edit_to_free(withdraw)? {
             return Ok(());
         }
         // A seal counts only once the name of its extent list is durable.
         let sync = |&id: &LayerId| {
-            snapblk_cache::error::if_present(snapblk_cache::medium::sync_folder(&catalog.root().layer(id)))
+            snapblk_cache::error::if_present(snapblk_cache::medium::sync_folder(
+                &catalog.root().layer(id),
+            ))
         };
         hold.layers.iter().try_for_each(|id| sync(id).map(drop))?;
         let (store, key) = (stores.at(&hold.store)?, keys::hold(hold.id));
@@ -147,10 +185,18 @@ pub fn release(catalog: &Catalog, stores: &Stores) -> Result<()> {
 
 fn is_needed(catalog: &Catalog, hold: &Hold) -> Result<bool> {
     // It may have been confirmed since it was listed.
-    if !catalog.holds()?.iter().any(|now| now.id == hold.id && now.confirmed) {
+    if !catalog
+        .holds()?
+        .iter()
+        .any(|now| now.id == hold.id && now.confirmed)
+    {
         return Ok(false);
     }
-    for &id in hold.layers.iter().filter(|&&id| layer::state(catalog.root(), id) != State::Sealed) {
+    for &id in hold
+        .layers
+        .iter()
+        .filter(|&&id| layer::state(catalog.root(), id) != State::Sealed)
+    {
         if Safety::of(catalog, id)?.need == Need::Required {
             return Ok(true);
         }
@@ -190,12 +236,30 @@ pub fn list(store: &dyn Store) -> Result<Vec<HoldReport>> {
         let read = || {
             let id = keys::parse_hold(&listed.key)
                 .ok_or_else(|| Code::Corrupt.error("it is no hold; remove it"))?;
-            let Some(bytes) = store.get(&listed.key, MAX_HOLD_BYTES)? else { return Ok(None) };
-            let Object { host, root, created, layers, .. } = format::HOLD.parse_json(&bytes, "the hold")?;
-            Result::Ok(Some(HoldReport { id, host, root, created, layers }))
+            let Some(bytes) = store.get(&listed.key, MAX_HOLD_BYTES)? else {
+                return Ok(None);
+            };
+            let Object {
+                host,
+                root,
+                created,
+                layers,
+                ..
+            } = format::HOLD.parse_json(&bytes, "the hold")?;
+            Result::Ok(Some(HoldReport {
+                id,
+                host,
+                root,
+                created,
+                layers,
+            }))
         };
         read().context(|| format!("cannot read {}", store.url_of(&listed.key)))
     };
-    let holds = parallel::map(REQUEST_THREADS, &names::list(store, keys::HOLDS, usize::MAX)?, read)?;
+    let holds = parallel::map(
+        REQUEST_THREADS,
+        &names::list(store, keys::HOLDS, usize::MAX)?,
+        read,
+    )?;
     Ok(holds.into_iter().flatten().collect())
 }

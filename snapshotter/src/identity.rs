@@ -68,7 +68,9 @@ pub fn confirm_or_create(catalog: &Catalog, store: &dyn Store) -> Result<()> {
 /// The store's ID, if it has one.
 pub fn read(store: &dyn Store) -> Result<Option<StoreId>> {
     let read = || {
-        let Some(bytes) = store.get(keys::IDENTITY, MAX_OBJECT_BYTES)? else { return Ok(None) };
+        let Some(bytes) = store.get(keys::IDENTITY, MAX_OBJECT_BYTES)? else {
+            return Ok(None);
+        };
         let object: Object = format::STORE.parse_json(&bytes, "the store's ID")?;
         Result::Ok(Some(object.id))
     };
@@ -79,7 +81,11 @@ pub fn read(store: &dyn Store) -> Result<Option<StoreId>> {
 pub fn create(store: &dyn Store) -> Result<Option<StoreId>> {
     let created = store.create(keys::IDENTITY, &encode(StoreId::random())?);
     let created = created.context(|| format!("cannot write {}", store.url_of(keys::IDENTITY)))?;
-    if created.allowed().is_ok() { read(store) } else { Ok(None) }
+    if created.allowed().is_ok() {
+        read(store)
+    } else {
+        Ok(None)
+    }
 }
 
 /// Writes an ID over one that is damaged.
@@ -90,7 +96,10 @@ pub fn overwrite(store: &dyn Store, id: StoreId) -> Result<()> {
 }
 
 fn encode(id: StoreId) -> std::io::Result<Vec<u8>> {
-    Ok(serde_json::to_vec_pretty(&Object { format: format::STORE.json_header(), id })?)
+    Ok(serde_json::to_vec_pretty(&Object {
+        format: format::STORE.json_header(),
+        id,
+    })?)
 }
 
 fn accept(catalog: &Catalog, store: &dyn Store, found: Option<StoreId>) -> Result<()> {
@@ -101,9 +110,14 @@ fn accept(catalog: &Catalog, store: &dyn Store, found: Option<StoreId>) -> Resul
         (Some(_), None) => Err(another_store(store, "it has no ID")),
         (None, _) => {
             if !History::of(catalog, url)?.allows(store)? {
-                return Err(another_store(store, "it has nothing that this host has pushed or pulled"));
+                return Err(another_store(
+                    store,
+                    "it has nothing that this host has pushed or pulled",
+                ));
             }
-            found.map_or(Ok(()), |id| catalog.edit_if_room(|edit| edit.set_store_id(url, Some(id))))
+            found.map_or(Ok(()), |id| {
+                catalog.edit_if_room(|edit| edit.set_store_id(url, Some(id)))
+            })
         }
     }
 }
@@ -136,10 +150,20 @@ impl History {
         let mut objects = Vec::new();
         for id in catalog.layers_in(url)? {
             if layer::state(catalog.root(), id) != State::Sealed {
-                objects.extend(catalog.origins(id, url)?.into_iter().take(1).map(|origin| origin.object));
+                objects.extend(
+                    catalog
+                        .origins(id, url)?
+                        .into_iter()
+                        .take(1)
+                        .map(|origin| origin.object),
+                );
             }
         }
-        Ok(Self { generations: catalog.generations_in(url)?, disks, objects })
+        Ok(Self {
+            generations: catalog.generations_in(url)?,
+            disks,
+            objects,
+        })
     }
 
     /// Whether there is none, or the store shows some of it.
@@ -157,7 +181,8 @@ impl History {
             }
         }
         for (disk, known) in &self.disks {
-            let is_known = |it: &Manifest| Some(it.id) == known.snapshot || it.writer == Some(disk.record.id);
+            let is_known =
+                |it: &Manifest| Some(it.id) == known.snapshot || it.writer == Some(disk.record.id);
             match names::slot(store, &disk.name, known.generation)? {
                 Slot::Live(manifest) if is_known(&manifest) => return Ok(true),
                 Slot::Removed => return Ok(true),

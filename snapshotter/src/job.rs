@@ -28,9 +28,20 @@ pub struct Order {
 #[expect(missing_docs, reason = "the fields are the command line's arguments")]
 pub enum Job {
     /// Gives [`Copied`].
-    Import { source: OsString, name: Name, size_bytes: Option<u64>, format: Option<Format>, marks: Marks },
+    Import {
+        source: OsString,
+        name: Name,
+        size_bytes: Option<u64>,
+        format: Option<Format>,
+        marks: Marks,
+    },
     /// Gives [`Copied`].
-    Export { snapshot: Entry, part: Layered, target: OsString, format: Format },
+    Export {
+        snapshot: Entry,
+        part: Layered,
+        target: OsString,
+        format: Format,
+    },
     /// Gives [`Pushed`].
     Push(Publication),
     /// Gives [`Pulled`].
@@ -52,7 +63,11 @@ pub enum Job {
     /// Gives the generations that went from the store, as a list of [`Entry`].
     Remove { selection: Selection, dry_run: bool },
     /// Gives [`Collected`].
-    Collect { grace: Duration, drop_holds: Vec<HoldId>, dry_run: bool },
+    Collect {
+        grace: Duration,
+        drop_holds: Vec<HoldId>,
+        dry_run: bool,
+    },
     /// Evicts until at most so much is left. Gives [`snapblk_cache::evict::Evicted`].
     Prune { max_bytes: u64 },
     /// Evicts until the cache fits its budget. Gives nothing.

@@ -3,7 +3,9 @@
 use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
-use snapblk_cache::catalog::{Details, Entry, Kind, Layered, Part, Platform, Record, StoredLayer, Vm};
+use snapblk_cache::catalog::{
+    Details, Entry, Kind, Layered, Part, Platform, Record, StoredLayer, Vm,
+};
 use snapblk_cache::format::{self, JsonHeader};
 use snapblk_cache::id::RecordId;
 use snapblk_cache::limits::{MAX_DISK_BYTES, MAX_LAYERS, MAX_VM_STATE_BYTES, check_disk_size};
@@ -47,7 +49,10 @@ struct Parts {
 
 impl Parts {
     fn all(&self) -> impl Iterator<Item = &Layered<StoredLayer>> {
-        [&self.disk].into_iter().chain(&self.memory).chain(&self.vm_state)
+        [&self.disk]
+            .into_iter()
+            .chain(&self.memory)
+            .chain(&self.vm_state)
     }
 }
 
@@ -57,7 +62,11 @@ impl Manifest {
         let snapshot = &publication.snapshot.record;
         let part = |part| {
             let Layered { size_bytes, layers } = snapshot.part(part)?;
-            let layers = objects.iter().filter(|object| layers.contains(&object.id)).cloned().collect();
+            let layers = objects
+                .iter()
+                .filter(|object| layers.contains(&object.id))
+                .cloned()
+                .collect();
             Some(Layered { size_bytes, layers })
         };
         let disk = part(Part::Disk).expect("every record has a disk");
@@ -71,7 +80,11 @@ impl Manifest {
             writer: None,
             details: snapshot.details.clone(),
             vm: snapshot.vm.as_ref().map(|vm| vm.platform.clone()),
-            parts: Parts { disk, memory: part(Part::Memory), vm_state: part(Part::VmState) },
+            parts: Parts {
+                disk,
+                memory: part(Part::Memory),
+                vm_state: part(Part::VmState),
+            },
         }
     }
 
@@ -85,7 +98,11 @@ impl Manifest {
             size_bytes: part.size_bytes,
             layers: part.layers.iter().map(|layer| layer.id).collect(),
         };
-        let Parts { disk, memory, vm_state } = &self.parts;
+        let Parts {
+            disk,
+            memory,
+            vm_state,
+        } = &self.parts;
         let mut record = Record {
             id: self.id,
             kind: Kind::Snapshot,
@@ -96,33 +113,57 @@ impl Manifest {
             vm: None,
             details: self.details.clone(),
         };
-        if let (Some(platform), Some(memory), Some(vm_state)) = (self.vm.clone(), memory, vm_state) {
+        if let (Some(platform), Some(memory), Some(vm_state)) = (self.vm.clone(), memory, vm_state)
+        {
             let disk_fingerprint = record.disk_fingerprint();
-            record.vm = Some(Vm { memory: ids(memory), vm_state: ids(vm_state), platform, disk_fingerprint });
+            record.vm = Some(Vm {
+                memory: ids(memory),
+                vm_state: ids(vm_state),
+                platform,
+                disk_fingerprint,
+            });
         }
-        Entry { name: self.name.clone(), generation: Some(self.generation), record }
+        Entry {
+            name: self.name.clone(),
+            generation: Some(self.generation),
+            record,
+        }
     }
 
     /// Reads a manifest, trusting none of it.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let damaged =
-            |why: &dyn std::fmt::Display| Code::Corrupt.error(format!("the manifest is damaged: {why}"));
+        let damaged = |why: &dyn std::fmt::Display| {
+            Code::Corrupt.error(format!("the manifest is damaged: {why}"))
+        };
         let manifest: Self = format::MANIFEST.parse_json(bytes, "the manifest")?;
         manifest.details.check().map_err(|error| damaged(&error))?;
         check_disk_size(manifest.parts.disk.size_bytes).map_err(|error| damaged(&error))?;
         for time in manifest.details.expires.iter().chain([&manifest.created]) {
             humantime::parse_rfc3339(time).map_err(|error| damaged(&error))?;
         }
-        match (&manifest.vm, &manifest.parts.memory, &manifest.parts.vm_state) {
+        match (
+            &manifest.vm,
+            &manifest.parts.memory,
+            &manifest.parts.vm_state,
+        ) {
             (None, None, None) => {}
-            (Some(_), Some(memory), Some(state)) if (1..=MAX_VM_STATE_BYTES).contains(&state.size_bytes) => {
+            (Some(_), Some(memory), Some(state))
+                if (1..=MAX_VM_STATE_BYTES).contains(&state.size_bytes) =>
+            {
                 check_disk_size(memory.size_bytes).map_err(|error| damaged(&error))?;
             }
-            _ => return Err(damaged(&"its VM lacks a part, or has a state of an impossible length")),
+            _ => {
+                return Err(damaged(
+                    &"its VM lacks a part, or has a state of an impossible length",
+                ));
+            }
         }
         let mut seen = HashSet::new();
         // A disk on top of it needs one place for its overlay.
-        if manifest.parts.all().any(|part| part.layers.len() >= MAX_LAYERS)
+        if manifest
+            .parts
+            .all()
+            .any(|part| part.layers.len() >= MAX_LAYERS)
             || !manifest.layers().all(|layer| seen.insert(layer.id))
         {
             return Err(damaged(&"it has too many layers, or one twice"));
@@ -134,9 +175,17 @@ impl Manifest {
                 && layer.data_bytes <= MAX_DISK_BYTES
         };
         if let Some(layer) = manifest.layers().find(|layer| !is_sound(layer)) {
-            return Err(damaged(&format!("layer {} has an impossible key or index", layer.id)));
+            return Err(damaged(&format!(
+                "layer {} has an impossible key or index",
+                layer.id
+            )));
         }
-        if manifest.layers().map(|layer| layer.index_bytes).sum::<u64>() > MAX_INDEXES_BYTES {
+        if manifest
+            .layers()
+            .map(|layer| layer.index_bytes)
+            .sum::<u64>()
+            > MAX_INDEXES_BYTES
+        {
             return Err(damaged(&"its layers' indexes take more than 1 GiB"));
         }
         Ok(manifest)

@@ -19,19 +19,26 @@ pub enum Mark {
 impl Mark {
     pub fn of_length(bytes: u64) -> Self {
         let is_it = |mark: &Self| mark.body().len() as u64 == bytes;
-        [Self::Unused, Self::Damaged].into_iter().find(is_it).unwrap_or(Self::InUse)
+        [Self::Unused, Self::Damaged]
+            .into_iter()
+            .find(is_it)
+            .unwrap_or(Self::InUse)
     }
 
     /// The mark of the object with this key, if it has one.
     pub fn read(store: &dyn Store, object: &str) -> Result<Option<Self>> {
         let key = keys::mark(object);
-        let length = store.length(&key).context(|| format!("cannot check {}", store.url_of(&key)))?;
+        let length = store
+            .length(&key)
+            .context(|| format!("cannot check {}", store.url_of(&key)))?;
         Ok(length.map(Self::of_length))
     }
 
     pub fn write(self, store: &dyn Store, object: &str) -> Result<()> {
         let key = keys::mark(object);
-        store.put(&key, self.body()).context(|| format!("cannot write {}", store.url_of(&key)))
+        store
+            .put(&key, self.body())
+            .context(|| format!("cannot write {}", store.url_of(&key)))
     }
 
     fn body(self) -> &'static [u8] {

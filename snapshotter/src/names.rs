@@ -40,7 +40,9 @@ pub enum Slot {
 pub fn slot(store: &dyn Store, name: &Name, generation: u64) -> Result<Slot> {
     let key = keys::manifest(name, generation);
     let get = || {
-        let Some(bytes) = store.get(&key, MAX_MANIFEST_BYTES)? else { return Ok(Slot::Empty) };
+        let Some(bytes) = store.get(&key, MAX_MANIFEST_BYTES)? else {
+            return Ok(Slot::Empty);
+        };
         if bytes == TOMBSTONE {
             return Ok(Slot::Removed);
         }
@@ -67,21 +69,29 @@ pub fn get(store: &dyn Store, name: &Name, generation: u64) -> Result<Option<Man
 pub fn publish(store: &dyn Store, manifest: &Manifest) -> Result<bool> {
     let key = keys::manifest(&manifest.name, manifest.generation);
     let bytes = serde_json::to_vec_pretty(manifest).map_err(std::io::Error::from)?;
-    Manifest::parse(&bytes).context(|| "no host could read it back; \"snapblk flatten\" it first")?;
-    let created = store.create(&key, &bytes).and_then(|created| created.allowed());
-    Ok(created.context(|| format!("cannot write {}", store.url_of(&key)))?
-        || get(store, &manifest.name, manifest.generation)?.as_ref() == Some(manifest))
+    Manifest::parse(&bytes)
+        .context(|| "no host could read it back; \"snapblk flatten\" it first")?;
+    let created = store
+        .create(&key, &bytes)
+        .and_then(|created| created.allowed());
+    Ok(
+        created.context(|| format!("cannot write {}", store.url_of(&key)))?
+            || get(store, &manifest.name, manifest.generation)?.as_ref() == Some(manifest),
+    )
 }
 
 /// Puts a tombstone in a generation's place. Its layers stay until `gc`.
 pub fn remove(store: &dyn Store, name: &Name, generation: u64) -> Result<()> {
     let key = keys::manifest(name, generation);
-    store.put(&key, TOMBSTONE).context(|| format!("cannot remove {}", store.url_of(&key)))
+    store
+        .put(&key, TOMBSTONE)
+        .context(|| format!("cannot remove {}", store.url_of(&key)))
 }
 
 pub fn newest(store: &dyn Store, name: &Name) -> Result<Newest> {
     // Most names have one generation, and asking for that meanwhile saves a round trip.
-    let (listed, first) = parallel::join(|| numbers(store, name, FIRST_LOOK), || get(store, name, 1));
+    let (listed, first) =
+        parallel::join(|| numbers(store, name, FIRST_LOOK), || get(store, name, 1));
     let (mut listed, mut first) = (listed?, first.ok().flatten());
     let mut is_all = listed.len() != FIRST_LOOK;
     loop {
@@ -97,12 +107,16 @@ pub fn newest(store: &dyn Store, name: &Name) -> Result<Newest> {
         let (is_last, manifest): (Result<bool>, _) = parallel::join(is_last, read_live);
         let (is_last, manifest) = (is_last?, manifest?);
         if is_last && manifest.is_some() || is_all && live.is_none() {
-            return Ok(Newest { manifest, last_generation });
+            return Ok(Newest {
+                manifest,
+                last_generation,
+            });
         }
         // The first few are tombstones or not the newest, or the newest has just been replaced and removed.
         let before = std::mem::replace(&mut listed, numbers(store, name, usize::MAX)?);
         if let Some(generation) = live.filter(|_| is_all && listed == before) {
-            return Err(Code::Unavailable.error(format!("{name}@{generation} is listed, but cannot be read")));
+            return Err(Code::Unavailable
+                .error(format!("{name}@{generation} is listed, but cannot be read")));
         }
         is_all = true;
     }
@@ -113,7 +127,10 @@ fn is_unused(store: &dyn Store, name: &Name, generation: u64) -> Result<bool> {
         return Ok(true);
     }
     let key = keys::manifest(name, generation);
-    Ok(store.length(&key).context(|| format!("cannot check {}", store.url_of(&key)))?.is_none())
+    Ok(store
+        .length(&key)
+        .context(|| format!("cannot check {}", store.url_of(&key)))?
+        .is_none())
 }
 
 /// Some neighbouring numbers of a name, newest first, each with whether it is a generation and no tombstone.
@@ -121,15 +138,22 @@ fn is_unused(store: &dyn Store, name: &Name, generation: u64) -> Result<bool> {
 /// Either there are exactly `limit` of them, which in a store with sorted lists are the newest, or they are all.
 pub fn numbers(store: &dyn Store, name: &Name, limit: usize) -> Result<Vec<(u64, bool)>> {
     let prefix = keys::generations(name);
-    let listed = store.list(&prefix, limit).context(|| format!("cannot list {}", store.url_of(&prefix)))?;
+    let listed = store
+        .list(&prefix, limit)
+        .context(|| format!("cannot list {}", store.url_of(&prefix)))?;
     let mut found = Vec::new();
     for listed in listed.iter().filter(|listed| !is_folder(listed)) {
         let (_, number, is_live) = parse(store, listed)?;
         found.push((number, is_live));
     }
     found.sort_unstable_by(|a, b| b.cmp(a));
-    let is_a_run = found.len() == listed.len() && found.windows(2).all(|pair| pair[0].0 == pair[1].0 + 1);
-    if listed.len() == limit && !is_a_run { numbers(store, name, usize::MAX) } else { Ok(found) }
+    let is_a_run =
+        found.len() == listed.len() && found.windows(2).all(|pair| pair[0].0 == pair[1].0 + 1);
+    if listed.len() == limit && !is_a_run {
+        numbers(store, name, usize::MAX)
+    } else {
+        Ok(found)
+    }
 }
 
 /// What a reference means in the store, and the last number that its name is known to have used.
@@ -141,20 +165,30 @@ pub fn find(store: &dyn Store, reference: &Reference) -> Result<(Manifest, u64)>
         Reference::Generation(name, generation) => (get(store, name, *generation)?, *generation),
         Reference::Id(id) => (of_id(store, *id)?.into_iter().next(), 0),
     };
-    Ok((found.ok_or_else(|| not_found(store, reference))?, last_generation))
+    Ok((
+        found.ok_or_else(|| not_found(store, reference))?,
+        last_generation,
+    ))
 }
 
 pub fn not_found(store: &dyn Store, reference: &Reference) -> snapblk_cache::Error {
     let url = &store.address().url;
-    Code::NotFound
-        .error(format!("no snapshot \"{reference}\" in {url}; \"snapblk ls --remote\" shows what is there"))
+    Code::NotFound.error(format!(
+        "no snapshot \"{reference}\" in {url}; \"snapblk ls --remote\" shows what is there"
+    ))
 }
 
 /// Every generation that is this snapshot.
 pub fn of_id(store: &dyn Store, id: RecordId) -> Result<Vec<Manifest>> {
     let pointers = list(store, &keys::pointers(id), usize::MAX)?;
-    let places: Vec<_> = pointers.iter().filter_map(|pointer| keys::parse_pointer(&pointer.key)).collect();
-    Ok(get_all(store, &places)?.into_iter().filter(|manifest| manifest.id == id).collect())
+    let places: Vec<_> = pointers
+        .iter()
+        .filter_map(|pointer| keys::parse_pointer(&pointer.key))
+        .collect();
+    Ok(get_all(store, &places)?
+        .into_iter()
+        .filter(|manifest| manifest.id == id)
+        .collect())
 }
 
 /// Every generation of the names that start with `prefix`, in order. A key that is no manifest's is an error.
@@ -174,8 +208,9 @@ pub fn generations(store: &dyn Store, prefix: &str) -> Result<Vec<(Name, u64)>> 
 
 /// Those of the generations that the store still has.
 pub fn get_all(store: &dyn Store, places: &[(Name, u64)]) -> Result<Vec<Manifest>> {
-    let manifests =
-        parallel::map(REQUEST_THREADS, places, |(): &mut (), (name, number)| get(store, name, *number))?;
+    let manifests = parallel::map(REQUEST_THREADS, places, |(): &mut (), (name, number)| {
+        get(store, name, *number)
+    })?;
     Ok(manifests.into_iter().flatten().collect())
 }
 
@@ -201,7 +236,9 @@ pub fn describe(store: &dyn Store, prefix: &str) -> Result<Inventory> {
 
 /// The objects whose keys start with `prefix`, without the empty folders that consoles make.
 pub fn list(store: &dyn Store, prefix: &str, limit: usize) -> Result<Vec<Listed>> {
-    let mut listed = store.list(prefix, limit).context(|| format!("cannot list {}", store.url_of(prefix)))?;
+    let mut listed = store
+        .list(prefix, limit)
+        .context(|| format!("cannot list {}", store.url_of(prefix)))?;
     listed.retain(|listed| !is_folder(listed));
     Ok(listed)
 }
@@ -211,7 +248,8 @@ fn is_folder(listed: &Listed) -> bool {
 }
 
 fn parse(store: &dyn Store, Listed { key, bytes, .. }: &Listed) -> Result<(Name, u64, bool)> {
-    let foreign = || Code::Corrupt.error(format!("{} is no manifest; remove it", store.url_of(key)));
+    let foreign =
+        || Code::Corrupt.error(format!("{} is no manifest; remove it", store.url_of(key)));
     let (name, generation) = keys::parse_manifest(key).ok_or_else(foreign)?;
     Ok((name, generation, *bytes != TOMBSTONE.len() as u64))
 }

@@ -20,7 +20,9 @@ pub fn fault(store: &dyn Store, object: &StoredLayer) -> Result<Option<Error>> {
         Peeked::Bytes(_) => Code::Corrupt.error("its index is not the one that the manifest names"),
         Peeked::Unreadable(fault) => fault,
     };
-    Ok(Some(fault.within(Object::Stored(store, &object.key).doing())))
+    Ok(Some(
+        fault.within(Object::Stored(store, &object.key).doing()),
+    ))
 }
 
 fn is_hash(bytes: &[u8], hex: &str) -> bool {
@@ -33,7 +35,10 @@ pub fn is_readable(store: &dyn Store, object: &StoredLayer) -> Result<bool> {
 }
 
 /// Whether [`fault`] finds none in any of them.
-pub fn are_readable<'a>(store: &dyn Store, objects: impl Iterator<Item = &'a StoredLayer>) -> Result<bool> {
+pub fn are_readable<'a>(
+    store: &dyn Store,
+    objects: impl Iterator<Item = &'a StoredLayer>,
+) -> Result<bool> {
     for object in objects {
         if !is_readable(store, object)? {
             return Ok(false);
@@ -61,8 +66,15 @@ pub fn check_frames(
     progress: &Progress,
 ) -> Result<()> {
     let object = Object::Stored(store, &object.key);
-    let read = download::in_ranges(&[(index, frames)], "verifying", progress, |buffers, _, frames| {
-        object.stream(index, frames, buffers, |frame, _| progress.advance(index.stored_bytes(frame)))
-    });
+    let read = download::in_ranges(
+        &[(index, frames)],
+        "verifying",
+        progress,
+        |buffers, _, frames| {
+            object.stream(index, frames, buffers, |frame, _| {
+                progress.advance(index.stored_bytes(frame))
+            })
+        },
+    );
     read.map(drop)
 }

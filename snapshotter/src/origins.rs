@@ -13,10 +13,16 @@ use crate::process::Work;
 
 /// A copy of each layer. Where there is a choice, it is the first that can be read, with the command's store first.
 pub fn choose(work: &Work<'_>, ids: &[LayerId]) -> Result<Vec<Origin>> {
-    let known = ids.iter().map(|&id| all(work, id)).collect::<Result<Vec<_>>>()?;
+    let known = ids
+        .iter()
+        .map(|&id| all(work, id))
+        .collect::<Result<Vec<_>>>()?;
     let stores = &work.stores;
     let is_readable = |Origin { store, object }: &&Origin| {
-        stores.at(store).and_then(|store| objects::is_readable(&*store, object)).unwrap_or(false)
+        stores
+            .at(store)
+            .and_then(|store| objects::is_readable(&*store, object))
+            .unwrap_or(false)
     };
     let chosen = parallel::map(REQUEST_THREADS, &known, |(): &mut (), origins| {
         Ok(origins
@@ -25,7 +31,11 @@ pub fn choose(work: &Work<'_>, ids: &[LayerId]) -> Result<Vec<Origin>> {
             .unwrap_or(&origins[0])
             .clone())
     })?;
-    for (origin, _) in chosen.iter().zip(&known).filter(|(origin, known)| **origin != known[0]) {
+    for (origin, _) in chosen
+        .iter()
+        .zip(&known)
+        .filter(|(origin, known)| **origin != known[0])
+    {
         // The daemon takes whichever comes first in a store.
         work.catalog.edit(|edit| edit.add_origin(origin))?;
     }
@@ -35,7 +45,11 @@ pub fn choose(work: &Work<'_>, ids: &[LayerId]) -> Result<Vec<Origin>> {
 /// Every known copy of a layer, the likeliest first. Fails if there is none.
 pub fn all(work: &Work<'_>, id: LayerId) -> Result<Vec<Origin>> {
     let origins = Safety::preferring(&work.catalog, id, &work.store_url)?.origins;
-    if origins.is_empty() { Err(Layer::open(work.catalog.root(), id)?.lost()) } else { Ok(origins) }
+    if origins.is_empty() {
+        Err(Layer::open(work.catalog.root(), id)?.lost())
+    } else {
+        Ok(origins)
+    }
 }
 
 /// Groups objects by their stores.

@@ -11,7 +11,9 @@ pub const REQUEST_THREADS: usize = 32;
 
 /// The CPUs that we may use, up to the number whose buffers fit the memory that we promise.
 pub fn cpus() -> usize {
-    thread::available_parallelism().map_or(1, usize::from).min(16)
+    thread::available_parallelism()
+        .map_or(1, usize::from)
+        .min(16)
 }
 
 /// Runs two jobs side by side.
@@ -34,18 +36,27 @@ pub fn map<I: Sync, S: Default, T: Send>(
         let (mut state, mut done) = (S::default(), Vec::new());
         loop {
             let at = next.fetch_add(1, Ordering::Relaxed);
-            let Some(item) = items.get(at) else { return Ok(done) };
+            let Some(item) = items.get(at) else {
+                return Ok(done);
+            };
             done.push((
                 at,
-                job(&mut state, item).inspect_err(|_| next.store(items.len(), Ordering::Relaxed))?,
+                job(&mut state, item)
+                    .inspect_err(|_| next.store(items.len(), Ordering::Relaxed))?,
             ));
         }
     };
     let results: Result<Vec<_>> = thread::scope(|scope| {
-        let others: Vec<_> = (1..threads.min(items.len())).map(|_| scope.spawn(work)).collect();
+        let others: Vec<_> = (1..threads.min(items.len()))
+            .map(|_| scope.spawn(work))
+            .collect();
         [work()]
             .into_iter()
-            .chain(others.into_iter().map(|other| other.join().expect("no job panics")))
+            .chain(
+                others
+                    .into_iter()
+                    .map(|other| other.join().expect("no job panics")),
+            )
             .collect()
     });
     let mut results: Vec<_> = results?.into_iter().flatten().collect();
@@ -66,7 +77,9 @@ pub fn stream<S: Default, T: Send>(
             let ((sender, receiver), produce) = (sync_channel(1), &produce);
             scope.spawn(move || {
                 let mut state = S::default();
-                (first..count).step_by(threads).try_for_each(|at| sender.send(produce(&mut state, at)).ok())
+                (first..count)
+                    .step_by(threads)
+                    .try_for_each(|at| sender.send(produce(&mut state, at)).ok())
             });
             receiver
         };

@@ -29,7 +29,9 @@ fn probe_with(catalog: &Catalog, store: &dyn Store, holds: &mut Vec<Held>) -> Re
     }
     Ok(Probed::Writable {
         honours_conditions: holds[0].store_honours_conditions(store)?,
-        may_overwrite: Config::load(catalog.root())?.settings_of(&store.address().url).allow_overwrites,
+        may_overwrite: Config::load(catalog.root())?
+            .settings_of(&store.address().url)
+            .allow_overwrites,
         sorts_lists: names::list(store, keys::HOLDS, usize::MAX)?
             .is_sorted_by_key(|listed| listed.key.clone()),
     })

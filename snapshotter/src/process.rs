@@ -17,8 +17,8 @@ use snapblk_cache::{Code, Result, sweep};
 use crate::job::{Chore, Event, Job, NameStatus, Order};
 use crate::store::{Store, Stores};
 use crate::{
-    adopt, collect, eviction, export, hints, hold, identity, import, names, probe, pull, push, remove,
-    restore, verify,
+    adopt, collect, eviction, export, hints, hold, identity, import, names, probe, pull, push,
+    remove, restore, verify,
 };
 
 const REPORT_PERIOD: Duration = Duration::from_millis(50);
@@ -39,7 +39,10 @@ impl Progress {
     }
 
     fn to(channel: Option<Channel>) -> Self {
-        Self { state: Mutex::new((channel, 0, Instant::now())), abandoned: Arc::default() }
+        Self {
+            state: Mutex::new((channel, 0, Instant::now())),
+            abandoned: Arc::default(),
+        }
     }
 
     pub fn stage(&self, name: &str, total_bytes: u64) {
@@ -54,11 +57,18 @@ impl Progress {
     pub fn advance(&self, bytes: u64) -> Result<()> {
         let (channel, done, reported) = &mut *self.state.lock().expect("no reporter panics");
         *done += bytes;
-        if let Some(channel) = channel.as_ref().filter(|_| reported.elapsed() >= REPORT_PERIOD) {
+        if let Some(channel) = channel
+            .as_ref()
+            .filter(|_| reported.elapsed() >= REPORT_PERIOD)
+        {
             *reported = Instant::now();
             let _ = channel.send(&Event::Progress(*done));
         }
-        if self.abandoned.load(Ordering::Relaxed) { Err(Code::Failed.error("interrupted")) } else { Ok(()) }
+        if self.abandoned.load(Ordering::Relaxed) {
+            Err(Code::Failed.error("interrupted"))
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -81,22 +91,46 @@ pub struct Work<'a> {
 /// Runs the order that arrives on standard input, which is a channel to the command.
 pub fn run() -> Result<()> {
     let channel = Channel::from_stdin()?;
-    let Some((Order { root, store, mirror, job }, mut files)) = channel.receive_with()? else {
+    let Some((
+        Order {
+            root,
+            store,
+            mirror,
+            job,
+        },
+        mut files,
+    )) = channel.receive_with()?
+    else {
         return Ok(());
     };
     let progress = Progress::to(Some(Channel(channel.0.try_clone()?)));
     let answered = Arc::new(AtomicBool::new(false));
     if !matches!(job, Job::Chore(_)) {
-        watch(Channel(channel.0.try_clone()?), Arc::clone(&progress.abandoned), Arc::clone(&answered));
+        watch(
+            Channel(channel.0.try_clone()?),
+            Arc::clone(&progress.abandoned),
+            Arc::clone(&answered),
+        );
     }
     let answer = |result, handed: Vec<OwnedFd>| {
         answered.store(true, Ordering::Relaxed);
         // Whoever reads the command's output waits until every holder of it has let go.
         rustix::stdio::dup2_stderr(File::create("/dev/null")?)?;
-        let _ = channel.send_with(&Event::Done(result), &Vec::from_iter(handed.iter().map(AsFd::as_fd)));
+        let _ = channel.send_with(
+            &Event::Done(result),
+            &Vec::from_iter(handed.iter().map(AsFd::as_fd)),
+        );
         Ok(())
     };
-    perform(&root, store, Stores::new(root.clone(), mirror), job, files.pop(), &progress, answer)
+    perform(
+        &root,
+        store,
+        Stores::new(root.clone(), mirror),
+        job,
+        files.pop(),
+        &progress,
+        answer,
+    )
 }
 
 /// Does a job, gives `answer` its result and the locks for the command to keep, and then tidies up.
@@ -117,7 +151,16 @@ pub fn perform(
         Err(error) => return answer(Err(error), Vec::new()),
     };
     let (unsynced, locked, litter, handed) = Default::default();
-    let mut work = Work { catalog, store_url, stores, progress, unsynced, locked, litter, handed };
+    let mut work = Work {
+        catalog,
+        store_url,
+        stores,
+        progress,
+        unsynced,
+        locked,
+        litter,
+        handed,
+    };
     let grows_cache = matches!(job, Job::Import { .. } | Job::Push(_));
     let result = dispatch(&mut work, job, stream);
     work.locked.clear();
@@ -152,12 +195,21 @@ impl Work<'_> {
     /// Says whether there was anything to seal. A layer that fails to sync is fetched again when it is next needed.
     fn seal(&mut self) -> bool {
         let fills = std::mem::take(&mut self.unsynced);
-        self.litter.extend(fills.iter().filter(|fill| fill.seal().is_ok()).map(|fill| fill.layer().id()));
+        self.litter.extend(
+            fills
+                .iter()
+                .filter(|fill| fill.seal().is_ok())
+                .map(|fill| fill.layer().id()),
+        );
         !fills.is_empty()
     }
 
     fn sweep(&mut self) {
-        let _ = sweep::sweep(self.catalog.root(), &self.catalog, &std::mem::take(&mut self.litter));
+        let _ = sweep::sweep(
+            self.catalog.root(),
+            &self.catalog,
+            &std::mem::take(&mut self.litter),
+        );
     }
 }
 
@@ -176,36 +228,70 @@ fn do_chore(root: &Root, stores: &Stores, progress: &Progress, chore: Chore) -> 
 
 fn dispatch(work: &mut Work<'_>, job: Job, stream: Option<File>) -> Result<serde_json::Value> {
     match job {
-        Job::Import { source, name, size_bytes, format, marks } => {
-            to_json(import::import(work, source.as_ref(), stream, &name, size_bytes, format, &marks)?)
-        }
-        Job::Export { snapshot, part, target, format } => {
-            to_json(export::export(work, snapshot, &part, target.as_ref(), stream, format)?)
-        }
+        Job::Import {
+            source,
+            name,
+            size_bytes,
+            format,
+            marks,
+        } => to_json(import::import(
+            work,
+            source.as_ref(),
+            stream,
+            &name,
+            size_bytes,
+            format,
+            &marks,
+        )?),
+        Job::Export {
+            snapshot,
+            part,
+            target,
+            format,
+        } => to_json(export::export(
+            work,
+            snapshot,
+            &part,
+            target.as_ref(),
+            stream,
+            format,
+        )?),
         Job::Push(publication) => to_json(push::push(work, &publication)?),
         Job::Pull { reference } => to_json(pull::pull(work, &reference)?),
         Job::Restore { reference } => to_json(restore::restore(work, &reference)?),
         Job::Resume { record } => to_json(restore::resume(work, &record)?),
         Job::Standing { name } => {
             let store = &*work.store()?;
-            let names::Newest { manifest, last_generation } =
-                identity::confirm_beside(&work.catalog, store, || names::newest(store, &name))?;
-            to_json(NameStatus { newest: manifest.map(|manifest| manifest.entry()), last_generation })
+            let names::Newest {
+                manifest,
+                last_generation,
+            } = identity::confirm_beside(&work.catalog, store, || names::newest(store, &name))?;
+            to_json(NameStatus {
+                newest: manifest.map(|manifest| manifest.entry()),
+                last_generation,
+            })
         }
         Job::Mend { layers } => to_json(pull::mend(work, &layers)?),
         Job::Verify { entry } => to_json(verify::verify(work, entry)?),
         Job::VerifyRemote { reference } => to_json(verify::verify_remote(work, &reference)?),
         Job::List { prefix } => {
             let store = &*work.store()?;
-            to_json(identity::confirm_beside(&work.catalog, store, || names::describe(store, &prefix))?)
+            to_json(identity::confirm_beside(&work.catalog, store, || {
+                names::describe(store, &prefix)
+            })?)
         }
         Job::Remove { selection, dry_run } => to_json(remove::remove(work, &selection, dry_run)?),
-        Job::Collect { grace, drop_holds, dry_run } => {
-            to_json(collect::collect(work, grace, &drop_holds, dry_run)?)
-        }
-        Job::Prune { max_bytes } => {
-            to_json(eviction::prune(&work.catalog, &work.stores, max_bytes, work.progress)?)
-        }
+        Job::Collect {
+            grace,
+            drop_holds,
+            dry_run,
+        } => to_json(collect::collect(work, grace, &drop_holds, dry_run)?),
+        Job::Prune { max_bytes } => to_json(eviction::prune(
+            &work.catalog,
+            &work.stores,
+            max_bytes,
+            work.progress,
+        )?),
         Job::MakeRoom => to_json(eviction::make_room(&work.catalog, &work.stores, 0).map(drop)?),
         Job::Adopt { dry_run } => to_json(adopt::adopt(work, dry_run)?),
         Job::Probe => to_json(probe::probe(&work.catalog, &*work.store()?)?),

@@ -18,17 +18,27 @@ use crate::{eviction, identity, names, origins, replace, sameness};
 
 pub fn pull(work: &mut Work<'_>, reference: &Reference) -> Result<Pulled> {
     let store = &*work.store()?;
-    let (manifest, _) = identity::confirm_beside(&work.catalog, store, || names::find(store, reference))?;
+    let (manifest, _) =
+        identity::confirm_beside(&work.catalog, store, || names::find(store, reference))?;
     sameness::check(work, store, &manifest)?;
     let mut lacking = Vec::new();
     for object in manifest.layers() {
-        let offered = Origin { store: store.address().clone(), object: object.clone() };
+        let offered = Origin {
+            store: store.address().clone(),
+            object: object.clone(),
+        };
         lacking.extend((!lock_and_check(work, object.id, Some(offered))?).then_some(object));
     }
     let downloaded_bytes = fetch(work, store, &lacking, Some(&manifest.entry().record));
-    if downloaded_bytes.as_ref().is_err_and(|error| error.code == Code::Corrupt) {
+    if downloaded_bytes
+        .as_ref()
+        .is_err_and(|error| error.code == Code::Corrupt)
+    {
         // A pull writes no hold, so its objects may have gone with their name.
-        names::find(store, &Reference::Generation(manifest.name.clone(), manifest.generation))?;
+        names::find(
+            store,
+            &Reference::Generation(manifest.name.clone(), manifest.generation),
+        )?;
     }
     let downloaded_bytes = downloaded_bytes?;
     work.progress.advance(0)?;
@@ -50,7 +60,10 @@ pub fn remember(edit: &Edit<'_>, store: &dyn Store, manifest: &Manifest) -> Resu
         &manifest.entry().record,
     )?;
     for object in manifest.layers() {
-        edit.add_origin(&Origin { store: store.address().clone(), object: object.clone() })?;
+        edit.add_origin(&Origin {
+            store: store.address().clone(),
+            object: object.clone(),
+        })?;
     }
     Ok(entry)
 }
@@ -62,9 +75,16 @@ pub fn mend(work: &mut Work<'_>, ids: &[LayerId]) -> Result<()> {
         lacking.extend((!lock_and_check(work, id, None)?).then_some(id));
     }
     for (address, objects) in origins::by_store(origins::choose(work, &lacking)?) {
-        match fetch(work, &*work.stores.at(&address)?, &Vec::from_iter(&objects), None) {
+        match fetch(
+            work,
+            &*work.stores.at(&address)?,
+            &Vec::from_iter(&objects),
+            None,
+        ) {
             Err(damage) if damage.code == Code::Corrupt => {
-                objects.iter().try_for_each(|object| fetch_from_any(work, object.id))?;
+                objects
+                    .iter()
+                    .try_for_each(|object| fetch_from_any(work, object.id))?;
             }
             fetched => drop(fetched?),
         }
@@ -88,7 +108,8 @@ fn fetch_from_any(work: &mut Work<'_>, id: LayerId) -> Result<()> {
 fn lock_and_check(work: &mut Work<'_>, id: LayerId, offered: Option<Origin>) -> Result<bool> {
     let layer = Layer::open(work.catalog.root(), id)?;
     let is_here = layer.state() == State::Open
-        || replace::usable(work, &layer, offered)?.map_or(Ok(false), |contents| contents.is_complete())?;
+        || replace::usable(work, &layer, offered)?
+            .map_or(Ok(false), |contents| contents.is_complete())?;
     layer.touch();
     work.locked.push(layer);
     Ok(is_here)
@@ -102,13 +123,23 @@ pub fn begin_all<'a>(
     of: Option<&Record>,
 ) -> Result<Vec<Download<'a>>> {
     let begun = parallel::map(REQUEST_THREADS, objects, |(): &mut (), &stored| {
-        let (layer, object) = (Layer::open(root, stored.id)?, Object::Stored(store, &stored.key));
+        let (layer, object) = (
+            Layer::open(root, stored.id)?,
+            Object::Stored(store, &stored.key),
+        );
         let index = download::index_of(store, stored, Some(&layer))?;
-        if of.is_some_and(|record| index.extents.end() > Block::at_or_after(record.size_with(stored.id))) {
-            let fault = Code::Corrupt.error("it belongs to a larger disk than the manifest describes");
+        if of.is_some_and(|record| {
+            index.extents.end() > Block::at_or_after(record.size_with(stored.id))
+        }) {
+            let fault =
+                Code::Corrupt.error("it belongs to a larger disk than the manifest describes");
             return Err(fault).context(|| object.doing());
         }
-        Ok(download::begin(layer, &index)?.ok().map(|fill| Download { object, index, fill }))
+        Ok(download::begin(layer, &index)?.ok().map(|fill| Download {
+            object,
+            index,
+            fill,
+        }))
     })?;
     Ok(begun.into_iter().flatten().collect())
 }
@@ -124,17 +155,23 @@ fn fetch(
 ) -> Result<u64> {
     let mut fetch = || {
         let downloads = begin_all(work.catalog.root(), store, objects, of)?;
-        let missing = downloads.iter().map(|download| download.fill.arrivals().missing_bytes());
+        let missing = downloads
+            .iter()
+            .map(|download| download.fill.arrivals().missing_bytes());
         // What was asked for by name is fetched even if it does not fit the budget.
         if let incoming @ 1.. = missing.sum::<std::io::Result<u64>>()? {
             eviction::make_room(&work.catalog, &work.stores, incoming)?;
         }
         let frame_bytes = download::download(&downloads, work.progress)?;
-        work.unsynced.extend(downloads.into_iter().map(|download| download.fill));
+        work.unsynced
+            .extend(downloads.into_iter().map(|download| download.fill));
         Result::Ok(frame_bytes + objects.iter().map(|object| object.index_bytes).sum::<u64>())
     };
     fetch().inspect_err(|error| {
-        if matches!(error.code, Code::Corrupt | Code::NoSpace | Code::Unsupported) {
+        if matches!(
+            error.code,
+            Code::Corrupt | Code::NoSpace | Code::Unsupported
+        ) {
             work.litter.extend(objects.iter().map(|object| object.id));
         }
     })

@@ -18,7 +18,8 @@ pub fn push(work: &mut Work<'_>, publication: &Publication) -> Result<Pushed> {
     // Nothing may evict a layer between the look at the store and the upload.
     let layers = publication.snapshot.record.all_layers();
     for &id in &layers {
-        work.locked.push(snapblk_cache::layer::Layer::open(work.catalog.root(), id)?);
+        work.locked
+            .push(snapblk_cache::layer::Layer::open(work.catalog.root(), id)?);
     }
     identity::confirm_or_create(&work.catalog, store)?;
     let newest = names::newest(store, &publication.name)?;
@@ -46,9 +47,16 @@ fn repair_older(
     older: &Manifest,
 ) -> Result<Option<Vec<u64>>> {
     let record = &publication.snapshot.record;
-    let presence = upload::presence(store, &upload::candidates(work, store, record, Some(older))?)?;
+    let presence = upload::presence(
+        store,
+        &upload::candidates(work, store, record, Some(older))?,
+    )?;
     let repaired = upload::repair(work, store, record, &presence)?;
-    let is_whole = repaired.len() == presence.iter().map(|presence| presence.damaged.len()).sum::<usize>()
+    let is_whole = repaired.len()
+        == presence
+            .iter()
+            .map(|presence| presence.damaged.len())
+            .sum::<usize>()
         && objects::are_readable(store, older.layers())?;
     Ok(is_whole.then_some(repaired))
 }
@@ -63,9 +71,15 @@ fn push_held(
 ) -> Result<Pushed> {
     let record = &publication.snapshot.record;
     let candidates = upload::candidates(work, store, record, earlier.as_ref())?;
-    let (presence, honoured) =
-        parallel::join(|| upload::presence(store, &candidates), || held.store_honours_conditions(store));
-    if !honoured? && !Config::load(work.catalog.root())?.settings_of(&store.address().url).allow_overwrites {
+    let (presence, honoured) = parallel::join(
+        || upload::presence(store, &candidates),
+        || held.store_honours_conditions(store),
+    );
+    if !honoured?
+        && !Config::load(work.catalog.root())?
+            .settings_of(&store.address().url)
+            .allow_overwrites
+    {
         return Err(ignores_conditions(store));
     }
     let presence = presence?;
@@ -97,7 +111,11 @@ fn finish(
     // The store may have been unmounted while we uploaded.
     identity::confirm_beside(&work.catalog, store, point)?;
     let entry = work.catalog.edit(|edit| {
-        if work.catalog.record(publication.writer.unwrap_or(record.id))?.is_none() {
+        if work
+            .catalog
+            .record(publication.writer.unwrap_or(record.id))?
+            .is_none()
+        {
             // It was removed here meanwhile, and stays removed.
             return Ok(manifest.entry());
         }
@@ -112,7 +130,12 @@ fn finish(
         tracing::warn!("older generations stay until the next push: {error}");
     }
     let store = store.address().url.clone();
-    Ok(Pushed { entry, store, uploaded_layers: uploaded.len(), uploaded_bytes: uploaded.iter().sum() })
+    Ok(Pushed {
+        entry,
+        store,
+        uploaded_layers: uploaded.len(),
+        uploaded_bytes: uploaded.iter().sum(),
+    })
 }
 
 /// Takes the name's next number, for as long as others take it first and may be followed.
@@ -127,14 +150,15 @@ fn publish(
     loop {
         let generation = newest.last_generation + 1;
         if generation > MAX_GENERATION {
-            return Err(
-                Code::Failed.error(format!("\"{name}\" has used up its generations; choose another name"))
-            );
+            return Err(Code::Failed.error(format!(
+                "\"{name}\" has used up its generations; choose another name"
+            )));
         }
         work.progress.advance(0)?;
         let manifest = Manifest::new(publication, generation, layers);
         if let Some(disk) = publication.writer {
-            work.catalog.edit(|edit| edit.add_attempt(disk, &attempt(store, &manifest)))?;
+            work.catalog
+                .edit(|edit| edit.add_attempt(disk, &attempt(store, &manifest)))?;
         }
         if names::publish(store, &manifest)? {
             return Ok(manifest);
@@ -151,7 +175,11 @@ fn publish(
 }
 
 fn attempt(store: &dyn Store, manifest: &Manifest) -> Attempt {
-    Attempt { store: store.address().url.clone(), name: manifest.name.to_string(), snapshot: manifest.id }
+    Attempt {
+        store: store.address().url.clone(),
+        name: manifest.name.to_string(),
+        snapshot: manifest.id,
+    }
 }
 
 fn check_may_follow(
@@ -160,23 +188,33 @@ fn check_may_follow(
     publication: &Publication,
     newest: &Newest,
 ) -> Result<()> {
-    let Publication { snapshot, name, writer, .. } = publication;
+    let Publication {
+        snapshot,
+        name,
+        writer,
+        ..
+    } = publication;
     // After a lost reply or a crash, a disk may not know that its last push has worked.
     let attempts = writer.map_or(Ok(Vec::new()), |disk| work.catalog.attempts(disk))?;
     let is_ours = |manifest: &Manifest| {
-        attempts.contains(&attempt(store, manifest)) || is_ours_from_first_release(publication, manifest)
+        attempts.contains(&attempt(store, manifest))
+            || is_ours_from_first_release(publication, manifest)
     };
     let last = newest.last_generation;
     let refusal = match (publication.succession, &newest.manifest) {
         (Succession::Next, _) | (Succession::First, None) => return Ok(()),
         (Succession::First, Some(other)) if is_ours(other) => return Ok(()),
-        (Succession::First, Some(other)) => other
-            .entry()
-            .taken(&format!("make the next generation with \"snapblk push {snapshot} --as {name}\"")),
+        (Succession::First, Some(other)) => other.entry().taken(&format!(
+            "make the next generation with \"snapblk push {snapshot} --as {name}\""
+        )),
         (Succession::After(known), _) if last == known => return Ok(()),
         (Succession::After(known), None) if last < known => return Ok(()),
-        (Succession::After(_), Some(other)) if other.generation == last && is_ours(other) => return Ok(()),
-        (Succession::After(_), _) => Code::Diverged.error(format!("another host has pushed {name}@{last}")),
+        (Succession::After(_), Some(other)) if other.generation == last && is_ours(other) => {
+            return Ok(());
+        }
+        (Succession::After(_), _) => {
+            Code::Diverged.error(format!("another host has pushed {name}@{last}"))
+        }
     };
     Err(refusal).context(|| format!("in {}", store.address().url))
 }
@@ -184,8 +222,17 @@ fn check_may_follow(
 /// The first release named the disk in its manifests. That does not show that the disk still has what it pushed, since
 /// its record may be an older one, so alone it lets no push replace a generation.
 fn is_ours_from_first_release(publication: &Publication, manifest: &Manifest) -> bool {
-    let Publication { snapshot, succession, writer, keep, .. } = publication;
-    let is_continued = snapshot.record.layers.starts_with(&manifest.entry().record.layers);
+    let Publication {
+        snapshot,
+        succession,
+        writer,
+        keep,
+        ..
+    } = publication;
+    let is_continued = snapshot
+        .record
+        .layers
+        .starts_with(&manifest.entry().record.layers);
     let replaces_nothing = *succession == Succession::First && keep.is_none();
     writer.is_some() && manifest.writer == *writer && (is_continued || replaces_nothing)
 }
@@ -194,12 +241,21 @@ fn is_ours_from_first_release(publication: &Publication, manifest: &Manifest) ->
 fn earlier_generation(
     work: &Work<'_>,
     store: &dyn Store,
-    Publication { snapshot, name, succession, writer, .. }: &Publication,
+    Publication {
+        snapshot,
+        name,
+        succession,
+        writer,
+        ..
+    }: &Publication,
     newest: &Newest,
 ) -> Result<Option<Manifest>> {
-    let (Some(last), record) = (&newest.manifest, &snapshot.record) else { return Ok(None) };
+    let (Some(last), record) = (&newest.manifest, &snapshot.record) else {
+        return Ok(None);
+    };
     // A disk's snapshot has a new ID at each push, so its contents decide.
-    let has_same_layers = writer.is_some() && last.entry().record.fingerprint() == record.fingerprint();
+    let has_same_layers =
+        writer.is_some() && last.entry().record.fingerprint() == record.fingerprint();
     if last.id == record.id || has_same_layers && sameness::holds_for_all(work, store, last)? {
         return Ok(Some(last.clone()));
     }
@@ -207,7 +263,11 @@ fn earlier_generation(
         return Ok(None);
     }
     let known = work.catalog.generations(record.id)?;
-    let known = known.iter().filter(|known| known.name == name.as_str()).map(|known| known.generation).max();
+    let known = known
+        .iter()
+        .filter(|known| known.name == name.as_str())
+        .map(|known| known.generation)
+        .max();
     Ok(names::get(store, name, known.unwrap_or(1))?.filter(|manifest| manifest.id == record.id))
 }
 

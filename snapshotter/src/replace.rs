@@ -14,7 +14,11 @@ use crate::sameness;
 /// What a layer has, complete or not, once any damage that shows without reading it has been repaired.
 ///
 /// `offered` is an object of it that the catalog may not know of yet.
-pub fn usable(work: &mut Work<'_>, layer: &Layer, offered: Option<Origin>) -> Result<Option<Contents>> {
+pub fn usable(
+    work: &mut Work<'_>,
+    layer: &Layer,
+    offered: Option<Origin>,
+) -> Result<Option<Contents>> {
     let damage = match layer.begun() {
         Err(error) if error.code == Code::Corrupt => error,
         other => return other,
@@ -61,7 +65,11 @@ fn from(work: &mut Work<'_>, layer: &Layer, origin: &Origin) -> Result<()> {
     let beside = Layer::create(work.catalog.root())?;
     work.litter.push(beside.id());
     let fill = download::begin(beside, &index)?.expect("a new layer is not sealed");
-    let downloads = [Download { object: Object::Stored(store, &origin.object.key), index, fill }];
+    let downloads = [Download {
+        object: Object::Stored(store, &origin.object.key),
+        index,
+        fill,
+    }];
     download::download(&downloads, work.progress)?;
     let [Download { fill, .. }] = downloads;
     fill.seal()?;

@@ -32,23 +32,36 @@ pub fn restore(work: &mut Work<'_>, reference: &Reference) -> Result<Restored> {
             identity::confirm_beside(&work.catalog, store, || names::find(store, reference))?;
         sameness::check(work, store, &manifest)?;
         let record = manifest.entry().record;
-        let residency =
-            manifest.layers().map(|layer| Residency::of(&work.catalog, layer.id, Some(layer.data_bytes)));
-        let Residency { resident_bytes, missing_bytes } = residency.sum::<Result<_>>()?;
+        let residency = manifest
+            .layers()
+            .map(|layer| Residency::of(&work.catalog, layer.id, Some(layer.data_bytes)));
+        let Residency {
+            resident_bytes,
+            missing_bytes,
+        } = residency.sum::<Result<_>>()?;
         let offered = |id| {
             let object = manifest.layers().find(|object| object.id == id)?.clone();
-            Some(Origin { store: store.address().clone(), object })
+            Some(Origin {
+                store: store.address().clone(),
+                object,
+            })
         };
         let Lacking { unheld, unbegun } = survey(work, &record.all_layers(), offered)?;
         let held = match unheld.is_empty() {
             true => None,
             false => hold::write(&work.catalog, store, unheld)?.ok(),
         };
-        let objects: Vec<_> = manifest.layers().filter(|layer| unbegun.contains(&layer.id)).collect();
+        let objects: Vec<_> = manifest
+            .layers()
+            .filter(|layer| unbegun.contains(&layer.id))
+            .collect();
         let (root, progress) = (work.catalog.root(), work.progress);
         let ((still_there, ()), begun) = parallel::join(
             || {
-                let still_there = || held.as_ref().map_or(Ok(true), |_| is_live(store, &manifest));
+                let still_there = || {
+                    held.as_ref()
+                        .map_or(Ok(true), |_| is_live(store, &manifest))
+                };
                 parallel::join(still_there, || {
                     if missing_bytes > 0 {
                         hints::fetch(root, store, &record);
@@ -57,19 +70,33 @@ pub fn restore(work: &mut Work<'_>, reference: &Reference) -> Result<Restored> {
             },
             || begin(root, store, &objects, &record, progress),
         );
-        let is_ready = still_there.and_then(|there| if there { begun.map(|()| true) } else { Ok(false) });
+        let is_ready = still_there.and_then(|there| {
+            if there {
+                begun.map(|()| true)
+            } else {
+                Ok(false)
+            }
+        });
         if !matches!(is_ready, Ok(true)) {
-            held.into_iter().for_each(|held| held.end(&work.catalog, store));
+            held.into_iter()
+                .for_each(|held| held.end(&work.catalog, store));
             work.litter.extend(&unbegun);
             is_ready?;
             continue;
         }
-        let entry = work.catalog.edit(|edit| pull::remember(edit, store, &manifest))?;
+        let entry = work
+            .catalog
+            .edit(|edit| pull::remember(edit, store, &manifest))?;
         if let Some(held) = held {
             let lock = held.confirm(&work.catalog)?;
             work.hand_over(lock.as_fd())?;
         }
-        return Ok(Restored { entry, last_generation, resident_bytes, missing_bytes });
+        return Ok(Restored {
+            entry,
+            last_generation,
+            resident_bytes,
+            missing_bytes,
+        });
     }
     Err(Code::Busy.error("its generations are being removed as fast as they are found; try again"))
 }
@@ -80,7 +107,12 @@ pub fn restore(work: &mut Work<'_>, reference: &Reference) -> Result<Restored> {
 pub fn resume(work: &mut Work<'_>, record: &Record) -> Result<()> {
     let Lacking { unheld, unbegun } = survey(work, &record.all_layers(), |_| None)?;
     for (address, objects) in origins::by_store(origins::choose(work, &unheld)?) {
-        let held = hold_known(work, record, &address, objects.iter().map(|object| object.id).collect());
+        let held = hold_known(
+            work,
+            record,
+            &address,
+            objects.iter().map(|object| object.id).collect(),
+        );
         match held {
             Err(error) if record.kind == Kind::Disk => {
                 tracing::warn!("going on without a hold, until the daemon can write one: {error}")
@@ -89,7 +121,11 @@ pub fn resume(work: &mut Work<'_>, record: &Record) -> Result<()> {
         }
     }
     for (address, objects) in origins::by_store(origins::choose(work, &unbegun)?) {
-        let (store, root, progress) = (&*work.stores.at(&address)?, work.catalog.root(), work.progress);
+        let (store, root, progress) = (
+            &*work.stores.at(&address)?,
+            work.catalog.root(),
+            work.progress,
+        );
         let begin = || begin(root, store, &Vec::from_iter(&objects), record, progress);
         parallel::join(begin, || hints::fetch(root, store, record)).0?;
     }
@@ -123,11 +159,20 @@ fn hold_known(
     let store = &*work.stores.at(address)?;
     identity::confirm(&work.catalog, store)?;
     let held = hold::write(&work.catalog, store, layers)?.ok();
-    let snapshot = if record.kind == Kind::Disk { record.parent } else { Some(record.id) };
-    let mut known = snapshot.map(|id| work.catalog.generations(id)).transpose()?.unwrap_or_default();
+    let snapshot = if record.kind == Kind::Disk {
+        record.parent
+    } else {
+        Some(record.id)
+    };
+    let mut known = snapshot
+        .map(|id| work.catalog.generations(id))
+        .transpose()?
+        .unwrap_or_default();
     known.retain(|known| known.store == address.url);
-    let places =
-        known.iter().map(|known| Ok((known.name.parse()?, known.generation))).collect::<Result<Vec<_>>>()?;
+    let places = known
+        .iter()
+        .map(|known| Ok((known.name.parse()?, known.generation)))
+        .collect::<Result<Vec<_>>>()?;
     let look = |(): &mut (), (name, number): &(Name, u64)| names::slot(store, name, *number);
     let slots = parallel::map(REQUEST_THREADS, &places, look)?;
     let live = slots.iter().find_map(|slot| match slot {
@@ -138,28 +183,41 @@ fn hold_known(
     let is_removed = !slots.is_empty() && slots.iter().all(|slot| matches!(slot, Slot::Removed));
     match live {
         // It names the copies that are sure to exist.
-        Some(manifest) => drop(work.catalog.edit(|edit| pull::remember(edit, store, manifest))?),
+        Some(manifest) => drop(
+            work.catalog
+                .edit(|edit| pull::remember(edit, store, manifest))?,
+        ),
         None if record.kind == Kind::Snapshot && is_removed => {
-            held.into_iter().for_each(|held| held.end(&work.catalog, store));
+            held.into_iter()
+                .for_each(|held| held.end(&work.catalog, store));
             let forget = |edit: &snapblk_cache::catalog::Edit<'_>| {
                 // A local name stays, so that its owner hears why it no longer works.
                 let is_local = work
                     .catalog
                     .find(&Reference::Id(record.id), "")?
                     .is_some_and(|entry| entry.generation.is_none());
-                places.iter().filter(|_| !is_local).try_for_each(|(name, number)| {
-                    edit.forget_generation(&address.url, name, *number).map(drop)
-                })
+                places
+                    .iter()
+                    .filter(|_| !is_local)
+                    .try_for_each(|(name, number)| {
+                        edit.forget_generation(&address.url, name, *number)
+                            .map(drop)
+                    })
             };
             work.catalog.edit(forget)?;
             work.litter.extend(record.all_layers());
-            let message =
-                format!("this host has only part of it, and it has been removed from {}", address.url);
+            let message = format!(
+                "this host has only part of it, and it has been removed from {}",
+                address.url
+            );
             return Err(Code::NotFound.error(message));
         }
         None => {}
     }
-    held.map_or(Ok(()), |held| held.confirm(&work.catalog).and_then(|lock| work.hand_over(lock.as_fd())))
+    held.map_or(Ok(()), |held| {
+        held.confirm(&work.catalog)
+            .and_then(|lock| work.hand_over(lock.as_fd()))
+    })
 }
 
 /// What some layers need before they can be served.
@@ -195,10 +253,12 @@ fn survey(
     }
     // A pull has just brought these. Syncing them is quicker than a hold, and needs no store.
     for (layer, contents) in unsynced {
-        if let (Some(arrivals), Some(at)) =
-            (&contents.arrivals, unheld.iter().position(|&id| id == layer.id()))
-        {
-            Fill::begin(layer, &contents.extents, &arrivals.frames)?.map_or(Ok(()), |fill| fill.seal())?;
+        if let (Some(arrivals), Some(at)) = (
+            &contents.arrivals,
+            unheld.iter().position(|&id| id == layer.id()),
+        ) {
+            Fill::begin(layer, &contents.extents, &arrivals.frames)?
+                .map_or(Ok(()), |fill| fill.seal())?;
             unheld.remove(at);
         }
     }

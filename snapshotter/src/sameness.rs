@@ -48,16 +48,26 @@ pub fn holds_for_all(work: &Work<'_>, store: &dyn Store, manifest: &Manifest) ->
 /// Whether the layer's digest, if it has one on record, is that of the object with this index.
 pub fn fits_digest(layer: &Layer, index: &Index) -> Result<bool> {
     let stored = index.digest();
-    let recorded =
-        layer.digest_file()?.read().filter(|recorded| recorded.frame_blocks == stored.frame_blocks);
+    let recorded = layer
+        .digest_file()?
+        .read()
+        .filter(|recorded| recorded.frame_blocks == stored.frame_blocks);
     Ok(recorded.is_none_or(|recorded| recorded == stored))
 }
 
-fn is_same(work: &Work<'_>, store: &dyn Store, manifest: &Manifest, object: &StoredLayer) -> Result<bool> {
+fn is_same(
+    work: &Work<'_>,
+    store: &dyn Store,
+    manifest: &Manifest,
+    object: &StoredLayer,
+) -> Result<bool> {
     let root = work.catalog.root();
     let known = Safety::preferring(&work.catalog, object.id, &work.store_url)?.origins;
     // An index has the hash of every block, and each known one has been compared with the layer before.
-    if known.iter().any(|known| known.object.index_hash == object.index_hash) {
+    if known
+        .iter()
+        .any(|known| known.object.index_hash == object.index_hash)
+    {
         return Ok(true);
     }
     if known.is_empty() && !root.layer(object.id).exists() {
@@ -74,7 +84,10 @@ fn is_same(work: &Work<'_>, store: &dyn Store, manifest: &Manifest, object: &Sto
         Ok(Some(contents)) if contents.is_complete()? => {
             let stack = Stack::open(root, &[object.id])?;
             let frame_blocks = Some(index.frames.frame_blocks());
-            Ok(vhs::digest(&stack, frame_blocks, parallel::cpus(), work.progress)? == index.digest())
+            Ok(
+                vhs::digest(&stack, frame_blocks, parallel::cpus(), work.progress)?
+                    == index.digest(),
+            )
         }
         Err(error) if error.code != Code::Corrupt => Err(error),
         _ => match known.iter().find_map(|known| index_at(work, known).ok()) {
@@ -100,7 +113,11 @@ fn clear_away(work: &Work<'_>, id: LayerId) -> Result<bool> {
 /// for its own, as it would have when it was next served.
 fn free_overlay_id(work: &Work<'_>, store: &dyn Store, object: &StoredLayer) -> Result<()> {
     let root = work.catalog.root();
-    let disk = work.catalog.disks()?.into_iter().find(|disk| disk.record.layers.contains(&object.id));
+    let disk = work
+        .catalog
+        .disks()?
+        .into_iter()
+        .find(|disk| disk.record.layers.contains(&object.id));
     if let Some(disk) = disk
         && download::index_of(store, object, None).is_ok()
         && let Some(_editing) = Lock::try_take(&root.run_file(disk.record.id, RunFile::EditLock))?

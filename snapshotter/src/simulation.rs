@@ -31,14 +31,29 @@ pub enum Fate {
 pub static FATE: OnceLock<fn(&str) -> Fate> = OnceLock::new();
 
 /// Does a job and all that follows it. Returns its result, and the locks for the command to keep.
-pub fn perform(Order { root, store, mirror, job }: Order) -> Result<(serde_json::Value, Vec<File>)> {
+pub fn perform(
+    Order {
+        root,
+        store,
+        mirror,
+        job,
+    }: Order,
+) -> Result<(serde_json::Value, Vec<File>)> {
     let stores = Stores::wrapped(root.clone(), mirror, |store| Arc::new(Faulty(store)));
     let mut answer = Ok(Default::default());
     // As in a process of its own, nobody hears of a failure after the answer.
-    let _ = process::perform(&root, store, stores, job, None, &Progress::silent(), |result, locks| {
-        answer = result.map(|value| (value, locks.into_iter().map(File::from).collect()));
-        Ok(())
-    });
+    let _ = process::perform(
+        &root,
+        store,
+        stores,
+        job,
+        None,
+        &Progress::silent(),
+        |result, locks| {
+            answer = result.map(|value| (value, locks.into_iter().map(File::from).collect()));
+            Ok(())
+        },
+    );
     answer
 }
 
@@ -47,7 +62,10 @@ pub fn generations(root: &Root, url: &str) -> Result<Vec<(Entry, Vec<StoredLayer
     let store = &*Stores::new(root.clone(), None).at_url(url)?;
     let mut all = Vec::new();
     for (name, number) in names::generations(store, "")? {
-        all.extend(names::get(store, &name, number)?.map(|it| (it.entry(), it.layers().cloned().collect())));
+        all.extend(
+            names::get(store, &name, number)?
+                .map(|it| (it.entry(), it.layers().cloned().collect())),
+        );
     }
     Ok(all)
 }
@@ -62,12 +80,22 @@ pub fn read_object(
     let store = &*Stores::new(root.clone(), None).at_url(url)?;
     let index = download::index_of(store, object, None)?;
     let frames = 0..index.frames.count();
-    Object::Stored(store, &object.key).stream(&index, frames, &mut Buffers::default(), |frame, mut packed| {
-        for extent in index.frames.blocks_of(frame) {
-            visit(extent.start.offset(), packed.split_off(..extent.bytes()).expect("its hash has matched"));
-        }
-        Ok(())
-    })
+    Object::Stored(store, &object.key).stream(
+        &index,
+        frames,
+        &mut Buffers::default(),
+        |frame, mut packed| {
+            for extent in index.frames.blocks_of(frame) {
+                visit(
+                    extent.start.offset(),
+                    packed
+                        .split_off(..extent.bytes())
+                        .expect("its hash has matched"),
+                );
+            }
+            Ok(())
+        },
+    )
 }
 
 fn fate(key: &str) -> Fate {
@@ -124,7 +152,10 @@ impl Store for Faulty {
     }
 
     fn upload<'a>(&'a self, key: &'a str, max_bytes: u64) -> Result<Box<dyn Upload + 'a>> {
-        Ok(Box::new(FaultyUpload(key, request(fate(key), || self.0.upload(key, max_bytes))?)))
+        Ok(Box::new(FaultyUpload(
+            key,
+            request(fate(key), || self.0.upload(key, max_bytes))?,
+        )))
     }
 
     fn list(&self, prefix: &str, limit: usize) -> Result<Vec<Listed>> {

@@ -42,14 +42,24 @@ pub fn candidates(
     let url = &store.address().url;
     let candidates_of = |&id: &LayerId| {
         let damaged = work.catalog.damaged_origins(id)?;
-        let named = earlier.into_iter().flat_map(Manifest::layers).filter(|layer| layer.id == id).cloned();
-        let known =
-            Safety::preferring(&work.catalog, id, url)?.origins.into_iter().map(|origin| origin.object);
+        let named = earlier
+            .into_iter()
+            .flat_map(Manifest::layers)
+            .filter(|layer| layer.id == id)
+            .cloned();
+        let known = Safety::preferring(&work.catalog, id, url)?
+            .origins
+            .into_iter()
+            .map(|origin| origin.object);
         let mut candidates = Vec::new();
         for object in named.chain(known) {
-            let is_known_damaged =
-                damaged.iter().any(|bad| bad.store.url == *url && bad.object.key == object.key);
-            let candidate = Candidate { object, is_known_damaged };
+            let is_known_damaged = damaged
+                .iter()
+                .any(|bad| bad.store.url == *url && bad.object.key == object.key);
+            let candidate = Candidate {
+                object,
+                is_known_damaged,
+            };
             if !candidates.contains(&candidate) {
                 candidates.push(candidate);
             }
@@ -66,14 +76,19 @@ pub fn candidates(
 pub fn presence(store: &dyn Store, candidates: &[Vec<Candidate>]) -> Result<Vec<Presence>> {
     parallel::map(REQUEST_THREADS, candidates, |(): &mut (), candidates| {
         let mut presence = Presence::default();
-        for Candidate { object, is_known_damaged } in candidates {
+        for Candidate {
+            object,
+            is_known_damaged,
+        } in candidates
+        {
             let mark = Mark::read(store, &object.key)?;
             if *is_known_damaged || mark == Some(Mark::Damaged) {
                 presence.damaged.push(object.clone());
             } else if !objects::is_readable(store, object)? {
                 // One that is simply gone has most likely been collected, and nothing names it.
                 let length = store.length(&object.key);
-                let length = length.context(|| format!("cannot check {}", store.url_of(&object.key)))?;
+                let length =
+                    length.context(|| format!("cannot check {}", store.url_of(&object.key)))?;
                 presence.damaged.extend(length.map(|_| object.clone()));
             } else if mark.is_none() {
                 presence.usable = Some(object.clone());
@@ -97,13 +112,18 @@ pub fn repair(
         pull::mend(work, &[object.id])?;
         if !rewrite(work, store, snapshot, object)? {
             let url = store.url_of(&object.key);
-            tracing::warn!("{url} cannot be made again byte for byte; push each snapshot that uses it");
+            tracing::warn!(
+                "{url} cannot be made again byte for byte; push each snapshot that uses it"
+            );
             continue;
         }
         // A `gc` may have been about to delete it, so no push may come to rely on it. This push names a
         // fresh copy either way.
         let _ = Mark::InUse.write(store, &object.key);
-        let origin = Origin { store: store.address().clone(), object: object.clone() };
+        let origin = Origin {
+            store: store.address().clone(),
+            object: object.clone(),
+        };
         work.catalog.edit(|edit| edit.note_sound(&origin))?;
         lengths.push(object.stored_bytes());
     }
@@ -111,13 +131,23 @@ pub fn repair(
 }
 
 /// Returns false, and leaves the object alone, if it would not come out as the manifests describe it.
-fn rewrite(work: &Work<'_>, store: &dyn Store, snapshot: &Record, object: &StoredLayer) -> Result<bool> {
+fn rewrite(
+    work: &Work<'_>,
+    store: &dyn Store,
+    snapshot: &Record,
+    object: &StoredLayer,
+) -> Result<bool> {
     let stack = Stack::open(work.catalog.root(), &[object.id])?;
     // The index has the size of whichever snapshot brought the layer first.
-    let mut sizes = Vec::from_iter(download::index_of(store, object, None).map(|index| index.size_bytes));
+    let mut sizes =
+        Vec::from_iter(download::index_of(store, object, None).map(|index| index.size_bytes));
     sizes.push(size_for(snapshot, object.id));
     for other in work.catalog.snapshots_with(object.id)? {
-        sizes.extend(work.catalog.record(other)?.map(|other| size_for(&other, object.id)));
+        sizes.extend(
+            work.catalog
+                .record(other)?
+                .map(|other| size_for(&other, object.id)),
+        );
     }
     while let Some(&size_bytes) = sizes.first() {
         sizes.retain(|&other| other != size_bytes);
@@ -139,11 +169,17 @@ pub fn upload_lacking(
     presence: Vec<Presence>,
 ) -> Result<(Vec<StoredLayer>, Vec<u64>)> {
     let layers = snapshot.all_layers().into_iter().zip(&presence);
-    let lacking: Vec<LayerId> = layers.filter(|(_, has)| has.usable.is_none()).map(|(id, _)| id).collect();
+    let lacking: Vec<LayerId> = layers
+        .filter(|(_, has)| has.usable.is_none())
+        .map(|(id, _)| id)
+        .collect();
     pull::mend(work, &lacking)?;
-    let stacks: Vec<Stack> =
-        lacking.iter().map(|&id| Stack::open(work.catalog.root(), &[id])).collect::<Result<_>>()?;
-    work.progress.stage("uploading", stacks.iter().map(Stack::data_bytes).sum());
+    let stacks: Vec<Stack> = lacking
+        .iter()
+        .map(|&id| Stack::open(work.catalog.root(), &[id]))
+        .collect::<Result<_>>()?;
+    work.progress
+        .stage("uploading", stacks.iter().map(Stack::data_bytes).sum());
     let mut fresh = Vec::new();
     for (&id, stack) in lacking.iter().zip(stacks) {
         let key = keys::new_layer(id);
@@ -151,13 +187,22 @@ pub fn upload_lacking(
         finish(work, store, upload, &object)?;
         // Noted at once, so that a push that is cut short does not upload it again.
         work.catalog.edit(|edit| {
-            edit.add_origin(&Origin { store: store.address().clone(), object: object.clone() })
+            edit.add_origin(&Origin {
+                store: store.address().clone(),
+                object: object.clone(),
+            })
         })?;
         fresh.push(object);
     }
     let lengths = fresh.iter().map(StoredLayer::stored_bytes).collect();
     let mut fresh = fresh.into_iter();
-    Ok((presence.into_iter().filter_map(|has| has.usable.or_else(|| fresh.next())).collect(), lengths))
+    Ok((
+        presence
+            .into_iter()
+            .filter_map(|has| has.usable.or_else(|| fresh.next()))
+            .collect(),
+        lengths,
+    ))
 }
 
 fn size_for(snapshot: &Record, layer: LayerId) -> u64 {
@@ -177,9 +222,15 @@ fn send<'a>(
     let send = || {
         extents.check_listable()?;
         let mut upload = store.upload(key, vhs::size_bound(&extents))?;
-        let written = vhs::encode(stack, extents, size_bytes, work.progress, |bytes| upload.write(bytes))?;
+        let written = vhs::encode(stack, extents, size_bytes, work.progress, |bytes| {
+            upload.write(bytes)
+        })?;
         // Damage on this host must not become the copy that every other host trusts.
-        verify::check(&Layer::open(work.catalog.root(), id)?.digest_file()?, id, written.digest)?;
+        verify::check(
+            &Layer::open(work.catalog.root(), id)?.digest_file()?,
+            id,
+            written.digest,
+        )?;
         Result::Ok((upload, written))
     };
     let (upload, written) = send().context(|| format!("cannot write {}", store.url_of(key)))?;
@@ -200,7 +251,9 @@ fn finish(
     upload: Box<dyn Upload + '_>,
     object: &StoredLayer,
 ) -> Result<()> {
-    upload.finish().context(|| format!("cannot write {}", store.url_of(&object.key)))?;
+    upload
+        .finish()
+        .context(|| format!("cannot write {}", store.url_of(&object.key)))?;
     Counter::UploadedBytes.add(work.catalog.root(), object.stored_bytes());
     Ok(())
 }

@@ -21,18 +21,26 @@ pub fn hash(root: &Root, id: LayerId, threads: usize, progress: &Progress) -> Re
     let recorded = file.read();
     // Hashing must not keep `rm` from freeing the layer.
     stack.unlock()?;
-    let found = vhs::digest(&stack, recorded.map(|digest| digest.frame_blocks), threads, progress)
-        .context(|| format!("cannot read layer {id}"))?;
+    let found = vhs::digest(
+        &stack,
+        recorded.map(|digest| digest.frame_blocks),
+        threads,
+        progress,
+    )
+    .context(|| format!("cannot read layer {id}"))?;
     check(&file, id, found)
 }
 
 /// Compares a digest that was just computed with the one on record, or records it.
 pub fn check(file: &DigestFile, id: LayerId, found: Digest) -> Result<Verdict> {
-    match file.read().filter(|recorded| recorded.frame_blocks == found.frame_blocks) {
+    match file
+        .read()
+        .filter(|recorded| recorded.frame_blocks == found.frame_blocks)
+    {
         Some(recorded) if recorded == found => Ok(Verdict::Matches),
-        Some(_) => {
-            Err(Code::Corrupt.error(format!("layer {id} has changed on this host since it was hashed")))
-        }
+        Some(_) => Err(Code::Corrupt.error(format!(
+            "layer {id} has changed on this host since it was hashed"
+        ))),
         None => {
             file.write(found);
             Ok(Verdict::Hashed)
@@ -45,7 +53,12 @@ pub fn verify(work: &mut Work<'_>, entry: Entry) -> Result<Verified> {
     let (root, mut layers, mut faults) = (work.catalog.root().clone(), Vec::new(), Vec::new());
     work.progress.stage(
         "verifying",
-        entry.record.all_layers().iter().map(|&id| snapblk_cache::layer::allocated_bytes(&root, id)).sum(),
+        entry
+            .record
+            .all_layers()
+            .iter()
+            .map(|&id| snapblk_cache::layer::allocated_bytes(&root, id))
+            .sum(),
     );
     for id in entry.record.all_layers() {
         let layer = Layer::open(&root, id)?;
@@ -53,7 +66,9 @@ pub fn verify(work: &mut Work<'_>, entry: Entry) -> Result<Verified> {
         let is_pushed = !origins.is_empty();
         let verdict = match layer.state() {
             State::Open => layer.check_overlay().map(|()| Verdict::Overlay),
-            State::Incomplete if is_pushed && matches!(layer.complete(), Ok(None)) => Ok(Verdict::NotCached),
+            State::Incomplete if is_pushed && matches!(layer.complete(), Ok(None)) => {
+                Ok(Verdict::NotCached)
+            }
             _ => hash(&root, id, parallel::cpus(), work.progress),
         };
         match verdict {
@@ -70,11 +85,19 @@ pub fn verify(work: &mut Work<'_>, entry: Entry) -> Result<Verified> {
         }
     }
     // A plain copy of its memory has no hash to check, and is made again when it is wanted.
-    if let Some(&top) = entry.record.vm.as_ref().and_then(|vm| vm.memory.layers.last()) {
+    if let Some(&top) = entry
+        .record
+        .vm
+        .as_ref()
+        .and_then(|vm| vm.memory.layers.last())
+    {
         memory_image::forget(&work.catalog, top)?;
     }
     if faults.is_empty() {
-        Ok(Verified { entry, stack: layers })
+        Ok(Verified {
+            entry,
+            stack: layers,
+        })
     } else {
         Err(Code::Corrupt.error(faults.join("; ")))
     }
@@ -82,12 +105,18 @@ pub fn verify(work: &mut Work<'_>, entry: Entry) -> Result<Verified> {
 
 /// Reads a generation from the store itself. Each damaged object is noted, so that the next push repairs it.
 pub fn verify_remote(work: &Work<'_>, reference: &Reference) -> Result<Verified> {
-    let store =
-        &*work.stores.without_mirror(&StoreAddress { url: work.store_url.clone(), ..Default::default() })?;
-    let (manifest, _) = identity::confirm_beside(&work.catalog, store, || names::find(store, reference))?;
+    let store = &*work.stores.without_mirror(&StoreAddress {
+        url: work.store_url.clone(),
+        ..Default::default()
+    })?;
+    let (manifest, _) =
+        identity::confirm_beside(&work.catalog, store, || names::find(store, reference))?;
     let mut faults = Vec::new();
     for object in manifest.layers() {
-        let origin = Origin { store: store.address().clone(), object: object.clone() };
+        let origin = Origin {
+            store: store.address().clone(),
+            object: object.clone(),
+        };
         match damage_of(store, object, work.progress)? {
             Some(damage) => faults.push(note_damage(work, store, &origin, damage)?),
             None if work.catalog.damaged_origins(object.id)?.is_empty() => {}
@@ -98,18 +127,36 @@ pub fn verify_remote(work: &Work<'_>, reference: &Reference) -> Result<Verified>
         let all = Vec::from_iter(faults.iter().map(|fault| fault.message.as_str()));
         return Err(first.code.error(all.join("; ")));
     }
-    let stack =
-        manifest.layers().map(|layer| VerifiedLayer { id: layer.id, verdict: Verdict::Matches }).collect();
-    Ok(Verified { entry: manifest.entry(), stack })
+    let stack = manifest
+        .layers()
+        .map(|layer| VerifiedLayer {
+            id: layer.id,
+            verdict: Verdict::Matches,
+        })
+        .collect();
+    Ok(Verified {
+        entry: manifest.entry(),
+        stack,
+    })
 }
 
 /// Reads all of an object, and returns what is wrong with it.
-fn damage_of(store: &dyn Store, object: &StoredLayer, progress: &Progress) -> Result<Option<Error>> {
+fn damage_of(
+    store: &dyn Store,
+    object: &StoredLayer,
+    progress: &Progress,
+) -> Result<Option<Error>> {
     if let Some(fault) = objects::fault(store, object)? {
         return Ok(Some(fault));
     }
     let read = download::index_of(store, object, None).and_then(|index| {
-        objects::check_frames(store, object, &index, Vec::from_iter(0..index.frames.count()), progress)
+        objects::check_frames(
+            store,
+            object,
+            &index,
+            Vec::from_iter(0..index.frames.count()),
+            progress,
+        )
     });
     match read {
         Err(damage) if damage.code == Code::Corrupt => Ok(Some(damage)),
@@ -118,7 +165,12 @@ fn damage_of(store: &dyn Store, object: &StoredLayer, progress: &Progress) -> Re
 }
 
 /// Returns the damage with its remedy. Keys that cannot write are enough to verify, but then other hosts never hear.
-fn note_damage(work: &Work<'_>, store: &dyn Store, origin: &Origin, damage: Error) -> Result<Error> {
+fn note_damage(
+    work: &Work<'_>,
+    store: &dyn Store,
+    origin: &Origin,
+    damage: Error,
+) -> Result<Error> {
     let remedy = match objects::note_damaged(&work.catalog, store, origin)? {
         Ok(()) => "a push from any host that has the layer repairs it".into(),
         Err(failure) => format!(

@@ -21,7 +21,11 @@ fn concurrent_snapshots_under_load_are_each_one_instant() {
     let (taken, status) = stamper.beside(&mut server.connect(), 97, || {
         std::thread::scope(|scope| {
             let takers = ["a", "b", "c"].map(|taker| {
-                scope.spawn(move || (0..15).map(|n| take(format!("{taker}{n}"))).collect::<Vec<_>>())
+                scope.spawn(move || {
+                    (0..15)
+                        .map(|n| take(format!("{taker}{n}")))
+                        .collect::<Vec<_>>()
+                })
             });
             takers.map(|taker| taker.join().unwrap()).concat()
         })
@@ -29,16 +33,24 @@ fn concurrent_snapshots_under_load_are_each_one_instant() {
     assert_eq!(status, OK);
     for (name, before, after) in taken {
         let instant = instant_of(&host.export(&name));
-        assert!((before..=after).contains(&instant), "{name} is at {instant}, outside {before}..={after}");
+        assert!(
+            (before..=after).contains(&instant),
+            "{name} is at {instant}, outside {before}..={after}"
+        );
     }
-    assert_eq!(instant_of(&server.connect().read_all()), stamper.completed.load(SeqCst));
+    assert_eq!(
+        instant_of(&server.connect().read_all()),
+        stamper.completed.load(SeqCst)
+    );
 }
 
 /// Writes the next block, zeroes an earlier one, and takes a snapshot. The blocks of successive layers touch.
 fn checkpoint(host: &Host, client: &mut snapblk_tests::client::Client, model: &mut [u8], n: usize) {
     model[n * BLOCK..][..BLOCK].copy_from_slice(&noise(n as u64, BLOCK));
     model[MIB + n * BLOCK..][..BLOCK].fill(0);
-    [n * BLOCK, MIB + n * BLOCK].into_iter().for_each(|at| client.write(at, &model[at..][..BLOCK]));
+    [n * BLOCK, MIB + n * BLOCK]
+        .into_iter()
+        .for_each(|at| client.write(at, &model[at..][..BLOCK]));
     host.ok(&format!("snapshot disk s{n}"));
 }
 
@@ -54,11 +66,18 @@ fn a_served_disk_is_merged_in_the_background_and_every_block_keeps_its_source() 
     }
     wait_until("a merge", || host.layers("disk").len() <= 32);
     assert_same(&client.read_all(), &model);
-    assert_eq!(host.layers("disk")[0], host.layers("base")[0], "the shared base is never merged");
+    assert_eq!(
+        host.layers("disk")[0],
+        host.layers("base")[0],
+        "the shared base is never merged"
+    );
     for (n, bytes) in kept {
         assert_same(&host.export(&format!("s{n}")), &bytes);
     }
-    assert_eq!(host.ok("flatten s79 flat")["data_bytes"], 2 * MIB - 80 * BLOCK);
+    assert_eq!(
+        host.ok("flatten s79 flat")["data_bytes"],
+        2 * MIB - 80 * BLOCK
+    );
     assert_eq!(host.layers("flat").len(), 1);
     assert_same(&host.export("flat"), &model);
     assert_eq!(host.ok("diff s79 flat")["changed_bytes"], 0);
@@ -72,7 +91,12 @@ fn a_snapshot_of_a_stopped_disk_never_fails_for_depth() {
     for n in 0..132 {
         model[n * BLOCK..][..BLOCK].fill(1);
         host.serve("disk").connect().write(n * BLOCK, &[1; BLOCK]);
-        deepest = deepest.max(host.ok(&format!("snapshot disk s{n}"))["layers"].as_array().unwrap().len());
+        deepest = deepest.max(
+            host.ok(&format!("snapshot disk s{n}"))["layers"]
+                .as_array()
+                .unwrap()
+                .len(),
+        );
     }
     assert_eq!(deepest, 127);
     host.ok("push s125");
@@ -87,7 +111,11 @@ fn a_snapshot_of_a_stopped_disk_never_fails_for_depth() {
 
 /// Runs a command again and again, killed one step later each time, until it gets through. A step is a
 /// call that syncs, renames, deletes, or talks to another process. `check` hears whether it got through.
-pub fn kill_at_every_step(host: &Host, prepare: impl FnMut(&str) -> String, check: impl FnMut(&str, bool)) {
+pub fn kill_at_every_step(
+    host: &Host,
+    prepare: impl FnMut(&str) -> String,
+    check: impl FnMut(&str, bool),
+) {
     kill_traced(host, &["strace"], prepare, check);
 }
 
@@ -109,12 +137,15 @@ fn kill_traced(
     let mut kills = 0;
     for call in ["fsync", "fdatasync", "rename", "unlink", "mkdir", "sendmsg"] {
         for step in 1.. {
-            let (label, inject) =
-                (format!("{call}-{step}"), format!("inject=/^{call}(at2?)?$:signal=KILL:when={step}"));
+            let (label, inject) = (
+                format!("{call}-{step}"),
+                format!("inject=/^{call}(at2?)?$:signal=KILL:when={step}"),
+            );
             let wrapper = [strace, &["-o", "/dev/null", "-e", &inject]].concat();
-            let Output { status, stderr, .. } = host.wrapped(&wrapper, &prepare(&label)).output().unwrap();
-            let is_killed =
-                status.code().is_none() || String::from_utf8_lossy(&stderr).contains("snapshotter died");
+            let Output { status, stderr, .. } =
+                host.wrapped(&wrapper, &prepare(&label)).output().unwrap();
+            let is_killed = status.code().is_none()
+                || String::from_utf8_lossy(&stderr).contains("snapshotter died");
             assert!(status.success() || is_killed, "{label}: {status}");
             check(&label, status.success());
             if status.success() {
@@ -128,8 +159,11 @@ fn kill_traced(
 
 /// After `gc`, the root has the layers that its names need, and no others.
 fn assert_litter_is_collected(host: &Host) {
-    let needed: std::collections::BTreeSet<_> =
-        host.names("").iter().flat_map(|name| host.layers(name)).collect();
+    let needed: std::collections::BTreeSet<_> = host
+        .names("")
+        .iter()
+        .flat_map(|name| host.layers(name))
+        .collect();
     wait_until("the litter to be gone", || {
         host.ok("gc");
         std::fs::read_dir(host.root.join("layers")).unwrap().count() == needed.len()
@@ -144,7 +178,9 @@ fn a_snapshot_killed_at_any_step_leaves_a_whole_one_or_none() {
         let server = is_served.then(|| host.serve("disk"));
         let client = std::cell::RefCell::new(server.as_ref().map(|server| server.connect()));
         let with_client =
-            |act: &mut dyn FnMut(&mut snapblk_tests::client::Client)| match &mut *client.borrow_mut() {
+            |act: &mut dyn FnMut(&mut snapblk_tests::client::Client)| match &mut *client
+                .borrow_mut()
+            {
                 Some(client) => act(client),
                 None => act(&mut host.serve("disk").connect()),
             };
@@ -162,7 +198,9 @@ fn a_snapshot_killed_at_any_step_leaves_a_whole_one_or_none() {
             if got_through || host.names(label).iter().any(|name| name == label) {
                 assert_eq!(instant_of(&host.export(label)), completed, "{label}");
             }
-            with_client(&mut |client| assert_eq!(instant_of(&client.read_all()), completed, "{label}"));
+            with_client(&mut |client| {
+                assert_eq!(instant_of(&client.read_all()), completed, "{label}")
+            });
         });
         drop(server);
         assert_litter_is_collected(&host);
@@ -173,12 +211,17 @@ fn a_snapshot_killed_at_any_step_leaves_a_whole_one_or_none() {
 fn a_revert_killed_at_any_step_leaves_the_old_disk_or_the_new() {
     for is_served in [true, false] {
         let base = noise(1, MIB);
-        let (host, changed) = (Host::with_disk(&base), [&[7; BLOCK], &base[BLOCK..]].concat());
+        let (host, changed) = (
+            Host::with_disk(&base),
+            [&[7; BLOCK], &base[BLOCK..]].concat(),
+        );
         let server = is_served.then(|| host.serve("disk"));
         let visit = |act: &dyn Fn(&mut snapblk_tests::client::Client)| match &server {
             Some(server) => {
                 act(&mut server.connect());
-                wait_until("the VMM to have left", || host.status("disk")["attached"] == false);
+                wait_until("the VMM to have left", || {
+                    host.status("disk")["attached"] == false
+                });
             }
             None => act(&mut host.serve("disk").connect()),
         };
@@ -212,7 +255,10 @@ fn a_merge_killed_at_any_step_loses_no_block() {
         format!("snapshot disk-{label} {label}")
     };
     kill_at_every_step(&host, prepare, |label, got_through| {
-        assert_same(&host.serve(&format!("disk-{label}")).connect().read_all(), &model);
+        assert_same(
+            &host.serve(&format!("disk-{label}")).connect().read_all(),
+            &model,
+        );
         assert!(!got_through || host.layers(label).len() < 32);
         host.ok(&format!("rm disk-{label}"));
     });
@@ -228,7 +274,11 @@ fn a_stack_that_cannot_be_loaded_fails_the_snapshot_and_not_the_guest() {
     client.write(0, &[1; BLOCK]);
     let whole = std::fs::read(&list).unwrap();
     std::fs::write(&list, &whole[1..]).unwrap();
-    host.fails("snapshot disk later", crate::exit::CORRUPT, "cannot open layer");
+    host.fails(
+        "snapshot disk later",
+        crate::exit::CORRUPT,
+        "cannot open layer",
+    );
     client.write(BLOCK, &[1; BLOCK]);
     std::fs::write(&list, whole).unwrap();
     host.ok("snapshot disk later");

@@ -28,7 +28,10 @@ fn interrupted(server: SocketAddr, mut steps: Vec<Step>) -> Host {
     let steps = Mutex::new(steps);
     host_at(proxy::start(server, move |request, forward| {
         let mut steps = steps.lock().unwrap();
-        steps.pop_if(|step| request.is(step.0, step.1)).into_iter().for_each(|step| step.2());
+        steps
+            .pop_if(|step| request.is(step.0, step.1))
+            .into_iter()
+            .for_each(|step| step.2());
         drop(steps);
         Some(forward(request))
     }))
@@ -50,25 +53,43 @@ fn an_object_goes_only_once_it_has_been_unused_for_the_grace_period() {
     host.serve("disk").connect().write(0, &[1; BLOCK]);
     host.ok("snapshot disk later --push");
     host.fails("rm later nope --remote", NOT_FOUND, "nope");
-    assert_eq!(host.ok("rm later --remote --dry-run")["removed"][0]["generation"], 1);
+    assert_eq!(
+        host.ok("rm later --remote --dry-run")["removed"][0]["generation"],
+        1
+    );
     assert_eq!(host.ok(NOW)["deleted_layers"], 0);
     host.ok("rm later --remote");
 
     let store = |folder: &str| files_in(host.root.join("store").join(folder));
     assert_eq!(
-        (&host.ok(&format!("{NOW} --dry-run"))["deleted_layers"], store("marks").len()),
+        (
+            &host.ok(&format!("{NOW} --dry-run"))["deleted_layers"],
+            store("marks").len()
+        ),
         (&1.into(), 0)
     );
     (0..2).for_each(|_| assert_eq!(host.ok("gc --remote")["waiting_layers"], 1));
     let long_ago = SystemTime::now() - Duration::from_secs(25 * 3600);
-    fs::File::open(&store("marks")[0]).unwrap().set_modified(long_ago).unwrap();
+    fs::File::open(&store("marks")[0])
+        .unwrap()
+        .set_modified(long_ago)
+        .unwrap();
     assert_eq!(host.ok("gc --remote")["deleted_layers"], 1);
-    assert_eq!(["layers", "marks", "ids", "holds"].map(|folder| store(folder).len()), [1, 0, 1, 0]);
-    assert_eq!(host.ok("verify base --remote")["stack"][0]["verdict"], "matches");
+    assert_eq!(
+        ["layers", "marks", "ids", "holds"].map(|folder| store(folder).len()),
+        [1, 0, 1, 0]
+    );
+    assert_eq!(
+        host.ok("verify base --remote")["stack"][0]["verdict"],
+        "matches"
+    );
 
     // The number is not used again.
     let again = host.ok("push later");
-    assert_eq!((&again["generation"], &again["uploaded_layers"]), (&2.into(), &1.into()));
+    assert_eq!(
+        (&again["generation"], &again["uploaded_layers"]),
+        (&2.into(), &1.into())
+    );
 }
 
 #[test]
@@ -78,25 +99,40 @@ fn a_hold_keeps_what_a_disk_still_lacks_until_the_disk_goes_or_the_hold_is_dropp
     source.ok("rm base --remote");
     let collected = source.ok(NOW);
     assert_eq!(
-        (&collected["deleted_layers"], text(&collected["holds"][0]["root"])),
+        (
+            &collected["deleted_layers"],
+            text(&collected["holds"][0]["root"])
+        ),
         (&0.into(), host.root.to_str().unwrap())
     );
     let hold = text(&collected["holds"][0]["id"]);
-    assert_eq!(source.ok(&format!("{NOW} --dry-run --drop-hold {hold}"))["deleted_layers"], 1);
+    assert_eq!(
+        source.ok(&format!("{NOW} --dry-run --drop-hold {hold}"))["deleted_layers"],
+        1
+    );
 
     // A snapshot that was not pushed needs it as much as the disk did.
     host.ok("snapshot disk mine");
     host.ok("rm disk");
     assert_eq!(host.ok(NOW)["deleted_layers"], 0);
     host.ok("create disk --from mine");
-    assert_same(&host.serve("disk --prefetch none").connect().read(MIB, BLOCK), &image[MIB..][..BLOCK]);
+    assert_same(
+        &host
+            .serve("disk --prefetch none")
+            .connect()
+            .read(MIB, BLOCK),
+        &image[MIB..][..BLOCK],
+    );
     host.ok("rm disk mine");
     wait_until("the hold to go", || source.ok(NOW)["deleted_layers"] == 1);
 
     let (source, _dead) = cold(&image);
     source.ok("rm base --remote");
     let hold = source.ok(NOW)["holds"][0]["id"].take();
-    assert_eq!(source.ok(&format!("{NOW} --drop-hold {}", text(&hold)))["deleted_layers"], 1);
+    assert_eq!(
+        source.ok(&format!("{NOW} --drop-hold {}", text(&hold)))["deleted_layers"],
+        1
+    );
 }
 
 #[test]
@@ -105,9 +141,13 @@ fn gc_stops_at_a_manifest_or_a_hold_that_it_cannot_read() {
     let [manifest, hold] =
         ["names", "holds"].map(|folder| files_in(source.root.join("store").join(folder)).remove(0));
     let whole = fs::read_to_string(&manifest).unwrap();
-    for (damaged, exit) in
-        [(String::new(), CORRUPT), (whole.replace("\"version\": 1", "\"version\": 2"), UNSUPPORTED)]
-    {
+    for (damaged, exit) in [
+        (String::new(), CORRUPT),
+        (
+            whole.replace("\"version\": 1", "\"version\": 2"),
+            UNSUPPORTED,
+        ),
+    ] {
         fs::write(&manifest, damaged).unwrap();
         source.fails(NOW, exit, manifest.to_str().unwrap());
     }
@@ -119,7 +159,10 @@ fn gc_stops_at_a_manifest_or_a_hold_that_it_cannot_read() {
 }
 
 #[test]
-#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+#[cfg_attr(
+    not(has_minio),
+    ignore = "MinIO is not on PATH, and micromamba could not get it"
+)]
 fn a_push_does_not_use_an_object_that_gc_is_about_to_delete() {
     let (minio, image) = (Minio::start(), noise(1, MIB));
     let pusher = with_garbage(&minio, &image);
@@ -132,55 +175,92 @@ fn a_push_does_not_use_an_object_that_gc_is_about_to_delete() {
 }
 
 #[test]
-#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+#[cfg_attr(
+    not(has_minio),
+    ignore = "MinIO is not on PATH, and micromamba could not get it"
+)]
 fn gc_spares_what_a_push_has_uploaded_and_not_yet_named() {
     let (minio, image) = (Minio::start(), noise(1, MIB));
     let collector = minio.host();
-    let pusher =
-        interrupted(minio.address, vec![("PUT", "/names/", Box::new(move || _ = collector.ok(NOW)))]);
+    let pusher = interrupted(
+        minio.address,
+        vec![("PUT", "/names/", Box::new(move || _ = collector.ok(NOW)))],
+    );
     pusher.import("base", &image);
     pusher.ok("push base");
     assert_same(&minio.host().export("base"), &image);
 }
 
 #[test]
-#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+#[cfg_attr(
+    not(has_minio),
+    ignore = "MinIO is not on PATH, and micromamba could not get it"
+)]
 fn a_restore_whose_hold_comes_after_the_removal_makes_no_disk() {
     let minio = minio_with(&noise(1, MIB));
     let remover = minio.host();
     let host = interrupted(
         minio.address,
-        vec![("PUT", "/holds/", Box::new(move || _ = remover.ok("rm base --remote")))],
+        vec![(
+            "PUT",
+            "/holds/",
+            Box::new(move || _ = remover.ok("rm base --remote")),
+        )],
     );
     host.fails("create disk --from base", NOT_FOUND, "base");
     assert!(host.names("").is_empty() && list(&host.ok(NOW)["holds"]).is_empty());
 }
 
 #[test]
-#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+#[cfg_attr(
+    not(has_minio),
+    ignore = "MinIO is not on PATH, and micromamba could not get it"
+)]
 fn gc_sees_a_restore_whose_name_came_and_went_while_it_looked() {
     let (minio, image) = (Minio::start(), noise(1, MIB));
-    let (pusher, restorer) = (with_garbage(&minio, &image), std::sync::Arc::new(minio.host()));
+    let (pusher, restorer) = (
+        with_garbage(&minio, &image),
+        std::sync::Arc::new(minio.host()),
+    );
     let host = restorer.clone();
     let steps: Vec<Step> = vec![
-        ("PUT", "/marks/", Box::new(move || assert_eq!(pusher.ok("push base")["uploaded_layers"], 0))),
+        (
+            "PUT",
+            "/marks/",
+            Box::new(move || assert_eq!(pusher.ok("push base")["uploaded_layers"], 0)),
+        ),
         (
             "GET",
             "names",
-            Box::new(move || _ = [host.ok("create disk --from base"), host.ok("rm base --remote")]),
+            Box::new(move || {
+                _ = [
+                    host.ok("create disk --from base"),
+                    host.ok("rm base --remote"),
+                ]
+            }),
         ),
     ];
-    assert_eq!(interrupted(minio.address, steps).ok(NOW)["deleted_layers"], 0);
+    assert_eq!(
+        interrupted(minio.address, steps).ok(NOW)["deleted_layers"],
+        0
+    );
     assert!(restorer.serve("disk").connect().holds(&image));
 }
 
 #[test]
-#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+#[cfg_attr(
+    not(has_minio),
+    ignore = "MinIO is not on PATH, and micromamba could not get it"
+)]
 fn a_host_that_may_only_read_restores_without_a_hold() {
     let image = noise(1, MIB);
     let minio = minio_with(&image);
     let host = behind(&minio, |request, forward| {
-        Some(if request.is("GET", "") { forward(request) } else { Message::error(403, "AccessDenied") })
+        Some(if request.is("GET", "") {
+            forward(request)
+        } else {
+            Message::error(403, "AccessDenied")
+        })
     });
     host.ok("create disk --from base");
     assert!(host.serve("disk").connect().holds(&image));
@@ -199,12 +279,25 @@ fn a_killed_push_is_collected(server: SocketAddr) {
     }));
     host.import("large", &noise(1, 10 * MIB));
     let mut push = Process::spawn(&mut host.command("push large"));
-    wait_until("the parts to be sent", || SENT.lock().unwrap().contains(&server));
-    descendants(push.id()).into_iter().for_each(|pid| signal(pid, Signal::KILL));
+    wait_until("the parts to be sent", || {
+        SENT.lock().unwrap().contains(&server)
+    });
+    descendants(push.id())
+        .into_iter()
+        .for_each(|pid| signal(pid, Signal::KILL));
     push.wait();
     let collected = host_at(server).ok(NOW);
-    assert_eq!((&collected["aborted_uploads"], list(&collected["holds"]).len()), (&0.into(), 1));
-    assert_eq!([NOW; 2].map(|line| host.ok(line)["aborted_uploads"].take()), [1, 0]);
+    assert_eq!(
+        (
+            &collected["aborted_uploads"],
+            list(&collected["holds"]).len()
+        ),
+        (&0.into(), 1)
+    );
+    assert_eq!(
+        [NOW; 2].map(|line| host.ok(line)["aborted_uploads"].take()),
+        [1, 0]
+    );
 }
 
 /// Each host pushes, restores, removes and pushes again, while two others collect with no grace at all.
@@ -233,7 +326,10 @@ fn everything_races(new_host: impl Fn() -> Host + Sync) {
             let new_host = &new_host;
             scope.spawn(move || {
                 for round in 0..4 {
-                    writer.serve("disk").connect().write(round * BLOCK, &[n; BLOCK]);
+                    writer
+                        .serve("disk")
+                        .connect()
+                        .write(round * BLOCK, &[n; BLOCK]);
                     model[round * BLOCK..][..BLOCK].fill(n);
                     writer.ok(&format!("push disk --as user-{n}"));
                     let reader = new_host();
@@ -243,7 +339,9 @@ fn everything_races(new_host: impl Fn() -> Host + Sync) {
                     assert!(reader.serve("disk").connect().holds(&model));
                     wait_until("its hold to go", || {
                         let holds = reader.ok(NOW)["holds"].take();
-                        list(&holds).iter().all(|hold| hold["root"] != reader.root.to_str().unwrap())
+                        list(&holds)
+                            .iter()
+                            .all(|hold| hold["root"] != reader.root.to_str().unwrap())
                     });
                 }
             })
@@ -265,7 +363,10 @@ fn pushes_restores_removals_and_collections_race_in_a_directory() {
 }
 
 #[test]
-#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+#[cfg_attr(
+    not(has_minio),
+    ignore = "MinIO is not on PATH, and micromamba could not get it"
+)]
 fn minio_keeps_the_promises() {
     let minio = Minio::start();
     everything_races(|| minio.host());
@@ -273,7 +374,10 @@ fn minio_keeps_the_promises() {
 }
 
 #[test]
-#[cfg_attr(not(has_seaweed), ignore = "SeaweedFS is not on PATH, and micromamba could not get it")]
+#[cfg_attr(
+    not(has_seaweed),
+    ignore = "SeaweedFS is not on PATH, and micromamba could not get it"
+)]
 fn seaweedfs_keeps_the_promises() {
     let seaweed = Seaweed::start();
     everything_races(|| host_at(seaweed.address));

@@ -77,11 +77,15 @@ fn copies_of_a_persistent_disk_diverge_and_each_version_keeps_a_name_of_its_own(
         drop(server);
     }
     first.ok("push box");
-    let saved =
-        copies.map(|copy| text(&copy.fails("push box", DIVERGED, "saved as")["saved"]["name"]).to_owned());
+    let saved = copies.map(|copy| {
+        text(&copy.fails("push box", DIVERGED, "saved as")["saved"]["name"]).to_owned()
+    });
     let reader = first.neighbour();
     for (name, fill) in ["box", &saved[0], &saved[1]].into_iter().zip(2..) {
-        assert_same(&reader.export(&format!("{name}@latest")), &with_first_block(fill));
+        assert_same(
+            &reader.export(&format!("{name}@latest")),
+            &with_first_block(fill),
+        );
     }
 }
 
@@ -96,7 +100,11 @@ fn a_cached_layer_with_other_blocks_never_stands_in_for_the_stored_one() {
     let _ = fs::remove_file(layer.join("hash"));
     first.ok("create disk --from mine");
     first.ok("snapshot disk theirs --push");
-    for line in ["export theirs file", "pull theirs", "create disk --from theirs"] {
+    for line in [
+        "export theirs file",
+        "pull theirs",
+        "create disk --from theirs",
+    ] {
         second.fails(line, CORRUPT, "under that ID");
     }
     assert_same(&second.export("mine"), &noise(2, MIB));
@@ -125,7 +133,13 @@ fn a_hold_that_one_copy_drops_is_written_again_by_the_one_that_needs_it() {
 fn an_overlay_that_cannot_get_a_new_id_leaves_no_second_name_for_its_space() {
     let host = Host::with_disk(&noise(1, MIB));
     let layers = || fs::read_dir(host.root.join("layers")).unwrap().count();
-    let strace = ["strace", "-o", "/dev/null", "-e", "inject=linkat:error=ENOSPC:when=3"];
+    let strace = [
+        "strace",
+        "-o",
+        "/dev/null",
+        "-e",
+        "inject=linkat:error=ENOSPC:when=3",
+    ];
     let server = host.serve_wrapped(&strace, "disk");
     assert!(server.log().contains("keeps its ID"));
     assert_eq!(layers(), 2);
@@ -135,7 +149,15 @@ fn an_overlay_that_cannot_get_a_new_id_leaves_no_second_name_for_its_space() {
 fn a_server_that_starts_does_not_make_verify_miss_the_overlay() {
     let host = Host::with_disk(&noise(1, MIB));
     // It has read the record by the time that it starts the snapshotter.
-    let strace = ["strace", "-o", "trace", "-e", "socketpair", "-e", "inject=socketpair:delay_enter=1s"];
+    let strace = [
+        "strace",
+        "-o",
+        "trace",
+        "-e",
+        "socketpair",
+        "-e",
+        "inject=socketpair:delay_enter=1s",
+    ];
     let mut verify = Process::spawn(&mut host.wrapped(&strace, "verify disk -q"));
     wait_until("verify to wait", || {
         fs::read_to_string(host.path("trace")).is_ok_and(|it| it.contains("socketpair"))

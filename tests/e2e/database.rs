@@ -45,13 +45,26 @@ fn fifty_snapshots_of_a_running_sqlite_each_hold_every_committed_transaction() {
     assert!(run.wait().success());
 
     for (n, before) in taken.into_iter().enumerate() {
-        let (image, folder) =
-            (guest::check_filesystem(&host, &format!("s{n}"), true), host.path(format!("s{n}")));
+        let (image, folder) = (
+            guest::check_filesystem(&host, &format!("s{n}"), true),
+            host.path(format!("s{n}")),
+        );
         std::fs::create_dir(&folder).unwrap();
-        tool(Command::new("debugfs").args(["-R", "rdump /root ."]).arg(image).current_dir(&folder));
-        let query = format!("PRAGMA integrity_check; SELECT count(*) = max(n), max(n) >= {before} FROM log");
+        tool(
+            Command::new("debugfs")
+                .args(["-R", "rdump /root ."])
+                .arg(image)
+                .current_dir(&folder),
+        );
+        let query = format!(
+            "PRAGMA integrity_check; SELECT count(*) = max(n), max(n) >= {before} FROM log"
+        );
         assert_eq!(
-            tool(Command::new("sqlite3").arg(folder.join("root/db")).arg(query)),
+            tool(
+                Command::new("sqlite3")
+                    .arg(folder.join("root/db"))
+                    .arg(query)
+            ),
             "ok\n1|1\n",
             "snapshot {n}"
         );

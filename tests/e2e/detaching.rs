@@ -14,10 +14,15 @@ use crate::exit::{NOT_FOUND, USAGE};
 
 /// Starts `attach`, types a line, and returns it with this many lines of its output.
 pub fn visit(host: &Host, disk: &str, typed: &str, lines: usize) -> (Process, String) {
-    let mut attach =
-        Process::spawn(host.command(&format!("attach {disk}")).stdin(Stdio::piped()).stdout(Stdio::piped()));
+    let mut attach = Process::spawn(
+        host.command(&format!("attach {disk}"))
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped()),
+    );
     writeln!(attach.0.stdin.take().unwrap(), "{typed}").unwrap();
-    let said = BufReader::new(attach.0.stdout.as_mut().unwrap()).lines().take(lines);
+    let said = BufReader::new(attach.0.stdout.as_mut().unwrap())
+        .lines()
+        .take(lines);
     let said = said.collect::<Result<Vec<_>, _>>().unwrap().join("\n");
     (attach, said)
 }
@@ -27,11 +32,15 @@ pub fn visit(host: &Host, disk: &str, typed: &str, lines: usize) -> (Process, St
 fn a_detached_vm_outlives_its_consoles_and_keeps_its_output_for_the_next() {
     let host = Host::default();
     Tree::new(&host).install(&host);
-    let start =
-        |script| serde_json::from_str::<Value>(&guest::run(&host, "disk --detach --json", script)).unwrap();
+    let start = |script| {
+        serde_json::from_str::<Value>(&guest::run(&host, "disk --detach --json", script)).unwrap()
+    };
     let started = start("echo early; exec sh");
     let pid = number(&started["pid"]).try_into().unwrap();
-    assert_eq!((&started["name"], &started["resumed"]), (&"disk".into(), &false.into()));
+    assert_eq!(
+        (&started["name"], &started["resumed"]),
+        (&"disk".into(), &false.into())
+    );
 
     let (mut first, said) = visit(&host, "disk", "kept=yes; echo one", 2);
     assert_eq!(said, "early\none");
@@ -41,7 +50,10 @@ fn a_detached_vm_outlives_its_consoles_and_keeps_its_output_for_the_next() {
     assert_eq!(said, "yes");
     host.fails("suspend disk s", USAGE, "vhost-user drive");
     let (mut third, _) = visit(&host, "disk", "exit 7", 0);
-    assert_eq!((second.wait().code(), third.wait().code()), (Some(0), Some(7)));
+    assert_eq!(
+        (second.wait().code(), third.wait().code()),
+        (Some(0), Some(7))
+    );
     wait_until("the supervisor to exit", || !is_alive(pid));
 
     let started = start("echo unsynced >/root/file; echo unheard; exec sleep 999");
@@ -57,7 +69,14 @@ fn a_detached_vm_outlives_its_consoles_and_keeps_its_output_for_the_next() {
     assert!(helpers.len() == 3 && !helpers.iter().any(|&pid| is_alive(pid)));
     host.ok("snapshot disk stopped");
     let image = guest::check_filesystem(&host, "stopped", false);
-    assert_eq!(tool(Command::new("debugfs").args(["-R", "cat /root/file"]).arg(image)), "unsynced\n");
+    assert_eq!(
+        tool(
+            Command::new("debugfs")
+                .args(["-R", "cat /root/file"])
+                .arg(image)
+        ),
+        "unsynced\n"
+    );
 
     start("echo last words; exit 3");
     let log = || fs::read_to_string(text(&started["log"])).unwrap();
@@ -74,9 +93,16 @@ fn a_disk_whose_vm_cannot_resume_here_boots_alone_when_told_to() {
     Tree::new(&host).install(&host);
     crate::memory::attach(&host, "disk vm", &[1; 8192]);
     let refused =
-        String::from_utf8(guest::attempt(&host, "fork --from vm --vmm qemu", "true").stderr).unwrap();
-    assert!(refused.contains("is for Firecracker") && refused.contains("add --boot"), "{refused}");
-    assert_eq!(guest::run(&host, "fork --vmm qemu --boot", "echo booted"), "booted\n");
+        String::from_utf8(guest::attempt(&host, "fork --from vm --vmm qemu", "true").stderr)
+            .unwrap();
+    assert!(
+        refused.contains("is for Firecracker") && refused.contains("add --boot"),
+        "{refused}"
+    );
+    assert_eq!(
+        guest::run(&host, "fork --vmm qemu --boot", "echo booted"),
+        "booted\n"
+    );
     assert!(host.ok("inspect fork")["vm"].is_null() && host.ok("inspect vm")["vm"].is_object());
 }
 
@@ -86,6 +112,10 @@ fn a_vm_on_a_socket_cannot_be_suspended_and_is_told_what_can() {
     host.fails("suspend disk s", NOT_FOUND, "no VM");
     let server = host.serve("disk");
     let _vmm = server.connect();
-    host.fails("suspend disk s", USAGE, "stock Firecracker refuses to snapshot");
+    host.fails(
+        "suspend disk s",
+        USAGE,
+        "stock Firecracker refuses to snapshot",
+    );
     host.fails("suspend disk s", USAGE, "run --suspendable");
 }

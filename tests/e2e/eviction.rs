@@ -26,7 +26,9 @@ fn cached(host: &Host) -> Vec<String> {
     let whole = list(&listing["entries"])
         .iter()
         .filter(|entry| entry["resident_share"] == 1.0 && entry["kind"] == "snapshot");
-    whole.map(|entry| entry["name"].as_str().unwrap().into()).collect()
+    whole
+        .map(|entry| entry["name"].as_str().unwrap().into())
+        .collect()
 }
 
 #[test]
@@ -34,7 +36,11 @@ fn the_least_recently_used_layer_goes_as_another_arrives() {
     let source = with_three();
     let host = &source.neighbour();
     fs::create_dir_all(&host.root).unwrap();
-    fs::write(host.root.join("snapblk.toml"), "[cache]\nmax_bytes = \"10M\"").unwrap();
+    fs::write(
+        host.root.join("snapblk.toml"),
+        "[cache]\nmax_bytes = \"10M\"",
+    )
+    .unwrap();
     for name in ["a", "b"] {
         host.ok(&format!("pull {name}"));
         host.wait_until_sealed(name);
@@ -52,14 +58,24 @@ fn the_least_recently_used_layer_goes_as_another_arrives() {
     assert_eq!(cached(host), ["b", "c"]);
     assert_same(&server.connect().read_all(), &noise(2, 4 * MIB));
     let summary = host.ok("cache ls");
-    assert_eq!((&summary["hit_rate"], number(&summary["evicted_bytes"]) / MIB), (&0.5.into(), 8));
+    assert_eq!(
+        (
+            &summary["hit_rate"],
+            number(&summary["evicted_bytes"]) / MIB
+        ),
+        (&0.5.into(), 8)
+    );
 }
 
 #[test]
 fn a_layer_that_does_not_fit_the_budget_is_fetched_only_on_demand() {
     let image = noise(1, 8 * MIB);
     let (_source, host) = cold(&image);
-    fs::write(host.root.join("snapblk.toml"), "[cache]\nmax_bytes = \"4M\"").unwrap();
+    fs::write(
+        host.root.join("snapblk.toml"),
+        "[cache]\nmax_bytes = \"4M\"",
+    )
+    .unwrap();
     let server = host.serve("disk");
     assert_same(&server.connect().read(MIB, BLOCK), &image[MIB..][..BLOCK]);
     std::thread::sleep(std::time::Duration::from_secs(1));
@@ -118,7 +134,10 @@ fn an_eviction_that_is_killed_at_any_step_leaves_each_layer_whole_or_gone() {
     };
     kill_any_process_at_every_step(&host, prepare, |label, _| {
         let verdict = host.ok("verify a")["stack"][0]["verdict"].take();
-        assert!(verdict == "matches" || verdict == "not_cached", "{label}: {verdict}");
+        assert!(
+            verdict == "matches" || verdict == "not_cached",
+            "{label}: {verdict}"
+        );
     });
 }
 
@@ -148,5 +167,7 @@ fn eviction_races_with_pulls_exports_and_new_disks_and_takes_nothing_from_them()
         done.store(true, SeqCst);
         result.unwrap();
     });
-    wait_until("the layer to be evictable", || host.ok("cache prune --max-bytes 0")["cached_bytes"] == 0);
+    wait_until("the layer to be evictable", || {
+        host.ok("cache prune --max-bytes 0")["cached_bytes"] == 0
+    });
 }

@@ -15,7 +15,10 @@ use snapblk_tests::{MIB, noise};
 use crate::s3::{behind, minio_with};
 
 #[test]
-#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+#[cfg_attr(
+    not(has_minio),
+    ignore = "MinIO is not on PATH, and micromamba could not get it"
+)]
 fn hosts_behind_two_nginx_peers_make_the_origin_serve_each_byte_about_once() {
     let image = noise(1, 6 * MIB);
     let minio = minio_with(&image);
@@ -32,7 +35,10 @@ fn hosts_behind_two_nginx_peers_make_the_origin_serve_each_byte_about_once() {
 }
 
 #[test]
-#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+#[cfg_attr(
+    not(has_minio),
+    ignore = "MinIO is not on PATH, and micromamba could not get it"
+)]
 fn a_dead_slow_refusing_or_corrupt_mirror_falls_back_to_the_store() {
     let image = noise(1, 4 * MIB);
     let minio = minio_with(&image);
@@ -56,17 +62,27 @@ fn a_dead_slow_refusing_or_corrupt_mirror_falls_back_to_the_store() {
         mirror(|answer| *answer = Message::error(502, "BadGateway")),
         mirror(|answer| answer.body.truncate(100)),
         mirror(|answer| answer.body[100] ^= 1),
-        mirror(|answer| answer.body.get_mut(100_000).into_iter().for_each(|byte| *byte ^= 1)),
+        mirror(|answer| {
+            answer
+                .body
+                .get_mut(100_000)
+                .into_iter()
+                .for_each(|byte| *byte ^= 1)
+        }),
     ];
     std::thread::scope(|scope| {
         for mirror in mirrors {
             let (host, image) = (minio.host(), &image);
             scope.spawn(move || {
-                let output =
-                    host.command(&format!("export base image --mirror http://{mirror}")).output().unwrap();
+                let output = host
+                    .command(&format!("export base image --mirror http://{mirror}"))
+                    .output()
+                    .unwrap();
                 let said = String::from_utf8_lossy(&output.stderr);
                 assert!(
-                    output.status.success() && said.contains("the mirror") && !said.contains("Signature"),
+                    output.status.success()
+                        && said.contains("the mirror")
+                        && !said.contains("Signature"),
                     "{said}"
                 );
                 assert!(std::fs::read(host.path("image")).unwrap() == *image);
@@ -74,18 +90,27 @@ fn a_dead_slow_refusing_or_corrupt_mirror_falls_back_to_the_store() {
         }
     });
     assert!(asked.load(SeqCst) >= 6);
-    minio.host().fails("pull base --mirror cache:80", crate::exit::USAGE, "http://HOST:PORT");
+    minio.host().fails(
+        "pull base --mirror cache:80",
+        crate::exit::USAGE,
+        "http://HOST:PORT",
+    );
 }
 
 #[test]
-#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+#[cfg_attr(
+    not(has_minio),
+    ignore = "MinIO is not on PATH, and micromamba could not get it"
+)]
 fn a_lookup_lists_only_a_few_keys_of_its_own_name_and_long_lists_are_paged() {
     let (minio, listed) = (minio_with(&noise(1, MIB)), Arc::new(AtomicUsize::new(0)));
     let counted = Arc::clone(&listed);
     let host = behind(&minio, move |request, forward| {
         let answer = forward(request);
         counted.fetch_add(
-            String::from_utf8_lossy(&answer.body).matches("<Key>").count()
+            String::from_utf8_lossy(&answer.body)
+                .matches("<Key>")
+                .count()
                 * usize::from(request.is("GET", "list-type")),
             SeqCst,
         );
@@ -93,8 +118,13 @@ fn a_lookup_lists_only_a_few_keys_of_its_own_name_and_long_lists_are_paged() {
     });
     // Tombstones of a name that starts as ours does, and sorts before it. MinIO keeps each as one file.
     host.import("base-2", &noise(2, MIB));
-    ["push base-2", "rm base-2 --remote"].iter().for_each(|line| _ = host.ok(line));
-    let folder = minio.folder.path().join("data/snapshots/team/names/base-2@");
+    ["push base-2", "rm base-2 --remote"]
+        .iter()
+        .for_each(|line| _ = host.ok(line));
+    let folder = minio
+        .folder
+        .path()
+        .join("data/snapshots/team/names/base-2@");
     for key in (8000..9100).map(|number| folder.join(format!("999999{number}.json"))) {
         std::fs::create_dir(&key).unwrap();
         std::fs::copy(folder.join("9999999998.json/xl.meta"), key.join("xl.meta")).unwrap();
@@ -102,5 +132,8 @@ fn a_lookup_lists_only_a_few_keys_of_its_own_name_and_long_lists_are_paged() {
     listed.store(0, SeqCst);
     host.ok("create disk --from base");
     assert_eq!(listed.swap(0, SeqCst), 1);
-    assert_eq!((host.names("--remote"), listed.load(SeqCst)), (vec!["base@1".into()], 1102));
+    assert_eq!(
+        (host.names("--remote"), listed.load(SeqCst)),
+        (vec!["base@1".into()], 1102)
+    );
 }

@@ -14,14 +14,29 @@ use virtio_bindings::virtio_blk::*;
 
 /// Serves `disk` with a fault in the syncs of its overlay's data, which are logged to the file `trace`.
 fn serve_with(host: &Host, fault: &str) -> Server {
-    let (data, inject) = (host.layers("disk")[1].join("data"), format!("inject=fdatasync:{fault}"));
-    let strace =
-        ["strace", "-fo", "trace", "-e", "fdatasync,linkat", "-P", data.to_str().unwrap(), "-e", &inject];
+    let (data, inject) = (
+        host.layers("disk")[1].join("data"),
+        format!("inject=fdatasync:{fault}"),
+    );
+    let strace = [
+        "strace",
+        "-fo",
+        "trace",
+        "-e",
+        "fdatasync,linkat",
+        "-P",
+        data.to_str().unwrap(),
+        "-e",
+        &inject,
+    ];
     host.serve_wrapped(&[&strace[..], &KEEP_OVERLAYS].concat(), "disk")
 }
 
 fn count(host: &Host, call: &str) -> usize {
-    fs::read_to_string(host.path("trace")).unwrap().matches(call).count()
+    fs::read_to_string(host.path("trace"))
+        .unwrap()
+        .matches(call)
+        .count()
 }
 
 #[test]
@@ -65,8 +80,16 @@ fn a_failed_sync_is_never_reported_as_success_by_a_later_worker_or_server() {
 #[test]
 fn warm_reads_and_overwrites_make_no_system_call_on_the_disk() {
     let host = Host::with_disk(&noise(1, MIB));
-    let server = host
-        .serve_wrapped(&["strace", "-fo", "trace", "-e", "preadv2,pwritev2,pwrite64,io_uring_enter"], "disk");
+    let server = host.serve_wrapped(
+        &[
+            "strace",
+            "-fo",
+            "trace",
+            "-e",
+            "preadv2,pwritev2,pwrite64,io_uring_enter",
+        ],
+        "disk",
+    );
     let mut client = server.connect();
     let mut pass = || {
         for offset in (0..MIB / 2).step_by(BLOCK) {
@@ -85,7 +108,12 @@ fn activity(pid: u32) -> Vec<String> {
     let mut counts = stat_fields(pid).unwrap()[11..13].to_vec();
     for thread in fs::read_dir(format!("/proc/{pid}/task")).unwrap() {
         let status = fs::read_to_string(thread.unwrap().path().join("status")).unwrap_or_default();
-        counts.extend(status.lines().filter(|line| line.contains("ctxt_switches")).map(String::from));
+        counts.extend(
+            status
+                .lines()
+                .filter(|line| line.contains("ctxt_switches"))
+                .map(String::from),
+        );
     }
     counts
 }
@@ -107,7 +135,8 @@ fn an_idle_mount_uses_no_cpu_after_its_first_fsync() {
     let mount = host.mount("disk file");
     let file = File::options().write(true).open(host.path("file")).unwrap();
     for block in 0..100 {
-        file.write_all_at(&[1; BLOCK], block * BLOCK as u64).unwrap();
+        file.write_all_at(&[1; BLOCK], block * BLOCK as u64)
+            .unwrap();
     }
     file.sync_data().unwrap();
     assert_falls_idle(mount.keeper);
@@ -118,8 +147,13 @@ fn an_idle_worker_uses_no_cpu_after_its_guest_has_learnt_to_flush() {
     let host = Host::with_disk(&noise(1, MIB));
     let server = host.serve("disk");
     // Firmware that cannot flush writes to the disk, and then the kernel's driver takes over.
-    let mut client =
-        Client::connect_with(&server.socket, Manner { without_flush: true, ..Manner::default() });
+    let mut client = Client::connect_with(
+        &server.socket,
+        Manner {
+            without_flush: true,
+            ..Manner::default()
+        },
+    );
     client.write(0, &[1; BLOCK]);
     client.read(0, BLOCK);
     client.frontend.set_features(client.offered).unwrap();

@@ -25,17 +25,28 @@ fn a_write_waits_for_room_while_reads_go_on() {
     client.offer_write(2, 0, &[0; BLOCK]);
     client.publish();
     wait_until("the stall to be reported", || {
-        host.status("disk")["stalled"].as_str().is_some_and(|why| why.contains("full"))
+        host.status("disk")["stalled"]
+            .as_str()
+            .is_some_and(|why| why.contains("full"))
     });
     assert_eq!(client.reap_within(Duration::from_millis(100)), None);
     assert_same(&client.read(MIB, MIB), &base[MIB..2 * MIB]);
     assert!(server.log().contains("holding requests"));
 
     filesystem.make_room();
-    assert_eq!((client.reap() + client.reap(), client.status(1), client.status(2)), (3, OK, OK));
+    assert_eq!(
+        (
+            client.reap() + client.reap(),
+            client.status(1),
+            client.status(2)
+        ),
+        (3, OK, OK)
+    );
     client.flush();
     assert_same(&client.read(512 * MIB, MIB), &noise(2, MIB));
-    wait_until("the stall to end", || host.status("disk")["stalled"].is_null());
+    wait_until("the stall to end", || {
+        host.status("disk")["stalled"].is_null()
+    });
     assert_eq!(host.status("disk")["worker_restarts"], 0);
 }
 
@@ -49,9 +60,18 @@ fn a_store_to_the_live_map_that_finds_no_room_waits_and_kills_no_worker() {
     let mut client = server.connect();
     client.write(0, &[0; BLOCK]);
     // A filesystem that copies on write needs room for a page that it has already. A hole does that here.
-    let live = File::options().write(true).open(host.layers("disk")[1].join("live")).unwrap();
+    let live = File::options()
+        .write(true)
+        .open(host.layers("disk")[1].join("live"))
+        .unwrap();
     live.sync_all().unwrap();
-    fallocate(&live, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 65536, BLOCK as u64).unwrap();
+    fallocate(
+        &live,
+        FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
+        65536,
+        BLOCK as u64,
+    )
+    .unwrap();
     filesystem.fill();
     client.offer_write(1, BLOCK, &[0; BLOCK]);
     client.publish();
@@ -63,7 +83,10 @@ fn a_store_to_the_live_map_that_finds_no_room_waits_and_kills_no_worker() {
     filesystem.make_room();
     assert_eq!((client.reap(), client.status(1)), (1, OK));
     drop(server);
-    assert_eq!(host.serve("disk").connect().read(0, 2 * BLOCK), [0; 2 * BLOCK]);
+    assert_eq!(
+        host.serve("disk").connect().read(0, 2 * BLOCK),
+        [0; 2 * BLOCK]
+    );
 }
 
 #[test]
@@ -88,7 +111,11 @@ fn commands_say_that_there_is_no_space_and_rm_and_gc_still_work() {
     let host = filesystem.host();
     host.add_disk(&noise(1, 8 * MIB));
     filesystem.fill();
-    for line in ["import import.img other", "snapshot disk other", "create other --from base"] {
+    for line in [
+        "import import.img other",
+        "snapshot disk other",
+        "create other --from base",
+    ] {
         host.fails(line, (7, "no_space"), "free some space");
     }
     filesystem.fill();

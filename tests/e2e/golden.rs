@@ -24,7 +24,12 @@ fn contents() -> [Vec<u8>; 4] {
     let mut disk = later.clone();
     disk[20 * BLOCK..21 * BLOCK].fill(8);
     disk[30 * BLOCK..31 * BLOCK].fill(0);
-    [base, later, (1..=251).cycle().take(1024 * BLOCK).collect(), disk]
+    [
+        base,
+        later,
+        (1..=251).cycle().take(1024 * BLOCK).collect(),
+        disk,
+    ]
 }
 
 /// Stores one of everything: each table has rows, each file of a layer exists, and each optional field is set somewhere.
@@ -33,7 +38,9 @@ pub fn make(host: &Host) {
     let write = |image: &[u8], blocks: &[usize]| {
         let server = host.serve("disk");
         let mut client = server.connect();
-        blocks.iter().for_each(|block| client.write(block * BLOCK, &image[block * BLOCK..][..BLOCK]));
+        blocks
+            .iter()
+            .for_each(|block| client.write(block * BLOCK, &image[block * BLOCK..][..BLOCK]));
         (0..10).for_each(|n| _ = client.read((n * 7 % 16) * 4 * BLOCK, BLOCK));
         drop(client);
         server.stop();
@@ -44,7 +51,9 @@ pub fn make(host: &Host) {
     write(&disk, &[20, 30]);
     let hints = || files_in(host.root.join("store/hints"));
     wait_until("the hints to be shared", || {
-        hints().iter().any(|file| !file.to_str().unwrap().contains("/.upload"))
+        hints()
+            .iter()
+            .any(|file| !file.to_str().unwrap().contains("/.upload"))
     });
     host.import("gone", &[9; BLOCK]);
     for line in [
@@ -75,16 +84,31 @@ pub fn make(host: &Host) {
     let server = host.serve("thin --prefetch none");
     server.connect().read(0, BLOCK);
     server.stop();
-    wait_until("the layer to be hashed", || host.layers("team/later")[1].join("hash").exists());
+    wait_until("the layer to be hashed", || {
+        host.layers("team/later")[1].join("hash").exists()
+    });
 }
 
 pub fn check(host: &Host) {
     let [base, later, far, disk] = contents();
     assert_eq!(
         host.names(""),
-        ["base", "box", "box@1", "disk", "far@1", "image", "team/later", "thin", "vm"]
+        [
+            "base",
+            "box",
+            "box@1",
+            "disk",
+            "far@1",
+            "image",
+            "team/later",
+            "thin",
+            "vm"
+        ]
     );
-    assert_eq!(host.ok("verify team/later")["stack"][1]["verdict"], "matches");
+    assert_eq!(
+        host.ok("verify team/later")["stack"][1]["verdict"],
+        "matches"
+    );
     assert_same(&host.serve("disk").connect().read_all(), &disk);
     for reader in [&host.neighbour(), host] {
         assert_same(&reader.export("base"), &base);
@@ -99,7 +123,11 @@ pub fn check(host: &Host) {
         ("inspect box", "/persistence/state", json!("clean")),
         ("inspect box", "/persistence/keep", json!(3)),
         ("inspect box", "/persistence/every_ms", json!(3_600_000)),
-        ("inspect box", "/persistence/ttl_ms", json!(36_500 * 86_400_000_u64)),
+        (
+            "inspect box",
+            "/persistence/ttl_ms",
+            json!(36_500 * 86_400_000_u64),
+        ),
         ("inspect image", "/image/env", json!(["A=b"])),
         ("inspect thin", "/stack/0/state", json!("filling")),
         ("limit disk", "/limits/max_overlay_bytes", json!(1 << 30)),
@@ -109,15 +137,25 @@ pub fn check(host: &Host) {
         // Its fingerprint still says that it has not changed.
         ("push box", "/generation", json!(1)),
     ] {
-        assert_eq!(host.ok(line).pointer(field), Some(&expected), "{line}: {field}");
+        assert_eq!(
+            host.ok(line).pointer(field),
+            Some(&expected),
+            "{line}: {field}"
+        );
     }
     assert!(host.ok("inspect team/later")["expires"].is_string());
     host.ok("create fork --from vm");
-    assert_eq!(list(&host.ok("inspect fork")["vm"]["memory"]["layers"]).len(), 2);
+    assert_eq!(
+        list(&host.ok("inspect fork")["vm"]["memory"]["layers"]).len(),
+        2
+    );
 
     let collected = host.ok("gc --remote --grace 0s");
     assert_eq!(
-        (&collected["deleted_layers"], &collected["holds"][0]["layers"][0]),
+        (
+            &collected["deleted_layers"],
+            &collected["holds"][0]["layers"][0]
+        ),
         (&1.into(), &host.ok("inspect thin")["layers"][0])
     );
     assert_same(&host.serve("thin").connect().read_all(), &far);
@@ -142,24 +180,39 @@ fn relocate(host: &Host, from: &str, to: &str) {
         });
         fs::write(host.root.join("journal"), String::from_iter(relocated)).unwrap();
     }
-    let update =
-        |(table, column)| format!("UPDATE {table} SET {column} = replace({column}, '{from}', '{to}');");
-    let updates: String =
-        columns.split(' ').filter_map(|column| column.split_once('.')).map(update).collect();
+    let update = |(table, column)| {
+        format!("UPDATE {table} SET {column} = replace({column}, '{from}', '{to}');")
+    };
+    let updates: String = columns
+        .split(' ')
+        .filter_map(|column| column.split_once('.'))
+        .map(update)
+        .collect();
     let script = format!("{updates} VACUUM; PRAGMA wal_checkpoint(TRUNCATE)");
-    tool(Command::new("sqlite3").arg(host.root.join("catalog.db")).arg(script));
+    tool(
+        Command::new("sqlite3")
+            .arg(host.root.join("catalog.db"))
+            .arg(script),
+    );
 }
 
 fn unpack(archive: &str) -> Host {
     let host = Host::default();
-    tool(Command::new("tar").args(["-xf", archive]).current_dir(host.path("")));
+    tool(
+        Command::new("tar")
+            .args(["-xf", archive])
+            .current_dir(host.path("")),
+    );
     relocate(&host, USUAL_ROOT, host.root.to_str().unwrap());
     host
 }
 
 #[test]
 fn a_root_and_a_store_of_format_1_open_whole() {
-    check(&unpack(concat!(env!("CARGO_MANIFEST_DIR"), "/golden/format-1.tar.zst")));
+    check(&unpack(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/golden/format-1.tar.zst"
+    )));
 }
 
 #[test]
@@ -168,15 +221,21 @@ fn what_this_release_stores_would_make_a_golden_root() {
     make(&host);
     relocate(&host, host.root.to_str().unwrap(), USUAL_ROOT);
     for hold in files_in(host.root.join("store/holds")) {
-        let mut object: serde_json::Value = serde_json::from_slice(&fs::read(&hold).unwrap()).unwrap();
+        let mut object: serde_json::Value =
+            serde_json::from_slice(&fs::read(&hold).unwrap()).unwrap();
         (object["host"], object["root"]) = ("host".into(), USUAL_ROOT.into());
         fs::write(hold, object.to_string()).unwrap();
     }
     let scratch = host.path("golden.tar.zst").display().to_string();
     let archive = std::env::var("SNAPBLK_TEST_GOLDEN").unwrap_or(scratch);
-    let options = "--sparse --zstd --exclude root/run --exclude root/reserve --exclude catalog.db-* -cf";
+    let options =
+        "--sparse --zstd --exclude root/run --exclude root/reserve --exclude catalog.db-* -cf";
     let mut pack = Command::new("tar");
-    tool(pack.args(options.split(' ')).args([&archive, "root", "later.vhs"]).current_dir(host.path("")));
+    tool(
+        pack.args(options.split(' '))
+            .args([&archive, "root", "later.vhs"])
+            .current_dir(host.path("")),
+    );
     check(&unpack(&archive));
 
     let from_journal = unpack(&archive);

@@ -27,7 +27,11 @@ fn a_running_guests_files_are_found_in_a_guest_on_another_host() {
     first.0.stdin.take().unwrap().write_all(b"\n").unwrap();
     assert!(first.wait().success());
 
-    let said = guest::run(&host.neighbour(), "copy --from live", "md5sum /root/data; ls /root; hostname");
+    let said = guest::run(
+        &host.neighbour(),
+        "copy --from live",
+        "md5sum /root/data; ls /root; hostname",
+    );
     assert_eq!(said, format!("{sum}\ndata\ncopy\n"));
     guest::check_filesystem(&host, "live", true);
     host.ok("snapshot disk stopped");
@@ -39,7 +43,11 @@ fn a_running_guests_files_are_found_in_a_guest_on_another_host() {
 fn input_output_errors_and_the_exit_code_pass_through() {
     let (host, input) = (host_with_busybox(), noise(1, 2 * MIB));
     fs::write(host.path("input"), &input).unwrap();
-    let mut command = guest::command(&host, "disk", "cat; printf '%s' \"$1\" >&2; sleep 999 & exit 42");
+    let mut command = guest::command(
+        &host,
+        "disk",
+        "cat; printf '%s' \"$1\" >&2; sleep 999 & exit 42",
+    );
     let output = command
         .args(["sh", "two  words; $HOME 'é'"])
         .stdin(fs::File::open(host.path("input")).unwrap())
@@ -54,9 +62,16 @@ fn input_output_errors_and_the_exit_code_pass_through() {
     );
 
     let boot = files_in(guest::kernel_cache().join("kernel/boot"));
-    let kernel = boot.iter().find(|file| file.to_str().unwrap().contains("vmlinuz")).unwrap();
-    let output =
-        host.command("run disk --kernel").arg(kernel).args(["--", "no-such-program"]).output().unwrap();
+    let kernel = boot
+        .iter()
+        .find(|file| file.to_str().unwrap().contains("vmlinuz"))
+        .unwrap();
+    let output = host
+        .command("run disk --kernel")
+        .arg(kernel)
+        .args(["--", "no-such-program"])
+        .output()
+        .unwrap();
     assert_eq!(output.status.code(), Some(127), "{output:?}");
 }
 
@@ -67,14 +82,24 @@ fn our_own_failures_exit_with_125_and_say_why() {
     fs::write(host.path("vm.json"), "{}").unwrap();
     let fails = |arguments, cause: &str| {
         let output = guest::attempt(&host, arguments, "true");
-        assert_eq!((output.status.code(), &output.stdout[..]), (Some(125), &b""[..]), "{output:?}");
-        assert!(String::from_utf8_lossy(&output.stderr).contains(cause), "{output:?}");
+        assert_eq!(
+            (output.status.code(), &output.stdout[..]),
+            (Some(125), &b""[..]),
+            "{output:?}"
+        );
+        assert!(
+            String::from_utf8_lossy(&output.stderr).contains(cause),
+            "{output:?}"
+        );
     };
     fails("disk", "no ext4 filesystem");
     fails("nope --json", "\"code\":\"not_found\"");
     fails("disk --memory 512", "at least 128M");
     fails("disk --vmm qemu --vm-config vm.json", "is for Firecracker");
-    fails("disk --vmm firecracker", "neither on PATH nor named by FIRECRACKER");
+    fails(
+        "disk --vmm firecracker",
+        "neither on PATH nor named by FIRECRACKER",
+    );
     fails("disk --vmm qemu --kernel vm.json", "its console ends");
     let _server = host.serve("disk");
     fails("disk", "already serves it");
@@ -85,8 +110,11 @@ fn our_own_failures_exit_with_125_and_say_why() {
 fn ctrl_c_leaves_a_clean_filesystem_and_even_kill_leaves_no_process() {
     let host = host_with_busybox();
     for signal in [Signal::INT, Signal::KILL] {
-        let (mut run, mut lines) =
-            guest::start(&host, "disk", "echo unsynced >/root/file; echo ready; sleep 999");
+        let (mut run, mut lines) = guest::start(
+            &host,
+            "disk",
+            "echo unsynced >/root/file; echo ready; sleep 999",
+        );
         lines.next().unwrap().unwrap();
         let helpers = descendants(run.id());
         assert_eq!(helpers.len(), 3, "the keeper, its worker and the VMM");
@@ -97,9 +125,18 @@ fn ctrl_c_leaves_a_clean_filesystem_and_even_kill_leaves_no_process() {
             assert!(!helpers.iter().any(|&pid| is_alive(pid)));
             host.ok("snapshot disk interrupted");
             let image = guest::check_filesystem(&host, "interrupted", false);
-            assert_eq!(tool(Command::new("debugfs").args(["-R", "cat /root/file"]).arg(image)), "unsynced\n");
+            assert_eq!(
+                tool(
+                    Command::new("debugfs")
+                        .args(["-R", "cat /root/file"])
+                        .arg(image)
+                ),
+                "unsynced\n"
+            );
         }
-        wait_until("every process to exit", || !helpers.iter().any(|&pid| is_alive(pid)));
+        wait_until("every process to exit", || {
+            !helpers.iter().any(|&pid| is_alive(pid))
+        });
     }
 }
 
@@ -108,15 +145,27 @@ fn ctrl_c_leaves_a_clean_filesystem_and_even_kill_leaves_no_process() {
 fn a_terminal_is_passed_on_with_its_size_and_its_ctrl_c() {
     let host = host_with_busybox();
     guest::share_kernel(&host);
-    let on_terminal = ["sh", "-c", "TERM=xterm exec script -qec \"stty rows 33 cols 111; $0 $*\" /dev/null"];
+    let on_terminal = [
+        "sh",
+        "-c",
+        "TERM=xterm exec script -qec \"stty rows 33 cols 111; $0 $*\" /dev/null",
+    ];
     let mut shell = Terminal::start(host.wrapped(&on_terminal, "run disk"));
-    shell.answer("# ", "sh -c 'echo $TERM $(tty) $(stty size); exec sleep 999'\r");
+    shell.answer(
+        "# ",
+        "sh -c 'echo $TERM $(tty) $(stty size); exec sleep 999'\r",
+    );
     shell.answer("xterm /dev/pts/0 33 111", "\x03");
     shell.answer("# ", "exit 3\r");
     assert_eq!(shell.0.wait().code(), Some(3));
 
     // A detached one is left with Ctrl-], and is as it was at the next visit.
-    assert!(Terminal::start(host.wrapped(&on_terminal, "run disk --detach")).0.wait().success());
+    assert!(
+        Terminal::start(host.wrapped(&on_terminal, "run disk --detach"))
+            .0
+            .wait()
+            .success()
+    );
     let mut first = Terminal::start(host.wrapped(&on_terminal, "attach disk"));
     first.answer("# ", "code=$(stty size | cut -d' ' -f2); echo set-$code\r");
     first.answer("set-111", "\r\x1d");
@@ -130,7 +179,9 @@ struct Terminal(Process);
 
 impl Terminal {
     fn start(mut command: Command) -> Self {
-        Self(Process::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped())))
+        Self(Process::spawn(
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()),
+        ))
     }
 
     /// Waits for text on the screen, and then types.
@@ -138,10 +189,25 @@ impl Terminal {
         let (child, mut seen) = (&mut self.0.0, Vec::new());
         while !seen.ends_with(wanted.as_bytes()) {
             seen.push(0);
-            let read = child.stdout.as_mut().unwrap().read(seen.last_chunk_mut::<1>().unwrap()).unwrap();
-            assert_eq!(read, 1, "no {wanted:?} in {}", String::from_utf8_lossy(&seen));
+            let read = child
+                .stdout
+                .as_mut()
+                .unwrap()
+                .read(seen.last_chunk_mut::<1>().unwrap())
+                .unwrap();
+            assert_eq!(
+                read,
+                1,
+                "no {wanted:?} in {}",
+                String::from_utf8_lossy(&seen)
+            );
         }
-        child.stdin.as_mut().unwrap().write_all(keys.as_bytes()).unwrap();
+        child
+            .stdin
+            .as_mut()
+            .unwrap()
+            .write_all(keys.as_bytes())
+            .unwrap();
     }
 }
 
@@ -155,14 +221,18 @@ fn a_running_guest_sees_its_disk_grow() {
     lines.next().unwrap().unwrap();
     host.ok("resize disk 3G");
     assert!(run.wait().success());
-    assert_eq!(host.serve("disk").connect().read((3 << 30) - 512, 512)[..5], *b"tail\n");
+    assert_eq!(
+        host.serve("disk").connect().read((3 << 30) - 512, 512)[..5],
+        *b"tail\n"
+    );
 }
 
 /// Runs a script where Firecracker works: here if KVM is usable, and otherwise inside an emulated guest.
 /// It finds `snapblk`, `firecracker`, `jq`, and a root with the disk `disk`, made of `inner`.
 pub fn with_firecracker(host: &Host, inner: Tree, script: &str) -> String {
     let firecracker = std::env::var_os("SNAPBLK_TEST_FIRECRACKER").unwrap();
-    let script = format!("snapblk -q import inner.vhs base; snapblk -q create disk --from base; {script}");
+    let script =
+        format!("snapblk -q import inner.vhs base; snapblk -q create disk --from base; {script}");
     inner.install(host);
     host.ok("export base inner.vhs");
     host.ok("rm base disk");
@@ -171,7 +241,9 @@ pub fn with_firecracker(host: &Host, inner: Tree, script: &str) -> String {
         let mut path = binaries().into_os_string();
         path.extend([":".as_ref(), &*std::env::var_os("PATH").unwrap()]);
         return tool(
-            host.wrapped(&["sh", "-ec", &script], "").env("PATH", path).env("FIRECRACKER", firecracker),
+            host.wrapped(&["sh", "-ec", &script], "")
+                .env("PATH", path)
+                .env("FIRECRACKER", firecracker),
         );
     }
     fs::remove_dir_all(host.path("tree")).unwrap();

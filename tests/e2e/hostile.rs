@@ -6,7 +6,9 @@ use std::time::Duration;
 use snapblk_tests::client::{Client, IO_ERROR, OK, UNANSWERED};
 use snapblk_tests::host::Host;
 use snapblk_tests::process::{stat_fields, wait_until};
-use snapblk_tests::ring::{AVAILABLE_AT, Descriptor, INDIRECT, MEMORY_BYTES, NEXT, SECOND_REGION_AT, WRITE};
+use snapblk_tests::ring::{
+    AVAILABLE_AT, Descriptor, INDIRECT, MEMORY_BYTES, NEXT, SECOND_REGION_AT, WRITE,
+};
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 use vhost::VhostBackend;
 use virtio_bindings::virtio_blk::*;
@@ -17,34 +19,75 @@ type Spoil = fn(&Client, &mut [Descriptor; 3]);
 
 /// Ways to spoil a write of one block in slot 1, and the status that each earns.
 const SPOILED: &[(&str, u8, Spoil)] = &[
-    ("past the end", IO_ERROR, |client, chain| client.ring.set(chain[0].address + 8, (MIB / 512 - 1) as u64)),
-    ("sector overflow", IO_ERROR, |client, chain| client.ring.set(chain[0].address + 8, 1u64 << 55)),
-    ("offset overflow", IO_ERROR, |client, chain| client.ring.set(chain[0].address + 8, (1u64 << 55) - 1)),
-    ("unknown type", UNSUPPORTED, |client, chain| client.ring.set(chain[0].address, 0x7777u32)),
+    ("past the end", IO_ERROR, |client, chain| {
+        client
+            .ring
+            .set(chain[0].address + 8, (MIB / 512 - 1) as u64)
+    }),
+    ("sector overflow", IO_ERROR, |client, chain| {
+        client.ring.set(chain[0].address + 8, 1u64 << 55)
+    }),
+    ("offset overflow", IO_ERROR, |client, chain| {
+        client.ring.set(chain[0].address + 8, (1u64 << 55) - 1)
+    }),
+    ("unknown type", UNSUPPORTED, |client, chain| {
+        client.ring.set(chain[0].address, 0x7777u32)
+    }),
     ("read into a readable buffer", IO_ERROR, |client, chain| {
         client.ring.set(chain[0].address, VIRTIO_BLK_T_IN)
     }),
     ("many ranges to discard", IO_ERROR, |client, chain| {
         client.ring.set(chain[0].address, VIRTIO_BLK_T_DISCARD)
     }),
-    ("write from a writable buffer", IO_ERROR, |_, chain| chain[1].flags |= WRITE),
-    ("part of a sector", IO_ERROR, |_, chain| chain[1].length = 1000),
-    ("huge length", IO_ERROR, |_, chain| chain[1].length = 0xffff_f000),
-    ("buffer outside memory", IO_ERROR, |_, chain| chain[1].address = 1 << 45),
-    ("buffer across the end of memory", IO_ERROR, |_, chain| chain[1].address = MEMORY_BYTES - 512),
-    ("buffer across the end of the address space", IO_ERROR, |_, chain| chain[1].address = usize::MAX - 511),
-    ("header outside memory", IO_ERROR, |_, chain| chain[0].address = 1 << 45),
-    ("short header", IO_ERROR, |_, chain| (chain[0].length, chain[0].next) = (3, 5)),
+    ("write from a writable buffer", IO_ERROR, |_, chain| {
+        chain[1].flags |= WRITE
+    }),
+    ("part of a sector", IO_ERROR, |_, chain| {
+        chain[1].length = 1000
+    }),
+    ("huge length", IO_ERROR, |_, chain| {
+        chain[1].length = 0xffff_f000
+    }),
+    ("buffer outside memory", IO_ERROR, |_, chain| {
+        chain[1].address = 1 << 45
+    }),
+    ("buffer across the end of memory", IO_ERROR, |_, chain| {
+        chain[1].address = MEMORY_BYTES - 512
+    }),
+    (
+        "buffer across the end of the address space",
+        IO_ERROR,
+        |_, chain| chain[1].address = usize::MAX - 511,
+    ),
+    ("header outside memory", IO_ERROR, |_, chain| {
+        chain[0].address = 1 << 45
+    }),
+    ("short header", IO_ERROR, |_, chain| {
+        (chain[0].length, chain[0].next) = (3, 5)
+    }),
     ("no status byte", UNANSWERED, |_, chain| chain[1].flags = 0),
-    ("status outside memory", UNANSWERED, |_, chain| chain[2].address = usize::MAX),
+    ("status outside memory", UNANSWERED, |_, chain| {
+        chain[2].address = usize::MAX
+    }),
     ("loop", UNANSWERED, |_, chain| chain[1].next = 3),
-    ("next out of range", UNANSWERED, |_, chain| chain[1].next = 9999),
+    ("next out of range", UNANSWERED, |_, chain| {
+        chain[1].next = 9999
+    }),
     ("indirect table outside memory", UNANSWERED, |_, chain| {
         (chain[0].flags, chain[0].address) = (INDIRECT, 1 << 45)
     }),
-    ("indirect table that holds itself", UNANSWERED, |_, chain| {
-        chain[0] = Descriptor { address: 48, length: 16, flags: INDIRECT | NEXT, next: 0 }
-    }),
+    (
+        "indirect table that holds itself",
+        UNANSWERED,
+        |_, chain| {
+            chain[0] = Descriptor {
+                address: 48,
+                length: 16,
+                flags: INDIRECT | NEXT,
+                next: 0,
+            }
+        },
+    ),
 ];
 
 #[test]
@@ -62,7 +105,11 @@ fn each_bad_request_fails_alone_and_cannot_flood_the_log() {
         client.offer(2, VIRTIO_BLK_T_GET_ID, 0, 20);
         client.publish();
         assert_eq!(
-            (client.reap() + client.reap(), client.status(1), client.status(2)),
+            (
+                client.reap() + client.reap(),
+                client.status(1),
+                client.status(2)
+            ),
             (3, *status, OK),
             "{name}"
         );
@@ -80,7 +127,9 @@ fn a_corrupt_available_index_stops_the_queue_without_spinning_until_it_is_restar
     client.read(0, BLOCK);
     client.ring.set(AVAILABLE_AT + 2, 30_000u16);
     client.kick();
-    wait_until("the queue to be stopped", || server.log().contains("available index is corrupt"));
+    wait_until("the queue to be stopped", || {
+        server.log().contains("available index is corrupt")
+    });
     let ticks = || {
         stat_fields(host.worker("disk")).unwrap()[11..13]
             .iter()
@@ -119,7 +168,11 @@ fn memory_that_the_front_end_truncates_fails_only_the_requests_in_it() {
         client.install(1, chain);
         client.ring.offer(3);
         client.publish();
-        assert_eq!((client.reap(), client.status(1)), (1, IO_ERROR), "type {kind} at {offset}");
+        assert_eq!(
+            (client.reap(), client.status(1)),
+            (1, IO_ERROR),
+            "type {kind} at {offset}"
+        );
     }
     assert_same(&client.read_all(), &image);
     assert_eq!(host.status("disk")["worker_restarts"], 0);
@@ -138,7 +191,10 @@ fn a_layer_that_is_truncated_under_its_mapping_fails_only_the_reads_of_it() {
         .unwrap()
         .set_len(MIB as u64 / 2)
         .unwrap();
-    assert_eq!(client.request(VIRTIO_BLK_T_IN, MIB - BLOCK, BLOCK), IO_ERROR);
+    assert_eq!(
+        client.request(VIRTIO_BLK_T_IN, MIB - BLOCK, BLOCK),
+        IO_ERROR
+    );
     assert_same(&client.read(0, MIB / 2), &image[..MIB / 2]);
     assert_eq!(host.status("disk")["worker_restarts"], 0);
 }
@@ -159,7 +215,11 @@ fn a_request_that_is_changed_after_submission_touches_only_what_one_of_its_versi
                 answers[usize::from(client.try_write(0, &[9; BLOCK]))] += 1;
             }
         });
-        for (at, bad, good) in changes.into_iter().cycle().take_while(|_| !guest.is_finished()) {
+        for (at, bad, good) in changes
+            .into_iter()
+            .cycle()
+            .take_while(|_| !guest.is_finished())
+        {
             for byte in [bad, good] {
                 memory.write_all_at(&[byte], at as u64).unwrap();
                 std::thread::yield_now();
@@ -167,6 +227,13 @@ fn a_request_that_is_changed_after_submission_touches_only_what_one_of_its_versi
         }
     });
     assert_same(&client.read_all(), &[&[9; BLOCK], &image[BLOCK..]].concat());
-    assert_eq!(host.layers("disk")[1].join("data").metadata().unwrap().len(), MIB as u64);
+    assert_eq!(
+        host.layers("disk")[1]
+            .join("data")
+            .metadata()
+            .unwrap()
+            .len(),
+        MIB as u64
+    );
     assert_eq!(host.status("disk")["worker_restarts"], 0);
 }

@@ -15,16 +15,28 @@ use crate::exit::*;
 #[test]
 fn data_that_is_only_in_the_page_cache_is_not_taken_for_a_hole() {
     let host = Host::default();
-    let (file, places) =
-        (File::create(host.path("sparse")).unwrap(), [0, (5 << 30) + 512, (1 << 40) - 2 * BLOCK as u64]);
+    let (file, places) = (
+        File::create(host.path("sparse")).unwrap(),
+        [0, (5 << 30) + 512, (1 << 40) - 2 * BLOCK as u64],
+    );
     file.set_len(1 << 40).unwrap();
-    rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 5 << 30, MIB as u64).unwrap();
-    places.iter().for_each(|&at| file.write_all_at(&noise(at, 2 * BLOCK), at).unwrap());
+    rustix::fs::fallocate(
+        &file,
+        rustix::fs::FallocateFlags::empty(),
+        5 << 30,
+        MIB as u64,
+    )
+    .unwrap();
+    places
+        .iter()
+        .for_each(|&at| file.write_all_at(&noise(at, 2 * BLOCK), at).unwrap());
     assert_eq!(host.ok("import sparse base")["data_bytes"], 7 * BLOCK);
 
     // The overlay is never flushed, and its server is killed.
     host.ok("create disk --from base");
-    host.serve("disk").connect().write(9 << 30, &noise(9 << 30, 2 * BLOCK));
+    host.serve("disk")
+        .connect()
+        .write(9 << 30, &noise(9 << 30, 2 * BLOCK));
     host.ok("snapshot disk later");
     host.ok("export later out");
     let out = File::open(host.path("out")).unwrap();
@@ -69,13 +81,20 @@ fn a_foreign_or_compressed_image_is_never_taken_for_a_raw_one() {
         ("bzip2 <raw >foreign".into(), "bzip2"),
         ("zstd <raw >foreign".into(), "zstd"),
     ] {
-        tool(Command::new("sh").args(["-c", &make]).current_dir(host.path("")));
+        tool(
+            Command::new("sh")
+                .args(["-c", &make])
+                .current_dir(host.path("")),
+        );
         let error = host.fails("import foreign image", USAGE, what);
         assert!(error["message"].as_str().unwrap().contains("--format raw"));
     }
     assert!(host.names("").is_empty() && files_in(host.root.join("layers")).is_empty());
     host.ok("import foreign image --format raw");
-    assert!(host.export("image").starts_with(&fs::read(host.path("foreign")).unwrap()));
+    assert!(
+        host.export("image")
+            .starts_with(&fs::read(host.path("foreign")).unwrap())
+    );
 }
 
 #[test]
@@ -87,7 +106,14 @@ fn a_folder_becomes_a_sound_filesystem_whatever_its_names() {
     fs::write(tree.join("large"), noise(1, 20 * MIB)).unwrap();
     tool(host.command("import").arg(&tree).arg("base"));
     let image = guest::check_filesystem(&host, "base", false);
-    assert_eq!(tool(Command::new("debugfs").args(["-R", "cat \"/déjà vu/file\""]).arg(image)), "hello");
+    assert_eq!(
+        tool(
+            Command::new("debugfs")
+                .args(["-R", "cat \"/déjà vu/file\""])
+                .arg(image)
+        ),
+        "hello"
+    );
 
     fs::rename(tree, host.path("tree")).unwrap();
     host.fails("import tree tight --size 16M", USAGE, "do not fit");
@@ -106,7 +132,10 @@ fn an_image_goes_through_a_pipe_or_a_file_in_either_format() {
                 .stdout(Stdio::piped())
                 .stderr(Stdio::null()),
         );
-        tool(host.command(&format!("import - {format}")).stdin(export.0.stdout.take().unwrap()));
+        tool(
+            host.command(&format!("import - {format}"))
+                .stdin(export.0.stdout.take().unwrap()),
+        );
         assert!(export.wait().success());
         assert_same(&host.export(format), &image);
     }

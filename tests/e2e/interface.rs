@@ -28,11 +28,16 @@ enum Needs {
 
 impl Needs {
     fn of(line: &str) -> Self {
-        let field = line.strip_prefix("json ").and_then(|rest| rest.split(' ').next()).unwrap_or_default();
+        let field = line
+            .strip_prefix("json ")
+            .and_then(|rest| rest.split(' ').next())
+            .unwrap_or_default();
         match field.split('.').next() {
             Some("stop") => Self::Guest,
             Some("suspend") => Self::Firecracker,
-            _ if ["record.vm.vmm", "record.vm.guest_protocol"].contains(&field) => Self::Firecracker,
+            _ if ["record.vm.vmm", "record.vm.guest_protocol"].contains(&field) => {
+                Self::Firecracker
+            }
             _ => Self::Nothing,
         }
     }
@@ -41,11 +46,26 @@ impl Needs {
 /// Checks that `offered` has every released line with these needs, and no line that is not written down.
 fn compare(offered: &BTreeSet<String>, needs: Needs) {
     let released: BTreeSet<&str> = include_str!("../golden/interface.txt").lines().collect();
-    let expected = released.iter().copied().filter(|line| Needs::of(line) == needs);
+    let expected = released
+        .iter()
+        .copied()
+        .filter(|line| Needs::of(line) == needs);
     let gone: Vec<&str> = expected.filter(|line| !offered.contains(*line)).collect();
-    assert!(gone.is_empty(), "these were released, and are gone:\n{}", gone.join("\n"));
-    let new: Vec<&str> = offered.iter().map(String::as_str).filter(|line| !released.contains(line)).collect();
-    assert!(new.is_empty(), "add these to tests/golden/interface.txt:\n{}", new.join("\n"));
+    assert!(
+        gone.is_empty(),
+        "these were released, and are gone:\n{}",
+        gone.join("\n")
+    );
+    let new: Vec<&str> = offered
+        .iter()
+        .map(String::as_str)
+        .filter(|line| !released.contains(line))
+        .collect();
+    assert!(
+        new.is_empty(),
+        "add these to tests/golden/interface.txt:\n{}",
+        new.join("\n")
+    );
 }
 
 /// The commands from `command` down, each with its flags.
@@ -57,13 +77,23 @@ fn flags(host: &Host, command: &str, found: &mut BTreeSet<String>) {
             .skip(1)
             .take_while(|line| !line.starts_with(char::is_alphabetic))
     };
-    let titles =
-        if command.is_empty() { &["Options:", "Options of every command:"][..] } else { &["Options:"] };
-    for line in titles.iter().flat_map(|title| section(title)).filter(|line| !line.starts_with("       ")) {
-        let own =
-            line.split([' ', ',']).filter(|word| !word.is_empty()).take_while(|word| word.starts_with('-'));
+    let titles = if command.is_empty() {
+        &["Options:", "Options of every command:"][..]
+    } else {
+        &["Options:"]
+    };
+    for line in titles
+        .iter()
+        .flat_map(|title| section(title))
+        .filter(|line| !line.starts_with("       "))
+    {
+        let own = line
+            .split([' ', ','])
+            .filter(|word| !word.is_empty())
+            .take_while(|word| word.starts_with('-'));
         found.extend(
-            own.filter(|flag| !["-h", "--help"].contains(flag)).map(|flag| format!("flag{command} {flag}")),
+            own.filter(|flag| !["-h", "--help"].contains(flag))
+                .map(|flag| format!("flag{command} {flag}")),
         );
     }
     let inner = section("Commands:").filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
@@ -75,20 +105,26 @@ fn flags(host: &Host, command: &str, found: &mut BTreeSet<String>) {
 
 /// Each field as `OBJECT.FIELD`, with its type. A record is the same wherever it stands, and is listed once.
 fn fields(object: &str, value: &Value, found: &mut BTreeSet<String>) {
-    const RECORD: &str = "name generation id kind size_bytes created parent layers vm labels expires image";
+    const RECORD: &str =
+        "name generation id kind size_bytes created parent layers vm labels expires image";
     let kind = match value {
         Value::Object(map) => {
             let is_record = RECORD.split(' ').all(|field| map.contains_key(field));
             found.extend(is_record.then(|| format!("json {object} record")));
             for (field, value) in map {
-                let owner =
-                    if is_record && RECORD.split(' ').any(|own| own == field) { "record" } else { object };
+                let owner = if is_record && RECORD.split(' ').any(|own| own == field) {
+                    "record"
+                } else {
+                    object
+                };
                 fields(&format!("{owner}.{field}"), value, found);
             }
             return;
         }
         Value::Array(items) => {
-            return items.iter().for_each(|item| fields(&format!("{object}[]"), item, found));
+            return items
+                .iter()
+                .for_each(|item| fields(&format!("{object}[]"), item, found));
         }
         Value::Null => return,
         Value::Bool(_) => "boolean",
@@ -103,7 +139,9 @@ fn results(host: &Host, found: &mut BTreeSet<String>) {
         for line in lines.split("; ") {
             let words = line.split(' ').enumerate();
             let is_title = |&(at, word): &(usize, &str)| {
-                at == 0 || at == 1 && line.starts_with("cache") || ["--remote", "--owed"].contains(&word)
+                at == 0
+                    || at == 1 && line.starts_with("cache")
+                    || ["--remote", "--owed"].contains(&word)
             };
             let title: Vec<&str> = words.filter(is_title).map(|(_, word)| word).collect();
             fields(&title.join(" "), &host.attempt(line).1, found);
@@ -114,7 +152,12 @@ fn results(host: &Host, found: &mut BTreeSet<String>) {
     images::greeter(
         host,
         "greeter",
-        &["--config.env=A=b", "--config.workingdir=/", "--config.entrypoint=a", "--config.cmd=b"],
+        &[
+            "--config.env=A=b",
+            "--config.workingdir=/",
+            "--config.entrypoint=a",
+            "--config.cmd=b",
+        ],
     );
     run(
         "import oci:layout:greeter image --size 16M; create box --from base --persist --keep 2 --persist-every 1h --ttl 1h",
@@ -143,9 +186,14 @@ fn results(host: &Host, found: &mut BTreeSet<String>) {
     run(
         "limit disk --requests-per-second 1 --bytes-per-second 1M --max-overlay-bytes 1G; cache unpin next; rm flat",
     );
-    run("cache prune --max-bytes 0; create thin --from next --ttl 1ms; gc --remote; gc; rm base --remote");
-    found
-        .extend(metrics.lines().filter_map(|line| Some(format!("metric {}", line.strip_prefix("# TYPE ")?))));
+    run(
+        "cache prune --max-bytes 0; create thin --from next --ttl 1ms; gc --remote; gc; rm base --remote",
+    );
+    found.extend(
+        metrics
+            .lines()
+            .filter_map(|line| Some(format!("metric {}", line.strip_prefix("# TYPE ")?))),
+    );
 }
 
 /// The fields that only a root or a store with something wrong has.
@@ -154,7 +202,12 @@ fn repairs(found: &mut BTreeSet<String>) {
     host.add_disk(&noise(1, MIB));
     host.import("other", &noise(2, MIB));
     host.ok("snapshot disk brief --ttl 1ms");
-    for line in ["push base", "push brief --as base", "push other", "create box --size 1M"] {
+    for line in [
+        "push base",
+        "push brief --as base",
+        "push other",
+        "create box --size 1M",
+    ] {
         host.ok(line);
     }
     fs::write(host.path("store/layers/notes"), "").unwrap();
@@ -171,14 +224,19 @@ fn repairs(found: &mut BTreeSet<String>) {
     }
     fields("recover", &host.ok("recover"), found);
     fs::create_dir(host.root.join("layers").join("0".repeat(32))).unwrap();
-    fs::write(host.root.join("layers").join("0".repeat(32)).join("data"), [1]).unwrap();
+    fs::write(
+        host.root.join("layers").join("0".repeat(32)).join("data"),
+        [1],
+    )
+    .unwrap();
     fields("gc", &host.ok("gc"), found);
 }
 
 fn diagnosis(found: &mut BTreeSet<String>) {
     let mut host = Host::default();
     // Only a check that finds a fault has a remedy.
-    host.environment.push(("FIRECRACKER", host.path("absent").into()));
+    host.environment
+        .push(("FIRECRACKER", host.path("absent").into()));
     fields("doctor", &host.attempt("doctor").1, found);
 }
 
@@ -204,10 +262,19 @@ fn events(found: &mut BTreeSet<String>) {
 ///
 /// The parser lists them when it meets a key that it does not know.
 fn keys_of(path: &[&str]) -> Option<Vec<String>> {
-    let probe = path.iter().rev().fold(json!({ "?": 0 }), |inner, key| json!({ *key: inner }));
+    let probe = path
+        .iter()
+        .rev()
+        .fold(json!({ "?": 0 }), |inner, key| json!({ *key: inner }));
     let refusal = serde_json::from_value::<Config>(probe).err()?.to_string();
     let keys = refusal.strip_prefix("unknown field `?`, expected")?;
-    Some(keys.split('`').skip(1).step_by(2).map(String::from).collect())
+    Some(
+        keys.split('`')
+            .skip(1)
+            .step_by(2)
+            .map(String::from)
+            .collect(),
+    )
 }
 
 /// The settings from `path` down. `NAME` stands for a key that the user chooses.
@@ -282,7 +349,11 @@ fn the_result_of_suspend_keeps_its_fields() {
         let host = new_host();
         host.ok("run box --from base --suspendable --memory 128M --detach");
         let mut offered = BTreeSet::new();
-        fields("suspend", &host.ok("suspend box saved --push"), &mut offered);
+        fields(
+            "suspend",
+            &host.ok("suspend box saved --push"),
+            &mut offered,
+        );
         compare(&offered, Needs::Firecracker);
     });
 }

@@ -20,14 +20,34 @@ fn kill_everywhere(
     mut check: impl FnMut(&str, &str, bool),
 ) {
     let mut kills = 0;
-    for call in ["fsync", "fdatasync", "rename", "link", "unlink", "mkdir", "sendmsg", "pwrite64"] {
+    for call in [
+        "fsync",
+        "fdatasync",
+        "rename",
+        "link",
+        "unlink",
+        "mkdir",
+        "sendmsg",
+        "pwrite64",
+    ] {
         // Writes are many, and alike.
-        for step in (0..).map(|n| if call == "pwrite64" { 3usize.pow(n) } else { n as usize + 1 }) {
+        for step in (0..).map(|n| {
+            if call == "pwrite64" {
+                3usize.pow(n)
+            } else {
+                n as usize + 1
+            }
+        }) {
             let (name, calls) = (format!("{call}-{step}"), format!("/^{call}(at2?)?$"));
-            let (line, inject) = (prepare(&name), format!("inject={calls}:signal=KILL:when={step}"));
+            let (line, inject) = (
+                prepare(&name),
+                format!("inject={calls}:signal=KILL:when={step}"),
+            );
             let strace = ["strace", "-fo", "trace", "-e", &calls, "-e", &inject];
             let output = host.wrapped(&strace, &line).output().unwrap();
-            let killed = fs::read_to_string(host.path("trace")).unwrap().contains("killed by SIGKILL");
+            let killed = fs::read_to_string(host.path("trace"))
+                .unwrap()
+                .contains("killed by SIGKILL");
             assert!(killed || output.status.success(), "{name}: {output:?}");
             check(&name, &line, output.status.success());
             if !killed {
@@ -42,28 +62,47 @@ fn kill_everywhere(
 /// Runs `commands` on a host whose disk is being written, and that has the two-layer snapshot `source`
 /// with the bytes that it is given. Afterwards no write is lost, and `gc` leaves only what has a name.
 fn under_load(commands: impl FnOnce(&Host, &[u8])) {
-    let (host, stamper, mut image) =
-        (Host::with_disk(&vec![0; SPAN_BYTES]), Stamper::default(), noise(1, MIB / 2));
+    let (host, stamper, mut image) = (
+        Host::with_disk(&vec![0; SPAN_BYTES]),
+        Stamper::default(),
+        noise(1, MIB / 2),
+    );
     host.import("lower", &image);
     host.ok("create upper --from lower");
     image[..BLOCK].fill(7);
     host.serve("upper").connect().write(0, &image[..BLOCK]);
     host.ok("snapshot upper source");
     let server = host.serve("disk");
-    assert_eq!(stamper.beside(&mut server.connect(), 2, || commands(&host, &image)).1, OK);
+    assert_eq!(
+        stamper
+            .beside(&mut server.connect(), 2, || commands(&host, &image))
+            .1,
+        OK
+    );
     server.stop();
-    assert_eq!(instant_of(&host.serve("disk").connect().read(0, SPAN_BYTES)), stamper.completed.load(SeqCst));
+    assert_eq!(
+        instant_of(&host.serve("disk").connect().read(0, SPAN_BYTES)),
+        stamper.completed.load(SeqCst)
+    );
     assert_same(&host.export("source"), &image);
     assert_only_named_layers_stay(&host);
 }
 
 fn assert_only_named_layers_stay(host: &Host) {
-    let named: std::collections::BTreeSet<_> =
-        host.names("").iter().flat_map(|name| host.layers(name)).collect();
+    let named: std::collections::BTreeSet<_> = host
+        .names("")
+        .iter()
+        .flat_map(|name| host.layers(name))
+        .collect();
     wait_until("the litter to be gone", || {
         host.ok("gc");
         let left = ["layers", "trash"].map(|folder| fs::read_dir(host.root.join(folder)).unwrap());
-        named == left.into_iter().flatten().map(|entry| entry.unwrap().path()).collect()
+        named
+            == left
+                .into_iter()
+                .flatten()
+                .map(|entry| entry.unwrap().path())
+                .collect()
     });
 }
 
@@ -109,9 +148,18 @@ fn create_leaves_a_whole_disk_or_none_and_resize_the_old_size_or_the_new() {
         let old = std::cell::Cell::new(0);
         kill_everywhere(
             host,
-            |_| (old.set(size()), format!("resize disk {}", old.get() + BLOCK)).1,
+            |_| {
+                (
+                    old.set(size()),
+                    format!("resize disk {}", old.get() + BLOCK),
+                )
+                    .1
+            },
             |name, line, succeeded| {
-                assert!(size() == old.get() + BLOCK || !succeeded && size() == old.get(), "{name}");
+                assert!(
+                    size() == old.get() + BLOCK || !succeeded && size() == old.get(),
+                    "{name}"
+                );
                 assert_eq!(host.ok(line)["size_bytes"], old.get() + BLOCK);
             },
         );
@@ -126,10 +174,15 @@ fn push_publishes_a_whole_generation_or_none() {
             |name| format!("push source --store {}", host.path(name).display()),
             |name, line, succeeded| {
                 let mut other = Host::default();
-                other.environment.push(("SNAPBLK_STORE", host.path(name).into()));
+                other
+                    .environment
+                    .push(("SNAPBLK_STORE", host.path(name).into()));
                 let (status, said) = other.attempt("pull source");
                 // A store that was never made is unavailable, and an empty one has no such name.
-                assert!(status == 0 || !succeeded && [3, 6].contains(&status), "{name}: {said}");
+                assert!(
+                    status == 0 || !succeeded && [3, 6].contains(&status),
+                    "{name}: {said}"
+                );
                 host.ok(line);
                 assert_same(&other.export("source"), image);
             },
@@ -173,13 +226,25 @@ fn rm_and_gc_leave_a_whole_snapshot_or_none() {
                 host.ok(&format!("rm {name}"));
             }
         };
-        kill_everywhere(host, |name| (host.import(name, image), format!("rm {name}")).1, check);
+        kill_everywhere(
+            host,
+            |name| (host.import(name, image), format!("rm {name}")).1,
+            check,
+        );
         assert_only_named_layers_stay(host);
         let litter = |name: &str| {
             host.import(name, image);
             // Killed as it starts to delete, `rm` has removed the name and left the layer.
-            let strace = ["strace", "-o", "/dev/null", "-e", "inject=/^rename(at2?)?$:signal=KILL"];
-            host.wrapped(&strace, &format!("rm {name}")).output().unwrap();
+            let strace = [
+                "strace",
+                "-o",
+                "/dev/null",
+                "-e",
+                "inject=/^rename(at2?)?$:signal=KILL",
+            ];
+            host.wrapped(&strace, &format!("rm {name}"))
+                .output()
+                .unwrap();
             "gc".into()
         };
         kill_everywhere(host, litter, |name, line, succeeded| {
@@ -191,9 +256,27 @@ fn rm_and_gc_leave_a_whole_snapshot_or_none() {
 
 /// Has a command write its transaction to the catalog's log, and meet `fault` as it syncs that.
 fn interrupt_commit(host: &Host, line: &str, fault: &str) {
-    let (log, inject) = (host.root.join("catalog.db-wal"), format!("inject=fsync:{fault}:when=1"));
-    let strace = ["strace", "-o", "/dev/null", "-P", log.to_str().unwrap(), "-e", &inject];
-    assert!(!host.wrapped(&strace, line).output().unwrap().status.success());
+    let (log, inject) = (
+        host.root.join("catalog.db-wal"),
+        format!("inject=fsync:{fault}:when=1"),
+    );
+    let strace = [
+        "strace",
+        "-o",
+        "/dev/null",
+        "-P",
+        log.to_str().unwrap(),
+        "-e",
+        &inject,
+    ];
+    assert!(
+        !host
+            .wrapped(&strace, line)
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
 }
 
 #[test]

@@ -25,7 +25,10 @@ pub fn rounds(usual: usize) -> usize {
 fn replace_worker(host: &Host, round: usize) {
     let worker = host.worker("disk");
     if round.is_multiple_of(3) {
-        signal(number(&host.status("disk")["pid"]).try_into().unwrap(), Signal::HUP);
+        signal(
+            number(&host.status("disk")["pid"]).try_into().unwrap(),
+            Signal::HUP,
+        );
     } else {
         signal(worker, Signal::KILL);
     }
@@ -36,7 +39,8 @@ fn replace_worker(host: &Host, round: usize) {
 /// Offers a flush, which ends late, ahead of writes, which overtake it.
 fn offer_batch(client: &mut Client, fill: u8) {
     client.offer(0, VIRTIO_BLK_T_FLUSH, 0, 0);
-    (1..40).for_each(|slot| client.offer_write(slot, usize::from(slot) * 2 * BLOCK, &[fill; BLOCK]));
+    (1..40)
+        .for_each(|slot| client.offer_write(slot, usize::from(slot) * 2 * BLOCK, &[fill; BLOCK]));
     client.publish();
 }
 
@@ -73,7 +77,9 @@ fn killing_everything_loses_no_completed_write_and_tears_no_sector() {
         assert!(assert_has_all_up_to(&client.read_all(), before) <= before + 1);
         let ((), status) = stamper.beside(&mut client, usize::MAX, || {
             // By then each block is written for the second time, and so through its mapping.
-            wait_until("enough writes", || stamper.completed.load(SeqCst) > before + 600);
+            wait_until("enough writes", || {
+                stamper.completed.load(SeqCst) > before + 600
+            });
             drop(server);
         });
         assert!([OK, UNANSWERED].contains(&status));
@@ -86,7 +92,13 @@ fn killing_everything_loses_no_completed_write_and_tears_no_sector() {
 fn a_front_end_that_reconnects_after_both_have_died_loses_and_repeats_nothing() {
     let host = Host::with_disk(&noise(1, MIB));
     let mut server = host.serve("disk");
-    let mut client = Client::connect_with(&server.socket, Manner { like_qemu: true, ..Manner::default() });
+    let mut client = Client::connect_with(
+        &server.socket,
+        Manner {
+            like_qemu: true,
+            ..Manner::default()
+        },
+    );
     for round in 0..rounds(20) {
         let (worker, fill) = (host.worker("disk"), round.to_le_bytes()[0] | 1);
         client.write(0, &[fill; BLOCK]);
@@ -127,7 +139,9 @@ fn fio_in_a_guest_finds_no_error_while_its_worker_is_killed_and_replaced() {
     tree_with_fio(&host).install(&host);
     let (mut run, mut lines) = guest::start(&host, "disk", FIO);
     lines.next().unwrap().unwrap();
-    wait_until("fio to write", || number(&host.ok("inspect disk")["exclusive_bytes"]) > MIB);
+    wait_until("fio to write", || {
+        number(&host.ok("inspect disk")["exclusive_bytes"]) > MIB
+    });
     (0..rounds(60)).for_each(|round| replace_worker(&host, round));
     drop(run.0.stdin.take());
     assert_eq!(lines.next().unwrap().unwrap(), "verified");
@@ -140,7 +154,9 @@ fn busy_worker(host: &Host) -> u32 {
     wait_for("a worker to write", || {
         let worker = host.worker("disk");
         let counters = fs::read_to_string(format!("/proc/{worker}/io")).ok()?;
-        let written = counters.lines().find_map(|line| line.strip_prefix("wchar: "))?;
+        let written = counters
+            .lines()
+            .find_map(|line| line.strip_prefix("wchar: "))?;
         (written.parse::<usize>().unwrap() > MIB).then_some(worker)
     })
 }
@@ -152,7 +168,10 @@ fn qemu_reconnects_after_both_have_died_and_fio_finds_no_error() {
     tree_with_fio(&host).install(&host);
     host.ok("create unused --from base");
     // `run` boots the guest, and a wrapper points its QEMU at a server that this test can replace.
-    let (qemu, socket) = (format!("qemu-system-{}", std::env::consts::ARCH), host.path("disk.sock"));
+    let (qemu, socket) = (
+        format!("qemu-system-{}", std::env::consts::ARCH),
+        host.path("disk.sock"),
+    );
     let real = tool(std::process::Command::new("sh").args(["-c", &format!("command -v {qemu}")]));
     let wrapper = format!(
         "#!/bin/bash\nexec {} \"${{@/#socket,id=disk,*/socket,id=disk,reconnect=1,path={}}}\"\n",
@@ -161,7 +180,11 @@ fn qemu_reconnects_after_both_have_died_and_fio_finds_no_error() {
     );
     fs::write(host.path(&qemu), wrapper).unwrap();
     fs::set_permissions(host.path(&qemu), fs::Permissions::from_mode(0o755)).unwrap();
-    let path = format!("{}:{}", host.path("").display(), std::env::var("PATH").unwrap());
+    let path = format!(
+        "{}:{}",
+        host.path("").display(),
+        std::env::var("PATH").unwrap()
+    );
     host.environment.push(("PATH", path.into()));
     let serve = || {
         let (server, _) = (host.serve("disk"), fs::remove_file(&socket));
@@ -211,7 +234,18 @@ fn fio_in_stock_firecracker_finds_no_error_while_its_worker_is_killed_and_replac
     let tree = tree_with_fio(&host);
     // Under emulation the guest is told of a cache line that is no power of two, and fio aborts on that.
     let hide_caches = "mount -t tmpfs none /sys/devices/system/cpu/cpu0";
-    fs::write(tree.0.join("root/verify"), format!("{hide_caches}\n{}", FIO.replace("4M", "1M"))).unwrap();
-    let said = with_firecracker(&host, tree, &script.replace("ROUNDS", &rounds(3).to_string()));
-    assert_eq!(said, format!("{} restarts\nverified\nrunning on Firecracker\n", rounds(3)));
+    fs::write(
+        tree.0.join("root/verify"),
+        format!("{hide_caches}\n{}", FIO.replace("4M", "1M")),
+    )
+    .unwrap();
+    let said = with_firecracker(
+        &host,
+        tree,
+        &script.replace("ROUNDS", &rounds(3).to_string()),
+    );
+    assert_eq!(
+        said,
+        format!("{} restarts\nverified\nrunning on Firecracker\n", rounds(3))
+    );
 }

@@ -39,13 +39,20 @@ fn downloaded(host: &Host) -> usize {
 
 fn daemon_of(server: &Server) -> u32 {
     let is_daemon = |pid: &u32| {
-        fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.contains("\0daemon\0"))
+        fs::read_to_string(format!("/proc/{pid}/cmdline"))
+            .is_ok_and(|line| line.contains("\0daemon\0"))
     };
-    wait_for("the daemon", || descendants(server.keeper).into_iter().find(is_daemon))
+    wait_for("the daemon", || {
+        descendants(server.keeper).into_iter().find(is_daemon)
+    })
 }
 
 fn stall(host: &Host, cause: &str) {
-    wait_until(cause, || host.status("disk")["stalled"].as_str().is_some_and(|why| why.contains(cause)));
+    wait_until(cause, || {
+        host.status("disk")["stalled"]
+            .as_str()
+            .is_some_and(|why| why.contains(cause))
+    });
 }
 
 #[test]
@@ -61,15 +68,23 @@ fn only_what_is_read_is_fetched_and_a_push_uploads_only_what_was_written() {
         client.write(offset, &vec![7; length]);
         model[offset..][..length].fill(7);
     }
-    assert_eq!(host.ok("snapshot disk later --push")["push"]["uploaded_layers"], 1);
+    assert_eq!(
+        host.ok("snapshot disk later --push")["push"]["uploaded_layers"],
+        1
+    );
     assert_eq!(resident(&host, "base"), 2 * FRAME);
-    assert_eq!(host.ok("ls base")["entries"][0]["resident_share"], 2.0 / 64.0);
+    assert_eq!(
+        host.ok("ls base")["entries"][0]["resident_share"],
+        2.0 / 64.0
+    );
     assert_same(&source.export("later"), &model);
 
     // A pull fills the layer beside the daemon.
     host.ok("pull later");
     assert_same(&client.read_all(), &model);
-    wait_until("the hold to go", || files_in(source.root.join("store/holds")).is_empty());
+    wait_until("the hold to go", || {
+        files_in(source.root.join("store/holds")).is_empty()
+    });
 }
 
 #[test]
@@ -80,7 +95,9 @@ fn the_rest_is_filled_and_sealed_the_hold_is_dropped_and_the_daemon_leaves() {
     let server = host.serve("disk");
     let daemon = daemon_of(&server);
     host.wait_until_sealed("base");
-    wait_until("the hold to go", || files_in(source.root.join("store/holds")).is_empty());
+    wait_until("the hold to go", || {
+        files_in(source.root.join("store/holds")).is_empty()
+    });
     assert_eq!(host.ok("verify base")["stack"][0]["verdict"], "matches");
     wait_until("the daemon to leave", || !is_alive(daemon));
     assert_same(&server.connect().read_all(), &image);
@@ -102,7 +119,9 @@ fn what_one_boot_reads_is_fetched_ahead_of_the_next_on_any_host() {
     let second = source.neighbour();
     second.ok("create disk --from base");
     let server = second.serve("disk --prefetch hints");
-    wait_until("the hinted frames", || resident(&second, "base") == 10 * FRAME);
+    wait_until("the hinted frames", || {
+        resident(&second, "base") == 10 * FRAME
+    });
     fs::rename(source.root.join("store"), source.path("away")).unwrap();
     let mut client = server.connect();
     (0..10).for_each(|n| _ = client.read((n * 7 % 16) * MIB, BLOCK));
@@ -113,12 +132,23 @@ fn what_one_boot_reads_is_fetched_ahead_of_the_next_on_any_host() {
 fn frames_come_from_the_store_that_holds_them_and_never_into_an_overlay() {
     let (host, image) = (Host::with_disk(&noise(1, MIB)), noise(1, MIB));
     let overlay = host.layers("disk").remove(1);
-    ["a", "b"].iter().for_each(|store| _ = host.ok(&format!("push base --store {store}")));
+    ["a", "b"]
+        .iter()
+        .for_each(|store| _ = host.ok(&format!("push base --store {store}")));
     let manifest = files_in(host.path("a/names")).remove(0);
     let ids = [&host.layers("base")[0], &overlay]
         .map(|layer| layer.file_name().unwrap().to_str().unwrap().to_owned());
-    fs::write(&manifest, fs::read_to_string(&manifest).unwrap().replace(&ids[0], &ids[1])).unwrap();
-    for line in ["pull base --store a", "create other --from base@latest --store a"] {
+    fs::write(
+        &manifest,
+        fs::read_to_string(&manifest)
+            .unwrap()
+            .replace(&ids[0], &ids[1]),
+    )
+    .unwrap();
+    for line in [
+        "pull base --store a",
+        "create other --from base@latest --store a",
+    ] {
         host.fails(line, crate::exit::CORRUPT, "a disk's overlay");
     }
 
@@ -133,7 +163,11 @@ fn frames_come_from_the_store_that_holds_them_and_never_into_an_overlay() {
 fn a_cap_slows_the_fill_and_not_a_miss_and_a_killed_daemon_resumes() {
     let image = noise(1, 16 * MIB);
     let (_source, host) = cold(&image);
-    fs::write(host.root.join("snapblk.toml"), "[cache]\nprefetch_bytes_per_second = \"1K\"").unwrap();
+    fs::write(
+        host.root.join("snapblk.toml"),
+        "[cache]\nprefetch_bytes_per_second = \"1K\"",
+    )
+    .unwrap();
     let server = host.serve("disk");
     let mut client = server.connect();
     wait_until("the fill to start", || resident(&host, "base") > 0);
@@ -159,7 +193,9 @@ fn a_damaged_frame_is_named_and_fails_only_its_own_reads_at_the_deadline() {
     let mut client = server.connect();
     assert_eq!(client.request(VIRTIO_BLK_T_IN, MIB, BLOCK), IO_ERROR);
     assert!(
-        server.log().contains(&format!("{}: frame 4 does not match", object.display())),
+        server
+            .log()
+            .contains(&format!("{}: frame 4 does not match", object.display())),
         "{}",
         server.log()
     );
@@ -179,7 +215,10 @@ fn frames_that_were_not_synced_are_fetched_again_after_a_power_cut() {
     server.connect().read(MIB, BLOCK);
     // The kernel may write any dirty page back at any time.
     for name in ["filled", "extents.pending", ""] {
-        fs::File::open(host.layers("base")[0].join(name)).unwrap().sync_all().unwrap();
+        fs::File::open(host.layers("base")[0].join(name))
+            .unwrap()
+            .sync_all()
+            .unwrap();
     }
     filesystem.cut_power();
     drop(server);
@@ -192,7 +231,10 @@ fn frames_that_were_not_synced_are_fetched_again_after_a_power_cut() {
 }
 
 #[test]
-#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+#[cfg_attr(
+    not(has_minio),
+    ignore = "MinIO is not on PATH, and micromamba could not get it"
+)]
 fn ten_cold_disks_download_each_frame_once_and_a_hit_needs_no_store() {
     let image = noise(1, 24 * MIB);
     let minio = minio_with(&image);
@@ -210,7 +252,11 @@ fn ten_cold_disks_download_each_frame_once_and_a_hit_needs_no_store() {
             });
         }
     });
-    assert!(downloaded(&host) <= image.len() * 105 / 100, "{}", downloaded(&host));
+    assert!(
+        downloaded(&host) <= image.len() * 105 / 100,
+        "{}",
+        downloaded(&host)
+    );
     host.wait_until_sealed("base");
 
     drop(minio);
@@ -219,19 +265,27 @@ fn ten_cold_disks_download_each_frame_once_and_a_hit_needs_no_store() {
     assert!(host.serve("warm").connect().holds(&image));
     let summary = host.ok("cache ls");
     assert_eq!(
-        (number(&summary["downloaded_bytes"]), number(&summary["hits"]) + number(&summary["misses"])),
+        (
+            number(&summary["downloaded_bytes"]),
+            number(&summary["hits"]) + number(&summary["misses"])
+        ),
         (before, 11)
     );
     assert!(number(&summary["hits"]) >= 1 && number(&summary["misses"]) >= 1);
 }
 
 #[test]
-#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+#[cfg_attr(
+    not(has_minio),
+    ignore = "MinIO is not on PATH, and micromamba could not get it"
+)]
 fn in_an_outage_a_miss_waits_loudly_while_cached_blocks_go_on() {
     let image = noise(1, 8 * MIB);
     let (minio, is_down) = (minio_with(&image), Arc::new(AtomicBool::new(false)));
     let switch = Arc::clone(&is_down);
-    let host = behind(&minio, move |request, forward| (!is_down.load(SeqCst)).then(|| forward(request)));
+    let host = behind(&minio, move |request, forward| {
+        (!is_down.load(SeqCst)).then(|| forward(request))
+    });
     host.ok("create disk --from base");
     let server = host.serve("disk --prefetch none");
     let mut client = server.connect();
@@ -248,12 +302,20 @@ fn in_an_outage_a_miss_waits_loudly_while_cached_blocks_go_on() {
 
     switch.store(false, SeqCst);
     assert_eq!((client.reap(), client.status(1)), (1, OK));
-    assert_same(&client.ring.get(client.data_at(1), BLOCK), &image[4 * MIB..][..BLOCK]);
-    wait_until("the stall to end", || host.status("disk")["stalled"].is_null());
+    assert_same(
+        &client.ring.get(client.data_at(1), BLOCK),
+        &image[4 * MIB..][..BLOCK],
+    );
+    wait_until("the stall to end", || {
+        host.status("disk")["stalled"].is_null()
+    });
 }
 
 #[test]
-#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+#[cfg_attr(
+    not(has_minio),
+    ignore = "MinIO is not on PATH, and micromamba could not get it"
+)]
 fn a_guest_reads_no_wrong_byte_through_cuts_stalls_errors_wrong_ranges_and_flipped_bytes() {
     let image = noise(1, 32 * MIB);
     let (minio, ranges) = (minio_with(&image), Arc::new(AtomicUsize::new(0)));
@@ -287,7 +349,10 @@ fn a_guest_reads_no_wrong_byte_through_cuts_stalls_errors_wrong_ranges_and_flipp
 }
 
 #[test]
-#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+#[cfg_attr(
+    not(has_minio),
+    ignore = "MinIO is not on PATH, and micromamba could not get it"
+)]
 fn a_request_that_is_never_answered_is_hedged() {
     let (minio, first) = (minio_with(&noise(1, MIB)), Arc::new(AtomicBool::new(true)));
     let host = behind(&minio, move |request, forward| {
@@ -295,21 +360,33 @@ fn a_request_that_is_never_answered_is_hedged() {
             std::thread::sleep(Duration::from_secs(600));
         }
         // A retry after a timeout would say that it is one.
-        let is_retry =
-            request.header("amz-sdk-request").is_some_and(|attempt| !attempt.contains("attempt=1"));
-        Some(if is_retry { Message::error(403, "AccessDenied") } else { forward(request) })
+        let is_retry = request
+            .header("amz-sdk-request")
+            .is_some_and(|attempt| !attempt.contains("attempt=1"));
+        Some(if is_retry {
+            Message::error(403, "AccessDenied")
+        } else {
+            forward(request)
+        })
     });
     host.ok("pull base");
 }
 
 #[test]
-#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+#[cfg_attr(
+    not(has_minio),
+    ignore = "MinIO is not on PATH, and micromamba could not get it"
+)]
 fn the_daemon_takes_up_keys_that_were_replaced_after_they_expired() {
     let image = noise(1, 2 * MIB);
     let minio = minio_with(&image);
-    let mut host = host_at(proxy::start(minio.address, |request, forward| Some(forward(request))));
-    host.environment.retain(|(name, _)| !name.contains("ACCESS_KEY"));
-    host.environment.push(("AWS_SHARED_CREDENTIALS_FILE", host.path("keys").into()));
+    let mut host = host_at(proxy::start(minio.address, |request, forward| {
+        Some(forward(request))
+    }));
+    host.environment
+        .retain(|(name, _)| !name.contains("ACCESS_KEY"));
+    host.environment
+        .push(("AWS_SHARED_CREDENTIALS_FILE", host.path("keys").into()));
     let keys = |secret| {
         fs::write(
             host.path("keys"),

@@ -11,7 +11,14 @@ use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 fn finish(queue: &mut Blkioq) {
     let mut completions = [MaybeUninit::uninit()];
     assert_eq!(
-        queue.do_io(&mut completions, 1, Some(&mut snapblk_tests::process::PATIENCE.clone()), None).unwrap(),
+        queue
+            .do_io(
+                &mut completions,
+                1,
+                Some(&mut snapblk_tests::process::PATIENCE.clone()),
+                None
+            )
+            .unwrap(),
         1
     );
     // SAFETY: `do_io` has just said that it filled one completion.
@@ -24,7 +31,9 @@ fn libblkio_reads_writes_and_discards_on_four_queues() {
     let host = Host::with_disk(&model);
     let server = host.serve("disk");
     let mut device = Blkio::new("virtio-blk-vhost-user").unwrap();
-    device.set_str("path", server.socket.to_str().unwrap()).unwrap();
+    device
+        .set_str("path", server.socket.to_str().unwrap())
+        .unwrap();
     device.connect().unwrap();
     device.set_i32("num-queues", 4).unwrap();
     let mut queues = device.start().unwrap().queues;
@@ -36,9 +45,10 @@ fn libblkio_reads_writes_and_discards_on_four_queues() {
     let fresh = noise(2, 40 * BLOCK);
     // SAFETY: the region is ours, is longer than `fresh`, and no request is using it.
     unsafe { memory.copy_from(fresh.as_ptr(), fresh.len()) };
-    let backwards = (0..40)
-        .rev()
-        .map(|block| libc::iovec { iov_base: memory.wrapping_add(block * BLOCK).cast(), iov_len: BLOCK });
+    let backwards = (0..40).rev().map(|block| libc::iovec {
+        iov_base: memory.wrapping_add(block * BLOCK).cast(),
+        iov_len: BLOCK,
+    });
     let vectors: Vec<_> = backwards.collect();
     queues[0].writev(512, vectors.as_ptr(), 40, 0, ReqFlags::empty());
     model[512..][..fresh.len()].copy_from_slice(&fresh.rchunks(BLOCK).collect::<Vec<_>>().concat());
@@ -52,9 +62,18 @@ fn libblkio_reads_writes_and_discards_on_four_queues() {
     // A new worker must be told of every queue and memory slot again.
     snapblk_tests::process::signal(host.worker("disk"), rustix::process::Signal::KILL);
     for (queue, offset) in queues.iter_mut().zip((0..).step_by(MIB / 2)) {
-        queue.read(offset as u64, memory.wrapping_add(offset), MIB / 2, 0, ReqFlags::empty());
+        queue.read(
+            offset as u64,
+            memory.wrapping_add(offset),
+            MIB / 2,
+            0,
+            ReqFlags::empty(),
+        );
         finish(queue);
     }
     // SAFETY: the region is that long, and every request has ended.
-    assert_same(unsafe { std::slice::from_raw_parts(memory, model.len()) }, &model);
+    assert_same(
+        unsafe { std::slice::from_raw_parts(memory, model.len()) },
+        &model,
+    );
 }

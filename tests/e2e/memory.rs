@@ -21,7 +21,9 @@ fn memory() -> Vec<u8> {
 pub fn attach(host: &Host, disk_and_name: &str, memory: &[u8]) -> Value {
     fs::write(host.path("memory"), memory).unwrap();
     fs::write(host.path("state"), &memory[..STATE_BYTES]).unwrap();
-    host.ok(&format!("snapshot {disk_and_name} --memory memory --vm-state state"))
+    host.ok(&format!(
+        "snapshot {disk_and_name} --memory memory --vm-state state"
+    ))
 }
 
 #[track_caller]
@@ -36,28 +38,54 @@ pub fn assert_has(host: &Host, name: &str, memory: &[u8]) {
 fn only_changed_pages_are_stored_and_zeroes_never_and_every_part_comes_back_on_another_host() {
     let (image, first) = (noise(1, MIB), memory());
     let (host, mut second) = (Host::with_disk(&image), first.clone());
-    assert_eq!(attach(&host, "disk first --push", &first)["memory_bytes"], 8 * MIB);
+    assert_eq!(
+        attach(&host, "disk first --push", &first)["memory_bytes"],
+        8 * MIB
+    );
     second[..MIB].fill(0);
     second[12 * MIB + 1] = 1;
     let taken = attach(&host, "disk second --push", &second);
-    assert_eq!((&taken["memory_bytes"], &taken["push"]["uploaded_layers"]), (&BLOCK.into(), &2.into()));
+    assert_eq!(
+        (&taken["memory_bytes"], &taken["push"]["uploaded_layers"]),
+        (&BLOCK.into(), &2.into())
+    );
     assert!(number(&taken["push"]["uploaded_bytes"]) < BLOCK);
     assert!(host.ok("snapshot disk alone")["vm"].is_null());
-    host.fails("export alone part --part memory", NOT_FOUND, "has no suspended VM");
+    host.fails(
+        "export alone part --part memory",
+        NOT_FOUND,
+        "has no suspended VM",
+    );
 
     // Neither gc takes a layer that only a VM has, and eviction takes only copies.
-    attach(&host, "disk unpushed", &[&first[..12 * MIB], &second[12 * MIB..]].concat());
+    attach(
+        &host,
+        "disk unpushed",
+        &[&first[..12 * MIB], &second[12 * MIB..]].concat(),
+    );
     host.ok("rm disk first");
     host.ok("rm first --remote");
-    for upkeep in ["gc", "gc --remote --grace 0s", "gc --remote --grace 0s", "cache prune --max-bytes 0"] {
+    for upkeep in [
+        "gc",
+        "gc --remote --grace 0s",
+        "gc --remote --grace 0s",
+        "cache prune --max-bytes 0",
+    ] {
         host.ok(upkeep);
     }
-    assert_has(&host, "unpushed", &[&first[..12 * MIB], &second[12 * MIB..]].concat());
+    assert_has(
+        &host,
+        "unpushed",
+        &[&first[..12 * MIB], &second[12 * MIB..]].concat(),
+    );
     let other = host.neighbour();
     assert_eq!(list(&other.ok("verify second --remote")["stack"]).len(), 4);
     assert_has(&other, "second", &second);
     assert_same(&other.export("second"), &image);
-    assert_eq!(list(&other.ok("flatten second flat")["vm"]["memory"]["layers"]).len(), 1);
+    assert_eq!(
+        list(&other.ok("flatten second flat")["vm"]["memory"]["layers"]).len(),
+        1
+    );
     other.ok("rm second");
     assert_has(&other, "flat", &second);
     other.ok("rm flat");
@@ -80,20 +108,31 @@ fn any_number_of_suspends_keep_a_short_stack() {
 #[test]
 #[cfg_attr(not(has_mounts), ignore = "mounting takes root")]
 fn memory_is_fetched_as_it_is_read_and_the_next_host_is_told_what_that_was() {
-    let (source, memory, mut page) = (Host::with_disk(&noise(1, 4 * MIB)), noise(2, 32 * MIB), [0; BLOCK]);
+    let (source, memory, mut page) = (
+        Host::with_disk(&noise(1, 4 * MIB)),
+        noise(2, 32 * MIB),
+        [0; BLOCK],
+    );
     attach(&source, "disk vm --push", &memory);
     let host = source.neighbour();
-    let (mount, file) =
-        (host.mount("vm file --read-only --part memory --prefetch none"), File::open(host.path("file")));
+    let (mount, file) = (
+        host.mount("vm file --read-only --part memory --prefetch none"),
+        File::open(host.path("file")),
+    );
     for offset in (1..11).map(|step| step * 3 * MIB) {
-        file.as_ref().unwrap().read_exact_at(&mut page, offset as u64).unwrap();
+        file.as_ref()
+            .unwrap()
+            .read_exact_at(&mut page, offset as u64)
+            .unwrap();
         assert_same(&page, &memory[offset..][..BLOCK]);
     }
     drop(file);
     mount.stop();
     let needed = 10 * (256 << 10) + 2 * BLOCK;
     assert_eq!(resident(&host, "vm"), needed);
-    wait_until("the hints to be shared", || files_in(source.root.join("store/hints")).len() == 1);
+    wait_until("the hints to be shared", || {
+        files_in(source.root.join("store/hints")).len() == 1
+    });
     source.ok("gc --remote --grace 0s");
 
     let next = source.neighbour();
@@ -109,7 +148,12 @@ fn a_persistent_disk_carries_its_vm_from_host_to_host_until_it_is_written() {
     first.ok("create box --size 1M --persist");
     let mount = first.mount("box file");
     let write = |host: &Host| {
-        File::options().write(true).open(host.path("file")).unwrap().write_all_at(&[1], 0).unwrap()
+        File::options()
+            .write(true)
+            .open(host.path("file"))
+            .unwrap()
+            .write_all_at(&[1], 0)
+            .unwrap()
     };
     write(&first);
     attach(&first, "box paused", &memory);
@@ -124,12 +168,19 @@ fn a_persistent_disk_carries_its_vm_from_host_to_host_until_it_is_written() {
     attach(&second, "box again", &later);
     assert_eq!(second.ok("push box")["generation"], 2);
 
-    let (mount, shown) = (first.mount("box file"), first.mount("box pages --read-only --part memory"));
+    let (mount, shown) = (
+        first.mount("box file"),
+        first.mount("box pages --read-only --part memory"),
+    );
     assert_same(&fs::read(first.path("pages")).unwrap(), &later);
     write(&first);
     shown.stop();
     let is_refused = || {
-        first.fails("mount box pages --read-only --part memory --until-unused", NOT_FOUND, "no suspended VM")
+        first.fails(
+            "mount box pages --read-only --part memory --until-unused",
+            NOT_FOUND,
+            "no suspended VM",
+        )
     };
     is_refused();
     // A kill leaves the VM in the record, on blocks that it never saw.
@@ -148,7 +199,9 @@ fn a_persistent_disk_carries_its_vm_from_host_to_host_until_it_is_written() {
     first.ok("revert fork paused");
     let server = first.serve("fork");
     let _vmm = server.connect();
-    wait_until("a boot to drop the VM", || first.ok("inspect fork")["vm"].is_null());
+    wait_until("a boot to drop the VM", || {
+        first.ok("inspect fork")["vm"].is_null()
+    });
 }
 
 #[test]
@@ -157,11 +210,31 @@ fn files_and_manifests_that_hold_no_vm_are_refused() {
     fs::write(host.path("empty"), "").unwrap();
     attach(&host, "disk vm --push", &noise(2, 2 * BLOCK));
     host.fails("snapshot disk s --memory memory", USAGE, "--vm-state");
-    host.fails("snapshot disk s --memory state --vm-state memory", USAGE, "whole pages");
-    host.fails("snapshot disk s --memory root --vm-state state", USAGE, "not a regular file");
-    host.fails("snapshot disk s --memory memory --vm-state nope", NOT_FOUND, "nope");
-    host.fails("snapshot disk s --memory memory --vm-state empty", USAGE, "1 byte to 16 MiB");
-    host.fails("export vm part --part memory --format vhs", USAGE, "holds a disk");
+    host.fails(
+        "snapshot disk s --memory state --vm-state memory",
+        USAGE,
+        "whole pages",
+    );
+    host.fails(
+        "snapshot disk s --memory root --vm-state state",
+        USAGE,
+        "not a regular file",
+    );
+    host.fails(
+        "snapshot disk s --memory memory --vm-state nope",
+        NOT_FOUND,
+        "nope",
+    );
+    host.fails(
+        "snapshot disk s --memory memory --vm-state empty",
+        USAGE,
+        "1 byte to 16 MiB",
+    );
+    host.fails(
+        "export vm part --part memory --format vhs",
+        USAGE,
+        "holds a disk",
+    );
     assert_eq!(host.names(""), ["base", "disk", "vm"]);
     assert_eq!(host.ok("gc --dry-run")["deleted_layers"], 0);
 

@@ -24,13 +24,25 @@ impl History {
         let (host, options) = (self.hosts.last().unwrap(), self.options);
         let serve = || {
             let server = host.serve(&format!("disk {options}"));
-            (Client::connect_with(&server.socket, Manner { like_qemu: true, ..Manner::default() }), server)
+            (
+                Client::connect_with(
+                    &server.socket,
+                    Manner {
+                        like_qemu: true,
+                        ..Manner::default()
+                    },
+                ),
+                server,
+            )
         };
         &mut self.served.get_or_insert_with(serve).0
     }
 
     fn range(&mut self) -> std::ops::Range<usize> {
-        let length = self.rng.choice([512, 1024, 3584, BLOCK, BLOCK, 4608, 8192, 65536, 300_032]).unwrap();
+        let length = self
+            .rng
+            .choice([512, 1024, 3584, BLOCK, BLOCK, 4608, 8192, 65536, 300_032])
+            .unwrap();
         let align = self.rng.choice([512, BLOCK]).unwrap();
         let start = match self.rng.u8(..10) {
             0 => SIZE - length,
@@ -42,7 +54,10 @@ impl History {
 
     fn snapshot(&mut self) -> String {
         let name = format!("s{}", self.snapshots.len());
-        self.hosts.last().unwrap().ok(&format!("snapshot disk {name} --push"));
+        self.hosts
+            .last()
+            .unwrap()
+            .ok(&format!("snapshot disk {name} --push"));
         self.snapshots.push((name.clone(), self.model.clone()));
         name
     }
@@ -63,13 +78,23 @@ impl History {
                 self.model[range].fill(0);
             }
             450..500 => {
-                assert_eq!(self.client().clear(VIRTIO_BLK_T_WRITE_ZEROES, offset, length), OK);
+                assert_eq!(
+                    self.client()
+                        .clear(VIRTIO_BLK_T_WRITE_ZEROES, offset, length),
+                    OK
+                );
                 self.model[range].fill(0);
             }
             500..540 => {
-                assert_eq!(self.client().clear(VIRTIO_BLK_T_DISCARD, offset, length), OK);
+                assert_eq!(
+                    self.client().clear(VIRTIO_BLK_T_DISCARD, offset, length),
+                    OK
+                );
                 let (start, end) = (offset.next_multiple_of(BLOCK), range.end / BLOCK * BLOCK);
-                self.model.get_mut(start..end).into_iter().for_each(|blocks| blocks.fill(0));
+                self.model
+                    .get_mut(start..end)
+                    .into_iter()
+                    .for_each(|blocks| blocks.fill(0));
             }
             540..570 => self.client().flush(),
             570..578 => _ = self.snapshot(),
@@ -87,8 +112,9 @@ impl History {
     /// Makes the next reads cold. Pages that a worker has mapped stay, so it is killed first.
     fn evict(&mut self) {
         self.served = None;
-        for file in
-            files_in(self.hosts.last().unwrap().root.join("layers")).iter().flat_map(std::fs::File::open)
+        for file in files_in(self.hosts.last().unwrap().root.join("layers"))
+            .iter()
+            .flat_map(std::fs::File::open)
         {
             file.sync_all().unwrap();
             rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed).unwrap();
@@ -100,7 +126,10 @@ impl History {
         let (name, bytes) = self.snapshots[self.rng.usize(..self.snapshots.len())].clone();
         self.served = None;
         self.hosts.push(self.hosts[0].neighbour());
-        self.hosts.last().unwrap().ok(&format!("create disk --from {name}"));
+        self.hosts
+            .last()
+            .unwrap()
+            .ok(&format!("create disk --from {name}"));
         self.model = bytes;
     }
 }
@@ -109,13 +138,25 @@ fn run(seed: u64, options: &'static str) {
     let mut model = noise(seed, SIZE);
     model[MIB..2 * MIB].fill(0);
     let hosts = vec![Host::with_disk(&model)];
-    let mut history =
-        History { rng: Rng::with_seed(seed), model, snapshots: Vec::new(), hosts, options, served: None };
+    let mut history = History {
+        rng: Rng::with_seed(seed),
+        model,
+        snapshots: Vec::new(),
+        hosts,
+        options,
+        served: None,
+    };
     (0..2500).for_each(|_| history.step());
     assert_same(&history.client().read_all(), &history.model);
-    assert!(history.snapshots.len() > 5 && history.hosts.len() > 1, "the seed exercises too little");
+    assert!(
+        history.snapshots.len() > 5 && history.hosts.len() > 1,
+        "the seed exercises too little"
+    );
     let reader = history.hosts[0].neighbour();
-    history.snapshots.iter().for_each(|(name, bytes)| assert_same(&reader.export(name), bytes));
+    history
+        .snapshots
+        .iter()
+        .for_each(|(name, bytes)| assert_same(&reader.export(name), bytes));
 }
 
 #[test]

@@ -17,7 +17,11 @@ use crate::exit::{BUSY, NOT_FOUND, USAGE};
 use crate::lazy::{cold, resident};
 
 fn open(host: &Host) -> File {
-    File::options().read(true).write(true).open(host.path("file")).unwrap()
+    File::options()
+        .read(true)
+        .write(true)
+        .open(host.path("file"))
+        .unwrap()
 }
 
 #[test]
@@ -30,7 +34,8 @@ fn any_bytes_can_be_written_and_each_snapshot_has_those_before_it_without_a_sync
     for round in 0..36 {
         for _ in 0..20 {
             let offset = rng.usize(..model.len());
-            let length = rng.usize(1..=(model.len() - offset).min([100, 3 * BLOCK, 2 * MIB][round % 3]));
+            let length =
+                rng.usize(1..=(model.len() - offset).min([100, 3 * BLOCK, 2 * MIB][round % 3]));
             let bytes = &mut model[offset..][..length];
             match rng.u8(..3) {
                 0 => {
@@ -52,9 +57,18 @@ fn any_bytes_can_be_written_and_each_snapshot_has_those_before_it_without_a_sync
     wait_until("a merge", || host.layers("disk").len() <= 32);
     assert_same(&fs::read(host.path("file")).unwrap(), &model);
 
-    assert_eq!(file.write_at(&[1; 1024], model.len() as u64 - 512).unwrap(), 512);
-    assert_eq!(file.write_at(&[1], model.len() as u64).unwrap_err().kind(), ErrorKind::StorageFull);
-    assert_eq!(file.set_len(0).unwrap_err().kind(), ErrorKind::PermissionDenied);
+    assert_eq!(
+        file.write_at(&[1; 1024], model.len() as u64 - 512).unwrap(),
+        512
+    );
+    assert_eq!(
+        file.write_at(&[1], model.len() as u64).unwrap_err().kind(),
+        ErrorKind::StorageFull
+    );
+    assert_eq!(
+        file.set_len(0).unwrap_err().kind(),
+        ErrorKind::PermissionDenied
+    );
     host.ok("resize disk 8M");
     assert_eq!(file.metadata().unwrap().len(), 8 << 20);
     file.write_all_at(&[1], (8 << 20) - 1).unwrap();
@@ -65,14 +79,25 @@ fn any_bytes_can_be_written_and_each_snapshot_has_those_before_it_without_a_sync
 }
 
 #[test]
-#[cfg_attr(not(all(has_mounts, has_guest)), ignore = "mounting takes root, and the tree busybox-static")]
+#[cfg_attr(
+    not(all(has_mounts, has_guest)),
+    ignore = "mounting takes root, and the tree busybox-static"
+)]
 fn the_kernels_ext4_runs_on_it_and_a_live_snapshot_is_sound() {
     let (host, data) = (Host::default(), noise(1, 8 * MIB));
     Tree::new(&host).install(&host);
     let mount = host.mount("disk file");
-    let shell = |script: &str| tool(Command::new("sh").args(["-ec", script]).current_dir(host.path("")));
+    let shell = |script: &str| {
+        tool(
+            Command::new("sh")
+                .args(["-ec", script])
+                .current_dir(host.path("")),
+        )
+    };
     fs::write(host.path("data"), &data).unwrap();
-    shell("mkdir top; mount -o loop file top; cp data top/root/kept; cp data top/root/gone; sync -f top");
+    shell(
+        "mkdir top; mount -o loop file top; cp data top/root/kept; cp data top/root/gone; sync -f top",
+    );
     let taken = host.attempt("snapshot disk live");
     shell("trap 'umount top' EXIT; rm top/root/gone; sync -f top; fstrim top");
     assert_eq!(taken.0, 0, "{taken:?}");
@@ -81,12 +106,23 @@ fn the_kernels_ext4_runs_on_it_and_a_live_snapshot_is_sound() {
     guest::check_filesystem(&host, "live", true);
     guest::check_filesystem(&host, "stopped", false);
     let changes = host.ok("diff live stopped");
-    assert!(changes["extents"].as_array().unwrap().iter().any(|extent| extent["zero"] == true), "{changes}");
+    assert!(
+        changes["extents"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|extent| extent["zero"] == true),
+        "{changes}"
+    );
 
     host.ok("push live");
     let other = host.neighbour();
     let _mount = other.mount("--read-only live file");
-    tool(Command::new("debugfs").args(["-R", "dump /root/gone copy", "file"]).current_dir(other.path("")));
+    tool(
+        Command::new("debugfs")
+            .args(["-R", "dump /root/gone copy", "file"])
+            .current_dir(other.path("")),
+    );
     assert_same(&fs::read(other.path("copy")).unwrap(), &data);
 }
 
@@ -104,11 +140,16 @@ fn a_kill_loses_no_write_fails_those_after_it_and_leaves_a_path_that_mounts_agai
     let file = open(&host);
     assert_eq!(fs::read(host.path("file")).unwrap()[5..13], *b"unsynced");
     mount.process.signal(Signal::TERM);
-    wait_until("the mount to go", || fs::metadata(host.path("file")).unwrap().len() == 7);
+    wait_until("the mount to go", || {
+        fs::metadata(host.path("file")).unwrap().len() == 7
+    });
     file.write_all_at(b"still open", 5).unwrap();
     mount.process.signal(Signal::TERM);
     assert!(mount.process.wait().success() && file.write_all_at(b"too late", 5).is_err());
-    assert_eq!(host.serve("disk").connect().read(0, 512)[5..15], *b"still open");
+    assert_eq!(
+        host.serve("disk").connect().read(0, 512)[5..15],
+        *b"still open"
+    );
 }
 
 #[test]
@@ -144,7 +185,10 @@ fn a_disk_and_a_snapshot_that_are_only_in_the_store_fetch_what_is_read() {
     for arguments in ["disk file --prefetch none", "base file --read-only"] {
         let mount = host.mount(arguments);
         let offset = MIB * arguments.len() / 4;
-        File::open(host.path("file")).unwrap().read_exact_at(&mut block, offset as u64).unwrap();
+        File::open(host.path("file"))
+            .unwrap()
+            .read_exact_at(&mut block, offset as u64)
+            .unwrap();
         assert_same(&block, &image[offset..][..BLOCK]);
         mount.stop();
     }
@@ -156,12 +200,18 @@ fn a_disk_and_a_snapshot_that_are_only_in_the_store_fetch_what_is_read() {
     source.ok("rm base --remote");
     (0..2).for_each(|_| drop(source.ok("gc --remote --grace 0s")));
     assert_eq!(
-        File::options().write(true).open(host.path("file")).unwrap_err().kind(),
+        File::options()
+            .write(true)
+            .open(host.path("file"))
+            .unwrap_err()
+            .kind(),
         ErrorKind::ReadOnlyFilesystem
     );
     assert_same(&fs::read(host.path("file")).unwrap(), &image);
     assert!({ mount }.process.wait().success());
-    wait_until("the hold to go", || files_in(source.root.join("store/holds")).is_empty());
+    wait_until("the hold to go", || {
+        files_in(source.root.join("store/holds")).is_empty()
+    });
 }
 
 #[test]
@@ -171,18 +221,31 @@ fn what_cannot_be_mounted_says_why() {
     host.ok("create other --from base");
     host.fails("mount base file", USAGE, "add --read-only");
     host.fails("mount nope file", NOT_FOUND, "no disk or snapshot");
-    host.fails("mount base file --read-only --part memory", NOT_FOUND, "has no suspended VM");
+    host.fails(
+        "mount base file --read-only --part memory",
+        NOT_FOUND,
+        "has no suspended VM",
+    );
     host.fails("mount disk root", USAGE, "not a regular file");
     host.fails("mount disk no/file", NOT_FOUND, "no/file");
     let mount = host.mount("disk file --owner 12:34");
-    assert_eq!(fs::metadata(host.path("file")).map(|file| (file.uid(), file.gid())).unwrap(), (12, 34));
+    assert_eq!(
+        fs::metadata(host.path("file"))
+            .map(|file| (file.uid(), file.gid()))
+            .unwrap(),
+        (12, 34)
+    );
     host.fails("mount other file", BUSY, "something is mounted there");
     host.fails("mount disk second", BUSY, "already serves it");
     host.fails("revert disk base", BUSY, "it is mounted on");
     host.fails("suspend disk s", USAGE, "snapshot --memory");
     // A jail's copy does not keep it from ending.
     let (bound, _) = (host.mount("other third"), File::create(host.path("jailed")));
-    tool(Command::new("mount").arg("--bind").args([host.path("third"), host.path("jailed")]));
+    tool(
+        Command::new("mount")
+            .arg("--bind")
+            .args([host.path("third"), host.path("jailed")]),
+    );
     bound.stop();
     host.mount("other jailed").stop();
     tool(Command::new("umount").arg(host.path("file")));

@@ -23,7 +23,11 @@ fn live(host: &Host, expected: u8, fill: Option<u8>) -> (i32, Value) {
     fill.inspect(|&fill| client.write(0, &[fill; BLOCK]));
     drop(client);
     let status = server.process.wait().code().unwrap();
-    let line = BufReader::new(server.process.0.stdout.take().unwrap()).lines().last().unwrap().unwrap();
+    let line = BufReader::new(server.process.0.stdout.take().unwrap())
+        .lines()
+        .last()
+        .unwrap()
+        .unwrap();
     (status, serde_json::from_str(&line).unwrap())
 }
 
@@ -42,14 +46,23 @@ fn state(host: &Host) -> Value {
 fn a_sandbox_follows_its_name_and_a_stop_without_writes_pushes_nothing() {
     let [first, second] = pair();
     let (status, pushed) = live(&first, 0, Some(1));
-    assert_eq!((status, &pushed["event"], &pushed["generation"]), (0, &"pushed".into(), &1.into()));
+    assert_eq!(
+        (status, &pushed["event"], &pushed["generation"]),
+        (0, &"pushed".into(), &1.into())
+    );
     second.ok("create box --persist --from no-such-template --size 512K");
     assert_eq!(live(&second, 1, Some(2)).1["generation"], 2);
 
     // The first host's copy is stale and clean, so it catches up.
     let (_, pushed) = live(&first, 2, None);
-    assert_eq!((&pushed["generation"], &pushed["uploaded_bytes"]), (&2.into(), &0.into()));
-    assert_eq!((first.names("--remote").len(), state(&first)), (2, "clean".into()));
+    assert_eq!(
+        (&pushed["generation"], &pushed["uploaded_bytes"]),
+        (&2.into(), &0.into())
+    );
+    assert_eq!(
+        (first.names("--remote").len(), state(&first)),
+        (2, "clean".into())
+    );
     second.fails("create nope --persist", NOT_FOUND, "--from or --size");
     second.fails("create other --size 1M --keep 2", USAGE, "--persist");
 }
@@ -68,7 +81,9 @@ fn a_clean_disk_can_be_evicted_and_one_that_is_owed_a_push_cannot() {
     assert_eq!(host.ok("inspect box")["stored"], "nowhere");
     assert_eq!(host.ok("cache prune --max-bytes 0")["evicted_layers"], 0);
     assert_eq!(host.ok("push --owed")["pushes"][0]["generation"], 2);
-    assert!(host.names("--unpushed").is_empty() && list(&host.ok("push --owed")["pushes"]).is_empty());
+    assert!(
+        host.names("--unpushed").is_empty() && list(&host.ok("push --owed")["pushes"]).is_empty()
+    );
 }
 
 #[test]
@@ -84,7 +99,10 @@ fn a_disk_outlives_the_records_of_its_generations() {
     first.wait_until_sealed("box@3");
     first.ok("rm box --remote");
     assert_eq!(
-        (first.names("--unpushed"), &first.ok("cache prune --max-bytes 0")["evicted_layers"]),
+        (
+            first.names("--unpushed"),
+            &first.ok("cache prune --max-bytes 0")["evicted_layers"]
+        ),
         (vec!["box".into()], &0.into())
     );
     assert_eq!(live(&first, 3, None).1["generation"], 4);
@@ -106,7 +124,13 @@ fn a_disk_without_changes_is_pushed_again_if_another_host_has_removed_its_name()
     live(&host, 0, Some(1));
     other.ok("rm box --remote");
     other.ok("gc --remote --grace 0");
-    assert_eq!((host.ok("push box")["generation"].take(), other.export("box")[0]), (2.into(), 1));
+    assert_eq!(
+        (
+            host.ok("push box")["generation"].take(),
+            other.export("box")[0]
+        ),
+        (2.into(), 1)
+    );
 }
 
 #[test]
@@ -152,7 +176,10 @@ fn a_store_that_is_away_is_not_made_anew_and_gets_its_hold_when_it_is_back() {
     second.ok("create box --persist");
     let (store, away) = (first.root.join("store"), first.path("away"));
     second.ok("gc --remote");
-    assert!(files_in(store.join("holds")).is_empty(), "a clean disk is only a copy");
+    assert!(
+        files_in(store.join("holds")).is_empty(),
+        "a clean disk is only a copy"
+    );
 
     fs::rename(&store, &away).unwrap();
     let _server = second.serve("box --prefetch none");
@@ -171,7 +198,10 @@ fn a_push_that_fails_stays_owed_and_is_finished_later() {
     let (store, away) = (first.root.join("store"), first.path("away"));
     fs::rename(&store, &away).unwrap();
     let (status, said) = live(&second, 1, Some(2));
-    assert_eq!((status, &said["error"]["code"], state(&second)), (6, &"unavailable".into(), "owed".into()));
+    assert_eq!(
+        (status, &said["error"]["code"], state(&second)),
+        (6, &"unavailable".into(), "owed".into())
+    );
 
     // A server that goes on tries again by itself.
     let server = second.serve("box");
@@ -191,28 +221,46 @@ pub fn two_writers_lose_nothing(new_host: impl Fn() -> Host) {
     hosts[1].ok("create box --persist");
     let servers = hosts.each_ref().map(|host| host.serve("box"));
     let mut clients = servers.each_ref().map(|server| server.connect());
-    (2..).zip(&mut clients).for_each(|(fill, client)| client.write(0, &[fill; BLOCK]));
+    (2..)
+        .zip(&mut clients)
+        .for_each(|(fill, client)| client.write(0, &[fill; BLOCK]));
     drop(servers);
 
     let results = std::thread::scope(|scope| {
-        hosts.each_ref().map(|host| scope.spawn(|| host.attempt("push box"))).map(|push| push.join().unwrap())
+        hosts
+            .each_ref()
+            .map(|host| scope.spawn(|| host.attempt("push box")))
+            .map(|push| push.join().unwrap())
     });
     let lost = results.iter().position(|result| result.0 == 4).unwrap();
-    let (loser, error, [mine, theirs]) =
-        (&hosts[lost], &results[lost].1["error"], if lost == 0 { [2, 3] } else { [3, 2] });
+    let (loser, error, [mine, theirs]) = (
+        &hosts[lost],
+        &results[lost].1["error"],
+        if lost == 0 { [2, 3] } else { [3, 2] },
+    );
     assert_eq!(
         (results[1 - lost].0, &error["code"], state(loser)),
         (0, &"diverged".into(), "diverged".into())
     );
-    let saved = format!("{}@{}", text(&error["saved"]["name"]), error["saved"]["generation"]);
+    let saved = format!(
+        "{}@{}",
+        text(&error["saved"]["name"]),
+        error["saved"]["generation"]
+    );
     let third = new_host();
-    assert_eq!([third.export("box")[0], third.export(&saved)[0]], [theirs, mine]);
+    assert_eq!(
+        [third.export("box")[0], third.export(&saved)[0]],
+        [theirs, mine]
+    );
 
     // It keeps its own contents, and is saved only once, until it is reverted.
     assert_eq!(live(loser, mine, None).1["error"]["saved"], error["saved"]);
     loser.ok("revert box box@latest");
     assert_eq!(
-        (state(loser), live(loser, theirs, Some(4)).1["generation"].take()),
+        (
+            state(loser),
+            live(loser, theirs, Some(4)).1["generation"].take()
+        ),
         ("clean".into(), 3.into())
     );
 }
@@ -225,14 +273,20 @@ fn two_writers_lose_nothing_in_a_directory() {
 }
 
 #[test]
-#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+#[cfg_attr(
+    not(has_minio),
+    ignore = "MinIO is not on PATH, and micromamba could not get it"
+)]
 fn two_writers_lose_nothing_in_minio() {
     let minio = Minio::start();
     two_writers_lose_nothing(|| minio.host());
 }
 
 #[test]
-#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+#[cfg_attr(
+    not(has_minio),
+    ignore = "MinIO is not on PATH, and micromamba could not get it"
+)]
 fn a_disk_that_never_heard_of_its_own_push_has_not_diverged() {
     let (minio, is_cut) = (Minio::start(), Arc::new(AtomicBool::new(true)));
     let switch = Arc::clone(&is_cut);
@@ -260,7 +314,10 @@ fn only_the_newest_generations_are_kept_and_a_stale_host_cannot_take_a_removed_n
     (1..8).for_each(|fill| _ = live(&first, fill, Some(fill + 1)));
     assert_eq!(
         (first.names("--remote"), first.names("box")),
-        (vec!["box@7".into(), "box@8".into()], ["box", "box@7", "box@8"].map(String::from).into())
+        (
+            vec!["box@7".into(), "box@8".into()],
+            ["box", "box@7", "box@8"].map(String::from).into()
+        )
     );
     first.ok("rm box --remote");
     stale.fails("push box", (4, "diverged"), "box@8");
@@ -283,7 +340,10 @@ fn a_running_disk_is_pushed_every_so_often_and_by_hand() {
                 && fs::read(other.path("image")).unwrap()[0] == fill
         });
     }
-    assert_eq!((host.ok("push box")["uploaded_layers"].take(), state(&host)), (0.into(), "owed".into()));
+    assert_eq!(
+        (host.ok("push box")["uploaded_layers"].take(), state(&host)),
+        (0.into(), "owed".into())
+    );
 
     // A disk that is not persistent can be pushed too, but takes no name from another.
     other.ok("create box --size 1M");
@@ -292,7 +352,13 @@ fn a_running_disk_is_pushed_every_so_often_and_by_hand() {
     other.fails("serve plain --keep 1", USAGE, "--persist");
     other.ok("push plain");
     other.serve("plain").connect().write(0, &[5; BLOCK]);
-    assert_eq!((other.ok("push plain")["generation"].take(), host.export("plain")[0]), (2.into(), 5));
+    assert_eq!(
+        (
+            other.ok("push plain")["generation"].take(),
+            host.export("plain")[0]
+        ),
+        (2.into(), 5)
+    );
 }
 
 #[test]
@@ -313,7 +379,11 @@ fn labels_and_a_time_to_live_travel_with_a_snapshot_and_gc_acts_on_the_time() {
     host.ok("snapshot a/disk a/brief --push --ttl 1ms");
     assert_eq!(host.names("--label user"), ["a/disk", "a/kept", "b/box"]);
     assert_eq!(host.names("--label user=é'%=\""), ["b/box"]);
-    assert_eq!(host.neighbour().names("--remote --label user=bob --label tier="), ["a/kept@1"]);
+    assert_eq!(
+        host.neighbour()
+            .names("--remote --label user=bob --label tier="),
+        ["a/kept@1"]
+    );
     host.fails("create other --size 1M --label user", USAGE, "KEY=VALUE");
 
     // A served disk, and one that is owed a push, outlive their time.
@@ -327,7 +397,10 @@ fn labels_and_a_time_to_live_travel_with_a_snapshot_and_gc_acts_on_the_time() {
     host.ok("gc");
     assert_eq!(host.names(""), ["a/base", "a/kept"]);
     assert_eq!(
-        (list(&host.ok("gc --remote")["expired"]).len(), host.names("--remote")),
+        (
+            list(&host.ok("gc --remote")["expired"]).len(),
+            host.names("--remote")
+        ),
         (2, vec!["a/kept@1".into()])
     );
 }
@@ -347,11 +420,21 @@ fn a_prefix_shows_what_only_it_holds_and_is_removed_as_one() {
         (1, vec!["ann/disk".into(), "bob/disk".into()])
     );
     assert_eq!(host.ok("rm --prefix ann/")["freed_bytes"], only);
-    assert_eq!(list(&host.ok("rm --prefix ann/ --remote")["removed"]).len(), 2);
+    assert_eq!(
+        list(&host.ok("rm --prefix ann/ --remote")["removed"]).len(),
+        2
+    );
     assert_eq!(
         (host.names(""), host.names("--remote")),
-        (vec!["anna/one".into(), "bob/disk".into()], vec!["anna/one@1".into()])
+        (
+            vec!["anna/one".into(), "bob/disk".into()],
+            vec!["anna/one@1".into()]
+        )
     );
     host.fails("rm --prefix=", USAGE, "--prefix");
-    assert_eq!(files_in(host.root.join("store/names")).len(), 3, "two are tombstones");
+    assert_eq!(
+        files_in(host.root.join("store/names")).len(),
+        3,
+        "two are tombstones"
+    );
 }

@@ -38,7 +38,11 @@ fn cut_under_load(kind: &str) {
                 for n in (0..).take_while(|_| round % 2 == 1) {
                     let before = stamper.completed.load(SeqCst);
                     // The cut can kill it, by SIGBUS in the catalog's mapped index.
-                    let status = host.command(&format!("snapshot disk s{n}")).output().unwrap().status;
+                    let status = host
+                        .command(&format!("snapshot disk s{n}"))
+                        .output()
+                        .unwrap()
+                        .status;
                     if !status.success() || flushed.get().is_some() {
                         break;
                     }
@@ -49,7 +53,9 @@ fn cut_under_load(kind: &str) {
         drop(server);
         filesystem.restore_power();
         assert_has_all_up_to(&host.serve("disk").connect().read_all(), *flushed.wait());
-        taken.iter().for_each(|(name, before)| assert!(instant_of(&host.export(name)) >= *before, "{name}"));
+        taken.iter().for_each(|(name, before)| {
+            assert!(instant_of(&host.export(name)) >= *before, "{name}")
+        });
         host.ok(&format!("rm disk {}", host.names("s").join(" ")));
     }
 }
@@ -76,10 +82,17 @@ fn a_live_map_that_outran_its_data_is_not_trusted_and_a_failed_flush_stays_faile
     let mut client = server.connect();
     client.write(0, &[1; BLOCK]);
     // The kernel may write any dirty page back at any time.
-    File::open(host.layers("disk")[1].join("live")).unwrap().sync_all().unwrap();
+    File::open(host.layers("disk")[1].join("live"))
+        .unwrap()
+        .sync_all()
+        .unwrap();
     filesystem.cut_power();
     assert_eq!([client.try_flush(), client.try_flush()], [IO_ERROR; 2]);
-    assert_eq!(client.request(VIRTIO_BLK_T_IN, 0, BLOCK), IO_ERROR, "the block may be gone");
+    assert_eq!(
+        client.request(VIRTIO_BLK_T_IN, 0, BLOCK),
+        IO_ERROR,
+        "the block may be gone"
+    );
     drop(server);
     filesystem.restore_power();
     assert_same(&host.serve("disk").connect().read_all(), &base);
@@ -93,8 +106,13 @@ fn a_guest_that_cannot_flush_is_synced_after_a_few_seconds_and_when_it_leaves() 
     host.add_disk(&noise(1, MIB));
     for (block, leaves) in [(0, false), (1, true)] {
         let mut server = host.serve("disk --once");
-        let mut client =
-            Client::connect_with(&server.socket, Manner { without_flush: true, ..Manner::default() });
+        let mut client = Client::connect_with(
+            &server.socket,
+            Manner {
+                without_flush: true,
+                ..Manner::default()
+            },
+        );
         client.write(block * BLOCK, &[7; BLOCK]);
         if leaves {
             drop(client);
@@ -107,22 +125,38 @@ fn a_guest_that_cannot_flush_is_synced_after_a_few_seconds_and_when_it_leaves() 
         filesystem.cut_power();
         drop(server);
         filesystem.restore_power();
-        assert_eq!(host.serve("disk").connect().read(block * BLOCK, BLOCK), [7; BLOCK]);
+        assert_eq!(
+            host.serve("disk").connect().read(block * BLOCK, BLOCK),
+            [7; BLOCK]
+        );
     }
 }
 
 #[test]
 #[cfg_attr(not(has_mounts), ignore = "mounting a loop device takes root")]
 fn a_pull_that_was_not_synced_is_fetched_again_and_not_read_as_zeroes() {
-    let (filesystem, source, image) = (Filesystem::new("ext4", 400), Host::default(), noise(1, 200 * MIB));
+    let (filesystem, source, image) = (
+        Filesystem::new("ext4", 400),
+        Host::default(),
+        noise(1, 200 * MIB),
+    );
     source.import("base", &image);
     source.ok("push base");
     let host = filesystem.host();
-    let layer = host.root.join("layers").join(source.layers("base")[0].file_name().unwrap());
-    host.ok(&format!("pull base --store {}", source.root.join("store").display()));
+    let layer = host
+        .root
+        .join("layers")
+        .join(source.layers("base")[0].file_name().unwrap());
+    host.ok(&format!(
+        "pull base --store {}",
+        source.root.join("store").display()
+    ));
     filesystem.cut_power();
     filesystem.restore_power();
-    println!("the cut came before the seal: {}", !layer.join("extents").exists());
+    println!(
+        "the cut came before the seal: {}",
+        !layer.join("extents").exists()
+    );
     host.ok("create disk --from base");
     assert!(host.serve("disk").connect().holds(&image));
 }
@@ -147,7 +181,12 @@ fn kill_in_a_mapped_write(host: &Host) -> PathBuf {
 }
 
 fn patch(file: &Path, offset: u64, bytes: &[u8]) {
-    File::options().write(true).open(file).unwrap().write_all_at(bytes, offset).unwrap();
+    File::options()
+        .write(true)
+        .open(file)
+        .unwrap()
+        .write_all_at(bytes, offset)
+        .unwrap();
 }
 
 #[test]

@@ -18,41 +18,63 @@ const NOBODY: u32 = 65534;
 
 fn status(pid: u32, key: &str) -> String {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    status.lines().find_map(|line| line.strip_prefix(key)).unwrap().trim().into()
+    status
+        .lines()
+        .find_map(|line| line.strip_prefix(key))
+        .unwrap()
+        .trim()
+        .into()
 }
 
 #[test]
 fn a_worker_is_confined_holds_no_keys_and_can_write_only_its_overlay() {
     let mut host = Host::with_disk(&noise(1, MIB));
     host.ok("create other --from base");
-    host.environment.push(("AWS_SECRET_ACCESS_KEY", "precious".into()));
+    host.environment
+        .push(("AWS_SECRET_ACCESS_KEY", "precious".into()));
     let server = host.serve("disk");
     let mut client = server.connect();
     client.write(0, &[1; BLOCK]);
     host.ok("snapshot disk later");
     client.read_all();
-    let (worker, filters) =
-        (host.worker("disk"), |pid| status(pid, "Seccomp_filters:").parse::<u32>().unwrap());
+    let (worker, filters) = (host.worker("disk"), |pid| {
+        status(pid, "Seccomp_filters:").parse::<u32>().unwrap()
+    });
     for thread in fs::read_dir(format!("/proc/{worker}/task")).unwrap() {
-        let thread = thread.unwrap().file_name().to_str().unwrap().parse().unwrap();
+        let thread = thread
+            .unwrap()
+            .file_name()
+            .to_str()
+            .unwrap()
+            .parse()
+            .unwrap();
         assert_eq!(
-            (filters(thread) - filters(server.keeper), status(thread, "NoNewPrivs:")),
+            (
+                filters(thread) - filters(server.keeper),
+                status(thread, "NoNewPrivs:")
+            ),
             (1, "1".into())
         );
     }
     assert_eq!(fs::read(format!("/proc/{worker}/environ")).unwrap(), b"");
 
     let writable_layers = || {
-        let open = fs::read_dir(format!("/proc/{worker}/fd")).unwrap().flatten();
-        let writable = open.filter(|link| link.metadata().is_ok_and(|link| link.mode() & 0o200 != 0));
-        let mut folders: Vec<_> =
-            writable.filter_map(|link| Some(fs::read_link(link.path()).ok()?.parent()?.to_owned())).collect();
+        let open = fs::read_dir(format!("/proc/{worker}/fd"))
+            .unwrap()
+            .flatten();
+        let writable =
+            open.filter(|link| link.metadata().is_ok_and(|link| link.mode() & 0o200 != 0));
+        let mut folders: Vec<_> = writable
+            .filter_map(|link| Some(fs::read_link(link.path()).ok()?.parent()?.to_owned()))
+            .collect();
         folders.retain(|folder| folder.starts_with(host.root.join("layers")));
         folders.sort();
         folders.dedup();
         folders
     };
-    wait_until("it to hold only its overlay", || writable_layers() == [host.layers("disk").pop().unwrap()]);
+    wait_until("it to hold only its overlay", || {
+        writable_layers() == [host.layers("disk").pop().unwrap()]
+    });
 
     let unconfined = host.serve("other --unconfined");
     let _client = unconfined.connect();
@@ -62,7 +84,13 @@ fn a_worker_is_confined_holds_no_keys_and_can_write_only_its_overlay() {
 #[test]
 fn a_kernel_without_landlock_or_seccomp_is_named_once_and_the_disk_is_served() {
     let host = Host::with_disk(&noise(1, MIB));
-    let without = ["strace", "-fo", "/dev/null", "-e", "inject=landlock_create_ruleset,seccomp:error=ENOSYS"];
+    let without = [
+        "strace",
+        "-fo",
+        "/dev/null",
+        "-e",
+        "inject=landlock_create_ruleset,seccomp:error=ENOSYS",
+    ];
     let server = host.serve_wrapped(&without, "disk");
     (0..2).for_each(|_| assert_same(&server.connect().read_all(), &noise(1, MIB)));
     assert_eq!(
@@ -86,12 +114,18 @@ fn everything_works_as_an_ordinary_user_and_root_becomes_that_user() {
     chown(host.path(""), Some(NOBODY), Some(NOBODY)).unwrap();
     let script = "cd \"$HOME\"; PATH=$HOME/bin; snapblk doctor; snapblk import image base; snapblk push base
         snapblk cache prune --max-bytes 0; snapblk create team/disk --from base --persist; snapblk limit team/disk --max-overlay-bytes 1G";
-    tool(
-        &mut host.wrapped(
-            &["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "sh", "-ec", script],
-            "",
-        ),
-    );
+    tool(&mut host.wrapped(
+        &[
+            "setpriv",
+            "--reuid=65534",
+            "--regid=65534",
+            "--clear-groups",
+            "sh",
+            "-ec",
+            script,
+        ],
+        "",
+    ));
 
     // Root binds the socket, deep in a jail that only it can write to, over one that was left there.
     let jail = Host::default();
@@ -100,8 +134,10 @@ fn everything_works_as_an_ordinary_user_and_root_becomes_that_user() {
     std::os::unix::fs::symlink(&folder, jail.path("short")).unwrap();
     drop(std::os::unix::net::UnixListener::bind(jail.path("short/disk.sock")).unwrap());
     host.environment.push(("PATH", "/usr/bin:/bin".into()));
-    let line =
-        format!("serve team/disk --once --socket {}/disk.sock --socket-owner 61000:61001", folder.display());
+    let line = format!(
+        "serve team/disk --once --socket {}/disk.sock --socket-owner 61000:61001",
+        folder.display()
+    );
     let mut server = Process::spawn(
         host.wrapped(&["sh", "-c", "exec bin/snapblk \"$@\""], &line)
             .stdout(Stdio::null())
@@ -121,7 +157,9 @@ fn everything_works_as_an_ordinary_user_and_root_becomes_that_user() {
     drop(client);
     assert!(server.wait().success());
     assert!(
-        files_in(&host.root).iter().all(|file| fs::metadata(file).map_or(true, |file| file.uid() == NOBODY))
+        files_in(&host.root)
+            .iter()
+            .all(|file| fs::metadata(file).map_or(true, |file| file.uid() == NOBODY))
     );
     assert_eq!(host.neighbour().export("team/disk")[0], 1);
 }
@@ -131,30 +169,57 @@ fn the_fill_daemon_is_socket_activated() {
     let image = noise(1, MIB);
     let (_source, host) = cold(&image);
     let socket = host.root.join("run/snapshotter.sock");
-    let activate = ["systemd-socket-activate", "-E", "SNAPBLK_ROOT", "-l", socket.to_str().unwrap()];
+    let activate = [
+        "systemd-socket-activate",
+        "-E",
+        "SNAPBLK_ROOT",
+        "-l",
+        socket.to_str().unwrap(),
+    ];
     let daemon = Process::spawn(host.wrapped(&activate, "daemon").stderr(Stdio::null()));
     wait_until("the socket", || socket.exists());
     let server = host.serve("disk");
     let mut client = server.connect();
     assert_same(&client.read_all(), &image);
     assert!(
-        status(daemon.id(), "Name:").starts_with("snapblk-snap") && descendants(server.keeper).len() == 1
+        status(daemon.id(), "Name:").starts_with("snapblk-snap")
+            && descendants(server.keeper).len() == 1
     );
 }
 
 #[test]
 fn systemd_accepts_the_units_and_unescapes_a_name_with_slashes_and_dashes() {
-    let (host, shipped) =
-        (Host::default(), Path::new(env!("CARGO_MANIFEST_DIR")).join("../launcher/systemd"));
+    let (host, shipped) = (
+        Host::default(),
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("../launcher/systemd"),
+    );
     let common = fs::read_to_string(shipped.join("common.conf")).unwrap();
     let mut verify = Command::new("systemd-analyze");
-    verify.args(["verify", "--man=no"]).current_dir(host.path(""));
+    verify
+        .args(["verify", "--man=no"])
+        .current_dir(host.path(""));
     let instance = tool(Command::new("systemd-escape").arg("team/web-1"));
-    for unit in files_in(shipped).iter().filter(|file| !file.ends_with("common.conf")) {
+    for unit in files_in(shipped)
+        .iter()
+        .filter(|file| !file.ends_with("common.conf"))
+    {
         let name = unit.file_name().unwrap().to_str().unwrap();
-        let text = fs::read_to_string(unit).unwrap().replace("/usr/bin", binaries().to_str().unwrap());
-        fs::write(host.path(name), text + if name.ends_with(".service") { &common } else { "" }).unwrap();
-        verify.arg(format!("./{}", name.replace('@', &format!("@{}", instance.trim()))));
+        let text = fs::read_to_string(unit)
+            .unwrap()
+            .replace("/usr/bin", binaries().to_str().unwrap());
+        fs::write(
+            host.path(name),
+            text + if name.ends_with(".service") {
+                &common
+            } else {
+                ""
+            },
+        )
+        .unwrap();
+        verify.arg(format!(
+            "./{}",
+            name.replace('@', &format!("@{}", instance.trim()))
+        ));
     }
     let output = verify.output().unwrap();
     assert!(
@@ -173,7 +238,10 @@ echo life >>/disk/lives && echo "lives: $(/bin/busybox wc -l </disk/lives)"
 /bin/busybox umount /disk; /bin/busybox reboot -f"#;
 
 #[test]
-#[cfg_attr(not(all(has_guest, has_jailer)), ignore = "there is no jailer beside Firecracker")]
+#[cfg_attr(
+    not(all(has_guest, has_jailer)),
+    ignore = "there is no jailer beside Firecracker"
+)]
 fn the_orchestrator_in_the_manual_runs_a_persistent_sandbox_under_the_real_jailer() {
     // Released builds are static. Any other needs its libraries in the jail.
     let needed = Command::new("ldd")
@@ -182,7 +250,10 @@ fn the_orchestrator_in_the_manual_runs_a_persistent_sandbox_under_the_real_jaile
         .unwrap()
         .stdout;
     let libraries = Vec::from_iter(
-        str::from_utf8(&needed).unwrap().split_whitespace().filter(|word| word.starts_with('/')),
+        str::from_utf8(&needed)
+            .unwrap()
+            .split_whitespace()
+            .filter(|word| word.starts_with('/')),
     )
     .join(" ");
     let jailer = format!(

@@ -38,7 +38,10 @@ fn put_old_catalog_back(host: &Host) {
 }
 
 fn data_files(host: &Host) -> Vec<PathBuf> {
-    files_in(host.root.join("layers")).into_iter().filter(|file| file.ends_with("data")).collect()
+    files_in(host.root.join("layers"))
+        .into_iter()
+        .filter(|file| file.ends_with("data"))
+        .collect()
 }
 
 fn all_that_is_known(host: &Host) -> [Value; 2] {
@@ -58,7 +61,11 @@ fn nothing_is_deleted_while_the_catalog_is_lost_and_recover_brings_all_of_it_bac
     let harms: [fn(&Host); 6] = [
         |host| fs::remove_file(host.root.join("catalog.db")).unwrap(),
         |host| fs::write(host.root.join("catalog.db"), []).unwrap(),
-        |host| CATALOG.iter().for_each(|name| fs::write(host.root.join(name), noise(2, MIB)).unwrap()),
+        |host| {
+            CATALOG
+                .iter()
+                .for_each(|name| fs::write(host.root.join(name), noise(2, MIB)).unwrap())
+        },
         |host| fs::remove_file(host.root.join("catalog.db-wal")).unwrap(),
         |host| fs::write(host.root.join("catalog.db-wal"), noise(3, MIB)).unwrap(),
         put_old_catalog_back,
@@ -73,13 +80,19 @@ fn nothing_is_deleted_while_the_catalog_is_lost_and_recover_brings_all_of_it_bac
             host.fails(line, CORRUPT, "snapblk recover");
         }
         let (status, verdict, detail) = watching::check(&host, "catalog");
-        assert_eq!((status, verdict.as_str(), detail.contains("recover")), (1, "failed", true));
+        assert_eq!(
+            (status, verdict.as_str(), detail.contains("recover")),
+            (1, "failed", true)
+        );
         assert_eq!(host.ok("recover --dry-run")["disks"], 2);
         host.fails("ls", CORRUPT, "snapblk recover");
         assert_eq!(data_files(&host), files);
 
         let recovered = host.ok("recover");
-        assert_eq!((&recovered["rebuilt"], list(&recovered["uncertain"])), (&true.into(), &[][..]));
+        assert_eq!(
+            (&recovered["rebuilt"], list(&recovered["uncertain"])),
+            (&true.into(), &[][..])
+        );
         assert_eq!(all_that_is_known(&host), known);
         assert_eq!(watching::check(&host, "catalog").1, "ok");
         assert_contents(&host);
@@ -96,7 +109,10 @@ fn recover_changes_nothing_on_a_healthy_root_even_under_a_guest() {
     for field in ["restored", "salvaged", "set_aside", "uncertain", "warnings"] {
         assert!(list(&recovered[field]).is_empty(), "{recovered}");
     }
-    assert_eq!((&recovered["rebuilt"], all_that_is_known(&host)), (&false.into(), known));
+    assert_eq!(
+        (&recovered["rebuilt"], all_that_is_known(&host)),
+        (&false.into(), known)
+    );
 
     // A server outlives the loss, and turns to the new catalog.
     fs::remove_file(host.root.join("catalog.db")).unwrap();
@@ -124,7 +140,10 @@ fn a_recovery_that_is_killed_at_any_step_can_be_run_again() {
 
 #[test]
 fn a_layer_that_nothing_explains_is_kept_and_reported_until_it_has_a_record() {
-    let (host, other) = (Host::with_disk(&noise(1, MIB)), Host::with_disk(&noise(2, MIB)));
+    let (host, other) = (
+        Host::with_disk(&noise(1, MIB)),
+        Host::with_disk(&noise(2, MIB)),
+    );
     let stray = other.layers("base").remove(0);
     let id = stray.file_name().unwrap().to_str().unwrap();
     fs::rename(&stray, host.root.join("layers").join(id)).unwrap();
@@ -152,11 +171,17 @@ fn without_a_journal_every_layer_is_saved_and_the_store_gives_back_what_was_push
     assert!(text(&recovered["warnings"][0]).contains("no journal"));
     assert_eq!(host.names("b"), ["base@1", "box@1"]);
     let salvaged = |kind: &str| {
-        let entry = list(&recovered["salvaged"]).iter().find(|entry| entry["kind"] == kind).unwrap();
+        let entry = list(&recovered["salvaged"])
+            .iter()
+            .find(|entry| entry["kind"] == kind)
+            .unwrap();
         text(&entry["name"]).to_owned()
     };
     assert_eq!(host.export(&salvaged("snapshot"))[..BLOCK], [2; BLOCK]);
-    assert_eq!(host.serve(&salvaged("disk")).connect().read(BLOCK, BLOCK), [3; BLOCK]);
+    assert_eq!(
+        host.serve(&salvaged("disk")).connect().read(BLOCK, BLOCK),
+        [3; BLOCK]
+    );
 }
 
 #[test]
@@ -169,7 +194,11 @@ fn a_catalog_that_is_rolled_back_with_no_journal_to_show_it_is_found_out_by_its_
     put_old_catalog_back(&host);
     host.fails("gc", CORRUPT, "snapblk recover");
     let recovered = host.ok("recover");
-    let uncertain = Vec::from_iter(list(&recovered["uncertain"]).iter().map(|doubt| text(&doubt["name"])));
+    let uncertain = Vec::from_iter(
+        list(&recovered["uncertain"])
+            .iter()
+            .map(|doubt| text(&doubt["name"])),
+    );
     assert_eq!(uncertain, ["box", "disk"]);
     host.ok("gc");
     assert!(written.iter().all(|file| file.exists()));

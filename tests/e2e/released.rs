@@ -13,7 +13,9 @@ use crate::exit::*;
 use crate::golden;
 
 fn release() -> PathBuf {
-    std::env::var_os("SNAPBLK_TEST_RELEASE").expect("tests/run.sh builds the release").into()
+    std::env::var_os("SNAPBLK_TEST_RELEASE")
+        .expect("tests/run.sh builds the release")
+        .into()
 }
 
 fn running(binaries: PathBuf, mut host: Host) -> Host {
@@ -24,12 +26,20 @@ fn running(binaries: PathBuf, mut host: Host) -> Host {
 /// Puts binaries where the host runs them from, as a package manager does.
 fn install(host: &Host, from: &Path) {
     for name in ["snapblk", "snapblk-backend", "snapblk-snapshotter"] {
-        tool(Command::new("install").arg("-D").arg(from.join(name)).arg(host.binaries.join(name)));
+        tool(
+            Command::new("install")
+                .arg("-D")
+                .arg(from.join(name))
+                .arg(host.binaries.join(name)),
+        );
     }
 }
 
 #[test]
-#[cfg_attr(not(has_release), ignore = "this checkout's history lacks the first release")]
+#[cfg_attr(
+    not(has_release),
+    ignore = "this checkout's history lacks the first release"
+)]
 fn its_root_and_its_store_open_whole() {
     let host = running(release(), Host::default());
     golden::make(&host);
@@ -40,7 +50,10 @@ fn its_root_and_its_store_open_whole() {
 }
 
 #[test]
-#[cfg_attr(not(has_release), ignore = "this checkout's history lacks the first release")]
+#[cfg_attr(
+    not(has_release),
+    ignore = "this checkout's history lacks the first release"
+)]
 fn its_running_keeper_takes_todays_worker_and_still_merges_and_pushes() {
     let host = Host::with_outside_store();
     let host = running(host.path("bin"), host);
@@ -57,9 +70,16 @@ fn its_running_keeper_takes_todays_worker_and_still_merges_and_pushes() {
     signal(server.keeper, Signal::HUP);
     wait_until("today's worker", || host.worker("box") != old_worker);
     let program = fs::read_link(format!("/proc/{}/exe", host.worker("box"))).unwrap();
-    assert_eq!(program, host.binaries.join("snapblk-backend"), "a replaced file would be marked as deleted");
+    assert_eq!(
+        program,
+        host.binaries.join("snapblk-backend"),
+        "a replaced file would be marked as deleted"
+    );
     let doubt = host.ok("recover")["uncertain"][0].take();
-    assert!(doubt["name"] == "box" && text(&doubt["reason"]).contains("first release"), "{doubt}");
+    assert!(
+        doubt["name"] == "box" && text(&doubt["reason"]).contains("first release"),
+        "{doubt}"
+    );
 
     for (block, fill) in (1..40).zip(2..) {
         client.write(block * BLOCK, &[fill; BLOCK]);
@@ -84,7 +104,10 @@ fn its_running_keeper_takes_todays_worker_and_still_merges_and_pushes() {
 }
 
 #[test]
-#[cfg_attr(not(has_release), ignore = "this checkout's history lacks the first release")]
+#[cfg_attr(
+    not(has_release),
+    ignore = "this checkout's history lacks the first release"
+)]
 fn its_gc_deletes_nothing_that_today_needs_and_it_reads_what_today_pushes() {
     let host = Host::with_outside_store();
     host.add_disk(&noise(1, MIB));
@@ -104,11 +127,17 @@ fn its_gc_deletes_nothing_that_today_needs_and_it_reads_what_today_pushes() {
     old.ok("create box --persist");
     old.write_block("box", 1, 2);
     host.write_block("box", 2, 3);
-    assert_same(&old.export("box@3")[..3 * BLOCK], &[[1; BLOCK], [2; BLOCK], [3; BLOCK]].concat());
+    assert_same(
+        &old.export("box@3")[..3 * BLOCK],
+        &[[1; BLOCK], [2; BLOCK], [3; BLOCK]].concat(),
+    );
 }
 
 #[test]
-#[cfg_attr(not(has_release), ignore = "this checkout's history lacks the first release")]
+#[cfg_attr(
+    not(has_release),
+    ignore = "this checkout's history lacks the first release"
+)]
 fn its_store_is_known_by_what_this_host_pushed_there_until_it_has_an_id() {
     let host = running(release(), Host::with_outside_store());
     host.add_disk(&noise(1, MIB));
@@ -116,14 +145,21 @@ fn its_store_is_known_by_what_this_host_pushed_there_until_it_has_an_id() {
     let host = running(binaries(), host);
     fs::rename(host.path("store"), host.path("away")).unwrap();
     fs::create_dir(host.path("store")).unwrap();
-    host.fails("push disk", UNAVAILABLE, "nothing that this host has pushed");
+    host.fails(
+        "push disk",
+        UNAVAILABLE,
+        "nothing that this host has pushed",
+    );
     fs::rename(host.path("away"), host.path("store")).unwrap();
     host.ok("push disk");
     assert!(host.path("store/store.json").exists());
 }
 
 #[test]
-#[cfg_attr(not(has_release), ignore = "this checkout's history lacks the first release")]
+#[cfg_attr(
+    not(has_release),
+    ignore = "this checkout's history lacks the first release"
+)]
 fn recover_saves_the_layers_of_its_root_and_says_what_it_could_not() {
     let host = running(release(), Host::default());
     host.add_disk(&noise(1, MIB));
@@ -139,11 +175,17 @@ fn recover_saves_the_layers_of_its_root_and_says_what_it_could_not() {
             (_, name) => assert_eq!(host.serve(name).connect().read(0, BLOCK), [1; BLOCK]),
         }
     }
-    assert_eq!((&recovered["disks"], &recovered["snapshots"]), (&1.into(), &1.into()));
+    assert_eq!(
+        (&recovered["disks"], &recovered["snapshots"]),
+        (&1.into(), &1.into())
+    );
 }
 
 #[test]
-#[cfg_attr(not(has_release), ignore = "this checkout's history lacks the first release")]
+#[cfg_attr(
+    not(has_release),
+    ignore = "this checkout's history lacks the first release"
+)]
 fn a_disk_that_is_recovered_from_its_old_catalog_replaces_no_later_generation() {
     let host = running(release(), Host::default());
     host.ok("create box --size 1M --persist --keep 1");
@@ -164,7 +206,10 @@ fn a_disk_that_is_recovered_from_its_old_catalog_replaces_no_later_generation() 
 }
 
 #[test]
-#[cfg_attr(not(has_release), ignore = "this checkout's history lacks the first release")]
+#[cfg_attr(
+    not(has_release),
+    ignore = "this checkout's history lacks the first release"
+)]
 fn a_push_does_not_take_the_layer_that_it_gave_one_id_in_two_roots_for_its_own() {
     let first = running(release(), Host::with_outside_store());
     first.ok("create disk --size 1M");
@@ -179,7 +224,10 @@ fn a_push_does_not_take_the_layer_that_it_gave_one_id_in_two_roots_for_its_own()
 }
 
 #[test]
-#[cfg_attr(not(has_release), ignore = "this checkout's history lacks the first release")]
+#[cfg_attr(
+    not(has_release),
+    ignore = "this checkout's history lacks the first release"
+)]
 fn its_store_is_also_known_by_the_generation_of_a_persistent_disk() {
     let host = running(release(), Host::default());
     host.ok("create box --size 1M --persist");

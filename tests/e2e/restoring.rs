@@ -34,7 +34,13 @@ fn a_push_uploads_only_what_changed_and_a_pull_only_what_is_lacking() {
         client.write(offset, &model[offset..][..BLOCK]);
     }
     let taken = host.ok("snapshot disk scattered --push");
-    assert_eq!((number(&taken["changed_bytes"]), number(&taken["push"]["uploaded_layers"])), (8 * MIB, 1));
+    assert_eq!(
+        (
+            number(&taken["changed_bytes"]),
+            number(&taken["push"]["uploaded_layers"])
+        ),
+        (8 * MIB, 1)
+    );
     assert!(number(&taken["push"]["uploaded_bytes"]) <= 8 * MIB * 102 / 100 + 65536);
     assert_eq!(other.ok("pull scattered")["downloaded_layers"], 1);
     assert_same(&other.export("scattered"), &model);
@@ -42,7 +48,10 @@ fn a_push_uploads_only_what_changed_and_a_pull_only_what_is_lacking() {
     assert_eq!(host.ok("push scattered")["uploaded_bytes"], 0);
     assert_eq!(other.ok("pull scattered")["downloaded_bytes"], 0);
     assert_eq!(other.ok("push scattered --as copy")["uploaded_bytes"], 0);
-    assert_eq!(host.ok("snapshot disk unchanged --push")["push"]["uploaded_layers"], 0);
+    assert_eq!(
+        host.ok("snapshot disk unchanged --push")["push"]["uploaded_layers"],
+        0
+    );
 }
 
 #[test]
@@ -63,7 +72,11 @@ fn overwriting_with_zeroes_makes_a_layer_without_payload_that_restores_as_zeroes
 #[test]
 fn an_object_is_a_valid_zstd_stream_of_its_data_blocks() {
     let (_host, image, object, _) = pushed();
-    let output = Command::new("zstd").arg("-dc").stdin(File::open(object).unwrap()).output().unwrap();
+    let output = Command::new("zstd")
+        .arg("-dc")
+        .stdin(File::open(object).unwrap())
+        .output()
+        .unwrap();
     assert!(output.status.success());
     assert_same(&output.stdout, &image);
 }
@@ -79,9 +92,17 @@ fn a_missing_or_damaged_object_is_named_and_leaves_nothing_behind() {
         (Some(whole[..whole.len() - 1].to_vec()), "truncated"),
         (None, "missing"),
     ] {
-        damaged.map_or_else(|| fs::remove_file(&object), |bytes| fs::write(&object, bytes)).unwrap();
+        damaged
+            .map_or_else(
+                || fs::remove_file(&object),
+                |bytes| fs::write(&object, bytes),
+            )
+            .unwrap();
         let error = other.fails("pull base", CORRUPT, object.to_str().unwrap());
-        assert!(error["message"].as_str().unwrap().contains(cause), "{error}");
+        assert!(
+            error["message"].as_str().unwrap().contains(cause),
+            "{error}"
+        );
         assert!(other.names("").is_empty() && files_in(other.root.join("layers")).is_empty());
     }
     // The host that still has the layer mends the store by pushing again.
@@ -92,29 +113,54 @@ fn a_missing_or_damaged_object_is_named_and_leaves_nothing_behind() {
 #[test]
 fn a_manifest_that_is_damaged_newer_or_hostile_is_refused_by_name() {
     let (host, _, _, path) = pushed();
-    let (good, other): (Value, _) =
-        (serde_json::from_slice(&fs::read(&path).unwrap()).unwrap(), host.neighbour());
+    let (good, other): (Value, _) = (
+        serde_json::from_slice(&fs::read(&path).unwrap()).unwrap(),
+        host.neighbour(),
+    );
     let with_huge_index = |number: u32| {
-        let (mut layer, id) = (good["parts"]["disk"]["layers"][0].clone(), format!("{number:032}"));
+        let (mut layer, id) = (
+            good["parts"]["disk"]["layers"][0].clone(),
+            format!("{number:032}"),
+        );
         layer["key"] = text(&layer["key"]).replace(text(&layer["id"]), &id).into();
         (layer["id"], layer["index_bytes"]) = (id.into(), (500 << 20).into());
         layer
     };
     for (field, value, exit, cause) in [
         ("/version", json!(2), UNSUPPORTED, "version 2"),
-        ("/requires", json!(["encryption"]), UNSUPPORTED, "\"encryption\""),
+        (
+            "/requires",
+            json!(["encryption"]),
+            UNSUPPORTED,
+            "\"encryption\"",
+        ),
         ("/name", json!("another"), CORRUPT, "manifest of another@1"),
         ("/parts/disk/size_bytes", json!(u64::MAX), CORRUPT, "8 TiB"),
         ("/parts/disk/size_bytes", json!(512), CORRUPT, "larger disk"),
-        ("/parts/disk/layers/0/key", json!("../../etc/passwd"), CORRUPT, "impossible key"),
-        ("/parts/disk/layers/0/index_bytes", json!(1u64 << 40), CORRUPT, "impossible key or index"),
+        (
+            "/parts/disk/layers/0/key",
+            json!("../../etc/passwd"),
+            CORRUPT,
+            "impossible key",
+        ),
+        (
+            "/parts/disk/layers/0/index_bytes",
+            json!(1u64 << 40),
+            CORRUPT,
+            "impossible key or index",
+        ),
         (
             "/parts/disk/layers",
             Vec::from_iter((1..4).map(with_huge_index)).into(),
             CORRUPT,
             "more than 1 GiB",
         ),
-        ("/parts/disk/layers/0/index_hash", json!("0".repeat(64)), CORRUPT, "not the one"),
+        (
+            "/parts/disk/layers/0/index_hash",
+            json!("0".repeat(64)),
+            CORRUPT,
+            "not the one",
+        ),
         ("/parts", json!(null), CORRUPT, "damaged"),
     ] {
         let mut manifest = good.clone();
@@ -128,12 +174,16 @@ fn a_manifest_that_is_damaged_newer_or_hostile_is_refused_by_name() {
 fn a_later_releases_manifest_hides_no_other_and_stops_gc_without_being_called_damaged() {
     let (host, _, _, path) = pushed();
     host.ok("push base --as other");
-    let newer =
-        fs::read_to_string(&path).unwrap().replace("\"requires\": []", "\"requires\": [\"encryption\"]");
+    let newer = fs::read_to_string(&path)
+        .unwrap()
+        .replace("\"requires\": []", "\"requires\": [\"encryption\"]");
     fs::write(&path, newer).unwrap();
     assert_eq!(host.names("--remote"), ["other@1"]);
     assert_eq!(host.ok("ls --remote")["unsupported"], json!(["base@1"]));
-    assert!(!text(&host.fails("gc --remote", UNSUPPORTED, "upgrade snapblk")["message"]).contains("remove"));
+    assert!(
+        !text(&host.fails("gc --remote", UNSUPPORTED, "upgrade snapblk")["message"])
+            .contains("remove")
+    );
 }
 
 #[test]
@@ -146,19 +196,30 @@ fn a_generation_is_that_of_the_chosen_store_and_latest_asks_it_in_every_command(
     }
     host.ok("pull base --store lab");
     assert_same(&host.export("base@1"), &images[0]);
-    host.fails("inspect base@latest --store prod", NOT_FOUND, "\"base@1\", which is not on this host");
+    host.fails(
+        "inspect base@latest --store prod",
+        NOT_FOUND,
+        "\"base@1\", which is not on this host",
+    );
     assert_same(&host.export("base@1 --store prod"), &images[1]);
     for command in ["inspect", "verify", "cache unpin", "push --as copy"] {
         let id = |store| host.ok(&format!("{command} base@latest --store {store}"))["id"].take();
         assert_ne!(id("lab"), id("prod"), "{command}");
     }
-    assert_eq!(list(&host.ok("rm base@latest base@1 --store prod")["removed"]).len(), 1);
+    assert_eq!(
+        list(&host.ok("rm base@latest base@1 --store prod")["removed"]).len(),
+        1
+    );
     assert_same(&host.export("base@1"), &images[0]);
 
     let maker = host.neighbour();
     maker.import("base", &images[1]);
     maker.ok("push base");
-    host.fails("inspect base@latest", NOT_FOUND, "which is not on this host");
+    host.fails(
+        "inspect base@latest",
+        NOT_FOUND,
+        "which is not on this host",
+    );
 }
 
 #[test]
@@ -191,7 +252,12 @@ fn a_cached_layer_that_is_truncated_or_lost_is_fetched_again_if_it_was_pushed() 
     host.ok("create disk --from base");
     let layer = host.layers("base").remove(0);
     let truncate = |layer: &std::path::Path| {
-        File::options().write(true).open(layer.join("data")).unwrap().set_len(MIB as u64).unwrap()
+        File::options()
+            .write(true)
+            .open(layer.join("data"))
+            .unwrap()
+            .set_len(MIB as u64)
+            .unwrap()
     };
     truncate(&layer);
     assert_same(&host.serve("disk").connect().read_all(), &image);

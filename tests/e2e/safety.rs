@@ -14,7 +14,11 @@ fn reports(host: &Host) -> (bool, String, usize) {
     let inspected = host.ok("inspect base");
     let is_at_risk = host.names("--unpushed") == ["base"];
     assert_eq!(inspected["pushed"], !is_at_risk);
-    (is_at_risk, text(&inspected["stored"]).into(), number(&host.ok("stats")["host"]["unpushed_bytes"]) / MIB)
+    (
+        is_at_risk,
+        text(&inspected["stored"]).into(),
+        number(&host.ok("stats")["host"]["unpushed_bytes"]) / MIB,
+    )
 }
 
 /// Leaves the persistent disk `box` with a write that was never pushed.
@@ -47,16 +51,27 @@ fn a_damaged_layer_stays_until_a_sound_copy_has_arrived() {
     host.import("base", &noise(1, MIB));
     host.ok("push base");
     let data = host.layers("base")[0].join("data");
-    let truncate = || File::options().write(true).open(&data).unwrap().set_len((MIB - BLOCK) as u64).unwrap();
+    let truncate = || {
+        File::options()
+            .write(true)
+            .open(&data)
+            .unwrap()
+            .set_len((MIB - BLOCK) as u64)
+            .unwrap()
+    };
     truncate();
     assert_same(&host.export("base"), &noise(1, MIB));
 
     host.ok("rm base --remote");
     host.ok("gc --remote --grace 0s");
     truncate();
-    for line in
-        ["export base file", "verify base", "create disk --from base", "push base", "flatten base flat"]
-    {
+    for line in [
+        "export base file",
+        "verify base",
+        "create disk --from base",
+        "push base",
+        "flatten base flat",
+    ] {
         // A disk can be made on it, but never served.
         if host.attempt(line).0 == 0 {
             host.fails("serve disk", CORRUPT, "stays as it is");
@@ -71,7 +86,9 @@ fn a_damaged_layer_stays_until_a_sound_copy_has_arrived() {
 fn eviction_reads_the_stores_copy_back_and_keeps_a_layer_whose_copy_is_damaged_or_gone() {
     let harms: [fn(&Host); 3] = [
         |host| {
-            let object = File::options().write(true).open(&files_in(host.path("store/layers"))[0]);
+            let object = File::options()
+                .write(true)
+                .open(&files_in(host.path("store/layers"))[0]);
             object.unwrap().write_all_at(b"damage", 9000).unwrap();
         },
         |host| fs::remove_dir_all(host.path("store/layers")).unwrap(),
@@ -83,7 +100,13 @@ fn eviction_reads_the_stores_copy_back_and_keeps_a_layer_whose_copy_is_damaged_o
         host.ok("push base");
         harm(&host);
         let pruned = host.ok("cache prune --max-bytes 0");
-        assert_eq!((&pruned["evicted_layers"], list(&pruned["unconfirmed"]).len()), (&0.into(), 1));
+        assert_eq!(
+            (
+                &pruned["evicted_layers"],
+                list(&pruned["unconfirmed"]).len()
+            ),
+            (&0.into(), 1)
+        );
         assert!(reports(&host).0);
         host.ok("push base");
         assert_eq!(host.ok("cache prune --max-bytes 0")["evicted_layers"], 1);
@@ -117,7 +140,11 @@ fn rm_says_what_it_loses_and_can_be_told_to_lose_nothing() {
     write_and_crash(&host, 1);
     host.import("local", &noise(1, MIB));
     host.ok("create blank --from local");
-    host.fails("rm --if-pushed blank box", UNPUSHED, "\"box\" has data that no store has");
+    host.fails(
+        "rm --if-pushed blank box",
+        UNPUSHED,
+        "\"box\" has data that no store has",
+    );
     host.fails("rm --if-pushed blank local", UNPUSHED, "push it first");
     assert_eq!(host.ok("rm --if-pushed blank")["lost_bytes"], 0);
     assert_eq!(host.ok("rm --dry-run box local")["lost_bytes"], MIB + BLOCK);
@@ -128,8 +155,15 @@ fn rm_says_what_it_loses_and_can_be_told_to_lose_nothing() {
     write_and_crash(&host, 2);
     let output = host.command("--json --quiet rm box").output().unwrap();
     assert!(output.status.success());
-    assert!(String::from_utf8(output.stderr).unwrap().contains("still owed a push"));
-    assert_eq!(serde_json::from_slice::<serde_json::Value>(&output.stdout).unwrap()["lost_bytes"], BLOCK);
+    assert!(
+        String::from_utf8(output.stderr)
+            .unwrap()
+            .contains("still owed a push")
+    );
+    assert_eq!(
+        serde_json::from_slice::<serde_json::Value>(&output.stdout).unwrap()["lost_bytes"],
+        BLOCK
+    );
 }
 
 #[test]
@@ -139,7 +173,10 @@ fn an_export_keeps_the_mode_of_the_file_that_it_replaces() {
         fs::write(host.path(file), "old").unwrap();
         fs::set_permissions(host.path(file), fs::Permissions::from_mode(mode)).unwrap();
         host.ok(&format!("export base {file}"));
-        assert_eq!(fs::metadata(host.path(file)).unwrap().permissions().mode() & 0o777, mode);
+        assert_eq!(
+            fs::metadata(host.path(file)).unwrap().permissions().mode() & 0o777,
+            mode
+        );
     }
 }
 

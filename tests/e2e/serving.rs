@@ -16,7 +16,11 @@ fn a_second_server_is_refused_and_told_who_has_the_disk() {
     let host = Host::with_disk(&noise(1, MIB));
     let server = host.serve("disk");
     let cause = format!("process {} already serves it", server.keeper);
-    host.fails(&format!("serve disk --socket {}", server.socket.display()), BUSY, &cause);
+    host.fails(
+        &format!("serve disk --socket {}", server.socket.display()),
+        BUSY,
+        &cause,
+    );
     host.fails("rm base disk", BUSY, &cause);
     assert_eq!(host.names(""), ["base", "disk"]);
     server.connect().read(0, BLOCK);
@@ -27,7 +31,10 @@ fn one_vmm_follows_another_and_once_means_once() {
     let host = Host::with_disk(&noise(1, MIB));
     let server = host.serve("disk");
     server.connect().write(0, &[1; BLOCK]);
-    UnixStream::connect(&server.socket).unwrap().write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
+    UnixStream::connect(&server.socket)
+        .unwrap()
+        .write_all(b"GET / HTTP/1.1\r\n\r\n")
+        .unwrap();
     assert_eq!(server.connect().read(0, BLOCK), [1; BLOCK]);
     server.stop();
 
@@ -45,7 +52,9 @@ fn sigterm_waits_for_the_vmm_and_a_second_one_does_not() {
         let mut client = Some(server.connect());
         let worker = host.worker("disk");
         server.process.signal(Signal::TERM);
-        wait_until("the first signal to be heard", || server.log().contains("waiting for the VMM"));
+        wait_until("the first signal to be heard", || {
+            server.log().contains("waiting for the VMM")
+        });
         client.as_mut().unwrap().write(0, &[2; BLOCK]);
         if second_signal {
             server.process.signal(Signal::TERM)
@@ -63,10 +72,13 @@ fn a_stale_socket_is_replaced_and_readiness_goes_to_systemd() {
     drop(UnixListener::bind(host.path("stale")).unwrap());
     let manager = UnixDatagram::bind(host.path("notify")).unwrap();
     let _server = Process::spawn(
-        host.command("serve disk --quiet --socket stale").env("NOTIFY_SOCKET", host.path("notify")),
+        host.command("serve disk --quiet --socket stale")
+            .env("NOTIFY_SOCKET", host.path("notify")),
     );
     let mut message = [0; 64];
-    manager.set_read_timeout(Some(snapblk_tests::process::PATIENCE)).unwrap();
+    manager
+        .set_read_timeout(Some(snapblk_tests::process::PATIENCE))
+        .unwrap();
     let length = manager.recv(&mut message).unwrap();
     assert_eq!(message[..length].trim_ascii(), b"READY=1");
     assert_eq!(Client::connect(&host.path("stale")).capacity, MIB);
@@ -76,11 +88,19 @@ fn a_stale_socket_is_replaced_and_readiness_goes_to_systemd() {
 fn an_inherited_socket_is_served() {
     let host = Host::with_disk(&noise(1, MIB));
     let listener = UnixListener::bind(host.path("inherited")).unwrap();
-    let activate = ["sh", "-c", "LISTEN_PID=$$ LISTEN_FDS=1 exec \"$0\" \"$@\" 3<&0 </dev/null"];
+    let activate = [
+        "sh",
+        "-c",
+        "LISTEN_PID=$$ LISTEN_FDS=1 exec \"$0\" \"$@\" 3<&0 </dev/null",
+    ];
     let mut server = Process::spawn(
-        host.wrapped(&activate, "serve disk --once --quiet").stdin(std::os::fd::OwnedFd::from(listener)),
+        host.wrapped(&activate, "serve disk --once --quiet")
+            .stdin(std::os::fd::OwnedFd::from(listener)),
     );
-    assert_eq!(Client::connect(&host.path("inherited")).read(0, BLOCK), noise(1, BLOCK));
+    assert_eq!(
+        Client::connect(&host.path("inherited")).read(0, BLOCK),
+        noise(1, BLOCK)
+    );
     assert!(server.wait().success());
 }
 

@@ -30,7 +30,10 @@ fn owe_a_third_generation(host: &Host) {
 }
 
 fn assert_has_all_three(host: &Host, name: &str) {
-    assert_same(&host.export(name)[..3 * BLOCK], &[[1; BLOCK], [2; BLOCK], [3; BLOCK]].concat());
+    assert_same(
+        &host.export(name)[..3 * BLOCK],
+        &[[1; BLOCK], [2; BLOCK], [3; BLOCK]].concat(),
+    );
 }
 
 fn with_directory_store() -> Host {
@@ -70,7 +73,10 @@ fn an_empty_mount_point_is_not_the_store_and_a_push_stays_owed() {
 }
 
 #[test]
-#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+#[cfg_attr(
+    not(has_minio),
+    ignore = "MinIO is not on PATH, and micromamba could not get it"
+)]
 fn the_same_url_at_another_endpoint_is_another_store_until_it_is_adopted() {
     let (old, new) = (Minio::start(), Minio::start());
     let mut host = old.host();
@@ -83,7 +89,10 @@ fn the_same_url_at_another_endpoint_is_another_store_until_it_is_adopted() {
 
     let rehearsed = host.ok("recover --adopt-store --dry-run");
     host.fails("push --owed", UNAVAILABLE, ADOPT);
-    assert_eq!(host.ok("recover --adopt-store")["adopted"], rehearsed["adopted"]);
+    assert_eq!(
+        host.ok("recover --adopt-store")["adopted"],
+        rehearsed["adopted"]
+    );
     assert_eq!(list(&rehearsed["adopted"]["unpushed"]).len(), 2);
     assert_eq!(host.names("--unpushed"), host.names(""));
     assert_eq!(host.ok("push --owed")["pushes"][0]["generation"], 1);
@@ -99,9 +108,16 @@ fn an_adopted_store_counts_for_what_it_is_seen_to_have() {
     }
     // A copy of the store that missed something.
     fs::remove_file(host.path("store/store.json")).unwrap();
-    fs::remove_dir_all(host.path("store/layers").join(host.layers("lost")[0].file_name().unwrap())).unwrap();
+    fs::remove_dir_all(
+        host.path("store/layers")
+            .join(host.layers("lost")[0].file_name().unwrap()),
+    )
+    .unwrap();
     host.fails("push kept", UNAVAILABLE, ADOPT);
-    assert_eq!(host.ok("recover --adopt-store")["adopted"]["verified"][0]["name"], "kept");
+    assert_eq!(
+        host.ok("recover --adopt-store")["adopted"]["verified"][0]["name"],
+        "kept"
+    );
     assert_eq!(host.names("--unpushed"), ["lost"]);
     host.ok("push lost");
     assert_same(&host.neighbour().export("lost"), &noise(2, MIB));
@@ -111,9 +127,21 @@ fn an_adopted_store_counts_for_what_it_is_seen_to_have() {
 fn a_store_or_a_root_that_is_mistyped_is_refused_with_its_likely_spelling() {
     let mut host = Host::with_disk(&noise(1, MIB));
     let before = files_in(host.path(""));
-    host.fails("push base --store s3:/bucket/team", USAGE, "\"s3://bucket/team\"");
-    host.fails("push base --store ~/snapshots", USAGE, host.path("snapshots").to_str().unwrap());
-    host.fails("ls --root ~/root", USAGE, host.path("root").to_str().unwrap());
+    host.fails(
+        "push base --store s3:/bucket/team",
+        USAGE,
+        "\"s3://bucket/team\"",
+    );
+    host.fails(
+        "push base --store ~/snapshots",
+        USAGE,
+        host.path("snapshots").to_str().unwrap(),
+    );
+    host.fails(
+        "ls --root ~/root",
+        USAGE,
+        host.path("root").to_str().unwrap(),
+    );
     for line in ["--root= ls", "ls --root=", "push base --store="] {
         host.fails(line, USAGE, "is empty");
     }
@@ -128,12 +156,20 @@ fn gc_reports_other_peoples_files_and_deletes_none() {
     host.import("base", &noise(1, MIB));
     host.ok("push base");
     let id = "0".repeat(32);
-    let foreign = ["layers/notes", "marks/exam.pdf", "ids/team/web@1", &format!("hints/{id}.txt")];
+    let foreign = [
+        "layers/notes",
+        "marks/exam.pdf",
+        "ids/team/web@1",
+        &format!("hints/{id}.txt"),
+    ];
     let elsewhere = ["photos/.upload-a1b2c3", "README"];
     for key in foreign.iter().chain(&elsewhere) {
         let path = host.path("store").join(key);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
-        File::create(path).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+        File::create(path)
+            .unwrap()
+            .set_modified(std::time::UNIX_EPOCH)
+            .unwrap();
     }
     let before = files_in(host.path("store"));
     assert_eq!(host.ok("gc --remote --grace 0s")["foreign"], json!(foreign));
@@ -162,15 +198,27 @@ fn a_repair_covers_every_snapshot_that_uses_the_layer() {
     host.write_block("disk", 0, 1);
     host.ok("snapshot disk child --push");
     for (damaged, pushed, other) in [("base", "base", "child"), ("child", "child", "base@1")] {
-        File::options().write(true).open(&object).unwrap().write_all_at(b"damage", 9000).unwrap();
-        host.neighbour().fails(&format!("verify {damaged} --remote"), CORRUPT, "a push from any host");
+        File::options()
+            .write(true)
+            .open(&object)
+            .unwrap()
+            .write_all_at(b"damage", 9000)
+            .unwrap();
+        host.neighbour().fails(
+            &format!("verify {damaged} --remote"),
+            CORRUPT,
+            "a push from any host",
+        );
         host.ok(&format!("push {pushed}"));
         host.neighbour().ok(&format!("verify {other} --remote"));
     }
 }
 
 #[test]
-#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+#[cfg_attr(
+    not(has_minio),
+    ignore = "MinIO is not on PATH, and micromamba could not get it"
+)]
 fn damage_that_cannot_be_marked_is_reported_and_still_repaired_by_the_host_that_found_it() {
     let minio = Minio::start();
     let is_damaging = Arc::new(AtomicBool::new(true));
@@ -180,7 +228,11 @@ fn damage_that_cannot_be_marked_is_reported_and_still_repaired_by_the_host_that_
         if request.is("GET", ".vhs") && answer.body.len() > 9000 && damages.load(SeqCst) {
             answer.body[9000] ^= 1;
         }
-        Some(if request.is("PUT", "/marks/") { Message::error(403, "AccessDenied") } else { answer })
+        Some(if request.is("PUT", "/marks/") {
+            Message::error(403, "AccessDenied")
+        } else {
+            answer
+        })
     });
     host.import("base", &noise(1, MIB));
     host.ok("push base");
@@ -192,7 +244,10 @@ fn damage_that_cannot_be_marked_is_reported_and_still_repaired_by_the_host_that_
 }
 
 #[test]
-#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+#[cfg_attr(
+    not(has_minio),
+    ignore = "MinIO is not on PATH, and micromamba could not get it"
+)]
 fn an_archived_object_is_no_copy_and_a_push_writes_it_again() {
     let minio = Minio::start();
     // The objects that were written since the lifecycle rule last ran.
@@ -205,7 +260,11 @@ fn an_archived_object_is_no_copy_and_a_push_writes_it_again() {
         }
         let is_archived = request.is("GET", ".vhs") && !recent.contains(&path_of(request));
         drop(recent);
-        Some(if is_archived { Message::error(403, "InvalidObjectState") } else { forward(request) })
+        Some(if is_archived {
+            Message::error(403, "InvalidObjectState")
+        } else {
+            forward(request)
+        })
     });
     let host = host_at(address);
     host.add_disk(&noise(1, MIB));
@@ -214,7 +273,10 @@ fn an_archived_object_is_no_copy_and_a_push_writes_it_again() {
     host_at(address).fails("pull base", UNAVAILABLE, "storage class");
 
     host.write_block("disk", 0, 1);
-    assert_eq!(host.ok("snapshot disk child --push")["push"]["uploaded_layers"], 2);
+    assert_eq!(
+        host.ok("snapshot disk child --push")["push"]["uploaded_layers"],
+        2
+    );
     assert_same(&host_at(address).export("base"), &noise(1, MIB));
 
     host.ok("rm disk");
@@ -225,8 +287,14 @@ fn an_archived_object_is_no_copy_and_a_push_writes_it_again() {
 }
 
 /// Answers a list as a store does that keeps its keys in another order.
-fn misordered(request: &Message, forward: proxy::Forward<'_>, reorder: fn(&mut Vec<&str>)) -> Message {
-    let Some((before, rest)) = request.head[0].split_once("max-keys=") else { return forward(request) };
+fn misordered(
+    request: &Message,
+    forward: proxy::Forward<'_>,
+    reorder: fn(&mut Vec<&str>),
+) -> Message {
+    let Some((before, rest)) = request.head[0].split_once("max-keys=") else {
+        return forward(request);
+    };
     let digits = rest.find(|letter: char| !letter.is_ascii_digit()).unwrap();
     let mut whole = request.clone();
     whole.head[0] = format!("{before}max-keys=1000{}", &rest[digits..]);
@@ -235,7 +303,10 @@ fn misordered(request: &Message, forward: proxy::Forward<'_>, reorder: fn(&mut V
     let mut answer = forward(&whole);
     let body = String::from_utf8(answer.body).unwrap();
     let (Some(start), Some(end)) = (body.find("<Contents>"), body.rfind("</Contents>")) else {
-        return Message { body: body.into(), ..answer };
+        return Message {
+            body: body.into(),
+            ..answer
+        };
     };
     let end = end + "</Contents>".len();
     let mut objects = Vec::from_iter(body[start..end].split_inclusive("</Contents>"));
@@ -247,9 +318,15 @@ fn misordered(request: &Message, forward: proxy::Forward<'_>, reorder: fn(&mut V
 }
 
 #[test]
-#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+#[cfg_attr(
+    not(has_minio),
+    ignore = "MinIO is not on PATH, and micromamba could not get it"
+)]
 fn a_store_whose_lists_are_not_sorted_still_gives_and_keeps_the_newest_generation() {
-    let orders: [fn(&mut Vec<&str>); 2] = [|objects| objects.reverse(), |objects| objects.rotate_left(1)];
+    let orders: [fn(&mut Vec<&str>); 2] = [
+        |objects| objects.reverse(),
+        |objects| objects.rotate_left(1),
+    ];
     for reorder in orders {
         let minio = Minio::start();
         let direct = minio.host();
@@ -257,10 +334,17 @@ fn a_store_whose_lists_are_not_sorted_still_gives_and_keeps_the_newest_generatio
         let policy = json!({ "Version": "2012-10-17", "Statement": [statement] }).to_string();
         minio::curl(
             &direct,
-            &["-X", "PUT", "-d", &policy, &format!("http://{}/snapshots?policy=", minio.address)],
+            &[
+                "-X",
+                "PUT",
+                "-d",
+                &policy,
+                &format!("http://{}/snapshots?policy=", minio.address),
+            ],
         );
-        let address =
-            proxy::start(minio.address, move |request, forward| Some(misordered(request, forward, reorder)));
+        let address = proxy::start(minio.address, move |request, forward| {
+            Some(misordered(request, forward, reorder))
+        });
 
         let host = host_at(address);
         host.ok("create box --size 1M --persist");
@@ -275,17 +359,30 @@ fn a_store_whose_lists_are_not_sorted_still_gives_and_keeps_the_newest_generatio
 }
 
 #[test]
-#[cfg_attr(not(has_minio), ignore = "MinIO is not on PATH, and micromamba could not get it")]
+#[cfg_attr(
+    not(has_minio),
+    ignore = "MinIO is not on PATH, and micromamba could not get it"
+)]
 fn a_store_below_one_that_is_encrypted_is_encrypted_too() {
     let minio = Minio::start();
     let host = behind(&minio, |request, forward| {
-        let is_plain = request.is("PUT", "") && request.header("x-amz-server-side-encryption").is_none();
-        Some(if is_plain { Message::error(400, "NotEncrypted") } else { forward(request) })
+        let is_plain =
+            request.is("PUT", "") && request.header("x-amz-server-side-encryption").is_none();
+        Some(if is_plain {
+            Message::error(400, "NotEncrypted")
+        } else {
+            forward(request)
+        })
     });
     host.import("base", &noise(1, MIB));
-    let settings =
-        format!("[stores.safe]\nurl = 's3://snapshots/p'\nsse = 'aws:kms'\nsse_kms_key_id = '{KMS_KEY}'");
+    let settings = format!(
+        "[stores.safe]\nurl = 's3://snapshots/p'\nsse = 'aws:kms'\nsse_kms_key_id = '{KMS_KEY}'"
+    );
     fs::write(host.root.join("snapblk.toml"), settings).unwrap();
     host.ok("push base --store s3://snapshots/p/tenant");
-    host.fails("push base --store s3://snapshots/plain", UNAVAILABLE, "NotEncrypted");
+    host.fails(
+        "push base --store s3://snapshots/plain",
+        UNAVAILABLE,
+        "NotEncrypted",
+    );
 }

@@ -22,7 +22,8 @@ use crate::memory;
 /// `run` exits with 125 for any error of its own.
 const RUN_UNSUPPORTED: (i32, &str) = (125, "unsupported");
 /// In SQL, a record's VM without the fields that the first release does not know, and so drops.
-const AS_FIRST_RELEASED: &str = "json_remove(vm, '$.cpu_features', '$.cpu_stepping', '$.host_kernel')";
+const AS_FIRST_RELEASED: &str =
+    "json_remove(vm, '$.cpu_features', '$.cpu_stepping', '$.host_kernel')";
 
 /// Runs the calling test where Firecracker works, with a tree of busybox as the snapshot `base`.
 pub fn with_firecracker(test: impl FnOnce(&dyn Fn() -> Host)) {
@@ -44,10 +45,18 @@ pub fn with_firecracker(test: impl FnOnce(&dyn Fn() -> Host)) {
     }
     let minio = Minio::start();
     let link = Link::like_s3(minio.address);
-    tool(minio.host().wrapped(&["sh", "-ec", "$0 import \"$1\" base; $0 push base"], "").arg(image));
+    tool(
+        minio
+            .host()
+            .wrapped(&["sh", "-ec", "$0 import \"$1\" base; $0 push base"], "")
+            .arg(image),
+    );
     test(&|| {
         let mut host = host_at(link.address);
-        host.environment.push(("FIRECRACKER", std::env::var_os("SNAPBLK_TEST_FIRECRACKER").unwrap()));
+        host.environment.push((
+            "FIRECRACKER",
+            std::env::var_os("SNAPBLK_TEST_FIRECRACKER").unwrap(),
+        ));
         guest::share_kernel(&host);
         host
     });
@@ -70,7 +79,12 @@ fn ask(host: &Host, disk: &str, line: &str) -> String {
 fn replace_firecracker(host: &mut Host, script: &str) {
     let path = host.path("firecracker");
     // Another thread's child could inherit a file that we have open for writing, and then it would not run.
-    tool(Command::new("sh").args(["-c", "printf '#!/bin/sh\\n%s\\n' \"$1\" >\"$0\""]).arg(&path).arg(script));
+    tool(
+        Command::new("sh")
+            .args(["-c", "printf '#!/bin/sh\\n%s\\n' \"$1\" >\"$0\""])
+            .arg(&path)
+            .arg(script),
+    );
     fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).unwrap();
     host.environment.push(("FIRECRACKER", path.into()));
 }
@@ -85,8 +99,13 @@ fn host_with_version(version: &str) -> Host {
 /// Checks that a `run` with these flags gets as far as looking for its kernel.
 #[track_caller]
 fn assert_would_boot(host: &Host, flags: &str) {
-    let (_, result) = host.attempt(&format!("run disk --vmm firecracker --kernel absent -d {flags}"));
-    assert!(text(&result["error"]["message"]).contains("cannot use the kernel"), "{result}");
+    let (_, result) = host.attempt(&format!(
+        "run disk --vmm firecracker --kernel absent -d {flags}"
+    ));
+    assert!(
+        text(&result["error"]["message"]).contains("cannot use the kernel"),
+        "{result}"
+    );
 }
 
 /// Checks that a `run` with these flags is refused before it has made its disk.
@@ -102,12 +121,27 @@ fn a_vm_with_another_writable_device_does_not_boot_as_suspendable() {
     let host = host_with_version("1.16.1");
     let configure = |config: Value| fs::write(host.path("vm.json"), config.to_string()).unwrap();
     for (config, cause) in [
-        (json!({ "drives": [{ "drive_id": "data", "path_on_host": "file" }] }), "drive \"data\""),
-        (json!({ "drives": [{ "drive_id": "data", "is_read_only": false }] }), "drive \"data\""),
-        (json!({ "drives": [{ "drive_id": "data", "socket": "socket" }] }), "drive \"data\""),
+        (
+            json!({ "drives": [{ "drive_id": "data", "path_on_host": "file" }] }),
+            "drive \"data\"",
+        ),
+        (
+            json!({ "drives": [{ "drive_id": "data", "is_read_only": false }] }),
+            "drive \"data\"",
+        ),
+        (
+            json!({ "drives": [{ "drive_id": "data", "socket": "socket" }] }),
+            "drive \"data\"",
+        ),
         // Firecracker would put this one in the place of ours.
-        (json!({ "drives": [{ "drive_id": "snapblk", "path_on_host": "file" }] }), "drive \"snapblk\""),
-        (json!({ "pmem": [{ "id": "data", "path_on_host": "file" }] }), "pmem device \"data\""),
+        (
+            json!({ "drives": [{ "drive_id": "snapblk", "path_on_host": "file" }] }),
+            "drive \"snapblk\"",
+        ),
+        (
+            json!({ "pmem": [{ "id": "data", "path_on_host": "file" }] }),
+            "pmem device \"data\"",
+        ),
     ] {
         configure(config);
         assert_refused(&host, "--vm-config vm.json --suspendable", cause);
@@ -132,7 +166,11 @@ fn a_vm_that_turns_out_to_have_a_writable_drive_runs_on_and_one_with_a_read_only
         let drive = json!({
             "drive_id": "data", "path_on_host": host.path("data"), "is_root_device": false, "is_read_only": true,
         });
-        fs::write(host.path("vm.json"), json!({ "drives": [drive] }).to_string()).unwrap();
+        fs::write(
+            host.path("vm.json"),
+            json!({ "drives": [drive] }).to_string(),
+        )
+        .unwrap();
         let flags = "--from base --suspendable --memory 128M --vm-config vm.json -d";
 
         host.ok(&format!("run reader {flags}"));
@@ -157,7 +195,11 @@ fn a_vm_that_turns_out_to_have_a_writable_drive_runs_on_and_one_with_a_read_only
 fn a_firecracker_too_old_to_suspend_is_refused_before_the_boot_and_reported_by_the_doctor() {
     let doctor = |host: &Host| {
         let (_, diagnosis) = host.attempt("doctor");
-        list(&diagnosis["checks"]).iter().find(|check| check["name"] == "vmm").unwrap().clone()
+        list(&diagnosis["checks"])
+            .iter()
+            .find(|check| check["name"] == "vmm")
+            .unwrap()
+            .clone()
     };
     for old in ["1.16.0", "1.15.9", "1.9.1", "0.25.2"] {
         let host = host_with_version(old);
@@ -165,7 +207,10 @@ fn a_firecracker_too_old_to_suspend_is_refused_before_the_boot_and_reported_by_t
         assert_would_boot(&host, "");
         let check = doctor(&host);
         assert_eq!(check["status"], "warning");
-        assert!(text(&check["detail"]).contains(old) && text(&check["remedy"]).contains("1.16.1"), "{check}");
+        assert!(
+            text(&check["detail"]).contains(old) && text(&check["remedy"]).contains("1.16.1"),
+            "{check}"
+        );
     }
     for recent in ["1.16.1", "1.16.10", "1.17.0-dev", "2.0.0"] {
         let host = host_with_version(recent);
@@ -187,20 +232,34 @@ fn a_resume_is_refused_for_a_missing_cpu_feature_or_an_older_kernel_and_for_noth
     let (one_feature, _) = features.split_once(' ').unwrap();
 
     for (field, value, outcome) in [
-        ("cpu_features", format!("{features} avx9000"), "lacks avx9000"),
+        (
+            "cpu_features",
+            format!("{features} avx9000"),
+            "lacks avx9000",
+        ),
         ("cpu_features", one_feature.into(), PASSED),
         ("cpu_stepping", "99".into(), PASSED),
         ("host_kernel", "99.1.0".into(), "Linux 99.1.0"),
-        ("host_kernel", format!("{}.9999-1-patched", series.join(".")), PASSED),
+        (
+            "host_kernel",
+            format!("{}.9999-1-patched", series.join(".")),
+            PASSED,
+        ),
         ("host_kernel", "4.14.0".into(), PASSED),
     ] {
         host.ok("create fork --from vm");
         sql(
             &host,
-            &format!("UPDATE records SET vm = json_set(vm, '$.{field}', '{value}') WHERE kind = 'disk'"),
+            &format!(
+                "UPDATE records SET vm = json_set(vm, '$.{field}', '{value}') WHERE kind = 'disk'"
+            ),
         );
         host.fails("run fork --vmm firecracker -d", RUN_UNSUPPORTED, outcome);
-        assert_eq!(host.ok("inspect fork")["vm"][field], value, "a refusal keeps the VM");
+        assert_eq!(
+            host.ok("inspect fork")["vm"][field],
+            value,
+            "a refusal keeps the VM"
+        );
         host.ok("rm fork");
     }
 }
@@ -216,13 +275,17 @@ fn a_vm_keeps_the_cpu_of_its_boot_and_one_that_records_none_resumes() {
         host.ok("run box --from base --suspendable --memory 128M -d");
         let first = host.ok("suspend box first")["vm"].take();
         let move_from = |vm: &str, name: &str| {
-            sql(&host, &format!("UPDATE records SET vm = {vm} WHERE kind = 'disk'"));
+            sql(
+                &host,
+                &format!("UPDATE records SET vm = {vm} WHERE kind = 'disk'"),
+            );
             assert_eq!(host.ok("run box -d")["resumed"], true);
             host.ok(&format!("suspend box {name}"))["vm"].take()
         };
 
         let (feature, _) = text(&first["cpu_features"]).split_once(' ').unwrap();
-        let lesser_host = format!("json_set(vm, '$.cpu_features', '{feature}', '$.host_kernel', '4.14.0')");
+        let lesser_host =
+            format!("json_set(vm, '$.cpu_features', '{feature}', '$.host_kernel', '4.14.0')");
         let second = move_from(&lesser_host, "second");
         assert_eq!(second["cpu_features"], feature);
         assert_eq!(second["host_kernel"], first["host_kernel"]);
@@ -237,10 +300,17 @@ fn a_vm_whose_record_an_earlier_release_wrote_is_still_the_one_in_the_store() {
     let host = host_with_version("1.16.1");
     let pushed = memory::attach(&host, "disk vm --push", &[1; 8192]);
     assert!(pushed["vm"]["host_kernel"].is_string());
-    sql(&host, &format!("UPDATE records SET vm = {AS_FIRST_RELEASED}"));
+    sql(
+        &host,
+        &format!("UPDATE records SET vm = {AS_FIRST_RELEASED}"),
+    );
     assert_eq!(host.ok("push vm")["id"], pushed["id"]);
     assert_eq!(host.ok("pull vm@latest")["id"], pushed["id"]);
-    host.fails("run fork --from vm --vmm firecracker -d", RUN_UNSUPPORTED, "not started by \"snapblk run\"");
+    host.fails(
+        "run fork --from vm --vmm firecracker -d",
+        RUN_UNSUPPORTED,
+        "not started by \"snapblk run\"",
+    );
 }
 
 #[test]
@@ -250,36 +320,62 @@ fn a_vm_whose_record_an_earlier_release_wrote_is_still_the_one_in_the_store() {
 )]
 fn a_process_the_uptime_and_an_unsynced_file_survive_five_moves_and_ten_forks_diverge() {
     with_firecracker(|new_host| {
-        let (hosts, command) =
-            ([new_host(), new_host()], "run box --from base --persist --suspendable --memory 128M -d");
+        let (hosts, command) = (
+            [new_host(), new_host()],
+            "run box --from base --persist --suspendable --memory 128M -d",
+        );
         assert_eq!(hosts[0].ok(command)["resumed"], false);
         ask(&hosts[0], "box", "exec 3>/root/open; count=0; echo ready");
         let mut uptime = 0.0;
         for round in 1..=5 {
             let (here, there) = (&hosts[(round + 1) % 2], &hosts[round % 2]);
-            ask(here, "box", "count=$((count + 1)); printf $count >&3; echo counted");
+            ask(
+                here,
+                "box",
+                "count=$((count + 1)); printf $count >&3; echo counted",
+            );
             let taken = here.ok(&format!("suspend box round-{round}"));
-            assert!(round == 1 || number(&taken["memory_bytes"]) < 16 * MIB, "{taken}");
+            assert!(
+                round == 1 || number(&taken["memory_bytes"]) < 16 * MIB,
+                "{taken}"
+            );
             assert_eq!(there.ok(command)["resumed"], true);
-            let said = ask(there, "box", "echo $count $(cat /root/open) $(cut -d' ' -f1 /proc/uptime)");
+            let said = ask(
+                there,
+                "box",
+                "echo $count $(cat /root/open) $(cut -d' ' -f1 /proc/uptime)",
+            );
             let (counted, now) = said.rsplit_once(' ').unwrap();
             assert_eq!(counted, format!("{round} {}", &"12345"[..round]));
-            assert!(now.parse::<f64>().unwrap() > std::mem::replace(&mut uptime, now.parse().unwrap()));
+            assert!(
+                now.parse::<f64>().unwrap() > std::mem::replace(&mut uptime, now.parse().unwrap())
+            );
         }
         hosts[1].ok("suspend box template --push --keep-running");
         assert_eq!(ask(&hosts[1], "box", "echo $count"), "5");
         hosts[1].ok("stop box");
 
         let (host, forks) = (new_host(), 0..10);
-        let started =
-            Vec::from_iter(forks.clone().map(|n| host.ok(&format!("run fork-{n} --from template -d"))));
+        let started = Vec::from_iter(
+            forks
+                .clone()
+                .map(|n| host.ok(&format!("run fork-{n} --from template -d"))),
+        );
         let diverge = |n| {
-            ask(&host, &format!("fork-{n}"), &format!("printf {n} >&3; head -c 16 /dev/urandom | md5sum"))
+            ask(
+                &host,
+                &format!("fork-{n}"),
+                &format!("printf {n} >&3; head -c 16 /dev/urandom | md5sum"),
+            )
         };
         assert_eq!(BTreeSet::from_iter(forks.clone().map(diverge)).len(), 10);
         for n in forks.clone() {
             assert_eq!(
-                ask(&host, &format!("fork-{n}"), "echo $(hostname) $(cat /root/open)"),
+                ask(
+                    &host,
+                    &format!("fork-{n}"),
+                    "echo $(hostname) $(cat /root/open)"
+                ),
                 format!("fork-{n} 12345{n}")
             );
         }
@@ -287,25 +383,39 @@ fn a_process_the_uptime_and_an_unsynced_file_survive_five_moves_and_ten_forks_di
         let mapped = |started: &Value| {
             let helpers = descendants(number(&started["pid"]).try_into().unwrap());
             let maps = String::from_iter(
-                helpers.iter().flat_map(|pid| fs::read_to_string(format!("/proc/{pid}/maps"))),
+                helpers
+                    .iter()
+                    .flat_map(|pid| fs::read_to_string(format!("/proc/{pid}/maps"))),
             );
-            let is_memory =
-                |line: &&str| line.ends_with("/memory") || line.contains("rw-p") && line.ends_with("/data");
+            let is_memory = |line: &&str| {
+                line.ends_with("/memory") || line.contains("rw-p") && line.ends_with("/data")
+            };
             let words = Vec::from_iter(maps.lines().find(is_memory).unwrap().split_whitespace());
             (words[5].ends_with("/data"), words[3..5].join(" "))
         };
         let files = BTreeSet::from_iter(started.iter().map(mapped));
-        assert_eq!(files.len(), BTreeSet::from_iter(files.iter().map(|file| file.0)).len(), "{files:?}");
+        assert_eq!(
+            files.len(),
+            BTreeSet::from_iter(files.iter().map(|file| file.0)).len(),
+            "{files:?}"
+        );
         host.ok("pull template");
         forks.for_each(|n| drop(host.ok(&format!("stop fork-{n}"))));
         wait_until("the memory to be unmounted", || {
-            !fs::read_to_string("/proc/mounts").unwrap().contains(host.root.to_str().unwrap())
+            !fs::read_to_string("/proc/mounts")
+                .unwrap()
+                .contains(host.root.to_str().unwrap())
         });
         assert_eq!(guest::run(&host, "fork-3", "cat /root/open"), "123453");
         wait_until("a fork on the plain copy", || {
             let (is_plain, _) = mapped(&host.ok("run late --from template -d"));
-            assert_eq!(ask(&host, "late", "echo $count $(cat /root/open)"), "5 12345");
-            ["stop late", "rm late"].into_iter().for_each(|line| drop(host.ok(line)));
+            assert_eq!(
+                ask(&host, "late", "echo $count $(cat /root/open)"),
+                "5 12345"
+            );
+            ["stop late", "rm late"]
+                .into_iter()
+                .for_each(|line| drop(host.ok(line)));
             is_plain
         });
     });
@@ -319,8 +429,10 @@ fn a_process_the_uptime_and_an_unsynced_file_survive_five_moves_and_ten_forks_di
 fn a_failed_suspend_costs_nothing_and_a_vm_that_cannot_resume_says_why() {
     with_firecracker(|new_host| {
         let host = new_host();
-        let script = "seq 1 30000; read -r word; echo $word >/dev/shm/word; echo ready; read -r _; exit 4";
-        let (mut run, mut lines) = guest::start(&host, "box --from base --suspendable --memory 128M", script);
+        let script =
+            "seq 1 30000; read -r word; echo $word >/dev/shm/word; echo ready; read -r _; exit 4";
+        let (mut run, mut lines) =
+            guest::start(&host, "box --from base --suspendable --memory 128M", script);
         // In the middle of its output, of which no line is lost.
         assert_eq!(lines.next().unwrap().unwrap(), "1");
         std::thread::scope(|scope| {
@@ -335,11 +447,19 @@ fn a_failed_suspend_costs_nothing_and_a_vm_that_cannot_resume_says_why() {
             });
             host.ok("suspend box first --keep-running");
         });
-        run.0.stdin.as_mut().unwrap().write_all(b"between\n").unwrap();
+        run.0
+            .stdin
+            .as_mut()
+            .unwrap()
+            .write_all(b"between\n")
+            .unwrap();
         assert_eq!(lines.next().unwrap().unwrap(), "ready");
         host.fails("suspend box first", EXISTS, "taken");
         // This one fails last of all, when Firecracker has long forgotten which pages had changed.
-        sql(&host, "CREATE TRIGGER refuse BEFORE INSERT ON names BEGIN SELECT RAISE(ABORT, 'injected'); END");
+        sql(
+            &host,
+            "CREATE TRIGGER refuse BEFORE INSERT ON names BEGIN SELECT RAISE(ABORT, 'injected'); END",
+        );
         host.fails("suspend box failed", (1, "failed"), "injected");
         sql(&host, "DROP TRIGGER refuse");
         host.ok("resize box 3G");
@@ -347,10 +467,13 @@ fn a_failed_suspend_costs_nothing_and_a_vm_that_cannot_resume_says_why() {
         assert_eq!(list(&taken["vm"]["memory"]["layers"]).len(), 1);
         assert!(
             run.wait().success()
-                && fs::read_to_string(host.path("run.log")).unwrap().ends_with("suspended as second\n")
+                && fs::read_to_string(host.path("run.log"))
+                    .unwrap()
+                    .ends_with("suspended as second\n")
         );
 
-        let grown = "cat /dev/shm/word; until [ $(cat /sys/block/vda/size) = 8388608 ]; do sleep 0.1; done";
+        let grown =
+            "cat /dev/shm/word; until [ $(cat /sys/block/vda/size) = 8388608 ]; do sleep 0.1; done";
         host.ok("create fork --from second --size 4G");
         assert_eq!(guest::run(&host, "fork", grown), "between\n");
         assert_eq!(
@@ -361,17 +484,32 @@ fn a_failed_suspend_costs_nothing_and_a_vm_that_cannot_resume_says_why() {
 
         host.ok("create other --from second");
         let id = text(&host.ok("inspect other")["id"]).to_owned();
-        let refusal =
-            |arguments: &str| String::from_utf8(host.command(arguments).output().unwrap().stderr).unwrap();
-        for (field, value, cause) in
-            [("vmm", "Firecracker 0.1", "Firecracker 0.1 suspended it"), ("cpu", "Z80", "on the CPU Z80")]
-        {
+        let refusal = |arguments: &str| {
+            String::from_utf8(host.command(arguments).output().unwrap().stderr).unwrap()
+        };
+        for (field, value, cause) in [
+            ("vmm", "Firecracker 0.1", "Firecracker 0.1 suspended it"),
+            ("cpu", "Z80", "on the CPU Z80"),
+        ] {
             let vm = format!("json_set(vm, '$.{field}', '{value}', '$.vm_state.size_bytes', 99)");
-            sql(&host, &format!("UPDATE records SET vm = {vm} WHERE id = x'{id}'"));
+            sql(
+                &host,
+                &format!("UPDATE records SET vm = {vm} WHERE id = x'{id}'"),
+            );
             let said = refusal("run other");
-            assert!(said.contains(cause) && said.contains("add --boot"), "{said}");
+            assert!(
+                said.contains(cause) && said.contains("add --boot"),
+                "{said}"
+            );
         }
-        assert_eq!(guest::run(&host, "other --boot --memory 128M", "ls /dev/shm; echo booted"), "booted\n");
+        assert_eq!(
+            guest::run(
+                &host,
+                "other --boot --memory 128M",
+                "ls /dev/shm; echo booted"
+            ),
+            "booted\n"
+        );
     });
 }
 
@@ -388,17 +526,27 @@ fn a_fork_reaches_its_own_tap_device_in_its_own_network_namespace() {
     with_firecracker(|new_host| {
         let host = new_host();
         let run = |tap: &str, arguments: &str| {
-            let config = json!({ "network-interfaces": [{ "iface_id": "eth0", "host_dev_name": tap }] });
+            let config =
+                json!({ "network-interfaces": [{ "iface_id": "eth0", "host_dev_name": tap }] });
             fs::write(host.path("vm.json"), config.to_string()).unwrap();
             let wrapper = ["unshare", "--net", "sh", "-ec", WITH_TAP, tap];
             host.wrapped(&wrapper, &format!("run --vm-config vm.json {arguments}"))
         };
         host.ok("pull base");
-        tool(&mut run("first", "box --from base --suspendable --memory 128M -d"));
+        tool(&mut run(
+            "first",
+            "box --from base --suspendable --memory 128M -d",
+        ));
         let join = "ip addr add 10.0.0.2/24 dev eth0; ip link set eth0 up";
-        assert_eq!(ask(&host, "box", &format!("{join}; {PING} || echo lost")).trim(), "reached");
+        assert_eq!(
+            ask(&host, "box", &format!("{join}; {PING} || echo lost")).trim(),
+            "reached"
+        );
         host.ok("suspend box template");
-        assert_eq!(tool(run("second", "fork --from template -- sh -ec").arg(PING)), "reached\n");
+        assert_eq!(
+            tool(run("second", "fork --from template -- sh -ec").arg(PING)),
+            "reached\n"
+        );
     });
 }
 
@@ -425,16 +573,33 @@ fn an_orchestrator_moves_its_own_vm_with_the_documented_commands() {
         $snapblk snapshot web "$to" --memory memory --vm-state state --push"#;
     with_firecracker(|new_host| {
         let host = new_host();
-        let ticks = "while :; do echo $((tick += 1)) >>/root/ticks; sync; echo $tick; sleep 1; done";
-        guest::run(&host, "box --from base --suspendable --memory 128M -d", ticks);
+        let ticks =
+            "while :; do echo $((tick += 1)) >>/root/ticks; sync; echo $tick; sleep 1; done";
+        guest::run(
+            &host,
+            "box --from base --suspendable --memory 128M -d",
+            ticks,
+        );
         ask(&host, "box", "");
         host.ok("suspend box step-0 --push");
         let counts = [("step-0", "step-1"), ("step-1", "step-2")].map(|(from, to)| {
             let next = new_host();
-            tool(next.wrapped(&["sh", "-ec", RESUME_AND_SUSPEND], "").args([from, to]));
-            let ticks =
-                guest::run(&host, &format!("{to}-disk --from {to} --boot --memory 128M"), "cat /root/ticks");
-            assert!(ticks.lines().zip(1..).all(|(line, tick)| line == tick.to_string()), "{ticks}");
+            tool(
+                next.wrapped(&["sh", "-ec", RESUME_AND_SUSPEND], "")
+                    .args([from, to]),
+            );
+            let ticks = guest::run(
+                &host,
+                &format!("{to}-disk --from {to} --boot --memory 128M"),
+                "cat /root/ticks",
+            );
+            assert!(
+                ticks
+                    .lines()
+                    .zip(1..)
+                    .all(|(line, tick)| line == tick.to_string()),
+                "{ticks}"
+            );
             ticks.lines().count()
         });
         assert!(counts[0] < counts[1], "{counts:?}");

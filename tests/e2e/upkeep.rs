@@ -57,15 +57,21 @@ fn a_diff_lists_the_blocks_whose_contents_differ() {
     client.write(8 * BLOCK, &base[8 * BLOCK..][..BLOCK]);
     client.write(MIB, &[1; 512]);
     host.ok("snapshot disk later");
-    let extent =
-        |offset, length, zero| json!({ "offset_bytes": offset, "length_bytes": length, "zero": zero });
+    let extent = |offset, length, zero| json!({ "offset_bytes": offset, "length_bytes": length, "zero": zero });
     let diff = host.ok("diff base later");
     assert_eq!(
         diff["extents"],
-        json!([extent(BLOCK, 2 * BLOCK, false), extent(3 * BLOCK, BLOCK, true), extent(MIB, 512, false)])
+        json!([
+            extent(BLOCK, 2 * BLOCK, false),
+            extent(3 * BLOCK, BLOCK, true),
+            extent(MIB, 512, false)
+        ])
     );
     assert_eq!(
-        (number(&diff["changed_bytes"]), number(&host.ok("diff later base")["changed_bytes"])),
+        (
+            number(&diff["changed_bytes"]),
+            number(&host.ok("diff later base")["changed_bytes"])
+        ),
         (3 * BLOCK + 512, 3 * BLOCK + 512)
     );
     host.fails("diff base disk", USAGE, "take a snapshot of it");
@@ -79,7 +85,9 @@ fn verify_catches_a_changed_byte_and_fetches_a_pushed_layer_again() {
     model[..BLOCK].fill(1);
     host.ok("snapshot disk later");
     let layers = host.layers("later");
-    wait_until("the new layer to be hashed", || layers[1].join("hash").exists());
+    wait_until("the new layer to be hashed", || {
+        layers[1].join("hash").exists()
+    });
     let verdicts = |host: &Host, name| {
         host.ok(&format!("verify {name}"))["stack"]
             .as_array()
@@ -91,7 +99,12 @@ fn verify_catches_a_changed_byte_and_fetches_a_pushed_layer_again() {
     assert_eq!(verdicts(&host, "disk"), ["matches", "matches", "overlay"]);
 
     let poke = |layer: &std::path::Path, byte| {
-        File::options().write(true).open(layer.join("data")).unwrap().write_all_at(&[byte], 77).unwrap()
+        File::options()
+            .write(true)
+            .open(layer.join("data"))
+            .unwrap()
+            .write_all_at(&[byte], 77)
+            .unwrap()
     };
     poke(&layers[1], 2);
     let id = layers[1].file_name().unwrap().to_str().unwrap();
@@ -129,7 +142,12 @@ fn a_damaged_object_is_uploaded_again_but_never_by_turning_its_name_back() {
     host.import("base", &image);
     host.ok("push base");
     let objects = || files_in(host.root.join("store/layers"));
-    File::options().write(true).open(&objects()[0]).unwrap().write_all_at(b"damage", 5000).unwrap();
+    File::options()
+        .write(true)
+        .open(&objects()[0])
+        .unwrap()
+        .write_all_at(b"damage", 5000)
+        .unwrap();
     host.fails("verify base --remote", CORRUPT, "store/layers");
     assert_eq!(host.ok("push base")["generation"], 2);
     assert_same(&host.neighbour().export("base"), &image);
@@ -138,7 +156,8 @@ fn a_damaged_object_is_uploaded_again_but_never_by_turning_its_name_back() {
     host.import("next", &noise(2, MIB));
     host.ok("push next --as base");
     assert_eq!(host.ok("push base")["generation"], 2);
-    old.iter().for_each(|object| std::fs::remove_file(object).unwrap());
+    old.iter()
+        .for_each(|object| std::fs::remove_file(object).unwrap());
     host.fails("push base", EXISTS, "--as base");
     assert_eq!(host.names("--remote").len(), 3);
 }
@@ -147,16 +166,27 @@ fn a_damaged_object_is_uploaded_again_but_never_by_turning_its_name_back() {
 fn a_layer_is_fetched_from_the_store_that_still_has_it() {
     let (host, image) = (Host::default(), noise(1, MIB));
     host.import("base", &image);
-    for line in ["push base", "push base --store ./other", "rm base --remote", "gc --remote --grace 0"] {
+    for line in [
+        "push base",
+        "push base --store ./other",
+        "rm base --remote",
+        "gc --remote --grace 0",
+    ] {
         host.ok(line);
     }
-    let evict =
-        || wait_until("the layer to go", || host.ok("cache prune --max-bytes 0")["evicted_layers"] == 1);
+    let evict = || {
+        wait_until("the layer to go", || {
+            host.ok("cache prune --max-bytes 0")["evicted_layers"] == 1
+        })
+    };
     evict();
     assert_same(&host.export("base"), &image);
     evict();
     host.ok("create disk --from base");
-    assert_same(&host.serve("disk --io-deadline 5s").connect().read_all(), &image);
+    assert_same(
+        &host.serve("disk --io-deadline 5s").connect().read_all(),
+        &image,
+    );
 }
 
 #[test]
@@ -173,7 +203,8 @@ fn a_dry_run_says_what_several_names_free_together_and_changes_nothing() {
 fn gc_spares_a_layer_that_a_running_command_is_making() {
     let host = Host::default();
     let mut import = snapblk_tests::process::Process::spawn(
-        host.command("import - base --quiet").stdin(std::process::Stdio::piped()),
+        host.command("import - base --quiet")
+            .stdin(std::process::Stdio::piped()),
     );
     std::io::Write::write_all(import.0.stdin.as_mut().unwrap(), &noise(1, 4 * MIB)).unwrap();
     assert_eq!(host.ok("gc")["deleted_layers"], 0);
@@ -196,6 +227,20 @@ fn the_tree_shows_lineage_and_indents_only_at_a_fork() {
         host.ok(line);
     }
     let table = tool(&mut host.command("ls --tree"));
-    let names: Vec<_> = table.lines().map(|line| line.split("  ").next().unwrap()).collect();
-    assert_eq!(names, ["NAME", "debian", "├ step-1", "│ └ step-2", "│ └ web", "└ db", "blank"]);
+    let names: Vec<_> = table
+        .lines()
+        .map(|line| line.split("  ").next().unwrap())
+        .collect();
+    assert_eq!(
+        names,
+        [
+            "NAME",
+            "debian",
+            "├ step-1",
+            "│ └ step-2",
+            "│ └ web",
+            "└ db",
+            "blank"
+        ]
+    );
 }

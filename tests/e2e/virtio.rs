@@ -14,7 +14,13 @@ use virtio_bindings::virtio_blk::*;
 fn a_kick_before_the_queue_is_enabled_is_served_on_enable() {
     let host = Host::with_disk(&noise(1, MIB));
     let server = host.serve("disk");
-    let mut client = Client::connect_with(&server.socket, Manner { disabled: true, ..Manner::default() });
+    let mut client = Client::connect_with(
+        &server.socket,
+        Manner {
+            disabled: true,
+            ..Manner::default()
+        },
+    );
     client.offer(1, VIRTIO_BLK_T_IN, 0, BLOCK);
     client.publish();
     assert_eq!(client.reap_within(Duration::from_millis(200)), None);
@@ -33,10 +39,14 @@ fn any_part_of_the_configuration_reads_as_exactly_those_bytes() {
         (&whole[12..16], &whole[20..24], whole[32]),
         (&126u32.to_le_bytes()[..], &512u32.to_le_bytes()[..], 1)
     );
-    for (offset, length) in
-        [0, 8, 32].into_iter().flat_map(|offset| [1, 4, 60].map(|length| (offset, length)))
+    for (offset, length) in [0, 8, 32]
+        .into_iter()
+        .flat_map(|offset| [1, 4, 60].map(|length| (offset, length)))
     {
-        assert_eq!(client.config(offset, length), whole[offset as usize..][..length as usize]);
+        assert_eq!(
+            client.config(offset, length),
+            whole[offset as usize..][..length as usize]
+        );
     }
 }
 
@@ -78,27 +88,65 @@ fn eight_sector_writes_to_one_untouched_block_in_one_batch_all_land() {
 fn a_request_may_be_cut_into_descriptors_anywhere() {
     let host = Host::with_disk(&vec![1; MIB]);
     let server = host.serve("disk");
-    let mut client = Client::connect_with(&server.socket, Manner { like_qemu: true, ..Manner::default() });
+    let mut client = Client::connect_with(
+        &server.socket,
+        Manner {
+            like_qemu: true,
+            ..Manner::default()
+        },
+    );
     let (data, table) = (noise(1, 3 * BLOCK), DATA_AT + MIB);
     // The header and the data lie together, across two regions, in an indirect table of odd pieces.
     let at = SECOND_REGION_AT - 5000;
     client.ring.put(
         at,
-        &[&u64::from(VIRTIO_BLK_T_OUT).to_le_bytes()[..], &9u64.to_le_bytes(), &data, &[0xff]].concat(),
+        &[
+            &u64::from(VIRTIO_BLK_T_OUT).to_le_bytes()[..],
+            &9u64.to_le_bytes(),
+            &data,
+            &[0xff],
+        ]
+        .concat(),
     );
     let cuts = [0, 3, 10, 100, 101, 4000, 9001, 16 + data.len()];
     for (number, piece) in (0..).zip(cuts.windows(2)) {
         client.ring.describe(
             table,
             number,
-            Descriptor { address: at + piece[0], length: piece[1] - piece[0], flags: NEXT, next: number + 1 },
+            Descriptor {
+                address: at + piece[0],
+                length: piece[1] - piece[0],
+                flags: NEXT,
+                next: number + 1,
+            },
         );
     }
-    client.ring.describe(table, 7, Descriptor { address: at + cuts[7], length: 1, flags: WRITE, next: 0 });
-    client.ring.describe(0, 3, Descriptor { address: table, length: 8 * 16, flags: INDIRECT, next: 0 });
+    client.ring.describe(
+        table,
+        7,
+        Descriptor {
+            address: at + cuts[7],
+            length: 1,
+            flags: WRITE,
+            next: 0,
+        },
+    );
+    client.ring.describe(
+        0,
+        3,
+        Descriptor {
+            address: table,
+            length: 8 * 16,
+            flags: INDIRECT,
+            next: 0,
+        },
+    );
     client.ring.offer(3);
     client.publish();
-    assert_eq!((client.reap(), client.ring.value::<u8>(at + cuts[7])), (1, OK));
+    assert_eq!(
+        (client.reap(), client.ring.value::<u8>(at + cuts[7])),
+        (1, OK)
+    );
 
     // The data and the status share one descriptor.
     let [header, ..] = client.prepare(2, VIRTIO_BLK_T_IN, 9 * 512, data.len());
@@ -106,7 +154,12 @@ fn a_request_may_be_cut_into_descriptors_anywhere() {
         2,
         [
             header,
-            Descriptor { address: client.data_at(2), length: data.len() + 1, flags: WRITE, next: 0 },
+            Descriptor {
+                address: client.data_at(2),
+                length: data.len() + 1,
+                flags: WRITE,
+                next: 0,
+            },
             header,
         ],
     );
@@ -114,7 +167,10 @@ fn a_request_may_be_cut_into_descriptors_anywhere() {
     client.ring.offer(6);
     client.publish();
     client.reap();
-    assert_same(&client.ring.get(client.data_at(2), data.len() + 1), &[&data[..], &[OK]].concat());
+    assert_same(
+        &client.ring.get(client.data_at(2), data.len() + 1),
+        &[&data[..], &[OK]].concat(),
+    );
 }
 
 #[test]
@@ -123,7 +179,10 @@ fn the_serial_number_is_the_start_of_the_disks_id() {
     let server = host.serve("disk");
     let mut client = server.connect();
     assert_eq!(client.request(VIRTIO_BLK_T_GET_ID, 0, 20), OK);
-    assert_eq!(client.ring.get(client.data_at(0), 20), text(&host.ok("inspect disk")["id"]).as_bytes()[..20]);
+    assert_eq!(
+        client.ring.get(client.data_at(0), 20),
+        text(&host.ok("inspect disk")["id"]).as_bytes()[..20]
+    );
 }
 
 #[test]
@@ -135,7 +194,13 @@ fn a_stopped_queue_has_finished_its_requests_and_can_start_again() {
     client.offer(2, VIRTIO_BLK_T_FLUSH, 0, 0);
     client.publish();
     client.reap();
-    assert_eq!((client.frontend.get_vring_base(0).unwrap(), client.ring.used_index()), (2, 2));
+    assert_eq!(
+        (
+            client.frontend.get_vring_base(0).unwrap(),
+            client.ring.used_index()
+        ),
+        (2, 2)
+    );
     client.reap();
     client.start_queue().unwrap();
     assert_eq!(client.read(0, BLOCK), [7; BLOCK]);

@@ -60,7 +60,11 @@ impl Rig {
             tool(copy.arg(host.binaries.join(name)).arg(host.path("bin")));
         }
         host.binaries = host.path("bin");
-        let rig = Self { server: host.serve("disk"), host, real_worker };
+        let rig = Self {
+            server: host.serve("disk"),
+            host,
+            real_worker,
+        };
         rig.install("");
         rig
     }
@@ -83,7 +87,10 @@ impl Rig {
         if trace.exists() {
             fs::remove_file(trace).unwrap();
         }
-        self.install(&format!("[ -e trace ] || {}", under_strace(call, &nth.to_string())));
+        self.install(&format!(
+            "[ -e trace ] || {}",
+            under_strace(call, &nth.to_string())
+        ));
     }
 
     /// In every worker from now on, this call fails.
@@ -109,16 +116,22 @@ impl Rig {
                 faults += 1;
             }
         }
-        assert!(faults > 2 * WORKER_CALLS.len(), "only {faults} calls failed");
+        assert!(
+            faults > 2 * WORKER_CALLS.len(),
+            "only {faults} calls failed"
+        );
         let log = self.server.log();
         assert!(!log.contains("closing the VMM's connection"));
-        let is_unconfined = |line: &str| line.contains("workers run without") && line.contains("memory");
+        let is_unconfined =
+            |line: &str| line.contains("workers run without") && line.contains("memory");
         assert!(!log.lines().any(is_unconfined));
     }
 }
 
 fn under_strace(call: &str, when: &str) -> String {
-    format!("exec strace -Dfo trace -e {call} -e inject={call}:error=ENOMEM:when={when} $worker \"$@\"")
+    format!(
+        "exec strace -Dfo trace -e {call} -e inject={call}:error=ENOMEM:when={when} $worker \"$@\""
+    )
 }
 
 fn assert_serves(client: &mut Client, fill: u8) {
@@ -135,7 +148,10 @@ fn the_installed_worker_takes_over_at_a_signal_and_confirms_a_snapshot() {
         let old = rig.host.worker("disk");
         signal(rig.server.keeper, Signal::HUP);
         wait_until("the worker to be replaced", || !is_alive(old));
-        assert_eq!(rig.host.ok(&format!("snapshot disk s{fill}"))["changed_bytes"], BLOCK);
+        assert_eq!(
+            rig.host.ok(&format!("snapshot disk s{fill}"))["changed_bytes"],
+            BLOCK
+        );
         assert_eq!(client.read(0, BLOCK), [fill; BLOCK]);
     }
     assert_eq!(rig.host.status("disk")["worker_restarts"], 3);
@@ -200,16 +216,23 @@ fn while_no_worker_can_start_requests_wait_and_commands_are_answered() {
     rig.fail_always("timerfd_create");
     signal(rig.host.worker("disk"), Signal::KILL);
     wait_until("the stall to be reported", || {
-        rig.host.status("disk")["stalled"].as_str().is_some_and(|why| why.contains("Cannot allocate memory"))
+        rig.host.status("disk")["stalled"]
+            .as_str()
+            .is_some_and(|why| why.contains("Cannot allocate memory"))
     });
     client.offer_write(1, BLOCK, &[2; BLOCK]);
     client.publish();
-    assert_eq!(rig.host.ok("snapshot disk meanwhile")["changed_bytes"], BLOCK);
+    assert_eq!(
+        rig.host.ok("snapshot disk meanwhile")["changed_bytes"],
+        BLOCK
+    );
 
     rig.install("");
     assert_eq!((client.reap(), client.status(1)), (1, OK));
     assert_eq!(client.read(0, 2 * BLOCK), [[1; BLOCK], [2; BLOCK]].concat());
-    wait_until("the stall to end", || rig.host.status("disk")["stalled"].is_null());
+    wait_until("the stall to end", || {
+        rig.host.status("disk")["stalled"].is_null()
+    });
 }
 
 #[test]
@@ -224,11 +247,14 @@ fn a_vmm_that_asks_for_acknowledgements_hears_of_no_passing_failure() {
     };
     for nth in 1.. {
         rig.fail_once("mmap", nth);
-        let mut frontend = Frontend::from_stream(UnixStream::connect(&rig.server.socket).unwrap(), 1);
+        let mut frontend =
+            Frontend::from_stream(UnixStream::connect(&rig.server.socket).unwrap(), 1);
         frontend.set_owner().unwrap();
         frontend.get_features().unwrap();
         frontend.get_protocol_features().unwrap();
-        frontend.set_protocol_features(VhostUserProtocolFeatures::REPLY_ACK).unwrap();
+        frontend
+            .set_protocol_features(VhostUserProtocolFeatures::REPLY_ACK)
+            .unwrap();
         frontend.set_hdr_flags(VhostUserHeaderFlag::NEED_REPLY);
         // The more regions, the surer that one is mapped by a call that no other thread has got as far as.
         let regions: Vec<_> = (0..32u64)
@@ -242,8 +268,14 @@ fn a_vmm_that_asks_for_acknowledgements_hears_of_no_passing_failure() {
             frontend.set_mem_table(&regions).unwrap();
         }
         let trace = fs::read_to_string(rig.host.path("trace")).unwrap();
-        assert!(trace.contains("INJECTED"), "no mapping of the guest's memory failed");
-        if trace.lines().any(|line| line.contains("INJECTED") && line.contains("MAP_SHARED|MAP_NORESERVE")) {
+        assert!(
+            trace.contains("INJECTED"),
+            "no mapping of the guest's memory failed"
+        );
+        if trace
+            .lines()
+            .any(|line| line.contains("INJECTED") && line.contains("MAP_SHARED|MAP_NORESERVE"))
+        {
             break;
         }
     }
@@ -254,13 +286,26 @@ fn a_keeper_whose_own_call_fails_as_it_starts_a_worker_tries_again() {
     let host = Host::with_disk(&noise(1, MIB));
     let server = host.serve("disk");
     let keeper = server.keeper.to_string();
-    for call in ["accept4", "memfd_create", "pread64", "socketpair", "socket", "bind", "connect", "sendmsg"] {
+    for call in [
+        "accept4",
+        "memfd_create",
+        "pread64",
+        "socketpair",
+        "socket",
+        "bind",
+        "connect",
+        "sendmsg",
+    ] {
         let inject = format!("inject={call}:error=ENOMEM:when=1");
         let mut strace = Command::new("strace");
         strace.args(["-p", &keeper, "-e", call, "-e", &inject]);
         strace.stderr(File::create(host.path("trace")).unwrap());
         let _strace = Process::spawn(&mut strace);
-        let has_said = |word| fs::read_to_string(host.path("trace")).unwrap().contains(word);
+        let has_said = |word| {
+            fs::read_to_string(host.path("trace"))
+                .unwrap()
+                .contains(word)
+        };
         wait_until("strace to attach", || has_said("attached"));
         assert_serves(&mut server.connect(), 1);
         assert!(has_said("INJECTED"), "{call}");
@@ -276,7 +321,9 @@ fn a_worker_that_is_replaced_early_in_the_handshake_still_acknowledges() {
     let first = rig.host.worker("disk");
     signal(rig.server.keeper, Signal::HUP);
     wait_until("another worker", || rig.host.worker("disk") != first);
-    frontend.set_protocol_features(VhostUserProtocolFeatures::REPLY_ACK).unwrap();
+    frontend
+        .set_protocol_features(VhostUserProtocolFeatures::REPLY_ACK)
+        .unwrap();
     frontend.set_hdr_flags(VhostUserHeaderFlag::NEED_REPLY);
     let asking = std::thread::spawn(move || frontend.set_owner());
     wait_until("the acknowledgement", || asking.is_finished());

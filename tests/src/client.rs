@@ -7,7 +7,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use vhost::vhost_user::message::{VhostUserConfigFlags, VhostUserInflight};
-use vhost::vhost_user::{Frontend, VhostUserFrontend, VhostUserProtocolFeatures, VhostUserVirtioFeatures};
+use vhost::vhost_user::{
+    Frontend, VhostUserFrontend, VhostUserProtocolFeatures, VhostUserVirtioFeatures,
+};
 use vhost::{VhostBackend, VhostUserMemoryRegionInfo, VringConfigData};
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
@@ -62,7 +64,10 @@ pub struct Client {
 }
 
 fn dial(path: &Path) -> Frontend {
-    Frontend::from_stream(wait_for("the backend to listen", || UnixStream::connect(path).ok()), 1)
+    Frontend::from_stream(
+        wait_for("the backend to listen", || UnixStream::connect(path).ok()),
+        1,
+    )
 }
 
 impl Client {
@@ -98,9 +103,17 @@ impl Client {
     }
 
     fn watch(&self, descriptor: i32, event: u64) {
-        let interest = if event == CALL_EVENT { EventSet::IN } else { EventSet::READ_HANG_UP };
+        let interest = if event == CALL_EVENT {
+            EventSet::IN
+        } else {
+            EventSet::READ_HANG_UP
+        };
         self.events
-            .ctl(ControlOperation::Add, descriptor, EpollEvent::new(interest, event))
+            .ctl(
+                ControlOperation::Add,
+                descriptor,
+                EpollEvent::new(interest, event),
+            )
             .expect("epoll works");
     }
 
@@ -118,8 +131,8 @@ impl Client {
             ]);
             protocol |= VhostUserProtocolFeatures::INFLIGHT_SHMFD;
         }
-        let wanted =
-            bits.iter().map(|bit| 1 << bit).sum::<u64>() | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
+        let wanted = bits.iter().map(|bit| 1 << bit).sum::<u64>()
+            | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
         self.frontend.set_owner()?;
         self.offered = self.frontend.get_features()?;
         protocol &= self.frontend.get_protocol_features()?;
@@ -127,8 +140,10 @@ impl Client {
         self.read_capacity();
         if self.manner.like_qemu {
             let asked = VhostUserInflight::new(0, 0, 1, QUEUE_SIZE);
-            let (record, file) =
-                self.inflight.take().map_or_else(|| self.frontend.get_inflight_fd(&asked), Ok)?;
+            let (record, file) = self
+                .inflight
+                .take()
+                .map_or_else(|| self.frontend.get_inflight_fd(&asked), Ok)?;
             self.frontend.set_inflight_fd(&record, file.as_raw_fd())?;
             self.inflight = Some((record, file));
         }
@@ -141,8 +156,10 @@ impl Client {
             mmap_offset: start as u64,
             mmap_handle: self.ring.file.as_raw_fd(),
         };
-        self.frontend
-            .set_mem_table(&[region(0, SECOND_REGION_AT), region(SECOND_REGION_AT, MEMORY_BYTES)])?;
+        self.frontend.set_mem_table(&[
+            region(0, SECOND_REGION_AT),
+            region(SECOND_REGION_AT, MEMORY_BYTES),
+        ])?;
         self.start_queue()
     }
 
@@ -162,7 +179,11 @@ impl Client {
         self.frontend.set_vring_base(0, self.ring.used_index())?;
         self.frontend.set_vring_call(0, &self.call)?;
         self.frontend.set_vring_kick(0, &self.kick)?;
-        if self.manner.disabled { Ok(()) } else { self.frontend.set_vring_enable(0, true) }
+        if self.manner.disabled {
+            Ok(())
+        } else {
+            self.frontend.set_vring_enable(0, true)
+        }
     }
 
     /// Part of the device's configuration space.
@@ -176,8 +197,11 @@ impl Client {
 
     /// Reads the disk's size again.
     pub fn read_capacity(&mut self) -> usize {
-        self.capacity =
-            usize::from_le_bytes(self.config(0, 60)[..8].try_into().expect("that is eight bytes")) * 512;
+        self.capacity = usize::from_le_bytes(
+            self.config(0, 60)[..8]
+                .try_into()
+                .expect("that is eight bytes"),
+        ) * 512;
         self.capacity
     }
 
@@ -206,7 +230,11 @@ impl Client {
         self.ring.set(header, u64::from(kind));
         self.ring.set(header + 8, offset as u64 / 512);
         self.ring.set(header + 16, UNANSWERED);
-        let direction = if matches!(kind, VIRTIO_BLK_T_IN | VIRTIO_BLK_T_GET_ID) { WRITE } else { 0 };
+        let direction = if matches!(kind, VIRTIO_BLK_T_IN | VIRTIO_BLK_T_GET_ID) {
+            WRITE
+        } else {
+            0
+        };
         let chain = [
             Descriptor {
                 address: header,
@@ -214,8 +242,18 @@ impl Client {
                 flags: NEXT,
                 next: head + if length > 0 { 1 } else { 2 },
             },
-            Descriptor { address: self.data_at(slot), length, flags: NEXT | direction, next: head + 2 },
-            Descriptor { address: header + 16, length: 1, flags: WRITE, next: 0 },
+            Descriptor {
+                address: self.data_at(slot),
+                length,
+                flags: NEXT | direction,
+                next: head + 2,
+            },
+            Descriptor {
+                address: header + 16,
+                length: 1,
+                flags: WRITE,
+                next: 0,
+            },
         ];
         self.install(slot, chain);
         chain
@@ -224,7 +262,9 @@ impl Client {
     /// Replaces a slot's descriptors.
     #[inline]
     pub fn install(&self, slot: u16, chain: [Descriptor; 3]) {
-        (slot * 3..).zip(chain).for_each(|(number, descriptor)| self.ring.describe(0, number, descriptor));
+        (slot * 3..)
+            .zip(chain)
+            .for_each(|(number, descriptor)| self.ring.describe(0, number, descriptor));
     }
 
     /// Prepares and offers a write. The device sees it after [`Self::publish`].
@@ -265,10 +305,19 @@ impl Client {
             if used.is_some() || hung_up {
                 return used.map(|(head, _)| head / 3);
             }
-            match self.events.wait(patience.as_millis().try_into().expect("it is not that long"), &mut events)
-            {
+            match self.events.wait(
+                patience
+                    .as_millis()
+                    .try_into()
+                    .expect("it is not that long"),
+                &mut events,
+            ) {
                 Ok(0) => return None,
-                Ok(count) => hung_up = events[..count].iter().any(|event| event.data() == HANG_UP_EVENT),
+                Ok(count) => {
+                    hung_up = events[..count]
+                        .iter()
+                        .any(|event| event.data() == HANG_UP_EVENT)
+                }
                 Err(_) => {}
             }
             let _ = self.call.read();
@@ -304,7 +353,12 @@ impl Client {
 
     /// Sends a discard or a write-zeroes, and returns the status.
     pub fn clear(&mut self, kind: u32, offset: usize, length: usize) -> u8 {
-        self.ring.put(self.data_at(0), [offset / 512, length / 512].map(usize::to_le_bytes).as_flattened());
+        self.ring.put(
+            self.data_at(0),
+            [offset / 512, length / 512]
+                .map(usize::to_le_bytes)
+                .as_flattened(),
+        );
         self.request(kind, 0, 16)
     }
 
@@ -339,11 +393,18 @@ impl Client {
     pub fn holds(&mut self, image: &[u8]) -> bool {
         let mut bytes = vec![0; MIB];
         self.capacity == image.len()
-            && (0..).step_by(MIB).zip(image.chunks(MIB)).all(|(at, piece)| {
-                self.request(VIRTIO_BLK_T_IN, at, piece.len()) == OK
-                    && self.ring.memory().read_slice(&mut bytes[..piece.len()], self.data_at(0)).is_ok()
-                    && bytes[..piece.len()] == *piece
-            })
+            && (0..)
+                .step_by(MIB)
+                .zip(image.chunks(MIB))
+                .all(|(at, piece)| {
+                    self.request(VIRTIO_BLK_T_IN, at, piece.len()) == OK
+                        && self
+                            .ring
+                            .memory()
+                            .read_slice(&mut bytes[..piece.len()], self.data_at(0))
+                            .is_ok()
+                        && bytes[..piece.len()] == *piece
+                })
     }
 
     /// Flushes.

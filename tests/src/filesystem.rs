@@ -24,15 +24,26 @@ impl Filesystem {
     /// `kind` is `ext4` or `xfs`, which needs at least 300 MiB.
     pub fn new(kind: &str, mib: u64) -> Self {
         let filesystem = Self(
-            tempfile::Builder::new().prefix("snapblk-fs-").tempdir().expect("there is a temporary folder"),
+            tempfile::Builder::new()
+                .prefix("snapblk-fs-")
+                .tempdir()
+                .expect("there is a temporary folder"),
         );
         let image = filesystem.0.path().join("image");
         File::create(&image)
             .and_then(|file| file.set_len(mib << 20))
             .and_then(|()| fs::create_dir(filesystem.top()))
             .expect("there is room");
-        let options: &[&str] = if kind == "ext4" { &["-q", "-b", "4096", "-m", "0"] } else { &["-q"] };
-        tool(Command::new(format!("mkfs.{kind}")).args(options).arg(image));
+        let options: &[&str] = if kind == "ext4" {
+            &["-q", "-b", "4096", "-m", "0"]
+        } else {
+            &["-q"]
+        };
+        tool(
+            Command::new(format!("mkfs.{kind}"))
+                .args(options)
+                .arg(image),
+        );
         filesystem.mount();
         filesystem
     }
@@ -79,7 +90,12 @@ impl Filesystem {
     }
 
     fn mount(&self) {
-        tool(Command::new("mount").args(["-o", "loop"]).arg(self.0.path().join("image")).arg(self.top()));
+        tool(
+            Command::new("mount")
+                .args(["-o", "loop"])
+                .arg(self.0.path().join("image"))
+                .arg(self.top()),
+        );
     }
 
     fn unmount(&self, options: &[&str]) -> bool {

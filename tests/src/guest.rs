@@ -24,12 +24,15 @@ impl Tree {
     pub fn new(host: &Host) -> Self {
         let tree = Self(host.path("tree"));
         tree.copy("/bin/busybox", "bin/busybox");
-        for applet in
-            tool(Command::new("/bin/busybox").arg("--list")).lines().filter(|&applet| applet != "busybox")
+        for applet in tool(Command::new("/bin/busybox").arg("--list"))
+            .lines()
+            .filter(|&applet| applet != "busybox")
         {
             symlink("busybox", tree.0.join("bin").join(applet)).expect("there is room");
         }
-        ["tmp", "root"].iter().for_each(|folder| fs::create_dir(tree.0.join(folder)).expect("there is room"));
+        ["tmp", "root"]
+            .iter()
+            .for_each(|folder| fs::create_dir(tree.0.join(folder)).expect("there is room"));
         tree
     }
 
@@ -46,9 +49,14 @@ impl Tree {
     pub fn add_program(&self, program: impl AsRef<Path>, name: &str) {
         self.copy(&program, format!("usr/bin/{name}"));
         // For a static program it fails, and names no library.
-        let needed = Command::new("ldd").arg(program.as_ref()).output().expect("ldd runs").stdout;
-        for library in
-            String::from_utf8_lossy(&needed).split_whitespace().filter_map(|word| word.strip_prefix('/'))
+        let needed = Command::new("ldd")
+            .arg(program.as_ref())
+            .output()
+            .expect("ldd runs")
+            .stdout;
+        for library in String::from_utf8_lossy(&needed)
+            .split_whitespace()
+            .filter_map(|word| word.strip_prefix('/'))
         {
             self.copy(format!("/{library}"), library);
         }
@@ -63,7 +71,8 @@ impl Tree {
 
 /// Has a host boot the kernel that all tests share.
 pub fn share_kernel(host: &Host) {
-    let _ = fs::create_dir_all(&host.root).and_then(|()| symlink(kernel_cache(), host.root.join("guest")));
+    let _ = fs::create_dir_all(&host.root)
+        .and_then(|()| symlink(kernel_cache(), host.root.join("guest")));
 }
 
 /// `snapblk run` with these arguments and a shell script, on that kernel.
@@ -82,14 +91,23 @@ pub fn run(host: &Host, arguments: &str, script: &str) -> String {
 
 /// Runs a script in a guest, whatever comes of it.
 pub fn attempt(host: &Host, arguments: &str, script: &str) -> Output {
-    command(host, arguments, script).output().expect("snapblk runs")
+    command(host, arguments, script)
+        .output()
+        .expect("snapblk runs")
 }
 
 /// Starts a script in a guest, with pipes for its input and output. Its errors go to the file `run.log`.
-pub fn start(host: &Host, arguments: &str, script: &str) -> (Process, Lines<BufReader<ChildStdout>>) {
+pub fn start(
+    host: &Host,
+    arguments: &str,
+    script: &str,
+) -> (Process, Lines<BufReader<ChildStdout>>) {
     let log = fs::File::create(host.path("run.log")).expect("there is room");
     let mut process = Process::spawn(
-        command(host, arguments, script).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log),
+        command(host, arguments, script)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(log),
     );
     let lines = BufReader::new(process.0.stdout.take().expect("it is piped")).lines();
     (process, lines)
@@ -101,10 +119,17 @@ pub fn check_filesystem(host: &Host, snapshot: &str, replay: bool) -> PathBuf {
     host.ok(&format!("export {snapshot} check.img"));
     let image = host.path("check.img");
     if replay {
-        tool(Command::new("e2fsck").args(["-p", "-E", "journal_only"]).arg(&image));
+        tool(
+            Command::new("e2fsck")
+                .args(["-p", "-E", "journal_only"])
+                .arg(&image),
+        );
     }
     let header = tool(Command::new("dumpe2fs").arg("-h").arg(&image));
-    assert!(!header.contains("needs_recovery"), "the journal of {snapshot} is not empty");
+    assert!(
+        !header.contains("needs_recovery"),
+        "the journal of {snapshot} is not empty"
+    );
     tool(Command::new("e2fsck").arg("-fn").arg(&image));
     image
 }

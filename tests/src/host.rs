@@ -17,11 +17,17 @@ use crate::process::{Process, is_alive, signal, tool, wait_for, wait_until};
 
 /// The folder of the binaries that were built with this program, unless `SNAPBLK_BIN` names another.
 pub fn binaries() -> PathBuf {
-    std::env::var_os("SNAPBLK_BIN").map(PathBuf::from).unwrap_or_else(|| {
-        let program = std::env::current_exe().expect("a program has a path");
-        let folder = program.ancestors().find(|folder| folder.join("snapblk-backend").is_file());
-        folder.expect("the binaries are built: run \"cargo build\"").into()
-    })
+    std::env::var_os("SNAPBLK_BIN")
+        .map(PathBuf::from)
+        .unwrap_or_else(|| {
+            let program = std::env::current_exe().expect("a program has a path");
+            let folder = program
+                .ancestors()
+                .find(|folder| folder.join("snapblk-backend").is_file());
+            folder
+                .expect("the binaries are built: run \"cargo build\"")
+                .into()
+        })
 }
 
 /// The arguments of `strace` that leave a server no room to give its overlays new IDs, so that their paths stay.
@@ -33,7 +39,9 @@ struct Scratch(TempDir);
 impl Drop for Scratch {
     fn drop(&mut self) {
         let mounts = fs::read_to_string("/proc/mounts").unwrap_or_default();
-        let points = mounts.lines().filter_map(|line| line.strip_prefix("snapblk ")?.split(' ').next());
+        let points = mounts
+            .lines()
+            .filter_map(|line| line.strip_prefix("snapblk ")?.split(' ').next());
         for point in points.filter(|point| Path::new(point).starts_with(self.0.path())) {
             let _ = rustix::mount::unmount(point, rustix::mount::UnmountFlags::DETACH);
         }
@@ -53,8 +61,10 @@ pub struct Host {
 
 impl Default for Host {
     fn default() -> Self {
-        let folder =
-            tempfile::Builder::new().prefix("snapblk-test-").tempdir().expect("there is a temporary folder");
+        let folder = tempfile::Builder::new()
+            .prefix("snapblk-test-")
+            .tempdir()
+            .expect("there is a temporary folder");
         Self {
             root: folder.path().join("root"),
             folder: Scratch(folder),
@@ -67,7 +77,10 @@ impl Default for Host {
 impl Host {
     /// A host whose root is elsewhere.
     pub fn with_root(root: PathBuf) -> Self {
-        Self { root, ..Self::default() }
+        Self {
+            root,
+            ..Self::default()
+        }
     }
 
     /// A host that has the snapshot `base` with these bytes, and the disk `disk` on top of it.
@@ -87,13 +100,17 @@ impl Host {
     pub fn neighbour(&self) -> Self {
         let mut environment = vec![("SNAPBLK_STORE", self.root.join("store").into())];
         environment.extend(self.environment.clone());
-        Self { environment, ..Self::default() }
+        Self {
+            environment,
+            ..Self::default()
+        }
     }
 
     /// An empty host whose store is the folder `store` beside its root.
     pub fn with_outside_store() -> Self {
         let mut host = Self::default();
-        host.environment.push(("SNAPBLK_STORE", host.path("store").into()));
+        host.environment
+            .push(("SNAPBLK_STORE", host.path("store").into()));
         host
     }
 
@@ -139,14 +156,19 @@ impl Host {
             .envs(inherited.into_iter().flatten())
             .env("HOME", self.folder.0.path())
             .env("SNAPBLK_ROOT", &self.root);
-        command.env("AWS_EC2_METADATA_DISABLED", "true").envs(self.environment.iter().cloned());
+        command
+            .env("AWS_EC2_METADATA_DISABLED", "true")
+            .envs(self.environment.iter().cloned());
         command
     }
 
     /// Runs a command with `--json`, and returns its exit status and its one object.
     #[track_caller]
     pub fn attempt(&self, line: &str) -> (i32, Value) {
-        let output = self.command(&format!("--json {line}")).output().expect("snapblk runs");
+        let output = self
+            .command(&format!("--json {line}"))
+            .output()
+            .expect("snapblk runs");
         let object = serde_json::from_slice(&output.stdout)
             .unwrap_or_else(|error| panic!("{line}: {error} in {output:?}"));
         (output.status.code().expect("it was not killed"), object)
@@ -165,9 +187,15 @@ impl Host {
     pub fn fails(&self, line: &str, (status, code): (i32, &str), cause: &str) -> Value {
         let (actual, object) = self.attempt(line);
         let error = &object["error"];
-        assert_eq!((actual, error["code"].as_str()), (status, Some(code)), "{line}: {object}");
+        assert_eq!(
+            (actual, error["code"].as_str()),
+            (status, Some(code)),
+            "{line}: {object}"
+        );
         assert!(
-            error["message"].as_str().is_some_and(|message| message.contains(cause)),
+            error["message"]
+                .as_str()
+                .is_some_and(|message| message.contains(cause)),
             "{line}: no {cause:?} in {object}"
         );
         error.clone()
@@ -209,7 +237,9 @@ impl Host {
     pub fn wait_until_sealed(&self, name: &str) {
         let layers = self.layers(name);
         wait_until("the layers to be sealed", || {
-            layers.iter().all(|layer| layer.join("extents").exists() && !layer.join("filled").exists())
+            layers
+                .iter()
+                .all(|layer| layer.join("extents").exists() && !layer.join("filled").exists())
         });
     }
 
@@ -225,7 +255,11 @@ impl Host {
         static SERVERS: AtomicU32 = AtomicU32::new(0);
         let socket = self.path(format!("{}.sock", SERVERS.fetch_add(1, Ordering::Relaxed)));
         let mut command = self.wrapped(wrapper, &format!("--json serve {arguments}"));
-        Server::start(command.arg("--socket").arg(&socket), socket.with_extension("log"), socket)
+        Server::start(
+            command.arg("--socket").arg(&socket),
+            socket.with_extension("log"),
+            socket,
+        )
     }
 
     /// Starts `mount` with these arguments, and returns once it is ready.
@@ -252,7 +286,9 @@ impl Host {
     /// The process of a served disk's worker.
     pub fn worker(&self, disk: &str) -> u32 {
         wait_for("a worker", || {
-            u32::try_from(self.status(disk)["worker_pid"].as_u64()?).ok().filter(|&pid| is_alive(pid))
+            u32::try_from(self.status(disk)["worker_pid"].as_u64()?)
+                .ok()
+                .filter(|&pid| is_alive(pid))
         })
     }
 }
@@ -271,7 +307,9 @@ pub struct Server {
 impl Server {
     #[track_caller]
     fn start(command: &mut Command, log: PathBuf, socket: PathBuf) -> Self {
-        command.stdout(Stdio::piped()).stderr(File::create(&log).expect("there is room"));
+        command
+            .stdout(Stdio::piped())
+            .stderr(File::create(&log).expect("there is room"));
         let (mut process, mut line) = (Process::spawn(command), String::new());
         BufReader::with_capacity(1, process.0.stdout.as_mut().expect("it is piped"))
             .read_line(&mut line)
@@ -279,7 +317,14 @@ impl Server {
         let ready: Value = serde_json::from_str(&line)
             .unwrap_or_else(|_| panic!("the server said {line:?}: {:?}", fs::read_to_string(&log)));
         assert_eq!(ready["event"], "ready", "{ready}");
-        Self { keeper: number(&ready["pid"]).try_into().expect("it is a process ID"), process, socket, log }
+        Self {
+            keeper: number(&ready["pid"])
+                .try_into()
+                .expect("it is a process ID"),
+            process,
+            socket,
+            log,
+        }
     }
 
     /// Connects as stock Firecracker does.
@@ -302,11 +347,19 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        if self.process.0.try_wait().is_ok_and(|status| status.is_none()) {
+        if self
+            .process
+            .0
+            .try_wait()
+            .is_ok_and(|status| status.is_none())
+        {
             signal(self.keeper, Signal::KILL);
         }
         if std::thread::panicking() {
-            eprintln!("the server's log:\n{}", fs::read_to_string(&self.log).unwrap_or_default());
+            eprintln!(
+                "the server's log:\n{}",
+                fs::read_to_string(&self.log).unwrap_or_default()
+            );
         }
     }
 }
@@ -314,7 +367,9 @@ impl Drop for Server {
 /// A JSON string.
 #[track_caller]
 pub fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_else(|| panic!("{value} is no string"))
+    value
+        .as_str()
+        .unwrap_or_else(|| panic!("{value} is no string"))
 }
 
 /// A JSON whole number.
@@ -329,11 +384,19 @@ pub fn number(value: &Value) -> usize {
 /// A JSON array.
 #[track_caller]
 pub fn list(value: &Value) -> &[Value] {
-    value.as_array().unwrap_or_else(|| panic!("{value} is no array"))
+    value
+        .as_array()
+        .unwrap_or_else(|| panic!("{value} is no array"))
 }
 
 /// Every file below a folder, in order.
 pub fn files_in(folder: impl AsRef<Path>) -> Vec<PathBuf> {
-    let entries = walkdir::WalkDir::new(folder).sort_by_file_name().into_iter().flatten();
-    entries.filter(|entry| entry.file_type().is_file()).map(walkdir::DirEntry::into_path).collect()
+    let entries = walkdir::WalkDir::new(folder)
+        .sort_by_file_name()
+        .into_iter()
+        .flatten();
+    entries
+        .filter(|entry| entry.file_type().is_file())
+        .map(walkdir::DirEntry::into_path)
+        .collect()
 }

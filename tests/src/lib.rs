@@ -31,6 +31,9 @@ pub fn noise(seed: u64, length: usize) -> Vec<u8> {
 #[track_caller]
 pub fn assert_same(actual: &[u8], expected: &[u8]) {
     assert_eq!(actual.len(), expected.len(), "lengths differ");
-    let sector = actual.chunks(512).zip(expected.chunks(512)).position(|(a, b)| a != b);
+    let sector = actual
+        .chunks(512)
+        .zip(expected.chunks(512))
+        .position(|(a, b)| a != b);
     assert_eq!(sector, None, "a sector differs");
 }

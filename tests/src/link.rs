@@ -31,8 +31,17 @@ impl Link {
     /// A link with 30 ms before each answer, and 90 MB/s a connection.
     pub fn like_s3(server: SocketAddr) -> Arc<Self> {
         let listener = TcpListener::bind("127.0.0.1:0").expect("a port is free");
-        let (address, delay) = (listener.local_addr().expect("it is bound"), Duration::from_millis(30));
-        let link = Arc::new(Self { address, delay, bytes_per_second: 90e6, down: 0.into(), up: 0.into() });
+        let (address, delay) = (
+            listener.local_addr().expect("it is bound"),
+            Duration::from_millis(30),
+        );
+        let link = Arc::new(Self {
+            address,
+            delay,
+            bytes_per_second: 90e6,
+            down: 0.into(),
+            up: 0.into(),
+        });
         let shared = Arc::clone(&link);
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
@@ -52,7 +61,11 @@ impl Link {
             let _ = (from.shutdown(Shutdown::Both), to.shutdown(Shutdown::Both));
         };
         thread::scope(|scope| {
-            scope.spawn(|| relay(client, &server, &self.up, &|| asked.store(true, Ordering::SeqCst)));
+            scope.spawn(|| {
+                relay(client, &server, &self.up, &|| {
+                    asked.store(true, Ordering::SeqCst)
+                })
+            });
             relay(&server, client, &self.down, &|| {
                 thread::sleep(self.delay * u32::from(asked.swap(false, Ordering::SeqCst)))
             });
@@ -70,7 +83,9 @@ impl Link {
     ) -> io::Result<()> {
         let ((out_of, into), mut free_at) = (io::pipe()?, Instant::now());
         let _ = rustix::pipe::fcntl_setpipe_size(&into, STEP_BYTES);
-        while let mut bytes @ 1.. = splice(from, None, &into, None, STEP_BYTES, SpliceFlags::empty())? {
+        while let mut bytes @ 1.. =
+            splice(from, None, &into, None, STEP_BYTES, SpliceFlags::empty())?
+        {
             arrived();
             let now = Instant::now();
             free_at = if free_at + BURST < now { now } else { free_at };

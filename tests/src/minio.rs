@@ -31,34 +31,54 @@ pub struct Minio {
 impl Minio {
     /// Starts the binary that `SNAPBLK_TEST_MINIO` names.
     pub fn start() -> Self {
-        let program =
-            std::env::var_os("SNAPBLK_TEST_MINIO").expect("SNAPBLK_TEST_MINIO names MinIO's binary");
-        let folder =
-            tempfile::Builder::new().prefix("snapblk-minio-").tempdir().expect("there is a temporary folder");
+        let program = std::env::var_os("SNAPBLK_TEST_MINIO")
+            .expect("SNAPBLK_TEST_MINIO names MinIO's binary");
+        let folder = tempfile::Builder::new()
+            .prefix("snapblk-minio-")
+            .tempdir()
+            .expect("there is a temporary folder");
         std::fs::create_dir_all(folder.path().join("data").join(BUCKET)).expect("there is room");
         loop {
             let [address] = free_addresses();
             let mut command = Command::new(&program);
             command
-                .args(["server", "data", "--quiet", "--address", &address.to_string()])
+                .args([
+                    "server",
+                    "data",
+                    "--quiet",
+                    "--address",
+                    &address.to_string(),
+                ])
                 .current_dir(folder.path());
             command
                 .env("HOME", folder.path())
                 .env("MINIO_ROOT_USER", USER)
                 .env("MINIO_ROOT_PASSWORD", PASSWORD);
             command
-                .env("MINIO_KMS_SECRET_KEY", format!("{KMS_KEY}:{}=", "A".repeat(43)))
+                .env(
+                    "MINIO_KMS_SECRET_KEY",
+                    format!("{KMS_KEY}:{}=", "A".repeat(43)),
+                )
                 .env("MINIO_UPDATE", "off")
                 .env("MINIO_BROWSER", "off")
                 .stdout(Stdio::null())
                 .stderr(Stdio::null());
             let mut process = Process::spawn(&mut command);
             // It exits if another test has taken the port meanwhile.
-            let exited = |process: &mut Process| process.0.try_wait().expect("it is our child").is_some();
+            let exited =
+                |process: &mut Process| process.0.try_wait().expect("it is our child").is_some();
             if wait_for("MinIO", || {
-                if exited(&mut process) { Some(false) } else { is_ready(address).filter(|&ready| ready) }
+                if exited(&mut process) {
+                    Some(false)
+                } else {
+                    is_ready(address).filter(|&ready| ready)
+                }
             }) {
-                return Self { _process: process, address, folder };
+                return Self {
+                    _process: process,
+                    address,
+                    folder,
+                };
             }
         }
     }
@@ -96,12 +116,24 @@ pub fn curl(host: &Host, arguments: &[&str]) {
         "--user",
         &keys,
     ];
-    tool(Command::new("curl").args(signed).args(arguments).current_dir(host.path("")));
+    tool(
+        Command::new("curl")
+            .args(signed)
+            .args(arguments)
+            .current_dir(host.path("")),
+    );
 }
 
 fn is_ready(address: SocketAddr) -> Option<bool> {
     let (mut stream, mut status) = (TcpStream::connect(address).ok()?, [0; 12]);
-    stream.set_read_timeout(Some(std::time::Duration::from_secs(1))).ok()?;
-    stream.write_all(b"GET /minio/health/cluster HTTP/1.1\r\nHost: localhost\r\n\r\n").ok()?;
-    stream.read_exact(&mut status).ok().map(|()| status.ends_with(b"200"))
+    stream
+        .set_read_timeout(Some(std::time::Duration::from_secs(1)))
+        .ok()?;
+    stream
+        .write_all(b"GET /minio/health/cluster HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        .ok()?;
+    stream
+        .read_exact(&mut status)
+        .ok()
+        .map(|()| status.ends_with(b"200"))
 }

@@ -23,7 +23,8 @@ pub fn is_needed() -> bool {
     }
     let host = Host::default();
     Tree::new(&host).install(&host);
-    !String::from_utf8_lossy(&guest::attempt(&host, "disk --vmm qemu", "true").stderr).contains("with KVM")
+    !String::from_utf8_lossy(&guest::attempt(&host, "disk --vmm qemu", "true").stderr)
+        .contains("with KVM")
 }
 
 /// A tree with snapblk, Firecracker, and all that `run` needs to boot a guest of its own.
@@ -32,7 +33,10 @@ pub fn tree(host: &Host) -> Tree {
     for name in ["snapblk", "snapblk-backend", "snapblk-snapshotter"] {
         tree.add_program(binaries().join(name), name);
     }
-    for (variable, name) in [("SNAPBLK_TEST_FIRECRACKER", "firecracker"), ("SNAPBLK_TEST_JAILER", "jailer")] {
+    for (variable, name) in [
+        ("SNAPBLK_TEST_FIRECRACKER", "firecracker"),
+        ("SNAPBLK_TEST_JAILER", "jailer"),
+    ] {
         std::env::var_os(variable)
             .filter(|path| !path.is_empty())
             .inspect(|path| tree.add_program(path, name));
@@ -40,12 +44,18 @@ pub fn tree(host: &Host) -> Tree {
     let cache = guest::kernel_cache();
     for file in files_in(&cache) {
         let name = file.file_name().unwrap_or_default().to_string_lossy();
-        if ["vmlinuz", "busybox", "virtio", "vsock", "failover"].iter().any(|part| name.contains(part)) {
+        if ["vmlinuz", "busybox", "virtio", "vsock", "failover"]
+            .iter()
+            .any(|part| name.contains(part))
+        {
             tree.copy(
                 &file,
                 Path::new("usr/guest").join(file.strip_prefix(&cache).expect("it was found there")),
             );
-        } else if let Some(module) = MODULES.iter().find(|module| name.starts_with(&format!("{module}.ko"))) {
+        } else if let Some(module) = MODULES
+            .iter()
+            .find(|module| name.starts_with(&format!("{module}.ko")))
+        {
             tree.copy(&file, format!("modules/{module}"));
         }
     }
@@ -63,19 +73,41 @@ pub fn command(host: &Host, memory: &str, script: &str) -> Command {
         mkdir -p /var/lib/snapblk; ln -s /usr/guest /var/lib/snapblk/guest; {script}",
         MODULES.join(" ")
     );
-    guest::command(host, &format!("outer-disk --from outer --vmm qemu --memory {memory}"), &script)
+    guest::command(
+        host,
+        &format!("outer-disk --from outer --vmm qemu --memory {memory}"),
+        &script,
+    )
 }
 
 /// The command that runs this very program in such a guest, with MinIO, these programs, and these files in `/`.
 pub fn again(host: &Host, programs: &[&str], files: &[PathBuf], arguments: &[&str]) -> Command {
     let tree = tree(host);
-    tree.add_program(std::env::current_exe().expect("a program has a path"), "again");
-    tree.add_program(std::env::var_os("SNAPBLK_TEST_MINIO").expect("MinIO is installed"), "minio");
-    tree.copy("/etc/ssl/certs/ca-certificates.crt", "etc/ssl/certs/ca-certificates.crt");
-    programs.iter().for_each(|name| tree.add_program(Path::new("/usr/bin").join(name), name));
-    files.iter().for_each(|file| tree.copy(file, file.file_name().expect("it is a file")));
-    let settings = "SNAPBLK_TEST_MINIO=/usr/bin/minio SNAPBLK_TEST_FIRECRACKER=/usr/bin/firecracker";
-    let mut command = command(host, "6G", &format!("{IS_NESTED}=1 {settings} exec again \"$@\""));
+    tree.add_program(
+        std::env::current_exe().expect("a program has a path"),
+        "again",
+    );
+    tree.add_program(
+        std::env::var_os("SNAPBLK_TEST_MINIO").expect("MinIO is installed"),
+        "minio",
+    );
+    tree.copy(
+        "/etc/ssl/certs/ca-certificates.crt",
+        "etc/ssl/certs/ca-certificates.crt",
+    );
+    programs
+        .iter()
+        .for_each(|name| tree.add_program(Path::new("/usr/bin").join(name), name));
+    files
+        .iter()
+        .for_each(|file| tree.copy(file, file.file_name().expect("it is a file")));
+    let settings =
+        "SNAPBLK_TEST_MINIO=/usr/bin/minio SNAPBLK_TEST_FIRECRACKER=/usr/bin/firecracker";
+    let mut command = command(
+        host,
+        "6G",
+        &format!("{IS_NESTED}=1 {settings} exec again \"$@\""),
+    );
     command.arg("sh").args(arguments);
     command
 }

@@ -27,14 +27,18 @@ impl Nginx {
                 .prefix("snapblk-nginx-")
                 .tempdir()
                 .expect("there is a temporary folder");
-            fs::set_permissions(folder.path(), fs::Permissions::from_mode(0o755)).expect("it is ours");
+            fs::set_permissions(folder.path(), fs::Permissions::from_mode(0o755))
+                .expect("it is ours");
             let edited = SHIPPED
                 .replace("/var/cache/snapblk-mirror", "cache")
                 .replace("listen 10.0.0.1:8481", &format!("listen {own}"))
                 .replace("10.0.0.1:8481", &first.to_string())
                 .replace("10.0.0.2:8481", &second.to_string())
                 .replace("127.0.0.1:8480", &front.to_string())
-                .replace("https://BUCKET.s3.us-east-1.amazonaws.com", &format!("http://{origin}"));
+                .replace(
+                    "https://BUCKET.s3.us-east-1.amazonaws.com",
+                    &format!("http://{origin}"),
+                );
             assert!(
                 !edited.contains("10.0.0.") && !edited.contains("amazonaws"),
                 "it must reach only loopback"
@@ -47,12 +51,18 @@ impl Nginx {
             );
             fs::write(folder.path().join("nginx.conf"), whole).expect("there is room");
             let mut nginx = Command::new("/usr/sbin/nginx");
-            let process =
-                Process::spawn(nginx.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(folder.path()));
+            let process = Process::spawn(
+                nginx
+                    .args(["-e", "stderr", "-c", "nginx.conf", "-p"])
+                    .arg(folder.path()),
+            );
             wait_until("nginx", || TcpStream::connect(own).is_ok());
             (process, folder)
         };
         let mirrors = [first_front, second_front].map(|front| format!("http://{front}"));
-        Self { _peers: [start(first_front, first), start(second_front, second)], mirrors }
+        Self {
+            _peers: [start(first_front, first), start(second_front, second)],
+            mirrors,
+        }
     }
 }

@@ -34,7 +34,9 @@ pub fn wait_until(what: &str, mut check: impl FnMut() -> bool) {
 /// Runs a tool that must succeed, and returns its output.
 #[track_caller]
 pub fn tool(command: &mut Command) -> String {
-    let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+    let output = command
+        .output()
+        .unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
     let said = String::from_utf8_lossy(&output.stdout).into_owned();
     assert!(
         output.status.success(),
@@ -67,7 +69,10 @@ pub fn descendants(pid: u32) -> Vec<u32> {
         .flatten()
         .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     let children: Vec<u32> = all.filter(|&other| parent_of(other) == Some(pid)).collect();
-    children.iter().flat_map(|&child| [vec![child], descendants(child)].concat()).collect()
+    children
+        .iter()
+        .flat_map(|&child| [vec![child], descendants(child)].concat())
+        .collect()
 }
 
 /// Whether a process exists and has not exited.
@@ -78,7 +83,13 @@ pub fn is_alive(pid: u32) -> bool {
 /// The fields of `/proc/PID/stat`, from the state on.
 pub fn stat_fields(pid: u32) -> Option<Vec<String>> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    Some(stat.rsplit_once(") ")?.1.split(' ').map(String::from).collect())
+    Some(
+        stat.rsplit_once(") ")?
+            .1
+            .split(' ')
+            .map(String::from)
+            .collect(),
+    )
 }
 
 /// A child that is killed when dropped.
@@ -89,7 +100,11 @@ impl Process {
     /// Starts it.
     #[track_caller]
     pub fn spawn(command: &mut Command) -> Self {
-        Self(command.spawn().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}")))
+        Self(
+            command
+                .spawn()
+                .unwrap_or_else(|error| panic!("cannot run {command:?}: {error}")),
+        )
     }
 
     /// Its ID.
@@ -105,7 +120,9 @@ impl Process {
     /// Waits for it to exit.
     #[track_caller]
     pub fn wait(&mut self) -> ExitStatus {
-        wait_for("a process to exit", || self.0.try_wait().expect("it is our child"))
+        wait_for("a process to exit", || {
+            self.0.try_wait().expect("it is our child")
+        })
     }
 }
 

@@ -19,9 +19,13 @@ pub struct Message {
 impl Message {
     /// An S3 error.
     pub fn error(status: u16, code: &str) -> Self {
-        let body = format!("<Error><Code>{code}</Code><Message>injected</Message></Error>").into_bytes();
+        let body =
+            format!("<Error><Code>{code}</Code><Message>injected</Message></Error>").into_bytes();
         Self {
-            head: vec![format!("HTTP/1.1 {status} Injected"), format!("content-length: {}", body.len())],
+            head: vec![
+                format!("HTTP/1.1 {status} Injected"),
+                format!("content-length: {}", body.len()),
+            ],
             body,
             stall_after: None,
         }
@@ -29,7 +33,9 @@ impl Message {
 
     /// Whether it is a request with this method, whose path or query has `part` in it.
     pub fn is(&self, method: &str, part: &str) -> bool {
-        self.head[0].strip_prefix(method).is_some_and(|rest| rest.contains(part))
+        self.head[0]
+            .strip_prefix(method)
+            .is_some_and(|rest| rest.contains(part))
     }
 
     /// The value of a header, whose name is given in lower case.
@@ -43,9 +49,13 @@ impl Message {
 
     /// Replaces a header, or with `None` removes it.
     pub fn set_header(&mut self, name: &str, value: Option<String>) {
+        self.head.retain(|line| {
+            !line
+                .split_once(':')
+                .is_some_and(|header| header.0.eq_ignore_ascii_case(name))
+        });
         self.head
-            .retain(|line| !line.split_once(':').is_some_and(|header| header.0.eq_ignore_ascii_case(name)));
-        self.head.extend(value.map(|value| format!("{name}: {value}")));
+            .extend(value.map(|value| format!("{name}: {value}")));
     }
 
     /// Each connection carries one exchange, so an answer ends where its connection does.
@@ -57,17 +67,28 @@ impl Message {
                 line => message.head.push(line),
             }
         }
-        let length = message.header("content-length").and_then(|length| length.parse().ok()).unwrap_or(0);
-        reader.take(if is_request { length } else { u64::MAX }).read_to_end(&mut message.body)?;
-        let is_whole = !message.head.is_empty() && (!is_request || message.body.len() as u64 == length);
-        if is_whole { Ok(message) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+        let length = message
+            .header("content-length")
+            .and_then(|length| length.parse().ok())
+            .unwrap_or(0);
+        reader
+            .take(if is_request { length } else { u64::MAX })
+            .read_to_end(&mut message.body)?;
+        let is_whole =
+            !message.head.is_empty() && (!is_request || message.body.len() as u64 == length);
+        if is_whole {
+            Ok(message)
+        } else {
+            Err(io::ErrorKind::UnexpectedEof.into())
+        }
     }
 
     fn write(mut self, mut stream: &TcpStream) -> io::Result<()> {
         self.set_header("connection", Some("close".into()));
         stream.write_all(format!("{}\r\n\r\n", self.head.join("\r\n")).as_bytes())?;
         stream.write_all(&self.body[..self.stall_after.unwrap_or(self.body.len())])?;
-        self.stall_after.map_or(Ok(()), |_| stream.read(&mut [0]).map(drop))
+        self.stall_after
+            .map_or(Ok(()), |_| stream.read(&mut [0]).map(drop))
     }
 }
 
@@ -79,11 +100,18 @@ pub fn start(
     server: SocketAddr,
     answer: impl Fn(&Message, Forward<'_>) -> Option<Message> + Send + Sync + 'static,
 ) -> SocketAddr {
-    let (listener, answer) = (TcpListener::bind("127.0.0.1:0").expect("a port is free"), Arc::new(answer));
+    let (listener, answer) = (
+        TcpListener::bind("127.0.0.1:0").expect("a port is free"),
+        Arc::new(answer),
+    );
     let address = listener.local_addr().expect("it is bound");
     let forward = move |request: &Message| {
-        let exchange = TcpStream::connect(server)
-            .and_then(|stream| request.clone().write(&stream).and_then(|()| Message::read(&stream, false)));
+        let exchange = TcpStream::connect(server).and_then(|stream| {
+            request
+                .clone()
+                .write(&stream)
+                .and_then(|()| Message::read(&stream, false))
+        });
         exchange.unwrap_or_else(|_| Message::error(502, "BadGateway"))
     };
     thread::spawn(move || {

@@ -33,7 +33,10 @@ pub const INDIRECT: u16 = 4;
 
 /// One entry of a descriptor table.
 #[derive(Clone, Copy, Debug)]
-#[expect(missing_docs, reason = "the fields are those of the virtio specification")]
+#[expect(
+    missing_docs,
+    reason = "the fields are those of the virtio specification"
+)]
 pub struct Descriptor {
     pub address: usize,
     pub length: usize,
@@ -54,14 +57,21 @@ pub struct Ring {
 impl Default for Ring {
     fn default() -> Self {
         let file = File::from(
-            rustix::fs::memfd_create("guest", rustix::fs::MemfdFlags::CLOEXEC).expect("memfd works"),
+            rustix::fs::memfd_create("guest", rustix::fs::MemfdFlags::CLOEXEC)
+                .expect("memfd works"),
         );
         file.set_len(MEMORY_BYTES as u64).expect("memfd grows");
         let region = MmapRegion::from_file(
             FileOffset::new(file.try_clone().expect("a descriptor is free"), 0),
             MEMORY_BYTES,
         );
-        Self { file, region: region.expect("memfd maps"), next_available: 0, published: 0, next_used: 0 }
+        Self {
+            file,
+            region: region.expect("memfd maps"),
+            next_available: 0,
+            published: 0,
+            next_used: 0,
+        }
     }
 }
 
@@ -79,20 +89,27 @@ impl Ring {
 
     /// Copies bytes in.
     pub fn put(&self, at: usize, bytes: &[u8]) {
-        self.memory().write_slice(bytes, at).expect("it lies in memory");
+        self.memory()
+            .write_slice(bytes, at)
+            .expect("it lies in memory");
     }
 
     /// Copies bytes out.
     pub fn get(&self, at: usize, length: usize) -> Vec<u8> {
         let mut bytes = vec![0; length];
-        self.memory().read_slice(&mut bytes, at).expect("it lies in memory");
+        self.memory()
+            .read_slice(&mut bytes, at)
+            .expect("it lies in memory");
         bytes
     }
 
     /// Stores one value.
     #[inline]
     pub fn set<T: vm_memory::ByteValued>(&self, at: usize, value: T) {
-        self.region.get_ref(at).expect("it lies in memory").store(value);
+        self.region
+            .get_ref(at)
+            .expect("it lies in memory")
+            .store(value);
     }
 
     /// Loads one value.
@@ -107,24 +124,38 @@ impl Ring {
         &self,
         table: usize,
         number: u16,
-        Descriptor { address, length, flags, next }: Descriptor,
+        Descriptor {
+            address,
+            length,
+            flags,
+            next,
+        }: Descriptor,
     ) {
         let at = table + usize::from(number) * 16;
         self.set(at, address as u64);
-        self.set(at + 8, length as u64 | u64::from(flags) << 32 | u64::from(next) << 48);
+        self.set(
+            at + 8,
+            length as u64 | u64::from(flags) << 32 | u64::from(next) << 48,
+        );
     }
 
     /// Adds a chain, which the device sees after [`Self::publish`].
     #[inline]
     pub fn offer(&mut self, head: u16) {
-        self.set(AVAILABLE_AT + 4 + usize::from(self.next_available % QUEUE_SIZE) * 2, head);
+        self.set(
+            AVAILABLE_AT + 4 + usize::from(self.next_available % QUEUE_SIZE) * 2,
+            head,
+        );
         self.next_available = self.next_available.wrapping_add(1);
     }
 
     /// Shows the device what was offered, and says whether it wants a kick.
     #[inline]
     pub fn publish(&mut self) -> bool {
-        let (old, new) = (std::mem::replace(&mut self.published, self.next_available), self.next_available);
+        let (old, new) = (
+            std::mem::replace(&mut self.published, self.next_available),
+            self.next_available,
+        );
         fence(Ordering::Release);
         self.set(AVAILABLE_AT + 2, new);
         fence(Ordering::SeqCst);
@@ -151,7 +182,10 @@ impl Ring {
 
     /// Asks for an interrupt at the next completion.
     pub fn ask_for_interrupt(&self) {
-        self.set(AVAILABLE_AT + 4 + usize::from(QUEUE_SIZE) * 2, self.next_used);
+        self.set(
+            AVAILABLE_AT + 4 + usize::from(QUEUE_SIZE) * 2,
+            self.next_used,
+        );
         fence(Ordering::SeqCst);
     }
 }

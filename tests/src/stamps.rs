@@ -35,11 +35,15 @@ impl Stamper {
         let mut status = OK;
         while status == OK && !self.stop.load(SeqCst) {
             let stamp = self.completed.load(SeqCst) + 1;
-            status = client.try_write(block_of(stamp) * BLOCK, &stamp.to_le_bytes().repeat(BLOCK / 8));
+            status = client.try_write(
+                block_of(stamp) * BLOCK,
+                &stamp.to_le_bytes().repeat(BLOCK / 8),
+            );
             self.completed.fetch_add(usize::from(status == OK), SeqCst);
             if status == OK && stamp.is_multiple_of(flush_every) {
                 status = client.try_flush();
-                self.flushed.fetch_max(if status == OK { stamp } else { 0 }, SeqCst);
+                self.flushed
+                    .fetch_max(if status == OK { stamp } else { 0 }, SeqCst);
             }
         }
         status
@@ -60,7 +64,10 @@ impl Stamper {
         }
         self.stop.store(false, SeqCst);
         std::thread::scope(|scope| {
-            let (writer, stop) = (scope.spawn(|| self.write(client, flush_every)), Stop(&self.stop));
+            let (writer, stop) = (
+                scope.spawn(|| self.write(client, flush_every)),
+                Stop(&self.stop),
+            );
             let value = meanwhile();
             drop(stop);
             (value, writer.join().expect("the writer does not panic"))
@@ -73,14 +80,21 @@ impl Stamper {
 fn sectors(image: &[u8]) -> Vec<usize> {
     let stamp_of = |(sector, bytes): (usize, &[u8])| {
         let stamp = usize::from_le_bytes(bytes[..8].try_into().expect("that is eight bytes"));
-        assert!(bytes == stamp.to_le_bytes().repeat(64), "sector {sector} is torn");
+        assert!(
+            bytes == stamp.to_le_bytes().repeat(64),
+            "sector {sector} is torn"
+        );
         assert!(
             stamp == 0 || block_of(stamp) == sector / 8,
             "sector {sector} holds another block's stamp {stamp}"
         );
         stamp
     };
-    image[..SPAN_BYTES].chunks(512).enumerate().map(stamp_of).collect()
+    image[..SPAN_BYTES]
+        .chunks(512)
+        .enumerate()
+        .map(stamp_of)
+        .collect()
 }
 
 /// Checks that no sector is torn, and that each holds its last write up to `stamp`, or a later one.
@@ -90,7 +104,10 @@ pub fn assert_has_all_up_to(image: &[u8], stamp: usize) -> usize {
     let sectors = sectors(image);
     for wanted in stamp.saturating_sub(SPAN_BLOCKS) + 1..=stamp {
         let found = &sectors[block_of(wanted) * 8..][..8];
-        assert!(found.iter().all(|&found| found >= wanted), "write {wanted} of {stamp} is lost: {found:?}");
+        assert!(
+            found.iter().all(|&found| found >= wanted),
+            "write {wanted} of {stamp} is lost: {found:?}"
+        );
     }
     sectors.into_iter().max().unwrap_or(0)
 }

@@ -14,13 +14,18 @@ pub struct Cap {
 
 impl Cap {
     pub fn new(max_bytes: u64) -> Self {
-        Self { max_bytes, room_bytes: 0 }
+        Self {
+            max_bytes,
+            room_bytes: 0,
+        }
     }
 
     /// Takes room for `bytes` more in `data`, or fails with [`io::ErrorKind::FileTooLarge`].
     pub fn take(&mut self, data: &File, bytes: u64) -> io::Result<()> {
         if bytes > self.room_bytes {
-            self.room_bytes = self.max_bytes.saturating_sub(data.metadata()?.blocks() * 512);
+            self.room_bytes = self
+                .max_bytes
+                .saturating_sub(data.metadata()?.blocks() * 512);
         }
         self.room_bytes = self.room_bytes.checked_sub(bytes).ok_or_else(|| {
             let message = format!(

@@ -75,14 +75,19 @@ impl Fetcher {
                 continue;
             }
             let joins = |span: &Span| {
-                span.layer == layer && span.extent.end == rest.start && span.extent.blocks() < MAX_READ_BLOCKS
+                span.layer == layer
+                    && span.extent.end == rest.start
+                    && span.extent.blocks() < MAX_READ_BLOCKS
             };
             if !self.queued.back().is_some_and(joins) {
                 if self.queued.len() == MAX_QUEUED {
                     self.wake_all = true;
                     break;
                 }
-                self.queued.push_back(Span { layer, extent: Extent::new(rest.start, 0) });
+                self.queued.push_back(Span {
+                    layer,
+                    extent: Extent::new(rest.start, 0),
+                });
             }
             if let Some(span) = self.queued.back_mut() {
                 span.extent.end = rest.end.min(span.extent.start + MAX_READ_BLOCKS);
@@ -117,7 +122,14 @@ impl Fetcher {
                 && let Some(span) = self.queued.pop_front()
             {
                 let file = &stack.sources[usize::from(span.layer)].file;
-                if self.engine.start(Read { slot, layer: span.layer, extent: span.extent }, file) {
+                if self.engine.start(
+                    Read {
+                        slot,
+                        layer: span.layer,
+                        extent: span.extent,
+                    },
+                    file,
+                ) {
                     self.free_slots.pop();
                     self.in_flight.push((slot, span));
                 } else {
@@ -125,10 +137,14 @@ impl Fetcher {
                 }
             }
             self.engine.poll(|slot| {
-                let Some(at) = self.in_flight.iter().position(|read| read.0 == slot) else { return };
+                let Some(at) = self.in_flight.iter().position(|read| read.0 == slot) else {
+                    return;
+                };
                 let (_, span) = self.in_flight.swap_remove(at);
                 self.free_slots.push(slot);
-                let woken = self.waiters.extract_if(.., |(_, layer, block)| span.holds(*layer, *block));
+                let woken = self
+                    .waiters
+                    .extract_if(.., |(_, layer, block)| span.holds(*layer, *block));
                 wakeups.extend(woken.map(|waiter| Wakeup::Retry(waiter.0)));
             });
             if self.queued.is_empty() || self.free_slots.is_empty() {

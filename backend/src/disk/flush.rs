@@ -36,7 +36,10 @@ impl Flush {
     }
 
     pub fn run(self) -> Flushed {
-        let result = self.captures.iter().try_for_each(|(_, capture)| capture.commit());
+        let result = self
+            .captures
+            .iter()
+            .try_for_each(|(_, capture)| capture.commit());
         Flushed(self, result)
     }
 }
@@ -68,11 +71,19 @@ impl Flusher {
         };
         let captures = overlays.iter_mut().map(capture).collect();
         stack.flushes += u64::from(is_slow && scope == Scope::Everything);
-        Some(Flush { captures, tickets, is_slow })
+        Some(Flush {
+            captures,
+            tickets,
+            is_slow,
+        })
     }
 
     /// Returns the requests that waited for the flush, and how it went.
-    pub fn finish(&mut self, stack: &mut Stack, Flushed(flush, result): Flushed) -> (Vec<Ticket>, Outcome) {
+    pub fn finish(
+        &mut self,
+        stack: &mut Stack,
+        Flushed(flush, result): Flushed,
+    ) -> (Vec<Ticket>, Outcome) {
         self.running = false;
         for (id, capture) in flush.captures {
             let same = |overlay: &&mut (u8, _)| stack.sources[usize::from(overlay.0)].id == id;

@@ -26,7 +26,9 @@ pub enum Cause<'a> {
 impl fmt::Display for Cause<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Full(error) if is_out_of_space(error) => write!(f, "the host's disk is full: {error}"),
+            Self::Full(error) if is_out_of_space(error) => {
+                write!(f, "the host's disk is full: {error}")
+            }
             Self::Full(error) => error.fmt(f),
             Self::Missing(layer, trouble) => {
                 write!(f, "blocks of layer {layer} have not arrived from the store")?;
@@ -48,7 +50,12 @@ pub struct Holds {
 
 impl Holds {
     pub fn new(deadline: Duration) -> Self {
-        Self { deadline, held: Vec::new(), due: None, stall: None }
+        Self {
+            deadline,
+            held: Vec::new(),
+            due: None,
+            stall: None,
+        }
     }
 
     /// Holds a request for a later retry. Returns false if its deadline has passed.
@@ -60,7 +67,9 @@ impl Holds {
         }
         let (period, is_stall) = match cause {
             Cause::Full(_) => (SPACE_RETRY_PERIOD, true),
-            Cause::Missing(_, trouble) => (FRAME_RETRY_PERIOD, trouble.is_some() || waited >= LONG_MISS),
+            Cause::Missing(_, trouble) => {
+                (FRAME_RETRY_PERIOD, trouble.is_some() || waited >= LONG_MISS)
+            }
         };
         if is_stall {
             if self.stall.is_none() {
@@ -70,7 +79,10 @@ impl Holds {
         }
         let due = now + period.min(self.deadline - waited);
         self.due = Some(self.due.map_or(due, |earlier| earlier.min(due)));
-        self.held.push(Ticket { fetches: 0, ..ticket });
+        self.held.push(Ticket {
+            fetches: 0,
+            ..ticket
+        });
         true
     }
 
@@ -85,8 +97,16 @@ impl Holds {
         let is_due = self.due.is_some_and(|due| due <= now);
         if is_due {
             // Those that are still held are about to say so, unless we were away for long.
-            let patience = if self.held.is_empty() { QUIET } else { LONG_MISS };
-            if self.stall.take_if(|stall| now - stall.1 >= patience).is_some() {
+            let patience = if self.held.is_empty() {
+                QUIET
+            } else {
+                LONG_MISS
+            };
+            if self
+                .stall
+                .take_if(|stall| now - stall.1 >= patience)
+                .is_some()
+            {
                 tracing::info!("no request is held any more");
             }
             self.due = self.stall.is_some().then(|| now + QUIET);

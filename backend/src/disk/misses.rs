@@ -21,20 +21,38 @@ pub struct Misses {
 
 impl Misses {
     pub fn to(daemon: UnixDatagram) -> Self {
-        Self { daemon: Some(daemon), ..Self::default() }
+        Self {
+            daemon: Some(daemon),
+            ..Self::default()
+        }
     }
 
     /// Whether the frames of `run` have all arrived. If not, asks for the first few of the others.
-    pub fn has_or_ask(&mut self, layer: LayerId, arrivals: &Arrivals, run: Extent) -> io::Result<bool> {
-        let mut missing = arrivals.missing(arrivals.frames.holding(run))?.take(MAX_WANTED_FRAMES).peekable();
+    pub fn has_or_ask(
+        &mut self,
+        layer: LayerId,
+        arrivals: &Arrivals,
+        run: Extent,
+    ) -> io::Result<bool> {
+        let mut missing = arrivals
+            .missing(arrivals.frames.holding(run))?
+            .take(MAX_WANTED_FRAMES)
+            .peekable();
         let has_all = missing.peek().is_none();
         if self.asked.len() >= MAX_REMEMBERED {
             self.forget();
         }
-        let new: Vec<usize> = missing.filter(|&frame| self.asked.insert((layer, frame))).collect();
+        let new: Vec<usize> = missing
+            .filter(|&frame| self.asked.insert((layer, frame)))
+            .collect();
         for neighbours in new.chunk_by(|earlier, later| earlier + 1 == *later) {
-            let want = Want { layer, frames: neighbours[0]..neighbours[0] + neighbours.len() };
-            self.daemon.iter().for_each(|daemon| _ = fill_protocol::send(daemon, &want));
+            let want = Want {
+                layer,
+                frames: neighbours[0]..neighbours[0] + neighbours.len(),
+            };
+            self.daemon
+                .iter()
+                .for_each(|daemon| _ = fill_protocol::send(daemon, &want));
         }
         Ok(has_all)
     }
@@ -46,7 +64,9 @@ impl Misses {
 
     /// Takes the daemon's news, and says whether there was any.
     pub fn hear(&mut self) -> bool {
-        let Some(last) = self.daemon.iter().flat_map(fill_protocol::receive).last() else { return false };
+        let Some(last) = self.daemon.iter().flat_map(fill_protocol::receive).last() else {
+            return false;
+        };
         self.trouble = match last {
             News::Arrived => None,
             News::Stuck(reason) => Some(reason),

@@ -83,7 +83,11 @@ pub struct Ticket {
 impl Ticket {
     #[inline]
     pub fn new(tag: u32) -> Self {
-        Self { tag, fetches: 0, held_since: None }
+        Self {
+            tag,
+            fetches: 0,
+            held_since: None,
+        }
     }
 }
 
@@ -156,7 +160,11 @@ impl Disk {
 
     /// Has it keep count in `meters`, and ask for missing frames on `daemon`.
     pub fn connected(self, meters: Meters, daemon: UnixDatagram) -> Self {
-        Self { meters, misses: Misses::to(daemon), ..self }
+        Self {
+            meters,
+            misses: Misses::to(daemon),
+            ..self
+        }
     }
 
     #[inline]
@@ -237,8 +245,9 @@ impl Disk {
             self.log.warn(format_args!("cannot sync the disk: {error}"));
         }
         for ticket in tickets {
-            let outcome =
-                outcome.clone().map_or_else(|error| self.hold_or_fail(ticket, error), |()| Some(Ok(())));
+            let outcome = outcome
+                .clone()
+                .map_or_else(|error| self.hold_or_fail(ticket, error), |()| Some(Ok(())));
             wakeups.extend(outcome.map(|outcome| Wakeup::Done(ticket.tag, outcome)));
         }
     }
@@ -251,7 +260,11 @@ impl Disk {
 
     /// When [`Self::poll`] must next be called, even if nothing signals the waker.
     pub fn deadline(&self) -> Option<Instant> {
-        self.holds.next_retry().into_iter().chain(self.unasked_flush).min()
+        self.holds
+            .next_retry()
+            .into_iter()
+            .chain(self.unasked_flush)
+            .min()
     }
 
     /// Why requests are being held, if any are.
@@ -262,13 +275,21 @@ impl Disk {
     #[inline]
     fn attempt(&mut self, op: Op<'_>, fetches: u8) -> Result<(), Stop> {
         let (offset, bytes) = match op {
-            Op::Read { offset, into: buffer } | Op::Write { offset, from: buffer } => {
-                (offset, buffer.len() as u64)
+            Op::Read {
+                offset,
+                into: buffer,
             }
+            | Op::Write {
+                offset,
+                from: buffer,
+            } => (offset, buffer.len() as u64),
             Op::WriteZeroes { offset, bytes } | Op::Discard { offset, bytes } => (offset, bytes),
             Op::Flush(_) => return Err(refuse("a flush cannot be merged")),
         };
-        if offset.checked_add(bytes).is_none_or(|end| end > self.stack.size_bytes) {
+        if offset
+            .checked_add(bytes)
+            .is_none_or(|end| end > self.stack.size_bytes)
+        {
             return Err(refuse("the request reaches past the end of the disk"));
         }
         match op {
@@ -327,7 +348,8 @@ impl Disk {
     }
 
     fn check_residency(&mut self, now: Instant) {
-        let (faults, (checked, faults_when_forgotten)) = (sys::major_faults(), &mut self.residency_checked);
+        let (faults, (checked, faults_when_forgotten)) =
+            (sys::major_faults(), &mut self.residency_checked);
         *checked = now;
         if faults - *faults_when_forgotten >= EVICTION_FAULTS {
             *faults_when_forgotten = faults;

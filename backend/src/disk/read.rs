@@ -15,17 +15,28 @@ const MAX_FETCHES: u8 = 4;
 
 impl Disk {
     #[inline]
-    pub(super) fn read(&mut self, mut offset: u64, mut into: Buffer<'_>, fetches: u8) -> Result<(), Stop> {
+    pub(super) fn read(
+        &mut self,
+        mut offset: u64,
+        mut into: Buffer<'_>,
+        fetches: u8,
+    ) -> Result<(), Stop> {
         let whole = Extent::covering(offset, into.len() as u64);
         let (mut cold, mut missing, mut all_mapped) = (None, None, true);
         while into.len() > 0 {
             let start = Block::containing(offset);
             let (layer, end) = self.stack.plan(whole.from(start));
-            let (run, part) = (Extent { start, end }, into.take(index(end.offset() - offset)));
+            let (run, part) = (
+                Extent { start, end },
+                into.take(index(end.offset() - offset)),
+            );
             match layer {
                 None => guarded(|| part.zero()).map_err(guest_memory)?,
                 Some(layer) if self.stack.has_failed(layer) => {
-                    return Err(io::Error::other("its blocks may have been lost when a sync failed").into());
+                    return Err(io::Error::other(
+                        "its blocks may have been lost when a sync failed",
+                    )
+                    .into());
                 }
                 Some(layer) if self.read_mapped(layer, run, offset, part) => {}
                 Some(layer) => {
@@ -54,8 +65,12 @@ impl Disk {
         let (layer, end) = self.stack.plan(whole);
         let layer = layer.filter(|&layer| end == whole.end && !self.stack.has_failed(layer))?;
         let source = &mut self.stack.sources[usize::from(layer)];
-        let blocks = source.windows.readable(&source.file, source.is_overlay, whole)?;
-        blocks.subslice(index(offset - whole.start.offset()), bytes).ok()
+        let blocks = source
+            .windows
+            .readable(&source.file, source.is_overlay, whole)?;
+        blocks
+            .subslice(index(offset - whole.start.offset()), bytes)
+            .ok()
     }
 
     /// Notes that the block at `offset` is about to be copied. Told of a whole batch, the CPU waits for memory
@@ -73,15 +88,20 @@ impl Disk {
     #[inline]
     fn has_arrived(&mut self, layer: u8, run: Extent) -> io::Result<bool> {
         let source = &self.stack.sources[usize::from(layer)];
-        source.arrivals.as_ref().map_or(Ok(true), |arrivals| self.misses.has_or_ask(source.id, arrivals, run))
+        source.arrivals.as_ref().map_or(Ok(true), |arrivals| {
+            self.misses.has_or_ask(source.id, arrivals, run)
+        })
     }
 
     /// After a fault, the system call says which side failed and why.
     #[inline]
     fn read_mapped(&mut self, layer: u8, run: Extent, offset: u64, into: Buffer<'_>) -> bool {
         let source = &mut self.stack.sources[usize::from(layer)];
-        let mapped = source.windows.readable(&source.file, source.is_overlay, run);
-        let bytes = mapped.and_then(|blocks| blocks.offset(index(offset - run.start.offset())).ok());
+        let mapped = source
+            .windows
+            .readable(&source.file, source.is_overlay, run);
+        let bytes =
+            mapped.and_then(|blocks| blocks.offset(index(offset - run.start.offset())).ok());
         bytes.is_some_and(|bytes| guarded(|| into.copy_from(bytes)).is_ok())
     }
 
@@ -118,7 +138,11 @@ impl Disk {
     }
 
     fn read_ahead(&mut self, read: Extent, cold: bool) {
-        let Some(mut ahead) = self.readahead.as_mut().and_then(|streams| streams.observe(read, cold)) else {
+        let Some(mut ahead) = self
+            .readahead
+            .as_mut()
+            .and_then(|streams| streams.observe(read, cold))
+        else {
             return;
         };
         ahead = ahead.until(Block::at_or_after(self.stack.size_bytes));

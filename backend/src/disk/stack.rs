@@ -16,9 +16,17 @@ use crate::io::{Budget, Windows};
 #[derive(Debug)]
 pub enum Member {
     /// A layer that no guest writes, with its map of frames if it is still being filled.
-    Fixed { id: LayerId, data: File, arrivals: Option<Arrivals> },
+    Fixed {
+        id: LayerId,
+        data: File,
+        arrivals: Option<Arrivals>,
+    },
     /// An overlay that is new to this disk, and a second descriptor of its data file.
-    Overlay { id: LayerId, data: File, overlay: Box<Overlay> },
+    Overlay {
+        id: LayerId,
+        data: File,
+        overlay: Box<Overlay>,
+    },
     /// An overlay that this disk already has.
     SameOverlay(LayerId),
 }
@@ -46,7 +54,13 @@ pub struct Source {
 
 impl Source {
     fn new(id: LayerId, data: File, is_overlay: bool, arrivals: Option<Arrivals>) -> Self {
-        Self { id, file: Arc::new(data), windows: Windows::default(), is_overlay, arrivals }
+        Self {
+            id,
+            file: Arc::new(data),
+            windows: Windows::default(),
+            is_overlay,
+            arrivals,
+        }
     }
 }
 
@@ -83,33 +97,45 @@ impl Stack {
         let mut old = std::mem::replace(self, Self::empty(self.mapped));
         let mut sources: Vec<Option<Source>> = old.sources.drain(..).map(Some).collect();
         let find = |sources: &[Option<Source>], id, is_overlay| {
-            sources
-                .iter()
-                .position(|source| source.as_ref().is_some_and(|s| s.id == id && s.is_overlay == is_overlay))
+            sources.iter().position(|source| {
+                source
+                    .as_ref()
+                    .is_some_and(|s| s.id == id && s.is_overlay == is_overlay)
+            })
         };
         for (position, member) in (0..).zip(blueprint.members) {
             let source = match member {
                 Member::Fixed { id, data, arrivals } => {
                     let kept = find(&sources, id, false).and_then(|at| sources[at].take());
                     let windows = kept.map(|kept| kept.windows).unwrap_or_default();
-                    Source { windows, ..Source::new(id, data, false, arrivals) }
+                    Source {
+                        windows,
+                        ..Source::new(id, data, false, arrivals)
+                    }
                 }
                 Member::Overlay { id, data, overlay } => {
                     self.overlays.push((position, *overlay));
                     Source::new(id, data, true, None)
                 }
                 Member::SameOverlay(id) => {
-                    let at =
-                        find(&sources, id, true).expect("the blueprint names only overlays that we have");
-                    let same = old.overlays.extract_if(.., |overlay| usize::from(overlay.0) == at);
-                    self.overlays.extend(same.map(|(_, overlay)| (position, overlay)));
+                    let at = find(&sources, id, true)
+                        .expect("the blueprint names only overlays that we have");
+                    let same = old
+                        .overlays
+                        .extract_if(.., |overlay| usize::from(overlay.0) == at);
+                    self.overlays
+                        .extend(same.map(|(_, overlay)| (position, overlay)));
                     sources[at].take().expect("it was just found")
                 }
             };
             self.sources.push(source);
         }
-        (self.size_bytes, self.map, self.flushes) = (blueprint.size_bytes, blueprint.map, old.flushes);
-        self.budget = Budget::left(self.mapped, self.sources.iter().map(|source| &source.windows));
+        (self.size_bytes, self.map, self.flushes) =
+            (blueprint.size_bytes, blueprint.map, old.flushes);
+        self.budget = Budget::left(
+            self.mapped,
+            self.sources.iter().map(|source| &source.windows),
+        );
         old.sources.extend(sources.into_iter().flatten());
         old
     }
@@ -120,7 +146,9 @@ impl Stack {
     pub fn plan(&self, mut within: Extent) -> (Option<u8>, Block) {
         for (position, overlay) in self.overlays.iter().rev() {
             match overlay.blocks().run(within) {
-                (Some(content), end) => return ((content == Content::Data).then_some(*position), end),
+                (Some(content), end) => {
+                    return ((content == Content::Data).then_some(*position), end);
+                }
                 (None, end) => within.end = end,
             }
         }
@@ -131,13 +159,19 @@ impl Stack {
     #[inline]
     pub fn top(&mut self) -> (&mut Overlay, &mut Source, &mut Budget) {
         let (position, overlay) = self.overlays.last_mut().expect("a disk has an overlay");
-        (overlay, &mut self.sources[usize::from(*position)], &mut self.budget)
+        (
+            overlay,
+            &mut self.sources[usize::from(*position)],
+            &mut self.budget,
+        )
     }
 
     /// Whether the layer at this position may have lost writes to a failed sync.
     #[inline]
     pub fn has_failed(&self, layer: u8) -> bool {
-        self.overlays.iter().any(|(position, overlay)| *position == layer && overlay.has_failed())
+        self.overlays
+            .iter()
+            .any(|(position, overlay)| *position == layer && overlay.has_failed())
     }
 
     pub fn is_dirty(&self) -> bool {
@@ -145,6 +179,8 @@ impl Stack {
     }
 
     pub fn forget_residency(&mut self) {
-        self.sources.iter_mut().for_each(|source| source.windows.forget());
+        self.sources
+            .iter_mut()
+            .for_each(|source| source.windows.forget());
     }
 }

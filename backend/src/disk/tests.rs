@@ -11,7 +11,10 @@ use tempfile::TempDir;
 
 use super::*;
 
-const BASE: Extent = Extent { start: Block(0), end: Block(4) };
+const BASE: Extent = Extent {
+    start: Block(0),
+    end: Block(4),
+};
 
 /// A disk on a base of which no block has arrived yet.
 fn unfilled(io_deadline: Duration) -> (Disk, Fill, TempDir) {
@@ -19,26 +22,57 @@ fn unfilled(io_deadline: Duration) -> (Disk, Fill, TempDir) {
     let root = Root::open(folder.path()).unwrap();
     let mut extents = Extents::default();
     extents.push(BASE, Content::Data);
-    let fill = Fill::begin(Layer::create(&root).unwrap(), &extents, &Frames::new(&extents, Some(1)))
-        .unwrap()
-        .unwrap();
-    let (base, top) = (fill.layer().files().unwrap().unwrap().load().unwrap(), Layer::create(&root).unwrap());
+    let fill = Fill::begin(
+        Layer::create(&root).unwrap(),
+        &extents,
+        &Frames::new(&extents, Some(1)),
+    )
+    .unwrap()
+    .unwrap();
+    let (base, top) = (
+        fill.layer().files().unwrap().unwrap().load().unwrap(),
+        Layer::create(&root).unwrap(),
+    );
     top.start_overlay(BASE.end).unwrap();
     let overlay = Box::new(Overlay::attach(top.open_overlay().unwrap()).unwrap());
     let members = vec![
-        Member::Fixed { id: fill.layer().id(), data: base.data, arrivals: base.arrivals },
-        Member::Overlay { id: top.id(), data: overlay.data().try_clone().unwrap(), overlay },
+        Member::Fixed {
+            id: fill.layer().id(),
+            data: base.data,
+            arrivals: base.arrivals,
+        },
+        Member::Overlay {
+            id: top.id(),
+            data: overlay.data().try_clone().unwrap(),
+            overlay,
+        },
     ];
-    let blueprint = Blueprint { size_bytes: BASE.end.offset(), map: StackMap::new(&[extents]), members };
-    let options = Options { io_deadline, ..Options::default() };
-    (Disk::new(blueprint, &options, &Arc::new(Waker::new().unwrap())), fill, folder)
+    let blueprint = Blueprint {
+        size_bytes: BASE.end.offset(),
+        map: StackMap::new(&[extents]),
+        members,
+    };
+    let options = Options {
+        io_deadline,
+        ..Options::default()
+    };
+    (
+        Disk::new(blueprint, &options, &Arc::new(Waker::new().unwrap())),
+        fill,
+        folder,
+    )
 }
 
 fn read(disk: &mut Disk, ticket: Ticket, block: u32) -> Option<Result<u8, Arc<std::io::Error>>> {
     let mut bytes = [0xff; BLOCK_BYTES];
     let segments = [bytes.as_mut_slice().into()];
-    let outcome =
-        disk.submit(ticket, Op::Read { offset: Block(block).offset(), into: Buffer::new(&segments) })?;
+    let outcome = disk.submit(
+        ticket,
+        Op::Read {
+            offset: Block(block).offset(),
+            into: Buffer::new(&segments),
+        },
+    )?;
     Some(outcome.map(|()| bytes[0]))
 }
 
@@ -47,7 +81,9 @@ fn next_retry(disk: &mut Disk) -> Ticket {
     while wakeups.is_empty() {
         disk.poll(Instant::now(), &mut wakeups);
     }
-    let [Wakeup::Retry(ticket)] = wakeups[..] else { panic!("{wakeups:?}") };
+    let [Wakeup::Retry(ticket)] = wakeups[..] else {
+        panic!("{wakeups:?}")
+    };
     ticket
 }
 
@@ -70,7 +106,10 @@ fn a_read_of_a_missing_frame_is_held_while_others_go_on() {
 
     fill.publish(0, &[7; BLOCK_BYTES]).unwrap();
     assert_eq!(finish_read(&mut disk, Ticket::new(2), 0).unwrap(), 7);
-    assert!(read(&mut disk, held, 2).is_none(), "a hole in the file is not a block of zeroes");
+    assert!(
+        read(&mut disk, held, 2).is_none(),
+        "a hole in the file is not a block of zeroes"
+    );
 
     fill.publish(2, &[9; BLOCK_BYTES]).unwrap();
     let held = next_retry(&mut disk);
@@ -80,5 +119,10 @@ fn a_read_of_a_missing_frame_is_held_while_others_go_on() {
 #[test]
 fn a_frame_that_never_arrives_fails_its_read_at_the_deadline() {
     let (mut disk, _fill, _folder) = unfilled(Duration::from_millis(50));
-    assert!(finish_read(&mut disk, Ticket::new(1), 0).unwrap_err().to_string().contains("have not arrived"));
+    assert!(
+        finish_read(&mut disk, Ticket::new(1), 0)
+            .unwrap_err()
+            .to_string()
+            .contains("have not arrived")
+    );
 }

@@ -28,9 +28,16 @@ impl Disk {
         let end = offset + bytes;
         while offset < end {
             let start = Block::containing(offset);
-            let whole = Extent { start, end: Block::containing(end) };
+            let whole = Extent {
+                start,
+                end: Block::containing(end),
+            };
             let is_whole = offset == start.offset() && !whole.is_empty();
-            let stop = if is_whole { whole.end.offset() } else { (start + 1).offset().min(end) };
+            let stop = if is_whole {
+                whole.end.offset()
+            } else {
+                (start + 1).offset().min(end)
+            };
             let part = from.as_mut().map(|from| from.take(index(stop - offset)));
             match part {
                 Some(part) if is_whole => self.write_blocks(whole, part)?,
@@ -64,12 +71,21 @@ impl Disk {
         fetches: u8,
     ) -> Result<(), Stop> {
         let mut bytes = [0; BLOCK_BYTES];
-        self.read(block.offset(), Buffer::new(&[VolatileSlice::from(&mut bytes[..])]), fetches)?;
+        self.read(
+            block.offset(),
+            Buffer::new(&[VolatileSlice::from(&mut bytes[..])]),
+            fetches,
+        )?;
         match from {
-            Some(from) => guarded(|| from.copy_to((&mut bytes[range]).into())).map_err(guest_memory)?,
+            Some(from) => {
+                guarded(|| from.copy_to((&mut bytes[range]).into())).map_err(guest_memory)?
+            }
             None => bytes[range].fill(0),
         }
-        Ok(self.write_blocks(Extent::new(block, 1), Buffer::new(&[VolatileSlice::from(&mut bytes[..])]))?)
+        Ok(self.write_blocks(
+            Extent::new(block, 1),
+            Buffer::new(&[VolatileSlice::from(&mut bytes[..])]),
+        )?)
     }
 
     /// Firecracker's guests cannot send discard, so a written block of zeroes counts as one.
@@ -79,7 +95,8 @@ impl Disk {
             let (zero, blocks) = guarded(|| {
                 let mut rest = from;
                 let zero = rest.take(BLOCK_BYTES).is_zero_block();
-                let differing = (1..extent.blocks()).find(|_| rest.take(BLOCK_BYTES).is_zero_block() != zero);
+                let differing =
+                    (1..extent.blocks()).find(|_| rest.take(BLOCK_BYTES).is_zero_block() != zero);
                 (zero, differing.unwrap_or(extent.blocks()))
             })
             .map_err(guest_memory)?;
@@ -115,14 +132,17 @@ impl Disk {
         if overlay.blocks().run(run) != (Some(Content::Data), run.end) {
             return Ok(false);
         }
-        let Some(mut targets) = source.windows.writable(&source.file, run, flushes) else { return Ok(false) };
+        let Some(mut targets) = source.windows.writable(&source.file, run, flushes) else {
+            return Ok(false);
+        };
         let mut stored = Ok(true);
         for block in (run.start.0..run.end.0).map(Block) {
             let (target, part);
             (target, targets) = targets.split_at(BLOCK_BYTES).map_err(io::Error::other)?;
             part = from.take(BLOCK_BYTES);
-            stored =
-                overlay.store_block(block, target, |slot| part.copy_to(slot)).map(|copied| copied.is_ok());
+            stored = overlay
+                .store_block(block, target, |slot| part.copy_to(slot))
+                .map(|copied| copied.is_ok());
             if !matches!(stored, Ok(true)) {
                 break;
             }

@@ -37,9 +37,19 @@ impl Catcher {
     /// Catches pages in a new layer. The file is mounted on the free path `scratch` for a moment.
     pub fn new(layer: &Layer, size_bytes: u64, is_bottom: bool, scratch: &Path) -> Result<Self> {
         let data = layer.create_data(Block::at_or_after(size_bytes))?;
-        let pages = Arc::new(Pages { data, size_bytes, keeps_zeroes: !is_bottom, caught: Mutex::default() });
+        let pages = Arc::new(Pages {
+            data,
+            size_bytes,
+            keeps_zeroes: !is_bottom,
+            caught: Mutex::default(),
+        });
         let mut point = Point::claim(scratch)?;
-        point.mount(OneFile::new(Arc::clone(&pages), None, false), false, false, || {})?;
+        point.mount(
+            OneFile::new(Arc::clone(&pages), None, false),
+            false,
+            false,
+            || {},
+        )?;
         Ok(Self {
             pages,
             handle: rustix::fs::open(point.path(), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?,
@@ -54,25 +64,44 @@ impl Catcher {
     /// Makes the layer durable, and returns what it holds.
     pub fn seal(self, layer: &Layer) -> Result<Extents> {
         let caught = std::mem::take(&mut *self.pages.caught.lock().expect("no write panics"));
-        layer.seal_new(&self.pages.data, &caught).map(|()| caught).context(|| "cannot store the memory")
+        layer
+            .seal_new(&self.pages.data, &caught)
+            .map(|()| caught)
+            .context(|| "cannot store the memory")
     }
 }
 
 impl Pages {
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        let (caught, start) = (&mut *self.caught.lock().expect("no write panics"), Block::containing(offset));
-        if start.offset() != offset || !bytes.len().is_multiple_of(BLOCK_BYTES) || start < caught.end() {
-            return Err(io::Error::other("memory is written in whole pages, from start to end"));
+        let (caught, start) = (
+            &mut *self.caught.lock().expect("no write panics"),
+            Block::containing(offset),
+        );
+        if start.offset() != offset
+            || !bytes.len().is_multiple_of(BLOCK_BYTES)
+            || start < caught.end()
+        {
+            return Err(io::Error::other(
+                "memory is written in whole pages, from start to end",
+            ));
         }
         let (whole, mut zeroes_from) = (Extent::new(start, whole_blocks(bytes.len())), start);
-        for run in nonzero_runs(start, bytes).into_iter().chain([whole.from(whole.end)]) {
+        for run in nonzero_runs(start, bytes)
+            .into_iter()
+            .chain([whole.from(whole.end)])
+        {
             medium::write(
                 &self.data,
                 &bytes[whole.until(run.start).bytes()..][..run.bytes()],
                 run.start.offset(),
             )?;
-            let zeroes =
-                self.keeps_zeroes.then_some((Extent { start: zeroes_from, end: run.start }, Content::Zero));
+            let zeroes = self.keeps_zeroes.then_some((
+                Extent {
+                    start: zeroes_from,
+                    end: run.start,
+                },
+                Content::Zero,
+            ));
             for (extent, content) in zeroes.into_iter().chain([(run, Content::Data)]) {
                 if !extent.is_empty() {
                     caught.push(extent, content);

@@ -29,9 +29,17 @@ pub struct Custody {
 
 impl Custody {
     /// Locks and recovers a disk. The commands that connect are sent to `events`.
-    pub(super) fn take(catalog: Catalog, disk: RecordId, events: Sender<Event>) -> Result<(Layers, Self)> {
-        let Seizure { edit_lock: _editing, writer_lock: _writer_lock, layers, control } =
-            Seizure::of(&catalog, disk)?;
+    pub(super) fn take(
+        catalog: Catalog,
+        disk: RecordId,
+        events: Sender<Event>,
+    ) -> Result<(Layers, Self)> {
+        let Seizure {
+            edit_lock: _editing,
+            writer_lock: _writer_lock,
+            layers,
+            control,
+        } = Seizure::of(&catalog, disk)?;
         let listener = control.listener.try_clone()?;
         std::thread::spawn(move || {
             listener
@@ -39,7 +47,13 @@ impl Custody {
                 .map_while(std::io::Result::ok)
                 .try_for_each(|client| events.send(Event::Client(client)).ok())
         });
-        let custody = Self { catalog, disk, reloading: None, control, _writer_lock };
+        let custody = Self {
+            catalog,
+            disk,
+            reloading: None,
+            control,
+            _writer_lock,
+        };
         custody.forget_stale_vm(&layers).map(|()| (layers, custody))
     }
 
@@ -62,26 +76,44 @@ impl Custody {
     /// So while a mount is ready and nobody has written, a VM in the disk's record can be resumed.
     fn forget_stale_vm(&self, layers: &Layers) -> Result<()> {
         let record = self.catalog.reload(self.disk)?;
-        let is_stale = record.vm.is_some() && !(record.current_vm().is_some() && layers.is_unwritten()?);
-        if is_stale { sweep::drop_vm(&self.catalog, record) } else { Ok(()) }
+        let is_stale =
+            record.vm.is_some() && !(record.current_vm().is_some() && layers.is_unwritten()?);
+        if is_stale {
+            sweep::drop_vm(&self.catalog, record)
+        } else {
+            Ok(())
+        }
     }
 }
 
 impl Mount {
     pub(super) fn answer_client(&mut self, stream: UnixStream) {
-        let Some((client, request)) = control::hear(stream) else { return };
+        let Some((client, request)) = control::hear(stream) else {
+            return;
+        };
         match request {
             Request::Status => _ = client.send(&Result::Ok(self.status())),
             Request::Readings => {
-                _ = client.send(&Result::Ok((self.status(), self.meters.read(self.started.elapsed()))))
+                _ = client.send(&Result::Ok((
+                    self.status(),
+                    self.meters.read(self.started.elapsed()),
+                )))
             }
             Request::IsUnwritten => _ = client.send(&self.layers.is_unwritten()),
             Request::Reload => match self.begin_reload() {
-                Ok(()) => self.custody.as_mut().expect("only a disk has clients").reloading = Some(client),
+                Ok(()) => {
+                    self.custody
+                        .as_mut()
+                        .expect("only a disk has clients")
+                        .reloading = Some(client)
+                }
                 failed => _ = client.send(&failed),
             },
             Request::KeepVacant => {
-                let message = format!("it is mounted on {}; stop that first", self.path().display());
+                let message = format!(
+                    "it is mounted on {}; stop that first",
+                    self.path().display()
+                );
                 let _ = client.send(&Result::<()>::Err(Code::Busy.error(message)));
             }
         }
@@ -108,7 +140,8 @@ impl Mount {
             }
         }
         let events = self.events.0.clone();
-        self.device.settle(move |outcome| _ = events.send(Event::Settled(number, outcome)));
+        self.device
+            .settle(move |outcome| _ = events.send(Event::Settled(number, outcome)));
         Ok(())
     }
 
@@ -117,7 +150,10 @@ impl Mount {
             return;
         }
         let sealed = self.seal(synced);
-        let client = self.custody.as_mut().and_then(|custody| custody.reloading.take());
+        let client = self
+            .custody
+            .as_mut()
+            .and_then(|custody| custody.reloading.take());
         match (client, sealed) {
             // A command that has gone needs no answer.
             (Some(client), sealed) => _ = client.send(&sealed),
@@ -129,7 +165,8 @@ impl Mount {
     fn seal(&mut self, synced: Outcome) -> Result<()> {
         if let Err(error) = synced {
             self.layers.postpone_seal();
-            return Err(std::io::Error::new(error.kind(), error)).context(|| "cannot sync the disk");
+            return Err(std::io::Error::new(error.kind(), error))
+                .context(|| "cannot sync the disk");
         }
         if self.layers.seal_confirmed()? {
             self.device.swap(self.loader.prepare_own(&self.layers)?);

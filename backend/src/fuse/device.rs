@@ -47,25 +47,44 @@ impl Device {
         meters: Meters,
         daemon: UnixDatagram,
     ) -> io::Result<Arc<Self>> {
-        let (waker, size_bytes, (syncer, flushes)) =
-            (Arc::new(Waker::new()?), blueprint.size_bytes, mpsc::channel());
+        let (waker, size_bytes, (syncer, flushes)) = (
+            Arc::new(Waker::new()?),
+            blueprint.size_bytes,
+            mpsc::channel(),
+        );
         let mut disk = Disk::new(blueprint, options, &waker).connected(meters, daemon.try_clone()?);
         disk.set_guest_flushes(false);
-        let core =
-            Core { disk, parked: HashMap::new(), last_tag: 0, buffer: Vec::new(), syncer, has_synced: false };
+        let core = Core {
+            disk,
+            parked: HashMap::new(),
+            last_tag: 0,
+            buffer: Vec::new(),
+            syncer,
+            has_synced: false,
+        };
         let (core, (limiter, syncer)) = (Mutex::new(Some(core)), Default::default());
-        let device = Arc::new(Self { core, size_bytes: size_bytes.into(), limiter, waker, syncer });
+        let device = Arc::new(Self {
+            core,
+            size_bytes: size_bytes.into(),
+            limiter,
+            waker,
+            syncer,
+        });
         let (syncing, waiting) = (Arc::clone(&device), Arc::clone(&device));
         let sync = move || flushes.iter().for_each(|flush| syncing.sync(flush));
         *lock(&device.syncer) = Some(thread::Builder::new().name("sync".into()).spawn(sync)?);
-        thread::Builder::new().name("wait".into()).spawn(move || waiting.wait(&daemon))?;
+        thread::Builder::new()
+            .name("wait".into())
+            .spawn(move || waiting.wait(&daemon))?;
         Ok(device)
     }
 
     /// Swaps the stack between two requests.
     pub fn swap(&self, blueprint: Blueprint) {
         let size_bytes = blueprint.size_bytes;
-        let old = lock(&self.core).as_mut().map(|core| core.disk.swap(blueprint));
+        let old = lock(&self.core)
+            .as_mut()
+            .map(|core| core.disk.swap(blueprint));
         self.size_bytes.store(size_bytes, Ordering::Release);
         self.waker.wake();
         drop(old);
@@ -74,7 +93,9 @@ impl Device {
     pub fn set_limits(&self, limits: Limits) {
         let limiter = &mut *lock(&self.limiter);
         *limiter = Limiter::update(limiter.take(), limits, Instant::now());
-        lock(&self.core).iter_mut().for_each(|core| core.disk.cap_overlay(limits.max_overlay_bytes));
+        lock(&self.core)
+            .iter_mut()
+            .for_each(|core| core.disk.cap_overlay(limits.max_overlay_bytes));
     }
 
     /// Has the overlays that were swapped out synced, and then calls `done`.
@@ -96,7 +117,9 @@ impl Device {
 
     fn submit(&self, request: Request<'_>) {
         // A request that is dropped is answered with EIO.
-        let Some(core) = &mut *lock(&self.core) else { return };
+        let Some(core) = &mut *lock(&self.core) else {
+            return;
+        };
         core.last_tag = core.last_tag.wrapping_add(1);
         if matches!(request, Request::Sync(Scope::Everything, _)) {
             core.has_synced = true;
@@ -106,7 +129,10 @@ impl Device {
             matches!(request, Request::Write { .. } | Request::Zero { .. }) && !core.has_synced;
         let is_parked = core.attempt(Ticket::new(core.last_tag), request, Instant::now());
         core.resume(Vec::new());
-        if is_parked || core.disk.has_reads_to_start() || may_need_timer && core.disk.deadline().is_none() {
+        if is_parked
+            || core.disk.has_reads_to_start()
+            || may_need_timer && core.disk.deadline().is_none()
+        {
             self.waker.wake();
         }
     }
@@ -124,11 +150,16 @@ impl Device {
     fn wait(&self, daemon: &UnixDatagram) {
         let (mut deadline, mut was_stalled) = (None::<Instant>, false);
         loop {
-            let mut sources = [PollFd::new(&*self.waker, PollFlags::IN), PollFd::new(daemon, PollFlags::IN)];
+            let mut sources = [
+                PollFd::new(&*self.waker, PollFlags::IN),
+                PollFd::new(daemon, PollFlags::IN),
+            ];
             let patience = deadline.and_then(|due| Timespec::try_from(due - Instant::now()).ok());
             let _ = rustix::event::poll(&mut sources, patience.as_ref());
             self.waker.acknowledge();
-            let (Some(core), mut wakeups) = (&mut *lock(&self.core), Vec::new()) else { return };
+            let (Some(core), mut wakeups) = (&mut *lock(&self.core), Vec::new()) else {
+                return;
+            };
             if sources[1].revents().contains(PollFlags::IN) {
                 core.disk.hear_daemon(&mut wakeups);
             }
@@ -139,7 +170,11 @@ impl Device {
                 core.disk.meters().count(Count::Stalls);
             }
             was_stalled = core.disk.stall().is_some();
-            deadline = if has_retried { Some(Instant::now()) } else { core.disk.deadline() };
+            deadline = if has_retried {
+                Some(Instant::now())
+            } else {
+                core.disk.deadline()
+            };
         }
     }
 
@@ -154,7 +189,9 @@ impl Device {
                     Err(due) => due,
                 },
             };
-            lock(&self.core).iter().for_each(|core| core.disk.meters().count(Count::LimitWaits));
+            lock(&self.core)
+                .iter()
+                .for_each(|core| core.disk.meters().count(Count::LimitWaits));
             thread::sleep(due - now);
         }
     }
@@ -185,11 +222,19 @@ impl Core {
             Request::Read { offset, bytes, .. } => {
                 self.buffer.resize(self.buffer.len().max(bytes), 0);
                 let into = [self.buffer[..bytes].as_mut().into()];
-                self.disk.submit(ticket, Op::Read { offset, into: Buffer::new(&into) })
+                self.disk.submit(
+                    ticket,
+                    Op::Read {
+                        offset,
+                        into: Buffer::new(&into),
+                    },
+                )
             }
-            Request::Write { offset, ref data, .. } => {
-                sys::as_source(data, |from| self.disk.submit(ticket, Op::Write { offset, from }))
-            }
+            Request::Write {
+                offset, ref data, ..
+            } => sys::as_source(data, |from| {
+                self.disk.submit(ticket, Op::Write { offset, from })
+            }),
             Request::Zero { offset, bytes, .. } => {
                 self.disk.submit(ticket, Op::WriteZeroes { offset, bytes })
             }
@@ -198,7 +243,10 @@ impl Core {
         let is_parked = outcome.is_none();
         match outcome {
             Some(outcome) => self.finish(request, outcome, arrived),
-            None => drop(self.parked.insert(ticket.tag, (request.into_owned(), arrived))),
+            None => drop(
+                self.parked
+                    .insert(ticket.tag, (request.into_owned(), arrived)),
+            ),
         }
         is_parked
     }
@@ -208,16 +256,23 @@ impl Core {
         loop {
             for wakeup in wakeups.drain(..) {
                 let (Wakeup::Retry(Ticket { tag, .. }) | Wakeup::Done(tag, _)) = wakeup;
-                let Some((request, arrived)) = self.parked.remove(&tag) else { continue };
+                let Some((request, arrived)) = self.parked.remove(&tag) else {
+                    continue;
+                };
                 match wakeup {
                     Wakeup::Retry(ticket) => drop(self.attempt(ticket, request, arrived)),
                     Wakeup::Done(_, outcome) => self.finish(request, outcome, arrived),
                 }
             }
             match self.disk.start_flush() {
-                Some(flush) if !flush.is_slow() => self.disk.finish_flush(flush.run(), &mut wakeups),
+                Some(flush) if !flush.is_slow() => {
+                    self.disk.finish_flush(flush.run(), &mut wakeups)
+                }
                 Some(flush) => {
-                    return self.syncer.send(flush).expect("the syncer lives as long as its sender");
+                    return self
+                        .syncer
+                        .send(flush)
+                        .expect("the syncer lives as long as its sender");
                 }
                 None => return,
             }

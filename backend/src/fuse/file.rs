@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, SystemTime};
 
 use fuser::{
-    BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, INodeNo, KernelConfig,
-    LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyOpen, ReplyWrite, TimeOrNow, WriteFlags,
+    BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, INodeNo,
+    KernelConfig, LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyOpen, ReplyWrite,
+    TimeOrNow, WriteFlags,
 };
 use snapblk_cache::block::index;
 use snapblk_cache::error::is_out_of_space;
@@ -22,20 +23,54 @@ const MAX_BACKGROUND_REQUESTS: u16 = 256;
 
 /// What is asked of the file, with the way to answer. Offsets and lengths lie within it.
 pub enum Request<'a> {
-    Read { offset: u64, bytes: usize, reply: ReplyData },
-    Write { offset: u64, data: Cow<'a, [u8]>, reply: ReplyWrite },
-    Zero { offset: u64, bytes: u64, reply: ReplyEmpty },
+    Read {
+        offset: u64,
+        bytes: usize,
+        reply: ReplyData,
+    },
+    Write {
+        offset: u64,
+        data: Cow<'a, [u8]>,
+        reply: ReplyWrite,
+    },
+    Zero {
+        offset: u64,
+        bytes: u64,
+        reply: ReplyEmpty,
+    },
     Sync(Scope, Box<dyn FnOnce(Outcome) + Send>),
 }
 
 impl Request<'_> {
     pub fn into_owned(self) -> Request<'static> {
         match self {
-            Self::Read { offset, bytes, reply } => Request::Read { offset, bytes, reply },
-            Self::Write { offset, data, reply } => {
-                Request::Write { offset, data: data.into_owned().into(), reply }
-            }
-            Self::Zero { offset, bytes, reply } => Request::Zero { offset, bytes, reply },
+            Self::Read {
+                offset,
+                bytes,
+                reply,
+            } => Request::Read {
+                offset,
+                bytes,
+                reply,
+            },
+            Self::Write {
+                offset,
+                data,
+                reply,
+            } => Request::Write {
+                offset,
+                data: data.into_owned().into(),
+                reply,
+            },
+            Self::Zero {
+                offset,
+                bytes,
+                reply,
+            } => Request::Zero {
+                offset,
+                bytes,
+                reply,
+            },
             Self::Sync(scope, reply) => Request::Sync(scope, reply),
         }
     }
@@ -46,7 +81,11 @@ impl Request<'_> {
             (Self::Read { bytes, reply, .. }, Ok(())) => reply.data(&read[..bytes]),
             (Self::Read { reply, .. }, Err(error)) => reply.error(errno(&error)),
             (Self::Write { data, reply, .. }, Ok(())) => {
-                reply.written(data.len().try_into().expect("the kernel gave its length in 32 bits"));
+                reply.written(
+                    data.len()
+                        .try_into()
+                        .expect("the kernel gave its length in 32 bits"),
+                );
             }
             (Self::Write { reply, .. }, Err(error)) => reply.error(errno(&error)),
             (Self::Zero { reply, .. }, outcome) => answer_empty(reply, outcome),
@@ -83,7 +122,10 @@ pub struct Users {
 
 impl<C: Contents> OneFile<C> {
     pub fn new(contents: Arc<C>, owner: Option<(u32, u32)>, is_frozen: bool) -> Self {
-        let ours = (rustix::process::getuid().as_raw(), rustix::process::getgid().as_raw());
+        let ours = (
+            rustix::process::getuid().as_raw(),
+            rustix::process::getgid().as_raw(),
+        );
         Self {
             contents,
             owner: owner.unwrap_or(ours),
@@ -113,7 +155,10 @@ impl<C: Contents> OneFile<C> {
             flags: 0,
         };
         // A disk can grow at any moment.
-        reply.attr(&Duration::from_secs(if self.is_frozen { 3600 } else { 0 }), &attributes);
+        reply.attr(
+            &Duration::from_secs(if self.is_frozen { 3600 } else { 0 }),
+            &attributes,
+        );
     }
 
     /// How many of these bytes lie within the file.
@@ -124,7 +169,10 @@ impl<C: Contents> OneFile<C> {
 
 impl<C: Contents> Filesystem for OneFile<C> {
     fn init(&mut self, _: &fuser::Request, config: &mut KernelConfig) -> io::Result<()> {
-        let _ = (config.set_max_write(MAX_REQUEST_BYTES), config.set_max_background(MAX_BACKGROUND_REQUESTS));
+        let _ = (
+            config.set_max_write(MAX_REQUEST_BYTES),
+            config.set_max_background(MAX_BACKGROUND_REQUESTS),
+        );
         Ok(())
     }
 
@@ -152,7 +200,9 @@ impl<C: Contents> Filesystem for OneFile<C> {
         _: bool,
         reply: ReplyAttr,
     ) {
-        match mode.or(uid).or(gid).is_none() && size.is_none_or(|size| size == self.contents.size_bytes()) {
+        match mode.or(uid).or(gid).is_none()
+            && size.is_none_or(|size| size == self.contents.size_bytes())
+        {
             true => self.describe(reply),
             false => reply.error(Errno::EPERM),
         }
@@ -161,7 +211,11 @@ impl<C: Contents> Filesystem for OneFile<C> {
     fn open(&self, _: &fuser::Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
         self.users.open.fetch_add(1, Ordering::Relaxed);
         self.users.has_had_any.store(true, Ordering::Relaxed);
-        let caching = if self.is_frozen { FopenFlags::FOPEN_KEEP_CACHE } else { FopenFlags::FOPEN_DIRECT_IO };
+        let caching = if self.is_frozen {
+            FopenFlags::FOPEN_KEEP_CACHE
+        } else {
+            FopenFlags::FOPEN_DIRECT_IO
+        };
         reply.opened(
             FileHandle(0),
             caching | FopenFlags::FOPEN_NOFLUSH | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES,
@@ -195,7 +249,11 @@ impl<C: Contents> Filesystem for OneFile<C> {
     ) {
         match index(self.within(offset, bytes.into())) {
             0 => reply.data(&[]),
-            bytes => self.contents.ask(Request::Read { offset, bytes, reply }),
+            bytes => self.contents.ask(Request::Read {
+                offset,
+                bytes,
+                reply,
+            }),
         }
     }
 
@@ -213,16 +271,21 @@ impl<C: Contents> Filesystem for OneFile<C> {
     ) {
         match index(self.within(offset, data.len() as u64)) {
             0 => reply.error(Errno::ENOSPC),
-            bytes => self.contents.ask(Request::Write { offset, data: data[..bytes].into(), reply }),
+            bytes => self.contents.ask(Request::Write {
+                offset,
+                data: data[..bytes].into(),
+                reply,
+            }),
         }
     }
 
     fn fsync(&self, _: &fuser::Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
         match self.is_frozen {
             true => reply.ok(),
-            false => self
-                .contents
-                .ask(Request::Sync(Scope::Everything, Box::new(|done| answer_empty(reply, done)))),
+            false => self.contents.ask(Request::Sync(
+                Scope::Everything,
+                Box::new(|done| answer_empty(reply, done)),
+            )),
         }
     }
 
@@ -237,9 +300,16 @@ impl<C: Contents> Filesystem for OneFile<C> {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        match (mode & !libc::FALLOC_FL_KEEP_SIZE, self.within(offset, bytes) == bytes) {
+        match (
+            mode & !libc::FALLOC_FL_KEEP_SIZE,
+            self.within(offset, bytes) == bytes,
+        ) {
             (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE, true) => {
-                self.contents.ask(Request::Zero { offset, bytes, reply });
+                self.contents.ask(Request::Zero {
+                    offset,
+                    bytes,
+                    reply,
+                });
             }
             (_, false) => reply.error(Errno::ENOSPC),
             _ => reply.error(Errno::EOPNOTSUPP),

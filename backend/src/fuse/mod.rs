@@ -92,7 +92,14 @@ pub struct Mount {
 impl Mount {
     /// Locks and recovers what is to be mounted, and mounts it.
     pub fn open(catalog: Catalog, plan: Plan) -> Result<Self> {
-        let Plan { subject, path, owner, ends_unused, mut options, daemon } = plan;
+        let Plan {
+            subject,
+            path,
+            owner,
+            ends_unused,
+            mut options,
+            daemon,
+        } = plan;
         snapblk_cache::process::prepare_to_serve();
         let (events, mut signals) = (mpsc::channel(), Signals::new([SIGTERM, SIGINT, SIGHUP])?);
         let (layers, mut loader, custody) = match subject {
@@ -100,16 +107,34 @@ impl Mount {
                 let (layers, custody) = Custody::take(catalog, disk, events.0.clone())?;
                 (layers, Loader::default(), Some(custody))
             }
-            Subject::Frozen(part) => (Layers::frozen(catalog.root(), &part)?, Loader::frozen(), None),
+            Subject::Frozen(part) => (
+                Layers::frozen(catalog.root(), &part)?,
+                Loader::frozen(),
+                None,
+            ),
         };
         options.read_only |= custody.is_none();
         let (mut point, meters) = (Point::claim(&path)?, Meters::map(&Meters::create()?)?);
-        let device = Device::start(loader.prepare_own(&layers)?, &options, meters.clone(), daemon)?;
-        custody.iter().try_for_each(|custody| custody.limits().map(|limits| device.set_limits(limits)))?;
+        let device = Device::start(
+            loader.prepare_own(&layers)?,
+            &options,
+            meters.clone(),
+            daemon,
+        )?;
+        custody
+            .iter()
+            .try_for_each(|custody| custody.limits().map(|limits| device.set_limits(limits)))?;
         let file = OneFile::new(Arc::clone(&device), owner, custody.is_none());
-        let (users, for_end, for_signals) = (Arc::clone(&file.users), events.0.clone(), events.0.clone());
-        point.mount(file, options.read_only, owner.is_some(), move || _ = for_end.send(Event::Unmounted))?;
-        std::thread::spawn(move || signals.forever().try_for_each(|_| for_signals.send(Event::Stop).ok()));
+        let (users, for_end, for_signals) =
+            (Arc::clone(&file.users), events.0.clone(), events.0.clone());
+        point.mount(file, options.read_only, owner.is_some(), move || {
+            _ = for_end.send(Event::Unmounted)
+        })?;
+        std::thread::spawn(move || {
+            signals
+                .forever()
+                .try_for_each(|_| for_signals.send(Event::Stop).ok())
+        });
         let (started, is_read_only) = (Instant::now(), options.read_only);
         Ok(Self {
             point,
@@ -184,7 +209,10 @@ impl Mount {
                 Ok(Event::Client(stream)) => self.answer_client(stream),
                 Ok(Event::Settled(number, outcome)) => self.finish_load(number, outcome),
                 Err(_) if !looks_for_users => {}
-                Err(_) if self.users.has_had_any.swap(false, Ordering::Relaxed) || self.is_in_use() => {
+                Err(_)
+                    if self.users.has_had_any.swap(false, Ordering::Relaxed)
+                        || self.is_in_use() =>
+                {
                     looks_left = 1
                 }
                 Err(_) if looks_left > 0 => looks_left -= 1,
@@ -197,7 +225,9 @@ impl Mount {
         }
         self.device.close();
         tell(Happening::Left);
-        self.custody.take().map_or(Ok(()), |custody| custody.give_up(&mut self.layers))
+        self.custody
+            .take()
+            .map_or(Ok(()), |custody| custody.give_up(&mut self.layers))
     }
 
     fn is_in_use(&self) -> bool {

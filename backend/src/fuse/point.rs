@@ -23,31 +23,38 @@ pub struct Point {
 impl Point {
     /// Makes the file if there is none. A mount that a killed process has left on it is replaced.
     pub fn claim(path: &Path) -> Result<Self> {
-        let claim = || {
-            detach_if_dead(path);
-            let is_ours = match File::create_new(path) {
-                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => false,
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                    return Err(Code::NotFound.error("its folder does not exist"));
+        let claim =
+            || {
+                detach_if_dead(path);
+                let is_ours = match File::create_new(path) {
+                    Err(error) if error.kind() == io::ErrorKind::AlreadyExists => false,
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                        return Err(Code::NotFound.error("its folder does not exist"));
+                    }
+                    made => made.map(|_| true)?,
+                };
+                if !fs::metadata(path)?.is_file() {
+                    return Err(Code::Usage
+                        .error("it is not a regular file; name one, or a path that is free"));
                 }
-                made => made.map(|_| true)?,
+                if rustix::fs::statx(
+                    rustix::fs::CWD,
+                    path,
+                    rustix::fs::AtFlags::empty(),
+                    rustix::fs::StatxFlags::empty(),
+                )?
+                .stx_attributes
+                .contains(rustix::fs::StatxAttributes::MOUNT_ROOT)
+                {
+                    return Err(Code::Busy
+                        .error("something is mounted there; stop that, or name another file"));
+                }
+                Ok(Self {
+                    path: fs::canonicalize(path)?,
+                    is_ours,
+                    is_mounted: false,
+                })
             };
-            if !fs::metadata(path)?.is_file() {
-                return Err(Code::Usage.error("it is not a regular file; name one, or a path that is free"));
-            }
-            if rustix::fs::statx(
-                rustix::fs::CWD,
-                path,
-                rustix::fs::AtFlags::empty(),
-                rustix::fs::StatxFlags::empty(),
-            )?
-            .stx_attributes
-            .contains(rustix::fs::StatxAttributes::MOUNT_ROOT)
-            {
-                return Err(Code::Busy.error("something is mounted there; stop that, or name another file"));
-            }
-            Ok(Self { path: fs::canonicalize(path)?, is_ours, is_mounted: false })
-        };
         claim().context(|| format!("cannot use {}", path.display()))
     }
 
@@ -64,9 +71,18 @@ impl Point {
         ended: impl FnOnce() + Send + 'static,
     ) -> Result<()> {
         let mut config = Config::default();
-        config.mount_options = vec![MountOption::FSName("snapblk".into()), MountOption::DefaultPermissions];
-        config.mount_options.extend(is_read_only.then_some(MountOption::RO));
-        config.acl = if is_for_others { SessionACL::All } else { SessionACL::Owner };
+        config.mount_options = vec![
+            MountOption::FSName("snapblk".into()),
+            MountOption::DefaultPermissions,
+        ];
+        config
+            .mount_options
+            .extend(is_read_only.then_some(MountOption::RO));
+        config.acl = if is_for_others {
+            SessionACL::All
+        } else {
+            SessionACL::Owner
+        };
         let session = Session::new(file, &self.path, &config).map_err(|error| {
             let cause = error.to_string();
             Code::Failed.error(format!(
@@ -76,10 +92,14 @@ impl Point {
             ))
         })?;
         self.is_mounted = true;
-        std::thread::Builder::new().name("fuse".into()).spawn(move || {
-            session.run().unwrap_or_else(|error| tracing::error!("FUSE: {error}"));
-            ended();
-        })?;
+        std::thread::Builder::new()
+            .name("fuse".into())
+            .spawn(move || {
+                session
+                    .run()
+                    .unwrap_or_else(|error| tracing::error!("FUSE: {error}"));
+                ended();
+            })?;
         Ok(())
     }
 
@@ -116,6 +136,10 @@ pub fn detach_if_dead(path: &Path) {
 
 fn detach(path: &Path) {
     if rustix::mount::unmount(path, UnmountFlags::DETACH) == Err(Errno::PERM) {
-        let _ = Command::new("fusermount3").args(["-uzq", "--"]).arg(path).stdin(Stdio::null()).status();
+        let _ = Command::new("fusermount3")
+            .args(["-uzq", "--"])
+            .arg(path)
+            .stdin(Stdio::null())
+            .status();
     }
 }

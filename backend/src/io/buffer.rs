@@ -16,7 +16,11 @@ impl<'a> Buffer<'a> {
     /// All of `segments`.
     #[inline]
     pub fn new(segments: &'a [VolatileSlice<'a>]) -> Self {
-        Self { segments, skip: 0, bytes: segments.iter().map(VolatileSlice::len).sum() }
+        Self {
+            segments,
+            skip: 0,
+            bytes: segments.iter().map(VolatileSlice::len).sum(),
+        }
     }
 
     #[inline]
@@ -27,7 +31,10 @@ impl<'a> Buffer<'a> {
     /// Cuts off and returns the first `bytes`, or all that there is.
     #[inline]
     pub fn take(&mut self, bytes: usize) -> Self {
-        let front = Self { bytes: bytes.min(self.bytes), ..*self };
+        let front = Self {
+            bytes: bytes.min(self.bytes),
+            ..*self
+        };
         self.bytes -= front.bytes;
         self.skip += front.bytes;
         while let [first, rest @ ..] = self.segments
@@ -44,7 +51,10 @@ impl<'a> Buffer<'a> {
         let (mut skip, mut left) = (self.skip, self.bytes);
         self.segments.iter().map_while(move |segment| {
             let bytes = (segment.len() - skip).min(left);
-            let part = segment.subslice(std::mem::take(&mut skip), bytes).ok().filter(|_| left > 0);
+            let part = segment
+                .subslice(std::mem::take(&mut skip), bytes)
+                .ok()
+                .filter(|_| left > 0);
             left -= bytes;
             part
         })
@@ -65,14 +75,19 @@ impl<'a> Buffer<'a> {
     /// Fills it with zeroes.
     pub fn zero(mut self) {
         while self.bytes > 0 {
-            self.take(BLOCK_BYTES).parts().for_each(|part| part.copy_from(&ZERO_BLOCK));
+            self.take(BLOCK_BYTES)
+                .parts()
+                .for_each(|part| part.copy_from(&ZERO_BLOCK));
         }
     }
 
     /// Whether a buffer of one block holds only zeroes. Most data is told by its first word.
     #[inline]
     pub fn is_zero_block(self) -> bool {
-        let first = self.segments.first().and_then(|segment| segment.get_ref::<u64>(self.skip).ok());
+        let first = self
+            .segments
+            .first()
+            .and_then(|segment| segment.get_ref::<u64>(self.skip).ok());
         first.is_none_or(|word| word.load() == 0) && self.is_all_zero()
     }
 

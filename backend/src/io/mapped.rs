@@ -22,7 +22,11 @@ impl Budget {
     /// What is left beside the windows that are open.
     pub fn left<'a>(enabled: bool, open: impl Iterator<Item = &'a Windows>) -> Self {
         let open: usize = open.map(|windows| windows.0.iter().flatten().count()).sum();
-        Self(if enabled { MAX_WINDOWS.saturating_sub(open) } else { 0 })
+        Self(if enabled {
+            MAX_WINDOWS.saturating_sub(open)
+        } else {
+            0
+        })
     }
 }
 
@@ -38,15 +42,24 @@ impl Bits {
         let first = extent.start.0 % WINDOW_BLOCKS;
         let last = first + extent.blocks() - 1;
         (first / 64..last / 64 + 1).map(move |word| {
-            let low = if word == first / 64 { u64::MAX << (first % 64) } else { u64::MAX };
-            let high = if word == last / 64 { u64::MAX >> (63 - last % 64) } else { u64::MAX };
+            let low = if word == first / 64 {
+                u64::MAX << (first % 64)
+            } else {
+                u64::MAX
+            };
+            let high = if word == last / 64 {
+                u64::MAX >> (63 - last % 64)
+            } else {
+                u64::MAX
+            };
             (word as usize, low & high)
         })
     }
 
     #[inline]
     fn all(&self, extent: Extent) -> bool {
-        Self::masks(extent).all(|(word, mask)| self.0.get(word).is_some_and(|bits| bits & mask == mask))
+        Self::masks(extent)
+            .all(|(word, mask)| self.0.get(word).is_some_and(|bits| bits & mask == mask))
     }
 
     fn set(&mut self, extent: Extent) {
@@ -71,8 +84,15 @@ pub struct Windows(Vec<Option<Box<Window>>>);
 impl Windows {
     /// The mapping of `extent`, if all of it is believed to be in memory.
     #[inline]
-    pub fn readable(&mut self, file: &File, writable: bool, extent: Extent) -> Option<VolatileSlice<'_>> {
-        let window = self.window(extent.start).filter(|window| window.warm.all(extent))?;
+    pub fn readable(
+        &mut self,
+        file: &File,
+        writable: bool,
+        extent: Extent,
+    ) -> Option<VolatileSlice<'_>> {
+        let window = self
+            .window(extent.start)
+            .filter(|window| window.warm.all(extent))?;
         window.slice(file, writable, extent)
     }
 
@@ -81,7 +101,12 @@ impl Windows {
     /// After a flush the first store to a page faults, which costs more than the system call, and
     /// dirties its whole folio. So only a block that is written again and again is worth mapping.
     #[inline]
-    pub fn writable(&mut self, file: &File, extent: Extent, flushes: u64) -> Option<VolatileSlice<'_>> {
+    pub fn writable(
+        &mut self,
+        file: &File,
+        extent: Extent,
+        flushes: u64,
+    ) -> Option<VolatileSlice<'_>> {
         let window = self
             .window(extent.start)
             .filter(|window| window.flushes == flushes && window.written.all(extent))?;
@@ -94,7 +119,9 @@ impl Windows {
             let number = extent.start.0 / WINDOW_BLOCKS;
             let part = extent.until(Block((number + 1) * WINDOW_BLOCKS));
             extent.start = part.end;
-            let Some(window) = self.open(number as usize, budget) else { continue };
+            let Some(window) = self.open(number as usize, budget) else {
+                continue;
+            };
             window.warm.set(part);
             if let Some(flushes) = flushes {
                 if window.flushes != flushes {
@@ -115,15 +142,21 @@ impl Windows {
 
     #[inline]
     fn window(&mut self, block: Block) -> Option<&mut Window> {
-        self.0.get_mut((block.0 / WINDOW_BLOCKS) as usize)?.as_deref_mut()
+        self.0
+            .get_mut((block.0 / WINDOW_BLOCKS) as usize)?
+            .as_deref_mut()
     }
 
     fn open(&mut self, number: usize, budget: &mut Budget) -> Option<&mut Window> {
         if self.0.get(number).is_none_or(Option::is_none) {
             budget.0 = budget.0.checked_sub(1)?;
             self.0.resize_with(self.0.len().max(number + 1), || None);
-            self.0[number] =
-                Some(Box::new(Window { mapping: None, warm: Bits::NONE, written: Bits::NONE, flushes: 0 }));
+            self.0[number] = Some(Box::new(Window {
+                mapping: None,
+                warm: Bits::NONE,
+                written: Bits::NONE,
+                flushes: 0,
+            }));
         }
         self.0[number].as_deref_mut()
     }
@@ -135,9 +168,14 @@ impl Window {
         let inside = extent.start.0 % WINDOW_BLOCKS;
         if self.mapping.is_none() {
             let start = Block(extent.start.0 - inside).offset();
-            self.mapping = Mapping::new(file, start, WINDOW_BLOCKS as usize * BLOCK_BYTES, writable).ok();
+            self.mapping =
+                Mapping::new(file, start, WINDOW_BLOCKS as usize * BLOCK_BYTES, writable).ok();
         }
-        self.mapping.as_ref()?.slice().subslice(inside as usize * BLOCK_BYTES, extent.bytes()).ok()
+        self.mapping
+            .as_ref()?
+            .slice()
+            .subslice(inside as usize * BLOCK_BYTES, extent.bytes())
+            .ok()
     }
 }
 
@@ -152,17 +190,31 @@ mod tests {
         let touched = Extent::new(Block(60), 70);
         windows.touched(touched, Some(0), &mut budget);
         assert!(windows.readable(&file, true, touched).is_some());
-        assert!(windows.readable(&file, true, Extent::new(Block(59), 2)).is_none());
-        assert!(windows.readable(&file, true, Extent::new(Block(129), 2)).is_none());
+        assert!(
+            windows
+                .readable(&file, true, Extent::new(Block(59), 2))
+                .is_none()
+        );
+        assert!(
+            windows
+                .readable(&file, true, Extent::new(Block(129), 2))
+                .is_none()
+        );
         assert!(windows.writable(&file, touched, 0).is_some());
         assert!(windows.writable(&file, touched, 1).is_none());
 
         let across = Extent::new(Block(WINDOW_BLOCKS - 1), 2);
         windows.touched(across, None, &mut budget);
-        assert!(windows.readable(&file, true, across.until(Block(WINDOW_BLOCKS))).is_some());
+        assert!(
+            windows
+                .readable(&file, true, across.until(Block(WINDOW_BLOCKS)))
+                .is_some()
+        );
         assert!(windows.readable(&file, true, across).is_none());
         assert!(
-            windows.readable(&file, true, across.from(Block(WINDOW_BLOCKS))).is_none(),
+            windows
+                .readable(&file, true, across.from(Block(WINDOW_BLOCKS)))
+                .is_none(),
             "past the budget"
         );
     }

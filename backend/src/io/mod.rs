@@ -49,7 +49,9 @@ impl Engine {
         if options.uses(Way::Ring) {
             match Ring::new(waker, options.uses(Way::FixedBuffers)) {
                 Ok(ring) => return Self::Ring(Box::new(ring)),
-                Err(error) => tracing::info!("io_uring is not available ({error}); cold reads use threads"),
+                Err(error) => {
+                    tracing::info!("io_uring is not available ({error}); cold reads use threads")
+                }
             }
         }
         Self::Pool(Pool::new(Arc::clone(waker)))

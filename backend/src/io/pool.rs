@@ -25,15 +25,25 @@ impl Pool {
     pub fn new(waker: Arc<Waker>) -> Self {
         let (sender, receiver) = sync_channel(MAX_READS.into());
         let jobs = (sender, Arc::new(Mutex::new(receiver)));
-        Self { jobs, ended: sync_channel(MAX_READS.into()), waker, threads: 0, in_flight: 0 }
+        Self {
+            jobs,
+            ended: sync_channel(MAX_READS.into()),
+            waker,
+            threads: 0,
+            in_flight: 0,
+        }
     }
 
     pub fn start(&mut self, read: Read, file: &Arc<File>) -> bool {
         if self.in_flight >= self.threads && self.threads < MAX_THREADS {
-            let (jobs, ended, waker) =
-                (Arc::clone(&self.jobs.1), self.ended.0.clone(), Arc::clone(&self.waker));
-            let spawned =
-                thread::Builder::new().name("read".into()).spawn(move || work(&jobs, &ended, &waker));
+            let (jobs, ended, waker) = (
+                Arc::clone(&self.jobs.1),
+                self.ended.0.clone(),
+                Arc::clone(&self.waker),
+            );
+            let spawned = thread::Builder::new()
+                .name("read".into())
+                .spawn(move || work(&jobs, &ended, &waker));
             self.threads += usize::from(spawned.is_ok());
         }
         let started = self.threads > 0 && self.jobs.0.try_send((read, Arc::clone(file))).is_ok();

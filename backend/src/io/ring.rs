@@ -31,12 +31,18 @@ pub struct Ring {
 
 impl Ring {
     pub fn new(waker: &Waker, fixed_buffer: bool) -> io::Result<Self> {
-        let ring: IoUring = IoUring::builder().setup_r_disabled().build(MAX_READS.into())?;
+        let ring: IoUring = IoUring::builder()
+            .setup_r_disabled()
+            .build(MAX_READS.into())?;
         ring.submitter().register_files(&NO_FILES)?;
         ring.submitter().register_eventfd(waker.as_raw_fd())?;
-        let sink =
-            Box::leak(Box::new(MmapRaw::from(MmapMut::map_anon(MAX_READ_BLOCKS as usize * BLOCK_BYTES)?)));
-        let vector = libc::iovec { iov_base: sink.as_mut_ptr().cast(), iov_len: sink.len() };
+        let sink = Box::leak(Box::new(MmapRaw::from(MmapMut::map_anon(
+            MAX_READ_BLOCKS as usize * BLOCK_BYTES,
+        )?)));
+        let vector = libc::iovec {
+            iov_base: sink.as_mut_ptr().cast(),
+            iov_len: sink.len(),
+        };
         // The limit on locked memory is shared by all of a user's disks, so this may well fail.
         // SAFETY: the sink stays mapped for the life of the process.
         let sink_is_registered =
@@ -49,27 +55,50 @@ impl Ring {
             Restriction::register_op(REGISTER_FILES_UPDATE),
         ])?;
         ring.submitter().register_enable_rings()?;
-        Ok(Self { ring, sink, sink_is_registered, registered: 0, queued: false })
+        Ok(Self {
+            ring,
+            sink,
+            sink_is_registered,
+            registered: 0,
+            queued: false,
+        })
     }
 
     pub fn start(&mut self, read: Read, file: &File) -> bool {
         if self.registered >> read.layer & 1 == 0 {
-            if self.ring.submitter().register_files_update(read.layer.into(), &[file.as_raw_fd()]).is_err() {
+            if self
+                .ring
+                .submitter()
+                .register_files_update(read.layer.into(), &[file.as_raw_fd()])
+                .is_err()
+            {
                 return false;
             }
             self.registered |= 1 << read.layer;
         }
-        let (file, sink, offset) =
-            (types::Fixed(read.layer.into()), self.sink.as_mut_ptr(), read.extent.start.offset());
-        let Ok(bytes) = read.extent.bytes().min(self.sink.len()).try_into() else { return false };
+        let (file, sink, offset) = (
+            types::Fixed(read.layer.into()),
+            self.sink.as_mut_ptr(),
+            read.extent.start.offset(),
+        );
+        let Ok(bytes) = read.extent.bytes().min(self.sink.len()).try_into() else {
+            return false;
+        };
         let entry = if self.sink_is_registered {
-            opcode::ReadFixed::new(file, sink, bytes, 0).offset(offset).build()
+            opcode::ReadFixed::new(file, sink, bytes, 0)
+                .offset(offset)
+                .build()
         } else {
             opcode::Read::new(file, sink, bytes).offset(offset).build()
         };
         self.queued = true;
         // SAFETY: the read stays within the sink, which outlives it and which no Rust code reads.
-        unsafe { self.ring.submission().push(&entry.user_data(read.slot.into())) }.is_ok()
+        unsafe {
+            self.ring
+                .submission()
+                .push(&entry.user_data(read.slot.into()))
+        }
+        .is_ok()
     }
 
     #[inline]
@@ -79,7 +108,10 @@ impl Ring {
             let _ = self.ring.submit();
             self.queued = !self.ring.submission().is_empty();
         }
-        self.ring.completion().filter_map(|entry| entry.user_data().try_into().ok()).for_each(&mut ended);
+        self.ring
+            .completion()
+            .filter_map(|entry| entry.user_data().try_into().ok())
+            .for_each(&mut ended);
     }
 
     pub fn forget_files(&mut self) {
@@ -98,12 +130,24 @@ mod tests {
     fn the_ring_reads_its_files_and_does_nothing_else() {
         let mut ring = Ring::new(&Waker::new().unwrap(), false).expect("this test needs io_uring");
         let (file, sink) = (tempfile::tempfile().unwrap(), ring.sink.as_mut_ptr());
-        ring.ring.submitter().register_files_update(0, &[file.as_raw_fd()]).unwrap();
+        ring.ring
+            .submitter()
+            .register_files_update(0, &[file.as_raw_fd()])
+            .unwrap();
         for (entry, result) in [
             (opcode::Read::new(types::Fixed(0), sink, 1).build(), 0),
-            (opcode::Write::new(types::Fixed(0), sink, 1).build(), -libc::EACCES),
-            (opcode::Read::new(types::Fd(file.as_raw_fd()), sink, 1).build(), -libc::EACCES),
-            (opcode::OpenAt::new(types::Fd(libc::AT_FDCWD), c".".as_ptr()).build(), -libc::EACCES),
+            (
+                opcode::Write::new(types::Fixed(0), sink, 1).build(),
+                -libc::EACCES,
+            ),
+            (
+                opcode::Read::new(types::Fd(file.as_raw_fd()), sink, 1).build(),
+                -libc::EACCES,
+            ),
+            (
+                opcode::OpenAt::new(types::Fd(libc::AT_FDCWD), c".".as_ptr()).build(),
+                -libc::EACCES,
+            ),
         ] {
             // SAFETY: each stays within the sink or a literal, and both last as long as the process.
             unsafe { ring.ring.submission().push(&entry) }.unwrap();

@@ -34,7 +34,9 @@ pub fn write(file: &File, buffer: Buffer<'_>, offset: u64) -> io::Result<()> {
 /// Shows bytes that are only borrowed to `write`, which must not store to them.
 pub fn as_source<T>(bytes: &[u8], write: impl FnOnce(Buffer<'_>) -> T) -> T {
     // SAFETY: the bytes outlive the call, and the buffer of a write is only ever read.
-    write(Buffer::new(&[unsafe { VolatileSlice::new(bytes.as_ptr().cast_mut(), bytes.len()) }]))
+    write(Buffer::new(&[unsafe {
+        VolatileSlice::new(bytes.as_ptr().cast_mut(), bytes.len())
+    }]))
 }
 
 /// Shows mapped bytes to `send`, which must only hand them to a system call. Nobody writes them meanwhile.
@@ -43,8 +45,13 @@ pub fn for_kernel(mapped: VolatileSlice<'_>, send: impl FnOnce(&[u8])) {
     send(unsafe { std::slice::from_raw_parts(mapped.ptr_guard().as_ptr(), mapped.len()) });
 }
 
-type Vectored =
-    unsafe extern "C" fn(libc::c_int, *const libc::iovec, libc::c_int, libc::off_t, libc::c_int) -> isize;
+type Vectored = unsafe extern "C" fn(
+    libc::c_int,
+    *const libc::iovec,
+    libc::c_int,
+    libc::off_t,
+    libc::c_int,
+) -> isize;
 
 #[inline]
 fn transfer(
@@ -56,12 +63,23 @@ fn transfer(
 ) -> io::Result<()> {
     while buffer.len() > 0 {
         let vectors: ArrayVec<libc::iovec, MAX_VECTORS> = (buffer.parts().take(MAX_VECTORS))
-            .map(|part| libc::iovec { iov_base: part.ptr_guard_mut().as_ptr().cast(), iov_len: part.len() })
+            .map(|part| libc::iovec {
+                iov_base: part.ptr_guard_mut().as_ptr().cast(),
+                iov_len: part.len(),
+            })
             .collect();
         let count = vectors.len().try_into().map_err(io::Error::other)?;
         // SAFETY: each vector lies in a volatile slice that `buffer` borrows, and the kernel turns a
         // page that fails into EFAULT.
-        let moved = unsafe { call(file.as_raw_fd(), vectors.as_ptr(), count, offset.cast_signed(), flags) };
+        let moved = unsafe {
+            call(
+                file.as_raw_fd(),
+                vectors.as_ptr(),
+                count,
+                offset.cast_signed(),
+                flags,
+            )
+        };
         match usize::try_from(moved).map_err(|_| io::Error::last_os_error()) {
             Ok(0) => {
                 return Err(io::Error::new(

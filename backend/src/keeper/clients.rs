@@ -7,12 +7,19 @@ use crate::control::{self, Request};
 
 impl Keeper {
     pub(super) fn answer_client(&mut self) {
-        let Ok((stream, _)) = self.control.listener.accept() else { return };
-        let Some((client, request)) = control::hear(stream) else { return };
+        let Ok((stream, _)) = self.control.listener.accept() else {
+            return;
+        };
+        let Some((client, request)) = control::hear(stream) else {
+            return;
+        };
         match request {
             Request::Status => _ = client.send(&Result::Ok(self.status())),
             Request::Readings => {
-                _ = client.send(&Result::Ok((self.status(), self.meters().read(self.started.elapsed()))))
+                _ = client.send(&Result::Ok((
+                    self.status(),
+                    self.meters().read(self.started.elapsed()),
+                )))
             }
             Request::IsUnwritten => _ = client.send(&self.layers.is_unwritten()),
             Request::Reload => {
@@ -20,10 +27,13 @@ impl Keeper {
                 self.reload();
             }
             Request::KeepVacant if self.attachment.is_some() => {
-                let _ = client
-                    .send(&Result::<()>::Err(Code::Busy.error("a VMM is attached to it; stop the VM first")));
+                let _ = client.send(&Result::<()>::Err(
+                    Code::Busy.error("a VMM is attached to it; stop the VM first"),
+                ));
             }
-            Request::KeepVacant => self.vacancy = client.send(&Result::Ok(())).is_ok().then_some(client),
+            Request::KeepVacant => {
+                self.vacancy = client.send(&Result::Ok(())).is_ok().then_some(client)
+            }
         }
     }
 
@@ -78,6 +88,8 @@ impl Keeper {
         if let (Err(error), true) = (result, self.reloading.is_empty()) {
             tracing::error!("{error}");
         }
-        self.reloading.drain(..).for_each(|client| _ = client.send(result));
+        self.reloading
+            .drain(..)
+            .for_each(|client| _ = client.send(result));
     }
 }

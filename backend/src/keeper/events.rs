@@ -44,32 +44,64 @@ impl Signals {
             })?;
             io::Result::Ok(reader)
         };
-        Ok(Self { stop: pipe(&[SIGTERM, SIGINT])?, upgrade: pipe(&[SIGHUP])? })
+        Ok(Self {
+            stop: pipe(&[SIGTERM, SIGINT])?,
+            upgrade: pipe(&[SIGHUP])?,
+        })
     }
 }
 
 impl Keeper {
     /// Of several at once, the first in the order of [`Event`].
     pub(super) fn next_event(&self) -> io::Result<Event> {
-        let mut sources =
-            vec![(Event::Stop, self.signals.stop.as_fd()), (Event::Upgrade, self.signals.upgrade.as_fd())];
+        let mut sources = vec![
+            (Event::Stop, self.signals.stop.as_fd()),
+            (Event::Upgrade, self.signals.upgrade.as_fd()),
+        ];
         if let Some(attachment) = &self.attachment {
             let session = &attachment.session;
-            sources
-                .push((if session.is_waiting() { Event::VmmGone } else { Event::VmmMessage }, session.vmm()));
-            sources.extend(session.awaited().map(|socket| (Event::WorkerAnswer, socket)));
+            sources.push((
+                if session.is_waiting() {
+                    Event::VmmGone
+                } else {
+                    Event::VmmMessage
+                },
+                session.vmm(),
+            ));
+            sources.extend(
+                session
+                    .awaited()
+                    .map(|socket| (Event::WorkerAnswer, socket)),
+            );
         }
-        sources.extend(self.worker().map(|worker| (Event::WorkerNotice, worker.channel.as_fd())));
-        sources.extend(self.vacancy.iter().map(|client| (Event::VacancyEnded, client.as_fd())));
+        sources.extend(
+            self.worker()
+                .map(|worker| (Event::WorkerNotice, worker.channel.as_fd())),
+        );
+        sources.extend(
+            self.vacancy
+                .iter()
+                .map(|client| (Event::VacancyEnded, client.as_fd())),
+        );
         sources.push((Event::Client, self.control.listener.as_fd()));
         if self.attachment.is_none() && self.vacancy.is_none() {
             sources.push((Event::Connection, self.socket.listener.as_fd()));
         }
-        let interest = |event| if event == Event::VmmGone { PollFlags::RDHUP } else { PollFlags::IN };
-        let mut polled: Vec<_> =
-            sources.iter().map(|(event, socket)| PollFd::new(socket, interest(*event))).collect();
+        let interest = |event| {
+            if event == Event::VmmGone {
+                PollFlags::RDHUP
+            } else {
+                PollFlags::IN
+            }
+        };
+        let mut polled: Vec<_> = sources
+            .iter()
+            .map(|(event, socket)| PollFd::new(socket, interest(*event)))
+            .collect();
         loop {
-            let wait = self.deadline().map(|due| due.saturating_duration_since(Instant::now()));
+            let wait = self
+                .deadline()
+                .map(|due| due.saturating_duration_since(Instant::now()));
             if wait == Some(Duration::ZERO) {
                 return Ok(Event::Deadline);
             }
@@ -80,7 +112,12 @@ impl Keeper {
                 Err(Errno::INTR | Errno::NOMEM) => continue,
                 Err(errno) => return Err(errno.into()),
             }
-            let Some(ready) = polled.iter().position(|socket| !socket.revents().is_empty()) else { continue };
+            let Some(ready) = polled
+                .iter()
+                .position(|socket| !socket.revents().is_empty())
+            else {
+                continue;
+            };
             match sources[ready].0 {
                 Event::Stop => (&self.signals.stop).read_exact(&mut [0])?,
                 Event::Upgrade => (&self.signals.upgrade).read_exact(&mut [0])?,

@@ -33,7 +33,10 @@ impl Drive {
     }
 
     fn patch(&self) -> io::Result<()> {
-        let (path, body) = (format!("/drives/{}", self.id), format!("{{\"drive_id\":\"{}\"}}", self.id));
+        let (path, body) = (
+            format!("/drives/{}", self.id),
+            format!("{{\"drive_id\":\"{}\"}}", self.id),
+        );
         firecracker::call(&self.api_socket, "PATCH", &path, &body)
             .map(drop)
             .map_err(|error| io::Error::other(format!("{error}; check --drive-id")))

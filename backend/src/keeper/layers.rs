@@ -39,16 +39,26 @@ impl Held {
     fn open(layer: Layer) -> Result<Self> {
         layer.finish_seal()?;
         let opened = match layer.state() {
-            State::Open => Opened::Overlay { witness: layer.open_overlay()?, workers: layer.open_overlay()? },
+            State::Open => Opened::Overlay {
+                witness: layer.open_overlay()?,
+                workers: layer.open_overlay()?,
+            },
             _ => Opened::Fixed(layer.files()?.ok_or_else(|| layer.lost())?),
         };
-        Ok(Self { layer, opened, failed: false })
+        Ok(Self {
+            layer,
+            opened,
+            failed: false,
+        })
     }
 
     fn check_no_sync_failed(&self) -> Result<()> {
         if self.failed {
             let remedy = "mend the host's disk, then remount its filesystem or reboot";
-            Err(Code::Failed.error(format!("a sync of layer {} has failed; {remedy}", self.layer.id())))
+            Err(Code::Failed.error(format!(
+                "a sync of layer {} has failed; {remedy}",
+                self.layer.id()
+            )))
         } else {
             Ok(())
         }
@@ -98,7 +108,11 @@ impl Layers {
         let open = |&id| {
             let layer = Layer::open(root, id)?;
             let opened = Opened::Fixed(layer.files()?.ok_or_else(|| layer.lost())?);
-            Ok(Held { layer, opened, failed: false })
+            Ok(Held {
+                layer,
+                opened,
+                failed: false,
+            })
         };
         let held = part.layers.iter().map(open).collect::<Result<_>>()?;
         Ok(Self::new(part.size_bytes, held))
@@ -114,12 +128,21 @@ impl Layers {
 
     /// The layers that were still being filled when they were opened.
     pub fn filling(&self) -> Vec<LayerId> {
-        self.describe().0.into_iter().filter(|layer| layer.1 == Files::Filling).map(|layer| layer.0).collect()
+        self.describe()
+            .0
+            .into_iter()
+            .filter(|layer| layer.1 == Files::Filling)
+            .map(|layer| layer.0)
+            .collect()
     }
 
     /// Whether the top overlay is empty.
     pub fn is_unwritten(&self) -> Result<bool> {
-        let Some(Held { opened: Opened::Overlay { witness, .. }, .. }) = self.held.last() else {
+        let Some(Held {
+            opened: Opened::Overlay { witness, .. },
+            ..
+        }) = self.held.last()
+        else {
             return Ok(true);
         };
         witness.is_unwritten()
@@ -132,20 +155,29 @@ impl Layers {
 
     /// Turns to the disk's current record. After an error, the old stack stands.
     pub fn reload(&mut self, catalog: &Catalog, disk: RecordId) -> Result<()> {
-        let Record { size_bytes, layers: ids, .. } = catalog.reload(disk)?;
+        let Record {
+            size_bytes,
+            layers: ids,
+            ..
+        } = catalog.reload(disk)?;
         // Writes to a new overlay would be lost with a record that a power cut can still take back.
         catalog.sync()?;
         let is_new = |id: &&LayerId| self.held.iter().all(|held| held.layer.id() != **id);
         let open = |&id| Held::open(Layer::open(catalog.root(), id)?);
         let new: Vec<Held> = ids.iter().filter(is_new).map(open).collect::<Result<_>>()?;
-        if let Some(top) = self.held.iter().chain(&new).find(|held| Some(&held.layer.id()) == ids.last())
+        if let Some(top) = self
+            .held
+            .iter()
+            .chain(&new)
+            .find(|held| Some(&held.layer.id()) == ids.last())
             && matches!(top.opened, Opened::Fixed(_))
         {
             return Err(top.layer.lost());
         }
         self.held.extend(new);
         self.held.retain(|held| ids.contains(&held.layer.id()));
-        self.held.sort_by_cached_key(|held| ids.iter().position(|&id| id == held.layer.id()));
+        self.held
+            .sort_by_cached_key(|held| ids.iter().position(|&id| id == held.layer.id()));
         self.size_bytes = size_bytes;
         // A writer that confirms an earlier load still writes to an overlay that may now lie below the top.
         self.current_load += 1;
@@ -169,11 +201,23 @@ impl Layers {
         let layers = self.held.iter().map(|held| match &held.opened {
             Opened::Fixed(files) => {
                 descriptors.extend(files.descriptors());
-                (held.layer.id(), if files.filled.is_some() { Files::Filling } else { Files::Sealed })
+                (
+                    held.layer.id(),
+                    if files.filled.is_some() {
+                        Files::Filling
+                    } else {
+                        Files::Sealed
+                    },
+                )
             }
             Opened::Overlay { workers, .. } => {
                 descriptors.extend(workers.descriptors());
-                (held.layer.id(), Files::Overlay { failed: held.failed })
+                (
+                    held.layer.id(),
+                    Files::Overlay {
+                        failed: held.failed,
+                    },
+                )
             }
         });
         (layers.collect(), descriptors)
@@ -182,7 +226,8 @@ impl Layers {
     /// Seals the overlays below the top one, and says whether there were any. The writer has confirmed the current
     /// load, so it writes to them no more, and has made them durable.
     pub fn seal_confirmed(&mut self) -> Result<bool> {
-        let sealed = self.seal_below_top(|layer, files| layer.seal_flushed(&files.blocks()?.extents()));
+        let sealed =
+            self.seal_below_top(|layer, files| layer.seal_flushed(&files.blocks()?.extents()));
         self.plan_next_seal(sealed.is_ok());
         sealed
     }
@@ -248,12 +293,19 @@ impl Layers {
     }
 
     /// It goes from the bottom and stops at a failure, so the overlays always lie above every sealed layer.
-    fn seal_below_top(&mut self, seal: impl Fn(&Layer, &OverlayFiles) -> Result<()>) -> Result<bool> {
+    fn seal_below_top(
+        &mut self,
+        seal: impl Fn(&Layer, &OverlayFiles) -> Result<()>,
+    ) -> Result<bool> {
         let below_top = self.held.len() - 1;
         let mut any = false;
-        self.held[..below_top].iter().try_for_each(Held::check_no_sync_failed)?;
+        self.held[..below_top]
+            .iter()
+            .try_for_each(Held::check_no_sync_failed)?;
         for Held { layer, opened, .. } in &mut self.held[..below_top] {
-            let Opened::Overlay { witness, .. } = opened else { continue };
+            let Opened::Overlay { witness, .. } = opened else {
+                continue;
+            };
             if layer.state() == State::Sealed {
                 // The last try failed in its last step.
                 layer.finish_seal()?;
@@ -292,6 +344,8 @@ impl Layers {
                 first_failure.get_or_insert(error);
             }
         }
-        first_failure.map_or(Ok(()), Err).context(|| "cannot sync the disk")
+        first_failure
+            .map_or(Ok(()), Err)
+            .context(|| "cannot sync the disk")
     }
 }

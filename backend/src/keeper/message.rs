@@ -6,7 +6,9 @@ use std::os::unix::net::UnixStream;
 
 use snapblk_cache::channel;
 use snapblk_cache::format::u32_at;
-use vhost::vhost_user::message::{FrontendReq, MAX_ATTACHED_FD_ENTRIES, MAX_MSG_SIZE, VhostUserHeaderFlag};
+use vhost::vhost_user::message::{
+    FrontendReq, MAX_ATTACHED_FD_ENTRIES, MAX_MSG_SIZE, VhostUserHeaderFlag,
+};
 
 const VERSION: u32 = 1;
 
@@ -20,7 +22,12 @@ pub struct Message {
 
 impl Message {
     pub fn new(code: impl Into<u32>, body: Vec<u8>) -> Self {
-        Self { code: code.into(), flags: VERSION, body, descriptors: Vec::new() }
+        Self {
+            code: code.into(),
+            flags: VERSION,
+            body,
+            descriptors: Vec::new(),
+        }
     }
 
     pub fn receive(socket: &UnixStream) -> io::Result<Self> {
@@ -28,17 +35,32 @@ impl Message {
         channel::receive(socket, &mut head, &mut descriptors)?;
         let bytes = u32_at(&head, 8) as usize;
         if bytes > MAX_MSG_SIZE || descriptors.len() > MAX_ATTACHED_FD_ENTRIES {
-            return Err(io::Error::other("it sent something that is not a vhost-user message"));
+            return Err(io::Error::other(
+                "it sent something that is not a vhost-user message",
+            ));
         }
         let mut body = vec![0; bytes];
         channel::receive(socket, &mut body, &mut Vec::new())?;
-        Ok(Self { code: u32_at(&head, 0), flags: u32_at(&head, 4), body, descriptors })
+        Ok(Self {
+            code: u32_at(&head, 0),
+            flags: u32_at(&head, 4),
+            body,
+            descriptors,
+        })
     }
 
     pub fn send(&self, socket: &UnixStream) -> io::Result<()> {
-        let head = [self.code, self.flags, self.body.len().try_into().map_err(io::Error::other)?];
+        let head = [
+            self.code,
+            self.flags,
+            self.body.len().try_into().map_err(io::Error::other)?,
+        ];
         let bytes = [head.map(u32::to_le_bytes).as_flattened(), &self.body].concat();
-        channel::send(socket, &bytes, &self.descriptors.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+        channel::send(
+            socket,
+            &bytes,
+            &self.descriptors.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
+        )
     }
 
     pub fn request(&self) -> Option<FrontendReq> {
@@ -47,7 +69,10 @@ impl Message {
 
     /// The answer to this message.
     pub fn reply(&self, body: Vec<u8>) -> Self {
-        Self { flags: VERSION | VhostUserHeaderFlag::REPLY.bits(), ..Self::new(self.code, body) }
+        Self {
+            flags: VERSION | VhostUserHeaderFlag::REPLY.bits(),
+            ..Self::new(self.code, body)
+        }
     }
 
     /// Whether the sender asks for an acknowledgement, which counts only once REPLY_ACK is agreed.
@@ -57,11 +82,16 @@ impl Message {
 
     /// The same message, asking for no acknowledgement.
     pub fn unacknowledged(self) -> Self {
-        Self { flags: self.flags & !VhostUserHeaderFlag::NEED_REPLY.bits(), ..self }
+        Self {
+            flags: self.flags & !VhostUserHeaderFlag::NEED_REPLY.bits(),
+            ..self
+        }
     }
 
     /// The little-endian number in these bytes of the body. Bytes that it lacks count as zero.
     pub fn number(&self, bytes: std::ops::Range<usize>) -> u64 {
-        bytes.rev().fold(0, |number, at| number << 8 | u64::from(self.body.get(at).copied().unwrap_or(0)))
+        bytes.rev().fold(0, |number, at| {
+            number << 8 | u64::from(self.body.get(at).copied().unwrap_or(0))
+        })
     }
 }

@@ -122,9 +122,25 @@ pub struct Keeper {
 
 impl Keeper {
     /// Locks and recovers the disk, and then gets the socket for VMMs from `listen`.
-    pub fn open(catalog: Catalog, plan: Plan, listen: impl FnOnce() -> Result<Socket>) -> Result<Self> {
-        let Plan { disk, once, worker, drive, options, daemon } = plan;
-        let Seizure { edit_lock: _editing, writer_lock, layers, control } = Seizure::of(&catalog, disk)?;
+    pub fn open(
+        catalog: Catalog,
+        plan: Plan,
+        listen: impl FnOnce() -> Result<Socket>,
+    ) -> Result<Self> {
+        let Plan {
+            disk,
+            once,
+            worker,
+            drive,
+            options,
+            daemon,
+        } = plan;
+        let Seizure {
+            edit_lock: _editing,
+            writer_lock,
+            layers,
+            control,
+        } = Seizure::of(&catalog, disk)?;
         let (signals, meters) = (Signals::new()?, Meters::create()?);
         Ok(Self {
             limits: catalog.limits(disk)?,
@@ -162,7 +178,10 @@ impl Keeper {
             read_only: self.options.read_only,
             attached: self.attachment.is_some(),
             worker_restarts: self.worker_restarts,
-            stalled: self.attachment.as_ref().and_then(|attachment| attachment.stalled.clone()),
+            stalled: self
+                .attachment
+                .as_ref()
+                .and_then(|attachment| attachment.stalled.clone()),
         }
     }
 
@@ -209,7 +228,9 @@ impl Keeper {
                 self.ending |= self.once;
                 // A guest that could not flush has had no other way to make its last writes durable.
                 last_flush = self.layers.flush();
-                let sealed = last_flush.clone().and_then(|()| self.layers.seal_without_writer());
+                let sealed = last_flush
+                    .clone()
+                    .and_then(|()| self.layers.seal_without_writer());
                 self.answer_reloads(&sealed);
                 tell(Happening::Left);
             }
@@ -232,7 +253,10 @@ impl Keeper {
     /// When something that has failed is next tried again.
     fn deadline(&self) -> Option<Instant> {
         let upgrade_due = self.pending_upgrade().map(|upgrade| upgrade.due);
-        [self.restart_due(), upgrade_due, self.layers.seal_due()].into_iter().flatten().min()
+        [self.restart_due(), upgrade_due, self.layers.seal_due()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     fn retry_what_is_due(&mut self) {
@@ -298,7 +322,11 @@ impl Keeper {
     }
 
     fn relay(&mut self, hear: impl FnOnce(&mut Session) -> std::io::Result<Next>) {
-        match self.attachment.as_mut().map(|attachment| hear(&mut attachment.session)) {
+        match self
+            .attachment
+            .as_mut()
+            .map(|attachment| hear(&mut attachment.session))
+        {
             None | Some(Ok(Next::GoOn)) => {}
             Some(Ok(Next::ReplaceWorker)) => self.start_worker(),
             Some(Ok(Next::RelayFailed(error))) => self.worker_failed(&error.into()),

@@ -46,13 +46,20 @@ impl Process {
                 .stdout(Stdio::null())
                 .spawn()?;
             let channel = Channel(near);
-            let mut process =
-                Self { child, channel, started: Instant::now(), can_prepare: false, has_loaded: false };
+            let mut process = Self {
+                child,
+                channel,
+                started: Instant::now(),
+                can_prepare: false,
+                has_loaded: false,
+            };
             process.channel.0.set_read_timeout(Some(START_TIMEOUT))?;
             match process.channel.receive()? {
                 Some(Notice::Hello) => {}
                 Some(Notice::Revision(revision)) => process.can_prepare = revision >= 1,
-                Some(notice) => return Err(Code::Failed.error(format!("it greeted us with {notice:?}"))),
+                Some(notice) => {
+                    return Err(Code::Failed.error(format!("it greeted us with {notice:?}")));
+                }
                 None => return Err(Code::Failed.error("it exited at once")),
             }
             Ok(process)

@@ -32,6 +32,11 @@ impl Seizure {
         // Every flush would cover that overlay too, and so fail for the new writes as well.
         layers.check_no_sync_failed_below_top()?;
         let control = Socket::bind(&root.run_file(disk, RunFile::ControlSocket))?;
-        Ok(Self { layers, control, writer_lock, edit_lock })
+        Ok(Self {
+            layers,
+            control,
+            writer_lock,
+            edit_lock,
+        })
     }
 }

@@ -46,7 +46,12 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(vmm: UnixStream, inflight: File, size_bytes: u64, drive: Option<Drive>) -> io::Result<Self> {
+    pub fn new(
+        vmm: UnixStream,
+        inflight: File,
+        size_bytes: u64,
+        drive: Option<Drive>,
+    ) -> io::Result<Self> {
         vmm.set_nonblocking(false)?;
         vmm.set_read_timeout(Some(VMM_PATIENCE))?;
         vmm.set_write_timeout(Some(VMM_PATIENCE))?;
@@ -78,7 +83,10 @@ impl Session {
 
     /// The socket on which an answer is due.
     pub fn awaited(&self) -> Option<BorrowedFd<'_>> {
-        self.worker.as_ref().filter(|_| self.is_waiting()).map(AsFd::as_fd)
+        self.worker
+            .as_ref()
+            .filter(|_| self.is_waiting())
+            .map(AsFd::as_fd)
     }
 
     /// Tells a new worker all that it can hear while another one serves.
@@ -104,7 +112,11 @@ impl Session {
     fn lose_relay(&mut self, error: io::Error) -> Next {
         self.forget_worker();
         // A worker that has hung up is about to exit, and says why on its channel.
-        if is_hang_up(&error) { Next::GoOn } else { Next::RelayFailed(error) }
+        if is_hang_up(&error) {
+            Next::GoOn
+        } else {
+            Next::RelayFailed(error)
+        }
     }
 
     /// Takes one message from the VMM. An error ends the session.
@@ -141,7 +153,9 @@ impl Session {
 
     /// Passes the worker's answer on. An error ends the session.
     pub fn hear_worker(&mut self) -> io::Result<Next> {
-        let (Some(worker), Some(message)) = (&self.worker, &self.unanswered) else { return Ok(Next::GoOn) };
+        let (Some(worker), Some(message)) = (&self.worker, &self.unanswered) else {
+            return Ok(Next::GoOn);
+        };
         let answer = match Message::receive(worker) {
             Ok(answer) => answer,
             Err(error) => return Ok(self.lose_relay(error)),
@@ -179,7 +193,10 @@ impl Session {
 
     fn record(&mut self, message: Message) {
         if message.request() == Some(FrontendReq::GET_CONFIG) && self.events.is_none() {
-            self.setup.first_call().into_iter().for_each(firecracker::repeat_interrupt);
+            self.setup
+                .first_call()
+                .into_iter()
+                .for_each(firecracker::repeat_interrupt);
         }
         self.setup.record(message);
         self.announce_size();
@@ -191,14 +208,20 @@ impl Session {
         body.extend(message.body.get(16..).unwrap_or_default());
         // A VMM asks when it has no record, as after a reset, so whatever ours held is void.
         let fresh = inflight::create()?;
-        Message { descriptors: vec![fresh.into()], ..message.reply(body) }
-            .send(&self.vmm)
-            .map(|()| Next::GoOn)
+        Message {
+            descriptors: vec![fresh.into()],
+            ..message.reply(body)
+        }
+        .send(&self.vmm)
+        .map(|()| Next::GoOn)
     }
 
     fn adopt_inflight(&mut self, message: &mut Message) -> io::Result<Next> {
         let file = File::from(
-            message.descriptors.pop().ok_or_else(|| io::Error::other("SET_INFLIGHT_FD has no descriptor"))?,
+            message
+                .descriptors
+                .pop()
+                .ok_or_else(|| io::Error::other("SET_INFLIGHT_FD has no descriptor"))?,
         );
         let (theirs, ours) = (file.metadata()?, self.inflight.metadata()?);
         if (theirs.dev(), theirs.ino()) == (ours.dev(), ours.ino()) {

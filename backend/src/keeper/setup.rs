@@ -51,7 +51,9 @@ impl Setup {
             Some(SET_PROTOCOL_FEATURES) => Some(message),
             _ => self.messages.get(&key(SET_PROTOCOL_FEATURES, 0)),
         };
-        let acks = |agreed: &Message| agreed.number(0..8) & VhostUserProtocolFeatures::REPLY_ACK.bits() != 0;
+        let acks = |agreed: &Message| {
+            agreed.number(0..8) & VhostUserProtocolFeatures::REPLY_ACK.bits() != 0
+        };
         message.asks_for_ack() && agreed.is_some_and(acks)
     }
 
@@ -60,14 +62,20 @@ impl Setup {
         self.has_begun = true;
         let (queue, region) = (message.number(0..1), message.number(8..16));
         let forget = |setup: &mut Self, kinds: &[FrontendReq], which: Option<u64>| {
-            setup
-                .messages
-                .retain(|at, _| !kinds.contains(&REPLAYED[at.0]) || which.is_some_and(|which| which != at.1));
+            setup.messages.retain(|at, _| {
+                !kinds.contains(&REPLAYED[at.0]) || which.is_some_and(|which| which != at.1)
+            });
         };
-        let Some(request) = message.request() else { return };
+        let Some(request) = message.request() else {
+            return;
+        };
         let which = match request {
             GET_VRING_BASE => {
-                return forget(self, &[SET_VRING_ADDR, SET_VRING_CALL, SET_VRING_KICK], Some(queue));
+                return forget(
+                    self,
+                    &[SET_VRING_ADDR, SET_VRING_CALL, SET_VRING_KICK],
+                    Some(queue),
+                );
             }
             REM_MEM_REG => return forget(self, &[ADD_MEM_REG], Some(region)),
             RESET_OWNER => return forget(self, &[SET_OWNER], None),
@@ -77,7 +85,8 @@ impl Setup {
             _ if REPLAYED.contains(&request) => queue,
             _ => return,
         };
-        self.messages.insert(key(request, which), message.unacknowledged());
+        self.messages
+            .insert(key(request, which), message.unacknowledged());
     }
 
     /// Whether the guest's driver has started the first queue.
@@ -87,12 +96,21 @@ impl Setup {
 
     /// The descriptor that interrupts the guest for the first queue.
     pub fn first_call(&self) -> Option<File> {
-        self.messages.get(&key(SET_VRING_CALL, 0))?.descriptors.first()?.try_clone().ok().map(File::from)
+        self.messages
+            .get(&key(SET_VRING_CALL, 0))?
+            .descriptors
+            .first()?
+            .try_clone()
+            .ok()
+            .map(File::from)
     }
 
     /// Whether the worker's answer says that it could not take a message that sets state.
     pub fn is_refusal(message: &Message, answer: &Message) -> bool {
-        message.request().is_some_and(|request| REPLAYED.contains(&request)) && answer.number(0..8) != 0
+        message
+            .request()
+            .is_some_and(|request| REPLAYED.contains(&request))
+            && answer.number(0..8) != 0
     }
 
     /// Gives a new worker the features and the guest's memory, and waits until it has them. It touches neither
@@ -112,7 +130,9 @@ impl Setup {
 
     /// Has that worker start the queues.
     pub fn replay_queues(&self, worker: &UnixStream) -> io::Result<()> {
-        self.messages.range(key(SET_VRING_NUM, 0)..).try_for_each(|(_, message)| message.send(worker))
+        self.messages
+            .range(key(SET_VRING_NUM, 0)..)
+            .try_for_each(|(_, message)| message.send(worker))
     }
 }
 
@@ -122,7 +142,13 @@ fn ask_for_features(worker: &UnixStream) -> io::Result<()> {
 }
 
 fn key(request: FrontendReq, which: u64) -> (usize, u64) {
-    (REPLAYED.iter().position(|&replayed| replayed == request).unwrap_or(0), which)
+    (
+        REPLAYED
+            .iter()
+            .position(|&replayed| replayed == request)
+            .unwrap_or(0),
+        which,
+    )
 }
 
 #[cfg(test)]
@@ -139,11 +165,20 @@ mod tests {
             (SET_MEM_TABLE, 1),
             (SET_MEM_TABLE, 2),
         ];
-        for (request, first_byte) in history.into_iter().chain([(GET_CONFIG, 0), (GET_VRING_BASE, 1)]) {
+        for (request, first_byte) in history
+            .into_iter()
+            .chain([(GET_CONFIG, 0), (GET_VRING_BASE, 1)])
+        {
             setup.record(Message::new(request, vec![first_byte]));
         }
-        let replayed: Vec<_> =
-            setup.messages.values().map(|message| (message.request().unwrap(), message.body[0])).collect();
-        assert_eq!(replayed, [(SET_MEM_TABLE, 2), (SET_VRING_CALL, 0), (SET_VRING_KICK, 0)]);
+        let replayed: Vec<_> = setup
+            .messages
+            .values()
+            .map(|message| (message.request().unwrap(), message.body[0]))
+            .collect();
+        assert_eq!(
+            replayed,
+            [(SET_MEM_TABLE, 2), (SET_VRING_CALL, 0), (SET_VRING_KICK, 0)]
+        );
     }
 }

@@ -60,13 +60,20 @@ impl Keeper {
     }
 
     fn postpone_upgrade(&mut self, failures: u32, error: &snapblk_cache::Error) {
-        let Some(attachment) = &mut self.attachment else { return };
+        let Some(attachment) = &mut self.attachment else {
+            return;
+        };
         if failures < MAX_TRIES {
             let delay = FIRST_DELAY * (1 << (failures - 1));
             tracing::warn!("keeping the old worker for now: {error}");
-            attachment.upgrade = Some(PendingUpgrade { due: Instant::now() + delay, failures });
+            attachment.upgrade = Some(PendingUpgrade {
+                due: Instant::now() + delay,
+                failures,
+            });
         } else {
-            tracing::error!("keeping the old worker: {error}; put that right, and send SIGHUP again");
+            tracing::error!(
+                "keeping the old worker: {error}; put that right, and send SIGHUP again"
+            );
             attachment.upgrade = None;
         }
     }
@@ -80,7 +87,10 @@ impl Keeper {
         relay.set_read_timeout(Some(START_TIMEOUT))?;
         self.send_start(&worker, listener)?;
         let (layers, descriptors) = self.layers.describe();
-        let prepare = Command::Prepare { size_bytes: self.layers.size_bytes(), layers };
+        let prepare = Command::Prepare {
+            size_bytes: self.layers.size_bytes(),
+            layers,
+        };
         worker.channel.send_with(&prepare, &descriptors)?;
         self.wait_for(&worker, &Notice::Prepared)?;
         if let Some(attachment) = &self.attachment {
@@ -111,12 +121,22 @@ impl Keeper {
 
     fn wait_for(&mut self, worker: &Process, expected: &Notice) -> Result<()> {
         loop {
-            match worker.channel.receive().context(|| "the new worker does not answer")? {
+            match worker
+                .channel
+                .receive()
+                .context(|| "the new worker does not answer")?
+            {
                 Some(notice) if discriminant(&notice) == discriminant(expected) => return Ok(()),
                 Some(Notice::Unconfined(lack)) => self.warn_unconfined(lack),
                 Some(Notice::Failed(error) | Notice::GaveUp(error)) => return Err(error),
-                Some(notice) => return Err(Code::Failed.error(format!("the new worker said {notice:?}"))),
-                None => return Err(Code::Failed.error(format!("worker {} died as it started", worker.id()))),
+                Some(notice) => {
+                    return Err(Code::Failed.error(format!("the new worker said {notice:?}")));
+                }
+                None => {
+                    return Err(
+                        Code::Failed.error(format!("worker {} died as it started", worker.id()))
+                    );
+                }
             }
         }
     }

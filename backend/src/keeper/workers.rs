@@ -23,10 +23,15 @@ const LONGEST_RESTART_DELAY: Duration = Duration::from_secs(1);
 
 impl Keeper {
     pub(super) fn hear_worker(&mut self) {
-        let Some(attachment) = &mut self.attachment else { return };
-        let Some(worker) = &mut attachment.worker else { return };
+        let Some(attachment) = &mut self.attachment else {
+            return;
+        };
+        let Some(worker) = &mut attachment.worker else {
+            return;
+        };
         match worker.channel.receive() {
-            Ok(Some(Notice::Hello | Notice::Revision(_) | Notice::Prepared | Notice::TookOver)) => {}
+            Ok(Some(Notice::Hello | Notice::Revision(_) | Notice::Prepared | Notice::TookOver)) => {
+            }
             Ok(Some(Notice::Unconfined(lack))) => self.warn_unconfined(lack),
             Ok(Some(Notice::Stalled(reason))) => attachment.stalled = reason,
             Ok(Some(Notice::GaveUp(error))) => self.drop_vmm(&error),
@@ -50,10 +55,16 @@ impl Keeper {
     }
 
     fn worker_died(&mut self) {
-        let Some(attachment) = &mut self.attachment else { return };
-        let Some(worker) = &mut attachment.worker else { return };
+        let Some(attachment) = &mut self.attachment else {
+            return;
+        };
+        let Some(worker) = &mut attachment.worker else {
+            return;
+        };
         let had_started = worker.has_loaded && worker.started.elapsed() >= SHORT_LIFE;
-        let status = worker.end().map_or_else(|| "lost".into(), |status| status.to_string());
+        let status = worker
+            .end()
+            .map_or_else(|| "lost".into(), |status| status.to_string());
         let death = format!("worker {} died ({status})", worker.id());
         if had_started {
             tracing::warn!("{death}; starting another");
@@ -70,7 +81,9 @@ impl Keeper {
         let life = self.worker().map(|worker| worker.started.elapsed());
         self.worker_restarts += u64::from(life.is_some());
         self.end_worker();
-        let Some(attachment) = &mut self.attachment else { return };
+        let Some(attachment) = &mut self.attachment else {
+            return;
+        };
         // A running guest would hang for good without its connection. One that has yet to boot is better told.
         if is_lasting(error) && !attachment.has_been_served {
             return self.drop_vmm(error);
@@ -78,7 +91,8 @@ impl Keeper {
         if life.is_some_and(|life| life > LONGEST_RESTART_DELAY) {
             attachment.restart_delay = Duration::ZERO;
         }
-        let delay = (attachment.restart_delay * 2).clamp(FIRST_RESTART_DELAY, LONGEST_RESTART_DELAY);
+        let delay =
+            (attachment.restart_delay * 2).clamp(FIRST_RESTART_DELAY, LONGEST_RESTART_DELAY);
         tracing::warn!("{error}; starting another worker in {delay:?}");
         attachment.restart_delay = delay;
         attachment.restart_due = Some(Instant::now() + delay);
@@ -90,7 +104,9 @@ impl Keeper {
 
     /// Returns once no worker can touch the disk or the guest.
     pub(super) fn end_worker(&mut self) {
-        let Some(attachment) = &mut self.attachment else { return };
+        let Some(attachment) = &mut self.attachment else {
+            return;
+        };
         attachment.worker = None;
         attachment.session.forget_worker();
         attachment.restart_due = None;
@@ -109,7 +125,10 @@ impl Keeper {
 
     fn try_to_start_worker(&mut self) -> Result<()> {
         // After a revert, a new guest's writes to the old stack would be in no record.
-        let is_new_guest = self.attachment.as_ref().is_some_and(|attachment| !attachment.has_been_served);
+        let is_new_guest = self
+            .attachment
+            .as_ref()
+            .is_some_and(|attachment| !attachment.has_been_served);
         if self.is_stale && is_new_guest {
             self.turn_to_record()?;
         }
@@ -134,11 +153,18 @@ impl Keeper {
         Ok(())
     }
 
-    fn brief(&mut self, worker: &Process, listener: UnixListener, relay: UnixStream) -> io::Result<()> {
+    fn brief(
+        &mut self,
+        worker: &Process,
+        listener: UnixListener,
+        relay: UnixStream,
+    ) -> io::Result<()> {
         self.send_start(worker, listener)?;
         let number = self.layers.begin_load();
         self.send_load(worker, number)?;
-        let Some(attachment) = &mut self.attachment else { return Ok(()) };
+        let Some(attachment) = &mut self.attachment else {
+            return Ok(());
+        };
         attachment.session.introduce(&relay)?;
         attachment.session.relay_to(relay)
     }
@@ -152,8 +178,13 @@ impl Keeper {
 
     /// It closes our copy of `listener`, which would keep the relay open, and us waiting, after the worker had died.
     pub(super) fn send_start(&self, worker: &Process, listener: UnixListener) -> io::Result<()> {
-        let Some(attachment) = &self.attachment else { return Ok(()) };
-        let start = Command::Start { disk: self.disk, options: self.options.clone() };
+        let Some(attachment) = &self.attachment else {
+            return Ok(());
+        };
+        let start = Command::Start {
+            disk: self.disk,
+            options: self.options.clone(),
+        };
         let descriptors = [
             self.writer_lock.as_fd(),
             listener.as_fd(),
@@ -167,7 +198,10 @@ impl Keeper {
     /// `vhost-user-backend` takes its connection only from a listener. This one has ours waiting, and no
     /// name by which anyone else could connect.
     pub(super) fn connected_listener(&self) -> Result<(UnixListener, UnixStream)> {
-        let path = self.catalog.root().run_file(self.disk, RunFile::WorkerSocket);
+        let path = self
+            .catalog
+            .root()
+            .run_file(self.disk, RunFile::WorkerSocket);
         let bound = Socket::bind(&path)?;
         let relay = socket::connect(&path)?
             .ok_or_else(|| Code::Failed.error(format!("{} vanished", path.display())))?;
@@ -187,8 +221,12 @@ impl Keeper {
 
     pub(super) fn send_load(&self, worker: &Process, number: u64) -> io::Result<()> {
         let (layers, descriptors) = self.layers.describe();
-        let load =
-            Command::Load { number, size_bytes: self.layers.size_bytes(), layers, limits: self.limits };
+        let load = Command::Load {
+            number,
+            size_bytes: self.layers.size_bytes(),
+            layers,
+            limits: self.limits,
+        };
         worker.channel.send_with(&load, &descriptors)
     }
 }

@@ -87,9 +87,13 @@ impl Meters {
     #[inline]
     pub(crate) fn record(&self, tally: &mut Tally, took: Duration) {
         let nanoseconds = u64::try_from(took.as_nanos()).unwrap_or(u64::MAX);
-        let bucket = (nanoseconds.div_ceil(1000).next_power_of_two().ilog2() as usize).min(BUCKETS - 1);
-        for (class, (requests, bytes)) in
-            std::mem::take(tally).0.into_iter().enumerate().filter(|class| class.1.0 > 0)
+        let bucket =
+            (nanoseconds.div_ceil(1000).next_power_of_two().ilog2() as usize).min(BUCKETS - 1);
+        for (class, (requests, bytes)) in std::mem::take(tally)
+            .0
+            .into_iter()
+            .enumerate()
+            .filter(|class| class.1.0 > 0)
         {
             let words = class * CLASS_WORDS;
             self.add(words + bucket, requests);
@@ -104,11 +108,13 @@ impl Meters {
 
     /// The counts, of a keeper that has run for this long.
     pub(crate) fn read(&self, time: Duration) -> Readings {
-        let [read, write, flush, other] =
-            [Class::Read, Class::Write, Class::Flush, Class::Other].map(|class| {
+        let [read, write, flush, other] = [Class::Read, Class::Write, Class::Flush, Class::Other]
+            .map(|class| {
                 let word = |at| self.get(class as usize * CLASS_WORDS + at);
                 let buckets = Vec::from_iter((0..BUCKETS).map(word));
-                let requests = buckets.iter().fold(0u64, |sum, &more| sum.saturating_add(more));
+                let requests = buckets
+                    .iter()
+                    .fold(0u64, |sum, &more| sum.saturating_add(more));
                 Requests {
                     requests,
                     bytes: word(DATA_BYTES),
@@ -116,9 +122,13 @@ impl Meters {
                     buckets,
                 }
             });
-        let [errors, stalls, misses, limit_waits] =
-            [Count::Errors, Count::Stalls, Count::Misses, Count::LimitWaits]
-                .map(|count| self.get(COUNTS + count as usize));
+        let [errors, stalls, misses, limit_waits] = [
+            Count::Errors,
+            Count::Stalls,
+            Count::Misses,
+            Count::LimitWaits,
+        ]
+        .map(|count| self.get(COUNTS + count as usize));
         Readings {
             seconds: time.as_secs_f64(),
             read,
@@ -138,7 +148,10 @@ impl Meters {
         if length >= MAX_EXTENTS {
             return;
         }
-        match length.checked_sub(1).map(|last| (last, split(self.get(TRAIL + last)))) {
+        match length
+            .checked_sub(1)
+            .map(|last| (last, split(self.get(TRAIL + last))))
+        {
             Some((last, (start, blocks))) if start.checked_add(blocks) == Some(run.start.0) => {
                 self.set(TRAIL + last, join(start, blocks + run.blocks()));
             }
@@ -162,7 +175,9 @@ impl Meters {
     /// One thread at a time writes, so this needs no atomic addition.
     #[inline]
     fn add(&self, word: usize, amount: u64) {
-        self.with(word, |word| word.store(word.load(Relaxed).wrapping_add(amount), Relaxed));
+        self.with(word, |word| {
+            word.store(word.load(Relaxed).wrapping_add(amount), Relaxed)
+        });
     }
 
     #[inline]
@@ -177,7 +192,12 @@ impl Meters {
 
     #[inline]
     fn with<T>(&self, word: usize, act: impl FnOnce(&AtomicU64) -> T) -> Option<T> {
-        self.0.as_ref()?.slice().get_atomic_ref(word * 8).ok().map(act)
+        self.0
+            .as_ref()?
+            .slice()
+            .get_atomic_ref(word * 8)
+            .ok()
+            .map(act)
     }
 }
 

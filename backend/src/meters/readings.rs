@@ -46,7 +46,12 @@ pub struct Requests {
 impl Readings {
     /// Each class, with its name.
     pub fn kinds(&self) -> [(&'static str, &Requests); 4] {
-        [("read", &self.read), ("write", &self.write), ("flush", &self.flush), ("other", &self.other)]
+        [
+            ("read", &self.read),
+            ("write", &self.write),
+            ("flush", &self.flush),
+            ("other", &self.other),
+        ]
     }
 
     /// What has happened since an earlier reading.

@@ -43,15 +43,19 @@ unsafe impl GlobalAlloc for Counting {
 #[test]
 fn warm_reads_and_overwrites_allocate_nothing() {
     let files = [(); 3].map(|()| tempfile::tempfile().unwrap());
-    OverlayFiles::new(files.each_ref().map(|file| file.try_clone().unwrap())).format(Block(1)).unwrap();
+    OverlayFiles::new(files.each_ref().map(|file| file.try_clone().unwrap()))
+        .format(Block(1))
+        .unwrap();
     let blueprint = Loader::default().prepare(
         4096,
         &[(LayerId::random(), Files::Overlay { failed: false })],
         files.into(),
     );
     let meters = Meters::map(&Meters::create().unwrap()).unwrap();
-    let disk = &mut disk_of(blueprint.unwrap())
-        .connected(meters.clone(), std::os::unix::net::UnixDatagram::unbound().unwrap());
+    let disk = &mut disk_of(blueprint.unwrap()).connected(
+        meters.clone(),
+        std::os::unix::net::UnixDatagram::unbound().unwrap(),
+    );
     let memory = &GuestMemoryMmap::from_ranges(&[(GuestAddress(0), 8192)]).unwrap();
     let put = |at: u64, value: u64| memory.write_obj(value, GuestAddress(at)).unwrap();
     // A header, a block of data that is not zero, and a status byte.
@@ -60,12 +64,29 @@ fn warm_reads_and_overwrites_allocate_nothing() {
         .zip([0x300, 16 | 1 << 32 | 1 << 48, 0x1000, 0, 0x310, 1 | 2 << 32])
         .for_each(|(at, word)| put(at, word));
     put(0x1000, 7);
-    let (record, log) =
-        (inflight::Record::map(&inflight::create().unwrap()).unwrap(), &mut Throttle::default());
-    let context = &mut Context { memory, marks: record.queue(0), disk, serial: [0; _], log };
-    let layout = Layout { size: 4, descriptors: 0, available: 0x100, used: 0x200, event_idx: true };
-    let (mut queue, mut tally, mut wakeups) =
-        (Queue::start(0, layout, context, &mut Vec::new()), Tally::default(), Vec::new());
+    let (record, log) = (
+        inflight::Record::map(&inflight::create().unwrap()).unwrap(),
+        &mut Throttle::default(),
+    );
+    let context = &mut Context {
+        memory,
+        marks: record.queue(0),
+        disk,
+        serial: [0; _],
+        log,
+    };
+    let layout = Layout {
+        size: 4,
+        descriptors: 0,
+        available: 0x100,
+        used: 0x200,
+        event_idx: true,
+    };
+    let (mut queue, mut tally, mut wakeups) = (
+        Queue::start(0, layout, context, &mut Vec::new()),
+        Tally::default(),
+        Vec::new(),
+    );
     let mut allocations_of = |requests: std::ops::Range<u64>| {
         let before = ALLOCATIONS.get();
         for n in requests {
@@ -79,7 +100,10 @@ fn warm_reads_and_overwrites_allocate_nothing() {
         }
         ALLOCATIONS.get() - before
     };
-    assert!(allocations_of(1..5) > 0, "the first write sets up its window");
+    assert!(
+        allocations_of(1..5) > 0,
+        "the first write sets up its window"
+    );
     assert_eq!(allocations_of(5..1001), 0);
     let counted = meters.read(Duration::ZERO);
     assert_eq!((counted.read.requests, counted.write.requests), (500, 500));

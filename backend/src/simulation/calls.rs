@@ -35,7 +35,12 @@ fn status(result: i64) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn pwrite64(file: c_int, bytes: *const c_void, count: usize, offset: off_t) -> i64 {
+unsafe extern "C" fn pwrite64(
+    file: c_int,
+    bytes: *const c_void,
+    count: usize,
+    offset: off_t,
+) -> i64 {
     // SAFETY: the caller's arguments are passed on unchanged.
     let real = || unsafe { syscall(libc::SYS_pwrite64, file, bytes, count, offset) };
     intercept(Call::Write(borrow(file), offset.cast_unsigned()), real)
@@ -52,10 +57,27 @@ unsafe extern "C" fn pwritev2(
 ) -> i64 {
     if count > 0 && storage::if_simulated(|_| ()).is_some() {
         // SAFETY: the caller vouches for `count` parts, and this writes no more than the first.
-        return unsafe { pwrite64(file, (*parts).iov_base, (*parts).iov_len.min(BLOCK_BYTES), offset) };
+        return unsafe {
+            pwrite64(
+                file,
+                (*parts).iov_base,
+                (*parts).iov_len.min(BLOCK_BYTES),
+                offset,
+            )
+        };
     }
     // SAFETY: the caller's arguments are passed on unchanged.
-    unsafe { syscall(libc::SYS_pwritev2, file, parts, count, offset, 0usize, flags) }
+    unsafe {
+        syscall(
+            libc::SYS_pwritev2,
+            file,
+            parts,
+            count,
+            offset,
+            0usize,
+            flags,
+        )
+    }
 }
 
 /// A simulated read is never cold, since a background thread would keep a seed from replaying.
@@ -69,25 +91,33 @@ unsafe extern "C" fn preadv2(
 ) -> i64 {
     let flags = storage::if_simulated(|_| 0).unwrap_or(flags);
     // SAFETY: the caller's buffers are passed on unchanged.
-    intercept(Call::Read, || unsafe { syscall(libc::SYS_preadv2, file, parts, count, offset, 0usize, flags) })
+    intercept(Call::Read, || unsafe {
+        syscall(libc::SYS_preadv2, file, parts, count, offset, 0usize, flags)
+    })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ftruncate64(file: c_int, length: off_t) -> c_int {
     // SAFETY: the call touches no memory.
-    status(intercept(Call::Resize(borrow(file)), || unsafe { syscall(libc::SYS_ftruncate, file, length) }))
+    status(intercept(Call::Resize(borrow(file)), || unsafe {
+        syscall(libc::SYS_ftruncate, file, length)
+    }))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn fdatasync(file: c_int) -> c_int {
     // SAFETY: the call touches no memory.
-    status(intercept(Call::Sync(borrow(file)), || unsafe { syscall(libc::SYS_fdatasync, file) }))
+    status(intercept(Call::Sync(borrow(file)), || unsafe {
+        syscall(libc::SYS_fdatasync, file)
+    }))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn fsync(file: c_int) -> c_int {
     // SAFETY: the call touches no memory.
-    status(intercept(Call::Sync(borrow(file)), || unsafe { syscall(libc::SYS_fsync, file) }))
+    status(intercept(Call::Sync(borrow(file)), || unsafe {
+        syscall(libc::SYS_fsync, file)
+    }))
 }
 
 #[unsafe(no_mangle)]
@@ -99,8 +129,10 @@ unsafe extern "C" fn rename(from: *const c_char, to: *const c_char) -> c_int {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn unlink(path: *const c_char) -> c_int {
-    // SAFETY: the caller's path is passed on unchanged.
-    status(intercept(Call::Name, || unsafe { libc::unlinkat(libc::AT_FDCWD, path, 0) }.into()))
+    status(intercept(Call::Name, || {
+        // SAFETY: the caller's path is passed on unchanged.
+        unsafe { libc::unlinkat(libc::AT_FDCWD, path, 0) }.into()
+    }))
 }
 
 /// Runs `act` on each descriptor that this process has of a file which only this thread uses.

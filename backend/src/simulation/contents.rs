@@ -61,7 +61,11 @@ impl Contents {
             allocated.extend(pages(start..at));
         }
         for number in &allocated | &self.cached.pages.keys().copied().collect() {
-            let page = if allocated.contains(&number) { read(file, number) } else { None };
+            let page = if allocated.contains(&number) {
+                read(file, number)
+            } else {
+                None
+            };
             if page != self.cached.get(number) {
                 self.change(number, page);
             }
@@ -89,7 +93,11 @@ impl Contents {
                 _ => {
                     let mut torn = [0; BLOCK_BYTES];
                     for at in (0..BLOCK_BYTES).step_by(512) {
-                        let version = random.choice(&versions).unwrap().as_deref().unwrap_or(&ZERO_BLOCK);
+                        let version = random
+                            .choice(&versions)
+                            .unwrap()
+                            .as_deref()
+                            .unwrap_or(&ZERO_BLOCK);
                         torn[at..at + 512].copy_from_slice(&version[at..at + 512]);
                     }
                     Some(Rc::new(torn))

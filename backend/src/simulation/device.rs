@@ -44,27 +44,44 @@ pub struct Device {
 impl Device {
     /// Takes the root's catalog as durable. Its layers are left out, and so never change.
     pub fn new(root: &Root) -> Self {
-        let mut device = Self { root: root.clone(), folders: Vec::new(), files: HashMap::new() };
+        let mut device = Self {
+            root: root.clone(),
+            folders: Vec::new(),
+            files: HashMap::new(),
+        };
         let durable = names_in(root.path());
-        durable.keys().for_each(|name| device.observe(&root.path().join(name)).sync());
-        device.folders.push(Folder { path: root.path().into(), is_named: true, durable });
+        durable
+            .keys()
+            .for_each(|name| device.observe(&root.path().join(name)).sync());
+        device.folders.push(Folder {
+            path: root.path().into(),
+            is_named: true,
+            durable,
+        });
         device
     }
 
     /// Notes the folder of a new layer.
     pub fn add_folder(&mut self, path: PathBuf) {
-        self.folders.push(Folder { path, is_named: false, durable: Names::new() });
+        self.folders.push(Folder {
+            path,
+            is_named: false,
+            durable: Names::new(),
+        });
     }
 
     pub fn file(&mut self, file: BorrowedFd<'_>) -> (Role, &mut Contents) {
-        let (role, contents) = self.files.entry(fstat(file).unwrap().st_ino).or_insert_with(|| {
-            let role = match path_of(file) {
-                path if path.ends_with("data") => Role::Data,
-                path if path.parent() == Some(self.root.path()) => Role::Catalog,
-                _ => Role::Other,
-            };
-            (role, Contents::default())
-        });
+        let (role, contents) = self
+            .files
+            .entry(fstat(file).unwrap().st_ino)
+            .or_insert_with(|| {
+                let role = match path_of(file) {
+                    path if path.ends_with("data") => Role::Data,
+                    path if path.parent() == Some(self.root.path()) => Role::Catalog,
+                    _ => Role::Other,
+                };
+                (role, Contents::default())
+            });
         (*role, contents)
     }
 
@@ -81,15 +98,26 @@ impl Device {
 
     /// Makes the real files into one of the states that the next boot could find. None is open.
     pub fn cut_power(&mut self, random: &mut Rng) {
-        for Folder { path, is_named, durable } in std::mem::take(&mut self.folders) {
+        for Folder {
+            path,
+            is_named,
+            durable,
+        } in std::mem::take(&mut self.folders)
+        {
             if !path.exists() || !is_named && random.bool() {
                 let _ = fs::remove_dir_all(path);
                 continue;
             }
             let cached = names_in(&path);
-            cached.keys().for_each(|name| _ = self.observe(&path.join(name)));
+            cached
+                .keys()
+                .for_each(|name| _ = self.observe(&path.join(name)));
             for name in cached.keys().chain(durable.keys()).collect::<BTreeSet<_>>() {
-                let survivor = if random.bool() { cached.get(name) } else { durable.get(name) };
+                let survivor = if random.bool() {
+                    cached.get(name)
+                } else {
+                    durable.get(name)
+                };
                 self.rebuild(&path.join(name), cached.get(name), survivor, random);
             }
             // The stamp of a live map now names an earlier boot.
@@ -97,17 +125,34 @@ impl Device {
                 live.write_all_at(b"!", PREAMBLE_BYTES as u64).unwrap();
                 self.observe(&path.join("live")).sync();
             }
-            self.folders.push(Folder { durable: names_in(&path), path, is_named: true });
+            self.folders.push(Folder {
+                durable: names_in(&path),
+                path,
+                is_named: true,
+            });
         }
     }
 
-    fn rebuild(&mut self, path: &Path, cached: Option<&u64>, survivor: Option<&u64>, random: &mut Rng) {
+    fn rebuild(
+        &mut self,
+        path: &Path,
+        cached: Option<&u64>,
+        survivor: Option<&u64>,
+        random: &mut Rng,
+    ) {
         let contents = survivor.map(|&inode| {
-            let (_, contents) = self.files.entry(inode).or_insert((Role::Other, Contents::default()));
+            let (_, contents) = self
+                .files
+                .entry(inode)
+                .or_insert((Role::Other, Contents::default()));
             contents.write_back_some(random);
             contents
         });
-        if cached == survivor && contents.as_ref().is_some_and(|contents| contents.is_durable()) {
+        if cached == survivor
+            && contents
+                .as_ref()
+                .is_some_and(|contents| contents.is_durable())
+        {
             return;
         }
         let _ = fs::remove_file(path);
@@ -131,7 +176,10 @@ impl Device {
 fn names_in(folder: &Path) -> Names {
     let entries = fs::read_dir(folder).unwrap().map(Result::unwrap);
     let files = entries.filter(|entry| entry.file_type().unwrap().is_file());
-    files.map(|entry| (entry.file_name(), entry.ino())).filter(|(name, _)| name != "catalog.db-shm").collect()
+    files
+        .map(|entry| (entry.file_name(), entry.ino()))
+        .filter(|(name, _)| name != "catalog.db-shm")
+        .collect()
 }
 
 fn path_of(file: BorrowedFd<'_>) -> PathBuf {

@@ -69,7 +69,9 @@ impl Host {
     /// Gives the disk's record its first overlay.
     pub fn create_disk(&self) {
         let catalog = Catalog::open(&self.root).unwrap();
-        storage::run(Process::Command, || add_overlay(&catalog, self.disk)).unwrap().unwrap();
+        storage::run(Process::Command, || add_overlay(&catalog, self.disk))
+            .unwrap()
+            .unwrap();
     }
 
     /// Starts whatever is not running: the keeper, and a worker for a new VMM.
@@ -79,10 +81,17 @@ impl Host {
                 let catalog = Catalog::open(&self.root)?;
                 let mut layers = Layers::open(&catalog, self.disk)?;
                 layers.seal_if_possible();
-                Result::Ok(Keeper { catalog, layers, is_stale: false, sent: None })
+                Result::Ok(Keeper {
+                    catalog,
+                    layers,
+                    is_stale: false,
+                    sent: None,
+                })
             };
-            self.keeper =
-                Some(tolerate(storage::run(Process::Keeper, open)?).ok_or(Crash::Kill(Process::Keeper))?);
+            self.keeper = Some(
+                tolerate(storage::run(Process::Keeper, open)?)
+                    .ok_or(Crash::Kill(Process::Keeper))?,
+            );
         }
         if self.worker.is_some()
             || self.keeper.as_ref().is_some_and(|keeper| keeper.is_stale) && !self.reload()?
@@ -93,7 +102,9 @@ impl Host {
     }
 
     pub fn submit(&mut self, request: Request) -> Step {
-        let Some(worker) = &mut self.worker else { return Ok(()) };
+        let Some(worker) = &mut self.worker else {
+            return Ok(());
+        };
         self.tags += 1;
         if matches!(request, Request::Flush) {
             self.promises.flush_began(self.tags);
@@ -103,7 +114,9 @@ impl Host {
 
     /// The VMM leaves, and the keeper makes everything durable.
     pub fn disconnect(&mut self) -> Step {
-        let (Some(keeper), Some(_)) = (&mut self.keeper, self.worker.take()) else { return Ok(()) };
+        let (Some(keeper), Some(_)) = (&mut self.keeper, self.worker.take()) else {
+            return Ok(());
+        };
         keeper.sent = None;
         self.promises.flush_began(0);
         let flushed = tolerate(storage::run(Process::Keeper, || keeper.layers.flush())?).is_some();
@@ -111,26 +124,39 @@ impl Host {
             self.promises.flush_completed(0);
         }
         let sealed = flushed
-            && tolerate(storage::run(Process::Keeper, || keeper.layers.seal_without_writer())?).is_some();
+            && tolerate(storage::run(Process::Keeper, || {
+                keeper.layers.seal_without_writer()
+            })?)
+            .is_some();
         self.answer_reload(sealed);
         Ok(())
     }
 
     /// Takes a snapshot one stage further, or begins one.
     pub fn advance_snapshot(&mut self) -> Step {
-        let Some(keeper) = &mut self.keeper else { return Ok(()) };
+        let Some(keeper) = &mut self.keeper else {
+            return Ok(());
+        };
         match self.command.as_ref().map(|command| command.stage) {
             None => {
-                let disk =
-                    tolerate(storage::run(Process::Command, || add_overlay(&keeper.catalog, self.disk))?);
-                self.command = disk.map(|disk| Command { stage: Stage::Recorded, disk, instant: None });
+                let disk = tolerate(storage::run(Process::Command, || {
+                    add_overlay(&keeper.catalog, self.disk)
+                })?);
+                self.command = disk.map(|disk| Command {
+                    stage: Stage::Recorded,
+                    disk,
+                    instant: None,
+                });
             }
             Some(Stage::Recorded) => {
-                self.command.iter_mut().for_each(|command| command.stage = Stage::Reloading);
+                self.command
+                    .iter_mut()
+                    .for_each(|command| command.stage = Stage::Reloading);
                 match (self.reload()?, &mut self.keeper) {
                     (true, Some(keeper)) if self.worker.is_some() => keeper.send_stack(),
                     (true, Some(keeper)) => {
-                        let sealed = storage::run(Process::Keeper, || keeper.layers.seal_without_writer())?;
+                        let sealed =
+                            storage::run(Process::Keeper, || keeper.layers.seal_without_writer())?;
                         self.answer_reload(tolerate(sealed).is_some());
                     }
                     _ => self.answer_reload(false),
@@ -141,8 +167,10 @@ impl Host {
                 let Command { disk, instant, .. } = self.command.take().unwrap();
                 let below = disk.layers[..disk.layers.len() - 1].into();
                 let snapshot = Record::new(Kind::Snapshot, disk.size_bytes, None, below);
-                let (name, at) =
-                    (format!("s{}", self.snapshots.len()).parse().unwrap(), self.snapshots.len());
+                let (name, at) = (
+                    format!("s{}", self.snapshots.len()).parse().unwrap(),
+                    self.snapshots.len(),
+                );
                 self.snapshots.push((
                     snapshot.id,
                     instant.unwrap_or_else(|| self.promises.now.clone()),
@@ -159,16 +187,22 @@ impl Host {
 
     /// Deletes the layers that interrupted commands have left, as `gc` does.
     pub fn collect(&self) -> Step {
-        let Some(Keeper { catalog, .. }) = &self.keeper else { return Ok(()) };
+        let Some(Keeper { catalog, .. }) = &self.keeper else {
+            return Ok(());
+        };
         let collect = || sweep::sweep(&self.root, catalog, &layer::all(&self.root)?);
         storage::run(Process::Command, collect).map(|swept| _ = tolerate(swept))
     }
 
     /// Delivers one message between the keeper and its worker.
     pub fn deliver(&mut self) -> Step {
-        let (Some(keeper), Some(worker)) = (&mut self.keeper, &mut self.worker) else { return Ok(()) };
-        if let Some((_, worked)) =
-            worker.loaded.take().filter(|loaded| keeper.layers.is_current_load(loaded.0))
+        let (Some(keeper), Some(worker)) = (&mut self.keeper, &mut self.worker) else {
+            return Ok(());
+        };
+        if let Some((_, worked)) = worker
+            .loaded
+            .take()
+            .filter(|loaded| keeper.layers.is_current_load(loaded.0))
         {
             let seal = || worked.then(|| keeper.layers.seal_confirmed());
             let sealed = storage::run(Process::Keeper, seal)?.and_then(tolerate);
@@ -208,13 +242,22 @@ impl Host {
 
     /// Checks every snapshot that has a name, and returns their number.
     pub fn check_snapshots(&mut self) -> usize {
-        let (catalog, mut bytes, mut named) =
-            (&self.keeper.as_ref().unwrap().catalog, vec![0; SPAN.bytes()], 0);
+        let (catalog, mut bytes, mut named) = (
+            &self.keeper.as_ref().unwrap().catalog,
+            vec![0; SPAN.bytes()],
+            0,
+        );
         for (id, instant, returned) in &mut self.snapshots {
             let record = catalog.record(*id).unwrap();
-            assert!(record.is_some() || !*returned, "a snapshot whose command returned is gone");
+            assert!(
+                record.is_some() || !*returned,
+                "a snapshot whose command returned is gone"
+            );
             if let Some(record) = record {
-                Stack::open(&self.root, &record.layers).unwrap().read(SPAN, &mut bytes).unwrap();
+                Stack::open(&self.root, &record.layers)
+                    .unwrap()
+                    .read(SPAN, &mut bytes)
+                    .unwrap();
                 instant.check(0, &bytes, "a snapshot");
                 named += 1;
             }
@@ -224,7 +267,9 @@ impl Host {
 
     fn reload(&mut self) -> std::result::Result<bool, Crash> {
         let keeper = self.keeper.as_mut().unwrap();
-        let reloaded = storage::run(Process::Keeper, || keeper.layers.reload(&keeper.catalog, self.disk))?;
+        let reloaded = storage::run(Process::Keeper, || {
+            keeper.layers.reload(&keeper.catalog, self.disk)
+        })?;
         keeper.is_stale = tolerate(reloaded).is_none();
         Ok(!keeper.is_stale)
     }
@@ -239,17 +284,27 @@ impl Host {
     }
 
     fn confirm(&mut self, number: u64, top: LayerId) -> Step {
-        if let Some(command) =
-            self.command.as_mut().filter(|command| command.disk.layers.last() == Some(&top))
+        if let Some(command) = self
+            .command
+            .as_mut()
+            .filter(|command| command.disk.layers.last() == Some(&top))
         {
-            command.instant.get_or_insert_with(|| self.promises.now.clone());
+            command
+                .instant
+                .get_or_insert_with(|| self.promises.now.clone());
         }
         self.submit(Request::Confirm(number))
     }
 
     fn answer_reload(&mut self, worked: bool) {
-        if let Some(command) = self.command.take_if(|command| command.stage == Stage::Reloading) {
-            self.command = worked.then_some(Command { stage: Stage::Sealed, ..command });
+        if let Some(command) = self
+            .command
+            .take_if(|command| command.stage == Stage::Reloading)
+        {
+            self.command = worked.then_some(Command {
+                stage: Stage::Sealed,
+                ..command
+            });
         }
     }
 }
@@ -263,7 +318,11 @@ impl Keeper {
 
 fn add_overlay(catalog: &Catalog, disk: RecordId) -> Result<Record> {
     let (mut disk, overlay) = (catalog.reload(disk)?, Layer::create(catalog.root())?);
-    storage::with(|storage| storage.device.add_folder(catalog.root().layer(overlay.id())));
+    storage::with(|storage| {
+        storage
+            .device
+            .add_folder(catalog.root().layer(overlay.id()))
+    });
     overlay.start_overlay(disk.end())?;
     disk.layers.push(overlay.id());
     catalog.edit(|edit| edit.update(&disk)).map(|()| disk)

@@ -27,7 +27,10 @@ type Step = Result<(), Crash>;
 #[track_caller]
 fn tolerate<T>(result: Result<T, impl std::fmt::Display>) -> Option<T> {
     if let Err(error) = &result {
-        assert!(storage::with(|storage| storage.is_sick), "with no fault to explain it: {error}");
+        assert!(
+            storage::with(|storage| storage.is_sick),
+            "with no fault to explain it: {error}"
+        );
     }
     result.ok()
 }
@@ -57,9 +60,23 @@ fn seeded_schedules_of_faults_break_no_promise() {
             println!("{done} schedules: {:?}", stage.tally);
         }
     }
-    let Tally { calls, kills, power_cuts, failed_syncs, stalls, snapshots } = stage.tally;
-    let rarest = [calls, kills, power_cuts, failed_syncs, stalls, snapshots].into_iter().min().unwrap();
-    assert!(rarest as u64 >= count / 100, "the schedules miss a kind of fault: {:?}", stage.tally);
+    let Tally {
+        calls,
+        kills,
+        power_cuts,
+        failed_syncs,
+        stalls,
+        snapshots,
+    } = stage.tally;
+    let rarest = [calls, kills, power_cuts, failed_syncs, stalls, snapshots]
+        .into_iter()
+        .min()
+        .unwrap();
+    assert!(
+        rarest as u64 >= count / 100,
+        "the schedules miss a kind of fault: {:?}",
+        stage.tally
+    );
 }
 
 #[test]
@@ -72,7 +89,9 @@ fn no_fault_at_any_call_of_a_schedule_with_a_snapshot_breaks_a_promise() {
     };
     let seed = (0..1000).find(&mut takes_a_snapshot).unwrap();
     for call in 0..stage.tally.calls {
-        FAULTS.into_iter().for_each(|fault| play(&mut stage, seed, Faults::One(call, fault)));
+        FAULTS
+            .into_iter()
+            .for_each(|fault| play(&mut stage, seed, Faults::One(call, fault)));
     }
 }
 

@@ -6,7 +6,10 @@ use snapblk_cache::block::{Block, Extent};
 use snapblk_cache::overlay::block_map::PAGE_BLOCKS;
 
 /// The blocks that the guest uses: few, so that requests collide, and on two pages of a block map.
-pub const SPAN: Extent = Extent { start: Block(PAGE_BLOCKS - 3), end: Block(PAGE_BLOCKS + 3) };
+pub const SPAN: Extent = Extent {
+    start: Block(PAGE_BLOCKS - 3),
+    end: Block(PAGE_BLOCKS + 3),
+};
 /// Sectors are counted from the start of the span.
 pub const SECTORS: usize = (SPAN.end.0 - SPAN.start.0) as usize * 8;
 
@@ -21,7 +24,9 @@ pub fn offset_of(sector: usize) -> u64 {
 pub fn stamped(sectors: Range<usize>, stamp: Stamp) -> Vec<u8> {
     let mut bytes = vec![stamp; sectors.len() * 512];
     if stamp != 0 {
-        sectors.zip(bytes.chunks_mut(512)).for_each(|(sector, bytes)| bytes[1] = sector.to_le_bytes()[0]);
+        sectors
+            .zip(bytes.chunks_mut(512))
+            .for_each(|(sector, bytes)| bytes[1] = sector.to_le_bytes()[0]);
     }
     bytes
 }
@@ -59,15 +64,23 @@ pub struct Promises {
 impl Promises {
     /// For a disk whose base has stamp 1 in these sectors.
     pub fn new(base: Range<usize>) -> Self {
-        let now = Allowed(std::array::from_fn(|sector| if base.contains(&sector) { 1 << 1 } else { 1 }));
-        Self { after_cut: now.clone(), now, flushes: Vec::new() }
+        let now = Allowed(std::array::from_fn(|sector| {
+            if base.contains(&sector) { 1 << 1 } else { 1 }
+        }));
+        Self {
+            after_cut: now.clone(),
+            now,
+            flushes: Vec::new(),
+        }
     }
 
     /// Until a write completes, any of its sectors may have it or not.
     pub fn write_began(&mut self, sectors: Range<usize>, stamp: Stamp) {
         let flushes = self.flushes.iter_mut().map(|flush| &mut flush.1);
         for allowed in flushes.chain([&mut self.now, &mut self.after_cut]) {
-            allowed.0[sectors.clone()].iter_mut().for_each(|stamps| *stamps |= 1 << stamp);
+            allowed.0[sectors.clone()]
+                .iter_mut()
+                .for_each(|stamps| *stamps |= 1 << stamp);
         }
     }
 
@@ -81,7 +94,11 @@ impl Promises {
 
     pub fn flush_completed(&mut self, tag: u32) {
         for (_, flushed) in self.flushes.extract_if(.., |flush| flush.0 == tag) {
-            self.after_cut.0.iter_mut().zip(flushed.0).for_each(|(stamps, flushed)| *stamps &= flushed);
+            self.after_cut
+                .0
+                .iter_mut()
+                .zip(flushed.0)
+                .for_each(|(stamps, flushed)| *stamps &= flushed);
         }
     }
 

@@ -69,21 +69,43 @@ pub struct Stage {
 
 impl Stage {
     pub fn new() -> Self {
-        let folder = tempfile::Builder::new().prefix("snapblk-simulation-").tempdir_in("/dev/shm").unwrap();
+        let folder = tempfile::Builder::new()
+            .prefix("snapblk-simulation-")
+            .tempdir_in("/dev/shm")
+            .unwrap();
         let root = Root::open(&folder.path().canonicalize().unwrap()).unwrap();
         drop(Catalog::open(&root).unwrap());
         let (base, mut extents) = (Layer::create(&root).unwrap(), Extents::default());
-        let (data, blocks) =
-            (base.create_data(SPAN.end).unwrap(), Extent::new(SPAN.start + 1, SPAN.blocks() - 2));
-        data.write_all_at(&stamped(BASE_SECTORS, 1), blocks.start.offset()).unwrap();
+        let (data, blocks) = (
+            base.create_data(SPAN.end).unwrap(),
+            Extent::new(SPAN.start + 1, SPAN.blocks() - 2),
+        );
+        data.write_all_at(&stamped(BASE_SECTORS, 1), blocks.start.offset())
+            .unwrap();
         extents.push(blocks, Content::Data);
         base.seal_new(&data, &extents).unwrap();
         let disk = Record::new(Kind::Disk, SPAN.end.offset(), None, vec![base.id()]);
-        Catalog::open(&root).unwrap().edit(|edit| edit.add(&"disk".parse().unwrap(), &disk)).unwrap();
+        Catalog::open(&root)
+            .unwrap()
+            .edit(|edit| edit.add(&"disk".parse().unwrap(), &disk))
+            .unwrap();
         fs::remove_file(root.reserve()).unwrap();
-        let files = [root.catalog(), root.catalog().with_extension("db-wal"), root.journal()];
-        let catalog = files.map(|path| (path.clone(), fs::read(path).unwrap())).into();
-        Self { root, disk, catalog, tally: Tally::default(), is_traced: false, _folder: folder }
+        let files = [
+            root.catalog(),
+            root.catalog().with_extension("db-wal"),
+            root.journal(),
+        ];
+        let catalog = files
+            .map(|path| (path.clone(), fs::read(path).unwrap()))
+            .into();
+        Self {
+            root,
+            disk,
+            catalog,
+            tally: Tally::default(),
+            is_traced: false,
+            _folder: folder,
+        }
     }
 
     /// Panics if a promise is broken.
@@ -97,9 +119,15 @@ impl Stage {
         }
         let mut has_crashed = false;
         for step in 0..STEPS {
-            if matches!(faults, Faults::Seeded) && random.u8(..if has_crashed { 2 } else { calm }) == 0 {
+            if matches!(faults, Faults::Seeded)
+                && random.u8(..if has_crashed { 2 } else { calm }) == 0
+            {
                 // Syncs are few among the calls, and their failures are the hardest to get right.
-                let first = if !has_crashed && random.bool() { Fate::AwaitSync } else { Fate::Pass };
+                let first = if !has_crashed && random.bool() {
+                    Fate::AwaitSync
+                } else {
+                    Fate::Pass
+                };
                 let (calls, fault) = (
                     random.usize(..if has_crashed { 28 } else { 16 }),
                     [&[first], random.choice(FAULTS).unwrap()].concat(),
@@ -112,7 +140,11 @@ impl Stage {
             let stepped = act(&mut host, action, step.into(), &mut random);
             has_crashed = stepped.is_err();
             self.recover(&mut host, stepped);
-            self.tally.stalls += usize::from(host.worker.as_ref().is_some_and(|worker| worker.is_stalled()));
+            self.tally.stalls += usize::from(
+                host.worker
+                    .as_ref()
+                    .is_some_and(|worker| worker.is_stalled()),
+            );
         }
         storage::with(|storage| {
             storage.fates.clear();
@@ -125,11 +157,15 @@ impl Stage {
     /// With the faults over, every request must end. Then the disk must come back from a power cut.
     fn finish(&mut self, host: &mut Host, random: &mut Rng) {
         if random.bool() {
-            for (round, action) in (0..24).zip([Action::Wait, Action::AdvanceFlush].iter().cycle()) {
+            for (round, action) in (0..24).zip([Action::Wait, Action::AdvanceFlush].iter().cycle())
+            {
                 let stepped = act(host, action.clone(), u32::from(STEPS) + round, random);
                 self.recover(host, stepped);
             }
-            assert!(host.worker.as_ref().is_none_or(|worker| worker.is_idle()), "a request never ends");
+            assert!(
+                host.worker.as_ref().is_none_or(|worker| worker.is_idle()),
+                "a request never ends"
+            );
         }
         host.submit(Request::Read(0..SECTORS)).unwrap();
         self.recover(host, Err(Crash::PowerCut));
@@ -141,7 +177,11 @@ impl Stage {
     fn recover(&mut self, host: &mut Host, mut stepped: Step) {
         while let Err(crash) = stepped {
             self.trace(format_args!("{crash:?}"));
-            *if crash == Crash::PowerCut { &mut self.tally.power_cuts } else { &mut self.tally.kills } += 1;
+            *if crash == Crash::PowerCut {
+                &mut self.tally.power_cuts
+            } else {
+                &mut self.tally.kills
+            } += 1;
             stepped = host.suffer(crash);
         }
     }
@@ -152,8 +192,12 @@ impl Stage {
                 fs::remove_dir_all(self.root.layer(layer)).unwrap();
             }
         }
-        fs::remove_dir_all(self.root.trash()).and_then(|()| fs::create_dir(self.root.trash())).unwrap();
-        self.catalog.iter().for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
+        fs::remove_dir_all(self.root.trash())
+            .and_then(|()| fs::create_dir(self.root.trash()))
+            .unwrap();
+        self.catalog
+            .iter()
+            .for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
         storage::install(Device::new(&self.root), random);
         let host = Host::new(self.root.clone(), self.disk.id, Promises::new(BASE_SECTORS));
         host.create_disk();

@@ -68,7 +68,11 @@ pub const FAULTS: [&[Fate]; 10] = [
     &[Fate::Fail(EIO)],
     &[Fate::Fail(EIO), Fate::Fail(EIO)],
     &[Fate::Fail(EIO), Fate::Kill { after: false }],
-    &[Fate::Kill { after: true }, Fate::Pass, Fate::Kill { after: false }],
+    &[
+        Fate::Kill { after: true },
+        Fate::Pass,
+        Fate::Kill { after: false },
+    ],
 ];
 
 pub struct Storage {
@@ -112,7 +116,12 @@ pub fn with<T>(act: impl FnOnce(&mut Storage) -> T) -> T {
 /// Runs `act` if a simulated process is running on this thread.
 pub fn if_simulated<T>(act: impl FnOnce(&mut Storage) -> T) -> Option<T> {
     let simulated = |storage: &RefCell<Option<Storage>>| {
-        storage.try_borrow_mut().ok()?.as_mut().filter(|storage| storage.running.is_some()).map(act)
+        storage
+            .try_borrow_mut()
+            .ok()?
+            .as_mut()
+            .filter(|storage| storage.running.is_some())
+            .map(act)
     };
     STORAGE.try_with(simulated).ok().flatten()
 }
@@ -130,7 +139,9 @@ pub fn run<T>(process: Process, act: impl FnOnce() -> T) -> Result<T, Crash> {
 impl Storage {
     /// Has the fault strike after so many more calls.
     pub fn arm(&mut self, calls: usize, fault: &[Fate]) {
-        self.fates = std::iter::repeat_n(Fate::Pass, calls).chain(fault.iter().copied()).collect();
+        self.fates = std::iter::repeat_n(Fate::Pass, calls)
+            .chain(fault.iter().copied())
+            .collect();
     }
 
     pub fn cut_power(&mut self) {
@@ -140,9 +151,15 @@ impl Storage {
 
     /// Returns the call's result, or its errno.
     pub fn handle(&mut self, call: Call<'_>, real: &dyn Fn() -> i64) -> Result<i64, i32> {
-        let (None, Some(process)) = (self.crash, self.running) else { return Err(EIO) };
-        self.fates.pop_front_if(|fate| *fate == Fate::AwaitSync && matches!(call, Call::Sync(_)));
-        let fate = self.fates.pop_front_if(|fate| *fate != Fate::AwaitSync).unwrap_or(Fate::Pass);
+        let (None, Some(process)) = (self.crash, self.running) else {
+            return Err(EIO);
+        };
+        self.fates
+            .pop_front_if(|fate| *fate == Fate::AwaitSync && matches!(call, Call::Sync(_)));
+        let fate = self
+            .fates
+            .pop_front_if(|fate| *fate != Fate::AwaitSync)
+            .unwrap_or(Fate::Pass);
         self.calls += 1;
         self.has_unlatched |= std::mem::take(&mut self.sync_just_failed) && fate != Fate::Pass;
         let (crash, after) = match fate {
@@ -165,7 +182,9 @@ impl Storage {
         };
         let file = match call {
             Call::Read | Call::Name => return real(),
-            Call::Sync(folder) if is_folder(folder) => return Ok((self.device.sync_folder(folder), 0).1),
+            Call::Sync(folder) if is_folder(folder) => {
+                return Ok((self.device.sync_folder(folder), 0).1);
+            }
             Call::Sync(file) if fcntl_getfl(file).unwrap().contains(UNREPORTED) => {
                 return self.report(file, EIO);
             }
@@ -185,7 +204,10 @@ impl Storage {
     }
 
     fn fail(&mut self, call: Call<'_>, errno: i32) -> Result<i64, i32> {
-        let can_be_held = matches!((call, self.running), (Call::Write(..), Some(Process::Worker)));
+        let can_be_held = matches!(
+            (call, self.running),
+            (Call::Write(..), Some(Process::Worker))
+        );
         self.is_sick |= !(can_be_held && errno == ENOSPC);
         match call {
             // Nothing latches the failures of folders and of the catalog, so theirs drop no writes.

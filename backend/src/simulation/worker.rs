@@ -40,8 +40,16 @@ pub struct Load {
 impl Load {
     pub fn new(number: u64, stack: &Layers) -> Self {
         let (layers, descriptors) = stack.describe();
-        let files = descriptors.iter().map(|open| open.try_clone_to_owned().unwrap().into()).collect();
-        Self { number, size_bytes: stack.size_bytes(), layers, files }
+        let files = descriptors
+            .iter()
+            .map(|open| open.try_clone_to_owned().unwrap().into())
+            .collect();
+        Self {
+            number,
+            size_bytes: stack.size_bytes(),
+            layers,
+            files,
+        }
     }
 
     pub fn top(&self) -> LayerId {
@@ -51,7 +59,10 @@ impl Load {
 
 /// A disk that reads nothing in the background, so that a seed replays.
 pub fn disk_of(blueprint: Blueprint) -> Disk {
-    let options = Options { without: vec![Way::Ring, Way::Readahead], ..Options::default() };
+    let options = Options {
+        without: vec![Way::Ring, Way::Readahead],
+        ..Options::default()
+    };
     Disk::new(blueprint, &options, &Arc::new(Waker::new().unwrap()))
 }
 
@@ -74,8 +85,9 @@ impl Worker {
     /// Returns `None` if the stack cannot be loaded.
     pub fn start(load: Load) -> Result<Option<Self>, Crash> {
         let mut loader = Loader::default();
-        let prepared =
-            storage::run(Process::Worker, || loader.prepare(load.size_bytes, &load.layers, load.files))?;
+        let prepared = storage::run(Process::Worker, || {
+            loader.prepare(load.size_bytes, &load.layers, load.files)
+        })?;
         Ok(tolerate(prepared).map(|blueprint| Self {
             disk: disk_of(blueprint),
             loader,
@@ -87,9 +99,18 @@ impl Worker {
 
     /// Says whether the new stack is in use.
     pub fn swap(&mut self, load: Load) -> Result<bool, Crash> {
-        let Load { number, size_bytes, layers, files } = load;
-        let prepared = storage::run(Process::Worker, || self.loader.prepare(size_bytes, &layers, files))?;
-        let swapped = tolerate(prepared).map(|blueprint| self.disk.swap(blueprint)).is_some();
+        let Load {
+            number,
+            size_bytes,
+            layers,
+            files,
+        } = load;
+        let prepared = storage::run(Process::Worker, || {
+            self.loader.prepare(size_bytes, &layers, files)
+        })?;
+        let swapped = tolerate(prepared)
+            .map(|blueprint| self.disk.swap(blueprint))
+            .is_some();
         if !swapped {
             self.loaded = Some((number, false));
         }
@@ -98,7 +119,10 @@ impl Worker {
 
     /// The thread that takes loads waits for the flush of each.
     pub fn can_swap(&self) -> bool {
-        !self.parked.iter().any(|parked| matches!(parked.1, Request::Confirm(_)))
+        !self
+            .parked
+            .iter()
+            .any(|parked| matches!(parked.1, Request::Confirm(_)))
     }
 
     pub fn is_idle(&self) -> bool {
@@ -119,21 +143,41 @@ impl Worker {
         let (offset, mut data) = (offset_of(sectors.start), stamped(sectors.clone(), stamp));
         let (bytes, segments) = (data.len() as u64, [data.as_mut_slice().into()]);
         let (op, written) = match request {
-            Request::Read(_) => (Op::Read { offset, into: Buffer::new(&segments) }, 0..0),
-            Request::Write(..) => (Op::Write { offset, from: Buffer::new(&segments) }, sectors),
+            Request::Read(_) => (
+                Op::Read {
+                    offset,
+                    into: Buffer::new(&segments),
+                },
+                0..0,
+            ),
+            Request::Write(..) => (
+                Op::Write {
+                    offset,
+                    from: Buffer::new(&segments),
+                },
+                sectors,
+            ),
             Request::WriteZeroes(_) => (Op::WriteZeroes { offset, bytes }, sectors),
             Request::Discard(_) => {
                 let start = sectors.start.next_multiple_of(8);
-                (Op::Discard { offset, bytes }, start..start.max(sectors.end / 8 * 8))
+                (
+                    Op::Discard { offset, bytes },
+                    start..start.max(sectors.end / 8 * 8),
+                )
             }
             Request::Flush => (Op::Flush(Scope::Everything), 0..0),
             Request::Confirm(_) => (Op::Flush(Scope::SwappedOut), 0..0),
         };
         promises.write_began(written.clone(), stamp);
-        match (storage::run(Process::Worker, || self.disk.submit(ticket, op))?.map(tolerate), request) {
+        match (
+            storage::run(Process::Worker, || self.disk.submit(ticket, op))?.map(tolerate),
+            request,
+        ) {
             (None, request) => self.parked.push((ticket.tag, request)),
             (Some(None), _) => {}
-            (Some(Some(())), Request::Read(sectors)) => promises.now.check(sectors.start, &data, "the disk"),
+            (Some(Some(())), Request::Read(sectors)) => {
+                promises.now.check(sectors.start, &data, "the disk")
+            }
             (Some(Some(())), _) => promises.write_completed(written, stamp),
         }
         Ok(())
@@ -146,11 +190,16 @@ impl Worker {
         } else if let Some(at) = random.choice(0..self.syncing.len()) {
             match self.syncing.remove(at) {
                 Syncing::Captured(flush) => {
-                    self.syncing.push(Syncing::Ended(storage::run(Process::Worker, || flush.run())?));
+                    self.syncing
+                        .push(Syncing::Ended(storage::run(Process::Worker, || {
+                            flush.run()
+                        })?));
                 }
                 Syncing::Ended(flushed) => {
                     let mut wakeups = Vec::new();
-                    storage::run(Process::Worker, || self.disk.finish_flush(flushed, &mut wakeups))?;
+                    storage::run(Process::Worker, || {
+                        self.disk.finish_flush(flushed, &mut wakeups)
+                    })?;
                     return self.resume(wakeups, promises);
                 }
             }
@@ -161,23 +210,38 @@ impl Worker {
     /// Lets so many seconds have passed since the start, so that held requests are tried again.
     pub fn wait(&mut self, seconds: u32, promises: &mut Promises) -> Step {
         let mut wakeups = Vec::new();
-        self.disk.poll(Instant::now() + Duration::from_secs(seconds.into()), &mut wakeups);
+        self.disk.poll(
+            Instant::now() + Duration::from_secs(seconds.into()),
+            &mut wakeups,
+        );
         self.resume(wakeups, promises)
     }
 
     fn resume(&mut self, wakeups: Vec<Wakeup>, promises: &mut Promises) -> Step {
         for wakeup in wakeups {
             let (Wakeup::Retry(Ticket { tag, .. }) | Wakeup::Done(tag, _)) = wakeup;
-            let at = self.parked.iter().position(|parked| parked.0 == tag).expect("each request ends once");
+            let at = self
+                .parked
+                .iter()
+                .position(|parked| parked.0 == tag)
+                .expect("each request ends once");
             match (wakeup, self.parked.remove(at).1) {
                 (Wakeup::Retry(ticket), request) => self.submit(ticket, request, promises)?,
-                (Wakeup::Done(_, outcome), request) => self.flush_ended(tag, &request, outcome, promises),
+                (Wakeup::Done(_, outcome), request) => {
+                    self.flush_ended(tag, &request, outcome, promises)
+                }
             }
         }
         Ok(())
     }
 
-    fn flush_ended(&mut self, tag: u32, request: &Request, outcome: Outcome, promises: &mut Promises) {
+    fn flush_ended(
+        &mut self,
+        tag: u32,
+        request: &Request,
+        outcome: Outcome,
+        promises: &mut Promises,
+    ) {
         match (request, tolerate(outcome).is_some()) {
             (&Request::Confirm(number), worked) => self.loaded = Some((number, worked)),
             (_, true) => promises.flush_completed(tag),

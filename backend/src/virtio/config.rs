@@ -27,8 +27,11 @@ pub fn features(read_only: bool) -> u64 {
         VIRTIO_BLK_F_FLUSH,
         VIRTIO_BLK_F_MQ,
     ];
-    let by_mode: &[u32] =
-        if read_only { &[VIRTIO_BLK_F_RO] } else { &[VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_WRITE_ZEROES] };
+    let by_mode: &[u32] = if read_only {
+        &[VIRTIO_BLK_F_RO]
+    } else {
+        &[VIRTIO_BLK_F_DISCARD, VIRTIO_BLK_F_WRITE_ZEROES]
+    };
     always.iter().chain(by_mode).map(|bit| 1 << bit).sum()
 }
 
@@ -56,5 +59,10 @@ pub fn read(size_bytes: u64, offset: usize, bytes: usize) -> Vec<u8> {
         max_write_zeroes_seg = 1u32,
         write_zeroes_may_unmap = 1u8,
     }
-    space.into_iter().skip(offset).chain(std::iter::repeat(0)).take(bytes).collect()
+    space
+        .into_iter()
+        .skip(offset)
+        .chain(std::iter::repeat(0))
+        .take(bytes)
+        .collect()
 }

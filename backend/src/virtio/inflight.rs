@@ -50,7 +50,10 @@ impl Record {
     #[inline]
     pub fn queue(&self, index: u16) -> Marks<'_> {
         Marks(
-            self.0.slice().subslice(usize::from(index) * QUEUE_BYTES, QUEUE_BYTES).expect("the queue exists"),
+            self.0
+                .slice()
+                .subslice(usize::from(index) * QUEUE_BYTES, QUEUE_BYTES)
+                .expect("the queue exists"),
         )
     }
 }
@@ -97,8 +100,8 @@ impl Marks<'_> {
         for head in 0..size {
             let mark = self.get(head);
             let [low, high, ..] = mark.to_le_bytes();
-            let published =
-                mark & COMPLETED != 0 && u16::from_le_bytes([low, high]).wrapping_sub(used_index) >= size;
+            let published = mark & COMPLETED != 0
+                && u16::from_le_bytes([low, high]).wrapping_sub(used_index) >= size;
             if published {
                 self.clear(head);
             } else if mark != 0 {
@@ -139,7 +142,11 @@ mod tests {
             marks.complete(1, used.wrapping_sub(1));
             marks.complete(2, used);
             assert_eq!(marks.recover(8, used), [2, 3]);
-            assert_eq!(marks.recover(8, used), [2, 3], "recovery can be killed and repeated");
+            assert_eq!(
+                marks.recover(8, used),
+                [2, 3],
+                "recovery can be killed and repeated"
+            );
             assert!(marks.take(1));
         }
     }
@@ -153,11 +160,16 @@ mod tests {
         let mut deaths = 1;
         loop {
             assert_eq!(marks.recover(8, 0), [0, 1]);
-            let Some(at_death) = marks.alone(0, || marks.get(0)) else { break };
+            let Some(at_death) = marks.alone(0, || marks.get(0)) else {
+                break;
+            };
             marks.set(0, at_death);
             deaths += 1;
         }
         assert_eq!(deaths, 3);
-        assert!(marks.alone(1, || ()).is_some(), "its neighbour is not blamed");
+        assert!(
+            marks.alone(1, || ()).is_some(),
+            "its neighbour is not blamed"
+        );
     }
 }

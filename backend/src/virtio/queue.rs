@@ -55,8 +55,14 @@ impl Queue {
     ///
     /// The base that the front end sent is of no use: after a reconnection some send the used index
     /// and others the available one, and requests complete out of order.
-    pub fn start(index: u16, layout: Layout, context: &mut Context<'_>, wakeups: &mut Vec<Wakeup>) -> Self {
-        let used = Ring::new(context.memory, &layout).and_then(|ring| guarded(|| ring.used_index()).ok());
+    pub fn start(
+        index: u16,
+        layout: Layout,
+        context: &mut Context<'_>,
+        wakeups: &mut Vec<Wakeup>,
+    ) -> Self {
+        let used =
+            Ring::new(context.memory, &layout).and_then(|ring| guarded(|| ring.used_index()).ok());
         let mut queue = Self {
             index,
             layout,
@@ -120,7 +126,9 @@ impl Queue {
     #[inline]
     fn watch(&self, memory: &GuestMemoryMmap, look: impl FnOnce(Ring<'_>) -> bool) -> bool {
         let watched = self.enabled && !self.broken;
-        watched && Ring::new(memory, &self.layout).is_none_or(|ring| guarded(|| look(ring)).unwrap_or(true))
+        watched
+            && Ring::new(memory, &self.layout)
+                .is_none_or(|ring| guarded(|| look(ring)).unwrap_or(true))
     }
 
     /// Serves one batch of at most `most` new requests, and returns their number and their bytes. Those that it
@@ -133,11 +141,20 @@ impl Queue {
         now: Instant,
         tally: &mut Tally,
     ) -> (u64, u64) {
-        let Some(ring) = self.ring(context) else { return (0, 0) };
-        let (mut segments, mut batch) = (Segments::new(), ArrayVec::<Request<'_>, BATCH_REQUESTS>::new());
-        if let Err(why) =
-            self.take_batch(&ring, context.marks, most.min(BATCH_REQUESTS), &mut segments, &mut batch)
-        {
+        let Some(ring) = self.ring(context) else {
+            return (0, 0);
+        };
+        let (mut segments, mut batch) = (
+            Segments::new(),
+            ArrayVec::<Request<'_>, BATCH_REQUESTS>::new(),
+        );
+        if let Err(why) = self.take_batch(
+            &ring,
+            context.marks,
+            most.min(BATCH_REQUESTS),
+            &mut segments,
+            &mut batch,
+        ) {
             self.break_down(context.log, why);
         }
         for request in batch.iter().skip(1) {
@@ -147,12 +164,15 @@ impl Queue {
         }
         for neighbours in batch.chunk_by(is_followed_by) {
             if let [first, .., last] = neighbours
-                && let Some(op) = op(first.kind, &segments[first.segments.start..last.segments.end])
+                && let Some(op) = op(
+                    first.kind,
+                    &segments[first.segments.start..last.segments.end],
+                )
                 && context.disk.try_merged(op)
             {
-                neighbours
-                    .iter()
-                    .for_each(|request| self.complete(&ring, context, request, VIRTIO_BLK_S_OK, tally));
+                neighbours.iter().for_each(|request| {
+                    self.complete(&ring, context, request, VIRTIO_BLK_S_OK, tally)
+                });
                 continue;
             }
             for request in neighbours {
@@ -163,7 +183,10 @@ impl Queue {
             }
         }
         self.publish(context);
-        (batch.len() as u64, batch.iter().map(|request| request.data_bytes).sum())
+        (
+            batch.len() as u64,
+            batch.iter().map(|request| request.data_bytes).sum(),
+        )
     }
 
     /// Goes on with a parked request. Call [`Self::publish`] after the last one.
@@ -181,35 +204,46 @@ impl Queue {
         let (mut segments, marks) = (Segments::new(), context.marks);
         let request = parse(&ring, head, &mut segments);
         let status = match wakeup {
-            Wakeup::Done(_, outcome) => {
-                Some(if outcome.is_ok() { VIRTIO_BLK_S_OK } else { VIRTIO_BLK_S_IOERR })
-            }
-            Wakeup::Retry(ticket) => {
-                marks.alone(head, || run(context, ticket, &request, &segments)).unwrap_or_else(|| {
+            Wakeup::Done(_, outcome) => Some(if outcome.is_ok() {
+                VIRTIO_BLK_S_OK
+            } else {
+                VIRTIO_BLK_S_IOERR
+            }),
+            Wakeup::Retry(ticket) => marks
+                .alone(head, || run(context, ticket, &request, &segments))
+                .unwrap_or_else(|| {
                     context.log.warn(format_args!(
                         "failing a request that has killed three workers: {:?}",
                         request.kind
                     ));
                     Some(VIRTIO_BLK_S_IOERR)
-                })
-            }
+                }),
         };
         if let Some(status) = status {
             let mut tally = Tally::default();
             self.complete(&ring, context, &request, status, &mut tally);
             let took = self.taken_at.get(usize::from(head)).map(Instant::elapsed);
-            context.disk.meters().record(&mut tally, took.unwrap_or_default());
+            context
+                .disk
+                .meters()
+                .record(&mut tally, took.unwrap_or_default());
         }
     }
 
     /// Shows the guest what has been completed.
     #[inline]
     pub fn publish(&mut self, context: &mut Context<'_>) {
-        let Ok(count @ 1..) = u16::try_from(self.unpublished.len()) else { return };
-        let Some(ring) = self.ring(context) else { return };
+        let Ok(count @ 1..) = u16::try_from(self.unpublished.len()) else {
+            return;
+        };
+        let Some(ring) = self.ring(context) else {
+            return;
+        };
         let old = self.next_used.wrapping_sub(count);
         self.wants_interrupt |= guarded(|| ring.publish(old, self.next_used)).unwrap_or(true);
-        self.unpublished.drain(..).for_each(|head| context.marks.clear(head));
+        self.unpublished
+            .drain(..)
+            .for_each(|head| context.marks.clear(head));
     }
 
     #[inline]
@@ -265,7 +299,8 @@ impl Queue {
             Kind::GetId => request.data_bytes.min(VIRTIO_BLK_ID_BYTES.into()),
             _ => 0,
         };
-        let written = u32::try_from(data_bytes + u64::from(request.status.is_some())).unwrap_or(u32::MAX);
+        let written =
+            u32::try_from(data_bytes + u64::from(request.status.is_some())).unwrap_or(u32::MAX);
         // If the status byte or the ring is gone, there is nobody left to tell.
         let _ = guarded(|| {
             if let Some(Ok(byte)) = request.status.as_ref().map(|byte| byte.get_ref::<u8>(0)) {
@@ -295,7 +330,10 @@ impl Queue {
 
     #[cold]
     fn break_down(&mut self, log: &mut Throttle, why: &str) {
-        log.warn(format_args!("queue {} is stopped until the guest resets the device: {why}", self.index));
+        log.warn(format_args!(
+            "queue {} is stopped until the guest resets the device: {why}",
+            self.index
+        ));
         self.broken = true;
     }
 }
@@ -315,7 +353,13 @@ fn unbacked<'a>(ring: &Ring<'a>, head: u16, segments: &mut Segments<'a>) -> Requ
     let (mut status, mut scratch) = (None, Segments::new());
     let _ = guarded(|| status = request::parse(ring, head, &mut scratch).status);
     let kind = Kind::Malformed("part of it is not backed by memory");
-    Request { head, kind, segments: segments.len()..segments.len(), data_bytes: 0, status }
+    Request {
+        head,
+        kind,
+        segments: segments.len()..segments.len(),
+        data_bytes: 0,
+        status,
+    }
 }
 
 /// Whether `later` starts where `earlier` ends, and goes the same way. Firecracker's guests send one
@@ -334,8 +378,14 @@ fn is_followed_by(earlier: &Request<'_>, later: &Request<'_>) -> bool {
 #[inline]
 fn op<'a>(kind: Kind, data: &'a [VolatileSlice<'a>]) -> Option<Op<'a>> {
     match kind {
-        Kind::Read { offset } => Some(Op::Read { offset, into: Buffer::new(data) }),
-        Kind::Write { offset } => Some(Op::Write { offset, from: Buffer::new(data) }),
+        Kind::Read { offset } => Some(Op::Read {
+            offset,
+            into: Buffer::new(data),
+        }),
+        Kind::Write { offset } => Some(Op::Write {
+            offset,
+            from: Buffer::new(data),
+        }),
         Kind::Discard { offset, bytes } => Some(Op::Discard { offset, bytes }),
         Kind::WriteZeroes { offset, bytes } => Some(Op::WriteZeroes { offset, bytes }),
         Kind::Flush => Some(Op::Flush(Scope::Everything)),
@@ -359,10 +409,16 @@ fn run(
             guarded(|| target.copy_from(context.serial.as_mut_slice().into())).is_ok()
         }
         (None, Kind::Malformed(why)) => {
-            context.log.warn(format_args!("the guest sent a bad request: {why}"));
+            context
+                .log
+                .warn(format_args!("the guest sent a bad request: {why}"));
             false
         }
         (None, _) => return Some(VIRTIO_BLK_S_UNSUPP),
     };
-    Some(if succeeded { VIRTIO_BLK_S_OK } else { VIRTIO_BLK_S_IOERR })
+    Some(if succeeded {
+        VIRTIO_BLK_S_OK
+    } else {
+        VIRTIO_BLK_S_IOERR
+    })
 }

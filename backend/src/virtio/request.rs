@@ -10,7 +10,9 @@ use snapblk_cache::block::SECTOR_BYTES;
 use snapblk_cache::format::{u32_at, u64_at};
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ring::{VRING_DESC_F_INDIRECT, VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
-use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion, VolatileMemory, VolatileSlice};
+use vm_memory::{
+    GuestAddress, GuestMemoryBackend, GuestMemoryRegion, VolatileMemory, VolatileSlice,
+};
 
 use super::MAX_QUEUE_SIZE;
 use super::config::MAX_ZEROED_SECTORS;
@@ -59,9 +61,20 @@ impl Descriptor {
     #[inline]
     fn read(table: &VolatileSlice<'_>, number: u16) -> Result<Self, &'static str> {
         let entry = table.get_ref::<u128>(usize::from(number) * DESCRIPTOR_BYTES);
-        let raw = entry.map_err(|_| "a descriptor lies outside its table")?.load().to_ne_bytes();
-        let (flags, next) = (u16::from_le_bytes([raw[12], raw[13]]), u16::from_le_bytes([raw[14], raw[15]]));
-        Ok(Self { address: u64_at(&raw, 0), bytes: u32_at(&raw, 8), flags: flags.into(), next })
+        let raw = entry
+            .map_err(|_| "a descriptor lies outside its table")?
+            .load()
+            .to_ne_bytes();
+        let (flags, next) = (
+            u16::from_le_bytes([raw[12], raw[13]]),
+            u16::from_le_bytes([raw[14], raw[15]]),
+        );
+        Ok(Self {
+            address: u64_at(&raw, 0),
+            bytes: u32_at(&raw, 8),
+            flags: flags.into(),
+            next,
+        })
     }
 }
 
@@ -91,17 +104,31 @@ pub fn parse<'a>(ring: &Ring<'a>, head: u16, segments: &mut Segments<'a>) -> Req
     };
     let kind = match chain.walk(ring, head, segments).err().or(chain.fault) {
         Some(fault) => Kind::Malformed(fault),
-        None => chain.decode(&segments[first..]).unwrap_or_else(Kind::Malformed),
+        None => chain
+            .decode(&segments[first..])
+            .unwrap_or_else(Kind::Malformed),
     };
     let data_bytes = chain.readable_bytes + chain.writable_bytes;
-    Request { head, kind, segments: first..segments.len(), data_bytes, status: chain.status }
+    Request {
+        head,
+        kind,
+        segments: first..segments.len(),
+        data_bytes,
+        status: chain.status,
+    }
 }
 
 impl<'a> Chain<'a> {
     #[inline]
-    fn walk(&mut self, ring: &Ring<'a>, head: u16, segments: &mut Segments<'a>) -> Result<(), &'static str> {
+    fn walk(
+        &mut self,
+        ring: &Ring<'a>,
+        head: u16,
+        segments: &mut Segments<'a>,
+    ) -> Result<(), &'static str> {
         let limit = segments.len() + MAX_SEGMENTS;
-        let (mut table, mut next, mut indirect, mut writing) = (ring.descriptors, head, false, false);
+        let (mut table, mut next, mut indirect, mut writing) =
+            (ring.descriptors, head, false, false);
         for _ in 0..=MAX_SEGMENTS {
             let descriptor = Descriptor::read(&table, next)?;
             if descriptor.flags & VRING_DESC_F_INDIRECT != 0 {
@@ -113,11 +140,16 @@ impl<'a> Chain<'a> {
                     GuestAddress(descriptor.address),
                     descriptor.bytes as usize,
                 );
-                (table, next) = (found.map_err(|_| "an indirect table lies outside memory")?, 0);
+                (table, next) = (
+                    found.map_err(|_| "an indirect table lies outside memory")?,
+                    0,
+                );
                 continue;
             }
-            let (writable, last) =
-                (descriptor.flags & VRING_DESC_F_WRITE != 0, descriptor.flags & VRING_DESC_F_NEXT == 0);
+            let (writable, last) = (
+                descriptor.flags & VRING_DESC_F_WRITE != 0,
+                descriptor.flags & VRING_DESC_F_NEXT == 0,
+            );
             if writing && !writable {
                 self.fault = Some("a readable buffer follows a writable one");
             }
@@ -125,10 +157,13 @@ impl<'a> Chain<'a> {
             let mut bytes = u64::from(descriptor.bytes);
             if last && writable && bytes > 0 {
                 bytes -= 1;
-                self.status =
-                    descriptor.address.checked_add(bytes).and_then(|address| contiguous(ring, address, 1));
+                self.status = descriptor
+                    .address
+                    .checked_add(bytes)
+                    .and_then(|address| contiguous(ring, address, 1));
             }
-            if let Err(fault) = self.add(ring, descriptor.address, bytes, writable, segments, limit) {
+            if let Err(fault) = self.add(ring, descriptor.address, bytes, writable, segments, limit)
+            {
                 self.fault = Some(fault);
             }
             if last {
@@ -152,7 +187,11 @@ impl<'a> Chain<'a> {
     ) -> Result<(), &'static str> {
         while bytes > 0 {
             let is_header = !writable && self.header_bytes < HEADER_BYTES;
-            let most = if is_header { bytes.min((HEADER_BYTES - self.header_bytes) as u64) } else { bytes };
+            let most = if is_header {
+                bytes.min((HEADER_BYTES - self.header_bytes) as u64)
+            } else {
+                bytes
+            };
             let part = contiguous(ring, address, most).ok_or("a buffer lies outside memory")?;
             if let (true, Ok(whole)) = (is_header, part.get_ref::<u128>(0)) {
                 (self.header, self.header_bytes) = (whole.load().to_ne_bytes(), HEADER_BYTES);
@@ -160,12 +199,18 @@ impl<'a> Chain<'a> {
                 self.header_bytes += part.copy_to(&mut self.header[self.header_bytes..]);
             } else if segments.len() < limit {
                 segments.push(part);
-                *(if writable { &mut self.writable_bytes } else { &mut self.readable_bytes }) +=
-                    part.len() as u64;
+                *(if writable {
+                    &mut self.writable_bytes
+                } else {
+                    &mut self.readable_bytes
+                }) += part.len() as u64;
             } else {
                 return Err("it has too many segments");
             }
-            (address, bytes) = (address.wrapping_add(part.len() as u64), bytes - part.len() as u64);
+            (address, bytes) = (
+                address.wrapping_add(part.len() as u64),
+                bytes - part.len() as u64,
+            );
         }
         Ok(())
     }
@@ -177,9 +222,11 @@ impl<'a> Chain<'a> {
         }
         let (readable, writable) = (self.readable_bytes, self.writable_bytes);
         let offset = || {
-            let is_sectors =
-                (readable + writable).is_multiple_of(SECTOR_BYTES) && readable + writable < u32::MAX.into();
-            is_sectors.then_some(()).ok_or("its length is not a number of sectors below 4 GiB")?;
+            let is_sectors = (readable + writable).is_multiple_of(SECTOR_BYTES)
+                && readable + writable < u32::MAX.into();
+            is_sectors
+                .then_some(())
+                .ok_or("its length is not a number of sectors below 4 GiB")?;
             sector_offset(u64_at(&self.header, 8))
         };
         match u32_at(&self.header, 0) {
@@ -201,12 +248,19 @@ impl<'a> Chain<'a> {
 }
 
 fn decode_range(kind: u32, data: &[VolatileSlice<'_>]) -> Result<Kind, &'static str> {
-    let (buffer, mut range) = (Buffer::new(data), [0; size_of::<virtio_blk_discard_write_zeroes>()]);
+    let (buffer, mut range) = (
+        Buffer::new(data),
+        [0; size_of::<virtio_blk_discard_write_zeroes>()],
+    );
     if buffer.len() != range.len() {
         return Err("it must name exactly one range");
     }
     buffer.copy_to(range.as_mut_slice().into());
-    let (offset, sectors, flags) = (sector_offset(u64_at(&range, 0))?, u32_at(&range, 8), u32_at(&range, 12));
+    let (offset, sectors, flags) = (
+        sector_offset(u64_at(&range, 0))?,
+        u32_at(&range, 8),
+        u32_at(&range, 12),
+    );
     let bytes = u64::from(sectors) * SECTOR_BYTES;
     match (kind, flags) {
         _ if sectors > MAX_ZEROED_SECTORS => Err("its range is longer than the device allows"),
@@ -220,12 +274,19 @@ fn decode_range(kind: u32, data: &[VolatileSlice<'_>]) -> Result<Kind, &'static 
 
 #[inline]
 fn sector_offset(sector: u64) -> Result<u64, &'static str> {
-    sector.checked_mul(SECTOR_BYTES).ok_or("its sector is beyond any disk")
+    sector
+        .checked_mul(SECTOR_BYTES)
+        .ok_or("its sector is beyond any disk")
 }
 
 /// As much of `bytes` from `address` as lies in one region.
 #[inline]
 fn contiguous<'a>(ring: &Ring<'a>, address: u64, bytes: u64) -> Option<VolatileSlice<'a>> {
     let (region, inside) = ring.memory.to_region_addr(GuestAddress(address))?;
-    region.get_slice(inside, snapblk_cache::block::index(bytes.min(region.len() - inside.0))).ok()
+    region
+        .get_slice(
+            inside,
+            snapblk_cache::block::index(bytes.min(region.len() - inside.0)),
+        )
+        .ok()
 }

@@ -42,7 +42,10 @@ impl<'a> Ring<'a> {
         let entries = usize::from(layout.size);
         let part = |address, bytes| {
             let slice = GuestMemoryBackend::get_slice(memory, GuestAddress(address), bytes).ok()?;
-            slice.get_atomic_ref::<AtomicU16>(0).is_ok().then_some(slice)
+            slice
+                .get_atomic_ref::<AtomicU16>(0)
+                .is_ok()
+                .then_some(slice)
         };
         Some(Self {
             memory,
@@ -94,7 +97,11 @@ impl<'a> Ring<'a> {
     /// Tells the guest not to kick. With EVENT_IDX, leaving the last request for one in place does that.
     pub fn mute_kicks(&self) {
         if !self.event_idx {
-            store(&self.used, FLAGS, u16::try_from(VRING_USED_F_NO_NOTIFY).unwrap_or(0));
+            store(
+                &self.used,
+                FLAGS,
+                u16::try_from(VRING_USED_F_NO_NOTIFY).unwrap_or(0),
+            );
         }
     }
 
@@ -118,7 +125,8 @@ impl<'a> Ring<'a> {
 /// `Ring::new` checked the bounds and the alignment, so neither access can miss.
 #[inline]
 fn load(part: &VolatileSlice<'_>, offset: usize) -> u16 {
-    part.get_atomic_ref::<AtomicU16>(offset).map_or(0, |word| u16::from_le(word.load(Ordering::Acquire)))
+    part.get_atomic_ref::<AtomicU16>(offset)
+        .map_or(0, |word| u16::from_le(word.load(Ordering::Acquire)))
 }
 
 #[inline]

@@ -36,23 +36,39 @@ impl FixedLayers {
         let mut members = Vec::new();
         let mut lists = Vec::new();
         for &(id, kind) in layers {
-            let contents = take_layer_files(kind, files)?.load().context(|| cannot_open(id))?;
+            let contents = take_layer_files(kind, files)?
+                .load()
+                .context(|| cannot_open(id))?;
             lists.push(contents.extents);
-            members.push(Member::Fixed { id, data: contents.data, arrivals: contents.arrivals });
+            members.push(Member::Fixed {
+                id,
+                data: contents.data,
+                arrivals: contents.arrivals,
+            });
         }
-        Ok(Self { layers: layers.to_vec(), members, map: StackMap::new(&lists) })
+        Ok(Self {
+            layers: layers.to_vec(),
+            members,
+            map: StackMap::new(&lists),
+        })
     }
 }
 
 impl Loader {
     /// For a stack that has no overlay, and so is never written.
     pub fn frozen() -> Self {
-        Self { is_frozen: true, ..Self::default() }
+        Self {
+            is_frozen: true,
+            ..Self::default()
+        }
     }
 
     /// For the worker of a keeper of the first release.
     pub fn for_revision_0_keeper() -> Self {
-        Self { keeper_is_revision_0: true, ..Self::default() }
+        Self {
+            keeper_is_revision_0: true,
+            ..Self::default()
+        }
     }
 
     /// Does the part of the next [`Self::prepare`] that can be done while another process writes the overlays.
@@ -65,8 +81,14 @@ impl Loader {
     /// Prepares layers that this same process holds.
     pub fn prepare_own(&mut self, layers: &Layers) -> Result<Blueprint> {
         let (described, descriptors) = layers.describe();
-        let files = descriptors.iter().map(|descriptor| descriptor.try_clone_to_owned().map(File::from));
-        self.prepare(layers.size_bytes(), &described, files.collect::<std::io::Result<_>>()?)
+        let files = descriptors
+            .iter()
+            .map(|descriptor| descriptor.try_clone_to_owned().map(File::from));
+        self.prepare(
+            layers.size_bytes(),
+            &described,
+            files.collect::<std::io::Result<_>>()?,
+        )
     }
 
     pub fn prepare(
@@ -81,7 +103,9 @@ impl Loader {
         if overlays.is_empty() != self.is_frozen {
             return Err(misplaced());
         }
-        let FixedLayers { mut members, map, .. } = match self.read_ahead.take() {
+        let FixedLayers {
+            mut members, map, ..
+        } = match self.read_ahead.take() {
             Some(ready) if ready.layers == fixed => {
                 for &(_, kind) in fixed {
                     take_layer_files(kind, &mut files)?;
@@ -91,12 +115,19 @@ impl Loader {
             _ => FixedLayers::read(fixed, &mut files)?,
         };
         for &(id, kind) in overlays {
-            let Files::Overlay { failed } = kind else { return Err(misplaced()) };
-            let files = OverlayFiles::new([take(&mut files)?, take(&mut files)?, take(&mut files)?]);
+            let Files::Overlay { failed } = kind else {
+                return Err(misplaced());
+            };
+            let files =
+                OverlayFiles::new([take(&mut files)?, take(&mut files)?, take(&mut files)?]);
             members.push(self.attach(id, files, failed)?);
         }
         self.attached = overlays.iter().map(|layer| layer.0).collect();
-        Ok(Blueprint { size_bytes, map, members })
+        Ok(Blueprint {
+            size_bytes,
+            map,
+            members,
+        })
     }
 
     fn attach(&self, id: LayerId, files: OverlayFiles, failed: bool) -> Result<Member> {
@@ -110,23 +141,40 @@ impl Loader {
         if self.keeper_is_revision_0 {
             overlay.limit_redo_to_this_boot();
         }
-        Ok(Member::Overlay { id, data: overlay.data().try_clone()?, overlay })
+        Ok(Member::Overlay {
+            id,
+            data: overlay.data().try_clone()?,
+            overlay,
+        })
     }
 }
 
 fn count_fixed(layers: &[(LayerId, Files)]) -> usize {
-    layers.iter().take_while(|layer| !matches!(layer.1, Files::Overlay { .. })).count()
+    layers
+        .iter()
+        .take_while(|layer| !matches!(layer.1, Files::Overlay { .. }))
+        .count()
 }
 
 fn take_layer_files(kind: Files, files: &mut impl Iterator<Item = File>) -> Result<LayerFiles> {
     let data = take(files)?;
     let extents = take(files)?;
-    let filled = if kind == Files::Filling { Some(take(files)?) } else { None };
-    Ok(LayerFiles { data, extents, filled })
+    let filled = if kind == Files::Filling {
+        Some(take(files)?)
+    } else {
+        None
+    };
+    Ok(LayerFiles {
+        data,
+        extents,
+        filled,
+    })
 }
 
 fn take(files: &mut impl Iterator<Item = File>) -> Result<File> {
-    files.next().ok_or_else(|| Code::Failed.error("the keeper sent too few descriptors"))
+    files
+        .next()
+        .ok_or_else(|| Code::Failed.error("the keeper sent too few descriptors"))
 }
 
 fn cannot_open(id: LayerId) -> String {

@@ -8,7 +8,8 @@ use std::io;
 
 use landlock::{ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetStatus, Scope};
 use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule,
 };
 
 /// Calls that act only on the process itself, or on a descriptor as far as that allows.
@@ -91,7 +92,9 @@ pub fn drop_paths() -> io::Result<()> {
             .restrict_self()
     };
     match restrict().map_err(io::Error::other)?.ruleset {
-        RulesetStatus::NotEnforced => Err(io::Error::other("this kernel does not have it turned on")),
+        RulesetStatus::NotEnforced => {
+            Err(io::Error::other("this kernel does not have it turned on"))
+        }
         _ => Ok(()),
     }
 }
@@ -100,7 +103,8 @@ pub fn drop_paths() -> io::Result<()> {
 ///
 /// They fail as on a kernel that lacks them, and do not kill, so a newer C library falls back to an older call.
 pub fn drop_calls() -> io::Result<()> {
-    seccompiler::apply_filter_all_threads(&filter().map_err(io::Error::other)?).map_err(io::Error::other)
+    seccompiler::apply_filter_all_threads(&filter().map_err(io::Error::other)?)
+        .map_err(io::Error::other)
 }
 
 fn filter() -> Result<BpfProgram, seccompiler::BackendError> {
@@ -113,11 +117,18 @@ fn filter() -> Result<BpfProgram, seccompiler::BackendError> {
         )?])
     };
     let one_of = |argument, values: &[i32]| {
-        values.iter().map(|&value| rule(argument, SeccompCmpOp::Eq, value)).collect::<Result<Vec<_>, _>>()
+        values
+            .iter()
+            .map(|&value| rule(argument, SeccompCmpOp::Eq, value))
+            .collect::<Result<Vec<_>, _>>()
     };
     let bit = |argument, bit: i32, is_set: bool| {
-        rule(argument, SeccompCmpOp::MaskedEq(bit.cast_unsigned().into()), bit * i32::from(is_set))
-            .map(|rule| vec![rule])
+        rule(
+            argument,
+            SeccompCmpOp::MaskedEq(bit.cast_unsigned().into()),
+            bit * i32::from(is_set),
+        )
+        .map(|rule| vec![rule])
     };
     let mut calls: BTreeMap<_, _> = ALLOWED.iter().map(|&call| (call, Vec::new())).collect();
     calls.extend([
@@ -127,12 +138,24 @@ fn filter() -> Result<BpfProgram, seccompiler::BackendError> {
         // The C library and Rust ask for a descriptor's length through the calls that also take a path.
         (libc::SYS_statx, bit(2, libc::AT_EMPTY_PATH, true)?),
         (libc::SYS_newfstatat, bit(3, libc::AT_EMPTY_PATH, true)?),
-        (libc::SYS_fcntl, one_of(1, &[libc::F_DUPFD_CLOEXEC, libc::F_GETFD, libc::F_SETFD])?),
+        (
+            libc::SYS_fcntl,
+            one_of(1, &[libc::F_DUPFD_CLOEXEC, libc::F_GETFD, libc::F_SETFD])?,
+        ),
         (libc::SYS_prctl, one_of(0, &[libc::PR_SET_NAME])?),
-        (libc::SYS_tgkill, one_of(0, &[std::process::id().cast_signed()])?),
+        (
+            libc::SYS_tgkill,
+            one_of(0, &[std::process::id().cast_signed()])?,
+        ),
     ]);
     let refuse = SeccompAction::Errno(libc::ENOSYS.cast_unsigned());
-    SeccompFilter::new(calls, refuse, SeccompAction::Allow, std::env::consts::ARCH.try_into()?)?.try_into()
+    SeccompFilter::new(
+        calls,
+        refuse,
+        SeccompAction::Allow,
+        std::env::consts::ARCH.try_into()?,
+    )?
+    .try_into()
 }
 
 #[cfg(test)]
@@ -155,10 +178,16 @@ mod tests {
             std::process::exit(42);
         }
         let folder = tempfile::tempdir().unwrap();
-        ["shared", "other"].iter().for_each(|name| fs::write(folder.path().join(name), name).unwrap());
+        ["shared", "other"]
+            .iter()
+            .for_each(|name| fs::write(folder.path().join(name), name).unwrap());
         let _listener = UnixListener::bind(folder.path().join("socket")).unwrap();
         let mut again = Command::new(std::env::current_exe().unwrap());
-        let output = again.args([test, "--nocapture"]).env(FOLDER, folder.path()).output().unwrap();
+        let output = again
+            .args([test, "--nocapture"])
+            .env(FOLDER, folder.path())
+            .output()
+            .unwrap();
         assert_eq!(output.status.code(), Some(42), "{output:?}");
         assert_eq!(fs::read(folder.path().join("shared")).unwrap(), b"shared");
     }
@@ -168,9 +197,19 @@ mod tests {
         confine().unwrap();
         shared.read_exact_at(&mut [0; 6], 0).unwrap();
         assert!(shared.write_at(b"x", 0).is_err());
-        assert!(File::options().write(true).open(format!("/proc/self/fd/{}", shared.as_raw_fd())).is_err());
-        assert!(File::open(folder.join("other")).is_err() && fs::remove_file(folder.join("other")).is_err());
-        assert!(File::create(folder.join("new")).is_err() && Command::new("true").status().is_err());
+        assert!(
+            File::options()
+                .write(true)
+                .open(format!("/proc/self/fd/{}", shared.as_raw_fd()))
+                .is_err()
+        );
+        assert!(
+            File::open(folder.join("other")).is_err()
+                && fs::remove_file(folder.join("other")).is_err()
+        );
+        assert!(
+            File::create(folder.join("new")).is_err() && Command::new("true").status().is_err()
+        );
     }
 
     #[test]
@@ -183,7 +222,8 @@ mod tests {
                     && std::net::TcpListener::bind("127.0.0.1:0").is_err()
             );
             assert!(
-                rustix::process::test_kill_process(parent).is_err() && io_uring::IoUring::new(1).is_err()
+                rustix::process::test_kill_process(parent).is_err()
+                    && io_uring::IoUring::new(1).is_err()
             );
             assert_eq!(std::thread::spawn(|| 1).join().unwrap(), 1);
         });
@@ -192,6 +232,8 @@ mod tests {
     #[test]
     fn under_landlock_alone_it_opens_no_file_either() {
         crate::probe::landlock().expect("this test needs a kernel with Landlock");
-        in_own_process("under_landlock", |folder| reaches_no_file(folder, drop_paths));
+        in_own_process("under_landlock", |folder| {
+            reaches_no_file(folder, drop_paths)
+        });
     }
 }

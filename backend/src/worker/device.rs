@@ -115,8 +115,10 @@ impl Device {
     }
 
     pub fn set_limits(&mut self, limits: Limits) {
-        (self.limiter, self.limited_until) =
-            (Limiter::update(self.limiter.take(), limits, Instant::now()), None);
+        (self.limiter, self.limited_until) = (
+            Limiter::update(self.limiter.take(), limits, Instant::now()),
+            None,
+        );
         self.shared.disk.cap_overlay(limits.max_overlay_bytes);
     }
 
@@ -138,7 +140,11 @@ impl Device {
 
     /// Notes a queue's event, which may be a late one from before the queue was stopped.
     pub fn kicked(&mut self, index: u16) {
-        if self.vrings[usize::from(index)].get_ref().get_queue().ready() {
+        if self.vrings[usize::from(index)]
+            .get_ref()
+            .get_queue()
+            .ready()
+        {
             self.start_queue(index);
         }
     }
@@ -146,8 +152,9 @@ impl Device {
     fn start_queue(&mut self, index: u16) {
         if self.queues.iter().all(|queue| queue.index != index) {
             let layout = layout(self.vrings[usize::from(index)].get_ref().get_queue());
-            let queue =
-                self.shared.with(index, |context| Queue::start(index, layout, context, &mut self.wakeups));
+            let queue = self.shared.with(index, |context| {
+                Queue::start(index, layout, context, &mut self.wakeups)
+            });
             self.queues.push(queue);
         }
     }
@@ -172,7 +179,10 @@ impl Device {
             let served = self.serve(now);
             // A read on the ring ends on the thread that started it, and the syncer may be in a sync by then.
             if thread == Thread::Syncer && self.shared.disk.has_reads_to_start() {
-                self.shared.disk.meters().record(&mut self.tally, now.elapsed());
+                self.shared
+                    .disk
+                    .meters()
+                    .record(&mut self.tally, now.elapsed());
                 break true;
             }
             self.shared.disk.poll(now, &mut self.wakeups);
@@ -180,7 +190,10 @@ impl Device {
             self.finish_stops();
             let began = std::mem::replace(&mut now, Instant::now());
             if served {
-                self.shared.disk.meters().record(&mut self.tally, now - began);
+                self.shared
+                    .disk
+                    .meters()
+                    .record(&mut self.tally, now - began);
                 self.poller.worked(began, now);
             } else if resumed {
                 self.poller.completed(now);
@@ -191,8 +204,15 @@ impl Device {
                     own_flush = Some(flush);
                     break resumed || self.ask_for_kicks();
                 }
-                Some(flush) => self.syncer.send(flush).expect("the syncer lives as long as the process"),
-                None if !served && !resumed && self.poller.gives_up(now) && !self.ask_for_kicks() => {
+                Some(flush) => self
+                    .syncer
+                    .send(flush)
+                    .expect("the syncer lives as long as the process"),
+                None if !served
+                    && !resumed
+                    && self.poller.gives_up(now)
+                    && !self.ask_for_kicks() =>
+                {
                     break false;
                 }
                 None => {}
@@ -215,13 +235,20 @@ impl Device {
         let (mut served, was_limited) = (false, self.limited_until.take().is_some());
         for queue in &mut self.queues {
             if queue.has_offers(self.shared.memory.memory().deref()) {
-                match self.limiter.as_ref().map_or(Ok(usize::MAX), |limiter| limiter.allowance(now)) {
+                match self
+                    .limiter
+                    .as_ref()
+                    .map_or(Ok(usize::MAX), |limiter| limiter.allowance(now))
+                {
                     Ok(most) => {
                         let queue_index = queue.index;
-                        let serve =
-                            |context: &mut Context<'_>| queue.serve(context, most, now, &mut self.tally);
+                        let serve = |context: &mut Context<'_>| {
+                            queue.serve(context, most, now, &mut self.tally)
+                        };
                         let (requests, bytes) = self.shared.with(queue_index, serve);
-                        self.limiter.iter_mut().for_each(|limiter| limiter.spend(requests, bytes, now));
+                        self.limiter
+                            .iter_mut()
+                            .for_each(|limiter| limiter.spend(requests, bytes, now));
                         served = true;
                     }
                     Err(due) => self.limited_until = Some(due),
@@ -250,22 +277,30 @@ impl Device {
                 Wakeup::Done(KEEPER_TAG, outcome) => {
                     _ = self.flushing.take().map(|(_, reply)| reply.send(outcome))
                 }
-                Wakeup::Retry(ticket @ Ticket { tag: KEEPER_TAG, .. }) => {
+                Wakeup::Retry(
+                    ticket @ Ticket {
+                        tag: KEEPER_TAG, ..
+                    },
+                ) => {
                     self.flushing
                         .as_ref()
                         .map(|(scope, _)| self.shared.disk.submit(ticket, Op::Flush(*scope)));
                 }
                 Wakeup::Retry(Ticket { tag, .. }) | Wakeup::Done(tag, _) => {
-                    if let Some(queue) =
-                        self.queues.iter_mut().find(|queue| u32::from(queue.index) == Queue::index_of(tag))
+                    if let Some(queue) = self
+                        .queues
+                        .iter_mut()
+                        .find(|queue| u32::from(queue.index) == Queue::index_of(tag))
                     {
-                        self.shared.with(queue.index, |context| queue.resume(context, wakeup));
+                        self.shared
+                            .with(queue.index, |context| queue.resume(context, wakeup));
                     }
                 }
             }
         }
         for queue in &mut self.queues {
-            self.shared.with(queue.index, |context| queue.publish(context));
+            self.shared
+                .with(queue.index, |context| queue.publish(context));
             interrupt(queue, &self.vrings);
         }
         true
@@ -280,11 +315,17 @@ impl Device {
                 }
                 Errand::Flush(scope, reply) => {
                     self.flushing = Some((scope, reply));
-                    self.shared.disk.submit(Ticket::new(KEEPER_TAG), Op::Flush(scope));
+                    self.shared
+                        .disk
+                        .submit(Ticket::new(KEEPER_TAG), Op::Flush(scope));
                 }
                 Errand::StopQueue(index, reply) => {
                     // After a replay, the stop can overtake the event that starts the queue.
-                    if self.vrings[usize::from(index)].get_ref().get_kick().is_some() {
+                    if self.vrings[usize::from(index)]
+                        .get_ref()
+                        .get_kick()
+                        .is_some()
+                    {
                         self.start_queue(index);
                     }
                     self.queues
@@ -327,14 +368,25 @@ impl Device {
                 self.shared.disk.meters().count(Count::Stalls);
             }
             self.reported_stall = self.shared.disk.stall().map(String::from);
-            self.notices.send(&Notice::Stalled(self.reported_stall.clone()));
+            self.notices
+                .send(&Notice::Stalled(self.reported_stall.clone()));
         }
     }
 
     fn set_timer(&mut self, now: Instant) {
-        if let Some(due) = self.shared.disk.deadline().into_iter().chain(self.limited_until).min()
+        if let Some(due) = self
+            .shared
+            .disk
+            .deadline()
+            .into_iter()
+            .chain(self.limited_until)
+            .min()
             && self.timer.1.is_none_or(|armed| due < armed)
-            && self.timer.0.reset((due - now).max(Duration::from_micros(1)), None).is_ok()
+            && self
+                .timer
+                .0
+                .reset((due - now).max(Duration::from_micros(1)), None)
+                .is_ok()
         {
             self.timer.1 = Some(due);
         }

@@ -25,7 +25,9 @@ pub struct Errands(pub Sender<Errand>, pub Arc<Waker>);
 
 impl Errands {
     pub fn send(&self, errand: Errand) {
-        self.0.send(errand).expect("the device lives as long as the process");
+        self.0
+            .send(errand)
+            .expect("the device lives as long as the process");
         self.1.wake();
     }
 

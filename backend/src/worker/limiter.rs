@@ -19,7 +19,12 @@ struct Bucket {
 
 impl Bucket {
     fn tokens(&self, now: Instant) -> Option<f64> {
-        Some(now.checked_duration_since(self.spent_until)?.min(BURST).as_secs_f64() * self.per_second)
+        Some(
+            now.checked_duration_since(self.spent_until)?
+                .min(BURST)
+                .as_secs_f64()
+                * self.per_second,
+        )
     }
 
     fn spend(&mut self, tokens: u64, now: Instant) {
@@ -39,7 +44,10 @@ impl Limiter {
     /// Keeps `old` if its rates are these, since a new one has no debts. Returns `None` if there is no rate to keep to.
     pub fn update(old: Option<Self>, limits: Limits, now: Instant) -> Option<Self> {
         let bucket = |rate: Option<u64>| {
-            Some(Bucket { per_second: rate.filter(|&rate| rate > 0)? as f64, spent_until: now })
+            Some(Bucket {
+                per_second: rate.filter(|&rate| rate > 0)? as f64,
+                spent_until: now,
+            })
         };
         let new = Self {
             limits,
@@ -69,8 +77,12 @@ impl Limiter {
     }
 
     pub fn spend(&mut self, requests: u64, bytes: u64, now: Instant) {
-        self.requests.iter_mut().for_each(|bucket| bucket.spend(requests, now));
-        self.bytes.iter_mut().for_each(|bucket| bucket.spend(bytes, now));
+        self.requests
+            .iter_mut()
+            .for_each(|bucket| bucket.spend(requests, now));
+        self.bytes
+            .iter_mut()
+            .for_each(|bucket| bucket.spend(bytes, now));
     }
 }
 
@@ -87,22 +99,33 @@ mod tests {
             (Some(500), Some(1 << 20), 4096, 256),
         ] {
             let (started, mut rng, mut served) = (Instant::now(), fastrand::Rng::with_seed(1), 0);
-            let limits = Limits { requests_per_second, bytes_per_second, ..Limits::default() };
-            let (mut limiter, mut now) =
-                (Limiter::update(None, limits, started).unwrap(), started + Duration::from_secs(5));
+            let limits = Limits {
+                requests_per_second,
+                bytes_per_second,
+                ..Limits::default()
+            };
+            let (mut limiter, mut now) = (
+                Limiter::update(None, limits, started).unwrap(),
+                started + Duration::from_secs(5),
+            );
             while now < started + Duration::from_secs(105) {
                 match limiter
                     .allowance(now)
                     .map(|most| (most as u64).min(16).min((512 << 10) / each_bytes + 1))
                 {
                     Ok(requests) => {
-                        (served, ()) =
-                            (served + requests, limiter.spend(requests, requests * each_bytes, now))
+                        (served, ()) = (
+                            served + requests,
+                            limiter.spend(requests, requests * each_bytes, now),
+                        )
                     }
                     Err(due) => now = due + Duration::from_micros(rng.u64(..10_000)),
                 }
             }
-            assert!(served.abs_diff(expected * 100) <= expected, "{served} for {limits:?}");
+            assert!(
+                served.abs_diff(expected * 100) <= expected,
+                "{served} for {limits:?}"
+            );
         }
         assert!(Limiter::update(None, Limits::default(), Instant::now()).is_none());
     }

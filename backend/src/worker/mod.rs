@@ -71,7 +71,9 @@ fn greet() -> io::Result<(Channel, Notices)> {
 }
 
 fn serve(channel: &Channel, notices: &Notices) -> Result<()> {
-    let Some((start, files)) = channel.receive_with()? else { return Ok(()) };
+    let Some((start, files)) = channel.receive_with()? else {
+        return Ok(());
+    };
     let (Command::Start { disk, options }, Ok([_writer_lock, listener, inflight, meters, daemon])) =
         (start, <[File; 5]>::try_from(files))
     else {
@@ -86,17 +88,34 @@ fn serve(channel: &Channel, notices: &Notices) -> Result<()> {
         meters: Meters::map(&meters)?,
         daemon: OwnedFd::from(daemon).into(),
     };
-    let mut loader =
-        if notices.keeper_is_revision_0() { Loader::for_revision_0_keeper() } else { Loader::default() };
-    let start = |blueprint, limits| Backend::start(disk, &options, blueprint, limits, ties, notices.clone());
+    let mut loader = if notices.keeper_is_revision_0() {
+        Loader::for_revision_0_keeper()
+    } else {
+        Loader::default()
+    };
+    let start = |blueprint, limits| {
+        Backend::start(disk, &options, blueprint, limits, ties, notices.clone())
+    };
     let (backend, first_load) = match channel.receive_with()? {
-        Some((Command::Load { number, size_bytes, layers, limits }, files)) => {
+        Some((
+            Command::Load {
+                number,
+                size_bytes,
+                layers,
+                limits,
+            },
+            files,
+        )) => {
             let blueprint = loader.prepare(size_bytes, &layers, files)?;
             (start(blueprint, limits)?, number)
         }
         Some((Command::Prepare { size_bytes, layers }, files)) => {
             loader.read_ahead(&layers, files)?;
-            let no_layers = Blueprint { size_bytes, map: StackMap::default(), members: Vec::new() };
+            let no_layers = Blueprint {
+                size_bytes,
+                map: StackMap::default(),
+                members: Vec::new(),
+            };
             let backend = start(no_layers, Limits::default())?;
             notices.send(&Notice::Prepared);
             let number = take_over(channel, &mut loader, &backend)?;
@@ -106,17 +125,28 @@ fn serve(channel: &Channel, notices: &Notices) -> Result<()> {
         _ => return Err(out_of_turn()),
     };
     let report = |number, swapped: Result<()>| {
-        let result =
-            swapped.and_then(|()| backend.flush(Scope::SwappedOut).context(|| "cannot sync the disk"));
+        let result = swapped.and_then(|()| {
+            backend
+                .flush(Scope::SwappedOut)
+                .context(|| "cannot sync the disk")
+        });
         notices.send(&Notice::Loaded { number, result });
     };
     report(first_load, Ok(()));
     while let Some((command, files)) = channel.receive_with()? {
         match command {
             // A stack that cannot be loaded fails the command that made it. The guest keeps the old one.
-            Command::Load { number, size_bytes, layers, limits } => {
+            Command::Load {
+                number,
+                size_bytes,
+                layers,
+                limits,
+            } => {
                 let prepared = loader.prepare(size_bytes, &layers, files);
-                report(number, prepared.map(|blueprint| backend.swap(blueprint, limits)));
+                report(
+                    number,
+                    prepared.map(|blueprint| backend.swap(blueprint, limits)),
+                );
             }
             // A failure is logged and latched where it happens.
             Command::Flush => _ = backend.flush(Scope::Everything),
@@ -128,7 +158,16 @@ fn serve(channel: &Channel, notices: &Notices) -> Result<()> {
 
 /// Waits for the load that says that the other worker is dead, and turns to it. Returns its number.
 fn take_over(channel: &Channel, loader: &mut Loader, backend: &Backend) -> Result<u64> {
-    let Some((Command::Load { number, size_bytes, layers, limits }, files)) = channel.receive_with()? else {
+    let Some((
+        Command::Load {
+            number,
+            size_bytes,
+            layers,
+            limits,
+        },
+        files,
+    )) = channel.receive_with()?
+    else {
         return Err(out_of_turn());
     };
     backend.swap(loader.prepare(size_bytes, &layers, files)?, limits);

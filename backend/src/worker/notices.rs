@@ -23,8 +23,15 @@ impl Notices {
     /// Sends the first notice.
     pub fn greet(channel: Channel) -> io::Result<Self> {
         let keeper_is_revision_0 = std::env::var_os(REVISION_VARIABLE).is_none();
-        channel.send(&if keeper_is_revision_0 { Notice::Hello } else { Notice::Revision(REVISION) })?;
-        Ok(Self { channel: Arc::new(Mutex::new(channel)), keeper_is_revision_0 })
+        channel.send(&if keeper_is_revision_0 {
+            Notice::Hello
+        } else {
+            Notice::Revision(REVISION)
+        })?;
+        Ok(Self {
+            channel: Arc::new(Mutex::new(channel)),
+            keeper_is_revision_0,
+        })
     }
 
     /// Whether the keeper is of the first release.
@@ -34,7 +41,13 @@ impl Notices {
 
     /// Exits if it cannot. A keeper that is still there would wait for the notice, and gets it from the next worker.
     pub fn send(&self, notice: &Notice) {
-        if self.channel.lock().expect("a panic ends the process").send(notice).is_err() {
+        if self
+            .channel
+            .lock()
+            .expect("a panic ends the process")
+            .send(notice)
+            .is_err()
+        {
             std::process::exit(1);
         }
     }
@@ -46,7 +59,9 @@ impl Notices {
         if is_shortage(&error) {
             return Err(Code::Failed.error(format!("cannot turn on {mechanism}: {error}")));
         }
-        self.send(&Notice::Unconfined(format!("workers run without {mechanism}: {error}")));
+        self.send(&Notice::Unconfined(format!(
+            "workers run without {mechanism}: {error}"
+        )));
         Ok(())
     }
 
@@ -81,6 +96,15 @@ pub fn is_lasting(error: &Error) -> bool {
 /// The libraries wrap the kernel's error in types that do not lead back to it, so only its text is left to go by.
 pub fn is_shortage(error: &io::Error) -> bool {
     let text = error.to_string();
-    let shortages = [libc::ENOMEM, libc::ENOBUFS, libc::ENOSPC, libc::EAGAIN, libc::EMFILE, libc::ENFILE];
-    shortages.into_iter().any(|errno| text.contains(&io::Error::from_raw_os_error(errno).to_string()))
+    let shortages = [
+        libc::ENOMEM,
+        libc::ENOBUFS,
+        libc::ENOSPC,
+        libc::EAGAIN,
+        libc::EMFILE,
+        libc::ENFILE,
+    ];
+    shortages
+        .into_iter()
+        .any(|errno| text.contains(&io::Error::from_raw_os_error(errno).to_string()))
 }

@@ -16,15 +16,24 @@ pub struct Poller {
 
 impl Poller {
     pub fn new(longest: Duration) -> Self {
-        Self { longest, window: longest, last_work: Instant::now(), slept: false }
+        Self {
+            longest,
+            window: longest,
+            last_work: Instant::now(),
+            slept: false,
+        }
     }
 
     /// Notes new requests that were found at `began`, and served by `ended`.
     #[inline]
     pub fn worked(&mut self, began: Instant, ended: Instant) {
-        let missed =
-            std::mem::take(&mut self.slept) && began - self.last_work > self.longest * NEAR_MISS_WINDOWS;
-        self.window = if missed { self.window / 2 } else { self.longest };
+        let missed = std::mem::take(&mut self.slept)
+            && began - self.last_work > self.longest * NEAR_MISS_WINDOWS;
+        self.window = if missed {
+            self.window / 2
+        } else {
+            self.longest
+        };
         self.last_work = ended;
     }
 

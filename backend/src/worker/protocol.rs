@@ -23,9 +23,17 @@ pub enum Command {
     Start { disk: RecordId, options: Options },
     /// Revision 1. May come before the first `Load`, while another worker serves: get ready for this stack, but
     /// touch no overlay. Carries each layer's descriptors.
-    Prepare { size_bytes: u64, layers: Vec<(LayerId, Files)> },
+    Prepare {
+        size_bytes: u64,
+        layers: Vec<(LayerId, Files)>,
+    },
     /// The next command, and any later one: serve this stack. Carries each layer's descriptors.
-    Load { number: u64, size_bytes: u64, layers: Vec<(LayerId, Files)>, limits: Limits },
+    Load {
+        number: u64,
+        size_bytes: u64,
+        layers: Vec<(LayerId, Files)>,
+        limits: Limits,
+    },
     /// Sync everything.
     Flush,
 }
@@ -55,7 +63,10 @@ pub enum Notice {
     /// Revision 1. The worker is about to exit, through no fault of the VMM's.
     Failed(snapblk_cache::Error),
     /// The stack of this `Load` is in use, and every overlay below its top one is durable.
-    Loaded { number: u64, result: snapblk_cache::Result<()> },
+    Loaded {
+        number: u64,
+        result: snapblk_cache::Result<()>,
+    },
     /// The kernel lacks a means of confinement.
     Unconfined(String),
     /// Requests are being held for this reason, or no longer.

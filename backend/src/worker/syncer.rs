@@ -13,7 +13,11 @@ use super::device::{Device, Thread};
 use super::errand::{Errand, Errands};
 use crate::disk::Flush;
 
-pub fn spawn(flushes: Receiver<Flush>, device: Arc<Mutex<Device>>, errands: Errands) -> io::Result<()> {
+pub fn spawn(
+    flushes: Receiver<Flush>,
+    device: Arc<Mutex<Device>>,
+    errands: Errands,
+) -> io::Result<()> {
     let work = move || {
         let mut next = None;
         while let Some(flush) = next.take().or_else(|| flushes.recv().ok()) {
@@ -27,5 +31,8 @@ pub fn spawn(flushes: Receiver<Flush>, device: Arc<Mutex<Device>>, errands: Erra
             }
         }
     };
-    std::thread::Builder::new().name("sync".into()).spawn(work).map(drop)
+    std::thread::Builder::new()
+        .name("sync".into())
+        .spawn(work)
+        .map(drop)
 }

@@ -59,18 +59,30 @@ impl Backend {
         options: &Options,
         blueprint: Blueprint,
         limits: Limits,
-        Ties { listener, inflight, meters, daemon }: Ties,
+        Ties {
+            listener,
+            inflight,
+            meters,
+            daemon,
+        }: Ties,
         notices: Notices,
     ) -> Result<Arc<Self>> {
         let failed = |error| Code::Failed.error(format!("vhost-user: {error}"));
-        let (waker, timer) = (Arc::new(Waker::new()?), TimerFd::new().map_err(io::Error::from)?);
+        let (waker, timer) = (
+            Arc::new(Waker::new()?),
+            TimerFd::new().map_err(io::Error::from)?,
+        );
         let events = [
             (waker.as_raw_fd(), WAKER_EVENT),
             (timer.as_raw_fd(), TIMER_EVENT),
             (daemon.as_raw_fd(), DAEMON_EVENT),
         ];
-        let (memory, (errands, inbox)) = (GuestMemoryAtomic::new(GuestMemoryMmap::new()), channel());
-        let (size_bytes, id) = (AtomicU64::new(blueprint.size_bytes), disk.to_string().into_bytes());
+        let (memory, (errands, inbox)) =
+            (GuestMemoryAtomic::new(GuestMemoryMmap::new()), channel());
+        let (size_bytes, id) = (
+            AtomicU64::new(blueprint.size_bytes),
+            disk.to_string().into_bytes(),
+        );
         let shared = Shared {
             disk: Disk::new(blueprint, options, &waker).connected(meters, daemon),
             memory: memory.clone(),
@@ -88,33 +100,52 @@ impl Backend {
             options.poll,
             notices.clone(),
         )));
-        device.lock().expect("no thread has it yet").set_limits(limits);
+        device
+            .lock()
+            .expect("no thread has it yet")
+            .set_limits(limits);
         syncer::spawn(flushes, Arc::clone(&device), errands.clone())?;
-        let backend = Arc::new(Self { read_only: options.read_only, size_bytes, errands, device });
+        let backend = Arc::new(Self {
+            read_only: options.read_only,
+            size_bytes,
+            errands,
+            device,
+        });
 
-        let server = VhostUserDaemon::new("vhost".into(), Arc::clone(&backend), memory).map_err(failed)?;
+        let server =
+            VhostUserDaemon::new("vhost".into(), Arc::clone(&backend), memory).map_err(failed)?;
         // Dropping it waits for the queue thread, which never ends, so an error below would hang the worker.
         let mut server = ManuallyDrop::new(server);
         for (descriptor, event) in events {
-            server.get_epoll_handlers()[0].register_listener(descriptor, EventSet::IN, event.into())?;
+            server.get_epoll_handlers()[0].register_listener(
+                descriptor,
+                EventSet::IN,
+                event.into(),
+            )?;
         }
         // The ring and the event loop are made, and nothing from the VMM has been read.
         if options.confined {
             notices.check_confined("seccomp", confine::drop_calls())?;
         }
-        server.start(&mut Listener::from(listener)).map_err(failed)?;
-        std::thread::Builder::new().name("watch".into()).spawn(move || match server.wait() {
-            Ok(()) => notices.fail(Code::Failed.error("vhost-user: the connection broke")),
-            Err(error) if is_fault_of_vmm(&error) => notices.give_up(failed(error)),
-            Err(error) => notices.fail(failed(error)),
-        })?;
+        server
+            .start(&mut Listener::from(listener))
+            .map_err(failed)?;
+        std::thread::Builder::new()
+            .name("watch".into())
+            .spawn(move || match server.wait() {
+                Ok(()) => notices.fail(Code::Failed.error("vhost-user: the connection broke")),
+                Err(error) if is_fault_of_vmm(&error) => notices.give_up(failed(error)),
+                Err(error) => notices.fail(failed(error)),
+            })?;
         Ok(backend)
     }
 
     /// Swaps the stack between two requests. The old one is dropped on this thread.
     pub fn swap(&self, blueprint: Blueprint, limits: Limits) {
         let size_bytes = blueprint.size_bytes;
-        let old = self.errands.ask(|reply| Errand::Swap(Box::new(blueprint), limits, reply));
+        let old = self
+            .errands
+            .ask(|reply| Errand::Swap(Box::new(blueprint), limits, reply));
         self.size_bytes.store(size_bytes, Ordering::Release);
         drop(old);
     }
@@ -129,10 +160,15 @@ impl Backend {
 /// Whether the connection ended over what the VMM sent, and not over a call of ours or the relay from the keeper.
 fn is_fault_of_vmm(error: &vhost_user_backend::Error) -> bool {
     use vhost::vhost_user::Error as Cause;
-    let vhost_user_backend::Error::HandleRequest(cause) = error else { return false };
+    let vhost_user_backend::Error::HandleRequest(cause) = error else {
+        return false;
+    };
     match cause {
         Cause::ReqHandlerError(error) => !is_shortage(error),
-        Cause::SocketError(_) | Cause::SocketRetry(_) | Cause::Disconnected | Cause::PartialMessage => false,
+        Cause::SocketError(_)
+        | Cause::SocketRetry(_)
+        | Cause::Disconnected
+        | Cause::PartialMessage => false,
         _ => true,
     }
 }
@@ -159,7 +195,9 @@ impl VhostUserBackend for Backend {
     }
 
     fn acked_features(&self, features: u64) {
-        self.errands.send(Errand::GuestFlushes(features >> VIRTIO_BLK_F_FLUSH & 1 == 1));
+        self.errands.send(Errand::GuestFlushes(
+            features >> VIRTIO_BLK_F_FLUSH & 1 == 1,
+        ));
     }
 
     /// The keeper answers the messages of INFLIGHT_SHMFD and BACKEND_REQ itself.
@@ -175,7 +213,11 @@ impl VhostUserBackend for Backend {
     fn set_event_idx(&self, _enabled: bool) {}
 
     fn get_config(&self, offset: u32, size: u32) -> Vec<u8> {
-        config::read(self.size_bytes.load(Ordering::Acquire), offset as usize, size as usize)
+        config::read(
+            self.size_bytes.load(Ordering::Acquire),
+            offset as usize,
+            size as usize,
+        )
     }
 
     /// The device shares the library's handle, and loads it for each batch.
@@ -190,7 +232,13 @@ impl VhostUserBackend for Backend {
     }
 
     /// Never fails, since an error would end the queue thread in silence.
-    fn handle_event(&self, event: u16, _: EventSet, vrings: &[VringMutex], _thread: usize) -> io::Result<()> {
+    fn handle_event(
+        &self,
+        event: u16,
+        _: EventSet,
+        vrings: &[VringMutex],
+        _thread: usize,
+    ) -> io::Result<()> {
         let mut device = self.device.lock().expect("a panic ends the process");
         device.meet(vrings);
         match event {

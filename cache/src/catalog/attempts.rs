@@ -26,7 +26,11 @@ impl Catalog {
     pub fn attempts(&self, disk: RecordId) -> Result<Vec<Attempt>> {
         let query = "SELECT store, name, snapshot FROM attempts WHERE disk = ? ORDER BY 1, 2, 3";
         self.rows(query, [disk], |row| {
-            Ok(Attempt { store: row.get(0)?, name: row.get(1)?, snapshot: row.get(2)? })
+            Ok(Attempt {
+                store: row.get(0)?,
+                name: row.get(1)?,
+                snapshot: row.get(2)?,
+            })
         })
     }
 }
@@ -36,7 +40,10 @@ impl Edit<'_> {
     pub fn add_attempt(&self, disk: RecordId, attempt: &Attempt) -> Result<()> {
         self.touch(Subject::Record(disk));
         let add = "INSERT OR IGNORE INTO attempts SELECT id, ?2, ?3, ?4 FROM records WHERE id = ?1";
-        self.run(add, params![disk, attempt.store, attempt.name, attempt.snapshot])
+        self.run(
+            add,
+            params![disk, attempt.store, attempt.name, attempt.snapshot],
+        )
     }
 
     /// Forgets the other attempts at that name, if this one was the disk's own.
@@ -45,7 +52,11 @@ impl Edit<'_> {
         if !self.catalog.attempts(disk)?.contains(published) {
             return Ok(());
         }
-        let delete = "DELETE FROM attempts WHERE disk = ? AND store = ? AND name = ? AND snapshot != ?";
-        self.run(delete, params![disk, published.store, published.name, published.snapshot])
+        let delete =
+            "DELETE FROM attempts WHERE disk = ? AND store = ? AND name = ? AND snapshot != ?";
+        self.run(
+            delete,
+            params![disk, published.store, published.name, published.snapshot],
+        )
     }
 }

@@ -27,9 +27,17 @@ pub(super) enum Subject {
 #[serde(rename_all = "snake_case")]
 pub(super) enum Fact {
     Record(Box<RecordFact>),
-    Layer { id: LayerId, origins: Vec<Origin>, damaged: Vec<Origin>, is_removed: bool },
+    Layer {
+        id: LayerId,
+        origins: Vec<Origin>,
+        damaged: Vec<Origin>,
+        is_removed: bool,
+    },
     Hold(Hold),
-    Store { url: String, id: StoreId },
+    Store {
+        url: String,
+        id: StoreId,
+    },
 }
 
 pub(super) type Facts = BTreeMap<Subject, Fact>;
@@ -52,7 +60,9 @@ impl Catalog {
     pub(super) fn fact(&self, subject: &Subject) -> Result<Option<Fact>> {
         match *subject {
             Subject::Record(id) => {
-                let Some(record) = self.record(id)? else { return Ok(None) };
+                let Some(record) = self.record(id)? else {
+                    return Ok(None);
+                };
                 Ok(Some(Fact::Record(Box::new(RecordFact {
                     record,
                     local_names: self.local_names(id)?,
@@ -68,21 +78,37 @@ impl Catalog {
                 let damaged = self.damaged_origins(id)?;
                 let is_removed = self.is_removed(id)?;
                 let is_known = is_removed || !origins.is_empty();
-                Ok(is_known.then_some(Fact::Layer { id, origins, damaged, is_removed }))
+                Ok(is_known.then_some(Fact::Layer {
+                    id,
+                    origins,
+                    damaged,
+                    is_removed,
+                }))
             }
-            Subject::Hold(id) => Ok(self.holds()?.into_iter().find(|hold| hold.id == id).map(Fact::Hold)),
-            Subject::Store(ref url) => Ok(self.store_id(url)?.map(|id| Fact::Store { url: url.clone(), id })),
+            Subject::Hold(id) => Ok(self
+                .holds()?
+                .into_iter()
+                .find(|hold| hold.id == id)
+                .map(Fact::Hold)),
+            Subject::Store(ref url) => Ok(self.store_id(url)?.map(|id| Fact::Store {
+                url: url.clone(),
+                id,
+            })),
         }
     }
 
     /// Everything that is known.
     pub(super) fn all_facts(&self) -> Result<Facts> {
         let mut subjects = BTreeSet::new();
-        subjects.extend(self.rows("SELECT id FROM records", [], |row| row.get(0).map(Subject::Record))?);
+        subjects.extend(self.rows("SELECT id FROM records", [], |row| {
+            row.get(0).map(Subject::Record)
+        })?);
         let layers = "SELECT layer FROM origins UNION SELECT layer FROM removed_layers";
         subjects.extend(self.rows(layers, [], |row| row.get(0).map(Subject::Layer))?);
         subjects.extend(self.holds()?.iter().map(|hold| Subject::Hold(hold.id)));
-        subjects.extend(self.rows("SELECT url FROM stores", [], |row| row.get(0).map(Subject::Store))?);
+        subjects.extend(self.rows("SELECT url FROM stores", [], |row| {
+            row.get(0).map(Subject::Store)
+        })?);
         let mut facts = Facts::new();
         for subject in subjects {
             if let Some(fact) = self.fact(&subject)? {
@@ -98,10 +124,24 @@ impl Edit<'_> {
     pub(super) fn restore(&self, fact: &Fact) -> Result<()> {
         match fact {
             Fact::Record(fact) => self.restore_record(fact),
-            Fact::Layer { id, origins, damaged, is_removed } => {
-                origins.iter().rev().try_for_each(|origin| self.add_origin(origin))?;
-                damaged.iter().try_for_each(|origin| self.note_damaged(origin))?;
-                if *is_removed { self.note_removed(*id) } else { Ok(()) }
+            Fact::Layer {
+                id,
+                origins,
+                damaged,
+                is_removed,
+            } => {
+                origins
+                    .iter()
+                    .rev()
+                    .try_for_each(|origin| self.add_origin(origin))?;
+                damaged
+                    .iter()
+                    .try_for_each(|origin| self.note_damaged(origin))?;
+                if *is_removed {
+                    self.note_removed(*id)
+                } else {
+                    Ok(())
+                }
             }
             Fact::Hold(hold) => self.set_hold(hold),
             Fact::Store { url, id } => self.set_store_id(url, Some(*id)),
@@ -116,7 +156,12 @@ impl Edit<'_> {
         for name in &fact.local_names {
             self.run(add_name, params![name.as_str(), 0, "", id])?;
         }
-        for Generation { store, name, generation } in &fact.generations {
+        for Generation {
+            store,
+            name,
+            generation,
+        } in &fact.generations
+        {
             self.run(add_name, params![name, generation.cast_signed(), store, id])?;
         }
         self.name_if_nameless(id)?;
@@ -124,7 +169,11 @@ impl Edit<'_> {
         if fact.limits != Limits::default() {
             self.set_limits(id, fact.limits)?;
         }
-        fact.attempts.iter().try_for_each(|attempt| self.add_attempt(id, attempt))?;
-        fact.persistence.iter().try_for_each(|persistence| self.add_persistence(id, persistence))
+        fact.attempts
+            .iter()
+            .try_for_each(|attempt| self.add_attempt(id, attempt))?;
+        fact.persistence
+            .iter()
+            .try_for_each(|persistence| self.add_persistence(id, persistence))
     }
 }

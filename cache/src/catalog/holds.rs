@@ -31,11 +31,25 @@ impl Hold {
 impl Catalog {
     /// Every hold.
     pub fn holds(&self) -> Result<Vec<Hold>> {
-        let rows = self.rows("SELECT id, store, layers, confirmed FROM holds", [], |row| {
-            Ok((row.get(0)?, row.get::<_, String>(1)?, row.get::<_, String>(2)?, row.get(3)?))
-        })?;
+        let rows = self.rows(
+            "SELECT id, store, layers, confirmed FROM holds",
+            [],
+            |row| {
+                Ok((
+                    row.get(0)?,
+                    row.get::<_, String>(1)?,
+                    row.get::<_, String>(2)?,
+                    row.get(3)?,
+                ))
+            },
+        )?;
         let hold = |(id, store, layers, confirmed): (_, String, String, _)| {
-            Ok(Hold { id, store: from_json(&store)?, layers: from_json(&layers)?, confirmed })
+            Ok(Hold {
+                id,
+                store: from_json(&store)?,
+                layers: from_json(&layers)?,
+                confirmed,
+            })
         };
         rows.into_iter().map(hold).collect()
     }
@@ -45,7 +59,12 @@ impl Edit<'_> {
     /// Adds a hold, or changes it.
     pub fn set_hold(&self, hold: &Hold) -> Result<()> {
         self.touch(Subject::Hold(hold.id));
-        let values = params![hold.id, to_json(&hold.store)?, to_json(&hold.layers)?, hold.confirmed];
+        let values = params![
+            hold.id,
+            to_json(&hold.store)?,
+            to_json(&hold.layers)?,
+            hold.confirmed
+        ];
         self.run("REPLACE INTO holds VALUES (?, ?, ?, ?)", values)
     }
 

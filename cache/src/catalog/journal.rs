@@ -22,7 +22,8 @@ impl Catalog {
             Some(journal) => Ok(Some(journal.end.sequence)),
             None => Result::Ok(journal_file::read(&self.root)?.sequence),
         };
-        let journaled = read().context(|| format!("cannot read {}", self.root.journal().display()))?;
+        let journaled =
+            read().context(|| format!("cannot read {}", self.root.journal().display()))?;
         if journaled > Some(self.sequence()?) {
             return Err(lost("it has lost its latest changes"));
         }
@@ -32,26 +33,37 @@ impl Catalog {
     /// Fails if any disk's record disagrees with its layers. Without a journal, only that shows lost transactions.
     pub fn check_overlays(&self) -> Result<()> {
         // While this transaction is open, no command can give a disk another overlay.
-        self.rehearse(|_| self.disks()?.iter().try_for_each(|disk| self.check_overlay(&disk.record)))
+        self.rehearse(|_| {
+            self.disks()?
+                .iter()
+                .try_for_each(|disk| self.check_overlay(&disk.record))
+        })
     }
 
     /// Fails if the layer that a disk's record has on top is no overlay. The caller keeps the record from changing.
     pub fn check_overlay(&self, disk: &Record) -> Result<()> {
-        let Some(&top) = disk.layers.last() else { return Ok(()) };
+        let Some(&top) = disk.layers.last() else {
+            return Ok(());
+        };
         let fault = match layer::state(&self.root, top) {
             State::Open => return Ok(()),
             State::Sealed => "has been sealed",
             State::Incomplete => "is missing",
         };
-        let name =
-            self.local_names(disk.id)?.pop().map_or_else(|| disk.id.to_string(), |name| name.to_string());
-        Err(lost(&format!("it has layer {top} as the overlay of \"{name}\", and that {fault}")))
+        let name = self
+            .local_names(disk.id)?
+            .pop()
+            .map_or_else(|| disk.id.to_string(), |name| name.to_string());
+        Err(lost(&format!(
+            "it has layer {top} as the overlay of \"{name}\", and that {fault}"
+        )))
     }
 
     /// Brings the journal up to date, and fails if that cannot be done.
     pub fn check_journal(&self) -> Result<()> {
         self.sync()?;
-        self.update_journal(true).context(|| format!("cannot write {}", self.root.journal().display()))
+        self.update_journal(true)
+            .context(|| format!("cannot write {}", self.root.journal().display()))
     }
 
     /// Gives the journal what it lacks. The caller has just made the catalog durable.
@@ -60,7 +72,9 @@ impl Catalog {
         let journal = Journal::open(&self.root)?.filter(|journal| !journal.is_worth_rewriting());
         self.consistently(|| {
             let sequence = self.sequence()?;
-            let Some(journal) = journal else { return self.rewrite_journal(Keep::UnlistedRecords) };
+            let Some(journal) = journal else {
+                return self.rewrite_journal(Keep::UnlistedRecords);
+            };
             if journal.end.sequence >= sequence {
                 return Ok(());
             }
@@ -91,7 +105,11 @@ impl Catalog {
                 let is_exact = journal.damaged_lines == 0
                     && journal.sequence == Some(self.sequence()?)
                     && journal.facts == self.all_facts()?;
-                if is_exact { Ok(()) } else { self.rewrite_journal(Keep::Nothing) }
+                if is_exact {
+                    Ok(())
+                } else {
+                    self.rewrite_journal(Keep::Nothing)
+                }
             })
         };
         refresh().context(|| format!("cannot write {}", self.root.journal().display()))
@@ -102,7 +120,9 @@ impl Catalog {
         let _turn = self.lock_journal()?;
         let journal = journal_file::read(&self.root)?;
         self.consistently(|| {
-            let pending = self.changed_after(journal.sequence.unwrap_or(0))?.unwrap_or_default();
+            let pending = self
+                .changed_after(journal.sequence.unwrap_or(0))?
+                .unwrap_or_default();
             let mut unlisted = Vec::new();
             for (subject, fact) in journal.facts {
                 if let Fact::Record(fact) = fact
@@ -127,9 +147,13 @@ impl Catalog {
         self.mark_layers_recorded(current.values());
         let mut facts = Facts::new();
         if keep == Keep::UnlistedRecords {
-            let pending = self.changed_after(old.sequence.unwrap_or(0))?.unwrap_or_default();
+            let pending = self
+                .changed_after(old.sequence.unwrap_or(0))?
+                .unwrap_or_default();
             facts = old.facts;
-            facts.retain(|subject, _| matches!(subject, Subject::Record(_)) && !pending.contains(subject));
+            facts.retain(|subject, _| {
+                matches!(subject, Subject::Record(_)) && !pending.contains(subject)
+            });
         }
         facts.extend(current);
         journal_file::rewrite(&self.root, facts, sequence)
@@ -143,14 +167,20 @@ impl Catalog {
                 layers.extend(fact.record.all_layers());
             }
         }
-        layers.into_iter().for_each(|id| layer::mark_recorded(&self.root, id));
+        layers
+            .into_iter()
+            .for_each(|id| layer::mark_recorded(&self.root, id));
     }
 
     /// The subjects of the transactions after `sequence`, or `None` if the table no longer goes back so far.
     fn changed_after(&self, sequence: i64) -> Result<Option<BTreeSet<Subject>>> {
         let query = "SELECT sequence, subjects FROM changes WHERE sequence > ? ORDER BY sequence";
-        let rows: Vec<(i64, String)> = self.rows(query, [sequence], |row| Ok((row.get(0)?, row.get(1)?)))?;
-        if rows.first().is_some_and(|(first, _)| *first != sequence + 1) {
+        let rows: Vec<(i64, String)> =
+            self.rows(query, [sequence], |row| Ok((row.get(0)?, row.get(1)?)))?;
+        if rows
+            .first()
+            .is_some_and(|(first, _)| *first != sequence + 1)
+        {
             return Ok(None);
         }
         let mut subjects = BTreeSet::new();
@@ -162,7 +192,11 @@ impl Catalog {
 
     /// The number of the catalog's last transaction.
     fn sequence(&self) -> Result<i64> {
-        Ok(self.rows("SELECT coalesce(max(sequence), 0) FROM changes", [], |row| row.get(0))?[0])
+        Ok(self.rows(
+            "SELECT coalesce(max(sequence), 0) FROM changes",
+            [],
+            |row| row.get(0),
+        )?[0])
     }
 
     pub(super) fn lock_journal(&self) -> Result<Lock> {
@@ -185,8 +219,14 @@ impl Edit<'_> {
         if subjects.is_empty() {
             return Ok(false);
         }
-        self.run("INSERT INTO changes (subjects) VALUES (?)", [to_json(&subjects)?])?;
-        self.run("DELETE FROM changes WHERE sequence <= ?", [journaled.unwrap_or(0)])?;
+        self.run(
+            "INSERT INTO changes (subjects) VALUES (?)",
+            [to_json(&subjects)?],
+        )?;
+        self.run(
+            "DELETE FROM changes WHERE sequence <= ?",
+            [journaled.unwrap_or(0)],
+        )?;
         Ok(true)
     }
 }

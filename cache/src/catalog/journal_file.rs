@@ -64,14 +64,17 @@ pub struct Journal {
 impl Journal {
     /// Returns `None` if the root has no journal, or its last write was cut short or is damaged.
     pub fn open(root: &Root) -> Result<Option<Self>> {
-        let Some(file) = if_present(File::options().read(true).write(true).open(root.journal()))? else {
+        let Some(file) = if_present(File::options().read(true).write(true).open(root.journal()))?
+        else {
             return Ok(None);
         };
         let bytes = file.metadata()?.len();
         let start = bytes.saturating_sub(TAIL_BYTES);
         let mut tail = vec![0; index(bytes - start)];
         file.read_exact_at(&mut tail, start)?;
-        let last_line = tail.strip_suffix(b"\n").and_then(|tail| tail.rsplit(|&byte| byte == b'\n').next());
+        let last_line = tail
+            .strip_suffix(b"\n")
+            .and_then(|tail| tail.rsplit(|&byte| byte == b'\n').next());
         match last_line.map(decode).transpose()?.flatten() {
             Some(Line::End(end)) => Ok(Some(Self { file, bytes, end })),
             _ => Ok(None),
@@ -89,7 +92,13 @@ impl Journal {
         for (subject, fact) in changes {
             encode(&Line::Fact(subject, fact), &mut bytes)?;
         }
-        encode(&Line::End(End { sequence, ..self.end.clone() }), &mut bytes)?;
+        encode(
+            &Line::End(End {
+                sequence,
+                ..self.end.clone()
+            }),
+            &mut bytes,
+        )?;
         Ok(medium::write(&self.file, &bytes, self.bytes)?)
     }
 
@@ -104,11 +113,20 @@ pub fn rewrite(root: &Root, facts: Facts, sequence: i64) -> Result<()> {
     for (subject, fact) in facts {
         encode(&Line::Fact(subject, Some(fact)), &mut bytes)?;
     }
-    let end = End { format: format::JOURNAL.json_header(), sequence, rewritten_bytes: bytes.len() as u64 };
+    let end = End {
+        format: format::JOURNAL.json_header(),
+        sequence,
+        rewritten_bytes: bytes.len() as u64,
+    };
     encode(&Line::End(end), &mut bytes)?;
 
     let pending = root.journal().with_extension("pending");
-    let file = File::options().read(true).write(true).create(true).truncate(false).open(&pending)?;
+    let file = File::options()
+        .read(true)
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .open(&pending)?;
     medium::write(&file, &bytes, 0)?;
     file.set_len(bytes.len() as u64)?;
     medium::sync(&file)?;
@@ -119,7 +137,9 @@ pub fn rewrite(root: &Root, facts: Facts, sequence: i64) -> Result<()> {
 /// Reads the whole journal, and passes over the lines that are damaged. A root without one has no facts.
 pub fn read(root: &Root) -> Result<Contents> {
     let mut contents = Contents::default();
-    let Some(file) = if_present(File::open(root.journal()))? else { return Ok(contents) };
+    let Some(file) = if_present(File::open(root.journal()))? else {
+        return Ok(contents);
+    };
     for line in BufReader::new(file).split(b'\n') {
         match decode(&line?)? {
             Some(Line::Fact(subject, Some(fact))) => _ = contents.facts.insert(subject, fact),
@@ -142,7 +162,9 @@ fn encode(line: &Line, out: &mut Vec<u8>) -> io::Result<()> {
 
 /// Returns `None` for a line that is damaged. The `end` of a later release's journal is an error.
 fn decode(line: &[u8]) -> Result<Option<Line>> {
-    let Some((expected, [b' ', json @ ..])) = line.split_at_checked(CHECKSUM_DIGITS) else { return Ok(None) };
+    let Some((expected, [b' ', json @ ..])) = line.split_at_checked(CHECKSUM_DIGITS) else {
+        return Ok(None);
+    };
     if expected != checksum(json).as_bytes() {
         return Ok(None);
     }

@@ -24,8 +24,11 @@ impl Catalog {
     /// A disk's limits.
     pub fn limits(&self, disk: RecordId) -> Result<Limits> {
         let rows: Vec<String> =
-            self.rows("SELECT limits FROM limits WHERE disk = ?", [disk], |row| row.get(0))?;
-        rows.first().map_or(Ok(Limits::default()), |text| from_json(text))
+            self.rows("SELECT limits FROM limits WHERE disk = ?", [disk], |row| {
+                row.get(0)
+            })?;
+        rows.first()
+            .map_or(Ok(Limits::default()), |text| from_json(text))
     }
 }
 
@@ -33,6 +36,9 @@ impl Edit<'_> {
     /// Replaces a disk's limits.
     pub fn set_limits(&self, disk: RecordId, limits: Limits) -> Result<()> {
         self.touch(Subject::Record(disk));
-        self.run("REPLACE INTO limits VALUES (?, ?)", params![disk, to_json(&limits)?])
+        self.run(
+            "REPLACE INTO limits VALUES (?, ?)",
+            params![disk, to_json(&limits)?],
+        )
     }
 }

@@ -59,7 +59,10 @@ fn version(db: &Connection) -> Result<u32> {
 }
 
 fn applied(db: &Connection) -> Result<usize> {
-    if !db.prepare("SELECT 1 FROM sqlite_schema WHERE name = 'migrations'")?.exists([])? {
+    if !db
+        .prepare("SELECT 1 FROM sqlite_schema WHERE name = 'migrations'")?
+        .exists([])?
+    {
         return Ok(0);
     }
     let count: u32 = db.query_row("SELECT count(*) FROM migrations", [], |row| row.get(0))?;
@@ -79,14 +82,23 @@ mod tests {
     #[test]
     fn migrations_run_once_and_leave_the_first_releases_tables_and_version_alone() {
         let schema = |db: &Connection| -> Vec<Option<String>> {
-            let mut query = db.prepare("SELECT sql FROM sqlite_schema ORDER BY rowid").unwrap();
-            query.query_map([], |row| row.get(0)).unwrap().map(|sql| sql.unwrap()).collect()
+            let mut query = db
+                .prepare("SELECT sql FROM sqlite_schema ORDER BY rowid")
+                .unwrap();
+            query
+                .query_map([], |row| row.get(0))
+                .unwrap()
+                .map(|sql| sql.unwrap())
+                .collect()
         };
         let db = first_release();
         let before = schema(&db);
         migrate(&db).unwrap();
         migrate(&db).unwrap();
-        assert_eq!((applied(&db).unwrap(), version(&db).unwrap()), (MIGRATIONS.len(), 1));
+        assert_eq!(
+            (applied(&db).unwrap(), version(&db).unwrap()),
+            (MIGRATIONS.len(), 1)
+        );
         assert!(schema(&db).starts_with(&before));
     }
 
@@ -94,9 +106,11 @@ mod tests {
     fn a_later_releases_added_tables_are_accepted_and_its_required_features_are_not() {
         let db = first_release();
         migrate(&db).unwrap();
-        db.execute_batch("INSERT INTO migrations DEFAULT VALUES").unwrap();
+        db.execute_batch("INSERT INTO migrations DEFAULT VALUES")
+            .unwrap();
         migrate(&db).unwrap();
-        db.execute_batch("INSERT INTO requires VALUES ('teleport')").unwrap();
+        db.execute_batch("INSERT INTO requires VALUES ('teleport')")
+            .unwrap();
         assert!(migrate(&db).unwrap_err().message.contains("\"teleport\""));
     }
 }

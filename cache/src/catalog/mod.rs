@@ -61,14 +61,19 @@ pub struct Catalog {
 
 impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Self {
-        let failure = error.sqlite_error().map(|failure| (failure.code, failure.extended_code.get()));
+        let failure = error
+            .sqlite_error()
+            .map(|failure| (failure.code, failure.extended_code.get()));
         let (code, remedy) = match failure {
             Some((ErrorCode::DiskFull, _) | (_, ffi::SQLITE_IOERR_SHMSIZE)) => {
                 (Code::NoSpace, "; free some space and try again")
             }
-            Some((ErrorCode::DatabaseBusy, _)) => (Code::Busy, "; a stopped snapblk process may hold it"),
+            Some((ErrorCode::DatabaseBusy, _)) => {
+                (Code::Busy, "; a stopped snapblk process may hold it")
+            }
             Some(
-                (ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase, _) | (_, ffi::SQLITE_IOERR_SHORT_READ),
+                (ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase, _)
+                | (_, ffi::SQLITE_IOERR_SHORT_READ),
             ) => {
                 return lost(&error.to_string());
             }
@@ -80,7 +85,9 @@ impl From<rusqlite::Error> for Error {
 
 /// The error for a catalog that cannot be believed.
 fn lost(why: &str) -> Error {
-    Code::Corrupt.error(format!("the catalog cannot be used, since {why}; {RECOVER_REMEDY}"))
+    Code::Corrupt.error(format!(
+        "the catalog cannot be used, since {why}; {RECOVER_REMEDY}"
+    ))
 }
 
 impl Catalog {
@@ -108,7 +115,11 @@ impl Catalog {
     }
 
     fn over(root: &Root, db: Connection, inode: Option<u64>) -> Self {
-        Self { root: root.clone(), db: RefCell::new(db), inode: Cell::new(inode) }
+        Self {
+            root: root.clone(),
+            db: RefCell::new(db),
+            inode: Cell::new(inode),
+        }
     }
 
     /// The root that it describes.
@@ -185,7 +196,10 @@ impl Catalog {
 
     /// Reads every page, and fails if any is damaged.
     pub fn check_pages(&self) -> Result<()> {
-        match self.rows::<String>("PRAGMA integrity_check(1)", [], |row| row.get(0))?.pop() {
+        match self
+            .rows::<String>("PRAGMA integrity_check(1)", [], |row| row.get(0))?
+            .pop()
+        {
             Some(verdict) if verdict != "ok" => {
                 Err(lost(&format!("it is damaged ({})", verdict.escape_debug())))
             }
@@ -211,7 +225,8 @@ impl Catalog {
     fn db(&self) -> Result<Ref<'_, Connection>> {
         if self.inode.get().is_some()
             && let Ok(mut db) = self.db.try_borrow_mut()
-            && let Some(inode) = inode_of(&self.root).filter(|&inode| Some(inode) != self.inode.get())
+            && let Some(inode) =
+                inode_of(&self.root).filter(|&inode| Some(inode) != self.inode.get())
         {
             *db = Self::open(&self.root)?.db.into_inner();
             self.inode.set(Some(inode));
@@ -222,7 +237,10 @@ impl Catalog {
     /// Runs several reads against one state of the catalog.
     pub(crate) fn consistently<T>(&self, read: impl FnOnce() -> Result<T>) -> Result<T> {
         let db = self.db()?;
-        let _transaction = db.is_autocommit().then(|| db.unchecked_transaction()).transpose()?;
+        let _transaction = db
+            .is_autocommit()
+            .then(|| db.unchecked_transaction())
+            .transpose()?;
         read()
     }
 }
@@ -242,7 +260,9 @@ fn from_json<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
 fn connect(root: &Root) -> Result<Connection> {
     // SQLite would make the file anew, and delete a log that may still be worth something. A root has its catalog
     // before it has anything else, so asking in this order never takes a new one for a lost one.
-    if is_in_use(root)? && if_present(fs::metadata(root.catalog()))?.is_none_or(|file| file.len() == 0) {
+    if is_in_use(root)?
+        && if_present(fs::metadata(root.catalog()))?.is_none_or(|file| file.len() == 0)
+    {
         return Err(lost("it is missing or empty"));
     }
     let mut db = Connection::open(root.catalog())?;
@@ -254,7 +274,9 @@ fn connect(root: &Root) -> Result<Connection> {
     // Each command is a process of its own. A checkpoint on every close would triple its syncs, and
     // a long log would slow every open.
     db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
-    db.execute_batch("PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 128; PRAGMA foreign_keys = ON")?;
+    db.execute_batch(
+        "PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 128; PRAGMA foreign_keys = ON",
+    )?;
     if !migrate::is_created(&db)? {
         let _creating = Lock::wait(&root.run().join("catalog"))?;
         if !migrate::is_created(&db)? {
@@ -287,13 +309,20 @@ fn with_reserve<T>(root: &Root, attempt: impl Fn() -> Result<T>) -> Result<T> {
 }
 
 fn restock(root: &Root) {
-    let Ok(file) = File::options().write(true).create(true).truncate(false).open(root.reserve()) else {
+    let Ok(file) = File::options()
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .open(root.reserve())
+    else {
         return;
     };
     let has_room_for =
         |bytes| rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, bytes).is_ok();
     let shares = [1, 2, 4, 8].map(|parts| RESERVE_BYTES / parts);
-    let is_whole = file.metadata().is_ok_and(|file| file.len() >= RESERVE_BYTES);
+    let is_whole = file
+        .metadata()
+        .is_ok_and(|file| file.len() >= RESERVE_BYTES);
     if !is_whole && !shares.into_iter().any(has_room_for) {
         let _ = fs::remove_file(root.reserve());
     }

@@ -83,7 +83,11 @@ impl Catalog {
 
     /// The layers that may have an object in a store.
     pub fn layers_in(&self, store: &str) -> Result<Vec<LayerId>> {
-        self.rows("SELECT layer FROM origins WHERE store = ?", [store], |row| row.get(0))
+        self.rows(
+            "SELECT layer FROM origins WHERE store = ?",
+            [store],
+            |row| row.get(0),
+        )
     }
 }
 
@@ -93,14 +97,18 @@ impl Edit<'_> {
         let StoredLayer { id, key, .. } = &origin.object;
         let url = &origin.store.url;
         self.touch(Subject::Layer(*id));
-        let demote = "REPLACE INTO spare_origins SELECT layer, store, origin ->> '$.object.key', origin
+        let demote =
+            "REPLACE INTO spare_origins SELECT layer, store, origin ->> '$.object.key', origin
             FROM origins WHERE layer = ?1 AND store = ?2 AND origin ->> '$.object.key' != ?3";
         self.run(demote, params![id, url, key])?;
         self.run(
             "DELETE FROM spare_origins WHERE layer = ? AND store = ? AND key = ?",
             params![id, url, key],
         )?;
-        self.run("REPLACE INTO origins VALUES (?, ?, ?)", params![id, url, to_json(origin)?])
+        self.run(
+            "REPLACE INTO origins VALUES (?, ?, ?)",
+            params![id, url, to_json(origin)?],
+        )
     }
 
     /// Notes that an object of a layer that some record has cannot be read.
@@ -126,7 +134,8 @@ impl Edit<'_> {
     pub fn forget_origins(&self, layer: LayerId, store: Option<&str>) -> Result<()> {
         self.touch(Subject::Layer(layer));
         for table in ["origins", "spare_origins", "damaged_origins"] {
-            let delete = format!("DELETE FROM {table} WHERE layer = ?1 AND (?2 IS NULL OR store = ?2)");
+            let delete =
+                format!("DELETE FROM {table} WHERE layer = ?1 AND (?2 IS NULL OR store = ?2)");
             self.run(&delete, params![layer, store])?;
         }
         Ok(())

@@ -12,8 +12,11 @@ use crate::persistence::{Event, Persistence};
 impl Catalog {
     /// Where a disk stands, if it is persistent.
     pub fn persistence(&self, disk: RecordId) -> Result<Option<Persistence>> {
-        let rows: Vec<String> =
-            self.rows("SELECT standing FROM persistent WHERE disk = ?", [disk], |row| row.get(0))?;
+        let rows: Vec<String> = self.rows(
+            "SELECT standing FROM persistent WHERE disk = ?",
+            [disk],
+            |row| row.get(0),
+        )?;
         rows.first().map(|text| from_json(text)).transpose()
     }
 }
@@ -22,7 +25,10 @@ impl Edit<'_> {
     /// Makes a new disk persistent.
     pub fn add_persistence(&self, disk: RecordId, persistence: &Persistence) -> Result<()> {
         self.touch(Subject::Record(disk));
-        self.run("INSERT INTO persistent VALUES (?, ?)", params![disk, to_json(persistence)?])
+        self.run(
+            "INSERT INTO persistent VALUES (?, ?)",
+            params![disk, to_json(persistence)?],
+        )
     }
 
     /// Notes that a store has lost its copy of a layer, so that the disks which can put that right owe it a push.
@@ -32,18 +38,27 @@ impl Edit<'_> {
         }
         let query = "SELECT disk FROM stacks CROSS JOIN persistent ON disk = record
             WHERE layer = ? AND standing ->> 'store' = ?";
-        let disks: Vec<RecordId> = self.catalog.rows(query, params![id, store], |row| row.get(0))?;
-        disks.into_iter().try_for_each(|disk| self.apply(disk, Event::CopyLost))
+        let disks: Vec<RecordId> = self
+            .catalog
+            .rows(query, params![id, store], |row| row.get(0))?;
+        disks
+            .into_iter()
+            .try_for_each(|disk| self.apply(disk, Event::CopyLost))
     }
 
     /// Tells a disk's state machine what has happened, if the disk is persistent. Nothing else changes its state.
     pub fn apply(&self, disk: RecordId, event: Event) -> Result<()> {
-        let Some(before) = self.catalog.persistence(disk)? else { return Ok(()) };
+        let Some(before) = self.catalog.persistence(disk)? else {
+            return Ok(());
+        };
         let after = before.clone().after(event);
         if after == before {
             return Ok(());
         }
         self.touch(Subject::Record(disk));
-        self.run("UPDATE persistent SET standing = ? WHERE disk = ?", params![to_json(&after)?, disk])
+        self.run(
+            "UPDATE persistent SET standing = ? WHERE disk = ?",
+            params![to_json(&after)?, disk],
+        )
     }
 }

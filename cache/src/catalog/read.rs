@@ -26,11 +26,17 @@ impl Catalog {
     /// The record with this ID.
     pub fn record(&self, id: RecordId) -> Result<Option<Record>> {
         self.consistently(|| {
-            let query = "SELECT layer FROM stacks WHERE record = ? AND part = 'disk' ORDER BY position";
+            let query =
+                "SELECT layer FROM stacks WHERE record = ? AND part = 'disk' ORDER BY position";
             let layers = self.rows(query, [id], |row| row.get(0))?;
-            let query = "SELECT kind, size_bytes, created, parent, details, vm FROM records WHERE id = ?";
+            let query =
+                "SELECT kind, size_bytes, created, parent, details, vm FROM records WHERE id = ?";
             let mut rows = self.rows(query, [id], |row| {
-                let kind = if row.get::<_, String>(0)? == "disk" { Kind::Disk } else { Kind::Snapshot };
+                let kind = if row.get::<_, String>(0)? == "disk" {
+                    Kind::Disk
+                } else {
+                    Kind::Snapshot
+                };
                 let json: [String; 2] = [row.get(4)?, row.get(5)?];
                 Ok((kind, unsigned(row, 1)?, row.get(2)?, row.get(3)?, json))
             })?;
@@ -38,19 +44,30 @@ impl Catalog {
                 return Ok(None);
             };
             let (details, vm) = (from_json(&details)?, from_json(&vm)?);
-            Ok(Some(Record { id, kind, size_bytes, created, parent, layers, vm, details }))
+            Ok(Some(Record {
+                id,
+                kind,
+                size_bytes,
+                created,
+                parent,
+                layers,
+                vm,
+                details,
+            }))
         })
     }
 
     /// The record with this ID, which the caller has seen before.
     pub fn reload(&self, id: RecordId) -> Result<Record> {
-        self.record(id)?.ok_or_else(|| Code::NotFound.error(format!("{id} has been removed")))
+        self.record(id)?
+            .ok_or_else(|| Code::NotFound.error(format!("{id} has been removed")))
     }
 
     /// What a reference means on this host. Where several stores have given a name generations,
     /// those of `store` come first.
     pub fn find(&self, reference: &Reference, store: &str) -> Result<Option<Entry>> {
-        const FIRST: &str = "ORDER BY generation = 0 DESC, store = ?2 DESC, generation DESC LIMIT 1";
+        const FIRST: &str =
+            "ORDER BY generation = 0 DESC, store = ?2 DESC, generation DESC LIMIT 1";
         let mut found = match reference {
             Reference::Name(name) => {
                 self.entries(&format!("name = ?1 {FIRST}"), params![name.as_str(), store])
@@ -77,8 +94,12 @@ impl Catalog {
 
     /// Fails if the local name is taken.
     pub fn check_free(&self, name: &Name) -> Result<()> {
-        let taken = self.entries("name = ? AND generation = 0", [name.as_str()])?.pop();
-        taken.map_or(Ok(()), |entry| Err(entry.taken("choose another name, or free it with \"snapblk rm\"")))
+        let taken = self
+            .entries("name = ? AND generation = 0", [name.as_str()])?
+            .pop();
+        taken.map_or(Ok(()), |entry| {
+            Err(entry.taken("choose another name, or free it with \"snapblk rm\""))
+        })
     }
 
     /// Everything whose name starts with `prefix`, in order of name. A generation that is also the
@@ -111,12 +132,18 @@ impl Catalog {
 
     /// Whether any record has the layer in its stack.
     pub fn is_referenced(&self, layer: LayerId) -> Result<bool> {
-        Ok(self.db()?.prepare_cached("SELECT 1 FROM stacks WHERE layer = ?")?.exists([layer])?)
+        Ok(self
+            .db()?
+            .prepare_cached("SELECT 1 FROM stacks WHERE layer = ?")?
+            .exists([layer])?)
     }
 
     /// Whether the layer's last record was removed or changed on purpose.
     pub fn is_removed(&self, layer: LayerId) -> Result<bool> {
-        Ok(self.db()?.prepare_cached("SELECT 1 FROM removed_layers WHERE layer = ?")?.exists([layer])?)
+        Ok(self
+            .db()?
+            .prepare_cached("SELECT 1 FROM removed_layers WHERE layer = ?")?
+            .exists([layer])?)
     }
 
     /// Every such layer.
@@ -140,8 +167,12 @@ impl Catalog {
 
     /// Whether a generation in this store is known to have the layer.
     pub(crate) fn has_generation_with(&self, layer: LayerId, store: &str) -> Result<bool> {
-        let query = "SELECT 1 FROM stacks CROSS JOIN names USING (record) WHERE layer = ? AND store = ?";
-        Ok(self.db()?.prepare_cached(query)?.exists(params![layer, store])?)
+        let query =
+            "SELECT 1 FROM stacks CROSS JOIN names USING (record) WHERE layer = ? AND store = ?";
+        Ok(self
+            .db()?
+            .prepare_cached(query)?
+            .exists(params![layer, store])?)
     }
 
     /// Whether any record that has the layer is more than a copy of a store's: anything but a pushed snapshot
@@ -165,7 +196,10 @@ impl Catalog {
 
     /// Every disk, in order of name.
     pub fn disks(&self) -> Result<Vec<Entry>> {
-        self.entries("record IN (SELECT id FROM records WHERE kind = 'disk') ORDER BY name", [])
+        self.entries(
+            "record IN (SELECT id FROM records WHERE kind = 'disk') ORDER BY name",
+            [],
+        )
     }
 
     /// The latest snapshot that was imported from a container image.
@@ -177,7 +211,10 @@ impl Catalog {
 
     /// Whether a snapshot is pinned in the cache.
     pub fn is_pinned(&self, id: RecordId) -> Result<bool> {
-        Ok(self.db()?.prepare_cached("SELECT 1 FROM pins WHERE record = ?")?.exists([id])?)
+        Ok(self
+            .db()?
+            .prepare_cached("SELECT 1 FROM pins WHERE record = ?")?
+            .exists([id])?)
     }
 
     /// The layers that only the names with this prefix have in their stacks.
@@ -196,7 +233,11 @@ impl Catalog {
             })?;
             let entries = rows.into_iter().map(|(name, generation, id)| {
                 let generation = (generation > 0).then_some(generation);
-                Ok(Entry { name: name.try_into()?, generation, record: self.reload(id)? })
+                Ok(Entry {
+                    name: name.try_into()?,
+                    generation,
+                    record: self.reload(id)?,
+                })
             });
             entries.collect()
         })
@@ -208,6 +249,10 @@ impl Catalog {
         parameters: impl Params,
         read: impl FnMut(&Row<'_>) -> rusqlite::Result<T>,
     ) -> Result<Vec<T>> {
-        Ok(self.db()?.prepare_cached(query)?.query_map(parameters, read)?.collect::<rusqlite::Result<_>>()?)
+        Ok(self
+            .db()?
+            .prepare_cached(query)?
+            .query_map(parameters, read)?
+            .collect::<rusqlite::Result<_>>()?)
     }
 }

@@ -53,7 +53,9 @@ impl Catalog {
         if !dry_run {
             if !had_journal || journal.damaged_lines > 0 {
                 // The records that are lost may have had any layer, whatever its folder says.
-                layer::all(root)?.into_iter().for_each(|id| layer::mark_recorded(root, id));
+                layer::all(root)?
+                    .into_iter()
+                    .for_each(|id| layer::mark_recorded(root, id));
             }
             old_files = Some(catalog.install().context(|| "cannot replace the catalog")?);
             drop(turn);
@@ -82,10 +84,16 @@ impl Catalog {
         migrate::migrate(&db)?;
         let catalog = Self::over(root, db, None);
         let edit = Edit::new(&catalog);
-        journal.facts.values().try_for_each(|fact| edit.restore(fact))?;
+        journal
+            .facts
+            .values()
+            .try_for_each(|fact| edit.restore(fact))?;
         // The numbers go on, so that a copy of the old catalog would be seen to be behind. The gap has the journal
         // written afresh.
-        edit.run("INSERT INTO changes VALUES (?, '[]')", [journal.sequence.unwrap_or(0) + 2])?;
+        edit.run(
+            "INSERT INTO changes VALUES (?, '[]')",
+            [journal.sequence.unwrap_or(0) + 2],
+        )?;
         Ok(catalog)
     }
 
@@ -98,14 +106,23 @@ impl Catalog {
         for stale in with_log(&pending) {
             if_present(fs::remove_file(stale))?;
         }
-        self.db()?.execute("VACUUM INTO CAST(? AS TEXT)", [pending.as_os_str().as_encoded_bytes()])?;
+        self.db()?.execute(
+            "VACUUM INTO CAST(? AS TEXT)",
+            [pending.as_os_str().as_encoded_bytes()],
+        )?;
         Connection::open(&pending)?.execute_batch("PRAGMA journal_mode = WAL")?;
         medium::sync(&fs::File::open(&pending)?)?;
 
-        let folder = self.root.lost_and_found().join(format!("catalog-{:032x}", random_bits()));
+        let folder = self
+            .root
+            .lost_and_found()
+            .join(format!("catalog-{:032x}", random_bits()));
         fs::create_dir_all(&folder)?;
         for old in with_log(&path) {
-            if_present(fs::rename(&old, folder.join(old.file_name().unwrap_or_default())))?;
+            if_present(fs::rename(
+                &old,
+                folder.join(old.file_name().unwrap_or_default()),
+            ))?;
         }
         if_present(fs::copy(self.root.journal(), folder.join("journal")))?;
         // The old log must be gone for good first, or SQLite would apply it to the new database.

@@ -26,7 +26,11 @@ pub enum Kind {
 
 impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Disk { "disk" } else { "snapshot" })
+        f.write_str(if *self == Self::Disk {
+            "disk"
+        } else {
+            "snapshot"
+        })
     }
 }
 
@@ -69,10 +73,8 @@ impl Details {
     pub fn check(&self) -> Result<()> {
         match super::to_json(self)?.len() {
             ..=MAX_DETAILS_BYTES => Ok(()),
-            _ => {
-                Err(Code::Usage
-                    .error("its labels and its image's settings take more than 256 KiB; use fewer"))
-            }
+            _ => Err(Code::Usage
+                .error("its labels and its image's settings take more than 256 KiB; use fewer")),
         }
     }
 }
@@ -84,25 +86,44 @@ pub fn timestamp(time: SystemTime) -> String {
 
 impl Record {
     /// A record that is made now.
-    pub fn new(kind: Kind, size_bytes: u64, parent: Option<RecordId>, layers: Vec<LayerId>) -> Self {
+    pub fn new(
+        kind: Kind,
+        size_bytes: u64,
+        parent: Option<RecordId>,
+        layers: Vec<LayerId>,
+    ) -> Self {
         let (id, created) = (RecordId::random(), timestamp(SystemTime::now()));
-        Self { id, kind, size_bytes, created, parent, layers, vm: None, details: Details::default() }
+        Self {
+            id,
+            kind,
+            size_bytes,
+            created,
+            parent,
+            layers,
+            vm: None,
+            details: Details::default(),
+        }
     }
 
     /// How long it was given to live.
     pub fn ttl(&self) -> Option<Duration> {
-        self.expiry()?.duration_since(humantime::parse_rfc3339(&self.created).ok()?).ok()
+        self.expiry()?
+            .duration_since(humantime::parse_rfc3339(&self.created).ok()?)
+            .ok()
     }
 
     /// Gives it this long to live, counted from its creation.
     pub fn set_ttl(&mut self, ttl: Option<Duration>) {
         let created = humantime::parse_rfc3339(&self.created).ok();
-        self.details.expires = created.zip(ttl).map(|(created, ttl)| timestamp(created + ttl.min(LONGEST)));
+        self.details.expires = created
+            .zip(ttl)
+            .map(|(created, ttl)| timestamp(created + ttl.min(LONGEST)));
     }
 
     /// Whether its time is up.
     pub fn has_expired(&self) -> bool {
-        self.expiry().is_some_and(|expiry| expiry <= SystemTime::now())
+        self.expiry()
+            .is_some_and(|expiry| expiry <= SystemTime::now())
     }
 
     fn expiry(&self) -> Option<SystemTime> {
@@ -140,14 +161,20 @@ pub struct Entry {
 impl Entry {
     /// A record under a local name.
     pub fn local(name: Name, record: Record) -> Self {
-        Self { name, generation: None, record }
+        Self {
+            name,
+            generation: None,
+            record,
+        }
     }
 
     /// The reference to this name of it.
     pub fn reference(&self) -> Reference {
         let name = self.name.clone();
         self.generation
-            .map_or(Reference::Name(name.clone()), |generation| Reference::Generation(name, generation))
+            .map_or(Reference::Name(name.clone()), |generation| {
+                Reference::Generation(name, generation)
+            })
     }
 
     /// Fails unless the record is of this kind.
@@ -155,9 +182,14 @@ impl Entry {
         let remedy = match kind {
             _ if self.record.kind == kind => return Ok(self),
             Kind::Disk => format!("make a disk from it with \"snapblk create DISK --from {self}\""),
-            Kind::Snapshot => format!("take a snapshot of it with \"snapblk snapshot {self} SNAPSHOT\""),
+            Kind::Snapshot => {
+                format!("take a snapshot of it with \"snapblk snapshot {self} SNAPSHOT\"")
+            }
         };
-        Err(Code::Usage.error(format!("\"{self}\" is a {}, not a {kind}; {remedy}", self.record.kind)))
+        Err(Code::Usage.error(format!(
+            "\"{self}\" is a {}, not a {kind}; {remedy}",
+            self.record.kind
+        )))
     }
 
     /// The error for a command that wanted this entry's name.
@@ -166,13 +198,17 @@ impl Entry {
             "the name \"{}\" is taken by {} {}; {remedy}",
             self.name, self.record.kind, self.record.id
         );
-        Error { existing: serde_json::to_value(self).ok().map(Box::new), ..Code::Exists.error(message) }
+        Error {
+            existing: serde_json::to_value(self).ok().map(Box::new),
+            ..Code::Exists.error(message)
+        }
     }
 }
 
 impl fmt::Display for Entry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.name.fmt(f)?;
-        self.generation.map_or(Ok(()), |generation| write!(f, "@{generation}"))
+        self.generation
+            .map_or(Ok(()), |generation| write!(f, "@{generation}"))
     }
 }

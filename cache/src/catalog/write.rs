@@ -23,7 +23,11 @@ pub struct Edit<'a> {
 
 impl<'a> Edit<'a> {
     pub(super) fn new(catalog: &'a Catalog) -> Self {
-        Self { catalog, changed: RefCell::default(), syncs_journal: Cell::new(true) }
+        Self {
+            catalog,
+            changed: RefCell::default(),
+            syncs_journal: Cell::new(true),
+        }
     }
 
     /// Spares a sync, in a transaction that lets go of no layer and that another follows before the command answers.
@@ -40,7 +44,10 @@ impl<'a> Edit<'a> {
     pub fn add(&self, name: &Name, record: &Record) -> Result<Entry> {
         self.catalog.check_free(name)?;
         self.insert(record)?;
-        self.run("INSERT INTO names VALUES (?, 0, '', ?)", params![name.as_str(), record.id])?;
+        self.run(
+            "INSERT INTO names VALUES (?, 0, '', ?)",
+            params![name.as_str(), record.id],
+        )?;
         Ok(Entry::local(name.clone(), record.clone()))
     }
 
@@ -56,29 +63,54 @@ impl<'a> Edit<'a> {
             None => self.insert(record)?,
             Some(known) if known == *record => {}
             Some(_) => {
-                let message = format!("{name}@{generation} has the ID of a different record on this host");
+                let message =
+                    format!("{name}@{generation} has the ID of a different record on this host");
                 return Err(Code::Corrupt.error(message));
             }
         }
         let key = params![name.as_str(), generation.cast_signed(), store];
-        let replaced = self.catalog.entries("name = ? AND generation = ? AND store = ?", key)?;
+        let replaced = self
+            .catalog
+            .entries("name = ? AND generation = ? AND store = ?", key)?;
         self.touch(Subject::Record(record.id));
-        self.run("REPLACE INTO names VALUES (?, ?, ?, ?)", [key[0], key[1], key[2], &record.id])?;
+        self.run(
+            "REPLACE INTO names VALUES (?, ?, ?, ?)",
+            [key[0], key[1], key[2], &record.id],
+        )?;
         // A store that has lost a generation can give its number to another snapshot. Nobody removed the old one,
         // and this host may have its last copy.
-        replaced.iter().try_for_each(|old| self.name_if_nameless(old.record.id))?;
-        Ok(Entry { name: name.clone(), generation: Some(generation), record: record.clone() })
+        replaced
+            .iter()
+            .try_for_each(|old| self.name_if_nameless(old.record.id))?;
+        Ok(Entry {
+            name: name.clone(),
+            generation: Some(generation),
+            record: record.clone(),
+        })
     }
 
     /// Changes a disk's size, parent, details, layers and VM. The caller holds its edit lock.
     pub fn update(&self, disk: &Record) -> Result<()> {
         let old = self.catalog.reload(disk.id)?;
         let (details, vm) = (to_json(&disk.details)?, to_json(&disk.vm)?);
-        let values = params![disk.size_bytes.cast_signed(), disk.parent, details, vm, disk.id];
-        self.run("UPDATE records SET size_bytes = ?, parent = ?, details = ?, vm = ? WHERE id = ?", values)?;
+        let values = params![
+            disk.size_bytes.cast_signed(),
+            disk.parent,
+            details,
+            vm,
+            disk.id
+        ];
+        self.run(
+            "UPDATE records SET size_bytes = ?, parent = ?, details = ?, vm = ? WHERE id = ?",
+            values,
+        )?;
         self.set_stacks(disk)?;
         let kept = disk.all_layers();
-        self.release_layers(old.all_layers().into_iter().filter(|layer| !kept.contains(layer)))
+        self.release_layers(
+            old.all_layers()
+                .into_iter()
+                .filter(|layer| !kept.contains(layer)),
+        )
     }
 
     /// Removes what a reference names on this host: a local name, one generation, every generation
@@ -91,33 +123,53 @@ impl<'a> Edit<'a> {
         let generation = first.generation.unwrap_or(0).cast_signed();
         let (condition, values) = match reference {
             Reference::Id(_) => ("record = ?", params![id]),
-            Reference::Generation(..) => {
-                ("name = ? AND generation = ? AND record = ?", params![name, generation, id])
-            }
+            Reference::Generation(..) => (
+                "name = ? AND generation = ? AND record = ?",
+                params![name, generation, id],
+            ),
             _ if first.generation.is_none() => ("name = ? AND record = ?", params![name, id]),
             _ => ("name = ?", params![name]),
         };
         let mut removed = self.catalog.entries(condition, values)?;
         self.run(&format!("DELETE FROM names WHERE {condition}"), values)?;
-        removed.dedup_by(|later, earlier| later.name == earlier.name && later.record.id == earlier.record.id);
-        removed.iter().try_for_each(|entry| self.drop_if_nameless(&entry.record))?;
+        removed.dedup_by(|later, earlier| {
+            later.name == earlier.name && later.record.id == earlier.record.id
+        });
+        removed
+            .iter()
+            .try_for_each(|entry| self.drop_if_nameless(&entry.record))?;
         Ok(removed)
     }
 
     /// Notes that a store no longer has a generation. Returns the snapshot that it was, if this host knew of it.
-    pub fn forget_generation(&self, store: &str, name: &Name, generation: u64) -> Result<Option<Record>> {
+    pub fn forget_generation(
+        &self,
+        store: &str,
+        name: &Name,
+        generation: u64,
+    ) -> Result<Option<Record>> {
         const WHICH: &str = "name = ? AND generation = ? AND store = ?";
         let key = params![name.as_str(), generation.cast_signed(), store];
-        let Some(known) = self.catalog.entries(WHICH, key)?.pop() else { return Ok(None) };
+        let Some(known) = self.catalog.entries(WHICH, key)?.pop() else {
+            return Ok(None);
+        };
         self.run(&format!("DELETE FROM names WHERE {WHICH}"), key)?;
-        self.drop_if_nameless(&known.record).map(|()| Some(known.record))
+        self.drop_if_nameless(&known.record)
+            .map(|()| Some(known.record))
     }
 
     /// Notes that a store lacks a generation which nobody has removed. Its snapshot stays, if need be under a new name.
     pub fn disown_generation(&self, store: &str, entry: &Entry) -> Result<()> {
-        let key =
-            params![entry.name.as_str(), entry.generation.unwrap_or(0).cast_signed(), store, entry.record.id];
-        self.run("DELETE FROM names WHERE name = ? AND generation = ? AND store = ? AND record = ?", key)?;
+        let key = params![
+            entry.name.as_str(),
+            entry.generation.unwrap_or(0).cast_signed(),
+            store,
+            entry.record.id
+        ];
+        self.run(
+            "DELETE FROM names WHERE name = ? AND generation = ? AND store = ? AND record = ?",
+            key,
+        )?;
         self.name_if_nameless(entry.record.id)
     }
 
@@ -126,7 +178,11 @@ impl<'a> Edit<'a> {
         self.catalog.reload(id)?;
         self.touch(Subject::Record(id));
         self.run(
-            if pinned { "REPLACE INTO pins VALUES (?)" } else { "DELETE FROM pins WHERE record = ?" },
+            if pinned {
+                "REPLACE INTO pins VALUES (?)"
+            } else {
+                "DELETE FROM pins WHERE record = ?"
+            },
             [id],
         )
     }
@@ -171,24 +227,45 @@ impl<'a> Edit<'a> {
     }
 
     pub(super) fn insert(&self, record: &Record) -> Result<()> {
-        let Record { id, kind, size_bytes, created, parent, vm, details, .. } = record;
+        let Record {
+            id,
+            kind,
+            size_bytes,
+            created,
+            parent,
+            vm,
+            details,
+            ..
+        } = record;
         details.check()?;
         let (details, vm) = (to_json(details)?, to_json(vm)?);
-        let values = params![id, kind.to_string(), size_bytes.cast_signed(), created, parent, details, vm];
+        let values = params![
+            id,
+            kind.to_string(),
+            size_bytes.cast_signed(),
+            created,
+            parent,
+            details,
+            vm
+        ];
         self.run("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", values)?;
         self.set_stacks(record)
     }
 
     /// Rows that stay the same are left alone, so that a snapshot writes only a few pages.
     fn set_stacks(&self, record: &Record) -> Result<()> {
-        let set =
-            "INSERT INTO stacks VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET layer = ?4 WHERE layer != ?4";
+        let set = "INSERT INTO stacks VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET layer = ?4 WHERE layer != ?4";
         let trim = "DELETE FROM stacks WHERE record = ? AND part = ? AND position >= ?";
         self.touch(Subject::Record(record.id));
         for part in Part::ALL {
-            let (layers, part) = (record.part(part).map_or(Vec::new(), |part| part.layers), part.to_string());
+            let (layers, part) = (
+                record.part(part).map_or(Vec::new(), |part| part.layers),
+                part.to_string(),
+            );
             if layers.len() > MAX_LAYERS {
-                return Err(Code::Failed.error(format!("a stack holds at most {MAX_LAYERS} layers")));
+                return Err(
+                    Code::Failed.error(format!("a stack holds at most {MAX_LAYERS} layers"))
+                );
             }
             let mut position = 0;
             for layer in layers {
@@ -204,7 +281,10 @@ impl<'a> Edit<'a> {
     }
 
     pub(super) fn run(&self, statement: &str, parameters: impl Params) -> Result<()> {
-        self.catalog.db()?.prepare_cached(statement)?.execute(parameters)?;
+        self.catalog
+            .db()?
+            .prepare_cached(statement)?
+            .execute(parameters)?;
         Ok(())
     }
 }

@@ -37,7 +37,9 @@ pub struct Arrivals {
 impl Arrivals {
     /// Whether the file was stamped in this boot and this mount.
     pub(super) fn is_trusted(file: &File) -> Result<bool> {
-        let Some(head) = head(file)? else { return Ok(false) };
+        let Some(head) = head(file)? else {
+            return Ok(false);
+        };
         let stamp = Stamp(std::array::from_fn(|at| head[PREAMBLE_BYTES + at]));
         if !Stamp::now(file)?.continues(&stamp) {
             return Ok(false);
@@ -58,17 +60,25 @@ impl Arrivals {
 
     /// Opens a trusted file, for a layer with these extents.
     pub(super) fn open(file: File, extents: &Extents) -> Result<Self> {
-        let frames = head(&file)?.map(|head| Frames::new(extents, Some(u32_at(&head, FRAME_BLOCKS_AT))));
+        let frames =
+            head(&file)?.map(|head| Frames::new(extents, Some(u32_at(&head, FRAME_BLOCKS_AT))));
         let frames = frames.filter(|frames| frames.count() <= MAX_FRAMES as usize);
-        Ok(Self { file, frames: frames.ok_or_else(|| Code::Corrupt.error("its map of frames is damaged"))? })
+        Ok(Self {
+            file,
+            frames: frames.ok_or_else(|| Code::Corrupt.error("its map of frames is damaged"))?,
+        })
     }
 
     /// Those of the frames that have not arrived.
     pub fn missing(&self, frames: Range<usize>) -> io::Result<impl Iterator<Item = usize> + use<>> {
         let mut bytes = vec![0; frames.len()];
         // What a short read leaves is zero, and so counts as missing.
-        self.file.read_at(&mut bytes, FRAMES_AT + frames.start as u64)?;
-        Ok(frames.zip(bytes).filter(|frame| frame.1 != ARRIVED).map(|frame| frame.0))
+        self.file
+            .read_at(&mut bytes, FRAMES_AT + frames.start as u64)?;
+        Ok(frames
+            .zip(bytes)
+            .filter(|frame| frame.1 != ARRIVED)
+            .map(|frame| frame.0))
     }
 
     /// The length of the frames that have not arrived, with the last counted as full.

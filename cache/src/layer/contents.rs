@@ -23,7 +23,10 @@ pub struct LayerFiles {
 impl LayerFiles {
     /// The descriptors, in the order of the fields.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        [&self.data, &self.extents].into_iter().chain(&self.filled).map(AsFd::as_fd)
+        [&self.data, &self.extents]
+            .into_iter()
+            .chain(&self.filled)
+            .map(AsFd::as_fd)
     }
 
     /// Reads the extent list, and checks that the data file is long enough for it.
@@ -38,8 +41,15 @@ impl LayerFiles {
         if self.data.metadata()?.len() < extents.data_end().offset() {
             return Err(Code::Corrupt.error("its data file is truncated"));
         }
-        let arrivals = self.filled.map(|file| Arrivals::open(file, &extents)).transpose()?;
-        Ok(Contents { data: self.data, extents, arrivals })
+        let arrivals = self
+            .filled
+            .map(|file| Arrivals::open(file, &extents))
+            .transpose()?;
+        Ok(Contents {
+            data: self.data,
+            extents,
+            arrivals,
+        })
     }
 }
 
@@ -57,6 +67,12 @@ pub struct Contents {
 impl Contents {
     /// Whether every data block has arrived.
     pub fn is_complete(&self) -> Result<bool> {
-        Ok(self.arrivals.as_ref().map(Arrivals::missing_bytes).transpose()?.unwrap_or(0) == 0)
+        Ok(self
+            .arrivals
+            .as_ref()
+            .map(Arrivals::missing_bytes)
+            .transpose()?
+            .unwrap_or(0)
+            == 0)
     }
 }

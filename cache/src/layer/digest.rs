@@ -24,8 +24,12 @@ pub struct Digest {
 
 impl Digest {
     fn encode(self) -> Vec<u8> {
-        let mut bytes =
-            [&format::DIGEST.preamble()[..], &self.frame_blocks.to_le_bytes(), self.hash.as_bytes()].concat();
+        let mut bytes = [
+            &format::DIGEST.preamble()[..],
+            &self.frame_blocks.to_le_bytes(),
+            self.hash.as_bytes(),
+        ]
+        .concat();
         bytes.extend(blake3::hash(&bytes).as_bytes());
         bytes
     }
@@ -40,7 +44,9 @@ pub struct DigestFile {
 impl Layer {
     /// Where this layer's digest is kept.
     pub fn digest_file(&self) -> Result<DigestFile> {
-        Ok(DigestFile { folder: File::open(&self.path)? })
+        Ok(DigestFile {
+            folder: File::open(&self.path)?,
+        })
     }
 }
 
@@ -50,18 +56,27 @@ impl DigestFile {
         let mut bytes = [0; HASH_AT + 2 * blake3::OUT_LEN];
         self.open(OFlags::RDONLY)?.read_exact(&mut bytes).ok()?;
         let hash = blake3::Hash::from_slice(&bytes[HASH_AT..][..blake3::OUT_LEN]).ok()?;
-        Some(Digest { frame_blocks: u32_at(&bytes, format::PREAMBLE_BYTES), hash })
-            .filter(|digest| digest.encode() == bytes)
+        Some(Digest {
+            frame_blocks: u32_at(&bytes, format::PREAMBLE_BYTES),
+            hash,
+        })
+        .filter(|digest| digest.encode() == bytes)
     }
 
     /// Records the digest, if there is room and the layer is still there.
     pub fn write(&self, digest: Digest) {
-        self.open(OFlags::WRONLY | OFlags::CREATE).map(|mut file| file.write_all(&digest.encode()));
+        self.open(OFlags::WRONLY | OFlags::CREATE)
+            .map(|mut file| file.write_all(&digest.encode()));
     }
 
     fn open(&self, flags: OFlags) -> Option<File> {
-        rustix::fs::openat(&self.folder, DIGEST, flags | OFlags::CLOEXEC, Mode::from_raw_mode(0o666))
-            .ok()
-            .map(File::from)
+        rustix::fs::openat(
+            &self.folder,
+            DIGEST,
+            flags | OFlags::CLOEXEC,
+            Mode::from_raw_mode(0o666),
+        )
+        .ok()
+        .map(File::from)
     }
 }

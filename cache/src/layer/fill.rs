@@ -44,7 +44,8 @@ impl Fill {
     ) -> Result<std::result::Result<Self, Layer>> {
         // Only a layer without an overlay's map is ever filled, so the store cannot write to a disk.
         if layer.state() == State::Open {
-            return Err(Code::Corrupt.error("the store names a layer that is a disk's overlay on this host"));
+            return Err(Code::Corrupt
+                .error("the store names a layer that is a disk's overlay on this host"));
         }
         let data = layer.take_turn()?;
         if layer.state() == State::Sealed {
@@ -53,8 +54,11 @@ impl Fill {
         let (filled, end) = (layer.create_file(FILLED_MAP)?, extents.data_end().offset());
         let begun = if_present(fs::read(layer.path.join(PENDING_EXTENTS)))?;
         let begun = begun.and_then(|bytes| Extents::from_file(&bytes).ok());
-        let begun =
-            if Arrivals::is_trusted(&filled)? && data.metadata()?.len() >= end { begun } else { None };
+        let begun = if Arrivals::is_trusted(&filled)? && data.metadata()?.len() >= end {
+            begun
+        } else {
+            None
+        };
         if begun.is_none() {
             layer.mark_unrecorded()?;
             filled.set_len(0)?;
@@ -64,12 +68,15 @@ impl Fill {
         }
         let arrivals = Arrivals::open(filled, extents)?;
         if arrivals.frames != *frames || begun.is_some_and(|begun| begun != *extents) {
-            return Err(
-                Code::Corrupt.error("this copy of it is laid out otherwise than the one that was begun")
-            );
+            return Err(Code::Corrupt
+                .error("this copy of it is laid out otherwise than the one that was begun"));
         }
         data.unlock()?;
-        Ok(Ok(Self { layer, data, arrivals }))
+        Ok(Ok(Self {
+            layer,
+            data,
+            arrivals,
+        }))
     }
 
     /// The layer.
@@ -97,7 +104,9 @@ impl Fill {
     pub fn publish(&self, frame: usize, mut packed: &[u8]) -> Result<()> {
         let mut publish = || {
             for extent in self.arrivals.frames.blocks_of(frame) {
-                let bytes = packed.split_off(..extent.bytes()).ok_or(io::ErrorKind::InvalidInput)?;
+                let bytes = packed
+                    .split_off(..extent.bytes())
+                    .ok_or(io::ErrorKind::InvalidInput)?;
                 medium::write(&self.data, bytes, extent.start.offset())?;
             }
             self.arrivals.set(frame)
@@ -108,7 +117,11 @@ impl Fill {
     /// Syncs and seals a layer of which every frame has arrived.
     pub fn seal(&self) -> Result<()> {
         self.data.lock()?;
-        let sealed = if self.layer.state() == State::Sealed { Ok(()) } else { self.seal_locked() };
+        let sealed = if self.layer.state() == State::Sealed {
+            Ok(())
+        } else {
+            self.seal_locked()
+        };
         self.data.unlock()?;
         sealed.context(|| self.layer.doing("seal"))
     }
@@ -125,7 +138,8 @@ impl Fill {
             return Err(self.arrivals.clear().err().unwrap_or(error).into());
         }
         self.layer.sync_folders()?;
-        self.layer.publish(&File::open(self.layer.path.join(PENDING_EXTENTS))?)
+        self.layer
+            .publish(&File::open(self.layer.path.join(PENDING_EXTENTS))?)
     }
 }
 
@@ -133,14 +147,19 @@ impl Layer {
     /// The index that an earlier step of the fill kept, unless it is longer than `max_bytes`. It may be torn.
     pub fn kept_index(&self, max_bytes: u64) -> Option<Vec<u8>> {
         let mut bytes = Vec::new();
-        File::open(self.path.join(INDEX)).ok()?.take(max_bytes + 1).read_to_end(&mut bytes).ok()?;
+        File::open(self.path.join(INDEX))
+            .ok()?
+            .take(max_bytes + 1)
+            .read_to_end(&mut bytes)
+            .ok()?;
         (bytes.len() as u64 <= max_bytes).then_some(bytes)
     }
 
     /// Keeps the layer's index until it is sealed, if there is room, so that nobody fetches it again.
     pub fn keep_index(&self, bytes: &[u8]) {
-        let keep =
-            |file: File| medium::write(&file, bytes, 0).and_then(|()| file.set_len(bytes.len() as u64));
+        let keep = |file: File| {
+            medium::write(&file, bytes, 0).and_then(|()| file.set_len(bytes.len() as u64))
+        };
         let _ = self.create_file(INDEX).and_then(keep);
     }
 

@@ -74,7 +74,9 @@ impl Layer {
 
     /// Records that the layer is being made, so that it can be deleted if no record ever gets it.
     pub(crate) fn mark_unrecorded(&self) -> Result<()> {
-        self.create_file(UNRECORDED).map(drop).context(|| self.doing("create"))
+        self.create_file(UNRECORDED)
+            .map(drop)
+            .context(|| self.doing("create"))
     }
 
     /// Locks a layer. One that has no folder gets an empty one, and so is incomplete.
@@ -83,7 +85,9 @@ impl Layer {
         let open = || loop {
             let Some(folder) = if_present(File::open(&path))? else {
                 match DirBuilder::new().mode(0o700).create(&path) {
-                    Err(error) if error.kind() != io::ErrorKind::AlreadyExists => return Err(error),
+                    Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
+                        return Err(error);
+                    }
                     _ => continue,
                 }
             };
@@ -108,7 +112,9 @@ impl Layer {
 
     /// Opens a layer only if it is sealed, and so makes no folder for one that is not here.
     pub fn open_sealed(root: &Root, id: LayerId) -> Result<Option<Self>> {
-        let layer = (state(root, id) == State::Sealed).then(|| Self::open(root, id)).transpose()?;
+        let layer = (state(root, id) == State::Sealed)
+            .then(|| Self::open(root, id))
+            .transpose()?;
         Ok(layer.filter(|layer| layer.state() == State::Sealed))
     }
 
@@ -133,7 +139,10 @@ impl Layer {
         let open = || {
             let Contents { data, .. } = self.contents()?;
             if data.metadata()?.len() < size_bytes {
-                File::options().write(true).open(self.data_path())?.set_len(size_bytes)?;
+                File::options()
+                    .write(true)
+                    .open(self.data_path())?
+                    .set_len(size_bytes)?;
             }
             Result::Ok(data)
         };
@@ -143,8 +152,11 @@ impl Layer {
     /// Makes a new layer into a durable, empty overlay that ends at `end`.
     pub fn start_overlay(&self, end: Block) -> Result<()> {
         let start = || {
-            let files =
-                [self.create_file(DATA)?, self.create_file(LIVE_MAP)?, self.create_file(DURABLE_MAP)?];
+            let files = [
+                self.create_file(DATA)?,
+                self.create_file(LIVE_MAP)?,
+                self.create_file(DURABLE_MAP)?,
+            ];
             OverlayFiles::new(files).format(end)?;
             self.folder.sync_all()?;
             Result::Ok(medium::sync_folder(self.parent())?)
@@ -180,7 +192,12 @@ impl Layer {
     pub fn open_overlay(&self) -> Result<OverlayFiles> {
         let open = || {
             let existing = |name| {
-                let file = if_present(File::options().read(true).write(true).open(self.path.join(name)))?;
+                let file = if_present(
+                    File::options()
+                        .read(true)
+                        .write(true)
+                        .open(self.path.join(name)),
+                )?;
                 file.ok_or_else(|| Code::Corrupt.error(format!("its file {name:?} is missing")))
             };
             let (data, durable) = (existing(DATA)?, existing(DURABLE_MAP)?);
@@ -221,7 +238,9 @@ impl Layer {
 
     /// Seals an overlay whose data is durable and holds `extents`.
     pub fn seal_flushed(&self, extents: &Extents) -> Result<()> {
-        let sealed = self.write_extents(extents).and_then(|file| self.publish(&file));
+        let sealed = self
+            .write_extents(extents)
+            .and_then(|file| self.publish(&file));
         if sealed.is_err() {
             // Half a list could keep the last of the free space from the guest. One that stays is overwritten.
             let _ = fs::remove_file(self.path.join(PENDING_EXTENTS));
@@ -232,12 +251,18 @@ impl Layer {
     /// Makes durable the seal of an overlay, if whoever sealed it was killed in the last step.
     pub fn finish_seal(&self) -> Result<()> {
         let is_unfinished = self.path.join(DURABLE_MAP).exists() && self.state() == State::Sealed;
-        if is_unfinished { self.drop_maps().context(|| self.doing("seal")) } else { Ok(()) }
+        if is_unfinished {
+            self.drop_maps().context(|| self.doing("seal"))
+        } else {
+            Ok(())
+        }
     }
 
     /// Seals a new layer whose data file holds `extents`.
     pub fn seal_new(&self, data: &File, extents: &Extents) -> Result<()> {
-        medium::sync(data).and_then(|()| self.sync_folders()).context(|| self.doing("sync"))?;
+        medium::sync(data)
+            .and_then(|()| self.sync_folders())
+            .context(|| self.doing("sync"))?;
         self.seal_flushed(extents)
     }
 
@@ -259,7 +284,11 @@ impl Layer {
             // After a discard, the other files would speak for another copy of the data.
             match data {
                 Some(data) if lock::is_still_at(&data, &self.data_path())? => {
-                    return Ok(Some(LayerFiles { data, extents, filled }));
+                    return Ok(Some(LayerFiles {
+                        data,
+                        extents,
+                        filled,
+                    }));
                 }
                 None if !self.data_path().try_exists()? => {
                     return Err(Code::Corrupt.error("its data file is missing"));
@@ -272,12 +301,16 @@ impl Layer {
 
     /// Opens a layer that is sealed or being filled, or returns `None`.
     pub fn begun(&self) -> Result<Option<Contents>> {
-        self.files()?.map(|files| files.load().context(|| self.doing("open"))).transpose()
+        self.files()?
+            .map(|files| files.load().context(|| self.doing("open")))
+            .transpose()
     }
 
     /// Opens a layer of which every block can be read, or returns `None`.
     pub fn complete(&self) -> Result<Option<Contents>> {
-        let Some(contents) = self.begun()? else { return Ok(None) };
+        let Some(contents) = self.begun()? else {
+            return Ok(None);
+        };
         Ok(contents.is_complete()?.then_some(contents))
     }
 
@@ -288,7 +321,11 @@ impl Layer {
 
     /// The error for a layer that should be here and is not.
     pub fn lost(&self) -> crate::Error {
-        Code::Corrupt.error(format!("layer {} is missing from {}", self.id, self.parent().display()))
+        Code::Corrupt.error(format!(
+            "layer {} is missing from {}",
+            self.id,
+            self.parent().display()
+        ))
     }
 
     fn write_extents(&self, extents: &Extents) -> Result<File> {
@@ -320,7 +357,12 @@ impl Layer {
     }
 
     fn create_file(&self, name: &str) -> io::Result<File> {
-        File::options().read(true).write(true).create(true).truncate(false).open(self.path.join(name))
+        File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(self.path.join(name))
     }
 
     fn parent(&self) -> &Path {
@@ -397,7 +439,9 @@ fn state_of(path: &Path) -> State {
 
 /// The inode of a layer's data file, if it has one.
 pub fn data_inode(root: &Root, id: LayerId) -> Option<u64> {
-    fs::metadata(root.layer(id).join(DATA)).ok().map(|data| data.ino())
+    fs::metadata(root.layer(id).join(DATA))
+        .ok()
+        .map(|data| data.ino())
 }
 
 /// The space that a layer's data takes on this host.

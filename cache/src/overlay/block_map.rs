@@ -53,7 +53,8 @@ impl BlockMap {
                 at = (at / PAGE_BLOCKS + 1) * PAGE_BLOCKS;
                 continue;
             }
-            let differing = (self.word(at / WORD_BLOCKS) ^ (state * DATA_BITS)) >> (at % WORD_BLOCKS * 2);
+            let differing =
+                (self.word(at / WORD_BLOCKS) ^ (state * DATA_BITS)) >> (at % WORD_BLOCKS * 2);
             if differing != 0 {
                 at += differing.trailing_zeros() / 2;
                 break;
@@ -84,8 +85,18 @@ impl BlockMap {
         let (word, first) = (extent.start.0 / WORD_BLOCKS, extent.start.0 % WORD_BLOCKS);
         let blocks = extent.blocks().min(WORD_BLOCKS - first);
         let mask = (u64::MAX >> (64 - blocks * 2)) << (first * 2);
-        let pattern = if content == Content::Data { DATA_BITS } else { DATA_BITS << 1 };
-        (Update { word, bits: self.word(word) & !mask | pattern & mask }, extent.start + blocks)
+        let pattern = if content == Content::Data {
+            DATA_BITS
+        } else {
+            DATA_BITS << 1
+        };
+        (
+            Update {
+                word,
+                bits: self.word(word) & !mask | pattern & mask,
+            },
+            extent.start + blocks,
+        )
     }
 
     /// Stores one word.
@@ -111,7 +122,12 @@ impl BlockMap {
 
     /// Appends a page as it is stored.
     pub fn encode_page(&self, page: u32, out: &mut Vec<u8>) {
-        out.extend(self.page(page).unwrap_or(&[0; PAGE_WORDS]).iter().flat_map(|word| word.to_le_bytes()));
+        out.extend(
+            self.page(page)
+                .unwrap_or(&[0; PAGE_WORDS])
+                .iter()
+                .flat_map(|word| word.to_le_bytes()),
+        );
     }
 
     /// Replaces a page with a stored one.
@@ -128,7 +144,8 @@ impl BlockMap {
     pub fn extents(&self) -> Extents {
         let mut extents = Extents::default();
         for (page, _) in (0..).zip(&self.pages).filter(|(_, words)| words.is_some()) {
-            for (extent, content) in self.runs(Extent::new(Block(page * PAGE_BLOCKS), PAGE_BLOCKS)) {
+            for (extent, content) in self.runs(Extent::new(Block(page * PAGE_BLOCKS), PAGE_BLOCKS))
+            {
                 content.inspect(|&content| extents.push(extent, content));
             }
         }
@@ -150,7 +167,8 @@ impl BlockMap {
 
     #[inline]
     fn word(&self, word: u32) -> u64 {
-        self.page(word / (PAGE_BLOCKS / WORD_BLOCKS)).map_or(0, |page| page[word as usize % PAGE_WORDS])
+        self.page(word / (PAGE_BLOCKS / WORD_BLOCKS))
+            .map_or(0, |page| page[word as usize % PAGE_WORDS])
     }
 }
 
@@ -198,6 +216,9 @@ mod tests {
         page[0] = 0b0110;
         BlockMap::default().load_page(0, &page).unwrap();
         page[0] = 0b1100;
-        assert_eq!(BlockMap::default().load_page(0, &page).unwrap_err().code, Code::Corrupt);
+        assert_eq!(
+            BlockMap::default().load_page(0, &page).unwrap_err().code,
+            Code::Corrupt
+        );
     }
 }

@@ -32,11 +32,14 @@ pub struct Pages(Vec<(u32, Vec<u8>)>);
 impl Pages {
     /// Copies the pages in `changed`, which is sorted.
     pub fn capture(map: &BlockMap, changed: &[u32]) -> Self {
-        let ranges = changed.chunk_by(|earlier, later| later - earlier <= MERGE_GAP_PAGES + 1).map(|range| {
-            let mut bytes = Vec::new();
-            (range[0]..=range[range.len() - 1]).for_each(|page| map.encode_page(page, &mut bytes));
-            (range[0], bytes)
-        });
+        let ranges = changed
+            .chunk_by(|earlier, later| later - earlier <= MERGE_GAP_PAGES + 1)
+            .map(|range| {
+                let mut bytes = Vec::new();
+                (range[0]..=range[range.len() - 1])
+                    .for_each(|page| map.encode_page(page, &mut bytes));
+                (range[0], bytes)
+            });
         Self(ranges.collect())
     }
 
@@ -49,7 +52,11 @@ impl Pages {
 impl DurableFile {
     /// Writes the header of an empty map for a layer that ends at `end`.
     pub fn format(&self, end: Block) -> io::Result<()> {
-        medium::write(&self.0, &[&format::DURABLE_MAP.preamble()[..], &end.0.to_le_bytes()].concat(), 0)?;
+        medium::write(
+            &self.0,
+            &[&format::DURABLE_MAP.preamble()[..], &end.0.to_le_bytes()].concat(),
+            0,
+        )?;
         self.0.set_len(page_offset(end.0.div_ceil(PAGE_BLOCKS)))
     }
 
@@ -71,9 +78,13 @@ impl DurableFile {
     /// Reads the map, and lists the pages that it has.
     pub fn load(&self) -> Result<(BlockMap, Vec<u32>)> {
         let (mut map, mut pages) = (BlockMap::default(), Vec::new());
-        let allocated = medium::allocated(&self.0, page_offset(self.end()?.0.div_ceil(PAGE_BLOCKS)))?;
+        let allocated =
+            medium::allocated(&self.0, page_offset(self.end()?.0.div_ceil(PAGE_BLOCKS)))?;
         // A page is as long as a block, and the header takes the first.
-        for Extent { start, .. } in allocated.into_iter().flat_map(|extent| extent.from(Block(1)).pieces(1)) {
+        for Extent { start, .. } in allocated
+            .into_iter()
+            .flat_map(|extent| extent.from(Block(1)).pieces(1))
+        {
             let mut bytes = [0; PAGE_BYTES];
             self.0.read_exact_at(&mut bytes, start.offset())?;
             map.load_page(start.0 - 1, &bytes)?;
@@ -96,7 +107,10 @@ impl DurableFile {
 
     /// Writes captured pages, without syncing them.
     pub fn write(&self, pages: &Pages) -> io::Result<()> {
-        pages.0.iter().try_for_each(|(first, bytes)| medium::write(&self.0, bytes, page_offset(*first)))
+        pages
+            .0
+            .iter()
+            .try_for_each(|(first, bytes)| medium::write(&self.0, bytes, page_offset(*first)))
     }
 }
 
@@ -111,8 +125,11 @@ mod tests {
     #[test]
     fn changed_pages_are_merged_across_gaps_of_up_to_8_kib() {
         let pages = Pages::capture(&BlockMap::default(), &[0, 3, 7, 8]);
-        let ranges: Vec<_> =
-            pages.0.iter().map(|(first, bytes)| (*first, bytes.len() / PAGE_BYTES)).collect();
+        let ranges: Vec<_> = pages
+            .0
+            .iter()
+            .map(|(first, bytes)| (*first, bytes.len() / PAGE_BYTES))
+            .collect();
         assert_eq!(ranges, [(0, 4), (7, 2)]);
     }
 }

@@ -99,17 +99,22 @@ impl LiveFile {
 
     /// Reads the map, and lists the pages that it has.
     pub fn load(&self) -> Result<(BlockMap, Vec<u32>)> {
-        let pages_in_file = self.0.metadata()?.len().saturating_sub(PAGES_AT as u64) / PAGE_BYTES as u64;
+        let pages_in_file =
+            self.0.metadata()?.len().saturating_sub(PAGES_AT as u64) / PAGE_BYTES as u64;
         let mut directory = vec![0; index(pages_in_file.div_ceil(8)).min(DIRECTORY_BYTES)];
         self.0.read_exact_at(&mut directory, DIRECTORY_AT as u64)?;
         let listed = (0u32..).zip(directory).filter(|entry| entry.1 != 0);
         let pages: Vec<u32> = listed
             .flat_map(|(byte, bits)| {
-                (0..8).filter(move |bit| bits >> bit & 1 == 1).map(move |bit| byte * 8 + bit)
+                (0..8)
+                    .filter(move |bit| bits >> bit & 1 == 1)
+                    .map(move |bit| byte * 8 + bit)
             })
             .collect();
         let mut map = BlockMap::default();
-        pages.iter().try_for_each(|&page| self.load_page(page, &mut map))?;
+        pages
+            .iter()
+            .try_for_each(|&page| self.load_page(page, &mut map))?;
         Ok((map, pages))
     }
 
@@ -127,7 +132,9 @@ impl LiveFile {
     pub fn check_no_sync_failed(&self) -> io::Result<()> {
         match self.word(FAILURE_AT)? {
             0 => Ok(()),
-            errno => Err(sync_failure(&io::Error::from_raw_os_error(errno.cast_signed()))),
+            errno => Err(sync_failure(&io::Error::from_raw_os_error(
+                errno.cast_signed(),
+            ))),
         }
     }
 
@@ -156,14 +163,20 @@ impl LiveFile {
 
     /// Finishes the mapped write that the last writer was killed in, if any.
     pub fn finish_redo(&self, data: &File) -> Result<()> {
-        let Some(block) = self.word(REDO_BLOCK_AT as u64)?.checked_sub(1).map(Block) else { return Ok(()) };
+        let Some(block) = self.word(REDO_BLOCK_AT as u64)?.checked_sub(1).map(Block) else {
+            return Ok(());
+        };
         if block.offset() >= data.metadata()?.len() {
             return Err(Code::Corrupt.error("its redo slot names a block past the end of the disk"));
         }
         let mut bytes = [0; BLOCK_BYTES];
         self.0.read_exact_at(&mut bytes, REDO_SLOT_AT as u64)?;
         medium::write(data, &bytes, block.offset())?;
-        Ok(medium::write(&self.0, &0u32.to_le_bytes(), REDO_BLOCK_AT as u64)?)
+        Ok(medium::write(
+            &self.0,
+            &0u32.to_le_bytes(),
+            REDO_BLOCK_AT as u64,
+        )?)
     }
 
     /// What the redo slot holds, if it is marked as in use. This trusts nothing in the file.
@@ -184,10 +197,17 @@ impl LiveFile {
         for (number, sector) in slot.chunks_mut(index(SECTOR_BYTES)).enumerate() {
             let expected = format::u64_at(head, REDO_CHECKSUMS_AT + number * 8);
             if copy::sector_checksum(sector.into(), checksum_seed(block, epoch)) == expected {
-                intact_sectors.push((block.offset() + number as u64 * SECTOR_BYTES, sector.to_vec()));
+                intact_sectors.push((
+                    block.offset() + number as u64 * SECTOR_BYTES,
+                    sector.to_vec(),
+                ));
             }
         }
-        Ok(Some(InterruptedWrite { block, epoch, intact_sectors }))
+        Ok(Some(InterruptedWrite {
+            block,
+            epoch,
+            intact_sectors,
+        }))
     }
 
     /// The epoch of the last mapped write since the file was rebuilt.
@@ -205,7 +225,9 @@ impl LiveFile {
 
     fn word(&self, offset: u64) -> io::Result<u32> {
         let mut bytes = [0; 4];
-        self.0.read_exact_at(&mut bytes, offset).map(|()| u32::from_le_bytes(bytes))
+        self.0
+            .read_exact_at(&mut bytes, offset)
+            .map(|()| u32::from_le_bytes(bytes))
     }
 }
 
@@ -240,7 +262,14 @@ impl LiveMap {
         let (blocks, pages) = file.load()?;
         let bytes = index(file.0.metadata()?.len());
         let mapping = Mapping::new(&file.0, 0, bytes, true)?;
-        Ok((Self { mapping, blocks, redo_outlives_boot: true }, pages))
+        Ok((
+            Self {
+                mapping,
+                blocks,
+                redo_outlives_boot: true,
+            },
+            pages,
+        ))
     }
 
     /// Has the redo slot count only while the file is trusted.
@@ -280,7 +309,11 @@ impl LiveMap {
             medium::write(&file.0, &[0; PAGE_BYTES], page_offset(update.page()))?;
             file.list_page(update.page())?;
         }
-        self.store(file, update.bits.to_le(), PAGES_AT + update.word as usize * 8)
+        self.store(
+            file,
+            update.bits.to_le(),
+            PAGES_AT + update.word as usize * 8,
+        )
     }
 
     /// A store through the mapping faults on a full disk. The system call then says why.
@@ -311,7 +344,11 @@ impl LiveMap {
         target: VolatileSlice<'_>,
         fill: impl FnOnce(VolatileSlice<'_>),
     ) -> io::Result<std::result::Result<(), Fault>> {
-        let slot = self.mapping.slice().subslice(REDO_SLOT_AT, BLOCK_BYTES).map_err(io::Error::other)?;
+        let slot = self
+            .mapping
+            .slice()
+            .subslice(REDO_SLOT_AT, BLOCK_BYTES)
+            .map_err(io::Error::other)?;
         if let Err(fault) = guarded(|| fill(slot)) {
             return Ok(Err(fault));
         }

@@ -41,17 +41,29 @@ pub struct OverlayFiles {
 impl OverlayFiles {
     /// From the data file, the live map and the durable map, in that order.
     pub fn new([data, live, durable]: [File; 3]) -> Self {
-        Self { data, live: LiveFile(live), durable: DurableFile(durable) }
+        Self {
+            data,
+            live: LiveFile(live),
+            durable: DurableFile(durable),
+        }
     }
 
     /// The descriptors, in the order of [`Self::new`].
     pub fn descriptors(&self) -> [BorrowedFd<'_>; 3] {
-        [self.data.as_fd(), self.live.0.as_fd(), self.durable.0.as_fd()]
+        [
+            self.data.as_fd(),
+            self.live.0.as_fd(),
+            self.durable.0.as_fd(),
+        ]
     }
 
     /// Second descriptors of the same opens.
     pub fn try_clone(&self) -> io::Result<Self> {
-        Ok(Self::new([self.data.try_clone()?, self.live.0.try_clone()?, self.durable.0.try_clone()?]))
+        Ok(Self::new([
+            self.data.try_clone()?,
+            self.live.0.try_clone()?,
+            self.durable.0.try_clone()?,
+        ]))
     }
 
     /// Makes empty files into a durable, empty overlay that ends at `end`.
@@ -78,7 +90,9 @@ impl OverlayFiles {
 
     /// Repairs the sector that a kill tore, if no writer came between that kill and the reboot.
     fn finish_write_from_before_reboot(&self, end: Block) -> io::Result<()> {
-        let Some(write) = self.live.interrupted_write()? else { return Ok(()) };
+        let Some(write) = self.live.interrupted_write()? else {
+            return Ok(());
+        };
         if write.block >= end || write.epoch < self.durable.epoch()? {
             return Ok(());
         }
@@ -97,7 +111,9 @@ impl OverlayFiles {
         self.durable.load()?;
         if self.live.is_trusted()? {
             self.live.load()?;
-            self.live.check_no_sync_failed().map_err(|error| Code::Corrupt.error(error.to_string()))?;
+            self.live
+                .check_no_sync_failed()
+                .map_err(|error| Code::Corrupt.error(error.to_string()))?;
         }
         Ok(())
     }
@@ -135,7 +151,11 @@ impl OverlayFiles {
 
     /// The blocks that a recovery would find, read without recovering.
     pub fn held_extents(&self) -> Result<crate::extents::Extents> {
-        let (map, _) = if self.live.is_trusted()? { self.live.load()? } else { self.durable.load()? };
+        let (map, _) = if self.live.is_trusted()? {
+            self.live.load()?
+        } else {
+            self.durable.load()?
+        };
         Ok(map.extents())
     }
 
@@ -177,7 +197,16 @@ impl Overlay {
         let failed = files.live.has_sync_failed()?;
         let epoch = files.durable.epoch()?.max(files.live.last_epoch()?);
         let files = Arc::new(files);
-        Ok(Self { files, map, changed, dirty, epoch, must_end_epoch: dirty, holes: Vec::new(), failed })
+        Ok(Self {
+            files,
+            map,
+            changed,
+            dirty,
+            epoch,
+            must_end_epoch: dirty,
+            holes: Vec::new(),
+            failed,
+        })
     }
 
     /// Has no mapped write of ours finished after a reboot. This is for an overlay that is also flushed by a
@@ -230,7 +259,9 @@ impl Overlay {
                 }
             }
         }
-        self.map.set(&self.files.live, extent, content, |page| _ = self.changed.insert(page))
+        self.map.set(&self.files.live, extent, content, |page| {
+            _ = self.changed.insert(page)
+        })
     }
 
     /// Overwrites a data block through its mapping: see [`LiveMap::store_block`].
@@ -243,7 +274,8 @@ impl Overlay {
     ) -> io::Result<std::result::Result<(), Fault>> {
         self.dirty = true;
         self.must_end_epoch = true;
-        self.map.store_block(&self.files.live, block, self.epoch, target, fill)
+        self.map
+            .store_block(&self.files.live, block, self.epoch, target, fill)
     }
 
     /// Starts a flush. Captures are committed one at a time, and each is handed back to
@@ -273,7 +305,8 @@ impl Overlay {
         if result.is_ok() {
             // Both copies of the map say zero here, and no write can run beside us. A hole that
             // cannot be punched only costs space.
-            self.still_zero(&capture.holes).for_each(|hole| _ = medium::punch(self.data(), hole));
+            self.still_zero(&capture.holes)
+                .for_each(|hole| _ = medium::punch(self.data(), hole));
         } else {
             self.changed.extend(capture.changed);
             self.dirty |= capture.dirty;
@@ -299,8 +332,11 @@ impl Overlay {
     }
 
     fn still_zero<'a>(&'a self, extents: &'a [Extent]) -> impl Iterator<Item = Extent> + 'a {
-        let runs = extents.iter().flat_map(|&extent| self.blocks().runs(extent));
-        runs.filter(|run| run.1 == Some(Content::Zero)).map(|run| run.0)
+        let runs = extents
+            .iter()
+            .flat_map(|&extent| self.blocks().runs(extent));
+        runs.filter(|run| run.1 == Some(Content::Zero))
+            .map(|run| run.0)
     }
 }
 
@@ -322,9 +358,15 @@ impl Capture {
     /// The data goes first: a bit that reached the disk before its block would turn the parent's
     /// contents into zeroes after a power cut.
     pub fn commit(&self) -> io::Result<()> {
-        let OverlayFiles { data, live, durable } = &*self.files;
+        let OverlayFiles {
+            data,
+            live,
+            durable,
+        } = &*self.files;
         if self.failed {
-            return live.check_no_sync_failed().and(Err(io::Error::other("an earlier sync failed")));
+            return live
+                .check_no_sync_failed()
+                .and(Err(io::Error::other("an earlier sync failed")));
         }
         if !self.dirty {
             return live.check_no_sync_failed();

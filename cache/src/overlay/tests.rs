@@ -18,7 +18,12 @@ const VICTIM: &str = "SNAPBLK_TEST_VICTIM";
 const TORN_AT: usize = 300;
 
 fn open(folder: &Path) -> OverlayFiles {
-    let options = File::options().read(true).write(true).create(true).truncate(false).clone();
+    let options = File::options()
+        .read(true)
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .clone();
     OverlayFiles::new(["data", "live", "map"].map(|name| options.open(folder.join(name)).unwrap()))
 }
 
@@ -29,7 +34,9 @@ fn killed_in_a_copy(prepare: impl FnOnce(&mut Overlay)) -> TempDir {
         let mut overlay = Overlay::attach(open(folder.as_ref())).unwrap();
         prepare(&mut overlay);
         let deadly = Mapping::new(overlay.data(), 0, BLOCK_BYTES, false).unwrap();
-        let _ = overlay.store_block(Block(0), deadly.slice(), |slot| slot.copy_from(&[2u8; BLOCK_BYTES]));
+        let _ = overlay.store_block(Block(0), deadly.slice(), |slot| {
+            slot.copy_from(&[2u8; BLOCK_BYTES])
+        });
         std::process::exit(0);
     }
     let folder = tempfile::tempdir().unwrap();
@@ -42,21 +49,30 @@ fn killed_in_a_copy(prepare: impl FnOnce(&mut Overlay)) -> TempDir {
         .output();
     assert_eq!(victim.unwrap().status.signal(), Some(libc::SIGSEGV));
     // It died at the copy's first store. A little later, it would have left this.
-    open(folder.path()).data.write_all_at(&[2; TORN_AT], 0).unwrap();
+    open(folder.path())
+        .data
+        .write_all_at(&[2; TORN_AT], 0)
+        .unwrap();
     folder
 }
 
 fn write_and_flush(folder: &Path, fill: u8) {
     let mut overlay = Overlay::attach(open(folder)).unwrap();
     medium::write(overlay.data(), &[fill; 2 * BLOCK_BYTES], 0).unwrap();
-    overlay.set(Extent::new(Block(0), 2), Content::Data).unwrap();
+    overlay
+        .set(Extent::new(Block(0), 2), Content::Data)
+        .unwrap();
     overlay.flush().unwrap();
 }
 
 /// Recovers as after a reboot that left `live` on the device, and returns the data.
 fn after_reboot(folder: &Path, live: &[u8]) -> Vec<u8> {
     fs::write(folder.join("live"), live).unwrap();
-    open(folder).live.0.write_all_at(b"another boot", PREAMBLE_BYTES as u64).unwrap();
+    open(folder)
+        .live
+        .0
+        .write_all_at(b"another boot", PREAMBLE_BYTES as u64)
+        .unwrap();
     open(folder).recover().unwrap();
     fs::read(folder.join("data")).unwrap()
 }
@@ -69,7 +85,11 @@ fn live_file(folder: &Path) -> Vec<u8> {
 fn a_mapped_write_that_dies_in_its_copy_is_finished_by_the_next_writer() {
     let folder = killed_in_a_copy(|_| {});
     let mut block = [0; BLOCK_BYTES];
-    Overlay::attach(open(folder.path())).unwrap().data().read_exact_at(&mut block, 0).unwrap();
+    Overlay::attach(open(folder.path()))
+        .unwrap()
+        .data()
+        .read_exact_at(&mut block, 0)
+        .unwrap();
     assert!(block == [2; BLOCK_BYTES], "a sector is torn");
 }
 
@@ -77,9 +97,15 @@ fn a_mapped_write_that_dies_in_its_copy_is_finished_by_the_next_writer() {
 fn a_torn_sector_is_finished_after_a_reboot_and_only_once() {
     let folder = killed_in_a_copy(|_| {});
     let live = live_file(folder.path());
-    assert!(after_reboot(folder.path(), &live)[..512] == [2; 512], "a sector is torn");
+    assert!(
+        after_reboot(folder.path(), &live)[..512] == [2; 512],
+        "a sector is torn"
+    );
     write_and_flush(folder.path(), 3);
-    assert!(after_reboot(folder.path(), &live) == [3; 2 * BLOCK_BYTES], "a flushed write was undone");
+    assert!(
+        after_reboot(folder.path(), &live) == [3; 2 * BLOCK_BYTES],
+        "a flushed write was undone"
+    );
 }
 
 #[test]
@@ -113,7 +139,9 @@ fn a_slot_that_was_written_back_in_passing_undoes_no_flushed_write_even_after_a_
     let mut overlay = Overlay::attach(open(path)).unwrap();
     overlay.flush().unwrap();
     let mapping = Mapping::new(overlay.data(), 0, BLOCK_BYTES, true).unwrap();
-    let stored = overlay.store_block(Block(0), mapping.slice(), |slot| slot.copy_from(&[2u8; BLOCK_BYTES]));
+    let stored = overlay.store_block(Block(0), mapping.slice(), |slot| {
+        slot.copy_from(&[2u8; BLOCK_BYTES])
+    });
     stored.unwrap().unwrap();
     // This is the file just before the mark was cleared.
     let mut live = live_file(path);
@@ -124,7 +152,10 @@ fn a_slot_that_was_written_back_in_passing_undoes_no_flushed_write_even_after_a_
     overlay.settle(capture, &Err(io::ErrorKind::StorageFull.into()));
     overlay.flush().unwrap();
     drop(overlay);
-    assert!(after_reboot(path, &live) == [3; 2 * BLOCK_BYTES], "a flushed write was undone");
+    assert!(
+        after_reboot(path, &live) == [3; 2 * BLOCK_BYTES],
+        "a flushed write was undone"
+    );
 }
 
 #[test]
@@ -134,7 +165,10 @@ fn a_hole_is_punched_only_while_both_maps_say_zero() {
     let mut overlay = Overlay::attach(open(folder.path())).unwrap();
     let is_hole = |overlay: &Overlay| overlay.data().metadata().unwrap().blocks() == 0;
     // What the block becomes before a flush's capture, and while that flush runs.
-    for (before, meanwhile) in [(Content::Zero, Content::Data), (Content::Data, Content::Zero)] {
+    for (before, meanwhile) in [
+        (Content::Zero, Content::Data),
+        (Content::Data, Content::Zero),
+    ] {
         medium::write(overlay.data(), &[1; BLOCK_BYTES], 0).unwrap();
         [Content::Data, Content::Zero, before]
             .into_iter()

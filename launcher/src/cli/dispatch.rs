@@ -16,13 +16,26 @@ use crate::ops::remove::Caution;
 
 pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
     match command {
-        Command::Import { source, snapshot, size, format, marking } => {
+        Command::Import {
+            source,
+            snapshot,
+            size,
+            format,
+            marking,
+        } => {
             output.confirm(
                 &ops::transfer::import(host, source, snapshot, size, format, marking.into())?,
                 human::imported,
             );
         }
-        Command::Create { disk, from, size, persist, pushing, marking } => {
+        Command::Create {
+            disk,
+            from,
+            size,
+            persist,
+            pushing,
+            marking,
+        } => {
             if !persist && Policy::from(pushing) != Policy::default() {
                 return Err(Code::Usage.error("--keep and --persist-every need --persist"));
             }
@@ -34,85 +47,187 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             };
             output.confirm(&ops::create::create(host, &disk, &recipe)?, human::created);
         }
-        Command::Snapshot { disk, snapshot, push, memory, vm_state, marking } => {
-            let taken =
-                ops::snapshot::snapshot(host, &disk, &snapshot, &marking.into(), memory.zip(vm_state), push)?;
+        Command::Snapshot {
+            disk,
+            snapshot,
+            push,
+            memory,
+            vm_state,
+            marking,
+        } => {
+            let taken = ops::snapshot::snapshot(
+                host,
+                &disk,
+                &snapshot,
+                &marking.into(),
+                memory.zip(vm_state),
+                push,
+            )?;
             output.confirm(&taken, human::taken);
         }
-        Command::Suspend { disk, snapshot, push, keep_running, marking } => {
-            let taken =
-                ops::run::control::suspend(host, &disk, &snapshot, marking.into(), keep_running, push)?;
+        Command::Suspend {
+            disk,
+            snapshot,
+            push,
+            keep_running,
+            marking,
+        } => {
+            let taken = ops::run::control::suspend(
+                host,
+                &disk,
+                &snapshot,
+                marking.into(),
+                keep_running,
+                push,
+            )?;
             output.confirm(&taken, human::taken);
         }
-        Command::Stop { disk } => output.confirm(&ops::run::control::stop(host, &disk)?, human::stopped),
-        Command::Push { reference: Some(reference), name, .. } => {
-            output.confirm(&ops::transfer::push(host, &reference, name)?, human::pushed)
+        Command::Stop { disk } => {
+            output.confirm(&ops::run::control::stop(host, &disk)?, human::stopped)
         }
+        Command::Push {
+            reference: Some(reference),
+            name,
+            ..
+        } => output.confirm(&ops::transfer::push(host, &reference, name)?, human::pushed),
         Command::Push { .. } => output.confirm(&ops::transfer::push_owed(host)?, human::all_pushed),
-        Command::Pull { snapshot } => output.confirm(&ops::transfer::pull(host, &snapshot)?, human::pulled),
-        Command::Export { snapshot, file, part, format } => {
+        Command::Pull { snapshot } => {
+            output.confirm(&ops::transfer::pull(host, &snapshot)?, human::pulled)
+        }
+        Command::Export {
+            snapshot,
+            file,
+            part,
+            format,
+        } => {
             let copied = ops::transfer::export(host, &snapshot, part, file, format)?;
             output.confirm(&copied, |copied| human::exported(copied, part));
         }
-        Command::Revert { disk, snapshot } => {
-            output.confirm(&ops::revert::revert(host, &disk, &snapshot)?, human::reverted)
-        }
+        Command::Revert { disk, snapshot } => output.confirm(
+            &ops::revert::revert(host, &disk, &snapshot)?,
+            human::reverted,
+        ),
         Command::Resize { disk, size } => {
             output.confirm(&ops::resize::resize(host, &disk, size)?, human::resized)
         }
-        Command::Flatten { snapshot, new, marking } => {
-            output.confirm(&ops::flatten::flatten(host, &snapshot, &new, &marking.into())?, human::flattened);
+        Command::Flatten {
+            snapshot,
+            new,
+            marking,
+        } => {
+            output.confirm(
+                &ops::flatten::flatten(host, &snapshot, &new, &marking.into())?,
+                human::flattened,
+            );
         }
-        Command::Ls { prefix, remote, tree, labels, unpushed } => {
-            let filter = Filter { prefix: prefix.unwrap_or_default(), labels, unpushed };
+        Command::Ls {
+            prefix,
+            remote,
+            tree,
+            labels,
+            unpushed,
+        } => {
+            let filter = Filter {
+                prefix: prefix.unwrap_or_default(),
+                labels,
+                unpushed,
+            };
             output.answer(&ops::list::list(host, &filter, remote)?, |all| {
                 human::listing(all, &filter.prefix, tree)
             });
         }
-        Command::Inspect { name } => output.answer(&ops::inspect::inspect(host, &name)?, human::inspection),
-        Command::Diff { a, b } => output.answer(&ops::diff::diff(host, &a, &b)?, human::difference),
-        Command::Verify { name, remote } => {
-            output.confirm(&ops::transfer::verify(host, &name, remote)?, human::verified)
+        Command::Inspect { name } => {
+            output.answer(&ops::inspect::inspect(host, &name)?, human::inspection)
         }
-        Command::Rm { names, prefixes, remote, if_pushed, dry_run } => {
-            let selection =
-                if names.is_empty() { Selection::Prefixes(prefixes) } else { Selection::References(names) };
+        Command::Diff { a, b } => output.answer(&ops::diff::diff(host, &a, &b)?, human::difference),
+        Command::Verify { name, remote } => output.confirm(
+            &ops::transfer::verify(host, &name, remote)?,
+            human::verified,
+        ),
+        Command::Rm {
+            names,
+            prefixes,
+            remote,
+            if_pushed,
+            dry_run,
+        } => {
+            let selection = if names.is_empty() {
+                Selection::Prefixes(prefixes)
+            } else {
+                Selection::References(names)
+            };
             let removed = match remote {
                 true => ops::remove::from_store(host, selection, dry_run)?,
                 false => ops::remove::from_host(host, selection, Caution { if_pushed, dry_run })?,
             };
-            output.loud_if(dry_run).confirm(&removed, |removed| human::removed(removed, remote));
-        }
-        Command::Gc { remote: true, grace, drop_holds, dry_run } => {
             output
                 .loud_if(dry_run)
-                .confirm(&ops::gc::gc_remote(host, grace, drop_holds, dry_run)?, human::collected_remote);
+                .confirm(&removed, |removed| human::removed(removed, remote));
         }
-        Command::Gc { dry_run, .. } => {
-            output.loud_if(dry_run).confirm(&ops::gc::gc(host, dry_run)?, human::collected)
+        Command::Gc {
+            remote: true,
+            grace,
+            drop_holds,
+            dry_run,
+        } => {
+            output.loud_if(dry_run).confirm(
+                &ops::gc::gc_remote(host, grace, drop_holds, dry_run)?,
+                human::collected_remote,
+            );
         }
+        Command::Gc { dry_run, .. } => output
+            .loud_if(dry_run)
+            .confirm(&ops::gc::gc(host, dry_run)?, human::collected),
         Command::Cache(Cache::Ls) => output.answer(&ops::cache::list(host)?, human::cache),
         Command::Cache(Cache::Prune { max_bytes, dry_run }) => {
-            output.loud_if(dry_run).confirm(&ops::cache::prune(host, max_bytes, dry_run)?, human::pruned);
+            output
+                .loud_if(dry_run)
+                .confirm(&ops::cache::prune(host, max_bytes, dry_run)?, human::pruned);
         }
-        Command::Cache(Cache::Pin { name }) => output.confirm(&ops::cache::pin(host, &name)?, human::pinned),
+        Command::Cache(Cache::Pin { name }) => {
+            output.confirm(&ops::cache::pin(host, &name)?, human::pinned)
+        }
         Command::Cache(Cache::Unpin { name }) => {
             output.confirm(&ops::cache::unpin(host, &name)?, human::pinned)
         }
-        Command::Limit { disk, requests_per_second, bytes_per_second, max_overlay_bytes } => {
-            let changes = Limits { requests_per_second, bytes_per_second, max_overlay_bytes };
+        Command::Limit {
+            disk,
+            requests_per_second,
+            bytes_per_second,
+            max_overlay_bytes,
+        } => {
+            let changes = Limits {
+                requests_per_second,
+                bytes_per_second,
+                max_overlay_bytes,
+            };
             output
                 .loud_if(changes == Limits::default())
                 .confirm(&ops::limit::limit(host, &disk, changes)?, status::limited);
         }
         // clap would see this conflict only where --json follows the command's name.
-        Command::Stats { prometheus: true, .. } if output.json => {
+        Command::Stats {
+            prometheus: true, ..
+        } if output.json => {
             return Err(Code::Usage.error("--prometheus and --json are two formats; choose one"));
         }
-        Command::Stats { disk, prometheus: true, .. } => {
-            output.print(&prometheus::text(ops::stats::stats(host, disk.as_ref(), None)?));
+        Command::Stats {
+            disk,
+            prometheus: true,
+            ..
+        } => {
+            output.print(&prometheus::text(ops::stats::stats(
+                host,
+                disk.as_ref(),
+                None,
+            )?));
         }
-        Command::Stats { disk, watch, interval, .. } => {
+        Command::Stats {
+            disk,
+            watch,
+            interval,
+            ..
+        } => {
             let mut stats = ops::stats::stats(host, disk.as_ref(), None)?;
             while output.answer_heard(&stats, status::stats) && watch {
                 std::thread::sleep(interval);

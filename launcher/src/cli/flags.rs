@@ -32,7 +32,10 @@ pub struct Marking {
 
 impl From<Marking> for Marks {
     fn from(Marking { labels, ttl }: Marking) -> Self {
-        Self { labels: labels.into_iter().collect(), ttl }
+        Self {
+            labels: labels.into_iter().collect(),
+            ttl,
+        }
     }
 }
 
@@ -47,8 +50,17 @@ pub struct Pushing {
 }
 
 impl From<Pushing> for Policy {
-    fn from(Pushing { keep, persist_every }: Pushing) -> Self {
-        Self { keep, every_ms: persist_every.map(milliseconds), ttl_ms: None }
+    fn from(
+        Pushing {
+            keep,
+            persist_every,
+        }: Pushing,
+    ) -> Self {
+        Self {
+            keep,
+            every_ms: persist_every.map(milliseconds),
+            ttl_ms: None,
+        }
     }
 }
 

@@ -9,7 +9,9 @@ use snapblk_cache::counters::Totals;
 use snapblk_cache::evict::Unconfirmed;
 use snapblk_cache::persistence::Standing;
 use snapblk_cache::safety::Stored;
-use snapblk_snapshotter::job::{self, Copied, HoldReport, Pulled, Pushed, TurnedBack, Verdict, Verified};
+use snapblk_snapshotter::job::{
+    self, Copied, HoldReport, Pulled, Pushed, TurnedBack, Verdict, Verified,
+};
 
 use super::tree;
 use crate::ops::cache::{Pinned, Pruned, Summary};
@@ -58,24 +60,48 @@ pub fn created(disk: &Entry) -> String {
 
 pub fn event(event: &Event<'_>) -> String {
     match event {
-        Event::Ready { name, file: Some(file), .. } => format!("mounted {name} on {file}"),
+        Event::Ready {
+            name,
+            file: Some(file),
+            ..
+        } => format!("mounted {name} on {file}"),
         Event::Ready { name, socket, .. } => {
-            format!("serving {name} on {}", socket.as_deref().unwrap_or("the inherited socket"))
+            format!(
+                "serving {name} on {}",
+                socket.as_deref().unwrap_or("the inherited socket")
+            )
         }
         Event::Pushed(result) => pushed(result),
     }
 }
 
 pub fn all_pushed(all: &AllPushed) -> String {
-    let lines = all.pushes.iter().map(pushed).reduce(|lines, line| format!("{lines}\n{line}"));
+    let lines = all
+        .pushes
+        .iter()
+        .map(pushed)
+        .reduce(|lines, line| format!("{lines}\n{line}"));
     lines.unwrap_or_else(|| "no push is owed".into())
 }
 
-pub fn taken(Taken { entry, changed_bytes, memory_bytes, push }: &Taken) -> String {
-    let memory =
-        memory_bytes.map(|bytes| format!(" on the disk, and {} of memory stored", BinaryBytes(bytes)));
-    let (memory, push) = (memory.unwrap_or_default(), push.as_ref().map(pushed).unwrap_or_default());
-    format!("took {entry}: {} changed{memory}\n{push}", BinaryBytes(*changed_bytes))
+pub fn taken(
+    Taken {
+        entry,
+        changed_bytes,
+        memory_bytes,
+        push,
+    }: &Taken,
+) -> String {
+    let memory = memory_bytes
+        .map(|bytes| format!(" on the disk, and {} of memory stored", BinaryBytes(bytes)));
+    let (memory, push) = (
+        memory.unwrap_or_default(),
+        push.as_ref().map(pushed).unwrap_or_default(),
+    );
+    format!(
+        "took {entry}: {} changed{memory}\n{push}",
+        BinaryBytes(*changed_bytes)
+    )
 }
 
 pub fn detached(Detached { entry, resumed, .. }: &Detached) -> String {
@@ -89,7 +115,14 @@ pub fn stopped(Stopped { entry, exit_code }: &Stopped) -> String {
     format!("stopped {entry}: its command exited with {exit_code}")
 }
 
-pub fn pushed(Pushed { entry, store, uploaded_layers, uploaded_bytes }: &Pushed) -> String {
+pub fn pushed(
+    Pushed {
+        entry,
+        store,
+        uploaded_layers,
+        uploaded_bytes,
+    }: &Pushed,
+) -> String {
     let layers = count(entry.record.all_layers().len(), "layer");
     format!(
         "pushed {entry} to {store}: uploaded {uploaded_layers} of {layers}, {}",
@@ -97,7 +130,14 @@ pub fn pushed(Pushed { entry, store, uploaded_layers, uploaded_bytes }: &Pushed)
     )
 }
 
-pub fn pulled(Pulled { entry, store, downloaded_layers, downloaded_bytes }: &Pulled) -> String {
+pub fn pulled(
+    Pulled {
+        entry,
+        store,
+        downloaded_layers,
+        downloaded_bytes,
+    }: &Pulled,
+) -> String {
     let layers = count(entry.record.all_layers().len(), "layer");
     format!(
         "pulled {entry} from {store}: downloaded {downloaded_layers} of {layers}, {}",
@@ -105,7 +145,15 @@ pub fn pulled(Pulled { entry, store, downloaded_layers, downloaded_bytes }: &Pul
     )
 }
 
-pub fn removed(Removed { removed, freed_bytes, lost_bytes, dry_run }: &Removed, remote: bool) -> String {
+pub fn removed(
+    Removed {
+        removed,
+        freed_bytes,
+        lost_bytes,
+        dry_run,
+    }: &Removed,
+    remote: bool,
+) -> String {
     let (names, bytes) = (names(removed), BinaryBytes(*freed_bytes));
     let lost = match lost_bytes {
         0 => String::new(),
@@ -114,44 +162,98 @@ pub fn removed(Removed { removed, freed_bytes, lost_bytes, dry_run }: &Removed, 
     match (*dry_run, remote) {
         (true, true) => format!("would remove {names} from the store"),
         (true, false) => format!("removing {names} would free {bytes}{lost}"),
-        (false, true) => format!("removed {names} from the store; \"snapblk gc --remote\" frees the space"),
+        (false, true) => {
+            format!("removed {names} from the store; \"snapblk gc --remote\" frees the space")
+        }
         (false, false) => format!("removed {names}: freed {bytes}{lost}"),
     }
 }
 
 pub fn collected(result: &Collected) -> String {
-    let mut text = deleted(&result.expired, result.deleted_layers, result.freed_bytes, result.dry_run);
+    let mut text = deleted(
+        &result.expired,
+        result.deleted_layers,
+        result.freed_bytes,
+        result.dry_run,
+    );
     if !result.unknown_layers.is_empty() {
         let layers = count(result.unknown_layers.len(), "layer");
-        let _ = write!(text, "\nkept {layers} that the catalog does not know; run \"snapblk recover\"");
+        let _ = write!(
+            text,
+            "\nkept {layers} that the catalog does not know; run \"snapblk recover\""
+        );
     }
     text
 }
 
 fn deleted(expired: &[Entry], layers: usize, bytes: u64, dry_run: bool) -> String {
     let verb = if dry_run { "would delete" } else { "deleted" };
-    let expired = if expired.is_empty() { String::new() } else { format!("expired: {}\n", names(expired)) };
-    format!("{expired}{verb} {}, {}", count(layers, "unused layer"), BinaryBytes(bytes))
+    let expired = if expired.is_empty() {
+        String::new()
+    } else {
+        format!("expired: {}\n", names(expired))
+    };
+    format!(
+        "{expired}{verb} {}, {}",
+        count(layers, "unused layer"),
+        BinaryBytes(bytes)
+    )
 }
 
 pub fn collected_remote(result: &job::Collected) -> String {
-    let mut text = deleted(&result.expired, result.deleted_layers, result.freed_bytes, result.dry_run);
-    let _ =
-        writeln!(text, ", and {}, in {}", count(result.aborted_uploads, "abandoned upload"), result.store);
+    let mut text = deleted(
+        &result.expired,
+        result.deleted_layers,
+        result.freed_bytes,
+        result.dry_run,
+    );
+    let _ = writeln!(
+        text,
+        ", and {}, in {}",
+        count(result.aborted_uploads, "abandoned upload"),
+        result.store
+    );
     if result.waiting_layers > 0 {
-        let (layers, bytes) =
-            (count(result.waiting_layers, "unused layer"), BinaryBytes(result.waiting_bytes));
-        let _ = writeln!(text, "left for a gc after the grace period: {layers}, {bytes}");
+        let (layers, bytes) = (
+            count(result.waiting_layers, "unused layer"),
+            BinaryBytes(result.waiting_bytes),
+        );
+        let _ = writeln!(
+            text,
+            "left for a gc after the grace period: {layers}, {bytes}"
+        );
     }
-    for TurnedBack { name, from_generation, to_generation } in &result.turned_back {
-        let _ =
-            writeln!(text, "{name}@latest goes back from generation {from_generation} to {to_generation}");
+    for TurnedBack {
+        name,
+        from_generation,
+        to_generation,
+    } in &result.turned_back
+    {
+        let _ = writeln!(
+            text,
+            "{name}@latest goes back from generation {from_generation} to {to_generation}"
+        );
     }
     for key in &result.foreign {
-        let _ = writeln!(text, "left alone, since snapblk did not write it: {}", key.escape_debug());
+        let _ = writeln!(
+            text,
+            "left alone, since snapblk did not write it: {}",
+            key.escape_debug()
+        );
     }
-    for HoldReport { id, host, root, created, layers } in &result.holds {
-        let (host, root, created) = (host.escape_debug(), root.escape_debug(), created.escape_debug());
+    for HoldReport {
+        id,
+        host,
+        root,
+        created,
+        layers,
+    } in &result.holds
+    {
+        let (host, root, created) = (
+            host.escape_debug(),
+            root.escape_debug(),
+            created.escape_debug(),
+        );
         let _ = writeln!(
             text,
             "hold {id} keeps {} for {root} on {host}, since {created}",
@@ -164,7 +266,10 @@ pub fn collected_remote(result: &job::Collected) -> String {
 pub fn cache(summary: &Summary) -> String {
     let mut rows = String::from("LAYER\tSTATE\tON THIS HOST\tMISSING\tLAST USED\tEVICTABLE\n");
     for layer in &summary.layers {
-        let (here, missing) = (BinaryBytes(layer.allocated_bytes), BinaryBytes(layer.missing_bytes));
+        let (here, missing) = (
+            BinaryBytes(layer.allocated_bytes),
+            BinaryBytes(layer.missing_bytes),
+        );
         let _ = writeln!(
             rows,
             "{}\t{}\t{here}\t{missing}\t{}\t{}",
@@ -174,22 +279,36 @@ pub fn cache(summary: &Summary) -> String {
             yes(layer.evictable)
         );
     }
-    let [cached, most, evictable] =
-        [summary.cached_bytes, summary.max_bytes, summary.evictable_bytes].map(BinaryBytes);
-    let _ = writeln!(rows, "\n{cached} of {most} used, of which {evictable} can be evicted");
-    let Totals { hits, misses, .. } = summary.totals;
-    rows.extend(
-        summary
-            .hit_rate
-            .map(|rate| format!("hit rate {:.0}%: {hits} of {} starts\n", rate * 100.0, hits + misses)),
+    let [cached, most, evictable] = [
+        summary.cached_bytes,
+        summary.max_bytes,
+        summary.evictable_bytes,
+    ]
+    .map(BinaryBytes);
+    let _ = writeln!(
+        rows,
+        "\n{cached} of {most} used, of which {evictable} can be evicted"
     );
+    let Totals { hits, misses, .. } = summary.totals;
+    rows.extend(summary.hit_rate.map(|rate| {
+        format!(
+            "hit rate {:.0}%: {hits} of {} starts\n",
+            rate * 100.0,
+            hits + misses
+        )
+    }));
     table(&rows)
 }
 
 pub fn pruned(Pruned { evicted, dry_run }: &Pruned) -> String {
-    let (verb, layers) =
-        (if *dry_run { "would evict" } else { "evicted" }, count(evicted.evicted_layers, "layer"));
-    let (freed, left) = (BinaryBytes(evicted.freed_bytes), BinaryBytes(evicted.cached_bytes));
+    let (verb, layers) = (
+        if *dry_run { "would evict" } else { "evicted" },
+        count(evicted.evicted_layers, "layer"),
+    );
+    let (freed, left) = (
+        BinaryBytes(evicted.freed_bytes),
+        BinaryBytes(evicted.cached_bytes),
+    );
     let mut text = format!("{verb} {layers}, {freed}, leaving {left}\n");
     for Unconfirmed { id, reason } in &evicted.unconfirmed {
         let _ = writeln!(text, "kept layer {id}: {reason}");
@@ -208,8 +327,15 @@ pub fn verified(Verified { entry, stack }: &Verified) -> String {
         (Verdict::Overlay, "still being written"),
         (Verdict::NotCached, "only in the store"),
     ];
-    let counts =
-        verdicts.map(|(verdict, text)| (stack.iter().filter(|layer| layer.verdict == verdict).count(), text));
+    let counts = verdicts.map(|(verdict, text)| {
+        (
+            stack
+                .iter()
+                .filter(|layer| layer.verdict == verdict)
+                .count(),
+            text,
+        )
+    });
     let parts: Vec<_> = counts
         .iter()
         .filter(|part| part.0 > 0)
@@ -218,10 +344,30 @@ pub fn verified(Verified { entry, stack }: &Verified) -> String {
     format!("verified {entry}: no damage{}", parts.concat())
 }
 
-pub fn difference(Difference { from, to, changed_bytes, extents }: &Difference) -> String {
-    let mut rows = String::from(if extents.is_empty() { "" } else { "OFFSET\tLENGTH\tNOW\n" });
-    for Changed { offset_bytes, length_bytes, zero } in extents {
-        let _ = writeln!(rows, "{offset_bytes}\t{length_bytes}\t{}", if *zero { "zeroes" } else { "data" });
+pub fn difference(
+    Difference {
+        from,
+        to,
+        changed_bytes,
+        extents,
+    }: &Difference,
+) -> String {
+    let mut rows = String::from(if extents.is_empty() {
+        ""
+    } else {
+        "OFFSET\tLENGTH\tNOW\n"
+    });
+    for Changed {
+        offset_bytes,
+        length_bytes,
+        zero,
+    } in extents
+    {
+        let _ = writeln!(
+            rows,
+            "{offset_bytes}\t{length_bytes}\t{}",
+            if *zero { "zeroes" } else { "data" }
+        );
     }
     let _ = writeln!(
         rows,
@@ -241,39 +387,78 @@ pub fn difference(Difference { from, to, changed_bytes, extents }: &Difference) 
 }
 
 pub fn listing(
-    Listing { entries, exclusive_bytes, unsupported }: &Listing,
+    Listing {
+        entries,
+        exclusive_bytes,
+        unsupported,
+    }: &Listing,
     prefix: &str,
     as_tree: bool,
 ) -> String {
     let mut rows = String::from("NAME\tKIND\tSIZE\tLAYERS\tEXCLUSIVE\tHERE\tPUSHED\tCREATED\n");
     let order = if as_tree {
-        tree::draw(&entries.iter().map(|listed| &listed.entry.record).collect::<Vec<_>>())
+        tree::draw(
+            &entries
+                .iter()
+                .map(|listed| &listed.entry.record)
+                .collect::<Vec<_>>(),
+        )
     } else {
         (0..entries.len()).map(|at| (at, String::new())).collect()
     };
     for (at, lines) in order {
-        let Listed { entry, exclusive_bytes, whereabouts } = &entries[at];
+        let Listed {
+            entry,
+            exclusive_bytes,
+            whereabouts,
+        } = &entries[at];
         let (record, size) = (&entry.record, BinaryBytes(entry.record.size_bytes));
-        let exclusive = exclusive_bytes.map_or_else(|| "-".into(), |bytes| BinaryBytes(bytes).to_string());
-        let (here, pushed) = ((whereabouts.resident_share * 100.0).floor(), standing(whereabouts));
+        let exclusive =
+            exclusive_bytes.map_or_else(|| "-".into(), |bytes| BinaryBytes(bytes).to_string());
+        let (here, pushed) = (
+            (whereabouts.resident_share * 100.0).floor(),
+            standing(whereabouts),
+        );
         let _ = writeln!(
             rows,
             "{lines}{entry}\t{}\t{size}\t{}\t{exclusive}\t{here}%\t{pushed}\t{}",
-            format_args!("{}{}", record.kind, if record.current_vm().is_some() { "+memory" } else { "" }),
+            format_args!(
+                "{}{}",
+                record.kind,
+                if record.current_vm().is_some() {
+                    "+memory"
+                } else {
+                    ""
+                }
+            ),
             record.all_layers().len(),
             when(&record.created)
         );
     }
-    rows.extend(unsupported.iter().map(|generation| format!("{generation}\tneeds a later snapblk\n")));
-    let only = exclusive_bytes.filter(|_| !prefix.is_empty());
     rows.extend(
-        only.map(|bytes| format!("\nonly names that start with {prefix:?} hold {}", BinaryBytes(bytes))),
+        unsupported
+            .iter()
+            .map(|generation| format!("{generation}\tneeds a later snapblk\n")),
     );
+    let only = exclusive_bytes.filter(|_| !prefix.is_empty());
+    rows.extend(only.map(|bytes| {
+        format!(
+            "\nonly names that start with {prefix:?} hold {}",
+            BinaryBytes(bytes)
+        )
+    }));
     table(&rows)
 }
 
 pub fn inspection(
-    Inspection { entry, exclusive_bytes, whereabouts, generations, server, stack }: &Inspection,
+    Inspection {
+        entry,
+        exclusive_bytes,
+        whereabouts,
+        generations,
+        server,
+        stack,
+    }: &Inspection,
 ) -> String {
     let record = &entry.record;
     let mut rows = format!(
@@ -283,49 +468,83 @@ pub fn inspection(
         BinaryBytes(record.size_bytes),
         when(&record.created)
     );
-    rows.extend(record.details.expires.iter().map(|expires| format!("expires\t{}\n", when(expires))));
     rows.extend(
         record
             .details
-            .labels
+            .expires
             .iter()
-            .map(|(key, value)| format!("label\t{}={}\n", key.escape_debug(), value.escape_debug())),
+            .map(|expires| format!("expires\t{}\n", when(expires))),
     );
     rows.extend(
-        record.details.image.iter().map(|image| {
-            format!("image\t{} ({})\n", image.source.escape_debug(), image.digest.escape_debug())
+        record.details.labels.iter().map(|(key, value)| {
+            format!("label\t{}={}\n", key.escape_debug(), value.escape_debug())
         }),
     );
-    rows.extend(
-        whereabouts
-            .persistence
-            .iter()
-            .map(|known| format!("persists to\t{}; pushed: {}\n", known.store, standing(whereabouts))),
-    );
-    if whereabouts.residency.missing_bytes > 0 {
-        let _ = writeln!(rows, "only in the store\t{}", BinaryBytes(whereabouts.residency.missing_bytes));
-    }
-    rows.extend(record.current_vm().map(|Vm { memory, platform, .. }| {
-        let (vmm, cpu) =
-            (platform.vmm.as_deref().unwrap_or("a VMM").escape_debug(), platform.cpu.escape_debug());
-        format!("memory\t{}, from {vmm} on {cpu}\n", BinaryBytes(memory.size_bytes))
+    rows.extend(record.details.image.iter().map(|image| {
+        format!(
+            "image\t{} ({})\n",
+            image.source.escape_debug(),
+            image.digest.escape_debug()
+        )
     }));
+    rows.extend(whereabouts.persistence.iter().map(|known| {
+        format!(
+            "persists to\t{}; pushed: {}\n",
+            known.store,
+            standing(whereabouts)
+        )
+    }));
+    if whereabouts.residency.missing_bytes > 0 {
+        let _ = writeln!(
+            rows,
+            "only in the store\t{}",
+            BinaryBytes(whereabouts.residency.missing_bytes)
+        );
+    }
+    rows.extend(record.current_vm().map(
+        |Vm {
+             memory, platform, ..
+         }| {
+            let (vmm, cpu) = (
+                platform.vmm.as_deref().unwrap_or("a VMM").escape_debug(),
+                platform.cpu.escape_debug(),
+            );
+            format!(
+                "memory\t{}, from {vmm} on {cpu}\n",
+                BinaryBytes(memory.size_bytes)
+            )
+        },
+    ));
     rows.extend(whereabouts.pinned.then_some("pinned\tyes\n"));
     rows.extend(record.parent.map(|parent| format!("parent\t{parent}\n")));
-    rows.extend(
-        generations
-            .iter()
-            .map(|known| format!("pushed\t{}@{} in {}\n", known.name, known.generation, known.store)),
-    );
+    rows.extend(generations.iter().map(|known| {
+        format!(
+            "pushed\t{}@{} in {}\n",
+            known.name, known.generation, known.store
+        )
+    }));
     if let Some(server) = server {
-        let vmm = if server.attached { "a VMM is attached" } else { "no VMM is attached" };
+        let vmm = if server.attached {
+            "a VMM is attached"
+        } else {
+            "no VMM is attached"
+        };
         let _ = writeln!(
             rows,
             "served\tby process {} on {}; {vmm}",
             server.pid,
-            server.socket.as_deref().or(server.file.as_deref()).unwrap_or("an inherited socket")
+            server
+                .socket
+                .as_deref()
+                .or(server.file.as_deref())
+                .unwrap_or("an inherited socket")
         );
-        rows.extend(server.stalled.as_ref().map(|reason| format!("STALLED\t{reason}\n")));
+        rows.extend(
+            server
+                .stalled
+                .as_ref()
+                .map(|reason| format!("STALLED\t{reason}\n")),
+        );
     }
     let _ = writeln!(
         rows,
@@ -333,7 +552,9 @@ pub fn inspection(
         BinaryBytes(*exclusive_bytes)
     );
     for layer in stack.iter().rev() {
-        let stored = layer.stored_bytes.map_or_else(|| "-".into(), |bytes| BinaryBytes(bytes).to_string());
+        let stored = layer
+            .stored_bytes
+            .map_or_else(|| "-".into(), |bytes| BinaryBytes(bytes).to_string());
         let shared = yes(layer.shared);
         let _ = writeln!(
             rows,
@@ -353,7 +574,11 @@ pub fn count(number: usize, thing: &str) -> String {
 
 pub fn names(entries: &[Entry]) -> String {
     let names = entries.iter().map(Entry::to_string).collect::<Vec<_>>();
-    if names.is_empty() { "nothing".into() } else { names.join(", ") }
+    if names.is_empty() {
+        "nothing".into()
+    } else {
+        names.join(", ")
+    }
 }
 
 fn yes(is_so: bool) -> &'static str {

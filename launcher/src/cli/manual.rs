@@ -16,7 +16,9 @@ pub fn print_completions(shell: Shell) {
 }
 
 pub fn write_pages(folder: &Path) -> Result<()> {
-    let write =
-        || std::fs::create_dir_all(folder).and_then(|()| clap_mangen::generate_to(Cli::command(), folder));
+    let write = || {
+        std::fs::create_dir_all(folder)
+            .and_then(|()| clap_mangen::generate_to(Cli::command(), folder))
+    };
     write().context(|| format!("cannot write the man pages to {}", folder.display()))
 }

@@ -52,15 +52,24 @@ pub fn snapblk_main() -> ExitCode {
         Command::Doctor => {
             let diagnosis = ops::doctor::doctor(open(&global));
             output.answer(&diagnosis, status::diagnosis);
-            Ok(if diagnosis.healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+            Ok(if diagnosis.healthy {
+                ExitCode::SUCCESS
+            } else {
+                ExitCode::FAILURE
+            })
         }
-        Command::Recover { dry_run, adopt_store } => {
+        Command::Recover {
+            dry_run,
+            adopt_store,
+        } => {
             let recovered = ops::recover::recover(&site(&global)?, dry_run, adopt_store)?;
             output.answer(&recovered, status::recovered);
             Ok(ExitCode::SUCCESS)
         }
         Command::Run(run) => self::run(&global, run, output),
-        Command::Attach { disk } => ops::run::control::attach(&open(&global)?, &disk).map(ExitCode::from),
+        Command::Attach { disk } => {
+            ops::run::control::attach(&open(&global)?, &disk).map(ExitCode::from)
+        }
         command => dispatch::dispatch(&open(&global)?, command, output).map(|()| ExitCode::SUCCESS),
     })
 }
@@ -73,17 +82,27 @@ fn run(global: &Global, run: flags::Run, output: Output) -> Result<ExitCode> {
     }
     start_log(true, false);
     let disk = run.disk.clone();
-    match (open(global).and_then(|host| ops::run::run(&host, &disk, run.into(), starter.as_ref())), starter) {
+    match (
+        open(global).and_then(|host| ops::run::run(&host, &disk, run.into(), starter.as_ref())),
+        starter,
+    ) {
         (Err(error), Some(starter)) if starter.report(&Err(error.clone())) => Ok(RUN_FAILED.into()),
         // Its standard output leads nowhere.
-        (status, Some(_)) => Ok(Output { json: false, ..output }.finish(status.map(ExitCode::from))),
+        (status, Some(_)) => Ok(Output {
+            json: false,
+            ..output
+        }
+        .finish(status.map(ExitCode::from))),
         (status, None) => status.map(ExitCode::from),
     }
 }
 
 /// In the same process, so that its ID, its signals and an inherited socket all carry over.
 fn become_sibling(name: &str) -> Result<ExitCode> {
-    Err(std::process::Command::new(host::sibling(name)?).args(arguments()).exec().into())
+    Err(std::process::Command::new(host::sibling(name)?)
+        .args(arguments())
+        .exec()
+        .into())
 }
 
 /// Runs `snapblk-backend`, which takes the arguments of `snapblk serve` or `snapblk mount`.
@@ -91,14 +110,27 @@ pub fn backend_main() -> ExitCode {
     if arguments().next().is_some_and(|first| first == "worker") {
         let has = |flag| arguments().any(|argument| argument == flag);
         start_log(has("--quiet"), has("--json"));
-        return Output::default().finish(snapblk_backend::worker::run().map(|()| ExitCode::SUCCESS));
+        return Output::default()
+            .finish(snapblk_backend::worker::run().map(|()| ExitCode::SUCCESS));
     }
     with_cli(|Cli { command, global }, output| {
         let json = |serving: &Serving| global.json && !serving.for_run;
         let (reference, front, serving, poll, options) = match command {
             Command::Serve(serve) => {
-                let flags::Serve { disk, socket, socket_owner, once, serving, poll, without, .. } = serve;
-                let log_flags = [global.quiet.then_some("--quiet"), json(&serving).then_some("--json")];
+                let flags::Serve {
+                    disk,
+                    socket,
+                    socket_owner,
+                    once,
+                    serving,
+                    poll,
+                    without,
+                    ..
+                } = serve;
+                let log_flags = [
+                    global.quiet.then_some("--quiet"),
+                    json(&serving).then_some("--json"),
+                ];
                 let drive = serve
                     .firecracker_api
                     .zip(serve.drive_id)
@@ -115,31 +147,72 @@ pub fn backend_main() -> ExitCode {
                     front,
                     serving,
                     poll,
-                    Options { confined: !serve.unconfined, without, ..Options::default() },
+                    Options {
+                        confined: !serve.unconfined,
+                        without,
+                        ..Options::default()
+                    },
                 )
             }
-            Command::Mount(flags::Mount { reference, file, part, owner, until_unused, serving }) => {
-                let place = Place { path: file, owner, part, ends_unused: until_unused };
-                (reference, Front::File(place), serving, None, Options::default())
+            Command::Mount(flags::Mount {
+                reference,
+                file,
+                part,
+                owner,
+                until_unused,
+                serving,
+            }) => {
+                let place = Place {
+                    path: file,
+                    owner,
+                    part,
+                    ends_unused: until_unused,
+                };
+                (
+                    reference,
+                    Front::File(place),
+                    serving,
+                    None,
+                    Options::default(),
+                )
             }
-            _ => return Err(Code::Usage.error("snapblk-backend only serves and mounts; run snapblk")),
+            _ => {
+                return Err(Code::Usage.error("snapblk-backend only serves and mounts; run snapblk"));
+            }
         };
         start_log(global.quiet, json(&serving));
         let host = open(&global)?;
         if serving.for_run && !ops::run::Standby::await_release()? {
             return Ok(ExitCode::SUCCESS);
         }
-        let (settings, Serving { read_only, io_deadline, prefetch, pushing, for_run }) =
-            (&host.config.serve, serving);
-        let io_deadline = io_deadline.or(settings.io_deadline).unwrap_or(options.io_deadline);
+        let (
+            settings,
+            Serving {
+                read_only,
+                io_deadline,
+                prefetch,
+                pushing,
+                for_run,
+            },
+        ) = (&host.config.serve, serving);
+        let io_deadline = io_deadline
+            .or(settings.io_deadline)
+            .unwrap_or(options.io_deadline);
         let options = Options {
             read_only,
             io_deadline,
             poll: poll.or(settings.poll).unwrap_or(options.poll),
             ..options
         };
-        let service = Service { options, prefetch, policy: pushing.into(), is_caught_up: for_run };
-        ops::serve::serve(host, &reference, front, service, |event| output.confirm(event, human::event))?;
+        let service = Service {
+            options,
+            prefetch,
+            policy: pushing.into(),
+            is_caught_up: for_run,
+        };
+        ops::serve::serve(host, &reference, front, service, |event| {
+            output.confirm(event, human::event)
+        })?;
         Ok(ExitCode::SUCCESS)
     })
 }
@@ -152,11 +225,13 @@ pub fn snapshotter_main() -> ExitCode {
     }
     with_cli(|Cli { command, global }, _| {
         if !matches!(command, Command::Daemon) {
-            return Err(Code::Usage.error("its jobs are started by snapblk, not by hand; see snapblk --help"));
+            return Err(Code::Usage
+                .error("its jobs are started by snapblk, not by hand; see snapblk --help"));
         }
         start_log(global.quiet, global.json);
         let socket = ops::serve::inherited()?;
-        snapblk_snapshotter::daemon::run(host::open_root(root(&global))?, socket).map(|()| ExitCode::SUCCESS)
+        snapblk_snapshotter::daemon::run(host::open_root(root(&global))?, socket)
+            .map(|()| ExitCode::SUCCESS)
     })
 }
 
@@ -165,7 +240,10 @@ fn arguments() -> impl Iterator<Item = OsString> {
 }
 
 fn root(global: &Global) -> Option<&std::path::Path> {
-    global.root.as_deref().filter(|root| !root.as_os_str().is_empty())
+    global
+        .root
+        .as_deref()
+        .filter(|root| !root.as_os_str().is_empty())
 }
 
 fn site(global: &Global) -> Result<Site> {
@@ -173,14 +251,19 @@ fn site(global: &Global) -> Result<Site> {
 }
 
 fn open(global: &Global) -> Result<Host> {
-    Ok(Host { quiet: global.quiet, ..site(global)?.open()? })
+    Ok(Host {
+        quiet: global.quiet,
+        ..site(global)?.open()?
+    })
 }
 
 /// An empty variable counts as unset. An empty flag is a slip, such as `--root "$UNSET"`, and must not mean the default.
 fn parse() -> std::result::Result<Cli, clap::Error> {
     let matches = Cli::command().try_get_matches()?;
     for flag in ["root", "store"] {
-        let is_empty = matches.get_raw(flag).is_some_and(|mut values| values.any(OsStr::is_empty));
+        let is_empty = matches
+            .get_raw(flag)
+            .is_some_and(|mut values| values.any(OsStr::is_empty));
         if is_empty && matches.value_source(flag) == Some(ValueSource::CommandLine) {
             let message = format!(
                 "--{flag} is empty, perhaps from a variable that is not set; name one, or leave it out"
@@ -195,13 +278,24 @@ fn with_cli(run: impl FnOnce(Cli, Output) -> Result<ExitCode>) -> ExitCode {
     match parse() {
         Ok(cli) => {
             let is_run = matches!(cli.command, Command::Run(_) | Command::Attach { .. });
-            let stdout_has_data = is_run && !matches!(&cli.command, Command::Run(run) if run.detach)
+            let stdout_has_data = is_run
+                && !matches!(&cli.command, Command::Run(run) if run.detach)
                 || matches!(&cli.command, Command::Export { file, .. } if ops::transfer::is_stdout(file));
             let Global { json, quiet, .. } = cli.global;
-            let output = Output { json, quiet, stdout_has_data, failure: is_run.then_some(RUN_FAILED) };
+            let output = Output {
+                json,
+                quiet,
+                stdout_has_data,
+                failure: is_run.then_some(RUN_FAILED),
+            };
             output.finish(run(cli, output))
         }
-        Err(error) if matches!(error.kind(), ErrorKind::DisplayHelp | ErrorKind::DisplayVersion) => {
+        Err(error)
+            if matches!(
+                error.kind(),
+                ErrorKind::DisplayHelp | ErrorKind::DisplayVersion
+            ) =>
+        {
             error.exit()
         }
         Err(error) => refuse(&error),
@@ -212,10 +306,15 @@ fn with_cli(run: impl FnOnce(Cli, Output) -> Result<ExitCode>) -> ExitCode {
 fn refuse(error: &clap::Error) -> ExitCode {
     let words: Vec<OsString> = arguments().take_while(|word| word != "--").collect();
     let lenient = Cli::command().ignore_errors(true).try_get_matches();
-    let is_run = lenient.is_ok_and(|matches| matches!(matches.subcommand_name(), Some("run" | "attach")));
+    let is_run =
+        lenient.is_ok_and(|matches| matches!(matches.subcommand_name(), Some("run" | "attach")));
     if words.iter().any(|word| word == "--json") {
         let text = error.to_string();
-        let lines: Vec<&str> = text.lines().take_while(|line| !line.is_empty()).map(str::trim).collect();
+        let lines: Vec<&str> = text
+            .lines()
+            .take_while(|line| !line.is_empty())
+            .map(str::trim)
+            .collect();
         let message = lines.join(" ").trim_start_matches("error: ").to_owned();
         let output = Output {
             json: true,
@@ -226,12 +325,20 @@ fn refuse(error: &clap::Error) -> ExitCode {
         return output.finish(Err(Code::Usage.error(message)));
     }
     let _ = error.print();
-    ExitCode::from(if is_run { RUN_FAILED } else { Code::Usage.exit_status() })
+    ExitCode::from(if is_run {
+        RUN_FAILED
+    } else {
+        Code::Usage.exit_status()
+    })
 }
 
 /// Only our own crates log. The AWS SDK's lines could hold a signature or a key's name.
 fn start_log(quiet: bool, json: bool) {
-    let level = if quiet { tracing::Level::WARN } else { tracing::Level::INFO };
+    let level = if quiet {
+        tracing::Level::WARN
+    } else {
+        tracing::Level::INFO
+    };
     let ours = tracing_subscriber::registry().with(Targets::new().with_target("snapblk", level));
     // A log that nobody reads any more is no reason to stop serving.
     let log = tracing_subscriber::fmt::layer()

@@ -24,7 +24,11 @@ impl Output {
 
     /// Also says whether anyone is still reading.
     pub fn answer_heard<T: Serialize>(self, result: &T, human: impl FnOnce(&T) -> String) -> bool {
-        self.print(&if self.json { to_json(result) } else { human(result) })
+        self.print(&if self.json {
+            to_json(result)
+        } else {
+            human(result)
+        })
     }
 
     /// Prints that something was done, unless `--quiet` says not to. JSON is never silenced.
@@ -36,7 +40,10 @@ impl Output {
 
     /// A dry run's confirmation is its whole answer, so `--quiet` spares it.
     pub fn loud_if(self, is_dry_run: bool) -> Self {
-        Self { quiet: self.quiet && !is_dry_run, ..self }
+        Self {
+            quiet: self.quiet && !is_dry_run,
+            ..self
+        }
     }
 
     /// Reports a failure, and returns the exit status.

@@ -17,19 +17,29 @@ const MAX_LABEL_VALUE_BYTES: usize = 1024;
 /// A size that a disk can have. One with a fraction is rounded up to whole sectors.
 pub fn disk_size(text: &str) -> Result<u64, String> {
     let bytes = size(text)?;
-    let bytes = if text.contains('.') { bytes.checked_next_multiple_of(512).unwrap_or(bytes) } else { bytes };
-    check_disk_size(bytes).map(|()| bytes).map_err(|error| error.message)
+    let bytes = if text.contains('.') {
+        bytes.checked_next_multiple_of(512).unwrap_or(bytes)
+    } else {
+        bytes
+    };
+    check_disk_size(bytes)
+        .map(|()| bytes)
+        .map_err(|error| error.message)
 }
 
 pub fn memory_mib(text: &str) -> Result<u64, String> {
     match size(text)?.div_ceil(1 << 20) {
         mib @ LEAST_MEMORY_MIB.. => Ok(mib),
-        _ => Err(format!("a guest needs at least {LEAST_MEMORY_MIB}M; a number without a unit counts bytes")),
+        _ => Err(format!(
+            "a guest needs at least {LEAST_MEMORY_MIB}M; a number without a unit counts bytes"
+        )),
     }
 }
 
 pub fn owner(text: &str) -> Result<(u32, u32), String> {
-    let ids = text.split_once(':').and_then(|(user, group)| user.parse().ok().zip(group.parse().ok()));
+    let ids = text
+        .split_once(':')
+        .and_then(|(user, group)| user.parse().ok().zip(group.parse().ok()));
     ids.ok_or_else(|| "write two numbers, such as 123:100".into())
 }
 
@@ -49,7 +59,11 @@ pub fn one_of<T: Copy + Send + Sync + 'static>(
     choices: &'static [(&'static str, T)],
 ) -> impl TypedValueParser<Value = T> {
     let find = |name: String| {
-        choices.iter().find(|choice| choice.0 == name).map(|choice| choice.1).ok_or("not a choice")
+        choices
+            .iter()
+            .find(|choice| choice.0 == name)
+            .map(|choice| choice.1)
+            .ok_or("not a choice")
     };
     PossibleValuesParser::new(choices.iter().map(|choice| choice.0)).try_map(find)
 }
@@ -62,7 +76,10 @@ pub fn part() -> impl TypedValueParser<Value = Part> {
     // JSON spells the last with an underscore, and a script may pass that on.
     let state = PossibleValue::new("vm-state").alias("vm_state");
     PossibleValuesParser::new(["disk".into(), "memory".into(), state]).try_map(|name| {
-        Part::ALL.into_iter().find(|part| part.to_string() == name.replace('-', "_")).ok_or("not a choice")
+        Part::ALL
+            .into_iter()
+            .find(|part| part.to_string() == name.replace('-', "_"))
+            .ok_or("not a choice")
     })
 }
 
@@ -76,7 +93,11 @@ pub fn way() -> impl TypedValueParser<Value = Way> {
 }
 
 pub fn prefetch() -> impl TypedValueParser<Value = Prefetch> {
-    one_of(&[("all", Prefetch::All), ("hints", Prefetch::Hints), ("none", Prefetch::None)])
+    one_of(&[
+        ("all", Prefetch::All),
+        ("hints", Prefetch::Hints),
+        ("none", Prefetch::None),
+    ])
 }
 
 /// `KEY=VALUE`.
@@ -89,7 +110,9 @@ pub fn label(text: &str) -> Result<(String, String), String> {
 
 /// `KEY=VALUE`, or only `KEY`.
 pub fn label_filter(text: &str) -> Result<(String, Option<String>), String> {
-    let (key, value) = text.split_once('=').map_or((text, None), |(key, value)| (key, Some(value)));
+    let (key, value) = text
+        .split_once('=')
+        .map_or((text, None), |(key, value)| (key, Some(value)));
     if key.is_empty()
         || key.len() > MAX_LABEL_KEY_BYTES
         || value.is_some_and(|value| value.len() > MAX_LABEL_VALUE_BYTES)
@@ -104,7 +127,11 @@ pub fn label_filter(text: &str) -> Result<(String, Option<String>), String> {
 /// A time that is not zero.
 pub fn period(text: &str) -> Result<Duration, String> {
     duration(text).and_then(|time| {
-        if time < Duration::from_millis(1) { Err("write at least 1ms".into()) } else { Ok(time) }
+        if time < Duration::from_millis(1) {
+            Err("write at least 1ms".into())
+        } else {
+            Ok(time)
+        }
     })
 }
 

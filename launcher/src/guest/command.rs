@@ -31,16 +31,34 @@ pub struct Command {
 
 impl Command {
     pub fn start(start: &Start, to_host: &ToHost) -> Result<Self> {
-        let shell = [OsString::from(if Path::new("/bin/bash").exists() { "/bin/bash" } else { "/bin/sh" })];
-        let words = if start.command.is_empty() { &shell } else { &start.command[..] };
+        let shell = [OsString::from(if Path::new("/bin/bash").exists() {
+            "/bin/bash"
+        } else {
+            "/bin/sh"
+        })];
+        let words = if start.command.is_empty() {
+            &shell
+        } else {
+            &start.command[..]
+        };
         let mut command = process::Command::new(&words[0]);
         command
             .args(&words[1..])
             .env_clear()
             .env("PATH", PATH)
             .env("HOME", "/root")
-            .envs(start.env.iter().filter_map(|variable| variable.split_once('=')))
-            .envs(start.terminal.iter().map(|terminal| ("TERM", &terminal.kind)));
+            .envs(
+                start
+                    .env
+                    .iter()
+                    .filter_map(|variable| variable.split_once('=')),
+            )
+            .envs(
+                start
+                    .terminal
+                    .iter()
+                    .map(|terminal| ("TERM", &terminal.kind)),
+            );
         if let Some(folder) = start.workdir.as_ref().filter(|folder| !folder.is_empty()) {
             std::fs::create_dir_all(folder)
                 .context(|| format!("cannot make the image's WORKDIR, {folder:?}"))?;
@@ -50,21 +68,41 @@ impl Command {
             Some(terminal) => on_terminal(&mut command, terminal.window, to_host)?,
             None => on_pipes(&mut command, to_host)?,
         };
-        let terminal = start.terminal.is_some().then(|| input.try_clone()).transpose()?;
-        let pid =
-            sys::lead_session(&mut command, terminal.is_some()).spawn().map(|child| Pid::from_child(&child));
+        let terminal = start
+            .terminal
+            .is_some()
+            .then(|| input.try_clone())
+            .transpose()?;
+        let pid = sys::lead_session(&mut command, terminal.is_some())
+            .spawn()
+            .map(|child| Pid::from_child(&child));
         let pid = pid.map_err(|error| {
             let ending = if terminal.is_some() { "\r\n" } else { "\n" };
-            let text = format!("snapblk: cannot run {:?} in the guest: {error}{ending}", words[0]);
+            let text = format!(
+                "snapblk: cannot run {:?} in the guest: {error}{ending}",
+                words[0]
+            );
             pumps.push(pump(io::Cursor::new(text), Frame::Errors, to_host));
-            if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
+            if error.kind() == io::ErrorKind::NotFound {
+                127
+            } else {
+                126
+            }
         });
         let ((feed, fed), to_host) = (mpsc::channel::<Vec<u8>>(), to_host.clone());
         thread::spawn(move || {
-            fed.iter()
-                .try_for_each(|bytes| input.write_all(&bytes).map(|()| to_host.send(&Frame::InputTaken)))
+            fed.iter().try_for_each(|bytes| {
+                input
+                    .write_all(&bytes)
+                    .map(|()| to_host.send(&Frame::InputTaken))
+            })
         });
-        Ok(Self { pid, feed: Some(feed), terminal, pumps })
+        Ok(Self {
+            pid,
+            feed: Some(feed),
+            terminal,
+            pumps,
+        })
     }
 
     pub fn has_terminal(&self) -> bool {
@@ -91,12 +129,18 @@ impl Command {
     }
 }
 
-fn on_pipes(command: &mut process::Command, to_host: &ToHost) -> io::Result<(File, Vec<JoinHandle<()>>)> {
+fn on_pipes(
+    command: &mut process::Command,
+    to_host: &ToHost,
+) -> io::Result<(File, Vec<JoinHandle<()>>)> {
     let (input, output, errors) = (io::pipe()?, io::pipe()?, io::pipe()?);
     command.stdin(input.0).stdout(output.1).stderr(errors.1);
     Ok((
         OwnedFd::from(input.1).into(),
-        vec![pump(output.0, Frame::Output, to_host), pump(errors.0, Frame::Errors, to_host)],
+        vec![
+            pump(output.0, Frame::Output, to_host),
+            pump(errors.0, Frame::Errors, to_host),
+        ],
     ))
 }
 
@@ -110,12 +154,23 @@ fn on_terminal(
     pty::unlockpt(&ours)?;
     resize(&ours, window);
     let theirs = pty::ioctl_tiocgptpeer(&ours, flags)?;
-    command.stdin(theirs.try_clone()?).stdout(theirs.try_clone()?).stderr(theirs);
+    command
+        .stdin(theirs.try_clone()?)
+        .stdout(theirs.try_clone()?)
+        .stderr(theirs);
     Ok((ours.try_clone()?, vec![pump(ours, Frame::Output, to_host)]))
 }
 
 fn resize(terminal: &File, (ws_row, ws_col): (u16, u16)) {
-    let _ = termios::tcsetwinsize(terminal, Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 });
+    let _ = termios::tcsetwinsize(
+        terminal,
+        Winsize {
+            ws_row,
+            ws_col,
+            ws_xpixel: 0,
+            ws_ypixel: 0,
+        },
+    );
 }
 
 fn pump(

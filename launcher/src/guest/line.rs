@@ -56,7 +56,10 @@ impl ToHost {
 
     /// Ends the connection between two frames, so that none is lost.
     pub fn park(&self) {
-        self.state().host.take().map(|mut host| Frame::Parked.write(&mut host));
+        self.state()
+            .host
+            .take()
+            .map(|mut host| Frame::Parked.write(&mut host));
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -71,7 +74,11 @@ impl Listener {
     /// Never returns if the VM cannot be suspended: then the host has gone, and the VM is about to.
     pub fn accept(&self) -> File {
         loop {
-            match self.0.as_ref().map(|socket| rustix::net::accept_with(socket, SocketFlags::CLOEXEC)) {
+            match self
+                .0
+                .as_ref()
+                .map(|socket| rustix::net::accept_with(socket, SocketFlags::CLOEXEC))
+            {
                 Some(Ok(host)) => return host.into(),
                 _ => std::thread::sleep(Duration::from_millis(100)),
             }
@@ -87,9 +94,14 @@ pub fn connect() -> io::Result<(File, Listener)> {
     }
     // The port appears a moment after its driver has loaded.
     for _ in 0..2000 {
-        let port = std::fs::read_dir("/sys/class/virtio-ports")?.flatten().next();
+        let port = std::fs::read_dir("/sys/class/virtio-ports")?
+            .flatten()
+            .next();
         let opened = port.map(|port| {
-            File::options().read(true).write(true).open(std::path::Path::new("/dev").join(port.file_name()))
+            File::options()
+                .read(true)
+                .write(true)
+                .open(std::path::Path::new("/dev").join(port.file_name()))
         });
         if let Some(Ok(port)) = opened {
             return Ok((port, Listener(None)));

@@ -28,7 +28,9 @@ pub fn is_init() -> bool {
 
 pub fn init() -> ! {
     let Err(error) = line::connect().and_then(|(host, listener)| serve(host, &listener));
-    eprintln!("snapblk: cannot reach the host ({error}); the kernel needs virtio vsock and console drivers");
+    eprintln!(
+        "snapblk: cannot reach the host ({error}); the kernel needs virtio vsock and console drivers"
+    );
     let _ = rustix::system::reboot(rustix::system::RebootCommand::Restart);
     std::process::exit(1)
 }

@@ -119,9 +119,16 @@ mod tests {
 
     #[test]
     fn the_init_in_a_vm_of_the_first_release_is_still_understood() {
-        assert_eq!((VSOCK_PORT, MAX_DATA_BYTES, INPUT_WINDOW), (1077, 32 << 10, 8));
-        for bytes in [&b"\0\x02\0\0\0in"[..], b"\x01\x01\0\0\0o", b"\x02\0\0\0\0", b"\x03\x06\0\0\0\"Park\""]
-        {
+        assert_eq!(
+            (VSOCK_PORT, MAX_DATA_BYTES, INPUT_WINDOW),
+            (1077, 32 << 10, 8)
+        );
+        for bytes in [
+            &b"\0\x02\0\0\0in"[..],
+            b"\x01\x01\0\0\0o",
+            b"\x02\0\0\0\0",
+            b"\x03\x06\0\0\0\"Park\"",
+        ] {
             let (frame, mut written) = (Frame::read(&mut &*bytes).unwrap(), Vec::new());
             frame.write(&mut written).unwrap();
             let tag = match frame {

@@ -44,10 +44,20 @@ impl Session {
                 .map(|command| state.commands.push(command));
         }
         let last = state.commands.last();
-        state.to_host.open(host, &Frame::Running { has_terminal: last.is_some_and(Command::has_terminal) });
-        let (session, never_ran) = (self.clone(), start.and(last).and_then(|command| command.pid.err()));
+        state.to_host.open(
+            host,
+            &Frame::Running {
+                has_terminal: last.is_some_and(Command::has_terminal),
+            },
+        );
+        let (session, never_ran) = (
+            self.clone(),
+            start.and(last).and_then(|command| command.pid.err()),
+        );
         match ready.err().map(Err).or(never_ran.map(Ok)) {
-            Some(status) if start.is_some() => drop(thread::spawn(move || end(session.state(), status))),
+            Some(status) if start.is_some() => {
+                drop(thread::spawn(move || end(session.state(), status)))
+            }
             _ if is_first && start.is_some() => drop(thread::spawn(move || session.reap())),
             _ => {}
         }
@@ -76,9 +86,14 @@ impl Session {
             // It is reaped under the lock, since a command that fails to start must be reaped by its starter.
             let state = self.state();
             if let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG)
-                && state.commands.last().is_some_and(|command| command.pid == Ok(pid))
+                && state
+                    .commands
+                    .last()
+                    .is_some_and(|command| command.pid == Ok(pid))
             {
-                let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+                let code = status
+                    .exit_status()
+                    .or(status.terminating_signal().map(|signal| 128 + signal));
                 return end(state, Ok(code.unwrap_or(0).try_into().unwrap_or(u8::MAX)));
             }
         }

@@ -61,10 +61,16 @@ pub fn list(host: &Host) -> Result<Summary> {
             allocated_bytes: cached.bytes,
             missing_bytes: Residency::of(&host.catalog, cached.id, None)?.missing_bytes,
             last_used: timestamp(cached.last_used),
-            evictable: matches!(Safety::of(&host.catalog, cached.id)?.need, Need::Copy | Need::Garbage),
+            evictable: matches!(
+                Safety::of(&host.catalog, cached.id)?.need,
+                Need::Copy | Need::Garbage
+            ),
         })
     };
-    let layers: Vec<_> = evict::cached(host.root())?.into_iter().map(describe).collect::<Result<_>>()?;
+    let layers: Vec<_> = evict::cached(host.root())?
+        .into_iter()
+        .map(describe)
+        .collect::<Result<_>>()?;
     let totals = Totals::read(host.root());
     Ok(Summary {
         max_bytes: evict::budget_bytes(host.root(), host.config.cache.max_bytes)?,
@@ -81,9 +87,15 @@ pub fn list(host: &Host) -> Result<Summary> {
 }
 
 pub fn prune(host: &Host, budget: Option<Budget>, dry_run: bool) -> Result<Pruned> {
-    let max_bytes = evict::budget_bytes(host.root(), budget.unwrap_or(host.config.cache.max_bytes))?;
+    let max_bytes =
+        evict::budget_bytes(host.root(), budget.unwrap_or(host.config.cache.max_bytes))?;
     let evicted = match dry_run {
-        true => evict::evict(&host.catalog, &evict::cached(host.root())?, max_bytes, Evidence::DryRun)?,
+        true => evict::evict(
+            &host.catalog,
+            &evict::cached(host.root())?,
+            max_bytes,
+            Evidence::DryRun,
+        )?,
         false => snapshotter::run(host, Job::Prune { max_bytes }, None)?,
     };
     host.catalog.restock();
@@ -92,18 +104,27 @@ pub fn prune(host: &Host, budget: Option<Budget>, dry_run: bool) -> Result<Prune
 
 pub fn pin(host: &Host, reference: &Reference) -> Result<Pinned> {
     let pin = || {
-        let entry = host.find(reference)?.map_or_else(|| transfer::find_or_pull(host, reference), Ok)?;
+        let entry = host
+            .find(reference)?
+            .map_or_else(|| transfer::find_or_pull(host, reference), Ok)?;
         let _layers = restore::lock(host, &entry.record)?;
         transfer::mend(host, &entry.record.all_layers())?;
         host.catalog
             .edit(|edit| edit.set_pinned(entry.record.id, true))
-            .map(|()| Pinned { entry, pinned: true })
+            .map(|()| Pinned {
+                entry,
+                pinned: true,
+            })
     };
     pin().context(|| format!("cannot pin \"{reference}\""))
 }
 
 pub fn unpin(host: &Host, reference: &Reference) -> Result<Pinned> {
     let entry = restore::get_here(host, reference)?;
-    host.catalog.edit_to_free(|edit| edit.set_pinned(entry.record.id, false))?;
-    Ok(Pinned { entry, pinned: false })
+    host.catalog
+        .edit_to_free(|edit| edit.set_pinned(entry.record.id, false))?;
+    Ok(Pinned {
+        entry,
+        pinned: false,
+    })
 }

@@ -37,7 +37,11 @@ pub fn diff(host: &Host, from: &Reference, to: &Reference) -> Result<Difference>
         let offset_bytes = extent.start.offset();
         Changed {
             offset_bytes,
-            length_bytes: extent.end.offset().min(size_bytes).saturating_sub(offset_bytes),
+            length_bytes: extent
+                .end
+                .offset()
+                .min(size_bytes)
+                .saturating_sub(offset_bytes),
             zero: content == Content::Zero,
         }
     });

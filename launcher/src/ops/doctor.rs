@@ -62,18 +62,28 @@ fn failure(detail: impl ToString, remedy: &str) -> Finding {
 pub fn doctor(host: Result<Host>) -> Diagnosis {
     let mut findings = vec![
         ("binaries", binaries()),
-        ("kvm", vmm::kvm().map_or_else(|why| warning(why, KVM_REMEDY), |()| fine("/dev/kvm is usable"))),
+        (
+            "kvm",
+            vmm::kvm().map_or_else(
+                |why| warning(why, KVM_REMEDY),
+                |()| fine("/dev/kvm is usable"),
+            ),
+        ),
         ("vmm", vmm()),
         ("fuse", fuse()),
         (
             "io_uring",
-            probe::ring()
-                .map_or_else(|why| warning(why, RING_REMEDY), |()| fine("cold reads use a restricted ring")),
+            probe::ring().map_or_else(
+                |why| warning(why, RING_REMEDY),
+                |()| fine("cold reads use a restricted ring"),
+            ),
         ),
         (
             "landlock",
-            probe::landlock()
-                .map_or_else(|why| warning(why, LANDLOCK_REMEDY), |()| fine("workers can open no file")),
+            probe::landlock().map_or_else(
+                |why| warning(why, LANDLOCK_REMEDY),
+                |()| fine("workers can open no file"),
+            ),
         ),
         ("seccomp", seccomp()),
         ("limits", limits()),
@@ -82,9 +92,10 @@ pub fn doctor(host: Result<Host>) -> Diagnosis {
         Err(error) if error.code == Code::Corrupt => {
             findings.push(("catalog", failure(error, CATALOG_REMEDY)))
         }
-        Err(error) => {
-            findings.push(("root", failure(error, "mend that, or choose another root with --root")))
-        }
+        Err(error) => findings.push((
+            "root",
+            failure(error, "mend that, or choose another root with --root"),
+        )),
         Ok(host) => {
             findings.push(("root", fine(host.root().path().display().to_string())));
             let checks = [
@@ -93,18 +104,30 @@ pub fn doctor(host: Result<Host>) -> Diagnosis {
                 ("space", space(&host)),
                 ("disks", disks(&host)),
             ];
-            let broken = |error| failure(error, "check the root's filesystem, and who owns the files in it");
+            let broken = |error| {
+                failure(
+                    error,
+                    "check the root's filesystem, and who owns the files in it",
+                )
+            };
             findings.extend(checks.map(|(name, check)| (name, check.unwrap_or_else(broken))));
             findings.extend(store(&host));
         }
     }
-    let checks = Vec::from_iter(findings.into_iter().map(|(name, (status, detail, remedy))| Check {
-        name,
-        status,
-        detail,
-        remedy,
-    }));
-    Diagnosis { healthy: checks.iter().all(|check| check.status != Verdict::Failed), checks }
+    let checks = Vec::from_iter(
+        findings
+            .into_iter()
+            .map(|(name, (status, detail, remedy))| Check {
+                name,
+                status,
+                detail,
+                remedy,
+            }),
+    );
+    Diagnosis {
+        healthy: checks.iter().all(|check| check.status != Verdict::Failed),
+        checks,
+    }
 }
 
 const KVM_REMEDY: &str = "Firecracker needs KVM: join the kvm group, or turn on (nested) virtualisation; \"run\" emulates without it";
@@ -114,8 +137,13 @@ const LANDLOCK_REMEDY: &str =
     "workers have only seccomp; boot Linux 5.13 or later with landlock in its lsm= parameter";
 
 fn fuse() -> Finding {
-    let remedy = "\"mount\" and \"run --suspendable\" need it; load the fuse module, and install fuse3";
-    match std::fs::File::options().read(true).write(true).open("/dev/fuse") {
+    let remedy =
+        "\"mount\" and \"run --suspendable\" need it; load the fuse module, and install fuse3";
+    match std::fs::File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/fuse")
+    {
         Err(error) => warning(format_args!("/dev/fuse does not open ({error})"), remedy),
         Ok(_) if !rustix::process::geteuid().is_root() && vmm::on_path("fusermount3").is_none() => {
             warning("fusermount3 is not on PATH", remedy)
@@ -125,11 +153,31 @@ fn fuse() -> Finding {
 }
 
 fn binaries() -> Finding {
-    let version = |name| Result::Ok(Command::new(host::sibling(name)?).arg("--version").output()?.stdout);
+    let version = |name| {
+        Result::Ok(
+            Command::new(host::sibling(name)?)
+                .arg("--version")
+                .output()?
+                .stdout,
+        )
+    };
     let ours = concat!("snapblk ", env!("CARGO_PKG_VERSION"));
-    match ["snapblk-backend", "snapblk-snapshotter"].into_iter().map(version).collect::<Result<Vec<_>>>() {
-        Ok(versions) if versions.iter().all(|said| said.trim_ascii() == ours.as_bytes()) => fine(ours),
-        Ok(_) => warning("the three binaries are of different releases", "install them together"),
+    match ["snapblk-backend", "snapblk-snapshotter"]
+        .into_iter()
+        .map(version)
+        .collect::<Result<Vec<_>>>()
+    {
+        Ok(versions)
+            if versions
+                .iter()
+                .all(|said| said.trim_ascii() == ours.as_bytes()) =>
+        {
+            fine(ours)
+        }
+        Ok(_) => warning(
+            "the three binaries are of different releases",
+            "install them together",
+        ),
         Err(error) => failure(error, "install snapblk again"),
     }
 }
@@ -192,20 +240,32 @@ fn catalog(host: &Host) -> Result<Finding> {
         Err(error) => return Err(error),
         Ok(0) => match catalog.check_journal() {
             Ok(()) => fine("it agrees with the layers, and the journal has all of it"),
-            Err(error) => {
-                warning(error, "mend that, or \"snapblk recover\" could not rebuild a lost catalog whole")
-            }
+            Err(error) => warning(
+                error,
+                "mend that, or \"snapblk recover\" could not rebuild a lost catalog whole",
+            ),
         },
-        Ok(layers) => failure(format!("it has no record of {layers} of the layers"), CATALOG_REMEDY),
+        Ok(layers) => failure(
+            format!("it has no record of {layers} of the layers"),
+            CATALOG_REMEDY,
+        ),
     })
 }
 
 fn filesystem(host: &Host) -> Result<Finding> {
     let remedy = "put the root on ext4 or XFS, with --root";
-    let (file, block) = (tempfile::tempfile_in(host.root().run())?, Extent::new(Block(256), 1));
+    let (file, block) = (
+        tempfile::tempfile_in(host.root().run())?,
+        Extent::new(Block(256), 1),
+    );
     file.write_all_at(&[1; 4096], block.start.offset())?;
-    if medium::punch(&file, block).is_err() || file.metadata()?.blocks() * 512 >= block.start.offset() {
-        return Ok(failure("it has no sparse files, or cannot punch holes", remedy));
+    if medium::punch(&file, block).is_err()
+        || file.metadata()?.blocks() * 512 >= block.start.offset()
+    {
+        return Ok(failure(
+            "it has no sparse files, or cannot punch holes",
+            remedy,
+        ));
     }
     // The numbers by which statfs(2) names filesystems.
     Ok(match rustix::fs::fstatfs(&file)?.f_type {
@@ -224,12 +284,17 @@ fn filesystem(host: &Host) -> Result<Finding> {
 }
 
 fn space(host: &Host) -> Result<Finding> {
-    let stats = stats::stats(host, None, None)?.host.expect("no disk was named");
-    let [free, cached, most] = [stats.free_bytes, stats.cached_bytes, stats.cache_max_bytes].map(BinaryBytes);
+    let stats = stats::stats(host, None, None)?
+        .host
+        .expect("no disk was named");
+    let [free, cached, most] =
+        [stats.free_bytes, stats.cached_bytes, stats.cache_max_bytes].map(BinaryBytes);
     let detail = format!("{free} free; layers take {cached} of a budget of {most}");
     let remedy = "run \"snapblk gc\" and \"snapblk cache prune\", and push or remove what \"snapblk ls --unpushed\" shows";
     Ok(match () {
-        () if stats.free_bytes == 0 || !host.root().reserve().exists() && stats.free_bytes < 8 << 20 => {
+        () if stats.free_bytes == 0
+            || !host.root().reserve().exists() && stats.free_bytes < 8 << 20 =>
+        {
             failure(detail, remedy)
         }
         () if stats.free_bytes < LEAST_FREE_BYTES || stats.cached_bytes > stats.cache_max_bytes => {
@@ -241,40 +306,59 @@ fn space(host: &Host) -> Result<Finding> {
 
 fn disks(host: &Host) -> Result<Finding> {
     let stats = stats::stats(host, None, None)?;
-    let stalled =
-        stats.disks.iter().find_map(|disk| Some((&disk.name, disk.server.as_ref()?.stalled.as_ref()?)));
-    Ok(match (stalled, stats.host.map_or((0, 0), |host| (host.owed_disks, host.diverged_disks))) {
-        (Some((disk, why)), _) => failure(
-            format!("\"{disk}\" is stalled: {why}"),
-            "mend that before its --io-deadline, and the guest goes on",
-        ),
-        (_, (owed @ 1.., _)) => {
-            warning(format!("a push is owed for {owed} of them"), "run \"snapblk push --owed\"")
-        }
-        (_, (_, diverged @ 1..)) => warning(
-            format!("{diverged} of them have diverged"),
-            "find them with \"snapblk ls\", and revert each",
-        ),
-        _ => fine(format!("{} served, and none stalled", stats.disks.len())),
-    })
+    let stalled = stats
+        .disks
+        .iter()
+        .find_map(|disk| Some((&disk.name, disk.server.as_ref()?.stalled.as_ref()?)));
+    Ok(
+        match (
+            stalled,
+            stats
+                .host
+                .map_or((0, 0), |host| (host.owed_disks, host.diverged_disks)),
+        ) {
+            (Some((disk, why)), _) => failure(
+                format!("\"{disk}\" is stalled: {why}"),
+                "mend that before its --io-deadline, and the guest goes on",
+            ),
+            (_, (owed @ 1.., _)) => warning(
+                format!("a push is owed for {owed} of them"),
+                "run \"snapblk push --owed\"",
+            ),
+            (_, (_, diverged @ 1..)) => warning(
+                format!("{diverged} of them have diverged"),
+                "find them with \"snapblk ls\", and revert each",
+            ),
+            _ => fine(format!("{} served, and none stalled", stats.disks.len())),
+        },
+    )
 }
 
 fn store(host: &Host) -> Vec<(&'static str, Finding)> {
     let probed = match snapshotter::run(host, Job::Probe, None) {
         Ok(probed) => probed,
         Err(error) => {
-            return vec![("store", failure(error, "mend that, or choose another store with --store"))];
+            return vec![(
+                "store",
+                failure(error, "mend that, or choose another store with --store"),
+            )];
         }
     };
     let mut findings = vec![("store", fine(&host.store))];
     match probed {
         Probed::ReadOnly(why) => {
-            let remedy =
-                "this host can restore but not push, and only gc's grace period protects its restores";
+            let remedy = "this host can restore but not push, and only gc's grace period protects its restores";
             findings.push(("conditional_writes", warning(why, remedy)));
         }
-        Probed::Writable { honours_conditions, may_overwrite, sorts_lists } => {
-            findings.push(("conditional_writes", conditional_writes(honours_conditions, may_overwrite)));
+        Probed::Writable {
+            honours_conditions,
+            may_overwrite,
+            sorts_lists,
+        } => {
+            findings.push((
+                "conditional_writes",
+                conditional_writes(honours_conditions, may_overwrite),
+            ));
             findings.push(("list_order", list_order(sorts_lists)));
         }
     }
@@ -284,7 +368,10 @@ fn store(host: &Host) -> Vec<(&'static str, Finding)> {
 fn conditional_writes(honours_conditions: bool, may_overwrite: bool) -> Finding {
     match (honours_conditions, may_overwrite) {
         (true, _) => fine("the store refuses to create an object twice"),
-        (false, true) => warning("the store ignores If-None-Match", "never let two hosts push one name"),
+        (false, true) => warning(
+            "the store ignores If-None-Match",
+            "never let two hosts push one name",
+        ),
         (false, false) => failure(
             "the store ignores If-None-Match, so pushes are refused",
             "use another, or see allow_overwrites in the manual",

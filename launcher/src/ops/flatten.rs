@@ -17,17 +17,33 @@ pub fn flatten(host: &Host, snapshot: &Reference, name: &Name, marks: &Marks) ->
         let source = transfer::find_or_pull(host, snapshot)?.record;
         let _layers = restore::lock(host, &source)?;
         with_copy(host, &source.layers, |disk, data_bytes| {
-            let mut record = Record::new(Kind::Snapshot, source.size_bytes, Some(source.id), vec![disk]);
+            let mut record = Record::new(
+                Kind::Snapshot,
+                source.size_bytes,
+                Some(source.id),
+                vec![disk],
+            );
             record.details.image.clone_from(&source.details.image);
             marks.apply(&mut record);
             let add = |record| {
-                host.catalog.edit(|edit| edit.add(name, &record)).map(|entry| Copied { entry, data_bytes })
+                host.catalog
+                    .edit(|edit| edit.add(name, &record))
+                    .map(|entry| Copied { entry, data_bytes })
             };
-            let Some(vm) = source.vm.clone() else { return add(record) };
+            let Some(vm) = source.vm.clone() else {
+                return add(record);
+            };
             transfer::mend(host, &vm.vm_state.layers)?;
             with_copy(host, &vm.memory.layers.clone(), |memory, _| {
-                let memory = Layered { layers: vec![memory], ..vm.memory };
-                record.vm = Some(Vm { memory, disk_fingerprint: record.disk_fingerprint(), ..vm });
+                let memory = Layered {
+                    layers: vec![memory],
+                    ..vm.memory
+                };
+                record.vm = Some(Vm {
+                    memory,
+                    disk_fingerprint: record.disk_fingerprint(),
+                    ..vm
+                });
                 add(record)
             })
         })

@@ -35,7 +35,15 @@ pub fn gc_remote(
     drop_holds: Vec<HoldId>,
     dry_run: bool,
 ) -> Result<job::Collected> {
-    snapshotter::run(host, Job::Collect { grace, drop_holds, dry_run }, None)
+    snapshotter::run(
+        host,
+        Job::Collect {
+            grace,
+            drop_holds,
+            dry_run,
+        },
+        None,
+    )
 }
 
 pub fn gc(host: &Host, dry_run: bool) -> Result<Collected> {
@@ -43,17 +51,32 @@ pub fn gc(host: &Host, dry_run: bool) -> Result<Collected> {
     host.catalog.check_pages()?;
     host.catalog.check_overlays()?;
     let unknown_layers = sweep::unknown_layers(&host.catalog)?;
-    let mut collected =
-        Collected { expired: Vec::new(), deleted_layers: 0, freed_bytes: 0, unknown_layers, dry_run };
-    for entry in host.catalog.list("")?.into_iter().filter(|entry| entry.record.has_expired()) {
+    let mut collected = Collected {
+        expired: Vec::new(),
+        deleted_layers: 0,
+        freed_bytes: 0,
+        unknown_layers,
+        dry_run,
+    };
+    for entry in host
+        .catalog
+        .list("")?
+        .into_iter()
+        .filter(|entry| entry.record.has_expired())
+    {
         // A disk that is in use, or that promised its writes to the store, outlives its time.
-        if persist::owes_push(host, &entry.record)? || Keeper::connect(root, entry.record.id)?.is_some() {
+        if persist::owes_push(host, &entry.record)?
+            || Keeper::connect(root, entry.record.id)?.is_some()
+        {
             continue;
         }
         match remove::remove_here(
             host,
             &[Reference::Id(entry.record.id)],
-            Caution { if_pushed: false, dry_run },
+            Caution {
+                if_pushed: false,
+                dry_run,
+            },
         ) {
             Ok(removed) => collected.freed_bytes += removed.freed_bytes,
             Err(error) if error.code == Code::NotFound => {}
@@ -108,7 +131,11 @@ fn delete_if_stale(host: &Host, path: &Path) -> Result<()> {
         && lock::try_exclusive(&file)?
     {
         vmm::detach_dead_mounts(path);
-        match if_present(if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }) {
+        match if_present(if path.is_dir() {
+            fs::remove_dir_all(path)
+        } else {
+            fs::remove_file(path)
+        }) {
             // A file in it is still mounted.
             Err(error) if error.kind() == std::io::ErrorKind::ResourceBusy => {}
             removed => drop(removed?),

@@ -50,10 +50,18 @@ impl Source {
         if let Some(earlier) = earlier()? {
             return Ok(earlier);
         }
-        let shown: String = image[REGISTRY_SCHEME.len()..].chars().take(SHOWN_CHARS).collect();
-        let words = shown.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
-        let name: Name =
-            format!("images/{}", words.chain([digest]).collect::<Vec<_>>().join("-")).try_into()?;
+        let shown: String = image[REGISTRY_SCHEME.len()..]
+            .chars()
+            .take(SHOWN_CHARS)
+            .collect();
+        let words = shown
+            .split(|c: char| !c.is_ascii_alphanumeric())
+            .filter(|word| !word.is_empty());
+        let name: Name = format!(
+            "images/{}",
+            words.chain([digest]).collect::<Vec<_>>().join("-")
+        )
+        .try_into()?;
         host.note(format_args!("importing {image} as {name}, once"));
         let imported = transfer::import(host, image.into(), name, None, None, Marks::default())?;
         Ok(Reference::Id(imported.entry.record.id))

@@ -45,17 +45,31 @@ pub fn inspect(host: &Host, reference: &Reference) -> Result<Inspection> {
     let exclusive = host.catalog.exclusive_layers(record.id)?;
     let report = |(part, id)| {
         let state = state_name(host, id);
-        let Safety { stored, origins, .. } = Safety::preferring(&host.catalog, id, &host.store)?;
-        let stored_bytes =
-            origins.first().filter(|_| stored != Stored::Nowhere).map(|origin| origin.object.stored_bytes());
+        let Safety {
+            stored, origins, ..
+        } = Safety::preferring(&host.catalog, id, &host.store)?;
+        let stored_bytes = origins
+            .first()
+            .filter(|_| stored != Stored::Nowhere)
+            .map(|origin| origin.object.stored_bytes());
         let allocated_bytes = layer::allocated_bytes(host.root(), id);
-        Ok(LayerReport { id, part, state, allocated_bytes, stored_bytes, shared: !exclusive.contains(&id) })
+        Ok(LayerReport {
+            id,
+            part,
+            state,
+            allocated_bytes,
+            stored_bytes,
+            shared: !exclusive.contains(&id),
+        })
     };
     Ok(Inspection {
         exclusive_bytes: exclusive_bytes(host, record)?,
         whereabouts: Survey::new(host).of(record)?,
         generations: host.catalog.generations(record.id)?,
-        server: Keeper::connect(host.root(), record.id)?.map(Keeper::status).transpose()?.flatten(),
+        server: Keeper::connect(host.root(), record.id)?
+            .map(Keeper::status)
+            .transpose()?
+            .flatten(),
         stack: record
             .parts()
             .flat_map(|(part, of)| of.layers.into_iter().map(move |id| (part, id)))

@@ -21,8 +21,9 @@ pub fn limit(host: &Host, disk: &Reference, changes: Limits) -> Result<Limited> 
     let limit = || {
         let entry = host.get(disk, Kind::Disk)?;
         let (id, _editing) = (entry.record.id, Lock::edit(host.root(), entry.record.id)?);
-        let (old, change) =
-            (host.catalog.limits(id)?, |new: Option<u64>, old| new.or(old).filter(|&limit| limit > 0));
+        let (old, change) = (host.catalog.limits(id)?, |new: Option<u64>, old| {
+            new.or(old).filter(|&limit| limit > 0)
+        });
         let limits = Limits {
             requests_per_second: change(changes.requests_per_second, old.requests_per_second),
             bytes_per_second: change(changes.bytes_per_second, old.bytes_per_second),

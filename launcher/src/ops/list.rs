@@ -65,7 +65,11 @@ pub struct Survey<'a> {
 
 impl<'a> Survey<'a> {
     pub fn new(host: &'a Host) -> Self {
-        Self { host, residency: HashMap::new(), stored: HashMap::new() }
+        Self {
+            host,
+            residency: HashMap::new(),
+            stored: HashMap::new(),
+        }
     }
 
     /// Of a record on this host.
@@ -77,7 +81,12 @@ impl<'a> Survey<'a> {
 
     /// Of a generation that the store has just listed, with the length of each layer's data.
     fn of_generation(&mut self, record: &Record, data_bytes: &[u64]) -> Result<Whereabouts> {
-        self.whereabouts(record, data_bytes, Stored::at(&self.host.catalog, &self.host.store), None)
+        self.whereabouts(
+            record,
+            data_bytes,
+            Stored::at(&self.host.catalog, &self.host.store),
+            None,
+        )
     }
 
     fn whereabouts(
@@ -91,9 +100,11 @@ impl<'a> Survey<'a> {
         for (at, id) in record.all_layers().into_iter().enumerate() {
             parts.push(match self.residency.entry(id) {
                 Occupied(known) => *known.get(),
-                Vacant(place) => {
-                    *place.insert(Residency::of(&self.host.catalog, id, data_bytes.get(at).copied())?)
-                }
+                Vacant(place) => *place.insert(Residency::of(
+                    &self.host.catalog,
+                    id,
+                    data_bytes.get(at).copied(),
+                )?),
             });
         }
         let residency: Residency = parts.into_iter().sum();
@@ -116,11 +127,21 @@ impl<'a> Survey<'a> {
             Some((Standing::Diverged, _)) => record.parent,
             Some((Standing::Owed, _)) => None,
         };
-        let Some(pushed_as) = pushed_as else { return Ok(Stored::Nowhere) };
-        let places =
-            catalog.generations(pushed_as)?.into_iter().map(|known| Stored::at(catalog, &known.store));
-        let Some(mut stored) = places.max() else { return Ok(Stored::Nowhere) };
-        for id in catalog.record(pushed_as)?.iter().flat_map(Record::all_layers) {
+        let Some(pushed_as) = pushed_as else {
+            return Ok(Stored::Nowhere);
+        };
+        let places = catalog
+            .generations(pushed_as)?
+            .into_iter()
+            .map(|known| Stored::at(catalog, &known.store));
+        let Some(mut stored) = places.max() else {
+            return Ok(Stored::Nowhere);
+        };
+        for id in catalog
+            .record(pushed_as)?
+            .iter()
+            .flat_map(Record::all_layers)
+        {
             stored = stored.min(match self.stored.entry(id) {
                 Occupied(known) => *known.get(),
                 Vacant(place) => *place.insert(Safety::of(catalog, id)?.stored),
@@ -131,36 +152,73 @@ impl<'a> Survey<'a> {
 }
 
 pub fn list(host: &Host, filter: &Filter, remote: bool) -> Result<Listing> {
-    if remote { list_store(host, filter) } else { list_host(host, filter) }
+    if remote {
+        list_store(host, filter)
+    } else {
+        list_host(host, filter)
+    }
 }
 
 fn list_host(host: &Host, filter: &Filter) -> Result<Listing> {
     let mut survey = Survey::new(host);
     let mut entries = Vec::new();
-    for entry in
-        host.catalog.list(&filter.prefix)?.into_iter().filter(|entry| filter.has_labels(&entry.record))
+    for entry in host
+        .catalog
+        .list(&filter.prefix)?
+        .into_iter()
+        .filter(|entry| filter.has_labels(&entry.record))
     {
         let whereabouts = survey.of(&entry.record)?;
         if !(filter.unpushed && whereabouts.pushed) {
             let exclusive_bytes = Some(inspect::exclusive_bytes(host, &entry.record)?);
-            entries.push(Listed { entry, exclusive_bytes, whereabouts });
+            entries.push(Listed {
+                entry,
+                exclusive_bytes,
+                whereabouts,
+            });
         }
     }
     let exclusive = host.catalog.layers_only_under(&filter.prefix)?;
-    let exclusive_bytes = exclusive.iter().map(|&id| layer::allocated_bytes(host.root(), id)).sum();
-    Ok(Listing { entries, exclusive_bytes: Some(exclusive_bytes), unsupported: Vec::new() })
+    let exclusive_bytes = exclusive
+        .iter()
+        .map(|&id| layer::allocated_bytes(host.root(), id))
+        .sum();
+    Ok(Listing {
+        entries,
+        exclusive_bytes: Some(exclusive_bytes),
+        unsupported: Vec::new(),
+    })
 }
 
 fn list_store(host: &Host, filter: &Filter) -> Result<Listing> {
-    let Inventory { stored, unsupported } =
-        snapshotter::run(host, Job::List { prefix: filter.prefix.clone() }, None)?;
+    let Inventory {
+        stored,
+        unsupported,
+    } = snapshotter::run(
+        host,
+        Job::List {
+            prefix: filter.prefix.clone(),
+        },
+        None,
+    )?;
     let mut survey = Survey::new(host);
     let mut entries = Vec::new();
-    for found in stored.into_iter().filter(|found| filter.has_labels(&found.entry.record)) {
+    for found in stored
+        .into_iter()
+        .filter(|found| filter.has_labels(&found.entry.record))
+    {
         let whereabouts = survey.of_generation(&found.entry.record, &found.data_bytes)?;
-        entries.push(Listed { entry: found.entry, exclusive_bytes: None, whereabouts });
+        entries.push(Listed {
+            entry: found.entry,
+            exclusive_bytes: None,
+            whereabouts,
+        });
     }
-    Ok(Listing { entries, exclusive_bytes: None, unsupported })
+    Ok(Listing {
+        entries,
+        exclusive_bytes: None,
+        unsupported,
+    })
 }
 
 impl Filter {

@@ -32,15 +32,24 @@ fn shorten(
     lock: impl FnOnce() -> Result<Option<Lock>>,
     stop: &AtomicBool,
 ) -> Result<bool> {
-    let Some(run) = choose(host, &disk.layers) else { return Ok(false) };
+    let Some(run) = choose(host, &disk.layers) else {
+        return Ok(false);
+    };
     let go_on = |_| {
-        if stop.load(Ordering::Relaxed) { Err(Code::Failed.error("the server is stopping")) } else { Ok(()) }
+        if stop.load(Ordering::Relaxed) {
+            Err(Code::Failed.error("the server is stopping"))
+        } else {
+            Ok(())
+        }
     };
     stack::with_new_layer(host, |merged| {
         merge::merge(&transfer::open(host, &run)?, merged, false, go_on)?;
         let _editing = lock()?;
         let mut disk = host.catalog.reload(disk.id)?;
-        let start = disk.layers.windows(run.len()).position(|window| window == run);
+        let start = disk
+            .layers
+            .windows(run.len())
+            .position(|window| window == run);
         let start = start.ok_or_else(|| Code::Busy.error("the disk was reverted meanwhile"))?;
         disk.regroup(|layers| drop(layers.splice(start..start + run.len(), [merged.id()])));
         host.catalog.edit(|edit| edit.update(&disk))?;
@@ -53,7 +62,11 @@ fn shorten(
 
 /// The base is left out, since other disks share it, and so is any layer that is not sealed yet.
 pub fn choose(host: &Host, layers: &[LayerId]) -> Option<Vec<LayerId>> {
-    let fixed = layers.iter().skip(1).copied().take_while(|&id| layer::state(host.root(), id) != State::Open);
+    let fixed = layers
+        .iter()
+        .skip(1)
+        .copied()
+        .take_while(|&id| layer::state(host.root(), id) != State::Open);
     let fixed: Vec<LayerId> = fixed.collect();
     let size_of = |&id: &LayerId| {
         Residency::of(&host.catalog, id, None).map(|data| data.resident_bytes + data.missing_bytes)
@@ -72,12 +85,22 @@ pub struct Background {
 
 impl Background {
     pub fn new(host: &Host, disk: RecordId) -> Self {
-        Self { site: host.site(), disk, stop: Arc::default(), thread: None }
+        Self {
+            site: host.site(),
+            disk,
+            stop: Arc::default(),
+            thread: None,
+        }
     }
 
     /// Notes that a snapshot has left the disk with this many layers.
     pub fn deepened(&mut self, layers: usize) {
-        if layers <= WANTED_LAYERS || self.thread.as_ref().is_some_and(|thread| !thread.is_finished()) {
+        if layers <= WANTED_LAYERS
+            || self
+                .thread
+                .as_ref()
+                .is_some_and(|thread| !thread.is_finished())
+        {
             return;
         }
         let (site, disk, stop) = (self.site.clone(), self.disk, Arc::clone(&self.stop));
@@ -86,15 +109,24 @@ impl Background {
             loop {
                 let record = host.catalog.reload(disk)?;
                 if record.layers.len() <= WANTED_LAYERS
-                    || !shorten(&host, &record, || Lock::edit(host.root(), disk).map(Some), &stop)?
+                    || !shorten(
+                        &host,
+                        &record,
+                        || Lock::edit(host.root(), disk).map(Some),
+                        &stop,
+                    )?
                 {
                     return Result::Ok(());
                 }
             }
         };
-        let report =
-            move || _ = work().inspect_err(|error| tracing::info!("layers were not merged: {error}"));
-        self.thread = thread::Builder::new().name("merge".into()).spawn(report).ok();
+        let report = move || {
+            _ = work().inspect_err(|error| tracing::info!("layers were not merged: {error}"))
+        };
+        self.thread = thread::Builder::new()
+            .name("merge".into())
+            .spawn(report)
+            .ok();
     }
 }
 

@@ -33,9 +33,17 @@ pub fn standing(host: &Host, name: &Name) -> Result<job::NameStatus> {
 pub fn push(host: &Host, disk: &Entry, other_name: Option<Name>) -> Result<Pushed> {
     let _pushing = Lock::wait(&host.root().run_file(disk.record.id, RunFile::PushLock))?;
     let is_own_name = other_name.as_ref().is_none_or(|name| *name == disk.name);
-    let Some(known) = host.catalog.persistence(disk.record.id)?.filter(|_| is_own_name) else {
+    let Some(known) = host
+        .catalog
+        .persistence(disk.record.id)?
+        .filter(|_| is_own_name)
+    else {
         let (snapshot, _layers) = capture(host, disk, None)?;
-        let succession = if other_name.is_some() { Succession::Next } else { Succession::First };
+        let succession = if other_name.is_some() {
+            Succession::Next
+        } else {
+            Succession::First
+        };
         let name = other_name.unwrap_or_else(|| disk.name.clone());
         return publish(host, disk, &snapshot, name, succession, None);
     };
@@ -44,7 +52,9 @@ pub fn push(host: &Host, disk: &Entry, other_name: Option<Name>) -> Result<Pushe
     // A copy of a generation that others have followed has nothing to add, and has not diverged.
     if let Some(base) = base_of(host, disk, &known)?
         && base.record.fingerprint() == snapshot.fingerprint()
-        && standing(host, &disk.name)?.newest.is_some_and(|newest| newest.generation > base.generation)
+        && standing(host, &disk.name)?
+            .newest
+            .is_some_and(|newest| newest.generation > base.generation)
     {
         return note_unchanged(host, disk, &known).map(|()| nothing_new(host, base));
     }
@@ -76,8 +86,11 @@ pub fn push_changes(host: &Host, disk: &Entry, policy: Policy) -> Result<Option<
 
 /// Whether a persistent disk is to be pushed, if nobody serves it.
 pub fn owes_push(host: &Host, disk: &Record) -> Result<bool> {
-    let Some(known) = host.catalog.persistence(disk.id)? else { return Ok(false) };
-    Ok(known.state == Standing::Owed || known.state == Standing::Clean && has_only_copy(host, disk, &known)?)
+    let Some(known) = host.catalog.persistence(disk.id)? else {
+        return Ok(false);
+    };
+    Ok(known.state == Standing::Owed
+        || known.state == Standing::Clean && has_only_copy(host, disk, &known)?)
 }
 
 /// Whether a disk was made afresh from a snapshot that has since been removed, and that no store has.
@@ -86,7 +99,12 @@ fn has_only_copy(host: &Host, disk: &Record, known: &Persistence) -> Result<bool
         return Ok(false);
     }
     let disk = host.catalog.reload(disk.id)?;
-    for id in host.catalog.exclusive_layers(disk.id)?.into_iter().filter(|&id| id != disk.overlay()) {
+    for id in host
+        .catalog
+        .exclusive_layers(disk.id)?
+        .into_iter()
+        .filter(|&id| id != disk.overlay())
+    {
         let has_data = layer::allocated_bytes(host.root(), id) > 0;
         if has_data && Safety::of(&host.catalog, id)?.stored == Stored::Nowhere {
             return Ok(true);
@@ -97,9 +115,16 @@ fn has_only_copy(host: &Host, disk: &Record, known: &Persistence) -> Result<bool
 
 /// The generation of its own name that is a disk's base, if the store is not known to have lost it.
 fn base_of(host: &Host, disk: &Entry, known: &Persistence) -> Result<Option<Entry>> {
-    let Some(snapshot) = known.snapshot else { return Ok(None) };
-    let Some(generation) = own_generation(host, disk, known, snapshot)? else { return Ok(None) };
-    host.catalog.find(&Reference::Generation(disk.name.clone(), generation), &known.store)
+    let Some(snapshot) = known.snapshot else {
+        return Ok(None);
+    };
+    let Some(generation) = own_generation(host, disk, known, snapshot)? else {
+        return Ok(None);
+    };
+    host.catalog.find(
+        &Reference::Generation(disk.name.clone(), generation),
+        &known.store,
+    )
 }
 
 /// The highest generation of a disk's own name that a snapshot is known to be.
@@ -117,7 +142,9 @@ pub fn own_generation(
 /// Whether the store has this generation, or one that has taken its place. If another host has removed the name, or
 /// an object is damaged, this host may have the last copy.
 fn is_still_stored(host: &Host, base: &Entry) -> Result<bool> {
-    let Some(newest) = standing(host, &base.name)?.newest else { return Ok(false) };
+    let Some(newest) = standing(host, &base.name)?.newest else {
+        return Ok(false);
+    };
     if newest.generation > base.generation {
         return Ok(true);
     }
@@ -130,7 +157,12 @@ fn is_still_stored(host: &Host, base: &Entry) -> Result<bool> {
 }
 
 fn nothing_new(host: &Host, base: Entry) -> Pushed {
-    Pushed { entry: base, store: host.store.clone(), uploaded_layers: 0, uploaded_bytes: 0 }
+    Pushed {
+        entry: base,
+        store: host.store.clone(),
+        uploaded_layers: 0,
+        uploaded_bytes: 0,
+    }
 }
 
 /// Publishes the next generation of a persistent disk, or if another host has done so first, saves it beside that.
@@ -142,24 +174,31 @@ fn push_next(
     keep: Option<u64>,
 ) -> Result<Pushed> {
     let name = &disk.name;
-    let divergence =
-        match publish(host, disk, snapshot, name.clone(), Succession::After(known.generation), keep) {
-            Err(error) if error.code == Code::Diverged => error,
-            Err(error) => return Err(error),
-            Ok(pushed) => {
-                let Entry { generation, record, .. } = &pushed.entry;
-                let base = persistence::BaseGeneration {
-                    generation: generation.unwrap_or(0),
-                    snapshot: record.id,
-                    fingerprint: record.fingerprint(),
-                };
-                note_pushed(host, disk, snapshot, &pushed.entry, |is_at_rest| Event::Pushed {
-                    base,
-                    is_at_rest,
-                })?;
-                return Ok(pushed);
-            }
-        };
+    let divergence = match publish(
+        host,
+        disk,
+        snapshot,
+        name.clone(),
+        Succession::After(known.generation),
+        keep,
+    ) {
+        Err(error) if error.code == Code::Diverged => error,
+        Err(error) => return Err(error),
+        Ok(pushed) => {
+            let Entry {
+                generation, record, ..
+            } = &pushed.entry;
+            let base = persistence::BaseGeneration {
+                generation: generation.unwrap_or(0),
+                snapshot: record.id,
+                fingerprint: record.fingerprint(),
+            };
+            note_pushed(host, disk, snapshot, &pushed.entry, |is_at_rest| {
+                Event::Pushed { base, is_at_rest }
+            })?;
+            return Ok(pushed);
+        }
+    };
     let saved = save(host, disk, known, snapshot, keep)?.entry;
     note_pushed(host, disk, snapshot, &saved, |is_at_rest| Event::Saved {
         name: saved.name.clone(),
@@ -169,7 +208,10 @@ fn push_next(
         "{divergence}; this host's version is saved as \"{saved}\". Take theirs with \"snapblk revert {name} \
          {name}@latest\", or first make this one the newest with \"snapblk push {saved} --as {name}\""
     );
-    Err(Error { saved: serde_json::to_value(&saved).ok().map(Box::new), ..Code::Diverged.error(message) })
+    Err(Error {
+        saved: serde_json::to_value(&saved).ok().map(Box::new),
+        ..Code::Diverged.error(message)
+    })
 }
 
 /// Pushes a disk that has diverged under a name that no other branch has.
@@ -180,8 +222,10 @@ fn save(
     snapshot: &Record,
     keep: Option<u64>,
 ) -> Result<Pushed> {
-    let usual =
-        known.saved_as.clone().map_or_else(|| saved_name(disk, known.generation, disk.record.id), Ok)?;
+    let usual = known
+        .saved_as
+        .clone()
+        .map_or_else(|| saved_name(disk, known.generation, disk.record.id), Ok)?;
     match publish(host, disk, snapshot, usual, Succession::First, keep) {
         // A copy of this root has a disk with the same ID.
         Err(error) if error.code == Code::Exists => publish(
@@ -210,10 +254,16 @@ fn capture(host: &Host, disk: &Entry, known: Option<&Persistence>) -> Result<(Re
     {
         record = host.catalog.reload(record.id)?;
     }
-    let mut snapshot =
-        Record::new(Kind::Snapshot, record.size_bytes, record.parent, record.fixed_layers().into());
+    let mut snapshot = Record::new(
+        Kind::Snapshot,
+        record.size_bytes,
+        record.parent,
+        record.fixed_layers().into(),
+    );
     (snapshot.details, snapshot.vm) = (record.details.clone(), record.current_vm().cloned());
-    snapshot.set_ttl(known.map_or(record.ttl(), |known| known.policy.ttl_ms.map(Duration::from_millis)));
+    snapshot.set_ttl(known.map_or(record.ttl(), |known| {
+        known.policy.ttl_ms.map(Duration::from_millis)
+    }));
     restore::lock(host, &snapshot).map(|layers| (snapshot, layers))
 }
 
@@ -226,8 +276,21 @@ fn publish(
     keep: Option<u64>,
 ) -> Result<Pushed> {
     snapshot::inherit_hints(host, snapshot, disk.record.id);
-    let (snapshot, writer) = (Entry::local(disk.name.clone(), snapshot.clone()), Some(disk.record.id));
-    snapshotter::run(host, Job::Push(Publication { snapshot, name, succession, writer, keep }), None)
+    let (snapshot, writer) = (
+        Entry::local(disk.name.clone(), snapshot.clone()),
+        Some(disk.record.id),
+    );
+    snapshotter::run(
+        host,
+        Job::Push(Publication {
+            snapshot,
+            name,
+            succession,
+            writer,
+            keep,
+        }),
+        None,
+    )
 }
 
 /// Notes that `captured` is in the store as `pushed`. `event` is told whether the disk holds nothing more.
@@ -248,7 +311,12 @@ fn note_pushed(
     if pushed.record.id == captured.id {
         disk.details.expires.clone_from(&captured.details.expires);
     }
-    let is_at_rest = is_at_rest(host, &access, &disk, disk.fingerprint() == pushed.record.fingerprint())?;
+    let is_at_rest = is_at_rest(
+        host,
+        &access,
+        &disk,
+        disk.fingerprint() == pushed.record.fingerprint(),
+    )?;
     host.catalog.edit(|edit| {
         edit.update(&disk)?;
         edit.apply(id, event(is_at_rest))
@@ -261,19 +329,34 @@ fn note_unchanged(host: &Host, disk: &Entry, known: &Persistence) -> Result<()> 
     let _editing = Lock::edit(host.root(), id)?;
     let access = control::reach(host.root(), id)?;
     let disk = host.catalog.reload(id)?;
-    let has_that_base = host.catalog.persistence(id)?.is_some_and(|now| now.fingerprint == known.fingerprint);
-    let is_at_rest = is_at_rest(host, &access, &disk, has_that_base && known.is_base(&disk.fingerprint()))?;
-    host.catalog.edit(|edit| edit.apply(id, Event::FoundUnchanged { is_at_rest }))
+    let has_that_base = host
+        .catalog
+        .persistence(id)?
+        .is_some_and(|now| now.fingerprint == known.fingerprint);
+    let is_at_rest = is_at_rest(
+        host,
+        &access,
+        &disk,
+        has_that_base && known.is_base(&disk.fingerprint()),
+    )?;
+    host.catalog
+        .edit(|edit| edit.apply(id, Event::FoundUnchanged { is_at_rest }))
 }
 
 /// Whether nobody serves a disk, and it is nothing but an empty overlay on the layers that it should have.
 fn is_at_rest(host: &Host, access: &Access, disk: &Record, has_right_layers: bool) -> Result<bool> {
-    Ok(has_right_layers && matches!(access, Access::Stopped(_)) && stack::is_unwritten(host, disk)?)
+    Ok(
+        has_right_layers
+            && matches!(access, Access::Stopped(_))
+            && stack::is_unwritten(host, disk)?,
+    )
 }
 
 /// Puts a persistent disk that has no changes of its own on its name's newest generation.
 pub fn catch_up(host: &Host, disk: Entry) -> Result<Entry> {
-    let Some(known) = host.catalog.persistence(disk.record.id)? else { return Ok(disk) };
+    let Some(known) = host.catalog.persistence(disk.record.id)? else {
+        return Ok(disk);
+    };
     // The catalog's word is not enough, since the disk is about to lose whatever else it holds.
     let is_unchanged = |record: &Record, is_stopped: bool| {
         let is_base = known.is_base(&record.fingerprint()) && !has_only_copy(host, record, &known)?;
@@ -289,19 +372,35 @@ pub fn catch_up(host: &Host, disk: Entry) -> Result<Entry> {
     drop((access, editing));
     let host = &host.at_store(&known.store)?;
     let newer = |standing: job::NameStatus| {
-        let is_newer = standing.newest.is_some_and(|newest| newest.generation > Some(known.generation));
-        is_newer.then(|| Base::find(host, &Reference::Latest(disk.name.clone()))).transpose()
+        let is_newer = standing
+            .newest
+            .is_some_and(|newest| newest.generation > Some(known.generation));
+        is_newer
+            .then(|| Base::find(host, &Reference::Latest(disk.name.clone())))
+            .transpose()
     };
     match standing(host, &disk.name).and_then(newer) {
         Ok(None) => Ok(disk),
         Ok(Some(base)) => {
             tracing::info!("catching up with {}", base.entry);
             // The size that `create` gave it beyond its base's is the user's own choice.
-            let old_base = known.snapshot.map(|id| host.catalog.record(id)).transpose()?;
-            let was_sized =
-                old_base.is_none_or(|old| old.is_some_and(|old| old.size_bytes < record.size_bytes));
+            let old_base = known
+                .snapshot
+                .map(|id| host.catalog.record(id))
+                .transpose()?;
+            let was_sized = old_base
+                .is_none_or(|old| old.is_some_and(|old| old.size_bytes < record.size_bytes));
             let least_bytes = if was_sized { record.size_bytes } else { 0 };
-            revert::revert_if(host, disk, &Target { base: &base, is_newest: true, least_bytes }, is_unchanged)
+            revert::revert_if(
+                host,
+                disk,
+                &Target {
+                    base: &base,
+                    is_newest: true,
+                    least_bytes,
+                },
+                is_unchanged,
+            )
         }
         Err(error) if error.code == Code::Unavailable => {
             tracing::warn!("serving this host's copy, which may be stale: {error}");

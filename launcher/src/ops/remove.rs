@@ -46,7 +46,12 @@ struct Loss {
 /// A store's space is freed by `gc --remote`, not here.
 pub fn from_store(host: &Host, selection: Selection, dry_run: bool) -> Result<Removed> {
     let removed = snapshotter::run(host, Job::Remove { selection, dry_run }, None)?;
-    Ok(Removed { removed, freed_bytes: 0, lost_bytes: 0, dry_run })
+    Ok(Removed {
+        removed,
+        freed_bytes: 0,
+        lost_bytes: 0,
+        dry_run,
+    })
 }
 
 pub fn from_host(host: &Host, selection: Selection, caution: Caution) -> Result<Removed> {
@@ -81,10 +86,23 @@ pub fn remove_here(host: &Host, references: &[Reference], caution: Caution) -> R
         }
     }
     if dry_run {
-        let Loss { removed, freed_layers, lost_bytes } =
-            host.catalog.rehearse(|edit| remove_names(host, edit, references, if_pushed))?;
-        let freed_bytes = freed_layers.iter().map(|&id| layer::allocated_bytes(root, id)).sum();
-        return Ok(Removed { removed, freed_bytes, lost_bytes, dry_run });
+        let Loss {
+            removed,
+            freed_layers,
+            lost_bytes,
+        } = host
+            .catalog
+            .rehearse(|edit| remove_names(host, edit, references, if_pushed))?;
+        let freed_bytes = freed_layers
+            .iter()
+            .map(|&id| layer::allocated_bytes(root, id))
+            .sum();
+        return Ok(Removed {
+            removed,
+            freed_bytes,
+            lost_bytes,
+            dry_run,
+        });
     }
     // Each disk takes two locks.
     snapblk_cache::process::allow_all_descriptors();
@@ -100,15 +118,25 @@ pub fn remove_here(host: &Host, references: &[Reference], caution: Caution) -> R
     for (&id, disk) in &disks {
         // A catalog that has lost a snapshot of the disk would let go of that snapshot's layers.
         host.catalog.check_overlay(&host.catalog.reload(id)?)?;
-        let is_owed = host.catalog.persistence(id)?.is_some_and(|known| known.state == Standing::Owed);
+        let is_owed = host
+            .catalog
+            .persistence(id)?
+            .is_some_and(|known| known.state == Standing::Owed);
         owed.extend(is_owed.then_some(disk));
     }
-    let Loss { removed, freed_layers, lost_bytes } = host.catalog.edit_to_free(|edit| {
+    let Loss {
+        removed,
+        freed_layers,
+        lost_bytes,
+    } = host.catalog.edit_to_free(|edit| {
         let loss = remove_names(host, edit, references, if_pushed)?;
-        let is_unlocked =
-            |entry: &&Entry| entry.record.kind == Kind::Disk && !disks.contains_key(&entry.record.id);
+        let is_unlocked = |entry: &&Entry| {
+            entry.record.kind == Kind::Disk && !disks.contains_key(&entry.record.id)
+        };
         match loss.removed.iter().find(is_unlocked) {
-            Some(new) => Err(Code::Busy.error(format!("\"{new}\" was replaced meanwhile; try again"))),
+            Some(new) => {
+                Err(Code::Busy.error(format!("\"{new}\" was replaced meanwhile; try again")))
+            }
             None => Ok(loss),
         }
     })?;
@@ -117,21 +145,36 @@ pub fn remove_here(host: &Host, references: &[Reference], caution: Caution) -> R
             "\"{disk}\" still owed a push, so its last writes are gone; --if-pushed refuses that"
         ));
     }
-    for (&id, file) in disks.keys().flat_map(|id| RunFile::ALL.map(|file| (id, file))) {
+    for (&id, file) in disks
+        .keys()
+        .flat_map(|id| RunFile::ALL.map(|file| (id, file)))
+    {
         let _ = std::fs::remove_file(root.run_file(id, file));
     }
     let swept = sweep::sweep(root, &host.catalog, &freed_layers)?;
     for id in removed.iter().map(|entry| entry.record.id) {
         if host.catalog.record(id)?.is_none() {
-            Part::ALL.iter().for_each(|&part| _ = std::fs::remove_file(root.hints_of(Subject(id, part))));
+            Part::ALL
+                .iter()
+                .for_each(|&part| _ = std::fs::remove_file(root.hints_of(Subject(id, part))));
         }
     }
     host.catalog.restock();
     snapshotter::release_holds_later(host);
-    Ok(Removed { removed, freed_bytes: swept.bytes, lost_bytes, dry_run })
+    Ok(Removed {
+        removed,
+        freed_bytes: swept.bytes,
+        lost_bytes,
+        dry_run,
+    })
 }
 
-fn remove_names(host: &Host, edit: &Edit<'_>, references: &[Reference], if_pushed: bool) -> Result<Loss> {
+fn remove_names(
+    host: &Host,
+    edit: &Edit<'_>,
+    references: &[Reference],
+    if_pushed: bool,
+) -> Result<Loss> {
     // The catalog forgets where a layer is stored when it lets go of the layer, so this is asked first.
     let unstored = unstored_layers(host, references)?;
     let mut removed = Vec::new();
@@ -141,14 +184,22 @@ fn remove_names(host: &Host, edit: &Edit<'_>, references: &[Reference], if_pushe
             removed.extend(edit.remove(reference, &host.store)?);
         }
     }
-    let mut loss = Loss { removed: Vec::new(), freed_layers: Vec::new(), lost_bytes: 0 };
+    let mut loss = Loss {
+        removed: Vec::new(),
+        freed_layers: Vec::new(),
+        lost_bytes: 0,
+    };
     let mut seen = BTreeSet::new();
     for entry in &removed {
         for id in entry.record.all_layers() {
             if !seen.insert(id) || host.catalog.is_referenced(id)? {
                 continue;
             }
-            let bytes = if unstored.contains(&id) { changed_bytes(host, id) } else { 0 };
+            let bytes = if unstored.contains(&id) {
+                changed_bytes(host, id)
+            } else {
+                0
+            };
             if if_pushed && bytes > 0 {
                 let message = format!(
                     "\"{entry}\" has data that no store has; push it first, or leave --if-pushed out"
@@ -166,12 +217,16 @@ fn remove_names(host: &Host, edit: &Edit<'_>, references: &[Reference], if_pushe
 fn unstored_layers(host: &Host, references: &[Reference]) -> Result<BTreeSet<LayerId>> {
     let mut layers = BTreeSet::new();
     for reference in references {
-        let Some(first) = host.catalog.find(reference, &host.store)? else { continue };
+        let Some(first) = host.catalog.find(reference, &host.store)? else {
+            continue;
+        };
         layers.extend(first.record.all_layers());
         if matches!(reference, Reference::Name(_)) && first.generation.is_some() {
             let alike = host.catalog.list(first.name.as_str())?.into_iter();
             layers.extend(
-                alike.filter(|entry| entry.name == first.name).flat_map(|entry| entry.record.all_layers()),
+                alike
+                    .filter(|entry| entry.name == first.name)
+                    .flat_map(|entry| entry.record.all_layers()),
             );
         }
     }

@@ -19,8 +19,9 @@ pub fn resize(host: &Host, disk: &Reference, size_bytes: u64) -> Result<Entry> {
         match size_bytes.cmp(&record.size_bytes) {
             Ordering::Less => {
                 let has = record.size_bytes;
-                return Err(Code::Usage
-                    .error(format!("it has {has} bytes, and a disk can only grow; give at least that")));
+                return Err(Code::Usage.error(format!(
+                    "it has {has} bytes, and a disk can only grow; give at least that"
+                )));
             }
             // An earlier resize may have been killed before the server heard of it.
             Ordering::Equal => {
@@ -28,7 +29,8 @@ pub fn resize(host: &Host, disk: &Reference, size_bytes: u64) -> Result<Entry> {
                 stack::settle(host, &record)?;
             }
             Ordering::Greater => {
-                host.catalog.edit(|edit| edit.apply(record.id, Event::MayChange))?;
+                host.catalog
+                    .edit(|edit| edit.apply(record.id, Event::MayChange))?;
                 restore::make_servable(host, &record)?;
                 stack::swap_overlay(host, &mut record, size_bytes, |_, _, _| Ok(()))?;
             }

@@ -24,14 +24,26 @@ pub fn revert(host: &Host, disk: &Reference, snapshot: &Reference) -> Result<Ent
     let revert = || {
         let (disk, base) = (host.get(disk, Kind::Disk)?, Base::find(host, snapshot)?);
         let is_newest = matches!(snapshot, Reference::Latest(_)) || is_newest(host, &disk, &base)?;
-        revert_if(host, disk, &Target { base: &base, is_newest, least_bytes: 0 }, |_, _| Ok(true))
+        revert_if(
+            host,
+            disk,
+            &Target {
+                base: &base,
+                is_newest,
+                least_bytes: 0,
+            },
+            |_, _| Ok(true),
+        )
     };
     revert().context(|| format!("cannot revert \"{disk}\""))
 }
 
 /// Whether the store says that a snapshot is the newest generation of a persistent disk.
 fn is_newest(host: &Host, disk: &Entry, base: &Base) -> Result<bool> {
-    let (Some(known), id) = (host.catalog.persistence(disk.record.id)?, base.entry.record.id) else {
+    let (Some(known), id) = (
+        host.catalog.persistence(disk.record.id)?,
+        base.entry.record.id,
+    ) else {
         return Ok(false);
     };
     let ask = || persist::standing(&host.at_store(&known.store)?, &disk.name);
@@ -43,7 +55,11 @@ fn is_newest(host: &Host, disk: &Entry, base: &Base) -> Result<bool> {
 pub fn revert_if(
     host: &Host,
     disk: Entry,
-    &Target { base, is_newest, least_bytes }: &Target<'_>,
+    &Target {
+        base,
+        is_newest,
+        least_bytes,
+    }: &Target<'_>,
     may: impl FnOnce(&Record, bool) -> Result<bool>,
 ) -> Result<Entry> {
     let (id, target) = (disk.record.id, &base.entry.record);
@@ -62,7 +78,10 @@ pub fn revert_if(
         }
     };
     if !may(&old, no_vmm.is_ok())? {
-        return Ok(Entry { record: old, ..disk });
+        return Ok(Entry {
+            record: old,
+            ..disk
+        });
     }
     let mut new = Record {
         size_bytes: target.size_bytes.max(least_bytes),
@@ -75,21 +94,38 @@ pub fn revert_if(
     stack::with_new_overlay(host, &mut new, |edit, new| {
         host.catalog.reload(target.id)?;
         edit.update(new)?;
-        let Some(known) = host.catalog.persistence(id)? else { return Ok(()) };
-        let last = if base.entry.name == disk.name { base.last_generation } else { 0 };
+        let Some(known) = host.catalog.persistence(id)? else {
+            return Ok(());
+        };
+        let last = if base.entry.name == disk.name {
+            base.last_generation
+        } else {
+            0
+        };
         let own = persist::own_generation(host, &disk, &known, target.id)?.filter(|_| is_newest);
-        let Some(own) = own else { return edit.apply(id, Event::Reverted) };
+        let Some(own) = own else {
+            return edit.apply(id, Event::Reverted);
+        };
         let base = persistence::BaseGeneration {
             generation: own.max(last),
             snapshot: target.id,
             fingerprint: new.fingerprint(),
         };
-        edit.apply(id, Event::CaughtUp { base, is_at_rest: no_vmm.is_ok() })
+        edit.apply(
+            id,
+            Event::CaughtUp {
+                base,
+                is_at_rest: no_vmm.is_ok(),
+            },
+        )
     })?;
     drop(no_vmm);
     stack::settle(host, &new)?;
     stack::tidy(host, &old.all_layers());
     base.count(host);
     snapshotter::release_holds_later(host);
-    Ok(Entry { record: new, ..disk })
+    Ok(Entry {
+        record: new,
+        ..disk
+    })
 }

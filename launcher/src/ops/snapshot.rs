@@ -39,18 +39,26 @@ pub fn snapshot(
 ) -> Result<Taken> {
     let take = || {
         let mut taking = Taking::begin(host, host.get(disk, Kind::Disk)?.record.id, name)?;
-        let Some((memory, state)) = vm_files else { return taking.disk_alone(marks) };
+        let Some((memory, state)) = vm_files else {
+            return taking.disk_alone(marks);
+        };
         let captured = memory::from_files(host, &taking.disk, &memory, &state)?;
         let changed_bytes = taking.cut()?;
         taking.finish(marks, captured, changed_bytes)
     };
-    then_push(host, take().context(|| format!("cannot snapshot \"{disk}\""))?, push)
+    then_push(
+        host,
+        take().context(|| format!("cannot snapshot \"{disk}\""))?,
+        push,
+    )
 }
 
 pub fn then_push(host: &Host, taken: Taken, push: bool) -> Result<Taken> {
     let name = &taken.entry.name;
     let push = push.then(|| transfer::push(host, &Reference::Name(name.clone()), None));
-    let push = push.transpose().context(|| format!("took \"{name}\", which stays on this host"))?;
+    let push = push
+        .transpose()
+        .context(|| format!("took \"{name}\", which stays on this host"))?;
     Ok(Taken { push, ..taken })
 }
 
@@ -69,21 +77,44 @@ impl<'a> Taking<'a> {
         host.catalog.check_free(name)?;
         let disk = host.catalog.reload(id)?;
         // The layers of a clean disk may have been evicted, and a snapshot that was never pushed must not lose them.
-        let is_clean = host.catalog.persistence(id)?.is_some_and(|known| known.state == Standing::Clean);
+        let is_clean = host
+            .catalog
+            .persistence(id)?
+            .is_some_and(|known| known.state == Standing::Clean);
         let _layers = is_clean.then(|| restore::lock(host, &disk)).transpose()?;
-        if _layers.iter().flatten().any(|layer| layer.state() == State::Incomplete) {
+        if _layers
+            .iter()
+            .flatten()
+            .any(|layer| layer.state() == State::Incomplete)
+        {
             host.catalog.edit(|edit| edit.apply(id, Event::MayChange))?;
             restore::make_servable(host, &disk)?;
         }
-        Ok(Self { host, name, disk, _layers, _editing })
+        Ok(Self {
+            host,
+            name,
+            disk,
+            _layers,
+            _editing,
+        })
     }
 
     fn disk_alone(mut self, marks: &Marks) -> Result<Taken> {
         let (host, name, size_bytes) = (self.host, self.name, self.disk.size_bytes);
-        stack::swap_overlay(host, &mut self.disk, size_bytes, |edit, disk, changed_bytes| {
-            let entry = add(host, edit, disk, name, marks, None)?;
-            Ok(Taken { entry, changed_bytes, memory_bytes: None, push: None })
-        })
+        stack::swap_overlay(
+            host,
+            &mut self.disk,
+            size_bytes,
+            |edit, disk, changed_bytes| {
+                let entry = add(host, edit, disk, name, marks, None)?;
+                Ok(Taken {
+                    entry,
+                    changed_bytes,
+                    memory_bytes: None,
+                    push: None,
+                })
+            },
+        )
     }
 
     /// Fixes the disk's contents, and returns the length of what had changed.
@@ -92,8 +123,19 @@ impl<'a> Taking<'a> {
     }
 
     /// Names what was cut, with the VM of that instant. The disk gets the VM too, to resume or to build on.
-    pub fn finish(mut self, marks: &Marks, captured: Captured<'_>, changed_bytes: u64) -> Result<Taken> {
-        let Captured { memory, vm_state, platform, memory_bytes, .. } = &captured;
+    pub fn finish(
+        mut self,
+        marks: &Marks,
+        captured: Captured<'_>,
+        changed_bytes: u64,
+    ) -> Result<Taken> {
+        let Captured {
+            memory,
+            vm_state,
+            platform,
+            memory_bytes,
+            ..
+        } = &captured;
         let (old, disk_fingerprint) = (self.disk.all_layers(), self.disk.disk_fingerprint());
         let vm = Vm {
             memory: memory.clone(),
@@ -104,10 +146,17 @@ impl<'a> Taking<'a> {
         self.disk.vm = Some(vm.clone());
         let entry = self.host.catalog.edit(|edit| {
             let entry = add(self.host, edit, &mut self.disk, self.name, marks, Some(vm))?;
-            edit.update(&self.disk).and_then(|()| edit.apply(self.disk.id, Event::MayChange)).map(|()| entry)
+            edit.update(&self.disk)
+                .and_then(|()| edit.apply(self.disk.id, Event::MayChange))
+                .map(|()| entry)
         })?;
         stack::tidy(self.host, &old);
-        Ok(Taken { entry, changed_bytes, memory_bytes: Some(*memory_bytes), push: None })
+        Ok(Taken {
+            entry,
+            changed_bytes,
+            memory_bytes: Some(*memory_bytes),
+            push: None,
+        })
     }
 }
 
@@ -121,7 +170,10 @@ fn add(
     vm: Option<Vm>,
 ) -> Result<Entry> {
     let layers = disk.fixed_layers().to_vec();
-    let mut snapshot = Record { vm, ..Record::new(Kind::Snapshot, disk.size_bytes, disk.parent, layers) };
+    let mut snapshot = Record {
+        vm,
+        ..Record::new(Kind::Snapshot, disk.size_bytes, disk.parent, layers)
+    };
     snapshot.details.image.clone_from(&disk.details.image);
     marks.apply(&mut snapshot);
     inherit_hints(host, &snapshot, disk.id);
@@ -132,10 +184,17 @@ fn add(
 /// A resume reads other blocks than a boot, so a snapshot with a VM takes hints only from another such.
 pub fn inherit_hints(host: &Host, snapshot: &Record, disk: RecordId) {
     if snapshot.vm.is_none() {
-        return hints::inherit(host.root(), snapshot.id, [disk].into_iter().chain(snapshot.parent));
+        return hints::inherit(
+            host.root(),
+            snapshot.id,
+            [disk].into_iter().chain(snapshot.parent),
+        );
     }
-    let parent =
-        snapshot.parent.filter(|&id| host.catalog.reload(id).is_ok_and(|parent| parent.vm.is_some()));
+    let parent = snapshot.parent.filter(|&id| {
+        host.catalog
+            .reload(id)
+            .is_ok_and(|parent| parent.vm.is_some())
+    });
     [Part::Disk, Part::Memory]
         .into_iter()
         .for_each(|part| hints::inherit(host.root(), Subject(snapshot.id, part), parent));

@@ -54,11 +54,18 @@ pub fn swap_overlay<T>(
     settle(host, disk)?;
 
     let swapped_out = disk.layers[disk.layers.len() - 2];
-    let changed_bytes = Layer::open(host.root(), swapped_out)?.contents()?.extents.changed_bytes();
-    let empty = if changed_bytes == 0 { take_out_empty_layers(host, disk)? } else { Vec::new() };
-    let finished = host
-        .catalog
-        .edit(|edit| finish(edit, disk, changed_bytes).and_then(|value| edit.update(disk).map(|()| value)))?;
+    let changed_bytes = Layer::open(host.root(), swapped_out)?
+        .contents()?
+        .extents
+        .changed_bytes();
+    let empty = if changed_bytes == 0 {
+        take_out_empty_layers(host, disk)?
+    } else {
+        Vec::new()
+    };
+    let finished = host.catalog.edit(|edit| {
+        finish(edit, disk, changed_bytes).and_then(|value| edit.update(disk).map(|()| value))
+    })?;
     if changed_bytes > 0 {
         snapshotter::later(host, Chore::Hash(swapped_out));
     } else if settle(host, disk).is_ok() {
@@ -72,8 +79,12 @@ pub fn swap_overlay<T>(
 fn take_out_empty_layers(host: &Host, disk: &mut Record) -> Result<Vec<LayerId>> {
     let mut empty = Vec::new();
     while let [.., below, _overlay] = disk.layers[..] {
-        let Some(layer) = Layer::open_sealed(host.root(), below)? else { break };
-        let is_empty = layer.extents().is_ok_and(|extents| extents.changed_bytes() == 0);
+        let Some(layer) = Layer::open_sealed(host.root(), below)? else {
+            break;
+        };
+        let is_empty = layer
+            .extents()
+            .is_ok_and(|extents| extents.changed_bytes() == 0);
         if !is_empty || !host.catalog.snapshots_with(below)?.is_empty() {
             break;
         }
@@ -86,7 +97,8 @@ fn take_out_empty_layers(host: &Host, disk: &mut Record) -> Result<Vec<LayerId>>
 pub fn prepare_to_seal(host: &Host, disk: &mut Record) -> Result<()> {
     host.catalog.check_overlay(disk)?;
     if renewal::was_left_served(host.root(), disk.id)
-        && let Some(_writer_lock) = Lock::try_take(&host.root().run_file(disk.id, RunFile::WriterLock))?
+        && let Some(_writer_lock) =
+            Lock::try_take(&host.root().run_file(disk.id, RunFile::WriterLock))?
     {
         *disk = renewal::renew_stopped_disk(&host.catalog, disk.id)?;
     }
@@ -113,7 +125,9 @@ pub fn prepare_to_write(host: &Host, id: RecordId) -> Result<Record> {
 
 /// Seals what a disk holds now, and returns the length of the blocks that had changed.
 pub fn cut(host: &Host, disk: &mut Record) -> Result<u64> {
-    swap_overlay(host, disk, disk.size_bytes, |_, _, changed_bytes| Ok(changed_bytes))
+    swap_overlay(host, disk, disk.size_bytes, |_, _, changed_bytes| {
+        Ok(changed_bytes)
+    })
 }
 
 /// Makes the stored record the one in force: a keeper turns to it, and every layer but the top is sealed.
@@ -134,7 +148,11 @@ pub fn settle(host: &Host, disk: &Record) -> Result<()> {
                 let below_top = disk.fixed_layers().iter();
                 for &id in below_top.filter(|&&id| layer::has_overlay_map(host.root(), id)) {
                     let layer = Layer::open(host.root(), id)?;
-                    if layer.state() == State::Open { layer.seal_overlay()? } else { layer.finish_seal()? }
+                    if layer.state() == State::Open {
+                        layer.seal_overlay()?
+                    } else {
+                        layer.finish_seal()?
+                    }
                 }
                 return Ok(());
             }
@@ -159,12 +177,17 @@ pub fn without_stale_vm(host: &Host, disk: Entry) -> Result<Entry> {
         }
     };
     let vm = record.current_vm().filter(|_| is_unwritten).cloned();
-    Ok(Entry { record: Record { vm, ..record }, ..disk })
+    Ok(Entry {
+        record: Record { vm, ..record },
+        ..disk
+    })
 }
 
 /// Whether a disk's overlay is empty. The caller holds its writer lock.
 pub fn is_unwritten(host: &Host, disk: &Record) -> Result<bool> {
-    Layer::open(host.root(), disk.overlay())?.open_overlay()?.is_unwritten()
+    Layer::open(host.root(), disk.overlay())?
+        .open_overlay()?
+        .is_unwritten()
 }
 
 /// Deletes those of the layers that nothing needs. What cannot be deleted now is left for `gc`.

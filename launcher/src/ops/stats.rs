@@ -76,12 +76,16 @@ pub struct Pace {
 }
 
 pub fn stats(host: &Host, disk: Option<&Reference>, last: Option<&Stats>) -> Result<Stats> {
-    let mut all =
-        disk.map_or_else(|| host.catalog.list(""), |disk| host.get(disk, Kind::Disk).map(|disk| vec![disk]))?;
+    let mut all = disk.map_or_else(
+        || host.catalog.list(""),
+        |disk| host.get(disk, Kind::Disk).map(|disk| vec![disk]),
+    )?;
     all.retain(|entry| entry.record.kind == Kind::Disk);
     let (mut disks, mut stopped) = (Vec::new(), Vec::new());
     for entry in &all {
-        let served = Keeper::connect(host.root(), entry.record.id)?.map(Keeper::readings).transpose();
+        let served = Keeper::connect(host.root(), entry.record.id)?
+            .map(Keeper::readings)
+            .transpose();
         // One server that hangs must not hide the others.
         let served = if disk.is_some() {
             served?
@@ -93,8 +97,15 @@ pub fn stats(host: &Host, disk: Option<&Reference>, last: Option<&Stats>) -> Res
             served => disks.push(of_disk(host, entry, served, last)?),
         }
     }
-    let host = disk.is_none().then(|| of_host(host, &all, &stopped)).transpose()?;
-    Ok(Stats { time: timestamp(SystemTime::now()), host, disks })
+    let host = disk
+        .is_none()
+        .then(|| of_host(host, &all, &stopped))
+        .transpose()?;
+    Ok(Stats {
+        time: timestamp(SystemTime::now()),
+        host,
+        disks,
+    })
 }
 
 fn of_disk(
@@ -110,19 +121,30 @@ fn of_disk(
         .flat_map(|last| &last.disks)
         .find(|last| last.id == id && pid(&last.server) == pid(&server));
     let recent = counters.as_ref().map(|now| {
-        let since = now.since(&last.and_then(|last| last.counters.clone()).unwrap_or_default());
+        let since = now.since(
+            &last
+                .and_then(|last| last.counters.clone())
+                .unwrap_or_default(),
+        );
         let [read, write, flush] = [&since.read, &since.write, &since.flush].map(|kind| Pace {
             requests_per_second: kind.requests as f64 / since.seconds,
             bytes_per_second: kind.bytes as f64 / since.seconds,
             p50_seconds: kind.quantile_seconds(0.5),
             p99_seconds: kind.quantile_seconds(0.99),
         });
-        Recent { seconds: since.seconds, read, write, flush }
+        Recent {
+            seconds: since.seconds,
+            read,
+            write,
+            flush,
+        }
     });
     Ok(DiskStats {
         name: disk.name.clone(),
         id,
-        overlay_bytes: layers.last().map_or(0, |&overlay| layer::allocated_bytes(host.root(), overlay)),
+        overlay_bytes: layers
+            .last()
+            .map_or(0, |&overlay| layer::allocated_bytes(host.root(), overlay)),
         unpushed_bytes: unpushed_bytes(host, disk.record.all_layers().into_iter())?,
         missing_bytes: Residency::of_stack(&host.catalog, &disk.record.all_layers())?.missing_bytes,
         server,
@@ -132,10 +154,26 @@ fn of_disk(
 }
 
 fn of_host(host: &Host, disks: &[Entry], stopped: &[RecordId]) -> Result<HostStats> {
-    let (root, cached, totals) = (host.root(), evict::cached(host.root())?, Totals::read(host.root()));
-    let under_disks: HashSet<LayerId> = disks.iter().flat_map(|disk| disk.record.all_layers()).collect();
-    let standings = stopped.iter().map(|&id| host.catalog.persistence(id)).collect::<Result<Vec<_>>>()?;
-    let count = |state| standings.iter().flatten().filter(|known| known.state == state).count() as u64;
+    let (root, cached, totals) = (
+        host.root(),
+        evict::cached(host.root())?,
+        Totals::read(host.root()),
+    );
+    let under_disks: HashSet<LayerId> = disks
+        .iter()
+        .flat_map(|disk| disk.record.all_layers())
+        .collect();
+    let standings = stopped
+        .iter()
+        .map(|&id| host.catalog.persistence(id))
+        .collect::<Result<Vec<_>>>()?;
+    let count = |state| {
+        standings
+            .iter()
+            .flatten()
+            .filter(|known| known.state == state)
+            .count() as u64
+    };
     // A store inside the root also has the layers that were evicted to it.
     let mut all_layers: HashSet<LayerId> = cached.iter().map(|layer| layer.id).collect();
     if Stored::at(&host.catalog, &host.store) == Stored::InRoot {
@@ -147,7 +185,8 @@ fn of_host(host: &Host, disks: &[Entry], stopped: &[RecordId]) -> Result<HostSta
         cache_max_bytes: evict::budget_bytes(root, host.config.cache.max_bytes)?,
         free_bytes: space.f_bavail * space.f_frsize,
         unpushed_bytes: unpushed_bytes(host, all_layers.into_iter())?,
-        missing_bytes: Residency::of_stack(&host.catalog, &Vec::from_iter(under_disks))?.missing_bytes,
+        missing_bytes: Residency::of_stack(&host.catalog, &Vec::from_iter(under_disks))?
+            .missing_bytes,
         owed_disks: count(Standing::Owed),
         diverged_disks: count(Standing::Diverged),
         holds: host.catalog.holds()?.len() as u64,
@@ -161,7 +200,10 @@ fn unpushed_bytes(host: &Host, layers: impl Iterator<Item = LayerId>) -> Result<
     for id in layers {
         let Safety { need, stored, .. } = Safety::of(&host.catalog, id)?;
         if need != Need::Garbage && stored != Stored::Outside {
-            let Residency { resident_bytes, missing_bytes } = Residency::of(&host.catalog, id, None)?;
+            let Residency {
+                resident_bytes,
+                missing_bytes,
+            } = Residency::of(&host.catalog, id, None)?;
             bytes += resident_bytes + missing_bytes;
         }
     }

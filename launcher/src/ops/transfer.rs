@@ -33,12 +33,24 @@ pub fn import(
     let stdin = io::stdin();
     let is_stdin = source == "-" || source == "/dev/stdin";
     if is_stdin && stdin.is_terminal() {
-        return Err(Code::Usage.error("standard input is a terminal; pipe an image in, or name a file"));
+        return Err(
+            Code::Usage.error("standard input is a terminal; pipe an image in, or name a file")
+        );
     }
-    let source = if is_stdin { "standard input".into() } else { source };
+    let source = if is_stdin {
+        "standard input".into()
+    } else {
+        source
+    };
     snapshotter::run(
         host,
-        Job::Import { source, name, size_bytes, format, marks },
+        Job::Import {
+            source,
+            name,
+            size_bytes,
+            format,
+            marks,
+        },
         is_stdin.then(|| stdin.as_fd()),
     )
 }
@@ -57,25 +69,40 @@ pub fn export(
 ) -> Result<Copied> {
     let (stdout, to_stdout) = (io::stdout(), is_stdout(&file));
     if to_stdout && stdout.is_terminal() {
-        return Err(
-            Code::Usage.error("standard output is a terminal; pipe the image somewhere, or name a file")
-        );
+        return Err(Code::Usage
+            .error("standard output is a terminal; pipe the image somewhere, or name a file"));
     }
     let is_vhs = part == Part::Disk
         && (file == "-"
-            || Path::new(&file).extension().is_some_and(|ending| ending.eq_ignore_ascii_case("vhs")));
+            || Path::new(&file)
+                .extension()
+                .is_some_and(|ending| ending.eq_ignore_ascii_case("vhs")));
     let format = format.unwrap_or(if is_vhs { Format::Vhs } else { Format::Raw });
     if part != Part::Disk && format == Format::Vhs {
         return Err(Code::Usage.error("a .vhs holds a disk; leave --format out"));
     }
-    let target = if to_stdout { "standard output".into() } else { file };
+    let target = if to_stdout {
+        "standard output".into()
+    } else {
+        file
+    };
     // A pull would fetch the other parts too.
-    let base = (part != Part::Disk).then(|| Base::find(host, snapshot)).transpose()?;
-    let snapshot =
-        base.as_ref().map_or_else(|| find_or_pull(host, snapshot), |base| Ok(base.entry.clone()))?;
-    let job = Job::Export { part: part_of(&snapshot, part)?, snapshot, target, format };
+    let base = (part != Part::Disk)
+        .then(|| Base::find(host, snapshot))
+        .transpose()?;
+    let snapshot = base.as_ref().map_or_else(
+        || find_or_pull(host, snapshot),
+        |base| Ok(base.entry.clone()),
+    )?;
+    let job = Job::Export {
+        part: part_of(&snapshot, part)?,
+        snapshot,
+        target,
+        format,
+    };
     let exported = snapshotter::run(host, job, to_stdout.then(|| stdout.as_fd()));
-    base.map(drop).inspect(|()| snapshotter::release_holds_later(host));
+    base.map(drop)
+        .inspect(|()| snapshotter::release_holds_later(host));
     exported
 }
 
@@ -94,11 +121,21 @@ pub fn push(host: &Host, reference: &Reference, name: Option<Name>) -> Result<Pu
         if snapshot.record.kind == Kind::Disk {
             return persist::push(host, &snapshot, name);
         }
-        let succession = if name.is_some() { Succession::Next } else { Succession::First };
+        let succession = if name.is_some() {
+            Succession::Next
+        } else {
+            Succession::First
+        };
         let name = name.unwrap_or_else(|| snapshot.name.clone());
         snapshotter::run(
             host,
-            Job::Push(Publication { snapshot, name, succession, writer: None, keep: None }),
+            Job::Push(Publication {
+                snapshot,
+                name,
+                succession,
+                writer: None,
+                keep: None,
+            }),
             None,
         )
     };
@@ -114,24 +151,46 @@ pub struct AllPushed {
 pub fn push_owed(host: &Host) -> Result<AllPushed> {
     let mut results = Vec::new();
     for disk in host.catalog.disks()? {
-        if persist::owes_push(host, &disk.record)? && Keeper::connect(host.root(), disk.record.id)?.is_none()
+        if persist::owes_push(host, &disk.record)?
+            && Keeper::connect(host.root(), disk.record.id)?.is_none()
         {
             let pushed = persist::push_changes(host, &disk, Policy::default());
-            results.extend(pushed.context(|| format!("cannot push \"{disk}\"")).transpose());
+            results.extend(
+                pushed
+                    .context(|| format!("cannot push \"{disk}\""))
+                    .transpose(),
+            );
         }
     }
-    results.iter().filter_map(|result| result.as_ref().err()).skip(1).for_each(|error| host.note(error));
-    Ok(AllPushed { pushes: results.into_iter().collect::<Result<_>>()? })
+    results
+        .iter()
+        .filter_map(|result| result.as_ref().err())
+        .skip(1)
+        .for_each(|error| host.note(error));
+    Ok(AllPushed {
+        pushes: results.into_iter().collect::<Result<_>>()?,
+    })
 }
 
 pub fn pull(host: &Host, snapshot: &Reference) -> Result<Pulled> {
-    snapshotter::run(host, Job::Pull { reference: snapshot.clone() }, None)
-        .context(|| format!("cannot pull \"{snapshot}\""))
+    snapshotter::run(
+        host,
+        Job::Pull {
+            reference: snapshot.clone(),
+        },
+        None,
+    )
+    .context(|| format!("cannot pull \"{snapshot}\""))
 }
 
 pub fn verify(host: &Host, name: &Reference, remote: bool) -> Result<Verified> {
     let (job, _layers) = if remote {
-        (Job::VerifyRemote { reference: name.clone() }, Vec::new())
+        (
+            Job::VerifyRemote {
+                reference: name.clone(),
+            },
+            Vec::new(),
+        )
     } else {
         let (entry, layers) = restore::lock_current(host, restore::get_here(host, name)?)?;
         (Job::Verify { entry }, layers)
@@ -143,20 +202,35 @@ pub fn verify(host: &Host, name: &Reference, remote: bool) -> Result<Verified> {
 pub fn find_or_pull(host: &Host, snapshot: &Reference) -> Result<Entry> {
     match host.find(snapshot)? {
         Some(entry) => entry.expect(Kind::Snapshot),
-        None => snapshotter::run(host, Job::Pull { reference: snapshot.clone() }, None)
-            .map(|pulled: Pulled| pulled.entry)
-            .context(|| format!("cannot get \"{snapshot}\", which is not on this host")),
+        None => snapshotter::run(
+            host,
+            Job::Pull {
+                reference: snapshot.clone(),
+            },
+            None,
+        )
+        .map(|pulled: Pulled| pulled.entry)
+        .context(|| format!("cannot get \"{snapshot}\", which is not on this host")),
     }
 }
 
 /// Opens layers for copying, once any that was evicted, cut short or damaged has been fetched.
 pub fn open(host: &Host, layers: &[LayerId]) -> Result<Stack> {
-    let _locks = layers.iter().map(|&id| Layer::open(host.root(), id)).collect::<Result<Vec<_>>>()?;
+    let _locks = layers
+        .iter()
+        .map(|&id| Layer::open(host.root(), id))
+        .collect::<Result<Vec<_>>>()?;
     Stack::open(host.root(), layers)
         .or_else(|_| mend(host, layers).and_then(|()| Stack::open(host.root(), layers)))
 }
 
 /// Fetches all that this host lacks of some layers.
 pub fn mend(host: &Host, layers: &[LayerId]) -> Result<()> {
-    snapshotter::run(host, Job::Mend { layers: layers.into() }, None)
+    snapshotter::run(
+        host,
+        Job::Mend {
+            layers: layers.into(),
+        },
+        None,
+    )
 }

@@ -88,9 +88,9 @@ impl Command {
         match self {
             Self::CreateBox { .. } | Self::PushOwed => Some(BOX),
             Self::CreateDisk { .. } => Some(DISK),
-            Self::Live(Life { disk, .. }) | Self::Snapshot { disk, .. } | Self::Revert { disk, .. } => {
-                Some(disk)
-            }
+            Self::Live(Life { disk, .. })
+            | Self::Snapshot { disk, .. }
+            | Self::Revert { disk, .. } => Some(disk),
             Self::Push { name, .. } => [BOX, DISK].into_iter().find(|disk| disk == name),
             _ => None,
         }
@@ -101,13 +101,23 @@ impl Command {
         let result = match self {
             Self::Recover { adopt_store } => {
                 ops::recover::recover(&site, false, *adopt_store).map(|recovered| {
-                    assert!(recovered.salvaged.is_empty() && recovered.restored.is_empty(), "{recovered:?}");
+                    assert!(
+                        recovered.salvaged.is_empty() && recovered.restored.is_empty(),
+                        "{recovered:?}"
+                    );
                 })
             }
-            _ => site.open().and_then(|host| self.run_on(&host, paths, reporter)),
+            _ => site
+                .open()
+                .and_then(|host| self.run_on(&host, paths, reporter)),
         };
-        if let Err(Error { saved: Some(saved), .. }) = &result {
-            reporter.say(&Report::Pushed(serde_json::from_value(*saved.clone()).unwrap()));
+        if let Err(Error {
+            saved: Some(saved), ..
+        }) = &result
+        {
+            reporter.say(&Report::Pushed(
+                serde_json::from_value(*saved.clone()).unwrap(),
+            ));
         }
         reporter.say(&Report::Ended(result));
     }
@@ -116,40 +126,71 @@ impl Command {
         let holds = |disk: Entry| Report::Holds(paths.observer().read(&host.catalog, &disk.record));
         match self {
             Self::CreateBox { keep } => {
-                let persist = Some(Policy { keep: *keep, ..Policy::default() });
-                let recipe = Recipe { size_bytes: Some(DISK_BYTES), persist, ..Recipe::default() };
+                let persist = Some(Policy {
+                    keep: *keep,
+                    ..Policy::default()
+                });
+                let recipe = Recipe {
+                    size_bytes: Some(DISK_BYTES),
+                    persist,
+                    ..Recipe::default()
+                };
                 reporter.say(&holds(ops::create::create(host, &BOX.parse()?, &recipe)?));
             }
             Self::CreateDisk { from } => {
                 let from = from.as_deref().map(str::parse::<Source>).transpose()?;
-                let recipe = Recipe { from, size_bytes: Some(DISK_BYTES), ..Recipe::default() };
+                let recipe = Recipe {
+                    from,
+                    size_bytes: Some(DISK_BYTES),
+                    ..Recipe::default()
+                };
                 reporter.say(&holds(ops::create::create(host, &DISK.parse()?, &recipe)?));
             }
             Self::Live(life) => life.run(host, paths.observer(), reporter)?,
             Self::Snapshot { disk, name } => {
                 let marks = Marks::default();
-                let taken =
-                    ops::snapshot::snapshot(host, &disk.parse()?, &name.parse()?, &marks, None, false)?;
+                let taken = ops::snapshot::snapshot(
+                    host,
+                    &disk.parse()?,
+                    &name.parse()?,
+                    &marks,
+                    None,
+                    false,
+                )?;
                 reporter.say(&Report::Took(taken.entry));
             }
-            Self::Revert { disk, to } => {
-                reporter.say(&holds(ops::revert::revert(host, &disk.parse()?, &to.parse()?)?))
-            }
+            Self::Revert { disk, to } => reporter.say(&holds(ops::revert::revert(
+                host,
+                &disk.parse()?,
+                &to.parse()?,
+            )?)),
             Self::Push { name, under } => {
                 let under = under.as_deref().map(str::parse).transpose()?;
-                reporter.say(&Report::Pushed(ops::transfer::push(host, &name.parse()?, under)?.entry));
+                reporter.say(&Report::Pushed(
+                    ops::transfer::push(host, &name.parse()?, under)?.entry,
+                ));
             }
             Self::PushOwed => say_pushed(reporter, ops::transfer::push_owed(host)?.pushes),
             Self::Pull(name) => drop(ops::transfer::pull(host, &name.parse()?)?),
             Self::Export(name) => {
                 let file = paths.export.clone().into();
                 let exported = ops::transfer::export(host, &name.parse()?, Part::Disk, file, None)?;
-                reporter
-                    .say(&Report::Exported(exported.entry, Contents::of_image(&fs::read(&paths.export)?)));
+                reporter.say(&Report::Exported(
+                    exported.entry,
+                    Contents::of_image(&fs::read(&paths.export)?),
+                ));
             }
-            Self::Verify { name, remote } => drop(ops::transfer::verify(host, &name.parse()?, *remote)?),
-            Self::Remove(name) => drop(ops::remove::from_host(host, selection(name)?, Caution::default())?),
-            Self::RemoveRemote(name) => drop(ops::remove::from_store(host, selection(name)?, false)?),
+            Self::Verify { name, remote } => {
+                drop(ops::transfer::verify(host, &name.parse()?, *remote)?)
+            }
+            Self::Remove(name) => drop(ops::remove::from_host(
+                host,
+                selection(name)?,
+                Caution::default(),
+            )?),
+            Self::RemoveRemote(name) => {
+                drop(ops::remove::from_store(host, selection(name)?, false)?)
+            }
             Self::Gc => drop(ops::gc::gc(host, false)?),
             Self::GcRemote { grace } => drop(ops::gc::gc_remote(host, *grace, Vec::new(), false)?),
             Self::Prune => {
@@ -168,25 +209,38 @@ fn selection(name: &str) -> Result<Selection> {
 }
 
 fn say_pushed(reporter: &mut Reporter, pushes: impl IntoIterator<Item = Pushed>) {
-    pushes.into_iter().for_each(|pushed| reporter.say(&Report::Pushed(pushed.entry)));
+    pushes
+        .into_iter()
+        .for_each(|pushed| reporter.say(&Report::Pushed(pushed.entry)));
 }
 
 impl Life {
     /// What `serve` does around its keeper. The backend's own simulation has the keeper and the worker.
     fn run(&self, host: &Host, mut observer: Observer, reporter: &mut Reporter) -> Result<()> {
         let (options, policy) = (Options::default(), Policy::default());
-        let service = Service { options, prefetch: None, policy, is_caught_up: false };
+        let service = Service {
+            options,
+            prefetch: None,
+            policy,
+            is_caught_up: false,
+        };
         let (disk, persist) =
             ops::serve::prepare(host, &Reference::Name(self.disk.parse()?), &service, true)?;
         reporter.say(&Report::Holds(observer.read(&host.catalog, &disk.record)));
         if let Some(copy) = &self.copy_to {
             world::copy_root(host.root().path(), copy);
         }
-        let top = *disk.record.layers.last().ok_or_else(|| Code::Failed.error("it has no overlay"))?;
+        let top = *disk
+            .record
+            .layers
+            .last()
+            .ok_or_else(|| Code::Failed.error("it has no overlay"))?;
         if let Some(tag) = self.write {
             let mut overlay = Overlay::attach(Layer::open(host.root(), top)?.open_overlay()?)?;
             for block in Contents::blocks_of_write(tag).map(Block) {
-                overlay.data().write_all_at(&[tag; BLOCK_BYTES], block.offset())?;
+                overlay
+                    .data()
+                    .write_all_at(&[tag; BLOCK_BYTES], block.offset())?;
                 overlay.set(Extent::new(block, 1), Content::Data)?;
             }
             reporter.say(&Report::Wrote(tag));

@@ -41,7 +41,10 @@ fn three_hosts_lose_nothing_that_was_acknowledged() {
         let seed = first.unwrap_or(0) + done;
         let mut schedule = Schedule::new(seed);
         if catch_unwind(AssertUnwindSafe(|| schedule.play(&mut tally))).is_err() {
-            panic!("SNAPBLK_TEST_SEED={seed} fails after these steps:\n{}", schedule.trace.join("\n"));
+            panic!(
+                "SNAPBLK_TEST_SEED={seed} fails after these steps:\n{}",
+                schedule.trace.join("\n")
+            );
         }
         done += 1;
         if done % 500 == 0 {

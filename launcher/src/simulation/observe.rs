@@ -33,12 +33,19 @@ impl Contents {
     }
 
     pub fn with_write(&self, tag: u8) -> Self {
-        self.under(&Self(Self::blocks_of_write(tag).map(|block| (block.into(), tag)).into()))
+        self.under(&Self(
+            Self::blocks_of_write(tag)
+                .map(|block| (block.into(), tag))
+                .into(),
+        ))
     }
 
     /// Whether it has every write that went into `earlier`.
     pub fn continues(&self, earlier: &Self) -> bool {
-        earlier.0.iter().all(|written| written.0 == 0 || self.0.contains(written))
+        earlier
+            .0
+            .iter()
+            .all(|written| written.0 == 0 || self.0.contains(written))
     }
 
     pub fn is_blank(&self) -> bool {
@@ -46,7 +53,11 @@ impl Contents {
     }
 
     fn under(&self, top: &Self) -> Self {
-        Self(BTreeMap::from_iter(self.0.iter().chain(&top.0).copied()).into_iter().collect())
+        Self(
+            BTreeMap::from_iter(self.0.iter().chain(&top.0).copied())
+                .into_iter()
+                .collect(),
+        )
     }
 
     fn overwrite(&mut self, offset: u64, bytes: &[u8]) {
@@ -90,17 +101,28 @@ pub struct Observer {
 impl Observer {
     pub fn new(store: &Path, scratch: &Path) -> Self {
         let store = store.to_str().unwrap().into();
-        Self { store, scratch: Root::open(scratch).unwrap(), objects: HashMap::new() }
+        Self {
+            store,
+            scratch: Root::open(scratch).unwrap(),
+            objects: HashMap::new(),
+        }
     }
 
     pub fn host(&mut self, root: &Path) -> Vec<Seen> {
         let catalog = Catalog::open(&Root::open(root).unwrap()).unwrap();
         let mut layers = HashMap::new();
         let mut all = Vec::new();
-        for Entry { name, generation, record } in catalog.list("").unwrap() {
+        for Entry {
+            name,
+            generation,
+            record,
+        } in catalog.list("").unwrap()
+        {
             let (contents, is_all_here) = self.read_with(&catalog, &record, &mut layers);
-            let clean =
-                catalog.persistence(record.id).unwrap().filter(|known| known.state == Standing::Clean);
+            let clean = catalog
+                .persistence(record.id)
+                .unwrap()
+                .filter(|known| known.state == Standing::Clean);
             let copy_of = clean.and_then(|known| known.snapshot);
             all.push(Seen {
                 name: name.to_string(),
@@ -117,7 +139,8 @@ impl Observer {
     pub fn store(&mut self) -> Vec<Seen> {
         let mut all = Vec::new();
         for (entry, objects) in simulation::generations(&self.scratch, &self.store).unwrap() {
-            let layers: Option<Vec<Contents>> = objects.iter().map(|object| self.object(object)).collect();
+            let layers: Option<Vec<Contents>> =
+                objects.iter().map(|object| self.object(object)).collect();
             all.push(Seen {
                 name: entry.name.to_string(),
                 generation: entry.generation,
@@ -145,10 +168,17 @@ impl Observer {
         let mut is_all_here = true;
         let mut layers = Vec::new();
         for &id in &record.layers {
-            let local = here.entry(id).or_insert_with(|| read_layer(catalog.root(), id)).clone();
+            let local = here
+                .entry(id)
+                .or_insert_with(|| read_layer(catalog.root(), id))
+                .clone();
             is_all_here &= local.is_some();
             let origins = || catalog.origins(id, "").unwrap();
-            layers.push(local.or_else(|| origins().iter().find_map(|origin| self.object(&origin.object))));
+            layers.push(local.or_else(|| {
+                origins()
+                    .iter()
+                    .find_map(|origin| self.object(&origin.object))
+            }));
         }
         let layers: Option<Vec<Contents>> = layers.into_iter().collect();
         (layers.map(|layers| stacked(&layers)), is_all_here)
@@ -159,14 +189,20 @@ impl Observer {
             let mut contents = Contents::default();
             let visit = |offset, bytes: &[u8]| contents.overwrite(offset, bytes);
             simulation::read_object(&self.scratch, &self.store, object, visit).ok()?;
-            Some(contents).filter(|_| !process::is_archived(&Path::new(&self.store).join(&object.key)))
+            Some(contents)
+                .filter(|_| !process::is_archived(&Path::new(&self.store).join(&object.key)))
         };
-        self.objects.entry(object.key.clone()).or_insert_with(read).clone()
+        self.objects
+            .entry(object.key.clone())
+            .or_insert_with(read)
+            .clone()
     }
 }
 
 fn stacked(layers: &[Contents]) -> Contents {
-    layers.iter().fold(Contents::default(), |below, layer| below.under(layer))
+    layers
+        .iter()
+        .fold(Contents::default(), |below, layer| below.under(layer))
 }
 
 fn read_layer(root: &Root, id: LayerId) -> Option<Contents> {
@@ -178,7 +214,10 @@ fn read_layer(root: &Root, id: LayerId) -> Option<Contents> {
     let data = fs::read(layer.data_path()).unwrap();
     let mut contents = Contents::default();
     for extent in extents.of(Content::Data) {
-        contents.overwrite(extent.start.offset(), &data[index(extent.start.offset())..][..extent.bytes()]);
+        contents.overwrite(
+            extent.start.offset(),
+            &data[index(extent.start.offset())..][..extent.bytes()],
+        );
     }
     Some(contents)
 }

@@ -70,7 +70,9 @@ pub struct Reporter(PipeWriter);
 
 impl Reporter {
     pub fn say(&mut self, report: &impl Serialize) {
-        self.0.write_all(format!("{}\n", serde_json::to_string(report).unwrap()).as_bytes()).unwrap();
+        self.0
+            .write_all(format!("{}\n", serde_json::to_string(report).unwrap()).as_bytes())
+            .unwrap();
     }
 }
 
@@ -91,10 +93,17 @@ pub fn run<T: DeserializeOwned>(conditions: Conditions, act: impl FnOnce(&mut Re
         exit(if ended.is_ok() { 0 } else { PANICKED });
     }
     drop(writer);
-    let said =
-        BufReader::new(reader).lines().map(|line| serde_json::from_str(&line.unwrap()).unwrap()).collect();
-    let (_, status) = waitpid(Pid::from_raw(child), WaitOptions::empty()).unwrap().unwrap();
-    assert!(matches!(status.exit_status(), Some(0 | KILLED)), "a command has crashed or hung: {status:?}");
+    let said = BufReader::new(reader)
+        .lines()
+        .map(|line| serde_json::from_str(&line.unwrap()).unwrap())
+        .collect();
+    let (_, status) = waitpid(Pid::from_raw(child), WaitOptions::empty())
+        .unwrap()
+        .unwrap();
+    assert!(
+        matches!(status.exit_status(), Some(0 | KILLED)),
+        "a command has crashed or hung: {status:?}"
+    );
     said
 }
 
@@ -123,7 +132,11 @@ fn fate(key: &str) -> Fate {
             _ => {}
         }
     }
-    if is_archived(&conditions.store.join(key)) { Fate::Archived } else { Fate::Answered }
+    if is_archived(&conditions.store.join(key)) {
+        Fate::Archived
+    } else {
+        Fate::Answered
+    }
 }
 
 pub fn is_archived(object: &std::path::Path) -> bool {
@@ -132,7 +145,10 @@ pub fn is_archived(object: &std::path::Path) -> bool {
 }
 
 fn die_if_due() {
-    if let Some(Conditions { trouble: Some(Trouble::Kill(call)), .. }) = CONDITIONS.get()
+    if let Some(Conditions {
+        trouble: Some(Trouble::Kill(call)),
+        ..
+    }) = CONDITIONS.get()
         && CALLS.fetch_add(1, Ordering::SeqCst) == *call
     {
         die();
@@ -175,7 +191,10 @@ unsafe extern "C" fn unlink(path: *const c_char) -> c_int {
 unsafe extern "C" fn clock_gettime(clock: libc::clockid_t, time: *mut libc::timespec) -> c_int {
     // SAFETY: the caller's pointer is passed on unchanged.
     let result = unsafe { libc::syscall(libc::SYS_clock_gettime, clock, time) };
-    if let Some(conditions) = CONDITIONS.get().filter(|_| clock == libc::CLOCK_REALTIME && result == 0) {
+    if let Some(conditions) = CONDITIONS
+        .get()
+        .filter(|_| clock == libc::CLOCK_REALTIME && result == 0)
+    {
         // SAFETY: the kernel has just written a time there.
         unsafe { (*time).tv_sec += conditions.clock_offset_seconds };
     }

@@ -45,19 +45,31 @@ pub struct Promises {
 
 impl Promises {
     /// Takes in what a command has said. `after` is the world as it has left it.
-    pub fn hear(&mut self, host: usize, command: &Command, reports: &[Report], after: &Observation) {
+    pub fn hear(
+        &mut self,
+        host: usize,
+        command: &Command,
+        reports: &[Report],
+        after: &Observation,
+    ) {
         for report in reports {
             match report {
                 Report::Holds(contents) => self.disk_holds(host, command, contents.as_ref(), after),
                 Report::Wrote(tag) => {
                     if let Some(possible) = self.possible(host, command) {
-                        *possible = possible.iter().map(|before| before.with_write(*tag)).collect();
+                        *possible = possible
+                            .iter()
+                            .map(|before| before.with_write(*tag))
+                            .collect();
                     }
                 }
                 Report::Took(entry) => {
-                    let seen = find(&after.hosts[host], entry.record.id).expect("the snapshot is not there");
+                    let seen = find(&after.hosts[host], entry.record.id)
+                        .expect("the snapshot is not there");
                     if self.was_taken_of_disk(host, command, seen) {
-                        self.hosts[host].snapshots.insert(entry.name.to_string(), entry.record.id);
+                        self.hosts[host]
+                            .snapshots
+                            .insert(entry.name.to_string(), entry.record.id);
                     }
                 }
                 Report::Pushed(entry) => self.was_pushed(host, command, entry, after),
@@ -90,13 +102,16 @@ impl Promises {
         let Some(contents) = contents else {
             // A disk may be put on a snapshot that nobody knows to be damaged, and may catch up with one.
             let is_damaged = |seen: &Seen| seen.contents.is_none();
-            assert!(before.is_none() || after.store.iter().chain(&after.hosts[host]).any(is_damaged));
+            assert!(
+                before.is_none() || after.store.iter().chain(&after.hosts[host]).any(is_damaged)
+            );
             return;
         };
         match command {
             Command::Live(_) => {
-                let is_right =
-                    |before: &Contents| before == contents || self.may_catch_up(disk, before, contents);
+                let is_right = |before: &Contents| {
+                    before == contents || self.may_catch_up(disk, before, contents)
+                };
                 assert!(
                     before.is_none_or(|before| before.iter().any(is_right)),
                     "it is served as {contents:?}"
@@ -104,14 +119,24 @@ impl Promises {
             }
             Command::CreateDisk { from: Some(source) } | Command::Revert { to: source, .. } => {
                 let (name, _) = source.split_once('@').unwrap_or((source, ""));
-                let mut sources =
-                    self.last.store.iter().chain(&self.last.hosts[host]).filter(|it| it.name == name);
-                let is_it = |seen: &Seen| self.contents.get(&seen.id).is_none_or(|known| known == contents);
+                let mut sources = self
+                    .last
+                    .store
+                    .iter()
+                    .chain(&self.last.hosts[host])
+                    .filter(|it| it.name == name);
+                let is_it = |seen: &Seen| {
+                    self.contents
+                        .get(&seen.id)
+                        .is_none_or(|known| known == contents)
+                };
                 assert!(sources.any(is_it), "{source} is not {contents:?}");
             }
             _ => {}
         }
-        self.hosts[host].disks.insert(disk, [contents.clone()].into());
+        self.hosts[host]
+            .disks
+            .insert(disk, [contents.clone()].into());
     }
 
     /// A persistent disk may be replaced only if the store has had all that it held.
@@ -122,15 +147,21 @@ impl Promises {
     /// A command that has failed or was killed may still have put its disk on another snapshot.
     fn was_cut_short(&mut self, host: usize, command: &Command, after: &Observation) {
         let Some(disk) = command.disk() else { return };
-        let Some(before) = self.hosts[host].disks.get(disk) else { return };
+        let Some(before) = self.hosts[host].disks.get(disk) else {
+            return;
+        };
         let now = local(&after.hosts[host], disk).and_then(|seen| seen.contents.clone());
         let may_have_changed = |now: &Contents| match command {
             Command::Revert { .. } => true,
-            Command::Live(_) => before.iter().any(|before| self.may_catch_up(disk, before, now)),
+            Command::Live(_) => before
+                .iter()
+                .any(|before| self.may_catch_up(disk, before, now)),
             _ => false,
         };
         match now {
-            Some(now) if may_have_changed(&now) => _ = self.possible(host, command).unwrap().insert(now),
+            Some(now) if may_have_changed(&now) => {
+                _ = self.possible(host, command).unwrap().insert(now)
+            }
             None if matches!(command, Command::Revert { .. }) || self.has_damaged_box(disk) => {
                 self.hosts[host].disks.remove(disk);
             }
@@ -139,14 +170,27 @@ impl Promises {
     }
 
     fn has_damaged_box(&self, disk: &str) -> bool {
-        disk == BOX && self.last.store.iter().any(|seen| seen.name == BOX && seen.contents.is_none())
+        disk == BOX
+            && self
+                .last
+                .store
+                .iter()
+                .any(|seen| seen.name == BOX && seen.contents.is_none())
     }
 
     /// Says whether the disk's contents were promised, and if so checks that the snapshot has them.
     fn was_taken_of_disk(&mut self, host: usize, command: &Command, snapshot: &Seen) -> bool {
-        let Some(possible) = self.possible(host, command) else { return false };
-        let contents = snapshot.contents.as_ref().expect("a new snapshot cannot be read");
-        assert!(possible.contains(contents), "{snapshot:?} is none of {possible:?}");
+        let Some(possible) = self.possible(host, command) else {
+            return false;
+        };
+        let contents = snapshot
+            .contents
+            .as_ref()
+            .expect("a new snapshot cannot be read");
+        assert!(
+            possible.contains(contents),
+            "{snapshot:?} is none of {possible:?}"
+        );
         true
     }
 
@@ -154,12 +198,21 @@ impl Promises {
         let id = entry.record.id;
         let place = (entry.name.to_string(), entry.generation.unwrap());
         let is_followed = |seen: &Seen| seen.name == place.0 && seen.generation > Some(place.1);
-        let Some(stored) = after.store.iter().find(|seen| seen.id == id && seen.name == place.0) else {
+        let Some(stored) = after
+            .store
+            .iter()
+            .find(|seen| seen.id == id && seen.name == place.0)
+        else {
             // A disk with nothing new answers with its base, which later generations may have replaced.
-            return assert!(after.store.iter().any(is_followed), "the store lacks {entry}, which was pushed");
+            return assert!(
+                after.store.iter().any(is_followed),
+                "the store lacks {entry}, which was pushed"
+            );
         };
         // A push does not read the objects that the store has already, so it may name one that is damaged.
-        let seen = find(&after.hosts[host], id).filter(|_| stored.contents.is_none()).unwrap_or(stored);
+        let seen = find(&after.hosts[host], id)
+            .filter(|_| stored.contents.is_none())
+            .unwrap_or(stored);
         if seen.contents.is_some() {
             self.was_taken_of_disk(host, command, seen);
             self.pushed.insert(id);
@@ -168,7 +221,10 @@ impl Promises {
 
     fn snapshot_holds(&mut self, id: RecordId, contents: &Contents) {
         let known = self.contents.entry(id).or_insert_with(|| contents.clone());
-        assert_eq!(known, contents, "snapshot {id} holds other bytes than it did");
+        assert_eq!(
+            known, contents,
+            "snapshot {id} holds other bytes than it did"
+        );
     }
 
     /// Checks every promise, and lets go of those that the step excuses.
@@ -203,12 +259,19 @@ impl Promises {
                 let is_readable =
                     |seen: &Seen| seen.generation == before.generation && seen.contents.is_some();
                 let is_whole = before.contents.is_none() || of_name().any(is_readable);
-                assert!(is_whole || excuse == Excuse::Destroyed, "{before:?} has lost an object");
+                assert!(
+                    is_whole || excuse == Excuse::Destroyed,
+                    "{before:?} has lost an object"
+                );
                 continue;
             }
-            let newer = of_name().filter(|seen| seen.generation > before.generation).count() as u64;
-            let is_replaced = before.name.starts_with(BOX) && self.keep.is_some_and(|keep| newer >= keep);
-            let is_excused = is_replaced || matches!(excuse, Excuse::RemovedRemote | Excuse::Destroyed);
+            let newer = of_name()
+                .filter(|seen| seen.generation > before.generation)
+                .count() as u64;
+            let is_replaced =
+                before.name.starts_with(BOX) && self.keep.is_some_and(|keep| newer >= keep);
+            let is_excused =
+                is_replaced || matches!(excuse, Excuse::RemovedRemote | Excuse::Destroyed);
             assert!(is_excused, "{before:?} has left the store");
             if excuse != Excuse::Destroyed {
                 removed.insert(before.id);
@@ -221,13 +284,25 @@ impl Promises {
     fn check_lineage(&mut self, now: &Observation) {
         let generations = Vec::from_iter(now.store.iter().filter(|seen| seen.name == BOX));
         for seen in &generations {
-            let Some(contents) = self.contents.get(&seen.id) else { continue };
-            assert!(!contents.is_blank(), "a disk that was never written has taken {seen:?}");
+            let Some(contents) = self.contents.get(&seen.id) else {
+                continue;
+            };
+            assert!(
+                !contents.is_blank(),
+                "a disk that was never written has taken {seen:?}"
+            );
             self.published.insert(contents.clone());
-            let is_before = |other: &&&Seen| other.generation.map(|number| number + 1) == seen.generation;
-            if let Some(before) = generations.iter().find(is_before).and_then(|it| self.contents.get(&it.id))
+            let is_before =
+                |other: &&&Seen| other.generation.map(|number| number + 1) == seen.generation;
+            if let Some(before) = generations
+                .iter()
+                .find(is_before)
+                .and_then(|it| self.contents.get(&it.id))
             {
-                assert!(contents.continues(before), "{seen:?} drops writes of {before:?}");
+                assert!(
+                    contents.continues(before),
+                    "{seen:?} drops writes of {before:?}"
+                );
             }
         }
     }
@@ -237,7 +312,8 @@ impl Promises {
         for (number, (promised, seen)) in self.hosts.iter_mut().zip(&now.hosts).enumerate() {
             let before = &self.last.hosts.get(number).map_or(&[][..], Vec::as_slice);
             let is_gone_with = |id: Option<RecordId>, seen: Option<&Seen>| {
-                id.is_some_and(|id| removed.contains(&id)) && !seen.is_some_and(|seen| seen.is_all_here)
+                id.is_some_and(|id| removed.contains(&id))
+                    && !seen.is_some_and(|seen| seen.is_all_here)
             };
             promised.snapshots.retain(|name, id| {
                 let seen = local(seen, name).filter(|seen| seen.id == *id);
@@ -255,7 +331,10 @@ impl Promises {
                 let is_gone = is_gone_with(base, seen);
                 match seen.and_then(|seen| seen.contents.as_ref()) {
                     Some(now) => {
-                        assert!(possible.contains(now), "host {number}'s {name} is {now:?}: {possible:?}")
+                        assert!(
+                            possible.contains(now),
+                            "host {number}'s {name} is {now:?}: {possible:?}"
+                        )
                     }
                     None if is_gone || excuse == Excuse::Destroyed => return false,
                     None => panic!("host {number} has lost {name}"),
@@ -271,5 +350,6 @@ fn find(seen: &[Seen], id: RecordId) -> Option<&Seen> {
 }
 
 pub fn local<'a>(seen: &'a [Seen], name: &str) -> Option<&'a Seen> {
-    seen.iter().find(|seen| seen.name == name && seen.generation.is_none())
+    seen.iter()
+        .find(|seen| seen.name == name && seen.generation.is_none())
 }

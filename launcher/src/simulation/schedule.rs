@@ -82,15 +82,28 @@ impl Schedule {
             }
         }
         self.export_everything();
-        self.tally.iter().for_each(|(kind, count)| *tally.entry(kind).or_default() += count);
+        self.tally
+            .iter()
+            .for_each(|(kind, count)| *tally.entry(kind).or_default() += count);
     }
 
     /// A host that has never seen the store cannot tell it from an empty mount point.
     fn introduce_store(&mut self) {
         self.run(0, &Command::CreateDisk { from: None }, None);
-        let life = Life { is_killed: false, write: Some(self.next_tag()), ..self.draw_life(DISK) };
+        let life = Life {
+            is_killed: false,
+            write: Some(self.next_tag()),
+            ..self.draw_life(DISK)
+        };
         self.run(0, &Command::Live(life), None);
-        self.run(0, &Command::Push { name: DISK.into(), under: Some("line".into()) }, None);
+        self.run(
+            0,
+            &Command::Push {
+                name: DISK.into(),
+                under: Some("line".into()),
+            },
+            None,
+        );
         for host in 0..HOSTS {
             self.world.run(host, &Command::ListRemote, None);
             self.world.back_up_catalog(host);
@@ -101,36 +114,67 @@ impl Schedule {
         let disk = if self.random.u8(..5) < 3 { BOX } else { DISK };
         let has_disk = local(&self.promises.last.hosts[host], disk).is_some();
         let (own, stored) = (self.draw_local_snapshot(host), self.draw_generation());
-        let any = if self.random.bool() { own.clone().unwrap_or(stored.clone()) } else { stored.clone() };
+        let any = if self.random.bool() {
+            own.clone().unwrap_or(stored.clone())
+        } else {
+            stored.clone()
+        };
         match (self.random.u8(..100), own) {
-            (0..52, _) if !has_disk && disk == BOX => Command::CreateBox { keep: self.promises.keep },
-            (0..52, _) if !has_disk => Command::CreateDisk { from: (self.random.u8(..5) > 0).then_some(any) },
+            (0..52, _) if !has_disk && disk == BOX => Command::CreateBox {
+                keep: self.promises.keep,
+            },
+            (0..52, _) if !has_disk => Command::CreateDisk {
+                from: (self.random.u8(..5) > 0).then_some(any),
+            },
             (0..30, _) => Command::Live(self.draw_life(disk)),
-            (30..40, _) => Command::Snapshot { disk, name: format!("s{}", self.trace.len()) },
-            (40..44, _) if disk == BOX => Command::Revert { disk, to: format!("{BOX}@latest") },
+            (30..40, _) => Command::Snapshot {
+                disk,
+                name: format!("s{}", self.trace.len()),
+            },
+            (40..44, _) if disk == BOX => Command::Revert {
+                disk,
+                to: format!("{BOX}@latest"),
+            },
             (40..44, _) => Command::Revert { disk, to: any },
             (44..49, _) => {
                 let under = (disk == BOX || self.random.bool()).then(|| "line".into());
-                Command::Push { name: disk.into(), under }
+                Command::Push {
+                    name: disk.into(),
+                    under,
+                }
             }
             (49..52, _) => Command::Remove(disk.into()),
             (52..60, Some(name)) => Command::Push { name, under: None },
             (60..62, Some(name)) => Command::Remove(name),
-            (62..63, Some(name)) => Command::Verify { name, remote: false },
+            (62..63, Some(name)) => Command::Verify {
+                name,
+                remote: false,
+            },
             (52..69, _) => Command::PushOwed,
             (69..72, _) => Command::Pull(stored),
             (72..77, _) => Command::Export(any),
-            (77..79, _) => Command::Verify { name: stored, remote: true },
+            (77..79, _) => Command::Verify {
+                name: stored,
+                remote: true,
+            },
             (79..83, _) => Command::RemoveRemote(stored),
             (83..86, _) => Command::Gc,
-            (86..91, _) => Command::GcRemote { grace: Duration::from_secs(3600 * self.random.u64(..2)) },
+            (86..91, _) => Command::GcRemote {
+                grace: Duration::from_secs(3600 * self.random.u64(..2)),
+            },
             _ => Command::Prune,
         }
     }
 
     fn draw_life(&mut self, disk: &'static str) -> Life {
         let write = (self.random.u8(..5) > 0).then(|| self.next_tag());
-        Life { disk, fills: self.random.bool(), copy_to: None, write, is_killed: self.random.u8(..6) == 0 }
+        Life {
+            disk,
+            fills: self.random.bool(),
+            copy_to: None,
+            write,
+            is_killed: self.random.u8(..6) == 0,
+        }
     }
 
     fn next_tag(&mut self) -> u8 {
@@ -140,12 +184,17 @@ impl Schedule {
 
     fn draw_local_snapshot(&mut self, host: usize) -> Option<String> {
         let names = Vec::from_iter(self.promises.hosts[host].snapshots.keys());
-        names.get(self.random.usize(..).checked_rem(names.len())?).map(|name| name.to_string())
+        names
+            .get(self.random.usize(..).checked_rem(names.len())?)
+            .map(|name| name.to_string())
     }
 
     fn draw_generation(&mut self) -> String {
         let stored = &self.promises.last.store;
-        match (self.random.bool(), self.random.usize(..).checked_rem(stored.len())) {
+        match (
+            self.random.bool(),
+            self.random.usize(..).checked_rem(stored.len()),
+        ) {
             (_, None) => "line@latest".into(),
             (true, Some(at)) => format!("{}@latest", stored[at].name),
             (false, Some(at)) => format!("{}@{}", stored[at].name, stored[at].generation.unwrap()),
@@ -165,8 +214,8 @@ impl Schedule {
     }
 
     fn run(&mut self, host: usize, command: &Command, trouble: Option<Trouble>) {
-        let collects =
-            matches!(command, Command::GcRemote { .. }) || matches!(trouble, Some(Trouble::Collection(_)));
+        let collects = matches!(command, Command::GcRemote { .. })
+            || matches!(trouble, Some(Trouble::Collection(_)));
         if collects && self.has_copied_root {
             // Copies share their holds. Each one's hourly gc writes again what the other has dropped, well within
             // the grace period that these schedules leave out.
@@ -186,7 +235,8 @@ impl Schedule {
     }
 
     fn attempt(&mut self, host: usize, command: &Command, trouble: Option<Trouble>) -> Vec<Report> {
-        self.trace.push(format!("host {host}: {command:?}, with {trouble:?}"));
+        self.trace
+            .push(format!("host {host}: {command:?}, with {trouble:?}"));
         let reports = self.world.run(host, command, trouble);
         for report in &reports {
             let (kind, detail) = match report {
@@ -195,7 +245,9 @@ impl Schedule {
                 Report::Pushed(entry) => ("pushed", format!("{entry} {}", entry.record.id)),
                 Report::Exported(..) => ("exported", String::new()),
                 Report::Evicted(layers @ 1..) => ("evicted", layers.to_string()),
-                Report::Ended(Err(error)) if error.code == Code::Diverged => ("diverged", String::new()),
+                Report::Ended(Err(error)) if error.code == Code::Diverged => {
+                    ("diverged", String::new())
+                }
                 Report::Ended(Err(error)) if error.code == Code::Unavailable => {
                     ("unavailable", error.to_string())
                 }
@@ -212,12 +264,23 @@ impl Schedule {
 
     fn note(&mut self, kind: &'static str, detail: &str) {
         *self.tally.entry(kind).or_default() += 1;
-        self.trace.last_mut().unwrap().push_str(&format!("; {kind} {detail}"));
+        self.trace
+            .last_mut()
+            .unwrap()
+            .push_str(&format!("; {kind} {detail}"));
     }
 
     /// Refusing everything would lose nothing either, so a failure needs a reason.
-    fn check_outcome(&self, host: usize, command: &Command, trouble: Option<Trouble>, reports: &[Report]) {
-        let Some(Report::Ended(Err(error))) = reports.last() else { return };
+    fn check_outcome(
+        &self,
+        host: usize,
+        command: &Command,
+        trouble: Option<Trouble>,
+        reports: &[Report],
+    ) {
+        let Some(Report::Ended(Err(error))) = reports.last() else {
+            return;
+        };
         let has_store = self.world.is_mounted() && !self.must_adopt[host];
         let is_calm = has_store && trouble.is_none();
         let has_reason = match error.code {
@@ -229,7 +292,10 @@ impl Schedule {
         assert!(has_reason, "nothing explains the failure");
         if let Command::Export(name) = command {
             let is_promised = self.promises.hosts[host].snapshots.contains_key(name);
-            assert!(!(is_calm && is_promised), "a snapshot that can be read is not exported");
+            assert!(
+                !(is_calm && is_promised),
+                "a snapshot that can be read is not exported"
+            );
         }
     }
 
@@ -238,14 +304,19 @@ impl Schedule {
         self.trace.push(format!("host {host}: harm"));
         match kind {
             0..6 => {
-                let Some(harm) = self.world.harm_an_object(&mut self.random) else { return };
+                let Some(harm) = self.world.harm_an_object(&mut self.random) else {
+                    return;
+                };
                 self.note(harm, "an object");
                 self.destroyed();
             }
             6..10 if self.world.is_mounted() && !self.must_adopt.contains(&true) => {
                 let is_swapped = self.random.bool();
                 self.world.unmount(is_swapped);
-                self.note(if is_swapped { "swapped" } else { "unmounted" }, "the store");
+                self.note(
+                    if is_swapped { "swapped" } else { "unmounted" },
+                    "the store",
+                );
             }
             10 if self.world.is_mounted() => {
                 self.world.empty_store();
@@ -291,9 +362,17 @@ impl Schedule {
 
     fn copy_root(&mut self, from: usize, to: usize) {
         let disk = if self.random.bool() { BOX } else { DISK };
-        let life = Life { copy_to: Some(self.world.root(to)), is_killed: true, ..self.draw_life(disk) };
+        let life = Life {
+            copy_to: Some(self.world.root(to)),
+            is_killed: true,
+            ..self.draw_life(disk)
+        };
         let command = Command::Live(life);
-        let reports = if self.random.bool() { self.attempt(from, &command, None) } else { Vec::new() };
+        let reports = if self.random.bool() {
+            self.attempt(from, &command, None)
+        } else {
+            Vec::new()
+        };
         let is_served = matches!(reports.first(), Some(Report::Holds(_)));
         if !is_served {
             world::copy_root(&self.world.root(from), &self.world.root(to));
@@ -328,7 +407,9 @@ impl Schedule {
         if let Some(seen) = self.promises.last.store.iter().rfind(is_readable).cloned() {
             let command = Command::Export(format!("{}@{}", seen.name, seen.generation.unwrap()));
             let reports = self.attempt(0, &command, None);
-            assert!(matches!(&reports[0], Report::Exported(_, read) if seen.contents.as_ref() == Some(read)));
+            assert!(
+                matches!(&reports[0], Report::Exported(_, read) if seen.contents.as_ref() == Some(read))
+            );
         }
     }
 }

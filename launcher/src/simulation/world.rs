@@ -42,11 +42,22 @@ pub struct World {
 
 impl World {
     pub fn new() -> Self {
-        let folder = tempfile::Builder::new().prefix("snapblk-hosts-").tempdir_in("/dev/shm").unwrap();
+        let folder = tempfile::Builder::new()
+            .prefix("snapblk-hosts-")
+            .tempdir_in("/dev/shm")
+            .unwrap();
         let [mount_point, export, scratch_root] =
             ["store", "export", "scratch"].map(|name| folder.path().join(name));
         fs::create_dir(&mount_point).unwrap();
-        Self { folder, paths: Paths { store: mount_point.clone(), mount_point, export, scratch_root } }
+        Self {
+            folder,
+            paths: Paths {
+                store: mount_point.clone(),
+                mount_point,
+                export,
+                scratch_root,
+            },
+        }
     }
 
     pub fn root(&self, host: usize) -> PathBuf {
@@ -55,27 +66,45 @@ impl World {
 
     pub fn run(&self, host: usize, command: &Command, trouble: Option<Trouble>) -> Vec<Report> {
         let conditions = self.conditions(CLOCK_OFFSETS[host], trouble);
-        process::run(conditions, |reporter| command.run(&self.root(host), &self.paths, reporter))
+        process::run(conditions, |reporter| {
+            command.run(&self.root(host), &self.paths, reporter)
+        })
     }
 
     pub fn observe(&self) -> Observation {
         let mut said = process::run(self.conditions(0, None), |reporter| {
             let mut observer = self.paths.observer();
-            let hosts = (0..HOSTS).map(|host| observer.host(&self.root(host))).collect();
-            reporter.say(&Observation { hosts, store: observer.store() });
+            let hosts = (0..HOSTS)
+                .map(|host| observer.host(&self.root(host)))
+                .collect();
+            reporter.say(&Observation {
+                hosts,
+                store: observer.store(),
+            });
         });
         said.pop().unwrap()
     }
 
     fn conditions(&self, clock_offset_seconds: i64, trouble: Option<Trouble>) -> Conditions {
-        let (store, root) = (self.paths.mount_point.clone(), self.folder.path().join("collector"));
+        let (store, root) = (
+            self.paths.mount_point.clone(),
+            self.folder.path().join("collector"),
+        );
         let collect = Box::new(move || {
             // A host with no history takes whatever is at the URL.
             let _ = fs::remove_dir_all(&root);
-            let host = Site::new(Some(&root), store.to_str(), None).unwrap().open().unwrap();
+            let host = Site::new(Some(&root), store.to_str(), None)
+                .unwrap()
+                .open()
+                .unwrap();
             ops::gc::gc_remote(&host, Duration::ZERO, Vec::new(), false).unwrap();
         });
-        Conditions { store: self.paths.mount_point.clone(), trouble, clock_offset_seconds, collect }
+        Conditions {
+            store: self.paths.mount_point.clone(),
+            trouble,
+            clock_offset_seconds,
+            collect,
+        }
     }
 
     pub fn is_mounted(&self) -> bool {
@@ -108,17 +137,24 @@ impl World {
     /// Archives, truncates, deletes or alters one layer's object. Says which, if the store has any.
     pub fn harm_an_object(&self, random: &mut Rng) -> Option<&'static str> {
         let (place, kind) = (random.usize(..), random.u8(..4));
-        let entries = walkdir::WalkDir::new(self.paths.store.join("layers")).into_iter().flatten();
-        let mut objects: Vec<_> =
-            entries.filter(|entry| entry.path().extension() == Some("vhs".as_ref())).collect();
+        let entries = walkdir::WalkDir::new(self.paths.store.join("layers"))
+            .into_iter()
+            .flatten();
+        let mut objects: Vec<_> = entries
+            .filter(|entry| entry.path().extension() == Some("vhs".as_ref()))
+            .collect();
         // Their names are random, so only their ages can follow from the seed.
         objects.sort_by_key(|object| object.metadata().unwrap().modified().unwrap());
         let path = objects.get(place.checked_rem(objects.len())?)?.path();
         let file = File::options().write(true).open(path).unwrap();
         Some(
             match kind {
-                0 => file.set_permissions(Permissions::from_mode(ARCHIVED_MODE)).map(|()| "archived"),
-                1 => file.set_len(file.metadata().unwrap().len() / 2).map(|()| "truncated"),
+                0 => file
+                    .set_permissions(Permissions::from_mode(ARCHIVED_MODE))
+                    .map(|()| "archived"),
+                1 => file
+                    .set_len(file.metadata().unwrap().len() / 2)
+                    .map(|()| "truncated"),
                 2 => fs::remove_file(path).map(|()| "deleted"),
                 // Within the first frame, so that only a full read shows it.
                 _ => file.write_all_at(b"damage", 32).map(|()| "altered"),
@@ -137,13 +173,19 @@ impl World {
     pub fn harm_catalog(&self, host: usize, random: &mut Rng) -> &'static str {
         let [database, log] = CATALOG_FILES.map(|name| self.root(host).join(name));
         let _ = fs::remove_file(database.with_extension("db-shm"));
-        let put_back = |name| fs::copy(self.backup(host, name), self.root(host).join(name)).map(drop);
+        let put_back =
+            |name| fs::copy(self.backup(host, name), self.root(host).join(name)).map(drop);
         match random.u8(..6) {
             0 => fs::remove_file(database).map(|()| "catalog deleted"),
             1 => fs::write(database, []).map(|()| "catalog emptied"),
-            2 => fs::remove_file(log).and(fs::write(database, [7; 9999])).map(|()| "catalog overwritten"),
+            2 => fs::remove_file(log)
+                .and(fs::write(database, [7; 9999]))
+                .map(|()| "catalog overwritten"),
             3 => fs::remove_file(log).map(|()| "log deleted"),
-            _ => CATALOG_FILES.into_iter().try_for_each(put_back).map(|()| "catalog rolled back"),
+            _ => CATALOG_FILES
+                .into_iter()
+                .try_for_each(put_back)
+                .map(|()| "catalog rolled back"),
         }
         .unwrap()
     }
@@ -156,5 +198,12 @@ impl World {
 /// Replaces a root with a copy of another, as a machine image does.
 pub fn copy_root(from: &Path, to: &Path) {
     fs::remove_dir_all(to).unwrap();
-    assert!(std::process::Command::new("cp").arg("-a").args([from, to]).status().unwrap().success());
+    assert!(
+        std::process::Command::new("cp")
+            .arg("-a")
+            .args([from, to])
+            .status()
+            .unwrap()
+            .success()
+    );
 }

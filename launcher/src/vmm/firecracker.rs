@@ -9,7 +9,8 @@ use super::{Api, DISK, INITRAMFS, KERNEL, Launch, Machine, Scratch, drives, on_p
 use crate::guest::USE_VSOCK;
 use crate::guest::protocol::VSOCK_PORT;
 
-const BOOT_ARGUMENTS: &str = "console=ttyS0 quiet reboot=k panic=-1 i8042.noaux i8042.nomux i8042.dumbkbd";
+const BOOT_ARGUMENTS: &str =
+    "console=ttyS0 quiet reboot=k panic=-1 i8042.noaux i8042.nomux i8042.dumbkbd";
 /// A suspended VM's state names this and [`DRIVE_FILE`], so neither may change.
 pub const DRIVE_ID: &str = "snapblk";
 /// A snapshot keeps its drive's path, so that must be the same for every VM. Its input is its scratch folder.
@@ -18,9 +19,17 @@ const MAX_CONFIG_BYTES: u64 = 1 << 20;
 
 /// The binary, or why there is none.
 pub fn program() -> std::result::Result<PathBuf, String> {
-    match std::env::var_os("FIRECRACKER").filter(|path| !path.is_empty()).map(PathBuf::from) {
-        Some(path) if path.is_file() => std::path::absolute(path).map_err(|error| error.to_string()),
-        Some(path) => Err(format!("FIRECRACKER names {}, which is no file", path.display())),
+    match std::env::var_os("FIRECRACKER")
+        .filter(|path| !path.is_empty())
+        .map(PathBuf::from)
+    {
+        Some(path) if path.is_file() => {
+            std::path::absolute(path).map_err(|error| error.to_string())
+        }
+        Some(path) => Err(format!(
+            "FIRECRACKER names {}, which is no file",
+            path.display()
+        )),
         None => on_path("firecracker")
             .ok_or_else(|| "Firecracker is neither on PATH nor named by FIRECRACKER".into()),
     }
@@ -31,11 +40,14 @@ pub fn launch(program: PathBuf, machine: &Machine, scratch: &Scratch) -> Result<
     if let Some(path) = &machine.config {
         add(
             &mut config,
-            read_settings(path).context(|| format!("cannot use --vm-config {}", path.display()))?.into(),
+            read_settings(path)
+                .context(|| format!("cannot use --vm-config {}", path.display()))?
+                .into(),
         );
     }
     if machine.is_suspendable {
-        version::check_can_suspend(&version::of_program(&program)?).context(|| "cannot use --suspendable")?;
+        version::check_can_suspend(&version::of_program(&program)?)
+            .context(|| "cannot use --suspendable")?;
         keep_suspendable(&mut config["machine-config"])?;
         drives::check_only_disk_is_writable(&config).context(|| "cannot use --suspendable")?;
     }
@@ -43,13 +55,19 @@ pub fn launch(program: PathBuf, machine: &Machine, scratch: &Scratch) -> Result<
     let vsock = config["vsock"]["uds_path"]
         .as_str()
         .ok_or_else(|| Code::Usage.error("in --vm-config, vsock needs a uds_path"))?;
-    let (guest_socket, path) = (format!("{vsock}_{VSOCK_PORT}"), scratch.path("firecracker.json"));
+    let (guest_socket, path) = (
+        format!("{vsock}_{VSOCK_PORT}"),
+        scratch.path("firecracker.json"),
+    );
     std::fs::write(&path, config.to_string())?;
     let description = format!("running on Firecracker ({})", program.display());
     let api = Api {
         socket: scratch.path("api"),
         vsock: vsock.into(),
-        networks: config["network-interfaces"].as_array().cloned().unwrap_or_default(),
+        networks: config["network-interfaces"]
+            .as_array()
+            .cloned()
+            .unwrap_or_default(),
     };
     Ok(Launch {
         program,
@@ -62,9 +80,13 @@ pub fn launch(program: PathBuf, machine: &Machine, scratch: &Scratch) -> Result<
 
 fn config(machine: &Machine, path: impl Fn(&str) -> String) -> Value {
     // With the default, "Unsafe", the guest is never offered a flush, and its fsync reaches no disk.
-    let mut drive = json!({ "drive_id": DRIVE_ID, "is_root_device": true, "cache_type": "Writeback" });
+    let mut drive =
+        json!({ "drive_id": DRIVE_ID, "is_root_device": true, "cache_type": "Writeback" });
     match machine.is_suspendable {
-        true => add(&mut drive, json!({ "path_on_host": DRIVE_FILE, "is_read_only": false })),
+        true => add(
+            &mut drive,
+            json!({ "path_on_host": DRIVE_FILE, "is_read_only": false }),
+        ),
         false => add(&mut drive, json!({ "socket": path(DISK) })),
     }
     json!({
@@ -84,14 +106,17 @@ fn keep_suspendable(machine: &mut Value) -> Result<()> {
     add(machine, json!({ "track_dirty_pages": true }));
     match machine["huge_pages"].as_str() {
         None | Some("None") => Ok(()),
-        _ => Err(Code::Usage
-            .error("Firecracker cannot resume huge pages from a file; take huge_pages out of --vm-config")),
+        _ => Err(Code::Usage.error(
+            "Firecracker cannot resume huge pages from a file; take huge_pages out of --vm-config",
+        )),
     }
 }
 
 fn read_settings(path: &Path) -> Result<Map<String, Value>> {
-    let text =
-        std::io::read_to_string(std::io::Read::take(std::fs::File::open(path)?, MAX_CONFIG_BYTES + 1))?;
+    let text = std::io::read_to_string(std::io::Read::take(
+        std::fs::File::open(path)?,
+        MAX_CONFIG_BYTES + 1,
+    ))?;
     if text.len() as u64 > MAX_CONFIG_BYTES {
         return Err(Code::Usage.error("it is longer than 1 MiB"));
     }
@@ -106,8 +131,14 @@ fn add(ours: &mut Value, theirs: Value) {
         (Value::Array(ours), Value::Array(theirs)) => ours.extend(theirs),
         (Value::Object(ours), Value::Object(theirs)) => {
             for (key, value) in theirs {
-                match (key == "boot_args", ours.entry(key).or_insert(Value::Null), value) {
-                    (true, Value::String(ours), Value::String(theirs)) => *ours = format!("{ours} {theirs}"),
+                match (
+                    key == "boot_args",
+                    ours.entry(key).or_insert(Value::Null),
+                    value,
+                ) {
+                    (true, Value::String(ours), Value::String(theirs)) => {
+                        *ours = format!("{ours} {theirs}")
+                    }
                     (_, ours, theirs) => add(ours, theirs),
                 }
             }
@@ -148,8 +179,14 @@ mod tests {
         add(&mut config, theirs);
         assert_eq!(config["drives"][0]["cache_type"], "Writeback");
         assert_eq!(config["drives"][1]["drive_id"], "extra");
-        assert_eq!(config["machine-config"], json!({ "vcpu_count": 2, "mem_size_mib": 512, "smt": true }));
-        assert_eq!(config["boot-source"]["boot_args"], format!("{BOOT_ARGUMENTS} {USE_VSOCK}=1 ip=dhcp"));
+        assert_eq!(
+            config["machine-config"],
+            json!({ "vcpu_count": 2, "mem_size_mib": 512, "smt": true })
+        );
+        assert_eq!(
+            config["boot-source"]["boot_args"],
+            format!("{BOOT_ARGUMENTS} {USE_VSOCK}=1 ip=dhcp")
+        );
         assert_eq!(config["boot-source"]["initrd_path"], INITRAMFS);
         assert_eq!(config["network-interfaces"][0]["iface_id"], "eth0");
     }

@@ -11,7 +11,10 @@ use snapblk_cache::{Code, Context, Result};
 
 /// For `TREE/boot/vmlinuz-VERSION`, the folder of its modules in that tree.
 pub fn modules_of(image: &Path) -> Option<PathBuf> {
-    let (tree, version) = (image.parent()?.parent()?, image.file_name()?.to_str()?.split_once('-')?.1);
+    let (tree, version) = (
+        image.parent()?.parent()?,
+        image.file_name()?.to_str()?.split_once('-')?.1,
+    );
     ["lib/modules", "usr/lib/modules"]
         .iter()
         .map(|folder| tree.join(folder).join(version))
@@ -26,7 +29,9 @@ pub fn place_uncompressed(image: &Path, target: &Path, busybox: &Path, keep: boo
     }
     let place = || {
         let bytes = fs::read(image)?;
-        let Some(payload) = payload(&bytes) else { return Ok(symlink(image, target)?) };
+        let Some(payload) = payload(&bytes) else {
+            return Ok(symlink(image, target)?);
+        };
         let kernel = decompress(payload, busybox)?;
         if !keep {
             return Ok(fs::write(target, kernel)?);
@@ -42,7 +47,9 @@ pub fn place_uncompressed(image: &Path, target: &Path, busybox: &Path, keep: boo
 
 /// The compressed kernel in an x86 bzImage, by the fields of the boot protocol, without the length that ends it.
 fn payload(image: &[u8]) -> Option<&[u8]> {
-    let header = image.get(..0x250).filter(|header| header[0x202..].starts_with(b"HdrS"))?;
+    let header = image
+        .get(..0x250)
+        .filter(|header| header[0x202..].starts_with(b"HdrS"))?;
     let start = (usize::from(header[0x1f1]) + 1) * 512 + u32_at(header, 0x248) as usize;
     let payload = image.get(start..)?.get(..u32_at(header, 0x24c) as usize)?;
     // In gzip that length is part of the stream.
@@ -58,7 +65,11 @@ fn decompress(payload: &[u8], busybox: &Path) -> Result<Vec<u8>> {
         let mut input = tempfile::tempfile()?;
         input.write_all(payload)?;
         input.rewind()?;
-        let output = Command::new(busybox).arg(name).stdin::<File>(input).stderr(Stdio::null()).output()?;
+        let output = Command::new(busybox)
+            .arg(name)
+            .stdin::<File>(input)
+            .stderr(Stdio::null())
+            .output()?;
         if output.status.success() {
             Ok(output.stdout)
         } else {
@@ -74,7 +85,8 @@ fn decompress(payload: &[u8], busybox: &Path) -> Result<Vec<u8>> {
         [0x28, 0xb5, ..] => Ok(zstd::decode_all(payload)?),
         [0xfd, b'7', ..] => applet("xzcat"),
         [0x1f, 0x8b, ..] => applet("zcat"),
-        _ => Err(Code::Usage
-            .error("it is not compressed with lz4, zstd, xz or gzip; pass an uncompressed vmlinux")),
+        _ => Err(Code::Usage.error(
+            "it is not compressed with lz4, zstd, xz or gzip; pass an uncompressed vmlinux",
+        )),
     }
 }

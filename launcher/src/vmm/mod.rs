@@ -87,13 +87,18 @@ impl Vm {
         let kvm = kvm();
         let firecracker = firecracker::program();
         let why_qemu = kvm.as_ref().err().or(firecracker.as_ref().err()).cloned();
-        let choice =
-            machine.vmm.unwrap_or(if why_qemu.is_none() { Choice::Firecracker } else { Choice::Qemu });
+        let choice = machine.vmm.unwrap_or(if why_qemu.is_none() {
+            Choice::Firecracker
+        } else {
+            Choice::Qemu
+        });
         let scratch = Scratch::new(host.root())?;
         let launch = match choice {
-            Choice::Firecracker => {
-                firecracker::launch(firecracker.map_err(|why| Code::Failed.error(why))?, machine, &scratch)?
-            }
+            Choice::Firecracker => firecracker::launch(
+                firecracker.map_err(|why| Code::Failed.error(why))?,
+                machine,
+                &scratch,
+            )?,
             Choice::Qemu if machine.is_suspendable => {
                 return Err(not_on_qemu(SUSPENDING, why_qemu.as_deref()));
             }
@@ -103,18 +108,29 @@ impl Vm {
             Choice::Qemu => {
                 let mut launch = qemu::launch(machine, &scratch, kvm.is_ok())?;
                 launch.description.extend(
-                    why_qemu.as_ref().filter(|_| machine.vmm.is_none()).map(|why| format!(", since {why}")),
+                    why_qemu
+                        .as_ref()
+                        .filter(|_| machine.vmm.is_none())
+                        .map(|why| format!(", since {why}")),
                 );
                 launch
             }
         };
-        Ok(Self { scratch, launch, choice, why_qemu, is_suspendable: machine.is_suspendable })
+        Ok(Self {
+            scratch,
+            launch,
+            choice,
+            why_qemu,
+            is_suspendable: machine.is_suspendable,
+        })
     }
 
     /// A VM that is resumed has its settings from its state, and is always suspendable.
     pub fn prepare_resume(&mut self) -> Result<()> {
         self.is_suspendable = true;
-        self.api().map(drop).ok_or_else(|| not_on_qemu(SUSPENDING, self.why_qemu.as_deref()))
+        self.api()
+            .map(drop)
+            .ok_or_else(|| not_on_qemu(SUSPENDING, self.why_qemu.as_deref()))
     }
 
     /// Puts a kernel and an initramfs in place.
@@ -122,9 +138,8 @@ impl Vm {
         let (scratch, choice) = (&self.scratch, self.choice);
         let packages = Packages::new(host);
         let image = match &machine.kernel {
-            Some(own) => {
-                std::fs::canonicalize(own).context(|| format!("cannot use the kernel {}", own.display()))?
-            }
+            Some(own) => std::fs::canonicalize(own)
+                .context(|| format!("cannot use the kernel {}", own.display()))?,
             None => packages.kernel()?,
         };
         let modules = kernel::modules_of(&image);
@@ -136,8 +151,13 @@ impl Vm {
             }
             Choice::Qemu => std::os::unix::fs::symlink(image, target)?,
         }
-        initramfs::write(scratch.path(INITRAMFS).as_ref(), &busybox, modules.as_deref(), choice)
-            .context(|| "cannot build the initramfs")
+        initramfs::write(
+            scratch.path(INITRAMFS).as_ref(),
+            &busybox,
+            modules.as_deref(),
+            choice,
+        )
+        .context(|| "cannot build the initramfs")
     }
 
     pub fn description(&self) -> &str {
@@ -181,14 +201,29 @@ impl Vm {
 
     /// Starts the VMM, which boots, or else waits for [`Api::load`]. Another thread calls `exited` when it exits.
     pub fn start(&self, boots: bool, exited: impl FnOnce() + Send + 'static) -> Result<Running> {
-        let Launch { program, boot_arguments, api, .. } = &self.launch;
-        let console = File::options().append(true).create(true).open(self.scratch.path(CONSOLE))?;
+        let Launch {
+            program,
+            boot_arguments,
+            api,
+            ..
+        } = &self.launch;
+        let console = File::options()
+            .append(true)
+            .create(true)
+            .open(self.scratch.path(CONSOLE))?;
         let mut command = Command::new(program);
         command
             .args(api.iter().flat_map(|api| ["--api-sock", &api.socket]))
             .args(boot_arguments.iter().filter(|_| boots));
-        let input = if self.is_suspendable { self.scratch.open()?.into() } else { Stdio::null() };
-        command.stdin(input).stdout(console.try_clone()?).stderr(console);
+        let input = if self.is_suspendable {
+            self.scratch.open()?.into()
+        } else {
+            Stdio::null()
+        };
+        command
+            .stdin(input)
+            .stdout(console.try_clone()?)
+            .stderr(console);
         let child = sys::follow_us(&mut command, Signal::KILL)
             .spawn()
             .context(|| format!("cannot start {}", program.display()))?;
@@ -196,7 +231,10 @@ impl Vm {
         std::thread::spawn(move || {
             // Only `Running` reaps it, so that the ID it kills is never another process's.
             let _ = rustix::io::retry_on_intr(|| {
-                rustix::process::waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT)
+                rustix::process::waitid(
+                    WaitId::Pid(pid),
+                    WaitIdOptions::EXITED | WaitIdOptions::NOWAIT,
+                )
             });
             exited();
         });
@@ -210,7 +248,8 @@ impl Vm {
             let start = console.metadata()?.len().saturating_sub(8192);
             std::io::Seek::seek(&mut console, std::io::SeekFrom::Start(start))?;
             let mut bytes = Vec::new();
-            std::io::Read::read_to_end(&mut std::io::Read::take(console, 8192), &mut bytes).map(|_| bytes)
+            std::io::Read::read_to_end(&mut std::io::Read::take(console, 8192), &mut bytes)
+                .map(|_| bytes)
         };
         let text = String::from_utf8_lossy(&tail().unwrap_or_default())
             .replace(|c: char| c.is_control() && c != '\n', "");
@@ -237,13 +276,17 @@ impl Drop for Running {
 
 fn not_on_qemu(what: &str, why_qemu: Option<&str>) -> Error {
     let why = why_qemu.unwrap_or("--vmm says so");
-    Code::Usage.error(format!("{what} is for Firecracker, and this would run on QEMU since {why}"))
+    Code::Usage.error(format!(
+        "{what} is for Firecracker, and this would run on QEMU since {why}"
+    ))
 }
 
 /// What the kernel says of the first processor. On a large host, all of them are slow to read.
 fn first_cpu() -> std::io::Result<Vec<String>> {
     let lines = BufReader::with_capacity(1024, File::open("/proc/cpuinfo")?).lines();
-    lines.take_while(|line| !line.as_ref().is_ok_and(String::is_empty)).collect()
+    lines
+        .take_while(|line| !line.as_ref().is_ok_and(String::is_empty))
+        .collect()
 }
 
 /// Says why KVM is not usable, if it is not. Some nested hosts open the device and then cannot run a guest.
@@ -254,7 +297,11 @@ pub fn kvm() -> std::result::Result<(), String> {
         .open("/dev/kvm")
         .map_err(|error| format!("/dev/kvm does not open ({error})"))?;
     let cpu = first_cpu().unwrap_or_default().join(" ");
-    if cfg!(target_arch = "x86_64") && !cpu.split_whitespace().any(|flag| flag == "vmx" || flag == "svm") {
+    if cfg!(target_arch = "x86_64")
+        && !cpu
+            .split_whitespace()
+            .any(|flag| flag == "vmx" || flag == "svm")
+    {
         return Err("the CPU shows neither vmx nor svm".into());
     }
     Ok(())

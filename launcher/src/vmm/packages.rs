@@ -25,9 +25,13 @@ impl<'a> Packages<'a> {
             .unpacked("kernel", kernel_package)
             .context(|| "cannot get a kernel (pass your own with --kernel)")?;
         let is_image = |path: &PathBuf| {
-            path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"vmlinuz"))
+            path.file_name()
+                .is_some_and(|name| name.as_encoded_bytes().starts_with(b"vmlinuz"))
         };
-        let image = fs::read_dir(folder.join("boot"))?.flatten().map(|entry| entry.path()).find(is_image);
+        let image = fs::read_dir(folder.join("boot"))?
+            .flatten()
+            .map(|entry| entry.path())
+            .find(is_image);
         image.ok_or_else(|| damaged(&folder))
     }
 
@@ -38,7 +42,9 @@ impl<'a> Packages<'a> {
                 self.host.root().guest().display()
             )
         };
-        let folder = self.unpacked("busybox", || Ok("busybox-static".into())).context(remedy)?;
+        let folder = self
+            .unpacked("busybox", || Ok("busybox-static".into()))
+            .context(remedy)?;
         ["bin/busybox", "usr/bin/busybox"]
             .iter()
             .map(|path| folder.join(path))
@@ -57,13 +63,27 @@ impl<'a> Packages<'a> {
         let _unpacking = Lock::wait(&guest.join("lock"))?;
         if !folder.is_dir() {
             let package = package()?;
-            self.host.note(format_args!("unpacking {package} into {}, once", folder.display()));
+            self.host.note(format_args!(
+                "unpacking {package} into {}, once",
+                folder.display()
+            ));
             snapblk_cache::error::if_present(fs::remove_dir_all(&staging))?;
             fs::create_dir(&staging)?;
-            output(Command::new("apt-get").args(["download", &package]).current_dir(&staging))?;
-            let archive =
-                fs::read_dir(&staging)?.next().ok_or(io::Error::from(io::ErrorKind::NotFound))??.path();
-            output(Command::new("dpkg-deb").arg("--extract").arg(archive).arg(staging.join("tree")))?;
+            output(
+                Command::new("apt-get")
+                    .args(["download", &package])
+                    .current_dir(&staging),
+            )?;
+            let archive = fs::read_dir(&staging)?
+                .next()
+                .ok_or(io::Error::from(io::ErrorKind::NotFound))??
+                .path();
+            output(
+                Command::new("dpkg-deb")
+                    .arg("--extract")
+                    .arg(archive)
+                    .arg(staging.join("tree")),
+            )?;
             rustix::fs::syncfs(fs::File::open(&staging)?)?;
             fs::rename(staging.join("tree"), &folder)?;
             fs::remove_dir_all(&staging)?;
@@ -73,22 +93,28 @@ impl<'a> Packages<'a> {
 }
 
 fn damaged(folder: &Path) -> snapblk_cache::Error {
-    Code::Corrupt
-        .error(format!("{} lacks a file; delete it, and it will be unpacked again", folder.display()))
+    Code::Corrupt.error(format!(
+        "{} lacks a file; delete it, and it will be unpacked again",
+        folder.display()
+    ))
 }
 
 /// The package that Debian's cloud kernel stands for today.
 fn kernel_package() -> Result<String> {
-    let meta =
-        format!("linux-image-cloud-{}", output(Command::new("dpkg").arg("--print-architecture"))?.trim());
-    let depends =
-        output(Command::new("apt-cache").args(["depends", "--important", &meta])).unwrap_or_default();
+    let meta = format!(
+        "linux-image-cloud-{}",
+        output(Command::new("dpkg").arg("--print-architecture"))?.trim()
+    );
+    let depends = output(Command::new("apt-cache").args(["depends", "--important", &meta]))
+        .unwrap_or_default();
     let package = depends
         .lines()
         .filter_map(|line| line.trim().strip_prefix("Depends: "))
         .find(|name| name.starts_with("linux-image-"));
     package.map(String::from).ok_or_else(|| {
-        Code::NotFound.error(format!("apt knows no {meta}; on Debian, run \"apt-get update\""))
+        Code::NotFound.error(format!(
+            "apt knows no {meta}; on Debian, run \"apt-get update\""
+        ))
     })
 }
 

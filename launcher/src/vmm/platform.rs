@@ -15,7 +15,10 @@ const X86_FEATURES: &str = "3dnow abm adx aes amx avx bmi cldemote clflush clwb 
 
 /// Describes this host, for a VM that was booted on it. The fields about the VM itself are left empty.
 pub fn of_this_host() -> Result<Platform> {
-    Ok(describe(&super::first_cpu()?, &rustix::system::uname().release().to_string_lossy()))
+    Ok(describe(
+        &super::first_cpu()?,
+        &rustix::system::uname().release().to_string_lossy(),
+    ))
 }
 
 fn describe(cpuinfo: &[String], kernel: &str) -> Platform {
@@ -26,10 +29,20 @@ fn describe(cpuinfo: &[String], kernel: &str) -> Platform {
     };
     let x86_flags = values(&["flags"]);
     let arm_features = values(&["Features"]);
-    let mut features = Vec::from_iter(x86_flags.split_whitespace().filter(|flag| is_x86_feature(flag)));
+    let mut features = Vec::from_iter(
+        x86_flags
+            .split_whitespace()
+            .filter(|flag| is_x86_feature(flag)),
+    );
     features.extend(arm_features.split_whitespace());
     Platform {
-        cpu: values(&["vendor_id", "cpu family", "model", "CPU implementer", "CPU part"]),
+        cpu: values(&[
+            "vendor_id",
+            "cpu family",
+            "model",
+            "CPU implementer",
+            "CPU part",
+        ]),
         cpu_stepping: Some(values(&["stepping", "CPU variant", "CPU revision"])),
         cpu_features: Some(features.join(" ")),
         host_kernel: Some(kernel.to_owned()),
@@ -39,7 +52,10 @@ fn describe(cpuinfo: &[String], kernel: &str) -> Platform {
 
 fn is_x86_feature(flag: &str) -> bool {
     // The kernel sets this one where `rtm` is of no use.
-    flag != "rtm_always_abort" && X86_FEATURES.split(' ').any(|feature| flag.starts_with(feature))
+    flag != "rtm_always_abort"
+        && X86_FEATURES
+            .split(' ')
+            .any(|feature| flag.starts_with(feature))
 }
 
 /// Refuses a VM that would misbehave on `host`, and otherwise returns the differences that are worth a warning.
@@ -61,7 +77,9 @@ pub fn compare(saved: &Platform, host: &Platform) -> Result<Vec<String>> {
         && theirs != ours
     {
         let theirs = theirs.escape_debug();
-        warnings.push(format!("the VM was booted on a CPU of stepping {theirs}, and this host has {ours}"));
+        warnings.push(format!(
+            "the VM was booted on a CPU of stepping {theirs}, and this host has {ours}"
+        ));
     }
     if let (Some(theirs), Some(ours)) = (&saved.host_kernel, &host.host_kernel) {
         warnings.extend(compare_kernels(theirs, ours)?);
@@ -71,7 +89,11 @@ pub fn compare(saved: &Platform, host: &Platform) -> Result<Vec<String>> {
 
 fn check_features(theirs: &str, ours: &str) -> Result<()> {
     let ours = Vec::from_iter(ours.split_whitespace());
-    let missing = Vec::from_iter(theirs.split_whitespace().filter(|feature| !ours.contains(feature)));
+    let missing = Vec::from_iter(
+        theirs
+            .split_whitespace()
+            .filter(|feature| !ours.contains(feature)),
+    );
     if missing.is_empty() {
         return Ok(());
     }
@@ -84,18 +106,24 @@ fn check_features(theirs: &str, ours: &str) -> Result<()> {
 /// KVM's state may change its meaning between two series of Linux, such as 5.10 and 6.1. Firecracker knows of
 /// resumes that work on a later series and not on an earlier one, and a fleet that has upgraded has no other host.
 fn compare_kernels(theirs: &str, ours: &str) -> Result<Option<String>> {
-    let (Some(their_series), Some(our_series)) = (version::numbers::<2>(theirs), version::numbers(ours))
+    let (Some(their_series), Some(our_series)) =
+        (version::numbers::<2>(theirs), version::numbers(ours))
     else {
         return Ok(None);
     };
-    let difference = format!("was suspended on Linux {}, and this host has {ours}", theirs.escape_debug());
+    let difference = format!(
+        "was suspended on Linux {}, and this host has {ours}",
+        theirs.escape_debug()
+    );
     if our_series < their_series {
         let [major, minor] = their_series;
         let remedy = format!("resume it on a host with Linux {major}.{minor}");
         return Err(Code::Unsupported.error(format!("it {difference}; {remedy}")));
     }
     if our_series > their_series {
-        return Ok(Some(format!("the VM {difference}; Firecracker does not promise that it works")));
+        return Ok(Some(format!(
+            "the VM {difference}; Firecracker does not promise that it works"
+        )));
     }
     Ok(None)
 }
@@ -118,13 +146,25 @@ mod tests {
         let cascade_lake = xeon(7, "avx2 avx512f avx512_vnni", "6.1.0");
         assert_eq!(skylake.cpu, "GenuineIntel/6/85");
         let warnings = compare(&skylake, &cascade_lake).unwrap();
-        assert!(warnings.len() == 1 && warnings[0].contains("stepping 4"), "{warnings:?}");
-        assert!(compare(&cascade_lake, &skylake).unwrap_err().message.contains("lacks avx512_vnni,"));
+        assert!(
+            warnings.len() == 1 && warnings[0].contains("stepping 4"),
+            "{warnings:?}"
+        );
+        assert!(
+            compare(&cascade_lake, &skylake)
+                .unwrap_err()
+                .message
+                .contains("lacks avx512_vnni,")
+        );
     }
 
     #[test]
     fn a_kernel_patch_that_changes_the_kernels_own_flags_makes_no_difference() {
-        let before = xeon(7, "avx2 pti invpcid_single rtm_always_abort", "6.1.0-9-amd64");
+        let before = xeon(
+            7,
+            "avx2 pti invpcid_single rtm_always_abort",
+            "6.1.0-9-amd64",
+        );
         let after = xeon(7, "avx2 flush_l1d", "6.1.155+");
         assert!(compare(&before, &after).unwrap().is_empty());
         assert!(compare(&after, &before).unwrap().is_empty());
@@ -135,7 +175,10 @@ mod tests {
         for (earlier, later) in [("5.10.245", "6.1.0"), ("6.8.0-51-generic", "6.12-rc1")] {
             let (earlier, later) = (xeon(7, "avx2", earlier), xeon(7, "avx2", later));
             assert_eq!(compare(&earlier, &later).unwrap().len(), 1);
-            assert_eq!(compare(&later, &earlier).unwrap_err().code, Code::Unsupported);
+            assert_eq!(
+                compare(&later, &earlier).unwrap_err().code,
+                Code::Unsupported
+            );
         }
     }
 

@@ -16,7 +16,9 @@ pub struct Scratch {
 
 impl Scratch {
     pub fn new(root: &Root) -> io::Result<Self> {
-        let folder = tempfile::Builder::new().prefix("vm-").tempdir_in(root.run())?;
+        let folder = tempfile::Builder::new()
+            .prefix("vm-")
+            .tempdir_in(root.run())?;
         let lock = File::open(folder.path())?;
         lock.lock().map(|()| Self { lock, folder })
     }
@@ -24,7 +26,10 @@ impl Scratch {
     /// A path that is short enough for a socket, and free of anything that a VMM's options would mangle,
     /// wherever the root lies.
     pub fn path(&self, name: &str) -> String {
-        format!("{}/{name}", snapblk_cache::process::path_for_others(&self.lock))
+        format!(
+            "{}/{name}",
+            snapblk_cache::process::path_for_others(&self.lock)
+        )
     }
 
     /// Another descriptor of it, without the lock.

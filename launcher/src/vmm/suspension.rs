@@ -32,12 +32,14 @@ impl Api {
         loop {
             match firecracker::call(self.socket.as_ref(), "GET", "/version", "") {
                 Err(error)
-                    if error.kind() == io::ErrorKind::NotConnected && started.elapsed() < START_PATIENCE =>
+                    if error.kind() == io::ErrorKind::NotConnected
+                        && started.elapsed() < START_PATIENCE =>
                 {
                     std::thread::sleep(START_POLL);
                 }
                 answer => {
-                    let answer: Value = serde_json::from_str(&answer.map_err(refusal)?).unwrap_or_default();
+                    let answer: Value =
+                        serde_json::from_str(&answer.map_err(refusal)?).unwrap_or_default();
                     return Ok(format!(
                         "Firecracker {}",
                         answer["firecracker_version"].as_str().unwrap_or("?")
@@ -51,7 +53,8 @@ impl Api {
     ///
     /// Only Firecracker knows: a VM that was resumed has its drives from its state, and not from our settings.
     pub fn check_drives(&self) -> Result<()> {
-        let answer = firecracker::call(self.socket.as_ref(), "GET", "/vm/config", "").map_err(refusal)?;
+        let answer =
+            firecracker::call(self.socket.as_ref(), "GET", "/vm/config", "").map_err(refusal)?;
         let config: Value = serde_json::from_str(&answer).unwrap_or_default();
         if !config["drives"].is_array() {
             return Err(Code::Failed.error("Firecracker does not say which drives it has"));
@@ -60,16 +63,21 @@ impl Api {
     }
 
     pub fn memory_bytes(&self) -> Result<u64> {
-        let config =
-            firecracker::call(self.socket.as_ref(), "GET", "/machine-config", "").map_err(refusal)?;
-        let mib =
-            serde_json::from_str::<Value>(&config).ok().and_then(|config| config["mem_size_mib"].as_u64());
+        let config = firecracker::call(self.socket.as_ref(), "GET", "/machine-config", "")
+            .map_err(refusal)?;
+        let mib = serde_json::from_str::<Value>(&config)
+            .ok()
+            .and_then(|config| config["mem_size_mib"].as_u64());
         mib.map(|mib| mib << 20)
             .ok_or_else(|| Code::Failed.error("Firecracker does not say how much memory it has"))
     }
 
     pub fn set_paused(&self, is_paused: bool) -> Result<()> {
-        self.ask("PATCH", "/vm", &json!({ "state": if is_paused { "Paused" } else { "Resumed" } }))
+        self.ask(
+            "PATCH",
+            "/vm",
+            &json!({ "state": if is_paused { "Paused" } else { "Resumed" } }),
+        )
     }
 
     /// Writes the state, and either all pages or those written since the last load or snapshot.
@@ -108,7 +116,8 @@ impl Api {
     /// Connects to the guest's init. It tries for as long as Firecracker lives.
     pub fn dial(&self) -> io::Result<UnixStream> {
         loop {
-            let mut guest = socket::connect(self.vsock.as_ref())?.ok_or(io::ErrorKind::NotConnected)?;
+            let mut guest =
+                socket::connect(self.vsock.as_ref())?.ok_or(io::ErrorKind::NotConnected)?;
             let (mut answer, request) = (String::new(), format!("CONNECT {VSOCK_PORT}\n"));
             // The guest says nothing until it is greeted, so this reads no more than the one line.
             let _ = guest
@@ -122,12 +131,19 @@ impl Api {
     }
 
     fn ask(&self, method: &str, path: &str, body: &Value) -> Result<()> {
-        firecracker::call(self.socket.as_ref(), method, path, &body.to_string()).map(drop).map_err(refusal)
+        firecracker::call(self.socket.as_ref(), method, path, &body.to_string())
+            .map(drop)
+            .map_err(refusal)
     }
 }
 
 fn refusal(error: io::Error) -> snapblk_cache::Error {
-    let (text, fault) =
-        (error.to_string(), serde_json::from_str::<Value>(&error.to_string()).unwrap_or_default());
-    Code::Failed.error(format!("Firecracker: {}", fault["fault_message"].as_str().unwrap_or(&text)))
+    let (text, fault) = (
+        error.to_string(),
+        serde_json::from_str::<Value>(&error.to_string()).unwrap_or_default(),
+    );
+    Code::Failed.error(format!(
+        "Firecracker: {}",
+        fault["fault_message"].as_str().unwrap_or(&text)
+    ))
 }

@@ -14,7 +14,10 @@ pub fn of_program(program: &Path) -> Result<String> {
     let output = output.context(|| format!("cannot start {}", program.display()))?;
     match String::from_utf8_lossy(&output.stdout).lines().next() {
         Some(line) if line.starts_with("Firecracker v") => Ok(line.to_owned()),
-        _ => Err(Code::Failed.error(format!("{} does not say that it is Firecracker", program.display()))),
+        _ => Err(Code::Failed.error(format!(
+            "{} does not say that it is Firecracker",
+            program.display()
+        ))),
     }
 }
 
@@ -32,7 +35,9 @@ pub fn check_can_suspend(version: &str) -> Result<()> {
 
 /// The first `N` numbers in the version of a program or a kernel.
 pub(super) fn numbers<const N: usize>(version: &str) -> Option<[u32; N]> {
-    let mut words = version.split(|c: char| !c.is_ascii_digit()).filter(|word| !word.is_empty());
+    let mut words = version
+        .split(|c: char| !c.is_ascii_digit())
+        .filter(|word| !word.is_empty());
     let mut numbers = [0; N];
     for number in &mut numbers {
         *number = words.next()?.parse().ok()?;

@@ -9,7 +9,9 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use snapblk_cache::channel::Channel;
 use snapblk_cache::config::{Config, Prefetch};
 use snapblk_cache::extents::Extents;
-use snapblk_cache::fill_protocol::{self, Attach, Farewell, Filling, MAX_WANTED_FRAMES, News, Want};
+use snapblk_cache::fill_protocol::{
+    self, Attach, Farewell, Filling, MAX_WANTED_FRAMES, News, Want,
+};
 use snapblk_cache::hints::{Hints, Subject};
 use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{self, Layer, State};
@@ -44,8 +46,12 @@ pub fn serve(daemon: &Daemon, channel: Channel) {
 }
 
 fn converse(daemon: &Daemon, channel: &Channel) -> Result<()> {
-    let Some((attach, mut files)) = channel.receive_with::<Attach>()? else { return Ok(()) };
-    let Some(worker) = files.pop() else { return Ok(()) };
+    let Some((attach, mut files)) = channel.receive_with::<Attach>()? else {
+        return Ok(());
+    };
+    let Some(worker) = files.pop() else {
+        return Ok(());
+    };
     if Client::new(daemon, attach, OwnedFd::from(worker).into())?.serve(channel)? {
         channel.send(&Farewell::Complete)?;
     }
@@ -56,17 +62,36 @@ impl<'a> Client<'a> {
     fn new(daemon: &'a Daemon, attach: Attach, worker: UnixDatagram) -> Result<Self> {
         let (layers, hinted) = match attach.filling.clone() {
             Filling::Disk(id) => {
-                let disk = daemon.catalog.lock().expect("a panic ends the process").reload(id)?;
-                (disk.layers, disk.parent.into_iter().chain([id]).map(Subject::from).collect())
+                let disk = daemon
+                    .catalog
+                    .lock()
+                    .expect("a panic ends the process")
+                    .reload(id)?;
+                (
+                    disk.layers,
+                    disk.parent
+                        .into_iter()
+                        .chain([id])
+                        .map(Subject::from)
+                        .collect(),
+                )
             }
             Filling::Frozen(layers, hinted) => (layers, Vec::from_iter(hinted)),
         };
         let is_lacking = |id: &LayerId| layer::state(&daemon.root, *id) == State::Incomplete;
         let lacking: Vec<_> = layers.iter().copied().rev().filter(is_lacking).collect();
         let mut state = daemon.state();
-        lacking.iter().for_each(|&id| *state.users.entry(id).or_default() += 1);
+        lacking
+            .iter()
+            .for_each(|&id| *state.users.entry(id).or_default() += 1);
         drop(state);
-        let mut client = Self { daemon, attach, worker: Arc::new(worker), lacking, trouble: None };
+        let mut client = Self {
+            daemon,
+            attach,
+            worker: Arc::new(worker),
+            lacking,
+            trouble: None,
+        };
         if let Ok(config) = Config::load(&daemon.root) {
             daemon.state().schedule.bandwidth = config.cache.prefetch_bytes_per_second;
         }
@@ -103,18 +128,33 @@ impl<'a> Client<'a> {
     fn load(&mut self) -> bool {
         let (daemon, attach) = (self.daemon, &self.attach);
         let state = daemon.state();
-        let (known, unknown): (Vec<LayerId>, Vec<_>) =
-            self.lacking.iter().partition(|id| state.entries.contains_key(id));
+        let (known, unknown): (Vec<LayerId>, Vec<_>) = self
+            .lacking
+            .iter()
+            .partition(|id| state.entries.contains_key(id));
         drop(state);
-        let unknown =
-            Vec::from_iter(unknown.into_iter().filter(|&id| layer::state(&daemon.root, id) != State::Sealed));
-        let loaded =
-            parallel::map(REQUEST_THREADS, &unknown, |(): &mut (), &id| Ok(load(daemon, id, attach).err()));
-        self.trouble = loaded.into_iter().flatten().flatten().next().map(|error| error.message);
+        let unknown = Vec::from_iter(
+            unknown
+                .into_iter()
+                .filter(|&id| layer::state(&daemon.root, id) != State::Sealed),
+        );
+        let loaded = parallel::map(REQUEST_THREADS, &unknown, |(): &mut (), &id| {
+            Ok(load(daemon, id, attach).err())
+        });
+        self.trouble = loaded
+            .into_iter()
+            .flatten()
+            .flatten()
+            .next()
+            .map(|error| error.message);
         if self.attach.prefetch == Prefetch::All {
             let mut state = daemon.state();
             self.lacking.iter().for_each(|id| {
-                state.entries.get_mut(id).into_iter().for_each(|entry| entry.wants_rest = true)
+                state
+                    .entries
+                    .get_mut(id)
+                    .into_iter()
+                    .for_each(|entry| entry.wants_rest = true)
             });
         }
         !known.is_empty() || !unknown.is_empty()
@@ -122,18 +162,27 @@ impl<'a> Client<'a> {
 
     fn hear_worker(&self) {
         // A worker that a guest has taken over still reaches only its own disk's layers.
-        for Want { layer, frames } in
-            fill_protocol::receive(&self.worker).filter(|want: &Want| self.lacking.contains(&want.layer))
+        for Want { layer, frames } in fill_protocol::receive(&self.worker)
+            .filter(|want: &Want| self.lacking.contains(&want.layer))
         {
             let state = &mut *self.daemon.state();
             let Some(entry) = state.entries.get_mut(&layer) else {
-                fill_protocol::send(&self.worker, &self.trouble.clone().map_or(News::Arrived, News::Stuck));
+                fill_protocol::send(
+                    &self.worker,
+                    &self.trouble.clone().map_or(News::Arrived, News::Stuck),
+                );
                 continue;
             };
             let count = entry.target.index.frames.count();
-            for frame in frames.take(MAX_WANTED_FRAMES).filter(|&frame| frame < count) {
+            for frame in frames
+                .take(MAX_WANTED_FRAMES)
+                .filter(|&frame| frame < count)
+            {
                 let waiters = entry.waiters.entry(frame).or_default();
-                if !waiters.iter().any(|waiter| Arc::ptr_eq(waiter, &self.worker)) {
+                if !waiters
+                    .iter()
+                    .any(|waiter| Arc::ptr_eq(waiter, &self.worker))
+                {
                     waiters.push(Arc::clone(&self.worker));
                 }
                 state.schedule.want(layer, frame, Instant::now());
@@ -153,8 +202,10 @@ impl<'a> Client<'a> {
             return;
         };
         let state = self.daemon.state();
-        let targets: Vec<_> =
-            layers.iter().map(|id| Some(Arc::clone(&state.entries.get(id)?.target))).collect();
+        let targets: Vec<_> = layers
+            .iter()
+            .map(|id| Some(Arc::clone(&state.entries.get(id)?.target)))
+            .collect();
         drop(state);
         let extents_of = |(&id, target): (&LayerId, &Option<Arc<Target>>)| match target {
             Some(target) => target.index.extents.clone(),
@@ -167,7 +218,9 @@ impl<'a> Client<'a> {
         for mut extent in hints.extents().iter().copied() {
             while !extent.is_empty() {
                 let (position, end) = map.source(extent);
-                if let Some(target) = position.and_then(|position| targets[usize::from(position)].as_ref()) {
+                if let Some(target) =
+                    position.and_then(|position| targets[usize::from(position)].as_ref())
+                {
                     let frames = target.index.frames.holding(extent.until(end));
                     frames.for_each(|frame| state.schedule.hint(target.origin.object.id, frame));
                 }
@@ -181,35 +234,63 @@ impl<'a> Client<'a> {
 impl Drop for Client<'_> {
     fn drop(&mut self) {
         let users = &mut self.daemon.state().users;
-        self.lacking.iter().for_each(|id| users.get_mut(id).into_iter().for_each(|count| *count -= 1));
+        self.lacking
+            .iter()
+            .for_each(|id| users.get_mut(id).into_iter().for_each(|count| *count -= 1));
         users.retain(|_, count| *count > 0);
     }
 }
 
 fn load(daemon: &Daemon, id: LayerId, attach: &Attach) -> Result<()> {
-    let (layer, catalog) =
-        (Layer::open(&daemon.root, id)?, daemon.catalog.lock().expect("a panic ends the process"));
+    let (layer, catalog) = (
+        Layer::open(&daemon.root, id)?,
+        daemon.catalog.lock().expect("a panic ends the process"),
+    );
     // Only the copy that is held is sure to be there.
     let held = catalog.holds()?.into_iter().find(|hold| hold.protects(id));
-    let origins =
-        Safety::preferring(&catalog, id, held.as_ref().map_or(&attach.store, |hold| &hold.store.url))?
-            .origins;
+    let origins = Safety::preferring(
+        &catalog,
+        id,
+        held.as_ref().map_or(&attach.store, |hold| &hold.store.url),
+    )?
+    .origins;
     drop(catalog);
     let mut origin = origins.into_iter().next().ok_or_else(|| layer.lost())?;
     origin.store.mirror = attach.mirror.clone().or(origin.store.mirror);
-    let index = download::index_of(&*daemon.stores.at(&origin.store)?, &origin.object, Some(&layer))?;
-    let Ok(fill) = download::begin(layer, &index)? else { return Ok(()) };
+    let index = download::index_of(
+        &*daemon.stores.at(&origin.store)?,
+        &origin.object,
+        Some(&layer),
+    )?;
+    let Ok(fill) = download::begin(layer, &index)? else {
+        return Ok(());
+    };
     let count = index.frames.count();
-    let missing =
-        fill.arrivals().missing(0..count).context(|| format!("cannot read the map of layer {id}"))?;
+    let missing = fill
+        .arrivals()
+        .missing(0..count)
+        .context(|| format!("cannot read the map of layer {id}"))?;
     let mut state = daemon.state();
     if !state.entries.contains_key(&id) {
-        let stored = (0..count).map(|frame| u32::try_from(index.stored_bytes(frame)).unwrap_or(u32::MAX));
-        state.schedule.add(id, index.frames.frame_bytes(), stored, missing);
-        let target = Arc::new(Target { origin, index, fill });
+        let stored =
+            (0..count).map(|frame| u32::try_from(index.stored_bytes(frame)).unwrap_or(u32::MAX));
         state
-            .entries
-            .insert(id, Entry { target, waiters: Default::default(), wants_rest: false, has_room: false });
+            .schedule
+            .add(id, index.frames.frame_bytes(), stored, missing);
+        let target = Arc::new(Target {
+            origin,
+            index,
+            fill,
+        });
+        state.entries.insert(
+            id,
+            Entry {
+                target,
+                waiters: Default::default(),
+                wants_rest: false,
+                has_room: false,
+            },
+        );
     }
     Ok(())
 }

@@ -79,7 +79,11 @@ impl Daemon {
 pub fn run(root: Root, inherited: Option<Socket>) -> Result<()> {
     let lock = root.daemon_socket().with_extension("lock");
     // One that systemd has started must answer its socket, so it waits for one that is on its way out.
-    let lock = if inherited.is_some() { Some(Lock::wait(&lock)?) } else { Lock::try_take(&lock)? };
+    let lock = if inherited.is_some() {
+        Some(Lock::wait(&lock)?)
+    } else {
+        Lock::try_take(&lock)?
+    };
     let Some(_lock) = lock else { return Ok(()) };
     snapblk_cache::process::prepare_to_serve();
     let socket = inherited.map_or_else(|| Socket::bind(&root.daemon_socket()), Ok)?;
@@ -97,21 +101,27 @@ pub fn run(root: Root, inherited: Option<Socket>) -> Result<()> {
         root,
     });
     let (listener, accepting) = (socket.listener.try_clone()?, Arc::clone(&daemon));
-    thread::Builder::new().name("accept".into()).spawn(move || {
-        for stream in listener.incoming() {
-            let daemon = Arc::clone(&accepting);
-            let serve = |stream| {
-                thread::Builder::new()
-                    .name("client".into())
-                    .spawn(move || client::serve(&daemon, Channel(stream)))
-            };
-            if let Err(error) = stream.and_then(serve) {
-                tracing::warn!("cannot take another disk: {error}");
-                thread::sleep(upkeep::TICK);
+    thread::Builder::new()
+        .name("accept".into())
+        .spawn(move || {
+            for stream in listener.incoming() {
+                let daemon = Arc::clone(&accepting);
+                let serve = |stream| {
+                    thread::Builder::new()
+                        .name("client".into())
+                        .spawn(move || client::serve(&daemon, Channel(stream)))
+                };
+                if let Err(error) = stream.and_then(serve) {
+                    tracing::warn!("cannot take another disk: {error}");
+                    thread::sleep(upkeep::TICK);
+                }
             }
-        }
-    })?;
-    for lane in [Lane::Miss, Lane::Background].into_iter().cycle().take(2 * STREAMS) {
+        })?;
+    for lane in [Lane::Miss, Lane::Background]
+        .into_iter()
+        .cycle()
+        .take(2 * STREAMS)
+    {
         let daemon = Arc::clone(&daemon);
         thread::Builder::new()
             .name(format!("{lane:?}").to_lowercase())

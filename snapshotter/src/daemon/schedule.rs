@@ -103,7 +103,16 @@ impl Schedule {
     ) {
         let mut frames: Vec<_> = stored.map(|bytes| (State::Here, bytes)).collect();
         missing.for_each(|frame| frames[frame].0 = State::Missing);
-        self.layers.insert(id, Layer { frames, frame_bytes, cursor: None, failures: 0, paused_until: None });
+        self.layers.insert(
+            id,
+            Layer {
+                frames,
+                frame_bytes,
+                cursor: None,
+                failures: 0,
+                paused_until: None,
+            },
+        );
     }
 
     pub fn remove(&mut self, id: LayerId) {
@@ -114,7 +123,9 @@ impl Schedule {
     /// A guest waits for a frame. Even one that we took to be here is looked at again.
     pub fn want(&mut self, id: LayerId, frame: usize, now: Instant) {
         self.last_miss = Some(now);
-        if let Some((state @ (State::Missing | State::Hinted | State::Here), _)) = self.frame(id, frame) {
+        if let Some((state @ (State::Missing | State::Hinted | State::Here), _)) =
+            self.frame(id, frame)
+        {
             *state = State::Wanted;
             self.wanted.push_back((id, frame));
         }
@@ -129,10 +140,15 @@ impl Schedule {
 
     /// Has all of a layer fetched in the end.
     pub fn fetch_rest(&mut self, id: LayerId) {
-        if let Some(layer) = self.layers.get_mut(&id).filter(|layer| layer.cursor.is_none()) {
+        if let Some(layer) = self
+            .layers
+            .get_mut(&id)
+            .filter(|layer| layer.cursor.is_none())
+        {
             layer.cursor = Some(0);
             let missing = layer.frames.iter().filter(|frame| frame.0 != State::Here);
-            self.rest.insert((missing.map(|frame| u64::from(frame.1)).sum(), id));
+            self.rest
+                .insert((missing.map(|frame| u64::from(frame.1)).sum(), id));
         }
     }
 
@@ -144,7 +160,9 @@ impl Schedule {
     /// Whether a layer has frames that were asked for and have not arrived.
     pub fn is_busy_with(&self, id: LayerId) -> bool {
         let is_due = |frame: &(State, u32)| !matches!(frame.0, State::Missing | State::Here);
-        self.layers.get(&id).is_some_and(|layer| layer.cursor.is_some() || layer.frames.iter().any(is_due))
+        self.layers
+            .get(&id)
+            .is_some_and(|layer| layer.cursor.is_some() || layer.frames.iter().any(is_due))
     }
 
     /// The next task of a lane. Without one, when to ask again even if nothing happens.
@@ -166,7 +184,10 @@ impl Schedule {
     }
 
     fn take_rest(&mut self, now: Instant) -> Result<Task, Option<Instant>> {
-        let calm_from = self.last_miss.map(|miss| miss + RECENT).filter(|&calm| calm > now);
+        let calm_from = self
+            .last_miss
+            .map(|miss| miss + RECENT)
+            .filter(|&calm| calm > now);
         let streams = match calm_from {
             _ if self.hinted_tasks > 0 => 1,
             Some(_) => self.rest_streams.div_ceil(3),
@@ -177,15 +198,24 @@ impl Schedule {
         }
         let mut next_look = None;
         for &(_, id) in &self.rest {
-            let Some(layer) = self.layers.get_mut(&id) else { continue };
+            let Some(layer) = self.layers.get_mut(&id) else {
+                continue;
+            };
             if let Some(until) = layer.paused_until.filter(|&until| until > now) {
                 next_look = Some(next_look.map_or(until, |other: Instant| other.min(until)));
                 continue;
             }
             // Frames that failed are left behind, for the next pass.
             let (cursor, count) = (layer.cursor.unwrap_or(0), layer.frames.len());
-            let passed = if layer.paused_until.is_some() { 0..cursor } else { 0..0 };
-            match (cursor..count).chain(passed).find(|&frame| layer.frames[frame].0 == State::Missing) {
+            let passed = if layer.paused_until.is_some() {
+                0..cursor
+            } else {
+                0..0
+            };
+            match (cursor..count)
+                .chain(passed)
+                .find(|&frame| layer.frames[frame].0 == State::Missing)
+            {
                 Some(frame) => {
                     layer.cursor = Some(frame);
                     return Ok(self.claim(id, frame, State::Missing, now));
@@ -198,13 +228,23 @@ impl Schedule {
 
     /// Claims a frame, and its neighbours that are in the same state.
     fn claim(&mut self, id: LayerId, frame: usize, state: State, now: Instant) -> Task {
-        let layer = self.layers.get_mut(&id).expect("the frame was just found in it");
+        let layer = self
+            .layers
+            .get_mut(&id)
+            .expect("the frame was just found in it");
         let (mut frames, mut bytes) = (frame..frame + 1, u64::from(layer.frames[frame].1));
         let joins = |frame: usize| {
-            layer.frames.get(frame).filter(|frame| frame.0 == state).map(|frame| u64::from(frame.1))
+            layer
+                .frames
+                .get(frame)
+                .filter(|frame| frame.0 == state)
+                .map(|frame| u64::from(frame.1))
         };
         while frames.len() < TASK_FRAMES {
-            match (joins(frames.end), frames.start.checked_sub(1).and_then(joins)) {
+            match (
+                joins(frames.end),
+                frames.start.checked_sub(1).and_then(joins),
+            ) {
                 (Some(more), _) if bytes + more <= TASK_BYTES => {
                     (frames.end, bytes) = (frames.end + 1, bytes + more)
                 }
@@ -214,12 +254,24 @@ impl Schedule {
                 _ => break,
             }
         }
-        layer.frames[frames.clone()].iter_mut().for_each(|frame| frame.0 = State::Claimed);
-        let lane = if state == State::Wanted { Lane::Miss } else { Lane::Background };
+        layer.frames[frames.clone()]
+            .iter_mut()
+            .for_each(|frame| frame.0 = State::Claimed);
+        let lane = if state == State::Wanted {
+            Lane::Miss
+        } else {
+            Lane::Background
+        };
         if let (Lane::Background, Some(bandwidth @ 1..)) = (lane, self.bandwidth) {
             self.paced_until = Some(now + Duration::from_secs_f64(bytes as f64 / bandwidth as f64));
         }
-        let task = Task { layer: id, frames, lane, cause: state, buffer_bytes: 2 * layer.frame_bytes };
+        let task = Task {
+            layer: id,
+            frames,
+            lane,
+            cause: state,
+            buffer_bytes: 2 * layer.frame_bytes,
+        };
         self.rest_tasks += usize::from(state == State::Missing);
         self.hinted_tasks += usize::from(state == State::Hinted);
         self.buffer_bytes[lane as usize] += task.buffer_bytes;
@@ -229,7 +281,11 @@ impl Schedule {
     pub fn arrived(&mut self, id: LayerId, frame: usize) {
         if let Some(layer) = self.layers.get_mut(&id) {
             layer.failures = 0;
-            layer.frames.get_mut(frame).into_iter().for_each(|frame| frame.0 = State::Here);
+            layer
+                .frames
+                .get_mut(frame)
+                .into_iter()
+                .for_each(|frame| frame.0 = State::Here);
         }
     }
 
@@ -238,17 +294,30 @@ impl Schedule {
         self.rest_tasks -= usize::from(task.cause == State::Missing);
         self.hinted_tasks -= usize::from(task.cause == State::Hinted);
         self.buffer_bytes[task.lane as usize] -= task.buffer_bytes;
-        let Some(layer) = self.layers.get_mut(&task.layer) else { return };
-        let frames = layer.frames.get_mut(task.frames.clone()).unwrap_or_default();
-        let failed =
-            frames.iter_mut().filter(|frame| frame.0 == State::Claimed).map(|frame| frame.0 = State::Missing);
+        let Some(layer) = self.layers.get_mut(&task.layer) else {
+            return;
+        };
+        let frames = layer
+            .frames
+            .get_mut(task.frames.clone())
+            .unwrap_or_default();
+        let failed = frames
+            .iter_mut()
+            .filter(|frame| frame.0 == State::Claimed)
+            .map(|frame| frame.0 = State::Missing);
         // Tasks that fail side by side count once.
         if failed.count() > 0 && layer.paused_until.is_none_or(|until| until <= now) {
-            layer.paused_until = Some(now + (FIRST_PAUSE * (1 << layer.failures.min(8))).min(LONGEST_PAUSE));
+            layer.paused_until =
+                Some(now + (FIRST_PAUSE * (1 << layer.failures.min(8))).min(LONGEST_PAUSE));
             layer.failures += 1;
         }
-        layer.cursor =
-            layer.cursor.map(|cursor| if task.frames.contains(&cursor) { task.frames.end } else { cursor });
+        layer.cursor = layer.cursor.map(|cursor| {
+            if task.frames.contains(&cursor) {
+                task.frames.end
+            } else {
+                cursor
+            }
+        });
     }
 
     fn frame(&mut self, id: LayerId, frame: usize) -> Option<&mut (State, u32)> {
@@ -263,7 +332,10 @@ fn pop(
     state: State,
 ) -> Option<(LayerId, usize)> {
     let is_due = |(id, frame): &(LayerId, usize)| {
-        layers.get(id).and_then(|layer| layer.frames.get(*frame)).is_some_and(|frame| frame.0 == state)
+        layers
+            .get(id)
+            .and_then(|layer| layer.frames.get(*frame))
+            .is_some_and(|frame| frame.0 == state)
     };
     std::iter::from_fn(|| queue.pop_front()).find(is_due)
 }
@@ -286,15 +358,24 @@ mod tests {
     fn a_miss_waits_for_no_cap_and_hints_go_before_the_rest() {
         let (mut schedule, id, now) = schedule();
         schedule.bandwidth = Some(1 << 20);
-        [30, 9, 8].into_iter().for_each(|frame| schedule.hint(id, frame));
+        [30, 9, 8]
+            .into_iter()
+            .for_each(|frame| schedule.hint(id, frame));
         schedule.want(id, 30, now);
         let later = |seconds| now + Duration::from_secs(seconds);
         assert_eq!(schedule.take(Lane::Background, now).unwrap().frames, 8..10);
         assert_eq!(schedule.take(Lane::Background, now), Err(Some(later(1))));
         assert_eq!(schedule.take(Lane::Miss, now).unwrap().frames, 30..31);
         schedule.want(id, 9, now);
-        assert_eq!(schedule.take(Lane::Miss, now), Err(None), "it is on its way already");
-        assert_eq!(schedule.take(Lane::Background, later(1)).unwrap().frames, 0..2);
+        assert_eq!(
+            schedule.take(Lane::Miss, now),
+            Err(None),
+            "it is on its way already"
+        );
+        assert_eq!(
+            schedule.take(Lane::Background, later(1)).unwrap().frames,
+            0..2
+        );
     }
 
     #[test]
@@ -314,14 +395,16 @@ mod tests {
     #[test]
     fn whatever_fails_every_frame_arrives_once_in_the_end() {
         for seed in 0..200 {
-            let ((mut schedule, id, mut now), mut rng) = (schedule(), fastrand::Rng::with_seed(seed));
+            let ((mut schedule, id, mut now), mut rng) =
+                (schedule(), fastrand::Rng::with_seed(seed));
             let (mut running, mut arrivals) = (Vec::<Task>::new(), [0; FRAMES]);
             for step in 0..2000 {
                 let frame = rng.usize(..FRAMES);
                 match rng.u8(..5) {
                     0 if step < 50 && arrivals[frame] == 0 => schedule.want(id, frame, now),
                     1 if step < 50 => schedule.hint(id, frame),
-                    2 | 3 => running.extend(schedule.take([Lane::Miss, Lane::Background][frame % 2], now)),
+                    2 | 3 => running
+                        .extend(schedule.take([Lane::Miss, Lane::Background][frame % 2], now)),
                     4 if !running.is_empty() => {
                         let task = running.swap_remove(frame % running.len());
                         for frame in task.frames.clone().take_while(|_| step > 200 || rng.bool()) {

@@ -29,7 +29,9 @@ pub fn run(daemon: &Daemon, lane: Lane) {
         let (task, target) = next(daemon, lane);
         if let Err(error) = fetch(daemon, &task, &target, &mut buffers) {
             let news = News::Stuck(error.message.chars().take(MAX_REASON_CHARS).collect());
-            task.frames.clone().for_each(|frame| tell(daemon, task.layer, frame, &news));
+            task.frames
+                .clone()
+                .for_each(|frame| tell(daemon, task.layer, frame, &news));
             if daemon.state().schedule.failures(task.layer) == 0 {
                 tracing::warn!("{error}");
             }
@@ -67,24 +69,33 @@ fn next(daemon: &Daemon, lane: Lane) -> (Task, Arc<Target>) {
 fn fetch(
     daemon: &Daemon,
     task: &Task,
-    Target { origin, index, fill }: &Target,
+    Target {
+        origin,
+        index,
+        fill,
+    }: &Target,
     buffers: &mut Buffers,
 ) -> Result<()> {
     let arrived = |frame| tell(daemon, task.layer, frame, &News::Arrived);
     // A pull may be filling the layer too.
     let missing: Vec<usize> = fill.arrivals().missing(task.frames.clone())?.collect();
-    task.frames.clone().filter(|frame| !missing.contains(frame)).for_each(arrived);
-    let Some((&first, &last)) = missing.first().zip(missing.last()) else { return Ok(()) };
+    task.frames
+        .clone()
+        .filter(|frame| !missing.contains(frame))
+        .for_each(arrived);
+    let Some((&first, &last)) = missing.first().zip(missing.last()) else {
+        return Ok(());
+    };
     let store = daemon.stores.at(&origin.store)?;
     let publish = |frame, blocks: &[u8]| fill.publish(frame, blocks).map(|()| arrived(frame));
-    Object::Stored(&*store, &origin.object.key).stream(index, first..last + 1, buffers, publish).inspect_err(
-        |error| {
+    Object::Stored(&*store, &origin.object.key)
+        .stream(index, first..last + 1, buffers, publish)
+        .inspect_err(|error| {
             // Its keys may have expired, and new ones may be where they came from.
             if error.code == Code::Unavailable {
                 daemon.stores.forget(&store);
             }
-        },
-    )
+        })
 }
 
 fn tell(daemon: &Daemon, layer: LayerId, frame: usize, news: &News) {
@@ -92,7 +103,13 @@ fn tell(daemon: &Daemon, layer: LayerId, frame: usize, news: &News) {
     if matches!(news, News::Arrived) {
         state.schedule.arrived(layer, frame);
     }
-    let waiters = state.entries.get_mut(&layer).and_then(|entry| entry.waiters.remove(&frame));
+    let waiters = state
+        .entries
+        .get_mut(&layer)
+        .and_then(|entry| entry.waiters.remove(&frame));
     drop(state);
-    waiters.iter().flatten().for_each(|worker| _ = fill_protocol::send(worker, news));
+    waiters
+        .iter()
+        .flatten()
+        .for_each(|worker| _ = fill_protocol::send(worker, news));
 }

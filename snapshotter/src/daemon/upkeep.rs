@@ -37,8 +37,12 @@ pub fn run(daemon: &Daemon) -> Result<()> {
             report(admit(daemon, &catalog));
             asking = without_room(daemon).len();
         }
-        let targets: Vec<_> =
-            daemon.state().entries.values().map(|entry| Arc::clone(&entry.target)).collect();
+        let targets: Vec<_> = daemon
+            .state()
+            .entries
+            .values()
+            .map(|entry| Arc::clone(&entry.target))
+            .collect();
         let (before, mut retired) = (targets.len(), Vec::new());
         for target in targets {
             retired.extend(report(retire(daemon, &catalog, &target)).flatten());
@@ -65,7 +69,10 @@ fn report<T>(result: Result<T>) -> Option<T> {
 
 fn without_room(daemon: &Daemon) -> Vec<Arc<Target>> {
     let state = daemon.state();
-    let waiting = state.entries.values().filter(|entry| entry.wants_rest && !entry.has_room);
+    let waiting = state
+        .entries
+        .values()
+        .filter(|entry| entry.wants_rest && !entry.has_room);
     waiting.map(|entry| Arc::clone(&entry.target)).collect()
 }
 
@@ -75,19 +82,27 @@ fn admit(daemon: &Daemon, catalog: &Catalog) -> Result<()> {
     let budget = Config::load(&daemon.root)?.cache.max_bytes;
     let state = daemon.state();
     let admitted = state.entries.values().filter(|entry| entry.has_room);
-    let mut incoming =
-        admitted.map(|entry| entry.target.fill.arrivals().missing_bytes()).sum::<std::io::Result<u64>>()?;
+    let mut incoming = admitted
+        .map(|entry| entry.target.fill.arrivals().missing_bytes())
+        .sum::<std::io::Result<u64>>()?;
     drop(state);
     eviction::make_room(catalog, &daemon.stores, incoming)?;
     for target in without_room(daemon) {
-        let (id, with_it) = (target.origin.object.id, incoming + target.fill.arrivals().missing_bytes()?);
+        let (id, with_it) = (
+            target.origin.object.id,
+            incoming + target.fill.arrivals().missing_bytes()?,
+        );
         // Evicting for a layer that could never fit would only empty the cache.
         if with_it <= evict::budget_bytes(&daemon.root, budget)?
             && eviction::make_room(catalog, &daemon.stores, with_it)?
         {
             incoming = with_it;
             let mut state = daemon.state();
-            state.entries.get_mut(&id).into_iter().for_each(|entry| entry.has_room = true);
+            state
+                .entries
+                .get_mut(&id)
+                .into_iter()
+                .for_each(|entry| entry.has_room = true);
             state.schedule.fetch_rest(id);
             daemon.wake(Lane::Background);
         }
@@ -96,19 +111,32 @@ fn admit(daemon: &Daemon, catalog: &Catalog) -> Result<()> {
 }
 
 /// Writes the holds that could not be written when their disks started. `read_only` has the stores that refuse them.
-fn hold_unheld(daemon: &Daemon, catalog: &Catalog, read_only: &mut Vec<StoreAddress>) -> Result<()> {
+fn hold_unheld(
+    daemon: &Daemon,
+    catalog: &Catalog,
+    read_only: &mut Vec<StoreAddress>,
+) -> Result<()> {
     let (holds, state) = (catalog.holds()?, daemon.state());
     let is_unheld =
         |id: &LayerId| state.users.contains_key(id) && !holds.iter().any(|hold| hold.protects(*id));
-    let unheld =
-        state.entries.iter().filter(|(id, _)| is_unheld(id)).map(|(_, entry)| entry.target.origin.clone());
+    let unheld = state
+        .entries
+        .iter()
+        .filter(|(id, _)| is_unheld(id))
+        .map(|(_, entry)| entry.target.origin.clone());
     let mut groups = origins::by_store(unheld.collect());
     drop(state);
     groups.retain(|(address, _)| !read_only.contains(address));
     for (address, objects) in groups {
         let store = daemon.stores.at(&address)?;
         identity::confirm(catalog, &*store)?;
-        if hold::keep(catalog, &*store, &Vec::from_iter(objects.iter().map(|object| object.id)))?.is_err() {
+        if hold::keep(
+            catalog,
+            &*store,
+            &Vec::from_iter(objects.iter().map(|object| object.id)),
+        )?
+        .is_err()
+        {
             read_only.push(address);
         }
     }
@@ -121,16 +149,22 @@ fn retire(daemon: &Daemon, catalog: &Catalog, target: &Target) -> Result<Option<
     let is_full = target.fill.arrivals().missing_bytes()? == 0;
     // After a failure, its keepers load it again.
     let sealed = if is_full { target.fill.seal() } else { Ok(()) };
-    let is_named = is_full || daemon.state().users.contains_key(&id) || catalog.is_referenced(id)?;
+    let is_named =
+        is_full || daemon.state().users.contains_key(&id) || catalog.is_referenced(id)?;
     let mut state = daemon.state();
-    let is_worth_it =
-        || is_named && state.schedule.is_busy_with(id) && state.schedule.failures(id) < MAX_FAILURES;
+    let is_worth_it = || {
+        is_named && state.schedule.is_busy_with(id) && state.schedule.failures(id) < MAX_FAILURES
+    };
     if !is_full && (state.users.contains_key(&id) || is_worth_it()) {
         return Ok(None);
     }
     state.schedule.remove(id);
-    let waiters =
-        state.entries.remove(&id).into_iter().flat_map(|entry| entry.waiters.into_values()).flatten();
+    let waiters = state
+        .entries
+        .remove(&id)
+        .into_iter()
+        .flat_map(|entry| entry.waiters.into_values())
+        .flatten();
     waiters.for_each(|worker| _ = fill_protocol::send(&worker, &News::Arrived));
     sealed.map(|()| Some(id))
 }

@@ -27,14 +27,54 @@ const FOREIGN: &[(usize, &[u8], &str, &str)] = &[
     (64, b"\x7f\x10\xda\xbe", "a VDI image", CONVERT),
     (0, b"WithoutFreeSpace", "a Parallels image", CONVERT),
     (0, b"WithouFreSpacExt", "a Parallels image", CONVERT),
-    (0, b"\x3a\xff\x26\xed", "an Android sparse image", "convert it with simg2img"),
-    (0, b"\x1f\x8b\x08", "compressed with gzip", "use \"gzip -dc FILE | snapblk import - SNAPSHOT\""),
-    (0, b"\xfd7zXZ\0", "compressed with xz", "use \"xz -dc FILE | snapblk import - SNAPSHOT\""),
-    (0, b"\x28\xb5\x2f\xfd", "compressed with zstd", "use \"zstd -dc FILE | snapblk import - SNAPSHOT\""),
-    (0, b"\x50\x2a\x4d\x18", "compressed with zstd", "use \"zstd -dc FILE | snapblk import - SNAPSHOT\""),
-    (4, b"1AY&SY", "compressed with bzip2", "use \"bzip2 -dc FILE | snapblk import - SNAPSHOT\""),
-    (0, b"\x04\x22\x4d\x18", "compressed with lz4", "use \"lz4 -dc FILE | snapblk import - SNAPSHOT\""),
-    (0, b"\x02\x21\x4c\x18", "compressed with lz4", "use \"lz4 -dc FILE | snapblk import - SNAPSHOT\""),
+    (
+        0,
+        b"\x3a\xff\x26\xed",
+        "an Android sparse image",
+        "convert it with simg2img",
+    ),
+    (
+        0,
+        b"\x1f\x8b\x08",
+        "compressed with gzip",
+        "use \"gzip -dc FILE | snapblk import - SNAPSHOT\"",
+    ),
+    (
+        0,
+        b"\xfd7zXZ\0",
+        "compressed with xz",
+        "use \"xz -dc FILE | snapblk import - SNAPSHOT\"",
+    ),
+    (
+        0,
+        b"\x28\xb5\x2f\xfd",
+        "compressed with zstd",
+        "use \"zstd -dc FILE | snapblk import - SNAPSHOT\"",
+    ),
+    (
+        0,
+        b"\x50\x2a\x4d\x18",
+        "compressed with zstd",
+        "use \"zstd -dc FILE | snapblk import - SNAPSHOT\"",
+    ),
+    (
+        4,
+        b"1AY&SY",
+        "compressed with bzip2",
+        "use \"bzip2 -dc FILE | snapblk import - SNAPSHOT\"",
+    ),
+    (
+        0,
+        b"\x04\x22\x4d\x18",
+        "compressed with lz4",
+        "use \"lz4 -dc FILE | snapblk import - SNAPSHOT\"",
+    ),
+    (
+        0,
+        b"\x02\x21\x4c\x18",
+        "compressed with lz4",
+        "use \"lz4 -dc FILE | snapblk import - SNAPSHOT\"",
+    ),
     (0, b"PK\x03\x04", "a zip archive", UNPACK),
     (0, b"7z\xbc\xaf\x27\x1c", "a 7z archive", UNPACK),
 ];
@@ -60,14 +100,17 @@ pub fn contents(file: &File, length: u64) -> Result<Holds> {
         return Ok(Holds::CompressedTar);
     }
     let is_at_start = |(at, signature, ..): &&(usize, &[u8], _, _)| {
-        first.get(*at..).is_some_and(|rest| rest.starts_with(signature))
+        first
+            .get(*at..)
+            .is_some_and(|rest| rest.starts_with(signature))
     };
     let (what, remedy) = match FOREIGN.iter().find(is_at_start) {
         Some(&(_, _, what, remedy)) => (what, remedy),
         None if vhs::is_vhs(&first) => return Ok(Holds::Disk(Format::Vhs)),
-        None if last.starts_with(b"conectix") => {
-            ("a VHD image", "convert it with \"qemu-img convert -f vpc -O raw FILE FILE.raw\"")
-        }
+        None if last.starts_with(b"conectix") => (
+            "a VHD image",
+            "convert it with \"qemu-img convert -f vpc -O raw FILE FILE.raw\"",
+        ),
         None => return Ok(Holds::Disk(Format::Raw)),
     };
     Err(Code::Usage.error(format!(
@@ -78,5 +121,6 @@ pub fn contents(file: &File, length: u64) -> Result<Holds> {
 fn unpacks_to_tar(file: &File, length: u64) -> bool {
     let mut first = [0; RECORD_BYTES];
     let unpacked = stream::decompressed(Slice(file, 0..length));
-    unpacked.is_ok_and(|mut unpacked| unpacked.read_exact(&mut first).is_ok()) && archive::is_tar(&first)
+    unpacked.is_ok_and(|mut unpacked| unpacked.read_exact(&mut first).is_ok())
+        && archive::is_tar(&first)
 }

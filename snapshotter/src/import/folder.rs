@@ -17,10 +17,21 @@ use crate::process::Progress;
 const POLL_PERIOD: Duration = Duration::from_millis(5);
 
 /// Seals `layer` with the filesystem, and returns its size.
-pub fn import(tree: &Path, layer: &Layer, size_bytes: Option<u64>, progress: &Progress) -> Result<u64> {
-    if layer.data_path().with_file_name("").canonicalize()?.starts_with(tree.canonicalize()?) {
-        return Err(Code::Usage
-            .error("the root lies inside it, so it would be copied into itself; use a --root elsewhere"));
+pub fn import(
+    tree: &Path,
+    layer: &Layer,
+    size_bytes: Option<u64>,
+    progress: &Progress,
+) -> Result<u64> {
+    if layer
+        .data_path()
+        .with_file_name("")
+        .canonicalize()?
+        .starts_with(tree.canonicalize()?)
+    {
+        return Err(Code::Usage.error(
+            "the root lies inside it, so it would be copied into itself; use a --root elsewhere",
+        ));
     }
     progress.stage("measuring", 0);
     let demand = measure(tree, progress)?;
@@ -58,7 +69,13 @@ fn measure(tree: &Path, progress: &Progress) -> Result<Demand> {
 }
 
 /// Returns what `mkfs.ext4` said, if it failed.
-fn mkfs(tree: &Path, layer: &Layer, size: u64, inodes: u64, progress: &Progress) -> Result<Option<String>> {
+fn mkfs(
+    tree: &Path,
+    layer: &Layer,
+    size: u64,
+    inodes: u64,
+    progress: &Progress,
+) -> Result<Option<String>> {
     // An ordinary user's PATH leaves out the folders that hold it.
     let mut path = std::env::var_os("PATH").unwrap_or_default();
     path.push(":/usr/sbin:/sbin");
@@ -84,9 +101,14 @@ fn mkfs(tree: &Path, layer: &Layer, size: u64, inodes: u64, progress: &Progress)
         &inodes.to_string(),
         "-d",
     ]);
-    command.arg(std::path::absolute(tree)?).arg(layer.data_path()).arg(Block::containing(size).0.to_string());
+    command
+        .arg(std::path::absolute(tree)?)
+        .arg(layer.data_path())
+        .arg(Block::containing(size).0.to_string());
     let mut child = command.spawn().map_err(|error| match error.kind() {
-        io::ErrorKind::NotFound => Code::Failed.error("mkfs.ext4 is not installed; install e2fsprogs"),
+        io::ErrorKind::NotFound => {
+            Code::Failed.error("mkfs.ext4 is not installed; install e2fsprogs")
+        }
         _ => error.into(),
     })?;
     let status = loop {
@@ -94,7 +116,11 @@ fn mkfs(tree: &Path, layer: &Layer, size: u64, inodes: u64, progress: &Progress)
             (Some(status), _) => break status,
             (None, Ok(())) => std::thread::sleep(POLL_PERIOD),
             (None, Err(interrupted)) => {
-                return child.kill().and_then(|()| child.wait()).map_err(Into::into).and(Err(interrupted));
+                return child
+                    .kill()
+                    .and_then(|()| child.wait())
+                    .map_err(Into::into)
+                    .and(Err(interrupted));
             }
         }
     };
@@ -104,7 +130,10 @@ fn mkfs(tree: &Path, layer: &Layer, size: u64, inodes: u64, progress: &Progress)
     Ok((!status.success()).then(|| {
         format!(
             "{} ({status})",
-            String::from_utf8_lossy(&said).split_whitespace().collect::<Vec<_>>().join(" ")
+            String::from_utf8_lossy(&said)
+                .split_whitespace()
+                .collect::<Vec<_>>()
+                .join(" ")
         )
     }))
 }

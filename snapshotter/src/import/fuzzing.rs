@@ -86,7 +86,9 @@ impl Unpacked {
         let mut folders_seen = BTreeSet::new();
         let mut ahead = vec![(Vec::new(), ROOT)];
         while let Some((prefix, id)) = ahead.pop() {
-            let Kind::Folder(folder) = &self.0.node(id).kind else { continue };
+            let Kind::Folder(folder) = &self.0.node(id).kind else {
+                continue;
+            };
             assert!(folders_seen.insert(id.0), "a folder has two names");
             for (name, link) in &folder.links {
                 assert!((1..=255).contains(&name.len()));
@@ -111,10 +113,19 @@ impl Unpacked {
 
         image.set_len(size_bytes)?;
         let contents = layer.contents()?;
-        for piece in contents.extents.of(Content::Data).flat_map(|run| run.pieces(256)) {
-            assert!(piece.end.offset() <= size_bytes, "a block lies past the end of the disk");
+        for piece in contents
+            .extents
+            .of(Content::Data)
+            .flat_map(|run| run.pieces(256))
+        {
+            assert!(
+                piece.end.offset() <= size_bytes,
+                "a block lies past the end of the disk"
+            );
             let mut bytes = vec![0; piece.bytes()];
-            contents.data.read_exact_at(&mut bytes, piece.start.offset())?;
+            contents
+                .data
+                .read_exact_at(&mut bytes, piece.start.offset())?;
             image.write_all_at(&bytes, piece.start.offset())?;
         }
         Ok(())
@@ -129,7 +140,9 @@ fn describe(Node { kind, attributes }: &Node) -> Inode {
             assert!((1..BLOCK_BYTES).contains(&target.len()) && !target.contains(&0));
             InodeKind::Symlink(target.to_vec())
         }
-        Kind::CharacterDevice(Device { major, minor }) => InodeKind::CharacterDevice(*major, *minor),
+        Kind::CharacterDevice(Device { major, minor }) => {
+            InodeKind::CharacterDevice(*major, *minor)
+        }
         Kind::BlockDevice(Device { major, minor }) => InodeKind::BlockDevice(*major, *minor),
         Kind::Fifo => InodeKind::Fifo,
     };
@@ -141,7 +154,11 @@ fn describe(Node { kind, attributes }: &Node) -> Inode {
         uid: attributes.uid,
         gid: attributes.gid,
         modified: i128::from(time.seconds) * 1_000_000_000 + i128::from(time.nanoseconds),
-        xattrs: attributes.xattrs.iter().map(|(name, value)| (name.to_vec(), value.to_vec())).collect(),
+        xattrs: attributes
+            .xattrs
+            .iter()
+            .map(|(name, value)| (name.to_vec(), value.to_vec()))
+            .collect(),
     }
 }
 
@@ -149,12 +166,20 @@ fn describe_file(contents: &Contents) -> InodeKind {
     assert!(contents.size_bytes <= MAX_DISK_BYTES);
     let mut blocks = BTreeMap::new();
     for block in contents.blocks().flat_map(|run| run.pieces(1)) {
-        assert!(block.start.offset() < contents.size_bytes, "a file has data past its end");
+        assert!(
+            block.start.offset() < contents.size_bytes,
+            "a file has data past its end"
+        );
         let mut bytes = vec![0; BLOCK_BYTES];
-        contents.read(&mut bytes, block.start.offset()).expect("a file's data lies inside its archive");
+        contents
+            .read(&mut bytes, block.start.offset())
+            .expect("a file's data lies inside its archive");
         if bytes != ZERO_BLOCK {
             blocks.insert(block.start.0.into(), bytes);
         }
     }
-    InodeKind::File { size_bytes: contents.size_bytes, blocks }
+    InodeKind::File {
+        size_bytes: contents.size_bytes,
+        blocks,
+    }
 }

@@ -65,13 +65,20 @@ pub fn import(
     marks: &Marks,
 ) -> Result<Copied> {
     work.catalog.check_free(name)?;
-    let Imported { layer, size_bytes, image } = build(work, source, stream, size_bytes, format)
+    let Imported {
+        layer,
+        size_bytes,
+        image,
+    } = build(work, source, stream, size_bytes, format)
         .context(|| format!("cannot import {}", source.display()))?;
     let mut record = Record::new(Kind::Snapshot, size_bytes, None, vec![layer.id()]);
     record.details.image = image;
     marks.apply(&mut record);
     let entry = work.catalog.edit(|edit| edit.add(name, &record))?;
-    Ok(Copied { entry, data_bytes: layer.contents()?.extents.bytes(Content::Data) })
+    Ok(Copied {
+        entry,
+        data_bytes: layer.contents()?.extents.bytes(Content::Data),
+    })
 }
 
 fn build(
@@ -86,8 +93,16 @@ fn build(
     let layer = Layer::create(work.catalog.root())?;
     work.litter.push(layer.id());
     let (size_bytes, layer, image) = match input {
-        Input::Folder => (folder::import(source, &layer, wanted_bytes, work.progress)?, layer, None),
-        Input::Tree(tree, image) => (ext4::write(tree, &layer, wanted_bytes, work.progress)?, layer, image),
+        Input::Folder => (
+            folder::import(source, &layer, wanted_bytes, work.progress)?,
+            layer,
+            None,
+        ),
+        Input::Tree(tree, image) => (
+            ext4::write(tree, &layer, wanted_bytes, work.progress)?,
+            layer,
+            image,
+        ),
         Input::Disk(file, length, Format::Raw) => {
             let size = disk_size(length.next_multiple_of(SECTOR_BYTES), wanted_bytes)?;
             raw::import(&file, length, &layer, work.progress)?;
@@ -100,16 +115,34 @@ fn build(
     };
     if layer.digest_file()?.read().is_none() {
         work.progress.stage("hashing", 0);
-        verify::hash(work.catalog.root(), layer.id(), crate::parallel::cpus(), work.progress)?;
+        verify::hash(
+            work.catalog.root(),
+            layer.id(),
+            crate::parallel::cpus(),
+            work.progress,
+        )?;
     }
     work.progress.advance(0)?;
-    Ok(Imported { layer, size_bytes, image })
+    Ok(Imported {
+        layer,
+        size_bytes,
+        image,
+    })
 }
 
-fn read(work: &Work<'_>, source: &Path, stream: Option<File>, format: Option<Format>) -> Result<Input> {
-    let unpacker =
-        Unpacker { source: &source.to_string_lossy(), root: work.catalog.root(), progress: work.progress };
-    let not_a_file = |what| Err(Code::Usage.error(format!("it is {what}, and --format is for files")));
+fn read(
+    work: &Work<'_>,
+    source: &Path,
+    stream: Option<File>,
+    format: Option<Format>,
+) -> Result<Input> {
+    let unpacker = Unpacker {
+        source: &source.to_string_lossy(),
+        root: work.catalog.root(),
+        progress: work.progress,
+    };
+    let not_a_file =
+        |what| Err(Code::Usage.error(format!("it is {what}, and --format is for files")));
     let (tree, image) = match Source::parse(source) {
         Some(_) if format.is_some() => return not_a_file("a container image"),
         Some(Source::Registry(reference)) => unpacker.registry(reference)?,
@@ -123,9 +156,12 @@ fn read(work: &Work<'_>, source: &Path, stream: Option<File>, format: Option<For
             Input::Folder if format.is_some() => return not_a_file("a folder"),
             Input::Tree(tar, _) if saved::is_saved(&tar) => unpacker.saved(&tar, None)?,
             Input::Tree(tar, _)
-                if ["oci-layout", "index.json"].iter().all(|name| tar.file(name).is_some()) =>
+                if ["oci-layout", "index.json"]
+                    .iter()
+                    .all(|name| tar.file(name).is_some()) =>
             {
-                return Err(Code::Usage.error("it is an OCI archive; unpack it with tar, and import oci:DIR"));
+                return Err(Code::Usage
+                    .error("it is an OCI archive; unpack it with tar, and import oci:DIR"));
             }
             input => return Ok(input),
         },
@@ -134,11 +170,16 @@ fn read(work: &Work<'_>, source: &Path, stream: Option<File>, format: Option<For
 }
 
 fn open(path: &Path) -> Result<File> {
-    if_present(File::open(path))?.ok_or_else(|| Code::NotFound.error("there is no such file or folder"))
+    if_present(File::open(path))?
+        .ok_or_else(|| Code::NotFound.error("there is no such file or folder"))
 }
 
 fn read_file(work: &Work<'_>, mut file: File, format: Option<Format>) -> Result<Input> {
-    let (root, progress, kind) = (work.catalog.root(), work.progress, file.metadata()?.file_type());
+    let (root, progress, kind) = (
+        work.catalog.root(),
+        work.progress,
+        file.metadata()?.file_type(),
+    );
     if kind.is_dir() {
         return Ok(Input::Folder);
     }
@@ -148,14 +189,19 @@ fn read_file(work: &Work<'_>, mut file: File, format: Option<Format>) -> Result<
         file = stream::spool(root, Counted(file, progress), progress)?;
     }
     let length = file.seek(SeekFrom::End(0))?;
-    let tar = match format
-        .map_or_else(|| detect::contents(&file, length), |format| Ok(Holds::Disk(format)))?
-    {
+    let tar = match format.map_or_else(
+        || detect::contents(&file, length),
+        |format| Ok(Holds::Disk(format)),
+    )? {
         Holds::Disk(format) => return Ok(Input::Disk(file, length, format)),
         Holds::Tar => file,
         Holds::CompressedTar => {
             progress.stage("decompressing", length);
-            stream::spool(root, stream::decompressed(Counted(Slice(&file, 0..length), progress))?, progress)?
+            stream::spool(
+                root,
+                stream::decompressed(Counted(Slice(&file, 0..length), progress))?,
+                progress,
+            )?
         }
     };
     progress.stage("reading the tar", 0);
@@ -182,17 +228,25 @@ fn import_vhs(
     size_bytes: Option<u64>,
 ) -> Result<(Layer, u64)> {
     let mut footer = [0; FOOTER_BYTES];
-    let read =
-        length.checked_sub(FOOTER_BYTES as u64).map(|at| file.read_exact_at(&mut footer, at)).transpose()?;
+    let read = length
+        .checked_sub(FOOTER_BYTES as u64)
+        .map(|at| file.read_exact_at(&mut footer, at))
+        .transpose()?;
     let place = Index::offset_in(&footer)..length;
     if read.is_none() || place.is_empty() || place.end - place.start > MAX_INDEX_BYTES as u64 {
-        return Err(Code::Corrupt.error("it does not end as a VHS does; it may have been cut short"));
+        return Err(
+            Code::Corrupt.error("it does not end as a VHS does; it may have been cut short")
+        );
     }
     let object = Object::Local(file, path);
     let (index, _) = object.index(place)?;
     let size = disk_size(index.size_bytes, size_bytes)?;
     let fill = download::begin(layer, &index)?.map_err(|layer| layer.lost())?;
-    let downloads = [Download { object, index, fill }];
+    let downloads = [Download {
+        object,
+        index,
+        fill,
+    }];
     download::download(&downloads, work.progress)?;
     let [Download { fill, .. }] = downloads;
     work.progress.stage("syncing", 0);

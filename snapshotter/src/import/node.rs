@@ -18,7 +18,11 @@ pub fn quoted(bytes: impl AsRef<[u8]>) -> String {
     const MAX_SHOWN_BYTES: usize = 200;
     let bytes = bytes.as_ref();
     let (shown, rest) = bytes.split_at(bytes.len().min(MAX_SHOWN_BYTES));
-    format!("{:?}{}", String::from_utf8_lossy(shown), if rest.is_empty() { "" } else { "…" })
+    format!(
+        "{:?}{}",
+        String::from_utf8_lossy(shown),
+        if rest.is_empty() { "" } else { "…" }
+    )
 }
 
 pub struct Node {
@@ -105,11 +109,20 @@ impl Contents {
     pub fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         buffer.fill(0);
         let end = offset + buffer.len() as u64;
-        let first = self.pieces.partition_point(|piece| piece.file_offset + piece.bytes <= offset);
-        for piece in self.pieces[first..].iter().take_while(|piece| piece.file_offset < end) {
-            let (from, to) = (piece.file_offset.max(offset), (piece.file_offset + piece.bytes).min(end));
+        let first = self
+            .pieces
+            .partition_point(|piece| piece.file_offset + piece.bytes <= offset);
+        for piece in self.pieces[first..]
+            .iter()
+            .take_while(|piece| piece.file_offset < end)
+        {
+            let (from, to) = (
+                piece.file_offset.max(offset),
+                (piece.file_offset + piece.bytes).min(end),
+            );
             let part = &mut buffer[index(from - offset)..index(to - offset)];
-            self.archive.read_exact_at(part, piece.archive_offset + from - piece.file_offset)?;
+            self.archive
+                .read_exact_at(part, piece.archive_offset + from - piece.file_offset)?;
         }
         Ok(())
     }
@@ -117,7 +130,10 @@ impl Contents {
     /// The bytes that the archive stores, which for a file without holes are the file.
     pub fn stored(&self) -> Slice<'_> {
         let start = self.pieces.first().map_or(0, |first| first.archive_offset);
-        let end = self.pieces.last().map_or(0, |last| last.archive_offset + last.bytes);
+        let end = self
+            .pieces
+            .last()
+            .map_or(0, |last| last.archive_offset + last.bytes);
         Slice(&self.archive, start..end)
     }
 }

@@ -43,7 +43,10 @@ pub struct Counted<'a, R>(pub R, pub &'a Progress);
 
 impl<R: Read> Read for Counted<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.0.read(buffer).map_err(|error| carried(unwrapped(error)))?;
+        let count = self
+            .0
+            .read(buffer)
+            .map_err(|error| carried(unwrapped(error)))?;
         self.1.advance(count as u64).map_err(carried)?;
         Ok(count)
     }
@@ -53,7 +56,11 @@ impl<R: Read> Read for Counted<'_, R> {
 /// [`carried`] is taken for the decoder's own.
 pub fn decompressed<'a>(mut source: impl Read + 'a) -> Result<Box<dyn Read + 'a>> {
     let mut magic = Vec::new();
-    source.by_ref().take(4).read_to_end(&mut magic).map_err(unwrapped)?;
+    source
+        .by_ref()
+        .take(4)
+        .read_to_end(&mut magic)
+        .map_err(unwrapped)?;
     let mut whole = BufReader::with_capacity(STEP_BYTES, io::Cursor::new(magic).chain(source));
     Ok(match whole.fill_buf().map_err(unwrapped)? {
         [0x1f, 0x8b, 8, _] => Box::new(Decoded("gzip", Gzip(Some(GzDecoder::new(whole))))),
@@ -77,7 +84,12 @@ impl<R: BufRead> Read for Gzip<R> {
             let rest = member.get_mut().fill_buf()?;
             match rest.iter().take_while(|&&byte| byte == 0).count() {
                 0 if rest.is_empty() => self.0 = None,
-                0 => self.0 = self.0.take().map(|member| GzDecoder::new(member.into_inner())),
+                0 => {
+                    self.0 = self
+                        .0
+                        .take()
+                        .map(|member| GzDecoder::new(member.into_inner()))
+                }
                 padding => member.get_mut().consume(padding),
             }
         }
@@ -92,8 +104,9 @@ impl<R: Read> Read for Decoded<R> {
         self.1.read(buffer).map_err(|error| {
             carried(error.downcast::<Error>().unwrap_or_else(|error| {
                 let method = self.0;
-                Code::Corrupt
-                    .error(format!("its {method} stream is damaged or cut short ({error}); get a sound copy"))
+                Code::Corrupt.error(format!(
+                    "its {method} stream is damaged or cut short ({error}); get a sound copy"
+                ))
             }))
         })
     }
@@ -102,7 +115,13 @@ impl<R: Read> Read for Decoded<R> {
 /// Copies `source` into a sparse file that has no name, and so vanishes however this process ends.
 pub fn spool(root: &Root, mut source: impl Read, progress: &Progress) -> Result<File> {
     let (file, mut step, mut offset) = (tempfile::tempfile_in(root.run())?, Vec::new(), 0);
-    while source.by_ref().take(STEP_BYTES as u64).read_to_end(&mut step).map_err(unwrapped)? > 0 {
+    while source
+        .by_ref()
+        .take(STEP_BYTES as u64)
+        .read_to_end(&mut step)
+        .map_err(unwrapped)?
+        > 0
+    {
         let length = step.len() as u64;
         if offset + length > MAX_DISK_BYTES {
             return Err(Code::Usage.error("it is longer than the largest disk, 8 TiB"));

@@ -35,13 +35,23 @@ pub struct Tree {
 
 impl Default for Tree {
     fn default() -> Self {
-        Self { nodes: vec![folder(0o755)], layer: 0, memory_bytes: 0 }
+        Self {
+            nodes: vec![folder(0o755)],
+            layer: 0,
+            memory_bytes: 0,
+        }
     }
 }
 
 /// An empty folder that root owns.
 pub fn folder(mode: u16) -> Node {
-    Node { kind: Kind::Folder(Folder::default()), attributes: Attributes { mode, ..Attributes::default() } }
+    Node {
+        kind: Kind::Folder(Folder::default()),
+        attributes: Attributes {
+            mode,
+            ..Attributes::default()
+        },
+    }
 }
 
 impl Tree {
@@ -54,7 +64,11 @@ impl Tree {
     pub fn add(&mut self, path: &[u8], item: Item) -> Result<()> {
         let mut parents = normalized(path);
         let Some(name) = parents.pop() else {
-            let Item::Node(Node { kind: Kind::Folder(_), attributes }) = item else {
+            let Item::Node(Node {
+                kind: Kind::Folder(_),
+                attributes,
+            }) = item
+            else {
                 return Err(unsound("it names the root, and is not a folder"));
             };
             self.nodes[ROOT.0].attributes = attributes;
@@ -102,7 +116,9 @@ impl Tree {
     }
 
     pub fn child(&self, parent: NodeId, name: &[u8]) -> Option<NodeId> {
-        let Kind::Folder(folder) = &self.node(parent).kind else { return None };
+        let Kind::Folder(folder) = &self.node(parent).kind else {
+            return None;
+        };
         folder.links.get(name).map(|link| link.node)
     }
 
@@ -116,7 +132,10 @@ impl Tree {
         let mut merged = Vec::new();
         if marker == OPAQUE {
             merged.push(self.make_folders(parents)?);
-        } else if let Some(folder) = self.find(parents).and_then(|parent| self.folder_mut(parent)) {
+        } else if let Some(folder) = self
+            .find(parents)
+            .and_then(|parent| self.folder_mut(parent))
+        {
             match folder.links.get(name) {
                 Some(link) if link.layer == layer => merged.push(link.node),
                 _ => drop(folder.links.remove(name)),
@@ -124,7 +143,10 @@ impl Tree {
         }
         while let Some(id) = merged.pop() {
             // Each folder is cleared once a layer, or repeated markers would take quadratic time.
-            if let Some(folder) = self.folder_mut(id).filter(|folder| folder.oldest_layer < layer) {
+            if let Some(folder) = self
+                .folder_mut(id)
+                .filter(|folder| folder.oldest_layer < layer)
+            {
                 folder.oldest_layer = layer;
                 folder.links.retain(|_, link| link.layer == layer);
                 merged.extend(folder.links.values().map(|link| link.node));
@@ -135,10 +157,17 @@ impl Tree {
 
     fn link_target(&self, path: &[u8]) -> Result<NodeId> {
         let mut parents = normalized(path);
-        let target = parents.pop().and_then(|name| self.child(self.find(&parents)?, name));
-        target.filter(|&target| !self.is_folder(target)).ok_or_else(|| {
-            unsound(format!("it is a hard link to {}, which is no file in the image", quoted(path)))
-        })
+        let target = parents
+            .pop()
+            .and_then(|name| self.child(self.find(&parents)?, name));
+        target
+            .filter(|&target| !self.is_folder(target))
+            .ok_or_else(|| {
+                unsound(format!(
+                    "it is a hard link to {}, which is no file in the image",
+                    quoted(path)
+                ))
+            })
     }
 
     fn find(&self, path: &[&[u8]]) -> Option<NodeId> {
@@ -176,8 +205,11 @@ impl Tree {
 
     /// Makes the folders that are missing on the way, and marks the others as part of this layer.
     fn make_folders(&mut self, path: &[&[u8]]) -> Result<NodeId> {
-        let steps: Vec<(Bytes, _)> =
-            self.resolve(path)?.into_iter().map(|(name, node)| (name.into(), node)).collect();
+        let steps: Vec<(Bytes, _)> = self
+            .resolve(path)?
+            .into_iter()
+            .map(|(name, node)| (name.into(), node))
+            .collect();
         steps.into_iter().try_fold(ROOT, |parent, (name, node)| {
             let node = node.unwrap_or_else(|| self.push(folder(0o755)));
             self.link(parent, &name, node).map(|()| node)
@@ -186,10 +218,17 @@ impl Tree {
 
     fn link(&mut self, parent: NodeId, name: &[u8], node: NodeId) -> Result<()> {
         if name.len() > MAX_NAME_BYTES || name.contains(&0) {
-            return Err(unsound("a name in its path is longer than 255 bytes, or has a NUL in it"));
+            return Err(unsound(
+                "a name in its path is longer than 255 bytes, or has a NUL in it",
+            ));
         }
-        let link = Link { node, layer: self.layer };
-        let folder = self.folder_mut(parent).ok_or_else(|| unsound("its path leads through a file"))?;
+        let link = Link {
+            node,
+            layer: self.layer,
+        };
+        let folder = self
+            .folder_mut(parent)
+            .ok_or_else(|| unsound("its path leads through a file"))?;
         if let Some(old) = folder.links.get_mut(name) {
             *old = link;
             return Ok(());
@@ -207,8 +246,9 @@ impl Tree {
     fn charge(&mut self, bytes: usize) -> Result<()> {
         self.memory_bytes += bytes;
         if self.memory_bytes > MAX_MEMORY_BYTES {
-            return Err(Code::Unsupported
-                .error("the entries up to it take over 2 GiB of memory; import a disk image instead"));
+            return Err(Code::Unsupported.error(
+                "the entries up to it take over 2 GiB of memory; import a disk image instead",
+            ));
         }
         Ok(())
     }
@@ -224,7 +264,9 @@ impl Tree {
 /// The memory that a node holds beyond its own size.
 fn weight(node: &Node) -> usize {
     let xattrs = node.attributes.xattrs.iter();
-    let xattr_bytes: usize = xattrs.map(|pair| 2 * size_of_val(pair) + pair.0.len() + pair.1.len()).sum();
+    let xattr_bytes: usize = xattrs
+        .map(|pair| 2 * size_of_val(pair) + pair.0.len() + pair.1.len())
+        .sum();
     match &node.kind {
         Kind::File(contents) => xattr_bytes + contents.pieces.capacity() * size_of::<Piece>(),
         Kind::Symlink(target) => xattr_bytes + target.len(),
@@ -233,7 +275,8 @@ fn weight(node: &Node) -> usize {
 }
 
 fn names(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
-    path.split(|&byte| byte == b'/').filter(|name| !matches!(*name, b"" | b"."))
+    path.split(|&byte| byte == b'/')
+        .filter(|name| !matches!(*name, b"" | b"."))
 }
 
 /// An entry's own `..` cancels the name before it, as in Docker, and at the root does nothing.
@@ -258,7 +301,12 @@ mod tests {
     /// A layer's entries are words: `folder/`, `symlink>target`, `link=target`, or else a FIFO.
     fn apply(layers: &[&str]) -> Result<String> {
         let (mut tree, bytes) = (Tree::default(), |text: &str| Bytes::from(text.as_bytes()));
-        let node = |kind| Item::Node(Node { kind, attributes: Attributes::default() });
+        let node = |kind| {
+            Item::Node(Node {
+                kind,
+                attributes: Attributes::default(),
+            })
+        };
         for layer in layers {
             tree.start_layer();
             for word in layer.split(' ') {
@@ -275,10 +323,16 @@ mod tests {
     }
 
     fn paths(tree: &Tree, id: NodeId, prefix: &str) -> Vec<String> {
-        let Kind::Folder(folder) = &tree.node(id).kind else { return Vec::new() };
+        let Kind::Folder(folder) = &tree.node(id).kind else {
+            return Vec::new();
+        };
         let below = |(name, link): (&Bytes, &Link)| {
             let path = format!("{prefix}{}", String::from_utf8_lossy(name));
-            [vec![path.clone()], paths(tree, link.node, &format!("{path}/"))].concat()
+            [
+                vec![path.clone()],
+                paths(tree, link.node, &format!("{path}/")),
+            ]
+            .concat()
         };
         folder.links.iter().flat_map(below).collect()
     }
@@ -290,7 +344,10 @@ mod tests {
             (["a/x", "a/y .wh.a"], "a a/y"),
             (["a/x", ".wh.a a/y"], "a a/y"),
             (["a", "b .wh.b gone/.wh.c .wh. .wh..."], "a b"),
-            (["a/x a/sub/x", "a/sub/y a/.wh..wh..opq a/z"], "a a/sub a/sub/y a/z"),
+            (
+                ["a/x a/sub/x", "a/sub/y a/.wh..wh..opq a/z"],
+                "a a/sub a/sub/y a/z",
+            ),
             (["a b=a", ".wh.a .wh..wh.plnk/1"], "b"),
             (["usr/x lib>usr", "lib/ lib/.wh..wh..opq"], "lib usr usr/x"),
         ] {
@@ -300,28 +357,47 @@ mod tests {
 
     #[test]
     fn folders_merge_and_anything_else_replaces() {
-        assert_eq!(apply(&["a/x b/x c", "a/ b c/ c/x"]).unwrap(), "a a/x b c c/x");
+        assert_eq!(
+            apply(&["a/x b/x c", "a/ b c/ c/x"]).unwrap(),
+            "a a/x b c c/x"
+        );
     }
 
     #[test]
     fn every_path_resolves_inside_the_tree() {
         assert_eq!(apply(&["../../a /b c/../../d"]).unwrap(), "a b d");
-        assert_eq!(apply(&["d/up>../../.. d/up/a d/abs>/e d/abs/b"]).unwrap(), "a d d/abs d/up e e/b");
+        assert_eq!(
+            apply(&["d/up>../../.. d/up/a d/abs>/e d/abs/b"]).unwrap(),
+            "a d d/abs d/up e e/b"
+        );
         assert_eq!(apply(&["a b=../../a"]).unwrap(), "a b");
     }
 
     #[test]
     fn an_entry_that_no_filesystem_could_hold_is_refused() {
         let long = "n".repeat(256);
-        for layer in ["a>b b>a a/x", "a a/x", "a=/etc/passwd", "a/ b=a", "..", "a\0b", &long] {
+        for layer in [
+            "a>b b>a a/x",
+            "a a/x",
+            "a=/etc/passwd",
+            "a/ b=a",
+            "..",
+            "a\0b",
+            &long,
+        ] {
             assert_eq!(apply(&[layer]).unwrap_err().code, Code::Corrupt, "{layer}");
         }
     }
 
     #[test]
     fn a_tree_stops_growing_at_its_memory_limit() {
-        let mut tree = Tree { memory_bytes: MAX_MEMORY_BYTES - 10 * ENTRY_BYTES, ..Tree::default() };
-        let error = tree.add("a/".repeat(100).as_bytes(), Item::Node(folder(0))).unwrap_err();
+        let mut tree = Tree {
+            memory_bytes: MAX_MEMORY_BYTES - 10 * ENTRY_BYTES,
+            ..Tree::default()
+        };
+        let error = tree
+            .add("a/".repeat(100).as_bytes(), Item::Node(folder(0)))
+            .unwrap_err();
         assert_eq!((error.code, tree.id_limit()), (Code::Unsupported, 11));
     }
 }

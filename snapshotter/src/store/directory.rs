@@ -38,8 +38,12 @@ impl Directory {
     fn open(&self, key: &str) -> Result<Option<File>> {
         // Opening a FIFO that someone left here would otherwise wait for ever.
         let nonblocking = rustix::fs::OFlags::NONBLOCK.bits().cast_signed();
-        let opened =
-            if_present(File::options().read(true).custom_flags(nonblocking).open(self.top().join(key)));
+        let opened = if_present(
+            File::options()
+                .read(true)
+                .custom_flags(nonblocking)
+                .open(self.top().join(key)),
+        );
         match opened.map_err(|error| Code::Unavailable.error(error.to_string()))? {
             Some(file) if !file.metadata()?.is_file() => {
                 Err(Code::Corrupt.error("the object is not a regular file"))
@@ -60,8 +64,14 @@ impl Directory {
                 .tempfile_in(folder)
         };
         // A delete may take the folder away while it is still empty.
-        let file = (0..4).find_map(|_| if_present(start()).transpose()).unwrap_or_else(start)?;
-        Ok(Pending { top: self.top(), path, file })
+        let file = (0..4)
+            .find_map(|_| if_present(start()).transpose())
+            .unwrap_or_else(start)?;
+        Ok(Pending {
+            top: self.top(),
+            path,
+            file,
+        })
     }
 
     fn write(&self, key: &str, bytes: &[u8], replace: bool) -> io::Result<bool> {
@@ -72,20 +82,34 @@ impl Directory {
 
     /// The files whose keys start with `prefix`, unfinished ones included.
     fn walk(&self, prefix: &str) -> Result<Vec<Listed>> {
-        let folder = self.top().join(prefix.rsplit_once('/').map_or("", |(folder, _)| folder));
+        let folder = self
+            .top()
+            .join(prefix.rsplit_once('/').map_or("", |(folder, _)| folder));
         let describe = |entry: walkdir::Result<walkdir::DirEntry>| {
             let entry = entry?;
-            let key = entry.path().strip_prefix(self.top()).ok().and_then(Path::to_str);
-            let Some(key) = key.filter(|key| !entry.file_type().is_dir() && key.starts_with(prefix)) else {
+            let key = entry
+                .path()
+                .strip_prefix(self.top())
+                .ok()
+                .and_then(Path::to_str);
+            let Some(key) =
+                key.filter(|key| !entry.file_type().is_dir() && key.starts_with(prefix))
+            else {
                 return Ok(None);
             };
             let file = entry.metadata()?;
-            Ok(Some(Listed { key: key.into(), bytes: file.len(), modified: file.modified()? }))
+            Ok(Some(Listed {
+                key: key.into(),
+                bytes: file.len(),
+                modified: file.modified()?,
+            }))
         };
         let listed = walkdir::WalkDir::new(folder)
             .into_iter()
             .filter_map(|entry| if_present(describe(entry)).map(Option::flatten).transpose());
-        listed.collect::<io::Result<_>>().map_err(|error| Code::Unavailable.error(error.to_string()))
+        listed
+            .collect::<io::Result<_>>()
+            .map_err(|error| Code::Unavailable.error(error.to_string()))
     }
 }
 
@@ -95,21 +119,34 @@ impl Store for Directory {
     }
 
     fn get(&self, key: &str, max_bytes: u64) -> Result<Option<Vec<u8>>> {
-        let Some(file) = self.open(key)? else { return Ok(None) };
+        let Some(file) = self.open(key)? else {
+            return Ok(None);
+        };
         let mut bytes = Vec::new();
         file.take(max_bytes + 1).read_to_end(&mut bytes)?;
-        if bytes.len() as u64 > max_bytes { Err(super::too_long(max_bytes)) } else { Ok(Some(bytes)) }
+        if bytes.len() as u64 > max_bytes {
+            Err(super::too_long(max_bytes))
+        } else {
+            Ok(Some(bytes))
+        }
     }
 
     fn length(&self, key: &str) -> Result<Option<u64>> {
-        Ok(self.open(key)?.map(|file| file.metadata()).transpose()?.map(|file| file.len()))
+        Ok(self
+            .open(key)?
+            .map(|file| file.metadata())
+            .transpose()?
+            .map(|file| file.len()))
     }
 
     fn read<'a>(&'a self, key: &'a str, range: Range<u64>) -> Result<Box<dyn Body + 'a>> {
         match self.open(key)? {
             Some(file) => {
                 Counter::DownloadedBytes.add(&self.root, range.end - range.start);
-                Ok(Box::new(FileBody { file, offset: range.start }))
+                Ok(Box::new(FileBody {
+                    file,
+                    offset: range.start,
+                }))
             }
             None => Err(self.check_exists().err().unwrap_or_else(super::missing)),
         }
@@ -118,7 +155,11 @@ impl Store for Directory {
     fn peek(&self, key: &str, range: Range<u64>) -> Result<Peeked> {
         let mut bytes = vec![0; index(range.end - range.start)];
         let read = self.open(key).and_then(|file| {
-            FileBody { file: file.ok_or_else(super::missing)?, offset: range.start }.fill(&mut bytes)
+            FileBody {
+                file: file.ok_or_else(super::missing)?,
+                offset: range.start,
+            }
+            .fill(&mut bytes)
         });
         match read {
             Ok(()) => Ok(Peeked::Bytes(bytes)),
@@ -135,7 +176,11 @@ impl Store for Directory {
             Err(error) if matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem) => {
                 Ok(Created::Denied(error.into()))
             }
-            created => Ok(if created? { Created::Yes } else { Created::Taken }),
+            created => Ok(if created? {
+                Created::Yes
+            } else {
+                Created::Taken
+            }),
         }
     }
 
@@ -146,9 +191,15 @@ impl Store for Directory {
     fn delete(&self, key: &str) -> Result<()> {
         let path = self.top().join(key);
         if_present(fs::remove_file(&path))?;
-        let folders = || path.ancestors().skip(1).take_while(|&folder| folder != self.top());
+        let folders = || {
+            path.ancestors()
+                .skip(1)
+                .take_while(|&folder| folder != self.top())
+        };
         // Deletes are durable in order: a mark must not go before its object has.
-        folders().take(1).try_for_each(|folder| if_present(medium::sync_folder(folder)).map(drop))?;
+        folders()
+            .take(1)
+            .try_for_each(|folder| if_present(medium::sync_folder(folder)).map(drop))?;
         let _ = folders().try_for_each(fs::remove_dir);
         Ok(())
     }
@@ -169,11 +220,17 @@ impl Store for Directory {
         let is_unfinished = |file: &Listed| {
             let (folder, name) = file.key.rsplit_once('/').unwrap_or(("", &file.key));
             keys::is_own_folder(folder)
-                && name.strip_prefix(UNFINISHED).is_some_and(|rest| rest.len() == RANDOM_BYTES)
+                && name
+                    .strip_prefix(UNFINISHED)
+                    .is_some_and(|rest| rest.len() == RANDOM_BYTES)
         };
         let files = self.walk("")?.into_iter().filter(is_unfinished);
         Ok(files
-            .map(|file| Unfinished { id: file.key.clone(), key: file.key, started: file.modified })
+            .map(|file| Unfinished {
+                id: file.key.clone(),
+                key: file.key,
+                started: file.modified,
+            })
             .collect())
     }
 
@@ -187,8 +244,10 @@ impl Store for Directory {
         if self.root.default_store() == self.top() || self.top().is_dir() {
             return Ok(());
         }
-        Err(Code::Unavailable
-            .error(format!("the store {} is not a directory; check --store", self.address.url)))
+        Err(Code::Unavailable.error(format!(
+            "the store {} is not a directory; check --store",
+            self.address.url
+        )))
     }
 }
 
@@ -200,9 +259,14 @@ pub struct FileBody {
 
 impl Body for FileBody {
     fn fill(&mut self, bytes: &mut [u8]) -> Result<()> {
-        let fits = self.offset.checked_add(bytes.len() as u64).is_some_and(|end| i64::try_from(end).is_ok());
+        let fits = self
+            .offset
+            .checked_add(bytes.len() as u64)
+            .is_some_and(|end| i64::try_from(end).is_ok());
         match fits.then(|| self.file.read_exact_at(bytes, self.offset)) {
-            Some(Err(error)) if error.kind() != io::ErrorKind::UnexpectedEof => return Err(error.into()),
+            Some(Err(error)) if error.kind() != io::ErrorKind::UnexpectedEof => {
+                return Err(error.into());
+            }
             Some(Ok(())) => self.offset += bytes.len() as u64,
             _ => return Err(super::truncated()),
         }
@@ -220,8 +284,11 @@ impl Pending<'_> {
     /// Returns false if the key is taken.
     fn publish(self, replace: bool) -> io::Result<bool> {
         medium::sync(self.file.as_file())?;
-        let named =
-            if replace { self.file.persist(&self.path) } else { self.file.persist_noclobber(&self.path) };
+        let named = if replace {
+            self.file.persist(&self.path)
+        } else {
+            self.file.persist_noclobber(&self.path)
+        };
         let created = match named {
             Err(failed) if failed.error.kind() == io::ErrorKind::AlreadyExists => false,
             other => other.map(|_| true)?,
@@ -232,7 +299,9 @@ impl Pending<'_> {
             .skip(1)
             .take_while(|folder| folder.starts_with(self.top))
             .try_for_each(|folder| if_present(medium::sync_folder(folder)).map(drop))?;
-        self.top.parent().inspect(|above| _ = medium::sync_folder(above));
+        self.top
+            .parent()
+            .inspect(|above| _ = medium::sync_folder(above));
         Ok(created)
     }
 }
@@ -243,6 +312,8 @@ impl Upload for Pending<'_> {
     }
 
     fn finish(self: Box<Self>) -> Result<()> {
-        self.publish(true).map(drop).context(|| "cannot finish the object")
+        self.publish(true)
+            .map(drop)
+            .context(|| "cannot finish the object")
     }
 }

@@ -26,15 +26,23 @@ impl Hedge {
     /// `send` must be safe to repeat.
     pub async fn run<F: Future>(&self, send: impl Fn() -> F) -> F::Output {
         let state = || self.0.lock().expect("no holder of the state panics");
-        let (started, patience) = (Instant::now(), (state().0 * SLOW_FACTOR).max(LEAST_PATIENCE));
+        let (started, patience) = (
+            Instant::now(),
+            (state().0 * SLOW_FACTOR).max(LEAST_PATIENCE),
+        );
         let spend = || {
             let credits = &mut state().1;
-            credits.checked_sub(HEDGE_CREDITS).map(|left| *credits = left).is_some()
+            credits
+                .checked_sub(HEDGE_CREDITS)
+                .map(|left| *credits = left)
+                .is_some()
         };
         let mut first = pin!(send());
         let answer = match tokio::time::timeout(patience, &mut first).await {
             Ok(answer) => answer,
-            Err(_) if spend() => tokio::select! { answer = first => answer, answer = send() => answer },
+            Err(_) if spend() => {
+                tokio::select! { answer = first => answer, answer = send() => answer }
+            }
             Err(_) => first.await,
         };
         let (usual, credits) = &mut *state();

@@ -37,13 +37,23 @@ pub fn generations(name: &Name) -> String {
 
 /// Generations are numbered downwards, so that the newest is the first in a list of any length.
 pub fn manifest(name: &Name, generation: u64) -> String {
-    format!("{}{:010}.json", generations(name), MAX_GENERATION - generation)
+    format!(
+        "{}{:010}.json",
+        generations(name),
+        MAX_GENERATION - generation
+    )
 }
 
 /// The inverse of [`manifest`].
 pub fn parse_manifest(key: &str) -> Option<(Name, u64)> {
-    let (name, number) = key.strip_prefix("names/")?.strip_suffix(".json")?.split_once("@/")?;
-    let parsed = (name.parse().ok()?, MAX_GENERATION.checked_sub(number.parse().ok()?)?);
+    let (name, number) = key
+        .strip_prefix("names/")?
+        .strip_suffix(".json")?
+        .split_once("@/")?;
+    let parsed = (
+        name.parse().ok()?,
+        MAX_GENERATION.checked_sub(number.parse().ok()?)?,
+    );
     (parsed.1 > 0 && manifest(&parsed.0, parsed.1) == key).then_some(parsed)
 }
 
@@ -60,13 +70,20 @@ pub fn pointer(id: RecordId, name: &Name, generation: u64) -> String {
 /// The name and the generation that a pointer leads to.
 pub fn parse_pointer(key: &str) -> Option<(Name, u64)> {
     let (id, place) = key.strip_prefix(POINTERS)?.split_once('/')?;
-    let Ok(Reference::Generation(name, generation)) = place.parse() else { return None };
+    let Ok(Reference::Generation(name, generation)) = place.parse() else {
+        return None;
+    };
     (pointer(id.parse().ok()?, &name, generation) == key).then_some((name, generation))
 }
 
 /// The layer of which `key` is a copy.
 pub fn parse_layer(key: &str) -> Option<LayerId> {
-    key.strip_prefix(LAYERS)?.split_once('/')?.0.parse().ok().filter(|&id| is_layer(id, key))
+    key.strip_prefix(LAYERS)?
+        .split_once('/')?
+        .0
+        .parse()
+        .ok()
+        .filter(|&id| is_layer(id, key))
 }
 
 /// The mark that `gc` puts on a layer's object before it may delete that.
@@ -95,7 +112,10 @@ pub fn hints(subject: Subject) -> String {
 /// The snapshot whose hints have this key.
 pub fn parse_hints(key: &str) -> Option<RecordId> {
     let id = key.strip_prefix(HINTS)?.split('.').next()?.parse().ok()?;
-    Part::ALL.into_iter().any(|part| hints(Subject(id, part)) == key).then_some(id)
+    Part::ALL
+        .into_iter()
+        .any(|part| hints(Subject(id, part)) == key)
+        .then_some(id)
 }
 
 /// Whether snapblk writes objects into this folder, which is given without its last slash.
@@ -104,7 +124,9 @@ pub fn is_own_folder(folder: &str) -> bool {
         None => ["", "holds", "hints"].contains(&folder),
         Some(("layers" | "marks", id)) => looks_like_id(id),
         Some(("ids", rest)) => rest.split('/').next().is_some_and(looks_like_id),
-        Some(("names", rest)) => rest.strip_suffix('@').is_some_and(|name| name.parse::<Name>().is_ok()),
+        Some(("names", rest)) => rest
+            .strip_suffix('@')
+            .is_some_and(|name| name.parse::<Name>().is_ok()),
         Some(_) => false,
     }
 }
@@ -127,6 +149,9 @@ mod tests {
         let id = LayerId::random();
         assert!(is_layer(id, &new_layer(id)));
         assert!(!is_layer(id, &new_layer(LayerId::random())));
-        assert!(!is_layer(id, &format!("layers/{id}/../../../etc/passwd.vhs")));
+        assert!(!is_layer(
+            id,
+            &format!("layers/{id}/../../../etc/passwd.vhs")
+        ));
     }
 }

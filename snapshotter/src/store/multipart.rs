@@ -29,7 +29,10 @@ const LEAST_PART_BYTES_PER_SECOND: u64 = 8 << 10;
 
 /// Every part but the last has this length: some stores accept nothing else.
 fn part_bytes(max_object_bytes: u64) -> u64 {
-    max_object_bytes.div_ceil(MAX_PARTS).next_multiple_of(1 << 20).max(LEAST_PART_BYTES)
+    max_object_bytes
+        .div_ceil(MAX_PARTS)
+        .next_multiple_of(1 << 20)
+        .max(LEAST_PART_BYTES)
 }
 
 enum Part {
@@ -42,9 +45,12 @@ impl Part {
     async fn into_body(self) -> Result<(ByteStream, Option<NamedTempFile>)> {
         match self {
             Self::Memory(bytes) => Ok((bytes.into(), None)),
-            Self::Spooled(file) => {
-                Ok((ByteStream::from_path(file.path()).await.map_err(std::io::Error::from)?, Some(file)))
-            }
+            Self::Spooled(file) => Ok((
+                ByteStream::from_path(file.path())
+                    .await
+                    .map_err(std::io::Error::from)?,
+                Some(file),
+            )),
         }
     }
 }
@@ -97,12 +103,15 @@ impl<'a> Multipart<'a> {
         let (S3 { client, bucket, .. }, runtime) = (self.store, runtime());
         let key = self.store.full_key(self.key);
         if self.upload_id.is_none() {
-            let create = encrypted!(self.store, client.create_multipart_upload().bucket(bucket).key(&key));
+            let create = encrypted!(
+                self.store,
+                client.create_multipart_upload().bucket(bucket).key(&key)
+            );
             let created = runtime.block_on(create.set_storage_class(self.storage_class()).send());
             self.upload_id = created.map_err(|error| explain(&error))?.upload_id;
         }
-        let number =
-            i32::try_from(self.sent.len() + self.sending.len() + 1).map_err(std::io::Error::other)?;
+        let number = i32::try_from(self.sent.len() + self.sending.len() + 1)
+            .map_err(std::io::Error::other)?;
         let request = client
             .upload_part()
             .bucket(bucket)
@@ -112,7 +121,12 @@ impl<'a> Multipart<'a> {
         let patience = patient(self.part_bytes, LEAST_PART_BYTES_PER_SECOND);
         let send = async move {
             let (body, _file) = part.into_body().await?;
-            let answer = request.body(body).customize().config_override(patience).send().await;
+            let answer = request
+                .body(body)
+                .customize()
+                .config_override(patience)
+                .send()
+                .await;
             Ok(CompletedPart::builder()
                 .part_number(number)
                 .set_e_tag(answer.map_err(|error| explain(&error))?.e_tag)
@@ -126,7 +140,8 @@ impl<'a> Multipart<'a> {
         while self.sending.len() > still_sending
             && let Some(part) = runtime().block_on(self.sending.join_next())
         {
-            self.sent.push(part.map_err(|error| Code::Failed.error(error.to_string()))??);
+            self.sent
+                .push(part.map_err(|error| Code::Failed.error(error.to_string()))??);
         }
         Ok(())
     }
@@ -134,14 +149,17 @@ impl<'a> Multipart<'a> {
 
 fn patient(bytes: u64, bytes_per_second: u64) -> aws_sdk_s3::config::Builder {
     let timeout = READ_TIMEOUT + Duration::from_secs(bytes / bytes_per_second);
-    aws_sdk_s3::Config::builder().timeout_config(TimeoutConfig::builder().read_timeout(timeout).build())
+    aws_sdk_s3::Config::builder()
+        .timeout_config(TimeoutConfig::builder().read_timeout(timeout).build())
 }
 
 impl Upload for Multipart<'_> {
     fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
         while !bytes.is_empty() {
-            let (mut part, filled) =
-                self.filling.take().map_or_else(|| self.new_part().map(|part| (part, 0)), Ok)?;
+            let (mut part, filled) = self
+                .filling
+                .take()
+                .map_or_else(|| self.new_part().map(|part| (part, 0)), Ok)?;
             let (now, later) = bytes.split_at(bytes.len().min(index(self.part_bytes - filled)));
             match &mut part {
                 Part::Memory(buffer) => buffer.extend_from_slice(now),
@@ -169,17 +187,24 @@ impl Upload for Multipart<'_> {
                     .body(body)
                     .customize()
                     .config_override(patient(self.written_bytes, LEAST_BYTES_PER_SECOND));
-                return runtime.block_on(put.send()).map(drop).map_err(|error| explain(&error));
+                return runtime
+                    .block_on(put.send())
+                    .map(drop)
+                    .map_err(|error| explain(&error));
             }
             Some((last, _)) => self.send(last)?,
             None => {}
         }
         self.wait_until(0)?;
         self.sent.sort_by_key(CompletedPart::part_number);
-        let parts =
-            CompletedMultipartUpload::builder().set_parts(Some(std::mem::take(&mut self.sent))).build();
-        let complete =
-            client.complete_multipart_upload().bucket(bucket).key(key).set_upload_id(self.upload_id.clone());
+        let parts = CompletedMultipartUpload::builder()
+            .set_parts(Some(std::mem::take(&mut self.sent)))
+            .build();
+        let complete = client
+            .complete_multipart_upload()
+            .bucket(bucket)
+            .key(key)
+            .set_upload_id(self.upload_id.clone());
         match runtime.block_on(
             complete
                 .multipart_upload(parts)

@@ -29,39 +29,63 @@ impl Stores {
 
     /// With something in front of each store, such as the simulation's faults.
     pub fn wrapped(root: Root, mirror: Option<String>, wrap: Wrap) -> Self {
-        Self { root, mirror, wrap, opened: Mutex::default() }
+        Self {
+            root,
+            mirror,
+            wrap,
+            opened: Mutex::default(),
+        }
     }
 
     /// The store at a URL, reached as the environment and the settings say.
     pub fn at_url(&self, url: &str) -> Result<Arc<dyn Store>> {
-        self.at(&StoreAddress { url: url.into(), ..StoreAddress::default() })
+        self.at(&StoreAddress {
+            url: url.into(),
+            ..StoreAddress::default()
+        })
     }
 
     /// What `address` leaves open comes from the environment, and then from the settings.
     pub fn at(&self, address: &StoreAddress) -> Result<Arc<dyn Store>> {
         let mirror = self.mirror.clone().or_else(|| address.mirror.clone());
-        self.open(&StoreAddress { mirror, ..address.clone() })
+        self.open(&StoreAddress {
+            mirror,
+            ..address.clone()
+        })
     }
 
     /// Like [`Self::at`], for reads that are to show what the store itself has.
     pub fn without_mirror(&self, address: &StoreAddress) -> Result<Arc<dyn Store>> {
-        self.open(&StoreAddress { mirror: Some(String::new()), ..address.clone() })
+        self.open(&StoreAddress {
+            mirror: Some(String::new()),
+            ..address.clone()
+        })
     }
 
     fn open(&self, address: &StoreAddress) -> Result<Arc<dyn Store>> {
         let mut opened = self.opened.lock().expect("opening a store does not panic");
-        let is_it = |(asked, store): &&(_, Arc<dyn Store>)| asked == address || store.address() == address;
+        let is_it =
+            |(asked, store): &&(_, Arc<dyn Store>)| asked == address || store.address() == address;
         if let Some((_, store)) = opened.iter().find(is_it) {
             return Ok(Arc::clone(store));
         }
         let store: Arc<dyn Store> = match address.url.strip_prefix("s3://") {
             Some(location) => {
                 let settings = Config::load(&self.root)?.settings_of(&address.url);
-                Arc::new(S3::connect(address.clone(), location, settings, &self.root)?)
+                Arc::new(S3::connect(
+                    address.clone(),
+                    location,
+                    settings,
+                    &self.root,
+                )?)
             }
-            None => {
-                Arc::new(Directory::new(StoreAddress { mirror: None, ..address.clone() }, self.root.clone()))
-            }
+            None => Arc::new(Directory::new(
+                StoreAddress {
+                    mirror: None,
+                    ..address.clone()
+                },
+                self.root.clone(),
+            )),
         };
         let store = (self.wrap)(store);
         opened.push((address.clone(), Arc::clone(&store)));

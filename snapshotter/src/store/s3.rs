@@ -81,26 +81,59 @@ impl S3 {
     ) -> Result<Self> {
         let (bucket, prefix) = location
             .split_once('/')
-            .map_or((location, String::new()), |(bucket, prefix)| (bucket, format!("{prefix}/")));
+            .map_or((location, String::new()), |(bucket, prefix)| {
+                (bucket, format!("{prefix}/"))
+            });
         let fill = |known: &mut Option<String>, variables: &[&str], setting: &Option<String>| {
             let mut set = variables.iter().filter_map(|name| variable(name));
-            *known = known.take().or_else(|| set.next()).or_else(|| setting.clone());
+            *known = known
+                .take()
+                .or_else(|| set.next())
+                .or_else(|| setting.clone());
         };
         // An address that was used before has a region. If it has no endpoint it is AWS's, whatever ours is now.
-        let variables: &[&str] = if address.region.is_some() { &[] } else { &ENDPOINT_VARIABLES };
+        let variables: &[&str] = if address.region.is_some() {
+            &[]
+        } else {
+            &ENDPOINT_VARIABLES
+        };
         fill(&mut address.endpoint, variables, &settings.endpoint);
-        fill(&mut address.region, &["AWS_REGION", "AWS_DEFAULT_REGION"], &settings.region);
+        fill(
+            &mut address.region,
+            &["AWS_REGION", "AWS_DEFAULT_REGION"],
+            &settings.region,
+        );
         fill(&mut address.profile, &["AWS_PROFILE"], &settings.profile);
         fill(&mut address.mirror, &[], &settings.mirror);
         let client = runtime().block_on(client(&mut address));
-        let mirror = address.mirror.as_deref().filter(|url| !url.is_empty()).map(Mirror::new).transpose()?;
+        let mirror = address
+            .mirror
+            .as_deref()
+            .filter(|url| !url.is_empty())
+            .map(Mirror::new)
+            .transpose()?;
         let (bucket, root, hedge) = (bucket.into(), root.clone(), Hedge::default());
-        Ok(Self { address, client, bucket, prefix, settings, root, hedge, mirror })
+        Ok(Self {
+            address,
+            client,
+            bucket,
+            prefix,
+            settings,
+            root,
+            hedge,
+            mirror,
+        })
     }
 
     /// A request that writes a whole object.
     pub fn put_object(&self, key: &str) -> PutObjectFluentBuilder {
-        encrypted!(self, self.client.put_object().bucket(&self.bucket).key(self.full_key(key)))
+        encrypted!(
+            self,
+            self.client
+                .put_object()
+                .bucket(&self.bucket)
+                .key(self.full_key(key))
+        )
     }
 
     fn own_key<'a>(&self, full_key: Option<&'a str>) -> Option<&'a str> {
@@ -110,11 +143,21 @@ impl S3 {
     fn unfinished_under(&self, prefix: Option<String>) -> Result<Vec<Unfinished>> {
         let (mut all, mut after) = (Vec::new(), (None, None));
         loop {
-            let list = self.client.list_multipart_uploads().bucket(&self.bucket).set_prefix(prefix.clone());
-            let list = list.set_key_marker(after.0.clone()).set_upload_id_marker(after.1.clone());
-            let page = runtime().block_on(list.send()).map_err(|error| explain(&error))?;
+            let list = self
+                .client
+                .list_multipart_uploads()
+                .bucket(&self.bucket)
+                .set_prefix(prefix.clone());
+            let list = list
+                .set_key_marker(after.0.clone())
+                .set_upload_id_marker(after.1.clone());
+            let page = runtime()
+                .block_on(list.send())
+                .map_err(|error| explain(&error))?;
             all.extend(page.uploads().iter().filter_map(|upload| {
-                let key = self.own_key(upload.key()).filter(|key| keys::parse_layer(key).is_some())?;
+                let key = self
+                    .own_key(upload.key())
+                    .filter(|key| keys::parse_layer(key).is_some())?;
                 Some(Unfinished {
                     key: key.into(),
                     id: upload.upload_id.clone()?,
@@ -140,13 +183,23 @@ fn variable(name: &str) -> Option<String> {
 /// Adds to `address` what a profile or the instance has said.
 async fn client(address: &mut StoreAddress) -> Client {
     let mut loader = aws_config::defaults(BehaviorVersion::latest())
-        .retry_config(RetryConfig::standard().with_max_attempts(ATTEMPTS).with_initial_backoff(FIRST_BACKOFF))
+        .retry_config(
+            RetryConfig::standard()
+                .with_max_attempts(ATTEMPTS)
+                .with_initial_backoff(FIRST_BACKOFF),
+        )
         .timeout_config(
-            TimeoutConfig::builder().connect_timeout(CONNECT_TIMEOUT).read_timeout(READ_TIMEOUT).build(),
+            TimeoutConfig::builder()
+                .connect_timeout(CONNECT_TIMEOUT)
+                .read_timeout(READ_TIMEOUT)
+                .build(),
         );
     let mut profile_region = aws_config::profile::region::Builder::default();
     if let Some(profile) = &address.profile {
-        (loader, profile_region) = (loader.profile_name(profile), profile_region.profile_name(profile));
+        (loader, profile_region) = (
+            loader.profile_name(profile),
+            profile_region.profile_name(profile),
+        );
     }
     let mut region = RegionProviderChain::first_try(address.region.clone().map(Region::new))
         .or_else(profile_region.build());
@@ -158,9 +211,14 @@ async fn client(address: &mut StoreAddress) -> Client {
     let shared = loader.region(region.or_else("us-east-1")).load().await;
     address.region = shared.region().map(Region::to_string);
     // The SDK reads those variables itself.
-    let is_misled =
-        address.endpoint.is_none() && ENDPOINT_VARIABLES.iter().any(|name| variable(name).is_some());
-    address.endpoint = address.endpoint.take().or_else(|| profile_endpoint(&shared).filter(|_| !is_misled));
+    let is_misled = address.endpoint.is_none()
+        && ENDPOINT_VARIABLES
+            .iter()
+            .any(|name| variable(name).is_some());
+    address.endpoint = address
+        .endpoint
+        .take()
+        .or_else(|| profile_endpoint(&shared).filter(|_| !is_misled));
     let mut config = aws_sdk_s3::config::Builder::from(&shared)
         .force_path_style(address.endpoint.is_some())
         // Many other implementations reject the SDK's checksum headers. The signature covers what we
@@ -169,7 +227,11 @@ async fn client(address: &mut StoreAddress) -> Client {
         .response_checksum_validation(ResponseChecksumValidation::WhenRequired);
     if is_misled {
         config.set_endpoint_url(None);
-    } else if address.endpoint.as_ref().is_some_and(|endpoint| endpoint.starts_with("http://")) {
+    } else if address
+        .endpoint
+        .as_ref()
+        .is_some_and(|endpoint| endpoint.starts_with("http://"))
+    {
         // Loading the system's certificates takes as long as a round trip, and this has no use for them.
         config.set_http_client(Some(aws_smithy_http_client::Builder::new().build_http()));
     }
@@ -178,8 +240,13 @@ async fn client(address: &mut StoreAddress) -> Client {
 
 /// As the SDK chooses it: a profile's endpoint for S3 beats the one for all services.
 fn profile_endpoint(shared: &SdkConfig) -> Option<String> {
-    let key = ServiceConfigKey::builder().service_id("S3").env("AWS_ENDPOINT_URL").profile("endpoint_url");
-    let own = shared.service_config().and_then(|services| services.load_config(key.build().ok()?));
+    let key = ServiceConfigKey::builder()
+        .service_id("S3")
+        .env("AWS_ENDPOINT_URL")
+        .profile("endpoint_url");
+    let own = shared
+        .service_config()
+        .and_then(|services| services.load_config(key.build().ok()?));
     own.or_else(|| shared.endpoint_url().map(String::from))
 }
 
@@ -193,9 +260,17 @@ impl Store for S3 {
     }
 
     fn length(&self, key: &str) -> Result<Option<u64>> {
-        let head = self.client.head_object().bucket(&self.bucket).key(self.full_key(key));
+        let head = self
+            .client
+            .head_object()
+            .bucket(&self.bucket)
+            .key(self.full_key(key));
         match runtime().block_on(self.hedge.run(|| Box::pin(head.clone().send()))) {
-            Ok(head) => Ok(Some(head.content_length.and_then(|length| length.try_into().ok()).unwrap_or(0))),
+            Ok(head) => Ok(Some(
+                head.content_length
+                    .and_then(|length| length.try_into().ok())
+                    .unwrap_or(0),
+            )),
             Err(error) if status(&error) == Some(404) => Ok(None),
             Err(error) => Err(explain(&error)),
         }
@@ -212,8 +287,13 @@ impl Store for S3 {
     fn create(&self, key: &str, bytes: &[u8]) -> Result<Created> {
         let mut attempt = 0;
         loop {
-            let put = self.put_object(key).if_none_match("*").body(bytes.to_vec().into());
-            let Err(error) = runtime().block_on(put.send()) else { return Ok(Created::Yes) };
+            let put = self
+                .put_object(key)
+                .if_none_match("*")
+                .body(bytes.to_vec().into());
+            let Err(error) = runtime().block_on(put.send()) else {
+                return Ok(Created::Yes);
+            };
             match status(&error) {
                 Some(412) => return Ok(Created::Taken),
                 Some(403) => return Ok(Created::Denied(explain(&error))),
@@ -226,11 +306,18 @@ impl Store for S3 {
 
     fn put(&self, key: &str, bytes: &[u8]) -> Result<()> {
         let put = self.put_object(key).body(bytes.to_vec().into());
-        runtime().block_on(put.send()).map(drop).map_err(|error| explain(&error))
+        runtime()
+            .block_on(put.send())
+            .map(drop)
+            .map_err(|error| explain(&error))
     }
 
     fn delete(&self, key: &str) -> Result<()> {
-        let delete = self.client.delete_object().bucket(&self.bucket).key(self.full_key(key));
+        let delete = self
+            .client
+            .delete_object()
+            .bucket(&self.bucket)
+            .key(self.full_key(key));
         gone(runtime().block_on(delete.send()))
     }
 
@@ -239,21 +326,35 @@ impl Store for S3 {
     }
 
     fn list(&self, prefix: &str, limit: usize) -> Result<Vec<Listed>> {
-        let request = self.client.list_objects_v2().bucket(&self.bucket).prefix(self.full_key(prefix));
-        let mut pages =
-            request.set_max_keys(limit.min(LIST_PAGE_KEYS).try_into().ok()).into_paginator().send();
+        let request = self
+            .client
+            .list_objects_v2()
+            .bucket(&self.bucket)
+            .prefix(self.full_key(prefix));
+        let mut pages = request
+            .set_max_keys(limit.min(LIST_PAGE_KEYS).try_into().ok())
+            .into_paginator()
+            .send();
         let mut listed = Vec::new();
         while listed.len() < limit
             && let Some(page) = runtime().block_on(pages.next())
         {
-            listed.extend(page.map_err(|error| explain(&error))?.contents().iter().filter_map(|object| {
-                let bytes = object.size.and_then(|size| size.try_into().ok()).unwrap_or(0);
-                Some(Listed {
-                    key: self.own_key(object.key())?.into(),
-                    bytes,
-                    modified: time(object.last_modified),
-                })
-            }));
+            listed.extend(
+                page.map_err(|error| explain(&error))?
+                    .contents()
+                    .iter()
+                    .filter_map(|object| {
+                        let bytes = object
+                            .size
+                            .and_then(|size| size.try_into().ok())
+                            .unwrap_or(0);
+                        Some(Listed {
+                            key: self.own_key(object.key())?.into(),
+                            bytes,
+                            modified: time(object.last_modified),
+                        })
+                    }),
+            );
         }
         listed.truncate(limit);
         Ok(listed)
@@ -261,22 +362,34 @@ impl Store for S3 {
 
     /// MinIO takes a prefix for a whole key, so away from AWS the whole bucket's uploads are listed.
     fn unfinished(&self) -> Result<Vec<Unfinished>> {
-        self.unfinished_under(self.address.endpoint.is_none().then(|| self.full_key(keys::LAYERS)))
+        self.unfinished_under(
+            self.address
+                .endpoint
+                .is_none()
+                .then(|| self.full_key(keys::LAYERS)),
+        )
     }
 
     fn abort(&self, upload: &Unfinished) -> Result<()> {
-        let abort = self.client.abort_multipart_upload().bucket(&self.bucket).key(self.full_key(&upload.key));
+        let abort = self
+            .client
+            .abort_multipart_upload()
+            .bucket(&self.bucket)
+            .key(self.full_key(&upload.key));
         gone(runtime().block_on(abort.upload_id(&upload.id).send()))
     }
 
     fn distrust_mirror(&self, damage: &Error) {
-        self.mirror.iter().for_each(|mirror| mirror.distrust(&damage.message));
+        self.mirror
+            .iter()
+            .for_each(|mirror| mirror.distrust(&damage.message));
     }
 }
 
 /// An object whose age the store does not give counts as new, which keeps it.
 fn time(time: Option<DateTime>) -> SystemTime {
-    time.and_then(|time| time.try_into().ok()).unwrap_or_else(SystemTime::now)
+    time.and_then(|time| time.try_into().ok())
+        .unwrap_or_else(SystemTime::now)
 }
 
 /// Sleeps for a random time that doubles with each attempt.

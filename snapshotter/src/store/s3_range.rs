@@ -38,7 +38,11 @@ pub struct RangeBody<'a> {
 
 impl<'a> RangeBody<'a> {
     pub fn new(store: &'a S3, key: &'a str, range: Range<u64>) -> Self {
-        let mirror = store.mirror.as_ref().filter(|mirror| mirror.is_trusted()).map(|mirror| (mirror, None));
+        let mirror = store
+            .mirror
+            .as_ref()
+            .filter(|mirror| mirror.is_trusted())
+            .map(|mirror| (mirror, None));
         let counted = Some((range.start, 0));
         Self {
             store,
@@ -57,10 +61,15 @@ impl<'a> RangeBody<'a> {
     pub fn whole(store: &'a S3, key: &'a str, max_bytes: u64) -> Result<Option<Vec<u8>>> {
         let mut body = Self::new(store, key, 0..0);
         (body.mirror, body.counted) = (None, None);
-        let Some(answer) = body.request(None)? else { return Ok(None) };
-        let length = answer.content_length.and_then(|length| u64::try_from(length).ok());
-        let length =
-            length.filter(|&length| length <= max_bytes).ok_or_else(|| super::too_long(max_bytes))?;
+        let Some(answer) = body.request(None)? else {
+            return Ok(None);
+        };
+        let length = answer
+            .content_length
+            .and_then(|length| u64::try_from(length).ok());
+        let length = length
+            .filter(|&length| length <= max_bytes)
+            .ok_or_else(|| super::too_long(max_bytes))?;
         (body.left, body.stream) = (0..length, Some(answer.body));
         let mut bytes = vec![0; index(length)];
         body.fill(&mut bytes).map(|()| Some(bytes))
@@ -73,14 +82,20 @@ impl<'a> RangeBody<'a> {
         (body.mirror, body.counted) = (None, None);
         match body.fill(&mut bytes) {
             Ok(()) => Ok(Peeked::Bytes(bytes)),
-            Err(fault) if fault.code == Code::Corrupt || body.is_archived => Ok(Peeked::Unreadable(fault)),
+            Err(fault) if fault.code == Code::Corrupt || body.is_archived => {
+                Ok(Peeked::Unreadable(fault))
+            }
             Err(error) => Err(error),
         }
     }
 
     fn request(&mut self, range: Option<String>) -> Result<Option<GetObjectOutput>> {
-        let get =
-            self.store.client.get_object().bucket(&self.store.bucket).key(self.store.full_key(self.key));
+        let get = self
+            .store
+            .client
+            .get_object()
+            .bucket(&self.store.bucket)
+            .key(self.store.full_key(self.key));
         let get = get.set_range(range).set_if_match(self.etag.clone());
         match runtime().block_on(self.store.hedge.run(|| Box::pin(get.clone().send()))) {
             Ok(answer) => {
@@ -106,7 +121,9 @@ impl<'a> RangeBody<'a> {
         let next = answer.and_then(|mut answer| Ok((answer.next()?, answer)));
         let (chunk, answer) = next.inspect_err(|why| mirror.distrust(why)).ok()?;
         self.mirror = Some((mirror, Some(answer)));
-        self.counted.iter_mut().for_each(|counted| counted.1 += chunk.len() as u64);
+        self.counted
+            .iter_mut()
+            .for_each(|counted| counted.1 += chunk.len() as u64);
         Some(chunk)
     }
 
@@ -119,23 +136,32 @@ impl<'a> RangeBody<'a> {
                 let answer = self.request(Some(range))?.ok_or_else(super::missing)?;
                 // An answer without a range is the whole object.
                 if answer.content_range().map_or(Some(0), start_of) != Some(self.left.start) {
-                    return Ok(Err("it answered with another range than was asked for".into()));
+                    return Ok(Err(
+                        "it answered with another range than was asked for".into()
+                    ));
                 }
                 self.stream.insert(answer.body)
             }
         };
-        Ok(match runtime().block_on(async { tokio::time::timeout(silence, stream.next()).await }) {
-            Ok(Some(Ok(chunk))) => Ok(chunk),
-            Ok(Some(Err(error))) => Err(causes(&error)),
-            Ok(None) => Err("its answer ended early".into()),
-            Err(_) => Err(format!("it sent nothing for {silence:?}")),
-        })
+        Ok(
+            match runtime().block_on(async { tokio::time::timeout(silence, stream.next()).await }) {
+                Ok(Some(Ok(chunk))) => Ok(chunk),
+                Ok(Some(Err(error))) => Err(causes(&error)),
+                Ok(None) => Err("its answer ended early".into()),
+                Err(_) => Err(format!("it sent nothing for {silence:?}")),
+            },
+        )
     }
 }
 
 /// The first offset in a `Content-Range` header.
 pub fn start_of(content_range: &str) -> Option<u64> {
-    content_range.strip_prefix("bytes ")?.split_once('-')?.0.parse().ok()
+    content_range
+        .strip_prefix("bytes ")?
+        .split_once('-')?
+        .0
+        .parse()
+        .ok()
 }
 
 impl Body for RangeBody<'_> {

@@ -15,11 +15,18 @@ pub struct Decoder {
 impl Decoder {
     /// Returns the frame's blocks, packed. However it was made, it cannot grow past one frame's length.
     pub fn decode(&mut self, index: &Index, frame: usize, stored: &[u8]) -> Result<&[u8]> {
-        let expected = index.frames.blocks_of(frame).iter().map(|extent| extent.bytes()).sum();
+        let expected = index
+            .frames
+            .blocks_of(frame)
+            .iter()
+            .map(|extent| extent.bytes())
+            .sum();
         self.blocks.resize(self.blocks.len().max(expected), 0);
         let blocks = &mut self.blocks[..expected];
         match self.context.decompress_to_buffer(stored, blocks) {
-            Ok(bytes) if bytes == expected && blake3::hash(blocks) == index.hash_of(frame) => Ok(blocks),
+            Ok(bytes) if bytes == expected && blake3::hash(blocks) == index.hash_of(frame) => {
+                Ok(blocks)
+            }
             _ => Err(Code::Corrupt.error(format!("frame {frame} does not match its hash"))),
         }
     }

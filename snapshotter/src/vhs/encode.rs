@@ -69,7 +69,15 @@ pub fn digest(
     progress: &Progress,
 ) -> Result<Digest> {
     let plan = Index::plan(0, stack.extents(true), frame_blocks);
-    Ok(frames(stack, plan, threads, progress, |(): &mut (), _| Ok(Vec::new()), |_| Ok(()))?.digest())
+    Ok(frames(
+        stack,
+        plan,
+        threads,
+        progress,
+        |(): &mut (), _| Ok(Vec::new()),
+        |_| Ok(()),
+    )?
+    .digest())
 }
 
 /// Reads and hashes each frame, hands `out` what `store` makes of it, and returns the finished index.
@@ -89,13 +97,26 @@ fn frames<S: Default>(
             filled += extent.bytes();
         }
         progress.advance(filled as u64)?;
-        Ok((store(state, &blocks[..filled])?, blake3::hash(&blocks[..filled])))
+        Ok((
+            store(state, &blocks[..filled])?,
+            blake3::hash(&blocks[..filled]),
+        ))
     };
-    let (threads, mut frames) = (threads.min(BUFFER_BYTES / (3 * index.frames.frame_bytes())), Vec::new());
-    parallel::stream(threads, index.frames.count(), produce, |(stored, hash): (Vec<u8>, _)| {
-        frames.push((stored.len(), hash));
-        out(&stored)
-    })?;
-    frames.into_iter().for_each(|(stored_bytes, hash)| index.add_frame(stored_bytes, hash));
+    let (threads, mut frames) = (
+        threads.min(BUFFER_BYTES / (3 * index.frames.frame_bytes())),
+        Vec::new(),
+    );
+    parallel::stream(
+        threads,
+        index.frames.count(),
+        produce,
+        |(stored, hash): (Vec<u8>, _)| {
+            frames.push((stored.len(), hash));
+            out(&stored)
+        },
+    )?;
+    frames
+        .into_iter()
+        .for_each(|(stored_bytes, hash)| index.add_frame(stored_bytes, hash));
     Ok(index)
 }

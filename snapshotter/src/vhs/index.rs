@@ -42,7 +42,12 @@ pub struct Index {
 impl Index {
     /// An index that has no frames yet. They have `frame_blocks` each, or else what suits the layer's size.
     pub(super) fn plan(size_bytes: u64, extents: Extents, frame_blocks: Option<u32>) -> Self {
-        Self { size_bytes, frames: Frames::new(&extents, frame_blocks), extents, stored: Vec::new() }
+        Self {
+            size_bytes,
+            frames: Frames::new(&extents, frame_blocks),
+            extents,
+            stored: Vec::new(),
+        }
     }
 
     /// The length of a frame in the object.
@@ -53,8 +58,11 @@ impl Index {
 
     /// Where some frames lie in the object.
     pub fn place_of(&self, frames: Range<usize>) -> Range<u64> {
-        let start_of =
-            |frame: usize| frame.checked_sub(1).map_or(HEADER_BYTES as u64, |before| self.stored[before].0);
+        let start_of = |frame: usize| {
+            frame
+                .checked_sub(1)
+                .map_or(HEADER_BYTES as u64, |before| self.stored[before].0)
+        };
         start_of(frames.start)..start_of(frames.end)
     }
 
@@ -65,8 +73,13 @@ impl Index {
     /// The digest of the layer's data.
     pub fn digest(&self) -> Digest {
         let mut hasher = blake3::Hasher::new();
-        self.stored.iter().for_each(|(_, hash)| _ = hasher.update(hash.as_bytes()));
-        Digest { frame_blocks: self.frames.frame_blocks(), hash: hasher.finalize() }
+        self.stored
+            .iter()
+            .for_each(|(_, hash)| _ = hasher.update(hash.as_bytes()));
+        Digest {
+            frame_blocks: self.frames.frame_blocks(),
+            hash: hasher.finalize(),
+        }
     }
 
     /// Where the index itself lies: after the last frame.
@@ -75,7 +88,8 @@ impl Index {
     }
 
     pub(super) fn add_frame(&mut self, stored_bytes: usize, hash: blake3::Hash) {
-        self.stored.push((self.offset() + stored_bytes as u64, hash));
+        self.stored
+            .push((self.offset() + stored_bytes as u64, hash));
     }
 
     /// The length of the object, at most.
@@ -89,8 +103,9 @@ impl Index {
     /// The index as it is stored, and its hash.
     pub(super) fn encode(&self) -> Result<(Vec<u8>, blake3::Hash)> {
         let count = self.extents.all().len();
-        let mut bytes =
-            skippable_head(length(count.min(MAX_EXTENTS), self.stored.len()) - SKIPPABLE_HEAD_BYTES);
+        let mut bytes = skippable_head(
+            length(count.min(MAX_EXTENTS), self.stored.len()) - SKIPPABLE_HEAD_BYTES,
+        );
         bytes.extend(format::VHS_INDEX.preamble());
         bytes.extend(self.size_bytes.to_le_bytes());
         bytes.extend(self.frames.frame_blocks().to_le_bytes());
@@ -122,23 +137,32 @@ impl Index {
         if hash != *expected {
             return Err(damaged("does not match its hash"));
         }
-        let fields =
-            format::VHS_INDEX.after_preamble(&bytes[SKIPPABLE_HEAD_BYTES..bytes.len() - FOOTER_BYTES])?;
-        let (size_bytes, frame_blocks, count) =
-            (u64_at(fields, 0), u32_at(fields, 8), u32_at(fields, 12) as usize);
+        let fields = format::VHS_INDEX
+            .after_preamble(&bytes[SKIPPABLE_HEAD_BYTES..bytes.len() - FOOTER_BYTES])?;
+        let (size_bytes, frame_blocks, count) = (
+            u64_at(fields, 0),
+            u32_at(fields, 8),
+            u32_at(fields, 12) as usize,
+        );
         let lists = fields[FIELDS_BYTES..].split_at_checked(count * ENTRY_BYTES);
         let (Some((extents, frames)), 1..=MAX_FRAME_BLOCKS, Ok(())) =
             (lists, frame_blocks, check_disk_size(size_bytes))
         else {
             return Err(damaged("has a size or a count that is out of range"));
         };
-        let mut decoded = Self::plan(size_bytes, Extents::decode_entries(extents)?, Some(frame_blocks));
+        let mut decoded = Self::plan(
+            size_bytes,
+            Extents::decode_entries(extents)?,
+            Some(frame_blocks),
+        );
         let frame_count = decoded.frames.count();
         if decoded.extents.end() > Block::at_or_after(size_bytes)
             || frame_count > MAX_FRAMES as usize
             || frames.len() != frame_count * FRAME_ENTRY_BYTES
         {
-            return Err(damaged("has extents that fit neither its disk nor its frames"));
+            return Err(damaged(
+                "has extents that fit neither its disk nor its frames",
+            ));
         }
         let longest = zstd::zstd_safe::compress_bound(decoded.frames.frame_bytes());
         for entry in frames.chunks_exact(FRAME_ENTRY_BYTES) {
@@ -146,8 +170,10 @@ impl Index {
             if stored_bytes == 0 || stored_bytes > longest {
                 return Err(damaged("has a frame of an impossible length"));
             }
-            decoded
-                .add_frame(stored_bytes, blake3::Hash::from_bytes(std::array::from_fn(|at| entry[4 + at])));
+            decoded.add_frame(
+                stored_bytes,
+                blake3::Hash::from_bytes(std::array::from_fn(|at| entry[4 + at])),
+            );
         }
         if decoded.offset() != offset {
             return Err(damaged("has frames that do not end where it starts"));
@@ -218,6 +244,9 @@ mod tests {
             (index.frames.count(), index.frames.frame_blocks()),
             (MAX_FRAMES as usize, MAX_FRAME_BLOCKS)
         );
-        assert_eq!(index.frames.blocks_of(MAX_FRAMES as usize - 1)[0].end, Block(MAX_BLOCKS));
+        assert_eq!(
+            index.frames.blocks_of(MAX_FRAMES as usize - 1)[0].end,
+            Block(MAX_BLOCKS)
+        );
     }
 }

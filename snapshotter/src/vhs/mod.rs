@@ -30,11 +30,17 @@ fn skippable_head(content_bytes: usize) -> Vec<u8> {
 }
 
 fn header() -> Vec<u8> {
-    [skippable_head(PREAMBLE_BYTES), format::VHS.preamble().to_vec()].concat()
+    [
+        skippable_head(PREAMBLE_BYTES),
+        format::VHS.preamble().to_vec(),
+    ]
+    .concat()
 }
 
 /// Whether a file that starts with these bytes is a VHS, of any version.
 pub fn is_vhs(start: &[u8]) -> bool {
     start.starts_with(&SKIPPABLE_MAGIC.to_le_bytes())
-        && start.get(SKIPPABLE_HEAD_BYTES..).is_some_and(|rest| rest.starts_with(format::VHS.magic))
+        && start
+            .get(SKIPPABLE_HEAD_BYTES..)
+            .is_some_and(|rest| rest.starts_with(format::VHS.magic))
 }

@@ -18,8 +18,10 @@ use crate::exit::*;
 
 /// Builds the image `app` of two layers, and returns its manifest.
 fn two_layers(host: &Host) -> Value {
-    let layers =
-        [Layer::new().file("noise", noise(1, MIB)).bytes(), Layer::new().file("hello", "hi").bytes()];
+    let layers = [
+        Layer::new().file("noise", noise(1, MIB)).bytes(),
+        Layer::new().file("hello", "hi").bytes(),
+    ];
     build(host, "app", &layers, &[]);
     serde_json::from_str(&shell(host, "skopeo inspect --raw oci:layout:app")).unwrap()
 }
@@ -30,11 +32,22 @@ fn a_damaged_part_of_an_image_is_named() {
     let manifest = two_layers(&host);
     let source = registry.push(&host, "app", "--preserve-digests --digestfile digest");
     let manifest_digest = shell(&host, "cat digest");
-    let (layer, config) = (text(&manifest["layers"][0]["digest"]), text(&manifest["config"]["digest"]));
+    let (layer, config) = (
+        text(&manifest["layers"][0]["digest"]),
+        text(&manifest["config"]["digest"]),
+    );
     // Byte 4 of gzip is a time, which only the digest covers.
-    for (digest, at) in [(layer, 4), (layer, MIB / 2), (config, 15), (&manifest_digest, 100)] {
+    for (digest, at) in [
+        (layer, 4),
+        (layer, MIB / 2),
+        (config, 15),
+        (&manifest_digest, 100),
+    ] {
         let hex = &digest["sha256:".len()..];
-        let stored = format!("data/docker/registry/v2/blobs/sha256/{}/{hex}/data", &hex[..2]);
+        let stored = format!(
+            "data/docker/registry/v2/blobs/sha256/{}/{hex}/data",
+            &hex[..2]
+        );
         let places = [
             ("oci:layout", host.path("layout/blobs/sha256").join(hex)),
             (&source, registry.folder.path().join(stored)),
@@ -51,11 +64,18 @@ fn a_damaged_part_of_an_image_is_named() {
             fs::write(path, sound).unwrap();
         }
     }
-    shell(&host, "skopeo --insecure-policy copy -q oci:layout:app docker-archive:saved");
+    shell(
+        &host,
+        "skopeo --insecure-policy copy -q oci:layout:app docker-archive:saved",
+    );
     let mut saved = fs::read(host.path("saved")).unwrap();
     saved[MIB / 2] ^= 1;
     fs::write(host.path("saved"), saved).unwrap();
-    host.fails("import docker-archive:saved base", CORRUPT, ".tar\": it is damaged: its digest is");
+    host.fails(
+        "import docker-archive:saved base",
+        CORRUPT,
+        ".tar\": it is damaged: its digest is",
+    );
     assert_nothing_is_left(&host);
 }
 
@@ -75,7 +95,10 @@ fn a_registry_that_stumbles_is_asked_again_and_one_that_lies_is_refused() {
             _ => Some(answer),
         }
     });
-    assert_eq!(hello(&host, &format!("docker://{flaky}/team/app:app")), "hi");
+    assert_eq!(
+        hello(&host, &format!("docker://{flaky}/team/app:app")),
+        "hi"
+    );
 
     for (padding, cause) in [(1, "its digest is"), (5 * MIB, "longer than 4 MiB")] {
         let liar = proxy::start(registry.address, move |request, forward| {
@@ -84,10 +107,18 @@ fn a_registry_that_stumbles_is_asked_again_and_one_that_lies_is_refused() {
             answer.set_header("content-length", None);
             Some(answer)
         });
-        host.fails(&format!("import docker://{liar}/team/app:app base"), CORRUPT, cause);
+        host.fails(
+            &format!("import docker://{liar}/team/app:app base"),
+            CORRUPT,
+            cause,
+        );
     }
     let silent = proxy::start(registry.address, |_, _| None);
-    host.fails(&format!("import docker://{silent}/team/app:app base"), UNAVAILABLE, "cannot reach");
+    host.fails(
+        &format!("import docker://{silent}/team/app:app base"),
+        UNAVAILABLE,
+        "cannot reach",
+    );
     assert_nothing_is_left(&host);
 }
 
@@ -106,8 +137,9 @@ fn layers_are_fetched_side_by_side_and_a_kill_meanwhile_leaves_nothing() {
         Some(forward(request))
     });
     for kills_snapshotter in [false, true] {
-        let mut import =
-            Process::spawn(&mut host.command(&format!("import docker://{stalling}/team/app:app base")));
+        let mut import = Process::spawn(
+            &mut host.command(&format!("import docker://{stalling}/team/app:app base")),
+        );
         let held = [(); 2].map(|()| layers.recv_timeout(PATIENCE / 3).unwrap());
         let snapshotter = descendants(import.id())[0];
         import.signal(Signal::INT);
@@ -124,16 +156,27 @@ fn layers_are_fetched_side_by_side_and_a_kill_meanwhile_leaves_nothing() {
 #[test]
 fn a_tar_that_is_cut_short_anywhere_is_refused() {
     let host = Host::default();
-    let tar = Layer::new().file("a", noise(1, 5000)).file("b", noise(2, 5000)).bytes();
+    let tar = Layer::new()
+        .file("a", noise(1, 5000))
+        .file("b", noise(2, 5000))
+        .bytes();
     // In a PAX header, before its entry, in the data, between entries, and before the end marker.
     for length in [520, 1024, 3000, 6656, tar.len() - 1024] {
         fs::write(host.path("tar"), &tar[..length]).unwrap();
         host.fails("import tar base", CORRUPT, "cut short");
     }
-    fs::write(host.path("tar"), Layer::new().file("a", noise(1, MIB)).bytes()).unwrap();
+    fs::write(
+        host.path("tar"),
+        Layer::new().file("a", noise(1, MIB)).bytes(),
+    )
+    .unwrap();
     for compressor in ["gzip", "zstd"] {
         shell(&host, &format!("{compressor} <tar | head -c -2 >cut"));
-        host.fails("import cut base", CORRUPT, &format!("{compressor} stream is damaged or cut short"));
+        host.fails(
+            "import cut base",
+            CORRUPT,
+            &format!("{compressor} stream is damaged or cut short"),
+        );
     }
     assert_nothing_is_left(&host);
 }
@@ -146,18 +189,52 @@ fn what_ext4_or_the_size_cannot_hold_is_refused_by_name() {
         many.file(number.to_string(), "");
     }
     let large = Layer::new().file("a", noise(1, 5 * MIB)).bytes();
-    let xattr =
-        |bytes| Layer::new().pax(&[("SCHILY.xattr.user.a", &vec![1; bytes])]).file("heavy", "").bytes();
+    let xattr = |bytes| {
+        Layer::new()
+            .pax(&[("SCHILY.xattr.user.a", &vec![1; bytes])])
+            .file("heavy", "")
+            .bytes()
+    };
     let sparse = [("GNU.sparse.realsize", &b"10"[..])];
     for (tar, options, exit, cause) in [
-        (large.clone(), "--size 8M", USAGE, "do not fit in --size 8388608"),
+        (
+            large.clone(),
+            "--size 8M",
+            USAGE,
+            "do not fit in --size 8388608",
+        ),
         (large, "--size 512", USAGE, "do not fit"),
         (many.bytes(), "--size 64M", USAGE, "33002 files"),
-        (xattr(5000), "", UNSUPPORTED, r#""heavy", which has more than 4 KiB"#),
+        (
+            xattr(5000),
+            "",
+            UNSUPPORTED,
+            r#""heavy", which has more than 4 KiB"#,
+        ),
         (xattr(2 * MIB), "", CORRUPT, "more than 1 MiB"),
-        (Layer::new().file("n".repeat(256), "").bytes(), "", CORRUPT, "longer than 255 bytes"),
-        (Layer::new().link(EntryType::Symlink, "s", "t".repeat(4096)).bytes(), "", CORRUPT, "4095"),
-        (Layer::new().pax(&sparse).file("s", format!("{:\0<600}", "1\n5\n6\n")).bytes(), "", CORRUPT, "map"),
+        (
+            Layer::new().file("n".repeat(256), "").bytes(),
+            "",
+            CORRUPT,
+            "longer than 255 bytes",
+        ),
+        (
+            Layer::new()
+                .link(EntryType::Symlink, "s", "t".repeat(4096))
+                .bytes(),
+            "",
+            CORRUPT,
+            "4095",
+        ),
+        (
+            Layer::new()
+                .pax(&sparse)
+                .file("s", format!("{:\0<600}", "1\n5\n6\n"))
+                .bytes(),
+            "",
+            CORRUPT,
+            "map",
+        ),
     ] {
         fs::write(host.path("tar"), tar).unwrap();
         host.fails(&format!("import tar base {options}"), exit, cause);
@@ -172,16 +249,30 @@ fn no_entry_reaches_the_host() {
     fs::write(host.path("outside/secret"), "secret").unwrap();
     let outside = host.path("outside").display().to_string();
     let mut layer = Layer::new();
-    layer.file(format!("{outside}/absolute"), "").file(format!("../../../../../../{outside}/dots"), "");
-    layer.link(EntryType::Symlink, "out", &outside).file("out/through", "").file("out/.wh.secret", "");
-    layer.link(EntryType::Symlink, "up", "../../..").file("up/hello", "inside");
+    layer
+        .file(format!("{outside}/absolute"), "")
+        .file(format!("../../../../../../{outside}/dots"), "");
+    layer
+        .link(EntryType::Symlink, "out", &outside)
+        .file("out/through", "")
+        .file("out/.wh.secret", "");
+    layer
+        .link(EntryType::Symlink, "up", "../../..")
+        .file("up/hello", "inside");
     build(&host, "escapes", &[layer.bytes()], &[]);
     assert_eq!(hello(&host, "oci:layout:escapes"), "inside");
     let inside = super::debugfs(&host.path("check.img"), &format!("ls -p {outside}"));
-    assert!(["/absolute/", "/dots/", "/through/"].iter().all(|name| inside.contains(name)), "{inside}");
+    assert!(
+        ["/absolute/", "/dots/", "/through/"]
+            .iter()
+            .all(|name| inside.contains(name)),
+        "{inside}"
+    );
     assert_eq!(shell(&host, "ls -A outside"), "secret\n");
 
-    let link = Layer::new().link(EntryType::Link, "stolen", format!("{outside}/secret")).bytes();
+    let link = Layer::new()
+        .link(EntryType::Link, "stolen", format!("{outside}/secret"))
+        .bytes();
     fs::write(host.path("tar"), link).unwrap();
     host.fails("import tar base", CORRUPT, "no file in the image");
 }

@@ -19,26 +19,51 @@ const NOBODY: u32 = 65534;
 /// `cap_net_raw` and two more, chosen so that the value has a newline and NULs in it.
 const CAPABILITY: &[u8] = b"\x01\0\0\x02\x0a\x20\0\0\0\0\0\0\0\0\0\0\0\0\0\0";
 /// `user::rwx`, `user:7:r--`, `group::---`, `mask::r--` and `other::---`.
-const ACL: &[u8] = b"\x02\0\0\0\x01\0\x07\0\xff\xff\xff\xff\x02\0\x04\0\x07\0\0\0\x04\0\0\0\xff\xff\xff\xff\
+const ACL: &[u8] =
+    b"\x02\0\0\0\x01\0\x07\0\xff\xff\xff\xff\x02\0\x04\0\x07\0\0\0\x04\0\0\0\xff\xff\xff\xff\
     \x10\0\x04\0\xff\xff\xff\xff\x20\0\0\0\xff\xff\xff\xff";
-const ODD_NAMES: [&[u8]; 5] =
-    ["déjà vu 日本".as_bytes(), b"\xff\xfe", b"a\"b'c\\", b"two\nlines", &[b'n'; 255]];
+const ODD_NAMES: [&[u8]; 5] = [
+    "déjà vu 日本".as_bytes(),
+    b"\xff\xfe",
+    b"a\"b'c\\",
+    b"two\nlines",
+    &[b'n'; 255],
+];
 /// With names this long, enough for two levels of index.
 const CROWD: usize = 8000;
 
 fn layers() -> Vec<Vec<u8>> {
     let (mut lower, mut upper) = (Layer::new(), Layer::new());
-    lower.pax(&[("uid", b"100000"), ("gid", b"4000000000"), ("mtime", b"4102444800.5")]);
-    lower.entry(Regular, "t/setuid", b"program", |header| header.set_mode(0o6711));
-    lower.pax(&[("mtime", b"-86400")]).entry(Directory, "t/sticky", b"", |header| header.set_mode(0o1777));
-    lower.entry(Directory, "t/closed", b"", |header| header.set_mode(0)).file("t/closed/in", "within");
-    lower.link(Link, "t/link", "t/setuid").link(Link, "t/doomed", "t/setuid");
-    lower.link(Symlink, "t/short", "s".repeat(59)).link(Symlink, "t/long", "l".repeat(60));
-    for (kind, path, major, minor) in
-        [(Char, "t/null", 1, 3), (Block, "t/nvme", 259, 70_000), (Fifo, "t/fifo", 0, 0)]
-    {
+    lower.pax(&[
+        ("uid", b"100000"),
+        ("gid", b"4000000000"),
+        ("mtime", b"4102444800.5"),
+    ]);
+    lower.entry(Regular, "t/setuid", b"program", |header| {
+        header.set_mode(0o6711)
+    });
+    lower
+        .pax(&[("mtime", b"-86400")])
+        .entry(Directory, "t/sticky", b"", |header| header.set_mode(0o1777));
+    lower
+        .entry(Directory, "t/closed", b"", |header| header.set_mode(0))
+        .file("t/closed/in", "within");
+    lower
+        .link(Link, "t/link", "t/setuid")
+        .link(Link, "t/doomed", "t/setuid");
+    lower
+        .link(Symlink, "t/short", "s".repeat(59))
+        .link(Symlink, "t/long", "l".repeat(60));
+    for (kind, path, major, minor) in [
+        (Char, "t/null", 1, 3),
+        (Block, "t/nvme", 259, 70_000),
+        (Fifo, "t/fifo", 0, 0),
+    ] {
         lower.entry(kind, path, b"", |header| {
-            header.set_device_major(major).and_then(|()| header.set_device_minor(minor)).unwrap();
+            header
+                .set_device_major(major)
+                .and_then(|()| header.set_device_minor(minor))
+                .unwrap();
         });
     }
     lower.pax(&[
@@ -57,9 +82,17 @@ fn layers() -> Vec<Vec<u8>> {
         lower.file(format!("crowd/é{number:0250}"), "");
     }
     lower.file(format!("{}deep", "folder/".repeat(100)), "deep");
-    lower.file("w/gone/file", "").file("w/opaque/old", "").file("w/replaced", "old");
-    upper.file("t/.wh.doomed", "").file("w/.wh.gone", "").file("w/replaced", "new");
-    upper.file("w/opaque/new", "").file("w/opaque/.wh..wh..opq", "");
+    lower
+        .file("w/gone/file", "")
+        .file("w/opaque/old", "")
+        .file("w/replaced", "old");
+    upper
+        .file("t/.wh.doomed", "")
+        .file("w/.wh.gone", "")
+        .file("w/replaced", "new");
+    upper
+        .file("w/opaque/new", "")
+        .file("w/opaque/.wh..wh..opq", "");
     vec![lower.bytes(), upper.bytes()]
 }
 
@@ -72,10 +105,17 @@ fn unprivileged(host: &Host, line: &str) {
     }
     shell(
         host,
-        &format!("chown -R {NOBODY}:{NOBODY} .; cp {:?}/snapblk {0:?}/snapblk-snapshotter .", binaries()),
+        &format!(
+            "chown -R {NOBODY}:{NOBODY} .; cp {:?}/snapblk {0:?}/snapblk-snapshotter .",
+            binaries()
+        ),
     );
     let mut command = Command::new(host.path("snapblk"));
-    command.args(usual.get_args()).env_clear().env("SNAPBLK_ROOT", &host.root).current_dir(host.path(""));
+    command
+        .args(usual.get_args())
+        .env_clear()
+        .env("SNAPBLK_ROOT", &host.root)
+        .current_dir(host.path(""));
     tool(command.uid(NOBODY).gid(NOBODY));
 }
 
@@ -88,9 +128,24 @@ fn an_ordinary_user_keeps_owners_devices_xattrs_and_odd_names() {
     let image = host.path("image");
     shell(&host, "e2fsck -fn image");
     for (request, facts) in [
-        ("stat t/setuid", &["Mode: 06711", "User: 100000", "Group: -294967296", "Links: 2"][..]),
+        (
+            "stat t/setuid",
+            &[
+                "Mode: 06711",
+                "User: 100000",
+                "Group: -294967296",
+                "Links: 2",
+            ][..],
+        ),
         ("stat t/setuid", &["mtime: 0xf4865700:77359401"]),
-        ("stat t/sticky", &["Type: directory", "Mode: 01777", "mtime: 0xfffeae80:00000000"]),
+        (
+            "stat t/sticky",
+            &[
+                "Type: directory",
+                "Mode: 01777",
+                "mtime: 0xfffeae80:00000000",
+            ],
+        ),
         ("stat t/null", &["character special", "number: 01:03"]),
         ("stat t/nvme", &["block special", "number: 259:70000"]),
         ("stat t/fifo", &["FIFO"]),
@@ -99,21 +154,42 @@ fn an_ordinary_user_keeps_owners_devices_xattrs_and_odd_names() {
         ("cat t/closed/in", &["within"]),
         ("cat w/replaced", &["new"]),
         (&format!("cat {}deep", "folder/".repeat(100)), &["deep"]),
-        ("ea_list t/ping", &["user.empty (0)", "accent", "system.posix_acl_access"]),
+        (
+            "ea_list t/ping",
+            &["user.empty (0)", "accent", "system.posix_acl_access"],
+        ),
         ("htree crowd", &["Indirect levels: 1"]),
         ("stats -h", &["has_journal"]),
     ] {
-        let said = debugfs(&image, request).split_whitespace().collect::<Vec<_>>().join(" ");
-        assert!(facts.iter().all(|fact| said.contains(fact)), "{request}: no {facts:?} in {said:.2000}");
+        let said = debugfs(&image, request)
+            .split_whitespace()
+            .collect::<Vec<_>>()
+            .join(" ");
+        assert!(
+            facts.iter().all(|fact| said.contains(fact)),
+            "{request}: no {facts:?} in {said:.2000}"
+        );
     }
-    for (name, value) in [("security.capability", CAPABILITY), ("user.large", &noise(1, 3000))] {
-        debugfs(&image, &format!("ea_get -f {} t/ping {name}", host.path("value").display()));
+    for (name, value) in [
+        ("security.capability", CAPABILITY),
+        ("user.large", &noise(1, 3000)),
+    ] {
+        debugfs(
+            &image,
+            &format!("ea_get -f {} t/ping {name}", host.path("value").display()),
+        );
         assert_eq!(fs::read(host.path("value")).unwrap(), value);
     }
-    let found = shell(&host, "mkdir out; debugfs -R 'rdump w odd out' image; cd out; find w | sort");
+    let found = shell(
+        &host,
+        "mkdir out; debugfs -R 'rdump w odd out' image; cd out; find w | sort",
+    );
     assert_eq!(found, "w\nw/opaque\nw/opaque/new\nw/replaced\n");
     for name in ODD_NAMES {
-        assert_eq!(fs::read(host.path("out/odd").join(OsStr::from_bytes(name))).unwrap(), name);
+        assert_eq!(
+            fs::read(host.path("out/odd").join(OsStr::from_bytes(name))).unwrap(),
+            name
+        );
     }
 }
 
@@ -158,15 +234,28 @@ fn holes_and_scattered_blocks_come_through_each_format_of_tar() {
     let host = Host::default();
     // More pieces than one level of an extent tree holds.
     let (file, name) = (File::create(host.path("file")).unwrap(), "n".repeat(150));
-    (0..1500).for_each(|n| file.write_all_at(&noise(n, 700), n * 2 * BLOCK as u64 + 1000).unwrap());
+    (0..1500).for_each(|n| {
+        file.write_all_at(&noise(n, 700), n * 2 * BLOCK as u64 + 1000)
+            .unwrap()
+    });
     file.set_len(13 * MIB as u64 + 1).unwrap();
     shell(&host, &format!("mv file {name}; ln -s {name} link"));
-    for options in ["--format=gnu -S", "--format=posix -S --hole-detection=raw", "--format=gnu -V label"] {
+    for options in [
+        "--format=gnu -S",
+        "--format=posix -S --hole-detection=raw",
+        "--format=gnu -V label",
+    ] {
         shell(&host, &format!("tar {options} -cf tar {name} link"));
         host.ok("import tar base");
         let image = guest::check_filesystem(&host, "base", false);
-        debugfs(&image, &format!("dump {name} {}", host.path("copy").display()));
-        assert_same(&fs::read(host.path("copy")).unwrap(), &fs::read(host.path(&name)).unwrap());
+        debugfs(
+            &image,
+            &format!("dump {name} {}", host.path("copy").display()),
+        );
+        assert_same(
+            &fs::read(host.path("copy")).unwrap(),
+            &fs::read(host.path(&name)).unwrap(),
+        );
         assert_eq!(debugfs(&image, "cat link"), name);
         host.ok("rm base");
     }
@@ -180,8 +269,14 @@ fn a_filesystem_of_any_size_is_sound_and_can_be_grown() {
     for size in ["5M", "131076K", "130M", "16500M"] {
         host.ok(&format!("import tar base --size {size}"));
         guest::check_filesystem(&host, "base", false);
-        shell(&host, "truncate -s 20G check.img; resize2fs check.img; e2fsck -fn check.img");
-        assert!(debugfs(&host.path("check.img"), "stats -h").contains(" 5242880\n"), "{size}");
+        shell(
+            &host,
+            "truncate -s 20G check.img; resize2fs check.img; e2fsck -fn check.img",
+        );
+        assert!(
+            debugfs(&host.path("check.img"), "stats -h").contains(" 5242880\n"),
+            "{size}"
+        );
         host.ok("rm base");
     }
 }
@@ -193,6 +288,9 @@ fn a_file_may_span_block_groups() {
     fs::write(host.path("tar"), Layer::new().file("large", &data).bytes()).unwrap();
     host.ok("import tar base --size 160M");
     let image = guest::check_filesystem(&host, "base", false);
-    debugfs(&image, &format!("dump large {}", host.path("copy").display()));
+    debugfs(
+        &image,
+        &format!("dump large {}", host.path("copy").display()),
+    );
     assert_same(&fs::read(host.path("copy")).unwrap(), &data);
 }

@@ -28,7 +28,9 @@ impl Layer {
 
     /// Records, such as `uid` or `SCHILY.xattr.user.a`, for the next entry.
     pub fn pax(&mut self, records: &[(&str, &[u8])]) -> &mut Self {
-        self.0.append_pax_extensions(records.iter().copied()).unwrap();
+        self.0
+            .append_pax_extensions(records.iter().copied())
+            .unwrap();
         self
     }
 
@@ -46,7 +48,10 @@ impl Layer {
         header.set_size(data.len() as u64);
         adjust(&mut header);
         header.set_cksum();
-        self.pax(&[("path", path.as_ref())]).0.append(&header, data).unwrap();
+        self.pax(&[("path", path.as_ref())])
+            .0
+            .append(&header, data)
+            .unwrap();
         self
     }
 
@@ -55,7 +60,8 @@ impl Layer {
     }
 
     pub fn link(&mut self, kind: EntryType, path: &str, target: impl AsRef<OsStr>) -> &mut Self {
-        self.pax(&[("linkpath", target.as_ref().as_bytes())]).entry(kind, path, b"", |_| {})
+        self.pax(&[("linkpath", target.as_ref().as_bytes())])
+            .entry(kind, path, b"", |_| {})
     }
 
     pub fn bytes(&mut self) -> Vec<u8> {
@@ -65,25 +71,46 @@ impl Layer {
 
 /// Adds the image `tag` to the OCI layout `layout` in the host's folder. `config` is for `umoci config`.
 pub fn build(host: &Host, tag: &str, layers: &[Vec<u8>], config: &[&str]) {
-    shell(host, &format!("[ -d layout ] || umoci init --layout layout; umoci new --image layout:{tag}"));
+    shell(
+        host,
+        &format!("[ -d layout ] || umoci init --layout layout; umoci new --image layout:{tag}"),
+    );
     for layer in layers {
         fs::write(host.path("layer.tar"), layer).unwrap();
-        shell(host, &format!("umoci raw add-layer --image layout:{tag} layer.tar"));
+        shell(
+            host,
+            &format!("umoci raw add-layer --image layout:{tag} layer.tar"),
+        );
     }
     let image = format!("layout:{tag}");
-    tool(Command::new("umoci").args(["config", "--image", &image]).args(config).current_dir(host.path("")));
+    tool(
+        Command::new("umoci")
+            .args(["config", "--image", &image])
+            .args(config)
+            .current_dir(host.path("")),
+    );
 }
 
 /// Builds an image whose file `/hello` holds its tag.
 pub fn greeter(host: &Host, tag: &str, config: &[&str]) {
-    build(host, tag, &[Layer::new().file("hello", tag).bytes()], config);
+    build(
+        host,
+        tag,
+        &[Layer::new().file("hello", tag).bytes()],
+        config,
+    );
 }
 
 /// A layer that a guest can run from, with busybox and these programs of this machine.
 pub fn busybox_layer(host: &Host, programs: &[&str]) -> Vec<u8> {
     let tree = Tree::new(host);
-    programs.iter().for_each(|program| tree.add_program(program, program.rsplit('/').next().unwrap()));
-    shell(host, "tar -C tree --owner=0 --group=0 -cf layer.tar . && rm -r tree");
+    programs
+        .iter()
+        .for_each(|program| tree.add_program(program, program.rsplit('/').next().unwrap()));
+    shell(
+        host,
+        "tar -C tree --owner=0 --group=0 -cf layer.tar . && rm -r tree",
+    );
     fs::read(host.path("layer.tar")).unwrap()
 }
 
@@ -105,10 +132,20 @@ pub struct Registry {
 
 impl Registry {
     pub fn start(needs_login: bool) -> Self {
-        let folder = tempfile::Builder::new().prefix("snapblk-registry-").tempdir().unwrap();
+        let folder = tempfile::Builder::new()
+            .prefix("snapblk-registry-")
+            .tempdir()
+            .unwrap();
         let path = |name| folder.path().join(name);
-        let auth = if needs_login { "auth: {htpasswd: {realm: tests, path: htpasswd}}" } else { "" };
-        let storage = format!("storage: {{filesystem: {{rootdirectory: {:?}}}}}", path("data"));
+        let auth = if needs_login {
+            "auth: {htpasswd: {realm: tests, path: htpasswd}}"
+        } else {
+            ""
+        };
+        let storage = format!(
+            "storage: {{filesystem: {{rootdirectory: {:?}}}}}",
+            path("data")
+        );
         fs::write(
             path("config.yml"),
             format!("version: 0.1\nhttp: {{addr: '127.0.0.1:0'}}\n{storage}\n{auth}\n"),
@@ -116,14 +153,28 @@ impl Registry {
         .unwrap();
         fs::write(path("htpasswd"), HTPASSWD).unwrap();
         let mut command = Command::new("docker-registry");
-        command.args(["serve", "config.yml"]).current_dir(folder.path());
-        let process =
-            Process::spawn(command.stdout(Stdio::null()).stderr(File::create(path("log")).unwrap()));
+        command
+            .args(["serve", "config.yml"])
+            .current_dir(folder.path());
+        let process = Process::spawn(
+            command
+                .stdout(Stdio::null())
+                .stderr(File::create(path("log")).unwrap()),
+        );
         let address = wait_for("the registry", || {
             let log = fs::read_to_string(path("log")).ok()?;
-            log.split_once("listening on ")?.1.split_once('"')?.0.parse().ok()
+            log.split_once("listening on ")?
+                .1
+                .split_once('"')?
+                .0
+                .parse()
+                .ok()
         });
-        Self { _process: process, address, folder }
+        Self {
+            _process: process,
+            address,
+            folder,
+        }
     }
 
     /// Copies an image of the host's layout here, with these options of skopeo's, and returns its source.
@@ -132,7 +183,9 @@ impl Registry {
         let access = format!("--dest-tls-verify=false --dest-creds {ACCOUNT}");
         shell(
             host,
-            &format!("skopeo --insecure-policy copy -q {access} {options} oci:layout:{tag} {source}"),
+            &format!(
+                "skopeo --insecure-policy copy -q {access} {options} oci:layout:{tag} {source}"
+            ),
         );
         source
     }

@@ -16,7 +16,12 @@ use snapblk_tests::process::tool;
 /// Runs a script that must succeed, in the host's folder.
 #[track_caller]
 fn shell(host: &Host, script: &str) -> String {
-    tool(Command::new("sh").args(["-ec", script]).current_dir(host.path("")).env("HOME", host.path("")))
+    tool(
+        Command::new("sh")
+            .args(["-ec", script])
+            .current_dir(host.path(""))
+            .env("HOME", host.path("")),
+    )
 }
 
 #[track_caller]
@@ -28,7 +33,10 @@ fn debugfs(image: &Path, request: &str) -> String {
 #[track_caller]
 fn hello(host: &Host, source: &str) -> String {
     host.ok(&format!("import {source} greeted"));
-    let said = debugfs(&guest::check_filesystem(host, "greeted", false), "cat /hello");
+    let said = debugfs(
+        &guest::check_filesystem(host, "greeted", false),
+        "cat /hello",
+    );
     host.ok("rm greeted");
     said
 }
@@ -36,5 +44,11 @@ fn hello(host: &Host, source: &str) -> String {
 #[track_caller]
 fn assert_nothing_is_left(host: &Host) {
     assert!(host.names("").is_empty());
-    assert_eq!(shell(host, "find root/layers root/trash root/run -mindepth 1 ! -path root/run/catalog"), "");
+    assert_eq!(
+        shell(
+            host,
+            "find root/layers root/trash root/run -mindepth 1 ! -path root/run/catalog"
+        ),
+        ""
+    );
 }

@@ -22,9 +22,17 @@ fn run_imports_an_image_once_and_applies_its_settings_on_any_host() {
     ];
     let settings = settings.map(|setting| format!("--config.{setting}"));
     let (registry, source) = busybox_in_registry(&host, &settings.each_ref().map(String::as_str));
-    let digest =
-        tool(Command::new("skopeo").args(["inspect", "--tls-verify=false", "--format={{.Digest}}", &source]));
-    let said = guest::run(&host, &format!("box --persist --from {source}"), "echo $GREETING; touch made");
+    let digest = tool(Command::new("skopeo").args([
+        "inspect",
+        "--tls-verify=false",
+        "--format={{.Digest}}",
+        &source,
+    ]));
+    let said = guest::run(
+        &host,
+        &format!("box --persist --from {source}"),
+        "echo $GREETING; touch made",
+    );
     assert_eq!(said, "a=b c\n");
 
     drop(registry);
@@ -37,5 +45,8 @@ fn run_imports_an_image_once_and_applies_its_settings_on_any_host() {
 
     let other = host.neighbour();
     drop(guest::command(&other, "", ""));
-    assert_eq!(tool(&mut other.command("run box --persist")), "a=b c\n/new/folder\nmade\n");
+    assert_eq!(
+        tool(&mut other.command("run box --persist")),
+        "a=b c\n/new/folder\nmade\n"
+    );
 }

@@ -29,22 +29,37 @@ fn an_image_from_a_registry_boots() {
     let host = Host::default();
     let (_registry, source) = busybox_in_registry(&host, &["--config.env=A=b"]);
     host.ok(&format!("import {source} base"));
-    assert_eq!(guest::run(&host, "disk --from base", "echo up >/tmp/state; cat /tmp/state"), "up\n");
+    assert_eq!(
+        guest::run(
+            &host,
+            "disk --from base",
+            "echo up >/tmp/state; cat /tmp/state"
+        ),
+        "up\n"
+    );
 }
 
 #[test]
 fn a_registry_gives_either_kind_of_manifest_by_tag_or_by_digest() {
     let (mut host, registry) = (Host::default(), Registry::start(false));
     // Nothing listens there, and a registry on this machine is never reached through a proxy.
-    host.environment.push(("http_proxy", "http://127.0.0.1:1".into()));
+    host.environment
+        .push(("http_proxy", "http://127.0.0.1:1".into()));
     for (tag, options) in [("latest", "--format v2s2"), ("oci", "--digestfile digest")] {
         greeter(&host, tag, &[]);
         assert_eq!(hello(&host, &registry.push(&host, tag, options)), tag);
     }
-    let (bare, digest) = (format!("docker://{}/team/app", registry.address), shell(&host, "cat digest"));
+    let (bare, digest) = (
+        format!("docker://{}/team/app", registry.address),
+        shell(&host, "cat digest"),
+    );
     assert_eq!(hello(&host, &bare), "latest");
     assert_eq!(hello(&host, &format!("{bare}:latest@{digest}")), "oci");
-    host.fails(&format!("import {bare}:other base"), NOT_FOUND, "no image team/app at other");
+    host.fails(
+        &format!("import {bare}:other base"),
+        NOT_FOUND,
+        "no image team/app at other",
+    );
     host.fails(&format!("import {bare}/Other base"), USAGE, "lower case");
     assert_nothing_is_left(&host);
 }
@@ -52,10 +67,17 @@ fn a_registry_gives_either_kind_of_manifest_by_tag_or_by_digest() {
 #[test]
 fn an_index_gives_this_hosts_platform_or_lists_the_others() {
     let (host, registry) = (Host::default(), Registry::start(false));
-    let ours = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+    let ours = if cfg!(target_arch = "aarch64") {
+        "arm64"
+    } else {
+        "amd64"
+    };
     let [mainframe, riscv, native] = ["s390x", "riscv64", ours].map(|architecture| {
         greeter(&host, architecture, &["--architecture", architecture]);
-        let raw = shell(&host, &format!("skopeo inspect --raw oci:layout:{architecture} | tee manifest"));
+        let raw = shell(
+            &host,
+            &format!("skopeo inspect --raw oci:layout:{architecture} | tee manifest"),
+        );
         json!({
             "mediaType": "application/vnd.oci.image.manifest.v1+json",
             "digest": format!("sha256:{}", &shell(&host, "sha256sum manifest")[..64]),
@@ -67,20 +89,38 @@ fn an_index_gives_this_hosts_platform_or_lists_the_others() {
         registry.push(&host, architecture, "--preserve-digests");
     }
     let kind = "application/vnd.oci.image.index.v1+json";
-    for (tag, entries) in [("all", json!([mainframe, native, riscv])), ("foreign", json!([mainframe, riscv]))]
-    {
+    for (tag, entries) in [
+        ("all", json!([mainframe, native, riscv])),
+        ("foreign", json!([mainframe, riscv])),
+    ] {
         let index = json!({ "schemaVersion": 2, "mediaType": kind, "manifests": entries });
         let mut put = Command::new("curl");
-        put.args(["-fsS", "--noproxy", "*", "-XPUT", "-H", &format!("Content-Type: {kind}"), "-d"]);
-        tool(
-            put.arg(index.to_string())
-                .arg(format!("http://{}/v2/team/app/manifests/{tag}", registry.address)),
-        );
+        put.args([
+            "-fsS",
+            "--noproxy",
+            "*",
+            "-XPUT",
+            "-H",
+            &format!("Content-Type: {kind}"),
+            "-d",
+        ]);
+        tool(put.arg(index.to_string()).arg(format!(
+            "http://{}/v2/team/app/manifests/{tag}",
+            registry.address
+        )));
     }
     assert_eq!(hello(&host, &registry.source("all")), ours);
     let offer = r#"offers "linux/riscv64", "linux/s390x""#;
-    host.fails(&format!("import {} base", registry.source("foreign")), NOT_FOUND, offer);
-    host.fails("import oci:layout:s390x base", NOT_FOUND, r#"offers "linux/s390x""#);
+    host.fails(
+        &format!("import {} base", registry.source("foreign")),
+        NOT_FOUND,
+        offer,
+    );
+    host.fails(
+        "import oci:layout:s390x base",
+        NOT_FOUND,
+        r#"offers "linux/s390x""#,
+    );
     assert_nothing_is_left(&host);
 }
 
@@ -88,33 +128,68 @@ fn an_index_gives_this_hosts_platform_or_lists_the_others() {
 fn a_login_comes_from_dockers_config_or_its_credential_helper() {
     let (mut host, registry) = (Host::default(), Registry::start(true));
     greeter(&host, "private", &[]);
-    let (source, server) = (registry.push(&host, "private", ""), registry.address.to_string());
-    host.fails(&format!("import {source} base"), UNAVAILABLE, &format!("docker login {server}"));
-    configure_docker(&host, ".docker", &json!({ "auths": { &server: { "auth": "dGVzdGVyOndyb25n" } } }));
-    host.fails(&format!("import {source} base"), UNAVAILABLE, r#"failed as "tester""#);
+    let (source, server) = (
+        registry.push(&host, "private", ""),
+        registry.address.to_string(),
+    );
+    host.fails(
+        &format!("import {source} base"),
+        UNAVAILABLE,
+        &format!("docker login {server}"),
+    );
+    configure_docker(
+        &host,
+        ".docker",
+        &json!({ "auths": { &server: { "auth": "dGVzdGVyOndyb25n" } } }),
+    );
+    host.fails(
+        &format!("import {source} base"),
+        UNAVAILABLE,
+        r#"failed as "tester""#,
+    );
     assert_nothing_is_left(&host);
-    configure_docker(&host, ".docker", &json!({ "auths": { &server: { "auth": AUTH } } }));
+    configure_docker(
+        &host,
+        ".docker",
+        &json!({ "auths": { &server: { "auth": AUTH } } }),
+    );
     assert_eq!(hello(&host, &source), "private");
 
-    configure_docker(&host, "other", &json!({ "credHelpers": { &server: "vault" } }));
-    host.environment =
-        vec![("DOCKER_CONFIG", host.path("other").into()), ("PATH", host.path("other").into())];
-    host.fails(&format!("import {source} base"), UNAVAILABLE, "credential helper");
+    configure_docker(
+        &host,
+        "other",
+        &json!({ "credHelpers": { &server: "vault" } }),
+    );
+    host.environment = vec![
+        ("DOCKER_CONFIG", host.path("other").into()),
+        ("PATH", host.path("other").into()),
+    ];
+    host.fails(
+        &format!("import {source} base"),
+        UNAVAILABLE,
+        "credential helper",
+    );
     let (user, password) = ACCOUNT.split_once(':').unwrap();
-    let script =
-        format!("#!/bin/sh\nread server\necho '{}'", json!({ "Username": user, "Secret": password }));
+    let script = format!(
+        "#!/bin/sh\nread server\necho '{}'",
+        json!({ "Username": user, "Secret": password })
+    );
     fs::write(host.path("script"), script).unwrap();
     // A file that this process wrote could still be open in another test's child, and so be busy.
     shell(&host, "cp script other/docker-credential-vault");
-    fs::set_permissions(host.path("other/docker-credential-vault"), PermissionsExt::from_mode(0o755))
-        .unwrap();
+    fs::set_permissions(
+        host.path("other/docker-credential-vault"),
+        PermissionsExt::from_mode(0o755),
+    )
+    .unwrap();
     assert_eq!(hello(&host, &source), "private");
 }
 
 #[test]
 fn a_token_is_fetched_with_the_login_again_when_it_expires_and_is_shown_to_no_other_host() {
     let (mut host, registry) = (Host::default(), Registry::start(false));
-    host.environment.push(("http_proxy", "http://127.0.0.1:1".into()));
+    host.environment
+        .push(("http_proxy", "http://127.0.0.1:1".into()));
     greeter(&host, "private", &[]);
     registry.push(&host, "private", "");
     let redirect = |location: String| {
@@ -123,36 +198,68 @@ fn a_token_is_fetched_with_the_login_again_when_it_expires_and_is_shown_to_no_ot
         Some(answer)
     };
     // It redirects once more to itself, and refuses whoever shows it a login.
-    let storage =
-        proxy::start(registry.address, move |request, forward| match request.head[0].split(' ').nth(1)? {
-            _ if request.header("authorization").is_some() => Some(Message::error(400, "TwoSignatures")),
+    let storage = proxy::start(registry.address, move |request, forward| {
+        match request.head[0].split(' ').nth(1)? {
+            _ if request.header("authorization").is_some() => {
+                Some(Message::error(400, "TwoSignatures"))
+            }
             path if path.ends_with("?again") => Some(forward(request)),
             path => redirect(format!("{path}?again")),
-        });
+        }
+    });
     let (has_expired, is_busy) = (AtomicBool::new(false), AtomicBool::new(true));
     let gate = proxy::start(registry.address, move |request, _| {
         has_expired.fetch_or(request.is("GET", "/blobs/"), Relaxed);
-        let token = if has_expired.load(Relaxed) { "second" } else { "first" };
+        let token = if has_expired.load(Relaxed) {
+            "second"
+        } else {
+            "first"
+        };
         let given = request.header("authorization").unwrap_or_default();
         if request.is("GET", "/token") && given == format!("Basic {AUTH}") {
             if is_busy.swap(false, Relaxed) {
                 return Some(Message::error(429, "Busy"));
             }
             let body = json!({ "token": token }).to_string().into();
-            return Some(Message { head: vec!["HTTP/1.1 200 OK".into()], body, stall_after: None });
+            return Some(Message {
+                head: vec!["HTTP/1.1 200 OK".into()],
+                body,
+                stall_after: None,
+            });
         }
         if given == format!("Bearer {token}") && request.is("GET", "/team/app/") {
-            return redirect(format!("http://{storage}{}", request.head[0].split(' ').nth(1)?));
+            return redirect(format!(
+                "http://{storage}{}",
+                request.head[0].split(' ').nth(1)?
+            ));
         }
         let mut refusal = Message::error(401, "UNAUTHORIZED");
-        let realm = format!("Bearer realm=\"http://{}/token\",service=\"tests\"", request.header("host")?);
+        let realm = format!(
+            "Bearer realm=\"http://{}/token\",service=\"tests\"",
+            request.header("host")?
+        );
         refusal.set_header("www-authenticate", Some(realm));
         Some(refusal)
     });
-    host.fails(&format!("import docker://{gate}/team/app:private base"), UNAVAILABLE, "docker login");
-    configure_docker(&host, ".docker", &json!({ "auths": { gate.to_string(): { "auth": AUTH } } }));
-    assert_eq!(hello(&host, &format!("docker://{gate}/team/app:private")), "private");
-    host.fails(&format!("import docker://{gate}/team/other base"), NOT_FOUND, "no such image");
+    host.fails(
+        &format!("import docker://{gate}/team/app:private base"),
+        UNAVAILABLE,
+        "docker login",
+    );
+    configure_docker(
+        &host,
+        ".docker",
+        &json!({ "auths": { gate.to_string(): { "auth": AUTH } } }),
+    );
+    assert_eq!(
+        hello(&host, &format!("docker://{gate}/team/app:private")),
+        "private"
+    );
+    host.fails(
+        &format!("import docker://{gate}/team/other base"),
+        NOT_FOUND,
+        "no such image",
+    );
 }
 
 #[test]
@@ -161,19 +268,37 @@ fn a_layout_gives_its_only_image_or_the_one_with_the_tag() {
     greeter(&host, "one", &[]);
     assert_eq!(hello(&host, "oci:layout"), "one");
     greeter(&host, "two", &[]);
-    shell(&host, "skopeo --insecure-policy copy -q --dest-compress-format zstd oci:layout:two oci:zstd:two");
-    let manifest: Value = serde_json::from_str(&shell(&host, "skopeo inspect --raw oci:zstd:two")).unwrap();
+    shell(
+        &host,
+        "skopeo --insecure-policy copy -q --dest-compress-format zstd oci:layout:two oci:zstd:two",
+    );
+    let manifest: Value =
+        serde_json::from_str(&shell(&host, "skopeo inspect --raw oci:zstd:two")).unwrap();
     assert!(text(&list(&manifest["layers"])[0]["mediaType"]).ends_with("zstd"));
-    assert_eq!([hello(&host, "oci:layout:two"), hello(&host, "oci:zstd")], ["two", "two"]);
+    assert_eq!(
+        [hello(&host, "oci:layout:two"), hello(&host, "oci:zstd")],
+        ["two", "two"]
+    );
     build(&host, "empty", &[], &[]);
     assert_eq!(hello(&host, "oci:layout:empty"), "");
     host.fails("import oci:layout base", USAGE, r#""empty", "one", "two""#);
-    host.fails("import oci:layout:three base", NOT_FOUND, r#""empty", "one", "two""#);
-    shell(&host, "tar -C zstd -cf archive .; sed -i 's/\"two\"/\"one\"/' layout/index.json");
+    host.fails(
+        "import oci:layout:three base",
+        NOT_FOUND,
+        r#""empty", "one", "two""#,
+    );
+    shell(
+        &host,
+        "tar -C zstd -cf archive .; sed -i 's/\"two\"/\"one\"/' layout/index.json",
+    );
     host.fails("import archive base", USAGE, "oci:DIR");
     host.fails("import oci:layout:one base", USAGE, "the same tag");
     host.fails("import oci:nowhere base", NOT_FOUND, "index.json");
-    host.fails("import oci:layout:one base --format raw", USAGE, "--format is for files");
+    host.fails(
+        "import oci:layout:one base --format raw",
+        USAGE,
+        "--format is for files",
+    );
 }
 
 #[test]
@@ -181,27 +306,57 @@ fn a_saved_image_is_known_with_or_without_its_prefix() {
     let host = Host::default();
     let layers = ["old", "new", "old", "new"].map(|word| Layer::new().file("hello", word).bytes());
     build(&host, "app", &layers, &[]);
-    shell(&host, "skopeo --insecure-policy copy -q oci:layout:app docker-archive:saved:app:1; gzip -k saved");
-    for source in ["docker-archive:saved", "docker-archive:saved.gz:app:1", "saved"] {
+    shell(
+        &host,
+        "skopeo --insecure-policy copy -q oci:layout:app docker-archive:saved:app:1; gzip -k saved",
+    );
+    for source in [
+        "docker-archive:saved",
+        "docker-archive:saved.gz:app:1",
+        "saved",
+    ] {
         assert_eq!(hello(&host, source), "new");
     }
     host.fails("import docker-archive:saved:app:2 base", NOT_FOUND, "app:1");
-    host.fails("import docker-archive:layer.tar base", USAGE, "no manifest.json");
+    host.fails(
+        "import docker-archive:layer.tar base",
+        USAGE,
+        "no manifest.json",
+    );
     host.fails("import docker-archive:layout base", USAGE, "not a tar");
 }
 
 #[test]
 fn a_tar_may_be_compressed_or_piped_and_has_no_whiteouts() {
     let host = Host::default();
-    fs::write(host.path("tar"), Layer::new().file("hello", "hi").file(".wh.hello", "kept").bytes()).unwrap();
+    fs::write(
+        host.path("tar"),
+        Layer::new()
+            .file("hello", "hi")
+            .file(".wh.hello", "kept")
+            .bytes(),
+    )
+    .unwrap();
     shell(&host, "gzip -k tar; zstd -q tar");
-    shell(&host, "(head -c 700 tar | gzip; tail -c +701 tar | gzip; head -c 300000 /dev/zero) >padded");
+    shell(
+        &host,
+        "(head -c 700 tar | gzip; tail -c +701 tar | gzip; head -c 300000 /dev/zero) >padded",
+    );
     for file in ["tar", "tar.gz", "tar.zst", "padded"] {
         assert_eq!(hello(&host, file), "hi");
     }
     tool(&mut host.wrapped(&["sh", "-c", r#"cat tar.gz | "$0" "$@""#], "import - piped"));
-    tool(host.command("import - redirected").stdin(File::open(host.path("tar")).unwrap()));
+    tool(
+        host.command("import - redirected")
+            .stdin(File::open(host.path("tar")).unwrap()),
+    );
     for name in ["piped", "redirected"] {
-        assert_eq!(debugfs(&guest::check_filesystem(&host, name, false), "cat /.wh.hello"), "kept");
+        assert_eq!(
+            debugfs(
+                &guest::check_filesystem(&host, name, false),
+                "cat /.wh.hello"
+            ),
+            "kept"
+        );
     }
 }

@@ -16,7 +16,11 @@ static ALLOCATOR: Limited = Limited;
 unsafe impl GlobalAlloc for Limited {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promises are those that `System` asks for.
-        if layout.size() > MAX_BYTES { std::ptr::null_mut() } else { unsafe { System.alloc(layout) } }
+        if layout.size() > MAX_BYTES {
+            std::ptr::null_mut()
+        } else {
+            unsafe { System.alloc(layout) }
+        }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {

@@ -102,7 +102,10 @@ impl Archive {
             records.extend(pax_record(b"GNU.sparse.major", b"1"));
             records.extend(pax_record(b"GNU.sparse.minor", b"0"));
             records.extend(pax_record(b"GNU.sparse.name", &entry.path));
-            records.extend(pax_record(b"GNU.sparse.realsize", size_bytes.to_string().as_bytes()));
+            records.extend(pax_record(
+                b"GNU.sparse.realsize",
+                size_bytes.to_string().as_bytes(),
+            ));
             records.extend(pax_record(b"path", b"GNUSparseFile.0/file"));
             map = format!("{}\n", entry.pieces.len());
             for piece in &entry.pieces {
@@ -170,14 +173,16 @@ impl Archive {
 
     fn add_extension_body(&mut self, body: &[u8]) {
         if !body.is_empty() {
-            self.extensions.push(self.bytes.len()..self.bytes.len() + body.len());
+            self.extensions
+                .push(self.bytes.len()..self.bytes.len() + body.len());
             self.add_padded(body);
         }
     }
 
     fn add_padded(&mut self, bytes: &[u8]) {
         self.bytes.extend(bytes);
-        self.bytes.resize(self.bytes.len().next_multiple_of(RECORD_BYTES), 0);
+        self.bytes
+            .resize(self.bytes.len().next_multiple_of(RECORD_BYTES), 0);
     }
 }
 
@@ -188,26 +193,38 @@ pub fn unpack(bytes: &[u8]) -> Option<Listing> {
     match Unpacked::from_tar(file) {
         Ok(unpacked) => Some(unpacked.list()),
         Err(error) => {
-            assert!(matches!(error.code, Code::Corrupt | Code::Unsupported), "{error:?}");
+            assert!(
+                matches!(error.code, Code::Corrupt | Code::Unsupported),
+                "{error:?}"
+            );
             None
         }
     }
 }
 
 /// A sound archive must give exactly its tree, and must be refused if it is cut short anywhere.
-pub fn check_sound(archive: &Archive, expected: &Listing, input: &mut Unstructured<'_>) -> Result<()> {
+pub fn check_sound(
+    archive: &Archive,
+    expected: &Listing,
+    input: &mut Unstructured<'_>,
+) -> Result<()> {
     let found = unpack(&archive.bytes).expect("a sound archive is accepted");
     assert!(found.keys().eq(expected.keys()), "it has other paths");
     for (path, inode) in expected {
         assert!(found[path] == *inode, "{} has changed", path.escape_ascii());
     }
     let length = input.choose_index(archive.bytes.len())?;
-    assert!(unpack(&archive.bytes[..length]).is_none(), "it is accepted with only {length} bytes");
+    assert!(
+        unpack(&archive.bytes[..length]).is_none(),
+        "it is accepted with only {length} bytes"
+    );
     Ok(())
 }
 
 pub fn memory_file() -> File {
-    rustix::fs::memfd_create("fuzz", MemfdFlags::CLOEXEC).unwrap().into()
+    rustix::fs::memfd_create("fuzz", MemfdFlags::CLOEXEC)
+        .unwrap()
+        .into()
 }
 
 /// `LENGTH KEY=VALUE\n`, where the length counts its own digits.
@@ -222,7 +239,11 @@ pub fn pax_record(key: &[u8], value: &[u8]) -> Vec<u8> {
 
 fn pax_time(nanoseconds: i128) -> String {
     let sign = if nanoseconds < 0 { "-" } else { "" };
-    let text = format!("{sign}{}.{:09}", nanoseconds.abs() / SECOND, nanoseconds.abs() % SECOND);
+    let text = format!(
+        "{sign}{}.{:09}",
+        nanoseconds.abs() / SECOND,
+        nanoseconds.abs() % SECOND
+    );
     text.trim_end_matches('0').trim_end_matches('.').to_owned()
 }
 
@@ -242,7 +263,8 @@ fn header_of(entry: &Entry) -> Record {
         InodeKind::Folder => b'5',
         InodeKind::Fifo => b'6',
     };
-    if let InodeKind::CharacterDevice(major, minor) | InodeKind::BlockDevice(major, minor) = entry.inode.kind
+    if let InodeKind::CharacterDevice(major, minor) | InodeKind::BlockDevice(major, minor) =
+        entry.inode.kind
     {
         put_number(&mut header[MAJOR], major.into());
         put_number(&mut header[MINOR], minor.into());
@@ -269,7 +291,9 @@ fn data_of(entry: &Entry) -> Vec<u8> {
 
 /// The length of a regular file, if it has holes.
 fn sparse_size_of(entry: &Entry) -> Option<u64> {
-    let InodeKind::File { size_bytes, .. } = entry.inode.kind else { return None };
+    let InodeKind::File { size_bytes, .. } = entry.inode.kind else {
+        return None;
+    };
     let stored_bytes: usize = entry.pieces.iter().map(|piece| piece.bytes.len()).sum();
     (entry.hard_link.is_none() && size_bytes != stored_bytes as u64).then_some(size_bytes)
 }
@@ -296,7 +320,10 @@ fn put_number(field: &mut [u8], number: i128) {
     if (0..1 << (3 * digits)).contains(&number) {
         put_text(field, format!("{number:0digits$o}\0").as_bytes());
     } else {
-        put_text(field, &number.to_be_bytes()[size_of::<i128>() - field.len()..]);
+        put_text(
+            field,
+            &number.to_be_bytes()[size_of::<i128>() - field.len()..],
+        );
         field[0] |= 0x80;
     }
 }

@@ -20,20 +20,33 @@ const MAX_BLOCKS: usize = 64;
 const KEPT_XATTRS: [&str; 4] = ["user.", "trusted.", "security.", "system.posix_acl_"];
 
 pub fn check_consistency(image: &File) {
-    let output = Command::new("e2fsck").arg("-fn").arg(path_for_others(image)).output();
+    let output = Command::new("e2fsck")
+        .arg("-fn")
+        .arg(path_for_others(image))
+        .output();
     let output = output.expect("e2fsprogs is installed");
     let said = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success(), "{said}{}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{said}{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     // It exits with 0 after some faults, such as a wrong count of free blocks. Its guess that a date
     // after 2310 was meant to be one before 1970 is no fault.
     let questions = said.matches("? no").count();
-    assert_eq!(questions, said.matches("are likely pre-1970").count(), "{said}");
+    assert_eq!(
+        questions,
+        said.matches("are likely pre-1970").count(),
+        "{said}"
+    );
 }
 
 /// Checks that the image holds what `listing` says.
 pub fn check_contents(image: &File, listing: &Listing) {
     // The writer puts a folder in the place of any other file of this name.
-    let kept = listing.iter().filter(|(path, _)| path[..] != b"lost+found"[..]);
+    let kept = listing
+        .iter()
+        .filter(|(path, _)| path[..] != b"lost+found"[..]);
     let mut questions = Vec::new();
     for (path, inode) in kept.step_by(listing.len() / MAX_PATHS + 1) {
         questions.extend(questions_about(path, inode));
@@ -64,14 +77,22 @@ impl Question<'_> {
         match &self.expected {
             Expected::Phrases(phrases) => {
                 for phrase in phrases {
-                    assert!(answer.contains(phrase), "{command}: no {phrase:?} in {answer:?}");
+                    assert!(
+                        answer.contains(phrase),
+                        "{command}: no {phrase:?} in {answer:?}"
+                    );
                 }
             }
             Expected::Block(bytes) => {
                 let number: u64 = answer.trim().parse().expect("bmap prints a number");
                 let mut block = [0; BLOCK_BYTES];
-                image.read_exact_at(&mut block, number * BLOCK_BYTES as u64).unwrap();
-                assert!(block == **bytes, "{command}: block {number} has other bytes");
+                image
+                    .read_exact_at(&mut block, number * BLOCK_BYTES as u64)
+                    .unwrap();
+                assert!(
+                    block == **bytes,
+                    "{command}: block {number} has other bytes"
+                );
             }
             Expected::Hole => assert_eq!(answer.trim(), "0", "{command}"),
         }
@@ -83,10 +104,21 @@ fn questions_about<'a>(path: &[u8], inode: &'a Inode) -> Vec<Question<'a>> {
         let command = [verb.as_bytes(), b" /", path, b" ", argument].concat();
         Question { command, expected }
     };
-    let mut questions = vec![question("stat", b"", Expected::Phrases(stat_phrases(inode)))];
+    let mut questions = vec![question(
+        "stat",
+        b"",
+        Expected::Phrases(stat_phrases(inode)),
+    )];
     for (name, value) in &inode.xattrs {
-        if KEPT_XATTRS.iter().any(|prefix| name.starts_with(prefix.as_bytes()) && name.len() > prefix.len()) {
-            questions.push(question("ea_get -x", name, Expected::Phrases(vec![xattr_phrase(name, value)])));
+        if KEPT_XATTRS
+            .iter()
+            .any(|prefix| name.starts_with(prefix.as_bytes()) && name.len() > prefix.len())
+        {
+            questions.push(question(
+                "ea_get -x",
+                name,
+                Expected::Phrases(vec![xattr_phrase(name, value)]),
+            ));
         }
     }
     match &inode.kind {
@@ -122,17 +154,24 @@ fn stat_phrases(inode: &Inode) -> Vec<String> {
     let (kind, detail) = match &inode.kind {
         InodeKind::Folder => ("directory", "EXTENTS:".into()),
         InodeKind::Fifo => ("FIFO", "Size: 0 ".into()),
-        InodeKind::File { size_bytes, .. } => ("regular", format!("Project: 0 Size: {size_bytes} ")),
-        InodeKind::Symlink(target) if target.len() < 60 => {
-            ("symlink", format!("Fast link dest: \"{}\"", String::from_utf8_lossy(target)))
+        InodeKind::File { size_bytes, .. } => {
+            ("regular", format!("Project: 0 Size: {size_bytes} "))
         }
+        InodeKind::Symlink(target) if target.len() < 60 => (
+            "symlink",
+            format!("Fast link dest: \"{}\"", String::from_utf8_lossy(target)),
+        ),
         InodeKind::Symlink(target) => ("symlink", format!("Project: 0 Size: {} ", target.len())),
         InodeKind::CharacterDevice(major, minor) => ("character special", device(major, minor)),
         InodeKind::BlockDevice(major, minor) => ("block special", device(major, minor)),
     };
     vec![
         format!("Type: {kind} Mode: 0{:03o} ", inode.mode),
-        format!("User: {} Group: {} ", inode.uid.cast_signed(), inode.gid.cast_signed()),
+        format!(
+            "User: {} Group: {} ",
+            inode.uid.cast_signed(),
+            inode.gid.cast_signed()
+        ),
         time_phrase(inode.modified),
         detail,
     ]
@@ -141,7 +180,9 @@ fn stat_phrases(inode: &Inode) -> Vec<String> {
 /// ext4 keeps 32 bits of the seconds, and below the nanoseconds, which span of 2³² seconds from 1901 on they are in.
 fn time_phrase(nanoseconds: i128) -> String {
     let earliest = i128::from(i32::MIN);
-    let seconds = nanoseconds.div_euclid(SECOND).clamp(earliest, earliest + (4 << 32) - 1);
+    let seconds = nanoseconds
+        .div_euclid(SECOND)
+        .clamp(earliest, earliest + (4 << 32) - 1);
     let extra = (nanoseconds.rem_euclid(SECOND) << 2) | ((seconds - earliest) >> 32);
     format!("mtime: {:#010x}:{extra:08x} ", seconds as u32)
 }
@@ -150,7 +191,10 @@ fn xattr_phrase(name: &[u8], value: &[u8]) -> String {
     let mut value = value.to_vec();
     if name.starts_with(b"system.") {
         // `debugfs` gives 0 as the ID of an ACL's entry that has none.
-        for entry in value[4..].chunks_mut(8).filter(|entry| !matches!(entry[0], 0x02 | 0x08)) {
+        for entry in value[4..]
+            .chunks_mut(8)
+            .filter(|entry| !matches!(entry[0], 0x02 | 0x08))
+        {
             entry[4..].fill(0);
         }
     }
@@ -165,18 +209,36 @@ fn xattr_phrase(name: &[u8], value: &[u8]) -> String {
 fn ask(image: &File, questions: &[Question<'_>]) -> Vec<String> {
     let mut script = memory_file();
     for question in questions {
-        script.write_all(&[&question.command[..], b"\n"].concat()).unwrap();
+        script
+            .write_all(&[&question.command[..], b"\n"].concat())
+            .unwrap();
     }
     script.rewind().unwrap();
-    let output = Command::new("debugfs").args(["-f", "-"]).arg(path_for_others(image)).stdin(script).output();
+    let output = Command::new("debugfs")
+        .args(["-f", "-"])
+        .arg(path_for_others(image))
+        .stdin(script)
+        .output();
     let output = output.expect("e2fsprogs is installed");
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
 
     let mut answers = Vec::new();
     // It prints each command after a prompt, and then the answer.
-    for exchange in String::from_utf8_lossy(&output.stdout).split("debugfs: ").skip(1) {
+    for exchange in String::from_utf8_lossy(&output.stdout)
+        .split("debugfs: ")
+        .skip(1)
+    {
         let (_command, answer) = exchange.split_once('\n').expect("a command ends its line");
-        answers.push(answer.split_whitespace().flat_map(|word| [word, " "]).collect());
+        answers.push(
+            answer
+                .split_whitespace()
+                .flat_map(|word| [word, " "])
+                .collect(),
+        );
     }
     answers
 }

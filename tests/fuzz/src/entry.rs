@@ -31,8 +31,20 @@ pub struct Piece {
 impl Entry {
     /// One that root owns, with no data.
     pub fn plain(path: Vec<u8>, kind: InodeKind) -> Self {
-        let inode = Inode { kind, mode: 0o755, uid: 0, gid: 0, modified: 0, xattrs: BTreeMap::new() };
-        Self { path, inode, pieces: Vec::new(), hard_link: None }
+        let inode = Inode {
+            kind,
+            mode: 0o755,
+            uid: 0,
+            gid: 0,
+            modified: 0,
+            xattrs: BTreeMap::new(),
+        };
+        Self {
+            path,
+            inode,
+            pieces: Vec::new(),
+            hard_link: None,
+        }
     }
 
     /// One of any kind, with no more in it than `format` can say.
@@ -42,10 +54,14 @@ impl Entry {
             0 => InodeKind::Folder,
             1 => InodeKind::Fifo,
             2 => InodeKind::Symlink(vec![b't'; input.int_in_range(1..=4095)?]),
-            3 => {
-                InodeKind::CharacterDevice(input.int_in_range(0..=0xfff)?, input.int_in_range(0..=0xf_ffff)?)
-            }
-            4 => InodeKind::BlockDevice(input.int_in_range(0..=0xfff)?, input.int_in_range(0..=0xf_ffff)?),
+            3 => InodeKind::CharacterDevice(
+                input.int_in_range(0..=0xfff)?,
+                input.int_in_range(0..=0xf_ffff)?,
+            ),
+            4 => InodeKind::BlockDevice(
+                input.int_in_range(0..=0xfff)?,
+                input.int_in_range(0..=0xf_ffff)?,
+            ),
             5 => {
                 let bytes = data(input.int_in_range(0..=3 * BLOCK_BYTES)?, input.arbitrary()?);
                 let size_bytes = bytes.len() as u64;
@@ -54,7 +70,9 @@ impl Entry {
             }
             _ => {
                 pieces = sparse_pieces(input)?;
-                let end = pieces.last().map_or(0, |last| last.offset + last.bytes.len() as u64);
+                let end = pieces
+                    .last()
+                    .map_or(0, |last| last.offset + last.bytes.len() as u64);
                 file((end + gap(input)?).min(MAX_DISK_BYTES), &pieces)
             }
         };
@@ -73,24 +91,39 @@ impl Entry {
                 inode.xattrs.insert(name, value);
             }
         }
-        Ok(Self { path, inode, pieces, hard_link: None })
+        Ok(Self {
+            path,
+            inode,
+            pieces,
+            hard_link: None,
+        })
     }
 }
 
 /// Entries that each have a path of their own, and the tree that they make.
-pub fn distinct_entries(input: &mut Unstructured<'_>, format: Format) -> Result<(Vec<Entry>, Listing)> {
+pub fn distinct_entries(
+    input: &mut Unstructured<'_>,
+    format: Format,
+) -> Result<(Vec<Entry>, Listing)> {
     let mut entries = Vec::<Entry>::new();
     let mut prefixes = vec![Vec::new()];
     for number in 0..input.int_in_range(1..=6)? {
         let mut path = input.choose(&prefixes)?.clone();
         path.push(b'0' + number);
-        path.extend(vec![*input.choose(b"a \n=.\xff")?; input.int_in_range(0..=254)?]);
+        path.extend(vec![
+            *input.choose(b"a \n=.\xff")?;
+            input.int_in_range(0..=254)?
+        ]);
 
-        let last_file = entries.iter().rfind(|entry| entry.inode.kind != InodeKind::Folder);
+        let last_file = entries
+            .iter()
+            .rfind(|entry| entry.inode.kind != InodeKind::Folder);
         let entry = match last_file {
-            Some(target) if input.ratio(1, 6)? => {
-                Entry { path, hard_link: Some(target.path.clone()), ..target.clone() }
-            }
+            Some(target) if input.ratio(1, 6)? => Entry {
+                path,
+                hard_link: Some(target.path.clone()),
+                ..target.clone()
+            },
             _ => Entry::arbitrary(input, path, format)?,
         };
         if entry.inode.kind == InodeKind::Folder {
@@ -98,7 +131,10 @@ pub fn distinct_entries(input: &mut Unstructured<'_>, format: Format) -> Result<
         }
         entries.push(entry);
     }
-    let listing = entries.iter().map(|entry| (entry.path.clone(), entry.inode.clone())).collect();
+    let listing = entries
+        .iter()
+        .map(|entry| (entry.path.clone(), entry.inode.clone()))
+        .collect();
     Ok((entries, listing))
 }
 
@@ -110,7 +146,9 @@ pub fn file(size_bytes: u64, pieces: &[Piece]) -> InodeKind {
         while !rest.is_empty() {
             let start = (offset % BLOCK) as usize;
             let (part, later) = rest.split_at(rest.len().min(BLOCK_BYTES - start));
-            let block = blocks.entry(offset / BLOCK).or_insert_with(|| vec![0; BLOCK_BYTES]);
+            let block = blocks
+                .entry(offset / BLOCK)
+                .or_insert_with(|| vec![0; BLOCK_BYTES]);
             block[start..][..part.len()].copy_from_slice(part);
             offset += part.len() as u64;
             rest = later;
@@ -133,7 +171,10 @@ fn sparse_pieces(input: &mut Unstructured<'_>) -> Result<Vec<Piece>> {
     let mut end = 0;
     for _ in 0..input.int_in_range(0..=30)? {
         let offset = end + gap(input)?;
-        let bytes = data(input.int_in_range(1..=BLOCK_BYTES + 512)?, input.arbitrary()?);
+        let bytes = data(
+            input.int_in_range(1..=BLOCK_BYTES + 512)?,
+            input.arbitrary()?,
+        );
         end = offset + bytes.len() as u64;
         if end > MAX_DISK_BYTES {
             break;
@@ -154,7 +195,10 @@ fn xattr(input: &mut Unstructured<'_>) -> Result<(Vec<u8>, Vec<u8>)> {
         return Ok((name.into(), acl(input)?));
     }
     let mut name = Vec::from(*input.choose(&["user.", "trusted.", "security.", "com.apple."])?);
-    name.extend(vec![*input.choose(b"ab\xe9")?; input.int_in_range(0..=245)?]);
+    name.extend(vec![
+        *input.choose(b"ab\xe9")?;
+        input.int_in_range(0..=245)?
+    ]);
     let length = input.int_in_range(0..=BLOCK_BYTES)? >> input.int_in_range(0..=8)?;
     Ok((name, data(length, input.arbitrary()?)))
 }
@@ -166,7 +210,12 @@ fn acl(input: &mut Unstructured<'_>) -> Result<Vec<u8>> {
     for user in 0..input.int_in_range(0..=8)? {
         entries.push((0x02, user));
     }
-    entries.extend([(0x04, NO_ID), (0x08, input.arbitrary()?), (0x10, NO_ID), (0x20, NO_ID)]);
+    entries.extend([
+        (0x04, NO_ID),
+        (0x08, input.arbitrary()?),
+        (0x10, NO_ID),
+        (0x20, NO_ID),
+    ]);
     let mut value = 2u32.to_le_bytes().to_vec();
     for (tag, id) in entries {
         value.extend(tag.to_le_bytes());

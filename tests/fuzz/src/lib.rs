@@ -9,7 +9,10 @@ pub mod entry;
 pub fn spoil(bytes: &mut [u8], edits: &[u8]) {
     for &[low, high, value, length] in edits.as_chunks().0 {
         let at = usize::from(u16::from_le_bytes([low, high])) % bytes.len().max(1);
-        bytes[at..].iter_mut().take(usize::from(length % 8) + 1).for_each(|byte| *byte = value);
+        bytes[at..]
+            .iter_mut()
+            .take(usize::from(length % 8) + 1)
+            .for_each(|byte| *byte = value);
     }
 }
 
@@ -18,7 +21,8 @@ pub fn fill(template: &str, input: &[u8]) -> Vec<u8> {
     let mut lines = input.split(|&byte| byte == b'\n');
     let parts = template.split(['<', '>']).enumerate().map(|(at, part)| {
         let line = if at % 2 == 1 { lines.next() } else { None };
-        line.filter(|line| !line.is_empty()).unwrap_or(part.as_bytes())
+        line.filter(|line| !line.is_empty())
+            .unwrap_or(part.as_bytes())
     });
     parts.collect::<Vec<_>>().concat()
 }

@@ -14,17 +14,33 @@ use snapblk_fuzz::entry::{Entry, Piece, file};
 use snapblk_snapshotter::fuzzing::{InodeKind, Unpacked};
 
 /// So few that entries meet: they replace, hide and lead through each other.
-const NAMES: [&[u8]; 10] =
-    [b"a", b"b", b"c", b"d", b"\xe9\xff", b"..", b"lost+found", b".wh.a", b".wh.b", b".wh..wh..opq"];
+const NAMES: [&[u8]; 10] = [
+    b"a",
+    b"b",
+    b"c",
+    b"d",
+    b"\xe9\xff",
+    b"..",
+    b"lost+found",
+    b".wh.a",
+    b".wh.b",
+    b".wh..wh..opq",
+];
 const BLOCK: u64 = BLOCK_BYTES as u64;
 const GROUP_BYTES: u64 = 128 << 20;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     // A run is too slow for the fuzzer to build long inputs byte by byte, so the first one asks for noise to follow.
-    let Some((&count, input)) = input.split_first() else { return };
+    let Some((&count, input)) = input.split_first() else {
+        return;
+    };
     let mut noise = vec![0; usize::from(count) * 8];
-    blake3::Hasher::new().update(input).finalize_xof().fill(&mut noise);
-    run(&mut Unstructured::new(&[input, &noise].concat())).expect("input that runs out reads as zeroes");
+    blake3::Hasher::new()
+        .update(input)
+        .finalize_xof()
+        .fill(&mut noise);
+    run(&mut Unstructured::new(&[input, &noise].concat()))
+        .expect("input that runs out reads as zeroes");
 });
 
 fn run(input: &mut Unstructured<'_>) -> Result<()> {
@@ -79,9 +95,15 @@ fn entry(input: &mut Unstructured<'_>) -> Result<Entry> {
         0..=5 => Entry::arbitrary(input, own_path, Format::Pax)?,
         6 => {
             let start = *input.choose(&[&b""[..], b"/"])?;
-            Entry::plain(own_path, InodeKind::Symlink([start, &path(input)?].concat()))
+            Entry::plain(
+                own_path,
+                InodeKind::Symlink([start, &path(input)?].concat()),
+            )
         }
-        _ => Entry { hard_link: Some(path(input)?), ..Entry::plain(own_path, InodeKind::Fifo) },
+        _ => Entry {
+            hard_link: Some(path(input)?),
+            ..Entry::plain(own_path, InodeKind::Fifo)
+        },
     };
     Ok(entry)
 }
@@ -91,8 +113,12 @@ fn append_if_accepted(layers: &[File], entry: &Entry) {
     let mut top = layers.last().expect("there is a layer");
     let length = top.metadata().unwrap().len();
     append(top, entry, Format::Pax);
-    if let Err(error) = Unpacked::from_layers(layers.iter().map(|layer| layer.try_clone().unwrap()).collect())
-    {
+    if let Err(error) = Unpacked::from_layers(
+        layers
+            .iter()
+            .map(|layer| layer.try_clone().unwrap())
+            .collect(),
+    ) {
         assert_eq!(error.code, Code::Corrupt, "{error:?}");
         top.set_len(length).unwrap();
     }
@@ -106,7 +132,11 @@ fn large_layer(input: &mut Unstructured<'_>) -> Result<File> {
     let layer = memory_file();
     match input.int_in_range(0..=999)? {
         0..=799 => {}
-        800..=929 => add_crowd(&layer, input.int_in_range(1..=600)?, input.int_in_range(1..=255)?),
+        800..=929 => add_crowd(
+            &layer,
+            input.int_in_range(1..=600)?,
+            input.int_in_range(1..=255)?,
+        ),
         930..=993 => add_scattered_file(&layer, input.int_in_range(1..=1500)?),
         // The root of an index has room for 508 leaves, and a leaf for 15 such names.
         994..=997 => add_crowd(&layer, input.int_in_range(7600..=8300)?, 255),
@@ -119,16 +149,34 @@ fn add_crowd(layer: &File, files: usize, name_bytes: usize) {
     for number in 0..files {
         let mut name = number.to_string().into_bytes();
         name.resize(name_bytes.max(name.len()), 0xe9);
-        let kind = if number % 5 == 0 { InodeKind::Folder } else { InodeKind::Fifo };
-        append(layer, &Entry::plain([b"crowd/", &name[..]].concat(), kind), Format::Gnu);
+        let kind = if number % 5 == 0 {
+            InodeKind::Folder
+        } else {
+            InodeKind::Fifo
+        };
+        append(
+            layer,
+            &Entry::plain([b"crowd/", &name[..]].concat(), kind),
+            Format::Gnu,
+        );
     }
 }
 
 fn add_scattered_file(layer: &File, extents: u64) {
-    let piece = |number: u64| Piece { offset: number * 2 * BLOCK, bytes: number.to_string().into() };
+    let piece = |number: u64| Piece {
+        offset: number * 2 * BLOCK,
+        bytes: number.to_string().into(),
+    };
     let pieces: Vec<Piece> = (0..extents).map(piece).collect();
     let kind = file(extents * 2 * BLOCK, &pieces);
-    append(layer, &Entry { pieces, ..Entry::plain("scattered".into(), kind) }, Format::Pax);
+    append(
+        layer,
+        &Entry {
+            pieces,
+            ..Entry::plain("scattered".into(), kind)
+        },
+        Format::Pax,
+    );
 }
 
 fn add_hard_links(layer: &File, names: u32) {
@@ -136,7 +184,15 @@ fn add_hard_links(layer: &File, names: u32) {
     append(layer, &first, Format::Gnu);
     for number in 1..names {
         let path = format!("links/{number}").into();
-        append(layer, &Entry { path, hard_link: Some(first.path.clone()), ..first.clone() }, Format::Gnu);
+        append(
+            layer,
+            &Entry {
+                path,
+                hard_link: Some(first.path.clone()),
+                ..first.clone()
+            },
+            Format::Gnu,
+        );
     }
 }
 

@@ -13,15 +13,29 @@ const LAYER: &str = r#"{"id":"<ID>","key":"<layers>/<ID>/<ID>.vhs",
     "data_bytes":<4096>,"index_offset":<98134519>,"index_bytes":<46312>,"index_hash":"<00>"}"#;
 const MEMORY: &str = r#"]},"<memory>":{"size_bytes":<536870912>,"layers":["#;
 const STATE: &str = r#"]},"<vm_state>":{"size_bytes":<5001>,"layers":["#;
-const VM: &str = r#"]}},"<vm>":{"vmm":<null>,"cpu":"<>","guest_protocol":<1>,"disk_size_bytes":<512>}}"#;
+const VM: &str =
+    r#"]}},"<vm>":{"vmm":<null>,"cpu":"<>","guest_protocol":<1>,"disk_size_bytes":<512>}}"#;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let Some((&count, values)) = input.split_first() else { return };
+    let Some((&count, values)) = input.split_first() else {
+        return;
+    };
     manifest(values);
-    let layers: Vec<_> = (0..count).map(|layer| LAYER.replace("ID", &format!("{layer:032x}"))).collect();
+    let layers: Vec<_> = (0..count)
+        .map(|layer| LAYER.replace("ID", &format!("{layer:032x}")))
+        .collect();
     let accepted = manifest(&fill(&[HEAD, &layers.join(","), "]}}}"].concat(), values));
-    assert!(!values.is_empty() || accepted == (count < 128), "the template is out of date");
+    assert!(
+        !values.is_empty() || accepted == (count < 128),
+        "the template is out of date"
+    );
     let (state, memory) = (LAYER.replace("ID", &"f".repeat(32)), layers.join(","));
-    let with_vm = manifest(&fill(&[HEAD, MEMORY, &memory, STATE, &state, VM].concat(), values));
-    assert!(!values.is_empty() || with_vm == accepted, "the template of a VM is out of date");
+    let with_vm = manifest(&fill(
+        &[HEAD, MEMORY, &memory, STATE, &state, VM].concat(),
+        values,
+    ));
+    assert!(
+        !values.is_empty() || with_vm == accepted,
+        "the template of a VM is out of date"
+    );
 });

@@ -24,8 +24,13 @@ fn extent_list(entries: &[u8]) {
     let _ = Extents::from_file(entries);
     let mut file = [&format::EXTENTS.preamble(), entries].concat();
     file.extend(blake3::hash(&file).as_bytes());
-    let Ok(extents) = Extents::from_file(&file) else { return };
-    assert_eq!(Extents::from_file(&extents.to_file().unwrap()).unwrap(), extents);
+    let Ok(extents) = Extents::from_file(&file) else {
+        return;
+    };
+    assert_eq!(
+        Extents::from_file(&extents.to_file().unwrap()).unwrap(),
+        extents
+    );
     let map = StackMap::new(std::slice::from_ref(&extents));
     for &(extent, content) in extents.all() {
         assert!(extent.end <= Block(MAX_BLOCKS));
@@ -41,7 +46,12 @@ fn overlay(end: Block, edits: &[u8]) -> snapblk_cache::Result<()> {
     for edit in edits.as_chunks::<8>().0.iter().take(16) {
         let file = &files[usize::from(edit[0] % 3)];
         let offset = (u64::from(edit[1]) << 12 | u64::from(edit[2])) << (edit[3] % 16);
-        if edit[0] >= 0xf0 { file.set_len(offset) } else { file.write_all_at(&edit[4..], offset) }.unwrap();
+        if edit[0] >= 0xf0 {
+            file.set_len(offset)
+        } else {
+            file.write_all_at(&edit[4..], offset)
+        }
+        .unwrap();
     }
     let _ = open().check();
     open().recover()?;
@@ -50,7 +60,12 @@ fn overlay(end: Block, edits: &[u8]) -> snapblk_cache::Result<()> {
     overlay.set(last, Content::Zero)?;
     overlay.flush()?;
     let extents = open().blocks()?.extents();
-    assert!(extents.of(Content::Zero).any(|extent| extent.contains(last.start)), "a write is lost");
+    assert!(
+        extents
+            .of(Content::Zero)
+            .any(|extent| extent.contains(last.start)),
+        "a write is lost"
+    );
     assert_eq!(Extents::from_file(&extents.to_file()?).unwrap(), extents);
     Ok(())
 }

@@ -33,7 +33,10 @@ fn run(input: &mut Unstructured<'_>) -> Result<()> {
 
     let mut records = Vec::new();
     for _ in 0..damage.int_in_range(0..=3)? {
-        records.extend(pax_record(damage.choose(&KEYS)?.as_bytes(), &value(&mut damage)?));
+        records.extend(pax_record(
+            damage.choose(&KEYS)?.as_bytes(),
+            &value(&mut damage)?,
+        ));
     }
     let mut spoiled = write(&entries, damage.choose_index(entries.len())?, &records);
     for _ in 0..damage.int_in_range(0..=4)? {

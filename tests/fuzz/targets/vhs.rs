@@ -10,22 +10,57 @@ const SKIPPABLE: [u8; 4] = 0x184d_2a5b_u32.to_le_bytes();
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     snapblk_snapshotter::fuzzing::vhs(input);
-    let Some((&[frame_blocks, count, in_frames], rest)) = input.split_first_chunk() else { return };
-    let Some((extents, edits)) = rest.split_at_checked(usize::from(count % 8)) else { return };
-    let (frame_edits, index_edits) = edits.split_at((usize::from(in_frames % 4) * 4).min(edits.len()));
+    let Some((&[frame_blocks, count, in_frames], rest)) = input.split_first_chunk() else {
+        return;
+    };
+    let Some((extents, edits)) = rest.split_at_checked(usize::from(count % 8)) else {
+        return;
+    };
+    let (frame_edits, index_edits) =
+        edits.split_at((usize::from(in_frames % 4) * 4).min(edits.len()));
     let frame_blocks = u32::from(frame_blocks % 8) + 1;
 
-    let mut index = [&SKIPPABLE[..], &[0; 4], &format::VHS_INDEX.preamble(), &(1u64 << 20).to_le_bytes()].concat();
-    index.extend([frame_blocks, u32::from(count % 8)].map(u32::to_le_bytes).as_flattened());
+    let mut index = [
+        &SKIPPABLE[..],
+        &[0; 4],
+        &format::VHS_INDEX.preamble(),
+        &(1u64 << 20).to_le_bytes(),
+    ]
+    .concat();
+    index.extend(
+        [frame_blocks, u32::from(count % 8)]
+            .map(u32::to_le_bytes)
+            .as_flattened(),
+    );
     let (mut end, mut data) = (0, Vec::new());
     for &shape in extents {
-        let (start, blocks, zero) = (end + u32::from(shape & 3), u32::from(shape >> 2 & 3) + 1, shape >> 7);
-        index.extend([start | u32::from(zero) << 31, blocks].map(u32::to_le_bytes).as_flattened());
-        data.extend(vec![shape; if zero == 0 { blocks as usize * BLOCK_BYTES } else { 0 }]);
+        let (start, blocks, zero) = (
+            end + u32::from(shape & 3),
+            u32::from(shape >> 2 & 3) + 1,
+            shape >> 7,
+        );
+        index.extend(
+            [start | u32::from(zero) << 31, blocks]
+                .map(u32::to_le_bytes)
+                .as_flattened(),
+        );
+        data.extend(vec![
+            shape;
+            if zero == 0 {
+                blocks as usize * BLOCK_BYTES
+            } else {
+                0
+            }
+        ]);
         end = start + blocks;
     }
 
-    let mut object = [&SKIPPABLE[..], &64u32.to_le_bytes(), &format::VHS.preamble()].concat();
+    let mut object = [
+        &SKIPPABLE[..],
+        &64u32.to_le_bytes(),
+        &format::VHS.preamble(),
+    ]
+    .concat();
     for blocks in data.chunks(frame_blocks as usize * BLOCK_BYTES) {
         let mut frame = zstd::bulk::compress(blocks, 1).unwrap();
         spoil(&mut frame, frame_edits);

@@ -15,7 +15,9 @@ impl Recovery {
     pub(super) fn check_disks(&mut self) -> Result<()> {
         for disk in self.host.catalog.disks()? {
             let _editing = Lock::edit(self.host.root(), disk.record.id)?;
-            let Some(record) = self.host.catalog.record(disk.record.id)? else { continue };
+            let Some(record) = self.host.catalog.record(disk.record.id)? else {
+                continue;
+            };
             let disk = Entry { record, ..disk };
             match control::reach(self.host.root(), disk.record.id)? {
                 Access::Served(_) => self.check_served(&disk),
@@ -31,14 +33,24 @@ impl Recovery {
                 disk,
                 "its server writes another overlay than its record has; stop that, and recover again",
             );
-        } else if !self.host.root().run_file(disk.record.id, RunFile::ServedMark).exists() {
-            self.doubt(disk, "its server is of the first release, and keeps no journal; restart that");
+        } else if !self
+            .host
+            .root()
+            .run_file(disk.record.id, RunFile::ServedMark)
+            .exists()
+        {
+            self.doubt(
+                disk,
+                "its server is of the first release, and keeps no journal; restart that",
+            );
         }
     }
 
     fn check_stopped(&mut self, disk: &Entry) -> Result<()> {
         let mut record = disk.record.clone();
-        let Some(&top) = record.layers.last() else { return Ok(()) };
+        let Some(&top) = record.layers.last() else {
+            return Ok(());
+        };
         match layer::state(self.host.root(), top) {
             State::Open => return self.check_clean_is_unwritten(&record),
             State::Sealed => self.doubt(
@@ -71,12 +83,17 @@ impl Recovery {
     fn check_clean_is_unwritten(&self, disk: &Record) -> Result<()> {
         let catalog = &self.host.catalog;
         if self.report.dry_run
-            || catalog.persistence(disk.id)?.is_none_or(|known| known.state == Standing::Owed)
+            || catalog
+                .persistence(disk.id)?
+                .is_none_or(|known| known.state == Standing::Owed)
         {
             return Ok(());
         }
         let overlay = Layer::open(catalog.root(), disk.overlay())?;
-        if overlay.extents().is_ok_and(|extents| extents.all().is_empty()) {
+        if overlay
+            .extents()
+            .is_ok_and(|extents| extents.all().is_empty())
+        {
             return Ok(());
         }
         catalog.edit(|edit| edit.apply(disk.id, Event::MayChange))

@@ -72,8 +72,13 @@ pub fn recover(site: &Site, dry_run: bool, adopt_store: bool) -> Result<Recovere
 
 impl Recovery {
     fn start(site: &Site, dry_run: bool) -> Result<Self> {
-        let Rebuilt { catalog, fault, had_journal, damaged_lines, old_files } =
-            Catalog::open_or_rebuild(site.root(), dry_run)?;
+        let Rebuilt {
+            catalog,
+            fault,
+            had_journal,
+            damaged_lines,
+            old_files,
+        } = Catalog::open_or_rebuild(site.root(), dry_run)?;
         let mut warnings = Vec::new();
         if !had_journal {
             warnings.push(
@@ -88,9 +93,17 @@ impl Recovery {
             ));
         }
         let old_catalog = old_files.map(|folder| folder.display().to_string());
-        let report =
-            Recovered { rebuilt: fault.is_some(), old_catalog, warnings, dry_run, ..Default::default() };
-        Ok(Self { host: site.with(catalog), report })
+        let report = Recovered {
+            rebuilt: fault.is_some(),
+            old_catalog,
+            warnings,
+            dry_run,
+            ..Default::default()
+        };
+        Ok(Self {
+            host: site.with(catalog),
+            report,
+        })
     }
 
     /// Whether the snapshotter would see the catalog that this run has.
@@ -100,7 +113,9 @@ impl Recovery {
 
     fn adopt_store(&mut self) -> Result<()> {
         if self.can_use_store() {
-            let job = Job::Adopt { dry_run: self.report.dry_run };
+            let job = Job::Adopt {
+                dry_run: self.report.dry_run,
+            };
             self.report.adopted = Some(snapshotter::run(&self.host, job, None)?);
         } else {
             self.report
@@ -114,10 +129,18 @@ impl Recovery {
         let entries = self.host.catalog.list("")?;
         for entry in &entries {
             if let Some(layer) = self.lost_layer(entry)? {
-                self.doubt(entry, format!("its layer {layer} is missing, and no store is known to have it"));
+                self.doubt(
+                    entry,
+                    format!("its layer {layer} is missing, and no store is known to have it"),
+                );
             }
         }
-        let count = |kind| entries.iter().filter(|entry| entry.record.kind == kind).count();
+        let count = |kind| {
+            entries
+                .iter()
+                .filter(|entry| entry.record.kind == kind)
+                .count()
+        };
         (self.report.disks, self.report.snapshots) = (count(Kind::Disk), count(Kind::Snapshot));
         if !self.report.dry_run {
             self.host.catalog.check_journal()?;
@@ -127,8 +150,17 @@ impl Recovery {
 
     /// A layer below any overlay that is neither here nor in a store.
     fn lost_layer(&self, entry: &Entry) -> Result<Option<LayerId>> {
-        let overlay = entry.record.layers.last().filter(|_| entry.record.kind == Kind::Disk);
-        for id in entry.record.all_layers().into_iter().filter(|id| Some(id) != overlay) {
+        let overlay = entry
+            .record
+            .layers
+            .last()
+            .filter(|_| entry.record.kind == Kind::Disk);
+        for id in entry
+            .record
+            .all_layers()
+            .into_iter()
+            .filter(|id| Some(id) != overlay)
+        {
             if layer::state(self.host.root(), id) != State::Incomplete {
                 continue;
             }
@@ -151,7 +183,9 @@ impl Recovery {
     /// Moves a layer's folder to where nothing ever deletes it.
     fn set_aside(&mut self, id: LayerId) -> Result<()> {
         let root = self.host.root();
-        let place = root.lost_and_found().join(format!("layer-{id}-{}", LayerId::random()));
+        let place = root
+            .lost_and_found()
+            .join(format!("layer-{id}-{}", LayerId::random()));
         if !self.report.dry_run {
             fs::create_dir_all(root.lost_and_found())?;
             fs::rename(root.layer(id), &place).context(|| format!("cannot move layer {id}"))?;

@@ -22,7 +22,12 @@ impl Recovery {
     fn orphans(&self) -> Result<BTreeSet<LayerId>> {
         let mut orphans = BTreeSet::from_iter(sweep::unknown_layers(&self.host.catalog)?);
         // A dry run has restored them only in its report.
-        for id in self.report.restored.iter().flat_map(|entry| entry.record.all_layers()) {
+        for id in self
+            .report
+            .restored
+            .iter()
+            .flat_map(|entry| entry.record.all_layers())
+        {
             orphans.remove(&id);
         }
         Ok(orphans)
@@ -32,14 +37,23 @@ impl Recovery {
         let catalog = &self.host.catalog;
         let orphans = self.orphans()?;
         for fact in catalog.unlisted_records()? {
-            if !fact.record.all_layers().iter().any(|id| orphans.contains(id)) {
+            if !fact
+                .record
+                .all_layers()
+                .iter()
+                .any(|id| orphans.contains(id))
+            {
                 continue;
             }
             let restore = |edit: &Edit<'_>| {
                 edit.restore_record(&fact)?;
                 catalog.get(&Reference::Id(fact.record.id), &self.host.store)
             };
-            let entry = if self.report.dry_run { catalog.rehearse(restore) } else { catalog.edit(restore) }?;
+            let entry = if self.report.dry_run {
+                catalog.rehearse(restore)
+            } else {
+                catalog.edit(restore)
+            }?;
             self.report.restored.push(entry);
         }
         Ok(())
@@ -51,13 +65,26 @@ impl Recovery {
         if orphans.is_empty() || !self.can_use_store() {
             return Ok(());
         }
-        let inventory = snapshotter::run(&self.host, Job::List { prefix: String::new() }, None);
+        let inventory = snapshotter::run(
+            &self.host,
+            Job::List {
+                prefix: String::new(),
+            },
+            None,
+        );
         let Inventory { stored, .. } = inventory.unwrap_or_else(|error| {
-            self.report.warnings.push(format!("the store could not say which layers it has: {error}"));
+            self.report.warnings.push(format!(
+                "the store could not say which layers it has: {error}"
+            ));
             Inventory::default()
         });
         for StoredGeneration { entry, .. } in stored {
-            if !entry.record.layers.last().is_some_and(|top| orphans.contains(top)) {
+            if !entry
+                .record
+                .layers
+                .last()
+                .is_some_and(|top| orphans.contains(top))
+            {
                 continue;
             }
             let restored = if self.report.dry_run {
@@ -81,8 +108,8 @@ impl Recovery {
             .collect();
         for id in self.orphans()? {
             // An overlay that was getting a new ID has its files under two, and they must not become two disks.
-            let is_second_name =
-                layer::data_inode(self.host.root(), id).is_some_and(|inode| !overlays.insert(inode));
+            let is_second_name = layer::data_inode(self.host.root(), id)
+                .is_some_and(|inode| !overlays.insert(inode));
             let layer = Layer::open(self.host.root(), id)?;
             let Some(record) = record_of(&layer).filter(|_| !is_second_name) else {
                 self.set_aside(id)?;
@@ -102,8 +129,9 @@ impl Recovery {
         for id in layer::all(catalog.root())? {
             let is_unknown = Safety::of(catalog, id)?.need == Need::Unknown;
             if is_unknown && sweep::lock_if(catalog, id, Need::Unknown)?.is_none() {
-                let warning =
-                    format!("layer {id} has no record, and is in use; stop its server, and recover again");
+                let warning = format!(
+                    "layer {id} has no record, and is in use; stop its server, and recover again"
+                );
                 self.report.warnings.push(warning);
             }
         }
@@ -113,9 +141,18 @@ impl Recovery {
 
 /// A record that has nothing but this layer, unless that is empty or cannot be read.
 fn record_of(layer: &Layer) -> Option<Record> {
-    let extents = layer.extents().ok().filter(|extents| !extents.all().is_empty())?;
+    let extents = layer
+        .extents()
+        .ok()
+        .filter(|extents| !extents.all().is_empty())?;
     let file_bytes = fs::metadata(layer.data_path()).ok()?.len();
-    let size_bytes = file_bytes.max(extents.end().offset()).next_multiple_of(SECTOR_BYTES);
-    let kind = if layer.state() == State::Open { Kind::Disk } else { Kind::Snapshot };
+    let size_bytes = file_bytes
+        .max(extents.end().offset())
+        .next_multiple_of(SECTOR_BYTES);
+    let kind = if layer.state() == State::Open {
+        Kind::Disk
+    } else {
+        Kind::Snapshot
+    };
     Some(Record::new(kind, size_bytes, None, vec![layer.id()]))
 }

@@ -39,8 +39,17 @@ pub struct Backend {
 /// A backend on this host, which still lacks its subcommand.
 pub fn command(host: &Host) -> Result<Command> {
     let mut command = Command::new(host::sibling("snapblk-backend")?);
-    command.arg("--root").arg(host.root().path()).args(["--store", &host.store, "--json", "--quiet"]);
-    command.args(host.mirror.iter().map(|mirror| format!("--mirror={mirror}")));
+    command.arg("--root").arg(host.root().path()).args([
+        "--store",
+        &host.store,
+        "--json",
+        "--quiet",
+    ]);
+    command.args(
+        host.mirror
+            .iter()
+            .map(|mirror| format!("--mirror={mirror}")),
+    );
     command.stdin(Stdio::null()).stdout(Stdio::piped());
     Ok(command)
 }
@@ -52,9 +61,16 @@ pub fn spawn(command: &mut Command) -> Result<Child> {
 impl Standby {
     pub fn start(host: &Host, arguments: Vec<String>) -> Result<Self> {
         let (mut command, (near, far)) = (command(host)?, UnixStream::pair()?);
-        command.args(&arguments).arg("--for-run").stdin(OwnedFd::from(far));
+        command
+            .args(&arguments)
+            .arg("--for-run")
+            .stdin(OwnedFd::from(far));
         let child = Some(spawn(sys::follow_us(&mut command, Signal::TERM))?);
-        Ok(Self { child, channel: Channel(near), arguments })
+        Ok(Self {
+            child,
+            channel: Channel(near),
+            arguments,
+        })
     }
 
     /// Lets it go on, with the log that we have by now. Another thread calls `exited` when it exits.
@@ -66,7 +82,9 @@ impl Standby {
 
     /// The backend's side. Returns false if it is not needed after all.
     pub fn await_release() -> Result<bool> {
-        let log = Channel::from_stdin()?.receive_with::<()>()?.and_then(|((), mut files)| files.pop());
+        let log = Channel::from_stdin()?
+            .receive_with::<()>()?
+            .and_then(|((), mut files)| files.pop());
         Ok(log.map(rustix::stdio::dup2_stderr).transpose()?.is_some())
     }
 }
@@ -81,7 +99,10 @@ impl Drop for Standby {
 impl Backend {
     /// Another thread calls `exited` when it exits.
     pub fn watch(mut child: Child, exited: impl FnOnce() + Send + 'static) -> Self {
-        let (output, (sender, lines)) = (child.stdout.take().expect("it was asked for"), mpsc::channel());
+        let (output, (sender, lines)) = (
+            child.stdout.take().expect("it was asked for"),
+            mpsc::channel(),
+        );
         std::thread::spawn(move || {
             let lines = BufReader::new(output)
                 .lines()
@@ -100,7 +121,9 @@ impl Backend {
         match self.lines.recv() {
             Ok(None) => Ok(self),
             Ok(Some(error)) => self.child.wait().map_err(Error::from).and(Err(error)),
-            Err(_) => self.wait().and(Err(Code::Failed.error("the backend exited at once"))),
+            Err(_) => self
+                .wait()
+                .and(Err(Code::Failed.error("the backend exited at once"))),
         }
     }
 

@@ -28,7 +28,10 @@ pub enum Tie {
 /// Our terminal, if we are on one.
 pub fn terminal() -> Option<Terminal> {
     let kind = std::env::var("TERM").unwrap_or_else(|_| "vt100".into());
-    (io::stdin().is_terminal() && io::stdout().is_terminal()).then(|| Terminal { kind, window: window() })
+    (io::stdin().is_terminal() && io::stdout().is_terminal()).then(|| Terminal {
+        kind,
+        window: window(),
+    })
 }
 
 fn window() -> (u16, u16) {
@@ -46,7 +49,9 @@ impl Cooked {
 
 impl Drop for Cooked {
     fn drop(&mut self) {
-        self.0.iter().for_each(|cooked| _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, cooked));
+        self.0
+            .iter()
+            .for_each(|cooked| _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, cooked));
     }
 }
 
@@ -55,33 +60,44 @@ struct ToCommand(Arc<Mutex<UnixStream>>);
 
 impl ToCommand {
     fn send(&self, frame: &Frame) {
-        let _ = self.0.lock().map(|mut supervisor| frame.write(&mut *supervisor));
+        let _ = self
+            .0
+            .lock()
+            .map(|mut supervisor| frame.write(&mut *supervisor));
     }
 
     fn leave(&self) {
-        let _ = self.0.lock().map(|supervisor| supervisor.shutdown(Shutdown::Both));
+        let _ = self
+            .0
+            .lock()
+            .map(|supervisor| supervisor.shutdown(Shutdown::Both));
     }
 }
 
 /// Returns the frame that says how the command has ended, or `None` if we parted first. The caller has a [`Cooked`].
 pub fn relay(mut supervisor: UnixStream, tie: Tie) -> io::Result<Option<Frame>> {
-    let (to_command, (credits, granted)) =
-        (ToCommand(Arc::new(supervisor.try_clone()?.into())), sync_channel(INPUT_WINDOW));
+    let (to_command, (credits, granted)) = (
+        ToCommand(Arc::new(supervisor.try_clone()?.into())),
+        sync_channel(INPUT_WINDOW),
+    );
     (0..INPUT_WINDOW).for_each(|_| _ = credits.send(()));
     let mut granted = Some(granted);
     while let Ok(frame) = Frame::read(&mut supervisor) {
         let written = match frame {
-            Frame::Output(bytes) => io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush()),
+            Frame::Output(bytes) => io::stdout()
+                .write_all(&bytes)
+                .and_then(|()| io::stdout().flush()),
             Frame::Errors(bytes) => io::stderr().write_all(&bytes),
             Frame::InputTaken => Ok(_ = credits.try_send(())),
             Frame::Running { has_terminal } => {
-                let (is_raw, to_command) = (has_terminal && terminal().is_some(), to_command.clone());
+                let (is_raw, to_command) =
+                    (has_terminal && terminal().is_some(), to_command.clone());
                 if is_raw {
                     share_terminal(to_command.clone())?;
                 }
-                granted
-                    .take()
-                    .map(|granted| thread::spawn(move || read_input(&to_command, &granted, tie, is_raw)));
+                granted.take().map(|granted| {
+                    thread::spawn(move || read_input(&to_command, &granted, tie, is_raw))
+                });
                 Ok(())
             }
             last => return Ok(Some(last)),
@@ -116,8 +132,9 @@ fn read_input(to_command: &ToCommand, granted: &Receiver<()>, tie: Tie, is_raw: 
         && granted.recv().is_ok()
         && let Ok(length @ 1..) = io::stdin().read(&mut bytes)
     {
-        let leaves_at =
-            bytes[..length].iter().position(|&key| is_raw && tie == Tie::Visitor && key == LEAVE_KEY);
+        let leaves_at = bytes[..length]
+            .iter()
+            .position(|&key| is_raw && tie == Tie::Visitor && key == LEAVE_KEY);
         to_command.send(&Frame::Input(bytes[..leaves_at.unwrap_or(length)].to_vec()));
         if leaves_at.is_some() {
             return to_command.leave();

@@ -33,7 +33,11 @@ pub enum Request {
     /// Answers with the command's exit status, once the disk is at rest.
     Stop,
     /// Answers with [`Taken`]. Unless the VM is to keep running, the disk is at rest by then.
-    Suspend { name: Name, marks: Marks, keeps_running: bool },
+    Suspend {
+        name: Name,
+        marks: Marks,
+        keeps_running: bool,
+    },
     /// The disk has grown.
     Grown,
 }
@@ -52,7 +56,10 @@ pub fn stop(host: &Host, disk: &Reference) -> Result<Stopped> {
         let (exit_code, _) = call(host, entry.record.id, &Request::Stop)?;
         Result::Ok(Stopped {
             exit_code,
-            entry: Entry { record: host.catalog.reload(entry.record.id)?, ..entry },
+            entry: Entry {
+                record: host.catalog.reload(entry.record.id)?,
+                ..entry
+            },
         })
     };
     stop().context(|| format!("cannot stop \"{disk}\""))
@@ -66,7 +73,11 @@ pub fn suspend(
     keeps_running: bool,
     push: bool,
 ) -> Result<Taken> {
-    let request = Request::Suspend { name: name.clone(), marks, keeps_running };
+    let request = Request::Suspend {
+        name: name.clone(),
+        marks,
+        keeps_running,
+    };
     let suspend = || call(host, host.get(disk, Kind::Disk)?.record.id, &request);
     let (taken, _) = suspend().context(|| format!("cannot suspend \"{disk}\""))?;
     snapshot::then_push(host, taken, push)
@@ -74,13 +85,26 @@ pub fn suspend(
 
 /// Returns the command's exit status, or 0 if we leave before it has ended.
 pub fn attach(host: &Host, disk: &Reference) -> Result<u8> {
-    let attach = || call(host, host.get(disk, Kind::Disk)?.record.id, &Request::Attach);
+    let attach = || {
+        call(
+            host,
+            host.get(disk, Kind::Disk)?.record.id,
+            &Request::Attach,
+        )
+    };
     let ((), Channel(supervisor)) = attach().context(|| format!("cannot attach to \"{disk}\""))?;
     if console::terminal().is_some() {
         host.note("attached; Ctrl-] leaves the VM running");
     }
-    let (mut signals, leaving) = (Signals::new([SIGINT, SIGTERM, SIGHUP])?, supervisor.try_clone()?);
-    std::thread::spawn(move || signals.forever().for_each(|_| _ = leaving.shutdown(Shutdown::Both)));
+    let (mut signals, leaving) = (
+        Signals::new([SIGINT, SIGTERM, SIGHUP])?,
+        supervisor.try_clone()?,
+    );
+    std::thread::spawn(move || {
+        signals
+            .forever()
+            .for_each(|_| _ = leaving.shutdown(Shutdown::Both))
+    });
     let _cooked = Cooked::remember();
     match console::relay(supervisor, Tie::Visitor)? {
         Some(Frame::Exit(status)) => Ok(status),
@@ -94,7 +118,11 @@ pub fn announce_new_size(host: &Host, disk: RecordId) -> Result<()> {
     try_call::<()>(host, disk, &Request::Grown).map(drop)
 }
 
-fn call<T: DeserializeOwned>(host: &Host, disk: RecordId, request: &Request) -> Result<(T, Channel)> {
+fn call<T: DeserializeOwned>(
+    host: &Host,
+    disk: RecordId,
+    request: &Request,
+) -> Result<(T, Channel)> {
     try_call(host, disk, request)?.ok_or_else(|| no_vm(host, disk, request))
 }
 
@@ -103,18 +131,26 @@ fn try_call<T: DeserializeOwned>(
     disk: RecordId,
     request: &Request,
 ) -> Result<Option<(T, Channel)>> {
-    let Some(channel) = socket::connect(&host.root().run_file(disk, RunFile::VmSocket))?.map(Channel) else {
+    let Some(channel) =
+        socket::connect(&host.root().run_file(disk, RunFile::VmSocket))?.map(Channel)
+    else {
         return Ok(None);
     };
     match channel.send(request) {
         Err(error) if is_hang_up(&error) => return Ok(None),
         other => other?,
     }
-    Ok(channel.receive::<Result<T>>()?.transpose()?.map(|answer| (answer, channel)))
+    Ok(channel
+        .receive::<Result<T>>()?
+        .transpose()?
+        .map(|answer| (answer, channel)))
 }
 
 fn no_vm(host: &Host, disk: RecordId, request: &Request) -> Error {
-    let server = Keeper::connect(host.root(), disk).ok().flatten().and_then(|keeper| keeper.status().ok()?);
+    let server = Keeper::connect(host.root(), disk)
+        .ok()
+        .flatten()
+        .and_then(|keeper| keeper.status().ok()?);
     match (server, request) {
         (Some(server), Request::Suspend { .. }) if server.file.is_none() => {
             Code::Usage.error(NOT_SUSPENDABLE)
@@ -135,8 +171,7 @@ mod tests {
 
     #[test]
     fn a_vm_that_the_first_release_runs_can_still_be_asked() {
-        let suspend =
-            r#"{"Suspend":{"name":"a","keeps_running":false,"marks":{"labels":{"k":"v"},"ttl":null}}}"#;
+        let suspend = r#"{"Suspend":{"name":"a","keeps_running":false,"marks":{"labels":{"k":"v"},"ttl":null}}}"#;
         assert_released::<Request>(&[r#""Attach""#, r#""Stop""#, r#""Grown""#, suspend]);
     }
 }

@@ -40,14 +40,18 @@ pub fn detach() -> Result<Detached> {
         .env(IS_DETACHED, "1")
         .stdin(OwnedFd::from(far))
         .stdout(Stdio::null());
-    let mut child =
-        sys::lead_session(&mut command, false).spawn().context(|| "cannot start in the background")?;
+    let mut child = sys::lead_session(&mut command, false)
+        .spawn()
+        .context(|| "cannot start in the background")?;
     drop(command);
     let channel = Channel(near);
     channel.send(&console::terminal())?;
     match channel.receive()? {
         Some(report) => report,
-        None => Err(Code::Failed.error(format!("the process in the background died ({})", child.wait()?))),
+        None => Err(Code::Failed.error(format!(
+            "the process in the background died ({})",
+            child.wait()?
+        ))),
     }
 }
 
@@ -61,10 +65,16 @@ pub struct Starter {
 impl Starter {
     /// `None` in the first process.
     pub fn find() -> Result<Option<Self>> {
-        let Some(channel) = std::env::var_os(IS_DETACHED).map(|_| Channel::from_stdin()).transpose()? else {
+        let Some(channel) = std::env::var_os(IS_DETACHED)
+            .map(|_| Channel::from_stdin())
+            .transpose()?
+        else {
             return Ok(None);
         };
-        Ok(Some(Self { terminal: channel.receive()?.flatten(), channel }))
+        Ok(Some(Self {
+            terminal: channel.receive()?.flatten(),
+            channel,
+        }))
     }
 
     /// Only the first report is heard. Says whether this was it.

@@ -46,7 +46,12 @@ impl Link {
     ) -> Self {
         let ((outbox, outgoing), (finishing, finished), ends) =
             (mpsc::channel::<Frame>(), mpsc::channel(), ends.clone());
-        let link = Self { outbox, stream: Arc::default(), finished, is_parked: Arc::default() };
+        let link = Self {
+            outbox,
+            stream: Arc::default(),
+            finished,
+            is_parked: Arc::default(),
+        };
         let (stream, is_parked) = (Arc::clone(&link.stream), Arc::clone(&link.is_parked));
         thread::spawn(move || {
             previous.map(|previous| previous.finished.recv());
@@ -54,16 +59,26 @@ impl Link {
                 let mut guest = connect()?;
                 let (mut writer, _) = (guest.try_clone()?, stream.set(guest.try_clone()?));
                 let _ = ends.events.send(Event::Greeted);
-                let (hostname, seed) =
-                    (ends.hostname.clone(), snapblk_cache::id::random_bits().to_le_bytes());
-                Frame::Greet(Box::new(Greeting { hostname, now: SystemTime::now(), seed, start }))
-                    .write(&mut guest)?;
+                let (hostname, seed) = (
+                    ends.hostname.clone(),
+                    snapblk_cache::id::random_bits().to_le_bytes(),
+                );
+                Frame::Greet(Box::new(Greeting {
+                    hostname,
+                    now: SystemTime::now(),
+                    seed,
+                    start,
+                }))
+                .write(&mut guest)?;
                 let untaken = Arc::clone(&ends.untaken);
                 let count = move |frame: &Frame| {
                     _ = untaken.fetch_add(matches!(frame, Frame::Input(_)).into(), Relaxed)
                 };
                 thread::spawn(move || {
-                    outgoing.iter().inspect(count).try_for_each(|frame| frame.write(&mut writer))
+                    outgoing
+                        .iter()
+                        .inspect(count)
+                        .try_for_each(|frame| frame.write(&mut writer))
                 });
                 hear(guest, &ends)
             };
@@ -95,7 +110,9 @@ impl Link {
         if finished == Err(RecvTimeoutError::Timeout) {
             tracing::warn!("the guest does not answer, so some of its output may be lost");
         }
-        self.stream.get().inspect(|stream| _ = stream.shutdown(Shutdown::Both));
+        self.stream
+            .get()
+            .inspect(|stream| _ = stream.shutdown(Shutdown::Both));
         finished.is_err()
     }
 }
@@ -112,8 +129,13 @@ fn hear(mut guest: UnixStream, ends: &Ends) -> io::Result<Frame> {
             }
             // A guest that asked for input and never read it would have us queue it all.
             Frame::InputTaken
-                if ends.untaken.try_update(Relaxed, Relaxed, |count| count.checked_sub(1)).is_err() => {}
-            frame @ (Frame::Output(_) | Frame::Errors(_) | Frame::InputTaken) => ends.outlet.pass(frame),
+                if ends
+                    .untaken
+                    .try_update(Relaxed, Relaxed, |count| count.checked_sub(1))
+                    .is_err() => {}
+            frame @ (Frame::Output(_) | Frame::Errors(_) | Frame::InputTaken) => {
+                ends.outlet.pass(frame)
+            }
             frame @ (Frame::Exit(_) | Frame::Failed(_) | Frame::Parked) => return Ok(frame),
             _ => {}
         }
@@ -132,7 +154,19 @@ mod tests {
         outlet.attach(theirs);
         (0..9).for_each(|_| Frame::InputTaken.write(&mut guest).unwrap());
         Frame::Exit(0).write(&mut guest).unwrap();
-        hear(ours, &Ends { hostname: String::new(), outlet, events: mpsc::channel().0, untaken }).unwrap();
-        assert_eq!(std::iter::from_fn(|| Frame::read(&mut console).ok()).count(), 2);
+        hear(
+            ours,
+            &Ends {
+                hostname: String::new(),
+                outlet,
+                events: mpsc::channel().0,
+                untaken,
+            },
+        )
+        .unwrap();
+        assert_eq!(
+            std::iter::from_fn(|| Frame::read(&mut console).ok()).count(),
+            2
+        );
     }
 }

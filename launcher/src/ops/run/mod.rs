@@ -46,7 +46,8 @@ pub struct Order {
 
 /// Returns the command's exit status. With a `starter`, this process has no console of its own.
 pub fn run(host: &Host, disk: &Reference, order: Order, starter: Option<&Starter>) -> Result<u8> {
-    let recipe = Some(&order.recipe).filter(|recipe| recipe.from.is_some() || recipe.persist.is_some());
+    let recipe =
+        Some(&order.recipe).filter(|recipe| recipe.from.is_some() || recipe.persist.is_some());
     if recipe.is_none() {
         host.get(disk, Kind::Disk)
             .context(|| format!("cannot run \"{disk}\" without --from or --persist"))?;
@@ -55,30 +56,48 @@ pub fn run(host: &Host, disk: &Reference, order: Order, starter: Option<&Starter
     let mut vm = Vm::new(host, &order.machine)?;
     let reference = disk.to_string();
     let arguments = |vm: &Vm, resumes| {
-        [vm.backend_arguments(&reference, resumes), order.prefetch_flags(), order.policy_flags()].concat()
+        [
+            vm.backend_arguments(&reference, resumes),
+            order.prefetch_flags(),
+            order.policy_flags(),
+        ]
+        .concat()
     };
     let mut standby = Standby::start(host, arguments(&vm, order.is_likely_to_resume(host, disk)?))?;
     let disk = find_or_create(host, disk, recipe)?;
     let saved = disk.record.vm.as_ref().filter(|_| !order.boots);
     match saved {
-        Some(saved) => {
-            resume::or_boot(vm.prepare_resume().and_then(|()| resume::check(&saved.platform)), &disk)?
-        }
+        Some(saved) => resume::or_boot(
+            vm.prepare_resume()
+                .and_then(|()| resume::check(&saved.platform)),
+            &disk,
+        )?,
         None => vm.prepare_boot(host, &order.machine)?,
     }
     if standby.arguments != arguments(&vm, saved.is_some()) {
         standby = Standby::start(host, arguments(&vm, saved.is_some()))?;
     }
-    let log = starter.map(|_| detach::start_log(host.root(), &disk)).transpose()?.unwrap_or_default();
+    let log = starter
+        .map(|_| detach::start_log(host.root(), &disk))
+        .transpose()?
+        .unwrap_or_default();
 
     // From here on, a signal is an event like any other, and what was started gets stopped in order.
     let mut supervisor = Supervisor::new(disk.name.as_str().replace(['/', '_'], "-"))?;
     let backend = standby.release(supervisor.on_exit());
     // A VMM that waits for its load needs no disk yet.
-    let waiting = saved.map(|_| vm.start(false, supervisor.on_exit())).transpose();
+    let waiting = saved
+        .map(|_| vm.start(false, supervisor.on_exit()))
+        .transpose();
     let backend = backend.ready()?;
     let cooked = starter.is_none().then(Cooked::remember);
-    let pair = Pair { host, vm: &vm, order: &order, starter, log: &log };
+    let pair = Pair {
+        host,
+        vm: &vm,
+        order: &order,
+        starter,
+        log: &log,
+    };
     let status = waiting.and_then(|waiting| pair.run(&mut supervisor, disk.clone(), waiting));
     let status = backend.stop().and(status);
     let suspended = supervisor.finish(&status);
@@ -104,20 +123,50 @@ struct Pair<'a> {
 
 impl Pair<'_> {
     /// Resumes the VM in a VMM that is `waiting`, or else boots. The VMM is gone when this returns.
-    fn run(&self, supervisor: &mut Supervisor, disk: Entry, waiting: Option<Running>) -> Result<u8> {
-        let Self { host, vm, order, starter, log } = *self;
+    fn run(
+        &self,
+        supervisor: &mut Supervisor,
+        disk: Entry,
+        waiting: Option<Running>,
+    ) -> Result<u8> {
+        let Self {
+            host,
+            vm,
+            order,
+            starter,
+            log,
+        } = *self;
         // The backend has dropped a VM whose disk has changed, and from now on nobody else can change it.
-        let disk = Entry { record: host.catalog.reload(disk.record.id)?, ..disk };
-        let saved = disk.record.vm.as_ref().filter(|_| waiting.is_some()).zip(vm.api());
+        let disk = Entry {
+            record: host.catalog.reload(disk.record.id)?,
+            ..disk
+        };
+        let saved = disk
+            .record
+            .vm
+            .as_ref()
+            .filter(|_| waiting.is_some())
+            .zip(vm.api());
         if waiting.is_some() && saved.is_none() {
-            return Err(Code::Busy.error(format!("\"{disk}\" was written just as its VM was to be resumed")));
+            return Err(Code::Busy.error(format!(
+                "\"{disk}\" was written just as its VM was to be resumed"
+            )));
         }
         // Bound only while our backend has the disk, so that the next `run` never meets it.
         let socket = Socket::bind(&host.root().run_file(disk.record.id, RunFile::VmSocket))?;
         supervisor.listen(&socket)?;
-        host.note(format_args!("{}{}", vm.description(), if saved.is_some() { ", resumed" } else { "" }));
-        let Image { env, workdir, entrypoint, cmd, .. } =
-            disk.record.details.image.clone().unwrap_or_default();
+        host.note(format_args!(
+            "{}{}",
+            vm.description(),
+            if saved.is_some() { ", resumed" } else { "" }
+        ));
+        let Image {
+            env,
+            workdir,
+            entrypoint,
+            cmd,
+            ..
+        } = disk.record.details.image.clone().unwrap_or_default();
         let start = (saved.is_none() || !order.command.is_empty()).then(|| Start {
             command: match order.command.is_empty() {
                 true => entrypoint.into_iter().chain(cmd).map(Into::into).collect(),
@@ -133,11 +182,21 @@ impl Pair<'_> {
         let suspender = Suspender::new(host, vm, &disk.record, saved.map(|(saved, _)| saved));
         let running = || {
             let (entry, pid, resumed) = (disk.clone(), std::process::id(), saved.is_some());
-            starter.map(|starter| starter.report(&Ok(Detached { entry, pid, resumed, log: log.into() })));
+            starter.map(|starter| {
+                starter.report(&Ok(Detached {
+                    entry,
+                    pid,
+                    resumed,
+                    log: log.into(),
+                }))
+            });
         };
         let Some((saved, api)) = saved else {
             let listener = vm.listen()?;
-            let (_vmm, accepting) = (vm.start(true, supervisor.on_exit())?, listener.listener.try_clone()?);
+            let (_vmm, accepting) = (
+                vm.start(true, supervisor.on_exit())?,
+                listener.listener.try_clone()?,
+            );
             let connect = move || {
                 let (mut guest, _) = accepting.accept()?;
                 matches!(Frame::read(&mut guest)?, Frame::Hello)
@@ -149,8 +208,10 @@ impl Pair<'_> {
         // Declared first, so that it is dropped after the VMM.
         let files;
         let _vmm = waiting;
-        files =
-            resume::or_boot(resume::Files::present(host, vm, &disk, saved, &order.prefetch_flags()), &disk)?;
+        files = resume::or_boot(
+            resume::Files::present(host, vm, &disk, saved, &order.prefetch_flags()),
+            &disk,
+        )?;
         resume::or_boot(files.load(vm, api, &saved.platform), &disk)?;
         let api = api.clone();
         let running = || {
@@ -172,13 +233,18 @@ impl Order {
     }
 
     fn prefetch_flags(&self) -> Vec<String> {
-        Vec::from_iter(self.prefetch.map(|prefetch| format!("--prefetch={prefetch:?}").to_lowercase()))
+        Vec::from_iter(
+            self.prefetch
+                .map(|prefetch| format!("--prefetch={prefetch:?}").to_lowercase()),
+        )
     }
 
     fn policy_flags(&self) -> Vec<String> {
         let Policy { keep, every_ms, .. } = self.policy;
-        let flags =
-            [keep.map(|keep| format!("--keep={keep}")), every_ms.map(|ms| format!("--persist-every={ms}ms"))];
+        let flags = [
+            keep.map(|keep| format!("--keep={keep}")),
+            every_ms.map(|ms| format!("--persist-every={ms}ms")),
+        ];
         flags.into_iter().flatten().collect()
     }
 }
@@ -195,7 +261,9 @@ fn find_or_create(host: &Host, disk: &Reference, recipe: Option<&Recipe>) -> Res
     if recipe.is_some_and(|recipe| recipe.persist.is_some())
         && host.catalog.persistence(disk.record.id)?.is_none()
     {
-        let remedy = format!("leave --persist out, or run \"snapblk push {disk}\" and remove the disk first");
+        let remedy = format!(
+            "leave --persist out, or run \"snapblk push {disk}\" and remove the disk first"
+        );
         return Err(Code::Usage.error(format!("\"{disk}\" exists and is not persistent; {remedy}")));
     }
     stack::without_stale_vm(host, persist::catch_up(host, disk)?)

@@ -39,13 +39,21 @@ impl Outlet {
     pub fn attach(&self, console: UnixStream) {
         let mut state = self.state();
         (state.console, state.backlog_bytes) = (Some(console), 0);
-        let running = state.has_terminal.map(|has_terminal| Frame::Running { has_terminal });
-        running.into_iter().chain(std::mem::take(&mut state.backlog)).for_each(|frame| state.pass(frame));
+        let running = state
+            .has_terminal
+            .map(|has_terminal| Frame::Running { has_terminal });
+        running
+            .into_iter()
+            .chain(std::mem::take(&mut state.backlog))
+            .for_each(|frame| state.pass(frame));
     }
 
     /// Writes the output that no console has had.
     pub fn spill(&self, mut into: impl Write) {
-        self.state().backlog.drain(..).for_each(|frame| _ = into.write_all(output(&frame)));
+        self.state()
+            .backlog
+            .drain(..)
+            .for_each(|frame| _ = into.write_all(output(&frame)));
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -55,7 +63,8 @@ impl Outlet {
 
 impl State {
     fn pass(&mut self, frame: Frame) {
-        self.console.take_if(|console| frame.write(console).is_err());
+        self.console
+            .take_if(|console| frame.write(console).is_err());
         if self.console.is_some() || output(&frame).is_empty() {
             return;
         }
@@ -87,6 +96,9 @@ mod tests {
         let (outlet, mut kept) = (Outlet::default(), Vec::new());
         (0..=255).for_each(|byte| outlet.pass(Frame::Output(vec![byte; BACKLOG_BYTES / 8])));
         outlet.spill(&mut kept);
-        assert_eq!((kept.len(), kept[0], kept[kept.len() - 1]), (BACKLOG_BYTES / 8 * 7, 249, 255));
+        assert_eq!(
+            (kept.len(), kept[0], kept[kept.len() - 1]),
+            (BACKLOG_BYTES / 8 * 7, 249, 255)
+        );
     }
 }

@@ -59,17 +59,35 @@ impl Files {
         saved: &catalog::Vm,
         flags: &[String],
     ) -> Result<Self> {
-        let (root, catalog::Vm { memory, vm_state, .. }) = (host.root(), saved);
+        let (
+            root,
+            catalog::Vm {
+                memory, vm_state, ..
+            },
+        ) = (host.root(), saved);
         let state = File::create(vm.path("state"))?;
         transfer::open(host, &vm_state.layers)?.copy_to(&state, |_| Ok(()))?;
         state.set_len(vm_state.size_bytes)?;
         if let Some((memory, layer)) = memory_image::open(&host.catalog, memory)? {
-            return Ok(Self { memory, _layer: Some(layer), to_copy: None });
+            return Ok(Self {
+                memory,
+                _layer: Some(layer),
+                to_copy: None,
+            });
         }
-        let top = memory.layers.last().map(ToString::to_string).unwrap_or_default();
+        let top = memory
+            .layers
+            .last()
+            .map(ToString::to_string)
+            .unwrap_or_default();
         let folder = root.run().join(format!("memory-{top}"));
-        let to_copy = (folder.exists() && memory_image::can_copy(root, memory)).then(|| memory.clone());
-        Ok(Self { memory: open_shared(host, disk, memory, &folder, flags)?, _layer: None, to_copy })
+        let to_copy =
+            (folder.exists() && memory_image::can_copy(root, memory)).then(|| memory.clone());
+        Ok(Self {
+            memory: open_shared(host, disk, memory, &folder, flags)?,
+            _layer: None,
+            to_copy,
+        })
     }
 
     pub fn load(&self, vm: &Vm, api: &Api, platform: &Platform) -> Result<()> {
@@ -77,30 +95,40 @@ impl Files {
         let ours = api.version()?;
         let loaded = api.load(&vm.path("state"), &process::path_for_others(&self.memory));
         match &platform.vmm {
-            Some(theirs) if *theirs != ours => {
-                loaded.context(|| format!("{} suspended it, and this is {ours}", theirs.escape_debug()))
-            }
+            Some(theirs) if *theirs != ours => loaded
+                .context(|| format!("{} suspended it, and this is {ours}", theirs.escape_debug())),
             _ => loaded,
         }
     }
 
     /// Makes the next resume quicker. Call it once this one runs.
     pub fn prepare_next(&self, host: &Host) {
-        self.to_copy.iter().for_each(|memory| snapshotter::later(host, Chore::CopyMemory(memory.clone())));
+        self.to_copy
+            .iter()
+            .for_each(|memory| snapshotter::later(host, Chore::CopyMemory(memory.clone())));
     }
 }
 
 /// Opens the one mount of this memory in the root, so that all its forks share each page, and starts that if need be.
-fn open_shared(host: &Host, disk: &Entry, memory: &Layered, folder: &Path, flags: &[String]) -> Result<File> {
+fn open_shared(
+    host: &Host,
+    disk: &Entry,
+    memory: &Layered,
+    folder: &Path,
+    flags: &[String],
+) -> Result<File> {
     let path = folder.join("memory");
     for _ in 0..TRIES {
         fs::create_dir_all(folder)?;
-        let Some(turn) = snapblk_cache::error::if_present(File::open(folder))? else { continue };
+        let Some(turn) = snapblk_cache::error::if_present(File::open(folder))? else {
+            continue;
+        };
         turn.lock()?;
         let open = || {
-            File::open(&path)
-                .ok()
-                .filter(|file| file.metadata().is_ok_and(|file| file.len() == memory.size_bytes))
+            File::open(&path).ok().filter(|file| {
+                file.metadata()
+                    .is_ok_and(|file| file.len() == memory.size_bytes)
+            })
         };
         if !snapblk_cache::lock::is_still_at(&turn, folder)? {
             continue;
@@ -110,11 +138,20 @@ fn open_shared(host: &Host, disk: &Entry, memory: &Layered, folder: &Path, flags
         // Made by us, so that a mount which is on its way out does not delete it under the next.
         let _ = File::create_new(&path);
         let mut command: Command = backend::command(host)?;
-        command.args(["mount", "--read-only", "--part=memory", "--until-unused"]).args(flags);
+        command
+            .args(["mount", "--read-only", "--part=memory", "--until-unused"])
+            .args(flags);
         // It may outlive us, so it must hold neither our folder nor our output, for whose end someone may wait.
-        command.arg(disk.record.id.to_string()).arg(&path).current_dir("/").stderr(Stdio::null());
-        let mut mount =
-            Backend::watch(backend::spawn(sys::lead_session(&mut command, false))?, || {}).ready()?;
+        command
+            .arg(disk.record.id.to_string())
+            .arg(&path)
+            .current_dir("/")
+            .stderr(Stdio::null());
+        let mut mount = Backend::watch(
+            backend::spawn(sys::lead_session(&mut command, false))?,
+            || {},
+        )
+        .ready()?;
         std::thread::spawn(move || mount.wait());
         if let Some(file) = open() {
             return Ok(file);

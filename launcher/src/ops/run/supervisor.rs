@@ -69,12 +69,20 @@ pub struct Supervisor {
 impl Supervisor {
     /// Starts to catch signals.
     pub fn new(hostname: String) -> io::Result<Self> {
-        let ((sender, events), mut signals) =
-            (mpsc::channel(), Signals::new([SIGINT, SIGTERM, SIGHUP, SIGQUIT])?);
-        let ends =
-            Ends { hostname, outlet: Outlet::default(), events: sender.clone(), untaken: Default::default() };
+        let ((sender, events), mut signals) = (
+            mpsc::channel(),
+            Signals::new([SIGINT, SIGTERM, SIGHUP, SIGQUIT])?,
+        );
+        let ends = Ends {
+            hostname,
+            outlet: Outlet::default(),
+            events: sender.clone(),
+            untaken: Default::default(),
+        };
         thread::spawn(move || {
-            signals.forever().try_for_each(|signal| sender.send(Event::Signal(signal)).ok())
+            signals
+                .forever()
+                .try_for_each(|signal| sender.send(Event::Signal(signal)).ok())
         });
         Ok(Self {
             ends,
@@ -98,7 +106,9 @@ impl Supervisor {
             for client in listener.incoming().map_while(io::Result::ok).map(Channel) {
                 let events = events.clone();
                 thread::spawn(move || match client.receive() {
-                    Ok(request) => _ = request.map(|request| events.send(Event::Request(request, client))),
+                    Ok(request) => {
+                        _ = request.map(|request| events.send(Event::Request(request, client)))
+                    }
                     Err(error) => _ = client.send(&Result::<()>::Err(error.into())),
                 });
             }
@@ -128,7 +138,9 @@ impl Supervisor {
         let mut link = Link::open(&self.ends, None, start, connect);
         let (mut phase, mut due) = (Phase::Starting, Some(Instant::now() + START_PATIENCE));
         loop {
-            let patience = due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
+            let patience = due.map_or(Duration::MAX, |due| {
+                due.saturating_duration_since(Instant::now())
+            });
             let mut signals = Vec::new();
             match (self.events.recv_timeout(patience), phase) {
                 (Ok(Event::Greeted), Phase::Starting) => phase = Phase::Greeted,
@@ -151,8 +163,11 @@ impl Supervisor {
                 (Ok(Event::Request(Request::Stop, client)), _) => {
                     self.stopping.push(client);
                     // An interactive shell ignores the first, and a daemon takes the second for a reload.
-                    signals
-                        .extend([SIGTERM, SIGHUP].iter().filter(|_| !matches!(phase, Phase::Stopping(..))));
+                    signals.extend(
+                        [SIGTERM, SIGHUP]
+                            .iter()
+                            .filter(|_| !matches!(phase, Phase::Stopping(..))),
+                    );
                 }
                 (Ok(Event::Request(Request::Attach, client)), _) => self.welcome(client),
                 (Ok(Event::Request(Request::Grown, client)), _) => {
@@ -160,10 +175,25 @@ impl Supervisor {
                     let running = suspender.as_mut().filter(|_| phase == Phase::Running);
                     let _ = client.send(&running.map_or(Ok(()), Suspender::announce_size));
                 }
-                (Ok(Event::Request(Request::Suspend { name, marks, keeps_running }, client)), _) => {
+                (
+                    Ok(Event::Request(
+                        Request::Suspend {
+                            name,
+                            marks,
+                            keeps_running,
+                        },
+                        client,
+                    )),
+                    _,
+                ) => {
                     let taken;
-                    (link, taken) =
-                        self.suspend(link, phase, suspender.as_mut(), (&name, &marks), keeps_running);
+                    (link, taken) = self.suspend(
+                        link,
+                        phase,
+                        suspender.as_mut(),
+                        (&name, &marks),
+                        keeps_running,
+                    );
                     match taken {
                         Ok(taken) if !keeps_running => {
                             self.suspended = Some((taken, client));
@@ -174,12 +204,16 @@ impl Supervisor {
                 }
                 (Err(RecvTimeoutError::Timeout), Phase::Stopping(..)) => signals.push(SIGKILL),
                 (Err(_), _) => {
-                    return Err(vm.failure(&format!("the VM did not start within {START_PATIENCE:?}")));
+                    return Err(
+                        vm.failure(&format!("the VM did not start within {START_PATIENCE:?}"))
+                    );
                 }
                 (Ok(Event::Gone), Phase::Starting) => {
                     return Err(vm.failure("the VM stopped before it had started"));
                 }
-                (Ok(Event::Gone), _) => return Err(vm.failure("the VM stopped before its command had ended")),
+                (Ok(Event::Gone), _) => {
+                    return Err(vm.failure("the VM stopped before its command had ended"));
+                }
             }
             if let [signal, ..] = signals[..] {
                 self.was_told_to_stop = true;
@@ -192,7 +226,9 @@ impl Supervisor {
                     }
                     Phase::Greeted | Phase::Running => Phase::Stopping(signal, false),
                 };
-                signals.iter().for_each(|&signal| link.send(Frame::Signal(signal)));
+                signals
+                    .iter()
+                    .for_each(|&signal| link.send(Frame::Signal(signal)));
                 due = Some(Instant::now() + STOP_PATIENCE);
             }
         }
@@ -200,23 +236,38 @@ impl Supervisor {
 
     /// Tells everyone who waits how it has ended, and returns once our own console has written all that it has.
     pub fn finish(mut self, status: &Result<u8>) -> Option<Name> {
-        self.stopping.iter().for_each(|client| _ = client.send(status));
+        self.stopping
+            .iter()
+            .for_each(|client| _ = client.send(status));
         let name = self.suspended.take().map(|(taken, client)| {
             let name = taken.entry.name.clone();
-            let _ =
-                client.send(&status.clone().map(|_| taken).context(|| format!("it is saved as \"{name}\"")));
+            let _ = client.send(
+                &status
+                    .clone()
+                    .map(|_| taken)
+                    .context(|| format!("it is saved as \"{name}\"")),
+            );
             name
         });
-        let (outlet, events, is_own) =
-            (self.ends.outlet, self.ends.events, matches!(self.console, Some((_, Tie::Owner))));
-        let last = status.clone().map_or_else(|error| Frame::Failed(error.message), Frame::Exit);
+        let (outlet, events, is_own) = (
+            self.ends.outlet,
+            self.ends.events,
+            matches!(self.console, Some((_, Tie::Owner))),
+        );
+        let last = status
+            .clone()
+            .map_or_else(|error| Frame::Failed(error.message), Frame::Exit);
         thread::spawn(move || {
             outlet.pass(last);
             outlet.spill(io::stderr());
             (!is_own).then(|| events.send(Event::Flushed));
         });
         // Only a reader that is stuck makes this take long. Ours is waited for, unless we are told not to.
-        let patience = if is_own && !self.was_told_to_stop { Duration::MAX } else { STOP_PATIENCE };
+        let patience = if is_own && !self.was_told_to_stop {
+            Duration::MAX
+        } else {
+            STOP_PATIENCE
+        };
         while self
             .events
             .recv_timeout(patience)
@@ -228,7 +279,8 @@ impl Supervisor {
     fn welcome(&mut self, client: Channel) {
         if matches!(self.console, Some((_, Tie::Owner))) {
             let pid = std::process::id();
-            let message = format!("its console belongs to process {pid}, which was started without --detach");
+            let message =
+                format!("its console belongs to process {pid}, which was started without --detach");
             let _ = client.send(&Result::<()>::Err(Code::Busy.error(message)));
         } else if client.send(&Result::Ok(())).is_ok() {
             let _ = self.attach(client.0, Tie::Visitor);
@@ -243,7 +295,9 @@ impl Supervisor {
             .inspect(|(old, _)| _ = old.shutdown(Shutdown::Both));
         thread::spawn(move || {
             outlet.attach(writer);
-            while Frame::read(&mut console).is_ok_and(|frame| events.send(Event::Typed(frame)).is_ok()) {}
+            while Frame::read(&mut console)
+                .is_ok_and(|frame| events.send(Event::Typed(frame)).is_ok())
+            {}
         });
         Ok(())
     }
@@ -257,18 +311,28 @@ impl Supervisor {
         (name, marks): (&Name, &Marks),
         keeps_running: bool,
     ) -> (Link, Result<Taken>) {
-        let Some(suspender) = suspender else { return (link, Err(Code::Usage.error(NOT_SUSPENDABLE))) };
+        let Some(suspender) = suspender else {
+            return (link, Err(Code::Usage.error(NOT_SUSPENDABLE)));
+        };
         if phase != Phase::Running || !link.is_open() {
-            return (link, Err(Code::Busy.error("its VM is starting or stopping; try again in a moment")));
+            return (
+                link,
+                Err(Code::Busy.error("its VM is starting or stopping; try again in a moment")),
+            );
         }
         let (api, mut was_parked) = (suspender.api.clone(), false);
         let park = || {
             was_parked = link.park();
-            was_parked.then_some(()).ok_or_else(|| Code::NotFound.error("its command has just ended"))
+            was_parked
+                .then_some(())
+                .ok_or_else(|| Code::NotFound.error("its command has just ended"))
         };
         let taken = suspender.suspend(name, marks, keeps_running, park);
         match was_parked && (keeps_running || taken.is_err()) {
-            true => (Link::open(&self.ends, Some(link), None, move || api.dial()), taken),
+            true => (
+                Link::open(&self.ends, Some(link), None, move || api.dial()),
+                taken,
+            ),
             false => (link, taken),
         }
     }

@@ -29,10 +29,21 @@ pub struct Suspender<'a> {
 
 impl<'a> Suspender<'a> {
     /// `resumed` is what the VM was loaded from.
-    pub fn new(host: &'a Host, vm: &'a Vm, disk: &Record, resumed: Option<&catalog::Vm>) -> Option<Self> {
+    pub fn new(
+        host: &'a Host,
+        vm: &'a Vm,
+        disk: &Record,
+        resumed: Option<&catalog::Vm>,
+    ) -> Option<Self> {
         let (memory, disk_size_bytes) = match resumed {
             Some(resumed) => (resumed.memory.clone(), resumed.platform.disk_size_bytes),
-            None => (Layered { size_bytes: 0, layers: Vec::new() }, disk.size_bytes),
+            None => (
+                Layered {
+                    size_bytes: 0,
+                    layers: Vec::new(),
+                },
+                disk.size_bytes,
+            ),
         };
         let resumed_from = resumed.map(|resumed| resumed.platform.clone());
         Some(Self {
@@ -72,8 +83,12 @@ impl<'a> Suspender<'a> {
         let platform = self.platform(version)?;
         let (size_bytes, state) = (self.api.memory_bytes()?, self.vm.path("state"));
         let capture = Capture::begin(self.host, size_bytes, self.base.as_ref())?;
-        let catcher =
-            Catcher::new(capture.top(), size_bytes, capture.is_bottom(), self.vm.path("pages").as_ref())?;
+        let catcher = Catcher::new(
+            capture.top(),
+            size_bytes,
+            capture.is_bottom(),
+            self.vm.path("pages").as_ref(),
+        )?;
         park()?;
 
         let mut paused = Some(Paused::new(self.api)?);
@@ -84,7 +99,11 @@ impl<'a> Suspender<'a> {
         paused.take_if(|_| keeps_running);
 
         let pages = catcher.seal(capture.top())?;
-        let taken = taking.finish(marks, capture.finish(&pages, state.as_ref(), platform)?, changed_bytes)?;
+        let taken = taking.finish(
+            marks,
+            capture.finish(&pages, state.as_ref(), platform)?,
+            changed_bytes,
+        )?;
         self.base = taken.entry.record.vm.as_ref().map(|vm| vm.memory.clone());
         // One more write would make the disk's own memory stale.
         std::mem::forget(paused);
@@ -121,6 +140,8 @@ impl<'a> Paused<'a> {
 
 impl Drop for Paused<'_> {
     fn drop(&mut self) {
-        self.0.set_paused(false).unwrap_or_else(|error| tracing::error!("the VM stays paused: {error}"));
+        self.0
+            .set_paused(false)
+            .unwrap_or_else(|error| tracing::error!("the VM stays paused: {error}"));
     }
 }

@@ -48,19 +48,24 @@ impl<F: Fn(&Pushed)> Companion<F> {
         let (mut retry, mut booted_from) = (FIRST_RETRY, self.disk.record.parent);
         loop {
             let due = boot_ends.into_iter().chain(push_due).min();
-            let visit = visits
-                .recv_timeout(due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now())));
+            let visit = visits.recv_timeout(due.map_or(Duration::MAX, |due| {
+                due.saturating_duration_since(Instant::now())
+            }));
             let now = Instant::now();
             match visit {
                 Ok(Visit::Began) => {
                     if self.boots && self.disk.record.vm.is_some() {
-                        self.forget_vm().unwrap_or_else(|error| tracing::warn!("{error}"));
+                        self.forget_vm()
+                            .unwrap_or_else(|error| tracing::warn!("{error}"));
                     }
-                    (boot_ends, period) = (Some(now + BOOT_TIME), self.persist.and_then(Policy::period));
+                    (boot_ends, period) =
+                        (Some(now + BOOT_TIME), self.persist.and_then(Policy::period));
                     push_due = push_due.or(period.map(|period| now + period));
                 }
                 Ok(Visit::Ended(trail)) => {
-                    boot_ends.take().inspect(|_| self.save_hints(&trail, booted_from.take()));
+                    boot_ends
+                        .take()
+                        .inspect(|_| self.save_hints(&trail, booted_from.take()));
                     (push_due, period) = (self.persist.filter(|_| !self.once).map(|_| now), None);
                 }
                 Err(RecvTimeoutError::Disconnected) => return,
@@ -76,14 +81,22 @@ impl<F: Fn(&Pushed)> Companion<F> {
                         .chain(period)
                         .min()
                         .map(|wait| Instant::now() + wait);
-                    retry = if is_owed { (retry * 2).min(LONGEST_RETRY) } else { FIRST_RETRY };
+                    retry = if is_owed {
+                        (retry * 2).min(LONGEST_RETRY)
+                    } else {
+                        FIRST_RETRY
+                    };
                 }
             }
         }
     }
 
     fn push(&self) -> Result<()> {
-        let pushed = persist::push_changes(&self.site.open()?, &self.disk, self.persist.unwrap_or_default())?;
+        let pushed = persist::push_changes(
+            &self.site.open()?,
+            &self.disk,
+            self.persist.unwrap_or_default(),
+        )?;
         pushed.iter().for_each(&self.pushed);
         Ok(())
     }
@@ -97,7 +110,8 @@ impl<F: Fn(&Pushed)> Companion<F> {
 
     /// They go to the disk, to the snapshot that it started from, and to one that was taken during the start.
     fn save_hints(&self, trail: &Hints, started_from: Option<RecordId>) {
-        let Some(Ok(host)) = (trail.extents().len() >= LEAST_EXTENTS).then(|| self.site.open()) else {
+        let Some(Ok(host)) = (trail.extents().len() >= LEAST_EXTENTS).then(|| self.site.open())
+        else {
             return;
         };
         // A resume reads other blocks than a boot.
@@ -105,9 +119,17 @@ impl<F: Fn(&Pushed)> Companion<F> {
         if !was_resumed {
             trail.save(host.root(), self.disk.record.id);
         }
-        let parent = host.catalog.reload(self.disk.record.id).ok().and_then(|disk| disk.parent);
+        let parent = host
+            .catalog
+            .reload(self.disk.record.id)
+            .ok()
+            .and_then(|disk| disk.parent);
         for snapshot in started_from.into_iter().chain(parent) {
-            if host.catalog.reload(snapshot).is_ok_and(|snapshot| snapshot.vm.is_some() == was_resumed) {
+            if host
+                .catalog
+                .reload(snapshot)
+                .is_ok_and(|snapshot| snapshot.vm.is_some() == was_resumed)
+            {
                 offer_hints(&host, trail, snapshot.into());
             }
         }
@@ -120,7 +142,11 @@ pub fn offer_hints(host: &Host, trail: &Hints, subject @ Subject(snapshot, _): S
         && trail.improve_on(&Hints::load(host.root(), subject).unwrap_or_default())
     {
         trail.save(host.root(), subject);
-        if host.catalog.generations(snapshot).is_ok_and(|known| !known.is_empty()) {
+        if host
+            .catalog
+            .generations(snapshot)
+            .is_ok_and(|known| !known.is_empty())
+        {
             snapshotter::later(host, Chore::ShareHints(snapshot));
         }
     }

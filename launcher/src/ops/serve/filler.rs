@@ -50,20 +50,38 @@ impl Filler {
     pub fn new(host: &Host, filling: Filling, prefetch: Prefetch) -> Result<(Self, UnixDatagram)> {
         let (root, attach) = (
             host.root().clone(),
-            Attach { filling, prefetch, store: host.store.clone(), mirror: host.mirror.clone() },
+            Attach {
+                filling,
+                prefetch,
+                store: host.store.clone(),
+                mirror: host.mirror.clone(),
+            },
         );
         // A plain datagram socket would let a worker send to any address.
-        let pair =
-            rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        let pair = rustix::net::socketpair(
+            AddressFamily::UNIX,
+            SocketType::SEQPACKET,
+            SocketFlags::CLOEXEC,
+            None,
+        )?;
         let [daemons, workers] = <[_; 2]>::from(pair).map(UnixDatagram::from);
-        Ok((Self { root, attach, socket: daemons.into(), line: Arc::default() }, workers))
+        Ok((
+            Self {
+                root,
+                attach,
+                socket: daemons.into(),
+                line: Arc::default(),
+            },
+            workers,
+        ))
     }
 
     /// Has these layers filled, in place of any before them.
     pub fn fill(&mut self, layers: Vec<LayerId>) {
         let old = std::mem::take(&mut self.line);
-        if let Ok(Line::Connected(stream)) =
-            old.lock().map(|mut line| std::mem::replace(&mut *line, Line::Cut))
+        if let Ok(Line::Connected(stream)) = old
+            .lock()
+            .map(|mut line| std::mem::replace(&mut *line, Line::Cut))
         {
             let _ = stream.shutdown(Shutdown::Both);
         }
@@ -74,7 +92,10 @@ impl Filler {
     }
 
     fn keep_attached(&self, layers: &[LayerId]) {
-        while layers.iter().any(|&id| layer::state(&self.root, id) != State::Sealed) {
+        while layers
+            .iter()
+            .any(|&id| layer::state(&self.root, id) != State::Sealed)
+        {
             let started = Instant::now();
             match self.attach_once() {
                 Ok(true) => return,
@@ -98,22 +119,35 @@ impl Filler {
             .and_then(|()| channel.receive::<Farewell>());
         let _ = channel.0.shutdown(Shutdown::Both);
         Ok(matches!(farewell, Ok(Some(Farewell::Complete)))
-            || self.line.lock().is_ok_and(|line| matches!(*line, Line::Cut)))
+            || self
+                .line
+                .lock()
+                .is_ok_and(|line| matches!(*line, Line::Cut)))
     }
 }
 
 fn connect_or_start(root: &Root) -> Result<UnixStream> {
     let path = root.daemon_socket();
-    let connect = || socket::connect(&path).context(|| format!("cannot connect to {}", path.display()));
+    let connect =
+        || socket::connect(&path).context(|| format!("cannot connect to {}", path.display()));
     if let Some(stream) = connect()? {
         return Ok(stream);
     }
     let mut command = Command::new(host::sibling("snapblk-snapshotter")?);
     // It outlives us, so it must hold neither our folder nor our output, for whose end someone may wait.
-    command.arg("daemon").arg("--root").arg(root.path()).current_dir("/").env_remove("NOTIFY_SOCKET");
-    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-    let mut child =
-        sys::lead_session(&mut command, false).spawn().context(|| "cannot start the fill daemon")?;
+    command
+        .arg("daemon")
+        .arg("--root")
+        .arg(root.path())
+        .current_dir("/")
+        .env_remove("NOTIFY_SOCKET");
+    command
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
+    let mut child = sys::lead_session(&mut command, false)
+        .spawn()
+        .context(|| "cannot start the fill daemon")?;
     thread::spawn(move || child.wait());
     let started = Instant::now();
     while started.elapsed() < START_PATIENCE {
@@ -122,6 +156,9 @@ fn connect_or_start(root: &Root) -> Result<UnixStream> {
             return Ok(stream);
         }
     }
-    let remedy = format!("run \"snapblk-snapshotter daemon --root {}\" to see why", root.path().display());
+    let remedy = format!(
+        "run \"snapblk-snapshotter daemon --root {}\" to see why",
+        root.path().display()
+    );
     Err(Code::Failed.error(format!("the fill daemon does not start; {remedy}")))
 }

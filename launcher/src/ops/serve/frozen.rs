@@ -29,7 +29,12 @@ pub fn mount(
     service: Service,
     announce: impl Fn(&Event<'_>),
 ) -> Result<()> {
-    let Place { path, owner, part, ends_unused } = place;
+    let Place {
+        path,
+        owner,
+        part,
+        ends_unused,
+    } = place;
     if !service.options.read_only {
         host.catalog.get(reference, &host.store)?;
         return Err(Code::Usage.error("only a disk can be written; add --read-only"));
@@ -43,17 +48,42 @@ pub fn mount(
         None => Base::find(&host, reference).map(|base| (base.entry.clone(), Some(base)))?,
     };
     let contents = transfer::part_of(&entry, part)?;
-    let snapshot = if base.is_some() { Some(entry.record.id) } else { entry.record.parent };
+    let snapshot = if base.is_some() {
+        Some(entry.record.id)
+    } else {
+        entry.record.parent
+    };
     let hinted = snapshot.map(|id| hints::Subject(id, part));
     // Whoever looks inside a snapshot wants only what they read.
-    let usual = if part == Part::Disk { Prefetch::None } else { host.config.cache.prefetch };
+    let usual = if part == Part::Disk {
+        Prefetch::None
+    } else {
+        host.config.cache.prefetch
+    };
     let filling = Filling::Frozen(contents.layers.clone(), hinted);
     let (mut filler, daemon) = Filler::new(&host, filling, service.prefetch.unwrap_or(usual))?;
     let (site, subject, options) = (host.site(), Subject::Frozen(contents), service.options);
-    let mount = Mount::open(host.catalog, Plan { subject, path, owner, ends_unused, options, daemon })?;
-    super::say_ready(&announce, &entry, mount.size_bytes(), None, Some(mount.path().display().to_string()));
+    let mount = Mount::open(
+        host.catalog,
+        Plan {
+            subject,
+            path,
+            owner,
+            ends_unused,
+            options,
+            daemon,
+        },
+    )?;
+    super::say_ready(
+        &announce,
+        &entry,
+        mount.size_bytes(),
+        None,
+        Some(mount.path().display().to_string()),
+    );
 
-    let ((mounted, unmounted), meters, site) = (mpsc::channel::<()>(), mount.meters().clone(), &site);
+    let ((mounted, unmounted), meters, site) =
+        (mpsc::channel::<()>(), mount.meters().clone(), &site);
     std::thread::scope(|scope| {
         scope.spawn(move || {
             let _ = unmounted.recv_timeout(RESUME_TIME);
@@ -69,5 +99,6 @@ pub fn mount(
         })
     })?;
     drop(base);
-    site.open().map(|host| snapshotter::release_holds_later(&host))
+    site.open()
+        .map(|host| snapshotter::release_holds_later(&host))
 }

@@ -22,8 +22,13 @@ impl Listen {
     /// Binds at once if we are about to give up being root, who alone may write in a jailer's chroot.
     pub fn new(root: &Path, path: Option<PathBuf>, owner: Option<(u32, u32)>) -> Result<Self> {
         match (path, host::other_owner(root)) {
-            (Some(path), Some(roots_owner)) => bind(&path, owner.or(Some(roots_owner))).map(Self::Ready),
-            (Some(path), None) => Ok(Self::Later { path: Some(path), owner }),
+            (Some(path), Some(roots_owner)) => {
+                bind(&path, owner.or(Some(roots_owner))).map(Self::Ready)
+            }
+            (Some(path), None) => Ok(Self::Later {
+                path: Some(path),
+                owner,
+            }),
             (None, _) => Ok(inherited()?.map_or(Self::Later { path: None, owner }, Self::Ready)),
         }
     }
@@ -39,10 +44,13 @@ impl Listen {
 
 /// The socket that a service manager has passed on, if any.
 pub fn inherited() -> Result<Option<Socket>> {
-    let listener =
-        ListenFd::from_env().take_unix_listener(0).context(|| "cannot use the inherited socket")?;
+    let listener = ListenFd::from_env()
+        .take_unix_listener(0)
+        .context(|| "cannot use the inherited socket")?;
     // A service manager may have made it non-blocking.
-    listener.map(|listener| Ok(listener.set_nonblocking(false).map(|()| listener.into())?)).transpose()
+    listener
+        .map(|listener| Ok(listener.set_nonblocking(false).map(|()| listener.into())?))
+        .transpose()
 }
 
 fn bind(path: &Path, owner: Option<(u32, u32)>) -> Result<Socket> {

@@ -89,7 +89,10 @@ pub fn serve(
 ) -> Result<()> {
     // A deep stack and a VMM with many queues need more than the usual 1024 descriptors between them.
     snapblk_cache::process::allow_all_descriptors();
-    let disk = host.catalog.find(reference, &host.store)?.filter(|entry| entry.record.kind == Kind::Disk);
+    let disk = host
+        .catalog
+        .find(reference, &host.store)?
+        .filter(|entry| entry.record.kind == Kind::Disk);
     let served = match front {
         Front::File(place) if disk.is_none() || place.part != Part::Disk => {
             frozen::mount(host, reference, disk, place, service, announce)
@@ -115,35 +118,75 @@ fn serve_disk(
     let boots = matches!(front, Front::Socket { .. });
     let (entry, persist) = prepare(&host, disk, &service, boots).context(doing)?;
     let (id, site, options) = (entry.record.id, host.site(), service.options);
-    let (mut filler, daemon) =
-        Filler::new(&host, Filling::Disk(id), service.prefetch.unwrap_or(host.config.cache.prefetch))?;
-    let (mut merges, default_path) =
-        (merge::Background::new(&host, id), host.root().run_file(id, RunFile::VhostSocket));
+    let (mut filler, daemon) = Filler::new(
+        &host,
+        Filling::Disk(id),
+        service.prefetch.unwrap_or(host.config.cache.prefetch),
+    )?;
+    let (mut merges, default_path) = (
+        merge::Background::new(&host, id),
+        host.root().run_file(id, RunFile::VhostSocket),
+    );
     let boots = boots && !options.read_only;
     let (server, once) = match front {
-        Front::Socket { listen, once, drive, log_flags } => {
+        Front::Socket {
+            listen,
+            once,
+            drive,
+            log_flags,
+        } => {
             let mut worker = vec![std::env::current_exe()?.into_os_string(), "worker".into()];
             worker.extend(log_flags.into_iter().map(Into::into));
-            let plan = keeper::Plan { disk: id, once, worker, drive, options, daemon };
-            let keeper = Keeper::open(host.catalog, plan, || listen.finish(default_path)).context(doing)?;
+            let plan = keeper::Plan {
+                disk: id,
+                once,
+                worker,
+                drive,
+                options,
+                daemon,
+            };
+            let keeper =
+                Keeper::open(host.catalog, plan, || listen.finish(default_path)).context(doing)?;
             (Server::Keeper(keeper.into()), once)
         }
-        Front::File(Place { path, owner, ends_unused, .. }) => {
-            let plan =
-                fuse::Plan { subject: fuse::Subject::Disk(id), path, owner, ends_unused, options, daemon };
-            (Server::Mount(Mount::open(host.catalog, plan).context(doing)?.into()), true)
+        Front::File(Place {
+            path,
+            owner,
+            ends_unused,
+            ..
+        }) => {
+            let plan = fuse::Plan {
+                subject: fuse::Subject::Disk(id),
+                path,
+                owner,
+                ends_unused,
+                options,
+                daemon,
+            };
+            (
+                Server::Mount(Mount::open(host.catalog, plan).context(doing)?.into()),
+                true,
+            )
         }
     };
     if persist.is_some() {
         // A push may have found the disk clean before the server had it.
-        site.open()?.catalog.edit(|edit| edit.apply(id, persistence::Event::MayChange))?;
+        site.open()?
+            .catalog
+            .edit(|edit| edit.apply(id, persistence::Event::MayChange))?;
     }
 
     let (status, meters) = match &server {
         Server::Keeper(keeper) => (keeper.status(), keeper.meters().clone()),
         Server::Mount(mount) => (mount.status(), mount.meters().clone()),
     };
-    say_ready(&announce, &entry, entry.record.size_bytes, status.socket, status.file);
+    say_ready(
+        &announce,
+        &entry,
+        entry.record.size_bytes,
+        status.socket,
+        status.file,
+    );
     let pushed = |pushed: &Pushed| announce(&Event::Pushed(pushed));
     let companion = Companion {
         site: site.clone(),
@@ -210,19 +253,35 @@ pub fn prepare(
     boots: bool,
 ) -> Result<(Entry, Option<Policy>)> {
     let entry = host.get(disk, Kind::Disk)?;
-    let entry = if service.is_caught_up { entry } else { persist::catch_up(host, entry)? };
-    let policy = host.catalog.persistence(entry.record.id)?.map(|known| service.policy.or(known.policy));
+    let entry = if service.is_caught_up {
+        entry
+    } else {
+        persist::catch_up(host, entry)?
+    };
+    let policy = host
+        .catalog
+        .persistence(entry.record.id)?
+        .map(|known| service.policy.or(known.policy));
     match policy {
         // From here on nothing evicts its layers, and if this process dies, the push stays owed.
-        Some(_) => host.catalog.edit(|edit| edit.apply(entry.record.id, persistence::Event::MayChange))?,
+        Some(_) => host
+            .catalog
+            .edit(|edit| edit.apply(entry.record.id, persistence::Event::MayChange))?,
         None if service.policy != Policy::default() => {
-            return Err(Code::Usage
-                .error("--keep and --persist-every are for a disk that was created with --persist"));
+            return Err(Code::Usage.error(
+                "--keep and --persist-every are for a disk that was created with --persist",
+            ));
         }
         None => {}
     }
     let _editing = Lock::edit(host.root(), entry.record.id)?;
-    let entry = Entry { record: stack::prepare_to_write(host, entry.record.id)?, ..entry };
-    let needed = Record { vm: entry.record.vm.clone().filter(|_| !boots), ..entry.record.clone() };
+    let entry = Entry {
+        record: stack::prepare_to_write(host, entry.record.id)?,
+        ..entry
+    };
+    let needed = Record {
+        vm: entry.record.vm.clone().filter(|_| !boots),
+        ..entry.record.clone()
+    };
     restore::make_servable(host, &needed).map(|()| (entry, policy))
 }

@@ -43,10 +43,19 @@ pub fn is_tar(first: &[u8]) -> bool {
 /// Adds every entry of `file` to `tree`.
 pub fn apply(tree: &mut Tree, mut file: File, proof: Proof, progress: &Progress) -> Result<()> {
     let length = file.seek(SeekFrom::End(0))?;
-    let mut reader = Reader { file: Arc::new(file), length, offset: 0 };
+    let mut reader = Reader {
+        file: Arc::new(file),
+        length,
+        offset: 0,
+    };
     while let Some((header, mut extensions)) = reader.next_header(proof)? {
-        let path = extensions.path.take().unwrap_or_else(|| header.path_bytes().into());
-        let add = reader.item(&header, extensions, &path).and_then(|item| tree.add(&path, item));
+        let path = extensions
+            .path
+            .take()
+            .unwrap_or_else(|| header.path_bytes().into());
+        let add = reader
+            .item(&header, extensions, &path)
+            .and_then(|item| tree.add(&path, item));
         add.context(|| format!("entry {}", quoted(&path)))?;
         progress.advance(0)?;
     }
@@ -81,13 +90,17 @@ impl Reader {
             }
             let size = field::<u64>(&header.as_old().size, "size")?;
             if self.offset - start + size > MAX_EXTENSION_BYTES {
-                return Err(damaged(format!("the extension headers at byte {start} take more than 1 MiB")));
+                return Err(damaged(format!(
+                    "the extension headers at byte {start} take more than 1 MiB"
+                )));
             }
             let mut body = vec![0; index(size)];
             self.read(&mut body)?;
             let text = || body.split(|&byte| byte == 0).next().map(Bytes::from);
             match kind {
-                b'x' => extensions.read(&body).context(|| format!("the PAX header at byte {at}"))?,
+                b'x' => extensions
+                    .read(&body)
+                    .context(|| format!("the PAX header at byte {at}"))?,
                 b'L' => extensions.path = text(),
                 b'K' => extensions.link = text(),
                 // Global headers and volume labels describe no entry, so the archive may end here.
@@ -99,12 +112,19 @@ impl Reader {
 
     fn item(&mut self, header: &Header, mut extensions: Extensions, path: &[u8]) -> Result<Item> {
         let old = header.as_old();
-        let link = extensions.link.take().or_else(|| header.link_name_bytes().map(Bytes::from));
+        let link = extensions
+            .link
+            .take()
+            .or_else(|| header.link_name_bytes().map(Bytes::from));
         let kind = match old.linkflag[0] {
             b'1' => return Ok(Item::HardLink(link.unwrap_or_default())),
             b'2' => Kind::Symlink(
-                link.filter(|link| (1..=MAX_SYMLINK_BYTES).contains(&link.len()) && !link.contains(&0))
-                    .ok_or_else(|| damaged("its target is empty, has a NUL in it, or is over 4095 bytes"))?,
+                link.filter(|link| {
+                    (1..=MAX_SYMLINK_BYTES).contains(&link.len()) && !link.contains(&0)
+                })
+                .ok_or_else(|| {
+                    damaged("its target is empty, has a NUL in it, or is over 4095 bytes")
+                })?,
             ),
             b'3' => Kind::CharacterDevice(device(header)?),
             b'4' => Kind::BlockDevice(device(header)?),
@@ -115,15 +135,25 @@ impl Reader {
             0 | b'0' | b'7' | b'S' => Kind::File(self.contents(header, &extensions)?),
             other => {
                 let other = quoted([other]);
-                return Err(Code::Unsupported
-                    .error(format!("its type is {other}; make the tar again with --format=posix")));
+                return Err(Code::Unsupported.error(format!(
+                    "its type is {other}; make the tar again with --format=posix"
+                )));
             }
         };
-        let whole_seconds = || field(&old.mtime, "time").map(|seconds| Time { seconds, nanoseconds: 0 });
+        let whole_seconds = || {
+            field(&old.mtime, "time").map(|seconds| Time {
+                seconds,
+                nanoseconds: 0,
+            })
+        };
         let attributes = Attributes {
             mode: (field::<u32>(&old.mode, "mode")? & 0o7777) as u16,
-            uid: extensions.uid.map_or_else(|| field(&old.uid, "owner"), Ok)?,
-            gid: extensions.gid.map_or_else(|| field(&old.gid, "group"), Ok)?,
+            uid: extensions
+                .uid
+                .map_or_else(|| field(&old.uid, "owner"), Ok)?,
+            gid: extensions
+                .gid
+                .map_or_else(|| field(&old.gid, "group"), Ok)?,
             modified: extensions.modified.map_or_else(whole_seconds, Ok)?,
             xattrs: extensions.xattrs.into_iter().collect(),
         };
@@ -154,7 +184,10 @@ impl Reader {
 
 fn device(header: &Header) -> Result<Device> {
     let bytes = header.as_bytes();
-    let (major, minor) = (field(&bytes[329..337], "device")?, field(&bytes[337..345], "device")?);
+    let (major, minor) = (
+        field(&bytes[329..337], "device")?,
+        field(&bytes[337..345], "device")?,
+    );
     if major >= 1 << 12 || minor >= 1 << 20 {
         return Err(damaged(format!("Linux has no device {major}:{minor}")));
     }
@@ -166,7 +199,10 @@ fn has_checksum(record: &[u8; RECORD_BYTES]) -> bool {
     let counted = || record[..148].iter().chain(&[b' '; 8]).chain(&record[156..]);
     field::<i64>(&record[148..156], "checksum").is_ok_and(|sum| {
         sum == counted().map(|&byte| i64::from(byte)).sum::<i64>()
-            || sum == counted().map(|&byte| i64::from(byte.cast_signed())).sum::<i64>()
+            || sum
+                == counted()
+                    .map(|&byte| i64::from(byte.cast_signed()))
+                    .sum::<i64>()
     })
 }
 
@@ -175,12 +211,16 @@ fn field<T: TryFrom<i64>>(bytes: &[u8], what: &str) -> Result<T> {
     let number = match bytes {
         [first @ 0x80..=0xff, rest @ ..] => {
             let top = i64::from((first << 1).cast_signed() >> 1);
-            rest.iter().try_fold(top, |sum, &byte| sum.checked_mul(256)?.checked_add(byte.into()))
+            rest.iter().try_fold(top, |sum, &byte| {
+                sum.checked_mul(256)?.checked_add(byte.into())
+            })
         }
-        _ => str::from_utf8(bytes).ok().and_then(|text| match text.trim_matches([' ', '\0']) {
-            "" => Some(0),
-            digits => i64::from_str_radix(digits, 8).ok(),
-        }),
+        _ => str::from_utf8(bytes)
+            .ok()
+            .and_then(|text| match text.trim_matches([' ', '\0']) {
+                "" => Some(0),
+                digits => i64::from_str_radix(digits, 8).ok(),
+            }),
     };
     let fitting = number.and_then(|number| number.try_into().ok());
     fitting.ok_or_else(|| damaged(format!("its {what} is no number, or out of range")))
@@ -198,7 +238,10 @@ mod tests {
     fn numbers_are_octal_blank_or_base_256() {
         assert_eq!(field::<u32>(b" 0644 \0\0", "").unwrap(), 0o644);
         assert_eq!(field::<u32>(&[0; 8], "").unwrap(), 0);
-        assert_eq!(field::<u32>(&[0x80, 0, 0, 0, 0xff, 0, 0, 1], "").unwrap(), 0xff00_0001);
+        assert_eq!(
+            field::<u32>(&[0x80, 0, 0, 0, 0xff, 0, 0, 1], "").unwrap(),
+            0xff00_0001
+        );
         assert_eq!(field::<i64>(&[0xff; 12], "").unwrap(), -1);
         for bad in [&[0xff; 12][..], &[0xbf; 12], b"0000009\0"] {
             assert!(field::<u64>(bad, "").is_err(), "{bad:?}");

@@ -27,7 +27,8 @@ impl Extensions {
     pub fn read(&mut self, mut records: &[u8]) -> Result<()> {
         let mut sparse_path = None;
         while !records.is_empty() {
-            let (key, value) = next_record(&mut records).ok_or_else(|| damaged("a record is malformed"))?;
+            let (key, value) =
+                next_record(&mut records).ok_or_else(|| damaged("a record is malformed"))?;
             let bad = || damaged(format!("its {} is no number, or out of range", quoted(key)));
             if let Some(name) = key.strip_prefix(b"SCHILY.xattr.") {
                 self.xattrs.insert(name.into(), value.into());
@@ -43,8 +44,9 @@ impl Extensions {
                 b"GNU.sparse.name" => sparse_path = Some(value.into()),
                 b"GNU.sparse.realsize" => self.sparse_size = Some(decimal(value).ok_or_else(bad)?),
                 b"GNU.sparse.size" => {
-                    return Err(Code::Unsupported
-                        .error("its sparse format is 0.x; make the tar again with --sparse-version=1.0"));
+                    return Err(Code::Unsupported.error(
+                        "its sparse format is 0.x; make the tar again with --sparse-version=1.0",
+                    ));
                 }
                 _ => {}
             }
@@ -73,7 +75,10 @@ fn time(value: &[u8]) -> Option<Time> {
     let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
     let total: i128 = format!("{whole}{fraction:0<9.9}").parse().ok()?;
     let (seconds, nanoseconds) = (total.div_euclid(SECOND), total.rem_euclid(SECOND));
-    Some(Time { seconds: seconds.try_into().ok()?, nanoseconds: nanoseconds.try_into().ok()? })
+    Some(Time {
+        seconds: seconds.try_into().ok()?,
+        nanoseconds: nanoseconds.try_into().ok()?,
+    })
 }
 
 #[cfg(test)]
@@ -82,16 +87,35 @@ mod tests {
 
     #[test]
     fn a_time_keeps_its_fraction_on_either_side_of_1970() {
-        for (text, seconds, nanoseconds) in [("7", 7, 0), ("7.0000000019", 7, 1), ("-0.25", -1, 750_000_000)]
-        {
-            assert_eq!(time(text.as_bytes()), Some(Time { seconds, nanoseconds }));
+        for (text, seconds, nanoseconds) in [
+            ("7", 7, 0),
+            ("7.0000000019", 7, 1),
+            ("-0.25", -1, 750_000_000),
+        ] {
+            assert_eq!(
+                time(text.as_bytes()),
+                Some(Time {
+                    seconds,
+                    nanoseconds
+                })
+            );
         }
     }
 
     #[test]
     fn a_record_whose_length_is_wrong_is_refused() {
-        for records in ["0 a=b\n", "5 a=b\n", "7 a=b\n", "6 a b\n", "a=b\n", "18 uid=4294967296\n"] {
-            assert!(Extensions::default().read(records.as_bytes()).is_err(), "{records:?}");
+        for records in [
+            "0 a=b\n",
+            "5 a=b\n",
+            "7 a=b\n",
+            "6 a b\n",
+            "a=b\n",
+            "18 uid=4294967296\n",
+        ] {
+            assert!(
+                Extensions::default().read(records.as_bytes()).is_err(),
+                "{records:?}"
+            );
         }
     }
 }

@@ -17,14 +17,22 @@ type Map = Vec<(u64, u64)>;
 
 impl Reader {
     /// Passes the data of the entry whose header has just been read.
-    pub(super) fn contents(&mut self, header: &Header, extensions: &Extensions) -> Result<Contents> {
-        let mut stored = extensions.size.map_or_else(|| field(&header.as_old().size, "size"), Ok)?;
+    pub(super) fn contents(
+        &mut self,
+        header: &Header,
+        extensions: &Extensions,
+    ) -> Result<Contents> {
+        let mut stored = extensions
+            .size
+            .map_or_else(|| field(&header.as_old().size, "size"), Ok)?;
         let (size_bytes, map) = if header.entry_type().is_gnu_sparse() {
             self.map_in_headers(header)?
         } else if let Some(size_bytes) = extensions.sparse_size {
             let start = self.offset;
             let map = self.map_in_data()?;
-            stored = stored.checked_sub(self.offset - start).ok_or_else(bad_map)?;
+            stored = stored
+                .checked_sub(self.offset - start)
+                .ok_or_else(bad_map)?;
             (size_bytes, map)
         } else {
             (stored, vec![(0, stored)])
@@ -35,20 +43,32 @@ impl Reader {
         }
         let (mut pieces, mut file_end) = (Vec::with_capacity(map.len()), 0);
         for (file_offset, bytes) in map.into_iter().filter(|&(_, bytes)| bytes > 0) {
-            if file_offset < file_end || file_offset.saturating_add(bytes) > size_bytes || bytes > stored {
+            if file_offset < file_end
+                || file_offset.saturating_add(bytes) > size_bytes
+                || bytes > stored
+            {
                 return Err(bad_map());
             }
-            pieces.push(Piece { file_offset, archive_offset, bytes });
+            pieces.push(Piece {
+                file_offset,
+                archive_offset,
+                bytes,
+            });
             (file_end, archive_offset, stored) =
                 (file_offset + bytes, archive_offset + bytes, stored - bytes);
         }
-        Ok(Contents { archive: Arc::clone(&self.file), size_bytes, pieces })
+        Ok(Contents {
+            archive: Arc::clone(&self.file),
+            size_bytes,
+            pieces,
+        })
     }
 
     fn map_in_headers(&mut self, header: &Header) -> Result<(u64, Map)> {
         let pairs = |slots: &[GnuSparseHeader]| -> Result<Map> {
-            let pair =
-                |slot: &GnuSparseHeader| Ok((field(&slot.offset, "map")?, field(&slot.numbytes, "map")?));
+            let pair = |slot: &GnuSparseHeader| {
+                Ok((field(&slot.offset, "map")?, field(&slot.numbytes, "map")?))
+            };
             slots.iter().map(pair).collect()
         };
         let (gnu, start) = (header.as_gnu().ok_or_else(bad_map)?, self.offset);
@@ -75,14 +95,21 @@ impl Reader {
                 }
                 numbers.push(decimal(&std::mem::take(&mut line)).ok_or_else(bad_map)?);
                 if (numbers.len() - 1) as u64 == numbers[0].saturating_mul(2) {
-                    return Ok(numbers[1..].chunks(2).map(|pair| (pair[0], pair[1])).collect());
+                    return Ok(numbers[1..]
+                        .chunks(2)
+                        .map(|pair| (pair[0], pair[1]))
+                        .collect());
                 }
             }
         }
     }
 
     fn read_map_record(&mut self, record: &mut [u8; RECORD_BYTES], map_start: u64) -> Result<()> {
-        if self.offset - map_start >= MAX_MAP_BYTES { Err(bad_map()) } else { self.read(record) }
+        if self.offset - map_start >= MAX_MAP_BYTES {
+            Err(bad_map())
+        } else {
+            self.read(record)
+        }
     }
 }
 

@@ -21,7 +21,10 @@ impl Digest {
     }
 
     pub fn from_hex(hex: &str) -> Option<Self> {
-        let is_sound = hex.len() == 64 && hex.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'));
+        let is_sound = hex.len() == 64
+            && hex
+                .bytes()
+                .all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'));
         is_sound.then(|| Self(hex.into()))
     }
 
@@ -31,11 +34,21 @@ impl Digest {
 
     /// Fails unless `found` is the same.
     pub fn check(&self, found: &Self) -> Result<()> {
-        if self == found { Ok(()) } else { Err(damaged(format!("its digest is {found}, not {self}"))) }
+        if self == found {
+            Ok(())
+        } else {
+            Err(damaged(format!("its digest is {found}, not {self}")))
+        }
     }
 
     fn from_hasher(hasher: Sha256) -> Self {
-        Self(hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+        Self(
+            hasher
+                .finalize()
+                .iter()
+                .map(|byte| format!("{byte:02x}"))
+                .collect(),
+        )
     }
 }
 
@@ -44,7 +57,9 @@ impl TryFrom<String> for Digest {
 
     fn try_from(text: String) -> Result<Self> {
         let digest = text.strip_prefix("sha256:").and_then(Self::from_hex);
-        digest.ok_or_else(|| Code::Unsupported.error(format!("{} is not a SHA-256 digest", quoted(&text))))
+        digest.ok_or_else(|| {
+            Code::Unsupported.error(format!("{} is not a SHA-256 digest", quoted(&text)))
+        })
     }
 }
 
@@ -55,7 +70,9 @@ impl fmt::Display for Digest {
 }
 
 pub fn damaged(why: impl fmt::Display) -> Error {
-    Code::Corrupt.error(format!("it is damaged: {why}; push or save the image again"))
+    Code::Corrupt.error(format!(
+        "it is damaged: {why}; push or save the image again"
+    ))
 }
 
 /// Hashes what is read through it, and fails rather than give more than `limit_bytes`.
@@ -67,7 +84,11 @@ pub struct Checked<R> {
 
 impl<R: Read> Checked<R> {
     pub fn new(source: R, limit_bytes: u64) -> Self {
-        Self { source, hasher: Sha256::new(), left_bytes: limit_bytes }
+        Self {
+            source,
+            hasher: Sha256::new(),
+            left_bytes: limit_bytes,
+        }
     }
 
     /// Reads what is left, and fails unless the whole has this digest.
@@ -81,7 +102,8 @@ impl<R: Read> Read for Checked<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.source.read(buffer)?;
         let left = self.left_bytes.checked_sub(count as u64);
-        self.left_bytes = left.ok_or_else(|| carried(damaged("it is longer than its manifest says")))?;
+        self.left_bytes =
+            left.ok_or_else(|| carried(damaged("it is longer than its manifest says")))?;
         self.hasher.update(&buffer[..count]);
         Ok(count)
     }

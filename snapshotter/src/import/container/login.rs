@@ -18,7 +18,11 @@ pub struct Login {
 
 impl Login {
     pub fn new(registry: &str) -> Self {
-        Self { credentials: stored_credentials(registry), token: None, registry: registry.into() }
+        Self {
+            credentials: stored_credentials(registry),
+            token: None,
+            registry: registry.into(),
+        }
     }
 
     /// Takes the token from the answer of a token service.
@@ -48,7 +52,10 @@ impl Login {
 
     /// The error for a registry that still turns us away.
     pub fn refused(&self) -> Error {
-        let (registry, remedy) = (&self.registry, format!("run \"docker login {}\"", self.registry));
+        let (registry, remedy) = (
+            &self.registry,
+            format!("run \"docker login {}\"", self.registry),
+        );
         let account = match &self.credentials {
             Ok((user, _)) => format!("as {}", quoted(user)),
             Err(why) => format!("without credentials ({why})"),
@@ -65,20 +72,43 @@ impl Login {
 
 /// Where a refusal says to get a token for pulling from `repository`, if the registry works with tokens.
 pub fn token_url(refusal: &Response, repository: &str) -> Option<Url> {
-    let headers =
-        refusal.headers().get_all(WWW_AUTHENTICATE).iter().filter_map(|header| header.to_str().ok());
+    let headers = refusal
+        .headers()
+        .get_all(WWW_AUTHENTICATE)
+        .iter()
+        .filter_map(|header| header.to_str().ok());
     let ChallengeRef { params, .. } = headers
         .flat_map(|header| ChallengeParser::new(header).flatten())
         .find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"))?;
-    let value = |key| Some(params.iter().find(|param| param.0.eq_ignore_ascii_case(key))?.1.to_unescaped());
-    let query = [("scope", Some(format!("repository:{repository}:pull"))), ("service", value("service"))];
-    Url::parse_with_params(&value("realm")?, query.into_iter().filter_map(|(key, value)| Some((key, value?))))
-        .ok()
+    let value = |key| {
+        Some(
+            params
+                .iter()
+                .find(|param| param.0.eq_ignore_ascii_case(key))?
+                .1
+                .to_unescaped(),
+        )
+    };
+    let query = [
+        ("scope", Some(format!("repository:{repository}:pull"))),
+        ("service", value("service")),
+    ];
+    Url::parse_with_params(
+        &value("realm")?,
+        query
+            .into_iter()
+            .filter_map(|(key, value)| Some((key, value?))),
+    )
+    .ok()
 }
 
 /// A user and a password, or why there are none.
 fn stored_credentials(registry: &str) -> Result<(String, String), String> {
-    let key = if registry == "docker.io" { "https://index.docker.io/v1/" } else { registry };
+    let key = if registry == "docker.io" {
+        "https://index.docker.io/v1/"
+    } else {
+        registry
+    };
     Err(match docker_credential::get_credential(key) {
         Ok(DockerCredential::UsernamePassword(user, password)) => return Ok((user, password)),
         Ok(DockerCredential::IdentityToken(_)) => {
@@ -88,7 +118,11 @@ fn stored_credentials(registry: &str) -> Result<(String, String), String> {
         Err(Lookup::ConfigNotFound | Lookup::ConfigReadError) => {
             "Docker's config.json is missing or unreadable".into()
         }
-        Err(Lookup::HelperFailure { helper, stdout, stderr }) => {
+        Err(Lookup::HelperFailure {
+            helper,
+            stdout,
+            stderr,
+        }) => {
             format!("{helper} said {}", quoted((stdout + &stderr).trim()))
         }
         Err(error) => error.to_string(),

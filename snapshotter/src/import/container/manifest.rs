@@ -72,14 +72,23 @@ struct Settings {
 /// The bytes of a document.
 pub fn read(source: impl Read) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    source.take(MAX_DOCUMENT_BYTES + 1).read_to_end(&mut bytes).map_err(unwrapped)?;
-    if bytes.len() as u64 > MAX_DOCUMENT_BYTES { Err(damaged("it is longer than 4 MiB")) } else { Ok(bytes) }
+    source
+        .take(MAX_DOCUMENT_BYTES + 1)
+        .read_to_end(&mut bytes)
+        .map_err(unwrapped)?;
+    if bytes.len() as u64 > MAX_DOCUMENT_BYTES {
+        Err(damaged("it is longer than 4 MiB"))
+    } else {
+        Ok(bytes)
+    }
 }
 
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     serde_json::from_slice(bytes).map_err(|error| {
         let why = quoted(error.to_string());
-        Code::Corrupt.error(format!("it is not that of a container image ({why}); name an image"))
+        Code::Corrupt.error(format!(
+            "it is not that of a container image ({why}); name an image"
+        ))
     })
 }
 
@@ -87,7 +96,13 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
 pub fn choose(entries: Vec<Descriptor>) -> Result<Descriptor> {
     let (fitting, others): (Vec<_>, Vec<_>) = entries.into_iter().partition(Descriptor::could_run);
     let rank = |entry: &Descriptor| {
-        (entry.platform.is_none(), entry.platform.as_ref().and_then(|platform| platform.variant.clone()))
+        (
+            entry.platform.is_none(),
+            entry
+                .platform
+                .as_ref()
+                .and_then(|platform| platform.variant.clone()),
+        )
     };
     let chosen = fitting.into_iter().min_by_key(rank);
     chosen.ok_or_else(|| wrong_platform(others.into_iter().filter_map(|entry| entry.platform)))
@@ -95,17 +110,36 @@ pub fn choose(entries: Vec<Descriptor>) -> Result<Descriptor> {
 
 /// What there is to choose from, for a message.
 pub fn choices(all: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    let distinct: BTreeSet<_> = all.into_iter().map(|choice| quoted(choice.as_ref())).collect();
+    let distinct: BTreeSet<_> = all
+        .into_iter()
+        .map(|choice| quoted(choice.as_ref()))
+        .collect();
     let shown: Vec<_> = distinct.into_iter().take(MAX_CHOICES_SHOWN).collect();
-    if shown.is_empty() { "none".into() } else { shown.join(", ") }
+    if shown.is_empty() {
+        "none".into()
+    } else {
+        shown.join(", ")
+    }
 }
 
 fn wrong_platform(offered: impl IntoIterator<Item = Platform>) -> Error {
     // Attestations pose as images for the platform "unknown".
-    let real = offered.into_iter().filter(|platform| platform.os != "unknown");
-    let offered = choices(real.map(|Platform { os, architecture, variant }| {
-        [os, architecture].into_iter().chain(variant).collect::<Vec<_>>().join("/")
-    }));
+    let real = offered
+        .into_iter()
+        .filter(|platform| platform.os != "unknown");
+    let offered = choices(real.map(
+        |Platform {
+             os,
+             architecture,
+             variant,
+         }| {
+            [os, architecture]
+                .into_iter()
+                .chain(variant)
+                .collect::<Vec<_>>()
+                .join("/")
+        },
+    ));
     Code::NotFound.error(format!(
         "it has no image for this host's platform, linux/{ARCHITECTURE}; it offers {offered}; \
          build it with --platform linux/{ARCHITECTURE}"
@@ -127,7 +161,11 @@ impl Platform {
 impl Config {
     /// What the catalog keeps of an image that runs on this host.
     pub fn into_image(self, source: &str, digest: &Digest) -> Result<Image> {
-        let platform = Platform { os: self.os, architecture: self.architecture, variant: None };
+        let platform = Platform {
+            os: self.os,
+            architecture: self.architecture,
+            variant: None,
+        };
         if !platform.is_ours() {
             return Err(wrong_platform([platform]));
         }
@@ -151,18 +189,34 @@ mod tests {
 
     fn image(settings: Value) -> Image {
         let config = json!({ "os": "linux", "architecture": ARCHITECTURE, "config": settings, "rootfs": {} });
-        parse::<Config>(config.to_string().as_bytes()).unwrap().into_image("oci:x", &Digest::of(b"")).unwrap()
+        parse::<Config>(config.to_string().as_bytes())
+            .unwrap()
+            .into_image("oci:x", &Digest::of(b""))
+            .unwrap()
     }
 
     #[test]
     fn the_record_has_what_the_configuration_says_about_running() {
-        let bare = Image { source: "oci:x".into(), digest: Digest::of(b"").to_string(), ..Image::default() };
+        let bare = Image {
+            source: "oci:x".into(),
+            digest: Digest::of(b"").to_string(),
+            ..Image::default()
+        };
         assert_eq!(image(Value::Null), bare);
-        assert_eq!(image(json!({ "Env": null, "WorkingDir": "", "Entrypoint": null })), bare);
+        assert_eq!(
+            image(json!({ "Env": null, "WorkingDir": "", "Entrypoint": null })),
+            bare
+        );
         let (env, entrypoint, cmd) = (vec!["A=b".into()], vec!["sh".into()], vec!["-i".into()]);
         assert_eq!(
             image(json!({ "Env": env, "WorkingDir": "/w", "Entrypoint": entrypoint, "Cmd": cmd })),
-            Image { env, workdir: Some("/w".into()), entrypoint, cmd, ..bare }
+            Image {
+                env,
+                workdir: Some("/w".into()),
+                entrypoint,
+                cmd,
+                ..bare
+            }
         );
     }
 
@@ -172,14 +226,22 @@ mod tests {
             let platform = json!({ "os": os, "architecture": ARCHITECTURE, "variant": variant });
             json!({ "digest": Digest::of(b"").to_string(), "size": size, "platform": platform })
         };
-        let index =
-            json!([entry(1, "windows", None), entry(2, "linux", Some("v3")), entry(3, "linux", None)]);
-        assert_eq!(choose(serde_json::from_value(index).unwrap()).unwrap().size, 3);
+        let index = json!([
+            entry(1, "windows", None),
+            entry(2, "linux", Some("v3")),
+            entry(3, "linux", None)
+        ]);
+        assert_eq!(
+            choose(serde_json::from_value(index).unwrap()).unwrap().size,
+            3
+        );
     }
 
     #[test]
     fn a_digest_cannot_be_a_path_nor_a_document_endless() {
-        assert!(parse::<Descriptor>(br#"{"digest": "sha256:../../../secret", "size": 1}"#).is_err());
+        assert!(
+            parse::<Descriptor>(br#"{"digest": "sha256:../../../secret", "size": 1}"#).is_err()
+        );
         assert_eq!(read(std::io::repeat(b' ')).unwrap_err().code, Code::Corrupt);
     }
 }

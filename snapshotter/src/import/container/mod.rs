@@ -42,14 +42,30 @@ pub enum Source<'a> {
 impl<'a> Source<'a> {
     /// `None` for a plain path.
     pub fn parse(source: &'a Path) -> Option<Self> {
-        let after = |prefix: &str| source.as_os_str().as_bytes().strip_prefix(prefix.as_bytes());
+        let after = |prefix: &str| {
+            source
+                .as_os_str()
+                .as_bytes()
+                .strip_prefix(prefix.as_bytes())
+        };
         let tagged = |text: &'a [u8]| {
             let mut parts = text.splitn(2, |&byte| byte == b':');
-            (Path::new(OsStr::from_bytes(parts.next().unwrap_or_default())), parts.next())
+            (
+                Path::new(OsStr::from_bytes(parts.next().unwrap_or_default())),
+                parts.next(),
+            )
         };
         (after("docker://").map(Self::Registry))
-            .or_else(|| after("oci:").map(tagged).map(|(folder, tag)| Self::Layout(folder, tag)))
-            .or_else(|| after("docker-archive:").map(tagged).map(|(file, tag)| Self::Saved(file, tag)))
+            .or_else(|| {
+                after("oci:")
+                    .map(tagged)
+                    .map(|(folder, tag)| Self::Layout(folder, tag))
+            })
+            .or_else(|| {
+                after("docker-archive:")
+                    .map(tagged)
+                    .map(|(file, tag)| Self::Saved(file, tag))
+            })
     }
 }
 
@@ -89,7 +105,10 @@ impl Unpacker<'_> {
     pub fn layout(&self, folder: &Path, tag: Option<&[u8]>) -> Result<(Tree, Image)> {
         let layout = Layout(folder);
         let entry = manifest::choose(layout.entries(tag)?)?;
-        self.follow(&layout, document("manifest", &entry, |digest| layout.manifest(digest))?)
+        self.follow(
+            &layout,
+            document("manifest", &entry, |digest| layout.manifest(digest))?,
+        )
     }
 
     /// Goes from an index or a manifest down to the layers.
@@ -97,11 +116,19 @@ impl Unpacker<'_> {
         for _ in 0..=MAX_NESTED_INDEXES {
             let digest = Digest::of(&bytes);
             match manifest::parse(&bytes).context(|| format!("manifest {digest}"))? {
-                Manifest { manifests: Some(entries), .. } => {
-                    bytes =
-                        document("manifest", &manifest::choose(entries)?, |digest| blobs.manifest(digest))?;
+                Manifest {
+                    manifests: Some(entries),
+                    ..
+                } => {
+                    bytes = document("manifest", &manifest::choose(entries)?, |digest| {
+                        blobs.manifest(digest)
+                    })?;
                 }
-                Manifest { config: Some(config), layers, .. } => {
+                Manifest {
+                    config: Some(config),
+                    layers,
+                    ..
+                } => {
                     let config = document("configuration", &config, |digest| blobs.blob(digest))?;
                     let layers = layers.iter().flatten().map(|layer| Packed {
                         name: layer.digest.to_string(),
@@ -122,21 +149,35 @@ impl Unpacker<'_> {
     }
 
     /// Layers are fetched side by side, and none is looked into before its digests have been checked.
-    fn unpack(&self, digest: &Digest, config: &[u8], layers: Vec<Packed<'_>>) -> Result<(Tree, Image)> {
+    fn unpack(
+        &self,
+        digest: &Digest,
+        config: &[u8],
+        layers: Vec<Packed<'_>>,
+    ) -> Result<(Tree, Image)> {
         let mut config: Config = manifest::parse(config).context(|| "its configuration")?;
         let diff_ids = config.rootfs.diff_ids.take().unwrap_or_default();
         let image = config.into_image(self.source, digest)?;
         if layers.len() != diff_ids.len() {
-            return Err(damaged("its manifest and its configuration differ in the number of layers"));
+            return Err(damaged(
+                "its manifest and its configuration differ in the number of layers",
+            ));
         }
         if layers.len() > MAX_LAYERS {
-            return Err(Code::Unsupported.error(format!("it has more than {MAX_LAYERS} layers; squash it")));
+            return Err(
+                Code::Unsupported.error(format!("it has more than {MAX_LAYERS} layers; squash it"))
+            );
         }
-        self.progress
-            .stage("fetching", layers.iter().fold(0, |sum, layer| layer.size_bytes.saturating_add(sum)));
+        self.progress.stage(
+            "fetching",
+            layers
+                .iter()
+                .fold(0, |sum, layer| layer.size_bytes.saturating_add(sum)),
+        );
         let layers: Vec<_> = layers.into_iter().zip(diff_ids).collect();
         let tars = parallel::map(LAYERS_AT_ONCE, &layers, |(): &mut (), (layer, diff_id)| {
-            self.fetch(layer, diff_id).context(|| format!("layer {}", layer.name))
+            self.fetch(layer, diff_id)
+                .context(|| format!("layer {}", layer.name))
         })?;
         self.progress.stage("applying layers", 0);
         let mut tree = Tree::default();
@@ -155,7 +196,9 @@ impl Unpacker<'_> {
             tar.finish(diff_id).map(|()| file)
         };
         let mut packed = Counted((layer.open)()?, self.progress);
-        let Some(digest) = layer.digest else { return spool(&mut packed) };
+        let Some(digest) = layer.digest else {
+            return spool(&mut packed);
+        };
         let mut packed = Checked::new(packed, layer.size_bytes);
         let file = spool(&mut packed)?;
         packed.finish(digest).map(|()| file)
@@ -183,5 +226,8 @@ fn no_single_image(
         Some(_) => (Code::NotFound, "it has no image with that tag"),
         None => (Code::Usage, "it does not hold exactly one image"),
     };
-    code.error(format!("{fault}; end the source with :TAG, for one of its tags: {}", manifest::choices(tags)))
+    code.error(format!(
+        "{fault}; end the source with :TAG, for one of its tags: {}",
+        manifest::choices(tags)
+    ))
 }

@@ -49,7 +49,9 @@ pub struct Registry {
 impl Registry {
     pub fn new(reference: &str) -> Result<Self> {
         let reference: Reference = reference.parse().map_err(|error| {
-            Code::Usage.error(format!("{error}; write docker://[HOST/]NAME[:TAG][@DIGEST], in lower case"))
+            Code::Usage.error(format!(
+                "{error}; write docker://[HOST/]NAME[:TAG][@DIGEST], in lower case"
+            ))
         })?;
         let host = reference.resolve_registry();
         let client = Client::builder()
@@ -58,12 +60,18 @@ impl Registry {
             .redirect(Policy::none())
             .connect_timeout(CONNECT_TIMEOUT)
             .read_timeout(SILENCE_TIMEOUT);
-        let (scheme, client) =
-            if is_loopback(host) { ("http", client.no_proxy()) } else { ("https", client.https_only(true)) };
+        let (scheme, client) = if is_loopback(host) {
+            ("http", client.no_proxy())
+        } else {
+            ("https", client.https_only(true))
+        };
         Ok(Self {
             url: format!("{scheme}://{host}/v2/{}", reference.repository()),
             client: client.build().map_err(|error| unreachable(host, &error))?,
-            runtime: tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?,
+            runtime: tokio::runtime::Builder::new_multi_thread()
+                .worker_threads(1)
+                .enable_all()
+                .build()?,
             login: Mutex::default(),
             reference,
         })
@@ -71,28 +79,45 @@ impl Registry {
 
     /// The index or the manifest that the reference names.
     pub fn named_manifest(&self) -> Result<Vec<u8>> {
-        let pinned = self.reference.digest().map(|digest| Digest::try_from(digest.to_owned())).transpose()?;
-        let name = self.reference.digest().or(self.reference.tag()).unwrap_or("latest");
+        let pinned = self
+            .reference
+            .digest()
+            .map(|digest| Digest::try_from(digest.to_owned()))
+            .transpose()?;
+        let name = self
+            .reference
+            .digest()
+            .or(self.reference.tag())
+            .unwrap_or("latest");
         let download = self.download(format!("manifests/{name}"))?.ok_or_else(|| {
             let (registry, repository) = (self.reference.registry(), self.reference.repository());
-            Code::NotFound
-                .error(format!("{registry} has no image {repository} at {name}; check the name and the tag"))
+            Code::NotFound.error(format!(
+                "{registry} has no image {repository} at {name}; check the name and the tag"
+            ))
         })?;
         let header = download.response.headers().get("docker-content-digest");
-        let claimed = header.and_then(|value| Digest::try_from(value.to_str().ok()?.to_owned()).ok());
+        let claimed =
+            header.and_then(|value| Digest::try_from(value.to_str().ok()?.to_owned()).ok());
         let checked = |bytes: Vec<u8>| match pinned.or(claimed) {
             Some(digest) => digest.check(&Digest::of(&bytes)).map(|()| bytes),
             None => Ok(bytes),
         };
-        manifest::read(download).and_then(checked).context(|| "its manifest")
+        manifest::read(download)
+            .and_then(checked)
+            .context(|| "its manifest")
     }
 
     fn part(&self, path: String) -> Result<Box<dyn Read + '_>> {
-        Ok(Box::new(self.download(path)?.ok_or_else(|| damaged("the registry does not have it"))?))
+        Ok(Box::new(
+            self.download(path)?
+                .ok_or_else(|| damaged("the registry does not have it"))?,
+        ))
     }
 
     fn download(&self, path: String) -> Result<Option<Download<'_>>> {
-        let Some(response) = self.get(&path, 0)? else { return Ok(None) };
+        let Some(response) = self.get(&path, 0)? else {
+            return Ok(None);
+        };
         Ok(Some(Download {
             registry: self,
             path,
@@ -105,8 +130,10 @@ impl Registry {
 
     /// Asks for what is at `path`, from `offset` on. `None` if there is nothing.
     fn get(&self, path: &str, offset: u64) -> Result<Option<Response>> {
-        let url = Url::parse(&format!("{}/{path}", self.url)).map_err(|error| self.unreachable(&error))?;
-        let (mut login, mut is_fresh) = (self.login.lock().expect("no holder panics").clone(), false);
+        let url = Url::parse(&format!("{}/{path}", self.url))
+            .map_err(|error| self.unreachable(&error))?;
+        let (mut login, mut is_fresh) =
+            (self.login.lock().expect("no holder panics").clone(), false);
         loop {
             let response = self.ask(&url, login.as_deref(), offset)?;
             match (response.status(), &login) {
@@ -122,13 +149,18 @@ impl Registry {
                 }
                 _ => (login, is_fresh) = (Some(Arc::new(self.log_in(&response)?)), true),
             }
-            self.login.lock().expect("no holder panics").clone_from(&login);
+            self.login
+                .lock()
+                .expect("no holder panics")
+                .clone_from(&login);
         }
     }
 
     fn log_in(&self, refusal: &Response) -> Result<Login> {
         let login = Login::new(self.reference.registry());
-        let Some(url) = token_url(refusal, self.reference.repository()) else { return Ok(login) };
+        let Some(url) = token_url(refusal, self.reference.repository()) else {
+            return Ok(login);
+        };
         let (mut response, mut answer) = (self.ask(&url, Some(&login), 0)?, Vec::new());
         while response.status().is_success()
             && answer.len() <= MAX_TOKEN_BYTES
@@ -151,8 +183,10 @@ impl Registry {
                 Err(error) => self.unreachable(&error.without_url()),
                 Ok(response) => match response.status().as_u16() {
                     200 | 206 | 401 | 403 | 404 => return Ok(response),
-                    _ => Code::Unavailable
-                        .error(format!("{host} answers {}; try again later", response.status())),
+                    _ => Code::Unavailable.error(format!(
+                        "{host} answers {}; try again later",
+                        response.status()
+                    )),
                 },
             };
             std::thread::sleep(*pauses.next().ok_or(failure)?);
@@ -160,16 +194,33 @@ impl Registry {
     }
 
     /// Follows redirects, and shows the login only to the host that was asked first.
-    async fn follow(&self, first: &Url, login: Option<&Login>, offset: u64) -> reqwest::Result<Response> {
+    async fn follow(
+        &self,
+        first: &Url,
+        login: Option<&Login>,
+        offset: u64,
+    ) -> reqwest::Result<Response> {
         let (mut url, mut redirects) = (first.clone(), 0..MAX_REDIRECTS);
         loop {
             let login = login.filter(|_| url.origin() == first.origin());
-            let request = self.client.get(url).header(ACCEPT, ACCEPTED_TYPES.join(", "));
-            let request =
-                if offset > 0 { request.header(RANGE, format!("bytes={offset}-")) } else { request };
-            let response =
-                login.into_iter().fold(request, |request, login| login.sign(request)).send().await?;
-            let location = response.headers().get(LOCATION).filter(|_| response.status().is_redirection());
+            let request = self
+                .client
+                .get(url)
+                .header(ACCEPT, ACCEPTED_TYPES.join(", "));
+            let request = if offset > 0 {
+                request.header(RANGE, format!("bytes={offset}-"))
+            } else {
+                request
+            };
+            let response = login
+                .into_iter()
+                .fold(request, |request, login| login.sign(request))
+                .send()
+                .await?;
+            let location = response
+                .headers()
+                .get(LOCATION)
+                .filter(|_| response.status().is_redirection());
             match location.and_then(|location| response.url().join(location.to_str().ok()?).ok()) {
                 Some(next) if redirects.next().is_some() => url = next,
                 _ => return Ok(response),
@@ -214,10 +265,14 @@ impl Download<'_> {
             if self.resumes > MAX_RESUMES {
                 return Err(broken);
             }
-            let goes_on =
-                |rest: &Response| self.received_bytes == 0 || rest.status() == StatusCode::PARTIAL_CONTENT;
-            self.response =
-                self.registry.get(&self.path, self.received_bytes)?.filter(goes_on).ok_or(broken)?;
+            let goes_on = |rest: &Response| {
+                self.received_bytes == 0 || rest.status() == StatusCode::PARTIAL_CONTENT
+            };
+            self.response = self
+                .registry
+                .get(&self.path, self.received_bytes)?
+                .filter(goes_on)
+                .ok_or(broken)?;
         }
     }
 }
@@ -225,7 +280,9 @@ impl Download<'_> {
 impl Read for Download<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.chunk.is_empty() {
-            let Some(chunk) = self.next_chunk().map_err(carried)? else { return Ok(0) };
+            let Some(chunk) = self.next_chunk().map_err(carried)? else {
+                return Ok(0);
+            };
             self.received_bytes += chunk.len() as u64;
             self.chunk = chunk;
         }
@@ -236,13 +293,20 @@ impl Read for Download<'_> {
 /// Whether `HOST[:PORT]` is this machine, which is spoken to in plain HTTP.
 fn is_loopback(registry: &str) -> bool {
     let host = registry.split_once(':').map_or(registry, |(host, _)| host);
-    host == "localhost" || host.parse::<Ipv4Addr>().is_ok_and(|address| address.is_loopback())
+    host == "localhost"
+        || host
+            .parse::<Ipv4Addr>()
+            .is_ok_and(|address| address.is_loopback())
 }
 
 /// The last of an HTTP client's causes is the one that says something.
 fn unreachable(registry: &str, error: &dyn std::error::Error) -> Error {
-    let cause = std::iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);
-    Code::Unavailable.error(format!("cannot reach {registry}: {cause}; check its address, and the network"))
+    let cause = std::iter::successors(Some(error), |error| error.source())
+        .last()
+        .unwrap_or(error);
+    Code::Unavailable.error(format!(
+        "cannot reach {registry}: {cause}; check its address, and the network"
+    ))
 }
 
 #[cfg(test)]
@@ -251,7 +315,15 @@ mod tests {
 
     #[test]
     fn only_this_machine_is_spoken_to_without_tls() {
-        assert!(["localhost", "localhost:5000", "127.0.0.1:5000", "127.9.9.9"].into_iter().all(is_loopback));
-        assert!(!["localhost.example", "127.0.0.1.example:80", "192.0.2.1"].into_iter().any(is_loopback));
+        assert!(
+            ["localhost", "localhost:5000", "127.0.0.1:5000", "127.9.9.9"]
+                .into_iter()
+                .all(is_loopback)
+        );
+        assert!(
+            !["localhost.example", "127.0.0.1.example:80", "192.0.2.1"]
+                .into_iter()
+                .any(is_loopback)
+        );
     }
 }

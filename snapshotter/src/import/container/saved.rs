@@ -27,14 +27,20 @@ pub fn is_saved(tar: &Tree) -> bool {
 impl Unpacker<'_> {
     pub fn saved(&self, tar: &Tree, tag: Option<&[u8]>) -> Result<(Tree, Image)> {
         let images = images(tar)?;
-        let wanted: Vec<_> = images.iter().filter(|image| tag.is_none_or(|tag| image.has_tag(tag))).collect();
+        let wanted: Vec<_> = images
+            .iter()
+            .filter(|image| tag.is_none_or(|tag| image.has_tag(tag)))
+            .collect();
         let [image] = wanted[..] else {
             return Err(no_single_image(
                 tag,
-                images.iter().flat_map(|image| image.repo_tags.iter().flatten()),
+                images
+                    .iter()
+                    .flat_map(|image| image.repo_tags.iter().flatten()),
             ));
         };
-        let config = manifest::read(member(tar, &image.config)?.stored()).context(|| "its configuration")?;
+        let config =
+            manifest::read(member(tar, &image.config)?.stored()).context(|| "its configuration")?;
         let digest = Digest::of(&config);
         // Nothing but the file's name vouches for it.
         let name = image.config.rsplit(['/', ':']).next().unwrap_or_default();
@@ -57,9 +63,15 @@ impl Unpacker<'_> {
 impl Saved {
     /// `debian` and `docker.io/library/debian:latest` are the same tag.
     fn has_tag(&self, wanted: &[u8]) -> bool {
-        let full = |tag: &str| tag.parse::<Reference>().map_or_else(|_| tag.into(), |tag| tag.whole());
+        let full = |tag: &str| {
+            tag.parse::<Reference>()
+                .map_or_else(|_| tag.into(), |tag| tag.whole())
+        };
         let wanted = full(&String::from_utf8_lossy(wanted));
-        self.repo_tags.iter().flatten().any(|tag| full(tag) == wanted)
+        self.repo_tags
+            .iter()
+            .flatten()
+            .any(|tag| full(tag) == wanted)
     }
 }
 
@@ -69,9 +81,12 @@ fn images(tar: &Tree) -> Result<Vec<Saved>> {
             "it has no manifest.json, as \"docker save\" writes; for a tar of files, leave out \"docker-archive:\"",
         )
     })?;
-    manifest::read(list.stored()).and_then(|bytes| manifest::parse(&bytes)).context(|| "manifest.json")
+    manifest::read(list.stored())
+        .and_then(|bytes| manifest::parse(&bytes))
+        .context(|| "manifest.json")
 }
 
 fn member<'a>(tar: &'a Tree, path: &str) -> Result<&'a Contents> {
-    tar.file(path).ok_or_else(|| damaged(format!("{} is missing from it", quoted(path))))
+    tar.file(path)
+        .ok_or_else(|| damaged(format!("{} is missing from it", quoted(path))))
 }

@@ -41,7 +41,10 @@ pub fn blocks(inode: u32, parent: u32, entries: Vec<Entry<'_>>, seed: [u32; 4]) 
     if dots.iter().chain(&entries).map(Entry::bytes).sum::<usize>() <= BLOCK_BYTES {
         return Some(block_of(dots.iter().chain(&entries)).into());
     }
-    let mut hashed: Vec<_> = entries.into_iter().map(|entry| (hash(entry.name, seed), entry)).collect();
+    let mut hashed: Vec<_> = entries
+        .into_iter()
+        .map(|entry| (hash(entry.name, seed), entry))
+        .collect();
     hashed.sort_unstable_by_key(|&(hash, _)| hash);
 
     let (mut blocks, mut slots, mut rest) = (block_of(&dots).to_vec(), Vec::new(), &hashed[..]);
@@ -53,7 +56,10 @@ pub fn blocks(inode: u32, parent: u32, entries: Vec<Entry<'_>>, seed: [u32; 4]) 
         });
         let (leaf, later) = rest.split_at(totals.take_while(|&total| total <= BLOCK_BYTES).count());
         // The low bit says that names with this hash begin in the leaf before.
-        slots.push((first_hash | u32::from(last_hash == Some(first_hash)), whole_blocks(blocks.len())));
+        slots.push((
+            first_hash | u32::from(last_hash == Some(first_hash)),
+            whole_blocks(blocks.len()),
+        ));
         blocks.extend(block_of(leaf.iter().map(|(_, entry)| entry)));
         (last_hash, rest) = (leaf.last().map(|&(hash, _)| hash), later);
     }
@@ -61,12 +67,19 @@ pub fn blocks(inode: u32, parent: u32, entries: Vec<Entry<'_>>, seed: [u32; 4]) 
     let has_branches = slots.len() > capacity(ROOT_SLOTS_AT);
     if has_branches {
         let branch = |leaves: &[Slot]| {
-            let mut block = block_of(&[Entry { name: b"", inode: 0, file_type: 0 }]);
+            let mut block = block_of(&[Entry {
+                name: b"",
+                inode: 0,
+                file_type: 0,
+            }]);
             write_slots(&mut block, BRANCH_SLOTS_AT, leaves);
             blocks.extend(block);
             (leaves[0].0, whole_blocks(blocks.len()) - 1)
         };
-        slots = slots.chunks(capacity(BRANCH_SLOTS_AT)).map(branch).collect();
+        slots = slots
+            .chunks(capacity(BRANCH_SLOTS_AT))
+            .map(branch)
+            .collect();
     }
     (slots.len() <= capacity(ROOT_SLOTS_AT)).then(|| {
         // The hash, the length of this header, and the levels below the root.
@@ -114,7 +127,9 @@ fn hash(name: &[u8], seed: [u32; 4]) -> u32 {
         let padding = u32::from_le_bytes([rest.len() as u8; 4]);
         let mut key = [padding; 4];
         for (word, bytes) in key.iter_mut().zip(rest.chunks(4)) {
-            *word = bytes.iter().fold(padding, |word, &byte| word << 8 | u32::from(byte));
+            *word = bytes
+                .iter()
+                .fold(padding, |word, &byte| word << 8 | u32::from(byte));
         }
         let (mut left, mut right) = state;
         for sum in (1..=16).map(|round| 0x9e37_79b9_u32.wrapping_mul(round)) {

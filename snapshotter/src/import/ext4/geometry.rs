@@ -43,7 +43,11 @@ impl Geometry {
         while blocks > 0 {
             let groups = blocks.div_ceil(GROUP_BLOCKS);
             let share = inodes.div_ceil(groups.into()).min(GROUP_BLOCKS.into()) as u32;
-            let geometry = Self { blocks, groups, group_inodes: share.next_multiple_of(INODES_PER_BLOCK) };
+            let geometry = Self {
+                blocks,
+                groups,
+                group_inodes: share.next_multiple_of(INODES_PER_BLOCK),
+            };
             let last = geometry.group(groups - 1);
             if !last.data.is_empty() {
                 return Some(geometry);
@@ -56,16 +60,20 @@ impl Geometry {
     pub fn group(self, number: u32) -> Group {
         let start = Block(number * GROUP_BLOCKS);
         let all = Extent::new(start, GROUP_BLOCKS).until(Block(self.blocks));
-        let has_superblock =
-            number == 0 || [3u32, 5, 7].iter().any(|base| base.pow(number.ilog(*base)) == number);
-        let has_descriptors = [0, 1, DESCRIPTORS_PER_BLOCK - 1].contains(&(number % DESCRIPTORS_PER_BLOCK));
+        let has_superblock = number == 0
+            || [3u32, 5, 7]
+                .iter()
+                .any(|base| base.pow(number.ilog(*base)) == number);
+        let has_descriptors =
+            [0, 1, DESCRIPTORS_PER_BLOCK - 1].contains(&(number % DESCRIPTORS_PER_BLOCK));
         let descriptors = start + u32::from(has_superblock);
         let block_bitmap = descriptors + u32::from(has_descriptors);
         let inode_table = block_bitmap + 2;
         Group {
             all,
             superblock: has_superblock.then_some(start),
-            descriptors: has_descriptors.then_some((descriptors, (number / DESCRIPTORS_PER_BLOCK) as usize)),
+            descriptors: has_descriptors
+                .then_some((descriptors, (number / DESCRIPTORS_PER_BLOCK) as usize)),
             block_bitmap,
             inode_bitmap: block_bitmap + 1,
             inode_table,

@@ -51,7 +51,12 @@ pub struct Inode {
 }
 
 impl Inode {
-    pub const UNUSED: Self = Self { fields: [0; INODE_BYTES], file_type: 0, flags: 0, blocks: 0 };
+    pub const UNUSED: Self = Self {
+        fields: [0; INODE_BYTES],
+        file_type: 0,
+        flags: 0,
+        blocks: 0,
+    };
 
     pub fn new(file_type: u32, attributes: &Attributes, links: u32) -> Self {
         let mut fields = [0; INODE_BYTES];
@@ -67,7 +72,11 @@ impl Inode {
             fields.set32(low, seconds);
             fields.set32(high, extra);
         }
-        Self { fields, file_type, ..Self::UNUSED }
+        Self {
+            fields,
+            file_type,
+            ..Self::UNUSED
+        }
     }
 
     pub fn is_folder(&self) -> bool {
@@ -92,7 +101,8 @@ impl Inode {
     pub fn set_device(&mut self, Device { major, minor }: Device) {
         let number = (minor & 0xff) | major << 8 | (minor & !0xff) << 12;
         // A number of 16 bits goes in the first word, and any other in the second.
-        self.fields.set32(if number >> 16 == 0 { MAP } else { MAP + 4 }, number);
+        self.fields
+            .set32(if number >> 16 == 0 { MAP } else { MAP + 4 }, number);
     }
 
     pub fn set_xattr_block(&mut self, block: Block) {
@@ -106,11 +116,19 @@ impl Inode {
 
     /// The map and the size, as the superblock keeps a copy of the journal's.
     pub fn backup(&self) -> Vec<u8> {
-        [&self.fields[MAP..][..MAP_BYTES], &self.fields[SIZE.1..][..4], &self.fields[SIZE.0..][..4]].concat()
+        [
+            &self.fields[MAP..][..MAP_BYTES],
+            &self.fields[SIZE.1..][..4],
+            &self.fields[SIZE.0..][..4],
+        ]
+        .concat()
     }
 
     pub fn bytes(&self) -> [u8; INODE_BYTES] {
-        let (mut fields, sectors) = (self.fields, self.blocks * (BLOCK_BYTES as u64 / SECTOR_BYTES));
+        let (mut fields, sectors) = (
+            self.fields,
+            self.blocks * (BLOCK_BYTES as u64 / SECTOR_BYTES),
+        );
         fields.set32(FLAGS, self.flags);
         fields.set32(SECTORS.0, sectors as u32);
         fields.set16(SECTORS.1, (sectors >> 32) as u32);
@@ -126,7 +144,12 @@ impl Inode {
 
 /// Signed seconds, and then the nanoseconds above two bits that count spans of 2³² seconds: 1901 to 2446.
 fn encode_time(time: Time) -> (u32, u32) {
-    let seconds = time.seconds.clamp(i32::MIN.into(), i64::from(i32::MAX) + (3 << 32));
+    let seconds = time
+        .seconds
+        .clamp(i32::MIN.into(), i64::from(i32::MAX) + (3 << 32));
     let spans = (seconds - i64::from(seconds as i32)) >> 32;
-    ((seconds as i32).cast_unsigned(), time.nanoseconds << 2 | spans.cast_unsigned() as u32)
+    (
+        (seconds as i32).cast_unsigned(),
+        time.nanoseconds << 2 | spans.cast_unsigned() as u32,
+    )
 }

@@ -22,7 +22,12 @@ pub struct Mapping(Vec<(Block, Extent)>);
 
 impl Mapping {
     /// Finds room for the file's blocks from `start` on, and writes `bytes` there.
-    pub fn write(&mut self, mut start: Block, mut bytes: &[u8], volume: &mut Volume<'_>) -> Result<()> {
+    pub fn write(
+        &mut self,
+        mut start: Block,
+        mut bytes: &[u8],
+        volume: &mut Volume<'_>,
+    ) -> Result<()> {
         while !bytes.is_empty() {
             let run = self.extend(start, whole_blocks(bytes.len()), volume)?;
             volume.write(run.start, &bytes[..run.bytes()])?;
@@ -61,7 +66,10 @@ impl Mapping {
                 slot.set32(4, volume.add_block(&node(children, depth))?.0);
                 Ok(slot)
             };
-            slots = slots.chunks(capacity(BLOCK_BYTES)).map(branch).collect::<Result<_>>()?;
+            slots = slots
+                .chunks(capacity(BLOCK_BYTES))
+                .map(branch)
+                .collect::<Result<_>>()?;
             (blocks, depth) = (blocks + slots.len() as u64, depth + 1);
         }
         inode.set_extents(&node(&slots, depth), blocks, size_bytes);

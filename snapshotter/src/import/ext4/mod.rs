@@ -4,7 +4,10 @@
 //! devices, and it takes quadratic time in a large folder. A writer that never frees or changes
 //! anything is small: blocks and inodes are handed out in order, so each bitmap is a run of ones.
 
-#![expect(clippy::cast_possible_truncation, reason = "fields take the halves of numbers, or bounded lengths")]
+#![expect(
+    clippy::cast_possible_truncation,
+    reason = "fields take the halves of numbers, or bounded lengths"
+)]
 
 mod directory;
 mod geometry;
@@ -68,8 +71,16 @@ impl Demand {
 }
 
 /// Seals `layer` with the filesystem, and returns its size.
-pub fn write(mut tree: Tree, layer: &Layer, size_bytes: Option<u64>, progress: &Progress) -> Result<u64> {
-    if !tree.child(ROOT, LOST_AND_FOUND).is_some_and(|found| tree.is_folder(found)) {
+pub fn write(
+    mut tree: Tree,
+    layer: &Layer,
+    size_bytes: Option<u64>,
+    progress: &Progress,
+) -> Result<u64> {
+    if !tree
+        .child(ROOT, LOST_AND_FOUND)
+        .is_some_and(|found| tree.is_folder(found))
+    {
         tree.add(LOST_AND_FOUND, Item::Node(tree::folder(0o700)))?;
     }
     let census = Census::take(&tree);
@@ -79,7 +90,14 @@ pub fn write(mut tree: Tree, layer: &Layer, size_bytes: Option<u64>, progress: &
     let data = layer.create_data(Block::at_or_after(size))?;
     progress.stage("building ext4", census.demand.bytes);
     let (volume, identity) = (Volume::new(&data, geometry, full), Identity::new());
-    let mut writer = Writer { tree: &tree, census, volume, identity, buffer: Vec::new(), progress };
+    let mut writer = Writer {
+        tree: &tree,
+        census,
+        volume,
+        identity,
+        buffer: Vec::new(),
+        progress,
+    };
     let journal = writer.everything()?;
     let extents = superblock::finish(writer.volume, &writer.identity, &journal)?;
     // Closing the spooled archives now spares the host writing them back.
@@ -107,18 +125,28 @@ struct Census<'a> {
 
 impl<'a> Census<'a> {
     fn take(tree: &'a Tree) -> Self {
-        let mut members = vec![Member { id: ROOT, name: b"/", parent: ROOT_INODE }];
+        let mut members = vec![Member {
+            id: ROOT,
+            name: b"/",
+            parent: ROOT_INODE,
+        }];
         let (mut inodes, mut ahead, mut bytes) = (vec![(0, 0); tree.id_limit()], vec![ROOT], 0);
         inodes[ROOT.0] = (ROOT_INODE, 1);
         while let Some(id) = ahead.pop() {
             match &tree.node(id).kind {
-                Kind::File(contents) => bytes += contents.blocks().map(|run| run.bytes() as u64).sum::<u64>(),
+                Kind::File(contents) => {
+                    bytes += contents.blocks().map(|run| run.bytes() as u64).sum::<u64>()
+                }
                 Kind::Folder(folder) => {
                     inodes[id.0].1 += 1;
                     for (name, link) in &folder.links {
                         if inodes[link.node.0].0 == 0 {
                             inodes[link.node.0].0 = FIRST_FREE_INODE - 1 + members.len() as u32;
-                            members.push(Member { id: link.node, name, parent: inodes[id.0].0 });
+                            members.push(Member {
+                                id: link.node,
+                                name,
+                                parent: inodes[id.0].0,
+                            });
                             ahead.push(link.node);
                         }
                         inodes[link.node.0].1 += 1;
@@ -128,7 +156,14 @@ impl<'a> Census<'a> {
                 _ => {}
             }
         }
-        Self { demand: Demand { files: members.len() as u64, bytes }, members, inodes }
+        Self {
+            demand: Demand {
+                files: members.len() as u64,
+                bytes,
+            },
+            members,
+            inodes,
+        }
     }
 }
 
@@ -174,17 +209,23 @@ impl Writer<'_> {
         match &node.kind {
             Kind::Folder(folder) => {
                 let entries = self.entries(folder);
-                let blocks = directory::blocks(number, member.parent, entries, self.identity.hash_seed)
-                    .ok_or_else(|| beyond_ext4(member.name, "has more entries than an index can hold"))?;
+                let blocks =
+                    directory::blocks(number, member.parent, entries, self.identity.hash_seed)
+                        .ok_or_else(|| {
+                            beyond_ext4(member.name, "has more entries than an index can hold")
+                        })?;
                 if blocks.len() > BLOCK_BYTES {
                     inode.mark_indexed();
                 }
                 self.store(&mut inode, blocks)?;
             }
             Kind::File(contents) => {
-                self.copy(contents)?.attach(&mut inode, contents.size_bytes, &mut self.volume)?
+                self.copy(contents)?
+                    .attach(&mut inode, contents.size_bytes, &mut self.volume)?
             }
-            Kind::Symlink(target) if target.len() < inode::MAP_BYTES => inode.set_short_symlink(target),
+            Kind::Symlink(target) if target.len() < inode::MAP_BYTES => {
+                inode.set_short_symlink(target)
+            }
             Kind::Symlink(target) => self.store(&mut inode, target.to_vec())?,
             Kind::CharacterDevice(device) | Kind::BlockDevice(device) => inode.set_device(*device),
             Kind::Fifo => {}
@@ -216,7 +257,8 @@ impl Writer<'_> {
     /// Blocks of zeroes become holes.
     fn copy(&mut self, contents: &Contents) -> Result<Mapping> {
         let mut mapping = Mapping::default();
-        self.buffer.resize(Extent::new(Block(0), STEP_BLOCKS).bytes(), 0);
+        self.buffer
+            .resize(Extent::new(Block(0), STEP_BLOCKS).bytes(), 0);
         for step in contents.blocks().flat_map(|run| run.pieces(STEP_BLOCKS)) {
             let bytes = &mut self.buffer[..step.bytes()];
             contents.read(bytes, step.start.offset())?;
@@ -231,8 +273,10 @@ impl Writer<'_> {
 }
 
 fn beyond_ext4(name: &[u8], why: &str) -> Error {
-    Code::Unsupported
-        .error(format!("ext4 cannot hold {}, which {why}; build the image without it", quoted(name)))
+    Code::Unsupported.error(format!(
+        "ext4 cannot hold {}, which {why}; build the image without it",
+        quoted(name)
+    ))
 }
 
 /// Little-endian fields at the offsets that the kernel's description of ext4 gives.

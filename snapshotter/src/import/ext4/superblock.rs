@@ -35,7 +35,10 @@ pub struct Identity {
 
 impl Identity {
     pub fn new() -> Self {
-        Self { uuid: fastrand::u128(1..).to_le_bytes(), hash_seed: [(); 4].map(|()| fastrand::u32(1..)) }
+        Self {
+            uuid: fastrand::u128(1..).to_le_bytes(),
+            hash_seed: [(); 4].map(|()| fastrand::u32(1..)),
+        }
     }
 }
 
@@ -44,7 +47,12 @@ pub fn journal(volume: &mut Volume<'_>, identity: &Identity) -> Result<Inode> {
     let blocks = (volume.geometry.blocks / 64).clamp(1 << 10, 1 << 15);
     let mut header = [0; BLOCK_BYTES];
     // The magic, version 2's block type, no sequence, the sizes, the log's first block and first sequence.
-    header.set(0, [0xc03b_3998, 4, 0, BLOCK_BYTES as u32, blocks, 1, 1].map(u32::to_be_bytes).as_flattened());
+    header.set(
+        0,
+        [0xc03b_3998, 4, 0, BLOCK_BYTES as u32, blocks, 1, 1]
+            .map(u32::to_be_bytes)
+            .as_flattened(),
+    );
     header.set(0x30, &identity.uuid);
     header.set(0x40, &1u32.to_be_bytes()); // users
     let (mut mapping, mut end) = (Mapping::default(), Block(1));
@@ -52,8 +60,17 @@ pub fn journal(volume: &mut Volume<'_>, identity: &Identity) -> Result<Inode> {
     while end.0 < blocks {
         end = end + mapping.extend(end, blocks - end.0, volume)?.blocks();
     }
-    let mut inode = Inode::new(REGULAR, &Attributes { mode: 0o600, ..Attributes::default() }, 1);
-    mapping.attach(&mut inode, end.offset(), volume).map(|()| inode)
+    let mut inode = Inode::new(
+        REGULAR,
+        &Attributes {
+            mode: 0o600,
+            ..Attributes::default()
+        },
+        1,
+    );
+    mapping
+        .attach(&mut inode, end.offset(), volume)
+        .map(|()| inode)
 }
 
 /// Describes a volume that is complete. Returns its blocks that are not zero.
@@ -88,8 +105,15 @@ fn describe_group(
     free: &mut (u32, u32),
 ) -> Result<[u8; DESCRIPTOR_BYTES]> {
     let (geometry, group) = (volume.geometry, volume.geometry.group(number));
-    let free_blocks = group.data.from(volume.next_block.min(group.data.end)).blocks();
-    let (inodes, folders) = volume.inodes.get(number as usize).copied().unwrap_or_default();
+    let free_blocks = group
+        .data
+        .from(volume.next_block.min(group.data.end))
+        .blocks();
+    let (inodes, folders) = volume
+        .inodes
+        .get(number as usize)
+        .copied()
+        .unwrap_or_default();
     let (free_inodes, mut flags) = (geometry.group_inodes - inodes, TABLE_IS_ZEROED);
     *free = (free.0 + free_blocks, free.1 + free_inodes);
     if inodes == 0 {
@@ -100,7 +124,10 @@ fn describe_group(
     if inodes == 0 && free_blocks == group.data.blocks() && number + 1 < geometry.groups {
         flags |= NO_BLOCK_BITMAP;
     } else {
-        volume.write(group.block_bitmap, &bitmap(group.all.blocks() - free_blocks, group.all.blocks()))?;
+        volume.write(
+            group.block_bitmap,
+            &bitmap(group.all.blocks() - free_blocks, group.all.blocks()),
+        )?;
     }
     let mut descriptor = [0; DESCRIPTOR_BYTES];
     descriptor.set32(0x00, group.block_bitmap.0);
@@ -111,20 +138,36 @@ fn describe_group(
     descriptor.set16(0x10, folders);
     descriptor.set16(0x12, flags);
     descriptor.set16(0x1c, free_inodes); // those at the end of the table, which a check can skip
-    let checksum = crc16(&[&identity.uuid[..], &number.to_le_bytes(), &descriptor[..0x1e]].concat());
+    let checksum = crc16(
+        &[
+            &identity.uuid[..],
+            &number.to_le_bytes(),
+            &descriptor[..0x1e],
+        ]
+        .concat(),
+    );
     descriptor.set16(0x1e, checksum);
     Ok(descriptor)
 }
 
 /// The first `taken` bits are set, and so are those past the `total` that exist.
 fn bitmap(taken: u32, total: u32) -> [u8; BLOCK_BYTES] {
-    let below = |bit: u32, byte: usize| ((1u32 << bit.saturating_sub(byte as u32 * 8).min(8)) - 1) as u8;
+    let below =
+        |bit: u32, byte: usize| ((1u32 << bit.saturating_sub(byte as u32 * 8).min(8)) - 1) as u8;
     std::array::from_fn(|byte| below(taken, byte) | !below(total, byte))
 }
 
 fn crc16(bytes: &[u8]) -> u32 {
-    let shift = |crc: u32, _| if crc & 1 == 0 { crc >> 1 } else { crc >> 1 ^ 0xa001 };
-    bytes.iter().fold(0xffff, |crc, &byte| (0..8).fold(crc ^ u32::from(byte), shift))
+    let shift = |crc: u32, _| {
+        if crc & 1 == 0 {
+            crc >> 1
+        } else {
+            crc >> 1 ^ 0xa001
+        }
+    };
+    bytes.iter().fold(0xffff, |crc, &byte| {
+        (0..8).fold(crc ^ u32::from(byte), shift)
+    })
 }
 
 fn superblock(
@@ -133,7 +176,9 @@ fn superblock(
     journal: &Inode,
     free: (u32, u32),
 ) -> [u8; SUPERBLOCK_BYTES] {
-    let now = UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_secs() as u32);
+    let now = UNIX_EPOCH
+        .elapsed()
+        .map_or(0, |elapsed| elapsed.as_secs() as u32);
     let mut fields = [0; SUPERBLOCK_BYTES];
     fields.set32(0x00, geometry.groups * geometry.group_inodes);
     fields.set32(0x04, geometry.blocks);
@@ -158,7 +203,10 @@ fn superblock(
     fields.set32(0x64, READ_ONLY_COMPATIBLE);
     fields.set(0x68, &identity.uuid);
     fields.set32(0xe0, JOURNAL_INODE);
-    fields.set(0xec, identity.hash_seed.map(u32::to_le_bytes).as_flattened());
+    fields.set(
+        0xec,
+        identity.hash_seed.map(u32::to_le_bytes).as_flattened(),
+    );
     fields.set(0xfc, &[directory::TEA, 1]); // the 1 says that the journal's map is copied below
     fields.set32(0x100, 0x4 | 0x8); // mount with user_xattr and acl
     fields.set32(0x108, now); // made

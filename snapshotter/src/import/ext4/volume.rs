@@ -26,7 +26,15 @@ impl<'a> Volume<'a> {
     /// `file` reads as zeroes. `full` is the error for running out of blocks or inodes.
     pub fn new(file: &'a File, geometry: Geometry, full: Error) -> Self {
         let (inodes, table, written) = (vec![(0, 0)], Vec::new(), Vec::new());
-        Self { geometry, next_block: Block(0), inodes, table, file, written, full }
+        Self {
+            geometry,
+            next_block: Block(0),
+            inodes,
+            table,
+            file,
+            written,
+            full,
+        }
     }
 
     /// Takes `blocks` blocks in a row, or as many as are left in the group.
@@ -34,7 +42,11 @@ impl<'a> Volume<'a> {
         if self.next_block.0 >= self.geometry.blocks {
             return Err(self.full.clone());
         }
-        let free = self.geometry.group(self.next_block.0 / GROUP_BLOCKS).data.from(self.next_block);
+        let free = self
+            .geometry
+            .group(self.next_block.0 / GROUP_BLOCKS)
+            .data
+            .from(self.next_block);
         let taken = Extent::new(free.start, blocks.min(free.blocks()));
         self.next_block = taken.end;
         Ok(taken)
@@ -75,13 +87,20 @@ impl<'a> Volume<'a> {
         self.write_table()?;
         self.written.sort_unstable_by_key(|run| run.start);
         let mut extents = Extents::default();
-        self.written.iter().for_each(|&run| extents.push(run, Content::Data));
+        self.written
+            .iter()
+            .for_each(|&run| extents.push(run, Content::Data));
         Ok(extents)
     }
 
     fn write_table(&mut self) -> Result<()> {
         let mut table = std::mem::take(&mut self.table);
         table.resize(table.len().next_multiple_of(BLOCK_BYTES), 0);
-        self.write(self.geometry.group(self.inodes.len() as u32 - 1).inode_table, &table)
+        self.write(
+            self.geometry
+                .group(self.inodes.len() as u32 - 1)
+                .inode_table,
+            &table,
+        )
     }
 }

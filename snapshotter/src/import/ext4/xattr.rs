@@ -12,7 +12,10 @@ const ENTRY_BYTES: usize = 16;
 const END_BYTES: usize = 4;
 /// The namespaces that Linux has, and the numbers that stand for them.
 const NAMESPACES: [(&[u8], u8); 3] = [(b"user.", 1), (b"trusted.", 4), (b"security.", 6)];
-const ACLS: [(&[u8], u8); 2] = [(b"system.posix_acl_access", 2), (b"system.posix_acl_default", 3)];
+const ACLS: [(&[u8], u8); 2] = [
+    (b"system.posix_acl_access", 2),
+    (b"system.posix_acl_default", 3),
+];
 
 struct Xattr<'a> {
     namespace: u8,
@@ -74,9 +77,13 @@ fn pack<'a>(space: &mut [u8], mut entry_at: usize, mut xattrs: Vec<Xattr<'a>>) -
 }
 
 fn hash(name: &[u8], padded_value: &[u8]) -> u32 {
-    let of_name = name.iter().fold(0, |hash: u32, &byte| hash.rotate_left(5) ^ u32::from(byte));
+    let of_name = name
+        .iter()
+        .fold(0, |hash: u32, &byte| hash.rotate_left(5) ^ u32::from(byte));
     let words = padded_value.as_chunks().0.iter();
-    words.fold(of_name, |hash, &word| hash.rotate_left(16) ^ u32::from_le_bytes(word))
+    words.fold(of_name, |hash, &word| {
+        hash.rotate_left(16) ^ u32::from_le_bytes(word)
+    })
 }
 
 impl<'a> Xattr<'a> {
@@ -86,11 +93,21 @@ impl<'a> Xattr<'a> {
             return Err("has an extended attribute whose name is too long, or has a NUL in it");
         }
         if let Some(&(_, namespace)) = ACLS.iter().find(|acl| acl.0 == full_name) {
-            return Ok(Some(Self { namespace, name: b"", value: acl(value).ok_or("has a malformed ACL")? }));
+            return Ok(Some(Self {
+                namespace,
+                name: b"",
+                value: acl(value).ok_or("has a malformed ACL")?,
+            }));
         }
         Ok(NAMESPACES.iter().find_map(|&(prefix, namespace)| {
-            let name = full_name.strip_prefix(prefix).filter(|name| !name.is_empty())?;
-            Some(Self { namespace, name, value: value.into() })
+            let name = full_name
+                .strip_prefix(prefix)
+                .filter(|name| !name.is_empty())?;
+            Some(Self {
+                namespace,
+                name,
+                value: value.into(),
+            })
         }))
     }
 }
@@ -98,7 +115,9 @@ impl<'a> Xattr<'a> {
 /// An ACL as `getxattr` gives it is version 2. On the disk it is version 1, where only the entries for
 /// a named user or group have an ID.
 fn acl(value: &[u8]) -> Option<Vec<u8>> {
-    let (entries, []) = value.strip_prefix(&2u32.to_le_bytes())?.as_chunks::<8>() else { return None };
+    let (entries, []) = value.strip_prefix(&2u32.to_le_bytes())?.as_chunks::<8>() else {
+        return None;
+    };
     let mut stored = 1u32.to_le_bytes().to_vec();
     for entry in entries {
         stored.extend(match entry {
