@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use snapblk_cache::channel::{Channel, is_hang_up};
-use snapblk_cache::id::RecordId;
-use snapblk_cache::lock::Lock;
-use snapblk_cache::root::{Root, RunFile};
-use snapblk_cache::{Code, Context, Result, socket};
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::host::root::{Root, RunFile};
+use snapblk_cache::ipc::channel::{Channel, is_hang_up};
+use snapblk_cache::ipc::socket;
+use snapblk_cache::model::id::RecordId;
+use snapblk_cache::{Code, Context, Result};
 
 use crate::meters::Readings;
 
@@ -167,7 +168,7 @@ pub fn lock_stopped(root: &Root, disk: RecordId, remedy: &str) -> Result<Lock> {
 
 #[cfg(test)]
 mod tests {
-    use snapblk_cache::channel::assert_released;
+    use snapblk_cache::ipc::channel::assert_released;
 
     use super::*;
 

@@ -4,7 +4,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::Path;
 use std::time::Duration;
 
-use snapblk_cache::socket;
+use snapblk_cache::ipc::socket;
 
 /// A snapshot is answered only once it is written.
 const PATIENCE: Duration = Duration::from_secs(900);

@@ -10,11 +10,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rustix::fs::{MemfdFlags, memfd_create};
-use snapblk_cache::block::Block;
-use snapblk_cache::channel::Channel;
-use snapblk_cache::fill_protocol::{Attach, News, Want};
-use snapblk_cache::id::LayerId;
-use snapblk_cache::overlay::OverlayFiles;
+use snapblk_cache::ipc::channel::Channel;
+use snapblk_cache::ipc::fill_protocol::{Attach, News, Want};
+use snapblk_cache::layer::overlay::OverlayFiles;
+use snapblk_cache::model::block::Block;
+use snapblk_cache::model::id::LayerId;
 use vhost::vhost_user::message::FrontendReq;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 

@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use rustix::fs::Access;
 use rustix::process::{DumpableBehavior, Gid, Uid};
 use snapblk_cache::catalog::{Catalog, Entry, Generation, Kind};
-use snapblk_cache::config::Config;
-use snapblk_cache::name::Reference;
-use snapblk_cache::root::Root;
-use snapblk_cache::{Code, Context, Result, store_url};
+use snapblk_cache::host::config::Config;
+use snapblk_cache::host::root::Root;
+use snapblk_cache::host::store_url;
+use snapblk_cache::model::name::Reference;
+use snapblk_cache::{Code, Context, Result};
 
 const SYSTEM_ROOT: &str = "/var/lib/snapblk";
 

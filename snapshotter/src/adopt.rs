@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 
 use snapblk_cache::catalog::{Edit, Entry, Origin};
-use snapblk_cache::id::{LayerId, RecordId, StoreId};
 use snapblk_cache::layer::{self, State};
-use snapblk_cache::persistence::{Event, Persistence, Standing};
+use snapblk_cache::model::id::{LayerId, RecordId, StoreId};
+use snapblk_cache::model::persistence::{Event, Persistence, Standing};
 use snapblk_cache::{Code, Result};
 
 use crate::job::Adopted;

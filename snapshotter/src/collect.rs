@@ -10,8 +10,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::{Duration, SystemTime};
 
 use snapblk_cache::catalog::Entry;
-use snapblk_cache::id::{HoldId, LayerId, RecordId};
-use snapblk_cache::name::Name;
+use snapblk_cache::model::id::{HoldId, LayerId, RecordId};
+use snapblk_cache::model::name::Name;
 use snapblk_cache::{Code, Context, Result};
 
 use crate::job::{Collected, HoldReport, TurnedBack};

@@ -7,9 +7,9 @@ use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 
-use snapblk_cache::block::index;
 use snapblk_cache::catalog::StoredLayer;
 use snapblk_cache::layer::{Fill, Layer};
+use snapblk_cache::model::block::index;
 use snapblk_cache::{Code, Context, Result};
 
 use crate::parallel;

@@ -3,12 +3,13 @@
 use std::collections::HashMap;
 
 use snapblk_cache::catalog::{Catalog, Entry, Generation, Layered, Origin, StoredLayer};
-use snapblk_cache::config::Config;
-use snapblk_cache::evict::{self, Evicted, Evidence};
-use snapblk_cache::id::{LayerId, RecordId};
+use snapblk_cache::host::config::Config;
 use snapblk_cache::layer::Layer;
-use snapblk_cache::safety::Safety;
-use snapblk_cache::{Code, Error, Result, memory_image};
+use snapblk_cache::model::id::{LayerId, RecordId};
+use snapblk_cache::space::evict::{self, Evicted, Evidence};
+use snapblk_cache::space::memory_image;
+use snapblk_cache::space::safety::Safety;
+use snapblk_cache::{Code, Error, Result};
 
 use crate::names::{self, Slot};
 use crate::process::Progress;

@@ -5,11 +5,12 @@ use std::io::Write;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
-use snapblk_cache::block::{Block, Extent, index};
 use snapblk_cache::catalog::{Entry, Layered};
-use snapblk_cache::error::if_present;
-use snapblk_cache::stack::Stack;
-use snapblk_cache::{Code, Context, Result, medium};
+use snapblk_cache::host::medium;
+use snapblk_cache::layer::stack::Stack;
+use snapblk_cache::model::block::{Block, Extent, index};
+use snapblk_cache::model::error::if_present;
+use snapblk_cache::{Code, Context, Result};
 
 use crate::job::{Copied, Format};
 use crate::process::{Progress, Work};

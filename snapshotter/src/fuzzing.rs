@@ -2,8 +2,8 @@
 //!
 //! Bad input may earn any error. A panic is a bug, and so is accepting what breaks a limit.
 
-use snapblk_cache::block::{Block, index};
-use snapblk_cache::limits::{MAX_LAYERS, check_disk_size};
+use snapblk_cache::model::block::{Block, index};
+use snapblk_cache::model::limits::{MAX_LAYERS, check_disk_size};
 
 pub use crate::import::fuzzing::{Inode, InodeKind, Listing, Unpacked};
 use crate::manifest::Manifest;

@@ -2,9 +2,9 @@
 
 use snapblk_cache::Result;
 use snapblk_cache::catalog::{Catalog, Kind, Part, Record};
-use snapblk_cache::hints::{Hints, MAX_BYTES, Subject};
-use snapblk_cache::id::RecordId;
-use snapblk_cache::root::Root;
+use snapblk_cache::host::root::Root;
+use snapblk_cache::layer::hints::{Hints, MAX_BYTES, Subject};
+use snapblk_cache::model::id::RecordId;
 
 use crate::parallel;
 use crate::store::{Store, Stores, keys};

@@ -7,11 +7,11 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::{Catalog, Hold, timestamp};
-use snapblk_cache::format::{self, JsonHeader};
-use snapblk_cache::id::{HoldId, LayerId};
+use snapblk_cache::host::lock::Lock;
 use snapblk_cache::layer::{self, State};
-use snapblk_cache::lock::Lock;
-use snapblk_cache::safety::{Need, Safety};
+use snapblk_cache::model::format::{self, JsonHeader};
+use snapblk_cache::model::id::{HoldId, LayerId};
+use snapblk_cache::space::safety::{Need, Safety};
 use snapblk_cache::{Code, Context, Error, Result};
 
 use crate::job::HoldReport;
@@ -168,7 +168,7 @@ pub fn release(catalog: &Catalog, stores: &Stores) -> Result<()> {
         }
         // A seal counts only once the name of its extent list is durable.
         let sync = |&id: &LayerId| {
-            snapblk_cache::error::if_present(snapblk_cache::medium::sync_folder(
+            snapblk_cache::model::error::if_present(snapblk_cache::host::medium::sync_folder(
                 &catalog.root().layer(id),
             ))
         };

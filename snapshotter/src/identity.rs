@@ -5,10 +5,10 @@
 
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::{Catalog, Entry, StoredLayer};
-use snapblk_cache::format::{self, JsonHeader};
-use snapblk_cache::id::StoreId;
 use snapblk_cache::layer::{self, State};
-use snapblk_cache::persistence::Persistence;
+use snapblk_cache::model::format::{self, JsonHeader};
+use snapblk_cache::model::id::StoreId;
+use snapblk_cache::model::persistence::Persistence;
 use snapblk_cache::{Code, Context, Error, Result};
 
 use crate::manifest::Manifest;

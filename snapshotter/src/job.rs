@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::{Entry, Layered, Record};
-use snapblk_cache::id::{HoldId, LayerId, RecordId};
-use snapblk_cache::name::{Name, Reference};
-use snapblk_cache::root::Root;
+use snapblk_cache::host::root::Root;
+use snapblk_cache::model::id::{HoldId, LayerId, RecordId};
+use snapblk_cache::model::name::{Name, Reference};
 
 /// The one message to a snapshotter. The caller's input or output may come with it, as a descriptor.
 #[derive(Debug, Serialize, Deserialize)]
@@ -68,7 +68,7 @@ pub enum Job {
         drop_holds: Vec<HoldId>,
         dry_run: bool,
     },
-    /// Evicts until at most so much is left. Gives [`snapblk_cache::evict::Evicted`].
+    /// Evicts until at most so much is left. Gives [`snapblk_cache::space::evict::Evicted`].
     Prune { max_bytes: u64 },
     /// Evicts until the cache fits its budget. Gives nothing.
     MakeRoom,

@@ -6,10 +6,12 @@ use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::{
     Details, Entry, Kind, Layered, Part, Platform, Record, StoredLayer, Vm,
 };
-use snapblk_cache::format::{self, JsonHeader};
-use snapblk_cache::id::RecordId;
-use snapblk_cache::limits::{MAX_DISK_BYTES, MAX_LAYERS, MAX_VM_STATE_BYTES, check_disk_size};
-use snapblk_cache::name::Name;
+use snapblk_cache::model::format::{self, JsonHeader};
+use snapblk_cache::model::id::RecordId;
+use snapblk_cache::model::limits::{
+    MAX_DISK_BYTES, MAX_LAYERS, MAX_VM_STATE_BYTES, check_disk_size,
+};
+use snapblk_cache::model::name::Name;
 use snapblk_cache::{Code, Result};
 
 use crate::job::Publication;

@@ -3,9 +3,9 @@
 //! A removed generation leaves a tombstone in its manifest's place. Its number is then never free again, so a
 //! host that has fallen behind cannot take it without noticing.
 
-use snapblk_cache::id::RecordId;
-use snapblk_cache::limits::MAX_GENERATION;
-use snapblk_cache::name::{Name, Reference};
+use snapblk_cache::model::id::RecordId;
+use snapblk_cache::model::limits::MAX_GENERATION;
+use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::{Code, Context, Result};
 
 use crate::job::{Inventory, StoredGeneration};

@@ -3,9 +3,9 @@
 
 use snapblk_cache::Result;
 use snapblk_cache::catalog::{Origin, StoreAddress, StoredLayer};
-use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::Layer;
-use snapblk_cache::safety::Safety;
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::space::safety::Safety;
 
 use crate::objects;
 use crate::parallel::{self, REQUEST_THREADS};

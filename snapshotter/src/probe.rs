@@ -2,7 +2,7 @@
 
 use snapblk_cache::Result;
 use snapblk_cache::catalog::Catalog;
-use snapblk_cache::config::Config;
+use snapblk_cache::host::config::Config;
 
 use crate::hold::{self, Held};
 use crate::job::Probed;

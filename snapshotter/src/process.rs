@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use snapblk_cache::catalog::Catalog;
-use snapblk_cache::channel::Channel;
-use snapblk_cache::id::LayerId;
+use snapblk_cache::host::root::Root;
+use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::layer::{Fill, Layer};
-use snapblk_cache::root::Root;
-use snapblk_cache::{Code, Result, sweep};
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::space::sweep;
+use snapblk_cache::{Code, Result};
 
 use crate::job::{Chore, Event, Job, NameStatus, Order};
 use crate::store::{Store, Stores};

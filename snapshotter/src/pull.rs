@@ -1,11 +1,11 @@
 //! Pull: brings all of a generation into the cache, and fetches again the layers that were evicted or lost.
 
-use snapblk_cache::block::Block;
 use snapblk_cache::catalog::{Edit, Entry, Origin, Record, StoredLayer};
-use snapblk_cache::id::LayerId;
+use snapblk_cache::host::root::Root;
 use snapblk_cache::layer::{Layer, State};
-use snapblk_cache::name::Reference;
-use snapblk_cache::root::Root;
+use snapblk_cache::model::block::Block;
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::model::name::Reference;
 use snapblk_cache::{Code, Context, Result};
 
 use crate::download::{self, Download, Object};

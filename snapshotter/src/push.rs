@@ -1,8 +1,8 @@
 //! Push: holds a snapshot's layers, has the store get those that it lacks, and publishes a generation.
 
 use snapblk_cache::catalog::{Attempt, StoredLayer};
-use snapblk_cache::config::Config;
-use snapblk_cache::limits::MAX_GENERATION;
+use snapblk_cache::host::config::Config;
+use snapblk_cache::model::limits::MAX_GENERATION;
 use snapblk_cache::{Code, Context, Error, Result};
 
 use crate::hold::{self, Held};

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use snapblk_cache::catalog::{Catalog, Edit, Entry};
-use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{self, Layer, State};
-use snapblk_cache::name::{Name, Reference};
-use snapblk_cache::safety::{Need, Safety, Stored};
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::model::name::{Name, Reference};
+use snapblk_cache::space::safety::{Need, Safety, Stored};
 use snapblk_cache::{Code, Result};
 
 use crate::job::Selection;
@@ -126,7 +126,7 @@ pub fn bury(work: &mut Work<'_>, store: &dyn Store, places: &[(Name, u64)]) -> R
         Ok(required)
     })?;
     // Until the catalog requires them, only these locks keep eviction from the layers, and their holds in the store.
-    snapblk_cache::process::allow_all_descriptors();
+    snapblk_cache::host::process::allow_all_descriptors();
     let (mut here, mut lacking) = (Vec::new(), Vec::new());
     for id in needed {
         Layer::open_sealed(catalog.root(), id)?

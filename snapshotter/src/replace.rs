@@ -4,8 +4,9 @@
 
 use snapblk_cache::catalog::Origin;
 use snapblk_cache::layer::{Contents, Layer, State};
-use snapblk_cache::safety::Safety;
-use snapblk_cache::{Code, Result, memory_image};
+use snapblk_cache::space::memory_image;
+use snapblk_cache::space::safety::Safety;
+use snapblk_cache::{Code, Result};
 
 use crate::download::{self, Download, Object};
 use crate::process::Work;

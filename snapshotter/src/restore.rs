@@ -6,11 +6,11 @@
 use std::os::fd::AsFd;
 
 use snapblk_cache::catalog::{Kind, Origin, Record, StoreAddress, StoredLayer};
-use snapblk_cache::id::LayerId;
+use snapblk_cache::host::root::Root;
 use snapblk_cache::layer::{Fill, Layer, State};
-use snapblk_cache::name::{Name, Reference};
-use snapblk_cache::residency::Residency;
-use snapblk_cache::root::Root;
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::model::name::{Name, Reference};
+use snapblk_cache::space::residency::Residency;
 use snapblk_cache::{Code, Result};
 
 use crate::job::Restored;

@@ -3,13 +3,14 @@
 //! An ID alone does not show that. Two copies of a root of the first release could give one to different blocks.
 
 use snapblk_cache::catalog::{Origin, StoredLayer};
-use snapblk_cache::id::LayerId;
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::host::root::RunFile;
+use snapblk_cache::layer::stack::Stack;
 use snapblk_cache::layer::{self, Layer, State};
-use snapblk_cache::lock::Lock;
-use snapblk_cache::root::RunFile;
-use snapblk_cache::safety::Safety;
-use snapblk_cache::stack::Stack;
-use snapblk_cache::{Code, Result, renewal, sweep};
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::space::safety::Safety;
+use snapblk_cache::space::{renewal, sweep};
+use snapblk_cache::{Code, Result};
 
 use crate::manifest::Manifest;
 use crate::process::Work;

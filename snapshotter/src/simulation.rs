@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use snapblk_cache::catalog::{Entry, StoreAddress, StoredLayer};
-use snapblk_cache::root::Root;
+use snapblk_cache::host::root::Root;
 use snapblk_cache::{Code, Result};
 
 use crate::download::{self, Buffers, Object};

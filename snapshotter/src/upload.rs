@@ -1,12 +1,12 @@
 //! Gets a store a copy of each layer of a snapshot, uploading only those that it cannot be relied on to have.
 
-use snapblk_cache::block::SECTOR_BYTES;
 use snapblk_cache::catalog::{Origin, Record, StoredLayer};
-use snapblk_cache::counters::Counter;
-use snapblk_cache::id::LayerId;
+use snapblk_cache::host::counters::Counter;
 use snapblk_cache::layer::Layer;
-use snapblk_cache::safety::Safety;
-use snapblk_cache::stack::Stack;
+use snapblk_cache::layer::stack::Stack;
+use snapblk_cache::model::block::SECTOR_BYTES;
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::space::safety::Safety;
 use snapblk_cache::{Context, Result};
 
 use crate::manifest::Manifest;

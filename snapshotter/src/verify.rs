@@ -1,13 +1,14 @@
 //! Hashing layers, and checking them against their hashes, on this host or in a store.
 
 use snapblk_cache::catalog::{Entry, Origin, StoreAddress, StoredLayer};
-use snapblk_cache::id::LayerId;
+use snapblk_cache::host::root::Root;
+use snapblk_cache::layer::stack::Stack;
 use snapblk_cache::layer::{Digest, DigestFile, Layer, State};
-use snapblk_cache::name::Reference;
-use snapblk_cache::root::Root;
-use snapblk_cache::safety::Safety;
-use snapblk_cache::stack::Stack;
-use snapblk_cache::{Code, Context, Error, Result, memory_image};
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::model::name::Reference;
+use snapblk_cache::space::memory_image;
+use snapblk_cache::space::safety::Safety;
+use snapblk_cache::{Code, Context, Error, Result};
 
 use crate::job::{Verdict, Verified, VerifiedLayer};
 use crate::process::{Progress, Work};

@@ -3,8 +3,7 @@
 use std::process::Command;
 
 use snapblk_tests::host::{Host, files_in, number, text};
-use snapblk_tests::process::tool;
-use snapblk_tests::process::wait_until;
+use snapblk_tests::process::{tool, wait_until};
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 
 use crate::exit::*;

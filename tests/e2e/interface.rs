@@ -7,7 +7,7 @@ use std::process::Stdio;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use snapblk_cache::config::Config;
+use snapblk_cache::host::config::Config;
 use snapblk_tests::client::Client;
 use snapblk_tests::guest::{self, Tree};
 use snapblk_tests::host::{Host, text};

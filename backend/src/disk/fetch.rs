@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use snapblk_cache::block::{Block, Extent};
+use snapblk_cache::model::block::{Block, Extent};
 
 use super::{Stack, Ticket, Wakeup};
 use crate::io::{Engine, MAX_READ_BLOCKS, MAX_READS, Read};

@@ -3,8 +3,8 @@
 use std::io;
 use std::sync::Arc;
 
-use snapblk_cache::id::LayerId;
-use snapblk_cache::overlay::{Capture, Overlay};
+use snapblk_cache::layer::overlay::{Capture, Overlay};
+use snapblk_cache::model::id::LayerId;
 
 use super::{Outcome, Stack, Ticket};
 

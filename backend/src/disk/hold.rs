@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use snapblk_cache::error::is_out_of_space;
-use snapblk_cache::id::LayerId;
+use snapblk_cache::model::error::is_out_of_space;
+use snapblk_cache::model::id::LayerId;
 
 use super::{Ticket, Wakeup};
 

@@ -4,10 +4,10 @@ use std::collections::HashSet;
 use std::io;
 use std::os::unix::net::UnixDatagram;
 
-use snapblk_cache::block::Extent;
-use snapblk_cache::fill_protocol::{self, MAX_WANTED_FRAMES, News, Want};
-use snapblk_cache::id::LayerId;
+use snapblk_cache::ipc::fill_protocol::{self, MAX_WANTED_FRAMES, News, Want};
 use snapblk_cache::layer::Arrivals;
+use snapblk_cache::model::block::Extent;
+use snapblk_cache::model::id::LayerId;
 
 /// Past this many, frames are asked for more than once, which only costs time.
 const MAX_REMEMBERED: usize = 4096;

@@ -22,9 +22,9 @@ use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use snapblk_cache::block::Block;
-use snapblk_cache::error::is_out_of_space;
-use snapblk_cache::id::LayerId;
+use snapblk_cache::model::block::Block;
+use snapblk_cache::model::error::is_out_of_space;
+use snapblk_cache::model::id::LayerId;
 
 use self::cap::Cap;
 use self::fetch::Fetcher;

@@ -2,8 +2,8 @@
 
 use std::io;
 
-use snapblk_cache::block::{Block, Extent, index};
-use snapblk_cache::sigbus::{Fault, guarded};
+use snapblk_cache::model::block::{Block, Extent, index};
+use snapblk_cache::sys::sigbus::{Fault, guarded};
 use vm_memory::VolatileSlice;
 
 use super::{Disk, Stop};
@@ -80,7 +80,7 @@ impl Disk {
         if offset < self.stack.size_bytes
             && let Some(bytes) = self.lend(offset, 1)
         {
-            snapblk_cache::copy::prefetch(bytes);
+            snapblk_cache::sys::copy::prefetch(bytes);
         }
     }
 

@@ -1,6 +1,6 @@
 //! Spots sequential readers of cold blocks, and says what to read ahead of them.
 
-use snapblk_cache::block::{Block, Extent};
+use snapblk_cache::model::block::{Block, Extent};
 
 const STREAMS: usize = 4;
 const FIRST_WINDOW_BLOCKS: u32 = 2;

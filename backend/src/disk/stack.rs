@@ -3,12 +3,12 @@
 use std::fs::File;
 use std::sync::Arc;
 
-use snapblk_cache::block::{Block, Extent};
-use snapblk_cache::extents::Content;
-use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::Arrivals;
-use snapblk_cache::overlay::Overlay;
-use snapblk_cache::stack_map::StackMap;
+use snapblk_cache::layer::overlay::Overlay;
+use snapblk_cache::layer::stack_map::StackMap;
+use snapblk_cache::model::block::{Block, Extent};
+use snapblk_cache::model::extents::Content;
+use snapblk_cache::model::id::LayerId;
 
 use crate::io::{Budget, Windows};
 

@@ -1,12 +1,12 @@
 //! What only the disk's own interface can show.
 
-use snapblk_cache::block::{BLOCK_BYTES, Extent};
-use snapblk_cache::extents::{Content, Extents};
-use snapblk_cache::frames::Frames;
+use snapblk_cache::host::root::Root;
+use snapblk_cache::layer::overlay::Overlay;
+use snapblk_cache::layer::stack_map::StackMap;
 use snapblk_cache::layer::{Fill, Layer};
-use snapblk_cache::overlay::Overlay;
-use snapblk_cache::root::Root;
-use snapblk_cache::stack_map::StackMap;
+use snapblk_cache::model::block::{BLOCK_BYTES, Extent};
+use snapblk_cache::model::extents::{Content, Extents};
+use snapblk_cache::model::frames::Frames;
 use tempfile::TempDir;
 
 use super::*;

@@ -2,9 +2,9 @@
 
 use std::io;
 
-use snapblk_cache::block::{BLOCK_BYTES, Block, Extent, index};
-use snapblk_cache::extents::Content;
-use snapblk_cache::sigbus::guarded;
+use snapblk_cache::model::block::{BLOCK_BYTES, Block, Extent, index};
+use snapblk_cache::model::extents::Content;
+use snapblk_cache::sys::sigbus::guarded;
 use vm_memory::VolatileSlice;
 
 use super::read::guest_memory;
@@ -147,7 +147,7 @@ impl Disk {
                 break;
             }
         }
-        snapblk_cache::copy::settle();
+        snapblk_cache::sys::copy::settle();
         stored
     }
 

@@ -10,10 +10,11 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use rustix::fs::{Mode, OFlags};
-use snapblk_cache::block::{BLOCK_BYTES, Block, Extent, nonzero_runs, whole_blocks};
-use snapblk_cache::extents::{Content, Extents};
+use snapblk_cache::host::medium;
 use snapblk_cache::layer::Layer;
-use snapblk_cache::{Context, Result, medium};
+use snapblk_cache::model::block::{BLOCK_BYTES, Block, Extent, nonzero_runs, whole_blocks};
+use snapblk_cache::model::extents::{Content, Extents};
+use snapblk_cache::{Context, Result};
 
 use super::file::{Contents, OneFile, Request};
 use super::point::Point;
@@ -58,7 +59,7 @@ impl Catcher {
 
     /// The path by which another process of this user opens it.
     pub fn path(&self) -> String {
-        snapblk_cache::process::path_for_others(&self.handle)
+        snapblk_cache::host::process::path_for_others(&self.handle)
     }
 
     /// Makes the layer durable, and returns what it holds.

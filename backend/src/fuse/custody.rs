@@ -4,12 +4,13 @@ use std::os::unix::net::UnixStream;
 use std::sync::mpsc::Sender;
 
 use snapblk_cache::catalog::{Catalog, Limits};
-use snapblk_cache::channel::Channel;
-use snapblk_cache::id::RecordId;
-use snapblk_cache::lock::Lock;
-use snapblk_cache::root::RunFile;
-use snapblk_cache::socket::Socket;
-use snapblk_cache::{Code, Context, Result, sweep};
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::host::root::RunFile;
+use snapblk_cache::ipc::channel::Channel;
+use snapblk_cache::ipc::socket::Socket;
+use snapblk_cache::model::id::RecordId;
+use snapblk_cache::space::sweep;
+use snapblk_cache::{Code, Context, Result};
 
 use super::{Event, Mount};
 use crate::control::{self, Request};

@@ -11,8 +11,8 @@ use fuser::{
     KernelConfig, LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyOpen, ReplyWrite,
     TimeOrNow, WriteFlags,
 };
-use snapblk_cache::block::index;
-use snapblk_cache::error::is_out_of_space;
+use snapblk_cache::model::block::index;
+use snapblk_cache::model::error::is_out_of_space;
 
 use crate::disk::{Outcome, Scope};
 

@@ -20,7 +20,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use snapblk_cache::Result;
 use snapblk_cache::catalog::{Catalog, Layered};
-use snapblk_cache::id::RecordId;
+use snapblk_cache::model::id::RecordId;
 
 pub use self::catcher::Catcher;
 use self::custody::Custody;
@@ -100,7 +100,7 @@ impl Mount {
             mut options,
             daemon,
         } = plan;
-        snapblk_cache::process::prepare_to_serve();
+        snapblk_cache::host::process::prepare_to_serve();
         let (events, mut signals) = (mpsc::channel(), Signals::new([SIGTERM, SIGINT, SIGHUP])?);
         let (layers, mut loader, custody) = match subject {
             Subject::Disk(disk) => {

@@ -1,6 +1,6 @@
 //! A request's data: segments of someone else's memory, seen as one run of bytes.
 
-use snapblk_cache::block::{BLOCK_BYTES, ZERO_BLOCK};
+use snapblk_cache::model::block::{BLOCK_BYTES, ZERO_BLOCK};
 use vm_memory::{VolatileMemory, VolatileSlice};
 
 /// Part of a list of segments. The memory can change or fail at any moment, so copy under a guard.

@@ -5,8 +5,8 @@
 
 use std::fs::File;
 
-use snapblk_cache::block::{BLOCK_BYTES, Block, Extent};
-use snapblk_cache::mapping::Mapping;
+use snapblk_cache::model::block::{BLOCK_BYTES, Block, Extent};
+use snapblk_cache::sys::mapping::Mapping;
 use vm_memory::VolatileSlice;
 
 /// 256 MiB.

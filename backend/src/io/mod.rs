@@ -10,7 +10,7 @@ mod waker;
 use std::fs::File;
 use std::sync::Arc;
 
-use snapblk_cache::block::Extent;
+use snapblk_cache::model::block::Extent;
 
 pub use self::buffer::Buffer;
 pub use self::mapped::{Budget, Windows};

@@ -9,8 +9,8 @@ use std::os::fd::AsRawFd;
 use io_uring::register::Restriction;
 use io_uring::{IoUring, opcode, squeue, types};
 use memmap2::{MmapMut, MmapRaw};
-use snapblk_cache::block::BLOCK_BYTES;
-use snapblk_cache::limits::MAX_LAYERS;
+use snapblk_cache::model::block::BLOCK_BYTES;
+use snapblk_cache::model::limits::MAX_LAYERS;
 
 use super::{MAX_READ_BLOCKS, MAX_READS, Read, Waker};
 

@@ -4,10 +4,10 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use snapblk_cache::catalog::{Catalog, Layered, Record};
-use snapblk_cache::id::{LayerId, RecordId};
+use snapblk_cache::host::root::Root;
+use snapblk_cache::layer::overlay::{Overlay, OverlayFiles};
 use snapblk_cache::layer::{Layer, LayerFiles, State};
-use snapblk_cache::overlay::{Overlay, OverlayFiles};
-use snapblk_cache::root::Root;
+use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::{Code, Context, Result};
 
 use crate::worker::protocol::Files;

@@ -4,8 +4,8 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use snapblk_cache::channel;
-use snapblk_cache::format::u32_at;
+use snapblk_cache::ipc::channel;
+use snapblk_cache::model::format::u32_at;
 use vhost::vhost_user::message::{
     FrontendReq, MAX_ATTACHED_FD_ENTRIES, MAX_MSG_SIZE, VhostUserHeaderFlag,
 };

@@ -22,10 +22,10 @@ use std::os::unix::net::UnixDatagram;
 use std::time::{Duration, Instant};
 
 use snapblk_cache::catalog::{Catalog, Limits};
-use snapblk_cache::channel::{Channel, is_hang_up};
-use snapblk_cache::id::{LayerId, RecordId};
-use snapblk_cache::lock::Lock;
-use snapblk_cache::socket::Socket;
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::ipc::channel::{Channel, is_hang_up};
+use snapblk_cache::ipc::socket::Socket;
+use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::{Error, Result};
 
 use self::events::{Event, Signals};

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-use snapblk_cache::channel::Channel;
+use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::{Code, Context, Result};
 
 use crate::worker::protocol::{Notice, REVISION, REVISION_VARIABLE};

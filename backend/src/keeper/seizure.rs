@@ -2,10 +2,10 @@
 
 use snapblk_cache::Result;
 use snapblk_cache::catalog::Catalog;
-use snapblk_cache::id::RecordId;
-use snapblk_cache::lock::Lock;
-use snapblk_cache::root::RunFile;
-use snapblk_cache::socket::Socket;
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::host::root::RunFile;
+use snapblk_cache::ipc::socket::Socket;
+use snapblk_cache::model::id::RecordId;
 
 use super::layers::Layers;
 use crate::control;

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use snapblk_cache::channel::is_hang_up;
+use snapblk_cache::ipc::channel::is_hang_up;
 use vhost::vhost_user::message::{BackendReq, FrontendReq};
 
 use super::firecracker::{self, Drive};

@@ -5,9 +5,9 @@ use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
-use snapblk_cache::channel::is_hang_up;
-use snapblk_cache::root::RunFile;
-use snapblk_cache::socket::{self, Socket};
+use snapblk_cache::host::root::RunFile;
+use snapblk_cache::ipc::channel::is_hang_up;
+use snapblk_cache::ipc::socket::{self, Socket};
 use snapblk_cache::{Code, Error, Result};
 
 use super::Keeper;

@@ -18,9 +18,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use rustix::fs::{MemfdFlags, SealFlags};
-use snapblk_cache::block::{Extent, index};
-use snapblk_cache::hints::{Hints, MAX_EXTENTS};
-use snapblk_cache::mapping::Mapping;
+use snapblk_cache::layer::hints::{Hints, MAX_EXTENTS};
+use snapblk_cache::model::block::{Extent, index};
+use snapblk_cache::sys::mapping::Mapping;
 use vm_memory::VolatileMemory;
 
 use self::readings::BUCKETS;

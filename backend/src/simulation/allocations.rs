@@ -5,9 +5,9 @@ use std::alloc::{GlobalAlloc, Layout as Shape, System};
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use snapblk_cache::block::Block;
-use snapblk_cache::id::LayerId;
-use snapblk_cache::overlay::OverlayFiles;
+use snapblk_cache::layer::overlay::OverlayFiles;
+use snapblk_cache::model::block::Block;
+use snapblk_cache::model::id::LayerId;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::worker::disk_of;

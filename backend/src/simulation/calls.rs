@@ -8,7 +8,7 @@ use std::ffi::{c_char, c_int, c_void};
 use std::os::fd::BorrowedFd;
 
 use libc::{iovec, off_t, syscall};
-use snapblk_cache::block::BLOCK_BYTES;
+use snapblk_cache::model::block::BLOCK_BYTES;
 
 use super::storage::{self, Call};
 

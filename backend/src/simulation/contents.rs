@@ -12,7 +12,7 @@ use std::rc::Rc;
 
 use fastrand::Rng;
 use rustix::fs::{SeekFrom, seek};
-use snapblk_cache::block::{BLOCK_BYTES, ZERO_BLOCK};
+use snapblk_cache::model::block::{BLOCK_BYTES, ZERO_BLOCK};
 
 const PAGE_BYTES: u64 = BLOCK_BYTES as u64;
 

@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 
 use fastrand::Rng;
 use rustix::fs::fstat;
-use snapblk_cache::format::PREAMBLE_BYTES;
-use snapblk_cache::root::Root;
+use snapblk_cache::host::root::Root;
+use snapblk_cache::model::format::PREAMBLE_BYTES;
 
 use super::contents::Contents;
 

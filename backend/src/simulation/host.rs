@@ -4,11 +4,11 @@
 
 use snapblk_cache::Result;
 use snapblk_cache::catalog::{Catalog, Kind, Record};
-use snapblk_cache::id::{LayerId, RecordId};
+use snapblk_cache::host::root::Root;
+use snapblk_cache::layer::stack::Stack;
 use snapblk_cache::layer::{self, Layer};
-use snapblk_cache::root::Root;
-use snapblk_cache::stack::Stack;
-use snapblk_cache::sweep;
+use snapblk_cache::model::id::{LayerId, RecordId};
+use snapblk_cache::space::sweep;
 
 use super::promises::{Allowed, Promises, SPAN};
 use super::storage::{self, Crash, Process};

@@ -2,9 +2,9 @@
 
 use std::os::unix::fs::FileExt;
 
-use snapblk_cache::block::Block;
-use snapblk_cache::id::LayerId;
-use snapblk_cache::overlay::OverlayFiles;
+use snapblk_cache::layer::overlay::OverlayFiles;
+use snapblk_cache::model::block::Block;
+use snapblk_cache::model::id::LayerId;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::worker::disk_of;

@@ -6,11 +6,11 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use fastrand::Rng;
-use snapblk_cache::block::Extent;
 use snapblk_cache::catalog::{Catalog, Kind, Record};
-use snapblk_cache::extents::{Content, Extents};
+use snapblk_cache::host::root::Root;
 use snapblk_cache::layer::{self, Layer};
-use snapblk_cache::root::Root;
+use snapblk_cache::model::block::Extent;
+use snapblk_cache::model::extents::{Content, Extents};
 use tempfile::TempDir;
 
 use super::Step;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use snapblk_cache::id::LayerId;
+use snapblk_cache::model::id::LayerId;
 
 use super::promises::{Promises, Stamp, offset_of, stamped};
 use super::storage::{self, Crash, Process};

@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use snapblk_cache::block::SECTOR_BYTES;
+use snapblk_cache::model::block::SECTOR_BYTES;
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::{VIRTIO_RING_F_EVENT_IDX, VIRTIO_RING_F_INDIRECT_DESC};

@@ -10,7 +10,7 @@ use std::io;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use rustix::fs::{MemfdFlags, SealFlags};
-use snapblk_cache::mapping::Mapping;
+use snapblk_cache::sys::mapping::Mapping;
 use vm_memory::{VolatileMemory, VolatileSlice};
 
 use super::{MAX_QUEUE_SIZE, MAX_QUEUES};

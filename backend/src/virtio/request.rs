@@ -6,8 +6,8 @@
 use std::ops::Range;
 
 use arrayvec::ArrayVec;
-use snapblk_cache::block::SECTOR_BYTES;
-use snapblk_cache::format::{u32_at, u64_at};
+use snapblk_cache::model::block::SECTOR_BYTES;
+use snapblk_cache::model::format::{u32_at, u64_at};
 use virtio_bindings::virtio_blk::*;
 use virtio_bindings::virtio_ring::{VRING_DESC_F_INDIRECT, VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
 use vm_memory::{
@@ -286,7 +286,7 @@ fn contiguous<'a>(ring: &Ring<'a>, address: u64, bytes: u64) -> Option<VolatileS
     region
         .get_slice(
             inside,
-            snapblk_cache::block::index(bytes.min(region.len() - inside.0)),
+            snapblk_cache::model::block::index(bytes.min(region.len() - inside.0)),
         )
         .ok()
 }

@@ -2,10 +2,10 @@
 
 use std::fs::File;
 
-use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::LayerFiles;
-use snapblk_cache::overlay::{Overlay, OverlayFiles};
-use snapblk_cache::stack_map::StackMap;
+use snapblk_cache::layer::overlay::{Overlay, OverlayFiles};
+use snapblk_cache::layer::stack_map::StackMap;
+use snapblk_cache::model::id::LayerId;
 use snapblk_cache::{Code, Context, Result};
 
 use super::protocol::Files;

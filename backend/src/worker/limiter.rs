@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use snapblk_cache::block::{BLOCK_BYTES, index};
 use snapblk_cache::catalog::Limits;
+use snapblk_cache::model::block::{BLOCK_BYTES, index};
 
 /// How much of an allowance can be saved up: enough to make up for a timer that fires late.
 const BURST: Duration = Duration::from_millis(25);

@@ -27,8 +27,8 @@ use std::time::Duration;
 use rustix::process::Signal;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use snapblk_cache::catalog::Limits;
-use snapblk_cache::channel::Channel;
-use snapblk_cache::stack_map::StackMap;
+use snapblk_cache::ipc::channel::Channel;
+use snapblk_cache::layer::stack_map::StackMap;
 use snapblk_cache::{Code, Context, Error, Result};
 
 use self::blueprint::Loader;
@@ -44,8 +44,8 @@ const GREETING_RETRY_DELAY: Duration = Duration::from_millis(10);
 
 /// Runs a worker whose standard input is the channel to its keeper.
 pub fn run() -> Result<()> {
-    snapblk_cache::sigbus::install();
-    snapblk_cache::process::prepare_to_serve();
+    snapblk_cache::sys::sigbus::install();
+    snapblk_cache::host::process::prepare_to_serve();
     // A keeper of the first release closes a new connection if its worker exits without a greeting.
     let mut greeted = greet();
     for _ in 0..GREETING_RETRIES {

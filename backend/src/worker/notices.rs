@@ -4,7 +4,7 @@ use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use snapblk_cache::channel::Channel;
+use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::{Code, Error, Result};
 
 use super::protocol::{Notice, REVISION, REVISION_VARIABLE};

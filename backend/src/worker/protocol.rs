@@ -6,7 +6,7 @@
 
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::Limits;
-use snapblk_cache::id::{LayerId, RecordId};
+use snapblk_cache::model::id::{LayerId, RecordId};
 
 use crate::Options;
 
@@ -77,7 +77,7 @@ pub enum Notice {
 
 #[cfg(test)]
 mod tests {
-    use snapblk_cache::channel::assert_released;
+    use snapblk_cache::ipc::channel::assert_released;
 
     use super::*;
 

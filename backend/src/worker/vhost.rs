@@ -9,7 +9,7 @@ use std::sync::mpsc::channel;
 use std::sync::{Arc, Mutex};
 
 use snapblk_cache::catalog::Limits;
-use snapblk_cache::id::RecordId;
+use snapblk_cache::model::id::RecordId;
 use snapblk_cache::{Code, Result};
 use vhost::vhost_user::{Listener, VhostUserProtocolFeatures, VhostUserVirtioFeatures};
 use vhost_user_backend::{VhostUserBackend, VhostUserDaemon, VringMutex};

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::facts::Subject;
 use super::{Catalog, Edit};
 use crate::Result;
-use crate::id::RecordId;
+use crate::model::id::RecordId;
 
 /// A snapshot of a disk that may have become a generation of a name in a store.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

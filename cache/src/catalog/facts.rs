@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Attempt, Catalog, Edit, Generation, Hold, Limits, Origin, Record};
 use crate::Result;
-use crate::id::{HoldId, LayerId, RecordId, StoreId};
-use crate::name::Name;
-use crate::persistence::Persistence;
+use crate::model::id::{HoldId, LayerId, RecordId, StoreId};
+use crate::model::name::Name;
+use crate::model::persistence::Persistence;
 
 /// Something that the catalog has rows about.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::facts::Subject;
 use super::{Catalog, Edit, StoreAddress, from_json, to_json};
 use crate::Result;
-use crate::id::{HoldId, LayerId};
+use crate::model::id::{HoldId, LayerId};
 
 /// A hold of ours, which may or may not have reached its store.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

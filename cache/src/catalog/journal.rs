@@ -10,8 +10,8 @@ use std::collections::BTreeSet;
 use super::facts::{Fact, Facts, RecordFact, Subject};
 use super::journal_file::{self, Journal};
 use super::{Catalog, Edit, Record, from_json, lost, to_json};
+use crate::host::lock::Lock;
 use crate::layer::{self, State};
-use crate::lock::Lock;
 use crate::{Context, Result};
 
 impl Catalog {

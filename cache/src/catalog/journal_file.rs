@@ -15,11 +15,12 @@ use std::os::unix::fs::FileExt;
 use serde::{Deserialize, Serialize};
 
 use super::facts::{Fact, Facts, Subject};
-use crate::block::index;
-use crate::error::if_present;
-use crate::format::{self, JsonHeader};
-use crate::root::Root;
-use crate::{Result, medium};
+use crate::Result;
+use crate::host::medium;
+use crate::host::root::Root;
+use crate::model::block::index;
+use crate::model::error::if_present;
+use crate::model::format::{self, JsonHeader};
 
 const CHECKSUM_DIGITS: usize = 16;
 /// Longer than any `end`.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::facts::Subject;
 use super::{Catalog, Edit, from_json, to_json};
 use crate::Result;
-use crate::id::RecordId;
+use crate::model::id::RecordId;
 
 /// Each is `None` where there is no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,7 +6,8 @@
 
 use rusqlite::{Connection, Transaction, TransactionBehavior};
 
-use crate::{Result, format};
+use crate::Result;
+use crate::model::format;
 
 /// "SBLK", so that `file` and we can tell the database from any other.
 pub const APPLICATION_ID: u32 = 0x5342_4c4b;

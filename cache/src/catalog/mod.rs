@@ -36,10 +36,11 @@ pub use self::rebuild::Rebuilt;
 pub use self::record::{Details, Entry, Kind, Record, timestamp};
 pub use self::vm::{Layered, Part, Platform, Vm};
 pub use self::write::Edit;
-use crate::error::if_present;
-use crate::lock::Lock;
-use crate::root::Root;
-use crate::{Code, Context, Error, Result, layer, medium};
+use crate::host::lock::Lock;
+use crate::host::medium;
+use crate::host::root::Root;
+use crate::model::error::if_present;
+use crate::{Code, Context, Error, Result, layer};
 
 /// Enough for the log of a large removal, and for SQLite's shared index.
 const RESERVE_BYTES: u64 = 4 << 20;

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::facts::Subject;
 use super::{Catalog, Edit, from_json, to_json};
 use crate::Result;
-use crate::id::LayerId;
+use crate::model::id::LayerId;
 
 /// A store, and what is needed to reach it again from another process.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

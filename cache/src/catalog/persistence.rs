@@ -1,13 +1,13 @@
-//! The rows of persistent disks. [`crate::persistence`] decides what they say.
+//! The rows of persistent disks. [`crate::model::persistence`] decides what they say.
 
 use rusqlite::params;
 
 use super::facts::Subject;
 use super::{Catalog, Edit, from_json, to_json};
 use crate::Result;
-use crate::id::{LayerId, RecordId};
 use crate::layer::{self, State};
-use crate::persistence::{Event, Persistence};
+use crate::model::id::{LayerId, RecordId};
+use crate::model::persistence::{Event, Persistence};
 
 impl Catalog {
     /// Where a disk stands, if it is persistent.

@@ -3,8 +3,8 @@
 use rusqlite::{Params, Row, params};
 
 use super::{Catalog, Entry, Kind, Record, from_json};
-use crate::id::{LayerId, RecordId};
-use crate::name::{Name, Reference};
+use crate::model::id::{LayerId, RecordId};
+use crate::model::name::{Name, Reference};
 use crate::{Code, Result};
 
 /// One of a record's generations in a store.

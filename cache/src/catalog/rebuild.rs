@@ -6,11 +6,12 @@ use std::path::{Path, PathBuf};
 use rusqlite::Connection;
 
 use super::{Catalog, Edit, journal_file, migrate};
-use crate::error::if_present;
-use crate::id::random_bits;
-use crate::lock::Lock;
-use crate::root::Root;
-use crate::{Code, Context, Result, layer, medium};
+use crate::host::lock::Lock;
+use crate::host::medium;
+use crate::host::root::Root;
+use crate::model::error::if_present;
+use crate::model::id::random_bits;
+use crate::{Code, Context, Result, layer};
 
 /// A catalog that can be believed, and how it was come by.
 #[derive(Debug)]

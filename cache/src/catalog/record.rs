@@ -7,11 +7,11 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::{Image, Vm};
-use crate::block::Block;
-use crate::id::{LayerId, RecordId};
-use crate::limits::MAX_DETAILS_BYTES;
-use crate::name::{Name, Reference};
-use crate::units::LONGEST;
+use crate::model::block::Block;
+use crate::model::id::{LayerId, RecordId};
+use crate::model::limits::MAX_DETAILS_BYTES;
+use crate::model::name::{Name, Reference};
+use crate::model::units::LONGEST;
 use crate::{Code, Error, Result};
 
 /// Whether a record can change.

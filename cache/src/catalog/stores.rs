@@ -5,7 +5,7 @@ use rusqlite::params;
 use super::facts::Subject;
 use super::{Catalog, Edit, Entry};
 use crate::Result;
-use crate::id::StoreId;
+use crate::model::id::StoreId;
 
 impl Catalog {
     /// The ID of the store that this host has used at a URL, if that had one.

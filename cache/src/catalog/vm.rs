@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::Record;
-use crate::id::LayerId;
+use crate::model::id::LayerId;
 
 /// One of the stacks of a record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

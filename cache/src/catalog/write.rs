@@ -7,9 +7,9 @@ use rusqlite::{Params, params};
 
 use super::facts::Subject;
 use super::{Catalog, Entry, Part, Record, to_json};
-use crate::id::{LayerId, RecordId};
-use crate::limits::MAX_LAYERS;
-use crate::name::{Name, Reference};
+use crate::model::id::{LayerId, RecordId};
+use crate::model::limits::MAX_LAYERS;
+use crate::model::name::{Name, Reference};
 use crate::{Code, Result};
 
 /// An open transaction.

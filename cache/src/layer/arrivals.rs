@@ -15,11 +15,12 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use crate::extents::Extents;
-use crate::format::{self, PREAMBLE_BYTES, u32_at};
-use crate::frames::{Frames, MAX_FRAMES};
-use crate::stamp::{STAMP_BYTES, Stamp};
-use crate::{Code, Result, medium};
+use crate::host::medium;
+use crate::layer::stamp::{STAMP_BYTES, Stamp};
+use crate::model::extents::Extents;
+use crate::model::format::{self, PREAMBLE_BYTES, u32_at};
+use crate::model::frames::{Frames, MAX_FRAMES};
+use crate::{Code, Result};
 
 const FRAME_BLOCKS_AT: usize = 128;
 const HEAD_BYTES: usize = FRAME_BLOCKS_AT + 4;

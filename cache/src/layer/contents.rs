@@ -5,8 +5,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 
 use super::Arrivals;
-use crate::block::index;
-use crate::extents::{Extents, MAX_FILE_BYTES};
+use crate::model::block::index;
+use crate::model::extents::{Extents, MAX_FILE_BYTES};
 use crate::{Code, Result};
 
 /// The open files of a layer that no guest writes.

@@ -9,7 +9,7 @@ use rustix::fs::{Mode, OFlags};
 
 use super::{DIGEST, Layer};
 use crate::Result;
-use crate::format::{self, u32_at};
+use crate::model::format::{self, u32_at};
 
 const HASH_AT: usize = format::PREAMBLE_BYTES + 4;
 

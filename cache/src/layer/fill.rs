@@ -9,10 +9,11 @@ use std::io::{self, Read};
 use std::ops::Range;
 
 use super::{Arrivals, DATA, DIGEST, EXTENTS, FILLED_MAP, INDEX, Layer, PENDING_EXTENTS, State};
-use crate::error::if_present;
-use crate::extents::Extents;
-use crate::frames::Frames;
-use crate::{Code, Context, Result, medium};
+use crate::host::medium;
+use crate::model::error::if_present;
+use crate::model::extents::Extents;
+use crate::model::frames::Frames;
+use crate::{Code, Context, Result};
 
 /// For a shorter run, the call costs more than it saves.
 const LEAST_RESERVED_BLOCKS: u32 = 64;
@@ -93,7 +94,7 @@ impl Fill {
     pub fn reserve(&self, frames: Range<usize>) {
         let mut runs = Vec::new();
         let extents = frames.flat_map(|frame| self.arrivals.frames.blocks_of(frame));
-        extents.for_each(|extent| crate::block::append(&mut runs, extent));
+        extents.for_each(|extent| crate::model::block::append(&mut runs, extent));
         // It only saves time: a write says what is wrong, if anything is.
         runs.into_iter()
             .filter(|run| run.blocks() >= LEAST_RESERVED_BLOCKS)
@@ -129,7 +130,7 @@ impl Fill {
     fn seal_locked(&self) -> Result<()> {
         // After `discard`, the names in the folder are those of another fill.
         if self.arrivals.missing_bytes()? > 0
-            || !crate::lock::is_still_at(&self.data, &self.layer.data_path())?
+            || !crate::host::lock::is_still_at(&self.data, &self.layer.data_path())?
         {
             return Err(Code::Failed.error("some of its frames must be fetched again"));
         }
@@ -168,7 +169,7 @@ impl Layer {
         loop {
             let data = self.create_file(DATA)?;
             data.lock()?;
-            if crate::lock::is_still_at(&data, &self.data_path())? {
+            if crate::host::lock::is_still_at(&data, &self.data_path())? {
                 return Ok(data);
             }
         }

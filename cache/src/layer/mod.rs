@@ -10,8 +10,15 @@
 
 mod arrivals;
 mod contents;
+pub mod diff;
 mod digest;
 mod fill;
+pub mod hints;
+pub mod merge;
+pub mod overlay;
+pub mod stack;
+pub mod stack_map;
+mod stamp;
 
 use std::fs::{self, DirBuilder, File};
 use std::io;
@@ -23,13 +30,14 @@ pub use self::arrivals::Arrivals;
 pub use self::contents::{Contents, LayerFiles};
 pub use self::digest::{Digest, DigestFile};
 pub use self::fill::Fill;
-use crate::block::Block;
-use crate::error::if_present;
-use crate::extents::Extents;
-use crate::id::LayerId;
-use crate::overlay::{Overlay, OverlayFiles};
-use crate::root::Root;
-use crate::{Code, Context, Result, lock, medium};
+use crate::host::root::Root;
+use crate::host::{lock, medium};
+use crate::layer::overlay::{Overlay, OverlayFiles};
+use crate::model::block::Block;
+use crate::model::error::if_present;
+use crate::model::extents::Extents;
+use crate::model::id::LayerId;
+use crate::{Code, Context, Result};
 
 const DATA: &str = "data";
 const EXTENTS: &str = "extents";

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 use snapblk_cache::catalog::Part;
-use snapblk_cache::config::Budget;
-use snapblk_cache::id::HoldId;
-use snapblk_cache::name::{Name, Reference};
-use snapblk_cache::units;
+use snapblk_cache::host::config::Budget;
+use snapblk_cache::model::id::HoldId;
+use snapblk_cache::model::name::{Name, Reference};
+use snapblk_cache::model::units;
 use snapblk_snapshotter::job::Format;
 
 use super::flags::{Marking, Mount, Pushing, Run, Serve};

@@ -1,7 +1,7 @@
 //! Calls the operation that a command names, and prints its result.
 
 use snapblk_cache::catalog::Limits;
-use snapblk_cache::persistence::Policy;
+use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::{Code, Result};
 use snapblk_snapshotter::job::Selection;
 

@@ -7,10 +7,10 @@ use std::time::Duration;
 use clap::Args;
 use snapblk_backend::Way;
 use snapblk_cache::catalog::Part;
-use snapblk_cache::config::Prefetch;
-use snapblk_cache::name::Reference;
-use snapblk_cache::persistence::Policy;
-use snapblk_cache::units;
+use snapblk_cache::host::config::Prefetch;
+use snapblk_cache::model::name::Reference;
+use snapblk_cache::model::persistence::Policy;
+use snapblk_cache::model::units;
 use snapblk_snapshotter::job::Marks;
 
 use super::values::{self, one_of, way};

@@ -5,10 +5,10 @@ use std::io::Write as _;
 
 use indicatif::BinaryBytes;
 use snapblk_cache::catalog::{Entry, Part, Vm};
-use snapblk_cache::counters::Totals;
-use snapblk_cache::evict::Unconfirmed;
-use snapblk_cache::persistence::Standing;
-use snapblk_cache::safety::Stored;
+use snapblk_cache::host::counters::Totals;
+use snapblk_cache::model::persistence::Standing;
+use snapblk_cache::space::evict::Unconfirmed;
+use snapblk_cache::space::safety::Stored;
 use snapblk_snapshotter::job::{
     self, Copied, HoldReport, Pulled, Pushed, TurnedBack, Verdict, Verified,
 };

@@ -177,7 +177,9 @@ pub fn backend_main() -> ExitCode {
                 )
             }
             _ => {
-                return Err(Code::Usage.error("snapblk-backend only serves and mounts; run snapblk"));
+                return Err(
+                    Code::Usage.error("snapblk-backend only serves and mounts; run snapblk")
+                );
             }
         };
         start_log(global.quiet, json(&serving));

@@ -6,9 +6,9 @@ use std::time::Duration;
 use clap::builder::{OsStringValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
 use snapblk_backend::Way;
 use snapblk_cache::catalog::Part;
-use snapblk_cache::config::Prefetch;
-use snapblk_cache::limits::check_disk_size;
-use snapblk_cache::units::{duration, size};
+use snapblk_cache::host::config::Prefetch;
+use snapblk_cache::model::limits::check_disk_size;
+use snapblk_cache::model::units::{duration, size};
 use snapblk_snapshotter::job::Format;
 
 const LEAST_MEMORY_MIB: u64 = 128;

@@ -2,13 +2,13 @@
 
 use serde::Serialize;
 use snapblk_cache::catalog::{Entry, timestamp};
-use snapblk_cache::config::Budget;
-use snapblk_cache::counters::Totals;
-use snapblk_cache::evict::{self, Evicted, Evidence};
-use snapblk_cache::id::LayerId;
-use snapblk_cache::name::Reference;
-use snapblk_cache::residency::Residency;
-use snapblk_cache::safety::{Need, Safety};
+use snapblk_cache::host::config::Budget;
+use snapblk_cache::host::counters::Totals;
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::model::name::Reference;
+use snapblk_cache::space::evict::{self, Evicted, Evidence};
+use snapblk_cache::space::residency::Residency;
+use snapblk_cache::space::safety::{Need, Safety};
 use snapblk_cache::{Context, Result};
 use snapblk_snapshotter::job::Job;
 

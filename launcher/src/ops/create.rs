@@ -1,8 +1,8 @@
 //! `create`: a new, empty overlay on top of a snapshot's layers.
 
 use snapblk_cache::catalog::{Entry, Kind, Record};
-use snapblk_cache::name::{Name, Reference};
-use snapblk_cache::persistence::{Persistence, Policy};
+use snapblk_cache::model::name::{Name, Reference};
+use snapblk_cache::model::persistence::{Persistence, Policy};
 use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::job::Marks;
 

@@ -3,8 +3,8 @@
 use serde::Serialize;
 use snapblk_cache::Result;
 use snapblk_cache::catalog::Entry;
-use snapblk_cache::extents::Content;
-use snapblk_cache::name::Reference;
+use snapblk_cache::model::extents::Content;
+use snapblk_cache::model::name::Reference;
 
 use super::transfer;
 use crate::host::Host;
@@ -32,7 +32,7 @@ pub fn diff(host: &Host, from: &Reference, to: &Reference) -> Result<Difference>
     };
     let ((from, old), (to, new)) = (open(from)?, open(to)?);
     let size_bytes = from.record.size_bytes.max(to.record.size_bytes);
-    let differing = snapblk_cache::diff::diff(&old, &new)?;
+    let differing = snapblk_cache::layer::diff::diff(&old, &new)?;
     let extents = differing.all().iter().map(|&(extent, content)| {
         let offset_bytes = extent.start.offset();
         Changed {

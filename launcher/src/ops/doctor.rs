@@ -8,8 +8,10 @@ use indicatif::BinaryBytes;
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 use snapblk_backend::probe;
-use snapblk_cache::block::{Block, Extent};
-use snapblk_cache::{Code, Result, medium, sweep};
+use snapblk_cache::host::medium;
+use snapblk_cache::model::block::{Block, Extent};
+use snapblk_cache::space::sweep;
+use snapblk_cache::{Code, Result};
 use snapblk_snapshotter::job::{Job, Probed};
 
 use super::{snapshotter, stats};

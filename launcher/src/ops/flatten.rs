@@ -1,11 +1,11 @@
 //! `flatten`: a snapshot with one layer for each part, and the contents of another.
 
 use snapblk_cache::catalog::{Kind, Layered, Record, Vm};
-use snapblk_cache::extents::Content;
-use snapblk_cache::id::LayerId;
-use snapblk_cache::layer::Layer;
-use snapblk_cache::name::{Name, Reference};
-use snapblk_cache::{Context, Result, merge};
+use snapblk_cache::layer::{Layer, merge};
+use snapblk_cache::model::extents::Content;
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::model::name::{Name, Reference};
+use snapblk_cache::{Context, Result};
 use snapblk_snapshotter::job::{Chore, Copied, Marks};
 
 use super::{restore, snapshotter, stack, transfer};

@@ -7,11 +7,13 @@ use std::time::Duration;
 use serde::Serialize;
 use snapblk_backend::control::Keeper;
 use snapblk_cache::catalog::Entry;
-use snapblk_cache::error::if_present;
-use snapblk_cache::id::{HoldId, LayerId};
-use snapblk_cache::name::Reference;
-use snapblk_cache::safety::Need;
-use snapblk_cache::{Code, Context, Result, layer, lock, sweep};
+use snapblk_cache::host::lock;
+use snapblk_cache::model::error::if_present;
+use snapblk_cache::model::id::{HoldId, LayerId};
+use snapblk_cache::model::name::Reference;
+use snapblk_cache::space::safety::Need;
+use snapblk_cache::space::sweep;
+use snapblk_cache::{Code, Context, Result, layer};
 use snapblk_snapshotter::job::{self, Job};
 
 use super::remove::{self, Caution};

@@ -2,8 +2,8 @@
 
 use std::str::FromStr;
 
-use snapblk_cache::lock::Lock;
-use snapblk_cache::name::{Name, Reference};
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::{Error, Result};
 use snapblk_snapshotter::job::Marks;
 

@@ -4,10 +4,10 @@ use serde::Serialize;
 use snapblk_backend::control::{Keeper, Status};
 use snapblk_cache::Result;
 use snapblk_cache::catalog::{Entry, Generation, Part, Record};
-use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{self, State};
-use snapblk_cache::name::Reference;
-use snapblk_cache::safety::{Safety, Stored};
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::model::name::Reference;
+use snapblk_cache::space::safety::{Safety, Stored};
 
 use super::list::{Survey, Whereabouts};
 use super::restore;

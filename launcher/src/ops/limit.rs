@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 use snapblk_cache::catalog::{Entry, Kind, Limits};
-use snapblk_cache::lock::Lock;
-use snapblk_cache::name::Reference;
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::model::name::Reference;
 use snapblk_cache::{Context, Result};
 
 use super::stack;

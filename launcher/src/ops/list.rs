@@ -5,10 +5,10 @@ use std::collections::hash_map::Entry::{Occupied, Vacant};
 
 use serde::Serialize;
 use snapblk_cache::catalog::{Entry, Record};
-use snapblk_cache::id::LayerId;
-use snapblk_cache::persistence::{Persistence, Standing};
-use snapblk_cache::residency::Residency;
-use snapblk_cache::safety::{Safety, Stored};
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::model::persistence::{Persistence, Standing};
+use snapblk_cache::space::residency::Residency;
+use snapblk_cache::space::safety::{Safety, Stored};
 use snapblk_cache::{Result, layer};
 use snapblk_snapshotter::job::{Inventory, Job};
 

@@ -4,16 +4,17 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use snapblk_cache::block::{BLOCK_BYTES, Block, Extent, ZERO_BLOCK};
 use snapblk_cache::catalog::{Layered, Platform, Record};
-use snapblk_cache::error::if_present;
-use snapblk_cache::extents::{Content, Extents};
-use snapblk_cache::id::LayerId;
+use snapblk_cache::host::medium;
 use snapblk_cache::layer::Layer;
-use snapblk_cache::limits::{MAX_DISK_BYTES, MAX_LAYERS, MAX_VM_STATE_BYTES};
-use snapblk_cache::merge::WANTED_LAYERS;
-use snapblk_cache::stack::Stack;
-use snapblk_cache::{Code, Context, Result, medium};
+use snapblk_cache::layer::merge::WANTED_LAYERS;
+use snapblk_cache::layer::stack::Stack;
+use snapblk_cache::model::block::{BLOCK_BYTES, Block, Extent, ZERO_BLOCK};
+use snapblk_cache::model::error::if_present;
+use snapblk_cache::model::extents::{Content, Extents};
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::model::limits::{MAX_DISK_BYTES, MAX_LAYERS, MAX_VM_STATE_BYTES};
+use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::job::Chore;
 
 use super::{merge, snapshotter, stack, transfer};
@@ -114,7 +115,7 @@ impl<'a> Capture<'a> {
             return Ok(());
         };
         let (layers, merged) = (transfer::open(self.host, &run)?, self.add_layer()?);
-        snapblk_cache::merge::merge(&layers, self.top(), false, |_| Ok(()))?;
+        snapblk_cache::layer::merge::merge(&layers, self.top(), false, |_| Ok(()))?;
         let at = self
             .memory
             .layers
@@ -214,8 +215,8 @@ fn store_changes(file: &File, size_bytes: u64, below: &Stack, layer: &Layer) -> 
         Vec::new(),
     );
     for piece in whole.pieces(STEP_BLOCKS) {
-        let inside =
-            snapblk_cache::block::index(size_bytes - piece.start.offset()).min(piece.bytes());
+        let inside = snapblk_cache::model::block::index(size_bytes - piece.start.offset())
+            .min(piece.bytes());
         new.resize(inside, 0);
         file.read_exact_at(&mut new, piece.start.offset())?;
         [&mut new, &mut old]
@@ -236,7 +237,7 @@ fn store_changes(file: &File, size_bytes: u64, below: &Stack, layer: &Layer) -> 
         for alike in changes.chunk_by(|a, b| a == b) {
             let run = Extent::new(
                 start,
-                snapblk_cache::block::whole_blocks(alike.len() * BLOCK_BYTES),
+                snapblk_cache::model::block::whole_blocks(alike.len() * BLOCK_BYTES),
             );
             if alike[0] == Some(Content::Data) {
                 medium::write(

@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 
 use snapblk_cache::catalog::Record;
-use snapblk_cache::id::{LayerId, RecordId};
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::layer::merge::{self, WANTED_LAYERS};
 use snapblk_cache::layer::{self, State};
-use snapblk_cache::lock::Lock;
-use snapblk_cache::merge::{self, WANTED_LAYERS};
-use snapblk_cache::residency::Residency;
+use snapblk_cache::model::id::{LayerId, RecordId};
+use snapblk_cache::space::residency::Residency;
 use snapblk_cache::{Code, Result};
 use snapblk_snapshotter::job::Chore;
 

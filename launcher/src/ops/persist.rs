@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use snapblk_backend::control::{self, Access};
 use snapblk_cache::catalog::{Entry, Kind, Record};
-use snapblk_cache::id::RecordId;
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::host::root::RunFile;
+use snapblk_cache::layer::merge::WANTED_LAYERS;
 use snapblk_cache::layer::{self, Layer};
-use snapblk_cache::limits::MAX_NAME_BYTES;
-use snapblk_cache::lock::Lock;
-use snapblk_cache::merge::WANTED_LAYERS;
-use snapblk_cache::name::{Name, Reference};
-use snapblk_cache::persistence::{self, Event, Persistence, Policy, Standing};
-use snapblk_cache::root::RunFile;
-use snapblk_cache::safety::{Safety, Stored};
+use snapblk_cache::model::id::RecordId;
+use snapblk_cache::model::limits::MAX_NAME_BYTES;
+use snapblk_cache::model::name::{Name, Reference};
+use snapblk_cache::model::persistence::{self, Event, Persistence, Policy, Standing};
+use snapblk_cache::space::safety::{Safety, Stored};
 use snapblk_cache::{Code, Error, Result};
 use snapblk_snapshotter::job::{self, Job, Publication, Pushed, Succession};
 

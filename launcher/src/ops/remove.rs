@@ -5,15 +5,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 use snapblk_backend::control;
 use snapblk_cache::catalog::{Edit, Entry, Kind, Part};
-use snapblk_cache::hints::Subject;
-use snapblk_cache::id::LayerId;
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::host::root::RunFile;
+use snapblk_cache::layer::hints::Subject;
 use snapblk_cache::layer::{self, Layer, State};
-use snapblk_cache::lock::Lock;
-use snapblk_cache::name::Reference;
-use snapblk_cache::persistence::Standing;
-use snapblk_cache::root::RunFile;
-use snapblk_cache::safety::{Safety, Stored};
-use snapblk_cache::{Code, Context, Result, sweep};
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::model::name::Reference;
+use snapblk_cache::model::persistence::Standing;
+use snapblk_cache::space::safety::{Safety, Stored};
+use snapblk_cache::space::sweep;
+use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::job::{Job, Selection};
 
 use super::{restore, snapshotter};
@@ -105,7 +106,7 @@ pub fn remove_here(host: &Host, references: &[Reference], caution: Caution) -> R
         });
     }
     // Each disk takes two locks.
-    snapblk_cache::process::allow_all_descriptors();
+    snapblk_cache::host::process::allow_all_descriptors();
     let mut locks = Vec::new();
     for (&id, disk) in &disks {
         locks.push(Lock::edit(root, id)?);

@@ -3,9 +3,9 @@
 use std::cmp::Ordering;
 
 use snapblk_cache::catalog::{Entry, Kind};
-use snapblk_cache::lock::Lock;
-use snapblk_cache::name::Reference;
-use snapblk_cache::persistence::Event;
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::model::name::Reference;
+use snapblk_cache::model::persistence::Event;
 use snapblk_cache::{Code, Context, Result};
 
 use super::{restore, run, stack};

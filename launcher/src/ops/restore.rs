@@ -3,11 +3,11 @@
 use std::fs::File;
 
 use snapblk_cache::catalog::{Entry, Kind, Record};
-use snapblk_cache::counters::Counter;
+use snapblk_cache::host::counters::Counter;
+use snapblk_cache::host::lock::Lock;
 use snapblk_cache::layer::{Layer, State};
-use snapblk_cache::lock::Lock;
-use snapblk_cache::name::Reference;
-use snapblk_cache::residency::Residency;
+use snapblk_cache::model::name::Reference;
+use snapblk_cache::space::residency::Residency;
 use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::job::{Job, Restored};
 

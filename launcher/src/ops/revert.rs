@@ -2,9 +2,9 @@
 
 use snapblk_backend::control::{self, Access};
 use snapblk_cache::catalog::{Entry, Kind, Record};
-use snapblk_cache::lock::Lock;
-use snapblk_cache::name::Reference;
-use snapblk_cache::persistence::{self, Event};
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::model::name::Reference;
+use snapblk_cache::model::persistence::{self, Event};
 use snapblk_cache::{Context, Result};
 
 use super::restore::{self, Base};

@@ -4,12 +4,12 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::{Edit, Entry, Kind, Part, Record, Vm};
-use snapblk_cache::hints::{self, Subject};
-use snapblk_cache::id::RecordId;
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::layer::hints::{self, Subject};
 use snapblk_cache::layer::{Layer, State};
-use snapblk_cache::lock::Lock;
-use snapblk_cache::name::{Name, Reference};
-use snapblk_cache::persistence::{Event, Standing};
+use snapblk_cache::model::id::RecordId;
+use snapblk_cache::model::name::{Name, Reference};
+use snapblk_cache::model::persistence::{Event, Standing};
 use snapblk_cache::{Context, Result};
 use snapblk_snapshotter::job::{Marks, Pushed};
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::de::DeserializeOwned;
-use snapblk_cache::channel::Channel;
+use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::job::{Chore, Event, Job, Order};
 

@@ -2,12 +2,13 @@
 
 use snapblk_backend::control::{self, Access};
 use snapblk_cache::catalog::{Edit, Entry, Record};
-use snapblk_cache::id::{LayerId, RecordId};
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::host::root::RunFile;
 use snapblk_cache::layer::{self, Layer, State};
-use snapblk_cache::limits::MAX_LAYERS;
-use snapblk_cache::lock::Lock;
-use snapblk_cache::root::RunFile;
-use snapblk_cache::{Code, Result, renewal, sweep};
+use snapblk_cache::model::id::{LayerId, RecordId};
+use snapblk_cache::model::limits::MAX_LAYERS;
+use snapblk_cache::space::{renewal, sweep};
+use snapblk_cache::{Code, Result};
 use snapblk_snapshotter::job::Chore;
 
 use super::{merge, snapshotter};

@@ -7,13 +7,14 @@ use serde::Serialize;
 use snapblk_backend::control::{Keeper, Status};
 use snapblk_backend::meters::Readings;
 use snapblk_cache::catalog::{Entry, Kind, timestamp};
-use snapblk_cache::counters::Totals;
-use snapblk_cache::id::{LayerId, RecordId};
-use snapblk_cache::name::{Name, Reference};
-use snapblk_cache::persistence::Standing;
-use snapblk_cache::residency::Residency;
-use snapblk_cache::safety::{Need, Safety, Stored};
-use snapblk_cache::{Result, evict, layer};
+use snapblk_cache::host::counters::Totals;
+use snapblk_cache::model::id::{LayerId, RecordId};
+use snapblk_cache::model::name::{Name, Reference};
+use snapblk_cache::model::persistence::Standing;
+use snapblk_cache::space::evict;
+use snapblk_cache::space::residency::Residency;
+use snapblk_cache::space::safety::{Need, Safety, Stored};
+use snapblk_cache::{Result, layer};
 
 use crate::host::Host;
 

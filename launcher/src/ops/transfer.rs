@@ -8,11 +8,11 @@ use std::path::Path;
 use serde::Serialize;
 use snapblk_backend::control::Keeper;
 use snapblk_cache::catalog::{Entry, Kind, Layered, Part};
-use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::Layer;
-use snapblk_cache::name::{Name, Reference};
-use snapblk_cache::persistence::Policy;
-use snapblk_cache::stack::Stack;
+use snapblk_cache::layer::stack::Stack;
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::model::name::{Name, Reference};
+use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::job::{
     Copied, Format, Job, Marks, Publication, Pulled, Pushed, Succession, Verified,

@@ -7,15 +7,16 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use snapblk_backend::Options;
-use snapblk_cache::block::{BLOCK_BYTES, Block, Extent};
 use snapblk_cache::catalog::{Entry, Part};
-use snapblk_cache::config::Budget;
-use snapblk_cache::extents::Content;
+use snapblk_cache::host::config::Budget;
 use snapblk_cache::layer::Layer;
-use snapblk_cache::name::Reference;
-use snapblk_cache::overlay::Overlay;
-use snapblk_cache::persistence::Policy;
-use snapblk_cache::{Code, Error, Result, renewal};
+use snapblk_cache::layer::overlay::Overlay;
+use snapblk_cache::model::block::{BLOCK_BYTES, Block, Extent};
+use snapblk_cache::model::extents::Content;
+use snapblk_cache::model::name::Reference;
+use snapblk_cache::model::persistence::Policy;
+use snapblk_cache::space::renewal;
+use snapblk_cache::{Code, Error, Result};
 use snapblk_snapshotter::job::{Marks, Pushed, Selection};
 
 use super::observe::{Contents, Observer};

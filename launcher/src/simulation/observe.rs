@@ -5,13 +5,13 @@ use std::fs;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use snapblk_cache::block::{BLOCK_BYTES, index};
 use snapblk_cache::catalog::{Catalog, Entry, Record, StoredLayer};
-use snapblk_cache::extents::Content;
-use snapblk_cache::id::{LayerId, RecordId};
+use snapblk_cache::host::root::Root;
 use snapblk_cache::layer::{Layer, State};
-use snapblk_cache::persistence::Standing;
-use snapblk_cache::root::Root;
+use snapblk_cache::model::block::{BLOCK_BYTES, index};
+use snapblk_cache::model::extents::Content;
+use snapblk_cache::model::id::{LayerId, RecordId};
+use snapblk_cache::model::persistence::Standing;
 use snapblk_snapshotter::simulation;
 
 use super::process;

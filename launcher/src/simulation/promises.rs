@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use snapblk_cache::catalog::Entry;
-use snapblk_cache::id::RecordId;
+use snapblk_cache::model::id::RecordId;
 
 use super::commands::{BOX, Command, DISK, Report};
 use super::observe::{Contents, Observation, Seen};

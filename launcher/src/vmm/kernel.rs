@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use snapblk_cache::format::u32_at;
+use snapblk_cache::model::format::u32_at;
 use snapblk_cache::{Code, Context, Result};
 
 /// For `TREE/boot/vmlinuz-VERSION`, the folder of its modules in that tree.

@@ -18,7 +18,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
-use snapblk_cache::socket::Socket;
+use snapblk_cache::ipc::socket::Socket;
 use snapblk_cache::{Code, Context, Error, Result};
 
 pub use self::firecracker::program as firecracker_program;

@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use snapblk_cache::lock::Lock;
+use snapblk_cache::host::lock::Lock;
 use snapblk_cache::{Code, Context, Result};
 
 use crate::host::Host;
@@ -67,7 +67,7 @@ impl<'a> Packages<'a> {
                 "unpacking {package} into {}, once",
                 folder.display()
             ));
-            snapblk_cache::error::if_present(fs::remove_dir_all(&staging))?;
+            snapblk_cache::model::error::if_present(fs::remove_dir_all(&staging))?;
             fs::create_dir(&staging)?;
             output(
                 Command::new("apt-get")

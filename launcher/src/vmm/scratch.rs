@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 
 use snapblk_backend::fuse;
-use snapblk_cache::root::Root;
+use snapblk_cache::host::root::Root;
 use tempfile::TempDir;
 
 /// Deleted when dropped. Its lock tells it from one that a killed `run` left.
@@ -28,7 +28,7 @@ impl Scratch {
     pub fn path(&self, name: &str) -> String {
         format!(
             "{}/{name}",
-            snapblk_cache::process::path_for_others(&self.lock)
+            snapblk_cache::host::process::path_for_others(&self.lock)
         )
     }
 

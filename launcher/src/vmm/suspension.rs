@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use snapblk_backend::firecracker;
-use snapblk_cache::{Code, Result, socket};
+use snapblk_cache::ipc::socket;
+use snapblk_cache::{Code, Result};
 
 use super::drives;
 use super::firecracker::{DRIVE_FILE, DRIVE_ID};

@@ -6,17 +6,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use snapblk_cache::channel::Channel;
-use snapblk_cache::config::{Config, Prefetch};
-use snapblk_cache::extents::Extents;
-use snapblk_cache::fill_protocol::{
+use snapblk_cache::host::config::{Config, Prefetch};
+use snapblk_cache::ipc::channel::Channel;
+use snapblk_cache::ipc::fill_protocol::{
     self, Attach, Farewell, Filling, MAX_WANTED_FRAMES, News, Want,
 };
-use snapblk_cache::hints::{Hints, Subject};
-use snapblk_cache::id::LayerId;
+use snapblk_cache::layer::hints::{Hints, Subject};
+use snapblk_cache::layer::stack_map::StackMap;
 use snapblk_cache::layer::{self, Layer, State};
-use snapblk_cache::safety::Safety;
-use snapblk_cache::stack_map::StackMap;
+use snapblk_cache::model::extents::Extents;
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::space::safety::Safety;
 use snapblk_cache::{Context, Result};
 
 use super::schedule::Lane;

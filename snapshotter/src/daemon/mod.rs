@@ -15,12 +15,12 @@ use std::thread;
 
 use snapblk_cache::Result;
 use snapblk_cache::catalog::{Catalog, Origin};
-use snapblk_cache::channel::Channel;
-use snapblk_cache::id::LayerId;
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::host::root::Root;
+use snapblk_cache::ipc::channel::Channel;
+use snapblk_cache::ipc::socket::Socket;
 use snapblk_cache::layer::Fill;
-use snapblk_cache::lock::Lock;
-use snapblk_cache::root::Root;
-use snapblk_cache::socket::Socket;
+use snapblk_cache::model::id::LayerId;
 
 use self::schedule::{Lane, Schedule};
 use crate::download;
@@ -85,7 +85,7 @@ pub fn run(root: Root, inherited: Option<Socket>) -> Result<()> {
         Lock::try_take(&lock)?
     };
     let Some(_lock) = lock else { return Ok(()) };
-    snapblk_cache::process::prepare_to_serve();
+    snapblk_cache::host::process::prepare_to_serve();
     let socket = inherited.map_or_else(|| Socket::bind(&root.daemon_socket()), Ok)?;
     let state = State {
         entries: BTreeMap::new(),

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use snapblk_cache::id::LayerId;
+use snapblk_cache::model::id::LayerId;
 
 /// A task grows to this stored length, which takes a third of a round trip to arrive.
 const TASK_BYTES: u64 = 1 << 20;

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use snapblk_cache::fill_protocol::{self, News};
-use snapblk_cache::id::LayerId;
+use snapblk_cache::ipc::fill_protocol::{self, News};
+use snapblk_cache::model::id::LayerId;
 use snapblk_cache::{Code, Result};
 
 use super::schedule::{Lane, Task};

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use snapblk_cache::Result;
 use snapblk_cache::catalog::{Catalog, StoreAddress};
-use snapblk_cache::config::Config;
-use snapblk_cache::fill_protocol::{self, News};
-use snapblk_cache::id::LayerId;
-use snapblk_cache::{Result, evict, sweep};
+use snapblk_cache::host::config::Config;
+use snapblk_cache::ipc::fill_protocol::{self, News};
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::space::{evict, sweep};
 
 use super::schedule::Lane;
 use super::{Daemon, Target};

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::FileExt;
 
-use snapblk_cache::block::index;
+use snapblk_cache::model::block::index;
 use snapblk_cache::{Code, Result};
 
 use super::archive::{self, RECORD_BYTES};

@@ -5,9 +5,9 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use snapblk_cache::block::{BLOCK_BYTES, Block};
 use snapblk_cache::layer::Layer;
-use snapblk_cache::limits::MAX_DISK_BYTES;
+use snapblk_cache::model::block::{BLOCK_BYTES, Block};
+use snapblk_cache::model::limits::MAX_DISK_BYTES;
 use snapblk_cache::{Code, Result};
 
 use super::ext4::Demand;

@@ -5,11 +5,11 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use snapblk_cache::Result;
-use snapblk_cache::block::{BLOCK_BYTES, ZERO_BLOCK};
-use snapblk_cache::extents::Content;
+use snapblk_cache::host::root::Root;
 use snapblk_cache::layer::Layer;
-use snapblk_cache::limits::MAX_DISK_BYTES;
-use snapblk_cache::root::Root;
+use snapblk_cache::model::block::{BLOCK_BYTES, ZERO_BLOCK};
+use snapblk_cache::model::extents::Content;
+use snapblk_cache::model::limits::MAX_DISK_BYTES;
 
 use super::archive::{self, Proof};
 use super::ext4;

@@ -20,13 +20,13 @@ use std::io::{Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::Path;
 
-use snapblk_cache::block::SECTOR_BYTES;
 use snapblk_cache::catalog::{Image, Kind, Record};
-use snapblk_cache::error::if_present;
-use snapblk_cache::extents::Content;
 use snapblk_cache::layer::Layer;
-use snapblk_cache::limits::check_disk_size;
-use snapblk_cache::name::Name;
+use snapblk_cache::model::block::SECTOR_BYTES;
+use snapblk_cache::model::error::if_present;
+use snapblk_cache::model::extents::Content;
+use snapblk_cache::model::limits::check_disk_size;
+use snapblk_cache::model::name::Name;
 use snapblk_cache::{Code, Context, Result};
 
 use self::archive::Proof;

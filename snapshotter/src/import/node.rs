@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use snapblk_cache::block::{Extent, index};
+use snapblk_cache::model::block::{Extent, index};
 
 use super::stream::Slice;
 

@@ -3,10 +3,11 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use snapblk_cache::block::{Block, Extent, index, nonzero_runs};
-use snapblk_cache::extents::{Content, Extents};
+use snapblk_cache::Result;
+use snapblk_cache::host::medium;
 use snapblk_cache::layer::Layer;
-use snapblk_cache::{Result, medium};
+use snapblk_cache::model::block::{Block, Extent, index, nonzero_runs};
+use snapblk_cache::model::extents::{Content, Extents};
 
 use crate::process::Progress;
 

@@ -6,9 +6,9 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use flate2::bufread::GzDecoder;
-use snapblk_cache::block::{BLOCK_BYTES, Block, index, nonzero_runs};
-use snapblk_cache::limits::MAX_DISK_BYTES;
-use snapblk_cache::root::Root;
+use snapblk_cache::host::root::Root;
+use snapblk_cache::model::block::{BLOCK_BYTES, Block, index, nonzero_runs};
+use snapblk_cache::model::limits::MAX_DISK_BYTES;
 use snapblk_cache::{Code, Error, Result};
 
 use crate::process::Progress;

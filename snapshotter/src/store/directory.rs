@@ -6,12 +6,13 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use snapblk_cache::block::index;
 use snapblk_cache::catalog::StoreAddress;
-use snapblk_cache::counters::Counter;
-use snapblk_cache::error::if_present;
-use snapblk_cache::root::Root;
-use snapblk_cache::{Code, Context, Result, medium};
+use snapblk_cache::host::counters::Counter;
+use snapblk_cache::host::medium;
+use snapblk_cache::host::root::Root;
+use snapblk_cache::model::block::index;
+use snapblk_cache::model::error::if_present;
+use snapblk_cache::{Code, Context, Result};
 use tempfile::NamedTempFile;
 
 use super::{Body, Created, Listed, Peeked, Store, Unfinished, Upload, keys};

@@ -1,10 +1,10 @@
 //! The keys of a store's objects.
 
 use snapblk_cache::catalog::Part;
-use snapblk_cache::hints::Subject;
-use snapblk_cache::id::{HoldId, LayerId, RecordId, looks_like_id, random_bits};
-use snapblk_cache::limits::MAX_GENERATION;
-use snapblk_cache::name::{Name, Reference};
+use snapblk_cache::layer::hints::Subject;
+use snapblk_cache::model::id::{HoldId, LayerId, RecordId, looks_like_id, random_bits};
+use snapblk_cache::model::limits::MAX_GENERATION;
+use snapblk_cache::model::name::{Name, Reference};
 
 pub const IDENTITY: &str = "store.json";
 pub const LAYERS: &str = "layers/";

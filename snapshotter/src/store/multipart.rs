@@ -6,7 +6,7 @@ use std::time::Duration;
 use aws_config::timeout::TimeoutConfig;
 use aws_sdk_s3::primitives::ByteStream;
 use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart, StorageClass};
-use snapblk_cache::block::index;
+use snapblk_cache::model::block::index;
 use snapblk_cache::{Code, Result};
 use tempfile::NamedTempFile;
 use tokio::task::JoinSet;

@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use snapblk_cache::Result;
 use snapblk_cache::catalog::StoreAddress;
-use snapblk_cache::config::Config;
-use snapblk_cache::root::Root;
+use snapblk_cache::host::config::Config;
+use snapblk_cache::host::root::Root;
 
 use super::Store;
 use super::directory::Directory;

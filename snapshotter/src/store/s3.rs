@@ -15,8 +15,8 @@ use aws_sdk_s3::primitives::DateTime;
 use aws_types::SdkConfig;
 use aws_types::service_config::ServiceConfigKey;
 use snapblk_cache::catalog::StoreAddress;
-use snapblk_cache::config::StoreSettings;
-use snapblk_cache::root::Root;
+use snapblk_cache::host::config::StoreSettings;
+use snapblk_cache::host::root::Root;
 use snapblk_cache::{Error, Result};
 use tokio::runtime::Runtime;
 

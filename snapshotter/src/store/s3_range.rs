@@ -7,8 +7,8 @@ use aws_sdk_s3::error::ProvideErrorMetadata;
 use aws_sdk_s3::operation::get_object::GetObjectOutput;
 use aws_sdk_s3::primitives::ByteStream;
 use bytes::{Buf, Bytes};
-use snapblk_cache::block::index;
-use snapblk_cache::counters::Counter;
+use snapblk_cache::host::counters::Counter;
+use snapblk_cache::model::block::index;
 use snapblk_cache::{Code, Result};
 
 use super::mirror::{Mirror, Mirrored};

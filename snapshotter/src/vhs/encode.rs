@@ -1,9 +1,9 @@
 //! Writing a VHS: frames are read, hashed and compressed in parallel, and leave in order.
 
 use snapblk_cache::Result;
-use snapblk_cache::extents::Extents;
 use snapblk_cache::layer::Digest;
-use snapblk_cache::stack::Stack;
+use snapblk_cache::layer::stack::Stack;
+use snapblk_cache::model::extents::Extents;
 use zstd::bulk::Compressor;
 
 use super::{Index, header};

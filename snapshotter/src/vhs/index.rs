@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use snapblk_cache::block::{Block, index};
-use snapblk_cache::extents::{ENTRY_BYTES, Extents};
-use snapblk_cache::format::{self, PREAMBLE_BYTES, u32_at, u64_at};
-use snapblk_cache::frames::{Frames, MAX_FRAME_BLOCKS, MAX_FRAMES};
 use snapblk_cache::layer::Digest;
-use snapblk_cache::limits::{MAX_EXTENTS, check_disk_size};
+use snapblk_cache::model::block::{Block, index};
+use snapblk_cache::model::extents::{ENTRY_BYTES, Extents};
+use snapblk_cache::model::format::{self, PREAMBLE_BYTES, u32_at, u64_at};
+use snapblk_cache::model::frames::{Frames, MAX_FRAME_BLOCKS, MAX_FRAMES};
+use snapblk_cache::model::limits::{MAX_EXTENTS, check_disk_size};
 use snapblk_cache::{Code, Result};
 
 use super::{HEADER_BYTES, SKIPPABLE_HEAD_BYTES, SKIPPABLE_MAGIC, skippable_head};
@@ -187,9 +187,9 @@ mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
-    use snapblk_cache::block::Extent;
-    use snapblk_cache::extents::Content;
-    use snapblk_cache::limits::{MAX_BLOCKS, MAX_DISK_BYTES};
+    use snapblk_cache::model::block::Extent;
+    use snapblk_cache::model::extents::Content;
+    use snapblk_cache::model::limits::{MAX_BLOCKS, MAX_DISK_BYTES};
 
     use super::*;
 

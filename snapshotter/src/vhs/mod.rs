@@ -12,7 +12,7 @@ mod decode;
 mod encode;
 mod index;
 
-use snapblk_cache::format::{self, PREAMBLE_BYTES};
+use snapblk_cache::model::format::{self, PREAMBLE_BYTES};
 
 pub use self::decode::Decoder;
 pub use self::encode::{digest, encode, size_bound};

@@ -6,8 +6,8 @@ use std::io::{Seek, Write};
 use std::os::unix::fs::FileExt;
 use std::process::Command;
 
-use snapblk_cache::block::BLOCK_BYTES;
-use snapblk_cache::process::path_for_others;
+use snapblk_cache::host::process::path_for_others;
+use snapblk_cache::model::block::BLOCK_BYTES;
 use snapblk_snapshotter::fuzzing::{Inode, InodeKind, Listing};
 
 use crate::archive::memory_file;

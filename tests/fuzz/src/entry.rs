@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use libfuzzer_sys::arbitrary::{Result, Unstructured};
-use snapblk_cache::block::{BLOCK_BYTES, ZERO_BLOCK};
-use snapblk_cache::limits::MAX_DISK_BYTES;
+use snapblk_cache::model::block::{BLOCK_BYTES, ZERO_BLOCK};
+use snapblk_cache::model::limits::MAX_DISK_BYTES;
 use snapblk_snapshotter::fuzzing::{Inode, InodeKind, Listing};
 
 use crate::archive::Format;

@@ -7,7 +7,7 @@ use std::io::{Seek, SeekFrom, Write};
 
 use libfuzzer_sys::arbitrary::{Result, Unstructured};
 use snapblk_cache::Code;
-use snapblk_cache::block::{BLOCK_BYTES, SECTOR_BYTES};
+use snapblk_cache::model::block::{BLOCK_BYTES, SECTOR_BYTES};
 use snapblk_fuzz::archive::{Archive, Format, memory_file};
 use snapblk_fuzz::e2fsprogs;
 use snapblk_fuzz::entry::{Entry, Piece, file};

@@ -6,12 +6,12 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use rustix::fs::{MemfdFlags, memfd_create};
-use snapblk_cache::block::{Block, Extent};
-use snapblk_cache::extents::{Content, Extents};
-use snapblk_cache::format;
-use snapblk_cache::limits::MAX_BLOCKS;
-use snapblk_cache::overlay::{Overlay, OverlayFiles};
-use snapblk_cache::stack_map::StackMap;
+use snapblk_cache::layer::overlay::{Overlay, OverlayFiles};
+use snapblk_cache::layer::stack_map::StackMap;
+use snapblk_cache::model::block::{Block, Extent};
+use snapblk_cache::model::extents::{Content, Extents};
+use snapblk_cache::model::format;
+use snapblk_cache::model::limits::MAX_BLOCKS;
 use snapblk_fuzz as _;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| match input {

@@ -6,7 +6,7 @@ use std::io::Write;
 use std::os::unix::net::UnixStream;
 
 use snapblk_backend::fuzzing;
-use snapblk_cache::channel::Channel;
+use snapblk_cache::ipc::channel::Channel;
 use snapblk_fuzz::fill;
 use snapblk_snapshotter::job::{Event, Order};
 

@@ -2,8 +2,8 @@
 
 #![no_main]
 
-use snapblk_cache::block::BLOCK_BYTES;
-use snapblk_cache::format;
+use snapblk_cache::model::block::BLOCK_BYTES;
+use snapblk_cache::model::format;
 use snapblk_fuzz::spoil;
 
 const SKIPPABLE: [u8; 4] = 0x184d_2a5b_u32.to_le_bytes();

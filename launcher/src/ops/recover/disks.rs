@@ -3,10 +3,10 @@
 use snapblk_backend::control::{self, Access};
 use snapblk_cache::Result;
 use snapblk_cache::catalog::{Entry, Record};
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::host::root::RunFile;
 use snapblk_cache::layer::{self, Layer, State};
-use snapblk_cache::lock::Lock;
-use snapblk_cache::persistence::{Event, Standing};
-use snapblk_cache::root::RunFile;
+use snapblk_cache::model::persistence::{Event, Standing};
 
 use super::Recovery;
 use crate::ops::stack;

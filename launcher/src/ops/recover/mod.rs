@@ -7,12 +7,13 @@ use std::fs;
 
 use serde::Serialize;
 use snapblk_cache::catalog::{Catalog, Entry, Kind, Rebuilt};
-use snapblk_cache::id::{LayerId, RecordId};
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::host::medium;
 use snapblk_cache::layer::{self, State};
-use snapblk_cache::lock::Lock;
-use snapblk_cache::name::Name;
-use snapblk_cache::safety::Safety;
-use snapblk_cache::{Context, Result, medium};
+use snapblk_cache::model::id::{LayerId, RecordId};
+use snapblk_cache::model::name::Name;
+use snapblk_cache::space::safety::Safety;
+use snapblk_cache::{Context, Result};
 use snapblk_snapshotter::job::{Adopted, Job};
 
 use super::snapshotter;

@@ -4,13 +4,13 @@ use std::collections::{BTreeSet, HashSet};
 use std::fs;
 
 use snapblk_cache::Result;
-use snapblk_cache::block::SECTOR_BYTES;
 use snapblk_cache::catalog::{Edit, Entry, Kind, Record};
-use snapblk_cache::id::LayerId;
 use snapblk_cache::layer::{self, Layer, State};
-use snapblk_cache::name::{Name, Reference};
-use snapblk_cache::safety::{Need, Safety};
-use snapblk_cache::sweep;
+use snapblk_cache::model::block::SECTOR_BYTES;
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::model::name::{Name, Reference};
+use snapblk_cache::space::safety::{Need, Safety};
+use snapblk_cache::space::sweep;
 use snapblk_snapshotter::job::{Inventory, Job, StoredGeneration};
 
 use super::Recovery;

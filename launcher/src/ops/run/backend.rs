@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal};
 use serde::Deserialize;
-use snapblk_cache::channel::Channel;
+use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::{Code, Context, Error, Result};
 
 use crate::host::{self, Host};

@@ -8,11 +8,12 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use snapblk_backend::control::Keeper;
 use snapblk_cache::catalog::{Entry, Kind};
-use snapblk_cache::channel::{Channel, is_hang_up};
-use snapblk_cache::id::RecordId;
-use snapblk_cache::name::{Name, Reference};
-use snapblk_cache::root::RunFile;
-use snapblk_cache::{Code, Context, Error, Result, socket};
+use snapblk_cache::host::root::RunFile;
+use snapblk_cache::ipc::channel::{Channel, is_hang_up};
+use snapblk_cache::ipc::socket;
+use snapblk_cache::model::id::RecordId;
+use snapblk_cache::model::name::{Name, Reference};
+use snapblk_cache::{Code, Context, Error, Result};
 use snapblk_snapshotter::job::Marks;
 
 use super::console::{self, Cooked, Tie};
@@ -165,7 +166,7 @@ fn no_vm(host: &Host, disk: RecordId, request: &Request) -> Error {
 
 #[cfg(test)]
 mod tests {
-    use snapblk_cache::channel::assert_released;
+    use snapblk_cache::ipc::channel::assert_released;
 
     use super::*;
 

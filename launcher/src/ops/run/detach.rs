@@ -7,8 +7,8 @@ use std::process::{Command, Stdio};
 
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::Entry;
-use snapblk_cache::channel::Channel;
-use snapblk_cache::root::{Root, RunFile};
+use snapblk_cache::host::root::{Root, RunFile};
+use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::{Code, Context, Result};
 
 use super::console;

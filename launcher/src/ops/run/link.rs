@@ -61,7 +61,7 @@ impl Link {
                 let _ = ends.events.send(Event::Greeted);
                 let (hostname, seed) = (
                     ends.hostname.clone(),
-                    snapblk_cache::id::random_bits().to_le_bytes(),
+                    snapblk_cache::model::id::random_bits().to_le_bytes(),
                 );
                 Frame::Greet(Box::new(Greeting {
                     hostname,

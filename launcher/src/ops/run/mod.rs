@@ -14,11 +14,11 @@ use std::ffi::OsString;
 use std::io;
 
 use snapblk_cache::catalog::{Entry, Image, Kind};
-use snapblk_cache::config::Prefetch;
-use snapblk_cache::name::Reference;
-use snapblk_cache::persistence::Policy;
-use snapblk_cache::root::RunFile;
-use snapblk_cache::socket::Socket;
+use snapblk_cache::host::config::Prefetch;
+use snapblk_cache::host::root::RunFile;
+use snapblk_cache::ipc::socket::Socket;
+use snapblk_cache::model::name::Reference;
+use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::{Code, Context, Result};
 
 pub use self::backend::Standby;

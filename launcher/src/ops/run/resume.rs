@@ -5,8 +5,10 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use snapblk_cache::catalog::{self, Entry, Layered, Platform};
+use snapblk_cache::host::process;
 use snapblk_cache::layer::Layer;
-use snapblk_cache::{Code, Context, Error, Result, memory_image, process};
+use snapblk_cache::space::memory_image;
+use snapblk_cache::{Code, Context, Error, Result};
 use snapblk_snapshotter::job::Chore;
 
 use super::backend::{self, Backend};
@@ -120,7 +122,7 @@ fn open_shared(
     let path = folder.join("memory");
     for _ in 0..TRIES {
         fs::create_dir_all(folder)?;
-        let Some(turn) = snapblk_cache::error::if_present(File::open(folder))? else {
+        let Some(turn) = snapblk_cache::model::error::if_present(File::open(folder))? else {
             continue;
         };
         turn.lock()?;
@@ -130,7 +132,7 @@ fn open_shared(
                     .is_ok_and(|file| file.len() == memory.size_bytes)
             })
         };
-        if !snapblk_cache::lock::is_still_at(&turn, folder)? {
+        if !snapblk_cache::host::lock::is_still_at(&turn, folder)? {
             continue;
         } else if let Some(file) = open() {
             return Ok(file);

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
-use snapblk_cache::channel::Channel;
-use snapblk_cache::name::Name;
-use snapblk_cache::socket::Socket;
+use snapblk_cache::ipc::channel::Channel;
+use snapblk_cache::ipc::socket::Socket;
+use snapblk_cache::model::name::Name;
 use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::job::Marks;
 

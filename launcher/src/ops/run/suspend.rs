@@ -3,8 +3,8 @@
 use snapblk_backend::fuse::Catcher;
 use snapblk_cache::Result;
 use snapblk_cache::catalog::{self, Layered, Platform, Record};
-use snapblk_cache::id::RecordId;
-use snapblk_cache::name::Name;
+use snapblk_cache::model::id::RecordId;
+use snapblk_cache::model::name::Name;
 use snapblk_snapshotter::job::Marks;
 
 use crate::guest::protocol;

@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 
 use snapblk_backend::meters::Meters;
 use snapblk_cache::catalog::Entry;
-use snapblk_cache::hints::{Hints, Subject};
-use snapblk_cache::id::RecordId;
-use snapblk_cache::lock::Lock;
-use snapblk_cache::persistence::Policy;
-use snapblk_cache::{Code, Result, sweep};
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::layer::hints::{Hints, Subject};
+use snapblk_cache::model::id::RecordId;
+use snapblk_cache::model::persistence::Policy;
+use snapblk_cache::space::sweep;
+use snapblk_cache::{Code, Result};
 use snapblk_snapshotter::job::{Chore, Pushed};
 
 use crate::host::{Host, Site};

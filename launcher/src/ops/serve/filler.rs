@@ -9,13 +9,14 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
-use snapblk_cache::channel::Channel;
-use snapblk_cache::config::Prefetch;
-use snapblk_cache::fill_protocol::{self, Attach, Farewell, Filling, News};
-use snapblk_cache::id::LayerId;
+use snapblk_cache::host::config::Prefetch;
+use snapblk_cache::host::root::Root;
+use snapblk_cache::ipc::channel::Channel;
+use snapblk_cache::ipc::fill_protocol::{self, Attach, Farewell, Filling, News};
+use snapblk_cache::ipc::socket;
 use snapblk_cache::layer::{self, State};
-use snapblk_cache::root::Root;
-use snapblk_cache::{Code, Context, Result, socket};
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::{Code, Context, Result};
 
 use crate::host::{self, Host};
 use crate::sys;

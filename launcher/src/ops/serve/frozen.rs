@@ -6,10 +6,11 @@ use std::time::Duration;
 use snapblk_backend::fuse::{Mount, Plan, Subject};
 use snapblk_backend::keeper::Happening;
 use snapblk_cache::catalog::{Entry, Part};
-use snapblk_cache::config::Prefetch;
-use snapblk_cache::fill_protocol::Filling;
-use snapblk_cache::name::Reference;
-use snapblk_cache::{Code, Result, hints};
+use snapblk_cache::host::config::Prefetch;
+use snapblk_cache::ipc::fill_protocol::Filling;
+use snapblk_cache::layer::hints;
+use snapblk_cache::model::name::Reference;
+use snapblk_cache::{Code, Result};
 
 use super::filler::Filler;
 use super::{Event, Place, Service, companion};

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use listenfd::ListenFd;
-use snapblk_cache::socket::Socket;
+use snapblk_cache::ipc::socket::Socket;
 use snapblk_cache::{Context, Result};
 
 use crate::host;

@@ -13,14 +13,15 @@ use snapblk_backend::Options;
 use snapblk_backend::fuse::{self, Mount};
 use snapblk_backend::keeper::{self, Drive, Happening, Keeper};
 use snapblk_cache::catalog::{Entry, Kind, Part, Record};
-use snapblk_cache::config::Prefetch;
-use snapblk_cache::fill_protocol::Filling;
-use snapblk_cache::id::RecordId;
-use snapblk_cache::lock::Lock;
-use snapblk_cache::name::{Name, Reference};
-use snapblk_cache::persistence::{self, Policy};
-use snapblk_cache::root::RunFile;
-use snapblk_cache::{Code, Context, Result, renewal};
+use snapblk_cache::host::config::Prefetch;
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::host::root::RunFile;
+use snapblk_cache::ipc::fill_protocol::Filling;
+use snapblk_cache::model::id::RecordId;
+use snapblk_cache::model::name::{Name, Reference};
+use snapblk_cache::model::persistence::{self, Policy};
+use snapblk_cache::space::renewal;
+use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::job::Pushed;
 
 use self::companion::{Companion, Visit};
@@ -88,7 +89,7 @@ pub fn serve(
     announce: impl Fn(&Event<'_>) + Sync,
 ) -> Result<()> {
     // A deep stack and a VMM with many queues need more than the usual 1024 descriptors between them.
-    snapblk_cache::process::allow_all_descriptors();
+    snapblk_cache::host::process::allow_all_descriptors();
     let disk = host
         .catalog
         .find(reference, &host.store)?

@@ -12,7 +12,7 @@ use std::io::{Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use snapblk_cache::block::index;
+use snapblk_cache::model::block::index;
 use snapblk_cache::{Code, Context, Error, Result};
 use tar::Header;
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use snapblk_cache::Result;
-use snapblk_cache::limits::MAX_DISK_BYTES;
+use snapblk_cache::model::limits::MAX_DISK_BYTES;
 use tar::{GnuExtSparseHeader, GnuSparseHeader, Header};
 
 use super::pax::{Extensions, decimal};

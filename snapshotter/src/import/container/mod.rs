@@ -14,7 +14,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use snapblk_cache::catalog::Image;
-use snapblk_cache::root::Root;
+use snapblk_cache::host::root::Root;
 use snapblk_cache::{Code, Context, Result};
 
 use self::digest::{Checked, Digest, damaged};

@@ -3,7 +3,7 @@
 //! One that outgrows a block gets a hash index. The kernel indexes a folder only at the moment that
 //! it takes its second block, so without one every lookup would read the whole folder, for good.
 
-use snapblk_cache::block::{BLOCK_BYTES, whole_blocks};
+use snapblk_cache::model::block::{BLOCK_BYTES, whole_blocks};
 
 use super::Fields;
 

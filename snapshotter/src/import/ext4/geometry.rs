@@ -7,7 +7,7 @@
 //! With `meta_bg`, each block of descriptors lies among the 128 groups that it describes. So the
 //! filesystem grows to any size, mounted or not, with no blocks set aside and none moved.
 
-use snapblk_cache::block::{BLOCK_BYTES, Block, Extent};
+use snapblk_cache::model::block::{BLOCK_BYTES, Block, Extent};
 
 use super::inode::INODE_BYTES;
 

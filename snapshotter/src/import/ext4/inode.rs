@@ -1,6 +1,6 @@
 //! The bytes of an inode.
 
-use snapblk_cache::block::{BLOCK_BYTES, Block, SECTOR_BYTES};
+use snapblk_cache::model::block::{BLOCK_BYTES, Block, SECTOR_BYTES};
 
 use super::Fields;
 use crate::import::node::{Attributes, Device, Kind, Time};

@@ -1,7 +1,7 @@
 //! Where a file's blocks lie, and the extent tree that says so.
 
 use snapblk_cache::Result;
-use snapblk_cache::block::{BLOCK_BYTES, Block, Extent, whole_blocks};
+use snapblk_cache::model::block::{BLOCK_BYTES, Block, Extent, whole_blocks};
 
 use super::Fields;
 use super::inode::{Inode, MAP_BYTES};

@@ -17,9 +17,9 @@ mod superblock;
 mod volume;
 mod xattr;
 
-use snapblk_cache::block::{BLOCK_BYTES, Block, Extent, nonzero_runs};
 use snapblk_cache::layer::Layer;
-use snapblk_cache::limits::MAX_DISK_BYTES;
+use snapblk_cache::model::block::{BLOCK_BYTES, Block, Extent, nonzero_runs};
+use snapblk_cache::model::limits::MAX_DISK_BYTES;
 use snapblk_cache::{Code, Error, Result};
 
 use self::directory::Entry;

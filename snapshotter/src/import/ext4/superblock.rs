@@ -3,8 +3,8 @@
 use std::time::UNIX_EPOCH;
 
 use snapblk_cache::Result;
-use snapblk_cache::block::{BLOCK_BYTES, Block};
-use snapblk_cache::extents::Extents;
+use snapblk_cache::model::block::{BLOCK_BYTES, Block};
+use snapblk_cache::model::extents::Extents;
 
 use super::geometry::{DESCRIPTOR_BYTES, GROUP_BLOCKS, Geometry};
 use super::inode::{EXTRA_BYTES, INODE_BYTES, Inode, REGULAR};

@@ -2,9 +2,10 @@
 
 use std::fs::File;
 
-use snapblk_cache::block::{self, BLOCK_BYTES, Block, Extent, nonzero_runs};
-use snapblk_cache::extents::{Content, Extents};
-use snapblk_cache::{Error, Result, medium};
+use snapblk_cache::host::medium;
+use snapblk_cache::model::block::{self, BLOCK_BYTES, Block, Extent, nonzero_runs};
+use snapblk_cache::model::extents::{Content, Extents};
+use snapblk_cache::{Error, Result};
 
 use super::geometry::{GROUP_BLOCKS, Geometry};
 use super::inode::{INODE_BYTES, Inode};

@@ -1,6 +1,6 @@
 //! Extended attributes: in the inode while they fit, and the rest in one block.
 
-use snapblk_cache::block::BLOCK_BYTES;
+use snapblk_cache::model::block::BLOCK_BYTES;
 
 use super::Fields;
 use crate::import::node::Bytes;

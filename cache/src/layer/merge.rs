@@ -1,0 +1,96 @@
+//! Keeping stacks short: which neighbouring layers to merge, and the merge itself.
+
+use std::ops::Range;
+
+use crate::layer::Layer;
+use crate::layer::stack::Stack;
+use crate::model::extents::Extents;
+use crate::{Context, Result};
+
+/// A disk with more layers than this gets some of them merged.
+pub const WANTED_LAYERS: usize = 32;
+/// Every layer counts as at least this large, so that a run of tiny ones is merged in one go.
+const LEAST_WEIGHT_BYTES: u64 = 64 << 10;
+
+/// Chooses at least two neighbours among layers of these sizes.
+///
+/// A merge is *balanced* if no layer makes up more than half of it. Each byte that it copies then ends
+/// up in a layer twice as large, which bounds how often a byte is copied, and so uploaded again. Among
+/// the balanced merges, or among all if there is none, this takes the one that copies the least for
+/// each layer that it removes.
+pub fn choose(sizes: &[u64]) -> Option<Range<usize>> {
+    let mut best: Option<((bool, u64), Range<usize>)> = None;
+    for start in 0..sizes.len() {
+        let (mut total, mut largest) = (0, 0);
+        for (last, &size) in sizes.iter().enumerate().skip(start) {
+            let weight = size.max(LEAST_WEIGHT_BYTES);
+            (total, largest) = (total + weight, weight.max(largest));
+            let Some(cost) = total.checked_div((last - start) as u64) else {
+                continue;
+            };
+            let rank = (largest * 2 > total, cost);
+            if best.as_ref().is_none_or(|best| rank <= best.0) {
+                best = Some((rank, start..last + 1));
+            }
+        }
+    }
+    best.map(|best| best.1)
+}
+
+/// Copies neighbouring layers, which are complete, into the new layer `target`, and seals that.
+///
+/// Their zero extents hide what lies below, so they are kept unless the layers are a whole stack.
+pub fn merge(
+    layers: &Stack,
+    target: &Layer,
+    is_whole_stack: bool,
+    copied: impl FnMut(u64) -> Result<()>,
+) -> Result<Extents> {
+    let extents = layers.extents(!is_whole_stack);
+    let data = target.create_data(extents.data_end())?;
+    layers
+        .copy_to(&data, copied)
+        .context(|| "cannot merge layers")?;
+    target.seal_new(&data, &extents).map(|()| extents)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Every byte is uploaded once as a checkpoint, and once more for each merge that copies it.
+    fn upload_factor(mut size: impl FnMut(u64) -> u64) -> f64 {
+        let (mut layers, mut changed, mut copied) = (Vec::new(), 0, 0);
+        for checkpoint in 0..1000 {
+            layers.push(size(checkpoint));
+            changed += layers[layers.len() - 1];
+            // The base and the overlay take two of the places.
+            while layers.len() > WANTED_LAYERS - 2 {
+                let run = choose(&layers).unwrap();
+                let merged: u64 = layers[run.clone()].iter().sum();
+                copied += merged;
+                layers.splice(run, [merged]);
+            }
+        }
+        (changed + copied) as f64 / changed as f64
+    }
+
+    #[test]
+    fn a_thousand_checkpoints_upload_at_most_four_times_what_changed() {
+        let scattered = |n: u64| n.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40;
+        let factors = [
+            upload_factor(|_| 1 << 20),
+            upload_factor(|_| 4096),
+            upload_factor(|n| scattered(n) % (8 << 20) + 4096),
+            upload_factor(|n| 4096 << (scattered(n) % 16)),
+            upload_factor(|n| (n + 1) << 16),
+        ];
+        assert!(factors.iter().all(|&factor| factor <= 4.0), "{factors:?}");
+    }
+
+    #[test]
+    fn something_is_merged_whatever_the_sizes() {
+        assert_eq!(choose(&[1 << 40, 1 << 30, 1 << 20]), Some(1..3));
+        assert_eq!(choose(&[1 << 20]), None);
+    }
+}

@@ -1,0 +1,184 @@
+//! Rules whose breach shows only at one exact moment of a write or a flush.
+
+use std::fs;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use super::*;
+use crate::model::block::BLOCK_BYTES;
+use crate::model::format::PREAMBLE_BYTES;
+use crate::sys::mapping::Mapping;
+
+/// Names the overlay's folder to the copy of this test that is to die.
+const VICTIM: &str = "SNAPBLK_TEST_VICTIM";
+const TORN_AT: usize = 300;
+
+fn open(folder: &Path) -> OverlayFiles {
+    let options = File::options()
+        .read(true)
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .clone();
+    OverlayFiles::new(["data", "live", "map"].map(|name| options.open(folder.join(name)).unwrap()))
+}
+
+/// Returns the folder of an overlay whose writer died while it wrote twos over a flushed block of ones.
+/// The test that calls this is run again as that writer.
+fn killed_in_a_copy(prepare: impl FnOnce(&mut Overlay)) -> TempDir {
+    if let Some(folder) = std::env::var_os(VICTIM) {
+        let mut overlay = Overlay::attach(open(folder.as_ref())).unwrap();
+        prepare(&mut overlay);
+        let deadly = Mapping::new(overlay.data(), 0, BLOCK_BYTES, false).unwrap();
+        let _ = overlay.store_block(Block(0), deadly.slice(), |slot| {
+            slot.copy_from(&[2u8; BLOCK_BYTES])
+        });
+        std::process::exit(0);
+    }
+    let folder = tempfile::tempdir().unwrap();
+    open(folder.path()).format(Block(2)).unwrap();
+    write_and_flush(folder.path(), 1);
+    let victim = Command::new(std::env::current_exe().unwrap())
+        .args(["--exact", std::thread::current().name().unwrap()])
+        .env(VICTIM, folder.path())
+        .current_dir(folder.path())
+        .output();
+    assert_eq!(victim.unwrap().status.signal(), Some(libc::SIGSEGV));
+    // It died at the copy's first store. A little later, it would have left this.
+    open(folder.path())
+        .data
+        .write_all_at(&[2; TORN_AT], 0)
+        .unwrap();
+    folder
+}
+
+fn write_and_flush(folder: &Path, fill: u8) {
+    let mut overlay = Overlay::attach(open(folder)).unwrap();
+    medium::write(overlay.data(), &[fill; 2 * BLOCK_BYTES], 0).unwrap();
+    overlay
+        .set(Extent::new(Block(0), 2), Content::Data)
+        .unwrap();
+    overlay.flush().unwrap();
+}
+
+/// Recovers as after a reboot that left `live` on the device, and returns the data.
+fn after_reboot(folder: &Path, live: &[u8]) -> Vec<u8> {
+    fs::write(folder.join("live"), live).unwrap();
+    open(folder)
+        .live
+        .0
+        .write_all_at(b"another boot", PREAMBLE_BYTES as u64)
+        .unwrap();
+    open(folder).recover().unwrap();
+    fs::read(folder.join("data")).unwrap()
+}
+
+fn live_file(folder: &Path) -> Vec<u8> {
+    fs::read(folder.join("live")).unwrap()
+}
+
+#[test]
+fn a_mapped_write_that_dies_in_its_copy_is_finished_by_the_next_writer() {
+    let folder = killed_in_a_copy(|_| {});
+    let mut block = [0; BLOCK_BYTES];
+    Overlay::attach(open(folder.path()))
+        .unwrap()
+        .data()
+        .read_exact_at(&mut block, 0)
+        .unwrap();
+    assert!(block == [2; BLOCK_BYTES], "a sector is torn");
+}
+
+#[test]
+fn a_torn_sector_is_finished_after_a_reboot_and_only_once() {
+    let folder = killed_in_a_copy(|_| {});
+    let live = live_file(folder.path());
+    assert!(
+        after_reboot(folder.path(), &live)[..512] == [2; 512],
+        "a sector is torn"
+    );
+    write_and_flush(folder.path(), 3);
+    assert!(
+        after_reboot(folder.path(), &live) == [3; 2 * BLOCK_BYTES],
+        "a flushed write was undone"
+    );
+}
+
+#[test]
+fn a_slot_that_does_not_belong_with_its_header_is_not_applied() {
+    let folder = killed_in_a_copy(|_| {});
+    let path = folder.path();
+    let live = live_file(path);
+    let [data, map] = ["data", "map"].map(|name| fs::read(path.join(name)).unwrap());
+    // Another write's block number, its epoch, and a byte of its contents.
+    for at in [192, 200, 4096 + 511] {
+        let mut mixed = live.clone();
+        mixed[at] += 1;
+        fs::write(path.join("map"), &map).unwrap();
+        assert!(after_reboot(path, &mixed) == data, "byte {at}");
+    }
+}
+
+#[test]
+fn a_slot_that_is_limited_to_its_boot_is_not_applied_in_another() {
+    let folder = killed_in_a_copy(Overlay::limit_redo_to_this_boot);
+    let data = fs::read(folder.path().join("data")).unwrap();
+    assert!(after_reboot(folder.path(), &live_file(folder.path())) == data);
+}
+
+#[test]
+fn a_slot_that_was_written_back_in_passing_undoes_no_flushed_write_even_after_a_failed_flush() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path();
+    open(path).format(Block(2)).unwrap();
+    write_and_flush(path, 1);
+    let mut overlay = Overlay::attach(open(path)).unwrap();
+    overlay.flush().unwrap();
+    let mapping = Mapping::new(overlay.data(), 0, BLOCK_BYTES, true).unwrap();
+    let stored = overlay.store_block(Block(0), mapping.slice(), |slot| {
+        slot.copy_from(&[2u8; BLOCK_BYTES])
+    });
+    stored.unwrap().unwrap();
+    // This is the file just before the mark was cleared.
+    let mut live = live_file(path);
+    live[192] = 1;
+
+    medium::write(overlay.data(), &[3; 2 * BLOCK_BYTES], 0).unwrap();
+    let capture = overlay.capture();
+    overlay.settle(capture, &Err(io::ErrorKind::StorageFull.into()));
+    overlay.flush().unwrap();
+    drop(overlay);
+    assert!(
+        after_reboot(path, &live) == [3; 2 * BLOCK_BYTES],
+        "a flushed write was undone"
+    );
+}
+
+#[test]
+fn a_hole_is_punched_only_while_both_maps_say_zero() {
+    let (folder, block) = (tempfile::tempdir().unwrap(), Extent::new(Block(0), 1));
+    open(folder.path()).format(block.end).unwrap();
+    let mut overlay = Overlay::attach(open(folder.path())).unwrap();
+    let is_hole = |overlay: &Overlay| overlay.data().metadata().unwrap().blocks() == 0;
+    // What the block becomes before a flush's capture, and while that flush runs.
+    for (before, meanwhile) in [
+        (Content::Zero, Content::Data),
+        (Content::Data, Content::Zero),
+    ] {
+        medium::write(overlay.data(), &[1; BLOCK_BYTES], 0).unwrap();
+        [Content::Data, Content::Zero, before]
+            .into_iter()
+            .for_each(|content| overlay.set(block, content).unwrap());
+        let capture = overlay.capture();
+        overlay.set(block, meanwhile).unwrap();
+        let result = capture.commit();
+        overlay.settle(capture, &result);
+        assert!(!is_hole(&overlay), "{before:?}, and then {meanwhile:?}");
+    }
+    overlay.flush().unwrap();
+    assert!(is_hole(&overlay));
+}

@@ -1,0 +1,12 @@
+//! The values that everything else is made of: blocks, extents, IDs, names, limits and format versions.
+
+pub mod block;
+pub mod error;
+pub mod extents;
+pub mod format;
+pub mod frames;
+pub mod id;
+pub mod limits;
+pub mod name;
+pub mod persistence;
+pub mod units;

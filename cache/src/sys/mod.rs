@@ -1,0 +1,5 @@
+//! All of this crate's unsafe code.
+
+pub mod copy;
+pub mod mapping;
+pub mod sigbus;
