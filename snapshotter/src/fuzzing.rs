@@ -5,8 +5,8 @@
 use snapblk_cache::model::block::{Block, index};
 use snapblk_cache::model::limits::{MAX_LAYERS, check_disk_size};
 
-pub use crate::import::fuzzing::{Inode, InodeKind, Listing, Unpacked};
-use crate::manifest::Manifest;
+pub use crate::image::fuzzing::{Inode, InodeKind, Listing, Unpacked};
+use crate::repository::manifest::Manifest;
 use crate::vhs::{Decoder, Index};
 
 /// Reads a VHS from its footer to its first frames, and says whether all of that was accepted.

@@ -10,7 +10,7 @@ use snapblk_cache::host::config::Budget;
 use snapblk_cache::model::id::HoldId;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::model::units;
-use snapblk_snapshotter::job::Format;
+use snapblk_snapshotter::jobs::protocol::Format;
 
 use super::flags::{Marking, Mount, Pushing, Run, Serve};
 use super::values::{self, format};

@@ -3,7 +3,7 @@
 use snapblk_cache::catalog::Limits;
 use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::{Code, Result};
-use snapblk_snapshotter::job::Selection;
+use snapblk_snapshotter::jobs::protocol::Selection;
 
 use super::args::{Cache, Command};
 use super::output::Output;

@@ -11,7 +11,7 @@ use snapblk_cache::host::config::Prefetch;
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::model::units;
-use snapblk_snapshotter::job::Marks;
+use snapblk_snapshotter::jobs::protocol::Marks;
 
 use super::values::{self, one_of, way};
 use crate::ops::create::Recipe;

@@ -232,7 +232,7 @@ pub fn snapshotter_main() -> ExitCode {
         }
         start_log(global.quiet, global.json);
         let socket = ops::serve::inherited()?;
-        snapblk_snapshotter::daemon::run(host::open_root(root(&global))?, socket)
+        snapblk_snapshotter::transfer::daemon::run(host::open_root(root(&global))?, socket)
             .map(|()| ExitCode::SUCCESS)
     })
 }

@@ -10,7 +10,7 @@ use snapblk_cache::space::evict::{self, Evicted, Evidence};
 use snapblk_cache::space::residency::Residency;
 use snapblk_cache::space::safety::{Need, Safety};
 use snapblk_cache::{Context, Result};
-use snapblk_snapshotter::job::Job;
+use snapblk_snapshotter::jobs::protocol::Job;
 
 use super::{inspect, restore, snapshotter, transfer};
 use crate::host::Host;

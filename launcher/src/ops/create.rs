@@ -4,7 +4,7 @@ use snapblk_cache::catalog::{Entry, Kind, Record};
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::model::persistence::{Persistence, Policy};
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::job::Marks;
+use snapblk_snapshotter::jobs::protocol::Marks;
 
 use super::images::Source;
 use super::restore::Base;

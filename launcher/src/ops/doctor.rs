@@ -12,7 +12,7 @@ use snapblk_cache::host::medium;
 use snapblk_cache::model::block::{Block, Extent};
 use snapblk_cache::space::sweep;
 use snapblk_cache::{Code, Result};
-use snapblk_snapshotter::job::{Job, Probed};
+use snapblk_snapshotter::jobs::protocol::{Job, Probed};
 
 use super::{snapshotter, stats};
 use crate::host::{self, Host};

@@ -6,7 +6,7 @@ use snapblk_cache::model::extents::Content;
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::{Context, Result};
-use snapblk_snapshotter::job::{Chore, Copied, Marks};
+use snapblk_snapshotter::jobs::protocol::{Chore, Copied, Marks};
 
 use super::{restore, snapshotter, stack, transfer};
 use crate::host::Host;

@@ -14,7 +14,7 @@ use snapblk_cache::model::name::Reference;
 use snapblk_cache::space::safety::Need;
 use snapblk_cache::space::sweep;
 use snapblk_cache::{Code, Context, Result, layer};
-use snapblk_snapshotter::job::{self, Job};
+use snapblk_snapshotter::jobs::protocol::{self, Job};
 
 use super::remove::{self, Caution};
 use super::{persist, snapshotter};
@@ -36,7 +36,7 @@ pub fn gc_remote(
     grace: Duration,
     drop_holds: Vec<HoldId>,
     dry_run: bool,
-) -> Result<job::Collected> {
+) -> Result<protocol::Collected> {
     snapshotter::run(
         host,
         Job::Collect {

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::{Error, Result};
-use snapblk_snapshotter::job::Marks;
+use snapblk_snapshotter::jobs::protocol::Marks;
 
 use super::transfer;
 use crate::host::Host;

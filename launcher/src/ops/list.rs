@@ -10,7 +10,7 @@ use snapblk_cache::model::persistence::{Persistence, Standing};
 use snapblk_cache::space::residency::Residency;
 use snapblk_cache::space::safety::{Safety, Stored};
 use snapblk_cache::{Result, layer};
-use snapblk_snapshotter::job::{Inventory, Job};
+use snapblk_snapshotter::jobs::protocol::{Inventory, Job};
 
 use super::{inspect, snapshotter};
 use crate::host::Host;

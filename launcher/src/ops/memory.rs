@@ -15,7 +15,7 @@ use snapblk_cache::model::extents::{Content, Extents};
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::limits::{MAX_DISK_BYTES, MAX_LAYERS, MAX_VM_STATE_BYTES};
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::job::Chore;
+use snapblk_snapshotter::jobs::protocol::Chore;
 
 use super::{merge, snapshotter, stack, transfer};
 use crate::host::Host;

@@ -11,7 +11,7 @@ use snapblk_cache::layer::{self, State};
 use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::space::residency::Residency;
 use snapblk_cache::{Code, Result};
-use snapblk_snapshotter::job::Chore;
+use snapblk_snapshotter::jobs::protocol::Chore;
 
 use super::{snapshotter, stack, transfer};
 use crate::host::{Host, Site};

@@ -15,7 +15,7 @@ use snapblk_cache::model::persistence::Standing;
 use snapblk_cache::space::safety::{Safety, Stored};
 use snapblk_cache::space::sweep;
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::job::{Job, Selection};
+use snapblk_snapshotter::jobs::protocol::{Job, Selection};
 
 use super::{restore, snapshotter};
 use crate::host::Host;

@@ -9,7 +9,7 @@ use snapblk_cache::layer::{Layer, State};
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::space::residency::Residency;
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::job::{Job, Restored};
+use snapblk_snapshotter::jobs::protocol::{Job, Restored};
 
 use super::{persist, snapshotter};
 use crate::host::Host;

@@ -11,7 +11,7 @@ use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::model::persistence::{Event, Standing};
 use snapblk_cache::{Context, Result};
-use snapblk_snapshotter::job::{Marks, Pushed};
+use snapblk_snapshotter::jobs::protocol::{Marks, Pushed};
 
 use super::memory::{self, Captured};
 use super::{restore, stack, transfer};

@@ -13,7 +13,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::de::DeserializeOwned;
 use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::job::{Chore, Event, Job, Order};
+use snapblk_snapshotter::jobs::protocol::{Chore, Event, Job, Order};
 
 use crate::host::{self, Host};
 use crate::sys;

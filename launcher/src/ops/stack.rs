@@ -9,7 +9,7 @@ use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::model::limits::MAX_LAYERS;
 use snapblk_cache::space::{renewal, sweep};
 use snapblk_cache::{Code, Result};
-use snapblk_snapshotter::job::Chore;
+use snapblk_snapshotter::jobs::protocol::Chore;
 
 use super::{merge, snapshotter};
 use crate::host::Host;

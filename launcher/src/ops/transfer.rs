@@ -14,7 +14,7 @@ use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::job::{
+use snapblk_snapshotter::jobs::protocol::{
     Copied, Format, Job, Marks, Publication, Pulled, Pushed, Succession, Verified,
 };
 

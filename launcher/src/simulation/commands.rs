@@ -17,7 +17,7 @@ use snapblk_cache::model::name::Reference;
 use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::space::renewal;
 use snapblk_cache::{Code, Error, Result};
-use snapblk_snapshotter::job::{Marks, Pushed, Selection};
+use snapblk_snapshotter::jobs::protocol::{Marks, Pushed, Selection};
 
 use super::observe::{Contents, Observer};
 use super::process::{self, Reporter};

@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use snapblk_backend::fuzzing;
 use snapblk_cache::ipc::channel::Channel;
 use snapblk_fuzz::fill;
-use snapblk_snapshotter::job::{Event, Order};
+use snapblk_snapshotter::jobs::protocol::{Event, Order};
 
 /// One message for each type that `fuzzing::receive` knows, in its order, and then the snapshotter's two.
 const TEMPLATES: [&str; 6] = [

@@ -14,7 +14,7 @@ use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::model::name::Name;
 use snapblk_cache::space::safety::Safety;
 use snapblk_cache::{Context, Result};
-use snapblk_snapshotter::job::{Adopted, Job};
+use snapblk_snapshotter::jobs::protocol::{Adopted, Job};
 
 use super::snapshotter;
 use crate::host::{Host, Site};

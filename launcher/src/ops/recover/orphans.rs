@@ -11,7 +11,7 @@ use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::space::safety::{Need, Safety};
 use snapblk_cache::space::sweep;
-use snapblk_snapshotter::job::{Inventory, Job, StoredGeneration};
+use snapblk_snapshotter::jobs::protocol::{Inventory, Job, StoredGeneration};
 
 use super::Recovery;
 use crate::ops::restore::Base;

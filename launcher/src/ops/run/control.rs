@@ -14,7 +14,7 @@ use snapblk_cache::ipc::socket;
 use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::{Code, Context, Error, Result};
-use snapblk_snapshotter::job::Marks;
+use snapblk_snapshotter::jobs::protocol::Marks;
 
 use super::console::{self, Cooked, Tie};
 use crate::guest::protocol::Frame;

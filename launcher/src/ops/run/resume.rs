@@ -9,7 +9,7 @@ use snapblk_cache::host::process;
 use snapblk_cache::layer::Layer;
 use snapblk_cache::space::memory_image;
 use snapblk_cache::{Code, Context, Error, Result};
-use snapblk_snapshotter::job::Chore;
+use snapblk_snapshotter::jobs::protocol::Chore;
 
 use super::backend::{self, Backend};
 use crate::guest::protocol;

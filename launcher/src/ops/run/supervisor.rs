@@ -13,7 +13,7 @@ use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::ipc::socket::Socket;
 use snapblk_cache::model::name::Name;
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::job::Marks;
+use snapblk_snapshotter::jobs::protocol::Marks;
 
 use super::console::{self, Tie};
 use super::control::{NOT_SUSPENDABLE, Request};

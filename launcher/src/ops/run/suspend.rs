@@ -5,7 +5,7 @@ use snapblk_cache::Result;
 use snapblk_cache::catalog::{self, Layered, Platform, Record};
 use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::Name;
-use snapblk_snapshotter::job::Marks;
+use snapblk_snapshotter::jobs::protocol::Marks;
 
 use crate::guest::protocol;
 use crate::host::Host;

@@ -11,7 +11,7 @@ use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::space::sweep;
 use snapblk_cache::{Code, Result};
-use snapblk_snapshotter::job::{Chore, Pushed};
+use snapblk_snapshotter::jobs::protocol::{Chore, Pushed};
 
 use crate::host::{Host, Site};
 use crate::ops::{persist, snapshotter};

@@ -22,7 +22,7 @@ use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::model::persistence::{self, Policy};
 use snapblk_cache::space::renewal;
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::job::Pushed;
+use snapblk_snapshotter::jobs::protocol::Pushed;
 
 use self::companion::{Companion, Visit};
 use self::filler::Filler;

@@ -1,0 +1,185 @@
+//! Lets the fuzz targets unpack tars, see what came of them, and write that as ext4.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use snapblk_cache::Result;
+use snapblk_cache::host::root::Root;
+use snapblk_cache::layer::Layer;
+use snapblk_cache::model::block::{BLOCK_BYTES, ZERO_BLOCK};
+use snapblk_cache::model::extents::Content;
+use snapblk_cache::model::limits::MAX_DISK_BYTES;
+
+use super::archive::{self, Proof};
+use super::ext4;
+use super::node::{Contents, Device, Kind, Node};
+use super::tree::{ROOT, Tree};
+use crate::jobs::process::Progress;
+
+/// What each path leads to. A path has no leading slash, and the root is left out.
+pub type Listing = BTreeMap<Vec<u8>, Inode>;
+
+/// All that an import keeps of one file, in a form that can be compared.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Inode {
+    /// Its type and its contents.
+    pub kind: InodeKind,
+    /// The permissions, with the setuid, setgid and sticky bits.
+    pub mode: u16,
+    /// Its owner.
+    pub uid: u32,
+    /// Its group.
+    pub gid: u32,
+    /// When it was modified, in nanoseconds since 1970.
+    pub modified: i128,
+    /// The values of its extended attributes, by name.
+    pub xattrs: BTreeMap<Vec<u8>, Vec<u8>>,
+}
+
+/// The type of a file, and its contents.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum InodeKind {
+    /// What it holds is listed under paths of its own.
+    Folder,
+    /// A regular file.
+    File {
+        /// Its length.
+        size_bytes: u64,
+        /// The blocks that are not zero, by number.
+        blocks: BTreeMap<u64, Vec<u8>>,
+    },
+    /// With its target.
+    Symlink(Vec<u8>),
+    /// With its major and minor number.
+    CharacterDevice(u32, u32),
+    /// With its major and minor number.
+    BlockDevice(u32, u32),
+    /// A named pipe.
+    Fifo,
+}
+
+/// The tree that one or more tars have built.
+pub struct Unpacked(Tree);
+
+impl Unpacked {
+    /// Reads a plain tar.
+    pub fn from_tar(tar: File) -> Result<Self> {
+        let mut tree = Tree::default();
+        archive::apply(&mut tree, tar, Proof::EndMarker, &Progress::silent())?;
+        Ok(Self(tree))
+    }
+
+    /// Reads the layers of a container image, bottom first.
+    pub fn from_layers(layers: Vec<File>) -> Result<Self> {
+        let mut tree = Tree::default();
+        for layer in layers {
+            tree.start_layer();
+            archive::apply(&mut tree, layer, Proof::Digest, &Progress::silent())?;
+        }
+        Ok(Self(tree))
+    }
+
+    /// Lists the tree. It panics at anything that no filesystem could hold.
+    pub fn list(&self) -> Listing {
+        let mut listing = Listing::new();
+        let mut folders_seen = BTreeSet::new();
+        let mut ahead = vec![(Vec::new(), ROOT)];
+        while let Some((prefix, id)) = ahead.pop() {
+            let Kind::Folder(folder) = &self.0.node(id).kind else {
+                continue;
+            };
+            assert!(folders_seen.insert(id.0), "a folder has two names");
+            for (name, link) in &folder.links {
+                assert!((1..=255).contains(&name.len()));
+                assert!(!name.contains(&b'/') && !name.contains(&0));
+                assert!(!matches!(&name[..], b"." | b".."));
+                let path = [&prefix, &name[..]].concat();
+                ahead.push(([&path[..], b"/"].concat(), link.node));
+                listing.insert(path, describe(self.0.node(link.node)));
+            }
+        }
+        listing
+    }
+
+    /// Writes the tree as ext4 into a layer, and copies into `image` what a disk would read from that.
+    pub fn write_ext4(self, size_bytes: Option<u64>, image: &File) -> Result<()> {
+        // With one hash seed, an input that has failed fails again.
+        fastrand::seed(1);
+        // Sealing syncs, which costs nothing in memory.
+        let folder = tempfile::tempdir_in("/dev/shm")?;
+        let layer = Layer::create(&Root::open(folder.path())?)?;
+        let size_bytes = ext4::write(self.0, &layer, size_bytes, &Progress::silent())?;
+
+        image.set_len(size_bytes)?;
+        let contents = layer.contents()?;
+        for piece in contents
+            .extents
+            .of(Content::Data)
+            .flat_map(|run| run.pieces(256))
+        {
+            assert!(
+                piece.end.offset() <= size_bytes,
+                "a block lies past the end of the disk"
+            );
+            let mut bytes = vec![0; piece.bytes()];
+            contents
+                .data
+                .read_exact_at(&mut bytes, piece.start.offset())?;
+            image.write_all_at(&bytes, piece.start.offset())?;
+        }
+        Ok(())
+    }
+}
+
+fn describe(Node { kind, attributes }: &Node) -> Inode {
+    let kind = match kind {
+        Kind::Folder(_) => InodeKind::Folder,
+        Kind::File(contents) => describe_file(contents),
+        Kind::Symlink(target) => {
+            assert!((1..BLOCK_BYTES).contains(&target.len()) && !target.contains(&0));
+            InodeKind::Symlink(target.to_vec())
+        }
+        Kind::CharacterDevice(Device { major, minor }) => {
+            InodeKind::CharacterDevice(*major, *minor)
+        }
+        Kind::BlockDevice(Device { major, minor }) => InodeKind::BlockDevice(*major, *minor),
+        Kind::Fifo => InodeKind::Fifo,
+    };
+    let time = attributes.modified;
+    assert!(attributes.mode <= 0o7777 && time.nanoseconds < 1_000_000_000);
+    Inode {
+        kind,
+        mode: attributes.mode,
+        uid: attributes.uid,
+        gid: attributes.gid,
+        modified: i128::from(time.seconds) * 1_000_000_000 + i128::from(time.nanoseconds),
+        xattrs: attributes
+            .xattrs
+            .iter()
+            .map(|(name, value)| (name.to_vec(), value.to_vec()))
+            .collect(),
+    }
+}
+
+fn describe_file(contents: &Contents) -> InodeKind {
+    assert!(contents.size_bytes <= MAX_DISK_BYTES);
+    let mut blocks = BTreeMap::new();
+    for block in contents.blocks().flat_map(|run| run.pieces(1)) {
+        assert!(
+            block.start.offset() < contents.size_bytes,
+            "a file has data past its end"
+        );
+        let mut bytes = vec![0; BLOCK_BYTES];
+        contents
+            .read(&mut bytes, block.start.offset())
+            .expect("a file's data lies inside its archive");
+        if bytes != ZERO_BLOCK {
+            blocks.insert(block.start.0.into(), bytes);
+        }
+    }
+    InodeKind::File {
+        size_bytes: contents.size_bytes,
+        blocks,
+    }
+}

@@ -1,0 +1,16 @@
+//! Moving layers between this host and a store: push, pull, and lazy restore with its daemon.
+
+pub(crate) mod adopt;
+pub mod daemon;
+pub(crate) mod download;
+pub(crate) mod eviction;
+pub(crate) mod export;
+pub(crate) mod hints;
+pub(crate) mod origins;
+pub(crate) mod pull;
+pub(crate) mod push;
+pub(crate) mod replace;
+pub(crate) mod restore;
+pub(crate) mod sameness;
+pub(crate) mod upload;
+pub(crate) mod verify;
