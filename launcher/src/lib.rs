@@ -4,13 +4,11 @@
 //! This library exists for those binaries and offers no API. The command line is the API.
 
 mod cli;
-mod guest;
-mod host;
-mod ops;
+mod engine;
 #[cfg(test)]
 mod simulation;
 mod sys;
-mod vmm;
+mod vm;
 
 #[doc(hidden)]
 pub use cli::{backend_main, snapblk_main, snapshotter_main};

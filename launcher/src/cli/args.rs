@@ -14,7 +14,7 @@ use snapblk_snapshotter::jobs::protocol::Format;
 
 use super::flags::{Marking, Mount, Pushing, Run, Serve};
 use super::values::{self, format};
-use crate::ops::images::Source;
+use crate::engine::images::Source;
 
 const AFTER_HELP: &str = "\
 Sizes such as 10G and 10GiB are powers of 1024. A snapshot is NAME, NAME@N, NAME@latest or an ID.

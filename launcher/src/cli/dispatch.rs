@@ -8,11 +8,11 @@ use snapblk_snapshotter::jobs::protocol::Selection;
 use super::args::{Cache, Command};
 use super::output::Output;
 use super::{human, prometheus, status};
-use crate::host::Host;
-use crate::ops;
-use crate::ops::create::Recipe;
-use crate::ops::list::Filter;
-use crate::ops::remove::Caution;
+use crate::engine;
+use crate::engine::create::Recipe;
+use crate::engine::host::Host;
+use crate::engine::list::Filter;
+use crate::engine::remove::Caution;
 
 pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
     match command {
@@ -24,7 +24,7 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             marking,
         } => {
             output.confirm(
-                &ops::transfer::import(host, source, snapshot, size, format, marking.into())?,
+                &engine::transfer::import(host, source, snapshot, size, format, marking.into())?,
                 human::imported,
             );
         }
@@ -45,7 +45,10 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
                 marks: marking.into(),
                 persist: persist.then(|| pushing.into()),
             };
-            output.confirm(&ops::create::create(host, &disk, &recipe)?, human::created);
+            output.confirm(
+                &engine::create::create(host, &disk, &recipe)?,
+                human::created,
+            );
         }
         Command::Snapshot {
             disk,
@@ -55,7 +58,7 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             vm_state,
             marking,
         } => {
-            let taken = ops::snapshot::snapshot(
+            let taken = engine::snapshot::snapshot(
                 host,
                 &disk,
                 &snapshot,
@@ -72,7 +75,7 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             keep_running,
             marking,
         } => {
-            let taken = ops::run::control::suspend(
+            let taken = crate::vm::run::control::suspend(
                 host,
                 &disk,
                 &snapshot,
@@ -83,16 +86,21 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             output.confirm(&taken, human::taken);
         }
         Command::Stop { disk } => {
-            output.confirm(&ops::run::control::stop(host, &disk)?, human::stopped)
+            output.confirm(&crate::vm::run::control::stop(host, &disk)?, human::stopped)
         }
         Command::Push {
             reference: Some(reference),
             name,
             ..
-        } => output.confirm(&ops::transfer::push(host, &reference, name)?, human::pushed),
-        Command::Push { .. } => output.confirm(&ops::transfer::push_owed(host)?, human::all_pushed),
+        } => output.confirm(
+            &engine::transfer::push(host, &reference, name)?,
+            human::pushed,
+        ),
+        Command::Push { .. } => {
+            output.confirm(&engine::transfer::push_owed(host)?, human::all_pushed)
+        }
         Command::Pull { snapshot } => {
-            output.confirm(&ops::transfer::pull(host, &snapshot)?, human::pulled)
+            output.confirm(&engine::transfer::pull(host, &snapshot)?, human::pulled)
         }
         Command::Export {
             snapshot,
@@ -100,15 +108,15 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             part,
             format,
         } => {
-            let copied = ops::transfer::export(host, &snapshot, part, file, format)?;
+            let copied = engine::transfer::export(host, &snapshot, part, file, format)?;
             output.confirm(&copied, |copied| human::exported(copied, part));
         }
         Command::Revert { disk, snapshot } => output.confirm(
-            &ops::revert::revert(host, &disk, &snapshot)?,
+            &engine::revert::revert(host, &disk, &snapshot)?,
             human::reverted,
         ),
         Command::Resize { disk, size } => {
-            output.confirm(&ops::resize::resize(host, &disk, size)?, human::resized)
+            output.confirm(&engine::resize::resize(host, &disk, size)?, human::resized)
         }
         Command::Flatten {
             snapshot,
@@ -116,7 +124,7 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             marking,
         } => {
             output.confirm(
-                &ops::flatten::flatten(host, &snapshot, &new, &marking.into())?,
+                &engine::flatten::flatten(host, &snapshot, &new, &marking.into())?,
                 human::flattened,
             );
         }
@@ -132,16 +140,18 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
                 labels,
                 unpushed,
             };
-            output.answer(&ops::list::list(host, &filter, remote)?, |all| {
+            output.answer(&engine::list::list(host, &filter, remote)?, |all| {
                 human::listing(all, &filter.prefix, tree)
             });
         }
         Command::Inspect { name } => {
-            output.answer(&ops::inspect::inspect(host, &name)?, human::inspection)
+            output.answer(&engine::inspect::inspect(host, &name)?, human::inspection)
         }
-        Command::Diff { a, b } => output.answer(&ops::diff::diff(host, &a, &b)?, human::difference),
+        Command::Diff { a, b } => {
+            output.answer(&engine::diff::diff(host, &a, &b)?, human::difference)
+        }
         Command::Verify { name, remote } => output.confirm(
-            &ops::transfer::verify(host, &name, remote)?,
+            &engine::transfer::verify(host, &name, remote)?,
             human::verified,
         ),
         Command::Rm {
@@ -157,8 +167,10 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
                 Selection::References(names)
             };
             let removed = match remote {
-                true => ops::remove::from_store(host, selection, dry_run)?,
-                false => ops::remove::from_host(host, selection, Caution { if_pushed, dry_run })?,
+                true => engine::remove::from_store(host, selection, dry_run)?,
+                false => {
+                    engine::remove::from_host(host, selection, Caution { if_pushed, dry_run })?
+                }
             };
             output
                 .loud_if(dry_run)
@@ -171,24 +183,25 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             dry_run,
         } => {
             output.loud_if(dry_run).confirm(
-                &ops::gc::gc_remote(host, grace, drop_holds, dry_run)?,
+                &engine::gc::gc_remote(host, grace, drop_holds, dry_run)?,
                 human::collected_remote,
             );
         }
         Command::Gc { dry_run, .. } => output
             .loud_if(dry_run)
-            .confirm(&ops::gc::gc(host, dry_run)?, human::collected),
-        Command::Cache(Cache::Ls) => output.answer(&ops::cache::list(host)?, human::cache),
+            .confirm(&engine::gc::gc(host, dry_run)?, human::collected),
+        Command::Cache(Cache::Ls) => output.answer(&engine::cache::list(host)?, human::cache),
         Command::Cache(Cache::Prune { max_bytes, dry_run }) => {
-            output
-                .loud_if(dry_run)
-                .confirm(&ops::cache::prune(host, max_bytes, dry_run)?, human::pruned);
+            output.loud_if(dry_run).confirm(
+                &engine::cache::prune(host, max_bytes, dry_run)?,
+                human::pruned,
+            );
         }
         Command::Cache(Cache::Pin { name }) => {
-            output.confirm(&ops::cache::pin(host, &name)?, human::pinned)
+            output.confirm(&engine::cache::pin(host, &name)?, human::pinned)
         }
         Command::Cache(Cache::Unpin { name }) => {
-            output.confirm(&ops::cache::unpin(host, &name)?, human::pinned)
+            output.confirm(&engine::cache::unpin(host, &name)?, human::pinned)
         }
         Command::Limit {
             disk,
@@ -201,9 +214,10 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
                 bytes_per_second,
                 max_overlay_bytes,
             };
-            output
-                .loud_if(changes == Limits::default())
-                .confirm(&ops::limit::limit(host, &disk, changes)?, status::limited);
+            output.loud_if(changes == Limits::default()).confirm(
+                &engine::limit::limit(host, &disk, changes)?,
+                status::limited,
+            );
         }
         // clap would see this conflict only where --json follows the command's name.
         Command::Stats {
@@ -216,7 +230,7 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             prometheus: true,
             ..
         } => {
-            output.print(&prometheus::text(ops::stats::stats(
+            output.print(&prometheus::text(engine::stats::stats(
                 host,
                 disk.as_ref(),
                 None,
@@ -228,10 +242,10 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             interval,
             ..
         } => {
-            let mut stats = ops::stats::stats(host, disk.as_ref(), None)?;
+            let mut stats = engine::stats::stats(host, disk.as_ref(), None)?;
             while output.answer_heard(&stats, status::stats) && watch {
                 std::thread::sleep(interval);
-                stats = ops::stats::stats(host, disk.as_ref(), Some(&stats))?;
+                stats = engine::stats::stats(host, disk.as_ref(), Some(&stats))?;
             }
         }
         Command::Serve(_)

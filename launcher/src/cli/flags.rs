@@ -14,11 +14,11 @@ use snapblk_cache::model::units;
 use snapblk_snapshotter::jobs::protocol::Marks;
 
 use super::values::{self, one_of, way};
-use crate::ops::create::Recipe;
-use crate::ops::images::Source;
-use crate::ops::persist::milliseconds;
-use crate::ops::run::Order;
-use crate::vmm::{Choice, Machine};
+use crate::engine::create::Recipe;
+use crate::engine::images::Source;
+use crate::engine::persist::milliseconds;
+use crate::vm::run::Order;
+use crate::vm::vmm::{Choice, Machine};
 
 #[derive(Debug, Args)]
 pub struct Marking {

@@ -14,17 +14,17 @@ use snapblk_snapshotter::jobs::protocol::{
 };
 
 use super::tree;
-use crate::ops::cache::{Pinned, Pruned, Summary};
-use crate::ops::diff::{Changed, Difference};
-use crate::ops::gc::Collected;
-use crate::ops::inspect::Inspection;
-use crate::ops::list::{Listed, Listing, Whereabouts};
-use crate::ops::remove::Removed;
-use crate::ops::run::control::Stopped;
-use crate::ops::run::detach::Detached;
-use crate::ops::serve::Event;
-use crate::ops::snapshot::Taken;
-use crate::ops::transfer::AllPushed;
+use crate::engine::cache::{Pinned, Pruned, Summary};
+use crate::engine::diff::{Changed, Difference};
+use crate::engine::gc::Collected;
+use crate::engine::inspect::Inspection;
+use crate::engine::list::{Listed, Listing, Whereabouts};
+use crate::engine::remove::Removed;
+use crate::engine::serve::Event;
+use crate::engine::snapshot::Taken;
+use crate::engine::transfer::AllPushed;
+use crate::vm::run::control::Stopped;
+use crate::vm::run::detach::Detached;
 
 pub fn imported(copied: &Copied) -> String {
     copy("imported", copied, Part::Disk)

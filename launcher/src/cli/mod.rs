@@ -2,6 +2,7 @@
 
 mod args;
 mod dispatch;
+mod doctor;
 mod flags;
 mod human;
 mod manual;
@@ -28,18 +29,18 @@ use tracing_subscriber::prelude::*;
 use self::args::{Cli, Command, Global};
 use self::flags::Serving;
 use self::output::Output;
-use crate::host::{self, Host, Site};
-use crate::ops;
-use crate::ops::run::detach::Starter;
-use crate::ops::serve::{Front, Listen, Place, Service};
+use crate::engine;
+use crate::engine::host::{self, Host, Site};
+use crate::engine::serve::{Front, Listen, Place, Service};
+use crate::vm::run::detach::Starter;
 
 /// What `run` and `attach` exit with when the failure is ours and not its command's.
 const RUN_FAILED: u8 = 125;
 
 /// Runs `snapblk`, or inside a guest, its init.
 pub fn snapblk_main() -> ExitCode {
-    if crate::guest::is_init() {
-        crate::guest::init();
+    if crate::vm::guest::is_init() {
+        crate::vm::guest::init();
     }
     with_cli(|Cli { command, global }, output| match command {
         Command::Serve(_) | Command::Mount(_) => become_sibling("snapblk-backend"),
@@ -50,7 +51,7 @@ pub fn snapblk_main() -> ExitCode {
         }
         Command::ManPages { folder } => manual::write_pages(&folder).map(|()| ExitCode::SUCCESS),
         Command::Doctor => {
-            let diagnosis = ops::doctor::doctor(open(&global));
+            let diagnosis = doctor::doctor(open(&global));
             output.answer(&diagnosis, status::diagnosis);
             Ok(if diagnosis.healthy {
                 ExitCode::SUCCESS
@@ -62,13 +63,13 @@ pub fn snapblk_main() -> ExitCode {
             dry_run,
             adopt_store,
         } => {
-            let recovered = ops::recover::recover(&site(&global)?, dry_run, adopt_store)?;
+            let recovered = engine::recover::recover(&site(&global)?, dry_run, adopt_store)?;
             output.answer(&recovered, status::recovered);
             Ok(ExitCode::SUCCESS)
         }
         Command::Run(run) => self::run(&global, run, output),
         Command::Attach { disk } => {
-            ops::run::control::attach(&open(&global)?, &disk).map(ExitCode::from)
+            crate::vm::run::control::attach(&open(&global)?, &disk).map(ExitCode::from)
         }
         command => dispatch::dispatch(&open(&global)?, command, output).map(|()| ExitCode::SUCCESS),
     })
@@ -77,13 +78,14 @@ pub fn snapblk_main() -> ExitCode {
 fn run(global: &Global, run: flags::Run, output: Output) -> Result<ExitCode> {
     let starter = if run.detach { Starter::find()? } else { None };
     if run.detach && starter.is_none() {
-        output.confirm(&ops::run::detach::detach()?, human::detached);
+        output.confirm(&crate::vm::run::detach::detach()?, human::detached);
         return Ok(ExitCode::SUCCESS);
     }
     start_log(true, false);
     let disk = run.disk.clone();
     match (
-        open(global).and_then(|host| ops::run::run(&host, &disk, run.into(), starter.as_ref())),
+        open(global)
+            .and_then(|host| crate::vm::run::run(&host, &disk, run.into(), starter.as_ref())),
         starter,
     ) {
         (Err(error), Some(starter)) if starter.report(&Err(error.clone())) => Ok(RUN_FAILED.into()),
@@ -184,7 +186,7 @@ pub fn backend_main() -> ExitCode {
         };
         start_log(global.quiet, json(&serving));
         let host = open(&global)?;
-        if serving.for_run && !ops::run::Standby::await_release()? {
+        if serving.for_run && !crate::vm::run::Standby::await_release()? {
             return Ok(ExitCode::SUCCESS);
         }
         let (
@@ -212,7 +214,7 @@ pub fn backend_main() -> ExitCode {
             policy: pushing.into(),
             is_caught_up: for_run,
         };
-        ops::serve::serve(host, &reference, front, service, |event| {
+        engine::serve::serve(host, &reference, front, service, |event| {
             output.confirm(event, human::event)
         })?;
         Ok(ExitCode::SUCCESS)
@@ -231,7 +233,7 @@ pub fn snapshotter_main() -> ExitCode {
                 .error("its jobs are started by snapblk, not by hand; see snapblk --help"));
         }
         start_log(global.quiet, global.json);
-        let socket = ops::serve::inherited()?;
+        let socket = engine::serve::inherited()?;
         snapblk_snapshotter::transfer::daemon::run(host::open_root(root(&global))?, socket)
             .map(|()| ExitCode::SUCCESS)
     })
@@ -282,7 +284,7 @@ fn with_cli(run: impl FnOnce(Cli, Output) -> Result<ExitCode>) -> ExitCode {
             let is_run = matches!(cli.command, Command::Run(_) | Command::Attach { .. });
             let stdout_has_data = is_run
                 && !matches!(&cli.command, Command::Run(run) if run.detach)
-                || matches!(&cli.command, Command::Export { file, .. } if ops::transfer::is_stdout(file));
+                || matches!(&cli.command, Command::Export { file, .. } if engine::transfer::is_stdout(file));
             let Global { json, quiet, .. } = cli.global;
             let output = Output {
                 json,

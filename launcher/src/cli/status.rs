@@ -7,10 +7,10 @@ use indicatif::BinaryBytes;
 use snapblk_snapshotter::jobs::protocol::Adopted;
 
 use super::human::{self, table};
-use crate::ops::doctor::{Diagnosis, Verdict};
-use crate::ops::limit::Limited;
-use crate::ops::recover::{Doubt, Recovered};
-use crate::ops::stats::{DiskStats, Pace, Stats};
+use crate::cli::doctor::{Diagnosis, Verdict};
+use crate::engine::limit::Limited;
+use crate::engine::recover::{Doubt, Recovered};
+use crate::engine::stats::{DiskStats, Pace, Stats};
 
 pub fn limited(Limited { entry, limits }: &Limited) -> String {
     let bytes = |limit: Option<u64>| {

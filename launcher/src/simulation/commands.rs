@@ -22,12 +22,12 @@ use snapblk_snapshotter::jobs::protocol::{Marks, Pushed, Selection};
 use super::observe::{Contents, Observer};
 use super::process::{self, Reporter};
 use super::world::{self, Paths};
-use crate::host::{Host, Site};
-use crate::ops;
-use crate::ops::create::Recipe;
-use crate::ops::images::Source;
-use crate::ops::remove::Caution;
-use crate::ops::serve::Service;
+use crate::engine;
+use crate::engine::create::Recipe;
+use crate::engine::host::{Host, Site};
+use crate::engine::images::Source;
+use crate::engine::remove::Caution;
+use crate::engine::serve::Service;
 
 /// The persistent disk, which every host may have.
 pub const BOX: &str = "box";
@@ -100,14 +100,13 @@ impl Command {
     pub fn run(&self, root: &Path, paths: &Paths, reporter: &mut Reporter) {
         let site = Site::new(Some(root), paths.mount_point.to_str(), None).unwrap();
         let result = match self {
-            Self::Recover { adopt_store } => {
-                ops::recover::recover(&site, false, *adopt_store).map(|recovered| {
+            Self::Recover { adopt_store } => engine::recover::recover(&site, false, *adopt_store)
+                .map(|recovered| {
                     assert!(
                         recovered.salvaged.is_empty() && recovered.restored.is_empty(),
                         "{recovered:?}"
                     );
-                })
-            }
+                }),
             _ => site
                 .open()
                 .and_then(|host| self.run_on(&host, paths, reporter)),
@@ -136,7 +135,11 @@ impl Command {
                     persist,
                     ..Recipe::default()
                 };
-                reporter.say(&holds(ops::create::create(host, &BOX.parse()?, &recipe)?));
+                reporter.say(&holds(engine::create::create(
+                    host,
+                    &BOX.parse()?,
+                    &recipe,
+                )?));
             }
             Self::CreateDisk { from } => {
                 let from = from.as_deref().map(str::parse::<Source>).transpose()?;
@@ -145,12 +148,16 @@ impl Command {
                     size_bytes: Some(DISK_BYTES),
                     ..Recipe::default()
                 };
-                reporter.say(&holds(ops::create::create(host, &DISK.parse()?, &recipe)?));
+                reporter.say(&holds(engine::create::create(
+                    host,
+                    &DISK.parse()?,
+                    &recipe,
+                )?));
             }
             Self::Live(life) => life.run(host, paths.observer(), reporter)?,
             Self::Snapshot { disk, name } => {
                 let marks = Marks::default();
-                let taken = ops::snapshot::snapshot(
+                let taken = engine::snapshot::snapshot(
                     host,
                     &disk.parse()?,
                     &name.parse()?,
@@ -160,7 +167,7 @@ impl Command {
                 )?;
                 reporter.say(&Report::Took(taken.entry));
             }
-            Self::Revert { disk, to } => reporter.say(&holds(ops::revert::revert(
+            Self::Revert { disk, to } => reporter.say(&holds(engine::revert::revert(
                 host,
                 &disk.parse()?,
                 &to.parse()?,
@@ -168,37 +175,44 @@ impl Command {
             Self::Push { name, under } => {
                 let under = under.as_deref().map(str::parse).transpose()?;
                 reporter.say(&Report::Pushed(
-                    ops::transfer::push(host, &name.parse()?, under)?.entry,
+                    engine::transfer::push(host, &name.parse()?, under)?.entry,
                 ));
             }
-            Self::PushOwed => say_pushed(reporter, ops::transfer::push_owed(host)?.pushes),
-            Self::Pull(name) => drop(ops::transfer::pull(host, &name.parse()?)?),
+            Self::PushOwed => say_pushed(reporter, engine::transfer::push_owed(host)?.pushes),
+            Self::Pull(name) => drop(engine::transfer::pull(host, &name.parse()?)?),
             Self::Export(name) => {
                 let file = paths.export.clone().into();
-                let exported = ops::transfer::export(host, &name.parse()?, Part::Disk, file, None)?;
+                let exported =
+                    engine::transfer::export(host, &name.parse()?, Part::Disk, file, None)?;
                 reporter.say(&Report::Exported(
                     exported.entry,
                     Contents::of_image(&fs::read(&paths.export)?),
                 ));
             }
             Self::Verify { name, remote } => {
-                drop(ops::transfer::verify(host, &name.parse()?, *remote)?)
+                drop(engine::transfer::verify(host, &name.parse()?, *remote)?)
             }
-            Self::Remove(name) => drop(ops::remove::from_host(
+            Self::Remove(name) => drop(engine::remove::from_host(
                 host,
                 selection(name)?,
                 Caution::default(),
             )?),
             Self::RemoveRemote(name) => {
-                drop(ops::remove::from_store(host, selection(name)?, false)?)
+                drop(engine::remove::from_store(host, selection(name)?, false)?)
             }
-            Self::Gc => drop(ops::gc::gc(host, false)?),
-            Self::GcRemote { grace } => drop(ops::gc::gc_remote(host, *grace, Vec::new(), false)?),
+            Self::Gc => drop(engine::gc::gc(host, false)?),
+            Self::GcRemote { grace } => {
+                drop(engine::gc::gc_remote(host, *grace, Vec::new(), false)?)
+            }
             Self::Prune => {
-                let pruned = ops::cache::prune(host, Some(Budget::Bytes(0)), false)?;
+                let pruned = engine::cache::prune(host, Some(Budget::Bytes(0)), false)?;
                 reporter.say(&Report::Evicted(pruned.evicted.evicted_layers));
             }
-            Self::ListRemote => drop(ops::list::list(host, &ops::list::Filter::default(), true)?),
+            Self::ListRemote => drop(engine::list::list(
+                host,
+                &engine::list::Filter::default(),
+                true,
+            )?),
             Self::Recover { .. } => unreachable!("it opens the catalog itself"),
         }
         Ok(())
@@ -226,7 +240,7 @@ impl Life {
             is_caught_up: false,
         };
         let (disk, persist) =
-            ops::serve::prepare(host, &Reference::Name(self.disk.parse()?), &service, true)?;
+            engine::serve::prepare(host, &Reference::Name(self.disk.parse()?), &service, true)?;
         reporter.say(&Report::Holds(observer.read(&host.catalog, &disk.record)));
         if let Some(copy) = &self.copy_to {
             world::copy_root(host.root().path(), copy);
@@ -249,14 +263,17 @@ impl Life {
         }
         if self.fills {
             // A guest that never needs the missing blocks does not notice a failure.
-            let _ = ops::transfer::mend(host, &disk.record.layers);
+            let _ = engine::transfer::mend(host, &disk.record.layers);
         }
         if self.is_killed {
             process::die();
         }
         renewal::after_serving(host.root(), disk.record.id)?;
         if let Some(policy) = persist {
-            say_pushed(reporter, ops::persist::push_changes(host, &disk, policy)?);
+            say_pushed(
+                reporter,
+                engine::persist::push_changes(host, &disk, policy)?,
+            );
         }
         Ok(())
     }

@@ -11,8 +11,8 @@ use tempfile::TempDir;
 use super::commands::{Command, Report};
 use super::observe::{Observation, Observer};
 use super::process::{self, ARCHIVED_MODE, Conditions, Trouble};
-use crate::host::Site;
-use crate::ops;
+use crate::engine;
+use crate::engine::host::Site;
 
 pub const HOSTS: usize = 3;
 const DAY_SECONDS: i64 = 24 * 60 * 60;
@@ -97,7 +97,7 @@ impl World {
                 .unwrap()
                 .open()
                 .unwrap();
-            ops::gc::gc_remote(&host, Duration::ZERO, Vec::new(), false).unwrap();
+            engine::gc::gc_remote(&host, Duration::ZERO, Vec::new(), false).unwrap();
         });
         Conditions {
             store: self.paths.mount_point.clone(),
