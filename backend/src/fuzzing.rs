@@ -18,16 +18,16 @@ use snapblk_cache::model::id::LayerId;
 use vhost::vhost_user::message::FrontendReq;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
-use crate::control::{Request, Status};
 use crate::disk::Disk;
 use crate::io::Waker;
-use crate::keeper::message::Message;
-use crate::keeper::session::{Next, Session};
-use crate::meters::Tally;
+use crate::metrics::Tally;
+use crate::owner::control::{Request, Status};
 use crate::throttle::Throttle;
-use crate::virtio::{Context, Layout, Queue, inflight};
-use crate::worker::blueprint::Loader;
-use crate::worker::protocol::{Command, Files, Notice};
+use crate::vhost::keeper::message::Message;
+use crate::vhost::keeper::session::{Next, Session};
+use crate::vhost::virtio::{Context, Layout, Queue, inflight};
+use crate::vhost::worker::blueprint::Loader;
+use crate::vhost::worker::protocol::{Command, Files, Notice};
 use crate::{Options, Way};
 
 const DISK_END: Block = Block(16);

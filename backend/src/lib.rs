@@ -4,21 +4,19 @@
 //! holds only descriptors, so it can be killed and replaced under a running guest. The crate is
 //! private to snapblk: the command line is the API.
 
-pub mod control;
 mod disk;
 pub mod firecracker;
 pub mod fuse;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod io;
-pub mod keeper;
-pub mod meters;
+pub mod metrics;
 mod options;
+pub mod owner;
 pub mod probe;
 #[cfg(test)]
 mod simulation;
 mod throttle;
-mod virtio;
-pub mod worker;
+pub mod vhost;
 
 pub use options::{Options, Way};

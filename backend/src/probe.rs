@@ -11,7 +11,7 @@ pub fn ring() -> io::Result<()> {
 
 /// Confines a thread of its own as a worker does.
 pub fn landlock() -> io::Result<()> {
-    std::thread::spawn(crate::worker::confine::drop_paths)
+    std::thread::spawn(crate::vhost::worker::confine::drop_paths)
         .join()
         .expect("it does not panic")
 }

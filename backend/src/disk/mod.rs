@@ -7,6 +7,7 @@
 //! attempts, and a parked request holds no reference to the guest's memory.
 
 mod cap;
+pub mod driver;
 mod fetch;
 mod flush;
 mod hold;
@@ -35,7 +36,7 @@ use self::misses::Misses;
 use self::readahead::Readahead;
 pub use self::stack::{Blueprint, Member, Stack};
 use crate::io::{Buffer, Engine, Waker, sys};
-use crate::meters::{Count, Meters};
+use crate::metrics::{Count, Meters};
 use crate::throttle::Throttle;
 use crate::{Options, Way};
 

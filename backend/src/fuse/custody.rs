@@ -13,10 +13,10 @@ use snapblk_cache::space::sweep;
 use snapblk_cache::{Code, Context, Result};
 
 use super::{Event, Mount};
-use crate::control::{self, Request};
 use crate::disk::Outcome;
-use crate::keeper::layers::Layers;
-use crate::keeper::seizure::Seizure;
+use crate::owner::control::{self, Request};
+use crate::owner::layers::Layers;
+use crate::owner::seizure::Seizure;
 
 pub struct Custody {
     catalog: Catalog,

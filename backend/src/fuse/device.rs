@@ -14,10 +14,10 @@ use snapblk_cache::catalog::Limits;
 
 use super::file::{Contents, Request};
 use crate::Options;
+use crate::disk::driver::limiter::Limiter;
 use crate::disk::{Blueprint, Disk, Flush, Op, Outcome, Scope, Ticket, Wakeup};
 use crate::io::{Buffer, Waker, sys};
-use crate::meters::{Class, Count, Meters, Tally};
-use crate::worker::limiter::Limiter;
+use crate::metrics::{Class, Count, Meters, Tally};
 
 struct Core {
     disk: Disk,

@@ -29,12 +29,12 @@ use self::file::{Contents, OneFile, Users};
 use self::point::Point;
 pub use self::point::detach_if_dead;
 use crate::Options;
-use crate::control::Status;
 use crate::disk::Outcome;
-use crate::keeper::Happening;
-use crate::keeper::layers::Layers;
-use crate::meters::Meters;
-use crate::worker::blueprint::Loader;
+use crate::metrics::Meters;
+use crate::owner::control::Status;
+use crate::owner::layers::Layers;
+use crate::vhost::keeper::Happening;
+use crate::vhost::worker::blueprint::Loader;
 
 /// How often a mount that waits for its end looks for users, and for how many looks it waits for its first.
 const LOOK_PERIOD: Duration = Duration::from_millis(500);

@@ -11,11 +11,11 @@ use snapblk_cache::model::id::LayerId;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::worker::disk_of;
-use crate::meters::{Meters, Tally};
+use crate::metrics::{Meters, Tally};
 use crate::throttle::Throttle;
-use crate::virtio::{Context, Layout, Queue, inflight};
-use crate::worker::blueprint::Loader;
-use crate::worker::protocol::Files;
+use crate::vhost::virtio::{Context, Layout, Queue, inflight};
+use crate::vhost::worker::blueprint::Loader;
+use crate::vhost::worker::protocol::Files;
 
 thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };

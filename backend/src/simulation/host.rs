@@ -15,7 +15,7 @@ use super::storage::{self, Crash, Process};
 use super::worker::{Load, Request, Worker};
 use super::{Step, tolerate};
 use crate::disk::Ticket;
-use crate::keeper::layers::Layers;
+use crate::owner::layers::Layers;
 
 struct Keeper {
     catalog: Catalog,

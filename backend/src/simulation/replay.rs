@@ -9,9 +9,9 @@ use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::worker::disk_of;
 use crate::throttle::Throttle;
-use crate::virtio::{Context, Layout, Queue, inflight};
-use crate::worker::blueprint::Loader;
-use crate::worker::protocol::Files;
+use crate::vhost::virtio::{Context, Layout, Queue, inflight};
+use crate::vhost::worker::blueprint::Loader;
+use crate::vhost::worker::protocol::Files;
 
 const LAYOUT: Layout = Layout {
     size: 4,
@@ -60,7 +60,7 @@ fn a_completion_is_replayed_only_if_the_worker_died_before_publishing_it() {
         context,
         usize::MAX,
         std::time::Instant::now(),
-        &mut crate::meters::Tally::default(),
+        &mut crate::metrics::Tally::default(),
     );
     let flush = context.disk.start_flush().unwrap();
     context.disk.finish_flush(flush.run(), &mut wakeups);

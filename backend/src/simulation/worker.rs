@@ -13,9 +13,9 @@ use super::storage::{self, Crash, Process};
 use super::{Step, tolerate};
 use crate::disk::{Blueprint, Disk, Flush, Flushed, Op, Outcome, Scope, Ticket, Wakeup};
 use crate::io::{Buffer, Waker};
-use crate::keeper::layers::Layers;
-use crate::worker::blueprint::Loader;
-use crate::worker::protocol::Files;
+use crate::owner::layers::Layers;
+use crate::vhost::worker::blueprint::Loader;
+use crate::vhost::worker::protocol::Files;
 use crate::{Options, Way};
 
 #[derive(Clone, Debug)]

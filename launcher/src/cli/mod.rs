@@ -21,7 +21,7 @@ use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{CommandFactory, FromArgMatches};
 use snapblk_backend::Options;
-use snapblk_backend::keeper::Drive;
+use snapblk_backend::vhost::keeper::Drive;
 use snapblk_cache::{Code, Result};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -113,7 +113,7 @@ pub fn backend_main() -> ExitCode {
         let has = |flag| arguments().any(|argument| argument == flag);
         start_log(has("--quiet"), has("--json"));
         return Output::default()
-            .finish(snapblk_backend::worker::run().map(|()| ExitCode::SUCCESS));
+            .finish(snapblk_backend::vhost::worker::run().map(|()| ExitCode::SUCCESS));
     }
     with_cli(|Cli { command, global }, output| {
         let json = |serving: &Serving| global.json && !serving.for_run;

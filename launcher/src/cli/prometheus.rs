@@ -6,7 +6,7 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet};
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge, Histogram};
 use prometheus_client::registry::Registry;
-use snapblk_backend::meters::{Requests, bucket_seconds};
+use snapblk_backend::metrics::{Requests, bucket_seconds};
 
 use crate::engine::stats::{DiskStats, HostStats, Stats};
 

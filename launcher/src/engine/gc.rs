@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use serde::Serialize;
-use snapblk_backend::control::Keeper;
+use snapblk_backend::owner::control::Keeper;
 use snapblk_cache::catalog::Entry;
 use snapblk_cache::host::lock;
 use snapblk_cache::model::error::if_present;

@@ -1,7 +1,7 @@
 //! `inspect`: everything that this host knows of one disk or snapshot.
 
 use serde::Serialize;
-use snapblk_backend::control::{Keeper, Status};
+use snapblk_backend::owner::control::{Keeper, Status};
 use snapblk_cache::Result;
 use snapblk_cache::catalog::{Entry, Generation, Part, Record};
 use snapblk_cache::layer::{self, State};

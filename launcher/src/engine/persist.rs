@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use snapblk_backend::control::{self, Access};
+use snapblk_backend::owner::control::{self, Access};
 use snapblk_cache::catalog::{Entry, Kind, Record};
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::host::root::RunFile;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
-use snapblk_backend::control;
+use snapblk_backend::owner::control;
 use snapblk_cache::catalog::{Edit, Entry, Kind, Part};
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::host::root::RunFile;

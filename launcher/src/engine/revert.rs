@@ -1,6 +1,6 @@
 //! `revert`: puts a disk back to a snapshot, in one transaction.
 
-use snapblk_backend::control::{self, Access};
+use snapblk_backend::owner::control::{self, Access};
 use snapblk_cache::catalog::{Entry, Kind, Record};
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::model::name::Reference;

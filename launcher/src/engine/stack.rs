@@ -1,6 +1,6 @@
 //! Changing a disk's stack, whether or not it is being served. The caller holds the disk's edit lock.
 
-use snapblk_backend::control::{self, Access};
+use snapblk_backend::owner::control::{self, Access};
 use snapblk_cache::catalog::{Edit, Entry, Record};
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::host::root::RunFile;

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::time::SystemTime;
 
 use serde::Serialize;
-use snapblk_backend::control::{Keeper, Status};
-use snapblk_backend::meters::Readings;
+use snapblk_backend::metrics::Readings;
+use snapblk_backend::owner::control::{Keeper, Status};
 use snapblk_cache::catalog::{Entry, Kind, timestamp};
 use snapblk_cache::host::counters::Totals;
 use snapblk_cache::model::id::{LayerId, RecordId};

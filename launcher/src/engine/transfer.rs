@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 use serde::Serialize;
-use snapblk_backend::control::Keeper;
+use snapblk_backend::owner::control::Keeper;
 use snapblk_cache::catalog::{Entry, Kind, Layered, Part};
 use snapblk_cache::layer::Layer;
 use snapblk_cache::layer::stack::Stack;

@@ -1,6 +1,6 @@
 //! Disks whose records disagree with their overlays.
 
-use snapblk_backend::control::{self, Access};
+use snapblk_backend::owner::control::{self, Access};
 use snapblk_cache::Result;
 use snapblk_cache::catalog::{Entry, Record};
 use snapblk_cache::host::lock::Lock;

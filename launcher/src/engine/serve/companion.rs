@@ -3,7 +3,7 @@
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use snapblk_backend::meters::Meters;
+use snapblk_backend::metrics::Meters;
 use snapblk_cache::catalog::Entry;
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::layer::hints::{Hints, Subject};

@@ -4,7 +4,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use snapblk_backend::fuse::{Mount, Plan, Subject};
-use snapblk_backend::keeper::Happening;
+use snapblk_backend::vhost::keeper::Happening;
 use snapblk_cache::catalog::{Entry, Part};
 use snapblk_cache::host::config::Prefetch;
 use snapblk_cache::ipc::fill_protocol::Filling;

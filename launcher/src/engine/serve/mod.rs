@@ -11,7 +11,7 @@ use std::sync::mpsc;
 use serde::Serialize;
 use snapblk_backend::Options;
 use snapblk_backend::fuse::{self, Mount};
-use snapblk_backend::keeper::{self, Drive, Happening, Keeper};
+use snapblk_backend::vhost::keeper::{self, Drive, Happening, Keeper};
 use snapblk_cache::catalog::{Entry, Kind, Part, Record};
 use snapblk_cache::host::config::Prefetch;
 use snapblk_cache::host::lock::Lock;

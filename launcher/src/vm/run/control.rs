@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use snapblk_backend::control::Keeper;
+use snapblk_backend::owner::control::Keeper;
 use snapblk_cache::catalog::{Entry, Kind};
 use snapblk_cache::host::root::RunFile;
 use snapblk_cache::ipc::channel::{Channel, is_hang_up};

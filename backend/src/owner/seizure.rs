@@ -8,7 +8,7 @@ use snapblk_cache::ipc::socket::Socket;
 use snapblk_cache::model::id::RecordId;
 
 use super::layers::Layers;
-use crate::control;
+use crate::owner::control;
 
 const SECOND_WRITER: &str = "stop that one, or fork it with \"snapblk snapshot\"";
 

@@ -15,7 +15,7 @@ use super::request::{self, Kind, MAX_SEGMENTS, Request, Segments};
 use super::ring::{Layout, Ring};
 use crate::disk::{Disk, Op, Scope, Ticket, Wakeup};
 use crate::io::Buffer;
-use crate::meters::{Class, Count, Tally};
+use crate::metrics::{Class, Count, Tally};
 use crate::throttle::Throttle;
 
 /// Completions are published at least this often, so that the guest can refill the queue meanwhile.

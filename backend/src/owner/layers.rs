@@ -10,7 +10,7 @@ use snapblk_cache::layer::{Layer, LayerFiles, State};
 use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::{Code, Context, Result};
 
-use crate::worker::protocol::Files;
+use crate::vhost::worker::protocol::Files;
 
 /// The waits before a seal that has failed is tried again. Each is twice the last.
 const FIRST_SEAL_DELAY: Duration = Duration::from_secs(1);

@@ -13,7 +13,7 @@ use vhost::vhost_user::message::{BackendReq, FrontendReq};
 use super::firecracker::{self, Drive};
 use super::message::Message;
 use super::setup::Setup;
-use crate::virtio::inflight;
+use crate::vhost::virtio::inflight;
 
 /// How long a VMM may take over the rest of a message, or to read an answer.
 const VMM_PATIENCE: Duration = Duration::from_secs(10);

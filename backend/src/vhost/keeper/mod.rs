@@ -7,10 +7,8 @@
 mod clients;
 mod events;
 mod firecracker;
-pub(crate) mod layers;
 pub(crate) mod message;
 mod process;
-pub(crate) mod seizure;
 pub(crate) mod session;
 pub(crate) mod setup;
 mod upgrade;
@@ -30,16 +28,16 @@ use snapblk_cache::{Error, Result};
 
 use self::events::{Event, Signals};
 pub use self::firecracker::Drive;
-use self::layers::Layers;
 use self::process::Process;
-use self::seizure::Seizure;
 use self::session::{Next, Session};
 use self::upgrade::PendingUpgrade;
 use crate::Options;
-use crate::control::Status;
-use crate::meters::Meters;
-use crate::virtio::inflight;
-use crate::worker::protocol::Command;
+use crate::metrics::Meters;
+use crate::owner::control::Status;
+use crate::owner::layers::Layers;
+use crate::owner::seizure::Seizure;
+use crate::vhost::virtio::inflight;
+use crate::vhost::worker::protocol::Command;
 
 /// The pause after a connection could not be accepted. It still waits, and would be tried again at once.
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::{Code, Context, Result};
 
-use crate::worker::protocol::{Notice, REVISION, REVISION_VARIABLE};
+use crate::vhost::worker::protocol::{Notice, REVISION, REVISION_VARIABLE};
 
 /// The longest that the keeper waits for a step of a worker's start.
 pub const START_TIMEOUT: Duration = Duration::from_secs(30);

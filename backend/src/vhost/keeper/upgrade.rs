@@ -11,7 +11,7 @@ use snapblk_cache::{Code, Context, Result};
 
 use super::Keeper;
 use super::process::{Process, START_TIMEOUT};
-use crate::worker::protocol::{Command, Notice};
+use crate::vhost::worker::protocol::{Command, Notice};
 
 /// The waits between the tries. Each is twice the last, so they add up to five seconds.
 const FIRST_DELAY: Duration = Duration::from_millis(10);

@@ -12,7 +12,7 @@ use snapblk_cache::ipc::socket;
 use snapblk_cache::model::id::RecordId;
 use snapblk_cache::{Code, Context, Result};
 
-use crate::meters::Readings;
+use crate::metrics::Readings;
 
 /// A killed worker keeps its lock while the kernel winds up its ring or finishes its sync.
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);

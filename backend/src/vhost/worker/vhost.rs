@@ -25,10 +25,10 @@ use super::{confine, syncer};
 use crate::Options;
 use crate::disk::{Blueprint, Disk, Scope};
 use crate::io::Waker;
-use crate::meters::Meters;
+use crate::metrics::Meters;
 use crate::throttle::Throttle;
-use crate::virtio::inflight::Record;
-use crate::virtio::{MAX_QUEUE_SIZE, MAX_QUEUES, config};
+use crate::vhost::virtio::inflight::Record;
+use crate::vhost::virtio::{MAX_QUEUE_SIZE, MAX_QUEUES, config};
 
 /// The library keeps the event numbers up to the number of queues for itself.
 const WAKER_EVENT: u16 = MAX_QUEUES + 1;

@@ -3,7 +3,7 @@
 use snapblk_cache::{Code, Result};
 
 use super::Keeper;
-use crate::control::{self, Request};
+use crate::owner::control::{self, Request};
 
 impl Keeper {
     pub(super) fn answer_client(&mut self) {

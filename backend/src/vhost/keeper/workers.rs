@@ -12,8 +12,8 @@ use snapblk_cache::{Code, Error, Result};
 
 use super::Keeper;
 use super::process::Process;
-use crate::worker::notices::is_lasting;
-use crate::worker::protocol::{Command, Notice};
+use crate::vhost::worker::notices::is_lasting;
+use crate::vhost::worker::protocol::{Command, Notice};
 
 /// The death of a worker that is younger than this counts as a failure to start.
 const SHORT_LIFE: Duration = Duration::from_millis(20);

@@ -12,16 +12,16 @@ use vm_memory::{GuestAddressSpace, GuestMemoryAtomic, GuestMemoryMmap};
 use vmm_sys_util::timerfd::TimerFd;
 
 use super::errand::Errand;
-use super::limiter::Limiter;
 use super::notices::Notices;
-use super::poller::Poller;
 use super::protocol::Notice;
+use crate::disk::driver::limiter::Limiter;
+use crate::disk::driver::poller::Poller;
 use crate::disk::{Disk, Flush, Flushed, Op, Outcome, Scope, Ticket, Wakeup};
 use crate::io::Waker;
-use crate::meters::{Count, Tally};
+use crate::metrics::{Count, Tally};
 use crate::throttle::Throttle;
-use crate::virtio::inflight::Record;
-use crate::virtio::{Context, Layout, Queue};
+use crate::vhost::virtio::inflight::Record;
+use crate::vhost::virtio::{Context, Layout, Queue};
 
 /// The longest that the loop runs before it lets the event loop see other queues' kicks.
 const SLICE: Duration = Duration::from_millis(2);

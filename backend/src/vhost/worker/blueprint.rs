@@ -10,7 +10,7 @@ use snapblk_cache::{Code, Context, Result};
 
 use super::protocol::Files;
 use crate::disk::{Blueprint, Member};
-use crate::keeper::layers::Layers;
+use crate::owner::layers::Layers;
 
 /// Remembers which overlays the disk already has: each has one writer, and is attached once.
 #[derive(Debug, Default)]

@@ -1,0 +1,4 @@
+//! What paces the loop that drives a disk.
+
+pub mod limiter;
+pub mod poller;
