@@ -10,9 +10,9 @@ use snapblk_cache::host::config::Budget;
 use snapblk_cache::model::id::HoldId;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::model::units;
-use snapblk_snapshotter::jobs::protocol::Format;
+use snapblk_snapshotter::jobs::Format;
 
-use super::flags::{Marking, Mount, Pushing, Run, Serve};
+use super::flags::{AnnotationFlags, Mount, Pushing, Run, Serve};
 use super::values::{self, format};
 use crate::engine::images::Source;
 
@@ -66,7 +66,7 @@ pub enum Command {
         #[arg(long, value_parser = format())]
         format: Option<Format>,
         #[command(flatten)]
-        marking: Marking,
+        annotations: AnnotationFlags,
     },
     /// Make a disk, empty or on top of a snapshot
     Create {
@@ -84,7 +84,7 @@ pub enum Command {
         #[command(flatten)]
         pushing: Pushing,
         #[command(flatten)]
-        marking: Marking,
+        annotations: AnnotationFlags,
     },
     /// Serve a disk to one VMM after another, over vhost-user
     ///
@@ -124,7 +124,7 @@ pub enum Command {
         #[arg(long)]
         keep_running: bool,
         #[command(flatten)]
-        marking: Marking,
+        annotations: AnnotationFlags,
     },
     /// Take a snapshot of a disk, served or not
     Snapshot {
@@ -142,7 +142,7 @@ pub enum Command {
         #[arg(long, value_name = "FILE", requires = "memory")]
         vm_state: Option<PathBuf>,
         #[command(flatten)]
-        marking: Marking,
+        annotations: AnnotationFlags,
     },
     /// Put a disk that has no VMM attached back to a snapshot, dropping its changes
     Revert {
@@ -166,7 +166,7 @@ pub enum Command {
         /// The new snapshot's name
         new: Name,
         #[command(flatten)]
-        marking: Marking,
+        annotations: AnnotationFlags,
     },
     /// Upload the layers of a snapshot or a disk that the store lacks, and publish a generation there
     Push {

@@ -3,7 +3,7 @@
 use snapblk_cache::catalog::Limits;
 use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::{Code, Result};
-use snapblk_snapshotter::jobs::protocol::Selection;
+use snapblk_snapshotter::jobs::Selection;
 
 use super::args::{Cache, Command};
 use super::output::Output;
@@ -21,10 +21,17 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             snapshot,
             size,
             format,
-            marking,
+            annotations,
         } => {
             output.confirm(
-                &engine::transfer::import(host, source, snapshot, size, format, marking.into())?,
+                &engine::transfer::import(
+                    host,
+                    source,
+                    snapshot,
+                    size,
+                    format,
+                    annotations.into(),
+                )?,
                 human::imported,
             );
         }
@@ -34,7 +41,7 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             size,
             persist,
             pushing,
-            marking,
+            annotations,
         } => {
             if !persist && Policy::from(pushing) != Policy::default() {
                 return Err(Code::Usage.error("--keep and --persist-every need --persist"));
@@ -42,7 +49,7 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             let recipe = Recipe {
                 from,
                 size_bytes: size,
-                marks: marking.into(),
+                annotations: annotations.into(),
                 persist: persist.then(|| pushing.into()),
             };
             output.confirm(
@@ -56,13 +63,13 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             push,
             memory,
             vm_state,
-            marking,
+            annotations,
         } => {
             let taken = engine::snapshot::snapshot(
                 host,
                 &disk,
                 &snapshot,
-                &marking.into(),
+                &annotations.into(),
                 memory.zip(vm_state),
                 push,
             )?;
@@ -73,13 +80,13 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             snapshot,
             push,
             keep_running,
-            marking,
+            annotations,
         } => {
             let taken = crate::vm::run::control::suspend(
                 host,
                 &disk,
                 &snapshot,
-                marking.into(),
+                annotations.into(),
                 keep_running,
                 push,
             )?;
@@ -121,10 +128,10 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
         Command::Flatten {
             snapshot,
             new,
-            marking,
+            annotations,
         } => {
             output.confirm(
-                &engine::flatten::flatten(host, &snapshot, &new, &marking.into())?,
+                &engine::flatten::flatten(host, &snapshot, &new, &annotations.into())?,
                 human::flattened,
             );
         }

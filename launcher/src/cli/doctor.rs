@@ -12,7 +12,7 @@ use snapblk_cache::host::medium;
 use snapblk_cache::model::block::{Block, Extent};
 use snapblk_cache::space::sweep;
 use snapblk_cache::{Code, Result};
-use snapblk_snapshotter::jobs::protocol::{Job, Probed};
+use snapblk_snapshotter::jobs::{self, Probed};
 
 use crate::engine::host::{self, Host};
 use crate::engine::{snapshotter, stats};
@@ -337,7 +337,7 @@ fn disks(host: &Host) -> Result<Finding> {
 }
 
 fn store(host: &Host) -> Vec<(&'static str, Finding)> {
-    let probed = match snapshotter::run(host, Job::Probe, None) {
+    let probed = match snapshotter::run(host, jobs::Probe) {
         Ok(probed) => probed,
         Err(error) => {
             return vec![(

@@ -11,7 +11,7 @@ use snapblk_cache::host::config::Prefetch;
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::model::units;
-use snapblk_snapshotter::jobs::protocol::Marks;
+use snapblk_snapshotter::jobs::Annotations;
 
 use super::values::{self, one_of, way};
 use crate::engine::create::Recipe;
@@ -21,7 +21,7 @@ use crate::vm::run::Order;
 use crate::vm::vmm::{Choice, Machine};
 
 #[derive(Debug, Args)]
-pub struct Marking {
+pub struct AnnotationFlags {
     /// Give it a label. Repeat for more
     #[arg(long = "label", value_name = "KEY=VALUE", value_parser = values::label)]
     labels: Vec<(String, String)>,
@@ -30,8 +30,8 @@ pub struct Marking {
     ttl: Option<Duration>,
 }
 
-impl From<Marking> for Marks {
-    fn from(Marking { labels, ttl }: Marking) -> Self {
+impl From<AnnotationFlags> for Annotations {
+    fn from(AnnotationFlags { labels, ttl }: AnnotationFlags) -> Self {
         Self {
             labels: labels.into_iter().collect(),
             ttl,
@@ -150,7 +150,7 @@ pub struct Run {
     #[command(flatten)]
     pub pushing: Pushing,
     #[command(flatten)]
-    pub marking: Marking,
+    pub annotations: AnnotationFlags,
     /// The VMM [default: Firecracker where KVM is usable and it is installed, else QEMU]
     #[arg(long, value_parser = one_of(&[("firecracker", Choice::Firecracker), ("qemu", Choice::Qemu)]))]
     pub vmm: Option<Choice>,
@@ -187,7 +187,7 @@ impl From<Run> for Order {
             persist,
             prefetch,
             pushing,
-            marking,
+            annotations,
             vmm,
             kernel,
             memory,
@@ -200,7 +200,7 @@ impl From<Run> for Order {
             recipe: Recipe {
                 from,
                 size_bytes: None,
-                marks: marking.into(),
+                annotations: annotations.into(),
                 persist: persist.then(|| pushing.into()),
             },
             machine: Machine {

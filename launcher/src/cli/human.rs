@@ -9,7 +9,7 @@ use snapblk_cache::host::counters::Totals;
 use snapblk_cache::model::persistence::Standing;
 use snapblk_cache::space::evict::Unconfirmed;
 use snapblk_cache::space::safety::Stored;
-use snapblk_snapshotter::jobs::protocol::{
+use snapblk_snapshotter::jobs::{
     self, Copied, HoldReport, Pulled, Pushed, TurnedBack, Verdict, Verified,
 };
 
@@ -200,7 +200,7 @@ fn deleted(expired: &[Entry], layers: usize, bytes: u64, dry_run: bool) -> Strin
     )
 }
 
-pub fn collected_remote(result: &protocol::Collected) -> String {
+pub fn collected_remote(result: &jobs::Collected) -> String {
     let mut text = deleted(
         &result.expired,
         result.deleted_layers,

@@ -4,7 +4,7 @@ use std::fmt::Write as _;
 use std::time::Duration;
 
 use indicatif::BinaryBytes;
-use snapblk_snapshotter::jobs::protocol::Adopted;
+use snapblk_snapshotter::jobs::Adopted;
 
 use super::human::{self, table};
 use crate::cli::doctor::{Diagnosis, Verdict};

@@ -9,7 +9,7 @@ use snapblk_cache::catalog::Part;
 use snapblk_cache::host::config::Prefetch;
 use snapblk_cache::model::limits::check_disk_size;
 use snapblk_cache::model::units::{duration, size};
-use snapblk_snapshotter::jobs::protocol::Format;
+use snapblk_snapshotter::jobs::Format;
 
 const LEAST_MEMORY_MIB: u64 = 128;
 const MAX_LABEL_KEY_BYTES: usize = 128;

@@ -10,7 +10,7 @@ use snapblk_cache::space::evict::{self, Evicted, Evidence};
 use snapblk_cache::space::residency::Residency;
 use snapblk_cache::space::safety::{Need, Safety};
 use snapblk_cache::{Context, Result};
-use snapblk_snapshotter::jobs::protocol::Job;
+use snapblk_snapshotter::jobs;
 
 use super::{inspect, restore, snapshotter, transfer};
 use crate::engine::host::Host;
@@ -96,7 +96,7 @@ pub fn prune(host: &Host, budget: Option<Budget>, dry_run: bool) -> Result<Prune
             max_bytes,
             Evidence::DryRun,
         )?,
-        false => snapshotter::run(host, Job::Prune { max_bytes }, None)?,
+        false => snapshotter::run(host, jobs::Prune { max_bytes })?,
     };
     host.catalog.restock();
     Ok(Pruned { evicted, dry_run })

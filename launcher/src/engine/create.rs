@@ -4,7 +4,7 @@ use snapblk_cache::catalog::{Entry, Kind, Record};
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::model::persistence::{Persistence, Policy};
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::jobs::protocol::Marks;
+use snapblk_snapshotter::jobs::Annotations;
 
 use super::images::Source;
 use super::restore::Base;
@@ -16,7 +16,7 @@ use crate::engine::host::Host;
 pub struct Recipe {
     pub from: Option<Source>,
     pub size_bytes: Option<u64>,
-    pub marks: Marks,
+    pub annotations: Annotations,
     /// Makes it persistent.
     pub persist: Option<Policy>,
 }
@@ -31,7 +31,7 @@ fn try_create(
     Recipe {
         from,
         size_bytes,
-        marks,
+        annotations,
         persist,
     }: &Recipe,
 ) -> Result<Entry> {
@@ -75,13 +75,13 @@ fn try_create(
     disk.vm = below.and_then(|below| below.vm.clone());
     disk.details.image = below.and_then(|below| below.details.image.clone());
     if let Some(last) = below.filter(|_| is_resumed) {
-        Marks {
+        Annotations {
             labels: last.details.labels.clone(),
             ttl: last.ttl(),
         }
         .apply(&mut disk);
     }
-    marks.apply(&mut disk);
+    annotations.apply(&mut disk);
     let policy = persist.map(|policy| Policy {
         ttl_ms: disk.ttl().map(persist::milliseconds),
         ..policy

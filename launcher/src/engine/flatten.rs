@@ -6,12 +6,17 @@ use snapblk_cache::model::extents::Content;
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::{Context, Result};
-use snapblk_snapshotter::jobs::protocol::{Chore, Copied, Marks};
+use snapblk_snapshotter::jobs::{Annotations, BackgroundJob, Copied};
 
 use super::{restore, snapshotter, stack, transfer};
 use crate::engine::host::Host;
 
-pub fn flatten(host: &Host, snapshot: &Reference, name: &Name, marks: &Marks) -> Result<Copied> {
+pub fn flatten(
+    host: &Host,
+    snapshot: &Reference,
+    name: &Name,
+    annotations: &Annotations,
+) -> Result<Copied> {
     let flatten = || {
         host.catalog.check_free(name)?;
         let source = transfer::find_or_pull(host, snapshot)?.record;
@@ -24,7 +29,7 @@ pub fn flatten(host: &Host, snapshot: &Reference, name: &Name, marks: &Marks) ->
                 vec![disk],
             );
             record.details.image.clone_from(&source.details.image);
-            marks.apply(&mut record);
+            annotations.apply(&mut record);
             let add = |record| {
                 host.catalog
                     .edit(|edit| edit.add(name, &record))
@@ -66,7 +71,7 @@ fn with_copy<T>(
         })?;
         drop(bar);
         let recorded = record(layer.id(), extents.bytes(Content::Data))?;
-        snapshotter::later(host, Chore::Hash(layer.id()));
+        snapshotter::run_in_background(host, BackgroundJob::Hash(layer.id()));
         Ok(recorded)
     })
 }

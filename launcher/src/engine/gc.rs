@@ -14,7 +14,7 @@ use snapblk_cache::model::name::Reference;
 use snapblk_cache::space::safety::Need;
 use snapblk_cache::space::sweep;
 use snapblk_cache::{Code, Context, Result, layer};
-use snapblk_snapshotter::jobs::protocol::{self, Job};
+use snapblk_snapshotter::jobs;
 
 use super::remove::{self, Caution};
 use super::{persist, snapshotter};
@@ -36,15 +36,14 @@ pub fn gc_remote(
     grace: Duration,
     drop_holds: Vec<HoldId>,
     dry_run: bool,
-) -> Result<protocol::Collected> {
+) -> Result<jobs::Collected> {
     snapshotter::run(
         host,
-        Job::Collect {
+        jobs::Collect {
             grace,
             drop_holds,
             dry_run,
         },
-        None,
     )
 }
 
@@ -102,7 +101,7 @@ pub fn gc(host: &Host, dry_run: bool) -> Result<Collected> {
         let path = entry?.path();
         delete_if_stale(host, &path).context(|| format!("cannot delete {}", path.display()))?;
     }
-    snapshotter::run::<()>(host, Job::MakeRoom, None)?;
+    snapshotter::run(host, jobs::MakeRoom)?;
     sweep::forget_deleted(&host.catalog)?;
     // A refresh drops the records that only the journal has, and those may explain the unknown layers.
     if collected.unknown_layers.is_empty()

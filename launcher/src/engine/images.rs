@@ -5,7 +5,7 @@ use std::str::FromStr;
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::{Error, Result};
-use snapblk_snapshotter::jobs::protocol::Marks;
+use snapblk_snapshotter::jobs::Annotations;
 
 use super::transfer;
 use crate::engine::host::Host;
@@ -63,7 +63,8 @@ impl Source {
         )
         .try_into()?;
         host.note(format_args!("importing {image} as {name}, once"));
-        let imported = transfer::import(host, image.into(), name, None, None, Marks::default())?;
+        let imported =
+            transfer::import(host, image.into(), name, None, None, Annotations::default())?;
         Ok(Reference::Id(imported.entry.record.id))
     }
 }

@@ -10,7 +10,7 @@ use snapblk_cache::model::persistence::{Persistence, Standing};
 use snapblk_cache::space::residency::Residency;
 use snapblk_cache::space::safety::{Safety, Stored};
 use snapblk_cache::{Result, layer};
-use snapblk_snapshotter::jobs::protocol::{Inventory, Job};
+use snapblk_snapshotter::jobs::{self, Inventory};
 
 use super::{inspect, snapshotter};
 use crate::engine::host::Host;
@@ -196,10 +196,9 @@ fn list_store(host: &Host, filter: &Filter) -> Result<Listing> {
         unsupported,
     } = snapshotter::run(
         host,
-        Job::List {
+        jobs::List {
             prefix: filter.prefix.clone(),
         },
-        None,
     )?;
     let mut survey = Survey::new(host);
     let mut entries = Vec::new();

@@ -15,7 +15,7 @@ use snapblk_cache::model::extents::{Content, Extents};
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::limits::{MAX_DISK_BYTES, MAX_LAYERS, MAX_VM_STATE_BYTES};
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::jobs::protocol::Chore;
+use snapblk_snapshotter::jobs::BackgroundJob;
 
 use super::{merge, snapshotter, stack, transfer};
 use crate::engine::host::Host;
@@ -139,7 +139,7 @@ impl Drop for Capture<'_> {
         let kept = ids
             .into_iter()
             .filter(|&id| self.host.catalog.is_referenced(id).unwrap_or(false));
-        kept.for_each(|id| snapshotter::later(self.host, Chore::Hash(id)));
+        kept.for_each(|id| snapshotter::run_in_background(self.host, BackgroundJob::Hash(id)));
     }
 }
 

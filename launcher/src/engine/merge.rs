@@ -11,7 +11,7 @@ use snapblk_cache::layer::{self, State};
 use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::space::residency::Residency;
 use snapblk_cache::{Code, Result};
-use snapblk_snapshotter::jobs::protocol::Chore;
+use snapblk_snapshotter::jobs::BackgroundJob;
 
 use super::{snapshotter, stack, transfer};
 use crate::engine::host::{Host, Site};
@@ -53,7 +53,7 @@ fn shorten(
         let start = start.ok_or_else(|| Code::Busy.error("the disk was reverted meanwhile"))?;
         disk.regroup(|layers| drop(layers.splice(start..start + run.len(), [merged.id()])));
         host.catalog.edit(|edit| edit.update(&disk))?;
-        snapshotter::later(host, Chore::Hash(merged.id()));
+        snapshotter::run_in_background(host, BackgroundJob::Hash(merged.id()));
         stack::settle(host, &disk)
     })?;
     stack::tidy(host, &run);

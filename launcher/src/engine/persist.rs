@@ -14,7 +14,7 @@ use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::model::persistence::{self, Event, Persistence, Policy, Standing};
 use snapblk_cache::space::safety::{Safety, Stored};
 use snapblk_cache::{Code, Error, Result};
-use snapblk_snapshotter::jobs::protocol::{self, Job, Publication, Pushed, Succession};
+use snapblk_snapshotter::jobs::{self, Push, Pushed, Succession};
 
 use super::restore::{self, Base};
 use super::revert::{self, Target};
@@ -25,8 +25,8 @@ pub fn milliseconds(time: Duration) -> u64 {
     time.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
-pub fn standing(host: &Host, name: &Name) -> Result<protocol::NameStatus> {
-    snapshotter::run(host, Job::Standing { name: name.clone() }, None)
+pub fn standing(host: &Host, name: &Name) -> Result<jobs::NameStatus> {
+    snapshotter::run(host, jobs::LookUp { name: name.clone() })
 }
 
 /// Pushes what a disk holds now: under `other_name`, or else as the next generation of its own.
@@ -282,14 +282,13 @@ fn publish(
     );
     snapshotter::run(
         host,
-        Job::Push(Publication {
+        Push {
             snapshot,
             name,
             succession,
             writer,
             keep,
-        }),
-        None,
+        },
     )
 }
 
@@ -371,7 +370,7 @@ pub fn catch_up(host: &Host, disk: Entry) -> Result<Entry> {
     }
     drop((access, editing));
     let host = &host.at_store(&known.store)?;
-    let newer = |standing: protocol::NameStatus| {
+    let newer = |standing: jobs::NameStatus| {
         let is_newer = standing
             .newest
             .is_some_and(|newest| newest.generation > Some(known.generation));

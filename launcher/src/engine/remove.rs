@@ -15,7 +15,7 @@ use snapblk_cache::model::persistence::Standing;
 use snapblk_cache::space::safety::{Safety, Stored};
 use snapblk_cache::space::sweep;
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::jobs::protocol::{Job, Selection};
+use snapblk_snapshotter::jobs::{self, Selection};
 
 use super::{restore, snapshotter};
 use crate::engine::host::Host;
@@ -46,7 +46,7 @@ struct Loss {
 
 /// A store's space is freed by `gc --remote`, not here.
 pub fn from_store(host: &Host, selection: Selection, dry_run: bool) -> Result<Removed> {
-    let removed = snapshotter::run(host, Job::Remove { selection, dry_run }, None)?;
+    let removed = snapshotter::run(host, jobs::Remove { selection, dry_run })?;
     Ok(Removed {
         removed,
         freed_bytes: 0,

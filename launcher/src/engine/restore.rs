@@ -9,7 +9,7 @@ use snapblk_cache::layer::{Layer, State};
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::space::residency::Residency;
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::jobs::protocol::{Job, Restored};
+use snapblk_snapshotter::jobs::{self, Restored};
 
 use super::{persist, snapshotter};
 use crate::engine::host::Host;
@@ -57,10 +57,9 @@ impl Base {
         }
         let (restored, _locks) = snapshotter::run_locking(
             host,
-            Job::Restore {
+            jobs::Restore {
                 reference: reference.clone(),
             },
-            None,
         )
         .context(|| format!("cannot get \"{reference}\" from the store"))?;
         let Restored {
@@ -174,10 +173,9 @@ pub fn lock_current(host: &Host, entry: Entry) -> Result<(Entry, Vec<Layer>)> {
 fn resume(host: &Host, record: &Record) -> Result<Vec<File>> {
     snapshotter::run_locking(
         host,
-        Job::Resume {
+        jobs::Resume {
             record: record.clone(),
         },
-        None,
     )
     .map(|((), locks)| locks)
 }

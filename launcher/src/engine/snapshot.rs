@@ -11,7 +11,7 @@ use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::model::persistence::{Event, Standing};
 use snapblk_cache::{Context, Result};
-use snapblk_snapshotter::jobs::protocol::{Marks, Pushed};
+use snapblk_snapshotter::jobs::{Annotations, Pushed};
 
 use super::memory::{self, Captured};
 use super::{restore, stack, transfer};
@@ -33,18 +33,18 @@ pub fn snapshot(
     host: &Host,
     disk: &Reference,
     name: &Name,
-    marks: &Marks,
+    annotations: &Annotations,
     vm_files: Option<(PathBuf, PathBuf)>,
     push: bool,
 ) -> Result<Taken> {
     let take = || {
         let mut taking = Taking::begin(host, host.get(disk, Kind::Disk)?.record.id, name)?;
         let Some((memory, state)) = vm_files else {
-            return taking.disk_alone(marks);
+            return taking.disk_alone(annotations);
         };
         let captured = memory::from_files(host, &taking.disk, &memory, &state)?;
         let changed_bytes = taking.cut()?;
-        taking.finish(marks, captured, changed_bytes)
+        taking.finish(annotations, captured, changed_bytes)
     };
     then_push(
         host,
@@ -99,14 +99,14 @@ impl<'a> Taking<'a> {
         })
     }
 
-    fn disk_alone(mut self, marks: &Marks) -> Result<Taken> {
+    fn disk_alone(mut self, annotations: &Annotations) -> Result<Taken> {
         let (host, name, size_bytes) = (self.host, self.name, self.disk.size_bytes);
         stack::swap_overlay(
             host,
             &mut self.disk,
             size_bytes,
             |edit, disk, changed_bytes| {
-                let entry = add(host, edit, disk, name, marks, None)?;
+                let entry = add(host, edit, disk, name, annotations, None)?;
                 Ok(Taken {
                     entry,
                     changed_bytes,
@@ -125,7 +125,7 @@ impl<'a> Taking<'a> {
     /// Names what was cut, with the VM of that instant. The disk gets the VM too, to resume or to build on.
     pub fn finish(
         mut self,
-        marks: &Marks,
+        annotations: &Annotations,
         captured: Captured<'_>,
         changed_bytes: u64,
     ) -> Result<Taken> {
@@ -145,7 +145,14 @@ impl<'a> Taking<'a> {
         };
         self.disk.vm = Some(vm.clone());
         let entry = self.host.catalog.edit(|edit| {
-            let entry = add(self.host, edit, &mut self.disk, self.name, marks, Some(vm))?;
+            let entry = add(
+                self.host,
+                edit,
+                &mut self.disk,
+                self.name,
+                annotations,
+                Some(vm),
+            )?;
             edit.update(&self.disk)
                 .and_then(|()| edit.apply(self.disk.id, Event::MayChange))
                 .map(|()| entry)
@@ -166,7 +173,7 @@ fn add(
     edit: &Edit<'_>,
     disk: &mut Record,
     name: &Name,
-    marks: &Marks,
+    annotations: &Annotations,
     vm: Option<Vm>,
 ) -> Result<Entry> {
     let layers = disk.fixed_layers().to_vec();
@@ -175,7 +182,7 @@ fn add(
         ..Record::new(Kind::Snapshot, disk.size_bytes, disk.parent, layers)
     };
     snapshot.details.image.clone_from(&disk.details.image);
-    marks.apply(&mut snapshot);
+    annotations.apply(&mut snapshot);
     inherit_hints(host, &snapshot, disk.id);
     disk.parent = Some(snapshot.id);
     edit.add(name, &snapshot)

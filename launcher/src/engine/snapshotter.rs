@@ -13,7 +13,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::de::DeserializeOwned;
 use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::jobs::protocol::{Chore, Event, Job, Order};
+use snapblk_snapshotter::jobs::{BackgroundJob, Event, Job, Order, Request};
 
 use crate::engine::host::{self, Host};
 use crate::sys;
@@ -24,17 +24,27 @@ const SPINNER: &str = "{msg} {spinner} {elapsed}";
 
 static CHORES: Mutex<Vec<JoinHandle<()>>> = Mutex::new(Vec::new());
 
-/// `stream` is the job's input or output, where that is ours and not a file.
-pub fn run<T: DeserializeOwned>(
-    host: &Host,
-    job: Job,
-    stream: Option<BorrowedFd<'_>>,
-) -> Result<T> {
-    run_locking(host, job, stream).map(|(result, _)| result)
+/// Runs a job, and waits for its result.
+pub fn run<R: Request>(host: &Host, request: R) -> Result<R::Output> {
+    run_with_stream(host, request, None)
 }
 
-/// Also returns the locks that the job has taken for us.
-pub fn run_locking<T: DeserializeOwned>(
+/// Like [`run`]. `stream` is the job's input or output, where that is our own and not a file.
+pub fn run_with_stream<R: Request>(
+    host: &Host,
+    request: R,
+    stream: Option<BorrowedFd<'_>>,
+) -> Result<R::Output> {
+    let (output, _locks) = call(host, request.into_job(), stream)?;
+    Ok(output)
+}
+
+/// Like [`run`], but also returns the locks that the job has taken for us.
+pub fn run_locking<R: Request>(host: &Host, request: R) -> Result<(R::Output, Vec<File>)> {
+    call(host, request.into_job(), None)
+}
+
+fn call<T: DeserializeOwned>(
     host: &Host,
     job: Job,
     stream: Option<BorrowedFd<'_>>,
@@ -55,10 +65,7 @@ pub fn run_locking<T: DeserializeOwned>(
             Event::Done(result) => {
                 // It may go on to sync what it has fetched.
                 std::thread::spawn(move || child.wait());
-                return Ok((
-                    serde_json::from_value(result?).map_err(std::io::Error::from)?,
-                    locks,
-                ));
+                return Ok((result?, locks));
             }
         }
     }
@@ -66,16 +73,16 @@ pub fn run_locking<T: DeserializeOwned>(
 }
 
 /// Has a chore done in the background. Hashing and copying run only when the host has nothing better to do.
-pub fn later(host: &Host, chore: Chore) {
+pub fn run_in_background(host: &Host, chore: BackgroundJob) {
     #[cfg(test)]
     if crate::simulation::is_running() {
         return drop(crate::simulation::perform::<()>(order(
             host,
-            Job::Chore(chore),
+            Job::Background(chore),
         )));
     }
-    let is_heavy = matches!(chore, Chore::Hash(_) | Chore::CopyMemory(_));
-    if let Ok((mut child, _)) = start(host, Job::Chore(chore), None, Stdio::null()) {
+    let is_heavy = matches!(chore, BackgroundJob::Hash(_) | BackgroundJob::CopyMemory(_));
+    if let Ok((mut child, _)) = start(host, Job::Background(chore), None, Stdio::null()) {
         if is_heavy {
             sys::make_idle(&child);
         }
@@ -89,7 +96,7 @@ pub fn later(host: &Host, chore: Chore) {
 }
 
 /// Waits for the chores that this process has started, but for the heavy ones, which a later command makes up for.
-pub fn finish_chores() {
+pub fn finish_background_jobs() {
     CHORES
         .lock()
         .expect("no holder panics")
@@ -100,7 +107,7 @@ pub fn finish_chores() {
 /// Has the holds dropped that nothing needs any more, if this host has any.
 pub fn release_holds_later(host: &Host) {
     if host.catalog.holds().is_ok_and(|holds| !holds.is_empty()) {
-        later(host, Chore::ReleaseHolds);
+        run_in_background(host, BackgroundJob::ReleaseHolds);
     }
 }
 

@@ -9,7 +9,7 @@ use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::model::limits::MAX_LAYERS;
 use snapblk_cache::space::{renewal, sweep};
 use snapblk_cache::{Code, Result};
-use snapblk_snapshotter::jobs::protocol::Chore;
+use snapblk_snapshotter::jobs::BackgroundJob;
 
 use super::{merge, snapshotter};
 use crate::engine::host::Host;
@@ -68,7 +68,7 @@ pub fn swap_overlay<T>(
         finish(edit, disk, changed_bytes).and_then(|value| edit.update(disk).map(|()| value))
     })?;
     if changed_bytes > 0 {
-        snapshotter::later(host, Chore::Hash(swapped_out));
+        snapshotter::run_in_background(host, BackgroundJob::Hash(swapped_out));
     } else if settle(host, disk).is_ok() {
         tidy(host, &empty);
     }

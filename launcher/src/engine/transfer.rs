@@ -14,8 +14,8 @@ use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::jobs::protocol::{
-    Copied, Format, Job, Marks, Publication, Pulled, Pushed, Succession, Verified,
+use snapblk_snapshotter::jobs::{
+    self, Annotations, Copied, Format, Pulled, Push, Pushed, Succession, Verified,
 };
 
 use super::restore::{self, Base};
@@ -28,7 +28,7 @@ pub fn import(
     name: Name,
     size_bytes: Option<u64>,
     format: Option<Format>,
-    marks: Marks,
+    annotations: Annotations,
 ) -> Result<Copied> {
     let stdin = io::stdin();
     let is_stdin = source == "-" || source == "/dev/stdin";
@@ -42,14 +42,14 @@ pub fn import(
     } else {
         source
     };
-    snapshotter::run(
+    snapshotter::run_with_stream(
         host,
-        Job::Import {
+        jobs::Import {
             source,
             name,
             size_bytes,
             format,
-            marks,
+            annotations,
         },
         is_stdin.then(|| stdin.as_fd()),
     )
@@ -94,13 +94,13 @@ pub fn export(
         || find_or_pull(host, snapshot),
         |base| Ok(base.entry.clone()),
     )?;
-    let job = Job::Export {
+    let job = jobs::Export {
         part: part_of(&snapshot, part)?,
         snapshot,
         target,
         format,
     };
-    let exported = snapshotter::run(host, job, to_stdout.then(|| stdout.as_fd()));
+    let exported = snapshotter::run_with_stream(host, job, to_stdout.then(|| stdout.as_fd()));
     base.map(drop)
         .inspect(|()| snapshotter::release_holds_later(host));
     exported
@@ -129,14 +129,13 @@ pub fn push(host: &Host, reference: &Reference, name: Option<Name>) -> Result<Pu
         let name = name.unwrap_or_else(|| snapshot.name.clone());
         snapshotter::run(
             host,
-            Job::Push(Publication {
+            Push {
                 snapshot,
                 name,
                 succession,
                 writer: None,
                 keep: None,
-            }),
-            None,
+            },
         )
     };
     push().context(|| format!("cannot push \"{reference}\""))
@@ -175,27 +174,26 @@ pub fn push_owed(host: &Host) -> Result<AllPushed> {
 pub fn pull(host: &Host, snapshot: &Reference) -> Result<Pulled> {
     snapshotter::run(
         host,
-        Job::Pull {
+        jobs::Pull {
             reference: snapshot.clone(),
         },
-        None,
     )
     .context(|| format!("cannot pull \"{snapshot}\""))
 }
 
 pub fn verify(host: &Host, name: &Reference, remote: bool) -> Result<Verified> {
-    let (job, _layers) = if remote {
-        (
-            Job::VerifyRemote {
+    let verified = if remote {
+        snapshotter::run(
+            host,
+            jobs::VerifyRemote {
                 reference: name.clone(),
             },
-            Vec::new(),
         )
     } else {
-        let (entry, layers) = restore::lock_current(host, restore::get_here(host, name)?)?;
-        (Job::Verify { entry }, layers)
+        let (entry, _layers) = restore::lock_current(host, restore::get_here(host, name)?)?;
+        snapshotter::run(host, jobs::Verify { entry })
     };
-    snapshotter::run(host, job, None).context(|| format!("\"{name}\" fails verification"))
+    verified.context(|| format!("\"{name}\" fails verification"))
 }
 
 /// A snapshot on this host, or else from the store.
@@ -204,10 +202,9 @@ pub fn find_or_pull(host: &Host, snapshot: &Reference) -> Result<Entry> {
         Some(entry) => entry.expect(Kind::Snapshot),
         None => snapshotter::run(
             host,
-            Job::Pull {
+            jobs::Pull {
                 reference: snapshot.clone(),
             },
-            None,
         )
         .map(|pulled: Pulled| pulled.entry)
         .context(|| format!("cannot get \"{snapshot}\", which is not on this host")),
@@ -228,9 +225,8 @@ pub fn open(host: &Host, layers: &[LayerId]) -> Result<Stack> {
 pub fn mend(host: &Host, layers: &[LayerId]) -> Result<()> {
     snapshotter::run(
         host,
-        Job::Mend {
+        jobs::FetchMissing {
             layers: layers.into(),
         },
-        None,
     )
 }

@@ -17,7 +17,7 @@ use snapblk_cache::model::name::Reference;
 use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::space::renewal;
 use snapblk_cache::{Code, Error, Result};
-use snapblk_snapshotter::jobs::protocol::{Marks, Pushed, Selection};
+use snapblk_snapshotter::jobs::{Annotations, Pushed, Selection};
 
 use super::observe::{Contents, Observer};
 use super::process::{self, Reporter};
@@ -156,12 +156,12 @@ impl Command {
             }
             Self::Live(life) => life.run(host, paths.observer(), reporter)?,
             Self::Snapshot { disk, name } => {
-                let marks = Marks::default();
+                let annotations = Annotations::default();
                 let taken = engine::snapshot::snapshot(
                     host,
                     &disk.parse()?,
                     &name.parse()?,
-                    &marks,
+                    &annotations,
                     None,
                     false,
                 )?;

@@ -17,7 +17,7 @@ use rustix::process::{Pid, WaitOptions, waitpid};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use snapblk_cache::Result;
-use snapblk_snapshotter::jobs::protocol::Order;
+use snapblk_snapshotter::jobs::Order;
 use snapblk_snapshotter::simulation::{self, Fate};
 
 /// An object that has this mode is archived. Writing it again gives it the usual one.

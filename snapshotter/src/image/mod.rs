@@ -35,7 +35,7 @@ use self::detect::Holds;
 use self::stream::{Counted, Slice};
 use self::tree::Tree;
 use crate::jobs::process::Work;
-use crate::jobs::protocol::{Copied, Format, Marks};
+use crate::jobs::{Annotations, Copied, Format};
 use crate::transfer::download::{self, Download, Object};
 use crate::transfer::verify;
 use crate::vhs::{FOOTER_BYTES, Index, MAX_INDEX_BYTES};
@@ -62,7 +62,7 @@ pub fn import(
     name: &Name,
     size_bytes: Option<u64>,
     format: Option<Format>,
-    marks: &Marks,
+    annotations: &Annotations,
 ) -> Result<Copied> {
     work.catalog.check_free(name)?;
     let Imported {
@@ -73,7 +73,7 @@ pub fn import(
         .context(|| format!("cannot import {}", source.display()))?;
     let mut record = Record::new(Kind::Snapshot, size_bytes, None, vec![layer.id()]);
     record.details.image = image;
-    marks.apply(&mut record);
+    annotations.apply(&mut record);
     let entry = work.catalog.edit(|edit| edit.add(name, &record))?;
     Ok(Copied {
         entry,

@@ -1,4 +1,6 @@
 //! The snapshotter's entry point: what a command may ask of it, and the process that does it.
 
 pub(crate) mod process;
-pub mod protocol;
+mod protocol;
+
+pub use self::protocol::*;

@@ -15,8 +15,8 @@ use snapblk_cache::model::id::LayerId;
 use snapblk_cache::space::sweep;
 use snapblk_cache::{Code, Result};
 
+use super::protocol::{self, BackgroundJob, Event, Job, NameStatus, Order};
 use crate::image;
-use crate::jobs::protocol::{Chore, Event, Job, NameStatus, Order};
 use crate::repository::{collect, hold, identity, names, probe, remove};
 use crate::store::{Store, Stores};
 use crate::transfer::{adopt, eviction, export, hints, pull, push, restore, verify};
@@ -49,7 +49,7 @@ impl Progress {
         let (channel, done, _) = &mut *self.state.lock().expect("no reporter panics");
         *done = 0;
         if let Some(channel) = channel {
-            let _ = channel.send(&Event::Stage(name.into(), total_bytes));
+            let _ = channel.send(&Event::<()>::Stage(name.into(), total_bytes));
         }
     }
 
@@ -62,7 +62,7 @@ impl Progress {
             .filter(|_| reported.elapsed() >= REPORT_PERIOD)
         {
             *reported = Instant::now();
-            let _ = channel.send(&Event::Progress(*done));
+            let _ = channel.send(&Event::<()>::Progress(*done));
         }
         if self.abandoned.load(Ordering::Relaxed) {
             Err(Code::Failed.error("interrupted"))
@@ -105,7 +105,7 @@ pub fn run() -> Result<()> {
     };
     let progress = Progress::to(Some(Channel(channel.0.try_clone()?)));
     let answered = Arc::new(AtomicBool::new(false));
-    if !matches!(job, Job::Chore(_)) {
+    if !matches!(job, Job::Background(_)) {
         watch(
             Channel(channel.0.try_clone()?),
             Arc::clone(&progress.abandoned),
@@ -143,7 +143,7 @@ pub fn perform(
     progress: &Progress,
     answer: impl FnOnce(Result<serde_json::Value>, Vec<OwnedFd>) -> Result<()>,
 ) -> Result<()> {
-    if let Job::Chore(chore) = job {
+    if let Job::Background(chore) = job {
         return do_chore(root, &stores, progress, chore);
     }
     let catalog = match Catalog::open(root) {
@@ -161,7 +161,7 @@ pub fn perform(
         litter,
         handed,
     };
-    let grows_cache = matches!(job, Job::Import { .. } | Job::Push(_));
+    let grows_cache = matches!(job, Job::Import(_) | Job::Push(_));
     let result = dispatch(&mut work, job, stream);
     work.locked.clear();
     if result.is_err() {
@@ -213,12 +213,16 @@ impl Work<'_> {
     }
 }
 
-fn do_chore(root: &Root, stores: &Stores, progress: &Progress, chore: Chore) -> Result<()> {
+fn do_chore(root: &Root, stores: &Stores, progress: &Progress, chore: BackgroundJob) -> Result<()> {
     match chore {
-        Chore::Hash(layer) => verify::hash(root, layer, 1, progress).map(drop),
-        Chore::CopyMemory(memory) => eviction::copy_memory(&Catalog::open(root)?, stores, &memory),
-        Chore::ShareHints(snapshot) => hints::share(&Catalog::open(root)?, stores, snapshot),
-        Chore::ReleaseHolds => {
+        BackgroundJob::Hash(layer) => verify::hash(root, layer, 1, progress).map(drop),
+        BackgroundJob::CopyMemory(memory) => {
+            eviction::copy_memory(&Catalog::open(root)?, stores, &memory)
+        }
+        BackgroundJob::ShareHints(snapshot) => {
+            hints::share(&Catalog::open(root)?, stores, snapshot)
+        }
+        BackgroundJob::ReleaseHolds => {
             let catalog = Catalog::open(root)?;
             let released = hold::release(&catalog, stores);
             hold::renew(&catalog, stores).and(released)
@@ -228,27 +232,27 @@ fn do_chore(root: &Root, stores: &Stores, progress: &Progress, chore: Chore) -> 
 
 fn dispatch(work: &mut Work<'_>, job: Job, stream: Option<File>) -> Result<serde_json::Value> {
     match job {
-        Job::Import {
+        Job::Import(protocol::Import {
             source,
             name,
             size_bytes,
             format,
-            marks,
-        } => to_json(image::import(
+            annotations,
+        }) => to_json(image::import(
             work,
             source.as_ref(),
             stream,
             &name,
             size_bytes,
             format,
-            &marks,
+            &annotations,
         )?),
-        Job::Export {
+        Job::Export(protocol::Export {
             snapshot,
             part,
             target,
             format,
-        } => to_json(export::export(
+        }) => to_json(export::export(
             work,
             snapshot,
             &part,
@@ -257,10 +261,12 @@ fn dispatch(work: &mut Work<'_>, job: Job, stream: Option<File>) -> Result<serde
             format,
         )?),
         Job::Push(publication) => to_json(push::push(work, &publication)?),
-        Job::Pull { reference } => to_json(pull::pull(work, &reference)?),
-        Job::Restore { reference } => to_json(restore::restore(work, &reference)?),
-        Job::Resume { record } => to_json(restore::resume(work, &record)?),
-        Job::Standing { name } => {
+        Job::Pull(protocol::Pull { reference }) => to_json(pull::pull(work, &reference)?),
+        Job::Restore(protocol::Restore { reference }) => {
+            to_json(restore::restore(work, &reference)?)
+        }
+        Job::Resume(protocol::Resume { record }) => to_json(restore::resume(work, &record)?),
+        Job::LookUp(protocol::LookUp { name }) => {
             let store = &*work.store()?;
             let names::Newest {
                 manifest,
@@ -271,31 +277,35 @@ fn dispatch(work: &mut Work<'_>, job: Job, stream: Option<File>) -> Result<serde
                 last_generation,
             })
         }
-        Job::Mend { layers } => to_json(pull::mend(work, &layers)?),
-        Job::Verify { entry } => to_json(verify::verify(work, entry)?),
-        Job::VerifyRemote { reference } => to_json(verify::verify_remote(work, &reference)?),
-        Job::List { prefix } => {
+        Job::FetchMissing(protocol::FetchMissing { layers }) => to_json(pull::mend(work, &layers)?),
+        Job::Verify(protocol::Verify { entry }) => to_json(verify::verify(work, entry)?),
+        Job::VerifyRemote(protocol::VerifyRemote { reference }) => {
+            to_json(verify::verify_remote(work, &reference)?)
+        }
+        Job::List(protocol::List { prefix }) => {
             let store = &*work.store()?;
             to_json(identity::confirm_beside(&work.catalog, store, || {
                 names::describe(store, &prefix)
             })?)
         }
-        Job::Remove { selection, dry_run } => to_json(remove::remove(work, &selection, dry_run)?),
-        Job::Collect {
+        Job::Remove(protocol::Remove { selection, dry_run }) => {
+            to_json(remove::remove(work, &selection, dry_run)?)
+        }
+        Job::Collect(protocol::Collect {
             grace,
             drop_holds,
             dry_run,
-        } => to_json(collect::collect(work, grace, &drop_holds, dry_run)?),
-        Job::Prune { max_bytes } => to_json(eviction::prune(
+        }) => to_json(collect::collect(work, grace, &drop_holds, dry_run)?),
+        Job::Prune(protocol::Prune { max_bytes }) => to_json(eviction::prune(
             &work.catalog,
             &work.stores,
             max_bytes,
             work.progress,
         )?),
         Job::MakeRoom => to_json(eviction::make_room(&work.catalog, &work.stores, 0).map(drop)?),
-        Job::Adopt { dry_run } => to_json(adopt::adopt(work, dry_run)?),
+        Job::Adopt(protocol::Adopt { dry_run }) => to_json(adopt::adopt(work, dry_run)?),
         Job::Probe => to_json(probe::probe(&work.catalog, &*work.store()?)?),
-        Job::Chore(_) => unreachable!("nobody waits for a chore's answer"),
+        Job::Background(_) => unreachable!("nobody waits for a chore's answer"),
     }
 }
 

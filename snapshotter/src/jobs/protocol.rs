@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::time::Duration;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::{Entry, Layered, Record};
 use snapblk_cache::host::root::Root;
 use snapblk_cache::model::id::{HoldId, LayerId, RecordId};
 use snapblk_cache::model::name::{Name, Reference};
+use snapblk_cache::space::evict::Evicted;
 
 /// The one message to a snapshotter. The caller's input or output may come with it, as a descriptor.
 #[derive(Debug, Serialize, Deserialize)]
@@ -23,66 +25,308 @@ pub struct Order {
     pub job: Job,
 }
 
-/// One piece of work, and the type of its result.
+/// A job that a command waits for.
+pub trait Request {
+    /// What the job gives when it succeeds.
+    type Output: Serialize + DeserializeOwned;
+
+    /// Wraps it for sending.
+    fn into_job(self) -> Job;
+}
+
+/// Any job, as it is sent. Servers of earlier releases start today's snapshotter, so the names on the wire are fixed.
 #[derive(Debug, Serialize, Deserialize)]
-#[expect(missing_docs, reason = "the fields are the command line's arguments")]
+#[expect(missing_docs, reason = "each variant has a type of the same name")]
 pub enum Job {
-    /// Gives [`Copied`].
-    Import {
-        source: OsString,
-        name: Name,
-        size_bytes: Option<u64>,
-        format: Option<Format>,
-        marks: Marks,
-    },
-    /// Gives [`Copied`].
-    Export {
-        snapshot: Entry,
-        part: Layered,
-        target: OsString,
-        format: Format,
-    },
-    /// Gives [`Pushed`].
-    Push(Publication),
-    /// Gives [`Pulled`].
-    Pull { reference: Reference },
-    /// Makes a snapshot in the store ready to be served lazily. Gives [`Restored`], with locks to keep.
-    Restore { reference: Reference },
-    /// The same for a disk or a snapshot that this host knows. Gives only the locks.
-    Resume { record: Record },
-    /// Gives [`NameStatus`].
-    Standing { name: Name },
-    /// Fetches those of the layers that are incomplete or damaged here. Gives nothing.
-    Mend { layers: Vec<LayerId> },
-    /// Gives [`Verified`].
-    Verify { entry: Entry },
-    /// Gives [`Verified`], of a snapshot in the store.
-    VerifyRemote { reference: Reference },
-    /// Gives the store's generations, as an [`Inventory`].
-    List { prefix: String },
-    /// Gives the generations that went from the store, as a list of [`Entry`].
-    Remove { selection: Selection, dry_run: bool },
-    /// Gives [`Collected`].
-    Collect {
-        grace: Duration,
-        drop_holds: Vec<HoldId>,
-        dry_run: bool,
-    },
-    /// Evicts until at most so much is left. Gives [`snapblk_cache::space::evict::Evicted`].
-    Prune { max_bytes: u64 },
-    /// Evicts until the cache fits its budget. Gives nothing.
+    Import(Import),
+    Export(Export),
+    Push(Push),
+    Pull(Pull),
+    Restore(Restore),
+    Resume(Resume),
+    #[serde(rename = "Standing")]
+    LookUp(LookUp),
+    #[serde(rename = "Mend")]
+    FetchMissing(FetchMissing),
+    Verify(Verify),
+    VerifyRemote(VerifyRemote),
+    List(List),
+    Remove(Remove),
+    Collect(Collect),
+    Prune(Prune),
     MakeRoom,
-    /// Gives [`Adopted`].
-    Adopt { dry_run: bool },
-    /// Gives [`Probed`].
+    Adopt(Adopt),
     Probe,
-    /// Work that nobody waits for.
-    Chore(Chore),
+    #[serde(rename = "Chore")]
+    Background(BackgroundJob),
+}
+
+/// Makes a snapshot from a disk image, a folder, a tar or a container image.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Import {
+    /// A path, or the name of an image.
+    pub source: OsString,
+    /// The new snapshot.
+    pub name: Name,
+    /// The size of the disk, if the user chose one.
+    pub size_bytes: Option<u64>,
+    /// The source's format, if the user named it.
+    pub format: Option<Format>,
+    /// The snapshot's labels and lifetime.
+    #[serde(rename = "marks")]
+    pub annotations: Annotations,
+}
+
+impl Request for Import {
+    type Output = Copied;
+
+    fn into_job(self) -> Job {
+        Job::Import(self)
+    }
+}
+
+/// Writes one part of a snapshot to a file.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Export {
+    /// The snapshot.
+    pub snapshot: Entry,
+    /// Its disk, its memory or its VM state.
+    pub part: Layered,
+    /// The file.
+    pub target: OsString,
+    /// The file's format.
+    pub format: Format,
+}
+
+impl Request for Export {
+    type Output = Copied;
+
+    fn into_job(self) -> Job {
+        Job::Export(self)
+    }
+}
+
+impl Request for Push {
+    type Output = Pushed;
+
+    fn into_job(self) -> Job {
+        Job::Push(self)
+    }
+}
+
+/// Downloads all of a generation.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Pull {
+    /// The generation.
+    pub reference: Reference,
+}
+
+impl Request for Pull {
+    type Output = Pulled;
+
+    fn into_job(self) -> Job {
+        Job::Pull(self)
+    }
+}
+
+/// Makes a generation ready to be served lazily. Its result comes with locks to keep.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Restore {
+    /// The generation.
+    pub reference: Reference,
+}
+
+impl Request for Restore {
+    type Output = Restored;
+
+    fn into_job(self) -> Job {
+        Job::Restore(self)
+    }
+}
+
+/// Makes a disk or a snapshot of this host ready to be served lazily. It gives only the locks to keep.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Resume {
+    /// The disk or the snapshot.
+    pub record: Record,
+}
+
+impl Request for Resume {
+    type Output = ();
+
+    fn into_job(self) -> Job {
+        Job::Resume(self)
+    }
+}
+
+/// Finds the newest generation of a name.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LookUp {
+    /// The name.
+    pub name: Name,
+}
+
+impl Request for LookUp {
+    type Output = NameStatus;
+
+    fn into_job(self) -> Job {
+        Job::LookUp(self)
+    }
+}
+
+/// Downloads the layers that are incomplete or damaged on this host.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FetchMissing {
+    /// The layers to check.
+    pub layers: Vec<LayerId>,
+}
+
+impl Request for FetchMissing {
+    type Output = ();
+
+    fn into_job(self) -> Job {
+        Job::FetchMissing(self)
+    }
+}
+
+/// Checks this host's layers against their hashes.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Verify {
+    /// The disk or the snapshot.
+    pub entry: Entry,
+}
+
+impl Request for Verify {
+    type Output = Verified;
+
+    fn into_job(self) -> Job {
+        Job::Verify(self)
+    }
+}
+
+/// Checks a generation's objects against their hashes.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct VerifyRemote {
+    /// The generation.
+    pub reference: Reference,
+}
+
+impl Request for VerifyRemote {
+    type Output = Verified;
+
+    fn into_job(self) -> Job {
+        Job::VerifyRemote(self)
+    }
+}
+
+/// Lists the store's generations.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct List {
+    /// What their names start with.
+    pub prefix: String,
+}
+
+impl Request for List {
+    type Output = Inventory;
+
+    fn into_job(self) -> Job {
+        Job::List(self)
+    }
+}
+
+/// Removes generations from the store, and gives those that went.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Remove {
+    /// What to remove.
+    pub selection: Selection,
+    /// Whether to only report.
+    pub dry_run: bool,
+}
+
+impl Request for Remove {
+    type Output = Vec<Entry>;
+
+    fn into_job(self) -> Job {
+        Job::Remove(self)
+    }
+}
+
+/// Collects the store's garbage.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Collect {
+    /// How long an object must have been unused.
+    pub grace: Duration,
+    /// Holds of dead hosts, to delete first.
+    pub drop_holds: Vec<HoldId>,
+    /// Whether to only report.
+    pub dry_run: bool,
+}
+
+impl Request for Collect {
+    type Output = Collected;
+
+    fn into_job(self) -> Job {
+        Job::Collect(self)
+    }
+}
+
+/// Evicts layers until the cache is no larger than a given size.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Prune {
+    /// That size.
+    pub max_bytes: u64,
+}
+
+impl Request for Prune {
+    type Output = Evicted;
+
+    fn into_job(self) -> Job {
+        Job::Prune(self)
+    }
+}
+
+/// Evicts layers until the cache fits its budget.
+#[derive(Debug)]
+pub struct MakeRoom;
+
+impl Request for MakeRoom {
+    type Output = ();
+
+    fn into_job(self) -> Job {
+        Job::MakeRoom
+    }
+}
+
+/// Accepts the store that is now at the store's URL.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Adopt {
+    /// Whether to only report.
+    pub dry_run: bool,
+}
+
+impl Request for Adopt {
+    type Output = Adopted;
+
+    fn into_job(self) -> Job {
+        Job::Adopt(self)
+    }
+}
+
+/// Tests what the store allows.
+#[derive(Debug)]
+pub struct Probe;
+
+impl Request for Probe {
+    type Output = Probed;
+
+    fn into_job(self) -> Job {
+        Job::Probe
+    }
 }
 
 /// Work that goes on after its command has ended. If it fails, a later command makes up for it.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Chore {
+pub enum BackgroundJob {
     /// Hashes a new layer.
     Hash(LayerId),
     /// Copies memory that has several layers into one plain file.
@@ -95,14 +339,14 @@ pub enum Chore {
 
 /// What the user gives a new record, beside its name.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Marks {
+pub struct Annotations {
     /// Its labels.
     pub labels: BTreeMap<String, String>,
     /// How long it is to live.
     pub ttl: Option<Duration>,
 }
 
-impl Marks {
+impl Annotations {
     /// Adds them to a new record.
     pub fn apply(&self, record: &mut Record) {
         record.details.labels.extend(self.labels.clone());
@@ -112,7 +356,7 @@ impl Marks {
 
 /// What to push, and as what.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Publication {
+pub struct Push {
     /// The snapshot.
     pub snapshot: Entry,
     /// Its name in the store.
@@ -156,13 +400,13 @@ pub enum Format {
 
 /// From the snapshotter.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Event {
+pub enum Event<T> {
     /// A stage has begun. Its total is in bytes, and zero where it is not known.
     Stage(String, u64),
     /// How many bytes of the stage are done.
     Progress(u64),
     /// The last event.
-    Done(snapblk_cache::Result<serde_json::Value>),
+    Done(snapblk_cache::Result<T>),
 }
 
 /// The result of an import or an export.

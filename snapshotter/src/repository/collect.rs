@@ -15,7 +15,7 @@ use snapblk_cache::model::name::Name;
 use snapblk_cache::{Code, Context, Result};
 
 use crate::jobs::process::Work;
-use crate::jobs::protocol::{Collected, HoldReport, TurnedBack};
+use crate::jobs::{Collected, HoldReport, TurnedBack};
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::repository::marks::Mark;
 use crate::repository::{hold, identity, names, remove};

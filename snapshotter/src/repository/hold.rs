@@ -14,7 +14,7 @@ use snapblk_cache::model::id::{HoldId, LayerId};
 use snapblk_cache::space::safety::{Need, Safety};
 use snapblk_cache::{Code, Context, Error, Result};
 
-use crate::jobs::protocol::HoldReport;
+use crate::jobs::HoldReport;
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::repository::{identity, names};
 use crate::store::{Created, Store, Stores, keys};

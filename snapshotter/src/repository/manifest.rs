@@ -14,7 +14,7 @@ use snapblk_cache::model::limits::{
 use snapblk_cache::model::name::Name;
 use snapblk_cache::{Code, Result};
 
-use crate::jobs::protocol::Publication;
+use crate::jobs::Push;
 use crate::store::keys;
 use crate::vhs::MAX_INDEX_BYTES;
 
@@ -60,7 +60,7 @@ impl Parts {
 
 impl Manifest {
     /// `objects` has one for each of the snapshot's layers.
-    pub fn new(publication: &Publication, generation: u64, objects: &[StoredLayer]) -> Self {
+    pub fn new(publication: &Push, generation: u64, objects: &[StoredLayer]) -> Self {
         let snapshot = &publication.snapshot.record;
         let part = |part| {
             let Layered { size_bytes, layers } = snapshot.part(part)?;

@@ -8,7 +8,7 @@ use snapblk_cache::model::limits::MAX_GENERATION;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::{Code, Context, Result};
 
-use crate::jobs::protocol::{Inventory, StoredGeneration};
+use crate::jobs::{Inventory, StoredGeneration};
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::repository::manifest::{MAX_MANIFEST_BYTES, Manifest};
 use crate::store::{Listed, Store, keys};

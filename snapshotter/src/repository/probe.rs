@@ -4,7 +4,7 @@ use snapblk_cache::Result;
 use snapblk_cache::catalog::Catalog;
 use snapblk_cache::host::config::Config;
 
-use crate::jobs::protocol::Probed;
+use crate::jobs::Probed;
 use crate::repository::hold::{self, Held};
 use crate::repository::{identity, names};
 use crate::store::{Store, keys};

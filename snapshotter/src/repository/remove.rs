@@ -9,8 +9,8 @@ use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::space::safety::{Need, Safety, Stored};
 use snapblk_cache::{Code, Result};
 
+use crate::jobs::Selection;
 use crate::jobs::process::Work;
-use crate::jobs::protocol::Selection;
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::repository::manifest::Manifest;
 use crate::repository::{hold, identity, names};

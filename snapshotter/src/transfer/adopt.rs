@@ -8,8 +8,8 @@ use snapblk_cache::model::id::{LayerId, RecordId, StoreId};
 use snapblk_cache::model::persistence::{Event, Persistence, Standing};
 use snapblk_cache::{Code, Result};
 
+use crate::jobs::Adopted;
 use crate::jobs::process::Work;
-use crate::jobs::protocol::Adopted;
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::repository::manifest::Manifest;
 use crate::repository::names::{self, Slot};

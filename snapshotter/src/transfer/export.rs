@@ -13,7 +13,7 @@ use snapblk_cache::model::error::if_present;
 use snapblk_cache::{Code, Context, Result};
 
 use crate::jobs::process::{Progress, Work};
-use crate::jobs::protocol::{Copied, Format};
+use crate::jobs::{Copied, Format};
 use crate::transfer::pull;
 use crate::vhs;
 

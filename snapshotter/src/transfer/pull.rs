@@ -8,8 +8,8 @@ use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::{Code, Context, Result};
 
+use crate::jobs::Pulled;
 use crate::jobs::process::Work;
-use crate::jobs::protocol::Pulled;
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::repository::manifest::Manifest;
 use crate::repository::{identity, names};

@@ -6,7 +6,7 @@ use snapblk_cache::model::limits::MAX_GENERATION;
 use snapblk_cache::{Code, Context, Error, Result};
 
 use crate::jobs::process::Work;
-use crate::jobs::protocol::{Publication, Pushed, Succession};
+use crate::jobs::{Push, Pushed, Succession};
 use crate::parallel;
 use crate::repository::hold::{self, Held};
 use crate::repository::manifest::Manifest;
@@ -15,7 +15,7 @@ use crate::repository::{identity, objects, remove};
 use crate::store::{Store, keys};
 use crate::transfer::{hints, pull, sameness, upload};
 
-pub fn push(work: &mut Work<'_>, publication: &Publication) -> Result<Pushed> {
+pub fn push(work: &mut Work<'_>, publication: &Push) -> Result<Pushed> {
     let store = &*work.store()?;
     // Nothing may evict a layer between the look at the store and the upload.
     let layers = publication.snapshot.record.all_layers();
@@ -45,7 +45,7 @@ pub fn push(work: &mut Work<'_>, publication: &Publication) -> Result<Pushed> {
 fn repair_older(
     work: &mut Work<'_>,
     store: &dyn Store,
-    publication: &Publication,
+    publication: &Push,
     older: &Manifest,
 ) -> Result<Option<Vec<u64>>> {
     let record = &publication.snapshot.record;
@@ -66,7 +66,7 @@ fn repair_older(
 fn push_held(
     work: &mut Work<'_>,
     store: &dyn Store,
-    publication: &Publication,
+    publication: &Push,
     held: &Held,
     newest: Newest,
     earlier: Option<Manifest>,
@@ -99,7 +99,7 @@ fn push_held(
 fn finish(
     work: &mut Work<'_>,
     store: &dyn Store,
-    publication: &Publication,
+    publication: &Push,
     manifest: &Manifest,
     uploaded: &[u64],
 ) -> Result<Pushed> {
@@ -144,7 +144,7 @@ fn finish(
 fn publish(
     work: &Work<'_>,
     store: &dyn Store,
-    publication: &Publication,
+    publication: &Push,
     mut newest: Newest,
     layers: &[StoredLayer],
 ) -> Result<Manifest> {
@@ -187,10 +187,10 @@ fn attempt(store: &dyn Store, manifest: &Manifest) -> Attempt {
 fn check_may_follow(
     work: &Work<'_>,
     store: &dyn Store,
-    publication: &Publication,
+    publication: &Push,
     newest: &Newest,
 ) -> Result<()> {
-    let Publication {
+    let Push {
         snapshot,
         name,
         writer,
@@ -223,8 +223,8 @@ fn check_may_follow(
 
 /// The first release named the disk in its manifests. That does not show that the disk still has what it pushed, since
 /// its record may be an older one, so alone it lets no push replace a generation.
-fn is_ours_from_first_release(publication: &Publication, manifest: &Manifest) -> bool {
-    let Publication {
+fn is_ours_from_first_release(publication: &Push, manifest: &Manifest) -> bool {
+    let Push {
         snapshot,
         succession,
         writer,
@@ -243,13 +243,13 @@ fn is_ours_from_first_release(publication: &Publication, manifest: &Manifest) ->
 fn earlier_generation(
     work: &Work<'_>,
     store: &dyn Store,
-    Publication {
+    Push {
         snapshot,
         name,
         succession,
         writer,
         ..
-    }: &Publication,
+    }: &Push,
     newest: &Newest,
 ) -> Result<Option<Manifest>> {
     let (Some(last), record) = (&newest.manifest, &snapshot.record) else {

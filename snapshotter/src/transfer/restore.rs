@@ -13,8 +13,8 @@ use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::space::residency::Residency;
 use snapblk_cache::{Code, Result};
 
+use crate::jobs::Restored;
 use crate::jobs::process::{Progress, Work};
-use crate::jobs::protocol::Restored;
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::repository::manifest::Manifest;
 use crate::repository::names::{self, Slot};

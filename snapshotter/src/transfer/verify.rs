@@ -11,7 +11,7 @@ use snapblk_cache::space::safety::Safety;
 use snapblk_cache::{Code, Context, Error, Result};
 
 use crate::jobs::process::{Progress, Work};
-use crate::jobs::protocol::{Verdict, Verified, VerifiedLayer};
+use crate::jobs::{Verdict, Verified, VerifiedLayer};
 use crate::repository::{identity, names, objects};
 use crate::store::Store;
 use crate::transfer::{download, replace};

@@ -14,7 +14,7 @@ use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::model::name::Name;
 use snapblk_cache::space::safety::Safety;
 use snapblk_cache::{Context, Result};
-use snapblk_snapshotter::jobs::protocol::{Adopted, Job};
+use snapblk_snapshotter::jobs::{self, Adopted};
 
 use super::snapshotter;
 use crate::engine::host::{Host, Site};
@@ -114,10 +114,10 @@ impl Recovery {
 
     fn adopt_store(&mut self) -> Result<()> {
         if self.can_use_store() {
-            let job = Job::Adopt {
+            let job = jobs::Adopt {
                 dry_run: self.report.dry_run,
             };
-            self.report.adopted = Some(snapshotter::run(&self.host, job, None)?);
+            self.report.adopted = Some(snapshotter::run(&self.host, job)?);
         } else {
             self.report
                 .warnings

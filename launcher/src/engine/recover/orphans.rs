@@ -11,7 +11,7 @@ use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::space::safety::{Need, Safety};
 use snapblk_cache::space::sweep;
-use snapblk_snapshotter::jobs::protocol::{Inventory, Job, StoredGeneration};
+use snapblk_snapshotter::jobs::{self, Inventory, StoredGeneration};
 
 use super::Recovery;
 use crate::engine::restore::Base;
@@ -67,10 +67,9 @@ impl Recovery {
         }
         let inventory = snapshotter::run(
             &self.host,
-            Job::List {
+            jobs::List {
                 prefix: String::new(),
             },
-            None,
         );
         let Inventory { stored, .. } = inventory.unwrap_or_else(|error| {
             self.report.warnings.push(format!(

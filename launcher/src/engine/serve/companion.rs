@@ -11,7 +11,7 @@ use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::space::sweep;
 use snapblk_cache::{Code, Result};
-use snapblk_snapshotter::jobs::protocol::{Chore, Pushed};
+use snapblk_snapshotter::jobs::{BackgroundJob, Pushed};
 
 use crate::engine::host::{Host, Site};
 use crate::engine::{persist, snapshotter};
@@ -148,7 +148,7 @@ pub fn offer_hints(host: &Host, trail: &Hints, subject @ Subject(snapshot, _): S
             .generations(snapshot)
             .is_ok_and(|known| !known.is_empty())
         {
-            snapshotter::later(host, Chore::ShareHints(snapshot));
+            snapshotter::run_in_background(host, BackgroundJob::ShareHints(snapshot));
         }
     }
 }

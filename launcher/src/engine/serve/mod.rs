@@ -22,7 +22,7 @@ use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::model::persistence::{self, Policy};
 use snapblk_cache::space::renewal;
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::jobs::protocol::Pushed;
+use snapblk_snapshotter::jobs::Pushed;
 
 use self::companion::{Companion, Visit};
 use self::filler::Filler;
@@ -103,7 +103,7 @@ pub fn serve(
     };
     // A service manager kills what we leave behind.
     if std::env::var_os("NOTIFY_SOCKET").is_some() {
-        snapshotter::finish_chores();
+        snapshotter::finish_background_jobs();
     }
     served
 }

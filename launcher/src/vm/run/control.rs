@@ -14,7 +14,7 @@ use snapblk_cache::ipc::socket;
 use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::{Code, Context, Error, Result};
-use snapblk_snapshotter::jobs::protocol::Marks;
+use snapblk_snapshotter::jobs::Annotations;
 
 use super::console::{self, Cooked, Tie};
 use crate::engine::host::Host;
@@ -36,7 +36,8 @@ pub enum Request {
     /// Answers with [`Taken`]. Unless the VM is to keep running, the disk is at rest by then.
     Suspend {
         name: Name,
-        marks: Marks,
+        #[serde(rename = "marks")]
+        annotations: Annotations,
         keeps_running: bool,
     },
     /// The disk has grown.
@@ -70,13 +71,13 @@ pub fn suspend(
     host: &Host,
     disk: &Reference,
     name: &Name,
-    marks: Marks,
+    annotations: Annotations,
     keeps_running: bool,
     push: bool,
 ) -> Result<Taken> {
     let request = Request::Suspend {
         name: name.clone(),
-        marks,
+        annotations,
         keeps_running,
     };
     let suspend = || call(host, host.get(disk, Kind::Disk)?.record.id, &request);

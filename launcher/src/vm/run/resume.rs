@@ -9,7 +9,7 @@ use snapblk_cache::host::process;
 use snapblk_cache::layer::Layer;
 use snapblk_cache::space::memory_image;
 use snapblk_cache::{Code, Context, Error, Result};
-use snapblk_snapshotter::jobs::protocol::Chore;
+use snapblk_snapshotter::jobs::BackgroundJob;
 
 use super::backend::{self, Backend};
 use crate::engine::host::Host;
@@ -105,9 +105,9 @@ impl Files {
 
     /// Makes the next resume quicker. Call it once this one runs.
     pub fn prepare_next(&self, host: &Host) {
-        self.to_copy
-            .iter()
-            .for_each(|memory| snapshotter::later(host, Chore::CopyMemory(memory.clone())));
+        self.to_copy.iter().for_each(|memory| {
+            snapshotter::run_in_background(host, BackgroundJob::CopyMemory(memory.clone()))
+        });
     }
 }
 

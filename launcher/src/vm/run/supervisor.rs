@@ -13,7 +13,7 @@ use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::ipc::socket::Socket;
 use snapblk_cache::model::name::Name;
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::jobs::protocol::Marks;
+use snapblk_snapshotter::jobs::Annotations;
 
 use super::console::{self, Tie};
 use super::control::{NOT_SUSPENDABLE, Request};
@@ -179,7 +179,7 @@ impl Supervisor {
                     Ok(Event::Request(
                         Request::Suspend {
                             name,
-                            marks,
+                            annotations,
                             keeps_running,
                         },
                         client,
@@ -191,7 +191,7 @@ impl Supervisor {
                         link,
                         phase,
                         suspender.as_mut(),
-                        (&name, &marks),
+                        (&name, &annotations),
                         keeps_running,
                     );
                     match taken {
@@ -308,7 +308,7 @@ impl Supervisor {
         link: Link,
         phase: Phase,
         suspender: Option<&mut Suspender<'_>>,
-        (name, marks): (&Name, &Marks),
+        (name, annotations): (&Name, &Annotations),
         keeps_running: bool,
     ) -> (Link, Result<Taken>) {
         let Some(suspender) = suspender else {
@@ -327,7 +327,7 @@ impl Supervisor {
                 .then_some(())
                 .ok_or_else(|| Code::NotFound.error("its command has just ended"))
         };
-        let taken = suspender.suspend(name, marks, keeps_running, park);
+        let taken = suspender.suspend(name, annotations, keeps_running, park);
         match was_parked && (keeps_running || taken.is_err()) {
             true => (
                 Link::open(&self.ends, Some(link), None, move || api.dial()),

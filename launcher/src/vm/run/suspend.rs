@@ -5,7 +5,7 @@ use snapblk_cache::Result;
 use snapblk_cache::catalog::{self, Layered, Platform, Record};
 use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::Name;
-use snapblk_snapshotter::jobs::protocol::Marks;
+use snapblk_snapshotter::jobs::Annotations;
 
 use crate::engine::host::Host;
 use crate::engine::memory::Capture;
@@ -71,7 +71,7 @@ impl<'a> Suspender<'a> {
     pub fn suspend(
         &mut self,
         name: &Name,
-        marks: &Marks,
+        annotations: &Annotations,
         keeps_running: bool,
         park: impl FnOnce() -> Result<()>,
     ) -> Result<Taken> {
@@ -100,7 +100,7 @@ impl<'a> Suspender<'a> {
 
         let pages = catcher.seal(capture.top())?;
         let taken = taking.finish(
-            marks,
+            annotations,
             capture.finish(&pages, state.as_ref(), platform)?,
             changed_bytes,
         )?;
