@@ -9,6 +9,7 @@ pub mod fuzzing;
 mod image;
 pub mod jobs;
 mod parallel;
+mod progress;
 mod repository;
 #[cfg(feature = "simulation")]
 pub mod simulation;

@@ -8,8 +8,8 @@ use snapblk_cache::catalog::{Entry, StoreAddress, StoredLayer};
 use snapblk_cache::host::root::Root;
 use snapblk_cache::{Code, Result};
 
-use crate::jobs::Order;
-use crate::jobs::process::{self, Progress};
+use crate::jobs::{Order, process};
+use crate::progress::Progress;
 use crate::repository::names;
 use crate::store::{self, Body, Created, Listed, Peeked, Store, Stores, Unfinished, Upload};
 use crate::transfer::download::{self, Buffers, Object};

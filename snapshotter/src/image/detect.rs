@@ -9,7 +9,7 @@ use snapblk_cache::{Code, Result};
 
 use super::archive::{self, RECORD_BYTES};
 use super::stream::{self, Slice};
-use crate::jobs::Format;
+use crate::image::Format;
 use crate::vhs;
 
 const CONVERT: &str = "convert it with \"qemu-img convert -O raw FILE FILE.raw\"";

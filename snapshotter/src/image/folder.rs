@@ -12,7 +12,7 @@ use snapblk_cache::{Code, Result};
 
 use super::ext4::Demand;
 use super::raw;
-use crate::jobs::process::Progress;
+use crate::progress::Progress;
 
 const POLL_PERIOD: Duration = Duration::from_millis(5);
 

@@ -15,7 +15,7 @@ use super::archive::{self, Proof};
 use super::ext4;
 use super::node::{Contents, Device, Kind, Node};
 use super::tree::{ROOT, Tree};
-use crate::jobs::process::Progress;
+use crate::progress::Progress;
 
 /// What each path leads to. A path has no leading slash, and the root is left out.
 pub type Listing = BTreeMap<Vec<u8>, Inode>;

@@ -9,7 +9,7 @@ use snapblk_cache::layer::Layer;
 use snapblk_cache::model::block::{Block, Extent, index, nonzero_runs};
 use snapblk_cache::model::extents::{Content, Extents};
 
-use crate::jobs::process::Progress;
+use crate::progress::Progress;
 
 const STEP_BLOCKS: u32 = 512;
 

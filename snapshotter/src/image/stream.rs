@@ -11,7 +11,7 @@ use snapblk_cache::model::block::{BLOCK_BYTES, Block, index, nonzero_runs};
 use snapblk_cache::model::limits::MAX_DISK_BYTES;
 use snapblk_cache::{Code, Error, Result};
 
-use crate::jobs::process::Progress;
+use crate::progress::Progress;
 
 const STEP_BYTES: usize = 256 << 10;
 

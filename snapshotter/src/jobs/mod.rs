@@ -4,3 +4,4 @@ pub(crate) mod process;
 mod protocol;
 
 pub use self::protocol::*;
+pub use crate::image::Format;

@@ -1,92 +1,26 @@
 //! The life of a snapshotter process: take one order, report progress, answer, and tidy up.
 
 use std::fs::File;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::Serialize;
+use snapblk_cache::Result;
 use snapblk_cache::catalog::Catalog;
 use snapblk_cache::host::root::Root;
 use snapblk_cache::ipc::channel::Channel;
-use snapblk_cache::layer::{Fill, Layer};
-use snapblk_cache::model::id::LayerId;
-use snapblk_cache::space::sweep;
-use snapblk_cache::{Code, Result};
 
 use super::protocol::{self, BackgroundJob, Event, Job, NameStatus, Order};
-use crate::image;
+use crate::progress::{Progress, Report};
 use crate::repository::{collect, hold, identity, names, probe, remove};
-use crate::store::{Store, Stores};
-use crate::transfer::{adopt, eviction, export, hints, pull, push, restore, verify};
+use crate::store::Stores;
+use crate::transfer::work::Work;
+use crate::transfer::{adopt, eviction, export, hints, import, pull, push, restore, verify};
 
-const REPORT_PERIOD: Duration = Duration::from_millis(50);
 /// How long an interrupted job has to abort its upload and delete what it had made.
 const TIDYING_TIME: Duration = Duration::from_secs(5);
-
-/// Tells the command how far a job has come, and the job whether the command is still there.
-pub struct Progress {
-    /// The channel to the command, how many bytes are done, and when it was last told.
-    state: Mutex<(Option<Channel>, u64, Instant)>,
-    abandoned: Arc<AtomicBool>,
-}
-
-impl Progress {
-    /// One that nobody listens to.
-    pub fn silent() -> Self {
-        Self::to(None)
-    }
-
-    fn to(channel: Option<Channel>) -> Self {
-        Self {
-            state: Mutex::new((channel, 0, Instant::now())),
-            abandoned: Arc::default(),
-        }
-    }
-
-    pub fn stage(&self, name: &str, total_bytes: u64) {
-        let (channel, done, _) = &mut *self.state.lock().expect("no reporter panics");
-        *done = 0;
-        if let Some(channel) = channel {
-            let _ = channel.send(&Event::<()>::Stage(name.into(), total_bytes));
-        }
-    }
-
-    /// Fails once the command has gone, so that the job unwinds.
-    pub fn advance(&self, bytes: u64) -> Result<()> {
-        let (channel, done, reported) = &mut *self.state.lock().expect("no reporter panics");
-        *done += bytes;
-        if let Some(channel) = channel
-            .as_ref()
-            .filter(|_| reported.elapsed() >= REPORT_PERIOD)
-        {
-            *reported = Instant::now();
-            let _ = channel.send(&Event::<()>::Progress(*done));
-        }
-        if self.abandoned.load(Ordering::Relaxed) {
-            Err(Code::Failed.error("interrupted"))
-        } else {
-            Ok(())
-        }
-    }
-}
-
-/// What a job works with, and what it leaves to be done after its answer.
-pub struct Work<'a> {
-    pub catalog: Catalog,
-    pub store_url: String,
-    pub stores: Stores,
-    pub progress: &'a Progress,
-    /// Layers that are readable, and still to be synced and sealed.
-    pub unsynced: Vec<Fill>,
-    /// Layers that nobody may evict until the job has answered.
-    pub locked: Vec<Layer>,
-    /// Layers to delete at the end, unless a record names them.
-    pub litter: Vec<LayerId>,
-    /// Locks that go to the command with the answer.
-    handed: Vec<OwnedFd>,
-}
 
 /// Runs the order that arrives on standard input, which is a channel to the command.
 pub fn run() -> Result<()> {
@@ -103,12 +37,22 @@ pub fn run() -> Result<()> {
     else {
         return Ok(());
     };
-    let progress = Progress::to(Some(Channel(channel.0.try_clone()?)));
+    let progress = Arc::new(Progress::reported_to({
+        let channel = Channel(channel.0.try_clone()?);
+        move |report| {
+            let event: Event<()> = match report {
+                Report::Stage { name, total_bytes } => Event::Stage(name.into(), total_bytes),
+                Report::Done { bytes } => Event::Progress(bytes),
+            };
+            // If the command has gone, `watch` finds that out.
+            let _ = channel.send(&event);
+        }
+    }));
     let answered = Arc::new(AtomicBool::new(false));
     if !matches!(job, Job::Background(_)) {
         watch(
             Channel(channel.0.try_clone()?),
-            Arc::clone(&progress.abandoned),
+            Arc::clone(&progress),
             Arc::clone(&answered),
         );
     }
@@ -180,39 +124,6 @@ pub fn perform(
     Ok(())
 }
 
-impl Work<'_> {
-    /// The store that the command named.
-    pub fn store(&self) -> Result<Arc<dyn Store>> {
-        self.stores.at_url(&self.store_url)
-    }
-
-    /// Has the command keep a lock, if the job succeeds.
-    pub fn hand_over(&mut self, lock: BorrowedFd<'_>) -> Result<()> {
-        self.handed.push(lock.try_clone_to_owned()?);
-        Ok(())
-    }
-
-    /// Says whether there was anything to seal. A layer that fails to sync is fetched again when it is next needed.
-    fn seal(&mut self) -> bool {
-        let fills = std::mem::take(&mut self.unsynced);
-        self.litter.extend(
-            fills
-                .iter()
-                .filter(|fill| fill.seal().is_ok())
-                .map(|fill| fill.layer().id()),
-        );
-        !fills.is_empty()
-    }
-
-    fn sweep(&mut self) {
-        let _ = sweep::sweep(
-            self.catalog.root(),
-            &self.catalog,
-            &std::mem::take(&mut self.litter),
-        );
-    }
-}
-
 fn do_chore(root: &Root, stores: &Stores, progress: &Progress, chore: BackgroundJob) -> Result<()> {
     match chore {
         BackgroundJob::Hash(layer) => verify::hash(root, layer, 1, progress).map(drop),
@@ -238,7 +149,7 @@ fn dispatch(work: &mut Work<'_>, job: Job, stream: Option<File>) -> Result<serde
             size_bytes,
             format,
             annotations,
-        }) => to_json(image::import(
+        }) => to_json(import::import(
             work,
             source.as_ref(),
             stream,
@@ -314,10 +225,10 @@ fn to_json(result: impl Serialize) -> Result<serde_json::Value> {
 }
 
 /// The command sends nothing more, so the end of the channel means that it has gone.
-fn watch(channel: Channel, abandoned: Arc<AtomicBool>, answered: Arc<AtomicBool>) {
+fn watch(channel: Channel, progress: Arc<Progress>, answered: Arc<AtomicBool>) {
     std::thread::spawn(move || {
         let _ = channel.receive::<()>();
-        abandoned.store(true, Ordering::Relaxed);
+        progress.interrupt();
         std::thread::sleep(TIDYING_TIME);
         if !answered.load(Ordering::Relaxed) {
             std::process::exit(1);

@@ -12,6 +12,8 @@ use snapblk_cache::model::id::{HoldId, LayerId, RecordId};
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::space::evict::Evicted;
 
+use crate::image::Format;
+
 /// The one message to a snapshotter. The caller's input or output may come with it, as a descriptor.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Order {
@@ -387,15 +389,6 @@ pub enum Selection {
     References(Vec<Reference>),
     /// Every name that starts with one of these.
     Prefixes(Vec<String>),
-}
-
-/// How a file holds a disk.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Format {
-    /// Byte for byte.
-    Raw,
-    /// As one compressed layer.
-    Vhs,
 }
 
 /// From the snapshotter.

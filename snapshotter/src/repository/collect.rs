@@ -14,12 +14,12 @@ use snapblk_cache::model::id::{HoldId, LayerId, RecordId};
 use snapblk_cache::model::name::Name;
 use snapblk_cache::{Code, Context, Result};
 
-use crate::jobs::process::Work;
 use crate::jobs::{Collected, HoldReport, TurnedBack};
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::repository::marks::Mark;
 use crate::repository::{hold, identity, names, remove};
 use crate::store::{Listed, Store, keys};
+use crate::transfer::work::Work;
 
 /// How many manifests are in memory at a time.
 const MANIFEST_BATCH: usize = 1024;

@@ -3,7 +3,7 @@
 use snapblk_cache::catalog::{Catalog, Origin, StoredLayer};
 use snapblk_cache::{Code, Context, Error, Result};
 
-use crate::jobs::process::Progress;
+use crate::progress::Progress;
 use crate::repository::marks::Mark;
 use crate::store::{Peeked, Store};
 use crate::transfer::download::{self, Object};

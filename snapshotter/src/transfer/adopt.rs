@@ -9,13 +9,13 @@ use snapblk_cache::model::persistence::{Event, Persistence, Standing};
 use snapblk_cache::{Code, Result};
 
 use crate::jobs::Adopted;
-use crate::jobs::process::Work;
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::repository::manifest::Manifest;
 use crate::repository::names::{self, Slot};
 use crate::repository::{hold, identity, objects};
 use crate::store::Store;
 use crate::transfer::pull;
+use crate::transfer::work::Work;
 
 /// What the store has shown of all that this host had counted on.
 #[derive(Default)]

@@ -12,8 +12,8 @@ use snapblk_cache::layer::{Fill, Layer};
 use snapblk_cache::model::block::index;
 use snapblk_cache::{Code, Context, Result};
 
-use crate::jobs::process::Progress;
 use crate::parallel;
+use crate::progress::Progress;
 use crate::store::{Body, FileBody, Store};
 use crate::vhs::{Decoder, Index};
 

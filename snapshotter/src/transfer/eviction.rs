@@ -11,7 +11,7 @@ use snapblk_cache::space::memory_image;
 use snapblk_cache::space::safety::Safety;
 use snapblk_cache::{Code, Error, Result};
 
-use crate::jobs::process::Progress;
+use crate::progress::Progress;
 use crate::repository::names::{self, Slot};
 use crate::repository::{identity, objects};
 use crate::store::{Store, Stores};

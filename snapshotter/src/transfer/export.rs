@@ -12,9 +12,11 @@ use snapblk_cache::model::block::{Block, Extent, index};
 use snapblk_cache::model::error::if_present;
 use snapblk_cache::{Code, Context, Result};
 
-use crate::jobs::process::{Progress, Work};
-use crate::jobs::{Copied, Format};
+use crate::image::Format;
+use crate::jobs::Copied;
+use crate::progress::Progress;
 use crate::transfer::pull;
+use crate::transfer::work::Work;
 use crate::vhs;
 
 const STREAM_STEP_BLOCKS: u32 = 256;

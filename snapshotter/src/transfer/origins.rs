@@ -7,9 +7,9 @@ use snapblk_cache::layer::Layer;
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::space::safety::Safety;
 
-use crate::jobs::process::Work;
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::repository::objects;
+use crate::transfer::work::Work;
 
 /// A copy of each layer. Where there is a choice, it is the first that can be read, with the command's store first.
 pub fn choose(work: &Work<'_>, ids: &[LayerId]) -> Result<Vec<Origin>> {

@@ -9,12 +9,12 @@ use snapblk_cache::model::name::Reference;
 use snapblk_cache::{Code, Context, Result};
 
 use crate::jobs::Pulled;
-use crate::jobs::process::Work;
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::repository::manifest::Manifest;
 use crate::repository::{identity, names};
 use crate::store::Store;
 use crate::transfer::download::{self, Download, Object};
+use crate::transfer::work::Work;
 use crate::transfer::{eviction, origins, replace, sameness};
 
 pub fn pull(work: &mut Work<'_>, reference: &Reference) -> Result<Pulled> {

@@ -5,7 +5,6 @@ use snapblk_cache::host::config::Config;
 use snapblk_cache::model::limits::MAX_GENERATION;
 use snapblk_cache::{Code, Context, Error, Result};
 
-use crate::jobs::process::Work;
 use crate::jobs::{Push, Pushed, Succession};
 use crate::parallel;
 use crate::repository::hold::{self, Held};
@@ -13,6 +12,7 @@ use crate::repository::manifest::Manifest;
 use crate::repository::names::{self, Newest};
 use crate::repository::{identity, objects, remove};
 use crate::store::{Store, keys};
+use crate::transfer::work::Work;
 use crate::transfer::{hints, pull, sameness, upload};
 
 pub fn push(work: &mut Work<'_>, publication: &Push) -> Result<Pushed> {

@@ -8,9 +8,9 @@ use snapblk_cache::space::memory_image;
 use snapblk_cache::space::safety::Safety;
 use snapblk_cache::{Code, Result};
 
-use crate::jobs::process::Work;
 use crate::transfer::download::{self, Download, Object};
 use crate::transfer::sameness;
+use crate::transfer::work::Work;
 
 /// What a layer has, complete or not, once any damage that shows without reading it has been repaired.
 ///

@@ -14,12 +14,13 @@ use snapblk_cache::space::residency::Residency;
 use snapblk_cache::{Code, Result};
 
 use crate::jobs::Restored;
-use crate::jobs::process::{Progress, Work};
 use crate::parallel::{self, REQUEST_THREADS};
+use crate::progress::Progress;
 use crate::repository::manifest::Manifest;
 use crate::repository::names::{self, Slot};
 use crate::repository::{hold, identity};
 use crate::store::Store;
+use crate::transfer::work::Work;
 use crate::transfer::{download, hints, origins, pull, replace, sameness};
 
 /// How often a name's newest generation may be removed under us before we give up.

@@ -12,11 +12,11 @@ use snapblk_cache::space::safety::Safety;
 use snapblk_cache::space::{renewal, sweep};
 use snapblk_cache::{Code, Result};
 
-use crate::jobs::process::Work;
 use crate::parallel;
 use crate::repository::manifest::Manifest;
 use crate::store::Store;
 use crate::transfer::download;
+use crate::transfer::work::Work;
 use crate::vhs::{self, Index};
 
 /// Fails if this host has other blocks under the ID of any of the manifest's layers.

@@ -9,12 +9,12 @@ use snapblk_cache::model::id::LayerId;
 use snapblk_cache::space::safety::Safety;
 use snapblk_cache::{Context, Result};
 
-use crate::jobs::process::Work;
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::repository::manifest::Manifest;
 use crate::repository::marks::Mark;
 use crate::repository::objects;
 use crate::store::{Store, Upload, keys};
+use crate::transfer::work::Work;
 use crate::transfer::{download, pull, verify};
 use crate::vhs;
 

@@ -10,10 +10,11 @@ use snapblk_cache::space::memory_image;
 use snapblk_cache::space::safety::Safety;
 use snapblk_cache::{Code, Context, Error, Result};
 
-use crate::jobs::process::{Progress, Work};
 use crate::jobs::{Verdict, Verified, VerifiedLayer};
+use crate::progress::Progress;
 use crate::repository::{identity, names, objects};
 use crate::store::Store;
+use crate::transfer::work::Work;
 use crate::transfer::{download, replace};
 use crate::{parallel, vhs};
 

@@ -7,8 +7,8 @@ use snapblk_cache::model::extents::Extents;
 use zstd::bulk::Compressor;
 
 use super::{Index, header};
-use crate::jobs::process::Progress;
 use crate::parallel;
+use crate::progress::Progress;
 
 /// Against the default of 3, this stores 6% more of a Debian image, compresses it 65% faster, and
 /// decompresses it 15% faster. Push and pull both wait for the CPU, not for the network.

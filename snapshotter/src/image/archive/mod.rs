@@ -19,7 +19,7 @@ use tar::Header;
 use self::pax::Extensions;
 use super::node::{Attributes, Bytes, Device, Folder, Kind, Node, Time, quoted};
 use super::tree::{Item, Tree};
-use crate::jobs::process::Progress;
+use crate::progress::Progress;
 
 pub const RECORD_BYTES: usize = 512;
 /// For all the extension headers of one entry.

@@ -24,8 +24,8 @@ use self::registry::Registry;
 use super::archive::{self, Proof};
 use super::stream::{self, Counted};
 use super::tree::Tree;
-use crate::jobs::process::Progress;
 use crate::parallel;
+use crate::progress::Progress;
 
 /// Each takes a file descriptor until the filesystem is written. Docker stops at about half of this.
 const MAX_LAYERS: usize = 256;

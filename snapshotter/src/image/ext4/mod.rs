@@ -30,7 +30,7 @@ use self::superblock::Identity;
 use self::volume::Volume;
 use super::node::{Contents, Folder, Kind, NodeId, quoted};
 use super::tree::{self, Item, ROOT, Tree};
-use crate::jobs::process::Progress;
+use crate::progress::Progress;
 
 const ROOT_INODE: u32 = 2;
 const JOURNAL_INODE: u32 = 8;

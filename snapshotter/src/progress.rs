@@ -1,0 +1,76 @@
+//! Reports how far a job has come, and tells the job when nobody waits for it any more.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use snapblk_cache::{Code, Result};
+
+const REPORT_PERIOD: Duration = Duration::from_millis(50);
+
+/// What a job says of its progress.
+pub enum Report<'a> {
+    /// A stage has begun. Its total is zero where it is not known.
+    Stage { name: &'a str, total_bytes: u64 },
+    /// So much of the current stage is done.
+    Done { bytes: u64 },
+}
+
+/// The progress of one job, shared by its threads.
+pub struct Progress {
+    listener: Box<dyn Fn(Report<'_>) + Send + Sync>,
+    /// Held while the listener is called, so that its calls come one at a time and in order.
+    stage: Mutex<Stage>,
+    is_interrupted: AtomicBool,
+}
+
+struct Stage {
+    done_bytes: u64,
+    last_report: Instant,
+}
+
+impl Progress {
+    /// One that nobody listens to.
+    pub fn silent() -> Self {
+        Self::reported_to(|_| {})
+    }
+
+    pub fn reported_to(listener: impl Fn(Report<'_>) + Send + Sync + 'static) -> Self {
+        Self {
+            listener: Box::new(listener),
+            stage: Mutex::new(Stage {
+                done_bytes: 0,
+                last_report: Instant::now(),
+            }),
+            is_interrupted: AtomicBool::new(false),
+        }
+    }
+
+    /// Begins a stage.
+    pub fn stage(&self, name: &str, total_bytes: u64) {
+        let mut stage = self.stage.lock().expect("no listener panics");
+        stage.done_bytes = 0;
+        (self.listener)(Report::Stage { name, total_bytes });
+    }
+
+    /// Counts bytes as done. Fails once the job has been interrupted, so that it unwinds.
+    pub fn advance(&self, bytes: u64) -> Result<()> {
+        let mut stage = self.stage.lock().expect("no listener panics");
+        stage.done_bytes += bytes;
+        if stage.last_report.elapsed() >= REPORT_PERIOD {
+            stage.last_report = Instant::now();
+            (self.listener)(Report::Done {
+                bytes: stage.done_bytes,
+            });
+        }
+        if self.is_interrupted.load(Ordering::Relaxed) {
+            return Err(Code::Failed.error("interrupted"));
+        }
+        Ok(())
+    }
+
+    /// Makes every later [`Self::advance`] fail.
+    pub fn interrupt(&self) {
+        self.is_interrupted.store(true, Ordering::Relaxed);
+    }
+}
