@@ -6,6 +6,7 @@ pub mod filesystem;
 pub mod guest;
 pub mod host;
 pub mod link;
+pub mod messages;
 pub mod minio;
 pub mod nested;
 pub mod nginx;

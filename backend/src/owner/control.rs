@@ -168,7 +168,7 @@ pub fn lock_stopped(root: &Root, disk: RecordId, remedy: &str) -> Result<Lock> {
 
 #[cfg(test)]
 mod tests {
-    use snapblk_cache::ipc::channel::assert_released;
+    use snapblk_tests::messages::assert_released;
 
     use super::*;
 

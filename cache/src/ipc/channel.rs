@@ -17,7 +17,6 @@ use rustix::net::{
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
 
 use crate::model::format::u32_at;
 
@@ -199,30 +198,6 @@ pub mod path {
     /// Reads the path.
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PathBuf, D::Error> {
         OsString::deserialize(deserializer).map(PathBuf::from)
-    }
-}
-
-/// For tests: fails unless these messages of a release still parse, and are still written with all that they had.
-#[track_caller]
-pub fn assert_released<T: Serialize + DeserializeOwned>(messages: &[&str]) {
-    fn covers(now: &Value, then: &Value) -> bool {
-        match (now, then) {
-            (Value::Object(now), Value::Object(then)) => then
-                .iter()
-                .all(|(key, then)| now.get(key).is_some_and(|now| covers(now, then))),
-            (Value::Array(now), Value::Array(then)) => {
-                now.len() == then.len() && now.iter().zip(then).all(|(now, then)| covers(now, then))
-            }
-            _ => now == then,
-        }
-    }
-    for message in messages {
-        let now = serde_json::from_str::<T>(message).and_then(serde_json::to_value);
-        let then = serde_json::from_str(message).unwrap_or_default();
-        assert!(
-            now.as_ref().is_ok_and(|now| covers(now, &then)),
-            "{message} is now {now:?}"
-        );
     }
 }
 

@@ -85,7 +85,7 @@ pub fn receive<T: DeserializeOwned>(socket: &UnixDatagram) -> impl Iterator<Item
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ipc::channel::assert_released;
+    use snapblk_tests::messages::assert_released;
 
     #[test]
     fn a_server_of_the_first_release_can_still_use_this_daemon() {

@@ -77,7 +77,7 @@ pub enum Notice {
 
 #[cfg(test)]
 mod tests {
-    use snapblk_cache::ipc::channel::assert_released;
+    use snapblk_tests::messages::assert_released;
 
     use super::*;
 

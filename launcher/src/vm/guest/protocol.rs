@@ -113,7 +113,7 @@ impl Frame {
 
 #[cfg(test)]
 mod tests {
-    use snapblk_cache::ipc::channel::assert_released;
+    use snapblk_tests::messages::assert_released;
 
     use super::*;
 

@@ -167,7 +167,7 @@ fn no_vm(host: &Host, disk: RecordId, request: &Request) -> Error {
 
 #[cfg(test)]
 mod tests {
-    use snapblk_cache::ipc::channel::assert_released;
+    use snapblk_tests::messages::assert_released;
 
     use super::*;
 
