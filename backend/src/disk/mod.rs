@@ -35,7 +35,7 @@ use self::hold::{Cause, Holds};
 use self::misses::Misses;
 use self::readahead::Readahead;
 pub use self::stack::{Blueprint, Member, Stack};
-use crate::io::{Buffer, Engine, Waker, sys};
+use crate::io::{Buffer, Engine, Payload, Waker, sys};
 use crate::metrics::{Count, Meters};
 use crate::throttle::Throttle;
 use crate::{Options, Way};
@@ -56,7 +56,7 @@ pub enum Op<'a> {
     },
     Write {
         offset: u64,
-        from: Buffer<'a>,
+        from: Payload<'a>,
     },
     WriteZeroes {
         offset: u64,
@@ -276,14 +276,8 @@ impl Disk {
     #[inline]
     fn attempt(&mut self, op: Op<'_>, fetches: u8) -> Result<(), Stop> {
         let (offset, bytes) = match op {
-            Op::Read {
-                offset,
-                into: buffer,
-            }
-            | Op::Write {
-                offset,
-                from: buffer,
-            } => (offset, buffer.len() as u64),
+            Op::Read { offset, into } => (offset, into.len() as u64),
+            Op::Write { offset, from } => (offset, from.len() as u64),
             Op::WriteZeroes { offset, bytes } | Op::Discard { offset, bytes } => (offset, bytes),
             Op::Flush(_) => return Err(refuse("a flush cannot be merged")),
         };

@@ -9,7 +9,7 @@ use vm_memory::VolatileSlice;
 
 use super::read::guest_memory;
 use super::{Disk, Stop};
-use crate::io::{Buffer, sys};
+use crate::io::{Buffer, Payload, sys};
 
 /// A write makes page-cache folios as large as itself, and on ext4 each later write or fault in a folio walks all of it.
 /// At 64 KiB, 4 KiB overwrites during writeback are three times as fast as at 256 KiB, and large first writes 15% slower.
@@ -22,7 +22,7 @@ impl Disk {
         &mut self,
         mut offset: u64,
         bytes: u64,
-        mut from: Option<Buffer<'_>>,
+        mut from: Option<Payload<'_>>,
         fetches: u8,
     ) -> Result<(), Stop> {
         let end = offset + bytes;
@@ -67,7 +67,7 @@ impl Disk {
         &mut self,
         block: Block,
         range: std::ops::Range<usize>,
-        from: Option<Buffer<'_>>,
+        from: Option<Payload<'_>>,
         fetches: u8,
     ) -> Result<(), Stop> {
         let mut bytes = [0; BLOCK_BYTES];
@@ -82,15 +82,15 @@ impl Disk {
             }
             None => bytes[range].fill(0),
         }
-        Ok(self.write_blocks(
-            Extent::new(block, 1),
-            Buffer::new(&[VolatileSlice::from(&mut bytes[..])]),
-        )?)
+        Payload::with_bytes(&bytes, |patched| {
+            self.write_blocks(Extent::new(block, 1), patched)
+        })?;
+        Ok(())
     }
 
     /// Firecracker's guests cannot send discard, so a written block of zeroes counts as one.
     #[inline]
-    fn write_blocks(&mut self, mut extent: Extent, mut from: Buffer<'_>) -> io::Result<()> {
+    fn write_blocks(&mut self, mut extent: Extent, mut from: Payload<'_>) -> io::Result<()> {
         while !extent.is_empty() {
             let (zero, blocks) = guarded(|| {
                 let mut rest = from;
@@ -126,7 +126,7 @@ impl Disk {
 
     /// Returns false if the blocks are not worth mapping, or a page failed.
     #[inline]
-    fn store_mapped(&mut self, run: Extent, mut from: Buffer<'_>) -> io::Result<bool> {
+    fn store_mapped(&mut self, run: Extent, mut from: Payload<'_>) -> io::Result<bool> {
         let flushes = self.stack.flushes;
         let (overlay, source, _) = self.stack.top();
         if overlay.blocks().run(run) != (Some(Content::Data), run.end) {
@@ -152,7 +152,7 @@ impl Disk {
     }
 
     /// The data goes first: a bit that was set before its block would show a hole after a kill.
-    fn write_file(&mut self, run: Extent, mut from: Buffer<'_>) -> io::Result<()> {
+    fn write_file(&mut self, run: Extent, mut from: Payload<'_>) -> io::Result<()> {
         let flushes = self.stack.flushes;
         let (overlay, source, budget) = self.stack.top();
         let is_first = overlay.blocks().run(run) != (Some(Content::Data), run.end);

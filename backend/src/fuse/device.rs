@@ -16,7 +16,7 @@ use super::file::{Contents, Request};
 use crate::Options;
 use crate::disk::driver::limiter::Limiter;
 use crate::disk::{Blueprint, Disk, Flush, Op, Outcome, Scope, Ticket, Wakeup};
-use crate::io::{Buffer, Waker, sys};
+use crate::io::{Buffer, Payload, Waker};
 use crate::metrics::{Class, Count, Meters, Tally};
 
 struct Core {
@@ -213,8 +213,9 @@ impl Core {
     fn attempt(&mut self, ticket: Ticket, request: Request<'_>, arrived: Instant) -> bool {
         if let Request::Read { offset, bytes, .. } = request
             && let Some(mapped) = self.disk.lend(offset, bytes)
+            && let Request::Read { reply, .. } = request
         {
-            sys::for_kernel(mapped, |read| request.answer(Ok(()), read));
+            super::sys::reply_from_mapping(reply, mapped);
             self.count(Class::Read, bytes as u64, arrived);
             return false;
         }
@@ -232,7 +233,7 @@ impl Core {
             }
             Request::Write {
                 offset, ref data, ..
-            } => sys::as_source(data, |from| {
+            } => Payload::with_bytes(data, |from| {
                 self.disk.submit(ticket, Op::Write { offset, from })
             }),
             Request::Zero { offset, bytes, .. } => {

@@ -8,6 +8,7 @@ mod custody;
 mod device;
 mod file;
 mod point;
+mod sys;
 
 use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::path::{Path, PathBuf};

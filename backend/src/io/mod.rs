@@ -16,6 +16,7 @@ pub use self::buffer::Buffer;
 pub use self::mapped::{Budget, Windows};
 use self::pool::Pool;
 pub use self::ring::Ring;
+pub use self::sys::Payload;
 pub use self::waker::Waker;
 use crate::{Options, Way};
 

@@ -26,23 +26,55 @@ pub fn read_cached(file: &File, buffer: Buffer<'_>, offset: u64) -> io::Result<b
     }
 }
 
-/// Writes all of `buffer`.
-pub fn write(file: &File, buffer: Buffer<'_>, offset: u64) -> io::Result<()> {
-    transfer(libc::pwritev2, file, buffer, offset, 0)
+/// Writes all of `payload`.
+pub fn write(file: &File, payload: Payload<'_>, offset: u64) -> io::Result<()> {
+    transfer(libc::pwritev2, file, payload.buffer, offset, 0)
 }
 
-/// Shows bytes that are only borrowed to `write`, which must not store to them.
-pub fn as_source<T>(bytes: &[u8], write: impl FnOnce(Buffer<'_>) -> T) -> T {
-    // SAFETY: the bytes outlive the call, and the buffer of a write is only ever read.
-    write(Buffer::new(&[unsafe {
-        VolatileSlice::new(bytes.as_ptr().cast_mut(), bytes.len())
-    }]))
+/// The data of a write. Unlike a [`Buffer`] it cannot be stored to, so it may stand for bytes that are only borrowed.
+#[derive(Clone, Copy, Debug)]
+pub struct Payload<'a> {
+    /// Never leaves this module, and is only read here.
+    buffer: Buffer<'a>,
 }
 
-/// Shows mapped bytes to `send`, which must only hand them to a system call. Nobody writes them meanwhile.
-pub fn for_kernel(mapped: VolatileSlice<'_>, send: impl FnOnce(&[u8])) {
-    // SAFETY: the range stays mapped and unchanged for the call, and the kernel turns a page that fails into EFAULT.
-    send(unsafe { std::slice::from_raw_parts(mapped.ptr_guard().as_ptr(), mapped.len()) });
+impl<'a> From<Buffer<'a>> for Payload<'a> {
+    #[inline]
+    fn from(buffer: Buffer<'a>) -> Self {
+        Self { buffer }
+    }
+}
+
+impl Payload<'_> {
+    /// Calls `write` with a payload of `bytes`.
+    pub fn with_bytes<T>(bytes: &[u8], write: impl FnOnce(Payload<'_>) -> T) -> T {
+        // SAFETY: the bytes outlive the call, and a payload has no method that stores to them.
+        let segments = [unsafe { VolatileSlice::new(bytes.as_ptr().cast_mut(), bytes.len()) }];
+        write(Buffer::new(&segments).into())
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.buffer.len()
+    }
+
+    /// Cuts off and returns the first `bytes`, or all that there is.
+    #[inline]
+    pub fn take(&mut self, bytes: usize) -> Self {
+        self.buffer.take(bytes).into()
+    }
+
+    /// Copies it to `target`, which is as long.
+    #[inline]
+    pub fn copy_to(self, target: VolatileSlice<'_>) {
+        self.buffer.copy_to(target);
+    }
+
+    /// Whether a payload of one block holds only zeroes.
+    #[inline]
+    pub fn is_zero_block(self) -> bool {
+        self.buffer.is_zero_block()
+    }
 }
 
 type Vectored = unsafe extern "C" fn(

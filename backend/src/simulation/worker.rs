@@ -153,7 +153,7 @@ impl Worker {
             Request::Write(..) => (
                 Op::Write {
                     offset,
-                    from: Buffer::new(&segments),
+                    from: Buffer::new(&segments).into(),
                 },
                 sectors,
             ),

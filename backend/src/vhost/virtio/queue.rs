@@ -384,7 +384,7 @@ fn op<'a>(kind: Kind, data: &'a [VolatileSlice<'a>]) -> Option<Op<'a>> {
         }),
         Kind::Write { offset } => Some(Op::Write {
             offset,
-            from: Buffer::new(data),
+            from: Buffer::new(data).into(),
         }),
         Kind::Discard { offset, bytes } => Some(Op::Discard { offset, bytes }),
         Kind::WriteZeroes { offset, bytes } => Some(Op::WriteZeroes { offset, bytes }),
