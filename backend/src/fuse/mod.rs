@@ -28,7 +28,7 @@ use self::custody::Custody;
 use self::device::Device;
 use self::file::{Contents, OneFile, Users};
 use self::point::Point;
-pub use self::point::detach_if_dead;
+pub use self::point::{detach_dead_mounts, detach_if_dead};
 use crate::Options;
 use crate::disk::Outcome;
 use crate::metrics::Meters;

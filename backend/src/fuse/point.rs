@@ -143,3 +143,13 @@ fn detach(path: &Path) {
             .status();
     }
 }
+
+/// Takes away the mounts that killed processes have left in a folder, so that it can be deleted.
+pub fn detach_dead_mounts(folder: &Path) {
+    let Ok(entries) = std::fs::read_dir(folder) else {
+        return;
+    };
+    for entry in entries.flatten() {
+        detach_if_dead(&entry.path());
+    }
+}

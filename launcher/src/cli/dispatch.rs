@@ -122,9 +122,10 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             &engine::revert::revert(host, &disk, &snapshot)?,
             human::reverted,
         ),
-        Command::Resize { disk, size } => {
-            output.confirm(&engine::resize::resize(host, &disk, size)?, human::resized)
-        }
+        Command::Resize { disk, size } => output.confirm(
+            &crate::vm::run::control::resize(host, &disk, size)?,
+            human::resized,
+        ),
         Command::Flatten {
             snapshot,
             new,

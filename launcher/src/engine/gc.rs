@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use serde::Serialize;
+use snapblk_backend::fuse;
 use snapblk_backend::owner::control::Keeper;
 use snapblk_cache::catalog::Entry;
 use snapblk_cache::host::lock;
@@ -19,7 +20,6 @@ use snapblk_snapshotter::jobs;
 use super::remove::{self, Caution};
 use super::{persist, snapshotter};
 use crate::engine::host::Host;
-use crate::vm::vmm;
 
 #[derive(Debug, Serialize)]
 pub struct Collected {
@@ -131,7 +131,7 @@ fn delete_if_stale(host: &Host, path: &Path) -> Result<()> {
         && file.metadata()?.modified()?.elapsed().is_ok_and(|age| age.as_secs() >= 1)
         && lock::try_exclusive(&file)?
     {
-        vmm::detach_dead_mounts(path);
+        fuse::detach_dead_mounts(path);
         match if_present(if path.is_dir() {
             fs::remove_dir_all(path)
         } else {

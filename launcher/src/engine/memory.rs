@@ -183,7 +183,7 @@ pub fn from_files<'a>(
         .context(|| format!("cannot store {}", memory.display()))?;
     let platform = Platform {
         disk_size_bytes: disk.size_bytes,
-        ..crate::vm::vmm::platform::of_this_host()?
+        ..super::platform::of_this_host()?
     };
     capture.finish(&pages, state, platform)
 }

@@ -13,6 +13,7 @@ pub mod list;
 pub mod memory;
 mod merge;
 pub mod persist;
+pub mod platform;
 pub mod recover;
 pub mod remove;
 pub mod resize;

@@ -6,39 +6,34 @@ use snapblk_cache::catalog::{Entry, Kind};
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::model::persistence::Event;
-use snapblk_cache::{Code, Context, Result};
+use snapblk_cache::{Code, Result};
 
 use super::{restore, stack};
 use crate::engine::host::Host;
-use crate::vm::run;
 
+/// Returns with the disk's edit lock released.
 pub fn resize(host: &Host, disk: &Reference, size_bytes: u64) -> Result<Entry> {
-    let resize = || {
-        let entry = host.get(disk, Kind::Disk)?;
-        let editing = Lock::edit(host.root(), entry.record.id)?;
-        let mut record = host.catalog.reload(entry.record.id)?;
-        match size_bytes.cmp(&record.size_bytes) {
-            Ordering::Less => {
-                let has = record.size_bytes;
-                return Err(Code::Usage.error(format!(
-                    "it has {has} bytes, and a disk can only grow; give at least that"
-                )));
-            }
-            // An earlier resize may have been killed before the server heard of it.
-            Ordering::Equal => {
-                stack::prepare_to_seal(host, &mut record)?;
-                stack::settle(host, &record)?;
-            }
-            Ordering::Greater => {
-                host.catalog
-                    .edit(|edit| edit.apply(record.id, Event::MayChange))?;
-                restore::make_servable(host, &record)?;
-                stack::swap_overlay(host, &mut record, size_bytes, |_, _, _| Ok(()))?;
-            }
+    let entry = host.get(disk, Kind::Disk)?;
+    let _editing = Lock::edit(host.root(), entry.record.id)?;
+    let mut record = host.catalog.reload(entry.record.id)?;
+    match size_bytes.cmp(&record.size_bytes) {
+        Ordering::Less => {
+            let has = record.size_bytes;
+            return Err(Code::Usage.error(format!(
+                "it has {has} bytes, and a disk can only grow; give at least that"
+            )));
         }
-        // The VM's supervisor may be waiting for the lock, in order to suspend it.
-        drop(editing);
-        run::control::announce_new_size(host, record.id).map(|()| Entry { record, ..entry })
-    };
-    resize().context(|| format!("cannot resize \"{disk}\""))
+        // An earlier resize may have been killed before the server heard of it.
+        Ordering::Equal => {
+            stack::prepare_to_seal(host, &mut record)?;
+            stack::settle(host, &record)?;
+        }
+        Ordering::Greater => {
+            host.catalog
+                .edit(|edit| edit.apply(record.id, Event::MayChange))?;
+            restore::make_servable(host, &record)?;
+            stack::swap_overlay(host, &mut record, size_bytes, |_, _, _| Ok(()))?;
+        }
+    }
+    Ok(Entry { record, ..entry })
 }

@@ -115,9 +115,15 @@ pub fn attach(host: &Host, disk: &Reference) -> Result<u8> {
     }
 }
 
-/// Tells the disk's VM, if `run` has one, that the disk has grown.
-pub fn announce_new_size(host: &Host, disk: RecordId) -> Result<()> {
-    try_call::<()>(host, disk, &Request::Grown).map(drop)
+/// Grows a disk, and tells its VM if a `run` has one.
+pub fn resize(host: &Host, disk: &Reference, size_bytes: u64) -> Result<Entry> {
+    let resize = || -> Result<Entry> {
+        let entry = crate::engine::resize::resize(host, disk, size_bytes)?;
+        // The edit lock is free by now. The supervisor may have been waiting for it, in order to suspend the VM.
+        try_call::<()>(host, entry.record.id, &Request::Grown)?;
+        Ok(entry)
+    };
+    resize().context(|| format!("cannot resize \"{disk}\""))
 }
 
 fn call<T: DeserializeOwned>(

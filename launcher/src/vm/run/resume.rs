@@ -16,7 +16,7 @@ use crate::engine::host::Host;
 use crate::engine::{snapshotter, transfer};
 use crate::sys;
 use crate::vm::guest::protocol;
-use crate::vm::vmm::{self, Api, Vm};
+use crate::vm::vmm::{Api, Vm};
 
 /// How often a shared mount may end just as we come to open it.
 const TRIES: usize = 3;
@@ -33,7 +33,9 @@ pub fn or_boot<T>(result: Result<T>, disk: &Entry) -> Result<T> {
 
 /// Refuses a VM that `run` cannot resume on this host.
 pub fn check(platform: &Platform) -> Result<()> {
-    for warning in vmm::platform::compare(platform, &vmm::platform::of_this_host()?)? {
+    for warning in
+        crate::engine::platform::compare(platform, &crate::engine::platform::of_this_host()?)?
+    {
         tracing::warn!("{warning}");
     }
     let cause = match platform.guest_protocol {

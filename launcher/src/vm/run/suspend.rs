@@ -115,7 +115,7 @@ impl<'a> Suspender<'a> {
             vmm: Some(vmm_version),
             guest_protocol: Some(protocol::VERSION),
             disk_size_bytes: self.disk_size_bytes,
-            ..vmm::platform::of_this_host()?
+            ..crate::engine::platform::of_this_host()?
         };
         // A guest sees the CPU that it was booted on for good, so a stay on a better one must not bar its way back.
         if let Some(earlier) = &self.resumed_from

@@ -5,14 +5,13 @@ mod firecracker;
 mod initramfs;
 mod kernel;
 mod packages;
-pub mod platform;
+
 mod qemu;
 mod scratch;
 mod suspension;
 pub mod version;
 
 use std::fs::File;
-use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -24,7 +23,7 @@ use snapblk_cache::{Code, Context, Error, Result};
 pub use self::firecracker::program as firecracker_program;
 use self::packages::Packages;
 use self::scratch::Scratch;
-pub use self::scratch::detach_dead_mounts;
+
 pub use self::suspension::Api;
 use crate::engine::host::Host;
 use crate::sys;
@@ -281,14 +280,6 @@ fn not_on_qemu(what: &str, why_qemu: Option<&str>) -> Error {
     ))
 }
 
-/// What the kernel says of the first processor. On a large host, all of them are slow to read.
-fn first_cpu() -> std::io::Result<Vec<String>> {
-    let lines = BufReader::with_capacity(1024, File::open("/proc/cpuinfo")?).lines();
-    lines
-        .take_while(|line| !line.as_ref().is_ok_and(String::is_empty))
-        .collect()
-}
-
 /// Says why KVM is not usable, if it is not. Some nested hosts open the device and then cannot run a guest.
 pub fn kvm() -> std::result::Result<(), String> {
     File::options()
@@ -296,7 +287,9 @@ pub fn kvm() -> std::result::Result<(), String> {
         .write(true)
         .open("/dev/kvm")
         .map_err(|error| format!("/dev/kvm does not open ({error})"))?;
-    let cpu = first_cpu().unwrap_or_default().join(" ");
+    let cpu = crate::engine::platform::first_cpu()
+        .unwrap_or_default()
+        .join(" ");
     if cfg!(target_arch = "x86_64")
         && !cpu
             .split_whitespace()

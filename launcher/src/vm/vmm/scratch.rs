@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io;
-use std::path::Path;
 
 use snapblk_backend::fuse;
 use snapblk_cache::host::root::Root;
@@ -40,15 +39,6 @@ impl Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        detach_dead_mounts(self.folder.path());
+        fuse::detach_dead_mounts(self.folder.path());
     }
-}
-
-/// Takes away the mounts that killed processes have left in a folder, so that it can be deleted.
-pub fn detach_dead_mounts(folder: &Path) {
-    std::fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .for_each(|file| fuse::detach_if_dead(&file.path()));
 }

@@ -23,7 +23,9 @@ pub fn of_program(program: &Path) -> Result<String> {
 
 /// `version` is such as `Firecracker v1.16.1` or `Firecracker 1.17.0-dev`.
 pub fn check_can_suspend(version: &str) -> Result<()> {
-    if numbers(version).is_some_and(|numbers| numbers >= OLDEST_TO_SUSPEND) {
+    if crate::engine::platform::version_numbers(version)
+        .is_some_and(|numbers| numbers >= OLDEST_TO_SUSPEND)
+    {
         return Ok(());
     }
     let [major, minor, patch] = OLDEST_TO_SUSPEND;
@@ -31,16 +33,4 @@ pub fn check_can_suspend(version: &str) -> Result<()> {
         "suspending needs Firecracker {major}.{minor}.{patch} or later, and this is {}",
         version.escape_debug()
     )))
-}
-
-/// The first `N` numbers in the version of a program or a kernel.
-pub(super) fn numbers<const N: usize>(version: &str) -> Option<[u32; N]> {
-    let mut words = version
-        .split(|c: char| !c.is_ascii_digit())
-        .filter(|word| !word.is_empty());
-    let mut numbers = [0; N];
-    for number in &mut numbers {
-        *number = words.next()?.parse().ok()?;
-    }
-    Some(numbers)
 }

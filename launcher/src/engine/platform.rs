@@ -1,9 +1,10 @@
 //! The CPU and the kernel that a VM is suspended on, and whether it can resume on this host's.
 
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+
 use snapblk_cache::catalog::Platform;
 use snapblk_cache::{Code, Result};
-
-use super::version;
 
 /// The x86 features that a guest comes to rely on, as `/proc/cpuinfo` names them. Each also stands for the names
 /// that start with it.
@@ -16,7 +17,7 @@ const X86_FEATURES: &str = "3dnow abm adx aes amx avx bmi cldemote clflush clwb 
 /// Describes this host, for a VM that was booted on it. The fields about the VM itself are left empty.
 pub fn of_this_host() -> Result<Platform> {
     Ok(describe(
-        &super::first_cpu()?,
+        &first_cpu()?,
         &rustix::system::uname().release().to_string_lossy(),
     ))
 }
@@ -107,7 +108,7 @@ fn check_features(theirs: &str, ours: &str) -> Result<()> {
 /// resumes that work on a later series and not on an earlier one, and a fleet that has upgraded has no other host.
 fn compare_kernels(theirs: &str, ours: &str) -> Result<Option<String>> {
     let (Some(their_series), Some(our_series)) =
-        (version::numbers::<2>(theirs), version::numbers(ours))
+        (version_numbers::<2>(theirs), version_numbers(ours))
     else {
         return Ok(None);
     };
@@ -126,6 +127,26 @@ fn compare_kernels(theirs: &str, ours: &str) -> Result<Option<String>> {
         )));
     }
     Ok(None)
+}
+
+/// What the kernel says of the first processor. On a large host, all of them are slow to read.
+pub fn first_cpu() -> std::io::Result<Vec<String>> {
+    let lines = BufReader::with_capacity(1024, File::open("/proc/cpuinfo")?).lines();
+    lines
+        .take_while(|line| !line.as_ref().is_ok_and(String::is_empty))
+        .collect()
+}
+
+/// The first `N` numbers in the version of a program or a kernel.
+pub fn version_numbers<const N: usize>(version: &str) -> Option<[u32; N]> {
+    let mut words = version
+        .split(|c: char| !c.is_ascii_digit())
+        .filter(|word| !word.is_empty());
+    let mut numbers = [0; N];
+    for number in &mut numbers {
+        *number = words.next()?.parse().ok()?;
+    }
+    Some(numbers)
 }
 
 #[cfg(test)]
