@@ -215,6 +215,23 @@ fn a_root_and_a_store_of_format_1_open_whole() {
     )));
 }
 
+fn check_with_and_without_its_catalog(archive: &str) {
+    check(&unpack(archive));
+
+    let from_journal = unpack(archive);
+    fs::remove_file(from_journal.root.join("catalog.db")).unwrap();
+    from_journal.ok("recover");
+    check(&from_journal);
+}
+
+#[test]
+fn a_root_with_a_journal_and_a_store_with_an_id_open_whole() {
+    check_with_and_without_its_catalog(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/golden/format-1-journal.tar.zst"
+    ));
+}
+
 #[test]
 fn what_this_release_stores_would_make_a_golden_root() {
     let host = Host::default();
@@ -236,10 +253,5 @@ fn what_this_release_stores_would_make_a_golden_root() {
             .args([&archive, "root", "later.vhs"])
             .current_dir(host.path("")),
     );
-    check(&unpack(&archive));
-
-    let from_journal = unpack(&archive);
-    fs::remove_file(from_journal.root.join("catalog.db")).unwrap();
-    from_journal.ok("recover");
-    check(&from_journal);
+    check_with_and_without_its_catalog(&archive);
 }
