@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use snapblk_cache::layer::overlay::block_map::PAGE_BLOCKS;
 use snapblk_cache::model::block::{Block, Extent};
+use snapblk_cache::model::extents::block_map::PAGE_BLOCKS;
 
 /// The blocks that the guest uses: few, so that requests collide, and on two pages of a block map.
 pub const SPAN: Extent = Extent {

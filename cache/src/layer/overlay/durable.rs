@@ -11,9 +11,9 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use super::block_map::{BlockMap, PAGE_BLOCKS, PAGE_BYTES};
 use crate::host::medium;
 use crate::model::block::{Block, Extent};
+use crate::model::extents::block_map::{BlockMap, PAGE_BLOCKS, PAGE_BYTES};
 use crate::model::format::{self, PREAMBLE_BYTES};
 use crate::model::limits::MAX_BLOCKS;
 use crate::{Code, Result};

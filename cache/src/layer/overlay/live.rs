@@ -29,11 +29,11 @@ use std::sync::atomic::Ordering;
 
 use vm_memory::{AtomicAccess, ByteValued, Bytes, VolatileMemory, VolatileSlice};
 
-use super::block_map::{BlockMap, PAGE_BLOCKS, PAGE_BYTES, Update};
 use crate::host::medium;
 use crate::layer::stamp::{STAMP_BYTES, Stamp};
 use crate::model::block::{BLOCK_BYTES, Block, Extent, SECTOR_BYTES, index};
 use crate::model::extents::Content;
+use crate::model::extents::block_map::{BlockMap, PAGE_BLOCKS, PAGE_BYTES, Update};
 use crate::model::format::{self, PREAMBLE_BYTES};
 use crate::model::limits::MAX_BLOCKS;
 use crate::sys::copy;

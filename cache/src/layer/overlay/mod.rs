@@ -4,7 +4,6 @@
 //! completes, and it outlives the process. The durable copy is written by flushes, and it outlives
 //! the host.
 
-pub mod block_map;
 mod durable;
 pub mod live;
 #[cfg(test)]
@@ -18,13 +17,13 @@ use std::{io, mem};
 
 use vm_memory::VolatileSlice;
 
-use self::block_map::BlockMap;
 use self::durable::{DurableFile, Pages};
 use self::live::{LiveFile, LiveMap};
 use crate::host::medium;
 use crate::model::block::{self, Block, Extent};
 use crate::model::error::is_out_of_space;
 use crate::model::extents::Content;
+use crate::model::extents::block_map::BlockMap;
 use crate::sys::sigbus::Fault;
 use crate::{Code, Result};
 

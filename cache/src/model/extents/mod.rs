@@ -5,8 +5,10 @@
 //! exactly as long as the longest list, so every layer fits, and a release that lacks the feature gets as far as
 //! refusing it by name.
 
-use crate::layer::overlay::block_map::{BlockMap, PAGE_BLOCKS, PAGE_BYTES};
+pub mod block_map;
+
 use crate::model::block::{BLOCK_BYTES, Block, Extent};
+use crate::model::extents::block_map::{BlockMap, PAGE_BLOCKS, PAGE_BYTES};
 use crate::model::format::{self, u32_at};
 use crate::model::limits::{MAX_BLOCKS, MAX_EXTENTS};
 use crate::{Code, Result};
