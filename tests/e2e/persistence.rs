@@ -81,9 +81,8 @@ fn a_clean_disk_can_be_evicted_and_one_that_is_owed_a_push_cannot() {
     assert_eq!(host.ok("inspect box")["stored"], "nowhere");
     assert_eq!(host.ok("cache prune --max-bytes 0")["evicted_layers"], 0);
     assert_eq!(host.ok("push --owed")["pushes"][0]["generation"], 2);
-    assert!(
-        host.names("--unpushed").is_empty() && list(&host.ok("push --owed")["pushes"]).is_empty()
-    );
+    assert_eq!(host.ok("inspect box")["stored"], "in_root");
+    assert!(list(&host.ok("push --owed")["pushes"]).is_empty());
 }
 
 #[test]
@@ -433,7 +432,7 @@ fn a_prefix_shows_what_only_it_holds_and_is_removed_as_one() {
     );
     host.fails("rm --prefix=", USAGE, "--prefix");
     assert_eq!(
-        files_in(host.root.join("store/names")).len(),
+        files_in(host.path("store/names")).len(),
         3,
         "two are tombstones"
     );

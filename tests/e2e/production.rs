@@ -56,7 +56,8 @@ fn a_worker_is_confined_holds_no_keys_and_can_write_only_its_overlay() {
             (1, "1".into())
         );
     }
-    assert_eq!(fs::read(format!("/proc/{worker}/environ")).unwrap(), b"");
+    let environment = fs::read(format!("/proc/{worker}/environ")).unwrap();
+    assert_eq!(environment, b"SNAPBLK_KEEPER_REVISION=1\0");
 
     let writable_layers = || {
         let open = fs::read_dir(format!("/proc/{worker}/fd"))
