@@ -1,26 +1,26 @@
 //! A store in a directory, which may be on a network filesystem.
 
-use std::fs::{self, File, Permissions};
-use std::io::{self, Read, Write};
+use std::fs::{self, File};
+use std::io::{self, Read};
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 
+use rustix::fs::OFlags;
 use snapblk_cache::catalog::StoreAddress;
 use snapblk_cache::host::counters::Counter;
 use snapblk_cache::host::medium;
 use snapblk_cache::host::root::Root;
 use snapblk_cache::model::block::index;
 use snapblk_cache::model::error::if_present;
-use snapblk_cache::{Code, Context, Result};
-use tempfile::NamedTempFile;
+use snapblk_cache::{Code, Error, Result};
+use walkdir::{DirEntry, WalkDir};
 
-use super::{Body, Created, Listed, Peeked, Store, Unfinished, Upload, keys};
-
-/// What an upload's file is called until it is whole. No key has a part that starts with a dot.
-const UNFINISHED: &str = ".upload-";
-/// The length of the rest of that name.
-const RANDOM_BYTES: usize = 6;
+use super::errors::{missing, too_long};
+use super::file_body::FileBody;
+use super::interface::{Body, Created, Listed, Peeked, Store, Unfinished, Upload};
+use super::keys;
+use super::pending_file::{PendingFile, is_temporary_name};
 
 pub struct Directory {
     address: StoreAddress,
@@ -38,79 +38,65 @@ impl Directory {
 
     fn open(&self, key: &str) -> Result<Option<File>> {
         // Opening a FIFO that someone left here would otherwise wait for ever.
-        let nonblocking = rustix::fs::OFlags::NONBLOCK.bits().cast_signed();
-        let opened = if_present(
-            File::options()
-                .read(true)
-                .custom_flags(nonblocking)
-                .open(self.top().join(key)),
-        );
-        match opened.map_err(|error| Code::Unavailable.error(error.to_string()))? {
-            Some(file) if !file.metadata()?.is_file() => {
-                Err(Code::Corrupt.error("the object is not a regular file"))
-            }
-            file => Ok(file),
-        }
-    }
-
-    fn start(&self, key: &str) -> io::Result<Pending<'_>> {
-        let path = self.top().join(key);
-        let folder = path.parent().unwrap_or(self.top());
-        let start = || {
-            fs::create_dir_all(folder)?;
-            tempfile::Builder::new()
-                .prefix(UNFINISHED)
-                .rand_bytes(RANDOM_BYTES)
-                .permissions(Permissions::from_mode(0o666))
-                .tempfile_in(folder)
+        let opened = File::options()
+            .read(true)
+            .custom_flags(OFlags::NONBLOCK.bits().cast_signed())
+            .open(self.top().join(key));
+        let Some(file) = if_present(opened).map_err(unavailable)? else {
+            return Ok(None);
         };
-        // A delete may take the folder away while it is still empty.
-        let file = (0..4)
-            .find_map(|_| if_present(start()).transpose())
-            .unwrap_or_else(start)?;
-        Ok(Pending {
-            top: self.top(),
-            path,
-            file,
-        })
+        if !file.metadata()?.is_file() {
+            return Err(Code::Corrupt.error("the object is not a regular file"));
+        }
+        Ok(Some(file))
     }
 
-    fn write(&self, key: &str, bytes: &[u8], replace: bool) -> io::Result<bool> {
-        let mut pending = self.start(key)?;
-        pending.file.write_all(bytes)?;
-        pending.publish(replace)
+    fn read_range(&self, key: &str, range: Range<u64>) -> Result<Vec<u8>> {
+        let file = self.open(key)?.ok_or_else(missing)?;
+        let mut body = FileBody {
+            file,
+            offset: range.start,
+        };
+        let mut bytes = vec![0; index(range.end - range.start)];
+        body.fill(&mut bytes)?;
+        Ok(bytes)
     }
 
     /// The files whose keys start with `prefix`, unfinished ones included.
     fn walk(&self, prefix: &str) -> Result<Vec<Listed>> {
-        let folder = self
-            .top()
-            .join(prefix.rsplit_once('/').map_or("", |(folder, _)| folder));
-        let describe = |entry: walkdir::Result<walkdir::DirEntry>| {
-            let entry = entry?;
-            let key = entry
-                .path()
-                .strip_prefix(self.top())
-                .ok()
-                .and_then(Path::to_str);
-            let Some(key) =
-                key.filter(|key| !entry.file_type().is_dir() && key.starts_with(prefix))
-            else {
-                return Ok(None);
-            };
-            let file = entry.metadata()?;
-            Ok(Some(Listed {
-                key: key.into(),
-                bytes: file.len(),
-                modified: file.modified()?,
-            }))
+        let (folder, _) = split_key(prefix);
+        let mut files = Vec::new();
+        for entry in WalkDir::new(self.top().join(folder)) {
+            match self.describe(entry, prefix) {
+                Ok(file) => files.extend(file),
+                // The folder was never made, or a file was deleted during the walk.
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                Err(error) => return Err(unavailable(error)),
+            }
+        }
+        Ok(files)
+    }
+
+    /// Describes an entry, if it is a file whose key starts with `prefix`.
+    fn describe(
+        &self,
+        entry: walkdir::Result<DirEntry>,
+        prefix: &str,
+    ) -> io::Result<Option<Listed>> {
+        let entry = entry?;
+        let relative = entry.path().strip_prefix(self.top());
+        let Some(key) = relative.ok().and_then(Path::to_str) else {
+            return Ok(None);
         };
-        let listed = walkdir::WalkDir::new(folder)
-            .into_iter()
-            .filter_map(|entry| if_present(describe(entry)).map(Option::flatten).transpose());
-        listed
-            .collect::<io::Result<_>>()
-            .map_err(|error| Code::Unavailable.error(error.to_string()))
+        if entry.file_type().is_dir() || !key.starts_with(prefix) {
+            return Ok(None);
+        }
+        let metadata = entry.metadata()?;
+        Ok(Some(Listed {
+            key: key.into(),
+            bytes: metadata.len(),
+            modified: metadata.modified()?,
+        }))
     }
 }
 
@@ -126,46 +112,36 @@ impl Store for Directory {
         let mut bytes = Vec::new();
         file.take(max_bytes + 1).read_to_end(&mut bytes)?;
         if bytes.len() as u64 > max_bytes {
-            Err(super::too_long(max_bytes))
-        } else {
-            Ok(Some(bytes))
+            return Err(too_long(max_bytes));
         }
+        Ok(Some(bytes))
     }
 
     fn length(&self, key: &str) -> Result<Option<u64>> {
-        Ok(self
-            .open(key)?
-            .map(|file| file.metadata())
-            .transpose()?
-            .map(|file| file.len()))
+        let Some(file) = self.open(key)? else {
+            return Ok(None);
+        };
+        Ok(Some(file.metadata()?.len()))
     }
 
     fn read<'a>(&'a self, key: &'a str, range: Range<u64>) -> Result<Box<dyn Body + 'a>> {
-        match self.open(key)? {
-            Some(file) => {
-                Counter::DownloadedBytes.add(&self.root, range.end - range.start);
-                Ok(Box::new(FileBody {
-                    file,
-                    offset: range.start,
-                }))
-            }
-            None => Err(self.check_exists().err().unwrap_or_else(super::missing)),
-        }
+        let Some(file) = self.open(key)? else {
+            self.check_exists()?;
+            return Err(missing());
+        };
+        Counter::DownloadedBytes.add(&self.root, range.end - range.start);
+        Ok(Box::new(FileBody {
+            file,
+            offset: range.start,
+        }))
     }
 
     fn peek(&self, key: &str, range: Range<u64>) -> Result<Peeked> {
-        let mut bytes = vec![0; index(range.end - range.start)];
-        let read = self.open(key).and_then(|file| {
-            FileBody {
-                file: file.ok_or_else(super::missing)?,
-                offset: range.start,
-            }
-            .fill(&mut bytes)
-        });
-        match read {
-            Ok(()) => Ok(Peeked::Bytes(bytes)),
+        match self.read_range(key, range) {
+            Ok(bytes) => Ok(Peeked::Bytes(bytes)),
             Err(fault) if fault.code == Code::Corrupt => {
-                self.check_exists().map(|()| Peeked::Unreadable(fault))
+                self.check_exists()?;
+                Ok(Peeked::Unreadable(fault))
             }
             Err(error) => Err(error),
         }
@@ -173,44 +149,48 @@ impl Store for Directory {
 
     fn create(&self, key: &str, bytes: &[u8]) -> Result<Created> {
         use io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
-        match self.write(key, bytes, false) {
+
+        match PendingFile::with_bytes(self.top(), key, bytes).and_then(PendingFile::create) {
+            Ok(true) => Ok(Created::Yes),
+            Ok(false) => Ok(Created::Taken),
             Err(error) if matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem) => {
                 Ok(Created::Denied(error.into()))
             }
-            created => Ok(if created? {
-                Created::Yes
-            } else {
-                Created::Taken
-            }),
+            Err(error) => Err(error.into()),
         }
     }
 
     fn put(&self, key: &str, bytes: &[u8]) -> Result<()> {
-        Ok(self.write(key, bytes, true).map(drop)?)
+        PendingFile::with_bytes(self.top(), key, bytes)?.replace()?;
+        Ok(())
     }
 
     fn delete(&self, key: &str) -> Result<()> {
         let path = self.top().join(key);
         if_present(fs::remove_file(&path))?;
-        let folders = || {
-            path.ancestors()
-                .skip(1)
-                .take_while(|&folder| folder != self.top())
-        };
+
+        let ancestors = path.ancestors().skip(1);
+        let folders: Vec<_> = ancestors.take_while(|&path| path != self.top()).collect();
         // Deletes are durable in order: a mark must not go before its object has.
-        folders()
-            .take(1)
-            .try_for_each(|folder| if_present(medium::sync_folder(folder)).map(drop))?;
-        let _ = folders().try_for_each(fs::remove_dir);
+        if let Some(parent) = folders.first() {
+            if_present(medium::sync_folder(parent))?;
+        }
+        for folder in folders {
+            // This fails at the first folder that still holds something.
+            if fs::remove_dir(folder).is_err() {
+                break;
+            }
+        }
         Ok(())
     }
 
     fn upload<'a>(&'a self, key: &'a str, _max_bytes: u64) -> Result<Box<dyn Upload + 'a>> {
-        Ok(Box::new(self.start(key)?))
+        Ok(Box::new(PendingFile::start(self.top(), key)?))
     }
 
     fn list(&self, prefix: &str, limit: usize) -> Result<Vec<Listed>> {
         let mut listed = self.walk(prefix)?;
+        // Hidden files, such as unfinished uploads, are not objects.
         listed.retain(|listed| !listed.key.contains("/."));
         listed.sort_unstable_by(|a, b| a.key.cmp(&b.key));
         listed.truncate(limit);
@@ -218,29 +198,26 @@ impl Store for Directory {
     }
 
     fn unfinished(&self) -> Result<Vec<Unfinished>> {
-        let is_unfinished = |file: &Listed| {
-            let (folder, name) = file.key.rsplit_once('/').unwrap_or(("", &file.key));
-            keys::is_own_folder(folder)
-                && name
-                    .strip_prefix(UNFINISHED)
-                    .is_some_and(|rest| rest.len() == RANDOM_BYTES)
-        };
-        let files = self.walk("")?.into_iter().filter(is_unfinished);
-        Ok(files
-            .map(|file| Unfinished {
-                id: file.key.clone(),
-                key: file.key,
-                started: file.modified,
-            })
-            .collect())
+        let mut uploads = Vec::new();
+        for file in self.walk("")? {
+            let (folder, name) = split_key(&file.key);
+            if keys::is_own_folder(folder) && is_temporary_name(name) {
+                uploads.push(Unfinished {
+                    id: file.key.clone(),
+                    key: file.key,
+                    started: file.modified,
+                });
+            }
+        }
+        Ok(uploads)
     }
 
     fn abort(&self, upload: &Unfinished) -> Result<()> {
         self.delete(&upload.id)
     }
 
-    /// The root's own store is empty until the first push makes it. Any other that is not there is more likely
-    /// mistyped or unmounted, and must not pass for one that lacks the snapshot.
+    /// The root's own store does not exist until the first push creates it. Any other missing directory is probably
+    /// mistyped or unmounted, and must not be taken for a store that lacks the snapshot.
     fn check_exists(&self) -> Result<()> {
         if self.root.default_store() == self.top() || self.top().is_dir() {
             return Ok(());
@@ -252,69 +229,11 @@ impl Store for Directory {
     }
 }
 
-/// Part of a local file.
-pub struct FileBody {
-    pub file: File,
-    pub offset: u64,
+/// A key's folder, and the name within it.
+fn split_key(key: &str) -> (&str, &str) {
+    key.rsplit_once('/').unwrap_or(("", key))
 }
 
-impl Body for FileBody {
-    fn fill(&mut self, bytes: &mut [u8]) -> Result<()> {
-        let fits = self
-            .offset
-            .checked_add(bytes.len() as u64)
-            .is_some_and(|end| i64::try_from(end).is_ok());
-        match fits.then(|| self.file.read_exact_at(bytes, self.offset)) {
-            Some(Err(error)) if error.kind() != io::ErrorKind::UnexpectedEof => {
-                return Err(error.into());
-            }
-            Some(Ok(())) => self.offset += bytes.len() as u64,
-            _ => return Err(super::truncated()),
-        }
-        Ok(())
-    }
-}
-
-struct Pending<'a> {
-    top: &'a Path,
-    path: PathBuf,
-    file: NamedTempFile,
-}
-
-impl Pending<'_> {
-    /// Returns false if the key is taken.
-    fn publish(self, replace: bool) -> io::Result<bool> {
-        medium::sync(self.file.as_file())?;
-        let named = if replace {
-            self.file.persist(&self.path)
-        } else {
-            self.file.persist_noclobber(&self.path)
-        };
-        let created = match named {
-            Err(failed) if failed.error.kind() == io::ErrorKind::AlreadyExists => false,
-            other => other.map(|_| true)?,
-        };
-        // Any folder on the way may be new, or another process's that it has not synced yet.
-        self.path
-            .ancestors()
-            .skip(1)
-            .take_while(|folder| folder.starts_with(self.top))
-            .try_for_each(|folder| if_present(medium::sync_folder(folder)).map(drop))?;
-        self.top
-            .parent()
-            .inspect(|above| _ = medium::sync_folder(above));
-        Ok(created)
-    }
-}
-
-impl Upload for Pending<'_> {
-    fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        Ok(self.file.as_file().write_all(bytes)?)
-    }
-
-    fn finish(self: Box<Self>) -> Result<()> {
-        self.publish(true)
-            .map(drop)
-            .context(|| "cannot finish the object")
-    }
+fn unavailable(error: io::Error) -> Error {
+    Code::Unavailable.error(error.to_string())
 }

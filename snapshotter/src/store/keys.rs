@@ -25,12 +25,12 @@ pub fn is_layer(id: LayerId, key: &str) -> bool {
         .is_some_and(looks_like_id)
 }
 
-/// What the manifests of all names that start with `prefix` start with.
+/// The common prefix of the manifests of all names that start with `prefix`.
 pub fn names(prefix: &str) -> String {
     format!("names/{prefix}")
 }
 
-/// What the manifests of one name start with. No name holds `@`, so no other's do.
+/// The common prefix of one name's manifests. No name contains `@`, so it matches no other name.
 pub fn generations(name: &Name) -> String {
     format!("names/{name}@/")
 }
@@ -46,18 +46,19 @@ pub fn manifest(name: &Name, generation: u64) -> String {
 
 /// The inverse of [`manifest`].
 pub fn parse_manifest(key: &str) -> Option<(Name, u64)> {
-    let (name, number) = key
-        .strip_prefix("names/")?
-        .strip_suffix(".json")?
-        .split_once("@/")?;
-    let parsed = (
-        name.parse().ok()?,
-        MAX_GENERATION.checked_sub(number.parse().ok()?)?,
-    );
-    (parsed.1 > 0 && manifest(&parsed.0, parsed.1) == key).then_some(parsed)
+    let stem = key.strip_prefix("names/")?.strip_suffix(".json")?;
+    let (name, number) = stem.split_once("@/")?;
+    let name = name.parse().ok()?;
+    let generation = MAX_GENERATION.checked_sub(number.parse().ok()?)?;
+
+    // A number can be spelt in many ways, and only ours counts.
+    if generation == 0 || manifest(&name, generation) != key {
+        return None;
+    }
+    Some((name, generation))
 }
 
-/// What the pointers from a snapshot's ID to its generations start with.
+/// The common prefix of the pointers from a snapshot's ID to its generations.
 pub fn pointers(id: RecordId) -> String {
     format!("ids/{id}/")
 }
@@ -78,15 +79,12 @@ pub fn parse_pointer(key: &str) -> Option<(Name, u64)> {
 
 /// The layer of which `key` is a copy.
 pub fn parse_layer(key: &str) -> Option<LayerId> {
-    key.strip_prefix(LAYERS)?
-        .split_once('/')?
-        .0
-        .parse()
-        .ok()
-        .filter(|&id| is_layer(id, key))
+    let (id, _copy) = key.strip_prefix(LAYERS)?.split_once('/')?;
+    let id = id.parse().ok()?;
+    is_layer(id, key).then_some(id)
 }
 
-/// The mark that `gc` puts on a layer's object before it may delete that.
+/// The mark that `gc` puts on a layer's object before it may delete the object.
 pub fn mark(object: &str) -> String {
     object.replacen(LAYERS, MARKS, 1)
 }
@@ -94,17 +92,20 @@ pub fn mark(object: &str) -> String {
 /// The inverse of [`mark`].
 pub fn parse_mark(key: &str) -> Option<String> {
     let object = format!("{LAYERS}{}", key.strip_prefix(MARKS)?);
-    parse_layer(&object).map(|_| object)
+    parse_layer(&object).is_some().then_some(object)
 }
 
+/// The list of objects that one host relies on, which `gc` must keep.
 pub fn hold(id: HoldId) -> String {
     format!("{HOLDS}{id}.json")
 }
 
+/// The inverse of [`hold`].
 pub fn parse_hold(key: &str) -> Option<HoldId> {
     key.strip_prefix(HOLDS)?.strip_suffix(".json")?.parse().ok()
 }
 
+/// The order in which a snapshot's blocks were first read, which guides prefetching.
 pub fn hints(subject: Subject) -> String {
     format!("{HINTS}{subject}")
 }

@@ -1,25 +1,32 @@
 //! Opens stores by their addresses, each once.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use snapblk_cache::Result;
 use snapblk_cache::catalog::StoreAddress;
 use snapblk_cache::host::config::Config;
 use snapblk_cache::host::root::Root;
 
-use super::Store;
 use super::directory::Directory;
+use super::interface::Store;
 use super::s3::S3;
 
 /// Puts something in front of a store.
 type Wrap = fn(Arc<dyn Store>) -> Arc<dyn Store>;
 
+/// The stores that this process has opened.
 pub struct Stores {
     root: Root,
-    /// The mirror that was asked for, which beats any other.
+    /// The mirror from the command line, which overrides any other.
     mirror: Option<String>,
     wrap: Wrap,
-    opened: Mutex<Vec<(StoreAddress, Arc<dyn Store>)>>,
+    opened: Mutex<Vec<OpenStore>>,
+}
+
+struct OpenStore {
+    /// The address that was asked for. The store's own also has what the environment and the settings added.
+    requested: StoreAddress,
+    store: Arc<dyn Store>,
 }
 
 impl Stores {
@@ -27,7 +34,7 @@ impl Stores {
         Self::wrapped(root, mirror, |store| store)
     }
 
-    /// With something in front of each store, such as the simulation's faults.
+    /// Like [`Self::new`], with something in front of each store, such as the simulation's faults.
     pub fn wrapped(root: Root, mirror: Option<String>, wrap: Wrap) -> Self {
         Self {
             root,
@@ -56,47 +63,45 @@ impl Stores {
 
     /// Like [`Self::at`], for reads that are to show what the store itself has.
     pub fn without_mirror(&self, address: &StoreAddress) -> Result<Arc<dyn Store>> {
+        // An empty URL turns the mirror off, whereas `None` would take it from the settings.
         self.open(&StoreAddress {
             mirror: Some(String::new()),
             ..address.clone()
         })
     }
 
+    /// Closes a store, so that its next use reads the credentials and the settings again.
+    pub fn forget(&self, store: &Arc<dyn Store>) {
+        self.lock().retain(|open| !Arc::ptr_eq(&open.store, store));
+    }
+
     fn open(&self, address: &StoreAddress) -> Result<Arc<dyn Store>> {
-        let mut opened = self.opened.lock().expect("opening a store does not panic");
-        let is_it =
-            |(asked, store): &&(_, Arc<dyn Store>)| asked == address || store.address() == address;
-        if let Some((_, store)) = opened.iter().find(is_it) {
-            return Ok(Arc::clone(store));
-        }
-        let store: Arc<dyn Store> = match address.url.strip_prefix("s3://") {
-            Some(location) => {
-                let settings = Config::load(&self.root)?.settings_of(&address.url);
-                Arc::new(S3::connect(
-                    address.clone(),
-                    location,
-                    settings,
-                    &self.root,
-                )?)
+        let mut opened = self.lock();
+        for open in opened.iter() {
+            if open.requested == *address || open.store.address() == address {
+                return Ok(Arc::clone(&open.store));
             }
-            None => Arc::new(Directory::new(
-                StoreAddress {
-                    mirror: None,
-                    ..address.clone()
-                },
-                self.root.clone(),
-            )),
-        };
-        let store = (self.wrap)(store);
-        opened.push((address.clone(), Arc::clone(&store)));
+        }
+
+        let store = (self.wrap)(self.connect(address.clone())?);
+        opened.push(OpenStore {
+            requested: address.clone(),
+            store: Arc::clone(&store),
+        });
         Ok(store)
     }
 
-    /// Has a store opened afresh next time, which reads its credentials and its settings again.
-    pub fn forget(&self, store: &Arc<dyn Store>) {
-        self.opened
-            .lock()
-            .expect("opening a store does not panic")
-            .retain(|known| !Arc::ptr_eq(&known.1, store));
+    fn connect(&self, mut address: StoreAddress) -> Result<Arc<dyn Store>> {
+        if let Some(location) = address.url.strip_prefix("s3://") {
+            let settings = Config::load(&self.root)?.settings_of(&address.url);
+            let store = S3::connect(address.clone(), location, settings, &self.root)?;
+            return Ok(Arc::new(store));
+        }
+        address.mirror = None;
+        Ok(Arc::new(Directory::new(address, self.root.clone())))
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Vec<OpenStore>> {
+        self.opened.lock().expect("opening a store does not panic")
     }
 }
