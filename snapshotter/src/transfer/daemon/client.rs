@@ -1,4 +1,4 @@
-//! One keeper's connection: loads its disk's layers, and passes on what its workers want.
+//! One keeper's connection: loads its disk's layers, and passes on the frames that its worker wants.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
@@ -6,291 +6,231 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
+use snapblk_cache::Result;
 use snapblk_cache::host::config::{Config, Prefetch};
 use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::ipc::fill_protocol::{
     self, Attach, Farewell, Filling, MAX_WANTED_FRAMES, News, Want,
 };
-use snapblk_cache::layer::hints::{Hints, Subject};
-use snapblk_cache::layer::stack_map::StackMap;
-use snapblk_cache::layer::{self, Layer, State};
-use snapblk_cache::model::extents::Extents;
+use snapblk_cache::layer::hints::Subject;
+use snapblk_cache::layer::{self, State};
 use snapblk_cache::model::id::LayerId;
-use snapblk_cache::space::safety::Safety;
-use snapblk_cache::{Context, Result};
 
+use super::hinting::queue_hinted_frames;
+use super::loading::load_layer;
 use super::schedule::Lane;
-use super::{Daemon, Entry, Target};
+use super::state::{Daemon, notify};
 use crate::parallel::{self, REQUEST_THREADS};
-use crate::transfer::download;
 
-/// How often to look whether the disk is complete, or has a layer to load again.
-const LOOK_PERIOD: Duration = Duration::from_secs(1);
+/// How often to check whether the disk is complete, or has a layer that must be loaded again.
+const CHECK_PERIOD: Duration = Duration::from_secs(1);
 
-struct Client<'a> {
-    daemon: &'a Daemon,
-    attach: Attach,
-    worker: Arc<UnixDatagram>,
-    /// The disk's layers that are not sealed, the top one first.
-    lacking: Vec<LayerId>,
-    /// Why one of them could not be loaded.
-    trouble: Option<String>,
-}
-
-pub fn serve(daemon: &Daemon, channel: Channel) {
+/// Serves a keeper until it hangs up, or its disk is complete.
+pub fn serve(daemon: &Daemon, channel: &Channel) {
     daemon.state().clients += 1;
-    if let Err(error) = converse(daemon, &channel) {
+    if let Err(error) = try_serve(daemon, channel) {
         tracing::warn!("{error}");
     }
     daemon.state().clients -= 1;
 }
 
-fn converse(daemon: &Daemon, channel: &Channel) -> Result<()> {
+fn try_serve(daemon: &Daemon, channel: &Channel) -> Result<()> {
     let Some((attach, mut files)) = channel.receive_with::<Attach>()? else {
         return Ok(());
     };
     let Some(worker) = files.pop() else {
         return Ok(());
     };
-    if Client::new(daemon, attach, OwnedFd::from(worker).into())?.serve(channel)? {
-        channel.send(&Farewell::Complete)?;
+    let worker = UnixDatagram::from(OwnedFd::from(worker));
+
+    let outcome = Client::start(daemon, attach, worker)?.run(channel)?;
+    match outcome {
+        Outcome::DiskComplete => channel.send(&Farewell::Complete)?,
+        Outcome::KeeperHungUp => {}
     }
     Ok(())
 }
 
-impl<'a> Client<'a> {
-    fn new(daemon: &'a Daemon, attach: Attach, worker: UnixDatagram) -> Result<Self> {
-        let (layers, hinted) = match attach.filling.clone() {
+enum Outcome {
+    DiskComplete,
+    KeeperHungUp,
+}
+
+/// The layers that a keeper serves, and whose hints apply to them.
+struct Stack {
+    /// The bottom layer first.
+    layers: Vec<LayerId>,
+    hint_subjects: Vec<Subject>,
+}
+
+impl Stack {
+    fn of(daemon: &Daemon, filling: &Filling) -> Result<Self> {
+        match filling {
             Filling::Disk(id) => {
-                let disk = daemon
-                    .catalog
-                    .lock()
-                    .expect("a panic ends the process")
-                    .reload(id)?;
-                (
-                    disk.layers,
-                    disk.parent
-                        .into_iter()
-                        .chain([id])
-                        .map(Subject::from)
-                        .collect(),
-                )
+                let disk = daemon.catalog().reload(*id)?;
+                let records = disk.parent.into_iter().chain([*id]);
+                Ok(Self {
+                    layers: disk.layers,
+                    hint_subjects: records.map(Subject::from).collect(),
+                })
             }
-            Filling::Frozen(layers, hinted) => (layers, Vec::from_iter(hinted)),
-        };
-        let is_lacking = |id: &LayerId| layer::state(&daemon.root, *id) == State::Incomplete;
-        let lacking: Vec<_> = layers.iter().copied().rev().filter(is_lacking).collect();
-        let mut state = daemon.state();
-        lacking
-            .iter()
-            .for_each(|&id| *state.users.entry(id).or_default() += 1);
-        drop(state);
+            Filling::Frozen(layers, subject) => Ok(Self {
+                layers: layers.clone(),
+                hint_subjects: Vec::from_iter(*subject),
+            }),
+        }
+    }
+}
+
+struct Client<'a> {
+    daemon: &'a Daemon,
+    attach: Attach,
+    worker: Arc<UnixDatagram>,
+    /// The disk's layers that were incomplete when it connected, the top one first.
+    incomplete: Vec<LayerId>,
+    /// Why one of them could not be loaded.
+    load_error: Option<String>,
+}
+
+impl<'a> Client<'a> {
+    fn start(daemon: &'a Daemon, attach: Attach, worker: UnixDatagram) -> Result<Self> {
+        let stack = Stack::of(daemon, &attach.filling)?;
+        let mut incomplete = stack.layers.clone();
+        incomplete.reverse();
+        incomplete.retain(|&id| layer::state(&daemon.root, id) == State::Incomplete);
+
         let mut client = Self {
             daemon,
             attach,
             worker: Arc::new(worker),
-            lacking,
-            trouble: None,
+            incomplete,
+            load_error: None,
         };
+        client.register();
         if let Ok(config) = Config::load(&daemon.root) {
             daemon.state().schedule.bandwidth = config.cache.prefetch_bytes_per_second;
         }
-        client.load();
-        client.hear_worker();
+
+        client.load_layers();
+        // What the guest already waits for goes ahead of the hints.
+        client.receive_wants();
         if client.attach.prefetch != Prefetch::None {
-            client.hint(&layers, &hinted);
+            queue_hinted_frames(daemon, &stack.layers, &stack.hint_subjects);
         }
         Ok(client)
     }
 
-    /// Returns true once the disk is complete, and false when the keeper has hung up.
-    fn serve(&mut self, channel: &Channel) -> Result<bool> {
-        let mut looked = Instant::now();
+    /// Counts this client as a user of its layers, until it is dropped.
+    fn register(&self) {
+        let mut state = self.daemon.state();
+        for &id in &self.incomplete {
+            *state.users.entry(id).or_default() += 1;
+        }
+    }
+
+    fn run(mut self, channel: &Channel) -> Result<Outcome> {
+        let timeout = Timespec::try_from(CHECK_PERIOD).ok();
+        let mut last_check = Instant::now();
         loop {
-            let mut sockets = [channel.as_fd(), self.worker.as_fd()]
-                .map(|socket| PollFd::from_borrowed_fd(socket, PollFlags::IN));
-            let patience = Timespec::try_from(LOOK_PERIOD).ok();
-            rustix::io::retry_on_intr(|| rustix::event::poll(&mut sockets, patience.as_ref()))?;
-            if !sockets[0].revents().is_empty() {
-                return Ok(false);
+            let mut sockets = [
+                PollFd::from_borrowed_fd(channel.as_fd(), PollFlags::IN),
+                PollFd::from_borrowed_fd(self.worker.as_fd(), PollFlags::IN),
+            ];
+            rustix::io::retry_on_intr(|| rustix::event::poll(&mut sockets, timeout.as_ref()))?;
+            // A keeper sends nothing after its first message, so any event means that it has gone.
+            let [keeper, _worker] = sockets;
+            if !keeper.revents().is_empty() {
+                return Ok(Outcome::KeeperHungUp);
             }
-            self.hear_worker();
-            if looked.elapsed() >= LOOK_PERIOD {
-                if !self.load() {
-                    return Ok(true);
+
+            self.receive_wants();
+            if last_check.elapsed() >= CHECK_PERIOD {
+                let has_work = self.load_layers();
+                if !has_work {
+                    return Ok(Outcome::DiskComplete);
                 }
-                looked = Instant::now();
+                last_check = Instant::now();
             }
         }
     }
 
-    /// Starts on the layers that the daemon does not have in hand. Returns false if they are all sealed.
-    fn load(&mut self) -> bool {
-        let (daemon, attach) = (self.daemon, &self.attach);
+    /// Loads the incomplete layers that the daemon is not filling yet. Returns false if every layer is sealed.
+    fn load_layers(&mut self) -> bool {
+        let daemon = self.daemon;
         let state = daemon.state();
-        let (known, unknown): (Vec<LayerId>, Vec<_>) = self
-            .lacking
-            .iter()
-            .partition(|id| state.entries.contains_key(id));
+        let mut unloaded = self.incomplete.clone();
+        unloaded.retain(|id| !state.layers.contains_key(id));
         drop(state);
-        let unknown = Vec::from_iter(
-            unknown
-                .into_iter()
-                .filter(|&id| layer::state(&daemon.root, id) != State::Sealed),
-        );
-        let loaded = parallel::map(REQUEST_THREADS, &unknown, |(): &mut (), &id| {
-            Ok(load(daemon, id, attach).err())
+        let is_filling_some = unloaded.len() < self.incomplete.len();
+        unloaded.retain(|&id| layer::state(&daemon.root, id) != State::Sealed);
+
+        // One layer's failure must not stop the others, so each error is passed back as a value.
+        let errors = parallel::map(REQUEST_THREADS, &unloaded, |(): &mut (), &id| {
+            Ok(load_layer(daemon, id, &self.attach).err())
         });
-        self.trouble = loaded
-            .into_iter()
-            .flatten()
-            .flatten()
-            .next()
-            .map(|error| error.message);
+        let first_error = errors.unwrap_or_default().into_iter().flatten().next();
+        self.load_error = first_error.map(|error| error.message);
+
         if self.attach.prefetch == Prefetch::All {
-            let mut state = daemon.state();
-            self.lacking.iter().for_each(|id| {
-                state
-                    .entries
-                    .get_mut(id)
-                    .into_iter()
-                    .for_each(|entry| entry.wants_rest = true)
-            });
+            self.ask_for_whole_layers();
         }
-        !known.is_empty() || !unknown.is_empty()
+        is_filling_some || !unloaded.is_empty()
     }
 
-    fn hear_worker(&self) {
-        // A worker that a guest has taken over still reaches only its own disk's layers.
-        for Want { layer, frames } in fill_protocol::receive(&self.worker)
-            .filter(|want: &Want| self.lacking.contains(&want.layer))
-        {
-            let state = &mut *self.daemon.state();
-            let Some(entry) = state.entries.get_mut(&layer) else {
-                fill_protocol::send(
-                    &self.worker,
-                    &self.trouble.clone().map_or(News::Arrived, News::Stuck),
-                );
-                continue;
-            };
-            let count = entry.target.index.frames.count();
-            for frame in frames
-                .take(MAX_WANTED_FRAMES)
-                .filter(|&frame| frame < count)
-            {
-                let waiters = entry.waiters.entry(frame).or_default();
-                if !waiters
-                    .iter()
-                    .any(|waiter| Arc::ptr_eq(waiter, &self.worker))
-                {
-                    waiters.push(Arc::clone(&self.worker));
-                }
-                state.schedule.want(layer, frame, Instant::now());
+    fn ask_for_whole_layers(&self) {
+        let mut state = self.daemon.state();
+        for id in &self.incomplete {
+            if let Some(layer) = state.layers.get_mut(id) {
+                layer.wants_whole = true;
             }
-            self.daemon.wake(Lane::Miss);
         }
     }
 
-    /// Queues the frames that hold the blocks of the best of these lists, which for a near tie is the first.
-    fn hint(&self, layers: &[LayerId], hinted: &[Subject]) {
-        let root = &self.daemon.root;
-        let Some(hints) = hinted
-            .iter()
-            .filter_map(|&subject| Hints::load(root, subject))
-            .reduce(|old, new| if new.improve_on(&old) { new } else { old })
-        else {
+    fn receive_wants(&self) {
+        for want in fill_protocol::receive::<Want>(&self.worker) {
+            // A worker that a guest has taken over still reaches only its own disk's layers.
+            if self.incomplete.contains(&want.layer) {
+                self.queue(want);
+            }
+        }
+    }
+
+    fn queue(&self, want: Want) {
+        let state = &mut *self.daemon.state();
+        let Some(layer) = state.layers.get_mut(&want.layer) else {
+            // Unless it failed to load, the layer has been completed.
+            let news = match &self.load_error {
+                Some(error) => News::Stuck(error.clone()),
+                None => News::Arrived,
+            };
+            notify(&self.worker, &news);
             return;
         };
-        let state = self.daemon.state();
-        let targets: Vec<_> = layers
-            .iter()
-            .map(|id| Some(Arc::clone(&state.entries.get(id)?.target)))
-            .collect();
-        drop(state);
-        let extents_of = |(&id, target): (&LayerId, &Option<Arc<Target>>)| match target {
-            Some(target) => target.index.extents.clone(),
-            None => Layer::open(root, id)
-                .and_then(|layer| layer.contents())
-                .map_or_else(|_| Extents::default(), |it| it.extents),
-        };
-        let map = StackMap::new(&Vec::from_iter(layers.iter().zip(&targets).map(extents_of)));
-        let mut state = self.daemon.state();
-        for mut extent in hints.extents().iter().copied() {
-            while !extent.is_empty() {
-                let (position, end) = map.source(extent);
-                if let Some(target) =
-                    position.and_then(|position| targets[usize::from(position)].as_ref())
-                {
-                    let frames = target.index.frames.holding(extent.until(end));
-                    frames.for_each(|frame| state.schedule.hint(target.origin.object.id, frame));
-                }
-                extent.start = end;
+
+        let frame_count = layer.target.index.frames.count();
+        let frames = want.frames.take(MAX_WANTED_FRAMES);
+        for frame in frames.filter(|&frame| frame < frame_count) {
+            let waiters = layer.waiters.entry(frame).or_default();
+            let is_waiting = waiters
+                .iter()
+                .any(|waiter| Arc::ptr_eq(waiter, &self.worker));
+            if !is_waiting {
+                waiters.push(Arc::clone(&self.worker));
             }
+            state.schedule.want(want.layer, frame, Instant::now());
         }
-        self.daemon.wake(Lane::Background);
+        self.daemon.wake(Lane::Miss);
     }
 }
 
 impl Drop for Client<'_> {
     fn drop(&mut self) {
-        let users = &mut self.daemon.state().users;
-        self.lacking
-            .iter()
-            .for_each(|id| users.get_mut(id).into_iter().for_each(|count| *count -= 1));
-        users.retain(|_, count| *count > 0);
+        let mut state = self.daemon.state();
+        for id in &self.incomplete {
+            if let Some(count) = state.users.get_mut(id) {
+                *count -= 1;
+            }
+        }
+        state.users.retain(|_, count| *count > 0);
     }
-}
-
-fn load(daemon: &Daemon, id: LayerId, attach: &Attach) -> Result<()> {
-    let (layer, catalog) = (
-        Layer::open(&daemon.root, id)?,
-        daemon.catalog.lock().expect("a panic ends the process"),
-    );
-    // Only the copy that is held is sure to be there.
-    let held = catalog.holds()?.into_iter().find(|hold| hold.protects(id));
-    let origins = Safety::preferring(
-        &catalog,
-        id,
-        held.as_ref().map_or(&attach.store, |hold| &hold.store.url),
-    )?
-    .origins;
-    drop(catalog);
-    let mut origin = origins.into_iter().next().ok_or_else(|| layer.lost())?;
-    origin.store.mirror = attach.mirror.clone().or(origin.store.mirror);
-    let index = download::index_of(
-        &*daemon.stores.at(&origin.store)?,
-        &origin.object,
-        Some(&layer),
-    )?;
-    let Ok(fill) = download::begin(layer, &index)? else {
-        return Ok(());
-    };
-    let count = index.frames.count();
-    let missing = fill
-        .arrivals()
-        .missing(0..count)
-        .context(|| format!("cannot read the map of layer {id}"))?;
-    let mut state = daemon.state();
-    if !state.entries.contains_key(&id) {
-        let stored =
-            (0..count).map(|frame| u32::try_from(index.stored_bytes(frame)).unwrap_or(u32::MAX));
-        state
-            .schedule
-            .add(id, index.frames.frame_bytes(), stored, missing);
-        let target = Arc::new(Target {
-            origin,
-            index,
-            fill,
-        });
-        state.entries.insert(
-            id,
-            Entry {
-                target,
-                waiters: Default::default(),
-                wants_rest: false,
-                has_room: false,
-            },
-        );
-    }
-    Ok(())
 }

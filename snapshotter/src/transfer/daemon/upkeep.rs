@@ -1,172 +1,215 @@
-//! The daemon's slow work: making room, sealing full layers, dropping holds, and knowing when to leave.
+//! The daemon's slow work: making room, sealing full layers, looking after holds, and knowing when to exit.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use snapblk_cache::Result;
-use snapblk_cache::catalog::{Catalog, StoreAddress};
+use snapblk_cache::catalog::{Catalog, Origin, StoreAddress};
 use snapblk_cache::host::config::Config;
-use snapblk_cache::ipc::fill_protocol::{self, News};
+use snapblk_cache::ipc::fill_protocol::News;
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::space::{evict, sweep};
 
 use super::schedule::Lane;
-use super::{Daemon, Target};
+use super::state::{Daemon, LayerState, State, Target, notify};
 use crate::repository::{hold, identity};
 use crate::transfer::{eviction, origins};
 
-pub const TICK: Duration = Duration::from_millis(100);
-/// How often to try again what has failed, and to check the budget while frames arrive on demand.
-const SLOW_PERIOD: Duration = Duration::from_secs(5);
+const TICK: Duration = Duration::from_millis(100);
+/// How often to retry what has failed, and to check the budget while frames arrive on demand.
+const RETRY_PERIOD: Duration = Duration::from_secs(5);
 /// Long enough for the next sandbox to find the connections warm.
-const IDLE_TIME: Duration = Duration::from_secs(10);
-/// A layer that no served disk has is given up after this many failures in a row, which take about a minute.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+/// A layer that no served disk uses is given up after this many failures in a row, which take about a minute.
 const MAX_FAILURES: u32 = 7;
 
 /// Returns when the daemon should exit.
 pub fn run(daemon: &Daemon) -> Result<()> {
-    let catalog = Catalog::open(&daemon.root)?;
-    let (mut busy, mut slow_turn, mut asking) = (Instant::now(), Instant::now(), 0);
-    let mut read_only = Vec::new();
-    while daemon.root.daemon_socket().exists() && busy.elapsed() < IDLE_TIME {
-        std::thread::sleep(TICK);
-        let is_slow_turn = slow_turn.elapsed() >= SLOW_PERIOD;
-        if is_slow_turn {
-            slow_turn = Instant::now();
-        }
-        let was_asking = std::mem::replace(&mut asking, without_room(daemon).len());
-        if is_slow_turn || asking > was_asking {
-            report(admit(daemon, &catalog));
-            asking = without_room(daemon).len();
-        }
-        let targets: Vec<_> = daemon
-            .state()
-            .entries
-            .values()
-            .map(|entry| Arc::clone(&entry.target))
-            .collect();
-        let (before, mut retired) = (targets.len(), Vec::new());
-        for target in targets {
-            retired.extend(report(retire(daemon, &catalog, &target)).flatten());
-        }
-        if !retired.is_empty() {
-            report(sweep::sweep(&daemon.root, &catalog, &retired));
-        }
-        if is_slow_turn || !retired.is_empty() {
-            report(hold::release(&catalog, &daemon.stores));
-        }
-        if is_slow_turn {
-            report(hold_unheld(daemon, &catalog, &mut read_only));
-        }
-        if before > 0 || daemon.state().clients > 0 {
-            busy = Instant::now();
-        }
-    }
-    Ok(())
-}
-
-fn report<T>(result: Result<T>) -> Option<T> {
-    result.inspect_err(|error| tracing::warn!("{error}")).ok()
-}
-
-fn without_room(daemon: &Daemon) -> Vec<Arc<Target>> {
-    let state = daemon.state();
-    let waiting = state
-        .entries
-        .values()
-        .filter(|entry| entry.wants_rest && !entry.has_room);
-    waiting.map(|entry| Arc::clone(&entry.target)).collect()
-}
-
-/// Evicts for the fills under way, and starts each other one that fits. A layer that does not fit is still
-/// fetched on demand, so that a background fill never takes the space that guests' writes need.
-fn admit(daemon: &Daemon, catalog: &Catalog) -> Result<()> {
-    let budget = Config::load(&daemon.root)?.cache.max_bytes;
-    let state = daemon.state();
-    let admitted = state.entries.values().filter(|entry| entry.has_room);
-    let mut incoming = admitted
-        .map(|entry| entry.target.fill.arrivals().missing_bytes())
-        .sum::<std::io::Result<u64>>()?;
-    drop(state);
-    eviction::make_room(catalog, &daemon.stores, incoming)?;
-    for target in without_room(daemon) {
-        let (id, with_it) = (
-            target.origin.object.id,
-            incoming + target.fill.arrivals().missing_bytes()?,
-        );
-        // Evicting for a layer that could never fit would only empty the cache.
-        if with_it <= evict::budget_bytes(&daemon.root, budget)?
-            && eviction::make_room(catalog, &daemon.stores, with_it)?
-        {
-            incoming = with_it;
-            let mut state = daemon.state();
-            state
-                .entries
-                .get_mut(&id)
-                .into_iter()
-                .for_each(|entry| entry.has_room = true);
-            state.schedule.fetch_rest(id);
-            daemon.wake(Lane::Background);
-        }
-    }
-    Ok(())
-}
-
-/// Writes the holds that could not be written when their disks started. `read_only` has the stores that refuse them.
-fn hold_unheld(
-    daemon: &Daemon,
-    catalog: &Catalog,
-    read_only: &mut Vec<StoreAddress>,
-) -> Result<()> {
-    let (holds, state) = (catalog.holds()?, daemon.state());
-    let is_unheld =
-        |id: &LayerId| state.users.contains_key(id) && !holds.iter().any(|hold| hold.protects(*id));
-    let unheld = state
-        .entries
-        .iter()
-        .filter(|(id, _)| is_unheld(id))
-        .map(|(_, entry)| entry.target.origin.clone());
-    let mut groups = origins::by_store(unheld.collect());
-    drop(state);
-    groups.retain(|(address, _)| !read_only.contains(address));
-    for (address, objects) in groups {
-        let store = daemon.stores.at(&address)?;
-        identity::confirm(catalog, &*store)?;
-        if hold::keep(
-            catalog,
-            &*store,
-            &Vec::from_iter(objects.iter().map(|object| object.id)),
-        )?
-        .is_err()
-        {
-            read_only.push(address);
-        }
-    }
-    Ok(())
-}
-
-/// Lets go of a layer that is full, or that there is no more reason to fill.
-fn retire(daemon: &Daemon, catalog: &Catalog, target: &Target) -> Result<Option<LayerId>> {
-    let id = target.origin.object.id;
-    let is_full = target.fill.arrivals().missing_bytes()? == 0;
-    // After a failure, its keepers load it again.
-    let sealed = if is_full { target.fill.seal() } else { Ok(()) };
-    let is_named =
-        is_full || daemon.state().users.contains_key(&id) || catalog.is_referenced(id)?;
-    let mut state = daemon.state();
-    let is_worth_it = || {
-        is_named && state.schedule.is_busy_with(id) && state.schedule.failures(id) < MAX_FAILURES
+    let mut upkeep = Upkeep {
+        daemon,
+        catalog: Catalog::open(&daemon.root)?,
+        waiting_for_room: 0,
+        read_only_stores: Vec::new(),
     };
-    if !is_full && (state.users.contains_key(&id) || is_worth_it()) {
-        return Ok(None);
+    let mut last_busy = Instant::now();
+    let mut last_retry = Instant::now();
+    while daemon.root.daemon_socket().exists() && last_busy.elapsed() < IDLE_TIMEOUT {
+        std::thread::sleep(TICK);
+        let is_retry_due = last_retry.elapsed() >= RETRY_PERIOD;
+        if is_retry_due {
+            last_retry = Instant::now();
+        }
+        let is_busy = upkeep.tick(is_retry_due);
+        if is_busy {
+            last_busy = Instant::now();
+        }
     }
+    Ok(())
+}
+
+struct Upkeep<'a> {
+    daemon: &'a Daemon,
+    catalog: Catalog,
+    /// How many layers were waiting for room after the last tick.
+    waiting_for_room: usize,
+    /// The stores that have refused a hold.
+    read_only_stores: Vec<StoreAddress>,
+}
+
+impl Upkeep<'_> {
+    /// Returns whether the daemon still had layers to fill, or clients. What fails is logged, and retried later.
+    fn tick(&mut self, is_retry_due: bool) -> bool {
+        let mut waiting = self.targets(is_waiting_for_room).len();
+        if is_retry_due || waiting > self.waiting_for_room {
+            log_failure(self.admit_fills());
+            waiting = self.targets(is_waiting_for_room).len();
+        }
+        self.waiting_for_room = waiting;
+
+        let targets = self.targets(|_| true);
+        let had_layers = !targets.is_empty();
+        let retired = self.retire_finished(targets);
+        if !retired.is_empty() {
+            log_failure(sweep::sweep(&self.daemon.root, &self.catalog, &retired));
+        }
+        if is_retry_due || !retired.is_empty() {
+            log_failure(hold::release(&self.catalog, &self.daemon.stores));
+        }
+        if is_retry_due {
+            log_failure(self.write_missing_holds());
+        }
+        had_layers || self.daemon.state().clients > 0
+    }
+
+    fn targets(&self, is_selected: fn(&LayerState) -> bool) -> Vec<Arc<Target>> {
+        let state = self.daemon.state();
+        let selected = state.layers.values().filter(|layer| is_selected(layer));
+        selected.map(|layer| Arc::clone(&layer.target)).collect()
+    }
+
+    /// Evicts for the fills under way, and starts each other fill that fits. A layer that does not fit is still
+    /// fetched on demand, so a background fill never takes the space that guests' writes need.
+    fn admit_fills(&self) -> Result<()> {
+        let daemon = self.daemon;
+        let budget = Config::load(&daemon.root)?.cache.max_bytes;
+        let mut incoming_bytes = 0;
+        for target in self.targets(|layer| layer.has_room) {
+            incoming_bytes += target.missing_bytes()?;
+        }
+        eviction::make_room(&self.catalog, &daemon.stores, incoming_bytes)?;
+
+        for target in self.targets(is_waiting_for_room) {
+            let needed_bytes = incoming_bytes + target.missing_bytes()?;
+            // Evicting for a layer that could never fit would only empty the cache.
+            if needed_bytes > evict::budget_bytes(&daemon.root, budget)? {
+                continue;
+            }
+            let has_room = eviction::make_room(&self.catalog, &daemon.stores, needed_bytes)?;
+            if has_room {
+                incoming_bytes = needed_bytes;
+                self.start_fill(target.id());
+            }
+        }
+        Ok(())
+    }
+
+    fn start_fill(&self, id: LayerId) {
+        let mut state = self.daemon.state();
+        if let Some(layer) = state.layers.get_mut(&id) {
+            layer.has_room = true;
+        }
+        state.schedule.fetch_whole(id);
+        self.daemon.wake(Lane::Background);
+    }
+
+    /// Returns the layers that were retired. Their files are closed by then, so that they can be swept.
+    fn retire_finished(&self, targets: Vec<Arc<Target>>) -> Vec<LayerId> {
+        let mut retired = Vec::new();
+        for target in targets {
+            match self.try_retire(&target) {
+                Ok(true) => retired.push(target.id()),
+                Ok(false) => {}
+                Err(error) => tracing::warn!("{error}"),
+            }
+        }
+        retired
+    }
+
+    /// Stops filling a layer that is full, or that there is no more reason to fill. Returns whether it did.
+    fn try_retire(&self, target: &Target) -> Result<bool> {
+        let id = target.id();
+        if target.missing_bytes()? == 0 {
+            let sealed = target.fill.seal();
+            // The layer goes even if the seal failed. Its keepers then load it again, which retries the seal.
+            remove_layer(&mut self.daemon.state(), id);
+            sealed?;
+            return Ok(true);
+        }
+
+        let is_used = self.daemon.state().users.contains_key(&id);
+        let is_needed = is_used || self.catalog.is_referenced(id)?;
+
+        let mut state = self.daemon.state();
+        // A keeper may have connected while the catalog was read.
+        if state.users.contains_key(&id) {
+            return Ok(false);
+        }
+        let schedule = &state.schedule;
+        if is_needed && schedule.is_busy_with(id) && schedule.failures(id) < MAX_FAILURES {
+            return Ok(false);
+        }
+        remove_layer(&mut state, id);
+        Ok(true)
+    }
+
+    /// Writes the holds that could not be written when their disks started.
+    fn write_missing_holds(&mut self) -> Result<()> {
+        for (address, objects) in origins::by_store(self.origins_without_holds()?) {
+            if self.read_only_stores.contains(&address) {
+                continue;
+            }
+            let store = self.daemon.stores.at(&address)?;
+            identity::confirm(&self.catalog, &*store)?;
+            let layers: Vec<_> = objects.iter().map(|object| object.id).collect();
+            let is_denied = hold::keep(&self.catalog, &*store, &layers)?.is_err();
+            if is_denied {
+                self.read_only_stores.push(address);
+            }
+        }
+        Ok(())
+    }
+
+    /// The origins of the layers that a served disk uses, and that no hold protects.
+    fn origins_without_holds(&self) -> Result<Vec<Origin>> {
+        let holds = self.catalog.holds()?;
+        let state = self.daemon.state();
+        let mut origins = Vec::new();
+        for (&id, layer) in &state.layers {
+            if state.users.contains_key(&id) && !holds.iter().any(|hold| hold.protects(id)) {
+                origins.push(layer.target.origin.clone());
+            }
+        }
+        Ok(origins)
+    }
+}
+
+fn is_waiting_for_room(layer: &LayerState) -> bool {
+    layer.wants_whole && !layer.has_room
+}
+
+/// Forgets a layer, and wakes the workers that wait for it, so that they look at its arrival map again.
+fn remove_layer(state: &mut State, id: LayerId) {
     state.schedule.remove(id);
-    let waiters = state
-        .entries
-        .remove(&id)
-        .into_iter()
-        .flat_map(|entry| entry.waiters.into_values())
-        .flatten();
-    waiters.for_each(|worker| _ = fill_protocol::send(&worker, &News::Arrived));
-    sealed.map(|()| Some(id))
+    let Some(layer) = state.layers.remove(&id) else {
+        return;
+    };
+    for worker in layer.waiters.values().flatten() {
+        notify(worker, &News::Arrived);
+    }
+}
+
+fn log_failure<T>(result: Result<T>) {
+    if let Err(error) = result {
+        tracing::warn!("{error}");
+    }
 }

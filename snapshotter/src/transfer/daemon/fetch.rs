@@ -1,0 +1,121 @@
+//! The threads that fetch frames, and tell the workers that wait for them.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use snapblk_cache::ipc::fill_protocol::News;
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::{Code, Error, Result};
+
+use super::schedule::{Lane, Next, Task};
+use super::state::{Daemon, Target, notify};
+use crate::transfer::download::{Buffers, Object};
+
+/// Background work yields the CPU to guests and their misses, but not so far that a guest who waits for it starves.
+const BACKGROUND_NICENESS: i32 = 8;
+/// Workers ask again at once, so a failed task keeps its claim on its frames for this long.
+const DELAY_AFTER_FAILURE: Duration = Duration::from_millis(500);
+/// A thread keeps its buffers between tasks only for frames up to this length.
+const KEPT_FRAME_BYTES: usize = 256 << 10;
+/// The reason for a failure must fit into one datagram.
+const MAX_REASON_CHARS: usize = 1000;
+
+/// Runs one lane's tasks for ever.
+pub fn run(daemon: &Daemon, lane: Lane) {
+    if lane == Lane::Background {
+        // On Linux this changes the calling thread alone. If it fails, the thread only runs sooner than it need.
+        let _ = rustix::process::nice(BACKGROUND_NICENESS);
+    }
+    let mut buffers = Buffers::default();
+    loop {
+        let (task, target) = wait_for_task(daemon, lane);
+        if let Err(error) = fetch(daemon, &task, &target, &mut buffers) {
+            report_failure(daemon, &task, &error);
+            std::thread::sleep(DELAY_AFTER_FAILURE);
+        }
+        daemon.state().schedule.finish(&task, Instant::now());
+        daemon.wake(Lane::Background);
+
+        if target.index.frames.frame_bytes() > KEPT_FRAME_BYTES {
+            buffers = Buffers::default();
+        }
+    }
+}
+
+fn wait_for_task(daemon: &Daemon, lane: Lane) -> (Task, Arc<Target>) {
+    let mut state = daemon.state();
+    loop {
+        let now = Instant::now();
+        let timeout = match state.schedule.take(lane, now) {
+            Next::Run(task) => {
+                daemon.wake(lane);
+                let target = Arc::clone(&state.layers[&task.layer].target);
+                return (task, target);
+            }
+            Next::WaitUntil(time) => time - now,
+            Next::Wait => Duration::MAX,
+        };
+        state = daemon.wait(lane, state, timeout);
+    }
+}
+
+fn fetch(daemon: &Daemon, task: &Task, target: &Target, buffers: &mut Buffers) -> Result<()> {
+    // A pull may be filling the layer too, so some of the frames may be here already.
+    let missing: Vec<usize> = target
+        .fill
+        .arrivals()
+        .missing(task.frames.clone())?
+        .collect();
+    for frame in task.frames.clone() {
+        if !missing.contains(&frame) {
+            announce(daemon, task.layer, frame, &News::Arrived);
+        }
+    }
+    let (Some(&first), Some(&last)) = (missing.first(), missing.last()) else {
+        return Ok(());
+    };
+
+    let store = daemon.stores.at(&target.origin.store)?;
+    let object = Object::Stored(&*store, &target.origin.object.key);
+    let publish = |frame, blocks: &[u8]| {
+        target.fill.publish(frame, blocks)?;
+        announce(daemon, task.layer, frame, &News::Arrived);
+        Ok(())
+    };
+    let result = object.stream(&target.index, first..last + 1, buffers, publish);
+    if let Err(error) = &result
+        && error.code == Code::Unavailable
+    {
+        // The credentials may have expired. Opening the store again reads the current ones.
+        daemon.stores.forget(&store);
+    }
+    result
+}
+
+fn report_failure(daemon: &Daemon, task: &Task, error: &Error) {
+    let news = News::Stuck(error.message.chars().take(MAX_REASON_CHARS).collect());
+    for frame in task.frames.clone() {
+        announce(daemon, task.layer, frame, &news);
+    }
+    // Only the first failure in a row is logged.
+    if daemon.state().schedule.failures(task.layer) == 0 {
+        tracing::warn!("{error}");
+    }
+}
+
+/// Tells the schedule and the waiting workers what became of a frame.
+fn announce(daemon: &Daemon, id: LayerId, frame: usize, news: &News) {
+    let mut state = daemon.state();
+    if matches!(news, News::Arrived) {
+        state.schedule.arrived(id, frame);
+    }
+    let Some(layer) = state.layers.get_mut(&id) else {
+        return;
+    };
+    let waiters = layer.waiters.remove(&frame).unwrap_or_default();
+    drop(state);
+
+    for worker in waiters {
+        notify(&worker, news);
+    }
+}

@@ -1,0 +1,309 @@
+//! Decides which frames to fetch next: those that a guest waits for, then the hinted ones, and then the rest of each
+//! layer, which is called the fill.
+//!
+//! Each frame is fetched once, by one task. Background tasks are short, so a guest that wants a frame which one of
+//! them has claimed waits little longer than for a request of its own.
+
+mod progress;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use snapblk_cache::model::id::LayerId;
+
+use self::progress::{FrameState, LayerProgress};
+
+/// What the tasks of one lane may hold in buffers.
+const LANE_BYTES: usize = 48 << 20;
+/// For this long after a miss, the fill uses only a third of its streams.
+const YIELD_AFTER_MISS: Duration = Duration::from_millis(500);
+
+/// Which threads run a task.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    /// Frames that a guest waits for.
+    Miss,
+    /// Hinted frames, and the fill.
+    Background,
+}
+
+/// Why frames are fetched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Cause {
+    Miss,
+    Hint,
+    Fill,
+}
+
+impl Cause {
+    fn lane(self) -> Lane {
+        match self {
+            Self::Miss => Lane::Miss,
+            Self::Hint | Self::Fill => Lane::Background,
+        }
+    }
+}
+
+/// Neighbouring frames, for one request.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Task {
+    pub layer: LayerId,
+    pub frames: Range<usize>,
+    cause: Cause,
+    buffer_bytes: usize,
+}
+
+/// What a thread of a lane should do.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Next {
+    Run(Task),
+    /// Ask again when something has changed, or at this time.
+    WaitUntil(Instant),
+    /// Ask again when something has changed.
+    Wait,
+}
+
+#[derive(Clone, Copy)]
+struct QueuedFrame {
+    layer: LayerId,
+    frame: usize,
+}
+
+/// A layer's place in the fill. The layer that lacked the least goes first, so a VM's memory and the latest changes
+/// arrive before a large base.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct QueuedFill {
+    absent_bytes: u64,
+    layer: LayerId,
+}
+
+pub struct Schedule {
+    layers: BTreeMap<LayerId, LayerProgress>,
+    wanted: VecDeque<QueuedFrame>,
+    hinted: VecDeque<QueuedFrame>,
+    fills: BTreeSet<QueuedFill>,
+
+    running_hint_tasks: usize,
+    running_fill_tasks: usize,
+    /// How many tasks the fill may run at once.
+    fill_streams: usize,
+    /// What each lane's running tasks hold in buffers.
+    buffer_bytes: [usize; 2],
+    last_miss: Option<Instant>,
+
+    /// The most stored bytes a second for the background lane.
+    pub bandwidth: Option<u64>,
+    /// When that limit lets the next background task start.
+    paced_until: Option<Instant>,
+}
+
+impl Schedule {
+    pub fn new(fill_streams: usize) -> Self {
+        Self {
+            layers: BTreeMap::new(),
+            wanted: VecDeque::new(),
+            hinted: VecDeque::new(),
+            fills: BTreeSet::new(),
+            running_hint_tasks: 0,
+            running_fill_tasks: 0,
+            fill_streams,
+            buffer_bytes: [0; 2],
+            last_miss: None,
+            bandwidth: None,
+            paced_until: None,
+        }
+    }
+
+    /// Adds a layer whose frames have these stored lengths, of which some are missing.
+    pub fn add(
+        &mut self,
+        id: LayerId,
+        frame_bytes: usize,
+        stored_bytes: impl Iterator<Item = u32>,
+        missing: impl Iterator<Item = usize>,
+    ) {
+        self.layers
+            .insert(id, LayerProgress::new(frame_bytes, stored_bytes, missing));
+    }
+
+    pub fn remove(&mut self, id: LayerId) {
+        self.layers.remove(&id);
+        self.fills.retain(|fill| fill.layer != id);
+    }
+
+    /// Queues a frame that a guest waits for. Even a frame that we took to be here is looked at again.
+    pub fn want(&mut self, id: LayerId, frame: usize, now: Instant) {
+        use FrameState::{Here, Hinted, Missing};
+
+        self.last_miss = Some(now);
+        if let Some(layer) = self.layers.get_mut(&id)
+            && matches!(layer.state(frame), Some(Missing | Hinted | Here))
+        {
+            layer.set_state(frame, FrameState::Wanted);
+            self.wanted.push_back(QueuedFrame { layer: id, frame });
+        }
+    }
+
+    /// Queues a frame that a guest will probably read soon.
+    pub fn hint(&mut self, id: LayerId, frame: usize) {
+        if let Some(layer) = self.layers.get_mut(&id)
+            && layer.state(frame) == Some(FrameState::Missing)
+        {
+            layer.set_state(frame, FrameState::Hinted);
+            self.hinted.push_back(QueuedFrame { layer: id, frame });
+        }
+    }
+
+    /// Adds a layer to the fill.
+    pub fn fetch_whole(&mut self, id: LayerId) {
+        if let Some(layer) = self.layers.get_mut(&id)
+            && !layer.is_filling()
+        {
+            layer.start_fill();
+            self.fills.insert(QueuedFill {
+                absent_bytes: layer.absent_bytes(),
+                layer: id,
+            });
+        }
+    }
+
+    /// How often a layer has failed since a frame of it last arrived.
+    pub fn failures(&self, id: LayerId) -> u32 {
+        self.layers.get(&id).map_or(0, |layer| layer.failures)
+    }
+
+    /// Whether a layer is part of the fill, or has frames that were asked for and have not arrived.
+    pub fn is_busy_with(&self, id: LayerId) -> bool {
+        let Some(layer) = self.layers.get(&id) else {
+            return false;
+        };
+        layer.is_filling() || layer.has_pending_frames()
+    }
+
+    /// Starts a lane's next task, if one may start now.
+    pub fn take(&mut self, lane: Lane, now: Instant) -> Next {
+        if self.buffer_bytes[lane as usize] >= LANE_BYTES {
+            return Next::Wait;
+        }
+        match lane {
+            Lane::Miss => match pop(&mut self.wanted, &self.layers, FrameState::Wanted) {
+                Some(wanted) => self.start_task(wanted, Cause::Miss, now),
+                None => Next::Wait,
+            },
+            Lane::Background => self.take_background(now),
+        }
+    }
+
+    fn take_background(&mut self, now: Instant) -> Next {
+        if let Some(until) = self.paced_until
+            && until > now
+        {
+            return Next::WaitUntil(until);
+        }
+        match pop(&mut self.hinted, &self.layers, FrameState::Hinted) {
+            Some(hinted) => self.start_task(hinted, Cause::Hint, now),
+            None => self.take_fill(now),
+        }
+    }
+
+    fn take_fill(&mut self, now: Instant) -> Next {
+        let yield_end = self.last_miss.map(|miss| miss + YIELD_AFTER_MISS);
+        let yield_end = yield_end.filter(|&end| end > now);
+        let streams = if self.running_hint_tasks > 0 {
+            1
+        } else if yield_end.is_some() {
+            self.fill_streams.div_ceil(3)
+        } else {
+            self.fill_streams
+        };
+        if self.running_fill_tasks >= streams {
+            return yield_end.map_or(Next::Wait, Next::WaitUntil);
+        }
+
+        let mut first_pause_end: Option<Instant> = None;
+        for fill in &self.fills {
+            let Some(layer) = self.layers.get_mut(&fill.layer) else {
+                continue;
+            };
+            if let Some(end) = layer.pause_end(now) {
+                first_pause_end = Some(end.min(first_pause_end.unwrap_or(end)));
+            } else if let Some(frame) = layer.advance_cursor() {
+                let next = QueuedFrame {
+                    layer: fill.layer,
+                    frame,
+                };
+                return self.start_task(next, Cause::Fill, now);
+            }
+        }
+        first_pause_end.map_or(Next::Wait, Next::WaitUntil)
+    }
+
+    fn start_task(&mut self, around: QueuedFrame, cause: Cause, now: Instant) -> Next {
+        let layer = self
+            .layers
+            .get_mut(&around.layer)
+            .expect("the frame was just found in it");
+        let claim = layer.claim_around(around.frame);
+        // A thread holds one frame as it was stored, and one decompressed.
+        let buffer_bytes = 2 * layer.frame_bytes;
+
+        self.buffer_bytes[cause.lane() as usize] += buffer_bytes;
+        match cause {
+            Cause::Miss => {}
+            Cause::Hint => self.running_hint_tasks += 1,
+            Cause::Fill => self.running_fill_tasks += 1,
+        }
+        if cause.lane() == Lane::Background
+            && let Some(bandwidth @ 1..) = self.bandwidth
+        {
+            let seconds = claim.stored_bytes as f64 / bandwidth as f64;
+            self.paced_until = Some(now + Duration::from_secs_f64(seconds));
+        }
+
+        Next::Run(Task {
+            layer: around.layer,
+            frames: claim.frames,
+            cause,
+            buffer_bytes,
+        })
+    }
+
+    pub fn arrived(&mut self, id: LayerId, frame: usize) {
+        if let Some(layer) = self.layers.get_mut(&id) {
+            layer.failures = 0;
+            layer.set_state(frame, FrameState::Here);
+        }
+    }
+
+    /// Ends a task. Those of its frames that did not arrive can be asked for again.
+    pub fn finish(&mut self, task: &Task, now: Instant) {
+        self.buffer_bytes[task.cause.lane() as usize] -= task.buffer_bytes;
+        match task.cause {
+            Cause::Miss => {}
+            Cause::Hint => self.running_hint_tasks -= 1,
+            Cause::Fill => self.running_fill_tasks -= 1,
+        }
+        if let Some(layer) = self.layers.get_mut(&task.layer) {
+            layer.release(&task.frames, now);
+        }
+    }
+}
+
+/// Takes the first frame from a queue that is still in the state that it was queued for.
+fn pop(
+    queue: &mut VecDeque<QueuedFrame>,
+    layers: &BTreeMap<LayerId, LayerProgress>,
+    state: FrameState,
+) -> Option<QueuedFrame> {
+    while let Some(queued) = queue.pop_front() {
+        if let Some(layer) = layers.get(&queued.layer)
+            && layer.state(queued.frame) == Some(state)
+        {
+            return Some(queued);
+        }
+    }
+    None
+}
