@@ -37,6 +37,7 @@ mod sealing;
 mod serving;
 mod stores;
 mod suspending;
+mod tutorial;
 mod upkeep;
 mod virtio;
 mod watching;
