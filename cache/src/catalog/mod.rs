@@ -34,12 +34,13 @@ pub use self::origins::{Origin, StoreAddress, StoredLayer};
 pub use self::read::Generation;
 pub use self::rebuild::Rebuilt;
 pub use self::record::{Details, Entry, Kind, Record, timestamp};
-pub use self::vm::{Layered, Part, Platform, Vm};
+pub use self::vm::{Layered, Platform, Vm};
 pub use self::write::Edit;
 use crate::host::lock::Lock;
 use crate::host::medium;
 use crate::host::root::Root;
 use crate::model::error::if_present;
+pub use crate::model::part::Part;
 use crate::{Code, Context, Error, Result, layer};
 
 /// Enough for the log of a large removal, and for SQLite's shared index.

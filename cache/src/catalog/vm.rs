@@ -1,38 +1,10 @@
 //! A suspended VM: the memory and the device state that a record can have beside its disk.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 
 use super::Record;
 use crate::model::id::LayerId;
-
-/// One of the stacks of a record.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Part {
-    /// What the guest sees as its drive.
-    Disk,
-    /// The guest's memory, as the VMM lays it out in a file.
-    Memory,
-    /// The VMM's file of CPU and device state.
-    VmState,
-}
-
-impl Part {
-    /// All of them.
-    pub const ALL: [Self; 3] = [Self::Disk, Self::Memory, Self::VmState];
-}
-
-impl fmt::Display for Part {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Disk => "disk",
-            Self::Memory => "memory",
-            Self::VmState => "vm_state",
-        })
-    }
-}
+use crate::model::part::Part;
 
 /// The contents of a part.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

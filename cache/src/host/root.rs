@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::host::medium;
-use crate::layer::hints::Subject;
 use crate::model::id::{HoldId, LayerId, RecordId};
+use crate::model::part::Subject;
 use crate::{Context, Result};
 
 /// A root whose folders exist. Paths in it use IDs, never names.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Root(#[serde(with = "crate::ipc::channel::path")] PathBuf);
+pub struct Root(#[serde(with = "crate::model::serde_path")] PathBuf);
 
 impl Root {
     /// Opens a root, creating it if need be. Only its owner can enter a new one.

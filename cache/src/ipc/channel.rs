@@ -19,6 +19,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::model::format::u32_at;
+pub use crate::model::serde_path as path;
 
 const PROTOCOL_VERSION: u32 = 1;
 const MAX_MESSAGE_BYTES: usize = 16 << 20;
@@ -181,24 +182,6 @@ pub fn receive(
         bytes = &mut bytes[received.bytes..];
     }
     Ok(())
-}
-
-/// Carries a path as bytes, since JSON text cannot hold every path. Use with `#[serde(with)]`.
-pub mod path {
-    use std::ffi::OsString;
-    use std::path::{Path, PathBuf};
-
-    use serde::{Deserialize, Deserializer, Serialize, Serializer};
-
-    /// Writes the path.
-    pub fn serialize<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
-        path.as_os_str().serialize(serializer)
-    }
-
-    /// Reads the path.
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<PathBuf, D::Error> {
-        OsString::deserialize(deserializer).map(PathBuf::from)
-    }
 }
 
 #[cfg(test)]

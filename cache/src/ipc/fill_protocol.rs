@@ -12,8 +12,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::host::config::Prefetch;
-use crate::layer::hints::Subject;
 use crate::model::id::{LayerId, RecordId};
+use crate::model::part::Subject;
 
 /// The most frames in one [`Want`].
 pub const MAX_WANTED_FRAMES: usize = 64;

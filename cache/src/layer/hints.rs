@@ -3,18 +3,15 @@
 //! They name blocks of the disk, not frames, so they still hold after a merge and mostly hold for a later
 //! snapshot. They only save time: a file that is missing, torn or wrong costs nothing else.
 
-use std::fmt;
 use std::fs::{self, File};
 use std::io::Read;
 
-use serde::{Deserialize, Serialize};
-
-use crate::catalog::Part;
 use crate::host::root::Root;
 use crate::model::block::{Block, Extent};
 use crate::model::format::{self, PREAMBLE_BYTES, u32_at};
 use crate::model::id::RecordId;
 use crate::model::limits::MAX_BLOCKS;
+pub use crate::model::part::Subject;
 
 const ENTRY_BYTES: usize = 8;
 /// The most extents in one list.
@@ -23,25 +20,6 @@ pub const MAX_EXTENTS: usize = 6144;
 const MAX_HINTED_BLOCKS: u32 = 1 << 18;
 /// The length of the longest list, as it is stored.
 pub const MAX_BYTES: u64 = (PREAMBLE_BYTES + MAX_EXTENTS * ENTRY_BYTES + blake3::OUT_LEN) as u64;
-
-/// What a list is about: one part of a record. As text, it names the list in a root and in a store.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Subject(pub RecordId, pub Part);
-
-impl From<RecordId> for Subject {
-    fn from(id: RecordId) -> Self {
-        Self(id, Part::Disk)
-    }
-}
-
-impl fmt::Display for Subject {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self(id, Part::Disk) => id.fmt(f),
-            Self(id, part) => write!(f, "{id}.{part}"),
-        }
-    }
-}
 
 /// Extents in the order in which they were first read.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -8,5 +8,7 @@ pub mod frames;
 pub mod id;
 pub mod limits;
 pub mod name;
+pub mod part;
 pub mod persistence;
+pub mod serde_path;
 pub mod units;
