@@ -7,7 +7,8 @@ use std::io::{Read, Write};
 
 use rustix::fs::{Mode, OFlags};
 
-use super::{DIGEST, Layer};
+use super::file_names::DIGEST;
+use super::folder::Layer;
 use crate::Result;
 use crate::model::format::{self, u32_at};
 

@@ -8,7 +8,10 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::ops::Range;
 
-use super::{Arrivals, DATA, DIGEST, EXTENTS, FILLED_MAP, INDEX, Layer, PENDING_EXTENTS, State};
+use super::arrivals::Arrivals;
+use super::file_names::{FILLED_MAP, INDEX, PENDING_EXTENTS};
+use super::folder::Layer;
+use super::inventory::State;
 use crate::host::medium;
 use crate::model::error::if_present;
 use crate::model::extents::Extents;
@@ -162,45 +165,5 @@ impl Layer {
             medium::write(&file, bytes, 0).and_then(|()| file.set_len(bytes.len() as u64))
         };
         let _ = self.create_file(INDEX).and_then(keep);
-    }
-
-    /// The data file, locked. A discard removes it last, so the other files are this one's until the lock goes.
-    fn take_turn(&self) -> io::Result<File> {
-        loop {
-            let data = self.create_file(DATA)?;
-            data.lock()?;
-            if crate::host::lock::is_still_at(&data, &self.data_path())? {
-                return Ok(data);
-            }
-        }
-    }
-
-    /// Takes the files of `sound`, a sealed copy of the same blocks, in place of this layer's damaged ones.
-    ///
-    /// The data goes first, so that the extent list never speaks for a data file that was not checked.
-    pub fn replace_with(&self, sound: &Self) -> Result<()> {
-        let replace = || {
-            let _turn = self.take_turn()?;
-            let take = |name| fs::rename(sound.path.join(name), self.path.join(name));
-            take(DATA)?;
-            self.folder.sync_all()?;
-            take(EXTENTS)?;
-            if_present(take(DIGEST))?;
-            self.drop_maps()
-        };
-        replace().context(|| self.doing("repair"))
-    }
-
-    /// Deletes this host's copy of the layer, so that it is made or fetched again.
-    pub fn discard(&self) -> Result<()> {
-        let discard = || {
-            let _turn = self.take_turn()?;
-            for name in [EXTENTS, FILLED_MAP, DATA] {
-                if_present(fs::remove_file(self.path.join(name)))?;
-                self.folder.sync_all()?;
-            }
-            io::Result::Ok(())
-        };
-        discard().context(|| self.doing("discard"))
     }
 }
