@@ -5,8 +5,9 @@
 use rusqlite::params;
 use serde::{Deserialize, Serialize};
 
-use super::facts::Subject;
-use super::{Catalog, Edit};
+use super::connection::Catalog;
+use super::subject::Subject;
+use super::transaction::Edit;
 use crate::Result;
 use crate::model::id::RecordId;
 

@@ -5,22 +5,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use rusqlite::params;
 use serde::{Deserialize, Serialize};
 
-use super::{Attempt, Catalog, Edit, Generation, Hold, Limits, Origin, Record};
+use super::attempts::Attempt;
+use super::connection::Catalog;
+use super::holds::Hold;
+use super::limits::Limits;
+use super::origins::Origin;
+use super::read::Generation;
+use super::record::Record;
+use super::subject::Subject;
+use super::transaction::Edit;
 use crate::Result;
-use crate::model::id::{HoldId, LayerId, RecordId, StoreId};
+use crate::model::id::{LayerId, RecordId, StoreId};
 use crate::model::name::Name;
 use crate::model::persistence::Persistence;
-
-/// Something that the catalog has rows about.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Subject {
-    Record(RecordId),
-    Layer(LayerId),
-    Hold(HoldId),
-    /// By its URL.
-    Store(String),
-}
 
 /// What is known of a subject. It stands by itself, so damage to one leaves the others whole.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

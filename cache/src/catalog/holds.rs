@@ -3,8 +3,11 @@
 use rusqlite::params;
 use serde::{Deserialize, Serialize};
 
-use super::facts::Subject;
-use super::{Catalog, Edit, StoreAddress, from_json, to_json};
+use super::connection::Catalog;
+use super::json::{from_json, to_json};
+use super::origins::StoreAddress;
+use super::subject::Subject;
+use super::transaction::Edit;
 use crate::Result;
 use crate::model::id::{HoldId, LayerId};
 

@@ -7,9 +7,14 @@
 
 use std::collections::BTreeSet;
 
-use super::facts::{Fact, Facts, RecordFact, Subject};
+use super::connection::Catalog;
+use super::error::lost;
+use super::facts::{Fact, Facts, RecordFact};
 use super::journal_file::{self, Journal};
-use super::{Catalog, Edit, Record, from_json, lost, to_json};
+use super::json::{from_json, to_json};
+use super::record::Record;
+use super::subject::Subject;
+use super::transaction::Edit;
 use crate::host::lock::Lock;
 use crate::layer::{self, State};
 use crate::{Context, Result};

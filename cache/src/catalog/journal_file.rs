@@ -14,7 +14,8 @@ use std::os::unix::fs::FileExt;
 
 use serde::{Deserialize, Serialize};
 
-use super::facts::{Fact, Facts, Subject};
+use super::facts::{Fact, Facts};
+use super::subject::Subject;
 use crate::Result;
 use crate::host::medium;
 use crate::host::root::Root;

@@ -3,8 +3,10 @@
 use rusqlite::params;
 use serde::{Deserialize, Serialize};
 
-use super::facts::Subject;
-use super::{Catalog, Edit, from_json, to_json};
+use super::connection::Catalog;
+use super::json::{from_json, to_json};
+use super::subject::Subject;
+use super::transaction::Edit;
 use crate::Result;
 use crate::model::id::RecordId;
 

@@ -2,7 +2,9 @@
 
 use rusqlite::{Params, Row, params};
 
-use super::{Catalog, Entry, Kind, Record, from_json};
+use super::connection::Catalog;
+use super::json::from_json;
+use super::record::{Entry, Kind, Record};
 use crate::model::id::{LayerId, RecordId};
 use crate::model::name::{Name, Reference};
 use crate::{Code, Result};
@@ -241,18 +243,5 @@ impl Catalog {
             });
             entries.collect()
         })
-    }
-
-    pub(super) fn rows<T>(
-        &self,
-        query: &str,
-        parameters: impl Params,
-        read: impl FnMut(&Row<'_>) -> rusqlite::Result<T>,
-    ) -> Result<Vec<T>> {
-        Ok(self
-            .db()?
-            .prepare_cached(query)?
-            .query_map(parameters, read)?
-            .collect::<rusqlite::Result<_>>()?)
     }
 }

@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 
 use rusqlite::Connection;
 
-use super::{Catalog, Edit, journal_file, migrate};
+use super::connection::Catalog;
+use super::transaction::Edit;
+use super::{journal_file, migrate};
 use crate::host::lock::Lock;
 use crate::host::medium;
 use crate::host::root::Root;

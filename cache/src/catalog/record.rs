@@ -6,7 +6,8 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Image, Vm};
+use super::image::Image;
+use super::vm::Vm;
 use crate::model::block::Block;
 use crate::model::id::{LayerId, RecordId};
 use crate::model::limits::MAX_DETAILS_BYTES;
@@ -71,7 +72,7 @@ pub struct Details {
 impl Details {
     /// Fails if a manifest would have no room for them.
     pub fn check(&self) -> Result<()> {
-        match super::to_json(self)?.len() {
+        match super::json::to_json(self)?.len() {
             ..=MAX_DETAILS_BYTES => Ok(()),
             _ => Err(Code::Usage
                 .error("its labels and its image's settings take more than 256 KiB; use fewer")),

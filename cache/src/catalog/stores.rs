@@ -2,8 +2,10 @@
 
 use rusqlite::params;
 
-use super::facts::Subject;
-use super::{Catalog, Edit, Entry};
+use super::connection::Catalog;
+use super::record::Entry;
+use super::subject::Subject;
+use super::transaction::Edit;
 use crate::Result;
 use crate::model::id::StoreId;
 

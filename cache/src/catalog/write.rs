@@ -1,45 +1,18 @@
 //! Changes to the catalog, each inside a transaction.
 
-use std::cell::{Cell, RefCell};
-use std::collections::BTreeSet;
+use rusqlite::params;
 
-use rusqlite::{Params, params};
-
-use super::facts::Subject;
-use super::{Catalog, Entry, Part, Record, to_json};
+use super::json::to_json;
+use super::record::{Entry, Record};
+use super::subject::Subject;
+use super::transaction::Edit;
 use crate::model::id::{LayerId, RecordId};
 use crate::model::limits::MAX_LAYERS;
 use crate::model::name::{Name, Reference};
+use crate::model::part::Part;
 use crate::{Code, Result};
 
-/// An open transaction.
-#[derive(Debug)]
-pub struct Edit<'a> {
-    pub(super) catalog: &'a Catalog,
-    /// What the journal must be told of.
-    pub(super) changed: RefCell<BTreeSet<Subject>>,
-    pub(super) syncs_journal: Cell<bool>,
-}
-
-impl<'a> Edit<'a> {
-    pub(super) fn new(catalog: &'a Catalog) -> Self {
-        Self {
-            catalog,
-            changed: RefCell::default(),
-            syncs_journal: Cell::new(true),
-        }
-    }
-
-    /// Spares a sync, in a transaction that lets go of no layer and that another follows before the command answers.
-    pub fn leave_journal_unsynced(&self) {
-        self.syncs_journal.set(false);
-    }
-
-    /// Every change to a subject's rows calls this.
-    pub(super) fn touch(&self, subject: Subject) {
-        self.changed.borrow_mut().insert(subject);
-    }
-
+impl Edit<'_> {
     /// Adds a new record under a local name that nothing has yet.
     pub fn add(&self, name: &Name, record: &Record) -> Result<Entry> {
         self.catalog.check_free(name)?;
@@ -277,14 +250,6 @@ impl<'a> Edit<'a> {
             }
             self.run(trim, params![record.id, part, position])?;
         }
-        Ok(())
-    }
-
-    pub(super) fn run(&self, statement: &str, parameters: impl Params) -> Result<()> {
-        self.catalog
-            .db()?
-            .prepare_cached(statement)?
-            .execute(parameters)?;
         Ok(())
     }
 }
