@@ -1,17 +1,22 @@
 //! `snapblk.toml`: the settings of a root. Flags and the environment beat them.
 
+mod budget;
+mod mistakes;
+mod values;
+
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 use std::time::Duration;
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 
+pub use self::budget::Budget;
+use self::mistakes::suggest;
 use crate::host::root::Root;
 use crate::host::store_url;
 use crate::model::error::if_present;
-use crate::model::units;
 use crate::{Code, Context, Result};
 
 const MAX_BYTES: u64 = 1 << 20;
@@ -60,12 +65,12 @@ pub struct StoreSettings {
 #[serde(default, deny_unknown_fields)]
 pub struct Cache {
     /// The budget.
-    #[serde(deserialize_with = "budget")]
+    #[serde(deserialize_with = "values::budget")]
     pub max_bytes: Budget,
     /// What to fetch before a guest asks for it.
     pub prefetch: Prefetch,
     /// The most bytes a second that prefetching may download, for all disks together.
-    #[serde(deserialize_with = "size")]
+    #[serde(deserialize_with = "values::size")]
     pub prefetch_bytes_per_second: Option<u64>,
 }
 
@@ -74,42 +79,10 @@ pub struct Cache {
 #[serde(default, deny_unknown_fields)]
 #[expect(missing_docs, reason = "the fields are the flags")]
 pub struct Serve {
-    #[serde(deserialize_with = "duration")]
+    #[serde(deserialize_with = "values::duration")]
     pub io_deadline: Option<Duration>,
-    #[serde(deserialize_with = "duration")]
+    #[serde(deserialize_with = "values::duration")]
     pub poll: Option<Duration>,
-}
-
-/// How much space the layers may take.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Budget {
-    /// So many bytes.
-    Bytes(u64),
-    /// This share of the root's filesystem.
-    Percent(u8),
-}
-
-impl Default for Budget {
-    fn default() -> Self {
-        Self::Percent(80)
-    }
-}
-
-impl Budget {
-    /// A size, or a percentage.
-    pub fn parse(text: &str) -> std::result::Result<Self, String> {
-        match text
-            .trim()
-            .strip_suffix('%')
-            .map(|number| number.trim().parse())
-        {
-            None => units::size(text)
-                .map(Self::Bytes)
-                .map_err(|remedy| format!("{remedy}, or a share such as 80%")),
-            Some(Ok(percent @ 0..=100)) => Ok(Self::Percent(percent)),
-            Some(_) => Err("write a whole share from 0% to 100%".into()),
-        }
-    }
 }
 
 /// What is fetched before a guest asks for it.
@@ -204,61 +177,6 @@ impl Config {
             _ => store_url::parse(typed, base),
         }
     }
-}
-
-/// serde names an unknown key and then the right ones, each in backquotes.
-fn suggest(message: &str) -> String {
-    let Some((key, right)) = message
-        .strip_prefix("unknown field `")
-        .and_then(|rest| rest.rsplit_once("`, expected"))
-    else {
-        return message.into();
-    };
-    let likeness = |other: &&str| strsim::jaro_winkler(&key.to_lowercase(), other);
-    let nearest = right
-        .split('`')
-        .skip(1)
-        .step_by(2)
-        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-    format!(
-        "unknown key {key:?}; did you mean {:?}?",
-        nearest.unwrap_or_default()
-    )
-}
-
-/// A value that is typed as on the command line, where a plain number needs no quotes.
-fn typed<'de, D: Deserializer<'de>, T>(
-    deserializer: D,
-    parse: fn(&str) -> std::result::Result<T, String>,
-) -> std::result::Result<T, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(
-        untagged,
-        expecting = "write a whole number, or a value with its unit in quotes"
-    )]
-    enum Typed {
-        Number(u64),
-        Text(String),
-    }
-    let text = match Typed::deserialize(deserializer)? {
-        Typed::Number(number) => number.to_string(),
-        Typed::Text(text) => text,
-    };
-    parse(&text).map_err(serde::de::Error::custom)
-}
-
-fn budget<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Budget, D::Error> {
-    typed(deserializer, Budget::parse)
-}
-
-fn size<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Option<u64>, D::Error> {
-    typed(deserializer, units::size).map(Some)
-}
-
-fn duration<'de, D: Deserializer<'de>>(
-    deserializer: D,
-) -> std::result::Result<Option<Duration>, D::Error> {
-    typed(deserializer, units::duration).map(Some)
 }
 
 #[cfg(test)]
