@@ -31,7 +31,7 @@ pub fn create(db: &Connection) -> Result<()> {
         "PRAGMA journal_mode = WAL; BEGIN IMMEDIATE; {}
          PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {}; COMMIT",
         include_str!("schema.sql"),
-        format::CATALOG.0
+        format::CATALOG.number()
     ))?;
     Ok(())
 }

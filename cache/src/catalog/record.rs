@@ -12,7 +12,7 @@ use crate::model::block::Block;
 use crate::model::id::{LayerId, RecordId};
 use crate::model::limits::MAX_DETAILS_BYTES;
 use crate::model::name::{Name, Reference};
-use crate::model::units::LONGEST;
+use crate::model::units::MAX_DURATION;
 use crate::{Code, Error, Result};
 
 /// Whether a record can change.
@@ -118,7 +118,7 @@ impl Record {
         let created = humantime::parse_rfc3339(&self.created).ok();
         self.details.expires = created
             .zip(ttl)
-            .map(|(created, ttl)| timestamp(created + ttl.min(LONGEST)));
+            .map(|(created, ttl)| timestamp(created + ttl.min(MAX_DURATION)));
     }
 
     /// Whether its time is up.

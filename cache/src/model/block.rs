@@ -11,7 +11,7 @@ pub static ZERO_BLOCK: [u8; BLOCK_BYTES] = [0; BLOCK_BYTES];
 
 const _: () = assert!(usize::BITS == 64, "snapblk needs a 64-bit host");
 
-/// A file offset or length as a memory index, which loses nothing on a 64-bit host.
+/// Converts a file offset or length to a memory index. Nothing is lost on a 64-bit host.
 #[expect(clippy::cast_possible_truncation, reason = "usize has 64 bits")]
 #[inline]
 pub const fn index(value: u64) -> usize {
@@ -39,13 +39,14 @@ impl Block {
         Self(whole_blocks(index(offset)))
     }
 
-    /// The first block that starts at `offset` or later: for a disk's size, the end of its blocks.
+    /// The first block that starts at `offset` or later. Given a disk's size, that is the block
+    /// after the disk's last.
     #[inline]
     pub const fn at_or_after(offset: u64) -> Self {
         Self::containing(offset + BLOCK_BYTES as u64 - 1)
     }
 
-    /// Where the block starts, on the disk and in a layer's data file alike.
+    /// The byte at which the block starts, both on the disk and in a layer's data file.
     #[inline]
     pub const fn offset(self) -> u64 {
         self.0 as u64 * BLOCK_BYTES as u64
@@ -80,7 +81,7 @@ pub struct Extent {
 }
 
 impl Extent {
-    /// `blocks` blocks from `start`.
+    /// The extent that begins at `start` and is `blocks` blocks long.
     #[inline]
     pub fn new(start: Block, blocks: u32) -> Self {
         Self {
@@ -140,10 +141,14 @@ impl Extent {
         }
     }
 
-    /// Cuts it into pieces of at most `blocks` blocks.
-    pub fn pieces(self, blocks: u32) -> impl Iterator<Item = Self> {
-        let starts = (self.start.0..self.end.0).step_by(blocks as usize);
-        starts.map(move |start| Self::new(Block(start), blocks.min(self.end.0 - start)))
+    /// Cuts it into pieces of at most `max_blocks` blocks.
+    pub fn pieces(self, max_blocks: u32) -> impl Iterator<Item = Self> {
+        let starts = (self.start.0..self.end.0).step_by(max_blocks as usize);
+        starts.map(move |start| {
+            let start = Block(start);
+            let blocks_left = self.end - start;
+            Self::new(start, blocks_left.min(max_blocks))
+        })
     }
 }
 
@@ -155,7 +160,8 @@ pub fn append(list: &mut Vec<Extent>, extent: Extent) {
     }
 }
 
-/// The runs of blocks in `bytes` that are not all zeroes, where `bytes` holds whole blocks from `start`.
+/// The runs of blocks that are not all zeroes. `bytes` holds whole blocks, the first of which is
+/// `start`.
 pub fn nonzero_runs(start: Block, bytes: &[u8]) -> Vec<Extent> {
     let mut runs = Vec::new();
     for (number, block) in (start.0..).zip(bytes.chunks_exact(BLOCK_BYTES)) {

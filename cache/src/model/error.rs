@@ -88,7 +88,7 @@ impl Error {
     }
 }
 
-/// Whether a call failed for want of space, which waiting can mend.
+/// Whether a call failed for lack of space, so that it may work later.
 pub fn is_out_of_space(error: &io::Error) -> bool {
     matches!(
         error.kind(),
@@ -114,7 +114,7 @@ impl From<rustix::io::Errno> for Error {
 
 /// Puts what was being done in front of an error's message, and keeps its code.
 pub trait Context<T> {
-    /// `doing` reads like `cannot open layer 12ab`.
+    /// Adds the text that `doing` returns, such as `cannot open layer 12ab`, to an error.
     fn context<D: fmt::Display>(self, doing: impl FnOnce() -> D) -> Result<T>;
 }
 
@@ -127,8 +127,9 @@ impl<T, E: Into<Error>> Context<T> for std::result::Result<T, E> {
 /// Turns "no such file" into `None`.
 pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
+        Ok(value) => Ok(Some(value)),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        other => other.map(Some),
+        Err(error) => Err(error),
     }
 }
 

@@ -1,13 +1,18 @@
-//! The stored formats. Each has a version of its own, and a list of features that a reader must know.
+//! The versions of the stored formats.
+//!
+//! Each format has a version of its own. Each file or object also lists the features that a reader
+//! must know, so that an older release refuses it by name and never misreads it.
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use zerocopy::little_endian::U32;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::{Code, Result};
+use crate::{Code, Error, Result};
 
 /// The catalog's tables.
 pub const CATALOG: Version = Version(1);
-/// The second copy of the catalog.
+/// The journal, which is the second copy of the catalog.
 pub const JOURNAL: Version = Version(1);
 /// A generation's manifest.
 pub const MANIFEST: Version = Version(1);
@@ -60,32 +65,53 @@ pub const VHS_INDEX: Binary = Binary {
 /// The length of the preamble that opens each binary format.
 pub const PREAMBLE_BYTES: usize = 64;
 
+/// The bytes that open each binary format.
+///
+/// ```text
+///  0  magic, which names the format
+///  8  version
+/// 12  the features that a reader must know, separated by spaces and padded with NUL
+/// 64  end
+/// ```
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+struct Preamble {
+    magic: [u8; 8],
+    version: U32,
+    requires: [u8; 52],
+}
+
 /// The version of one format that this release writes and reads.
 #[derive(Clone, Copy, Debug)]
-pub struct Version(pub u32);
+pub struct Version(u32);
 
 impl Version {
+    /// The version as it is stored.
+    pub fn number(self) -> u32 {
+        self.0
+    }
+
     /// Refuses, by name, a version or a required feature that this release does not know.
     pub fn check<S: AsRef<str>>(
         self,
         version: u32,
         requires: impl IntoIterator<Item = S>,
     ) -> Result<()> {
-        let unknown = if version != self.0 {
-            format!("has format version {version}")
-        } else if let Some(feature) = requires.into_iter().next() {
-            format!("requires the feature {:?}", feature.as_ref())
-        } else {
-            return Ok(());
-        };
-        let message = format!("it {unknown}, which this release does not know; upgrade snapblk");
-        Err(Code::Unsupported.error(message))
+        if version != self.number() {
+            return Err(unsupported(&format!("has format version {version}")));
+        }
+        // This release knows no feature, so any that is required is unknown.
+        if let Some(feature) = requires.into_iter().next() {
+            let feature = feature.as_ref();
+            return Err(unsupported(&format!("requires the feature {feature:?}")));
+        }
+        Ok(())
     }
 
     /// The fields that open a JSON object of this format.
     pub fn json_header(self) -> JsonHeader {
         JsonHeader {
-            version: self.0,
+            version: self.number(),
             requires: Vec::new(),
         }
     }
@@ -95,13 +121,20 @@ impl Version {
         self.check(header.version, &header.requires)
     }
 
-    /// Reads a JSON object of this format, once its header has been found to be ours. `what` names it in errors.
+    /// Reads a JSON object of this format. `what` names the object in errors.
+    ///
+    /// The header is checked first, so that a newer format is not reported as damage.
     pub fn parse_json<T: DeserializeOwned>(self, bytes: &[u8], what: &str) -> Result<T> {
         let damaged = |error| Code::Corrupt.error(format!("{what} is damaged: {error}"));
         let header: JsonHeader = serde_json::from_slice(bytes).map_err(damaged)?;
         self.check_header(&header)?;
         serde_json::from_slice(bytes).map_err(damaged)
     }
+}
+
+fn unsupported(why: &str) -> Error {
+    let message = format!("it {why}, which this release does not know; upgrade snapblk");
+    Code::Unsupported.error(message)
 }
 
 /// The fields that every version of a JSON format has.
@@ -111,43 +144,42 @@ pub struct JsonHeader {
     requires: Vec<String>,
 }
 
-/// A format that opens with a preamble.
+/// A binary format, which opens with a preamble.
 #[derive(Clone, Copy, Debug)]
 pub struct Binary {
-    /// Its first bytes.
+    /// The first bytes of every file in this format.
     pub magic: &'static [u8; 8],
     version: Version,
 }
 
 impl Binary {
-    /// Eight bytes of magic, the version, and the required features, separated by spaces and padded with NUL.
+    /// The preamble of a file that requires no feature.
     pub fn preamble(self) -> [u8; PREAMBLE_BYTES] {
-        let mut bytes = [0; PREAMBLE_BYTES];
-        bytes[..8].copy_from_slice(self.magic);
-        bytes[8..12].copy_from_slice(&self.version.0.to_le_bytes());
-        bytes
+        self.preamble_requiring("")
     }
 
     /// The preamble of a file that only a reader with this feature may use.
     pub fn preamble_requiring(self, feature: &str) -> [u8; PREAMBLE_BYTES] {
-        let mut bytes = self.preamble();
-        bytes[12..][..feature.len()].copy_from_slice(feature.as_bytes());
-        bytes
+        let mut preamble = Preamble {
+            magic: *self.magic,
+            version: U32::new(self.version.number()),
+            requires: [0; _],
+        };
+        preamble.requires[..feature.len()].copy_from_slice(feature.as_bytes());
+        zerocopy::transmute!(preamble)
     }
 
     /// Checks the preamble that opens `bytes`, and returns what follows it.
     pub fn after_preamble(self, bytes: &[u8]) -> Result<&[u8]> {
-        let Some((head, rest)) = bytes
-            .split_at_checked(PREAMBLE_BYTES)
-            .filter(|(head, _)| head.starts_with(self.magic))
-        else {
-            return Err(Code::Corrupt.error("its header is damaged"));
-        };
-        let requires = String::from_utf8_lossy(&head[12..]);
-        self.version.check(
-            u32_at(head, 8),
-            requires.trim_end_matches('\0').split_whitespace(),
-        )?;
+        let damaged = || Code::Corrupt.error("its header is damaged");
+        let (preamble, rest) = Preamble::ref_from_prefix(bytes).map_err(|_| damaged())?;
+        if preamble.magic != *self.magic {
+            return Err(damaged());
+        }
+
+        let requires = String::from_utf8_lossy(&preamble.requires);
+        let features = requires.trim_end_matches('\0').split_whitespace();
+        self.version.check(preamble.version.get(), features)?;
         Ok(rest)
     }
 }

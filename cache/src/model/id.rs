@@ -1,4 +1,4 @@
-//! The random 128-bit identifiers of layers and records.
+//! The random 128-bit identifiers of layers, records, holds and stores.
 
 use std::fmt;
 use std::str::FromStr;
@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Code, Error};
 
+/// The length of an ID as text.
+const ID_DIGITS: usize = 32;
+
 /// 128 bits from the kernel's random source.
 pub fn random_bits() -> u128 {
     let mut bytes = [0; 16];
@@ -15,14 +18,21 @@ pub fn random_bits() -> u128 {
     u128::from_be_bytes(bytes)
 }
 
-/// Whether `text` is written as an ID is: 32 lower-case hexadecimal digits.
+/// Whether `text` has the form of an ID: 32 lower-case hexadecimal digits.
 pub fn looks_like_id(text: &str) -> bool {
-    text.len() == 32
-        && text
-            .bytes()
-            .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    let is_digit = |byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f');
+    text.len() == ID_DIGITS && text.bytes().all(is_digit)
 }
 
+fn parse_bits(text: &str) -> Result<u128, Error> {
+    // `from_str_radix` alone would also accept a sign, upper case, and fewer digits.
+    match u128::from_str_radix(text, 16) {
+        Ok(bits) if looks_like_id(text) => Ok(bits),
+        _ => Err(Code::Usage.error("an ID is 32 hexadecimal digits")),
+    }
+}
+
+/// Defines an ID type, which is hexadecimal text in JSON and 16 big-endian bytes in the catalog.
 macro_rules! id {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
@@ -31,7 +41,7 @@ macro_rules! id {
         pub struct $name(u128);
 
         impl $name {
-            /// A new one.
+            /// Makes a new ID.
             pub fn random() -> Self {
                 Self(random_bits())
             }
@@ -47,8 +57,7 @@ macro_rules! id {
             type Err = Error;
 
             fn from_str(text: &str) -> Result<Self, Error> {
-                let bits = u128::from_str_radix(text, 16).ok().filter(|_| looks_like_id(text));
-                bits.map(Self).ok_or_else(|| Code::Usage.error("an ID is 32 hexadecimal digits"))
+                parse_bits(text).map(Self)
             }
         }
 
@@ -74,7 +83,8 @@ macro_rules! id {
 
         impl FromSql for $name {
             fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
-                <[u8; 16]>::column_result(value).map(|bytes| Self(u128::from_be_bytes(bytes)))
+                let bytes = <[u8; 16]>::column_result(value)?;
+                Ok(Self(u128::from_be_bytes(bytes)))
             }
         }
     };
@@ -101,8 +111,9 @@ id! {
 }
 
 impl LayerId {
-    /// The ID of the plain copy of the memory whose top layer this is.
-    pub fn of_copy(self) -> Self {
+    /// Given the top layer of a VM's memory, the ID of the layer that has all of that memory in
+    /// one file. See [`crate::space::memory_image`].
+    pub fn memory_image_id(self) -> Self {
         Self(!self.0)
     }
 }

@@ -1,4 +1,4 @@
-//! The limits that writers and readers share, so that nothing is written that cannot be read back.
+//! The limits that writers and readers share, so that whatever is written can be read back.
 
 use crate::model::block::{BLOCK_BYTES, SECTOR_BYTES};
 use crate::{Code, Result};
@@ -9,13 +9,13 @@ pub const MAX_DISK_BYTES: u64 = MAX_BLOCKS as u64 * BLOCK_BYTES as u64;
 pub const MAX_BLOCKS: u32 = 1 << 31;
 /// The deepest stack, a disk's overlay included.
 pub const MAX_LAYERS: usize = 128;
-/// The most extents in a list, and so in a VHS. On the host, a layer with more is described by a map.
+/// The most extents in a list, and so in a VHS. On the host, a block map describes a layer that
+/// has more.
 pub const MAX_EXTENTS: usize = 1 << 26;
 /// The longest name.
 pub const MAX_NAME_BYTES: usize = 128;
 /// The longest that a record's labels and image settings may be, as JSON.
 pub const MAX_DETAILS_BYTES: usize = 256 << 10;
-
 /// The highest generation of a name.
 pub const MAX_GENERATION: u64 = 9_999_999_999;
 /// The longest state file of a VM. Firecracker itself reads at most 10 MB.
@@ -24,15 +24,14 @@ pub const MAX_VM_STATE_BYTES: u64 = 16 << 20;
 /// Refuses a size that no disk can have.
 pub fn check_disk_size(bytes: u64) -> Result<()> {
     if bytes == 0 || bytes > MAX_DISK_BYTES {
-        Err(Code::Usage.error(format!(
-            "a disk holds from 512 bytes to 8 TiB, not {bytes} bytes"
-        )))
-    } else if !bytes.is_multiple_of(SECTOR_BYTES) {
-        let next = bytes.next_multiple_of(SECTOR_BYTES);
-        Err(Code::Usage.error(format!(
-            "{bytes} bytes is not a whole number of 512-byte sectors; use {next}"
-        )))
-    } else {
-        Ok(())
+        let message = format!("a disk holds from 512 bytes to 8 TiB, not {bytes} bytes");
+        return Err(Code::Usage.error(message));
     }
+    if !bytes.is_multiple_of(SECTOR_BYTES) {
+        let next = bytes.next_multiple_of(SECTOR_BYTES);
+        let message =
+            format!("{bytes} bytes is not a whole number of 512-byte sectors; use {next}");
+        return Err(Code::Usage.error(message));
+    }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! The values that everything else is made of: blocks, extents, IDs, names, limits and format versions.
+//! The values that everything else is made of: blocks, extents, IDs, names, limits and formats.
 
 pub mod block;
 pub mod error;

@@ -15,7 +15,7 @@ use crate::{Code, Error, Result};
 pub struct Name(String);
 
 impl Name {
-    /// The name for something whose own has been lost.
+    /// The name that a disk or a snapshot gets when its own name has been lost.
     pub fn recovered(id: impl fmt::Display) -> Self {
         Self(format!("recovered/{id}"))
     }
@@ -30,27 +30,34 @@ impl TryFrom<String> for Name {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self> {
-        let allowed = |c: char| c.is_ascii_alphanumeric() || "._-/".contains(c);
-        let fault = if let Some(bad) = text.chars().find(|&c| !allowed(c)) {
-            format!(
-                "a name cannot hold {bad:?}; use A-Z, a-z, 0-9, '.', '_' and '-', with '/' between parts"
-            )
-        } else if text.len() > MAX_NAME_BYTES {
-            format!(
-                "a name has at most {MAX_NAME_BYTES} characters, and this one has {}",
-                text.len()
-            )
-        } else if text
-            .split('/')
-            .any(|part| part.is_empty() || part.starts_with(['.', '-']))
-        {
-            "no part of a name may be empty or start with '.' or '-'".into()
-        } else if looks_like_id(&text) {
-            "32 hexadecimal digits would be taken for an ID; add a prefix such as \"vm-\"".into()
-        } else {
-            return Ok(Self(text));
-        };
-        Err(Code::Usage.error(fault))
+        let is_allowed = |c: char| c.is_ascii_alphanumeric() || "._-/".contains(c);
+        if let Some(bad) = text.chars().find(|&c| !is_allowed(c)) {
+            return Err(Code::Usage.error(format!(
+                "a name cannot hold {bad:?}; use A-Z, a-z, 0-9, '.', '_' and '-', \
+                 with '/' between parts"
+            )));
+        }
+
+        let length = text.len();
+        if length > MAX_NAME_BYTES {
+            return Err(Code::Usage.error(format!(
+                "a name has at most {MAX_NAME_BYTES} characters, and this one has {length}"
+            )));
+        }
+
+        // Such a part could lead out of a folder, or be taken for a flag.
+        let is_bad_part = |part: &str| part.is_empty() || part.starts_with(['.', '-']);
+        if text.split('/').any(is_bad_part) {
+            let message = "no part of a name may be empty or start with '.' or '-'";
+            return Err(Code::Usage.error(message));
+        }
+
+        if looks_like_id(&text) {
+            return Err(Code::Usage.error(
+                "32 hexadecimal digits would be taken for an ID; add a prefix such as \"vm-\"",
+            ));
+        }
+        Ok(Self(text))
     }
 }
 
@@ -86,16 +93,24 @@ impl FromStr for Reference {
 
     fn from_str(text: &str) -> Result<Self> {
         match text.split_once('@') {
-            None if looks_like_id(text) => text.parse().map(Self::Id),
-            None => text.parse().map(Self::Name),
-            Some((name, "latest")) => name.parse().map(Self::Latest),
-            Some((name, number)) => match number.parse() {
-                Ok(number @ 1..=MAX_GENERATION) => Ok(Self::Generation(name.parse()?, number)),
-                _ => Err(Code::Usage
-                    .error("after '@' comes a generation, counted from 1, or \"latest\"")),
-            },
+            None if looks_like_id(text) => Ok(Self::Id(text.parse()?)),
+            None => Ok(Self::Name(text.parse()?)),
+            Some((name, "latest")) => Ok(Self::Latest(name.parse()?)),
+            Some((name, number)) => {
+                let generation = parse_generation(number)?;
+                Ok(Self::Generation(name.parse()?, generation))
+            }
         }
     }
+}
+
+fn parse_generation(text: &str) -> Result<u64> {
+    if let Ok(generation) = text.parse()
+        && (1..=MAX_GENERATION).contains(&generation)
+    {
+        return Ok(generation);
+    }
+    Err(Code::Usage.error("after '@' comes a generation, counted from 1, or \"latest\""))
 }
 
 impl fmt::Display for Reference {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::id::RecordId;
 
-/// One of the stacks of a record.
+/// One of the things that a record can hold. Each is a stack of layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Part {
@@ -19,7 +19,7 @@ pub enum Part {
 }
 
 impl Part {
-    /// All of them.
+    /// Every part.
     pub const ALL: [Self; 3] = [Self::Disk, Self::Memory, Self::VmState];
 }
 
@@ -33,7 +33,8 @@ impl fmt::Display for Part {
     }
 }
 
-/// What a list is about: one part of a record. As text, it names the list in a root and in a store.
+/// One part of one record, which is what a list of hints is about. As text, it names that list in a
+/// root and in a store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Subject(pub RecordId, pub Part);
 

@@ -1,8 +1,9 @@
-//! Where a persistent disk stands with its store, as a state machine without I/O.
+//! Whether a persistent disk owes its store a push, as a state machine without I/O.
 //!
-//! A disk has a *base*: the contents that it was made with, caught up to, or last pushed as. It owes a push for as
-//! long as it may hold anything else. Only a disk that is *at rest*, stopped and holding nothing but what was just
-//! compared, can stop owing one.
+//! - A disk's *base* is the contents that it was made with, caught up to, or last pushed as.
+//! - A disk *owes* a push for as long as it may hold anything but its base.
+//! - A disk is *at rest* if it is stopped, and holds nothing but what was just compared or pushed.
+//!   Only a disk at rest can stop owing a push.
 
 use std::time::Duration;
 
@@ -11,22 +12,25 @@ use serde::{Deserialize, Serialize};
 use crate::model::id::RecordId;
 use crate::model::name::Name;
 
-/// A disk that follows the generations of its name.
+/// The state of a persistent disk, which is a disk that follows the generations of its name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Persistence {
     /// The store's URL.
     pub store: String,
-    /// The last number that the name is known to have used there, or 0. The disk's next push takes the next.
+    /// The last generation that the name is known to have used in the store, or 0. The disk's next
+    /// push takes the number after it.
     pub generation: u64,
-    /// The generation's snapshot that is the disk's base. A disk that was made afresh has none.
+    /// The pushed snapshot that is the disk's base. A disk that was made afresh has none.
     pub snapshot: Option<RecordId>,
-    /// The fingerprint of the disk's record while it holds only its base. A disk without a base has none.
+    /// The fingerprint that the disk's record has while the disk holds only its base. A disk
+    /// without a base has none.
     pub fingerprint: Option<String>,
     /// Whether it owes a push.
     pub state: Standing,
-    /// The name under which it has been pushed since it left its base, if another host has taken its own.
+    /// If another host has pushed to the disk's name, the other name under which the disk's
+    /// changes have been pushed.
     pub saved_as: Option<Name>,
-    /// What its pushes do.
+    /// When it is pushed, and what is kept.
     #[serde(flatten)]
     pub policy: Policy,
 }
@@ -39,11 +43,12 @@ pub enum Standing {
     Clean,
     /// It is served, or may have writes that were not pushed.
     Owed,
-    /// The store has all of it under another name, since another host wrote the disk's own.
+    /// Another host has pushed to the disk's name, and the store has all of this disk under
+    /// another name.
     Diverged,
 }
 
-/// A generation of the disk's own name, as its base.
+/// A generation of the disk's own name that becomes the disk's base.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BaseGeneration {
     /// The last number that the name is known to have used.
@@ -67,7 +72,7 @@ pub enum Event {
         base: BaseGeneration,
         is_at_rest: bool,
     },
-    /// It has been pushed under another name, since its own has moved on.
+    /// It has been pushed under another name, because another host has pushed to its own.
     Saved { name: Name, is_at_rest: bool },
     /// It has been put on the newest generation of its own name.
     CaughtUp {
@@ -83,8 +88,8 @@ pub enum Event {
 }
 
 impl Persistence {
-    /// That of a new disk, which owes nothing until it is written. If it was not resumed from a `snapshot`, its
-    /// base is whatever it was made of.
+    /// The state of a new disk, which owes nothing until it is written. If it was not resumed from
+    /// a `snapshot`, its base is whatever it was made of.
     pub fn new(
         store: String,
         policy: Policy,
@@ -92,100 +97,80 @@ impl Persistence {
         snapshot: Option<RecordId>,
         fingerprint: String,
     ) -> Self {
-        let fingerprint = Some(fingerprint);
         Self {
             store,
             generation,
             snapshot,
-            fingerprint,
+            fingerprint: Some(fingerprint),
             state: Standing::Clean,
             saved_as: None,
             policy,
         }
     }
 
-    /// Where the disk stands after an event.
+    /// The disk's state after an event.
     #[must_use]
-    pub fn after(self, event: Event) -> Self {
+    pub fn after(mut self, event: Event) -> Self {
         match event {
-            Event::MayChange | Event::CopyLost => self.owing(),
-            Event::FoundUnchanged { is_at_rest } => self.settled(Standing::Clean, is_at_rest),
-            // A number that the disk has already passed would let its next push take a removed one.
-            Event::Pushed { base, is_at_rest } => {
-                let generation = base.generation.max(self.generation);
-                self.based_on(BaseGeneration { generation, ..base })
-                    .settled(Standing::Clean, is_at_rest)
+            Event::MayChange | Event::CopyLost => self.state = Standing::Owed,
+            Event::FoundUnchanged { is_at_rest } => self.stop_owing(Standing::Clean, is_at_rest),
+            Event::Pushed {
+                mut base,
+                is_at_rest,
+            } => {
+                // The number never goes back, or the next push could take a removed generation's.
+                base.generation = base.generation.max(self.generation);
+                self.set_base(base);
+                self.stop_owing(Standing::Clean, is_at_rest);
             }
-            // It keeps the base that it left, so that it is never taken for a stale copy and caught up.
-            Event::Saved { name, is_at_rest } => Self {
-                saved_as: Some(name),
-                ..self
+            Event::Saved { name, is_at_rest } => {
+                // The disk keeps its old base, so that it is never mistaken for a stale copy and
+                // caught up.
+                self.saved_as = Some(name);
+                self.stop_owing(Standing::Diverged, is_at_rest);
             }
-            .settled(Standing::Diverged, is_at_rest),
             Event::CaughtUp { base, is_at_rest } if base.generation >= self.generation => {
-                self.based_on(base).settled(Standing::Clean, is_at_rest)
+                self.set_base(base);
+                self.stop_owing(Standing::Clean, is_at_rest);
             }
             // Going back is a change like any other, and the next start must not undo it.
-            Event::CaughtUp { .. } | Event::Reverted => self.without_base().owing(),
-            // What a disk was made of afresh is still its base, whichever store it has.
-            Event::StoreReplaced if self.snapshot.is_none() && self.state != Standing::Diverged => {
-                Self {
-                    generation: 0,
-                    ..self
+            Event::CaughtUp { .. } | Event::Reverted => self.lose_base(),
+            Event::StoreReplaced => {
+                self.generation = 0;
+                // A disk that was made afresh keeps its base, since that was never in the store.
+                let relied_on_store = self.snapshot.is_some() || self.state == Standing::Diverged;
+                if relied_on_store {
+                    self.saved_as = None;
+                    self.lose_base();
                 }
             }
-            Event::StoreReplaced => Self {
-                generation: 0,
-                saved_as: None,
-                ..self.without_base()
-            }
-            .owing(),
         }
+        self
     }
 
-    /// Whether a disk whose record has this fingerprint, and whose overlay is empty, holds only its base.
+    /// Whether the disk holds only its base, given that its record has this fingerprint and its
+    /// overlay is empty.
     pub fn is_base(&self, fingerprint: &str) -> bool {
         self.fingerprint.as_deref() == Some(fingerprint)
     }
 
-    fn based_on(
-        self,
-        BaseGeneration {
-            generation,
-            snapshot,
-            fingerprint,
-        }: BaseGeneration,
-    ) -> Self {
-        Self {
-            generation,
-            snapshot: Some(snapshot),
-            fingerprint: Some(fingerprint),
-            saved_as: None,
-            ..self
-        }
+    fn set_base(&mut self, base: BaseGeneration) {
+        self.generation = base.generation;
+        self.snapshot = Some(base.snapshot);
+        self.fingerprint = Some(base.fingerprint);
+        self.saved_as = None;
     }
 
-    fn without_base(self) -> Self {
-        Self {
-            snapshot: None,
-            fingerprint: None,
-            ..self
-        }
+    /// A disk without a base owes a push, whatever it holds.
+    fn lose_base(&mut self) {
+        self.snapshot = None;
+        self.fingerprint = None;
+        self.state = Standing::Owed;
     }
 
-    fn owing(self) -> Self {
-        Self {
-            state: Standing::Owed,
-            ..self
-        }
-    }
-
-    fn settled(self, state: Standing, is_at_rest: bool) -> Self {
-        if is_at_rest {
-            Self { state, ..self }
-        } else {
-            self.owing()
-        }
+    /// Moves a disk at rest to `state`. Any other disk may have changed again, and owes a push.
+    fn stop_owing(&mut self, state: Standing, is_at_rest: bool) {
+        self.state = if is_at_rest { state } else { Standing::Owed };
     }
 }
 
@@ -201,7 +186,7 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// This policy, with `other` for what it leaves open.
+    /// This policy, with the values of `other` for the fields that it leaves unset.
     pub fn or(self, other: Self) -> Self {
         Self {
             keep: self.keep.or(other.keep),

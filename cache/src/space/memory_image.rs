@@ -25,7 +25,7 @@ pub fn open(catalog: &Catalog, memory: &Layered) -> Result<Option<(File, Layer)>
         [only] => only,
         // A layer of memory only ever lies on the same contents, so the top one names them all. The next suspend
         // builds on them and not on the copy, so where any was evicted, a mount must fetch it.
-        [.., top] if can_copy(root, memory) && !is_taken(catalog, top)? => top.of_copy(),
+        [.., top] if can_copy(root, memory) && !is_taken(catalog, top)? => top.memory_image_id(),
         _ => return Ok(None),
     };
     let Some(layer) = Layer::open_sealed(root, id)? else {
@@ -45,7 +45,7 @@ pub fn forget(catalog: &Catalog, layer: LayerId) -> Result<()> {
     for top in catalog.memory_from(layer)? {
         let _not_copying = Lock::wait(&lock_path(catalog.root(), top))?;
         if !is_taken(catalog, top)? {
-            Layer::open_sealed(catalog.root(), top.of_copy())?
+            Layer::open_sealed(catalog.root(), top.memory_image_id())?
                 .iter()
                 .try_for_each(Layer::discard)?;
         }
@@ -69,7 +69,7 @@ pub fn copy(catalog: &Catalog, memory: &Layered, evidence: Evidence<'_>) -> Resu
     let copy = || {
         let (layers, target) = (
             Stack::open(root, &memory.layers)?,
-            Layer::open(root, top.of_copy())?,
+            Layer::open(root, top.memory_image_id())?,
         );
         // This runs at idle priority, and must not keep `rm` from freeing them.
         layers.unlock()?;
@@ -87,15 +87,15 @@ pub fn copy(catalog: &Catalog, memory: &Layered, evidence: Evidence<'_>) -> Resu
         Ok(())
     };
     let copied = copy();
-    if !is_sealed(root, top.of_copy()) || !catalog.is_referenced(*top)? {
-        sweep::sweep(root, catalog, &[top.of_copy()])?;
+    if !is_sealed(root, top.memory_image_id()) || !catalog.is_referenced(*top)? {
+        sweep::sweep(root, catalog, &[top.memory_image_id()])?;
     }
     copied
 }
 
 /// Whether a record's layer has the ID of the copy. A manifest can give its layers any IDs.
 fn is_taken(catalog: &Catalog, top: LayerId) -> Result<bool> {
-    catalog.is_referenced(top.of_copy())
+    catalog.is_referenced(top.memory_image_id())
 }
 
 fn lock_path(root: &Root, top: LayerId) -> PathBuf {
@@ -182,15 +182,15 @@ mod tests {
         copy(&catalog, &memory, Evidence::Store(&mut |_| Ok(()))).unwrap();
         add(
             "other",
-            Record::new(Kind::Snapshot, 512, None, vec![layers[1].of_copy()]),
+            Record::new(Kind::Snapshot, 512, None, vec![layers[1].memory_image_id()]),
         );
         assert!(open(&catalog, &memory).unwrap().is_none());
-        Layer::open(root, layers[1].of_copy())
+        Layer::open(root, layers[1].memory_image_id())
             .unwrap()
             .discard()
             .unwrap();
         copy(&catalog, &memory, Evidence::Store(&mut |_| Ok(()))).unwrap();
-        assert!(!is_sealed(root, layers[1].of_copy()));
+        assert!(!is_sealed(root, layers[1].memory_image_id()));
     }
 
     #[test]
@@ -224,7 +224,7 @@ mod tests {
         let read = std::io::read_to_string(open(&catalog, &memory).unwrap().unwrap().0).unwrap();
         assert!(read.as_bytes() == [1, 0, 2, 0].map(|fill| [fill; BLOCK_BYTES]).concat());
 
-        File::create(root.layer(layers[1].of_copy()).join("data")).unwrap();
+        File::create(root.layer(layers[1].memory_image_id()).join("data")).unwrap();
         assert!(
             open(&catalog, &memory).unwrap().is_none(),
             "a damaged copy is passed over"

@@ -100,7 +100,7 @@ fn need(catalog: &Catalog, id: LayerId, stored: Stored) -> Result<Need> {
     }
     // A plain copy of a VM's memory is never in a record, and can be made again.
     let is_memory_copy =
-        catalog.is_referenced(id.of_copy())? || catalog.is_removed(id.of_copy())?;
+        catalog.is_referenced(id.memory_image_id())? || catalog.is_removed(id.memory_image_id())?;
     let is_garbage =
         is_memory_copy || catalog.is_removed(id)? || layer::is_unfinished(catalog.root(), id);
     Ok(if is_garbage {

@@ -59,10 +59,11 @@ fn with_copies(catalog: &Catalog, layers: &[LayerId]) -> Result<Vec<LayerId>> {
     let mut all = layers.to_vec();
     for &id in layers
         .iter()
-        .filter(|id| catalog.root().layer(id.of_copy()).exists())
+        .filter(|id| catalog.root().layer(id.memory_image_id()).exists())
     {
         all.extend(
-            (!catalog.is_referenced(id)? && !layers.contains(&id.of_copy())).then(|| id.of_copy()),
+            (!catalog.is_referenced(id)? && !layers.contains(&id.memory_image_id()))
+                .then(|| id.memory_image_id()),
         );
     }
     Ok(all)
@@ -94,7 +95,7 @@ pub fn unknown_layers(catalog: &Catalog) -> Result<Vec<LayerId>> {
 pub fn forget_deleted(catalog: &Catalog) -> Result<()> {
     let is_gone = |id: LayerId| !catalog.root().layer(id).exists();
     let mut deleted = catalog.removed_layers()?;
-    deleted.retain(|&id| is_gone(id) && is_gone(id.of_copy()));
+    deleted.retain(|&id| is_gone(id) && is_gone(id.memory_image_id()));
     if deleted.is_empty() {
         return Ok(());
     }
