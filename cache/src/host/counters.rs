@@ -1,4 +1,7 @@
-//! Totals that every process of a root adds to. They are never synced, so a power cut may set them back.
+//! Totals that every process of a root adds to.
+//!
+//! The file has a little-endian `u64` for each [`Counter`], in order. It is never synced, so a power
+//! cut may set the totals back.
 
 use std::fs::File;
 use std::io;
@@ -6,6 +9,7 @@ use std::os::unix::fs::FileExt;
 
 use serde::Serialize;
 
+use crate::host::medium;
 use crate::host::root::Root;
 
 /// One total. Its number is its place in the file, so new ones go last.
@@ -27,55 +31,63 @@ pub enum Counter {
 pub struct Totals {
     /// Disks that were created or reverted with all of their snapshot on this host.
     pub hits: u64,
-    /// Those for which some of it had to be fetched.
+    /// Disks for which some of the snapshot had to be fetched.
     pub misses: u64,
-    /// The data of those snapshots that was here.
+    /// The data of those disks' snapshots that was on this host.
     pub hit_bytes: u64,
-    /// Their data that was not.
+    /// The data of those disks' snapshots that was not on this host.
     pub miss_bytes: u64,
     /// The space that eviction has freed.
     pub evicted_bytes: u64,
     /// The frames and indexes that came from a store or a mirror.
     pub downloaded_bytes: u64,
-    /// Those that came from a mirror.
+    /// The part of `downloaded_bytes` that came from a mirror.
     pub mirror_bytes: u64,
     /// The layers that went to a store.
     pub uploaded_bytes: u64,
 }
 
 impl Counter {
-    /// Adds to it, if there is room.
+    /// Adds `amount` to this total.
     pub fn add(self, root: &Root, amount: u64) {
-        let add = || {
-            let file = File::options()
-                .read(true)
-                .write(true)
-                .create(true)
-                .truncate(false)
-                .open(root.counters())?;
-            file.lock()?;
-            file.write_all_at(
-                &self.read(&file).wrapping_add(amount).to_le_bytes(),
-                self as u64 * 8,
-            )
-        };
-        let _: Option<io::Result<()>> = (amount > 0).then(add);
+        if amount > 0 {
+            // No command should fail over a statistic, as on a full disk.
+            let _ = self.try_add(root, amount);
+        }
     }
 
+    fn try_add(self, root: &Root, amount: u64) -> io::Result<()> {
+        let file = medium::open_or_create(&root.counters())?;
+        file.lock()?;
+        let total = self.read(&file).wrapping_add(amount);
+        file.write_all_at(&total.to_le_bytes(), self.offset())
+    }
+
+    /// A total that lies past the end of the file has never been added to, and is 0.
     fn read(self, file: &File) -> u64 {
-        let mut bytes = [0; 8];
-        file.read_exact_at(&mut bytes, self as u64 * 8)
-            .map_or(0, |()| u64::from_le_bytes(bytes))
+        let mut bytes = [0; size_of::<u64>()];
+        match file.read_exact_at(&mut bytes, self.offset()) {
+            Ok(()) => u64::from_le_bytes(bytes),
+            Err(_) => 0,
+        }
+    }
+
+    fn offset(self) -> u64 {
+        self as u64 * size_of::<u64>() as u64
     }
 }
 
 impl Totals {
     /// The share of hits, if there were any hits or misses.
     pub fn hit_rate(&self) -> Option<f64> {
-        (self.hits + self.misses > 0).then(|| self.hits as f64 / (self.hits + self.misses) as f64)
+        let lookups = self.hits + self.misses;
+        if lookups == 0 {
+            return None;
+        }
+        Some(self.hits as f64 / lookups as f64)
     }
 
-    /// As they are now.
+    /// Reads the totals of a root. One that cannot be read is 0.
     pub fn read(root: &Root) -> Self {
         let file = File::open(root.counters()).ok();
         let total = |counter: Counter| file.as_ref().map_or(0, |file| counter.read(file));

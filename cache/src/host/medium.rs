@@ -1,18 +1,35 @@
-//! The calls that change what a layer's files hold, or make it durable.
+//! The system calls that write, sync, allocate and free the blocks of a file.
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use rustix::fs::{FallocateFlags, SeekFrom};
 use rustix::io::Errno;
 
-use crate::model::block::Extent;
+use crate::model::block::{self, Extent};
+
+/// Opens a file for reading and writing. It is created if it is missing, and never truncated.
+pub(crate) fn open_or_create(path: &Path) -> io::Result<File> {
+    File::options()
+        .read(true)
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .open(path)
+}
 
 /// Writes all of `bytes` at `offset`.
 pub fn write(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
     file.write_all_at(bytes, offset)
+}
+
+/// Replaces the file's contents with `bytes`. This is neither atomic nor durable.
+pub(crate) fn overwrite(file: &File, bytes: &[u8]) -> io::Result<()> {
+    write(file, bytes, 0)?;
+    file.set_len(bytes.len() as u64)
 }
 
 /// Makes the file's contents and length durable.
@@ -27,54 +44,58 @@ pub fn sync_folder(path: &Path) -> io::Result<()> {
 
 /// Takes the space of `extent` from the filesystem, without changing what the blocks read as.
 pub fn allocate(file: &File, extent: Extent) -> io::Result<()> {
-    Ok(rustix::fs::fallocate(
-        file,
-        FallocateFlags::KEEP_SIZE,
-        extent.start.offset(),
-        extent.bytes() as u64,
-    )?)
+    fallocate(file, FallocateFlags::KEEP_SIZE, extent)
 }
 
 /// Gives the space of `extent` back to the filesystem. The blocks then read as zeroes.
 pub fn punch(file: &File, extent: Extent) -> io::Result<()> {
     let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-    Ok(rustix::fs::fallocate(
-        file,
-        flags,
-        extent.start.offset(),
-        extent.bytes() as u64,
-    )?)
+    fallocate(file, flags, extent)
 }
 
-/// The blocks of a file that may hold data. The rest are holes.
-///
-/// The file is synced first, since some filesystems have reported a hole where the data was still
-/// only in memory.
-pub fn allocated(file: &File, bytes: u64) -> io::Result<Vec<Extent>> {
-    match file.sync_data() {
-        // A filesystem that cannot be written has nothing to sync, and may say so.
-        Err(error)
-            if matches!(
-                Errno::from_io_error(&error),
-                Some(Errno::INVAL | Errno::ROFS)
-            ) => {}
-        other => other?,
-    }
-    let (mut extents, mut offset) = (Vec::new(), 0);
-    while offset < bytes {
-        let (start, end) = match rustix::fs::seek(file, SeekFrom::Data(offset)) {
-            Ok(start) if start < bytes => (
-                start,
-                rustix::fs::seek(file, SeekFrom::Hole(start))?.min(bytes),
-            ),
-            Ok(_) | Err(Errno::NXIO) => break,
-            // A block device knows of no holes.
-            Err(Errno::INVAL) => (offset, bytes),
-            Err(errno) => return Err(errno.into()),
+fn fallocate(file: &File, flags: FallocateFlags, extent: Extent) -> io::Result<()> {
+    rustix::fs::fallocate(file, flags, extent.start.offset(), extent.bytes() as u64)?;
+    Ok(())
+}
+
+/// The blocks that may hold data, in a file that is `file_bytes` long. The rest are holes.
+pub fn allocated(file: &File, file_bytes: u64) -> io::Result<Vec<Extent>> {
+    // Some filesystems have reported a hole where the data was still only in memory.
+    sync_unless_read_only(file)?;
+
+    let mut extents = Vec::new();
+    let mut offset = 0;
+    while offset < file_bytes {
+        let Some(data) = next_data(file, offset, file_bytes)? else {
+            break;
         };
-        let extent = Extent::covering(start, end - start);
-        crate::model::block::append(&mut extents, extent);
+        let extent = Extent::covering(data.start, data.end - data.start);
+        block::append(&mut extents, extent);
         offset = extent.end.offset();
     }
     Ok(extents)
+}
+
+/// A filesystem that cannot be written has nothing to sync, and may say so with an error.
+fn sync_unless_read_only(file: &File) -> io::Result<()> {
+    let Err(error) = file.sync_data() else {
+        return Ok(());
+    };
+    match Errno::from_io_error(&error) {
+        Some(Errno::INVAL | Errno::ROFS) => Ok(()),
+        _ => Err(error),
+    }
+}
+
+/// The first range of bytes between `offset` and `end` that is not a hole.
+fn next_data(file: &File, offset: u64, end: u64) -> io::Result<Option<Range<u64>>> {
+    let start = match rustix::fs::seek(file, SeekFrom::Data(offset)) {
+        Ok(start) if start < end => start,
+        Ok(_) | Err(Errno::NXIO) => return Ok(None),
+        // A block device knows of no holes.
+        Err(Errno::INVAL) => return Ok(Some(offset..end)),
+        Err(errno) => return Err(errno.into()),
+    };
+    let next_hole = rustix::fs::seek(file, SeekFrom::Hole(start))?;
+    Ok(Some(start..next_hole.min(end)))
 }

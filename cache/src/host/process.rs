@@ -1,15 +1,15 @@
-//! What a process that serves others needs of itself.
+//! Sets up this process to serve others.
 
 use std::os::fd::AsRawFd;
 
 use rustix::process::{Resource, Rlimit};
 
-/// The path by which another process of this user opens what we have open.
-pub fn path_for_others(open: &impl AsRawFd) -> String {
-    format!("/proc/{}/fd/{}", std::process::id(), open.as_raw_fd())
+/// The path by which another process of this user can open a file that we have open.
+pub fn path_for_others(file: &impl AsRawFd) -> String {
+    format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd())
 }
 
-/// Has a panic end the process, and allows all the descriptors that it may have.
+/// Makes a panic in any thread end the process, and raises the limit on open files.
 ///
 /// A server that has lost a thread would hang its clients, while one that has died is replaced.
 pub fn prepare_to_serve() {
@@ -23,12 +23,11 @@ pub fn prepare_to_serve() {
 
 /// Raises the limit on open files as far as this process may.
 pub fn allow_all_descriptors() {
-    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
-    let _ = rustix::process::setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: most,
-            maximum: most,
-        },
-    );
+    let hard_limit = rustix::process::getrlimit(Resource::Nofile).maximum;
+    let raised = Rlimit {
+        current: hard_limit,
+        maximum: hard_limit,
+    };
+    // The old limit is enough for most work, and an open that exceeds it reports that itself.
+    let _ = rustix::process::setrlimit(Resource::Nofile, raised);
 }

@@ -1,6 +1,7 @@
 //! The root: the folder with this host's catalog and layers, and where each thing lies in it.
 
 use std::fs::DirBuilder;
+use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
@@ -13,107 +14,117 @@ use crate::{Context, Result};
 
 /// A root whose folders exist. Paths in it use IDs, never names.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Root(#[serde(with = "crate::model::serde_path")] PathBuf);
+#[serde(transparent)]
+pub struct Root {
+    #[serde(with = "crate::model::serde_path")]
+    path: PathBuf,
+}
 
 impl Root {
-    /// Opens a root, creating it if need be. Only its owner can enter a new one.
+    /// Opens a root, and creates it if it does not exist. Only its owner can enter a new one.
     pub fn open(path: &Path) -> Result<Self> {
-        let open = || {
-            let root = Self(std::path::absolute(path)?);
-            let folders = [root.layers(), root.trash(), root.run()];
-            if !folders.iter().all(|folder| folder.is_dir()) {
-                for folder in folders {
-                    DirBuilder::new()
-                        .recursive(true)
-                        .mode(0o700)
-                        .create(folder)?;
-                }
-                // Any of the folders above may be new too. One that we cannot read is not.
-                medium::sync_folder(&root.0)?;
-                root.0
-                    .ancestors()
-                    .skip(1)
-                    .for_each(|folder| _ = medium::sync_folder(folder));
-            }
-            std::io::Result::Ok(root)
+        let failed = || {
+            let path = path.display();
+            format!("cannot use {path} as the root (choose another with --root)")
         };
-        open().context(|| {
-            format!(
-                "cannot use {} as the root (choose another with --root)",
-                path.display()
-            )
-        })
+        let root = Self {
+            path: std::path::absolute(path).context(failed)?,
+        };
+        root.create_folders().context(failed)?;
+        Ok(root)
+    }
+
+    /// Durably creates the folders that every root has, if any is missing.
+    fn create_folders(&self) -> io::Result<()> {
+        let folders = [self.layers(), self.trash(), self.run()];
+        if folders.iter().all(|folder| folder.is_dir()) {
+            return Ok(());
+        }
+        for folder in folders {
+            DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(folder)?;
+        }
+
+        medium::sync_folder(&self.path)?;
+        for ancestor in self.path.ancestors().skip(1) {
+            // Any folder above the root may be new too. One that we cannot open is not ours, and so
+            // needs no sync.
+            let _ = medium::sync_folder(ancestor);
+        }
+        Ok(())
     }
 
     /// The folder itself.
     pub fn path(&self) -> &Path {
-        &self.0
+        &self.path
     }
 
     /// Whether a path leads into the root.
     pub fn contains(&self, path: &Path) -> bool {
         let resolved = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());
-        path.is_absolute() && resolved(path).starts_with(resolved(&self.0))
+        path.is_absolute() && resolved(path).starts_with(resolved(&self.path))
     }
 
     /// The SQLite catalog.
     pub fn catalog(&self) -> PathBuf {
-        self.0.join("catalog.db")
+        self.path.join("catalog.db")
     }
 
-    /// The second copy of the catalog.
+    /// The journal, which is the second copy of the catalog.
     pub fn journal(&self) -> PathBuf {
-        self.0.join("journal")
+        self.path.join("journal")
     }
 
-    /// Held while the journal is written.
+    /// The lock that is held while the journal is written.
     pub fn journal_lock(&self) -> PathBuf {
-        self.0.join("journal.lock")
+        self.path.join("journal.lock")
     }
 
     /// Where `recover` puts the files that it cannot use.
     pub fn lost_and_found(&self) -> PathBuf {
-        self.0.join("lost+found")
+        self.path.join("lost+found")
     }
 
-    /// The settings.
+    /// The file of settings.
     pub fn config(&self) -> PathBuf {
-        self.0.join("snapblk.toml")
+        self.path.join("snapblk.toml")
     }
 
     /// The totals of hits and of traffic.
     pub fn counters(&self) -> PathBuf {
-        self.0.join("counters")
+        self.path.join("counters")
     }
 
     /// The folder of all hints.
     pub fn hints(&self) -> PathBuf {
-        self.0.join("hints")
+        self.path.join("hints")
     }
 
     /// The hints of one disk or snapshot.
-    pub fn hints_of(&self, of: impl Into<Subject>) -> PathBuf {
-        self.hints().join(of.into().to_string())
+    pub fn hints_of(&self, subject: impl Into<Subject>) -> PathBuf {
+        self.hints().join(subject.into().to_string())
     }
 
     /// Space that is set aside so that removing things works on a full disk.
     pub fn reserve(&self) -> PathBuf {
-        self.0.join("reserve")
+        self.path.join("reserve")
     }
 
     /// The store that is used when none is named.
     pub fn default_store(&self) -> PathBuf {
-        self.0.join("store")
+        self.path.join("store")
     }
 
     /// The kernel and busybox that `run` boots.
     pub fn guest(&self) -> PathBuf {
-        self.0.join("guest")
+        self.path.join("guest")
     }
 
     /// The folder of all layers.
     pub fn layers(&self) -> PathBuf {
-        self.0.join("layers")
+        self.path.join("layers")
     }
 
     /// The folder of one layer.
@@ -121,14 +132,14 @@ impl Root {
         self.layers().join(id.to_string())
     }
 
-    /// Layers on their way out.
+    /// The folder that a layer is moved to just before it is deleted.
     pub fn trash(&self) -> PathBuf {
-        self.0.join("trash")
+        self.path.join("trash")
     }
 
-    /// Locks and sockets, none of which matters after a reboot.
+    /// The folder of locks and sockets, none of which matters after a reboot.
     pub fn run(&self) -> PathBuf {
-        self.0.join("run")
+        self.path.join("run")
     }
 
     /// Where the fill daemon listens.
@@ -136,14 +147,15 @@ impl Root {
         self.run().join("snapshotter.sock")
     }
 
-    /// The lock that whoever relies on a hold shares, until a record needs the hold.
+    /// The lock on a hold. Each process that relies on the hold shares it, until a record needs the
+    /// hold.
     pub fn hold_lock(&self, id: HoldId) -> PathBuf {
         self.run().join(format!("hold-{id}"))
     }
 
     /// One of a disk's locks or sockets.
     pub fn run_file(&self, disk: RecordId, file: RunFile) -> PathBuf {
-        let ending = match file {
+        let extension = match file {
             RunFile::WriterLock => "writer",
             RunFile::EditLock => "edit",
             RunFile::PushLock => "push",
@@ -154,7 +166,7 @@ impl Root {
             RunFile::VmLog => "log",
             RunFile::ServedMark => "served",
         };
-        self.run().join(format!("{disk}.{ending}"))
+        self.run().join(format!("{disk}.{extension}"))
     }
 }
 
@@ -175,14 +187,14 @@ pub enum RunFile {
     VhostSocket,
     /// Where `run` takes commands for its VM.
     VmSocket,
-    /// What a detached `run` has to say.
+    /// The log of a detached `run`.
     VmLog,
-    /// Exists from just before a server starts until it has ended in order.
+    /// Exists from just before a server starts until it has shut down cleanly.
     ServedMark,
 }
 
 impl RunFile {
-    /// All of them.
+    /// Every kind of file.
     pub const ALL: [Self; 9] = [
         Self::ServedMark,
         Self::VmSocket,

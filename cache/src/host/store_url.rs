@@ -1,76 +1,105 @@
-//! One URL for each store, however it is typed.
+//! Gives each store one URL, however it is typed.
 
 use std::path::{Path, PathBuf};
 
 use crate::{Code, Result};
 
-/// `s3://bucket/prefix`, or the absolute path of a directory, which may be typed relative to `base`.
+/// Returns `s3://bucket/prefix`, or the absolute path of a directory. A directory may be typed
+/// relative to `base`.
 pub fn parse(text: &str, base: &Path) -> Result<String> {
-    if let Some(likely) = likely_s3_url(text) {
-        return Err(Code::Usage.error(format!(
-            "the store {text:?} is misspelled; did you mean {likely:?}?"
-        )));
+    if let Some(corrected) = correct_s3_url(text) {
+        let message = format!("the store {text:?} is misspelled; did you mean {corrected:?}?");
+        return Err(Code::Usage.error(message));
     }
     match text.split_once("://") {
         None => of_typed_directory(text, base),
         Some(("file", path)) => of_typed_directory(path, base),
-        Some(("s3", location)) => {
-            let parts: Vec<&str> = location.split('/').filter(|part| !part.is_empty()).collect();
-            if location.starts_with('/') || parts.is_empty() || parts.iter().any(|part| matches!(*part, "." | "..")) {
-                return Err(Code::Usage.error(format!("the store {text:?} is not of the form s3://BUCKET/PREFIX")));
-            }
-            Ok(format!("s3://{}", parts.join("/")))
-        }
+        Some(("s3", location)) => of_s3_location(location),
         Some(_) => Err(Code::Usage.error(format!(
-            "the store {text:?} is neither s3://BUCKET/PREFIX nor a directory; an S3 server's address goes in AWS_ENDPOINT_URL"
+            "the store {text:?} is neither s3://BUCKET/PREFIX nor a directory; \
+             an S3 server's address goes in AWS_ENDPOINT_URL"
         ))),
     }
 }
 
-/// The right spelling of what is nearly an S3 URL, and would otherwise pass for a directory.
-fn likely_s3_url(text: &str) -> Option<String> {
-    let (scheme, rest) = text.trim().split_at_checked(2)?;
-    let is_url = scheme.eq_ignore_ascii_case("s3")
-        && (rest.starts_with([':', ';']) || rest.starts_with("//"));
-    let likely = format!("s3://{}", rest.trim_start_matches([':', ';', '/', '\\']));
-    (is_url && likely != text).then_some(likely)
+/// The right spelling of a mistyped S3 URL, which would otherwise be taken for a directory.
+fn correct_s3_url(text: &str) -> Option<String> {
+    let (scheme, rest) = text.trim().split_at_checked("s3".len())?;
+    let has_separator = rest.starts_with([':', ';']) || rest.starts_with("//");
+    if !scheme.eq_ignore_ascii_case("s3") || !has_separator {
+        return None;
+    }
+
+    let location = rest.trim_start_matches([':', ';', '/', '\\']);
+    let corrected = format!("s3://{location}");
+    if corrected == text {
+        None
+    } else {
+        Some(corrected)
+    }
+}
+
+/// The URL for `BUCKET/PREFIX`, without doubled or trailing slashes.
+fn of_s3_location(location: &str) -> Result<String> {
+    let parts: Vec<&str> = location
+        .split('/')
+        .filter(|part| !part.is_empty())
+        .collect();
+    let lacks_bucket = location.starts_with('/') || parts.is_empty();
+    let has_dot_part = parts.contains(&".") || parts.contains(&"..");
+    if lacks_bucket || has_dot_part {
+        let text = format!("s3://{location}");
+        let message = format!("the store {text:?} is not of the form s3://BUCKET/PREFIX");
+        return Err(Code::Usage.error(message));
+    }
+    Ok(format!("s3://{}", parts.join("/")))
 }
 
 fn of_typed_directory(text: &str, base: &Path) -> Result<String> {
-    check_typed_path(text.as_ref(), "store")?;
+    check_typed_path(Path::new(text), "store")?;
     of_directory(&base.join(text))
-}
-
-/// Refuses a path that is far more likely a slip than a folder of that name. `what` says what it is the path of.
-pub fn check_typed_path(path: &Path, what: &str) -> Result<()> {
-    let text = path.to_string_lossy();
-    let first_part = text.split('/').next().unwrap_or_default();
-    let fault = if text.trim().is_empty() {
-        "is empty, perhaps from a variable that is not set; name one, or leave it out".into()
-    } else if let Some(rest) = text.strip_prefix('~') {
-        let home = std::env::var("HOME").unwrap_or_else(|_| "/home/USER".into());
-        format!(
-            "starts with a \"~\" that no shell has expanded; did you mean \"{home}{rest}\"? A folder of that very name is \"./{text}\""
-        )
-    } else if first_part.starts_with('$') {
-        "starts with a variable that no shell has expanded; write the path itself".into()
-    } else if first_part.ends_with(':') || first_part.starts_with(' ') {
-        format!("looks mistyped; if a folder of that name is meant, write \"./{text}/\"")
-    } else {
-        return Ok(());
-    };
-    Err(Code::Usage.error(format!("the {what} {text:?} {fault}")))
 }
 
 /// The URL of the store in a directory.
 pub fn of_directory(path: &Path) -> Result<String> {
+    // Collecting the components drops each `.` and any trailing slash.
     let path: PathBuf = std::path::absolute(path)?.components().collect();
-    let not_text = |path| {
-        Code::Usage.error(format!(
+    match path.to_str() {
+        Some(url) => Ok(url.to_owned()),
+        None => Err(Code::Usage.error(format!(
             "the store's path {path:?} is not UTF-8; choose another with --store"
-        ))
-    };
-    path.into_os_string().into_string().map_err(not_text)
+        ))),
+    }
+}
+
+/// Refuses a path that is far more likely a mistake than a folder of that name. `what` says what
+/// the path is for, such as `store`.
+pub fn check_typed_path(path: &Path, what: &str) -> Result<()> {
+    let text = path.to_string_lossy();
+    let refuse = |why: &str| Err(Code::Usage.error(format!("the {what} {text:?} {why}")));
+
+    if text.trim().is_empty() {
+        return refuse(
+            "is empty, perhaps from a variable that is not set; name one, or leave it out",
+        );
+    }
+    if let Some(rest) = text.strip_prefix('~') {
+        let home = std::env::var("HOME").unwrap_or_else(|_| "/home/USER".into());
+        return refuse(&format!(
+            "starts with a \"~\" that no shell has expanded; did you mean \"{home}{rest}\"? \
+             A folder of that very name is \"./{text}\""
+        ));
+    }
+    if text.starts_with('$') {
+        return refuse("starts with a variable that no shell has expanded; write the path itself");
+    }
+    let first_part = text.split('/').next().unwrap_or_default();
+    if first_part.ends_with(':') || first_part.starts_with(' ') {
+        return refuse(&format!(
+            "looks mistyped; if a folder of that name is meant, write \"./{text}/\""
+        ));
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -1,11 +1,11 @@
-//! The cache's budget.
+//! The cache's budget: the space that its layers may take before some are evicted.
 
 use crate::model::units;
 
 /// How much space the layers may take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Budget {
-    /// So many bytes.
+    /// This number of bytes.
     Bytes(u64),
     /// This share of the root's filesystem.
     Percent(u8),
@@ -18,18 +18,17 @@ impl Default for Budget {
 }
 
 impl Budget {
-    /// A size, or a percentage.
-    pub fn parse(text: &str) -> std::result::Result<Self, String> {
-        match text
-            .trim()
-            .strip_suffix('%')
-            .map(|number| number.trim().parse())
-        {
-            None => units::size(text)
-                .map(Self::Bytes)
-                .map_err(|remedy| format!("{remedy}, or a share such as 80%")),
-            Some(Ok(percent @ 0..=100)) => Ok(Self::Percent(percent)),
-            Some(_) => Err("write a whole share from 0% to 100%".into()),
+    /// Parses a size such as `100G`, or a percentage such as `80%`.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        if let Some(number) = text.trim().strip_suffix('%') {
+            return match number.trim().parse() {
+                Ok(percent @ 0..=100) => Ok(Self::Percent(percent)),
+                _ => Err("write a whole share from 0% to 100%".into()),
+            };
+        }
+        match units::size(text) {
+            Ok(bytes) => Ok(Self::Bytes(bytes)),
+            Err(advice) => Err(format!("{advice}, or a share such as 80%")),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! `snapblk.toml`: the settings of a root. Flags and the environment beat them.
+//! `snapblk.toml`, the settings of a root. Flags and the environment override them.
 
 mod budget;
 mod mistakes;
@@ -13,13 +13,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use self::budget::Budget;
-use self::mistakes::suggest;
 use crate::host::root::Root;
 use crate::host::store_url;
 use crate::model::error::if_present;
 use crate::{Code, Context, Result};
 
-const MAX_BYTES: u64 = 1 << 20;
+const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// The whole file.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -47,7 +46,7 @@ pub struct StoreSettings {
     pub region: Option<String>,
     /// The AWS profile.
     pub profile: Option<String>,
-    /// An HTTP range cache in front of it.
+    /// An HTTP range cache in front of the store.
     pub mirror: Option<String>,
     /// The server-side encryption of every object, such as `AES256` or `aws:kms`.
     pub sse: Option<String>,
@@ -64,7 +63,7 @@ pub struct StoreSettings {
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Cache {
-    /// The budget.
+    /// How much space the layers may take.
     #[serde(deserialize_with = "values::budget")]
     pub max_bytes: Budget,
     /// What to fetch before a guest asks for it.
@@ -77,10 +76,11 @@ pub struct Cache {
 /// Defaults for the flags of `serve`.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-#[expect(missing_docs, reason = "the fields are the flags")]
 pub struct Serve {
+    /// The default for `--io-deadline`.
     #[serde(deserialize_with = "values::duration")]
     pub io_deadline: Option<Duration>,
+    /// The default for `--poll`.
     #[serde(deserialize_with = "values::duration")]
     pub poll: Option<Duration>,
 }
@@ -93,7 +93,7 @@ pub enum Prefetch {
     None,
     /// What earlier boots read.
     Hints,
-    /// That, and then the rest.
+    /// What earlier boots read, and then the rest.
     #[default]
     All,
 }
@@ -101,82 +101,96 @@ pub enum Prefetch {
 impl Config {
     /// The root's settings, or the defaults if it has no file.
     pub fn load(root: &Root) -> Result<Self> {
-        let load = || {
-            let Some(file) = if_present(File::open(root.config()))? else {
-                return Ok(Self::default());
-            };
-            let mut bytes = Vec::new();
-            if file.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
-                return Err(Code::Usage.error("it is longer than 1 MiB"));
-            }
-            let text = String::from_utf8(bytes)
-                .map_err(|_| Code::Usage.error("it is not UTF-8; save it as that"))?;
-            let mut config = Self::parse(&text)?;
-            for store in config.stores.values_mut() {
-                store.url = store_url::parse(&store.url, root.path())?;
-            }
-            config.check_stores().map(|()| config)
+        Self::read(root).context(|| format!("cannot use {}", root.config().display()))
+    }
+
+    fn read(root: &Root) -> Result<Self> {
+        let Some(file) = if_present(File::open(root.config()))? else {
+            return Ok(Self::default());
         };
-        load().context(|| format!("cannot use {}", root.config().display()))
+        let text = read_text(file)?;
+
+        let mut config = Self::parse(&text)?;
+        for store in config.stores.values_mut() {
+            store.url = store_url::parse(&store.url, root.path())?;
+        }
+        config.check_stores()?;
+        Ok(config)
     }
 
     fn parse(text: &str) -> Result<Self> {
-        toml::from_str(text).map_err(|error| {
-            let before = text
-                .as_bytes()
-                .get(..error.span().map_or(0, |span| span.start))
-                .unwrap_or_default();
-            let line = before.iter().filter(|&&byte| byte == b'\n').count() + 1;
-            Code::Usage.error(format!("line {line}: {}", suggest(error.message())))
-        })
+        toml::from_str(text).map_err(|error| mistakes::explain(text, &error))
     }
 
-    /// A store is known by its URL, so a second entry's settings would never apply.
+    /// Refuses two entries that give one URL different settings. Settings are looked up by URL, so
+    /// those of one entry would never apply.
     fn check_stores(&self) -> Result<()> {
-        let mut names = BTreeMap::new();
+        let mut name_by_url = BTreeMap::new();
         for (name, store) in &self.stores {
-            if let Some(other) = names
-                .insert(&store.url, name)
-                .filter(|&other| self.stores[other] != *store)
+            let url = &store.url;
+            if let Some(&other) = name_by_url.get(url)
+                && self.stores.get(other) != Some(store)
             {
-                let url = &store.url;
                 return Err(Code::Usage.error(format!(
-                    "the stores {other:?} and {name:?} are both {url}, with different settings; give each its own prefix"
+                    "the stores {other:?} and {name:?} are both {url}, with different settings; \
+                     give each its own prefix"
                 )));
             }
+            name_by_url.insert(url, name);
         }
         Ok(())
     }
 
-    /// The settings of the store at a URL: those of the longest entry that it lies in.
+    /// The settings of the store at a URL. Of the entries that contain the URL, the one with the
+    /// longest URL applies.
     pub fn settings_of(&self, url: &str) -> StoreSettings {
-        let contains = |store: &&StoreSettings| {
-            url.strip_prefix(store.url.as_str())
-                .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
-        };
-        self.stores
-            .values()
-            .filter(contains)
-            .max_by_key(|store| store.url.len())
-            .cloned()
-            .unwrap_or_default()
+        let containing = self.stores.values().filter(|store| store.contains(url));
+        let innermost = containing.max_by_key(|store| store.url.len());
+        innermost.cloned().unwrap_or_default()
     }
 
-    /// The URL of the store that a user has typed: a name in `stores`, a URL, or a directory relative to `base`.
+    /// The URL of the store that a user has typed: a name in `stores`, a URL, or a directory
+    /// relative to `base`.
     pub fn store_url(&self, typed: &str, base: &Path) -> Result<String> {
         if let Some(named) = self.stores.get(typed) {
             return Ok(named.url.clone());
         }
-        let is_alike = |name: &&String| {
-            strsim::damerau_levenshtein(&name.to_lowercase(), &typed.to_lowercase()) <= 1
-        };
-        match self.stores.keys().find(is_alike) {
-            Some(name) if !typed.contains('/') && !base.join(typed).is_dir() => Err(Code::Usage.error(format!(
-                "there is no store named {typed:?}; did you mean {name:?}? For a new directory, write \"./{typed}\""
-            ))),
-            _ => store_url::parse(typed, base),
+
+        // Without this check, a misspelled name would be taken for a new directory.
+        let similar = self
+            .stores
+            .keys()
+            .find(|name| mistakes::is_typo_of(typed, name));
+        if let Some(name) = similar
+            && !typed.contains('/')
+            && !base.join(typed).is_dir()
+        {
+            return Err(Code::Usage.error(format!(
+                "there is no store named {typed:?}; did you mean {name:?}? \
+                 For a new directory, write \"./{typed}\""
+            )));
+        }
+        store_url::parse(typed, base)
+    }
+}
+
+impl StoreSettings {
+    /// Whether `url` is this entry's URL, or lies below it.
+    fn contains(&self, url: &str) -> bool {
+        match url.strip_prefix(&self.url) {
+            Some(rest) => rest.is_empty() || rest.starts_with('/'),
+            None => false,
         }
     }
+}
+
+fn read_text(file: File) -> Result<String> {
+    let mut bytes = Vec::new();
+    file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(Code::Usage.error("it is longer than 1 MiB"));
+    }
+    String::from_utf8(bytes).map_err(|_| Code::Usage.error("it is not UTF-8; save it as that"))
 }
 
 #[cfg(test)]
