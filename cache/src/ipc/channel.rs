@@ -1,8 +1,7 @@
 //! Messages and descriptors between our own processes, over a Unix stream socket.
 //!
-//! A message is three little-endian words (protocol version, length, number of descriptors), that
-//! many bytes of JSON, and one byte for each batch of descriptors. The protocols are private, but an
-//! upgrade mixes releases: add optional fields freely, and raise the version for anything else.
+//! The protocols are private, but an upgrade mixes releases. Add optional fields freely, and raise
+//! the version for any other change.
 
 use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut, Read};
@@ -17,15 +16,70 @@ use rustix::net::{
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use zerocopy::little_endian::U32;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::model::format::u32_at;
 pub use crate::model::serde_path as path;
 
 const PROTOCOL_VERSION: u32 = 1;
 const MAX_MESSAGE_BYTES: usize = 16 << 20;
 const MAX_DESCRIPTORS: usize = 1024;
 /// The kernel passes at most 253 descriptors at a time.
-const BATCH: usize = 250;
+const DESCRIPTORS_PER_BATCH: usize = 250;
+
+/// The start of each message. Its numbers are little-endian.
+///
+/// ```text
+///  0  the protocol's version
+///  4  the length of the body
+///  8  the number of descriptors
+/// 12  the body, as JSON
+///     one byte for each batch of descriptors, to which the batch is attached
+/// ```
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Header {
+    version: U32,
+    body_bytes: U32,
+    descriptors: U32,
+}
+
+impl Header {
+    fn new(body_bytes: usize, descriptors: usize) -> io::Result<Self> {
+        check_lengths(body_bytes, descriptors)?;
+        let body_bytes = u32::try_from(body_bytes).map_err(io::Error::other)?;
+        let descriptors = u32::try_from(descriptors).map_err(io::Error::other)?;
+        Ok(Self {
+            version: U32::new(PROTOCOL_VERSION),
+            body_bytes: U32::new(body_bytes),
+            descriptors: U32::new(descriptors),
+        })
+    }
+
+    /// Reads a header, and refuses one of another version or with lengths past the limits.
+    fn read(mut socket: &UnixStream) -> io::Result<Self> {
+        let mut header = Self::new_zeroed();
+        socket.read_exact(header.as_mut_bytes())?;
+
+        let version = header.version.get();
+        if version != PROTOCOL_VERSION {
+            return Err(io::Error::other(format!(
+                "the other process speaks protocol {version}, and this one {PROTOCOL_VERSION}; \
+                 restart the older one"
+            )));
+        }
+        check_lengths(header.body_bytes(), header.descriptors())?;
+        Ok(header)
+    }
+
+    fn body_bytes(&self) -> usize {
+        self.body_bytes.get() as usize
+    }
+
+    fn descriptors(&self) -> usize {
+        self.descriptors.get() as usize
+    }
+}
 
 /// One end of a connection.
 #[derive(Debug)]
@@ -35,9 +89,11 @@ impl Channel {
     /// The channel that a parent process handed over as our standard input.
     pub fn from_stdin() -> io::Result<Self> {
         let socket = io::stdin().as_fd().try_clone_to_owned()?;
-        rustix::net::sockopt::socket_type(&socket).map_err(|_| {
-            io::Error::other("this program is started by snapblk, not by hand; see snapblk --help")
-        })?;
+        let is_socket = rustix::net::sockopt::socket_type(&socket).is_ok();
+        if !is_socket {
+            let message = "this program is started by snapblk, not by hand; see snapblk --help";
+            return Err(io::Error::other(message));
+        }
         Ok(Self(socket.into()))
     }
 
@@ -53,57 +109,45 @@ impl Channel {
         descriptors: &[BorrowedFd<'_>],
     ) -> io::Result<()> {
         let body = serde_json::to_vec(message)?;
-        check_lengths(body.len(), descriptors.len())?;
-        let mut bytes = PROTOCOL_VERSION.to_le_bytes().to_vec();
-        for length in [body.len(), descriptors.len()] {
-            bytes.extend(
-                u32::try_from(length)
-                    .map_err(io::Error::other)?
-                    .to_le_bytes(),
-            );
+        let header = Header::new(body.len(), descriptors.len())?;
+        send(&self.0, &[header.as_bytes(), &body].concat(), &[])?;
+
+        for batch in descriptors.chunks(DESCRIPTORS_PER_BATCH) {
+            send(&self.0, &[0], batch)?;
         }
-        bytes.extend(body);
-        send(&self.0, &bytes, &[])?;
-        descriptors
-            .chunks(BATCH)
-            .try_for_each(|batch| send(&self.0, &[0], batch))
+        Ok(())
     }
 
     /// Receives a message, or `None` once the other side has gone.
     pub fn receive<T: DeserializeOwned>(&self) -> io::Result<Option<T>> {
-        Ok(self.receive_with()?.map(|(message, _)| message))
+        let received = self.receive_with()?;
+        Ok(received.map(|(message, _descriptors)| message))
     }
 
     /// Receives a message and its descriptors, or `None` once the other side has gone.
     pub fn receive_with<T: DeserializeOwned>(&self) -> io::Result<Option<(T, Vec<File>)>> {
         match self.read_message() {
+            Ok(received) => Ok(Some(received)),
             Err(error) if is_hang_up(&error) => Ok(None),
-            other => other.map(Some),
+            Err(error) => Err(error),
         }
     }
 
     fn read_message<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<File>)> {
-        let mut head = [0; 12];
-        (&self.0).read_exact(&mut head)?;
-        let (version, bytes, count) = (
-            u32_at(&head, 0),
-            u32_at(&head, 4) as usize,
-            u32_at(&head, 8) as usize,
-        );
-        if version != PROTOCOL_VERSION {
-            return Err(io::Error::other(format!(
-                "the other process speaks protocol {version}, and this one {PROTOCOL_VERSION}; restart the older one"
-            )));
-        }
-        check_lengths(bytes, count)?;
-        let mut body = vec![0; bytes];
-        (&self.0).read_exact(&mut body)?;
+        let mut socket = &self.0;
+        let header = Header::read(socket)?;
+        let mut body = vec![0; header.body_bytes()];
+        socket.read_exact(&mut body)?;
+
         let mut descriptors = Vec::new();
-        for _ in 0..count.div_ceil(BATCH) {
-            receive(&self.0, &mut [0], &mut descriptors)?;
+        let batches = header.descriptors().div_ceil(DESCRIPTORS_PER_BATCH);
+        for _ in 0..batches {
+            receive(socket, &mut [0], &mut descriptors)?;
         }
+
         let message = serde_json::from_slice(&body).map_err(io::Error::other)?;
-        Ok((message, descriptors.into_iter().map(File::from).collect()))
+        let files = descriptors.into_iter().map(File::from).collect();
+        Ok((message, files))
     }
 }
 
@@ -128,44 +172,49 @@ pub fn is_hang_up(error: &io::Error) -> bool {
     matches!(error.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
 }
 
-/// Sends all of `bytes`, with the descriptors attached to the first.
+/// Sends all of `bytes`, with the descriptors attached to the first byte.
 pub fn send(
     socket: &UnixStream,
     mut bytes: &[u8],
     mut descriptors: &[BorrowedFd<'_>],
 ) -> io::Result<()> {
     while !bytes.is_empty() {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(BATCH))];
+        let mut space =
+            [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(DESCRIPTORS_PER_BATCH))];
         let mut control = SendAncillaryBuffer::new(&mut space);
-        if !descriptors.is_empty() && !control.push(SendAncillaryMessage::ScmRights(descriptors)) {
-            return Err(io::Error::other("too many descriptors for one message"));
+        if !descriptors.is_empty() {
+            let fits = control.push(SendAncillaryMessage::ScmRights(descriptors));
+            if !fits {
+                return Err(io::Error::other("too many descriptors for one message"));
+            }
         }
+
         let slices = [IoSlice::new(bytes)];
         let sent = retry_on_intr(|| {
             rustix::net::sendmsg(socket, &slices, &mut control, SendFlags::NOSIGNAL)
         })?;
-        (bytes, descriptors) = (&bytes[sent..], &[]);
+
+        bytes = &bytes[sent..];
+        descriptors = &[];
     }
     Ok(())
 }
 
-/// Fills `bytes`, and adds any descriptors that come with them.
+/// Fills `bytes`, and appends the descriptors that come with them to `descriptors`.
 pub fn receive(
     socket: &UnixStream,
     mut bytes: &mut [u8],
     descriptors: &mut Vec<OwnedFd>,
 ) -> io::Result<()> {
     while !bytes.is_empty() {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(BATCH))];
+        let mut space =
+            [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(DESCRIPTORS_PER_BATCH))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
+        let mut slices = [IoSliceMut::new(bytes)];
         let received = retry_on_intr(|| {
-            rustix::net::recvmsg(
-                socket,
-                &mut [IoSliceMut::new(bytes)],
-                &mut control,
-                RecvFlags::CMSG_CLOEXEC,
-            )
+            rustix::net::recvmsg(socket, &mut slices, &mut control, RecvFlags::CMSG_CLOEXEC)
         })?;
+
         for message in control.drain() {
             if let RecvAncillaryMessage::ScmRights(passed) = message {
                 descriptors.extend(passed);

@@ -1,8 +1,9 @@
-//! What a served disk and the root's fill daemon say to each other.
+//! The messages between a served disk and the root's fill daemon.
 //!
-//! A keeper connects to the daemon and sends [`Attach`], with one end of a datagram socket. Its workers have
-//! the other end, on which they send [`Want`] and hear [`News`]. The socket outlives both the workers and the
-//! daemon. Any datagram may be lost, since a worker asks again for as long as it waits.
+//! A keeper connects to the daemon and sends [`Attach`], with one end of a datagram socket. The
+//! keeper's workers have the other end, on which they send [`Want`] and receive [`News`]. That
+//! socket outlives both the workers and the daemon. Any datagram may be lost, since a worker asks
+//! again for as long as it waits.
 
 use std::ops::Range;
 use std::os::unix::net::UnixDatagram;
@@ -18,37 +19,39 @@ use crate::model::part::Subject;
 /// The most frames in one [`Want`].
 pub const MAX_WANTED_FRAMES: usize = 64;
 const MAX_DATAGRAM_BYTES: usize = 8192;
+/// The most datagrams that one [`receive`] reads, so that a busy sender cannot keep the reader there.
+const MAX_DATAGRAMS_AT_ONCE: usize = 256;
 
-/// From a keeper: fill this disk's layers. When the stack changes, it connects again.
+/// A keeper's request to fill a disk's layers. When the stack changes, the keeper connects again.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Attach {
     /// What to fill.
     pub filling: Filling,
     /// What to fetch before it is asked for.
     pub prefetch: Prefetch,
-    /// The store to prefer, where several have a layer and none holds it for us.
+    /// The store to prefer, if several have a layer and we have a hold on it in none.
     pub store: String,
-    /// The mirror to use, in place of any that the layers came through.
+    /// The mirror to use, in place of any that the catalog has for the layers.
     pub mirror: Option<String>,
 }
 
 /// The stack that a server reads.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Filling {
-    /// That of this disk's record.
+    /// The stack that this disk's record has.
     Disk(RecordId),
-    /// These layers, which may outlast any record, and whose hints to follow.
+    /// A fixed list of layers, which may outlast any record, and the hints to follow for them.
     Frozen(Vec<LayerId>, Option<Subject>),
 }
 
-/// From the daemon to a keeper.
+/// The daemon's last message to a keeper.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Farewell {
     /// The layers are all sealed.
     Complete,
 }
 
-/// From a worker: a guest waits for these frames, or soon will.
+/// A worker's request for frames that a guest waits for, or soon will.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Want {
     /// The layer.
@@ -57,29 +60,39 @@ pub struct Want {
     pub frames: Range<usize>,
 }
 
-/// From the daemon to a worker.
+/// The daemon's answer to a worker.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum News {
-    /// A frame that it wanted has arrived.
+    /// A frame that the worker wanted has arrived.
     Arrived,
-    /// One cannot be fetched at the moment, for this reason.
+    /// A frame cannot be fetched at the moment, for this reason.
     Stuck(String),
 }
 
-/// Sends a datagram without waiting, and says whether there was room for it.
+/// Sends a datagram without waiting. Returns whether it was sent.
 pub fn send(socket: &UnixDatagram, message: &impl Serialize) -> bool {
+    let Ok(bytes) = serde_json::to_vec(message) else {
+        return false;
+    };
     let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-    serde_json::to_vec(message).is_ok_and(|bytes| rustix::net::send(socket, &bytes, flags).is_ok())
+    rustix::net::send(socket, &bytes, flags).is_ok()
 }
 
-/// Some of the datagrams that are waiting. One that this release does not understand is skipped.
+/// Reads a batch of the datagrams that are waiting. One that this release does not understand is
+/// skipped.
 pub fn receive<T: DeserializeOwned>(socket: &UnixDatagram) -> impl Iterator<Item = T> {
-    let mut bytes = [0; MAX_DATAGRAM_BYTES];
-    let next = move || {
-        let (length, _) = rustix::net::recv(socket, &mut bytes, RecvFlags::DONTWAIT).ok()?;
-        Some(serde_json::from_slice(&bytes[..length]).ok())
-    };
-    std::iter::from_fn(next).take(256).flatten()
+    let mut buffer = [0; MAX_DATAGRAM_BYTES];
+    let mut datagrams_left = MAX_DATAGRAMS_AT_ONCE;
+    std::iter::from_fn(move || {
+        while datagrams_left > 0 {
+            datagrams_left -= 1;
+            let (length, _) = rustix::net::recv(socket, &mut buffer, RecvFlags::DONTWAIT).ok()?;
+            if let Ok(message) = serde_json::from_slice(&buffer[..length]) {
+                return Some(message);
+            }
+        }
+        None
+    })
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use crate::model::error::if_present;
@@ -15,41 +15,62 @@ use crate::{Code, Context, Result};
 
 const MAX_ADDRESS_BYTES: usize = 107;
 
+/// Calls `act` with a path that leads to the same file as `path`, and fits in a socket address.
 fn with_short_path<T>(path: &Path, act: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
-    match (path.parent(), path.file_name()) {
-        (Some(folder), Some(name)) if path.as_os_str().len() > MAX_ADDRESS_BYTES => {
-            let folder = File::options()
-                .read(true)
-                .custom_flags(libc::O_PATH)
-                .open(folder)?;
-            act(&Path::new("/proc/self/fd")
-                .join(folder.as_raw_fd().to_string())
-                .join(name))
-        }
-        _ => act(path),
+    if path.as_os_str().len() > MAX_ADDRESS_BYTES
+        && let Some(folder) = path.parent()
+        && let Some(name) = path.file_name()
+    {
+        let folder = File::options()
+            .read(true)
+            .custom_flags(libc::O_PATH)
+            .open(folder)?;
+        let short_folder = PathBuf::from(format!("/proc/self/fd/{}", folder.as_raw_fd()));
+        return act(&short_folder.join(name));
     }
+    act(path)
 }
 
 /// Connects to the socket at `path`, or returns `None` if nobody listens there.
 pub fn connect(path: &Path) -> io::Result<Option<UnixStream>> {
-    match if_present(with_short_path(path, |path| UnixStream::connect(path))) {
+    match with_short_path(path, |path| UnixStream::connect(path)) {
+        Ok(stream) => Ok(Some(stream)),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => Ok(None),
-        other => other,
+        Err(error) => Err(error),
     }
 }
 
-/// Whether a live socket is bound to `path`. Connecting with the wrong socket type tells that
-/// without disturbing the listener, which may be waiting for its only VMM.
+/// Whether a live socket is bound to `path`.
+///
+/// The probe has the wrong socket type on purpose. The kernel's answer then tells whether there is
+/// a listener, without disturbing one that is waiting for its only VMM.
 fn is_bound(path: &Path) -> io::Result<bool> {
-    let probe = std::os::unix::net::UnixDatagram::unbound()?;
+    let probe = UnixDatagram::unbound()?;
     match with_short_path(path, |path| probe.connect(path)) {
+        Ok(()) => Ok(true),
+        Err(error) if error.raw_os_error() == Some(libc::EPROTOTYPE) => Ok(true),
         Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => Ok(false),
-        Err(error) if error.raw_os_error() != Some(libc::EPROTOTYPE) => Err(error),
-        _ => Ok(true),
+        Err(error) => Err(error),
     }
 }
 
-/// A listening socket that, if we bound it, removes its file when dropped.
+/// Removes a socket that its owner has left behind. Fails if anything else is at `path`.
+fn remove_stale_socket(path: &Path) -> Result<()> {
+    let Some(existing) = if_present(fs::symlink_metadata(path))? else {
+        return Ok(());
+    };
+    if !existing.file_type().is_socket() {
+        return Err(Code::Usage.error("a file that is no socket is there; choose another path"));
+    }
+    if is_bound(path)? {
+        return Err(Code::Busy.error("another process listens there; choose another path"));
+    }
+    fs::remove_file(path)?;
+    Ok(())
+}
+
+/// A listening socket. If we bound it, dropping it removes its file.
 #[derive(Debug)]
 pub struct Socket {
     /// The socket.
@@ -63,28 +84,15 @@ impl Socket {
         self.path.as_deref()
     }
 
-    /// Listens at `path`, replacing a socket that its owner left behind, but nothing else.
+    /// Listens at `path`. It replaces a socket that its owner has left behind, but nothing else.
     pub fn bind(path: &Path) -> Result<Self> {
-        let bind = || {
-            if let Some(existing) = if_present(fs::symlink_metadata(path))? {
-                if !existing.file_type().is_socket() {
-                    return Err(
-                        Code::Usage.error("a file that is no socket is there; choose another path")
-                    );
-                }
-                if is_bound(path)? {
-                    return Err(
-                        Code::Busy.error("another process listens there; choose another path")
-                    );
-                }
-                fs::remove_file(path)?;
-            }
-            Ok(Self {
-                listener: with_short_path(path, |path| UnixListener::bind(path))?,
-                path: Some(path.into()),
-            })
-        };
-        bind().context(|| format!("cannot listen on {}", path.display()))
+        let failed = || format!("cannot listen on {}", path.display());
+        remove_stale_socket(path).context(failed)?;
+        let listener = with_short_path(path, |path| UnixListener::bind(path)).context(failed)?;
+        Ok(Self {
+            listener,
+            path: Some(path.into()),
+        })
     }
 }
 
@@ -99,7 +107,10 @@ impl From<UnixListener> for Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        self.path.iter().for_each(|path| _ = fs::remove_file(path));
+        if let Some(path) = &self.path {
+            // A file that stays does no harm, since the next `bind` replaces it.
+            let _ = fs::remove_file(path);
+        }
     }
 }
 
