@@ -72,3 +72,7 @@ impl Catalog {
 pub(super) fn inode_of(root: &Root) -> Option<u64> {
     fs::metadata(root.catalog()).ok().map(|file| file.ino())
 }
+
+pub(super) fn unsigned(row: &Row<'_>, column: usize) -> rusqlite::Result<u64> {
+    row.get(column).map(i64::cast_unsigned)
+}

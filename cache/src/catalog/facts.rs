@@ -9,13 +9,13 @@ use super::attempts::Attempt;
 use super::connection::Catalog;
 use super::holds::Hold;
 use super::limits::Limits;
+use super::lookup::Generation;
 use super::origins::Origin;
-use super::read::Generation;
 use super::record::Record;
 use super::subject::Subject;
 use super::transaction::Edit;
 use crate::Result;
-use crate::model::id::{LayerId, RecordId, StoreId};
+use crate::model::id::{LayerId, StoreId};
 use crate::model::name::Name;
 use crate::model::persistence::Persistence;
 

@@ -11,59 +11,12 @@ use super::connection::Catalog;
 use super::error::lost;
 use super::facts::{Fact, Facts, RecordFact};
 use super::journal_file::{self, Journal};
-use super::json::{from_json, to_json};
-use super::record::Record;
 use super::subject::Subject;
-use super::transaction::Edit;
 use crate::host::lock::Lock;
-use crate::layer::{self, State};
+use crate::layer;
 use crate::{Context, Result};
 
 impl Catalog {
-    /// Fails if the catalog has lost transactions. Returns the last one that the journal has, if there is a journal.
-    pub(super) fn check_not_behind(&self) -> Result<Option<i64>> {
-        // The journal is read first, so that a transaction which ends meanwhile only puts the catalog further ahead.
-        let read = || match Journal::open(&self.root)? {
-            Some(journal) => Ok(Some(journal.end.sequence)),
-            None => Result::Ok(journal_file::read(&self.root)?.sequence),
-        };
-        let journaled =
-            read().context(|| format!("cannot read {}", self.root.journal().display()))?;
-        if journaled > Some(self.sequence()?) {
-            return Err(lost("it has lost its latest changes"));
-        }
-        Ok(journaled)
-    }
-
-    /// Fails if any disk's record disagrees with its layers. Without a journal, only that shows lost transactions.
-    pub fn check_overlays(&self) -> Result<()> {
-        // While this transaction is open, no command can give a disk another overlay.
-        self.rehearse(|_| {
-            self.disks()?
-                .iter()
-                .try_for_each(|disk| self.check_overlay(&disk.record))
-        })
-    }
-
-    /// Fails if the layer that a disk's record has on top is no overlay. The caller keeps the record from changing.
-    pub fn check_overlay(&self, disk: &Record) -> Result<()> {
-        let Some(&top) = disk.layers.last() else {
-            return Ok(());
-        };
-        let fault = match layer::state(&self.root, top) {
-            State::Open => return Ok(()),
-            State::Sealed => "has been sealed",
-            State::Incomplete => "is missing",
-        };
-        let name = self
-            .local_names(disk.id)?
-            .pop()
-            .map_or_else(|| disk.id.to_string(), |name| name.to_string());
-        Err(lost(&format!(
-            "it has layer {top} as the overlay of \"{name}\", and that {fault}"
-        )))
-    }
-
     /// Brings the journal up to date, and fails if that cannot be done.
     pub fn check_journal(&self) -> Result<()> {
         self.sync()?;
@@ -177,33 +130,6 @@ impl Catalog {
             .for_each(|id| layer::mark_recorded(&self.root, id));
     }
 
-    /// The subjects of the transactions after `sequence`, or `None` if the table no longer goes back so far.
-    fn changed_after(&self, sequence: i64) -> Result<Option<BTreeSet<Subject>>> {
-        let query = "SELECT sequence, subjects FROM changes WHERE sequence > ? ORDER BY sequence";
-        let rows: Vec<(i64, String)> =
-            self.rows(query, [sequence], |row| Ok((row.get(0)?, row.get(1)?)))?;
-        if rows
-            .first()
-            .is_some_and(|(first, _)| *first != sequence + 1)
-        {
-            return Ok(None);
-        }
-        let mut subjects = BTreeSet::new();
-        for (_, text) in rows {
-            subjects.extend(from_json::<Vec<Subject>>(&text)?);
-        }
-        Ok(Some(subjects))
-    }
-
-    /// The number of the catalog's last transaction.
-    fn sequence(&self) -> Result<i64> {
-        Ok(self.rows(
-            "SELECT coalesce(max(sequence), 0) FROM changes",
-            [],
-            |row| row.get(0),
-        )?[0])
-    }
-
     pub(super) fn lock_journal(&self) -> Result<Lock> {
         Lock::wait(&self.root.journal_lock())
     }
@@ -215,23 +141,4 @@ enum Keep {
     Nothing,
     /// They may be all that says whose some layers are.
     UnlistedRecords,
-}
-
-impl Edit<'_> {
-    /// Notes this transaction's subjects, and drops the notes from before `journaled`. Says whether it had any.
-    pub(super) fn note_changes(&self, journaled: Option<i64>) -> Result<bool> {
-        let subjects = self.changed.take();
-        if subjects.is_empty() {
-            return Ok(false);
-        }
-        self.run(
-            "INSERT INTO changes (subjects) VALUES (?)",
-            [to_json(&subjects)?],
-        )?;
-        self.run(
-            "DELETE FROM changes WHERE sequence <= ?",
-            [journaled.unwrap_or(0)],
-        )?;
-        Ok(true)
-    }
 }

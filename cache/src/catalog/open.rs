@@ -44,19 +44,6 @@ impl Catalog {
         }
         Ok(Self::over(root, db, inode_of(root)))
     }
-
-    /// Reads every page, and fails if any is damaged.
-    pub fn check_pages(&self) -> Result<()> {
-        match self
-            .rows::<String>("PRAGMA integrity_check(1)", [], |row| row.get(0))?
-            .pop()
-        {
-            Some(verdict) if verdict != "ok" => {
-                Err(lost(&format!("it is damaged ({})", verdict.escape_debug())))
-            }
-            _ => Ok(()),
-        }
-    }
 }
 
 fn connect(root: &Root) -> Result<Connection> {

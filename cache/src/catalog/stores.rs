@@ -3,7 +3,7 @@
 use rusqlite::params;
 
 use super::connection::Catalog;
-use super::record::Entry;
+use super::entry::Entry;
 use super::subject::Subject;
 use super::transaction::Edit;
 use crate::Result;

@@ -10,7 +10,7 @@ use crate::host::counters::Counter;
 use crate::host::root::Root;
 use crate::model::id::LayerId;
 use crate::space::safety::{Need, Safety};
-use crate::space::sweep;
+use crate::space::trash;
 use crate::{Result, layer};
 
 /// What eviction tries to keep free, or on a small filesystem, a twentieth of it.
@@ -138,7 +138,7 @@ pub fn evict(
         }
         let need = Safety::of(catalog, layer.id)?.need;
         if !matches!(need, Need::Copy | Need::Garbage)
-            || sweep::lock_if(catalog, layer.id, need)?.is_none()
+            || trash::lock_if(catalog, layer.id, need)?.is_none()
         {
             continue;
         }
@@ -163,7 +163,7 @@ pub fn evict(
         evicted.cached_bytes -= layer.bytes;
     }
     if matches!(evidence, Evidence::Store(_)) {
-        sweep::empty_trash(root)?;
+        trash::empty_trash(root)?;
     }
     Ok(evicted)
 }
@@ -171,8 +171,8 @@ pub fn evict(
 /// Deletes a layer whose [`Need`] is still this, or that has become garbage, and says whether it did.
 fn delete(catalog: &Catalog, id: LayerId, need: Need) -> Result<bool> {
     for need in [need, Need::Garbage] {
-        if let Some(lock) = sweep::lock_if(catalog, id, need)? {
-            sweep::throw_away(catalog, vec![(id, lock)])?;
+        if let Some(lock) = trash::lock_if(catalog, id, need)? {
+            trash::throw_away(catalog, vec![(id, lock)])?;
             return Ok(true);
         }
     }

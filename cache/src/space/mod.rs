@@ -6,3 +6,4 @@ pub mod renewal;
 pub mod residency;
 pub mod safety;
 pub mod sweep;
+mod trash;

@@ -1,15 +1,13 @@
-//! Changes to the catalog, each inside a transaction.
+//! Gives records their names, and takes them away. A record lives for as long as it has a name.
 
 use rusqlite::params;
 
-use super::json::to_json;
-use super::record::{Entry, Record};
+use super::entry::Entry;
+use super::record::Record;
 use super::subject::Subject;
 use super::transaction::Edit;
-use crate::model::id::{LayerId, RecordId};
-use crate::model::limits::MAX_LAYERS;
+use crate::model::id::RecordId;
 use crate::model::name::{Name, Reference};
-use crate::model::part::Part;
 use crate::{Code, Result};
 
 impl Edit<'_> {
@@ -60,30 +58,6 @@ impl Edit<'_> {
             generation: Some(generation),
             record: record.clone(),
         })
-    }
-
-    /// Changes a disk's size, parent, details, layers and VM. The caller holds its edit lock.
-    pub fn update(&self, disk: &Record) -> Result<()> {
-        let old = self.catalog.reload(disk.id)?;
-        let (details, vm) = (to_json(&disk.details)?, to_json(&disk.vm)?);
-        let values = params![
-            disk.size_bytes.cast_signed(),
-            disk.parent,
-            details,
-            vm,
-            disk.id
-        ];
-        self.run(
-            "UPDATE records SET size_bytes = ?, parent = ?, details = ?, vm = ? WHERE id = ?",
-            values,
-        )?;
-        self.set_stacks(disk)?;
-        let kept = disk.all_layers();
-        self.release_layers(
-            old.all_layers()
-                .into_iter()
-                .filter(|layer| !kept.contains(layer)),
-        )
     }
 
     /// Removes what a reference names on this host: a local name, one generation, every generation
@@ -146,31 +120,6 @@ impl Edit<'_> {
         self.name_if_nameless(entry.record.id)
     }
 
-    /// Pins a snapshot in the cache, or unpins it.
-    pub fn set_pinned(&self, id: RecordId, pinned: bool) -> Result<()> {
-        self.catalog.reload(id)?;
-        self.touch(Subject::Record(id));
-        self.run(
-            if pinned {
-                "REPLACE INTO pins VALUES (?)"
-            } else {
-                "DELETE FROM pins WHERE record = ?"
-            },
-            [id],
-        )
-    }
-
-    /// Forgets the removal of a layer that has since been deleted.
-    pub fn forget_removed(&self, layer: LayerId) -> Result<()> {
-        self.touch(Subject::Layer(layer));
-        self.run("DELETE FROM removed_layers WHERE layer = ?", [layer])
-    }
-
-    pub(super) fn note_removed(&self, layer: LayerId) -> Result<()> {
-        self.touch(Subject::Layer(layer));
-        self.run("INSERT OR IGNORE INTO removed_layers VALUES (?)", [layer])
-    }
-
     /// Gives a record that has lost its names, and that nobody has removed, one under `recovered/`.
     pub(super) fn name_if_nameless(&self, id: RecordId) -> Result<()> {
         self.touch(Subject::Record(id));
@@ -186,70 +135,5 @@ impl Edit<'_> {
             [record.id],
         )?;
         self.release_layers(record.all_layers())
-    }
-
-    /// Records the removal of those of the layers that no record has any more.
-    fn release_layers(&self, layers: impl IntoIterator<Item = LayerId>) -> Result<()> {
-        for layer in layers {
-            if !self.catalog.is_referenced(layer)? {
-                self.note_removed(layer)?;
-                self.forget_origins(layer, None)?;
-            }
-        }
-        Ok(())
-    }
-
-    pub(super) fn insert(&self, record: &Record) -> Result<()> {
-        let Record {
-            id,
-            kind,
-            size_bytes,
-            created,
-            parent,
-            vm,
-            details,
-            ..
-        } = record;
-        details.check()?;
-        let (details, vm) = (to_json(details)?, to_json(vm)?);
-        let values = params![
-            id,
-            kind.to_string(),
-            size_bytes.cast_signed(),
-            created,
-            parent,
-            details,
-            vm
-        ];
-        self.run("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", values)?;
-        self.set_stacks(record)
-    }
-
-    /// Rows that stay the same are left alone, so that a snapshot writes only a few pages.
-    fn set_stacks(&self, record: &Record) -> Result<()> {
-        let set = "INSERT INTO stacks VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET layer = ?4 WHERE layer != ?4";
-        let trim = "DELETE FROM stacks WHERE record = ? AND part = ? AND position >= ?";
-        self.touch(Subject::Record(record.id));
-        for part in Part::ALL {
-            let (layers, part) = (
-                record.part(part).map_or(Vec::new(), |part| part.layers),
-                part.to_string(),
-            );
-            if layers.len() > MAX_LAYERS {
-                return Err(
-                    Code::Failed.error(format!("a stack holds at most {MAX_LAYERS} layers"))
-                );
-            }
-            let mut position = 0;
-            for layer in layers {
-                self.run(set, params![record.id, part, position, layer])?;
-                position += 1;
-                if self.catalog.is_removed(layer)? {
-                    self.forget_removed(layer)?;
-                }
-            }
-            self.run(trim, params![record.id, part, position])?;
-        }
-        Ok(())
     }
 }
