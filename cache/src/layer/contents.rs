@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 
-use super::Arrivals;
+use super::arrivals::Arrivals;
 use crate::model::block::index;
 use crate::model::extents::{Extents, MAX_FILE_BYTES};
 use crate::{Code, Result};
@@ -23,28 +23,21 @@ pub struct LayerFiles {
 impl LayerFiles {
     /// The descriptors, in the order of the fields.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        [&self.data, &self.extents]
-            .into_iter()
-            .chain(&self.filled)
-            .map(AsFd::as_fd)
+        let files = [Some(&self.data), Some(&self.extents), self.filled.as_ref()];
+        files.into_iter().flatten().map(AsFd::as_fd)
     }
 
     /// Reads the extent list, and checks that the data file is long enough for it.
     pub fn load(self) -> Result<Contents> {
-        let length = index(self.extents.metadata()?.len());
-        if length > MAX_FILE_BYTES {
-            return Err(Code::Corrupt.error("its extent list is longer than any layer's"));
-        }
-        let mut bytes = vec![0; length];
-        self.extents.read_exact_at(&mut bytes, 0)?;
-        let extents = Extents::from_file(&bytes)?;
+        let extents = read_extents(&self.extents)?;
         if self.data.metadata()?.len() < extents.data_end().offset() {
             return Err(Code::Corrupt.error("its data file is truncated"));
         }
-        let arrivals = self
-            .filled
-            .map(|file| Arrivals::open(file, &extents))
-            .transpose()?;
+
+        let arrivals = match self.filled {
+            Some(file) => Some(Arrivals::open(file, &extents)?),
+            None => None,
+        };
         Ok(Contents {
             data: self.data,
             extents,
@@ -53,12 +46,22 @@ impl LayerFiles {
     }
 }
 
+fn read_extents(file: &File) -> Result<Extents> {
+    let length = index(file.metadata()?.len());
+    if length > MAX_FILE_BYTES {
+        return Err(Code::Corrupt.error("its extent list is longer than any layer's"));
+    }
+    let mut bytes = vec![0; length];
+    file.read_exact_at(&mut bytes, 0)?;
+    Extents::from_file(&bytes)
+}
+
 /// What a layer holds.
 #[derive(Debug)]
 pub struct Contents {
     /// The blocks, each at its offset on the disk.
     pub data: File,
-    /// Which blocks it holds.
+    /// Which blocks the layer holds.
     pub extents: Extents,
     /// While the layer is being filled, the map of the frames that have arrived.
     pub arrivals: Option<Arrivals>,
@@ -67,12 +70,9 @@ pub struct Contents {
 impl Contents {
     /// Whether every data block has arrived.
     pub fn is_complete(&self) -> Result<bool> {
-        Ok(self
-            .arrivals
-            .as_ref()
-            .map(Arrivals::missing_bytes)
-            .transpose()?
-            .unwrap_or(0)
-            == 0)
+        match &self.arrivals {
+            Some(arrivals) => Ok(arrivals.missing_bytes()? == 0),
+            None => Ok(true),
+        }
     }
 }

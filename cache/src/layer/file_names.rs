@@ -1,23 +1,20 @@
 //! The names of the files in a layer's folder.
 
+/// The blocks, each at its offset on the disk.
 pub(super) const DATA: &str = "data";
-
+/// The extent list of a sealed layer.
 pub(super) const EXTENTS: &str = "extents";
-
+/// The hash of a sealed layer's data.
 pub(super) const DIGEST: &str = "hash";
-
+/// An overlay's block map, as of its last flush.
 pub(super) const DURABLE_MAP: &str = "map";
-
+/// An overlay's block map, as of its last write.
 pub(super) const LIVE_MAP: &str = "live";
-
 /// The extent list, until the data that it describes is complete and durable.
 pub(super) const PENDING_EXTENTS: &str = "extents.pending";
-
-/// The map of the frames that a fill has published.
+/// The map of the frames that have arrived, while the layer is being filled.
 pub(super) const FILLED_MAP: &str = "filled";
-
 /// The index of the object that a fill reads.
 pub(super) const INDEX: &str = "index";
-
 /// An empty file that a layer has from its creation until a durable record has the layer.
 pub(super) const UNRECORDED: &str = "unrecorded";

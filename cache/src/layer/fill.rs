@@ -1,8 +1,10 @@
-//! Filling a layer with frames from the store.
+//! Fills a layer with frames from the store.
 //!
-//! Readers use a frame as soon as it has arrived, and a killed fill resumes. Nothing is synced until the
-//! end, so after a power cut the frames are fetched again. Several fillers may work on one layer, such as
-//! the daemon and a `pull`: they write the same bytes, and take turns only to start, to seal and to discard.
+//! Readers use a frame as soon as it has arrived, and a fill that was killed resumes. Nothing is
+//! synced until the end, so after a power cut the frames are fetched again.
+//!
+//! Several fillers may work on one layer, such as the daemon and a `pull`. They write the same
+//! bytes, so they need the lock on the data file only to begin, to seal and to discard.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -12,70 +14,48 @@ use super::arrivals::Arrivals;
 use super::file_names::{FILLED_MAP, INDEX, PENDING_EXTENTS};
 use super::folder::Layer;
 use super::inventory::State;
-use crate::host::medium;
+use crate::host::{lock, medium};
+use crate::model::block;
 use crate::model::error::if_present;
 use crate::model::extents::Extents;
 use crate::model::frames::Frames;
 use crate::{Code, Context, Result};
 
-/// For a shorter run, the call costs more than it saves.
-const LEAST_RESERVED_BLOCKS: u32 = 64;
+/// Reserving a shorter run costs more time than it saves.
+const MIN_RESERVED_BLOCKS: u32 = 64;
 
 /// A layer that is open for filling, by any number of threads.
 #[derive(Debug)]
 pub struct Fill {
     layer: Layer,
-    /// Also carries the lock under which fillers take turns.
+    /// The data file, which also carries the fillers' lock.
     data: File,
     arrivals: Arrivals,
 }
 
 impl Fill {
-    /// Goes on from where any other filler has come. Returns the layer itself if it is sealed.
+    /// Begins a fill, or joins one that another filler has begun.
+    ///
+    /// If the layer is already sealed, there is nothing to fill, and the inner `Err` hands it back.
     pub fn begin(
         layer: Layer,
         extents: &Extents,
         frames: &Frames,
     ) -> Result<std::result::Result<Self, Layer>> {
-        let doing = layer.doing("fill");
-        Self::try_start(layer, extents, frames).context(|| doing)
-    }
-
-    fn try_start(
-        layer: Layer,
-        extents: &Extents,
-        frames: &Frames,
-    ) -> Result<std::result::Result<Self, Layer>> {
-        // Only a layer without an overlay's map is ever filled, so the store cannot write to a disk.
+        let failed = || layer.cannot("fill");
+        // A layer with an overlay's map is never filled, so that a store cannot write to a disk.
         if layer.state() == State::Open {
-            return Err(Code::Corrupt
-                .error("the store names a layer that is a disk's overlay on this host"));
+            let message = "the store names a layer that is a disk's overlay on this host";
+            return Err(Code::Corrupt.error(message).within(failed()));
         }
-        let data = layer.take_turn()?;
+
+        let data = layer.lock_data().context(failed)?;
         if layer.state() == State::Sealed {
             return Ok(Err(layer));
         }
-        let (filled, end) = (layer.create_file(FILLED_MAP)?, extents.data_end().offset());
-        let begun = if_present(fs::read(layer.path.join(PENDING_EXTENTS)))?;
-        let begun = begun.and_then(|bytes| Extents::from_file(&bytes).ok());
-        let begun = if Arrivals::is_trusted(&filled)? && data.metadata()?.len() >= end {
-            begun
-        } else {
-            None
-        };
-        if begun.is_none() {
-            layer.mark_unrecorded()?;
-            filled.set_len(0)?;
-            layer.write_extents(extents)?;
-            data.set_len(end)?;
-            Arrivals::format(&filled, frames)?;
-        }
-        let arrivals = Arrivals::open(filled, extents)?;
-        if arrivals.frames != *frames || begun.is_some_and(|begun| begun != *extents) {
-            return Err(Code::Corrupt
-                .error("this copy of it is laid out otherwise than the one that was begun"));
-        }
-        data.unlock()?;
+        let arrivals = resume_or_restart(&layer, &data, extents, frames).context(failed)?;
+        data.unlock().context(failed)?;
+
         Ok(Ok(Self {
             layer,
             data,
@@ -93,77 +73,137 @@ impl Fill {
         &self.arrivals
     }
 
-    /// Allocates the space of frames that are about to arrive, in a few calls and not one block at a time.
+    /// Allocates the space of frames that are about to arrive. A few large calls are faster than
+    /// letting each write allocate its own blocks.
     pub fn reserve(&self, frames: Range<usize>) {
         let mut runs = Vec::new();
-        let extents = frames.flat_map(|frame| self.arrivals.frames.blocks_of(frame));
-        extents.for_each(|extent| crate::model::block::append(&mut runs, extent));
-        // It only saves time: a write says what is wrong, if anything is.
-        runs.into_iter()
-            .filter(|run| run.blocks() >= LEAST_RESERVED_BLOCKS)
-            .for_each(|run| _ = medium::allocate(&self.data, run));
+        for frame in frames {
+            for extent in self.arrivals.frames.blocks_of(frame) {
+                block::append(&mut runs, extent);
+            }
+        }
+
+        for run in runs {
+            if run.blocks() >= MIN_RESERVED_BLOCKS {
+                // This only saves time. If anything is wrong, the write reports it.
+                let _ = medium::allocate(&self.data, run);
+            }
+        }
     }
 
     /// Writes a frame's blocks, and then lets readers see them. The caller has checked their hash.
-    pub fn publish(&self, frame: usize, mut packed: &[u8]) -> Result<()> {
-        let mut publish = || {
-            for extent in self.arrivals.frames.blocks_of(frame) {
-                let bytes = packed
-                    .split_off(..extent.bytes())
-                    .ok_or(io::ErrorKind::InvalidInput)?;
-                medium::write(&self.data, bytes, extent.start.offset())?;
-            }
-            self.arrivals.set(frame)
-        };
-        publish().context(|| self.layer.doing("fill"))
+    pub fn publish(&self, frame: usize, packed: &[u8]) -> Result<()> {
+        let failed = || self.layer.cannot("fill");
+        self.write_frame(frame, packed).context(failed)?;
+        self.arrivals.mark_arrived(frame).context(failed)
     }
 
-    /// Syncs and seals a layer of which every frame has arrived.
+    fn write_frame(&self, frame: usize, mut packed: &[u8]) -> io::Result<()> {
+        for extent in self.arrivals.frames.blocks_of(frame) {
+            let Some((bytes, rest)) = packed.split_at_checked(extent.bytes()) else {
+                return Err(io::ErrorKind::InvalidInput.into());
+            };
+            medium::write(&self.data, bytes, extent.start.offset())?;
+            packed = rest;
+        }
+        Ok(())
+    }
+
+    /// Syncs and seals the layer, once every frame has arrived.
     pub fn seal(&self) -> Result<()> {
         self.data.lock()?;
-        let sealed = if self.layer.state() == State::Sealed {
-            Ok(())
-        } else {
-            self.seal_locked()
-        };
+        let sealed = self.seal_locked();
         self.data.unlock()?;
-        sealed.context(|| self.layer.doing("seal"))
+        sealed.context(|| self.layer.cannot("seal"))
     }
 
     fn seal_locked(&self) -> Result<()> {
-        // After `discard`, the names in the folder are those of another fill.
-        if self.arrivals.missing_bytes()? > 0
-            || !crate::host::lock::is_still_at(&self.data, &self.layer.data_path())?
-        {
+        // Another filler may have got here first.
+        if self.layer.state() == State::Sealed {
+            return Ok(());
+        }
+        if self.arrivals.missing_bytes()? > 0 || self.was_discarded()? {
             return Err(Code::Failed.error("some of its frames must be fetched again"));
         }
+
         if let Err(error) = medium::sync(&self.data) {
-            // The kernel may now drop the pages that it could not write, so none of them counts.
-            return Err(self.arrivals.clear().err().unwrap_or(error).into());
+            // The kernel may now drop the pages that it could not write, so no frame can be trusted.
+            self.arrivals.clear()?;
+            return Err(error.into());
         }
         self.layer.sync_folders()?;
-        self.layer
-            .publish(&File::open(self.layer.path.join(PENDING_EXTENTS))?)
+
+        let pending = File::open(self.layer.path.join(PENDING_EXTENTS))?;
+        self.layer.publish_extents(&pending)
+    }
+
+    /// After a discard, the files in the folder belong to another fill.
+    fn was_discarded(&self) -> io::Result<bool> {
+        Ok(!lock::is_still_at(&self.data, &self.layer.data_path())?)
     }
 }
 
+/// Opens the map of an earlier fill if it can be trusted, and otherwise starts from nothing. The
+/// caller holds the lock on `data`.
+fn resume_or_restart(
+    layer: &Layer,
+    data: &File,
+    extents: &Extents,
+    frames: &Frames,
+) -> Result<Arrivals> {
+    let map = layer.create_file(FILLED_MAP)?;
+    let data_bytes = extents.data_end().offset();
+    let earlier_extents = read_pending_extents(layer)?;
+    let can_resume = Arrivals::is_trusted(&map)? && data.metadata()?.len() >= data_bytes;
+
+    let has_same_extents = match earlier_extents {
+        Some(earlier) if can_resume => earlier == *extents,
+        _ => {
+            layer.mark_unrecorded()?;
+            // Nobody trusts an empty map, so no reader uses the files until it is formatted.
+            map.set_len(0)?;
+            layer.write_pending_extents(extents)?;
+            data.set_len(data_bytes)?;
+            Arrivals::format(&map, frames)?;
+            true
+        }
+    };
+
+    let arrivals = Arrivals::open(map, extents)?;
+    if !has_same_extents || arrivals.frames != *frames {
+        let message = "this copy of it has other extents or frames than the copy that was begun";
+        return Err(Code::Corrupt.error(message));
+    }
+    Ok(arrivals)
+}
+
+/// The extent list that an earlier fill wrote, unless it is missing or torn.
+fn read_pending_extents(layer: &Layer) -> io::Result<Option<Extents>> {
+    let Some(bytes) = if_present(fs::read(layer.path.join(PENDING_EXTENTS)))? else {
+        return Ok(None);
+    };
+    Ok(Extents::from_file(&bytes).ok())
+}
+
 impl Layer {
-    /// The index that an earlier step of the fill kept, unless it is longer than `max_bytes`. It may be torn.
-    pub fn kept_index(&self, max_bytes: u64) -> Option<Vec<u8>> {
-        let mut bytes = Vec::new();
-        File::open(self.path.join(INDEX))
-            .ok()?
-            .take(max_bytes + 1)
-            .read_to_end(&mut bytes)
-            .ok()?;
-        (bytes.len() as u64 <= max_bytes).then_some(bytes)
+    /// Keeps the index of the layer's object until the layer is sealed, so that nobody has to fetch
+    /// it again.
+    pub fn keep_index(&self, bytes: &[u8]) {
+        if let Ok(file) = self.create_file(INDEX) {
+            // An index that could not be kept is fetched again.
+            let _ = medium::overwrite(&file, bytes);
+        }
     }
 
-    /// Keeps the layer's index until it is sealed, if there is room, so that nobody fetches it again.
-    pub fn keep_index(&self, bytes: &[u8]) {
-        let keep = |file: File| {
-            medium::write(&file, bytes, 0).and_then(|()| file.set_len(bytes.len() as u64))
-        };
-        let _ = self.create_file(INDEX).and_then(keep);
+    /// The index that [`Self::keep_index`] kept, unless it is longer than `max_bytes`. It may be
+    /// torn, so the caller checks its hash.
+    pub fn kept_index(&self, max_bytes: u64) -> Option<Vec<u8>> {
+        let file = File::open(self.path.join(INDEX)).ok()?;
+        let mut bytes = Vec::new();
+        file.take(max_bytes + 1).read_to_end(&mut bytes).ok()?;
+        if bytes.len() as u64 > max_bytes {
+            return None;
+        }
+        Some(bytes)
     }
 }

@@ -5,9 +5,10 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use super::file_names::{DATA, UNRECORDED};
-use super::inventory::{State, state, state_of};
+use super::inventory::{self, State};
 use crate::host::root::Root;
 use crate::host::{lock, medium};
 use crate::model::block::Block;
@@ -15,11 +16,13 @@ use crate::model::error::if_present;
 use crate::model::id::LayerId;
 use crate::{Context, Result};
 
-/// A layer's folder under a shared lock, which keeps it from being swept away.
+/// A layer's folder under a shared lock. While the lock is held, the layer is neither swept nor
+/// evicted.
 #[derive(Debug)]
 pub struct Layer {
     id: LayerId,
     pub(super) path: PathBuf,
+    /// The open folder, which carries the lock.
     pub(super) folder: File,
 }
 
@@ -31,32 +34,24 @@ impl Layer {
         Ok(layer)
     }
 
-    /// Records that the layer is being made, so that it can be deleted if no record ever gets it.
-    pub(crate) fn mark_unrecorded(&self) -> Result<()> {
-        self.create_file(UNRECORDED)
-            .map(drop)
-            .context(|| self.doing("create"))
-    }
-
-    /// Locks a layer. One that has no folder gets an empty one, and so is incomplete.
+    /// Locks a layer. A layer that has no folder gets an empty one, and so is incomplete.
     pub fn open(root: &Root, id: LayerId) -> Result<Self> {
         let path = root.layer(id);
-        let open = || loop {
-            let Some(folder) = if_present(File::open(&path))? else {
-                match DirBuilder::new().mode(0o700).create(&path) {
-                    Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
-                        return Err(error);
-                    }
-                    _ => continue,
-                }
-            };
-            folder.lock_shared()?;
-            if lock::is_still_at(&folder, &path)? {
-                return Ok(folder);
-            }
-        };
-        let folder = open().context(|| format!("cannot open {}", path.display()))?;
+        let folder = lock_folder(&path).context(|| format!("cannot open {}", path.display()))?;
         Ok(Self { id, path, folder })
+    }
+
+    /// Locks a layer only if it is sealed. It makes no folder for a layer that is not on this host.
+    pub fn open_sealed(root: &Root, id: LayerId) -> Result<Option<Self>> {
+        if inventory::state(root, id) != State::Sealed {
+            return Ok(None);
+        }
+        let layer = Self::open(root, id)?;
+        // It may have been evicted before we had the lock.
+        if layer.state() != State::Sealed {
+            return Ok(None);
+        }
+        Ok(Some(layer))
     }
 
     /// The layer's ID.
@@ -64,73 +59,74 @@ impl Layer {
         self.id
     }
 
-    /// How far it has come.
+    /// The layer's state at this moment.
     pub fn state(&self) -> State {
-        state_of(&self.path)
+        inventory::state_of(&self.path)
     }
 
-    /// Opens a layer only if it is sealed, and so makes no folder for one that is not here.
-    pub fn open_sealed(root: &Root, id: LayerId) -> Result<Option<Self>> {
-        let layer = (state(root, id) == State::Sealed)
-            .then(|| Self::open(root, id))
-            .transpose()?;
-        Ok(layer.filter(|layer| layer.state() == State::Sealed))
-    }
-
-    /// The path of the data file, for a program that writes an image into a new layer.
+    /// The path of the data file.
     pub fn data_path(&self) -> PathBuf {
         self.path.join(DATA)
     }
 
     /// Makes the data file of a new layer that ends at `end`.
     pub fn create_data(&self, end: Block) -> Result<File> {
-        let create = || {
-            let data = self.create_file(DATA)?;
-            data.set_len(end.offset()).map(|()| data)
-        };
-        create().context(|| self.doing("create"))
+        let failed = || self.cannot("create");
+        let data = self.create_file(DATA).context(failed)?;
+        data.set_len(end.offset()).context(failed)?;
+        Ok(data)
     }
 
     /// Notes that a disk uses the layer, which puts it last in line for eviction.
     pub fn touch(&self) {
-        let _ = self.folder.set_modified(std::time::SystemTime::now());
+        // If this fails, the layer is only evicted sooner than it would have been.
+        let _ = self.folder.set_modified(SystemTime::now());
     }
 
-    /// Lets the layer be swept. Files that are open stay readable.
+    /// Lets the layer be swept or evicted. Files that are open stay readable.
     pub fn unlock(&self) -> io::Result<()> {
         self.folder.unlock()
     }
 
-    /// The data file, locked. A discard removes it last, so the other files are this one's until the lock goes.
-    pub(super) fn take_turn(&self) -> io::Result<File> {
+    /// Marks the layer as being made, so that it can be deleted if no record ever gets it.
+    pub(crate) fn mark_unrecorded(&self) -> Result<()> {
+        self.create_file(UNRECORDED)
+            .context(|| self.cannot("create"))?;
+        Ok(())
+    }
+
+    /// Opens the data file under an exclusive lock, which fills, repairs and discards take in turn.
+    ///
+    /// A discard removes the data file last. So while the lock is held, the other files in the
+    /// folder belong to this data file.
+    pub(super) fn lock_data(&self) -> io::Result<File> {
         loop {
             let data = self.create_file(DATA)?;
             data.lock()?;
-            if crate::host::lock::is_still_at(&data, &self.data_path())? {
+            if lock::is_still_at(&data, &self.data_path())? {
                 return Ok(data);
             }
         }
     }
 
+    /// Makes the names of the layer's files durable, and then the name of its folder.
     pub(super) fn sync_folders(&self) -> io::Result<()> {
         self.folder.sync_all()?;
         medium::sync_folder(self.parent())
     }
 
+    /// Opens one of the layer's files, and creates it if it is missing.
     pub(super) fn create_file(&self, name: &str) -> io::Result<File> {
-        File::options()
-            .read(true)
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .open(self.path.join(name))
+        medium::open_or_create(&self.path.join(name))
     }
 
+    /// The folder of all layers.
     pub(super) fn parent(&self) -> &Path {
         self.path.parent().unwrap_or(&self.path)
     }
 
-    pub(super) fn doing(&self, verb: &str) -> String {
+    /// The start of an error's message, such as `cannot seal layer PATH`.
+    pub(super) fn cannot(&self, verb: &str) -> String {
         format!("cannot {verb} layer {}", self.path.display())
     }
 }
@@ -139,5 +135,28 @@ impl Layer {
 impl AsFd for Layer {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.folder.as_fd()
+    }
+}
+
+/// Opens a folder under a shared lock, and creates it if it is missing.
+fn lock_folder(path: &Path) -> io::Result<File> {
+    loop {
+        let Some(folder) = if_present(File::open(path))? else {
+            create_folder(path)?;
+            continue;
+        };
+        folder.lock_shared()?;
+        // It may have been moved to the trash while we waited for the lock.
+        if lock::is_still_at(&folder, path)? {
+            return Ok(folder);
+        }
+    }
+}
+
+fn create_folder(path: &Path) -> io::Result<()> {
+    match DirBuilder::new().mode(0o700).create(path) {
+        // Another process has just made it.
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        result => result,
     }
 }

@@ -1,107 +1,141 @@
-//! Hints: the blocks that a boot or a resume read, in order, so that the next cold one can fetch them ahead of the guest.
+//! Hints: the blocks that a boot or a resume read, in order, so that the next cold start can fetch
+//! them ahead of the guest.
 //!
-//! They name blocks of the disk, not frames, so they still hold after a merge and mostly hold for a later
-//! snapshot. They only save time: a file that is missing, torn or wrong costs nothing else.
+//! Hints name blocks of the disk, not frames, so they still apply after a merge, and mostly apply to
+//! a later snapshot. They only save time, so a file that is missing, torn or wrong does no harm.
+//!
+//! ```text
+//!  0  preamble
+//! 64  for each extent, its first block and its number of blocks
+//!     the BLAKE3 of all that comes before
+//! ```
 
 use std::fs::{self, File};
 use std::io::Read;
 
+use zerocopy::little_endian::U32;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
 use crate::host::root::Root;
 use crate::model::block::{Block, Extent};
-use crate::model::format::{self, PREAMBLE_BYTES, u32_at};
+use crate::model::format::{self, PREAMBLE_BYTES};
 use crate::model::id::RecordId;
 use crate::model::limits::MAX_BLOCKS;
 pub use crate::model::part::Subject;
 
-const ENTRY_BYTES: usize = 8;
 /// The most extents in one list.
 pub const MAX_EXTENTS: usize = 6144;
-/// 1 GiB.
+/// The most blocks in one list, which make 1 GiB.
 const MAX_HINTED_BLOCKS: u32 = 1 << 18;
 /// The length of the longest list, as it is stored.
-pub const MAX_BYTES: u64 = (PREAMBLE_BYTES + MAX_EXTENTS * ENTRY_BYTES + blake3::OUT_LEN) as u64;
+pub const MAX_BYTES: u64 =
+    (PREAMBLE_BYTES + MAX_EXTENTS * size_of::<Entry>() + blake3::OUT_LEN) as u64;
+
+/// One extent, as it is stored.
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable)]
+#[repr(C)]
+struct Entry {
+    start: U32,
+    blocks: U32,
+}
 
 /// Extents in the order in which they were first read.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Hints(Vec<Extent>);
+pub struct Hints {
+    extents: Vec<Extent>,
+}
 
 impl Hints {
-    /// From pairs of a first block and a count, as far as the limits allow.
+    /// Makes a list from pairs of a first block and a count. Whatever exceeds a limit is cut off.
     pub fn new(reads: impl IntoIterator<Item = (u32, u32)>) -> Self {
-        let mut left = MAX_HINTED_BLOCKS;
-        let extents = reads.into_iter().take(MAX_EXTENTS).map(|(start, blocks)| {
-            let start = start.min(MAX_BLOCKS);
-            let extent = Extent::new(Block(start), blocks.min(left).min(MAX_BLOCKS - start));
-            left -= extent.blocks();
-            extent
-        });
-        Self(extents.filter(|extent| !extent.is_empty()).collect())
+        let mut extents = Vec::new();
+        let mut blocks_left = MAX_HINTED_BLOCKS;
+        for (start, blocks) in reads.into_iter().take(MAX_EXTENTS) {
+            let blocks_to_end = MAX_BLOCKS.saturating_sub(start);
+            let blocks = blocks.min(blocks_to_end).min(blocks_left);
+            if blocks > 0 {
+                extents.push(Extent::new(Block(start), blocks));
+                blocks_left -= blocks;
+            }
+        }
+        Self { extents }
     }
 
     /// The extents.
     pub fn extents(&self) -> &[Extent] {
-        &self.0
+        &self.extents
     }
 
-    /// Whether they should replace `known`. The margin makes a fleet settle on one list after a few boots.
+    /// Whether these hints should replace `known`. They must cover a quarter more, so that a fleet
+    /// settles on one list after a few boots.
     pub fn improve_on(&self, known: &Self) -> bool {
-        let blocks = |hints: &Self| hints.0.iter().map(|extent| extent.blocks()).sum::<u32>();
-        blocks(self) > blocks(known) + blocks(known) / 4
+        let known_blocks = known.blocks();
+        self.blocks() > known_blocks + known_blocks / 4
     }
 
-    /// A preamble, each extent's first block and length, and the BLAKE3 of all that.
+    fn blocks(&self) -> u32 {
+        self.extents.iter().map(|extent| extent.blocks()).sum()
+    }
+
+    /// The list as it is stored, both in a root and in a store.
     pub fn encode(&self) -> Vec<u8> {
         let mut bytes = format::HINTS.preamble().to_vec();
-        bytes.extend(
-            self.0
-                .iter()
-                .flat_map(|extent| [extent.start.0, extent.blocks()])
-                .flat_map(u32::to_le_bytes),
-        );
-        bytes.extend(blake3::hash(&bytes).as_bytes());
+        for extent in &self.extents {
+            let entry = Entry {
+                start: U32::new(extent.start.0),
+                blocks: U32::new(extent.blocks()),
+            };
+            bytes.extend_from_slice(entry.as_bytes());
+        }
+        let checksum = blake3::hash(&bytes);
+        bytes.extend_from_slice(checksum.as_bytes());
         bytes
     }
 
     /// Reads what [`Self::encode`] wrote, trusting none of it.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let (hashed, _) = bytes
-            .split_last_chunk()
-            .filter(|(hashed, hash)| blake3::hash(hashed) == **hash)?;
-        let entries = format::HINTS
-            .after_preamble(hashed)
-            .ok()?
-            .chunks_exact(ENTRY_BYTES);
-        Some(Self::new(
-            entries.map(|entry| (u32_at(entry, 0), u32_at(entry, 4))),
-        ))
+        let (checked, checksum) = bytes.split_last_chunk()?;
+        if blake3::hash(checked) != *checksum {
+            return None;
+        }
+
+        let body = format::HINTS.after_preamble(checked).ok()?;
+        let (entries, _rest) = <[Entry]>::ref_from_prefix(body).ok()?;
+        let reads = entries
+            .iter()
+            .map(|entry| (entry.start.get(), entry.blocks.get()));
+        Some(Self::new(reads))
     }
 
-    /// The hints of a snapshot, or of a disk's last boot.
-    pub fn load(root: &Root, of: impl Into<Subject>) -> Option<Self> {
+    /// Reads the hints of a snapshot, or of a disk's last boot.
+    pub fn load(root: &Root, subject: impl Into<Subject>) -> Option<Self> {
+        let file = File::open(root.hints_of(subject)).ok()?;
         let mut bytes = Vec::new();
-        File::open(root.hints_of(of))
-            .ok()?
-            .take(MAX_BYTES)
-            .read_to_end(&mut bytes)
-            .ok()?;
+        file.take(MAX_BYTES).read_to_end(&mut bytes).ok()?;
         Self::decode(&bytes)
     }
 
-    /// Keeps them, if there is room.
-    pub fn save(&self, root: &Root, of: impl Into<Subject>) {
-        // A new file, since another record may have a link to the old one.
-        let path = root.hints_of(of);
+    /// Writes the hints to the root. Failures are ignored, since hints only save time.
+    pub fn save(&self, root: &Root, subject: impl Into<Subject>) {
+        let path = root.hints_of(subject);
+        // The file must be a new one, since another record may have a hard link to the old one.
         let _ = fs::remove_file(&path);
-        let _ = fs::create_dir_all(root.hints()).and_then(|()| fs::write(path, self.encode()));
+        if fs::create_dir_all(root.hints()).is_ok() {
+            let _ = fs::write(path, self.encode());
+        }
     }
 }
 
-/// Gives a part of a new record the hints of the first of `from` that has any for it.
-pub fn inherit(root: &Root, heir: impl Into<Subject>, from: impl IntoIterator<Item = RecordId>) {
-    let heir @ Subject(_, part) = heir.into();
-    from.into_iter().find(|&from| {
-        fs::hard_link(root.hints_of(Subject(from, part)), root.hints_of(heir)).is_ok()
-    });
+/// Gives a part of a new record the hints of the first of `sources` that has any for that part.
+pub fn inherit(root: &Root, heir: impl Into<Subject>, sources: impl IntoIterator<Item = RecordId>) {
+    let heir = heir.into();
+    let Subject(_, part) = heir;
+    for source in sources {
+        let linked = fs::hard_link(root.hints_of(Subject(source, part)), root.hints_of(heir));
+        if linked.is_ok() {
+            return;
+        }
+    }
 }
 
 #[cfg(test)]

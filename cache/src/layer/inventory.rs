@@ -10,12 +10,15 @@ use crate::host::root::Root;
 use crate::model::id::LayerId;
 use crate::{Context, Result};
 
-/// How far a layer has come.
+/// `stat` counts a file's space in units of this size, whatever the filesystem.
+const STAT_BLOCK_BYTES: u64 = 512;
+
+/// What a layer's files say that it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
     /// Complete, durable and immutable.
     Sealed,
-    /// An overlay.
+    /// An overlay, which may still be written.
     Open,
     /// Being filled, or lost.
     Incomplete,
@@ -23,23 +26,35 @@ pub enum State {
 
 /// Every layer that has a folder.
 pub fn all(root: &Root) -> Result<Vec<LayerId>> {
-    let list = || listed(root)?.collect::<io::Result<_>>();
-    list().context(|| format!("cannot list {}", root.layers().display()))
+    let failed = || format!("cannot list {}", root.layers().display());
+    let mut layers = Vec::new();
+    for entry in fs::read_dir(root.layers()).context(failed)? {
+        if let Some(id) = layer_id(&entry.context(failed)?) {
+            layers.push(id);
+        }
+    }
+    Ok(layers)
 }
 
 /// Whether any layer has a folder.
-pub fn has_any(root: &Root) -> io::Result<bool> {
-    Ok(listed(root)?.next().transpose()?.is_some())
+pub(crate) fn has_any(root: &Root) -> io::Result<bool> {
+    for entry in fs::read_dir(root.layers())? {
+        if layer_id(&entry?).is_some() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
-fn listed(root: &Root) -> io::Result<impl Iterator<Item = io::Result<LayerId>>> {
-    let id_of = |entry: fs::DirEntry| entry.file_name().to_str()?.parse().ok();
-    Ok(fs::read_dir(root.layers())?.filter_map(move |entry| entry.map(id_of).transpose()))
+/// Returns `None` for an entry that is not named as a layer is.
+fn layer_id(entry: &fs::DirEntry) -> Option<LayerId> {
+    entry.file_name().to_str()?.parse().ok()
 }
 
 /// Notes that a durable record has the layer.
 pub(crate) fn mark_recorded(root: &Root, id: LayerId) {
-    // Most have had a record before. A mark that stays does harm only if the layer's record is lost as well.
+    // Most layers have had a record before, and so have no mark. A mark that cannot be removed does
+    // harm only if the layer's record is lost as well.
     let _ = fs::remove_file(root.layer(id).join(UNRECORDED));
 }
 
@@ -57,17 +72,21 @@ pub fn is_unfinished(root: &Root, id: LayerId) -> bool {
     state_of(&path) == State::Incomplete && (has(PENDING_EXTENTS) || has_no_data)
 }
 
+/// The state of the layer whose folder is at `path`.
 pub(super) fn state_of(path: &Path) -> State {
     // A seal makes `extents` before it removes `map`, so asking in this order never misses both.
-    let open = path.join(DURABLE_MAP).exists();
-    match (path.join(EXTENTS).exists(), open) {
-        (true, _) => State::Sealed,
-        (false, true) => State::Open,
-        (false, false) => State::Incomplete,
+    let has_map = path.join(DURABLE_MAP).exists();
+    let has_extents = path.join(EXTENTS).exists();
+    if has_extents {
+        State::Sealed
+    } else if has_map {
+        State::Open
+    } else {
+        State::Incomplete
     }
 }
 
-/// How far a layer has come, at this moment.
+/// A layer's state at this moment.
 pub fn state(root: &Root, id: LayerId) -> State {
     state_of(&root.layer(id))
 }
@@ -79,12 +98,14 @@ pub fn has_overlay_map(root: &Root, id: LayerId) -> bool {
 
 /// The inode of a layer's data file, if it has one.
 pub fn data_inode(root: &Root, id: LayerId) -> Option<u64> {
-    fs::metadata(root.layer(id).join(DATA))
-        .ok()
-        .map(|data| data.ino())
+    let data = fs::metadata(root.layer(id).join(DATA)).ok()?;
+    Some(data.ino())
 }
 
 /// The space that a layer's data takes on this host.
 pub fn allocated_bytes(root: &Root, id: LayerId) -> u64 {
-    fs::metadata(root.layer(id).join(DATA)).map_or(0, |data| data.blocks() * 512)
+    match fs::metadata(root.layer(id).join(DATA)) {
+        Ok(data) => data.blocks() * STAT_BLOCK_BYTES,
+        Err(_) => 0,
+    }
 }

@@ -1,57 +1,73 @@
-//! Keeping stacks short: which neighbouring layers to merge, and the merge itself.
+//! Keeps stacks short, by choosing neighbouring layers and merging them into one.
 
 use std::ops::Range;
 
-use crate::layer::Layer;
-use crate::layer::stack::Stack;
+use super::folder::Layer;
+use super::stack::Stack;
 use crate::model::extents::Extents;
 use crate::{Context, Result};
 
 /// A disk with more layers than this gets some of them merged.
 pub const WANTED_LAYERS: usize = 32;
 /// Every layer counts as at least this large, so that a run of tiny ones is merged in one go.
-const LEAST_WEIGHT_BYTES: u64 = 64 << 10;
+const MIN_WEIGHT_BYTES: u64 = 64 << 10;
+
+/// What a merge would cost. The fields are compared in this order, and less is better.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Cost {
+    is_unbalanced: bool,
+    bytes_per_removed_layer: u64,
+}
 
 /// Chooses at least two neighbours among layers of these sizes.
 ///
-/// A merge is *balanced* if no layer makes up more than half of it. Each byte that it copies then ends
-/// up in a layer twice as large, which bounds how often a byte is copied, and so uploaded again. Among
-/// the balanced merges, or among all if there is none, this takes the one that copies the least for
-/// each layer that it removes.
+/// A merge is *balanced* if no layer makes up more than half of it. Each byte that it copies then
+/// ends up in a layer twice as large, which bounds how often a byte is copied, and so uploaded
+/// again. Among the balanced merges, or among all if there is none, this takes the one that copies
+/// the least for each layer that it removes. Of equals, it takes the newest layers.
 pub fn choose(sizes: &[u64]) -> Option<Range<usize>> {
-    let mut best: Option<((bool, u64), Range<usize>)> = None;
-    for start in 0..sizes.len() {
-        let (mut total, mut largest) = (0, 0);
-        for (last, &size) in sizes.iter().enumerate().skip(start) {
-            let weight = size.max(LEAST_WEIGHT_BYTES);
-            (total, largest) = (total + weight, weight.max(largest));
-            let Some(cost) = total.checked_div((last - start) as u64) else {
-                continue;
+    let weight = |position: usize| sizes[position].max(MIN_WEIGHT_BYTES);
+    let mut best_run = None;
+    let mut best_cost = None;
+
+    for first in 0..sizes.len() {
+        let mut total = weight(first);
+        let mut largest = weight(first);
+        for last in first + 1..sizes.len() {
+            total += weight(last);
+            largest = largest.max(weight(last));
+            let removed_layers = (last - first) as u64;
+            let cost = Cost {
+                is_unbalanced: largest * 2 > total,
+                bytes_per_removed_layer: total / removed_layers,
             };
-            let rank = (largest * 2 > total, cost);
-            if best.as_ref().is_none_or(|best| rank <= best.0) {
-                best = Some((rank, start..last + 1));
+            if best_cost.is_none_or(|best| cost <= best) {
+                best_run = Some(first..last + 1);
+                best_cost = Some(cost);
             }
         }
     }
-    best.map(|best| best.1)
+    best_run
 }
 
-/// Copies neighbouring layers, which are complete, into the new layer `target`, and seals that.
+/// Copies neighbouring layers, which are complete, into the new layer `target`, and seals it.
+/// `on_copied` is told the bytes of each step.
 ///
-/// Their zero extents hide what lies below, so they are kept unless the layers are a whole stack.
+/// Zero extents hide what lies below them, so they are kept unless the layers are a whole stack.
 pub fn merge(
     layers: &Stack,
     target: &Layer,
     is_whole_stack: bool,
-    copied: impl FnMut(u64) -> Result<()>,
+    on_copied: impl FnMut(u64) -> Result<()>,
 ) -> Result<Extents> {
-    let extents = layers.extents(!is_whole_stack);
+    let keep_zeroes = !is_whole_stack;
+    let extents = layers.extents(keep_zeroes);
     let data = target.create_data(extents.data_end())?;
     layers
-        .copy_to(&data, copied)
+        .copy_to(&data, on_copied)
         .context(|| "cannot merge layers")?;
-    target.seal_new(&data, &extents).map(|()| extents)
+    target.seal_new(&data, &extents)?;
+    Ok(extents)
 }
 
 #[cfg(test)]

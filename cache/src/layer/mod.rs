@@ -1,4 +1,4 @@
-//! One layer's folder, and the steps from writable or empty to sealed.
+//! A layer's folder, and the steps that take it from writable or empty to sealed.
 //!
 //! | files | state |
 //! | --- | --- |
@@ -6,7 +6,8 @@
 //! | `data`, `map`, `live` | open: an overlay, or one that was swapped out and not yet sealed |
 //! | anything else | incomplete: being filled from the store, or lost |
 //!
-//! `extents` gets its name last, after everything else is durable, so it alone proves a layer whole.
+//! The file `extents` gets its name last, after everything else is durable. That name alone
+//! therefore proves that a layer is whole.
 
 mod arrivals;
 mod contents;

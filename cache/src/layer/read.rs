@@ -1,6 +1,7 @@
-//! Opening a layer for reading.
+//! Opens a layer for reading.
 
 use std::fs::File;
+use std::io;
 
 use super::arrivals::Arrivals;
 use super::contents::{Contents, LayerFiles};
@@ -10,94 +11,132 @@ use super::inventory::State;
 use crate::host::lock;
 use crate::model::error::if_present;
 use crate::model::extents::Extents;
-use crate::{Code, Context, Result};
+use crate::{Code, Context, Error, Result};
+
+/// The files that say which blocks of a data file can be read.
+struct BlockLists {
+    extents: File,
+    filled: Option<File>,
+}
 
 impl Layer {
-    /// Opens a layer for reading. Returns `None` for an overlay, and for a layer that has no fill
-    /// from this boot to speak for its blocks.
+    /// Opens the files of a layer that is sealed or being filled.
+    ///
+    /// Returns `None` for an overlay, and for an incomplete layer whose fill has not begun in this
+    /// boot.
     pub fn files(&self) -> Result<Option<LayerFiles>> {
-        let read = |name| if_present(File::open(self.path.join(name)));
-        let open = || loop {
-            let data = read(DATA)?;
-            // The end of a fill renames the list and then removes its map, so ask in the other order.
-            let (filled, pending) = (read(FILLED_MAP)?, read(PENDING_EXTENTS)?);
-            let (extents, filled) = match (read(EXTENTS)?, pending, filled) {
-                (Some(extents), ..) => (extents, None),
-                (None, Some(pending), Some(filled)) if Arrivals::is_trusted(&filled)? => {
-                    (pending, Some(filled))
-                }
-                _ => return Ok(None),
+        self.open_matching_files().context(|| self.cannot("open"))
+    }
+
+    /// A discard may replace the files while they are being opened, and the lists would then
+    /// describe another copy of the data. So this tries until the data file has stayed in place.
+    fn open_matching_files(&self) -> Result<Option<LayerFiles>> {
+        loop {
+            let data = self.open_if_present(DATA)?;
+            let Some(BlockLists { extents, filled }) = self.open_block_lists()? else {
+                return Ok(None);
             };
-            // After a discard, the other files would speak for another copy of the data.
-            match data {
-                Some(data) if lock::is_still_at(&data, &self.data_path())? => {
+
+            if let Some(data) = data {
+                if lock::is_still_at(&data, &self.data_path())? {
                     return Ok(Some(LayerFiles {
                         data,
                         extents,
                         filled,
                     }));
                 }
-                None if !self.data_path().try_exists()? => {
-                    return Err(Code::Corrupt.error("its data file is missing"));
-                }
-                _ => {}
+            } else if !self.data_path().try_exists()? {
+                return Err(Code::Corrupt.error("its data file is missing"));
             }
-        };
-        open().context(|| self.doing("open"))
+        }
     }
 
-    /// Opens a layer that is sealed or being filled, or returns `None`.
+    fn open_block_lists(&self) -> Result<Option<BlockLists>> {
+        // A fill ends by renaming its extent list and then removing its map. Opening them in this
+        // order therefore finds either the fill's two files or the sealed list.
+        let filled = self.open_if_present(FILLED_MAP)?;
+        let pending = self.open_if_present(PENDING_EXTENTS)?;
+        let sealed = self.open_if_present(EXTENTS)?;
+
+        if let Some(extents) = sealed {
+            return Ok(Some(BlockLists {
+                extents,
+                filled: None,
+            }));
+        }
+        if let Some(extents) = pending
+            && let Some(filled) = filled
+            && Arrivals::is_trusted(&filled)?
+        {
+            return Ok(Some(BlockLists {
+                extents,
+                filled: Some(filled),
+            }));
+        }
+        Ok(None)
+    }
+
+    fn open_if_present(&self, name: &str) -> io::Result<Option<File>> {
+        if_present(File::open(self.path.join(name)))
+    }
+
+    /// The contents of a layer that is sealed or being filled, or else `None`.
     pub fn begun(&self) -> Result<Option<Contents>> {
-        self.files()?
-            .map(|files| files.load().context(|| self.doing("open")))
-            .transpose()
-    }
-
-    /// Opens a layer of which every block can be read, or returns `None`.
-    pub fn complete(&self) -> Result<Option<Contents>> {
-        let Some(contents) = self.begun()? else {
+        let Some(files) = self.files()? else {
             return Ok(None);
         };
-        Ok(contents.is_complete()?.then_some(contents))
+        let contents = files.load().context(|| self.cannot("open"))?;
+        Ok(Some(contents))
     }
 
-    /// Like [`Self::complete`], where an incomplete layer is an error.
+    /// The contents of a layer of which every block can be read, or else `None`.
+    pub fn complete(&self) -> Result<Option<Contents>> {
+        match self.begun()? {
+            Some(contents) if contents.is_complete()? => Ok(Some(contents)),
+            _ => Ok(None),
+        }
+    }
+
+    /// Like [`Self::complete`], but an incomplete layer is an error.
     pub fn contents(&self) -> Result<Contents> {
         self.complete()?.ok_or_else(|| self.lost())
     }
 
-    /// The error for a layer that should be here and is not.
-    pub fn lost(&self) -> crate::Error {
-        Code::Corrupt.error(format!(
-            "layer {} is missing from {}",
-            self.id(),
-            self.parent().display()
-        ))
+    /// The error for a layer that should be on this host and is not.
+    pub fn lost(&self) -> Error {
+        let id = self.id();
+        let folder = self.parent().display();
+        Code::Corrupt.error(format!("layer {id} is missing from {folder}"))
     }
 
-    /// The blocks that an overlay or a sealed layer holds, read without changing anything.
+    /// The blocks that an overlay or a sealed layer holds. Reading them changes nothing.
     pub fn extents(&self) -> Result<Extents> {
         if self.state() != State::Open {
             return Ok(self.contents()?.extents);
         }
-        let read = || self.overlay_for_reading()?.held_extents();
-        read().context(|| self.doing("read"))
+        let failed = || self.cannot("read");
+        let overlay = self.open_overlay_read_only().context(failed)?;
+        overlay.held_extents().context(failed)
     }
 
-    /// Opens the data file of a sealed layer as an image of this length. A fill and a merge end it at its last block.
+    /// Opens the data file of a sealed layer as a plain image that is `size_bytes` long.
     ///
-    /// It is no image if the layer was an overlay, whose file can have blocks that its extents leave out.
+    /// The layer must never have been an overlay, since an overlay's file can have blocks that its
+    /// extents leave out.
     pub fn as_image(&self, size_bytes: u64) -> Result<File> {
-        let open = || {
-            let Contents { data, .. } = self.contents()?;
-            if data.metadata()?.len() < size_bytes {
-                File::options()
-                    .write(true)
-                    .open(self.data_path())?
-                    .set_len(size_bytes)?;
-            }
-            Result::Ok(data)
-        };
-        open().context(|| self.doing("open"))
+        let failed = || self.cannot("open");
+        let data = self.contents().context(failed)?.data;
+        self.extend_data(&data, size_bytes).context(failed)?;
+        Ok(data)
+    }
+
+    /// A fill or a merge ends the data file at its last data block, which may come before the end
+    /// of the image.
+    fn extend_data(&self, data: &File, size_bytes: u64) -> io::Result<()> {
+        if data.metadata()?.len() < size_bytes {
+            let writable = File::options().write(true).open(self.data_path())?;
+            writable.set_len(size_bytes)?;
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Replacing or discarding the files of a layer that is damaged.
+//! Replaces or discards the files of a layer that is damaged.
 
 use std::fs;
 use std::io;
@@ -9,32 +9,37 @@ use crate::model::error::if_present;
 use crate::{Context, Result};
 
 impl Layer {
-    /// Takes the files of `sound`, a sealed copy of the same blocks, in place of this layer's damaged ones.
-    ///
-    /// The data goes first, so that the extent list never speaks for a data file that was not checked.
+    /// Replaces this layer's damaged files with those of `sound`, a sealed copy of the same blocks.
     pub fn replace_with(&self, sound: &Self) -> Result<()> {
-        let replace = || {
-            let _turn = self.take_turn()?;
-            let take = |name| fs::rename(sound.path.join(name), self.path.join(name));
-            take(DATA)?;
-            self.folder.sync_all()?;
-            take(EXTENTS)?;
-            if_present(take(DIGEST))?;
-            self.drop_maps()
-        };
-        replace().context(|| self.doing("repair"))
+        self.move_files_from(sound)
+            .context(|| self.cannot("repair"))
+    }
+
+    fn move_files_from(&self, sound: &Self) -> Result<()> {
+        let _lock = self.lock_data()?;
+        let move_file = |name| fs::rename(sound.path.join(name), self.path.join(name));
+
+        // The data goes first, so that the new extent list never describes an unchecked data file.
+        move_file(DATA)?;
+        self.folder.sync_all()?;
+
+        move_file(EXTENTS)?;
+        if_present(move_file(DIGEST))?;
+        self.remove_maps()
     }
 
     /// Deletes this host's copy of the layer, so that it is made or fetched again.
     pub fn discard(&self) -> Result<()> {
-        let discard = || {
-            let _turn = self.take_turn()?;
-            for name in [EXTENTS, FILLED_MAP, DATA] {
-                if_present(fs::remove_file(self.path.join(name)))?;
-                self.folder.sync_all()?;
-            }
-            io::Result::Ok(())
-        };
-        discard().context(|| self.doing("discard"))
+        self.remove_files().context(|| self.cannot("discard"))
+    }
+
+    fn remove_files(&self) -> io::Result<()> {
+        let _lock = self.lock_data()?;
+        // The data goes last, so that no crash leaves a list of blocks that are gone.
+        for name in [EXTENTS, FILLED_MAP, DATA] {
+            if_present(fs::remove_file(self.path.join(name)))?;
+            self.folder.sync_all()?;
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,9 @@
-//! Sealing a layer.
+//! Seals a layer, in this order:
+//!
+//! 1. The data is synced.
+//! 2. The extent list is written as `extents.pending`, and synced.
+//! 3. The list is renamed to `extents`, and the folder is synced.
+//! 4. The maps of the overlay or the fill are removed.
 
 use std::fs::{self, File};
 
@@ -14,57 +19,62 @@ use crate::{Context, Result};
 impl Layer {
     /// Seals an overlay that nobody writes any more.
     pub fn seal_overlay(&self) -> Result<()> {
-        let overlay = Overlay::attach(self.open_overlay()?).context(|| self.doing("open"))?;
-        overlay.sync_data().context(|| self.doing("sync"))?;
+        let files = self.open_overlay()?;
+        let overlay = Overlay::attach(files).context(|| self.cannot("open"))?;
+        overlay.sync_data().context(|| self.cannot("sync"))?;
         self.seal_flushed(&overlay.blocks().extents())
     }
 
     /// Seals a new layer whose data file holds `extents`.
     pub fn seal_new(&self, data: &File, extents: &Extents) -> Result<()> {
-        medium::sync(data)
-            .and_then(|()| self.sync_folders())
-            .context(|| self.doing("sync"))?;
+        let failed = || self.cannot("sync");
+        medium::sync(data).context(failed)?;
+        self.sync_folders().context(failed)?;
         self.seal_flushed(extents)
     }
 
-    /// Seals an overlay whose data is durable and holds `extents`.
+    /// Seals a layer whose data is already durable and holds `extents`.
     pub fn seal_flushed(&self, extents: &Extents) -> Result<()> {
-        let sealed = self
-            .write_extents(extents)
-            .and_then(|file| self.publish(&file));
+        let sealed = self.write_and_publish_extents(extents);
         if sealed.is_err() {
-            // Half a list could keep the last of the free space from the guest. One that stays is overwritten.
+            // Half a list could take the last free space from the guest. If it cannot be removed,
+            // the next attempt overwrites it.
             let _ = fs::remove_file(self.path.join(PENDING_EXTENTS));
         }
-        sealed.context(|| self.doing("seal"))
+        sealed.context(|| self.cannot("seal"))
     }
 
-    /// Makes durable the seal of an overlay, if whoever sealed it was killed in the last step.
+    /// Makes an overlay's seal durable, if the process that sealed it was killed after the rename.
     pub fn finish_seal(&self) -> Result<()> {
-        let is_unfinished = self.path.join(DURABLE_MAP).exists() && self.state() == State::Sealed;
-        if is_unfinished {
-            self.drop_maps().context(|| self.doing("seal"))
-        } else {
-            Ok(())
+        let has_map = self.path.join(DURABLE_MAP).exists();
+        if has_map && self.state() == State::Sealed {
+            self.remove_maps().context(|| self.cannot("seal"))?;
         }
+        Ok(())
     }
 
-    pub(super) fn write_extents(&self, extents: &Extents) -> Result<File> {
+    fn write_and_publish_extents(&self, extents: &Extents) -> Result<()> {
+        let pending = self.write_pending_extents(extents)?;
+        self.publish_extents(&pending)
+    }
+
+    /// Writes the extent list under its temporary name, without syncing it.
+    pub(super) fn write_pending_extents(&self, extents: &Extents) -> Result<File> {
         let file = self.create_file(PENDING_EXTENTS)?;
-        let bytes = extents.to_file()?;
-        medium::write(&file, &bytes, 0)?;
-        file.set_len(bytes.len() as u64)?;
+        medium::overwrite(&file, &extents.to_file()?)?;
         Ok(file)
     }
 
-    pub(super) fn publish(&self, pending: &File) -> Result<()> {
+    /// Gives the extent list its final name, which seals the layer. The data must be durable.
+    pub(super) fn publish_extents(&self, pending: &File) -> Result<()> {
         medium::sync(pending)?;
         fs::rename(self.path.join(PENDING_EXTENTS), self.path.join(EXTENTS))?;
-        self.drop_maps()
+        self.remove_maps()
     }
 
-    /// The maps go only once the name `extents` is durable, so their absence says that it is.
-    pub(super) fn drop_maps(&self) -> Result<()> {
+    /// Removes the files that a sealed layer no longer needs.
+    pub(super) fn remove_maps(&self) -> Result<()> {
+        // The name `extents` is made durable first, so a layer without maps is durably sealed.
         self.folder.sync_all()?;
         for name in [DURABLE_MAP, LIVE_MAP, FILLED_MAP, INDEX] {
             if_present(fs::remove_file(self.path.join(name)))?;

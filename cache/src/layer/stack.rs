@@ -6,100 +6,104 @@ use std::os::unix::fs::FileExt;
 
 use rustix::io::Errno;
 
+use super::folder::Layer;
+use super::stack_map::{Run, StackMap};
 use crate::Result;
 use crate::host::medium;
 use crate::host::root::Root;
-use crate::layer::Layer;
-use crate::layer::stack_map::{Run, StackMap};
 use crate::model::block::{Block, Extent, index};
 use crate::model::extents::{Content, Extents};
 use crate::model::id::LayerId;
 use crate::model::limits::MAX_EXTENTS;
 
-/// The most that one copy moves: the step of progress reports, and the buffer across filesystems.
+/// The most blocks that one step of a copy moves. It sets how often progress is reported, and how
+/// large a buffer a copy between filesystems needs.
 const COPY_BLOCKS: u32 = 2048;
 
 /// Layers that are locked and open, with their merged map.
 #[derive(Debug)]
 pub struct Stack {
-    layers: Vec<(Layer, File)>,
+    /// Bottom first, so that a position in the map is an index here.
+    layers: Vec<OpenLayer>,
     map: StackMap,
 }
 
+#[derive(Debug)]
+struct OpenLayer {
+    layer: Layer,
+    data: File,
+}
+
 impl Stack {
-    /// Opens the layers, bottom first.
+    /// Opens the layers, which are given bottom first.
     pub fn open(root: &Root, ids: &[LayerId]) -> Result<Self> {
-        let (mut layers, mut lists) = (Vec::new(), Vec::new());
+        let mut layers = Vec::new();
+        let mut extent_lists = Vec::new();
         for &id in ids {
             let layer = Layer::open(root, id)?;
             let contents = layer.contents()?;
-            layers.push((layer, contents.data));
-            lists.push(contents.extents);
+            layers.push(OpenLayer {
+                layer,
+                data: contents.data,
+            });
+            extent_lists.push(contents.extents);
         }
-        Ok(Self {
-            layers,
-            map: StackMap::new(&lists),
-        })
+        let map = StackMap::new(&extent_lists);
+        Ok(Self { layers, map })
     }
 
-    /// Lets the layers be swept. They stay readable.
+    /// Lets the layers be swept or evicted. They stay readable.
     pub fn unlock(&self) -> io::Result<()> {
-        self.layers.iter().try_for_each(|(layer, _)| layer.unlock())
+        for open in &self.layers {
+            open.layer.unlock()?;
+        }
+        Ok(())
     }
 
-    /// The layer whose data the first blocks of `within` read as, or `None` for zeroes, and where
-    /// that stops being so.
+    /// The layer that has the data of the first block of `within`, or `None` if that block reads as
+    /// zeroes. Also returns the block at which that answer stops being true.
     pub fn source(&self, within: Extent) -> (Option<LayerId>, Block) {
         let (position, end) = self.map.source(within);
-        (
-            position.map(|position| self.layers[usize::from(position)].0.id()),
-            end,
-        )
+        let id = position.map(|position| self.at(position).layer.id());
+        (id, end)
     }
 
-    /// What the stack holds, as one layer. Only a stack that has nothing below it can drop its zeroes.
+    /// What the stack holds, as if it were one layer. Only a stack that has nothing below it can
+    /// drop its zeroes.
     pub fn extents(&self, keep_zeroes: bool) -> Extents {
         let mut extents = Extents::default();
-        let kept = self
-            .map
-            .runs()
-            .iter()
-            .filter(|run| keep_zeroes || run.content == Content::Data);
-        kept.for_each(|run| extents.push(run.extent, run.content));
+        for run in self.map.runs() {
+            if keep_zeroes || run.content == Content::Data {
+                extents.push(run.extent, run.content);
+            }
+        }
         if !keep_zeroes {
-            // So a flattened or exported stack always fits a VHS.
+            // With this, a flattened or exported stack always fits in a VHS.
             extents.bridge_gaps(MAX_EXTENTS);
         }
         extents
     }
 
-    /// Reads `extent` into `bytes`, which is as long.
-    pub fn read(&self, mut extent: Extent, mut bytes: &mut [u8]) -> io::Result<()> {
+    /// Reads `extent` into `buffer`, which has the same length.
+    pub fn read(&self, mut extent: Extent, mut buffer: &mut [u8]) -> io::Result<()> {
         while !extent.is_empty() {
-            let (layer, end) = self.map.source(extent);
-            let part = bytes
-                .split_off_mut(..extent.until(end).bytes())
-                .ok_or(io::ErrorKind::InvalidInput)?;
-            match layer {
-                Some(layer) => self
-                    .data(layer)
-                    .read_exact_at(part, extent.start.offset())?,
+            let (position, end) = self.map.source(extent);
+            let run = extent.until(end);
+            let Some((part, rest)) = buffer.split_at_mut_checked(run.bytes()) else {
+                return Err(io::ErrorKind::InvalidInput.into());
+            };
+
+            match position {
+                Some(position) => self
+                    .at(position)
+                    .data
+                    .read_exact_at(part, run.start.offset())?,
                 None => part.fill(0),
             }
             extent.start = end;
+            buffer = rest;
         }
         Ok(())
-    }
-
-    fn data(&self, position: u8) -> &File {
-        &self.layers[usize::from(position)].1
-    }
-
-    fn data_runs(&self) -> impl Iterator<Item = &Run> {
-        self.map
-            .runs()
-            .iter()
-            .filter(|run| run.content == Content::Data)
     }
 
     /// The total length of the runs that hold data.
@@ -107,38 +111,69 @@ impl Stack {
         self.data_runs().map(|run| run.extent.bytes() as u64).sum()
     }
 
-    /// Copies every data block to its own offset in `target`, and reports each step's bytes.
+    /// Copies every data block to its own offset in `target`. `on_copied` is told the bytes of each
+    /// step.
     ///
-    /// The extent lists say what to copy. Asking the filesystem for holes would not do: the kernel's
-    /// copy fills them, and data that is still only in memory can pass for one.
-    pub fn copy_to(&self, target: &File, mut copied: impl FnMut(u64) -> Result<()>) -> Result<()> {
+    /// The extent lists say what to copy, and the filesystem is not asked for holes. The kernel's
+    /// copy fills holes, and data that is still only in memory can be reported as one.
+    pub fn copy_to(
+        &self,
+        target: &File,
+        mut on_copied: impl FnMut(u64) -> Result<()>,
+    ) -> Result<()> {
         for run in self.data_runs() {
+            let source = &self.at(run.layer).data;
             for piece in run.extent.pieces(COPY_BLOCKS) {
-                copy(self.data(run.layer), target, piece)?;
-                copied(piece.bytes() as u64)?;
+                copy_extent(source, target, piece)?;
+                on_copied(piece.bytes() as u64)?;
             }
         }
         Ok(())
     }
+
+    fn at(&self, position: u8) -> &OpenLayer {
+        &self.layers[usize::from(position)]
+    }
+
+    fn data_runs(&self) -> impl Iterator<Item = &Run> {
+        let runs = self.map.runs().iter();
+        runs.filter(|run| run.content == Content::Data)
+    }
 }
 
-/// Copies in the kernel, which shares the blocks where the filesystem has reflinks.
-fn copy(source: &File, target: &File, extent: Extent) -> io::Result<()> {
-    let (mut offset, end) = (extent.start.offset(), extent.end.offset());
+/// Copies in the kernel if it can. On a filesystem with reflinks, the files then share the blocks.
+fn copy_extent(source: &File, target: &File, extent: Extent) -> io::Result<()> {
+    let mut offset = extent.start.offset();
+    let end = extent.end.offset();
     while offset < end {
-        let (mut from, mut to, left) = (offset, offset, index(end - offset));
-        offset +=
-            match rustix::fs::copy_file_range(source, Some(&mut from), target, Some(&mut to), left)
-            {
-                Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-                Ok(copied) => copied as u64,
-                Err(Errno::XDEV | Errno::OPNOTSUPP | Errno::INVAL | Errno::NOSYS) => {
-                    let mut bytes = vec![0; left];
-                    source.read_exact_at(&mut bytes, offset)?;
-                    return medium::write(target, &bytes, offset);
-                }
-                Err(errno) => return Err(errno.into()),
-            };
+        let bytes_left = index(end - offset);
+        match copy_in_kernel(source, target, offset, bytes_left) {
+            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Ok(copied) => offset += copied as u64,
+            // The kernel cannot copy between these two files.
+            Err(Errno::XDEV | Errno::OPNOTSUPP | Errno::INVAL | Errno::NOSYS) => {
+                return copy_through_buffer(source, target, offset, bytes_left);
+            }
+            Err(errno) => return Err(errno.into()),
+        }
     }
     Ok(())
+}
+
+/// Returns how many bytes were copied, which may be fewer than `bytes`.
+fn copy_in_kernel(
+    source: &File,
+    target: &File,
+    offset: u64,
+    bytes: usize,
+) -> rustix::io::Result<usize> {
+    let mut from = offset;
+    let mut to = offset;
+    rustix::fs::copy_file_range(source, Some(&mut from), target, Some(&mut to), bytes)
+}
+
+fn copy_through_buffer(source: &File, target: &File, offset: u64, bytes: usize) -> io::Result<()> {
+    let mut buffer = vec![0; bytes];
+    source.read_exact_at(&mut buffer, offset)?;
+    medium::write(target, &buffer, offset)
 }

@@ -1,60 +1,79 @@
-//! Tells whether the page cache of a file has survived since it was stamped.
+//! Tells whether the page cache of a file has survived since the file was stamped.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
-use crate::model::format::u64_at;
-
-const BOOT_ID_BYTES: usize = 36;
-const MOUNT_AT: usize = 40;
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 /// The encoded length of a stamp.
-pub const STAMP_BYTES: usize = MOUNT_AT + 8;
+pub const STAMP_BYTES: usize = size_of::<Fields>();
 
-/// This boot, and this mount of one filesystem.
+const BOOT_ID_PATH: &str = "/proc/sys/kernel/random/boot_id";
+/// The folders of sysfs that have an entry for each mounted filesystem of their kind.
+const SYSFS_FOLDERS: [&str; 3] = ["/sys/fs/ext4", "/sys/fs/xfs", "/sys/fs/f2fs"];
+/// Stands for a mount that sysfs does not show.
+const UNKNOWN_MOUNT: u64 = 0;
+
+/// Identifies one boot of the host, and one mount of a filesystem. It is stored as these bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Stamp(pub [u8; STAMP_BYTES]);
+
+/// The layout of a stamp.
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct Fields {
+    /// A UUID, as text.
+    boot_id: [u8; 36],
+    padding: [u8; 4],
+    mount: U64,
+}
 
 impl Stamp {
     /// The stamp that `file` would get now.
     pub fn now(file: &File) -> io::Result<Self> {
-        let mut bytes = [0; STAMP_BYTES];
-        io::Read::read_exact(
-            &mut File::open("/proc/sys/kernel/random/boot_id")?,
-            &mut bytes[..BOOT_ID_BYTES],
-        )?;
-        bytes[MOUNT_AT..].copy_from_slice(
-            &mount_instance(file.metadata()?.dev())
-                .unwrap_or(0)
-                .to_le_bytes(),
-        );
-        Ok(Self(bytes))
+        let mut fields = Fields::new_zeroed();
+        File::open(BOOT_ID_PATH)?.read_exact(&mut fields.boot_id)?;
+        let device = file.metadata()?.dev();
+        fields
+            .mount
+            .set(mount_instance(device).unwrap_or(UNKNOWN_MOUNT));
+        Ok(Self(zerocopy::transmute!(fields)))
     }
 
-    /// Whether unsynced writes made under `earlier` can still be read.
-    ///
-    /// Where either side could not see the mount, the boot decides alone: wrongly doubting the page
-    /// cache would drop completed writes.
+    /// Whether unsynced writes that were made under `earlier` can still be read.
     pub fn continues(&self, earlier: &Self) -> bool {
-        let (now, then) = (u64_at(&self.0, MOUNT_AT), u64_at(&earlier.0, MOUNT_AT));
-        self.0[..BOOT_ID_BYTES] == earlier.0[..BOOT_ID_BYTES]
-            && (now == then || now == 0 || then == 0)
+        let now = self.fields();
+        let then = earlier.fields();
+        if now.boot_id != then.boot_id {
+            return false;
+        }
+        // If either side could not see the mount, the boot decides alone. Wrongly doubting the page
+        // cache would drop completed writes.
+        now.mount == then.mount || now.mount == UNKNOWN_MOUNT || then.mount == UNKNOWN_MOUNT
+    }
+
+    fn fields(self) -> Fields {
+        zerocopy::transmute!(self.0)
     }
 }
 
-/// The inode number of the filesystem's folder in sysfs. Unlike a mount ID, it is the same in every
-/// mount namespace, and it changes with each mount.
+/// The inode number of the filesystem's folder in sysfs, which changes with each mount. Unlike a
+/// mount ID, it is the same in every mount namespace.
 fn mount_instance(device: u64) -> Option<u64> {
-    let (major, minor) = (rustix::fs::major(device), rustix::fs::minor(device));
-    let link = fs::read_link(format!("/sys/dev/block/{major}:{minor}")).ok()?;
-    let name = link.file_name()?;
-    let folders = ["/sys/fs/ext4", "/sys/fs/xfs", "/sys/fs/f2fs"]
-        .map(|kind| std::path::Path::new(kind).join(name));
-    folders
-        .iter()
-        .find_map(|folder| fs::metadata(folder).ok())
-        .map(|folder| folder.ino())
+    let major = rustix::fs::major(device);
+    let minor = rustix::fs::minor(device);
+    let device_folder = fs::read_link(format!("/sys/dev/block/{major}:{minor}")).ok()?;
+    let device_name = device_folder.file_name()?;
+
+    for folder in SYSFS_FOLDERS {
+        if let Ok(entry) = fs::metadata(Path::new(folder).join(device_name)) {
+            return Some(entry.ino());
+        }
+    }
+    None
 }
 
 #[cfg(test)]
@@ -63,7 +82,8 @@ mod tests {
 
     fn stamp(boot: u8, mount: u8) -> Stamp {
         let mut bytes = [0; STAMP_BYTES];
-        (bytes[0], bytes[MOUNT_AT]) = (boot, mount);
+        bytes[std::mem::offset_of!(Fields, boot_id)] = boot;
+        bytes[std::mem::offset_of!(Fields, mount)] = mount;
         Stamp(bytes)
     }
 

@@ -1,4 +1,4 @@
-//! A layer as an overlay: creating, linking, opening and checking its three files.
+//! Creates, links, opens and checks the three files of a layer that is an overlay.
 
 use std::fs::{self, File};
 use std::io;
@@ -6,70 +6,78 @@ use std::io;
 use super::file_names::{DATA, DURABLE_MAP, LIVE_MAP};
 use super::folder::Layer;
 use super::overlay::OverlayFiles;
-use crate::host::medium;
 use crate::model::block::Block;
 use crate::model::error::if_present;
-use crate::{Code, Context, Result};
+use crate::{Code, Context, Error, Result};
 
 impl Layer {
     /// Makes a new layer into a durable, empty overlay that ends at `end`.
     pub fn start_overlay(&self, end: Block) -> Result<()> {
-        let start = || {
-            let files = [
-                self.create_file(DATA)?,
-                self.create_file(LIVE_MAP)?,
-                self.create_file(DURABLE_MAP)?,
-            ];
-            OverlayFiles::new(files).format(end)?;
-            self.folder.sync_all()?;
-            Result::Ok(medium::sync_folder(self.parent())?)
-        };
-        start().context(|| self.doing("create"))
+        self.create_overlay_files(end)
+            .context(|| self.cannot("create"))
     }
 
-    /// Makes a new layer into a durable overlay that has the very files of `old`. The caller holds the writer lock.
-    pub fn link_overlay(&self, old: &Self) -> Result<()> {
-        let link_file = |name| if_present(fs::hard_link(old.path.join(name), self.path.join(name)));
-        let link = || {
-            // A live map that is missing is rebuilt.
-            link_file(LIVE_MAP)?;
-            for name in [DATA, DURABLE_MAP] {
-                link_file(name)?
-                    .ok_or_else(|| Code::Corrupt.error(format!("its file {name:?} is missing")))?;
-            }
-            Result::Ok(self.sync_folders()?)
-        };
-        link().context(|| old.doing("link"))
+    fn create_overlay_files(&self, end: Block) -> Result<()> {
+        let data = self.create_file(DATA)?;
+        let live = self.create_file(LIVE_MAP)?;
+        let durable = self.create_file(DURABLE_MAP)?;
+        OverlayFiles::new([data, live, durable]).format(end)?;
+        self.sync_folders()?;
+        Ok(())
+    }
+
+    /// Makes a new layer into a durable overlay whose files are hard links to those of `old`. The
+    /// caller holds the disk's writer lock.
+    pub(crate) fn link_overlay(&self, old: &Self) -> Result<()> {
+        self.link_overlay_files(old).context(|| old.cannot("link"))
+    }
+
+    fn link_overlay_files(&self, old: &Self) -> Result<()> {
+        let link = |name| if_present(fs::hard_link(old.path.join(name), self.path.join(name)));
+        // The live map may be missing, since it can be rebuilt. The other two cannot.
+        link(LIVE_MAP)?;
+        for name in [DATA, DURABLE_MAP] {
+            link(name)?.ok_or_else(|| missing_file(name))?;
+        }
+        self.sync_folders()?;
+        Ok(())
     }
 
     /// Opens an overlay and recovers it. The caller holds the disk's writer lock.
     pub fn open_overlay(&self) -> Result<OverlayFiles> {
-        let open = || {
-            let existing = |name| {
-                let file = if_present(
-                    File::options()
-                        .read(true)
-                        .write(true)
-                        .open(self.path.join(name)),
-                )?;
-                file.ok_or_else(|| Code::Corrupt.error(format!("its file {name:?} is missing")))
-            };
-            let (data, durable) = (existing(DATA)?, existing(DURABLE_MAP)?);
-            let files = OverlayFiles::new([data, self.create_file(LIVE_MAP)?, durable]);
-            files.recover().map(|()| files)
-        };
-        open().context(|| self.doing("open"))
+        self.open_and_recover().context(|| self.cannot("open"))
     }
 
-    /// Checks that an overlay's files are whole, without touching them, since it may be in use.
+    fn open_and_recover(&self) -> Result<OverlayFiles> {
+        let data = self.open_existing(DATA)?;
+        let durable = self.open_existing(DURABLE_MAP)?;
+        let live = self.create_file(LIVE_MAP)?;
+        let files = OverlayFiles::new([data, live, durable]);
+        files.recover()?;
+        Ok(files)
+    }
+
+    fn open_existing(&self, name: &str) -> Result<File> {
+        let path = self.path.join(name);
+        let opened = File::options().read(true).write(true).open(path);
+        if_present(opened)?.ok_or_else(|| missing_file(name))
+    }
+
+    /// Checks that an overlay's files are whole. It changes nothing, since they may be in use.
     pub fn check_overlay(&self) -> Result<()> {
-        let check = || self.overlay_for_reading()?.check();
-        check().context(|| self.doing("verify"))
+        let failed = || self.cannot("verify");
+        let overlay = self.open_overlay_read_only().context(failed)?;
+        overlay.check().context(failed)
     }
 
-    pub(super) fn overlay_for_reading(&self) -> io::Result<OverlayFiles> {
-        let [data, live, durable] =
-            [DATA, LIVE_MAP, DURABLE_MAP].map(|name| File::open(self.path.join(name)));
-        Ok(OverlayFiles::new([data?, live?, durable?]))
+    pub(super) fn open_overlay_read_only(&self) -> io::Result<OverlayFiles> {
+        let data = File::open(self.path.join(DATA))?;
+        let live = File::open(self.path.join(LIVE_MAP))?;
+        let durable = File::open(self.path.join(DURABLE_MAP))?;
+        Ok(OverlayFiles::new([data, live, durable]))
     }
+}
+
+fn missing_file(name: &str) -> Error {
+    Code::Corrupt.error(format!("its file {name:?} is missing"))
 }
