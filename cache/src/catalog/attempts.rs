@@ -1,6 +1,7 @@
 //! The snapshots that each disk has tried to publish.
 //!
-//! A disk's ID cannot show that a generation is its own, since a copy of the root has a disk with the same ID.
+//! They let a disk recognize a generation as its own. The disk's ID cannot do that, since a copy of
+//! the root has a disk with the same ID.
 
 use rusqlite::params;
 use serde::{Deserialize, Serialize};
@@ -16,14 +17,15 @@ use crate::model::id::RecordId;
 pub struct Attempt {
     /// The store's URL.
     pub store: String,
-    /// The name.
+    /// The name in that store.
     pub name: String,
     /// The snapshot.
     pub snapshot: RecordId,
 }
 
 impl Catalog {
-    /// For each name, a disk's last attempt that is known to have worked, and those since.
+    /// A disk's attempts. For each name, these are the last one that is known to have worked, and
+    /// all that came after it.
     pub fn attempts(&self, disk: RecordId) -> Result<Vec<Attempt>> {
         let query = "SELECT store, name, snapshot FROM attempts WHERE disk = ? ORDER BY 1, 2, 3";
         self.rows(query, [disk], |row| {
@@ -37,17 +39,15 @@ impl Catalog {
 }
 
 impl Edit<'_> {
-    /// Notes an attempt before it is made. A disk that has been removed has none.
+    /// Notes an attempt before it is made. Does nothing if the disk has been removed.
     pub fn add_attempt(&self, disk: RecordId, attempt: &Attempt) -> Result<()> {
         self.touch(Subject::Record(disk));
         let add = "INSERT OR IGNORE INTO attempts SELECT id, ?2, ?3, ?4 FROM records WHERE id = ?1";
-        self.run(
-            add,
-            params![disk, attempt.store, attempt.name, attempt.snapshot],
-        )
+        let values = params![disk, attempt.store, attempt.name, attempt.snapshot];
+        self.run(add, values)
     }
 
-    /// Forgets the other attempts at that name, if this one was the disk's own.
+    /// If `published` is one of the disk's attempts, forgets its other attempts at the same name.
     pub fn forget_earlier_attempts(&self, disk: RecordId, published: &Attempt) -> Result<()> {
         self.touch(Subject::Record(disk));
         if !self.catalog.attempts(disk)?.contains(published) {
@@ -55,9 +55,7 @@ impl Edit<'_> {
         }
         let delete =
             "DELETE FROM attempts WHERE disk = ? AND store = ? AND name = ? AND snapshot != ?";
-        self.run(
-            delete,
-            params![disk, published.store, published.name, published.snapshot],
-        )
+        let values = params![disk, published.store, published.name, published.snapshot];
+        self.run(delete, values)
     }
 }

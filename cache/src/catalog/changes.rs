@@ -1,4 +1,4 @@
-//! The table `changes`, which numbers the transactions and lists the subjects that each one changed.
+//! The table `changes`, which numbers the transactions and lists the subjects that each changed.
 
 use std::collections::BTreeSet;
 
@@ -8,50 +8,56 @@ use super::subject::Subject;
 use super::transaction::Edit;
 use crate::Result;
 
+/// One row of the table.
+struct Change {
+    sequence: i64,
+    /// A list of subjects, as JSON.
+    subjects: String,
+}
+
 impl Catalog {
-    /// The number of the catalog's last transaction.
+    /// The number of the catalog's last transaction, or 0 if it has had none.
     pub(super) fn sequence(&self) -> Result<i64> {
-        Ok(self.rows(
-            "SELECT coalesce(max(sequence), 0) FROM changes",
-            [],
-            |row| row.get(0),
-        )?[0])
+        let query = "SELECT coalesce(max(sequence), 0) FROM changes";
+        Ok(self.values(query, [])?.pop().unwrap_or(0))
     }
 
-    /// The subjects of the transactions after `sequence`, or `None` if the table no longer goes back so far.
+    /// The subjects of the transactions after `sequence`, or `None` if the table no longer goes
+    /// back that far.
     pub(super) fn changed_after(&self, sequence: i64) -> Result<Option<BTreeSet<Subject>>> {
         let query = "SELECT sequence, subjects FROM changes WHERE sequence > ? ORDER BY sequence";
-        let rows: Vec<(i64, String)> =
-            self.rows(query, [sequence], |row| Ok((row.get(0)?, row.get(1)?)))?;
-        if rows
-            .first()
-            .is_some_and(|(first, _)| *first != sequence + 1)
+        let changes = self.rows(query, [sequence], |row| {
+            Ok(Change {
+                sequence: row.get(0)?,
+                subjects: row.get(1)?,
+            })
+        })?;
+        if let Some(first) = changes.first()
+            && first.sequence != sequence + 1
         {
             return Ok(None);
         }
-        let mut subjects = BTreeSet::new();
-        for (_, text) in rows {
-            subjects.extend(from_json::<Vec<Subject>>(&text)?);
+
+        let mut all_subjects = BTreeSet::new();
+        for change in changes {
+            let subjects: Vec<Subject> = from_json(&change.subjects)?;
+            all_subjects.extend(subjects);
         }
-        Ok(Some(subjects))
+        Ok(Some(all_subjects))
     }
 }
 
 impl Edit<'_> {
-    /// Notes this transaction's subjects, and drops the notes from before `journaled`. Says whether it had any.
-    pub(super) fn note_changes(&self, journaled: Option<i64>) -> Result<bool> {
-        let subjects = self.changed.take();
-        if subjects.is_empty() {
-            return Ok(false);
-        }
-        self.run(
-            "INSERT INTO changes (subjects) VALUES (?)",
-            [to_json(&subjects)?],
-        )?;
-        self.run(
-            "DELETE FROM changes WHERE sequence <= ?",
-            [journaled.unwrap_or(0)],
-        )?;
-        Ok(true)
+    /// Adds a row for this transaction, and drops the rows up to `journaled`, which is the last
+    /// transaction that the journal has.
+    pub(super) fn note_changes(
+        &self,
+        subjects: &BTreeSet<Subject>,
+        journaled: Option<i64>,
+    ) -> Result<()> {
+        let insert = "INSERT INTO changes (subjects) VALUES (?)";
+        self.run(insert, [to_json(subjects)?])?;
+        let delete = "DELETE FROM changes WHERE sequence <= ?";
+        self.run(delete, [journaled.unwrap_or(0)])
     }
 }

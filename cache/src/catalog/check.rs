@@ -1,8 +1,8 @@
-//! Checks that the catalog can be believed: that it is whole, up to date, and agrees with the layers.
+//! Checks that the catalog can be trusted: that it is whole, up to date, and agrees with the layers.
 
 use super::connection::Catalog;
-use super::error::lost;
-use super::journal_file::{self, Journal};
+use super::error::{behind_journal, needs_recovery};
+use super::journal_file;
 use super::record::Record;
 use crate::layer::{self, State};
 use crate::{Context, Result};
@@ -10,43 +10,45 @@ use crate::{Context, Result};
 impl Catalog {
     /// Reads every page, and fails if any is damaged.
     pub fn check_pages(&self) -> Result<()> {
-        match self
-            .rows::<String>("PRAGMA integrity_check(1)", [], |row| row.get(0))?
-            .pop()
+        let verdict: Option<String> = self.values("PRAGMA integrity_check(1)", [])?.pop();
+        if let Some(verdict) = verdict
+            && verdict != "ok"
         {
-            Some(verdict) if verdict != "ok" => {
-                Err(lost(&format!("it is damaged ({})", verdict.escape_debug())))
-            }
-            _ => Ok(()),
+            let verdict = verdict.escape_debug();
+            return Err(needs_recovery(&format!("it is damaged ({verdict})")));
         }
+        Ok(())
     }
 
-    /// Fails if the catalog has lost transactions. Returns the last one that the journal has, if there is a journal.
+    /// Fails if the catalog has lost transactions. Returns the last transaction that the journal
+    /// has, or `None` if there is no journal.
     pub(super) fn check_not_behind(&self) -> Result<Option<i64>> {
-        // The journal is read first, so that a transaction which ends meanwhile only puts the catalog further ahead.
-        let read = || match Journal::open(&self.root)? {
-            Some(journal) => Ok(Some(journal.end.sequence)),
-            None => Result::Ok(journal_file::read(&self.root)?.sequence),
-        };
-        let journaled =
-            read().context(|| format!("cannot read {}", self.root.journal().display()))?;
-        if journaled > Some(self.sequence()?) {
-            return Err(lost("it has lost its latest changes"));
+        // The journal is read first, so that a transaction which ends between the two reads only
+        // puts the catalog further ahead.
+        let journaled = journal_file::last_sequence(&self.root)
+            .context(|| format!("cannot read {}", self.root.journal().display()))?;
+        let committed = self.sequence()?;
+
+        if journaled.is_some_and(|journaled| journaled > committed) {
+            return Err(behind_journal());
         }
         Ok(journaled)
     }
 
-    /// Fails if any disk's record disagrees with its layers. Without a journal, only that shows lost transactions.
+    /// Fails if any disk's record disagrees with its layers. In a root without a journal, that is
+    /// the only sign of lost transactions.
     pub fn check_overlays(&self) -> Result<()> {
         // While this transaction is open, no command can give a disk another overlay.
         self.rehearse(|_| {
-            self.disks()?
-                .iter()
-                .try_for_each(|disk| self.check_overlay(&disk.record))
+            for disk in self.disks()? {
+                self.check_overlay(&disk.record)?;
+            }
+            Ok(())
         })
     }
 
-    /// Fails if the layer that a disk's record has on top is no overlay. The caller keeps the record from changing.
+    /// Fails if the top layer of a disk's record is not an overlay. The caller keeps the record
+    /// from changing.
     pub fn check_overlay(&self, disk: &Record) -> Result<()> {
         let Some(&top) = disk.layers.last() else {
             return Ok(());
@@ -56,12 +58,12 @@ impl Catalog {
             State::Sealed => "has been sealed",
             State::Incomplete => "is missing",
         };
-        let name = self
-            .local_names(disk.id)?
-            .pop()
-            .map_or_else(|| disk.id.to_string(), |name| name.to_string());
-        Err(lost(&format!(
-            "it has layer {top} as the overlay of \"{name}\", and that {fault}"
-        )))
+
+        let name = match self.local_names(disk.id)?.last() {
+            Some(name) => name.to_string(),
+            None => disk.id.to_string(),
+        };
+        let why = format!("it has layer {top} as the overlay of \"{name}\", and that {fault}");
+        Err(needs_recovery(&why))
     }
 }

@@ -11,7 +11,7 @@ use crate::{Code, Error, Result};
 /// A record under one of its names.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
-    /// The name.
+    /// The name, without a generation.
     pub name: Name,
     /// The generation of the name in a store, or `None` for a local name.
     pub generation: Option<u64>,
@@ -30,28 +30,30 @@ impl Entry {
         }
     }
 
-    /// The reference to this name of it.
+    /// The reference that leads to this entry.
     pub fn reference(&self) -> Reference {
         let name = self.name.clone();
-        self.generation
-            .map_or(Reference::Name(name.clone()), |generation| {
-                Reference::Generation(name, generation)
-            })
+        match self.generation {
+            Some(generation) => Reference::Generation(name, generation),
+            None => Reference::Name(name),
+        }
     }
 
-    /// Fails unless the record is of this kind.
-    pub fn expect(self, kind: Kind) -> Result<Self> {
-        let remedy = match kind {
-            _ if self.record.kind == kind => return Ok(self),
+    /// Fails unless the record is of the `wanted` kind.
+    pub fn expect(self, wanted: Kind) -> Result<Self> {
+        let actual = self.record.kind;
+        if actual == wanted {
+            return Ok(self);
+        }
+
+        let remedy = match wanted {
             Kind::Disk => format!("make a disk from it with \"snapblk create DISK --from {self}\""),
             Kind::Snapshot => {
                 format!("take a snapshot of it with \"snapblk snapshot {self} SNAPSHOT\"")
             }
         };
-        Err(Code::Usage.error(format!(
-            "\"{self}\" is a {}, not a {kind}; {remedy}",
-            self.record.kind
-        )))
+        let message = format!("\"{self}\" is a {actual}, not a {wanted}; {remedy}");
+        Err(Code::Usage.error(message))
     }
 
     /// The error for a command that wanted this entry's name.
@@ -70,7 +72,9 @@ impl Entry {
 impl fmt::Display for Entry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.name.fmt(f)?;
-        self.generation
-            .map_or(Ok(()), |generation| write!(f, "@{generation}"))
+        if let Some(generation) = self.generation {
+            write!(f, "@{generation}")?;
+        }
+        Ok(())
     }
 }

@@ -1,39 +1,43 @@
-//! The catalog's failures, each with its remedy.
+//! The catalog's errors, each of which says what to do.
 
 use rusqlite::{ErrorCode, ffi};
 
 use crate::{Code, Error};
 
-/// What to do about a catalog that is lost, or that disagrees with the layers.
-const RECOVER_REMEDY: &str = "nothing has been deleted; run \"snapblk recover\"";
-
 impl From<rusqlite::Error> for Error {
     fn from(error: rusqlite::Error) -> Self {
-        let failure = error
-            .sqlite_error()
-            .map(|failure| (failure.code, failure.extended_code.get()));
-        let (code, remedy) = match failure {
-            Some((ErrorCode::DiskFull, _) | (_, ffi::SQLITE_IOERR_SHMSIZE)) => {
-                (Code::NoSpace, "; free some space and try again")
-            }
-            Some((ErrorCode::DatabaseBusy, _)) => {
-                (Code::Busy, "; a stopped snapblk process may hold it")
-            }
-            Some(
-                (ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase, _)
-                | (_, ffi::SQLITE_IOERR_SHORT_READ),
-            ) => {
-                return lost(&error.to_string());
-            }
-            _ => (Code::Failed, ""),
+        let Some(failure) = error.sqlite_error() else {
+            return Code::Failed.error(format!("catalog: {error}"));
         };
-        code.error(format!("catalog: {error}{remedy}"))
+        let code = failure.code;
+        let extended_code = failure.extended_code.get();
+
+        // On a full disk, SQLite may fail to grow its shared index before it writes anything else.
+        if code == ErrorCode::DiskFull || extended_code == ffi::SQLITE_IOERR_SHMSIZE {
+            return Code::NoSpace.error(format!("catalog: {error}; free some space and try again"));
+        }
+        if code == ErrorCode::DatabaseBusy {
+            let message = format!("catalog: {error}; a stopped snapblk process may hold it");
+            return Code::Busy.error(message);
+        }
+        let is_damaged = matches!(code, ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase);
+        let is_truncated = extended_code == ffi::SQLITE_IOERR_SHORT_READ;
+        if is_damaged || is_truncated {
+            return needs_recovery(&error.to_string());
+        }
+        Code::Failed.error(format!("catalog: {error}"))
     }
 }
 
-/// The error for a catalog that cannot be believed.
-pub(super) fn lost(why: &str) -> Error {
+/// The error for a catalog that is lost or damaged, or that disagrees with the layers.
+pub(super) fn needs_recovery(why: &str) -> Error {
     Code::Corrupt.error(format!(
-        "the catalog cannot be used, since {why}; {RECOVER_REMEDY}"
+        "the catalog cannot be used, since {why}; \
+         nothing has been deleted; run \"snapblk recover\""
     ))
+}
+
+/// The error for a catalog that lacks a transaction which the journal has.
+pub(super) fn behind_journal() -> Error {
+    needs_recovery("it has lost its latest changes")
 }

@@ -1,10 +1,12 @@
 //! The holds that this host has written to stores, so that it can drop them again.
+//!
+//! A hold is an object in a store that keeps the store's `gc` from deleting the layers it names.
 
 use rusqlite::params;
 use serde::{Deserialize, Serialize};
 
 use super::connection::Catalog;
-use super::json::{from_json, to_json};
+use super::json::{json_column, to_json};
 use super::origins::StoreAddress;
 use super::subject::Subject;
 use super::transaction::Edit;
@@ -20,7 +22,7 @@ pub struct Hold {
     pub store: StoreAddress,
     /// The layers whose objects it keeps.
     pub layers: Vec<LayerId>,
-    /// Whether it is known to protect them, so that any disk on this host may rely on it.
+    /// Whether it is known to protect those objects, so that any disk on this host may rely on it.
     pub confirmed: bool,
 }
 
@@ -34,32 +36,20 @@ impl Hold {
 impl Catalog {
     /// Every hold.
     pub fn holds(&self) -> Result<Vec<Hold>> {
-        let rows = self.rows(
-            "SELECT id, store, layers, confirmed FROM holds",
-            [],
-            |row| {
-                Ok((
-                    row.get(0)?,
-                    row.get::<_, String>(1)?,
-                    row.get::<_, String>(2)?,
-                    row.get(3)?,
-                ))
-            },
-        )?;
-        let hold = |(id, store, layers, confirmed): (_, String, String, _)| {
+        let query = "SELECT id, store, layers, confirmed FROM holds";
+        self.rows(query, [], |row| {
             Ok(Hold {
-                id,
-                store: from_json(&store)?,
-                layers: from_json(&layers)?,
-                confirmed,
+                id: row.get(0)?,
+                store: json_column(row, 1)?,
+                layers: json_column(row, 2)?,
+                confirmed: row.get(3)?,
             })
-        };
-        rows.into_iter().map(hold).collect()
+        })
     }
 }
 
 impl Edit<'_> {
-    /// Adds a hold, or changes it.
+    /// Adds a hold, or replaces the one with the same ID.
     pub fn set_hold(&self, hold: &Hold) -> Result<()> {
         self.touch(Subject::Hold(hold.id));
         let values = params![

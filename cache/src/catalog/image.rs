@@ -7,13 +7,14 @@ use serde::{Deserialize, Serialize};
 pub struct Image {
     /// The source as `import` was given it, such as `docker://debian:12`.
     pub source: String,
-    /// The digest of the manifest for this platform, or where the source has none, of the configuration.
+    /// The digest of the image's manifest for this platform. If the source has no manifest, it is
+    /// the digest of the image's configuration.
     pub digest: String,
-    /// Each as `NAME=VALUE`.
+    /// The environment, with each variable as `NAME=VALUE`.
     pub env: Vec<String>,
     /// The folder that commands start in.
     pub workdir: Option<String>,
-    /// The words that go before `cmd`.
+    /// The entry point: the arguments that go before `cmd`.
     pub entrypoint: Vec<String>,
     /// The default command, or the entry point's default arguments.
     pub cmd: Vec<String>,

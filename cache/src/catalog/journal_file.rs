@@ -1,12 +1,12 @@
-//! The journal's file: lines of JSON, each behind its own checksum.
+//! The journal's file: lines of JSON, each with its own checksum.
 //!
 //! ```text
-//! CHECKSUM {"fact":[SUBJECT,FACT]}    what is now known of a subject, or null for nothing
+//! CHECKSUM {"fact":[SUBJECT,FACT]}    what is now known about a subject, or null for nothing
 //! CHECKSUM {"end":{…,"sequence":N}}   the lines above are the catalog as of its transaction N
 //! ```
 //!
-//! A later line about a subject replaces an earlier one. Every write ends with an `end`, so the last line alone
-//! says how far the journal has come.
+//! A later line about a subject replaces an earlier one. Every write finishes with an `end`, so the
+//! last line alone says how far the journal has come.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
@@ -23,8 +23,9 @@ use crate::model::block::index;
 use crate::model::error::if_present;
 use crate::model::format::{self, JsonHeader};
 
+/// A checksum is this many hexadecimal digits of the BLAKE3 of a line's JSON.
 const CHECKSUM_DIGITS: usize = 16;
-/// Longer than any `end`.
+/// How much is read to find the last line. No `end` is this long.
 const TAIL_BYTES: u64 = 512;
 /// The journal is rewritten once it has doubled, and grown by this much more.
 const SLACK_BYTES: u64 = 1 << 20;
@@ -36,81 +37,104 @@ enum Line {
     End(End),
 }
 
-/// The line that ends each write.
+/// The line that finishes each write.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct End {
+struct End {
     #[serde(flatten)]
     format: JsonHeader,
     /// The catalog's last transaction that the journal has.
-    pub sequence: i64,
+    sequence: i64,
     /// The length of the facts when the journal was last written whole.
     rewritten_bytes: u64,
 }
 
+/// What is now known about a subject.
+pub(super) struct Update {
+    pub subject: Subject,
+    /// `None` if the catalog no longer has the subject.
+    pub fact: Option<Fact>,
+}
+
 /// All that a journal says.
 #[derive(Default)]
-pub struct Contents {
+pub(super) struct Contents {
     pub facts: Facts,
-    /// That of its last sound `end`.
+    /// The transaction that its last undamaged `end` names.
     pub sequence: Option<i64>,
     pub damaged_lines: usize,
 }
 
-/// A journal whose last line is a sound `end`.
-pub struct Journal {
+/// A journal that can be appended to, because its last line is an undamaged `end`.
+pub(super) struct Journal {
     file: File,
-    bytes: u64,
-    pub end: End,
+    length: u64,
+    end: End,
 }
 
 impl Journal {
-    /// Returns `None` if the root has no journal, or its last write was cut short or is damaged.
+    /// Returns `None` if the root has no journal, or if its last write was cut short or is damaged.
     pub fn open(root: &Root) -> Result<Option<Self>> {
-        let Some(file) = if_present(File::options().read(true).write(true).open(root.journal()))?
-        else {
+        let opened = File::options().read(true).write(true).open(root.journal());
+        let Some(file) = if_present(opened)? else {
             return Ok(None);
         };
-        let bytes = file.metadata()?.len();
-        let start = bytes.saturating_sub(TAIL_BYTES);
-        let mut tail = vec![0; index(bytes - start)];
-        file.read_exact_at(&mut tail, start)?;
-        let last_line = tail
-            .strip_suffix(b"\n")
-            .and_then(|tail| tail.rsplit(|&byte| byte == b'\n').next());
-        match last_line.map(decode).transpose()?.flatten() {
-            Some(Line::End(end)) => Ok(Some(Self { file, bytes, end })),
-            _ => Ok(None),
-        }
+        let length = file.metadata()?.len();
+
+        let tail_start = length.saturating_sub(TAIL_BYTES);
+        let mut tail = vec![0; index(length - tail_start)];
+        file.read_exact_at(&mut tail, tail_start)?;
+
+        let Some(line) = last_line(&tail) else {
+            return Ok(None);
+        };
+        let Some(Line::End(end)) = decode(line)? else {
+            return Ok(None);
+        };
+        Ok(Some(Self { file, length, end }))
     }
 
-    /// Whether most of its lines have been replaced by later ones.
+    /// The catalog's last transaction that the journal has.
+    pub fn sequence(&self) -> i64 {
+        self.end.sequence
+    }
+
+    /// Whether most of its lines have probably been replaced by later ones.
     pub fn is_worth_rewriting(&self) -> bool {
-        self.bytes > 2 * self.end.rewritten_bytes + SLACK_BYTES
+        self.length > 2 * self.end.rewritten_bytes + SLACK_BYTES
     }
 
-    /// Adds what has changed up to the transaction `sequence`.
-    pub fn append(&self, changes: Vec<(Subject, Option<Fact>)>, sequence: i64) -> Result<()> {
+    /// Adds what has changed up to the transaction `sequence`, without syncing it.
+    pub fn append(&self, updates: Vec<Update>, sequence: i64) -> Result<()> {
         let mut bytes = Vec::new();
-        for (subject, fact) in changes {
-            encode(&Line::Fact(subject, fact), &mut bytes)?;
+        for update in updates {
+            encode(&Line::Fact(update.subject, update.fact), &mut bytes)?;
         }
-        encode(
-            &Line::End(End {
-                sequence,
-                ..self.end.clone()
-            }),
-            &mut bytes,
-        )?;
-        Ok(medium::write(&self.file, &bytes, self.bytes)?)
+        let end = End {
+            sequence,
+            ..self.end.clone()
+        };
+        encode(&Line::End(end), &mut bytes)?;
+
+        medium::write(&self.file, &bytes, self.length)?;
+        Ok(())
     }
 
-    pub fn sync(&self) -> Result<()> {
-        Ok(medium::sync(&self.file)?)
+    pub fn sync(&self) -> io::Result<()> {
+        medium::sync(&self.file)
     }
 }
 
+/// The last transaction that the root's journal has, if it has any.
+pub(super) fn last_sequence(root: &Root) -> Result<Option<i64>> {
+    if let Some(journal) = Journal::open(root)? {
+        return Ok(Some(journal.sequence()));
+    }
+    // The last write may be torn or damaged, and an earlier `end` still counts.
+    Ok(read(root)?.sequence)
+}
+
 /// Durably replaces the journal with one that has these facts, as of the transaction `sequence`.
-pub fn rewrite(root: &Root, facts: Facts, sequence: i64) -> Result<()> {
+pub(super) fn rewrite(root: &Root, facts: Facts, sequence: i64) -> Result<()> {
     let mut bytes = Vec::new();
     for (subject, fact) in facts {
         encode(&Line::Fact(subject, Some(fact)), &mut bytes)?;
@@ -123,34 +147,42 @@ pub fn rewrite(root: &Root, facts: Facts, sequence: i64) -> Result<()> {
     encode(&Line::End(end), &mut bytes)?;
 
     let pending = root.journal().with_extension("pending");
-    let file = File::options()
-        .read(true)
-        .write(true)
-        .create(true)
-        .truncate(false)
-        .open(&pending)?;
-    medium::write(&file, &bytes, 0)?;
-    file.set_len(bytes.len() as u64)?;
+    let file = medium::open_or_create(&pending)?;
+    medium::overwrite(&file, &bytes)?;
     medium::sync(&file)?;
+
     fs::rename(pending, root.journal())?;
-    Ok(medium::sync_folder(root.path())?)
+    medium::sync_folder(root.path())?;
+    Ok(())
 }
 
-/// Reads the whole journal, and passes over the lines that are damaged. A root without one has no facts.
-pub fn read(root: &Root) -> Result<Contents> {
+/// Reads the whole journal, and skips the lines that are damaged. A root without a journal has no
+/// facts.
+pub(super) fn read(root: &Root) -> Result<Contents> {
     let mut contents = Contents::default();
     let Some(file) = if_present(File::open(root.journal()))? else {
         return Ok(contents);
     };
+
     for line in BufReader::new(file).split(b'\n') {
         match decode(&line?)? {
-            Some(Line::Fact(subject, Some(fact))) => _ = contents.facts.insert(subject, fact),
-            Some(Line::Fact(subject, None)) => _ = contents.facts.remove(&subject),
+            Some(Line::Fact(subject, Some(fact))) => {
+                contents.facts.insert(subject, fact);
+            }
+            Some(Line::Fact(subject, None)) => {
+                contents.facts.remove(&subject);
+            }
             Some(Line::End(end)) => contents.sequence = Some(end.sequence),
             None => contents.damaged_lines += 1,
         }
     }
     Ok(contents)
+}
+
+/// The last line of `text`, or `None` if that line is unfinished.
+fn last_line(text: &[u8]) -> Option<&[u8]> {
+    let lines = text.strip_suffix(b"\n")?;
+    lines.rsplit(|&byte| byte == b'\n').next()
 }
 
 fn encode(line: &Line, out: &mut Vec<u8>) -> io::Result<()> {
@@ -162,19 +194,28 @@ fn encode(line: &Line, out: &mut Vec<u8>) -> io::Result<()> {
     Ok(())
 }
 
-/// Returns `None` for a line that is damaged. The `end` of a later release's journal is an error.
+/// Returns `None` for a line that is damaged. Fails on an `end` in a later release's format.
 fn decode(line: &[u8]) -> Result<Option<Line>> {
-    let Some((expected, [b' ', json @ ..])) = line.split_at_checked(CHECKSUM_DIGITS) else {
+    let Some(json) = checked_json(line) else {
         return Ok(None);
     };
-    if expected != checksum(json).as_bytes() {
+    let Ok(line) = serde_json::from_slice(json) else {
         return Ok(None);
-    }
-    let line = serde_json::from_slice(json).ok();
-    if let Some(Line::End(end)) = &line {
+    };
+    if let Line::End(end) = &line {
         format::JOURNAL.check_header(&end.format)?;
     }
-    Ok(line)
+    Ok(Some(line))
+}
+
+/// The JSON of a line, if it matches the line's checksum.
+fn checked_json(line: &[u8]) -> Option<&[u8]> {
+    let (expected, rest) = line.split_at_checked(CHECKSUM_DIGITS)?;
+    let json = rest.strip_prefix(b" ")?;
+    if expected != checksum(json).as_bytes() {
+        return None;
+    }
+    Some(json)
 }
 
 fn checksum(json: &[u8]) -> String {

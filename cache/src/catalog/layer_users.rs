@@ -1,4 +1,7 @@
 //! Finds the records that have a layer in one of their stacks.
+//!
+//! In SQLite, `CROSS JOIN` fixes the order of a join. It makes these queries start from the index of
+//! layers, and not from a scan of another table.
 
 use rusqlite::params;
 
@@ -7,61 +10,75 @@ use crate::Result;
 use crate::model::id::{LayerId, RecordId};
 
 impl Catalog {
-    /// Whether any record has the layer in its stack.
+    /// Whether any record has the layer.
     pub fn is_referenced(&self, layer: LayerId) -> Result<bool> {
-        Ok(self
-            .db()?
-            .prepare_cached("SELECT 1 FROM stacks WHERE layer = ?")?
-            .exists([layer])?)
+        self.exists("SELECT 1 FROM stacks WHERE layer = ?", [layer])
     }
 
     /// The snapshots that have the layer.
     pub fn snapshots_with(&self, layer: LayerId) -> Result<Vec<RecordId>> {
-        let query = "SELECT record FROM stacks CROSS JOIN records ON id = record WHERE layer = ? AND kind = 'snapshot'";
-        self.rows(query, [layer], |row| row.get(0))
+        let query = "
+            SELECT record FROM stacks CROSS JOIN records ON id = record
+            WHERE layer = ? AND kind = 'snapshot'";
+        self.values(query, [layer])
     }
 
-    /// The layers that only this record has in its stack.
+    /// The layers that this record has, and no other.
     pub fn exclusive_layers(&self, id: RecordId) -> Result<Vec<LayerId>> {
-        let query = "SELECT layer FROM stacks WHERE record = ?1 AND NOT EXISTS (
-                         SELECT 1 FROM stacks AS other WHERE other.layer = stacks.layer AND other.record != ?1)";
-        self.rows(query, [id], |row| row.get(0))
+        let query = "
+            SELECT layer FROM stacks
+            WHERE record = ?1 AND NOT EXISTS (
+                SELECT 1 FROM stacks AS other
+                WHERE other.layer = stacks.layer AND other.record != ?1)";
+        self.values(query, [id])
     }
 
-    /// The layers that only the names with this prefix have in their stacks.
+    /// The layers that the names with this prefix have, and no other name.
     pub fn layers_only_under(&self, prefix: &str) -> Result<Vec<LayerId>> {
-        let query = "SELECT layer FROM stacks JOIN names USING (record) WHERE name >= ?1 AND name < ?1 || char(127)
-            EXCEPT SELECT layer FROM stacks JOIN names USING (record) WHERE name < ?1 OR name >= ?1 || char(127)";
-        self.rows(query, [prefix], |row| row.get(0))
+        // Every character of a name sorts before char(127).
+        let query = "
+            SELECT layer FROM stacks JOIN names USING (record)
+            WHERE name >= ?1 AND name < ?1 || char(127)
+            EXCEPT
+            SELECT layer FROM stacks JOIN names USING (record)
+            WHERE name < ?1 OR name >= ?1 || char(127)";
+        self.values(query, [prefix])
     }
 
-    /// This layer and those above it, in each VM's memory that has it.
-    pub fn memory_from(&self, layer: LayerId) -> Result<Vec<LayerId>> {
-        let query = "SELECT DISTINCT above.layer FROM stacks AS own JOIN stacks AS above USING (record, part)
+    /// This layer and those above it, in the memory of each VM that has it.
+    pub(crate) fn memory_layers_from(&self, layer: LayerId) -> Result<Vec<LayerId>> {
+        let query = "
+            SELECT DISTINCT above.layer FROM stacks AS own JOIN stacks AS above USING (record, part)
             WHERE own.layer = ? AND part = 'memory' AND above.position >= own.position";
-        self.rows(query, [layer], |row| row.get(0))
+        self.values(query, [layer])
     }
 
     /// Whether a generation in this store is known to have the layer.
     pub(crate) fn has_generation_with(&self, layer: LayerId, store: &str) -> Result<bool> {
-        let query =
-            "SELECT 1 FROM stacks CROSS JOIN names USING (record) WHERE layer = ? AND store = ?";
-        Ok(self
-            .db()?
-            .prepare_cached(query)?
-            .exists(params![layer, store])?)
+        let query = "
+            SELECT 1 FROM stacks CROSS JOIN names USING (record)
+            WHERE layer = ? AND store = ?";
+        self.exists(query, params![layer, store])
     }
 
-    /// Whether any record that has the layer is more than a copy of a store's: anything but a pushed snapshot
-    /// without a pin, or a clean persistent disk on such a snapshot.
-    pub(crate) fn has_own_record_with(&self, layer: LayerId) -> Result<bool> {
-        let query = "SELECT 1 FROM stacks AS own WHERE own.layer = ?1 AND (
-            EXISTS (SELECT 1 FROM pins WHERE pins.record = own.record)
-            OR NOT EXISTS (SELECT 1 FROM names WHERE names.record = own.record AND generation > 0)
-                AND NOT EXISTS (SELECT 1 FROM persistent
-                    CROSS JOIN names ON names.record = unhex(standing ->> 'snapshot')
-                    CROSS JOIN stacks AS base ON base.record = names.record
-                    WHERE disk = own.record AND standing ->> 'state' = 'clean' AND generation > 0 AND base.layer = ?1))";
-        Ok(self.db()?.prepare_cached(query)?.exists([layer])?)
+    /// Whether any record needs the layer to stay on this host.
+    ///
+    /// A pinned record always does. Any other record does too, unless it is a pushed snapshot, or a
+    /// clean persistent disk whose base is a pushed snapshot with this layer.
+    pub(crate) fn is_required_by_a_record(&self, layer: LayerId) -> Result<bool> {
+        let query = "
+            SELECT 1 FROM stacks AS own
+            WHERE own.layer = ?1 AND (
+                EXISTS (SELECT 1 FROM pins WHERE pins.record = own.record)
+                OR (
+                    NOT EXISTS (
+                        SELECT 1 FROM names WHERE names.record = own.record AND generation > 0)
+                    AND NOT EXISTS (
+                        SELECT 1 FROM persistent
+                        CROSS JOIN names ON names.record = unhex(standing ->> 'snapshot')
+                        CROSS JOIN stacks AS base ON base.record = names.record
+                        WHERE disk = own.record AND standing ->> 'state' = 'clean'
+                            AND generation > 0 AND base.layer = ?1)))";
+        self.exists(query, [layer])
     }
 }

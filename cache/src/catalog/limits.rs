@@ -4,19 +4,19 @@ use rusqlite::params;
 use serde::{Deserialize, Serialize};
 
 use super::connection::Catalog;
-use super::json::{from_json, to_json};
+use super::json::to_json;
 use super::subject::Subject;
 use super::transaction::Edit;
 use crate::Result;
 use crate::model::id::RecordId;
 
-/// Each is `None` where there is no limit.
+/// A disk's limits. Each is `None` if there is no such limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Limits {
-    /// Of every kind.
+    /// Requests of every kind, counted together.
     pub requests_per_second: Option<u64>,
-    /// Read and written together.
+    /// Bytes that are read and written, counted together.
     pub bytes_per_second: Option<u64>,
     /// The space that the overlay's data may take.
     pub max_overlay_bytes: Option<u64>,
@@ -25,12 +25,9 @@ pub struct Limits {
 impl Catalog {
     /// A disk's limits.
     pub fn limits(&self, disk: RecordId) -> Result<Limits> {
-        let rows: Vec<String> =
-            self.rows("SELECT limits FROM limits WHERE disk = ?", [disk], |row| {
-                row.get(0)
-            })?;
-        rows.first()
-            .map_or(Ok(Limits::default()), |text| from_json(text))
+        let query = "SELECT limits FROM limits WHERE disk = ?";
+        let limits = self.json_values(query, [disk])?.pop();
+        Ok(limits.unwrap_or_default())
     }
 }
 

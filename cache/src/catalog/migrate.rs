@@ -1,18 +1,21 @@
 //! Creates the catalog's tables, and brings those of an earlier release up to date.
 //!
-//! A keeper of an earlier release may be using the catalog, and it gives up its last push if `user_version` has
-//! changed. So a migration only adds tables, and the version stays. For the same reason, a catalog that has had
-//! more migrations than this release knows of can still be used.
+//! A keeper of an earlier release may be using the catalog, and it gives up its last push if
+//! `user_version` has changed. So a migration only adds tables, and the version stays the same. For
+//! the same reason, a catalog that has had more migrations than this release knows can still be used.
 
 use rusqlite::{Connection, Transaction, TransactionBehavior};
 
 use crate::Result;
 use crate::model::format;
 
-/// "SBLK", so that `file` and we can tell the database from any other.
-pub const APPLICATION_ID: u32 = 0x5342_4c4b;
+/// "SBLK" in ASCII, which tells a catalog from any other SQLite database.
+pub(super) const APPLICATION_ID: u32 = 0x5342_4c4b;
 
-/// In the order in which they run. Those of a release never change.
+/// The tables of the first release.
+const SCHEMA: &str = include_str!("schema.sql");
+
+/// The migrations, in the order in which they run. One that has been released never changes.
 const MIGRATIONS: &[&str] = &[
     include_str!("migrations/1-journal.sql"),
     include_str!("migrations/2-objects.sql"),
@@ -21,49 +24,58 @@ const MIGRATIONS: &[&str] = &[
 ];
 
 /// Whether the database has a catalog's tables.
-pub fn is_created(db: &Connection) -> Result<bool> {
+pub(super) fn is_created(db: &Connection) -> Result<bool> {
     Ok(version(db)? != 0)
 }
 
 /// Makes the tables of the first release in an empty database.
-pub fn create(db: &Connection) -> Result<()> {
+pub(super) fn create(db: &Connection) -> Result<()> {
+    let version = format::CATALOG.number();
     db.execute_batch(&format!(
-        "PRAGMA journal_mode = WAL; BEGIN IMMEDIATE; {}
-         PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {}; COMMIT",
-        include_str!("schema.sql"),
-        format::CATALOG.number()
+        "PRAGMA journal_mode = WAL;
+         BEGIN IMMEDIATE;
+         {SCHEMA}
+         PRAGMA application_id = {APPLICATION_ID};
+         PRAGMA user_version = {version};
+         COMMIT"
     ))?;
     Ok(())
 }
 
-/// Runs the migrations that the catalog has not had, all or none. Refuses a catalog that needs a later release.
-pub fn migrate(db: &Connection) -> Result<()> {
-    let requires: Vec<String> = db
-        .prepare("SELECT feature FROM requires")?
-        .query_map([], |row| row.get(0))?
-        .collect::<rusqlite::Result<_>>()?;
-    format::CATALOG.check(version(db)?, requires)?;
+/// Runs the migrations that the catalog has not had, either all or none of them. Refuses a catalog
+/// that needs a later release.
+pub(super) fn migrate(db: &Connection) -> Result<()> {
+    let features = required_features(db)?;
+    format::CATALOG.check(version(db)?, features)?;
     if applied(db)? >= MIGRATIONS.len() {
         return Ok(());
     }
+
     let transaction = Transaction::new_unchecked(db, TransactionBehavior::Immediate)?;
     db.execute_batch("CREATE TABLE IF NOT EXISTS migrations (number INTEGER PRIMARY KEY)")?;
+    // They are counted again, since another process may have run them while we waited for the lock.
     for migration in MIGRATIONS.iter().skip(applied(db)?) {
         db.execute_batch(migration)?;
         db.execute_batch("INSERT INTO migrations DEFAULT VALUES")?;
     }
-    Ok(transaction.commit()?)
+    transaction.commit()?;
+    Ok(())
+}
+
+fn required_features(db: &Connection) -> rusqlite::Result<Vec<String>> {
+    let mut statement = db.prepare("SELECT feature FROM requires")?;
+    statement.query_map([], |row| row.get(0))?.collect()
 }
 
 fn version(db: &Connection) -> Result<u32> {
     Ok(db.query_row("PRAGMA user_version", [], |row| row.get(0))?)
 }
 
+/// The number of migrations that the catalog has had.
 fn applied(db: &Connection) -> Result<usize> {
-    if !db
-        .prepare("SELECT 1 FROM sqlite_schema WHERE name = 'migrations'")?
-        .exists([])?
-    {
+    let query = "SELECT 1 FROM sqlite_schema WHERE name = 'migrations'";
+    let has_table = db.prepare(query)?.exists([])?;
+    if !has_table {
         return Ok(0);
     }
     let count: u32 = db.query_row("SELECT count(*) FROM migrations", [], |row| row.get(0))?;

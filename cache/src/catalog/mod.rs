@@ -1,4 +1,12 @@
 //! The catalog: which disks and snapshots this host has, in one SQLite database.
+//!
+//! A [`Record`] is a disk or a snapshot, and an [`Entry`] is a record under one of its names. A
+//! [`Catalog`] answers questions. Changes go through an [`Edit`], which [`Catalog::edit`] hands out
+//! for the length of one transaction. Most files here have the reads and the writes of one subject.
+//!
+//! The *journal* is a second copy of the catalog, from which a lost catalog is rebuilt. It groups
+//! the rows by *subject*: a record, a layer, a hold or a store. All that is known about one subject
+//! is a *fact*.
 
 mod attempts;
 mod changes;

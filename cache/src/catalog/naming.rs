@@ -3,6 +3,7 @@
 use rusqlite::params;
 
 use super::entry::Entry;
+use super::lookup::{Generation, LOCAL_GENERATION};
 use super::record::Record;
 use super::subject::Subject;
 use super::transaction::Edit;
@@ -10,19 +11,21 @@ use crate::model::id::RecordId;
 use crate::model::name::{Name, Reference};
 use crate::{Code, Result};
 
+/// Selects the row of one generation in one store.
+const ONE_GENERATION: &str = "name = ? AND generation = ? AND store = ?";
+
 impl Edit<'_> {
-    /// Adds a new record under a local name that nothing has yet.
+    /// Adds a new record under a local name, which must be free.
     pub fn add(&self, name: &Name, record: &Record) -> Result<Entry> {
         self.catalog.check_free(name)?;
         self.insert(record)?;
-        self.run(
-            "INSERT INTO names VALUES (?, 0, '', ?)",
-            params![name.as_str(), record.id],
-        )?;
+        let add_name = "INSERT INTO names VALUES (?, 0, '', ?)";
+        self.run(add_name, params![name.as_str(), record.id])?;
         Ok(Entry::local(name.clone(), record.clone()))
     }
 
-    /// Notes that a snapshot is a generation of `name` in `store`, and adds the snapshot if it is new here.
+    /// Notes that a snapshot is a generation of `name` in `store`. Adds the snapshot too, if it is
+    /// new to this host.
     pub fn add_generation(
         &self,
         store: &str,
@@ -39,20 +42,19 @@ impl Edit<'_> {
                 return Err(Code::Corrupt.error(message));
             }
         }
-        let key = params![name.as_str(), generation.cast_signed(), store];
-        let replaced = self
-            .catalog
-            .entries("name = ? AND generation = ? AND store = ?", key)?;
+
+        let number = generation.cast_signed();
+        let key = params![name.as_str(), number, store];
+        let replaced = self.catalog.entries(ONE_GENERATION, key)?;
         self.touch(Subject::Record(record.id));
-        self.run(
-            "REPLACE INTO names VALUES (?, ?, ?, ?)",
-            [key[0], key[1], key[2], &record.id],
-        )?;
-        // A store that has lost a generation can give its number to another snapshot. Nobody removed the old one,
-        // and this host may have its last copy.
-        replaced
-            .iter()
-            .try_for_each(|old| self.name_if_nameless(old.record.id))?;
+        let row = params![name.as_str(), number, store, record.id];
+        self.run("REPLACE INTO names VALUES (?, ?, ?, ?)", row)?;
+
+        // A store that has lost a generation can give its number to another snapshot. Nobody
+        // removed the old snapshot, and this host may have its last copy, so it must keep a name.
+        for old in replaced {
+            self.name_if_nameless(old.record.id)?;
+        }
         Ok(Entry {
             name: name.clone(),
             generation: Some(generation),
@@ -60,80 +62,110 @@ impl Edit<'_> {
         })
     }
 
-    /// Removes what a reference names on this host: a local name, one generation, every generation
-    /// of a name that is not local, or every name of an ID. Returns the entries that went.
+    /// Removes the names that a reference means on this host, and returns their entries.
     ///
-    /// If two stores gave a generation's number to different snapshots, only that of `store` goes.
+    /// | reference | what is removed |
+    /// | --- | --- |
+    /// | an ID | every name of that record |
+    /// | `NAME@N` | that generation; if two stores gave `N` to different snapshots, that of `store` |
+    /// | a local name | that name, and its generations that are the same record |
+    /// | any other name | all of its generations |
     pub fn remove(&self, reference: &Reference, store: &str) -> Result<Vec<Entry>> {
-        let first = self.catalog.get(reference, store)?;
-        let (name, id) = (first.name.as_str(), first.record.id);
-        let generation = first.generation.unwrap_or(0).cast_signed();
+        let found = self.catalog.get(reference, store)?;
+        let name = found.name.as_str();
+        let id = found.record.id;
+        let generation = generation_column(&found);
+        let is_local = found.generation.is_none();
         let (condition, values) = match reference {
             Reference::Id(_) => ("record = ?", params![id]),
             Reference::Generation(..) => (
                 "name = ? AND generation = ? AND record = ?",
                 params![name, generation, id],
             ),
-            _ if first.generation.is_none() => ("name = ? AND record = ?", params![name, id]),
+            _ if is_local => ("name = ? AND record = ?", params![name, id]),
             _ => ("name = ?", params![name]),
         };
+
         let mut removed = self.catalog.entries(condition, values)?;
         self.run(&format!("DELETE FROM names WHERE {condition}"), values)?;
+
+        // A snapshot can have one name both locally and in stores. That is reported once.
         removed.dedup_by(|later, earlier| {
             later.name == earlier.name && later.record.id == earlier.record.id
         });
-        removed
-            .iter()
-            .try_for_each(|entry| self.drop_if_nameless(&entry.record))?;
+        for entry in &removed {
+            self.delete_if_nameless(&entry.record)?;
+        }
         Ok(removed)
     }
 
-    /// Notes that a store no longer has a generation. Returns the snapshot that it was, if this host knew of it.
+    /// Notes that a generation has been removed from a store. Returns its snapshot, if this host
+    /// knew of it. The snapshot goes too, unless it has another name.
     pub fn forget_generation(
         &self,
         store: &str,
         name: &Name,
         generation: u64,
     ) -> Result<Option<Record>> {
-        const WHICH: &str = "name = ? AND generation = ? AND store = ?";
         let key = params![name.as_str(), generation.cast_signed(), store];
-        let Some(known) = self.catalog.entries(WHICH, key)?.pop() else {
+        let Some(known) = self.catalog.entries(ONE_GENERATION, key)?.pop() else {
             return Ok(None);
         };
-        self.run(&format!("DELETE FROM names WHERE {WHICH}"), key)?;
-        self.drop_if_nameless(&known.record)
-            .map(|()| Some(known.record))
+        self.run(&format!("DELETE FROM names WHERE {ONE_GENERATION}"), key)?;
+        self.delete_if_nameless(&known.record)?;
+        Ok(Some(known.record))
     }
 
-    /// Notes that a store lacks a generation which nobody has removed. Its snapshot stays, if need be under a new name.
+    /// Notes that a store has lost a generation that nobody removed. The snapshot stays, under a new
+    /// name if it has no other.
     pub fn disown_generation(&self, store: &str, entry: &Entry) -> Result<()> {
-        let key = params![
-            entry.name.as_str(),
-            entry.generation.unwrap_or(0).cast_signed(),
-            store,
-            entry.record.id
-        ];
-        self.run(
-            "DELETE FROM names WHERE name = ? AND generation = ? AND store = ? AND record = ?",
-            key,
-        )?;
-        self.name_if_nameless(entry.record.id)
+        let id = entry.record.id;
+        let key = params![entry.name.as_str(), generation_column(entry), store, id];
+        let delete = format!("DELETE FROM names WHERE {ONE_GENERATION} AND record = ?");
+        self.run(&delete, key)?;
+        self.name_if_nameless(id)
     }
 
-    /// Gives a record that has lost its names, and that nobody has removed, one under `recovered/`.
-    pub(super) fn name_if_nameless(&self, id: RecordId) -> Result<()> {
+    /// Gives a record back those of its names that are still free. If none is, it gets a new one.
+    pub(super) fn restore_names(
+        &self,
+        id: RecordId,
+        local_names: &[Name],
+        generations: &[Generation],
+    ) -> Result<()> {
+        let add_name = "INSERT OR IGNORE INTO names VALUES (?, ?, ?, ?)";
+        for name in local_names {
+            let number = LOCAL_GENERATION.cast_signed();
+            self.run(add_name, params![name.as_str(), number, "", id])?;
+        }
+        for pushed in generations {
+            let number = pushed.generation.cast_signed();
+            self.run(add_name, params![pushed.name, number, pushed.store, id])?;
+        }
+        self.name_if_nameless(id)
+    }
+
+    /// Keeps a record that nobody has removed. If it has no name left, it gets one under
+    /// `recovered/`.
+    fn name_if_nameless(&self, id: RecordId) -> Result<()> {
         self.touch(Subject::Record(id));
-        let add = "INSERT INTO names SELECT ?2, 0, '', id FROM records
+        let add_name = "
+            INSERT INTO names SELECT ?2, 0, '', id FROM records
             WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM names WHERE record = ?1)";
-        self.run(add, params![id, Name::recovered(id).as_str()])
+        self.run(add_name, params![id, Name::recovered(id).as_str()])
     }
 
-    fn drop_if_nameless(&self, record: &Record) -> Result<()> {
+    fn delete_if_nameless(&self, record: &Record) -> Result<()> {
         self.touch(Subject::Record(record.id));
-        self.run(
-            "DELETE FROM records WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM names WHERE record = ?1)",
-            [record.id],
-        )?;
-        self.release_layers(record.all_layers())
+        let delete = "
+            DELETE FROM records
+            WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM names WHERE record = ?1)";
+        self.run(delete, [record.id])?;
+        self.release_layers(&record.all_layers())
     }
+}
+
+/// An entry's generation, as its row has it.
+fn generation_column(entry: &Entry) -> i64 {
+    entry.generation.unwrap_or(LOCAL_GENERATION).cast_signed()
 }

@@ -1,10 +1,13 @@
 //! The objects in stores that hold each layer, as far as this host knows.
+//!
+//! For each layer and store, the table `origins` has the object that was noted last, and
+//! `spare_origins` has any others. `damaged_origins` lists those that could not be read.
 
 use rusqlite::params;
 use serde::{Deserialize, Serialize};
 
 use super::connection::Catalog;
-use super::json::{from_json, to_json};
+use super::json::to_json;
 use super::subject::Subject;
 use super::transaction::Edit;
 use crate::Result;
@@ -15,11 +18,11 @@ use crate::model::id::LayerId;
 pub struct StoreAddress {
     /// `s3://bucket/prefix`, or the absolute path of a directory.
     pub url: String,
-    /// The S3 endpoint, where the environment named one.
+    /// The S3 endpoint, if the environment named one.
     pub endpoint: Option<String>,
-    /// The AWS region, where the environment named one.
+    /// The AWS region, if the environment named one.
     pub region: Option<String>,
-    /// The AWS profile, where the environment named one.
+    /// The AWS profile, if the environment named one.
     pub profile: Option<String>,
     /// The HTTP range cache that layers are read through.
     pub mirror: Option<String>,
@@ -32,9 +35,9 @@ pub struct StoredLayer {
     pub id: LayerId,
     /// The object's key, below the store's prefix.
     pub key: String,
-    /// The length of its data blocks.
+    /// The length of the layer's data blocks, before compression.
     pub data_bytes: u64,
-    /// Where the index starts. It ends where the object does.
+    /// Where the index starts in the object. The index is the last part of the object.
     pub index_offset: u64,
     /// The index's length.
     pub index_bytes: u64,
@@ -59,61 +62,61 @@ pub struct Origin {
 }
 
 impl Origin {
-    /// Whether both are one object, however its store is reached.
+    /// Whether the two name the same object, even if they reach its store in different ways.
     pub fn is_same_object(&self, other: &Self) -> bool {
         self.store.url == other.store.url && self.object.key == other.object.key
     }
 }
 
 impl Catalog {
-    /// The objects that may hold a layer. Those in `store` come first, and in each store the one last noted.
+    /// The objects that may hold a layer. Those in `store` come first. Within each store, the one
+    /// that was noted last comes first.
     pub fn origins(&self, layer: LayerId, store: &str) -> Result<Vec<Origin>> {
-        let query = "SELECT origin FROM (
+        // The empty key sorts a store's row of `origins` before its spares.
+        let query = "
+            SELECT origin FROM (
                 SELECT origin, store, '' AS key FROM origins WHERE layer = ?1
-                UNION ALL SELECT origin, store, key FROM spare_origins WHERE layer = ?1)
+                UNION ALL
+                SELECT origin, store, key FROM spare_origins WHERE layer = ?1)
             ORDER BY store = ?2 DESC, store, key";
-        let texts: Vec<String> = self.rows(query, params![layer, store], |row| row.get(0))?;
-        texts.iter().map(|text| from_json(text)).collect()
+        self.json_values(query, params![layer, store])
     }
 
     /// The objects of a layer that this host has found damaged.
     pub fn damaged_origins(&self, layer: LayerId) -> Result<Vec<Origin>> {
         let query = "SELECT origin FROM damaged_origins WHERE layer = ? ORDER BY store, key";
-        let texts: Vec<String> = self.rows(query, [layer], |row| row.get(0))?;
-        texts.iter().map(|text| from_json(text)).collect()
+        self.json_values(query, [layer])
     }
 
     /// The layers that may have an object in a store.
     pub fn layers_in(&self, store: &str) -> Result<Vec<LayerId>> {
-        self.rows(
-            "SELECT layer FROM origins WHERE store = ?",
-            [store],
-            |row| row.get(0),
-        )
+        self.values("SELECT layer FROM origins WHERE store = ?", [store])
     }
 }
 
 impl Edit<'_> {
-    /// Notes where a layer can be fetched from. Another object that was known in that store stays as a spare.
+    /// Notes where a layer can be fetched from. If another object was known in that store, it stays
+    /// as a spare.
     pub fn add_origin(&self, origin: &Origin) -> Result<()> {
         let StoredLayer { id, key, .. } = &origin.object;
         let url = &origin.store.url;
         self.touch(Subject::Layer(*id));
-        let demote =
-            "REPLACE INTO spare_origins SELECT layer, store, origin ->> '$.object.key', origin
-            FROM origins WHERE layer = ?1 AND store = ?2 AND origin ->> '$.object.key' != ?3";
-        self.run(demote, params![id, url, key])?;
-        self.run(
-            "DELETE FROM spare_origins WHERE layer = ? AND store = ? AND key = ?",
-            params![id, url, key],
-        )?;
-        self.run(
-            "REPLACE INTO origins VALUES (?, ?, ?)",
-            params![id, url, to_json(origin)?],
-        )
+
+        let keep_old_as_spare = "
+            REPLACE INTO spare_origins
+            SELECT layer, store, origin ->> '$.object.key', origin FROM origins
+            WHERE layer = ?1 AND store = ?2 AND origin ->> '$.object.key' != ?3";
+        self.run(keep_old_as_spare, params![id, url, key])?;
+
+        let drop_new_from_spares =
+            "DELETE FROM spare_origins WHERE layer = ? AND store = ? AND key = ?";
+        self.run(drop_new_from_spares, params![id, url, key])?;
+
+        let set_new = "REPLACE INTO origins VALUES (?, ?, ?)";
+        self.run(set_new, params![id, url, to_json(origin)?])
     }
 
-    /// Notes that an object of a layer that some record has cannot be read.
+    /// Notes that an object cannot be read. Does nothing if no record has its layer.
     pub fn note_damaged(&self, origin: &Origin) -> Result<()> {
         let StoredLayer { id, key, .. } = &origin.object;
         if !self.catalog.is_referenced(*id)? {
@@ -132,7 +135,7 @@ impl Edit<'_> {
         self.run(delete, params![id, origin.store.url, key])
     }
 
-    /// Forgets a layer's objects in one store, or in all.
+    /// Forgets a layer's objects in one store. With `None`, forgets those in every store.
     pub fn forget_origins(&self, layer: LayerId, store: Option<&str>) -> Result<()> {
         self.touch(Subject::Layer(layer));
         for table in ["origins", "spare_origins", "damaged_origins"] {

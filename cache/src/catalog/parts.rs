@@ -6,78 +6,89 @@ use crate::model::id::LayerId;
 use crate::model::part::Part;
 
 impl Record {
-    /// One of its parts, if it has that.
+    /// One of its parts. A record without a VM has only a disk.
     pub fn part(&self, part: Part) -> Option<Layered> {
         match part {
             Part::Disk => Some(Layered {
                 size_bytes: self.size_bytes,
                 layers: self.layers.clone(),
             }),
-            Part::Memory => self.vm.as_ref().map(|vm| vm.memory.clone()),
-            Part::VmState => self.vm.as_ref().map(|vm| vm.vm_state.clone()),
+            Part::Memory => Some(self.vm.as_ref()?.memory.clone()),
+            Part::VmState => Some(self.vm.as_ref()?.vm_state.clone()),
         }
     }
 
     /// The parts that it has.
     pub fn parts(&self) -> impl Iterator<Item = (Part, Layered)> {
-        Part::ALL
-            .into_iter()
-            .filter_map(|part| Some((part, self.part(part)?)))
+        Part::ALL.into_iter().filter_map(|part| {
+            let contents = self.part(part)?;
+            Some((part, contents))
+        })
     }
 
     /// The layers of all its parts, in the order of [`Part`].
     pub fn all_layers(&self) -> Vec<LayerId> {
-        self.parts().flat_map(|(_, part)| part.layers).collect()
-    }
-
-    /// The length of the part that has this layer.
-    pub fn size_with(&self, layer: LayerId) -> u64 {
         self.parts()
-            .find(|(_, part)| part.layers.contains(&layer))
-            .map_or(0, |(_, part)| part.size_bytes)
+            .flat_map(|(_, contents)| contents.layers)
+            .collect()
     }
 
-    /// The same for disks and snapshots with the same layers, leaving out a disk's overlay.
+    /// The length of the part that has this layer, or 0 if none has.
+    pub fn size_with(&self, layer: LayerId) -> u64 {
+        for (_, contents) in self.parts() {
+            if contents.layers.contains(&layer) {
+                return contents.size_bytes;
+            }
+        }
+        0
+    }
+
+    /// A hash of the IDs of its disk's layers, without any overlay. A disk has the same one as the
+    /// snapshot that it was made from.
     pub fn disk_fingerprint(&self) -> String {
         fingerprint(0, self.fixed_layers())
     }
 
-    /// The same for records of one size with the same disk layers and the same VM to resume.
+    /// Like [`Self::disk_fingerprint`], but it also covers the size and the current VM.
     pub fn fingerprint(&self) -> String {
-        let of_vm = self
-            .current_vm()
-            .into_iter()
-            .flat_map(|vm| vm.memory.layers.iter().chain(&vm.vm_state.layers));
-        fingerprint(self.size_bytes, self.fixed_layers().iter().chain(of_vm))
+        let mut layers = self.fixed_layers().to_vec();
+        if let Some(vm) = self.current_vm() {
+            layers.extend(&vm.memory.layers);
+            layers.extend(&vm.vm_state.layers);
+        }
+        fingerprint(self.size_bytes, &layers)
     }
 
-    /// Its VM, unless the disk has gained a layer since. Of a disk, the overlay must be empty too.
+    /// Its VM, unless the disk's layers have changed since the suspend. Before resuming the VM of a
+    /// disk, the caller must also check that the overlay is empty.
     pub fn current_vm(&self) -> Option<&Vm> {
-        self.vm
-            .as_ref()
-            .filter(|vm| vm.disk_fingerprint == self.disk_fingerprint())
+        let vm = self.vm.as_ref()?;
+        if vm.disk_fingerprint != self.disk_fingerprint() {
+            return None;
+        }
+        Some(vm)
     }
 
-    /// Lets `merge` change the disk's layers for others with the same contents, so that its VM stays current.
-    pub fn regroup(&mut self, merge: impl FnOnce(&mut Vec<LayerId>)) {
-        let current = self.current_vm().cloned();
-        merge(&mut self.layers);
+    /// Lets `replace` swap the disk's layers for others that read the same. A VM that was current
+    /// stays current.
+    pub fn regroup(&mut self, replace: impl FnOnce(&mut Vec<LayerId>)) {
+        let was_current = self.current_vm().is_some();
+        replace(&mut self.layers);
+
         let disk_fingerprint = self.disk_fingerprint();
-        self.vm = current
-            .map(|vm| Vm {
-                disk_fingerprint,
-                ..vm
-            })
-            .or(self.vm.take());
+        if was_current && let Some(vm) = &mut self.vm {
+            vm.disk_fingerprint = disk_fingerprint;
+        }
     }
 }
 
-fn fingerprint<'a>(size_bytes: u64, layers: impl IntoIterator<Item = &'a LayerId>) -> String {
-    let text = layers
-        .into_iter()
-        .fold(size_bytes.to_string(), |text, layer| {
-            format!("{text} {layer}")
-        });
+/// Fingerprints are stored, so the text that is hashed must never change.
+fn fingerprint(size_bytes: u64, layers: &[LayerId]) -> String {
+    let mut text = size_bytes.to_string();
+    for layer in layers {
+        text.push(' ');
+        text.push_str(&layer.to_string());
+    }
     blake3::hash(text.as_bytes()).to_string()
 }
 
@@ -90,14 +101,13 @@ mod tests {
     fn a_vm_stays_current_through_a_merge_and_no_merge_makes_a_stale_one_so() {
         let [a, b, merged, overlay, later] = [(); 5].map(|()| LayerId::random());
         let mut disk = Record::new(Kind::Disk, 512, None, vec![a, b, overlay]);
-        let (without, part) = (
-            disk.fingerprint(),
-            Layered {
-                size_bytes: 1,
-                layers: vec![LayerId::random()],
-            },
-        );
-        let (platform, disk_fingerprint) = (Platform::default(), disk.disk_fingerprint());
+        let without = disk.fingerprint();
+        let part = Layered {
+            size_bytes: 1,
+            layers: vec![LayerId::random()],
+        };
+        let platform = Platform::default();
+        let disk_fingerprint = disk.disk_fingerprint();
         disk.vm = Some(Vm {
             memory: part.clone(),
             vm_state: part,

@@ -3,7 +3,7 @@
 use rusqlite::params;
 
 use super::connection::Catalog;
-use super::json::{from_json, to_json};
+use super::json::to_json;
 use super::subject::Subject;
 use super::transaction::Edit;
 use crate::Result;
@@ -12,14 +12,10 @@ use crate::model::id::{LayerId, RecordId};
 use crate::model::persistence::{Event, Persistence};
 
 impl Catalog {
-    /// Where a disk stands, if it is persistent.
+    /// The state of a disk, if it is persistent.
     pub fn persistence(&self, disk: RecordId) -> Result<Option<Persistence>> {
-        let rows: Vec<String> = self.rows(
-            "SELECT standing FROM persistent WHERE disk = ?",
-            [disk],
-            |row| row.get(0),
-        )?;
-        rows.first().map(|text| from_json(text)).transpose()
+        let query = "SELECT standing FROM persistent WHERE disk = ?";
+        Ok(self.json_values(query, [disk])?.pop())
     }
 }
 
@@ -33,22 +29,23 @@ impl Edit<'_> {
         )
     }
 
-    /// Notes that a store has lost its copy of a layer, so that the disks which can put that right owe it a push.
+    /// Notes that a store has lost its copy of a layer. If this host has the layer, each persistent
+    /// disk of that store that uses it then owes a push, which uploads it again.
     pub fn note_lost_in(&self, store: &str, id: LayerId) -> Result<()> {
         if layer::state(self.catalog.root(), id) != State::Sealed {
             return Ok(());
         }
-        let query = "SELECT disk FROM stacks CROSS JOIN persistent ON disk = record
+        let query = "
+            SELECT disk FROM stacks CROSS JOIN persistent ON disk = record
             WHERE layer = ? AND standing ->> 'store' = ?";
-        let disks: Vec<RecordId> = self
-            .catalog
-            .rows(query, params![id, store], |row| row.get(0))?;
-        disks
-            .into_iter()
-            .try_for_each(|disk| self.apply(disk, Event::CopyLost))
+        for disk in self.catalog.values(query, params![id, store])? {
+            self.apply(disk, Event::CopyLost)?;
+        }
+        Ok(())
     }
 
-    /// Tells a disk's state machine what has happened, if the disk is persistent. Nothing else changes its state.
+    /// Tells a disk's state machine what has happened, if the disk is persistent. Nothing else
+    /// changes that state.
     pub fn apply(&self, disk: RecordId, event: Event) -> Result<()> {
         let Some(before) = self.catalog.persistence(disk)? else {
             return Ok(());

@@ -9,25 +9,19 @@ use crate::model::id::RecordId;
 impl Catalog {
     /// Whether a snapshot is pinned in the cache.
     pub fn is_pinned(&self, id: RecordId) -> Result<bool> {
-        Ok(self
-            .db()?
-            .prepare_cached("SELECT 1 FROM pins WHERE record = ?")?
-            .exists([id])?)
+        self.exists("SELECT 1 FROM pins WHERE record = ?", [id])
     }
 }
 
 impl Edit<'_> {
-    /// Pins a snapshot in the cache, or unpins it.
+    /// Pins a snapshot in the cache, or unpins it. Fails if the snapshot has been removed.
     pub fn set_pinned(&self, id: RecordId, pinned: bool) -> Result<()> {
         self.catalog.reload(id)?;
         self.touch(Subject::Record(id));
-        self.run(
-            if pinned {
-                "REPLACE INTO pins VALUES (?)"
-            } else {
-                "DELETE FROM pins WHERE record = ?"
-            },
-            [id],
-        )
+        if pinned {
+            self.run("REPLACE INTO pins VALUES (?)", [id])
+        } else {
+            self.run("DELETE FROM pins WHERE record = ?", [id])
+        }
     }
 }

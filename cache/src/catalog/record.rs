@@ -1,4 +1,4 @@
-//! The things that the catalog keeps.
+//! A record: one disk or one snapshot.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::image::Image;
+use super::json::to_json;
 use super::vm::Vm;
 use crate::model::block::Block;
 use crate::model::id::{LayerId, RecordId};
@@ -26,10 +27,9 @@ pub enum Kind {
 
 impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Disk {
-            "disk"
-        } else {
-            "snapshot"
+        f.write_str(match self {
+            Self::Disk => "disk",
+            Self::Snapshot => "snapshot",
         })
     }
 }
@@ -39,24 +39,24 @@ impl fmt::Display for Kind {
 pub struct Record {
     /// Its ID. A snapshot has the same one on every host.
     pub id: RecordId,
-    /// Which of the two it is.
+    /// Whether it is a disk or a snapshot.
     pub kind: Kind,
     /// The size that a guest sees.
     pub size_bytes: u64,
     /// When it was made, in RFC 3339 and UTC.
     pub created: String,
-    /// The snapshot that it continues, which may be gone.
+    /// The snapshot that it descends from, which may have been removed.
     pub parent: Option<RecordId>,
     /// Its layers, bottom first. A disk's last one is its overlay.
     pub layers: Vec<LayerId>,
     /// The VM that was suspended on it.
     pub vm: Option<Vm>,
-    /// What it was told when it was made.
+    /// Its labels, expiry and container image.
     #[serde(flatten)]
     pub details: Details,
 }
 
-/// What a record is told when it is made.
+/// The parts of a record that describe it, and have no effect on its blocks.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Details {
@@ -69,35 +69,34 @@ pub struct Details {
 }
 
 impl Details {
-    /// Fails if a manifest would have no room for them.
+    /// Fails if the details would not fit in a manifest.
     pub fn check(&self) -> Result<()> {
-        match super::json::to_json(self)?.len() {
-            ..=MAX_DETAILS_BYTES => Ok(()),
-            _ => Err(Code::Usage
-                .error("its labels and its image's settings take more than 256 KiB; use fewer")),
+        if to_json(self)?.len() > MAX_DETAILS_BYTES {
+            let message = "its labels and its image's settings take more than 256 KiB; use fewer";
+            return Err(Code::Usage.error(message));
         }
+        Ok(())
     }
 }
 
-/// A time as records hold it.
+/// Formats a time as records hold it.
 pub fn timestamp(time: SystemTime) -> String {
     humantime::format_rfc3339_millis(time).to_string()
 }
 
 impl Record {
-    /// A record that is made now.
+    /// A new record, with a new ID and the current time.
     pub fn new(
         kind: Kind,
         size_bytes: u64,
         parent: Option<RecordId>,
         layers: Vec<LayerId>,
     ) -> Self {
-        let (id, created) = (RecordId::random(), timestamp(SystemTime::now()));
         Self {
-            id,
+            id: RecordId::random(),
             kind,
             size_bytes,
-            created,
+            created: timestamp(SystemTime::now()),
             parent,
             layers,
             vm: None,
@@ -105,39 +104,50 @@ impl Record {
         }
     }
 
-    /// How long it was given to live.
+    /// Its time to live, counted from its creation.
     pub fn ttl(&self) -> Option<Duration> {
-        self.expiry()?
-            .duration_since(humantime::parse_rfc3339(&self.created).ok()?)
-            .ok()
+        let expiry = self.expiry()?;
+        let created = self.creation_time()?;
+        expiry.duration_since(created).ok()
     }
 
-    /// Gives it this long to live, counted from its creation.
+    /// Sets its time to live, counted from its creation. With `None`, it never expires.
     pub fn set_ttl(&mut self, ttl: Option<Duration>) {
-        let created = humantime::parse_rfc3339(&self.created).ok();
-        self.details.expires = created
-            .zip(ttl)
-            .map(|(created, ttl)| timestamp(created + ttl.min(MAX_DURATION)));
+        self.details.expires = None;
+        if let Some(ttl) = ttl
+            && let Some(created) = self.creation_time()
+        {
+            let expiry = created + ttl.min(MAX_DURATION);
+            self.details.expires = Some(timestamp(expiry));
+        }
     }
 
-    /// Whether its time is up.
+    /// Whether its time to live has passed.
     pub fn has_expired(&self) -> bool {
         self.expiry()
             .is_some_and(|expiry| expiry <= SystemTime::now())
     }
 
-    fn expiry(&self) -> Option<SystemTime> {
-        humantime::parse_rfc3339(self.details.expires.as_ref()?).ok()
+    fn creation_time(&self) -> Option<SystemTime> {
+        humantime::parse_rfc3339(&self.created).ok()
     }
 
-    /// The layer that a disk writes.
+    fn expiry(&self) -> Option<SystemTime> {
+        let expires = self.details.expires.as_ref()?;
+        humantime::parse_rfc3339(expires).ok()
+    }
+
+    /// The layer that a disk writes. The record must be a disk.
     pub fn overlay(&self) -> LayerId {
         self.layers[self.layers.len() - 1]
     }
 
-    /// The layers of its disk that never change: all but any overlay.
+    /// The layers of its disk that never change, which are all but the overlay.
     pub fn fixed_layers(&self) -> &[LayerId] {
-        &self.layers[..self.layers.len() - usize::from(self.kind == Kind::Disk)]
+        match self.kind {
+            Kind::Disk => &self.layers[..self.layers.len() - 1],
+            Kind::Snapshot => &self.layers,
+        }
     }
 
     /// The block after its last.

@@ -7,24 +7,21 @@ use crate::Result;
 use crate::model::id::LayerId;
 
 impl Catalog {
-    /// Whether the layer's last record was removed or changed on purpose.
+    /// Whether the layer's last record let go of it on purpose, by a removal or a change.
     pub fn is_removed(&self, layer: LayerId) -> Result<bool> {
-        Ok(self
-            .db()?
-            .prepare_cached("SELECT 1 FROM removed_layers WHERE layer = ?")?
-            .exists([layer])?)
+        self.exists("SELECT 1 FROM removed_layers WHERE layer = ?", [layer])
     }
 
-    /// Every such layer.
-    pub fn removed_layers(&self) -> Result<Vec<LayerId>> {
-        self.rows("SELECT layer FROM removed_layers", [], |row| row.get(0))
+    /// Every layer for which [`Self::is_removed`] is true.
+    pub(crate) fn removed_layers(&self) -> Result<Vec<LayerId>> {
+        self.values("SELECT layer FROM removed_layers", [])
     }
 }
 
 impl Edit<'_> {
-    /// Records the removal of those of the layers that no record has any more.
-    pub(super) fn release_layers(&self, layers: impl IntoIterator<Item = LayerId>) -> Result<()> {
-        for layer in layers {
+    /// Called when a record lets go of layers. Notes the removal of each that no other record has.
+    pub(super) fn release_layers(&self, layers: &[LayerId]) -> Result<()> {
+        for &layer in layers {
             if !self.catalog.is_referenced(layer)? {
                 self.note_removed(layer)?;
                 self.forget_origins(layer, None)?;
@@ -38,8 +35,8 @@ impl Edit<'_> {
         self.run("INSERT OR IGNORE INTO removed_layers VALUES (?)", [layer])
     }
 
-    /// Forgets the removal of a layer that has since been deleted.
-    pub fn forget_removed(&self, layer: LayerId) -> Result<()> {
+    /// Forgets the removal of a layer that has been deleted, or that a record has again.
+    pub(crate) fn forget_removed(&self, layer: LayerId) -> Result<()> {
         self.touch(Subject::Layer(layer));
         self.run("DELETE FROM removed_layers WHERE layer = ?", [layer])
     }

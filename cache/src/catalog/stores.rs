@@ -10,21 +10,17 @@ use crate::Result;
 use crate::model::id::StoreId;
 
 impl Catalog {
-    /// The ID of the store that this host has used at a URL, if that had one.
+    /// The ID of the store that this host has used at a URL, if that store had one.
     pub fn store_id(&self, url: &str) -> Result<Option<StoreId>> {
-        Ok(self
-            .rows("SELECT id FROM stores WHERE url = ?", [url], |row| {
-                row.get(0)
-            })?
-            .pop())
+        let query = "SELECT id FROM stores WHERE url = ?";
+        Ok(self.values(query, [url])?.pop())
     }
 
-    /// The generations that this host has pushed to a store or pulled from it, the highest numbers first.
+    /// The generations that this host has pushed to a store or pulled from it, with the highest
+    /// numbers first.
     pub fn generations_in(&self, url: &str) -> Result<Vec<Entry>> {
-        self.entries(
-            "store = ? AND generation > 0 ORDER BY generation DESC, name",
-            [url],
-        )
+        let condition = "store = ? AND generation > 0 ORDER BY generation DESC, name";
+        self.entries(condition, [url])
     }
 }
 

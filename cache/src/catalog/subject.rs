@@ -11,6 +11,6 @@ pub(super) enum Subject {
     Record(RecordId),
     Layer(LayerId),
     Hold(HoldId),
-    /// By its URL.
+    /// A store, named by its URL.
     Store(String),
 }

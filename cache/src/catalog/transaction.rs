@@ -1,4 +1,4 @@
-//! Transactions.
+//! Runs transactions, and makes them durable.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
@@ -6,22 +6,28 @@ use std::fs::File;
 
 use rusqlite::{Params, Transaction, TransactionBehavior};
 
-use super::connection::{Catalog, inode_of};
-use super::error::lost;
-use super::migrate;
-use super::reserve::{restock, with_reserve};
+use super::connection::Catalog;
+use super::error::needs_recovery;
 use super::subject::Subject;
+use super::{migrate, reserve};
 use crate::host::medium;
 use crate::model::error::if_present;
 use crate::{Code, Context, Error, Result};
 
-/// An open transaction.
+/// Whether lines that are appended to the journal are synced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Durability {
+    Synced,
+    Unsynced,
+}
+
+/// An open transaction, through which the catalog is changed.
 #[derive(Debug)]
 pub struct Edit<'a> {
     pub(super) catalog: &'a Catalog,
-    /// What the journal must be told of.
-    pub(super) changed: RefCell<BTreeSet<Subject>>,
-    pub(super) syncs_journal: Cell<bool>,
+    /// The subjects whose facts must be written to the journal after the commit.
+    changed: RefCell<BTreeSet<Subject>>,
+    journal_durability: Cell<Durability>,
 }
 
 impl<'a> Edit<'a> {
@@ -29,25 +35,27 @@ impl<'a> Edit<'a> {
         Self {
             catalog,
             changed: RefCell::default(),
-            syncs_journal: Cell::new(true),
+            journal_durability: Cell::new(Durability::Synced),
         }
     }
 
-    /// Spares a sync, in a transaction that lets go of no layer and that another follows before the command answers.
+    /// Saves the journal's sync after this transaction.
+    ///
+    /// That is safe only if the transaction lets go of no layer, and another transaction follows
+    /// before the command answers.
     pub fn leave_journal_unsynced(&self) {
-        self.syncs_journal.set(false);
+        self.journal_durability.set(Durability::Unsynced);
     }
 
-    /// Every change to a subject's rows calls this.
+    /// Notes that a subject's rows change. Every write must call this, or the journal will miss it.
     pub(super) fn touch(&self, subject: Subject) {
         self.changed.borrow_mut().insert(subject);
     }
 
+    /// Runs one statement that returns no rows.
     pub(super) fn run(&self, statement: &str, parameters: impl Params) -> Result<()> {
-        self.catalog
-            .db()?
-            .prepare_cached(statement)?
-            .execute(parameters)?;
+        let db = self.catalog.db()?;
+        db.prepare_cached(statement)?.execute(parameters)?;
         Ok(())
     }
 }
@@ -58,78 +66,97 @@ impl Catalog {
         let db = self.db()?;
         let transaction = Transaction::new_unchecked(&db, TransactionBehavior::Immediate)?;
         let journaled = self.check_current()?;
+
         let edit = Edit::new(self);
         let value = change(&edit)?;
-        let has_changed = edit.note_changes(journaled)?;
-        transaction.commit()?;
-        if has_changed {
-            self.try_to_update_journal(edit.syncs_journal.get());
+        let changed = edit.changed.take();
+        if changed.is_empty() {
+            transaction.commit()?;
+            return Ok(value);
         }
+
+        edit.note_changes(&changed, journaled)?;
+        transaction.commit()?;
+        self.try_to_update_journal(edit.journal_durability.get());
         Ok(value)
     }
 
-    /// Makes changes, and takes them back.
+    /// Makes changes in a transaction that is then rolled back.
     pub fn rehearse<T>(&self, change: impl FnOnce(&Edit<'_>) -> Result<T>) -> Result<T> {
         let db = self.db()?;
         let _transaction = Transaction::new_unchecked(&db, TransactionBehavior::Immediate)?;
         change(&Edit::new(self))
     }
 
-    /// Like [`Self::edit`], for a change that frees space, and so must work on a full disk.
+    /// Like [`Self::edit`], for a change that frees space, and so must work on a full disk. It may
+    /// spend the reserve, and then runs `change` a second time.
     pub fn edit_to_free<T>(&self, change: impl Fn(&Edit<'_>) -> Result<T>) -> Result<T> {
-        with_reserve(&self.root, || self.edit(&change))
+        reserve::spend_if_needed(&self.root, || self.edit(&change))
     }
 
-    /// Like [`Self::edit`], for a change that can wait while the disk is full.
+    /// Like [`Self::edit`], for a change that can be left out while the disk is full.
     pub fn edit_if_room(&self, change: impl FnOnce(&Edit<'_>) -> Result<()>) -> Result<()> {
         match self.edit(change) {
             Err(error) if error.code == Code::NoSpace => Ok(()),
-            other => other,
+            result => result,
         }
     }
 
-    /// Sets the reserve aside again, as far as it was spent and there is room.
+    /// Sets the reserve aside again, if it was spent and there is room.
     pub fn restock(&self) {
-        restock(&self.root);
+        reserve::refill(&self.root);
     }
 
-    /// Makes what can be read now the state that any crash comes back to.
+    /// Makes sure that any crash comes back to the state that can be read now.
     ///
-    /// A commit that was killed, or whose sync failed, leaves its transaction in the log. If the next
-    /// process is the only one, it reads that, though a power cut would still take it back. If not, nobody
-    /// sees it until all have exited, and then it takes effect. A commit of ours syncs the one and
-    /// overwrites the other.
+    /// A commit that was killed, or whose sync failed, leaves its transaction in SQLite's log. Then
+    /// one of two things happens:
+    ///
+    /// - If the next process is the only one, it sees the transaction, although a power cut would
+    ///   still undo it.
+    /// - Otherwise nobody sees the transaction until every process has exited, and then it takes
+    ///   effect.
+    ///
+    /// So this commits a write that changes nothing. That syncs the transaction in the first case,
+    /// and overwrites it in the second.
     pub fn sync(&self) -> Result<()> {
         let db = self.db()?;
         self.check_current()?;
-        let commit = format!("PRAGMA application_id = {}", migrate::APPLICATION_ID);
-        match db.execute_batch(&commit).map_err(Error::from) {
-            // Unless the filesystem copies on write, overwriting takes no room: there was nothing to overwrite.
+
+        let empty_write = format!("PRAGMA application_id = {}", migrate::APPLICATION_ID);
+        match db.execute_batch(&empty_write).map_err(Error::from) {
+            Ok(()) => {}
+            // Overwriting takes no space, unless the filesystem copies on write. So there was
+            // nothing to overwrite, and a sync is enough.
             Err(error) if error.code == Code::NoSpace => self.sync_log()?,
-            committed => committed?,
+            Err(error) => return Err(error),
         }
-        self.try_to_update_journal(true);
+        self.try_to_update_journal(Durability::Synced);
         Ok(())
     }
 
-    /// Only the log can hold unsynced transactions. Closing a descriptor of the database itself
-    /// would drop SQLite's locks on it.
+    /// Only the log can hold unsynced transactions. The database itself is not opened, since closing
+    /// any descriptor of it would drop SQLite's locks.
     fn sync_log(&self) -> Result<()> {
         let path = self.root.catalog().with_extension("db-wal");
-        let sync = || if_present(File::open(&path))?.map_or(Ok(()), |log| medium::sync(&log));
-        sync().context(|| format!("cannot sync {}", path.display()))
+        let failed = || format!("cannot sync {}", path.display());
+        if let Some(log) = if_present(File::open(&path)).context(failed)? {
+            medium::sync(&log).context(failed)?;
+        }
+        Ok(())
     }
 
-    /// The transaction has taken effect whatever comes of this. The next one makes up for a failure, and
-    /// `doctor` reports one that lasts.
-    fn try_to_update_journal(&self, sync: bool) {
-        let _ = self.update_journal(sync);
+    fn try_to_update_journal(&self, durability: Durability) {
+        // The transaction has taken effect whatever happens here. The next one makes up for a
+        // failure, and `doctor` reports a failure that lasts.
+        let _ = self.update_journal(durability);
     }
 
-    /// Fails unless this is still the root's catalog, with all of its transactions. Returns the journal's last.
+    /// Fails unless this is still the root's catalog, with all of its transactions. Returns the last
+    /// transaction that the journal has.
     fn check_current(&self) -> Result<Option<i64>> {
-        if inode_of(&self.root) != self.inode.get() {
-            return Err(lost("its file has been deleted or replaced"));
+        if !self.is_still_in_place() {
+            return Err(needs_recovery("its file has been deleted or replaced"));
         }
         self.check_not_behind()
     }

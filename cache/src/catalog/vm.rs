@@ -4,36 +4,36 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::id::LayerId;
 
-/// The contents of a part.
+/// The contents of one part of a record: a stack of layers, and a length.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layered<L = LayerId> {
     /// Its length as a file.
     pub size_bytes: u64,
-    /// Bottom first.
+    /// Its layers, bottom first.
     pub layers: Vec<L>,
 }
 
 /// A VM as it was when it was paused.
 ///
-/// A disk has one too, from when it was made of such a snapshot or was suspended itself. Its memory caches the
-/// disk, so it must never be resumed on blocks that have changed since.
+/// A disk has one too, if it was made from a snapshot with a VM, or was suspended itself. The VM's
+/// memory caches the disk, so it must never be resumed on blocks that have changed since.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Vm {
     /// Its memory.
     pub memory: Layered,
-    /// Its state, in one layer.
+    /// The state of its CPUs and devices, in one layer.
     pub vm_state: Layered,
     /// What it ran on.
     #[serde(flatten)]
     pub platform: Platform,
-    /// The [`Record::disk_fingerprint`] of the disk at that instant.
+    /// The [`super::Record::disk_fingerprint`] of the disk when the VM was paused.
     pub disk_fingerprint: String,
 }
 
 /// What a VM ran on, and so expects to find again.
 #[derive(Clone, Debug, Default, Eq, Serialize, Deserialize)]
 pub struct Platform {
-    /// The VMM and its version, where we have run it.
+    /// The VMM and its version, if snapblk ran the VM.
     pub vmm: Option<String>,
     /// The host's kind of CPU.
     pub cpu: String,
@@ -43,14 +43,14 @@ pub struct Platform {
     pub cpu_features: Option<String>,
     /// The release of the host's kernel at the suspend.
     pub host_kernel: Option<String>,
-    /// The version of the protocol that the guest's init speaks, where that is ours.
+    /// The version of the protocol that the guest's init speaks, if that init is ours.
     pub guest_protocol: Option<u32>,
-    /// The size that the guest takes its disk to have.
+    /// The size that the guest believes its disk has.
     pub disk_size_bytes: u64,
 }
 
-/// The first release drops the fields that it does not know whenever it pushes or pulls a VM. A record without
-/// them is still the same record, so they are not compared.
+/// The first release drops the fields that it does not know whenever it pushes or pulls a VM. A
+/// record without them is still the same record, so they are not compared.
 impl PartialEq for Platform {
     fn eq(&self, other: &Self) -> bool {
         let Self {

@@ -1,7 +1,8 @@
-//! A VM's memory as one plain file, which a VMM maps with no process of ours behind it.
+//! A VM's memory as one plain file, which a VMM can map with no process of ours behind it.
 //!
-//! Memory in several layers gets a copy for that: one more layer, whose ID follows from the top one's. No record names
-//! it, so `gc` and eviction take it whenever no VM runs on it.
+//! Memory in one layer already is such a file. Memory in several layers is copied into one more
+//! layer, whose ID follows from the top layer's. No record has that copy, so `gc` and eviction may
+//! delete it whenever no VM runs on it.
 
 use std::fs::File;
 use std::path::PathBuf;
@@ -17,87 +18,134 @@ use crate::space::evict::{self, Evidence};
 use crate::space::sweep;
 use crate::{Code, Result};
 
-/// The file, if this host has it, and the lock that keeps it.
+/// Opens the file, if this host has it. The layer that is returned with it keeps it from being
+/// deleted.
 pub fn open(catalog: &Catalog, memory: &Layered) -> Result<Option<(File, Layer)>> {
-    let root = catalog.root();
-    let id = match memory.layers[..] {
-        // It has a hole for each page of zeroes, so it is the very file.
-        [only] => only,
-        // A layer of memory only ever lies on the same contents, so the top one names them all. The next suspend
-        // builds on them and not on the copy, so where any was evicted, a mount must fetch it.
-        [.., top] if can_copy(root, memory) && !is_taken(catalog, top)? => top.memory_image_id(),
-        _ => return Ok(None),
+    let Some(id) = image_layer(catalog, memory)? else {
+        return Ok(None);
     };
-    let Some(layer) = Layer::open_sealed(root, id)? else {
+    let Some(layer) = Layer::open_sealed(catalog.root(), id)? else {
         return Ok(None);
     };
     layer.touch();
+
+    let is_copy = memory.layers.len() > 1;
     match layer.as_image(memory.size_bytes) {
-        Err(error) if error.code == Code::Corrupt && memory.layers.len() > 1 => {
-            layer.discard().map(|()| None)
+        Ok(file) => Ok(Some((file, layer))),
+        // A damaged copy can be made again.
+        Err(error) if error.code == Code::Corrupt && is_copy => {
+            layer.discard()?;
+            Ok(None)
         }
-        image => Ok(Some((image?, layer))),
+        Err(error) => Err(error),
     }
 }
 
-/// Drops each copy that a layer may have gone into. The VMs that run on one keep it.
+/// The layer whose data file may serve as the image, if it exists.
+fn image_layer(catalog: &Catalog, memory: &Layered) -> Result<Option<LayerId>> {
+    let Some(&top) = memory.layers.last() else {
+        return Ok(None);
+    };
+    if memory.layers.len() == 1 {
+        // Its data file has a hole for each page of zeroes, and so reads exactly as the memory does.
+        return Ok(Some(top));
+    }
+
+    // The next suspend builds on the layers, not on the copy. So if any of them has been evicted,
+    // the copy is not used, and a mount fetches that layer.
+    if !can_copy(catalog.root(), memory) || is_id_taken(catalog, top)? {
+        return Ok(None);
+    }
+    // A layer of memory always lies on the same contents, so the top layer identifies all of them.
+    Ok(Some(top.memory_image_id()))
+}
+
+/// Discards each copy that `layer` may have gone into. A VM that runs on one keeps its open file.
 pub fn forget(catalog: &Catalog, layer: LayerId) -> Result<()> {
-    for top in catalog.memory_from(layer)? {
-        let _not_copying = Lock::wait(&lock_path(catalog.root(), top))?;
-        if !is_taken(catalog, top)? {
-            Layer::open_sealed(catalog.root(), top.memory_image_id())?
-                .iter()
-                .try_for_each(Layer::discard)?;
+    let root = catalog.root();
+    for top in catalog.memory_layers_from(layer)? {
+        // This waits for a copy that is being made.
+        let _lock = Lock::wait(&lock_path(root, top))?;
+        if is_id_taken(catalog, top)? {
+            continue;
+        }
+        if let Some(copy) = Layer::open_sealed(root, top.memory_image_id())? {
+            copy.discard()?;
         }
     }
     Ok(())
 }
 
-/// Whether a copy is needed, and this host has all that goes into it.
+/// Whether the memory needs a copy, and this host has all the layers that go into it.
 pub fn can_copy(root: &Root, memory: &Layered) -> bool {
     memory.layers.len() > 1 && memory.layers.iter().all(|&id| is_sealed(root, id))
 }
 
-/// Makes the copy, unless it exists, someone else is making it, or the cache has no room for it.
+/// Makes the copy, unless it exists, another process is making it, or the cache has no room for it.
 pub fn copy(catalog: &Catalog, memory: &Layered, evidence: Evidence<'_>) -> Result<()> {
-    let (root, [_, .., top]) = (catalog.root(), &memory.layers[..]) else {
+    let root = catalog.root();
+    let [_, .., top] = memory.layers[..] else {
+        // Memory in one layer needs no copy.
         return Ok(());
     };
-    let Some(_copying) = Lock::try_take(&lock_path(root, *top))? else {
+    let Some(_lock) = Lock::try_take(&lock_path(root, top))? else {
         return Ok(());
     };
-    let copy = || {
-        let (layers, target) = (
-            Stack::open(root, &memory.layers)?,
-            Layer::open(root, top.memory_image_id())?,
-        );
-        // This runs at idle priority, and must not keep `rm` from freeing them.
-        layers.unlock()?;
-        let (budget, bytes) = (Config::load(root)?.cache.max_bytes, layers.data_bytes());
-        if target.state() != State::Sealed
-            && !is_taken(catalog, *top)?
-            && evict::make_room(catalog, budget, bytes, Evidence::DryRun)?
-            && evict::make_room(catalog, budget, bytes, evidence)?
-        {
-            // VMs may have mapped the file that an earlier copy has left.
-            target.mark_unrecorded()?;
-            target.discard()?;
-            merge::merge(&layers, &target, true, |_| Ok(()))?;
-        }
-        Ok(())
-    };
-    let copied = copy();
-    if !is_sealed(root, top.memory_image_id()) || !catalog.is_referenced(*top)? {
-        sweep::sweep(root, catalog, &[top.memory_image_id()])?;
+
+    let copied = write_copy(catalog, memory, top, evidence);
+
+    // A copy is garbage if it is unfinished, or if the memory's record was removed meanwhile.
+    let id = top.memory_image_id();
+    if !is_sealed(root, id) || !catalog.is_referenced(top)? {
+        sweep::sweep(root, catalog, &[id])?;
     }
     copied
 }
 
-/// Whether a record's layer has the ID of the copy. A manifest can give its layers any IDs.
-fn is_taken(catalog: &Catalog, top: LayerId) -> Result<bool> {
+/// The caller holds the lock at [`lock_path`].
+fn write_copy(
+    catalog: &Catalog,
+    memory: &Layered,
+    top: LayerId,
+    evidence: Evidence<'_>,
+) -> Result<()> {
+    let root = catalog.root();
+    let layers = Stack::open(root, &memory.layers)?;
+    let target = Layer::open(root, top.memory_image_id())?;
+    // The copy runs at idle priority, and must not keep `rm` from freeing the layers.
+    layers.unlock()?;
+
+    let budget = Config::load(root)?.cache.max_bytes;
+    let bytes = layers.data_bytes();
+    if target.state() == State::Sealed || is_id_taken(catalog, top)? {
+        return Ok(());
+    }
+
+    // The dry run comes first, so that nothing is evicted for a copy that cannot fit.
+    let could_fit = evict::make_room(catalog, budget, bytes, Evidence::DryRun)?;
+    if !could_fit {
+        return Ok(());
+    }
+    let fits = evict::make_room(catalog, budget, bytes, evidence)?;
+    if !fits {
+        return Ok(());
+    }
+
+    target.mark_unrecorded()?;
+    // VMs may have mapped the file that an earlier copy left, so that file must not be overwritten.
+    target.discard()?;
+    let is_whole_stack = true;
+    merge::merge(&layers, &target, is_whole_stack, |_| Ok(()))?;
+    Ok(())
+}
+
+/// Whether a record has a layer with the ID that the copy would get. A manifest can give its layers
+/// any IDs.
+fn is_id_taken(catalog: &Catalog, top: LayerId) -> Result<bool> {
     catalog.is_referenced(top.memory_image_id())
 }
 
+/// The lock that is held while a copy is made or discarded.
 fn lock_path(root: &Root, top: LayerId) -> PathBuf {
     root.run().join(format!("memory-copy-{top}"))
 }

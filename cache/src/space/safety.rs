@@ -1,6 +1,7 @@
-//! The one answer to "where is this layer safe?". Every report, every repair and every deletion starts from it.
+//! Says where a layer is safe. Every report, every repair and every deletion starts from this answer.
 //!
-//! It is what this host knows. A store may have lost an object since, so eviction also asks the store itself.
+//! The answer is what this host knows. A store may have lost an object since, so eviction also asks
+//! the store itself.
 
 use serde::Serialize;
 
@@ -32,7 +33,7 @@ pub enum Need {
     Unknown,
 }
 
-/// Where a copy is kept by a generation or a hold. The later, the safer.
+/// Where a generation or a hold keeps a copy of a layer. Each variant is safer than those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stored {
@@ -45,7 +46,7 @@ pub enum Stored {
 }
 
 impl Stored {
-    /// What it is worth to be in the store at this URL.
+    /// How safe a copy is in the store at this URL.
     pub fn at(catalog: &Catalog, url: &str) -> Self {
         if catalog.root().contains(url.as_ref()) {
             Self::InRoot
@@ -56,27 +57,31 @@ impl Stored {
 }
 
 impl Safety {
-    /// That of one layer.
+    /// The safety of one layer.
     pub fn of(catalog: &Catalog, id: LayerId) -> Result<Self> {
         Self::preferring(catalog, id, "")
     }
 
-    /// Likewise, with its objects in `store` first.
+    /// Like [`Self::of`], but the layer's objects in `store` are listed first.
     pub fn preferring(catalog: &Catalog, id: LayerId, store: &str) -> Result<Self> {
         catalog.consistently(|| {
             let damaged = catalog.damaged_origins(id)?;
             let is_damaged = |origin: &Origin| damaged.iter().any(|bad| bad.is_same_object(origin));
             let mut origins = catalog.origins(id, store)?;
+            // The sort is stable, so it only moves the damaged objects to the end.
             origins.sort_by_key(is_damaged);
 
             let mut stored = Stored::Nowhere;
-            for origin in origins.iter().filter(|origin| !is_damaged(origin)) {
-                if is_kept_in(catalog, id, &origin.store.url)? {
-                    stored = stored.max(Stored::at(catalog, &origin.store.url));
+            for origin in &origins {
+                let url = &origin.store.url;
+                if !is_damaged(origin) && is_kept_in(catalog, id, url)? {
+                    stored = stored.max(Stored::at(catalog, url));
                 }
             }
+
+            let need = need(catalog, id, stored)?;
             Ok(Self {
-                need: need(catalog, id, stored)?,
+                need,
                 stored,
                 origins,
             })
@@ -84,28 +89,37 @@ impl Safety {
     }
 }
 
-/// Whether anything that this host knows of keeps the store's `gc` from the layer.
+/// Whether this host knows of a generation or a hold that keeps the store's `gc` from the layer.
 fn is_kept_in(catalog: &Catalog, id: LayerId, url: &str) -> Result<bool> {
-    Ok(catalog.has_generation_with(id, url)?
-        || catalog
-            .holds()?
-            .iter()
-            .any(|hold| hold.store.url == url && hold.protects(id)))
+    if catalog.has_generation_with(id, url)? {
+        return Ok(true);
+    }
+    let holds = catalog.holds()?;
+    Ok(holds
+        .iter()
+        .any(|hold| hold.store.url == url && hold.protects(id)))
 }
 
 fn need(catalog: &Catalog, id: LayerId, stored: Stored) -> Result<Need> {
     if catalog.is_referenced(id)? {
-        let is_copy = stored != Stored::Nowhere && !catalog.has_own_record_with(id)?;
-        return Ok(if is_copy { Need::Copy } else { Need::Required });
+        if stored == Stored::Nowhere || catalog.is_required_by_a_record(id)? {
+            return Ok(Need::Required);
+        }
+        return Ok(Need::Copy);
     }
-    // A plain copy of a VM's memory is never in a record, and can be made again.
-    let is_memory_copy =
-        catalog.is_referenced(id.memory_image_id())? || catalog.is_removed(id.memory_image_id())?;
-    let is_garbage =
-        is_memory_copy || catalog.is_removed(id)? || layer::is_unfinished(catalog.root(), id);
-    Ok(if is_garbage {
-        Need::Garbage
-    } else {
-        Need::Unknown
-    })
+
+    if is_memory_image(catalog, id)?
+        || catalog.is_removed(id)?
+        || layer::is_unfinished(catalog.root(), id)
+    {
+        return Ok(Need::Garbage);
+    }
+    Ok(Need::Unknown)
+}
+
+/// Whether the layer is the copy of a VM's memory. No record ever has one, and it can be made again.
+fn is_memory_image(catalog: &Catalog, id: LayerId) -> Result<bool> {
+    // The mapping is its own inverse, so it also leads from an image to the memory's top layer.
+    let top = id.memory_image_id();
+    Ok(catalog.is_referenced(top)? || catalog.is_removed(top)?)
 }
