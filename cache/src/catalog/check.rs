@@ -1,4 +1,4 @@
-//! Checks that the catalog can be trusted: that it is whole, up to date, and agrees with the layers.
+//! Checks that the catalog is whole, up to date, and in agreement with the layers.
 
 use super::connection::Catalog;
 use super::error::{behind_journal, needs_recovery};

@@ -1,7 +1,7 @@
 //! Finds the records that have a layer in one of their stacks.
 //!
-//! In SQLite, `CROSS JOIN` fixes the order of a join. It makes these queries start from the index of
-//! layers, and not from a scan of another table.
+//! In SQLite, `CROSS JOIN` fixes the order of a join. It makes these queries start from the index
+//! of layers, and not from a scan of another table.
 
 use rusqlite::params;
 

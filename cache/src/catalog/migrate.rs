@@ -2,7 +2,8 @@
 //!
 //! A keeper of an earlier release may be using the catalog, and it gives up its last push if
 //! `user_version` has changed. So a migration only adds tables, and the version stays the same. For
-//! the same reason, a catalog that has had more migrations than this release knows can still be used.
+//! the same reason, a catalog that has had more migrations than this release knows can still be
+//! used.
 
 use rusqlite::{Connection, Transaction, TransactionBehavior};
 

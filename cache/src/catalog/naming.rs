@@ -67,7 +67,7 @@ impl Edit<'_> {
     /// | reference | what is removed |
     /// | --- | --- |
     /// | an ID | every name of that record |
-    /// | `NAME@N` | that generation; if two stores gave `N` to different snapshots, that of `store` |
+    /// | `NAME@N` | that generation, from `store` if stores disagree on its snapshot |
     /// | a local name | that name, and its generations that are the same record |
     /// | any other name | all of its generations |
     pub fn remove(&self, reference: &Reference, store: &str) -> Result<Vec<Entry>> {
@@ -116,8 +116,8 @@ impl Edit<'_> {
         Ok(Some(known.record))
     }
 
-    /// Notes that a store has lost a generation that nobody removed. The snapshot stays, under a new
-    /// name if it has no other.
+    /// Notes that a store has lost a generation that nobody removed. The snapshot stays, under a
+    /// new name if it has no other.
     pub fn disown_generation(&self, store: &str, entry: &Entry) -> Result<()> {
         let id = entry.record.id;
         let key = params![entry.name.as_str(), generation_column(entry), store, id];

@@ -132,7 +132,8 @@ impl Edit<'_> {
         let mut position = 0;
         for &layer in layers {
             self.run(set_layer, params![id, part, position, layer])?;
-            // A layer that was removed can come back, as with a pull, and is then no longer garbage.
+            // A layer that was removed can come back, as with a pull, and is then no longer
+            // garbage.
             if self.catalog.is_removed(layer)? {
                 self.forget_removed(layer)?;
             }

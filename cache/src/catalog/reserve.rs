@@ -1,7 +1,7 @@
 //! The reserve: a file that sets space aside, so that removing things works on a full disk.
 //!
-//! A removal must write to the catalog before it can free anything. If the disk is full, the reserve
-//! is deleted to make room for that write, and is made again afterwards.
+//! A removal must write to the catalog before it can free anything. If the disk is full, the
+//! reserve is deleted to make room for that write, and is made again afterwards.
 
 use std::fs::{self, File};
 
@@ -31,7 +31,7 @@ pub(super) fn spend_if_needed<T>(root: &Root, attempt: impl Fn() -> Result<T>) -
     attempt()
 }
 
-/// Makes the reserve as large as there is room for. It never fails, since the disk may well be full.
+/// Makes the reserve as large as there is room for. A full disk is expected, and is no error.
 pub(super) fn refill(root: &Root) {
     let opened = File::options()
         .write(true)
@@ -56,6 +56,7 @@ pub(super) fn refill(root: &Root) {
         }
         bytes /= 2;
     }
-    // The failed calls may have taken the last free blocks. If the file stays, it is a small reserve.
+    // The failed calls may have taken the last free blocks. If the file stays, it is a small
+    // reserve.
     let _ = fs::remove_file(root.reserve());
 }

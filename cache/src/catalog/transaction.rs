@@ -135,8 +135,8 @@ impl Catalog {
         Ok(())
     }
 
-    /// Only the log can hold unsynced transactions. The database itself is not opened, since closing
-    /// any descriptor of it would drop SQLite's locks.
+    /// Only the log can hold unsynced transactions. The database itself is not opened, since
+    /// closing any descriptor of it would drop SQLite's locks.
     fn sync_log(&self) -> Result<()> {
         let path = self.root.catalog().with_extension("db-wal");
         let failed = || format!("cannot sync {}", path.display());
@@ -152,8 +152,8 @@ impl Catalog {
         let _ = self.update_journal(durability);
     }
 
-    /// Fails unless this is still the root's catalog, with all of its transactions. Returns the last
-    /// transaction that the journal has.
+    /// Fails unless this is still the root's catalog, with all of its transactions. Returns the
+    /// last transaction that the journal has.
     fn check_current(&self) -> Result<Option<i64>> {
         if !self.is_still_in_place() {
             return Err(needs_recovery("its file has been deleted or replaced"));

@@ -1,7 +1,7 @@
 //! Totals that every process of a root adds to.
 //!
-//! The file has a little-endian `u64` for each [`Counter`], in order. It is never synced, so a power
-//! cut may set the totals back.
+//! The file has a little-endian `u64` for each [`Counter`], in order. It is never synced, so a
+//! power cut may set the totals back.
 
 use std::fs::File;
 use std::io;

@@ -19,7 +19,8 @@ use crate::model::part::Subject;
 /// The most frames in one [`Want`].
 pub const MAX_WANTED_FRAMES: usize = 64;
 const MAX_DATAGRAM_BYTES: usize = 8192;
-/// The most datagrams that one [`receive`] reads, so that a busy sender cannot keep the reader there.
+/// The most datagrams that one [`receive`] reads, so that a busy sender cannot keep the reader
+/// there.
 const MAX_DATAGRAMS_AT_ONCE: usize = 256;
 
 /// A keeper's request to fill a disk's layers. When the stack changes, the keeper connects again.

@@ -7,8 +7,8 @@
 //! 100  the BLAKE3 of all that comes before
 //! ```
 //!
-//! The file is never synced. If a crash tears it, its checksum fails, and the layer counts as having
-//! no digest.
+//! The file is never synced. If a crash tears it, its checksum fails, and the layer counts as
+//! having no digest.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -22,8 +22,8 @@ use super::folder::Layer;
 use crate::Result;
 use crate::model::format::{self, PREAMBLE_BYTES};
 
-/// The BLAKE3 of the hashes of a layer's frames. A VHS index lists those hashes, so the digest of an
-/// object can be computed without reading its data.
+/// The BLAKE3 of the hashes of a layer's frames. A VHS index lists those hashes, so the digest of
+/// an object can be computed without reading its data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Digest {
     /// The number of data blocks in each frame.

@@ -127,7 +127,8 @@ impl Fill {
         }
 
         if let Err(error) = medium::sync(&self.data) {
-            // The kernel may now drop the pages that it could not write, so no frame can be trusted.
+            // The kernel may now drop the pages that it could not write, so no frame can be
+            // trusted.
             self.arrivals.clear()?;
             return Err(error.into());
         }

@@ -1,8 +1,8 @@
 //! Hints: the blocks that a boot or a resume read, in order, so that the next cold start can fetch
 //! them ahead of the guest.
 //!
-//! Hints name blocks of the disk, not frames, so they still apply after a merge, and mostly apply to
-//! a later snapshot. They only save time, so a file that is missing, torn or wrong does no harm.
+//! Hints name blocks of the disk, not frames, so they still apply after a merge, and mostly apply
+//! to a later snapshot. They only save time, so a file that is missing, torn or wrong does no harm.
 //!
 //! ```text
 //!  0  preamble

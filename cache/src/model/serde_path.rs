@@ -1,4 +1,5 @@
-//! Serializes a path as bytes, since JSON text cannot hold every path. Use it with `#[serde(with)]`.
+//! Serializes a path as bytes, since JSON text cannot hold every path. Use it with
+//! `#[serde(with)]`.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};

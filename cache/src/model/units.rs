@@ -31,8 +31,8 @@ fn bytes_in_unit(unit: &str) -> Option<u64> {
     }
 }
 
-/// Multiplies a decimal such as `1.5` by `factor`, and rounds up. It uses integers, because floating
-/// point would lose the low digits of a large size.
+/// Multiplies a decimal such as `1.5` by `factor`, and rounds up. It uses integers, because
+/// floating point would lose the low digits of a large size.
 fn multiply_decimal(decimal: &str, factor: u64) -> Option<u64> {
     let (whole, fraction) = decimal.split_once('.').unwrap_or((decimal, ""));
     let numerator: u128 = format!("{whole}{fraction}").parse().ok()?;

@@ -207,7 +207,8 @@ fn evict_one(catalog: &Catalog, layer: &Cached, evidence: &mut Evidence<'_>) -> 
     if !matches!(need, Need::Copy | Need::Garbage) {
         return Ok(Outcome::Kept);
     }
-    // The lock is released at once. Asking the store is slow, and a new disk would wait for the lock.
+    // The lock is released at once. Asking the store is slow, and a new disk would wait for the
+    // lock.
     let is_unused = trash::lock_if(catalog, id, need)?.is_some();
     if !is_unused {
         return Ok(Outcome::Kept);

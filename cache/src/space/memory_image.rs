@@ -47,7 +47,8 @@ fn image_layer(catalog: &Catalog, memory: &Layered) -> Result<Option<LayerId>> {
         return Ok(None);
     };
     if memory.layers.len() == 1 {
-        // Its data file has a hole for each page of zeroes, and so reads exactly as the memory does.
+        // Its data file has a hole for each page of zeroes, and so reads exactly as the memory
+        // does.
         return Ok(Some(top));
     }
 

@@ -63,8 +63,8 @@ fn renew_overlays(catalog: &Catalog, disk: RecordId) -> Result<Record> {
     let mut new_layers = Vec::new();
     let renewed = link_and_record(catalog, old.clone(), &mut new_layers);
 
-    // Either the old overlays or the new ones are now garbage. While their links exist, removing the
-    // disk would free no space.
+    // Either the old overlays or the new ones are now garbage. While their links exist, removing
+    // the disk would free no space.
     let mut candidates = old.layers;
     candidates.retain(|&id| is_overlay(root, id));
     candidates.extend(new_layers.iter().map(Layer::id));
@@ -76,8 +76,9 @@ fn renew_overlays(catalog: &Catalog, disk: RecordId) -> Result<Record> {
     renewed
 }
 
-/// Makes a new layer for each overlay, with hard links to its files, and then switches the record to
-/// the new layers in one transaction. Each new layer is added to `new_layers`, even if this fails.
+/// Makes a new layer for each overlay, with hard links to its files, and then switches the record
+/// to the new layers in one transaction. Each new layer is added to `new_layers`, even if this
+/// fails.
 fn link_and_record(
     catalog: &Catalog,
     mut disk: Record,

@@ -1,4 +1,5 @@
-//! Says where a layer is safe. Every report, every repair and every deletion starts from this answer.
+//! Says where a layer is safe. Every report, every repair and every deletion starts from this
+//! answer.
 //!
 //! The answer is what this host knows. A store may have lost an object since, so eviction also asks
 //! the store itself.
@@ -29,11 +30,13 @@ pub enum Need {
     Copy,
     /// Its removal was recorded, or its creation never finished. It may be deleted.
     Garbage,
-    /// No record has it, and nothing says why. It may be all that is left of a lost record, so it stays.
+    /// No record has it, and nothing says why. It may be all that is left of a lost record, so it
+    /// stays.
     Unknown,
 }
 
-/// Where a generation or a hold keeps a copy of a layer. Each variant is safer than those before it.
+/// Where a generation or a hold keeps a copy of a layer. Each variant is safer than those before
+/// it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stored {
@@ -117,7 +120,8 @@ fn need(catalog: &Catalog, id: LayerId, stored: Stored) -> Result<Need> {
     Ok(Need::Unknown)
 }
 
-/// Whether the layer is the copy of a VM's memory. No record ever has one, and it can be made again.
+/// Whether the layer is the copy of a VM's memory. No record ever has one, and it can be made
+/// again.
 fn is_memory_image(catalog: &Catalog, id: LayerId) -> Result<bool> {
     // The mapping is its own inverse, so it also leads from an image to the memory's top layer.
     let top = id.memory_image_id();

@@ -30,7 +30,8 @@ pub fn lock_if(catalog: &Catalog, id: LayerId, need: Need) -> Result<Option<File
     let lock = lock_if_unused(&path).context(|| format!("cannot lock {}", path.display()))?;
 
     // The need may have changed before we had the lock, but it cannot grow now. Whoever makes a
-    // record need a layer either holds the layer's lock until then, or copies a record that needs it.
+    // record need a layer either holds the layer's lock until then, or copies a record that needs
+    // it.
     if Safety::of(catalog, id)?.need != need {
         return Ok(None);
     }
