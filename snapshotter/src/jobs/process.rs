@@ -14,10 +14,11 @@ use snapblk_cache::ipc::channel::Channel;
 
 use super::protocol::{self, BackgroundJob, Event, Job, NameStatus, Order};
 use crate::progress::{Progress, Report};
-use crate::repository::{collect, hold, identity, names, probe, remove};
+use crate::repository::names;
 use crate::store::Stores;
 use crate::transfer::work::Work;
 use crate::transfer::{adopt, eviction, export, hints, import, pull, push, restore, verify};
+use crate::transfer::{collect, hold, identity, probe, remove};
 
 /// How long an interrupted job has to abort its upload and delete what it had made.
 const TIDYING_TIME: Duration = Duration::from_secs(5);

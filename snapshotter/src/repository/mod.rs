@@ -1,11 +1,9 @@
 //! Snapshots in a store: manifests, names, holds and garbage collection.
 
-pub mod collect;
-pub mod hold;
-pub mod identity;
 pub mod manifest;
 pub mod marks;
 pub mod names;
 pub mod objects;
-pub mod probe;
-pub mod remove;
+
+// The fill daemon imports these two by this path.
+pub(crate) use crate::transfer::{hold, identity};

@@ -12,10 +12,11 @@ use crate::jobs::Adopted;
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::repository::manifest::Manifest;
 use crate::repository::names::{self, Slot};
-use crate::repository::{hold, identity, objects};
+use crate::repository::objects;
 use crate::store::Store;
 use crate::transfer::pull;
 use crate::transfer::work::Work;
+use crate::transfer::{hold, identity};
 
 /// What the store has shown of all that this host had counted on.
 #[derive(Default)]

@@ -13,8 +13,9 @@ use snapblk_cache::{Code, Error, Result};
 
 use crate::progress::Progress;
 use crate::repository::names::{self, Slot};
-use crate::repository::{identity, objects};
+use crate::repository::objects;
 use crate::store::{Store, Stores};
+use crate::transfer::identity;
 use crate::transfer::{download, sameness};
 
 /// Evicts until `incoming_bytes` more would fit the cache's budget, and says whether they do.

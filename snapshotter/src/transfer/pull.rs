@@ -11,9 +11,10 @@ use snapblk_cache::{Code, Context, Result};
 use crate::jobs::Pulled;
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::repository::manifest::Manifest;
-use crate::repository::{identity, names};
+use crate::repository::names;
 use crate::store::Store;
 use crate::transfer::download::{self, Download, Object};
+use crate::transfer::identity;
 use crate::transfer::work::Work;
 use crate::transfer::{eviction, origins, replace, sameness};
 

@@ -7,13 +7,14 @@ use snapblk_cache::{Code, Context, Error, Result};
 
 use crate::jobs::{Push, Pushed, Succession};
 use crate::parallel;
-use crate::repository::hold::{self, Held};
 use crate::repository::manifest::Manifest;
 use crate::repository::names::{self, Newest};
-use crate::repository::{identity, objects, remove};
+use crate::repository::objects;
 use crate::store::{Store, keys};
+use crate::transfer::hold::{self, Held};
 use crate::transfer::work::Work;
 use crate::transfer::{hints, pull, sameness, upload};
+use crate::transfer::{identity, remove};
 
 pub fn push(work: &mut Work<'_>, publication: &Push) -> Result<Pushed> {
     let store = &*work.store()?;

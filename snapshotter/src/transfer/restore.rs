@@ -18,10 +18,10 @@ use crate::parallel::{self, REQUEST_THREADS};
 use crate::progress::Progress;
 use crate::repository::manifest::Manifest;
 use crate::repository::names::{self, Slot};
-use crate::repository::{hold, identity};
 use crate::store::Store;
 use crate::transfer::work::Work;
 use crate::transfer::{download, hints, origins, pull, replace, sameness};
+use crate::transfer::{hold, identity};
 
 /// How often a name's newest generation may be removed under us before we give up.
 const TRIES: usize = 5;

@@ -12,8 +12,9 @@ use snapblk_cache::{Code, Context, Error, Result};
 
 use crate::jobs::{Verdict, Verified, VerifiedLayer};
 use crate::progress::Progress;
-use crate::repository::{identity, names, objects};
+use crate::repository::{names, objects};
 use crate::store::Store;
+use crate::transfer::identity;
 use crate::transfer::work::Work;
 use crate::transfer::{download, replace};
 use crate::{parallel, vhs};

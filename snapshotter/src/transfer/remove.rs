@@ -12,9 +12,10 @@ use snapblk_cache::{Code, Result};
 use crate::jobs::Selection;
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::repository::manifest::Manifest;
-use crate::repository::{hold, identity, names};
+use crate::repository::names;
 use crate::store::Store;
 use crate::transfer::work::Work;
+use crate::transfer::{hold, identity};
 
 /// How many keys beyond those to keep are looked at after each push. The ones past them are tombstones by then.
 const OLDER_LOOK: usize = 16;

@@ -16,8 +16,9 @@ use snapblk_cache::{Code, Context, Error, Result};
 
 use crate::jobs::HoldReport;
 use crate::parallel::{self, REQUEST_THREADS};
-use crate::repository::{identity, names};
+use crate::repository::names;
 use crate::store::{Created, Store, Stores, keys};
+use crate::transfer::identity;
 
 const MAX_HOLD_BYTES: u64 = 64 << 10;
 /// So many IDs fit in that, beside the longest path.

@@ -5,9 +5,10 @@ use snapblk_cache::catalog::Catalog;
 use snapblk_cache::host::config::Config;
 
 use crate::jobs::Probed;
-use crate::repository::hold::{self, Held};
-use crate::repository::{identity, names};
+use crate::repository::names;
 use crate::store::{Store, keys};
+use crate::transfer::hold::{self, Held};
+use crate::transfer::identity;
 
 /// So many random keys come out in order by chance once in 720 times.
 const PROBES: usize = 6;

@@ -17,9 +17,10 @@ use snapblk_cache::{Code, Context, Result};
 use crate::jobs::{Collected, HoldReport, TurnedBack};
 use crate::parallel::{self, REQUEST_THREADS};
 use crate::repository::marks::Mark;
-use crate::repository::{hold, identity, names, remove};
+use crate::repository::names;
 use crate::store::{Listed, Store, keys};
 use crate::transfer::work::Work;
+use crate::transfer::{hold, identity, remove};
 
 /// How many manifests are in memory at a time.
 const MANIFEST_BATCH: usize = 1024;
