@@ -1,7 +1,7 @@
 //! The snapshotter's entry point: what a command may ask of it, and the process that does it.
 
 pub(crate) mod process;
-mod protocol;
+mod requests;
 
-pub use self::protocol::*;
+pub use self::requests::*;
 pub use crate::image::Format;

@@ -12,7 +12,7 @@ use snapblk_cache::catalog::Catalog;
 use snapblk_cache::host::root::Root;
 use snapblk_cache::ipc::channel::Channel;
 
-use super::protocol::{self, BackgroundJob, Event, Job, NameStatus, Order};
+use super::requests::{self, BackgroundJob, Event, Job, NameStatus, Order};
 use crate::progress::{Progress, Report};
 use crate::repository::names;
 use crate::store::Stores;
@@ -144,7 +144,7 @@ fn do_chore(root: &Root, stores: &Stores, progress: &Progress, chore: Background
 
 fn dispatch(work: &mut Work<'_>, job: Job, stream: Option<File>) -> Result<serde_json::Value> {
     match job {
-        Job::Import(protocol::Import {
+        Job::Import(requests::Import {
             source,
             name,
             size_bytes,
@@ -159,7 +159,7 @@ fn dispatch(work: &mut Work<'_>, job: Job, stream: Option<File>) -> Result<serde
             format,
             &annotations,
         )?),
-        Job::Export(protocol::Export {
+        Job::Export(requests::Export {
             snapshot,
             part,
             target,
@@ -173,12 +173,12 @@ fn dispatch(work: &mut Work<'_>, job: Job, stream: Option<File>) -> Result<serde
             format,
         )?),
         Job::Push(publication) => to_json(push::push(work, &publication)?),
-        Job::Pull(protocol::Pull { reference }) => to_json(pull::pull(work, &reference)?),
-        Job::Restore(protocol::Restore { reference }) => {
+        Job::Pull(requests::Pull { reference }) => to_json(pull::pull(work, &reference)?),
+        Job::Restore(requests::Restore { reference }) => {
             to_json(restore::restore(work, &reference)?)
         }
-        Job::Resume(protocol::Resume { record }) => to_json(restore::resume(work, &record)?),
-        Job::LookUp(protocol::LookUp { name }) => {
+        Job::Resume(requests::Resume { record }) => to_json(restore::resume(work, &record)?),
+        Job::LookUp(requests::LookUp { name }) => {
             let store = &*work.store()?;
             let names::Newest {
                 manifest,
@@ -189,33 +189,33 @@ fn dispatch(work: &mut Work<'_>, job: Job, stream: Option<File>) -> Result<serde
                 last_generation,
             })
         }
-        Job::FetchMissing(protocol::FetchMissing { layers }) => to_json(pull::mend(work, &layers)?),
-        Job::Verify(protocol::Verify { entry }) => to_json(verify::verify(work, entry)?),
-        Job::VerifyRemote(protocol::VerifyRemote { reference }) => {
+        Job::FetchMissing(requests::FetchMissing { layers }) => to_json(pull::mend(work, &layers)?),
+        Job::Verify(requests::Verify { entry }) => to_json(verify::verify(work, entry)?),
+        Job::VerifyRemote(requests::VerifyRemote { reference }) => {
             to_json(verify::verify_remote(work, &reference)?)
         }
-        Job::List(protocol::List { prefix }) => {
+        Job::List(requests::List { prefix }) => {
             let store = &*work.store()?;
             to_json(identity::confirm_beside(&work.catalog, store, || {
                 names::describe(store, &prefix)
             })?)
         }
-        Job::Remove(protocol::Remove { selection, dry_run }) => {
+        Job::Remove(requests::Remove { selection, dry_run }) => {
             to_json(remove::remove(work, &selection, dry_run)?)
         }
-        Job::Collect(protocol::Collect {
+        Job::Collect(requests::Collect {
             grace,
             drop_holds,
             dry_run,
         }) => to_json(collect::collect(work, grace, &drop_holds, dry_run)?),
-        Job::Prune(protocol::Prune { max_bytes }) => to_json(eviction::prune(
+        Job::Prune(requests::Prune { max_bytes }) => to_json(eviction::prune(
             &work.catalog,
             &work.stores,
             max_bytes,
             work.progress,
         )?),
         Job::MakeRoom => to_json(eviction::make_room(&work.catalog, &work.stores, 0).map(drop)?),
-        Job::Adopt(protocol::Adopt { dry_run }) => to_json(adopt::adopt(work, dry_run)?),
+        Job::Adopt(requests::Adopt { dry_run }) => to_json(adopt::adopt(work, dry_run)?),
         Job::Probe => to_json(probe::probe(&work.catalog, &*work.store()?)?),
         Job::Background(_) => unreachable!("nobody waits for a chore's answer"),
     }

@@ -16,7 +16,7 @@ use crate::repository::names::{self, Slot};
 use crate::repository::objects;
 use crate::store::{Store, Stores};
 use crate::transfer::identity;
-use crate::transfer::{download, sameness};
+use crate::transfer::{collision, download};
 
 /// Evicts until `incoming_bytes` more would fit the cache's budget, and says whether they do.
 pub fn make_room(catalog: &Catalog, stores: &Stores, incoming_bytes: u64) -> Result<bool> {
@@ -199,7 +199,7 @@ impl StoreCheck<'_> {
     fn read_what_is_here(&self, store: &dyn Store, object: &StoredLayer) -> Result<()> {
         let layer = Layer::open(self.catalog.root(), object.id)?;
         let index = download::index_of(store, object, None)?;
-        if !sameness::fits_digest(&layer, &index)? {
+        if !collision::fits_digest(&layer, &index)? {
             return Err(Code::Failed.error("the store has other contents under its ID"));
         }
         let mut frames = Vec::from_iter(0..index.frames.count());

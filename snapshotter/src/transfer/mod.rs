@@ -2,6 +2,7 @@
 
 pub(crate) mod adopt;
 pub(crate) mod collect;
+pub(crate) mod collision;
 pub mod daemon;
 pub(crate) mod download;
 pub(crate) mod eviction;
@@ -17,7 +18,5 @@ pub(crate) mod push;
 pub(crate) mod remove;
 pub(crate) mod replace;
 pub(crate) mod restore;
-pub(crate) mod sameness;
-pub(crate) mod upload;
 pub(crate) mod verify;
 pub(crate) mod work;

@@ -16,13 +16,13 @@ use crate::store::Store;
 use crate::transfer::download::{self, Download, Object};
 use crate::transfer::identity;
 use crate::transfer::work::Work;
-use crate::transfer::{eviction, origins, replace, sameness};
+use crate::transfer::{collision, eviction, origins, replace};
 
 pub fn pull(work: &mut Work<'_>, reference: &Reference) -> Result<Pulled> {
     let store = &*work.store()?;
     let (manifest, _) =
         identity::confirm_beside(&work.catalog, store, || names::find(store, reference))?;
-    sameness::check(work, store, &manifest)?;
+    collision::check(work, store, &manifest)?;
     let mut lacking = Vec::new();
     for object in manifest.layers() {
         let offered = Origin {

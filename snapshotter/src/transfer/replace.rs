@@ -8,8 +8,8 @@ use snapblk_cache::space::memory_image;
 use snapblk_cache::space::safety::Safety;
 use snapblk_cache::{Code, Result};
 
+use crate::transfer::collision;
 use crate::transfer::download::{self, Download, Object};
-use crate::transfer::sameness;
 use crate::transfer::work::Work;
 
 /// What a layer has, complete or not, once any damage that shows without reading it has been repaired.
@@ -60,7 +60,7 @@ pub fn from_any(work: &mut Work<'_>, layer: &Layer, origins: &[Origin]) -> Resul
 fn from(work: &mut Work<'_>, layer: &Layer, origin: &Origin) -> Result<()> {
     let store = &*work.stores.at(&origin.store)?;
     let index = download::index_of(store, &origin.object, None)?;
-    if !sameness::fits_digest(layer, &index)? {
+    if !collision::fits_digest(layer, &index)? {
         return Err(Code::Corrupt.error("the store has other contents under its ID"));
     }
     let beside = Layer::create(work.catalog.root())?;

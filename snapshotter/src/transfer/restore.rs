@@ -20,7 +20,7 @@ use crate::repository::manifest::Manifest;
 use crate::repository::names::{self, Slot};
 use crate::store::Store;
 use crate::transfer::work::Work;
-use crate::transfer::{download, hints, origins, pull, replace, sameness};
+use crate::transfer::{collision, download, hints, origins, pull, replace};
 use crate::transfer::{hold, identity};
 
 /// How often a name's newest generation may be removed under us before we give up.
@@ -32,7 +32,7 @@ pub fn restore(work: &mut Work<'_>, reference: &Reference) -> Result<Restored> {
     for _ in 0..TRIES {
         let (manifest, last_generation) =
             identity::confirm_beside(&work.catalog, store, || names::find(store, reference))?;
-        sameness::check(work, store, &manifest)?;
+        collision::check(work, store, &manifest)?;
         let record = manifest.entry().record;
         let residency = manifest
             .layers()

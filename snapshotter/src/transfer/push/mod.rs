@@ -1,5 +1,7 @@
 //! Push: holds a snapshot's layers, has the store get those that it lacks, and publishes a generation.
 
+mod upload;
+
 use snapblk_cache::catalog::{Attempt, StoredLayer};
 use snapblk_cache::host::config::Config;
 use snapblk_cache::model::limits::MAX_GENERATION;
@@ -13,7 +15,7 @@ use crate::repository::objects;
 use crate::store::{Store, keys};
 use crate::transfer::hold::{self, Held};
 use crate::transfer::work::Work;
-use crate::transfer::{hints, pull, sameness, upload};
+use crate::transfer::{collision, hints, pull};
 use crate::transfer::{identity, remove};
 
 pub fn push(work: &mut Work<'_>, publication: &Push) -> Result<Pushed> {
@@ -259,7 +261,7 @@ fn earlier_generation(
     // A disk's snapshot has a new ID at each push, so its contents decide.
     let has_same_layers =
         writer.is_some() && last.entry().record.fingerprint() == record.fingerprint();
-    if last.id == record.id || has_same_layers && sameness::holds_for_all(work, store, last)? {
+    if last.id == record.id || has_same_layers && collision::holds_for_all(work, store, last)? {
         return Ok(Some(last.clone()));
     }
     if *succession != Succession::First {
