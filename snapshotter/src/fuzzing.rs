@@ -1,63 +1,68 @@
 //! Drives the code that reads a store's objects and imports tars, for the fuzz targets in `tests/fuzz`.
 //!
-//! Bad input may earn any error. A panic is a bug, and so is accepting what breaks a limit.
+//! Bad input may cause any error. A panic is a bug, and so is accepting input that breaks a limit.
 
-use snapblk_cache::model::block::{Block, index};
+use snapblk_cache::model::block::{self, Block};
 use snapblk_cache::model::limits::{MAX_LAYERS, check_disk_size};
 
 pub use crate::image::fuzzing::{Inode, InodeKind, Listing, Unpacked};
 use crate::repository::manifest::Manifest;
 use crate::vhs::{Decoder, Index};
 
-/// Reads a VHS from its footer to its first frames, and says whether all of that was accepted.
+/// How many frames of one input are decoded. More would only slow the fuzzer down.
+const MAX_DECODED_FRAMES: usize = 8;
+
+/// Reads a VHS from its footer to its first frames, and returns whether all of that was accepted.
 pub fn vhs(object: &[u8]) -> bool {
-    let Some(offset) = object.last_chunk().map(Index::offset_in) else {
+    let Some(index) = read_index(object) else {
         return false;
     };
-    let Some(Ok((found, _))) = object
-        .get(index(offset)..)
-        .map(|bytes| Index::decode(bytes, offset))
-    else {
-        return false;
-    };
+    let disk_end = Block::at_or_after(index.size_bytes);
+
     let mut decoder = Decoder::default();
-    (0..found.frames.count().min(8)).all(|frame| {
-        let (blocks, place) = (
-            found.frames.blocks_of(frame),
-            found.place_of(frame..frame + 1),
-        );
-        assert!(
-            blocks
-                .iter()
-                .all(|extent| extent.end <= Block::at_or_after(found.size_bytes))
-        );
-        let decoded = decoder.decode(&found, frame, &object[index(place.start)..index(place.end)]);
-        let expected: usize = blocks.iter().map(|extent| extent.bytes()).sum();
-        decoded
-            .inspect(|bytes| assert_eq!(bytes.len(), expected))
-            .is_ok()
-    })
+    for frame in 0..index.frames.count().min(MAX_DECODED_FRAMES) {
+        let extents = index.frames.blocks_of(frame);
+        assert!(extents.iter().all(|extent| extent.end <= disk_end));
+
+        let range = index.place_of(frame..frame + 1);
+        let compressed = &object[block::index(range.start)..block::index(range.end)];
+        let Ok(decoded) = decoder.decode(&index, frame, compressed) else {
+            return false;
+        };
+        let expected_bytes: usize = extents.iter().map(|extent| extent.bytes()).sum();
+        assert_eq!(decoded.len(), expected_bytes);
+    }
+    true
 }
 
-/// Reads a manifest, and says whether it was accepted.
+fn read_index(object: &[u8]) -> Option<Index> {
+    let footer = object.last_chunk()?;
+    let offset = Index::offset_in(footer);
+    let bytes = object.get(block::index(offset)..)?;
+    let (index, _hash) = Index::decode(bytes, offset).ok()?;
+    Some(index)
+}
+
+/// Reads a manifest, and returns whether it was accepted.
 pub fn manifest(bytes: &[u8]) -> bool {
     let Ok(manifest) = Manifest::parse(bytes) else {
         return false;
     };
+
     let record = manifest.entry().record;
-    assert!(record.layers.len() < MAX_LAYERS && check_disk_size(record.size_bytes).is_ok());
-    let names = manifest
-        .layers()
-        .map(|layer| layer.key.as_str())
-        .chain([manifest.name.as_str()]);
-    assert!(
-        names
-            .flat_map(|name| name.split('/'))
-            .all(|part| !part.is_empty() && !part.starts_with('.'))
-    );
-    assert_eq!(
-        Manifest::parse(&serde_json::to_vec(&manifest).unwrap()).unwrap(),
-        manifest
-    );
+    assert!(record.layers.len() < MAX_LAYERS);
+    assert!(check_disk_size(record.size_bytes).is_ok());
+
+    assert!(stays_in_store(manifest.name.as_str()));
+    assert!(manifest.layers().all(|layer| stays_in_store(&layer.key)));
+
+    let written_again = serde_json::to_vec(&manifest).unwrap();
+    assert_eq!(Manifest::parse(&written_again).unwrap(), manifest);
     true
+}
+
+/// Whether a name or a key, taken as a path, is sure to stay inside a directory store.
+fn stays_in_store(path: &str) -> bool {
+    path.split('/')
+        .all(|part| !part.is_empty() && !part.starts_with('.'))
 }

@@ -6,20 +6,21 @@ use std::time::{Duration, Instant};
 
 use snapblk_cache::{Code, Result};
 
+/// The shortest time between two reports of the bytes done.
 const REPORT_PERIOD: Duration = Duration::from_millis(50);
 
 /// What a job says of its progress.
 pub enum Report<'a> {
     /// A stage has begun. Its total is zero where it is not known.
     Stage { name: &'a str, total_bytes: u64 },
-    /// So much of the current stage is done.
+    /// This many bytes of the current stage are done.
     Done { bytes: u64 },
 }
 
 /// The progress of one job, shared by its threads.
 pub struct Progress {
     listener: Box<dyn Fn(Report<'_>) + Send + Sync>,
-    /// Held while the listener is called, so that its calls come one at a time and in order.
+    /// Locked while the listener is called, so that its calls come one at a time and in order.
     stage: Mutex<Stage>,
     is_interrupted: AtomicBool,
 }
@@ -30,11 +31,12 @@ struct Stage {
 }
 
 impl Progress {
-    /// One that nobody listens to.
+    /// Progress that nobody listens to.
     pub fn silent() -> Self {
         Self::reported_to(|_| {})
     }
 
+    /// Progress that calls `listener` with each report.
     pub fn reported_to(listener: impl Fn(Report<'_>) + Send + Sync + 'static) -> Self {
         Self {
             listener: Box::new(listener),
@@ -46,7 +48,7 @@ impl Progress {
         }
     }
 
-    /// Begins a stage.
+    /// Begins a stage. `total_bytes` is zero where the total is not known.
     pub fn stage(&self, name: &str, total_bytes: u64) {
         let mut stage = self.stage.lock().expect("no listener panics");
         stage.done_bytes = 0;
@@ -54,6 +56,8 @@ impl Progress {
     }
 
     /// Counts bytes as done. Fails once the job has been interrupted, so that it unwinds.
+    ///
+    /// A job calls this with zero bytes before a step that it should not take after an interruption.
     pub fn advance(&self, bytes: u64) -> Result<()> {
         let mut stage = self.stage.lock().expect("no listener panics");
         stage.done_bytes += bytes;
