@@ -1,33 +1,61 @@
-//! The names in a store: finding their generations, and removing them.
+//! The names in a store: finding, publishing and removing their generations.
 //!
-//! A removed generation leaves a tombstone in its manifest's place. Its number is then never free again, so a
-//! host that has fallen behind cannot take it without noticing.
+//! A name has a slot for each generation number. A removed generation leaves a tombstone in its slot, in place of its
+//! manifest. Its number is then never free again, so a host that has fallen behind cannot take it without noticing.
 
+use std::cmp::Reverse;
+use std::fmt;
+
+use snapblk_cache::catalog::Entry;
 use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::limits::MAX_GENERATION;
 use snapblk_cache::model::name::{Name, Reference};
-use snapblk_cache::{Code, Context, Result};
+use snapblk_cache::{Code, Context, Error, Result};
 
-use crate::jobs::{Inventory, StoredGeneration};
-use crate::parallel::{self, REQUEST_THREADS};
-use crate::repository::manifest::{MAX_MANIFEST_BYTES, Manifest};
+use super::listing::{self, NO_LIMIT};
+use super::manifest::{MAX_MANIFEST_BYTES, Manifest};
+use crate::parallel;
 use crate::store::{Listed, Store, keys};
 
-/// Shorter than any manifest, so a list tells the two apart.
+/// It is shorter than any manifest, so a list tells the two apart.
 const TOMBSTONE: &[u8] = b"{\"version\":1,\"requires\":[],\"removed\":true}\n";
-/// How many of a name's keys to list first.
-const FIRST_LOOK: usize = 4;
+/// How many slots [`newest`] lists at first. It lists all of them only if these leave the answer open.
+const FIRST_LIST_LIMIT: usize = 4;
 
-/// Where a name stands.
-#[derive(Clone, Debug, Default)]
-pub struct Newest {
-    /// Its newest generation that was not removed.
-    pub manifest: Option<Manifest>,
-    /// The last number that it has used, or 0.
-    pub last_generation: u64,
+/// One generation of a name: `NAME@N`. They sort by name, and then oldest first.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct GenerationRef {
+    pub name: Name,
+    pub number: u64,
 }
 
-/// What lies under one number of a name.
+impl GenerationRef {
+    pub fn new(name: &Name, number: u64) -> Self {
+        Self {
+            name: name.clone(),
+            number,
+        }
+    }
+
+    /// The generation that an entry from a store is.
+    pub fn of_entry(entry: &Entry) -> Self {
+        Self::new(&entry.name, entry.generation.unwrap_or(0))
+    }
+
+    /// The generation that a pointer's key leads to, if it is a pointer's key.
+    pub fn of_pointer(key: &str) -> Option<Self> {
+        let (name, number) = keys::parse_pointer(key)?;
+        Some(Self { name, number })
+    }
+}
+
+impl fmt::Display for GenerationRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}@{}", self.name, self.number)
+    }
+}
+
+/// What the store has under one number of a name.
 #[derive(Clone, Debug)]
 pub enum Slot {
     Live(Box<Manifest>),
@@ -37,219 +65,263 @@ pub enum Slot {
     Empty,
 }
 
-pub fn slot(store: &dyn Store, name: &Name, generation: u64) -> Result<Slot> {
-    let key = keys::manifest(name, generation);
-    let get = || {
-        let Some(bytes) = store.get(&key, MAX_MANIFEST_BYTES)? else {
-            return Ok(Slot::Empty);
-        };
-        if bytes == TOMBSTONE {
-            return Ok(Slot::Removed);
-        }
-        let manifest = Manifest::parse(&bytes)?;
-        if (&manifest.name, manifest.generation) != (name, generation) {
-            return Err(Code::Corrupt.error(format!("it is the manifest of {}", manifest.entry())));
-        }
-        Ok(Slot::Live(manifest.into()))
+/// A slot that is not empty, as a list shows it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ListedSlot {
+    pub generation: GenerationRef,
+    /// Whether it has a manifest, and not a tombstone.
+    pub is_live: bool,
+}
+
+/// How far a name has come.
+#[derive(Clone, Debug, Default)]
+pub struct Newest {
+    /// Its newest generation that was not removed.
+    pub manifest: Option<Manifest>,
+    /// The last number that it has used, or 0.
+    pub last_generation: u64,
+}
+
+/// The generation that a reference means.
+pub struct Found {
+    pub manifest: Manifest,
+    /// The last number that its name is known to have used.
+    pub last_generation: u64,
+}
+
+/// Reads one slot.
+pub fn slot(store: &dyn Store, name: &Name, number: u64) -> Result<Slot> {
+    let key = keys::manifest(name, number);
+    let doing = || format!("cannot read {}", store.url_of(&key));
+
+    let Some(bytes) = store.get(&key, MAX_MANIFEST_BYTES).context(doing)? else {
+        return Ok(Slot::Empty);
     };
-    get().context(|| format!("cannot read {}", store.url_of(&key)))
+    if bytes == TOMBSTONE {
+        return Ok(Slot::Removed);
+    }
+
+    let manifest = Manifest::parse(&bytes).context(doing)?;
+    if manifest.name != *name || manifest.generation != number {
+        let misplaced = Code::Corrupt.error(format!("it is the manifest of {}", manifest.entry()));
+        return Err(misplaced).context(doing);
+    }
+    Ok(Slot::Live(Box::new(manifest)))
 }
 
-/// One generation, if the store has it.
-pub fn get(store: &dyn Store, name: &Name, generation: u64) -> Result<Option<Manifest>> {
-    Ok(match slot(store, name, generation)? {
-        Slot::Live(manifest) => Some(*manifest),
-        Slot::Removed | Slot::Empty => None,
-    })
+/// The manifest of one generation, if the store has it.
+pub fn get(store: &dyn Store, name: &Name, number: u64) -> Result<Option<Manifest>> {
+    match slot(store, name, number)? {
+        Slot::Live(manifest) => Ok(Some(*manifest)),
+        Slot::Removed | Slot::Empty => Ok(None),
+    }
 }
 
-/// Writes a manifest unless its generation is taken, and says whether the generation is now its own.
-///
-/// After a lost reply, our own write looks like someone else's. Reading it back tells them apart.
+/// The manifests of those generations that the store still has.
+pub fn get_all(store: &dyn Store, generations: &[GenerationRef]) -> Result<Vec<Manifest>> {
+    let manifests = parallel::map_requests(generations, |generation| {
+        get(store, &generation.name, generation.number)
+    })?;
+    Ok(manifests.into_iter().flatten().collect())
+}
+
+/// Whether this very manifest is in its slot.
+pub fn is_published(store: &dyn Store, manifest: &Manifest) -> Result<bool> {
+    let stored = get(store, &manifest.name, manifest.generation)?;
+    Ok(stored.as_ref() == Some(manifest))
+}
+
+/// Writes a manifest unless its slot is taken, and returns whether the slot now has it.
 pub fn publish(store: &dyn Store, manifest: &Manifest) -> Result<bool> {
-    let key = keys::manifest(&manifest.name, manifest.generation);
     let bytes = serde_json::to_vec_pretty(manifest).map_err(std::io::Error::from)?;
     Manifest::parse(&bytes)
         .context(|| "no host could read it back; \"snapblk flatten\" it first")?;
-    let created = store
-        .create(&key, &bytes)
-        .and_then(|created| created.allowed());
-    Ok(
-        created.context(|| format!("cannot write {}", store.url_of(&key)))?
-            || get(store, &manifest.name, manifest.generation)?.as_ref() == Some(manifest),
-    )
+
+    let key = keys::manifest(&manifest.name, manifest.generation);
+    let doing = || format!("cannot write {}", store.url_of(&key));
+    let created = store.create(&key, &bytes).context(doing)?;
+    if created.allowed().context(doing)? {
+        return Ok(true);
+    }
+
+    // After a lost reply, our own write looks like someone else's. Reading it back tells them apart.
+    is_published(store, manifest)
 }
 
-/// Puts a tombstone in a generation's place. Its layers stay until `gc`.
-pub fn remove(store: &dyn Store, name: &Name, generation: u64) -> Result<()> {
-    let key = keys::manifest(name, generation);
+/// Writes the pointer by which [`of_snapshot`] finds a generation.
+pub fn write_pointer(store: &dyn Store, manifest: &Manifest) -> Result<()> {
+    let key = keys::pointer(manifest.id, &manifest.name, manifest.generation);
+    store
+        .put(&key, &[])
+        .context(|| format!("cannot write {}", store.url_of(&key)))
+}
+
+/// Removes a generation. Its layers stay until `gc`.
+pub fn write_tombstone(store: &dyn Store, generation: &GenerationRef) -> Result<()> {
+    let key = keys::manifest(&generation.name, generation.number);
     store
         .put(&key, TOMBSTONE)
         .context(|| format!("cannot remove {}", store.url_of(&key)))
 }
 
+/// Finds a name's newest generation, and the last number that it has used.
 pub fn newest(store: &dyn Store, name: &Name) -> Result<Newest> {
-    // Most names have one generation, and asking for that meanwhile saves a round trip.
-    let (listed, first) =
-        parallel::join(|| numbers(store, name, FIRST_LOOK), || get(store, name, 1));
-    let (mut listed, mut first) = (listed?, first.ok().flatten());
-    let mut is_all = listed.len() != FIRST_LOOK;
+    // Most names have one generation, and asking for that one while we list saves a round trip.
+    let (slots, prefetched) = parallel::join(
+        || list_slots(store, name, FIRST_LIST_LIMIT),
+        || get(store, name, 1),
+    );
+    let mut slots = slots?;
+    // If the guess has failed and generation 1 is needed, the loop reads it again and reports the error.
+    let mut first_manifest = prefetched.unwrap_or(None);
+    let mut has_listed_all = slots.len() != FIRST_LIST_LIMIT;
+
     loop {
-        let last_generation = listed.first().map_or(0, |first| first.0);
-        let live = listed.iter().find(|listed| listed.1).map(|listed| listed.0);
-        let read_live = || match live {
-            None => Ok(None),
-            Some(1) if first.is_some() => Ok(first.take()),
-            Some(generation) => get(store, name, generation),
+        let last_generation = slots.first().map_or(0, |slot| slot.generation.number);
+        let newest_live = slots.iter().find(|slot| slot.is_live);
+        let newest_live = newest_live.map(|slot| slot.generation.number);
+
+        // Where lists are not sorted, the first few slots need not be the newest.
+        let check_is_last = || -> Result<bool> {
+            Ok(has_listed_all || is_slot_empty(store, name, last_generation + 1)?)
         };
-        // Where lists are not sorted, the first few keys need not be the newest.
-        let is_last = || Ok(is_all || is_unused(store, name, last_generation + 1)?);
-        let (is_last, manifest): (Result<bool>, _) = parallel::join(is_last, read_live);
-        let (is_last, manifest) = (is_last?, manifest?);
-        if is_last && manifest.is_some() || is_all && live.is_none() {
+        let read_manifest = || match newest_live {
+            None => Ok(None),
+            Some(1) if first_manifest.is_some() => Ok(first_manifest.take()),
+            Some(number) => get(store, name, number),
+        };
+        let (is_last, manifest) = parallel::join(check_is_last, read_manifest);
+        let is_last = is_last?;
+        let manifest = manifest?;
+
+        let has_found_newest = is_last && manifest.is_some();
+        let has_no_generation = has_listed_all && newest_live.is_none();
+        if has_found_newest || has_no_generation {
             return Ok(Newest {
                 manifest,
                 last_generation,
             });
         }
-        // The first few are tombstones or not the newest, or the newest has just been replaced and removed.
-        let before = std::mem::replace(&mut listed, numbers(store, name, usize::MAX)?);
-        if let Some(generation) = live.filter(|_| is_all && listed == before) {
-            return Err(Code::Unavailable
-                .error(format!("{name}@{generation} is listed, but cannot be read")));
+
+        // The first few are tombstones or are not the newest, or the newest has just been replaced and removed.
+        let all_slots = list_slots(store, name, NO_LIMIT)?;
+        let has_learned_nothing = has_listed_all && all_slots == slots;
+        if has_learned_nothing && let Some(number) = newest_live {
+            let message = format!("{name}@{number} is listed, but cannot be read");
+            return Err(Code::Unavailable.error(message));
         }
-        is_all = true;
+        slots = all_slots;
+        has_listed_all = true;
     }
 }
 
-fn is_unused(store: &dyn Store, name: &Name, generation: u64) -> Result<bool> {
-    if generation > MAX_GENERATION {
+fn is_slot_empty(store: &dyn Store, name: &Name, number: u64) -> Result<bool> {
+    if number > MAX_GENERATION {
         return Ok(true);
     }
-    let key = keys::manifest(name, generation);
-    Ok(store
+    let key = keys::manifest(name, number);
+    let length = store
         .length(&key)
-        .context(|| format!("cannot check {}", store.url_of(&key)))?
-        .is_none())
+        .context(|| format!("cannot check {}", store.url_of(&key)))?;
+    Ok(length.is_none())
 }
 
-/// Some neighbouring numbers of a name, newest first, each with whether it is a generation and no tombstone.
+/// Lists a name's slots, newest first.
 ///
-/// Either there are exactly `limit` of them, which in a store with sorted lists are the newest, or they are all.
-pub fn numbers(store: &dyn Store, name: &Name, limit: usize) -> Result<Vec<(u64, bool)>> {
-    let prefix = keys::generations(name);
-    let listed = store
-        .list(&prefix, limit)
-        .context(|| format!("cannot list {}", store.url_of(&prefix)))?;
-    let mut found = Vec::new();
-    for listed in listed.iter().filter(|listed| !is_folder(listed)) {
-        let (_, number, is_live) = parse(store, listed)?;
-        found.push((number, is_live));
-    }
-    found.sort_unstable_by(|a, b| b.cmp(a));
-    let is_a_run =
-        found.len() == listed.len() && found.windows(2).all(|pair| pair[0].0 == pair[1].0 + 1);
-    if listed.len() == limit && !is_a_run {
-        numbers(store, name, usize::MAX)
-    } else {
-        Ok(found)
-    }
-}
-
-/// What a reference means in the store, and the last number that its name is known to have used.
-pub fn find(store: &dyn Store, reference: &Reference) -> Result<(Manifest, u64)> {
-    let (found, last_generation) = match reference {
-        Reference::Name(name) | Reference::Latest(name) => {
-            newest(store, name).map(|newest| (newest.manifest, newest.last_generation))?
+/// It returns either all of them, or exactly `limit` with consecutive numbers. In a store that sorts its lists, those
+/// are the newest.
+pub fn list_slots(store: &dyn Store, name: &Name, limit: usize) -> Result<Vec<ListedSlot>> {
+    let objects = listing::first(store, &keys::generations(name), limit)?;
+    let mut slots = Vec::new();
+    for object in &objects {
+        if !listing::is_folder_placeholder(object) {
+            slots.push(parse_slot(store, object)?);
         }
-        Reference::Generation(name, generation) => (get(store, name, *generation)?, *generation),
-        Reference::Id(id) => (of_id(store, *id)?.into_iter().next(), 0),
-    };
-    Ok((
-        found.ok_or_else(|| not_found(store, reference))?,
-        last_generation,
-    ))
+    }
+    slots.sort_unstable_by_key(|slot| Reverse(slot.generation.number));
+
+    let may_have_more = objects.len() == limit;
+    let are_consecutive = slots
+        .array_windows()
+        .all(|[newer, older]| newer.generation.number == older.generation.number + 1);
+    if may_have_more && (slots.len() < limit || !are_consecutive) {
+        return list_slots(store, name, NO_LIMIT);
+    }
+    Ok(slots)
 }
 
-pub fn not_found(store: &dyn Store, reference: &Reference) -> snapblk_cache::Error {
+/// Finds the generation that a reference means, and fails if there is none.
+pub fn find(store: &dyn Store, reference: &Reference) -> Result<Found> {
+    let newest = match reference {
+        Reference::Name(name) | Reference::Latest(name) => newest(store, name)?,
+        Reference::Generation(name, number) => Newest {
+            manifest: get(store, name, *number)?,
+            last_generation: *number,
+        },
+        Reference::Id(id) => Newest {
+            manifest: of_snapshot(store, *id)?.into_iter().next(),
+            last_generation: 0,
+        },
+    };
+    let Some(manifest) = newest.manifest else {
+        return Err(not_found(store, reference));
+    };
+    Ok(Found {
+        manifest,
+        last_generation: newest.last_generation,
+    })
+}
+
+/// The error for a reference that means nothing in the store.
+pub fn not_found(store: &dyn Store, reference: &Reference) -> Error {
     let url = &store.address().url;
     Code::NotFound.error(format!(
         "no snapshot \"{reference}\" in {url}; \"snapblk ls --remote\" shows what is there"
     ))
 }
 
-/// Every generation that is this snapshot.
-pub fn of_id(store: &dyn Store, id: RecordId) -> Result<Vec<Manifest>> {
-    let pointers = list(store, &keys::pointers(id), usize::MAX)?;
-    let places: Vec<_> = pointers
+/// The manifest of every generation that is this snapshot.
+pub fn of_snapshot(store: &dyn Store, id: RecordId) -> Result<Vec<Manifest>> {
+    let pointers = listing::all(store, &keys::pointers(id))?;
+    let generations: Vec<_> = pointers
         .iter()
-        .filter_map(|pointer| keys::parse_pointer(&pointer.key))
+        .filter_map(|pointer| GenerationRef::of_pointer(&pointer.key))
         .collect();
-    Ok(get_all(store, &places)?
-        .into_iter()
-        .filter(|manifest| manifest.id == id)
-        .collect())
+
+    let mut manifests = get_all(store, &generations)?;
+    manifests.retain(|manifest| manifest.id == id);
+    Ok(manifests)
 }
 
-/// Every generation of the names that start with `prefix`, in order. A key that is no manifest's is an error.
-pub fn generations(store: &dyn Store, prefix: &str) -> Result<Vec<(Name, u64)>> {
-    // No name starts with anything that could not itself be made into one, such as "../".
-    if format!("{prefix}x").parse::<Name>().is_err() && prefix.parse::<Name>().is_err() {
+/// Every live generation of the names that start with `prefix`, in order. Any other key among them is an error.
+pub fn generations(store: &dyn Store, prefix: &str) -> Result<Vec<GenerationRef>> {
+    if !can_start_a_name(prefix) {
         return Ok(Vec::new());
     }
-    let mut found = Vec::new();
-    for listed in list(store, &keys::names(prefix), usize::MAX)? {
-        let (name, generation, is_live) = parse(store, &listed)?;
-        found.extend(is_live.then_some((name, generation)));
-    }
-    found.sort_unstable();
-    Ok(found)
-}
 
-/// Those of the generations that the store still has.
-pub fn get_all(store: &dyn Store, places: &[(Name, u64)]) -> Result<Vec<Manifest>> {
-    let manifests = parallel::map(REQUEST_THREADS, places, |(): &mut (), (name, number)| {
-        get(store, name, *number)
-    })?;
-    Ok(manifests.into_iter().flatten().collect())
-}
-
-/// What the names that start with `prefix` are. In a mixed fleet, a later release's manifest must not hide the rest.
-pub fn describe(store: &dyn Store, prefix: &str) -> Result<Inventory> {
-    let places = generations(store, prefix)?;
-    let read = |(): &mut (), (name, number): &(Name, u64)| match get(store, name, *number) {
-        Err(error) if error.code == Code::Unsupported => Ok(Err(format!("{name}@{number}"))),
-        manifest => Ok(Ok(manifest?.map(|manifest| StoredGeneration {
-            entry: manifest.entry(),
-            data_bytes: manifest.layers().map(|layer| layer.data_bytes).collect(),
-        }))),
-    };
-    let mut inventory = Inventory::default();
-    for found in parallel::map(REQUEST_THREADS, &places, read)? {
-        match found {
-            Ok(stored) => inventory.stored.extend(stored),
-            Err(generation) => inventory.unsupported.push(generation),
+    let mut generations = Vec::new();
+    for object in listing::all(store, &keys::names(prefix))? {
+        let slot = parse_slot(store, &object)?;
+        if slot.is_live {
+            generations.push(slot.generation);
         }
     }
-    Ok(inventory)
+    generations.sort_unstable();
+    Ok(generations)
 }
 
-/// The objects whose keys start with `prefix`, without the empty folders that consoles make.
-pub fn list(store: &dyn Store, prefix: &str, limit: usize) -> Result<Vec<Listed>> {
-    let mut listed = store
-        .list(prefix, limit)
-        .context(|| format!("cannot list {}", store.url_of(prefix)))?;
-    listed.retain(|listed| !is_folder(listed));
-    Ok(listed)
+/// Whether `prefix` is a name, or one more letter would make it one. This keeps prefixes such as "../" from the store.
+fn can_start_a_name(prefix: &str) -> bool {
+    format!("{prefix}x").parse::<Name>().is_ok() || prefix.parse::<Name>().is_ok()
 }
 
-fn is_folder(listed: &Listed) -> bool {
-    listed.key.ends_with('/')
-}
-
-fn parse(store: &dyn Store, Listed { key, bytes, .. }: &Listed) -> Result<(Name, u64, bool)> {
-    let foreign =
-        || Code::Corrupt.error(format!("{} is no manifest; remove it", store.url_of(key)));
-    let (name, generation) = keys::parse_manifest(key).ok_or_else(foreign)?;
-    Ok((name, generation, *bytes != TOMBSTONE.len() as u64))
+fn parse_slot(store: &dyn Store, object: &Listed) -> Result<ListedSlot> {
+    let Some((name, number)) = keys::parse_manifest(&object.key) else {
+        let url = store.url_of(&object.key);
+        return Err(Code::Corrupt.error(format!("{url} is no manifest; remove it")));
+    };
+    Ok(ListedSlot {
+        generation: GenerationRef { name, number },
+        is_live: object.bytes != TOMBSTONE.len() as u64,
+    })
 }

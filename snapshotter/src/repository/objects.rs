@@ -1,40 +1,45 @@
-//! Whether a layer's object can be read, and noting that it cannot.
+//! Checks with one short request whether a layer's object can be read.
 
-use snapblk_cache::catalog::{Catalog, Origin, StoredLayer};
+use snapblk_cache::catalog::StoredLayer;
 use snapblk_cache::{Code, Context, Error, Result};
 
-use crate::progress::Progress;
-use crate::repository::marks::Mark;
 use crate::store::{Peeked, Store};
-use crate::transfer::download::{self, Object};
-use crate::vhs::Index;
 
-/// Why an object cannot be read, if one short request shows that.
+/// Returns why an object cannot be read, or `None` if it seems sound. An error means that the check itself failed.
 ///
-/// An archived object has a length like any other, so this reads the hash that ends the object.
-pub fn fault(store: &dyn Store, object: &StoredLayer) -> Result<Option<Error>> {
+/// An archived object has a length like any other, so this reads the hash of the index, with which the object ends.
+pub fn quick_check(store: &dyn Store, object: &StoredLayer) -> Result<Option<Error>> {
     let end = object.stored_bytes();
-    let peeked = store.peek(&object.key, end.saturating_sub(blake3::OUT_LEN as u64)..end);
-    let fault = match peeked.context(|| format!("cannot check {}", store.url_of(&object.key)))? {
-        Peeked::Bytes(bytes) if is_hash(&bytes, &object.index_hash) => return Ok(None),
-        Peeked::Bytes(_) => Code::Corrupt.error("its index is not the one that the manifest names"),
-        Peeked::Unreadable(fault) => fault,
+    let hash_start = end.saturating_sub(blake3::OUT_LEN as u64);
+    let peeked = store
+        .peek(&object.key, hash_start..end)
+        .context(|| format!("cannot check {}", store.url_of(&object.key)))?;
+
+    let damage = match peeked {
+        Peeked::Bytes(bytes) if is_index_hash(object, &bytes) => return Ok(None),
+        Peeked::Bytes(_) => wrong_index(),
+        Peeked::Unreadable(error) => error,
     };
-    Ok(Some(
-        fault.within(Object::Stored(store, &object.key).doing()),
-    ))
+    let url = store.url_of(&object.key);
+    Ok(Some(damage.within(format!("cannot read {url}"))))
 }
 
-fn is_hash(bytes: &[u8], hex: &str) -> bool {
-    blake3::Hash::from_slice(bytes).is_ok_and(|hash| hash.to_hex().as_str() == hex)
+/// Whether `bytes` is the hash that the manifest gives for the object's index.
+pub fn is_index_hash(object: &StoredLayer, bytes: &[u8]) -> bool {
+    blake3::Hash::from_slice(bytes).is_ok_and(|hash| hash.to_hex().as_str() == object.index_hash)
 }
 
-/// Whether [`fault`] finds none.
+/// The error for an object whose index has another hash than the manifest gives.
+pub fn wrong_index() -> Error {
+    Code::Corrupt.error("its index is not the one that the manifest names")
+}
+
+/// Whether an object passes [`quick_check`].
 pub fn is_readable(store: &dyn Store, object: &StoredLayer) -> Result<bool> {
-    Ok(fault(store, object)?.is_none())
+    Ok(quick_check(store, object)?.is_none())
 }
 
-/// Whether [`fault`] finds none in any of them.
+/// Whether all of the objects pass [`quick_check`].
 pub fn are_readable<'a>(
     store: &dyn Store,
     objects: impl Iterator<Item = &'a StoredLayer>,
@@ -45,36 +50,4 @@ pub fn are_readable<'a>(
         }
     }
     Ok(true)
-}
-
-/// Tells this host's catalog, and through a mark every other host, that an object needs a repair. The inner error
-/// says why it could not be marked.
-pub fn note_damaged(catalog: &Catalog, store: &dyn Store, origin: &Origin) -> Result<Result<()>> {
-    catalog.edit(|edit| {
-        edit.note_damaged(origin)?;
-        edit.note_lost_in(&origin.store.url, origin.object.id)
-    })?;
-    Ok(Mark::Damaged.write(store, &origin.object.key))
-}
-
-/// Checks some frames of an object against their hashes, and keeps none.
-pub fn check_frames(
-    store: &dyn Store,
-    object: &StoredLayer,
-    index: &Index,
-    frames: Vec<usize>,
-    progress: &Progress,
-) -> Result<()> {
-    let object = Object::Stored(store, &object.key);
-    let read = download::in_ranges(
-        &[(index, frames)],
-        "verifying",
-        progress,
-        |buffers, _, frames| {
-            object.stream(index, frames, buffers, |frame, _| {
-                progress.advance(index.stored_bytes(frame))
-            })
-        },
-    );
-    read.map(drop)
 }

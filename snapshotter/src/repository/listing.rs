@@ -1,0 +1,27 @@
+//! Lists a store's objects.
+
+use snapblk_cache::{Context, Result};
+
+use crate::store::{Listed, Store};
+
+/// The limit that lists everything.
+pub const NO_LIMIT: usize = usize::MAX;
+
+/// Every object whose key starts with `prefix`, without the folder placeholders.
+pub fn all(store: &dyn Store, prefix: &str) -> Result<Vec<Listed>> {
+    let mut listed = first(store, prefix, NO_LIMIT)?;
+    listed.retain(|object| !is_folder_placeholder(object));
+    Ok(listed)
+}
+
+/// The first `limit` objects whose keys start with `prefix`. Folder placeholders are among them.
+pub fn first(store: &dyn Store, prefix: &str, limit: usize) -> Result<Vec<Listed>> {
+    store
+        .list(prefix, limit)
+        .context(|| format!("cannot list {}", store.url_of(prefix)))
+}
+
+/// Whether this is one of the empty objects that S3 consoles create to stand for a folder.
+pub fn is_folder_placeholder(object: &Listed) -> bool {
+    object.key.ends_with('/')
+}
