@@ -1,89 +1,104 @@
-//! Removing generations from a store. Their layers stay until `gc`.
+//! Removes generations from a store. Their layers stay until `gc`.
 
 use std::collections::BTreeSet;
 
+use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::{Catalog, Edit, Entry};
+use snapblk_cache::host::process::allow_all_descriptors;
 use snapblk_cache::layer::{self, Layer, State};
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::space::safety::{Need, Safety, Stored};
 use snapblk_cache::{Code, Result};
 
-use crate::jobs::Selection;
-use crate::parallel::{self, REQUEST_THREADS};
+use super::work::Work;
+use super::{hold, identity};
+use crate::parallel;
+use crate::repository::listing::NO_LIMIT;
 use crate::repository::manifest::Manifest;
-use crate::repository::names;
+use crate::repository::names::{self, GenerationRef};
 use crate::store::Store;
-use crate::transfer::work::Work;
-use crate::transfer::{hold, identity};
 
-/// How many keys beyond those to keep are looked at after each push. The ones past them are tombstones by then.
-const OLDER_LOOK: usize = 16;
+/// How many slots [`keep_newest`] lists beyond those to keep. Earlier pushes have left tombstones in the rest.
+const EXTRA_SLOTS_TO_LIST: usize = 16;
 
-/// A bare name means all of its generations. Nothing is removed unless every reference is found.
+/// What `rm` is to remove.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Selection {
+    /// What these references mean.
+    References(Vec<Reference>),
+    /// Every name that starts with one of these.
+    Prefixes(Vec<String>),
+}
+
+/// Removes the selected generations, and returns them. Nothing is removed unless every reference is found.
 pub fn remove(work: &mut Work<'_>, selection: &Selection, dry_run: bool) -> Result<Vec<Entry>> {
     let store = &*work.store()?;
     identity::confirm(&work.catalog, store)?;
-    let mut places = Vec::new();
-    match selection {
-        Selection::Prefixes(prefixes) => {
-            for prefix in prefixes {
-                places.extend(names::generations(store, prefix)?);
-            }
+
+    let generations = select(store, selection)?;
+    let entries = parallel::map_requests(&generations, |generation| {
+        match names::get(store, &generation.name, generation.number) {
+            Ok(manifest) => Ok(manifest.map(|manifest| manifest.entry())),
+            // A damaged manifest is removed too, and is only left out of the result.
+            Err(error) if error.code == Code::Corrupt => Ok(None),
+            Err(error) => Err(error),
         }
-        Selection::References(references) => {
-            for reference in references {
-                places.extend(generations_of(store, reference)?);
-            }
-        }
-    }
-    places.sort_unstable();
-    places.dedup();
-    // A manifest that is damaged can be removed too, and is only left out of the answer.
-    let entries =
-        parallel::map(
-            REQUEST_THREADS,
-            &places,
-            |(): &mut (), (name, number)| match names::get(store, name, *number) {
-                Err(error) if error.code == Code::Corrupt => Ok(None),
-                manifest => Ok(manifest?.map(|manifest| manifest.entry())),
-            },
-        )?;
+    })?;
+
     if !dry_run {
-        bury(work, store, &places)?;
+        remove_generations(work, store, &generations)?;
     }
     Ok(entries.into_iter().flatten().collect())
 }
 
-fn generations_of(store: &dyn Store, reference: &Reference) -> Result<Vec<(Name, u64)>> {
-    let found: Vec<_> = match reference {
-        Reference::Id(id) => names::of_id(store, *id)?
-            .into_iter()
-            .map(|found| (found.name, found.generation))
-            .collect(),
-        Reference::Name(name) | Reference::Latest(name) | Reference::Generation(name, _) => {
-            let live = names::numbers(store, name, usize::MAX)?
-                .into_iter()
-                .filter(|listed| listed.1)
-                .enumerate();
-            let is_meant = |&(at, (number, _)): &(usize, (u64, bool))| match reference {
-                Reference::Generation(_, wanted) => number == *wanted,
-                Reference::Latest(_) => at == 0,
-                _ => true,
-            };
-            live.filter(is_meant)
-                .map(|(_, (number, _))| (name.clone(), number))
-                .collect()
+/// The generations that a selection means, in order and each once.
+fn select(store: &dyn Store, selection: &Selection) -> Result<Vec<GenerationRef>> {
+    let mut generations = Vec::new();
+    match selection {
+        Selection::Prefixes(prefixes) => {
+            for prefix in prefixes {
+                generations.extend(names::generations(store, prefix)?);
+            }
         }
-    };
-    if found.is_empty() {
-        Err(names::not_found(store, reference))
-    } else {
-        Ok(found)
+        Selection::References(references) => {
+            for reference in references {
+                generations.extend(resolve(store, reference)?);
+            }
+        }
     }
+    generations.sort_unstable();
+    generations.dedup();
+    Ok(generations)
 }
 
-/// Removes all but `keep` of a name's generations up to `newest`.
+/// The generations that a reference means, of which there must be one. A bare name means all of its generations.
+fn resolve(store: &dyn Store, reference: &Reference) -> Result<Vec<GenerationRef>> {
+    let generations: Vec<GenerationRef> = match reference {
+        Reference::Name(name) => live_generations(store, name)?.collect(),
+        Reference::Latest(name) => live_generations(store, name)?.take(1).collect(),
+        Reference::Generation(name, number) => live_generations(store, name)?
+            .filter(|generation| generation.number == *number)
+            .collect(),
+        Reference::Id(id) => names::of_snapshot(store, *id)?
+            .iter()
+            .map(|manifest| GenerationRef::new(&manifest.name, manifest.generation))
+            .collect(),
+    };
+    if generations.is_empty() {
+        return Err(names::not_found(store, reference));
+    }
+    Ok(generations)
+}
+
+/// A name's generations, newest first.
+fn live_generations(store: &dyn Store, name: &Name) -> Result<impl Iterator<Item = GenerationRef>> {
+    let slots = names::list_slots(store, name, NO_LIMIT)?;
+    let live = slots.into_iter().filter(|slot| slot.is_live);
+    Ok(live.map(|slot| slot.generation))
+}
+
+/// Of a name's generations up to `newest`, removes all but the last `keep`.
 pub fn keep_newest(
     work: &mut Work<'_>,
     store: &dyn Store,
@@ -91,66 +106,78 @@ pub fn keep_newest(
     keep: u64,
 ) -> Result<()> {
     let keep = usize::try_from(keep).unwrap_or(usize::MAX);
-    let mut listed = names::numbers(store, &newest.name, keep.saturating_add(OLDER_LOOK))?;
-    let starts_too_low = listed
+    let limit = keep.saturating_add(EXTRA_SLOTS_TO_LIST);
+    let mut slots = names::list_slots(store, &newest.name, limit)?;
+
+    // A store that does not sort its lists may have given us older slots.
+    let misses_newest = slots
         .first()
-        .is_none_or(|first| first.0 < newest.generation);
-    if starts_too_low || listed.len() > keep && listed.last().is_some_and(|last| last.1) {
-        listed = names::numbers(store, &newest.name, usize::MAX)?;
+        .is_none_or(|slot| slot.generation.number < newest.generation);
+    let may_miss_older = slots.len() > keep && slots.last().is_some_and(|slot| slot.is_live);
+    if misses_newest || may_miss_older {
+        slots = names::list_slots(store, &newest.name, NO_LIMIT)?;
     }
-    let older = listed
-        .iter()
-        .filter(|&&(number, is_live)| is_live && number <= newest.generation)
-        .skip(keep);
-    bury(
-        work,
-        store,
-        &Vec::from_iter(older.map(|listed| (newest.name.clone(), listed.0))),
-    )
+
+    let surplus: Vec<GenerationRef> = slots
+        .into_iter()
+        .filter(|slot| slot.is_live && slot.generation.number <= newest.generation)
+        .skip(keep)
+        .map(|slot| slot.generation)
+        .collect();
+    remove_generations(work, store, &surplus)
 }
 
-/// This host stops counting on a generation before the store loses it, so that eviction never trusts one that is gone.
-pub fn bury(work: &mut Work<'_>, store: &dyn Store, places: &[(Name, u64)]) -> Result<()> {
-    if places.is_empty() {
+/// Removes generations from this host's catalog and from the store. Those of one name must be next to each other.
+///
+/// The catalog goes first, so that eviction never counts on a generation that is gone.
+pub fn remove_generations(
+    work: &mut Work<'_>,
+    store: &dyn Store,
+    generations: &[GenerationRef],
+) -> Result<()> {
+    if generations.is_empty() {
         return Ok(());
     }
-    let (catalog, url) = (&work.catalog, &store.address().url);
-    // A clean disk was a copy of its generation. From here on it has only what this host has or holds.
-    let needed = catalog.rehearse(|edit| {
-        let layers = BTreeSet::from_iter(forget(catalog, edit, url, places)?);
+    let catalog = &work.catalog;
+    let url = &store.address().url;
+
+    // A clean persistent disk was a copy of its generation. Without that, each of its layers must be on this host or
+    // under a hold. Until the catalog says so, only these locks keep the layers from eviction and the holds in the store.
+    let required = required_without(catalog, url, generations)?;
+    allow_all_descriptors();
+    let mut locked_layers = Vec::new();
+    let mut missing_layers = Vec::new();
+    for id in required {
+        match Layer::open_sealed(catalog.root(), id)? {
+            Some(layer) => locked_layers.push(layer),
+            None => missing_layers.push(id),
+        }
+    }
+    let _existing_hold_locks = hold::share_existing(catalog, &mut missing_layers)?;
+    let _new_hold_locks = hold::keep(catalog, store, &missing_layers)??;
+
+    let layers = catalog.edit_to_free(|edit| forget(catalog, edit, url, generations))?;
+    work.litter.extend(layers);
+
+    write_tombstones(store, generations)
+}
+
+/// Those layers of the generations that a record on this host will require once the generations are gone.
+fn required_without(
+    catalog: &Catalog,
+    url: &str,
+    generations: &[GenerationRef],
+) -> Result<Vec<LayerId>> {
+    catalog.rehearse(|edit| {
+        let layers = BTreeSet::from_iter(forget(catalog, edit, url, generations)?);
         let mut required = Vec::new();
         for id in layers {
-            required.extend(
-                (Safety::preferring(catalog, id, url)?.need == Need::Required).then_some(id),
-            );
+            if Safety::preferring(catalog, id, url)?.need == Need::Required {
+                required.push(id);
+            }
         }
         Ok(required)
-    })?;
-    // Until the catalog requires them, only these locks keep eviction from the layers, and their holds in the store.
-    snapblk_cache::host::process::allow_all_descriptors();
-    let (mut here, mut lacking) = (Vec::new(), Vec::new());
-    for id in needed {
-        Layer::open_sealed(catalog.root(), id)?
-            .map_or_else(|| lacking.push(id), |layer| here.push(layer));
-    }
-    let _holds = (
-        hold::share_existing(catalog, &mut lacking)?,
-        hold::keep(catalog, store, &lacking)??,
-    );
-    work.litter
-        .extend(catalog.edit_to_free(|edit| forget(catalog, edit, url, places))?);
-    // Oldest first, so that a removal which is cut short never makes an older generation the newest.
-    let mut names: Vec<Vec<&(Name, u64)>> = places
-        .chunk_by(|a, b| a.0 == b.0)
-        .map(Vec::from_iter)
-        .collect();
-    names.iter_mut().for_each(|places| places.sort_unstable());
-    let remove = |(): &mut (), places: &Vec<&(Name, u64)>| {
-        places
-            .iter()
-            .try_for_each(|(name, number)| names::remove(store, name, *number))
-    };
-    parallel::map(REQUEST_THREADS, &names, remove).map(drop)
+    })
 }
 
 /// Takes generations out of the catalog, and returns the layers that they had.
@@ -158,15 +185,16 @@ fn forget(
     catalog: &Catalog,
     edit: &Edit<'_>,
     url: &str,
-    places: &[(Name, u64)],
+    generations: &[GenerationRef],
 ) -> Result<Vec<LayerId>> {
     let mut records = Vec::new();
-    for (name, number) in places {
-        records.extend(edit.forget_generation(url, name, *number)?);
+    for generation in generations {
+        records.extend(edit.forget_generation(url, &generation.name, generation.number)?);
     }
+
     let mut layers = Vec::new();
     for record in records {
-        // A local snapshot that this host can no longer complete was a copy of the store's, and goes with it.
+        // A local snapshot that this host can no longer complete was only a copy of the store's, and goes with it.
         let is_only_local =
             catalog.record(record.id)?.is_some() && catalog.generations(record.id)?.is_empty();
         if is_only_local && !can_complete(catalog, &record.all_layers())? {
@@ -179,13 +207,26 @@ fn forget(
 
 /// Whether each layer is on this host, or is kept in a store.
 fn can_complete(catalog: &Catalog, layers: &[LayerId]) -> Result<bool> {
-    for &id in layers
-        .iter()
-        .filter(|&&id| layer::state(catalog.root(), id) != State::Sealed)
-    {
-        if Safety::of(catalog, id)?.stored == Stored::Nowhere {
+    for &id in layers {
+        let is_here = layer::state(catalog.root(), id) == State::Sealed;
+        if !is_here && Safety::of(catalog, id)?.stored == Stored::Nowhere {
             return Ok(false);
         }
     }
     Ok(true)
+}
+
+/// Works on several names at a time, and on the generations of each name one by one.
+fn write_tombstones(store: &dyn Store, generations: &[GenerationRef]) -> Result<()> {
+    let by_name: Vec<&[GenerationRef]> = generations.chunk_by(|a, b| a.name == b.name).collect();
+    parallel::map_requests(&by_name, |of_one_name| {
+        // The oldest goes first, so that a removal which is cut short never makes an older generation the newest.
+        let mut oldest_first = of_one_name.to_vec();
+        oldest_first.sort_unstable();
+        for generation in &oldest_first {
+            names::write_tombstone(store, generation)?;
+        }
+        Ok(())
+    })?;
+    Ok(())
 }
