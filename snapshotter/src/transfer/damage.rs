@@ -1,0 +1,46 @@
+//! Reads an object's frames to find damage in a store, and records the damage so that a push repairs it.
+
+use snapblk_cache::catalog::{Catalog, Origin, StoredLayer};
+use snapblk_cache::{Error, Result};
+
+use super::download::{self, Object, WantedFrames};
+use crate::progress::Progress;
+use crate::repository::marks::Mark;
+use crate::store::Store;
+use crate::vhs::Index;
+
+/// Who knows that an object is damaged.
+pub enum KnownTo {
+    AllHosts,
+    /// The store did not take the mark, for this reason.
+    ThisHostOnly(Error),
+}
+
+/// Records that an object needs a repair: in the catalog for this host, and in a mark for every other.
+pub fn record(catalog: &Catalog, store: &dyn Store, origin: &Origin) -> Result<KnownTo> {
+    catalog.edit(|edit| {
+        edit.note_damaged(origin)?;
+        edit.note_lost_in(&origin.store.url, origin.object.id)
+    })?;
+    match Mark::Damaged.write(store, &origin.object.key) {
+        Ok(()) => Ok(KnownTo::AllHosts),
+        Err(error) => Ok(KnownTo::ThisHostOnly(error)),
+    }
+}
+
+/// Downloads some frames of an object, checks them against their hashes, and keeps none.
+pub fn check_frames(
+    store: &dyn Store,
+    object: &StoredLayer,
+    index: &Index,
+    frames: Vec<usize>,
+    progress: &Progress,
+) -> Result<()> {
+    let object = Object::Stored(store, &object.key);
+    let count_frame = |frame, _blocks: &[u8]| progress.advance(index.stored_bytes(frame));
+    let wanted = [WantedFrames { index, frames }];
+    download::in_ranges(&wanted, "verifying", progress, |buffers, range| {
+        object.stream(index, range.frames.clone(), buffers, count_frame)
+    })?;
+    Ok(())
+}
