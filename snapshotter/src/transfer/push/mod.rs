@@ -1,157 +1,180 @@
-//! Push: holds a snapshot's layers, has the store get those that it lacks, and publishes a generation.
+//! Push: uploads the layers that a store lacks of a snapshot, and publishes the snapshot as a generation.
+//!
+//! The order keeps a `gc` on any host from deleting what the manifest is going to name:
+//!
+//! 1. Write a hold on the snapshot's layers.
+//! 2. Check the mark of each object that the store may have, and then the object.
+//! 3. Upload, under a new key, each layer that has no unmarked and readable object.
+//! 4. Create the manifest.
+//! 5. Release the hold.
 
+mod presence;
+mod repair;
+mod request;
+mod succession;
 mod upload;
 
-use snapblk_cache::catalog::{Attempt, StoredLayer};
+use snapblk_cache::catalog::{Entry, StoredLayer};
 use snapblk_cache::host::config::Config;
+use snapblk_cache::layer::Layer;
 use snapblk_cache::model::limits::MAX_GENERATION;
-use snapblk_cache::{Code, Context, Error, Result};
+use snapblk_cache::{Code, Result};
 
-use crate::jobs::{Push, Pushed, Succession};
+pub use self::request::{Push, Pushed, Succession};
+use self::upload::Totals;
+use super::hold::{self, PendingHold};
+use super::work::Work;
+use super::{collision, hints, identity, origins, remove};
 use crate::parallel;
 use crate::repository::manifest::Manifest;
 use crate::repository::names::{self, Newest};
 use crate::repository::objects;
-use crate::store::{Store, keys};
-use crate::transfer::hold::{self, Held};
-use crate::transfer::work::Work;
-use crate::transfer::{collision, hints, pull};
-use crate::transfer::{identity, remove};
+use crate::store::Store;
 
-pub fn push(work: &mut Work<'_>, publication: &Push) -> Result<Pushed> {
+/// Pushes a snapshot. If it is a generation of the name already, this only checks and repairs its objects.
+pub fn push(work: &mut Work<'_>, request: &Push) -> Result<Pushed> {
     let store = &*work.store()?;
+
     // Nothing may evict a layer between the look at the store and the upload.
-    let layers = publication.snapshot.record.all_layers();
+    let layers = request.snapshot.record.all_layers();
     for &id in &layers {
-        work.locked
-            .push(snapblk_cache::layer::Layer::open(work.catalog.root(), id)?);
+        let layer = Layer::open(work.catalog.root(), id)?;
+        work.locked_layers.push(layer);
     }
+
     identity::confirm_or_create(&work.catalog, store)?;
-    let newest = names::newest(store, &publication.name)?;
-    let earlier = earlier_generation(work, store, publication, &newest)?;
-    match &earlier {
-        Some(_) if earlier == newest.manifest => {}
-        // For an older one, a fresh copy would need a new generation, and that would turn the name back.
-        Some(older) => match repair_older(work, store, publication, older)? {
-            Some(repaired) => return finish(work, store, publication, older, &repaired),
-            None => check_may_follow(work, store, publication, &newest)?,
-        },
-        None => check_may_follow(work, store, publication, &newest)?,
+    let newest = names::newest(store, &request.name)?;
+    let existing = find_existing_generation(work, store, request, &newest)?;
+
+    let is_newest_already = existing.is_some() && existing == newest.manifest;
+    if !is_newest_already {
+        // An older generation is repaired in place if it can be. Fresh copies would need a new generation, which would
+        // turn the name back to this snapshot.
+        if let Some(older) = &existing
+            && let Some(repaired) = repair_in_place(work, store, request, older)?
+        {
+            return finish(work, store, request, older, repaired);
+        }
+        succession::check(&work.catalog, store, request, &newest)?;
     }
-    let held = hold::write(&work.catalog, store, layers)??;
-    let pushed = push_held(work, store, publication, &held, newest, earlier);
-    held.end(&work.catalog, store);
+
+    // A push needs to write, so here a denial is an error like any other.
+    let hold = hold::write(&work.catalog, store, layers)??;
+    let pushed = push_under_hold(work, store, request, &hold, newest, existing);
+    hold.release(&work.catalog, store);
     pushed
 }
 
-/// Returns the lengths of the objects that it has written again, or `None` if the generation is not whole by then.
-fn repair_older(
-    work: &mut Work<'_>,
+/// The generation of the name that the snapshot is already, if there is one.
+fn find_existing_generation(
+    work: &Work<'_>,
     store: &dyn Store,
-    publication: &Push,
-    older: &Manifest,
-) -> Result<Option<Vec<u64>>> {
-    let record = &publication.snapshot.record;
-    let presence = upload::presence(
-        store,
-        &upload::candidates(work, store, record, Some(older))?,
-    )?;
-    let repaired = upload::repair(work, store, record, &presence)?;
-    let is_whole = repaired.len()
-        == presence
-            .iter()
-            .map(|presence| presence.damaged.len())
-            .sum::<usize>()
-        && objects::are_readable(store, older.layers())?;
-    Ok(is_whole.then_some(repaired))
+    request: &Push,
+    newest: &Newest,
+) -> Result<Option<Manifest>> {
+    let snapshot = &request.snapshot.record;
+    let Some(latest) = &newest.manifest else {
+        return Ok(None);
+    };
+    if latest.id == snapshot.id {
+        return Ok(Some(latest.clone()));
+    }
+
+    // A disk's snapshot has a new ID at each push, so its contents decide.
+    let is_unchanged_disk =
+        request.writer.is_some() && latest.entry().record.fingerprint() == snapshot.fingerprint();
+    if is_unchanged_disk && collision::are_same_layers(work, store, latest)? {
+        return Ok(Some(latest.clone()));
+    }
+
+    // Only a push that may not add a generation looks among the older ones.
+    if request.succession != Succession::First {
+        return Ok(None);
+    }
+    let last_known = work
+        .catalog
+        .generations(snapshot.id)?
+        .iter()
+        .filter(|known| known.name == request.name.as_str())
+        .map(|known| known.generation)
+        .max();
+    let older = names::get(store, &request.name, last_known.unwrap_or(1))?;
+    Ok(older.filter(|manifest| manifest.id == snapshot.id))
 }
 
-fn push_held(
+/// Writes the damaged objects of a generation again. Returns `None` if the generation is still not whole after that.
+fn repair_in_place(
     work: &mut Work<'_>,
     store: &dyn Store,
-    publication: &Push,
-    held: &Held,
+    request: &Push,
+    manifest: &Manifest,
+) -> Result<Option<Totals>> {
+    let snapshot = &request.snapshot.record;
+    let candidates = presence::candidates(&work.catalog, store, snapshot, Some(manifest))?;
+    let presence = presence::check(store, &candidates)?;
+    let repaired = repair::repair_damaged(work, store, snapshot, &presence)?;
+
+    let damaged_objects: usize = presence.iter().map(|layer| layer.damaged.len()).sum();
+    if repaired.objects == damaged_objects && objects::are_readable(store, manifest.layers())? {
+        Ok(Some(repaired))
+    } else {
+        Ok(None)
+    }
+}
+
+fn push_under_hold(
+    work: &mut Work<'_>,
+    store: &dyn Store,
+    request: &Push,
+    hold: &PendingHold,
     newest: Newest,
-    earlier: Option<Manifest>,
+    existing: Option<Manifest>,
 ) -> Result<Pushed> {
-    let record = &publication.snapshot.record;
-    let candidates = upload::candidates(work, store, record, earlier.as_ref())?;
-    let (presence, honoured) = parallel::join(
-        || upload::presence(store, &candidates),
-        || held.store_honours_conditions(store),
+    let snapshot = &request.snapshot.record;
+    let candidates = presence::candidates(&work.catalog, store, snapshot, existing.as_ref())?;
+    let (presence, honours_conditions) = parallel::join(
+        || presence::check(store, &candidates),
+        || hold.store_honours_conditions(store),
     );
-    if !honoured?
-        && !Config::load(work.catalog.root())?
-            .settings_of(&store.address().url)
-            .allow_overwrites
-    {
-        return Err(ignores_conditions(store));
+    if !honours_conditions? {
+        check_overwrites_allowed(work, store)?;
     }
     let presence = presence?;
-    upload::repair(work, store, record, &presence)?;
-    let (layers, uploaded) = upload::upload_lacking(work, store, record, presence)?;
-    // If an object of the earlier generation is gone, a new generation names the fresh copy.
-    let manifest = match earlier.filter(|earlier| earlier.layers().eq(&layers)) {
-        Some(earlier) => earlier,
-        None => publish(work, store, publication, newest, &layers)?,
+
+    repair::repair_damaged(work, store, snapshot, &presence)?;
+    let uploaded = upload::upload_missing(work, store, snapshot, presence)?;
+
+    let manifest = match existing {
+        Some(manifest) if manifest.layers().eq(&uploaded.objects) => manifest,
+        // If an object of the existing generation is gone, a new generation names the fresh copy.
+        _ => publish(work, store, request, newest, &uploaded.objects)?,
     };
-    finish(work, store, publication, &manifest, &uploaded)
+    finish(work, store, request, &manifest, uploaded.totals)
 }
 
-/// What follows a manifest. `uploaded` has the length of each new object.
-fn finish(
-    work: &mut Work<'_>,
-    store: &dyn Store,
-    publication: &Push,
-    manifest: &Manifest,
-    uploaded: &[u64],
-) -> Result<Pushed> {
-    let (record, root) = (&publication.snapshot.record, work.catalog.root().clone());
-    let pointer = keys::pointer(manifest.id, &manifest.name, manifest.generation);
-    let point = || {
-        let offer_hints = || hints::offer(&root, store, &manifest.entry().record);
-        let (pointed, ()) = parallel::join(|| store.put(&pointer, &[]), offer_hints);
-        pointed.context(|| format!("cannot write {}", store.url_of(&pointer)))
-    };
-    // The store may have been unmounted while we uploaded.
-    identity::confirm_beside(&work.catalog, store, point)?;
-    let entry = work.catalog.edit(|edit| {
-        if work
-            .catalog
-            .record(publication.writer.unwrap_or(record.id))?
-            .is_none()
-        {
-            // It was removed here meanwhile, and stays removed.
-            return Ok(manifest.entry());
-        }
-        if let Some(disk) = publication.writer {
-            edit.forget_earlier_attempts(disk, &attempt(store, manifest))?;
-        }
-        pull::remember(edit, store, manifest)
-    })?;
-    if let Some(keep) = publication.keep
-        && let Err(error) = remove::keep_newest(work, store, manifest, keep)
-    {
-        tracing::warn!("older generations stay until the next push: {error}");
+/// Fails unless the settings allow a push to a store that ignores conditional writes.
+fn check_overwrites_allowed(work: &Work<'_>, store: &dyn Store) -> Result<()> {
+    let url = &store.address().url;
+    let settings = Config::load(work.catalog.root())?.settings_of(url);
+    if settings.allow_overwrites {
+        return Ok(());
     }
-    let store = store.address().url.clone();
-    Ok(Pushed {
-        entry,
-        store,
-        uploaded_layers: uploaded.len(),
-        uploaded_bytes: uploaded.iter().sum(),
-    })
+    Err(Code::Unsupported.error(format!(
+        "{url} ignores conditional writes (If-None-Match), so two hosts could overwrite each other's generation; \
+         if only one host ever pushes a name, set allow_overwrites = true for this store in snapblk.toml"
+    )))
 }
 
-/// Takes the name's next number, for as long as others take it first and may be followed.
+/// Creates the manifest under the name's next number. If another push takes that number first, and this one may follow
+/// it, this tries the number after.
 fn publish(
     work: &Work<'_>,
     store: &dyn Store,
-    publication: &Push,
+    request: &Push,
     mut newest: Newest,
-    layers: &[StoredLayer],
+    objects: &[StoredLayer],
 ) -> Result<Manifest> {
-    let name = &publication.name;
+    let name = &request.name;
     loop {
         let generation = newest.last_generation + 1;
         if generation > MAX_GENERATION {
@@ -159,127 +182,81 @@ fn publish(
                 "\"{name}\" has used up its generations; choose another name"
             )));
         }
+        // An interrupted push publishes nothing.
         work.progress.advance(0)?;
-        let manifest = Manifest::new(publication, generation, layers);
-        if let Some(disk) = publication.writer {
-            work.catalog
-                .edit(|edit| edit.add_attempt(disk, &attempt(store, &manifest)))?;
+
+        let manifest = Manifest::new(name, generation, &request.snapshot.record, objects);
+        if let Some(disk) = request.writer {
+            // The catalog goes first, so that the disk knows its own generation even if the reply is lost.
+            let attempt = succession::attempt(store, &manifest);
+            work.catalog.edit(|edit| edit.add_attempt(disk, &attempt))?;
         }
         if names::publish(store, &manifest)? {
             return Ok(manifest);
         }
+
         newest = names::newest(store, name)?;
         newest.last_generation = newest.last_generation.max(generation);
-        match &newest.manifest {
-            Some(winner) if winner.id == manifest.id && winner.generation >= generation => {
-                return Ok(winner.clone());
-            }
-            _ => check_may_follow(work, store, publication, &newest)?,
+        if let Some(winner) = &newest.manifest
+            && winner.id == manifest.id
+            && winner.generation >= generation
+        {
+            // The other push was of the same snapshot.
+            return Ok(winner.clone());
         }
+        succession::check(&work.catalog, store, request, &newest)?;
     }
 }
 
-fn attempt(store: &dyn Store, manifest: &Manifest) -> Attempt {
-    Attempt {
+/// Does what follows once the store has the manifest.
+fn finish(
+    work: &mut Work<'_>,
+    store: &dyn Store,
+    request: &Push,
+    manifest: &Manifest,
+    uploaded: Totals,
+) -> Result<Pushed> {
+    let root = work.catalog.root();
+    let write_pointer_and_hints = || {
+        let (pointer_written, ()) = parallel::join(
+            || names::write_pointer(store, manifest),
+            || hints::offer(root, store, &manifest.entry().record),
+        );
+        pointer_written
+    };
+    // The store may have been unmounted while we uploaded, so its ID is checked again.
+    identity::confirm_during(&work.catalog, store, write_pointer_and_hints)?;
+
+    let entry = record_in_catalog(work, store, request, manifest)?;
+
+    if let Some(keep) = request.keep
+        && let Err(error) = remove::keep_newest(work, store, manifest, keep)
+    {
+        tracing::warn!("older generations stay until the next push: {error}");
+    }
+    Ok(Pushed {
+        entry,
         store: store.address().url.clone(),
-        name: manifest.name.to_string(),
-        snapshot: manifest.id,
-    }
+        uploaded_layers: uploaded.objects,
+        uploaded_bytes: uploaded.bytes,
+    })
 }
 
-fn check_may_follow(
+fn record_in_catalog(
     work: &Work<'_>,
     store: &dyn Store,
-    publication: &Push,
-    newest: &Newest,
-) -> Result<()> {
-    let Push {
-        snapshot,
-        name,
-        writer,
-        ..
-    } = publication;
-    // After a lost reply or a crash, a disk may not know that its last push has worked.
-    let attempts = writer.map_or(Ok(Vec::new()), |disk| work.catalog.attempts(disk))?;
-    let is_ours = |manifest: &Manifest| {
-        attempts.contains(&attempt(store, manifest))
-            || is_ours_from_first_release(publication, manifest)
-    };
-    let last = newest.last_generation;
-    let refusal = match (publication.succession, &newest.manifest) {
-        (Succession::Next, _) | (Succession::First, None) => return Ok(()),
-        (Succession::First, Some(other)) if is_ours(other) => return Ok(()),
-        (Succession::First, Some(other)) => other.entry().taken(&format!(
-            "make the next generation with \"snapblk push {snapshot} --as {name}\""
-        )),
-        (Succession::After(known), _) if last == known => return Ok(()),
-        (Succession::After(known), None) if last < known => return Ok(()),
-        (Succession::After(_), Some(other)) if other.generation == last && is_ours(other) => {
-            return Ok(());
+    request: &Push,
+    manifest: &Manifest,
+) -> Result<Entry> {
+    let source = request.writer.unwrap_or(request.snapshot.record.id);
+    work.catalog.edit(|edit| {
+        if work.catalog.record(source)?.is_none() {
+            // The disk or the snapshot was removed from this host during the push, and stays removed.
+            return Ok(manifest.entry());
         }
-        (Succession::After(_), _) => {
-            Code::Diverged.error(format!("another host has pushed {name}@{last}"))
+        if let Some(disk) = request.writer {
+            edit.forget_earlier_attempts(disk, &succession::attempt(store, manifest))?;
         }
-    };
-    Err(refusal).context(|| format!("in {}", store.address().url))
-}
-
-/// The first release named the disk in its manifests. That does not show that the disk still has what it pushed, since
-/// its record may be an older one, so alone it lets no push replace a generation.
-fn is_ours_from_first_release(publication: &Push, manifest: &Manifest) -> bool {
-    let Push {
-        snapshot,
-        succession,
-        writer,
-        keep,
-        ..
-    } = publication;
-    let is_continued = snapshot
-        .record
-        .layers
-        .starts_with(&manifest.entry().record.layers);
-    let replaces_nothing = *succession == Succession::First && keep.is_none();
-    writer.is_some() && manifest.writer == *writer && (is_continued || replaces_nothing)
-}
-
-/// The generation that the snapshot already is.
-fn earlier_generation(
-    work: &Work<'_>,
-    store: &dyn Store,
-    Push {
-        snapshot,
-        name,
-        succession,
-        writer,
-        ..
-    }: &Push,
-    newest: &Newest,
-) -> Result<Option<Manifest>> {
-    let (Some(last), record) = (&newest.manifest, &snapshot.record) else {
-        return Ok(None);
-    };
-    // A disk's snapshot has a new ID at each push, so its contents decide.
-    let has_same_layers =
-        writer.is_some() && last.entry().record.fingerprint() == record.fingerprint();
-    if last.id == record.id || has_same_layers && collision::holds_for_all(work, store, last)? {
-        return Ok(Some(last.clone()));
-    }
-    if *succession != Succession::First {
-        return Ok(None);
-    }
-    let known = work.catalog.generations(record.id)?;
-    let known = known
-        .iter()
-        .filter(|known| known.name == name.as_str())
-        .map(|known| known.generation)
-        .max();
-    Ok(names::get(store, name, known.unwrap_or(1))?.filter(|manifest| manifest.id == record.id))
-}
-
-pub fn ignores_conditions(store: &dyn Store) -> Error {
-    Code::Unsupported.error(format!(
-        "{} ignores conditional writes (If-None-Match), so two hosts could overwrite each other's generation; \
-         if only one host ever pushes a name, set allow_overwrites = true for this store in snapblk.toml",
-        store.address().url
-    ))
+        origins::record_generation(edit, store, manifest)
+    })
 }

@@ -1,0 +1,46 @@
+//! What a push is asked to do, and what it reports.
+
+use serde::{Deserialize, Serialize};
+use snapblk_cache::catalog::Entry;
+use snapblk_cache::model::id::RecordId;
+use snapblk_cache::model::name::Name;
+
+/// Publishes a snapshot as a generation of a name.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Push {
+    /// The snapshot.
+    pub snapshot: Entry,
+    /// Its name in the store.
+    pub name: Name,
+    /// Which generations it may follow.
+    pub succession: Succession,
+    /// The persistent disk whose contents the snapshot is, if the snapshot has no name of its own.
+    pub writer: Option<RecordId>,
+    /// How many generations of the name to leave, if not all.
+    pub keep: Option<u64>,
+}
+
+/// Which generations of a name a push may follow. It may always follow one that its own disk has pushed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Succession {
+    /// None: the name must be free.
+    First,
+    /// Any.
+    Next,
+    /// Those up to this number. If the name has a later one, the disk has diverged.
+    After(u64),
+}
+
+/// The result of a push.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Pushed {
+    /// The generation.
+    #[serde(flatten)]
+    pub entry: Entry,
+    /// The store's URL.
+    pub store: String,
+    /// How many layers the store lacked.
+    pub uploaded_layers: usize,
+    /// The length of their objects.
+    pub uploaded_bytes: u64,
+}
