@@ -1,4 +1,6 @@
-//! Sharing hints through the store. They only save time, so no failure here is anyone's.
+//! Shares hints through the store: the blocks that a snapshot's guests read first, which a lazy restore fetches early.
+//!
+//! Hints only save time, so a failure to read or write them fails nothing.
 
 use snapblk_cache::Result;
 use snapblk_cache::catalog::{Catalog, Kind, Part, Record};
@@ -9,57 +11,71 @@ use snapblk_cache::model::id::RecordId;
 use crate::parallel;
 use crate::store::{Store, Stores, keys};
 
-/// Takes the store's hints for a snapshot, or for the one that a disk continues, where they beat this host's.
+/// Takes the store's hints for a snapshot, or for the one that a disk continues, where they are better than this host's.
 pub fn fetch(root: &Root, store: &dyn Store, record: &Record) {
-    each_subject(record, |subject| {
-        let known = Hints::load(root, subject).unwrap_or_default();
-        get(store, subject)
-            .filter(|hints| hints.improve_on(&known))
-            .inspect(|hints| hints.save(root, subject));
-    });
-}
-
-/// Gives the store this host's hints for a snapshot, where they beat its own.
-pub fn offer(root: &Root, store: &dyn Store, snapshot: &Record) {
-    each_subject(snapshot, |subject| {
-        if let Some(hints) = Hints::load(root, subject)
-            && hints.improve_on(&get(store, subject).unwrap_or_default())
+    for_each_subject(record, |subject| {
+        let local = Hints::load(root, subject).unwrap_or_default();
+        if let Some(stored) = get(store, subject)
+            && stored.improve_on(&local)
         {
-            let _ = store.put(&keys::hints(subject), &hints.encode());
+            stored.save(root, subject);
         }
     });
 }
 
-/// Offers them to the first store that is known to have the snapshot.
+/// Gives the store this host's hints for a snapshot, where they are better than the store's.
+pub fn offer(root: &Root, store: &dyn Store, snapshot: &Record) {
+    for_each_subject(snapshot, |subject| {
+        let Some(local) = Hints::load(root, subject) else {
+            return;
+        };
+        let stored = get(store, subject).unwrap_or_default();
+        if local.improve_on(&stored) {
+            // Other hosts only start more slowly without them.
+            let _ = store.put(&keys::hints(subject), &local.encode());
+        }
+    });
+}
+
+/// Offers this host's hints for a snapshot to the first store that is known to have it.
 pub fn share(catalog: &Catalog, stores: &Stores, snapshot: RecordId) -> Result<()> {
-    let (record, generations) = (catalog.reload(snapshot)?, catalog.generations(snapshot)?);
-    if let Some((&layer, known)) = record.all_layers().last().zip(generations.first())
-        && let Some(origin) = catalog.origins(layer, &known.store)?.first()
+    let record = catalog.reload(snapshot)?;
+    let generations = catalog.generations(snapshot)?;
+
+    // A generation has only the store's URL. The origin of one of its layers has the whole address.
+    if let Some(generation) = generations.first()
+        && let Some(&layer) = record.all_layers().last()
+        && let Some(origin) = catalog.origins(layer, &generation.store)?.first()
     {
-        offer(catalog.root(), &*stores.at(&origin.store)?, &record);
+        let store = stores.at(&origin.store)?;
+        offer(catalog.root(), &*store, &record);
     }
     Ok(())
 }
 
-fn each_subject(record: &Record, act: impl Fn(Subject) + Sync) {
-    let Some(id) = (if record.kind == Kind::Disk {
-        record.parent
-    } else {
-        Some(record.id)
-    }) else {
+/// Runs `action` for the snapshot's disk, and at the same time for its memory, if it has any.
+fn for_each_subject(record: &Record, action: impl Fn(Subject) + Sync) {
+    let snapshot = match record.kind {
+        Kind::Disk => record.parent,
+        Kind::Snapshot => Some(record.id),
+    };
+    let Some(snapshot) = snapshot else {
         return;
     };
-    parallel::join(
-        || act(id.into()),
-        || {
-            record
-                .vm
-                .iter()
-                .for_each(|_| act(Subject(id, Part::Memory)))
-        },
-    );
+
+    let on_disk = || action(Subject::from(snapshot));
+    let on_memory = || {
+        if record.vm.is_some() {
+            action(Subject(snapshot, Part::Memory));
+        }
+    };
+    parallel::join(on_disk, on_memory);
 }
 
+/// The store's hints, unless they are missing, damaged or out of reach.
 fn get(store: &dyn Store, subject: Subject) -> Option<Hints> {
-    Hints::decode(&store.get(&keys::hints(subject), MAX_BYTES).ok()??)
+    let Ok(Some(bytes)) = store.get(&keys::hints(subject), MAX_BYTES) else {
+        return None;
+    };
+    Hints::decode(&bytes)
 }

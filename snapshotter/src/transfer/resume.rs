@@ -1,0 +1,142 @@
+//! Makes a disk or a snapshot that this host knows ready to be served, when some of its layers are only in a store.
+
+use snapblk_cache::catalog::{Catalog, Kind, Record, StoreAddress};
+use snapblk_cache::model::id::{LayerId, RecordId};
+use snapblk_cache::model::name::Reference;
+use snapblk_cache::{Code, Result};
+
+use super::work::Work;
+use super::{hints, hold, identity, lazy, origins};
+use crate::parallel;
+use crate::repository::manifest::Manifest;
+use crate::repository::names::{self, GenerationRef, Slot};
+
+/// Writes the holds and begins the fills that a record's layers need.
+///
+/// A snapshot that is only a copy of a store's must still be in that store. A disk has data of its own, so it goes on
+/// even without a hold.
+pub fn resume(work: &mut Work<'_>, record: &Record) -> Result<()> {
+    let needs = lazy::lock_and_survey(work, &record.all_layers(), |_| None)?;
+
+    let to_hold = origins::choose(work, &needs.hold)?;
+    for (address, objects) in origins::by_store(to_hold) {
+        let layers = objects.iter().map(|object| object.id).collect();
+        if let Err(error) = hold_layers(work, record, &address, layers) {
+            if record.kind != Kind::Disk {
+                return Err(error);
+            }
+            tracing::warn!("going on without a hold, until the daemon can write one: {error}");
+        }
+    }
+
+    let to_fill = origins::choose(work, &needs.fill)?;
+    for (address, objects) in origins::by_store(to_fill) {
+        let store = &*work.stores.at(&address)?;
+        let root = work.catalog.root();
+        let progress = work.progress;
+        let (begun, ()) = parallel::join(
+            || lazy::begin_fills(root, store, &objects, record, progress),
+            || hints::fetch(root, store, record),
+        );
+        begun?;
+    }
+    Ok(())
+}
+
+/// Writes a hold on some layers of a record, and then checks that the store still has the record's snapshot.
+fn hold_layers(
+    work: &mut Work<'_>,
+    record: &Record,
+    address: &StoreAddress,
+    layers: Vec<LayerId>,
+) -> Result<()> {
+    let store = &*work.stores.at(address)?;
+    let url = &address.url;
+    identity::confirm(&work.catalog, store)?;
+    // A host that may not write to the store goes on without a hold.
+    let hold = hold::write(&work.catalog, store, layers)?.ok();
+
+    let snapshot = match record.kind {
+        Kind::Disk => record.parent,
+        Kind::Snapshot => Some(record.id),
+    };
+    let generations = match snapshot {
+        Some(id) => known_generations(&work.catalog, id, url)?,
+        None => Vec::new(),
+    };
+    let slots = parallel::map_requests(&generations, |generation| {
+        names::slot(store, &generation.name, generation.number)
+    })?;
+
+    if let Some(manifest) = manifest_of(snapshot, &slots) {
+        // The objects that it names are the ones that are sure to exist.
+        work.catalog
+            .edit(|edit| origins::record_generation(edit, store, manifest))?;
+    } else if record.kind == Kind::Snapshot && are_all_removed(&slots) {
+        if let Some(hold) = hold {
+            hold.release(&work.catalog, store);
+        }
+        forget_removed(&work.catalog, record.id, url, &generations)?;
+        work.litter.extend(record.all_layers());
+        return Err(Code::NotFound.error(format!(
+            "this host has only part of it, and it has been removed from {url}"
+        )));
+    }
+
+    if let Some(hold) = hold {
+        lazy::confirm_for_command(work, hold)?;
+    }
+    Ok(())
+}
+
+/// The generations that this host knows a snapshot to be in the store at `url`.
+fn known_generations(
+    catalog: &Catalog,
+    snapshot: RecordId,
+    url: &str,
+) -> Result<Vec<GenerationRef>> {
+    let mut generations = Vec::new();
+    for known in catalog.generations(snapshot)? {
+        if known.store == url {
+            generations.push(GenerationRef {
+                name: known.name.parse()?,
+                number: known.generation,
+            });
+        }
+    }
+    Ok(generations)
+}
+
+/// The first of the slots' manifests that is this snapshot's.
+fn manifest_of(snapshot: Option<RecordId>, slots: &[Slot]) -> Option<&Manifest> {
+    slots.iter().find_map(|slot| match slot {
+        Slot::Live(manifest) if Some(manifest.id) == snapshot => Some(&**manifest),
+        _ => None,
+    })
+}
+
+/// Only a tombstone shows a removal. Where a manifest is merely missing, its objects may still be there.
+fn are_all_removed(slots: &[Slot]) -> bool {
+    !slots.is_empty() && slots.iter().all(|slot| matches!(slot, Slot::Removed))
+}
+
+/// Takes the removed generations of a snapshot out of the catalog.
+fn forget_removed(
+    catalog: &Catalog,
+    snapshot: RecordId,
+    url: &str,
+    generations: &[GenerationRef],
+) -> Result<()> {
+    catalog.edit(|edit| {
+        // A snapshot with a local name stays as it is, so that its owner hears why it no longer works.
+        let entry = catalog.find(&Reference::Id(snapshot), "")?;
+        let has_local_name = entry.is_some_and(|entry| entry.generation.is_none());
+        if has_local_name {
+            return Ok(());
+        }
+        for generation in generations {
+            edit.forget_generation(url, &generation.name, generation.number)?;
+        }
+        Ok(())
+    })
+}
