@@ -1,24 +1,26 @@
-//! Eviction: a layer goes only once its copy there has been read back.
+//! Evicts layers from the cache, each only after its copy in a store has been read back.
 
 use std::collections::HashMap;
 
-use snapblk_cache::catalog::{Catalog, Entry, Generation, Layered, Origin, StoredLayer};
+use snapblk_cache::catalog::{
+    Catalog, Entry, Generation, Layered, Origin, StoreAddress, StoredLayer,
+};
 use snapblk_cache::host::config::Config;
 use snapblk_cache::layer::Layer;
 use snapblk_cache::model::id::{LayerId, RecordId};
+use snapblk_cache::model::name::Name;
 use snapblk_cache::space::evict::{self, Evicted, Evidence};
 use snapblk_cache::space::memory_image;
 use snapblk_cache::space::safety::Safety;
 use snapblk_cache::{Code, Error, Result};
 
+use super::{collision, damage, download, identity};
 use crate::progress::Progress;
 use crate::repository::names::{self, Slot};
 use crate::repository::objects;
 use crate::store::{Store, Stores};
-use crate::transfer::identity;
-use crate::transfer::{collision, download};
 
-/// Evicts until `incoming_bytes` more would fit the cache's budget, and says whether they do.
+/// Evicts until `incoming_bytes` more would fit the cache's budget, and returns whether they do.
 pub fn make_room(catalog: &Catalog, stores: &Stores, incoming_bytes: u64) -> Result<bool> {
     let budget = Config::load(catalog.root())?.cache.max_bytes;
     with_store_check(catalog, stores, &Progress::silent(), |evidence| {
@@ -46,6 +48,7 @@ pub fn copy_memory(catalog: &Catalog, stores: &Stores, memory: &Layered) -> Resu
     })
 }
 
+/// Runs `evict` with a way to ask the stores about each layer that it wants to delete.
 fn with_store_check<T>(
     catalog: &Catalog,
     stores: &Stores,
@@ -59,107 +62,128 @@ fn with_store_check<T>(
         unreachable: HashMap::new(),
         slots: HashMap::new(),
     };
-    evict(Evidence::Store(&mut |id| check.confirm(id)))
+    evict(Evidence::Store(&mut |id| check.confirm_layer(id)))
 }
 
+/// Asks the stores about the layers of one round of eviction, and corrects the catalog where they disagree with it.
 struct StoreCheck<'a> {
     catalog: &'a Catalog,
     stores: &'a Stores,
     progress: &'a Progress,
-    /// The stores that have failed, by URL, so that an outage is waited for only once.
+    /// The stores that have failed, by URL, so that we wait for an outage only once.
     unreachable: HashMap<String, Error>,
+    /// The slots that have been read, since many layers share a generation.
     slots: HashMap<Generation, Slot>,
+}
+
+/// The layer that is being checked.
+struct Candidate {
+    id: LayerId,
+    /// Its objects that have been read back already, since many snapshots name the same one.
+    sound_origins: Vec<Origin>,
 }
 
 impl StoreCheck<'_> {
     /// Fails unless each snapshot that has the layer is in a store, and the object that it names there is sound.
-    fn confirm(&mut self, id: LayerId) -> Result<()> {
-        let mut sound = Vec::new();
+    fn confirm_layer(&mut self, id: LayerId) -> Result<()> {
+        let mut layer = Candidate {
+            id,
+            sound_origins: Vec::new(),
+        };
         for snapshot in self.catalog.snapshots_with(id)? {
-            self.confirm_for(snapshot, id, &mut sound)?;
+            self.confirm_snapshot(snapshot, &mut layer)?;
         }
         Ok(())
     }
 
-    /// `sound` has the objects of the layer that have been read already.
-    fn confirm_for(
-        &mut self,
-        snapshot: RecordId,
-        id: LayerId,
-        sound: &mut Vec<Origin>,
-    ) -> Result<()> {
-        let mut failure = Code::NotFound.error("no store has its snapshot");
+    /// Fails unless one of the snapshot's generations has a sound copy of the layer.
+    fn confirm_snapshot(&mut self, snapshot: RecordId, layer: &mut Candidate) -> Result<()> {
+        let mut last_failure = Code::NotFound.error("no store has its snapshot");
         for generation in self.catalog.generations(snapshot)? {
-            match self.confirm_in(&generation, snapshot, id, sound) {
+            match self.confirm_generation(&generation, snapshot, layer) {
                 Ok(()) => return Ok(()),
-                Err(error) => failure = error,
+                Err(error) => last_failure = error,
             }
         }
-        // Someone has removed it from the store, and it was nothing but a copy of that.
+
+        // A snapshot that was only a copy of a removed generation has just left the catalog, and needs no layer.
         if self.catalog.record(snapshot)?.is_none() {
-            Ok(())
-        } else {
-            Err(failure)
+            return Ok(());
         }
+        Err(last_failure)
     }
 
-    fn confirm_in(
+    fn confirm_generation(
         &mut self,
         generation: &Generation,
         snapshot: RecordId,
-        id: LayerId,
-        sound: &mut Vec<Origin>,
+        layer: &mut Candidate,
     ) -> Result<()> {
-        let known = Safety::preferring(self.catalog, id, &generation.store)?.origins;
-        let known = known
-            .into_iter()
-            .find(|origin| origin.store.url == generation.store);
-        let address = known
-            .ok_or_else(|| Code::NotFound.error("no store is known to have it"))?
-            .store;
+        let address = self.address_of(&generation.store, layer.id)?;
         let store = &*self.stores.without_mirror(&address)?;
+        let object = self.object_in_manifest(store, generation, snapshot, layer.id)?;
 
-        let (name, number) = (generation.name.parse()?, generation.generation);
-        let object = match self.slot(store, generation)? {
-            Slot::Live(manifest) if manifest.id == snapshot => {
-                manifest.layers().find(|it| it.id == id).cloned()
-            }
-            Slot::Removed => {
-                self.catalog
-                    .edit_to_free(|edit| edit.forget_generation(&address.url, &name, number))?;
-                return Err(Code::NotFound.error(format!(
-                    "{name}@{number} has been removed from {}",
-                    address.url
-                )));
-            }
-            Slot::Live(_) | Slot::Empty => None,
-        };
-        let Some(object) = object else {
-            // Nobody has removed it, so its snapshot stays, and counts as unpushed.
-            let lost = Entry {
-                name,
-                generation: Some(number),
-                record: self.catalog.reload(snapshot)?,
-            };
-            self.catalog.edit(|edit| {
-                edit.disown_generation(&address.url, &lost)?;
-                edit.note_lost_in(&address.url, id)
-            })?;
-            return Err(
-                Code::Corrupt.error(format!("{} has lost {lost}; push it again", address.url))
-            );
-        };
         let origin = Origin {
-            object,
             store: address,
+            object,
         };
-        if !sound.contains(&origin) {
+        if !layer.sound_origins.contains(&origin) {
             self.read_back(store, &origin)?;
-            sound.push(origin);
+            layer.sound_origins.push(origin);
         }
         Ok(())
     }
 
+    /// How to reach the store at `url`, as one of the layer's origins says.
+    fn address_of(&self, url: &str, layer: LayerId) -> Result<StoreAddress> {
+        let origins = Safety::preferring(self.catalog, layer, url)?.origins;
+        match origins.into_iter().find(|origin| origin.store.url == url) {
+            Some(origin) => Ok(origin.store),
+            None => Err(Code::NotFound.error("no store is known to have it")),
+        }
+    }
+
+    /// The object that a generation names for the layer. If the store has no such generation, the catalog is told.
+    fn object_in_manifest(
+        &mut self,
+        store: &dyn Store,
+        generation: &Generation,
+        snapshot: RecordId,
+        layer: LayerId,
+    ) -> Result<StoredLayer> {
+        let url = &generation.store;
+        let name: Name = generation.name.parse()?;
+        let number = generation.generation;
+
+        let slot = self.slot(store, generation)?;
+        if let Slot::Live(manifest) = &slot
+            && manifest.id == snapshot
+            && let Some(object) = manifest.object_of(layer)
+        {
+            return Ok(object.clone());
+        }
+
+        if let Slot::Removed = slot {
+            self.catalog
+                .edit_to_free(|edit| edit.forget_generation(url, &name, number))?;
+            let message = format!("{name}@{number} has been removed from {url}");
+            return Err(Code::NotFound.error(message));
+        }
+
+        // Nobody has removed the generation, so its snapshot stays, and counts as unpushed.
+        let lost = Entry {
+            name,
+            generation: Some(number),
+            record: self.catalog.reload(snapshot)?,
+        };
+        self.catalog.edit(|edit| {
+            edit.disown_generation(url, &lost)?;
+            edit.note_lost_in(url, layer)
+        })?;
+        Err(Code::Corrupt.error(format!("{url} has lost {lost}; push it again")))
+    }
+
+    /// Reads a generation's slot, unless this round knows the answer already.
     fn slot(&mut self, store: &dyn Store, generation: &Generation) -> Result<Slot> {
         if let Some(error) = self.unreachable.get(&generation.store) {
             return Err(error.clone());
@@ -167,52 +191,67 @@ impl StoreCheck<'_> {
         if let Some(slot) = self.slots.get(generation) {
             return Ok(slot.clone());
         }
-        let look = || names::slot(store, &generation.name.parse()?, generation.generation);
-        let slot = identity::confirm_beside(self.catalog, store, look);
-        match &slot {
-            Ok(slot) => _ = self.slots.insert(generation.clone(), slot.clone()),
-            Err(error) if error.code == Code::Unavailable => {
-                self.unreachable
-                    .insert(generation.store.clone(), error.clone());
+
+        let read_slot = || names::slot(store, &generation.name.parse()?, generation.generation);
+        match identity::confirm_during(self.catalog, store, read_slot) {
+            Ok(slot) => {
+                self.slots.insert(generation.clone(), slot.clone());
+                Ok(slot)
             }
-            Err(_) => {}
+            Err(error) => {
+                if error.code == Code::Unavailable {
+                    let url = generation.store.clone();
+                    self.unreachable.insert(url, error.clone());
+                }
+                Err(error)
+            }
         }
-        slot
     }
 
-    /// Notes the damage that it finds, so that the layer counts as unpushed, and the next push repairs the object.
+    /// Fails unless the object is sound.
+    ///
+    /// Any damage is recorded, so that the layer counts as unpushed, and the next push repairs the object.
     fn read_back(&self, store: &dyn Store, origin: &Origin) -> Result<()> {
-        let damage = match objects::fault(store, &origin.object)? {
-            Some(fault) => fault,
-            None => match self.read_what_is_here(store, &origin.object) {
-                Err(error) if error.code == Code::Corrupt => error,
-                other => return other,
-            },
+        let Some(error) = self.find_damage(store, &origin.object)? else {
+            return Ok(());
         };
-        // What another store at this URL lacks says nothing of ours.
+        // What another store at this URL lacks says nothing about ours.
         identity::confirm(self.catalog, store)?;
-        // The catalog's note is enough for this host, which is the one that can repair it.
-        let _marked = objects::note_damaged(self.catalog, store, origin)?;
-        Err(damage)
+        // It does not matter whether other hosts hear of it, since this host has the layer and can repair the object.
+        let _known_to = damage::record(self.catalog, store, origin)?;
+        Err(error)
     }
 
-    fn read_what_is_here(&self, store: &dyn Store, object: &StoredLayer) -> Result<()> {
+    /// Returns what is wrong with an object. An error means that the check itself failed.
+    fn find_damage(&self, store: &dyn Store, object: &StoredLayer) -> Result<Option<Error>> {
+        if let Some(damage) = objects::quick_check(store, object)? {
+            return Ok(Some(damage));
+        }
+        match self.check_cached_frames(store, object) {
+            Ok(()) => Ok(None),
+            Err(error) if error.code == Code::Corrupt => Ok(Some(error)),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Checks those frames of an object that this host has, since eviction can lose no others.
+    fn check_cached_frames(&self, store: &dyn Store, object: &StoredLayer) -> Result<()> {
         let layer = Layer::open(self.catalog.root(), object.id)?;
         let index = download::index_of(store, object, None)?;
-        if !collision::fits_digest(&layer, &index)? {
+        if collision::has_other_digest(&layer, &index)? {
             return Err(Code::Failed.error("the store has other contents under its ID"));
         }
-        let mut frames = Vec::from_iter(0..index.frames.count());
-        if let Some(arrivals) = layer
-            .begun()
-            .ok()
-            .flatten()
-            .and_then(|contents| contents.arrivals)
+
+        let mut frames: Vec<usize> = (0..index.frames.count()).collect();
+        if let Ok(Some(contents)) = layer.begun()
+            && let Some(arrivals) = &contents.arrivals
         {
-            let missing = Vec::from_iter(arrivals.missing(0..frames.len())?);
+            let missing: Vec<usize> = arrivals.missing(0..frames.len())?.collect();
             frames.retain(|frame| missing.binary_search(frame).is_err());
         }
+
+        // The download takes long, and does not need the layer's lock.
         drop(layer);
-        objects::check_frames(store, object, &index, frames, self.progress)
+        damage::check_frames(store, object, &index, frames, self.progress)
     }
 }

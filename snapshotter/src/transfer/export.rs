@@ -1,27 +1,32 @@
-//! Export: a part of a snapshot as one raw image or one VHS, in a file or down a pipe.
+//! Export: writes one part of a snapshot as a raw image or a VHS, to a file or down a pipe.
 
 use std::fs::{self, File, Metadata, Permissions};
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
 use snapblk_cache::catalog::{Entry, Layered};
 use snapblk_cache::host::medium;
 use snapblk_cache::layer::stack::Stack;
-use snapblk_cache::model::block::{Block, Extent, index};
+use snapblk_cache::model::block::{self, Block, Extent};
 use snapblk_cache::model::error::if_present;
 use snapblk_cache::{Code, Context, Result};
 
+use super::copied::Copied;
+use super::fetch;
+use super::work::Work;
 use crate::image::Format;
-use crate::jobs::Copied;
 use crate::progress::Progress;
-use crate::transfer::pull;
-use crate::transfer::work::Work;
 use crate::vhs;
 
+/// How many blocks of a raw image go down a pipe with each write.
 const STREAM_STEP_BLOCKS: u32 = 256;
+/// The mode of a new file, before the umask.
+const NEW_FILE_MODE: u32 = 0o666;
+const ALL_PERMISSIONS: u32 = 0o777;
+const GROUP_PERMISSIONS: u32 = 0o070;
 
-/// With `stream`, writes to that, and `target` only names it.
+/// Writes `part` of the snapshot to `target`. With `stream`, it writes to that, and `target` only names it in messages.
 pub fn export(
     work: &mut Work<'_>,
     snapshot: Entry,
@@ -30,32 +35,23 @@ pub fn export(
     stream: Option<File>,
     format: Format,
 ) -> Result<Copied> {
-    pull::mend(work, &part.layers)?;
-    let stack = Stack::open(work.catalog.root(), &part.layers)?;
+    fetch::fetch_missing(work, &part.layers)?;
     let image = Image {
-        stack,
+        stack: Stack::open(work.catalog.root(), &part.layers)?,
         size_bytes: part.size_bytes,
         format,
         progress: work.progress,
     };
-    let write = || match (stream, if_present(fs::metadata(target))?) {
-        (Some(stream), _) => image.stream(&stream),
-        (None, Some(existing)) if existing.is_dir() => {
-            Err(Code::Usage.error("it is a directory; name a file"))
-        }
-        (None, Some(existing)) if !existing.is_file() => {
-            image.stream(&File::options().write(true).open(target)?)
-        }
-        (None, Some(_)) => image.replace(&fs::canonicalize(target)?),
-        (None, None) => image.replace(&std::path::absolute(target)?),
-    };
-    write().context(|| format!("cannot write {}", target.display()))?;
+    image
+        .write(target, stream)
+        .context(|| format!("cannot write {}", target.display()))?;
     Ok(Copied {
         entry: snapshot,
         data_bytes: image.stack.data_bytes(),
     })
 }
 
+/// The image that is to be written.
 struct Image<'a> {
     stack: Stack,
     size_bytes: u64,
@@ -64,78 +60,117 @@ struct Image<'a> {
 }
 
 impl Image<'_> {
-    /// The file gets its name only when it is whole and durable.
-    fn replace(&self, target: &Path) -> Result<()> {
-        let folder = target.parent().filter(|folder| folder.is_dir());
-        let folder = folder.ok_or_else(|| Code::NotFound.error("its folder does not exist"))?;
-        let file = tempfile::Builder::new()
-            .prefix(".snapblk-")
-            .permissions(Permissions::from_mode(0o666))
-            .tempfile_in(folder)?;
-        if let Some(old) = if_present(fs::metadata(target))? {
-            copy_access(&old, file.as_file())?;
+    /// Writes it in the way that suits the target.
+    fn write(&self, target: &Path, stream: Option<File>) -> Result<()> {
+        let existing = if_present(fs::metadata(target))?;
+        if let Some(stream) = stream {
+            return self.write_stream(&stream);
         }
-        if self.format == Format::Raw {
-            self.progress.stage("copying", self.stack.data_bytes());
-            self.stack
-                .copy_to(file.as_file(), |bytes| self.progress.advance(bytes))?;
-            file.as_file().set_len(self.size_bytes)?;
+        let Some(existing) = existing else {
+            return self.write_file(&std::path::absolute(target)?);
+        };
+
+        if existing.is_dir() {
+            Err(Code::Usage.error("it is a directory; name a file"))
+        } else if existing.is_file() {
+            // If the target is a symbolic link, the file that it leads to is replaced.
+            self.write_file(&fs::canonicalize(target)?)
         } else {
-            self.stream(file.as_file())?;
+            let device_or_pipe = File::options().write(true).open(target)?;
+            self.write_stream(&device_or_pipe)
         }
-        medium::sync(file.as_file())?;
-        self.progress.advance(0)?;
-        file.persist(target).map_err(|failed| failed.error)?;
-        Ok(medium::sync_folder(folder)?)
     }
 
-    /// Writes from start to end, with a raw image's zeroes spelled out.
-    fn stream(&self, mut out: &File) -> Result<()> {
-        if self.format == Format::Vhs {
-            self.progress.stage("compressing", self.stack.data_bytes());
-            vhs::encode(
-                &self.stack,
-                self.stack.extents(false),
-                self.size_bytes,
-                self.progress,
-                |bytes| Ok(out.write_all(bytes)?),
-            )?;
-        } else {
-            self.progress.stage("copying", self.size_bytes);
-            let mut bytes = Vec::new();
-            for piece in (Extent {
-                start: Block(0),
-                end: Block::at_or_after(self.size_bytes),
-            })
-            .pieces(STREAM_STEP_BLOCKS)
-            {
-                bytes.resize(piece.bytes(), 0);
-                self.stack.read(piece, &mut bytes)?;
-                out.write_all(
-                    &bytes[..piece
-                        .bytes()
-                        .min(index(self.size_bytes - piece.start.offset()))],
-                )?;
-                self.progress.advance(piece.bytes() as u64)?;
-            }
+    /// Writes a temporary file, which takes the target's name only when it is whole and durable.
+    fn write_file(&self, target: &Path) -> Result<()> {
+        let Some(folder) = target.parent().filter(|folder| folder.is_dir()) else {
+            return Err(Code::NotFound.error("its folder does not exist"));
+        };
+        let temporary = tempfile::Builder::new()
+            .prefix(".snapblk-")
+            .permissions(Permissions::from_mode(NEW_FILE_MODE))
+            .tempfile_in(folder)?;
+        let file = temporary.as_file();
+        if let Some(old) = if_present(fs::metadata(target))? {
+            copy_owner_and_mode(&old, file)?;
         }
-        match medium::sync(out) {
+
+        match self.format {
+            Format::Raw => self.write_sparse(file)?,
+            Format::Vhs => self.write_stream(file)?,
+        }
+        medium::sync(file)?;
+
+        // An interrupted export replaces nothing.
+        self.progress.advance(0)?;
+        temporary.persist(target).map_err(|failed| failed.error)?;
+        medium::sync_folder(folder)?;
+        Ok(())
+    }
+
+    /// Writes a raw image, with holes for its zeroes.
+    fn write_sparse(&self, file: &File) -> Result<()> {
+        self.progress.stage("copying", self.stack.data_bytes());
+        self.stack
+            .copy_to(file, |bytes| self.progress.advance(bytes))?;
+        file.set_len(self.size_bytes)?;
+        Ok(())
+    }
+
+    /// Writes from start to end without seeking, and syncs.
+    fn write_stream(&self, output: &File) -> Result<()> {
+        match self.format {
+            Format::Raw => self.stream_raw(output)?,
+            Format::Vhs => self.stream_vhs(output)?,
+        }
+        match medium::sync(output) {
+            Ok(()) => Ok(()),
             // A pipe has nothing to sync.
-            Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => Ok(()),
-            other => Ok(other?),
+            Err(error) if error.kind() == ErrorKind::InvalidInput => Ok(()),
+            Err(error) => Err(error.into()),
         }
+    }
+
+    /// Writes every byte of a raw image, even its zeroes.
+    fn stream_raw(&self, mut output: &File) -> Result<()> {
+        self.progress.stage("copying", self.size_bytes);
+        let whole = Extent {
+            start: Block(0),
+            end: Block::at_or_after(self.size_bytes),
+        };
+
+        let mut buffer = Vec::new();
+        for piece in whole.pieces(STREAM_STEP_BLOCKS) {
+            buffer.resize(piece.bytes(), 0);
+            self.stack.read(piece, &mut buffer)?;
+
+            // The image may end in the middle of its last block.
+            let remaining_bytes = block::index(self.size_bytes - piece.start.offset());
+            output.write_all(&buffer[..piece.bytes().min(remaining_bytes)])?;
+            self.progress.advance(piece.bytes() as u64)?;
+        }
+        Ok(())
+    }
+
+    fn stream_vhs(&self, mut output: &File) -> Result<()> {
+        self.progress.stage("compressing", self.stack.data_bytes());
+        let extents = self.stack.extents(false);
+        let write = |bytes: &[u8]| Ok(output.write_all(bytes)?);
+        vhs::encode(&self.stack, extents, self.size_bytes, self.progress, write)?;
+        Ok(())
     }
 }
 
 /// Gives a file that is still empty the owner and the mode of the one that it will replace.
-fn copy_access(old: &Metadata, new: &File) -> std::io::Result<()> {
-    // Only root may give a file away.
+fn copy_owner_and_mode(old: &Metadata, new: &File) -> std::io::Result<()> {
+    // Only root may give a file away. For anyone else, the file stays their own.
     let _ = fchown(new, Some(old.uid()), None);
-    // The old group's rights must not go to another.
-    let rights = if fchown(new, None, Some(old.gid())).is_ok() {
-        0o777
-    } else {
-        0o707
-    };
-    new.set_permissions(Permissions::from_mode(old.mode() & rights))
+
+    let mut mode = old.mode() & ALL_PERMISSIONS;
+    let has_same_group = fchown(new, None, Some(old.gid())).is_ok();
+    if !has_same_group {
+        // The old group's rights must not go to another group.
+        mode &= !GROUP_PERMISSIONS;
+    }
+    new.set_permissions(Permissions::from_mode(mode))
 }

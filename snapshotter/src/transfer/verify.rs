@@ -1,187 +1,153 @@
-//! Hashing layers, and checking them against their hashes, on this host or in a store.
+//! Hashes the layers on this host, and checks them against the hashes on record.
 
-use snapblk_cache::catalog::{Entry, Origin, StoreAddress, StoredLayer};
+use serde::{Deserialize, Serialize};
+use snapblk_cache::catalog::Entry;
 use snapblk_cache::host::root::Root;
 use snapblk_cache::layer::stack::Stack;
-use snapblk_cache::layer::{Digest, DigestFile, Layer, State};
+use snapblk_cache::layer::{self, Digest, DigestFile, Layer, State};
 use snapblk_cache::model::id::LayerId;
-use snapblk_cache::model::name::Reference;
 use snapblk_cache::space::memory_image;
 use snapblk_cache::space::safety::Safety;
-use snapblk_cache::{Code, Context, Error, Result};
+use snapblk_cache::{Code, Context, Result};
 
-use crate::jobs::{Verdict, Verified, VerifiedLayer};
+use super::replace;
+use super::work::Work;
 use crate::progress::Progress;
-use crate::repository::{names, objects};
-use crate::store::Store;
-use crate::transfer::identity;
-use crate::transfer::work::Work;
-use crate::transfer::{download, replace};
 use crate::{parallel, vhs};
 
-/// Records the digest of a layer that has none, and otherwise checks it.
-pub fn hash(root: &Root, id: LayerId, threads: usize, progress: &Progress) -> Result<Verdict> {
-    let stack = Stack::open(root, &[id])?;
-    let file = Layer::open(root, id)?.digest_file()?;
-    let recorded = file.read();
-    // Hashing must not keep `rm` from freeing the layer.
-    stack.unlock()?;
-    let found = vhs::digest(
-        &stack,
-        recorded.map(|digest| digest.frame_blocks),
-        threads,
-        progress,
-    )
-    .context(|| format!("cannot read layer {id}"))?;
-    check(&file, id, found)
+/// The result of a verification that found no damage.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Verified {
+    /// The disk or the snapshot.
+    #[serde(flatten)]
+    pub entry: Entry,
+    /// Its layers, bottom first.
+    pub stack: Vec<VerifiedLayer>,
 }
 
-/// Compares a digest that was just computed with the one on record, or records it.
-pub fn check(file: &DigestFile, id: LayerId, found: Digest) -> Result<Verdict> {
-    match file
-        .read()
-        .filter(|recorded| recorded.frame_blocks == found.frame_blocks)
+/// One layer of a verification.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct VerifiedLayer {
+    /// The layer.
+    pub id: LayerId,
+    /// How far it could be checked.
+    pub verdict: Verdict,
+}
+
+/// How far a layer could be checked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    /// Every block matches the layer's hash.
+    Matches,
+    /// Every block can be read. The layer had no hash, and now has one.
+    Hashed,
+    /// It is still being written, so only its maps were checked.
+    Overlay,
+    /// It is in a store, and not on this host.
+    NotCached,
+}
+
+/// What was found in one layer.
+enum Finding {
+    Sound(Verdict),
+    /// The message says what is wrong, and what became of the layer.
+    Damaged(String),
+}
+
+/// Checks every layer of a disk or a snapshot. A damaged layer that a store has is fetched again, and still reported.
+pub fn verify(work: &mut Work<'_>, entry: Entry) -> Result<Verified> {
+    let layers = entry.record.all_layers();
+    let total_bytes = layers
+        .iter()
+        .map(|&id| layer::allocated_bytes(work.catalog.root(), id))
+        .sum();
+    work.progress.stage("verifying", total_bytes);
+
+    let mut stack = Vec::new();
+    let mut damage = Vec::new();
+    for id in layers {
+        match verify_layer(work, id)? {
+            Finding::Sound(verdict) => stack.push(VerifiedLayer { id, verdict }),
+            Finding::Damaged(message) => damage.push(message),
+        }
+    }
+
+    // A plain copy of the VM's memory has no hash to check, so it is deleted. It is made again when it is needed.
+    if let Some(vm) = &entry.record.vm
+        && let Some(&top_layer) = vm.memory.layers.last()
     {
-        Some(recorded) if recorded == found => Ok(Verdict::Matches),
-        Some(_) => Err(Code::Corrupt.error(format!(
-            "layer {id} has changed on this host since it was hashed"
-        ))),
-        None => {
-            file.write(found);
+        memory_image::forget(&work.catalog, top_layer)?;
+    }
+
+    if !damage.is_empty() {
+        return Err(Code::Corrupt.error(damage.join("; ")));
+    }
+    Ok(Verified { entry, stack })
+}
+
+fn verify_layer(work: &mut Work<'_>, id: LayerId) -> Result<Finding> {
+    let layer = Layer::open(work.catalog.root(), id)?;
+    let origins = Safety::preferring(&work.catalog, id, &work.store_url)?.origins;
+    let is_pushed = !origins.is_empty();
+
+    let damage = match check_layer(work, &layer, is_pushed) {
+        Ok(verdict) => return Ok(Finding::Sound(verdict)),
+        Err(error) if error.code == Code::Corrupt => error,
+        Err(error) => return Err(error),
+    };
+    if !is_pushed {
+        return Ok(Finding::Damaged(damage.message));
+    }
+
+    let message = match replace::from_any_origin(work, &layer, &origins) {
+        Ok(()) => format!("{damage}, and has been fetched again (restart any server that uses it)"),
+        Err(failure) => replace::not_replaced(&damage, &failure).message,
+    };
+    Ok(Finding::Damaged(message))
+}
+
+fn check_layer(work: &Work<'_>, layer: &Layer, is_pushed: bool) -> Result<Verdict> {
+    match layer.state() {
+        State::Open => {
+            layer.check_overlay()?;
+            Ok(Verdict::Overlay)
+        }
+        State::Incomplete if is_pushed && matches!(layer.complete(), Ok(None)) => {
+            Ok(Verdict::NotCached)
+        }
+        State::Incomplete | State::Sealed => {
+            let root = work.catalog.root();
+            hash(root, layer.id(), parallel::cpus(), work.progress)
+        }
+    }
+}
+
+/// Hashes a layer, and checks the digest against the one on record. If there is none, it records this one.
+pub fn hash(root: &Root, id: LayerId, threads: usize, progress: &Progress) -> Result<Verdict> {
+    let stack = Stack::open(root, &[id])?;
+    let digest_file = Layer::open(root, id)?.digest_file()?;
+    let frame_blocks = digest_file.read().map(|recorded| recorded.frame_blocks);
+
+    // Hashing must not keep `rm` from freeing the layer.
+    stack.unlock()?;
+    let digest = vhs::digest(&stack, frame_blocks, threads, progress)
+        .context(|| format!("cannot read layer {id}"))?;
+    check_digest(&digest_file, id, digest)
+}
+
+/// Compares a digest that was just computed with the one on record. If there is none to compare, it records this one.
+pub fn check_digest(digest_file: &DigestFile, id: LayerId, digest: Digest) -> Result<Verdict> {
+    match digest_file.read() {
+        Some(recorded) if recorded == digest => Ok(Verdict::Matches),
+        Some(recorded) if recorded.frame_blocks == digest.frame_blocks => {
+            let message = format!("layer {id} has changed on this host since it was hashed");
+            Err(Code::Corrupt.error(message))
+        }
+        // Digests over frames of different sizes cannot be compared.
+        Some(_) | None => {
+            digest_file.write(digest);
             Ok(Verdict::Hashed)
         }
     }
-}
-
-/// A damaged layer that a store has whole is fetched again, and still reported.
-pub fn verify(work: &mut Work<'_>, entry: Entry) -> Result<Verified> {
-    let (root, mut layers, mut faults) = (work.catalog.root().clone(), Vec::new(), Vec::new());
-    work.progress.stage(
-        "verifying",
-        entry
-            .record
-            .all_layers()
-            .iter()
-            .map(|&id| snapblk_cache::layer::allocated_bytes(&root, id))
-            .sum(),
-    );
-    for id in entry.record.all_layers() {
-        let layer = Layer::open(&root, id)?;
-        let origins = Safety::preferring(&work.catalog, id, &work.store_url)?.origins;
-        let is_pushed = !origins.is_empty();
-        let verdict = match layer.state() {
-            State::Open => layer.check_overlay().map(|()| Verdict::Overlay),
-            State::Incomplete if is_pushed && matches!(layer.complete(), Ok(None)) => {
-                Ok(Verdict::NotCached)
-            }
-            _ => hash(&root, id, parallel::cpus(), work.progress),
-        };
-        match verdict {
-            Ok(verdict) => layers.push(VerifiedLayer { id, verdict }),
-            Err(error) if error.code == Code::Corrupt && is_pushed => {
-                let outcome = match replace::from_any(work, &layer, &origins) {
-                    Ok(()) => "and has been fetched again (restart any server that uses it)".into(),
-                    Err(failure) => replace::stays(&failure),
-                };
-                faults.push(format!("{error}, {outcome}"));
-            }
-            Err(error) if error.code == Code::Corrupt => faults.push(error.message),
-            Err(error) => return Err(error),
-        }
-    }
-    // A plain copy of its memory has no hash to check, and is made again when it is wanted.
-    if let Some(&top) = entry
-        .record
-        .vm
-        .as_ref()
-        .and_then(|vm| vm.memory.layers.last())
-    {
-        memory_image::forget(&work.catalog, top)?;
-    }
-    if faults.is_empty() {
-        Ok(Verified {
-            entry,
-            stack: layers,
-        })
-    } else {
-        Err(Code::Corrupt.error(faults.join("; ")))
-    }
-}
-
-/// Reads a generation from the store itself. Each damaged object is noted, so that the next push repairs it.
-pub fn verify_remote(work: &Work<'_>, reference: &Reference) -> Result<Verified> {
-    let store = &*work.stores.without_mirror(&StoreAddress {
-        url: work.store_url.clone(),
-        ..Default::default()
-    })?;
-    let (manifest, _) =
-        identity::confirm_beside(&work.catalog, store, || names::find(store, reference))?;
-    let mut faults = Vec::new();
-    for object in manifest.layers() {
-        let origin = Origin {
-            store: store.address().clone(),
-            object: object.clone(),
-        };
-        match damage_of(store, object, work.progress)? {
-            Some(damage) => faults.push(note_damage(work, store, &origin, damage)?),
-            None if work.catalog.damaged_origins(object.id)?.is_empty() => {}
-            None => work.catalog.edit(|edit| edit.note_sound(&origin))?,
-        }
-    }
-    if let Some(first) = faults.first() {
-        let all = Vec::from_iter(faults.iter().map(|fault| fault.message.as_str()));
-        return Err(first.code.error(all.join("; ")));
-    }
-    let stack = manifest
-        .layers()
-        .map(|layer| VerifiedLayer {
-            id: layer.id,
-            verdict: Verdict::Matches,
-        })
-        .collect();
-    Ok(Verified {
-        entry: manifest.entry(),
-        stack,
-    })
-}
-
-/// Reads all of an object, and returns what is wrong with it.
-fn damage_of(
-    store: &dyn Store,
-    object: &StoredLayer,
-    progress: &Progress,
-) -> Result<Option<Error>> {
-    if let Some(fault) = objects::fault(store, object)? {
-        return Ok(Some(fault));
-    }
-    let read = download::index_of(store, object, None).and_then(|index| {
-        objects::check_frames(
-            store,
-            object,
-            &index,
-            Vec::from_iter(0..index.frames.count()),
-            progress,
-        )
-    });
-    match read {
-        Err(damage) if damage.code == Code::Corrupt => Ok(Some(damage)),
-        other => other.map(|()| None),
-    }
-}
-
-/// Returns the damage with its remedy. Keys that cannot write are enough to verify, but then other hosts never hear.
-fn note_damage(
-    work: &Work<'_>,
-    store: &dyn Store,
-    origin: &Origin,
-    damage: Error,
-) -> Result<Error> {
-    let remedy = match objects::note_damaged(&work.catalog, store, origin)? {
-        Ok(()) => "a push from any host that has the layer repairs it".into(),
-        Err(failure) => format!(
-            "it could not be marked as damaged ({failure}), so only a push from this host repairs it, and only if \
-             this host has the layer; otherwise run this again on one that does"
-        ),
-    };
-    Ok(damage.code.error(format!("{damage}; {remedy}")))
 }

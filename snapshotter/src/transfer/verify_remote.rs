@@ -1,0 +1,94 @@
+//! `verify --remote`: reads all of a generation from its store, and checks it against its hashes.
+
+use snapblk_cache::catalog::{Origin, StoreAddress, StoredLayer};
+use snapblk_cache::model::name::Reference;
+use snapblk_cache::{Code, Error, Result};
+
+use super::damage::{self, KnownTo};
+use super::verify::{Verdict, Verified, VerifiedLayer};
+use super::work::Work;
+use super::{download, identity, origins};
+use crate::progress::Progress;
+use crate::repository::{names, objects};
+use crate::store::Store;
+
+/// Checks a generation in the store itself, and not in a mirror.
+///
+/// Each damaged object is recorded, so that the next push repairs it.
+pub fn verify_remote(work: &Work<'_>, reference: &Reference) -> Result<Verified> {
+    let address = StoreAddress {
+        url: work.store_url.clone(),
+        ..StoreAddress::default()
+    };
+    let store = &*work.stores.without_mirror(&address)?;
+    let found = identity::confirm_during(&work.catalog, store, || names::find(store, reference))?;
+
+    let mut stack = Vec::new();
+    let mut errors = Vec::new();
+    for object in found.manifest.layers() {
+        let origin = origins::in_store(store, object);
+        if let Some(damage) = find_damage(store, object, work.progress)? {
+            errors.push(record_damage(work, store, &origin, &damage)?);
+            continue;
+        }
+
+        let was_thought_damaged = !work.catalog.damaged_origins(object.id)?.is_empty();
+        if was_thought_damaged {
+            work.catalog.edit(|edit| edit.note_sound(&origin))?;
+        }
+        stack.push(VerifiedLayer {
+            id: object.id,
+            verdict: Verdict::Matches,
+        });
+    }
+
+    if let Some(first) = errors.first() {
+        let messages: Vec<&str> = errors.iter().map(|error| error.message.as_str()).collect();
+        return Err(first.code.error(messages.join("; ")));
+    }
+    Ok(Verified {
+        entry: found.manifest.entry(),
+        stack,
+    })
+}
+
+/// Reads all of an object, and returns what is wrong with it. An error means that the check itself failed.
+fn find_damage(
+    store: &dyn Store,
+    object: &StoredLayer,
+    progress: &Progress,
+) -> Result<Option<Error>> {
+    if let Some(damage) = objects::quick_check(store, object)? {
+        return Ok(Some(damage));
+    }
+    match check_all_frames(store, object, progress) {
+        Ok(()) => Ok(None),
+        Err(error) if error.code == Code::Corrupt => Ok(Some(error)),
+        Err(error) => Err(error),
+    }
+}
+
+fn check_all_frames(store: &dyn Store, object: &StoredLayer, progress: &Progress) -> Result<()> {
+    let index = download::index_of(store, object, None)?;
+    let frames = (0..index.frames.count()).collect();
+    damage::check_frames(store, object, &index, frames, progress)
+}
+
+/// Records the damage, and returns it with its remedy.
+///
+/// Credentials that cannot write are enough to verify, but then no other host hears of the damage.
+fn record_damage(
+    work: &Work<'_>,
+    store: &dyn Store,
+    origin: &Origin,
+    error: &Error,
+) -> Result<Error> {
+    let remedy = match damage::record(&work.catalog, store, origin)? {
+        KnownTo::AllHosts => "a push from any host that has the layer repairs it".into(),
+        KnownTo::ThisHostOnly(failure) => format!(
+            "it could not be marked as damaged ({failure}), so only a push from this host repairs it, and only if \
+             this host has the layer; otherwise run this again on one that does"
+        ),
+    };
+    Ok(error.code.error(format!("{error}; {remedy}")))
+}
