@@ -1,14 +1,18 @@
-//! Runs the real jobs in the caller's process, on a directory store whose every request a simulation may spoil.
+//! Runs the real jobs in the caller's process, on a directory store of which a simulation may make any request fail.
 
 use std::fs::File;
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use snapblk_cache::catalog::{Entry, StoreAddress, StoredLayer};
 use snapblk_cache::host::root::Root;
 use snapblk_cache::{Code, Result};
 
-use crate::jobs::{Order, process};
+use crate::jobs::Order;
+use crate::jobs::execute::{Executor, Reply};
 use crate::progress::Progress;
 use crate::repository::names;
 use crate::store::{self, Body, Created, Listed, Peeked, Store, Stores, Unfinished, Upload};
@@ -23,54 +27,70 @@ pub enum Fate {
     Refused,
     /// It takes effect, and its answer is lost.
     Unanswered,
-    /// Its object has a length, and cannot be read.
+    /// Its object has a length, but cannot be read.
     Archived,
 }
 
-/// Decides on each request of this process, by its key.
+/// Decides the fate of each request of this process, by its key.
 pub static FATE: OnceLock<fn(&str) -> Fate> = OnceLock::new();
 
 /// Does a job and all that follows it. Returns its result, and the locks for the command to keep.
-pub fn perform(
-    Order {
-        root,
-        store,
-        mirror,
-        job,
-    }: Order,
-) -> Result<(serde_json::Value, Vec<File>)> {
-    let stores = Stores::wrapped(root.clone(), mirror, |store| Arc::new(Faulty(store)));
-    let mut answer = Ok(Default::default());
-    // As in a process of its own, nobody hears of a failure after the answer.
-    let _ = process::perform(
-        &root,
-        store,
-        stores,
-        job,
-        None,
-        &Progress::silent(),
-        |result, locks| {
-            answer = result.map(|value| (value, locks.into_iter().map(File::from).collect()));
-            Ok(())
-        },
-    );
-    answer
+///
+/// The result passes through JSON, as it does between two processes. That of a background job is `()`.
+pub fn perform<T: DeserializeOwned>(order: Order) -> Result<(T, Vec<File>)> {
+    let add_faults = |inner| -> Arc<dyn Store> { Arc::new(FaultyStore { inner }) };
+    let mut mailbox = Mailbox {
+        result: Ok(to_json(&())),
+        locks: Vec::new(),
+    };
+    let executor = Executor {
+        stores: Stores::wrapped(order.root.clone(), order.mirror, add_faults),
+        root: order.root,
+        store_url: order.store,
+        progress: &Progress::silent(),
+        stream: None,
+        reply: &mut mailbox,
+    };
+    // As with a process of its own, the command does not hear of a failure after the reply.
+    let _ = executor.execute(order.job);
+
+    let output = serde_json::from_str(&mailbox.result?).expect("the caller expects the job's type");
+    Ok((output, mailbox.locks))
 }
 
-/// Every generation in a store, with its objects. `root` only counts the bytes.
+/// Keeps a job's reply until the job has ended.
+struct Mailbox {
+    /// The output is in JSON.
+    result: Result<String>,
+    locks: Vec<File>,
+}
+
+impl Reply for &mut Mailbox {
+    fn send<T: Serialize>(self, result: Result<T>, locks: Vec<OwnedFd>) -> Result<()> {
+        self.result = result.map(|output| to_json(&output));
+        self.locks = locks.into_iter().map(File::from).collect();
+        Ok(())
+    }
+}
+
+fn to_json(output: &impl Serialize) -> String {
+    serde_json::to_string(output).expect("every result can be written as JSON")
+}
+
+/// Every generation in a store, with its objects. `root` is only used to count the bytes that are read.
 pub fn generations(root: &Root, url: &str) -> Result<Vec<(Entry, Vec<StoredLayer>)>> {
     let store = &*Stores::new(root.clone(), None).at_url(url)?;
     let mut all = Vec::new();
-    for (name, number) in names::generations(store, "")? {
-        all.extend(
-            names::get(store, &name, number)?
-                .map(|it| (it.entry(), it.layers().cloned().collect())),
-        );
+    for generation in names::generations(store, "")? {
+        if let Some(manifest) = names::get(store, &generation.name, generation.number)? {
+            let objects = manifest.layers().cloned().collect();
+            all.push((manifest.entry(), objects));
+        }
     }
     Ok(all)
 }
 
-/// Shows `visit` the offset and the bytes of each run of an object's data.
+/// Calls `visit` with the disk offset and the bytes of each run of an object's data.
 pub fn read_object(
     root: &Root,
     url: &str,
@@ -79,110 +99,119 @@ pub fn read_object(
 ) -> Result<()> {
     let store = &*Stores::new(root.clone(), None).at_url(url)?;
     let index = download::index_of(store, object, None)?;
+
+    let visit_frame = |frame, blocks: &[u8]| {
+        let mut rest = blocks;
+        for extent in index.frames.blocks_of(frame) {
+            let (run, after) = rest.split_at(extent.bytes());
+            visit(extent.start.offset(), run);
+            rest = after;
+        }
+        Ok(())
+    };
     let frames = 0..index.frames.count();
-    Object::Stored(store, &object.key).stream(
-        &index,
-        frames,
-        &mut Buffers::default(),
-        |frame, mut packed| {
-            for extent in index.frames.blocks_of(frame) {
-                visit(
-                    extent.start.offset(),
-                    packed
-                        .split_off(..extent.bytes())
-                        .expect("its hash has matched"),
-                );
-            }
-            Ok(())
-        },
-    )
+    Object::Stored(store, &object.key).stream(&index, frames, &mut Buffers::default(), visit_frame)
 }
 
-fn fate(key: &str) -> Fate {
-    FATE.get().map_or(Fate::Answered, |decide| decide(key))
-}
-
-fn request<T>(fate: Fate, make: impl FnOnce() -> Result<T>) -> Result<T> {
-    match fate {
-        Fate::Answered | Fate::Archived => make(),
-        Fate::Refused => Err(Code::Unavailable.error("the store cannot be reached")),
-        Fate::Unanswered => make().and(Err(Code::Unavailable.error("the store's answer was lost"))),
+fn fate_of(key: &str) -> Fate {
+    match FATE.get() {
+        Some(decide) => decide(key),
+        None => Fate::Answered,
     }
 }
 
-struct Faulty(Arc<dyn Store>);
+impl Fate {
+    /// Makes a request, or does not, and returns what its sender hears.
+    fn apply<T>(self, request: impl FnOnce() -> Result<T>) -> Result<T> {
+        match self {
+            Self::Answered | Self::Archived => request(),
+            Self::Refused => Err(Code::Unavailable.error("the store cannot be reached")),
+            Self::Unanswered => {
+                request()?;
+                Err(Code::Unavailable.error("the store's answer was lost"))
+            }
+        }
+    }
+}
 
-impl Store for Faulty {
+/// A store whose every request meets the fate that [`FATE`] decides.
+struct FaultyStore {
+    inner: Arc<dyn Store>,
+}
+
+impl Store for FaultyStore {
     fn address(&self) -> &StoreAddress {
-        self.0.address()
+        self.inner.address()
     }
 
     fn get(&self, key: &str, max_bytes: u64) -> Result<Option<Vec<u8>>> {
-        request(fate(key), || self.0.get(key, max_bytes))
+        fate_of(key).apply(|| self.inner.get(key, max_bytes))
     }
 
     fn length(&self, key: &str) -> Result<Option<u64>> {
-        request(fate(key), || self.0.length(key))
+        fate_of(key).apply(|| self.inner.length(key))
     }
 
     fn read<'a>(&'a self, key: &'a str, range: Range<u64>) -> Result<Box<dyn Body + 'a>> {
-        match fate(key) {
+        match fate_of(key) {
             Fate::Archived => Err(store::archived()),
-            fate => request(fate, || self.0.read(key, range)),
+            fate => fate.apply(|| self.inner.read(key, range)),
         }
     }
 
     fn peek(&self, key: &str, range: Range<u64>) -> Result<Peeked> {
-        match fate(key) {
+        match fate_of(key) {
             Fate::Archived => Ok(Peeked::Unreadable(store::archived())),
-            fate => request(fate, || self.0.peek(key, range)),
+            fate => fate.apply(|| self.inner.peek(key, range)),
         }
     }
 
     fn create(&self, key: &str, bytes: &[u8]) -> Result<Created> {
-        request(fate(key), || self.0.create(key, bytes))
+        fate_of(key).apply(|| self.inner.create(key, bytes))
     }
 
     fn put(&self, key: &str, bytes: &[u8]) -> Result<()> {
-        request(fate(key), || self.0.put(key, bytes))
+        fate_of(key).apply(|| self.inner.put(key, bytes))
     }
 
     fn delete(&self, key: &str) -> Result<()> {
-        request(fate(key), || self.0.delete(key))
+        fate_of(key).apply(|| self.inner.delete(key))
     }
 
     fn upload<'a>(&'a self, key: &'a str, max_bytes: u64) -> Result<Box<dyn Upload + 'a>> {
-        Ok(Box::new(FaultyUpload(
-            key,
-            request(fate(key), || self.0.upload(key, max_bytes))?,
-        )))
+        let inner = fate_of(key).apply(|| self.inner.upload(key, max_bytes))?;
+        Ok(Box::new(FaultyUpload { key, inner }))
     }
 
     fn list(&self, prefix: &str, limit: usize) -> Result<Vec<Listed>> {
-        request(fate(prefix), || self.0.list(prefix, limit))
+        fate_of(prefix).apply(|| self.inner.list(prefix, limit))
     }
 
     fn unfinished(&self) -> Result<Vec<Unfinished>> {
-        request(fate(""), || self.0.unfinished())
+        fate_of("").apply(|| self.inner.unfinished())
     }
 
     fn abort(&self, upload: &Unfinished) -> Result<()> {
-        request(fate(&upload.key), || self.0.abort(upload))
+        fate_of(&upload.key).apply(|| self.inner.abort(upload))
     }
 
     fn check_exists(&self) -> Result<()> {
-        self.0.check_exists()
+        self.inner.check_exists()
     }
 }
 
-struct FaultyUpload<'a>(&'a str, Box<dyn Upload + 'a>);
+/// An upload whose last step is a request with a fate of its own.
+struct FaultyUpload<'a> {
+    key: &'a str,
+    inner: Box<dyn Upload + 'a>,
+}
 
 impl Upload for FaultyUpload<'_> {
     fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.1.write(bytes)
+        self.inner.write(bytes)
     }
 
     fn finish(self: Box<Self>) -> Result<()> {
-        request(fate(self.0), || self.1.finish())
+        fate_of(self.key).apply(|| self.inner.finish())
     }
 }

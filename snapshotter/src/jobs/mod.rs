@@ -1,7 +1,30 @@
 //! The snapshotter's entry point: what a command may ask of it, and the process that does it.
+//!
+//! To add a job, give it a [`Request`] and a [`Job`] variant in `requests.rs`, and a handler in `handlers.rs`. The work
+//! itself goes in [`crate::transfer`], beside the type of its result.
 
+pub(crate) mod execute;
+mod handlers;
 pub(crate) mod process;
+mod protocol;
 mod requests;
 
-pub use self::requests::*;
+pub use self::protocol::{Event, Order};
+pub use self::requests::{
+    Adopt, BackgroundJob, Collect, Export, FetchMissing, Import, Job, List, LookUp, MakeRoom,
+    Probe, Prune, Pull, Remove, Request, Restore, Resume, Verify, VerifyRemote,
+};
 pub use crate::image::Format;
+pub use crate::repository::gc::{Collected, TurnedBack};
+pub use crate::repository::holds::HoldReport;
+pub use crate::repository::inventory::{Inventory, StoredGeneration};
+pub use crate::transfer::adopt::Adopted;
+pub use crate::transfer::annotations::Annotations;
+pub use crate::transfer::copied::Copied;
+pub use crate::transfer::probe::Probed;
+pub use crate::transfer::pull::Pulled;
+pub use crate::transfer::push::{Push, Pushed, Succession};
+pub use crate::transfer::query::NameStatus;
+pub use crate::transfer::remove::Selection;
+pub use crate::transfer::restore::Restored;
+pub use crate::transfer::verify::{Verdict, Verified, VerifiedLayer};

@@ -1,22 +1,36 @@
-//! Moving layers between this host and a store: push, pull, and lazy restore with its daemon.
+//! Moves layers between this host and a store: push, pull, lazy restore, and all else that needs both the catalog and a
+//! store.
 
+// The jobs.
 pub(crate) mod adopt;
 pub(crate) mod collect;
-pub(crate) mod collision;
-pub mod daemon;
-pub(crate) mod download;
 pub(crate) mod eviction;
 pub(crate) mod export;
-pub(crate) mod hints;
-pub(crate) mod hold;
-pub(crate) mod identity;
 pub(crate) mod import;
-pub(crate) mod origins;
 pub(crate) mod probe;
 pub(crate) mod pull;
 pub(crate) mod push;
+pub(crate) mod query;
 pub(crate) mod remove;
-pub(crate) mod replace;
 pub(crate) mod restore;
+pub(crate) mod resume;
 pub(crate) mod verify;
+pub(crate) mod verify_remote;
+
+// The process that fills the layers of lazy restores.
+pub mod daemon;
+
+// What several of them use.
+pub(crate) mod annotations;
+mod collision;
+pub(crate) mod copied;
+mod damage;
+pub(crate) mod download;
+pub(crate) mod fetch;
+pub(crate) mod hints;
+pub(crate) mod hold;
+pub(crate) mod identity;
+mod lazy;
+mod origins;
+mod replace;
 pub(crate) mod work;

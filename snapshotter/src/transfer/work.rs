@@ -1,5 +1,6 @@
-//! What one job works with.
+//! The state of one job, from its start until its process exits.
 
+use std::fs::File;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
@@ -12,51 +13,72 @@ use snapblk_cache::space::sweep;
 use crate::progress::Progress;
 use crate::store::{Store, Stores};
 
-/// What a job works with, and what it leaves to be done after its answer.
+/// What a job works with, and what it leaves to be done when it ends.
 pub struct Work<'a> {
     pub catalog: Catalog,
+    /// The store that the command named.
     pub store_url: String,
     pub stores: Stores,
     pub progress: &'a Progress,
-    /// Layers that are readable, and still to be synced and sealed.
-    pub unsynced: Vec<Fill>,
-    /// Layers that nobody may evict until the job has answered.
-    pub locked: Vec<Layer>,
-    /// Layers to delete at the end, unless a record names them.
+    /// The command's own input or output, if the job is to use that in place of a file.
+    pub stream: Option<File>,
+    /// Layers that have arrived and can be read. They are synced and sealed later, so that the command need not wait.
+    pub unsealed_fills: Vec<Fill>,
+    /// Layers that nobody may evict until the job has its result.
+    pub locked_layers: Vec<Layer>,
+    /// Layers to delete at the end, unless a record names them by then.
     pub litter: Vec<LayerId>,
-    /// Locks that go to the command with the answer.
-    pub handed: Vec<OwnedFd>,
+    /// Locks that go to the command with the result, if the job succeeds.
+    pub locks_for_command: Vec<OwnedFd>,
 }
 
-impl Work<'_> {
-    /// The store that the command named.
+impl<'a> Work<'a> {
+    pub fn new(
+        catalog: Catalog,
+        store_url: String,
+        stores: Stores,
+        progress: &'a Progress,
+        stream: Option<File>,
+    ) -> Self {
+        Self {
+            catalog,
+            store_url,
+            stores,
+            progress,
+            stream,
+            unsealed_fills: Vec::new(),
+            locked_layers: Vec::new(),
+            litter: Vec::new(),
+            locks_for_command: Vec::new(),
+        }
+    }
+
+    /// Opens the store that the command named.
     pub fn store(&self) -> Result<Arc<dyn Store>> {
         self.stores.at_url(&self.store_url)
     }
 
     /// Has the command keep a lock, if the job succeeds.
-    pub fn hand_over(&mut self, lock: BorrowedFd<'_>) -> Result<()> {
-        self.handed.push(lock.try_clone_to_owned()?);
+    pub fn pass_to_command(&mut self, lock: BorrowedFd<'_>) -> Result<()> {
+        self.locks_for_command.push(lock.try_clone_to_owned()?);
         Ok(())
     }
 
-    /// Says whether there was anything to seal. A layer that fails to sync is fetched again when it is next needed.
-    pub fn seal(&mut self) -> bool {
-        let fills = std::mem::take(&mut self.unsynced);
-        self.litter.extend(
-            fills
-                .iter()
-                .filter(|fill| fill.seal().is_ok())
-                .map(|fill| fill.layer().id()),
-        );
-        !fills.is_empty()
+    /// Syncs and seals the layers that have arrived. One that fails to sync is fetched again when it is next needed.
+    pub fn seal_fills(&mut self) {
+        let fills = std::mem::take(&mut self.unsealed_fills);
+        for fill in &fills {
+            if fill.seal().is_ok() {
+                // Its record may have been removed while we had it locked.
+                self.litter.push(fill.layer().id());
+            }
+        }
     }
 
+    /// Deletes those layers in [`Self::litter`] that no record names.
     pub fn sweep(&mut self) {
-        let _ = sweep::sweep(
-            self.catalog.root(),
-            &self.catalog,
-            &std::mem::take(&mut self.litter),
-        );
+        let layers = std::mem::take(&mut self.litter);
+        // A layer that stays only takes up space, until the next `gc` or eviction.
+        let _ = sweep::sweep(self.catalog.root(), &self.catalog, &layers);
     }
 }

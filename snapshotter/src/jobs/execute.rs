@@ -1,0 +1,133 @@
+//! Runs one job: does its work, gives the command its result, and then finishes what the command need not wait for.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+
+use serde::Serialize;
+use snapblk_cache::Result;
+use snapblk_cache::catalog::Catalog;
+use snapblk_cache::host::root::Root;
+
+use super::handlers::Handler;
+use super::requests::{BackgroundJob, Job, MakeRoom, Probe};
+use crate::progress::Progress;
+use crate::store::Stores;
+use crate::transfer::work::Work;
+use crate::transfer::{eviction, hints, hold, verify};
+
+/// Hashing in the background must not take the CPUs from guests.
+const BACKGROUND_HASH_THREADS: usize = 1;
+
+/// The way back to the command that waits for a job.
+pub trait Reply {
+    /// Gives the command the job's result, and the locks that it is to keep.
+    fn send<T: Serialize>(self, result: Result<T>, locks: Vec<OwnedFd>) -> Result<()>;
+}
+
+/// All that is needed to run one job.
+pub struct Executor<'a, R> {
+    pub root: Root,
+    /// The store that the command named.
+    pub store_url: String,
+    pub stores: Stores,
+    pub progress: &'a Progress,
+    /// The command's own input or output, if it has sent one.
+    pub stream: Option<File>,
+    /// It is not used for a background job, since nobody waits for one.
+    pub reply: R,
+}
+
+impl<R: Reply> Executor<'_, R> {
+    /// Runs a job. The job's own error goes to the command, so an error from here is one that no command hears of.
+    pub fn execute(self, job: Job) -> Result<()> {
+        match job {
+            Job::Import(request) => self.run(request),
+            Job::Export(request) => self.run(request),
+            Job::Push(request) => self.run(request),
+            Job::Pull(request) => self.run(request),
+            Job::Restore(request) => self.run(request),
+            Job::Resume(request) => self.run(request),
+            Job::LookUp(request) => self.run(request),
+            Job::FetchMissing(request) => self.run(request),
+            Job::Verify(request) => self.run(request),
+            Job::VerifyRemote(request) => self.run(request),
+            Job::List(request) => self.run(request),
+            Job::Remove(request) => self.run(request),
+            Job::Collect(request) => self.run(request),
+            Job::Prune(request) => self.run(request),
+            Job::MakeRoom => self.run(MakeRoom),
+            Job::Adopt(request) => self.run(request),
+            Job::Probe => self.run(Probe),
+            Job::Background(job) => self.run_background(job),
+        }
+    }
+
+    fn run<H: Handler>(self, request: H) -> Result<()> {
+        let catalog = match Catalog::open(&self.root) {
+            Ok(catalog) => catalog,
+            Err(error) => return self.reply.send::<H::Output>(Err(error), Vec::new()),
+        };
+        let mut work = Work::new(
+            catalog,
+            self.store_url,
+            self.stores,
+            self.progress,
+            self.stream,
+        );
+
+        let result = request.handle(&mut work);
+
+        work.locked_layers.clear();
+        if result.is_err() {
+            // The command gets no locks with an error. What has arrived is sealed before the sweep, which cannot
+            // delete a layer that is still open for filling.
+            work.locks_for_command.clear();
+            work.seal_fills();
+        }
+        work.sweep();
+
+        let locks = std::mem::take(&mut work.locks_for_command);
+        self.reply.send(result, locks)?;
+
+        seal_after_reply(&mut work);
+        if H::EVICTS_AFTERWARDS {
+            eviction::make_room(&work.catalog, &work.stores, 0)?;
+        }
+        Ok(())
+    }
+
+    fn run_background(self, job: BackgroundJob) -> Result<()> {
+        match job {
+            BackgroundJob::Hash(layer) => {
+                verify::hash(&self.root, layer, BACKGROUND_HASH_THREADS, self.progress)?;
+                Ok(())
+            }
+            BackgroundJob::CopyMemory(memory) => {
+                let catalog = Catalog::open(&self.root)?;
+                eviction::copy_memory(&catalog, &self.stores, &memory)
+            }
+            BackgroundJob::ShareHints(snapshot) => {
+                let catalog = Catalog::open(&self.root)?;
+                hints::share(&catalog, &self.stores, snapshot)
+            }
+            BackgroundJob::ReleaseHolds => {
+                let catalog = Catalog::open(&self.root)?;
+                // A failure to release one hold must not keep the others from being renewed.
+                let released = hold::release(&catalog, &self.stores);
+                hold::renew(&catalog, &self.stores)?;
+                released
+            }
+        }
+    }
+}
+
+/// Seals the layers that the job has downloaded, and releases the holds that they no longer need.
+fn seal_after_reply(work: &mut Work<'_>) {
+    if work.unsealed_fills.is_empty() {
+        return;
+    }
+    work.seal_fills();
+    work.sweep();
+    // A hold that stays is released by a later command.
+    let _ = hold::release(&work.catalog, &work.stores);
+}

@@ -1,0 +1,143 @@
+//! Connects each request to the code that does its work.
+
+use std::path::Path;
+
+use snapblk_cache::Result;
+
+use super::requests::{
+    Adopt, Collect, Export, FetchMissing, Import, List, LookUp, MakeRoom, Probe, Prune, Pull,
+    Remove, Request, Restore, Resume, Verify, VerifyRemote,
+};
+use crate::transfer::push::{self, Push};
+use crate::transfer::work::Work;
+use crate::transfer::{
+    adopt, collect, eviction, export, fetch, import, probe, pull, query, remove, restore, resume,
+    verify, verify_remote,
+};
+
+/// The snapshotter's side of a [`Request`]. It must give the very type that the command expects.
+pub trait Handler: Request {
+    /// Whether to evict once the command has its result, since the job adds to the cache or makes layers evictable.
+    const EVICTS_AFTERWARDS: bool = false;
+
+    /// Does the job.
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output>;
+}
+
+impl Handler for Import {
+    const EVICTS_AFTERWARDS: bool = true;
+
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        let stream = work.stream.take();
+        import::import(
+            work,
+            Path::new(&self.source),
+            stream,
+            &self.name,
+            self.size_bytes,
+            self.format,
+            &self.annotations,
+        )
+    }
+}
+
+impl Handler for Export {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        let stream = work.stream.take();
+        let target = Path::new(&self.target);
+        export::export(work, self.snapshot, &self.part, target, stream, self.format)
+    }
+}
+
+impl Handler for Push {
+    const EVICTS_AFTERWARDS: bool = true;
+
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        push::push(work, &self)
+    }
+}
+
+impl Handler for Pull {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        pull::pull(work, &self.reference)
+    }
+}
+
+impl Handler for Restore {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        restore::restore(work, &self.reference)
+    }
+}
+
+impl Handler for Resume {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        resume::resume(work, &self.record)
+    }
+}
+
+impl Handler for LookUp {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        query::look_up(work, &self.name)
+    }
+}
+
+impl Handler for FetchMissing {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        fetch::fetch_missing(work, &self.layers)
+    }
+}
+
+impl Handler for Verify {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        verify::verify(work, self.entry)
+    }
+}
+
+impl Handler for VerifyRemote {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        verify_remote::verify_remote(work, &self.reference)
+    }
+}
+
+impl Handler for List {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        query::list(work, &self.prefix)
+    }
+}
+
+impl Handler for Remove {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        remove::remove(work, &self.selection, self.dry_run)
+    }
+}
+
+impl Handler for Collect {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        collect::collect(work, self.grace, &self.drop_holds, self.dry_run)
+    }
+}
+
+impl Handler for Prune {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        eviction::prune(&work.catalog, &work.stores, self.max_bytes, work.progress)
+    }
+}
+
+impl Handler for MakeRoom {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        eviction::make_room(&work.catalog, &work.stores, 0)?;
+        Ok(())
+    }
+}
+
+impl Handler for Adopt {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        adopt::adopt(work, self.dry_run)
+    }
+}
+
+impl Handler for Probe {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        probe::probe(work)
+    }
+}

@@ -1,0 +1,36 @@
+//! Answers questions about the names in a store.
+
+use serde::{Deserialize, Serialize};
+use snapblk_cache::Result;
+use snapblk_cache::catalog::Entry;
+use snapblk_cache::model::name::Name;
+
+use super::identity;
+use super::work::Work;
+use crate::repository::inventory::{self, Inventory};
+use crate::repository::names;
+
+/// How far a name has come in the store.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct NameStatus {
+    /// Its newest generation, if it has any.
+    pub newest: Option<Entry>,
+    /// The last number that it has used, or 0.
+    pub last_generation: u64,
+}
+
+/// Finds the newest generation of a name.
+pub fn look_up(work: &Work<'_>, name: &Name) -> Result<NameStatus> {
+    let store = &*work.store()?;
+    let newest = identity::confirm_during(&work.catalog, store, || names::newest(store, name))?;
+    Ok(NameStatus {
+        newest: newest.manifest.map(|manifest| manifest.entry()),
+        last_generation: newest.last_generation,
+    })
+}
+
+/// Describes every generation of the names that start with `prefix`.
+pub fn list(work: &Work<'_>, prefix: &str) -> Result<Inventory> {
+    let store = &*work.store()?;
+    identity::confirm_during(&work.catalog, store, || inventory::take(store, prefix))
+}
