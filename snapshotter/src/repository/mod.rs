@@ -1,6 +1,7 @@
 //! Snapshots in a store: manifests, names, holds and garbage collection.
 //!
-//! Everything here works on a store alone. It never reads or edits this host's catalog.
+//! Everything here works on a store alone. It never reads or edits this host's catalog, and shares with it only the
+//! plain types that describe a snapshot, such as `Record`.
 
 pub mod gc;
 pub mod holds;
@@ -11,6 +12,3 @@ pub mod marks;
 pub mod names;
 pub mod objects;
 pub mod store_id;
-
-// The fill daemon imports these two by this path.
-pub(crate) use crate::transfer::{hold, identity};

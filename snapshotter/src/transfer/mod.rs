@@ -29,7 +29,7 @@ pub(crate) mod download;
 pub(crate) mod fetch;
 pub(crate) mod hints;
 pub(crate) mod hold;
-pub(crate) mod identity;
+mod identity;
 mod lazy;
 mod origins;
 mod replace;

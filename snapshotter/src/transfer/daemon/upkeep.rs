@@ -12,8 +12,7 @@ use snapblk_cache::space::{evict, sweep};
 
 use super::schedule::Lane;
 use super::state::{Daemon, LayerState, State, Target, notify};
-use crate::repository::{hold, identity};
-use crate::transfer::{eviction, origins};
+use crate::transfer::{eviction, hold, identity, origins};
 
 const TICK: Duration = Duration::from_millis(100);
 /// How often to retry what has failed, and to check the budget while frames arrive on demand.
