@@ -56,8 +56,6 @@ impl Progress {
     }
 
     /// Counts bytes as done. Fails once the job has been interrupted, so that it unwinds.
-    ///
-    /// A job calls this with zero bytes before a step that it should not take after an interruption.
     pub fn advance(&self, bytes: u64) -> Result<()> {
         let mut stage = self.stage.lock().expect("no listener panics");
         stage.done_bytes += bytes;
@@ -71,6 +69,11 @@ impl Progress {
             return Err(Code::Failed.error("interrupted"));
         }
         Ok(())
+    }
+
+    /// Fails if the job has been interrupted. A job calls this before a step that it cannot undo.
+    pub fn check_not_interrupted(&self) -> Result<()> {
+        self.advance(0)
     }
 
     /// Makes every later [`Self::advance`] fail.

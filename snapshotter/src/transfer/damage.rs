@@ -1,11 +1,12 @@
 //! Reads an object's frames to find damage in a store, and records the damage so that a push repairs it.
 
 use snapblk_cache::catalog::{Catalog, Origin, StoredLayer};
-use snapblk_cache::{Error, Result};
+use snapblk_cache::{Code, Error, Result};
 
 use super::download::{self, Object, WantedFrames};
 use crate::progress::Progress;
 use crate::repository::marks::Mark;
+use crate::repository::objects;
 use crate::store::Store;
 use crate::vhs::Index;
 
@@ -14,6 +15,24 @@ pub enum KnownTo {
     AllHosts,
     /// The store did not take the mark, for this reason.
     ThisHostOnly(Error),
+}
+
+/// Returns what is wrong with an object, or `None` if it is sound. An error means that the check itself failed.
+///
+/// `read_frames` is the thorough part of the check. It runs only if one short request has shown no damage.
+pub fn find(
+    store: &dyn Store,
+    object: &StoredLayer,
+    read_frames: impl FnOnce() -> Result<()>,
+) -> Result<Option<Error>> {
+    if let Some(damage) = objects::quick_check(store, object)? {
+        return Ok(Some(damage));
+    }
+    match read_frames() {
+        Ok(()) => Ok(None),
+        Err(error) if error.code == Code::Corrupt => Ok(Some(error)),
+        Err(error) => Err(error),
+    }
 }
 
 /// Records that an object needs a repair: in the catalog for this host, and in a mark for every other.

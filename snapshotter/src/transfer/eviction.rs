@@ -17,7 +17,6 @@ use snapblk_cache::{Code, Error, Result};
 use super::{collision, damage, download, identity};
 use crate::progress::Progress;
 use crate::repository::names::{self, Slot};
-use crate::repository::objects;
 use crate::store::{Store, Stores};
 
 /// Evicts until `incoming_bytes` more would fit the cache's budget, and returns whether they do.
@@ -212,7 +211,8 @@ impl StoreCheck<'_> {
     ///
     /// Any damage is recorded, so that the layer counts as unpushed, and the next push repairs the object.
     fn read_back(&self, store: &dyn Store, origin: &Origin) -> Result<()> {
-        let Some(error) = self.find_damage(store, &origin.object)? else {
+        let read_frames = || self.check_cached_frames(store, &origin.object);
+        let Some(error) = damage::find(store, &origin.object, read_frames)? else {
             return Ok(());
         };
         // What another store at this URL lacks says nothing about ours.
@@ -220,18 +220,6 @@ impl StoreCheck<'_> {
         // It does not matter whether other hosts hear of it, since this host has the layer and can repair the object.
         let _known_to = damage::record(self.catalog, store, origin)?;
         Err(error)
-    }
-
-    /// Returns what is wrong with an object. An error means that the check itself failed.
-    fn find_damage(&self, store: &dyn Store, object: &StoredLayer) -> Result<Option<Error>> {
-        if let Some(damage) = objects::quick_check(store, object)? {
-            return Ok(Some(damage));
-        }
-        match self.check_cached_frames(store, object) {
-            Ok(()) => Ok(None),
-            Err(error) if error.code == Code::Corrupt => Ok(Some(error)),
-            Err(error) => Err(error),
-        }
     }
 
     /// Checks those frames of an object that this host has, since eviction can lose no others.

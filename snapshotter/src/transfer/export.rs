@@ -102,7 +102,7 @@ impl Image<'_> {
         medium::sync(file)?;
 
         // An interrupted export replaces nothing.
-        self.progress.advance(0)?;
+        self.progress.check_not_interrupted()?;
         temporary.persist(target).map_err(|failed| failed.error)?;
         medium::sync_folder(folder)?;
         Ok(())

@@ -10,8 +10,9 @@ use snapblk_cache::model::id::LayerId;
 use snapblk_cache::{Code, Context, Result};
 
 use super::download::{self, Download, Object};
+use super::origins::{self, StoreGroup};
 use super::work::Work;
-use super::{eviction, origins, replace};
+use super::{eviction, replace};
 use crate::parallel;
 use crate::store::Store;
 
@@ -26,7 +27,7 @@ pub fn fetch_missing(work: &mut Work<'_>, layers: &[LayerId]) -> Result<()> {
     }
 
     let chosen = origins::choose(work, &missing)?;
-    for (address, objects) in origins::by_store(chosen) {
+    for StoreGroup { address, objects } in origins::by_store(chosen) {
         let store = work.stores.at(&address)?;
         match fetch_objects(work, &*store, &objects, None) {
             Ok(_) => {}

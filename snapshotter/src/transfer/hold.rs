@@ -60,6 +60,7 @@ impl PendingHold {
     /// Deletes the hold. If that fails, the catalog keeps it, and [`release`] tries again later.
     pub fn release(self, catalog: &Catalog, store: &dyn Store) {
         if holds::delete(store, self.record.id).is_ok() {
+            // If this fails, `release` only deletes the hold a second time.
             let _ = forget(catalog, self.record.id);
         }
     }

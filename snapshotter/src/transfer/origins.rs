@@ -80,13 +80,22 @@ pub fn all(work: &Work<'_>, id: LayerId) -> Result<Vec<Origin>> {
     Ok(origins)
 }
 
+/// Some objects in one store.
+pub struct StoreGroup {
+    pub address: StoreAddress,
+    pub objects: Vec<StoredLayer>,
+}
+
 /// Groups the objects of some origins by their stores.
-pub fn by_store(origins: Vec<Origin>) -> Vec<(StoreAddress, Vec<StoredLayer>)> {
-    let mut groups: Vec<(StoreAddress, Vec<StoredLayer>)> = Vec::new();
+pub fn by_store(origins: Vec<Origin>) -> Vec<StoreGroup> {
+    let mut groups: Vec<StoreGroup> = Vec::new();
     for Origin { store, object } in origins {
-        match groups.iter_mut().find(|(address, _)| *address == store) {
-            Some((_, objects)) => objects.push(object),
-            None => groups.push((store, vec![object])),
+        match groups.iter_mut().find(|group| group.address == store) {
+            Some(group) => group.objects.push(object),
+            None => groups.push(StoreGroup {
+                address: store,
+                objects: vec![object],
+            }),
         }
     }
     groups

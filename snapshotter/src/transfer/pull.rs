@@ -52,7 +52,7 @@ pub fn pull(work: &mut Work<'_>, reference: &Reference) -> Result<Pulled> {
     };
 
     // An interrupted pull records nothing.
-    work.progress.advance(0)?;
+    work.progress.check_not_interrupted()?;
     let entry = work
         .catalog
         .edit(|edit| origins::record_generation(edit, store, &manifest))?;

@@ -7,8 +7,9 @@ use snapblk_cache::model::name::Reference;
 use snapblk_cache::space::residency::Residency;
 use snapblk_cache::{Code, Result};
 
+use super::hold::{self, PendingHold};
 use super::work::Work;
-use super::{collision, hints, hold, identity, lazy, origins};
+use super::{collision, hints, identity, lazy, origins};
 use crate::parallel;
 use crate::repository::manifest::Manifest;
 use crate::repository::names;
@@ -68,14 +69,16 @@ fn try_restore(
         fetch_hints: residency.missing_bytes > 0,
         begin_fills: &needs.fill,
     };
-    let outcome = requests.run(work, store, manifest);
-    if !matches!(outcome, Ok(Outcome::Ready)) {
-        if let Some(hold) = hold {
-            hold.release(&work.catalog, store);
+    match requests.run(work, store, manifest) {
+        Ok(Outcome::Ready) => {}
+        Ok(Outcome::GenerationRemoved) => {
+            abandon(work, store, hold, &needs.fill);
+            return Ok(None);
         }
-        work.litter.extend(&needs.fill);
-        outcome?;
-        return Ok(None);
+        Err(error) => {
+            abandon(work, store, hold, &needs.fill);
+            return Err(error);
+        }
     }
 
     let entry = work
@@ -90,6 +93,14 @@ fn try_restore(
         resident_bytes: residency.resident_bytes,
         missing_bytes: residency.missing_bytes,
     }))
+}
+
+/// Undoes an attempt: releases its hold, and has the fills that it began deleted.
+fn abandon(work: &mut Work<'_>, store: &dyn Store, hold: Option<PendingHold>, fills: &[LayerId]) {
+    if let Some(hold) = hold {
+        hold.release(&work.catalog, store);
+    }
+    work.litter.extend(fills);
 }
 
 fn residency_of(catalog: &Catalog, manifest: &Manifest) -> Result<Residency> {

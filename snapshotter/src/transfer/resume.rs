@@ -5,8 +5,9 @@ use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::{Code, Result};
 
+use super::origins::{self, StoreGroup};
 use super::work::Work;
-use super::{hints, hold, identity, lazy, origins};
+use super::{hints, hold, identity, lazy};
 use crate::parallel;
 use crate::repository::manifest::Manifest;
 use crate::repository::names::{self, GenerationRef, Slot};
@@ -19,7 +20,7 @@ pub fn resume(work: &mut Work<'_>, record: &Record) -> Result<()> {
     let needs = lazy::lock_and_survey(work, &record.all_layers(), |_| None)?;
 
     let to_hold = origins::choose(work, &needs.hold)?;
-    for (address, objects) in origins::by_store(to_hold) {
+    for StoreGroup { address, objects } in origins::by_store(to_hold) {
         let layers = objects.iter().map(|object| object.id).collect();
         if let Err(error) = hold_layers(work, record, &address, layers) {
             if record.kind != Kind::Disk {
@@ -30,7 +31,7 @@ pub fn resume(work: &mut Work<'_>, record: &Record) -> Result<()> {
     }
 
     let to_fill = origins::choose(work, &needs.fill)?;
-    for (address, objects) in origins::by_store(to_fill) {
+    for StoreGroup { address, objects } in origins::by_store(to_fill) {
         let store = &*work.stores.at(&address)?;
         let root = work.catalog.root();
         let progress = work.progress;

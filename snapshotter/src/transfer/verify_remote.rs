@@ -2,14 +2,14 @@
 
 use snapblk_cache::catalog::{Origin, StoreAddress, StoredLayer};
 use snapblk_cache::model::name::Reference;
-use snapblk_cache::{Code, Error, Result};
+use snapblk_cache::{Error, Result};
 
 use super::damage::{self, KnownTo};
 use super::verify::{Verdict, Verified, VerifiedLayer};
 use super::work::Work;
 use super::{download, identity, origins};
 use crate::progress::Progress;
-use crate::repository::{names, objects};
+use crate::repository::names;
 use crate::store::Store;
 
 /// Checks a generation in the store itself, and not in a mirror.
@@ -27,7 +27,8 @@ pub fn verify_remote(work: &Work<'_>, reference: &Reference) -> Result<Verified>
     let mut errors = Vec::new();
     for object in found.manifest.layers() {
         let origin = origins::in_store(store, object);
-        if let Some(damage) = find_damage(store, object, work.progress)? {
+        let read_frames = || check_all_frames(store, object, work.progress);
+        if let Some(damage) = damage::find(store, object, read_frames)? {
             errors.push(record_damage(work, store, &origin, &damage)?);
             continue;
         }
@@ -50,22 +51,6 @@ pub fn verify_remote(work: &Work<'_>, reference: &Reference) -> Result<Verified>
         entry: found.manifest.entry(),
         stack,
     })
-}
-
-/// Reads all of an object, and returns what is wrong with it. An error means that the check itself failed.
-fn find_damage(
-    store: &dyn Store,
-    object: &StoredLayer,
-    progress: &Progress,
-) -> Result<Option<Error>> {
-    if let Some(damage) = objects::quick_check(store, object)? {
-        return Ok(Some(damage));
-    }
-    match check_all_frames(store, object, progress) {
-        Ok(()) => Ok(None),
-        Err(error) if error.code == Code::Corrupt => Ok(Some(error)),
-        Err(error) => Err(error),
-    }
 }
 
 fn check_all_frames(store: &dyn Store, object: &StoredLayer, progress: &Progress) -> Result<()> {

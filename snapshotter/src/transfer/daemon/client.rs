@@ -20,7 +20,7 @@ use super::hinting::queue_hinted_frames;
 use super::loading::load_layer;
 use super::schedule::Lane;
 use super::state::{Daemon, notify};
-use crate::parallel::{self, REQUEST_THREADS};
+use crate::parallel;
 
 /// How often to check whether the disk is complete, or has a layer that must be loaded again.
 const CHECK_PERIOD: Duration = Duration::from_secs(1);
@@ -165,7 +165,7 @@ impl<'a> Client<'a> {
         unloaded.retain(|&id| layer::state(&daemon.root, id) != State::Sealed);
 
         // One layer's failure must not stop the others, so each error is passed back as a value.
-        let errors = parallel::map(REQUEST_THREADS, &unloaded, |(): &mut (), &id| {
+        let errors = parallel::map_requests(&unloaded, |&id| {
             Ok(load_layer(daemon, id, &self.attach).err())
         });
         let first_error = errors.unwrap_or_default().into_iter().flatten().next();

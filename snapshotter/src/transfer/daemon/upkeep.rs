@@ -12,7 +12,8 @@ use snapblk_cache::space::{evict, sweep};
 
 use super::schedule::Lane;
 use super::state::{Daemon, LayerState, State, Target, notify};
-use crate::transfer::{eviction, hold, identity, origins};
+use crate::transfer::origins::{self, StoreGroup};
+use crate::transfer::{eviction, hold, identity};
 
 const TICK: Duration = Duration::from_millis(100);
 /// How often to retry what has failed, and to check the budget while frames arrive on demand.
@@ -163,7 +164,7 @@ impl Upkeep<'_> {
 
     /// Writes the holds that could not be written when their disks started.
     fn write_missing_holds(&mut self) -> Result<()> {
-        for (address, objects) in origins::by_store(self.origins_without_holds()?) {
+        for StoreGroup { address, objects } in origins::by_store(self.origins_without_holds()?) {
             if self.read_only_stores.contains(&address) {
                 continue;
             }

@@ -183,7 +183,7 @@ fn publish(
             )));
         }
         // An interrupted push publishes nothing.
-        work.progress.advance(0)?;
+        work.progress.check_not_interrupted()?;
 
         let manifest = Manifest::new(name, generation, &request.snapshot.record, objects);
         if let Some(disk) = request.writer {
