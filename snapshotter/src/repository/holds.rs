@@ -108,7 +108,8 @@ pub fn list(store: &dyn Store) -> Result<Vec<HoldReport>> {
 /// Returns `None` for a hold that has been deleted since it was listed.
 fn read(store: &dyn Store, key: &str) -> Result<Option<HoldReport>> {
     let Some(id) = keys::parse_hold(key) else {
-        return Err(Code::Corrupt.error("it is no hold; remove it"));
+        return Err(Code::Corrupt
+            .error("snapblk did not write this key among its holds; delete it from the store"));
     };
     let Some(bytes) = store.get(key, MAX_HOLD_BYTES)? else {
         return Ok(None);

@@ -164,8 +164,11 @@ impl Manifest {
     fn check_stacks(&self) -> Result<()> {
         // A disk that is made from the snapshot needs room for its overlay.
         let is_too_deep = self.parts.all().any(|part| part.layers.len() >= MAX_LAYERS);
-        if is_too_deep || self.has_a_layer_twice() {
-            return Err(damaged("it has too many layers, or one twice"));
+        if is_too_deep {
+            return Err(damaged("it has too many layers"));
+        }
+        if self.has_a_layer_twice() {
+            return Err(damaged("it names a layer twice"));
         }
         Ok(())
     }

@@ -135,7 +135,7 @@ pub fn is_published(store: &dyn Store, manifest: &Manifest) -> Result<bool> {
 pub fn publish(store: &dyn Store, manifest: &Manifest) -> Result<bool> {
     let bytes = serde_json::to_vec_pretty(manifest).map_err(std::io::Error::from)?;
     Manifest::parse(&bytes)
-        .context(|| "no host could read it back; \"snapblk flatten\" it first")?;
+        .context(|| "no host could read the snapshot's manifest; \"snapblk flatten\" the snapshot, and push the result")?;
 
     let key = keys::manifest(&manifest.name, manifest.generation);
     let doing = || format!("cannot write {}", store.url_of(&key));
@@ -207,7 +207,9 @@ pub fn newest(store: &dyn Store, name: &Name) -> Result<Newest> {
         let all_slots = list_slots(store, name, NO_LIMIT)?;
         let has_learned_nothing = has_listed_all && all_slots == slots;
         if has_learned_nothing && let Some(number) = newest_live {
-            let message = format!("{name}@{number} is listed, but cannot be read");
+            let message = format!(
+                "the store lists {name}@{number}, but does not give its manifest; try again"
+            );
             return Err(Code::Unavailable.error(message));
         }
         slots = all_slots;
@@ -318,7 +320,9 @@ fn can_start_a_name(prefix: &str) -> bool {
 fn parse_slot(store: &dyn Store, object: &Listed) -> Result<ListedSlot> {
     let Some((name, number)) = keys::parse_manifest(&object.key) else {
         let url = store.url_of(&object.key);
-        return Err(Code::Corrupt.error(format!("{url} is no manifest; remove it")));
+        return Err(Code::Corrupt.error(format!(
+            "snapblk did not write {url}, which lies among its manifests; delete it from the store"
+        )));
     };
     Ok(ListedSlot {
         generation: GenerationRef { name, number },

@@ -33,8 +33,8 @@ pub fn resolve(work: &Work<'_>, store: &dyn Store, manifest: &Manifest) -> Resul
         let is_free = delete_if_garbage(work, id)?;
         if !is_free {
             return Err(Code::Corrupt.error(format!(
-                "its layer {id} cannot be shown to hold what this host has under that ID, as when a root was \
-                 copied; use another --root, or \"snapblk flatten\" and remove what has the layer here"
+                "its layer {id} may differ from what this host has under that ID, which can happen after a root was \
+                 copied; use another --root, or \"snapblk flatten\" what uses the layer here and remove the original"
             )));
         }
     }

@@ -39,7 +39,9 @@ pub fn restore(work: &mut Work<'_>, reference: &Reference) -> Result<Restored> {
             return Ok(restored);
         }
     }
-    Err(Code::Busy.error("its generations are being removed as fast as they are found; try again"))
+    Err(Code::Busy.error(format!(
+        "{MAX_ATTEMPTS} times in a row, its newest generation was removed during the restore; try again"
+    )))
 }
 
 /// Returns `None` if the generation was removed before our hold could protect its layers.

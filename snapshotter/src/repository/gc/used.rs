@@ -40,7 +40,7 @@ impl Used {
     /// Lists the holds, adds their layers, and returns them.
     pub fn add_holds(&mut self, store: &dyn Store) -> Result<Vec<HoldReport>> {
         let mut holds = holds::list(store)
-            .context(|| "stopping, since the hold may name anything (drop it with --drop-hold)")?;
+            .context(|| "gc has stopped, since a hold that it cannot read may protect any layer (drop it with --drop-hold)")?;
         holds.retain(|hold| !self.dropped_holds.contains(&hold.id));
         for hold in &holds {
             self.held_layers.extend(&hold.layers);
@@ -126,7 +126,7 @@ fn read_manifests(store: &dyn Store, generations: &[GenerationRef]) -> Result<Ve
             ""
         };
         error.within(format!(
-            "stopping, since a manifest that cannot be read may name anything{remedy}"
+            "gc has stopped, since a manifest that it cannot read may name any layer{remedy}"
         ))
     })
 }
