@@ -36,7 +36,7 @@ mod tests {
     use snapblk_tests::messages::assert_released;
 
     use super::*;
-    use crate::jobs::requests::{FetchMissing, LookUp, Request, Restore, Resume};
+    use crate::jobs::requests::{FetchMissing, LookUp, Pull, Request, Restore, Resume};
     use crate::transfer::push::Push;
 
     const ID: &str = r#""ae9b69f83905f998a76ce588bb366b1c""#;
@@ -106,11 +106,15 @@ mod tests {
             r#"{"Stage":["uploading",4096]}"#,
             r#"{"Progress":512}"#,
             r#"{"Done":{"Err":{"code":"diverged","message":"why"}}}"#,
+            r#"{"Done":{"Err":{"code":"exists","message":"why","existing":{"name":"web"}}}}"#,
         ]);
 
         let entry = entry_fields();
         assert_released_result::<Push>(&format!(
             r#"{{{entry},"store":"/s","uploaded_layers":1,"uploaded_bytes":100}}"#
+        ));
+        assert_released_result::<Pull>(&format!(
+            r#"{{{entry},"store":"/s","downloaded_layers":1,"downloaded_bytes":100}}"#
         ));
         assert_released_result::<Restore>(&format!(
             r#"{{"entry":{{{entry}}},"last_generation":2,"resident_bytes":0,"missing_bytes":4096}}"#
@@ -118,6 +122,7 @@ mod tests {
         assert_released_result::<LookUp>(&format!(
             r#"{{"newest":{{{entry}}},"last_generation":2}}"#
         ));
+        assert_released_result::<LookUp>(r#"{"newest":null,"last_generation":0}"#);
         assert_released_result::<Resume>("null");
         assert_released_result::<FetchMissing>("null");
     }
