@@ -1,20 +1,13 @@
-//! What a command asks of the snapshotter, and what it hears back.
+//! The messages between a command and its snapshotter: one order, and then events until the job is done.
+//!
+//! A server of an earlier release starts the installed snapshotter, so what such a server sends and expects is fixed.
 
-use std::collections::BTreeMap;
-use std::ffi::OsString;
-use std::time::Duration;
-
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use snapblk_cache::catalog::{Entry, Layered, Record};
 use snapblk_cache::host::root::Root;
-use snapblk_cache::model::id::{HoldId, LayerId, RecordId};
-use snapblk_cache::model::name::{Name, Reference};
-use snapblk_cache::space::evict::Evicted;
 
-use crate::image::Format;
+use super::requests::Job;
 
-/// The one message to a snapshotter. The caller's input or output may come with it, as a descriptor.
+/// The one message to a snapshotter. The command's own input or output may come with it, as a descriptor.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Order {
     /// The root.
@@ -27,570 +20,110 @@ pub struct Order {
     pub job: Job,
 }
 
-/// A job that a command waits for.
-pub trait Request {
-    /// What the job gives when it succeeds.
-    type Output: Serialize + DeserializeOwned;
-
-    /// Wraps it for sending.
-    fn into_job(self) -> Job;
-}
-
-/// Any job, as it is sent. Servers of earlier releases start today's snapshotter, so the names on the wire are fixed.
-#[derive(Debug, Serialize, Deserialize)]
-#[expect(missing_docs, reason = "each variant has a type of the same name")]
-pub enum Job {
-    Import(Import),
-    Export(Export),
-    Push(Push),
-    Pull(Pull),
-    Restore(Restore),
-    Resume(Resume),
-    #[serde(rename = "Standing")]
-    LookUp(LookUp),
-    #[serde(rename = "Mend")]
-    FetchMissing(FetchMissing),
-    Verify(Verify),
-    VerifyRemote(VerifyRemote),
-    List(List),
-    Remove(Remove),
-    Collect(Collect),
-    Prune(Prune),
-    MakeRoom,
-    Adopt(Adopt),
-    Probe,
-    #[serde(rename = "Chore")]
-    Background(BackgroundJob),
-}
-
-/// Makes a snapshot from a disk image, a folder, a tar or a container image.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Import {
-    /// A path, or the name of an image.
-    pub source: OsString,
-    /// The new snapshot.
-    pub name: Name,
-    /// The size of the disk, if the user chose one.
-    pub size_bytes: Option<u64>,
-    /// The source's format, if the user named it.
-    pub format: Option<Format>,
-    /// The snapshot's labels and lifetime.
-    #[serde(rename = "marks")]
-    pub annotations: Annotations,
-}
-
-impl Request for Import {
-    type Output = Copied;
-
-    fn into_job(self) -> Job {
-        Job::Import(self)
-    }
-}
-
-/// Writes one part of a snapshot to a file.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Export {
-    /// The snapshot.
-    pub snapshot: Entry,
-    /// Its disk, its memory or its VM state.
-    pub part: Layered,
-    /// The file.
-    pub target: OsString,
-    /// The file's format.
-    pub format: Format,
-}
-
-impl Request for Export {
-    type Output = Copied;
-
-    fn into_job(self) -> Job {
-        Job::Export(self)
-    }
-}
-
-impl Request for Push {
-    type Output = Pushed;
-
-    fn into_job(self) -> Job {
-        Job::Push(self)
-    }
-}
-
-/// Downloads all of a generation.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Pull {
-    /// The generation.
-    pub reference: Reference,
-}
-
-impl Request for Pull {
-    type Output = Pulled;
-
-    fn into_job(self) -> Job {
-        Job::Pull(self)
-    }
-}
-
-/// Makes a generation ready to be served lazily. Its result comes with locks to keep.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Restore {
-    /// The generation.
-    pub reference: Reference,
-}
-
-impl Request for Restore {
-    type Output = Restored;
-
-    fn into_job(self) -> Job {
-        Job::Restore(self)
-    }
-}
-
-/// Makes a disk or a snapshot of this host ready to be served lazily. It gives only the locks to keep.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Resume {
-    /// The disk or the snapshot.
-    pub record: Record,
-}
-
-impl Request for Resume {
-    type Output = ();
-
-    fn into_job(self) -> Job {
-        Job::Resume(self)
-    }
-}
-
-/// Finds the newest generation of a name.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct LookUp {
-    /// The name.
-    pub name: Name,
-}
-
-impl Request for LookUp {
-    type Output = NameStatus;
-
-    fn into_job(self) -> Job {
-        Job::LookUp(self)
-    }
-}
-
-/// Downloads the layers that are incomplete or damaged on this host.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct FetchMissing {
-    /// The layers to check.
-    pub layers: Vec<LayerId>,
-}
-
-impl Request for FetchMissing {
-    type Output = ();
-
-    fn into_job(self) -> Job {
-        Job::FetchMissing(self)
-    }
-}
-
-/// Checks this host's layers against their hashes.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Verify {
-    /// The disk or the snapshot.
-    pub entry: Entry,
-}
-
-impl Request for Verify {
-    type Output = Verified;
-
-    fn into_job(self) -> Job {
-        Job::Verify(self)
-    }
-}
-
-/// Checks a generation's objects against their hashes.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct VerifyRemote {
-    /// The generation.
-    pub reference: Reference,
-}
-
-impl Request for VerifyRemote {
-    type Output = Verified;
-
-    fn into_job(self) -> Job {
-        Job::VerifyRemote(self)
-    }
-}
-
-/// Lists the store's generations.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct List {
-    /// What their names start with.
-    pub prefix: String,
-}
-
-impl Request for List {
-    type Output = Inventory;
-
-    fn into_job(self) -> Job {
-        Job::List(self)
-    }
-}
-
-/// Removes generations from the store, and gives those that went.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Remove {
-    /// What to remove.
-    pub selection: Selection,
-    /// Whether to only report.
-    pub dry_run: bool,
-}
-
-impl Request for Remove {
-    type Output = Vec<Entry>;
-
-    fn into_job(self) -> Job {
-        Job::Remove(self)
-    }
-}
-
-/// Collects the store's garbage.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Collect {
-    /// How long an object must have been unused.
-    pub grace: Duration,
-    /// Holds of dead hosts, to delete first.
-    pub drop_holds: Vec<HoldId>,
-    /// Whether to only report.
-    pub dry_run: bool,
-}
-
-impl Request for Collect {
-    type Output = Collected;
-
-    fn into_job(self) -> Job {
-        Job::Collect(self)
-    }
-}
-
-/// Evicts layers until the cache is no larger than a given size.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Prune {
-    /// That size.
-    pub max_bytes: u64,
-}
-
-impl Request for Prune {
-    type Output = Evicted;
-
-    fn into_job(self) -> Job {
-        Job::Prune(self)
-    }
-}
-
-/// Evicts layers until the cache fits its budget.
-#[derive(Debug)]
-pub struct MakeRoom;
-
-impl Request for MakeRoom {
-    type Output = ();
-
-    fn into_job(self) -> Job {
-        Job::MakeRoom
-    }
-}
-
-/// Accepts the store that is now at the store's URL.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Adopt {
-    /// Whether to only report.
-    pub dry_run: bool,
-}
-
-impl Request for Adopt {
-    type Output = Adopted;
-
-    fn into_job(self) -> Job {
-        Job::Adopt(self)
-    }
-}
-
-/// Tests what the store allows.
-#[derive(Debug)]
-pub struct Probe;
-
-impl Request for Probe {
-    type Output = Probed;
-
-    fn into_job(self) -> Job {
-        Job::Probe
-    }
-}
-
-/// Work that goes on after its command has ended. If it fails, a later command makes up for it.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum BackgroundJob {
-    /// Hashes a new layer.
-    Hash(LayerId),
-    /// Copies memory that has several layers into one plain file.
-    CopyMemory(Layered),
-    /// Offers a store this host's hints for a snapshot.
-    ShareHints(RecordId),
-    /// Drops the holds that nothing here needs any more, and sees that the stores have the others.
-    ReleaseHolds,
-}
-
-/// What the user gives a new record, beside its name.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Annotations {
-    /// Its labels.
-    pub labels: BTreeMap<String, String>,
-    /// How long it is to live.
-    pub ttl: Option<Duration>,
-}
-
-impl Annotations {
-    /// Adds them to a new record.
-    pub fn apply(&self, record: &mut Record) {
-        record.details.labels.extend(self.labels.clone());
-        record.set_ttl(self.ttl.or(record.ttl()));
-    }
-}
-
-/// What to push, and as what.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Push {
-    /// The snapshot.
-    pub snapshot: Entry,
-    /// Its name in the store.
-    pub name: Name,
-    /// Which generations it may follow.
-    pub succession: Succession,
-    /// The disk whose contents it is, if it has no name of its own.
-    pub writer: Option<RecordId>,
-    /// How many generations to leave, if not all.
-    pub keep: Option<u64>,
-}
-
-/// Which generations of a name a push may follow. It may always follow its own writer's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Succession {
-    /// None.
-    First,
-    /// Any.
-    Next,
-    /// Those up to this number. Past it, the disk has diverged.
-    After(u64),
-}
-
-/// What `rm` is to remove.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Selection {
-    /// These.
-    References(Vec<Reference>),
-    /// Every name that starts with one of these.
-    Prefixes(Vec<String>),
-}
-
-/// From the snapshotter.
+/// A message from the snapshotter, for a job whose result is a `T`.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Event<T> {
-    /// A stage has begun. Its total is in bytes, and zero where it is not known.
+    /// A stage with this name has begun. Its total is in bytes, and is zero where it is not known.
     Stage(String, u64),
-    /// How many bytes of the stage are done.
+    /// This many bytes of the stage are done.
     Progress(u64),
-    /// The last event.
+    /// The job's result, which is the last event. Locks for the command may come with it, as descriptors.
     Done(snapblk_cache::Result<T>),
 }
 
-/// The result of an import or an export.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Copied {
-    /// The snapshot.
-    #[serde(flatten)]
-    pub entry: Entry,
-    /// The length of its blocks that are not zero.
-    pub data_bytes: u64,
-}
+#[cfg(test)]
+mod tests {
+    use snapblk_tests::messages::assert_released;
 
-/// The result of a push.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Pushed {
-    /// The generation.
-    #[serde(flatten)]
-    pub entry: Entry,
-    /// The store.
-    pub store: String,
-    /// How many layers the store lacked.
-    pub uploaded_layers: usize,
-    /// The length of their objects.
-    pub uploaded_bytes: u64,
-}
+    use super::*;
+    use crate::jobs::requests::{FetchMissing, LookUp, Pull, Request, Restore, Resume};
+    use crate::transfer::push::Push;
 
-/// The result of a pull.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Pulled {
-    /// The generation.
-    #[serde(flatten)]
-    pub entry: Entry,
-    /// The store.
-    pub store: String,
-    /// How many layers this host lacked.
-    pub downloaded_layers: usize,
-    /// The length of the indexes and frames that were fetched.
-    pub downloaded_bytes: u64,
-}
+    const ID: &str = r#""ae9b69f83905f998a76ce588bb366b1c""#;
 
-/// The result of a verification that found no damage.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Verified {
-    /// The disk or the snapshot.
-    #[serde(flatten)]
-    pub entry: Entry,
-    /// Its layers, bottom first.
-    pub stack: Vec<VerifiedLayer>,
-}
+    /// The fields of a record, as the first release wrote them.
+    fn record_fields() -> String {
+        format!(
+            r#""id":{ID},"kind":"snapshot","size_bytes":4096,"created":"2026-01-02T03:04:05Z","parent":null,
+               "layers":[{ID}],"vm":null,"labels":{{"a":"b"}},"expires":null,"image":null"#
+        )
+    }
 
-/// One layer of a verification.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct VerifiedLayer {
-    /// The layer.
-    pub id: LayerId,
-    /// How far it could be checked.
-    pub verdict: Verdict,
-}
+    fn entry_fields() -> String {
+        format!(r#""name":"web","generation":1,{}"#, record_fields())
+    }
 
-/// How far a layer could be checked.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Verdict {
-    /// Every block matches the layer's hash.
-    Matches,
-    /// Every block can be read. The layer had no hash, and now has one.
-    Hashed,
-    /// It is still being written, so only its maps were checked.
-    Overlay,
-    /// It is in a store, and not on this host.
-    NotCached,
-}
+    #[track_caller]
+    fn assert_released_job(job: &str) {
+        let order = format!(r#"{{"root":{{"Unix":[47]}},"store":"/s","mirror":null,"job":{job}}}"#);
+        assert_released::<Order>(&[&order]);
+    }
 
-/// A snapshot that is ready to be served.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Restored {
-    /// The generation.
-    pub entry: Entry,
-    /// The last number that its name is known to have used.
-    pub last_generation: u64,
-    /// Its data that this host had already.
-    pub resident_bytes: u64,
-    /// Its other data.
-    pub missing_bytes: u64,
-}
+    #[track_caller]
+    fn assert_released_result<R: Request>(result: &str) {
+        let event = format!(r#"{{"Done":{{"Ok":{result}}}}}"#);
+        assert_released::<Event<R::Output>>(&[&event]);
+    }
 
-/// Where a name stands in the store.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct NameStatus {
-    /// Its newest generation, if it has any.
-    pub newest: Option<Entry>,
-    /// The last number that it has used, or 0.
-    pub last_generation: u64,
-}
+    #[test]
+    fn the_orders_of_a_released_server_are_understood() {
+        let record = record_fields();
+        let entry = entry_fields();
 
-/// Generations in the store.
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Inventory {
-    /// Those that this release can read.
-    pub stored: Vec<StoredGeneration>,
-    /// The others, each as `NAME@N`.
-    pub unsupported: Vec<String>,
-}
+        for succession in [r#""First""#, r#""Next""#, r#"{"After":3}"#] {
+            assert_released_job(&format!(
+                r#"{{"Push":{{"snapshot":{{{entry}}},"name":"web","succession":{succession},"writer":{ID},"keep":2}}}}"#
+            ));
+        }
+        assert_released_job(r#"{"Standing":{"name":"web"}}"#);
+        assert_released_job(r#"{"Restore":{"reference":{"Generation":["web",1]}}}"#);
+        assert_released_job(r#"{"Pull":{"reference":{"Latest":"web"}}}"#);
+        assert_released_job(&format!(r#"{{"Resume":{{"record":{{{record}}}}}}}"#));
+        assert_released_job(&format!(r#"{{"Mend":{{"layers":[{ID}]}}}}"#));
+    }
 
-/// A generation in the store.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct StoredGeneration {
-    /// The generation.
-    pub entry: Entry,
-    /// The length of each layer's data.
-    pub data_bytes: Vec<u64>,
-}
+    #[test]
+    fn the_background_jobs_of_a_released_server_are_understood() {
+        assert_released_job(r#"{"Chore":"ReleaseHolds"}"#);
+        assert_released_job(&format!(r#"{{"Chore":{{"Hash":{ID}}}}}"#));
+        assert_released_job(&format!(r#"{{"Chore":{{"ShareHints":{ID}}}}}"#));
+        assert_released_job(&format!(
+            r#"{{"Chore":{{"CopyMemory":{{"size_bytes":4096,"layers":[{ID}]}}}}}}"#
+        ));
+    }
 
-/// The result of collecting a store's garbage.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Collected {
-    /// The store.
-    pub store: String,
-    /// The generations that were removed because their time was up.
-    pub expired: Vec<Entry>,
-    /// How many objects of layers were deleted.
-    pub deleted_layers: usize,
-    /// Their length.
-    pub freed_bytes: u64,
-    /// How many are unused, and wait for the grace period to pass.
-    pub waiting_layers: usize,
-    /// Their length.
-    pub waiting_bytes: u64,
-    /// How many abandoned uploads were deleted.
-    pub aborted_uploads: usize,
-    /// The holds that it respected.
-    pub holds: Vec<HoldReport>,
-    /// The names whose newest generation has expired before an older one.
-    pub turned_back: Vec<TurnedBack>,
-    /// The keys in snapblk's folders that it did not write, and has left alone.
-    pub foreign: Vec<String>,
-    /// Whether all this was only worked out.
-    pub dry_run: bool,
-}
+    #[test]
+    fn a_released_import_is_understood() {
+        assert_released_job(
+            r#"{"Import":{"source":{"Unix":[97]},"name":"web","size_bytes":null,"format":"Raw",
+                "marks":{"labels":{"a":"b"},"ttl":{"secs":60,"nanos":0}}}}"#,
+        );
+    }
 
-/// A name for which `NAME@latest` now means an older generation than it did.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct TurnedBack {
-    /// The name.
-    pub name: Name,
-    /// The one that has expired.
-    pub from_generation: u64,
-    /// The newest that is left.
-    pub to_generation: u64,
-}
+    #[test]
+    fn events_keep_all_that_a_released_server_reads() {
+        assert_released::<Event<()>>(&[
+            r#"{"Stage":["uploading",4096]}"#,
+            r#"{"Progress":512}"#,
+            r#"{"Done":{"Err":{"code":"diverged","message":"why"}}}"#,
+            r#"{"Done":{"Err":{"code":"exists","message":"why","existing":{"name":"web"}}}}"#,
+        ]);
 
-/// What a store that was adopted has of the generations that this host knew at its URL.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Adopted {
-    /// The store.
-    pub store: String,
-    /// Whether its ID is another than this host knew.
-    pub replaced: bool,
-    /// Those that it has.
-    pub verified: Vec<Entry>,
-    /// The others, whose snapshots now count as unpushed.
-    pub unpushed: Vec<Entry>,
-}
-
-/// A hold in the store.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct HoldReport {
-    /// Its ID.
-    pub id: HoldId,
-    /// The host that wrote it.
-    pub host: String,
-    /// The root there.
-    pub root: String,
-    /// When, in RFC 3339.
-    pub created: String,
-    /// The layers that it keeps.
-    pub layers: Vec<LayerId>,
-}
-
-/// What a store that can be read does with writes.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Probed {
-    /// It takes them.
-    Writable {
-        /// Whether it refuses to create an object that exists.
-        honours_conditions: bool,
-        /// Whether the settings let us push to it even if it does not.
-        may_overwrite: bool,
-        /// Whether it lists keys in order.
-        sorts_lists: bool,
-    },
-    /// It refuses them all, in these words.
-    ReadOnly(String),
+        let entry = entry_fields();
+        assert_released_result::<Push>(&format!(
+            r#"{{{entry},"store":"/s","uploaded_layers":1,"uploaded_bytes":100}}"#
+        ));
+        assert_released_result::<Pull>(&format!(
+            r#"{{{entry},"store":"/s","downloaded_layers":1,"downloaded_bytes":100}}"#
+        ));
+        assert_released_result::<Restore>(&format!(
+            r#"{{"entry":{{{entry}}},"last_generation":2,"resident_bytes":0,"missing_bytes":4096}}"#
+        ));
+        assert_released_result::<LookUp>(&format!(
+            r#"{{"newest":{{{entry}}},"last_generation":2}}"#
+        ));
+        assert_released_result::<LookUp>(r#"{"newest":null,"last_generation":0}"#);
+        assert_released_result::<Resume>("null");
+        assert_released_result::<FetchMissing>("null");
+    }
 }

@@ -1,11 +1,14 @@
 //! Snapshots in a store: manifests, names, holds and garbage collection.
+//!
+//! Everything here works on a store alone. It never reads or edits this host's catalog, and shares with it only the
+//! plain types that describe a snapshot, such as `Record`.
 
-pub mod collect;
-pub mod hold;
-pub mod identity;
+pub mod gc;
+pub mod holds;
+pub mod inventory;
+pub mod listing;
 pub mod manifest;
 pub mod marks;
 pub mod names;
 pub mod objects;
-pub mod probe;
-pub mod remove;
+pub mod store_id;

@@ -1,0 +1,337 @@
+//! The jobs that a command can ask for, each with the type of its result.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use snapblk_cache::catalog::{Entry, Layered, Record};
+use snapblk_cache::model::id::{HoldId, LayerId, RecordId};
+use snapblk_cache::model::name::{Name, Reference};
+use snapblk_cache::space::evict::Evicted;
+
+use crate::image::Format;
+use crate::repository::gc::Collected;
+use crate::repository::inventory::Inventory;
+use crate::transfer::adopt::Adopted;
+use crate::transfer::annotations::Annotations;
+use crate::transfer::copied::Copied;
+use crate::transfer::probe::Probed;
+use crate::transfer::pull::Pulled;
+use crate::transfer::push::{Push, Pushed};
+use crate::transfer::query::NameStatus;
+use crate::transfer::remove::Selection;
+use crate::transfer::restore::Restored;
+use crate::transfer::verify::Verified;
+
+/// A job that a command waits for.
+pub trait Request {
+    /// What the job gives when it succeeds.
+    type Output: Serialize + DeserializeOwned;
+
+    /// Wraps the request for sending.
+    fn into_job(self) -> Job;
+}
+
+/// Any job, as it is sent. Servers of earlier releases start today's snapshotter, so the names on the wire are fixed.
+#[derive(Debug, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "each variant has a type of the same name")]
+pub enum Job {
+    Import(Import),
+    Export(Export),
+    Push(Push),
+    Pull(Pull),
+    Restore(Restore),
+    Resume(Resume),
+    #[serde(rename = "Standing")]
+    LookUp(LookUp),
+    #[serde(rename = "Mend")]
+    FetchMissing(FetchMissing),
+    Verify(Verify),
+    VerifyRemote(VerifyRemote),
+    List(List),
+    Remove(Remove),
+    Collect(Collect),
+    Prune(Prune),
+    MakeRoom,
+    Adopt(Adopt),
+    Probe,
+    #[serde(rename = "Chore")]
+    Background(BackgroundJob),
+}
+
+/// Makes a snapshot from a disk image, a folder, a tar or a container image.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Import {
+    /// A path, or the name of an image.
+    pub source: OsString,
+    /// The new snapshot.
+    pub name: Name,
+    /// The size of the disk, if the user chose one.
+    pub size_bytes: Option<u64>,
+    /// The source's format, if the user named it.
+    pub format: Option<Format>,
+    /// The snapshot's labels and lifetime.
+    #[serde(rename = "marks")]
+    pub annotations: Annotations,
+}
+
+impl Request for Import {
+    type Output = Copied;
+
+    fn into_job(self) -> Job {
+        Job::Import(self)
+    }
+}
+
+/// Writes one part of a snapshot to a file.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Export {
+    /// The snapshot.
+    pub snapshot: Entry,
+    /// Its disk, its memory or its VM state.
+    pub part: Layered,
+    /// The file.
+    pub target: OsString,
+    /// The file's format.
+    pub format: Format,
+}
+
+impl Request for Export {
+    type Output = Copied;
+
+    fn into_job(self) -> Job {
+        Job::Export(self)
+    }
+}
+
+impl Request for Push {
+    type Output = Pushed;
+
+    fn into_job(self) -> Job {
+        Job::Push(self)
+    }
+}
+
+/// Downloads all of a generation.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Pull {
+    /// The generation.
+    pub reference: Reference,
+}
+
+impl Request for Pull {
+    type Output = Pulled;
+
+    fn into_job(self) -> Job {
+        Job::Pull(self)
+    }
+}
+
+/// Makes a generation ready to be served lazily. Its result comes with locks for the command to keep.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Restore {
+    /// The generation.
+    pub reference: Reference,
+}
+
+impl Request for Restore {
+    type Output = Restored;
+
+    fn into_job(self) -> Job {
+        Job::Restore(self)
+    }
+}
+
+/// Makes a disk or a snapshot of this host ready to be served lazily. It gives only locks for the command to keep.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Resume {
+    /// The disk or the snapshot.
+    pub record: Record,
+}
+
+impl Request for Resume {
+    type Output = ();
+
+    fn into_job(self) -> Job {
+        Job::Resume(self)
+    }
+}
+
+/// Finds the newest generation of a name.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LookUp {
+    /// The name.
+    pub name: Name,
+}
+
+impl Request for LookUp {
+    type Output = NameStatus;
+
+    fn into_job(self) -> Job {
+        Job::LookUp(self)
+    }
+}
+
+/// Downloads the layers that are incomplete or damaged on this host.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FetchMissing {
+    /// The layers to check.
+    pub layers: Vec<LayerId>,
+}
+
+impl Request for FetchMissing {
+    type Output = ();
+
+    fn into_job(self) -> Job {
+        Job::FetchMissing(self)
+    }
+}
+
+/// Checks this host's layers against their hashes.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Verify {
+    /// The disk or the snapshot.
+    pub entry: Entry,
+}
+
+impl Request for Verify {
+    type Output = Verified;
+
+    fn into_job(self) -> Job {
+        Job::Verify(self)
+    }
+}
+
+/// Checks a generation's objects against their hashes.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct VerifyRemote {
+    /// The generation.
+    pub reference: Reference,
+}
+
+impl Request for VerifyRemote {
+    type Output = Verified;
+
+    fn into_job(self) -> Job {
+        Job::VerifyRemote(self)
+    }
+}
+
+/// Lists the store's generations.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct List {
+    /// What their names start with.
+    pub prefix: String,
+}
+
+impl Request for List {
+    type Output = Inventory;
+
+    fn into_job(self) -> Job {
+        Job::List(self)
+    }
+}
+
+/// Removes generations from the store, and gives those that it has removed.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Remove {
+    /// What to remove.
+    pub selection: Selection,
+    /// Whether to report what would happen, and change nothing.
+    pub dry_run: bool,
+}
+
+impl Request for Remove {
+    type Output = Vec<Entry>;
+
+    fn into_job(self) -> Job {
+        Job::Remove(self)
+    }
+}
+
+/// Collects the store's garbage.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Collect {
+    /// How long an object must have been unused.
+    pub grace: Duration,
+    /// Holds of dead hosts, to delete first.
+    pub drop_holds: Vec<HoldId>,
+    /// Whether to report what would happen, and change nothing.
+    pub dry_run: bool,
+}
+
+impl Request for Collect {
+    type Output = Collected;
+
+    fn into_job(self) -> Job {
+        Job::Collect(self)
+    }
+}
+
+/// Evicts layers until the cache is no larger than a given size.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Prune {
+    /// The size to shrink the cache to.
+    pub max_bytes: u64,
+}
+
+impl Request for Prune {
+    type Output = Evicted;
+
+    fn into_job(self) -> Job {
+        Job::Prune(self)
+    }
+}
+
+/// Evicts layers until the cache fits its budget.
+#[derive(Debug)]
+pub struct MakeRoom;
+
+impl Request for MakeRoom {
+    type Output = ();
+
+    fn into_job(self) -> Job {
+        Job::MakeRoom
+    }
+}
+
+/// Accepts the store that is now at the command's URL, even if this host has used another there.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Adopt {
+    /// Whether to report what would happen, and change nothing.
+    pub dry_run: bool,
+}
+
+impl Request for Adopt {
+    type Output = Adopted;
+
+    fn into_job(self) -> Job {
+        Job::Adopt(self)
+    }
+}
+
+/// Tests what the store allows.
+#[derive(Debug)]
+pub struct Probe;
+
+impl Request for Probe {
+    type Output = Probed;
+
+    fn into_job(self) -> Job {
+        Job::Probe
+    }
+}
+
+/// Work that goes on after its command has ended. If it fails, a later command makes up for it.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum BackgroundJob {
+    /// Hashes a new layer.
+    Hash(LayerId),
+    /// Copies memory that has several layers into one plain file.
+    CopyMemory(Layered),
+    /// Offers a store this host's hints for a snapshot.
+    ShareHints(RecordId),
+    /// Releases the holds that this host no longer needs, and writes again any other that its store has lost.
+    ReleaseHolds,
+}

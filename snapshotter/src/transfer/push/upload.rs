@@ -1,0 +1,160 @@
+//! Compresses layers and uploads them as objects.
+
+use snapblk_cache::catalog::{Record, StoredLayer};
+use snapblk_cache::host::counters::Counter;
+use snapblk_cache::layer::Layer;
+use snapblk_cache::layer::stack::Stack;
+use snapblk_cache::model::block::SECTOR_BYTES;
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::{Context, Result};
+
+use super::presence::Presence;
+use crate::store::{Store, Upload, keys};
+use crate::transfer::work::Work;
+use crate::transfer::{fetch, origins, verify};
+use crate::vhs;
+
+/// How much was written to the store.
+#[derive(Clone, Copy, Default)]
+pub struct Totals {
+    pub objects: usize,
+    pub bytes: u64,
+}
+
+impl Totals {
+    pub fn add(&mut self, object: &StoredLayer) {
+        self.objects += 1;
+        self.bytes += object.stored_bytes();
+    }
+}
+
+/// A snapshot of which the store has every layer.
+pub struct Uploaded {
+    /// An object for each layer, in the order of [`Record::all_layers`].
+    pub objects: Vec<StoredLayer>,
+    /// Counts only the objects that had to be uploaded.
+    pub totals: Totals,
+}
+
+/// Uploads, each under a new key, the layers for which the store has no usable object.
+pub fn upload_missing(
+    work: &mut Work<'_>,
+    store: &dyn Store,
+    snapshot: &Record,
+    presence: Vec<Presence>,
+) -> Result<Uploaded> {
+    let mut missing = Vec::new();
+    for (id, layer) in snapshot.all_layers().into_iter().zip(&presence) {
+        if layer.usable.is_none() {
+            missing.push(id);
+        }
+    }
+    let mut new_objects = upload_layers(work, store, snapshot, &missing)?.into_iter();
+
+    let mut objects = Vec::new();
+    let mut totals = Totals::default();
+    for layer in presence {
+        if let Some(object) = layer.usable {
+            objects.push(object);
+        } else {
+            let object = new_objects.next().expect("each missing layer was uploaded");
+            totals.add(&object);
+            objects.push(object);
+        }
+    }
+    Ok(Uploaded { objects, totals })
+}
+
+/// Returns the new object of each layer.
+fn upload_layers(
+    work: &mut Work<'_>,
+    store: &dyn Store,
+    snapshot: &Record,
+    layers: &[LayerId],
+) -> Result<Vec<StoredLayer>> {
+    // A layer that was pushed to another store may have been evicted since.
+    fetch::fetch_missing(work, layers)?;
+    let mut stacks = Vec::new();
+    for &id in layers {
+        stacks.push(Stack::open(work.catalog.root(), &[id])?);
+    }
+    let total_bytes = stacks.iter().map(Stack::data_bytes).sum();
+    work.progress.stage("uploading", total_bytes);
+
+    let mut objects = Vec::new();
+    for (&id, stack) in layers.iter().zip(stacks) {
+        let key = keys::new_layer(id);
+        let size_bytes = disk_size_for(snapshot, id);
+        let upload = PendingUpload::send(work, store, id, &key, &stack, size_bytes)?;
+        let object = upload.finish(work, store)?;
+
+        // It is recorded at once, so that after a push that is cut short, the next does not upload it again.
+        let origin = origins::in_store(store, &object);
+        work.catalog.edit(|edit| edit.add_origin(&origin))?;
+        objects.push(object);
+    }
+    Ok(objects)
+}
+
+/// The disk size that goes into a layer's index, when this snapshot brings the layer to a store.
+pub fn disk_size_for(snapshot: &Record, layer: LayerId) -> u64 {
+    snapshot.size_with(layer).next_multiple_of(SECTOR_BYTES)
+}
+
+/// An object that has been sent whole, and that nobody sees until it is finished. Dropping it leaves nothing behind.
+pub struct PendingUpload<'a> {
+    upload: Box<dyn Upload + 'a>,
+    object: StoredLayer,
+}
+
+impl<'a> PendingUpload<'a> {
+    /// Compresses the layer `id`, which is all that `stack` has, and sends it to `key`.
+    pub fn send(
+        work: &Work<'_>,
+        store: &'a dyn Store,
+        id: LayerId,
+        key: &'a str,
+        stack: &Stack,
+        size_bytes: u64,
+    ) -> Result<Self> {
+        let doing = || format!("cannot write {}", store.url_of(key));
+        let extents = stack.extents(true);
+        extents.check_listable().context(doing)?;
+
+        let max_bytes = vhs::size_bound(&extents);
+        let mut upload = store.upload(key, max_bytes).context(doing)?;
+        let write = |bytes: &[u8]| upload.write(bytes);
+        let written =
+            vhs::encode(stack, extents, size_bytes, work.progress, write).context(doing)?;
+
+        // Damage on this host must not become the copy that every other host trusts.
+        let layer = Layer::open(work.catalog.root(), id).context(doing)?;
+        let digest_file = layer.digest_file().context(doing)?;
+        verify::check_digest(&digest_file, id, written.digest).context(doing)?;
+
+        let object = StoredLayer {
+            id,
+            key: key.into(),
+            data_bytes: stack.data_bytes(),
+            index_offset: written.index_offset,
+            index_bytes: written.index_bytes,
+            index_hash: written.index_hash.to_string(),
+        };
+        Ok(Self { upload, object })
+    }
+
+    /// The object, as a manifest would name it.
+    pub fn object(&self) -> &StoredLayer {
+        &self.object
+    }
+
+    /// Makes the object visible and durable.
+    pub fn finish(self, work: &Work<'_>, store: &dyn Store) -> Result<StoredLayer> {
+        let Self { upload, object } = self;
+        upload
+            .finish()
+            .context(|| format!("cannot write {}", store.url_of(&object.key)))?;
+        Counter::UploadedBytes.add(work.catalog.root(), object.stored_bytes());
+        Ok(object)
+    }
+}

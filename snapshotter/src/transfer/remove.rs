@@ -1,0 +1,232 @@
+//! Removes generations from a store. Their layers stay until `gc`.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+use snapblk_cache::catalog::{Catalog, Edit, Entry};
+use snapblk_cache::host::process::allow_all_descriptors;
+use snapblk_cache::layer::{self, Layer, State};
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::model::name::{Name, Reference};
+use snapblk_cache::space::safety::{Need, Safety, Stored};
+use snapblk_cache::{Code, Result};
+
+use super::work::Work;
+use super::{hold, identity};
+use crate::parallel;
+use crate::repository::listing::NO_LIMIT;
+use crate::repository::manifest::Manifest;
+use crate::repository::names::{self, GenerationRef};
+use crate::store::Store;
+
+/// How many slots [`keep_newest`] lists beyond those to keep. Earlier pushes have left tombstones in the rest.
+const EXTRA_SLOTS_TO_LIST: usize = 16;
+
+/// What `rm` is to remove.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Selection {
+    /// What these references mean.
+    References(Vec<Reference>),
+    /// Every name that starts with one of these.
+    Prefixes(Vec<String>),
+}
+
+/// Removes the selected generations, and returns them. Nothing is removed unless every reference is found.
+pub fn remove(work: &mut Work<'_>, selection: &Selection, dry_run: bool) -> Result<Vec<Entry>> {
+    let store = &*work.store()?;
+    identity::confirm(&work.catalog, store)?;
+
+    let generations = select(store, selection)?;
+    let entries = parallel::map_requests(&generations, |generation| {
+        match names::get(store, &generation.name, generation.number) {
+            Ok(manifest) => Ok(manifest.map(|manifest| manifest.entry())),
+            // A damaged manifest is removed too, and is only left out of the result.
+            Err(error) if error.code == Code::Corrupt => Ok(None),
+            Err(error) => Err(error),
+        }
+    })?;
+
+    if !dry_run {
+        remove_generations(work, store, &generations)?;
+    }
+    Ok(entries.into_iter().flatten().collect())
+}
+
+/// The generations that a selection means, in order and each once.
+fn select(store: &dyn Store, selection: &Selection) -> Result<Vec<GenerationRef>> {
+    let mut generations = Vec::new();
+    match selection {
+        Selection::Prefixes(prefixes) => {
+            for prefix in prefixes {
+                generations.extend(names::generations(store, prefix)?);
+            }
+        }
+        Selection::References(references) => {
+            for reference in references {
+                generations.extend(resolve(store, reference)?);
+            }
+        }
+    }
+    generations.sort_unstable();
+    generations.dedup();
+    Ok(generations)
+}
+
+/// The generations that a reference means, of which there must be one. A bare name means all of its generations.
+fn resolve(store: &dyn Store, reference: &Reference) -> Result<Vec<GenerationRef>> {
+    let generations: Vec<GenerationRef> = match reference {
+        Reference::Name(name) => live_generations(store, name)?.collect(),
+        Reference::Latest(name) => live_generations(store, name)?.take(1).collect(),
+        Reference::Generation(name, number) => live_generations(store, name)?
+            .filter(|generation| generation.number == *number)
+            .collect(),
+        Reference::Id(id) => names::of_snapshot(store, *id)?
+            .iter()
+            .map(|manifest| GenerationRef::new(&manifest.name, manifest.generation))
+            .collect(),
+    };
+    if generations.is_empty() {
+        return Err(names::not_found(store, reference));
+    }
+    Ok(generations)
+}
+
+/// A name's generations, newest first.
+fn live_generations(store: &dyn Store, name: &Name) -> Result<impl Iterator<Item = GenerationRef>> {
+    let slots = names::list_slots(store, name, NO_LIMIT)?;
+    let live = slots.into_iter().filter(|slot| slot.is_live);
+    Ok(live.map(|slot| slot.generation))
+}
+
+/// Of a name's generations up to `newest`, removes all but the last `keep`.
+pub fn keep_newest(
+    work: &mut Work<'_>,
+    store: &dyn Store,
+    newest: &Manifest,
+    keep: u64,
+) -> Result<()> {
+    let keep = usize::try_from(keep).unwrap_or(usize::MAX);
+    let limit = keep.saturating_add(EXTRA_SLOTS_TO_LIST);
+    let mut slots = names::list_slots(store, &newest.name, limit)?;
+
+    // A store that does not sort its lists may have given us older slots.
+    let misses_newest = slots
+        .first()
+        .is_none_or(|slot| slot.generation.number < newest.generation);
+    let may_miss_older = slots.len() > keep && slots.last().is_some_and(|slot| slot.is_live);
+    if misses_newest || may_miss_older {
+        slots = names::list_slots(store, &newest.name, NO_LIMIT)?;
+    }
+
+    let surplus: Vec<GenerationRef> = slots
+        .into_iter()
+        .filter(|slot| slot.is_live && slot.generation.number <= newest.generation)
+        .skip(keep)
+        .map(|slot| slot.generation)
+        .collect();
+    remove_generations(work, store, &surplus)
+}
+
+/// Removes generations from this host's catalog and from the store. Those of one name must be next to each other.
+///
+/// The catalog goes first, so that eviction never counts on a generation that is gone.
+pub fn remove_generations(
+    work: &mut Work<'_>,
+    store: &dyn Store,
+    generations: &[GenerationRef],
+) -> Result<()> {
+    if generations.is_empty() {
+        return Ok(());
+    }
+    let catalog = &work.catalog;
+    let url = &store.address().url;
+
+    // A clean persistent disk was a copy of its generation. Without that, each of its layers must be on this host or
+    // under a hold. Until the catalog says so, only these locks keep the layers from eviction and the holds in the store.
+    let required = required_without(catalog, url, generations)?;
+    allow_all_descriptors();
+    let mut locked_layers = Vec::new();
+    let mut missing_layers = Vec::new();
+    for id in required {
+        match Layer::open_sealed(catalog.root(), id)? {
+            Some(layer) => locked_layers.push(layer),
+            None => missing_layers.push(id),
+        }
+    }
+    let _existing_hold_locks = hold::share_existing(catalog, &mut missing_layers)?;
+    let _new_hold_locks = hold::keep(catalog, store, &missing_layers)??;
+
+    let layers = catalog.edit_to_free(|edit| forget(catalog, edit, url, generations))?;
+    work.litter.extend(layers);
+
+    write_tombstones(store, generations)
+}
+
+/// Those layers of the generations that a record on this host will require once the generations are gone.
+fn required_without(
+    catalog: &Catalog,
+    url: &str,
+    generations: &[GenerationRef],
+) -> Result<Vec<LayerId>> {
+    catalog.rehearse(|edit| {
+        let layers = BTreeSet::from_iter(forget(catalog, edit, url, generations)?);
+        let mut required = Vec::new();
+        for id in layers {
+            if Safety::preferring(catalog, id, url)?.need == Need::Required {
+                required.push(id);
+            }
+        }
+        Ok(required)
+    })
+}
+
+/// Takes generations out of the catalog, and returns the layers that they had.
+fn forget(
+    catalog: &Catalog,
+    edit: &Edit<'_>,
+    url: &str,
+    generations: &[GenerationRef],
+) -> Result<Vec<LayerId>> {
+    let mut records = Vec::new();
+    for generation in generations {
+        records.extend(edit.forget_generation(url, &generation.name, generation.number)?);
+    }
+
+    let mut layers = Vec::new();
+    for record in records {
+        // A local snapshot that this host can no longer complete was only a copy of the store's, and goes with it.
+        let is_only_local =
+            catalog.record(record.id)?.is_some() && catalog.generations(record.id)?.is_empty();
+        if is_only_local && !can_complete(catalog, &record.all_layers())? {
+            edit.remove(&Reference::Id(record.id), url)?;
+        }
+        layers.extend(record.all_layers());
+    }
+    Ok(layers)
+}
+
+/// Whether each layer is on this host, or is kept in a store.
+fn can_complete(catalog: &Catalog, layers: &[LayerId]) -> Result<bool> {
+    for &id in layers {
+        let is_here = layer::state(catalog.root(), id) == State::Sealed;
+        if !is_here && Safety::of(catalog, id)?.stored == Stored::Nowhere {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// Works on several names at a time, and on the generations of each name one by one.
+fn write_tombstones(store: &dyn Store, generations: &[GenerationRef]) -> Result<()> {
+    let by_name: Vec<&[GenerationRef]> = generations.chunk_by(|a, b| a.name == b.name).collect();
+    parallel::map_requests(&by_name, |of_one_name| {
+        // The oldest goes first, so that a removal which is cut short never makes an older generation the newest.
+        let mut oldest_first = of_one_name.to_vec();
+        oldest_first.sort_unstable();
+        for generation in &oldest_first {
+            names::write_tombstone(store, generation)?;
+        }
+        Ok(())
+    })?;
+    Ok(())
+}
