@@ -8,8 +8,8 @@ use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::{Context, Result};
 use snapblk_snapshotter::jobs::{Annotations, BackgroundJob, Copied};
 
-use super::{restore, snapshotter, stack, transfer};
 use crate::engine::host::Host;
+use crate::engine::{restore, snapshotter, stack, transfer};
 
 pub fn flatten(
     host: &Host,

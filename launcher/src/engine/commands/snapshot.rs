@@ -13,9 +13,9 @@ use snapblk_cache::model::persistence::{Event, Standing};
 use snapblk_cache::{Context, Result};
 use snapblk_snapshotter::jobs::{Annotations, Pushed};
 
-use super::memory::{self, Captured};
-use super::{restore, stack, transfer};
 use crate::engine::host::Host;
+use crate::engine::memory::{self, Captured};
+use crate::engine::{restore, stack, transfer};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Taken {

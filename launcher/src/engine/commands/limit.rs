@@ -6,8 +6,8 @@ use snapblk_cache::host::lock::Lock;
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::{Context, Result};
 
-use super::stack;
 use crate::engine::host::Host;
+use crate::engine::stack;
 
 #[derive(Debug, Serialize)]
 pub struct Limited {

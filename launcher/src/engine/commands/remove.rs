@@ -17,8 +17,8 @@ use snapblk_cache::space::sweep;
 use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::jobs::{self, Selection};
 
-use super::{restore, snapshotter};
 use crate::engine::host::Host;
+use crate::engine::{restore, snapshotter};
 
 #[derive(Debug, Serialize)]
 pub struct Removed {

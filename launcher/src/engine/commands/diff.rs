@@ -6,8 +6,8 @@ use snapblk_cache::catalog::Entry;
 use snapblk_cache::model::extents::Content;
 use snapblk_cache::model::name::Reference;
 
-use super::transfer;
 use crate::engine::host::Host;
+use crate::engine::transfer;
 
 #[derive(Debug, Serialize)]
 pub struct Difference {

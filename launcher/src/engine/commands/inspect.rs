@@ -9,9 +9,9 @@ use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::space::safety::{Safety, Stored};
 
-use super::list::{Survey, Whereabouts};
-use super::restore;
 use crate::engine::host::Host;
+use crate::engine::list::{Survey, Whereabouts};
+use crate::engine::restore;
 
 #[derive(Debug, Serialize)]
 pub struct Inspection {

@@ -16,8 +16,8 @@ use snapblk_cache::space::safety::Safety;
 use snapblk_cache::{Context, Result};
 use snapblk_snapshotter::jobs::{self, Adopted};
 
-use super::snapshotter;
 use crate::engine::host::{Host, Site};
+use crate::engine::snapshotter;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Recovered {

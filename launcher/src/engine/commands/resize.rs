@@ -8,8 +8,8 @@ use snapblk_cache::model::name::Reference;
 use snapblk_cache::model::persistence::Event;
 use snapblk_cache::{Code, Result};
 
-use super::{restore, stack};
 use crate::engine::host::Host;
+use crate::engine::{restore, stack};
 
 /// Returns with the disk's edit lock released.
 pub fn resize(host: &Host, disk: &Reference, size_bytes: u64) -> Result<Entry> {

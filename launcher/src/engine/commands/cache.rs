@@ -12,8 +12,8 @@ use snapblk_cache::space::safety::{Need, Safety};
 use snapblk_cache::{Context, Result};
 use snapblk_snapshotter::jobs;
 
-use super::{inspect, restore, snapshotter, transfer};
 use crate::engine::host::Host;
+use crate::engine::{inspect, restore, snapshotter, transfer};
 
 #[derive(Debug, Serialize)]
 pub struct Summary {

@@ -12,8 +12,8 @@ use snapblk_cache::space::safety::{Safety, Stored};
 use snapblk_cache::{Result, layer};
 use snapblk_snapshotter::jobs::{self, Inventory};
 
-use super::{inspect, snapshotter};
 use crate::engine::host::Host;
+use crate::engine::{inspect, snapshotter};
 
 /// Which names to list.
 #[derive(Debug, Default)]

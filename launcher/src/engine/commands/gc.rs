@@ -17,9 +17,9 @@ use snapblk_cache::space::sweep;
 use snapblk_cache::{Code, Context, Result, layer};
 use snapblk_snapshotter::jobs;
 
-use super::remove::{self, Caution};
-use super::{persist, snapshotter};
 use crate::engine::host::Host;
+use crate::engine::remove::{self, Caution};
+use crate::engine::{persist, snapshotter};
 
 #[derive(Debug, Serialize)]
 pub struct Collected {

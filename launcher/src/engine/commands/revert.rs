@@ -7,9 +7,9 @@ use snapblk_cache::model::name::Reference;
 use snapblk_cache::model::persistence::{self, Event};
 use snapblk_cache::{Context, Result};
 
-use super::restore::{self, Base};
-use super::{persist, snapshotter, stack};
 use crate::engine::host::Host;
+use crate::engine::restore::{self, Base};
+use crate::engine::{persist, snapshotter, stack};
 
 /// What a disk is to be put on.
 pub struct Target<'a> {

@@ -6,10 +6,10 @@ use snapblk_cache::model::persistence::{Persistence, Policy};
 use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::jobs::Annotations;
 
-use super::images::Source;
-use super::restore::Base;
-use super::{persist, stack};
 use crate::engine::host::Host;
+use crate::engine::images::Source;
+use crate::engine::restore::Base;
+use crate::engine::{persist, stack};
 
 /// What a new disk is to be.
 #[derive(Debug, Default)]

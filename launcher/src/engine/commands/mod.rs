@@ -1,0 +1,16 @@
+//! The commands, one to a file.
+
+pub mod cache;
+pub mod create;
+pub mod diff;
+pub mod flatten;
+pub mod gc;
+pub mod inspect;
+pub mod limit;
+pub mod list;
+pub mod recover;
+pub mod remove;
+pub mod resize;
+pub mod revert;
+pub mod snapshot;
+pub mod stats;
