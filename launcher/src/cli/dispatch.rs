@@ -1,19 +1,24 @@
 //! Calls the operation that a command names, and prints its result.
 
+use std::time::Duration;
+
 use snapblk_cache::catalog::Limits;
+use snapblk_cache::model::name::Reference;
 use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::{Code, Result};
 use snapblk_snapshotter::jobs::Selection;
 
 use super::args::{Cache, Command};
 use super::output::Output;
-use super::{human, prometheus, status};
-use crate::engine;
-use crate::engine::create::Recipe;
+use super::{human, json, prometheus, status};
+use crate::engine::commands::{
+    cache, create, diff, flatten, gc, inspect, limit, list, remove, revert, snapshot, stats,
+};
 use crate::engine::host::Host;
-use crate::engine::list::Filter;
-use crate::engine::remove::Caution;
+use crate::engine::transfer;
+use crate::vm::run::control;
 
+/// Runs any command that needs an open host, and ends with one result.
 pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
     match command {
         Command::Import {
@@ -23,17 +28,9 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             format,
             annotations,
         } => {
-            output.confirm(
-                &engine::transfer::import(
-                    host,
-                    source,
-                    snapshot,
-                    size,
-                    format,
-                    annotations.into(),
-                )?,
-                human::imported,
-            );
+            let copied =
+                transfer::import(host, source, snapshot, size, format, annotations.into())?;
+            output.confirm(&copied, json::Copied::from, human::imported);
         }
         Command::Create {
             disk,
@@ -43,71 +40,62 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             pushing,
             annotations,
         } => {
-            if !persist && Policy::from(pushing) != Policy::default() {
+            let policy = Policy::from(pushing);
+            if !persist && policy != Policy::default() {
                 return Err(Code::Usage.error("--keep and --persist-every need --persist"));
             }
-            let recipe = Recipe {
+            let recipe = create::Recipe {
                 from,
                 size_bytes: size,
                 annotations: annotations.into(),
-                persist: persist.then(|| pushing.into()),
+                persist: persist.then_some(policy),
             };
-            output.confirm(
-                &engine::create::create(host, &disk, &recipe)?,
-                human::created,
-            );
+            let disk = create::create(host, &disk, &recipe)?;
+            output.confirm(&disk, json::Record::from, human::created);
         }
         Command::Snapshot {
             disk,
-            snapshot,
+            snapshot: name,
             push,
             memory,
             vm_state,
             annotations,
         } => {
-            let taken = engine::snapshot::snapshot(
-                host,
-                &disk,
-                &snapshot,
-                &annotations.into(),
-                memory.zip(vm_state),
-                push,
-            )?;
-            output.confirm(&taken, human::taken);
+            let vm_files = memory.zip(vm_state);
+            let taken =
+                snapshot::snapshot(host, &disk, &name, &annotations.into(), vm_files, push)?;
+            output.confirm(&taken, json::Taken::from, human::taken);
         }
         Command::Suspend {
             disk,
-            snapshot,
+            snapshot: name,
             push,
             keep_running,
             annotations,
         } => {
-            let taken = crate::vm::run::control::suspend(
-                host,
-                &disk,
-                &snapshot,
-                annotations.into(),
-                keep_running,
-                push,
-            )?;
-            output.confirm(&taken, human::taken);
+            let taken =
+                control::suspend(host, &disk, &name, annotations.into(), keep_running, push)?;
+            output.confirm(&taken, json::Taken::from, human::taken);
         }
         Command::Stop { disk } => {
-            output.confirm(&crate::vm::run::control::stop(host, &disk)?, human::stopped)
+            let stopped = control::stop(host, &disk)?;
+            output.confirm(&stopped, json::Stopped::from, human::stopped);
         }
         Command::Push {
             reference: Some(reference),
             name,
             ..
-        } => output.confirm(
-            &engine::transfer::push(host, &reference, name)?,
-            human::pushed,
-        ),
+        } => {
+            let pushed = transfer::push(host, &reference, name)?;
+            output.confirm(&pushed, json::Pushed::from, human::pushed);
+        }
         Command::Push { .. } => {
-            output.confirm(&engine::transfer::push_owed(host)?, human::all_pushed)
+            let pushed = transfer::push_owed(host)?;
+            output.confirm(&pushed, json::AllPushed::from, human::all_pushed);
         }
         Command::Pull { snapshot } => {
-            output.confirm(&engine::transfer::pull(host, &snapshot)?, human::pulled)
+            let pulled = transfer::pull(host, &snapshot)?;
+            output.confirm(&pulled, json::Pulled::from, human::pulled);
         }
         Command::Export {
             snapshot,
@@ -115,26 +103,26 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             part,
             format,
         } => {
-            let copied = engine::transfer::export(host, &snapshot, part, file, format)?;
-            output.confirm(&copied, |copied| human::exported(copied, part));
+            let copied = transfer::export(host, &snapshot, part, file, format)?;
+            output.confirm(&copied, json::Copied::from, |copied| {
+                human::exported(copied, part)
+            });
         }
-        Command::Revert { disk, snapshot } => output.confirm(
-            &engine::revert::revert(host, &disk, &snapshot)?,
-            human::reverted,
-        ),
-        Command::Resize { disk, size } => output.confirm(
-            &crate::vm::run::control::resize(host, &disk, size)?,
-            human::resized,
-        ),
+        Command::Revert { disk, snapshot } => {
+            let disk = revert::revert(host, &disk, &snapshot)?;
+            output.confirm(&disk, json::Record::from, human::reverted);
+        }
+        Command::Resize { disk, size } => {
+            let disk = control::resize(host, &disk, size)?;
+            output.confirm(&disk, json::Record::from, human::resized);
+        }
         Command::Flatten {
             snapshot,
             new,
             annotations,
         } => {
-            output.confirm(
-                &engine::flatten::flatten(host, &snapshot, &new, &annotations.into())?,
-                human::flattened,
-            );
+            let copied = flatten::flatten(host, &snapshot, &new, &annotations.into())?;
+            output.confirm(&copied, json::Copied::from, human::flattened);
         }
         Command::Ls {
             prefix,
@@ -143,25 +131,28 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             labels,
             unpushed,
         } => {
-            let filter = Filter {
+            let filter = list::Filter {
                 prefix: prefix.unwrap_or_default(),
                 labels,
                 unpushed,
             };
-            output.answer(&engine::list::list(host, &filter, remote)?, |all| {
-                human::listing(all, &filter.prefix, tree)
+            let listing = list::list(host, &filter, remote)?;
+            output.answer(&listing, json::Listing::from, |listing| {
+                human::listing(listing, &filter.prefix, tree)
             });
         }
         Command::Inspect { name } => {
-            output.answer(&engine::inspect::inspect(host, &name)?, human::inspection)
+            let inspection = inspect::inspect(host, &name)?;
+            output.answer(&inspection, json::Inspection::from, human::inspection);
         }
         Command::Diff { a, b } => {
-            output.answer(&engine::diff::diff(host, &a, &b)?, human::difference)
+            let difference = diff::diff(host, &a, &b)?;
+            output.answer(&difference, json::Difference::from, human::difference);
         }
-        Command::Verify { name, remote } => output.confirm(
-            &engine::transfer::verify(host, &name, remote)?,
-            human::verified,
-        ),
+        Command::Verify { name, remote } => {
+            let verified = transfer::verify(host, &name, remote)?;
+            output.confirm(&verified, json::Verified::from, human::verified);
+        }
         Command::Rm {
             names,
             prefixes,
@@ -174,43 +165,40 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             } else {
                 Selection::References(names)
             };
-            let removed = match remote {
-                true => engine::remove::from_store(host, selection, dry_run)?,
-                false => {
-                    engine::remove::from_host(host, selection, Caution { if_pushed, dry_run })?
-                }
-            };
-            output
-                .loud_if(dry_run)
-                .confirm(&removed, |removed| human::removed(removed, remote));
+            let output = output.ignore_quiet_if(dry_run);
+            if remote {
+                let removed = remove::from_store(host, selection, dry_run)?;
+                output.confirm(&removed, json::Removed::from, |removed| {
+                    human::removed(removed, true)
+                });
+            } else {
+                let options = remove::Caution { if_pushed, dry_run };
+                let removed = remove::from_host(host, selection, options)?;
+                output.confirm(&removed, json::Removed::from, |removed| {
+                    human::removed(removed, false)
+                });
+            }
         }
         Command::Gc {
-            remote: true,
+            remote,
             grace,
             drop_holds,
             dry_run,
         } => {
-            output.loud_if(dry_run).confirm(
-                &engine::gc::gc_remote(host, grace, drop_holds, dry_run)?,
-                human::collected_remote,
-            );
+            let output = output.ignore_quiet_if(dry_run);
+            if remote {
+                let collected = gc::gc_remote(host, grace, drop_holds, dry_run)?;
+                output.confirm(
+                    &collected,
+                    json::CollectedRemote::from,
+                    human::collected_remote,
+                );
+            } else {
+                let collected = gc::gc(host, dry_run)?;
+                output.confirm(&collected, json::Collected::from, human::collected);
+            }
         }
-        Command::Gc { dry_run, .. } => output
-            .loud_if(dry_run)
-            .confirm(&engine::gc::gc(host, dry_run)?, human::collected),
-        Command::Cache(Cache::Ls) => output.answer(&engine::cache::list(host)?, human::cache),
-        Command::Cache(Cache::Prune { max_bytes, dry_run }) => {
-            output.loud_if(dry_run).confirm(
-                &engine::cache::prune(host, max_bytes, dry_run)?,
-                human::pruned,
-            );
-        }
-        Command::Cache(Cache::Pin { name }) => {
-            output.confirm(&engine::cache::pin(host, &name)?, human::pinned)
-        }
-        Command::Cache(Cache::Unpin { name }) => {
-            output.confirm(&engine::cache::unpin(host, &name)?, human::pinned)
-        }
+        Command::Cache(command) => dispatch_cache(host, command, output)?,
         Command::Limit {
             disk,
             requests_per_second,
@@ -222,39 +210,22 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
                 bytes_per_second,
                 max_overlay_bytes,
             };
-            output.loud_if(changes == Limits::default()).confirm(
-                &engine::limit::limit(host, &disk, changes)?,
-                status::limited,
-            );
-        }
-        // clap would see this conflict only where --json follows the command's name.
-        Command::Stats {
-            prometheus: true, ..
-        } if output.json => {
-            return Err(Code::Usage.error("--prometheus and --json are two formats; choose one"));
+            let limited = limit::limit(host, &disk, changes)?;
+            let output = output.ignore_quiet_if(changes == Limits::default());
+            output.confirm(&limited, json::Limited::from, status::limited);
         }
         Command::Stats {
             disk,
             prometheus: true,
             ..
-        } => {
-            output.print(&prometheus::text(engine::stats::stats(
-                host,
-                disk.as_ref(),
-                None,
-            )?));
-        }
+        } => print_metrics(host, disk.as_ref(), output)?,
         Command::Stats {
             disk,
             watch,
             interval,
             ..
         } => {
-            let mut stats = engine::stats::stats(host, disk.as_ref(), None)?;
-            while output.answer_heard(&stats, status::stats) && watch {
-                std::thread::sleep(interval);
-                stats = engine::stats::stats(host, disk.as_ref(), Some(&stats))?;
-            }
+            print_stats(host, disk.as_ref(), watch.then_some(interval), output)?;
         }
         Command::Serve(_)
         | Command::Mount(_)
@@ -269,4 +240,55 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn dispatch_cache(host: &Host, command: Cache, output: Output) -> Result<()> {
+    match command {
+        Cache::Ls => {
+            let summary = cache::list(host)?;
+            output.answer(&summary, json::CacheSummary::from, human::cache);
+        }
+        Cache::Prune { max_bytes, dry_run } => {
+            let pruned = cache::prune(host, max_bytes, dry_run)?;
+            let output = output.ignore_quiet_if(dry_run);
+            output.confirm(&pruned, json::Pruned::from, human::pruned);
+        }
+        Cache::Pin { name } => {
+            let pinned = cache::pin(host, &name)?;
+            output.confirm(&pinned, json::Pinned::from, human::pinned);
+        }
+        Cache::Unpin { name } => {
+            let unpinned = cache::unpin(host, &name)?;
+            output.confirm(&unpinned, json::Pinned::from, human::pinned);
+        }
+    }
+    Ok(())
+}
+
+fn print_metrics(host: &Host, disk: Option<&Reference>, output: Output) -> Result<()> {
+    // clap would see this conflict only where --json follows the command's name.
+    if output.json {
+        return Err(Code::Usage.error("--prometheus and --json are two formats; choose one"));
+    }
+    let sample = stats::stats(host, disk, None)?;
+    output.print(&prometheus::text(sample));
+    Ok(())
+}
+
+/// Prints one sample, or with an interval, one after another until the reader has gone.
+fn print_stats(
+    host: &Host,
+    disk: Option<&Reference>,
+    interval: Option<Duration>,
+    output: Output,
+) -> Result<()> {
+    let mut sample = stats::stats(host, disk, None)?;
+    loop {
+        let has_reader = output.answer(&sample, json::Stats::from, status::stats);
+        match interval {
+            Some(interval) if has_reader => std::thread::sleep(interval),
+            _ => return Ok(()),
+        }
+        sample = stats::stats(host, disk, Some(&sample))?;
+    }
 }

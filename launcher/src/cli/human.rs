@@ -14,14 +14,14 @@ use snapblk_snapshotter::jobs::{
 };
 
 use super::tree;
-use crate::engine::cache::{Pinned, Pruned, Summary};
-use crate::engine::diff::{Changed, Difference};
-use crate::engine::gc::Collected;
-use crate::engine::inspect::Inspection;
-use crate::engine::list::{Listed, Listing, Whereabouts};
-use crate::engine::remove::Removed;
+use crate::engine::commands::cache::{Pinned, Pruned, Summary};
+use crate::engine::commands::diff::{Changed, Difference};
+use crate::engine::commands::gc::Collected;
+use crate::engine::commands::inspect::Inspection;
+use crate::engine::commands::list::{Listed, Listing, Whereabouts};
+use crate::engine::commands::remove::Removed;
+use crate::engine::commands::snapshot::Taken;
 use crate::engine::serve::Event;
-use crate::engine::snapshot::Taken;
 use crate::engine::transfer::AllPushed;
 use crate::vm::run::control::Stopped;
 use crate::vm::run::detach::Detached;

@@ -5,6 +5,7 @@ mod dispatch;
 mod doctor;
 mod flags;
 mod human;
+mod json;
 mod manual;
 mod output;
 mod prometheus;
@@ -52,7 +53,7 @@ pub fn snapblk_main() -> ExitCode {
         Command::ManPages { folder } => manual::write_pages(&folder).map(|()| ExitCode::SUCCESS),
         Command::Doctor => {
             let diagnosis = doctor::doctor(open(&global));
-            output.answer(&diagnosis, status::diagnosis);
+            output.answer(&diagnosis, json::Diagnosis::from, status::diagnosis);
             Ok(if diagnosis.healthy {
                 ExitCode::SUCCESS
             } else {
@@ -63,8 +64,9 @@ pub fn snapblk_main() -> ExitCode {
             dry_run,
             adopt_store,
         } => {
-            let recovered = engine::recover::recover(&site(&global)?, dry_run, adopt_store)?;
-            output.answer(&recovered, status::recovered);
+            let recovered =
+                engine::commands::recover::recover(&site(&global)?, dry_run, adopt_store)?;
+            output.answer(&recovered, json::Recovered::from, status::recovered);
             Ok(ExitCode::SUCCESS)
         }
         Command::Run(run) => self::run(&global, run, output),
@@ -78,7 +80,11 @@ pub fn snapblk_main() -> ExitCode {
 fn run(global: &Global, run: flags::Run, output: Output) -> Result<ExitCode> {
     let starter = if run.detach { Starter::find()? } else { None };
     if run.detach && starter.is_none() {
-        output.confirm(&crate::vm::run::detach::detach()?, human::detached);
+        output.confirm(
+            &crate::vm::run::detach::detach()?,
+            json::Detached::from,
+            human::detached,
+        );
         return Ok(ExitCode::SUCCESS);
     }
     start_log(true, false);
@@ -215,7 +221,7 @@ pub fn backend_main() -> ExitCode {
             is_caught_up: for_run,
         };
         engine::serve::serve(host, &reference, front, service, |event| {
-            output.confirm(event, human::event)
+            output.confirm(event, json::Event::from, human::event)
         })?;
         Ok(ExitCode::SUCCESS)
     })
@@ -290,7 +296,7 @@ fn with_cli(run: impl FnOnce(Cli, Output) -> Result<ExitCode>) -> ExitCode {
                 json,
                 quiet,
                 stdout_has_data,
-                failure: is_run.then_some(RUN_FAILED),
+                failure_status: is_run.then_some(RUN_FAILED),
             };
             output.finish(run(cli, output))
         }
@@ -324,7 +330,7 @@ fn refuse(error: &clap::Error) -> ExitCode {
             json: true,
             quiet: false,
             stdout_has_data: is_run && !words.iter().any(|word| word == "--detach" || word == "-d"),
-            failure: is_run.then_some(RUN_FAILED),
+            failure_status: is_run.then_some(RUN_FAILED),
         };
         return output.finish(Err(Code::Usage.error(message)));
     }

@@ -6,59 +6,70 @@ use std::process::ExitCode;
 use serde::Serialize;
 use snapblk_cache::Result;
 
+use super::json;
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Output {
     pub json: bool,
     pub quiet: bool,
     /// Standard output belongs to a guest or an image, so ours goes to standard error.
     pub stdout_has_data: bool,
-    /// The exit status of any failure, where its code must not decide.
-    pub failure: Option<u8>,
+    /// The exit status of every failure, in place of the one that the error's code gives.
+    pub failure_status: Option<u8>,
 }
 
 impl Output {
-    /// Prints what the user asked to see.
-    pub fn answer<T: Serialize>(self, result: &T, human: impl FnOnce(&T) -> String) {
-        self.answer_heard(result, human);
-    }
-
-    /// Also says whether anyone is still reading.
-    pub fn answer_heard<T: Serialize>(self, result: &T, human: impl FnOnce(&T) -> String) -> bool {
-        self.print(&if self.json {
-            to_json(result)
+    /// Prints what the user asked to see, even with `--quiet`. Returns false if the reader has gone.
+    pub fn answer<'a, T, J: Serialize>(
+        self,
+        result: &'a T,
+        to_json: impl FnOnce(&'a T) -> J,
+        to_text: impl FnOnce(&'a T) -> String,
+    ) -> bool {
+        if self.json {
+            self.print_json(&to_json(result))
         } else {
-            human(result)
-        })
-    }
-
-    /// Prints that something was done, unless `--quiet` says not to. JSON is never silenced.
-    pub fn confirm<T: Serialize>(self, result: &T, human: impl FnOnce(&T) -> String) {
-        if self.json || !self.quiet {
-            self.answer(result, human);
+            self.print(&to_text(result))
         }
     }
 
-    /// A dry run's confirmation is its whole answer, so `--quiet` spares it.
-    pub fn loud_if(self, is_dry_run: bool) -> Self {
+    /// Prints that something was done, unless `--quiet` says not to. JSON is never silenced.
+    pub fn confirm<'a, T, J: Serialize>(
+        self,
+        result: &'a T,
+        to_json: impl FnOnce(&'a T) -> J,
+        to_text: impl FnOnce(&'a T) -> String,
+    ) {
+        if self.json || !self.quiet {
+            self.answer(result, to_json, to_text);
+        }
+    }
+
+    /// When a command changes nothing, as in a dry run, its confirmation is its whole answer, and
+    /// `--quiet` must not hide that.
+    pub fn ignore_quiet_if(self, changes_nothing: bool) -> Self {
         Self {
-            quiet: self.quiet && !is_dry_run,
+            quiet: self.quiet && !changes_nothing,
             ..self
         }
     }
 
-    /// Reports a failure, and returns the exit status.
+    /// Reports a failure, if there was one, and returns the exit status.
     pub fn finish(self, result: Result<ExitCode>) -> ExitCode {
-        result.unwrap_or_else(|error| {
-            if self.json {
-                self.print(&to_json(&serde_json::json!({ "error": error })));
-            } else {
-                let _ = writeln!(io::stderr(), "snapblk: {error}");
-            }
-            ExitCode::from(self.failure.unwrap_or(error.code.exit_status()))
-        })
+        let error = match result {
+            Ok(status) => return status,
+            Err(error) => error,
+        };
+        if self.json {
+            self.print_json(&json::Failure::from(&error));
+        } else {
+            // If standard error is closed, the exit status still reports the failure.
+            let _ = writeln!(io::stderr(), "snapblk: {error}");
+        }
+        ExitCode::from(self.failure_status.unwrap_or(error.code.exit_status()))
     }
 
-    /// A reader that has gone, as `head` does, changes nothing about what the command did.
+    /// Returns false if the reader has gone, as `head` does. That is no failure of the command.
     pub fn print(self, text: &str) -> bool {
         let line = format!("{}\n", text.trim_end());
         let written = if self.stdout_has_data {
@@ -68,8 +79,9 @@ impl Output {
         };
         written.is_ok()
     }
-}
 
-fn to_json(value: &impl Serialize) -> String {
-    serde_json::to_string(value).expect("results hold only text, numbers and lists")
+    fn print_json(self, value: &impl Serialize) -> bool {
+        let text = serde_json::to_string(value).expect("results hold only text, numbers and lists");
+        self.print(&text)
+    }
 }

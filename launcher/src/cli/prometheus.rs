@@ -8,7 +8,7 @@ use prometheus_client::metrics::MetricType::{self, Counter, Gauge, Histogram};
 use prometheus_client::registry::Registry;
 use snapblk_backend::metrics::{Requests, bucket_seconds};
 
-use crate::engine::stats::{DiskStats, HostStats, Stats};
+use crate::engine::commands::stats::{DiskStats, HostStats, Stats};
 
 type Metric<T, V> = (&'static str, MetricType, &'static str, fn(&T) -> V);
 

@@ -8,9 +8,9 @@ use snapblk_snapshotter::jobs::Adopted;
 
 use super::human::{self, table};
 use crate::cli::doctor::{Diagnosis, Verdict};
-use crate::engine::limit::Limited;
-use crate::engine::recover::{Doubt, Recovered};
-use crate::engine::stats::{DiskStats, Pace, Stats};
+use crate::engine::commands::limit::Limited;
+use crate::engine::commands::recover::{Doubt, Recovered};
+use crate::engine::commands::stats::{DiskStats, Pace, Stats};
 
 pub fn limited(Limited { entry, limits }: &Limited) -> String {
     let bytes = |limit: Option<u64>| {

@@ -13,7 +13,4 @@ pub mod snapshotter;
 pub mod stack;
 pub mod transfer;
 
-pub use self::commands::{
-    cache, create, diff, flatten, gc, inspect, limit, list, recover, remove, resize, revert,
-    snapshot, stats,
-};
+pub use self::commands::{create, resize, snapshot, stats};

@@ -16,8 +16,8 @@ use snapblk_cache::space::safety::{Safety, Stored};
 use snapblk_cache::{Code, Error, Result};
 use snapblk_snapshotter::jobs::{self, Push, Pushed, Succession};
 
+use super::commands::revert::{self, Target};
 use super::restore::{self, Base};
-use super::revert::{self, Target};
 use super::{merge, snapshot, snapshotter, stack};
 use crate::engine::host::Host;
 

@@ -5,7 +5,6 @@ use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::path::Path;
 
-use serde::Serialize;
 use snapblk_backend::owner::control::Keeper;
 use snapblk_cache::catalog::{Entry, Kind, Layered, Part};
 use snapblk_cache::layer::Layer;
@@ -141,7 +140,7 @@ pub fn push(host: &Host, reference: &Reference, name: Option<Name>) -> Result<Pu
     push().context(|| format!("cannot push \"{reference}\""))
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct AllPushed {
     pub pushes: Vec<Pushed>,
 }

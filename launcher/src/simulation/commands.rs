@@ -23,10 +23,10 @@ use super::observe::{Contents, Observer};
 use super::process::{self, Reporter};
 use super::world::{self, Paths};
 use crate::engine;
-use crate::engine::create::Recipe;
+use crate::engine::commands::create::Recipe;
+use crate::engine::commands::remove::Caution;
 use crate::engine::host::{Host, Site};
 use crate::engine::images::Source;
-use crate::engine::remove::Caution;
 use crate::engine::serve::Service;
 
 /// The persistent disk, which every host may have.
@@ -100,13 +100,14 @@ impl Command {
     pub fn run(&self, root: &Path, paths: &Paths, reporter: &mut Reporter) {
         let site = Site::new(Some(root), paths.mount_point.to_str(), None).unwrap();
         let result = match self {
-            Self::Recover { adopt_store } => engine::recover::recover(&site, false, *adopt_store)
-                .map(|recovered| {
+            Self::Recover { adopt_store } => {
+                engine::commands::recover::recover(&site, false, *adopt_store).map(|recovered| {
                     assert!(
                         recovered.salvaged.is_empty() && recovered.restored.is_empty(),
                         "{recovered:?}"
                     );
-                }),
+                })
+            }
             _ => site
                 .open()
                 .and_then(|host| self.run_on(&host, paths, reporter)),
@@ -135,7 +136,7 @@ impl Command {
                     persist,
                     ..Recipe::default()
                 };
-                reporter.say(&holds(engine::create::create(
+                reporter.say(&holds(engine::commands::create::create(
                     host,
                     &BOX.parse()?,
                     &recipe,
@@ -148,7 +149,7 @@ impl Command {
                     size_bytes: Some(DISK_BYTES),
                     ..Recipe::default()
                 };
-                reporter.say(&holds(engine::create::create(
+                reporter.say(&holds(engine::commands::create::create(
                     host,
                     &DISK.parse()?,
                     &recipe,
@@ -157,7 +158,7 @@ impl Command {
             Self::Live(life) => life.run(host, paths.observer(), reporter)?,
             Self::Snapshot { disk, name } => {
                 let annotations = Annotations::default();
-                let taken = engine::snapshot::snapshot(
+                let taken = engine::commands::snapshot::snapshot(
                     host,
                     &disk.parse()?,
                     &name.parse()?,
@@ -167,7 +168,7 @@ impl Command {
                 )?;
                 reporter.say(&Report::Took(taken.entry));
             }
-            Self::Revert { disk, to } => reporter.say(&holds(engine::revert::revert(
+            Self::Revert { disk, to } => reporter.say(&holds(engine::commands::revert::revert(
                 host,
                 &disk.parse()?,
                 &to.parse()?,
@@ -192,25 +193,30 @@ impl Command {
             Self::Verify { name, remote } => {
                 drop(engine::transfer::verify(host, &name.parse()?, *remote)?)
             }
-            Self::Remove(name) => drop(engine::remove::from_host(
+            Self::Remove(name) => drop(engine::commands::remove::from_host(
                 host,
                 selection(name)?,
                 Caution::default(),
             )?),
-            Self::RemoveRemote(name) => {
-                drop(engine::remove::from_store(host, selection(name)?, false)?)
-            }
-            Self::Gc => drop(engine::gc::gc(host, false)?),
-            Self::GcRemote { grace } => {
-                drop(engine::gc::gc_remote(host, *grace, Vec::new(), false)?)
-            }
+            Self::RemoveRemote(name) => drop(engine::commands::remove::from_store(
+                host,
+                selection(name)?,
+                false,
+            )?),
+            Self::Gc => drop(engine::commands::gc::gc(host, false)?),
+            Self::GcRemote { grace } => drop(engine::commands::gc::gc_remote(
+                host,
+                *grace,
+                Vec::new(),
+                false,
+            )?),
             Self::Prune => {
-                let pruned = engine::cache::prune(host, Some(Budget::Bytes(0)), false)?;
+                let pruned = engine::commands::cache::prune(host, Some(Budget::Bytes(0)), false)?;
                 reporter.say(&Report::Evicted(pruned.evicted.evicted_layers));
             }
-            Self::ListRemote => drop(engine::list::list(
+            Self::ListRemote => drop(engine::commands::list::list(
                 host,
-                &engine::list::Filter::default(),
+                &engine::commands::list::Filter::default(),
                 true,
             )?),
             Self::Recover { .. } => unreachable!("it opens the catalog itself"),

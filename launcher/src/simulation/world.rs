@@ -97,7 +97,7 @@ impl World {
                 .unwrap()
                 .open()
                 .unwrap();
-            engine::gc::gc_remote(&host, Duration::ZERO, Vec::new(), false).unwrap();
+            engine::commands::gc::gc_remote(&host, Duration::ZERO, Vec::new(), false).unwrap();
         });
         Conditions {
             store: self.paths.mount_point.clone(),

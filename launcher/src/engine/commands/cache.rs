@@ -1,6 +1,5 @@
 //! `cache`: what the cache holds, how well it does, and making it hold less or more.
 
-use serde::Serialize;
 use snapblk_cache::catalog::{Entry, timestamp};
 use snapblk_cache::host::config::Budget;
 use snapblk_cache::host::counters::Totals;
@@ -12,10 +11,11 @@ use snapblk_cache::space::safety::{Need, Safety};
 use snapblk_cache::{Context, Result};
 use snapblk_snapshotter::jobs;
 
+use super::inspect;
 use crate::engine::host::Host;
-use crate::engine::{inspect, restore, snapshotter, transfer};
+use crate::engine::{restore, snapshotter, transfer};
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Summary {
     pub max_bytes: u64,
     pub cached_bytes: u64,
@@ -23,13 +23,12 @@ pub struct Summary {
     pub evictable_bytes: u64,
     /// Hits among hits and misses, if there were any.
     pub hit_rate: Option<f64>,
-    #[serde(flatten)]
     pub totals: Totals,
     /// The next to be evicted first.
     pub layers: Vec<CachedLayer>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct CachedLayer {
     pub id: LayerId,
     pub state: &'static str,
@@ -39,16 +38,14 @@ pub struct CachedLayer {
     pub evictable: bool,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Pruned {
-    #[serde(flatten)]
     pub evicted: Evicted,
     pub dry_run: bool,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Pinned {
-    #[serde(flatten)]
     pub entry: Entry,
     pub pinned: bool,
 }

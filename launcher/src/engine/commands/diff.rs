@@ -1,6 +1,5 @@
 //! `diff`: the blocks in which two snapshots differ.
 
-use serde::Serialize;
 use snapblk_cache::Result;
 use snapblk_cache::catalog::Entry;
 use snapblk_cache::model::extents::Content;
@@ -9,7 +8,7 @@ use snapblk_cache::model::name::Reference;
 use crate::engine::host::Host;
 use crate::engine::transfer;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Difference {
     pub from: Entry,
     pub to: Entry,
@@ -17,7 +16,7 @@ pub struct Difference {
     pub extents: Vec<Changed>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Changed {
     pub offset_bytes: u64,
     pub length_bytes: u64,

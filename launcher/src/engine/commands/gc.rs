@@ -4,7 +4,6 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::time::Duration;
 
-use serde::Serialize;
 use snapblk_backend::fuse;
 use snapblk_backend::owner::control::Keeper;
 use snapblk_cache::catalog::Entry;
@@ -17,11 +16,11 @@ use snapblk_cache::space::sweep;
 use snapblk_cache::{Code, Context, Result, layer};
 use snapblk_snapshotter::jobs;
 
+use crate::engine::commands::remove::{self, Caution};
 use crate::engine::host::Host;
-use crate::engine::remove::{self, Caution};
 use crate::engine::{persist, snapshotter};
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Collected {
     pub expired: Vec<Entry>,
     pub deleted_layers: usize,

@@ -1,6 +1,5 @@
 //! `inspect`: everything that this host knows of one disk or snapshot.
 
-use serde::Serialize;
 use snapblk_backend::owner::control::{Keeper, Status};
 use snapblk_cache::Result;
 use snapblk_cache::catalog::{Entry, Generation, Part, Record};
@@ -9,17 +8,15 @@ use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::space::safety::{Safety, Stored};
 
+use crate::engine::commands::list::{Survey, Whereabouts};
 use crate::engine::host::Host;
-use crate::engine::list::{Survey, Whereabouts};
 use crate::engine::restore;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Inspection {
-    #[serde(flatten)]
     pub entry: Entry,
     /// The space on this host that only this record holds.
     pub exclusive_bytes: u64,
-    #[serde(flatten)]
     pub whereabouts: Whereabouts,
     pub generations: Vec<Generation>,
     pub server: Option<Status>,
@@ -27,7 +24,7 @@ pub struct Inspection {
     pub stack: Vec<LayerReport>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct LayerReport {
     pub id: LayerId,
     pub part: Part,

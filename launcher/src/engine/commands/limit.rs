@@ -1,6 +1,5 @@
 //! `limit`: sets a disk's limits, served or not.
 
-use serde::Serialize;
 use snapblk_cache::catalog::{Entry, Kind, Limits};
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::model::name::Reference;
@@ -9,9 +8,8 @@ use snapblk_cache::{Context, Result};
 use crate::engine::host::Host;
 use crate::engine::stack;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Limited {
-    #[serde(flatten)]
     pub entry: Entry,
     pub limits: Limits,
 }

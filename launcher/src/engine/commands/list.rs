@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry::{Occupied, Vacant};
 
-use serde::Serialize;
 use snapblk_cache::catalog::{Entry, Record};
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::persistence::{Persistence, Standing};
@@ -12,8 +11,9 @@ use snapblk_cache::space::safety::{Safety, Stored};
 use snapblk_cache::{Result, layer};
 use snapblk_snapshotter::jobs::{self, Inventory};
 
+use super::inspect;
 use crate::engine::host::Host;
-use crate::engine::{inspect, snapshotter};
+use crate::engine::snapshotter;
 
 /// Which names to list.
 #[derive(Debug, Default)]
@@ -24,7 +24,7 @@ pub struct Filter {
     pub unpushed: bool,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Listing {
     pub entries: Vec<Listed>,
     /// The space on this host that only the names with the prefix hold. Not known for the store's.
@@ -33,23 +33,20 @@ pub struct Listing {
     pub unsupported: Vec<String>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Listed {
-    #[serde(flatten)]
     pub entry: Entry,
     /// The space on this host that only this record holds. Not known for the store's.
     pub exclusive_bytes: Option<u64>,
-    #[serde(flatten)]
     pub whereabouts: Whereabouts,
 }
 
 /// Where a record's data is.
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Whereabouts {
     /// Whether a store that outlasts the root has all of it.
     pub pushed: bool,
     pub stored: Stored,
-    #[serde(flatten)]
     pub residency: Residency,
     pub resident_share: f64,
     pub pinned: bool,

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::Serialize;
 use snapblk_backend::owner::control;
 use snapblk_cache::catalog::{Edit, Entry, Kind, Part};
 use snapblk_cache::host::lock::Lock;
@@ -20,7 +19,7 @@ use snapblk_snapshotter::jobs::{self, Selection};
 use crate::engine::host::Host;
 use crate::engine::{restore, snapshotter};
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Removed {
     pub removed: Vec<Entry>,
     pub freed_bytes: u64,

@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 use std::time::SystemTime;
 
-use serde::Serialize;
 use snapblk_backend::metrics::Readings;
 use snapblk_backend::owner::control::{Keeper, Status};
 use snapblk_cache::catalog::{Entry, Kind, timestamp};
@@ -18,7 +17,7 @@ use snapblk_cache::{Result, layer};
 
 use crate::engine::host::Host;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Stats {
     pub time: String,
     /// Not there for a single disk.
@@ -27,7 +26,7 @@ pub struct Stats {
     pub disks: Vec<DiskStats>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct HostStats {
     pub cached_bytes: u64,
     pub cache_max_bytes: u64,
@@ -41,11 +40,10 @@ pub struct HostStats {
     pub diverged_disks: u64,
     pub holds: u64,
     pub hit_rate: Option<f64>,
-    #[serde(flatten)]
     pub totals: Totals,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct DiskStats {
     pub name: Name,
     pub id: RecordId,
@@ -59,7 +57,7 @@ pub struct DiskStats {
     pub recent: Option<Recent>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Recent {
     pub seconds: f64,
     pub read: Pace,
@@ -67,7 +65,7 @@ pub struct Recent {
     pub flush: Pace,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Pace {
     pub requests_per_second: f64,
     pub bytes_per_second: f64,

@@ -5,7 +5,6 @@ mod orphans;
 
 use std::fs;
 
-use serde::Serialize;
 use snapblk_cache::catalog::{Catalog, Entry, Kind, Rebuilt};
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::host::medium;
@@ -19,7 +18,7 @@ use snapblk_snapshotter::jobs::{self, Adopted};
 use crate::engine::host::{Host, Site};
 use crate::engine::snapshotter;
 
-#[derive(Debug, Default, Serialize)]
+#[derive(Debug, Default)]
 pub struct Recovered {
     /// Whether the catalog had to be made anew.
     pub rebuilt: bool,
@@ -42,7 +41,7 @@ pub struct Recovered {
     pub dry_run: bool,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Doubt {
     pub name: Name,
     pub id: RecordId,

@@ -1,0 +1,102 @@
+//! The results of the commands that act on one disk, or on its VM.
+
+use serde::Serialize;
+use snapblk_cache::catalog;
+
+use super::record::Record;
+use super::transfer::Pushed;
+use crate::engine::commands::{limit, snapshot};
+use crate::vm::run::{control, detach};
+
+/// The result of `snapshot` and `suspend`.
+#[derive(Serialize)]
+pub struct Taken {
+    #[serde(flatten)]
+    record: Record,
+    changed_bytes: u64,
+    memory_bytes: Option<u64>,
+    push: Option<Pushed>,
+}
+
+impl From<&snapshot::Taken> for Taken {
+    fn from(taken: &snapshot::Taken) -> Self {
+        Self {
+            record: Record::from(&taken.entry),
+            changed_bytes: taken.changed_bytes,
+            memory_bytes: taken.memory_bytes,
+            push: taken.push.as_ref().map(Pushed::from),
+        }
+    }
+}
+
+/// The result of `limit`.
+#[derive(Serialize)]
+pub struct Limited {
+    #[serde(flatten)]
+    record: Record,
+    limits: Limits,
+}
+
+impl From<&limit::Limited> for Limited {
+    fn from(limited: &limit::Limited) -> Self {
+        Self {
+            record: Record::from(&limited.entry),
+            limits: Limits::from(&limited.limits),
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct Limits {
+    requests_per_second: Option<u64>,
+    bytes_per_second: Option<u64>,
+    max_overlay_bytes: Option<u64>,
+}
+
+impl From<&catalog::Limits> for Limits {
+    fn from(limits: &catalog::Limits) -> Self {
+        Self {
+            requests_per_second: limits.requests_per_second,
+            bytes_per_second: limits.bytes_per_second,
+            max_overlay_bytes: limits.max_overlay_bytes,
+        }
+    }
+}
+
+/// The result of `run --detach`.
+#[derive(Serialize)]
+pub struct Detached {
+    #[serde(flatten)]
+    record: Record,
+    pid: u32,
+    resumed: bool,
+    log: String,
+}
+
+impl From<&detach::Detached> for Detached {
+    fn from(detached: &detach::Detached) -> Self {
+        Self {
+            record: Record::from(&detached.entry),
+            pid: detached.pid,
+            resumed: detached.resumed,
+            log: detached.log.clone(),
+        }
+    }
+}
+
+/// The result of `stop`.
+#[derive(Serialize)]
+pub struct Stopped {
+    #[serde(flatten)]
+    record: Record,
+    exit_code: u8,
+}
+
+impl From<&control::Stopped> for Stopped {
+    fn from(stopped: &control::Stopped) -> Self {
+        Self {
+            record: Record::from(&stopped.entry),
+            exit_code: stopped.exit_code,
+        }
+    }
+}

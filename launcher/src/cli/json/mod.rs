@@ -1,0 +1,28 @@
+//! The JSON that `--json` prints, which is snapblk's API.
+//!
+//! Each type here is one JSON object: the names and the order of its fields are what programs see.
+//! It is converted from the engine's result, so the catalog's records and the messages between
+//! processes can change without changing the API. `docs/cli.md` says what each field means, and
+//! `tests/golden/interface.txt` lists them.
+
+mod cache;
+mod disk;
+mod error;
+mod health;
+mod query;
+mod record;
+mod removal;
+mod server;
+mod stats;
+mod transfer;
+
+pub use self::cache::{CacheSummary, Pinned, Pruned};
+pub use self::disk::{Detached, Limited, Stopped, Taken};
+pub use self::error::Failure;
+pub use self::health::{Diagnosis, Recovered};
+pub use self::query::{Difference, Inspection, Listing};
+pub use self::record::Record;
+pub use self::removal::{Collected, CollectedRemote, Removed};
+pub use self::server::Event;
+pub use self::stats::Stats;
+pub use self::transfer::{AllPushed, Copied, Pulled, Pushed, Verified};

@@ -1,0 +1,122 @@
+//! The results of the commands that copy or read whole layers.
+
+use serde::Serialize;
+use snapblk_cache::model::id::LayerId;
+use snapblk_snapshotter::jobs::{self, Verdict};
+
+use super::record::Record;
+use crate::engine::transfer;
+
+/// The result of `import`, `export` and `flatten`.
+#[derive(Serialize)]
+pub struct Copied {
+    #[serde(flatten)]
+    record: Record,
+    data_bytes: u64,
+}
+
+impl From<&jobs::Copied> for Copied {
+    fn from(copied: &jobs::Copied) -> Self {
+        Self {
+            record: Record::from(&copied.entry),
+            data_bytes: copied.data_bytes,
+        }
+    }
+}
+
+/// The result of `push`.
+#[derive(Serialize)]
+pub struct Pushed {
+    #[serde(flatten)]
+    record: Record,
+    store: String,
+    uploaded_layers: usize,
+    uploaded_bytes: u64,
+}
+
+impl From<&jobs::Pushed> for Pushed {
+    fn from(pushed: &jobs::Pushed) -> Self {
+        Self {
+            record: Record::from(&pushed.entry),
+            store: pushed.store.clone(),
+            uploaded_layers: pushed.uploaded_layers,
+            uploaded_bytes: pushed.uploaded_bytes,
+        }
+    }
+}
+
+/// The result of `push --owed`.
+#[derive(Serialize)]
+pub struct AllPushed {
+    pushes: Vec<Pushed>,
+}
+
+impl From<&transfer::AllPushed> for AllPushed {
+    fn from(all: &transfer::AllPushed) -> Self {
+        Self {
+            pushes: all.pushes.iter().map(Pushed::from).collect(),
+        }
+    }
+}
+
+/// The result of `pull`.
+#[derive(Serialize)]
+pub struct Pulled {
+    #[serde(flatten)]
+    record: Record,
+    store: String,
+    downloaded_layers: usize,
+    downloaded_bytes: u64,
+}
+
+impl From<&jobs::Pulled> for Pulled {
+    fn from(pulled: &jobs::Pulled) -> Self {
+        Self {
+            record: Record::from(&pulled.entry),
+            store: pulled.store.clone(),
+            downloaded_layers: pulled.downloaded_layers,
+            downloaded_bytes: pulled.downloaded_bytes,
+        }
+    }
+}
+
+/// The result of `verify`.
+#[derive(Serialize)]
+pub struct Verified {
+    #[serde(flatten)]
+    record: Record,
+    stack: Vec<VerifiedLayer>,
+}
+
+impl From<&jobs::Verified> for Verified {
+    fn from(verified: &jobs::Verified) -> Self {
+        Self {
+            record: Record::from(&verified.entry),
+            stack: verified.stack.iter().map(VerifiedLayer::from).collect(),
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct VerifiedLayer {
+    id: LayerId,
+    verdict: &'static str,
+}
+
+impl From<&jobs::VerifiedLayer> for VerifiedLayer {
+    fn from(layer: &jobs::VerifiedLayer) -> Self {
+        Self {
+            id: layer.id,
+            verdict: verdict_name(layer.verdict),
+        }
+    }
+}
+
+fn verdict_name(verdict: Verdict) -> &'static str {
+    match verdict {
+        Verdict::Matches => "matches",
+        Verdict::Hashed => "hashed",
+        Verdict::Overlay => "overlay",
+        Verdict::NotCached => "not_cached",
+    }
+}
