@@ -1,4 +1,4 @@
-//! Runs one job in a snapshotter process, and shows its progress on a terminal.
+//! Runs jobs in snapshotter processes, which do all the work that needs the network.
 
 use std::fs::File;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -6,30 +6,25 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
-use std::thread::JoinHandle;
-use std::time::Duration;
+use std::thread::{self, JoinHandle};
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::de::DeserializeOwned;
 use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::jobs::{BackgroundJob, Event, Job, Order, Request};
 
-use crate::engine::host::{self, Host};
+use super::host::{self, Host};
 use crate::sys;
 
-const BAR: &str =
-    "{msg} {bar:30} {binary_bytes} of {binary_total_bytes}, {binary_bytes_per_sec}, {eta} left";
-const SPINNER: &str = "{msg} {spinner} {elapsed}";
-
-static CHORES: Mutex<Vec<JoinHandle<()>>> = Mutex::new(Vec::new());
+/// One thread for each short background job, which ends when that job's process does.
+static SHORT_JOBS: Mutex<Vec<JoinHandle<()>>> = Mutex::new(Vec::new());
 
 /// Runs a job, and waits for its result.
 pub fn run<R: Request>(host: &Host, request: R) -> Result<R::Output> {
     run_with_stream(host, request, None)
 }
 
-/// Like [`run`]. `stream` is the job's input or output, where that is our own and not a file.
+/// Like [`run`]. If there is a `stream`, the job reads or writes that in place of a file.
 pub fn run_with_stream<R: Request>(
     host: &Host,
     request: R,
@@ -50,61 +45,76 @@ fn call<T: DeserializeOwned>(
     stream: Option<BorrowedFd<'_>>,
 ) -> Result<(T, Vec<File>)> {
     #[cfg(test)]
-    if crate::simulation::is_running() {
-        return crate::simulation::perform(order(host, job));
+    if in_process::is_enabled() {
+        return in_process::perform(order(host, job));
     }
+
     let (mut child, channel) = start(host, job, stream, Stdio::inherit())?;
-    let mut bar = ProgressBar::hidden();
+    let mut stage = None;
     while let Some((event, locks)) = channel.receive_with()? {
         match event {
             Event::Stage(name, total_bytes) => {
-                bar.finish_and_clear();
-                bar = start_bar(host, name, total_bytes);
+                // A stage must end before the next one begins.
+                drop(stage);
+                stage = Some(host.start_stage(name, total_bytes));
             }
-            Event::Progress(bytes) => bar.set_position(bytes),
+            Event::Progress(done_bytes) => {
+                if let Some(stage) = &stage {
+                    stage.set_done_bytes(done_bytes);
+                }
+            }
             Event::Done(result) => {
-                // It may go on to sync what it has fetched.
-                std::thread::spawn(move || child.wait());
+                // The process may go on to sync what it has fetched, and we need not wait for that.
+                thread::spawn(move || child.wait());
                 return Ok((result?, locks));
             }
         }
     }
-    Err(Code::Failed.error(format!("the snapshotter died ({})", child.wait()?)))
+
+    let status = child.wait()?;
+    Err(Code::Failed.error(format!("the snapshotter died ({status}); try again")))
 }
 
-/// Has a chore done in the background. Hashing and copying run only when the host has nothing better to do.
-pub fn run_in_background(host: &Host, chore: BackgroundJob) {
+/// Starts a job, and does not wait for it. Nothing depends on such a job, so a failure is ignored.
+///
+/// Hashing and copying take long, and run only when the host is otherwise idle.
+pub fn run_in_background(host: &Host, job: BackgroundJob) {
     #[cfg(test)]
-    if crate::simulation::is_running() {
-        return drop(crate::simulation::perform::<()>(order(
-            host,
-            Job::Background(chore),
-        )));
+    if in_process::is_enabled() {
+        let _ = in_process::perform::<()>(order(host, Job::Background(job)));
+        return;
     }
-    let is_heavy = matches!(chore, BackgroundJob::Hash(_) | BackgroundJob::CopyMemory(_));
-    if let Ok((mut child, _)) = start(host, Job::Background(chore), None, Stdio::null()) {
-        if is_heavy {
-            sys::make_idle(&child);
-        }
-        let (waiting, mut chores) = (
-            std::thread::spawn(move || drop(child.wait())),
-            CHORES.lock().expect("no holder panics"),
-        );
-        chores.retain(|chore| !chore.is_finished());
-        chores.extend((!is_heavy).then_some(waiting));
+
+    let is_long = matches!(job, BackgroundJob::Hash(_) | BackgroundJob::CopyMemory(_));
+    let Ok((mut child, _)) = start(host, Job::Background(job), None, Stdio::null()) else {
+        return;
+    };
+    if is_long {
+        sys::make_idle(&child);
+    }
+    let waiter = thread::spawn(move || {
+        // The wait only reaps the process.
+        let _ = child.wait();
+    });
+
+    let mut short_jobs = SHORT_JOBS.lock().expect("no holder panics");
+    short_jobs.retain(|waiter| !waiter.is_finished());
+    if !is_long {
+        short_jobs.push(waiter);
     }
 }
 
-/// Waits for the chores that this process has started, but for the heavy ones, which a later command makes up for.
+/// Waits for the short background jobs that this process has started. If a long one is cut off,
+/// a later command does its work.
 pub fn finish_background_jobs() {
-    CHORES
-        .lock()
-        .expect("no holder panics")
-        .drain(..)
-        .for_each(|chore| _ = chore.join());
+    let mut short_jobs = SHORT_JOBS.lock().expect("no holder panics");
+    for waiter in short_jobs.drain(..) {
+        // The thread has nothing to report.
+        let _ = waiter.join();
+    }
 }
 
-/// Has the holds dropped that nothing needs any more, if this host has any.
+/// If this host has holds in a store, starts a job that drops those which nothing needs any more.
 pub fn release_holds_later(host: &Host) {
     if host.catalog.holds().is_ok_and(|holds| !holds.is_empty()) {
         run_in_background(host, BackgroundJob::ReleaseHolds);
@@ -115,20 +125,20 @@ fn start(
     host: &Host,
     job: Job,
     stream: Option<BorrowedFd<'_>>,
-    errors: Stdio,
+    stderr: Stdio,
 ) -> Result<(Child, Channel)> {
-    let (near, far) = UnixStream::pair()?;
+    let (our_end, child_end) = UnixStream::pair()?;
     let mut command = Command::new(host::sibling("snapblk-snapshotter")?);
-    // In a group of its own it outlives a Ctrl-C, sees the channel close, and tidies up.
+    // In a process group of its own, the child outlives a Ctrl-C. It then sees the channel close,
+    // and cleans up.
     command
-        .stdin(OwnedFd::from(far))
+        .stdin(OwnedFd::from(child_end))
         .stdout(Stdio::null())
-        .stderr(errors)
+        .stderr(stderr)
         .process_group(0);
-    let (child, channel) = (
-        command.spawn().context(|| "cannot start the snapshotter")?,
-        Channel(near),
-    );
+    let child = command.spawn().context(|| "cannot start the snapshotter")?;
+
+    let channel = Channel(our_end);
     channel.send_with(&order(host, job), stream.as_slice())?;
     Ok((child, channel))
 }
@@ -142,22 +152,29 @@ fn order(host: &Host, job: Job) -> Order {
     }
 }
 
-/// A bar that shows only on a terminal, and clears itself when dropped. A total of zero gives a spinner.
-pub fn start_bar(host: &Host, name: String, total_bytes: u64) -> ProgressBar {
-    let bar = if host.quiet {
-        ProgressBar::hidden()
-    } else {
-        ProgressBar::new(total_bytes)
-    };
-    if bar.is_hidden() {
-        return bar;
+/// Lets the simulation run jobs in the command's own process, where it can inject faults.
+#[cfg(test)]
+pub mod in_process {
+    use std::fs::File;
+    use std::sync::atomic::{AtomicBool, Ordering};
+
+    use serde::de::DeserializeOwned;
+    use snapblk_cache::Result;
+    use snapblk_snapshotter::jobs::Order;
+
+    static IS_ENABLED: AtomicBool = AtomicBool::new(false);
+
+    /// Makes this process run all its jobs itself from now on.
+    pub fn enable() {
+        IS_ENABLED.store(true, Ordering::SeqCst);
     }
-    let style = ProgressStyle::with_template(if total_bytes > 0 { BAR } else { SPINNER })
-        .expect("the templates are valid");
-    let bar = bar
-        .with_style(style)
-        .with_message(name)
-        .with_finish(ProgressFinish::AndClear);
-    bar.enable_steady_tick(Duration::from_millis(100));
-    bar
+
+    pub(super) fn is_enabled() -> bool {
+        IS_ENABLED.load(Ordering::SeqCst)
+    }
+
+    pub(super) fn perform<T: DeserializeOwned>(order: Order) -> Result<(T, Vec<File>)> {
+        let (value, locks) = snapblk_snapshotter::simulation::perform(order)?;
+        Ok((serde_json::from_value(value).unwrap(), locks))
+    }
 }

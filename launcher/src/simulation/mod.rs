@@ -15,7 +15,6 @@ use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
-pub use self::process::{is_running, perform};
 use self::schedule::Schedule;
 
 /// How often each kind of step or fault has had an effect.

@@ -5,7 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_int};
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, BufRead, BufReader, PipeWriter, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -16,9 +16,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use rustix::process::{Pid, WaitOptions, waitpid};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use snapblk_cache::Result;
-use snapblk_snapshotter::jobs::Order;
 use snapblk_snapshotter::simulation::{self, Fate};
+
+use crate::engine::snapshotter;
 
 /// An object that has this mode is archived. Writing it again gives it the usual one.
 pub const ARCHIVED_MODE: u32 = 0o700;
@@ -54,17 +54,6 @@ static CALLS: AtomicU32 = AtomicU32::new(0);
 static REQUESTS: AtomicU32 = AtomicU32::new(0);
 static IS_COLLECTING: AtomicBool = AtomicBool::new(false);
 
-/// Whether this is such a process.
-pub fn is_running() -> bool {
-    CONDITIONS.get().is_some()
-}
-
-/// Does a snapshotter's job in this process.
-pub fn perform<T: DeserializeOwned>(order: Order) -> Result<(T, Vec<File>)> {
-    let (value, locks) = simulation::perform(order)?;
-    Ok((serde_json::from_value(value).unwrap(), locks))
-}
-
 /// How a process tells the simulation how far it has come.
 pub struct Reporter(PipeWriter);
 
@@ -88,6 +77,7 @@ pub fn run<T: DeserializeOwned>(conditions: Conditions, act: impl FnOnce(&mut Re
         // The harness would keep a panic's message in this process's memory.
         std::panic::set_hook(Box::new(|panic| _ = writeln!(io::stderr(), "{panic}")));
         CONDITIONS.get_or_init(|| conditions);
+        snapshotter::in_process::enable();
         simulation::FATE.get_or_init(|| fate);
         let ended = catch_unwind(AssertUnwindSafe(|| act(&mut Reporter(writer))));
         exit(if ended.is_ok() { 0 } else { PANICKED });

@@ -1,0 +1,9 @@
+//! What every command starts from: the root, its catalog, the store, and the user to run as.
+
+mod binaries;
+mod handle;
+mod root;
+
+pub use self::binaries::sibling;
+pub use self::handle::{Host, Site};
+pub use self::root::{open_root, other_owner, root_path};

@@ -1,0 +1,35 @@
+//! How the engine tells its caller what happens while a command runs.
+
+/// Receives whatever is neither a command's result nor its error.
+pub trait Reporter: Send + Sync {
+    /// Reports something that the user may like to know.
+    fn note(&self, text: &str);
+
+    /// Reports something that the user must know, even one who has asked for quiet.
+    fn warn(&self, text: &str);
+
+    /// Reports that a stage of a long job has begun. `total_bytes` is zero if it is not known.
+    fn start_stage(&self, name: String, total_bytes: u64) -> Box<dyn Stage>;
+}
+
+/// One stage of a long job, such as an upload. Dropping it ends the stage.
+pub trait Stage {
+    fn set_done_bytes(&self, bytes: u64);
+}
+
+/// The reporter of work that nobody watches, such as that of a server's threads.
+pub struct Silent;
+
+impl Reporter for Silent {
+    fn note(&self, _text: &str) {}
+
+    fn warn(&self, _text: &str) {}
+
+    fn start_stage(&self, _name: String, _total_bytes: u64) -> Box<dyn Stage> {
+        Box::new(Self)
+    }
+}
+
+impl Stage for Silent {
+    fn set_done_bytes(&self, _bytes: u64) {}
+}
