@@ -1,4 +1,4 @@
-//! Shortening a disk's stack, served or not, by merging neighbouring layers into one.
+//! Shortens a disk's stack, served or not, by merging a run of neighbouring layers into one.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -7,75 +7,107 @@ use std::thread::{self, JoinHandle};
 use snapblk_cache::catalog::Record;
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::layer::merge::{self, WANTED_LAYERS};
-use snapblk_cache::layer::{self, State};
+use snapblk_cache::layer::{self, Layer, State};
 use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::space::residency::Residency;
 use snapblk_cache::{Code, Result};
 use snapblk_snapshotter::jobs::BackgroundJob;
 
-use super::{snapshotter, stack, transfer};
-use crate::engine::host::{Host, Site};
+use super::apply::apply_record;
+use super::host::{Host, Site};
+use super::{layers, snapshotter, transfer};
 
 /// Merges one run of layers. The caller holds the disk's edit lock.
 pub fn shorten_now(host: &Host, disk: &mut Record) -> Result<()> {
-    stack::settle(host, disk)?;
-    shorten(host, disk, || Ok(None), &AtomicBool::new(false))?;
+    apply_record(host, disk)?;
+
+    if let Some(run) = choose_run(host, &disk.layers) {
+        let never_stop = AtomicBool::new(false);
+        layers::with_new_layer(host, |merged| {
+            copy_run(host, &run, merged, &never_stop)?;
+            replace_run(host, disk.id, &run, merged.id())
+        })?;
+        layers::delete_unused(host, &run);
+    }
+
     *disk = host.catalog.reload(disk.id)?;
     Ok(())
 }
 
-/// Copies without the edit lock, so that snapshots go on meanwhile, and then takes it from `lock` for
-/// the compare-and-swap. Returns false if there was nothing to merge.
-fn shorten(
-    host: &Host,
-    disk: &Record,
-    lock: impl FnOnce() -> Result<Option<Lock>>,
-    stop: &AtomicBool,
-) -> Result<bool> {
-    let Some(run) = choose(host, &disk.layers) else {
-        return Ok(false);
-    };
-    let go_on = |_| {
-        if stop.load(Ordering::Relaxed) {
-            Err(Code::Failed.error("the server is stopping"))
-        } else {
-            Ok(())
+/// Merges runs until the disk has few enough layers, or nothing more can be merged.
+fn shorten_in_background(site: &Site, disk: RecordId, stop: &AtomicBool) -> Result<()> {
+    let host = &site.open()?;
+    loop {
+        let record = host.catalog.reload(disk)?;
+        if record.layers.len() <= WANTED_LAYERS {
+            return Ok(());
         }
-    };
-    stack::with_new_layer(host, |merged| {
-        merge::merge(&transfer::open(host, &run)?, merged, false, go_on)?;
-        let _editing = lock()?;
-        let mut disk = host.catalog.reload(disk.id)?;
-        let start = disk
-            .layers
-            .windows(run.len())
-            .position(|window| window == run);
-        let start = start.ok_or_else(|| Code::Busy.error("the disk was reverted meanwhile"))?;
-        disk.regroup(|layers| drop(layers.splice(start..start + run.len(), [merged.id()])));
-        host.catalog.edit(|edit| edit.update(&disk))?;
-        snapshotter::run_in_background(host, BackgroundJob::Hash(merged.id()));
-        stack::settle(host, &disk)
-    })?;
-    stack::tidy(host, &run);
-    Ok(true)
+        let Some(run) = choose_run(host, &record.layers) else {
+            return Ok(());
+        };
+
+        layers::with_new_layer(host, |merged| {
+            // The copy runs without the edit lock, so that snapshots can be taken meanwhile.
+            copy_run(host, &run, merged, stop)?;
+            let _editing = Lock::edit(host.root(), disk)?;
+            replace_run(host, disk, &run, merged.id())
+        })?;
+        layers::delete_unused(host, &run);
+    }
 }
 
-/// The base is left out, since other disks share it, and so is any layer that is not sealed yet.
-pub fn choose(host: &Host, layers: &[LayerId]) -> Option<Vec<LayerId>> {
-    let fixed = layers
+/// Chooses the run of a stack's layers that is the best one to merge, if there is any.
+///
+/// The bottom layer is left out, since other disks share it. So is any that is not sealed yet.
+pub fn choose_run(host: &Host, stack: &[LayerId]) -> Option<Vec<LayerId>> {
+    let candidates: Vec<LayerId> = stack
         .iter()
         .skip(1)
         .copied()
-        .take_while(|&id| layer::state(host.root(), id) != State::Open);
-    let fixed: Vec<LayerId> = fixed.collect();
-    let size_of = |&id: &LayerId| {
-        Residency::of(&host.catalog, id, None).map(|data| data.resident_bytes + data.missing_bytes)
-    };
-    let sizes: Vec<u64> = fixed.iter().map(size_of).collect::<Result<_>>().ok()?;
-    merge::choose(&sizes).map(|run| fixed[run].to_vec())
+        .take_while(|&id| layer::state(host.root(), id) != State::Open)
+        .collect();
+
+    let mut sizes = Vec::new();
+    for &id in &candidates {
+        let residency = Residency::of(&host.catalog, id, None).ok()?;
+        sizes.push(residency.resident_bytes + residency.missing_bytes);
+    }
+    let run = merge::choose(&sizes)?;
+    Some(candidates[run].to_vec())
 }
 
-/// Merges on a thread of a server, for as long as its disk has too many layers. Dropping it stops that.
+/// Copies a run of layers into `merged`, and seals that. Fails as soon as `stop` is set.
+fn copy_run(host: &Host, run: &[LayerId], merged: &Layer, stop: &AtomicBool) -> Result<()> {
+    let stack = transfer::open(host, run)?;
+    let is_whole_stack = false;
+    merge::merge(&stack, merged, is_whole_stack, |_copied_bytes| {
+        if stop.load(Ordering::Relaxed) {
+            return Err(Code::Failed.error("the server is stopping"));
+        }
+        Ok(())
+    })?;
+    Ok(())
+}
+
+/// Puts `merged` in the place of `run`, if the disk still has that. The caller holds the disk's
+/// edit lock.
+fn replace_run(host: &Host, disk: RecordId, run: &[LayerId], merged: LayerId) -> Result<()> {
+    let mut disk = host.catalog.reload(disk)?;
+    let mut windows = disk.layers.windows(run.len());
+    let Some(start) = windows.position(|window| window == run) else {
+        return Err(Code::Busy.error("the disk was reverted meanwhile"));
+    };
+    disk.regroup(|layers| {
+        layers.splice(start..start + run.len(), [merged]);
+    });
+
+    host.catalog.edit(|edit| edit.update(&disk))?;
+    snapshotter::run_in_background(host, BackgroundJob::Hash(merged));
+    apply_record(host, &disk)
+}
+
+/// Merges on a thread of a server, for as long as its disk has too many layers. Dropping this
+/// stops the thread, and waits for it.
 pub struct Background {
     site: Site,
     disk: RecordId,
@@ -93,46 +125,37 @@ impl Background {
         }
     }
 
-    /// Notes that a snapshot has left the disk with this many layers.
-    pub fn deepened(&mut self, layers: usize) {
-        if layers <= WANTED_LAYERS
-            || self
-                .thread
-                .as_ref()
-                .is_some_and(|thread| !thread.is_finished())
-        {
+    /// Starts to merge, if a snapshot has left the disk with too many layers.
+    pub fn deepened(&mut self, layer_count: usize) {
+        if layer_count <= WANTED_LAYERS || self.is_running() {
             return;
         }
-        let (site, disk, stop) = (self.site.clone(), self.disk, Arc::clone(&self.stop));
-        let work = move || {
-            let host = site.open()?;
-            loop {
-                let record = host.catalog.reload(disk)?;
-                if record.layers.len() <= WANTED_LAYERS
-                    || !shorten(
-                        &host,
-                        &record,
-                        || Lock::edit(host.root(), disk).map(Some),
-                        &stop,
-                    )?
-                {
-                    return Result::Ok(());
-                }
+
+        let site = self.site.clone();
+        let disk = self.disk;
+        let stop = Arc::clone(&self.stop);
+        let spawned = thread::Builder::new().name("merge".into()).spawn(move || {
+            if let Err(error) = shorten_in_background(&site, disk, &stop) {
+                tracing::info!("layers were not merged: {error}");
             }
-        };
-        let report = move || {
-            _ = work().inspect_err(|error| tracing::info!("layers were not merged: {error}"))
-        };
-        self.thread = thread::Builder::new()
-            .name("merge".into())
-            .spawn(report)
-            .ok();
+        });
+        // If no thread can be started, the next snapshot tries again.
+        self.thread = spawned.ok();
+    }
+
+    fn is_running(&self) -> bool {
+        self.thread
+            .as_ref()
+            .is_some_and(|thread| !thread.is_finished())
     }
 }
 
 impl Drop for Background {
     fn drop(&mut self) {
         self.stop.store(true, Ordering::Relaxed);
-        self.thread.take().map(JoinHandle::join);
+        if let Some(thread) = self.thread.take() {
+            // The thread logs its own failures.
+            let _ = thread.join();
+        }
     }
 }

@@ -1,13 +1,33 @@
-//! What the commands do. Each returns a value whose fields are its JSON, and prints nothing.
+//! The storage engine, as a library. It parses no arguments and prints nothing: a command returns
+//! its result, and sends notes and progress to a [`reporter::Reporter`].
+//!
+//! [`commands`] and [`serve`] are the entry points. The other modules are the mechanisms that they
+//! share, and each of these imports only from the rows below its own:
+//!
+//! | modules | job |
+//! | --- | --- |
+//! | [`persist`] | Pushes disks, and keeps persistent ones in step with their store. |
+//! | [`stack`], [`revert`], [`memory`] | Change the layers of a disk or of a VM. |
+//! | [`merge`], [`restore`], [`images`] | Shorten stacks, and get snapshots ready for use. |
+//! | [`transfer`], [`lookup`] | Ask the store for what this host lacks. |
+//! | [`snapshotter`], [`layers`], [`apply`], [`hints`], [`location`] | Do one small step each. |
+//! | [`host`] | Opens the root and its catalog. |
 
+mod apply;
 pub mod commands;
+mod hints;
 pub mod host;
 pub mod images;
+mod layers;
+pub mod location;
+mod lookup;
 pub mod memory;
 mod merge;
 pub mod persist;
 pub mod platform;
+pub mod reporter;
 mod restore;
+mod revert;
 pub mod serve;
 pub mod snapshotter;
 pub mod stack;

@@ -1,4 +1,4 @@
-//! Getting a stack ready to be served, without waiting for the data that only a store has.
+//! Gets a stack ready to be served, without waiting for the data that only a store has.
 
 use std::fs::File;
 
@@ -9,173 +9,153 @@ use snapblk_cache::layer::{Layer, State};
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::space::residency::Residency;
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::jobs::{self, Restored};
+use snapblk_snapshotter::jobs;
 
-use super::{persist, snapshotter};
-use crate::engine::host::Host;
+use super::host::Host;
+use super::{layers, snapshotter};
 
-/// A snapshot that a disk can be put on. Until this is dropped, nothing evicts its layers or drops its holds.
+/// A snapshot that a disk can be put on. Until this is dropped, nothing evicts the snapshot's
+/// layers or drops the holds that keep them in the store.
 pub struct Base {
     pub entry: Entry,
-    /// The last number that its name is known to have used in the store.
+    /// The last number that its name has used in the store, or zero if the store was not asked.
     pub last_generation: u64,
-    /// Before the restore began.
+    /// How much of it was on this host before the restore began.
     residency: Residency,
     _layers: Vec<Layer>,
-    _locks: Vec<File>,
+    _hold_locks: Vec<File>,
 }
 
 impl Base {
-    /// A snapshot on this host, or else in the store.
+    /// Finds a snapshot on this host, or else in the store.
     pub fn find(host: &Host, reference: &Reference) -> Result<Self> {
+        // If the snapshot turns out to be gone, the reference may now mean another one.
         while let Some(entry) = host.find(reference)? {
-            let entry = entry.expect(Kind::Snapshot)?;
-            let layers = lock(host, &entry.record)?;
-            let residency = Residency::of_stack(&host.catalog, &entry.record.all_layers())?;
-            let is_whole = layers.iter().all(|layer| layer.state() == State::Sealed);
-            match if is_whole {
-                Ok(Vec::new())
-            } else {
-                resume(host, &entry.record)
-            } {
-                // It has left the store, and with that this host, so the reference may now mean another.
-                Err(error)
-                    if error.code == Code::NotFound
-                        && host.catalog.record(entry.record.id)?.is_none() => {}
-                locks => {
-                    let (_locks, last_generation) =
-                        (locks.context(|| format!("cannot get \"{entry}\""))?, 0);
-                    return Ok(Self {
-                        entry,
-                        last_generation,
-                        residency,
-                        _layers: layers,
-                        _locks,
-                    });
-                }
+            if let Some(base) = Self::from_host(host, entry)? {
+                return Ok(base);
             }
         }
-        let (restored, _locks) = snapshotter::run_locking(
-            host,
-            jobs::Restore {
-                reference: reference.clone(),
-            },
-        )
-        .context(|| format!("cannot get \"{reference}\" from the store"))?;
-        let Restored {
+        Self::from_store(host, reference)
+    }
+
+    /// Returns `None` if the snapshot has left the store, and so has been dropped from this host.
+    fn from_host(host: &Host, entry: Entry) -> Result<Option<Self>> {
+        let entry = entry.expect(Kind::Snapshot)?;
+        let layers = layers::lock(host, &entry.record)?;
+        let residency = Residency::of_stack(&host.catalog, &entry.record.all_layers())?;
+
+        let is_all_here = layers.iter().all(|layer| layer.state() == State::Sealed);
+        let hold_locks = if is_all_here {
+            Vec::new()
+        } else {
+            match resume_restore(host, &entry.record) {
+                Ok(locks) => locks,
+                Err(error) => {
+                    let is_gone = error.code == Code::NotFound
+                        && host.catalog.record(entry.record.id)?.is_none();
+                    if is_gone {
+                        return Ok(None);
+                    }
+                    return Err(error).context(|| format!("cannot get \"{entry}\""));
+                }
+            }
+        };
+
+        Ok(Some(Self {
             entry,
-            last_generation,
-            resident_bytes,
-            missing_bytes,
-        } = restored;
-        let (residency, _layers) = (
-            Residency {
-                resident_bytes,
-                missing_bytes,
-            },
-            lock(host, &entry.record)?,
-        );
-        Ok(Self {
-            entry,
-            last_generation,
+            last_generation: 0,
             residency,
-            _layers,
-            _locks,
+            _layers: layers,
+            _hold_locks: hold_locks,
+        }))
+    }
+
+    fn from_store(host: &Host, reference: &Reference) -> Result<Self> {
+        let job = jobs::Restore {
+            reference: reference.clone(),
+        };
+        let (restored, hold_locks) = snapshotter::run_locking(host, job)
+            .context(|| format!("cannot get \"{reference}\" from the store"))?;
+        let layers = layers::lock(host, &restored.entry.record)?;
+
+        Ok(Self {
+            entry: restored.entry,
+            last_generation: restored.last_generation,
+            residency: Residency {
+                resident_bytes: restored.resident_bytes,
+                missing_bytes: restored.missing_bytes,
+            },
+            _layers: layers,
+            _hold_locks: hold_locks,
         })
     }
 
-    /// Counts a disk that was put on it as a hit or a miss.
-    pub fn count(&self, host: &Host) {
-        let Residency {
-            resident_bytes,
-            missing_bytes,
-        } = self.residency;
-        if missing_bytes == 0 {
-            Counter::Hits
+    /// Adds a disk that was put on this snapshot to the cache's counters.
+    pub fn count_hit_or_miss(&self, host: &Host) {
+        if self.residency.missing_bytes == 0 {
+            Counter::Hits.add(host.root(), 1);
         } else {
-            Counter::Misses
+            Counter::Misses.add(host.root(), 1);
         }
-        .add(host.root(), 1);
-        Counter::HitBytes.add(host.root(), resident_bytes);
-        Counter::MissBytes.add(host.root(), missing_bytes);
+        Counter::HitBytes.add(host.root(), self.residency.resident_bytes);
+        Counter::MissBytes.add(host.root(), self.residency.missing_bytes);
     }
 }
 
-/// A disk or a snapshot that must be on this host. Only `NAME@latest` asks the store, and fetches nothing.
-pub fn get_here(host: &Host, reference: &Reference) -> Result<Entry> {
-    host.catalog.get(&settle(host, reference)?, &host.store)
-}
-
-/// The generation that `NAME@latest` is now, for a command that works on this host alone. Any other reference stays.
-pub fn settle(host: &Host, reference: &Reference) -> Result<Reference> {
-    let Reference::Latest(name) = reference else {
-        return Ok(reference.clone());
-    };
-    let newest = persist::standing(host, name)?.newest;
-    let newest = newest
-        .ok_or_else(|| Code::NotFound.error(format!("no snapshot \"{name}\" in {}", host.store)))?;
-    let settled = newest.reference();
-    match host
-        .find(&settled)?
-        .filter(|here| here.record.id == newest.record.id)
-    {
-        Some(_) => Ok(settled),
-        None => Err(Code::NotFound.error(format!(
-            "the newest is \"{settled}\", which is not on this host; \"snapblk pull\" gets it"
-        ))),
-    }
-}
-
-/// Sees to it that a keeper can open each layer, and that a hold keeps those which are still in the store.
+/// Makes sure that a server can open each of a record's layers, and that a hold keeps those which
+/// still have data only in the store.
 ///
 /// The caller has made the catalog require the layers, or has a [`Base`] of them.
 pub fn make_servable(host: &Host, record: &Record) -> Result<()> {
-    let is_ready = |layer: &Layer| match (layer.state(), layer.begun()) {
-        (State::Open, _) | (State::Sealed, Ok(_)) => Ok(true),
-        (_, Ok(Some(_))) => Ok(host
-            .catalog
-            .holds()?
-            .iter()
-            .any(|hold| hold.protects(layer.id()))),
-        _ => Result::Ok(false),
-    };
-    let ready = lock(host, record)?
-        .iter()
-        .map(is_ready)
-        .collect::<Result<Vec<_>>>()?;
-    if ready.contains(&false) {
-        resume(host, record).map(drop)
-    } else {
-        Ok(())
+    if !are_all_servable(host, record)? {
+        resume_restore(host, record)?;
+    }
+    Ok(())
+}
+
+fn are_all_servable(host: &Host, record: &Record) -> Result<bool> {
+    let layers = layers::lock(host, record)?;
+    for layer in &layers {
+        if !is_servable(host, layer)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn is_servable(host: &Host, layer: &Layer) -> Result<bool> {
+    match layer.state() {
+        State::Open => Ok(true),
+        State::Sealed => Ok(layer.begun().is_ok()),
+        State::Incomplete => {
+            let is_being_filled = matches!(layer.begun(), Ok(Some(_)));
+            if !is_being_filled {
+                return Ok(false);
+            }
+            let holds = host.catalog.holds()?;
+            Ok(holds.iter().any(|hold| hold.protects(layer.id())))
+        }
     }
 }
 
-/// Keeps a record's layers from eviction, and puts them last in line for it.
-pub fn lock(host: &Host, record: &Record) -> Result<Vec<Layer>> {
-    record
-        .all_layers()
-        .iter()
-        .map(|&id| Layer::open(host.root(), id).inspect(Layer::touch))
-        .collect()
-}
-
-/// Like [`lock`], for the record as it is now. A disk's overlay changes whenever a server starts.
+/// Reads a record again, and keeps the layers that it has now from eviction.
 pub fn lock_current(host: &Host, entry: Entry) -> Result<(Entry, Vec<Layer>)> {
     let id = entry.record.id;
-    let _editing = (entry.record.kind == Kind::Disk)
-        .then(|| Lock::edit(host.root(), id))
-        .transpose()?;
+    // A disk's overlay gets a new ID whenever a server starts.
+    let _editing = match entry.record.kind {
+        Kind::Disk => Some(Lock::edit(host.root(), id)?),
+        Kind::Snapshot => None,
+    };
     let record = host.catalog.reload(id)?;
-    let layers = lock(host, &record)?;
+    let layers = layers::lock(host, &record)?;
     Ok((Entry { record, ..entry }, layers))
 }
 
-fn resume(host: &Host, record: &Record) -> Result<Vec<File>> {
-    snapshotter::run_locking(
-        host,
-        jobs::Resume {
-            record: record.clone(),
-        },
-    )
-    .map(|((), locks)| locks)
+/// Writes the holds and fetches the indexes that a record's layers lack. Returns the holds' locks.
+fn resume_restore(host: &Host, record: &Record) -> Result<Vec<File>> {
+    let job = jobs::Resume {
+        record: record.clone(),
+    };
+    let ((), hold_locks) = snapshotter::run_locking(host, job)?;
+    Ok(hold_locks)
 }

@@ -1,42 +1,33 @@
-//! Changing a disk's stack, whether or not it is being served. The caller holds the disk's edit lock.
+//! Seals and replaces a disk's overlay, whether or not the disk is being served.
+//!
+//! The caller holds the disk's edit lock, unless a function says otherwise.
 
 use snapblk_backend::owner::control::{self, Access};
 use snapblk_cache::catalog::{Edit, Entry, Record};
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::host::root::RunFile;
-use snapblk_cache::layer::{self, Layer, State};
+use snapblk_cache::layer::Layer;
 use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::model::limits::MAX_LAYERS;
-use snapblk_cache::space::{renewal, sweep};
+use snapblk_cache::space::renewal;
 use snapblk_cache::{Code, Result};
 use snapblk_snapshotter::jobs::BackgroundJob;
 
-use super::{merge, snapshotter};
-use crate::engine::host::Host;
+use super::apply::apply_record;
+use super::host::Host;
+use super::{layers, merge, snapshotter};
 
-/// Has `fill` make a new layer and name it in a record. If that fails, the layer is deleted.
-pub fn with_new_layer<T>(host: &Host, fill: impl FnOnce(&Layer) -> Result<T>) -> Result<T> {
-    let layer = Layer::create(host.root())?;
-    let (id, filled) = (layer.id(), fill(&layer));
-    drop(layer);
-    filled.inspect_err(|_| tidy(host, &[id]))
-}
-
-/// Puts a new, durable overlay on top of `disk`, and has `record` store that in one transaction.
-pub fn with_new_overlay<T>(
-    host: &Host,
-    disk: &mut Record,
-    record: impl FnOnce(&Edit<'_>, &Record) -> Result<T>,
-) -> Result<T> {
-    with_new_layer(host, |overlay| {
-        overlay.start_overlay(disk.end())?;
-        disk.layers.push(overlay.id());
-        host.catalog.edit(|edit| record(edit, disk))
+/// Seals what a disk holds now, and returns the length of the blocks that had changed.
+pub fn seal_changes(host: &Host, disk: &mut Record) -> Result<u64> {
+    swap_overlay(host, disk, disk.size_bytes, |_, _, changed_bytes| {
+        Ok(changed_bytes)
     })
 }
 
-/// Swaps in an empty overlay of `size_bytes`, and seals the old one. Then `finish` gets the disk and the
-/// length of the blocks that the old overlay held, in the transaction that stores the disk's final record.
+/// Swaps in an empty overlay of `size_bytes`, and seals the old one.
+///
+/// `finish` then runs in the transaction that stores the disk's final record. It is given that
+/// record, and the length of the blocks that the old overlay had changed.
 pub fn swap_overlay<T>(
     host: &Host,
     disk: &mut Record,
@@ -47,38 +38,49 @@ pub fn swap_overlay<T>(
     if disk.layers.len() >= MAX_LAYERS {
         merge::shorten_now(host, disk)?;
     }
+
+    let old_overlay = disk.overlay();
     disk.size_bytes = size_bytes;
-    with_new_overlay(host, disk, |edit, disk| {
+    layers::with_new_overlay(host, disk, |edit, disk| {
+        // The transaction below syncs the journal for both.
         edit.leave_journal_unsynced();
         edit.update(disk)
     })?;
-    settle(host, disk)?;
+    apply_record(host, disk)?;
 
-    let swapped_out = disk.layers[disk.layers.len() - 2];
-    let changed_bytes = Layer::open(host.root(), swapped_out)?
-        .contents()?
-        .extents
-        .changed_bytes();
-    let empty = if changed_bytes == 0 {
+    let changed_bytes = changed_bytes_of(host, old_overlay)?;
+    let empty_layers = if changed_bytes == 0 {
         take_out_empty_layers(host, disk)?
     } else {
         Vec::new()
     };
     let finished = host.catalog.edit(|edit| {
-        finish(edit, disk, changed_bytes).and_then(|value| edit.update(disk).map(|()| value))
+        let finished = finish(edit, disk, changed_bytes)?;
+        edit.update(disk)?;
+        Ok(finished)
     })?;
+
     if changed_bytes > 0 {
-        snapshotter::run_in_background(host, BackgroundJob::Hash(swapped_out));
-    } else if settle(host, disk).is_ok() {
-        tidy(host, &empty);
+        snapshotter::run_in_background(host, BackgroundJob::Hash(old_overlay));
+    } else if apply_record(host, disk).is_ok() {
+        // The server has let go of the empty layers. If it has not, they are left for `gc`.
+        layers::delete_unused(host, &empty_layers);
     }
     Ok(finished)
 }
 
-/// Takes out the empty layers just below a disk's overlay: the one that was swapped out, and any that killed commands
-/// have left. They would deepen the stack, and make a disk that nobody has written look changed.
+fn changed_bytes_of(host: &Host, sealed: LayerId) -> Result<u64> {
+    let layer = Layer::open(host.root(), sealed)?;
+    let contents = layer.contents()?;
+    Ok(contents.extents.changed_bytes())
+}
+
+/// Removes the empty layers just below the overlay from a disk's record, and returns them.
+///
+/// They are the one that was just swapped out, and any that killed commands have left. They would
+/// deepen the stack, and make a disk that nobody has written look changed.
 fn take_out_empty_layers(host: &Host, disk: &mut Record) -> Result<Vec<LayerId>> {
-    let mut empty = Vec::new();
+    let mut empty_layers = Vec::new();
     while let [.., below, _overlay] = disk.layers[..] {
         let Some(layer) = Layer::open_sealed(host.root(), below)? else {
             break;
@@ -89,18 +91,24 @@ fn take_out_empty_layers(host: &Host, disk: &mut Record) -> Result<Vec<LayerId>>
         if !is_empty || !host.catalog.snapshots_with(below)?.is_empty() {
             break;
         }
-        empty.push(disk.layers.remove(disk.layers.len() - 2));
+        disk.layers.remove(disk.layers.len() - 2);
+        empty_layers.push(below);
     }
-    Ok(empty)
+    Ok(empty_layers)
 }
 
-/// Sees to it that no copy of this root can seal other blocks under the ID of one of the disk's overlays.
+/// Makes sure that no copy of this root can seal other blocks under the ID of the disk's overlay.
+///
+/// A root that was copied while the disk was served has the same overlay ID as the original, whose
+/// server goes on writing. So if the last server did not exit in order, the overlay gets a new ID.
 pub fn prepare_to_seal(host: &Host, disk: &mut Record) -> Result<()> {
     host.catalog.check_overlay(disk)?;
-    if renewal::was_left_served(host.root(), disk.id)
-        && let Some(_writer_lock) =
-            Lock::try_take(&host.root().run_file(disk.id, RunFile::WriterLock))?
-    {
+    if !renewal::was_left_served(host.root(), disk.id) {
+        return Ok(());
+    }
+
+    let writer_lock = Lock::try_take(&host.root().run_file(disk.id, RunFile::WriterLock))?;
+    if writer_lock.is_some() {
         *disk = renewal::renew_stopped_disk(&host.catalog, disk.id)?;
     }
     Ok(())
@@ -108,15 +116,16 @@ pub fn prepare_to_seal(host: &Host, disk: &mut Record) -> Result<()> {
 
 /// Gives a disk's overlays new IDs before it is served, and returns its record.
 pub fn prepare_to_write(host: &Host, id: RecordId) -> Result<Record> {
-    // The server that is about to start will say that the disk is taken.
     let Access::Stopped(_writer_lock) = control::reach(host.root(), id)? else {
+        // The server that is about to start will report that the disk has a server already.
         return host.catalog.reload(id);
     };
     match renewal::before_serving(&host.catalog, id) {
-        // Its guest may be the one to free some space.
+        // The disk is served all the same, since its guest may be the one to free some space.
         Err(error) if error.code == Code::NoSpace => {
             tracing::warn!(
-                "the overlay of disk {id} keeps its ID, so do not push that disk from a copy of this root: {error}"
+                "the overlay of disk {id} keeps its ID, so do not push that disk from a copy of \
+                 this root: {error}"
             );
             host.catalog.reload(id)
         }
@@ -124,74 +133,39 @@ pub fn prepare_to_write(host: &Host, id: RecordId) -> Result<Record> {
     }
 }
 
-/// Seals what a disk holds now, and returns the length of the blocks that had changed.
-pub fn cut(host: &Host, disk: &mut Record) -> Result<u64> {
-    swap_overlay(host, disk, disk.size_bytes, |_, _, changed_bytes| {
-        Ok(changed_bytes)
-    })
-}
-
-/// Makes the stored record the one in force: a keeper turns to it, and every layer but the top is sealed.
-///
-/// The record is synced before this, and a layer is sealed only once its writer has confirmed the
-/// swap. So a crash at any step leaves at worst an empty overlay on top, which is harmless.
-pub fn settle(host: &Host, disk: &Record) -> Result<()> {
-    loop {
-        match control::reach(host.root(), disk.id)? {
-            Access::Served(keeper) => {
-                if keeper.reload()?.is_some() {
-                    return Ok(());
-                }
-            }
-            Access::Stopped(_writer_lock) => {
-                // The record may be that of a command that was killed before it could sync it.
-                host.catalog.sync()?;
-                let below_top = disk.fixed_layers().iter();
-                for &id in below_top.filter(|&&id| layer::has_overlay_map(host.root(), id)) {
-                    let layer = Layer::open(host.root(), id)?;
-                    if layer.state() == State::Open {
-                        layer.seal_overlay()?
-                    } else {
-                        layer.finish_seal()?
-                    }
-                }
-                return Ok(());
-            }
-        }
-    }
-}
-
-/// A disk's record as it stands, without its VM unless that can be resumed. It takes the edit lock itself.
+/// Reads a disk's record again, and leaves its VM out unless that can still be resumed. This takes
+/// the edit lock itself.
 pub fn without_stale_vm(host: &Host, disk: Entry) -> Result<Entry> {
     if disk.record.vm.is_none() {
         return Ok(disk);
     }
+
     let _editing = Lock::edit(host.root(), disk.record.id)?;
-    let record = host.catalog.reload(disk.record.id)?;
-    let is_unwritten = loop {
-        match control::reach(host.root(), record.id)? {
-            Access::Stopped(_writer_lock) => break is_unwritten(host, &record)?,
-            Access::Served(keeper) => match keeper.is_unwritten()? {
-                Some(answer) => break answer,
-                None => continue,
-            },
+    let mut record = host.catalog.reload(disk.record.id)?;
+    let can_resume = is_unwritten_now(host, &record)? && record.current_vm().is_some();
+    if !can_resume {
+        record.vm = None;
+    }
+    Ok(Entry { record, ..disk })
+}
+
+/// Like [`is_unwritten`], for a disk that may be served.
+fn is_unwritten_now(host: &Host, disk: &Record) -> Result<bool> {
+    loop {
+        match control::reach(host.root(), disk.id)? {
+            Access::Stopped(_writer_lock) => return is_unwritten(host, disk),
+            Access::Served(keeper) => {
+                // There is no answer if the server has just exited, so we then look again.
+                if let Some(answer) = keeper.is_unwritten()? {
+                    return Ok(answer);
+                }
+            }
         }
-    };
-    let vm = record.current_vm().filter(|_| is_unwritten).cloned();
-    Ok(Entry {
-        record: Record { vm, ..record },
-        ..disk
-    })
+    }
 }
 
-/// Whether a disk's overlay is empty. The caller holds its writer lock.
+/// Whether a disk's overlay is empty. The caller holds the disk's writer lock.
 pub fn is_unwritten(host: &Host, disk: &Record) -> Result<bool> {
-    Layer::open(host.root(), disk.overlay())?
-        .open_overlay()?
-        .is_unwritten()
-}
-
-/// Deletes those of the layers that nothing needs. What cannot be deleted now is left for `gc`.
-pub fn tidy(host: &Host, layers: &[LayerId]) {
-    let _ = sweep::sweep(host.root(), &host.catalog, layers);
+    let layer = Layer::open(host.root(), disk.overlay())?;
+    layer.open_overlay()?.is_unwritten()
 }

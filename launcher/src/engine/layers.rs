@@ -1,0 +1,55 @@
+//! Makes, locks and deletes layers on behalf of the records that have them.
+
+use snapblk_cache::Result;
+use snapblk_cache::catalog::{Edit, Record};
+use snapblk_cache::layer::Layer;
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::space::sweep;
+
+use super::host::Host;
+
+/// Makes a new layer, which `fill` must write and put in a record. If that fails, the layer is
+/// deleted.
+pub fn with_new_layer<T>(host: &Host, fill: impl FnOnce(&Layer) -> Result<T>) -> Result<T> {
+    let layer = Layer::create(host.root())?;
+    let id = layer.id();
+    let result = fill(&layer);
+
+    // An open layer is locked, and could not be deleted.
+    drop(layer);
+    if result.is_err() {
+        delete_unused(host, &[id]);
+    }
+    result
+}
+
+/// Puts a new, durable overlay on top of `disk`, and then calls `save` in one transaction, which
+/// must store the disk's record.
+pub fn with_new_overlay<T>(
+    host: &Host,
+    disk: &mut Record,
+    save: impl FnOnce(&Edit<'_>, &Record) -> Result<T>,
+) -> Result<T> {
+    with_new_layer(host, |overlay| {
+        overlay.start_overlay(disk.end())?;
+        disk.layers.push(overlay.id());
+        host.catalog.edit(|edit| save(edit, disk))
+    })
+}
+
+/// Keeps a record's layers from eviction until the result is dropped, and marks them as just used.
+pub fn lock(host: &Host, record: &Record) -> Result<Vec<Layer>> {
+    let mut layers = Vec::new();
+    for id in record.all_layers() {
+        let layer = Layer::open(host.root(), id)?;
+        layer.touch();
+        layers.push(layer);
+    }
+    Ok(layers)
+}
+
+/// Deletes those of the candidates that nothing needs.
+pub fn delete_unused(host: &Host, candidates: &[LayerId]) {
+    // What cannot be deleted now is left for `gc`.
+    let _ = sweep::sweep(host.root(), &host.catalog, candidates);
+}
