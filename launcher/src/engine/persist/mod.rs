@@ -1,0 +1,19 @@
+//! Pushes disks, and keeps persistent ones in step with their store.
+//!
+//! A persistent disk has a *base*: the contents that it was made with, caught up to, or last pushed
+//! as. [`snapblk_cache::model::persistence`] is the state machine that says whether the disk owes a
+//! push. These modules do the I/O, and tell that machine what has happened.
+
+mod base;
+mod capture;
+mod catch_up;
+mod outcome;
+mod policy;
+mod publish;
+mod push;
+
+pub use self::base::owes_push;
+pub use self::catch_up::catch_up;
+pub use self::policy::milliseconds;
+pub use self::publish::name_and_succession;
+pub use self::push::{push, push_changes};

@@ -1,0 +1,152 @@
+//! Decides whether a disk has anything to push, and under which name.
+//!
+//! Every push takes the disk's push lock, captures the disk, publishes what it has captured, and
+//! for a persistent disk records the outcome.
+
+use snapblk_cache::catalog::Entry;
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::host::root::RunFile;
+use snapblk_cache::model::name::Name;
+use snapblk_cache::model::persistence::{Persistence, Policy};
+use snapblk_cache::{Code, Error, Result};
+use snapblk_snapshotter::jobs::{Pushed, Succession};
+
+use super::base;
+use super::capture::capture;
+use super::outcome::{self, PushedAs};
+use super::publish::{Publisher, name_and_succession};
+use crate::engine::host::Host;
+
+/// Pushes what a disk holds now, under the `requested` name or else under its own.
+pub fn push(host: &Host, disk: &Entry, requested: Option<Name>) -> Result<Pushed> {
+    let _pushing = lock_pushes(host, disk)?;
+    let is_own_name = requested.as_ref().is_none_or(|name| *name == disk.name);
+    match host.catalog.persistence(disk.record.id)? {
+        Some(persistence) if is_own_name => push_persistent(host, disk, &persistence),
+        _ => push_plain(host, disk, requested),
+    }
+}
+
+/// Pushes a disk as if it were a snapshot. The disk's record keeps no trace of that.
+fn push_plain(host: &Host, disk: &Entry, requested: Option<Name>) -> Result<Pushed> {
+    let captured = capture(host, disk, None)?;
+    let publisher = Publisher {
+        host,
+        disk,
+        snapshot: &captured.snapshot,
+        keep: None,
+    };
+    let (name, succession) = name_and_succession(&disk.name, requested);
+    publisher.publish(name, succession)
+}
+
+/// Pushes a persistent disk under its own name, to its own store.
+fn push_persistent(host: &Host, disk: &Entry, persistence: &Persistence) -> Result<Pushed> {
+    let host = &host.at_store(&persistence.store)?;
+    let captured = capture(host, disk, Some(persistence))?;
+
+    // A mere copy of an old generation has nothing to add, and has not diverged.
+    if let Some(base) = base::generation(host, disk, persistence)?
+        && base.record.fingerprint() == captured.snapshot.fingerprint()
+        && base::is_superseded(host, &base)?
+    {
+        outcome::record_unchanged(host, disk.record.id, persistence)?;
+        return Ok(nothing_uploaded(host, base));
+    }
+
+    let publisher = Publisher {
+        host,
+        disk,
+        snapshot: &captured.snapshot,
+        keep: persistence.policy.keep,
+    };
+    push_next_generation(&publisher, persistence)
+}
+
+/// Pushes a persistent disk, unless it holds only a base that is safe elsewhere.
+///
+/// Returns `None` for a new disk that was never written, which must not take the name from a host
+/// that has written its own. `policy` overrides the one that the disk was created with.
+pub fn push_changes(host: &Host, disk: &Entry, policy: Policy) -> Result<Option<Pushed>> {
+    let _pushing = lock_pushes(host, disk)?;
+    let Some(persistence) = &host.catalog.persistence(disk.record.id)? else {
+        return Err(Code::NotFound.error("it has been removed"));
+    };
+    let host = &host.at_store(&persistence.store)?;
+    let captured = capture(host, disk, Some(persistence))?;
+
+    if persistence.is_base(&captured.snapshot.fingerprint()) {
+        let is_new = persistence.snapshot.is_none();
+        if is_new && !base::has_only_copy(host, &disk.record, persistence)? {
+            outcome::record_unchanged(host, disk.record.id, persistence)?;
+            return Ok(None);
+        }
+        if let Some(base) = base::generation(host, disk, persistence)?
+            && base::is_still_stored(host, &base)?
+        {
+            outcome::record_unchanged(host, disk.record.id, persistence)?;
+            return Ok(Some(nothing_uploaded(host, base)));
+        }
+    }
+
+    let publisher = Publisher {
+        host,
+        disk,
+        snapshot: &captured.snapshot,
+        keep: policy.or(persistence.policy).keep,
+    };
+    let pushed = push_next_generation(&publisher, persistence)?;
+    Ok(Some(pushed))
+}
+
+/// Waits until no other process is pushing the disk.
+fn lock_pushes(host: &Host, disk: &Entry) -> Result<Lock> {
+    Lock::wait(&host.root().run_file(disk.record.id, RunFile::PushLock))
+}
+
+/// Publishes the next generation of a persistent disk's name.
+///
+/// If another host has done so first, the disk has diverged. It is then saved under another name,
+/// and the push fails.
+fn push_next_generation(publisher: &Publisher<'_>, persistence: &Persistence) -> Result<Pushed> {
+    let name = &publisher.disk.name;
+    match publisher.publish(name.clone(), Succession::After(persistence.generation)) {
+        Ok(pushed) => {
+            record_pushed(publisher, &pushed.entry, PushedAs::OwnName)?;
+            Ok(pushed)
+        }
+        Err(error) if error.code == Code::Diverged => {
+            let saved = publisher.publish_diverged(persistence)?.entry;
+            record_pushed(publisher, &saved, PushedAs::DivergedName)?;
+            Err(diverged_error(&error, name, &saved))
+        }
+        Err(error) => Err(error),
+    }
+}
+
+fn record_pushed(publisher: &Publisher<'_>, pushed: &Entry, pushed_as: PushedAs) -> Result<()> {
+    let id = publisher.disk.record.id;
+    outcome::record_pushed(publisher.host, id, publisher.snapshot, pushed, pushed_as)
+}
+
+fn diverged_error(cause: &Error, name: &Name, saved: &Entry) -> Error {
+    let message = format!(
+        "{cause}; this host's version is saved as \"{saved}\". Take theirs with \"snapblk revert \
+         {name} {name}@latest\", or first make this one the newest with \"snapblk push {saved} \
+         --as {name}\""
+    );
+    Error {
+        saved: serde_json::to_value(saved).ok().map(Box::new),
+        ..Code::Diverged.error(message)
+    }
+}
+
+/// The result of a push whose contents the store already has, as `base`.
+fn nothing_uploaded(host: &Host, base: Entry) -> Pushed {
+    Pushed {
+        entry: base,
+        store: host.store.clone(),
+        uploaded_layers: 0,
+        uploaded_bytes: 0,
+    }
+}

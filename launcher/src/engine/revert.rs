@@ -1,0 +1,146 @@
+//! Replaces a disk's contents with those of a snapshot, in one transaction.
+
+use snapblk_backend::owner::control::{self, Access, Vacancy};
+use snapblk_cache::Result;
+use snapblk_cache::catalog::{Entry, Record};
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::model::id::RecordId;
+use snapblk_cache::model::name::Name;
+use snapblk_cache::model::persistence::{BaseGeneration, Event};
+
+use super::apply::apply_record;
+use super::host::Host;
+use super::restore::{self, Base};
+use super::{layers, lookup, snapshotter};
+
+/// What a disk is to be put on.
+pub struct Target<'a> {
+    pub base: &'a Base,
+    /// Whether the store has just said that the snapshot is the newest generation of its name.
+    pub is_newest: bool,
+    /// The disk gets this size if the snapshot is smaller.
+    pub min_size_bytes: u64,
+}
+
+/// Keeps every VMM away from a disk until it is dropped.
+enum VmmExclusion {
+    /// Nobody serves the disk, and nobody can start to.
+    Stopped { _writer_lock: Lock },
+    /// The disk's server accepts no VMM. It reloads the disk's record when this is dropped.
+    Served { _vacancy: Vacancy },
+}
+
+impl VmmExclusion {
+    /// Fails if a VMM is attached.
+    fn take(host: &Host, disk: RecordId) -> Result<Self> {
+        loop {
+            match control::reach(host.root(), disk)? {
+                Access::Stopped(lock) => return Ok(Self::Stopped { _writer_lock: lock }),
+                Access::Served(keeper) => {
+                    // There is no answer if the server has just exited, so we then look again.
+                    if let Some(vacancy) = keeper.keep_vacant()? {
+                        return Ok(Self::Served { _vacancy: vacancy });
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Puts a disk on `target`, unless `should_revert` says not to. Returns the disk as it then is.
+///
+/// `should_revert` is called once no VMM can attach. It is given the disk's current record, and
+/// whether the disk is stopped.
+pub fn revert_if(
+    host: &Host,
+    disk: Entry,
+    target: &Target<'_>,
+    should_revert: impl FnOnce(&Record, bool) -> Result<bool>,
+) -> Result<Entry> {
+    let id = disk.record.id;
+    let snapshot = &target.base.entry.record;
+    // A server must be able to open the new stack, or it would go on serving the old one.
+    restore::make_servable(host, snapshot)?;
+
+    let _editing = Lock::edit(host.root(), id)?;
+    let old = host.catalog.reload(id)?;
+    host.catalog.check_overlay(&old)?;
+    let exclusion = VmmExclusion::take(host, id)?;
+    let is_stopped = matches!(exclusion, VmmExclusion::Stopped { .. });
+    if !should_revert(&old, is_stopped)? {
+        return Ok(Entry {
+            record: old,
+            ..disk
+        });
+    }
+
+    let mut new = reverted_record(&old, target);
+    layers::with_new_overlay(host, &mut new, |edit, new| {
+        // If the snapshot still exists, nobody has deleted its layers.
+        host.catalog.reload(snapshot.id)?;
+        edit.update(new)?;
+        match persistence_event(host, &disk.name, new, target, is_stopped)? {
+            Some(event) => edit.apply(id, event),
+            None => Ok(()),
+        }
+    })?;
+    drop(exclusion);
+    apply_record(host, &new)?;
+
+    layers::delete_unused(host, &old.all_layers());
+    target.base.count_hit_or_miss(host);
+    snapshotter::release_holds_later(host);
+    Ok(Entry {
+        record: new,
+        ..disk
+    })
+}
+
+/// The disk's record with the snapshot's contents. It has no overlay yet.
+fn reverted_record(disk: &Record, target: &Target<'_>) -> Record {
+    let snapshot = &target.base.entry.record;
+    let mut record = Record {
+        size_bytes: snapshot.size_bytes.max(target.min_size_bytes),
+        parent: Some(snapshot.id),
+        layers: snapshot.layers.clone(),
+        vm: snapshot.vm.clone(),
+        ..disk.clone()
+    };
+    record.details.image.clone_from(&snapshot.details.image);
+    record
+}
+
+/// What the revert means for the disk's persistence, if the disk is persistent.
+///
+/// On the newest generation of its own name, the disk has caught up. On any other snapshot, it has
+/// changed, and owes a push.
+fn persistence_event(
+    host: &Host,
+    name: &Name,
+    reverted: &Record,
+    target: &Target<'_>,
+    is_stopped: bool,
+) -> Result<Option<Event>> {
+    let Some(persistence) = host.catalog.persistence(reverted.id)? else {
+        return Ok(None);
+    };
+    let snapshot = &target.base.entry;
+    let own_generation = lookup::generation_of(host, snapshot.record.id, &persistence.store, name)?;
+    let mut generation = match own_generation {
+        Some(generation) if target.is_newest => generation,
+        _ => return Ok(Some(Event::Reverted)),
+    };
+
+    // The name may have used later numbers, for generations that have since been removed.
+    if snapshot.name == *name {
+        generation = generation.max(target.base.last_generation);
+    }
+    Ok(Some(Event::CaughtUp {
+        base: BaseGeneration {
+            generation,
+            snapshot: snapshot.record.id,
+            fingerprint: reverted.fingerprint(),
+        },
+        is_at_rest: is_stopped,
+    }))
+}
