@@ -1,5 +1,6 @@
-//! Calls the operation that a command names, and prints its result.
+//! Calls the engine for a command, and prints its result.
 
+use std::io;
 use std::time::Duration;
 
 use snapblk_cache::catalog::Limits;
@@ -10,12 +11,13 @@ use snapblk_snapshotter::jobs::Selection;
 
 use super::args::{Cache, Command};
 use super::output::Output;
-use super::{human, json, prometheus, status};
+use super::{human, json, prometheus, stdio};
 use crate::engine::commands::{
-    cache, create, diff, flatten, gc, inspect, limit, list, remove, revert, snapshot, stats,
+    cache, create, diff, export, flatten, gc, import, inspect, limit, list, pull, push, remove,
+    revert, snapshot, stats, verify,
 };
 use crate::engine::host::Host;
-use crate::engine::transfer;
+use crate::engine::memory::VmFiles;
 use crate::vm::run::control;
 
 /// Runs any command that needs an open host, and ends with one result.
@@ -28,8 +30,9 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             format,
             annotations,
         } => {
-            let copied =
-                transfer::import(host, source, snapshot, size, format, annotations.into())?;
+            let stdin = io::stdin();
+            let source = stdio::import_source(source, &stdin)?;
+            let copied = import::import(host, source, snapshot, size, format, annotations.into())?;
             output.confirm(&copied, json::Copied::from, human::imported);
         }
         Command::Create {
@@ -61,7 +64,10 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             vm_state,
             annotations,
         } => {
-            let vm_files = memory.zip(vm_state);
+            let vm_files = match (memory, vm_state) {
+                (Some(memory), Some(state)) => Some(VmFiles { memory, state }),
+                _ => None,
+            };
             let taken =
                 snapshot::snapshot(host, &disk, &name, &annotations.into(), vm_files, push)?;
             output.confirm(&taken, json::Taken::from, human::taken);
@@ -86,15 +92,15 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             name,
             ..
         } => {
-            let pushed = transfer::push(host, &reference, name)?;
+            let pushed = push::push(host, &reference, name)?;
             output.confirm(&pushed, json::Pushed::from, human::pushed);
         }
         Command::Push { .. } => {
-            let pushed = transfer::push_owed(host)?;
+            let pushed = push::push_owed(host)?;
             output.confirm(&pushed, json::AllPushed::from, human::all_pushed);
         }
         Command::Pull { snapshot } => {
-            let pulled = transfer::pull(host, &snapshot)?;
+            let pulled = pull::pull(host, &snapshot)?;
             output.confirm(&pulled, json::Pulled::from, human::pulled);
         }
         Command::Export {
@@ -103,7 +109,10 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             part,
             format,
         } => {
-            let copied = transfer::export(host, &snapshot, part, file, format)?;
+            let format = format.unwrap_or(stdio::default_export_format(&file, part));
+            let stdout = io::stdout();
+            let target = stdio::export_target(file, &stdout)?;
+            let copied = export::export(host, &snapshot, part, target, format)?;
             output.confirm(&copied, json::Copied::from, |copied| {
                 human::exported(copied, part)
             });
@@ -136,7 +145,11 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
                 labels,
                 unpushed,
             };
-            let listing = list::list(host, &filter, remote)?;
+            let listing = if remote {
+                list::list_remote(host, &filter)?
+            } else {
+                list::list(host, &filter)?
+            };
             output.answer(&listing, json::Listing::from, |listing| {
                 human::listing(listing, &filter.prefix, tree)
             });
@@ -150,7 +163,11 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             output.answer(&difference, json::Difference::from, human::difference);
         }
         Command::Verify { name, remote } => {
-            let verified = transfer::verify(host, &name, remote)?;
+            let verified = if remote {
+                verify::verify_remote(host, &name)?
+            } else {
+                verify::verify(host, &name)?
+            };
             output.confirm(&verified, json::Verified::from, human::verified);
         }
         Command::Rm {
@@ -167,16 +184,12 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             };
             let output = output.ignore_quiet_if(dry_run);
             if remote {
-                let removed = remove::from_store(host, selection, dry_run)?;
-                output.confirm(&removed, json::Removed::from, |removed| {
-                    human::removed(removed, true)
-                });
+                let removed = remove::remove_remote(host, selection, dry_run)?;
+                output.confirm(&removed, json::Removed::from, human::removed_remote);
             } else {
-                let options = remove::Caution { if_pushed, dry_run };
-                let removed = remove::from_host(host, selection, options)?;
-                output.confirm(&removed, json::Removed::from, |removed| {
-                    human::removed(removed, false)
-                });
+                let options = remove::Options { if_pushed, dry_run };
+                let removed = remove::remove(host, selection, options)?;
+                output.confirm(&removed, json::Removed::from, human::removed);
             }
         }
         Command::Gc {
@@ -212,7 +225,7 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             };
             let limited = limit::limit(host, &disk, changes)?;
             let output = output.ignore_quiet_if(changes == Limits::default());
-            output.confirm(&limited, json::Limited::from, status::limited);
+            output.confirm(&limited, json::Limited::from, human::limited);
         }
         Command::Stats {
             disk,
@@ -246,7 +259,7 @@ fn dispatch_cache(host: &Host, command: Cache, output: Output) -> Result<()> {
     match command {
         Cache::Ls => {
             let summary = cache::list(host)?;
-            output.answer(&summary, json::CacheSummary::from, human::cache);
+            output.answer(&summary, json::CacheSummary::from, human::cache_summary);
         }
         Cache::Prune { max_bytes, dry_run } => {
             let pruned = cache::prune(host, max_bytes, dry_run)?;
@@ -284,7 +297,7 @@ fn print_stats(
 ) -> Result<()> {
     let mut sample = stats::stats(host, disk, None)?;
     loop {
-        let has_reader = output.answer(&sample, json::Stats::from, status::stats);
+        let has_reader = output.answer(&sample, json::Stats::from, human::stats);
         match interval {
             Some(interval) if has_reader => std::thread::sleep(interval),
             _ => return Ok(()),

@@ -17,17 +17,19 @@ use snapblk_cache::model::name::Reference;
 use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::space::renewal;
 use snapblk_cache::{Code, Error, Result};
-use snapblk_snapshotter::jobs::{Annotations, Pushed, Selection};
+use snapblk_snapshotter::jobs::{Annotations, Format, Selection};
 
 use super::observe::{Contents, Observer};
 use super::process::{self, Reporter};
 use super::world::{self, Paths};
-use crate::engine;
-use crate::engine::commands::create::Recipe;
-use crate::engine::commands::remove::Caution;
+use crate::engine::commands::create::{self, Recipe};
+use crate::engine::commands::endpoint::Endpoint;
+use crate::engine::commands::{
+    cache, export, gc, list, pull, push, recover, remove, revert, snapshot, verify,
+};
 use crate::engine::host::{Host, Site};
-use crate::engine::images::Source;
-use crate::engine::serve::Service;
+use crate::engine::serve::{self, Service};
+use crate::engine::{persist, transfer};
 
 /// The persistent disk, which every host may have.
 pub const BOX: &str = "box";
@@ -101,7 +103,7 @@ impl Command {
         let site = Site::new(Some(root), paths.mount_point.to_str(), None).unwrap();
         let result = match self {
             Self::Recover { adopt_store } => {
-                engine::commands::recover::recover(&site, false, *adopt_store).map(|recovered| {
+                recover::recover(&site, false, *adopt_store).map(|recovered| {
                     assert!(
                         recovered.salvaged.is_empty() && recovered.restored.is_empty(),
                         "{recovered:?}"
@@ -124,115 +126,99 @@ impl Command {
     }
 
     fn run_on(&self, host: &Host, paths: &Paths, reporter: &mut Reporter) -> Result<()> {
-        let holds = |disk: Entry| Report::Holds(paths.observer().read(&host.catalog, &disk.record));
         match self {
             Self::CreateBox { keep } => {
-                let persist = Some(Policy {
+                let policy = Policy {
                     keep: *keep,
                     ..Policy::default()
-                });
+                };
                 let recipe = Recipe {
                     size_bytes: Some(DISK_BYTES),
-                    persist,
+                    persist: Some(policy),
                     ..Recipe::default()
                 };
-                reporter.say(&holds(engine::commands::create::create(
-                    host,
-                    &BOX.parse()?,
-                    &recipe,
-                )?));
+                let disk = create::create(host, &BOX.parse()?, &recipe)?;
+                report_contents(host, &disk, paths, reporter);
             }
             Self::CreateDisk { from } => {
-                let from = from.as_deref().map(str::parse::<Source>).transpose()?;
                 let recipe = Recipe {
-                    from,
+                    from: from.as_deref().map(str::parse).transpose()?,
                     size_bytes: Some(DISK_BYTES),
                     ..Recipe::default()
                 };
-                reporter.say(&holds(engine::commands::create::create(
-                    host,
-                    &DISK.parse()?,
-                    &recipe,
-                )?));
+                let disk = create::create(host, &DISK.parse()?, &recipe)?;
+                report_contents(host, &disk, paths, reporter);
             }
             Self::Live(life) => life.run(host, paths.observer(), reporter)?,
             Self::Snapshot { disk, name } => {
+                let disk = disk.parse()?;
+                let name = name.parse()?;
                 let annotations = Annotations::default();
-                let taken = engine::commands::snapshot::snapshot(
-                    host,
-                    &disk.parse()?,
-                    &name.parse()?,
-                    &annotations,
-                    None,
-                    false,
-                )?;
+                let taken = snapshot::snapshot(host, &disk, &name, &annotations, None, false)?;
                 reporter.say(&Report::Took(taken.entry));
             }
-            Self::Revert { disk, to } => reporter.say(&holds(engine::commands::revert::revert(
-                host,
-                &disk.parse()?,
-                &to.parse()?,
-            )?)),
+            Self::Revert { disk, to } => {
+                let disk = revert::revert(host, &disk.parse()?, &to.parse()?)?;
+                report_contents(host, &disk, paths, reporter);
+            }
             Self::Push { name, under } => {
                 let under = under.as_deref().map(str::parse).transpose()?;
-                reporter.say(&Report::Pushed(
-                    engine::transfer::push(host, &name.parse()?, under)?.entry,
-                ));
+                let pushed = push::push(host, &name.parse()?, under)?;
+                reporter.say(&Report::Pushed(pushed.entry));
             }
-            Self::PushOwed => say_pushed(reporter, engine::transfer::push_owed(host)?.pushes),
-            Self::Pull(name) => drop(engine::transfer::pull(host, &name.parse()?)?),
+            Self::PushOwed => {
+                for pushed in push::push_owed(host)?.pushes {
+                    reporter.say(&Report::Pushed(pushed.entry));
+                }
+            }
+            Self::Pull(name) => {
+                pull::pull(host, &name.parse()?)?;
+            }
             Self::Export(name) => {
-                let file = paths.export.clone().into();
-                let exported =
-                    engine::transfer::export(host, &name.parse()?, Part::Disk, file, None)?;
-                reporter.say(&Report::Exported(
-                    exported.entry,
-                    Contents::of_image(&fs::read(&paths.export)?),
-                ));
+                let file = Endpoint::named(&paths.export);
+                let exported = export::export(host, &name.parse()?, Part::Disk, file, Format::Raw)?;
+                let contents = Contents::of_image(&fs::read(&paths.export)?);
+                reporter.say(&Report::Exported(exported.entry, contents));
             }
             Self::Verify { name, remote } => {
-                drop(engine::transfer::verify(host, &name.parse()?, *remote)?)
+                if *remote {
+                    verify::verify_remote(host, &name.parse()?)?;
+                } else {
+                    verify::verify(host, &name.parse()?)?;
+                }
             }
-            Self::Remove(name) => drop(engine::commands::remove::from_host(
-                host,
-                selection(name)?,
-                Caution::default(),
-            )?),
-            Self::RemoveRemote(name) => drop(engine::commands::remove::from_store(
-                host,
-                selection(name)?,
-                false,
-            )?),
-            Self::Gc => drop(engine::commands::gc::gc(host, false)?),
-            Self::GcRemote { grace } => drop(engine::commands::gc::gc_remote(
-                host,
-                *grace,
-                Vec::new(),
-                false,
-            )?),
+            Self::Remove(name) => {
+                remove::remove(host, selection(name)?, remove::Options::default())?;
+            }
+            Self::RemoveRemote(name) => {
+                remove::remove_remote(host, selection(name)?, false)?;
+            }
+            Self::Gc => {
+                gc::gc(host, false)?;
+            }
+            Self::GcRemote { grace } => {
+                gc::gc_remote(host, *grace, Vec::new(), false)?;
+            }
             Self::Prune => {
-                let pruned = engine::commands::cache::prune(host, Some(Budget::Bytes(0)), false)?;
+                let pruned = cache::prune(host, Some(Budget::Bytes(0)), false)?;
                 reporter.say(&Report::Evicted(pruned.evicted.evicted_layers));
             }
-            Self::ListRemote => drop(engine::commands::list::list(
-                host,
-                &engine::commands::list::Filter::default(),
-                true,
-            )?),
+            Self::ListRemote => {
+                list::list_remote(host, &list::Filter::default())?;
+            }
             Self::Recover { .. } => unreachable!("it opens the catalog itself"),
         }
         Ok(())
     }
 }
 
-fn selection(name: &str) -> Result<Selection> {
-    Ok(Selection::References(vec![name.parse()?]))
+fn report_contents(host: &Host, disk: &Entry, paths: &Paths, reporter: &mut Reporter) {
+    let contents = paths.observer().read(&host.catalog, &disk.record);
+    reporter.say(&Report::Holds(contents));
 }
 
-fn say_pushed(reporter: &mut Reporter, pushes: impl IntoIterator<Item = Pushed>) {
-    pushes
-        .into_iter()
-        .for_each(|pushed| reporter.say(&Report::Pushed(pushed.entry)));
+fn selection(name: &str) -> Result<Selection> {
+    Ok(Selection::References(vec![name.parse()?]))
 }
 
 impl Life {
@@ -245,8 +231,8 @@ impl Life {
             policy,
             is_caught_up: false,
         };
-        let (disk, persist) =
-            engine::serve::prepare(host, &Reference::Name(self.disk.parse()?), &service, true)?;
+        let (disk, policy) =
+            serve::prepare(host, &Reference::Name(self.disk.parse()?), &service, true)?;
         reporter.say(&Report::Holds(observer.read(&host.catalog, &disk.record)));
         if let Some(copy) = &self.copy_to {
             world::copy_root(host.root().path(), copy);
@@ -269,17 +255,16 @@ impl Life {
         }
         if self.fills {
             // A guest that never needs the missing blocks does not notice a failure.
-            let _ = engine::transfer::mend(host, &disk.record.layers);
+            let _ = transfer::fetch_missing(host, &disk.record.layers);
         }
         if self.is_killed {
             process::die();
         }
         renewal::after_serving(host.root(), disk.record.id)?;
-        if let Some(policy) = persist {
-            say_pushed(
-                reporter,
-                engine::persist::push_changes(host, &disk, policy)?,
-            );
+        if let Some(policy) = policy
+            && let Some(pushed) = persist::push_changes(host, &disk, policy)?
+        {
+            reporter.say(&Report::Pushed(pushed.entry));
         }
         Ok(())
     }

@@ -1,0 +1,70 @@
+//! `push`: uploads a snapshot or a disk, and publishes it as a generation in the store.
+
+use snapblk_backend::owner::control::Keeper;
+use snapblk_cache::catalog::Kind;
+use snapblk_cache::model::name::{Name, Reference};
+use snapblk_cache::model::persistence::Policy;
+use snapblk_cache::{Context, Result};
+use snapblk_snapshotter::jobs::{self, Pushed};
+
+use crate::engine::host::Host;
+use crate::engine::{lookup, persist, snapshotter};
+
+#[derive(Debug)]
+pub struct AllPushed {
+    pub pushes: Vec<Pushed>,
+}
+
+/// Pushes a record under the `requested` name, or else under its own.
+pub fn push(host: &Host, reference: &Reference, requested: Option<Name>) -> Result<Pushed> {
+    try_push(host, reference, requested).context(|| format!("cannot push \"{reference}\""))
+}
+
+fn try_push(host: &Host, reference: &Reference, requested: Option<Name>) -> Result<Pushed> {
+    let entry = lookup::get_local(host, reference)?;
+    if entry.record.kind == Kind::Disk {
+        return persist::push(host, &entry, requested);
+    }
+
+    let (name, succession) = persist::name_and_succession(&entry.name, requested);
+    let job = jobs::Push {
+        snapshot: entry,
+        name,
+        succession,
+        writer: None,
+        keep: None,
+    };
+    snapshotter::run(host, job)
+}
+
+/// Pushes each persistent disk that owes a push and that nobody serves.
+///
+/// A failure does not stop the other pushes. The first failure is returned, and the rest are noted.
+pub fn push_owed(host: &Host) -> Result<AllPushed> {
+    let mut pushes = Vec::new();
+    let mut errors = Vec::new();
+    for disk in host.catalog.disks()? {
+        if !persist::owes_push(host, &disk.record)? {
+            continue;
+        }
+        let is_served = Keeper::connect(host.root(), disk.record.id)?.is_some();
+        if is_served {
+            continue;
+        }
+
+        let result = persist::push_changes(host, &disk, Policy::default());
+        match result.context(|| format!("cannot push \"{disk}\"")) {
+            Ok(Some(pushed)) => pushes.push(pushed),
+            Ok(None) => {}
+            Err(error) => errors.push(error),
+        }
+    }
+
+    let Some((first_error, other_errors)) = errors.split_first() else {
+        return Ok(AllPushed { pushes });
+    };
+    for error in other_errors {
+        host.note(error);
+    }
+    Err(first_error.clone())
+}
