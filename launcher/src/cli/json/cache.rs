@@ -7,6 +7,7 @@ use snapblk_cache::space::evict;
 
 use super::record::Record;
 use crate::engine::commands::cache;
+use crate::engine::location::LayerState;
 
 /// The result of `cache ls`.
 #[derive(Serialize)]
@@ -75,12 +76,21 @@ impl From<&cache::CachedLayer> for CachedLayer {
     fn from(layer: &cache::CachedLayer) -> Self {
         Self {
             id: layer.id,
-            state: layer.state,
+            state: layer_state_name(layer.state),
             allocated_bytes: layer.allocated_bytes,
             missing_bytes: layer.missing_bytes,
             last_used: layer.last_used.clone(),
             evictable: layer.evictable,
         }
+    }
+}
+
+pub fn layer_state_name(state: LayerState) -> &'static str {
+    match state {
+        LayerState::Sealed => "sealed",
+        LayerState::Overlay => "overlay",
+        LayerState::NotCached => "not_cached",
+        LayerState::Filling => "filling",
     }
 }
 

@@ -93,8 +93,8 @@ struct Uncertain {
     reason: String,
 }
 
-impl From<&recover::Doubt> for Uncertain {
-    fn from(record: &recover::Doubt) -> Self {
+impl From<&recover::Uncertain> for Uncertain {
+    fn from(record: &recover::Uncertain) -> Self {
         Self {
             name: record.name.clone(),
             id: record.id,

@@ -7,9 +7,11 @@ use snapblk_cache::model::name::Name;
 use snapblk_cache::model::persistence::{self, Standing};
 use snapblk_cache::space::safety::Stored;
 
+use super::cache::layer_state_name;
 use super::record::Record;
 use super::server::Server;
 use crate::engine::commands::{diff, inspect, list};
+use crate::engine::location;
 
 /// The result of `ls`.
 #[derive(Serialize)]
@@ -43,7 +45,7 @@ impl From<&list::Listed> for Listed {
         Self {
             record: Record::from(&listed.entry),
             exclusive_bytes: listed.exclusive_bytes,
-            location: Location::from(&listed.whereabouts),
+            location: Location::from(&listed.location),
         }
     }
 }
@@ -66,7 +68,7 @@ impl From<&inspect::Inspection> for Inspection {
         Self {
             record: Record::from(&inspection.entry),
             exclusive_bytes: inspection.exclusive_bytes,
-            location: Location::from(&inspection.whereabouts),
+            location: Location::from(&inspection.location),
             generations: inspection
                 .generations
                 .iter()
@@ -110,7 +112,7 @@ impl From<&inspect::LayerReport> for Layer {
         Self {
             id: layer.id,
             part: part_name(layer.part),
-            state: layer.state,
+            state: layer_state_name(layer.state),
             allocated_bytes: layer.allocated_bytes,
             stored_bytes: layer.stored_bytes,
             shared: layer.shared,
@@ -138,14 +140,14 @@ struct Location {
     persistence: Option<Persistence>,
 }
 
-impl From<&list::Whereabouts> for Location {
-    fn from(location: &list::Whereabouts) -> Self {
+impl From<&location::Location> for Location {
+    fn from(location: &location::Location) -> Self {
         Self {
-            pushed: location.pushed,
+            pushed: location.is_pushed(),
             stored: stored_name(location.stored),
             resident_bytes: location.residency.resident_bytes,
             missing_bytes: location.residency.missing_bytes,
-            resident_share: location.resident_share,
+            resident_share: location.residency.share(),
             pinned: location.pinned,
             persistence: location.persistence.as_ref().map(Persistence::from),
         }

@@ -160,8 +160,8 @@ struct Rates {
     p99_seconds: Option<f64>,
 }
 
-impl From<&stats::Pace> for Rates {
-    fn from(rates: &stats::Pace) -> Self {
+impl From<&stats::Rates> for Rates {
+    fn from(rates: &stats::Rates) -> Self {
         Self {
             requests_per_second: rates.requests_per_second,
             bytes_per_second: rates.bytes_per_second,

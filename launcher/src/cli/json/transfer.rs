@@ -5,7 +5,7 @@ use snapblk_cache::model::id::LayerId;
 use snapblk_snapshotter::jobs::{self, Verdict};
 
 use super::record::Record;
-use crate::engine::transfer;
+use crate::engine::commands::push;
 
 /// The result of `import`, `export` and `flatten`.
 #[derive(Serialize)]
@@ -51,8 +51,8 @@ pub struct AllPushed {
     pushes: Vec<Pushed>,
 }
 
-impl From<&transfer::AllPushed> for AllPushed {
-    fn from(all: &transfer::AllPushed) -> Self {
+impl From<&push::AllPushed> for AllPushed {
+    fn from(all: &push::AllPushed) -> Self {
         Self {
             pushes: all.pushes.iter().map(Pushed::from).collect(),
         }

@@ -1,4 +1,4 @@
-//! `cache`: what the cache holds, how well it does, and making it hold less or more.
+//! `cache`: shows the layers on this host, evicts them, and pins them.
 
 use snapblk_cache::catalog::{Entry, timestamp};
 use snapblk_cache::host::config::Budget;
@@ -11,27 +11,27 @@ use snapblk_cache::space::safety::{Need, Safety};
 use snapblk_cache::{Context, Result};
 use snapblk_snapshotter::jobs;
 
-use super::inspect;
 use crate::engine::host::Host;
-use crate::engine::{restore, snapshotter, transfer};
+use crate::engine::location::LayerState;
+use crate::engine::{layers, lookup, snapshotter, transfer};
 
 #[derive(Debug)]
 pub struct Summary {
     pub max_bytes: u64,
     pub cached_bytes: u64,
-    /// The space of the layers that are only copies of a store's.
+    /// The space of the layers that are garbage, or only copies of a store's.
     pub evictable_bytes: u64,
-    /// Hits among hits and misses, if there were any.
+    /// The share of hits among hits and misses, if there were any.
     pub hit_rate: Option<f64>,
     pub totals: Totals,
-    /// The next to be evicted first.
+    /// In the order in which they would be evicted.
     pub layers: Vec<CachedLayer>,
 }
 
 #[derive(Debug)]
 pub struct CachedLayer {
     pub id: LayerId,
-    pub state: &'static str,
+    pub state: LayerState,
     pub allocated_bytes: u64,
     pub missing_bytes: u64,
     pub last_used: String,
@@ -51,73 +51,83 @@ pub struct Pinned {
 }
 
 pub fn list(host: &Host) -> Result<Summary> {
-    let describe = |cached: evict::Cached| {
-        Ok(CachedLayer {
-            id: cached.id,
-            state: inspect::state_name(host, cached.id),
-            allocated_bytes: cached.bytes,
-            missing_bytes: Residency::of(&host.catalog, cached.id, None)?.missing_bytes,
-            last_used: timestamp(cached.last_used),
-            evictable: matches!(
-                Safety::of(&host.catalog, cached.id)?.need,
-                Need::Copy | Need::Garbage
-            ),
-        })
-    };
-    let layers: Vec<_> = evict::cached(host.root())?
-        .into_iter()
-        .map(describe)
-        .collect::<Result<_>>()?;
+    let mut layers = Vec::new();
+    let mut cached_bytes = 0;
+    let mut evictable_bytes = 0;
+    for cached in evict::cached(host.root())? {
+        let layer = describe(host, &cached)?;
+        cached_bytes += layer.allocated_bytes;
+        if layer.evictable {
+            evictable_bytes += layer.allocated_bytes;
+        }
+        layers.push(layer);
+    }
+
     let totals = Totals::read(host.root());
     Ok(Summary {
         max_bytes: evict::budget_bytes(host.root(), host.config.cache.max_bytes)?,
-        cached_bytes: layers.iter().map(|layer| layer.allocated_bytes).sum(),
-        evictable_bytes: layers
-            .iter()
-            .filter(|layer| layer.evictable)
-            .map(|layer| layer.allocated_bytes)
-            .sum(),
+        cached_bytes,
+        evictable_bytes,
         hit_rate: totals.hit_rate(),
         totals,
         layers,
     })
 }
 
+fn describe(host: &Host, cached: &evict::Cached) -> Result<CachedLayer> {
+    let state = LayerState::of(host, cached.id);
+    let residency = Residency::of(&host.catalog, cached.id, None)?;
+    let safety = Safety::of(&host.catalog, cached.id)?;
+    Ok(CachedLayer {
+        id: cached.id,
+        state,
+        allocated_bytes: cached.bytes,
+        missing_bytes: residency.missing_bytes,
+        last_used: timestamp(cached.last_used),
+        evictable: matches!(safety.need, Need::Copy | Need::Garbage),
+    })
+}
+
+/// Evicts layers until the cache fits in `budget`, or else in the configured one.
 pub fn prune(host: &Host, budget: Option<Budget>, dry_run: bool) -> Result<Pruned> {
-    let max_bytes =
-        evict::budget_bytes(host.root(), budget.unwrap_or(host.config.cache.max_bytes))?;
-    let evicted = match dry_run {
-        true => evict::evict(
-            &host.catalog,
-            &evict::cached(host.root())?,
-            max_bytes,
-            Evidence::DryRun,
-        )?,
-        false => snapshotter::run(host, jobs::Prune { max_bytes })?,
+    let budget = budget.unwrap_or(host.config.cache.max_bytes);
+    let max_bytes = evict::budget_bytes(host.root(), budget)?;
+
+    let evicted = if dry_run {
+        let cached = evict::cached(host.root())?;
+        evict::evict(&host.catalog, &cached, max_bytes, Evidence::DryRun)?
+    } else {
+        // A layer is evicted only once its store has shown a sound copy, which takes the network.
+        snapshotter::run(host, jobs::Prune { max_bytes })?
     };
     host.catalog.restock();
     Ok(Pruned { evicted, dry_run })
 }
 
+/// Fetches all of a record, and keeps it from eviction.
 pub fn pin(host: &Host, reference: &Reference) -> Result<Pinned> {
-    let pin = || {
-        let entry = host
-            .find(reference)?
-            .map_or_else(|| transfer::find_or_pull(host, reference), Ok)?;
-        let _layers = restore::lock(host, &entry.record)?;
-        transfer::mend(host, &entry.record.all_layers())?;
-        host.catalog
-            .edit(|edit| edit.set_pinned(entry.record.id, true))
-            .map(|()| Pinned {
-                entry,
-                pinned: true,
-            })
+    try_pin(host, reference).context(|| format!("cannot pin \"{reference}\""))
+}
+
+fn try_pin(host: &Host, reference: &Reference) -> Result<Pinned> {
+    // A disk can be pinned too, and `find_or_pull` alone would refuse it.
+    let entry = match host.find(reference)? {
+        Some(entry) => entry,
+        None => transfer::find_or_pull(host, reference)?,
     };
-    pin().context(|| format!("cannot pin \"{reference}\""))
+    let _layers = layers::lock(host, &entry.record)?;
+    transfer::fetch_missing(host, &entry.record.all_layers())?;
+
+    host.catalog
+        .edit(|edit| edit.set_pinned(entry.record.id, true))?;
+    Ok(Pinned {
+        entry,
+        pinned: true,
+    })
 }
 
 pub fn unpin(host: &Host, reference: &Reference) -> Result<Pinned> {
-    let entry = restore::get_here(host, reference)?;
+    let entry = lookup::get_local(host, reference)?;
     host.catalog
         .edit_to_free(|edit| edit.set_pinned(entry.record.id, false))?;
     Ok(Pinned {

@@ -1,9 +1,9 @@
 //! `diff`: the blocks in which two snapshots differ.
 
-use snapblk_cache::Result;
 use snapblk_cache::catalog::Entry;
 use snapblk_cache::model::extents::Content;
 use snapblk_cache::model::name::Reference;
+use snapblk_cache::{Result, layer};
 
 use crate::engine::host::Host;
 use crate::engine::transfer;
@@ -25,26 +25,24 @@ pub struct Changed {
 }
 
 pub fn diff(host: &Host, from: &Reference, to: &Reference) -> Result<Difference> {
-    let open = |reference| {
-        let entry = transfer::find_or_pull(host, reference)?;
-        transfer::open(host, &entry.record.layers).map(|stack| (entry, stack))
-    };
-    let ((from, old), (to, new)) = (open(from)?, open(to)?);
+    let from = transfer::find_or_pull(host, from)?;
+    let old = transfer::open(host, &from.record.layers)?;
+    let to = transfer::find_or_pull(host, to)?;
+    let new = transfer::open(host, &to.record.layers)?;
+
     let size_bytes = from.record.size_bytes.max(to.record.size_bytes);
-    let differing = snapblk_cache::layer::diff::diff(&old, &new)?;
-    let extents = differing.all().iter().map(|&(extent, content)| {
+    let mut extents = Vec::new();
+    for &(extent, content) in layer::diff::diff(&old, &new)?.all() {
         let offset_bytes = extent.start.offset();
-        Changed {
+        // A disk may end in the middle of its last block.
+        let end_bytes = extent.end.offset().min(size_bytes);
+        extents.push(Changed {
             offset_bytes,
-            length_bytes: extent
-                .end
-                .offset()
-                .min(size_bytes)
-                .saturating_sub(offset_bytes),
+            length_bytes: end_bytes.saturating_sub(offset_bytes),
             zero: content == Content::Zero,
-        }
-    });
-    let extents: Vec<Changed> = extents.collect();
+        });
+    }
+
     Ok(Difference {
         from,
         to,

@@ -1,26 +1,25 @@
 //! `inspect`: everything that this host knows of one disk or snapshot.
 
 use snapblk_backend::owner::control::{Keeper, Status};
-use snapblk_cache::Result;
 use snapblk_cache::catalog::{Entry, Generation, Part, Record};
-use snapblk_cache::layer::{self, State};
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::space::safety::{Safety, Stored};
+use snapblk_cache::{Result, layer};
 
-use crate::engine::commands::list::{Survey, Whereabouts};
 use crate::engine::host::Host;
-use crate::engine::restore;
+use crate::engine::location::{self, LayerState, Location, Locator};
+use crate::engine::lookup;
 
 #[derive(Debug)]
 pub struct Inspection {
     pub entry: Entry,
-    /// The space on this host that only this record holds.
+    /// The space on this host that only this record uses.
     pub exclusive_bytes: u64,
-    pub whereabouts: Whereabouts,
+    pub location: Location,
     pub generations: Vec<Generation>,
     pub server: Option<Status>,
-    /// Part by part, each bottom first.
+    /// The layers of one part after another, each part's from the bottom up.
     pub stack: Vec<LayerReport>,
 }
 
@@ -28,7 +27,7 @@ pub struct Inspection {
 pub struct LayerReport {
     pub id: LayerId,
     pub part: Part,
-    pub state: &'static str,
+    pub state: LayerState,
     pub allocated_bytes: u64,
     /// The length of its object, if a store is known to have one.
     pub stored_bytes: Option<u64>,
@@ -37,59 +36,48 @@ pub struct LayerReport {
 }
 
 pub fn inspect(host: &Host, reference: &Reference) -> Result<Inspection> {
-    let entry = restore::get_here(host, reference)?;
+    let entry = lookup::get_local(host, reference)?;
     let record = &entry.record;
-    let exclusive = host.catalog.exclusive_layers(record.id)?;
-    let report = |(part, id)| {
-        let state = state_name(host, id);
-        let Safety {
-            stored, origins, ..
-        } = Safety::preferring(&host.catalog, id, &host.store)?;
-        let stored_bytes = origins
-            .first()
-            .filter(|_| stored != Stored::Nowhere)
-            .map(|origin| origin.object.stored_bytes());
-        let allocated_bytes = layer::allocated_bytes(host.root(), id);
-        Ok(LayerReport {
-            id,
-            part,
-            state,
-            allocated_bytes,
-            stored_bytes,
-            shared: !exclusive.contains(&id),
-        })
-    };
     Ok(Inspection {
-        exclusive_bytes: exclusive_bytes(host, record)?,
-        whereabouts: Survey::new(host).of(record)?,
+        exclusive_bytes: location::exclusive_bytes(host, record)?,
+        location: Locator::new(host).locate(record)?,
         generations: host.catalog.generations(record.id)?,
-        server: Keeper::connect(host.root(), record.id)?
-            .map(Keeper::status)
-            .transpose()?
-            .flatten(),
-        stack: record
-            .parts()
-            .flat_map(|(part, of)| of.layers.into_iter().map(move |id| (part, id)))
-            .map(report)
-            .collect::<Result<_>>()?,
+        server: server_status(host, record)?,
+        stack: report_layers(host, record)?,
         entry,
     })
 }
 
-pub fn state_name(host: &Host, id: LayerId) -> &'static str {
-    match layer::state(host.root(), id) {
-        State::Sealed => "sealed",
-        State::Open => "overlay",
-        State::Incomplete if layer::allocated_bytes(host.root(), id) == 0 => "not_cached",
-        State::Incomplete => "filling",
+fn server_status(host: &Host, record: &Record) -> Result<Option<Status>> {
+    match Keeper::connect(host.root(), record.id)? {
+        Some(keeper) => keeper.status(),
+        None => Ok(None),
     }
 }
 
-pub fn exclusive_bytes(host: &Host, record: &Record) -> Result<u64> {
-    Ok(host
-        .catalog
-        .exclusive_layers(record.id)?
-        .iter()
-        .map(|&id| layer::allocated_bytes(host.root(), id))
-        .sum())
+fn report_layers(host: &Host, record: &Record) -> Result<Vec<LayerReport>> {
+    let exclusive = host.catalog.exclusive_layers(record.id)?;
+    let mut reports = Vec::new();
+    for (part, contents) in record.parts() {
+        for id in contents.layers {
+            reports.push(LayerReport {
+                id,
+                part,
+                state: LayerState::of(host, id),
+                stored_bytes: stored_bytes(host, id)?,
+                allocated_bytes: layer::allocated_bytes(host.root(), id),
+                shared: !exclusive.contains(&id),
+            });
+        }
+    }
+    Ok(reports)
+}
+
+fn stored_bytes(host: &Host, id: LayerId) -> Result<Option<u64>> {
+    let safety = Safety::preferring(&host.catalog, id, &host.store)?;
+    if safety.stored == Stored::Nowhere {
+        return Ok(None);
+    }
+    let origin = safety.origins.first();
+    Ok(origin.map(|origin| origin.object.stored_bytes()))
 }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::SystemTime;
 
-use snapblk_backend::metrics::Readings;
+use snapblk_backend::metrics::{Readings, Requests};
 use snapblk_backend::owner::control::{Keeper, Status};
 use snapblk_cache::catalog::{Entry, Kind, timestamp};
 use snapblk_cache::host::counters::Totals;
@@ -20,9 +20,9 @@ use crate::engine::host::Host;
 #[derive(Debug)]
 pub struct Stats {
     pub time: String,
-    /// Not there for a single disk.
+    /// This is left out if a single disk was asked for.
     pub host: Option<HostStats>,
-    /// The disk that was asked for, or else those that are served.
+    /// The disk that was asked for, or else all that are served.
     pub disks: Vec<DiskStats>,
 }
 
@@ -35,8 +35,9 @@ pub struct HostStats {
     pub unpushed_bytes: u64,
     /// The data of the disks that is only in a store.
     pub missing_bytes: u64,
-    /// The persistent disks that nobody serves, and whose push is owed.
+    /// The persistent disks that nobody serves, and that owe a push.
     pub owed_disks: u64,
+    /// The persistent disks that nobody serves, and that have diverged.
     pub diverged_disks: u64,
     pub holds: u64,
     pub hit_rate: Option<f64>,
@@ -51,159 +52,208 @@ pub struct DiskStats {
     pub unpushed_bytes: u64,
     pub missing_bytes: u64,
     pub server: Option<Status>,
-    /// Since the server started.
+    /// The totals since the server started.
     pub counters: Option<Readings>,
-    /// Since the last sample, or else since the server started.
+    /// The rates since the previous sample, or else since the server started.
     pub recent: Option<Recent>,
 }
 
 #[derive(Debug)]
 pub struct Recent {
     pub seconds: f64,
-    pub read: Pace,
-    pub write: Pace,
-    pub flush: Pace,
+    pub read: Rates,
+    pub write: Rates,
+    pub flush: Rates,
 }
 
+impl Recent {
+    fn between(earlier: Option<&Readings>, now: &Readings) -> Self {
+        let change = now.since(earlier.unwrap_or(&Readings::default()));
+        Self {
+            seconds: change.seconds,
+            read: Rates::of(&change.read, change.seconds),
+            write: Rates::of(&change.write, change.seconds),
+            flush: Rates::of(&change.flush, change.seconds),
+        }
+    }
+}
+
+/// The throughput and the latency of one kind of request.
 #[derive(Debug)]
-pub struct Pace {
+pub struct Rates {
     pub requests_per_second: f64,
     pub bytes_per_second: f64,
-    /// The upper bounds of the buckets that hold these shares of the requests.
+    /// Each percentile is the upper bound of the histogram bucket in which it falls.
     pub p50_seconds: Option<f64>,
     pub p99_seconds: Option<f64>,
 }
 
-pub fn stats(host: &Host, disk: Option<&Reference>, last: Option<&Stats>) -> Result<Stats> {
-    let mut all = disk.map_or_else(
-        || host.catalog.list(""),
-        |disk| host.get(disk, Kind::Disk).map(|disk| vec![disk]),
-    )?;
-    all.retain(|entry| entry.record.kind == Kind::Disk);
-    let (mut disks, mut stopped) = (Vec::new(), Vec::new());
-    for entry in &all {
-        let served = Keeper::connect(host.root(), entry.record.id)?
-            .map(Keeper::readings)
-            .transpose();
-        // One server that hangs must not hide the others.
-        let served = if disk.is_some() {
-            served?
-        } else {
-            served.unwrap_or_else(|error| (host.note(format_args!("{entry}: {error}")), None).1)
-        };
-        match served.flatten() {
-            None if disk.is_none() => stopped.push(entry.record.id),
-            served => disks.push(of_disk(host, entry, served, last)?),
+impl Rates {
+    fn of(requests: &Requests, seconds: f64) -> Self {
+        Self {
+            requests_per_second: requests.requests as f64 / seconds,
+            bytes_per_second: requests.bytes as f64 / seconds,
+            p50_seconds: requests.quantile_seconds(0.5),
+            p99_seconds: requests.quantile_seconds(0.99),
         }
     }
-    let host = disk
-        .is_none()
-        .then(|| of_host(host, &all, &stopped))
-        .transpose()?;
+}
+
+/// Takes a sample of one disk, or of the host and all that it serves. Rates count from the
+/// `previous` sample.
+pub fn stats(host: &Host, disk: Option<&Reference>, previous: Option<&Stats>) -> Result<Stats> {
+    match disk {
+        Some(disk) => sample_one_disk(host, disk, previous),
+        None => sample_host(host, previous),
+    }
+}
+
+fn sample_one_disk(host: &Host, disk: &Reference, previous: Option<&Stats>) -> Result<Stats> {
+    let disk = host.get(disk, Kind::Disk)?;
+    let answer = match Keeper::connect(host.root(), disk.record.id)? {
+        Some(keeper) => keeper.readings()?,
+        None => None,
+    };
+    let disks = vec![disk_stats(host, &disk, answer, previous)?];
     Ok(Stats {
         time: timestamp(SystemTime::now()),
-        host,
+        host: None,
         disks,
     })
 }
 
-fn of_disk(
+fn sample_host(host: &Host, previous: Option<&Stats>) -> Result<Stats> {
+    let mut all_disks = host.catalog.list("")?;
+    all_disks.retain(|entry| entry.record.kind == Kind::Disk);
+
+    let mut served = Vec::new();
+    let mut stopped = Vec::new();
+    for disk in &all_disks {
+        let answer = ask_server(host, disk)?;
+        if answer.is_some() {
+            served.push(disk_stats(host, disk, answer, previous)?);
+        } else {
+            stopped.push(disk.record.id);
+        }
+    }
+
+    let host_stats = host_stats(host, &all_disks, &stopped)?;
+    Ok(Stats {
+        time: timestamp(SystemTime::now()),
+        host: Some(host_stats),
+        disks: served,
+    })
+}
+
+/// A server that does not answer counts as stopped, so that it cannot hide the others.
+fn ask_server(host: &Host, disk: &Entry) -> Result<Option<(Status, Readings)>> {
+    let Some(keeper) = Keeper::connect(host.root(), disk.record.id)? else {
+        return Ok(None);
+    };
+    match keeper.readings() {
+        Ok(answer) => Ok(answer),
+        Err(error) => {
+            host.note(format_args!("{disk}: {error}"));
+            Ok(None)
+        }
+    }
+}
+
+fn disk_stats(
     host: &Host,
     disk: &Entry,
-    served: Option<(Status, Readings)>,
-    last: Option<&Stats>,
+    answer: Option<(Status, Readings)>,
+    previous: Option<&Stats>,
 ) -> Result<DiskStats> {
-    let (id, layers, (server, counters)) = (disk.record.id, &disk.record.layers, served.unzip());
-    let pid = |server: &Option<Status>| server.as_ref().map(|server| server.pid);
-    let last = last
-        .iter()
-        .flat_map(|last| &last.disks)
-        .find(|last| last.id == id && pid(&last.server) == pid(&server));
-    let recent = counters.as_ref().map(|now| {
-        let since = now.since(
-            &last
-                .and_then(|last| last.counters.clone())
-                .unwrap_or_default(),
-        );
-        let [read, write, flush] = [&since.read, &since.write, &since.flush].map(|kind| Pace {
-            requests_per_second: kind.requests as f64 / since.seconds,
-            bytes_per_second: kind.bytes as f64 / since.seconds,
-            p50_seconds: kind.quantile_seconds(0.5),
-            p99_seconds: kind.quantile_seconds(0.99),
-        });
-        Recent {
-            seconds: since.seconds,
-            read,
-            write,
-            flush,
-        }
+    let record = &disk.record;
+    let recent = answer.as_ref().map(|(server, now)| {
+        let earlier = previous.and_then(|previous| earlier_counters(previous, record.id, server));
+        Recent::between(earlier, now)
     });
+    let (server, counters) = answer.unzip();
+
+    let overlay_bytes = match record.layers.last() {
+        Some(&overlay) => layer::allocated_bytes(host.root(), overlay),
+        None => 0,
+    };
     Ok(DiskStats {
         name: disk.name.clone(),
-        id,
-        overlay_bytes: layers
-            .last()
-            .map_or(0, |&overlay| layer::allocated_bytes(host.root(), overlay)),
-        unpushed_bytes: unpushed_bytes(host, disk.record.all_layers().into_iter())?,
-        missing_bytes: Residency::of_stack(&host.catalog, &disk.record.all_layers())?.missing_bytes,
+        id: record.id,
+        overlay_bytes,
+        unpushed_bytes: unpushed_bytes(host, record.all_layers())?,
+        missing_bytes: Residency::of_stack(&host.catalog, &record.all_layers())?.missing_bytes,
         server,
         counters,
         recent,
     })
 }
 
-fn of_host(host: &Host, disks: &[Entry], stopped: &[RecordId]) -> Result<HostStats> {
-    let (root, cached, totals) = (
-        host.root(),
-        evict::cached(host.root())?,
-        Totals::read(host.root()),
-    );
-    let under_disks: HashSet<LayerId> = disks
-        .iter()
-        .flat_map(|disk| disk.record.all_layers())
-        .collect();
-    let standings = stopped
-        .iter()
-        .map(|&id| host.catalog.persistence(id))
-        .collect::<Result<Vec<_>>>()?;
-    let count = |state| {
-        standings
-            .iter()
-            .flatten()
-            .filter(|known| known.state == state)
-            .count() as u64
-    };
-    // A store inside the root also has the layers that were evicted to it.
-    let mut all_layers: HashSet<LayerId> = cached.iter().map(|layer| layer.id).collect();
-    if Stored::at(&host.catalog, &host.store) == Stored::InRoot {
-        all_layers.extend(host.catalog.layers_in(&host.store)?);
+/// A disk's counters in an earlier sample, if it had the same server. A new one starts from zero.
+fn earlier_counters<'a>(sample: &'a Stats, id: RecordId, server: &Status) -> Option<&'a Readings> {
+    let disk = sample.disks.iter().find(|disk| disk.id == id)?;
+    if disk.server.as_ref()?.pid != server.pid {
+        return None;
     }
-    let space = rustix::fs::statvfs(root.path())?;
+    disk.counters.as_ref()
+}
+
+fn host_stats(host: &Host, all_disks: &[Entry], stopped: &[RecordId]) -> Result<HostStats> {
+    let root = host.root();
+    let cached = evict::cached(root)?;
+    let totals = Totals::read(root);
+
+    let mut owed_disks = 0;
+    let mut diverged_disks = 0;
+    for &id in stopped {
+        let Some(persistence) = host.catalog.persistence(id)? else {
+            continue;
+        };
+        match persistence.state {
+            Standing::Owed => owed_disks += 1,
+            Standing::Diverged => diverged_disks += 1,
+            Standing::Clean => {}
+        }
+    }
+
+    let mut layers_in_root: HashSet<LayerId> = cached.iter().map(|layer| layer.id).collect();
+    // A store inside the root also has the layers that were evicted to it.
+    if Stored::at(&host.catalog, &host.store) == Stored::InRoot {
+        layers_in_root.extend(host.catalog.layers_in(&host.store)?);
+    }
+
+    let filesystem = rustix::fs::statvfs(root.path())?;
     Ok(HostStats {
         cached_bytes: cached.iter().map(|layer| layer.bytes).sum(),
         cache_max_bytes: evict::budget_bytes(root, host.config.cache.max_bytes)?,
-        free_bytes: space.f_bavail * space.f_frsize,
-        unpushed_bytes: unpushed_bytes(host, all_layers.into_iter())?,
-        missing_bytes: Residency::of_stack(&host.catalog, &Vec::from_iter(under_disks))?
-            .missing_bytes,
-        owed_disks: count(Standing::Owed),
-        diverged_disks: count(Standing::Diverged),
+        free_bytes: filesystem.f_bavail * filesystem.f_frsize,
+        unpushed_bytes: unpushed_bytes(host, layers_in_root)?,
+        missing_bytes: missing_bytes(host, all_disks)?,
+        owed_disks,
+        diverged_disks,
         holds: host.catalog.holds()?.len() as u64,
         hit_rate: totals.hit_rate(),
         totals,
     })
 }
 
-fn unpushed_bytes(host: &Host, layers: impl Iterator<Item = LayerId>) -> Result<u64> {
+/// The data of some disks that is only in a store. A layer that they share counts once.
+fn missing_bytes(host: &Host, disks: &[Entry]) -> Result<u64> {
+    let layers: HashSet<LayerId> = disks
+        .iter()
+        .flat_map(|disk| disk.record.all_layers())
+        .collect();
+    let residency = Residency::of_stack(&host.catalog, &Vec::from_iter(layers))?;
+    Ok(residency.missing_bytes)
+}
+
+/// The data of those layers that are needed, and that no store outside the root has.
+fn unpushed_bytes(host: &Host, layers: impl IntoIterator<Item = LayerId>) -> Result<u64> {
     let mut bytes = 0;
     for id in layers {
-        let Safety { need, stored, .. } = Safety::of(&host.catalog, id)?;
-        if need != Need::Garbage && stored != Stored::Outside {
-            let Residency {
-                resident_bytes,
-                missing_bytes,
-            } = Residency::of(&host.catalog, id, None)?;
-            bytes += resident_bytes + missing_bytes;
+        let safety = Safety::of(&host.catalog, id)?;
+        if safety.need != Need::Garbage && safety.stored != Stored::Outside {
+            let residency = Residency::of(&host.catalog, id, None)?;
+            bytes += residency.resident_bytes + residency.missing_bytes;
         }
     }
     Ok(bytes)
