@@ -1,4 +1,4 @@
-//! `create`: a new, empty overlay on top of a snapshot's layers.
+//! `create`: makes a disk, as an empty overlay on top of a snapshot's layers or of nothing.
 
 use snapblk_cache::catalog::{Entry, Kind, Record};
 use snapblk_cache::model::name::{Name, Reference};
@@ -9,7 +9,7 @@ use snapblk_snapshotter::jobs::Annotations;
 use crate::engine::host::Host;
 use crate::engine::images::Source;
 use crate::engine::restore::Base;
-use crate::engine::{persist, stack};
+use crate::engine::{layers, lookup, persist};
 
 /// What a new disk is to be.
 #[derive(Debug, Default)]
@@ -17,112 +17,154 @@ pub struct Recipe {
     pub from: Option<Source>,
     pub size_bytes: Option<u64>,
     pub annotations: Annotations,
-    /// Makes it persistent.
+    /// With a policy, the disk is persistent.
     pub persist: Option<Policy>,
+}
+
+/// What a new disk starts from.
+struct Start {
+    /// An empty disk has no base.
+    base: Option<Base>,
+    /// Whether the base is the newest generation of a persistent disk's own name.
+    is_resumed: bool,
+    /// For a persistent disk, the last number that its name has used in the store.
+    last_generation: u64,
 }
 
 pub fn create(host: &Host, name: &Name, recipe: &Recipe) -> Result<Entry> {
     try_create(host, name, recipe).context(|| format!("cannot create \"{name}\""))
 }
 
-fn try_create(
-    host: &Host,
-    name: &Name,
-    Recipe {
-        from,
-        size_bytes,
-        annotations,
-        persist,
-    }: &Recipe,
-) -> Result<Entry> {
+fn try_create(host: &Host, name: &Name, recipe: &Recipe) -> Result<Entry> {
     host.catalog.check_free(name)?;
-    let (resumed, generation) = if persist.is_some() {
-        find_resumable(host, name)?
-    } else {
-        (None, 0)
-    };
-    let is_resumed = resumed.is_some();
-    let base = match (resumed, from, size_bytes) {
-        (Some(base), ..) => Some(base),
-        (None, Some(from), _) => Some(Base::find(host, &from.snapshot(host)?)?),
-        (None, None, Some(_)) => None,
-        (None, None, None) => {
-            let message = format!(
-                "{} has no generation of it to resume; give --from or --size",
-                host.store
-            );
-            return Err(Code::NotFound.error(message));
+    let start = find_start(host, name, recipe)?;
+    let mut disk = new_record(&start, recipe)?;
+
+    let entry = layers::with_new_overlay(host, &mut disk, |edit, disk| {
+        if let Some(parent) = disk.parent {
+            // If the snapshot still exists, nobody has deleted its layers.
+            host.catalog.reload(parent)?;
         }
-    };
-    let below = base.as_ref().map(|base| &base.entry.record);
-    let least = below.map_or(0, |below| below.size_bytes);
-    // The command that made a sandbox also resumes it, however it has grown since.
-    if let Some(size_bytes) = size_bytes.filter(|&size_bytes| size_bytes < least && !is_resumed) {
-        let message = format!(
-            "--size {size_bytes} would cut off a snapshot of {least} bytes; give at least that"
-        );
-        return Err(Code::Usage.error(message));
-    }
-    let (parent, layers) = below.map_or((None, Vec::new()), |below| {
-        (Some(below.id), below.layers.clone())
-    });
-    let mut disk = Record::new(
-        Kind::Disk,
-        size_bytes.unwrap_or(0).max(least),
-        parent,
-        layers,
-    );
-    disk.vm = below.and_then(|below| below.vm.clone());
-    disk.details.image = below.and_then(|below| below.details.image.clone());
-    if let Some(last) = below.filter(|_| is_resumed) {
-        Annotations {
-            labels: last.details.labels.clone(),
-            ttl: last.ttl(),
-        }
-        .apply(&mut disk);
-    }
-    annotations.apply(&mut disk);
-    let policy = persist.map(|policy| Policy {
-        ttl_ms: disk.ttl().map(persist::milliseconds),
-        ..policy
-    });
-    let entry = stack::with_new_overlay(host, &mut disk, |edit, disk| {
-        // While the snapshot exists, nobody has deleted its layers.
-        parent
-            .map(|parent| host.catalog.reload(parent))
-            .transpose()?;
         let entry = edit.add(name, disk)?;
-        if let Some(policy) = policy {
-            let resumed = parent.filter(|_| is_resumed);
-            let persistence = Persistence::new(
-                host.store.clone(),
-                policy,
-                generation,
-                resumed,
-                disk.fingerprint(),
-            );
-            edit.add_persistence(disk.id, &persistence)?;
+        if let Some(policy) = recipe.persist {
+            edit.add_persistence(disk.id, &new_persistence(host, disk, &start, policy))?;
         }
         Ok(entry)
     })?;
-    base.inspect(|base| base.count(host));
+
+    if let Some(base) = &start.base {
+        base.count_hit_or_miss(host);
+    }
     Ok(entry)
 }
 
-/// The store's newest generation of a name, and the last number that the name has used.
-fn find_resumable(host: &Host, name: &Name) -> Result<(Option<Base>, u64)> {
+/// A persistent disk resumes its name's newest generation, if there is one. Otherwise the recipe
+/// decides.
+fn find_start(host: &Host, name: &Name, recipe: &Recipe) -> Result<Start> {
+    let mut last_generation = 0;
+    if recipe.persist.is_some() {
+        let start = resume_from_store(host, name)?;
+        if start.is_resumed {
+            return Ok(start);
+        }
+        last_generation = start.last_generation;
+    }
+
+    let base = match &recipe.from {
+        Some(source) => {
+            let snapshot = source.find_or_import(host)?;
+            Some(Base::find(host, &snapshot)?)
+        }
+        None if recipe.size_bytes.is_some() => None,
+        None => {
+            return Err(Code::NotFound.error(format!(
+                "{} has no generation of it to resume; give --from or --size",
+                host.store
+            )));
+        }
+    };
+    Ok(Start {
+        base,
+        is_resumed: false,
+        last_generation,
+    })
+}
+
+/// Starts from the store's newest generation of a name, or from nothing if it has none.
+fn resume_from_store(host: &Host, name: &Name) -> Result<Start> {
     loop {
         match Base::find(host, &Reference::Latest(name.clone())) {
-            Err(error) if error.code == Code::NotFound => {}
-            base => {
-                return base
-                    .map(|base| (base.last_generation, base))
-                    .map(|(last, base)| (Some(base), last));
+            Ok(base) => {
+                return Ok(Start {
+                    last_generation: base.last_generation,
+                    base: Some(base),
+                    is_resumed: true,
+                });
             }
+            Err(error) if error.code == Code::NotFound => {}
+            Err(error) => return Err(error),
         }
-        let standing = persist::standing(host, name)?;
-        if standing.newest.is_none() {
-            return Ok((None, standing.last_generation));
+
+        // If another host has pushed a generation in the meantime, we go round again for that.
+        let status = lookup::name_status(host, name)?;
+        if status.newest.is_none() {
+            return Ok(Start {
+                base: None,
+                is_resumed: false,
+                last_generation: status.last_generation,
+            });
         }
     }
+}
+
+/// The new disk's record. It has no overlay yet.
+fn new_record(start: &Start, recipe: &Recipe) -> Result<Record> {
+    let mut disk = match &start.base {
+        Some(base) => record_on(&base.entry.record, recipe.size_bytes, start.is_resumed)?,
+        None => Record::new(Kind::Disk, recipe.size_bytes.unwrap_or(0), None, Vec::new()),
+    };
+    recipe.annotations.apply(&mut disk);
+    Ok(disk)
+}
+
+fn record_on(snapshot: &Record, requested_bytes: Option<u64>, is_resumed: bool) -> Result<Record> {
+    let snapshot_bytes = snapshot.size_bytes;
+    let requested_bytes = requested_bytes.unwrap_or(snapshot_bytes);
+    // The command that made a sandbox also resumes it, however much it has grown since.
+    if requested_bytes < snapshot_bytes && !is_resumed {
+        return Err(Code::Usage.error(format!(
+            "--size {requested_bytes} would cut off a snapshot of {snapshot_bytes} bytes; give at \
+             least that"
+        )));
+    }
+
+    let size_bytes = requested_bytes.max(snapshot_bytes);
+    let layers = snapshot.layers.clone();
+    let mut disk = Record::new(Kind::Disk, size_bytes, Some(snapshot.id), layers);
+    disk.vm = snapshot.vm.clone();
+    disk.details.image = snapshot.details.image.clone();
+    if is_resumed {
+        let inherited = Annotations {
+            labels: snapshot.details.labels.clone(),
+            ttl: snapshot.ttl(),
+        };
+        inherited.apply(&mut disk);
+    }
+    Ok(disk)
+}
+
+fn new_persistence(host: &Host, disk: &Record, start: &Start, policy: Policy) -> Persistence {
+    // Each generation lives as long as the disk was given to.
+    let policy = Policy {
+        ttl_ms: disk.ttl().map(persist::milliseconds),
+        ..policy
+    };
+    let resumed_from = if start.is_resumed { disk.parent } else { None };
+    Persistence::new(
+        host.store.clone(),
+        policy,
+        start.last_generation,
+        resumed_from,
+        disk.fingerprint(),
+    )
 }

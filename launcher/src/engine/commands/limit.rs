@@ -1,12 +1,12 @@
-//! `limit`: sets a disk's limits, served or not.
+//! `limit`: shows or sets a disk's limits, whether or not it is being served.
 
 use snapblk_cache::catalog::{Entry, Kind, Limits};
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::{Context, Result};
 
+use crate::engine::apply::apply_record;
 use crate::engine::host::Host;
-use crate::engine::stack;
 
 #[derive(Debug)]
 pub struct Limited {
@@ -16,22 +16,28 @@ pub struct Limited {
 
 /// In `changes`, `None` leaves a limit as it is, and zero takes it away.
 pub fn limit(host: &Host, disk: &Reference, changes: Limits) -> Result<Limited> {
-    let limit = || {
-        let entry = host.get(disk, Kind::Disk)?;
-        let (id, _editing) = (entry.record.id, Lock::edit(host.root(), entry.record.id)?);
-        let (old, change) = (host.catalog.limits(id)?, |new: Option<u64>, old| {
-            new.or(old).filter(|&limit| limit > 0)
-        });
-        let limits = Limits {
-            requests_per_second: change(changes.requests_per_second, old.requests_per_second),
-            bytes_per_second: change(changes.bytes_per_second, old.bytes_per_second),
-            max_overlay_bytes: change(changes.max_overlay_bytes, old.max_overlay_bytes),
-        };
-        if changes != Limits::default() {
-            host.catalog.edit(|edit| edit.set_limits(id, limits))?;
-            stack::settle(host, &host.catalog.reload(id)?)?;
-        }
-        Result::Ok(Limited { entry, limits })
+    try_limit(host, disk, changes).context(|| format!("cannot limit \"{disk}\""))
+}
+
+fn try_limit(host: &Host, disk: &Reference, changes: Limits) -> Result<Limited> {
+    let entry = host.get(disk, Kind::Disk)?;
+    let id = entry.record.id;
+    let _editing = Lock::edit(host.root(), id)?;
+
+    let old = host.catalog.limits(id)?;
+    let limits = Limits {
+        requests_per_second: changed(old.requests_per_second, changes.requests_per_second),
+        bytes_per_second: changed(old.bytes_per_second, changes.bytes_per_second),
+        max_overlay_bytes: changed(old.max_overlay_bytes, changes.max_overlay_bytes),
     };
-    limit().context(|| format!("cannot limit \"{disk}\""))
+    if changes != Limits::default() {
+        host.catalog.edit(|edit| edit.set_limits(id, limits))?;
+        let record = host.catalog.reload(id)?;
+        apply_record(host, &record)?;
+    }
+    Ok(Limited { entry, limits })
+}
+
+fn changed(old: Option<u64>, change: Option<u64>) -> Option<u64> {
+    change.or(old).filter(|&limit| limit > 0)
 }

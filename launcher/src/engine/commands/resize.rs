@@ -8,25 +8,27 @@ use snapblk_cache::model::name::Reference;
 use snapblk_cache::model::persistence::Event;
 use snapblk_cache::{Code, Result};
 
+use crate::engine::apply::apply_record;
 use crate::engine::host::Host;
 use crate::engine::{restore, stack};
 
-/// Returns with the disk's edit lock released.
+/// Takes the disk's edit lock, and releases it before it returns.
 pub fn resize(host: &Host, disk: &Reference, size_bytes: u64) -> Result<Entry> {
     let entry = host.get(disk, Kind::Disk)?;
     let _editing = Lock::edit(host.root(), entry.record.id)?;
     let mut record = host.catalog.reload(entry.record.id)?;
+
     match size_bytes.cmp(&record.size_bytes) {
         Ordering::Less => {
-            let has = record.size_bytes;
             return Err(Code::Usage.error(format!(
-                "it has {has} bytes, and a disk can only grow; give at least that"
+                "it has {} bytes, and a disk can only grow; give at least that",
+                record.size_bytes
             )));
         }
-        // An earlier resize may have been killed before the server heard of it.
         Ordering::Equal => {
+            // An earlier resize may have been killed before it could tell the server.
             stack::prepare_to_seal(host, &mut record)?;
-            stack::settle(host, &record)?;
+            apply_record(host, &record)?;
         }
         Ordering::Greater => {
             host.catalog

@@ -1,0 +1,214 @@
+//! `rm`: removes names, all or none, and then deletes the layers that only they needed.
+
+mod names;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+
+use snapblk_backend::owner::control;
+use snapblk_cache::catalog::{Entry, Kind, Part};
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::host::process;
+use snapblk_cache::host::root::RunFile;
+use snapblk_cache::layer::hints::Subject;
+use snapblk_cache::model::id::RecordId;
+use snapblk_cache::model::name::Reference;
+use snapblk_cache::model::persistence::Standing;
+use snapblk_cache::space::sweep;
+use snapblk_cache::{Code, Context, Result};
+use snapblk_snapshotter::jobs::{self, Selection};
+
+use self::names::remove_names;
+use crate::engine::host::Host;
+use crate::engine::{location, lookup, snapshotter};
+
+#[derive(Debug)]
+pub struct Removed {
+    pub removed: Vec<Entry>,
+    pub freed_bytes: u64,
+    /// The length of the blocks that only the removed names had, and that no store has.
+    pub lost_bytes: u64,
+    pub dry_run: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    /// Whether to refuse if any block would be lost.
+    pub if_pushed: bool,
+    pub dry_run: bool,
+}
+
+/// Disks are locked in the order of their IDs, so that two commands never wait for each other.
+type Disks = BTreeMap<RecordId, Entry>;
+
+/// Removes generations from the store. Only `gc --remote` frees their space.
+pub fn remove_remote(host: &Host, selection: Selection, dry_run: bool) -> Result<Removed> {
+    let removed = snapshotter::run(host, jobs::Remove { selection, dry_run })?;
+    Ok(Removed {
+        removed,
+        freed_bytes: 0,
+        lost_bytes: 0,
+        dry_run,
+    })
+}
+
+/// Removes names from this host.
+pub fn remove(host: &Host, selection: Selection, options: Options) -> Result<Removed> {
+    let references = select(host, selection)?;
+    remove_references(host, &references, options)
+}
+
+fn select(host: &Host, selection: Selection) -> Result<Vec<Reference>> {
+    let mut references = Vec::new();
+    match selection {
+        Selection::References(given) => {
+            // Once a reference has been removed, it could mean another store's generation. So one
+            // that is given twice counts once.
+            let mut seen = BTreeSet::new();
+            for reference in &given {
+                let resolved = lookup::resolve_latest(host, reference)?;
+                if seen.insert(resolved.to_string()) {
+                    references.push(resolved);
+                }
+            }
+        }
+        Selection::Prefixes(prefixes) => {
+            for prefix in &prefixes {
+                let entries = host.catalog.list(prefix)?;
+                references.extend(entries.iter().map(Entry::reference));
+            }
+        }
+    }
+    Ok(references)
+}
+
+/// Like [`remove`], for references of which none is `NAME@latest`.
+pub fn remove_references(
+    host: &Host,
+    references: &[Reference],
+    options: Options,
+) -> Result<Removed> {
+    // This also fails if any of the names does not exist.
+    let disks = find_disks(host, references)?;
+    if options.dry_run {
+        return dry_run(host, references, options.if_pushed);
+    }
+
+    let _locks = lock_disks(host, &disks)?;
+    let owing_disks = check_disks(host, &disks)?;
+    let removal = host.catalog.edit_to_free(|edit| {
+        let removal = remove_names(host, edit, references, options.if_pushed)?;
+        check_all_were_locked(&removal.entries, &disks)?;
+        Ok(removal)
+    })?;
+    if removal.lost_bytes > 0 {
+        for disk in owing_disks {
+            host.warn(format_args!(
+                "\"{disk}\" still owed a push, so its last writes are gone; --if-pushed prevents \
+                 that"
+            ));
+        }
+    }
+
+    delete_run_files(host, &disks);
+    let swept = sweep::sweep(host.root(), &host.catalog, &removal.freed_layers)?;
+    delete_hints(host, &removal.entries)?;
+    host.catalog.restock();
+    snapshotter::release_holds_later(host);
+
+    Ok(Removed {
+        removed: removal.entries,
+        freed_bytes: swept.bytes,
+        lost_bytes: removal.lost_bytes,
+        dry_run: false,
+    })
+}
+
+fn dry_run(host: &Host, references: &[Reference], if_pushed: bool) -> Result<Removed> {
+    let removal = host
+        .catalog
+        .rehearse(|edit| remove_names(host, edit, references, if_pushed))?;
+    Ok(Removed {
+        freed_bytes: location::allocated_bytes(host, &removal.freed_layers),
+        removed: removal.entries,
+        lost_bytes: removal.lost_bytes,
+        dry_run: true,
+    })
+}
+
+fn find_disks(host: &Host, references: &[Reference]) -> Result<Disks> {
+    let mut disks = Disks::new();
+    for reference in references {
+        let entry = host.catalog.get(reference, &host.store)?;
+        if entry.record.kind == Kind::Disk {
+            disks.insert(entry.record.id, entry);
+        }
+    }
+    Ok(disks)
+}
+
+/// Takes each disk's edit lock and writer lock. Fails if any of the disks is being served.
+fn lock_disks(host: &Host, disks: &Disks) -> Result<Vec<Lock>> {
+    // There may be thousands of disks, and each lock is a descriptor.
+    process::allow_all_descriptors();
+
+    let mut locks = Vec::new();
+    for (&id, disk) in disks {
+        let edit_lock = Lock::edit(host.root(), id)?;
+        locks.push(edit_lock);
+        let writer_lock = control::lock_stopped(host.root(), id, "stop that first")
+            .context(|| format!("cannot remove \"{disk}\""))?;
+        locks.push(writer_lock);
+    }
+    Ok(locks)
+}
+
+/// Fails if a disk's record disagrees with its layers. Returns the disks that owe a push.
+fn check_disks<'a>(host: &Host, disks: &'a Disks) -> Result<Vec<&'a Entry>> {
+    let mut owing_disks = Vec::new();
+    for (&id, disk) in disks {
+        // A catalog that has lost a snapshot of the disk would let go of that snapshot's layers.
+        let record = host.catalog.reload(id)?;
+        host.catalog.check_overlay(&record)?;
+
+        let persistence = host.catalog.persistence(id)?;
+        if persistence.is_some_and(|persistence| persistence.state == Standing::Owed) {
+            owing_disks.push(disk);
+        }
+    }
+    Ok(owing_disks)
+}
+
+/// Another command may have given one of the names to a new disk since we took the locks.
+fn check_all_were_locked(removed: &[Entry], locked: &Disks) -> Result<()> {
+    for entry in removed {
+        if entry.record.kind == Kind::Disk && !locked.contains_key(&entry.record.id) {
+            return Err(Code::Busy.error(format!("\"{entry}\" was replaced meanwhile; try again")));
+        }
+    }
+    Ok(())
+}
+
+fn delete_run_files(host: &Host, disks: &Disks) {
+    for &id in disks.keys() {
+        for file in RunFile::ALL {
+            // The file may not exist, and `gc` deletes any that stays.
+            let _ = fs::remove_file(host.root().run_file(id, file));
+        }
+    }
+}
+
+/// Deletes the hints of each record that has lost its last name.
+fn delete_hints(host: &Host, removed: &[Entry]) -> Result<()> {
+    for entry in removed {
+        let id = entry.record.id;
+        if host.catalog.record(id)?.is_some() {
+            continue;
+        }
+        for part in Part::ALL {
+            // The file may not exist, and `gc` deletes any that stays.
+            let _ = fs::remove_file(host.root().hints_of(Subject(id, part)));
+        }
+    }
+    Ok(())
+}
