@@ -1,4 +1,4 @@
-//! Disks whose records disagree with their overlays.
+//! Finds and repairs the disks whose records disagree with their overlays.
 
 use snapblk_backend::owner::control::{self, Access};
 use snapblk_cache::Result;
@@ -8,94 +8,103 @@ use snapblk_cache::host::root::RunFile;
 use snapblk_cache::layer::{self, Layer, State};
 use snapblk_cache::model::persistence::{Event, Standing};
 
-use super::Recovery;
-use crate::engine::stack;
+use super::recovery::Recovery;
+use crate::engine::host::Host;
+use crate::engine::layers;
 
-impl Recovery {
-    pub(super) fn check_disks(&mut self) -> Result<()> {
-        for disk in self.host.catalog.disks()? {
-            let _editing = Lock::edit(self.host.root(), disk.record.id)?;
-            let Some(record) = self.host.catalog.record(disk.record.id)? else {
-                continue;
-            };
-            let disk = Entry { record, ..disk };
-            match control::reach(self.host.root(), disk.record.id)? {
-                Access::Served(_) => self.check_served(&disk),
-                Access::Stopped(_writer_lock) => self.check_stopped(&disk)?,
-            }
-        }
-        Ok(())
-    }
-
-    fn check_served(&mut self, disk: &Entry) {
-        if self.host.catalog.check_overlay(&disk.record).is_err() {
-            self.doubt(
-                disk,
-                "its server writes another overlay than its record has; stop that, and recover again",
-            );
-        } else if !self
-            .host
-            .root()
-            .run_file(disk.record.id, RunFile::ServedMark)
-            .exists()
-        {
-            self.doubt(
-                disk,
-                "its server is of the first release, and keeps no journal; restart that",
-            );
-        }
-    }
-
-    fn check_stopped(&mut self, disk: &Entry) -> Result<()> {
-        let mut record = disk.record.clone();
-        let Some(&top) = record.layers.last() else {
-            return Ok(());
+pub fn check_all(recovery: &mut Recovery) -> Result<()> {
+    for disk in recovery.host.catalog.disks()? {
+        let id = disk.record.id;
+        let _editing = Lock::edit(recovery.host.root(), id)?;
+        let Some(record) = recovery.host.catalog.record(id)? else {
+            // It was removed while we waited for the lock.
+            continue;
         };
-        match layer::state(self.host.root(), top) {
-            State::Open => return self.check_clean_is_unwritten(&record),
-            State::Sealed => self.doubt(
-                disk,
-                "it is as of a snapshot whose record was lost; any later writes are among the layers under \
-                 \"recovered/\"",
-            ),
-            State::Incomplete => {
-                if self.host.root().layer(top).exists() {
-                    self.set_aside(top)?;
-                }
-                record.layers.pop();
-                self.doubt(
-                    disk,
-                    "its overlay is missing, so it is as of its last known snapshot; look under \"recovered/\" for \
-                     later writes",
-                );
-            }
+
+        let disk = Entry { record, ..disk };
+        match control::reach(recovery.host.root(), id)? {
+            Access::Served(_) => check_served(recovery, &disk),
+            Access::Stopped(_writer_lock) => check_stopped(recovery, &disk)?,
         }
-        if self.report.dry_run {
+    }
+    Ok(())
+}
+
+/// A disk that is being served cannot be repaired, so this only reports.
+fn check_served(recovery: &mut Recovery, disk: &Entry) {
+    let host = &recovery.host;
+    let served_mark = host.root().run_file(disk.record.id, RunFile::ServedMark);
+    if host.catalog.check_overlay(&disk.record).is_err() {
+        recovery.report.add_uncertain(
+            disk,
+            "its server writes an overlay that its record does not have; stop the server, and run \
+             \"snapblk recover\" again",
+        );
+    } else if !served_mark.exists() {
+        recovery.report.add_uncertain(
+            disk,
+            "its server is of the first release, which keeps no journal; restart the server",
+        );
+    }
+}
+
+fn check_stopped(recovery: &mut Recovery, disk: &Entry) -> Result<()> {
+    let mut record = disk.record.clone();
+    let Some(&top) = record.layers.last() else {
+        return Ok(());
+    };
+
+    match layer::state(recovery.host.root(), top) {
+        State::Open => {
+            if !recovery.report.dry_run {
+                owe_push_if_written(&recovery.host, &record)?;
+            }
             return Ok(());
         }
-        stack::with_new_overlay(&self.host, &mut record, |edit, record| {
-            edit.update(record)?;
-            edit.apply(record.id, Event::MayChange)
-        })
+        State::Sealed => recovery.report.add_uncertain(
+            disk,
+            "it is as of a snapshot whose record was lost; any later writes are among the layers \
+             under \"recovered/\"",
+        ),
+        State::Incomplete => {
+            if recovery.host.root().layer(top).exists() {
+                recovery.set_aside(top)?;
+            }
+            record.layers.pop();
+            recovery.report.add_uncertain(
+                disk,
+                "its overlay is missing, so it is as of its last known snapshot; look under \
+                 \"recovered/\" for later writes",
+            );
+        }
     }
 
-    /// A disk that counts as clean is never pushed, and may expire.
-    fn check_clean_is_unwritten(&self, disk: &Record) -> Result<()> {
-        let catalog = &self.host.catalog;
-        if self.report.dry_run
-            || catalog
-                .persistence(disk.id)?
-                .is_none_or(|known| known.state == Standing::Owed)
-        {
-            return Ok(());
-        }
-        let overlay = Layer::open(catalog.root(), disk.overlay())?;
-        if overlay
-            .extents()
-            .is_ok_and(|extents| extents.all().is_empty())
-        {
-            return Ok(());
-        }
-        catalog.edit(|edit| edit.apply(disk.id, Event::MayChange))
+    if recovery.report.dry_run {
+        return Ok(());
     }
+    layers::with_new_overlay(&recovery.host, &mut record, |edit, record| {
+        edit.update(record)?;
+        edit.apply(record.id, Event::MayChange)
+    })
+}
+
+/// A persistent disk that owes no push is never pushed, and may expire. So if the catalog has lost
+/// the news of a write, the disk must owe one again.
+fn owe_push_if_written(host: &Host, disk: &Record) -> Result<()> {
+    let Some(persistence) = host.catalog.persistence(disk.id)? else {
+        return Ok(());
+    };
+    if persistence.state == Standing::Owed {
+        return Ok(());
+    }
+
+    let overlay = Layer::open(host.root(), disk.overlay())?;
+    let is_empty = overlay
+        .extents()
+        .is_ok_and(|extents| extents.all().is_empty());
+    if is_empty {
+        return Ok(());
+    }
+    host.catalog
+        .edit(|edit| edit.apply(disk.id, Event::MayChange))
 }

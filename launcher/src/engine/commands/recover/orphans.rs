@@ -1,4 +1,6 @@
-//! Layers that no record has. The journal or the store may know whose they are, and otherwise each gets a record.
+//! Gives each *orphan*, a layer that no record has, a record again.
+//!
+//! The journal or the store may know whose layer it is. Otherwise it gets a record of its own.
 
 use std::collections::{BTreeSet, HashSet};
 use std::fs;
@@ -11,139 +13,127 @@ use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::space::safety::{Need, Safety};
 use snapblk_cache::space::sweep;
-use snapblk_snapshotter::jobs::{self, Inventory, StoredGeneration};
+use snapblk_snapshotter::jobs;
 
-use super::Recovery;
+use super::recovery::Recovery;
+use crate::engine::host::Host;
 use crate::engine::restore::Base;
 use crate::engine::snapshotter;
 
-impl Recovery {
-    /// The layers that nothing explains, and that no process has open.
-    fn orphans(&self) -> Result<BTreeSet<LayerId>> {
-        let mut orphans = BTreeSet::from_iter(sweep::unknown_layers(&self.host.catalog)?);
-        // A dry run has restored them only in its report.
-        for id in self
-            .report
-            .restored
-            .iter()
-            .flat_map(|entry| entry.record.all_layers())
-        {
+/// The orphans that no process has open.
+fn find_orphans(recovery: &Recovery) -> Result<BTreeSet<LayerId>> {
+    let mut orphans = BTreeSet::from_iter(sweep::unknown_layers(&recovery.host.catalog)?);
+    // A dry run has restored these records only in its report.
+    for entry in &recovery.report.restored {
+        for id in entry.record.all_layers() {
             orphans.remove(&id);
         }
-        Ok(orphans)
     }
-
-    pub(super) fn restore_from_journal(&mut self) -> Result<()> {
-        let catalog = &self.host.catalog;
-        let orphans = self.orphans()?;
-        for fact in catalog.unlisted_records()? {
-            if !fact
-                .record
-                .all_layers()
-                .iter()
-                .any(|id| orphans.contains(id))
-            {
-                continue;
-            }
-            let restore = |edit: &Edit<'_>| {
-                edit.restore_record(&fact)?;
-                catalog.get(&Reference::Id(fact.record.id), &self.host.store)
-            };
-            let entry = if self.report.dry_run {
-                catalog.rehearse(restore)
-            } else {
-                catalog.edit(restore)
-            }?;
-            self.report.restored.push(entry);
-        }
-        Ok(())
-    }
-
-    /// A generation whose top layer is here was made or used here.
-    pub(super) fn restore_from_store(&mut self) -> Result<()> {
-        let orphans = self.orphans()?;
-        if orphans.is_empty() || !self.can_use_store() {
-            return Ok(());
-        }
-        let inventory = snapshotter::run(
-            &self.host,
-            jobs::List {
-                prefix: String::new(),
-            },
-        );
-        let Inventory { stored, .. } = inventory.unwrap_or_else(|error| {
-            self.report.warnings.push(format!(
-                "the store could not say which layers it has: {error}"
-            ));
-            Inventory::default()
-        });
-        for StoredGeneration { entry, .. } in stored {
-            if !entry
-                .record
-                .layers
-                .last()
-                .is_some_and(|top| orphans.contains(top))
-            {
-                continue;
-            }
-            let restored = if self.report.dry_run {
-                Ok(())
-            } else {
-                Base::find(&self.host, &entry.reference()).map(drop)
-            };
-            match restored {
-                Ok(()) => self.report.restored.push(entry),
-                Err(error) => self.report.warnings.push(error.message),
-            }
-        }
-        Ok(())
-    }
-
-    pub(super) fn salvage(&mut self) -> Result<()> {
-        let disks = self.host.catalog.disks()?;
-        let mut overlays: HashSet<u64> = disks
-            .iter()
-            .filter_map(|disk| layer::data_inode(self.host.root(), *disk.record.layers.last()?))
-            .collect();
-        for id in self.orphans()? {
-            // An overlay that was getting a new ID has its files under two, and they must not become two disks.
-            let is_second_name = layer::data_inode(self.host.root(), id)
-                .is_some_and(|inode| !overlays.insert(inode));
-            let layer = Layer::open(self.host.root(), id)?;
-            let Some(record) = record_of(&layer).filter(|_| !is_second_name) else {
-                self.set_aside(id)?;
-                continue;
-            };
-            let name = Name::recovered(id);
-            if !self.report.dry_run {
-                self.host.catalog.edit(|edit| edit.add(&name, &record))?;
-            }
-            self.report.salvaged.push(Entry::local(name, record));
-        }
-        self.warn_of_open_orphans()
-    }
-
-    fn warn_of_open_orphans(&mut self) -> Result<()> {
-        let catalog = &self.host.catalog;
-        for id in layer::all(catalog.root())? {
-            let is_unknown = Safety::of(catalog, id)?.need == Need::Unknown;
-            if is_unknown && sweep::lock_if(catalog, id, Need::Unknown)?.is_none() {
-                let warning = format!(
-                    "layer {id} has no record, and is in use; stop its server, and recover again"
-                );
-                self.report.warnings.push(warning);
-            }
-        }
-        Ok(())
-    }
+    Ok(orphans)
 }
 
-/// A record that has nothing but this layer, unless that is empty or cannot be read.
+/// Restores each record that only the journal has, if one of its layers is an orphan.
+pub fn restore_from_journal(recovery: &mut Recovery) -> Result<()> {
+    let orphans = find_orphans(recovery)?;
+    let host = &recovery.host;
+    for journaled in host.catalog.unlisted_records()? {
+        let layers = journaled.record.all_layers();
+        if !layers.iter().any(|id| orphans.contains(id)) {
+            continue;
+        }
+
+        let restore = |edit: &Edit<'_>| {
+            edit.restore_record(&journaled)?;
+            let reference = Reference::Id(journaled.record.id);
+            host.catalog.get(&reference, &host.store)
+        };
+        let entry = if recovery.report.dry_run {
+            host.catalog.rehearse(restore)?
+        } else {
+            host.catalog.edit(restore)?
+        };
+        recovery.report.restored.push(entry);
+    }
+    Ok(())
+}
+
+/// Restores each generation in the store whose top layer is an orphan, since such a generation was
+/// made or used on this host.
+pub fn restore_from_store(recovery: &mut Recovery) -> Result<()> {
+    let orphans = find_orphans(recovery)?;
+    if orphans.is_empty() || !recovery.can_use_store() {
+        return Ok(());
+    }
+
+    let job = jobs::List {
+        prefix: String::new(),
+    };
+    let inventory = match snapshotter::run(&recovery.host, job) {
+        Ok(inventory) => inventory,
+        Err(error) => {
+            let warning = format!("the store could not say which layers it has: {error}");
+            recovery.report.warn(warning);
+            return Ok(());
+        }
+    };
+
+    for generation in inventory.stored {
+        let entry = generation.entry;
+        let top = entry.record.layers.last();
+        if !top.is_some_and(|top| orphans.contains(top)) {
+            continue;
+        }
+        // Finding a generation in the store adds it to the catalog.
+        if !recovery.report.dry_run
+            && let Err(error) = Base::find(&recovery.host, &entry.reference())
+        {
+            recovery.report.warn(error.message);
+            continue;
+        }
+        recovery.report.restored.push(entry);
+    }
+    Ok(())
+}
+
+/// Gives each remaining orphan a record of its own, or sets it aside if it cannot be used.
+pub fn salvage(recovery: &mut Recovery) -> Result<()> {
+    let mut seen_inodes = overlay_inodes(&recovery.host)?;
+    for id in find_orphans(recovery)? {
+        // An overlay that was just getting a new ID has its files under both IDs, and those must
+        // not become two disks.
+        let is_duplicate = match layer::data_inode(recovery.host.root(), id) {
+            Some(inode) => !seen_inodes.insert(inode),
+            None => false,
+        };
+        let layer = Layer::open(recovery.host.root(), id)?;
+        match record_of(&layer) {
+            Some(record) if !is_duplicate => add_salvaged(recovery, Name::recovered(id), record)?,
+            _ => recovery.set_aside(id)?,
+        }
+    }
+    Ok(())
+}
+
+/// The inodes of the data files of all the disks' overlays.
+fn overlay_inodes(host: &Host) -> Result<HashSet<u64>> {
+    let mut inodes = HashSet::new();
+    for disk in host.catalog.disks()? {
+        if let Some(&overlay) = disk.record.layers.last()
+            && let Some(inode) = layer::data_inode(host.root(), overlay)
+        {
+            inodes.insert(inode);
+        }
+    }
+    Ok(inodes)
+}
+
+/// A new record that has nothing but this layer, unless the layer is empty or cannot be read.
 fn record_of(layer: &Layer) -> Option<Record> {
-    let extents = layer
-        .extents()
-        .ok()
-        .filter(|extents| !extents.all().is_empty())?;
+    let extents = layer.extents().ok()?;
+    if extents.all().is_empty() {
+        return None;
+    }
+
     let file_bytes = fs::metadata(layer.data_path()).ok()?.len();
     let size_bytes = file_bytes
         .max(extents.end().offset())
@@ -154,4 +144,28 @@ fn record_of(layer: &Layer) -> Option<Record> {
         Kind::Snapshot
     };
     Some(Record::new(kind, size_bytes, None, vec![layer.id()]))
+}
+
+fn add_salvaged(recovery: &mut Recovery, name: Name, record: Record) -> Result<()> {
+    if !recovery.report.dry_run {
+        let catalog = &recovery.host.catalog;
+        catalog.edit(|edit| edit.add(&name, &record))?;
+    }
+    recovery.report.salvaged.push(Entry::local(name, record));
+    Ok(())
+}
+
+/// Reports the orphans that some process has open, which the other steps have had to leave alone.
+pub fn warn_of_those_in_use(recovery: &mut Recovery) -> Result<()> {
+    let catalog = &recovery.host.catalog;
+    for id in layer::all(catalog.root())? {
+        let is_orphan = Safety::of(catalog, id)?.need == Need::Unknown;
+        if is_orphan && sweep::lock_if(catalog, id, Need::Unknown)?.is_none() {
+            recovery.report.warn(format!(
+                "layer {id} has no record, and is in use; stop its server, and run \"snapblk \
+                 recover\" again"
+            ));
+        }
+    }
+    Ok(())
 }
