@@ -1,0 +1,88 @@
+//! The results of the commands that act on one disk, or on its VM.
+
+use indicatif::BinaryBytes;
+use snapblk_cache::catalog::Entry;
+
+use super::transfer::pushed;
+use crate::engine::commands::limit::Limited;
+use crate::engine::commands::snapshot::Taken;
+use crate::engine::serve::Event;
+use crate::vm::run::control::Stopped;
+use crate::vm::run::detach::Detached;
+
+pub fn created(disk: &Entry) -> String {
+    format!("created {disk}: {}", BinaryBytes(disk.record.size_bytes))
+}
+
+pub fn reverted(disk: &Entry) -> String {
+    format!("reverted {disk}")
+}
+
+pub fn resized(disk: &Entry) -> String {
+    format!("resized {disk}: {}", BinaryBytes(disk.record.size_bytes))
+}
+
+pub fn taken(result: &Taken) -> String {
+    let changed = BinaryBytes(result.changed_bytes);
+    let mut text = format!("took {}: {changed} changed", result.entry);
+    if let Some(memory_bytes) = result.memory_bytes {
+        let memory = BinaryBytes(memory_bytes);
+        text.push_str(&format!(" on the disk, and {memory} of memory stored"));
+    }
+    if let Some(push) = &result.push {
+        text.push('\n');
+        text.push_str(&pushed(push));
+    }
+    text
+}
+
+pub fn limited(result: &Limited) -> String {
+    let mut limits = Vec::new();
+    if let Some(requests) = result.limits.requests_per_second {
+        limits.push(format!("{requests} requests a second"));
+    }
+    if let Some(bytes) = result.limits.bytes_per_second {
+        limits.push(format!("{} a second", BinaryBytes(bytes)));
+    }
+    if let Some(bytes) = result.limits.max_overlay_bytes {
+        limits.push(format!("{} in its overlay", BinaryBytes(bytes)));
+    }
+
+    if limits.is_empty() {
+        format!("{} has no limits", result.entry)
+    } else {
+        format!("{} is limited to {}", result.entry, limits.join(", "))
+    }
+}
+
+/// One line of the output of `serve` or `mount`.
+pub fn event(event: &Event<'_>) -> String {
+    match event {
+        Event::Ready {
+            name,
+            file: Some(file),
+            ..
+        } => format!("mounted {name} on {file}"),
+        Event::Ready { name, socket, .. } => {
+            let socket = socket.as_deref().unwrap_or("the inherited socket");
+            format!("serving {name} on {socket}")
+        }
+        Event::Pushed(result) => pushed(result),
+    }
+}
+
+pub fn detached(result: &Detached) -> String {
+    let disk = &result.entry;
+    let verb = if result.resumed { "resumed" } else { "booted" };
+    format!(
+        "{verb} {disk}; \"snapblk attach {disk}\" joins its console, and \"snapblk stop {disk}\" \
+         ends it"
+    )
+}
+
+pub fn stopped(result: &Stopped) -> String {
+    format!(
+        "stopped {}: its command exited with {}",
+        result.entry, result.exit_code
+    )
+}

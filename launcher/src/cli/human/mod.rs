@@ -1,0 +1,22 @@
+//! Results as people read them. Programs use `--json`, so this text may change.
+
+mod cache;
+mod disk;
+mod health;
+mod inspection;
+mod query;
+mod removal;
+mod stats;
+mod table;
+mod transfer;
+mod tree;
+mod words;
+
+pub use self::cache::{cache_summary, pinned, pruned};
+pub use self::disk::{created, detached, event, limited, resized, reverted, stopped, taken};
+pub use self::health::{diagnosis, recovered};
+pub use self::inspection::inspection;
+pub use self::query::{difference, listing};
+pub use self::removal::{collected, collected_remote, removed, removed_remote};
+pub use self::stats::stats;
+pub use self::transfer::{all_pushed, exported, flattened, imported, pulled, pushed, verified};

@@ -1,0 +1,104 @@
+//! The results of `rm` and `gc`.
+
+use indicatif::BinaryBytes;
+use snapblk_cache::catalog::Entry;
+use snapblk_snapshotter::jobs::{self, HoldReport};
+
+use super::words::{count, names};
+use crate::engine::commands::gc::Collected;
+use crate::engine::commands::remove::Removed;
+
+pub fn removed(result: &Removed) -> String {
+    let names = names(&result.removed);
+    let freed = BinaryBytes(result.freed_bytes);
+    let mut text = if result.dry_run {
+        format!("removing {names} would free {freed}")
+    } else {
+        format!("removed {names}: freed {freed}")
+    };
+    if result.lost_bytes > 0 {
+        let lost = BinaryBytes(result.lost_bytes);
+        text.push_str(&format!("; no store has {lost} of that"));
+    }
+    text
+}
+
+pub fn removed_remote(result: &Removed) -> String {
+    let names = names(&result.removed);
+    if result.dry_run {
+        format!("would remove {names} from the store")
+    } else {
+        format!("removed {names} from the store; \"snapblk gc --remote\" frees the space")
+    }
+}
+
+pub fn collected(result: &Collected) -> String {
+    let mut lines = Vec::new();
+    lines.extend(expired(&result.expired));
+    lines.push(deleted(
+        result.deleted_layers,
+        result.freed_bytes,
+        result.dry_run,
+    ));
+    if !result.unknown_layers.is_empty() {
+        let layers = count(result.unknown_layers.len(), "layer");
+        lines.push(format!(
+            "kept {layers} that the catalog does not know; run \"snapblk recover\""
+        ));
+    }
+    lines.join("\n")
+}
+
+pub fn collected_remote(result: &jobs::Collected) -> String {
+    let mut lines = Vec::new();
+    lines.extend(expired(&result.expired));
+
+    let deleted = deleted(result.deleted_layers, result.freed_bytes, result.dry_run);
+    let uploads = count(result.aborted_uploads, "abandoned upload");
+    lines.push(format!("{deleted}, and {uploads}, in {}", result.store));
+
+    if result.waiting_layers > 0 {
+        let layers = count(result.waiting_layers, "unused layer");
+        let size = BinaryBytes(result.waiting_bytes);
+        lines.push(format!(
+            "left for a gc after the grace period: {layers}, {size}"
+        ));
+    }
+    for change in &result.turned_back {
+        lines.push(format!(
+            "{}@latest goes back from generation {} to {}",
+            change.name, change.from_generation, change.to_generation
+        ));
+    }
+    for key in &result.foreign {
+        let key = key.escape_debug();
+        lines.push(format!("left alone, since snapblk did not write it: {key}"));
+    }
+    lines.extend(result.holds.iter().map(hold));
+    lines.join("\n")
+}
+
+fn expired(entries: &[Entry]) -> Option<String> {
+    if entries.is_empty() {
+        return None;
+    }
+    Some(format!("expired: {}", names(entries)))
+}
+
+fn deleted(layers: usize, bytes: u64, dry_run: bool) -> String {
+    let verb = if dry_run { "would delete" } else { "deleted" };
+    let layers = count(layers, "unused layer");
+    format!("{verb} {layers}, {}", BinaryBytes(bytes))
+}
+
+/// A hold comes from the store, which is not trusted, so its text is escaped.
+fn hold(hold: &HoldReport) -> String {
+    format!(
+        "hold {} keeps {} for {} on {}, since {}",
+        hold.id,
+        count(hold.layers.len(), "layer"),
+        hold.root.escape_debug(),
+        hold.host.escape_debug(),
+        hold.created.escape_debug()
+    )
+}

@@ -1,0 +1,76 @@
+//! The results of the commands that copy or read whole layers.
+
+use indicatif::BinaryBytes;
+use snapblk_cache::catalog::Part;
+use snapblk_snapshotter::jobs::{Copied, Pulled, Pushed, Verdict, Verified};
+
+use super::words::count;
+use crate::engine::commands::push::AllPushed;
+
+pub fn imported(result: &Copied) -> String {
+    copied("imported", result, Part::Disk)
+}
+
+pub fn exported(result: &Copied, part: Part) -> String {
+    copied("exported", result, part)
+}
+
+pub fn flattened(result: &Copied) -> String {
+    copied("made", result, Part::Disk)
+}
+
+fn copied(verb: &str, result: &Copied, part: Part) -> String {
+    let entry = &result.entry;
+    let data = BinaryBytes(result.data_bytes);
+    let size = BinaryBytes(entry.record.part(part).map_or(0, |part| part.size_bytes));
+    format!("{verb} {entry}: {data} of data in {size}")
+}
+
+pub fn pushed(result: &Pushed) -> String {
+    format!(
+        "pushed {} to {}: uploaded {} of {}, {}",
+        result.entry,
+        result.store,
+        result.uploaded_layers,
+        count(result.entry.record.all_layers().len(), "layer"),
+        BinaryBytes(result.uploaded_bytes)
+    )
+}
+
+pub fn all_pushed(result: &AllPushed) -> String {
+    if result.pushes.is_empty() {
+        return "no push is owed".into();
+    }
+    let lines: Vec<String> = result.pushes.iter().map(pushed).collect();
+    lines.join("\n")
+}
+
+pub fn pulled(result: &Pulled) -> String {
+    format!(
+        "pulled {} from {}: downloaded {} of {}, {}",
+        result.entry,
+        result.store,
+        result.downloaded_layers,
+        count(result.entry.record.all_layers().len(), "layer"),
+        BinaryBytes(result.downloaded_bytes)
+    )
+}
+
+pub fn verified(result: &Verified) -> String {
+    const DESCRIPTIONS: [(Verdict, &str); 4] = [
+        (Verdict::Matches, "checked against the hash"),
+        (Verdict::Hashed, "readable and hashed for the first time"),
+        (Verdict::Overlay, "still being written"),
+        (Verdict::NotCached, "only in the store"),
+    ];
+
+    let mut parts = vec![format!("verified {}: no damage", result.entry)];
+    for (verdict, description) in DESCRIPTIONS {
+        let layers = result.stack.iter().filter(|layer| layer.verdict == verdict);
+        let number = layers.count();
+        if number > 0 {
+            parts.push(format!("{} {description}", count(number, "layer")));
+        }
+    }
+    parts.join(", ")
+}
