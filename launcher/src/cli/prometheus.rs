@@ -1,269 +1,298 @@
-//! `stats` in the OpenMetrics text format. The names here are part of the command line's contract.
+//! `stats` in the OpenMetrics text format.
+//!
+//! The metrics' names are part of the command line's contract.
 
 use std::fmt;
 
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet};
+use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet};
 use prometheus_client::metrics::MetricType::{self, Counter, Gauge, Histogram};
 use prometheus_client::registry::Registry;
 use snapblk_backend::metrics::{Requests, bucket_seconds};
 
 use crate::engine::commands::stats::{DiskStats, HostStats, Stats};
 
-type Metric<T, V> = (&'static str, MetricType, &'static str, fn(&T) -> V);
+/// A gauge or a counter, and how to read its value from a sample of type `T`.
+struct Metric<T, V> {
+    name: &'static str,
+    kind: MetricType,
+    help: &'static str,
+    value: fn(&T) -> V,
+}
 
-const OF_HOST: &[Metric<HostStats, u64>] = &[
-    (
-        "cache_bytes",
-        Gauge,
-        "Space that all layers take.",
-        |host| host.cached_bytes,
-    ),
-    ("cache_max_bytes", Gauge, "The cache's budget.", |host| {
-        host.cache_max_bytes
-    }),
-    (
-        "cache_hits",
-        Counter,
-        "Disks that started with all of their snapshot here.",
-        |host| host.totals.hits,
-    ),
-    (
-        "cache_misses",
-        Counter,
-        "Disks that started with some of it in the store.",
-        |host| host.totals.misses,
-    ),
-    (
-        "cache_hit_bytes",
-        Counter,
-        "Data of those snapshots that was here.",
-        |host| host.totals.hit_bytes,
-    ),
-    (
-        "cache_miss_bytes",
-        Counter,
-        "Data of those snapshots that was not.",
-        |host| host.totals.miss_bytes,
-    ),
-    (
-        "cache_evicted_bytes",
-        Counter,
-        "Space that eviction has freed.",
-        |host| host.totals.evicted_bytes,
-    ),
-    (
-        "store_downloaded_bytes",
-        Counter,
-        "Layers read from a store or a mirror.",
-        |host| host.totals.downloaded_bytes,
-    ),
-    (
-        "store_mirror_bytes",
-        Counter,
-        "Layers read from a mirror.",
-        |host| host.totals.mirror_bytes,
-    ),
-    (
-        "store_uploaded_bytes",
-        Counter,
-        "Layers written to a store.",
-        |host| host.totals.uploaded_bytes,
-    ),
-    (
-        "store_holds",
-        Gauge,
-        "Holds that this host has in stores.",
-        |host| host.holds,
-    ),
-    (
-        "free_bytes",
-        Gauge,
-        "Free space on the root's filesystem.",
-        |host| host.free_bytes,
-    ),
-    (
-        "unpushed_bytes",
-        Gauge,
-        "Data that would be lost with the root.",
-        |host| host.unpushed_bytes,
-    ),
-    (
-        "missing_bytes",
-        Gauge,
-        "Data of the disks that is only in a store.",
-        |host| host.missing_bytes,
-    ),
-    (
-        "owed_disks",
-        Gauge,
-        "Stopped, persistent disks whose push is owed.",
-        |host| host.owed_disks,
-    ),
-    (
-        "diverged_disks",
-        Gauge,
-        "Stopped, persistent disks that have diverged.",
-        |host| host.diverged_disks,
-    ),
+const HOST_METRICS: &[Metric<HostStats, u64>] = &[
+    Metric {
+        name: "cache_bytes",
+        kind: Gauge,
+        help: "Space that all layers take.",
+        value: |host| host.cached_bytes,
+    },
+    Metric {
+        name: "cache_max_bytes",
+        kind: Gauge,
+        help: "The cache's budget.",
+        value: |host| host.cache_max_bytes,
+    },
+    Metric {
+        name: "cache_hits",
+        kind: Counter,
+        help: "Disks that started with all of their snapshot here.",
+        value: |host| host.totals.hits,
+    },
+    Metric {
+        name: "cache_misses",
+        kind: Counter,
+        help: "Disks that started with some of it in the store.",
+        value: |host| host.totals.misses,
+    },
+    Metric {
+        name: "cache_hit_bytes",
+        kind: Counter,
+        help: "Data of those snapshots that was here.",
+        value: |host| host.totals.hit_bytes,
+    },
+    Metric {
+        name: "cache_miss_bytes",
+        kind: Counter,
+        help: "Data of those snapshots that was not.",
+        value: |host| host.totals.miss_bytes,
+    },
+    Metric {
+        name: "cache_evicted_bytes",
+        kind: Counter,
+        help: "Space that eviction has freed.",
+        value: |host| host.totals.evicted_bytes,
+    },
+    Metric {
+        name: "store_downloaded_bytes",
+        kind: Counter,
+        help: "Layers read from a store or a mirror.",
+        value: |host| host.totals.downloaded_bytes,
+    },
+    Metric {
+        name: "store_mirror_bytes",
+        kind: Counter,
+        help: "Layers read from a mirror.",
+        value: |host| host.totals.mirror_bytes,
+    },
+    Metric {
+        name: "store_uploaded_bytes",
+        kind: Counter,
+        help: "Layers written to a store.",
+        value: |host| host.totals.uploaded_bytes,
+    },
+    Metric {
+        name: "store_holds",
+        kind: Gauge,
+        help: "Holds that this host has in stores.",
+        value: |host| host.holds,
+    },
+    Metric {
+        name: "free_bytes",
+        kind: Gauge,
+        help: "Free space on the root's filesystem.",
+        value: |host| host.free_bytes,
+    },
+    Metric {
+        name: "unpushed_bytes",
+        kind: Gauge,
+        help: "Data that would be lost with the root.",
+        value: |host| host.unpushed_bytes,
+    },
+    Metric {
+        name: "missing_bytes",
+        kind: Gauge,
+        help: "Data of the disks that is only in a store.",
+        value: |host| host.missing_bytes,
+    },
+    Metric {
+        name: "owed_disks",
+        kind: Gauge,
+        help: "Stopped, persistent disks whose push is owed.",
+        value: |host| host.owed_disks,
+    },
+    Metric {
+        name: "diverged_disks",
+        kind: Gauge,
+        help: "Stopped, persistent disks that have diverged.",
+        value: |host| host.diverged_disks,
+    },
 ];
 
-const OF_DISK: &[Metric<DiskStats, Option<f64>>] = &[
-    (
-        "disk_overlay_bytes",
-        Gauge,
-        "Space that the overlay takes.",
-        |disk| Some(disk.overlay_bytes as f64),
-    ),
-    (
-        "disk_unpushed_bytes",
-        Gauge,
-        "Its data that would be lost with the root.",
-        |disk| Some(disk.unpushed_bytes as f64),
-    ),
-    (
-        "disk_missing_bytes",
-        Gauge,
-        "Its data that is only in a store.",
-        |disk| Some(disk.missing_bytes as f64),
-    ),
-    (
-        "disk_attached",
-        Gauge,
-        "Whether a VMM is connected.",
-        |disk| Some(disk.server.as_ref()?.attached.into()),
-    ),
-    (
-        "disk_stalled",
-        Gauge,
-        "Whether requests are being held.",
-        |disk| Some(disk.server.as_ref()?.stalled.is_some().into()),
-    ),
-    (
-        "disk_worker_restarts",
-        Counter,
-        "Workers that died or were replaced.",
-        |disk| Some(disk.server.as_ref()?.worker_restarts as f64),
-    ),
-    ("disk_errors", Counter, "Requests that failed.", |disk| {
-        Some(disk.counters.as_ref()?.errors as f64)
-    }),
-    (
-        "disk_stalls",
-        Counter,
-        "Times that it began to hold requests.",
-        |disk| Some(disk.counters.as_ref()?.stalls as f64),
-    ),
-    (
-        "disk_misses",
-        Counter,
-        "Requests that waited for the store.",
-        |disk| Some(disk.counters.as_ref()?.misses as f64),
-    ),
-    (
-        "disk_limit_waits",
-        Counter,
-        "Times that it waited for a limit.",
-        |disk| Some(disk.counters.as_ref()?.limit_waits as f64),
-    ),
+/// A metric that only a server knows has no value for a stopped disk.
+const DISK_METRICS: &[Metric<DiskStats, Option<f64>>] = &[
+    Metric {
+        name: "disk_overlay_bytes",
+        kind: Gauge,
+        help: "Space that the overlay takes.",
+        value: |disk| Some(disk.overlay_bytes as f64),
+    },
+    Metric {
+        name: "disk_unpushed_bytes",
+        kind: Gauge,
+        help: "Its data that would be lost with the root.",
+        value: |disk| Some(disk.unpushed_bytes as f64),
+    },
+    Metric {
+        name: "disk_missing_bytes",
+        kind: Gauge,
+        help: "Its data that is only in a store.",
+        value: |disk| Some(disk.missing_bytes as f64),
+    },
+    Metric {
+        name: "disk_attached",
+        kind: Gauge,
+        help: "Whether a VMM is connected.",
+        value: |disk| Some(disk.server.as_ref()?.attached.into()),
+    },
+    Metric {
+        name: "disk_stalled",
+        kind: Gauge,
+        help: "Whether requests are being held.",
+        value: |disk| Some(disk.server.as_ref()?.stalled.is_some().into()),
+    },
+    Metric {
+        name: "disk_worker_restarts",
+        kind: Counter,
+        help: "Workers that died or were replaced.",
+        value: |disk| Some(disk.server.as_ref()?.worker_restarts as f64),
+    },
+    Metric {
+        name: "disk_errors",
+        kind: Counter,
+        help: "Requests that failed.",
+        value: |disk| Some(disk.counters.as_ref()?.errors as f64),
+    },
+    Metric {
+        name: "disk_stalls",
+        kind: Counter,
+        help: "Times that it began to hold requests.",
+        value: |disk| Some(disk.counters.as_ref()?.stalls as f64),
+    },
+    Metric {
+        name: "disk_misses",
+        kind: Counter,
+        help: "Requests that waited for the store.",
+        value: |disk| Some(disk.counters.as_ref()?.misses as f64),
+    },
+    Metric {
+        name: "disk_limit_waits",
+        kind: Counter,
+        help: "Times that it waited for a limit.",
+        value: |disk| Some(disk.counters.as_ref()?.limit_waits as f64),
+    },
 ];
 
 pub fn text(stats: Stats) -> String {
-    let (mut registry, mut text) = (Registry::with_prefix("snapblk"), String::new());
-    registry.register_collector(Box::new(Sample(stats)));
+    let mut registry = Registry::with_prefix("snapblk");
+    registry.register_collector(Box::new(Sample { stats }));
+
+    let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, &registry)
         .expect("a string takes any text");
     text
 }
 
 #[derive(Debug)]
-struct Sample(Stats);
-
-impl Sample {
-    /// Each served disk's requests of each kind, with their labels.
-    fn requests(&self) -> impl Iterator<Item = ([(&str, &str); 2], &Requests)> {
-        let served = self
-            .0
-            .disks
-            .iter()
-            .filter_map(|disk| Some((disk.name.as_str(), disk.counters.as_ref()?)));
-        served.flat_map(|(disk, counters)| {
-            counters
-                .kinds()
-                .map(|(kind, requests)| ([("disk", disk), ("op", kind)], requests))
-        })
-    }
+struct Sample {
+    stats: Stats,
 }
 
 impl Collector for Sample {
     fn encode(&self, mut out: DescriptorEncoder<'_>) -> fmt::Result {
-        let write = |mut metric: prometheus_client::encoding::MetricEncoder<'_>,
-                     kind,
-                     value: f64| match kind {
-            Counter => metric.encode_counter::<NoLabelSet, _, f64>(&value, None),
-            _ => metric.encode_gauge(&value),
-        };
-        for (host, &(name, kind, help, value)) in self
-            .0
-            .host
-            .iter()
-            .flat_map(|host| OF_HOST.iter().map(move |metric| (host, metric)))
-        {
-            write(
-                out.encode_descriptor(name, help, None, kind)?,
-                kind,
-                value(host) as f64,
-            )?;
+        if let Some(host) = &self.stats.host {
+            encode_host(&mut out, host)?;
         }
-        for &(name, kind, help, value) in OF_DISK {
-            let mut family = out.encode_descriptor(name, help, None, kind)?;
-            for (disk, value) in self
-                .0
-                .disks
-                .iter()
-                .filter_map(|disk| Some((disk.name.as_str(), value(disk)?)))
-            {
-                write(family.encode_family(&[("disk", disk)])?, kind, value)?;
+        encode_disks(&mut out, &self.stats.disks)?;
+
+        let series = request_series(&self.stats.disks);
+        encode_request_bytes(&mut out, &series)?;
+        encode_request_latency(&mut out, &series)
+    }
+}
+
+fn encode_host(out: &mut DescriptorEncoder<'_>, host: &HostStats) -> fmt::Result {
+    for metric in HOST_METRICS {
+        let encoder = out.encode_descriptor(metric.name, metric.help, None, metric.kind)?;
+        let value = (metric.value)(host);
+        encode_value(encoder, metric.kind, value as f64)?;
+    }
+    Ok(())
+}
+
+fn encode_disks(out: &mut DescriptorEncoder<'_>, disks: &[DiskStats]) -> fmt::Result {
+    for metric in DISK_METRICS {
+        let mut family = out.encode_descriptor(metric.name, metric.help, None, metric.kind)?;
+        for disk in disks {
+            if let Some(value) = (metric.value)(disk) {
+                let labels = [("disk", disk.name.as_str())];
+                encode_value(family.encode_family(&labels)?, metric.kind, value)?;
             }
         }
-        let mut family = out.encode_descriptor(
-            "disk_bytes",
-            "Data that was read and written.",
-            None,
-            Counter,
-        )?;
-        for (labels, requests) in self.requests() {
-            write(
-                family.encode_family(&labels)?,
-                Counter,
-                requests.bytes as f64,
-            )?;
+    }
+    Ok(())
+}
+
+/// One served disk's requests of one kind.
+struct RequestSeries<'a> {
+    labels: [(&'static str, &'a str); 2],
+    requests: &'a Requests,
+}
+
+fn request_series(disks: &[DiskStats]) -> Vec<RequestSeries<'_>> {
+    let mut series = Vec::new();
+    for disk in disks {
+        let Some(counters) = &disk.counters else {
+            continue;
+        };
+        for (kind, requests) in counters.kinds() {
+            let labels = [("disk", disk.name.as_str()), ("op", kind)];
+            series.push(RequestSeries { labels, requests });
         }
-        let mut family = out.encode_descriptor(
-            "disk_request_seconds",
-            "From taking a request to completing it.",
-            None,
-            Histogram,
-        )?;
-        for (
-            labels,
-            Requests {
-                requests,
-                seconds,
-                buckets,
-                ..
-            },
-        ) in self.requests()
-        {
-            let buckets = Vec::from_iter(
-                (0..)
-                    .map(|at| bucket_seconds(at).unwrap_or(f64::INFINITY))
-                    .zip(buckets.iter().copied()),
-            );
-            family
-                .encode_family(&labels)?
-                .encode_histogram::<NoLabelSet>(*seconds, *requests, &buckets, None)?;
+    }
+    series
+}
+
+fn encode_request_bytes(
+    out: &mut DescriptorEncoder<'_>,
+    series: &[RequestSeries<'_>],
+) -> fmt::Result {
+    let help = "Data that was read and written.";
+    let mut family = out.encode_descriptor("disk_bytes", help, None, Counter)?;
+    for RequestSeries { labels, requests } in series {
+        let encoder = family.encode_family(labels)?;
+        encode_value(encoder, Counter, requests.bytes as f64)?;
+    }
+    Ok(())
+}
+
+fn encode_request_latency(
+    out: &mut DescriptorEncoder<'_>,
+    series: &[RequestSeries<'_>],
+) -> fmt::Result {
+    let help = "From taking a request to completing it.";
+    let mut family = out.encode_descriptor("disk_request_seconds", help, None, Histogram)?;
+    for RequestSeries { labels, requests } in series {
+        let mut buckets = Vec::new();
+        for (index, &count) in requests.buckets.iter().enumerate() {
+            // The last bucket has no upper bound.
+            let upper_bound = bucket_seconds(index).unwrap_or(f64::INFINITY);
+            buckets.push((upper_bound, count));
         }
-        Ok(())
+        let mut encoder = family.encode_family(labels)?;
+        encoder.encode_histogram::<NoLabelSet>(
+            requests.seconds,
+            requests.requests,
+            &buckets,
+            None,
+        )?;
+    }
+    Ok(())
+}
+
+fn encode_value(mut encoder: MetricEncoder<'_>, kind: MetricType, value: f64) -> fmt::Result {
+    match kind {
+        Counter => encoder.encode_counter::<NoLabelSet, _, f64>(&value, None),
+        _ => encoder.encode_gauge(&value),
     }
 }
