@@ -1,0 +1,140 @@
+//! `snapblk-backend`, the binary that serves one disk.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use snapblk_backend::Options;
+use snapblk_backend::vhost::keeper::Drive;
+use snapblk_cache::model::name::Reference;
+use snapblk_cache::{Code, Result};
+
+use crate::cli::args::{Command, Global};
+use crate::cli::flags::{self, Serving};
+use crate::cli::global::{open_host, requested_root};
+use crate::cli::log::{self, LogStyle};
+use crate::cli::output::Output;
+use crate::cli::parse::{arguments, parse_and_run};
+use crate::cli::{human, json};
+use crate::engine::host::{self, Host};
+use crate::engine::serve::{self, Front, Listen, Place, Service};
+use crate::vm::run::Standby;
+
+/// What the command line of `serve` or `mount` asks for.
+struct Request {
+    reference: Reference,
+    front: Front,
+    serving: Serving,
+    /// The value of `--poll`, which only `serve` has.
+    poll: Option<Duration>,
+    /// The backend's defaults, changed by those flags that the configuration file cannot set.
+    options: Options,
+}
+
+/// Runs `snapblk-backend`, which takes the arguments of `snapblk serve` or `snapblk mount`. A keeper
+/// starts it as `snapblk-backend worker`.
+pub fn backend_main() -> ExitCode {
+    if arguments().next().is_some_and(|first| first == "worker") {
+        return Output::default().finish(run_worker());
+    }
+    parse_and_run(|cli, output| {
+        let request = match cli.command {
+            Command::Serve(serve) => serve_request(&cli.global, serve)?,
+            Command::Mount(mount) => mount_request(mount),
+            _ => {
+                let message = "snapblk-backend only serves and mounts; run snapblk instead";
+                return Err(Code::Usage.error(message));
+            }
+        };
+        run_server(&cli.global, request, output)?;
+        Ok(ExitCode::SUCCESS)
+    })
+}
+
+fn run_worker() -> Result<ExitCode> {
+    let has_flag = |flag: &str| arguments().any(|argument| argument == flag);
+    log::start(LogStyle::from_flags(has_flag));
+    snapblk_backend::vhost::worker::run()?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn serve_request(global: &Global, serve: flags::Serve) -> Result<Request> {
+    let root = host::root_path(requested_root(global))?;
+    let listen = Listen::new(&root, serve.socket, serve.socket_owner)?;
+    let drive = match (serve.firecracker_api, serve.drive_id) {
+        (Some(api_socket), Some(id)) => Some(Drive { api_socket, id }),
+        _ => None,
+    };
+
+    Ok(Request {
+        reference: serve.disk,
+        front: Front::Socket {
+            listen,
+            once: serve.once,
+            drive,
+            log_flags: log_style(global, &serve.serving).to_flags(),
+        },
+        serving: serve.serving,
+        poll: serve.poll,
+        options: Options {
+            confined: !serve.unconfined,
+            without: serve.without,
+            ..Options::default()
+        },
+    })
+}
+
+fn mount_request(mount: flags::Mount) -> Request {
+    Request {
+        reference: mount.reference,
+        front: Front::File(Place {
+            path: mount.file,
+            owner: mount.owner,
+            part: mount.part,
+            ends_unused: mount.until_unused,
+        }),
+        serving: mount.serving,
+        poll: None,
+        options: Options::default(),
+    }
+}
+
+fn log_style(global: &Global, serving: &Serving) -> LogStyle {
+    LogStyle {
+        quiet: global.quiet,
+        // `run` passes --json to read our events, but our log goes to its user.
+        json: global.json && !serving.for_run,
+    }
+}
+
+fn run_server(global: &Global, request: Request, output: Output) -> Result<()> {
+    log::start(log_style(global, &request.serving));
+    let host = open_host(global)?;
+
+    // `run` starts its backend early, and says later whether it needs it.
+    if request.serving.for_run && !Standby::await_release()? {
+        return Ok(());
+    }
+
+    let service = service(&host, &request.serving, request.poll, request.options);
+    serve::serve(host, &request.reference, request.front, service, |event| {
+        output.confirm(event, json::Event::from, human::event);
+    })
+}
+
+/// A flag overrides the configuration file, which overrides the default.
+fn service(host: &Host, serving: &Serving, poll: Option<Duration>, defaults: Options) -> Service {
+    let configured = &host.config.serve;
+    let io_deadline = serving.io_deadline.or(configured.io_deadline);
+    let poll = poll.or(configured.poll);
+    Service {
+        options: Options {
+            read_only: serving.read_only,
+            io_deadline: io_deadline.unwrap_or(defaults.io_deadline),
+            poll: poll.unwrap_or(defaults.poll),
+            ..defaults
+        },
+        prefetch: serving.prefetch,
+        policy: serving.pushing.into(),
+        is_caught_up: serving.for_run,
+    }
+}

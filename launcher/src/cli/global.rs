@@ -1,0 +1,30 @@
+//! Opens the root and the store that the options of every command name.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use snapblk_cache::Result;
+
+use super::args::Global;
+use super::terminal::Terminal;
+use crate::engine::host::{Host, Site};
+
+/// The root that the user has named. An empty `SNAPBLK_ROOT` counts as unset.
+pub fn requested_root(global: &Global) -> Option<&Path> {
+    let root = global.root.as_deref();
+    root.filter(|root| !root.as_os_str().is_empty())
+}
+
+pub fn open_site(global: &Global) -> Result<Site> {
+    let store = global.store.as_deref();
+    Site::new(requested_root(global), store, global.mirror.clone())
+}
+
+/// Opens the host, with its notes and progress going to standard error.
+pub fn open_host(global: &Global) -> Result<Host> {
+    let host = open_site(global)?.open()?;
+    let terminal = Terminal {
+        quiet: global.quiet,
+    };
+    Ok(host.reporting_to(Arc::new(terminal)))
+}
