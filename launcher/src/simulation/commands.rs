@@ -1,55 +1,49 @@
-//! The commands that a host runs, each through the operation that the command line calls.
+//! The commands that a host runs, each through the function that the command line calls.
 
 use std::fs;
-use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-use snapblk_backend::Options;
+use snapblk_cache::Result;
 use snapblk_cache::catalog::{Entry, Part};
 use snapblk_cache::host::config::Budget;
-use snapblk_cache::layer::Layer;
-use snapblk_cache::layer::overlay::Overlay;
-use snapblk_cache::model::block::{BLOCK_BYTES, Block, Extent};
-use snapblk_cache::model::extents::Content;
-use snapblk_cache::model::name::Reference;
+use snapblk_cache::model::block::BLOCK_BYTES;
 use snapblk_cache::model::persistence::Policy;
-use snapblk_cache::space::renewal;
-use snapblk_cache::{Code, Error, Result};
 use snapblk_snapshotter::jobs::{Annotations, Format, Selection};
 
-use super::observe::{Contents, Observer};
-use super::process::{self, Reporter};
-use super::world::{self, Paths};
+use super::contents::Contents;
+use super::observe::Observer;
+use super::paths::Paths;
+use super::process::Sender;
+use super::report::Report;
+use super::serving::Serving;
 use crate::engine::commands::create::{self, Recipe};
 use crate::engine::commands::endpoint::Endpoint;
 use crate::engine::commands::{
     cache, export, gc, list, pull, push, recover, remove, revert, snapshot, verify,
 };
 use crate::engine::host::{Host, Site};
-use crate::engine::serve::{self, Service};
-use crate::engine::{persist, transfer};
 
-/// The persistent disk, which every host may have.
-pub const BOX: &str = "box";
-/// The other disk of each host.
-pub const DISK: &str = "disk";
-/// Each tag has a block of its own.
+/// The name of the persistent disk, which every host may have.
+pub const PERSISTENT_DISK: &str = "box";
+/// The name of each host's other disk.
+pub const PLAIN_DISK: &str = "disk";
+/// This leaves a block of its own for each write of a schedule.
 const DISK_BYTES: u64 = 64 * BLOCK_BYTES as u64;
 
 #[derive(Clone, Debug)]
 pub enum Command {
-    CreateBox { keep: Option<u64> },
-    CreateDisk { from: Option<String> },
-    Live(Life),
+    CreatePersistent { keep: Option<u64> },
+    CreatePlain { from: Option<String> },
+    Serve(Serving),
     Snapshot { disk: &'static str, name: String },
     Revert { disk: &'static str, to: String },
     Push { name: String, under: Option<String> },
     PushOwed,
     Pull(String),
     Export(String),
-    Verify { name: String, remote: bool },
+    Verify(String),
+    VerifyRemote(String),
     Remove(String),
     RemoveRemote(String),
     Gc,
@@ -59,75 +53,52 @@ pub enum Command {
     ListRemote,
 }
 
-/// What happens to a disk between the start of its server and the end.
-#[derive(Clone, Debug)]
-pub struct Life {
-    pub disk: &'static str,
-    /// Whether all of its layers arrive meanwhile.
-    pub fills: bool,
-    /// The root that is made a copy of this one, while the disk is served.
-    pub copy_to: Option<PathBuf>,
-    /// The tag of a write. Once it has completed, no kill may lose it.
-    pub write: Option<u8>,
-    pub is_killed: bool,
-}
-
-/// What a command has acknowledged, in order. Without a last `Ended`, it was killed.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Report {
-    /// A disk was created, reverted or served, and then held this, if that could be read.
-    Holds(Option<Contents>),
-    Wrote(u8),
-    Took(Entry),
-    Pushed(Entry),
-    Exported(Entry, Contents),
-    Evicted(usize),
-    Ended(Result<()>),
-}
-
 impl Command {
-    /// The disk that it may change or push.
+    /// The disk that the command may change or push.
     pub fn disk(&self) -> Option<&'static str> {
         match self {
-            Self::CreateBox { .. } | Self::PushOwed => Some(BOX),
-            Self::CreateDisk { .. } => Some(DISK),
-            Self::Live(Life { disk, .. })
-            | Self::Snapshot { disk, .. }
-            | Self::Revert { disk, .. } => Some(disk),
-            Self::Push { name, .. } => [BOX, DISK].into_iter().find(|disk| disk == name),
+            Self::CreatePersistent { .. } | Self::PushOwed => Some(PERSISTENT_DISK),
+            Self::CreatePlain { .. } => Some(PLAIN_DISK),
+            Self::Serve(serving) => Some(serving.disk),
+            Self::Snapshot { disk, .. } | Self::Revert { disk, .. } => Some(disk),
+            Self::Push { name, .. } if name == PERSISTENT_DISK => Some(PERSISTENT_DISK),
+            Self::Push { name, .. } if name == PLAIN_DISK => Some(PLAIN_DISK),
             _ => None,
         }
     }
 
-    pub fn run(&self, root: &Path, paths: &Paths, reporter: &mut Reporter) {
+    /// Runs the command on a root, and sends a [`Report`] of each thing that it acknowledges.
+    pub fn run(&self, root: &Path, paths: &Paths, sender: &mut Sender) {
         let site = Site::new(Some(root), paths.mount_point.to_str(), None).unwrap();
-        let result = match self {
-            Self::Recover { adopt_store } => {
-                recover::recover(&site, false, *adopt_store).map(|recovered| {
-                    assert!(
-                        recovered.salvaged.is_empty() && recovered.restored.is_empty(),
-                        "{recovered:?}"
-                    );
-                })
-            }
-            _ => site
-                .open()
-                .and_then(|host| self.run_on(&host, paths, reporter)),
-        };
-        if let Err(Error {
-            saved: Some(saved), ..
-        }) = &result
+        let result = self.run_at(&site, paths, sender);
+
+        // The push of a disk that has diverged fails, but acknowledges the version that it saved.
+        if let Err(error) = &result
+            && let Some(saved) = &error.saved
         {
-            reporter.say(&Report::Pushed(
-                serde_json::from_value(*saved.clone()).unwrap(),
-            ));
+            let entry = serde_json::from_value(*saved.clone()).unwrap();
+            sender.send(&Report::Pushed(entry));
         }
-        reporter.say(&Report::Ended(result));
+        sender.send(&Report::Ended(result));
     }
 
-    fn run_on(&self, host: &Host, paths: &Paths, reporter: &mut Reporter) -> Result<()> {
+    fn run_at(&self, site: &Site, paths: &Paths, sender: &mut Sender) -> Result<()> {
+        let Self::Recover { adopt_store } = self else {
+            return self.run_on(&site.open()?, paths, sender);
+        };
+
+        let recovered = recover::recover(site, false, *adopt_store)?;
+        // No schedule damages the journal, so that alone must explain every layer.
+        assert!(
+            recovered.salvaged.is_empty() && recovered.restored.is_empty(),
+            "{recovered:?}"
+        );
+        Ok(())
+    }
+
+    fn run_on(&self, host: &Host, paths: &Paths, sender: &mut Sender) -> Result<()> {
         match self {
-            Self::CreateBox { keep } => {
+            Self::CreatePersistent { keep } => {
                 let policy = Policy {
                     keep: *keep,
                     ..Policy::default()
@@ -137,38 +108,38 @@ impl Command {
                     persist: Some(policy),
                     ..Recipe::default()
                 };
-                let disk = create::create(host, &BOX.parse()?, &recipe)?;
-                report_contents(host, &disk, paths, reporter);
+                let disk = create::create(host, &PERSISTENT_DISK.parse()?, &recipe)?;
+                report_contents(host, &disk, paths, sender);
             }
-            Self::CreateDisk { from } => {
+            Self::CreatePlain { from } => {
                 let recipe = Recipe {
                     from: from.as_deref().map(str::parse).transpose()?,
                     size_bytes: Some(DISK_BYTES),
                     ..Recipe::default()
                 };
-                let disk = create::create(host, &DISK.parse()?, &recipe)?;
-                report_contents(host, &disk, paths, reporter);
+                let disk = create::create(host, &PLAIN_DISK.parse()?, &recipe)?;
+                report_contents(host, &disk, paths, sender);
             }
-            Self::Live(life) => life.run(host, paths.observer(), reporter)?,
+            Self::Serve(serving) => serving.run(host, Observer::new(paths), sender)?,
             Self::Snapshot { disk, name } => {
                 let disk = disk.parse()?;
                 let name = name.parse()?;
                 let annotations = Annotations::default();
                 let taken = snapshot::snapshot(host, &disk, &name, &annotations, None, false)?;
-                reporter.say(&Report::Took(taken.entry));
+                sender.send(&Report::Took(taken.entry));
             }
             Self::Revert { disk, to } => {
                 let disk = revert::revert(host, &disk.parse()?, &to.parse()?)?;
-                report_contents(host, &disk, paths, reporter);
+                report_contents(host, &disk, paths, sender);
             }
             Self::Push { name, under } => {
                 let under = under.as_deref().map(str::parse).transpose()?;
                 let pushed = push::push(host, &name.parse()?, under)?;
-                reporter.say(&Report::Pushed(pushed.entry));
+                sender.send(&Report::Pushed(pushed.entry));
             }
             Self::PushOwed => {
                 for pushed in push::push_owed(host)?.pushes {
-                    reporter.say(&Report::Pushed(pushed.entry));
+                    sender.send(&Report::Pushed(pushed.entry));
                 }
             }
             Self::Pull(name) => {
@@ -178,14 +149,16 @@ impl Command {
                 let file = Endpoint::named(&paths.export);
                 let exported = export::export(host, &name.parse()?, Part::Disk, file, Format::Raw)?;
                 let contents = Contents::of_image(&fs::read(&paths.export)?);
-                reporter.say(&Report::Exported(exported.entry, contents));
+                sender.send(&Report::Exported {
+                    entry: exported.entry,
+                    contents,
+                });
             }
-            Self::Verify { name, remote } => {
-                if *remote {
-                    verify::verify_remote(host, &name.parse()?)?;
-                } else {
-                    verify::verify(host, &name.parse()?)?;
-                }
+            Self::Verify(name) => {
+                verify::verify(host, &name.parse()?)?;
+            }
+            Self::VerifyRemote(name) => {
+                verify::verify_remote(host, &name.parse()?)?;
             }
             Self::Remove(name) => {
                 remove::remove(host, selection(name)?, remove::Options::default())?;
@@ -201,7 +174,8 @@ impl Command {
             }
             Self::Prune => {
                 let pruned = cache::prune(host, Some(Budget::Bytes(0)), false)?;
-                reporter.say(&Report::Evicted(pruned.evicted.evicted_layers));
+                let layers = pruned.evicted.evicted_layers;
+                sender.send(&Report::Evicted { layers });
             }
             Self::ListRemote => {
                 list::list_remote(host, &list::Filter::default())?;
@@ -212,60 +186,11 @@ impl Command {
     }
 }
 
-fn report_contents(host: &Host, disk: &Entry, paths: &Paths, reporter: &mut Reporter) {
-    let contents = paths.observer().read(&host.catalog, &disk.record);
-    reporter.say(&Report::Holds(contents));
+fn report_contents(host: &Host, disk: &Entry, paths: &Paths, sender: &mut Sender) {
+    let contents = Observer::new(paths).read(&host.catalog, &disk.record);
+    sender.send(&Report::DiskReady(contents));
 }
 
 fn selection(name: &str) -> Result<Selection> {
     Ok(Selection::References(vec![name.parse()?]))
-}
-
-impl Life {
-    /// What `serve` does around its keeper. The backend's own simulation has the keeper and the worker.
-    fn run(&self, host: &Host, mut observer: Observer, reporter: &mut Reporter) -> Result<()> {
-        let (options, policy) = (Options::default(), Policy::default());
-        let service = Service {
-            options,
-            prefetch: None,
-            policy,
-            is_caught_up: false,
-        };
-        let (disk, policy) =
-            serve::prepare(host, &Reference::Name(self.disk.parse()?), &service, true)?;
-        reporter.say(&Report::Holds(observer.read(&host.catalog, &disk.record)));
-        if let Some(copy) = &self.copy_to {
-            world::copy_root(host.root().path(), copy);
-        }
-        let top = *disk
-            .record
-            .layers
-            .last()
-            .ok_or_else(|| Code::Failed.error("it has no overlay"))?;
-        if let Some(tag) = self.write {
-            let mut overlay = Overlay::attach(Layer::open(host.root(), top)?.open_overlay()?)?;
-            for block in Contents::blocks_of_write(tag).map(Block) {
-                overlay
-                    .data()
-                    .write_all_at(&[tag; BLOCK_BYTES], block.offset())?;
-                overlay.set(Extent::new(block, 1), Content::Data)?;
-            }
-            reporter.say(&Report::Wrote(tag));
-            overlay.flush()?;
-        }
-        if self.fills {
-            // A guest that never needs the missing blocks does not notice a failure.
-            let _ = transfer::fetch_missing(host, &disk.record.layers);
-        }
-        if self.is_killed {
-            process::die();
-        }
-        renewal::after_serving(host.root(), disk.record.id)?;
-        if let Some(policy) = policy
-            && let Some(pushed) = persist::push_changes(host, &disk, policy)?
-        {
-            reporter.say(&Report::Pushed(pushed.entry));
-        }
-        Ok(())
-    }
 }

@@ -1,60 +1,110 @@
-//! A seeded simulation of three hosts and a store, which run the real commands while things go wrong.
+//! A seeded simulation of three hosts and a store, which run the real commands under faults.
 //!
-//! `schedule` draws each step, `world` keeps the folders and does the harm, `commands` runs the product in a
-//! `process` of its own, `observe` then reads everything without changing it, and `promises` knows what must still
-//! be there. `docs/durability.md` says how to run and replay it.
+//! One seed gives one [`schedule`] of steps. Each step goes like this:
+//!
+//! 1. [`generator`] draws a command and perhaps a fault, or the schedule does some [`damage`] to
+//!    the folders of the [`world`].
+//! 2. [`commands`] runs the engine in a forked [`process`], into which [`faults`] are injected. It
+//!    sends a [`report`] of each thing that it acknowledges.
+//! 3. [`observe`] reads every disk and snapshot, without changing anything.
+//! 4. [`promises`] checks that all that was acknowledged is still there.
+//!
+//! `docs/durability.md` says how to run the simulation, and how to replay a seed.
 
 mod commands;
+mod contents;
+mod damage;
+mod faults;
+mod generator;
 mod observe;
+mod paths;
 mod process;
 mod promises;
+mod report;
 mod schedule;
+mod serving;
 mod world;
 
-use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
-use self::schedule::Schedule;
+use self::schedule::{Schedule, Tally};
 
-/// How often each kind of step or fault has had an effect.
-type Tally = BTreeMap<&'static str, u64>;
+const DEFAULT_SCHEDULES: u64 = 200;
+/// A long run prints a line after this many schedules.
+const PROGRESS_SCHEDULES: u64 = 500;
 
-fn setting(name: &str) -> Option<u64> {
-    std::env::var(name).ok().map(|value| value.parse().unwrap())
-}
+/// Each of these must happen at least once in a hundred schedules, or they would prove little.
+const EXPECTED_EVENTS: [&str; 17] = [
+    "adopted",
+    "altered",
+    "archived",
+    "catalog deleted",
+    "catalog rolled back",
+    "copied",
+    "diverged",
+    "emptied",
+    "evicted",
+    "exported",
+    "killed",
+    "pushed",
+    "swapped",
+    "took",
+    "unavailable",
+    "unmounted",
+    "wrote",
+];
 
 #[test]
 fn three_hosts_lose_nothing_that_was_acknowledged() {
-    let first = setting("SNAPBLK_TEST_SEED");
-    let time = setting("SNAPBLK_TEST_SECONDS").map(Duration::from_secs);
-    let usual_count = match (time, first) {
-        (Some(_), _) => u64::MAX,
-        (None, Some(_)) => 1,
-        (None, None) => 200,
+    let first_seed = setting("SNAPBLK_TEST_SEED");
+    let time_limit = setting("SNAPBLK_TEST_SECONDS").map(Duration::from_secs);
+    let default_count = if time_limit.is_some() {
+        u64::MAX
+    } else if first_seed.is_some() {
+        1
+    } else {
+        DEFAULT_SCHEDULES
     };
-    let count = setting("SNAPBLK_TEST_SCHEDULES").unwrap_or(usual_count);
-    let (started, mut tally) = (Instant::now(), Tally::new());
+    let count = setting("SNAPBLK_TEST_SCHEDULES").unwrap_or(default_count);
+
+    let started = Instant::now();
+    let mut tally = Tally::new();
     let mut done = 0;
-    while done < count && time.is_none_or(|time| started.elapsed() < time) {
-        let seed = first.unwrap_or(0) + done;
-        let mut schedule = Schedule::new(seed);
-        if catch_unwind(AssertUnwindSafe(|| schedule.play(&mut tally))).is_err() {
-            panic!(
-                "SNAPBLK_TEST_SEED={seed} fails after these steps:\n{}",
-                schedule.trace.join("\n")
-            );
-        }
+    while done < count && time_limit.is_none_or(|limit| started.elapsed() < limit) {
+        play(first_seed.unwrap_or(0) + done, &mut tally);
         done += 1;
-        if done % 500 == 0 {
+        if done % PROGRESS_SCHEDULES == 0 {
             println!("{done} schedules");
         }
     }
+
     println!("{done} schedules: {tally:?}");
-    for kind in schedule::EXPECTED {
+    for event in EXPECTED_EVENTS {
+        let times = tally.get(event).copied().unwrap_or(0);
         assert!(
-            tally.get(kind).copied().unwrap_or(0) >= done / 100,
-            "the schedules miss {kind:?}: {tally:?}"
+            times >= done / 100,
+            "the schedules miss {event:?}: {tally:?}"
         );
     }
+}
+
+/// Plays one schedule, and adds its events to `tally`. If it fails, this prints its steps.
+fn play(seed: u64, tally: &mut Tally) {
+    let mut schedule = Schedule::new(seed);
+    let played = catch_unwind(AssertUnwindSafe(|| schedule.play()));
+    assert!(
+        played.is_ok(),
+        "SNAPBLK_TEST_SEED={seed} fails after these steps:\n{}",
+        schedule.trace.join("\n")
+    );
+
+    for (event, times) in schedule.tally {
+        *tally.entry(event).or_default() += times;
+    }
+}
+
+fn setting(variable: &str) -> Option<u64> {
+    let value = std::env::var(variable).ok()?;
+    Some(value.parse().unwrap())
 }

@@ -1,74 +1,22 @@
-//! Reads what every host and the store hold, block by block, without fetching or repairing anything.
+//! Reads every block that the hosts and the store hold, without fetching or repairing anything.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::fs;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
-use snapblk_cache::catalog::{Catalog, Entry, Record, StoredLayer};
+use snapblk_cache::catalog::{Catalog, Record, StoredLayer};
 use snapblk_cache::host::root::Root;
 use snapblk_cache::layer::{Layer, State};
-use snapblk_cache::model::block::{BLOCK_BYTES, index};
+use snapblk_cache::model::block;
 use snapblk_cache::model::extents::Content;
 use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::model::persistence::Standing;
 use snapblk_snapshotter::simulation;
 
-use super::process;
-
-/// The blocks of a disk that are not zero. Each write fills whole blocks with one byte, its tag.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Contents(Vec<(u64, u8)>);
-
-impl Contents {
-    pub fn of_image(image: &[u8]) -> Self {
-        let mut contents = Self::default();
-        contents.overwrite(0, image);
-        contents
-    }
-
-    /// A write goes to block 0, where only the right order of layers gives the latest, and to a block of its own.
-    pub fn blocks_of_write(tag: u8) -> [u32; 2] {
-        [0, tag.into()]
-    }
-
-    pub fn with_write(&self, tag: u8) -> Self {
-        self.under(&Self(
-            Self::blocks_of_write(tag)
-                .map(|block| (block.into(), tag))
-                .into(),
-        ))
-    }
-
-    /// Whether it has every write that went into `earlier`.
-    pub fn continues(&self, earlier: &Self) -> bool {
-        earlier
-            .0
-            .iter()
-            .all(|written| written.0 == 0 || self.0.contains(written))
-    }
-
-    pub fn is_blank(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    fn under(&self, top: &Self) -> Self {
-        Self(
-            BTreeMap::from_iter(self.0.iter().chain(&top.0).copied())
-                .into_iter()
-                .collect(),
-        )
-    }
-
-    fn overwrite(&mut self, offset: u64, bytes: &[u8]) {
-        for (number, block) in (offset / BLOCK_BYTES as u64..).zip(bytes.chunks(BLOCK_BYTES)) {
-            assert!(block == [block[0]; BLOCK_BYTES], "block {number} is torn");
-            if block[0] != 0 {
-                *self = self.under(&Self(vec![(number, block[0])]));
-            }
-        }
-    }
-}
+use super::contents::Contents;
+use super::faults;
+use super::paths::Paths;
 
 /// A disk or a snapshot under one name, on a host or in the store.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -76,7 +24,7 @@ pub struct Seen {
     pub name: String,
     pub generation: Option<u64>,
     pub id: RecordId,
-    /// None if it cannot be read.
+    /// There are none if it cannot be read.
     pub contents: Option<Contents>,
     /// Whether it can be read without the store.
     pub is_all_here: bool,
@@ -84,68 +32,109 @@ pub struct Seen {
     pub copy_of: Option<RecordId>,
 }
 
+impl Seen {
+    pub fn is_readable(&self) -> bool {
+        self.contents.is_some()
+    }
+
+    /// For a generation, its `NAME@N`.
+    pub fn reference(&self) -> String {
+        format!("{}@{}", self.name, self.generation.unwrap())
+    }
+}
+
+/// Everything that the hosts and the store held at one time.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Observation {
     pub hosts: Vec<Vec<Seen>>,
     pub store: Vec<Seen>,
 }
 
+impl Observation {
+    pub fn everywhere(&self) -> impl Iterator<Item = &Seen> {
+        self.store.iter().chain(self.hosts.iter().flatten())
+    }
+
+    /// What one host has, and what it can get from the store.
+    pub fn within_reach_of(&self, host: usize) -> impl Iterator<Item = &Seen> {
+        self.store.iter().chain(&self.hosts[host])
+    }
+
+    pub fn generations_of(&self, name: &str) -> Vec<&Seen> {
+        self.store.iter().filter(|seen| seen.name == name).collect()
+    }
+
+    pub fn find_id(&self, host: usize, id: RecordId) -> Option<&Seen> {
+        self.hosts[host].iter().find(|seen| seen.id == id)
+    }
+
+    /// Finds one of a host's own names, as opposed to a generation that it has from the store.
+    pub fn find_local(&self, host: usize, name: &str) -> Option<&Seen> {
+        let of_host = self.hosts.get(host)?;
+        of_host
+            .iter()
+            .find(|seen| seen.name == name && seen.generation.is_none())
+    }
+}
+
+/// What has been read from one host's layers. A layer has no contents if the host lacks any of it.
+type LocalLayers = HashMap<LayerId, Option<Contents>>;
+
+/// The result of reading a record on a host.
+struct Reading {
+    contents: Option<Contents>,
+    is_all_here: bool,
+}
+
 /// Reads the store where it really is, which need not be where the hosts look for it.
 pub struct Observer {
     store: String,
-    /// A root that has nothing but the counters of these reads.
-    scratch: Root,
+    root: Root,
+    /// What has been read from the store's objects, by key.
     objects: HashMap<String, Option<Contents>>,
 }
 
 impl Observer {
-    pub fn new(store: &Path, scratch: &Path) -> Self {
-        let store = store.to_str().unwrap().into();
+    pub fn new(paths: &Paths) -> Self {
         Self {
-            store,
-            scratch: Root::open(scratch).unwrap(),
+            store: paths.store.to_str().unwrap().into(),
+            root: Root::open(&paths.observer_root).unwrap(),
             objects: HashMap::new(),
         }
     }
 
-    pub fn host(&mut self, root: &Path) -> Vec<Seen> {
-        let catalog = Catalog::open(&Root::open(root).unwrap()).unwrap();
-        let mut layers = HashMap::new();
+    pub fn observe_host(&mut self, root: &Path) -> Vec<Seen> {
+        let root = Root::open(root).unwrap();
+        let catalog = Catalog::open(&root).unwrap();
+
+        let mut local_layers = LocalLayers::new();
         let mut all = Vec::new();
-        for Entry {
-            name,
-            generation,
-            record,
-        } in catalog.list("").unwrap()
-        {
-            let (contents, is_all_here) = self.read_with(&catalog, &record, &mut layers);
-            let clean = catalog
-                .persistence(record.id)
-                .unwrap()
-                .filter(|known| known.state == Standing::Clean);
-            let copy_of = clean.and_then(|known| known.snapshot);
+        for entry in catalog.list("").unwrap() {
+            let reading = self.read_stack(&catalog, &entry.record, &mut local_layers);
+            let copy_of = match catalog.persistence(entry.record.id).unwrap() {
+                Some(persistence) if persistence.state == Standing::Clean => persistence.snapshot,
+                _ => None,
+            };
             all.push(Seen {
-                name: name.to_string(),
-                generation,
-                id: record.id,
-                contents,
-                is_all_here,
+                name: entry.name.to_string(),
+                generation: entry.generation,
+                id: entry.record.id,
+                contents: reading.contents,
+                is_all_here: reading.is_all_here,
                 copy_of,
             });
         }
         all
     }
 
-    pub fn store(&mut self) -> Vec<Seen> {
+    pub fn observe_store(&mut self) -> Vec<Seen> {
         let mut all = Vec::new();
-        for (entry, objects) in simulation::generations(&self.scratch, &self.store).unwrap() {
-            let layers: Option<Vec<Contents>> =
-                objects.iter().map(|object| self.object(object)).collect();
+        for (entry, objects) in simulation::generations(&self.root, &self.store).unwrap() {
             all.push(Seen {
                 name: entry.name.to_string(),
                 generation: entry.generation,
                 id: entry.record.id,
-                contents: layers.map(|layers| stacked(&layers)),
+                contents: stack_up(objects.iter().map(|object| self.object(object))),
                 is_all_here: false,
                 copy_of: None,
             });
@@ -153,71 +142,95 @@ impl Observer {
         all
     }
 
-    /// What a record holds, from this host's layers and from the objects that its catalog knows.
+    /// What a record holds, from its host's layers and from the objects that its catalog knows.
     pub fn read(&mut self, catalog: &Catalog, record: &Record) -> Option<Contents> {
-        self.read_with(catalog, record, &mut HashMap::new()).0
+        let reading = self.read_stack(catalog, record, &mut LocalLayers::new());
+        reading.contents
     }
 
-    /// Also says whether that took no object. `here` has the layers that were read before.
-    fn read_with(
+    fn read_stack(
         &mut self,
         catalog: &Catalog,
         record: &Record,
-        here: &mut HashMap<LayerId, Option<Contents>>,
-    ) -> (Option<Contents>, bool) {
+        local_layers: &mut LocalLayers,
+    ) -> Reading {
         let mut is_all_here = true;
         let mut layers = Vec::new();
         for &id in &record.layers {
-            let local = here
+            let local = local_layers
                 .entry(id)
-                .or_insert_with(|| read_layer(catalog.root(), id))
-                .clone();
-            is_all_here &= local.is_some();
-            let origins = || catalog.origins(id, "").unwrap();
-            layers.push(local.or_else(|| {
-                origins()
-                    .iter()
-                    .find_map(|origin| self.object(&origin.object))
-            }));
+                .or_insert_with(|| read_local_layer(catalog.root(), id));
+            if local.is_some() {
+                layers.push(local.clone());
+            } else {
+                is_all_here = false;
+                layers.push(self.read_stored_layer(catalog, id));
+            }
         }
-        let layers: Option<Vec<Contents>> = layers.into_iter().collect();
-        (layers.map(|layers| stacked(&layers)), is_all_here)
+        Reading {
+            contents: stack_up(layers),
+            is_all_here,
+        }
     }
 
+    /// Reads the first sound object that the catalog knows for a layer.
+    fn read_stored_layer(&mut self, catalog: &Catalog, id: LayerId) -> Option<Contents> {
+        let origins = catalog.origins(id, "").unwrap();
+        origins
+            .iter()
+            .find_map(|origin| self.object(&origin.object))
+    }
+
+    /// Like [`Self::read_object`], but reads each object only once.
     fn object(&mut self, object: &StoredLayer) -> Option<Contents> {
-        let read = || {
-            let mut contents = Contents::default();
-            let visit = |offset, bytes: &[u8]| contents.overwrite(offset, bytes);
-            simulation::read_object(&self.scratch, &self.store, object, visit).ok()?;
-            Some(contents)
-                .filter(|_| !process::is_archived(&Path::new(&self.store).join(&object.key)))
-        };
-        self.objects
-            .entry(object.key.clone())
-            .or_insert_with(read)
-            .clone()
+        if let Some(contents) = self.objects.get(&object.key) {
+            return contents.clone();
+        }
+        let contents = self.read_object(object);
+        self.objects.insert(object.key.clone(), contents.clone());
+        contents
+    }
+
+    /// Returns `None` if the object is missing, damaged or archived.
+    fn read_object(&self, object: &StoredLayer) -> Option<Contents> {
+        let mut contents = Contents::default();
+        let visit = |offset, bytes: &[u8]| contents.add_bytes(offset, bytes);
+        simulation::read_object(&self.root, &self.store, object, visit).ok()?;
+
+        let path = Path::new(&self.store).join(&object.key);
+        if faults::is_archived(&path) {
+            return None;
+        }
+        Some(contents)
     }
 }
 
-fn stacked(layers: &[Contents]) -> Contents {
-    layers
-        .iter()
-        .fold(Contents::default(), |below, layer| below.under(layer))
+/// The contents of a stack, given those of its layers from the bottom up, if each could be read.
+fn stack_up(layers: impl IntoIterator<Item = Option<Contents>>) -> Option<Contents> {
+    let mut contents = Contents::default();
+    for layer in layers {
+        contents.add_layer(&layer?);
+    }
+    Some(contents)
 }
 
-fn read_layer(root: &Root, id: LayerId) -> Option<Contents> {
-    let layer = Layer::open(root, root.layer(id).exists().then_some(id)?).unwrap();
+/// Returns `None` unless the host has all of the layer.
+fn read_local_layer(root: &Root, id: LayerId) -> Option<Contents> {
+    // Opening a layer would make its folder.
+    if !root.layer(id).exists() {
+        return None;
+    }
+    let layer = Layer::open(root, id).unwrap();
     let extents = match layer.state() {
         State::Open => layer.extents().ok()?,
         State::Sealed | State::Incomplete => layer.complete().ok()??.extents,
     };
+
     let data = fs::read(layer.data_path()).unwrap();
     let mut contents = Contents::default();
     for extent in extents.of(Content::Data) {
-        contents.overwrite(
-            extent.start.offset(),
-            &data[index(extent.start.offset())..][..extent.bytes()],
-        );
+        let offset = extent.start.offset();
+        contents.add_bytes(offset, &data[block::index(offset)..][..extent.bytes()]);
     }
     Some(contents)
 }

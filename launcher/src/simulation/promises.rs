@@ -1,19 +1,21 @@
-//! What has been acknowledged, and so must still be readable.
+//! Keeps track of what has been acknowledged, and checks that it can still be read.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use snapblk_cache::catalog::Entry;
 use snapblk_cache::model::id::RecordId;
 
-use super::commands::{BOX, Command, DISK, Report};
-use super::observe::{Contents, Observation, Seen};
+use super::commands::{Command, PERSISTENT_DISK, PLAIN_DISK};
+use super::contents::Contents;
+use super::observe::{Observation, Seen};
+use super::report::Report;
 use super::world::HOSTS;
 
-/// What a step may rightly have made unreadable.
+/// Why a step may rightly have made something unreadable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Excuse {
     None,
-    /// A host's names were removed, so it may have lost the last copy of a generation that the store had damaged.
+    /// A host's names were removed. It may have had the last sound copy of a generation.
     RemovedHere,
     /// Generations were removed from the store.
     RemovedRemote,
@@ -23,29 +25,31 @@ pub enum Excuse {
 
 /// What one host has been promised.
 #[derive(Clone, Default)]
-pub struct OfHost {
-    /// What each disk may hold. After a killed command, that can be more than one thing.
+pub struct HostPromises {
+    /// What each disk may hold. After a killed command, there can be more than one possibility.
     pub disks: BTreeMap<&'static str, BTreeSet<Contents>>,
     pub snapshots: BTreeMap<String, RecordId>,
 }
 
 #[derive(Default)]
 pub struct Promises {
-    pub hosts: [OfHost; HOSTS],
+    pub hosts: [HostPromises; HOSTS],
     /// What each snapshot holds, wherever it is read.
     contents: BTreeMap<RecordId, Contents>,
-    /// The snapshots whose push was acknowledged, which the store or some host must still be able to read.
+    /// The snapshots whose push was acknowledged. The store or some host must be able to read each.
     pushed: BTreeSet<RecordId>,
-    /// All that the persistent disk's name has ever held.
+    /// The contents of every generation that the persistent disk's name has ever had.
     published: BTreeSet<Contents>,
-    /// How many generations of it a push may leave.
+    /// How many generations of that name a push must keep, if not all.
     pub keep: Option<u64>,
+    /// The world at the last check.
     pub last: Observation,
 }
 
+/// Making promises.
 impl Promises {
-    /// Takes in what a command has said. `after` is the world as it has left it.
-    pub fn hear(
+    /// Records what a command has acknowledged. `after` is the world as the command has left it.
+    pub fn record(
         &mut self,
         host: usize,
         command: &Command,
@@ -54,31 +58,21 @@ impl Promises {
     ) {
         for report in reports {
             match report {
-                Report::Holds(contents) => self.disk_holds(host, command, contents.as_ref(), after),
-                Report::Wrote(tag) => {
-                    if let Some(possible) = self.possible(host, command) {
-                        *possible = possible
-                            .iter()
-                            .map(|before| before.with_write(*tag))
-                            .collect();
-                    }
+                Report::DiskReady(Some(contents)) => self.record_disk(host, command, contents),
+                Report::DiskReady(None) => self.record_unreadable_disk(host, command, after),
+                Report::Wrote { tag } => self.record_write(host, command, *tag),
+                Report::Took(entry) => self.record_snapshot(host, command, entry, after),
+                Report::Pushed(entry) => self.record_push(host, command, entry, after),
+                Report::Exported { entry, contents } => {
+                    self.record_contents(entry.record.id, contents);
                 }
-                Report::Took(entry) => {
-                    let seen = find(&after.hosts[host], entry.record.id)
-                        .expect("the snapshot is not there");
-                    if self.was_taken_of_disk(host, command, seen) {
-                        self.hosts[host]
-                            .snapshots
-                            .insert(entry.name.to_string(), entry.record.id);
-                    }
-                }
-                Report::Pushed(entry) => self.was_pushed(host, command, entry, after),
-                Report::Exported(entry, contents) => self.snapshot_holds(entry.record.id, contents),
-                Report::Evicted(_) | Report::Ended(_) => {}
+                Report::Evicted { .. } | Report::Ended(_) => {}
             }
         }
-        if !matches!(reports.last(), Some(Report::Ended(Ok(())))) {
-            self.was_cut_short(host, command, after);
+
+        let has_succeeded = matches!(reports.last(), Some(Report::Ended(Ok(()))));
+        if !has_succeeded {
+            self.record_unfinished(host, command, after);
         }
         if let Command::Remove(name) = command {
             self.hosts[host].disks.remove(name.as_str());
@@ -86,140 +80,126 @@ impl Promises {
         }
     }
 
-    fn possible(&mut self, host: usize, command: &Command) -> Option<&mut BTreeSet<Contents>> {
-        self.hosts[host].disks.get_mut(command.disk()?)
-    }
-
-    fn disk_holds(
+    /// What the command's disk may hold, if it has a disk and anything is promised of that.
+    fn possible_contents(
         &mut self,
         host: usize,
         command: &Command,
-        contents: Option<&Contents>,
+    ) -> Option<&mut BTreeSet<Contents>> {
+        self.hosts[host].disks.get_mut(command.disk()?)
+    }
+
+    /// Checks what a disk holds once it is created, reverted or served, and promises that.
+    fn record_disk(&mut self, host: usize, command: &Command, contents: &Contents) {
+        let disk = command.disk().unwrap();
+        match command {
+            Command::Serve(_) => self.check_served_as(host, disk, contents),
+            Command::CreatePlain { from: Some(source) } | Command::Revert { to: source, .. } => {
+                self.check_source_has(host, source, contents);
+            }
+            _ => {}
+        }
+        let possible = BTreeSet::from([contents.clone()]);
+        self.hosts[host].disks.insert(disk, possible);
+    }
+
+    fn check_served_as(&self, host: usize, disk: &str, contents: &Contents) {
+        let Some(possible) = self.hosts[host].disks.get(disk) else {
+            return;
+        };
+        assert!(
+            possible.contains(contents) || self.may_catch_up(disk, possible, contents),
+            "it is served as {contents:?}"
+        );
+    }
+
+    /// A persistent disk's contents may be replaced only if the store has had all of them.
+    fn may_catch_up(&self, disk: &str, possible: &BTreeSet<Contents>, after: &Contents) -> bool {
+        let was_stored = |before| after.continues(before) || self.published.contains(before);
+        disk == PERSISTENT_DISK && possible.iter().any(was_stored)
+    }
+
+    /// Checks that some snapshot with the name in `source` may have these contents.
+    fn check_source_has(&self, host: usize, source: &str, contents: &Contents) {
+        let name = match source.split_once('@') {
+            Some((name, _generation)) => name,
+            None => source,
+        };
+        let may_be_source = |seen: &Seen| {
+            let known = self.contents.get(&seen.id);
+            seen.name == name && known.is_none_or(|known| known == contents)
+        };
+        assert!(
+            self.last.within_reach_of(host).any(may_be_source),
+            "{source} is not {contents:?}"
+        );
+    }
+
+    /// A disk may be put on a snapshot that nobody knows to be damaged, or may catch up with one.
+    fn record_unreadable_disk(&mut self, host: usize, command: &Command, after: &Observation) {
+        let disk = command.disk().unwrap();
+        let promised = self.hosts[host].disks.remove(disk);
+        let is_any_damaged = after.within_reach_of(host).any(|seen| !seen.is_readable());
+        assert!(promised.is_none() || is_any_damaged);
+    }
+
+    fn record_write(&mut self, host: usize, command: &Command, tag: u8) {
+        if let Some(possible) = self.possible_contents(host, command) {
+            *possible = possible
+                .iter()
+                .map(|before| before.with_write(tag))
+                .collect();
+        }
+    }
+
+    /// A snapshot is promised only if the disk that it was taken of was.
+    fn record_snapshot(
+        &mut self,
+        host: usize,
+        command: &Command,
+        entry: &Entry,
         after: &Observation,
     ) {
-        let disk = command.disk().unwrap();
-        let before = self.hosts[host].disks.remove(disk);
-        let Some(contents) = contents else {
-            // A disk may be put on a snapshot that nobody knows to be damaged, and may catch up with one.
-            let is_damaged = |seen: &Seen| seen.contents.is_none();
-            assert!(
-                before.is_none() || after.store.iter().chain(&after.hosts[host]).any(is_damaged)
-            );
-            return;
-        };
-        match command {
-            Command::Live(_) => {
-                let is_right = |before: &Contents| {
-                    before == contents || self.may_catch_up(disk, before, contents)
-                };
-                assert!(
-                    before.is_none_or(|before| before.iter().any(is_right)),
-                    "it is served as {contents:?}"
-                );
-            }
-            Command::CreateDisk { from: Some(source) } | Command::Revert { to: source, .. } => {
-                let (name, _) = source.split_once('@').unwrap_or((source, ""));
-                let mut sources = self
-                    .last
-                    .store
-                    .iter()
-                    .chain(&self.last.hosts[host])
-                    .filter(|it| it.name == name);
-                let is_it = |seen: &Seen| {
-                    self.contents
-                        .get(&seen.id)
-                        .is_none_or(|known| known == contents)
-                };
-                assert!(sources.any(is_it), "{source} is not {contents:?}");
-            }
-            _ => {}
-        }
-        self.hosts[host]
-            .disks
-            .insert(disk, [contents.clone()].into());
-    }
-
-    /// A persistent disk may be replaced only if the store has had all that it held.
-    fn may_catch_up(&self, disk: &str, before: &Contents, after: &Contents) -> bool {
-        disk == BOX && (after.continues(before) || self.published.contains(before))
-    }
-
-    /// A command that has failed or was killed may still have put its disk on another snapshot.
-    fn was_cut_short(&mut self, host: usize, command: &Command, after: &Observation) {
-        let Some(disk) = command.disk() else { return };
-        let Some(before) = self.hosts[host].disks.get(disk) else {
-            return;
-        };
-        let now = local(&after.hosts[host], disk).and_then(|seen| seen.contents.clone());
-        let may_have_changed = |now: &Contents| match command {
-            Command::Revert { .. } => true,
-            Command::Live(_) => before
-                .iter()
-                .any(|before| self.may_catch_up(disk, before, now)),
-            _ => false,
-        };
-        match now {
-            Some(now) if may_have_changed(&now) => {
-                _ = self.possible(host, command).unwrap().insert(now)
-            }
-            None if matches!(command, Command::Revert { .. }) || self.has_damaged_box(disk) => {
-                self.hosts[host].disks.remove(disk);
-            }
-            _ => {}
-        }
-    }
-
-    fn has_damaged_box(&self, disk: &str) -> bool {
-        disk == BOX
-            && self
-                .last
-                .store
-                .iter()
-                .any(|seen| seen.name == BOX && seen.contents.is_none())
-    }
-
-    /// Says whether the disk's contents were promised, and if so checks that the snapshot has them.
-    fn was_taken_of_disk(&mut self, host: usize, command: &Command, snapshot: &Seen) -> bool {
-        let Some(possible) = self.possible(host, command) else {
-            return false;
-        };
-        let contents = snapshot
-            .contents
-            .as_ref()
-            .expect("a new snapshot cannot be read");
-        assert!(
-            possible.contains(contents),
-            "{snapshot:?} is none of {possible:?}"
-        );
-        true
-    }
-
-    fn was_pushed(&mut self, host: usize, command: &Command, entry: &Entry, after: &Observation) {
         let id = entry.record.id;
-        let place = (entry.name.to_string(), entry.generation.unwrap());
-        let is_followed = |seen: &Seen| seen.name == place.0 && seen.generation > Some(place.1);
-        let Some(stored) = after
-            .store
-            .iter()
-            .find(|seen| seen.id == id && seen.name == place.0)
-        else {
-            // A disk with nothing new answers with its base, which later generations may have replaced.
-            return assert!(
-                after.store.iter().any(is_followed),
-                "the store lacks {entry}, which was pushed"
-            );
-        };
-        // A push does not read the objects that the store has already, so it may name one that is damaged.
-        let seen = find(&after.hosts[host], id)
-            .filter(|_| stored.contents.is_none())
-            .unwrap_or(stored);
-        if seen.contents.is_some() {
-            self.was_taken_of_disk(host, command, seen);
-            self.pushed.insert(id);
+        let seen = after.find_id(host, id).expect("the snapshot is not there");
+        if let Some(possible) = self.possible_contents(host, command) {
+            check_is_one_of(seen, possible);
+            let snapshots = &mut self.hosts[host].snapshots;
+            snapshots.insert(entry.name.to_string(), id);
         }
     }
 
-    fn snapshot_holds(&mut self, id: RecordId, contents: &Contents) {
+    fn record_push(&mut self, host: usize, command: &Command, entry: &Entry, after: &Observation) {
+        let id = entry.record.id;
+        let number = entry.generation.unwrap();
+        let generations = after.generations_of(entry.name.as_str());
+        let Some(&stored) = generations.iter().find(|seen| seen.id == id) else {
+            // The push of a disk with nothing new answers with the disk's base, which later
+            // generations may have replaced.
+            let has_later = generations
+                .iter()
+                .any(|seen| seen.generation > Some(number));
+            assert!(has_later, "the store lacks {entry}, which was pushed");
+            return;
+        };
+
+        // A push does not read the objects that the store has already, so it may name a damaged
+        // one. The host's copy is then the one that counts.
+        let copy = match after.find_id(host, id) {
+            Some(local) if !stored.is_readable() => local,
+            _ => stored,
+        };
+        if !copy.is_readable() {
+            return;
+        }
+        if let Some(possible) = self.possible_contents(host, command) {
+            check_is_one_of(copy, possible);
+        }
+        self.pushed.insert(id);
+    }
+
+    /// Notes what a snapshot holds, which must be what it has always held.
+    fn record_contents(&mut self, id: RecordId, contents: &Contents) {
         let known = self.contents.entry(id).or_insert_with(|| contents.clone());
         assert_eq!(
             known, contents,
@@ -227,62 +207,115 @@ impl Promises {
         );
     }
 
-    /// Checks every promise, and lets go of those that the step excuses.
-    pub fn check(&mut self, now: Observation, excuse: Excuse) {
-        for seen in now.store.iter().chain(now.hosts.iter().flatten()) {
-            let is_disk = seen.generation.is_none() && [BOX, DISK].contains(&seen.name.as_str());
-            if let Some(contents) = seen.contents.as_ref().filter(|_| !is_disk) {
-                self.snapshot_holds(seen.id, contents);
+    /// A command that has failed or was killed may still have put its disk on another snapshot.
+    fn record_unfinished(&mut self, host: usize, command: &Command, after: &Observation) {
+        let Some(disk) = command.disk() else {
+            return;
+        };
+        let Some(possible) = self.hosts[host].disks.get(disk) else {
+            return;
+        };
+        let is_revert = matches!(command, Command::Revert { .. });
+        let is_serve = matches!(command, Command::Serve(_));
+
+        let seen = after.find_local(host, disk);
+        let Some(contents) = seen.and_then(|seen| seen.contents.as_ref()) else {
+            if is_revert || self.could_catch_up_with_damage(disk) {
+                self.hosts[host].disks.remove(disk);
             }
+            return;
+        };
+        if is_revert || (is_serve && self.may_catch_up(disk, possible, contents)) {
+            let possible = self.possible_contents(host, command).unwrap();
+            possible.insert(contents.clone());
         }
-        let removed = self.check_listed(&now, excuse);
+    }
+
+    fn could_catch_up_with_damage(&self, disk: &str) -> bool {
+        let generations = self.last.generations_of(PERSISTENT_DISK);
+        disk == PERSISTENT_DISK && generations.iter().any(|seen| !seen.is_readable())
+    }
+}
+
+fn check_is_one_of(snapshot: &Seen, possible: &BTreeSet<Contents>) {
+    let contents = snapshot.contents.as_ref();
+    let contents = contents.expect("a new snapshot cannot be read");
+    assert!(
+        possible.contains(contents),
+        "{snapshot:?} is none of {possible:?}"
+    );
+}
+
+/// Checking promises.
+impl Promises {
+    /// Checks every promise, and drops those that the step was allowed to break.
+    pub fn check(&mut self, now: Observation, excuse: Excuse) {
+        self.check_snapshots_are_unchanged(&now);
+        let removed = self.check_store(&now, excuse);
         self.check_lineage(&now);
-        self.check_hosts(&now, &removed, excuse);
-        self.pushed.retain(|&id| {
-            let mut copies = now.store.iter().chain(now.hosts.iter().flatten());
-            let is_readable = copies.any(|seen| seen.id == id && seen.contents.is_some());
-            assert!(
-                is_readable || removed.contains(&id) || excuse != Excuse::None,
-                "pushed snapshot {id} is lost"
-            );
-            is_readable && !removed.contains(&id)
-        });
+        for host in 0..HOSTS {
+            self.check_snapshots_of(host, &now, &removed, excuse);
+            self.check_disks_of(host, &now, &removed, excuse);
+        }
+        self.check_pushed(&now, &removed, excuse);
         self.last = now;
     }
 
-    /// Returns the snapshots of the generations that have left the store in this step.
-    fn check_listed(&self, now: &Observation, excuse: Excuse) -> BTreeSet<RecordId> {
+    fn check_snapshots_are_unchanged(&mut self, now: &Observation) {
+        for seen in now.everywhere() {
+            let has_disk_name = seen.name == PERSISTENT_DISK || seen.name == PLAIN_DISK;
+            let is_disk = has_disk_name && seen.generation.is_none();
+            if !is_disk && let Some(contents) = &seen.contents {
+                self.record_contents(seen.id, contents);
+            }
+        }
+    }
+
+    /// Checks that the store has kept its generations. Returns the snapshots of those that were
+    /// removed on purpose in this step.
+    fn check_store(&self, now: &Observation, excuse: Excuse) -> BTreeSet<RecordId> {
         let mut removed = BTreeSet::new();
+        if excuse == Excuse::Destroyed {
+            return removed;
+        }
+
         for before in &self.last.store {
-            let of_name = || now.store.iter().filter(|seen| seen.name == before.name);
-            if of_name().any(|seen| seen.generation == before.generation && seen.id == before.id) {
-                let is_readable =
-                    |seen: &Seen| seen.generation == before.generation && seen.contents.is_some();
-                let is_whole = before.contents.is_none() || of_name().any(is_readable);
+            let generations = now.generations_of(&before.name);
+            let same = generations
+                .iter()
+                .find(|seen| seen.generation == before.generation && seen.id == before.id);
+            if let Some(same) = same {
                 assert!(
-                    is_whole || excuse == Excuse::Destroyed,
+                    same.is_readable() || !before.is_readable(),
                     "{before:?} has lost an object"
                 );
-                continue;
-            }
-            let newer = of_name()
-                .filter(|seen| seen.generation > before.generation)
-                .count() as u64;
-            let is_replaced =
-                before.name.starts_with(BOX) && self.keep.is_some_and(|keep| newer >= keep);
-            let is_excused =
-                is_replaced || matches!(excuse, Excuse::RemovedRemote | Excuse::Destroyed);
-            assert!(is_excused, "{before:?} has left the store");
-            if excuse != Excuse::Destroyed {
+            } else {
+                assert!(
+                    excuse == Excuse::RemovedRemote || self.is_too_old(before, &generations),
+                    "{before:?} has left the store"
+                );
                 removed.insert(before.id);
             }
         }
         removed
     }
 
-    /// Each generation of the persistent disk has all the writes of the one before it, and at least one.
+    /// Whether a generation has so many later ones that a push need not keep it.
+    fn is_too_old(&self, old: &Seen, generations: &[&Seen]) -> bool {
+        let Some(keep) = self.keep else {
+            return false;
+        };
+        let later = generations
+            .iter()
+            .filter(|seen| seen.generation > old.generation);
+        // The name under which the disk is saved when it has diverged begins with its own.
+        old.name.starts_with(PERSISTENT_DISK) && later.count() as u64 >= keep
+    }
+
+    /// Each generation of the persistent disk has at least one write, and all the writes of the
+    /// generation before it.
     fn check_lineage(&mut self, now: &Observation) {
-        let generations = Vec::from_iter(now.store.iter().filter(|seen| seen.name == BOX));
+        let generations = now.generations_of(PERSISTENT_DISK);
         for seen in &generations {
             let Some(contents) = self.contents.get(&seen.id) else {
                 continue;
@@ -292,12 +325,12 @@ impl Promises {
                 "a disk that was never written has taken {seen:?}"
             );
             self.published.insert(contents.clone());
-            let is_before =
-                |other: &&&Seen| other.generation.map(|number| number + 1) == seen.generation;
-            if let Some(before) = generations
+
+            let previous = generations
                 .iter()
-                .find(is_before)
-                .and_then(|it| self.contents.get(&it.id))
+                .find(|other| other.generation.map(|number| number + 1) == seen.generation);
+            if let Some(previous) = previous
+                && let Some(before) = self.contents.get(&previous.id)
             {
                 assert!(
                     contents.continues(before),
@@ -307,49 +340,74 @@ impl Promises {
         }
     }
 
-    /// What was only a copy of a generation goes with that, unless the host has all of it.
-    fn check_hosts(&mut self, now: &Observation, removed: &BTreeSet<RecordId>, excuse: Excuse) {
-        for (number, (promised, seen)) in self.hosts.iter_mut().zip(&now.hosts).enumerate() {
-            let before = &self.last.hosts.get(number).map_or(&[][..], Vec::as_slice);
-            let is_gone_with = |id: Option<RecordId>, seen: Option<&Seen>| {
-                id.is_some_and(|id| removed.contains(&id))
-                    && !seen.is_some_and(|seen| seen.is_all_here)
-            };
-            promised.snapshots.retain(|name, id| {
-                let seen = local(seen, name).filter(|seen| seen.id == *id);
-                let is_readable = seen.is_some_and(|seen| seen.contents.is_some());
-                let is_gone = is_gone_with(Some(*id), seen);
+    fn check_snapshots_of(
+        &mut self,
+        host: usize,
+        now: &Observation,
+        removed: &BTreeSet<RecordId>,
+        excuse: Excuse,
+    ) {
+        self.hosts[host].snapshots.retain(|name, id| {
+            let seen = now.find_local(host, name).filter(|seen| seen.id == *id);
+            if goes_with_generation(*id, seen, removed) {
+                return false;
+            }
+            let is_readable = seen.is_some_and(Seen::is_readable);
+            assert!(
+                is_readable || excuse == Excuse::Destroyed,
+                "host {host} has lost {name}"
+            );
+            is_readable
+        });
+    }
+
+    fn check_disks_of(
+        &mut self,
+        host: usize,
+        now: &Observation,
+        removed: &BTreeSet<RecordId>,
+        excuse: Excuse,
+    ) {
+        self.hosts[host].disks.retain(|name, possible| {
+            let seen = now.find_local(host, name);
+            let last_seen = seen.or(self.last.find_local(host, name));
+            let base = last_seen.and_then(|seen| seen.copy_of);
+            let may_go = base.is_some_and(|base| goes_with_generation(base, seen, removed));
+
+            let Some(contents) = seen.and_then(|seen| seen.contents.as_ref()) else {
                 assert!(
-                    is_readable || is_gone || excuse == Excuse::Destroyed,
-                    "host {number} has lost {name}"
+                    may_go || excuse == Excuse::Destroyed,
+                    "host {host} has lost {name}"
                 );
-                is_readable && !is_gone
-            });
-            promised.disks.retain(|name, possible| {
-                let seen = local(seen, name);
-                let base = seen.or(local(before, name)).and_then(|seen| seen.copy_of);
-                let is_gone = is_gone_with(base, seen);
-                match seen.and_then(|seen| seen.contents.as_ref()) {
-                    Some(now) => {
-                        assert!(
-                            possible.contains(now),
-                            "host {number}'s {name} is {now:?}: {possible:?}"
-                        )
-                    }
-                    None if is_gone || excuse == Excuse::Destroyed => return false,
-                    None => panic!("host {number} has lost {name}"),
-                }
-                !is_gone
-            });
-        }
+                return false;
+            };
+            assert!(
+                possible.contains(contents),
+                "host {host}'s {name} is {contents:?}: {possible:?}"
+            );
+            !may_go
+        });
+    }
+
+    fn check_pushed(&mut self, now: &Observation, removed: &BTreeSet<RecordId>, excuse: Excuse) {
+        self.pushed.retain(|&id| {
+            if removed.contains(&id) {
+                return false;
+            }
+            let mut copies = now.everywhere().filter(|seen| seen.id == id);
+            let is_readable = copies.any(Seen::is_readable);
+            assert!(
+                is_readable || excuse != Excuse::None,
+                "pushed snapshot {id} is lost"
+            );
+            is_readable
+        });
     }
 }
 
-fn find(seen: &[Seen], id: RecordId) -> Option<&Seen> {
-    seen.iter().find(|seen| seen.id == id)
-}
-
-pub fn local<'a>(seen: &'a [Seen], name: &str) -> Option<&'a Seen> {
-    seen.iter()
-        .find(|seen| seen.name == name && seen.generation.is_none())
+/// A host's copy of a snapshot may go when the snapshot's generation is removed from the store,
+/// unless the host has all of it.
+fn goes_with_generation(id: RecordId, copy: Option<&Seen>, removed: &BTreeSet<RecordId>) -> bool {
+    let is_all_here = copy.is_some_and(|copy| copy.is_all_here);
+    removed.contains(&id) && !is_all_here
 }
