@@ -17,13 +17,16 @@ pub trait Stage {
     fn set_done_bytes(&self, bytes: u64);
 }
 
-/// The reporter of work that nobody watches, such as that of a server's threads.
+/// The reporter of work that nobody watches, such as that of a server's threads. It drops notes
+/// and progress, and sends warnings to the log.
 pub struct Silent;
 
 impl Reporter for Silent {
     fn note(&self, _text: &str) {}
 
-    fn warn(&self, _text: &str) {}
+    fn warn(&self, text: &str) {
+        tracing::warn!("{text}");
+    }
 
     fn start_stage(&self, _name: String, _total_bytes: u64) -> Box<dyn Stage> {
         Box::new(Self)

@@ -41,7 +41,7 @@ impl Site {
         &self.root
     }
 
-    /// Opens the catalog. The host reports to nobody until it is given a reporter.
+    /// Opens the catalog. The host is [`Silent`] until it is given a reporter.
     pub fn open(&self) -> Result<Host> {
         let catalog = Catalog::open(&self.root)?;
         Ok(self.with_catalog(catalog))
