@@ -19,7 +19,8 @@ pub struct Output {
 }
 
 impl Output {
-    /// Prints what the user asked to see, even with `--quiet`. Returns false if the reader has gone.
+    /// Prints what the user asked to see, even with `--quiet`. Returns false if the reader has
+    /// gone.
     pub fn answer<'a, T, J: Serialize>(
         self,
         result: &'a T,

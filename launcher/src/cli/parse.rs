@@ -20,7 +20,8 @@ pub fn arguments() -> impl Iterator<Item = OsString> {
     std::env::args_os().skip(1)
 }
 
-/// Parses the command line and calls `run`. Reports a failure of either, and returns the exit status.
+/// Parses the command line and calls `run`. Reports a failure of either, and returns the exit
+/// status.
 pub fn parse_and_run(run: impl FnOnce(Cli, Output) -> snapblk_cache::Result<ExitCode>) -> ExitCode {
     match parse() {
         Ok(cli) => {

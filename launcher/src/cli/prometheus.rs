@@ -36,25 +36,25 @@ const HOST_METRICS: &[Metric<HostStats, u64>] = &[
     Metric {
         name: "cache_hits",
         kind: Counter,
-        help: "Disks that started with all of their snapshot here.",
+        help: "Disks that started with all of their snapshot on this host.",
         value: |host| host.totals.hits,
     },
     Metric {
         name: "cache_misses",
         kind: Counter,
-        help: "Disks that started with some of it in the store.",
+        help: "Disks that started with part of their snapshot only in the store.",
         value: |host| host.totals.misses,
     },
     Metric {
         name: "cache_hit_bytes",
         kind: Counter,
-        help: "Data of those snapshots that was here.",
+        help: "Snapshot data that was on this host when a disk started.",
         value: |host| host.totals.hit_bytes,
     },
     Metric {
         name: "cache_miss_bytes",
         kind: Counter,
-        help: "Data of those snapshots that was not.",
+        help: "Snapshot data that was only in the store when a disk started.",
         value: |host| host.totals.miss_bytes,
     },
     Metric {
@@ -66,19 +66,19 @@ const HOST_METRICS: &[Metric<HostStats, u64>] = &[
     Metric {
         name: "store_downloaded_bytes",
         kind: Counter,
-        help: "Layers read from a store or a mirror.",
+        help: "Layer data that was read from a store or a mirror.",
         value: |host| host.totals.downloaded_bytes,
     },
     Metric {
         name: "store_mirror_bytes",
         kind: Counter,
-        help: "Layers read from a mirror.",
+        help: "Layer data that was read from a mirror.",
         value: |host| host.totals.mirror_bytes,
     },
     Metric {
         name: "store_uploaded_bytes",
         kind: Counter,
-        help: "Layers written to a store.",
+        help: "Layer data that was written to a store.",
         value: |host| host.totals.uploaded_bytes,
     },
     Metric {
@@ -130,13 +130,13 @@ const DISK_METRICS: &[Metric<DiskStats, Option<f64>>] = &[
     Metric {
         name: "disk_unpushed_bytes",
         kind: Gauge,
-        help: "Its data that would be lost with the root.",
+        help: "The disk's data that would be lost with the root.",
         value: |disk| Some(disk.unpushed_bytes as f64),
     },
     Metric {
         name: "disk_missing_bytes",
         kind: Gauge,
-        help: "Its data that is only in a store.",
+        help: "The disk's data that is only in a store.",
         value: |disk| Some(disk.missing_bytes as f64),
     },
     Metric {
@@ -166,7 +166,7 @@ const DISK_METRICS: &[Metric<DiskStats, Option<f64>>] = &[
     Metric {
         name: "disk_stalls",
         kind: Counter,
-        help: "Times that it began to hold requests.",
+        help: "Times that the server began to hold requests.",
         value: |disk| Some(disk.counters.as_ref()?.stalls as f64),
     },
     Metric {
@@ -178,7 +178,7 @@ const DISK_METRICS: &[Metric<DiskStats, Option<f64>>] = &[
     Metric {
         name: "disk_limit_waits",
         kind: Counter,
-        help: "Times that it waited for a limit.",
+        help: "Times that the server waited for one of the disk's limits.",
         value: |disk| Some(disk.counters.as_ref()?.limit_waits as f64),
     },
 ];
@@ -270,7 +270,7 @@ fn encode_request_latency(
     out: &mut DescriptorEncoder<'_>,
     series: &[RequestSeries<'_>],
 ) -> fmt::Result {
-    let help = "From taking a request to completing it.";
+    let help = "Time from taking a request to completing it.";
     let mut family = out.encode_descriptor("disk_request_seconds", help, None, Histogram)?;
     for RequestSeries { labels, requests } in series {
         let mut buckets = Vec::new();

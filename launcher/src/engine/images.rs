@@ -59,7 +59,9 @@ fn import_once(host: &Host, image: &str) -> Result<Reference> {
     }
 
     let name = snapshot_name(image, hash)?;
-    host.note(format_args!("importing {image} as {name}, once"));
+    host.note(format_args!(
+        "importing {image} as {name}, which later commands will reuse"
+    ));
     let job = jobs::Import {
         source: image.into(),
         name,

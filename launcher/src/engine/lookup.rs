@@ -50,7 +50,8 @@ pub fn resolve_latest(host: &Host, reference: &Reference) -> Result<Reference> {
     match host.find(&resolved)? {
         Some(local) if local.record.id == newest.record.id => Ok(resolved),
         _ => Err(Code::NotFound.error(format!(
-            "the newest is \"{resolved}\", which is not on this host; fetch it with \"snapblk pull\""
+            "the newest generation is \"{resolved}\", which is not on this host; fetch it with \
+             \"snapblk pull\""
         ))),
     }
 }

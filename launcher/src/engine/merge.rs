@@ -95,7 +95,7 @@ fn replace_run(host: &Host, disk: RecordId, run: &[LayerId], merged: LayerId) ->
     let mut disk = host.catalog.reload(disk)?;
     let mut windows = disk.layers.windows(run.len());
     let Some(start) = windows.position(|window| window == run) else {
-        return Err(Code::Busy.error("the disk was reverted meanwhile"));
+        return Err(Code::Busy.error("the disk was reverted while its layers were being merged"));
     };
     disk.regroup(|layers| {
         layers.splice(start..start + run.len(), [merged]);

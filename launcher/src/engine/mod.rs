@@ -33,4 +33,5 @@ pub mod snapshotter;
 pub mod stack;
 pub mod transfer;
 
+// The commands that `vm` and `serve` build on.
 pub use self::commands::{create, resize, snapshot, stats};

@@ -30,8 +30,8 @@ struct Request {
     options: Options,
 }
 
-/// Runs `snapblk-backend`, which takes the arguments of `snapblk serve` or `snapblk mount`. A keeper
-/// starts it as `snapblk-backend worker`.
+/// Runs `snapblk-backend`, which takes the arguments of `snapblk serve` or `snapblk mount`.
+/// A keeper starts it as `snapblk-backend worker`.
 pub fn backend_main() -> ExitCode {
     if arguments().next().is_some_and(|first| first == "worker") {
         return Output::default().finish(run_worker());

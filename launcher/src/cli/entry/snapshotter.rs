@@ -20,8 +20,9 @@ pub fn snapshotter_main() -> ExitCode {
     parse_and_run(|cli, _output| match cli.command {
         Command::Daemon => run_daemon(&cli.global),
         _ => {
-            Err(Code::Usage
-                .error("its jobs are started by snapblk, not by hand; see snapblk --help"))
+            let message =
+                "snapblk-snapshotter is started by snapblk, not by hand; see \"snapblk --help\"";
+            Err(Code::Usage.error(message))
         }
     })
 }

@@ -37,7 +37,10 @@ pub fn cache_summary(summary: &Summary) -> String {
         let percent = rate * 100.0;
         let hits = summary.totals.hits;
         let starts = hits + summary.totals.misses;
-        table.line(format!("hit rate {percent:.0}%: {hits} of {starts} starts"));
+        table.line(format!(
+            "hit rate {percent:.0}%: {hits} of {starts} disks started with all their data on \
+             this host"
+        ));
     }
     table.finish()
 }
@@ -52,7 +55,9 @@ pub fn pruned(result: &Pruned) -> String {
     let freed = BinaryBytes(result.evicted.freed_bytes);
     let left = BinaryBytes(result.evicted.cached_bytes);
 
-    let mut lines = vec![format!("{verb} {layers}, {freed}, leaving {left}")];
+    let mut lines = vec![format!(
+        "{verb} {layers} ({freed}), leaving {left} in the cache"
+    )];
     for layer in &result.evicted.unconfirmed {
         lines.push(format!("kept layer {}: {}", layer.id, layer.reason));
     }

@@ -55,13 +55,13 @@ pub fn collected_remote(result: &jobs::Collected) -> String {
 
     let deleted = deleted(result.deleted_layers, result.freed_bytes, result.dry_run);
     let uploads = count(result.aborted_uploads, "abandoned upload");
-    lines.push(format!("{deleted}, and {uploads}, in {}", result.store));
+    lines.push(format!("{deleted} and {uploads} in {}", result.store));
 
     if result.waiting_layers > 0 {
         let layers = count(result.waiting_layers, "unused layer");
         let size = BinaryBytes(result.waiting_bytes);
         lines.push(format!(
-            "left for a gc after the grace period: {layers}, {size}"
+            "left {layers} ({size}) for a gc after the grace period"
         ));
     }
     for change in &result.turned_back {
@@ -88,7 +88,7 @@ fn expired(entries: &[Entry]) -> Option<String> {
 fn deleted(layers: usize, bytes: u64, dry_run: bool) -> String {
     let verb = if dry_run { "would delete" } else { "deleted" };
     let layers = count(layers, "unused layer");
-    format!("{verb} {layers}, {}", BinaryBytes(bytes))
+    format!("{verb} {layers} ({})", BinaryBytes(bytes))
 }
 
 /// A hold comes from the store, which is not trusted, so its text is escaped.

@@ -154,7 +154,7 @@ fn record_on(snapshot: &Record, requested_bytes: Option<u64>, is_resumed: bool) 
 }
 
 fn new_persistence(host: &Host, disk: &Record, start: &Start, policy: Policy) -> Persistence {
-    // Each generation lives as long as the disk was given to.
+    // Each generation gets the same time to live as the disk.
     let policy = Policy {
         ttl_ms: disk.ttl().map(persist::milliseconds),
         ..policy

@@ -81,6 +81,7 @@ fn become_user(user: u32, group: u32) -> rustix::io::Result<()> {
     let uid = Uid::from_raw(user);
     rustix::thread::set_thread_res_uid(uid, uid, uid)?;
 
-    // Otherwise /proc/self would still belong to the superuser, and long socket paths go through it.
+    // Otherwise /proc/self would still belong to the superuser, and long socket paths go through
+    // it.
     rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable)
 }

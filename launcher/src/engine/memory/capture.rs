@@ -16,7 +16,8 @@ use super::input::InputFile;
 use crate::engine::host::Host;
 use crate::engine::{layers, merge, snapshotter, transfer};
 
-/// A VM that is being stored. When this is dropped, its layers are deleted unless a record has them.
+/// A VM that is being stored. When this is dropped, its layers are deleted unless a record has
+/// them.
 pub struct Capture<'a> {
     host: &'a Host,
     /// The memory's stack, with the layer for the new pages on top.
@@ -38,7 +39,8 @@ pub struct Captured<'a> {
 }
 
 impl<'a> Capture<'a> {
-    /// Makes an empty layer for the VM's pages, on top of the earlier memory `base` if there is one.
+    /// Makes an empty layer for the VM's pages, on top of the earlier memory `base` if there is
+    /// one.
     pub fn begin(host: &'a Host, size_bytes: u64, base: Option<&Layered>) -> Result<Self> {
         let layers = match base {
             Some(base) => base.layers.clone(),

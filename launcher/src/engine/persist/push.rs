@@ -70,7 +70,7 @@ fn push_persistent(host: &Host, disk: &Entry, persistence: &Persistence) -> Resu
 pub fn push_changes(host: &Host, disk: &Entry, policy: Policy) -> Result<Option<Pushed>> {
     let _pushing = lock_pushes(host, disk)?;
     let Some(persistence) = &host.catalog.persistence(disk.record.id)? else {
-        return Err(Code::NotFound.error("it has been removed"));
+        return Err(Code::NotFound.error("the disk has been removed from this host"));
     };
     let host = &host.at_store(&persistence.store)?;
     let captured = capture(host, disk, Some(persistence))?;

@@ -63,8 +63,8 @@ fn check_stopped(recovery: &mut Recovery, disk: &Entry) -> Result<()> {
         }
         State::Sealed => recovery.report.add_uncertain(
             disk,
-            "it is as of a snapshot whose record was lost; any later writes are among the layers \
-             under \"recovered/\"",
+            "it has gone back to a snapshot whose record was lost; look under \"recovered/\" for \
+             later writes",
         ),
         State::Incomplete => {
             if recovery.host.root().layer(top).exists() {
@@ -73,8 +73,8 @@ fn check_stopped(recovery: &mut Recovery, disk: &Entry) -> Result<()> {
             record.layers.pop();
             recovery.report.add_uncertain(
                 disk,
-                "its overlay is missing, so it is as of its last known snapshot; look under \
-                 \"recovered/\" for later writes",
+                "its overlay is missing, so it has gone back to its last known snapshot; look \
+                 under \"recovered/\" for later writes",
             );
         }
     }
@@ -88,8 +88,8 @@ fn check_stopped(recovery: &mut Recovery, disk: &Entry) -> Result<()> {
     })
 }
 
-/// A persistent disk that owes no push is never pushed, and may expire. So if the catalog has lost
-/// the news of a write, the disk must owe one again.
+/// A persistent disk that owes no push is never pushed, and may expire. So if the catalog has
+/// forgotten that the disk was written, the disk must owe one again.
 fn owe_push_if_written(host: &Host, disk: &Record) -> Result<()> {
     let Some(persistence) = host.catalog.persistence(disk.id)? else {
         return Ok(());

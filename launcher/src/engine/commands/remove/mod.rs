@@ -183,7 +183,9 @@ fn check_disks<'a>(host: &Host, disks: &'a Disks) -> Result<Vec<&'a Entry>> {
 fn check_all_were_locked(removed: &[Entry], locked: &Disks) -> Result<()> {
     for entry in removed {
         if entry.record.kind == Kind::Disk && !locked.contains_key(&entry.record.id) {
-            return Err(Code::Busy.error(format!("\"{entry}\" was replaced meanwhile; try again")));
+            return Err(Code::Busy.error(format!(
+                "another command has just made a new \"{entry}\", so nothing was removed; try again"
+            )));
         }
     }
     Ok(())
