@@ -13,7 +13,7 @@ use snapblk_cache::model::name::Reference;
 use snapblk_cache::{Code, Result};
 
 use super::filler::Filler;
-use super::{Event, Place, Service, companion};
+use super::{Event, Place, Service, vm_watcher};
 use crate::engine::host::Host;
 use crate::engine::restore::{self, Base};
 use crate::engine::{snapshotter, stack, transfer};
@@ -89,7 +89,7 @@ pub fn mount(
         scope.spawn(move || {
             let _ = unmounted.recv_timeout(RESUME_TIME);
             if let (Some(subject), Part::Memory, Ok(host)) = (hinted, part, site.open()) {
-                companion::offer_hints(&host, &meters.trail(), subject);
+                vm_watcher::offer_hints(&host, &meters.trail(), subject);
             }
         });
         let _mounted = mounted;

@@ -1,9 +1,9 @@
 //! `serve` and `mount`: runs a disk's server in this process, with the threads that fill, merge and push beside it.
 
-mod companion;
 mod filler;
 mod frozen;
 mod listen;
+mod vm_watcher;
 
 use std::path::PathBuf;
 use std::sync::mpsc;
@@ -24,9 +24,9 @@ use snapblk_cache::space::renewal;
 use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::jobs::Pushed;
 
-use self::companion::{Companion, Visit};
 use self::filler::Filler;
 pub use self::listen::{Listen, inherited};
+use self::vm_watcher::{Companion, Visit};
 use super::{merge, persist, restore, snapshotter, stack};
 use crate::engine::host::Host;
 

@@ -14,7 +14,7 @@ use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, Winsize};
 use snapblk_cache::{Context, Result};
 
-use super::line::ToHost;
+use super::connection::ToHost;
 use super::protocol::{Frame, MAX_DATA_BYTES, Start};
 use crate::sys;
 

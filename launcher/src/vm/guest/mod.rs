@@ -4,7 +4,7 @@
 //! it reports the exit status. A resume may bring another command, which takes the place of the first.
 
 mod command;
-mod line;
+mod connection;
 pub mod protocol;
 mod session;
 mod system;
@@ -12,7 +12,7 @@ mod system;
 use std::fs::File;
 use std::io;
 
-use self::line::Listener;
+use self::connection::Listener;
 use self::protocol::Frame;
 use self::session::Session;
 
@@ -27,7 +27,7 @@ pub fn is_init() -> bool {
 }
 
 pub fn init() -> ! {
-    let Err(error) = line::connect().and_then(|(host, listener)| serve(host, &listener));
+    let Err(error) = connection::connect().and_then(|(host, listener)| serve(host, &listener));
     eprintln!(
         "snapblk: cannot reach the host ({error}); the kernel needs virtio vsock and console drivers"
     );

@@ -9,7 +9,7 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitOptions};
 use snapblk_cache::{Context, Result};
 
 use super::command::Command;
-use super::line::ToHost;
+use super::connection::ToHost;
 use super::protocol::{Frame, Greeting};
 use super::system;
 

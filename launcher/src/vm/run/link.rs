@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, SystemTime};
 
-use super::outlet::Outlet;
+use super::console_buffer::Outlet;
 use super::supervisor::Event;
 use crate::vm::guest::protocol::{Frame, Greeting, Start};
 

@@ -2,10 +2,10 @@
 
 mod backend;
 mod console;
+mod console_buffer;
 pub mod control;
 pub mod detach;
 mod link;
-mod outlet;
 mod resume;
 mod supervisor;
 mod suspend;

@@ -16,9 +16,9 @@ use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::jobs::Annotations;
 
 use super::console::{self, Tie};
+use super::console_buffer::Outlet;
 use super::control::{NOT_SUSPENDABLE, Request};
 use super::link::{Ends, Link};
-use super::outlet::Outlet;
 use super::suspend::Suspender;
 use crate::engine::snapshot::Taken;
 use crate::vm::guest::protocol::{Frame, Start};

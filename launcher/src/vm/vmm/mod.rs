@@ -6,9 +6,9 @@ mod initramfs;
 mod kernel;
 mod packages;
 
+mod api;
 mod qemu;
 mod scratch;
-mod suspension;
 pub mod version;
 
 use std::fs::File;
@@ -24,7 +24,7 @@ pub use self::firecracker::program as firecracker_program;
 use self::packages::Packages;
 use self::scratch::Scratch;
 
-pub use self::suspension::Api;
+pub use self::api::Api;
 use crate::engine::host::Host;
 use crate::sys;
 
