@@ -12,7 +12,7 @@ use rustix::process::Signal;
 
 /// Makes the child a process group of its own, which a terminal's Ctrl-C does not reach, and has the
 /// kernel send it `signal` when the calling thread ends, however that happens.
-pub fn follow_us(command: &mut Command, signal: Signal) -> &mut Command {
+pub fn die_with_parent(command: &mut Command, signal: Signal) -> &mut Command {
     let parent = rustix::process::getpid();
     let hook = move || {
         rustix::process::set_parent_process_death_signal(Some(signal))?;

@@ -12,7 +12,7 @@ use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::model::units;
 use snapblk_snapshotter::jobs::Format;
 
-use super::flags::{AnnotationFlags, Mount, Pushing, Run, Serve};
+use super::flags::{AnnotationFlags, Mount, PolicyFlags, Run, Serve};
 use super::values::{self, format};
 use crate::engine::images::Source;
 
@@ -82,7 +82,7 @@ pub enum Command {
         #[arg(long)]
         persist: bool,
         #[command(flatten)]
-        pushing: Pushing,
+        pushing: PolicyFlags,
         #[command(flatten)]
         annotations: AnnotationFlags,
     },

@@ -17,8 +17,8 @@ use super::values::{self, one_of, way};
 use crate::engine::create::Recipe;
 use crate::engine::images::Source;
 use crate::engine::persist::milliseconds;
-use crate::vm::run::Order;
-use crate::vm::vmm::{Choice, Machine};
+use crate::vm::run::RunOptions;
+use crate::vm::vmm::{Machine, VmmKind};
 
 #[derive(Debug, Args)]
 pub struct AnnotationFlags {
@@ -40,7 +40,7 @@ impl From<AnnotationFlags> for Annotations {
 }
 
 #[derive(Clone, Copy, Debug, Args)]
-pub struct Pushing {
+pub struct PolicyFlags {
     /// Of a persistent disk, keep only this many generations in the store
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     keep: Option<u64>,
@@ -49,12 +49,12 @@ pub struct Pushing {
     persist_every: Option<Duration>,
 }
 
-impl From<Pushing> for Policy {
+impl From<PolicyFlags> for Policy {
     fn from(
-        Pushing {
+        PolicyFlags {
             keep,
             persist_every,
-        }: Pushing,
+        }: PolicyFlags,
     ) -> Self {
         Self {
             keep,
@@ -76,7 +76,7 @@ pub struct Serving {
     #[arg(long, value_name = "WHAT", value_parser = values::prefetch())]
     pub prefetch: Option<Prefetch>,
     #[command(flatten)]
-    pub pushing: Pushing,
+    pub pushing: PolicyFlags,
     /// Wait to be released, log for people even with --json, and take a persistent disk as caught up
     #[arg(long, hide = true)]
     pub for_run: bool,
@@ -148,12 +148,12 @@ pub struct Run {
     #[arg(long, value_name = "WHAT", value_parser = values::prefetch())]
     pub prefetch: Option<Prefetch>,
     #[command(flatten)]
-    pub pushing: Pushing,
+    pub pushing: PolicyFlags,
     #[command(flatten)]
     pub annotations: AnnotationFlags,
     /// The VMM [default: Firecracker where KVM is usable and it is installed, else QEMU]
-    #[arg(long, value_parser = one_of(&[("firecracker", Choice::Firecracker), ("qemu", Choice::Qemu)]))]
-    pub vmm: Option<Choice>,
+    #[arg(long, value_parser = one_of(&[("firecracker", VmmKind::Firecracker), ("qemu", VmmKind::Qemu)]))]
+    pub vmm: Option<VmmKind>,
     /// A kernel with ext4 and virtio [default: the distribution's cloud kernel]
     #[arg(long, value_name = "FILE")]
     pub kernel: Option<PathBuf>,
@@ -180,7 +180,7 @@ pub struct Run {
     pub command: Vec<OsString>,
 }
 
-impl From<Run> for Order {
+impl From<Run> for RunOptions {
     fn from(run: Run) -> Self {
         let Run {
             from,

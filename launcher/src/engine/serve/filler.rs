@@ -22,7 +22,7 @@ use crate::engine::host::{self, Host};
 use crate::sys;
 
 /// How long a daemon has to listen before another is started.
-const START_PATIENCE: Duration = Duration::from_secs(1);
+const START_TIMEOUT: Duration = Duration::from_secs(1);
 const START_POLL: Duration = Duration::from_micros(500);
 /// A daemon that dies as soon as it starts is tried no more often than this.
 const LEAST_LIFE: Duration = Duration::from_millis(250);
@@ -151,7 +151,7 @@ fn connect_or_start(root: &Root) -> Result<UnixStream> {
         .context(|| "cannot start the fill daemon")?;
     thread::spawn(move || child.wait());
     let started = Instant::now();
-    while started.elapsed() < START_PATIENCE {
+    while started.elapsed() < START_TIMEOUT {
         thread::sleep(START_POLL);
         if let Some(stream) = connect()? {
             return Ok(stream);

@@ -26,7 +26,7 @@ use snapblk_snapshotter::jobs::Pushed;
 
 use self::filler::Filler;
 pub use self::listen::{Listen, inherited};
-use self::vm_watcher::{Companion, Visit};
+use self::vm_watcher::{VmEvent, VmWatcher};
 use super::{merge, persist, restore, snapshotter, stack};
 use crate::engine::host::Host;
 
@@ -189,7 +189,7 @@ fn serve_disk(
         status.file,
     );
     let pushed = |pushed: &Pushed| announce(&Event::Pushed(pushed));
-    let companion = Companion {
+    let watcher = VmWatcher {
         site: site.clone(),
         disk: entry.clone(),
         meters: meters.clone(),
@@ -202,11 +202,11 @@ fn serve_disk(
     // A merge may be waiting for the server, so it is waited for only once the server has gone.
     let merging = &mut merges;
     std::thread::scope(|scope| {
-        scope.spawn(move || companion.run(&heard));
+        scope.spawn(move || watcher.run(&heard));
         let tell = move |happening| match happening {
             Happening::Filling(layers) => filler.fill(layers),
-            Happening::Attached => _ = visits.send(Visit::Began),
-            Happening::Left => _ = visits.send(Visit::Ended(meters.trail())),
+            Happening::Attached => _ = visits.send(VmEvent::Began),
+            Happening::Left => _ = visits.send(VmEvent::Ended(meters.trail())),
             Happening::Deepened(layers) => merging.deepened(layers),
         };
         match server {

@@ -23,13 +23,13 @@ const LEAST_EXTENTS: usize = 8;
 const FIRST_RETRY: Duration = Duration::from_secs(2);
 const LONGEST_RETRY: Duration = Duration::from_secs(300);
 
-pub enum Visit {
+pub enum VmEvent {
     Began,
     /// With what the VM has read.
     Ended(Hints),
 }
 
-pub struct Companion<F> {
+pub struct VmWatcher<F> {
     pub site: Site,
     pub disk: Entry,
     pub meters: Meters,
@@ -42,9 +42,9 @@ pub struct Companion<F> {
     pub pushed: F,
 }
 
-impl<F: Fn(&Pushed)> Companion<F> {
+impl<F: Fn(&Pushed)> VmWatcher<F> {
     /// Runs until the sender is dropped.
-    pub fn run(self, visits: &Receiver<Visit>) {
+    pub fn run(self, visits: &Receiver<VmEvent>) {
         let (mut boot_ends, mut push_due, mut period) = (None::<Instant>, None::<Instant>, None);
         let (mut retry, mut booted_from) = (FIRST_RETRY, self.disk.record.parent);
         loop {
@@ -54,7 +54,7 @@ impl<F: Fn(&Pushed)> Companion<F> {
             }));
             let now = Instant::now();
             match visit {
-                Ok(Visit::Began) => {
+                Ok(VmEvent::Began) => {
                     if self.boots && self.disk.record.vm.is_some() {
                         self.forget_vm()
                             .unwrap_or_else(|error| tracing::warn!("{error}"));
@@ -63,7 +63,7 @@ impl<F: Fn(&Pushed)> Companion<F> {
                         (Some(now + BOOT_TIME), self.persist.and_then(Policy::period));
                     push_due = push_due.or(period.map(|period| now + period));
                 }
-                Ok(Visit::Ended(trail)) => {
+                Ok(VmEvent::Ended(trail)) => {
                     boot_ends
                         .take()
                         .inspect(|_| self.save_hints(&trail, booted_from.take()));

@@ -65,7 +65,7 @@ impl Standby {
             .args(&arguments)
             .arg("--for-run")
             .stdin(OwnedFd::from(far));
-        let child = Some(spawn(sys::follow_us(&mut command, Signal::TERM))?);
+        let child = Some(spawn(sys::die_with_parent(&mut command, Signal::TERM))?);
         Ok(Self {
             child,
             channel: Channel(near),

@@ -18,7 +18,7 @@ const LEAVE_KEY: u8 = 0x1d;
 
 /// What the command is to this process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tie {
+pub enum Role {
     /// Its own: the end of our input, and of our output, are the command's too.
     Owner,
     /// Someone else's, which outlives us.
@@ -39,15 +39,15 @@ fn window() -> (u16, u16) {
 }
 
 /// Puts the terminal back as it was, when dropped.
-pub struct Cooked(Option<Termios>);
+pub struct SavedTerminal(Option<Termios>);
 
-impl Cooked {
+impl SavedTerminal {
     pub fn remember() -> Self {
         Self(terminal().and_then(|_| termios::tcgetattr(io::stdin()).ok()))
     }
 }
 
-impl Drop for Cooked {
+impl Drop for SavedTerminal {
     fn drop(&mut self) {
         self.0
             .iter()
@@ -74,8 +74,8 @@ impl ToCommand {
     }
 }
 
-/// Returns the frame that says how the command has ended, or `None` if we parted first. The caller has a [`Cooked`].
-pub fn relay(mut supervisor: UnixStream, tie: Tie) -> io::Result<Option<Frame>> {
+/// Returns the frame that says how the command has ended, or `None` if we parted first. The caller has a [`SavedTerminal`].
+pub fn relay(mut supervisor: UnixStream, tie: Role) -> io::Result<Option<Frame>> {
     let (to_command, (credits, granted)) = (
         ToCommand(Arc::new(supervisor.try_clone()?.into())),
         sync_channel(INPUT_WINDOW),
@@ -104,8 +104,8 @@ pub fn relay(mut supervisor: UnixStream, tie: Tie) -> io::Result<Option<Frame>> 
         };
         match (written, tie) {
             (Ok(()), _) => {}
-            (Err(_), Tie::Owner) => to_command.send(&Frame::Signal(SIGPIPE)),
-            (Err(_), Tie::Visitor) => break,
+            (Err(_), Role::Owner) => to_command.send(&Frame::Signal(SIGPIPE)),
+            (Err(_), Role::Visitor) => break,
         }
     }
     Ok(None)
@@ -123,7 +123,7 @@ fn share_terminal(to_command: ToCommand) -> io::Result<()> {
 }
 
 /// Reads one piece for each credit, so that a signal never queues behind much input.
-fn read_input(to_command: &ToCommand, granted: &Receiver<()>, tie: Tie, is_raw: bool) {
+fn read_input(to_command: &ToCommand, granted: &Receiver<()>, tie: Role, is_raw: bool) {
     // A background job that reads its terminal is stopped, whether or not the command wants input.
     let in_background =
         termios::tcgetpgrp(io::stdin()).is_ok_and(|group| group != rustix::process::getpgrp());
@@ -134,13 +134,13 @@ fn read_input(to_command: &ToCommand, granted: &Receiver<()>, tie: Tie, is_raw: 
     {
         let leaves_at = bytes[..length]
             .iter()
-            .position(|&key| is_raw && tie == Tie::Visitor && key == LEAVE_KEY);
+            .position(|&key| is_raw && tie == Role::Visitor && key == LEAVE_KEY);
         to_command.send(&Frame::Input(bytes[..leaves_at.unwrap_or(length)].to_vec()));
         if leaves_at.is_some() {
             return to_command.leave();
         }
     }
-    if tie == Tie::Owner {
+    if tie == Role::Owner {
         to_command.send(&Frame::InputEnded);
     }
 }

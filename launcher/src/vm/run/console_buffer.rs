@@ -20,9 +20,9 @@ struct State {
 }
 
 #[derive(Clone, Default)]
-pub struct Outlet(Arc<Mutex<State>>);
+pub struct ConsoleBuffer(Arc<Mutex<State>>);
 
-impl Outlet {
+impl ConsoleBuffer {
     /// Tells the console, and each later one, that the command runs.
     pub fn announce(&self, has_terminal: bool) {
         let mut state = self.state();
@@ -93,7 +93,7 @@ mod tests {
 
     #[test]
     fn with_no_console_only_the_latest_output_is_kept() {
-        let (outlet, mut kept) = (Outlet::default(), Vec::new());
+        let (outlet, mut kept) = (ConsoleBuffer::default(), Vec::new());
         (0..=255).for_each(|byte| outlet.pass(Frame::Output(vec![byte; BACKLOG_BYTES / 8])));
         outlet.spill(&mut kept);
         assert_eq!(

@@ -16,7 +16,7 @@ use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::{Code, Context, Error, Result};
 use snapblk_snapshotter::jobs::Annotations;
 
-use super::console::{self, Cooked, Tie};
+use super::console::{self, Role, SavedTerminal};
 use crate::engine::host::Host;
 use crate::engine::snapshot::{self, Taken};
 use crate::vm::guest::protocol::Frame;
@@ -107,8 +107,8 @@ pub fn attach(host: &Host, disk: &Reference) -> Result<u8> {
             .forever()
             .for_each(|_| _ = leaving.shutdown(Shutdown::Both))
     });
-    let _cooked = Cooked::remember();
-    match console::relay(supervisor, Tie::Visitor)? {
+    let _cooked = SavedTerminal::remember();
+    match console::relay(supervisor, Role::Visitor)? {
         Some(Frame::Exit(status)) => Ok(status),
         Some(Frame::Failed(why)) => Err(Code::Failed.error(why)),
         _ => Ok(0),

@@ -9,18 +9,18 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, SystemTime};
 
-use super::console_buffer::Outlet;
+use super::console_buffer::ConsoleBuffer;
 use super::supervisor::Event;
 use crate::vm::guest::protocol::{Frame, Greeting, Start};
 
 /// A guest that takes longer to end its connection is suspended all the same, and may lose a frame.
-const PARK_PATIENCE: Duration = Duration::from_secs(10);
+const PARK_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What all the connections to one guest have in common.
 #[derive(Clone)]
-pub struct Ends {
+pub struct LinkContext {
     pub hostname: String,
-    pub outlet: Outlet,
+    pub outlet: ConsoleBuffer,
     pub events: Sender<Event>,
     /// How many frames of input the guest has been given, and has not yet said that it took.
     pub untaken: Arc<AtomicUsize>,
@@ -39,7 +39,7 @@ pub struct Link {
 impl Link {
     /// Greets the guest as soon as `connect` has found it, and all that came on `previous` has been passed on.
     pub fn open(
-        ends: &Ends,
+        ends: &LinkContext,
         previous: Option<Self>,
         start: Option<Start>,
         connect: impl FnOnce() -> io::Result<UnixStream> + Send + 'static,
@@ -106,7 +106,7 @@ impl Link {
     pub fn park(&self) -> bool {
         let _ = self.is_parked.set(());
         self.send(Frame::Park);
-        let finished = self.finished.recv_timeout(PARK_PATIENCE);
+        let finished = self.finished.recv_timeout(PARK_TIMEOUT);
         if finished == Err(RecvTimeoutError::Timeout) {
             tracing::warn!("the guest does not answer, so some of its output may be lost");
         }
@@ -119,7 +119,7 @@ impl Link {
 
 /// Returns the frame that ends the connection. Output is passed on from here, so that a slow reader holds up the
 /// guest and nothing else.
-fn hear(mut guest: UnixStream, ends: &Ends) -> io::Result<Frame> {
+fn hear(mut guest: UnixStream, ends: &LinkContext) -> io::Result<Frame> {
     let mut is_first = true;
     loop {
         match Frame::read(&mut guest)? {
@@ -150,13 +150,13 @@ mod tests {
     fn a_guest_gets_no_more_credit_than_it_was_given_input() {
         let ((mut guest, ours), (mut console, theirs)) =
             (UnixStream::pair().unwrap(), UnixStream::pair().unwrap());
-        let (outlet, untaken) = (Outlet::default(), Arc::new(2.into()));
+        let (outlet, untaken) = (ConsoleBuffer::default(), Arc::new(2.into()));
         outlet.attach(theirs);
         (0..9).for_each(|_| Frame::InputTaken.write(&mut guest).unwrap());
         Frame::Exit(0).write(&mut guest).unwrap();
         hear(
             ours,
-            &Ends {
+            &LinkContext {
                 hostname: String::new(),
                 outlet,
                 events: mpsc::channel().0,

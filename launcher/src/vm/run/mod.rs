@@ -22,7 +22,7 @@ use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::{Code, Context, Result};
 
 pub use self::backend::Standby;
-use self::console::Cooked;
+use self::console::SavedTerminal;
 use self::detach::{Detached, Starter};
 use self::supervisor::Supervisor;
 use self::suspend::Suspender;
@@ -34,7 +34,7 @@ use crate::vm::guest::protocol::{Frame, Start};
 use crate::vm::vmm::{Machine, Running, Vm};
 
 /// What to run, and how.
-pub struct Order {
+pub struct RunOptions {
     pub recipe: Recipe,
     pub machine: Machine,
     /// Whether to boot even a disk that has a suspended VM.
@@ -45,7 +45,12 @@ pub struct Order {
 }
 
 /// Returns the command's exit status. With a `starter`, this process has no console of its own.
-pub fn run(host: &Host, disk: &Reference, order: Order, starter: Option<&Starter>) -> Result<u8> {
+pub fn run(
+    host: &Host,
+    disk: &Reference,
+    order: RunOptions,
+    starter: Option<&Starter>,
+) -> Result<u8> {
     let recipe =
         Some(&order.recipe).filter(|recipe| recipe.from.is_some() || recipe.persist.is_some());
     if recipe.is_none() {
@@ -90,7 +95,7 @@ pub fn run(host: &Host, disk: &Reference, order: Order, starter: Option<&Starter
         .map(|_| vm.start(false, supervisor.on_exit()))
         .transpose();
     let backend = backend.ready()?;
-    let cooked = starter.is_none().then(Cooked::remember);
+    let cooked = starter.is_none().then(SavedTerminal::remember);
     let pair = Pair {
         host,
         vm: &vm,
@@ -116,7 +121,7 @@ pub fn run(host: &Host, disk: &Reference, order: Order, starter: Option<&Starter
 struct Pair<'a> {
     host: &'a Host,
     vm: &'a Vm,
-    order: &'a Order,
+    order: &'a RunOptions,
     starter: Option<&'a Starter>,
     log: &'a str,
 }
@@ -222,7 +227,7 @@ impl Pair<'_> {
     }
 }
 
-impl Order {
+impl RunOptions {
     /// A guess from the catalog alone. A wrong one costs the start of a process.
     fn is_likely_to_resume(&self, host: &Host, disk: &Reference) -> Result<bool> {
         let mut known = host.catalog.find(disk, &host.store)?;

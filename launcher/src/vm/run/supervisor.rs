@@ -15,19 +15,19 @@ use snapblk_cache::model::name::Name;
 use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::jobs::Annotations;
 
-use super::console::{self, Tie};
-use super::console_buffer::Outlet;
+use super::console::{self, Role};
+use super::console_buffer::ConsoleBuffer;
 use super::control::{NOT_SUSPENDABLE, Request};
-use super::link::{Ends, Link};
+use super::link::{Link, LinkContext};
 use super::suspend::Suspender;
 use crate::engine::snapshot::Taken;
 use crate::vm::guest::protocol::{Frame, Start};
 use crate::vm::vmm::Vm;
 
 /// Generous, since a guest may be emulated twice over on a busy host.
-const START_PATIENCE: Duration = Duration::from_secs(300);
+const START_TIMEOUT: Duration = Duration::from_secs(300);
 /// How long the command has to act on a signal before it is killed, and then the guest to wind up.
-const STOP_PATIENCE: Duration = Duration::from_secs(10);
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub enum Event {
     /// The guest is about to be told what to do.
@@ -56,10 +56,10 @@ enum Phase {
 }
 
 pub struct Supervisor {
-    ends: Ends,
+    ends: LinkContext,
     events: Receiver<Event>,
     /// The console that is attached.
-    console: Option<(UnixStream, Tie)>,
+    console: Option<(UnixStream, Role)>,
     /// The commands that are answered once the disk is at rest.
     stopping: Vec<Channel>,
     suspended: Option<(Taken, Channel)>,
@@ -73,9 +73,9 @@ impl Supervisor {
             mpsc::channel(),
             Signals::new([SIGINT, SIGTERM, SIGHUP, SIGQUIT])?,
         );
-        let ends = Ends {
+        let ends = LinkContext {
             hostname,
-            outlet: Outlet::default(),
+            outlet: ConsoleBuffer::default(),
             events: sender.clone(),
             untaken: Default::default(),
         };
@@ -120,10 +120,10 @@ impl Supervisor {
     pub fn attach_own(&mut self) -> io::Result<()> {
         let ((near, far), events) = (UnixStream::pair()?, self.ends.events.clone());
         thread::spawn(move || {
-            let _ = console::relay(far, Tie::Owner);
+            let _ = console::relay(far, Role::Owner);
             let _ = events.send(Event::Flushed);
         });
-        self.attach(near, Tie::Owner)
+        self.attach(near, Role::Owner)
     }
 
     /// Returns the command's exit status, or 0 once it is suspended. `connect` finds the guest.
@@ -136,7 +136,7 @@ impl Supervisor {
         mut running: impl FnMut(),
     ) -> Result<u8> {
         let mut link = Link::open(&self.ends, None, start, connect);
-        let (mut phase, mut due) = (Phase::Starting, Some(Instant::now() + START_PATIENCE));
+        let (mut phase, mut due) = (Phase::Starting, Some(Instant::now() + START_TIMEOUT));
         loop {
             let patience = due.map_or(Duration::MAX, |due| {
                 due.saturating_duration_since(Instant::now())
@@ -205,7 +205,7 @@ impl Supervisor {
                 (Err(RecvTimeoutError::Timeout), Phase::Stopping(..)) => signals.push(SIGKILL),
                 (Err(_), _) => {
                     return Err(
-                        vm.failure(&format!("the VM did not start within {START_PATIENCE:?}"))
+                        vm.failure(&format!("the VM did not start within {START_TIMEOUT:?}"))
                     );
                 }
                 (Ok(Event::Gone), Phase::Starting) => {
@@ -229,7 +229,7 @@ impl Supervisor {
                 signals
                     .iter()
                     .for_each(|&signal| link.send(Frame::Signal(signal)));
-                due = Some(Instant::now() + STOP_PATIENCE);
+                due = Some(Instant::now() + STOP_TIMEOUT);
             }
         }
     }
@@ -252,7 +252,7 @@ impl Supervisor {
         let (outlet, events, is_own) = (
             self.ends.outlet,
             self.ends.events,
-            matches!(self.console, Some((_, Tie::Owner))),
+            matches!(self.console, Some((_, Role::Owner))),
         );
         let last = status
             .clone()
@@ -266,7 +266,7 @@ impl Supervisor {
         let patience = if is_own && !self.was_told_to_stop {
             Duration::MAX
         } else {
-            STOP_PATIENCE
+            STOP_TIMEOUT
         };
         while self
             .events
@@ -277,19 +277,20 @@ impl Supervisor {
     }
 
     fn welcome(&mut self, client: Channel) {
-        if matches!(self.console, Some((_, Tie::Owner))) {
+        if matches!(self.console, Some((_, Role::Owner))) {
             let pid = std::process::id();
             let message =
                 format!("its console belongs to process {pid}, which was started without --detach");
             let _ = client.send(&Result::<()>::Err(Code::Busy.error(message)));
         } else if client.send(&Result::Ok(())).is_ok() {
-            let _ = self.attach(client.0, Tie::Visitor);
+            let _ = self.attach(client.0, Role::Visitor);
         }
     }
 
     /// The console before it is put out, which also frees anyone who waits to write to that.
-    fn attach(&mut self, mut console: UnixStream, tie: Tie) -> io::Result<()> {
-        let (writer, Ends { outlet, events, .. }) = (console.try_clone()?, self.ends.clone());
+    fn attach(&mut self, mut console: UnixStream, tie: Role) -> io::Result<()> {
+        let (writer, LinkContext { outlet, events, .. }) =
+            (console.try_clone()?, self.ends.clone());
         self.console
             .replace((console.try_clone()?, tie))
             .inspect(|(old, _)| _ = old.shutdown(Shutdown::Both));

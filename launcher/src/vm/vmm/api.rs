@@ -13,7 +13,7 @@ use super::drives;
 use super::firecracker::{DRIVE_FILE, DRIVE_ID};
 use crate::vm::guest::protocol::VSOCK_PORT;
 
-const START_PATIENCE: Duration = Duration::from_secs(60);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
 const START_POLL: Duration = Duration::from_micros(250);
 const DIAL_POLL: Duration = Duration::from_millis(5);
 
@@ -34,7 +34,7 @@ impl Api {
             match firecracker::call(self.socket.as_ref(), "GET", "/version", "") {
                 Err(error)
                     if error.kind() == io::ErrorKind::NotConnected
-                        && started.elapsed() < START_PATIENCE =>
+                        && started.elapsed() < START_TIMEOUT =>
                 {
                     std::thread::sleep(START_POLL);
                 }

@@ -9,13 +9,13 @@ use std::process::Command;
 use cpio::newc::Builder;
 use snapblk_cache::{Code, Result};
 
-use super::Choice;
+use super::VmmKind;
 use crate::vm::guest::INIT_SCRIPT;
 
-fn drivers(vmm: Choice) -> &'static [&'static str] {
+fn drivers(vmm: VmmKind) -> &'static [&'static str] {
     match vmm {
-        Choice::Qemu => &["virtio_pci", "virtio_console", "virtio_blk"],
-        Choice::Firecracker => &[
+        VmmKind::Qemu => &["virtio_pci", "virtio_console", "virtio_blk"],
+        VmmKind::Firecracker => &[
             "virtio_mmio",
             "vmw_vsock_virtio_transport",
             "virtio_net",
@@ -24,7 +24,7 @@ fn drivers(vmm: Choice) -> &'static [&'static str] {
     }
 }
 
-pub fn write(path: &Path, busybox: &Path, modules: Option<&Path>, vmm: Choice) -> Result<()> {
+pub fn write(path: &Path, busybox: &Path, modules: Option<&Path>, vmm: VmmKind) -> Result<()> {
     let mut archive = BufWriter::new(File::create(path)?);
     let mut add = |name: &str, mode, bytes: &[u8]| {
         let mut entry = Builder::new(name).mode(mode).write(

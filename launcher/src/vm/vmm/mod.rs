@@ -36,11 +36,11 @@ const CONSOLE: &str = "console";
 const SUSPENDING: &str = "suspending and resuming";
 /// How much of the console an error shows.
 const CONSOLE_LINES: usize = 12;
-const EXIT_PATIENCE: Duration = Duration::from_secs(10);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 const EXIT_POLL: Duration = Duration::from_micros(500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Choice {
+pub enum VmmKind {
     Firecracker,
     Qemu,
 }
@@ -48,7 +48,7 @@ pub enum Choice {
 /// What the user asked for.
 #[derive(Debug)]
 pub struct Machine {
-    pub vmm: Option<Choice>,
+    pub vmm: Option<VmmKind>,
     pub kernel: Option<PathBuf>,
     pub memory_mib: u64,
     pub cpus: u8,
@@ -72,7 +72,7 @@ struct Launch {
 pub struct Vm {
     scratch: Scratch,
     launch: Launch,
-    choice: Choice,
+    choice: VmmKind,
     /// What keeps Firecracker from running here.
     why_qemu: Option<String>,
     is_suspendable: bool,
@@ -87,24 +87,24 @@ impl Vm {
         let firecracker = firecracker::program();
         let why_qemu = kvm.as_ref().err().or(firecracker.as_ref().err()).cloned();
         let choice = machine.vmm.unwrap_or(if why_qemu.is_none() {
-            Choice::Firecracker
+            VmmKind::Firecracker
         } else {
-            Choice::Qemu
+            VmmKind::Qemu
         });
         let scratch = Scratch::new(host.root())?;
         let launch = match choice {
-            Choice::Firecracker => firecracker::launch(
+            VmmKind::Firecracker => firecracker::launch(
                 firecracker.map_err(|why| Code::Failed.error(why))?,
                 machine,
                 &scratch,
             )?,
-            Choice::Qemu if machine.is_suspendable => {
+            VmmKind::Qemu if machine.is_suspendable => {
                 return Err(not_on_qemu(SUSPENDING, why_qemu.as_deref()));
             }
-            Choice::Qemu if machine.config.is_some() => {
+            VmmKind::Qemu if machine.config.is_some() => {
                 return Err(not_on_qemu("--vm-config", why_qemu.as_deref()));
             }
-            Choice::Qemu => {
+            VmmKind::Qemu => {
                 let mut launch = qemu::launch(machine, &scratch, kvm.is_ok())?;
                 launch.description.extend(
                     why_qemu
@@ -145,10 +145,10 @@ impl Vm {
         let busybox = packages.busybox()?;
         let target = Path::new(&scratch.path(KERNEL)).to_owned();
         match choice {
-            Choice::Firecracker => {
+            VmmKind::Firecracker => {
                 kernel::place_uncompressed(&image, &target, &busybox, machine.kernel.is_none())?
             }
-            Choice::Qemu => std::os::unix::fs::symlink(image, target)?,
+            VmmKind::Qemu => std::os::unix::fs::symlink(image, target)?,
         }
         initramfs::write(
             scratch.path(INITRAMFS).as_ref(),
@@ -223,7 +223,7 @@ impl Vm {
             .stdin(input)
             .stdout(console.try_clone()?)
             .stderr(console);
-        let child = sys::follow_us(&mut command, Signal::KILL)
+        let child = sys::die_with_parent(&mut command, Signal::KILL)
             .spawn()
             .context(|| format!("cannot start {}", program.display()))?;
         let pid = Pid::from_child(&child);
@@ -267,7 +267,7 @@ impl Drop for Running {
         let _ = self.0.kill();
         // It cannot die within a request that a mount holds. Stopping the mount ends that.
         let killed = Instant::now();
-        while matches!(self.0.try_wait(), Ok(None)) && killed.elapsed() < EXIT_PATIENCE {
+        while matches!(self.0.try_wait(), Ok(None)) && killed.elapsed() < EXIT_TIMEOUT {
             std::thread::sleep(EXIT_POLL);
         }
     }
