@@ -1,4 +1,4 @@
-//! Serves one disk: its keeper, or with the argument `worker`, its worker.
+//! Serves or mounts one disk. With the argument `worker`, it is the worker of such a server.
 
 fn main() -> std::process::ExitCode {
     snapblk::backend_main()

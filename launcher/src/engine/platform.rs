@@ -1,140 +1,170 @@
 //! The CPU and the kernel that a VM is suspended on, and whether it can resume on this host's.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader};
 
 use snapblk_cache::catalog::Platform;
 use snapblk_cache::{Code, Result};
 
-/// The x86 features that a guest comes to rely on, as `/proc/cpuinfo` names them. Each also stands for the names
-/// that start with it.
+/// The x86 features that a guest comes to rely on, as `/proc/cpuinfo` names them. Each is a prefix:
+/// `avx` also stands for `avx2` and `avx512f`.
 ///
-/// The other flags there are left out, since most describe the host's kernel, and come and go with its updates.
-const X86_FEATURES: &str = "3dnow abm adx aes amx avx bmi cldemote clflush clwb clzero cx16 erms f16c fma \
-    fsgsbase gfni hle lahf_lm movbe movdir mpx pclmulqdq pdpe1gb pku pni popcnt rdpid rdrand rdseed \
-    rdtscp rtm serialize sha smap smep sse ssse3 tsxldtrk umip vaes vpclmulqdq waitpkg wbnoinvd xgetbv1 xop xsave";
+/// The other flags are left out, since most describe the host's kernel and change with its updates.
+const X86_FEATURES: &str = "3dnow abm adx aes amx avx bmi cldemote clflush clwb clzero cx16 erms \
+    f16c fma fsgsbase gfni hle lahf_lm movbe movdir mpx pclmulqdq pdpe1gb pku pni popcnt rdpid \
+    rdrand rdseed rdtscp rtm serialize sha smap smep sse ssse3 tsxldtrk umip vaes vpclmulqdq \
+    waitpkg wbnoinvd xgetbv1 xop xsave";
 
-/// Describes this host, for a VM that was booted on it. The fields about the VM itself are left empty.
+/// The keys of `/proc/cpuinfo` that name a model of CPU: three on x86, and two on Arm.
+const MODEL_KEYS: &[&str] = &[
+    "vendor_id",
+    "cpu family",
+    "model",
+    "CPU implementer",
+    "CPU part",
+];
+/// The keys that name a revision of that model: one on x86, and two on Arm.
+const STEPPING_KEYS: &[&str] = &["stepping", "CPU variant", "CPU revision"];
+
+/// The kernel describes as many CPUs as it takes to fill a read, so reads are kept short.
+const CPUINFO_READ_BYTES: usize = 1024;
+
+/// Describes this host, for a VM that was booted on it. The fields about the VM are left empty.
 pub fn of_this_host() -> Result<Platform> {
-    Ok(describe(
-        &first_cpu()?,
-        &rustix::system::uname().release().to_string_lossy(),
-    ))
+    let cpuinfo = first_cpu()?;
+    let system = rustix::system::uname();
+    Ok(describe(&cpuinfo, &system.release().to_string_lossy()))
+}
+
+/// The lines of `/proc/cpuinfo` for the first CPU. On a large host, reading them all is slow.
+pub fn first_cpu() -> io::Result<Vec<String>> {
+    let cpuinfo = BufReader::with_capacity(CPUINFO_READ_BYTES, File::open("/proc/cpuinfo")?);
+    let mut lines = Vec::new();
+    for line in cpuinfo.lines() {
+        let line = line?;
+        if line.is_empty() {
+            break;
+        }
+        lines.push(line);
+    }
+    Ok(lines)
 }
 
 fn describe(cpuinfo: &[String], kernel: &str) -> Platform {
-    let values = |keys: &[&str]| {
-        let fields = cpuinfo.iter().filter_map(|line| line.split_once(':'));
-        let wanted = fields.filter(|(key, _)| keys.contains(&key.trim()));
-        Vec::from_iter(wanted.map(|(_, value)| value.trim())).join("/")
-    };
-    let x86_flags = values(&["flags"]);
-    let arm_features = values(&["Features"]);
-    let mut features = Vec::from_iter(
-        x86_flags
-            .split_whitespace()
-            .filter(|flag| is_x86_feature(flag)),
-    );
+    let x86_flags = values_of(cpuinfo, &["flags"]);
+    let arm_features = values_of(cpuinfo, &["Features"]);
+    let mut features: Vec<&str> = x86_flags.split_whitespace().collect();
+    features.retain(|flag| is_x86_feature(flag));
     features.extend(arm_features.split_whitespace());
+
     Platform {
-        cpu: values(&[
-            "vendor_id",
-            "cpu family",
-            "model",
-            "CPU implementer",
-            "CPU part",
-        ]),
-        cpu_stepping: Some(values(&["stepping", "CPU variant", "CPU revision"])),
+        cpu: values_of(cpuinfo, MODEL_KEYS),
+        cpu_stepping: Some(values_of(cpuinfo, STEPPING_KEYS)),
         cpu_features: Some(features.join(" ")),
         host_kernel: Some(kernel.to_owned()),
         ..Platform::default()
     }
 }
 
-fn is_x86_feature(flag: &str) -> bool {
-    // The kernel sets this one where `rtm` is of no use.
-    flag != "rtm_always_abort"
-        && X86_FEATURES
-            .split(' ')
-            .any(|feature| flag.starts_with(feature))
+/// The values of those of `keys` that `cpuinfo` has, in its order, joined by slashes.
+fn values_of(cpuinfo: &[String], keys: &[&str]) -> String {
+    let mut values = Vec::new();
+    for line in cpuinfo {
+        if let Some((key, value)) = line.split_once(':')
+            && keys.contains(&key.trim())
+        {
+            values.push(value.trim());
+        }
+    }
+    values.join("/")
 }
 
-/// Refuses a VM that would misbehave on `host`, and otherwise returns the differences that are worth a warning.
+fn is_x86_feature(flag: &str) -> bool {
+    // This is no feature, despite its prefix. The kernel sets it where `rtm` is of no use.
+    if flag == "rtm_always_abort" {
+        return false;
+    }
+    X86_FEATURES
+        .split(' ')
+        .any(|prefix| flag.starts_with(prefix))
+}
+
+/// Refuses a VM that would misbehave on `host`. Otherwise returns warnings about the differences.
 ///
-/// Firecracker loads a VM on any host, and the guest then fails at its first instruction that is missing.
-/// What `saved` does not record is not compared.
+/// Firecracker loads a VM on any host, and the guest then fails at the first instruction that the
+/// CPU lacks. What `saved` does not record is not compared.
 pub fn compare(saved: &Platform, host: &Platform) -> Result<Vec<String>> {
-    let mut warnings = Vec::new();
     if saved.cpu != host.cpu {
-        let (theirs, ours) = (saved.cpu.escape_debug(), &host.cpu);
         return Err(Code::Unsupported.error(format!(
-            "it was suspended on the CPU {theirs}, and this host has {ours}; resume it on a host with that CPU"
+            "it was suspended on the CPU {}, and this host has {}; \
+             resume it on a host with that CPU",
+            saved.cpu.escape_debug(),
+            host.cpu
         )));
     }
     if let (Some(theirs), Some(ours)) = (&saved.cpu_features, &host.cpu_features) {
         check_features(theirs, ours)?;
     }
+
+    let mut warnings = Vec::new();
     if let (Some(theirs), Some(ours)) = (&saved.cpu_stepping, &host.cpu_stepping)
         && theirs != ours
     {
-        let theirs = theirs.escape_debug();
         warnings.push(format!(
-            "the VM was booted on a CPU of stepping {theirs}, and this host has {ours}"
+            "the VM was booted on a CPU of stepping {}, and this host has {ours}",
+            theirs.escape_debug()
         ));
     }
-    if let (Some(theirs), Some(ours)) = (&saved.host_kernel, &host.host_kernel) {
-        warnings.extend(compare_kernels(theirs, ours)?);
+    if let (Some(theirs), Some(ours)) = (&saved.host_kernel, &host.host_kernel)
+        && let Some(warning) = compare_kernels(theirs, ours)?
+    {
+        warnings.push(warning);
     }
     Ok(warnings)
 }
 
 fn check_features(theirs: &str, ours: &str) -> Result<()> {
-    let ours = Vec::from_iter(ours.split_whitespace());
-    let missing = Vec::from_iter(
-        theirs
-            .split_whitespace()
-            .filter(|feature| !ours.contains(feature)),
-    );
+    let available: Vec<&str> = ours.split_whitespace().collect();
+    let mut missing: Vec<&str> = theirs.split_whitespace().collect();
+    missing.retain(|feature| !available.contains(feature));
     if missing.is_empty() {
         return Ok(());
     }
     Err(Code::Unsupported.error(format!(
-        "this host's CPU lacks {}, which the guest may be using; resume it on a host whose CPU has that",
+        "this host's CPU lacks {}, which the guest may be using; \
+         resume it on a host whose CPU has that",
         missing.join(" ").escape_debug()
     )))
 }
 
-/// KVM's state may change its meaning between two series of Linux, such as 5.10 and 6.1. Firecracker knows of
-/// resumes that work on a later series and not on an earlier one, and a fleet that has upgraded has no other host.
+/// Refuses an earlier series of Linux than the VM was suspended on, and warns of a later one.
+///
+/// KVM's state may change its meaning between two series, such as 5.10 and 6.1. Firecracker knows
+/// of resumes that work on a later series, but not on an earlier one. A later one is also all that
+/// a fleet has left after an upgrade.
 fn compare_kernels(theirs: &str, ours: &str) -> Result<Option<String>> {
-    let (Some(their_series), Some(our_series)) =
-        (version_numbers::<2>(theirs), version_numbers(ours))
-    else {
+    let Some(their_series) = version_numbers::<2>(theirs) else {
         return Ok(None);
     };
-    let difference = format!(
-        "was suspended on Linux {}, and this host has {ours}",
-        theirs.escape_debug()
-    );
+    let Some(our_series) = version_numbers::<2>(ours) else {
+        return Ok(None);
+    };
+
+    let theirs = theirs.escape_debug();
     if our_series < their_series {
         let [major, minor] = their_series;
-        let remedy = format!("resume it on a host with Linux {major}.{minor}");
-        return Err(Code::Unsupported.error(format!("it {difference}; {remedy}")));
+        return Err(Code::Unsupported.error(format!(
+            "it was suspended on Linux {theirs}, and this host has {ours}; \
+             resume it on a host with Linux {major}.{minor}"
+        )));
     }
     if our_series > their_series {
         return Ok(Some(format!(
-            "the VM {difference}; Firecracker does not promise that it works"
+            "the VM was suspended on Linux {theirs}, and this host has {ours}; \
+             Firecracker does not promise that it works"
         )));
     }
     Ok(None)
-}
-
-/// What the kernel says of the first processor. On a large host, all of them are slow to read.
-pub fn first_cpu() -> std::io::Result<Vec<String>> {
-    let lines = BufReader::with_capacity(1024, File::open("/proc/cpuinfo")?).lines();
-    lines
-        .take_while(|line| !line.as_ref().is_ok_and(String::is_empty))
-        .collect()
 }
 
 /// The first `N` numbers in the version of a program or a kernel.
