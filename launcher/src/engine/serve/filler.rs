@@ -1,10 +1,10 @@
-//! Keeps the root's fill daemon running, and attached to a disk, for as long as that lacks frames.
+//! Keeps the root's fill daemon running, and attached to a server, while that lacks frames.
 
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::process::{Command, Stdio};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -21,109 +21,130 @@ use snapblk_cache::{Code, Context, Result};
 use crate::engine::host::{self, Host};
 use crate::sys;
 
-/// How long a daemon has to listen before another is started.
+/// How long a new daemon has to start listening before another is started.
 const START_TIMEOUT: Duration = Duration::from_secs(1);
-const START_POLL: Duration = Duration::from_micros(500);
+const START_POLL_INTERVAL: Duration = Duration::from_micros(500);
 /// A daemon that dies as soon as it starts is tried no more often than this.
-const LEAST_LIFE: Duration = Duration::from_millis(250);
+const MIN_RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
-/// The connection of one thread.
-#[derive(Default)]
-enum Line {
-    #[default]
-    Connecting,
-    Connected(UnixStream),
-    /// The thread is to end.
-    Cut,
-}
-
+/// Each call of [`Filler::fill`] starts a thread with a clone of this, and cancels the one before.
 #[derive(Clone)]
 pub struct Filler {
     root: Root,
-    attach: Attach,
-    /// The daemon's end of the workers' socket.
-    socket: Arc<UnixDatagram>,
-    line: Arc<Mutex<Line>>,
+    request: Attach,
+    /// The daemon's end of the socket on which workers ask for frames.
+    daemon_end: Arc<UnixDatagram>,
+    /// The latest thread's connection to the daemon.
+    connection: Arc<Mutex<Connection>>,
+}
+
+#[derive(Default)]
+enum Connection {
+    #[default]
+    Connecting,
+    /// A handle by which to interrupt the thread.
+    Connected(UnixStream),
+    /// The thread is to end.
+    Cancelled,
+}
+
+/// Why one connection to the daemon has ended.
+enum Outcome {
+    /// The layers are complete, or this thread was cancelled.
+    Done,
+    DaemonDied,
 }
 
 impl Filler {
-    /// Also returns the workers' end of the socket.
+    /// Also returns the workers' end of the socket on which they ask for frames.
     pub fn new(host: &Host, filling: Filling, prefetch: Prefetch) -> Result<(Self, UnixDatagram)> {
-        let (root, attach) = (
-            host.root().clone(),
-            Attach {
-                filling,
-                prefetch,
-                store: host.store.clone(),
-                mirror: host.mirror.clone(),
-            },
-        );
         // A plain datagram socket would let a worker send to any address.
-        let pair = rustix::net::socketpair(
+        let (daemon_end, worker_end) = rustix::net::socketpair(
             AddressFamily::UNIX,
             SocketType::SEQPACKET,
             SocketFlags::CLOEXEC,
             None,
         )?;
-        let [daemons, workers] = <[_; 2]>::from(pair).map(UnixDatagram::from);
-        Ok((
-            Self {
-                root,
-                attach,
-                socket: daemons.into(),
-                line: Arc::default(),
+        let filler = Self {
+            root: host.root().clone(),
+            request: Attach {
+                filling,
+                prefetch,
+                store: host.store.clone(),
+                mirror: host.mirror.clone(),
             },
-            workers,
-        ))
+            daemon_end: Arc::new(daemon_end.into()),
+            connection: Arc::default(),
+        };
+        Ok((filler, worker_end.into()))
     }
 
-    /// Has these layers filled, in place of any before them.
+    /// Has these layers filled, in place of those of any earlier call.
     pub fn fill(&mut self, layers: Vec<LayerId>) {
-        let old = std::mem::take(&mut self.line);
-        if let Ok(Line::Connected(stream)) = old
-            .lock()
-            .map(|mut line| std::mem::replace(&mut *line, Line::Cut))
-        {
-            let _ = stream.shutdown(Shutdown::Both);
-        }
-        let filler = self.clone();
+        self.cancel_thread();
+        self.connection = Arc::default();
         if !layers.is_empty() {
+            let filler = self.clone();
             thread::spawn(move || filler.keep_attached(&layers));
         }
     }
 
-    fn keep_attached(&self, layers: &[LayerId]) {
-        while layers
-            .iter()
-            .any(|&id| layer::state(&self.root, id) != State::Sealed)
-        {
-            let started = Instant::now();
-            match self.attach_once() {
-                Ok(true) => return,
-                Ok(false) => {}
-                // Its workers say so, in the log and to `inspect`, if they come to wait.
-                Err(error) => _ = fill_protocol::send(&self.socket, &News::Stuck(error.message)),
-            }
-            thread::sleep(LEAST_LIFE.saturating_sub(started.elapsed()));
+    fn cancel_thread(&self) {
+        let previous = std::mem::replace(&mut *self.connection(), Connection::Cancelled);
+        if let Connection::Connected(stream) = previous {
+            // This fails only if the connection has ended already.
+            let _ = stream.shutdown(Shutdown::Both);
         }
     }
 
-    /// Returns false if the daemon has died, and true if there is no more need of it.
-    fn attach_once(&self) -> Result<bool> {
-        let channel = Channel(connect_or_start(&self.root)?);
-        match self.line.lock().as_deref_mut() {
-            Ok(Line::Cut) | Err(_) => return Ok(true),
-            Ok(line) => *line = Line::Connected(channel.0.try_clone()?),
+    fn keep_attached(&self, layers: &[LayerId]) {
+        while !self.are_complete(layers) {
+            let started = Instant::now();
+            match self.attach_and_wait() {
+                Ok(Outcome::Done) => return,
+                Ok(Outcome::DaemonDied) => {}
+                Err(error) => {
+                    // A worker that has to wait for a frame gives this reason in its log and to
+                    // `inspect`. If the message is lost, the next attempt sends another.
+                    let _ = fill_protocol::send(&self.daemon_end, &News::Stuck(error.message));
+                }
+            }
+            thread::sleep(MIN_RETRY_INTERVAL.saturating_sub(started.elapsed()));
         }
-        let farewell = channel
-            .send_with(&self.attach, &[self.socket.as_fd()])
-            .and_then(|()| channel.receive::<Farewell>());
+    }
+
+    fn are_complete(&self, layers: &[LayerId]) -> bool {
+        layers
+            .iter()
+            .all(|&id| layer::state(&self.root, id) == State::Sealed)
+    }
+
+    /// Hands the daemon its end of the workers' socket, and waits until the connection ends.
+    fn attach_and_wait(&self) -> Result<Outcome> {
+        let stream = connect_or_start(&self.root)?;
+        {
+            let mut connection = self.connection();
+            if matches!(*connection, Connection::Cancelled) {
+                return Ok(Outcome::Done);
+            }
+            *connection = Connection::Connected(stream.try_clone()?);
+        }
+
+        let channel = Channel(stream);
+        let sent = channel.send_with(&self.request, &[self.daemon_end.as_fd()]);
+        let is_complete = sent.is_ok() && matches!(channel.receive(), Ok(Some(Farewell::Complete)));
+        // Dropping the channel would not end the connection, since `connection` has a handle too.
         let _ = channel.0.shutdown(Shutdown::Both);
-        Ok(matches!(farewell, Ok(Some(Farewell::Complete)))
-            || self
-                .line
-                .lock()
-                .is_ok_and(|line| matches!(*line, Line::Cut)))
+
+        if is_complete || matches!(*self.connection(), Connection::Cancelled) {
+            Ok(Outcome::Done)
+        } else {
+            Ok(Outcome::DaemonDied)
+        }
+    }
+
+    fn connection(&self) -> MutexGuard<'_, Connection> {
+        self.connection.lock().expect("no holder panics")
     }
 }
 
@@ -134,32 +155,36 @@ fn connect_or_start(root: &Root) -> Result<UnixStream> {
     if let Some(stream) = connect()? {
         return Ok(stream);
     }
-    let mut command = Command::new(host::sibling("snapblk-snapshotter")?);
-    // It outlives us, so it must hold neither our folder nor our output, for whose end someone may wait.
-    command
-        .arg("daemon")
-        .arg("--root")
-        .arg(root.path())
-        .current_dir("/")
-        .env_remove("NOTIFY_SOCKET");
-    command
-        .stdin(Stdio::null())
-        .stdout(Stdio::null())
-        .stderr(Stdio::null());
-    let mut child = sys::lead_session(&mut command, false)
-        .spawn()
-        .context(|| "cannot start the fill daemon")?;
-    thread::spawn(move || child.wait());
+
+    start_daemon(root)?;
     let started = Instant::now();
     while started.elapsed() < START_TIMEOUT {
-        thread::sleep(START_POLL);
+        thread::sleep(START_POLL_INTERVAL);
         if let Some(stream) = connect()? {
             return Ok(stream);
         }
     }
-    let remedy = format!(
-        "run \"snapblk-snapshotter daemon --root {}\" to see why",
+    Err(Code::Failed.error(format!(
+        "the fill daemon does not start; run \"snapblk-snapshotter daemon --root {}\" to see why",
         root.path().display()
-    );
-    Err(Code::Failed.error(format!("the fill daemon does not start; {remedy}")))
+    )))
+}
+
+fn start_daemon(root: &Root) -> Result<()> {
+    let mut command = Command::new(host::sibling("snapblk-snapshotter")?);
+    command.arg("daemon").arg("--root").arg(root.path());
+    // The daemon outlives us. It must not keep our working folder busy, speak to our service
+    // manager, or hold our output open while someone waits for that to end.
+    command
+        .current_dir("/")
+        .env_remove("NOTIFY_SOCKET")
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
+    sys::lead_session(&mut command, false);
+
+    let mut child = command.spawn().context(|| "cannot start the fill daemon")?;
+    // If the daemon exits before we do, this keeps it from staying a zombie.
+    thread::spawn(move || child.wait());
+    Ok(())
 }

@@ -3,25 +3,38 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
-use snapblk_backend::fuse::{Mount, Plan, Subject};
+use sd_notify::NotifyState;
+use snapblk_backend::fuse::{self, Mount};
 use snapblk_backend::vhost::keeper::Happening;
 use snapblk_cache::catalog::{Entry, Part};
 use snapblk_cache::host::config::Prefetch;
 use snapblk_cache::ipc::fill_protocol::Filling;
-use snapblk_cache::layer::hints;
+use snapblk_cache::layer::hints::Subject;
+use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::{Code, Result};
 
+use super::event::{Event, notify_service_manager};
 use super::filler::Filler;
-use super::{Event, Place, Service, vm_watcher};
-use crate::engine::host::Host;
+use super::hints;
+use super::options::{Place, Service};
+use crate::engine::host::{Host, Site};
 use crate::engine::restore::{self, Base};
 use crate::engine::{snapshotter, stack, transfer};
 
 /// The memory that VMs read for this long counts as what a resume needs.
 const RESUME_TIME: Duration = Duration::from_secs(30);
 
-/// `disk` is what the reference means, if that is a disk.
+/// The disk or the snapshot of which a part is mounted.
+struct Source {
+    entry: Entry,
+    /// The snapshot whose hints apply: the source itself, or a disk's parent.
+    hinted_snapshot: Option<RecordId>,
+    /// Keeps a snapshot's layers from being deleted while it is mounted.
+    _base: Option<Base>,
+}
+
+/// Mounts one part until it is unmounted. `disk` is what `reference` names, if that is a disk.
 pub fn mount(
     host: Host,
     reference: &Reference,
@@ -30,76 +43,107 @@ pub fn mount(
     service: Service,
     announce: impl Fn(&Event<'_>),
 ) -> Result<()> {
-    let Place {
-        path,
-        owner,
-        part,
-        ends_unused,
-    } = place;
     if !service.options.read_only {
+        // A name that does not exist is the more useful error.
         host.catalog.get(reference, &host.store)?;
         return Err(Code::Usage.error("only a disk can be written; add --read-only"));
     }
-    let (entry, base) = match disk {
-        Some(disk) => {
-            let (disk, _layers) = restore::lock_current(&host, disk)?;
-            let disk = stack::without_stale_vm(&host, disk)?;
-            restore::make_servable(&host, &disk.record).map(|()| (disk, None))?
-        }
-        None => Base::find(&host, reference).map(|base| (base.entry.clone(), Some(base)))?,
+    let source = match disk {
+        Some(disk) => Source::from_disk(&host, disk)?,
+        None => Source::from_snapshot(&host, reference)?,
     };
-    let contents = transfer::part_of(&entry, part)?;
-    let snapshot = if base.is_some() {
-        Some(entry.record.id)
-    } else {
-        entry.record.parent
-    };
-    let hinted = snapshot.map(|id| hints::Subject(id, part));
-    // Whoever looks inside a snapshot wants only what they read.
-    let usual = if part == Part::Disk {
-        Prefetch::None
-    } else {
-        host.config.cache.prefetch
-    };
-    let filling = Filling::Frozen(contents.layers.clone(), hinted);
-    let (mut filler, daemon) = Filler::new(&host, filling, service.prefetch.unwrap_or(usual))?;
-    let (site, subject, options) = (host.site(), Subject::Frozen(contents), service.options);
-    let mount = Mount::open(
-        host.catalog,
-        Plan {
-            subject,
-            path,
-            owner,
-            ends_unused,
-            options,
-            daemon,
-        },
-    )?;
-    super::say_ready(
-        &announce,
-        &entry,
-        mount.size_bytes(),
-        None,
-        Some(mount.path().display().to_string()),
-    );
+    let part = place.part;
+    let contents = transfer::part_of(&source.entry, part)?;
 
-    let ((mounted, unmounted), meters, site) =
-        (mpsc::channel::<()>(), mount.meters().clone(), &site);
+    let hinted = source.hinted_snapshot.map(|id| Subject(id, part));
+    let filling = Filling::Frozen(contents.layers.clone(), hinted);
+    let prefetch = service.prefetch.unwrap_or(default_prefetch(&host, part));
+    let (mut filler, daemon) = Filler::new(&host, filling, prefetch)?;
+
+    let site = host.site();
+    let plan = fuse::Plan {
+        subject: fuse::Subject::Frozen(contents),
+        path: place.path,
+        owner: place.owner,
+        ends_unused: place.ends_unused,
+        options: service.options,
+        daemon,
+    };
+    let mount = Mount::open(host.catalog, plan)?;
+    announce(&Event::Ready {
+        name: &source.entry.name,
+        id: source.entry.record.id,
+        size_bytes: mount.size_bytes(),
+        socket: None,
+        file: Some(mount.path().display().to_string()),
+        pid: std::process::id(),
+    });
+    notify_service_manager(NotifyState::Ready);
+
+    // Only the reads of memory are worth keeping. Those of a disk come from someone who looks
+    // around in it, and say nothing about a boot.
+    let hints_to_save = hinted.filter(|_| part == Part::Memory);
+    run(mount, &mut filler, &site, hints_to_save)?;
+
+    drop(source);
+    snapshotter::release_holds_later(&site.open()?);
+    Ok(())
+}
+
+impl Source {
+    fn from_disk(host: &Host, disk: Entry) -> Result<Self> {
+        let (disk, _layer_locks) = restore::lock_current(host, disk)?;
+        let disk = stack::without_stale_vm(host, disk)?;
+        restore::make_servable(host, &disk.record)?;
+        Ok(Self {
+            hinted_snapshot: disk.record.parent,
+            entry: disk,
+            _base: None,
+        })
+    }
+
+    fn from_snapshot(host: &Host, reference: &Reference) -> Result<Self> {
+        let base = Base::find(host, reference)?;
+        Ok(Self {
+            entry: base.entry.clone(),
+            hinted_snapshot: Some(base.entry.record.id),
+            _base: Some(base),
+        })
+    }
+}
+
+fn default_prefetch(host: &Host, part: Part) -> Prefetch {
+    match part {
+        // Whoever looks inside a snapshot's disk wants only what they read.
+        Part::Disk => Prefetch::None,
+        Part::Memory | Part::VmState => host.config.cache.prefetch,
+    }
+}
+
+/// Serves the file. Its reads become hints after [`RESUME_TIME`], or at an earlier unmount.
+fn run(
+    mount: Mount,
+    filler: &mut Filler,
+    site: &Site,
+    hints_to_save: Option<Subject>,
+) -> Result<()> {
     std::thread::scope(|scope| {
-        scope.spawn(move || {
-            let _ = unmounted.recv_timeout(RESUME_TIME);
-            if let (Some(subject), Part::Memory, Ok(host)) = (hinted, part, site.open()) {
-                vm_watcher::offer_hints(&host, &meters.trail(), subject);
-            }
-        });
-        let _mounted = mounted;
+        // Nothing is ever sent. The receiver wakes when the sender is dropped, after the unmount.
+        let (_mounted, unmounted) = mpsc::channel::<()>();
+        if let Some(subject) = hints_to_save {
+            let meters = mount.meters().clone();
+            scope.spawn(move || {
+                let _ = unmounted.recv_timeout(RESUME_TIME);
+                if let Ok(host) = site.open() {
+                    hints::offer(&host, &meters.trail(), subject);
+                }
+            });
+        }
+
         mount.run(|happening| {
             if let Happening::Filling(layers) = happening {
                 filler.fill(layers);
             }
         })
-    })?;
-    drop(base);
-    site.open()
-        .map(|host| snapshotter::release_holds_later(&host))
+    })
 }

@@ -1,4 +1,4 @@
-//! Finds the socket that a server listens on.
+//! Finds or makes the socket that a server listens on.
 
 use std::path::{Path, PathBuf};
 
@@ -10,47 +10,58 @@ use crate::engine::host;
 
 /// The socket for VMMs, or how to make it.
 pub enum Listen {
-    Ready(Socket),
-    /// Bound only once the disk is ours, so that a second server says what it is really up against.
-    Later {
+    /// The socket is listening already.
+    Bound(Socket),
+    /// The socket is bound only once the disk is ours. A second server then reports that the disk
+    /// is busy, and not merely that the socket is.
+    Deferred {
+        /// `None` stands for the disk's socket in the root.
         path: Option<PathBuf>,
         owner: Option<(u32, u32)>,
     },
 }
 
 impl Listen {
-    /// Binds at once if we are about to give up being root, who alone may write in a jailer's chroot.
+    /// Call this before the root is opened, which may switch to the user who owns it.
     pub fn new(root: &Path, path: Option<PathBuf>, owner: Option<(u32, u32)>) -> Result<Self> {
-        match (path, host::other_owner(root)) {
-            (Some(path), Some(roots_owner)) => {
-                bind(&path, owner.or(Some(roots_owner))).map(Self::Ready)
-            }
-            (Some(path), None) => Ok(Self::Later {
-                path: Some(path),
-                owner,
-            }),
-            (None, _) => Ok(inherited()?.map_or(Self::Later { path: None, owner }, Self::Ready)),
+        let Some(path) = path else {
+            return Ok(match inherited()? {
+                Some(socket) => Self::Bound(socket),
+                None => Self::Deferred { path: None, owner },
+            });
+        };
+
+        if let Some(next_user) = host::other_owner(root) {
+            // We are about to stop being the superuser, who alone may write in a jailer's chroot.
+            let socket = bind(&path, Some(owner.unwrap_or(next_user)))?;
+            return Ok(Self::Bound(socket));
         }
+        Ok(Self::Deferred {
+            path: Some(path),
+            owner,
+        })
     }
 
-    /// `default` is where to listen if no place was given.
-    pub(super) fn finish(self, default: PathBuf) -> Result<Socket> {
+    /// Binds the socket if that was deferred.
+    pub(super) fn into_socket(self, default_path: PathBuf) -> Result<Socket> {
         match self {
-            Self::Ready(socket) => Ok(socket),
-            Self::Later { path, owner } => bind(&path.unwrap_or(default), owner),
+            Self::Bound(socket) => Ok(socket),
+            Self::Deferred { path, owner } => bind(&path.unwrap_or(default_path), owner),
         }
     }
 }
 
-/// The socket that a service manager has passed on, if any.
+/// The socket that a service manager has passed to this process, if any.
 pub fn inherited() -> Result<Option<Socket>> {
     let listener = ListenFd::from_env()
         .take_unix_listener(0)
         .context(|| "cannot use the inherited socket")?;
-    // A service manager may have made it non-blocking.
-    listener
-        .map(|listener| Ok(listener.set_nonblocking(false).map(|()| listener.into())?))
-        .transpose()
+    let Some(listener) = listener else {
+        return Ok(None);
+    };
+    // The service manager may have made it non-blocking.
+    listener.set_nonblocking(false)?;
+    Ok(Some(listener.into()))
 }
 
 fn bind(path: &Path, owner: Option<(u32, u32)>) -> Result<Socket> {

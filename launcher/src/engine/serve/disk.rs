@@ -1,0 +1,260 @@
+//! The life of a disk's server: prepare the disk, serve it, and push it one last time.
+
+use std::ffi::OsString;
+use std::os::unix::net::UnixDatagram;
+use std::sync::mpsc;
+
+use sd_notify::NotifyState;
+use snapblk_backend::Options;
+use snapblk_backend::fuse::{self, Mount};
+use snapblk_backend::metrics::Meters;
+use snapblk_backend::owner::control::Status;
+use snapblk_backend::vhost::keeper::{self, Happening, Keeper};
+use snapblk_cache::catalog::{Catalog, Entry, Kind};
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::host::root::RunFile;
+use snapblk_cache::ipc::fill_protocol::Filling;
+use snapblk_cache::model::id::RecordId;
+use snapblk_cache::model::name::Reference;
+use snapblk_cache::model::persistence::{self, Policy};
+use snapblk_cache::space::renewal;
+use snapblk_cache::{Code, Context, Result};
+
+use super::event::{Event, notify_service_manager};
+use super::filler::Filler;
+use super::options::{Front, Service};
+use super::push_scheduler::PushScheduler;
+use super::vm_watcher::{VmEvent, VmWatcher};
+use crate::engine::host::{Host, Site};
+use crate::engine::{merge, persist, restore, snapshotter, stack};
+
+/// Serves a disk until the server is stopped.
+pub fn serve(
+    host: Host,
+    reference: &Reference,
+    front: Front,
+    service: Service,
+    announce: impl Fn(&Event<'_>) + Sync,
+) -> Result<()> {
+    let doing = || format!("cannot serve disk \"{reference}\"");
+    // Firecracker resumes a VM only on a drive that is a file.
+    let always_boots = matches!(front, Front::Socket { .. });
+    let drops_suspended_vm = always_boots && !service.options.read_only;
+    let stops_with_first_vm = match front {
+        Front::Socket { once, .. } => once,
+        Front::File(_) => true,
+    };
+
+    let (disk, policy) = prepare(&host, reference, &service, always_boots).context(doing)?;
+    let id = disk.record.id;
+    let site = host.site();
+    let prefetch = service.prefetch.unwrap_or(host.config.cache.prefetch);
+    let (filler, daemon) = Filler::new(&host, Filling::Disk(id), prefetch)?;
+    let mut merges = merge::Background::new(&host, id);
+
+    let server = Server::open(host.catalog, id, front, service.options, daemon).context(doing)?;
+    if policy.is_some() {
+        // A push may have found the disk clean between `prepare` and the server's taking it.
+        mark_may_change(&site.open()?, id)?;
+    }
+    announce_ready(&disk, server.status(), &announce);
+
+    let watcher = VmWatcher {
+        site: &site,
+        disk: &disk,
+        meters: server.meters().clone(),
+        policy,
+        drops_suspended_vm,
+        announce: &announce,
+    };
+    let pushes = PushScheduler::new(policy, stops_with_first_vm);
+    run_with_threads(server, filler, &mut merges, watcher, pushes)?;
+
+    // This stops a merge that is under way, and waits for it. The merge may itself be waiting for
+    // the server, so the server must have gone first.
+    drop(merges);
+    clean_up(&site, &disk)?;
+
+    if let Some(policy) = policy {
+        let pushed = persist::push_changes(&site.open()?, &disk, policy)
+            .context(|| format!("\"{reference}\" is safe on this host, but cannot be pushed"))?;
+        if let Some(pushed) = pushed {
+            announce(&Event::Pushed(&pushed));
+        }
+    }
+    Ok(())
+}
+
+/// Makes a disk ready for a server. Returns it with its push policy, if it is persistent.
+///
+/// With `always_boots`, the memory of a VM that was suspended on the disk is not fetched.
+pub fn prepare(
+    host: &Host,
+    reference: &Reference,
+    service: &Service,
+    always_boots: bool,
+) -> Result<(Entry, Option<Policy>)> {
+    let mut disk = host.get(reference, Kind::Disk)?;
+    if !service.is_caught_up {
+        disk = persist::catch_up(host, disk)?;
+    }
+    let id = disk.record.id;
+
+    let persistence = host.catalog.persistence(id)?;
+    let policy = persistence.map(|persistence| service.policy.or(persistence.policy));
+    if policy.is_some() {
+        mark_may_change(host, id)?;
+    } else if service.policy != Policy::default() {
+        return Err(Code::Usage
+            .error("--keep and --persist-every are for a disk that was created with --persist"));
+    }
+
+    let _editing = Lock::edit(host.root(), id)?;
+    disk.record = stack::prepare_to_write(host, id)?;
+
+    let mut needed = disk.record.clone();
+    if always_boots {
+        needed.vm = None;
+    }
+    restore::make_servable(host, &needed)?;
+    Ok((disk, policy))
+}
+
+/// From here on, nothing evicts the layers of this persistent disk. If this process dies, the
+/// catalog still says that a push is owed.
+fn mark_may_change(host: &Host, disk: RecordId) -> Result<()> {
+    host.catalog
+        .edit(|edit| edit.apply(disk, persistence::Event::MayChange))
+}
+
+fn announce_ready(disk: &Entry, status: Status, announce: impl Fn(&Event<'_>)) {
+    announce(&Event::Ready {
+        name: &disk.name,
+        id: disk.record.id,
+        size_bytes: disk.record.size_bytes,
+        socket: status.socket,
+        file: status.file,
+        pid: std::process::id(),
+    });
+    notify_service_manager(NotifyState::Ready);
+}
+
+/// Runs the server on this thread, and passes what it reports to the threads that work beside it.
+fn run_with_threads(
+    server: Server,
+    mut filler: Filler,
+    merges: &mut merge::Background,
+    watcher: VmWatcher<'_>,
+    pushes: PushScheduler,
+) -> Result<()> {
+    let meters = server.meters().clone();
+    let (sender, vm_events) = mpsc::channel();
+    // The watcher ends when the server drops this closure, and so is there for every event.
+    let tell_watcher = move |event| {
+        let _ = sender.send(event);
+    };
+
+    std::thread::scope(|scope| {
+        scope.spawn(move || watcher.run(&vm_events, pushes));
+        server.run(move |happening| match happening {
+            Happening::Filling(layers) => filler.fill(layers),
+            Happening::Attached => tell_watcher(VmEvent::Attached),
+            Happening::Left => tell_watcher(VmEvent::Left {
+                reads: meters.trail(),
+            }),
+            Happening::Deepened(layers) => merges.deepened(layers),
+        })
+    })
+}
+
+/// Lets go of what only a running server needed.
+fn clean_up(site: &Site, disk: &Entry) -> Result<()> {
+    // If this fails, a mark stays on the disk, which only costs the next snapshot a moment.
+    let _ = renewal::after_serving(site.root(), disk.record.id);
+    notify_service_manager(NotifyState::Stopping);
+
+    if disk.record.vm.is_some() {
+        // The disk may have lost its suspended VM, and then no longer needs that VM's memory.
+        snapshotter::release_holds_later(&site.open()?);
+    }
+    Ok(())
+}
+
+/// Either of the two front ends, once it has the disk.
+enum Server {
+    Keeper(Box<Keeper>),
+    Mount(Box<Mount>),
+}
+
+impl Server {
+    /// `daemon` is the socket on which the server asks the fill daemon for missing frames.
+    fn open(
+        catalog: Catalog,
+        disk: RecordId,
+        front: Front,
+        options: Options,
+        daemon: UnixDatagram,
+    ) -> Result<Self> {
+        match front {
+            Front::Socket {
+                listen,
+                once,
+                drive,
+                log_flags,
+            } => {
+                let default_path = catalog.root().run_file(disk, RunFile::VhostSocket);
+                let plan = keeper::Plan {
+                    disk,
+                    once,
+                    worker: worker_command(&log_flags)?,
+                    drive,
+                    options,
+                    daemon,
+                };
+                let keeper = Keeper::open(catalog, plan, || listen.into_socket(default_path))?;
+                Ok(Self::Keeper(Box::new(keeper)))
+            }
+            Front::File(place) => {
+                let plan = fuse::Plan {
+                    subject: fuse::Subject::Disk(disk),
+                    path: place.path,
+                    owner: place.owner,
+                    ends_unused: place.ends_unused,
+                    options,
+                    daemon,
+                };
+                let mount = Mount::open(catalog, plan)?;
+                Ok(Self::Mount(Box::new(mount)))
+            }
+        }
+    }
+
+    fn status(&self) -> Status {
+        match self {
+            Self::Keeper(keeper) => keeper.status(),
+            Self::Mount(mount) => mount.status(),
+        }
+    }
+
+    fn meters(&self) -> &Meters {
+        match self {
+            Self::Keeper(keeper) => keeper.meters(),
+            Self::Mount(mount) => mount.meters(),
+        }
+    }
+
+    fn run(self, report: impl FnMut(Happening)) -> Result<()> {
+        match self {
+            Self::Keeper(keeper) => keeper.run(report),
+            Self::Mount(mount) => mount.run(report),
+        }
+    }
+}
+
+/// The program and the arguments that start a worker.
+fn worker_command(log_flags: &[&str]) -> Result<Vec<OsString>> {
+    let program = std::env::current_exe()?;
+    let mut command = vec![program.into_os_string(), "worker".into()];
+    command.extend(log_flags.iter().map(OsString::from));
+    Ok(command)
+}

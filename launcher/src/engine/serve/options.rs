@@ -1,0 +1,48 @@
+//! What the caller of `serve` chooses: where the server can be reached, and how it behaves.
+
+use std::path::PathBuf;
+
+use snapblk_backend::Options;
+use snapblk_backend::vhost::keeper::Drive;
+use snapblk_cache::catalog::Part;
+use snapblk_cache::host::config::Prefetch;
+use snapblk_cache::model::persistence::Policy;
+
+use super::listen::Listen;
+
+/// The choices that both front ends share.
+pub struct Service {
+    pub options: Options,
+    /// `None` leaves the choice to the root's settings.
+    pub prefetch: Option<Prefetch>,
+    /// Each field that is set overrides the policy that a persistent disk was created with.
+    pub policy: Policy,
+    /// Whether the caller has just compared a persistent disk with its store.
+    pub is_caught_up: bool,
+}
+
+/// The front end through which a VMM reaches the disk.
+pub enum Front {
+    /// A vhost-user socket.
+    Socket {
+        listen: Listen,
+        /// Whether to stop when the first VMM has disconnected.
+        once: bool,
+        /// The Firecracker drive to update when the disk grows.
+        drive: Option<Drive>,
+        /// Passed on to each worker as they are, so that it logs as we do.
+        log_flags: Vec<&'static str>,
+    },
+    /// A file that is mounted through FUSE.
+    File(Place),
+}
+
+/// A file to mount on, and what it is to show.
+pub struct Place {
+    pub path: PathBuf,
+    /// The user and the group that get the file, if not ours.
+    pub owner: Option<(u32, u32)>,
+    pub part: Part,
+    /// Whether to unmount once nobody has the file open.
+    pub ends_unused: bool,
+}
