@@ -1,32 +1,48 @@
-//! The few calls that have no safe wrapper: hooks between fork and exec, a scheduling class, a user's groups, vsock, and a reseed.
+//! The launcher's unsafe code: safe wrappers for the few system calls that have none.
 
 #![allow(unsafe_code)]
 
+use std::ffi::{CStr, CString};
+use std::fs::File;
 use std::io::{self, Write};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 
+use rustix::ioctl::{NoArg, Opcode};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::process::Signal;
 
-/// Makes the child a process group of its own, which a terminal's Ctrl-C does not reach, and has the
-/// kernel send it `signal` when the calling thread ends, however that happens.
+/// The first and the largest size of the buffer for a user's entry in the password database.
+const MIN_USER_ENTRY_BYTES: usize = 1 << 10;
+const MAX_USER_ENTRY_BYTES: usize = 1 << 20;
+
+const VSOCK_BACKLOG: i32 = 8;
+#[allow(clippy::cast_possible_truncation, reason = "the address has 16 bytes")]
+const VSOCK_ADDRESS_BYTES: libc::socklen_t = size_of::<libc::sockaddr_vm>() as libc::socklen_t;
+
+/// Has the kernel send `signal` to the child when the thread that spawns it ends, for any reason.
+///
+/// The child also gets a process group of its own, so that a terminal's Ctrl-C does not reach it.
 pub fn die_with_parent(command: &mut Command, signal: Signal) -> &mut Command {
     let parent = rustix::process::getpid();
     let hook = move || {
         rustix::process::set_parent_process_death_signal(Some(signal))?;
-        if rustix::process::getppid() == Some(parent) {
-            Ok(())
-        } else {
-            Err(io::ErrorKind::Interrupted.into())
+        // If the parent died before that call, the signal will never come.
+        if rustix::process::getppid() != Some(parent) {
+            return Err(io::ErrorKind::Interrupted.into());
         }
+        Ok(())
     };
+    command.process_group(0);
     // SAFETY: the hook makes two system calls, and neither allocates nor locks.
-    unsafe { command.process_group(0).pre_exec(hook) }
+    unsafe { command.pre_exec(hook) }
 }
 
-/// Makes the child a session of its own, with its standard input as the controlling terminal if it is one.
+/// Makes the child the leader of a new session.
+///
+/// With `has_terminal`, its standard input becomes the session's controlling terminal.
 pub fn lead_session(command: &mut Command, has_terminal: bool) -> &mut Command {
     let hook = move || {
         rustix::process::setsid()?;
@@ -39,70 +55,118 @@ pub fn lead_session(command: &mut Command, has_terminal: bool) -> &mut Command {
     unsafe { command.pre_exec(hook) }
 }
 
-/// Lets a child run only when nothing else wants the CPU. Its reads then wait for an idle disk too.
+/// Lets a child use the CPU, and the disk, only when nothing else wants them.
+///
+/// If the kernel refuses, the child runs at its normal priority.
 pub fn make_idle(child: &Child) {
-    // SAFETY: all zeroes is a valid `sched_param`, and the call only reads it.
-    unsafe {
-        libc::sched_setscheduler(
-            child.id().cast_signed(),
-            libc::SCHED_IDLE,
-            &std::mem::zeroed(),
-        )
-    };
+    // SAFETY: a `sched_param` holds only integers, so all zeroes is a valid one.
+    let parameters: libc::sched_param = unsafe { std::mem::zeroed() };
+    let pid = child.id().cast_signed();
+    // SAFETY: `parameters` outlives the call, which only reads it.
+    unsafe { libc::sched_setscheduler(pid, libc::SCHED_IDLE, &raw const parameters) };
 }
 
-/// Takes the supplementary groups of a user, such as `kvm`, if the user has a name. No other thread has started yet.
+/// Takes the supplementary groups of a user, such as `kvm`.
+///
+/// If the user has no name, or its groups cannot be set, this process keeps those that it has.
 pub fn join_groups_of(user: u32, group: u32) {
-    // SAFETY: the entry stays valid until the next lookup of a user, and there is no other thread to make one.
-    unsafe {
-        libc::getpwuid(user)
-            .as_ref()
-            .map(|entry| libc::initgroups(entry.pw_name, group))
-    };
+    if let Some(name) = user_name(user) {
+        // SAFETY: `name` ends with a NUL, and outlives the call.
+        unsafe { libc::initgroups(name.as_ptr(), group) };
+    }
 }
 
-/// From inside a guest, connects to a port of its host.
+fn user_name(user: u32) -> Option<CString> {
+    let mut strings = vec![0; MIN_USER_ENTRY_BYTES];
+    loop {
+        let mut entry = MaybeUninit::<libc::passwd>::uninit();
+        let mut found = std::ptr::null_mut();
+        // SAFETY: all three pointers are to memory of ours that outlives the call, and the length
+        // is that of `strings`.
+        let error = unsafe {
+            libc::getpwuid_r(
+                user,
+                entry.as_mut_ptr(),
+                strings.as_mut_ptr(),
+                strings.len(),
+                &raw mut found,
+            )
+        };
+        if error == libc::ERANGE && strings.len() < MAX_USER_ENTRY_BYTES {
+            strings.resize(strings.len() * 2, 0);
+            continue;
+        }
+        if error != 0 || found.is_null() {
+            return None;
+        }
+        // SAFETY: the call has filled `entry`, whose name is a C string within `strings`.
+        let name = unsafe { CStr::from_ptr(entry.assume_init().pw_name) };
+        return Some(name.to_owned());
+    }
+}
+
+/// From inside a guest, connects to a vsock port of its host.
 pub fn connect_to_host(port: u32) -> io::Result<OwnedFd> {
-    vsock(libc::connect, libc::VMADDR_CID_HOST, port)
+    let socket = vsock_socket()?;
+    let address = vsock_address(libc::VMADDR_CID_HOST, port);
+    let pointer = (&raw const address).cast();
+    // SAFETY: `address` has that length, and outlives the call, which only reads it.
+    if unsafe { libc::connect(socket.as_raw_fd(), pointer, VSOCK_ADDRESS_BYTES) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(socket)
 }
 
-/// From inside a guest, listens on a port of its own.
+/// From inside a guest, listens on a vsock port of its own.
 pub fn listen_for_host(port: u32) -> io::Result<OwnedFd> {
-    let socket = vsock(libc::bind, libc::VMADDR_CID_ANY, port)?;
-    Ok(rustix::net::listen(&socket, 8).map(|()| socket)?)
+    let socket = vsock_socket()?;
+    let address = vsock_address(libc::VMADDR_CID_ANY, port);
+    let pointer = (&raw const address).cast();
+    // SAFETY: `address` has that length, and outlives the call, which only reads it.
+    if unsafe { libc::bind(socket.as_raw_fd(), pointer, VSOCK_ADDRESS_BYTES) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    rustix::net::listen(&socket, VSOCK_BACKLOG)?;
+    Ok(socket)
 }
 
-type AddressCall =
-    unsafe extern "C" fn(libc::c_int, *const libc::sockaddr, libc::socklen_t) -> libc::c_int;
-
-fn vsock(call: AddressCall, svm_cid: u32, svm_port: u32) -> io::Result<OwnedFd> {
-    let socket = rustix::net::socket_with(
+fn vsock_socket() -> rustix::io::Result<OwnedFd> {
+    rustix::net::socket_with(
         AddressFamily::VSOCK,
         SocketType::STREAM,
         SocketFlags::CLOEXEC,
         None,
-    )?;
-    let svm_family = AddressFamily::VSOCK.as_raw();
-    let address = libc::sockaddr_vm {
-        svm_family,
+    )
+}
+
+fn vsock_address(context_id: u32, port: u32) -> libc::sockaddr_vm {
+    libc::sockaddr_vm {
+        svm_family: AddressFamily::VSOCK.as_raw(),
         svm_reserved1: 0,
-        svm_port,
-        svm_cid,
+        svm_port: port,
+        svm_cid: context_id,
         svm_zero: [0; 4],
-    };
-    let length = size_of_val(&address).try_into().map_err(io::Error::other)?;
-    // SAFETY: `address` is a whole vsock address of that length, and outlives the call, which only reads it.
-    match unsafe { call(socket.as_raw_fd(), (&raw const address).cast(), length) } {
-        0 => Ok(socket),
-        _ => Err(io::Error::last_os_error()),
     }
 }
 
 /// Mixes `seed` into the kernel's entropy, and has its generator take a new key at once.
 pub fn reseed(seed: &[u8]) -> io::Result<()> {
-    const RNDRESEEDCRNG: rustix::ioctl::Opcode = rustix::ioctl::opcode::none(b'R', 7);
-    let mut random = std::fs::File::options().write(true).open("/dev/urandom")?;
+    const RNDRESEEDCRNG: Opcode = rustix::ioctl::opcode::none(b'R', 7);
+
+    let mut random = File::options().write(true).open("/dev/urandom")?;
     random.write_all(seed)?;
-    // SAFETY: this request takes no argument.
-    Ok(unsafe { rustix::ioctl::ioctl(&random, rustix::ioctl::NoArg::<RNDRESEEDCRNG>::new()) }?)
+    // SAFETY: this request takes no argument, and touches no memory of ours.
+    unsafe { rustix::ioctl::ioctl(&random, NoArg::<RNDRESEEDCRNG>::new()) }?;
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_user_is_found_by_its_id_unless_it_has_no_entry() {
+        assert_eq!(user_name(0).as_deref(), Some(c"root"));
+        assert_eq!(user_name(u32::MAX - 2), None);
+    }
 }
