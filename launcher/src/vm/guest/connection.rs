@@ -1,112 +1,132 @@
-//! The guest's end of the connection to the host, which a suspend breaks and a resume makes anew.
+//! The guest's end of the connection to the host. A suspend breaks it, and a resume makes a new one.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::thread;
 use std::time::Duration;
 
 use rustix::net::SocketFlags;
 
-use super::USE_VSOCK;
-use super::protocol::{Frame, VSOCK_PORT};
+use super::protocol::{Frame, USE_VSOCK, VSOCK_PORT};
+use crate::sys;
+
+const ACCEPT_RETRY_INTERVAL: Duration = Duration::from_millis(100);
+/// A serial port appears a moment after its driver has loaded. These allow it ten seconds.
+const SERIAL_PORT_ATTEMPTS: u32 = 2000;
+const SERIAL_PORT_POLL_INTERVAL: Duration = Duration::from_millis(5);
+
+/// Sends frames to the host on behalf of one command. Each of that command's threads has a clone.
+#[derive(Clone, Default)]
+pub struct HostWriter {
+    shared: Arc<Shared>,
+    /// The number of the command that this handle belongs to.
+    command: u32,
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    changed: Condvar,
+}
 
 #[derive(Default)]
 struct State {
     /// `None` from a suspend until the next greeting.
     host: Option<File>,
-    /// The number of the command that the host listens to.
-    command: u32,
+    /// The number of the only command whose frames are sent.
+    current_command: u32,
 }
 
-/// The sending half, as one command's threads share it.
-#[derive(Clone, Default)]
-pub struct ToHost {
-    shared: Arc<(Mutex<State>, Condvar)>,
-    command: u32,
-}
-
-impl ToHost {
-    /// Waits while there is no host. Once a later command has started, the frame is dropped.
+impl HostWriter {
+    /// Waits while there is no connection. Once a later command has started, the frame is dropped.
     pub fn send(&self, frame: &Frame) {
         let mut state = self.state();
-        while state.command == self.command {
-            match &mut state.host {
-                Some(host) => match frame.write(host) {
-                    Ok(()) => return,
-                    Err(_) => state.host = None,
-                },
-                None => state = self.shared.1.wait(state).expect("no sender panics"),
+        while state.current_command == self.command {
+            let Some(host) = &mut state.host else {
+                state = self.shared.changed.wait(state).expect("no sender panics");
+                continue;
+            };
+            if frame.write(host).is_ok() {
+                return;
             }
+            state.host = None;
         }
     }
 
-    /// Turns the host's ear to a new command, for which this handle then speaks.
-    pub fn turn_to_next_command(&mut self) {
+    /// Makes this handle that of a new command. From now on, its earlier clones send nothing.
+    pub fn switch_to_next_command(&mut self) {
         self.command += 1;
-        self.state().command = self.command;
-        self.shared.1.notify_all();
+        self.state().current_command = self.command;
+        self.shared.changed.notify_all();
     }
 
-    /// Sends `first` on a new connection, and then lets everyone else go on.
-    pub fn open(&self, mut host: File, first: &Frame) {
-        self.state().host = first.write(&mut host).is_ok().then_some(host);
-        self.shared.1.notify_all();
+    /// Sends `first` on a new connection, and then lets the waiting senders go on.
+    pub fn reconnect(&self, mut host: File, first: &Frame) {
+        let is_connected = first.write(&mut host).is_ok();
+        self.state().host = is_connected.then_some(host);
+        self.shared.changed.notify_all();
     }
 
     /// Ends the connection between two frames, so that none is lost.
     pub fn park(&self) {
-        self.state()
-            .host
-            .take()
-            .map(|mut host| Frame::Parked.write(&mut host));
+        let mut state = self.state();
+        if let Some(mut host) = state.host.take() {
+            // If this fails, the host has hung up already.
+            let _ = Frame::Parked.write(&mut host);
+        }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.shared.0.lock().expect("no sender panics")
+        self.shared.state.lock().expect("no sender panics")
     }
 }
 
 /// Where each connection after the first arrives.
-pub struct Listener(Option<OwnedFd>);
+pub struct Listener {
+    /// `None` on a serial port, which has only one connection.
+    vsock: Option<OwnedFd>,
+}
 
 impl Listener {
-    /// Never returns if the VM cannot be suspended: then the host has gone, and the VM is about to.
+    /// On a serial port this never returns: the host has gone, and the VM is about to end.
     pub fn accept(&self) -> File {
         loop {
-            match self
-                .0
-                .as_ref()
-                .map(|socket| rustix::net::accept_with(socket, SocketFlags::CLOEXEC))
+            if let Some(socket) = &self.vsock
+                && let Ok(host) = rustix::net::accept_with(socket, SocketFlags::CLOEXEC)
             {
-                Some(Ok(host)) => return host.into(),
-                _ => std::thread::sleep(Duration::from_millis(100)),
+                return host.into();
             }
+            thread::sleep(ACCEPT_RETRY_INTERVAL);
         }
     }
 }
 
-/// Makes the first connection.
+/// Makes the first connection: over vsock under Firecracker, and a virtio serial port under QEMU.
 pub fn connect() -> io::Result<(File, Listener)> {
-    if std::env::var_os(USE_VSOCK).is_some() {
-        let listener = Listener(Some(crate::sys::listen_for_host(VSOCK_PORT)?));
-        return Ok((crate::sys::connect_to_host(VSOCK_PORT)?.into(), listener));
+    // The kernel passes a parameter that it does not know to init, as a variable.
+    if std::env::var_os(USE_VSOCK).is_none() {
+        return Ok((open_serial_port()?, Listener { vsock: None }));
     }
-    // The port appears a moment after its driver has loaded.
-    for _ in 0..2000 {
-        let port = std::fs::read_dir("/sys/class/virtio-ports")?
-            .flatten()
-            .next();
-        let opened = port.map(|port| {
-            File::options()
-                .read(true)
-                .write(true)
-                .open(std::path::Path::new("/dev").join(port.file_name()))
-        });
-        if let Some(Ok(port)) = opened {
-            return Ok((port, Listener(None)));
+    let listener = Listener {
+        vsock: Some(sys::listen_for_host(VSOCK_PORT)?),
+    };
+    let host = sys::connect_to_host(VSOCK_PORT)?;
+    Ok((host.into(), listener))
+}
+
+fn open_serial_port() -> io::Result<File> {
+    for _ in 0..SERIAL_PORT_ATTEMPTS {
+        let first_port = fs::read_dir("/sys/class/virtio-ports")?.flatten().next();
+        if let Some(port) = first_port {
+            let device = Path::new("/dev").join(port.file_name());
+            if let Ok(host) = File::options().read(true).write(true).open(device) {
+                return Ok(host);
+            }
         }
-        std::thread::sleep(Duration::from_millis(5));
+        thread::sleep(SERIAL_PORT_POLL_INTERVAL);
     }
     Err(io::ErrorKind::TimedOut.into())
 }

@@ -1,33 +1,99 @@
 //! What `run` and the guest's init say to each other, over one byte stream.
 //!
-//! A frame is a tag, a little-endian length, and that many bytes: data as it is, anything else as JSON.
-//! The guest is not trusted. Its init lives on in each suspended VM, so every later release must speak [`VERSION`] to it.
+//! A frame is a tag, a little-endian length, and that many bytes. Input and output are sent as they
+//! are, and every other frame as JSON.
+//!
+//! The guest is not trusted. Its init lives on in each suspended VM, so every later release must
+//! speak [`VERSION`] to it, and no name that is serialized here may change.
 
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
+use zerocopy::little_endian::U32;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The version that a suspended VM is marked with.
 pub const VERSION: u32 = 1;
-/// Under Firecracker, the vsock port that the guest connects to, and on which it listens for each later connection.
+/// The kernel parameter that makes the guest use vsock, and not a virtio serial port.
+pub const USE_VSOCK: &str = "SNAPBLK_VSOCK";
+/// The vsock port that the guest first connects to, and on which it listens for later connections.
 pub const VSOCK_PORT: u32 = 1077;
-/// The most data in one frame.
+/// The most input or output in one frame.
 pub const MAX_DATA_BYTES: usize = 32 << 10;
-/// How many frames of input may be on their way at a time.
+/// How many frames of input the host may send before the guest has taken the first.
 pub const INPUT_WINDOW: usize = 8;
 /// Room for the longest command line that Linux runs, as JSON.
 const MAX_FRAME_BYTES: usize = 16 << 20;
 
+const INPUT_TAG: u8 = 0;
+const OUTPUT_TAG: u8 = 1;
+const ERRORS_TAG: u8 = 2;
+const JSON_TAG: u8 = 3;
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Header {
+    tag: u8,
+    body_bytes: U32,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Frame {
+    // These come from the host.
+    /// The first frame on each connection.
+    Greet(Box<Greeting>),
+    /// Asks the guest to end the connection between two frames, since a suspend will break it.
+    Park,
+    /// Bytes for the command's standard input.
+    Input(Vec<u8>),
+    InputEnded,
+    Resize(WindowSize),
+    /// A signal for the command's process group.
+    Signal(i32),
+
+    // These come from the guest.
+    /// The guest has booted. It says this once, before the first greeting.
+    Hello,
+    /// The answer to a greeting.
+    Running {
+        has_terminal: bool,
+    },
+    /// The answer to [`Frame::Park`], and the last frame on its connection.
+    Parked,
+    /// One frame of input has been written to the command, so the host may send another.
+    InputTaken,
+    /// Bytes from the command's standard output, or from its terminal.
+    Output(Vec<u8>),
+    /// Bytes from the command's standard error.
+    Errors(Vec<u8>),
+    /// The command has ended with this status, and the filesystem is clean.
+    Exit(u8),
+    /// The init itself has failed, for this reason.
+    Failed(String),
+}
+
+/// What a guest needs to know after a boot or a resume.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Greeting {
+    pub hostname: String,
+    pub now: SystemTime,
+    /// Entropy for the kernel, whose random numbers the forks of one VM would otherwise share.
+    pub seed: [u8; 16],
+    /// A command to start. Without one, the command that is running goes on.
+    pub start: Option<Start>,
+}
+
+/// A command, and what to run it with.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Start {
-    /// Empty for a shell.
+    /// The program and its arguments. If this is empty, a shell runs.
     pub command: Vec<OsString>,
-    /// Each as `NAME=VALUE`.
+    /// Variables, each as `NAME=VALUE`.
     pub env: Vec<String>,
     pub workdir: Option<String>,
-    /// If the command is to have one.
+    /// Without a terminal, the command runs on pipes.
     pub terminal: Option<Terminal>,
 }
 
@@ -35,80 +101,72 @@ pub struct Start {
 pub struct Terminal {
     /// The value of `TERM`.
     pub kind: String,
-    /// Rows and columns.
-    pub window: (u16, u16),
+    pub window: WindowSize,
 }
 
-/// The host's first frame on each connection.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Greeting {
-    pub hostname: String,
-    pub now: SystemTime,
-    /// For the kernel's random numbers, which the forks of one VM would otherwise share.
-    pub seed: [u8; 16],
-    /// Without it, the command that runs already goes on.
-    pub start: Option<Start>,
+/// The size of a terminal, which is sent as `[rows, columns]`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(from = "[u16; 2]", into = "[u16; 2]")]
+pub struct WindowSize {
+    pub rows: u16,
+    pub columns: u16,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Frame {
-    // From the host.
-    Greet(Box<Greeting>),
-    /// The connection is about to be lost.
-    Park,
-    Input(Vec<u8>),
-    InputEnded,
-    /// Rows and columns.
-    Resize(u16, u16),
-    Signal(i32),
-    // From the guest.
-    Hello,
-    /// The answer to a greeting.
-    Running {
-        has_terminal: bool,
-    },
-    /// The last frame on a connection.
-    Parked,
-    InputTaken,
-    Output(Vec<u8>),
-    Errors(Vec<u8>),
-    /// The command has ended, and the filesystem is clean.
-    Exit(u8),
-    Failed(String),
+impl From<[u16; 2]> for WindowSize {
+    fn from([rows, columns]: [u16; 2]) -> Self {
+        Self { rows, columns }
+    }
+}
+
+impl From<WindowSize> for [u16; 2] {
+    fn from(size: WindowSize) -> Self {
+        [size.rows, size.columns]
+    }
 }
 
 impl Frame {
-    pub fn write(&self, out: &mut impl Write) -> io::Result<()> {
-        let json;
-        let (tag, body) = match self {
-            Self::Input(bytes) => (0, bytes),
-            Self::Output(bytes) => (1, bytes),
-            Self::Errors(bytes) => (2, bytes),
-            other => {
-                json = serde_json::to_vec(other)?;
-                (3, &json)
-            }
-        };
-        out.write_all(&[&[tag], &body.len().to_le_bytes()[..4], body].concat())
+    pub fn write(&self, writer: &mut impl Write) -> io::Result<()> {
+        match self {
+            Self::Input(bytes) => write_frame(writer, INPUT_TAG, bytes),
+            Self::Output(bytes) => write_frame(writer, OUTPUT_TAG, bytes),
+            Self::Errors(bytes) => write_frame(writer, ERRORS_TAG, bytes),
+            other => write_frame(writer, JSON_TAG, &serde_json::to_vec(other)?),
+        }
     }
 
-    pub fn read(from: &mut impl Read) -> io::Result<Self> {
-        let mut head = [0; 5];
-        from.read_exact(&mut head)?;
-        let [tag, length @ ..] = head;
-        let length = u32::from_le_bytes(length) as usize;
-        if length > MAX_FRAME_BYTES {
+    pub fn read(reader: &mut impl Read) -> io::Result<Self> {
+        let mut bytes = [0; size_of::<Header>()];
+        reader.read_exact(&mut bytes)?;
+        let header: Header = zerocopy::transmute!(bytes);
+
+        let body_bytes = header.body_bytes.get() as usize;
+        if body_bytes > MAX_FRAME_BYTES {
             return Err(io::ErrorKind::InvalidData.into());
         }
-        let mut body = vec![0; length];
-        from.read_exact(&mut body)?;
-        Ok(match tag {
-            0 => Self::Input(body),
-            1 => Self::Output(body),
-            2 => Self::Errors(body),
+        let mut body = vec![0; body_bytes];
+        reader.read_exact(&mut body)?;
+
+        Ok(match header.tag {
+            INPUT_TAG => Self::Input(body),
+            OUTPUT_TAG => Self::Output(body),
+            ERRORS_TAG => Self::Errors(body),
             _ => serde_json::from_slice(&body)?,
         })
     }
+}
+
+fn write_frame(writer: &mut impl Write, tag: u8, body: &[u8]) -> io::Result<()> {
+    let body_bytes = u32::try_from(body.len()).map_err(io::Error::other)?;
+    let header = Header {
+        tag,
+        body_bytes: body_bytes.into(),
+    };
+    writer.write_all(&[header.as_bytes(), body].concat())
+}
+
+/// The exit status that a shell reports for a command that this signal has killed.
+pub fn status_of_signal(signal: i32) -> u8 {
+    u8::try_from(128 + signal).unwrap_or(u8::MAX)
 }
 
 #[cfg(test)]

@@ -1,8 +1,9 @@
-//! Makes the disk the guest's root, and leaves it clean afterwards.
+//! What init does to the guest's system: sets its clock and name, and enters and leaves its disk.
 
+use std::ffi::CStr;
 use std::fs;
 use std::io;
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::os::unix::fs::{MetadataExt, chroot, symlink};
 use std::time::UNIX_EPOCH;
 
 use rustix::mount::{MountFlags, UnmountFlags, mount, mount_move, mount_remount, unmount};
@@ -10,28 +11,34 @@ use rustix::time::{ClockId, Timespec};
 use snapblk_cache::{Code, Context, Result};
 
 use super::protocol::Greeting;
+use crate::sys;
 
-/// Brings up to date what a guest cannot know after a boot, or has wrong after a resume.
-pub fn adjust(
-    Greeting {
-        hostname,
-        now,
-        seed,
-        ..
-    }: &Greeting,
-) -> Result<()> {
-    if let Ok(Ok(now)) = now.duration_since(UNIX_EPOCH).map(Timespec::try_from) {
+/// Where `init.sh` has mounted the disk, read-only.
+const DISK_MOUNT: &str = "/disk";
+/// Linux refuses a longer hostname.
+const MAX_HOSTNAME_BYTES: usize = 64;
+
+/// Sets what a guest cannot know after a boot, and has wrong after a resume.
+pub fn apply_greeting(greeting: &Greeting) -> Result<()> {
+    if let Ok(since_epoch) = greeting.now.duration_since(UNIX_EPOCH)
+        && let Ok(now) = Timespec::try_from(since_epoch)
+    {
         rustix::time::clock_settime(ClockId::Realtime, now)?;
     }
-    // A kernel that has gathered no entropy yet refuses, and has none to share with a fork either.
-    let _ = crate::sys::reseed(seed);
-    Ok(rustix::system::sethostname(
-        &hostname.as_bytes()[..hostname.len().min(64)],
-    )?)
+
+    // A kernel that has gathered no entropy yet refuses, but then has none to share with a fork.
+    let _ = sys::reseed(&greeting.seed);
+
+    let hostname = greeting.hostname.as_bytes();
+    let length = hostname.len().min(MAX_HOSTNAME_BYTES);
+    rustix::system::sethostname(&hostname[..length])?;
+    Ok(())
 }
 
-pub fn enter() -> Result<()> {
-    if fs::metadata("/disk")?.dev() == fs::metadata("/")?.dev() {
+/// Makes the disk writable, and the root of this process and of all that it starts.
+pub fn enter_disk() -> Result<()> {
+    let is_mounted = fs::metadata(DISK_MOUNT)?.dev() != fs::metadata("/")?.dev();
+    if !is_mounted {
         let cause = if fs::exists("/dev/vda")? {
             "the disk holds no ext4 filesystem"
         } else {
@@ -39,53 +46,56 @@ pub fn enter() -> Result<()> {
         };
         return Err(Code::Failed.error(cause));
     }
-    mount_remount("/disk", MountFlags::empty(), "")
+
+    mount_remount(DISK_MOUNT, MountFlags::empty(), "")
         .context(|| "cannot mount the disk for writing")?;
     switch_root().context(|| "cannot make the disk the root")
 }
 
 fn switch_root() -> io::Result<()> {
     for folder in ["/dev", "/proc", "/sys"] {
-        fs::create_dir_all(format!("/disk{folder}"))?;
-        mount_move(folder, format!("/disk{folder}"))?;
+        let target = format!("{DISK_MOUNT}{folder}");
+        fs::create_dir_all(&target)?;
+        mount_move(folder, &target)?;
     }
-    std::env::set_current_dir("/disk")?;
+
+    std::env::set_current_dir(DISK_MOUNT)?;
     mount_move(".", "/")?;
-    std::os::unix::fs::chroot(".")?;
+    chroot(".")?;
     std::env::set_current_dir("/")?;
-    for (kind, folder, options) in [
-        ("devpts", "/dev/pts", c"gid=5,mode=620,ptmxmode=666"),
-        ("tmpfs", "/dev/shm", c"mode=1777"),
-    ] {
-        fs::create_dir(folder)?;
-        mount(kind, folder, kind, MountFlags::NOSUID, options)?;
-    }
-    let links = [
-        ("fd", "fd"),
-        ("stdin", "fd/0"),
-        ("stdout", "fd/1"),
-        ("stderr", "fd/2"),
-    ];
-    links.iter().try_for_each(|(name, target)| {
-        symlink(format!("/proc/self/{target}"), format!("/dev/{name}"))
-    })
+
+    // Programs expect these in /dev, and devtmpfs does not make them.
+    mount_new("devpts", "/dev/pts", c"gid=5,mode=620,ptmxmode=666")?;
+    mount_new("tmpfs", "/dev/shm", c"mode=1777")?;
+    symlink("/proc/self/fd", "/dev/fd")?;
+    symlink("/proc/self/fd/0", "/dev/stdin")?;
+    symlink("/proc/self/fd/1", "/dev/stdout")?;
+    symlink("/proc/self/fd/2", "/dev/stderr")
 }
 
-/// Remounting read-only empties the journal and flushes the disk, as unmounting would.
-pub fn leave() -> io::Result<()> {
+fn mount_new(filesystem: &str, folder: &str, options: &CStr) -> io::Result<()> {
+    fs::create_dir(folder)?;
+    mount(filesystem, folder, filesystem, MountFlags::NOSUID, options)?;
+    Ok(())
+}
+
+/// Remounts the disk read-only, which empties the journal and flushes it, as unmounting would.
+pub fn leave_disk_clean() -> io::Result<()> {
     rustix::fs::sync();
     if mount_remount("/", MountFlags::RDONLY, "").is_ok() {
         return Ok(());
     }
+
     // Something that the command mounted, such as a loop device, still has a file open for writing.
     let mounts = fs::read_to_string("/proc/mounts")?;
-    for folder in mounts
-        .lines()
-        .rev()
-        .filter_map(|line| line.split(' ').nth(1))
-        .filter(|&folder| folder != "/")
-    {
-        let _ = unmount(folder, UnmountFlags::empty());
+    for line in mounts.lines().rev() {
+        if let Some(folder) = line.split(' ').nth(1)
+            && folder != "/"
+        {
+            // Only the remount below can tell whether a mount that stays is in the way.
+            let _ = unmount(folder, UnmountFlags::empty());
+        }
     }
-    Ok(mount_remount("/", MountFlags::RDONLY, "")?)
+    mount_remount("/", MountFlags::RDONLY, "")?;
+    Ok(())
 }
