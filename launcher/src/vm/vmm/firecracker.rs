@@ -1,149 +1,138 @@
-//! Stock Firecracker's configuration, with the user's own settings added.
+//! Writes stock Firecracker's configuration, with the user's own settings merged into ours.
 
+use std::fs::{self, File};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value, json};
 use snapblk_cache::{Code, Context, Result};
 
-use super::{Api, DISK, INITRAMFS, KERNEL, Launch, Machine, Scratch, drives, on_path, version};
-use crate::vm::guest::USE_VSOCK;
-use crate::vm::guest::protocol::VSOCK_PORT;
+use super::api::Api;
+use super::drives::{self, DRIVE_FILE, DRIVE_ID};
+use super::launch::Launch;
+use super::machine::Machine;
+use super::scratch::{Scratch, VmFile};
+use super::version;
+use crate::vm::guest::protocol::{USE_VSOCK, VSOCK_PORT};
 
-const BOOT_ARGUMENTS: &str =
+const KERNEL_ARGUMENTS: &str =
     "console=ttyS0 quiet reboot=k panic=-1 i8042.noaux i8042.nomux i8042.dumbkbd";
-/// A suspended VM's state names this and [`DRIVE_FILE`], so neither may change.
-pub const DRIVE_ID: &str = "snapblk";
-/// A snapshot keeps its drive's path, so that must be the same for every VM. Its input is its scratch folder.
-pub const DRIVE_FILE: &str = "/proc/self/fd/0/disk";
+/// The guest's vsock address. The lower ones are reserved.
+const GUEST_CID: u32 = 3;
 const MAX_CONFIG_BYTES: u64 = 1 << 20;
+const BYTE_ORDER_MARK: char = '\u{feff}';
 
-/// The binary, or why there is none.
-pub fn program() -> std::result::Result<PathBuf, String> {
-    match std::env::var_os("FIRECRACKER")
-        .filter(|path| !path.is_empty())
-        .map(PathBuf::from)
-    {
-        Some(path) if path.is_file() => {
-            std::path::absolute(path).map_err(|error| error.to_string())
-        }
-        Some(path) => Err(format!(
-            "FIRECRACKER names {}, which is no file",
-            path.display()
-        )),
-        None => on_path("firecracker")
-            .ok_or_else(|| "Firecracker is neither on PATH nor named by FIRECRACKER".into()),
-    }
-}
-
+/// Writes the configuration into the scratch folder, and says how to start Firecracker with it.
 pub fn launch(program: PathBuf, machine: &Machine, scratch: &Scratch) -> Result<Launch> {
-    let mut config = config(machine, |name| scratch.path(name));
+    let mut config = base_config(machine, |file| scratch.path(file));
     if let Some(path) = &machine.config {
-        add(
-            &mut config,
-            read_settings(path)
-                .context(|| format!("cannot use --vm-config {}", path.display()))?
-                .into(),
-        );
+        let settings =
+            read_settings(path).context(|| format!("cannot use --vm-config {}", path.display()))?;
+        merge(&mut config, Value::Object(settings));
     }
     if machine.is_suspendable {
-        version::check_can_suspend(&version::of_program(&program)?)
-            .context(|| "cannot use --suspendable")?;
+        let version = version::of_program(&program)?;
+        version::check_can_suspend(&version).context(|| "cannot use --suspendable")?;
         keep_suspendable(&mut config["machine-config"])?;
         drives::check_only_disk_is_writable(&config).context(|| "cannot use --suspendable")?;
     }
-    // There is one vsock device. If the user has placed its socket, the guest's call arrives beside that.
-    let vsock = config["vsock"]["uds_path"]
-        .as_str()
-        .ok_or_else(|| Code::Usage.error("in --vm-config, vsock needs a uds_path"))?;
-    let (guest_socket, path) = (
-        format!("{vsock}_{VSOCK_PORT}"),
-        scratch.path("firecracker.json"),
-    );
-    std::fs::write(&path, config.to_string())?;
-    let description = format!("running on Firecracker ({})", program.display());
-    let api = Api {
-        socket: scratch.path("api"),
-        vsock: vsock.into(),
-        networks: config["network-interfaces"]
-            .as_array()
-            .cloned()
-            .unwrap_or_default(),
+
+    // A VM has only one vsock device, so we share it with a user who has moved its socket.
+    let Some(vsock) = config["vsock"]["uds_path"].as_str() else {
+        return Err(Code::Usage.error("in --vm-config, vsock needs a uds_path"));
     };
+    let networks = config["network-interfaces"].as_array().cloned();
+    let api = Api::new(
+        scratch.path(VmFile::FirecrackerApi),
+        vsock.to_owned(),
+        networks.unwrap_or_default(),
+    );
+
+    let config_path = scratch.path(VmFile::FirecrackerConfig);
+    fs::write(&config_path, config.to_string())?;
     Ok(Launch {
+        description: format!("running on Firecracker ({})", program.display()),
         program,
-        boot_arguments: vec!["--config-file".into(), path],
-        guest_socket,
-        description,
+        boot_arguments: vec!["--config-file".into(), config_path],
+        // Firecracker forwards a guest's connection to the socket that is named after its port.
+        guest_socket: format!("{vsock}_{VSOCK_PORT}"),
         api: Some(api),
     })
 }
 
-fn config(machine: &Machine, path: impl Fn(&str) -> String) -> Value {
-    // With the default, "Unsafe", the guest is never offered a flush, and its fsync reaches no disk.
-    let mut drive =
-        json!({ "drive_id": DRIVE_ID, "is_root_device": true, "cache_type": "Writeback" });
-    match machine.is_suspendable {
-        true => add(
-            &mut drive,
-            json!({ "path_on_host": DRIVE_FILE, "is_read_only": false }),
-        ),
-        false => add(&mut drive, json!({ "socket": path(DISK) })),
+fn base_config(machine: &Machine, path_of: impl Fn(VmFile) -> String) -> Value {
+    let mut drive = json!({
+        "drive_id": DRIVE_ID,
+        "is_root_device": true,
+        // With the default, "Unsafe", the guest is offered no flush, and its fsync reaches no disk.
+        "cache_type": "Writeback",
+    });
+    if machine.is_suspendable {
+        drive["path_on_host"] = DRIVE_FILE.into();
+        drive["is_read_only"] = false.into();
+    } else {
+        drive["socket"] = path_of(VmFile::Disk).into();
     }
+
     json!({
         "boot-source": {
-            "kernel_image_path": path(KERNEL),
-            "initrd_path": path(INITRAMFS),
-            "boot_args": format!("{BOOT_ARGUMENTS} {USE_VSOCK}=1"),
+            "kernel_image_path": path_of(VmFile::Kernel),
+            "initrd_path": path_of(VmFile::Initramfs),
+            "boot_args": format!("{KERNEL_ARGUMENTS} {USE_VSOCK}=1"),
         },
         "drives": [drive],
         "machine-config": { "vcpu_count": machine.cpus, "mem_size_mib": machine.memory_mib },
-        "vsock": { "guest_cid": 3, "uds_path": path("vsock") },
+        "vsock": { "guest_cid": GUEST_CID, "uds_path": path_of(VmFile::Vsock) },
     })
 }
 
-fn keep_suspendable(machine: &mut Value) -> Result<()> {
-    // Without it, a diff has the pages that are resident, and so lacks any that were swapped out.
-    add(machine, json!({ "track_dirty_pages": true }));
-    match machine["huge_pages"].as_str() {
+/// Overrides or refuses the settings of the user's that would spoil a suspend.
+fn keep_suspendable(machine_config: &mut Value) -> Result<()> {
+    // Without this, a diff has the pages that are resident, and so lacks any that were swapped out.
+    merge(machine_config, json!({ "track_dirty_pages": true }));
+
+    match machine_config["huge_pages"].as_str() {
         None | Some("None") => Ok(()),
-        _ => Err(Code::Usage.error(
+        Some(_) => Err(Code::Usage.error(
             "Firecracker cannot resume huge pages from a file; take huge_pages out of --vm-config",
         )),
     }
 }
 
 fn read_settings(path: &Path) -> Result<Map<String, Value>> {
-    let text = std::io::read_to_string(std::io::Read::take(
-        std::fs::File::open(path)?,
-        MAX_CONFIG_BYTES + 1,
-    ))?;
+    let file = File::open(path)?;
+    let text = io::read_to_string(file.take(MAX_CONFIG_BYTES + 1))?;
     if text.len() as u64 > MAX_CONFIG_BYTES {
         return Err(Code::Usage.error("it is longer than 1 MiB"));
     }
-    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+    serde_json::from_str(text.trim_start_matches(BYTE_ORDER_MARK))
         .map_err(|error| Code::Usage.error(format!("it is not a JSON object: {error}")))
 }
 
-/// Objects are merged, lists and boot arguments are appended to, and any other value replaces ours.
-fn add(ours: &mut Value, theirs: Value) {
+/// Objects are merged, and lists and boot arguments are appended to. Any other value but null
+/// replaces ours.
+fn merge(ours: &mut Value, theirs: Value) {
     match (ours, theirs) {
         (_, Value::Null) => {}
         (Value::Array(ours), Value::Array(theirs)) => ours.extend(theirs),
-        (Value::Object(ours), Value::Object(theirs)) => {
-            for (key, value) in theirs {
-                match (
-                    key == "boot_args",
-                    ours.entry(key).or_insert(Value::Null),
-                    value,
-                ) {
-                    (true, Value::String(ours), Value::String(theirs)) => {
-                        *ours = format!("{ours} {theirs}")
-                    }
-                    (_, ours, theirs) => add(ours, theirs),
-                }
-            }
-        }
+        (Value::Object(ours), Value::Object(theirs)) => merge_objects(ours, theirs),
         (ours, theirs) => *ours = theirs,
+    }
+}
+
+fn merge_objects(ours: &mut Map<String, Value>, theirs: Map<String, Value>) {
+    for (key, their_value) in theirs {
+        let is_boot_args = key == "boot_args";
+        let our_value = ours.entry(key).or_insert(Value::Null);
+        if is_boot_args
+            && let Value::String(our_arguments) = our_value
+            && let Value::String(their_arguments) = &their_value
+        {
+            our_arguments.push(' ');
+            our_arguments.push_str(their_arguments);
+        } else {
+            merge(our_value, their_value);
+        }
     }
 }
 
@@ -169,14 +158,14 @@ mod tests {
             config: None,
             is_suspendable: false,
         };
-        let mut config = config(&machine, str::to_owned);
+        let mut config = base_config(&machine, |file| file.name().to_owned());
         let theirs = json!({
             "boot-source": { "boot_args": "ip=dhcp", "initrd_path": null },
             "drives": [{ "drive_id": "extra" }],
             "machine-config": { "smt": true },
             "network-interfaces": [{ "iface_id": "eth0" }],
         });
-        add(&mut config, theirs);
+        merge(&mut config, theirs);
         assert_eq!(config["drives"][0]["cache_type"], "Writeback");
         assert_eq!(config["drives"][1]["drive_id"], "extra");
         assert_eq!(
@@ -185,9 +174,9 @@ mod tests {
         );
         assert_eq!(
             config["boot-source"]["boot_args"],
-            format!("{BOOT_ARGUMENTS} {USE_VSOCK}=1 ip=dhcp")
+            format!("{KERNEL_ARGUMENTS} {USE_VSOCK}=1 ip=dhcp")
         );
-        assert_eq!(config["boot-source"]["initrd_path"], INITRAMFS);
+        assert_eq!(config["boot-source"]["initrd_path"], "initramfs");
         assert_eq!(config["network-interfaces"][0]["iface_id"], "eth0");
     }
 }

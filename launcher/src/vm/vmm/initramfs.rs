@@ -1,16 +1,47 @@
-//! The guest's initramfs: busybox, the virtio drivers, and this binary with the libraries that it has loaded.
+//! Builds the guest's initramfs: busybox, the virtio drivers, and this binary with its libraries.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{BufWriter, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use cpio::newc::Builder;
+use cpio::newc;
 use snapblk_cache::{Code, Result};
+use walkdir::WalkDir;
 
-use super::VmmKind;
+use super::machine::VmmKind;
 use crate::vm::guest::INIT_SCRIPT;
+
+/// The name in `/lib` by which `init.sh` runs the dynamic loader.
+const LOADER: &str = "loader";
+
+/// `modules` is the kernel's folder of modules, if it has one.
+pub fn write(path: &Path, busybox: &Path, modules: Option<&Path>, vmm: VmmKind) -> Result<()> {
+    let mut archive = Archive::create(path)?;
+    for folder in ["bin", "lib", "modules"] {
+        archive.add_folder(folder)?;
+    }
+    archive.add_file("init", INIT_SCRIPT.as_bytes())?;
+    archive.add_file("bin/busybox", &fs::read(busybox)?)?;
+    archive.add_file("snapblk", &fs::read("/proc/self/exe")?)?;
+    for library in loaded_libraries()? {
+        archive.add_file(&format!("lib/{}", library.name), &fs::read(library.path)?)?;
+    }
+
+    if let Some(folder) = modules {
+        let mut modules = Modules::in_folder(folder, busybox);
+        for driver in drivers(vmm) {
+            modules.select(driver)?;
+        }
+        // `init.sh` loads them in the order of their names.
+        for (position, module) in modules.selected.iter().enumerate() {
+            archive.add_file(&format!("modules/{position:02}.ko"), module)?;
+        }
+    }
+    Ok(archive.finish()?)
+}
 
 fn drivers(vmm: VmmKind) -> &'static [&'static str] {
     match vmm {
@@ -24,109 +55,138 @@ fn drivers(vmm: VmmKind) -> &'static [&'static str] {
     }
 }
 
-pub fn write(path: &Path, busybox: &Path, modules: Option<&Path>, vmm: VmmKind) -> Result<()> {
-    let mut archive = BufWriter::new(File::create(path)?);
-    let mut add = |name: &str, mode, bytes: &[u8]| {
-        let mut entry = Builder::new(name).mode(mode).write(
-            &mut archive,
-            bytes.len().try_into().map_err(std::io::Error::other)?,
-        );
-        entry.write_all(bytes)?;
-        entry.finish().map(drop)
-    };
-    let (folder, program) = (libc::S_IFDIR | 0o755, libc::S_IFREG | 0o755);
-    ["bin", "lib", "modules"]
-        .iter()
-        .try_for_each(|name| add(name, folder, &[]))?;
-    add("init", program, INIT_SCRIPT.as_bytes())?;
-    add("bin/busybox", program, &fs::read(busybox)?)?;
-    add("snapblk", program, &fs::read("/proc/self/exe")?)?;
-    for (name, library) in libraries()? {
-        add(&format!("lib/{name}"), program, &fs::read(library)?)?;
-    }
-    let (mut files, mut loaded) = (modules.map(module_files).unwrap_or_default(), Vec::new());
-    drivers(vmm)
-        .iter()
-        .try_for_each(|driver| load_module(driver, &mut files, busybox, &mut loaded))?;
-    for (order, module) in loaded.iter().enumerate() {
-        add(&format!("modules/{order:02}.ko"), program, module)?;
-    }
-    Ok(cpio::newc::trailer(archive)?.flush()?)
+/// A cpio archive in which everything is executable.
+struct Archive {
+    writer: BufWriter<File>,
 }
 
-/// Adds a module after those that it depends on. One that has no file is built in, or was added before.
-fn load_module(
-    name: &str,
-    files: &mut BTreeMap<String, PathBuf>,
-    busybox: &Path,
-    loaded: &mut Vec<Vec<u8>>,
-) -> Result<()> {
-    let Some(file) = files.remove(name) else {
-        return Ok(());
-    };
-    let module = match file.extension().and_then(|ending| ending.to_str()) {
-        Some("xz") => {
-            Command::new(busybox)
-                .arg("xzcat")
-                .arg(file)
-                .output()?
-                .stdout
+impl Archive {
+    fn create(path: &Path) -> io::Result<Self> {
+        let writer = BufWriter::new(File::create(path)?);
+        Ok(Self { writer })
+    }
+
+    fn add_folder(&mut self, name: &str) -> io::Result<()> {
+        self.add(name, libc::S_IFDIR, &[])
+    }
+
+    fn add_file(&mut self, name: &str, contents: &[u8]) -> io::Result<()> {
+        self.add(name, libc::S_IFREG, contents)
+    }
+
+    fn add(&mut self, name: &str, file_type: u32, contents: &[u8]) -> io::Result<()> {
+        let length = u32::try_from(contents.len()).map_err(io::Error::other)?;
+        let header = newc::Builder::new(name).mode(file_type | 0o755);
+        let mut entry = header.write(&mut self.writer, length);
+        entry.write_all(contents)?;
+        entry.finish()?;
+        Ok(())
+    }
+
+    fn finish(self) -> io::Result<()> {
+        newc::trailer(self.writer)?.flush()
+    }
+}
+
+/// Picks kernel modules, in an order in which they can be loaded.
+struct Modules<'a> {
+    /// The file of each module that has not been selected, by the module's name.
+    available: BTreeMap<String, PathBuf>,
+    /// The contents of each selected module, uncompressed.
+    selected: Vec<Vec<u8>>,
+    busybox: &'a Path,
+}
+
+impl<'a> Modules<'a> {
+    fn in_folder(folder: &Path, busybox: &'a Path) -> Self {
+        let mut available = BTreeMap::new();
+        for entry in WalkDir::new(folder).into_iter().flatten() {
+            // A module's file is NAME.ko, or if it is compressed, NAME.ko.xz or NAME.ko.zst.
+            if let Some(file_name) = entry.file_name().to_str()
+                && let Some((name, _)) = file_name.split_once(".ko")
+            {
+                available.insert(name.to_owned(), entry.path().to_owned());
+            }
         }
-        Some("zst") => zstd::decode_all(File::open(file)?)?,
-        _ => fs::read(file)?,
+        Self {
+            available,
+            selected: Vec::new(),
+            busybox,
+        }
+    }
+
+    /// Selects a module after those that it depends on.
+    fn select(&mut self, name: &str) -> Result<()> {
+        let Some(path) = self.available.remove(name) else {
+            // It is built into the kernel, or has been selected already.
+            return Ok(());
+        };
+        let module = self.read(&path)?;
+        for dependency in dependencies(&module) {
+            self.select(&dependency)?;
+        }
+        self.selected.push(module);
+        Ok(())
+    }
+
+    fn read(&self, path: &Path) -> io::Result<Vec<u8>> {
+        match path.extension().and_then(OsStr::to_str) {
+            Some("xz") => {
+                let output = Command::new(self.busybox).arg("xzcat").arg(path).output()?;
+                Ok(output.stdout)
+            }
+            Some("zst") => zstd::decode_all(File::open(path)?),
+            _ => fs::read(path),
+        }
+    }
+}
+
+/// A module lists what it depends on in a C string of the form `depends=a,b`.
+fn dependencies(module: &[u8]) -> Vec<String> {
+    let mut strings = module.split(|&byte| byte == 0);
+    let Some(list) = strings.find_map(|string| string.strip_prefix(b"depends=")) else {
+        return Vec::new();
     };
-    let depends = module
-        .split(|&byte| byte == 0)
-        .find_map(|field| field.strip_prefix(b"depends="))
-        .unwrap_or_default();
-    String::from_utf8_lossy(depends)
-        .split(',')
-        .try_for_each(|other| load_module(other, files, busybox, loaded))?;
-    loaded.push(module);
-    Ok(())
+    let list = String::from_utf8_lossy(list);
+    list.split(',').map(String::from).collect()
 }
 
-fn module_files(tree: &Path) -> BTreeMap<String, PathBuf> {
-    let files = walkdir::WalkDir::new(tree).into_iter().flatten();
-    files
-        .filter_map(|file| {
-            Some((
-                file.file_name().to_str()?.split_once(".ko")?.0.to_owned(),
-                file.into_path(),
-            ))
-        })
-        .collect()
+struct Library {
+    /// The name that the guest will ask for it by.
+    name: String,
+    path: PathBuf,
 }
 
-/// Each shared library of this process, under the name that it is asked for by. The dynamic loader is `loader`.
-fn libraries() -> Result<Vec<(String, PathBuf)>> {
+/// The shared libraries that this process has mapped, the dynamic loader among them.
+fn loaded_libraries() -> Result<Vec<Library>> {
     let maps = fs::read("/proc/self/maps")?;
     let maps = String::from_utf8_lossy(&maps);
-    let paths: BTreeSet<&Path> = maps
-        .lines()
-        .filter_map(|line| line.find('/').map(|at| Path::new(&line[at..])))
-        .collect();
+    let mut paths = BTreeSet::new();
+    for line in maps.lines() {
+        if let Some(start) = line.find('/') {
+            paths.insert(PathBuf::from(&line[start..]));
+        }
+    }
+
     let mut libraries = Vec::new();
     for path in paths {
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let Some((stem, version)) = name.split_once(".so.") else {
-            continue;
-        };
-        let soname = format!(
-            "{stem}.so.{}",
-            version.split('.').next().unwrap_or_default()
-        );
-        libraries.push((
-            if stem.starts_with("ld-") {
-                "loader".into()
-            } else {
-                soname
-            },
-            path.to_owned(),
-        ));
+        if let Some(name) = library_name(&path) {
+            libraries.push(Library { name, path });
+        }
     }
-    if libraries.iter().all(|library| library.0 != "loader") {
+    if !libraries.iter().any(|library| library.name == LOADER) {
         return Err(Code::Failed.error("\"run\" needs a dynamically linked snapblk"));
     }
     Ok(libraries)
+}
+
+/// Turns `libz.so.1.2.13` into `libz.so.1`. Returns `None` for a file that is no library.
+fn library_name(path: &Path) -> Option<String> {
+    let file_name = path.file_name()?.to_string_lossy();
+    let (stem, version) = file_name.split_once(".so.")?;
+    if stem.starts_with("ld-") {
+        return Some(LOADER.into());
+    }
+    let major = version.split('.').next()?;
+    Some(format!("{stem}.so.{major}"))
 }

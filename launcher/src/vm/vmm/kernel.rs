@@ -1,92 +1,170 @@
-//! A kernel's modules, and its uncompressed form: Firecracker boots no other, and distributions ship no such.
+//! Finds a kernel's modules, and decompresses its image.
+//!
+//! Firecracker boots only an uncompressed kernel, and distributions ship only compressed ones.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{Read, Seek, Write};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use snapblk_cache::model::format::u32_at;
 use snapblk_cache::{Code, Context, Result};
+use tempfile::NamedTempFile;
+use zerocopy::FromBytes;
+use zerocopy::little_endian::U32;
 
-/// For `TREE/boot/vmlinuz-VERSION`, the folder of its modules in that tree.
+const SECTOR_BYTES: usize = 512;
+const BZIMAGE_MAGIC: [u8; 4] = *b"HdrS";
+
+/// The first bytes of each format that a kernel may be compressed in.
+const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
+const LZ4_MAGIC: &[u8] = b"\x02\x21";
+const XZ_MAGIC: &[u8] = b"\xfd7";
+const ZSTD_MAGIC: &[u8] = b"\x28\xb5";
+
+/// The start of an x86 bzImage, with the fields of Linux's boot protocol that we need.
+#[derive(FromBytes)]
+#[repr(C)]
+struct BzImageHeader {
+    _before_setup_sectors: [u8; 0x1f1],
+    /// How many sectors of setup code follow the boot sector.
+    setup_sectors: u8,
+    _before_magic: [u8; 0x202 - 0x1f2],
+    magic: [u8; 4],
+    _before_payload: [u8; 0x248 - 0x206],
+    /// Where the compressed kernel starts, counted from the end of the setup code.
+    payload_offset: U32,
+    payload_bytes: U32,
+}
+
+/// For an image at `TREE/boot/vmlinuz-VERSION`, the folder of its modules in that tree.
 pub fn modules_of(image: &Path) -> Option<PathBuf> {
-    let (tree, version) = (
-        image.parent()?.parent()?,
-        image.file_name()?.to_str()?.split_once('-')?.1,
-    );
+    let tree = image.parent()?.parent()?;
+    let (_, version) = image.file_name()?.to_str()?.split_once('-')?;
     ["lib/modules", "usr/lib/modules"]
         .iter()
         .map(|folder| tree.join(folder).join(version))
         .find(|folder| folder.is_dir())
 }
 
-/// Makes `target` the uncompressed form of `image`. With `keep`, that is kept beside the image for next time.
-pub fn place_uncompressed(image: &Path, target: &Path, busybox: &Path, keep: bool) -> Result<()> {
-    let kept = image.with_file_name("uncompressed");
-    if keep && kept.exists() {
-        return Ok(symlink(kept, target)?);
+/// Makes `target` the uncompressed form of `image`.
+///
+/// With `may_cache`, that form is kept beside the image for the next boot.
+pub fn place_uncompressed(
+    image: &Path,
+    target: &Path,
+    busybox: &Path,
+    may_cache: bool,
+) -> Result<()> {
+    let cached = image.with_file_name("uncompressed");
+    if may_cache && cached.exists() {
+        return Ok(symlink(cached, target)?);
     }
-    let place = || {
-        let bytes = fs::read(image)?;
-        let Some(payload) = payload(&bytes) else {
-            return Ok(symlink(image, target)?);
-        };
-        let kernel = decompress(payload, busybox)?;
-        if !keep {
-            return Ok(fs::write(target, kernel)?);
-        }
-        let mut file = tempfile::NamedTempFile::new_in(image.with_file_name(""))?;
-        file.write_all(&kernel)?;
-        file.as_file().sync_all()?;
-        file.persist(&kept).map_err(|failed| failed.error)?;
-        Result::Ok(symlink(&kept, target)?)
-    };
-    place().context(|| format!("cannot unpack the kernel {}", image.display()))
+    let cache_at = may_cache.then_some(cached.as_path());
+    unpack(image, target, busybox, cache_at)
+        .context(|| format!("cannot unpack the kernel {}", image.display()))
 }
 
-/// The compressed kernel in an x86 bzImage, by the fields of the boot protocol, without the length that ends it.
-fn payload(image: &[u8]) -> Option<&[u8]> {
-    let header = image
-        .get(..0x250)
-        .filter(|header| header[0x202..].starts_with(b"HdrS"))?;
-    let start = (usize::from(header[0x1f1]) + 1) * 512 + u32_at(header, 0x248) as usize;
-    let payload = image.get(start..)?.get(..u32_at(header, 0x24c) as usize)?;
-    // In gzip that length is part of the stream.
-    if payload.starts_with(b"\x1f\x8b") {
-        Some(payload)
-    } else {
-        payload.get(..payload.len().checked_sub(4)?)
+fn unpack(image: &Path, target: &Path, busybox: &Path, cache_at: Option<&Path>) -> Result<()> {
+    let bytes = fs::read(image)?;
+    let Some(payload) = compressed_payload(&bytes) else {
+        // It is no bzImage, so it may be one that Firecracker can boot as it is.
+        return Ok(symlink(image, target)?);
+    };
+    let kernel = decompress(payload, busybox)?;
+
+    let Some(cached) = cache_at else {
+        return Ok(fs::write(target, kernel)?);
+    };
+    // The file gets its name only when it is whole and durable.
+    let folder = cached.with_file_name("");
+    let mut file = NamedTempFile::new_in(folder)?;
+    file.write_all(&kernel)?;
+    file.as_file().sync_all()?;
+    file.persist(cached).map_err(|failure| failure.error)?;
+    Ok(symlink(cached, target)?)
+}
+
+/// The compressed kernel within a bzImage, or `None` if this is no such image.
+fn compressed_payload(image: &[u8]) -> Option<&[u8]> {
+    let (header, _) = BzImageHeader::read_from_prefix(image).ok()?;
+    if header.magic != BZIMAGE_MAGIC {
+        return None;
     }
+    let setup_bytes = (1 + usize::from(header.setup_sectors)) * SECTOR_BYTES;
+    let start = setup_bytes + header.payload_offset.get() as usize;
+    let payload = image
+        .get(start..)?
+        .get(..header.payload_bytes.get() as usize)?;
+
+    // The payload ends with the kernel's uncompressed length. Only gzip has that in its own format.
+    if payload.starts_with(GZIP_MAGIC) {
+        return Some(payload);
+    }
+    let (stream, _length) = payload.split_last_chunk::<4>()?;
+    Some(stream)
 }
 
 fn decompress(payload: &[u8], busybox: &Path) -> Result<Vec<u8>> {
-    let applet = |name| {
-        let mut input = tempfile::tempfile()?;
-        input.write_all(payload)?;
-        input.rewind()?;
-        let output = Command::new(busybox)
-            .arg(name)
-            .stdin::<File>(input)
-            .stderr(Stdio::null())
-            .output()?;
-        if output.status.success() {
-            Ok(output.stdout)
-        } else {
-            Err(Code::Failed.error(format!("busybox {name} failed")))
-        }
-    };
-    match payload {
-        [0x02, 0x21, ..] => {
-            let mut kernel = Vec::new();
-            lz4_flex::frame::FrameDecoder::new(payload).read_to_end(&mut kernel)?;
-            Ok(kernel)
-        }
-        [0x28, 0xb5, ..] => Ok(zstd::decode_all(payload)?),
-        [0xfd, b'7', ..] => applet("xzcat"),
-        [0x1f, 0x8b, ..] => applet("zcat"),
-        _ => Err(Code::Usage.error(
-            "it is not compressed with lz4, zstd, xz or gzip; pass an uncompressed vmlinux",
-        )),
+    if payload.starts_with(LZ4_MAGIC) {
+        let mut kernel = Vec::new();
+        lz4_flex::frame::FrameDecoder::new(payload).read_to_end(&mut kernel)?;
+        Ok(kernel)
+    } else if payload.starts_with(ZSTD_MAGIC) {
+        Ok(zstd::decode_all(payload)?)
+    } else if payload.starts_with(XZ_MAGIC) {
+        run_applet(busybox, "xzcat", payload)
+    } else if payload.starts_with(GZIP_MAGIC) {
+        run_applet(busybox, "zcat", payload)
+    } else {
+        Err(Code::Usage
+            .error("it is not compressed with lz4, zstd, xz or gzip; pass an uncompressed vmlinux"))
+    }
+}
+
+/// Runs one of busybox's commands on `input`, and returns its output.
+fn run_applet(busybox: &Path, applet: &str, input: &[u8]) -> Result<Vec<u8>> {
+    let mut stdin = tempfile::tempfile()?;
+    stdin.write_all(input)?;
+    stdin.rewind()?;
+
+    let output = Command::new(busybox)
+        .arg(applet)
+        .stdin(stdin)
+        .stderr(Stdio::null())
+        .output()?;
+    if !output.status.success() {
+        return Err(Code::Failed.error(format!("busybox {applet} failed")));
+    }
+    Ok(output.stdout)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// An image with two sectors of setup code, laid out by the boot protocol's own offsets.
+    fn bzimage(payload: &[u8]) -> Vec<u8> {
+        let mut image = vec![0; 3 * 512 + 7];
+        image[0x1f1] = 2;
+        image[0x202..0x206].copy_from_slice(b"HdrS");
+        image[0x248] = 7;
+        image[0x24c] = payload.len().try_into().unwrap();
+        [&image, payload, b"trailer"].concat()
+    }
+
+    #[test]
+    fn a_payload_loses_its_length_unless_it_is_gzip() {
+        let xz = bzimage(b"\xfd7data1234");
+        assert_eq!(compressed_payload(&xz).unwrap(), b"\xfd7data");
+        let gzip = bzimage(b"\x1f\x8bdata1234");
+        assert_eq!(compressed_payload(&gzip).unwrap(), b"\x1f\x8bdata1234");
+    }
+
+    #[test]
+    fn a_short_or_foreign_image_has_no_payload() {
+        assert_eq!(compressed_payload(&bzimage(b"\xfd7data1234")[..1545]), None);
+        assert_eq!(compressed_payload(&[0; 4096]), None);
+        assert_eq!(compressed_payload(b"\x7fELF"), None);
     }
 }

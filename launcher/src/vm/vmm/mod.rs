@@ -1,307 +1,219 @@
-//! The VM of one `run`: which VMM, with which kernel, and the files and sockets that it needs.
+//! The VM of one `run`: which VMM it gets, with which kernel, and the files that it needs.
 
+mod api;
+mod console_log;
 mod drives;
 mod firecracker;
 mod initramfs;
 mod kernel;
+mod launch;
+mod machine;
 mod packages;
-
-mod api;
+pub mod probe;
+mod process;
 mod qemu;
 mod scratch;
 pub mod version;
 
-use std::fs::File;
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::process::{Command, Stdio};
 
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 use snapblk_cache::ipc::socket::Socket;
 use snapblk_cache::{Code, Context, Error, Result};
 
-pub use self::firecracker::program as firecracker_program;
-use self::packages::Packages;
-use self::scratch::Scratch;
-
 pub use self::api::Api;
+pub use self::drives::{DRIVE_ID, DiskEndpoint};
+use self::launch::Launch;
+pub use self::machine::{Machine, VmmKind};
+use self::packages::Packages;
+pub use self::process::VmmProcess;
+use self::scratch::Scratch;
+pub use self::scratch::VmFile;
 use crate::engine::host::Host;
-use crate::sys;
 
-/// The disk's socket, or its file.
-const DISK: &str = "disk";
-const KERNEL: &str = "kernel";
-const INITRAMFS: &str = "initramfs";
-const CONSOLE: &str = "console";
-const SUSPENDING: &str = "suspending and resuming";
-/// How much of the console an error shows.
-const CONSOLE_LINES: usize = 12;
-const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
-const EXIT_POLL: Duration = Duration::from_micros(500);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum VmmKind {
-    Firecracker,
-    Qemu,
-}
-
-/// What the user asked for.
-#[derive(Debug)]
-pub struct Machine {
-    pub vmm: Option<VmmKind>,
-    pub kernel: Option<PathBuf>,
-    pub memory_mib: u64,
-    pub cpus: u8,
-    pub config: Option<PathBuf>,
-    /// Whether its disk is a file, so that Firecracker will take a snapshot of it.
-    pub is_suspendable: bool,
-}
-
-/// How to start a VMM.
-struct Launch {
-    program: PathBuf,
-    boot_arguments: Vec<String>,
-    /// Where the VMM connects when the guest calls.
-    guest_socket: String,
-    description: String,
-    /// Of Firecracker.
-    api: Option<Api>,
-}
-
-/// A VM that has its VMM.
+/// A VM for which a VMM has been chosen. Its files are deleted when this is dropped.
 pub struct Vm {
     scratch: Scratch,
     launch: Launch,
-    choice: VmmKind,
-    /// What keeps Firecracker from running here.
-    why_qemu: Option<String>,
+    kind: VmmKind,
+    /// What keeps Firecracker from running on this host, if anything does.
+    why_not_firecracker: Option<String>,
     is_suspendable: bool,
 }
 
-/// A VMM's process. Dropping it kills it.
-pub struct Running(Child);
-
 impl Vm {
+    /// Chooses the VMM, and refuses what it cannot do. Nothing is started yet.
     pub fn new(host: &Host, machine: &Machine) -> Result<Self> {
-        let kvm = kvm();
-        let firecracker = firecracker::program();
-        let why_qemu = kvm.as_ref().err().or(firecracker.as_ref().err()).cloned();
-        let choice = machine.vmm.unwrap_or(if why_qemu.is_none() {
-            VmmKind::Firecracker
-        } else {
-            VmmKind::Qemu
-        });
+        let kvm = probe::kvm();
+        let firecracker = probe::firecracker();
+        let why_not_firecracker = match (&kvm, &firecracker) {
+            (Err(why), _) | (_, Err(why)) => Some(why.message.clone()),
+            _ => None,
+        };
+        let kind = match machine.vmm {
+            Some(kind) => kind,
+            None if why_not_firecracker.is_none() => VmmKind::Firecracker,
+            None => VmmKind::Qemu,
+        };
+
         let scratch = Scratch::new(host.root())?;
-        let launch = match choice {
-            VmmKind::Firecracker => firecracker::launch(
-                firecracker.map_err(|why| Code::Failed.error(why))?,
-                machine,
-                &scratch,
-            )?,
-            VmmKind::Qemu if machine.is_suspendable => {
-                return Err(not_on_qemu(SUSPENDING, why_qemu.as_deref()));
-            }
-            VmmKind::Qemu if machine.config.is_some() => {
-                return Err(not_on_qemu("--vm-config", why_qemu.as_deref()));
-            }
+        let launch = match kind {
+            VmmKind::Firecracker => firecracker::launch(firecracker?, machine, &scratch)?,
             VmmKind::Qemu => {
-                let mut launch = qemu::launch(machine, &scratch, kvm.is_ok())?;
-                launch.description.extend(
-                    why_qemu
-                        .as_ref()
-                        .filter(|_| machine.vmm.is_none())
-                        .map(|why| format!(", since {why}")),
-                );
-                launch
+                let why = why_not_firecracker.as_deref();
+                launch_qemu(machine, &scratch, kvm.is_ok(), why)?
             }
         };
         Ok(Self {
             scratch,
             launch,
-            choice,
-            why_qemu,
+            kind,
+            why_not_firecracker,
             is_suspendable: machine.is_suspendable,
         })
     }
 
-    /// A VM that is resumed has its settings from its state, and is always suspendable.
+    /// A VM that is resumed gets its settings from its saved state, and is always suspendable.
     pub fn prepare_resume(&mut self) -> Result<()> {
+        if self.launch.api.is_none() {
+            return Err(cannot_suspend_on_qemu(self.why_not_firecracker.as_deref()));
+        }
         self.is_suspendable = true;
-        self.api()
-            .map(drop)
-            .ok_or_else(|| not_on_qemu(SUSPENDING, self.why_qemu.as_deref()))
+        Ok(())
     }
 
     /// Puts a kernel and an initramfs in place.
     pub fn prepare_boot(&self, host: &Host, machine: &Machine) -> Result<()> {
-        let (scratch, choice) = (&self.scratch, self.choice);
         let packages = Packages::new(host);
         let image = match &machine.kernel {
-            Some(own) => std::fs::canonicalize(own)
-                .context(|| format!("cannot use the kernel {}", own.display()))?,
+            Some(path) => fs::canonicalize(path)
+                .context(|| format!("cannot use the kernel {}", path.display()))?,
             None => packages.kernel()?,
         };
         let modules = kernel::modules_of(&image);
         let busybox = packages.busybox()?;
-        let target = Path::new(&scratch.path(KERNEL)).to_owned();
-        match choice {
+
+        let target = PathBuf::from(self.path(VmFile::Kernel));
+        match self.kind {
             VmmKind::Firecracker => {
-                kernel::place_uncompressed(&image, &target, &busybox, machine.kernel.is_none())?
+                // We write nothing beside a kernel that is the user's.
+                let may_cache = machine.kernel.is_none();
+                kernel::place_uncompressed(&image, &target, &busybox, may_cache)?;
             }
             VmmKind::Qemu => std::os::unix::fs::symlink(image, target)?,
         }
-        initramfs::write(
-            scratch.path(INITRAMFS).as_ref(),
-            &busybox,
-            modules.as_deref(),
-            choice,
-        )
-        .context(|| "cannot build the initramfs")
+
+        let target = PathBuf::from(self.path(VmFile::Initramfs));
+        initramfs::write(&target, &busybox, modules.as_deref(), self.kind)
+            .context(|| "cannot build the initramfs")
     }
 
+    /// Says which VMM runs it, for the user.
     pub fn description(&self) -> &str {
         &self.launch.description
     }
 
-    /// The way to suspend and resume it, if it has one.
+    /// The API through which it is suspended and resumed, if it is suspendable.
     pub fn api(&self) -> Option<&Api> {
-        self.launch.api.as_ref().filter(|_| self.is_suspendable)
-    }
-
-    /// The path of a file that lasts as long as the VM.
-    pub fn path(&self, name: &str) -> String {
-        self.scratch.path(name)
-    }
-
-    /// The command that serves its disk.
-    pub fn backend_arguments(&self, disk: &str, resumes: bool) -> Vec<String> {
-        let place = &self.scratch.path(DISK);
-        let words: &[&str] = match &self.launch.api {
-            _ if self.is_suspendable || resumes => &["mount", disk, place],
-            Some(api) => &[
-                "serve",
-                disk,
-                "--socket",
-                place,
-                "--firecracker-api",
-                &api.socket,
-                "--drive-id",
-                firecracker::DRIVE_ID,
-            ],
-            None => &["serve", disk, "--socket", place],
-        };
-        words.iter().map(ToString::to_string).collect()
-    }
-
-    /// Listens for the guest's init.
-    pub fn listen(&self) -> Result<Socket> {
-        Socket::bind(self.launch.guest_socket.as_ref())
-    }
-
-    /// Starts the VMM, which boots, or else waits for [`Api::load`]. Another thread calls `exited` when it exits.
-    pub fn start(&self, boots: bool, exited: impl FnOnce() + Send + 'static) -> Result<Running> {
-        let Launch {
-            program,
-            boot_arguments,
-            api,
-            ..
-        } = &self.launch;
-        let console = File::options()
-            .append(true)
-            .create(true)
-            .open(self.scratch.path(CONSOLE))?;
-        let mut command = Command::new(program);
-        command
-            .args(api.iter().flat_map(|api| ["--api-sock", &api.socket]))
-            .args(boot_arguments.iter().filter(|_| boots));
-        let input = if self.is_suspendable {
-            self.scratch.open()?.into()
+        if self.is_suspendable {
+            self.launch.api.as_ref()
         } else {
-            Stdio::null()
-        };
-        command
-            .stdin(input)
-            .stdout(console.try_clone()?)
-            .stderr(console);
-        let child = sys::die_with_parent(&mut command, Signal::KILL)
-            .spawn()
-            .context(|| format!("cannot start {}", program.display()))?;
-        let pid = Pid::from_child(&child);
-        std::thread::spawn(move || {
-            // Only `Running` reaps it, so that the ID it kills is never another process's.
-            let _ = rustix::io::retry_on_intr(|| {
-                rustix::process::waitid(
-                    WaitId::Pid(pid),
-                    WaitIdOptions::EXITED | WaitIdOptions::NOWAIT,
-                )
-            });
-            exited();
-        });
-        Ok(Running(child))
-    }
-
-    /// An error that ends with what the VMM and the guest's kernel last said.
-    pub fn failure(&self, what: &str) -> Error {
-        let tail = || {
-            let mut console = File::open(self.scratch.path(CONSOLE))?;
-            let start = console.metadata()?.len().saturating_sub(8192);
-            std::io::Seek::seek(&mut console, std::io::SeekFrom::Start(start))?;
-            let mut bytes = Vec::new();
-            std::io::Read::read_to_end(&mut std::io::Read::take(console, 8192), &mut bytes)
-                .map(|_| bytes)
-        };
-        let text = String::from_utf8_lossy(&tail().unwrap_or_default())
-            .replace(|c: char| c.is_control() && c != '\n', "");
-        let lines: Vec<&str> = text.lines().collect();
-        let said = lines[lines.len().saturating_sub(CONSOLE_LINES)..].join("\n  ");
-        Code::Failed.error(if said.is_empty() {
-            what.into()
-        } else {
-            format!("{what}; its console ends:\n  {said}")
-        })
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        // It cannot die within a request that a mount holds. Stopping the mount ends that.
-        let killed = Instant::now();
-        while matches!(self.0.try_wait(), Ok(None)) && killed.elapsed() < EXIT_TIMEOUT {
-            std::thread::sleep(EXIT_POLL);
+            None
         }
     }
-}
 
-fn not_on_qemu(what: &str, why_qemu: Option<&str>) -> Error {
-    let why = why_qemu.unwrap_or("--vmm says so");
-    Code::Usage.error(format!(
-        "{what} is for Firecracker, and this would run on QEMU since {why}"
-    ))
-}
-
-/// Says why KVM is not usable, if it is not. Some nested hosts open the device and then cannot run a guest.
-pub fn kvm() -> std::result::Result<(), String> {
-    File::options()
-        .read(true)
-        .write(true)
-        .open("/dev/kvm")
-        .map_err(|error| format!("/dev/kvm does not open ({error})"))?;
-    let cpu = crate::engine::platform::first_cpu()
-        .unwrap_or_default()
-        .join(" ");
-    if cfg!(target_arch = "x86_64")
-        && !cpu
-            .split_whitespace()
-            .any(|flag| flag == "vmx" || flag == "svm")
-    {
-        return Err("the CPU shows neither vmx nor svm".into());
+    pub fn path(&self, file: VmFile) -> String {
+        self.scratch.path(file)
     }
-    Ok(())
+
+    /// Where the VMM will look for the disk, which depends on whether the VM boots or resumes.
+    pub fn disk_endpoint(&self, resumes: bool) -> DiskEndpoint {
+        let path = self.path(VmFile::Disk).into();
+        if self.is_suspendable || resumes {
+            return DiskEndpoint::File { path };
+        }
+        let firecracker_api = self.launch.api.as_ref().map(|api| api.socket().into());
+        DiskEndpoint::Socket {
+            path,
+            firecracker_api,
+        }
+    }
+
+    /// Listens for the first connection of the guest's init.
+    pub fn listen(&self) -> Result<Socket> {
+        Socket::bind(Path::new(&self.launch.guest_socket))
+    }
+
+    /// Starts the VMM, which boots the guest. Another thread calls `on_exit` when the VMM exits.
+    pub fn boot(&self, on_exit: impl FnOnce() + Send + 'static) -> Result<VmmProcess> {
+        let mut command = self.command()?;
+        command.args(&self.launch.boot_arguments);
+        VmmProcess::spawn(command, on_exit)
+    }
+
+    /// Starts a VMM that waits for [`Api::load`]. Another thread calls `on_exit` when it exits.
+    pub fn start_empty(&self, on_exit: impl FnOnce() + Send + 'static) -> Result<VmmProcess> {
+        VmmProcess::spawn(self.command()?, on_exit)
+    }
+
+    fn command(&self) -> Result<Command> {
+        let mut command = Command::new(&self.launch.program);
+        if let Some(api) = &self.launch.api {
+            command.arg("--api-sock").arg(api.socket());
+        }
+
+        let console = console_log::open(&self.scratch)?;
+        command.stdout(console.try_clone()?).stderr(console);
+        if self.is_suspendable {
+            // The VMM finds its disk through its standard input. `DRIVE_FILE` says why.
+            command.stdin(self.scratch.open_folder()?);
+        } else {
+            command.stdin(Stdio::null());
+        }
+        Ok(command)
+    }
+
+    /// An error that ends with the last lines that the VMM and the guest's kernel have printed.
+    pub fn failure(&self, what: &str) -> Error {
+        let tail = console_log::last_lines(&self.scratch).join("\n  ");
+        if tail.is_empty() {
+            return Code::Failed.error(what);
+        }
+        Code::Failed.error(format!("{what}; its console ends:\n  {tail}"))
+    }
 }
 
-pub fn on_path(program: &str) -> Option<PathBuf> {
-    std::env::split_paths(&std::env::var_os("PATH")?)
-        .map(|folder| folder.join(program))
-        .find(|path| path.is_file())
+fn launch_qemu(
+    machine: &Machine,
+    scratch: &Scratch,
+    has_kvm: bool,
+    why_not_firecracker: Option<&str>,
+) -> Result<Launch> {
+    if machine.is_suspendable {
+        return Err(cannot_suspend_on_qemu(why_not_firecracker));
+    }
+    if machine.config.is_some() {
+        return Err(needs_firecracker("--vm-config", why_not_firecracker));
+    }
+
+    let mut launch = qemu::launch(machine, scratch, has_kvm)?;
+    // A user who did not ask for QEMU is told why they get it.
+    if machine.vmm.is_none()
+        && let Some(why) = why_not_firecracker
+    {
+        launch.description = format!("{}, since {why}", launch.description);
+    }
+    Ok(launch)
+}
+
+fn cannot_suspend_on_qemu(why_not_firecracker: Option<&str>) -> Error {
+    needs_firecracker("suspending and resuming", why_not_firecracker)
+}
+
+fn needs_firecracker(feature: &str, why_not_firecracker: Option<&str>) -> Error {
+    let why = why_not_firecracker.unwrap_or("--vmm says so");
+    Code::Usage.error(format!(
+        "{feature} is for Firecracker, and this would run on QEMU since {why}"
+    ))
 }

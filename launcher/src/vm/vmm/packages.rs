@@ -1,12 +1,14 @@
-//! The distribution's kernel and static busybox, unpacked once into the root. Nothing is installed.
+//! Gets the distribution's kernel and static busybox, by unpacking their packages into the root.
+//!
+//! Each is unpacked once, and nothing is installed on the host.
 
-use std::fs;
-use std::io;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use snapblk_cache::host::lock::Lock;
-use snapblk_cache::{Code, Context, Result};
+use snapblk_cache::model::error::if_present;
+use snapblk_cache::{Code, Context, Error, Result};
 
 use crate::engine::host::Host;
 
@@ -19,106 +21,117 @@ impl<'a> Packages<'a> {
         Self { host }
     }
 
-    /// The kernel's image.
+    /// The path of the kernel's image.
     pub fn kernel(&self) -> Result<PathBuf> {
-        let folder = self
-            .unpacked("kernel", kernel_package)
+        let tree = self
+            .unpack_once("kernel", kernel_package)
             .context(|| "cannot get a kernel (pass your own with --kernel)")?;
-        let is_image = |path: &PathBuf| {
-            path.file_name()
-                .is_some_and(|name| name.as_encoded_bytes().starts_with(b"vmlinuz"))
-        };
-        let image = fs::read_dir(folder.join("boot"))?
-            .flatten()
-            .map(|entry| entry.path())
-            .find(is_image);
-        image.ok_or_else(|| damaged(&folder))
+        for entry in fs::read_dir(tree.join("boot"))?.flatten() {
+            if entry.file_name().as_encoded_bytes().starts_with(b"vmlinuz") {
+                return Ok(entry.path());
+            }
+        }
+        Err(incomplete(&tree))
     }
 
+    /// The path of busybox.
     pub fn busybox(&self) -> Result<PathBuf> {
-        let remedy = || {
+        let unpacked = self.unpack_once("busybox", || Ok("busybox-static".into()));
+        let tree = unpacked.context(|| {
             format!(
                 "cannot get busybox (put a static one at {}/busybox/bin/busybox)",
                 self.host.root().guest().display()
             )
-        };
-        let folder = self
-            .unpacked("busybox", || Ok("busybox-static".into()))
-            .context(remedy)?;
-        ["bin/busybox", "usr/bin/busybox"]
-            .iter()
-            .map(|path| folder.join(path))
-            .find(|path| path.is_file())
-            .ok_or_else(|| damaged(&folder))
+        })?;
+        for path in [tree.join("bin/busybox"), tree.join("usr/bin/busybox")] {
+            if path.is_file() {
+                return Ok(path);
+            }
+        }
+        Err(incomplete(&tree))
     }
 
-    /// The folder gets its name only when it is whole and durable.
-    fn unpacked(&self, name: &str, package: impl FnOnce() -> Result<String>) -> Result<PathBuf> {
-        let guest = self.host.root().guest();
-        let (folder, staging) = (guest.join(name), guest.join("unpacking"));
-        if folder.is_dir() {
-            return Ok(folder);
+    /// Returns the folder called `name`. If that is missing, a package is unpacked into it first.
+    fn unpack_once(
+        &self,
+        name: &str,
+        choose_package: impl FnOnce() -> Result<String>,
+    ) -> Result<PathBuf> {
+        let parent = self.host.root().guest();
+        let tree = parent.join(name);
+        if tree.is_dir() {
+            return Ok(tree);
         }
-        fs::create_dir_all(&guest)?;
-        let _unpacking = Lock::wait(&guest.join("lock"))?;
-        if !folder.is_dir() {
-            let package = package()?;
-            self.host.note(format_args!(
-                "unpacking {package} into {}, once",
-                folder.display()
-            ));
-            snapblk_cache::model::error::if_present(fs::remove_dir_all(&staging))?;
-            fs::create_dir(&staging)?;
-            output(
-                Command::new("apt-get")
-                    .args(["download", &package])
-                    .current_dir(&staging),
-            )?;
-            let archive = fs::read_dir(&staging)?
-                .next()
-                .ok_or(io::Error::from(io::ErrorKind::NotFound))??
-                .path();
-            output(
-                Command::new("dpkg-deb")
-                    .arg("--extract")
-                    .arg(archive)
-                    .arg(staging.join("tree")),
-            )?;
-            rustix::fs::syncfs(fs::File::open(&staging)?)?;
-            fs::rename(staging.join("tree"), &folder)?;
-            fs::remove_dir_all(&staging)?;
+
+        fs::create_dir_all(&parent)?;
+        let _unpacking = Lock::wait(&parent.join("lock"))?;
+        // Another `run` may have unpacked it while we waited.
+        if tree.is_dir() {
+            return Ok(tree);
         }
-        Ok(folder)
+
+        let package = choose_package()?;
+        self.host.note(format_args!(
+            "unpacking {package} into {}, once",
+            tree.display()
+        ));
+        download_and_unpack(&package, &parent.join("unpacking"), &tree)?;
+        Ok(tree)
     }
 }
 
-fn damaged(folder: &Path) -> snapblk_cache::Error {
+/// The work is done in `staging`, so that `tree` appears only when it is whole and durable.
+fn download_and_unpack(package: &str, staging: &Path, tree: &Path) -> Result<()> {
+    if_present(fs::remove_dir_all(staging))?;
+    fs::create_dir(staging)?;
+
+    run(Command::new("apt-get")
+        .args(["download", package])
+        .current_dir(staging))?;
+    let Some(archive) = fs::read_dir(staging)?.next() else {
+        return Err(Code::Failed.error(format!("apt-get downloaded no file for {package}")));
+    };
+    let archive = archive?.path();
+
+    let staged_tree = staging.join("tree");
+    run(Command::new("dpkg-deb")
+        .arg("--extract")
+        .arg(archive)
+        .arg(&staged_tree))?;
+    rustix::fs::syncfs(File::open(staging)?)?;
+    fs::rename(staged_tree, tree)?;
+    fs::remove_dir_all(staging)?;
+    Ok(())
+}
+
+fn incomplete(tree: &Path) -> Error {
     Code::Corrupt.error(format!(
         "{} lacks a file; delete it, and it will be unpacked again",
-        folder.display()
+        tree.display()
     ))
 }
 
-/// The package that Debian's cloud kernel stands for today.
+/// The versioned package that Debian's metapackage for the cloud kernel depends on.
 fn kernel_package() -> Result<String> {
-    let meta = format!(
-        "linux-image-cloud-{}",
-        output(Command::new("dpkg").arg("--print-architecture"))?.trim()
-    );
-    let depends = output(Command::new("apt-cache").args(["depends", "--important", &meta]))
-        .unwrap_or_default();
-    let package = depends
-        .lines()
-        .filter_map(|line| line.trim().strip_prefix("Depends: "))
-        .find(|name| name.starts_with("linux-image-"));
-    package.map(String::from).ok_or_else(|| {
-        Code::NotFound.error(format!(
-            "apt knows no {meta}; on Debian, run \"apt-get update\""
-        ))
-    })
+    let architecture = run(Command::new("dpkg").arg("--print-architecture"))?;
+    let metapackage = format!("linux-image-cloud-{}", architecture.trim());
+
+    // This fails if apt does not know the package, which the error below explains better.
+    let listing = run(Command::new("apt-cache").args(["depends", "--important", &metapackage]));
+    for line in listing.unwrap_or_default().lines() {
+        if let Some(package) = line.trim().strip_prefix("Depends: ")
+            && package.starts_with("linux-image-")
+        {
+            return Ok(package.to_owned());
+        }
+    }
+    Err(Code::NotFound.error(format!(
+        "apt knows no {metapackage}; on Debian, run \"apt-get update\""
+    )))
 }
 
-fn output(command: &mut Command) -> Result<String> {
+/// Runs one of Debian's package tools, and returns its output.
+fn run(command: &mut Command) -> Result<String> {
     let program = command.get_program().display().to_string();
     let output = command
         .env("LC_ALL", "C")
@@ -128,9 +141,10 @@ fn output(command: &mut Command) -> Result<String> {
     if output.status.success() {
         return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
     }
-    let said = String::from_utf8_lossy(&output.stderr);
+
+    let errors = String::from_utf8_lossy(&output.stderr);
+    let last_error = errors.lines().last().unwrap_or_default();
     Err(Code::Failed.error(format!(
-        "{program} failed: {}; \"apt-get update\" may help",
-        said.lines().last().unwrap_or_default()
+        "{program} failed: {last_error}; \"apt-get update\" may help"
     )))
 }

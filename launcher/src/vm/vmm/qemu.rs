@@ -1,74 +1,99 @@
-//! QEMU's command line.
+//! Builds QEMU's command line.
 
 use snapblk_cache::{Code, Result};
 
-use super::{DISK, INITRAMFS, KERNEL, Launch, Machine, Scratch, on_path};
+use super::launch::Launch;
+use super::machine::Machine;
+use super::probe;
+use super::scratch::{Scratch, VmFile};
 
-pub fn launch(machine: &Machine, scratch: &Scratch, kvm: bool) -> Result<Launch> {
-    let (name, package, board, console) = if cfg!(target_arch = "aarch64") {
-        (
-            "qemu-system-aarch64",
-            "qemu-system-arm",
-            "virt,gic-version=max",
-            "ttyAMA0",
-        )
-    } else {
-        (
-            "qemu-system-x86_64",
-            "qemu-system-x86",
-            "q35,sata=off,smbus=off",
-            "ttyS0",
-        )
+/// What differs between the QEMUs of two architectures.
+struct Target {
+    program: &'static str,
+    debian_package: &'static str,
+    board: &'static str,
+    /// The guest's name for the board's serial console.
+    console: &'static str,
+}
+
+const TARGET: Target = if cfg!(target_arch = "aarch64") {
+    Target {
+        program: "qemu-system-aarch64",
+        debian_package: "qemu-system-arm",
+        board: "virt,gic-version=max",
+        console: "ttyAMA0",
+    }
+} else {
+    Target {
+        program: "qemu-system-x86_64",
+        debian_package: "qemu-system-x86",
+        board: "q35,sata=off,smbus=off",
+        console: "ttyS0",
+    }
+};
+
+pub fn launch(machine: &Machine, scratch: &Scratch, has_kvm: bool) -> Result<Launch> {
+    let Some(program) = probe::find_on_path(TARGET.program) else {
+        return Err(Code::Failed.error(format!(
+            "{} is not installed; install {}",
+            TARGET.program, TARGET.debian_package
+        )));
     };
-    let program = on_path(name)
-        .ok_or_else(|| Code::Failed.error(format!("{name} is not installed; install {package}")))?;
-    let Machine {
-        memory_mib, cpus, ..
-    } = machine;
-    let guest_socket = scratch.path("guest");
-    let options = [
-        ("-accel", if kvm { "kvm" } else { "tcg" }.into()),
-        ("-cpu", "max".into()),
-        ("-smp", cpus.to_string()),
-        ("-m", format!("{memory_mib}M")),
-        ("-machine", format!("{board},memory-backend=memory")),
-        // The backend maps the guest's memory, so it must be shared.
-        (
-            "-object",
-            format!("memory-backend-memfd,id=memory,size={memory_mib}M,share=on"),
-        ),
-        ("-display", "none".into()),
-        ("-serial", "file:/dev/stdout".into()),
-        ("-kernel", scratch.path(KERNEL)),
-        ("-initrd", scratch.path(INITRAMFS)),
-        ("-append", format!("console={console} quiet panic=-1")),
-        (
-            "-chardev",
-            format!("socket,id=disk,path={}", scratch.path(DISK)),
-        ),
-        ("-device", "vhost-user-blk-pci,chardev=disk".into()),
-        ("-chardev", format!("socket,id=guest,path={guest_socket}")),
-        ("-device", "virtio-serial-pci,max_ports=2".into()),
-        ("-device", "virtserialport,chardev=guest".into()),
-    ];
-    let mut arguments = ["-nodefaults", "-no-user-config", "-no-reboot"]
-        .map(String::from)
-        .to_vec();
-    arguments.extend(
-        options
-            .into_iter()
-            .flat_map(|(option, value)| [option.into(), value]),
-    );
-    let description = if kvm {
+    let description = if has_kvm {
         "running on QEMU with KVM"
     } else {
         "running on QEMU under TCG (emulated, so slow)"
     };
     Ok(Launch {
         program,
-        boot_arguments: arguments,
-        api: None,
-        guest_socket,
+        boot_arguments: arguments(machine, scratch, has_kvm),
+        guest_socket: scratch.path(VmFile::SerialPort),
         description: description.into(),
+        api: None,
     })
+}
+
+fn arguments(machine: &Machine, scratch: &Scratch, has_kvm: bool) -> Vec<String> {
+    let mut arguments: Vec<String> = vec![
+        "-nodefaults".into(),
+        "-no-user-config".into(),
+        "-no-reboot".into(),
+    ];
+    let mut add = |option: &str, value: &str| arguments.extend([option.into(), value.into()]);
+
+    add("-accel", if has_kvm { "kvm" } else { "tcg" });
+    add("-cpu", "max");
+    add("-smp", &machine.cpus.to_string());
+
+    // The backend maps the guest's memory, so that must be shared.
+    let size = format!("{}M", machine.memory_mib);
+    add("-m", &size);
+    add(
+        "-machine",
+        &format!("{},memory-backend=memory", TARGET.board),
+    );
+    add(
+        "-object",
+        &format!("memory-backend-memfd,id=memory,size={size},share=on"),
+    );
+
+    add("-display", "none");
+    add("-serial", "file:/dev/stdout");
+    add("-kernel", &scratch.path(VmFile::Kernel));
+    add("-initrd", &scratch.path(VmFile::Initramfs));
+    add(
+        "-append",
+        &format!("console={} quiet panic=-1", TARGET.console),
+    );
+
+    let disk_socket = scratch.path(VmFile::Disk);
+    add("-chardev", &format!("socket,id=disk,path={disk_socket}"));
+    add("-device", "vhost-user-blk-pci,chardev=disk");
+
+    // The guest's init reaches `run` through this port.
+    let guest_socket = scratch.path(VmFile::SerialPort);
+    add("-chardev", &format!("socket,id=guest,path={guest_socket}"));
+    add("-device", "virtio-serial-pci,max_ports=2");
+    add("-device", "virtserialport,chardev=guest");
+    arguments
 }

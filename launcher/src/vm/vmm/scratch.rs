@@ -1,14 +1,54 @@
-//! The folder for one VM's files.
+//! The folder that holds one VM's files and sockets for as long as its `run` lasts.
 
 use std::fs::File;
 use std::io;
 
 use snapblk_backend::fuse;
+use snapblk_cache::host::process;
 use snapblk_cache::host::root::Root;
 use tempfile::TempDir;
 
-/// Deleted when dropped. Its lock tells it from one that a killed `run` left.
+/// What the folder can hold.
+#[derive(Clone, Copy, Debug)]
+pub enum VmFile {
+    /// The disk's vhost-user socket, or the file that it is mounted on.
+    Disk,
+    Kernel,
+    Initramfs,
+    ConsoleLog,
+    FirecrackerConfig,
+    FirecrackerApi,
+    /// Firecracker's end of the guest's vsock device.
+    Vsock,
+    /// QEMU's end of the guest's serial port.
+    SerialPort,
+    /// The state of the CPUs and devices, which a suspend writes and a resume reads.
+    State,
+    /// The mount that a suspend writes the guest's memory to.
+    Pages,
+}
+
+impl VmFile {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            // A suspended VM's state has this name, as the end of `DRIVE_FILE`.
+            Self::Disk => "disk",
+            Self::Kernel => "kernel",
+            Self::Initramfs => "initramfs",
+            Self::ConsoleLog => "console",
+            Self::FirecrackerConfig => "firecracker.json",
+            Self::FirecrackerApi => "api",
+            Self::Vsock => "vsock",
+            Self::SerialPort => "guest",
+            Self::State => "state",
+            Self::Pages => "pages",
+        }
+    }
+}
+
+/// The folder is deleted when this is dropped.
 pub struct Scratch {
+    /// The folder itself, locked. This tells it from one that a killed `run` has left behind.
     lock: File,
     folder: TempDir,
 }
@@ -19,26 +59,25 @@ impl Scratch {
             .prefix("vm-")
             .tempdir_in(root.run())?;
         let lock = File::open(folder.path())?;
-        lock.lock().map(|()| Self { lock, folder })
+        lock.lock()?;
+        Ok(Self { lock, folder })
     }
 
-    /// A path that is short enough for a socket, and free of anything that a VMM's options would mangle,
-    /// wherever the root lies.
-    pub fn path(&self, name: &str) -> String {
-        format!(
-            "{}/{name}",
-            snapblk_cache::host::process::path_for_others(&self.lock)
-        )
+    /// The path leads through `/proc`. So wherever the root lies, it is short enough for a socket,
+    /// and has no character that a VMM's options would take for a separator.
+    pub fn path(&self, file: VmFile) -> String {
+        format!("{}/{}", process::path_for_others(&self.lock), file.name())
     }
 
-    /// Another descriptor of it, without the lock.
-    pub fn open(&self) -> io::Result<File> {
+    /// Opens the folder again, without the lock.
+    pub fn open_folder(&self) -> io::Result<File> {
         File::open(self.folder.path())
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
+        // The mount of a backend that was killed would keep the folder from being deleted.
         fuse::detach_dead_mounts(self.folder.path());
     }
 }

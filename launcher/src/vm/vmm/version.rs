@@ -5,26 +5,32 @@ use std::process::Command;
 
 use snapblk_cache::{Code, Context, Result};
 
+use crate::engine::platform;
+
 /// Before 1.16.0, a load cannot move the vsock socket. In 1.16.0, vsock can stall after a load.
 const OLDEST_TO_SUSPEND: [u32; 3] = [1, 16, 1];
 
 /// What the program calls itself, such as `Firecracker v1.16.1`.
 pub fn of_program(program: &Path) -> Result<String> {
-    let output = Command::new(program).arg("--version").output();
-    let output = output.context(|| format!("cannot start {}", program.display()))?;
-    match String::from_utf8_lossy(&output.stdout).lines().next() {
-        Some(line) if line.starts_with("Firecracker v") => Ok(line.to_owned()),
-        _ => Err(Code::Failed.error(format!(
+    let output = Command::new(program)
+        .arg("--version")
+        .output()
+        .context(|| format!("cannot start {}", program.display()))?;
+    let text = String::from_utf8_lossy(&output.stdout);
+    let first_line = text.lines().next().unwrap_or_default();
+    if !first_line.starts_with("Firecracker v") {
+        return Err(Code::Failed.error(format!(
             "{} does not say that it is Firecracker",
             program.display()
-        ))),
+        )));
     }
+    Ok(first_line.to_owned())
 }
 
-/// `version` is such as `Firecracker v1.16.1` or `Firecracker 1.17.0-dev`.
+/// `version` is a text such as `Firecracker v1.16.1` or `Firecracker 1.17.0-dev`.
 pub fn check_can_suspend(version: &str) -> Result<()> {
-    if crate::engine::platform::version_numbers(version)
-        .is_some_and(|numbers| numbers >= OLDEST_TO_SUSPEND)
+    if let Some(numbers) = platform::version_numbers(version)
+        && numbers >= OLDEST_TO_SUSPEND
     {
         return Ok(());
     }

@@ -1,0 +1,23 @@
+//! The VM that the user has asked for.
+
+use std::path::PathBuf;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum VmmKind {
+    Firecracker,
+    Qemu,
+}
+
+#[derive(Debug)]
+pub struct Machine {
+    /// `None` means Firecracker if this host can run it, and otherwise QEMU.
+    pub vmm: Option<VmmKind>,
+    /// `None` means the distribution's kernel.
+    pub kernel: Option<PathBuf>,
+    pub memory_mib: u64,
+    pub cpus: u8,
+    /// A file of Firecracker settings to add to ours.
+    pub config: Option<PathBuf>,
+    /// Whether its disk is a file, without which Firecracker takes no snapshot of a VM.
+    pub is_suspendable: bool,
+}
