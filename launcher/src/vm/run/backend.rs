@@ -1,10 +1,12 @@
-//! A backend of one `run`, as a child process.
+//! Starts, watches and stops a backend, which is a child process of `run`.
 
 use std::io::{BufRead, BufReader};
+use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::process::{Child, Command, Stdio};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal};
@@ -12,141 +14,192 @@ use serde::Deserialize;
 use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::{Code, Context, Error, Result};
 
-use crate::engine::host::{self, Host};
+use super::backend_command::BackendCommand;
+use crate::engine::host;
 use crate::sys;
 
-const SIGNAL_PERIOD: Duration = Duration::from_secs(2);
+/// How often a backend that is to stop gets SIGTERM.
+const STOP_SIGNAL_INTERVAL: Duration = Duration::from_secs(2);
 
-/// One line of `serve --json` or `mount --json`.
-#[derive(Deserialize)]
-struct Line {
-    error: Option<Error>,
-}
-
-/// A backend that ends with us. It starts while we make its disk, and does not look for that until it is told to.
+/// A backend that has been started early, and does not look for its disk until it is released.
+///
+/// It dies with this process. If it is dropped before its release, it exits having done nothing.
 pub struct Standby {
+    /// `None` once it has been released.
     child: Option<Child>,
+    /// Leads to its standard input.
     channel: Channel,
-    pub arguments: Vec<String>,
-}
-
-pub struct Backend {
-    child: Child,
-    /// Hears of its first line, and of any error.
-    lines: Receiver<Option<Error>>,
-}
-
-/// A backend on this host, which still lacks its subcommand.
-pub fn command(host: &Host) -> Result<Command> {
-    let mut command = Command::new(host::sibling("snapblk-backend")?);
-    command.arg("--root").arg(host.root().path()).args([
-        "--store",
-        &host.store,
-        "--json",
-        "--quiet",
-    ]);
-    command.args(
-        host.mirror
-            .iter()
-            .map(|mirror| format!("--mirror={mirror}")),
-    );
-    command.stdin(Stdio::null()).stdout(Stdio::piped());
-    Ok(command)
-}
-
-pub fn spawn(command: &mut Command) -> Result<Child> {
-    command.spawn().context(|| "cannot start the backend")
+    command: BackendCommand,
 }
 
 impl Standby {
-    pub fn start(host: &Host, arguments: Vec<String>) -> Result<Self> {
-        let (mut command, (near, far)) = (command(host)?, UnixStream::pair()?);
-        command
-            .args(&arguments)
-            .arg("--for-run")
-            .stdin(OwnedFd::from(far));
-        let child = Some(spawn(sys::die_with_parent(&mut command, Signal::TERM))?);
+    pub(super) fn start(command: BackendCommand) -> Result<Self> {
+        let mut process = process_for(&command)?;
+        let (ours, theirs) = UnixStream::pair()?;
+        process.stdin(OwnedFd::from(theirs));
+        sys::die_with_parent(&mut process, Signal::TERM);
         Ok(Self {
-            child,
-            channel: Channel(near),
-            arguments,
+            child: Some(spawn(&mut process)?),
+            channel: Channel(ours),
+            command,
         })
     }
 
-    /// Lets it go on, with the log that we have by now. Another thread calls `exited` when it exits.
-    pub fn release(mut self, exited: impl FnOnce() + Send + 'static) -> Backend {
-        // One that has exited has said why.
-        let _ = self.channel.send_with(&(), &[rustix::stdio::stderr()]);
-        Backend::watch(self.child.take().expect("only this takes it"), exited)
+    pub(super) fn command(&self) -> &BackendCommand {
+        &self.command
     }
 
-    /// The backend's side. Returns false if it is not needed after all.
+    /// Lets the backend open its disk. Another thread calls `on_exit` when it exits.
+    pub(super) fn release(mut self, on_exit: impl FnOnce() + Send + 'static) -> Backend {
+        // Our standard error may have become a log file since the backend started, so it gets the
+        // current one. If the send fails, the backend has exited, and its output says why.
+        let _ = self.channel.send_with(&(), &[rustix::stdio::stderr()]);
+        let child = self.child.take().expect("a standby is released only once");
+        Backend::watch(child, on_exit)
+    }
+
+    /// The backend's side of [`Self::release`]. Returns false if it is not needed after all.
     pub fn await_release() -> Result<bool> {
-        let log = Channel::from_stdin()?
-            .receive_with::<()>()?
-            .and_then(|((), mut files)| files.pop());
-        Ok(log.map(rustix::stdio::dup2_stderr).transpose()?.is_some())
+        let Some(((), files)) = Channel::from_stdin()?.receive_with()? else {
+            return Ok(false);
+        };
+        let Some(log) = files.last() else {
+            return Ok(false);
+        };
+        rustix::stdio::dup2_stderr(log)?;
+        Ok(true)
     }
 }
 
 impl Drop for Standby {
     fn drop(&mut self) {
-        let _ = self.channel.0.shutdown(std::net::Shutdown::Write);
-        self.child.iter_mut().for_each(|child| _ = child.wait());
+        // The end of its input makes a backend exit if it is still waiting. Neither call can fail
+        // unless it has exited already.
+        let _ = self.channel.0.shutdown(Shutdown::Write);
+        if let Some(child) = &mut self.child {
+            let _ = child.wait();
+        }
     }
 }
 
+/// A backend that is at work.
+pub struct Backend {
+    child: Child,
+    /// Disconnects when the backend closes its output.
+    reports: Receiver<Report>,
+}
+
+enum Report {
+    Ready,
+    Failed(Error),
+}
+
+/// What we need of a line that `serve --json` or `mount --json` prints.
+#[derive(Deserialize)]
+struct OutputLine {
+    error: Option<Error>,
+}
+
 impl Backend {
-    /// Another thread calls `exited` when it exits.
-    pub fn watch(mut child: Child, exited: impl FnOnce() + Send + 'static) -> Self {
-        let (output, (sender, lines)) = (
-            child.stdout.take().expect("it was asked for"),
-            mpsc::channel(),
-        );
-        std::thread::spawn(move || {
-            let lines = BufReader::new(output)
-                .lines()
-                .map_while(|line| serde_json::from_str::<Line>(&line.ok()?).ok());
-            lines
-                .enumerate()
-                .filter(|(at, line)| *at == 0 || line.error.is_some())
-                .try_for_each(|(_, line)| sender.send(line.error).ok());
-            exited();
+    /// Starts a backend that may outlive this process, and returns once it is ready.
+    pub fn start_independent(command: &BackendCommand) -> Result<()> {
+        let mut process = process_for(command)?;
+        // It must not keep our working folder busy, or hold our output open while someone waits
+        // for that to end.
+        process
+            .current_dir("/")
+            .stdin(Stdio::null())
+            .stderr(Stdio::null());
+        sys::lead_session(&mut process, false);
+
+        let child = spawn(&mut process)?;
+        let mut backend = Self::watch(child, || {}).wait_until_ready()?;
+        // If it exits before we do, this keeps it from staying a zombie.
+        thread::spawn(move || backend.wait());
+        Ok(())
+    }
+
+    fn watch(mut child: Child, on_exit: impl FnOnce() + Send + 'static) -> Self {
+        let output = child.stdout.take().expect("its output is a pipe");
+        let (sender, reports) = mpsc::channel();
+        thread::spawn(move || {
+            read_reports(output, &sender);
+            on_exit();
         });
-        Self { child, lines }
+        Self { child, reports }
     }
 
-    /// Returns once it is ready for a VM.
-    pub fn ready(mut self) -> Result<Self> {
-        match self.lines.recv() {
-            Ok(None) => Ok(self),
-            Ok(Some(error)) => self.child.wait().map_err(Error::from).and(Err(error)),
-            Err(_) => self
-                .wait()
-                .and(Err(Code::Failed.error("the backend exited at once"))),
-        }
-    }
-
-    /// Call this once the VMM is gone. When it succeeds, everything is durable, and a persistent disk is pushed.
-    pub fn stop(mut self) -> Result<()> {
-        let mut said = Ok(());
-        loop {
-            // The second signal is for a VMM that cannot die while the backend holds its request.
-            rustix::process::kill_process(Pid::from_child(&self.child), Signal::TERM)?;
-            match self.lines.recv_timeout(SIGNAL_PERIOD) {
-                Ok(Some(error)) => said = Err(error),
-                Err(RecvTimeoutError::Disconnected) => break,
-                _ => {}
+    /// Waits until its socket is listening, or its file is mounted.
+    pub fn wait_until_ready(mut self) -> Result<Self> {
+        match self.reports.recv() {
+            Ok(Report::Ready) => Ok(self),
+            Ok(Report::Failed(error)) => {
+                self.child.wait()?;
+                Err(error)
+            }
+            Err(_) => {
+                self.wait()?;
+                Err(Code::Failed.error("the backend exited at once"))
             }
         }
-        let exited = self.wait();
-        said.and(exited)
     }
 
-    pub fn wait(&mut self) -> Result<()> {
-        match self.child.wait()? {
-            status if status.success() => Ok(()),
-            status => Err(Code::Failed.error(format!("the backend died ({status})"))),
+    /// Call this once the VMM has gone. When it succeeds, every write is durable, and a persistent
+    /// disk has been pushed.
+    pub fn stop(mut self) -> Result<()> {
+        let mut reported_error = None;
+        loop {
+            // The first signal has the backend wait for its VMM. The second is for a VMM that
+            // cannot die while the backend holds one of its requests.
+            rustix::process::kill_process(Pid::from_child(&self.child), Signal::TERM)?;
+            match self.reports.recv_timeout(STOP_SIGNAL_INTERVAL) {
+                Ok(Report::Failed(error)) => reported_error = Some(error),
+                Ok(Report::Ready) | Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => break,
+            }
+        }
+
+        let exited = self.wait();
+        match reported_error {
+            Some(error) => Err(error),
+            None => exited,
+        }
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        let status = self.child.wait()?;
+        if !status.success() {
+            return Err(Code::Failed.error(format!("the backend died ({status})")));
+        }
+        Ok(())
+    }
+}
+
+fn process_for(command: &BackendCommand) -> Result<Command> {
+    let mut process = Command::new(host::sibling("snapblk-backend")?);
+    process.args(command.to_arguments()).stdout(Stdio::piped());
+    Ok(process)
+}
+
+fn spawn(process: &mut Command) -> Result<Child> {
+    process.spawn().context(|| "cannot start the backend")
+}
+
+/// Reads a backend's output to its end. The first line that is no error says that it is ready.
+fn read_reports(output: ChildStdout, reports: &Sender<Report>) {
+    for (index, line) in BufReader::new(output).lines().enumerate() {
+        let Ok(line) = line else { return };
+        let Ok(line) = serde_json::from_str::<OutputLine>(&line) else {
+            return;
+        };
+        let report = match line.error {
+            Some(error) => Report::Failed(error),
+            None if index == 0 => Report::Ready,
+            // The other lines tell of pushes.
+            None => continue,
+        };
+        if reports.send(report).is_err() {
+            return;
         }
     }
 }

@@ -1,0 +1,146 @@
+//! The command line of a backend that `run` starts, as a typed value.
+//!
+//! This is the only place that spells those arguments. A test beside the parser checks that it
+//! reads them back as the same value.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use snapblk_cache::host::config::Prefetch;
+use snapblk_cache::model::id::RecordId;
+use snapblk_cache::model::name::Reference;
+use snapblk_cache::model::persistence::Policy;
+
+use crate::engine::host::Host;
+use crate::vm::vmm::{DRIVE_ID, DiskEndpoint};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BackendCommand {
+    pub root: PathBuf,
+    pub store: String,
+    pub mirror: Option<String>,
+    pub prefetch: Option<Prefetch>,
+    pub task: BackendTask,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum BackendTask {
+    /// Serve the VM's disk, as soon as `run` releases the backend.
+    ServeDisk {
+        disk: Reference,
+        endpoint: DiskEndpoint,
+        /// Only `keep` and `every_ms` have flags. A disk's `ttl_ms` is set when it is created.
+        policy: Policy,
+    },
+    /// Mount the memory of a disk's suspended VM, until no VM has the file open.
+    MountMemory { disk: RecordId, file: PathBuf },
+}
+
+impl BackendCommand {
+    /// A backend with the same root, store and mirror as `host`.
+    pub fn new(host: &Host, task: BackendTask, prefetch: Option<Prefetch>) -> Self {
+        Self {
+            root: host.root().path().to_owned(),
+            store: host.store.clone(),
+            mirror: host.mirror.clone(),
+            prefetch,
+            task,
+        }
+    }
+
+    /// The arguments of `snapblk-backend`, without the program's name.
+    pub fn to_arguments(&self) -> Vec<OsString> {
+        let mut line = CommandLine::default();
+        line.option("--root", &self.root);
+        line.option("--store", &self.store);
+        if let Some(mirror) = &self.mirror {
+            line.option("--mirror", mirror);
+        }
+        // We read its standard output, and its standard error is for warnings alone.
+        line.word("--json");
+        line.word("--quiet");
+
+        match &self.task {
+            BackendTask::ServeDisk {
+                disk,
+                endpoint,
+                policy,
+            } => {
+                add_disk(&mut line, disk, endpoint);
+                add_policy(&mut line, *policy);
+                line.word("--for-run");
+            }
+            BackendTask::MountMemory { disk, file } => {
+                line.word("mount");
+                line.word(disk.to_string());
+                line.word(file);
+                line.option("--part", "memory");
+                line.word("--read-only");
+                line.word("--until-unused");
+            }
+        }
+
+        if let Some(prefetch) = self.prefetch {
+            line.option("--prefetch", prefetch_name(prefetch));
+        }
+        line.words
+    }
+}
+
+fn add_disk(line: &mut CommandLine, disk: &Reference, endpoint: &DiskEndpoint) {
+    match endpoint {
+        DiskEndpoint::File { path } => {
+            line.word("mount");
+            line.word(disk.to_string());
+            line.word(path);
+        }
+        DiskEndpoint::Socket {
+            path,
+            firecracker_api,
+        } => {
+            line.word("serve");
+            line.word(disk.to_string());
+            line.option("--socket", path);
+            if let Some(api) = firecracker_api {
+                line.option("--firecracker-api", api);
+                line.option("--drive-id", DRIVE_ID);
+            }
+        }
+    }
+}
+
+fn add_policy(line: &mut CommandLine, policy: Policy) {
+    if let Some(generations) = policy.keep {
+        line.option("--keep", generations.to_string());
+    }
+    if let Some(milliseconds) = policy.every_ms {
+        line.option("--persist-every", format!("{milliseconds}ms"));
+    }
+}
+
+fn prefetch_name(prefetch: Prefetch) -> &'static str {
+    match prefetch {
+        Prefetch::None => "none",
+        Prefetch::Hints => "hints",
+        Prefetch::All => "all",
+    }
+}
+
+#[derive(Default)]
+struct CommandLine {
+    words: Vec<OsString>,
+}
+
+impl CommandLine {
+    fn word(&mut self, word: impl Into<OsString>) {
+        self.words.push(word.into());
+    }
+
+    /// Adds `NAME=VALUE` as one word, so that no value can be taken for a flag.
+    fn option(&mut self, name: &str, value: impl Into<OsString>) {
+        let mut word = OsString::from(name);
+        word.push("=");
+        word.push(value.into());
+        self.words.push(word);
+    }
+}
