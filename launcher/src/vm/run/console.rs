@@ -1,146 +1,165 @@
-//! Joins this process's input, output and terminal to a guest's command, by way of its supervisor.
+//! Joins this process's input and output to a guest's command, by way of the VM's supervisor.
 
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::sync::mpsc::{Receiver, sync_channel};
-use std::sync::{Arc, Mutex};
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 
-use rustix::termios::{self, OptionalActions, Termios};
 use signal_hook::consts::{SIGPIPE, SIGWINCH};
 use signal_hook::iterator::Signals;
 
-use crate::vm::guest::protocol::{Frame, INPUT_WINDOW, MAX_DATA_BYTES, Terminal};
+use super::terminal;
+use crate::vm::guest::protocol::{Frame, INPUT_WINDOW, MAX_DATA_BYTES};
 
-/// Ctrl-], which leaves a visit on a terminal.
+/// Ctrl-], with which a visitor on a terminal leaves.
 const LEAVE_KEY: u8 = 0x1d;
 
-/// What the command is to this process.
+/// What this process is to the guest's command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// Its own: the end of our input, and of our output, are the command's too.
+    /// The `run` that started it. The end of our input, and of our output, are the command's too.
     Owner,
-    /// Someone else's, which outlives us.
+    /// An `attach`. The command outlives us.
     Visitor,
 }
 
-/// Our terminal, if we are on one.
-pub fn terminal() -> Option<Terminal> {
-    let kind = std::env::var("TERM").unwrap_or_else(|_| "vt100".into());
-    (io::stdin().is_terminal() && io::stdout().is_terminal()).then(|| Terminal {
-        kind,
-        window: window(),
-    })
+/// Why a console has ended.
+pub enum Ending {
+    CommandExited(u8),
+    RunFailed(String),
+    /// The connection has ended before the command.
+    Disconnected,
 }
 
-fn window() -> (u16, u16) {
-    termios::tcgetwinsize(io::stdout()).map_or((24, 80), |size| (size.ws_row, size.ws_col))
-}
+/// Relays input and output until the command or the connection ends.
+///
+/// This may leave the terminal in raw mode, so the caller must hold a `SavedTerminal`.
+pub fn relay(mut supervisor: UnixStream, role: Role) -> io::Result<Ending> {
+    let sender = FrameSender::new(supervisor.try_clone()?);
+    let mut input_credits: Option<SyncSender<()>> = None;
 
-/// Puts the terminal back as it was, when dropped.
-pub struct SavedTerminal(Option<Termios>);
-
-impl SavedTerminal {
-    pub fn remember() -> Self {
-        Self(terminal().and_then(|_| termios::tcgetattr(io::stdin()).ok()))
-    }
-}
-
-impl Drop for SavedTerminal {
-    fn drop(&mut self) {
-        self.0
-            .iter()
-            .for_each(|cooked| _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, cooked));
-    }
-}
-
-#[derive(Clone)]
-struct ToCommand(Arc<Mutex<UnixStream>>);
-
-impl ToCommand {
-    fn send(&self, frame: &Frame) {
-        let _ = self
-            .0
-            .lock()
-            .map(|mut supervisor| frame.write(&mut *supervisor));
-    }
-
-    fn leave(&self) {
-        let _ = self
-            .0
-            .lock()
-            .map(|supervisor| supervisor.shutdown(Shutdown::Both));
-    }
-}
-
-/// Returns the frame that says how the command has ended, or `None` if we parted first. The caller has a [`SavedTerminal`].
-pub fn relay(mut supervisor: UnixStream, tie: Role) -> io::Result<Option<Frame>> {
-    let (to_command, (credits, granted)) = (
-        ToCommand(Arc::new(supervisor.try_clone()?.into())),
-        sync_channel(INPUT_WINDOW),
-    );
-    (0..INPUT_WINDOW).for_each(|_| _ = credits.send(()));
-    let mut granted = Some(granted);
     while let Ok(frame) = Frame::read(&mut supervisor) {
-        let written = match frame {
-            Frame::Output(bytes) => io::stdout()
-                .write_all(&bytes)
-                .and_then(|()| io::stdout().flush()),
-            Frame::Errors(bytes) => io::stderr().write_all(&bytes),
-            Frame::InputTaken => Ok(_ = credits.try_send(())),
+        let mut written = Ok(());
+        match frame {
+            Frame::Output(bytes) => written = write_stdout(&bytes),
+            Frame::Errors(bytes) => written = io::stderr().write_all(&bytes),
             Frame::Running { has_terminal } => {
-                let (is_raw, to_command) =
-                    (has_terminal && terminal().is_some(), to_command.clone());
-                if is_raw {
-                    share_terminal(to_command.clone())?;
+                if input_credits.is_none() {
+                    input_credits = Some(start_input(&sender, role, has_terminal)?);
                 }
-                granted.take().map(|granted| {
-                    thread::spawn(move || read_input(&to_command, &granted, tie, is_raw))
-                });
-                Ok(())
             }
-            last => return Ok(Some(last)),
-        };
-        match (written, tie) {
-            (Ok(()), _) => {}
-            (Err(_), Role::Owner) => to_command.send(&Frame::Signal(SIGPIPE)),
-            (Err(_), Role::Visitor) => break,
+            Frame::InputTaken => {
+                if let Some(credits) = &input_credits {
+                    // The window may be full, if this answers an earlier console's input.
+                    let _ = credits.try_send(());
+                }
+            }
+            Frame::Exit(status) => return Ok(Ending::CommandExited(status)),
+            Frame::Failed(why) => return Ok(Ending::RunFailed(why)),
+            _ => break,
+        }
+
+        if written.is_err() {
+            match role {
+                // The command gets what it would get for writing to a closed pipe itself.
+                Role::Owner => sender.send(&Frame::Signal(SIGPIPE)),
+                Role::Visitor => break,
+            }
         }
     }
-    Ok(None)
+    Ok(Ending::Disconnected)
 }
 
-/// From here on, keys go to the guest as they are typed, Ctrl-C included, and so does each new size of the window.
-fn share_terminal(to_command: ToCommand) -> io::Result<()> {
-    let (mut raw, mut resizes) = (termios::tcgetattr(io::stdin())?, Signals::new([SIGWINCH])?);
-    raw.make_raw();
-    termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
-    let resize = move |(rows, columns)| to_command.send(&Frame::Resize(rows, columns));
-    resize(window());
-    thread::spawn(move || resizes.forever().for_each(|_| resize(window())));
+fn write_stdout(bytes: &[u8]) -> io::Result<()> {
+    io::stdout().write_all(bytes)?;
+    io::stdout().flush()
+}
+
+/// Starts the thread that sends our input. Returns where to grant it credit for one more frame.
+///
+/// The credits keep little input under way, so that a signal never has to queue behind much of it.
+fn start_input(sender: &FrameSender, role: Role, has_terminal: bool) -> io::Result<SyncSender<()>> {
+    let shares_terminal = has_terminal && terminal::is_present();
+    if shares_terminal {
+        share_terminal(sender.clone())?;
+    }
+
+    let (grant, credits) = mpsc::sync_channel(INPUT_WINDOW);
+    for _ in 0..INPUT_WINDOW {
+        grant.send(()).expect("the receiver is still here");
+    }
+
+    let sender = sender.clone();
+    let can_leave_by_key = shares_terminal && role == Role::Visitor;
+    thread::spawn(move || {
+        // A background job would be stopped for reading, whether or not the command wants input.
+        if !terminal::is_in_background() {
+            forward_input(&sender, &credits, can_leave_by_key);
+        }
+        if role == Role::Owner {
+            sender.send(&Frame::InputEnded);
+        }
+    });
+    Ok(grant)
+}
+
+/// From here on, keys go to the guest as they are typed, and so does each new size of the window.
+fn share_terminal(sender: FrameSender) -> io::Result<()> {
+    let mut resizes = Signals::new([SIGWINCH])?;
+    terminal::enter_raw_mode()?;
+
+    sender.send(&Frame::Resize(terminal::size()));
+    thread::spawn(move || {
+        for _ in resizes.forever() {
+            sender.send(&Frame::Resize(terminal::size()));
+        }
+    });
     Ok(())
 }
 
-/// Reads one piece for each credit, so that a signal never queues behind much input.
-fn read_input(to_command: &ToCommand, granted: &Receiver<()>, tie: Role, is_raw: bool) {
-    // A background job that reads its terminal is stopped, whether or not the command wants input.
-    let in_background =
-        termios::tcgetpgrp(io::stdin()).is_ok_and(|group| group != rustix::process::getpgrp());
-    let mut bytes = vec![0; MAX_DATA_BYTES];
-    while !in_background
-        && granted.recv().is_ok()
-        && let Ok(length @ 1..) = io::stdin().read(&mut bytes)
-    {
-        let leaves_at = bytes[..length]
-            .iter()
-            .position(|&key| is_raw && tie == Role::Visitor && key == LEAVE_KEY);
-        to_command.send(&Frame::Input(bytes[..leaves_at.unwrap_or(length)].to_vec()));
-        if leaves_at.is_some() {
-            return to_command.leave();
+/// Sends one frame of input for each credit, until the input ends.
+fn forward_input(sender: &FrameSender, credits: &Receiver<()>, can_leave_by_key: bool) {
+    let mut buffer = vec![0; MAX_DATA_BYTES];
+    while credits.recv().is_ok() {
+        let input = match io::stdin().read(&mut buffer) {
+            Ok(0) | Err(_) => return,
+            Ok(length) => &buffer[..length],
+        };
+        if can_leave_by_key && let Some(end) = input.iter().position(|&key| key == LEAVE_KEY) {
+            sender.send(&Frame::Input(input[..end].to_vec()));
+            sender.disconnect();
+            return;
+        }
+        sender.send(&Frame::Input(input.to_vec()));
+    }
+}
+
+/// The sending half of the connection, which several threads share.
+///
+/// It ignores errors: once the connection has ended, [`relay`] finds that out by reading.
+#[derive(Clone)]
+struct FrameSender {
+    supervisor: Arc<Mutex<UnixStream>>,
+}
+
+impl FrameSender {
+    fn new(supervisor: UnixStream) -> Self {
+        Self {
+            supervisor: Arc::new(Mutex::new(supervisor)),
         }
     }
-    if tie == Role::Owner {
-        to_command.send(&Frame::InputEnded);
+
+    fn send(&self, frame: &Frame) {
+        let _ = frame.write(&mut *self.lock());
+    }
+
+    fn disconnect(&self) {
+        let _ = self.lock().shutdown(Shutdown::Both);
+    }
+
+    fn lock(&self) -> MutexGuard<'_, UnixStream> {
+        self.supervisor.lock().expect("no sender panics")
     }
 }

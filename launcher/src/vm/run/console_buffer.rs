@@ -1,4 +1,4 @@
-//! Where a guest's output goes: to the console that is attached, or else into a backlog for the next.
+//! Where a guest's output goes: to the attached console, or else into a backlog for the next one.
 
 use std::collections::VecDeque;
 use std::io::Write;
@@ -8,83 +8,104 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use crate::vm::guest::protocol::Frame;
 
 /// The backlog keeps this much of the latest output.
-const BACKLOG_BYTES: usize = 1 << 20;
+const MAX_BACKLOG_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Default)]
+pub struct ConsoleBuffer {
+    state: Arc<Mutex<State>>,
+}
 
 #[derive(Default)]
 struct State {
     console: Option<UnixStream>,
-    /// Known once the command runs.
+    /// `None` until the command runs.
     has_terminal: Option<bool>,
     backlog: VecDeque<Frame>,
     backlog_bytes: usize,
 }
 
-#[derive(Clone, Default)]
-pub struct ConsoleBuffer(Arc<Mutex<State>>);
-
 impl ConsoleBuffer {
-    /// Tells the console, and each later one, that the command runs.
-    pub fn announce(&self, has_terminal: bool) {
+    /// Tells the console, and each later one, that the command runs. No console is told twice.
+    pub fn announce_running(&self, has_terminal: bool) {
         let mut state = self.state();
-        if state.has_terminal.replace(has_terminal).is_none() {
-            state.pass(Frame::Running { has_terminal });
+        let is_first = state.has_terminal.is_none();
+        state.has_terminal = Some(has_terminal);
+        if is_first {
+            state.send(Frame::Running { has_terminal });
         }
     }
 
-    pub fn pass(&self, frame: Frame) {
-        self.state().pass(frame);
+    /// Waits for as long as the attached console does not read.
+    pub fn send(&self, frame: Frame) {
+        self.state().send(frame);
     }
 
-    /// Turns to a new console, which first gets the backlog.
+    /// Replaces the console with a new one, which first gets the backlog.
     pub fn attach(&self, console: UnixStream) {
         let mut state = self.state();
-        (state.console, state.backlog_bytes) = (Some(console), 0);
-        let running = state
-            .has_terminal
-            .map(|has_terminal| Frame::Running { has_terminal });
-        running
-            .into_iter()
-            .chain(std::mem::take(&mut state.backlog))
-            .for_each(|frame| state.pass(frame));
+        state.console = Some(console);
+        if let Some(has_terminal) = state.has_terminal {
+            state.send(Frame::Running { has_terminal });
+        }
+        for frame in state.take_backlog() {
+            state.send(frame);
+        }
     }
 
     /// Writes the output that no console has had.
-    pub fn spill(&self, mut into: impl Write) {
-        self.state()
-            .backlog
-            .drain(..)
-            .for_each(|frame| _ = into.write_all(output(&frame)));
+    pub fn drain_into(&self, mut writer: impl Write) {
+        let mut state = self.state();
+        for frame in state.take_backlog() {
+            // This is the last place that the output could go to.
+            let _ = writer.write_all(output_of(&frame));
+        }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().expect("no writer panics")
+        self.state.lock().expect("no writer panics")
     }
 }
 
 impl State {
-    fn pass(&mut self, frame: Frame) {
-        self.console
-            .take_if(|console| frame.write(console).is_err());
-        if self.console.is_some() || output(&frame).is_empty() {
-            return;
+    fn send(&mut self, frame: Frame) {
+        if let Some(console) = &mut self.console {
+            if frame.write(console).is_ok() {
+                return;
+            }
+            self.console = None;
         }
-        self.backlog_bytes += cost(&frame);
+        // Any frame but output is meant only for the console of the moment.
+        if !output_of(&frame).is_empty() {
+            self.add_to_backlog(frame);
+        }
+    }
+
+    fn add_to_backlog(&mut self, frame: Frame) {
+        self.backlog_bytes += memory_used_by(&frame);
         self.backlog.push_back(frame);
-        while self.backlog_bytes > BACKLOG_BYTES {
-            self.backlog_bytes -= self.backlog.pop_front().as_ref().map_or(0, cost);
+        while self.backlog_bytes > MAX_BACKLOG_BYTES
+            && let Some(oldest) = self.backlog.pop_front()
+        {
+            self.backlog_bytes -= memory_used_by(&oldest);
         }
+    }
+
+    fn take_backlog(&mut self) -> VecDeque<Frame> {
+        self.backlog_bytes = 0;
+        std::mem::take(&mut self.backlog)
     }
 }
 
-fn output(frame: &Frame) -> &[u8] {
+fn output_of(frame: &Frame) -> &[u8] {
     match frame {
         Frame::Output(bytes) | Frame::Errors(bytes) => bytes,
         _ => &[],
     }
 }
 
-fn cost(frame: &Frame) -> usize {
-    output(frame).len() + size_of::<Frame>()
+/// The frame itself counts too, or a guest could fill our memory with frames of one byte.
+fn memory_used_by(frame: &Frame) -> usize {
+    output_of(frame).len() + size_of::<Frame>()
 }
 
 #[cfg(test)]
@@ -93,12 +114,13 @@ mod tests {
 
     #[test]
     fn with_no_console_only_the_latest_output_is_kept() {
-        let (outlet, mut kept) = (ConsoleBuffer::default(), Vec::new());
-        (0..=255).for_each(|byte| outlet.pass(Frame::Output(vec![byte; BACKLOG_BYTES / 8])));
-        outlet.spill(&mut kept);
-        assert_eq!(
-            (kept.len(), kept[0], kept[kept.len() - 1]),
-            (BACKLOG_BYTES / 8 * 7, 249, 255)
-        );
+        let buffer = ConsoleBuffer::default();
+        for byte in 0..=255 {
+            buffer.send(Frame::Output(vec![byte; MAX_BACKLOG_BYTES / 8]));
+        }
+        let mut kept = Vec::new();
+        buffer.drain_into(&mut kept);
+        assert_eq!(kept.len(), MAX_BACKLOG_BYTES / 8 * 7);
+        assert_eq!((kept[0], kept[kept.len() - 1]), (249, 255));
     }
 }

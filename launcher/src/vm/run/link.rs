@@ -1,16 +1,19 @@
-//! One connection to the guest's init. A suspend ends it, and the next one goes on where it left off.
+//! One connection to the guest's init. A suspend ends it, and the next goes on where it left off.
 
 use std::io;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, SystemTime};
 
+use snapblk_cache::model::id::random_bits;
+use snapblk_cache::{Code, Result};
+
 use super::console_buffer::ConsoleBuffer;
-use super::supervisor::Event;
+use super::event::{Event, EventSender};
 use crate::vm::guest::protocol::{Frame, Greeting, Start};
 
 /// A guest that takes longer to end its connection is suspended all the same, and may lose a frame.
@@ -19,154 +22,243 @@ const PARK_TIMEOUT: Duration = Duration::from_secs(10);
 /// What all the connections to one guest have in common.
 #[derive(Clone)]
 pub struct LinkContext {
-    pub hostname: String,
-    pub outlet: ConsoleBuffer,
-    pub events: Sender<Event>,
-    /// How many frames of input the guest has been given, and has not yet said that it took.
-    pub untaken: Arc<AtomicUsize>,
+    hostname: String,
+    output: ConsoleBuffer,
+    events: EventSender,
+    /// How many frames of input the guest has been sent, and has not yet said that it took.
+    input_in_flight: Arc<AtomicUsize>,
 }
 
+impl LinkContext {
+    pub fn new(hostname: String, output: ConsoleBuffer, events: EventSender) -> Self {
+        Self {
+            hostname,
+            output,
+            events,
+            input_in_flight: Arc::default(),
+        }
+    }
+}
+
+/// The supervisor's handle of a connection.
+///
+/// One thread reads from the guest and another writes to it, so that a guest that has stopped
+/// reading cannot keep the supervisor from acting on a signal.
 pub struct Link {
-    /// A guest that has stopped reading must not keep us from acting on a signal, so a thread does the writing.
-    outbox: Sender<Frame>,
-    stream: Arc<OnceLock<UnixStream>>,
-    /// Hangs up when the reading thread has ended. It says so first if the guest has too.
-    finished: Receiver<()>,
-    /// Set when the end of the stream is our own doing.
-    is_parked: Arc<OnceLock<()>>,
+    shared: Arc<Shared>,
+    /// Leads to the writing thread.
+    outgoing: Sender<Frame>,
+    /// Gets a message if the guest has ended. Disconnects when the reading thread has.
+    guest_ended: Receiver<()>,
+}
+
+/// The reading thread's half of a [`Link`].
+struct Reader {
+    shared: Arc<Shared>,
+    outgoing: Receiver<Frame>,
+    guest_ended: Sender<()>,
+}
+
+struct Shared {
+    context: LinkContext,
+    /// Set once the guest has been reached.
+    stream: OnceLock<UnixStream>,
+    /// Whether the end of the stream is our own doing.
+    is_parked: AtomicBool,
 }
 
 impl Link {
-    /// Greets the guest as soon as `connect` has found it, and all that came on `previous` has been passed on.
+    /// Greets the guest as soon as `connect` has reached it, and tells it to run `start`.
     pub fn open(
-        ends: &LinkContext,
-        previous: Option<Self>,
+        context: LinkContext,
         start: Option<Start>,
         connect: impl FnOnce() -> io::Result<UnixStream> + Send + 'static,
     ) -> Self {
-        let ((outbox, outgoing), (finishing, finished), ends) =
-            (mpsc::channel::<Frame>(), mpsc::channel(), ends.clone());
-        let link = Self {
-            outbox,
-            stream: Arc::default(),
-            finished,
-            is_parked: Arc::default(),
-        };
-        let (stream, is_parked) = (Arc::clone(&link.stream), Arc::clone(&link.is_parked));
-        thread::spawn(move || {
-            previous.map(|previous| previous.finished.recv());
-            let converse = || {
-                let mut guest = connect()?;
-                let (mut writer, _) = (guest.try_clone()?, stream.set(guest.try_clone()?));
-                let _ = ends.events.send(Event::Greeted);
-                let (hostname, seed) = (
-                    ends.hostname.clone(),
-                    snapblk_cache::model::id::random_bits().to_le_bytes(),
-                );
-                Frame::Greet(Box::new(Greeting {
-                    hostname,
-                    now: SystemTime::now(),
-                    seed,
-                    start,
-                }))
-                .write(&mut guest)?;
-                let untaken = Arc::clone(&ends.untaken);
-                let count = move |frame: &Frame| {
-                    _ = untaken.fetch_add(matches!(frame, Frame::Input(_)).into(), Relaxed)
-                };
-                thread::spawn(move || {
-                    outgoing
-                        .iter()
-                        .inspect(count)
-                        .try_for_each(|frame| frame.write(&mut writer))
-                });
-                hear(guest, &ends)
-            };
-            let event = match converse() {
-                Ok(Frame::Exit(status)) => Event::Exit(status),
-                Ok(Frame::Failed(why)) => Event::Failed(why),
-                _ if is_parked.get().is_some() => return,
-                _ => Event::Gone,
-            };
-            let _ = (ends.events.send(event), finishing.send(()));
-        });
+        let (link, reader) = Self::with_reader(context);
+        thread::spawn(move || reader.run(start, connect));
         link
     }
 
+    /// Connects again after [`Self::park`]. The guest's command goes on.
+    pub fn reopen(&mut self, connect: impl FnOnce() -> io::Result<UnixStream> + Send + 'static) {
+        let (link, reader) = Self::with_reader(self.shared.context.clone());
+        let previous = std::mem::replace(self, link);
+        thread::spawn(move || {
+            previous.wait_for_reader();
+            reader.run(None, connect);
+        });
+    }
+
+    fn with_reader(context: LinkContext) -> (Self, Reader) {
+        let shared = Arc::new(Shared {
+            context,
+            stream: OnceLock::new(),
+            is_parked: AtomicBool::new(false),
+        });
+        let (frame_sender, frame_receiver) = mpsc::channel();
+        let (end_sender, end_receiver) = mpsc::channel();
+        let link = Self {
+            shared: Arc::clone(&shared),
+            outgoing: frame_sender,
+            guest_ended: end_receiver,
+        };
+        let reader = Reader {
+            shared,
+            outgoing: frame_receiver,
+            guest_ended: end_sender,
+        };
+        (link, reader)
+    }
+
+    /// Waits until all output from this connection has been passed on, which keeps it in order.
+    fn wait_for_reader(self) {
+        // A message and a disconnect both mean that the reader has finished.
+        let _ = self.guest_ended.recv();
+    }
+
     pub fn send(&self, frame: Frame) {
-        let _ = self.outbox.send(frame);
+        // If the connection has broken, the reading thread reports that.
+        let _ = self.outgoing.send(frame);
     }
 
-    /// Whether it has found the guest.
-    pub fn is_open(&self) -> bool {
-        self.stream.get().is_some()
+    pub fn is_connected(&self) -> bool {
+        self.shared.stream.get().is_some()
     }
 
-    /// Ends the connection. Returns false if the guest's command has ended first.
-    pub fn park(&self) -> bool {
-        let _ = self.is_parked.set(());
+    /// Ends the connection between two frames. Fails if the guest's command has ended first.
+    pub fn park(&self) -> Result<()> {
+        self.shared.is_parked.store(true, Ordering::SeqCst);
         self.send(Frame::Park);
-        let finished = self.finished.recv_timeout(PARK_TIMEOUT);
-        if finished == Err(RecvTimeoutError::Timeout) {
-            tracing::warn!("the guest does not answer, so some of its output may be lost");
+
+        let result = match self.guest_ended.recv_timeout(PARK_TIMEOUT) {
+            Ok(()) => Err(Code::NotFound.error("its command has just ended")),
+            Err(RecvTimeoutError::Disconnected) => Ok(()),
+            Err(RecvTimeoutError::Timeout) => {
+                tracing::warn!("the guest does not answer, so some of its output may be lost");
+                Ok(())
+            }
+        };
+        if let Some(stream) = self.shared.stream.get() {
+            // The guest may have hung up already.
+            let _ = stream.shutdown(Shutdown::Both);
         }
-        self.stream
-            .get()
-            .inspect(|stream| _ = stream.shutdown(Shutdown::Both));
-        finished.is_err()
+        result
     }
 }
 
-/// Returns the frame that ends the connection. Output is passed on from here, so that a slow reader holds up the
-/// guest and nothing else.
-fn hear(mut guest: UnixStream, ends: &LinkContext) -> io::Result<Frame> {
-    let mut is_first = true;
+impl Reader {
+    fn run(self, start: Option<Start>, connect: impl FnOnce() -> io::Result<UnixStream>) {
+        let event = match converse(&self.shared, self.outgoing, start, connect) {
+            Ok(Frame::Exit(status)) => Event::CommandExited(status),
+            Ok(Frame::Failed(why)) => Event::GuestFailed(why),
+            _ if self.shared.is_parked.load(Ordering::SeqCst) => return,
+            _ => Event::VmLost,
+        };
+        self.shared.context.events.send(event);
+        // If the link has been dropped, nobody is waiting to hear this.
+        let _ = self.guest_ended.send(());
+    }
+}
+
+/// Connects, greets the guest, and starts the writing thread. Returns the guest's last frame.
+fn converse(
+    shared: &Shared,
+    outgoing: Receiver<Frame>,
+    start: Option<Start>,
+    connect: impl FnOnce() -> io::Result<UnixStream>,
+) -> io::Result<Frame> {
+    let context = &shared.context;
+    let mut guest = connect()?;
+    let writer = guest.try_clone()?;
+    shared
+        .stream
+        .set(guest.try_clone()?)
+        .expect("a link connects only once");
+
+    // The supervisor hears of this first, so that it never takes a running command for none.
+    context.events.send(Event::GuestConnected);
+    let greeting = Greeting {
+        hostname: context.hostname.clone(),
+        now: SystemTime::now(),
+        seed: random_bits().to_le_bytes(),
+        start,
+    };
+    Frame::Greet(Box::new(greeting)).write(&mut guest)?;
+
+    let input_in_flight = Arc::clone(&context.input_in_flight);
+    thread::spawn(move || write_frames(writer, outgoing, &input_in_flight));
+    read_frames(guest, context)
+}
+
+fn write_frames(mut guest: UnixStream, outgoing: Receiver<Frame>, input_in_flight: &AtomicUsize) {
+    for frame in outgoing {
+        if matches!(frame, Frame::Input(_)) {
+            input_in_flight.fetch_add(1, Ordering::Relaxed);
+        }
+        if frame.write(&mut guest).is_err() {
+            return;
+        }
+    }
+}
+
+/// Returns the frame that ends the connection.
+///
+/// Output goes to the console from this thread, so a slow reader holds up the guest and nothing else.
+fn read_frames(mut guest: UnixStream, context: &LinkContext) -> io::Result<Frame> {
+    let mut is_running = false;
     loop {
-        match Frame::read(&mut guest)? {
-            Frame::Running { has_terminal } if std::mem::take(&mut is_first) => {
-                ends.outlet.announce(has_terminal);
-                let _ = ends.events.send(Event::Running);
+        let frame = Frame::read(&mut guest)?;
+        match frame {
+            Frame::Running { has_terminal } if !is_running => {
+                is_running = true;
+                context.output.announce_running(has_terminal);
+                context.events.send(Event::CommandRunning);
             }
-            // A guest that asked for input and never read it would have us queue it all.
-            Frame::InputTaken
-                if ends
-                    .untaken
-                    .try_update(Relaxed, Relaxed, |count| count.checked_sub(1))
-                    .is_err() => {}
-            frame @ (Frame::Output(_) | Frame::Errors(_) | Frame::InputTaken) => {
-                ends.outlet.pass(frame)
+            // Each of these lets the console send more input. If a guest could send them without
+            // reading any, we would have to queue all the input that there is.
+            Frame::InputTaken => {
+                let was_in_flight = decrement(&context.input_in_flight);
+                if was_in_flight {
+                    context.output.send(frame);
+                }
             }
-            frame @ (Frame::Exit(_) | Frame::Failed(_) | Frame::Parked) => return Ok(frame),
+            Frame::Output(_) | Frame::Errors(_) => context.output.send(frame),
+            Frame::Exit(_) | Frame::Failed(_) | Frame::Parked => return Ok(frame),
             _ => {}
         }
     }
 }
 
+/// Returns false, and changes nothing, if the count is zero.
+fn decrement(count: &AtomicUsize) -> bool {
+    let one_less = |count: usize| count.checked_sub(1);
+    count
+        .try_update(Ordering::Relaxed, Ordering::Relaxed, one_less)
+        .is_ok()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::vm::run::event;
 
     #[test]
     fn a_guest_gets_no_more_credit_than_it_was_given_input() {
-        let ((mut guest, ours), (mut console, theirs)) =
-            (UnixStream::pair().unwrap(), UnixStream::pair().unwrap());
-        let (outlet, untaken) = (ConsoleBuffer::default(), Arc::new(2.into()));
-        outlet.attach(theirs);
-        (0..9).for_each(|_| Frame::InputTaken.write(&mut guest).unwrap());
+        let (mut guest, from_guest) = UnixStream::pair().unwrap();
+        let (mut console, to_console) = UnixStream::pair().unwrap();
+        let (events, _) = event::channel();
+        let context = LinkContext::new(String::new(), ConsoleBuffer::default(), events);
+        context.output.attach(to_console);
+        context.input_in_flight.store(2, Ordering::Relaxed);
+
+        for _ in 0..9 {
+            Frame::InputTaken.write(&mut guest).unwrap();
+        }
         Frame::Exit(0).write(&mut guest).unwrap();
-        hear(
-            ours,
-            &LinkContext {
-                hostname: String::new(),
-                outlet,
-                events: mpsc::channel().0,
-                untaken,
-            },
-        )
-        .unwrap();
-        assert_eq!(
-            std::iter::from_fn(|| Frame::read(&mut console).ok()).count(),
-            2
-        );
+        read_frames(from_guest, &context).unwrap();
+        drop(context);
+
+        let credits = std::iter::from_fn(|| Frame::read(&mut console).ok());
+        assert_eq!(credits.count(), 2);
     }
 }
