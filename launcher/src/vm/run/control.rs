@@ -1,12 +1,14 @@
-//! `attach`, `stop` and `suspend`: how a command reaches the `run` that has a disk's VM.
+//! `attach`, `stop`, `suspend` and `resize`: the commands that call the `run` of a disk's VM.
 
+use std::io;
 use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use snapblk_backend::owner::control::Keeper;
+use snapblk_backend::owner::control::{Keeper, Status};
 use snapblk_cache::catalog::{Entry, Kind};
 use snapblk_cache::host::root::RunFile;
 use snapblk_cache::ipc::channel::{Channel, is_hang_up};
@@ -16,170 +18,149 @@ use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::{Code, Context, Error, Result};
 use snapblk_snapshotter::jobs::Annotations;
 
-use super::console::{self, Role, SavedTerminal};
+use super::console::{self, Ending, Role};
+use super::request::{self, Request, SuspendRequest};
+use super::terminal::{self, SavedTerminal};
 use crate::engine::host::Host;
+use crate::engine::resize;
 use crate::engine::snapshot::{self, Taken};
-use crate::vm::guest::protocol::Frame;
-
-/// Why a VM whose drive is served over vhost-user cannot be suspended, and what to do.
-pub const NOT_SUSPENDABLE: &str = "its disk is a vhost-user drive, and stock Firecracker refuses to snapshot a VM that has \
-    one; next time start it with \"snapblk run --suspendable\", or on a file from \"snapblk mount\". \
-    \"snapblk snapshot\" captures the disk alone";
-
-/// One request, on a connection of its own. Each is answered with a `Result`.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Request {
-    /// After the answer, the connection carries the console's frames.
-    Attach,
-    /// Answers with the command's exit status, once the disk is at rest.
-    Stop,
-    /// Answers with [`Taken`]. Unless the VM is to keep running, the disk is at rest by then.
-    Suspend {
-        name: Name,
-        #[serde(rename = "marks")]
-        annotations: Annotations,
-        keeps_running: bool,
-    },
-    /// The disk has grown.
-    Grown,
-}
 
 #[derive(Debug, Serialize)]
 pub struct Stopped {
     #[serde(flatten)]
     pub entry: Entry,
-    /// That of the VM's command.
+    /// The exit status of the VM's command.
     pub exit_code: u8,
 }
 
-pub fn stop(host: &Host, disk: &Reference) -> Result<Stopped> {
-    let stop = || {
-        let entry = host.get(disk, Kind::Disk)?;
-        let (exit_code, _) = call(host, entry.record.id, &Request::Stop)?;
-        Result::Ok(Stopped {
-            exit_code,
-            entry: Entry {
-                record: host.catalog.reload(entry.record.id)?,
-                ..entry
-            },
-        })
-    };
-    stop().context(|| format!("cannot stop \"{disk}\""))
+/// A supervisor's answer, and the connection that it came on.
+struct Answer<T> {
+    value: T,
+    channel: Channel,
 }
 
+/// Ends the VM's command, and returns once the disk's backend has stopped.
+pub fn stop(host: &Host, disk: &Reference) -> Result<Stopped> {
+    let doing = || format!("cannot stop \"{disk}\"");
+    let mut entry = host.get(disk, Kind::Disk).context(doing)?;
+    let answer = call(host, entry.record.id, &Request::Stop).context(doing)?;
+    entry.record = host.catalog.reload(entry.record.id).context(doing)?;
+    Ok(Stopped {
+        entry,
+        exit_code: answer.value,
+    })
+}
+
+/// Has the supervisor suspend the VM. It does so itself, so killing us cannot leave the VM paused.
 pub fn suspend(
     host: &Host,
     disk: &Reference,
     name: &Name,
     annotations: Annotations,
-    keeps_running: bool,
+    keep_running: bool,
     push: bool,
 ) -> Result<Taken> {
-    let request = Request::Suspend {
+    let doing = || format!("cannot suspend \"{disk}\"");
+    let entry = host.get(disk, Kind::Disk).context(doing)?;
+    let request = Request::Suspend(SuspendRequest {
         name: name.clone(),
         annotations,
-        keeps_running,
-    };
-    let suspend = || call(host, host.get(disk, Kind::Disk)?.record.id, &request);
-    let (taken, _) = suspend().context(|| format!("cannot suspend \"{disk}\""))?;
+        keep_running,
+    });
+    let taken = call(host, entry.record.id, &request).context(doing)?.value;
     snapshot::then_push(host, taken, push)
 }
 
-/// Returns the command's exit status, or 0 if we leave before it has ended.
+/// Becomes the VM's console. Returns the command's exit status, or 0 if we leave before it ends.
 pub fn attach(host: &Host, disk: &Reference) -> Result<u8> {
-    let attach = || {
-        call(
-            host,
-            host.get(disk, Kind::Disk)?.record.id,
-            &Request::Attach,
-        )
-    };
-    let ((), Channel(supervisor)) = attach().context(|| format!("cannot attach to \"{disk}\""))?;
-    if console::terminal().is_some() {
+    let doing = || format!("cannot attach to \"{disk}\"");
+    let entry = host.get(disk, Kind::Disk).context(doing)?;
+    let answer = call::<()>(host, entry.record.id, &Request::Attach).context(doing)?;
+    let Channel(supervisor) = answer.channel;
+
+    if terminal::is_present() {
         host.note("attached; Ctrl-] leaves the VM running");
     }
-    let (mut signals, leaving) = (
-        Signals::new([SIGINT, SIGTERM, SIGHUP])?,
-        supervisor.try_clone()?,
-    );
-    std::thread::spawn(move || {
-        signals
-            .forever()
-            .for_each(|_| _ = leaving.shutdown(Shutdown::Both))
-    });
-    let _cooked = SavedTerminal::remember();
+    disconnect_on_signal(supervisor.try_clone()?)?;
+
+    let _saved_terminal = SavedTerminal::save();
     match console::relay(supervisor, Role::Visitor)? {
-        Some(Frame::Exit(status)) => Ok(status),
-        Some(Frame::Failed(why)) => Err(Code::Failed.error(why)),
-        _ => Ok(0),
+        Ending::CommandExited(status) => Ok(status),
+        Ending::RunFailed(why) => Err(Code::Failed.error(why)),
+        Ending::Disconnected => Ok(0),
     }
+}
+
+/// Makes a signal end the console in order, so that the terminal is restored.
+fn disconnect_on_signal(supervisor: UnixStream) -> io::Result<()> {
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
+    std::thread::spawn(move || {
+        for _ in signals.forever() {
+            // The connection may have ended already.
+            let _ = supervisor.shutdown(Shutdown::Both);
+        }
+    });
+    Ok(())
 }
 
 /// Grows a disk, and tells its VM if a `run` has one.
 pub fn resize(host: &Host, disk: &Reference, size_bytes: u64) -> Result<Entry> {
-    let resize = || -> Result<Entry> {
-        let entry = crate::engine::resize::resize(host, disk, size_bytes)?;
-        // The edit lock is free by now. The supervisor may have been waiting for it, in order to suspend the VM.
-        try_call::<()>(host, entry.record.id, &Request::Grown)?;
-        Ok(entry)
-    };
-    resize().context(|| format!("cannot resize \"{disk}\""))
+    let doing = || format!("cannot resize \"{disk}\"");
+    let entry = resize::resize(host, disk, size_bytes).context(doing)?;
+    // The disk's edit lock must be free by now: the supervisor may be waiting for it in a suspend.
+    try_call::<()>(host, entry.record.id, &Request::Grown).context(doing)?;
+    Ok(entry)
 }
 
-fn call<T: DeserializeOwned>(
-    host: &Host,
-    disk: RecordId,
-    request: &Request,
-) -> Result<(T, Channel)> {
-    try_call(host, disk, request)?.ok_or_else(|| no_vm(host, disk, request))
+fn call<T: DeserializeOwned>(host: &Host, disk: RecordId, request: &Request) -> Result<Answer<T>> {
+    match try_call(host, disk, request)? {
+        Some(answer) => Ok(answer),
+        None => Err(no_run_error(host, disk, request)),
+    }
 }
 
+/// Returns `None` if no `run` has the disk, or if it exits before it answers.
 fn try_call<T: DeserializeOwned>(
     host: &Host,
     disk: RecordId,
     request: &Request,
-) -> Result<Option<(T, Channel)>> {
-    let Some(channel) =
-        socket::connect(&host.root().run_file(disk, RunFile::VmSocket))?.map(Channel)
-    else {
+) -> Result<Option<Answer<T>>> {
+    let path = host.root().run_file(disk, RunFile::VmSocket);
+    let Some(stream) = socket::connect(&path)? else {
         return Ok(None);
     };
+    let channel = Channel(stream);
+
     match channel.send(request) {
+        Ok(()) => {}
         Err(error) if is_hang_up(&error) => return Ok(None),
-        other => other?,
+        Err(error) => return Err(error.into()),
     }
-    Ok(channel
-        .receive::<Result<T>>()?
-        .transpose()?
-        .map(|answer| (answer, channel)))
+    match channel.receive::<Result<T>>()? {
+        Some(Ok(value)) => Ok(Some(Answer { value, channel })),
+        Some(Err(error)) => Err(error),
+        None => Ok(None),
+    }
 }
 
-fn no_vm(host: &Host, disk: RecordId, request: &Request) -> Error {
-    let server = Keeper::connect(host.root(), disk)
-        .ok()
-        .flatten()
-        .and_then(|keeper| keeper.status().ok()?);
-    match (server, request) {
-        (Some(server), Request::Suspend { .. }) if server.file.is_none() => {
-            Code::Usage.error(NOT_SUSPENDABLE)
+/// Says that no `run` has the disk. Someone who wants to suspend a VM of their own is told how.
+fn no_run_error(host: &Host, disk: RecordId, request: &Request) -> Error {
+    if matches!(request, Request::Suspend(_))
+        && let Some(server) = server_status(host, disk)
+    {
+        if server.file.is_none() {
+            return request::not_suspendable();
         }
-        (Some(_), Request::Suspend { .. }) => Code::Usage.error(
-            "its VM is your own; pause it, have Firecracker write its snapshot, and then give both files to \
-             \"snapblk snapshot --memory FILE --vm-state FILE\"",
-        ),
-        _ => Code::NotFound.error("\"snapblk run\" has no VM on it"),
+        return Code::Usage.error(
+            "its VM is your own; pause it, have Firecracker write its snapshot, and then give both \
+             files to \"snapblk snapshot --memory FILE --vm-state FILE\"",
+        );
     }
+    Code::NotFound.error("\"snapblk run\" has no VM on it")
 }
 
-#[cfg(test)]
-mod tests {
-    use snapblk_tests::messages::assert_released;
-
-    use super::*;
-
-    #[test]
-    fn a_vm_that_the_first_release_runs_can_still_be_asked() {
-        let suspend = r#"{"Suspend":{"name":"a","keeps_running":false,"marks":{"labels":{"k":"v"},"ttl":null}}}"#;
-        assert_released::<Request>(&[r#""Attach""#, r#""Stop""#, r#""Grown""#, suspend]);
-    }
+/// Returns `None` if the disk has no server that answers.
+fn server_status(host: &Host, disk: RecordId) -> Option<Status> {
+    let keeper = Keeper::connect(host.root(), disk).ok()??;
+    keeper.status().ok()?
 }

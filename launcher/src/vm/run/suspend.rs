@@ -1,60 +1,80 @@
 //! Captures a VM's disk, memory and state at one instant.
 
+use std::path::Path;
+
 use snapblk_backend::fuse::Catcher;
 use snapblk_cache::Result;
 use snapblk_cache::catalog::{self, Layered, Platform, Record};
 use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::Name;
-use snapblk_snapshotter::jobs::Annotations;
 
+use super::request::SuspendRequest;
 use crate::engine::host::Host;
 use crate::engine::memory::Capture;
+use crate::engine::platform;
 use crate::engine::snapshot::{Taken, Taking};
 use crate::vm::guest::protocol;
-use crate::vm::vmm::{self, Api, Vm};
+use crate::vm::vmm::{Api, Vm, VmFile, version};
 
+/// Suspends one VM, any number of times.
 pub struct Suspender<'a> {
-    pub api: &'a Api,
     host: &'a Host,
     vm: &'a Vm,
+    api: &'a Api,
     disk: RecordId,
-    /// The memory that Firecracker's record of changed pages starts from. For a VM that was booted, it has no layers.
-    /// It is `None` if a snapshot may have emptied that record and then failed, so that the next must take every page.
-    base: Option<Layered>,
+    /// The memory that Firecracker's record of changed pages starts from. For a VM that was booted,
+    /// it has no layers.
+    ///
+    /// It is `None` if a suspend may have cleared that record and then failed. The next one must
+    /// then take every page.
+    base_memory: Option<Layered>,
     /// The size that the guest takes its disk to have.
     disk_size_bytes: u64,
-    /// What the VM was suspended on, if it was resumed.
+    /// The host that the VM was suspended on, if it was resumed.
     resumed_from: Option<Platform>,
 }
 
+/// All that a suspend needs which can be had while the guest still runs.
+///
+/// The fields are dropped in this order: the mount goes before its layer, and the disk's lock last.
+pub struct Prepared<'a> {
+    /// The file that Firecracker writes the pages to, which turns them into a layer.
+    catcher: Catcher,
+    memory: Capture<'a>,
+    platform: Platform,
+    snapshot: Taking<'a>,
+}
+
 impl<'a> Suspender<'a> {
-    /// `resumed` is what the VM was loaded from.
+    /// `resumed` is what the VM was loaded from. Returns `None` if the VM is not suspendable.
     pub fn new(
         host: &'a Host,
         vm: &'a Vm,
         disk: &Record,
         resumed: Option<&catalog::Vm>,
     ) -> Option<Self> {
-        let (memory, disk_size_bytes) = match resumed {
-            Some(resumed) => (resumed.memory.clone(), resumed.platform.disk_size_bytes),
-            None => (
-                Layered {
-                    size_bytes: 0,
-                    layers: Vec::new(),
-                },
-                disk.size_bytes,
-            ),
-        };
-        let resumed_from = resumed.map(|resumed| resumed.platform.clone());
-        Some(Self {
-            api: vm.api()?,
+        let mut suspender = Self {
             host,
             vm,
+            api: vm.api()?,
             disk: disk.id,
-            base: Some(memory),
-            disk_size_bytes,
-            resumed_from,
-        })
+            base_memory: Some(Layered {
+                size_bytes: 0,
+                layers: Vec::new(),
+            }),
+            disk_size_bytes: disk.size_bytes,
+            resumed_from: None,
+        };
+        if let Some(resumed) = resumed {
+            suspender.base_memory = Some(resumed.memory.clone());
+            suspender.disk_size_bytes = resumed.platform.disk_size_bytes;
+            suspender.resumed_from = Some(resumed.platform.clone());
+        }
+        Some(suspender)
+    }
+
+    pub fn api(&self) -> &Api {
+        self.api
     }
 
     /// Tells the guest if its disk has grown.
@@ -67,46 +87,65 @@ impl<'a> Suspender<'a> {
         Ok(())
     }
 
-    /// `park` readies the guest. If this fails, or with `keeps_running`, the VM runs afterwards.
-    pub fn suspend(
-        &mut self,
-        name: &Name,
-        annotations: &Annotations,
-        keeps_running: bool,
-        park: impl FnOnce() -> Result<()>,
-    ) -> Result<Taken> {
-        // A VM that was resumed is suspendable without `--suspendable`, and so without the checks before a boot.
-        let version = self.api.version()?;
-        vmm::version::check_can_suspend(&version)?;
+    /// The first half of a suspend, which the guest does not notice. It takes the disk's edit lock.
+    pub fn prepare(&self, name: &'a Name) -> Result<Prepared<'a>> {
+        // A resumed VM is suspendable without `--suspendable`, and so has missed that flag's checks.
+        let vmm_version = self.api.version()?;
+        version::check_can_suspend(&vmm_version)?;
         self.api.check_drives()?;
-        let mut taking = Taking::begin(self.host, self.disk, name)?;
-        let platform = self.platform(version)?;
-        let (size_bytes, state) = (self.api.memory_bytes()?, self.vm.path("state"));
-        let capture = Capture::begin(self.host, size_bytes, self.base.as_ref())?;
+
+        let snapshot = Taking::begin(self.host, self.disk, name)?;
+        let platform = self.platform(vmm_version)?;
+        let memory_bytes = self.api.memory_bytes()?;
+        let memory = Capture::begin(self.host, memory_bytes, self.base_memory.as_ref())?;
         let catcher = Catcher::new(
-            capture.top(),
-            size_bytes,
-            capture.is_bottom(),
-            self.vm.path("pages").as_ref(),
+            memory.top(),
+            memory_bytes,
+            memory.is_bottom(),
+            Path::new(&self.vm.path(VmFile::Pages)),
         )?;
-        park()?;
+        Ok(Prepared {
+            catcher,
+            memory,
+            platform,
+            snapshot,
+        })
+    }
 
-        let mut paused = Some(Paused::new(self.api)?);
-        self.base = None;
-        // Firecracker finishes its drive's requests first, so from here on the disk stands still.
-        self.api.save(&state, &catcher.path(), capture.is_whole)?;
-        let changed_bytes = taking.cut()?;
-        paused.take_if(|_| keeps_running);
+    /// The second half, once the guest has ended its connection.
+    ///
+    /// If this fails, or the request says to keep running, the VM runs on afterwards.
+    pub fn capture(
+        &mut self,
+        mut prepared: Prepared<'_>,
+        request: &SuspendRequest,
+    ) -> Result<Taken> {
+        let state_path = self.vm.path(VmFile::State);
+        let pages_path = prepared.catcher.path();
 
-        let pages = catcher.seal(capture.top())?;
-        let taken = taking.finish(
-            annotations,
-            capture.finish(&pages, state.as_ref(), platform)?,
-            changed_bytes,
-        )?;
-        self.base = taken.entry.record.vm.as_ref().map(|vm| vm.memory.clone());
-        // One more write would make the disk's own memory stale.
-        std::mem::forget(paused);
+        let mut pause = Pause::begin(self.api)?;
+        self.base_memory = None;
+        // Firecracker first finishes its drive's requests, so from here on the disk stands still.
+        self.api
+            .save(&state_path, &pages_path, prepared.memory.is_whole)?;
+        let changed_bytes = prepared.snapshot.cut()?;
+        if request.keep_running {
+            pause.end();
+        }
+
+        let pages = prepared.catcher.seal(prepared.memory.top())?;
+        let captured = prepared
+            .memory
+            .finish(&pages, Path::new(&state_path), prepared.platform)?;
+        let taken = prepared
+            .snapshot
+            .finish(&request.annotations, captured, changed_bytes)?;
+        self.base_memory = taken.entry.record.vm.as_ref().map(|vm| vm.memory.clone());
+
+        if !request.keep_running {
+            // The disk keeps this VM too. One more write to the disk would make that stale.
+            pause.make_permanent();
+        }
         Ok(taken)
     }
 
@@ -115,9 +154,10 @@ impl<'a> Suspender<'a> {
             vmm: Some(vmm_version),
             guest_protocol: Some(protocol::VERSION),
             disk_size_bytes: self.disk_size_bytes,
-            ..crate::engine::platform::of_this_host()?
+            ..platform::of_this_host()?
         };
-        // A guest sees the CPU that it was booted on for good, so a stay on a better one must not bar its way back.
+        // A guest keeps seeing the CPU that it was booted on. So a stay on a host with a better
+        // one must not keep it from going back.
         if let Some(earlier) = &self.resumed_from
             && earlier.cpu_features.is_some()
         {
@@ -128,20 +168,40 @@ impl<'a> Suspender<'a> {
     }
 }
 
-/// The VM runs again when this is dropped.
-struct Paused<'a>(&'a Api);
+/// A pause of the VM, which ends when this is dropped, so that no failure leaves the VM paused.
+struct Pause<'a> {
+    api: &'a Api,
+    must_end: bool,
+}
 
-impl<'a> Paused<'a> {
-    fn new(api: &'a Api) -> Result<Self> {
-        let paused = Self(api);
-        api.set_paused(true).map(|()| paused)
+impl<'a> Pause<'a> {
+    fn begin(api: &'a Api) -> Result<Self> {
+        // The guard comes first, since a call that fails may have paused the VM all the same.
+        let pause = Self {
+            api,
+            must_end: true,
+        };
+        api.pause()?;
+        Ok(pause)
+    }
+
+    /// Lets the VM run again. A failure is only logged, since the snapshot is sound either way.
+    fn end(&mut self) {
+        self.must_end = false;
+        if let Err(error) = self.api.unpause() {
+            tracing::error!("the VM stays paused: {error}");
+        }
+    }
+
+    fn make_permanent(&mut self) {
+        self.must_end = false;
     }
 }
 
-impl Drop for Paused<'_> {
+impl Drop for Pause<'_> {
     fn drop(&mut self) {
-        self.0
-            .set_paused(false)
-            .unwrap_or_else(|error| tracing::error!("the VM stays paused: {error}"));
+        if self.must_end {
+            self.end();
+        }
     }
 }
