@@ -1,9 +1,13 @@
-//! `run --detach`: the same command again in a session of its own, which reports back once its VM runs.
+//! `run --detach`: starts the same command again in the background, and waits until its VM runs.
+//!
+//! The first process, the starter, tells the second which terminal it is on. The second answers
+//! once, with a [`Detached`] or an error, and then goes on alone.
 
 use std::fs::File;
+use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::Entry;
@@ -11,48 +15,51 @@ use snapblk_cache::host::root::{Root, RunFile};
 use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::{Code, Context, Result};
 
-use super::console;
+use super::terminal;
 use crate::sys;
 use crate::vm::guest::protocol::Terminal;
 
-/// Set for the second process, whose standard input is then a channel to the first.
+/// This variable is set in the second process, whose standard input is a channel to the first.
 const IS_DETACHED: &str = "SNAPBLK_DETACHED";
 
-/// A VM that runs.
+/// A VM that runs in the background.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Detached {
     /// Its disk.
     #[serde(flatten)]
     pub entry: Entry,
-    /// The process that watches over it.
+    /// The process that supervises it.
     pub pid: u32,
     /// Whether it was resumed, and not booted.
     pub resumed: bool,
-    /// The file with what that process has to say.
+    /// The path of that process's log.
     pub log: String,
 }
 
 /// Starts the second process, and waits for its report.
 pub fn detach() -> Result<Detached> {
-    let ((near, far), mut command) = (UnixStream::pair()?, Command::new(std::env::current_exe()?));
+    let (ours, theirs) = UnixStream::pair()?;
+    let mut child = spawn_in_background(theirs)?;
+
+    let channel = Channel(ours);
+    channel.send(&terminal::current())?;
+    if let Some(report) = channel.receive()? {
+        return report;
+    }
+    let status = child.wait()?;
+    Err(Code::Failed.error(format!("the process in the background died ({status})")))
+}
+
+/// Our copy of `stdin` is closed when this returns, so that the child's death ends the channel.
+fn spawn_in_background(stdin: UnixStream) -> Result<Child> {
+    let mut command = Command::new(std::env::current_exe()?);
     command
         .args(std::env::args_os().skip(1))
         .env(IS_DETACHED, "1")
-        .stdin(OwnedFd::from(far))
+        .stdin(OwnedFd::from(stdin))
         .stdout(Stdio::null());
-    let mut child = sys::lead_session(&mut command, false)
-        .spawn()
-        .context(|| "cannot start in the background")?;
-    drop(command);
-    let channel = Channel(near);
-    channel.send(&console::terminal())?;
-    match channel.receive()? {
-        Some(report) => report,
-        None => Err(Code::Failed.error(format!(
-            "the process in the background died ({})",
-            child.wait()?
-        ))),
-    }
+    sys::lead_session(&mut command, false);
+    command.spawn().context(|| "cannot start in the background")
 }
 
 /// The first process, as the second sees it.
@@ -63,31 +70,32 @@ pub struct Starter {
 }
 
 impl Starter {
-    /// `None` in the first process.
+    /// Returns `None` in the first process.
     pub fn find() -> Result<Option<Self>> {
-        let Some(channel) = std::env::var_os(IS_DETACHED)
-            .map(|_| Channel::from_stdin())
-            .transpose()?
-        else {
+        if std::env::var_os(IS_DETACHED).is_none() {
             return Ok(None);
-        };
-        Ok(Some(Self {
-            terminal: channel.receive()?.flatten(),
-            channel,
-        }))
+        }
+        let channel = Channel::from_stdin()?;
+        // A starter that has gone counts as one without a terminal.
+        let terminal = channel.receive::<Option<Terminal>>()?.flatten();
+        Ok(Some(Self { channel, terminal }))
     }
 
-    /// Only the first report is heard. Says whether this was it.
+    /// Returns whether the report was sent. Only the first one is.
     pub fn report(&self, report: &Result<Detached>) -> bool {
         let sent = self.channel.send(report);
-        let _ = self.channel.0.shutdown(std::net::Shutdown::Both);
+        // The channel may be closed already, by an earlier report or by the starter's death.
+        let _ = self.channel.0.shutdown(Shutdown::Both);
         sent.is_ok()
     }
 }
 
-/// Lets go of the starter's standard error, for whose end someone may wait, and logs to the disk's file instead.
-pub fn start_log(root: &Root, disk: &Entry) -> Result<String> {
+/// Sends our standard error to the disk's log file, and returns its path.
+///
+/// This lets go of the starter's standard error, which someone may be reading until it ends.
+pub(super) fn start_log(root: &Root, disk: &Entry) -> Result<String> {
     let path = root.run_file(disk.record.id, RunFile::VmLog);
-    rustix::stdio::dup2_stderr(File::options().create(true).append(true).open(&path)?)?;
+    let log = File::options().create(true).append(true).open(&path)?;
+    rustix::stdio::dup2_stderr(log)?;
     Ok(path.display().to_string())
 }

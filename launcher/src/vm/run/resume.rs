@@ -1,165 +1,182 @@
 //! Gives a VMM the memory and the state of a suspended VM.
 
 use std::fs::{self, File};
-use std::path::Path;
-use std::process::{Command, Stdio};
+use std::io;
+use std::path::{Path, PathBuf};
 
 use snapblk_cache::catalog::{self, Entry, Layered, Platform};
-use snapblk_cache::host::process;
+use snapblk_cache::host::config::Prefetch;
+use snapblk_cache::host::{lock, process};
 use snapblk_cache::layer::Layer;
+use snapblk_cache::model::error::if_present;
 use snapblk_cache::space::memory_image;
 use snapblk_cache::{Code, Context, Error, Result};
 use snapblk_snapshotter::jobs::BackgroundJob;
 
-use super::backend::{self, Backend};
+use super::backend::Backend;
+use super::backend_command::{BackendCommand, BackendTask};
 use crate::engine::host::Host;
-use crate::engine::{snapshotter, transfer};
-use crate::sys;
+use crate::engine::{platform, snapshotter, transfer};
 use crate::vm::guest::protocol;
-use crate::vm::vmm::{Api, Vm};
+use crate::vm::vmm::{Api, Vm, VmFile};
 
-/// How often a shared mount may end just as we come to open it.
-const TRIES: usize = 3;
+/// A shared mount may end just as we come to open it, so it is tried this many times.
+const MOUNT_ATTEMPTS: usize = 3;
 
-/// Says of an error that the disk has a suspended VM, and how to do without that.
-pub fn or_boot<T>(result: Result<T>, disk: &Entry) -> Result<T> {
-    result.map_err(|error| Error {
-        message: format!(
-            "cannot resume the VM of \"{disk}\": {error}. To drop its memory and boot the disk alone, add --boot"
-        ),
-        ..error
-    })
+/// Adds to an error that the disk has a suspended VM, and how to do without that.
+pub fn explain(error: Error, disk: &Entry) -> Error {
+    let message = format!(
+        "cannot resume the VM of \"{disk}\": {error}. \
+         To drop its memory and boot the disk alone, add --boot"
+    );
+    Error { message, ..error }
 }
 
-/// Refuses a VM that `run` cannot resume on this host.
-pub fn check(platform: &Platform) -> Result<()> {
-    for warning in
-        crate::engine::platform::compare(platform, &crate::engine::platform::of_this_host()?)?
-    {
+/// Readies `vm` for a resume, or refuses a VM that `run` cannot resume on this host.
+pub fn prepare(vm: &mut Vm, suspended_on: &Platform) -> Result<()> {
+    vm.prepare_resume()?;
+
+    let this_host = platform::of_this_host()?;
+    for warning in platform::compare(suspended_on, &this_host)? {
         tracing::warn!("{warning}");
     }
-    let cause = match platform.guest_protocol {
-        Some(protocol::VERSION) => return Ok(()),
-        Some(_) => "a later release of snapblk suspended it",
-        None => "it was not started by \"snapblk run\", so load it into your own Firecracker",
-    };
-    Err(Code::Unsupported.error(cause))
+
+    match suspended_on.guest_protocol {
+        Some(protocol::VERSION) => Ok(()),
+        Some(_) => Err(Code::Unsupported.error("a later release of snapblk suspended it")),
+        None => Err(Code::Unsupported
+            .error("it was not started by \"snapblk run\", so load it into your own Firecracker")),
+    }
 }
 
-/// The files that a VM is loaded from. They must be kept until it has ended.
-pub struct Files {
+/// The files that a VM is loaded from. This must be kept until the VM has ended.
+pub struct SavedFiles {
+    /// A plain copy of the memory if the root has one, and otherwise a mount of its layers.
     memory: File,
-    _layer: Option<Layer>,
-    /// Memory that is worth a plain copy: it has been mounted before, so it is likely a template's.
-    to_copy: Option<Layered>,
+    /// Keeps a plain copy from being evicted.
+    _memory_layer: Option<Layer>,
+    /// The memory, if it deserves a plain copy.
+    memory_to_copy: Option<Layered>,
 }
 
-impl Files {
-    /// `flags` are the user's, for a mount.
-    pub fn present(
+impl SavedFiles {
+    /// Writes the state into the VM's scratch folder, and opens the memory.
+    pub fn open(
         host: &Host,
         vm: &Vm,
         disk: &Entry,
         saved: &catalog::Vm,
-        flags: &[String],
+        prefetch: Option<Prefetch>,
     ) -> Result<Self> {
-        let (
-            root,
-            catalog::Vm {
-                memory, vm_state, ..
-            },
-        ) = (host.root(), saved);
-        let state = File::create(vm.path("state"))?;
-        transfer::open(host, &vm_state.layers)?.copy_to(&state, |_| Ok(()))?;
-        state.set_len(vm_state.size_bytes)?;
-        if let Some((memory, layer)) = memory_image::open(&host.catalog, memory)? {
+        let state = File::create(vm.path(VmFile::State))?;
+        let state_layers = transfer::open(host, &saved.vm_state.layers)?;
+        state_layers.copy_to(&state, |_| Ok(()))?;
+        drop(state_layers);
+        state.set_len(saved.vm_state.size_bytes)?;
+
+        let memory = &saved.memory;
+        if let Some((copy, layer)) = memory_image::open(&host.catalog, memory)? {
             return Ok(Self {
-                memory,
-                _layer: Some(layer),
-                to_copy: None,
+                memory: copy,
+                _memory_layer: Some(layer),
+                memory_to_copy: None,
             });
         }
-        let top = memory
-            .layers
-            .last()
-            .map(ToString::to_string)
-            .unwrap_or_default();
-        let folder = root.run().join(format!("memory-{top}"));
-        let to_copy =
-            (folder.exists() && memory_image::can_copy(root, memory)).then(|| memory.clone());
+
+        // Memory that has been mounted before is likely a template's, and will be resumed again.
+        let folder = mount_folder(host, memory);
+        let deserves_copy = folder.exists() && memory_image::can_copy(host.root(), memory);
         Ok(Self {
-            memory: open_shared(host, disk, memory, &folder, flags)?,
-            _layer: None,
-            to_copy,
+            memory: open_shared_mount(host, disk, memory, &folder, prefetch)?,
+            _memory_layer: None,
+            memory_to_copy: deserves_copy.then(|| memory.clone()),
         })
     }
 
-    pub fn load(&self, vm: &Vm, api: &Api, platform: &Platform) -> Result<()> {
-        // Asked first, since Firecracker exits when a load fails.
+    /// Has the VMM load the VM and run it.
+    pub fn load(&self, vm: &Vm, api: &Api, suspended_on: &Platform) -> Result<()> {
+        // The version is asked for first, since Firecracker exits when a load fails.
         let ours = api.version()?;
-        let loaded = api.load(&vm.path("state"), &process::path_for_others(&self.memory));
-        match &platform.vmm {
-            Some(theirs) if *theirs != ours => loaded
-                .context(|| format!("{} suspended it, and this is {ours}", theirs.escape_debug())),
-            _ => loaded,
+        let memory_path = process::path_for_others(&self.memory);
+        let loaded = api.load(&vm.path(VmFile::State), &memory_path);
+
+        // If the versions differ, that is the likely cause of a failure.
+        if let Some(theirs) = &suspended_on.vmm
+            && *theirs != ours
+        {
+            let theirs = theirs.escape_debug();
+            return loaded.context(|| format!("{theirs} suspended it, and this is {ours}"));
         }
+        loaded
     }
 
-    /// Makes the next resume quicker. Call it once this one runs.
-    pub fn prepare_next(&self, host: &Host) {
-        self.to_copy.iter().for_each(|memory| {
-            snapshotter::run_in_background(host, BackgroundJob::CopyMemory(memory.clone()))
-        });
+    /// Starts a plain copy of the memory, if it deserves one. Call this once the VM runs.
+    pub fn speed_up_next_resume(&self, host: &Host) {
+        if let Some(memory) = &self.memory_to_copy {
+            snapshotter::run_in_background(host, BackgroundJob::CopyMemory(memory.clone()));
+        }
     }
 }
 
-/// Opens the one mount of this memory in the root, so that all its forks share each page, and starts that if need be.
-fn open_shared(
+/// The folder in which this memory is mounted. Its top layer tells it from every other memory.
+fn mount_folder(host: &Host, memory: &Layered) -> PathBuf {
+    let top_layer = memory.layers.last().map(ToString::to_string);
+    let name = format!("memory-{}", top_layer.unwrap_or_default());
+    host.root().run().join(name)
+}
+
+/// Opens the root's one mount of this memory, and starts that if there is none.
+///
+/// All forks of a VM map this same file, and so share each page that they have not written.
+fn open_shared_mount(
     host: &Host,
     disk: &Entry,
     memory: &Layered,
     folder: &Path,
-    flags: &[String],
+    prefetch: Option<Prefetch>,
 ) -> Result<File> {
     let path = folder.join("memory");
-    for _ in 0..TRIES {
-        fs::create_dir_all(folder)?;
-        let Some(turn) = snapblk_cache::model::error::if_present(File::open(folder))? else {
+    let task = BackendTask::MountMemory {
+        disk: disk.record.id,
+        file: path.clone(),
+    };
+    let mount_command = BackendCommand::new(host, task, prefetch);
+
+    for _ in 0..MOUNT_ATTEMPTS {
+        let Some(_folder_lock) = create_and_lock(folder)? else {
             continue;
         };
-        turn.lock()?;
-        let open = || {
-            File::open(&path).ok().filter(|file| {
-                file.metadata()
-                    .is_ok_and(|file| file.len() == memory.size_bytes)
-            })
-        };
-        if !snapblk_cache::host::lock::is_still_at(&turn, folder)? {
-            continue;
-        } else if let Some(file) = open() {
+        if let Some(file) = open_if_mounted(&path, memory) {
             return Ok(file);
         }
-        // Made by us, so that a mount which is on its way out does not delete it under the next.
+
+        // A mount deletes a file that it has created itself, and one that is on its way out could
+        // do so under the next. So we create it, unless it is there already.
         let _ = File::create_new(&path);
-        let mut command: Command = backend::command(host)?;
-        command
-            .args(["mount", "--read-only", "--part=memory", "--until-unused"])
-            .args(flags);
-        // It may outlive us, so it must hold neither our folder nor our output, for whose end someone may wait.
-        command
-            .arg(disk.record.id.to_string())
-            .arg(&path)
-            .current_dir("/")
-            .stderr(Stdio::null());
-        let mut mount = Backend::watch(
-            backend::spawn(sys::lead_session(&mut command, false))?,
-            || {},
-        )
-        .ready()?;
-        std::thread::spawn(move || mount.wait());
-        if let Some(file) = open() {
+        Backend::start_independent(&mount_command)?;
+        if let Some(file) = open_if_mounted(&path, memory) {
             return Ok(file);
         }
     }
     Err(Code::Failed.error(format!("{} does not stay mounted", path.display())))
+}
+
+/// Returns `None` if the folder was swept away before we had its lock.
+fn create_and_lock(folder: &Path) -> io::Result<Option<File>> {
+    fs::create_dir_all(folder)?;
+    let Some(handle) = if_present(File::open(folder))? else {
+        return Ok(None);
+    };
+    handle.lock()?;
+    if !lock::is_still_at(&handle, folder)? {
+        return Ok(None);
+    }
+    Ok(Some(handle))
+}
+
+/// While nothing is mounted on it, the file is empty.
+fn open_if_mounted(path: &Path, memory: &Layered) -> Option<File> {
+    let file = File::open(path).ok()?;
+    let is_mounted = file.metadata().ok()?.len() == memory.size_bytes;
+    is_mounted.then_some(file)
 }

@@ -1,0 +1,152 @@
+//! Boots or resumes a VM whose backend is ready, and hands it to the supervisor.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::net::{UnixListener, UnixStream};
+
+use snapblk_cache::catalog::Entry;
+use snapblk_cache::host::root::RunFile;
+use snapblk_cache::ipc::socket::Socket;
+use snapblk_cache::{Code, Result};
+
+use super::detach::{Detached, Starter};
+use super::options::RunOptions;
+use super::resume::{self, SavedFiles};
+use super::supervisor::Supervisor;
+use super::suspend::Suspender;
+use super::terminal;
+use crate::engine::host::Host;
+use crate::vm::guest::protocol::{Frame, Start};
+use crate::vm::vmm::{Vm, VmmProcess};
+
+pub struct Startup<'a> {
+    pub host: &'a Host,
+    pub vm: &'a Vm,
+    pub options: &'a RunOptions,
+    /// The process that waits to hear that the VM runs, if this one is detached.
+    pub starter: Option<&'a Starter>,
+    /// The path of our log, for the starter.
+    pub log: String,
+}
+
+impl Startup<'_> {
+    /// Returns the command's exit status. The VMM has gone by then.
+    pub fn boot(&self, supervisor: &mut Supervisor, disk: Entry) -> Result<u8> {
+        let disk = self.reload(disk)?;
+        let _control_socket = self.accept_clients(supervisor, &disk, false)?;
+        let start = self.command_to_start(&disk);
+        let suspender = Suspender::new(self.host, self.vm, &disk.record, None);
+
+        let guest_socket = self.vm.listen()?;
+        let _vmm = self.vm.boot(supervisor.on_child_exit())?;
+
+        let listener = guest_socket.listener.try_clone()?;
+        let connect = move || accept_guest(&listener);
+        let on_running = || self.report_running(&disk, false);
+        supervisor.run(self.vm, suspender, Some(start), connect, on_running)
+    }
+
+    /// Loads the disk's suspended VM into a VMM that waits for one.
+    ///
+    /// Returns the command's exit status. The VMM has gone by then.
+    pub fn resume(&self, supervisor: &mut Supervisor, disk: Entry, vmm: VmmProcess) -> Result<u8> {
+        let disk = self.reload(disk)?;
+        let (Some(saved), Some(api)) = (&disk.record.vm, self.vm.api()) else {
+            return Err(Code::Busy.error(format!(
+                "\"{disk}\" was written just as its VM was to be resumed"
+            )));
+        };
+        let _control_socket = self.accept_clients(supervisor, &disk, true)?;
+        // Without a new command, the one that was suspended goes on.
+        let has_command = !self.options.command.is_empty();
+        let start = has_command.then(|| self.command_to_start(&disk));
+        let suspender = Suspender::new(self.host, self.vm, &disk.record, Some(saved));
+
+        // The VMM maps these files. They are declared first, so that they are dropped after it.
+        let files;
+        let _vmm = vmm;
+        let explain = |error| resume::explain(error, &disk);
+        files = SavedFiles::open(self.host, self.vm, &disk, saved, self.options.prefetch)
+            .map_err(explain)?;
+        files.load(self.vm, api, &saved.platform).map_err(explain)?;
+
+        let api = api.clone();
+        let connect = move || api.connect_to_guest();
+        let on_running = || {
+            self.report_running(&disk, true);
+            files.speed_up_next_resume(self.host);
+        };
+        supervisor.run(self.vm, suspender, start, connect, on_running)
+    }
+
+    /// By now the backend has dropped a suspended VM whose disk has changed, and nobody else can
+    /// change the disk any more.
+    fn reload(&self, mut disk: Entry) -> Result<Entry> {
+        disk.record = self.host.catalog.reload(disk.record.id)?;
+        Ok(disk)
+    }
+
+    /// Lets other commands reach the supervisor, and attaches our own console if we have one.
+    ///
+    /// The socket must go before the backend stops, so that the disk's next `run` never meets it.
+    fn accept_clients(
+        &self,
+        supervisor: &mut Supervisor,
+        disk: &Entry,
+        resumed: bool,
+    ) -> Result<Socket> {
+        let path = self.host.root().run_file(disk.record.id, RunFile::VmSocket);
+        let socket = Socket::bind(&path)?;
+        supervisor.listen(&socket)?;
+
+        let description = self.vm.description();
+        let suffix = if resumed { ", resumed" } else { "" };
+        self.host.note(format_args!("{description}{suffix}"));
+
+        if self.starter.is_none() {
+            supervisor.attach_own_console()?;
+        }
+        Ok(socket)
+    }
+
+    /// The user's command, or else that of the container image which the disk descends from.
+    fn command_to_start(&self, disk: &Entry) -> Start {
+        let image = disk.record.details.image.clone().unwrap_or_default();
+        let command = if self.options.command.is_empty() {
+            let words = image.entrypoint.into_iter().chain(image.cmd);
+            words.map(OsString::from).collect()
+        } else {
+            self.options.command.clone()
+        };
+        let terminal = match self.starter {
+            Some(starter) => starter.terminal.clone(),
+            None => terminal::current(),
+        };
+        Start {
+            command,
+            env: image.env,
+            workdir: image.workdir,
+            terminal,
+        }
+    }
+
+    fn report_running(&self, disk: &Entry, resumed: bool) {
+        if let Some(starter) = self.starter {
+            starter.report(&Ok(Detached {
+                entry: disk.clone(),
+                pid: std::process::id(),
+                resumed,
+                log: self.log.clone(),
+            }));
+        }
+    }
+}
+
+/// Waits for a guest that is booting to connect and say hello.
+fn accept_guest(listener: &UnixListener) -> io::Result<UnixStream> {
+    let (mut guest, _) = listener.accept()?;
+    match Frame::read(&mut guest)? {
+        Frame::Hello => Ok(guest),
+        _ => Err(io::ErrorKind::InvalidData.into()),
+    }
+}
