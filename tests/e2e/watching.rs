@@ -151,7 +151,11 @@ fn the_doctor_names_each_fault_with_its_remedy() {
     host.ok("resize box 2M");
     assert_eq!(
         check(&host, "disks"),
-        (0, "warning".into(), "a push is owed for 1 of them".into())
+        (
+            0,
+            "warning".into(),
+            "1 of the disks must still be pushed".into()
+        )
     );
     let limited = host
         .wrapped(
