@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Parser, Subcommand};
 use snapblk_cache::catalog::Part;
 use snapblk_cache::host::config::Budget;
@@ -13,16 +14,37 @@ use snapblk_cache::model::units;
 use snapblk_snapshotter::jobs::Format;
 
 use super::flags::{AnnotationFlags, Mount, PolicyFlags, Run, Serve};
-use super::values::{self, format};
+use super::values;
 use crate::engine::images::Source;
 
 const AFTER_HELP: &str = "\
-Sizes such as 10G and 10GiB are powers of 1024. A snapshot is NAME, NAME@N, NAME@latest or an ID.
-Exit codes: 1 other, 2 usage, 3 not found, 4 conflict, 5 corrupt, 6 unavailable, 7 no space.";
+Terms:
+  disk        A writable block device for one VM.
+  snapshot    The contents of a disk at one instant. It never changes.
+  layer       A set of blocks. Disks and snapshots are stacks of shared layers.
+  root        The folder that holds this host's disks and snapshots.
+  store       An S3 bucket or a folder that hosts push snapshots to.
+  generation  One numbered version of a name in the store.
+
+A snapshot can be given as NAME, as NAME@N for one generation, as NAME@latest
+for the newest generation in the store, or by its ID.
+
+Sizes such as 10G and 10GiB are powers of 1024. Times look like 30s, 10m or 7d.
+
+Exit codes:
+  0  The command succeeded.
+  1  It failed for a reason that is not listed here.
+  2  The command line or its input is wrong.
+  3  A name or a file was not found.
+  4  There is a conflict, such as a name that is taken or a disk that is busy.
+  5  Stored data is damaged.
+  6  The store cannot be reached.
+  7  A filesystem or the store is full.";
 
 /// Copy-on-write disks with S3 snapshots, for sandboxes on stock Firecracker
 #[derive(Debug, Parser)]
-#[command(name = "snapblk", bin_name = "snapblk", version, after_help = AFTER_HELP, max_term_width = 110)]
+#[command(name = "snapblk", bin_name = "snapblk", version)]
+#[command(after_help = AFTER_HELP, max_term_width = 110)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -33,13 +55,17 @@ pub struct Cli {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Options of every command")]
 pub struct Global {
-    /// This host's catalog and cache [default: /var/lib/snapblk, else ~/.local/share/snapblk]
-    #[arg(long, global = true, env = "SNAPBLK_ROOT", value_name = "DIR", value_parser = values::path())]
+    /// The folder for this host's disks, snapshots and settings [default: /var/lib/snapblk if it is
+    /// writable, else ~/.local/share/snapblk]
+    #[arg(long, global = true, env = "SNAPBLK_ROOT", value_name = "DIR")]
+    #[arg(value_parser = values::path())]
     pub root: Option<PathBuf>,
-    /// Where snapshots last: s3://BUCKET/PREFIX, a directory, or a name in snapblk.toml [default: "store" in the root]
+    /// Where snapshots are pushed to and pulled from: s3://BUCKET/PREFIX, a folder, or the name of
+    /// a store in snapblk.toml [default: the folder "store" in the root]
     #[arg(long, global = true, env = "SNAPBLK_STORE", value_name = "URL|DIR")]
     pub store: Option<String>,
-    /// Read layers through this HTTP range cache, and from the store if it fails
+    /// Download layers through this HTTP cache of the store, and from the store itself if the cache
+    /// fails
     #[arg(long, global = true, env = "SNAPBLK_MIRROR", value_name = "URL")]
     pub mirror: Option<String>,
     /// Print the result, or the error, as one JSON object
@@ -53,32 +79,44 @@ pub struct Global {
 #[derive(Debug, Subcommand)]
 #[command(defer = true)]
 pub enum Command {
-    /// Make a snapshot from a disk image, a directory, a tar or a container image
+    /// Make a snapshot from a disk image, a folder, a tar file or a container image
+    ///
+    /// A disk image is copied as it is. The files of a folder, a tar file or a container image are
+    /// put into a new ext4 filesystem, which needs no special privileges.
     Import {
-        /// A raw image, a .vhs, a directory, a tar, docker://REF, oci:DIR[:TAG], docker-archive:FILE, or - for standard input
+        /// What to import: a raw disk image, a .vhs file from "export", a folder, a tar file, a
+        /// container image (docker://REF, oci:DIR[:TAG] or docker-archive:FILE), or - for standard
+        /// input
         source: OsString,
-        /// The new snapshot's name
+        /// The name of the new snapshot
         snapshot: Name,
-        /// The disk's size [default: an image's own; for files, twice their size plus 1 GiB]
+        /// The size of the disk that a guest will see [default: a disk image's own size; for files,
+        /// twice their size plus 1 GiB]
         #[arg(long, value_parser = values::disk_size)]
         size: Option<u64>,
-        /// Take the file for this, whatever it looks like
-        #[arg(long, value_parser = format())]
+        /// Read the source as a raw disk image or as a .vhs file, instead of detecting its format
+        #[arg(long, value_parser = values::format())]
         format: Option<Format>,
         #[command(flatten)]
         annotations: AnnotationFlags,
     },
-    /// Make a disk, empty or on top of a snapshot
+    /// Create a disk that is empty, or that starts as a copy of a snapshot
+    ///
+    /// No data is copied: the disk shares the snapshot's blocks until it overwrites them. If only
+    /// the store has the snapshot, the disk can be used at once, and its blocks are downloaded
+    /// while it is served.
     Create {
-        /// The new disk's name
+        /// The name of the new disk
         disk: Name,
-        /// The snapshot to start from, on this host or in the store, or docker://IMAGE
+        /// The snapshot to start from, on this host or in the store, or a container image as
+        /// docker://IMAGE
         #[arg(long, value_name = "SNAPSHOT", required_unless_present_any = ["size", "persist"])]
         from: Option<Source>,
-        /// The disk's size [default: the snapshot's]
+        /// The size of the disk [default: the size of the snapshot]
         #[arg(long, value_parser = values::disk_size)]
         size: Option<u64>,
-        /// Resume the store's newest generation of this name, if any, and push the disk whenever its VM stops
+        /// Make the disk persistent: it is pushed to the store whenever its VM stops. If the store
+        /// already has this name, the disk starts from the newest generation there
         #[arg(long)]
         persist: bool,
         #[command(flatten)]
@@ -86,264 +124,465 @@ pub enum Command {
         #[command(flatten)]
         annotations: AnnotationFlags,
     },
-    /// Serve a disk to one VMM after another, over vhost-user
+    /// Serve a disk on a vhost-user socket, for Firecracker or QEMU to attach
     ///
-    /// SIGHUP replaces the worker with the installed binary, under a running guest. SIGTERM flushes and waits
-    /// for the VMM to leave; a second one stops at once.
+    /// The command stays in the foreground, and serves one VM after another.
+    ///
+    /// SIGTERM flushes the disk, and ends the command once the VM has disconnected. A second
+    /// SIGTERM ends it at once. SIGHUP restarts the worker process, which does the I/O, from the
+    /// installed binary, while the VM keeps running.
     Serve(Serve),
-    /// Show a disk, a snapshot or a suspended VM's memory as one file, through FUSE
+    /// Present a disk, a snapshot or the memory of a suspended VM as a single file, through FUSE
     ///
-    /// SIGTERM unmounts the file, and waits for it to be closed; a second one stops at once.
+    /// The command stays in the foreground. SIGTERM unmounts the file, and ends the command once
+    /// the file has been closed. A second SIGTERM ends it at once.
     Mount(Mount),
-    /// Boot or resume a VM on a disk, and run a command or a shell in it
+    /// Start a VM on a disk, and run a command or a shell in it
     ///
-    /// Exits with the command's code, or with 125 if snapblk itself fails.
+    /// The disk must hold an ext4 filesystem, whose own init is not started. If the disk has a
+    /// suspended VM, that VM is resumed. The VM ends when the command does.
+    ///
+    /// The exit code is that of the command, or 125 if snapblk itself fails.
     Run(Run),
-    /// Join the console of a VM that "run --detach" has started
+    /// Connect to the input and output of a VM that "run --detach" has started
     ///
-    /// Ctrl-] or a signal leaves the VM running. If its command ends first, this exits with that command's code.
+    /// Press Ctrl-], or send a signal, to disconnect and leave the VM running. If the VM's command
+    /// ends first, the exit code is that of the command.
     Attach {
-        /// The VM's disk
+        /// The disk that the VM runs on
         disk: Reference,
     },
-    /// End the command of a VM that "run" has started, and wait until its disk is at rest
+    /// Stop a VM that "run" has started
+    ///
+    /// The VM's command gets SIGTERM and SIGHUP, and is killed if it still runs 10 seconds later.
+    /// This returns once all writes are durable, and a persistent disk has been pushed.
     Stop {
-        /// The VM's disk
+        /// The disk that the VM runs on
         disk: Reference,
     },
-    /// Capture the disk, memory and state of a "run --suspendable" VM at one instant, and end the VM
+    /// Save a running VM as a snapshot, with its memory, and stop the VM
+    ///
+    /// The VM must have been started by "run --suspendable", or resumed by "run". To resume it, use
+    /// "run" on the same disk, or on any disk that was created from the snapshot.
     Suspend {
-        /// The VM's disk
+        /// The disk that the VM runs on
         disk: Reference,
-        /// The new snapshot's name
+        /// The name of the new snapshot
         snapshot: Name,
-        /// Then push it
+        /// Push the new snapshot to the store as well
         #[arg(long)]
         push: bool,
-        /// Let the VM go on afterwards
+        /// Keep the VM running after it has been saved
         #[arg(long)]
         keep_running: bool,
         #[command(flatten)]
         annotations: AnnotationFlags,
     },
-    /// Take a snapshot of a disk, served or not
+    /// Take a snapshot of a disk, even while a VM is using it
+    ///
+    /// The snapshot has every write that the disk had completed when the command began. It lacks
+    /// what is still in the guest's page cache, so run "sync" in the guest first if you need that.
     Snapshot {
-        /// The disk
+        /// The disk to take a snapshot of
         disk: Reference,
-        /// The new snapshot's name
+        /// The name of the new snapshot
         snapshot: Name,
-        /// Then push it
+        /// Push the new snapshot to the store as well
         #[arg(long)]
         push: bool,
-        /// Add the whole memory file of your own VM, which is still paused on the disk
+        /// Also save a VM that you started yourself: this is the memory file of a full Firecracker
+        /// snapshot. The VM must still be paused
         #[arg(long, value_name = "FILE", requires = "vm_state")]
         memory: Option<PathBuf>,
-        /// And its state file
+        /// The state file of that same Firecracker snapshot
         #[arg(long, value_name = "FILE", requires = "memory")]
         vm_state: Option<PathBuf>,
         #[command(flatten)]
         annotations: AnnotationFlags,
     },
-    /// Put a disk that has no VMM attached back to a snapshot, dropping its changes
+    /// Reset a disk to the contents and size of a snapshot
+    ///
+    /// All changes since the disk's last snapshot are lost. No VM may be attached to the disk.
     Revert {
-        /// The disk
+        /// The disk to reset
         disk: Reference,
-        /// The snapshot, on this host or in the store
+        /// The snapshot to reset it to, on this host or in the store
         snapshot: Reference,
     },
-    /// Grow a disk, even under a running guest
+    /// Grow a disk, even while a VM is using it
+    ///
+    /// A disk cannot shrink. The filesystem on it stays as it is: grow that in the guest, for
+    /// example with resize2fs.
     Resize {
-        /// The disk
+        /// The disk to grow
         disk: Reference,
-        /// Its new size
+        /// The new size of the disk
         #[arg(value_parser = values::disk_size)]
         size: u64,
     },
     /// Copy a snapshot into a new one that has a single layer
+    ///
+    /// The copy has the same contents, but does not depend on earlier snapshots, and keeps none of
+    /// the blocks that were overwritten.
     Flatten {
-        /// The snapshot
+        /// The snapshot to copy
         snapshot: Reference,
-        /// The new snapshot's name
+        /// The name of the new snapshot
         new: Name,
         #[command(flatten)]
         annotations: AnnotationFlags,
     },
-    /// Upload the layers of a snapshot or a disk that the store lacks, and publish a generation there
+    /// Upload a snapshot, or the current contents of a disk, to the store
+    ///
+    /// Only the layers that the store lacks are uploaded. In the store, the snapshot becomes a
+    /// numbered generation of its name, such as NAME@1. It is safe to repeat a push.
     Push {
-        /// The snapshot or the disk
+        /// The snapshot or the disk to upload
         #[arg(value_name = "NAME", required_unless_present = "owed")]
         reference: Option<Reference>,
-        /// Publish it as the next generation of this name
+        /// Store it as the next generation of this name, instead of under its own name
         #[arg(long = "as", value_name = "NAME")]
         name: Option<Name>,
-        /// Push every stopped, persistent disk whose last push failed or never ran
+        /// Push every persistent disk that is not being served, and whose last push failed or never
+        /// ran
         #[arg(long, conflicts_with_all = ["reference", "name"])]
         owed: bool,
     },
-    /// Ask the store for a snapshot, and download the layers that this host lacks
+    /// Download a snapshot from the store
+    ///
+    /// Only the layers that this host lacks are downloaded. If a pull is interrupted, the next one
+    /// continues where it stopped.
     Pull {
-        /// The snapshot
+        /// The snapshot to download
         snapshot: Reference,
     },
-    /// Write a snapshot as a sparse raw image, or as one compressed .vhs file
+    /// Write a snapshot to a file, as a raw disk image or as a compressed .vhs file
+    ///
+    /// A raw image is sparse, so its empty blocks take no space. VHS is snapblk's own format, which
+    /// "import" reads.
     Export {
-        /// The snapshot, on this host or in the store
+        /// The snapshot to write, on this host or in the store
         snapshot: Reference,
-        /// The file to write or replace, or - for standard output
+        /// The file to create or replace, or - for standard output
         file: OsString,
-        /// Which part: the disk, or a suspended VM's memory or state
+        /// What to write: the disk, or the memory or the device state of a suspended VM
         #[arg(long, default_value = "disk", value_parser = values::part())]
         part: Part,
-        /// What to write [default: vhs if FILE is - or ends in .vhs, else raw]
-        #[arg(long, value_parser = format())]
+        /// The format of the file [default: vhs if FILE is - or ends in .vhs, else raw]
+        #[arg(long, value_parser = values::format())]
         format: Option<Format>,
     },
     /// List disks and snapshots
     Ls {
-        /// Only names that start with this
+        /// List only the names that start with this text
         prefix: Option<String>,
-        /// List the store's snapshots instead of this host's
+        /// List the snapshots in the store, instead of what is on this host
         #[arg(long)]
         remote: bool,
-        /// Show which was made from which
+        /// Arrange the list as a tree that shows which snapshot each entry was made from
         #[arg(long)]
         tree: bool,
-        /// Only those with this label, or with any value for this key. Repeat to ask for several
+        /// List only the entries that have this label. A key alone matches any value. Repeat the
+        /// flag to require several labels
         #[arg(long = "label", value_name = "KEY[=VALUE]", value_parser = values::label_filter)]
         labels: Vec<(String, Option<String>)>,
-        /// Only those that would be lost with this host
+        /// List only the entries that would be lost if this host were lost
         #[arg(long, conflicts_with = "remote")]
         unpushed: bool,
     },
-    /// Show a disk or a snapshot: its layers, its server, and what removing it would free
+    /// Show the details of a disk or a snapshot
+    ///
+    /// The details include its layers, the process that serves it, and the space that removing it
+    /// would free.
     Inspect {
-        /// The disk or the snapshot
+        /// The disk or the snapshot to show
         name: Reference,
     },
-    /// Show the blocks in which two snapshots differ
+    /// Show the ranges of blocks in which two snapshots differ
     Diff {
-        /// The first snapshot
+        /// The snapshot to compare from
         a: Reference,
-        /// The second snapshot
+        /// The snapshot to compare to
         b: Reference,
     },
-    /// Read every layer of a disk or a snapshot, and check it against its hash
+    /// Check a disk or a snapshot for damage, by comparing each layer with its hash
     Verify {
-        /// The disk or the snapshot
+        /// The disk or the snapshot to check
         name: Reference,
-        /// Read the store's copy instead of this host's
+        /// Check the copy in the store, instead of the one on this host
         #[arg(long)]
         remote: bool,
     },
-    /// Remove names from this host or from the store. Whatever was made from them keeps working
+    /// Remove disks and snapshots from this host, or snapshots from the store
+    ///
+    /// Disks and snapshots that were made from them keep working. Only the data that nothing else
+    /// needs is deleted.
     Rm {
-        /// The disks and snapshots
+        /// The disks and snapshots to remove
         #[arg(value_name = "NAME", required_unless_present = "prefixes")]
         names: Vec<Reference>,
-        /// Remove every name that starts with this
-        #[arg(long = "prefix", value_name = "PREFIX", conflicts_with = "names", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+        /// Remove everything whose name starts with this text
+        #[arg(long = "prefix", value_name = "PREFIX", conflicts_with = "names")]
+        #[arg(value_parser = NonEmptyStringValueParser::new())]
         prefixes: Vec<String>,
-        /// Remove generations from the store. A bare name means all of its generations
+        /// Remove snapshots from the store, instead of from this host. NAME@N removes one
+        /// generation, and NAME removes all of them
         #[arg(long)]
         remote: bool,
-        /// Refuse, and remove nothing, if that would lose data which no store has
+        /// Fail, and remove nothing, if any data would be lost that no store has
         #[arg(long, conflicts_with = "remote")]
         if_pushed: bool,
-        /// Only say what that would remove and free
+        /// Show what would be removed and how much space that would free, and change nothing
         #[arg(long)]
         dry_run: bool,
     },
-    /// Remove names whose --ttl has passed, and delete what nothing needs
+    /// Remove expired disks and snapshots, and delete the data that nothing needs
+    ///
+    /// A disk or a snapshot expires when the time given with --ttl has passed. It is safe to run
+    /// this beside any other command.
     Gc {
-        /// Work on the store instead of this host
+        /// Clean up the store, instead of this host
         #[arg(long)]
         remote: bool,
-        /// How long an object must be known to be unused before it is deleted
-        #[arg(long, value_name = "T", requires = "remote", default_value = "24h", value_parser = units::duration)]
+        /// Delete a layer from the store only once it has been known to be unused for this long
+        #[arg(long, value_name = "T", requires = "remote")]
+        #[arg(default_value = "24h", value_parser = units::duration)]
         grace: Duration,
-        /// First drop this hold, whose host is gone for good
+        /// Drop this hold first. A hold keeps the layers that one host still needs in the store, so
+        /// drop it only if that host is gone for good. "gc --remote" lists the holds
         #[arg(long = "drop-hold", value_name = "ID", requires = "remote")]
         drop_holds: Vec<HoldId>,
-        /// Only say what that would free
+        /// Show how much space would be freed, and change nothing
         #[arg(long)]
         dry_run: bool,
     },
-    /// Look into this host's cache of layers, shrink it, or keep a snapshot in it
+    /// Show or shrink this host's cache, which holds its copies of layers
     #[command(subcommand)]
     Cache(Cache),
-    /// Show or change how fast a disk may go and how large its overlay may grow, even under a running guest
+    /// Show or change the limits on a disk's speed and space, even while a VM is using it
     Limit {
-        /// The disk
+        /// The disk whose limits to show or change
         disk: Reference,
-        /// Requests a second; 0 for no limit
+        /// The most I/O requests in a second, or 0 for no limit
         #[arg(long, value_name = "N")]
         requests_per_second: Option<u64>,
-        /// Bytes read and written a second, such as 100M; 0 for no limit
+        /// The most bytes to read and write in a second, such as 100M, or 0 for no limit
         #[arg(long, value_name = "SIZE", value_parser = units::size)]
         bytes_per_second: Option<u64>,
-        /// The space that writes since the last snapshot may take; 0 for no limit
+        /// The most space that the writes since the last snapshot may take, or 0 for no limit
         #[arg(long, value_name = "SIZE", value_parser = units::size)]
         max_overlay_bytes: Option<u64>,
     },
-    /// Show the counters of a disk, or of this host and every disk that it serves
+    /// Show the I/O statistics of a disk, or of this host and every disk that it serves
     Stats {
-        /// The disk
+        /// The disk to show [default: this host, and every disk that it serves]
         disk: Option<Reference>,
-        /// Print them again and again
+        /// Keep printing the statistics until interrupted
         #[arg(long)]
         watch: bool,
-        /// How often
-        #[arg(long, value_name = "T", requires = "watch", default_value = "1s", value_parser = values::period)]
+        /// The time between two reports of --watch
+        #[arg(long, value_name = "T", requires = "watch")]
+        #[arg(default_value = "1s", value_parser = values::period)]
         interval: Duration,
-        /// Print them as Prometheus reads them
+        /// Print the statistics in Prometheus's text format
         #[arg(long, conflicts_with = "watch")]
         prometheus: bool,
     },
-    /// Rebuild a lost or damaged catalog from what lies beside the layers. It deletes nothing
+    /// Rebuild this host's catalog of disks and snapshots after it was lost or damaged
+    ///
+    /// The catalog is rebuilt from its journal and from the layers in the root. Nothing is deleted,
+    /// and it is safe to run this on a healthy root.
     Recover {
-        /// Only say what that would do
+        /// Show what would be done, and change nothing
         #[arg(long)]
         dry_run: bool,
-        /// Accept a store that was replaced on purpose. What it lacks then counts as unpushed
+        /// Accept a store that was replaced on purpose. Snapshots that the new store lacks then
+        /// count as not pushed
         #[arg(long)]
         adopt_store: bool,
     },
-    /// Check the host, the VMM and the store, and say how to mend each fault
+    /// Check this host, Firecracker and the store, and explain how to fix each problem
+    ///
+    /// The exit code is 1 if any check has failed. A warning means that snapblk works, but more
+    /// slowly, with less protection, or without some feature.
     Doctor,
-    /// Print a script that completes snapblk's commands in a shell
+    /// Print a script that adds tab completion for snapblk to a shell
     Completions {
-        /// The shell
+        /// The shell to print the script for
         shell: clap_complete::Shell,
     },
     /// Write the man pages into a folder
     #[command(hide = true)]
     ManPages { folder: PathBuf },
-    /// Run the root's fill daemon. Servers start it when they need it
+    /// Run the fill daemon, which downloads blocks for the disks of one root. Servers start it when
+    /// they need it
     #[command(hide = true)]
     Daemon,
 }
 
 #[derive(Debug, Subcommand)]
 pub enum Cache {
-    /// Show the cache's layers, its budget and its hit rate
+    /// List the layers in the cache, with its size limit and its hit rate
     Ls,
-    /// Evict the least recently used layers that a store has too
+    /// Free space by deleting this host's copies of layers that a store also has
+    ///
+    /// The layers that were used longest ago go first. They are downloaded again when they are
+    /// needed.
     Prune {
-        /// How much may stay: a size, or a share of the filesystem such as 50% [default: the budget]
+        /// The size to shrink the cache to, such as 100G, or a share of the filesystem, such as 50%
+        /// [default: the cache's size limit]
         #[arg(long, value_name = "N", value_parser = Budget::parse)]
         max_bytes: Option<Budget>,
-        /// Only say what that would free
+        /// Show how much space would be freed, and change nothing
         #[arg(long)]
         dry_run: bool,
     },
-    /// Fetch all of a snapshot, and never evict it
+    /// Download all of a snapshot, and keep it on this host until it is unpinned
     Pin {
-        /// The snapshot, on this host or in the store
+        /// The snapshot to keep, on this host or in the store
         name: Reference,
     },
-    /// Let a pinned snapshot be evicted again
+    /// Let the cache delete its copy of a pinned snapshot again
     Unpin {
-        /// The snapshot
+        /// The snapshot to unpin
         name: Reference,
     },
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::ffi::OsStringExt;
+
+    use snapblk_cache::host::config::Prefetch;
+    use snapblk_cache::model::persistence::Policy;
+
+    use super::*;
+    use crate::cli::flags::Serving;
+    use crate::vm::run::backend_command::{BackendCommand, BackendTask};
+    use crate::vm::vmm::{DRIVE_ID, DiskEndpoint};
+
+    const ID: &str = "0123456789abcdef0123456789abcdef";
+
+    /// Reads a backend's arguments with the parser that the backend uses.
+    fn parse(arguments: Vec<OsString>) -> BackendCommand {
+        let words = std::iter::once("snapblk-backend".into()).chain(arguments);
+        let Cli { command, global } = Cli::try_parse_from(words).unwrap();
+        assert!(global.json && global.quiet);
+
+        let (prefetch, task) = match command {
+            Command::Serve(serve) => (serve.serving.prefetch, task_of_serve(serve)),
+            Command::Mount(mount) => (mount.serving.prefetch, task_of_mount(mount)),
+            other => panic!("a backend refuses {other:?}"),
+        };
+        BackendCommand {
+            root: global.root.unwrap(),
+            store: global.store.unwrap(),
+            mirror: global.mirror,
+            prefetch,
+            task,
+        }
+    }
+
+    fn task_of_serve(serve: Serve) -> BackendTask {
+        let expected_id = serve.firecracker_api.is_some().then_some(DRIVE_ID);
+        assert_eq!(serve.drive_id.as_deref(), expected_id);
+        let endpoint = DiskEndpoint::Socket {
+            path: serve.socket.unwrap(),
+            firecracker_api: serve.firecracker_api,
+        };
+        disk_task(serve.disk, endpoint, &serve.serving)
+    }
+
+    fn task_of_mount(mount: Mount) -> BackendTask {
+        if mount.part == Part::Disk {
+            assert!(!mount.until_unused);
+            let endpoint = DiskEndpoint::File { path: mount.file };
+            return disk_task(mount.reference, endpoint, &mount.serving);
+        }
+        assert_eq!(mount.part, Part::Memory);
+        assert!(mount.until_unused && mount.serving.read_only && !mount.serving.for_run);
+        let Reference::Id(disk) = mount.reference else {
+            panic!("{} is not an ID", mount.reference);
+        };
+        BackendTask::MountMemory {
+            disk,
+            file: mount.file,
+        }
+    }
+
+    fn disk_task(disk: Reference, endpoint: DiskEndpoint, serving: &Serving) -> BackendTask {
+        assert!(serving.for_run && !serving.read_only);
+        BackendTask::ServeDisk {
+            disk,
+            endpoint,
+            policy: serving.pushing.into(),
+        }
+    }
+
+    /// A path that is not UTF-8, and has characters that a careless parser would split at.
+    fn awkward_path(name: &str) -> PathBuf {
+        PathBuf::from(OsString::from_vec(b"/a b,c=\xff".to_vec())).join(name)
+    }
+
+    fn tasks() -> Vec<BackendTask> {
+        let path = awkward_path("disk");
+        let endpoints = [
+            DiskEndpoint::File { path: path.clone() },
+            DiskEndpoint::Socket {
+                path: path.clone(),
+                firecracker_api: None,
+            },
+            DiskEndpoint::Socket {
+                path,
+                firecracker_api: Some(awkward_path("api")),
+            },
+        ];
+        let full_policy = Policy {
+            keep: Some(3),
+            every_ms: Some(1500),
+            ttl_ms: None,
+        };
+
+        let mut tasks = vec![BackendTask::MountMemory {
+            disk: ID.parse().unwrap(),
+            file: awkward_path("memory"),
+        }];
+        for endpoint in endpoints {
+            for (disk, policy) in [("team/web-1", Policy::default()), (ID, full_policy)] {
+                tasks.push(BackendTask::ServeDisk {
+                    disk: disk.parse().unwrap(),
+                    endpoint: endpoint.clone(),
+                    policy,
+                });
+            }
+        }
+        tasks
+    }
+
+    #[test]
+    fn every_backend_command_of_run_parses_back_to_the_same_value() {
+        let prefetches = [
+            None,
+            Some(Prefetch::None),
+            Some(Prefetch::Hints),
+            Some(Prefetch::All),
+        ];
+        // An empty mirror turns any other off, so it must not get lost.
+        let mirrors = [None, Some(""), Some("http://mirror.invalid/a=b")];
+
+        for task in tasks() {
+            for prefetch in prefetches {
+                for mirror in mirrors {
+                    let command = BackendCommand {
+                        root: awkward_path("root"),
+                        store: "s3://bucket/prefix".into(),
+                        mirror: mirror.map(String::from),
+                        prefetch,
+                        task: task.clone(),
+                    };
+                    assert_eq!(parse(command.to_arguments()), command);
+                }
+            }
+        }
+    }
 }

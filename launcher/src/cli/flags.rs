@@ -1,4 +1,7 @@
-//! The flags of `serve`, `mount` and `run`, and those that several commands share. The doc comments are the `--help` text.
+//! The flags of `serve`, `mount` and `run`, and those that several commands share.
+//!
+//! The doc comments on the fields are the `--help` text. The structs have none, since clap would
+//! take one for the description of the command.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -13,7 +16,7 @@ use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::model::units;
 use snapblk_snapshotter::jobs::Annotations;
 
-use super::values::{self, one_of, way};
+use super::values;
 use crate::engine::create::Recipe;
 use crate::engine::images::Source;
 use crate::engine::persist::milliseconds;
@@ -22,80 +25,81 @@ use crate::vm::vmm::{Machine, VmmKind};
 
 #[derive(Debug, Args)]
 pub struct AnnotationFlags {
-    /// Give it a label. Repeat for more
+    /// Put a label on the new disk or snapshot, by which "ls" can find it. Repeat the flag for more
+    /// labels
     #[arg(long = "label", value_name = "KEY=VALUE", value_parser = values::label)]
     labels: Vec<(String, String)>,
-    /// Let gc remove it after this time, such as 7d
+    /// Let "gc" remove the new disk or snapshot after this time, such as 7d
     #[arg(long, value_name = "T", value_parser = values::period)]
     ttl: Option<Duration>,
 }
 
 impl From<AnnotationFlags> for Annotations {
-    fn from(AnnotationFlags { labels, ttl }: AnnotationFlags) -> Self {
+    fn from(flags: AnnotationFlags) -> Self {
         Self {
-            labels: labels.into_iter().collect(),
-            ttl,
+            labels: flags.labels.into_iter().collect(),
+            ttl: flags.ttl,
         }
     }
 }
 
 #[derive(Clone, Copy, Debug, Args)]
 pub struct PolicyFlags {
-    /// Of a persistent disk, keep only this many generations in the store
+    /// For a persistent disk, keep only this many of its newest generations in the store
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     keep: Option<u64>,
-    /// Push a persistent disk this often while its VM runs
+    /// For a persistent disk, also push it this often while its VM runs, such as every 10m
     #[arg(long, value_name = "T", value_parser = values::period)]
     persist_every: Option<Duration>,
 }
 
 impl From<PolicyFlags> for Policy {
-    fn from(
-        PolicyFlags {
-            keep,
-            persist_every,
-        }: PolicyFlags,
-    ) -> Self {
+    fn from(flags: PolicyFlags) -> Self {
         Self {
-            keep,
-            every_ms: persist_every.map(milliseconds),
+            keep: flags.keep,
+            every_ms: flags.persist_every.map(milliseconds),
             ttl_ms: None,
         }
     }
 }
 
+// The flags that `serve` and `mount` share.
 #[derive(Debug, Args)]
 pub struct Serving {
-    /// Refuse writes
+    /// Refuse all writes
     #[arg(long)]
     pub read_only: bool,
-    /// How long a request may wait for free space or for the store before it fails [default: 10m]
+    /// How long an I/O request may wait for free space, or for the store, before it fails
+    /// [default: 10m]
     #[arg(long, value_name = "T", value_parser = units::duration)]
     pub io_deadline: Option<Duration>,
-    /// What to fetch from the store before the guest asks: everything, what earlier boots read, or nothing [default: all]
+    /// What to download from the store before the guest reads it: all blocks, the blocks that
+    /// earlier boots read (hints), or none [default: all]
     #[arg(long, value_name = "WHAT", value_parser = values::prefetch())]
     pub prefetch: Option<Prefetch>,
     #[command(flatten)]
     pub pushing: PolicyFlags,
-    /// Wait to be released, log for people even with --json, and take a persistent disk as caught up
+    /// This backend belongs to a "run": wait until that releases it, log as text even with --json,
+    /// and do not compare a persistent disk with its store again
     #[arg(long, hide = true)]
     pub for_run: bool,
 }
 
 #[derive(Debug, Args)]
 pub struct Mount {
-    /// The disk, or with --read-only, a snapshot on this host or in the store
+    /// The disk to mount. With --read-only, it may also be a snapshot on this host or in the store
     #[arg(value_name = "NAME")]
     pub reference: Reference,
-    /// The file to cover, or to create
+    /// The file to mount it on, which is created if it does not exist
     pub file: PathBuf,
-    /// What the file shows. The memory and the state of a suspended VM need --read-only
+    /// What the file holds: the disk, or the memory or the device state of a suspended VM. The last
+    /// two need --read-only
     #[arg(long, default_value = "disk", value_parser = values::part())]
     pub part: Part,
-    /// Give the file to this user and group, such as a jailed VMM's
+    /// Make this user and group the owners of the file, for example those of a jailed Firecracker
     #[arg(long, value_name = "UID:GID", value_parser = values::owner)]
     pub owner: Option<(u32, u32)>,
-    /// Exit once the file has been opened and closed again
+    /// Unmount and exit once the file has been opened and then closed by all of its users
     #[arg(long)]
     pub until_unused: bool,
     #[command(flatten)]
@@ -104,117 +108,119 @@ pub struct Mount {
 
 #[derive(Debug, Args)]
 pub struct Serve {
-    /// The disk
+    /// The disk to serve
     pub disk: Reference,
-    /// Where to listen [default: an inherited socket, else one in the root]
+    /// The socket to listen on [default: a socket that systemd has passed, else one in the root]
     #[arg(long, value_name = "PATH")]
     pub socket: Option<PathBuf>,
-    /// Give the socket to this user and group, such as a jailed VMM's
+    /// Make this user and group the owners of the socket, for example those of a jailed Firecracker
     #[arg(long, value_name = "UID:GID", value_parser = values::owner)]
     pub socket_owner: Option<(u32, u32)>,
-    /// Exit when the first VMM has left
+    /// Exit when the first VM has disconnected
     #[arg(long)]
     pub once: bool,
     #[command(flatten)]
     pub serving: Serving,
-    /// Firecracker's API socket, through which to tell it when the disk grows
+    /// The API socket of the Firecracker that uses the disk, so that it can be told when the disk
+    /// grows
     #[arg(long, value_name = "PATH", requires = "drive_id")]
     pub firecracker_api: Option<PathBuf>,
-    /// The disk's drive_id in that Firecracker
+    /// The drive_id that the disk has in that Firecracker
     #[arg(long, value_name = "ID", requires = "firecracker_api", value_parser = values::drive_id)]
     pub drive_id: Option<String>,
-    /// The longest to look for more requests before sleeping; 0 turns polling off [default: 50us]
+    /// How long to keep polling for the next request before sleeping, at most. Polling lowers
+    /// latency but uses CPU, and 0 turns it off [default: 50us]
     #[arg(long, value_name = "T", value_parser = units::duration)]
     pub poll: Option<Duration>,
-    /// Leave the worker without seccomp and Landlock, to debug it
+    /// Run the worker process, which does the I/O, without its seccomp and Landlock sandbox. This
+    /// is for debugging
     #[arg(long)]
     pub unconfined: bool,
-    /// Turn off ways of speeding up I/O, to measure them or to rule them out
-    #[arg(long, value_name = "WAY", value_delimiter = ',', value_parser = way())]
+    /// Turn off these I/O optimisations, to measure them or to rule them out as a cause. Only the
+    /// speed changes
+    #[arg(long, value_name = "WAY", value_delimiter = ',', value_parser = values::way())]
     pub without: Vec<Way>,
 }
 
 #[derive(Debug, Args)]
 pub struct Run {
-    /// The disk
+    /// The disk to run the VM on
     pub disk: Reference,
-    /// If the disk does not exist, create it from this snapshot, or from docker://IMAGE
+    /// If the disk does not exist, create it from this snapshot, or from a container image as
+    /// docker://IMAGE
     #[arg(long, value_name = "SNAPSHOT")]
     pub from: Option<Source>,
-    /// If the disk does not exist, resume it from the store or else create it, as a persistent one
+    /// If the disk does not exist, create it as a persistent disk, which is pushed to the store
+    /// whenever its VM stops. If the store already has this name, the disk starts from the newest
+    /// generation there
     #[arg(long)]
     pub persist: bool,
-    /// What to fetch from the store before the guest asks: everything, what earlier boots read, or nothing [default: all]
+    /// What to download from the store before the guest reads it: all blocks, the blocks that
+    /// earlier boots read (hints), or none [default: all]
     #[arg(long, value_name = "WHAT", value_parser = values::prefetch())]
     pub prefetch: Option<Prefetch>,
     #[command(flatten)]
     pub pushing: PolicyFlags,
     #[command(flatten)]
     pub annotations: AnnotationFlags,
-    /// The VMM [default: Firecracker where KVM is usable and it is installed, else QEMU]
-    #[arg(long, value_parser = one_of(&[("firecracker", VmmKind::Firecracker), ("qemu", VmmKind::Qemu)]))]
+    /// The program that runs the VM [default: firecracker if it is installed and KVM is usable,
+    /// else qemu]
+    #[arg(long, value_parser = values::vmm())]
     pub vmm: Option<VmmKind>,
-    /// A kernel with ext4 and virtio [default: the distribution's cloud kernel]
+    /// The kernel to boot, which must support ext4 and virtio [default: Debian's cloud kernel,
+    /// downloaded on first use]
     #[arg(long, value_name = "FILE")]
     pub kernel: Option<PathBuf>,
-    /// The guest's memory
+    /// The size of the guest's memory
     #[arg(long, value_name = "SIZE", default_value = "512M", value_parser = values::memory_mib)]
     pub memory: u64,
-    /// The guest's CPUs
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=32))]
+    /// The number of the guest's CPUs
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = clap::value_parser!(u8).range(1..=32))]
     pub cpus: u8,
-    /// Firecracker settings to add to ours, such as a network, in the JSON of its --config-file
+    /// A file of extra Firecracker settings, such as a network interface, in the JSON format of
+    /// Firecracker's --config-file
     #[arg(long, value_name = "FILE")]
     pub vm_config: Option<PathBuf>,
-    /// Serve the disk as a file, which is slower, so that "suspend" can capture the VM with its memory
+    /// Allow "suspend" to save this VM with its memory. This needs Firecracker, and makes the disk
+    /// slower, since it is then served as a file
     #[arg(long)]
     pub suspendable: bool,
-    /// Boot the disk even if it has a suspended VM, whose memory is then dropped
+    /// Boot even if the disk has a suspended VM. The disk then loses that VM's memory
     #[arg(long)]
     pub boot: bool,
-    /// Return once the VM runs, and leave it in the background, for "attach", "stop" and "suspend"
+    /// Leave the VM in the background, and return as soon as it runs. Use "attach", "stop" or
+    /// "suspend" to reach it
     #[arg(long, short)]
     pub detach: bool,
-    /// The command [default: the one that was suspended, else the container image's, else a shell]
+    /// The command to run as root in the guest [default: the command that was suspended, else the
+    /// container image's command, else a shell]
     #[arg(last = true)]
     pub command: Vec<OsString>,
 }
 
 impl From<Run> for RunOptions {
     fn from(run: Run) -> Self {
-        let Run {
-            from,
-            persist,
-            prefetch,
-            pushing,
-            annotations,
-            vmm,
-            kernel,
-            memory,
-            cpus,
-            vm_config,
-            command,
-            ..
-        } = run;
+        let policy = Policy::from(run.pushing);
         Self {
             recipe: Recipe {
-                from,
+                from: run.from,
                 size_bytes: None,
-                annotations: annotations.into(),
-                persist: persist.then(|| pushing.into()),
+                annotations: run.annotations.into(),
+                persist: run.persist.then_some(policy),
             },
             machine: Machine {
-                vmm,
-                kernel,
-                memory_mib: memory,
-                cpus,
-                config: vm_config,
+                vmm: run.vmm,
+                kernel: run.kernel,
+                memory_mib: run.memory,
+                cpus: run.cpus,
+                config: run.vm_config,
                 is_suspendable: run.suspendable,
             },
-            boots: run.boot,
-            prefetch,
-            policy: pushing.into(),
-            command,
+            always_boots: run.boot,
+            prefetch: run.prefetch,
+            policy,
+            command: run.command,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The values of flags, as people type them.
+//! Parses the values of flags, as people type them.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -8,83 +8,132 @@ use snapblk_backend::Way;
 use snapblk_cache::catalog::Part;
 use snapblk_cache::host::config::Prefetch;
 use snapblk_cache::model::limits::check_disk_size;
-use snapblk_cache::model::units::{duration, size};
+use snapblk_cache::model::units;
 use snapblk_snapshotter::jobs::Format;
 
-const LEAST_MEMORY_MIB: u64 = 128;
+use crate::vm::vmm::VmmKind;
+
+const SECTOR_BYTES: u64 = 512;
+const MIB: u64 = 1 << 20;
+const MIN_MEMORY_MIB: u64 = 128;
 const MAX_LABEL_KEY_BYTES: usize = 128;
 const MAX_LABEL_VALUE_BYTES: usize = 1024;
-/// A size that a disk can have. One with a fraction is rounded up to whole sectors.
+
+/// A size that a disk can have. One with a fraction, such as `0.1G`, is rounded up to a sector.
 pub fn disk_size(text: &str) -> Result<u64, String> {
-    let bytes = size(text)?;
-    let bytes = if text.contains('.') {
-        bytes.checked_next_multiple_of(512).unwrap_or(bytes)
-    } else {
-        bytes
-    };
-    check_disk_size(bytes)
-        .map(|()| bytes)
-        .map_err(|error| error.message)
-}
-
-pub fn memory_mib(text: &str) -> Result<u64, String> {
-    match size(text)?.div_ceil(1 << 20) {
-        mib @ LEAST_MEMORY_MIB.. => Ok(mib),
-        _ => Err(format!(
-            "a guest needs at least {LEAST_MEMORY_MIB}M; a number without a unit counts bytes"
-        )),
+    let mut bytes = units::size(text)?;
+    if text.contains('.') {
+        // A size that overflows here is refused below.
+        bytes = bytes
+            .checked_next_multiple_of(SECTOR_BYTES)
+            .unwrap_or(bytes);
     }
+    check_disk_size(bytes).map_err(|error| error.message)?;
+    Ok(bytes)
 }
 
+/// The size of a guest's memory, rounded up to whole MiB.
+pub fn memory_mib(text: &str) -> Result<u64, String> {
+    let mib = units::size(text)?.div_ceil(MIB);
+    if mib < MIN_MEMORY_MIB {
+        return Err(format!(
+            "a guest needs at least {MIN_MEMORY_MIB}M; a number without a unit counts bytes"
+        ));
+    }
+    Ok(mib)
+}
+
+/// A time that is at least a millisecond, and so not zero in the catalog's unit.
+pub fn period(text: &str) -> Result<Duration, String> {
+    let time = units::duration(text)?;
+    if time < Duration::from_millis(1) {
+        return Err("write a time of at least 1ms".into());
+    }
+    Ok(time)
+}
+
+/// `UID:GID`.
 pub fn owner(text: &str) -> Result<(u32, u32), String> {
-    let ids = text
-        .split_once(':')
-        .and_then(|(user, group)| user.parse().ok().zip(group.parse().ok()));
-    ids.ok_or_else(|| "write two numbers, such as 123:100".into())
+    if let Some((user, group)) = text.split_once(':')
+        && let Ok(user) = user.parse()
+        && let Ok(group) = group.parse()
+    {
+        return Ok((user, group));
+    }
+    Err("write the user's and the group's numeric IDs, such as 123:100".into())
 }
 
 pub fn drive_id(text: &str) -> Result<String, String> {
-    let is_valid = !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-    is_valid
-        .then(|| text.into())
-        .ok_or_else(|| "Firecracker allows only letters, digits and '_' there".into())
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || c == '_';
+    if text.is_empty() || !text.chars().all(is_allowed) {
+        return Err("Firecracker allows only letters, digits and '_' in a drive's ID".into());
+    }
+    Ok(text.into())
 }
 
-/// Any path. clap's own parser refuses an empty one, which is how a shell unsets a variable for one command.
+/// `KEY=VALUE`.
+pub fn label(text: &str) -> Result<(String, String), String> {
+    match label_filter(text)? {
+        (key, Some(value)) => Ok((key, value)),
+        (_, None) => Err("write the label as KEY=VALUE".into()),
+    }
+}
+
+/// `KEY=VALUE`, or only `KEY`.
+pub fn label_filter(text: &str) -> Result<(String, Option<String>), String> {
+    let (key, value) = match text.split_once('=') {
+        Some((key, value)) => (key, Some(value)),
+        None => (text, None),
+    };
+    let is_key_valid = (1..=MAX_LABEL_KEY_BYTES).contains(&key.len());
+    let is_value_valid = value.is_none_or(|value| value.len() <= MAX_LABEL_VALUE_BYTES);
+    if !is_key_valid || !is_value_valid {
+        return Err(format!(
+            "a key has 1 to {MAX_LABEL_KEY_BYTES} bytes, \
+             and a value at most {MAX_LABEL_VALUE_BYTES}"
+        ));
+    }
+    Ok((key.into(), value.map(String::from)))
+}
+
+/// Any path, even an empty one, which clap's own parser refuses.
+///
+/// An empty value is how a shell unsets a variable for one command.
 pub fn path() -> impl TypedValueParser<Value = PathBuf> {
     OsStringValueParser::new().map(PathBuf::from)
 }
 
-pub fn one_of<T: Copy + Send + Sync + 'static>(
-    choices: &'static [(&'static str, T)],
-) -> impl TypedValueParser<Value = T> {
-    let find = |name: String| {
-        choices
-            .iter()
-            .find(|choice| choice.0 == name)
-            .map(|choice| choice.1)
-            .ok_or("not a choice")
-    };
-    PossibleValuesParser::new(choices.iter().map(|choice| choice.0)).try_map(find)
-}
-
 pub fn format() -> impl TypedValueParser<Value = Format> {
-    one_of(&[("raw", Format::Raw), ("vhs", Format::Vhs)])
+    one_of([("raw", Format::Raw), ("vhs", Format::Vhs)])
 }
 
 pub fn part() -> impl TypedValueParser<Value = Part> {
-    // JSON spells the last with an underscore, and a script may pass that on.
-    let state = PossibleValue::new("vm-state").alias("vm_state");
-    PossibleValuesParser::new(["disk".into(), "memory".into(), state]).try_map(|name| {
-        Part::ALL
-            .into_iter()
-            .find(|part| part.to_string() == name.replace('-', "_"))
-            .ok_or("not a choice")
-    })
+    // Our JSON spells this with an underscore, and a script may pass that on.
+    let vm_state = PossibleValue::new("vm-state").alias("vm_state");
+    one_of([
+        (PossibleValue::new("disk"), Part::Disk),
+        (PossibleValue::new("memory"), Part::Memory),
+        (vm_state, Part::VmState),
+    ])
+}
+
+pub fn prefetch() -> impl TypedValueParser<Value = Prefetch> {
+    one_of([
+        ("all", Prefetch::All),
+        ("hints", Prefetch::Hints),
+        ("none", Prefetch::None),
+    ])
+}
+
+pub fn vmm() -> impl TypedValueParser<Value = VmmKind> {
+    one_of([
+        ("firecracker", VmmKind::Firecracker),
+        ("qemu", VmmKind::Qemu),
+    ])
 }
 
 pub fn way() -> impl TypedValueParser<Value = Way> {
-    one_of(&[
+    one_of([
         ("mapped", Way::Mapped),
         ("ring", Way::Ring),
         ("fixed-buffers", Way::FixedBuffers),
@@ -92,46 +141,21 @@ pub fn way() -> impl TypedValueParser<Value = Way> {
     ])
 }
 
-pub fn prefetch() -> impl TypedValueParser<Value = Prefetch> {
-    one_of(&[
-        ("all", Prefetch::All),
-        ("hints", Prefetch::Hints),
-        ("none", Prefetch::None),
-    ])
-}
+/// A parser that takes one of these names, and gives the value beside it.
+fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
+    choices: [(impl Into<PossibleValue>, T); N],
+) -> impl TypedValueParser<Value = T> {
+    let choices: [(PossibleValue, T); N] = choices.map(|(name, value)| (name.into(), value));
+    let names = choices.clone().map(|(name, _)| name);
 
-/// `KEY=VALUE`.
-pub fn label(text: &str) -> Result<(String, String), String> {
-    match label_filter(text)? {
-        (key, Some(value)) => Ok((key, value)),
-        _ => Err("write KEY=VALUE".into()),
-    }
-}
-
-/// `KEY=VALUE`, or only `KEY`.
-pub fn label_filter(text: &str) -> Result<(String, Option<String>), String> {
-    let (key, value) = text
-        .split_once('=')
-        .map_or((text, None), |(key, value)| (key, Some(value)));
-    if key.is_empty()
-        || key.len() > MAX_LABEL_KEY_BYTES
-        || value.is_some_and(|value| value.len() > MAX_LABEL_VALUE_BYTES)
-    {
-        return Err(format!(
-            "a key has 1 to {MAX_LABEL_KEY_BYTES} bytes, and a value at most {MAX_LABEL_VALUE_BYTES}"
-        ));
-    }
-    Ok((key.into(), value.map(String::from)))
-}
-
-/// A time that is not zero.
-pub fn period(text: &str) -> Result<Duration, String> {
-    duration(text).and_then(|time| {
-        if time < Duration::from_millis(1) {
-            Err("write at least 1ms".into())
-        } else {
-            Ok(time)
+    PossibleValuesParser::new(names).try_map(move |typed| {
+        let ignore_case = false;
+        for (name, value) in &choices {
+            if name.matches(&typed, ignore_case) {
+                return Ok(*value);
+            }
         }
+        Err("this is not one of the choices")
     })
 }
 
