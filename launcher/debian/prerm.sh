@@ -1,7 +1,12 @@
 #!/bin/sh
-# Stops what runs by itself. Disks that are served go on, and the root is never deleted.
+# Turns off the units that start by themselves. Disks that are being served keep running, and the
+# root is never deleted.
 set -eu
+
 if [ "$1" = remove ] && command -v systemctl >/dev/null; then
     systemctl disable snapblk-snapshotter.socket snapblk-gc.timer
-    [ ! -d /run/systemd/system ] || systemctl stop snapblk-gc.timer
+    # This folder exists only while systemd is running.
+    if [ -d /run/systemd/system ]; then
+        systemctl stop snapblk-gc.timer
+    fi
 fi
