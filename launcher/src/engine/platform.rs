@@ -132,7 +132,7 @@ fn check_features(theirs: &str, ours: &str) -> Result<()> {
     }
     Err(Code::Unsupported.error(format!(
         "this host's CPU lacks {}, which the guest may be using; \
-         resume it on a host whose CPU has that",
+         resume it on a host whose CPU has those features",
         missing.join(" ").escape_debug()
     )))
 }

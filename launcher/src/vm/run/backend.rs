@@ -139,7 +139,7 @@ impl Backend {
             }
             Err(_) => {
                 self.wait()?;
-                Err(Code::Failed.error("the backend exited at once"))
+                Err(Code::Failed.error("the backend exited before it was ready"))
             }
         }
     }

@@ -79,7 +79,7 @@ pub fn attach(host: &Host, disk: &Reference) -> Result<u8> {
     let Channel(supervisor) = answer.channel;
 
     if terminal::is_present() {
-        host.note("attached; Ctrl-] leaves the VM running");
+        host.note("attached; press Ctrl-] to disconnect and leave the VM running");
     }
     disconnect_on_signal(supervisor.try_clone()?)?;
 
@@ -152,8 +152,9 @@ fn no_run_error(host: &Host, disk: RecordId, request: &Request) -> Error {
             return request::not_suspendable();
         }
         return Code::Usage.error(
-            "its VM is your own; pause it, have Firecracker write its snapshot, and then give both \
-             files to \"snapblk snapshot --memory FILE --vm-state FILE\"",
+            "its VM is your own, and not one that \"snapblk run\" started; pause the VM, have \
+             Firecracker write its memory and its state, and then give both files to \
+             \"snapblk snapshot --memory FILE --vm-state FILE\"",
         );
     }
     Code::NotFound.error("\"snapblk run\" has no VM on it")

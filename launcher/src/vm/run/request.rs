@@ -35,8 +35,8 @@ pub struct SuspendRequest {
 pub fn not_suspendable() -> Error {
     Code::Usage.error(
         "its disk is a vhost-user drive, and stock Firecracker refuses to snapshot a VM that has \
-         one; next time start it with \"snapblk run --suspendable\", or on a file from \
-         \"snapblk mount\". \"snapblk snapshot\" captures the disk alone",
+         one. Next time, start the VM with \"snapblk run --suspendable\", or on a file from \
+         \"snapblk mount\". To save only the disk now, use \"snapblk snapshot\"",
     )
 }
 

@@ -43,7 +43,8 @@ pub fn prepare(vm: &mut Vm, suspended_on: &Platform) -> Result<()> {
 
     match suspended_on.guest_protocol {
         Some(protocol::VERSION) => Ok(()),
-        Some(_) => Err(Code::Unsupported.error("a later release of snapblk suspended it")),
+        Some(_) => Err(Code::Unsupported
+            .error("a later release of snapblk suspended it; upgrade snapblk on this host")),
         None => Err(Code::Unsupported
             .error("it was not started by \"snapblk run\", so load it into your own Firecracker")),
     }
@@ -158,7 +159,10 @@ fn open_shared_mount(
             return Ok(file);
         }
     }
-    Err(Code::Failed.error(format!("{} does not stay mounted", path.display())))
+    Err(Code::Failed.error(format!(
+        "cannot open its memory at {}, which was unmounted each time it had been mounted",
+        path.display()
+    )))
 }
 
 /// Returns `None` if the folder was swept away before we had its lock.

@@ -53,7 +53,8 @@ impl Startup<'_> {
         let disk = self.reload(disk)?;
         let (Some(saved), Some(api)) = (&disk.record.vm, self.vm.api()) else {
             return Err(Code::Busy.error(format!(
-                "\"{disk}\" was written just as its VM was to be resumed"
+                "cannot resume the VM of \"{disk}\": the disk has just been written to, so the \
+                 VM's memory no longer matches it; run the command again to boot the disk"
             )));
         };
         let _control_socket = self.accept_clients(supervisor, &disk, true)?;

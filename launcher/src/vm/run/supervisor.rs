@@ -258,7 +258,9 @@ impl Supervisor {
         let name = snapshot.entry.name.clone();
         let result = match status {
             Ok(_) => Ok(snapshot),
-            Err(error) => Err(error.clone()).context(|| format!("it is saved as \"{name}\"")),
+            Err(error) => Err(error.clone()).context(|| {
+                format!("the VM is saved as \"{name}\", but its run did not end cleanly")
+            }),
         };
         answer(&client, &result);
         Some(name)

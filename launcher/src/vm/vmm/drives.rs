@@ -55,6 +55,7 @@ fn as_list(devices: &Value) -> &[Value] {
 fn writable_error(kind: &str, id: &Value, setting: &str) -> Error {
     Code::Unsupported.error(format!(
         "the VM can write to its {kind} {id}, which a suspend does not save, so a resume or a fork \
-         could corrupt that; boot with \"{setting}\": true for it in --vm-config, or without it"
+         could corrupt that {kind}; in --vm-config, either give it \"{setting}\": true or leave \
+         it out, and boot the VM again"
     ))
 }

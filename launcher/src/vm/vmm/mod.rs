@@ -180,7 +180,9 @@ impl Vm {
         if tail.is_empty() {
             return Code::Failed.error(what);
         }
-        Code::Failed.error(format!("{what}; its console ends:\n  {tail}"))
+        Code::Failed.error(format!(
+            "{what}; its console ends with these lines:\n  {tail}"
+        ))
     }
 }
 
@@ -208,12 +210,12 @@ fn launch_qemu(
 }
 
 fn cannot_suspend_on_qemu(why_not_firecracker: Option<&str>) -> Error {
-    needs_firecracker("suspending and resuming", why_not_firecracker)
+    needs_firecracker("suspending or resuming a VM", why_not_firecracker)
 }
 
 fn needs_firecracker(feature: &str, why_not_firecracker: Option<&str>) -> Error {
-    let why = why_not_firecracker.unwrap_or("--vmm says so");
+    let why = why_not_firecracker.unwrap_or("--vmm qemu was given");
     Code::Usage.error(format!(
-        "{feature} is for Firecracker, and this would run on QEMU since {why}"
+        "{feature} is for Firecracker only, but this VM would run on QEMU, since {why}"
     ))
 }

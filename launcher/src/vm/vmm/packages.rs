@@ -72,7 +72,7 @@ impl<'a> Packages<'a> {
 
         let package = choose_package()?;
         self.host.note(format_args!(
-            "unpacking {package} into {}, once",
+            "unpacking {package} into {}; this happens only once",
             tree.display()
         ));
         download_and_unpack(&package, &parent.join("unpacking"), &tree)?;
@@ -106,7 +106,7 @@ fn download_and_unpack(package: &str, staging: &Path, tree: &Path) -> Result<()>
 
 fn incomplete(tree: &Path) -> Error {
     Code::Corrupt.error(format!(
-        "{} lacks a file; delete it, and it will be unpacked again",
+        "the package in {} is incomplete; delete that folder, and it will be unpacked again",
         tree.display()
     ))
 }
@@ -126,7 +126,7 @@ fn kernel_package() -> Result<String> {
         }
     }
     Err(Code::NotFound.error(format!(
-        "apt knows no {metapackage}; on Debian, run \"apt-get update\""
+        "apt does not know the package {metapackage}; on Debian, run \"apt-get update\""
     )))
 }
 

@@ -10,11 +10,13 @@ use crate::engine::platform;
 /// Fails, with the reason, if KVM is not usable.
 pub fn kvm() -> Result<()> {
     if let Err(error) = File::options().read(true).write(true).open("/dev/kvm") {
-        return Err(Code::Failed.error(format!("/dev/kvm does not open ({error})")));
+        return Err(Code::Failed.error(format!("/dev/kvm cannot be opened ({error})")));
     }
     // Some nested hosts open the device, and then cannot run a guest.
     if cfg!(target_arch = "x86_64") && !has_x86_virtualization() {
-        return Err(Code::Failed.error("the CPU shows neither vmx nor svm"));
+        return Err(
+            Code::Failed.error("the CPU offers no hardware virtualisation (neither vmx nor svm)")
+        );
     }
     Ok(())
 }
@@ -35,7 +37,7 @@ pub fn firecracker() -> Result<PathBuf> {
     }
     if !path.is_file() {
         return Err(Code::Failed.error(format!(
-            "FIRECRACKER names {}, which is no file",
+            "FIRECRACKER names {}, which is not a file",
             path.display()
         )));
     }

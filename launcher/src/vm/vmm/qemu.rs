@@ -35,14 +35,14 @@ const TARGET: Target = if cfg!(target_arch = "aarch64") {
 pub fn launch(machine: &Machine, scratch: &Scratch, has_kvm: bool) -> Result<Launch> {
     let Some(program) = probe::find_on_path(TARGET.program) else {
         return Err(Code::Failed.error(format!(
-            "{} is not installed; install {}",
+            "{} is not installed; install the package {}",
             TARGET.program, TARGET.debian_package
         )));
     };
     let description = if has_kvm {
         "running on QEMU with KVM"
     } else {
-        "running on QEMU under TCG (emulated, so slow)"
+        "running on QEMU under TCG (which emulates the CPU, and is slow)"
     };
     Ok(Launch {
         program,

@@ -20,7 +20,7 @@ pub fn of_program(program: &Path) -> Result<String> {
     let first_line = text.lines().next().unwrap_or_default();
     if !first_line.starts_with("Firecracker v") {
         return Err(Code::Failed.error(format!(
-            "{} does not say that it is Firecracker",
+            "{} does not seem to be Firecracker, since its --version prints something else",
             program.display()
         )));
     }
