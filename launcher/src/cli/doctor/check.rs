@@ -1,8 +1,6 @@
 //! The result of one of `doctor`'s checks.
 
-use serde::Serialize;
-
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Check {
     pub name: &'static str,
     pub status: Verdict,
@@ -12,8 +10,7 @@ pub struct Check {
     pub remedy: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Ok,
     /// snapblk works, but more slowly, with less protection, or without some feature.

@@ -7,13 +7,12 @@ mod machine;
 mod root;
 mod store;
 
-use serde::Serialize;
 use snapblk_cache::Result;
 
 pub use self::check::{Check, Verdict};
 use crate::engine::host::Host;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Diagnosis {
     /// Whether no check has failed.
     pub healthy: bool,

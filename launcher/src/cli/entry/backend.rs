@@ -1,5 +1,6 @@
 //! `snapblk-backend`, the binary that serves one disk.
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -50,6 +51,14 @@ pub fn backend_main() -> ExitCode {
     })
 }
 
+/// The command line that [`run_worker`] reads.
+fn worker_command(log_style: LogStyle) -> Result<Vec<OsString>> {
+    let program = std::env::current_exe()?;
+    let mut command = vec![program.into_os_string(), "worker".into()];
+    command.extend(log_style.to_flags().into_iter().map(OsString::from));
+    Ok(command)
+}
+
 fn run_worker() -> Result<ExitCode> {
     let has_flag = |flag: &str| arguments().any(|argument| argument == flag);
     log::start(LogStyle::from_flags(has_flag));
@@ -71,7 +80,7 @@ fn serve_request(global: &Global, serve: flags::Serve) -> Result<Request> {
             listen,
             once: serve.once,
             drive,
-            log_flags: log_style(global, &serve.serving).to_flags(),
+            worker_command: worker_command(log_style(global, &serve.serving))?,
         },
         serving: serve.serving,
         poll: serve.poll,

@@ -1,6 +1,5 @@
 //! The life of a disk's server: prepare the disk, serve it, and push it one last time.
 
-use std::ffi::OsString;
 use std::os::unix::net::UnixDatagram;
 use std::sync::mpsc;
 
@@ -200,13 +199,13 @@ impl Server {
                 listen,
                 once,
                 drive,
-                log_flags,
+                worker_command,
             } => {
                 let default_path = catalog.root().run_file(disk, RunFile::VhostSocket);
                 let plan = keeper::Plan {
                     disk,
                     once,
-                    worker: worker_command(&log_flags)?,
+                    worker: worker_command,
                     drive,
                     options,
                     daemon,
@@ -249,12 +248,4 @@ impl Server {
             Self::Mount(mount) => mount.run(report),
         }
     }
-}
-
-/// The program and the arguments that start a worker.
-fn worker_command(log_flags: &[&str]) -> Result<Vec<OsString>> {
-    let program = std::env::current_exe()?;
-    let mut command = vec![program.into_os_string(), "worker".into()];
-    command.extend(log_flags.iter().map(OsString::from));
-    Ok(command)
 }

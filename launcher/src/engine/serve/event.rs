@@ -1,13 +1,11 @@
 //! What a running server reports to its caller.
 
 use sd_notify::NotifyState;
-use serde::Serialize;
 use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::Name;
 use snapblk_snapshotter::jobs::Pushed;
 
-#[derive(Debug, Serialize)]
-#[serde(tag = "event", rename_all = "snake_case")]
+#[derive(Debug)]
 pub enum Event<'a> {
     /// The socket is listening, or the file is mounted.
     Ready {

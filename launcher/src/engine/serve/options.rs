@@ -1,5 +1,6 @@
 //! What the caller of `serve` chooses: where the server can be reached, and how it behaves.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use snapblk_backend::Options;
@@ -30,8 +31,8 @@ pub enum Front {
         once: bool,
         /// The Firecracker drive to update when the disk grows.
         drive: Option<Drive>,
-        /// Passed on to each worker as they are, so that it logs as we do.
-        log_flags: Vec<&'static str>,
+        /// The program and the arguments that start a worker.
+        worker_command: Vec<OsString>,
     },
     /// A file that is mounted through FUSE.
     File(Place),

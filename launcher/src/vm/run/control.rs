@@ -4,7 +4,6 @@ use std::io;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 
-use serde::Serialize;
 use serde::de::DeserializeOwned;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -25,9 +24,8 @@ use crate::engine::host::Host;
 use crate::engine::resize;
 use crate::engine::snapshot::{self, Taken};
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Stopped {
-    #[serde(flatten)]
     pub entry: Entry,
     /// The exit status of the VM's command.
     pub exit_code: u8,
