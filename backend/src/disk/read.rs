@@ -132,7 +132,7 @@ impl Disk {
         }
         source.windows.touched(run, None, &mut self.stack.budget);
         if !source.is_overlay {
-            self.meters.note_read(run);
+            self.meters.add_to_trail(run);
         }
         Ok(true)
     }

@@ -1,129 +1,203 @@
 //! The record of requests in flight, in shared memory that outlives the worker.
 //!
-//! There is one word for each descriptor of each queue. A request is marked when it is taken, marked
-//! again with its used index before that is published, and cleared afterwards. So whenever the worker
-//! dies, the marks and the ring's used index tell exactly which requests the guest still waits for,
-//! and their number tells how far the available ring had been read.
+//! A request is marked when it is taken, marked again with its used index before that is published,
+//! and cleared afterwards. So whenever the worker dies, the marks and the ring's used index tell
+//! exactly which requests the guest still waits for. Their number tells how far the available ring
+//! had been read.
 
 use std::fs::File;
 use std::io;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use rustix::fs::{MemfdFlags, SealFlags};
-use snapblk_cache::sys::mapping::Mapping;
-use vm_memory::{VolatileMemory, VolatileSlice};
+use snapblk_cache::sys::mapping::AtomicMapping;
+use zerocopy::little_endian::U16;
+use zerocopy::{FromBytes, IntoBytes, transmute};
 
 use super::{MAX_QUEUE_SIZE, MAX_QUEUES};
 
-const QUEUE_BYTES: usize = MAX_QUEUE_SIZE as usize * 4;
+const MARKS_PER_QUEUE: usize = MAX_QUEUE_SIZE as usize;
 /// The length of the record.
-pub const RECORD_BYTES: usize = MAX_QUEUES as usize * QUEUE_BYTES;
+pub const RECORD_BYTES: usize = MAX_QUEUES as usize * MARKS_PER_QUEUE * size_of::<Mark>();
 
-const TAKEN: u32 = 1 << 16;
-/// The low 16 bits then hold its used index.
-const COMPLETED: u32 = 1 << 17;
-/// It is running by itself, so if the worker dies now, it is to blame.
-const ALONE: u32 = 1 << 18;
-const STRIKE: u32 = 1 << 24;
-/// A request's first attempt runs in a batch and earns no strike. With that one, three workers have died.
-const MAX_STRIKES: u32 = 2;
+/// A request's first attempt runs in a batch, where it earns no strike. Counting that attempt, a
+/// request with this many strikes has killed three workers.
+const MAX_STRIKES: u8 = 2;
 
-/// Makes an empty record, sealed so that nobody can truncate it under a worker.
+/// The state of the request whose chain starts at one descriptor.
+///
+/// ```text
+///  byte
+///     0  its index in the used ring, if it is completed
+///     2  flags: taken, completed, running alone
+///     3  strikes
+/// ```
+///
+/// A mark is loaded and stored whole, as one atomic word, so a kill never leaves half of a change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes)]
+#[repr(C)]
+struct Mark {
+    used_index: U16,
+    flags: u8,
+    /// How many workers have died while this request ran alone.
+    strikes: u8,
+}
+
+const _: () = assert!(size_of::<Mark>() == size_of::<AtomicU32>());
+
+impl Mark {
+    const TAKEN: u8 = 1 << 0;
+    const COMPLETED: u8 = 1 << 1;
+    /// No other request is running, so if the worker dies now, this one is to blame.
+    const ALONE: u8 = 1 << 2;
+
+    /// The mark of a descriptor that starts no request in flight.
+    const FREE: Self = Self {
+        used_index: U16::ZERO,
+        flags: 0,
+        strikes: 0,
+    };
+
+    #[inline]
+    fn taken(strikes: u8) -> Self {
+        Self {
+            used_index: U16::ZERO,
+            flags: Self::TAKEN,
+            strikes,
+        }
+    }
+
+    #[inline]
+    fn completed(used_index: u16) -> Self {
+        Self {
+            used_index: U16::new(used_index),
+            flags: Self::TAKEN | Self::COMPLETED,
+            strikes: 0,
+        }
+    }
+
+    /// Whether the guest can see the completion, given the used index in the ring.
+    fn is_published(self, queue_size: u16, used_index: u16) -> bool {
+        // A completion that is not published lies less than one queue's length ahead of the index.
+        let distance_ahead = self.used_index.get().wrapping_sub(used_index);
+        self.flags & Self::COMPLETED != 0 && distance_ahead >= queue_size
+    }
+
+    #[inline]
+    fn from_word(word: u32) -> Self {
+        transmute!(word.to_le())
+    }
+
+    #[inline]
+    fn to_word(self) -> u32 {
+        u32::from_le(transmute!(self))
+    }
+}
+
+/// Makes an empty record, with file seals so that nobody can truncate it under a worker.
 pub fn create() -> io::Result<File> {
-    let file = File::from(rustix::fs::memfd_create(
-        "snapblk-inflight",
-        MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING,
-    )?);
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = File::from(rustix::fs::memfd_create("snapblk-inflight", flags)?);
     file.set_len(RECORD_BYTES as u64)?;
     rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(file)
 }
 
-/// The whole record.
-pub struct Record(Mapping);
+/// The whole record: for each of [`MAX_QUEUES`] queues in turn, [`MAX_QUEUE_SIZE`] marks.
+pub struct Record {
+    mapping: AtomicMapping<AtomicU32>,
+}
 
 impl Record {
+    /// Maps a record that [`create`] made.
     pub fn map(file: &File) -> io::Result<Self> {
-        Mapping::new(file, 0, RECORD_BYTES, true).map(Self)
+        let mapping = AtomicMapping::new(file, RECORD_BYTES)?;
+        Ok(Self { mapping })
     }
 
+    /// The marks of one queue, whose index is below [`MAX_QUEUES`].
     #[inline]
     pub fn queue(&self, index: u16) -> Marks<'_> {
-        Marks(
-            self.0
-                .slice()
-                .subslice(usize::from(index) * QUEUE_BYTES, QUEUE_BYTES)
-                .expect("the queue exists"),
-        )
+        let first = usize::from(index) * MARKS_PER_QUEUE;
+        Marks {
+            words: &self.mapping.words()[first..first + MARKS_PER_QUEUE],
+        }
     }
 }
 
-/// One queue's marks, by the head of each chain.
+/// One queue's marks. A request is named by its head, the first descriptor of its chain.
 #[derive(Clone, Copy)]
-pub struct Marks<'a>(VolatileSlice<'a>);
+pub struct Marks<'a> {
+    words: &'a [AtomicU32],
+}
 
 impl Marks<'_> {
-    /// Returns false if the head is in flight already.
+    /// Marks a request as in flight. Returns false if it is in flight already.
     #[inline]
     pub fn take(self, head: u16) -> bool {
-        let free = self.get(head) == 0;
-        if free {
-            self.set(head, TAKEN);
+        if self.get(head).to_word() != Mark::FREE.to_word() {
+            return false;
         }
-        free
+        self.set(head, Mark::taken(0));
+        true
     }
 
-    /// Runs one request by itself, unless it has killed too many workers.
-    pub fn alone<T>(self, head: u16, run: impl FnOnce() -> T) -> Option<T> {
+    /// Runs one request by itself, so that it gets a strike if the worker dies meanwhile. Returns
+    /// `None`, without running it, if it has killed too many workers.
+    pub fn run_alone<T>(self, head: u16, run: impl FnOnce() -> T) -> Option<T> {
         let mark = self.get(head);
-        (mark / STRIKE < MAX_STRIKES).then(|| {
-            self.set(head, mark | ALONE);
-            let result = run();
-            self.set(head, mark);
-            result
-        })
+        if mark.strikes >= MAX_STRIKES {
+            return None;
+        }
+        let flags = mark.flags | Mark::ALONE;
+        self.set(head, Mark { flags, ..mark });
+        let result = run();
+        self.set(head, mark);
+        Some(result)
     }
 
+    /// Records where a request's completion lies in the used ring. Call this before publishing it.
     #[inline]
     pub fn complete(self, head: u16, used_index: u16) {
-        self.set(head, TAKEN | COMPLETED | u32::from(used_index));
+        self.set(head, Mark::completed(used_index));
     }
 
+    /// Marks a request as no longer in flight.
     #[inline]
     pub fn clear(self, head: u16) {
-        self.set(head, 0);
+        self.set(head, Mark::FREE);
     }
 
-    /// The heads that were taken and not published, given the used index that the guest can see.
-    pub fn recover(self, size: u16, used_index: u16) -> Vec<u16> {
-        let mut heads = Vec::new();
-        for head in 0..size {
+    /// Returns the heads that were taken and not published, given the used index that the guest can
+    /// see. A request that was running alone gets a strike.
+    pub fn recover(self, queue_size: u16, used_index: u16) -> Vec<u16> {
+        let mut unfinished = Vec::new();
+        for head in 0..queue_size {
             let mark = self.get(head);
-            let [low, high, ..] = mark.to_le_bytes();
-            let published = mark & COMPLETED != 0
-                && u16::from_le_bytes([low, high]).wrapping_sub(used_index) >= size;
-            if published {
+            if mark.is_published(queue_size, used_index) {
                 self.clear(head);
-            } else if mark != 0 {
-                let strikes = (mark / STRIKE + u32::from(mark & ALONE != 0)).min(MAX_STRIKES);
-                self.set(head, TAKEN | (strikes * STRIKE));
-                heads.push(head);
+            } else if mark != Mark::FREE {
+                let was_alone = mark.flags & Mark::ALONE != 0;
+                let strikes = mark.strikes.saturating_add(u8::from(was_alone));
+                self.set(head, Mark::taken(strikes.min(MAX_STRIKES)));
+                unfinished.push(head);
             }
         }
-        heads
+        unfinished
     }
 
     #[inline]
-    fn get(self, head: u16) -> u32 {
-        self.0
-            .get_atomic_ref::<AtomicU32>(usize::from(head) * 4)
-            .map_or(0, |mark| mark.load(Ordering::Relaxed))
+    fn get(self, head: u16) -> Mark {
+        match self.words.get(usize::from(head)) {
+            Some(word) => Mark::from_word(word.load(Ordering::Relaxed)),
+            None => Mark::FREE,
+        }
     }
 
     #[inline]
-    fn set(self, head: u16, mark: u32) {
-        if let Ok(word) = self.0.get_atomic_ref::<AtomicU32>(usize::from(head) * 4) {
-            word.store(mark, Ordering::Release);
+    fn set(self, head: u16, mark: Mark) {
+        if let Some(word) = self.words.get(usize::from(head)) {
+            word.store(mark.to_word(), Ordering::Release);
         }
     }
 }
@@ -152,6 +226,14 @@ mod tests {
     }
 
     #[test]
+    fn a_mark_has_the_bits_that_released_workers_use() {
+        assert_eq!(Mark::FREE.to_word(), 0);
+        assert_eq!(Mark::taken(2).to_word(), (2 << 24) | (1 << 16));
+        assert_eq!(Mark::completed(0x1234).to_word(), (3 << 16) | 0x1234);
+        assert_eq!(Mark::from_word(1 << 18).flags, Mark::ALONE);
+    }
+
+    #[test]
     fn a_request_that_keeps_killing_workers_is_not_run_again() {
         let record = Record::map(&create().unwrap()).unwrap();
         let marks = record.queue(0);
@@ -160,7 +242,7 @@ mod tests {
         let mut deaths = 1;
         loop {
             assert_eq!(marks.recover(8, 0), [0, 1]);
-            let Some(at_death) = marks.alone(0, || marks.get(0)) else {
+            let Some(at_death) = marks.run_alone(0, || marks.get(0)) else {
                 break;
             };
             marks.set(0, at_death);
@@ -168,7 +250,7 @@ mod tests {
         }
         assert_eq!(deaths, 3);
         assert!(
-            marks.alone(1, || ()).is_some(),
+            marks.run_alone(1, || ()).is_some(),
             "its neighbour is not blamed"
         );
     }

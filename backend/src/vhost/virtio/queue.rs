@@ -210,7 +210,7 @@ impl Queue {
                 VIRTIO_BLK_S_IOERR
             }),
             Wakeup::Retry(ticket) => marks
-                .alone(head, || run(context, ticket, &request, &segments))
+                .run_alone(head, || run(context, ticket, &request, &segments))
                 .unwrap_or_else(|| {
                     context.log.warn(format_args!(
                         "failing a request that has killed three workers: {:?}",
