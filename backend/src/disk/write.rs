@@ -132,23 +132,19 @@ impl Disk {
         if overlay.blocks().run(run) != (Some(Content::Data), run.end) {
             return Ok(false);
         }
-        let Some(mut targets) = source.windows.writable(&source.file, run, flushes) else {
+        let Some(target) = source.windows.writable(&source.file, run, flushes) else {
             return Ok(false);
         };
-        let mut stored = Ok(true);
-        for block in (run.start.0..run.end.0).map(Block) {
-            let (target, part);
-            (target, targets) = targets.split_at(BLOCK_BYTES).map_err(io::Error::other)?;
-            part = from.take(BLOCK_BYTES);
-            stored = overlay
-                .store_block(block, target, |slot| part.copy_to(slot))
-                .map(|copied| copied.is_ok());
-            if !matches!(stored, Ok(true)) {
-                break;
+        target.stream(|stream| {
+            for block in (run.start.0..run.end.0).map(Block) {
+                let part = from.take(BLOCK_BYTES);
+                let copied = overlay.store_block(block, stream, |slot| part.copy_to(slot))?;
+                if copied.is_err() {
+                    return Ok(false);
+                }
             }
-        }
-        snapblk_cache::sys::copy::settle();
-        stored
+            Ok(true)
+        })
     }
 
     /// The data goes first: a bit that was set before its block would show a hole after a kill.

@@ -6,6 +6,7 @@
 use std::fs::File;
 
 use snapblk_cache::model::block::{BLOCK_BYTES, Block, Extent};
+use snapblk_cache::sys::copy::StreamTarget;
 use snapblk_cache::sys::mapping::Mapping;
 use vm_memory::VolatileSlice;
 
@@ -106,11 +107,12 @@ impl Windows {
         file: &File,
         extent: Extent,
         flushes: u64,
-    ) -> Option<VolatileSlice<'_>> {
+    ) -> Option<StreamTarget<'_>> {
         let window = self
             .window(extent.start)
             .filter(|window| window.flushes == flushes && window.written.all(extent))?;
-        window.slice(file, true, extent)
+        let offset = (extent.start.0 % WINDOW_BLOCKS) as usize * BLOCK_BYTES;
+        StreamTarget::new(window.map(file, true, extent)?, offset, extent.bytes())
     }
 
     /// Notes that `extent` was just read by system call, or with `flushes`, written.
@@ -165,17 +167,20 @@ impl Windows {
 impl Window {
     #[inline]
     fn slice(&mut self, file: &File, writable: bool, extent: Extent) -> Option<VolatileSlice<'_>> {
+        let offset = (extent.start.0 % WINDOW_BLOCKS) as usize * BLOCK_BYTES;
+        let mapping = self.map(file, writable, extent)?;
+        mapping.slice().subslice(offset, extent.bytes()).ok()
+    }
+
+    #[inline]
+    fn map(&mut self, file: &File, writable: bool, extent: Extent) -> Option<&mut Mapping> {
         let inside = extent.start.0 % WINDOW_BLOCKS;
         if self.mapping.is_none() {
             let start = Block(extent.start.0 - inside).offset();
             self.mapping =
                 Mapping::new(file, start, WINDOW_BLOCKS as usize * BLOCK_BYTES, writable).ok();
         }
-        self.mapping
-            .as_ref()?
-            .slice()
-            .subslice(inside as usize * BLOCK_BYTES, extent.bytes())
-            .ok()
+        self.mapping.as_mut()
     }
 }
 

@@ -36,7 +36,7 @@ use crate::model::extents::Content;
 use crate::model::extents::block_map::{BlockMap, PAGE_BLOCKS, PAGE_BYTES, Update};
 use crate::model::format::{self, PREAMBLE_BYTES};
 use crate::model::limits::MAX_BLOCKS;
-use crate::sys::copy;
+use crate::sys::copy::{self, BlockStream};
 use crate::sys::mapping::Mapping;
 use crate::sys::sigbus::{Fault, guarded};
 use crate::{Code, Result};
@@ -336,14 +336,14 @@ impl LiveMap {
     ///
     /// `kill -9` can stop a copy in the middle of a sector. The slot holds the whole block before the
     /// copy starts, and the next writer finishes the job. After a fault, the block may be torn: write
-    /// it again by system call. Call [`copy::settle`] after the last block.
+    /// it again by system call.
     #[inline]
     pub fn store_block(
         &self,
         file: &LiveFile,
         block: Block,
         epoch: u64,
-        target: VolatileSlice<'_>,
+        target: &mut BlockStream<'_>,
         fill: impl FnOnce(VolatileSlice<'_>),
     ) -> io::Result<std::result::Result<(), Fault>> {
         let slot = self
@@ -363,7 +363,7 @@ impl LiveMap {
         let seed = if self.redo_outlives_boot { seed } else { !seed };
         self.store(file, epoch.to_le(), REDO_EPOCH_AT)?;
         self.store(file, (block.0 + 1).to_le(), REDO_BLOCK_AT)?;
-        let copied = guarded(|| copy::stream_block(slot, target, seed, note));
+        let copied = guarded(|| target.copy_next(slot, seed, note));
         self.store(file, 0u32, REDO_BLOCK_AT).map(|()| copied)
     }
 }

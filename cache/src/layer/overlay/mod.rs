@@ -24,6 +24,7 @@ use crate::model::block::{self, Block, Extent};
 use crate::model::error::is_out_of_space;
 use crate::model::extents::Content;
 use crate::model::extents::block_map::BlockMap;
+use crate::sys::copy::BlockStream;
 use crate::sys::sigbus::Fault;
 use crate::{Code, Result};
 
@@ -269,7 +270,7 @@ impl Overlay {
     pub fn store_block(
         &mut self,
         block: Block,
-        target: VolatileSlice<'_>,
+        target: &mut BlockStream<'_>,
         fill: impl FnOnce(VolatileSlice<'_>),
     ) -> io::Result<std::result::Result<(), Fault>> {
         self.dirty = true;

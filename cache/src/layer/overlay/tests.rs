@@ -11,6 +11,7 @@ use tempfile::TempDir;
 use super::*;
 use crate::model::block::BLOCK_BYTES;
 use crate::model::format::PREAMBLE_BYTES;
+use crate::sys::copy::StreamTarget;
 use crate::sys::mapping::Mapping;
 
 /// Names the overlay's folder to the copy of this test that is to die.
@@ -33,10 +34,8 @@ fn killed_in_a_copy(prepare: impl FnOnce(&mut Overlay)) -> TempDir {
     if let Some(folder) = std::env::var_os(VICTIM) {
         let mut overlay = Overlay::attach(open(folder.as_ref())).unwrap();
         prepare(&mut overlay);
-        let deadly = Mapping::new(overlay.data(), 0, BLOCK_BYTES, false).unwrap();
-        let _ = overlay.store_block(Block(0), deadly.slice(), |slot| {
-            slot.copy_from(&[2u8; BLOCK_BYTES])
-        });
+        let mut deadly = Mapping::new(overlay.data(), 0, BLOCK_BYTES, false).unwrap();
+        store_twos(&mut overlay, &mut deadly);
         std::process::exit(0);
     }
     let folder = tempfile::tempdir().unwrap();
@@ -54,6 +53,15 @@ fn killed_in_a_copy(prepare: impl FnOnce(&mut Overlay)) -> TempDir {
         .write_all_at(&[2; TORN_AT], 0)
         .unwrap();
     folder
+}
+
+/// Overwrites the first block with twos, through `mapping`.
+fn store_twos(overlay: &mut Overlay, mapping: &mut Mapping) {
+    let target = StreamTarget::new(mapping, 0, BLOCK_BYTES).unwrap();
+    let stored = target.stream(|stream| {
+        overlay.store_block(Block(0), stream, |slot| slot.copy_from(&[2u8; BLOCK_BYTES]))
+    });
+    stored.unwrap().unwrap();
 }
 
 fn write_and_flush(folder: &Path, fill: u8) {
@@ -138,11 +146,8 @@ fn a_slot_that_was_written_back_in_passing_undoes_no_flushed_write_even_after_a_
     write_and_flush(path, 1);
     let mut overlay = Overlay::attach(open(path)).unwrap();
     overlay.flush().unwrap();
-    let mapping = Mapping::new(overlay.data(), 0, BLOCK_BYTES, true).unwrap();
-    let stored = overlay.store_block(Block(0), mapping.slice(), |slot| {
-        slot.copy_from(&[2u8; BLOCK_BYTES])
-    });
-    stored.unwrap().unwrap();
+    let mut mapping = Mapping::new(overlay.data(), 0, BLOCK_BYTES, true).unwrap();
+    store_twos(&mut overlay, &mut mapping);
     // This is the file just before the mark was cleared.
     let mut live = live_file(path);
     live[192] = 1;
