@@ -46,6 +46,14 @@ impl Mapping {
     }
 }
 
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // If this is inside a guarded access, one of our pages may be aside. Put back later, it
+        // would replace whatever has been mapped at its address by then.
+        sigbus::put_all_back();
+    }
+}
+
 /// A shared mapping of a file of atomic words, which any thread or process may use at any time.
 ///
 /// A page that fails kills the process, so this is for memory files that cannot be truncated.
