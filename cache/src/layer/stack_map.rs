@@ -1,6 +1,6 @@
 //! The merged map of a stack: which layer owns each block, in one lookup at any depth.
 
-use crate::model::block::{Block, Extent};
+use crate::model::block::{Block, Extent, index};
 use crate::model::extents::{Content, Extents};
 
 /// Blocks that one layer owns.
@@ -18,10 +18,12 @@ pub struct Run {
 #[derive(Debug, Default)]
 pub struct StackMap {
     runs: Vec<Run>,
-    /// For each bucket of `1 << shift` blocks, the first run that ends after the bucket starts.
-    /// There are about as many buckets as runs, so a lookup searches only a few.
-    buckets: Vec<u32>,
-    shift: u32,
+    /// The disk is cut into buckets of equal length. For each, this has the index of the first run
+    /// that ends after the bucket starts. There are about as many buckets as runs, so a lookup
+    /// searches only a few runs.
+    first_runs: Vec<u32>,
+    /// A bucket has `1 << bucket_shift` blocks.
+    bucket_shift: u32,
 }
 
 impl StackMap {
@@ -29,23 +31,27 @@ impl StackMap {
     pub fn new(layers: &[Extents]) -> Self {
         let runs = merge(layers, 0);
         let end = runs.last().map_or(0, |last| u64::from(last.extent.end.0));
-        let shift = (end / (runs.len() as u64 + 1) + 1)
-            .next_power_of_two()
-            .ilog2();
-        let mut first = 0;
-        let buckets = (0..=(end >> shift) + 1).map(|bucket| {
-            while runs
-                .get(first as usize)
-                .is_some_and(|run| u64::from(run.extent.end.0) <= bucket << shift)
+        let blocks_per_run = end / (runs.len() as u64 + 1) + 1;
+        let bucket_shift = blocks_per_run.next_power_of_two().ilog2();
+
+        // A lookup also reads the entry after its own, so one bucket lies wholly past the end.
+        let buckets = (end >> bucket_shift) + 2;
+        let mut first_runs = Vec::with_capacity(index(buckets));
+        let mut first_run = 0;
+        for bucket in 0..buckets {
+            let bucket_start = bucket << bucket_shift;
+            while let Some(run) = runs.get(first_run as usize)
+                && u64::from(run.extent.end.0) <= bucket_start
             {
-                first += 1;
+                first_run += 1;
             }
-            first
-        });
+            first_runs.push(first_run);
+        }
+
         Self {
-            buckets: buckets.collect(),
             runs,
-            shift,
+            first_runs,
+            bucket_shift,
         }
     }
 
@@ -54,44 +60,41 @@ impl StackMap {
         &self.runs
     }
 
-    /// The layer whose data the first blocks of `within` read as, or `None` for zeroes, and where
-    /// that stops being so.
+    /// The layer that has the data of the first block of `within`, or `None` if it reads as zeroes.
+    /// Also returns the end of the blocks for which the same holds.
     #[inline]
     pub fn source(&self, within: Extent) -> (Option<u8>, Block) {
-        let bucket = crate::model::block::index(u64::from(within.start.0) >> self.shift);
-        let Some(&[low, high]) = self.buckets.get(bucket..bucket + 2) else {
+        let Some(run) = self.first_run_ending_after(within.start) else {
             return (None, within.end);
         };
-        let candidates = &self.runs[low as usize..high as usize];
-        match self
-            .runs
-            .get(low as usize + candidates.partition_point(|run| run.extent.end <= within.start))
-        {
-            None => (None, within.end),
-            Some(run) if run.extent.start > within.start => {
-                (None, run.extent.start.min(within.end))
-            }
-            Some(run) => (
-                (run.content == Content::Data).then_some(run.layer),
-                run.extent.end.min(within.end),
-            ),
+        if run.extent.start > within.start {
+            return (None, run.extent.start.min(within.end));
         }
+        let end = run.extent.end.min(within.end);
+        match run.content {
+            Content::Data => (Some(run.layer), end),
+            Content::Zero => (None, end),
+        }
+    }
+
+    #[inline]
+    fn first_run_ending_after(&self, block: Block) -> Option<&Run> {
+        let bucket = index(u64::from(block.0) >> self.bucket_shift);
+        let bounds = self.first_runs.get(bucket..bucket + 2)?;
+        let low = bounds[0] as usize;
+        let high = bounds[1] as usize;
+        let ended = self.runs[low..high].partition_point(|run| run.extent.end <= block);
+        self.runs.get(low + ended)
     }
 }
 
-/// Halves the stack, so that each extent takes part in a logarithmic number of merges.
+/// Merges `layers`, of which the first has the position `bottom` in its stack.
+///
+/// It merges the two halves first, so each extent takes part in a logarithmic number of merges.
 fn merge(layers: &[Extents], bottom: u8) -> Vec<Run> {
     match layers {
         [] => Vec::new(),
-        [only] => only
-            .all()
-            .iter()
-            .map(|&(extent, content)| Run {
-                extent,
-                layer: bottom,
-                content,
-            })
-            .collect(),
+        [only] => runs_of(only, bottom),
         _ => {
             let half = u8::try_from(layers.len() / 2).expect("a stack has at most 128 layers");
             let (lower, upper) = layers.split_at(half.into());
@@ -100,28 +103,51 @@ fn merge(layers: &[Extents], bottom: u8) -> Vec<Run> {
     }
 }
 
-/// `upper`, with what shows of `lower` through its gaps.
+fn runs_of(extents: &Extents, layer: u8) -> Vec<Run> {
+    let to_run = |&(extent, content)| Run {
+        extent,
+        layer,
+        content,
+    };
+    extents.all().iter().map(to_run).collect()
+}
+
+/// The runs of `upper`, and whatever shows of `lower` through the gaps between them.
 fn cover(mut lower: &[Run], upper: &[Run]) -> Vec<Run> {
-    let mut runs = Vec::with_capacity(lower.len() + upper.len());
+    let mut merged = Vec::with_capacity(lower.len() + upper.len());
     let mut gap_start = Block(0);
-    for above in upper.iter().map(Some).chain([None]) {
-        let gap_end = above.map_or(Block(u32::MAX), |run| run.extent.start);
-        while let [below, rest @ ..] = lower {
-            let extent = below.extent.from(gap_start).until(gap_end);
-            if !extent.is_empty() {
-                runs.push(Run { extent, ..*below });
-            }
-            if below.extent.end > gap_end {
-                break;
-            }
-            lower = rest;
-        }
-        if let Some(above) = above {
-            runs.push(*above);
-            gap_start = above.extent.end;
-        }
+    for above in upper {
+        let gap = Extent {
+            start: gap_start,
+            end: above.extent.start,
+        };
+        lower = fill_gap(gap, lower, &mut merged);
+        merged.push(*above);
+        gap_start = above.extent.end;
     }
-    runs
+
+    let last_gap = Extent {
+        start: gap_start,
+        end: Block(u32::MAX),
+    };
+    fill_gap(last_gap, lower, &mut merged);
+    merged
+}
+
+/// Adds the parts of `lower` that lie in `gap` to `merged`. Returns the runs that reach past it.
+#[inline]
+fn fill_gap<'a>(gap: Extent, mut lower: &'a [Run], merged: &mut Vec<Run>) -> &'a [Run] {
+    while let [below, rest @ ..] = lower {
+        let extent = below.extent.from(gap.start).until(gap.end);
+        if !extent.is_empty() {
+            merged.push(Run { extent, ..*below });
+        }
+        if below.extent.end > gap.end {
+            break;
+        }
+        lower = rest;
+    }
+    lower
 }
 
 #[cfg(test)]
@@ -185,7 +211,7 @@ mod tests {
         let last = Extent::new(Block(crate::model::limits::MAX_BLOCKS - 1), 1);
         extents.push(last, Content::Data);
         let map = StackMap::new(&[extents]);
-        assert!(map.buckets.len() < 8);
+        assert!(map.first_runs.len() < 8);
         assert_eq!(map.source(last), (Some(0), last.end));
     }
 }
