@@ -67,7 +67,10 @@ impl Flusher {
         let overlays = &mut stack.overlays[..covered];
         let is_slow = overlays.iter().any(|(_, overlay)| overlay.is_dirty());
         let capture = |(position, overlay): &mut (u8, Overlay)| {
-            (stack.sources[usize::from(*position)].id, overlay.capture())
+            (
+                stack.sources[usize::from(*position)].id,
+                overlay.start_flush(),
+            )
         };
         let captures = overlays.iter_mut().map(capture).collect();
         stack.flushes += u64::from(is_slow && scope == Scope::Everything);
@@ -88,7 +91,7 @@ impl Flusher {
         for (id, capture) in flush.captures {
             let same = |overlay: &&mut (u8, _)| stack.sources[usize::from(overlay.0)].id == id;
             if let Some((_, overlay)) = stack.overlays.iter_mut().find(same) {
-                overlay.settle(capture, &result);
+                overlay.finish_flush(capture, &result);
             }
         }
         (flush.tickets, result.map_err(Arc::new))

@@ -155,7 +155,7 @@ impl Disk {
         if let Some(cap) = self.cap.as_mut().filter(|_| is_first) {
             cap.take(&source.file, run.bytes() as u64)?;
         }
-        overlay.overwrote();
+        overlay.mark_dirty();
         for piece in run.pieces(FOLIO_BLOCKS) {
             sys::write(&source.file, from.take(piece.bytes()), piece.start.offset())?;
         }

@@ -1,208 +1,264 @@
-//! The live copy of a block map: a file that is never synced, and outlives its writer in the page cache.
-//!
-//! ```text
-//!      0  preamble
-//!     64  stamp: the boot and the mount in which the rest can be trusted
-//!    128  errno of the first failed sync, or 0
-//!    132  1 while a sync runs
-//!    192  the redo slot's block number plus one, or 0
-//!    200  the epoch of the last mapped write
-//!    208  a checksum for each sector of the redo slot, which also covers its block number and epoch
-//!   4096  the redo slot: one block
-//!   8192  the directory: one bit for each map page that was ever stored to
-//!  65536  the map's pages
-//! ```
-//!
-//! The directory spares us from asking the filesystem where the holes are: it may not know about
-//! pages that were only ever written through a mapping.
-//!
-//! After a reboot only the redo slot is of any use, since a kill may have left its block torn. But nothing
-//! tells a clean reboot from a power cut, after which each sector of this file may be of any age. So a sector
-//! of the slot counts only if it matches its checksum, and its epoch has not ended. A flush that follows a
-//! mapped write ends that write's epoch, and records this in the durable map before it completes. What passes
-//! both checks is therefore newer than every flushed write, if each writer ends epochs. The first release does not.
+//! The live file: a copy of the block map that is never synced, and outlives its writer in the page
+//! cache. This module reaches it by system calls, which any thread or process may make.
 
 use std::fs::File;
 use std::io;
+use std::mem::offset_of;
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::Ordering;
 
-use vm_memory::{AtomicAccess, ByteValued, Bytes, VolatileMemory, VolatileSlice};
+use rustix::fs::Advice;
+use zerocopy::little_endian::{I32, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::host::medium;
 use crate::layer::stamp::{STAMP_BYTES, Stamp};
-use crate::model::block::{BLOCK_BYTES, Block, Extent, SECTOR_BYTES, index};
-use crate::model::extents::Content;
-use crate::model::extents::block_map::{BlockMap, PAGE_BLOCKS, PAGE_BYTES, Update};
+use crate::model::block::{BLOCK_BYTES, Block, SECTOR_BYTES, index};
+use crate::model::extents::block_map::{BlockMap, PAGE_BLOCKS, PAGE_BYTES};
 use crate::model::format::{self, PREAMBLE_BYTES};
 use crate::model::limits::MAX_BLOCKS;
-use crate::sys::copy::{self, BlockStream};
-use crate::sys::mapping::Mapping;
-use crate::sys::sigbus::{Fault, guarded};
+use crate::sys::copy::{BLOCK_SECTORS, sector_checksum};
 use crate::{Code, Result};
 
-const FAILURE_AT: u64 = 128;
-const SYNCING_AT: u64 = 132;
-const REDO_BLOCK_AT: usize = 192;
-const REDO_EPOCH_AT: usize = 200;
-const REDO_CHECKSUMS_AT: usize = 208;
-const REDO_SLOT_AT: usize = 4096;
-const DIRECTORY_AT: usize = 8192;
-const DIRECTORY_BYTES: usize = (MAX_BLOCKS / PAGE_BLOCKS / 8) as usize;
-const PAGES_AT: usize = 65536;
+/// The start of the file.
+///
+/// ```text
+///   byte
+///      0  preamble
+///     64  stamp: the boot and the mount in which the rest can be trusted
+///    128  errno of the first failed sync, or 0
+///    132  1 while a sync runs
+///    192  the redo slot's block number plus one, or 0 if the slot is not in use
+///    200  the epoch of the last mapped write
+///    208  a checksum for each sector of the redo slot, which also covers its block and epoch
+///   4096  the redo slot: one block
+///   8192  the directory: one bit for each map page that was ever stored to
+///  65536  the map's pages
+/// ```
+///
+/// The directory spares us from asking the filesystem where the holes are. It may not know about
+/// pages that were only ever written through a mapping.
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct Header {
+    identity: Identity,
+    _padding_to_128: [u8; 16],
+    sync_errno: I32,
+    is_syncing: U32,
+    _padding_to_192: [u8; 56],
+    redo_block_plus_one: U32,
+    _padding_to_200: [u8; 4],
+    redo_epoch: U64,
+    redo_checksums: [U64; BLOCK_SECTORS],
+    _padding_to_4096: [u8; 3824],
+    redo_slot: [u8; BLOCK_BYTES],
+}
+
+/// The part of the header that says whether the rest can be trusted.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Identity {
+    preamble: [u8; PREAMBLE_BYTES],
+    stamp: [u8; STAMP_BYTES],
+}
+
+const SYNC_ERRNO_AT: usize = offset_of!(Header, sync_errno);
+const IS_SYNCING_AT: usize = offset_of!(Header, is_syncing);
+pub const REDO_BLOCK_AT: usize = offset_of!(Header, redo_block_plus_one);
+pub const REDO_EPOCH_AT: usize = offset_of!(Header, redo_epoch);
+pub const REDO_CHECKSUMS_AT: usize = offset_of!(Header, redo_checksums);
+pub const REDO_SLOT_AT: usize = offset_of!(Header, redo_slot);
+const DIRECTORY_AT: usize = size_of::<Header>();
+const MAX_DIRECTORY_BYTES: usize = (MAX_BLOCKS / PAGE_BLOCKS / 8) as usize;
+pub const PAGES_AT: usize = 65536;
+
+const _: () = {
+    assert!(SYNC_ERRNO_AT == 128 && IS_SYNCING_AT == 132);
+    assert!(REDO_BLOCK_AT == 192 && REDO_EPOCH_AT == 200 && REDO_CHECKSUMS_AT == 208);
+    assert!(REDO_SLOT_AT == 4096 && DIRECTORY_AT == 8192);
+};
 
 /// A mapped write that was under way, as far as a file that is not trusted still tells of it.
 #[derive(Debug)]
 pub struct InterruptedWrite {
-    /// The block that it went to.
     pub block: Block,
-    /// Its epoch.
     pub epoch: u64,
-    /// The sectors that match their checksums, each with its offset on the disk.
-    pub intact_sectors: Vec<(u64, Vec<u8>)>,
+    /// The sectors that match their checksums.
+    pub intact_sectors: Vec<Sector>,
 }
 
-/// A live file, reached by system calls, which any thread or process may make.
 #[derive(Debug)]
-pub struct LiveFile(pub File);
+pub struct Sector {
+    /// Where it belongs on the disk.
+    pub offset: u64,
+    pub bytes: Vec<u8>,
+}
+
+/// An overlay's live file.
+#[derive(Debug)]
+pub struct LiveFile {
+    pub file: File,
+}
 
 impl LiveFile {
     /// Whether the file was stamped in this boot and this mount.
     pub fn is_trusted(&self) -> Result<bool> {
-        let mut head = [0; PREAMBLE_BYTES + STAMP_BYTES];
-        match self.0.read_exact_at(&mut head, 0) {
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(false),
-            other => other?,
-        }
-        let stamp = Stamp(std::array::from_fn(|at| head[PREAMBLE_BYTES + at]));
-        if !Stamp::now(&self.0)?.continues(&stamp) {
+        let Some(identity) = self.read_start::<Identity>()? else {
+            return Ok(false);
+        };
+        if !Stamp::now(&self.file)?.continues(&Stamp(identity.stamp)) {
             return Ok(false);
         }
-        format::LIVE_MAP.after_preamble(&head).map(|_| true)
+        format::LIVE_MAP.after_preamble(&identity.preamble)?;
+        Ok(true)
     }
 
-    /// Makes the file hold `pages` of `map` and nothing else, for a layer that ends at `end`.
-    ///
-    /// The stamp goes last, so that a rebuild which is cut short is not trusted.
-    pub fn rebuild(&self, end: Block, map: &BlockMap, pages: &[u32]) -> Result<()> {
-        self.0.set_len(0)?;
-        self.0.set_len(page_offset(end.0.div_ceil(PAGE_BLOCKS)))?;
-        // Reading ahead would put the header into a large folio, which one store then dirties whole.
-        rustix::fs::fadvise(&self.0, 0, None, rustix::fs::Advice::Random)?;
-        for &page in pages {
+    /// Makes the file hold `map` and nothing else, for a layer that ends at `end`.
+    pub fn rebuild(&self, end: Block, map: &BlockMap) -> Result<()> {
+        self.file.set_len(0)?;
+        self.file
+            .set_len(page_offset(end.0.div_ceil(PAGE_BLOCKS)))?;
+        // Readahead would put the header into a large folio, which one store then dirties whole.
+        rustix::fs::fadvise(&self.file, 0, None, Advice::Random)?;
+
+        for page in map.page_numbers() {
             let mut bytes = Vec::new();
             map.encode_page(page, &mut bytes);
-            medium::write(&self.0, &bytes, page_offset(page))?;
-            self.list_page(page)?;
+            self.add_page(page, &bytes)?;
         }
-        let head = [&format::LIVE_MAP.preamble()[..], &Stamp::now(&self.0)?.0].concat();
-        Ok(medium::write(&self.0, &head, 0)?)
+
+        // The stamp goes last, so that a rebuild which is cut short is not trusted.
+        let identity = Identity {
+            preamble: format::LIVE_MAP.preamble(),
+            stamp: Stamp::now(&self.file)?.0,
+        };
+        self.write(&identity, 0)?;
+        Ok(())
     }
 
-    /// Reads the map, and lists the pages that it has.
-    pub fn load(&self) -> Result<(BlockMap, Vec<u32>)> {
-        let pages_in_file =
-            self.0.metadata()?.len().saturating_sub(PAGES_AT as u64) / PAGE_BYTES as u64;
-        let mut directory = vec![0; index(pages_in_file.div_ceil(8)).min(DIRECTORY_BYTES)];
-        self.0.read_exact_at(&mut directory, DIRECTORY_AT as u64)?;
-        let listed = (0u32..).zip(directory).filter(|entry| entry.1 != 0);
-        let pages: Vec<u32> = listed
-            .flat_map(|(byte, bits)| {
-                (0..8)
-                    .filter(move |bit| bits >> bit & 1 == 1)
-                    .map(move |bit| byte * 8 + bit)
-            })
-            .collect();
+    /// Writes one page of the map, and then lists it in the directory.
+    pub fn add_page(&self, page: u32, bytes: &[u8]) -> io::Result<()> {
+        medium::write(&self.file, bytes, page_offset(page))?;
+
+        let entry_at = DIRECTORY_AT + page as usize / 8;
+        let listed: u8 = self.read(entry_at)?;
+        self.write(&(listed | (1 << (page % 8))), entry_at)
+    }
+
+    /// Reads the map.
+    pub fn load(&self) -> Result<BlockMap> {
         let mut map = BlockMap::default();
-        pages
-            .iter()
-            .try_for_each(|&page| self.load_page(page, &mut map))?;
-        Ok((map, pages))
-    }
-
-    /// Reads one page into `map`.
-    pub fn load_page(&self, page: u32, map: &mut BlockMap) -> Result<()> {
-        let mut bytes = [0; PAGE_BYTES];
-        self.0.read_exact_at(&mut bytes, page_offset(page))?;
-        map.load_page(page, &bytes)
-    }
-
-    /// Fails if a sync of this layer has ever failed.
-    ///
-    /// The kernel reports such a failure once. The next sync succeeds although the data is gone, so
-    /// the failure is kept here, where every later process finds it.
-    pub fn check_no_sync_failed(&self) -> io::Result<()> {
-        match self.word(FAILURE_AT)? {
-            0 => Ok(()),
-            errno => Err(sync_failure(&io::Error::from_raw_os_error(
-                errno.cast_signed(),
-            ))),
+        for page in self.listed_pages()? {
+            let mut bytes = [0; PAGE_BYTES];
+            self.file.read_exact_at(&mut bytes, page_offset(page))?;
+            map.load_page(page, &bytes)?;
         }
+        Ok(map)
     }
 
-    /// Whether a sync has ever failed. An error here is one of reading, and says nothing of the layer.
-    pub fn has_sync_failed(&self) -> io::Result<bool> {
-        Ok(self.word(FAILURE_AT)? != 0)
+    fn listed_pages(&self) -> io::Result<Vec<u32>> {
+        let map_bytes = index(self.file.metadata()?.len()).saturating_sub(PAGES_AT);
+        let directory_bytes = (map_bytes / PAGE_BYTES).div_ceil(8);
+        let mut directory = vec![0; directory_bytes.min(MAX_DIRECTORY_BYTES)];
+        self.file
+            .read_exact_at(&mut directory, DIRECTORY_AT as u64)?;
+
+        let mut pages = Vec::new();
+        for (position, mut bits) in (0u32..).zip(directory) {
+            while bits != 0 {
+                let bit = bits.trailing_zeros();
+                pages.push(position * 8 + bit);
+                bits &= !(1 << bit);
+            }
+        }
+        Ok(pages)
     }
 
-    /// Syncs another file of the layer, and latches a failure.
-    pub fn sync_latching(&self, file: &File) -> io::Result<()> {
+    /// Syncs another file of the overlay, and records a failure here.
+    ///
+    /// The kernel reports a failed sync once. The next sync succeeds although the data is gone, so
+    /// the failure is kept in this file, where every later process finds it.
+    pub fn sync_recording_failure(&self, file: &File) -> io::Result<()> {
         self.check_no_sync_failed()?;
-        medium::write(&self.0, &1u32.to_le_bytes(), SYNCING_AT)?;
+        self.write(&U32::new(1), IS_SYNCING_AT)?;
         if let Err(error) = medium::sync(file) {
             let errno = error.raw_os_error().unwrap_or(libc::EIO);
-            // If this fails too, the caller still remembers the failure, and the mark tells the keeper.
-            let _ = medium::write(&self.0, &errno.to_le_bytes(), FAILURE_AT);
+            // If this fails too, the caller still remembers the failure, and the flag that stays
+            // set tells the keeper to repeat the sync.
+            let _ = self.write(&I32::new(errno), SYNC_ERRNO_AT);
             return Err(sync_failure(&error));
         }
-        medium::write(&self.0, &0u32.to_le_bytes(), SYNCING_AT)
+        self.write(&U32::ZERO, IS_SYNCING_AT)
+    }
+
+    /// Fails if a sync of this overlay has ever failed.
+    pub fn check_no_sync_failed(&self) -> io::Result<()> {
+        match self.sync_errno()? {
+            0 => Ok(()),
+            errno => Err(sync_failure(&io::Error::from_raw_os_error(errno))),
+        }
+    }
+
+    /// Whether a sync has ever failed. An error means only that this file could not be read.
+    pub fn has_sync_failed(&self) -> io::Result<bool> {
+        Ok(self.sync_errno()? != 0)
+    }
+
+    fn sync_errno(&self) -> io::Result<i32> {
+        Ok(self.read::<I32>(SYNC_ERRNO_AT)?.get())
     }
 
     /// Whether the last writer ended in the middle of a sync, and may have taken its error with it.
     pub fn was_syncing(&self) -> io::Result<bool> {
-        Ok(self.word(SYNCING_AT)? != 0)
+        Ok(self.read::<U32>(IS_SYNCING_AT)?.get() != 0)
     }
 
-    /// Finishes the mapped write that the last writer was killed in, if any.
+    /// Finishes the mapped write that the last writer was killed in, if any. The file must be
+    /// trusted.
     pub fn finish_redo(&self, data: &File) -> Result<()> {
-        let Some(block) = self.word(REDO_BLOCK_AT as u64)?.checked_sub(1).map(Block) else {
+        let block_plus_one = self.read::<U32>(REDO_BLOCK_AT)?.get();
+        if block_plus_one == 0 {
             return Ok(());
-        };
+        }
+        let block = Block(block_plus_one - 1);
         if block.offset() >= data.metadata()?.len() {
             return Err(Code::Corrupt.error("its redo slot names a block past the end of the disk"));
         }
-        let mut bytes = [0; BLOCK_BYTES];
-        self.0.read_exact_at(&mut bytes, REDO_SLOT_AT as u64)?;
-        medium::write(data, &bytes, block.offset())?;
-        Ok(medium::write(
-            &self.0,
-            &0u32.to_le_bytes(),
-            REDO_BLOCK_AT as u64,
-        )?)
+
+        let slot: [u8; BLOCK_BYTES] = self.read(REDO_SLOT_AT)?;
+        medium::write(data, &slot, block.offset())?;
+        self.write(&U32::ZERO, REDO_BLOCK_AT)?;
+        Ok(())
     }
 
     /// What the redo slot holds, if it is marked as in use. This trusts nothing in the file.
+    ///
+    /// After a reboot only the redo slot is of any use, since a kill may have left its block torn.
+    /// But nothing tells a clean reboot from a power cut, after which each sector of this file may
+    /// be of any age. So a sector of the slot counts only if it matches its checksum, and the
+    /// caller must check that its epoch has not ended.
+    ///
+    /// What passes both checks is newer than every flushed write, provided that each writer ends
+    /// epochs. The first release does not: see `Overlay::limit_redo_to_this_boot`.
     pub fn interrupted_write(&self) -> io::Result<Option<InterruptedWrite>> {
-        let mut bytes = [0; REDO_SLOT_AT + BLOCK_BYTES];
-        match self.0.read_exact_at(&mut bytes, 0) {
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
-            other => other?,
-        }
-        let (head, slot) = bytes.split_at_mut(REDO_SLOT_AT);
-        let mark = format::u32_at(head, REDO_BLOCK_AT);
-        if !head.starts_with(format::LIVE_MAP.magic) || !(1..=MAX_BLOCKS).contains(&mark) {
+        let Some(mut header) = self.read_start::<Header>()? else {
+            return Ok(None);
+        };
+        let has_magic = header.identity.preamble.starts_with(format::LIVE_MAP.magic);
+        let block_plus_one = header.redo_block_plus_one.get();
+        if !has_magic || !(1..=MAX_BLOCKS).contains(&block_plus_one) {
             return Ok(None);
         }
-        let block = Block(mark - 1);
-        let epoch = format::u64_at(head, REDO_EPOCH_AT);
+
+        let block = Block(block_plus_one - 1);
+        let epoch = header.redo_epoch.get();
+        let seed = checksum_seed(block, epoch);
         let mut intact_sectors = Vec::new();
-        for (number, sector) in slot.chunks_mut(index(SECTOR_BYTES)).enumerate() {
-            let expected = format::u64_at(head, REDO_CHECKSUMS_AT + number * 8);
-            if copy::sector_checksum(sector.into(), checksum_seed(block, epoch)) == expected {
-                intact_sectors.push((
-                    block.offset() + number as u64 * SECTOR_BYTES,
-                    sector.to_vec(),
-                ));
+        for (number, sector) in header.redo_slot.chunks_mut(index(SECTOR_BYTES)).enumerate() {
+            if sector_checksum(sector.into(), seed) == header.redo_checksums[number].get() {
+                intact_sectors.push(Sector {
+                    offset: block.offset() + number as u64 * SECTOR_BYTES,
+                    bytes: sector.to_vec(),
+                });
             }
         }
         Ok(Some(InterruptedWrite {
@@ -214,22 +270,27 @@ impl LiveFile {
 
     /// The epoch of the last mapped write since the file was rebuilt.
     pub fn last_epoch(&self) -> io::Result<u64> {
-        let mut bytes = [0; 8];
-        self.0.read_exact_at(&mut bytes, REDO_EPOCH_AT as u64)?;
-        Ok(u64::from_le_bytes(bytes))
+        Ok(self.read::<U64>(REDO_EPOCH_AT)?.get())
     }
 
-    fn list_page(&self, page: u32) -> io::Result<()> {
-        let (mut byte, offset) = ([0], DIRECTORY_AT as u64 + u64::from(page / 8));
-        self.0.read_exact_at(&mut byte, offset)?;
-        medium::write(&self.0, &[byte[0] | 1 << (page % 8)], offset)
+    /// Reads the start of the file. Returns `None` if the file is too short.
+    fn read_start<T: FromBytes + IntoBytes>(&self) -> io::Result<Option<T>> {
+        match self.read(0) {
+            Ok(start) => Ok(Some(start)),
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(None),
+            Err(error) => Err(error),
+        }
     }
 
-    fn word(&self, offset: u64) -> io::Result<u32> {
-        let mut bytes = [0; 4];
-        self.0
-            .read_exact_at(&mut bytes, offset)
-            .map(|()| u32::from_le_bytes(bytes))
+    fn read<T: FromBytes + IntoBytes>(&self, offset: usize) -> io::Result<T> {
+        let mut value = T::new_zeroed();
+        self.file
+            .read_exact_at(value.as_mut_bytes(), offset as u64)?;
+        Ok(value)
+    }
+
+    fn write<T: IntoBytes + Immutable>(&self, value: &T, offset: usize) -> io::Result<()> {
+        medium::write(&self.file, value.as_bytes(), offset as u64)
     }
 }
 
@@ -237,133 +298,17 @@ fn page_offset(page: u32) -> u64 {
     PAGES_AT as u64 + u64::from(page) * PAGE_BYTES as u64
 }
 
+/// Ties the checksums of the redo slot to its block and its epoch. This is part of the format.
 #[inline]
-fn checksum_seed(block: Block, epoch: u64) -> u64 {
-    (epoch.rotate_left(32) ^ u64::from(block.0)).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+pub fn checksum_seed(block: Block, epoch: u64) -> u64 {
+    /// An odd number, so that different inputs give different seeds.
+    const MIXER: u64 = 0x9e37_79b9_7f4a_7c15;
+    (epoch.rotate_left(32) ^ u64::from(block.0)).wrapping_mul(MIXER)
 }
 
 fn sync_failure(cause: &io::Error) -> io::Error {
     io::Error::other(format!(
         "a sync failed ({cause}), so writes since the last good flush may be lost; \
-         mend the host's disk, then remount its filesystem or reboot"
+         repair the host's disk, then remount its filesystem or reboot"
     ))
-}
-
-/// The one writer of a live file. It reads its private copy of the map, which cannot fault.
-#[derive(Debug)]
-pub struct LiveMap {
-    mapping: Mapping,
-    blocks: BlockMap,
-    /// Whether the redo slot gets checksums that match.
-    redo_outlives_boot: bool,
-}
-
-impl LiveMap {
-    /// Takes over from the file's last writer. Also returns the pages that the map has.
-    pub fn attach(file: &LiveFile) -> Result<(Self, Vec<u32>)> {
-        let (blocks, pages) = file.load()?;
-        let bytes = index(file.0.metadata()?.len());
-        let mapping = Mapping::new(&file.0, 0, bytes, true)?;
-        Ok((
-            Self {
-                mapping,
-                blocks,
-                redo_outlives_boot: true,
-            },
-            pages,
-        ))
-    }
-
-    /// Has the redo slot count only while the file is trusted.
-    pub fn limit_redo_to_this_boot(&mut self) {
-        self.redo_outlives_boot = false;
-    }
-
-    /// The map.
-    #[inline]
-    pub fn blocks(&self) -> &BlockMap {
-        &self.blocks
-    }
-
-    /// Sets the blocks of `extent`, and tells `changed` the page of each word that changes.
-    #[inline]
-    pub fn set(
-        &mut self,
-        file: &LiveFile,
-        mut extent: Extent,
-        content: Content,
-        mut changed: impl FnMut(u32),
-    ) -> io::Result<()> {
-        while !extent.is_empty() {
-            let (update, end) = self.blocks.update(extent, content);
-            self.publish(file, update)?;
-            self.blocks.apply(update);
-            changed(update.page());
-            extent.start = end;
-        }
-        Ok(())
-    }
-
-    #[inline]
-    fn publish(&self, file: &LiveFile, update: Update) -> io::Result<()> {
-        if !self.blocks.has_page(update.page()) {
-            // Written out, the page is in memory and has its space, so stores to it do not fault.
-            medium::write(&file.0, &[0; PAGE_BYTES], page_offset(update.page()))?;
-            file.list_page(update.page())?;
-        }
-        self.store(
-            file,
-            update.bits.to_le(),
-            PAGES_AT + update.word as usize * 8,
-        )
-    }
-
-    /// A store through the mapping faults on a full disk. The system call then says why.
-    #[inline]
-    fn store<T: AtomicAccess + ByteValued>(
-        &self,
-        file: &LiveFile,
-        value: T,
-        offset: usize,
-    ) -> io::Result<()> {
-        match guarded(|| self.mapping.slice().store(value, offset, Ordering::Release)) {
-            Ok(stored) => stored.map_err(io::Error::other),
-            Err(Fault) => medium::write(&file.0, value.as_slice(), offset as u64),
-        }
-    }
-
-    /// Overwrites `target`, the mapping of `block`, with what `fill` puts into the redo slot.
-    ///
-    /// `kill -9` can stop a copy in the middle of a sector. The slot holds the whole block before the
-    /// copy starts, and the next writer finishes the job. After a fault, the block may be torn: write
-    /// it again by system call.
-    #[inline]
-    pub fn store_block(
-        &self,
-        file: &LiveFile,
-        block: Block,
-        epoch: u64,
-        target: &mut BlockStream<'_>,
-        fill: impl FnOnce(VolatileSlice<'_>),
-    ) -> io::Result<std::result::Result<(), Fault>> {
-        let slot = self
-            .mapping
-            .slice()
-            .subslice(REDO_SLOT_AT, BLOCK_BYTES)
-            .map_err(io::Error::other)?;
-        if let Err(fault) = guarded(|| fill(slot)) {
-            return Ok(Err(fault));
-        }
-        let file_bytes = self.mapping.slice();
-        let checksums = file_bytes.get_array_ref::<u64>(REDO_CHECKSUMS_AT, copy::BLOCK_SECTORS);
-        let checksums = checksums.map_err(io::Error::other)?;
-        let note = move |sector, checksum: u64| checksums.store(sector, checksum.to_le());
-        let seed = checksum_seed(block, epoch);
-        // A wrong seed makes every checksum fail, so no recovery after a reboot uses this slot.
-        let seed = if self.redo_outlives_boot { seed } else { !seed };
-        self.store(file, epoch.to_le(), REDO_EPOCH_AT)?;
-        self.store(file, (block.0 + 1).to_le(), REDO_BLOCK_AT)?;
-        let copied = guarded(|| target.copy_next(slot, seed, note));
-        self.store(file, 0u32, REDO_BLOCK_AT).map(|()| copied)
-    }
 }

@@ -1,6 +1,7 @@
 //! Rules whose breach shows only at one exact moment of a write or a flush.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
@@ -9,7 +10,9 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use super::*;
-use crate::model::block::BLOCK_BYTES;
+use crate::host::medium;
+use crate::model::block::{BLOCK_BYTES, Block, Extent};
+use crate::model::extents::Content;
 use crate::model::format::PREAMBLE_BYTES;
 use crate::sys::copy::StreamTarget;
 use crate::sys::mapping::Mapping;
@@ -78,7 +81,7 @@ fn after_reboot(folder: &Path, live: &[u8]) -> Vec<u8> {
     fs::write(folder.join("live"), live).unwrap();
     open(folder)
         .live
-        .0
+        .file
         .write_all_at(b"another boot", PREAMBLE_BYTES as u64)
         .unwrap();
     open(folder).recover().unwrap();
@@ -153,8 +156,8 @@ fn a_slot_that_was_written_back_in_passing_undoes_no_flushed_write_even_after_a_
     live[192] = 1;
 
     medium::write(overlay.data(), &[3; 2 * BLOCK_BYTES], 0).unwrap();
-    let capture = overlay.capture();
-    overlay.settle(capture, &Err(io::ErrorKind::StorageFull.into()));
+    let capture = overlay.start_flush();
+    overlay.finish_flush(capture, &Err(io::ErrorKind::StorageFull.into()));
     overlay.flush().unwrap();
     drop(overlay);
     assert!(
@@ -178,10 +181,10 @@ fn a_hole_is_punched_only_while_both_maps_say_zero() {
         [Content::Data, Content::Zero, before]
             .into_iter()
             .for_each(|content| overlay.set(block, content).unwrap());
-        let capture = overlay.capture();
+        let capture = overlay.start_flush();
         overlay.set(block, meanwhile).unwrap();
         let result = capture.commit();
-        overlay.settle(capture, &result);
+        overlay.finish_flush(capture, &result);
         assert!(!is_hole(&overlay), "{before:?}, and then {meanwhile:?}");
     }
     overlay.flush().unwrap();

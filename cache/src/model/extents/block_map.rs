@@ -1,10 +1,22 @@
 //! Two bits for each block, in pages that exist only where a block was set.
 //!
-//! A block's data bit and zero bit are adjacent, so they change in one store and reach the disk in
-//! one sector. With separate bitmaps, a crash could leave one changed without the other.
+//! A page is an array of little-endian 64-bit words, and each word describes 32 blocks:
+//!
+//! ```text
+//!  bit    63    62    ...    3     2      1     0
+//!        zero  data        zero  data   zero  data
+//!         block 31           block 1      block 0
+//! ```
+//!
+//! A block with neither bit is not in the layer, and no block has both. The two bits are adjacent,
+//! so they change in one store and reach the disk in one sector. With separate bitmaps, a crash
+//! could leave one changed without the other.
 
+use zerocopy::little_endian::U64;
+use zerocopy::{IntoBytes, transmute_ref};
+
+use super::list::{Content, Extents};
 use crate::model::block::{Block, Extent};
-use crate::model::extents::{Content, Extents};
 use crate::{Code, Result};
 
 /// The length of one page of a map.
@@ -12,12 +24,19 @@ pub const PAGE_BYTES: usize = 4096;
 /// The blocks that one page describes: 64 MiB of the disk.
 pub const PAGE_BLOCKS: u32 = 16384;
 
-const WORD_BLOCKS: u32 = 32;
-const PAGE_WORDS: usize = PAGE_BYTES / 8;
-/// The data bit of every block in a word. The zero bit is the next higher one.
-const DATA_BITS: u64 = 0x5555_5555_5555_5555;
+const BITS_PER_BLOCK: u32 = 2;
+const WORD_BLOCKS: u32 = u64::BITS / BITS_PER_BLOCK;
+const PAGE_WORDS: u32 = PAGE_BLOCKS / WORD_BLOCKS;
 
-type Page = [u64; PAGE_WORDS];
+// The bits of one block.
+const ABSENT: u64 = 0b00;
+const DATA: u64 = 0b01;
+const ZERO: u64 = 0b10;
+/// Multiplying a block's bits by this repeats them for every block of a word.
+const EVERY_BLOCK: u64 = 0x5555_5555_5555_5555;
+
+type Page = [u64; PAGE_WORDS as usize];
+type StoredPage = [U64; PAGE_WORDS as usize];
 
 /// What a layer that is still being written holds for each block.
 #[derive(Debug, Default)]
@@ -32,85 +51,100 @@ pub struct Update {
     pub word: u32,
     /// Its new bits.
     pub bits: u64,
+    /// The block after the last one that the update sets.
+    pub end: Block,
 }
 
 impl Update {
     /// The page that holds the word.
+    #[inline]
     pub fn page(self) -> u32 {
-        self.word / (PAGE_BLOCKS / WORD_BLOCKS)
+        self.word / PAGE_WORDS
     }
 }
 
 impl BlockMap {
-    /// What the first blocks of `within` hold, and where that stops being so.
+    /// What the first block of `within` holds, and the end of the run of blocks that hold the same.
     #[inline]
     pub fn run(&self, within: Extent) -> (Option<Content>, Block) {
-        let mut at = within.start.0;
-        let state = (self.word(at / WORD_BLOCKS) >> (at % WORD_BLOCKS * 2)) & 3;
-        at += 1;
-        while at < within.end.0 {
-            if state == 0 && self.page(at / PAGE_BLOCKS).is_none() {
-                at = (at / PAGE_BLOCKS + 1) * PAGE_BLOCKS;
+        let first = within.start.0;
+        let state = (self.word(first / WORD_BLOCKS) >> bit_position(first)) & (DATA | ZERO);
+
+        let mut next = first + 1;
+        while next < within.end.0 {
+            if state == ABSENT && !self.has_page(next / PAGE_BLOCKS) {
+                next = (next / PAGE_BLOCKS + 1) * PAGE_BLOCKS;
                 continue;
             }
-            let differing =
-                (self.word(at / WORD_BLOCKS) ^ (state * DATA_BITS)) >> (at % WORD_BLOCKS * 2);
+            // This compares all the remaining blocks of a word at once.
+            let word = self.word(next / WORD_BLOCKS);
+            let differing = (word ^ (state * EVERY_BLOCK)) >> bit_position(next);
             if differing != 0 {
-                at += differing.trailing_zeros() / 2;
+                next += differing.trailing_zeros() / BITS_PER_BLOCK;
                 break;
             }
-            at = (at / WORD_BLOCKS + 1) * WORD_BLOCKS;
+            next = (next / WORD_BLOCKS + 1) * WORD_BLOCKS;
         }
+
         let content = match state {
-            0 => None,
-            1 => Some(Content::Data),
+            ABSENT => None,
+            DATA => Some(Content::Data),
             _ => Some(Content::Zero),
         };
-        (content, Block(at).min(within.end))
+        (content, Block(next).min(within.end))
     }
 
     /// Every run in `within`.
     pub fn runs(&self, mut within: Extent) -> impl Iterator<Item = (Extent, Option<Content>)> + '_ {
         std::iter::from_fn(move || {
-            let (content, end) = (!within.is_empty()).then(|| self.run(within))?;
+            if within.is_empty() {
+                return None;
+            }
+            let (content, end) = self.run(within);
             let run = within.until(end);
             within.start = end;
             Some((run, content))
         })
     }
 
-    /// The update that sets the blocks of `extent` in its first word, and the block after those.
+    /// Whether every block of `extent` holds data.
     #[inline]
-    pub fn update(&self, extent: Extent, content: Content) -> (Update, Block) {
-        let (word, first) = (extent.start.0 / WORD_BLOCKS, extent.start.0 % WORD_BLOCKS);
-        let blocks = extent.blocks().min(WORD_BLOCKS - first);
-        let mask = (u64::MAX >> (64 - blocks * 2)) << (first * 2);
-        let pattern = if content == Content::Data {
-            DATA_BITS
-        } else {
-            DATA_BITS << 1
+    pub fn is_all_data(&self, extent: Extent) -> bool {
+        let (content, end) = self.run(extent);
+        content == Some(Content::Data) && end == extent.end
+    }
+
+    /// The update that sets as many of the first blocks of `extent` as lie in one word.
+    #[inline]
+    pub fn first_update(&self, extent: Extent, content: Content) -> Update {
+        let first = extent.start.0;
+        let word = first / WORD_BLOCKS;
+        let blocks = extent.blocks().min(WORD_BLOCKS - first % WORD_BLOCKS);
+        let mask = (u64::MAX >> (u64::BITS - blocks * BITS_PER_BLOCK)) << bit_position(first);
+        let pattern = match content {
+            Content::Data => DATA * EVERY_BLOCK,
+            Content::Zero => ZERO * EVERY_BLOCK,
         };
-        (
-            Update {
-                word,
-                bits: self.word(word) & !mask | pattern & mask,
-            },
-            extent.start + blocks,
-        )
+        Update {
+            word,
+            bits: (self.word(word) & !mask) | (pattern & mask),
+            end: extent.start + blocks,
+        }
     }
 
     /// Stores one word.
     #[inline]
     pub fn apply(&mut self, update: Update) {
-        self.page_mut(update.page())[update.word as usize % PAGE_WORDS] = update.bits;
+        let page = self.page_mut(update.page());
+        page[(update.word % PAGE_WORDS) as usize] = update.bits;
     }
 
     /// Sets the blocks of `extent`.
     pub fn set(&mut self, mut extent: Extent, content: Content) {
         while !extent.is_empty() {
-            let (update, end) = self.update(extent, content);
+            let update = self.first_update(extent, content);
             self.apply(update);
-            extent.start = end;
+            extent.start = update.end;
         }
     }
 
@@ -122,31 +156,41 @@ impl BlockMap {
 
     /// Appends a page as it is stored.
     pub fn encode_page(&self, page: u32, out: &mut Vec<u8>) {
-        out.extend(
-            self.page(page)
-                .unwrap_or(&[0; PAGE_WORDS])
-                .iter()
-                .flat_map(|word| word.to_le_bytes()),
-        );
+        match self.page(page) {
+            Some(words) => out.extend_from_slice(words.map(U64::new).as_bytes()),
+            None => out.extend_from_slice(&[0; PAGE_BYTES]),
+        }
     }
 
     /// Replaces a page with a stored one.
     pub fn load_page(&mut self, page: u32, bytes: &[u8; PAGE_BYTES]) -> Result<()> {
-        let words: Page = std::array::from_fn(|word| crate::model::format::u64_at(bytes, word * 8));
-        if words.iter().any(|word| word & (word >> 1) & DATA_BITS != 0) {
+        let stored: &StoredPage = transmute_ref!(bytes);
+        let words = stored.map(U64::get);
+        let has_both_bits = |word: &u64| word & (word >> 1) & EVERY_BLOCK != 0;
+        if words.iter().any(has_both_bits) {
             return Err(Code::Corrupt.error("its block map calls a block both data and zero"));
         }
         *self.page_mut(page) = words;
         Ok(())
     }
 
+    /// The numbers of the pages that exist, in order.
+    pub fn page_numbers(&self) -> impl Iterator<Item = u32> + '_ {
+        (0..)
+            .zip(&self.pages)
+            .filter(|(_, page)| page.is_some())
+            .map(|(number, _)| number)
+    }
+
     /// The map as an extent list.
     pub fn extents(&self) -> Extents {
         let mut extents = Extents::default();
-        for (page, _) in (0..).zip(&self.pages).filter(|(_, words)| words.is_some()) {
-            for (extent, content) in self.runs(Extent::new(Block(page * PAGE_BLOCKS), PAGE_BLOCKS))
-            {
-                content.inspect(|&content| extents.push(extent, content));
+        for page in self.page_numbers() {
+            let page_blocks = Extent::new(Block(page * PAGE_BLOCKS), PAGE_BLOCKS);
+            for (run, content) in self.runs(page_blocks) {
+                if let Some(content) = content {
+                    extents.push(run, content);
+                }
             }
         }
         extents
@@ -162,14 +206,22 @@ impl BlockMap {
         if page >= self.pages.len() {
             self.pages.resize(page + 1, None);
         }
-        self.pages[page].get_or_insert_with(|| Box::new([0; PAGE_WORDS]))
+        self.pages[page].get_or_insert_with(|| Box::new([0; _]))
     }
 
     #[inline]
     fn word(&self, word: u32) -> u64 {
-        self.page(word / (PAGE_BLOCKS / WORD_BLOCKS))
-            .map_or(0, |page| page[word as usize % PAGE_WORDS])
+        match self.page(word / PAGE_WORDS) {
+            Some(page) => page[(word % PAGE_WORDS) as usize],
+            None => 0,
+        }
     }
+}
+
+/// Where the bits of a block start within its word.
+#[inline]
+fn bit_position(block: u32) -> u32 {
+    block % WORD_BLOCKS * BITS_PER_BLOCK
 }
 
 #[cfg(test)]
@@ -207,7 +259,7 @@ mod tests {
         let block = Extent::new(Block(1), 1);
         map.set(block, Content::Data);
         assert_eq!(map.word(0), 0b0100);
-        assert_eq!(map.update(block, Content::Zero).0.bits, 0b1000);
+        assert_eq!(map.first_update(block, Content::Zero).bits, 0b1000);
     }
 
     #[test]
