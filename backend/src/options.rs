@@ -1,4 +1,4 @@
-//! How a disk is served.
+//! The settings with which a disk is served.
 
 use std::time::Duration;
 
@@ -7,15 +7,15 @@ use serde::{Deserialize, Serialize};
 /// The choices that `serve` offers.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Options {
-    /// Refuse writes, and tell the guest so.
+    /// Whether the disk refuses writes, and tells the guest so.
     pub read_only: bool,
     /// How long a request may wait for space or for the store before it fails.
     pub io_deadline: Duration,
     /// The longest that the worker looks for more requests before it sleeps.
     pub poll: Duration,
-    /// Whether the worker gives up paths and system calls.
+    /// Whether the worker confines itself with Landlock and seccomp.
     pub confined: bool,
-    /// Ways that are turned off.
+    /// The optimizations that are turned off.
     pub without: Vec<Way>,
 }
 
@@ -37,14 +37,14 @@ impl Default for Options {
     }
 }
 
-/// A way to speed up I/O. Turning one off changes no behaviour.
+/// An optimization of I/O. Turning one off changes only the speed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Way {
-    /// Copies through mappings. Without it, every request makes a system call.
+    /// Copying through mappings. Without it, every request makes a system call.
     Mapped,
-    /// io_uring for cold reads. Without it, a pool of threads does them.
+    /// Reading cold blocks with io_uring. Without it, a pool of threads reads them.
     Ring,
-    /// Buffers that are registered with the ring.
+    /// Registering the buffer of those reads with io_uring.
     FixedBuffers,
     /// Reading ahead of a sequential reader.
     Readahead,

@@ -1,17 +1,19 @@
-//! Tries the mechanisms that a worker would like to use, for `doctor`.
+//! Tries the kernel features that a worker would like to use, for `doctor`.
 
-use std::io;
+use std::{io, thread};
 
-use crate::io::Waker;
+use crate::io::{Ring, Waker};
+use crate::vhost::worker::confine;
 
-/// Makes a ring as a worker does.
+/// Sets up io_uring as a worker does.
 pub fn ring() -> io::Result<()> {
-    crate::io::Ring::new(&Waker::new()?, false).map(drop)
+    let waker = Waker::new()?;
+    Ring::new(&waker, false)?;
+    Ok(())
 }
 
-/// Confines a thread of its own as a worker does.
+/// Applies Landlock as a worker does. That cannot be undone, so it uses a thread of its own.
 pub fn landlock() -> io::Result<()> {
-    std::thread::spawn(crate::vhost::worker::confine::drop_paths)
-        .join()
-        .expect("it does not panic")
+    let confined = thread::spawn(confine::drop_paths);
+    confined.join().expect("confining a thread does not panic")
 }

@@ -33,7 +33,7 @@ pub(crate) enum Class {
     Read,
     Write,
     Flush,
-    /// Discards, write-zeroes, and requests that make no sense.
+    /// Discards, write-zeroes, and requests for the serial number.
     Other,
 }
 

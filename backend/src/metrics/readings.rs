@@ -2,38 +2,46 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Bucket `n` counts the requests that took up to `2^n` µs, and more than half that. The last has no bound.
+/// The number of latency buckets. Bucket `n` counts the requests that took up to `2^n` µs, and more
+/// than half that. The last bucket has no upper bound.
 pub(super) const BUCKETS: usize = 26;
 
-/// The upper bound of a latency bucket.
+/// The upper bound of a latency bucket, or `None` for the last one.
 pub fn bucket_seconds(bucket: usize) -> Option<f64> {
-    (bucket < BUCKETS - 1).then(|| f64::from(1 << bucket) / 1e6)
+    if bucket >= BUCKETS - 1 {
+        return None;
+    }
+    let microseconds = 1u32 << bucket;
+    Some(f64::from(microseconds) / 1e6)
 }
 
-/// What a disk has done in some time.
+/// What a disk has done in some period.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[expect(missing_docs, reason = "four fields are the classes of request")]
 pub struct Readings {
-    /// That time.
+    /// The length of the period.
     pub seconds: f64,
+    /// Reads that succeeded.
     pub read: Requests,
+    /// Writes that succeeded.
     pub write: Requests,
+    /// Flushes that succeeded.
     pub flush: Requests,
+    /// Other requests that succeeded, such as discards.
     pub other: Requests,
     /// Requests that failed.
     pub errors: u64,
-    /// Times that it began to hold requests.
+    /// How often the disk began to hold requests.
     pub stalls: u64,
     /// Requests that waited for the store.
     pub misses: u64,
-    /// Times that it waited for a limit.
+    /// How often the disk waited for a rate limit.
     pub limit_waits: u64,
 }
 
 /// The requests of one class that were completed.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Requests {
-    /// How many.
+    /// How many there were.
     pub requests: u64,
     /// The data that they moved.
     pub bytes: u64,
@@ -71,28 +79,30 @@ impl Readings {
 }
 
 impl Requests {
-    /// The upper bound of the bucket that holds this share of the requests, or the lower bound of the last one.
+    /// A latency that this share of the requests stayed within: the upper bound of a bucket. For the
+    /// last bucket, which has none, it is the lower bound. Returns `None` if there were no requests.
     pub fn quantile_seconds(&self, share: f64) -> Option<f64> {
+        let wanted = share * self.requests as f64;
         let mut seen = 0.0;
-        let is_enough = |&count: &u64| {
+        for (bucket, &count) in self.buckets.iter().enumerate() {
             seen += count as f64;
-            seen > 0.0 && seen >= share * self.requests as f64
-        };
-        bucket_seconds(self.buckets.iter().position(is_enough)?.min(BUCKETS - 2))
+            if seen > 0.0 && seen >= wanted {
+                return bucket_seconds(bucket.min(BUCKETS - 2));
+            }
+        }
+        None
     }
 
     fn since(&self, earlier: &Self) -> Self {
-        let before = earlier.buckets.iter().chain(std::iter::repeat(&0));
+        let mut buckets = self.buckets.clone();
+        for (count, &earlier_count) in buckets.iter_mut().zip(&earlier.buckets) {
+            *count = count.saturating_sub(earlier_count);
+        }
         Self {
             requests: self.requests.saturating_sub(earlier.requests),
             bytes: self.bytes.saturating_sub(earlier.bytes),
             seconds: self.seconds - earlier.seconds,
-            buckets: self
-                .buckets
-                .iter()
-                .zip(before)
-                .map(|(now, &before)| now.saturating_sub(before))
-                .collect(),
+            buckets,
         }
     }
 }
