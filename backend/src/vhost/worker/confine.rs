@@ -1,18 +1,24 @@
-//! Confines a worker, which is the only process that a guest can talk to, to the descriptors that it was given.
+//! Confines a worker to the descriptors that it was given.
 //!
-//! Landlock takes away every path, and seccomp every system call but those that serving needs. Either would
-//! keep a worker from another disk. The ring, whose operations pass seccomp by, is restricted where it is made.
+//! The worker is the only process that a guest can talk to. Landlock takes away every path, and
+//! seccomp every system call but those that serving needs. Either alone would keep a worker from
+//! another disk. The operations of io_uring bypass seccomp, so the ring is restricted where it is
+//! made.
 
 use std::collections::BTreeMap;
 use std::io;
 
-use landlock::{ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, RulesetStatus, Scope};
+use landlock::{
+    ABI, Access, AccessFs, AccessNet, RestrictionStatus, Ruleset, RulesetAttr, RulesetError,
+    RulesetStatus, Scope,
+};
 use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
-    SeccompRule,
+    BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
+    SeccompFilter, SeccompRule, TargetArch,
 };
 
-/// Calls that act only on the process itself, or on a descriptor as far as that allows.
+/// The calls that are allowed with any arguments. Each acts only on the process itself, or on a
+/// descriptor that it has already.
 const ALLOWED: &[i64] = {
     use libc::*;
     &[
@@ -83,79 +89,86 @@ const FADVISE: i64 = 223;
 
 /// Takes every path, TCP port and other process from this thread, and from those that it starts.
 pub fn drop_paths() -> io::Result<()> {
-    let restrict = || {
-        let ruleset = Ruleset::default().handle_access(AccessFs::from_all(ABI::V6))?;
-        ruleset
-            .handle_access(AccessNet::from_all(ABI::V6))?
-            .scope(Scope::from_all(ABI::V6))?
-            .create()?
-            .restrict_self()
-    };
-    match restrict().map_err(io::Error::other)?.ruleset {
-        RulesetStatus::NotEnforced => {
-            Err(io::Error::other("this kernel does not have it turned on"))
-        }
-        _ => Ok(()),
+    let status = apply_landlock().map_err(io::Error::other)?;
+    if status.ruleset == RulesetStatus::NotEnforced {
+        return Err(io::Error::other("this kernel does not have it turned on"));
     }
+    Ok(())
 }
 
-/// Takes all other system calls from every thread.
+/// Applies a ruleset that covers every kind of access, and has no rule that allows any. An older
+/// kernel enforces the part that it knows.
+fn apply_landlock() -> Result<RestrictionStatus, RulesetError> {
+    Ruleset::default()
+        .handle_access(AccessFs::from_all(ABI::V6))?
+        .handle_access(AccessNet::from_all(ABI::V6))?
+        .scope(Scope::from_all(ABI::V6))?
+        .create()?
+        .restrict_self()
+}
+
+/// Takes every system call that serving does not need from every thread.
 ///
-/// They fail as on a kernel that lacks them, and do not kill, so a newer C library falls back to an older call.
+/// Such a call does not kill the process. It fails as on a kernel that lacks it, so that a newer C
+/// library falls back to an older call.
 pub fn drop_calls() -> io::Result<()> {
-    seccompiler::apply_filter_all_threads(&filter().map_err(io::Error::other)?)
-        .map_err(io::Error::other)
+    let filter = seccomp_filter().map_err(io::Error::other)?;
+    seccompiler::apply_filter_all_threads(&filter).map_err(io::Error::other)
 }
 
-fn filter() -> Result<BpfProgram, seccompiler::BackendError> {
-    let rule = |argument, test, value: i32| {
-        SeccompRule::new(vec![SeccompCondition::new(
-            argument,
-            SeccompCmpArgLen::Dword,
-            test,
-            value.cast_unsigned().into(),
-        )?])
-    };
-    let one_of = |argument, values: &[i32]| {
-        values
-            .iter()
-            .map(|&value| rule(argument, SeccompCmpOp::Eq, value))
-            .collect::<Result<Vec<_>, _>>()
-    };
-    let bit = |argument, bit: i32, is_set: bool| {
-        rule(
-            argument,
-            SeccompCmpOp::MaskedEq(bit.cast_unsigned().into()),
-            bit * i32::from(is_set),
-        )
-        .map(|rule| vec![rule])
-    };
-    let mut calls: BTreeMap<_, _> = ALLOWED.iter().map(|&call| (call, Vec::new())).collect();
-    calls.extend([
-        (libc::SYS_mmap, bit(2, libc::PROT_EXEC, false)?),
-        (libc::SYS_mprotect, bit(2, libc::PROT_EXEC, false)?),
-        (libc::SYS_clone, bit(0, libc::CLONE_THREAD, true)?),
-        // The C library and Rust ask for a descriptor's length through the calls that also take a path.
-        (libc::SYS_statx, bit(2, libc::AT_EMPTY_PATH, true)?),
-        (libc::SYS_newfstatat, bit(3, libc::AT_EMPTY_PATH, true)?),
-        (
-            libc::SYS_fcntl,
-            one_of(1, &[libc::F_DUPFD_CLOEXEC, libc::F_GETFD, libc::F_SETFD])?,
-        ),
-        (libc::SYS_prctl, one_of(0, &[libc::PR_SET_NAME])?),
-        (
-            libc::SYS_tgkill,
-            one_of(0, &[std::process::id().cast_signed()])?,
-        ),
-    ]);
-    let refuse = SeccompAction::Errno(libc::ENOSYS.cast_unsigned());
-    SeccompFilter::new(
-        calls,
-        refuse,
-        SeccompAction::Allow,
-        std::env::consts::ARCH.try_into()?,
-    )?
-    .try_into()
+fn seccomp_filter() -> Result<BpfProgram, BackendError> {
+    // A call is allowed if any of its rules matches, or if it has an empty list of rules.
+    let mut calls = BTreeMap::new();
+    for &call in ALLOWED {
+        calls.insert(call, Vec::new());
+    }
+
+    // The worker can make no memory executable, and can start threads but no process.
+    calls.insert(libc::SYS_mmap, argument_lacks(2, libc::PROT_EXEC)?);
+    calls.insert(libc::SYS_mprotect, argument_lacks(2, libc::PROT_EXEC)?);
+    calls.insert(libc::SYS_clone, argument_has(0, libc::CLONE_THREAD)?);
+
+    // The C library and Rust ask for a descriptor's length through calls that also take a path.
+    calls.insert(libc::SYS_statx, argument_has(2, libc::AT_EMPTY_PATH)?);
+    calls.insert(libc::SYS_newfstatat, argument_has(3, libc::AT_EMPTY_PATH)?);
+
+    // It can duplicate descriptors, name its threads, and signal itself.
+    let fcntl_commands = [libc::F_DUPFD_CLOEXEC, libc::F_GETFD, libc::F_SETFD];
+    let own_pid = std::process::id().cast_signed();
+    calls.insert(libc::SYS_fcntl, argument_is_in(1, &fcntl_commands)?);
+    calls.insert(libc::SYS_prctl, argument_is_in(0, &[libc::PR_SET_NAME])?);
+    calls.insert(libc::SYS_tgkill, argument_is_in(0, &[own_pid])?);
+
+    let on_mismatch = SeccompAction::Errno(libc::ENOSYS.cast_unsigned());
+    let architecture = TargetArch::try_from(std::env::consts::ARCH)?;
+    let filter = SeccompFilter::new(calls, on_mismatch, SeccompAction::Allow, architecture)?;
+    BpfProgram::try_from(filter)
+}
+
+/// Allows a call if its argument at `index` has `flag` set.
+fn argument_has(index: u8, flag: i32) -> Result<Vec<SeccompRule>, BackendError> {
+    let masked = SeccompCmpOp::MaskedEq(flag.cast_unsigned().into());
+    Ok(vec![rule(index, masked, flag)?])
+}
+
+/// Allows a call if its argument at `index` has `flag` clear.
+fn argument_lacks(index: u8, flag: i32) -> Result<Vec<SeccompRule>, BackendError> {
+    let masked = SeccompCmpOp::MaskedEq(flag.cast_unsigned().into());
+    Ok(vec![rule(index, masked, 0)?])
+}
+
+/// Allows a call if its argument at `index` is one of `values`.
+fn argument_is_in(index: u8, values: &[i32]) -> Result<Vec<SeccompRule>, BackendError> {
+    values
+        .iter()
+        .map(|&value| rule(index, SeccompCmpOp::Eq, value))
+        .collect()
+}
+
+fn rule(index: u8, comparison: SeccompCmpOp, value: i32) -> Result<SeccompRule, BackendError> {
+    let value = value.cast_unsigned().into();
+    let condition = SeccompCondition::new(index, SeccompCmpArgLen::Dword, comparison, value)?;
+    SeccompRule::new(vec![condition])
 }
 
 #[cfg(test)]
