@@ -3,7 +3,9 @@
 use snapblk_cache::model::block::{BLOCK_BYTES, ZERO_BLOCK};
 use vm_memory::{VolatileMemory, VolatileSlice};
 
-/// Part of a list of segments. The memory can change or fail at any moment, so copy under a guard.
+/// A range of bytes within a list of segments.
+///
+/// The memory can change or fail at any moment, so touch it only inside `sigbus::guarded`.
 #[derive(Clone, Copy, Debug)]
 pub struct Buffer<'a> {
     segments: &'a [VolatileSlice<'a>],
@@ -35,77 +37,93 @@ impl<'a> Buffer<'a> {
             bytes: bytes.min(self.bytes),
             ..*self
         };
+
         self.bytes -= front.bytes;
         self.skip += front.bytes;
         while let [first, rest @ ..] = self.segments
             && self.skip >= first.len()
         {
-            (self.skip, self.segments) = (self.skip - first.len(), rest);
+            self.skip -= first.len();
+            self.segments = rest;
         }
         front
     }
 
-    /// Its contiguous parts.
+    /// Its contiguous parts, in order.
     #[inline]
     pub fn parts(self) -> impl Iterator<Item = VolatileSlice<'a>> {
-        let (mut skip, mut left) = (self.skip, self.bytes);
+        let mut skip = self.skip;
+        let mut remaining = self.bytes;
         self.segments.iter().map_while(move |segment| {
-            let bytes = (segment.len() - skip).min(left);
-            let part = segment
-                .subslice(std::mem::take(&mut skip), bytes)
-                .ok()
-                .filter(|_| left > 0);
-            left -= bytes;
-            part
+            if remaining == 0 {
+                return None;
+            }
+            let bytes = remaining.min(segment.len() - skip);
+            let part = segment.subslice(skip, bytes).ok()?;
+            skip = 0;
+            remaining -= bytes;
+            Some(part)
         })
     }
 
-    /// Fills it from `source`, which is as long.
+    /// Fills it from `source`, which is at least as long.
     #[inline]
     pub fn copy_from(self, source: VolatileSlice<'_>) {
-        self.beside(source, |part, source| source.copy_to_volatile_slice(part));
+        self.for_each_part_with(source, |part, source| source.copy_to_volatile_slice(part));
     }
 
-    /// Copies it to `target`, which is as long.
+    /// Copies it to `target`, which is at least as long.
     #[inline]
     pub fn copy_to(self, target: VolatileSlice<'_>) {
-        self.beside(target, |part, target| part.copy_to_volatile_slice(target));
+        self.for_each_part_with(target, |part, target| part.copy_to_volatile_slice(target));
+    }
+
+    /// Calls `copy` with each part, and with the bytes of `other` from the same offset on.
+    #[inline]
+    fn for_each_part_with(
+        self,
+        other: VolatileSlice<'_>,
+        copy: impl Fn(VolatileSlice<'_>, VolatileSlice<'_>),
+    ) {
+        let mut offset = 0;
+        for part in self.parts() {
+            let Ok(rest) = other.offset(offset) else {
+                return;
+            };
+            copy(part, rest);
+            offset += part.len();
+        }
     }
 
     /// Fills it with zeroes.
     pub fn zero(mut self) {
         while self.bytes > 0 {
-            self.take(BLOCK_BYTES)
-                .parts()
-                .for_each(|part| part.copy_from(&ZERO_BLOCK));
+            let block = self.take(BLOCK_BYTES);
+            for part in block.parts() {
+                part.copy_from(&ZERO_BLOCK);
+            }
         }
     }
 
-    /// Whether a buffer of one block holds only zeroes. Most data is told by its first word.
+    /// Whether a buffer of one block holds only zeroes.
     #[inline]
     pub fn is_zero_block(self) -> bool {
-        let first = self
-            .segments
-            .first()
-            .and_then(|segment| segment.get_ref::<u64>(self.skip).ok());
-        first.is_none_or(|word| word.load() == 0) && self.is_all_zero()
+        // For most data, the first word gives the answer.
+        if let Some(segment) = self.segments.first()
+            && let Ok(first_word) = segment.get_ref::<u64>(self.skip)
+            && first_word.load() != 0
+        {
+            return false;
+        }
+        self.is_all_zero()
     }
 
+    /// This is not inlined, so that its block stays out of the stack frame of every write.
     #[inline(never)]
     fn is_all_zero(self) -> bool {
         let mut block = [0; BLOCK_BYTES];
         self.copy_to(block.as_mut_slice().into());
         block == ZERO_BLOCK
-    }
-
-    #[inline]
-    fn beside(self, other: VolatileSlice<'_>, copy: impl Fn(VolatileSlice<'_>, VolatileSlice<'_>)) {
-        let mut done = 0;
-        for part in self.parts() {
-            let Ok(rest) = other.offset(done) else { return };
-            copy(part, rest);
-            done += part.len();
-        }
     }
 }
 

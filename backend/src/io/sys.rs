@@ -1,7 +1,8 @@
-//! The system calls that take a guest's memory, which safe wrappers cannot express, and one counter.
+//! The system calls that have no safe wrapper: I/O on a guest's memory, and the count of page faults.
 
 #![allow(unsafe_code)]
 
+use std::ffi::c_int;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
@@ -9,32 +10,35 @@ use std::os::fd::AsRawFd;
 use arrayvec::ArrayVec;
 use vm_memory::VolatileSlice;
 
-use super::Buffer;
+use super::buffer::Buffer;
 
+/// The most segments in one system call.
 const MAX_VECTORS: usize = 128;
 
 /// Fills `buffer` from the file, waiting for the device if need be.
 pub fn read(file: &File, buffer: Buffer<'_>, offset: u64) -> io::Result<()> {
-    transfer(libc::preadv2, file, buffer, offset, 0)
+    transfer(Direction::Read, file, buffer, offset, 0)
 }
 
 /// Fills `buffer` if the page cache has all of it, and says whether it did.
 pub fn read_cached(file: &File, buffer: Buffer<'_>, offset: u64) -> io::Result<bool> {
-    match transfer(libc::preadv2, file, buffer, offset, libc::RWF_NOWAIT) {
+    match transfer(Direction::Read, file, buffer, offset, libc::RWF_NOWAIT) {
+        Ok(()) => Ok(true),
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
-        other => other.map(|()| true),
+        Err(error) => Err(error),
     }
 }
 
 /// Writes all of `payload`.
 pub fn write(file: &File, payload: Payload<'_>, offset: u64) -> io::Result<()> {
-    transfer(libc::pwritev2, file, payload.buffer, offset, 0)
+    transfer(Direction::Write, file, payload.buffer, offset, 0)
 }
 
-/// The data of a write. Unlike a [`Buffer`] it cannot be stored to, so it may stand for bytes that are only borrowed.
+/// The data of a write. Unlike a [`Buffer`], it cannot be stored to, so it may stand for bytes that
+/// are borrowed immutably.
 #[derive(Clone, Copy, Debug)]
 pub struct Payload<'a> {
-    /// Never leaves this module, and is only read here.
+    /// For soundness, this must never leave this module, and must only be read here.
     buffer: Buffer<'a>,
 }
 
@@ -64,7 +68,7 @@ impl Payload<'_> {
         self.buffer.take(bytes).into()
     }
 
-    /// Copies it to `target`, which is as long.
+    /// Copies it to `target`, which is at least as long.
     #[inline]
     pub fn copy_to(self, target: VolatileSlice<'_>) {
         self.buffer.copy_to(target);
@@ -77,54 +81,65 @@ impl Payload<'_> {
     }
 }
 
-type Vectored = unsafe extern "C" fn(
-    libc::c_int,
-    *const libc::iovec,
-    libc::c_int,
-    libc::off_t,
-    libc::c_int,
-) -> isize;
+#[derive(Clone, Copy)]
+enum Direction {
+    Read,
+    Write,
+}
 
+/// Moves all of `buffer` from or to the file, in as many calls as that takes.
 #[inline]
 fn transfer(
-    call: Vectored,
+    direction: Direction,
     file: &File,
     mut buffer: Buffer<'_>,
     mut offset: u64,
-    flags: i32,
+    flags: c_int,
 ) -> io::Result<()> {
     while buffer.len() > 0 {
-        let vectors: ArrayVec<libc::iovec, MAX_VECTORS> = (buffer.parts().take(MAX_VECTORS))
-            .map(|part| libc::iovec {
-                iov_base: part.ptr_guard_mut().as_ptr().cast(),
-                iov_len: part.len(),
-            })
-            .collect();
-        let count = vectors.len().try_into().map_err(io::Error::other)?;
-        // SAFETY: each vector lies in a volatile slice that `buffer` borrows, and the kernel turns a
-        // page that fails into EFAULT.
-        let moved = unsafe {
-            call(
-                file.as_raw_fd(),
-                vectors.as_ptr(),
-                count,
-                offset.cast_signed(),
-                flags,
-            )
-        };
-        match usize::try_from(moved).map_err(|_| io::Error::last_os_error()) {
+        match transfer_once(direction, file, buffer, offset, flags) {
             Ok(0) => {
-                return Err(io::Error::new(
-                    io::ErrorKind::UnexpectedEof,
-                    "the layer's data file is truncated",
-                ));
+                let message = "the layer's data file is truncated";
+                return Err(io::Error::new(io::ErrorKind::UnexpectedEof, message));
             }
-            Ok(moved) => offset += buffer.take(moved).len() as u64,
+            Ok(moved) => {
+                buffer.take(moved);
+                offset += moved as u64;
+            }
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             Err(error) => return Err(error),
         }
     }
     Ok(())
+}
+
+/// Makes one system call, and returns how many bytes it moved.
+#[inline]
+fn transfer_once(
+    direction: Direction,
+    file: &File,
+    buffer: Buffer<'_>,
+    offset: u64,
+    flags: c_int,
+) -> io::Result<usize> {
+    let mut vectors = ArrayVec::<libc::iovec, MAX_VECTORS>::new();
+    for part in buffer.parts().take(MAX_VECTORS) {
+        vectors.push(libc::iovec {
+            iov_base: part.ptr_guard_mut().as_ptr().cast(),
+            iov_len: part.len(),
+        });
+    }
+
+    let call = match direction {
+        Direction::Read => libc::preadv2,
+        Direction::Write => libc::pwritev2,
+    };
+    let count = c_int::try_from(vectors.len()).map_err(io::Error::other)?;
+    let offset = offset.cast_signed();
+    // SAFETY: each vector lies in a volatile slice that `buffer` borrows, and the kernel turns a
+    // page that fails into EFAULT. The buffer of a payload only ever comes here to be written out.
+    let moved = unsafe { call(file.as_raw_fd(), vectors.as_ptr(), count, offset, flags) };
+    usize::try_from(moved).map_err(|_negative| io::Error::last_os_error())
 }
 
 /// How often this process has waited for the device in a page fault.

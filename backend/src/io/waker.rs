@@ -1,4 +1,4 @@
-//! Gets the queue thread's attention, whether it is polling or asleep.
+//! Gets the attention of the disk's thread, whether it is polling or asleep.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
@@ -21,21 +21,26 @@ impl Waker {
         })
     }
 
-    /// Call this after leaving the news where the thread will look.
+    /// Wakes the thread. First put whatever it is to find where it will look.
     pub fn wake(&self) {
         self.raised.store(true, Ordering::Release);
         // It fails only when the counter is full, and then the thread wakes anyway.
         let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
     }
 
-    /// Whether anyone has called since the last time.
+    /// Whether [`Self::wake`] was called since the last time. Clears the flag.
     #[inline]
     pub fn take(&self) -> bool {
-        self.raised.load(Ordering::Relaxed) && self.raised.swap(false, Ordering::Acquire)
+        // A load is much cheaper than a swap, and nearly always finds the flag clear.
+        if !self.raised.load(Ordering::Relaxed) {
+            return false;
+        }
+        self.raised.swap(false, Ordering::Acquire)
     }
 
     /// Resets the eventfd, after it has woken the thread.
     pub fn acknowledge(&self) {
+        // It fails only when the counter is zero already.
         let _ = rustix::io::read(&self.event, &mut [0; 8]);
     }
 }
