@@ -4,11 +4,17 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 
-/// Counts first writes, and asks the filesystem only when they would pass the cap. Zeroed blocks then count no more.
+/// The unit in which `stat` counts the space that a file takes.
+const STAT_BLOCK_BYTES: u64 = 512;
+
+/// Keeps an overlay's data file under a size.
+///
+/// It counts first writes, and asks the filesystem only when they would pass the cap. The answer
+/// no longer includes the blocks that were zeroed and freed in the meantime.
 #[derive(Debug)]
 pub struct Cap {
     max_bytes: u64,
-    /// How much may be written before the next look.
+    /// How much may be written before the filesystem is asked again.
     room_bytes: u64,
 }
 
@@ -20,20 +26,21 @@ impl Cap {
         }
     }
 
-    /// Takes room for `bytes` more in `data`, or fails with [`io::ErrorKind::FileTooLarge`].
-    pub fn take(&mut self, data: &File, bytes: u64) -> io::Result<()> {
+    /// Reserves room for `bytes` more in `data`, or fails with [`io::ErrorKind::FileTooLarge`].
+    pub fn reserve(&mut self, data: &File, bytes: u64) -> io::Result<()> {
         if bytes > self.room_bytes {
-            self.room_bytes = self
-                .max_bytes
-                .saturating_sub(data.metadata()?.blocks() * 512);
+            let used_bytes = data.metadata()?.blocks() * STAT_BLOCK_BYTES;
+            self.room_bytes = self.max_bytes.saturating_sub(used_bytes);
         }
-        self.room_bytes = self.room_bytes.checked_sub(bytes).ok_or_else(|| {
+        if bytes > self.room_bytes {
             let message = format!(
-                "the overlay has reached its cap of {} bytes; raise that with \"snapblk limit\", or take a snapshot",
+                "the overlay has reached its cap of {} bytes; \
+                 raise that with \"snapblk limit\", or take a snapshot",
                 self.max_bytes
             );
-            io::Error::new(io::ErrorKind::FileTooLarge, message)
-        })?;
+            return Err(io::Error::new(io::ErrorKind::FileTooLarge, message));
+        }
+        self.room_bytes -= bytes;
         Ok(())
     }
 }

@@ -1,33 +1,35 @@
-//! Flushes: one at a time, each serving every request that waited for it.
+//! Runs flushes one at a time. Each serves all the requests that were waiting when it started.
 
 use std::io;
 use std::sync::Arc;
 
-use snapblk_cache::layer::overlay::{Capture, Overlay};
+use snapblk_cache::layer::overlay::Capture;
 use snapblk_cache::model::id::LayerId;
 
-use super::{Outcome, Stack, Ticket};
+use super::request::{Outcome, Scope, Ticket};
+use super::stack::Stack;
 
-/// Which overlays a flush covers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Scope {
-    /// Those that were swapped out, so that they can be sealed.
-    SwappedOut,
-    /// Those and the top one: a guest's flush covers writes that a swap has moved down a layer.
-    Everything,
-}
-
-/// The slow part of a flush, which needs nothing of the disk, so requests can go on beside it.
+/// The slow part of a flush. It borrows nothing from the disk, so requests can go on beside it.
 #[derive(Debug)]
 pub struct Flush {
-    captures: Vec<(LayerId, Capture)>,
+    overlays: Vec<CapturedOverlay>,
     tickets: Vec<Ticket>,
     is_slow: bool,
 }
 
+/// An overlay is named by its ID here, because a swap during the flush can change its position.
+#[derive(Debug)]
+struct CapturedOverlay {
+    id: LayerId,
+    capture: Capture,
+}
+
 /// A flush that has been run, on its way back to the disk.
 #[derive(Debug)]
-pub struct Flushed(Flush, io::Result<()>);
+pub struct Flushed {
+    flush: Flush,
+    result: io::Result<()>,
+}
 
 impl Flush {
     /// Whether it has anything to sync.
@@ -35,63 +37,94 @@ impl Flush {
         self.is_slow
     }
 
+    /// Makes the overlays durable, and waits for the device to confirm that.
     pub fn run(self) -> Flushed {
-        let result = self
-            .captures
-            .iter()
-            .try_for_each(|(_, capture)| capture.commit());
-        Flushed(self, result)
+        let result = self.commit();
+        Flushed {
+            flush: self,
+            result,
+        }
+    }
+
+    fn commit(&self) -> io::Result<()> {
+        for overlay in &self.overlays {
+            overlay.capture.commit()?;
+        }
+        Ok(())
     }
 }
 
+/// A flush that has been asked for, and not started.
+#[derive(Debug)]
+struct PendingFlush {
+    tickets: Vec<Ticket>,
+    /// The widest scope that anyone has asked for.
+    scope: Scope,
+}
+
+/// Groups requests into flushes.
 #[derive(Debug, Default)]
 pub struct Flusher {
-    /// Requests that came after the running flush took its capture, and so need the next one.
-    next: Option<(Vec<Ticket>, Scope)>,
-    running: bool,
+    /// A request cannot join the running flush, whose capture may lack the latest writes.
+    pending: Option<PendingFlush>,
+    is_running: bool,
 }
 
 impl Flusher {
+    /// Asks for a flush. Without a ticket, no request waits for it.
     pub fn request(&mut self, ticket: Option<Ticket>, scope: Scope) {
-        let (tickets, widest) = self.next.get_or_insert((Vec::new(), scope));
-        tickets.extend(ticket);
-        *widest = scope.max(*widest);
+        let pending = self.pending.get_or_insert(PendingFlush {
+            tickets: Vec::new(),
+            scope,
+        });
+        pending.scope = pending.scope.max(scope);
+        if let Some(ticket) = ticket {
+            pending.tickets.push(ticket);
+        }
     }
 
-    /// The next flush, if one is wanted and none is running.
+    /// Starts the next flush, if one was asked for and none is running.
     #[inline]
     pub fn start(&mut self, stack: &mut Stack) -> Option<Flush> {
-        let (tickets, scope) = self.next.take_if(|_| !self.running)?;
-        self.running = true;
-        let covered = stack.overlays.len() - usize::from(scope == Scope::SwappedOut);
-        let overlays = &mut stack.overlays[..covered];
-        let is_slow = overlays.iter().any(|(_, overlay)| overlay.is_dirty());
-        let capture = |(position, overlay): &mut (u8, Overlay)| {
-            (
-                stack.sources[usize::from(*position)].id,
-                overlay.start_flush(),
-            )
+        if self.is_running {
+            return None;
+        }
+        let PendingFlush { tickets, scope } = self.pending.take()?;
+        self.is_running = true;
+
+        let covered = match scope {
+            Scope::SwappedOut => stack.overlays.len() - 1,
+            Scope::Everything => stack.overlays.len(),
         };
-        let captures = overlays.iter_mut().map(capture).collect();
-        stack.flushes += u64::from(is_slow && scope == Scope::Everything);
+        let mut overlays = Vec::with_capacity(covered);
+        let mut is_slow = false;
+        for entry in &mut stack.overlays[..covered] {
+            is_slow |= entry.overlay.is_dirty();
+            let capture = entry.overlay.start_flush();
+            overlays.push(CapturedOverlay {
+                id: entry.id,
+                capture,
+            });
+        }
+
+        if is_slow && scope == Scope::Everything {
+            stack.flush_count += 1;
+        }
         Some(Flush {
-            captures,
+            overlays,
             tickets,
             is_slow,
         })
     }
 
-    /// Returns the requests that waited for the flush, and how it went.
-    pub fn finish(
-        &mut self,
-        stack: &mut Stack,
-        Flushed(flush, result): Flushed,
-    ) -> (Vec<Ticket>, Outcome) {
-        self.running = false;
-        for (id, capture) in flush.captures {
-            let same = |overlay: &&mut (u8, _)| stack.sources[usize::from(overlay.0)].id == id;
-            if let Some((_, overlay)) = stack.overlays.iter_mut().find(same) {
-                overlay.finish_flush(capture, &result);
+    /// Ends the running flush. Returns the requests that waited for it, and how it went.
+    pub fn finish(&mut self, stack: &mut Stack, flushed: Flushed) -> (Vec<Ticket>, Outcome) {
+        let Flushed { flush, result } = flushed;
+        self.is_running = false;
+        for captured in flush.overlays {
+            // The overlay may have left the stack while the flush ran.
+            if let Some(overlay) = stack.find_overlay(captured.id) {
+                overlay.finish_flush(captured.capture, &result);
             }
         }
         (flush.tickets, result.map_err(Arc::new))

@@ -1,4 +1,7 @@
-//! Requests that wait for free space or for the store, until their deadline.
+//! Holds the requests that wait for free space or for the store, until their deadline.
+//!
+//! A *stall* is a time in which requests are held for a reason that an operator should know of. A
+//! short wait for the store is normal during a lazy restore, and is not one.
 
 use std::time::{Duration, Instant};
 use std::{fmt, io};
@@ -6,120 +9,172 @@ use std::{fmt, io};
 use snapblk_cache::model::error::is_out_of_space;
 use snapblk_cache::model::id::LayerId;
 
-use super::{Ticket, Wakeup};
+use super::request::{Ticket, Wakeup};
 
 const SPACE_RETRY_PERIOD: Duration = Duration::from_millis(20);
-/// The daemon says when a frame has arrived. This is for when that news, or the request for it, is lost.
+/// The daemon says when a frame has arrived. This retry covers the loss of that message, or of our
+/// request for the frame.
 const FRAME_RETRY_PERIOD: Duration = Duration::from_millis(250);
 /// A wait for a frame is a stall only once it has lasted this long.
 const LONG_MISS: Duration = Duration::from_secs(2);
 /// A stall is over once nothing has been held for this long.
-const QUIET: Duration = Duration::from_millis(250);
+const QUIET_PERIOD: Duration = Duration::from_millis(250);
 
 /// Why a request is held.
 pub enum Cause<'a> {
-    Full(&'a io::Error),
-    /// With what keeps the daemon from fetching frames, if it has said.
-    Missing(LayerId, Option<&'a str>),
+    /// The host's disk is full, or the overlay has reached its cap.
+    NoSpace(&'a io::Error),
+    MissingFrame {
+        layer: LayerId,
+        /// What keeps the daemon from fetching frames, if it has said.
+        daemon_error: Option<&'a str>,
+    },
+}
+
+impl Cause<'_> {
+    fn retry_period(&self) -> Duration {
+        match self {
+            Self::NoSpace(_) => SPACE_RETRY_PERIOD,
+            Self::MissingFrame { .. } => FRAME_RETRY_PERIOD,
+        }
+    }
+
+    fn is_stall(&self, waited: Duration) -> bool {
+        match self {
+            Self::NoSpace(_) => true,
+            Self::MissingFrame { daemon_error, .. } => {
+                daemon_error.is_some() || waited >= LONG_MISS
+            }
+        }
+    }
 }
 
 impl fmt::Display for Cause<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Full(error) if is_out_of_space(error) => {
+            Self::NoSpace(error) if is_out_of_space(error) => {
                 write!(f, "the host's disk is full: {error}")
             }
-            Self::Full(error) => error.fmt(f),
-            Self::Missing(layer, trouble) => {
+            Self::NoSpace(error) => error.fmt(f),
+            Self::MissingFrame {
+                layer,
+                daemon_error,
+            } => {
                 write!(f, "blocks of layer {layer} have not arrived from the store")?;
-                trouble.map_or(Ok(()), |trouble| write!(f, ": {trouble}"))
+                if let Some(error) = daemon_error {
+                    write!(f, ": {error}")?;
+                }
+                Ok(())
             }
         }
     }
 }
 
 #[derive(Debug)]
-pub struct Holds {
-    deadline: Duration,
-    held: Vec<Ticket>,
-    /// When to look at the held requests, or at the stall, again.
-    due: Option<Instant>,
-    /// During a stall: its reason, and when a request was last held for long.
-    stall: Option<(String, Instant)>,
+struct Stall {
+    reason: String,
+    /// When a request was last held for such a reason.
+    last_seen: Instant,
 }
 
-impl Holds {
-    pub fn new(deadline: Duration) -> Self {
+/// The requests that are held, and the stall that they may add up to.
+#[derive(Debug)]
+pub struct HeldRequests {
+    /// How long a request may be held, over all its attempts.
+    timeout: Duration,
+    tickets: Vec<Ticket>,
+    /// When to retry the requests, and to see whether the stall is over.
+    next_retry: Option<Instant>,
+    stall: Option<Stall>,
+}
+
+impl HeldRequests {
+    pub fn new(timeout: Duration) -> Self {
         Self {
-            deadline,
-            held: Vec::new(),
-            due: None,
+            timeout,
+            tickets: Vec::new(),
+            next_retry: None,
             stall: None,
         }
     }
 
     /// Holds a request for a later retry. Returns false if its deadline has passed.
-    pub fn hold(&mut self, mut ticket: Ticket, cause: &Cause<'_>) -> bool {
+    pub fn hold(&mut self, ticket: Ticket, cause: &Cause<'_>) -> bool {
         let now = Instant::now();
-        let waited = now - *ticket.held_since.get_or_insert(now);
-        if waited >= self.deadline {
+        let held_since = ticket.held_since.unwrap_or(now);
+        let waited = now - held_since;
+        if waited >= self.timeout {
             return false;
         }
-        let (period, is_stall) = match cause {
-            Cause::Full(_) => (SPACE_RETRY_PERIOD, true),
-            Cause::Missing(_, trouble) => {
-                (FRAME_RETRY_PERIOD, trouble.is_some() || waited >= LONG_MISS)
-            }
-        };
-        if is_stall {
+
+        if cause.is_stall(waited) {
             if self.stall.is_none() {
-                tracing::warn!("holding requests for up to {:?}: {cause}", self.deadline);
+                tracing::warn!("holding requests for up to {:?}: {cause}", self.timeout);
             }
-            self.stall = Some((cause.to_string(), now));
+            self.stall = Some(Stall {
+                reason: cause.to_string(),
+                last_seen: now,
+            });
         }
-        let due = now + period.min(self.deadline - waited);
-        self.due = Some(self.due.map_or(due, |earlier| earlier.min(due)));
-        self.held.push(Ticket {
+
+        let retry = now + cause.retry_period().min(self.timeout - waited);
+        if self.next_retry.is_none_or(|planned| retry < planned) {
+            self.next_retry = Some(retry);
+        }
+        self.tickets.push(Ticket {
+            tag: ticket.tag,
             fetches: 0,
-            ..ticket
+            held_since: Some(held_since),
         });
         true
     }
 
-    /// Has every held request try again.
-    pub fn wake(&mut self, wakeups: &mut Vec<Wakeup>) {
-        wakeups.extend(self.held.drain(..).map(Wakeup::Retry));
+    /// Makes every held request try again.
+    pub fn wake_all(&mut self, wakeups: &mut Vec<Wakeup>) {
+        wakeups.extend(self.tickets.drain(..).map(Wakeup::Retry));
     }
 
-    /// Does that if it is time, and says whether it was.
+    /// Whether it is time for [`Self::retry`].
     #[inline]
-    pub fn poll(&mut self, now: Instant, wakeups: &mut Vec<Wakeup>) -> bool {
-        let is_due = self.due.is_some_and(|due| due <= now);
-        if is_due {
-            // Those that are still held are about to say so, unless we were away for long.
-            let patience = if self.held.is_empty() {
-                QUIET
-            } else {
-                LONG_MISS
-            };
-            if self
-                .stall
-                .take_if(|stall| now - stall.1 >= patience)
-                .is_some()
-            {
-                tracing::info!("no request is held any more");
-            }
-            self.due = self.stall.is_some().then(|| now + QUIET);
-            self.wake(wakeups);
+    pub fn is_retry_due(&self, now: Instant) -> bool {
+        self.next_retry.is_some_and(|retry| retry <= now)
+    }
+
+    /// Ends the stall if it is over, and makes every held request try again.
+    pub fn retry(&mut self, now: Instant, wakeups: &mut Vec<Wakeup>) {
+        if self.is_stall_over(now) {
+            self.stall = None;
+            tracing::info!("no request is held any more");
         }
-        is_due
+        self.next_retry = if self.stall.is_some() {
+            Some(now + QUIET_PERIOD)
+        } else {
+            None
+        };
+        self.wake_all(wakeups);
+    }
+
+    fn is_stall_over(&self, now: Instant) -> bool {
+        let Some(stall) = &self.stall else {
+            return false;
+        };
+        // Requests that are still held are about to retry, and will renew the stall if they are
+        // part of it. So while there are any, only a much longer silence ends it.
+        let silence = if self.tickets.is_empty() {
+            QUIET_PERIOD
+        } else {
+            LONG_MISS
+        };
+        now - stall.last_seen >= silence
     }
 
     pub fn next_retry(&self) -> Option<Instant> {
-        self.due
+        self.next_retry
     }
 
-    pub fn reason(&self) -> Option<&str> {
-        self.stall.as_ref().map(|stall| stall.0.as_str())
+    /// The reason for the stall, during one.
+    pub fn stall_reason(&self) -> Option<&str> {
+        let stall = self.stall.as_ref()?;
+        Some(&stall.reason)
     }
 }

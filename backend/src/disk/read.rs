@@ -1,19 +1,27 @@
-//! Reading: one copy or one system call for each run of blocks that one layer serves.
+//! Reads from a disk, with one copy or one system call for each run that one layer serves.
 
+use std::fs::File;
 use std::io;
 
 use snapblk_cache::model::block::{Block, Extent, index};
-use snapblk_cache::sys::sigbus::{Fault, guarded};
+use snapblk_cache::sys::copy;
+use snapblk_cache::sys::sigbus::guarded;
 use vm_memory::VolatileSlice;
 
-use super::{Disk, Stop};
+use super::Disk;
+use super::request::{Stop, unbacked_buffer};
 use crate::io::{Buffer, sys};
 
-/// After this many waits, a request reads on the queue thread. So it ends even if its blocks are
-/// evicted as fast as they arrive, and it learns of an error that the background read swallowed.
+/// After this many waits for cold blocks, a request reads them on the disk's own thread. So it ends
+/// even if its blocks are evicted as fast as they arrive, and it learns of any error that the
+/// background read ignored.
 const MAX_FETCHES: u8 = 4;
 
 impl Disk {
+    /// Fills `into` from `offset`.
+    ///
+    /// A run that is not ready does not end the attempt. The later runs are asked for too, so that
+    /// they all arrive side by side.
     #[inline]
     pub(super) fn read(
         &mut self,
@@ -22,143 +30,169 @@ impl Disk {
         fetches: u8,
     ) -> Result<(), Stop> {
         let whole = Extent::covering(offset, into.len() as u64);
-        let (mut cold, mut missing, mut all_mapped) = (None, None, true);
+        let mut cold = None;
+        let mut missing = None;
+        let mut was_all_mapped = true;
+
         while into.len() > 0 {
-            let start = Block::containing(offset);
-            let (layer, end) = self.stack.plan(whole.from(start));
-            let (run, part) = (
-                Extent { start, end },
-                into.take(index(end.offset() - offset)),
-            );
-            match layer {
-                None => guarded(|| part.zero()).map_err(guest_memory)?,
-                Some(layer) if self.stack.has_failed(layer) => {
-                    return Err(io::Error::other(
-                        "its blocks may have been lost when a sync failed",
-                    )
-                    .into());
+            let run = self.stack.first_run(whole.from(Block::containing(offset)));
+            let run_end = run.extent.end.offset();
+            let part = into.take(index(run_end - offset));
+
+            if let Some(position) = run.position {
+                if self.stack.has_failed(position) {
+                    return Err(lost_in_failed_sync());
                 }
-                Some(layer) if self.read_mapped(layer, run, offset, part) => {}
-                Some(layer) => {
-                    all_mapped = false;
-                    // The later runs are asked for too, so that they arrive side by side.
-                    if !self.has_arrived(layer, run)? {
-                        missing = Some(Stop::Missing(self.stack.sources[usize::from(layer)].id));
-                    } else if !self.read_file(layer, run, offset, part, fetches)? {
-                        cold = Some(Stop::Cold(layer, self.fetcher.want(layer, run)));
+                let was_mapped = self.read_mapped(position, run.extent, offset, part);
+                if !was_mapped {
+                    was_all_mapped = false;
+                    if !self.check_or_request_frames(position, run.extent)? {
+                        missing = Some(Stop::Missing(self.stack.layer(position).id));
+                    } else if !self.read_file(position, run.extent, offset, part, fetches)? {
+                        let block = self.fetcher.fetch(position, run.extent);
+                        cold = Some(Stop::Cold { position, block });
                     }
                 }
+            } else {
+                guarded(|| part.zero()).map_err(unbacked_buffer)?;
             }
-            offset = end.offset();
+            offset = run_end;
         }
+
+        // The store is slower than the local device, so a missing frame is the thing to wait for.
         let stop = missing.or(cold);
-        if !all_mapped && fetches == 0 {
+        if !was_all_mapped && fetches == 0 {
             self.read_ahead(whole, stop.is_some());
         }
-        stop.map_or(Ok(()), Err)
+        match stop {
+            Some(stop) => Err(stop),
+            None => Ok(()),
+        }
     }
 
-    /// The bytes of a read where they lie, if they are in memory and in one piece. Only the kernel may touch them.
+    /// The bytes of a read in their layer's mapping, if they are in memory and in one piece.
+    ///
+    /// Only the kernel may touch them. It turns a page that fails into an error, where we would
+    /// get SIGBUS.
     #[inline]
     pub fn lend(&mut self, offset: u64, bytes: usize) -> Option<VolatileSlice<'_>> {
         let whole = Extent::covering(offset, bytes as u64);
-        let (layer, end) = self.stack.plan(whole);
-        let layer = layer.filter(|&layer| end == whole.end && !self.stack.has_failed(layer))?;
-        let source = &mut self.stack.sources[usize::from(layer)];
-        let blocks = source
-            .windows
-            .readable(&source.file, source.is_overlay, whole)?;
-        blocks
-            .subslice(index(offset - whole.start.offset()), bytes)
-            .ok()
+        let run = self.stack.first_run(whole);
+        let position = run.position?;
+        if run.extent.end != whole.end || self.stack.has_failed(position) {
+            return None;
+        }
+        let blocks = self.stack.layer_mut(position).mapped(whole)?;
+        let skip = index(offset - whole.start.offset());
+        blocks.subslice(skip, bytes).ok()
     }
 
-    /// Notes that the block at `offset` is about to be copied. Told of a whole batch, the CPU waits for memory
-    /// once, and not once for each request.
+    /// Starts to load the block at `offset` into the CPU's cache. Call this for a whole batch, and
+    /// the CPU waits for memory once instead of once for each request.
     #[inline]
-    pub fn expect(&mut self, offset: u64) {
+    pub fn prefetch(&mut self, offset: u64) {
         if offset < self.stack.size_bytes
             && let Some(bytes) = self.lend(offset, 1)
         {
-            snapblk_cache::sys::copy::prefetch(bytes);
+            copy::prefetch(bytes);
         }
     }
 
-    /// Whether the layer's file holds these blocks yet. If not, their frames are asked for.
+    /// Whether the layer's file holds these blocks yet. If not, asks for their frames.
     #[inline]
-    fn has_arrived(&mut self, layer: u8, run: Extent) -> io::Result<bool> {
-        let source = &self.stack.sources[usize::from(layer)];
-        source.arrivals.as_ref().map_or(Ok(true), |arrivals| {
-            self.misses.has_or_ask(source.id, arrivals, run)
-        })
+    fn check_or_request_frames(&mut self, position: u8, run: Extent) -> io::Result<bool> {
+        let layer = self.stack.layer(position);
+        match &layer.arrivals {
+            Some(arrivals) => self.misses.check_or_request(layer.id, arrivals, run),
+            None => Ok(true),
+        }
     }
 
-    /// After a fault, the system call says which side failed and why.
+    /// Copies from the layer's mapping. Returns false if the blocks are not known to be in memory,
+    /// or if a page failed. The system call that follows then says which side failed, and why.
     #[inline]
-    fn read_mapped(&mut self, layer: u8, run: Extent, offset: u64, into: Buffer<'_>) -> bool {
-        let source = &mut self.stack.sources[usize::from(layer)];
-        let mapped = source
-            .windows
-            .readable(&source.file, source.is_overlay, run);
-        let bytes =
-            mapped.and_then(|blocks| blocks.offset(index(offset - run.start.offset())).ok());
-        bytes.is_some_and(|bytes| guarded(|| into.copy_from(bytes)).is_ok())
+    fn read_mapped(&mut self, position: u8, run: Extent, offset: u64, into: Buffer<'_>) -> bool {
+        let Some(blocks) = self.stack.layer_mut(position).mapped(run) else {
+            return false;
+        };
+        let Ok(bytes) = blocks.offset(index(offset - run.start.offset())) else {
+            return false;
+        };
+        guarded(|| into.copy_from(bytes)).is_ok()
     }
 
-    /// Returns false if the blocks are not in memory.
+    /// Reads by system call. Returns false if the blocks should be fetched in the background first.
     fn read_file(
         &mut self,
-        layer: u8,
+        position: u8,
         run: Extent,
         offset: u64,
         into: Buffer<'_>,
         fetches: u8,
-    ) -> Result<bool, Stop> {
-        let source = &mut self.stack.sources[usize::from(layer)];
-        // Trying a cold block starts a read of its own, one call to the device for each request.
-        // While others are waiting, this one is likely cold too, and does better to join their batch.
-        // A longer run is more likely part of a walk, which has been read ahead of.
+    ) -> io::Result<bool> {
+        // Trying a cold block starts a read of its own, which makes one call to the device for each
+        // request. While others are waiting, this block is likely to be cold too, and does better
+        // to join their batch. A longer run is more likely part of a sequential read, whose blocks
+        // have been read ahead.
         if fetches == 0 && run.blocks() == 1 && self.fetcher.has_waiters() {
             return Ok(false);
         }
-        match (fetches < MAX_FETCHES).then(|| sys::read_cached(&source.file, into, offset)) {
-            Some(Ok(true)) => {}
-            Some(Ok(false)) => return Ok(false),
-            // Some filesystems cannot tell what is cached. One wait makes it likely.
-            Some(Err(error)) if error.kind() == io::ErrorKind::Unsupported && fetches == 0 => {
-                return Ok(false);
-            }
-            _ => sys::read(&source.file, into, offset)?,
+
+        let layer = &mut self.stack.layers[usize::from(position)];
+        if !read_unless_cold(&layer.file, into, offset, fetches)? {
+            return Ok(false);
         }
-        source.windows.touched(run, None, &mut self.stack.budget);
-        if !source.is_overlay {
+        layer.windows.note_read(run, &mut self.stack.window_budget);
+        if !layer.is_overlay {
             self.meters.add_to_trail(run);
         }
         Ok(true)
     }
 
-    fn read_ahead(&mut self, read: Extent, cold: bool) {
-        let Some(mut ahead) = self
-            .readahead
-            .as_mut()
-            .and_then(|streams| streams.observe(read, cold))
-        else {
+    /// Fetches the blocks after `read`, if it is part of a sequential read.
+    fn read_ahead(&mut self, read: Extent, was_cold: bool) {
+        let Some(readahead) = &mut self.readahead else {
             return;
         };
-        ahead = ahead.until(Block::at_or_after(self.stack.size_bytes));
-        while !ahead.is_empty() {
-            let (layer, end) = self.stack.plan(ahead);
-            if let Some(layer) = layer
-                && self.has_arrived(layer, ahead.until(end)).unwrap_or(false)
+        let Some(wanted) = readahead.observe(read, was_cold) else {
+            return;
+        };
+
+        let mut rest = wanted.until(Block::at_or_after(self.stack.size_bytes));
+        while !rest.is_empty() {
+            let run = self.stack.first_run(rest);
+            // An error can be skipped here. It comes up again if a request reads these blocks.
+            if let Some(position) = run.position
+                && let Ok(true) = self.check_or_request_frames(position, run.extent)
             {
-                self.fetcher.want(layer, ahead.until(end));
+                self.fetcher.fetch(position, run.extent);
             }
-            ahead.start = end;
+            rest.start = run.extent.end;
         }
     }
 }
 
+/// Fills `into`, or returns false if that would mean waiting for the device. A request that has
+/// been parked [`MAX_FETCHES`] times does wait.
+fn read_unless_cold(file: &File, into: Buffer<'_>, offset: u64, fetches: u8) -> io::Result<bool> {
+    if fetches < MAX_FETCHES {
+        match sys::read_cached(file, into, offset) {
+            Ok(was_cached) => return Ok(was_cached),
+            // Some filesystems cannot tell what is cached. After one fetch, the blocks likely are.
+            Err(error) if error.kind() == io::ErrorKind::Unsupported && fetches == 0 => {
+                return Ok(false);
+            }
+            // If the error is real, the plain read reports it too.
+            Err(_) => {}
+        }
+    }
+    sys::read(file, into, offset)?;
+    Ok(true)
+}
+
 #[cold]
-pub(super) fn guest_memory(_: Fault) -> io::Error {
-    io::Error::other("the request's buffer is not backed by memory")
+fn lost_in_failed_sync() -> Stop {
+    Stop::Io(io::Error::other(
+        "its blocks may have been lost when a sync failed",
+    ))
 }

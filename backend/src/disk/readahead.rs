@@ -2,60 +2,85 @@
 
 use snapblk_cache::model::block::{Block, Extent};
 
-const STREAMS: usize = 4;
-const FIRST_WINDOW_BLOCKS: u32 = 2;
+/// How many sequential readers are followed at once.
+const MAX_STREAMS: usize = 4;
+const FIRST_DISTANCE_BLOCKS: u32 = 2;
 /// 4 MiB.
-const MAX_WINDOW_BLOCKS: u32 = 1024;
+const MAX_DISTANCE_BLOCKS: u32 = 1024;
 
-#[derive(Clone, Copy, Debug, Default)]
+/// One sequential reader.
+#[derive(Clone, Copy, Debug)]
 struct Stream {
     /// Where its next read would start.
     next: Block,
     /// Where the blocks that we have asked for end.
-    ahead: Block,
-    window: u32,
+    fetched_until: Block,
+    /// How many blocks ahead of the reader the next step reaches. It doubles with each step.
+    distance: u32,
 }
 
+impl Stream {
+    fn starting_after(read: Extent) -> Self {
+        Self {
+            next: read.end,
+            fetched_until: read.end,
+            distance: FIRST_DISTANCE_BLOCKS,
+        }
+    }
+
+    /// Whether `read` belongs to this stream. Requests can overtake each other, so it may lie a
+    /// little behind the reader, or anywhere in what has been read ahead.
+    fn includes(&self, read: Extent) -> bool {
+        self.next <= read.end + self.distance && read.start <= self.fetched_until
+    }
+
+    /// Moves past `read`. Returns more blocks to fetch once at most half the distance is left.
+    fn advance(&mut self, read: Extent) -> Option<Extent> {
+        if read.end <= self.next {
+            return None;
+        }
+        self.next = read.end;
+        self.fetched_until = self.fetched_until.max(read.end);
+        if self.fetched_until - self.next > self.distance / 2 {
+            return None;
+        }
+
+        let wanted = Extent {
+            start: self.fetched_until,
+            end: self.next + self.distance,
+        };
+        self.fetched_until = wanted.end;
+        self.distance = (self.distance * 2).min(MAX_DISTANCE_BLOCKS);
+        Some(wanted)
+    }
+}
+
+/// The sequential readers of one disk.
 #[derive(Debug, Default)]
 pub struct Readahead {
-    /// The most recently used first.
-    streams: [Option<Stream>; STREAMS],
+    /// The most recently used comes first.
+    streams: [Option<Stream>; MAX_STREAMS],
 }
 
 impl Readahead {
-    /// Notes a read. Only a cold one starts a stream, so a walk through cached blocks costs nothing.
-    pub fn observe(&mut self, read: Extent, cold: bool) -> Option<Extent> {
-        let continues = |stream: &Option<Stream>| {
-            stream.is_some_and(|stream| {
-                stream.next <= read.end + stream.window && read.start <= stream.ahead
-            })
-        };
-        let Some(at) = self.streams.iter().position(continues) else {
-            if cold {
-                self.streams.rotate_right(1);
-                self.streams[0] = Some(Stream {
-                    next: read.end,
-                    ahead: read.end,
-                    window: FIRST_WINDOW_BLOCKS,
-                });
-            }
-            return None;
-        };
-        self.streams[..=at].rotate_right(1);
-        let stream = self.streams[0].as_mut()?;
-        if read.end <= stream.next {
-            return None;
+    /// Notes a read, and returns the blocks to read ahead of it, if any.
+    ///
+    /// Only a cold read starts a stream, so reading through cached blocks costs nothing.
+    pub fn observe(&mut self, read: Extent, was_cold: bool) -> Option<Extent> {
+        let includes_read =
+            |stream: &Option<Stream>| stream.is_some_and(|stream| stream.includes(read));
+        if let Some(at) = self.streams.iter().position(includes_read) {
+            self.streams[..=at].rotate_right(1);
+            let stream = self.streams[0].as_mut()?;
+            return stream.advance(read);
         }
-        (stream.next, stream.ahead) = (read.end, stream.ahead.max(read.end));
-        if stream.ahead - stream.next > stream.window / 2 {
-            return None;
+
+        if was_cold {
+            // The new stream replaces the one that was used longest ago.
+            self.streams.rotate_right(1);
+            self.streams[0] = Some(Stream::starting_after(read));
         }
-        let wanted = Extent {
-            start: stream.ahead,
-            end: stream.next + stream.window,
-        };
-        (stream.ahead, stream.window) = (wanted.end, (stream.window * 2).min(MAX_WINDOW_BLOCKS));
-        Some(wanted)
+        None
     }
 }
 
@@ -72,7 +97,7 @@ mod tests {
         assert_eq!(steps[0], Extent::new(Block(2), 2));
         assert!(steps.windows(2).all(|pair| pair[0].end == pair[1].start));
         assert!(steps.len() < 25, "{} reads", steps.len());
-        assert!(steps.last().unwrap().end <= Block(5000 + MAX_WINDOW_BLOCKS));
+        assert!(steps.last().unwrap().end <= Block(5000 + MAX_DISTANCE_BLOCKS));
     }
 
     #[test]

@@ -1,4 +1,6 @@
-//! The layers that a disk is served from, and the plan: which of them serves each block.
+//! The layers that a disk is served from, and which of them serves each block.
+//!
+//! A layer's *position* is its index in the stack, counted from the bottom.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -6,11 +8,12 @@ use std::sync::Arc;
 use snapblk_cache::layer::Arrivals;
 use snapblk_cache::layer::overlay::Overlay;
 use snapblk_cache::layer::stack_map::StackMap;
-use snapblk_cache::model::block::{Block, Extent};
+use snapblk_cache::model::block::Extent;
 use snapblk_cache::model::extents::Content;
 use snapblk_cache::model::id::LayerId;
+use vm_memory::VolatileSlice;
 
-use crate::io::{Budget, Windows};
+use crate::io::{WindowBudget, Windows};
 
 /// One layer of a new stack.
 #[derive(Debug)]
@@ -37,150 +40,237 @@ pub struct Blueprint {
     pub size_bytes: u64,
     /// The merged map of the fixed layers, which lie below all the overlays.
     pub map: StackMap,
-    /// Bottom first. The last is the overlay that takes writes, and any others await their seal.
+    /// Bottom first. The last is the overlay that takes writes. Any other overlays have been
+    /// swapped out, and wait to be sealed.
     pub members: Vec<Member>,
 }
 
 /// One layer's data file, and what we know of its blocks.
 #[derive(Debug)]
-pub struct Source {
+pub struct StackLayer {
     pub id: LayerId,
     pub file: Arc<File>,
     pub windows: Windows,
     pub is_overlay: bool,
-    /// Until a layer's frames have all arrived, its file has holes that are not zeroes.
+    /// Until a layer's frames have all arrived, its file has holes that do not stand for zeroes.
     pub arrivals: Option<Arrivals>,
 }
 
-impl Source {
-    fn new(id: LayerId, data: File, is_overlay: bool, arrivals: Option<Arrivals>) -> Self {
+impl StackLayer {
+    fn fixed(id: LayerId, data: File, arrivals: Option<Arrivals>) -> Self {
         Self {
             id,
             file: Arc::new(data),
             windows: Windows::default(),
-            is_overlay,
+            is_overlay: false,
             arrivals,
         }
     }
+
+    fn overlay(id: LayerId, data: File) -> Self {
+        Self {
+            id,
+            file: Arc::new(data),
+            windows: Windows::default(),
+            is_overlay: true,
+            arrivals: None,
+        }
+    }
+
+    /// The mapping of `extent`, if all of it is believed to be in memory.
+    #[inline]
+    pub fn mapped(&mut self, extent: Extent) -> Option<VolatileSlice<'_>> {
+        self.windows.readable(&self.file, self.is_overlay, extent)
+    }
 }
 
+/// The writer of a layer that is an overlay.
+#[derive(Debug)]
+pub struct StackOverlay {
+    pub id: LayerId,
+    position: u8,
+    pub overlay: Overlay,
+}
+
+/// Consecutive blocks that are all read from the same place.
+#[derive(Clone, Copy, Debug)]
+pub struct Run {
+    pub extent: Extent,
+    /// The position of the layer that has their data, or `None` if they read as zeroes.
+    pub position: Option<u8>,
+}
+
+/// The parts of a stack that a write needs.
+pub struct Top<'a> {
+    pub overlay: &'a mut Overlay,
+    pub layer: &'a mut StackLayer,
+    pub window_budget: &'a mut WindowBudget,
+    pub flush_count: u64,
+}
+
+/// The open layers of a disk.
 #[derive(Debug)]
 pub struct Stack {
     pub size_bytes: u64,
+    /// The merged map of the fixed layers.
     map: StackMap,
     /// Every layer, by position.
-    pub sources: Vec<Source>,
-    /// The overlays, each with its position, bottom first.
-    pub overlays: Vec<(u8, Overlay)>,
-    pub budget: Budget,
-    mapped: bool,
-    /// How many flushes have cleaned the top overlay's pages.
-    pub flushes: u64,
+    pub layers: Vec<StackLayer>,
+    /// The writers of the layers that are overlays, bottom first.
+    pub overlays: Vec<StackOverlay>,
+    pub window_budget: WindowBudget,
+    uses_mappings: bool,
+    /// How many flushes have written back the top overlay's pages.
+    pub flush_count: u64,
 }
 
 impl Stack {
-    pub fn empty(mapped: bool) -> Self {
-        let budget = Budget::left(mapped, [].into_iter());
+    pub fn empty(uses_mappings: bool) -> Self {
         Self {
             size_bytes: 0,
             map: StackMap::default(),
-            sources: Vec::new(),
+            layers: Vec::new(),
             overlays: Vec::new(),
-            budget,
-            mapped,
-            flushes: 0,
+            window_budget: WindowBudget::NONE,
+            uses_mappings,
+            flush_count: 0,
         }
     }
 
-    /// Becomes `blueprint`, keeping what it knows of the layers that stay. Returns the rest.
+    /// Becomes `blueprint`, and keeps what it knows of the layers that stay. Returns the rest of
+    /// the old stack, which is only fit to be dropped.
     pub fn replace(&mut self, blueprint: Blueprint) -> Self {
-        let mut old = std::mem::replace(self, Self::empty(self.mapped));
-        let mut sources: Vec<Option<Source>> = old.sources.drain(..).map(Some).collect();
-        let find = |sources: &[Option<Source>], id, is_overlay| {
-            sources.iter().position(|source| {
-                source
-                    .as_ref()
-                    .is_some_and(|s| s.id == id && s.is_overlay == is_overlay)
-            })
-        };
-        for (position, member) in (0..).zip(blueprint.members) {
-            let source = match member {
+        let mut old = std::mem::replace(self, Self::empty(self.uses_mappings));
+        self.size_bytes = blueprint.size_bytes;
+        self.map = blueprint.map;
+        self.flush_count = old.flush_count;
+
+        for member in blueprint.members {
+            match member {
                 Member::Fixed { id, data, arrivals } => {
-                    let kept = find(&sources, id, false).and_then(|at| sources[at].take());
-                    let windows = kept.map(|kept| kept.windows).unwrap_or_default();
-                    Source {
-                        windows,
-                        ..Source::new(id, data, false, arrivals)
+                    let mut layer = StackLayer::fixed(id, data, arrivals);
+                    if let Some(previous) = old.take_fixed(id) {
+                        layer.windows = previous.windows;
                     }
+                    self.layers.push(layer);
                 }
                 Member::Overlay { id, data, overlay } => {
-                    self.overlays.push((position, *overlay));
-                    Source::new(id, data, true, None)
+                    self.push_overlay(StackLayer::overlay(id, data), *overlay);
                 }
                 Member::SameOverlay(id) => {
-                    let at = find(&sources, id, true)
+                    let (layer, overlay) = old
+                        .take_overlay(id)
                         .expect("the blueprint names only overlays that we have");
-                    let same = old
-                        .overlays
-                        .extract_if(.., |overlay| usize::from(overlay.0) == at);
-                    self.overlays
-                        .extend(same.map(|(_, overlay)| (position, overlay)));
-                    sources[at].take().expect("it was just found")
+                    self.push_overlay(layer, overlay);
                 }
-            };
-            self.sources.push(source);
+            }
         }
-        (self.size_bytes, self.map, self.flushes) =
-            (blueprint.size_bytes, blueprint.map, old.flushes);
-        self.budget = Budget::left(
-            self.mapped,
-            self.sources.iter().map(|source| &source.windows),
-        );
-        old.sources.extend(sources.into_iter().flatten());
+
+        if self.uses_mappings {
+            let open = self.layers.iter().map(|layer| layer.windows.open_count());
+            self.window_budget = WindowBudget::remaining_after(open.sum());
+        }
         old
     }
 
-    /// The position of the layer whose data the first blocks of `within` read as, or `None` for
-    /// zeroes, and where that stops being so.
-    #[inline]
-    pub fn plan(&self, mut within: Extent) -> (Option<u8>, Block) {
-        for (position, overlay) in self.overlays.iter().rev() {
-            match overlay.blocks().run(within) {
-                (Some(content), end) => {
-                    return ((content == Content::Data).then_some(*position), end);
-                }
-                (None, end) => within.end = end,
-            }
-        }
-        self.map.source(within)
+    fn push_overlay(&mut self, layer: StackLayer, overlay: Overlay) {
+        let position = u8::try_from(self.layers.len()).expect("a stack has at most 128 layers");
+        self.overlays.push(StackOverlay {
+            id: layer.id,
+            position,
+            overlay,
+        });
+        self.layers.push(layer);
     }
 
-    /// The overlay that takes writes, its data file, and the budget for its windows.
+    /// Takes a fixed layer out of a stack that has been replaced. This spoils the positions.
+    fn take_fixed(&mut self, id: LayerId) -> Option<StackLayer> {
+        let is_wanted = |layer: &StackLayer| layer.id == id && !layer.is_overlay;
+        let at = self.layers.iter().position(is_wanted)?;
+        Some(self.layers.swap_remove(at))
+    }
+
+    /// Takes an overlay out of a stack that has been replaced. This spoils the positions.
+    fn take_overlay(&mut self, id: LayerId) -> Option<(StackLayer, Overlay)> {
+        let is_wanted = |layer: &StackLayer| layer.id == id && layer.is_overlay;
+        let layer_at = self.layers.iter().position(is_wanted)?;
+        let overlay_at = self.overlays.iter().position(|entry| entry.id == id)?;
+
+        let layer = self.layers.swap_remove(layer_at);
+        let entry = self.overlays.swap_remove(overlay_at);
+        Some((layer, entry.overlay))
+    }
+
+    /// The run at the start of `within`.
     #[inline]
-    pub fn top(&mut self) -> (&mut Overlay, &mut Source, &mut Budget) {
-        let (position, overlay) = self.overlays.last_mut().expect("a disk has an overlay");
-        (
-            overlay,
-            &mut self.sources[usize::from(*position)],
-            &mut self.budget,
-        )
+    pub fn first_run(&self, mut within: Extent) -> Run {
+        for entry in self.overlays.iter().rev() {
+            // Even if this overlay lacks the first block, the run ends where its next block starts.
+            let (content, end) = entry.overlay.blocks().run(within);
+            within.end = end;
+            let position = match content {
+                None => continue,
+                Some(Content::Data) => Some(entry.position),
+                Some(Content::Zero) => None,
+            };
+            return Run {
+                extent: within,
+                position,
+            };
+        }
+
+        let (position, end) = self.map.source(within);
+        within.end = end;
+        Run {
+            extent: within,
+            position,
+        }
+    }
+
+    #[inline]
+    pub fn layer(&self, position: u8) -> &StackLayer {
+        &self.layers[usize::from(position)]
+    }
+
+    #[inline]
+    pub fn layer_mut(&mut self, position: u8) -> &mut StackLayer {
+        &mut self.layers[usize::from(position)]
+    }
+
+    /// The overlay that takes writes.
+    #[inline]
+    pub fn top(&mut self) -> Top<'_> {
+        let entry = self.overlays.last_mut().expect("a disk has an overlay");
+        Top {
+            layer: &mut self.layers[usize::from(entry.position)],
+            overlay: &mut entry.overlay,
+            window_budget: &mut self.window_budget,
+            flush_count: self.flush_count,
+        }
+    }
+
+    pub fn find_overlay(&mut self, id: LayerId) -> Option<&mut Overlay> {
+        let entry = self.overlays.iter_mut().find(|entry| entry.id == id)?;
+        Some(&mut entry.overlay)
     }
 
     /// Whether the layer at this position may have lost writes to a failed sync.
     #[inline]
-    pub fn has_failed(&self, layer: u8) -> bool {
+    pub fn has_failed(&self, position: u8) -> bool {
         self.overlays
             .iter()
-            .any(|(position, overlay)| *position == layer && overlay.has_failed())
+            .any(|entry| entry.position == position && entry.overlay.has_failed())
     }
 
+    /// Whether a flush has anything to do.
     pub fn is_dirty(&self) -> bool {
-        self.overlays.iter().any(|(_, overlay)| overlay.is_dirty())
+        self.overlays.iter().any(|entry| entry.overlay.is_dirty())
     }
 
+    /// Stops believing that any block is in memory.
     pub fn forget_residency(&mut self) {
-        self.sources
-            .iter_mut()
-            .for_each(|source| source.windows.forget());
+        for layer in &mut self.layers {
+            layer.windows.forget_residency();
+        }
     }
 }

@@ -4,12 +4,13 @@ use snapblk_cache::host::root::Root;
 use snapblk_cache::layer::overlay::Overlay;
 use snapblk_cache::layer::stack_map::StackMap;
 use snapblk_cache::layer::{Fill, Layer};
-use snapblk_cache::model::block::{BLOCK_BYTES, Extent};
+use snapblk_cache::model::block::{BLOCK_BYTES, Block, Extent};
 use snapblk_cache::model::extents::{Content, Extents};
 use snapblk_cache::model::frames::Frames;
 use tempfile::TempDir;
 
 use super::*;
+use crate::io::Buffer;
 
 const BASE: Extent = Extent {
     start: Block(0),

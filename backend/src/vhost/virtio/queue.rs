@@ -159,7 +159,7 @@ impl Queue {
         }
         for request in batch.iter().skip(1) {
             if let Kind::Read { offset } | Kind::Write { offset } = request.kind {
-                context.disk.expect(offset);
+                context.disk.prefetch(offset);
             }
         }
         for neighbours in batch.chunk_by(is_followed_by) {

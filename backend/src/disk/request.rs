@@ -1,0 +1,104 @@
+//! A request to a disk: what it asks for, why an attempt at it can stop, and how it ends.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Instant;
+
+use snapblk_cache::model::block::Block;
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::sys::sigbus::Fault;
+
+use crate::io::{Buffer, Payload};
+
+/// What a request asks for. Offsets and lengths are in bytes.
+#[derive(Clone, Copy, Debug)]
+pub enum Op<'a> {
+    Read {
+        offset: u64,
+        into: Buffer<'a>,
+    },
+    Write {
+        offset: u64,
+        from: Payload<'a>,
+    },
+    WriteZeroes {
+        offset: u64,
+        bytes: u64,
+    },
+    /// Zeroes the whole blocks in the range, and leaves its edges alone.
+    Discard {
+        offset: u64,
+        bytes: u64,
+    },
+    Flush(Scope),
+}
+
+/// Which overlays a flush covers. The wider scope compares as greater.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Scope {
+    /// Those that were swapped out, so that they can be sealed.
+    SwappedOut,
+    /// Those and the top one. A guest's flush must also cover the writes that a swap has moved
+    /// down a layer.
+    Everything,
+}
+
+/// A request's identity, and its history across attempts.
+#[derive(Clone, Copy, Debug)]
+pub struct Ticket {
+    /// The caller's name for the request.
+    pub tag: u32,
+    /// How often it has waited for cold blocks.
+    pub(super) fetches: u8,
+    /// When it first had to wait for space or for the store.
+    pub(super) held_since: Option<Instant>,
+}
+
+impl Ticket {
+    /// The ticket for a request's first attempt.
+    #[inline]
+    pub fn new(tag: u32) -> Self {
+        Self {
+            tag,
+            fetches: 0,
+            held_since: None,
+        }
+    }
+}
+
+/// How a request ended. The error is shared, because one flush serves many requests.
+pub type Outcome = Result<(), Arc<io::Error>>;
+
+/// What to do next with a parked request.
+#[derive(Debug)]
+pub enum Wakeup {
+    /// Submit it again, with this ticket.
+    Retry(Ticket),
+    /// The request with this tag has ended.
+    Done(u32, Outcome),
+}
+
+/// Why an attempt stopped.
+#[derive(Debug)]
+pub enum Stop {
+    /// This block of the layer at this position is being read into memory in the background.
+    Cold {
+        position: u8,
+        block: Block,
+    },
+    /// A frame of this layer has not arrived from the store.
+    Missing(LayerId),
+    Io(io::Error),
+}
+
+impl From<io::Error> for Stop {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
+    }
+}
+
+/// The error for a fault in the memory that came with a request.
+#[cold]
+pub fn unbacked_buffer(_: Fault) -> io::Error {
+    io::Error::other("the request's buffer is not backed by memory")
+}
