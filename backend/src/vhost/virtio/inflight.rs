@@ -14,7 +14,7 @@ use snapblk_cache::sys::mapping::AtomicMapping;
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, IntoBytes, transmute};
 
-use super::{MAX_QUEUE_SIZE, MAX_QUEUES};
+use super::limits::{MAX_QUEUE_SIZE, MAX_QUEUES};
 
 const MARKS_PER_QUEUE: usize = MAX_QUEUE_SIZE as usize;
 /// The length of the record.

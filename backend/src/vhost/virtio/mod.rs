@@ -1,15 +1,18 @@
 //! The virtio-blk device: its rings, its requests, and the record of which are in flight.
+//!
+//! A [`Queue`] takes descriptor chains from its [`ring`]. [`chain`] walks each one, [`request`]
+//! decodes it, and [`execute`] runs it on the disk.
 
+mod chain;
 pub mod config;
+mod execute;
 pub mod inflight;
+mod limits;
 mod queue;
 mod request;
 mod ring;
 
-pub use self::queue::{Context, Queue};
+pub use self::execute::Context;
+pub use self::limits::{MAX_QUEUE_SIZE, MAX_QUEUES};
+pub use self::queue::Queue;
 pub use self::ring::Layout;
-
-/// The most queues. QEMU asks for one for each of the guest's CPUs.
-pub const MAX_QUEUES: u16 = 64;
-/// The most descriptors in a queue.
-pub const MAX_QUEUE_SIZE: u16 = 1024;

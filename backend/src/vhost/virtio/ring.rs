@@ -1,30 +1,79 @@
 //! The three parts of a split virtqueue in guest memory (virtio 1.2, section 2.7).
 //!
-//! `virtio-queue` looks up a memory region for every field, publishes each completion by itself, and
-//! cannot walk a chain from its head again, which a retry and a replay both need.
+//! ```text
+//!  descriptor table   size × Descriptor
+//!  available ring     flags: u16   index: u16   size × head: u16    used_event: u16
+//!  used ring          flags: u16   index: u16   size × UsedEntry    avail_event: u16
+//! ```
+//!
+//! The guest writes the first two, and we write the third. A *kick* is the guest's signal that it
+//! has made a request available.
+//!
+//! The `virtio-queue` crate does not fit here. It looks up a memory region for every field,
+//! publishes each completion by itself, and cannot walk a chain from its head again, which a retry
+//! and a replay both need.
 
 use std::sync::atomic::{AtomicU16, Ordering, fence};
 
 use virtio_bindings::virtio_ring::{VRING_AVAIL_F_NO_INTERRUPT, VRING_USED_F_NO_NOTIFY};
 use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, VolatileMemory, VolatileSlice};
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, IntoBytes, transmute};
 
-pub const DESCRIPTOR_BYTES: usize = 16;
-const FLAGS: usize = 0;
-const INDEX: usize = 2;
-const ENTRIES: usize = 4;
+// The offsets that the available ring and the used ring have in common.
+const FLAGS_AT: usize = 0;
+const INDEX_AT: usize = 2;
+const ENTRIES_AT: usize = 4;
 
-/// Where the front end put a queue.
+/// One buffer of a request, or a pointer to a further table of descriptors.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Descriptor {
+    pub address: U64,
+    pub bytes: U32,
+    flags: U16,
+    /// The next descriptor of the chain, if the flags say that there is one.
+    pub next: U16,
+}
+
+impl Descriptor {
+    /// Copies a descriptor out of its table, so that the guest cannot change it after we have
+    /// checked it. Returns `None` if the table is too short.
+    #[inline]
+    pub fn read(table: &VolatileSlice<'_>, number: u16) -> Option<Self> {
+        let offset = usize::from(number) * size_of::<Self>();
+        let raw = table.get_ref::<u128>(offset).ok()?.load();
+        Some(transmute!(raw))
+    }
+
+    #[inline]
+    pub fn has_flag(&self, flag: u32) -> bool {
+        u32::from(self.flags.get()) & flag != 0
+    }
+}
+
+/// One completion.
+#[derive(IntoBytes)]
+#[repr(C)]
+struct UsedEntry {
+    head: U32,
+    written_bytes: U32,
+}
+
+/// Where the front end put a queue. The addresses are guest-physical.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
-    /// A power of two.
+    /// The number of entries, which is a power of two.
     pub size: u16,
     pub descriptors: u64,
     pub available: u64,
     pub used: u64,
+    /// Whether kicks and interrupts are suppressed by index (EVENT_IDX), and not by flag.
     pub event_idx: bool,
 }
 
-/// A queue, checked to lie in memory. The guest can change any of it at any time.
+/// A queue that was checked to lie in memory. The guest can change any of it at any time, and its
+/// pages can fail, so call its methods only inside `sigbus::guarded`.
 #[derive(Clone, Copy)]
 pub struct Ring<'a> {
     pub memory: &'a GuestMemoryMmap,
@@ -36,97 +85,129 @@ pub struct Ring<'a> {
 }
 
 impl<'a> Ring<'a> {
-    /// Returns `None` if a part is misaligned, or does not lie within one region.
+    /// Returns `None` if a part is misaligned, or does not lie within one region of memory.
     #[inline]
     pub fn new(memory: &'a GuestMemoryMmap, layout: &Layout) -> Option<Self> {
-        let entries = usize::from(layout.size);
-        let part = |address, bytes| {
-            let slice = GuestMemoryBackend::get_slice(memory, GuestAddress(address), bytes).ok()?;
-            slice
-                .get_atomic_ref::<AtomicU16>(0)
-                .is_ok()
-                .then_some(slice)
-        };
+        let table_bytes = usize::from(layout.size) * size_of::<Descriptor>();
+        let available_bytes = used_event_at(layout.size) + size_of::<u16>();
+        let used_bytes = avail_event_at(layout.size) + size_of::<u16>();
         Some(Self {
             memory,
-            descriptors: part(layout.descriptors, entries * DESCRIPTOR_BYTES)?,
-            available: part(layout.available, ENTRIES + entries * 2 + 2)?,
-            used: part(layout.used, ENTRIES + entries * 8 + 2)?,
+            descriptors: aligned_part(memory, layout.descriptors, table_bytes)?,
+            available: aligned_part(memory, layout.available, available_bytes)?,
+            used: aligned_part(memory, layout.used, used_bytes)?,
             size: layout.size,
             event_idx: layout.event_idx,
         })
     }
 
+    /// The index at which the guest will put its next request.
     #[inline]
     pub fn available_index(&self) -> u16 {
-        load(&self.available, INDEX)
+        load(&self.available, INDEX_AT)
     }
 
-    /// The head of the chain that the guest offered at this index.
+    /// The head of the chain that the guest made available at this index.
     #[inline]
     pub fn head(&self, index: u16) -> u16 {
-        load(&self.available, ENTRIES + self.slot(index) * 2)
+        let offset = ENTRIES_AT + self.slot(index) * size_of::<u16>();
+        load(&self.available, offset)
     }
 
+    /// The index after the last completion that was published.
     pub fn used_index(&self) -> u16 {
-        load(&self.used, INDEX)
+        load(&self.used, INDEX_AT)
     }
 
     /// Writes a completion, which the guest does not see until [`Self::publish`].
     #[inline]
     pub fn put_used(&self, index: u16, head: u16, written_bytes: u32) {
-        if let Ok(entry) = self.used.get_ref::<u64>(ENTRIES + self.slot(index) * 8) {
-            entry.store((u64::from(written_bytes) << 32 | u64::from(head)).to_le());
+        let entry = UsedEntry {
+            head: U32::new(head.into()),
+            written_bytes: U32::new(written_bytes),
+        };
+        let offset = ENTRIES_AT + self.slot(index) * size_of::<UsedEntry>();
+        if let Ok(target) = self.used.get_ref::<u64>(offset) {
+            target.store(transmute!(entry));
         }
     }
 
-    /// Shows the guest the completions from `old` up to `new`, and says whether it wants an interrupt.
+    /// Shows the guest the completions from `old` up to `new`, and says whether it wants an
+    /// interrupt for them.
     #[inline]
     pub fn publish(&self, old: u16, new: u16) -> bool {
-        store(&self.used, INDEX, new);
-        // The guest writes its wish and then reads the index. One of us must see the other's store.
+        store(&self.used, INDEX_AT, new);
+        // The guest asks for an interrupt and then reads the index, and we do the reverse. With a
+        // fence on both sides, at least one of us sees the other's store.
         fence(Ordering::SeqCst);
+
         if self.event_idx {
-            let wanted = load(&self.available, ENTRIES + usize::from(self.size) * 2);
-            new.wrapping_sub(wanted).wrapping_sub(1) < new.wrapping_sub(old)
+            // The guest wants an interrupt if this index lies in `old..new`, which may wrap.
+            let used_event = load(&self.available, used_event_at(self.size));
+            new.wrapping_sub(used_event).wrapping_sub(1) < new.wrapping_sub(old)
         } else {
-            u32::from(load(&self.available, FLAGS)) & VRING_AVAIL_F_NO_INTERRUPT == 0
+            let flags = u32::from(load(&self.available, FLAGS_AT));
+            flags & VRING_AVAIL_F_NO_INTERRUPT == 0
         }
     }
 
-    /// Tells the guest not to kick. With EVENT_IDX, leaving the last request for one in place does that.
+    /// Tells the guest not to kick.
     pub fn mute_kicks(&self) {
+        // With EVENT_IDX, the guest kicks only at the index that we last asked for. That is at most
+        // one more kick, so there is nothing to change.
         if !self.event_idx {
-            store(
-                &self.used,
-                FLAGS,
-                u16::try_from(VRING_USED_F_NO_NOTIFY).unwrap_or(0),
-            );
+            let flags = u16::try_from(VRING_USED_F_NO_NOTIFY).expect("the flag is bit 0");
+            store(&self.used, FLAGS_AT, flags);
         }
     }
 
-    /// Asks for a kick when the request at `next` is offered, and says whether it already has been.
+    /// Asks for a kick when the request at `next` becomes available, and says whether it
+    /// already is.
     pub fn ask_for_kick(&self, next: u16) -> bool {
         if self.event_idx {
-            store(&self.used, ENTRIES + usize::from(self.size) * 8, next);
+            store(&self.used, avail_event_at(self.size), next);
         } else {
-            store(&self.used, FLAGS, 0);
+            store(&self.used, FLAGS_AT, 0);
         }
+        // As in `publish`: either the guest sees that we want a kick, or we see its request.
         fence(Ordering::SeqCst);
         self.available_index() != next
     }
 
+    /// The entry of a ring that an index stands for. Indices wrap at 2¹⁶, and not at the size.
     #[inline]
     fn slot(&self, index: u16) -> usize {
         usize::from(index & (self.size - 1))
     }
 }
 
-/// `Ring::new` checked the bounds and the alignment, so neither access can miss.
+/// Where the available ring has the used index at which the guest wants an interrupt.
+#[inline]
+fn used_event_at(queue_size: u16) -> usize {
+    ENTRIES_AT + usize::from(queue_size) * size_of::<u16>()
+}
+
+/// Where the used ring has the available index at which we want a kick.
+#[inline]
+fn avail_event_at(queue_size: u16) -> usize {
+    ENTRIES_AT + usize::from(queue_size) * size_of::<UsedEntry>()
+}
+
+/// A range of guest memory, if it lies in one region and is aligned for [`load`] and [`store`].
+#[inline]
+fn aligned_part(memory: &GuestMemoryMmap, address: u64, bytes: usize) -> Option<VolatileSlice<'_>> {
+    let part = GuestMemoryBackend::get_slice(memory, GuestAddress(address), bytes).ok()?;
+    part.get_atomic_ref::<AtomicU16>(0).ok()?;
+    Some(part)
+}
+
+/// [`Ring::new`] has checked the bounds and the alignment, so neither this nor [`store`] can miss.
 #[inline]
 fn load(part: &VolatileSlice<'_>, offset: usize) -> u16 {
-    part.get_atomic_ref::<AtomicU16>(offset)
-        .map_or(0, |word| u16::from_le(word.load(Ordering::Acquire)))
+    match part.get_atomic_ref::<AtomicU16>(offset) {
+        Ok(word) => u16::from_le(word.load(Ordering::Acquire)),
+        Err(_) => 0,
+    }
 }
 
 #[inline]
