@@ -1,6 +1,7 @@
 //! Rules whose breach shows only at one exact moment of a write or a flush.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
@@ -9,8 +10,11 @@ use std::process::Command;
 use tempfile::TempDir;
 
 use super::*;
-use crate::model::block::BLOCK_BYTES;
+use crate::host::medium;
+use crate::model::block::{BLOCK_BYTES, Block, Extent};
+use crate::model::extents::Content;
 use crate::model::format::PREAMBLE_BYTES;
+use crate::sys::copy::StreamTarget;
 use crate::sys::mapping::Mapping;
 
 /// Names the overlay's folder to the copy of this test that is to die.
@@ -33,10 +37,8 @@ fn killed_in_a_copy(prepare: impl FnOnce(&mut Overlay)) -> TempDir {
     if let Some(folder) = std::env::var_os(VICTIM) {
         let mut overlay = Overlay::attach(open(folder.as_ref())).unwrap();
         prepare(&mut overlay);
-        let deadly = Mapping::new(overlay.data(), 0, BLOCK_BYTES, false).unwrap();
-        let _ = overlay.store_block(Block(0), deadly.slice(), |slot| {
-            slot.copy_from(&[2u8; BLOCK_BYTES])
-        });
+        let mut deadly = Mapping::new(overlay.data(), 0, BLOCK_BYTES, false).unwrap();
+        store_twos(&mut overlay, &mut deadly);
         std::process::exit(0);
     }
     let folder = tempfile::tempdir().unwrap();
@@ -56,6 +58,15 @@ fn killed_in_a_copy(prepare: impl FnOnce(&mut Overlay)) -> TempDir {
     folder
 }
 
+/// Overwrites the first block with twos, through `mapping`.
+fn store_twos(overlay: &mut Overlay, mapping: &mut Mapping) {
+    let target = StreamTarget::new(mapping, 0, BLOCK_BYTES).unwrap();
+    let stored = target.stream(|stream| {
+        overlay.store_block(Block(0), stream, |slot| slot.copy_from(&[2u8; BLOCK_BYTES]))
+    });
+    stored.unwrap().unwrap();
+}
+
 fn write_and_flush(folder: &Path, fill: u8) {
     let mut overlay = Overlay::attach(open(folder)).unwrap();
     medium::write(overlay.data(), &[fill; 2 * BLOCK_BYTES], 0).unwrap();
@@ -70,7 +81,7 @@ fn after_reboot(folder: &Path, live: &[u8]) -> Vec<u8> {
     fs::write(folder.join("live"), live).unwrap();
     open(folder)
         .live
-        .0
+        .file
         .write_all_at(b"another boot", PREAMBLE_BYTES as u64)
         .unwrap();
     open(folder).recover().unwrap();
@@ -138,18 +149,15 @@ fn a_slot_that_was_written_back_in_passing_undoes_no_flushed_write_even_after_a_
     write_and_flush(path, 1);
     let mut overlay = Overlay::attach(open(path)).unwrap();
     overlay.flush().unwrap();
-    let mapping = Mapping::new(overlay.data(), 0, BLOCK_BYTES, true).unwrap();
-    let stored = overlay.store_block(Block(0), mapping.slice(), |slot| {
-        slot.copy_from(&[2u8; BLOCK_BYTES])
-    });
-    stored.unwrap().unwrap();
+    let mut mapping = Mapping::new(overlay.data(), 0, BLOCK_BYTES, true).unwrap();
+    store_twos(&mut overlay, &mut mapping);
     // This is the file just before the mark was cleared.
     let mut live = live_file(path);
     live[192] = 1;
 
     medium::write(overlay.data(), &[3; 2 * BLOCK_BYTES], 0).unwrap();
-    let capture = overlay.capture();
-    overlay.settle(capture, &Err(io::ErrorKind::StorageFull.into()));
+    let capture = overlay.start_flush();
+    overlay.finish_flush(capture, &Err(io::ErrorKind::StorageFull.into()));
     overlay.flush().unwrap();
     drop(overlay);
     assert!(
@@ -173,10 +181,10 @@ fn a_hole_is_punched_only_while_both_maps_say_zero() {
         [Content::Data, Content::Zero, before]
             .into_iter()
             .for_each(|content| overlay.set(block, content).unwrap());
-        let capture = overlay.capture();
+        let capture = overlay.start_flush();
         overlay.set(block, meanwhile).unwrap();
         let result = capture.commit();
-        overlay.settle(capture, &result);
+        overlay.finish_flush(capture, &result);
         assert!(!is_hole(&overlay), "{before:?}, and then {meanwhile:?}");
     }
     overlay.flush().unwrap();
