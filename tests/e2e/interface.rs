@@ -347,7 +347,7 @@ fn the_result_of_stop_keeps_its_fields() {
 fn the_result_of_suspend_keeps_its_fields() {
     with_firecracker(|new_host| {
         let host = new_host();
-        host.ok("run box --from base --suspendable --memory 128M --detach");
+        host.ok("run box --from base --suspendable --memory 192M --detach");
         let mut offered = BTreeSet::new();
         fields(
             "suspend",

@@ -171,7 +171,7 @@ fn a_vm_that_turns_out_to_have_a_writable_drive_runs_on_and_one_with_a_read_only
             json!({ "drives": [drive] }).to_string(),
         )
         .unwrap();
-        let flags = "--from base --suspendable --memory 128M --vm-config vm.json -d";
+        let flags = "--from base --suspendable --memory 192M --vm-config vm.json -d";
 
         host.ok(&format!("run reader {flags}"));
         host.ok("suspend reader first");
@@ -272,7 +272,7 @@ fn a_resume_is_refused_for_a_missing_cpu_feature_or_an_older_kernel_and_for_noth
 fn a_vm_keeps_the_cpu_of_its_boot_and_one_that_records_none_resumes() {
     with_firecracker(|new_host| {
         let host = new_host();
-        host.ok("run box --from base --suspendable --memory 128M -d");
+        host.ok("run box --from base --suspendable --memory 192M -d");
         let first = host.ok("suspend box first")["vm"].take();
         let move_from = |vm: &str, name: &str| {
             sql(
@@ -322,7 +322,7 @@ fn a_process_the_uptime_and_an_unsynced_file_survive_five_moves_and_ten_forks_di
     with_firecracker(|new_host| {
         let (hosts, command) = (
             [new_host(), new_host()],
-            "run box --from base --persist --suspendable --memory 128M -d",
+            "run box --from base --persist --suspendable --memory 192M -d",
         );
         assert_eq!(hosts[0].ok(command)["resumed"], false);
         ask(&hosts[0], "box", "exec 3>/root/open; count=0; echo ready");
@@ -432,7 +432,7 @@ fn a_failed_suspend_costs_nothing_and_a_vm_that_cannot_resume_says_why() {
         let script =
             "seq 1 30000; read -r word; echo $word >/dev/shm/word; echo ready; read -r _; exit 4";
         let (mut run, mut lines) =
-            guest::start(&host, "box --from base --suspendable --memory 128M", script);
+            guest::start(&host, "box --from base --suspendable --memory 192M", script);
         // In the middle of its output, of which no line is lost.
         assert_eq!(lines.next().unwrap().unwrap(), "1");
         std::thread::scope(|scope| {
@@ -505,7 +505,7 @@ fn a_failed_suspend_costs_nothing_and_a_vm_that_cannot_resume_says_why() {
         assert_eq!(
             guest::run(
                 &host,
-                "other --boot --memory 128M",
+                "other --boot --memory 192M",
                 "ls /dev/shm; echo booted"
             ),
             "booted\n"
@@ -535,7 +535,7 @@ fn a_fork_reaches_its_own_tap_device_in_its_own_network_namespace() {
         host.ok("pull base");
         tool(&mut run(
             "first",
-            "box --from base --suspendable --memory 128M -d",
+            "box --from base --suspendable --memory 192M -d",
         ));
         let join = "ip addr add 10.0.0.2/24 dev eth0; ip link set eth0 up";
         assert_eq!(
@@ -577,7 +577,7 @@ fn an_orchestrator_moves_its_own_vm_with_the_documented_commands() {
             "while :; do echo $((tick += 1)) >>/root/ticks; sync; echo $tick; sleep 1; done";
         guest::run(
             &host,
-            "box --from base --suspendable --memory 128M -d",
+            "box --from base --suspendable --memory 192M -d",
             ticks,
         );
         ask(&host, "box", "");
@@ -590,7 +590,7 @@ fn an_orchestrator_moves_its_own_vm_with_the_documented_commands() {
             );
             let ticks = guest::run(
                 &host,
-                &format!("{to}-disk --from {to} --boot --memory 128M"),
+                &format!("{to}-disk --from {to} --boot --memory 192M"),
                 "cat /root/ticks",
             );
             assert!(
