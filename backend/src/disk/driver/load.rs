@@ -1,0 +1,120 @@
+//! The load, by which an owner gives its device a stack to serve, and the device's answer.
+//!
+//! These are the only messages that the reload protocol needs. They are plain data with descriptors
+//! beside them, so the device may be a thread or a process. Released keepers send them to the
+//! installed worker, so their serialized form is frozen.
+
+use std::io;
+use std::sync::mpsc::{self, Receiver, Sender};
+
+use serde::{Deserialize, Serialize};
+use snapblk_cache::catalog::Limits;
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::{Code, Context, Error, Result};
+
+use crate::disk::{Blueprint, Outcome, Scope};
+
+/// Tells a device to serve this stack. Each layer's descriptors come with it, in order.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Load {
+    /// The answer repeats this.
+    pub number: u64,
+    pub size_bytes: u64,
+    /// Bottom first.
+    pub layers: Vec<(LayerId, LayerKind)>,
+    pub limits: Limits,
+}
+
+/// The state of a layer, which decides the descriptors that come with it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum LayerKind {
+    /// Comes with its data and its extent list.
+    Sealed,
+    /// Comes with its data, its extent list and the map of the frames that have arrived.
+    Filling,
+    /// Comes with its data, its live map and its durable map.
+    Overlay {
+        /// Whether the owner has seen a sync of it fail.
+        failed: bool,
+    },
+}
+
+/// A device's answer to a [`Load`].
+///
+/// Success *confirms* the load: its stack is in use, and every overlay below the top one is durable.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Loaded {
+    pub number: u64,
+    pub result: Result<()>,
+}
+
+/// A running device, as the thread that takes its loads sees it.
+pub trait LoadTarget {
+    /// Swaps the stack between two requests, and returns once the new one is in use.
+    fn swap(&self, stack: Blueprint, limits: Limits);
+
+    /// Requests a flush, whose outcome goes to `reply`. Only one may be under way at a time.
+    fn request_flush(&self, scope: Scope, reply: Sender<Outcome>);
+}
+
+/// The answer to a load, which may still be waiting for a flush.
+#[must_use]
+pub struct Confirmation {
+    number: u64,
+    /// The flush of the overlays below the top one, or the reason why the stack was not swapped in.
+    flush: Result<Receiver<Outcome>>,
+}
+
+impl Confirmation {
+    /// Starts to confirm a load whose stack is in use.
+    pub fn start(number: u64, device: &impl LoadTarget) -> Self {
+        let (reply, flush) = mpsc::channel();
+        device.request_flush(Scope::SwappedOut, reply);
+        Self {
+            number,
+            flush: Ok(flush),
+        }
+    }
+
+    /// The answer to a load whose stack could not be swapped in.
+    pub fn refuse(number: u64, error: Error) -> Self {
+        Self {
+            number,
+            flush: Err(error),
+        }
+    }
+
+    /// Waits for the answer.
+    pub fn wait(self) -> Loaded {
+        let result = match self.flush {
+            Ok(flush) => match flush.recv() {
+                Ok(outcome) => flush_result(outcome),
+                Err(_) => Err(Code::Failed.error("the disk was closed before it was synced")),
+            },
+            Err(error) => Err(error),
+        };
+        Loaded {
+            number: self.number,
+            result,
+        }
+    }
+
+    /// Returns the answer if it is ready. The simulation has only one thread, so it cannot wait.
+    #[cfg(test)]
+    pub fn poll(&self) -> Option<Loaded> {
+        let result = match &self.flush {
+            Ok(flush) => flush_result(flush.try_recv().ok()?),
+            Err(error) => Err(error.clone()),
+        };
+        Some(Loaded {
+            number: self.number,
+            result,
+        })
+    }
+}
+
+fn flush_result(outcome: Outcome) -> Result<()> {
+    outcome
+        .map_err(|error| io::Error::new(error.kind(), error))
+        .context(|| "cannot sync the disk")
+}

@@ -1,0 +1,224 @@
+//! Prepares a stack from the owner's descriptors, away from the thread that serves requests.
+
+use std::fs::File;
+
+use snapblk_cache::layer::LayerFiles;
+use snapblk_cache::layer::overlay::{Overlay, OverlayFiles};
+use snapblk_cache::layer::stack_map::StackMap;
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::{Code, Context, Error, Result};
+
+use super::load::{Confirmation, LayerKind, Load, LoadTarget};
+use crate::disk::{Blueprint, Member};
+
+/// Prepares the stacks of one device, one after another.
+#[derive(Debug, Default)]
+pub struct Loader {
+    /// The overlays that the device has already. Each has one writer, so it is attached only once.
+    attached: Vec<LayerId>,
+    /// Whether the stack has no overlay, and so is never written.
+    is_frozen: bool,
+    /// The fixed layers of the next stack, if they were read in advance.
+    preloaded: Option<FixedLayers>,
+    /// Whether the overlays are also flushed by a keeper of the first release.
+    keeper_is_revision_0: bool,
+}
+
+impl Loader {
+    /// For a stack that has no overlay.
+    pub fn frozen() -> Self {
+        Self {
+            is_frozen: true,
+            ..Self::default()
+        }
+    }
+
+    /// For the worker of a keeper of the first release.
+    pub fn for_revision_0_keeper() -> Self {
+        Self {
+            keeper_is_revision_0: true,
+            ..Self::default()
+        }
+    }
+
+    /// Carries out a load on a running device. Wait for the confirmation before the next load.
+    ///
+    /// A stack that cannot be prepared fails the command that made it. The guest keeps the old one.
+    pub fn load(
+        &mut self,
+        device: &impl LoadTarget,
+        load: &Load,
+        files: Vec<File>,
+    ) -> Confirmation {
+        match self.prepare(load.size_bytes, &load.layers, files) {
+            Ok(stack) => {
+                device.swap(stack, load.limits);
+                Confirmation::start(load.number, device)
+            }
+            Err(error) => Confirmation::refuse(load.number, error),
+        }
+    }
+
+    /// Does the part of the next [`Self::prepare`] that is safe while another process writes the
+    /// overlays.
+    pub fn preload(&mut self, layers: &[(LayerId, LayerKind)], files: Vec<File>) -> Result<()> {
+        let fixed = &layers[..count_fixed(layers)];
+        let mut descriptors = Descriptors::new(files);
+        self.preloaded = Some(FixedLayers::read(fixed, &mut descriptors)?);
+        Ok(())
+    }
+
+    /// Reads the fixed layers and attaches the overlays. The device must then use the result.
+    pub fn prepare(
+        &mut self,
+        size_bytes: u64,
+        layers: &[(LayerId, LayerKind)],
+        files: Vec<File>,
+    ) -> Result<Blueprint> {
+        let mut descriptors = Descriptors::new(files);
+        let (fixed, overlays) = layers.split_at(count_fixed(layers));
+        if overlays.is_empty() != self.is_frozen {
+            return Err(misplaced_overlay());
+        }
+
+        let FixedLayers {
+            mut members, map, ..
+        } = self.read_fixed(fixed, &mut descriptors)?;
+
+        for &(id, kind) in overlays {
+            let LayerKind::Overlay { failed } = kind else {
+                return Err(misplaced_overlay());
+            };
+            let files = descriptors.take_overlay()?;
+            members.push(self.attach(id, files, failed)?);
+        }
+        self.attached = overlays.iter().map(|&(id, _)| id).collect();
+
+        Ok(Blueprint {
+            size_bytes,
+            map,
+            members,
+        })
+    }
+
+    fn read_fixed(
+        &mut self,
+        layers: &[(LayerId, LayerKind)],
+        descriptors: &mut Descriptors,
+    ) -> Result<FixedLayers> {
+        match self.preloaded.take() {
+            Some(preloaded) if preloaded.layers == layers => {
+                // Skip these layers' descriptors, to get to those of the overlays.
+                for &(_, kind) in layers {
+                    descriptors.take_fixed(kind)?;
+                }
+                Ok(preloaded)
+            }
+            _ => FixedLayers::read(layers, descriptors),
+        }
+    }
+
+    fn attach(&self, id: LayerId, files: OverlayFiles, failed: bool) -> Result<Member> {
+        if self.attached.contains(&id) {
+            return Ok(Member::SameOverlay(id));
+        }
+
+        let mut overlay = Overlay::attach(files).context(|| cannot_open(id))?;
+        if failed {
+            overlay.fail();
+        }
+        if self.keeper_is_revision_0 {
+            overlay.limit_redo_to_this_boot();
+        }
+        Ok(Member::Overlay {
+            id,
+            data: overlay.data().try_clone()?,
+            overlay: Box::new(overlay),
+        })
+    }
+}
+
+/// The layers of a stack that lie below its overlays.
+#[derive(Debug)]
+struct FixedLayers {
+    layers: Vec<(LayerId, LayerKind)>,
+    members: Vec<Member>,
+    map: StackMap,
+}
+
+impl FixedLayers {
+    fn read(layers: &[(LayerId, LayerKind)], descriptors: &mut Descriptors) -> Result<Self> {
+        let mut members = Vec::new();
+        let mut extent_lists = Vec::new();
+        for &(id, kind) in layers {
+            let files = descriptors.take_fixed(kind)?;
+            let contents = files.load().context(|| cannot_open(id))?;
+            extent_lists.push(contents.extents);
+            members.push(Member::Fixed {
+                id,
+                data: contents.data,
+                arrivals: contents.arrivals,
+            });
+        }
+
+        Ok(Self {
+            layers: layers.to_vec(),
+            members,
+            map: StackMap::new(&extent_lists),
+        })
+    }
+}
+
+/// The descriptors that came with a load, taken one layer at a time.
+struct Descriptors {
+    remaining: std::vec::IntoIter<File>,
+}
+
+impl Descriptors {
+    fn new(files: Vec<File>) -> Self {
+        Self {
+            remaining: files.into_iter(),
+        }
+    }
+
+    fn take_fixed(&mut self, kind: LayerKind) -> Result<LayerFiles> {
+        let data = self.take()?;
+        let extents = self.take()?;
+        let filled = if kind == LayerKind::Filling {
+            Some(self.take()?)
+        } else {
+            None
+        };
+        Ok(LayerFiles {
+            data,
+            extents,
+            filled,
+        })
+    }
+
+    fn take_overlay(&mut self) -> Result<OverlayFiles> {
+        let files = [self.take()?, self.take()?, self.take()?];
+        Ok(OverlayFiles::new(files))
+    }
+
+    fn take(&mut self) -> Result<File> {
+        self.remaining
+            .next()
+            .ok_or_else(|| Code::Failed.error("the keeper sent too few descriptors"))
+    }
+}
+
+fn count_fixed(layers: &[(LayerId, LayerKind)]) -> usize {
+    layers
+        .iter()
+        .take_while(|(_, kind)| !matches!(kind, LayerKind::Overlay { .. }))
+        .count()
+}
+
+fn misplaced_overlay() -> Error {
+    Code::Corrupt.error("the disk's stack does not end in its overlays")
+}
+
+fn cannot_open(id: LayerId) -> String {
+    format!("cannot open layer {id}")
+}
