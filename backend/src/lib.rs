@@ -1,9 +1,15 @@
-//! One disk, served over vhost-user, or as a file through [`fuse`].
+//! One disk, served over [`vhost`]-user or as a file through [`fuse`].
 //!
-//! The [`keeper`] owns the VMM's connection, the locks and the paths. The [`worker`] does the I/O and
-//! holds only descriptors, so it can be killed and replaced under a running guest. The crate is
-//! private to snapblk: the command line is the API.
+//! Serving has two sides, and each is written once:
+//!
+//! - The [`owner`] holds the disk's locks and paths, answers commands, and seals layers.
+//! - The *device* does the I/O, from descriptors that the owner hands it. Its requests are driven by
+//!   `disk::driver`.
+//!
+//! A front end connects the two, and feeds the device with requests. The crate is private to snapblk:
+//! the command line is the API.
 
+mod backoff;
 mod disk;
 pub mod firecracker;
 pub mod fuse;
@@ -18,5 +24,6 @@ pub mod probe;
 mod simulation;
 mod throttle;
 pub mod vhost;
+mod wait;
 
 pub use options::{Options, Way};

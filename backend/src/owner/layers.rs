@@ -1,121 +1,68 @@
-//! The stack that the keeper holds locked and open, across its workers.
+//! The stack that the owner keeps locked and open, whichever device serves it.
 
+use std::fs::File;
+use std::io;
 use std::os::fd::BorrowedFd;
-use std::time::{Duration, Instant};
 
-use snapblk_cache::catalog::{Catalog, Layered, Record};
+use snapblk_cache::catalog::{Catalog, Layered, Limits};
 use snapblk_cache::host::root::Root;
-use snapblk_cache::layer::overlay::{Overlay, OverlayFiles};
-use snapblk_cache::layer::{Layer, LayerFiles, State};
+use snapblk_cache::layer::Layer;
 use snapblk_cache::model::id::{LayerId, RecordId};
-use snapblk_cache::{Code, Context, Result};
+use snapblk_cache::{Context, Result};
 
-use crate::vhost::worker::protocol::Files;
+use super::open_layer::{OpenLayer, SyncedBy};
+use crate::disk::driver::{LayerKind, Load};
 
-/// The waits before a seal that has failed is tried again. Each is twice the last.
-const FIRST_SEAL_DELAY: Duration = Duration::from_secs(1);
-const LONGEST_SEAL_DELAY: Duration = Duration::from_secs(60);
-
-#[derive(Debug)]
-enum Opened {
-    Fixed(LayerFiles),
-    /// The kernel reports a failed sync once to each open of a file. So the keeper has an open of its
-    /// own, which still hears of a failure that a worker was told of and took to its grave.
-    Overlay {
-        workers: OverlayFiles,
-        witness: OverlayFiles,
-    },
+/// A load on its way to a device, with the descriptors that go with it.
+pub struct OutgoingLoad<'a> {
+    pub load: Load,
+    pub descriptors: Vec<BorrowedFd<'a>>,
 }
 
-#[derive(Debug)]
-struct Held {
-    layer: Layer,
-    opened: Opened,
-    /// Whether we have seen a sync of it fail, which we may have been unable to latch in its files.
-    failed: bool,
-}
-
-impl Held {
-    fn open(layer: Layer) -> Result<Self> {
-        layer.finish_seal()?;
-        let opened = match layer.state() {
-            State::Open => Opened::Overlay {
-                witness: layer.open_overlay()?,
-                workers: layer.open_overlay()?,
-            },
-            _ => Opened::Fixed(layer.files()?.ok_or_else(|| layer.lost())?),
-        };
-        Ok(Self {
-            layer,
-            opened,
-            failed: false,
-        })
-    }
-
-    fn check_no_sync_failed(&self) -> Result<()> {
-        if self.failed {
-            let remedy = "mend the host's disk, then remount its filesystem or reboot";
-            Err(Code::Failed.error(format!(
-                "a sync of layer {} has failed; {remedy}",
-                self.layer.id()
-            )))
-        } else {
-            Ok(())
+impl OutgoingLoad<'_> {
+    /// Duplicates the descriptors for a device in this process, as a socket would for another.
+    pub fn duplicate_descriptors(&self) -> io::Result<Vec<File>> {
+        let mut files = Vec::new();
+        for descriptor in &self.descriptors {
+            files.push(File::from(descriptor.try_clone_to_owned()?));
         }
-    }
-
-    fn flush(&self) -> Result<()> {
-        self.check_no_sync_failed()?;
-        if let Opened::Overlay { workers, .. } = &self.opened {
-            Overlay::attach(workers.try_clone()?)?.flush()?;
-        }
-        Ok(())
+        Ok(files)
     }
 }
 
 #[derive(Debug)]
 pub struct Layers {
     size_bytes: u64,
-    held: Vec<Held>,
+    /// Bottom first.
+    layers: Vec<OpenLayer>,
+    /// Whether a layer has been sealed since [`Self::take_sealed_any`] was last called.
     sealed_any: bool,
-    /// The one load whose confirmation proves that nobody writes below the top of this very stack.
-    current_load: u64,
-    /// When a seal that has failed is tried again, and how long that wait was.
-    seal_due: Option<Instant>,
-    seal_delay: Duration,
 }
 
 impl Layers {
-    fn new(size_bytes: u64, held: Vec<Held>) -> Self {
-        Self {
-            size_bytes,
-            held,
-            sealed_any: false,
-            current_load: 0,
-            seal_due: None,
-            seal_delay: Duration::ZERO,
-        }
-    }
-
     /// Opens a disk's stack. The caller holds its writer lock.
     pub fn open(catalog: &Catalog, disk: RecordId) -> Result<Self> {
-        let mut layers = Self::new(0, Vec::new());
-        layers.reload(catalog, disk).map(|()| layers)
+        let mut layers = Self {
+            size_bytes: 0,
+            layers: Vec::new(),
+            sealed_any: false,
+        };
+        layers.reload(catalog, disk)?;
+        Ok(layers)
     }
 
     /// Opens layers that nobody writes.
-    pub fn frozen(root: &Root, part: &Layered) -> Result<Self> {
-        let open = |&id| {
+    pub fn open_frozen(root: &Root, part: &Layered) -> Result<Self> {
+        let mut layers = Vec::new();
+        for &id in &part.layers {
             let layer = Layer::open(root, id)?;
-            let opened = Opened::Fixed(layer.files()?.ok_or_else(|| layer.lost())?);
-            Ok(Held {
-                layer,
-                opened,
-                failed: false,
-            })
-        };
-        let held = part.layers.iter().map(open).collect::<Result<_>>()?;
-        Ok(Self::new(part.size_bytes, held))
+            layers.push(OpenLayer::open_fixed(layer)?);
+        }
+        Ok(Self {
+            size_bytes: part.size_bytes,
+            layers,
+            sealed_any: false,
+        })
     }
 
     pub fn size_bytes(&self) -> u64 {
@@ -123,29 +70,24 @@ impl Layers {
     }
 
     pub fn count(&self) -> usize {
-        self.held.len()
+        self.layers.len()
     }
 
     /// The layers that were still being filled when they were opened.
     pub fn filling(&self) -> Vec<LayerId> {
-        self.describe()
-            .0
-            .into_iter()
-            .filter(|layer| layer.1 == Files::Filling)
-            .map(|layer| layer.0)
+        self.layers
+            .iter()
+            .filter(|layer| layer.kind() == LayerKind::Filling)
+            .map(OpenLayer::id)
             .collect()
     }
 
     /// Whether the top overlay is empty.
     pub fn is_unwritten(&self) -> Result<bool> {
-        let Some(Held {
-            opened: Opened::Overlay { witness, .. },
-            ..
-        }) = self.held.last()
-        else {
-            return Ok(true);
-        };
-        witness.is_unwritten()
+        match self.layers.last() {
+            Some(top) => top.is_unwritten(),
+            None => Ok(true),
+        }
     }
 
     /// Whether a layer was sealed since the last call.
@@ -153,199 +95,138 @@ impl Layers {
         std::mem::take(&mut self.sealed_any)
     }
 
-    /// Turns to the disk's current record. After an error, the old stack stands.
+    /// Each layer's ID and kind, bottom first.
+    pub fn describe(&self) -> Vec<(LayerId, LayerKind)> {
+        self.layers
+            .iter()
+            .map(|layer| (layer.id(), layer.kind()))
+            .collect()
+    }
+
+    /// The descriptors that go with [`Self::describe`].
+    pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        let mut descriptors = Vec::new();
+        for layer in &self.layers {
+            layer.add_descriptors(&mut descriptors);
+        }
+        descriptors
+    }
+
+    /// The load that gives a device this stack.
+    pub fn to_load(&self, number: u64, limits: Limits) -> OutgoingLoad<'_> {
+        OutgoingLoad {
+            load: Load {
+                number,
+                size_bytes: self.size_bytes,
+                layers: self.describe(),
+                limits,
+            },
+            descriptors: self.descriptors(),
+        }
+    }
+
+    /// Changes to the stack in the disk's current record. After an error, the old stack is unchanged.
     pub fn reload(&mut self, catalog: &Catalog, disk: RecordId) -> Result<()> {
-        let Record {
-            size_bytes,
-            layers: ids,
-            ..
-        } = catalog.reload(disk)?;
+        let record = catalog.reload(disk)?;
         // Writes to a new overlay would be lost with a record that a power cut can still take back.
         catalog.sync()?;
-        let is_new = |id: &&LayerId| self.held.iter().all(|held| held.layer.id() != **id);
-        let open = |&id| Held::open(Layer::open(catalog.root(), id)?);
-        let new: Vec<Held> = ids.iter().filter(is_new).map(open).collect::<Result<_>>()?;
-        if let Some(top) = self
-            .held
-            .iter()
-            .chain(&new)
-            .find(|held| Some(&held.layer.id()) == ids.last())
-            && matches!(top.opened, Opened::Fixed(_))
-        {
-            return Err(top.layer.lost());
+
+        let ids = &record.layers;
+        let mut added = Vec::new();
+        for &id in ids {
+            if self.layers.iter().all(|layer| layer.id() != id) {
+                let layer = Layer::open(catalog.root(), id)?;
+                added.push(OpenLayer::open(layer)?);
+            }
         }
-        self.held.extend(new);
-        self.held.retain(|held| ids.contains(&held.layer.id()));
-        self.held
-            .sort_by_cached_key(|held| ids.iter().position(|&id| id == held.layer.id()));
-        self.size_bytes = size_bytes;
-        // A writer that confirms an earlier load still writes to an overlay that may now lie below the top.
-        self.current_load += 1;
+
+        let mut candidates = self.layers.iter().chain(&added);
+        let top = candidates.find(|layer| ids.last() == Some(&layer.id()));
+        if let Some(top) = top
+            && !top.is_overlay()
+        {
+            return Err(top.lost());
+        }
+
+        // Nothing can fail from here on.
+        self.layers.extend(added);
+        self.layers.retain(|layer| ids.contains(&layer.id()));
+        self.layers
+            .sort_by_cached_key(|layer| ids.iter().position(|&id| id == layer.id()));
+        self.size_bytes = record.size_bytes;
         Ok(())
     }
 
-    /// Gives a number to a load: the handing of this stack to its writer.
-    pub fn begin_load(&mut self) -> u64 {
-        self.current_load += 1;
-        self.current_load
-    }
-
-    /// Whether neither a load nor a reload has followed this load. Only then may its confirmation lead to a seal.
-    pub fn is_current_load(&self, number: u64) -> bool {
-        number == self.current_load
-    }
-
-    /// The layers and their descriptors, as a worker is told of them.
-    pub fn describe(&self) -> (Vec<(LayerId, Files)>, Vec<BorrowedFd<'_>>) {
-        let mut descriptors = Vec::new();
-        let layers = self.held.iter().map(|held| match &held.opened {
-            Opened::Fixed(files) => {
-                descriptors.extend(files.descriptors());
-                (
-                    held.layer.id(),
-                    if files.filled.is_some() {
-                        Files::Filling
-                    } else {
-                        Files::Sealed
-                    },
-                )
-            }
-            Opened::Overlay { workers, .. } => {
-                descriptors.extend(workers.descriptors());
-                (
-                    held.layer.id(),
-                    Files::Overlay {
-                        failed: held.failed,
-                    },
-                )
-            }
-        });
-        (layers.collect(), descriptors)
-    }
-
-    /// Seals the overlays below the top one, and says whether there were any. The writer has confirmed the current
-    /// load, so it writes to them no more, and has made them durable.
+    /// Seals the overlays below the top one, and says whether there were any. The device has confirmed
+    /// this very stack, so it has made them durable, and writes to them no more.
     pub fn seal_confirmed(&mut self) -> Result<bool> {
-        let sealed =
-            self.seal_below_top(|layer, files| layer.seal_flushed(&files.blocks()?.extents()));
-        self.plan_next_seal(sealed.is_ok());
-        sealed
+        self.seal_below_top(SyncedBy::Device)
     }
 
-    /// Syncs and seals the overlays below the top one. There is no writer.
-    pub fn seal_without_writer(&mut self) -> Result<()> {
-        let sealed = self.seal_below_top(|layer, _| layer.seal_overlay());
+    /// Syncs and seals the overlays below the top one, and says whether there were any. There must be
+    /// no device.
+    pub fn sync_and_seal(&mut self) -> Result<bool> {
+        let sealed = self.seal_below_top(SyncedBy::Owner);
         if sealed.is_err() {
             // If a failed sync could not be latched, the next try would succeed.
-            self.witness();
+            self.latch_failed_syncs();
         }
-        self.plan_next_seal(sealed.is_ok());
-        sealed.map(drop)
-    }
-
-    /// Like [`Self::seal_without_writer`], where nobody waits for the seal. An overlay can be served as it is.
-    pub fn seal_if_possible(&mut self) {
-        if let Err(error) = self.seal_without_writer() {
-            tracing::warn!("{error}; it stays an overlay, and the seal will be tried again");
-        }
+        sealed
     }
 
     /// Fails if an overlay below the top one has lost writes.
     pub fn check_no_sync_failed_below_top(&self) -> Result<()> {
-        for held in &self.held[..self.held.len() - 1] {
-            held.check_no_sync_failed()?;
-            if let Opened::Overlay { witness, .. } = &held.opened {
-                witness
-                    .check_no_sync_failed()
-                    .context(|| format!("cannot seal layer {}", held.layer.id()))?;
-            }
+        let top = self.layers.len() - 1;
+        for layer in &self.layers[..top] {
+            layer.check_no_failure_seen()?;
+            layer.check_no_failure_latched()?;
         }
         Ok(())
     }
 
-    /// Notes that a load has failed, and with it the seal that was to follow.
-    pub fn postpone_seal(&mut self) {
-        self.plan_next_seal(false);
-    }
-
-    /// When a seal that has failed should be tried again.
-    pub fn seal_due(&self) -> Option<Instant> {
-        self.seal_due
-    }
-
-    /// Whether that time has come. It says so once for each failure.
-    pub fn take_due_seal(&mut self) -> bool {
-        let is_due = self.seal_due.is_some_and(|due| due <= Instant::now());
-        if is_due {
-            self.seal_due = None;
-        }
-        is_due
-    }
-
-    fn plan_next_seal(&mut self, has_worked: bool) {
-        if has_worked {
-            self.seal_delay = Duration::ZERO;
-            self.seal_due = None;
-        } else {
-            self.seal_delay = (self.seal_delay * 2).clamp(FIRST_SEAL_DELAY, LONGEST_SEAL_DELAY);
-            self.seal_due = Some(Instant::now() + self.seal_delay);
+    /// Latches each failed sync that a dead device, or we ourselves, heard of and did not latch.
+    pub fn latch_failed_syncs(&mut self) {
+        for layer in &mut self.layers {
+            layer.latch_failed_sync();
         }
     }
 
-    /// It goes from the bottom and stops at a failure, so the overlays always lie above every sealed layer.
-    fn seal_below_top(
-        &mut self,
-        seal: impl Fn(&Layer, &OverlayFiles) -> Result<()>,
-    ) -> Result<bool> {
-        let below_top = self.held.len() - 1;
-        let mut any = false;
-        self.held[..below_top]
-            .iter()
-            .try_for_each(Held::check_no_sync_failed)?;
-        for Held { layer, opened, .. } in &mut self.held[..below_top] {
-            let Opened::Overlay { witness, .. } = opened else {
-                continue;
-            };
-            if layer.state() == State::Sealed {
-                // The last try failed in its last step.
-                layer.finish_seal()?;
-            } else {
-                seal(layer, witness)?;
-            }
-            *opened = Opened::Fixed(layer.files()?.ok_or_else(|| layer.lost())?);
-            any = true;
-        }
-        self.sealed_any |= any;
-        Ok(any)
-    }
-
-    /// Latches a failure that a worker, now dead, or we ourselves heard of and did not latch.
-    pub fn witness(&mut self) {
-        for held in &mut self.held {
-            if let Opened::Overlay { witness, .. } = &held.opened
-                && let Err(error) = witness.witness_interrupted_sync()
-            {
-                tracing::error!("layer {}: {error}", held.layer.id());
-                held.failed = true;
-            }
-        }
-    }
-
-    /// Makes everything durable. There is no writer.
+    /// Makes everything durable. There must be no device.
     ///
-    /// It needs no seal, and an overlay that fails keeps no other from being synced. The top one goes first.
-    pub fn flush(&mut self) -> Result<()> {
-        self.witness();
-        let mut first_failure = None;
-        for position in (0..self.held.len()).rev() {
-            if let Err(error) = self.held[position].flush() {
+    /// The top overlay goes first. One that fails keeps no other from being synced, and no seal is
+    /// needed.
+    pub fn sync(&mut self) -> Result<()> {
+        self.latch_failed_syncs();
+
+        let mut result = Ok(());
+        for position in (0..self.layers.len()).rev() {
+            if let Err(error) = self.layers[position].sync() {
                 // If the failure could not be latched, the next sync on those descriptors would succeed.
-                self.witness();
-                first_failure.get_or_insert(error);
+                self.latch_failed_syncs();
+                if result.is_ok() {
+                    result = Err(error);
+                }
             }
         }
-        first_failure
-            .map_or(Ok(()), Err)
-            .context(|| "cannot sync the disk")
+        result.context(|| "cannot sync the disk")
+    }
+
+    /// Goes from the bottom and stops at a failure, so that no overlay ever lies below a sealed layer.
+    fn seal_below_top(&mut self, synced_by: SyncedBy) -> Result<bool> {
+        let top = self.layers.len() - 1;
+        let below_top = &mut self.layers[..top];
+        for layer in below_top.iter() {
+            layer.check_no_failure_seen()?;
+        }
+
+        let mut sealed_any = false;
+        for layer in below_top {
+            if layer.is_overlay() {
+                layer.seal(synced_by)?;
+                sealed_any = true;
+            }
+        }
+        self.sealed_any |= sealed_any;
+        Ok(sealed_any)
     }
 }

@@ -1,5 +1,15 @@
-//! What a disk's one writer does, with either front end: locks, recovery, and the control socket.
+//! What a disk's one writer does with either front end: locks, recovery, the control socket, and the
+//! reload protocol.
+//!
+//! The owner does no I/O for the guest. That is the job of its *device*, to which it only sends loads.
 
 pub mod control;
-pub(crate) mod layers;
-pub(crate) mod seizure;
+mod disk_owner;
+mod happening;
+mod layers;
+mod open_layer;
+mod reload;
+
+pub(crate) use self::disk_owner::{DiskOwner, FrontEndState};
+pub use self::happening::Happening;
+pub(crate) use self::layers::{Layers, OutgoingLoad};

@@ -1,0 +1,136 @@
+//! How a command reaches a disk: through its owner if it is served, or else by taking its lock.
+
+use std::time::{Duration, Instant};
+
+use serde::de::DeserializeOwned;
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::host::root::{Root, RunFile};
+use snapblk_cache::ipc::channel::{Channel, is_hang_up};
+use snapblk_cache::ipc::socket;
+use snapblk_cache::model::id::RecordId;
+use snapblk_cache::{Code, Context, Result};
+
+use super::protocol::{Request, Status};
+use crate::metrics::Readings;
+
+/// How long to wait for the writer lock of a disk that nobody serves. A killed worker keeps its lock
+/// while the kernel tears down its ring or finishes its sync.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
+const LOCK_POLL_PERIOD: Duration = Duration::from_millis(2);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A disk, as a command that holds its edit lock finds it.
+#[derive(Debug)]
+pub enum Access {
+    /// A keeper or a mount serves it.
+    Served(Keeper),
+    /// Nobody serves it, and nobody can while this lock is held.
+    Stopped(Lock),
+}
+
+/// A connection to the keeper or the mount that serves a disk, good for one request.
+///
+/// Each request returns `None` if the server exited before it answered.
+#[derive(Debug)]
+pub struct Keeper {
+    channel: Channel,
+}
+
+/// While this lives, no VMM can attach.
+#[derive(Debug)]
+pub struct Vacancy {
+    /// Closing this ends the vacancy.
+    _channel: Channel,
+}
+
+impl Keeper {
+    /// Connects to the disk's server, if it has one.
+    pub fn connect(root: &Root, disk: RecordId) -> Result<Option<Self>> {
+        let path = root.run_file(disk, RunFile::ControlSocket);
+        let stream =
+            socket::connect(&path).context(|| format!("cannot connect to {}", path.display()))?;
+        Ok(stream.map(|stream| Self {
+            channel: Channel(stream),
+        }))
+    }
+
+    /// Asks what it is doing.
+    pub fn status(self) -> Result<Option<Status>> {
+        self.call_with_timeout(&Request::Status)
+    }
+
+    /// Asks what it is doing, and what it has done.
+    pub fn readings(self) -> Result<Option<(Status, Readings)>> {
+        self.call_with_timeout(&Request::Readings)
+    }
+
+    /// Asks whether the overlay is empty.
+    pub fn is_unwritten(self) -> Result<Option<bool>> {
+        self.call(&Request::IsUnwritten)
+    }
+
+    /// Has it serve the disk's current record, and waits until every layer but the top one is sealed.
+    pub fn reload(self) -> Result<Option<()>> {
+        self.call(&Request::Reload)
+    }
+
+    /// Keeps VMMs away, or fails if one is attached. The keeper reloads when the vacancy is dropped.
+    pub fn keep_vacant(self) -> Result<Option<Vacancy>> {
+        let Some(()) = self.call(&Request::KeepVacant)? else {
+            return Ok(None);
+        };
+        Ok(Some(Vacancy {
+            _channel: self.channel,
+        }))
+    }
+
+    fn call_with_timeout<T: DeserializeOwned>(&self, request: &Request) -> Result<Option<T>> {
+        self.channel.0.set_read_timeout(Some(STATUS_TIMEOUT))?;
+        self.call(request)
+            .context(|| "the disk's server does not answer")
+    }
+
+    fn call<T: DeserializeOwned>(&self, request: &Request) -> Result<Option<T>> {
+        match self.channel.send(request) {
+            Ok(()) => {}
+            Err(error) if is_hang_up(&error) => return Ok(None),
+            Err(error) => return Err(error.into()),
+        }
+        let answer: Option<Result<T>> = self.channel.receive()?;
+        answer.transpose()
+    }
+}
+
+/// Finds the disk's server, or takes its writer lock.
+pub fn reach(root: &Root, disk: RecordId) -> Result<Access> {
+    let started = Instant::now();
+    loop {
+        if let Some(lock) = Lock::try_take(&root.run_file(disk, RunFile::WriterLock))? {
+            return Ok(Access::Stopped(lock));
+        }
+        if let Some(keeper) = Keeper::connect(root, disk)? {
+            return Ok(Access::Served(keeper));
+        }
+
+        if started.elapsed() > LOCK_TIMEOUT {
+            let message = "a process that served it is still exiting; try again in a moment";
+            return Err(Code::Busy.error(message));
+        }
+        std::thread::sleep(LOCK_POLL_PERIOD);
+    }
+}
+
+/// Takes the disk's writer lock, or fails, naming the process that serves it.
+pub fn lock_stopped(root: &Root, disk: RecordId, remedy: &str) -> Result<Lock> {
+    loop {
+        let keeper = match reach(root, disk)? {
+            Access::Stopped(lock) => return Ok(lock),
+            Access::Served(keeper) => keeper,
+        };
+        // A server that exits before it answers has left the lock free for the next round.
+        if let Some(status) = keeper.status()? {
+            let message = format!("process {} already serves it; {remedy}", status.pid);
+            return Err(Code::Busy.error(message));
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! The messages on the control socket. Either side may be of an earlier release.
+
+use serde::{Deserialize, Serialize};
+
+/// One request to a disk's owner, on a connection of its own. Each is answered with a `Result`.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Answered with a [`Status`].
+    Status,
+    /// Answered with a [`Status`] and the disk's `Readings`.
+    Readings,
+    /// Answered with whether the overlay is empty.
+    IsUnwritten,
+    /// Serve the disk's current record. Answered once every layer below the top one is sealed.
+    Reload,
+    /// Let no VMM attach until this connection ends, and then reload. Fails if the disk is in use.
+    KeepVacant,
+}
+
+/// What a keeper, or a mount, is doing.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    /// The keeper's process.
+    pub pid: u32,
+    /// The worker's process, while a VMM is attached.
+    pub worker_pid: Option<u32>,
+    /// Where it listens, unless it inherited its socket.
+    pub socket: Option<String>,
+    /// The file that it is mounted on, if it is served that way.
+    pub file: Option<String>,
+    /// Whether it refuses writes.
+    pub read_only: bool,
+    /// Whether a VMM is connected, or the file is open.
+    pub attached: bool,
+    /// How many workers have died or been replaced under a VMM.
+    pub worker_restarts: u64,
+    /// Why requests are being held, if any are.
+    pub stalled: Option<String>,
+}
+
+#[cfg(test)]
+mod tests {
+    use snapblk_cache::Result;
+    use snapblk_tests::messages::assert_released;
+
+    use super::*;
+
+    #[test]
+    fn a_keeper_of_the_first_release_can_still_be_asked() {
+        let requests = [
+            r#""Status""#,
+            r#""Readings""#,
+            r#""IsUnwritten""#,
+            r#""Reload""#,
+            r#""KeepVacant""#,
+        ];
+        assert_released::<Request>(&requests);
+        assert_released::<Result<Status>>(&[
+            r#"{"Ok":{"pid":1,"worker_pid":2,"socket":"s","file":null,
+            "read_only":false,"attached":true,"worker_restarts":0,"stalled":null}}"#,
+        ]);
+    }
+}

@@ -1,0 +1,16 @@
+//! What a keeper or a mount tells the code that runs it.
+
+use snapblk_cache::model::id::LayerId;
+
+/// An event in the life of a served disk.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Happening {
+    /// These layers of the stack, and no others, were still being filled when they were opened.
+    Filling(Vec<LayerId>),
+    /// A VMM has connected, or the file has been mounted.
+    Attached,
+    /// The VMM has left or the mount has ended, and the disk has been synced.
+    Left,
+    /// A snapshot has left the stack with this many layers.
+    Deepened(usize),
+}

@@ -1,0 +1,174 @@
+//! One layer that the owner keeps locked and open.
+
+use std::os::fd::BorrowedFd;
+
+use snapblk_cache::layer::overlay::{Overlay, OverlayFiles};
+use snapblk_cache::layer::{Layer, LayerFiles, State};
+use snapblk_cache::model::id::LayerId;
+use snapblk_cache::{Code, Context, Error, Result};
+
+use crate::disk::driver::LayerKind;
+
+/// Who makes an overlay durable before it is sealed.
+#[derive(Clone, Copy, Debug)]
+pub enum SyncedBy {
+    /// The device has confirmed that it has synced the overlay, and writes to it no more.
+    Device,
+    /// There is no device, so the seal syncs the overlay.
+    Owner,
+}
+
+#[derive(Debug)]
+enum Files {
+    Fixed(LayerFiles),
+    /// The kernel reports a failed sync once to each open of a file. So the owner has an open of its
+    /// own, which is still told of a failure that a device heard of just before it died.
+    Overlay {
+        for_device: OverlayFiles,
+        for_owner: OverlayFiles,
+    },
+}
+
+impl Files {
+    fn open_fixed(layer: &Layer) -> Result<Self> {
+        let files = layer.files()?.ok_or_else(|| layer.lost())?;
+        Ok(Self::Fixed(files))
+    }
+}
+
+#[derive(Debug)]
+pub struct OpenLayer {
+    layer: Layer,
+    files: Files,
+    /// Whether we have seen a sync of it fail. We may have been unable to latch that in its files.
+    sync_has_failed: bool,
+}
+
+impl OpenLayer {
+    /// Opens a layer of a disk, after finishing any seal that was interrupted.
+    pub fn open(layer: Layer) -> Result<Self> {
+        layer.finish_seal()?;
+        let files = match layer.state() {
+            State::Open => Files::Overlay {
+                for_owner: layer.open_overlay()?,
+                for_device: layer.open_overlay()?,
+            },
+            _ => Files::open_fixed(&layer)?,
+        };
+        Ok(Self {
+            layer,
+            files,
+            sync_has_failed: false,
+        })
+    }
+
+    /// Opens a layer that nobody writes, and changes nothing in it.
+    pub fn open_fixed(layer: Layer) -> Result<Self> {
+        let files = Files::open_fixed(&layer)?;
+        Ok(Self {
+            layer,
+            files,
+            sync_has_failed: false,
+        })
+    }
+
+    pub fn id(&self) -> LayerId {
+        self.layer.id()
+    }
+
+    pub fn is_overlay(&self) -> bool {
+        matches!(self.files, Files::Overlay { .. })
+    }
+
+    /// The error for a layer whose files are not what its record needs.
+    pub fn lost(&self) -> Error {
+        self.layer.lost()
+    }
+
+    pub fn kind(&self) -> LayerKind {
+        match &self.files {
+            Files::Fixed(files) if files.filled.is_some() => LayerKind::Filling,
+            Files::Fixed(_) => LayerKind::Sealed,
+            Files::Overlay { .. } => LayerKind::Overlay {
+                failed: self.sync_has_failed,
+            },
+        }
+    }
+
+    /// Adds the descriptors that a device needs for this layer.
+    pub fn add_descriptors<'a>(&'a self, descriptors: &mut Vec<BorrowedFd<'a>>) {
+        match &self.files {
+            Files::Fixed(files) => descriptors.extend(files.descriptors()),
+            Files::Overlay { for_device, .. } => descriptors.extend(for_device.descriptors()),
+        }
+    }
+
+    /// Whether it has no writes as an overlay. A fixed layer has none.
+    pub fn is_unwritten(&self) -> Result<bool> {
+        match &self.files {
+            Files::Fixed(_) => Ok(true),
+            Files::Overlay { for_owner, .. } => for_owner.is_unwritten(),
+        }
+    }
+
+    /// Fails if this process has seen a sync of the layer fail.
+    pub fn check_no_failure_seen(&self) -> Result<()> {
+        if self.sync_has_failed {
+            return Err(Code::Failed.error(format!(
+                "a sync of layer {} has failed; repair the host's disk, then remount its filesystem or reboot",
+                self.id()
+            )));
+        }
+        Ok(())
+    }
+
+    /// Fails if any process has latched a failed sync in the layer's files.
+    pub fn check_no_failure_latched(&self) -> Result<()> {
+        let Files::Overlay { for_owner, .. } = &self.files else {
+            return Ok(());
+        };
+        for_owner
+            .check_no_sync_failed()
+            .context(|| format!("cannot seal layer {}", self.id()))
+    }
+
+    /// Latches a failed sync that a dead device, or we ourselves, heard of and did not latch.
+    pub fn latch_failed_sync(&mut self) {
+        let Files::Overlay { for_owner, .. } = &self.files else {
+            return;
+        };
+        if let Err(error) = for_owner.witness_interrupted_sync() {
+            tracing::error!("layer {}: {error}", self.id());
+            self.sync_has_failed = true;
+        }
+    }
+
+    /// Makes an overlay durable. There must be no device.
+    pub fn sync(&self) -> Result<()> {
+        self.check_no_failure_seen()?;
+        if let Files::Overlay { for_device, .. } = &self.files {
+            Overlay::attach(for_device.try_clone()?)?.flush()?;
+        }
+        Ok(())
+    }
+
+    /// Turns an overlay that nobody writes any more into a fixed layer.
+    pub fn seal(&mut self, synced_by: SyncedBy) -> Result<()> {
+        let Files::Overlay { for_owner, .. } = &self.files else {
+            return Ok(());
+        };
+
+        if self.layer.state() == State::Sealed {
+            // The previous try failed in its last step.
+            self.layer.finish_seal()?;
+        } else {
+            match synced_by {
+                SyncedBy::Device => self.layer.seal_flushed(&for_owner.blocks()?.extents())?,
+                SyncedBy::Owner => self.layer.seal_overlay()?,
+            }
+        }
+
+        self.files = Files::open_fixed(&self.layer)?;
+        Ok(())
+    }
+}
