@@ -1,4 +1,5 @@
-//! The vhost-user front end: a keeper that holds the connection, and a worker that serves it.
+//! The vhost-user front end: a keeper that owns the disk and the connection, and a worker that is its
+//! device.
 
 pub mod keeper;
 pub(crate) mod virtio;

@@ -1,19 +1,20 @@
 //! The worker: serves one VMM's connection from descriptors that the keeper hands it.
 //!
-//! It has no orderly end. The keeper kills it, for an upgrade as for a disconnect, so the way back
-//! from a crash is the way that every disk takes every day.
+//! It has no orderly end. The keeper kills it, for an upgrade as for a disconnect, so recovery from a
+//! crash is the path that every disk takes every day.
 //!
 //! Four kinds of thread run here: this one takes the keeper's commands, one answers vhost-user
 //! messages, one serves the queues, and one syncs.
 
-pub(crate) mod blueprint;
+mod backend;
+mod commands;
 pub(crate) mod confine;
 mod device;
-mod errand;
-pub(crate) mod notices;
+mod notices;
 pub(crate) mod protocol;
+mod queues;
 mod syncer;
-mod vhost;
+mod timer;
 
 use std::fs::File;
 use std::io;
@@ -27,13 +28,13 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use snapblk_cache::catalog::Limits;
 use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::layer::stack_map::StackMap;
-use snapblk_cache::{Code, Context, Error, Result};
+use snapblk_cache::{Code, Error, Result};
 
-use self::blueprint::Loader;
+use self::backend::{Backend, Startup};
 use self::notices::Notices;
 use self::protocol::{Command, Notice};
-use self::vhost::{Backend, Ties};
-use crate::disk::{Blueprint, Scope};
+use crate::disk::Blueprint;
+use crate::disk::driver::{Confirmation, LoadTarget, Loader};
 use crate::metrics::Meters;
 use crate::vhost::virtio::inflight::Record;
 
@@ -44,132 +45,140 @@ const GREETING_RETRY_DELAY: Duration = Duration::from_millis(10);
 pub fn run() -> Result<()> {
     snapblk_cache::sys::sigbus::install();
     snapblk_cache::host::process::prepare_to_serve();
-    // A keeper of the first release closes a new connection if its worker exits without a greeting.
-    let mut greeted = greet();
+
+    let keeper = greet_with_retries()?;
+    match serve(&keeper) {
+        Ok(()) => Ok(()),
+        Err(error) => keeper.notices.fail(error),
+    }
+}
+
+/// Both directions of the channel to the keeper.
+struct KeeperChannel {
+    commands: Channel,
+    notices: Notices,
+}
+
+impl KeeperChannel {
+    /// Returns the next command and its descriptors, or `None` once the keeper has gone.
+    fn receive(&self) -> io::Result<Option<(Command, Vec<File>)>> {
+        self.commands.receive_with()
+    }
+}
+
+/// A keeper of the first release closes a new connection if its worker exits without a greeting.
+fn greet_with_retries() -> io::Result<KeeperChannel> {
     for _ in 0..GREETING_RETRIES {
-        if greeted.is_ok() {
-            break;
+        if let Ok(keeper) = greet() {
+            return Ok(keeper);
         }
         std::thread::sleep(GREETING_RETRY_DELAY);
-        greeted = greet();
     }
-    let (channel, notices) = greeted?;
-    serve(&channel, &notices).map_err(|error| notices.fail(error))
+    greet()
 }
 
-fn greet() -> io::Result<(Channel, Notices)> {
-    let channel = Channel::from_stdin()?;
+fn greet() -> io::Result<KeeperChannel> {
+    let commands = Channel::from_stdin()?;
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
-    // A terminal or a service manager signals the whole group, and what follows is the keeper's to decide.
+
+    // A terminal or a service manager signals the whole group, and only the keeper may act on that.
     for signal in [SIGHUP, SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, Arc::new(AtomicBool::new(false)))?;
+        let ignored = Arc::new(AtomicBool::new(false));
+        signal_hook::flag::register(signal, ignored)?;
     }
-    let notices = Notices::greet(Channel(channel.0.try_clone()?))?;
-    Ok((channel, notices))
+
+    let notices = Notices::greet(Channel(commands.0.try_clone()?))?;
+    Ok(KeeperChannel { commands, notices })
 }
 
-fn serve(channel: &Channel, notices: &Notices) -> Result<()> {
-    let Some((start, files)) = channel.receive_with()? else {
+/// Follows the keeper's commands until it has gone.
+fn serve(keeper: &KeeperChannel) -> Result<()> {
+    let Some((command, files)) = keeper.receive()? else {
         return Ok(());
     };
-    let (Command::Start { disk, options }, Ok([_writer_lock, listener, inflight, meters, daemon])) =
-        (start, <[File; 5]>::try_from(files))
+    let Command::Start { disk, options } = command else {
+        return Err(out_of_turn());
+    };
+    // The lock stays open until we exit, so that no new owner can start while we might still write.
+    let Ok([_writer_lock, listener, inflight, meters, daemon]) = <[File; 5]>::try_from(files)
     else {
         return Err(out_of_turn());
     };
+
     if options.confined {
-        notices.check_confined("Landlock", confine::drop_paths())?;
+        let result = confine::drop_paths();
+        keeper.notices.check_confined("Landlock", result)?;
     }
-    let ties = Ties {
+    let startup = Startup {
+        disk,
+        options,
         listener: OwnedFd::from(listener).into(),
         inflight: Record::map(&inflight)?,
         meters: Meters::map(&meters)?,
         daemon: OwnedFd::from(daemon).into(),
+        notices: keeper.notices.clone(),
     };
-    let mut loader = if notices.keeper_is_revision_0() {
+    let mut loader = if keeper.notices.keeper_is_revision_0() {
         Loader::for_revision_0_keeper()
     } else {
         Loader::default()
     };
-    let start = |blueprint, limits| {
-        Backend::start(disk, &options, blueprint, limits, ties, notices.clone())
-    };
-    let (backend, first_load) = match channel.receive_with()? {
-        Some((
-            Command::Load {
-                number,
-                size_bytes,
-                layers,
-                limits,
-            },
-            files,
-        )) => {
-            let blueprint = loader.prepare(size_bytes, &layers, files)?;
-            (start(blueprint, limits)?, number)
-        }
-        Some((Command::Prepare { size_bytes, layers }, files)) => {
-            loader.read_ahead(&layers, files)?;
-            let no_layers = Blueprint {
-                size_bytes,
-                map: StackMap::default(),
-                members: Vec::new(),
-            };
-            let backend = start(no_layers, Limits::default())?;
-            notices.send(&Notice::Prepared);
-            let number = take_over(channel, &mut loader, &backend)?;
-            notices.send(&Notice::TookOver);
-            (backend, number)
-        }
-        _ => return Err(out_of_turn()),
-    };
-    let report = |number, swapped: Result<()>| {
-        let result = swapped.and_then(|()| {
-            backend
-                .flush(Scope::SwappedOut)
-                .context(|| "cannot sync the disk")
-        });
-        notices.send(&Notice::Loaded { number, result });
-    };
-    report(first_load, Ok(()));
-    while let Some((command, files)) = channel.receive_with()? {
+
+    let (backend, first_load) = start_backend(keeper, startup, &mut loader)?;
+    let loaded = Confirmation::start(first_load, &*backend).wait();
+    keeper.notices.send(&Notice::Loaded(loaded));
+
+    while let Some((command, files)) = keeper.receive()? {
         match command {
-            // A stack that cannot be loaded fails the command that made it. The guest keeps the old one.
-            Command::Load {
-                number,
-                size_bytes,
-                layers,
-                limits,
-            } => {
-                let prepared = loader.prepare(size_bytes, &layers, files);
-                report(
-                    number,
-                    prepared.map(|blueprint| backend.swap(blueprint, limits)),
-                );
+            Command::Load(load) => {
+                let loaded = loader.load(&*backend, &load, files).wait();
+                keeper.notices.send(&Notice::Loaded(loaded));
             }
-            // A failure is logged and latched where it happens.
-            Command::Flush => _ = backend.flush(Scope::Everything),
+            Command::Flush => backend.sync_everything(),
             Command::Start { .. } | Command::Prepare { .. } => return Err(out_of_turn()),
         }
     }
     Ok(())
 }
 
-/// Waits for the load that says that the other worker is dead, and turns to it. Returns its number.
-fn take_over(channel: &Channel, loader: &mut Loader, backend: &Backend) -> Result<u64> {
-    let Some((
-        Command::Load {
-            number,
-            size_bytes,
-            layers,
-            limits,
-        },
-        files,
-    )) = channel.receive_with()?
-    else {
+/// Returns a backend that serves the keeper's first load, and the number of that load.
+fn start_backend(
+    keeper: &KeeperChannel,
+    startup: Startup,
+    loader: &mut Loader,
+) -> Result<(Arc<Backend>, u64)> {
+    match keeper.receive()? {
+        Some((Command::Load(load), files)) => {
+            let stack = loader.prepare(load.size_bytes, &load.layers, files)?;
+            let backend = Backend::start(startup, stack, load.limits)?;
+            Ok((backend, load.number))
+        }
+        Some((Command::Prepare { size_bytes, layers }, files)) => {
+            loader.preload(&layers, files)?;
+            let empty_stack = Blueprint {
+                size_bytes,
+                map: StackMap::default(),
+                members: Vec::new(),
+            };
+            let backend = Backend::start(startup, empty_stack, Limits::default())?;
+            keeper.notices.send(&Notice::Prepared);
+
+            let first_load = take_over(keeper, loader, &backend)?;
+            Ok((backend, first_load))
+        }
+        _ => Err(out_of_turn()),
+    }
+}
+
+/// Waits for the load that says that the other worker is dead, and swaps it in. Returns its number.
+fn take_over(keeper: &KeeperChannel, loader: &mut Loader, backend: &Backend) -> Result<u64> {
+    let Some((Command::Load(load), files)) = keeper.receive()? else {
         return Err(out_of_turn());
     };
-    backend.swap(loader.prepare(size_bytes, &layers, files)?, limits);
-    Ok(number)
+    let stack = loader.prepare(load.size_bytes, &load.layers, files)?;
+    backend.swap(stack, load.limits);
+    keeper.notices.send(&Notice::TookOver);
+    Ok(load.number)
 }
 
 fn out_of_turn() -> Error {

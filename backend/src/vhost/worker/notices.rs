@@ -7,10 +7,21 @@ use std::time::Duration;
 use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::{Code, Error, Result};
 
-use super::protocol::{Notice, REVISION, REVISION_VARIABLE};
+use super::protocol::{Notice, REVISION, REVISION_VARIABLE, is_permanent};
 
-/// A keeper of the first release starts the next worker at once, so one that has failed waits before it exits.
+/// A keeper of the first release starts the next worker at once, so one that has failed waits this
+/// long before it exits.
 const EXIT_DELAY: Duration = Duration::from_millis(50);
+
+/// The errors that mean that the host is short of memory, descriptors or threads.
+const SHORTAGES: [i32; 6] = [
+    libc::ENOMEM,
+    libc::ENOBUFS,
+    libc::ENOSPC,
+    libc::EAGAIN,
+    libc::EMFILE,
+    libc::ENFILE,
+];
 
 /// The sending half of the channel to the keeper, which several threads share.
 #[derive(Clone)]
@@ -23,11 +34,13 @@ impl Notices {
     /// Sends the first notice.
     pub fn greet(channel: Channel) -> io::Result<Self> {
         let keeper_is_revision_0 = std::env::var_os(REVISION_VARIABLE).is_none();
-        channel.send(&if keeper_is_revision_0 {
+        let greeting = if keeper_is_revision_0 {
             Notice::Hello
         } else {
             Notice::Revision(REVISION)
-        })?;
+        };
+        channel.send(&greeting)?;
+
         Ok(Self {
             channel: Arc::new(Mutex::new(channel)),
             keeper_is_revision_0,
@@ -39,33 +52,33 @@ impl Notices {
         self.keeper_is_revision_0
     }
 
-    /// Exits if it cannot. A keeper that is still there would wait for the notice, and gets it from the next worker.
+    /// Sends a notice, or else exits. A keeper that is still there would wait for the notice for ever,
+    /// and this way gets it from the next worker.
     pub fn send(&self, notice: &Notice) {
-        if self
-            .channel
-            .lock()
-            .expect("a panic ends the process")
-            .send(notice)
-            .is_err()
-        {
+        let channel = self.channel.lock().expect("a panic ends the process");
+        if channel.send(notice).is_err() {
             std::process::exit(1);
         }
     }
 
-    /// Reports a means of confinement that the kernel lacks. One that it has, and could not apply just now, is an
-    /// error, so that no worker runs unconfined by accident.
+    /// Takes the result of turning on a means of confinement.
+    ///
+    /// If the kernel lacks it, the keeper is told, and the worker goes on. If it only failed for now,
+    /// that is an error, so that no worker runs unconfined by accident.
     pub fn check_confined(&self, mechanism: &str, result: io::Result<()>) -> Result<()> {
-        let Err(error) = result else { return Ok(()) };
+        let Err(error) = result else {
+            return Ok(());
+        };
         if is_shortage(&error) {
             return Err(Code::Failed.error(format!("cannot turn on {mechanism}: {error}")));
         }
-        self.send(&Notice::Unconfined(format!(
-            "workers run without {mechanism}: {error}"
-        )));
+
+        let warning = format!("workers run without {mechanism}: {error}");
+        self.send(&Notice::Unconfined(warning));
         Ok(())
     }
 
-    /// Exits, and has the keeper close the connection, since the VMM has asked for what no worker can do.
+    /// Exits, and has the keeper close the connection, since no worker could serve it.
     pub fn give_up(&self, error: Error) -> ! {
         self.send(&Notice::GaveUp(error));
         std::process::exit(1)
@@ -75,7 +88,7 @@ impl Notices {
     pub fn fail(&self, error: Error) -> ! {
         if !self.keeper_is_revision_0 {
             self.send(&Notice::Failed(error));
-        } else if is_lasting(&error) {
+        } else if is_permanent(&error) {
             self.give_up(error);
         } else {
             // The only failure that such a keeper can be told of makes it close the connection.
@@ -86,25 +99,14 @@ impl Notices {
     }
 }
 
-/// Whether every worker will meet this error, until somebody repairs the disk or upgrades snapblk.
-pub fn is_lasting(error: &Error) -> bool {
-    matches!(error.code, Code::Corrupt | Code::Unsupported)
-}
-
 /// Whether the host was short of memory, descriptors or threads.
 ///
-/// The libraries wrap the kernel's error in types that do not lead back to it, so only its text is left to go by.
+/// The libraries wrap the kernel's error in types that do not lead back to it, so only its text is
+/// left to go by.
 pub fn is_shortage(error: &io::Error) -> bool {
     let text = error.to_string();
-    let shortages = [
-        libc::ENOMEM,
-        libc::ENOBUFS,
-        libc::ENOSPC,
-        libc::EAGAIN,
-        libc::EMFILE,
-        libc::ENFILE,
-    ];
-    shortages
-        .into_iter()
-        .any(|errno| text.contains(&io::Error::from_raw_os_error(errno).to_string()))
+    SHORTAGES.into_iter().any(|errno| {
+        let shortage = io::Error::from_raw_os_error(errno).to_string();
+        text.contains(&shortage)
+    })
 }

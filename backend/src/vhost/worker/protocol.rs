@@ -1,14 +1,15 @@
-//! What the keeper and its worker say to each other.
+//! The messages between the keeper and its worker.
 //!
-//! A keeper runs whichever worker is installed, so either may be of the first release. A later keeper sets
-//! [`REVISION_VARIABLE`], and a later worker then opens with [`Notice::Revision`]. The messages that are marked as
-//! of revision 1 are sent only after that.
+//! A keeper runs whichever worker is installed, so either may be of the first release, which speaks
+//! revision 0. A later keeper sets [`REVISION_VARIABLE`], and a later worker then opens with
+//! [`Notice::Revision`]. The messages that are marked as of revision 1 are sent only after that.
 
 use serde::{Deserialize, Serialize};
-use snapblk_cache::catalog::Limits;
 use snapblk_cache::model::id::{LayerId, RecordId};
+use snapblk_cache::{Code, Error};
 
 use crate::Options;
+use crate::disk::driver::{LayerKind, Load, Loaded};
 
 /// The revision of this protocol that this release speaks.
 pub const REVISION: u32 = 1;
@@ -18,35 +19,20 @@ pub const REVISION_VARIABLE: &str = "SNAPBLK_KEEPER_REVISION";
 /// From the keeper.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Command {
-    /// The first command. Carries the disk's writer lock, a listener with the keeper's vhost-user
-    /// connection waiting on it, the record of requests in flight, the meters, and the socket to the fill daemon.
+    /// The first command. Its descriptors are the disk's writer lock, a listener on which the keeper's
+    /// vhost-user connection waits, the record of requests in flight, the meters, and the socket to the
+    /// fill daemon.
     Start { disk: RecordId, options: Options },
-    /// Revision 1. May come before the first `Load`, while another worker serves: get ready for this stack, but
-    /// touch no overlay. Carries each layer's descriptors.
+    /// Revision 1. Get ready for this stack, but touch no overlay. It may come before the first `Load`,
+    /// while another worker serves, and carries the same descriptors as a `Load`.
     Prepare {
         size_bytes: u64,
-        layers: Vec<(LayerId, Files)>,
+        layers: Vec<(LayerId, LayerKind)>,
     },
-    /// The next command, and any later one: serve this stack. Carries each layer's descriptors.
-    Load {
-        number: u64,
-        size_bytes: u64,
-        layers: Vec<(LayerId, Files)>,
-        limits: Limits,
-    },
+    /// Serve this stack.
+    Load(Load),
     /// Sync everything.
     Flush,
-}
-
-/// Which descriptors a layer comes with.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Files {
-    /// Its data and its extent list.
-    Sealed,
-    /// Those, and the map of the frames that have arrived.
-    Filling,
-    /// Its data, its live map and its durable map. With `failed`, the keeper has seen a sync of it fail.
-    Overlay { failed: bool },
 }
 
 /// From the worker.
@@ -61,18 +47,20 @@ pub enum Notice {
     /// Revision 1. The `Load` that followed `Prepare` is in use, so the queues may be started.
     TookOver,
     /// Revision 1. The worker is about to exit, through no fault of the VMM's.
-    Failed(snapblk_cache::Error),
-    /// The stack of this `Load` is in use, and every overlay below its top one is durable.
-    Loaded {
-        number: u64,
-        result: snapblk_cache::Result<()>,
-    },
+    Failed(Error),
+    /// The answer to a `Load`.
+    Loaded(Loaded),
     /// The kernel lacks a means of confinement.
     Unconfined(String),
     /// Requests are being held for this reason, or no longer.
     Stalled(Option<String>),
     /// The worker is about to exit, and another would fare no better with this connection.
-    GaveUp(snapblk_cache::Error),
+    GaveUp(Error),
+}
+
+/// Whether every worker will meet this error, until somebody repairs the disk or upgrades snapblk.
+pub fn is_permanent(error: &Error) -> bool {
+    matches!(error.code, Code::Corrupt | Code::Unsupported)
 }
 
 #[cfg(test)]

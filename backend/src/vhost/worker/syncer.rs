@@ -8,31 +8,36 @@
 use std::io;
 use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex};
+use std::thread;
 
+use super::commands::{CommandSender, DeviceCommand};
 use super::device::{Device, Thread};
-use super::errand::{Errand, Errands};
 use crate::disk::Flush;
 
 pub fn spawn(
     flushes: Receiver<Flush>,
     device: Arc<Mutex<Device>>,
-    errands: Errands,
+    commands: CommandSender,
 ) -> io::Result<()> {
-    let work = move || {
-        let mut next = None;
-        while let Some(flush) = next.take().or_else(|| flushes.recv().ok()) {
-            let flushed = flush.run();
-            match device.try_lock() {
-                Ok(mut device) => {
-                    device.finish_flush(flushed);
-                    next = device.run(Thread::Syncer);
-                }
-                Err(_) => errands.send(Errand::Flushed(flushed)),
+    thread::Builder::new().name("sync".into()).spawn(move || {
+        for flush in flushes {
+            let mut next = Some(flush);
+            while let Some(flush) = next {
+                next = run_flush(flush, &device, &commands);
             }
         }
+    })?;
+    Ok(())
+}
+
+/// Runs a flush and has it completed. Returns the next one, if this thread has started it itself.
+fn run_flush(flush: Flush, device: &Mutex<Device>, commands: &CommandSender) -> Option<Flush> {
+    let flushed = flush.run();
+
+    let Ok(mut device) = device.try_lock() else {
+        commands.send(DeviceCommand::FinishFlush(flushed));
+        return None;
     };
-    std::thread::Builder::new()
-        .name("sync".into())
-        .spawn(work)
-        .map(drop)
+    device.finish_flush(flushed);
+    device.run(Thread::Syncer)
 }
