@@ -19,6 +19,7 @@ use vhost::vhost_user::message::FrontendReq;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use crate::disk::Disk;
+use crate::disk::driver::{LayerKind, Loader};
 use crate::io::Waker;
 use crate::metrics::Tally;
 use crate::owner::control::{Request, Status};
@@ -26,8 +27,7 @@ use crate::throttle::Throttle;
 use crate::vhost::keeper::message::Message;
 use crate::vhost::keeper::session::{Next, Session};
 use crate::vhost::virtio::{Context, Layout, Queue, inflight};
-use crate::vhost::worker::blueprint::Loader;
-use crate::vhost::worker::protocol::{Command, Files, Notice};
+use crate::vhost::worker::protocol::{Command, Notice};
 use crate::{Options, Way};
 
 const DISK_END: Block = Block(16);
@@ -108,7 +108,7 @@ pub fn queue(input: &[u8]) {
 }
 
 fn disk_on(files: [File; 3]) -> Disk {
-    let layers = [(LayerId::random(), Files::Overlay { failed: false })];
+    let layers = [(LayerId::random(), LayerKind::Overlay { failed: false })];
     let blueprint = Loader::default()
         .prepare(DISK_END.offset() - 512, &layers, files.into())
         .unwrap();
@@ -209,7 +209,7 @@ pub fn session(mut input: &[u8]) {
         if how == 0xff {
             (&vmm).write_all(rest).unwrap();
             vmm.shutdown(Shutdown::Write).unwrap();
-            let _ = session.hear_vmm();
+            let _ = session.relay_request();
             return;
         }
         let body;
@@ -228,13 +228,15 @@ pub fn session(mut input: &[u8]) {
             });
         }
         message.send(&vmm).unwrap();
-        let Ok(next) = session.hear_vmm() else { return };
-        if !matches!(next, Next::GoOn) || how & 4 != 0 {
+        let Ok(next) = session.relay_request() else {
+            return;
+        };
+        if !matches!(next, Next::Continue) || how & 4 != 0 {
             worker = new_worker(&mut session);
         }
         if session.is_waiting() {
             message.reply(vec![0; 8]).send(&worker).unwrap();
-            session.hear_worker().unwrap();
+            session.relay_answer().unwrap();
             assert!(!session.is_waiting(), "the answer was not passed on");
         }
         session.set_size(u64::from(how >> 4) << 20);
@@ -250,7 +252,7 @@ fn new_worker(session: &mut Session) -> UnixStream {
             .send(&worker)
             .unwrap();
     }
-    session.introduce(&relay).unwrap();
-    session.relay_to(relay).unwrap();
+    session.replay_connection(&relay).unwrap();
+    session.switch_to(relay).unwrap();
     worker
 }

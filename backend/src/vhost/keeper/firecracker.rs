@@ -1,12 +1,19 @@
-//! Telling stock Firecracker that its drive has grown, which takes a call to its API.
+//! Tells stock Firecracker that its drive has grown, which takes a call to its API.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
 
 use crate::firecracker;
+
+/// The pauses before each spare interrupt.
+const SPARE_INTERRUPT_DELAYS: [Duration; 3] = [
+    Duration::from_millis(10),
+    Duration::from_millis(100),
+    Duration::from_secs(1),
+];
 
 /// A drive of a running Firecracker.
 #[derive(Clone, Debug)]
@@ -18,36 +25,35 @@ pub struct Drive {
 }
 
 impl Drive {
-    /// Has Firecracker read the configuration again. It asks us before it answers, so this takes a thread.
-    /// Call it only once the guest's driver has started: before that, Firecracker aborts.
+    /// Has Firecracker read the drive's configuration again. Call it only once the guest's driver has
+    /// started: before that, Firecracker aborts.
     pub(super) fn announce_new_size(&self) {
+        // Firecracker asks the keeper for the configuration before it answers, so this needs a thread.
         let drive = self.clone();
-        thread::spawn(move || {
-            if let Err(error) = drive.patch() {
-                tracing::warn!(
-                    "cannot tell Firecracker at {} of the new size: {error}",
-                    drive.api_socket.display()
-                );
-            }
-        });
+        thread::spawn(move || drive.patch());
     }
 
-    fn patch(&self) -> io::Result<()> {
-        let (path, body) = (
-            format!("/drives/{}", self.id),
-            format!("{{\"drive_id\":\"{}\"}}", self.id),
-        );
-        firecracker::call(&self.api_socket, "PATCH", &path, &body)
-            .map(drop)
-            .map_err(|error| io::Error::other(format!("{error}; check --drive-id")))
+    fn patch(&self) {
+        let path = format!("/drives/{}", self.id);
+        let body = format!(r#"{{"drive_id":"{}"}}"#, self.id);
+        if let Err(error) = firecracker::call(&self.api_socket, "PATCH", &path, &body) {
+            tracing::warn!(
+                "cannot tell Firecracker at {} of the new size: {error}; check --drive-id",
+                self.api_socket.display()
+            );
+        }
     }
 }
 
-/// On MMIO, the interrupt for a new configuration can swallow one for a completion. A spare one does no harm.
-pub(super) fn repeat_interrupt(mut call: File) {
+/// Interrupts the guest a few more times through a queue's `call` descriptor.
+///
+/// On MMIO, the interrupt for a new configuration can swallow one for a completion. A spare one does
+/// no harm.
+pub(super) fn send_spare_interrupts(mut call: File) {
     thread::spawn(move || {
-        for delay_ms in [10, 100, 1000] {
-            thread::sleep(Duration::from_millis(delay_ms));
+        for delay in SPARE_INTERRUPT_DELAYS {
+            thread::sleep(delay);
+            // A VMM that has broken its own descriptor harms nobody else.
             let _ = call.write(&1u64.to_ne_bytes());
         }
     });

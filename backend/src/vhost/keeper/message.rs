@@ -5,12 +5,22 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use snapblk_cache::ipc::channel;
-use snapblk_cache::model::format::u32_at;
 use vhost::vhost_user::message::{
     FrontendReq, MAX_ATTACHED_FD_ENTRIES, MAX_MSG_SIZE, VhostUserHeaderFlag,
 };
+use zerocopy::little_endian::U32;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+/// The version of vhost-user, which lies in the lowest bits of the flags.
 const VERSION: u32 = 1;
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Header {
+    code: U32,
+    flags: U32,
+    body_bytes: U32,
+}
 
 #[derive(Debug)]
 pub struct Message {
@@ -31,48 +41,56 @@ impl Message {
     }
 
     pub fn receive(socket: &UnixStream) -> io::Result<Self> {
-        let (mut head, mut descriptors) = ([0; 12], Vec::new());
-        channel::receive(socket, &mut head, &mut descriptors)?;
-        let bytes = u32_at(&head, 8) as usize;
-        if bytes > MAX_MSG_SIZE || descriptors.len() > MAX_ATTACHED_FD_ENTRIES {
+        let mut header = Header::new_zeroed();
+        let mut descriptors = Vec::new();
+        channel::receive(socket, header.as_mut_bytes(), &mut descriptors)?;
+
+        let body_bytes = header.body_bytes.get() as usize;
+        if body_bytes > MAX_MSG_SIZE || descriptors.len() > MAX_ATTACHED_FD_ENTRIES {
             return Err(io::Error::other(
                 "it sent something that is not a vhost-user message",
             ));
         }
-        let mut body = vec![0; bytes];
+
+        // Descriptors belong with the header. Any that come with the body are closed.
+        let mut body = vec![0; body_bytes];
         channel::receive(socket, &mut body, &mut Vec::new())?;
         Ok(Self {
-            code: u32_at(&head, 0),
-            flags: u32_at(&head, 4),
+            code: header.code.get(),
+            flags: header.flags.get(),
             body,
             descriptors,
         })
     }
 
     pub fn send(&self, socket: &UnixStream) -> io::Result<()> {
-        let head = [
-            self.code,
-            self.flags,
-            self.body.len().try_into().map_err(io::Error::other)?,
-        ];
-        let bytes = [head.map(u32::to_le_bytes).as_flattened(), &self.body].concat();
-        channel::send(
-            socket,
-            &bytes,
-            &self.descriptors.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
-        )
+        let body_bytes = u32::try_from(self.body.len()).map_err(io::Error::other)?;
+        let header = Header {
+            code: self.code.into(),
+            flags: self.flags.into(),
+            body_bytes: body_bytes.into(),
+        };
+        let bytes = [header.as_bytes(), &self.body].concat();
+        let descriptors: Vec<_> = self.descriptors.iter().map(AsFd::as_fd).collect();
+        channel::send(socket, &bytes, &descriptors)
     }
 
+    /// The kind of request, unless it is one that we do not know.
     pub fn request(&self) -> Option<FrontendReq> {
         self.code.try_into().ok()
     }
 
-    /// The answer to this message.
+    /// An answer to this message.
     pub fn reply(&self, body: Vec<u8>) -> Self {
         Self {
             flags: VERSION | VhostUserHeaderFlag::REPLY.bits(),
             ..Self::new(self.code, body)
         }
+    }
+
+    /// The answer that says that this message has succeeded.
+    pub fn acknowledgement(&self) -> Self {
+        self.reply(0u64.to_le_bytes().to_vec())
     }
 
     /// Whether the sender asks for an acknowledgement, which counts only once REPLY_ACK is agreed.
@@ -81,17 +99,34 @@ impl Message {
     }
 
     /// The same message, asking for no acknowledgement.
-    pub fn unacknowledged(self) -> Self {
+    pub fn without_ack(self) -> Self {
         Self {
             flags: self.flags & !VhostUserHeaderFlag::NEED_REPLY.bits(),
             ..self
         }
     }
 
-    /// The little-endian number in these bytes of the body. Bytes that it lacks count as zero.
-    pub fn number(&self, bytes: std::ops::Range<usize>) -> u64 {
-        bytes.rev().fold(0, |number, at| {
-            number << 8 | u64::from(self.body.get(at).copied().unwrap_or(0))
-        })
+    /// The value of a message whose body is one number, such as features or an acknowledgement.
+    pub fn value(&self) -> u64 {
+        self.word(0)
+    }
+
+    /// The queue that a message about a ring is for. Every such body starts with its index.
+    pub fn queue_index(&self) -> u8 {
+        self.body.first().copied().unwrap_or(0)
+    }
+
+    /// The guest address of the region that a message adds or removes. It follows a word of padding.
+    pub fn region_address(&self) -> u64 {
+        self.word(1)
+    }
+
+    /// One of the body's 64-bit words. Bytes that the body lacks count as zero.
+    fn word(&self, index: usize) -> u64 {
+        let mut word = [0; 8];
+        if let Some(bytes) = self.body.chunks(word.len()).nth(index) {
+            word[..bytes.len()].copy_from_slice(bytes);
+        }
+        u64::from_le_bytes(word)
     }
 }

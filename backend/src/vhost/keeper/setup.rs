@@ -1,4 +1,4 @@
-//! The messages that a new worker must hear to stand where the last one stood.
+//! Remembers the vhost-user messages that bring a new worker to where the last one was.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -26,129 +26,152 @@ const REPLAYED: [FrontendReq; 12] = [
     SET_VRING_ENABLE,
 ];
 
+/// The messages that are answered whether or not they ask for an acknowledgement.
+const QUESTIONS: [FrontendReq; 6] = [
+    GET_FEATURES,
+    GET_PROTOCOL_FEATURES,
+    GET_VRING_BASE,
+    GET_QUEUE_NUM,
+    GET_CONFIG,
+    GET_MAX_MEM_SLOTS,
+];
+
+/// The piece of state that a message sets. Keys sort in the order of a replay.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Key {
+    /// The place of the message's kind in [`REPLAYED`].
+    rank: usize,
+    /// The queue's index, the region's address, or zero for the connection as a whole.
+    target: u64,
+}
+
+impl Key {
+    fn new(request: FrontendReq, target: u64) -> Self {
+        let rank = REPLAYED
+            .iter()
+            .position(|&replayed| replayed == request)
+            .expect("only a message that is replayed has a key");
+        Self { rank, target }
+    }
+
+    /// The keys below this one belong to the connection, and the others to its queues.
+    fn first_of_queues() -> Self {
+        Self::new(SET_VRING_NUM, 0)
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Setup {
-    /// The latest of each kind of message, by its place in [`REPLAYED`] and its queue or region.
-    messages: BTreeMap<(usize, u64), Message>,
+    /// The latest message for each piece of state.
+    messages: BTreeMap<Key, Message>,
     /// Whether any message has been taken, even one that sets no state.
     has_begun: bool,
 }
 
 impl Setup {
     /// Whether the worker will answer this message.
-    pub fn is_answered(&self, message: &Message) -> bool {
-        let agreed = match message.request() {
-            Some(
-                GET_FEATURES
-                | GET_PROTOCOL_FEATURES
-                | GET_VRING_BASE
-                | GET_QUEUE_NUM
-                | GET_CONFIG
-                | GET_MAX_MEM_SLOTS,
-            ) => {
-                return true;
-            }
+    pub fn expects_answer(&self, message: &Message) -> bool {
+        let protocol_features = match message.request() {
+            Some(request) if QUESTIONS.contains(&request) => return true,
+            // The features that a message sets apply to that message itself.
             Some(SET_PROTOCOL_FEATURES) => Some(message),
-            _ => self.messages.get(&key(SET_PROTOCOL_FEATURES, 0)),
+            _ => self.messages.get(&Key::new(SET_PROTOCOL_FEATURES, 0)),
         };
-        let acks = |agreed: &Message| {
-            agreed.number(0..8) & VhostUserProtocolFeatures::REPLY_ACK.bits() != 0
-        };
-        message.asks_for_ack() && agreed.is_some_and(acks)
+        let agreed = protocol_features.map_or(0, Message::value);
+        message.asks_for_ack() && agreed & VhostUserProtocolFeatures::REPLY_ACK.bits() != 0
     }
 
     /// Notes a message that the worker has taken.
     pub fn record(&mut self, message: Message) {
         self.has_begun = true;
-        let (queue, region) = (message.number(0..1), message.number(8..16));
-        let forget = |setup: &mut Self, kinds: &[FrontendReq], which: Option<u64>| {
-            setup.messages.retain(|at, _| {
-                !kinds.contains(&REPLAYED[at.0]) || which.is_some_and(|which| which != at.1)
-            });
-        };
         let Some(request) = message.request() else {
             return;
         };
-        let which = match request {
+        let queue = u64::from(message.queue_index());
+        let region = message.region_address();
+
+        match request {
+            // This stops the queue.
             GET_VRING_BASE => {
-                return forget(
-                    self,
-                    &[SET_VRING_ADDR, SET_VRING_CALL, SET_VRING_KICK],
-                    Some(queue),
-                );
+                self.forget(SET_VRING_ADDR, queue);
+                self.forget(SET_VRING_CALL, queue);
+                self.forget(SET_VRING_KICK, queue);
             }
-            REM_MEM_REG => return forget(self, &[ADD_MEM_REG], Some(region)),
-            RESET_OWNER => return forget(self, &[SET_OWNER], None),
-            SET_MEM_TABLE => (forget(self, &[ADD_MEM_REG], None), 0).1,
-            SET_OWNER | SET_PROTOCOL_FEATURES | SET_FEATURES => 0,
-            ADD_MEM_REG => region,
-            _ if REPLAYED.contains(&request) => queue,
-            _ => return,
-        };
-        self.messages
-            .insert(key(request, which), message.unacknowledged());
+            REM_MEM_REG => self.forget(ADD_MEM_REG, region),
+            RESET_OWNER => self.forget(SET_OWNER, 0),
+            SET_MEM_TABLE => {
+                // A table replaces all the regions that were added one by one.
+                self.messages
+                    .retain(|key, _| REPLAYED[key.rank] != ADD_MEM_REG);
+                self.remember(request, 0, message);
+            }
+            SET_OWNER | SET_PROTOCOL_FEATURES | SET_FEATURES => self.remember(request, 0, message),
+            ADD_MEM_REG => self.remember(request, region, message),
+            _ if REPLAYED.contains(&request) => self.remember(request, queue, message),
+            _ => {}
+        }
     }
 
     /// Whether the guest's driver has started the first queue.
     pub fn has_started(&self) -> bool {
-        self.messages.contains_key(&key(SET_VRING_KICK, 0))
+        self.messages.contains_key(&Key::new(SET_VRING_KICK, 0))
     }
 
-    /// The descriptor that interrupts the guest for the first queue.
-    pub fn first_call(&self) -> Option<File> {
-        self.messages
-            .get(&key(SET_VRING_CALL, 0))?
-            .descriptors
-            .first()?
-            .try_clone()
-            .ok()
-            .map(File::from)
+    /// A copy of the descriptor that interrupts the guest for the first queue.
+    pub fn first_call_descriptor(&self) -> Option<File> {
+        let message = self.messages.get(&Key::new(SET_VRING_CALL, 0))?;
+        let descriptor = message.descriptors.first()?;
+        descriptor.try_clone().ok().map(File::from)
     }
 
-    /// Whether the worker's answer says that it could not take a message that sets state.
-    pub fn is_refusal(message: &Message, answer: &Message) -> bool {
-        message
-            .request()
-            .is_some_and(|request| REPLAYED.contains(&request))
-            && answer.number(0..8) != 0
-    }
-
-    /// Gives a new worker the features and the guest's memory, and waits until it has them. It touches neither
-    /// the guest nor the disk for these, so another worker may still be serving.
+    /// Gives a new worker the features and the guest's memory, and waits until it has them. It touches
+    /// neither the guest nor the disk for these, so another worker may still be serving.
     pub fn replay_connection(&self, worker: &UnixStream) -> io::Result<()> {
         if !self.has_begun {
             return Ok(());
         }
+
         // The worker acknowledges messages only once it has offered its features.
         ask_for_features(worker)?;
-        for (_, message) in self.messages.range(..key(SET_VRING_NUM, 0)) {
+        for (_, message) in self.messages.range(..Key::first_of_queues()) {
             message.send(worker)?;
         }
-        // It answers in turn, and closes the relay at a message that fails.
+        // It takes messages in order, and closes the relay at one that fails. So an answer proves that
+        // all of them have succeeded.
         ask_for_features(worker)
     }
 
     /// Has that worker start the queues.
     pub fn replay_queues(&self, worker: &UnixStream) -> io::Result<()> {
-        self.messages
-            .range(key(SET_VRING_NUM, 0)..)
-            .try_for_each(|(_, message)| message.send(worker))
+        for (_, message) in self.messages.range(Key::first_of_queues()..) {
+            message.send(worker)?;
+        }
+        Ok(())
     }
+
+    fn remember(&mut self, request: FrontendReq, target: u64, message: Message) {
+        // Nobody reads the answers to a replay.
+        self.messages
+            .insert(Key::new(request, target), message.without_ack());
+    }
+
+    fn forget(&mut self, request: FrontendReq, target: u64) {
+        self.messages.remove(&Key::new(request, target));
+    }
+}
+
+/// Whether the worker's answer says that it could not take a message that sets state.
+pub fn is_refusal(message: &Message, answer: &Message) -> bool {
+    let sets_state = message
+        .request()
+        .is_some_and(|request| REPLAYED.contains(&request));
+    sets_state && answer.value() != 0
 }
 
 fn ask_for_features(worker: &UnixStream) -> io::Result<()> {
     Message::new(GET_FEATURES, Vec::new()).send(worker)?;
-    Message::receive(worker).map(drop)
-}
-
-fn key(request: FrontendReq, which: u64) -> (usize, u64) {
-    (
-        REPLAYED
-            .iter()
-            .position(|&replayed| replayed == request)
-            .unwrap_or(0),
-        which,
-    )
+    Message::receive(worker)?;
+    Ok(())
 }
 
 #[cfg(test)]

@@ -1,142 +1,157 @@
 //! Replaces a healthy worker with the installed one.
 //!
-//! The old worker serves while the new one reads the sealed layers, starts its threads, confines itself and maps
-//! the guest's memory. Only attaching the overlays and starting the queues must wait for its death.
+//! The old worker serves while the new one reads the sealed layers, starts its threads, confines
+//! itself and maps the guest's memory. Only attaching the overlays and starting the queues must wait
+//! until the old one is dead.
 
 use std::mem::discriminant;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use snapblk_cache::{Code, Context, Result};
+use snapblk_cache::{Code, Context, Error, Result};
 
-use super::Keeper;
-use super::process::{Process, START_TIMEOUT};
+use super::attachment::PendingUpgrade;
+use super::factory::Relay;
+use super::process::{START_TIMEOUT, WorkerProcess};
+use super::supervisor::Supervisor;
 use crate::vhost::worker::protocol::{Command, Notice};
 
-/// The waits between the tries. Each is twice the last, so they add up to five seconds.
-const FIRST_DELAY: Duration = Duration::from_millis(10);
+/// The first delay between two tries. Each is twice the last, so they add up to five seconds.
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(10);
 const MAX_TRIES: u32 = 10;
 
-/// An upgrade that has failed, and is to be tried again.
-#[derive(Clone, Copy, Debug)]
-pub struct PendingUpgrade {
-    pub due: Instant,
-    pub failures: u32,
-}
-
 /// A worker that is as ready as it can be while another one serves.
-enum Successor {
-    Prepared {
-        worker: Process,
-        relay: UnixStream,
-    },
-    /// One of the first release, which can show no more than that it runs.
-    Unprepared(Process),
+struct Successor {
+    worker: WorkerProcess,
+    /// The keeper's end of its relay. A worker of the first release has none yet, since it can show no
+    /// more than that it runs.
+    relay: Option<UnixStream>,
 }
 
-impl Keeper {
-    /// Makes a try, after so many that have failed.
-    pub(super) fn upgrade(&mut self, failures: u32) {
-        if self.attachment.is_none() {
-            return;
+impl Supervisor<'_> {
+    /// Replaces the worker. If the new one cannot start, the old one goes on, and a retry is scheduled.
+    pub fn upgrade(&mut self) -> Result<()> {
+        self.try_upgrade(0)
+    }
+
+    /// Tries an upgrade that has failed again, if its delay is over.
+    pub fn upgrade_if_due(&mut self, now: Instant) -> Result<()> {
+        match self.attachment.upgrade {
+            Some(pending) if pending.due <= now => self.try_upgrade(pending.failures),
+            _ => Ok(()),
         }
-        if self.worker().is_none() {
+    }
+
+    fn try_upgrade(&mut self, earlier_failures: u32) -> Result<()> {
+        if self.attachment.worker.is_none() {
             return self.start_worker();
         }
+
         let started = Instant::now();
         let successor = match self.prepare_successor() {
             Ok(successor) => successor,
-            // The keeper answers nobody while it waits, so it does not wait for a binary that hangs again.
-            Err(error) if started.elapsed() >= START_TIMEOUT => {
-                return self.postpone_upgrade(MAX_TRIES, &error);
+            Err(error) => {
+                // The keeper answers nobody while it waits, so a binary that hangs gets no second try.
+                let has_hung = started.elapsed() >= START_TIMEOUT;
+                let failures = if has_hung {
+                    MAX_TRIES
+                } else {
+                    earlier_failures + 1
+                };
+                self.postpone_upgrade(failures, &error);
+                return Ok(());
             }
-            Err(error) => return self.postpone_upgrade(failures + 1, &error),
         };
-        self.worker_restarts += 1;
+
+        self.factory.count_restart();
         self.end_worker();
-        if let Err(error) = self.hand_over(successor) {
-            self.worker_failed(&error);
+        match self.hand_over(successor) {
+            Ok(()) => Ok(()),
+            Err(error) => self.worker_failed(error),
         }
     }
 
-    fn postpone_upgrade(&mut self, failures: u32, error: &snapblk_cache::Error) {
-        let Some(attachment) = &mut self.attachment else {
-            return;
-        };
-        if failures < MAX_TRIES {
-            let delay = FIRST_DELAY * (1 << (failures - 1));
-            tracing::warn!("keeping the old worker for now: {error}");
-            attachment.upgrade = Some(PendingUpgrade {
-                due: Instant::now() + delay,
-                failures,
-            });
-        } else {
+    fn postpone_upgrade(&mut self, failures: u32, error: &Error) {
+        if failures >= MAX_TRIES {
             tracing::error!(
                 "keeping the old worker: {error}; put that right, and send SIGHUP again"
             );
-            attachment.upgrade = None;
+            self.attachment.upgrade = None;
+            return;
         }
+
+        tracing::warn!("keeping the old worker for now: {error}");
+        let delay = FIRST_RETRY_DELAY * 2u32.pow(failures - 1);
+        self.attachment.upgrade = Some(PendingUpgrade {
+            due: Instant::now() + delay,
+            failures,
+        });
     }
 
     fn prepare_successor(&mut self) -> Result<Successor> {
-        let worker = Process::spawn(&self.worker)?;
-        if !worker.can_prepare {
-            return Ok(Successor::Unprepared(worker));
+        let worker = self.factory.spawn()?;
+        if worker.is_revision_0 {
+            return Ok(Successor {
+                worker,
+                relay: None,
+            });
         }
-        let (listener, relay) = self.connected_listener()?;
-        relay.set_read_timeout(Some(START_TIMEOUT))?;
-        self.send_start(&worker, listener)?;
-        let (layers, descriptors) = self.layers.describe();
+
+        let relay = Relay::new(self.owner)?;
+        relay.stream.set_read_timeout(Some(START_TIMEOUT))?;
+        let session = &self.attachment.session;
+        self.factory
+            .send_start(&worker, relay.listener, session, self.owner)?;
+
+        let layers = self.owner.layers();
         let prepare = Command::Prepare {
-            size_bytes: self.layers.size_bytes(),
-            layers,
+            size_bytes: layers.size_bytes(),
+            layers: layers.describe(),
         };
-        worker.channel.send_with(&prepare, &descriptors)?;
+        worker.channel.send_with(&prepare, &layers.descriptors())?;
         self.wait_for(&worker, &Notice::Prepared)?;
-        if let Some(attachment) = &self.attachment {
-            attachment
-                .session
-                .introduce(&relay)
-                .context(|| "the new worker cannot take the guest's memory")?;
-        }
-        Ok(Successor::Prepared { worker, relay })
+
+        self.attachment
+            .session
+            .replay_connection(&relay.stream)
+            .context(|| "the new worker cannot take the guest's memory")?;
+        Ok(Successor {
+            worker,
+            relay: Some(relay.stream),
+        })
     }
 
+    /// The old worker is dead, so the guest waits for all of this.
     fn hand_over(&mut self, successor: Successor) -> Result<()> {
-        let (Successor::Prepared { worker, .. } | Successor::Unprepared(worker)) = &successor;
+        let worker = successor.worker;
         tracing::info!("replacing the worker with process {}", worker.id());
-        let (worker, relay) = match successor {
-            Successor::Prepared { worker, relay } => (worker, relay),
-            Successor::Unprepared(worker) => return self.hand_disk_to(worker),
+        let Some(relay) = successor.relay else {
+            return self.hand_disk_to(worker);
         };
-        let number = self.layers.begin_load();
-        self.send_load(&worker, number)?;
+
+        worker.send_load(self.owner.start_device())?;
         self.wait_for(&worker, &Notice::TookOver)?;
-        if let Some(attachment) = &mut self.attachment {
-            attachment.session.relay_to(relay)?;
-        }
-        self.adopt(worker);
+        self.attachment.session.switch_to(relay)?;
+        self.attachment.adopt(worker);
         Ok(())
     }
 
-    fn wait_for(&mut self, worker: &Process, expected: &Notice) -> Result<()> {
+    fn wait_for(&mut self, worker: &WorkerProcess, expected: &Notice) -> Result<()> {
         loop {
-            match worker
+            let notice = worker
                 .channel
                 .receive()
-                .context(|| "the new worker does not answer")?
-            {
-                Some(notice) if discriminant(&notice) == discriminant(expected) => return Ok(()),
-                Some(Notice::Unconfined(lack)) => self.warn_unconfined(lack),
-                Some(Notice::Failed(error) | Notice::GaveUp(error)) => return Err(error),
-                Some(notice) => {
-                    return Err(Code::Failed.error(format!("the new worker said {notice:?}")));
-                }
-                None => {
-                    return Err(
-                        Code::Failed.error(format!("worker {} died as it started", worker.id()))
-                    );
-                }
+                .context(|| "the new worker does not answer")?;
+            let Some(notice) = notice else {
+                let message = format!("worker {} died as it started", worker.id());
+                return Err(Code::Failed.error(message));
+            };
+
+            match notice {
+                notice if discriminant(&notice) == discriminant(expected) => return Ok(()),
+                Notice::Unconfined(warning) => self.factory.warn_unconfined(warning),
+                Notice::Failed(error) | Notice::GaveUp(error) => return Err(error),
+                notice => return Err(Code::Failed.error(format!("the new worker said {notice:?}"))),
             }
         }
     }

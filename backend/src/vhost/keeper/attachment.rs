@@ -1,0 +1,59 @@
+//! What the keeper holds for as long as one VMM is attached.
+
+use std::time::{Duration, Instant};
+
+use super::process::WorkerProcess;
+use super::session::Session;
+use crate::backoff::Backoff;
+
+const FIRST_RESTART_DELAY: Duration = Duration::from_millis(1);
+pub const LONGEST_RESTART_DELAY: Duration = Duration::from_secs(1);
+
+/// A VMM's connection and its worker. Dropping it closes the one and kills the other.
+pub struct Attachment {
+    pub session: Session,
+    /// `None` between a worker that has failed and the next try.
+    pub worker: Option<WorkerProcess>,
+    /// Schedules that try.
+    pub restart: Backoff,
+    pub upgrade: Option<PendingUpgrade>,
+    /// Whether any worker has started on this connection, so that a guest may be running.
+    pub has_been_served: bool,
+    /// Why requests are being held, if any are.
+    pub stalled: Option<String>,
+}
+
+/// An upgrade that has failed, and is to be tried again.
+#[derive(Clone, Copy, Debug)]
+pub struct PendingUpgrade {
+    pub due: Instant,
+    pub failures: u32,
+}
+
+impl Attachment {
+    pub fn new(session: Session) -> Self {
+        Self {
+            session,
+            worker: None,
+            restart: Backoff::new(FIRST_RESTART_DELAY, LONGEST_RESTART_DELAY),
+            upgrade: None,
+            has_been_served: false,
+            stalled: None,
+        }
+    }
+
+    /// When a restart or an upgrade is next tried.
+    pub fn deadline(&self) -> Option<Instant> {
+        let upgrade_due = self.upgrade.map(|upgrade| upgrade.due);
+        [self.restart.due(), upgrade_due]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    /// Makes this the worker that serves the connection.
+    pub fn adopt(&mut self, worker: WorkerProcess) {
+        self.worker = Some(worker);
+        self.stalled = None;
+    }
+}

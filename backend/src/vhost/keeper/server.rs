@@ -1,0 +1,334 @@
+//! The keeper's main loop, which serves one VMM after another.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixDatagram;
+use std::time::{Duration, Instant};
+
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use snapblk_cache::Result;
+use snapblk_cache::catalog::Catalog;
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::ipc::channel::is_hang_up;
+use snapblk_cache::ipc::socket::Socket;
+use snapblk_cache::model::id::RecordId;
+
+use super::attachment::Attachment;
+use super::factory::WorkerFactory;
+use super::firecracker::Drive;
+use super::process::WorkerProcess;
+use super::session::{Next, Session};
+use super::supervisor::Supervisor;
+use crate::Options;
+use crate::metrics::Meters;
+use crate::owner::control::Status;
+use crate::owner::{DiskOwner, FrontEndState, Happening};
+use crate::vhost::virtio::inflight;
+use crate::vhost::worker::protocol::Command;
+use crate::wait::{SignalPipe, WaitSet};
+
+/// The pause after a connection could not be accepted. It is still waiting, so without a pause the
+/// loop would spin.
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
+
+/// What to serve, and how.
+#[derive(Debug)]
+pub struct Plan {
+    /// The disk.
+    pub disk: RecordId,
+    /// Whether to exit when the first VMM has left.
+    pub once: bool,
+    /// The program and the arguments that run a worker.
+    pub worker: Vec<OsString>,
+    /// The drive to update when the disk grows, since Firecracker cannot be told over vhost-user.
+    pub drive: Option<Drive>,
+    /// How the worker serves.
+    pub options: Options,
+    /// The workers' end of the socket on which they ask for frames.
+    pub daemon: UnixDatagram,
+}
+
+/// Something that the keeper must deal with. Of several at once, the first in this list goes first.
+#[derive(Clone, Copy, Debug)]
+enum Event {
+    /// It is time to try something again.
+    Deadline,
+    /// SIGTERM or SIGINT.
+    Stop,
+    /// SIGHUP.
+    Upgrade,
+    VmmMessage,
+    /// The VMM has hung up while its last message is unanswered.
+    VmmGone,
+    /// The worker has answered the VMM's message.
+    WorkerAnswer,
+    WorkerNotice,
+    VacancyEnded,
+    /// A command has connected.
+    Client,
+    /// A VMM has connected.
+    Connection,
+}
+
+/// A disk that is locked, open and listening.
+pub struct Keeper {
+    once: bool,
+    drive: Option<Drive>,
+    workers: WorkerFactory,
+    meters: Meters,
+    stop_signals: SignalPipe,
+    upgrade_signals: SignalPipe,
+    attachment: Option<Attachment>,
+    socket: Socket,
+    /// Whether to exit once no VMM is attached.
+    is_ending: bool,
+    /// This is the last field, so that the disk's lock outlives the worker and the socket.
+    owner: DiskOwner,
+}
+
+impl Keeper {
+    /// Locks and recovers the disk, and then gets the socket for VMMs from `listen`.
+    pub fn open(
+        catalog: Catalog,
+        plan: Plan,
+        listen: impl FnOnce() -> Result<Socket>,
+    ) -> Result<Self> {
+        let edit_lock = Lock::edit(catalog.root(), plan.disk)?;
+        let owner = DiskOwner::open(catalog, plan.disk, &edit_lock)?;
+
+        let stop_signals = SignalPipe::new(&[SIGTERM, SIGINT])?;
+        let upgrade_signals = SignalPipe::new(&[SIGHUP])?;
+        let meters_file = Meters::create()?;
+        let meters = Meters::map(&meters_file)?;
+        let socket = listen()?;
+
+        Ok(Self {
+            once: plan.once,
+            drive: plan.drive,
+            workers: WorkerFactory::new(plan.worker, plan.options, meters_file, plan.daemon),
+            meters,
+            stop_signals,
+            upgrade_signals,
+            attachment: None,
+            socket,
+            is_ending: false,
+            owner,
+        })
+    }
+
+    /// What it is doing.
+    pub fn status(&self) -> Status {
+        let attachment = self.attachment.as_ref();
+        Status {
+            pid: std::process::id(),
+            worker_pid: self.worker().map(WorkerProcess::id),
+            socket: self.socket.path().map(|path| path.display().to_string()),
+            file: None,
+            read_only: self.workers.options().read_only,
+            attached: attachment.is_some(),
+            worker_restarts: self.workers.restarts(),
+            stalled: attachment.and_then(|attachment| attachment.stalled.clone()),
+        }
+    }
+
+    /// The counters that its workers update.
+    pub fn meters(&self) -> &Meters {
+        &self.meters
+    }
+
+    /// Serves one VMM after another, until told to stop. Everything is durable when this succeeds.
+    ///
+    /// `tell` must not wait for anything that needs the keeper.
+    pub fn run(mut self, mut tell: impl FnMut(Happening)) -> Result<()> {
+        let mut last_sync = Ok(());
+        while !self.is_ending || self.attachment.is_some() {
+            if let Some(layers) = self.owner.take_filling_change() {
+                tell(Happening::Filling(layers));
+            }
+
+            let was_attached = self.attachment.is_some();
+            let event = self.next_event()?;
+            self.handle(event)?;
+            self.supervise(|supervisor| supervisor.send_pending_load());
+            let is_attached = self.attachment.is_some();
+
+            if let Some(depth) = self.owner.take_new_depth() {
+                tell(Happening::Deepened(depth));
+            }
+            if is_attached && !was_attached {
+                tell(Happening::Attached);
+            }
+            if was_attached && !is_attached {
+                tracing::info!("the VMM has left");
+                self.is_ending |= self.once;
+                // Dropping the attachment has killed its worker, and waited for it.
+                last_sync = self.owner.guest_left();
+                tell(Happening::Left);
+            }
+        }
+        last_sync
+    }
+
+    fn next_event(&self) -> io::Result<Event> {
+        let mut sources = WaitSet::new();
+        sources.on_input(self.stop_signals.as_fd(), Event::Stop);
+        sources.on_input(self.upgrade_signals.as_fd(), Event::Upgrade);
+
+        if let Some(attachment) = &self.attachment {
+            let session = &attachment.session;
+            if session.is_waiting() {
+                sources.on_hang_up(session.vmm(), Event::VmmGone);
+            } else {
+                sources.on_input(session.vmm(), Event::VmmMessage);
+            }
+            if let Some(relay) = session.awaited_relay() {
+                sources.on_input(relay, Event::WorkerAnswer);
+            }
+        }
+        if let Some(worker) = self.worker() {
+            sources.on_input(worker.channel.as_fd(), Event::WorkerNotice);
+        }
+
+        if let Some(vacancy) = self.owner.vacancy() {
+            sources.on_input(vacancy, Event::VacancyEnded);
+        }
+        sources.on_input(self.owner.control_socket(), Event::Client);
+        if self.attachment.is_none() && self.owner.vacancy().is_none() {
+            sources.on_input(self.socket.listener.as_fd(), Event::Connection);
+        }
+
+        let event = sources.wait(self.deadline())?;
+        Ok(event.unwrap_or(Event::Deadline))
+    }
+
+    /// When something that has failed is next tried again.
+    fn deadline(&self) -> Option<Instant> {
+        let worker_due = self.attachment.as_ref().and_then(Attachment::deadline);
+        let seal_due = self.owner.deadline();
+        [worker_due, seal_due].into_iter().flatten().min()
+    }
+
+    fn handle(&mut self, event: Event) -> io::Result<()> {
+        match event {
+            Event::Deadline => self.retry_what_is_due(),
+            Event::Stop => {
+                self.stop_signals.take_signal()?;
+                self.stop();
+            }
+            Event::Upgrade => {
+                self.upgrade_signals.take_signal()?;
+                self.supervise(|supervisor| supervisor.upgrade());
+            }
+            Event::VmmMessage => self.relay(Session::relay_request),
+            Event::VmmGone => self.attachment = None,
+            Event::WorkerAnswer => self.relay(Session::relay_answer),
+            Event::WorkerNotice => self.supervise(|supervisor| supervisor.receive_notice()),
+            Event::VacancyEnded => self.owner.end_vacancy(),
+            Event::Client => self.answer_client(),
+            Event::Connection => self.attach(),
+        }
+        Ok(())
+    }
+
+    fn retry_what_is_due(&mut self) {
+        let now = Instant::now();
+        self.supervise(|supervisor| supervisor.restart_if_due(now));
+        self.supervise(|supervisor| supervisor.upgrade_if_due(now));
+        self.owner.retry_seal_if_due(Instant::now());
+    }
+
+    /// The first signal waits for the VMM to leave. A second one does not.
+    fn stop(&mut self) {
+        if self.is_ending {
+            self.attachment = None;
+        }
+        self.is_ending = true;
+
+        if self.attachment.is_some() {
+            tracing::info!(
+                "waiting for the VMM to leave; signal again to stop at once, which hangs its guest"
+            );
+        }
+        if let Some(worker) = self.worker() {
+            // This only brings the sync forward: there is another when the VMM leaves.
+            let _ = worker.channel.send(&Command::Flush);
+        }
+    }
+
+    fn answer_client(&mut self) {
+        let status = self.status();
+        let in_use = status
+            .attached
+            .then(|| "a VMM is attached to it; stop the VM first".to_string());
+        self.owner.answer_client(FrontEndState {
+            status,
+            meters: &self.meters,
+            in_use,
+        });
+    }
+
+    fn attach(&mut self) {
+        let session = match self.accept() {
+            Ok(session) => session,
+            Err(error) => {
+                tracing::error!("cannot accept a VMM's connection: {error}");
+                std::thread::sleep(ACCEPT_RETRY_DELAY);
+                return;
+            }
+        };
+        tracing::info!("a VMM has connected");
+
+        self.meters.restart_trail();
+        self.attachment = Some(Attachment::new(session));
+        self.supervise(|supervisor| supervisor.start_worker());
+    }
+
+    fn accept(&self) -> io::Result<Session> {
+        // This goes first, so that its failure leaves the connection waiting.
+        let inflight = inflight::create()?;
+        let (vmm, _) = self.socket.listener.accept()?;
+        let size_bytes = self.owner.layers().size_bytes();
+        Session::new(vmm, inflight, size_bytes, self.drive.clone())
+    }
+
+    /// Passes one vhost-user message on, in the direction that `pass_on` chooses.
+    fn relay(&mut self, pass_on: impl FnOnce(&mut Session) -> io::Result<Next>) {
+        let Some(attachment) = &mut self.attachment else {
+            return;
+        };
+        match pass_on(&mut attachment.session) {
+            Ok(Next::Continue) => {}
+            Ok(Next::ReplaceWorker) => self.supervise(|supervisor| supervisor.start_worker()),
+            Ok(Next::RelayFailed(error)) => {
+                self.supervise(|supervisor| supervisor.worker_failed(error.into()));
+            }
+            Err(error) if is_hang_up(&error) => self.attachment = None,
+            Err(error) => self.close_connection(&error.into()),
+        }
+    }
+
+    /// Acts on the worker of the VMM that is attached, if one is. An error closes its connection.
+    fn supervise(&mut self, act: impl FnOnce(&mut Supervisor<'_>) -> Result<()>) {
+        let Some(attachment) = &mut self.attachment else {
+            return;
+        };
+        let mut supervisor = Supervisor {
+            attachment,
+            factory: &mut self.workers,
+            owner: &mut self.owner,
+        };
+        if let Err(error) = act(&mut supervisor) {
+            self.close_connection(&error);
+        }
+    }
+
+    fn close_connection(&mut self, reason: &snapblk_cache::Error) {
+        tracing::error!("closing the VMM's connection: {reason}");
+        self.attachment = None;
+    }
+
+    fn worker(&self) -> Option<&WorkerProcess> {
+        self.attachment.as_ref()?.worker.as_ref()
+    }
+}
