@@ -1,199 +1,190 @@
-//! A disk behind a FUSE file. The FUSE thread attempts each request, and two more go on with those that must wait.
+//! The threads that drive a disk behind a FUSE file.
+//!
+//! The FUSE thread makes the first attempt at each request. The *wait* thread goes on with those that
+//! were parked, and the *sync* thread runs slow flushes. They take turns under one lock.
 
-use std::collections::HashMap;
 use std::io;
 use std::os::unix::net::UnixDatagram;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use snapblk_cache::catalog::Limits;
 
-use super::file::{Contents, Request};
+use super::file::Contents;
+use super::notices::{Notice, NoticeSender};
+use super::parked::{Attempt, FileRequests};
+use super::request::Request;
 use crate::Options;
-use crate::disk::driver::limiter::Limiter;
-use crate::disk::{Blueprint, Disk, Flush, Op, Outcome, Scope, Ticket, Wakeup};
-use crate::io::{Buffer, Payload, Waker};
-use crate::metrics::{Class, Count, Meters, Tally};
+use crate::disk::driver::{Allowance, Driver, LoadTarget};
+use crate::disk::{Blueprint, Disk, Flush, Outcome, Scope};
+use crate::io::Waker;
+use crate::metrics::Meters;
 
-struct Core {
-    disk: Disk,
-    /// Each with the time of its arrival.
-    parked: HashMap<u32, (Request<'static>, Instant)>,
-    last_tag: u32,
-    /// Where a read is put together.
-    buffer: Vec<u8>,
+/// What the threads share while the device is open.
+struct State {
+    driver: Driver,
+    requests: FileRequests,
     syncer: Sender<Flush>,
-    /// Whether anyone has asked for a sync. Until then we cannot tell whether anyone ever will.
-    has_synced: bool,
+    /// Whether the file's user has asked for a sync. Until then, we cannot tell whether it ever will.
+    user_syncs: bool,
+}
+
+impl State {
+    /// Submits a new request, and says whether the wait thread has anything new to do.
+    fn submit(&mut self, request: Request<'_>, arrived: Instant) -> bool {
+        if matches!(request, Request::Sync { .. }) {
+            self.user_syncs = true;
+            self.driver.disk().set_guest_flushes(true);
+        }
+        let is_write = matches!(request, Request::Write { .. } | Request::Zero { .. });
+
+        let attempt = self.requests.submit(self.driver.disk(), request, arrived);
+        self.advance();
+
+        // The wait thread schedules the periodic flush, for a user that does not sync.
+        let needs_periodic_flush = is_write && !self.user_syncs && self.driver.deadline().is_none();
+        attempt == Attempt::Parked || self.driver.has_reads_to_start() || needs_periodic_flush
+    }
+
+    /// Resumes parked requests and starts the next flush. Says whether any request was resumed.
+    fn advance(&mut self) -> bool {
+        let progress = self.driver.advance(&mut self.requests);
+        if let Some(flush) = progress.slow_flush {
+            self.syncer
+                .send(flush)
+                .expect("the sync thread lives as long as its sender");
+        }
+        progress.resumed
+    }
 }
 
 pub struct Device {
-    /// `None` once it is closed.
-    core: Mutex<Option<Core>>,
+    /// `None` once the device is closed.
+    state: Mutex<Option<State>>,
+    /// Wakes the FUSE thread if it is waiting for a limit that may no longer apply.
+    limits_changed: Condvar,
     size_bytes: AtomicU64,
-    limiter: Mutex<Option<Limiter>>,
+    /// Wakes the wait thread.
     waker: Arc<Waker>,
-    syncer: Mutex<Option<JoinHandle<()>>>,
+    sync_thread: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl Device {
     pub fn start(
-        blueprint: Blueprint,
+        stack: Blueprint,
+        limits: Limits,
         options: &Options,
         meters: Meters,
         daemon: UnixDatagram,
+        notices: NoticeSender,
     ) -> io::Result<Arc<Self>> {
-        let (waker, size_bytes, (syncer, flushes)) = (
-            Arc::new(Waker::new()?),
-            blueprint.size_bytes,
-            mpsc::channel(),
-        );
-        let mut disk = Disk::new(blueprint, options, &waker).connected(meters, daemon.try_clone()?);
+        let size_bytes = stack.size_bytes;
+        let waker = Arc::new(Waker::new()?);
+        let mut disk = Disk::new(stack, options, &waker).connected(meters, daemon.try_clone()?);
         disk.set_guest_flushes(false);
-        let core = Core {
-            disk,
-            parked: HashMap::new(),
-            last_tag: 0,
-            buffer: Vec::new(),
+
+        let (syncer, flushes) = mpsc::channel();
+        let state = State {
+            driver: Driver::new(disk, limits),
+            requests: FileRequests::default(),
             syncer,
-            has_synced: false,
+            user_syncs: false,
         };
-        let (core, (limiter, syncer)) = (Mutex::new(Some(core)), Default::default());
         let device = Arc::new(Self {
-            core,
-            size_bytes: size_bytes.into(),
-            limiter,
+            state: Mutex::new(Some(state)),
+            limits_changed: Condvar::new(),
+            size_bytes: AtomicU64::new(size_bytes),
             waker,
-            syncer,
+            sync_thread: Mutex::new(None),
         });
-        let (syncing, waiting) = (Arc::clone(&device), Arc::clone(&device));
-        let sync = move || flushes.iter().for_each(|flush| syncing.sync(flush));
-        *lock(&device.syncer) = Some(thread::Builder::new().name("sync".into()).spawn(sync)?);
+
+        let for_sync_thread = Arc::clone(&device);
+        let sync_thread = thread::Builder::new()
+            .name("sync".into())
+            .spawn(move || for_sync_thread.run_sync_thread(flushes))?;
+        *lock(&device.sync_thread) = Some(sync_thread);
+
+        let for_wait_thread = Arc::clone(&device);
         thread::Builder::new()
             .name("wait".into())
-            .spawn(move || waiting.wait(&daemon))?;
+            .spawn(move || for_wait_thread.run_wait_thread(&daemon, &notices))?;
         Ok(device)
     }
 
-    /// Swaps the stack between two requests.
-    pub fn swap(&self, blueprint: Blueprint) {
-        let size_bytes = blueprint.size_bytes;
-        let old = lock(&self.core)
-            .as_mut()
-            .map(|core| core.disk.swap(blueprint));
-        self.size_bytes.store(size_bytes, Ordering::Release);
-        self.waker.wake();
-        drop(old);
-    }
-
-    pub fn set_limits(&self, limits: Limits) {
-        let limiter = &mut *lock(&self.limiter);
-        *limiter = Limiter::update(limiter.take(), limits, Instant::now());
-        lock(&self.core)
-            .iter_mut()
-            .for_each(|core| core.disk.cap_overlay(limits.max_overlay_bytes));
-    }
-
-    /// Has the overlays that were swapped out synced, and then calls `done`.
-    pub fn settle(&self, done: impl FnOnce(Outcome) + Send + 'static) {
-        self.submit(Request::Sync(Scope::SwappedOut, Box::new(done)));
-    }
-
-    /// Why requests are being held, if any are.
-    pub fn stall(&self) -> Option<String> {
-        lock(&self.core).as_ref()?.disk.stall().map(String::from)
-    }
-
-    /// Fails every request from now on, and returns when nothing here touches the layers any more.
+    /// Fails every request from now on, and returns when these threads touch the layers no more.
     pub fn close(&self) {
-        lock(&self.core).take();
+        // This fails the parked requests, and closes the sync thread's channel.
+        *lock(&self.state) = None;
+        self.limits_changed.notify_all();
         self.waker.wake();
-        lock(&self.syncer).take().map(JoinHandle::join);
+
+        let sync_thread = lock(&self.sync_thread).take();
+        if let Some(sync_thread) = sync_thread {
+            sync_thread.join().expect("a panic ends the process");
+        }
     }
 
-    fn submit(&self, request: Request<'_>) {
-        // A request that is dropped is answered with EIO.
-        let Some(core) = &mut *lock(&self.core) else {
-            return;
-        };
-        core.last_tag = core.last_tag.wrapping_add(1);
-        if matches!(request, Request::Sync(Scope::Everything, _)) {
-            core.has_synced = true;
-            core.disk.set_guest_flushes(true);
-        }
-        let may_need_timer =
-            matches!(request, Request::Write { .. } | Request::Zero { .. }) && !core.has_synced;
-        let is_parked = core.attempt(Ticket::new(core.last_tag), request, Instant::now());
-        core.resume(Vec::new());
-        if is_parked
-            || core.disk.has_reads_to_start()
-            || may_need_timer && core.disk.deadline().is_none()
-        {
+    pub fn is_closed(&self) -> bool {
+        lock(&self.state).is_none()
+    }
+
+    fn run_sync_thread(&self, flushes: Receiver<Flush>) {
+        for flush in flushes {
+            let flushed = flush.run();
+            if let Some(state) = lock(&self.state).as_mut() {
+                state.driver.finish_flush(flushed);
+                state.advance();
+            }
             self.waker.wake();
         }
     }
 
-    fn sync(&self, flush: Flush) {
-        let (flushed, mut wakeups) = (flush.run(), Vec::new());
-        if let Some(core) = &mut *lock(&self.core) {
-            core.disk.finish_flush(flushed, &mut wakeups);
-            core.resume(wakeups);
-        }
-        self.waker.wake();
-    }
-
     /// Only this thread starts background reads, since one on the ring ends on the thread that started it.
-    fn wait(&self, daemon: &UnixDatagram) {
-        let (mut deadline, mut was_stalled) = (None::<Instant>, false);
+    fn run_wait_thread(&self, daemon: &UnixDatagram, notices: &NoticeSender) {
+        let mut deadline = None;
         loop {
-            let mut sources = [
-                PollFd::new(&*self.waker, PollFlags::IN),
-                PollFd::new(daemon, PollFlags::IN),
-            ];
-            let patience = deadline.and_then(|due| Timespec::try_from(due - Instant::now()).ok());
-            let _ = rustix::event::poll(&mut sources, patience.as_ref());
-            self.waker.acknowledge();
-            let (Some(core), mut wakeups) = (&mut *lock(&self.core), Vec::new()) else {
+            let daemon_has_messages = self.sleep(daemon, deadline);
+
+            let mut guard = lock(&self.state);
+            let Some(state) = guard.as_mut() else {
                 return;
             };
-            if sources[1].revents().contains(PollFlags::IN) {
-                core.disk.hear_daemon(&mut wakeups);
+            if daemon_has_messages {
+                state.driver.read_daemon_messages();
             }
-            core.disk.poll(Instant::now(), &mut wakeups);
-            let has_retried = !wakeups.is_empty();
-            core.resume(wakeups);
-            if core.disk.stall().is_some() && !was_stalled {
-                core.disk.meters().count(Count::Stalls);
-            }
-            was_stalled = core.disk.stall().is_some();
-            deadline = if has_retried {
+            state.driver.poll(Instant::now());
+            let resumed = state.advance();
+            state
+                .driver
+                .report_stall(|reason| notices.send(Notice::Stalled(reason)));
+
+            // A request that was retried may have queued reads, which only another poll starts.
+            deadline = if resumed {
                 Some(Instant::now())
             } else {
-                core.disk.deadline()
+                state.driver.deadline()
             };
         }
     }
 
-    /// While this thread sleeps, further requests wait in the kernel.
-    fn keep_to_limits(&self, bytes: u64) {
-        loop {
-            let now = Instant::now();
-            let due = match &mut *lock(&self.limiter) {
-                None => return,
-                Some(limiter) => match limiter.allowance(now) {
-                    Ok(_) => return limiter.spend(1, bytes, now),
-                    Err(due) => due,
-                },
-            };
-            lock(&self.core)
-                .iter()
-                .for_each(|core| core.disk.meters().count(Count::LimitWaits));
-            thread::sleep(due - now);
-        }
+    /// Sleeps until the waker fires, the daemon sends a message or the deadline comes. Says whether the
+    /// daemon has sent anything.
+    fn sleep(&self, daemon: &UnixDatagram, deadline: Option<Instant>) -> bool {
+        let mut sources = [
+            PollFd::new(&*self.waker, PollFlags::IN),
+            PollFd::new(daemon, PollFlags::IN),
+        ];
+        let timeout = deadline.and_then(|due| Timespec::try_from(due - Instant::now()).ok());
+        // A poll that fails only wakes us early.
+        let _ = rustix::event::poll(&mut sources, timeout.as_ref());
+        self.waker.acknowledge();
+
+        let [_, daemon] = sources;
+        daemon.revents().contains(PollFlags::IN)
     }
 }
 
@@ -202,107 +193,55 @@ impl Contents for Device {
         self.size_bytes.load(Ordering::Acquire)
     }
 
-    fn ask(&self, request: Request<'_>) {
-        self.keep_to_limits(weigh(&request).1);
-        self.submit(request);
-    }
-}
-
-impl Core {
-    /// Says whether the request was parked.
-    fn attempt(&mut self, ticket: Ticket, request: Request<'_>, arrived: Instant) -> bool {
-        if let Request::Read { offset, bytes, .. } = request
-            && let Some(mapped) = self.disk.lend(offset, bytes)
-            && let Request::Read { reply, .. } = request
-        {
-            super::sys::reply_from_mapping(reply, mapped);
-            self.count(Class::Read, bytes as u64, arrived);
-            return false;
-        }
-        let outcome = match request {
-            Request::Read { offset, bytes, .. } => {
-                self.buffer.resize(self.buffer.len().max(bytes), 0);
-                let into = [self.buffer[..bytes].as_mut().into()];
-                self.disk.submit(
-                    ticket,
-                    Op::Read {
-                        offset,
-                        into: Buffer::new(&into),
-                    },
-                )
-            }
-            Request::Write {
-                offset, ref data, ..
-            } => Payload::with_bytes(data, |from| {
-                self.disk.submit(ticket, Op::Write { offset, from })
-            }),
-            Request::Zero { offset, bytes, .. } => {
-                self.disk.submit(ticket, Op::WriteZeroes { offset, bytes })
-            }
-            Request::Sync(scope, _) => self.disk.submit(ticket, Op::Flush(scope)),
-        };
-        let is_parked = outcome.is_none();
-        match outcome {
-            Some(outcome) => self.finish(request, outcome, arrived),
-            None => drop(
-                self.parked
-                    .insert(ticket.tag, (request.into_owned(), arrived)),
-            ),
-        }
-        is_parked
-    }
-
-    /// Goes on with the requests that there is news of, and starts the next flush.
-    fn resume(&mut self, mut wakeups: Vec<Wakeup>) {
+    /// While the FUSE thread waits here for a limit, further requests wait in the kernel.
+    fn submit(&self, request: Request<'_>) {
+        let mut guard = lock(&self.state);
         loop {
-            for wakeup in wakeups.drain(..) {
-                let (Wakeup::Retry(Ticket { tag, .. }) | Wakeup::Done(tag, _)) = wakeup;
-                let Some((request, arrived)) = self.parked.remove(&tag) else {
-                    continue;
-                };
-                match wakeup {
-                    Wakeup::Retry(ticket) => drop(self.attempt(ticket, request, arrived)),
-                    Wakeup::Done(_, outcome) => self.finish(request, outcome, arrived),
-                }
-            }
-            match self.disk.start_flush() {
-                Some(flush) if !flush.is_slow() => {
-                    self.disk.finish_flush(flush.run(), &mut wakeups)
-                }
-                Some(flush) => {
-                    return self
-                        .syncer
-                        .send(flush)
-                        .expect("the syncer lives as long as its sender");
-                }
-                None => return,
-            }
-        }
-    }
+            // Once the device is closed, the request is dropped, and so answered with EIO.
+            let Some(state) = guard.as_mut() else {
+                return;
+            };
 
-    fn finish(&self, request: Request<'_>, outcome: Outcome, arrived: Instant) {
-        match (&request, weigh(&request), &outcome) {
-            (Request::Sync(Scope::SwappedOut, _), ..) => {}
-            (_, (class, bytes), Ok(())) => self.count(class, bytes, arrived),
-            (.., Err(_)) => self.disk.meters().count(Count::Errors),
-        }
-        request.answer(outcome, &self.buffer);
-    }
+            let now = Instant::now();
+            if let Allowance::WaitUntil(due) = state.driver.allowance(now) {
+                let woken = self.limits_changed.wait_timeout(guard, due - now);
+                (guard, _) = woken.expect("a panic ends the process");
+                continue;
+            }
 
-    fn count(&self, class: Class, bytes: u64, arrived: Instant) {
-        let mut tally = Tally::default();
-        tally.add(class, bytes);
-        self.disk.meters().record(&mut tally, arrived.elapsed());
+            state.driver.spend(1, request.data_bytes(), now);
+            let wait_thread_has_work = state.submit(request, now);
+            if wait_thread_has_work {
+                self.waker.wake();
+            }
+            return;
+        }
     }
 }
 
-/// What a request counts as, and the bytes that it moves.
-fn weigh(request: &Request<'_>) -> (Class, u64) {
-    match request {
-        Request::Read { bytes, .. } => (Class::Read, *bytes as u64),
-        Request::Write { data, .. } => (Class::Write, data.len() as u64),
-        Request::Zero { .. } => (Class::Other, 0),
-        Request::Sync(..) => (Class::Flush, 0),
+impl LoadTarget for Device {
+    fn swap(&self, stack: Blueprint, limits: Limits) {
+        let size_bytes = stack.size_bytes;
+        let mut guard = lock(&self.state);
+        let Some(state) = guard.as_mut() else {
+            return;
+        };
+        let old_stack = state.driver.swap(stack, limits);
+        drop(guard);
+
+        self.size_bytes.store(size_bytes, Ordering::Release);
+        self.limits_changed.notify_all();
+        self.waker.wake();
+        // This is slow, so it happens outside the lock.
+        drop(old_stack);
+    }
+
+    fn request_flush(&self, scope: Scope, reply: Sender<Outcome>) {
+        if let Some(state) = lock(&self.state).as_mut() {
+            state.driver.flush_for_owner(scope, reply);
+            state.advance();
+        }
+        self.waker.wake();
     }
 }
 

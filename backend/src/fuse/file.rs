@@ -1,9 +1,8 @@
-//! A FUSE filesystem whose root is one file of a fixed length.
+//! A FUSE filesystem whose root is one file, which its users cannot grow or shrink.
 
 use std::borrow::Cow;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, SystemTime};
 
 use fuser::{
@@ -11,176 +10,119 @@ use fuser::{
     KernelConfig, LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyOpen, ReplyWrite,
     TimeOrNow, WriteFlags,
 };
+use rustix::process::{getgid, getuid};
 use snapblk_cache::model::block::index;
-use snapblk_cache::model::error::is_out_of_space;
 
-use crate::disk::{Outcome, Scope};
+use super::request::Request;
+use super::users::Users;
 
 /// The most that Linux puts in one request, unless it is tuned.
 const MAX_REQUEST_BYTES: u32 = 1 << 20;
-/// Room for the readahead of many VMs that share a file, so that a few which wait for the store hold up no other.
+/// Room for the readahead of many VMs that share a file, so that a few which wait for the store hold
+/// up no other.
 const MAX_BACKGROUND_REQUESTS: u16 = 256;
-
-/// What is asked of the file, with the way to answer. Offsets and lengths lie within it.
-pub enum Request<'a> {
-    Read {
-        offset: u64,
-        bytes: usize,
-        reply: ReplyData,
-    },
-    Write {
-        offset: u64,
-        data: Cow<'a, [u8]>,
-        reply: ReplyWrite,
-    },
-    Zero {
-        offset: u64,
-        bytes: u64,
-        reply: ReplyEmpty,
-    },
-    Sync(Scope, Box<dyn FnOnce(Outcome) + Send>),
-}
-
-impl Request<'_> {
-    pub fn into_owned(self) -> Request<'static> {
-        match self {
-            Self::Read {
-                offset,
-                bytes,
-                reply,
-            } => Request::Read {
-                offset,
-                bytes,
-                reply,
-            },
-            Self::Write {
-                offset,
-                data,
-                reply,
-            } => Request::Write {
-                offset,
-                data: data.into_owned().into(),
-                reply,
-            },
-            Self::Zero {
-                offset,
-                bytes,
-                reply,
-            } => Request::Zero {
-                offset,
-                bytes,
-                reply,
-            },
-            Self::Sync(scope, reply) => Request::Sync(scope, reply),
-        }
-    }
-
-    /// A read is answered with the start of `read`.
-    pub fn answer(self, outcome: Outcome, read: &[u8]) {
-        match (self, outcome) {
-            (Self::Read { bytes, reply, .. }, Ok(())) => reply.data(&read[..bytes]),
-            (Self::Read { reply, .. }, Err(error)) => reply.error(errno(&error)),
-            (Self::Write { data, reply, .. }, Ok(())) => {
-                reply.written(
-                    data.len()
-                        .try_into()
-                        .expect("the kernel gave its length in 32 bits"),
-                );
-            }
-            (Self::Write { reply, .. }, Err(error)) => reply.error(errno(&error)),
-            (Self::Zero { reply, .. }, outcome) => answer_empty(reply, outcome),
-            (Self::Sync(_, reply), outcome) => reply(outcome),
-        }
-    }
-}
+/// The unit in which `stat` counts a file's blocks.
+const STAT_BLOCK_BYTES: u64 = 512;
+const PREFERRED_IO_BYTES: u32 = 4096;
+/// How long the kernel may cache the attributes of a frozen file.
+const FROZEN_ATTRIBUTES_LIFETIME: Duration = Duration::from_secs(3600);
 
 /// What the file holds.
 pub trait Contents: Send + Sync + 'static {
     fn size_bytes(&self) -> u64;
 
-    /// Answers the request, now or from another thread.
-    fn ask(&self, request: Request<'_>);
+    /// Answers the request, now or later from another thread.
+    fn submit(&self, request: Request<'_>);
+}
+
+/// How the file appears. By default it is ours, and can be written.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FileOptions {
+    /// The user and the group that the file is for, if not us.
+    pub owner: Option<(u32, u32)>,
+    pub is_read_only: bool,
+    /// Whether the contents never change. Only then may the kernel cache them, and share them between
+    /// mappings. Otherwise each write reaches us before it completes, so that a snapshot has it and a
+    /// kill cannot lose it.
+    pub is_frozen: bool,
 }
 
 pub struct OneFile<C> {
     contents: Arc<C>,
-    owner: (u32, u32),
-    /// Whether the contents never change. Only then may the kernel cache them, and share them between mappings.
-    /// Otherwise each write reaches us before it completes, so that a snapshot has it and a kill cannot lose it.
+    uid: u32,
+    gid: u32,
     is_frozen: bool,
-    made: SystemTime,
-    pub users: Arc<Users>,
-}
-
-#[derive(Debug, Default)]
-pub struct Users {
-    /// How often the file is open. A mapping counts until it is gone.
-    pub open: AtomicUsize,
-    /// Set by each open, so that a short one is not missed.
-    pub has_had_any: AtomicBool,
+    created: SystemTime,
+    users: Arc<Users>,
 }
 
 impl<C: Contents> OneFile<C> {
-    pub fn new(contents: Arc<C>, owner: Option<(u32, u32)>, is_frozen: bool) -> Self {
-        let ours = (
-            rustix::process::getuid().as_raw(),
-            rustix::process::getgid().as_raw(),
-        );
+    pub fn new(contents: Arc<C>, options: FileOptions) -> Self {
+        let (uid, gid) = match options.owner {
+            Some(owner) => owner,
+            None => (getuid().as_raw(), getgid().as_raw()),
+        };
         Self {
             contents,
-            owner: owner.unwrap_or(ours),
-            is_frozen,
-            made: SystemTime::now(),
+            uid,
+            gid,
+            is_frozen: options.is_frozen,
+            created: SystemTime::now(),
             users: Arc::default(),
         }
     }
 
-    fn describe(&self, reply: ReplyAttr) {
-        let (size, (uid, gid), time) = (self.contents.size_bytes(), self.owner, self.made);
+    pub fn users(&self) -> Arc<Users> {
+        Arc::clone(&self.users)
+    }
+
+    fn reply_with_attributes(&self, reply: ReplyAttr) {
+        let size = self.contents.size_bytes();
         let attributes = FileAttr {
             ino: INodeNo::ROOT,
             size,
-            blocks: size.div_ceil(512),
-            atime: time,
-            mtime: time,
-            ctime: time,
-            crtime: time,
+            blocks: size.div_ceil(STAT_BLOCK_BYTES),
+            atime: self.created,
+            mtime: self.created,
+            ctime: self.created,
+            crtime: self.created,
             kind: FileType::RegularFile,
             perm: if self.is_frozen { 0o400 } else { 0o600 },
             nlink: 1,
-            uid,
-            gid,
+            uid: self.uid,
+            gid: self.gid,
             rdev: 0,
-            blksize: 4096,
+            blksize: PREFERRED_IO_BYTES,
             flags: 0,
         };
-        // A disk can grow at any moment.
-        reply.attr(
-            &Duration::from_secs(if self.is_frozen { 3600 } else { 0 }),
-            &attributes,
-        );
+
+        let lifetime = if self.is_frozen {
+            FROZEN_ATTRIBUTES_LIFETIME
+        } else {
+            // A disk can grow at any moment.
+            Duration::ZERO
+        };
+        reply.attr(&lifetime, &attributes);
     }
 
     /// How many of these bytes lie within the file.
-    fn within(&self, offset: u64, bytes: u64) -> u64 {
+    fn bytes_within(&self, offset: u64, bytes: u64) -> u64 {
         bytes.min(self.contents.size_bytes().saturating_sub(offset))
     }
 }
 
 impl<C: Contents> Filesystem for OneFile<C> {
     fn init(&mut self, _: &fuser::Request, config: &mut KernelConfig) -> io::Result<()> {
-        let _ = (
-            config.set_max_write(MAX_REQUEST_BYTES),
-            config.set_max_background(MAX_BACKGROUND_REQUESTS),
-        );
+        // If either value is refused, the default is slower but works.
+        let _ = config.set_max_write(MAX_REQUEST_BYTES);
+        let _ = config.set_max_background(MAX_BACKGROUND_REQUESTS);
         Ok(())
     }
 
     fn getattr(&self, _: &fuser::Request, _: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        self.describe(reply);
+        self.reply_with_attributes(reply);
     }
 
-    /// Truncating fails. A program that believed in it would skip its holes, and leave old bytes there.
     fn setattr(
         &self,
         _: &fuser::Request,
@@ -200,26 +142,28 @@ impl<C: Contents> Filesystem for OneFile<C> {
         _: bool,
         reply: ReplyAttr,
     ) {
-        match mode.or(uid).or(gid).is_none()
-            && size.is_none_or(|size| size == self.contents.size_bytes())
-        {
-            true => self.describe(reply),
-            false => reply.error(Errno::EPERM),
+        let changes_access = mode.is_some() || uid.is_some() || gid.is_some();
+        // A program that believed that it had truncated the file would skip its holes when it wrote,
+        // and leave old bytes there.
+        let changes_size = size.is_some_and(|size| size != self.contents.size_bytes());
+
+        if changes_access || changes_size {
+            reply.error(Errno::EPERM);
+        } else {
+            self.reply_with_attributes(reply);
         }
     }
 
     fn open(&self, _: &fuser::Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
-        self.users.open.fetch_add(1, Ordering::Relaxed);
-        self.users.has_had_any.store(true, Ordering::Relaxed);
+        self.users.note_open();
+
         let caching = if self.is_frozen {
             FopenFlags::FOPEN_KEEP_CACHE
         } else {
             FopenFlags::FOPEN_DIRECT_IO
         };
-        reply.opened(
-            FileHandle(0),
-            caching | FopenFlags::FOPEN_NOFLUSH | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES,
-        );
+        let flags = caching | FopenFlags::FOPEN_NOFLUSH | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES;
+        reply.opened(FileHandle(0), flags);
     }
 
     fn release(
@@ -232,7 +176,7 @@ impl<C: Contents> Filesystem for OneFile<C> {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        self.users.open.fetch_sub(1, Ordering::Relaxed);
+        self.users.note_close();
         reply.ok();
     }
 
@@ -247,14 +191,16 @@ impl<C: Contents> Filesystem for OneFile<C> {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        match index(self.within(offset, bytes.into())) {
-            0 => reply.data(&[]),
-            bytes => self.contents.ask(Request::Read {
-                offset,
-                bytes,
-                reply,
-            }),
+        let bytes = index(self.bytes_within(offset, bytes.into()));
+        if bytes == 0 {
+            reply.data(&[]);
+            return;
         }
+        self.contents.submit(Request::Read {
+            offset,
+            bytes,
+            reply,
+        });
     }
 
     fn write(
@@ -269,23 +215,23 @@ impl<C: Contents> Filesystem for OneFile<C> {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        match index(self.within(offset, data.len() as u64)) {
-            0 => reply.error(Errno::ENOSPC),
-            bytes => self.contents.ask(Request::Write {
-                offset,
-                data: data[..bytes].into(),
-                reply,
-            }),
+        let bytes = index(self.bytes_within(offset, data.len() as u64));
+        if bytes == 0 {
+            reply.error(Errno::ENOSPC);
+            return;
         }
+        self.contents.submit(Request::Write {
+            offset,
+            data: Cow::Borrowed(&data[..bytes]),
+            reply,
+        });
     }
 
     fn fsync(&self, _: &fuser::Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        match self.is_frozen {
-            true => reply.ok(),
-            false => self.contents.ask(Request::Sync(
-                Scope::Everything,
-                Box::new(|done| answer_empty(reply, done)),
-            )),
+        if self.is_frozen {
+            reply.ok();
+        } else {
+            self.contents.submit(Request::Sync { reply });
         }
     }
 
@@ -300,35 +246,20 @@ impl<C: Contents> Filesystem for OneFile<C> {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        match (
-            mode & !libc::FALLOC_FL_KEEP_SIZE,
-            self.within(offset, bytes) == bytes,
-        ) {
-            (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE, true) => {
-                self.contents.ask(Request::Zero {
+        if self.bytes_within(offset, bytes) != bytes {
+            reply.error(Errno::ENOSPC);
+            return;
+        }
+
+        match mode & !libc::FALLOC_FL_KEEP_SIZE {
+            libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE => {
+                self.contents.submit(Request::Zero {
                     offset,
                     bytes,
                     reply,
                 });
             }
-            (_, false) => reply.error(Errno::ENOSPC),
             _ => reply.error(Errno::EOPNOTSUPP),
         }
-    }
-}
-
-fn answer_empty(reply: ReplyEmpty, outcome: Outcome) {
-    match outcome {
-        Ok(()) => reply.ok(),
-        Err(error) => reply.error(errno(&error)),
-    }
-}
-
-/// The host's own errors would speak of our files, not of this one.
-fn errno(error: &io::Error) -> Errno {
-    if is_out_of_space(error) || error.kind() == io::ErrorKind::FileTooLarge {
-        Errno::ENOSPC
-    } else {
-        Errno::EIO
     }
 }
