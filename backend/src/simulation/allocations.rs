@@ -11,11 +11,10 @@ use snapblk_cache::model::id::LayerId;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::worker::disk_of;
+use crate::disk::driver::{LayerKind, Loader};
 use crate::metrics::{Meters, Tally};
 use crate::throttle::Throttle;
 use crate::vhost::virtio::{Context, Layout, Queue, inflight};
-use crate::vhost::worker::blueprint::Loader;
-use crate::vhost::worker::protocol::Files;
 
 thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
@@ -48,7 +47,7 @@ fn warm_reads_and_overwrites_allocate_nothing() {
         .unwrap();
     let blueprint = Loader::default().prepare(
         4096,
-        &[(LayerId::random(), Files::Overlay { failed: false })],
+        &[(LayerId::random(), LayerKind::Overlay { failed: false })],
         files.into(),
     );
     let meters = Meters::map(&Meters::create().unwrap()).unwrap();

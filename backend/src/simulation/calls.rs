@@ -25,6 +25,10 @@ fn intercept(call: Call<'_>, real: impl Fn() -> i64) -> i64 {
     }
 }
 
+fn is_simulated() -> bool {
+    storage::if_simulated(|_| ()).is_some()
+}
+
 fn borrow<'a>(descriptor: c_int) -> BorrowedFd<'a> {
     // SAFETY: whoever calls the C library with a descriptor keeps it open until the call returns.
     unsafe { BorrowedFd::borrow_raw(descriptor) }
@@ -55,7 +59,7 @@ unsafe extern "C" fn pwritev2(
     offset: off_t,
     flags: c_int,
 ) -> i64 {
-    if count > 0 && storage::if_simulated(|_| ()).is_some() {
+    if count > 0 && is_simulated() {
         // SAFETY: the caller vouches for `count` parts, and this writes no more than the first.
         return unsafe {
             pwrite64(
@@ -89,7 +93,7 @@ unsafe extern "C" fn preadv2(
     offset: off_t,
     flags: c_int,
 ) -> i64 {
-    let flags = storage::if_simulated(|_| 0).unwrap_or(flags);
+    let flags = if is_simulated() { 0 } else { flags };
     // SAFETY: the caller's buffers are passed on unchanged.
     intercept(Call::Read, || unsafe {
         syscall(libc::SYS_preadv2, file, parts, count, offset, 0usize, flags)
@@ -133,15 +137,4 @@ unsafe extern "C" fn unlink(path: *const c_char) -> c_int {
         // SAFETY: the caller's path is passed on unchanged.
         unsafe { libc::unlinkat(libc::AT_FDCWD, path, 0) }.into()
     }))
-}
-
-/// Runs `act` on each descriptor that this process has of a file which only this thread uses.
-pub fn for_each_descriptor_of(file: BorrowedFd<'_>, act: impl Fn(BorrowedFd<'_>)) {
-    let wanted = rustix::fs::fstat(file).unwrap();
-    for entry in std::fs::read_dir("/proc/self/fd").unwrap().flatten() {
-        let found = rustix::fs::stat(entry.path());
-        if found.is_ok_and(|found| (found.st_dev, found.st_ino) == (wanted.st_dev, wanted.st_ino)) {
-            act(borrow(entry.file_name().to_str().unwrap().parse().unwrap()));
-        }
-    }
 }

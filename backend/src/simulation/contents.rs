@@ -14,6 +14,8 @@ use fastrand::Rng;
 use rustix::fs::{SeekFrom, seek};
 use snapblk_cache::model::block::{BLOCK_BYTES, ZERO_BLOCK};
 
+use super::promises::SECTOR_BYTES;
+
 const PAGE_BYTES: u64 = BLOCK_BYTES as u64;
 
 /// `None` is a hole.
@@ -38,6 +40,38 @@ impl Image {
     }
 }
 
+/// Which version of each dirty page the device is left with.
+#[derive(Clone, Copy)]
+enum Survivor {
+    Oldest,
+    Newest,
+    Any,
+    /// Each sector comes from any version.
+    Torn,
+}
+
+impl Survivor {
+    const ALL: [Self; 4] = [Self::Oldest, Self::Newest, Self::Any, Self::Torn];
+
+    fn choose(self, versions: &[Page], random: &mut Rng) -> Page {
+        match self {
+            Self::Oldest => versions[0].clone(),
+            Self::Newest => versions[versions.len() - 1].clone(),
+            Self::Any => random.choice(versions).unwrap().clone(),
+            Self::Torn => {
+                let mut torn = [0; BLOCK_BYTES];
+                for start in (0..BLOCK_BYTES).step_by(SECTOR_BYTES) {
+                    let sector = start..start + SECTOR_BYTES;
+                    let version = random.choice(versions).unwrap();
+                    let bytes = version.as_deref().unwrap_or(&ZERO_BLOCK);
+                    torn[sector.clone()].copy_from_slice(&bytes[sector]);
+                }
+                Some(Rc::new(torn))
+            }
+        }
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct Contents {
     cached: Image,
@@ -50,17 +84,16 @@ impl Contents {
     /// Notes a write, which dirties its pages even if it changes no byte.
     pub fn wrote(&mut self, file: BorrowedFd<'_>, bytes: Range<u64>) {
         self.cached.length = self.cached.length.max(bytes.end);
-        pages(bytes).for_each(|number| self.change(number, read(file, number)));
+        for number in pages(bytes) {
+            self.change(number, read(file, number));
+        }
     }
 
     /// Finds what has changed without a write: by a store to a mapping, a punched hole or a new length.
     pub fn observe(&mut self, file: BorrowedFd<'_>) {
-        let (mut allocated, mut at) = (BTreeSet::new(), 0);
-        while let Ok(start) = seek(file, SeekFrom::Data(at)) {
-            at = seek(file, SeekFrom::Hole(start)).unwrap();
-            allocated.extend(pages(start..at));
-        }
-        for number in &allocated | &self.cached.pages.keys().copied().collect() {
+        let allocated = allocated_pages(file);
+        let known: BTreeSet<u64> = self.cached.pages.keys().copied().collect();
+        for &number in allocated.union(&known) {
             let page = if allocated.contains(&number) {
                 read(file, number)
             } else {
@@ -83,27 +116,10 @@ impl Contents {
 
     /// Writes some of what is dirty, and calls all of it clean, as a failed sync and a power cut do.
     pub fn write_back_some(&mut self, random: &mut Rng) {
-        let manner = random.u8(..4);
+        let survivor = random.choice(Survivor::ALL).unwrap();
         for (number, mut versions) in std::mem::take(&mut self.dirty) {
             versions.insert(0, self.durable.get(number));
-            let page = match manner {
-                0 => versions[0].clone(),
-                1 => versions[versions.len() - 1].clone(),
-                2 => random.choice(&versions).unwrap().clone(),
-                _ => {
-                    let mut torn = [0; BLOCK_BYTES];
-                    for at in (0..BLOCK_BYTES).step_by(512) {
-                        let version = random
-                            .choice(&versions)
-                            .unwrap()
-                            .as_deref()
-                            .unwrap_or(&ZERO_BLOCK);
-                        torn[at..at + 512].copy_from_slice(&version[at..at + 512]);
-                    }
-                    Some(Rc::new(torn))
-                }
-            };
-            self.durable.set(number, page);
+            self.durable.set(number, survivor.choose(&versions, random));
         }
         if self.durable.length != self.cached.length && random.bool() {
             self.durable.length = self.cached.length;
@@ -127,6 +143,16 @@ impl Contents {
         self.dirty.entry(number).or_default().push(page.clone());
         self.cached.set(number, page);
     }
+}
+
+fn allocated_pages(file: BorrowedFd<'_>) -> BTreeSet<u64> {
+    let mut allocated = BTreeSet::new();
+    let mut end = 0;
+    while let Ok(start) = seek(file, SeekFrom::Data(end)) {
+        end = seek(file, SeekFrom::Hole(start)).unwrap();
+        allocated.extend(pages(start..end));
+    }
+    allocated
 }
 
 fn pages(bytes: Range<u64>) -> Range<u64> {

@@ -34,11 +34,27 @@ pub enum Role {
     Other,
 }
 
+/// A file that the device knows of.
+pub struct TrackedFile {
+    pub role: Role,
+    pub contents: Contents,
+}
+
+impl TrackedFile {
+    fn new(role: Role) -> Self {
+        Self {
+            role,
+            contents: Contents::default(),
+        }
+    }
+}
+
 pub struct Device {
     root: Root,
     /// In the order of their making, since random IDs would keep a seed from replaying.
     folders: Vec<Folder>,
-    files: HashMap<u64, (Role, Contents)>,
+    /// By inode.
+    files: HashMap<u64, TrackedFile>,
 }
 
 impl Device {
@@ -49,10 +65,11 @@ impl Device {
             folders: Vec::new(),
             files: HashMap::new(),
         };
+
         let durable = names_in(root.path());
-        durable
-            .keys()
-            .for_each(|name| device.observe(&root.path().join(name)).sync());
+        for name in durable.keys() {
+            device.observe(&root.path().join(name)).sync();
+        }
         device.folders.push(Folder {
             path: root.path().into(),
             is_named: true,
@@ -70,19 +87,11 @@ impl Device {
         });
     }
 
-    pub fn file(&mut self, file: BorrowedFd<'_>) -> (Role, &mut Contents) {
-        let (role, contents) = self
-            .files
-            .entry(fstat(file).unwrap().st_ino)
-            .or_insert_with(|| {
-                let role = match path_of(file) {
-                    path if path.ends_with("data") => Role::Data,
-                    path if path.parent() == Some(self.root.path()) => Role::Catalog,
-                    _ => Role::Other,
-                };
-                (role, Contents::default())
-            });
-        (*role, contents)
+    pub fn file(&mut self, file: BorrowedFd<'_>) -> &mut TrackedFile {
+        let inode = fstat(file).unwrap().st_ino;
+        self.files
+            .entry(inode)
+            .or_insert_with(|| TrackedFile::new(role_of(&path_of(file), &self.root)))
     }
 
     pub fn sync_folder(&mut self, folder: BorrowedFd<'_>) {
@@ -96,90 +105,115 @@ impl Device {
         }
     }
 
-    /// Makes the real files into one of the states that the next boot could find. None is open.
+    /// Makes the real files into one of the states that the next boot could find. None may be open.
     pub fn cut_power(&mut self, random: &mut Rng) {
-        for Folder {
-            path,
-            is_named,
-            durable,
-        } in std::mem::take(&mut self.folders)
-        {
-            if !path.exists() || !is_named && random.bool() {
-                let _ = fs::remove_dir_all(path);
+        for folder in std::mem::take(&mut self.folders) {
+            if !folder.path.exists() {
                 continue;
             }
-            let cached = names_in(&path);
-            cached
-                .keys()
-                .for_each(|name| _ = self.observe(&path.join(name)));
-            for name in cached.keys().chain(durable.keys()).collect::<BTreeSet<_>>() {
-                let survivor = if random.bool() {
-                    cached.get(name)
-                } else {
-                    durable.get(name)
-                };
-                self.rebuild(&path.join(name), cached.get(name), survivor, random);
+            if !folder.is_named && random.bool() {
+                fs::remove_dir_all(&folder.path).unwrap();
+                continue;
             }
-            // The stamp of a live map now names an earlier boot.
-            if let Ok(live) = File::options().write(true).open(path.join("live")) {
-                live.write_all_at(b"!", PREAMBLE_BYTES as u64).unwrap();
-                self.observe(&path.join("live")).sync();
-            }
+
+            self.rebuild_folder(&folder, random);
+            self.age_live_map(&folder.path);
             self.folders.push(Folder {
-                durable: names_in(&path),
-                path,
+                durable: names_in(&folder.path),
+                path: folder.path,
                 is_named: true,
             });
         }
     }
 
-    fn rebuild(
+    fn rebuild_folder(&mut self, folder: &Folder, random: &mut Rng) {
+        let cached = names_in(&folder.path);
+        for name in cached.keys() {
+            self.observe(&folder.path.join(name));
+        }
+
+        let names: BTreeSet<_> = cached.keys().chain(folder.durable.keys()).collect();
+        for name in names {
+            let cached_inode = cached.get(name).copied();
+            let surviving_inode = if random.bool() {
+                cached_inode
+            } else {
+                folder.durable.get(name).copied()
+            };
+            let path = folder.path.join(name);
+            self.rebuild_file(&path, cached_inode, surviving_inode, random);
+        }
+    }
+
+    fn rebuild_file(
         &mut self,
         path: &Path,
-        cached: Option<&u64>,
-        survivor: Option<&u64>,
+        cached_inode: Option<u64>,
+        surviving_inode: Option<u64>,
         random: &mut Rng,
     ) {
-        let contents = survivor.map(|&inode| {
-            let (_, contents) = self
-                .files
-                .entry(inode)
-                .or_insert((Role::Other, Contents::default()));
-            contents.write_back_some(random);
-            contents
-        });
-        if cached == survivor
-            && contents
-                .as_ref()
-                .is_some_and(|contents| contents.is_durable())
-        {
+        let Some(inode) = surviving_inode else {
+            remove_if_present(path);
+            return;
+        };
+        let survivor = self.files.entry(inode);
+        let contents = &mut survivor.or_insert(TrackedFile::new(Role::Other)).contents;
+        contents.write_back_some(random);
+        if cached_inode == surviving_inode && contents.is_durable() {
             return;
         }
-        let _ = fs::remove_file(path);
-        if let Some(contents) = contents {
-            let file = File::create(path).unwrap();
-            contents.restore(&file);
-            self.files.remove(&file.metadata().unwrap().ino());
-            self.observe(path).sync();
+
+        remove_if_present(path);
+        let file = File::create(path).unwrap();
+        contents.restore(&file);
+        // The new file may have the number of an inode that is gone.
+        self.files.remove(&file.metadata().unwrap().ino());
+        self.observe(path).sync();
+    }
+
+    /// Makes the stamp of the folder's live map, if it has one, name an earlier boot.
+    fn age_live_map(&mut self, folder: &Path) {
+        let path = folder.join("live");
+        if let Ok(live) = File::options().write(true).open(&path) {
+            live.write_all_at(b"!", PREAMBLE_BYTES as u64).unwrap();
+            self.observe(&path).sync();
         }
     }
 
     fn observe(&mut self, path: &Path) -> &mut Contents {
         let file = File::open(path).unwrap();
-        let (_, contents) = self.file(file.as_fd());
+        let contents = &mut self.file(file.as_fd()).contents;
         contents.observe(file.as_fd());
         contents
     }
 }
 
+fn role_of(path: &Path, root: &Root) -> Role {
+    if path.ends_with("data") {
+        Role::Data
+    } else if path.parent() == Some(root.path()) {
+        Role::Catalog
+    } else {
+        Role::Other
+    }
+}
+
+fn remove_if_present(path: &Path) {
+    if path.exists() {
+        fs::remove_file(path).unwrap();
+    }
+}
+
 /// SQLite's shared index is left out: the first connection rebuilds it.
 fn names_in(folder: &Path) -> Names {
-    let entries = fs::read_dir(folder).unwrap().map(Result::unwrap);
-    let files = entries.filter(|entry| entry.file_type().unwrap().is_file());
-    files
-        .map(|entry| (entry.file_name(), entry.ino()))
-        .filter(|(name, _)| name != "catalog.db-shm")
-        .collect()
+    let mut names = Names::new();
+    for entry in fs::read_dir(folder).unwrap() {
+        let entry = entry.unwrap();
+        if entry.file_type().unwrap().is_file() && entry.file_name() != "catalog.db-shm" {
+            names.insert(entry.file_name(), entry.ino());
+        }
+    }
+    names
 }
 
 fn path_of(file: BorrowedFd<'_>) -> PathBuf {

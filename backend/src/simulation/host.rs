@@ -1,43 +1,90 @@
-//! A simulated host: a keeper with the real layers and catalog, its worker, and a snapshot command.
+//! A simulated host: a keeper around the real [`DiskOwner`], its worker, and a snapshot command.
 //!
-//! Messages take no sockets here. The order of the steps is that of `keeper::Keeper` and of `snapshot`.
+//! The owner runs the reload protocol that ships, and the command reaches it through its real control
+//! socket. Only the channel between keeper and worker is simulated, so that a schedule can delay it.
 
-use snapblk_cache::Result;
-use snapblk_cache::catalog::{Catalog, Kind, Record};
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use snapblk_cache::catalog::Catalog;
+use snapblk_cache::host::lock::Lock;
 use snapblk_cache::host::root::Root;
-use snapblk_cache::layer::stack::Stack;
-use snapblk_cache::layer::{self, Layer};
+use snapblk_cache::layer;
 use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::space::sweep;
 
-use super::promises::{Allowed, Promises, SPAN};
-use super::storage::{self, Crash, Process};
-use super::worker::{Load, Request, Worker};
-use super::{Step, tolerate};
-use crate::disk::Ticket;
-use crate::owner::layers::Layers;
+use super::promises::Promises;
+use super::requests::Request;
+use super::snapshot::{self, Progress, SnapshotCommand, Snapshots};
+use super::storage::{self, Crash, Process, Step, Storage, tolerate};
+use super::worker::{SentLoad, Worker};
+use crate::metrics::Meters;
+use crate::owner::control::Status;
+use crate::owner::{DiskOwner, FrontEndState};
+
+/// The tag of the sync that follows a disconnect. The guest's requests count from one.
+const DISCONNECT_TAG: u32 = 0;
+/// This is longer than any delay before a seal is tried again.
+const LONG_WAIT: Duration = Duration::from_secs(3600);
 
 struct Keeper {
-    catalog: Catalog,
-    layers: Layers,
-    is_stale: bool,
-    /// The last load, until the worker takes it.
-    sent: Option<Load>,
+    owner: DiskOwner,
+    /// The loads that the worker has yet to take, oldest first.
+    sent: VecDeque<SentLoad>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
-    Recorded,
-    Reloading,
-    Sealed,
-}
+impl Keeper {
+    /// Fails as a crash does if the keeper cannot start, since its process then exits.
+    fn start(root: &Root, disk: RecordId) -> Result<Self, Crash> {
+        let opened = storage::run(Process::Keeper, || {
+            let catalog = Catalog::open(root)?;
+            let edit_lock = Lock::edit(root, disk)?;
+            DiskOwner::open(catalog, disk, &edit_lock)
+        })?;
+        let owner = tolerate(opened).ok_or(Crash::Kill(Process::Keeper))?;
+        Ok(Self {
+            owner,
+            sent: VecDeque::new(),
+        })
+    }
 
-/// A snapshot command that is under way. It shares the keeper's connection to the catalog.
-struct Command {
-    stage: Stage,
-    disk: Record,
-    /// The disk at the moment when the new overlay began to take its writes.
-    instant: Option<Allowed>,
+    /// Tells the owner of an event, and sends the load that follows from it, as a front end does.
+    fn run<T>(&mut self, act: impl FnOnce(&mut DiskOwner) -> T) -> Result<T, Crash> {
+        let value = storage::run(Process::Keeper, || act(&mut self.owner))?;
+
+        // The owner only logs a failure that no command waits for, but it schedules a retry.
+        if self.owner.deadline().is_some() {
+            storage::assert_explained("a load or a seal has failed");
+        }
+        if let Some(load) = self.owner.take_load() {
+            self.sent.push_back(SentLoad::new(load));
+        }
+        Ok(value)
+    }
+
+    fn answer_client(&mut self) -> Step {
+        let status = Status {
+            pid: 0,
+            worker_pid: None,
+            socket: None,
+            file: None,
+            read_only: false,
+            attached: false,
+            worker_restarts: 0,
+            stalled: None,
+        };
+        let front_end = FrontEndState {
+            status,
+            meters: &Meters::default(),
+            in_use: None,
+        };
+        self.run(|owner| owner.answer_client(front_end))
+    }
+
+    fn worker_stopped(&mut self) -> Step {
+        self.sent.clear();
+        self.run(DiskOwner::device_stopped)
+    }
 }
 
 pub struct Host {
@@ -46,10 +93,10 @@ pub struct Host {
     pub promises: Promises,
     pub worker: Option<Worker>,
     keeper: Option<Keeper>,
-    command: Option<Command>,
-    /// Each snapshot that may have a name, what it must hold, and whether its command returned.
-    snapshots: Vec<(RecordId, Allowed, bool)>,
-    tags: u32,
+    /// It shares the keeper's connection to the catalog.
+    command: Option<SnapshotCommand>,
+    snapshots: Snapshots,
+    last_tag: u32,
 }
 
 impl Host {
@@ -61,41 +108,32 @@ impl Host {
             worker: None,
             keeper: None,
             command: None,
-            snapshots: Vec::new(),
-            tags: 0,
+            snapshots: Snapshots::default(),
+            last_tag: DISCONNECT_TAG,
         }
     }
 
     /// Gives the disk's record its first overlay.
     pub fn create_disk(&self) {
         let catalog = Catalog::open(&self.root).unwrap();
-        storage::run(Process::Command, || add_overlay(&catalog, self.disk))
-            .unwrap()
-            .unwrap();
+        let added = storage::run(Process::Command, || {
+            snapshot::add_overlay(&catalog, self.disk)
+        });
+        added.unwrap().unwrap();
     }
 
     /// Starts whatever is not running: the keeper, and a worker for a new VMM.
     pub fn serve(&mut self) -> Step {
-        if self.keeper.is_none() {
-            let open = || {
-                let catalog = Catalog::open(&self.root)?;
-                let mut layers = Layers::open(&catalog, self.disk)?;
-                layers.seal_if_possible();
-                Result::Ok(Keeper {
-                    catalog,
-                    layers,
-                    is_stale: false,
-                    sent: None,
-                })
-            };
-            self.keeper = Some(
-                tolerate(storage::run(Process::Keeper, open)?)
-                    .ok_or(Crash::Kill(Process::Keeper))?,
-            );
+        if self.worker.is_some() {
+            return Ok(());
         }
-        if self.worker.is_some()
-            || self.keeper.as_ref().is_some_and(|keeper| keeper.is_stale) && !self.reload()?
-        {
+        let keeper = match &mut self.keeper {
+            Some(keeper) => keeper,
+            None => self.keeper.insert(Keeper::start(&self.root, self.disk)?),
+        };
+
+        let caught_up = keeper.run(DiskOwner::catch_up)?;
+        if tolerate(caught_up).is_none() {
             return Ok(());
         }
         self.start_worker()
@@ -105,30 +143,42 @@ impl Host {
         let Some(worker) = &mut self.worker else {
             return Ok(());
         };
-        self.tags += 1;
+        self.last_tag += 1;
         if matches!(request, Request::Flush) {
-            self.promises.flush_began(self.tags);
+            self.promises.flush_began(self.last_tag);
         }
-        worker.submit(Ticket::new(self.tags), request, &mut self.promises)
+        worker.submit(self.last_tag, request, &mut self.promises)
+    }
+
+    /// Lets time pass, so that held requests and a failed seal are tried again.
+    pub fn wait(&mut self, seconds_since_start: u32) -> Step {
+        if let Some(worker) = &mut self.worker {
+            worker.wait(seconds_since_start, &mut self.promises)?;
+        }
+        if let Some(keeper) = &mut self.keeper {
+            keeper.run(|owner| owner.retry_seal_if_due(Instant::now() + LONG_WAIT))?;
+        }
+        Ok(())
     }
 
     /// The VMM leaves, and the keeper makes everything durable.
     pub fn disconnect(&mut self) -> Step {
-        let (Some(keeper), Some(_)) = (&mut self.keeper, self.worker.take()) else {
+        let (Some(keeper), Some(_)) = (&mut self.keeper, &self.worker) else {
             return Ok(());
         };
-        keeper.sent = None;
-        self.promises.flush_began(0);
-        let flushed = tolerate(storage::run(Process::Keeper, || keeper.layers.flush())?).is_some();
-        if flushed {
-            self.promises.flush_completed(0);
-        }
-        let sealed = flushed
-            && tolerate(storage::run(Process::Keeper, || {
-                keeper.layers.seal_without_writer()
-            })?)
-            .is_some();
-        self.answer_reload(sealed);
+        self.worker = None;
+        keeper.sent.clear();
+        self.promises.flush_began(DISCONNECT_TAG);
+
+        let synced = keeper.run(|owner| {
+            let synced = owner.guest_left();
+            // This promise holds even if the seal after the sync has crashed.
+            if synced.is_ok() {
+                self.promises.flush_completed(DISCONNECT_TAG);
+            }
+            synced
+        })?;
+        tolerate(synced);
         Ok(())
     }
 
@@ -137,61 +187,39 @@ impl Host {
         let Some(keeper) = &mut self.keeper else {
             return Ok(());
         };
-        match self.command.as_ref().map(|command| command.stage) {
-            None => {
-                let disk = tolerate(storage::run(Process::Command, || {
-                    add_overlay(&keeper.catalog, self.disk)
-                })?);
-                self.command = disk.map(|disk| Command {
-                    stage: Stage::Recorded,
-                    disk,
-                    instant: None,
-                });
+        let Some(command) = &mut self.command else {
+            self.command = SnapshotCommand::begin(keeper.owner.catalog(), self.disk)?;
+            return Ok(());
+        };
+
+        match command.progress() {
+            Progress::Recorded => {
+                command.ask_for_reload(&self.root);
+                keeper.answer_client()
             }
-            Some(Stage::Recorded) => {
-                self.command
-                    .iter_mut()
-                    .for_each(|command| command.stage = Stage::Reloading);
-                match (self.reload()?, &mut self.keeper) {
-                    (true, Some(keeper)) if self.worker.is_some() => keeper.send_stack(),
-                    (true, Some(keeper)) => {
-                        let sealed =
-                            storage::run(Process::Keeper, || keeper.layers.seal_without_writer())?;
-                        self.answer_reload(tolerate(sealed).is_some());
-                    }
-                    _ => self.answer_reload(false),
-                }
+            Progress::Reloading => self.deliver(),
+            Progress::Failed => {
+                self.command = None;
+                Ok(())
             }
-            Some(Stage::Reloading) => self.deliver()?,
-            Some(Stage::Sealed) => {
-                let Command { disk, instant, .. } = self.command.take().unwrap();
-                let below = disk.layers[..disk.layers.len() - 1].into();
-                let snapshot = Record::new(Kind::Snapshot, disk.size_bytes, None, below);
-                let (name, at) = (
-                    format!("s{}", self.snapshots.len()).parse().unwrap(),
-                    self.snapshots.len(),
-                );
-                self.snapshots.push((
-                    snapshot.id,
-                    instant.unwrap_or_else(|| self.promises.now.clone()),
-                    false,
-                ));
-                let named = storage::run(Process::Command, || {
-                    keeper.catalog.edit(|edit| edit.add(&name, &snapshot))
-                })?;
-                self.snapshots[at].2 = tolerate(named).is_some();
+            Progress::Sealed => {
+                let command = self.command.take().unwrap();
+                command.finish(keeper.owner.catalog(), &self.promises, &mut self.snapshots)
             }
         }
-        Ok(())
     }
 
     /// Deletes the layers that interrupted commands have left, as `gc` does.
     pub fn collect(&self) -> Step {
-        let Some(Keeper { catalog, .. }) = &self.keeper else {
+        let Some(keeper) = &self.keeper else {
             return Ok(());
         };
-        let collect = || sweep::sweep(&self.root, catalog, &layer::all(&self.root)?);
-        storage::run(Process::Command, collect).map(|swept| _ = tolerate(swept))
+        let swept = storage::run(Process::Command, || {
+            let layers = layer::all(&self.root)?;
+            sweep::sweep(&self.root, keeper.owner.catalog(), &layers)
+        })?;
+        tolerate(swept);
+        Ok(())
     }
 
     /// Delivers one message between the keeper and its worker.
@@ -199,21 +227,17 @@ impl Host {
         let (Some(keeper), Some(worker)) = (&mut self.keeper, &mut self.worker) else {
             return Ok(());
         };
-        if let Some((_, worked)) = worker
-            .loaded
-            .take()
-            .filter(|loaded| keeper.layers.is_current_load(loaded.0))
+        if let Some(loaded) = worker.take_answer() {
+            return keeper.run(|owner| owner.finish_load(loaded));
+        }
+
+        if worker.can_take_load()
+            && let Some(load) = keeper.sent.pop_front()
         {
-            let seal = || worked.then(|| keeper.layers.seal_confirmed());
-            let sealed = storage::run(Process::Keeper, seal)?.and_then(tolerate);
-            if sealed == Some(true) {
-                keeper.send_stack();
-            }
-            self.answer_reload(sealed.is_some());
-        } else if let Some(load) = keeper.sent.take_if(|_| worker.can_swap()) {
-            let (number, top) = (load.number, load.top());
-            if worker.swap(load)? {
-                return self.confirm(number, top);
+            let top = load.top();
+            let is_in_use = worker.take_load(load)?;
+            if is_in_use {
+                self.note_writes_go_to(top);
             }
         }
         Ok(())
@@ -222,108 +246,58 @@ impl Host {
     /// Ends the processes that a crash takes, and has the keeper replace its worker.
     pub fn suffer(&mut self, crash: Crash) -> Step {
         match (crash, &mut self.keeper) {
-            (Crash::Kill(Process::Command), _) => self.command = None,
+            (Crash::Kill(Process::Command), _) => {
+                self.command = None;
+                Ok(())
+            }
             (Crash::Kill(Process::Worker), Some(keeper)) => {
                 self.worker = None;
-                storage::run(Process::Keeper, || keeper.layers.witness())?;
-                return self.start_worker();
+                keeper.worker_stopped()?;
+                self.start_worker()
             }
             _ => {
-                (self.worker, self.keeper, self.command) = (None, None, None);
-                // A failure that both processes take to their graves is lost, and no promise covers that.
-                if crash == Crash::PowerCut || storage::with(|storage| storage.has_unlatched) {
-                    storage::with(storage::Storage::cut_power);
-                    self.promises.power_was_cut();
-                }
+                self.end_all_processes(crash);
+                Ok(())
             }
         }
-        Ok(())
     }
 
     /// Checks every snapshot that has a name, and returns their number.
     pub fn check_snapshots(&mut self) -> usize {
-        let (catalog, mut bytes, mut named) = (
-            &self.keeper.as_ref().unwrap().catalog,
-            vec![0; SPAN.bytes()],
-            0,
-        );
-        for (id, instant, returned) in &mut self.snapshots {
-            let record = catalog.record(*id).unwrap();
-            assert!(
-                record.is_some() || !*returned,
-                "a snapshot whose command returned is gone"
-            );
-            if let Some(record) = record {
-                Stack::open(&self.root, &record.layers)
-                    .unwrap()
-                    .read(SPAN, &mut bytes)
-                    .unwrap();
-                instant.check(0, &bytes, "a snapshot");
-                named += 1;
-            }
-        }
-        named
+        let keeper = self.keeper.as_ref().unwrap();
+        self.snapshots.check(keeper.owner.catalog())
     }
 
-    fn reload(&mut self) -> std::result::Result<bool, Crash> {
-        let keeper = self.keeper.as_mut().unwrap();
-        let reloaded = storage::run(Process::Keeper, || {
-            keeper.layers.reload(&keeper.catalog, self.disk)
-        })?;
-        keeper.is_stale = tolerate(reloaded).is_none();
-        Ok(!keeper.is_stale)
+    fn end_all_processes(&mut self, crash: Crash) {
+        self.worker = None;
+        self.keeper = None;
+        self.command = None;
+
+        // A failed sync that both processes died without latching is lost, and no promise covers that.
+        let has_lost_failure = storage::with(|storage| storage.has_unlatched_failure);
+        if crash == Crash::PowerCut || has_lost_failure {
+            storage::with(Storage::cut_power);
+            self.promises.power_was_cut();
+        }
     }
 
     fn start_worker(&mut self) -> Step {
         let keeper = self.keeper.as_mut().unwrap();
-        keeper.send_stack();
-        let load = keeper.sent.take().unwrap();
-        let (number, top) = (load.number, load.top());
+        let load = SentLoad::new(keeper.owner.start_device());
+        let top = load.top();
+
         self.worker = Worker::start(load)?;
-        self.confirm(number, top)
-    }
-
-    fn confirm(&mut self, number: u64, top: LayerId) -> Step {
-        if let Some(command) = self
-            .command
-            .as_mut()
-            .filter(|command| command.disk.layers.last() == Some(&top))
-        {
-            command
-                .instant
-                .get_or_insert_with(|| self.promises.now.clone());
+        if self.worker.is_none() {
+            keeper.worker_stopped()?;
+            return keeper.run(DiskOwner::device_delayed);
         }
-        self.submit(Request::Confirm(number))
+        self.note_writes_go_to(top);
+        Ok(())
     }
 
-    fn answer_reload(&mut self, worked: bool) {
-        if let Some(command) = self
-            .command
-            .take_if(|command| command.stage == Stage::Reloading)
-        {
-            self.command = worked.then_some(Command {
-                stage: Stage::Sealed,
-                ..command
-            });
+    fn note_writes_go_to(&mut self, overlay: LayerId) {
+        if let Some(command) = &mut self.command {
+            command.note_writes_go_to(overlay, &self.promises);
         }
     }
-}
-
-impl Keeper {
-    fn send_stack(&mut self) {
-        let number = self.layers.begin_load();
-        self.sent = Some(Load::new(number, &self.layers));
-    }
-}
-
-fn add_overlay(catalog: &Catalog, disk: RecordId) -> Result<Record> {
-    let (mut disk, overlay) = (catalog.reload(disk)?, Layer::create(catalog.root())?);
-    storage::with(|storage| {
-        storage
-            .device
-            .add_folder(catalog.root().layer(overlay.id()))
-    });
-    overlay.start_overlay(disk.end())?;
-    disk.layers.push(overlay.id());
-    catalog.edit(|edit| edit.update(&disk)).map(|()| disk)
 }

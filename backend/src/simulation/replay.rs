@@ -8,10 +8,9 @@ use snapblk_cache::model::id::LayerId;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::worker::disk_of;
+use crate::disk::driver::{LayerKind, Loader};
 use crate::throttle::Throttle;
 use crate::vhost::virtio::{Context, Layout, Queue, inflight};
-use crate::vhost::worker::blueprint::Loader;
-use crate::vhost::worker::protocol::Files;
 
 const LAYOUT: Layout = Layout {
     size: 4,
@@ -27,7 +26,7 @@ fn a_completion_is_replayed_only_if_the_worker_died_before_publishing_it() {
     OverlayFiles::new(files.each_ref().map(|file| file.try_clone().unwrap()))
         .format(Block(1))
         .unwrap();
-    let layers = [(LayerId::random(), Files::Overlay { failed: false })];
+    let layers = [(LayerId::random(), LayerKind::Overlay { failed: false })];
     let disk = &mut disk_of(
         Loader::default()
             .prepare(4096, &layers, files.into())

@@ -13,24 +13,30 @@ use snapblk_cache::model::block::Extent;
 use snapblk_cache::model::extents::{Content, Extents};
 use tempfile::TempDir;
 
-use super::Step;
 use super::device::Device;
 use super::host::Host;
-use super::promises::{Promises, SECTORS, SPAN, stamped};
-use super::storage::{self, Crash, FAULTS, Fate, Process};
-use super::worker::Request;
+use super::promises::{BASE_STAMP, Promises, SECTORS, SECTORS_PER_BLOCK, SPAN, Stamp, stamped};
+use super::requests::Request;
+use super::storage::{self, Crash, FAULTS, Fate, Process, Step};
+use super::worker::Worker;
 
 /// Each step has a stamp of its own, so there can be at most 125.
 const STEPS: u8 = 40;
+/// The number of steps without faults in which every request must end.
+const DRAIN_STEPS: u32 = 24;
+const MAX_REQUEST_SECTORS: usize = 24;
 /// The base leaves the first and the last block of the span as holes.
-const BASE_SECTORS: Range<usize> = 8..SECTORS - 8;
+const BASE_SECTORS: Range<usize> = SECTORS_PER_BLOCK..SECTORS - SECTORS_PER_BLOCK;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Faults {
+    None,
     /// As the seed says.
     Seeded,
-    /// Only this one, after so many calls.
-    One(usize, &'static [Fate]),
+    One {
+        after_calls: usize,
+        fault: &'static [Fate],
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -56,52 +62,55 @@ pub struct Tally {
     pub snapshots: usize,
 }
 
-/// A root in memory with a base and a disk's record, to which each schedule returns.
-pub struct Stage {
+impl Tally {
+    /// The count of whatever has happened least often.
+    pub fn rarest(&self) -> usize {
+        let counts = [
+            self.calls,
+            self.kills,
+            self.power_cuts,
+            self.failed_syncs,
+            self.stalls,
+            self.snapshots,
+        ];
+        counts.into_iter().min().unwrap()
+    }
+}
+
+/// A root in memory with a base and a disk's record, from which each schedule starts.
+pub struct Simulator {
     root: Root,
     disk: Record,
-    catalog: Vec<(PathBuf, Vec<u8>)>,
+    /// The catalog's files, each with its contents at the start.
+    catalog_files: Vec<(PathBuf, Vec<u8>)>,
     pub tally: Tally,
     /// Whether to print each step.
     pub is_traced: bool,
     _folder: TempDir,
 }
 
-impl Stage {
+impl Simulator {
     pub fn new() -> Self {
         let folder = tempfile::Builder::new()
             .prefix("snapblk-simulation-")
             .tempdir_in("/dev/shm")
             .unwrap();
         let root = Root::open(&folder.path().canonicalize().unwrap()).unwrap();
-        drop(Catalog::open(&root).unwrap());
-        let (base, mut extents) = (Layer::create(&root).unwrap(), Extents::default());
-        let (data, blocks) = (
-            base.create_data(SPAN.end).unwrap(),
-            Extent::new(SPAN.start + 1, SPAN.blocks() - 2),
-        );
-        data.write_all_at(&stamped(BASE_SECTORS, 1), blocks.start.offset())
-            .unwrap();
-        extents.push(blocks, Content::Data);
-        base.seal_new(&data, &extents).unwrap();
-        let disk = Record::new(Kind::Disk, SPAN.end.offset(), None, vec![base.id()]);
-        Catalog::open(&root)
-            .unwrap()
-            .edit(|edit| edit.add(&"disk".parse().unwrap(), &disk))
-            .unwrap();
+        let disk = create_disk_record(&root);
+        // The reserve is large, and each power cut would go through it.
         fs::remove_file(root.reserve()).unwrap();
-        let files = [
-            root.catalog(),
-            root.catalog().with_extension("db-wal"),
-            root.journal(),
-        ];
-        let catalog = files
-            .map(|path| (path.clone(), fs::read(path).unwrap()))
-            .into();
+
+        let log = root.catalog().with_extension("db-wal");
+        let mut catalog_files = Vec::new();
+        for path in [root.catalog(), log, root.journal()] {
+            let contents = fs::read(&path).unwrap();
+            catalog_files.push((path, contents));
+        }
+
         Self {
             root,
             disk,
-            catalog,
+            catalog_files,
             tally: Tally::default(),
             is_traced: false,
             _folder: folder,
@@ -112,92 +121,108 @@ impl Stage {
     pub fn play(&mut self, seed: u64, faults: Faults) {
         let mut random = Rng::with_seed(seed);
         let mut host = self.reset(random.fork());
-        // Calm and eager schedules get deep into snapshots. In any, a recovery often meets a fault too.
-        let (calm, is_eager) = (4 << random.u8(..4), random.bool());
-        if let Faults::One(calls, fault) = faults {
-            storage::with(|storage| storage.arm(calls, fault));
+        // Schedules that have few faults, and are eager for snapshots, get deep into them.
+        let steps_per_fault = 4 << random.u8(..4);
+        let is_eager = random.bool();
+        if let Faults::One { after_calls, fault } = faults {
+            storage::with(|storage| storage.arm(after_calls, fault));
         }
-        let mut has_crashed = false;
+
+        let mut is_recovering = false;
         for step in 0..STEPS {
-            if matches!(faults, Faults::Seeded)
-                && random.u8(..if has_crashed { 2 } else { calm }) == 0
-            {
-                // Syncs are few among the calls, and their failures are the hardest to get right.
-                let first = if !has_crashed && random.bool() {
-                    Fate::AwaitSync
-                } else {
-                    Fate::Pass
-                };
-                let (calls, fault) = (
-                    random.usize(..if has_crashed { 28 } else { 16 }),
-                    [&[first], random.choice(FAULTS).unwrap()].concat(),
-                );
-                self.trace(format_args!("after {calls} calls: {fault:?}"));
-                storage::with(|storage| storage.arm(calls, &fault));
+            // In every schedule, a recovery often meets a fault too.
+            let odds = if is_recovering { 2 } else { steps_per_fault };
+            if matches!(faults, Faults::Seeded) && random.u8(..odds) == 0 {
+                self.arm_random_fault(&mut random, is_recovering);
             }
-            let action = choose(&mut random, step + 2, is_eager);
+
+            let stamp = BASE_STAMP + 1 + step;
+            let action = choose_action(&mut random, stamp, is_eager);
             self.trace(format_args!("{step}: {action:?}"));
-            let stepped = act(&mut host, action, step.into(), &mut random);
-            has_crashed = stepped.is_err();
-            self.recover(&mut host, stepped);
-            self.tally.stalls += usize::from(
-                host.worker
-                    .as_ref()
-                    .is_some_and(|worker| worker.is_stalled()),
-            );
+            let result = act(&mut host, action, step.into(), &mut random);
+            is_recovering = result.is_err();
+            self.recover(&mut host, result);
+
+            if host.worker.as_mut().is_some_and(Worker::is_stalled) {
+                self.tally.stalls += 1;
+            }
         }
+
         storage::with(|storage| {
             storage.fates.clear();
             self.tally.calls += storage.calls;
             self.tally.failed_syncs += storage.failed_syncs;
         });
-        self.finish(&mut host, &mut random);
+        if random.bool() {
+            self.check_requests_end(&mut host, &mut random);
+        }
+        self.check_across_power_cut(&mut host);
     }
 
-    /// With the faults over, every request must end. Then the disk must come back from a power cut.
-    fn finish(&mut self, host: &mut Host, random: &mut Rng) {
-        if random.bool() {
-            for (round, action) in (0..24).zip([Action::Wait, Action::AdvanceFlush].iter().cycle())
-            {
-                let stepped = act(host, action.clone(), u32::from(STEPS) + round, random);
-                self.recover(host, stepped);
-            }
-            assert!(
-                host.worker.as_ref().is_none_or(|worker| worker.is_idle()),
-                "a request never ends"
-            );
+    fn arm_random_fault(&self, random: &mut Rng, is_recovering: bool) {
+        // Syncs are few among the calls, and their failures are the hardest to get right.
+        let first = if !is_recovering && random.bool() {
+            Fate::AwaitSync
+        } else {
+            Fate::Pass
+        };
+        // A recovery makes more calls than another step.
+        let most_calls = if is_recovering { 28 } else { 16 };
+        let calls = random.usize(..most_calls);
+        let fault = [&[first], random.choice(FAULTS).unwrap()].concat();
+
+        self.trace(format_args!("after {calls} calls: {fault:?}"));
+        storage::with(|storage| storage.arm(calls, &fault));
+    }
+
+    /// With the faults over, every request must end.
+    fn check_requests_end(&mut self, host: &mut Host, random: &mut Rng) {
+        let actions = [Action::Wait, Action::AdvanceFlush].into_iter().cycle();
+        for (step, action) in (0..DRAIN_STEPS).zip(actions) {
+            let result = act(host, action, u32::from(STEPS) + step, random);
+            self.recover(host, result);
         }
+        assert!(
+            host.worker.as_ref().is_none_or(Worker::is_idle),
+            "a request never ends"
+        );
+    }
+
+    /// The disk and its snapshots must keep their promises, both before and after a power cut.
+    fn check_across_power_cut(&mut self, host: &mut Host) {
         host.submit(Request::Read(0..SECTORS)).unwrap();
         self.recover(host, Err(Crash::PowerCut));
+
         host.serve().unwrap();
         host.submit(Request::Read(0..SECTORS)).unwrap();
         self.tally.snapshots += host.check_snapshots();
     }
 
-    fn recover(&mut self, host: &mut Host, mut stepped: Step) {
-        while let Err(crash) = stepped {
+    /// Deals with a step's crash, and with each crash that the recovery meets in turn.
+    fn recover(&mut self, host: &mut Host, mut result: Step) {
+        while let Err(crash) = result {
             self.trace(format_args!("{crash:?}"));
-            *if crash == Crash::PowerCut {
-                &mut self.tally.power_cuts
-            } else {
-                &mut self.tally.kills
-            } += 1;
-            stepped = host.suffer(crash);
+            match crash {
+                Crash::PowerCut => self.tally.power_cuts += 1,
+                Crash::Kill(_) => self.tally.kills += 1,
+            }
+            result = host.suffer(crash);
         }
     }
 
+    /// Undoes the last schedule, and returns a host on which nothing runs.
     fn reset(&self, random: Rng) -> Host {
         for layer in layer::all(&self.root).unwrap() {
             if !self.disk.layers.contains(&layer) {
                 fs::remove_dir_all(self.root.layer(layer)).unwrap();
             }
         }
-        fs::remove_dir_all(self.root.trash())
-            .and_then(|()| fs::create_dir(self.root.trash()))
-            .unwrap();
-        self.catalog
-            .iter()
-            .for_each(|(path, bytes)| fs::write(path, bytes).unwrap());
+        fs::remove_dir_all(self.root.trash()).unwrap();
+        fs::create_dir(self.root.trash()).unwrap();
+        for (path, contents) in &self.catalog_files {
+            fs::write(path, contents).unwrap();
+        }
+
         storage::install(Device::new(&self.root), random);
         let host = Host::new(self.root.clone(), self.disk.id, Promises::new(BASE_SECTORS));
         host.create_disk();
@@ -211,12 +236,43 @@ impl Stage {
     }
 }
 
-fn choose(random: &mut Rng, stamp: u8, is_eager: bool) -> Action {
-    let unit = if random.bool() { 8 } else { 1 };
+/// Records a disk that has only its base.
+fn create_disk_record(root: &Root) -> Record {
+    // A new catalog is refused in a root that already has layers.
+    drop(Catalog::open(root).unwrap());
+
+    let base = Layer::create(root).unwrap();
+    let data = base.create_data(SPAN.end).unwrap();
+    let blocks = Extent::new(SPAN.start + 1, SPAN.blocks() - 2);
+    let bytes = stamped(BASE_SECTORS, BASE_STAMP);
+    data.write_all_at(&bytes, blocks.start.offset()).unwrap();
+    let mut extents = Extents::default();
+    extents.push(blocks, Content::Data);
+    base.seal_new(&data, &extents).unwrap();
+
+    let disk = Record::new(Kind::Disk, SPAN.end.offset(), None, vec![base.id()]);
+    let name = "disk".parse().unwrap();
+    let catalog = Catalog::open(root).unwrap();
+    catalog.edit(|edit| edit.add(&name, &disk)).unwrap();
+    disk
+}
+
+/// Half of all requests are for whole blocks.
+fn choose_sectors(random: &mut Rng) -> Range<usize> {
+    let unit = if random.bool() { SECTORS_PER_BLOCK } else { 1 };
     let start = random.usize(..SECTORS / unit) * unit;
-    let sectors = start..SECTORS.min(start + random.usize(1..=24 / unit) * unit);
-    match random.u8(..100) {
-        _ if is_eager && random.u8(..3) == 0 => Action::AdvanceSnapshot,
+    let length = random.usize(1..=MAX_REQUEST_SECTORS / unit) * unit;
+    start..SECTORS.min(start + length)
+}
+
+fn choose_action(random: &mut Rng, stamp: Stamp, is_eager: bool) -> Action {
+    let sectors = choose_sectors(random);
+    let percentile = random.u8(..100);
+    if is_eager && random.u8(..3) == 0 {
+        return Action::AdvanceSnapshot;
+    }
+
+    match percentile {
         0..20 => Action::Guest(Request::Write(sectors, stamp)),
         20..24 => Action::Guest(Request::Write(sectors, 0)),
         24..27 => Action::Guest(Request::WriteZeroes(sectors)),
@@ -240,18 +296,36 @@ fn act(host: &mut Host, action: Action, step: u32, random: &mut Rng) -> Step {
     if !matches!(action, Action::AdvanceSnapshot) {
         host.serve()?;
     }
-    match (action, &mut host.worker) {
-        (Action::Guest(request), _) => host.submit(request),
-        (Action::AdvanceFlush, Some(worker)) => worker.advance_flush(random, &mut host.promises),
-        (Action::Wait, Some(worker)) => worker.wait(step + 1, &mut host.promises),
-        (Action::AdvanceFlush | Action::Wait, None) => Ok(()),
-        (Action::AdvanceSnapshot, Some(worker)) if !worker.can_swap() && random.bool() => {
-            (0..3).try_for_each(|_| worker.advance_flush(random, &mut host.promises))
-        }
-        (Action::AdvanceSnapshot, _) => host.advance_snapshot(),
-        (Action::Collect, _) => host.collect(),
-        (Action::Deliver, _) => host.deliver(),
-        (Action::Disconnect, _) => host.disconnect(),
-        (Action::Crash(crash), _) => Err(crash),
+
+    match action {
+        Action::Guest(request) => host.submit(request),
+        Action::AdvanceFlush => advance_flush(host, random),
+        Action::AdvanceSnapshot => advance_snapshot(host, random),
+        Action::Deliver => host.deliver(),
+        Action::Collect => host.collect(),
+        // Each step stands for one second.
+        Action::Wait => host.wait(step + 1),
+        Action::Disconnect => host.disconnect(),
+        Action::Crash(crash) => Err(crash),
     }
+}
+
+fn advance_flush(host: &mut Host, random: &mut Rng) -> Step {
+    match &mut host.worker {
+        Some(worker) => worker.advance_flush(random, &mut host.promises),
+        None => Ok(()),
+    }
+}
+
+/// A snapshot cannot go on while the worker flushes for a load, so this may run that flush instead.
+fn advance_snapshot(host: &mut Host, random: &mut Rng) -> Step {
+    let worker = host.worker.as_ref();
+    let is_confirming = worker.is_some_and(|worker| !worker.can_take_load());
+    if is_confirming && random.bool() {
+        for _stage in ["capture", "sync", "end"] {
+            advance_flush(host, random)?;
+        }
+        return Ok(());
+    }
+    host.advance_snapshot()
 }
