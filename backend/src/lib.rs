@@ -1,4 +1,4 @@
-//! One disk, served over [`vhost`]-user or as a file through [`fuse`].
+//! One disk, served as a vhost-user device ([`vhost`]) or as a file ([`fuse`]).
 //!
 //! Serving has two sides, and each is written once:
 //!

@@ -73,6 +73,13 @@ impl Source {
         }
     }
 
+    fn new_loader(&self) -> Loader {
+        match self {
+            Self::Disk(_) => Loader::default(),
+            Self::Frozen(_) => Loader::frozen(),
+        }
+    }
+
     fn first_load(&mut self) -> OutgoingLoad<'_> {
         match self {
             Self::Disk(owner) => owner.start_device(),
@@ -142,14 +149,10 @@ impl Mount {
         let mut mount_point = MountPoint::claim(&plan.path)?;
         let meters = Meters::map(&Meters::create()?)?;
 
-        let mut loader = if is_frozen {
-            Loader::frozen()
-        } else {
-            Loader::default()
-        };
-        let first_load = source.first_load();
-        let files = first_load.duplicate_descriptors()?;
-        let load = first_load.load;
+        let mut loader = source.new_loader();
+        let outgoing = source.first_load();
+        let files = outgoing.duplicate_descriptors()?;
+        let load = outgoing.load;
         let stack = loader.prepare(load.size_bytes, &load.layers, files)?;
         let device = Device::start(
             stack,
@@ -247,6 +250,7 @@ impl Mount {
         let closed = self.close();
         tell(Happening::Left);
 
+        // A failed sync matters more than whatever ended the loop.
         closed?;
         served?;
         Ok(())
@@ -276,6 +280,9 @@ impl Mount {
                 return Ok(());
             }
 
+            if let Some(owner) = self.source.owner() {
+                owner.retry_seal_if_due(Instant::now());
+            }
             self.send_pending_load();
             if let Some(depth) = self.source.owner().and_then(DiskOwner::take_new_depth) {
                 tell(Happening::Deepened(depth));
@@ -380,13 +387,11 @@ impl Mount {
         }
     }
 
-    /// Sends the device the load that the owner has for it, after a reload or to try a seal again.
+    /// Sends the device the load that the owner has for it, if there is one.
     fn send_pending_load(&mut self) {
         let (Some(owner), Some(loads)) = (self.source.owner(), &self.loads) else {
             return;
         };
-        owner.retry_seal_if_due(Instant::now());
-
         let Some(outgoing) = owner.take_load() else {
             return;
         };

@@ -47,15 +47,9 @@ impl FileRequests {
         request: Request<'_>,
         arrived: Instant,
     ) -> Attempt {
-        // The first test only borrows the request, since it is still needed if its bytes are not mapped.
-        if let Request::Read { offset, bytes, .. } = request
-            && let Some(mapped) = disk.lend(offset, bytes)
-            && let Request::Read { reply, .. } = request
-        {
-            sys::reply_from_mapping(reply, mapped);
-            count_success(disk, Class::Read, bytes as u64, arrived);
+        let Some(request) = answer_if_mapped(disk, request, arrived) else {
             return Attempt::Answered;
-        }
+        };
 
         match self.run(disk, ticket, &request) {
             Some(outcome) => {
@@ -113,6 +107,34 @@ impl ParkedRequests for FileRequests {
             }
             Wakeup::Done(_, outcome) => self.finish(disk, request, outcome, arrived),
         }
+    }
+}
+
+/// Answers a read whose bytes are mapped. Any other request is handed back.
+fn answer_if_mapped<'a>(
+    disk: &mut Disk,
+    request: Request<'a>,
+    arrived: Instant,
+) -> Option<Request<'a>> {
+    let Request::Read {
+        offset,
+        bytes,
+        reply,
+    } = request
+    else {
+        return Some(request);
+    };
+
+    match sys::try_reply_from_mapping(disk, offset, bytes, reply) {
+        Ok(()) => {
+            count_success(disk, Class::Read, bytes as u64, arrived);
+            None
+        }
+        Err(reply) => Some(Request::Read {
+            offset,
+            bytes,
+            reply,
+        }),
     }
 }
 
