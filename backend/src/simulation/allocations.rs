@@ -1,17 +1,14 @@
 //! Counts this test program's allocations, to show that warm requests make none.
+
 #![allow(unsafe_code)]
 
-use std::alloc::{GlobalAlloc, Layout as Shape, System};
+use std::alloc::{self, GlobalAlloc, System};
 use std::cell::Cell;
+use std::ops::Range;
+use std::os::unix::net::UnixDatagram;
 use std::time::{Duration, Instant};
 
-use snapblk_cache::layer::overlay::OverlayFiles;
-use snapblk_cache::model::block::Block;
-use snapblk_cache::model::id::LayerId;
-use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
-
-use super::worker::disk_of;
-use crate::disk::driver::{LayerKind, Loader};
+use super::rig::{Guest, LAYOUT, one_block_disk};
 use crate::metrics::{Meters, Tally};
 use crate::throttle::Throttle;
 use crate::vhost::virtio::{Context, Layout, Queue, inflight};
@@ -27,72 +24,49 @@ static ALLOCATOR: Counting = Counting;
 
 // SAFETY: the system's allocator does the work, and the counter neither allocates nor has a destructor.
 unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, shape: Shape) -> *mut u8 {
+    unsafe fn alloc(&self, layout: alloc::Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
         // SAFETY: our caller's promises are the system allocator's.
-        unsafe { System.alloc(shape) }
+        unsafe { System.alloc(layout) }
     }
 
-    unsafe fn dealloc(&self, memory: *mut u8, shape: Shape) {
+    unsafe fn dealloc(&self, memory: *mut u8, layout: alloc::Layout) {
         // SAFETY: as above.
-        unsafe { System.dealloc(memory, shape) }
+        unsafe { System.dealloc(memory, layout) }
     }
 }
 
 #[test]
 fn warm_reads_and_overwrites_allocate_nothing() {
-    let files = [(); 3].map(|()| tempfile::tempfile().unwrap());
-    OverlayFiles::new(files.each_ref().map(|file| file.try_clone().unwrap()))
-        .format(Block(1))
-        .unwrap();
-    let blueprint = Loader::default().prepare(
-        4096,
-        &[(LayerId::random(), LayerKind::Overlay { failed: false })],
-        files.into(),
-    );
     let meters = Meters::map(&Meters::create().unwrap()).unwrap();
-    let disk = &mut disk_of(blueprint.unwrap()).connected(
-        meters.clone(),
-        std::os::unix::net::UnixDatagram::unbound().unwrap(),
-    );
-    let memory = &GuestMemoryMmap::from_ranges(&[(GuestAddress(0), 8192)]).unwrap();
-    let put = |at: u64, value: u64| memory.write_obj(value, GuestAddress(at)).unwrap();
-    // A header, a block of data that is not zero, and a status byte.
-    (0..)
-        .step_by(8)
-        .zip([0x300, 16 | 1 << 32 | 1 << 48, 0x1000, 0, 0x310, 1 | 2 << 32])
-        .for_each(|(at, word)| put(at, word));
-    put(0x1000, 7);
-    let (record, log) = (
-        inflight::Record::map(&inflight::create().unwrap()).unwrap(),
-        &mut Throttle::default(),
-    );
+    let daemon = UnixDatagram::unbound().unwrap();
+    let guest = Guest::new();
+    let record = inflight::Record::map(&inflight::create().unwrap()).unwrap();
     let context = &mut Context {
-        memory,
+        memory: &guest.memory,
         marks: record.queue(0),
-        disk,
+        disk: &mut one_block_disk().connected(meters.clone(), daemon),
         serial: [0; _],
-        log,
+        log: &mut Throttle::default(),
     };
     let layout = Layout {
-        size: 4,
-        descriptors: 0,
-        available: 0x100,
-        used: 0x200,
         event_idx: true,
+        ..LAYOUT
     };
-    let (mut queue, mut tally, mut wakeups) = (
-        Queue::start(0, layout, context, &mut Vec::new()),
-        Tally::default(),
-        Vec::new(),
-    );
-    let mut allocations_of = |requests: std::ops::Range<u64>| {
+    let mut wakeups = Vec::new();
+    let mut queue = Queue::start(0, layout, context, &mut wakeups);
+    let mut tally = Tally::default();
+
+    let mut allocations_of = |requests: Range<u16>| {
         let before = ALLOCATIONS.get();
-        for n in requests {
-            let is_write = n % 2;
-            put(0x300, is_write);
-            put(24, 4096 | (3 - 2 * is_write) << 32 | 2 << 48);
-            put(layout.available, n << 16);
+        for count in requests {
+            if count % 2 == 1 {
+                guest.prepare_write();
+            } else {
+                guest.prepare_read();
+            }
+            guest.offer(count);
+
             queue.serve(context, usize::MAX, Instant::now(), &mut tally);
             context.disk.poll(Instant::now(), &mut wakeups);
             meters.record(&mut tally, Duration::ZERO);
@@ -104,6 +78,7 @@ fn warm_reads_and_overwrites_allocate_nothing() {
         "the first write sets up its window"
     );
     assert_eq!(allocations_of(5..1001), 0);
+
     let counted = meters.read(Duration::ZERO);
     assert_eq!((counted.read.requests, counted.write.requests), (500, 500));
 }

@@ -13,6 +13,7 @@ mod host;
 mod promises;
 mod replay;
 mod requests;
+mod rig;
 mod schedule;
 mod snapshot;
 mod storage;
