@@ -3,29 +3,24 @@
 use std::ops::Range;
 
 use snapblk_cache::layer::Digest;
-use snapblk_cache::model::block::{Block, index};
+use snapblk_cache::model::block::Block;
 use snapblk_cache::model::extents::{ENTRY_BYTES, Extents};
-use snapblk_cache::model::format::{self, PREAMBLE_BYTES, u32_at, u64_at};
+use snapblk_cache::model::format;
 use snapblk_cache::model::frames::{Frames, MAX_FRAME_BLOCKS, MAX_FRAMES};
 use snapblk_cache::model::limits::{MAX_EXTENTS, check_disk_size};
-use snapblk_cache::{Code, Result};
+use snapblk_cache::{Code, Error, Result};
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, IntoBytes};
 
-use super::{HEADER_BYTES, SKIPPABLE_HEAD_BYTES, SKIPPABLE_MAGIC, skippable_head};
+use super::layout::{FOOTER_BYTES, Footer, FrameEntry, Header, IndexHeader, Skippable};
 
-const FIELDS_BYTES: usize = 16;
-const FRAME_ENTRY_BYTES: usize = 4 + blake3::OUT_LEN;
-
-/// The index's own offset and its hash, which end the object.
-pub const FOOTER_BYTES: usize = 8 + blake3::OUT_LEN;
 /// The length of the longest index.
-pub const MAX_INDEX_BYTES: usize = length(MAX_EXTENTS, MAX_FRAMES as usize);
+pub const MAX_INDEX_BYTES: usize = index_bytes(MAX_EXTENTS, MAX_FRAMES as usize);
 
-const fn length(extents: usize, frames: usize) -> usize {
-    SKIPPABLE_HEAD_BYTES
-        + PREAMBLE_BYTES
-        + FIELDS_BYTES
+const fn index_bytes(extents: usize, frames: usize) -> usize {
+    size_of::<IndexHeader>()
         + extents * ENTRY_BYTES
-        + frames * FRAME_ENTRY_BYTES
+        + frames * size_of::<FrameEntry>()
         + FOOTER_BYTES
 }
 
@@ -34,13 +29,22 @@ pub struct Index {
     /// The size of the disk that the layer was taken from.
     pub size_bytes: u64,
     pub extents: Extents,
+    /// How the data blocks are divided into frames.
     pub frames: Frames,
-    /// For each frame, where it ends in the object, and the hash of its blocks.
-    stored: Vec<(u64, blake3::Hash)>,
+    stored: Vec<StoredFrame>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+struct StoredFrame {
+    /// Where the frame ends in the object.
+    end: u64,
+    /// The hash of its blocks.
+    hash: blake3::Hash,
 }
 
 impl Index {
-    /// An index that has no frames yet. They have `frame_blocks` each, or else what suits the layer's size.
+    /// An index whose frames are still to be added. Each is to have `frame_blocks` blocks, or else
+    /// a number that suits the layer's size.
     pub(super) fn plan(size_bytes: u64, extents: Extents, frame_blocks: Option<u32>) -> Self {
         Self {
             size_bytes,
@@ -50,136 +54,184 @@ impl Index {
         }
     }
 
+    /// Records the next frame.
+    pub(super) fn add_frame(&mut self, stored_bytes: usize, hash: blake3::Hash) {
+        let end = self.offset() + stored_bytes as u64;
+        self.stored.push(StoredFrame { end, hash });
+    }
+
     /// The length of a frame in the object.
     pub fn stored_bytes(&self, frame: usize) -> u64 {
-        let place = self.place_of(frame..frame + 1);
-        place.end - place.start
+        self.stored[frame].end - self.start_of(frame)
     }
 
     /// Where some frames lie in the object.
     pub fn place_of(&self, frames: Range<usize>) -> Range<u64> {
-        let start_of = |frame: usize| {
-            frame
-                .checked_sub(1)
-                .map_or(HEADER_BYTES as u64, |before| self.stored[before].0)
-        };
-        start_of(frames.start)..start_of(frames.end)
+        self.start_of(frames.start)..self.start_of(frames.end)
     }
 
     pub fn hash_of(&self, frame: usize) -> blake3::Hash {
-        self.stored[frame].1
+        self.stored[frame].hash
     }
 
-    /// The digest of the layer's data.
+    /// The digest of the layer's data, which is the hash of its frames' hashes.
     pub fn digest(&self) -> Digest {
         let mut hasher = blake3::Hasher::new();
-        self.stored
-            .iter()
-            .for_each(|(_, hash)| _ = hasher.update(hash.as_bytes()));
+        for frame in &self.stored {
+            hasher.update(frame.hash.as_bytes());
+        }
         Digest {
             frame_blocks: self.frames.frame_blocks(),
             hash: hasher.finalize(),
         }
     }
 
-    /// Where the index itself lies: after the last frame.
+    /// Where the index itself lies in the object, which is right after the last frame.
     pub fn offset(&self) -> u64 {
-        self.place_of(0..self.stored.len()).end
+        self.start_of(self.stored.len())
     }
 
-    pub(super) fn add_frame(&mut self, stored_bytes: usize, hash: blake3::Hash) {
-        self.stored
-            .push((self.offset() + stored_bytes as u64, hash));
+    /// Where the index starts, according to the object's last [`FOOTER_BYTES`].
+    pub fn offset_in(footer: &[u8; FOOTER_BYTES]) -> u64 {
+        let footer: &Footer = zerocopy::transmute_ref!(footer);
+        footer.index_offset.get()
     }
 
-    /// The length of the object, at most.
-    pub(super) fn object_bound(&self) -> u64 {
+    /// The greatest length that the whole object can have.
+    pub(super) fn max_object_bytes(&self) -> u64 {
         let frames = self.frames.count();
-        (HEADER_BYTES
-            + frames * zstd::zstd_safe::compress_bound(self.frames.frame_bytes())
-            + length(self.extents.all().len(), frames)) as u64
+        let frame_bytes = frames * self.max_stored_frame_bytes();
+        let index_bytes = index_bytes(self.extents.all().len(), frames);
+        (size_of::<Header>() + frame_bytes + index_bytes) as u64
     }
 
-    /// The index as it is stored, and its hash.
+    /// Returns the index as it is stored, and its hash.
     pub(super) fn encode(&self) -> Result<(Vec<u8>, blake3::Hash)> {
-        let count = self.extents.all().len();
-        let mut bytes = skippable_head(
-            length(count.min(MAX_EXTENTS), self.stored.len()) - SKIPPABLE_HEAD_BYTES,
-        );
-        bytes.extend(format::VHS_INDEX.preamble());
-        bytes.extend(self.size_bytes.to_le_bytes());
-        bytes.extend(self.frames.frame_blocks().to_le_bytes());
-        bytes.extend(&count.to_le_bytes()[..4]);
-        self.extents.encode_entries(&mut bytes)?;
+        // This fails if there are too many extents, and so the counts below are in range.
+        let mut extent_entries = Vec::new();
+        self.extents.encode_entries(&mut extent_entries)?;
+        let extent_count = self.extents.all().len();
+
+        let header = IndexHeader {
+            skippable: Skippable::new(index_bytes(extent_count, self.stored.len())),
+            preamble: format::VHS_INDEX.preamble(),
+            size_bytes: U64::new(self.size_bytes),
+            frame_blocks: U32::new(self.frames.frame_blocks()),
+            extent_count: bounded(extent_count as u64),
+        };
+        let mut bytes = [header.as_bytes(), &extent_entries].concat();
         for frame in 0..self.stored.len() {
-            bytes.extend(&self.stored_bytes(frame).to_le_bytes()[..4]);
-            bytes.extend(self.hash_of(frame).as_bytes());
+            let entry = FrameEntry {
+                stored_bytes: bounded(self.stored_bytes(frame)),
+                hash: self.hash_of(frame).into(),
+            };
+            bytes.extend(entry.as_bytes());
         }
-        bytes.extend(self.offset().to_le_bytes());
+
+        // The footer is written a field at a time, because its hash covers its offset.
+        bytes.extend(U64::new(self.offset()).as_bytes());
         let hash = blake3::hash(&bytes);
         bytes.extend(hash.as_bytes());
         Ok((bytes, hash))
     }
 
-    /// Where the index starts, according to the object's last [`FOOTER_BYTES`].
-    pub fn offset_in(footer: &[u8; FOOTER_BYTES]) -> u64 {
-        u64_at(footer, 0)
-    }
-
-    /// Reads the index that lies at `offset` of its object, trusting none of it. Also returns its hash.
+    /// Reads the index that lies at `offset` of its object, trusting none of it. Also returns its
+    /// hash.
     pub fn decode(bytes: &[u8], offset: u64) -> Result<(Self, blake3::Hash)> {
-        let damaged = |why| Code::Corrupt.error(format!("its index {why}"));
-        if bytes.len() < length(0, 0) || u32_at(bytes, 0) != SKIPPABLE_MAGIC {
+        let Some(parts) = Parts::split(bytes) else {
             return Err(damaged("is not where it should be"));
-        }
-        let (hashed, expected) = bytes.split_at(bytes.len() - blake3::OUT_LEN);
-        let hash = blake3::hash(hashed);
-        if hash != *expected {
+        };
+        let hash = blake3::hash(&bytes[..bytes.len() - blake3::OUT_LEN]);
+        if hash != parts.footer.index_hash {
             return Err(damaged("does not match its hash"));
         }
-        let fields = format::VHS_INDEX
-            .after_preamble(&bytes[SKIPPABLE_HEAD_BYTES..bytes.len() - FOOTER_BYTES])?;
-        let (size_bytes, frame_blocks, count) = (
-            u64_at(fields, 0),
-            u32_at(fields, 8),
-            u32_at(fields, 12) as usize,
-        );
-        let lists = fields[FIELDS_BYTES..].split_at_checked(count * ENTRY_BYTES);
-        let (Some((extents, frames)), 1..=MAX_FRAME_BLOCKS, Ok(())) =
-            (lists, frame_blocks, check_disk_size(size_bytes))
-        else {
-            return Err(damaged("has a size or a count that is out of range"));
-        };
-        let mut decoded = Self::plan(
-            size_bytes,
-            Extents::decode_entries(extents)?,
-            Some(frame_blocks),
-        );
-        let frame_count = decoded.frames.count();
-        if decoded.extents.end() > Block::at_or_after(size_bytes)
-            || frame_count > MAX_FRAMES as usize
-            || frames.len() != frame_count * FRAME_ENTRY_BYTES
+        format::VHS_INDEX.after_preamble(&parts.header.preamble)?;
+
+        let size_bytes = parts.header.size_bytes.get();
+        let frame_blocks = parts.header.frame_blocks.get();
+        let extent_bytes = parts.header.extent_count.get() as usize * ENTRY_BYTES;
+        if extent_bytes > parts.entries.len()
+            || !(1..=MAX_FRAME_BLOCKS).contains(&frame_blocks)
+            || check_disk_size(size_bytes).is_err()
         {
-            return Err(damaged(
-                "has extents that fit neither its disk nor its frames",
-            ));
+            return Err(damaged("has a size or a count that is out of range"));
         }
-        let longest = zstd::zstd_safe::compress_bound(decoded.frames.frame_bytes());
-        for entry in frames.chunks_exact(FRAME_ENTRY_BYTES) {
-            let stored_bytes = index(u32_at(entry, 0).into());
-            if stored_bytes == 0 || stored_bytes > longest {
-                return Err(damaged("has a frame of an impossible length"));
-            }
-            decoded.add_frame(
-                stored_bytes,
-                blake3::Hash::from_bytes(std::array::from_fn(|at| entry[4 + at])),
-            );
-        }
-        if decoded.offset() != offset {
+
+        let (extent_entries, frame_entries) = parts.entries.split_at(extent_bytes);
+        let extents = Extents::decode_entries(extent_entries)?;
+        let mut index = Self::plan(size_bytes, extents, Some(frame_blocks));
+        index.decode_frames(frame_entries)?;
+        if index.offset() != offset {
             return Err(damaged("has frames that do not end where it starts"));
         }
-        Ok((decoded, hash))
+        Ok((index, hash))
     }
+
+    /// Adds the frames that a stored index lists, which must be the ones that its extents need.
+    fn decode_frames(&mut self, entries: &[u8]) -> Result<()> {
+        let mismatch = || damaged("has extents that fit neither its disk nor its frames");
+        let entries = <[FrameEntry]>::ref_from_bytes(entries).map_err(|_| mismatch())?;
+        if self.extents.end() > Block::at_or_after(self.size_bytes)
+            || self.frames.count() > MAX_FRAMES as usize
+            || self.frames.count() != entries.len()
+        {
+            return Err(mismatch());
+        }
+
+        let max_stored_bytes = self.max_stored_frame_bytes();
+        for entry in entries {
+            let stored_bytes = entry.stored_bytes.get() as usize;
+            if stored_bytes == 0 || stored_bytes > max_stored_bytes {
+                return Err(damaged("has a frame of an impossible length"));
+            }
+            self.add_frame(stored_bytes, entry.hash.into());
+        }
+        Ok(())
+    }
+
+    /// Where a frame starts in the object. `frame` may be one past the last.
+    fn start_of(&self, frame: usize) -> u64 {
+        if frame == 0 {
+            size_of::<Header>() as u64
+        } else {
+            self.stored[frame - 1].end
+        }
+    }
+
+    fn max_stored_frame_bytes(&self) -> usize {
+        zstd::zstd_safe::compress_bound(self.frames.frame_bytes())
+    }
+}
+
+/// A stored index, none of whose fields has been checked but the magic number.
+struct Parts<'a> {
+    header: &'a IndexHeader,
+    /// The entries of the extents, and then those of the frames.
+    entries: &'a [u8],
+    footer: &'a Footer,
+}
+
+impl<'a> Parts<'a> {
+    fn split(bytes: &'a [u8]) -> Option<Self> {
+        let (header, rest) = IndexHeader::ref_from_prefix(bytes).ok()?;
+        let (entries, footer) = Footer::ref_from_suffix(rest).ok()?;
+        if !header.skippable.has_our_magic() {
+            return None;
+        }
+        Some(Self {
+            header,
+            entries,
+            footer,
+        })
+    }
+}
+
+fn bounded(number: u64) -> U32 {
+    U32::new(u32::try_from(number).expect("the limits keep counts and frames below 4 GiB"))
+}
+
+fn damaged(why: &str) -> Error {
+    Code::Corrupt.error(format!("its index {why}"))
 }
 
 #[cfg(test)]
