@@ -1,40 +1,49 @@
-//! The PAX records that extend a tar header.
+//! Reads the PAX records that extend a tar header.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use snapblk_cache::{Code, Result};
 
-use super::damaged;
-use crate::image::node::{Bytes, Time, quoted};
+use super::header::damaged;
+use crate::image::node::{Bytes, Time};
+use crate::image::quote::quoted;
 
-/// What overrides an entry's own header.
+const NANOSECONDS_PER_SECOND: i128 = 1_000_000_000;
+
+/// The values that override those in an entry's own header.
 #[derive(Default)]
 pub struct Extensions {
     pub path: Option<Bytes>,
     pub link: Option<Bytes>,
+    /// The length of the entry's data in the tar.
     pub size: Option<u64>,
     pub uid: Option<u32>,
     pub gid: Option<u32>,
     pub modified: Option<Time>,
     pub xattrs: BTreeMap<Bytes, Bytes>,
-    /// The length of a sparse file, whose data starts with its map.
+    /// The length of a sparse file. If this is set, the entry's data starts with a map.
     pub sparse_size: Option<u64>,
 }
 
 impl Extensions {
-    /// Takes in the records of one header.
+    /// Takes in the records of one PAX header.
     pub fn read(&mut self, mut records: &[u8]) -> Result<()> {
         let mut sparse_path = None;
         while !records.is_empty() {
-            let (key, value) =
-                next_record(&mut records).ok_or_else(|| damaged("a record is malformed"))?;
-            let bad = || damaged(format!("its {} is no number, or out of range", quoted(key)));
+            let Some(Record { key, value }) = take_record(&mut records) else {
+                return Err(damaged("a record is malformed"));
+            };
             if let Some(name) = key.strip_prefix(b"SCHILY.xattr.") {
                 self.xattrs.insert(name.into(), value.into());
+                continue;
             }
+            if value.is_empty() {
+                continue;
+            }
+
+            let bad = || damaged(format!("its {} is no number, or out of range", quoted(key)));
             match key {
-                _ if value.is_empty() => {}
                 b"path" => self.path = Some(value.into()),
                 b"linkpath" => self.link = Some(value.into()),
                 b"size" => self.size = Some(decimal(value).ok_or_else(bad)?),
@@ -51,33 +60,48 @@ impl Extensions {
                 _ => {}
             }
         }
-        self.path = sparse_path.or(self.path.take());
+
+        // A sparse file's `path` is a made-up one, for readers that know nothing of sparse files.
+        if sparse_path.is_some() {
+            self.path = sparse_path;
+        }
         Ok(())
     }
 }
 
-/// A record is `LENGTH KEY=VALUE\n`. Only the length says where it ends, since a value holds any bytes.
-fn next_record<'a>(records: &mut &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
+struct Record<'a> {
+    key: &'a [u8],
+    value: &'a [u8],
+}
+
+/// Takes one `LENGTH KEY=VALUE\n` off the front. Only the length says where a record ends, because
+/// a value can hold any bytes.
+fn take_record<'a>(records: &mut &'a [u8]) -> Option<Record<'a>> {
     let space = records.iter().position(|&byte| byte == b' ')?;
-    let record = records.split_off(..decimal::<usize>(&records[..space])?)?;
+    let length: usize = decimal(&records[..space])?;
+    let record = records.split_off(..length)?;
+
     let pair = record.get(space + 1..)?.strip_suffix(b"\n")?;
     let equals = pair.iter().position(|&byte| byte == b'=')?;
-    Some((&pair[..equals], &pair[equals + 1..]))
+    Some(Record {
+        key: &pair[..equals],
+        value: &pair[equals + 1..],
+    })
 }
 
 pub fn decimal<T: FromStr>(digits: &[u8]) -> Option<T> {
     str::from_utf8(digits).ok()?.parse().ok()
 }
 
+/// Reads seconds since 1970, which may be negative and may have a fraction.
 fn time(value: &[u8]) -> Option<Time> {
-    const SECOND: i128 = 1_000_000_000;
     let text = str::from_utf8(value).ok()?;
     let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
+    // With the fraction padded or cut to nine digits, the number without its point is nanoseconds.
     let total: i128 = format!("{whole}{fraction:0<9.9}").parse().ok()?;
-    let (seconds, nanoseconds) = (total.div_euclid(SECOND), total.rem_euclid(SECOND));
     Some(Time {
-        seconds: seconds.try_into().ok()?,
-        nanoseconds: nanoseconds.try_into().ok()?,
+        seconds: total.div_euclid(NANOSECONDS_PER_SECOND).try_into().ok()?,
+        nanoseconds: total.rem_euclid(NANOSECONDS_PER_SECOND).try_into().ok()?,
     })
 }
 
