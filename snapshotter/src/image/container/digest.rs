@@ -3,17 +3,19 @@
 use std::fmt;
 use std::io::{self, Read};
 
+use oci_spec::image::Sha256Digest;
 use serde::Deserialize;
 use sha2::{Digest as _, Sha256};
 use snapblk_cache::{Code, Error, Result};
 
-use crate::image::node::quoted;
-use crate::image::stream::{carried, unwrapped};
+use crate::image::quote::quoted;
+use crate::image::stream::{unwrap_error, wrap_error};
 
-/// A SHA-256 digest. It holds 64 hexadecimal digits and nothing else, so it is safe in a path or a URL.
+/// A SHA-256 digest, which is the only kind that we can check. It holds 64 hexadecimal digits and
+/// nothing else, so it is safe in a path or a URL.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Digest(String);
+pub struct Digest(Sha256Digest);
 
 impl Digest {
     pub fn of(bytes: &[u8]) -> Self {
@@ -21,34 +23,35 @@ impl Digest {
     }
 
     pub fn from_hex(hex: &str) -> Option<Self> {
-        let is_sound = hex.len() == 64
-            && hex
-                .bytes()
-                .all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'));
-        is_sound.then(|| Self(hex.into()))
+        hex.parse().ok().map(Self)
+    }
+
+    /// Parses `sha256:HEX`.
+    pub fn parse(text: &str) -> Result<Self> {
+        if let Some(hex) = text.strip_prefix("sha256:")
+            && let Some(digest) = Self::from_hex(hex)
+        {
+            return Ok(digest);
+        }
+        Err(Code::Unsupported.error(format!("{} is not a SHA-256 digest", quoted(text))))
     }
 
     pub fn hex(&self) -> &str {
-        &self.0
+        self.0.digest()
     }
 
-    /// Fails unless `found` is the same.
+    /// Fails unless `found` is this digest.
     pub fn check(&self, found: &Self) -> Result<()> {
-        if self == found {
-            Ok(())
-        } else {
-            Err(damaged(format!("its digest is {found}, not {self}")))
+        if self != found {
+            return Err(damaged(format!("its digest is {found}, not {self}")));
         }
+        Ok(())
     }
 
     fn from_hasher(hasher: Sha256) -> Self {
-        Self(
-            hasher
-                .finalize()
-                .iter()
-                .map(|byte| format!("{byte:02x}"))
-                .collect(),
-        )
+        let hash = hasher.finalize();
+        let hex: String = hash.iter().map(|byte| format!("{byte:02x}")).collect();
+        Self::from_hex(&hex).expect("a SHA-256 hash has 64 hexadecimal digits")
     }
 }
 
@@ -56,54 +59,54 @@ impl TryFrom<String> for Digest {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self> {
-        let digest = text.strip_prefix("sha256:").and_then(Self::from_hex);
-        digest.ok_or_else(|| {
-            Code::Unsupported.error(format!("{} is not a SHA-256 digest", quoted(&text)))
-        })
+        Self::parse(&text)
     }
 }
 
 impl fmt::Display for Digest {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "sha256:{}", self.0)
+        write!(formatter, "sha256:{}", self.hex())
     }
 }
 
+/// The error for an image whose parts do not fit together.
 pub fn damaged(why: impl fmt::Display) -> Error {
     Code::Corrupt.error(format!(
         "it is damaged: {why}; push or save the image again"
     ))
 }
 
-/// Hashes what is read through it, and fails rather than give more than `limit_bytes`.
-pub struct Checked<R> {
+/// Hashes what is read through it.
+pub struct DigestReader<R> {
     source: R,
     hasher: Sha256,
-    left_bytes: u64,
+    allowed_bytes: u64,
 }
 
-impl<R: Read> Checked<R> {
+impl<R: Read> DigestReader<R> {
+    /// Reading fails once `source` has given more than `limit_bytes`.
     pub fn new(source: R, limit_bytes: u64) -> Self {
         Self {
             source,
             hasher: Sha256::new(),
-            left_bytes: limit_bytes,
+            allowed_bytes: limit_bytes,
         }
     }
 
-    /// Reads what is left, and fails unless the whole has this digest.
+    /// Reads what is left, and fails unless the whole has the expected digest.
     pub fn finish(mut self, expected: &Digest) -> Result<()> {
-        io::copy(&mut self, &mut io::sink()).map_err(unwrapped)?;
+        io::copy(&mut self, &mut io::sink()).map_err(unwrap_error)?;
         expected.check(&Digest::from_hasher(self.hasher))
     }
 }
 
-impl<R: Read> Read for Checked<R> {
+impl<R: Read> Read for DigestReader<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.source.read(buffer)?;
-        let left = self.left_bytes.checked_sub(count as u64);
-        self.left_bytes =
-            left.ok_or_else(|| carried(damaged("it is longer than its manifest says")))?;
+        if count as u64 > self.allowed_bytes {
+            return Err(wrap_error(damaged("it is longer than its manifest says")));
+        }
+        self.allowed_bytes -= count as u64;
         self.hasher.update(&buffer[..count]);
         Ok(count)
     }

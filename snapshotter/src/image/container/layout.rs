@@ -1,84 +1,96 @@
-//! Images in a folder, as the OCI image layout has them.
+//! Reads images from a folder in the OCI image layout.
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use snapblk_cache::{Code, Context, Result};
 
+use super::blobs::{Blob, Blobs};
+use super::choices::no_single_image;
 use super::digest::{Digest, damaged};
 use super::manifest::{self, Descriptor, Manifest};
-use super::{Blobs, no_single_image};
 
-pub struct Layout<'a>(pub &'a Path);
+pub struct Layout<'a> {
+    pub folder: &'a Path,
+}
 
 impl Layout<'_> {
-    /// The index's entries with this tag, or with the only tag that it has. Several are for several platforms.
+    /// The entries of the layout's index that have this tag, or else the index's only tag. If there
+    /// are several, they are for different platforms.
     pub fn entries(&self, tag: Option<&[u8]>) -> Result<Vec<Descriptor>> {
-        let file = self.open("index.json")?.ok_or_else(|| {
-            Code::NotFound
-                .error("there is no folder with an index.json there; name an OCI image layout")
-        })?;
-        let index: Manifest = manifest::read(file)
-            .and_then(|bytes| manifest::parse(&bytes))
-            .context(|| "index.json")?;
-        let mut entries = index.manifests.unwrap_or_default();
-        let is_wanted =
-            |entry: &Descriptor| tag.is_none() || tag_of(entry).map(str::as_bytes) == tag;
-        let mut wanted = entries.iter().filter(|entry| is_wanted(entry)).map(tag_of);
-        if !wanted
-            .next()
-            .is_some_and(|first| wanted.all(|other| other == first))
-        {
-            return Err(no_single_image(tag, entries.iter().filter_map(tag_of)));
+        let mut entries = self.read_index()?;
+        let is_wanted = |entry: &Descriptor| tag.is_none() || entry.tag().map(str::as_bytes) == tag;
+
+        let wanted = entries.iter().filter(|entry| is_wanted(entry));
+        let mut wanted_tags: Vec<_> = wanted.map(Descriptor::tag).collect();
+        wanted_tags.dedup();
+        if wanted_tags.len() != 1 {
+            let tags = entries.iter().filter_map(Descriptor::tag);
+            return Err(no_single_image(tag, tags));
         }
+
         entries.retain(is_wanted);
-        let mut images = HashMap::new();
-        // Attestations share the platform "unknown", and are never chosen.
-        for entry in entries.iter().filter(|entry| entry.could_run()) {
-            if images
-                .insert(&entry.platform, &entry.digest)
-                .is_some_and(|other| *other != entry.digest)
-            {
-                let remedy = "copy one to a layout of its own, or import a tar of \"docker save\" by NAME:TAG";
-                return Err(
-                    Code::Usage.error(format!("several of its images have the same tag; {remedy}"))
-                );
-            }
-        }
+        check_one_image_per_platform(&entries)?;
         Ok(entries)
     }
 
-    /// Only a regular file counts, and opening does not wait, as it would for a FIFO.
-    fn open(&self, name: &str) -> Result<Option<File>> {
-        let (path, flags) = (
-            self.0.join(name),
-            OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC,
-        );
-        let file = match rustix::fs::open(&path, flags, Mode::empty()) {
-            Err(Errno::NOENT | Errno::NOTDIR) => return Ok(None),
-            other => File::from(other.context(|| format!("cannot open {}", path.display()))?),
+    fn read_index(&self) -> Result<Vec<Descriptor>> {
+        let Some(file) = self.open("index.json")? else {
+            return Err(Code::NotFound
+                .error("there is no folder with an index.json there; name an OCI image layout"));
         };
-        Ok(file.metadata()?.is_file().then_some(file))
+        let index: Manifest = manifest::read_and_parse(file).context(|| "index.json")?;
+        Ok(index.manifests.unwrap_or_default())
+    }
+
+    /// Returns `None` unless there is a regular file of that name.
+    fn open(&self, name: &str) -> Result<Option<File>> {
+        let path = self.folder.join(name);
+        // If it is a FIFO, opening it must not wait for a writer.
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let file = match rustix::fs::open(&path, flags, Mode::empty()) {
+            Ok(descriptor) => File::from(descriptor),
+            Err(Errno::NOENT | Errno::NOTDIR) => return Ok(None),
+            Err(errno) => return Err(errno).context(|| format!("cannot open {}", path.display())),
+        };
+        if !file.metadata()?.is_file() {
+            return Ok(None);
+        }
+        Ok(Some(file))
     }
 }
 
 impl Blobs for Layout<'_> {
-    fn blob(&self, digest: &Digest) -> Result<Box<dyn Read + '_>> {
-        let file = self.open(&format!("blobs/sha256/{}", digest.hex()))?;
-        Ok(Box::new(
-            file.ok_or_else(|| damaged("its file is missing"))?,
-        ))
+    fn open_blob(&self, digest: &Digest) -> Result<Blob<'_>> {
+        match self.open(&format!("blobs/sha256/{}", digest.hex()))? {
+            Some(file) => Ok(Box::new(file)),
+            None => Err(damaged("its file is missing")),
+        }
+    }
+
+    fn open_manifest(&self, digest: &Digest) -> Result<Blob<'_>> {
+        self.open_blob(digest)
     }
 }
 
-fn tag_of(entry: &Descriptor) -> Option<&str> {
-    entry
-        .annotations
-        .as_ref()?
-        .get("org.opencontainers.image.ref.name")
-        .map(String::as_str)
+/// Refuses entries among which we could only guess.
+fn check_one_image_per_platform(entries: &[Descriptor]) -> Result<()> {
+    let mut digests = HashMap::new();
+    for entry in entries {
+        // Entries that are never chosen may repeat, as attestations do with the platform "unknown".
+        let Some(fit) = entry.fit() else {
+            continue;
+        };
+        let earlier = digests.insert(fit, &entry.digest);
+        if earlier.is_some_and(|earlier| *earlier != entry.digest) {
+            return Err(Code::Usage.error(
+                "several of its images have the same tag; copy one to a layout of its own, \
+                 or import a tar of \"docker save\" by NAME:TAG",
+            ));
+        }
+    }
+    Ok(())
 }

@@ -1,130 +1,160 @@
-//! Logging in to a registry, with the credentials that Docker has stored for it.
+//! Logs in to a registry with the credentials that Docker has stored for it.
+//!
+//! A registry either takes the password with each request, or sends us to a token service, which
+//! trades the password for a token. A token service also gives tokens for public images to those
+//! who have no password.
 
-use docker_credential::{CredentialRetrievalError as Lookup, DockerCredential};
+use docker_credential::{CredentialRetrievalError, DockerCredential};
 use http_auth::{ChallengeParser, ChallengeRef};
 use reqwest::header::WWW_AUTHENTICATE;
 use reqwest::{RequestBuilder, Response, Url};
 use serde::Deserialize;
-use snapblk_cache::{Code, Error};
+use snapblk_cache::{Code, Error, Result};
 
-use crate::image::node::quoted;
+use crate::image::quote::quoted;
+
+/// The name under which Docker stores the credentials for Docker Hub.
+const DOCKER_HUB_KEY: &str = "https://index.docker.io/v1/";
+
+enum Credentials {
+    Password {
+        user: String,
+        password: String,
+    },
+    /// A public image can be read all the same, so `why` is shown only if the registry refuses us.
+    Missing {
+        why: String,
+    },
+}
 
 pub struct Login {
-    /// A user and a password, or why there are none. Without them a public image can still be read.
-    credentials: Result<(String, String), String>,
-    token: Option<String>,
     registry: String,
+    credentials: Credentials,
+    token: Option<String>,
+}
+
+/// The answer of a token service, which may use either name.
+#[derive(Deserialize)]
+struct TokenAnswer {
+    token: Option<String>,
+    access_token: Option<String>,
 }
 
 impl Login {
     pub fn new(registry: &str) -> Self {
         Self {
+            registry: registry.into(),
             credentials: stored_credentials(registry),
             token: None,
-            registry: registry.into(),
         }
     }
 
     /// Takes the token from the answer of a token service.
-    pub fn with_token(self, answer: &[u8]) -> Result<Self, Error> {
-        #[derive(Deserialize)]
-        struct Answer {
-            token: Option<String>,
-            access_token: Option<String>,
+    pub fn with_token(mut self, answer: &[u8]) -> Result<Self> {
+        // The parser's message is not shown, because it might quote the token.
+        if let Ok(answer) = serde_json::from_slice::<TokenAnswer>(answer) {
+            self.token = answer.token.or(answer.access_token);
         }
-        // A parser's message might hold the token.
-        match serde_json::from_slice(answer)
-            .ok()
-            .and_then(|answer: Answer| answer.token.or(answer.access_token))
-        {
-            None => Err(self.refused()),
-            token => Ok(Self { token, ..self }),
+        if self.token.is_none() {
+            return Err(self.refused());
+        }
+        Ok(self)
+    }
+
+    /// Adds the token to a request, or else the password, if there is one.
+    pub fn authorize(&self, request: RequestBuilder) -> RequestBuilder {
+        if let Some(token) = &self.token {
+            return request.bearer_auth(token);
+        }
+        match &self.credentials {
+            Credentials::Password { user, password } => request.basic_auth(user, Some(password)),
+            Credentials::Missing { .. } => request,
         }
     }
 
-    pub fn sign(&self, request: RequestBuilder) -> RequestBuilder {
-        match (&self.token, &self.credentials) {
-            (Some(token), _) => request.bearer_auth(token),
-            (None, Ok((user, password))) => request.basic_auth(user, Some(password)),
-            (None, Err(_)) => request,
-        }
-    }
-
-    /// The error for a registry that still turns us away.
+    /// The error for a registry that refuses us even with this login.
     pub fn refused(&self) -> Error {
-        let (registry, remedy) = (
-            &self.registry,
-            format!("run \"docker login {}\"", self.registry),
-        );
+        let registry = &self.registry;
+        let remedy = format!("run \"docker login {registry}\"");
         let account = match &self.credentials {
-            Ok((user, _)) => format!("as {}", quoted(user)),
-            Err(why) => format!("without credentials ({why})"),
+            Credentials::Password { user, .. } => format!("as {}", quoted(user)),
+            Credentials::Missing { why } => format!("without credentials ({why})"),
         };
-        match self.token {
-            // Such registries answer alike for an image that is missing and for one that is private.
-            Some(_) => Code::NotFound.error(format!(
-                "{registry} has no such image that can be read {account}; check the name, or {remedy}"
-            )),
-            None => Code::Unavailable.error(format!("the login to {registry} failed {account}; {remedy}")),
+
+        if self.token.is_some() {
+            // A registry with tokens answers alike for a missing image and for a private one.
+            Code::NotFound.error(format!(
+                "{registry} has no such image that can be read {account}; \
+                 check the name, or {remedy}"
+            ))
+        } else {
+            Code::Unavailable.error(format!(
+                "the login to {registry} failed {account}; {remedy}"
+            ))
         }
     }
 }
 
-/// Where a refusal says to get a token for pulling from `repository`, if the registry works with tokens.
+/// The URL at which a refusal tells us to get a token for pulling from `repository`. Returns
+/// `None` if the registry does not work with tokens.
 pub fn token_url(refusal: &Response, repository: &str) -> Option<Url> {
-    let headers = refusal
-        .headers()
-        .get_all(WWW_AUTHENTICATE)
-        .iter()
-        .filter_map(|header| header.to_str().ok());
-    let ChallengeRef { params, .. } = headers
-        .flat_map(|header| ChallengeParser::new(header).flatten())
-        .find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"))?;
-    let value = |key| {
-        Some(
-            params
-                .iter()
-                .find(|param| param.0.eq_ignore_ascii_case(key))?
-                .1
-                .to_unescaped(),
-        )
-    };
-    let query = [
-        ("scope", Some(format!("repository:{repository}:pull"))),
-        ("service", value("service")),
-    ];
-    Url::parse_with_params(
-        &value("realm")?,
-        query
-            .into_iter()
-            .filter_map(|(key, value)| Some((key, value?))),
-    )
-    .ok()
+    let challenge = bearer_challenge(refusal)?;
+    let mut query = vec![("scope", format!("repository:{repository}:pull"))];
+    if let Some(service) = parameter(&challenge, "service") {
+        query.push(("service", service));
+    }
+    Url::parse_with_params(&parameter(&challenge, "realm")?, query).ok()
 }
 
-/// A user and a password, or why there are none.
-fn stored_credentials(registry: &str) -> Result<(String, String), String> {
-    let key = if registry == "docker.io" {
-        "https://index.docker.io/v1/"
-    } else {
-        registry
-    };
-    Err(match docker_credential::get_credential(key) {
-        Ok(DockerCredential::UsernamePassword(user, password)) => return Ok((user, password)),
-        Ok(DockerCredential::IdentityToken(_)) => {
-            "Docker has an identity token, and snapblk needs a password".into()
+fn bearer_challenge(refusal: &Response) -> Option<ChallengeRef<'_>> {
+    for header in refusal.headers().get_all(WWW_AUTHENTICATE) {
+        let Ok(header) = header.to_str() else {
+            continue;
+        };
+        for challenge in ChallengeParser::new(header).flatten() {
+            if challenge.scheme.eq_ignore_ascii_case("bearer") {
+                return Some(challenge);
+            }
         }
-        Err(Lookup::NoCredentialConfigured) => "Docker has none for it".into(),
-        Err(Lookup::ConfigNotFound | Lookup::ConfigReadError) => {
+    }
+    None
+}
+
+fn parameter(challenge: &ChallengeRef<'_>, wanted: &str) -> Option<String> {
+    let mut parameters = challenge.params.iter();
+    let (_, value) = parameters.find(|(name, _)| name.eq_ignore_ascii_case(wanted))?;
+    Some(value.to_unescaped())
+}
+
+fn stored_credentials(registry: &str) -> Credentials {
+    let key = match registry {
+        "docker.io" => DOCKER_HUB_KEY,
+        other => other,
+    };
+    match docker_credential::get_credential(key) {
+        Ok(DockerCredential::UsernamePassword(user, password)) => {
+            Credentials::Password { user, password }
+        }
+        Ok(DockerCredential::IdentityToken(_)) => Credentials::Missing {
+            why: "Docker has an identity token, and snapblk needs a password".into(),
+        },
+        Err(error) => Credentials::Missing {
+            why: explain(error),
+        },
+    }
+}
+
+fn explain(error: CredentialRetrievalError) -> String {
+    match error {
+        CredentialRetrievalError::NoCredentialConfigured => "Docker has none for it".into(),
+        CredentialRetrievalError::ConfigNotFound | CredentialRetrievalError::ConfigReadError => {
             "Docker's config.json is missing or unreadable".into()
         }
-        Err(Lookup::HelperFailure {
+        CredentialRetrievalError::HelperFailure {
             helper,
             stdout,
             stderr,
-        }) => {
-            format!("{helper} said {}", quoted((stdout + &stderr).trim()))
-        }
-        Err(error) => error.to_string(),
-    })
+        } => format!("{helper} said {}", quoted((stdout + &stderr).trim())),
+        other => other.to_string(),
+    }
 }

@@ -1,28 +1,29 @@
-//! The JSON documents of an image, in OCI's form or Docker's, and the choice of a platform.
+//! The JSON documents of an image, in OCI's form or Docker's.
+//!
+//! Platforms, digests and references come from `oci-spec`. Its types for whole
+//! documents (as of 0.10) refuse some that we read. They take no `null` for a list of manifests,
+//! layers or `diff_ids`, although that is how Go writes a list that was never filled. They also
+//! fail on a missing or odd field that we have no use for, such as a descriptor's `mediaType` or a
+//! configuration's `Labels`. So the structs here name only the fields that an import needs.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io::Read;
 
+use oci_spec::image::{ANNOTATION_REF_NAME, Arch, Os, Platform};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use snapblk_cache::catalog::Image;
-use snapblk_cache::{Code, Error, Result};
+use snapblk_cache::{Code, Result};
 
 use super::digest::{Digest, damaged};
-use crate::image::node::quoted;
-use crate::image::stream::unwrapped;
+use super::platform;
+use crate::image::quote::quoted;
+use crate::image::stream::unwrap_error;
 
-/// What registries accept for a manifest.
+/// Registries accept manifests up to this length.
 const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
-const MAX_CHOICES_SHOWN: usize = 32;
-/// This host's, by the name that images use.
-const ARCHITECTURE: &str = match std::env::consts::ARCH.as_bytes() {
-    b"x86_64" => "amd64",
-    b"aarch64" => "arm64",
-    _ => std::env::consts::ARCH,
-};
 
-/// An index, which has `manifests`, or a manifest, which has the rest.
+/// Either an index, which has `manifests`, or a manifest, which has the other fields.
 #[derive(Deserialize)]
 pub struct Manifest {
     pub manifests: Option<Vec<Descriptor>>,
@@ -35,140 +36,96 @@ pub struct Manifest {
 pub struct Descriptor {
     pub digest: Digest,
     pub size: u64,
-    pub platform: Option<Platform>,
-    pub annotations: Option<BTreeMap<String, String>>,
+    platform: Option<Platform>,
+    annotations: Option<BTreeMap<String, String>>,
 }
 
-#[derive(PartialEq, Eq, Hash, Deserialize)]
-pub struct Platform {
-    os: String,
-    architecture: String,
-    variant: Option<String>,
+/// How well an index's entry suits this host, if it runs here at all. The best is the least.
+#[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Fit {
+    /// It is for our architecture, in its basic form.
+    Basic,
+    /// It is for a variant of our architecture, such as `v3`. Lower variants ask less of the CPU.
+    Variant(String),
+    /// It does not say what it is for.
+    Unstated,
 }
 
+impl Descriptor {
+    /// The tag of an entry in the index of an OCI layout.
+    pub fn tag(&self) -> Option<&str> {
+        let tag = self.annotations.as_ref()?.get(ANNOTATION_REF_NAME)?;
+        Some(tag)
+    }
+
+    /// Returns `None` for an entry that is for another platform.
+    pub fn fit(&self) -> Option<Fit> {
+        let Some(platform) = &self.platform else {
+            return Some(Fit::Unstated);
+        };
+        if !platform::is_ours(platform.os(), platform.architecture()) {
+            return None;
+        }
+        match platform.variant() {
+            Some(variant) => Some(Fit::Variant(variant.clone())),
+            None => Some(Fit::Basic),
+        }
+    }
+}
+
+/// Chooses the entry of an index that suits this host best.
+pub fn choose(entries: Vec<Descriptor>) -> Result<Descriptor> {
+    let mut runnable = Vec::new();
+    let mut other_platforms = Vec::new();
+    for entry in entries {
+        if entry.fit().is_some() {
+            runnable.push(entry);
+        } else {
+            other_platforms.extend(entry.platform);
+        }
+    }
+    let best = runnable.into_iter().min_by_key(Descriptor::fit);
+    best.ok_or_else(|| platform::not_offered(other_platforms))
+}
+
+/// An image's configuration.
 #[derive(Deserialize)]
 pub struct Config {
-    os: String,
-    architecture: String,
-    config: Option<Settings>,
-    pub rootfs: Rootfs,
+    os: Os,
+    architecture: Arch,
+    config: Option<RunSettings>,
+    rootfs: Rootfs,
 }
 
 #[derive(Deserialize)]
-pub struct Rootfs {
-    /// The digest of each layer, decompressed.
-    pub diff_ids: Option<Vec<Digest>>,
+struct Rootfs {
+    diff_ids: Option<Vec<Digest>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Settings {
+struct RunSettings {
     env: Option<Vec<String>>,
     working_dir: Option<String>,
     entrypoint: Option<Vec<String>>,
     cmd: Option<Vec<String>>,
 }
 
-/// The bytes of a document.
-pub fn read(source: impl Read) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    source
-        .take(MAX_DOCUMENT_BYTES + 1)
-        .read_to_end(&mut bytes)
-        .map_err(unwrapped)?;
-    if bytes.len() as u64 > MAX_DOCUMENT_BYTES {
-        Err(damaged("it is longer than 4 MiB"))
-    } else {
-        Ok(bytes)
-    }
-}
-
-pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    serde_json::from_slice(bytes).map_err(|error| {
-        let why = quoted(error.to_string());
-        Code::Corrupt.error(format!(
-            "it is not that of a container image ({why}); name an image"
-        ))
-    })
-}
-
-/// The entry of an index that runs on this host. Of several variants, that is the most basic.
-pub fn choose(entries: Vec<Descriptor>) -> Result<Descriptor> {
-    let (fitting, others): (Vec<_>, Vec<_>) = entries.into_iter().partition(Descriptor::could_run);
-    let rank = |entry: &Descriptor| {
-        (
-            entry.platform.is_none(),
-            entry
-                .platform
-                .as_ref()
-                .and_then(|platform| platform.variant.clone()),
-        )
-    };
-    let chosen = fitting.into_iter().min_by_key(rank);
-    chosen.ok_or_else(|| wrong_platform(others.into_iter().filter_map(|entry| entry.platform)))
-}
-
-/// What there is to choose from, for a message.
-pub fn choices(all: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    let distinct: BTreeSet<_> = all
-        .into_iter()
-        .map(|choice| quoted(choice.as_ref()))
-        .collect();
-    let shown: Vec<_> = distinct.into_iter().take(MAX_CHOICES_SHOWN).collect();
-    if shown.is_empty() {
-        "none".into()
-    } else {
-        shown.join(", ")
-    }
-}
-
-fn wrong_platform(offered: impl IntoIterator<Item = Platform>) -> Error {
-    // Attestations pose as images for the platform "unknown".
-    let real = offered
-        .into_iter()
-        .filter(|platform| platform.os != "unknown");
-    let offered = choices(real.map(
-        |Platform {
-             os,
-             architecture,
-             variant,
-         }| {
-            [os, architecture]
-                .into_iter()
-                .chain(variant)
-                .collect::<Vec<_>>()
-                .join("/")
-        },
-    ));
-    Code::NotFound.error(format!(
-        "it has no image for this host's platform, linux/{ARCHITECTURE}; it offers {offered}; \
-         build it with --platform linux/{ARCHITECTURE}"
-    ))
-}
-
-impl Descriptor {
-    pub fn could_run(&self) -> bool {
-        self.platform.as_ref().is_none_or(Platform::is_ours)
-    }
-}
-
-impl Platform {
-    fn is_ours(&self) -> bool {
-        self.os == "linux" && self.architecture == ARCHITECTURE
-    }
-}
-
 impl Config {
-    /// What the catalog keeps of an image that runs on this host.
+    /// The digest that each layer has once it is decompressed.
+    pub fn diff_ids(&self) -> Vec<Digest> {
+        self.rootfs.diff_ids.clone().unwrap_or_default()
+    }
+
+    /// What the catalog keeps of the image. Fails if the image is for another platform.
     pub fn into_image(self, source: &str, digest: &Digest) -> Result<Image> {
-        let platform = Platform {
-            os: self.os,
-            architecture: self.architecture,
-            variant: None,
-        };
-        if !platform.is_ours() {
-            return Err(wrong_platform([platform]));
+        if !platform::is_ours(&self.os, &self.architecture) {
+            let mut offered = Platform::default();
+            offered.set_os(self.os);
+            offered.set_architecture(self.architecture);
+            return Err(platform::not_offered([offered]));
         }
+
         let settings = self.config.unwrap_or_default();
         Ok(Image {
             source: source.into(),
@@ -181,6 +138,39 @@ impl Config {
     }
 }
 
+/// Reads the bytes of a document, up to the limit.
+pub fn read(source: impl Read) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let mut limited = source.take(MAX_DOCUMENT_BYTES + 1);
+    limited.read_to_end(&mut bytes).map_err(unwrap_error)?;
+    if bytes.len() as u64 > MAX_DOCUMENT_BYTES {
+        return Err(damaged("it is longer than 4 MiB"));
+    }
+    Ok(bytes)
+}
+
+/// Like [`read`], but also checks the bytes against their digest, if that is known.
+pub fn read_checked(source: impl Read, digest: Option<&Digest>) -> Result<Vec<u8>> {
+    let bytes = read(source)?;
+    if let Some(digest) = digest {
+        digest.check(&Digest::of(&bytes))?;
+    }
+    Ok(bytes)
+}
+
+pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    serde_json::from_slice(bytes).map_err(|error| {
+        let why = quoted(error.to_string());
+        Code::Corrupt.error(format!(
+            "it is not that of a container image ({why}); name an image"
+        ))
+    })
+}
+
+pub fn read_and_parse<T: DeserializeOwned>(source: impl Read) -> Result<T> {
+    parse(&read(source)?)
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, json};
@@ -188,7 +178,7 @@ mod tests {
     use super::*;
 
     fn image(settings: Value) -> Image {
-        let config = json!({ "os": "linux", "architecture": ARCHITECTURE, "config": settings, "rootfs": {} });
+        let config = json!({ "os": "linux", "architecture": Arch::default(), "config": settings, "rootfs": {} });
         parse::<Config>(config.to_string().as_bytes())
             .unwrap()
             .into_image("oci:x", &Digest::of(b""))
@@ -223,7 +213,7 @@ mod tests {
     #[test]
     fn the_most_basic_variant_of_our_platform_is_chosen() {
         let entry = |size, os, variant: Option<&str>| {
-            let platform = json!({ "os": os, "architecture": ARCHITECTURE, "variant": variant });
+            let platform = json!({ "os": os, "architecture": Arch::default(), "variant": variant });
             json!({ "digest": Digest::of(b"").to_string(), "size": size, "platform": platform })
         };
         let index = json!([

@@ -1,4 +1,16 @@
-//! Images in a registry.
+//! Reads images from a registry.
+//!
+//! The `oci-client` crate (as of 0.18) speaks the same protocol, but it cannot be made to keep
+//! three of our promises, because it builds its HTTP client itself and reads the bodies itself:
+//!
+//! - It reads manifests, tokens and error bodies into memory whole, with no limit on their length.
+//! - It has no setting for redirects. So it follows one from HTTPS to plain HTTP, and it sends the
+//!   password to a token service at any `http://` address that it is told.
+//! - It takes the address of that service from wherever `/v2/` redirects to, whereas we let only
+//!   the registry itself say where its password goes.
+//!
+//! It also neither retries a request nor resumes a download by itself, so most of this file would
+//! remain.
 
 use std::io::{self, Read};
 use std::net::Ipv4Addr;
@@ -13,13 +25,14 @@ use reqwest::{Client, Response, StatusCode, Url};
 use snapblk_cache::{Code, Context, Error, Result};
 use tokio::runtime::Runtime;
 
+use super::blobs::{Blob, Blobs};
 use super::digest::{Digest, damaged};
 use super::login::{Login, token_url};
-use super::{Blobs, manifest};
-use crate::image::stream::carried;
+use super::manifest;
+use crate::image::stream::wrap_error;
 
 const USER_AGENT: &str = concat!("snapblk/", env!("CARGO_PKG_VERSION"));
-/// The manifests that we read, and at the end, anything else: a token is plain JSON.
+/// The kinds of manifest that we read. The last entry admits the rest, such as a token's JSON.
 const ACCEPTED_TYPES: [&str; 5] = [
     "application/vnd.oci.image.index.v1+json",
     "application/vnd.docker.distribution.manifest.list.v2+json",
@@ -30,19 +43,19 @@ const ACCEPTED_TYPES: [&str; 5] = [
 const MAX_REDIRECTS: usize = 10;
 const MAX_TOKEN_BYTES: usize = 1 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const SILENCE_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a connection may stay silent.
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// The waits between the attempts at one request.
-const PAUSES: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(1)];
-/// How often one download may break and be taken up again.
+const RETRY_DELAYS: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(1)];
+/// How often one download may break and be resumed.
 const MAX_RESUMES: u32 = 5;
 
 pub struct Registry {
     reference: Reference,
-    /// Of the repository.
-    url: String,
+    repository_url: String,
     client: Client,
     runtime: Runtime,
-    /// Made only once the registry asks for one, and again when its token has expired.
+    /// This is `None` until the registry asks for a login. It is replaced when its token expires.
     login: Mutex<Option<Arc<Login>>>,
 }
 
@@ -54,64 +67,45 @@ impl Registry {
             ))
         })?;
         let host = reference.resolve_registry();
-        let client = Client::builder()
-            .user_agent(USER_AGENT)
-            // Its own way sends the login on, from the second hop at another host.
-            .redirect(Policy::none())
-            .connect_timeout(CONNECT_TIMEOUT)
-            .read_timeout(SILENCE_TIMEOUT);
-        let (scheme, client) = if is_loopback(host) {
-            ("http", client.no_proxy())
-        } else {
-            ("https", client.https_only(true))
-        };
+        let scheme = if is_loopback(host) { "http" } else { "https" };
+        let client = new_client(host)?;
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build()?;
+
         Ok(Self {
-            url: format!("{scheme}://{host}/v2/{}", reference.repository()),
-            client: client.build().map_err(|error| unreachable(host, &error))?,
-            runtime: tokio::runtime::Builder::new_multi_thread()
-                .worker_threads(1)
-                .enable_all()
-                .build()?,
-            login: Mutex::default(),
+            repository_url: format!("{scheme}://{host}/v2/{}", reference.repository()),
             reference,
+            client,
+            runtime,
+            login: Mutex::default(),
         })
     }
 
-    /// The index or the manifest that the reference names.
-    pub fn named_manifest(&self) -> Result<Vec<u8>> {
-        let pinned = self
-            .reference
-            .digest()
-            .map(|digest| Digest::try_from(digest.to_owned()))
-            .transpose()?;
-        let name = self
-            .reference
-            .digest()
-            .or(self.reference.tag())
-            .unwrap_or("latest");
-        let download = self.download(format!("manifests/{name}"))?.ok_or_else(|| {
-            let (registry, repository) = (self.reference.registry(), self.reference.repository());
-            Code::NotFound.error(format!(
-                "{registry} has no image {repository} at {name}; check the name and the tag"
-            ))
-        })?;
-        let header = download.response.headers().get("docker-content-digest");
-        let claimed =
-            header.and_then(|value| Digest::try_from(value.to_str().ok()?.to_owned()).ok());
-        let checked = |bytes: Vec<u8>| match pinned.or(claimed) {
-            Some(digest) => digest.check(&Digest::of(&bytes)).map(|()| bytes),
-            None => Ok(bytes),
+    /// Reads the index or the manifest that the reference names.
+    pub fn read_named_manifest(&self) -> Result<Vec<u8>> {
+        let reference = &self.reference;
+        let pinned_digest = reference.digest().map(Digest::parse).transpose()?;
+        let name = reference.digest().or(reference.tag()).unwrap_or("latest");
+
+        let Some(download) = self.download(format!("manifests/{name}"))? else {
+            return Err(Code::NotFound.error(format!(
+                "{} has no image {} at {name}; check the name and the tag",
+                reference.registry(),
+                reference.repository()
+            )));
         };
-        manifest::read(download)
-            .and_then(checked)
-            .context(|| "its manifest")
+        let digest = pinned_digest.or(claimed_digest(&download.response));
+        manifest::read_checked(download, digest.as_ref()).context(|| "its manifest")
     }
 
-    fn part(&self, path: String) -> Result<Box<dyn Read + '_>> {
-        Ok(Box::new(
-            self.download(path)?
-                .ok_or_else(|| damaged("the registry does not have it"))?,
-        ))
+    /// Opens something that a manifest or an index names, and that must therefore exist.
+    fn open_part(&self, path: String) -> Result<Blob<'_>> {
+        match self.download(path)? {
+            Some(download) => Ok(Box::new(download)),
+            None => Err(damaged("the registry does not have it")),
+        }
     }
 
     fn download(&self, path: String) -> Result<Option<Download<'_>>> {
@@ -122,134 +116,152 @@ impl Registry {
             registry: self,
             path,
             response,
-            chunk: Bytes::new(),
+            unread: Bytes::new(),
             received_bytes: 0,
             resumes: 0,
         }))
     }
 
-    /// Asks for what is at `path`, from `offset` on. `None` if there is nothing.
+    /// Asks for what is at `path`, from `offset` on, and logs in if it is refused. Returns `None`
+    /// if there is nothing at that path.
     fn get(&self, path: &str, offset: u64) -> Result<Option<Response>> {
-        let url = Url::parse(&format!("{}/{path}", self.url))
-            .map_err(|error| self.unreachable(&error))?;
-        let (mut login, mut is_fresh) =
-            (self.login.lock().expect("no holder panics").clone(), false);
-        loop {
-            let response = self.ask(&url, login.as_deref(), offset)?;
-            match (response.status(), &login) {
-                (StatusCode::NOT_FOUND, _) => return Ok(None),
-                (status, _) if status.is_success() => return Ok(Some(response)),
-                (_, Some(login)) if is_fresh => return Err(login.refused()),
-                // Only the registry may say where its password goes, and not a host that it has redirected to.
-                _ if response.url().origin() != url.origin() => {
-                    let (host, status) = (self.reference.registry(), response.status());
-                    return Err(Code::Unavailable.error(format!(
-                        "{host} redirects to a host that answers {status}; try again later"
-                    )));
-                }
-                _ => (login, is_fresh) = (Some(Arc::new(self.log_in(&response)?)), true),
+        let url = Url::parse(&format!("{}/{path}", self.repository_url))
+            .map_err(|error| cannot_reach(self.reference.registry(), &error))?;
+
+        let last_login = self.login.lock().expect("no holder panics").clone();
+        let mut response = self.send_with_retries(&url, last_login.as_deref(), offset)?;
+        if is_refusal(&response) {
+            let login = Arc::new(self.log_in(&url, &response)?);
+            *self.login.lock().expect("no holder panics") = Some(Arc::clone(&login));
+
+            response = self.send_with_retries(&url, Some(&login), offset)?;
+            if is_refusal(&response) {
+                return Err(login.refused());
             }
-            self.login
-                .lock()
-                .expect("no holder panics")
-                .clone_from(&login);
         }
+
+        if response.status() == StatusCode::NOT_FOUND {
+            return Ok(None);
+        }
+        Ok(Some(response))
     }
 
-    fn log_in(&self, refusal: &Response) -> Result<Login> {
-        let login = Login::new(self.reference.registry());
-        let Some(url) = token_url(refusal, self.reference.repository()) else {
+    /// Logs in, in the way that the refusal of a request for `url` asks for.
+    fn log_in(&self, url: &Url, refusal: &Response) -> Result<Login> {
+        let host = self.reference.registry();
+        // Only the registry may say where its password goes. A host that it redirects to may not.
+        if refusal.url().origin() != url.origin() {
+            return Err(Code::Unavailable.error(format!(
+                "{host} redirects to a host that answers {}; try again later",
+                refusal.status()
+            )));
+        }
+
+        let login = Login::new(host);
+        let Some(token_url) = token_url(refusal, self.reference.repository()) else {
             return Ok(login);
         };
-        let (mut response, mut answer) = (self.ask(&url, Some(&login), 0)?, Vec::new());
-        while response.status().is_success()
-            && answer.len() <= MAX_TOKEN_BYTES
-            && let Some(chunk) = self
-                .runtime
-                .block_on(response.chunk())
-                .map_err(|error| self.unreachable(&error.without_url()))?
+        let mut response = self.send_with_retries(&token_url, Some(&login), 0)?;
+        if !response.status().is_success() {
+            return Err(login.refused());
+        }
+
+        let mut answer = Vec::new();
+        while answer.len() <= MAX_TOKEN_BYTES
+            && let Some(chunk) = self.next_chunk(&mut response)?
         {
             answer.extend(chunk);
         }
         login.with_token(&answer)
     }
 
-    /// Tries until the answer is a success, a refusal, or that there is nothing.
-    fn ask(&self, url: &Url, login: Option<&Login>, offset: u64) -> Result<Response> {
-        let (host, mut pauses) = (self.reference.registry(), PAUSES.iter());
-        loop {
-            let failure = match self.runtime.block_on(self.follow(url, login, offset)) {
-                // A redirect's URL may be signed, and so is kept out of messages.
-                Err(error) => self.unreachable(&error.without_url()),
-                Ok(response) => match response.status().as_u16() {
-                    200 | 206 | 401 | 403 | 404 => return Ok(response),
-                    _ => Code::Unavailable.error(format!(
-                        "{host} answers {}; try again later",
-                        response.status()
-                    )),
-                },
-            };
-            std::thread::sleep(*pauses.next().ok_or(failure)?);
+    /// Tries until the answer is a success, a refusal, or that there is nothing at `url`.
+    fn send_with_retries(&self, url: &Url, login: Option<&Login>, offset: u64) -> Result<Response> {
+        for delay in RETRY_DELAYS {
+            match self.send(url, login, offset) {
+                Ok(response) => return Ok(response),
+                // Only the last attempt's failure is reported.
+                Err(_) => std::thread::sleep(delay),
+            }
+        }
+        self.send(url, login, offset)
+    }
+
+    fn send(&self, url: &Url, login: Option<&Login>, offset: u64) -> Result<Response> {
+        let sending = self.follow_redirects(url, login, offset);
+        let response = self.runtime.block_on(sending);
+        let response = response.map_err(|error| self.network_error(error))?;
+        match response.status() {
+            StatusCode::OK
+            | StatusCode::PARTIAL_CONTENT
+            | StatusCode::UNAUTHORIZED
+            | StatusCode::FORBIDDEN
+            | StatusCode::NOT_FOUND => Ok(response),
+            status => Err(Code::Unavailable.error(format!(
+                "{} answers {status}; try again later",
+                self.reference.registry()
+            ))),
         }
     }
 
-    /// Follows redirects, and shows the login only to the host that was asked first.
-    async fn follow(
+    /// Sends a request and follows its redirects. Only the host of `first_url` sees the login.
+    async fn follow_redirects(
         &self,
-        first: &Url,
+        first_url: &Url,
         login: Option<&Login>,
         offset: u64,
     ) -> reqwest::Result<Response> {
-        let (mut url, mut redirects) = (first.clone(), 0..MAX_REDIRECTS);
+        let mut url = first_url.clone();
+        let mut redirects = 0;
         loop {
-            let login = login.filter(|_| url.origin() == first.origin());
-            let request = self
-                .client
-                .get(url)
-                .header(ACCEPT, ACCEPTED_TYPES.join(", "));
-            let request = if offset > 0 {
-                request.header(RANGE, format!("bytes={offset}-"))
-            } else {
-                request
-            };
-            let response = login
-                .into_iter()
-                .fold(request, |request, login| login.sign(request))
-                .send()
-                .await?;
-            let location = response
-                .headers()
-                .get(LOCATION)
-                .filter(|_| response.status().is_redirection());
-            match location.and_then(|location| response.url().join(location.to_str().ok()?).ok()) {
-                Some(next) if redirects.next().is_some() => url = next,
+            let is_first_host = url.origin() == first_url.origin();
+            let mut request = self.client.get(url);
+            request = request.header(ACCEPT, ACCEPTED_TYPES.join(", "));
+            if offset > 0 {
+                request = request.header(RANGE, format!("bytes={offset}-"));
+            }
+            if is_first_host && let Some(login) = login {
+                request = login.authorize(request);
+            }
+
+            let response = request.send().await?;
+            match redirect_target(&response) {
+                Some(target) if redirects < MAX_REDIRECTS => url = target,
                 _ => return Ok(response),
             }
+            redirects += 1;
         }
     }
 
-    fn unreachable(&self, error: &dyn std::error::Error) -> Error {
-        unreachable(self.reference.registry(), error)
+    /// The next part of a body, or `None` at its end.
+    fn next_chunk(&self, response: &mut Response) -> Result<Option<Bytes>> {
+        let chunk = self.runtime.block_on(response.chunk());
+        chunk.map_err(|error| self.network_error(error))
+    }
+
+    fn network_error(&self, error: reqwest::Error) -> Error {
+        // The URL of a redirect may be signed, and so it is kept out of messages.
+        cannot_reach(self.reference.registry(), &error.without_url())
     }
 }
 
 impl Blobs for Registry {
-    fn blob(&self, digest: &Digest) -> Result<Box<dyn Read + '_>> {
-        self.part(format!("blobs/{digest}"))
+    fn open_blob(&self, digest: &Digest) -> Result<Blob<'_>> {
+        self.open_part(format!("blobs/{digest}"))
     }
 
-    fn manifest(&self, digest: &Digest) -> Result<Box<dyn Read + '_>> {
-        self.part(format!("manifests/{digest}"))
+    fn open_manifest(&self, digest: &Digest) -> Result<Blob<'_>> {
+        self.open_part(format!("manifests/{digest}"))
     }
 }
 
-/// A body that is taken up again where it breaks.
+/// The body of an answer. If the connection breaks, it asks again for the rest.
 struct Download<'a> {
     registry: &'a Registry,
     path: String,
     response: Response,
-    /// Received, and not yet read.
-    chunk: Bytes,
+    /// What has been received and not yet read.
+    unread: Bytes,
     received_bytes: u64,
     resumes: u32,
 }
@@ -257,53 +269,100 @@ struct Download<'a> {
 impl Download<'_> {
     fn next_chunk(&mut self) -> Result<Option<Bytes>> {
         loop {
-            let broken = match self.registry.runtime.block_on(self.response.chunk()) {
+            match self.registry.next_chunk(&mut self.response) {
                 Ok(chunk) => return Ok(chunk),
-                Err(error) => self.registry.unreachable(&error.without_url()),
-            };
-            self.resumes += 1;
-            if self.resumes > MAX_RESUMES {
-                return Err(broken);
+                Err(cause) => self.resume(cause)?,
             }
-            let goes_on = |rest: &Response| {
-                self.received_bytes == 0 || rest.status() == StatusCode::PARTIAL_CONTENT
-            };
-            self.response = self
-                .registry
-                .get(&self.path, self.received_bytes)?
-                .filter(goes_on)
-                .ok_or(broken)?;
         }
+    }
+
+    /// Asks for the rest of the body. If that is not to be had, fails with the cause of the break.
+    fn resume(&mut self, cause: Error) -> Result<()> {
+        self.resumes += 1;
+        if self.resumes > MAX_RESUMES {
+            return Err(cause);
+        }
+        let Some(response) = self.registry.get(&self.path, self.received_bytes)? else {
+            return Err(cause);
+        };
+        // A server that ignores the range starts again from the beginning.
+        if self.received_bytes > 0 && response.status() != StatusCode::PARTIAL_CONTENT {
+            return Err(cause);
+        }
+        self.response = response;
+        Ok(())
     }
 }
 
 impl Read for Download<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.chunk.is_empty() {
-            let Some(chunk) = self.next_chunk().map_err(carried)? else {
+        while self.unread.is_empty() {
+            let Some(chunk) = self.next_chunk().map_err(wrap_error)? else {
                 return Ok(0);
             };
             self.received_bytes += chunk.len() as u64;
-            self.chunk = chunk;
+            self.unread = chunk;
         }
-        (&self.chunk.split_to(buffer.len().min(self.chunk.len()))[..]).read(buffer)
+
+        let count = buffer.len().min(self.unread.len());
+        let part = self.unread.split_to(count);
+        buffer[..count].copy_from_slice(&part);
+        Ok(count)
     }
 }
 
-/// Whether `HOST[:PORT]` is this machine, which is spoken to in plain HTTP.
-fn is_loopback(registry: &str) -> bool {
-    let host = registry.split_once(':').map_or(registry, |(host, _)| host);
-    host == "localhost"
-        || host
-            .parse::<Ipv4Addr>()
-            .is_ok_and(|address| address.is_loopback())
+fn new_client(host: &str) -> Result<Client> {
+    let mut builder = Client::builder()
+        .user_agent(USER_AGENT)
+        // We follow redirects ourselves, because reqwest sends the login again from the second
+        // hop at another host.
+        .redirect(Policy::none())
+        .connect_timeout(CONNECT_TIMEOUT)
+        .read_timeout(READ_TIMEOUT);
+    if is_loopback(host) {
+        builder = builder.no_proxy();
+    } else {
+        builder = builder.https_only(true);
+    }
+    builder.build().map_err(|error| cannot_reach(host, &error))
 }
 
-/// The last of an HTTP client's causes is the one that says something.
-fn unreachable(registry: &str, error: &dyn std::error::Error) -> Error {
-    let cause = std::iter::successors(Some(error), |error| error.source())
-        .last()
-        .unwrap_or(error);
+/// Whether `HOST[:PORT]` is this machine, which we speak to in plain HTTP.
+fn is_loopback(registry: &str) -> bool {
+    let (host, _port) = registry.split_once(':').unwrap_or((registry, ""));
+    match host.parse::<Ipv4Addr>() {
+        Ok(address) => address.is_loopback(),
+        Err(_) => host == "localhost",
+    }
+}
+
+fn is_refusal(response: &Response) -> bool {
+    matches!(
+        response.status(),
+        StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN
+    )
+}
+
+fn redirect_target(response: &Response) -> Option<Url> {
+    if !response.status().is_redirection() {
+        return None;
+    }
+    let location = response.headers().get(LOCATION)?.to_str().ok()?;
+    response.url().join(location).ok()
+}
+
+/// The digest that the registry says a manifest has.
+fn claimed_digest(response: &Response) -> Option<Digest> {
+    let header = response.headers().get("docker-content-digest")?;
+    Digest::parse(header.to_str().ok()?).ok()
+}
+
+fn cannot_reach(registry: &str, error: &dyn std::error::Error) -> Error {
+    // Of an HTTP client's chain of errors, only the innermost says what went wrong.
+    let mut cause = error;
+    while let Some(inner) = cause.source() {
+        cause = inner;
+    }
     Code::Unavailable.error(format!(
         "cannot reach {registry}: {cause}; check its address, and the network"
     ))

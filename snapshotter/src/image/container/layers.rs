@@ -1,0 +1,103 @@
+//! Fetches the layers of an image side by side, checks them, and applies them in order.
+
+use std::fs::File;
+use std::io::Read;
+
+use snapblk_cache::host::root::Root;
+use snapblk_cache::{Code, Context, Result};
+
+use super::blobs::Blob;
+use super::digest::{Digest, DigestReader, damaged};
+use crate::image::archive::{self, Ending};
+use crate::image::decompress::decompress;
+use crate::image::spool::spool;
+use crate::image::stream::ProgressReader;
+use crate::image::tree::Tree;
+use crate::parallel;
+use crate::progress::Progress;
+
+/// Each layer takes a file descriptor until the filesystem is written. Docker's own limit is about
+/// half of this.
+const MAX_LAYERS: usize = 256;
+const PARALLEL_FETCHES: usize = 6;
+
+/// A layer that has not been read yet, and that may be compressed.
+pub struct PackedLayer<'a> {
+    /// What messages call it.
+    pub name: String,
+    pub size_bytes: u64,
+    /// The digest of its bytes as they are stored, if the source gives one.
+    pub digest: Option<&'a Digest>,
+    pub open: Box<dyn Fn() -> Result<Blob<'a>> + Sync + 'a>,
+}
+
+impl PackedLayer<'_> {
+    fn context(&self) -> String {
+        format!("layer {}", self.name)
+    }
+}
+
+/// Builds the tree that the layers make. `diff_ids` has the digest of each layer once it is
+/// decompressed. No layer's entries are read until all the digests have been checked.
+pub fn build_tree(
+    layers: &[PackedLayer<'_>],
+    diff_ids: &[Digest],
+    root: &Root,
+    progress: &Progress,
+) -> Result<Tree> {
+    if layers.len() != diff_ids.len() {
+        return Err(damaged(
+            "its manifest and its configuration differ in the number of layers",
+        ));
+    }
+    if layers.len() > MAX_LAYERS {
+        let message = format!("it has more than {MAX_LAYERS} layers; squash it");
+        return Err(Code::Unsupported.error(message));
+    }
+
+    let sizes = layers.iter().map(|layer| layer.size_bytes);
+    progress.stage("fetching", sizes.fold(0, u64::saturating_add));
+    let pairs: Vec<_> = layers.iter().zip(diff_ids).collect();
+    let tars = parallel::map(PARALLEL_FETCHES, &pairs, |_: &mut (), (layer, diff_id)| {
+        fetch(layer, diff_id, root, progress).context(|| layer.context())
+    })?;
+
+    progress.stage("applying layers", 0);
+    let mut tree = Tree::default();
+    for (layer, tar) in layers.iter().zip(tars) {
+        tree.start_layer();
+        archive::apply(&mut tree, tar, Ending::MarkerOptional, progress)
+            .context(|| layer.context())?;
+    }
+    Ok(tree)
+}
+
+/// Returns a layer as a plain tar, after checking both of its digests.
+fn fetch(
+    layer: &PackedLayer<'_>,
+    diff_id: &Digest,
+    root: &Root,
+    progress: &Progress,
+) -> Result<File> {
+    let packed = ProgressReader::new((layer.open)()?, progress);
+    let Some(digest) = layer.digest else {
+        return spool_tar(packed, diff_id, root, progress);
+    };
+
+    let mut packed = DigestReader::new(packed, layer.size_bytes);
+    let tar = spool_tar(&mut packed, diff_id, root, progress)?;
+    packed.finish(digest)?;
+    Ok(tar)
+}
+
+fn spool_tar(
+    packed: impl Read,
+    diff_id: &Digest,
+    root: &Root,
+    progress: &Progress,
+) -> Result<File> {
+    let mut plain = DigestReader::new(decompress(packed)?, u64::MAX);
+    let tar = spool(root, &mut plain, progress)?;
+    plain.finish(diff_id)?;
+    Ok(tar)
+}
