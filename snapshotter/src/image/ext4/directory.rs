@@ -1,143 +1,236 @@
-//! The blocks of a folder.
+//! Encodes the blocks of a folder.
 //!
-//! One that outgrows a block gets a hash index. The kernel indexes a folder only at the moment that
-//! it takes its second block, so without one every lookup would read the whole folder, for good.
+//! A folder that outgrows one block gets a hash index. The kernel indexes a folder only at the
+//! moment when it takes its second block, so if we left the index out, every lookup would read the
+//! whole folder for as long as the filesystem lasts.
+//!
+//! ```text
+//! | root | leaves: the entries, in the order of their hashes | branches, if the root is too small |
+//! ```
+//!
+//! To a reader that knows nothing of indexes, the root and the branches look like blocks of
+//! entries. Each starts with entries that claim the whole block, and hides its index in their slack.
 
 use snapblk_cache::model::block::{BLOCK_BYTES, whole_blocks};
+use zerocopy::little_endian::{U16, U32};
+use zerocopy::{Immutable, IntoBytes};
 
-use super::Fields;
+use super::inode::FileType;
+use super::name_hash;
 
-/// The number by which ext4 knows [`hash`].
-pub const TEA: u8 = 2;
-const FOLDER_TYPE: u8 = 2;
-const SLOT_BYTES: usize = 8;
-/// An index hides behind entries that fill its block: `.` and `..` in the root, an unused one elsewhere.
-const ROOT_SLOTS_AT: usize = 32;
-const BRANCH_SLOTS_AT: usize = 8;
+/// The length of the entries `.` and `..`, which open the root.
+const DOTS_BYTES: usize = 24;
+const ROOT_INDEX_OFFSET: usize = DOTS_BYTES + size_of::<RootInfo>();
+/// A branch opens with one unused entry, which has no name.
+const BRANCH_INDEX_OFFSET: usize = size_of::<EntryHeader>();
+/// Set in a leaf's hash if names with that hash begin in the leaf before.
+const HASH_CONTINUES: u32 = 1;
 
+/// `struct ext4_dir_entry_2`, without the name that follows it.
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct EntryHeader {
+    inode: U32,
+    /// The distance to the next entry.
+    rec_len: U16,
+    name_len: u8,
+    file_type: u8,
+}
+
+/// `struct dx_root_info`.
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct RootInfo {
+    reserved_zero: U32,
+    hash_version: u8,
+    info_length: u8,
+    /// The levels of branches between the root and the leaves.
+    indirect_levels: u8,
+    unused_flags: u8,
+}
+
+/// `struct dx_entry`: one child of the root or of a branch.
+#[derive(Clone, Copy, IntoBytes, Immutable)]
+#[repr(C)]
+struct IndexEntry {
+    /// The least hash below the child.
+    hash: U32,
+    /// Which block of the folder the child is.
+    block: U32,
+}
+
+/// `struct dx_countlimit`. The first entry of an index needs no hash, and has this in its place.
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct CountLimit {
+    limit: U16,
+    count: U16,
+}
+
+/// One name in a folder.
 #[derive(Clone, Copy)]
 pub struct Entry<'a> {
-    pub name: &'a [u8],
-    pub inode: u32,
-    pub file_type: u8,
+    name: &'a [u8],
+    inode: u32,
+    file_type: u8,
 }
 
-impl Entry<'_> {
-    fn bytes(&self) -> usize {
-        8 + self.name.len().next_multiple_of(4)
+impl<'a> Entry<'a> {
+    const UNUSED: Self = Self {
+        name: b"",
+        inode: 0,
+        file_type: 0,
+    };
+
+    pub fn new(name: &'a [u8], inode: u32, file_type: FileType) -> Self {
+        Self {
+            name,
+            inode,
+            file_type: file_type as u8,
+        }
+    }
+
+    fn encoded_bytes(&self) -> usize {
+        size_of::<EntryHeader>() + self.name.len().next_multiple_of(4)
     }
 }
 
-/// The least hash below a block, and which block of the folder that is.
-type Slot = (u32, u32);
-
-/// `None` if two levels of index are not enough.
-pub fn blocks(inode: u32, parent: u32, entries: Vec<Entry<'_>>, seed: [u32; 4]) -> Option<Vec<u8>> {
-    let dots = [(&b"."[..], inode), (b"..", parent)].map(|(name, inode)| Entry {
-        name,
-        inode,
-        file_type: FOLDER_TYPE,
-    });
-    if dots.iter().chain(&entries).map(Entry::bytes).sum::<usize>() <= BLOCK_BYTES {
-        return Some(block_of(dots.iter().chain(&entries)).into());
-    }
-    let mut hashed: Vec<_> = entries
-        .into_iter()
-        .map(|entry| (hash(entry.name, seed), entry))
-        .collect();
-    hashed.sort_unstable_by_key(|&(hash, _)| hash);
-
-    let (mut blocks, mut slots, mut rest) = (block_of(&dots).to_vec(), Vec::new(), &hashed[..]);
-    let mut last_hash = None;
-    while let Some(&(first_hash, _)) = rest.first() {
-        let totals = rest.iter().scan(0, |total, (_, entry)| {
-            *total += entry.bytes();
-            Some(*total)
-        });
-        let (leaf, later) = rest.split_at(totals.take_while(|&total| total <= BLOCK_BYTES).count());
-        // The low bit says that names with this hash begin in the leaf before.
-        slots.push((
-            first_hash | u32::from(last_hash == Some(first_hash)),
-            whole_blocks(blocks.len()),
-        ));
-        blocks.extend(block_of(leaf.iter().map(|(_, entry)| entry)));
-        (last_hash, rest) = (leaf.last().map(|&(hash, _)| hash), later);
-    }
-
-    let has_branches = slots.len() > capacity(ROOT_SLOTS_AT);
-    if has_branches {
-        let branch = |leaves: &[Slot]| {
-            let mut block = block_of(&[Entry {
-                name: b"",
-                inode: 0,
-                file_type: 0,
-            }]);
-            write_slots(&mut block, BRANCH_SLOTS_AT, leaves);
-            blocks.extend(block);
-            (leaves[0].0, whole_blocks(blocks.len()) - 1)
-        };
-        slots = slots
-            .chunks(capacity(BRANCH_SLOTS_AT))
-            .map(branch)
-            .collect();
-    }
-    (slots.len() <= capacity(ROOT_SLOTS_AT)).then(|| {
-        // The hash, the length of this header, and the levels below the root.
-        blocks.set(ROOT_SLOTS_AT - 4, &[TEA, 8, has_branches.into()]);
-        write_slots(&mut blocks, ROOT_SLOTS_AT, &slots);
-        blocks
-    })
+struct HashedEntry<'a> {
+    hash: u32,
+    entry: Entry<'a>,
 }
 
-/// The last entry takes up the rest of the block.
-fn block_of<'a>(entries: impl IntoIterator<Item = &'a Entry<'a>>) -> [u8; BLOCK_BYTES] {
-    let (mut block, mut at, mut last) = ([0; BLOCK_BYTES], 0, 0);
+/// Returns the blocks of a folder, or `None` if two levels of index are not enough for it.
+pub fn encode(
+    own_inode: u32,
+    parent_inode: u32,
+    entries: Vec<Entry<'_>>,
+    hash_seed: [u32; 4],
+) -> Option<Vec<u8>> {
+    let dots = [
+        Entry::new(b".", own_inode, FileType::Folder),
+        Entry::new(b"..", parent_inode, FileType::Folder),
+    ];
+    let entry_bytes: usize = entries.iter().map(Entry::encoded_bytes).sum();
+    if DOTS_BYTES + entry_bytes <= BLOCK_BYTES {
+        return Some(encode_block(dots.iter().chain(&entries)).to_vec());
+    }
+
+    let mut hashed = Vec::with_capacity(entries.len());
     for entry in entries {
-        block.set32(at, entry.inode);
-        block.set16(at + 4, entry.bytes() as u32);
-        block.set(at + 6, &[entry.name.len() as u8, entry.file_type]);
-        block.set(at + 8, entry.name);
-        (last, at) = (at, at + entry.bytes());
+        let hash = name_hash::hash(entry.name, hash_seed);
+        hashed.push(HashedEntry { hash, entry });
     }
-    block.set16(last + 4, (BLOCK_BYTES - last) as u32);
+    hashed.sort_unstable_by_key(|hashed| hashed.hash);
+
+    let mut blocks = encode_block(&dots).to_vec();
+    let mut children = append_leaves(&mut blocks, &hashed);
+    let mut indirect_levels = 0;
+    if children.len() > index_capacity(ROOT_INDEX_OFFSET) {
+        children = append_branches(&mut blocks, &children);
+        indirect_levels = 1;
+    }
+    if children.len() > index_capacity(ROOT_INDEX_OFFSET) {
+        return None;
+    }
+
+    let info = RootInfo {
+        reserved_zero: U32::ZERO,
+        hash_version: name_hash::VERSION_TEA,
+        info_length: size_of::<RootInfo>() as u8,
+        indirect_levels,
+        unused_flags: 0,
+    };
+    blocks[DOTS_BYTES..ROOT_INDEX_OFFSET].copy_from_slice(info.as_bytes());
+    write_index(&mut blocks, ROOT_INDEX_OFFSET, &children);
+    Some(blocks)
+}
+
+/// Packs sorted entries into leaves, and returns an index entry for each leaf.
+fn append_leaves(blocks: &mut Vec<u8>, mut rest: &[HashedEntry<'_>]) -> Vec<IndexEntry> {
+    let mut leaves = Vec::new();
+    let mut previous_hash = None;
+    while !rest.is_empty() {
+        let (leaf, later) = rest.split_at(count_fitting_in_block(rest));
+
+        let mut hash = leaf[0].hash;
+        if previous_hash == Some(hash) {
+            hash |= HASH_CONTINUES;
+        }
+        leaves.push(IndexEntry {
+            hash: U32::new(hash),
+            block: U32::new(whole_blocks(blocks.len())),
+        });
+        blocks.extend(encode_block(leaf.iter().map(|hashed| &hashed.entry)));
+
+        previous_hash = leaf.last().map(|last| last.hash);
+        rest = later;
+    }
+    leaves
+}
+
+fn count_fitting_in_block(entries: &[HashedEntry<'_>]) -> usize {
+    let mut bytes = 0;
+    for (count, hashed) in entries.iter().enumerate() {
+        bytes += hashed.entry.encoded_bytes();
+        if bytes > BLOCK_BYTES {
+            return count;
+        }
+    }
+    entries.len()
+}
+
+/// Packs the leaves' index entries into branches, and returns an index entry for each branch.
+fn append_branches(blocks: &mut Vec<u8>, leaves: &[IndexEntry]) -> Vec<IndexEntry> {
+    let mut branches = Vec::new();
+    for children in leaves.chunks(index_capacity(BRANCH_INDEX_OFFSET)) {
+        branches.push(IndexEntry {
+            hash: children[0].hash,
+            block: U32::new(whole_blocks(blocks.len())),
+        });
+        let mut block = encode_block(&[Entry::UNUSED]);
+        write_index(&mut block, BRANCH_INDEX_OFFSET, children);
+        blocks.extend(block);
+    }
+    branches
+}
+
+/// Encodes entries that fit in one block. The last of them claims the rest of the block.
+fn encode_block<'a>(entries: impl IntoIterator<Item = &'a Entry<'a>>) -> [u8; BLOCK_BYTES] {
+    let mut block = [0; BLOCK_BYTES];
+    let mut offset = 0;
+    let mut entries = entries.into_iter().peekable();
+    while let Some(entry) = entries.next() {
+        let length = match entries.peek() {
+            Some(_) => entry.encoded_bytes(),
+            None => BLOCK_BYTES - offset,
+        };
+        let header = EntryHeader {
+            inode: U32::new(entry.inode),
+            rec_len: U16::new(length as u16),
+            name_len: entry.name.len() as u8,
+            file_type: entry.file_type,
+        };
+
+        let (head, name) = block[offset..].split_at_mut(size_of::<EntryHeader>());
+        head.copy_from_slice(header.as_bytes());
+        name[..entry.name.len()].copy_from_slice(entry.name);
+        offset += length;
+    }
     block
 }
 
-fn capacity(slots_at: usize) -> usize {
-    (BLOCK_BYTES - slots_at) / SLOT_BYTES
+/// How many children an index can have that starts at this offset of its block.
+fn index_capacity(offset: usize) -> usize {
+    (BLOCK_BYTES - offset) / size_of::<IndexEntry>()
 }
 
-fn write_slots(block: &mut [u8], slots_at: usize, slots: &[Slot]) {
-    for (at, &(hash, child)) in (slots_at..).step_by(SLOT_BYTES).zip(slots) {
-        block.set32(at, hash);
-        block.set32(at + 4, child);
-    }
-    // The first slot needs no hash, and has these in its place.
-    block.set16(slots_at, capacity(slots_at) as u32);
-    block.set16(slots_at + 2, slots.len() as u32);
-}
-
-/// Sixteen rounds of the Tiny Encryption Algorithm for each 16 bytes of the name, which are the key.
-fn hash(name: &[u8], seed: [u32; 4]) -> u32 {
-    let mix = |half: u32, sum: u32, (left, right): (u32, u32)| {
-        (half << 4).wrapping_add(left) ^ half.wrapping_add(sum) ^ (half >> 5).wrapping_add(right)
+fn write_index(block: &mut [u8], offset: usize, children: &[IndexEntry]) {
+    let count_limit = CountLimit {
+        limit: U16::new(index_capacity(offset) as u16),
+        count: U16::new(children.len() as u16),
     };
-    let mut state = (seed[0], seed[1]);
-    for rest in (0..name.len()).step_by(16).map(|at| &name[at..]) {
-        let padding = u32::from_le_bytes([rest.len() as u8; 4]);
-        let mut key = [padding; 4];
-        for (word, bytes) in key.iter_mut().zip(rest.chunks(4)) {
-            *word = bytes
-                .iter()
-                .fold(padding, |word, &byte| word << 8 | u32::from(byte));
-        }
-        let (mut left, mut right) = state;
-        for sum in (1..=16).map(|round| 0x9e37_79b9_u32.wrapping_mul(round)) {
-            left = left.wrapping_add(mix(right, sum, (key[0], key[1])));
-            right = right.wrapping_add(mix(left, sum, (key[2], key[3])));
-        }
-        state = (state.0.wrapping_add(left), state.1.wrapping_add(right));
-    }
-    // The highest even value stands for the end of the folder.
-    (state.0 & !1).min(u32::MAX - 3)
+    let index = &mut block[offset..];
+    index[..size_of_val(children)].copy_from_slice(children.as_bytes());
+    index[..size_of::<CountLimit>()].copy_from_slice(count_limit.as_bytes());
 }

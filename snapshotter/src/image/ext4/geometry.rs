@@ -5,14 +5,15 @@
 //! ```
 //!
 //! With `meta_bg`, each block of descriptors lies among the 128 groups that it describes. So the
-//! filesystem grows to any size, mounted or not, with no blocks set aside and none moved.
+//! filesystem can grow to any size, mounted or not, with no blocks set aside and none moved.
 
 use snapblk_cache::model::block::{BLOCK_BYTES, Block, Extent};
 
 use super::inode::INODE_BYTES;
 
-/// As many as one block of a bitmap has bits.
-pub const GROUP_BLOCKS: u32 = 8 * BLOCK_BYTES as u32;
+/// A bitmap takes one block, and this limits both the blocks and the inodes of a group.
+const BITMAP_BITS: u32 = 8 * BLOCK_BYTES as u32;
+pub const BLOCKS_PER_GROUP: u32 = BITMAP_BITS;
 pub const DESCRIPTOR_BYTES: usize = 32;
 const DESCRIPTORS_PER_BLOCK: u32 = (BLOCK_BYTES / DESCRIPTOR_BYTES) as u32;
 const INODES_PER_BLOCK: u32 = (BLOCK_BYTES / INODE_BYTES) as u32;
@@ -21,63 +22,92 @@ const INODES_PER_BLOCK: u32 = (BLOCK_BYTES / INODE_BYTES) as u32;
 pub struct Geometry {
     pub blocks: u32,
     pub groups: u32,
-    pub group_inodes: u32,
+    pub inodes_per_group: u32,
 }
 
 /// The blocks of one group.
 pub struct Group {
     pub all: Extent,
     pub superblock: Option<Block>,
-    /// Where it keeps a block of descriptors, and which of those blocks that is.
-    pub descriptors: Option<(Block, usize)>,
+    pub descriptors: Option<DescriptorCopy>,
     pub block_bitmap: Block,
     pub inode_bitmap: Block,
     pub inode_table: Block,
     pub data: Extent,
 }
 
+/// A group's copy of one block of the table of descriptors.
+pub struct DescriptorCopy {
+    /// Where the copy lies on the disk.
+    pub block: Block,
+    /// Which block of the table it is.
+    pub table_block: usize,
+}
+
 impl Geometry {
-    /// With about this many inodes, or the most that there can be. `None` if not even the tables fit.
+    /// Lays out a filesystem with about this many inodes, or with the most that it can have.
+    /// Returns `None` if not even the tables fit.
     pub fn new(size_bytes: u64, inodes: u64) -> Option<Self> {
         let mut blocks = Block::containing(size_bytes).0;
         while blocks > 0 {
-            let groups = blocks.div_ceil(GROUP_BLOCKS);
-            let share = inodes.div_ceil(groups.into()).min(GROUP_BLOCKS.into()) as u32;
+            let groups = blocks.div_ceil(BLOCKS_PER_GROUP);
+            let inodes_per_group = inodes.div_ceil(groups.into()).min(BITMAP_BITS.into()) as u32;
             let geometry = Self {
                 blocks,
                 groups,
-                group_inodes: share.next_multiple_of(INODES_PER_BLOCK),
+                inodes_per_group: inodes_per_group.next_multiple_of(INODES_PER_BLOCK),
             };
+
             let last = geometry.group(groups - 1);
             if !last.data.is_empty() {
                 return Some(geometry);
             }
+            // The last group is too short for its own tables, so the filesystem ends before it.
             blocks = last.all.start.0;
         }
         None
     }
 
     pub fn group(self, number: u32) -> Group {
-        let start = Block(number * GROUP_BLOCKS);
-        let all = Extent::new(start, GROUP_BLOCKS).until(Block(self.blocks));
-        let has_superblock = number == 0
-            || [3u32, 5, 7]
-                .iter()
-                .any(|base| base.pow(number.ilog(*base)) == number);
-        let has_descriptors =
-            [0, 1, DESCRIPTORS_PER_BLOCK - 1].contains(&(number % DESCRIPTORS_PER_BLOCK));
-        let descriptors = start + u32::from(has_superblock);
-        let block_bitmap = descriptors + u32::from(has_descriptors);
-        let inode_table = block_bitmap + 2;
+        let start = Block(number * BLOCKS_PER_GROUP);
+        let all = Extent::new(start, BLOCKS_PER_GROUP).until(Block(self.blocks));
+
+        let mut next = start;
+        let mut superblock = None;
+        if has_superblock(number) {
+            superblock = Some(next);
+            next = next + 1;
+        }
+        let mut descriptors = None;
+        if has_descriptors(number) {
+            descriptors = Some(DescriptorCopy {
+                block: next,
+                table_block: (number / DESCRIPTORS_PER_BLOCK) as usize,
+            });
+            next = next + 1;
+        }
+
+        let inode_table = next + 2;
         Group {
             all,
-            superblock: has_superblock.then_some(start),
-            descriptors: has_descriptors
-                .then_some((descriptors, (number / DESCRIPTORS_PER_BLOCK) as usize)),
-            block_bitmap,
-            inode_bitmap: block_bitmap + 1,
+            superblock,
+            descriptors,
+            block_bitmap: next,
+            inode_bitmap: next + 1,
             inode_table,
-            data: all.from(inode_table + self.group_inodes / INODES_PER_BLOCK),
+            data: all.from(inode_table + self.inodes_per_group / INODES_PER_BLOCK),
         }
     }
+}
+
+/// With `sparse_super`, only group 0 and the powers of 3, 5 and 7 have a copy of the superblock.
+fn has_superblock(group: u32) -> bool {
+    let is_power_of = |base: u32| base.pow(group.ilog(base)) == group;
+    group == 0 || is_power_of(3) || is_power_of(5) || is_power_of(7)
+}
+
+/// Of the groups that share a block of descriptors, the first, second and last have a copy of it.
+fn has_descriptors(group: u32) -> bool {
+    let position = group % DESCRIPTORS_PER_BLOCK;
+    position == 0 || position == 1 || position == DESCRIPTORS_PER_BLOCK - 1
 }

@@ -1,155 +1,233 @@
-//! The bytes of an inode.
+//! An inode, as it lies in a group's table.
 
 use snapblk_cache::model::block::{BLOCK_BYTES, Block, SECTOR_BYTES};
+use zerocopy::little_endian::{U16, U32};
+use zerocopy::{FromZeros, Immutable, IntoBytes};
 
-use super::Fields;
 use crate::image::node::{Attributes, Device, Kind, Time};
 
+pub const ROOT_INODE: u32 = 2;
+pub const JOURNAL_INODE: u32 = 8;
+/// ext4 reserves the inodes before this one.
+pub const FIRST_FREE_INODE: u32 = 11;
+
 pub const INODE_BYTES: usize = 256;
-/// The fields beyond the first 128 bytes. The rest is for extended attributes.
-pub const EXTRA_BYTES: u32 = 32;
+/// The length of the fields that ext2 had.
+const BASE_BYTES: usize = 128;
+/// The length of the fields that ext4 adds. The rest of an inode is for extended attributes.
+pub const EXTRA_BYTES: u16 = 32;
 /// The room for the root of an extent tree, a short symlink, or a device number.
 pub const MAP_BYTES: usize = 60;
-pub const REGULAR: u32 = 0o100_000;
-const FOLDER: u32 = 0o040_000;
 
-const MODE: usize = 0x00;
-const LINKS: usize = 0x1a;
-const FLAGS: usize = 0x20;
-const MAP: usize = 0x28;
-const XATTR_BLOCK: usize = 0x68;
-const EXTRA_SIZE: usize = 0x80;
-// These lie in two parts each, low and high.
-const UID: (usize, usize) = (0x02, 0x78);
-const GID: (usize, usize) = (0x18, 0x7a);
-const SIZE: (usize, usize) = (0x04, 0x6c);
-const SECTORS: (usize, usize) = (0x1c, 0x74);
-/// Of the last access, change and modification, and of creation.
-const TIMES: [(usize, usize); 4] = [(0x08, 0x8c), (0x0c, 0x84), (0x10, 0x88), (0x90, 0x94)];
+const SECTORS_PER_BLOCK: u64 = BLOCK_BYTES as u64 / SECTOR_BYTES;
+const TYPE_MASK: u16 = 0o170_000;
+const FLAG_INDEXED: u32 = 0x1000;
+const FLAG_EXTENTS: u32 = 0x8_0000;
 
-const INDEXED: u32 = 0x1000;
-const HAS_EXTENTS: u32 = 0x8_0000;
+/// The type of a file. Each has the number that stands for it in a folder's entries.
+#[derive(Clone, Copy)]
+pub enum FileType {
+    Regular = 1,
+    Folder = 2,
+    CharacterDevice = 3,
+    BlockDevice = 4,
+    Fifo = 5,
+    Symlink = 7,
+}
 
-/// The type of a file, as its mode gives it and as its folder does.
-pub fn types(kind: &Kind) -> (u32, u8) {
-    match kind {
-        Kind::File(_) => (REGULAR, 1),
-        Kind::Folder(_) => (FOLDER, 2),
-        Kind::CharacterDevice(_) => (0o020_000, 3),
-        Kind::BlockDevice(_) => (0o060_000, 4),
-        Kind::Fifo => (0o010_000, 5),
-        Kind::Symlink(_) => (0o120_000, 7),
+impl FileType {
+    pub fn of(kind: &Kind) -> Self {
+        match kind {
+            Kind::File(_) => Self::Regular,
+            Kind::Folder(_) => Self::Folder,
+            Kind::CharacterDevice(_) => Self::CharacterDevice,
+            Kind::BlockDevice(_) => Self::BlockDevice,
+            Kind::Fifo => Self::Fifo,
+            Kind::Symlink(_) => Self::Symlink,
+        }
+    }
+
+    /// The bits that stand for this type in an inode's mode.
+    fn mode_bits(self) -> u16 {
+        match self {
+            Self::Regular => 0o100_000,
+            Self::Folder => 0o040_000,
+            Self::CharacterDevice => 0o020_000,
+            Self::BlockDevice => 0o060_000,
+            Self::Fifo => 0o010_000,
+            Self::Symlink => 0o120_000,
+        }
     }
 }
 
-#[derive(Clone)]
+/// `struct ext4_inode`.
+#[derive(Clone, FromZeros, IntoBytes, Immutable)]
+#[repr(C)]
 pub struct Inode {
-    fields: [u8; INODE_BYTES],
-    file_type: u32,
-    flags: u32,
-    blocks: u64,
+    mode: U16,
+    uid_lo: U16,
+    size_lo: U32,
+    atime: U32,
+    ctime: U32,
+    mtime: U32,
+    dtime: U32,
+    gid_lo: U16,
+    links_count: U16,
+    /// This counts sectors, despite its name.
+    blocks_lo: U32,
+    flags: U32,
+    version_lo: U32,
+    /// The kernel's `i_block`.
+    map: [u8; MAP_BYTES],
+    generation: U32,
+    /// The block of extended attributes.
+    file_acl_lo: U32,
+    size_hi: U32,
+    obso_faddr: U32,
+    blocks_hi: U16,
+    file_acl_hi: U16,
+    uid_hi: U16,
+    gid_hi: U16,
+    checksum_lo: U16,
+    reserved: U16,
+    extra_isize: U16,
+    checksum_hi: U16,
+    ctime_extra: U32,
+    mtime_extra: U32,
+    atime_extra: U32,
+    crtime: U32,
+    crtime_extra: U32,
+    version_hi: U32,
+    projid: U32,
+    xattrs: [u8; INODE_BYTES - BASE_BYTES - EXTRA_BYTES as usize],
+}
+
+const _: () = assert!(size_of::<Inode>() == INODE_BYTES);
+
+/// Enough of an inode to find its blocks. The superblock keeps this much of the journal's.
+#[derive(FromZeros, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct InodeBackup {
+    map: [u8; MAP_BYTES],
+    size_hi: U32,
+    size_lo: U32,
 }
 
 impl Inode {
-    pub const UNUSED: Self = Self {
-        fields: [0; INODE_BYTES],
-        file_type: 0,
-        flags: 0,
-        blocks: 0,
-    };
+    pub fn unused() -> Self {
+        Self::new_zeroed()
+    }
 
-    pub fn new(file_type: u32, attributes: &Attributes, links: u32) -> Self {
-        let mut fields = [0; INODE_BYTES];
-        fields.set16(MODE, file_type | u32::from(attributes.mode));
-        fields.set16(LINKS, links);
-        fields.set16(EXTRA_SIZE, EXTRA_BYTES);
-        for ((low, high), id) in [(UID, attributes.uid), (GID, attributes.gid)] {
-            fields.set16(low, id);
-            fields.set16(high, id >> 16);
-        }
-        let (seconds, extra) = encode_time(attributes.modified);
-        for (low, high) in TIMES {
-            fields.set32(low, seconds);
-            fields.set32(high, extra);
-        }
+    /// An empty file. All four of its times are the time of modification.
+    pub fn new(file_type: FileType, attributes: &Attributes, links: u16) -> Self {
+        let time = InodeTime::new(attributes.modified);
         Self {
-            fields,
-            file_type,
-            ..Self::UNUSED
+            mode: U16::new(file_type.mode_bits() | attributes.mode),
+            links_count: U16::new(links),
+            uid_lo: U16::new(attributes.uid as u16),
+            uid_hi: U16::new((attributes.uid >> 16) as u16),
+            gid_lo: U16::new(attributes.gid as u16),
+            gid_hi: U16::new((attributes.gid >> 16) as u16),
+            atime: time.seconds,
+            ctime: time.seconds,
+            mtime: time.seconds,
+            crtime: time.seconds,
+            atime_extra: time.extra,
+            ctime_extra: time.extra,
+            mtime_extra: time.extra,
+            crtime_extra: time.extra,
+            extra_isize: U16::new(EXTRA_BYTES),
+            ..Self::new_zeroed()
         }
     }
 
     pub fn is_folder(&self) -> bool {
-        self.file_type == FOLDER
+        self.mode.get() & TYPE_MASK == FileType::Folder.mode_bits()
     }
 
+    /// Says that this folder has a hash index.
     pub fn mark_indexed(&mut self) {
-        self.flags |= INDEXED;
+        self.flags |= FLAG_INDEXED;
     }
 
-    /// `blocks` counts those of the tree too.
-    pub fn set_extents(&mut self, root: &[u8; MAP_BYTES], blocks: u64, size_bytes: u64) {
-        self.flags |= HAS_EXTENTS;
-        self.blocks += blocks;
-        self.set_map(root, size_bytes);
+    /// `blocks` counts the blocks of the extent tree as well as those of the data.
+    pub fn set_extents(&mut self, tree_root: [u8; MAP_BYTES], blocks: u64, size_bytes: u64) {
+        self.flags |= FLAG_EXTENTS;
+        self.map = tree_root;
+        self.add_blocks(blocks);
+        self.set_size(size_bytes);
     }
 
+    /// Keeps a target that is shorter than [`MAP_BYTES`] in the inode itself.
     pub fn set_short_symlink(&mut self, target: &[u8]) {
-        self.set_map(target, target.len() as u64);
+        self.map[..target.len()].copy_from_slice(target);
+        self.set_size(target.len() as u64);
     }
 
-    pub fn set_device(&mut self, Device { major, minor }: Device) {
-        let number = (minor & 0xff) | major << 8 | (minor & !0xff) << 12;
-        // A number of 16 bits goes in the first word, and any other in the second.
-        self.fields
-            .set32(if number >> 16 == 0 { MAP } else { MAP + 4 }, number);
+    pub fn set_device(&mut self, device: Device) {
+        // The major number lies between the low byte of the minor number and the rest of it.
+        let number = (device.minor & 0xff) | (device.major << 8) | ((device.minor & !0xff) << 12);
+        // A number that fits in 16 bits goes in the map's first word, and any other in the second.
+        let word = if number <= u16::MAX.into() {
+            &mut self.map[0..4]
+        } else {
+            &mut self.map[4..8]
+        };
+        word.copy_from_slice(&number.to_le_bytes());
     }
 
     pub fn set_xattr_block(&mut self, block: Block) {
-        self.blocks += 1;
-        self.fields.set32(XATTR_BLOCK, block.0);
+        self.file_acl_lo.set(block.0);
+        self.add_blocks(1);
     }
 
+    /// The room for extended attributes in the inode itself.
     pub fn xattr_space(&mut self) -> &mut [u8] {
-        &mut self.fields[EXTRA_SIZE + EXTRA_BYTES as usize..]
+        &mut self.xattrs
     }
 
-    /// The map and the size, as the superblock keeps a copy of the journal's.
-    pub fn backup(&self) -> Vec<u8> {
-        [
-            &self.fields[MAP..][..MAP_BYTES],
-            &self.fields[SIZE.1..][..4],
-            &self.fields[SIZE.0..][..4],
-        ]
-        .concat()
+    pub fn backup(&self) -> InodeBackup {
+        InodeBackup {
+            map: self.map,
+            size_hi: self.size_hi,
+            size_lo: self.size_lo,
+        }
     }
 
-    pub fn bytes(&self) -> [u8; INODE_BYTES] {
-        let (mut fields, sectors) = (
-            self.fields,
-            self.blocks * (BLOCK_BYTES as u64 / SECTOR_BYTES),
-        );
-        fields.set32(FLAGS, self.flags);
-        fields.set32(SECTORS.0, sectors as u32);
-        fields.set16(SECTORS.1, (sectors >> 32) as u32);
-        fields
+    fn set_size(&mut self, size_bytes: u64) {
+        self.size_lo.set(size_bytes as u32);
+        self.size_hi.set((size_bytes >> 32) as u32);
     }
 
-    fn set_map(&mut self, map: &[u8], size_bytes: u64) {
-        self.fields.set(MAP, map);
-        self.fields.set32(SIZE.0, size_bytes as u32);
-        self.fields.set32(SIZE.1, (size_bytes >> 32) as u32);
+    fn add_blocks(&mut self, blocks: u64) {
+        let before = (u64::from(self.blocks_hi.get()) << 32) | u64::from(self.blocks_lo.get());
+        let sectors = before + blocks * SECTORS_PER_BLOCK;
+        self.blocks_lo.set(sectors as u32);
+        self.blocks_hi.set((sectors >> 32) as u16);
     }
 }
 
-/// Signed seconds, and then the nanoseconds above two bits that count spans of 2³² seconds: 1901 to 2446.
-fn encode_time(time: Time) -> (u32, u32) {
-    let seconds = time
-        .seconds
-        .clamp(i32::MIN.into(), i64::from(i32::MAX) + (3 << 32));
-    let spans = (seconds - i64::from(seconds as i32)) >> 32;
-    (
-        (seconds as i32).cast_unsigned(),
-        time.nanoseconds << 2 | spans.cast_unsigned() as u32,
-    )
+/// A time between 1901 and 2446, in the two fields that an inode has for it.
+struct InodeTime {
+    /// The seconds since 1970, as a signed number that wraps around.
+    seconds: U32,
+    /// The nanoseconds, above two bits that count how often the seconds have wrapped.
+    extra: U32,
+}
+
+impl InodeTime {
+    const EARLIEST_SECONDS: i64 = i32::MIN as i64;
+    const LATEST_SECONDS: i64 = i32::MAX as i64 + (3 << 32);
+
+    fn new(time: Time) -> Self {
+        let seconds = time
+            .seconds
+            .clamp(Self::EARLIEST_SECONDS, Self::LATEST_SECONDS);
+        let wrapped = seconds as i32;
+        let wraps = (seconds - i64::from(wrapped)) >> 32;
+        Self {
+            seconds: U32::new(wrapped.cast_unsigned()),
+            extra: U32::new((time.nanoseconds << 2) | wraps.cast_unsigned() as u32),
+        }
+    }
 }

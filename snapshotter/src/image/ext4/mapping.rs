@@ -1,92 +1,192 @@
-//! Where a file's blocks lie, and the extent tree that says so.
+//! Where a file's blocks lie on the disk, and the extent tree that records it.
+//!
+//! A node of the tree is a header followed by entries. The entries of a leaf point to runs of
+//! data, and those of a branch point to the nodes below it. The root node lies in the inode.
 
 use snapblk_cache::Result;
 use snapblk_cache::model::block::{BLOCK_BYTES, Block, Extent, whole_blocks};
+use zerocopy::little_endian::{U16, U32};
+use zerocopy::{Immutable, IntoBytes};
 
-use super::Fields;
 use super::inode::{Inode, MAP_BYTES};
 use super::volume::Volume;
 
-const MAGIC: u32 = 0xf30a;
-/// The length of a node's header, and of each of its slots.
-const SLOT_BYTES: usize = 12;
+const MAGIC: u16 = 0xf30a;
 
-/// A slot starts with the first block of the file that it covers.
-type Slot = [u8; SLOT_BYTES];
+/// `struct ext4_extent_header`.
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct NodeHeader {
+    magic: U16,
+    entries: U16,
+    max: U16,
+    /// How many levels lie below this node.
+    depth: U16,
+    generation: U32,
+}
 
-/// Runs of a file's blocks, in order: where each starts in the file, and where it lies on the disk.
+/// `struct ext4_extent`.
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct LeafEntry {
+    /// The first block of the file that the entry covers.
+    block: U32,
+    len: U16,
+    start_hi: U16,
+    start_lo: U32,
+}
+
+/// `struct ext4_extent_idx`.
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct BranchEntry {
+    /// The first block of the file that the entry covers.
+    block: U32,
+    leaf_lo: U32,
+    leaf_hi: U16,
+    unused: U16,
+}
+
+trait NodeEntry: IntoBytes + Immutable + Sized {
+    fn first_file_block(&self) -> U32;
+
+    /// How many entries fit in a node of this length.
+    fn capacity(node_bytes: usize) -> usize {
+        (node_bytes - size_of::<NodeHeader>()) / size_of::<Self>()
+    }
+}
+
+impl NodeEntry for LeafEntry {
+    fn first_file_block(&self) -> U32 {
+        self.block
+    }
+}
+
+impl NodeEntry for BranchEntry {
+    fn first_file_block(&self) -> U32 {
+        self.block
+    }
+}
+
+/// Blocks that follow each other both in the file and on the disk.
 ///
-/// Tables part one group's data from the next, so no run is longer than an extent can be.
+/// A group's tables separate its data from that of the group before, so a run is never longer
+/// than an extent can be.
+struct Run {
+    file_start: Block,
+    on_disk: Extent,
+}
+
+/// The runs of one file, in order.
 #[derive(Default)]
-pub struct Mapping(Vec<(Block, Extent)>);
+pub struct Mapping {
+    runs: Vec<Run>,
+}
 
 impl Mapping {
-    /// Finds room for the file's blocks from `start` on, and writes `bytes` there.
+    /// Allocates the file's blocks from `file_start` on, and writes `bytes` to them.
     pub fn write(
         &mut self,
-        mut start: Block,
+        mut file_start: Block,
         mut bytes: &[u8],
         volume: &mut Volume<'_>,
     ) -> Result<()> {
         while !bytes.is_empty() {
-            let run = self.extend(start, whole_blocks(bytes.len()), volume)?;
-            volume.write(run.start, &bytes[..run.bytes()])?;
-            (start, bytes) = (start + run.blocks(), &bytes[run.bytes()..]);
+            let on_disk = self.allocate(file_start, whole_blocks(bytes.len()), volume)?;
+            let (part, rest) = bytes.split_at(on_disk.bytes());
+            volume.write(on_disk.start, part)?;
+
+            file_start = file_start + on_disk.blocks();
+            bytes = rest;
         }
         Ok(())
     }
 
-    /// Finds room for at least one of the file's `blocks` blocks from `start` on.
-    pub fn extend(&mut self, start: Block, blocks: u32, volume: &mut Volume<'_>) -> Result<Extent> {
-        let run = volume.allocate(blocks)?;
-        match self.0.last_mut() {
-            Some((from, last)) if *from + last.blocks() == start && last.end == run.start => {
-                last.end = run.end
-            }
-            _ => self.0.push((start, run)),
+    /// Allocates between one and `blocks` of the file's blocks from `file_start` on, and returns
+    /// where they lie.
+    pub fn allocate(
+        &mut self,
+        file_start: Block,
+        blocks: u32,
+        volume: &mut Volume<'_>,
+    ) -> Result<Extent> {
+        let on_disk = volume.allocate(blocks)?;
+        if let Some(last) = self.runs.last_mut()
+            && last.file_start + last.on_disk.blocks() == file_start
+            && last.on_disk.end == on_disk.start
+        {
+            last.on_disk.end = on_disk.end;
+        } else {
+            self.runs.push(Run {
+                file_start,
+                on_disk,
+            });
         }
-        Ok(run)
+        Ok(on_disk)
     }
 
-    /// Writes the tree from its leaves up, until a level fits in the inode.
+    /// Writes the extent tree from its leaves up, until a level fits in the inode.
     pub fn attach(self, inode: &mut Inode, size_bytes: u64, volume: &mut Volume<'_>) -> Result<()> {
-        let mut blocks: u64 = self.0.iter().map(|(_, run)| u64::from(run.blocks())).sum();
-        let leaf = |(start, run): (Block, Extent)| {
-            let mut slot = [0; SLOT_BYTES];
-            slot.set32(0, start.0);
-            slot.set16(4, run.blocks());
-            slot.set32(8, run.start.0);
-            slot
-        };
-        let (mut slots, mut depth): (Vec<Slot>, _) = (self.0.into_iter().map(leaf).collect(), 0);
-        while slots.len() > capacity(MAP_BYTES) {
-            let branch = |children: &[Slot]| {
-                let mut slot = [0; SLOT_BYTES];
-                slot.set(0, &children[0][..4]);
-                slot.set32(4, volume.add_block(&node(children, depth))?.0);
-                Ok(slot)
-            };
-            slots = slots
-                .chunks(capacity(BLOCK_BYTES))
-                .map(branch)
-                .collect::<Result<_>>()?;
-            (blocks, depth) = (blocks + slots.len() as u64, depth + 1);
+        let mut blocks = 0;
+        let mut leaves = Vec::with_capacity(self.runs.len());
+        for run in &self.runs {
+            blocks += u64::from(run.on_disk.blocks());
+            leaves.push(LeafEntry {
+                block: U32::new(run.file_start.0),
+                len: U16::new(run.on_disk.blocks() as u16),
+                start_hi: U16::ZERO,
+                start_lo: U32::new(run.on_disk.start.0),
+            });
         }
-        inode.set_extents(&node(&slots, depth), blocks, size_bytes);
+        if leaves.len() <= LeafEntry::capacity(MAP_BYTES) {
+            inode.set_extents(encode_node(&leaves, 0), blocks, size_bytes);
+            return Ok(());
+        }
+
+        let mut branches = write_level(&leaves, 0, volume)?;
+        let mut depth = 1;
+        blocks += branches.len() as u64;
+        while branches.len() > BranchEntry::capacity(MAP_BYTES) {
+            branches = write_level(&branches, depth, volume)?;
+            depth += 1;
+            blocks += branches.len() as u64;
+        }
+        inode.set_extents(encode_node(&branches, depth), blocks, size_bytes);
         Ok(())
     }
 }
 
-fn capacity(node_bytes: usize) -> usize {
-    node_bytes / SLOT_BYTES - 1
+/// Writes one level of the tree, a node to a block, and returns the entries of the level above.
+fn write_level<E: NodeEntry>(
+    entries: &[E],
+    depth: u16,
+    volume: &mut Volume<'_>,
+) -> Result<Vec<BranchEntry>> {
+    let mut branches = Vec::new();
+    for node in entries.chunks(E::capacity(BLOCK_BYTES)) {
+        let block = volume.add_block(&encode_node(node, depth))?;
+        branches.push(BranchEntry {
+            block: node[0].first_file_block(),
+            leaf_lo: U32::new(block.0),
+            leaf_hi: U16::ZERO,
+            unused: U16::ZERO,
+        });
+    }
+    Ok(branches)
 }
 
-fn node<const BYTES: usize>(slots: &[Slot], depth: u32) -> [u8; BYTES] {
+fn encode_node<E: NodeEntry, const BYTES: usize>(entries: &[E], depth: u16) -> [u8; BYTES] {
+    let header = NodeHeader {
+        magic: U16::new(MAGIC),
+        entries: U16::new(entries.len() as u16),
+        max: U16::new(E::capacity(BYTES) as u16),
+        depth: U16::new(depth),
+        generation: U32::ZERO,
+    };
+
     let mut node = [0; BYTES];
-    node.set16(0, MAGIC);
-    node.set16(2, slots.len() as u32);
-    node.set16(4, capacity(BYTES) as u32);
-    node.set16(6, depth);
-    node.set(SLOT_BYTES, slots.as_flattened());
+    let (head, body) = node.split_at_mut(size_of::<NodeHeader>());
+    head.copy_from_slice(header.as_bytes());
+    body[..size_of_val(entries)].copy_from_slice(entries.as_bytes());
     node
 }

@@ -1,130 +1,221 @@
-//! Extended attributes: in the inode while they fit, and the rest in one block.
+//! Stores extended attributes: in the inode while they fit, and the rest in one block.
+//!
+//! Both places have the same layout, apart from the header:
+//!
+//! ```text
+//! | header | entries, each with its name → | four zero bytes | free | ← values |
+//! ```
 
 use snapblk_cache::model::block::BLOCK_BYTES;
+use zerocopy::little_endian::{U16, U32};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::Fields;
-use crate::image::node::Bytes;
+use crate::image::node::Xattr;
 
-const MAGIC: u32 = 0xea02_0000;
-const BLOCK_HEADER_BYTES: usize = 32;
-const ENTRY_BYTES: usize = 16;
-/// The word of zeroes after the last entry.
-const END_BYTES: usize = 4;
-/// The namespaces that Linux has, and the numbers that stand for them.
+const MAGIC: U32 = U32::new(0xea02_0000);
+/// The zeroes after the last entry.
+const END_MARKER_BYTES: usize = 4;
+/// Names and values are padded to a multiple of this.
+const ALIGNMENT: usize = 4;
+const MAX_NAME_BYTES: usize = 255;
+
+/// The prefixes that Linux allows in a name, and the number that stands for each on the disk.
 const NAMESPACES: [(&[u8], u8); 3] = [(b"user.", 1), (b"trusted.", 4), (b"security.", 6)];
-const ACLS: [(&[u8], u8); 2] = [
+/// The names of the two ACLs, for each of which a number stands in the same way.
+const ACL_NAMES: [(&[u8], u8); 2] = [
     (b"system.posix_acl_access", 2),
     (b"system.posix_acl_default", 3),
 ];
 
-struct Xattr<'a> {
+/// Why a file's attributes cannot be stored, as words that follow "the file".
+type Refusal = &'static str;
+
+/// `struct ext4_xattr_header`. In an inode, the header is only the magic number.
+#[derive(FromZeros, IntoBytes, Immutable)]
+#[repr(C)]
+struct BlockHeader {
+    magic: U32,
+    /// How many inodes share the block.
+    refcount: U32,
+    blocks: U32,
+    hash: U32,
+    checksum: U32,
+    reserved: [U32; 3],
+}
+
+/// `struct ext4_xattr_entry`, without the name that follows it.
+#[derive(IntoBytes, Immutable)]
+#[repr(C)]
+struct EntryHeader {
+    name_len: u8,
+    name_index: u8,
+    value_offs: U16,
+    value_inum: U32,
+    value_size: U32,
+    hash: U32,
+}
+
+/// An attribute in the form that ext4 stores.
+struct Stored<'a> {
     namespace: u8,
+    /// What follows the namespace's prefix.
     name: &'a [u8],
     value: Vec<u8>,
 }
 
-/// Fills `inode_space`, and returns the block, if one is needed. The error says what the file has too much of.
+/// Fills `inode_space`. Returns a block with the attributes that did not fit, if there are any.
 pub fn place(
-    xattrs: &[(Bytes, Bytes)],
+    xattrs: &[Xattr],
     inode_space: &mut [u8],
-) -> Result<Option<[u8; BLOCK_BYTES]>, &'static str> {
-    let mut known = Vec::new();
-    for (name, value) in xattrs {
-        known.extend(Xattr::new(name, value)?);
+) -> Result<Option<[u8; BLOCK_BYTES]>, Refusal> {
+    let mut stored = Vec::new();
+    for xattr in xattrs {
+        if let Some(known) = Stored::new(xattr)? {
+            stored.push(known);
+        }
     }
-    if known.is_empty() {
+    if stored.is_empty() {
         return Ok(None);
     }
     // The kernel searches a block in this order.
-    known.sort_by_key(|xattr| (xattr.namespace, xattr.name.len(), xattr.name));
-    inode_space.set32(0, MAGIC);
-    let left_over = pack(&mut inode_space[4..], 0, known);
+    stored.sort_by_key(|xattr| (xattr.namespace, xattr.name.len(), xattr.name));
+
+    // In an inode, offsets count from the end of the header. In a block they count from its start.
+    let (header, after_header) = inode_space.split_at_mut(size_of_val(&MAGIC));
+    header.copy_from_slice(MAGIC.as_bytes());
+    let left_over = pack(after_header, 0, stored);
     if left_over.is_empty() {
         return Ok(None);
     }
+
+    let header = BlockHeader {
+        magic: MAGIC,
+        refcount: U32::new(1),
+        blocks: U32::new(1),
+        ..BlockHeader::new_zeroed()
+    };
     let mut block = [0; BLOCK_BYTES];
-    // Then come how many inodes share it, and its length in blocks.
-    block.set(0, [MAGIC, 1, 1].map(u32::to_le_bytes).as_flattened());
-    if pack(&mut block, BLOCK_HEADER_BYTES, left_over).is_empty() {
-        Ok(Some(block))
-    } else {
-        Err("has more than 4 KiB of extended attributes")
+    block[..size_of::<BlockHeader>()].copy_from_slice(header.as_bytes());
+    let left_over = pack(&mut block, size_of::<BlockHeader>(), left_over);
+    if !left_over.is_empty() {
+        return Err("has more than 4 KiB of extended attributes");
     }
+    Ok(Some(block))
 }
 
-/// Entries go up from `entry_at`, and values down from the end. Returns those that find no room.
-fn pack<'a>(space: &mut [u8], mut entry_at: usize, mut xattrs: Vec<Xattr<'a>>) -> Vec<Xattr<'a>> {
-    let mut value_at = space.len();
-    xattrs.retain(|xattr| {
-        let entry_bytes = ENTRY_BYTES + xattr.name.len().next_multiple_of(4);
-        let value_bytes = xattr.value.len().next_multiple_of(4);
-        if entry_at + entry_bytes + END_BYTES + value_bytes > value_at {
-            return true;
+/// Puts entries into `space` upwards from `entry_offset`, and their values downwards from its end.
+/// Returns the attributes that find no room.
+fn pack<'a>(space: &mut [u8], mut entry_offset: usize, xattrs: Vec<Stored<'a>>) -> Vec<Stored<'a>> {
+    let mut value_offset = space.len();
+    let mut left_over = Vec::new();
+    for xattr in xattrs {
+        let entry_bytes = size_of::<EntryHeader>() + xattr.name.len().next_multiple_of(ALIGNMENT);
+        let value_bytes = xattr.value.len().next_multiple_of(ALIGNMENT);
+        if entry_offset + entry_bytes + END_MARKER_BYTES + value_bytes > value_offset {
+            left_over.push(xattr);
+            continue;
         }
-        value_at -= value_bytes;
-        space.set(value_at, &xattr.value);
-        let hash = hash(xattr.name, &space[value_at..][..value_bytes]);
-        let entry = &mut space[entry_at..];
-        entry.set(0, &[xattr.name.len() as u8, xattr.namespace]);
-        entry.set16(2, if value_bytes == 0 { 0 } else { value_at as u32 });
-        entry.set32(8, xattr.value.len() as u32);
-        entry.set32(12, hash);
-        entry.set(ENTRY_BYTES, xattr.name);
-        entry_at += entry_bytes;
-        false
-    });
-    xattrs
+
+        value_offset -= value_bytes;
+        let padded_value = &mut space[value_offset..][..value_bytes];
+        padded_value[..xattr.value.len()].copy_from_slice(&xattr.value);
+
+        let value_offs = if value_bytes == 0 { 0 } else { value_offset };
+        let header = EntryHeader {
+            name_len: xattr.name.len() as u8,
+            name_index: xattr.namespace,
+            value_offs: U16::new(value_offs as u16),
+            value_inum: U32::ZERO,
+            value_size: U32::new(xattr.value.len() as u32),
+            hash: U32::new(hash(xattr.name, padded_value)),
+        };
+        let (head, name) = space[entry_offset..].split_at_mut(size_of::<EntryHeader>());
+        head.copy_from_slice(header.as_bytes());
+        name[..xattr.name.len()].copy_from_slice(xattr.name);
+        entry_offset += entry_bytes;
+    }
+    left_over
 }
 
 fn hash(name: &[u8], padded_value: &[u8]) -> u32 {
-    let of_name = name
-        .iter()
-        .fold(0, |hash: u32, &byte| hash.rotate_left(5) ^ u32::from(byte));
-    let words = padded_value.as_chunks().0.iter();
-    words.fold(of_name, |hash, &word| {
-        hash.rotate_left(16) ^ u32::from_le_bytes(word)
-    })
+    let mut hash: u32 = 0;
+    for &byte in name {
+        hash = hash.rotate_left(5) ^ u32::from(byte);
+    }
+    let (words, _) = padded_value.as_chunks();
+    for &word in words {
+        hash = hash.rotate_left(16) ^ u32::from_le_bytes(word);
+    }
+    hash
 }
 
-impl<'a> Xattr<'a> {
-    /// `None` for one that Linux would not take, such as those that macOS puts in a tar.
-    fn new(full_name: &'a [u8], value: &[u8]) -> Result<Option<Self>, &'static str> {
-        if full_name.len() > 255 || full_name.contains(&0) {
+impl<'a> Stored<'a> {
+    /// Returns `None` for an attribute that Linux would not take, such as those that macOS puts
+    /// in a tar.
+    fn new(xattr: &'a Xattr) -> Result<Option<Self>, Refusal> {
+        if xattr.name.len() > MAX_NAME_BYTES || xattr.name.contains(&0) {
             return Err("has an extended attribute whose name is too long, or has a NUL in it");
         }
-        if let Some(&(_, namespace)) = ACLS.iter().find(|acl| acl.0 == full_name) {
-            return Ok(Some(Self {
-                namespace,
-                name: b"",
-                value: acl(value).ok_or("has a malformed ACL")?,
-            }));
+
+        for (acl_name, namespace) in ACL_NAMES {
+            if *xattr.name == *acl_name {
+                let value = acl_on_disk(&xattr.value).ok_or("has a malformed ACL")?;
+                return Ok(Some(Self {
+                    namespace,
+                    name: b"",
+                    value,
+                }));
+            }
         }
-        Ok(NAMESPACES.iter().find_map(|&(prefix, namespace)| {
-            let name = full_name
-                .strip_prefix(prefix)
-                .filter(|name| !name.is_empty())?;
-            Some(Self {
-                namespace,
-                name,
-                value: value.into(),
-            })
-        }))
+        for (prefix, namespace) in NAMESPACES {
+            if let Some(name) = xattr.name.strip_prefix(prefix)
+                && !name.is_empty()
+            {
+                return Ok(Some(Self {
+                    namespace,
+                    name,
+                    value: xattr.value.to_vec(),
+                }));
+            }
+        }
+        Ok(None)
     }
 }
 
-/// An ACL as `getxattr` gives it is version 2. On the disk it is version 1, where only the entries for
-/// a named user or group have an ID.
-fn acl(value: &[u8]) -> Option<Vec<u8>> {
-    let (entries, []) = value.strip_prefix(&2u32.to_le_bytes())?.as_chunks::<8>() else {
-        return None;
-    };
-    let mut stored = 1u32.to_le_bytes().to_vec();
+const ACL_VERSION_IN_XATTR: U32 = U32::new(2);
+const ACL_VERSION_ON_DISK: U32 = U32::new(1);
+
+const ACL_OWNER: u16 = 0x01;
+const ACL_NAMED_USER: u16 = 0x02;
+const ACL_OWNING_GROUP: u16 = 0x04;
+const ACL_NAMED_GROUP: u16 = 0x08;
+const ACL_MASK: u16 = 0x10;
+const ACL_OTHERS: u16 = 0x20;
+
+/// `struct posix_acl_xattr_entry`.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct AclEntry {
+    tag: U16,
+    perm: U16,
+    id: U32,
+}
+
+/// Converts an ACL from the form that `getxattr` gives to the form on the disk, in which only the
+/// entries for a named user or group have an ID. Returns `None` if it is malformed.
+fn acl_on_disk(value: &[u8]) -> Option<Vec<u8>> {
+    let entries = value.strip_prefix(ACL_VERSION_IN_XATTR.as_bytes())?;
+    let entries = <[AclEntry]>::ref_from_bytes(entries).ok()?;
+
+    let mut on_disk = ACL_VERSION_ON_DISK.as_bytes().to_vec();
     for entry in entries {
-        stored.extend(match entry {
-            [0x02 | 0x08, 0, ..] => &entry[..],
-            [0x01 | 0x04 | 0x10 | 0x20, 0, ..] => &entry[..4],
+        on_disk.extend(entry.tag.as_bytes());
+        on_disk.extend(entry.perm.as_bytes());
+        match entry.tag.get() {
+            ACL_NAMED_USER | ACL_NAMED_GROUP => on_disk.extend(entry.id.as_bytes()),
+            ACL_OWNER | ACL_OWNING_GROUP | ACL_MASK | ACL_OTHERS => {}
             _ => return None,
-        });
+        }
     }
-    Some(stored)
+    Some(on_disk)
 }
