@@ -1,126 +1,143 @@
-//! Tells what a file holds, and refuses those that would import without complaint and then never boot.
+//! Tells what a file holds, and refuses a format that would import as a raw image and never boot.
 
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::FileExt;
 
-use snapblk_cache::model::block::index;
-use snapblk_cache::{Code, Result};
+use snapblk_cache::model::block::{SECTOR_BYTES, index};
+use snapblk_cache::{Code, Error, Result};
 
 use super::archive::{self, RECORD_BYTES};
-use super::stream::{self, Slice};
-use crate::image::Format;
+use super::decompress::decompress;
+use super::format::Format;
+use super::stream::FileRange;
 use crate::vhs;
-
-const CONVERT: &str = "convert it with \"qemu-img convert -O raw FILE FILE.raw\"";
-const UNPACK: &str = "unpack it, and import the folder or the image inside";
-
-/// Where a signature lies, the signature, what it means, and the remedy.
-const FOREIGN: &[(usize, &[u8], &str, &str)] = &[
-    (0, b"QFI\xfb", "a qcow2 image", CONVERT),
-    (0, b"QED\0", "a QED image", CONVERT),
-    (0, b"KDMV", "a VMDK image", CONVERT),
-    (0, b"COWD", "a VMDK image", CONVERT),
-    (0, b"# Disk DescriptorFile", "a VMDK descriptor", CONVERT),
-    (0, b"vhdxfile", "a VHDX image", CONVERT),
-    (0, b"conectix", "a VHD image", CONVERT),
-    (64, b"\x7f\x10\xda\xbe", "a VDI image", CONVERT),
-    (0, b"WithoutFreeSpace", "a Parallels image", CONVERT),
-    (0, b"WithouFreSpacExt", "a Parallels image", CONVERT),
-    (
-        0,
-        b"\x3a\xff\x26\xed",
-        "an Android sparse image",
-        "convert it with simg2img",
-    ),
-    (
-        0,
-        b"\x1f\x8b\x08",
-        "compressed with gzip",
-        "use \"gzip -dc FILE | snapblk import - SNAPSHOT\"",
-    ),
-    (
-        0,
-        b"\xfd7zXZ\0",
-        "compressed with xz",
-        "use \"xz -dc FILE | snapblk import - SNAPSHOT\"",
-    ),
-    (
-        0,
-        b"\x28\xb5\x2f\xfd",
-        "compressed with zstd",
-        "use \"zstd -dc FILE | snapblk import - SNAPSHOT\"",
-    ),
-    (
-        0,
-        b"\x50\x2a\x4d\x18",
-        "compressed with zstd",
-        "use \"zstd -dc FILE | snapblk import - SNAPSHOT\"",
-    ),
-    (
-        4,
-        b"1AY&SY",
-        "compressed with bzip2",
-        "use \"bzip2 -dc FILE | snapblk import - SNAPSHOT\"",
-    ),
-    (
-        0,
-        b"\x04\x22\x4d\x18",
-        "compressed with lz4",
-        "use \"lz4 -dc FILE | snapblk import - SNAPSHOT\"",
-    ),
-    (
-        0,
-        b"\x02\x21\x4c\x18",
-        "compressed with lz4",
-        "use \"lz4 -dc FILE | snapblk import - SNAPSHOT\"",
-    ),
-    (0, b"PK\x03\x04", "a zip archive", UNPACK),
-    (0, b"7z\xbc\xaf\x27\x1c", "a 7z archive", UNPACK),
-];
 
 /// What a file holds.
 #[derive(Clone, Copy)]
-pub enum Holds {
+pub enum Detected {
     Disk(Format),
     Tar,
     CompressedTar,
 }
 
-/// What is in a file of `length` bytes, or what to do about one that cannot be imported as it is.
-pub fn contents(file: &File, length: u64) -> Result<Holds> {
-    let sector = length.min(512);
-    let (mut first, mut last) = (vec![0; index(sector)], vec![0; index(sector)]);
-    file.read_exact_at(&mut first, 0)?;
-    file.read_exact_at(&mut last, length - sector)?;
-    if archive::is_tar(&first) {
-        return Ok(Holds::Tar);
+/// Looks into a file of `length` bytes. If it cannot be imported as it is, the error says what to do.
+pub fn detect(file: &File, length: u64) -> Result<Detected> {
+    let sample_bytes = length.min(SECTOR_BYTES);
+    let mut head = vec![0; index(sample_bytes)];
+    let mut tail = vec![0; index(sample_bytes)];
+    file.read_exact_at(&mut head, 0)?;
+    file.read_exact_at(&mut tail, length - sample_bytes)?;
+
+    if archive::is_tar(&head) {
+        return Ok(Detected::Tar);
     }
-    if !vhs::is_vhs(&first) && unpacks_to_tar(file, length) {
-        return Ok(Holds::CompressedTar);
+    // A VHS is a valid zstd stream, and its first blocks may well be those of a tar.
+    let is_vhs = vhs::is_vhs(&head);
+    if !is_vhs && decompresses_to_tar(file, length) {
+        return Ok(Detected::CompressedTar);
     }
-    let is_at_start = |(at, signature, ..): &&(usize, &[u8], _, _)| {
-        first
-            .get(*at..)
-            .is_some_and(|rest| rest.starts_with(signature))
-    };
-    let (what, remedy) = match FOREIGN.iter().find(is_at_start) {
-        Some(&(_, _, what, remedy)) => (what, remedy),
-        None if vhs::is_vhs(&first) => return Ok(Holds::Disk(Format::Vhs)),
-        None if last.starts_with(b"conectix") => (
-            "a VHD image",
-            "convert it with \"qemu-img convert -f vpc -O raw FILE FILE.raw\"",
-        ),
-        None => return Ok(Holds::Disk(Format::Raw)),
-    };
-    Err(Code::Usage.error(format!(
-        "it is {what}, not a raw image; {remedy}, or pass --format raw to take it byte for byte"
-    )))
+    if let Some(signature) = SIGNATURES.iter().find(|signature| signature.is_in(&head)) {
+        return Err(signature.format.refusal());
+    }
+    if is_vhs {
+        return Ok(Detected::Disk(Format::Vhs));
+    }
+    if tail.starts_with(VHD_MAGIC) {
+        return Err(Foreign::FixedVhd.refusal());
+    }
+    Ok(Detected::Disk(Format::Raw))
 }
 
-fn unpacks_to_tar(file: &File, length: u64) -> bool {
-    let mut first = [0; RECORD_BYTES];
-    let unpacked = stream::decompressed(Slice(file, 0..length));
-    unpacked.is_ok_and(|mut unpacked| unpacked.read_exact(&mut first).is_ok())
-        && archive::is_tar(&first)
+fn decompresses_to_tar(file: &File, length: u64) -> bool {
+    let Ok(mut decompressed) = decompress(FileRange::new(file, 0..length)) else {
+        return false;
+    };
+    let mut head = [0; RECORD_BYTES];
+    decompressed.read_exact(&mut head).is_ok() && archive::is_tar(&head)
 }
+
+/// A format that has to be converted before it can be imported.
+#[derive(Clone, Copy)]
+enum Foreign {
+    /// Something that `qemu-img` recognizes by itself.
+    Image(&'static str),
+    /// A VHD that has its signature only at the end, where `qemu-img` does not look.
+    FixedVhd,
+    AndroidSparse,
+    /// Compressed with this program, and not a tar that we can read.
+    Compressed(&'static str),
+    Archive(&'static str),
+}
+
+impl Foreign {
+    fn refusal(self) -> Error {
+        let what = match self {
+            Self::Image(what) | Self::Archive(what) => what.into(),
+            Self::FixedVhd => "a VHD image".into(),
+            Self::AndroidSparse => "an Android sparse image".into(),
+            Self::Compressed(program) => format!("compressed with {program}"),
+        };
+        let remedy = match self {
+            Self::Image(_) => "convert it with \"qemu-img convert -O raw FILE FILE.raw\"",
+            Self::FixedVhd => "convert it with \"qemu-img convert -f vpc -O raw FILE FILE.raw\"",
+            Self::AndroidSparse => "convert it with simg2img",
+            Self::Compressed(program) => {
+                &format!("use \"{program} -dc FILE | snapblk import - SNAPSHOT\"")
+            }
+            Self::Archive(_) => "unpack it, and import the folder or the image inside",
+        };
+        Code::Usage.error(format!(
+            "it is {what}, not a raw image; {remedy}, or pass --format raw to take it byte for byte"
+        ))
+    }
+}
+
+/// The bytes by which a foreign format is known.
+struct Signature {
+    offset: usize,
+    magic: &'static [u8],
+    format: Foreign,
+}
+
+impl Signature {
+    const fn at(offset: usize, magic: &'static [u8], format: Foreign) -> Self {
+        Self {
+            offset,
+            magic,
+            format,
+        }
+    }
+
+    fn is_in(&self, head: &[u8]) -> bool {
+        head.get(self.offset..self.offset + self.magic.len()) == Some(self.magic)
+    }
+}
+
+const VHD_MAGIC: &[u8] = b"conectix";
+
+const SIGNATURES: &[Signature] = {
+    use Foreign::{AndroidSparse, Archive, Compressed, Image};
+    &[
+        Signature::at(0, b"QFI\xfb", Image("a qcow2 image")),
+        Signature::at(0, b"QED\0", Image("a QED image")),
+        Signature::at(0, b"KDMV", Image("a VMDK image")),
+        Signature::at(0, b"COWD", Image("a VMDK image")),
+        Signature::at(0, b"# Disk DescriptorFile", Image("a VMDK descriptor")),
+        Signature::at(0, b"vhdxfile", Image("a VHDX image")),
+        Signature::at(0, VHD_MAGIC, Image("a VHD image")),
+        Signature::at(64, b"\x7f\x10\xda\xbe", Image("a VDI image")),
+        Signature::at(0, b"WithoutFreeSpace", Image("a Parallels image")),
+        Signature::at(0, b"WithouFreSpacExt", Image("a Parallels image")),
+        Signature::at(0, b"\x3a\xff\x26\xed", AndroidSparse),
+        Signature::at(0, b"\x1f\x8b\x08", Compressed("gzip")),
+        Signature::at(0, b"\xfd7zXZ\0", Compressed("xz")),
+        Signature::at(0, b"\x28\xb5\x2f\xfd", Compressed("zstd")),
+        Signature::at(0, b"\x50\x2a\x4d\x18", Compressed("zstd")),
+        Signature::at(4, b"1AY&SY", Compressed("bzip2")),
+        Signature::at(0, b"\x04\x22\x4d\x18", Compressed("lz4")),
+        Signature::at(0, b"\x02\x21\x4c\x18", Compressed("lz4")),
+        Signature::at(0, b"PK\x03\x04", Archive("a zip archive")),
+        Signature::at(0, b"7z\xbc\xaf\x27\x1c", Archive("a 7z archive")),
+    ]
+};

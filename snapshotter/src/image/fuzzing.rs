@@ -11,11 +11,15 @@ use snapblk_cache::model::block::{BLOCK_BYTES, ZERO_BLOCK};
 use snapblk_cache::model::extents::Content;
 use snapblk_cache::model::limits::MAX_DISK_BYTES;
 
-use super::archive::{self, Proof};
+use super::archive::{self, Ending};
+use super::contents::Contents;
 use super::ext4;
-use super::node::{Contents, Device, Kind, Node};
+use super::node::{Device, Kind, Node};
 use super::tree::{ROOT, Tree};
 use crate::progress::Progress;
+
+/// How much of the layer is copied at a time.
+const STEP_BLOCKS: u32 = 256;
 
 /// What each path leads to. A path has no leading slash, and the root is left out.
 pub type Listing = BTreeMap<Vec<u8>, Inode>;
@@ -40,7 +44,7 @@ pub struct Inode {
 /// The type of a file, and its contents.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum InodeKind {
-    /// What it holds is listed under paths of its own.
+    /// A folder, whose entries are listed under paths of their own.
     Folder,
     /// A regular file.
     File {
@@ -49,25 +53,27 @@ pub enum InodeKind {
         /// The blocks that are not zero, by number.
         blocks: BTreeMap<u64, Vec<u8>>,
     },
-    /// With its target.
+    /// A symlink, with its target.
     Symlink(Vec<u8>),
-    /// With its major and minor number.
+    /// A character device, with its major and minor number.
     CharacterDevice(u32, u32),
-    /// With its major and minor number.
+    /// A block device, with its major and minor number.
     BlockDevice(u32, u32),
     /// A named pipe.
     Fifo,
 }
 
 /// The tree that one or more tars have built.
-pub struct Unpacked(Tree);
+pub struct Unpacked {
+    tree: Tree,
+}
 
 impl Unpacked {
     /// Reads a plain tar.
     pub fn from_tar(tar: File) -> Result<Self> {
         let mut tree = Tree::default();
-        archive::apply(&mut tree, tar, Proof::EndMarker, &Progress::silent())?;
-        Ok(Self(tree))
+        archive::apply(&mut tree, tar, Ending::MarkerRequired, &Progress::silent())?;
+        Ok(Self { tree })
     }
 
     /// Reads the layers of a container image, bottom first.
@@ -75,18 +81,23 @@ impl Unpacked {
         let mut tree = Tree::default();
         for layer in layers {
             tree.start_layer();
-            archive::apply(&mut tree, layer, Proof::Digest, &Progress::silent())?;
+            archive::apply(
+                &mut tree,
+                layer,
+                Ending::MarkerOptional,
+                &Progress::silent(),
+            )?;
         }
-        Ok(Self(tree))
+        Ok(Self { tree })
     }
 
     /// Lists the tree. It panics at anything that no filesystem could hold.
     pub fn list(&self) -> Listing {
         let mut listing = Listing::new();
         let mut folders_seen = BTreeSet::new();
-        let mut ahead = vec![(Vec::new(), ROOT)];
-        while let Some((prefix, id)) = ahead.pop() {
-            let Kind::Folder(folder) = &self.0.node(id).kind else {
+        let mut unvisited = vec![(Vec::new(), ROOT)];
+        while let Some((prefix, id)) = unvisited.pop() {
+            let Kind::Folder(folder) = &self.tree.node(id).kind else {
                 continue;
             };
             assert!(folders_seen.insert(id.0), "a folder has two names");
@@ -95,29 +106,26 @@ impl Unpacked {
                 assert!(!name.contains(&b'/') && !name.contains(&0));
                 assert!(!matches!(&name[..], b"." | b".."));
                 let path = [&prefix, &name[..]].concat();
-                ahead.push(([&path[..], b"/"].concat(), link.node));
-                listing.insert(path, describe(self.0.node(link.node)));
+                unvisited.push(([&path[..], b"/"].concat(), link.node));
+                listing.insert(path, describe(self.tree.node(link.node)));
             }
         }
         listing
     }
 
-    /// Writes the tree as ext4 into a layer, and copies into `image` what a disk would read from that.
+    /// Writes the tree as ext4 into a layer, and copies what a disk would read from it to `image`.
     pub fn write_ext4(self, size_bytes: Option<u64>, image: &File) -> Result<()> {
-        // With one hash seed, an input that has failed fails again.
+        // A fixed hash seed makes a failure repeatable.
         fastrand::seed(1);
         // Sealing syncs, which costs nothing in memory.
         let folder = tempfile::tempdir_in("/dev/shm")?;
         let layer = Layer::create(&Root::open(folder.path())?)?;
-        let size_bytes = ext4::write(self.0, &layer, size_bytes, &Progress::silent())?;
+        let size_bytes = ext4::write(self.tree, &layer, size_bytes, &Progress::silent())?;
 
         image.set_len(size_bytes)?;
         let contents = layer.contents()?;
-        for piece in contents
-            .extents
-            .of(Content::Data)
-            .flat_map(|run| run.pieces(256))
-        {
+        let runs = contents.extents.of(Content::Data);
+        for piece in runs.flat_map(|run| run.pieces(STEP_BLOCKS)) {
             assert!(
                 piece.end.offset() <= size_bytes,
                 "a block lies past the end of the disk"
@@ -157,13 +165,14 @@ fn describe(Node { kind, attributes }: &Node) -> Inode {
         xattrs: attributes
             .xattrs
             .iter()
-            .map(|(name, value)| (name.to_vec(), value.to_vec()))
+            .map(|xattr| (xattr.name.to_vec(), xattr.value.to_vec()))
             .collect(),
     }
 }
 
 fn describe_file(contents: &Contents) -> InodeKind {
     assert!(contents.size_bytes <= MAX_DISK_BYTES);
+    let reader = contents.open().expect("the archive is open already");
     let mut blocks = BTreeMap::new();
     for block in contents.blocks().flat_map(|run| run.pieces(1)) {
         assert!(
@@ -171,7 +180,7 @@ fn describe_file(contents: &Contents) -> InodeKind {
             "a file has data past its end"
         );
         let mut bytes = vec![0; BLOCK_BYTES];
-        contents
+        reader
             .read(&mut bytes, block.start.offset())
             .expect("a file's data lies inside its archive");
         if bytes != ZERO_BLOCK {

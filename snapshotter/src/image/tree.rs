@@ -1,25 +1,38 @@
-//! A filesystem in memory, built up from archives.
+//! A filesystem in memory, built up one entry at a time.
 //!
-//! Paths are resolved here and never by the host, so no entry can lead outside, and owners and
-//! devices need no privilege.
+//! Paths are resolved here and never by the host. So no entry can lead out of the tree, and owners
+//! and devices need no privilege.
+//!
+//! A container image is a series of layers, each of them a tar. A layer removes what the layers
+//! below it have added by means of *whiteouts*, which are entries with special names.
+
+use std::fmt::Display;
 
 use snapblk_cache::{Code, Error, Result};
 
-use super::node::{Attributes, Bytes, Contents, Folder, Kind, Link, Node, NodeId, Piece, quoted};
+use super::contents::Contents;
+use super::node::{Bytes, Folder, Kind, Link, Node, NodeId, Xattr};
+use super::quote::quoted;
 
 pub const ROOT: NodeId = NodeId(0);
 
-const WHITEOUT: &[u8] = b".wh.";
-const OPAQUE: &[u8] = b".wh..wh..opq";
+/// `.wh.NAME` removes `NAME`.
+const WHITEOUT_PREFIX: &[u8] = b".wh.";
+/// This whiteout removes everything in its folder.
+const OPAQUE_WHITEOUT: &[u8] = b".wh..wh..opq";
+/// The mode of a folder that has no entry of its own.
+const IMPLIED_FOLDER_MODE: u16 = 0o755;
 const MAX_NAME_BYTES: usize = 255;
-/// As in Linux.
+/// Linux has the same limit.
 const MAX_SYMLINK_HOPS: usize = 40;
 /// What a tree may take, so that a small archive cannot exhaust the host's memory.
 const MAX_MEMORY_BYTES: usize = 2 << 30;
-/// About what an entry takes, beside its name, its extended attributes and the like.
-const ENTRY_BYTES: usize = 400;
+/// About what a node takes, apart from its extended attributes and the like.
+const NODE_BYTES: usize = 200;
+/// About what a link takes, apart from its name.
+const LINK_BYTES: usize = 200;
 
-/// What an archive puts at a path.
+/// What an entry puts at a path.
 pub enum Item {
     Node(Node),
     /// Another name for what is at this path.
@@ -27,89 +40,74 @@ pub enum Item {
 }
 
 pub struct Tree {
+    /// A node stays here even after its last name has been removed.
     nodes: Vec<Node>,
-    /// The container layer that is being applied, from 1. In a plain archive it is 0, and no name is special.
+    /// The container layer that is being applied, counted from 1. For a plain tar or a folder it
+    /// is 0, and no name is a whiteout.
     layer: u32,
     memory_bytes: usize,
+}
+
+/// One name on the way from the root to a path.
+struct Step {
+    name: Bytes,
+    /// This is `None` if nothing has that name yet.
+    node: Option<NodeId>,
 }
 
 impl Default for Tree {
     fn default() -> Self {
         Self {
-            nodes: vec![folder(0o755)],
+            nodes: vec![Node::empty_folder(IMPLIED_FOLDER_MODE)],
             layer: 0,
             memory_bytes: 0,
         }
     }
 }
 
-/// An empty folder that root owns.
-pub fn folder(mode: u16) -> Node {
-    Node {
-        kind: Kind::Folder(Folder::default()),
-        attributes: Attributes {
-            mode,
-            ..Attributes::default()
-        },
-    }
-}
-
 impl Tree {
-    /// From here on, whiteouts remove what has been added so far.
+    /// Starts a container layer, whose whiteouts remove what has been added so far.
     pub fn start_layer(&mut self) {
         self.layer += 1;
     }
 
     /// Puts `item` in place of whatever is at `path`, except that a folder merges into a folder.
     pub fn add(&mut self, path: &[u8], item: Item) -> Result<()> {
-        let mut parents = normalized(path);
-        let Some(name) = parents.pop() else {
-            let Item::Node(Node {
-                kind: Kind::Folder(_),
-                attributes,
-            }) = item
-            else {
-                return Err(unsound("it names the root, and is not a folder"));
-            };
-            self.nodes[ROOT.0].attributes = attributes;
-            return Ok(());
+        let names = normalize(path);
+        let Some((&name, parents)) = names.split_last() else {
+            return self.set_root(item);
         };
-        if self.layer > 0 && parents.iter().any(|parent| parent.starts_with(WHITEOUT)) {
-            // The bookkeeping of aufs, which old images carry.
-            return Ok(());
-        }
-        if self.layer > 0 && name.starts_with(WHITEOUT) {
-            return self.white_out(&parents, name);
-        }
-        let parent = self.make_folders(&parents)?;
-        let node = match item {
-            Item::HardLink(target) => self.link_target(&target)?,
-            Item::Node(node) => {
-                self.charge(weight(&node))?;
-                match self.child(parent, name) {
-                    Some(old) if self.is_folder(old) && matches!(node.kind, Kind::Folder(_)) => {
-                        self.nodes[old.0].attributes = node.attributes;
-                        old
-                    }
-                    _ => self.push(node),
-                }
+        if self.layer > 0 {
+            if parents.iter().any(|parent| is_whiteout(parent)) {
+                // Such folders hold the bookkeeping of aufs, which old images carry.
+                return Ok(());
             }
+            if is_whiteout(name) {
+                return self.apply_whiteout(parents, name);
+            }
+        }
+
+        let parent = self.make_folders(parents)?;
+        let id = match item {
+            Item::HardLink(target) => self.hard_link_target(&target)?,
+            Item::Node(node) => self.merge_or_push(parent, name, node)?,
         };
-        self.link(parent, name, node)
+        self.link(parent, name, id)
     }
 
     pub fn node(&self, id: NodeId) -> &Node {
         &self.nodes[id.0]
     }
 
-    /// More than any [`NodeId`].
-    pub fn id_limit(&self) -> usize {
+    /// Every [`NodeId`] is less than this.
+    pub fn node_count(&self) -> usize {
         self.nodes.len()
     }
 
     /// The regular file that `path` leads to.
     pub fn file(&self, path: &str) -> Option<&Contents> {
-        match &self.node(self.find(&normalized(path.as_bytes()))?).kind {
+        let id = self.find(&normalize(path.as_bytes()))?;
+        match &self.node(id).kind {
             Kind::File(contents) => Some(contents),
             _ => None,
         }
@@ -123,102 +121,143 @@ impl Tree {
     }
 
     pub fn is_folder(&self, id: NodeId) -> bool {
-        matches!(self.node(id).kind, Kind::Folder(_))
+        self.node(id).is_folder()
     }
 
-    /// A whiteout hides only what lower layers put there, wherever it comes in its own layer.
-    fn white_out(&mut self, parents: &[&[u8]], marker: &[u8]) -> Result<()> {
-        let (layer, name) = (self.layer, &marker[WHITEOUT.len()..]);
-        let mut merged = Vec::new();
-        if marker == OPAQUE {
-            merged.push(self.make_folders(parents)?);
-        } else if let Some(folder) = self
-            .find(parents)
-            .and_then(|parent| self.folder_mut(parent))
-        {
-            match folder.links.get(name) {
-                Some(link) if link.layer == layer => merged.push(link.node),
-                _ => drop(folder.links.remove(name)),
+    fn set_root(&mut self, item: Item) -> Result<()> {
+        match item {
+            Item::Node(node) if node.is_folder() => {
+                self.nodes[ROOT.0].attributes = node.attributes;
+                Ok(())
             }
+            _ => Err(bad_entry("it names the root, and is not a folder")),
         }
-        while let Some(id) = merged.pop() {
-            // Each folder is cleared once a layer, or repeated markers would take quadratic time.
-            if let Some(folder) = self
-                .folder_mut(id)
-                .filter(|folder| folder.oldest_layer < layer)
-            {
-                folder.oldest_layer = layer;
-                folder.links.retain(|_, link| link.layer == layer);
-                merged.extend(folder.links.values().map(|link| link.node));
+    }
+
+    /// Returns the node that `name` is to lead to. A folder that is there already keeps its
+    /// entries, and takes only the attributes of a new one.
+    fn merge_or_push(&mut self, parent: NodeId, name: &[u8], node: Node) -> Result<NodeId> {
+        self.charge_memory(heap_bytes(&node))?;
+        if let Some(existing) = self.child(parent, name)
+            && self.is_folder(existing)
+            && node.is_folder()
+        {
+            self.nodes[existing.0].attributes = node.attributes;
+            return Ok(existing);
+        }
+        Ok(self.push(node))
+    }
+
+    /// A whiteout removes only what lower layers have added, wherever it comes in its own layer.
+    fn apply_whiteout(&mut self, parents: &[&[u8]], whiteout: &[u8]) -> Result<()> {
+        if whiteout == OPAQUE_WHITEOUT {
+            let folder = self.make_folders(parents)?;
+            self.remove_lower_layers(folder);
+            return Ok(());
+        }
+
+        let name = &whiteout[WHITEOUT_PREFIX.len()..];
+        let layer = self.layer;
+        let Some(folder) = self.find(parents).and_then(|id| self.folder_mut(id)) else {
+            return Ok(());
+        };
+        match folder.links.get(name).copied() {
+            Some(link) if link.layer == layer => self.remove_lower_layers(link.node),
+            _ => {
+                folder.links.remove(name);
             }
         }
         Ok(())
     }
 
-    fn link_target(&self, path: &[u8]) -> Result<NodeId> {
-        let mut parents = normalized(path);
-        let target = parents
-            .pop()
-            .and_then(|name| self.child(self.find(&parents)?, name));
-        target
-            .filter(|&target| !self.is_folder(target))
-            .ok_or_else(|| {
-                unsound(format!(
-                    "it is a hard link to {}, which is no file in the image",
-                    quoted(path)
-                ))
-            })
+    /// Removes everything below `top` that is not from the current layer.
+    fn remove_lower_layers(&mut self, top: NodeId) {
+        let layer = self.layer;
+        let mut unvisited = vec![top];
+        while let Some(id) = unvisited.pop() {
+            let Some(folder) = self.folder_mut(id) else {
+                continue;
+            };
+            // A folder is cleared only once for each layer, or a layer with many whiteouts would
+            // take quadratic time.
+            if folder.oldest_layer < layer {
+                folder.oldest_layer = layer;
+                folder.links.retain(|_, link| link.layer == layer);
+                unvisited.extend(folder.links.values().map(|link| link.node));
+            }
+        }
+    }
+
+    /// If the last name in `path` is a symlink, the target is that symlink itself.
+    fn hard_link_target(&self, path: &[u8]) -> Result<NodeId> {
+        if let Some((name, parents)) = normalize(path).split_last()
+            && let Some(parent) = self.find(parents)
+            && let Some(target) = self.child(parent, name)
+            && !self.is_folder(target)
+        {
+            return Ok(target);
+        }
+        Err(bad_entry(format!(
+            "it is a hard link to {}, which is no file in the image",
+            quoted(path)
+        )))
     }
 
     fn find(&self, path: &[&[u8]]) -> Option<NodeId> {
         let steps = self.resolve(path).ok()?;
-        steps.last().map_or(Some(ROOT), |last| last.1)
+        destination(&steps)
     }
 
-    /// The way from the root to `path`, with no symlink and no `..` left in it. A step that does not
-    /// exist has no node.
-    fn resolve<'a>(&'a self, path: &[&'a [u8]]) -> Result<Vec<(&'a [u8], Option<NodeId>)>> {
-        let mut ahead: Vec<&[u8]> = path.iter().rev().copied().collect();
-        let (mut steps, mut hops) = (Vec::<(_, Option<NodeId>)>::new(), 0);
-        while let Some(name) = ahead.pop() {
+    /// The way from the root to `path`, with no symlink and no `..` left in it.
+    fn resolve<'a>(&'a self, path: &[&'a [u8]]) -> Result<Vec<Step>> {
+        // The next name is the last one, so that a symlink can put its own names in front.
+        let mut remaining: Vec<&[u8]> = path.iter().rev().copied().collect();
+        let mut steps = Vec::new();
+        let mut hops = 0;
+
+        while let Some(name) = remaining.pop() {
             if name == b".." {
                 steps.pop();
                 continue;
             }
-            let parent = steps.last().map_or(Some(ROOT), |last| last.1);
-            let child = parent.and_then(|parent| self.child(parent, name));
-            let Some(Kind::Symlink(target)) = child.map(|child| &self.node(child).kind) else {
-                steps.push((name, child));
+            let node = destination(&steps).and_then(|parent| self.child(parent, name));
+            let Some(target) = node.and_then(|id| self.symlink_target(id)) else {
+                let name = name.into();
+                steps.push(Step { name, node });
                 continue;
             };
+
             hops += 1;
             if hops > MAX_SYMLINK_HOPS {
-                return Err(unsound("its path leads through a loop of symlinks"));
+                return Err(bad_entry("its path leads through a loop of symlinks"));
             }
             if target.starts_with(b"/") {
                 steps.clear();
             }
-            ahead.extend(names(target).rev());
+            remaining.extend(split_path(target).rev());
         }
         Ok(steps)
     }
 
-    /// Makes the folders that are missing on the way, and marks the others as part of this layer.
+    /// Makes the folders that are missing on the way to `path`, and marks the others as part of
+    /// this layer. Returns the last one.
     fn make_folders(&mut self, path: &[&[u8]]) -> Result<NodeId> {
-        let steps: Vec<(Bytes, _)> = self
-            .resolve(path)?
-            .into_iter()
-            .map(|(name, node)| (name.into(), node))
-            .collect();
-        steps.into_iter().try_fold(ROOT, |parent, (name, node)| {
-            let node = node.unwrap_or_else(|| self.push(folder(0o755)));
-            self.link(parent, &name, node).map(|()| node)
-        })
+        let mut parent = ROOT;
+        for step in self.resolve(path)? {
+            let id = match step.node {
+                Some(existing) => existing,
+                None => self.push(Node::empty_folder(IMPLIED_FOLDER_MODE)),
+            };
+            self.link(parent, &step.name, id)?;
+            parent = id;
+        }
+        Ok(parent)
     }
 
+    /// Makes `name` in `parent` lead to `node`.
     fn link(&mut self, parent: NodeId, name: &[u8], node: NodeId) -> Result<()> {
         if name.len() > MAX_NAME_BYTES || name.contains(&0) {
-            return Err(unsound(
+            return Err(bad_entry(
                 "a name in its path is longer than 255 bytes, or has a NUL in it",
             ));
         }
@@ -226,24 +265,25 @@ impl Tree {
             node,
             layer: self.layer,
         };
-        let folder = self
-            .folder_mut(parent)
-            .ok_or_else(|| unsound("its path leads through a file"))?;
-        if let Some(old) = folder.links.get_mut(name) {
-            *old = link;
+        let Some(folder) = self.folder_mut(parent) else {
+            return Err(bad_entry("its path leads through a file"));
+        };
+
+        if let Some(existing) = folder.links.get_mut(name) {
+            *existing = link;
             return Ok(());
         }
         folder.links.insert(name.into(), link);
-        self.charge(ENTRY_BYTES / 2 + name.len())
+        self.charge_memory(LINK_BYTES + name.len())
     }
 
     fn push(&mut self, node: Node) -> NodeId {
-        self.memory_bytes += ENTRY_BYTES / 2;
+        self.memory_bytes += NODE_BYTES;
         self.nodes.push(node);
         NodeId(self.nodes.len() - 1)
     }
 
-    fn charge(&mut self, bytes: usize) -> Result<()> {
+    fn charge_memory(&mut self, bytes: usize) -> Result<()> {
         self.memory_bytes += bytes;
         if self.memory_bytes > MAX_MEMORY_BYTES {
             return Err(Code::Unsupported.error(
@@ -251,6 +291,13 @@ impl Tree {
             ));
         }
         Ok(())
+    }
+
+    fn symlink_target(&self, id: NodeId) -> Option<&[u8]> {
+        match &self.node(id).kind {
+            Kind::Symlink(target) => Some(target),
+            _ => None,
+        }
     }
 
     fn folder_mut(&mut self, id: NodeId) -> Option<&mut Folder> {
@@ -261,42 +308,60 @@ impl Tree {
     }
 }
 
-/// The memory that a node holds beyond its own size.
-fn weight(node: &Node) -> usize {
-    let xattrs = node.attributes.xattrs.iter();
-    let xattr_bytes: usize = xattrs
-        .map(|pair| 2 * size_of_val(pair) + pair.0.len() + pair.1.len())
-        .sum();
-    match &node.kind {
-        Kind::File(contents) => xattr_bytes + contents.pieces.capacity() * size_of::<Piece>(),
-        Kind::Symlink(target) => xattr_bytes + target.len(),
-        _ => xattr_bytes,
+/// The node at the end of these steps from the root, if there is one.
+fn destination(steps: &[Step]) -> Option<NodeId> {
+    match steps.last() {
+        Some(last) => last.node,
+        None => Some(ROOT),
     }
 }
 
-fn names(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+/// The memory that a node holds beyond its own size.
+fn heap_bytes(node: &Node) -> usize {
+    let mut bytes = match &node.kind {
+        Kind::File(contents) => contents.heap_bytes(),
+        Kind::Symlink(target) => target.len(),
+        _ => 0,
+    };
+    for xattr in &node.attributes.xattrs {
+        // The factor allows for what the allocator adds to two small allocations.
+        bytes += 2 * size_of::<Xattr>() + xattr.name.len() + xattr.value.len();
+    }
+    bytes
+}
+
+fn is_whiteout(name: &[u8]) -> bool {
+    name.starts_with(WHITEOUT_PREFIX)
+}
+
+/// The names in a path, without the empty ones and `.`.
+fn split_path(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
     path.split(|&byte| byte == b'/')
         .filter(|name| !matches!(*name, b"" | b"."))
 }
 
-/// An entry's own `..` cancels the name before it, as in Docker, and at the root does nothing.
-fn normalized(path: &[u8]) -> Vec<&[u8]> {
-    names(path).fold(Vec::new(), |mut kept, name| {
-        match name {
-            b".." => drop(kept.pop()),
-            _ => kept.push(name),
+/// The names in an entry's path. As in Docker, `..` cancels the name before it, even if that is a
+/// symlink, and at the root it does nothing.
+fn normalize(path: &[u8]) -> Vec<&[u8]> {
+    let mut names = Vec::new();
+    for name in split_path(path) {
+        if name == b".." {
+            names.pop();
+        } else {
+            names.push(name);
         }
-        kept
-    })
+    }
+    names
 }
 
-fn unsound(why: impl std::fmt::Display) -> Error {
+fn bad_entry(why: impl Display) -> Error {
     Code::Corrupt.error(format!("{why}; build the archive again without it"))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::image::node::Attributes;
 
     /// A layer's entries are words: `folder/`, `symlink>target`, `link=target`, or else a FIFO.
     fn apply(layers: &[&str]) -> Result<String> {
@@ -313,7 +378,7 @@ mod tests {
                 let (path, item) = match (word.split_once('>'), word.split_once('=')) {
                     (Some((path, target)), _) => (path, node(Kind::Symlink(bytes(target)))),
                     (_, Some((path, target))) => (path, Item::HardLink(bytes(target))),
-                    _ if word.ends_with('/') => (word, Item::Node(folder(0))),
+                    _ if word.ends_with('/') => (word, Item::Node(Node::empty_folder(0))),
                     _ => (word, node(Kind::Fifo)),
                 };
                 tree.add(path.as_bytes(), item)?;
@@ -392,12 +457,15 @@ mod tests {
     #[test]
     fn a_tree_stops_growing_at_its_memory_limit() {
         let mut tree = Tree {
-            memory_bytes: MAX_MEMORY_BYTES - 10 * ENTRY_BYTES,
+            memory_bytes: MAX_MEMORY_BYTES - 10 * (NODE_BYTES + LINK_BYTES),
             ..Tree::default()
         };
         let error = tree
-            .add("a/".repeat(100).as_bytes(), Item::Node(folder(0)))
+            .add(
+                "a/".repeat(100).as_bytes(),
+                Item::Node(Node::empty_folder(0)),
+            )
             .unwrap_err();
-        assert_eq!((error.code, tree.id_limit()), (Code::Unsupported, 11));
+        assert_eq!((error.code, tree.node_count()), (Code::Unsupported, 11));
     }
 }
