@@ -1,19 +1,25 @@
-//! What can be imported: disk images, folders, tars and container images.
+//! Reads what can be imported: disk images, folders, tars and container images.
 //!
-//! Tars and container images take one way: `archive` reads their entries into a `tree` in memory, and
-//! `ext4` writes that as a filesystem.
+//! `input` is the way in. A raw disk image is copied by `raw`. Files are first read into a `tree`
+//! in memory, by `folder`, `archive` or `container`, and `ext4` then writes that as a filesystem.
 
-pub mod archive;
-pub mod container;
-pub mod detect;
+mod archive;
+mod container;
+mod contents;
+mod decompress;
+mod detect;
 pub mod ext4;
-pub mod folder;
+mod folder;
 mod format;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
+mod host_file;
+pub mod input;
 mod node;
+mod quote;
 pub mod raw;
-pub mod stream;
-pub mod tree;
+mod spool;
+mod stream;
+mod tree;
 
 pub use self::format::Format;

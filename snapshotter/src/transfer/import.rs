@@ -1,46 +1,36 @@
-//! Import: makes a snapshot of one layer from a disk image, a folder, a tar or a container image.
+//! Imports a disk image, a folder, a tar or a container image as a snapshot of one layer.
 
 use std::fs::File;
-use std::io::{Seek, SeekFrom};
-use std::os::unix::fs::{FileExt, FileTypeExt};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use snapblk_cache::catalog::{Image, Kind, Record};
 use snapblk_cache::layer::Layer;
 use snapblk_cache::model::block::SECTOR_BYTES;
-use snapblk_cache::model::error::if_present;
 use snapblk_cache::model::extents::Content;
 use snapblk_cache::model::limits::check_disk_size;
 use snapblk_cache::model::name::Name;
 use snapblk_cache::{Code, Context, Result};
 
-use crate::image::archive::{self, Proof};
-use crate::image::container::{Source, Unpacker, saved};
-use crate::image::detect::{self, Holds};
-use crate::image::stream::{self, Counted, Slice};
-use crate::image::tree::Tree;
-use crate::image::{Format, ext4, folder, raw};
+use crate::image::input::{DiskImage, Input, InputReader};
+use crate::image::{Format, ext4, raw};
 use crate::jobs::{Annotations, Copied};
+use crate::parallel;
 use crate::transfer::download::{self, Download, Object};
 use crate::transfer::verify;
 use crate::transfer::work::Work;
 use crate::vhs::{FOOTER_BYTES, Index, MAX_INDEX_BYTES};
 
-/// A layer that is sealed and hashed, and that no record names yet.
+/// A layer that is sealed, and that no record names yet.
 struct Imported {
     layer: Layer,
     size_bytes: u64,
     image: Option<Image>,
 }
 
-/// A source, read as far as it can be without a layer to put it in.
-enum Input {
-    Folder,
-    Disk(File, u64, Format),
-    Tree(Tree, Option<Image>),
-}
-
-/// With `stream`, reads that, and `source` only names it.
+/// Imports `source` as the snapshot `name`. If there is a `stream`, that is read instead, and
+/// `source` only names it.
 pub fn import(
     work: &mut Work<'_>,
     source: &Path,
@@ -51,191 +41,144 @@ pub fn import(
     annotations: &Annotations,
 ) -> Result<Copied> {
     work.catalog.check_free(name)?;
-    let Imported {
-        layer,
-        size_bytes,
-        image,
-    } = build(work, source, stream, size_bytes, format)
+    let imported = build_layer(work, source, stream, size_bytes, format)
         .context(|| format!("cannot import {}", source.display()))?;
-    let mut record = Record::new(Kind::Snapshot, size_bytes, None, vec![layer.id()]);
-    record.details.image = image;
+
+    let layers = vec![imported.layer.id()];
+    let mut record = Record::new(Kind::Snapshot, imported.size_bytes, None, layers);
+    record.details.image = imported.image;
     annotations.apply(&mut record);
     let entry = work.catalog.edit(|edit| edit.add(name, &record))?;
-    Ok(Copied {
-        entry,
-        data_bytes: layer.contents()?.extents.bytes(Content::Data),
-    })
+
+    let data_bytes = imported.layer.contents()?.extents.bytes(Content::Data);
+    Ok(Copied { entry, data_bytes })
 }
 
-fn build(
+/// Makes a sealed and hashed layer from the source.
+fn build_layer(
     work: &mut Work<'_>,
     source: &Path,
     stream: Option<File>,
     wanted_bytes: Option<u64>,
     format: Option<Format>,
 ) -> Result<Imported> {
-    // Until the layer is made, nothing in the root has a name, however long a pipe or a registry stalls.
-    let input = read(work, source, stream, format)?;
-    let layer = Layer::create(work.catalog.root())?;
-    work.litter.push(layer.id());
-    let (size_bytes, layer, image) = match input {
-        Input::Folder => (
-            folder::import(source, &layer, wanted_bytes, work.progress)?,
-            layer,
-            None,
-        ),
-        Input::Tree(tree, image) => (
-            ext4::write(tree, &layer, wanted_bytes, work.progress)?,
-            layer,
-            image,
-        ),
-        Input::Disk(file, length, Format::Raw) => {
-            let size = disk_size(length.next_multiple_of(SECTOR_BYTES), wanted_bytes)?;
-            raw::import(&file, length, &layer, work.progress)?;
-            (size, layer, None)
-        }
-        Input::Disk(file, length, Format::Vhs) => {
-            let (layer, size) = import_vhs(work, (&file, source), length, layer, wanted_bytes)?;
-            (size, layer, None)
-        }
-    };
-    if layer.digest_file()?.read().is_none() {
-        work.progress.stage("hashing", 0);
-        verify::hash(
-            work.catalog.root(),
-            layer.id(),
-            crate::parallel::cpus(),
-            work.progress,
-        )?;
-    }
-    work.progress.advance(0)?;
-    Ok(Imported {
-        layer,
-        size_bytes,
-        image,
-    })
-}
-
-fn read(
-    work: &Work<'_>,
-    source: &Path,
-    stream: Option<File>,
-    format: Option<Format>,
-) -> Result<Input> {
-    let unpacker = Unpacker {
-        source: &source.to_string_lossy(),
+    // The source is read before the layer is made. So however long a pipe or a registry stalls,
+    // there is nothing in the root that a kill could leave behind.
+    let reader = InputReader {
+        source,
+        format,
         root: work.catalog.root(),
         progress: work.progress,
     };
-    let not_a_file =
-        |what| Err(Code::Usage.error(format!("it is {what}, and --format is for files")));
-    let (tree, image) = match Source::parse(source) {
-        Some(_) if format.is_some() => return not_a_file("a container image"),
-        Some(Source::Registry(reference)) => unpacker.registry(reference)?,
-        Some(Source::Layout(folder, tag)) => unpacker.layout(folder, tag)?,
-        Some(Source::Saved(path, tag)) => match read_file(work, open(path)?, None) {
-            Ok(Input::Tree(tar, _)) => unpacker.saved(&tar, tag)?,
-            Err(error) if error.code != Code::Usage => return Err(error),
-            _ => return Err(Code::Usage.error("it is not a tar; make one with \"docker save\"")),
-        },
-        None => match read_file(work, stream.map_or_else(|| open(source), Ok)?, format)? {
-            Input::Folder if format.is_some() => return not_a_file("a folder"),
-            Input::Tree(tar, _) if saved::is_saved(&tar) => unpacker.saved(&tar, None)?,
-            Input::Tree(tar, _)
-                if ["oci-layout", "index.json"]
-                    .iter()
-                    .all(|name| tar.file(name).is_some()) =>
-            {
-                return Err(Code::Usage
-                    .error("it is an OCI archive; unpack it with tar, and import oci:DIR"));
+    let input = reader.read(stream)?;
+
+    let layer = Layer::create(work.catalog.root())?;
+    work.litter.push(layer.id());
+    let imported = match input {
+        Input::Files { tree, image } => {
+            let size_bytes = ext4::write(tree, &layer, wanted_bytes, work.progress)?;
+            Imported {
+                layer,
+                size_bytes,
+                image,
             }
-            input => return Ok(input),
+        }
+        Input::Disk(disk) => match disk.format {
+            Format::Raw => import_raw(work, &disk, layer, wanted_bytes)?,
+            Format::Vhs => import_vhs(work, &disk, source, layer, wanted_bytes)?,
         },
     };
-    Ok(Input::Tree(tree, Some(image)))
+
+    ensure_hashed(work, &imported.layer)?;
+    // This is the last moment at which an interruption keeps the snapshot from being made.
+    work.progress.advance(0)?;
+    Ok(imported)
 }
 
-fn open(path: &Path) -> Result<File> {
-    if_present(File::open(path))?
-        .ok_or_else(|| Code::NotFound.error("there is no such file or folder"))
+fn import_raw(
+    work: &Work<'_>,
+    disk: &DiskImage,
+    layer: Layer,
+    wanted_bytes: Option<u64>,
+) -> Result<Imported> {
+    let size_bytes = disk_size(disk.length.next_multiple_of(SECTOR_BYTES), wanted_bytes)?;
+    raw::import(&disk.file, disk.length, &layer, work.progress)?;
+    Ok(Imported {
+        layer,
+        size_bytes,
+        image: None,
+    })
 }
 
-fn read_file(work: &Work<'_>, mut file: File, format: Option<Format>) -> Result<Input> {
-    let (root, progress, kind) = (
-        work.catalog.root(),
-        work.progress,
-        file.metadata()?.file_type(),
-    );
-    if kind.is_dir() {
-        return Ok(Input::Folder);
-    }
-    if !kind.is_file() && !kind.is_block_device() {
-        // A VHS has its index at the end, and a VHD its signature, so a pipe is read to its end first.
-        progress.stage("reading", 0);
-        file = stream::spool(root, Counted(file, progress), progress)?;
-    }
-    let length = file.seek(SeekFrom::End(0))?;
-    let tar = match format.map_or_else(
-        || detect::contents(&file, length),
-        |format| Ok(Holds::Disk(format)),
-    )? {
-        Holds::Disk(format) => return Ok(Input::Disk(file, length, format)),
-        Holds::Tar => file,
-        Holds::CompressedTar => {
-            progress.stage("decompressing", length);
-            stream::spool(
-                root,
-                stream::decompressed(Counted(Slice(&file, 0..length), progress))?,
-                progress,
-            )?
-        }
-    };
-    progress.stage("reading the tar", 0);
-    let mut tree = Tree::default();
-    archive::apply(&mut tree, tar, Proof::EndMarker, progress)?;
-    Ok(Input::Tree(tree, None))
-}
-
-fn disk_size(image_bytes: u64, wanted: Option<u64>) -> Result<u64> {
-    match wanted {
-        Some(wanted) if wanted < image_bytes => Err(Code::Usage.error(format!(
-            "--size {wanted} would cut off an image of {image_bytes} bytes; give at least that"
-        ))),
-        Some(wanted) => Ok(wanted),
-        None => check_disk_size(image_bytes).map(|()| image_bytes),
-    }
-}
-
+/// Fills the layer from a VHS file in the same way as a pull fills it from the store.
 fn import_vhs(
     work: &Work<'_>,
-    (file, path): (&File, &Path),
-    length: u64,
+    disk: &DiskImage,
+    path: &Path,
     layer: Layer,
-    size_bytes: Option<u64>,
-) -> Result<(Layer, u64)> {
-    let mut footer = [0; FOOTER_BYTES];
-    let read = length
-        .checked_sub(FOOTER_BYTES as u64)
-        .map(|at| file.read_exact_at(&mut footer, at))
-        .transpose()?;
-    let place = Index::offset_in(&footer)..length;
-    if read.is_none() || place.is_empty() || place.end - place.start > MAX_INDEX_BYTES as u64 {
-        return Err(
-            Code::Corrupt.error("it does not end as a VHS does; it may have been cut short")
-        );
-    }
-    let object = Object::Local(file, path);
-    let (index, _) = object.index(place)?;
-    let size = disk_size(index.size_bytes, size_bytes)?;
+    wanted_bytes: Option<u64>,
+) -> Result<Imported> {
+    let object = Object::Local(&disk.file, path);
+    let (index, _hash) = object.index(locate_index(disk)?)?;
+    let size_bytes = disk_size(index.size_bytes, wanted_bytes)?;
+
     let fill = download::begin(layer, &index)?.map_err(|layer| layer.lost())?;
-    let downloads = [Download {
+    let download = Download {
         object,
         index,
         fill,
-    }];
-    download::download(&downloads, work.progress)?;
-    let [Download { fill, .. }] = downloads;
+    };
+    download::download(std::slice::from_ref(&download), work.progress)?;
+
     work.progress.stage("syncing", 0);
-    fill.seal()?;
-    Ok((Layer::open(work.catalog.root(), fill.layer().id())?, size))
+    download.fill.seal()?;
+    Ok(Imported {
+        layer: Layer::open(work.catalog.root(), download.fill.layer().id())?,
+        size_bytes,
+        image: None,
+    })
+}
+
+/// Where the index lies in a VHS file, according to its footer.
+fn locate_index(disk: &DiskImage) -> Result<Range<u64>> {
+    let not_a_vhs =
+        || Code::Corrupt.error("it does not end as a VHS does; it may have been cut short");
+
+    let Some(footer_offset) = disk.length.checked_sub(FOOTER_BYTES as u64) else {
+        return Err(not_a_vhs());
+    };
+    let mut footer = [0; FOOTER_BYTES];
+    disk.file.read_exact_at(&mut footer, footer_offset)?;
+
+    let start = Index::offset_in(&footer);
+    if start >= disk.length || disk.length - start > MAX_INDEX_BYTES as u64 {
+        return Err(not_a_vhs());
+    }
+    Ok(start..disk.length)
+}
+
+/// The size of the disk that is made from an image of `image_bytes`.
+fn disk_size(image_bytes: u64, wanted_bytes: Option<u64>) -> Result<u64> {
+    let Some(wanted_bytes) = wanted_bytes else {
+        check_disk_size(image_bytes)?;
+        return Ok(image_bytes);
+    };
+    if wanted_bytes < image_bytes {
+        return Err(Code::Usage.error(format!(
+            "--size {wanted_bytes} would cut off an image of {image_bytes} bytes; \
+             give at least that"
+        )));
+    }
+    Ok(wanted_bytes)
+}
+
+/// Hashes the layer, unless it has its digest already, as one from a VHS does.
+fn ensure_hashed(work: &Work<'_>, layer: &Layer) -> Result<()> {
+    if layer.digest_file()?.read().is_some() {
+        return Ok(());
+    }
+    work.progress.stage("hashing", 0);
+    let root = work.catalog.root();
+    verify::hash(root, layer.id(), parallel::cpus(), work.progress)?;
+    Ok(())
 }

@@ -4,25 +4,22 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
-use std::os::unix::process::CommandExt;
-use std::process::Command;
 
-use snapblk_tests::host::{Host, binaries};
+use snapblk_tests::host::Host;
 use snapblk_tests::process::tool;
 use snapblk_tests::{BLOCK, MIB, assert_same, guest, noise};
 use tar::EntryType::{Block, Char, Directory, Fifo, Link, Regular, Symlink};
 
 use super::images::{Layer, build, busybox_layer};
-use super::{debugfs, shell};
+use super::{debugfs, shell, unprivileged};
 
-const NOBODY: u32 = 65534;
 /// `cap_net_raw` and two more, chosen so that the value has a newline and NULs in it.
 const CAPABILITY: &[u8] = b"\x01\0\0\x02\x0a\x20\0\0\0\0\0\0\0\0\0\0\0\0\0\0";
 /// `user::rwx`, `user:7:r--`, `group::---`, `mask::r--` and `other::---`.
-const ACL: &[u8] =
+pub const ACL: &[u8] =
     b"\x02\0\0\0\x01\0\x07\0\xff\xff\xff\xff\x02\0\x04\0\x07\0\0\0\x04\0\0\0\xff\xff\xff\xff\
     \x10\0\x04\0\xff\xff\xff\xff\x20\0\0\0\xff\xff\xff\xff";
-const ODD_NAMES: [&[u8]; 5] = [
+pub const ODD_NAMES: [&[u8]; 5] = [
     "déjà vu 日本".as_bytes(),
     b"\xff\xfe",
     b"a\"b'c\\",
@@ -96,35 +93,12 @@ fn layers() -> Vec<Vec<u8>> {
     vec![lower.bytes(), upper.bytes()]
 }
 
-/// Runs `line` as nobody if we are root, from copies of the binaries that nobody can reach.
-fn unprivileged(host: &Host, line: &str) {
-    let mut usual = host.command(line);
-    if !rustix::process::geteuid().is_root() {
-        tool(&mut usual);
-        return;
-    }
-    shell(
-        host,
-        &format!(
-            "chown -R {NOBODY}:{NOBODY} .; cp {:?}/snapblk {0:?}/snapblk-snapshotter .",
-            binaries()
-        ),
-    );
-    let mut command = Command::new(host.path("snapblk"));
-    command
-        .args(usual.get_args())
-        .env_clear()
-        .env("SNAPBLK_ROOT", &host.root)
-        .current_dir(host.path(""));
-    tool(command.uid(NOBODY).gid(NOBODY));
-}
-
 #[test]
 fn an_ordinary_user_keeps_owners_devices_xattrs_and_odd_names() {
     let host = Host::default();
     build(&host, "app", &layers(), &[]);
-    unprivileged(&host, "import oci:layout base");
-    unprivileged(&host, "export base image");
+    tool(&mut unprivileged(&host, "import oci:layout base"));
+    tool(&mut unprivileged(&host, "export base image"));
     let image = host.path("image");
     shell(&host, "e2fsck -fn image");
     for (request, facts) in [

@@ -1,17 +1,21 @@
-//! Container images and tars in, sound ext4 filesystems out.
+//! Container images, tars and folders in, sound ext4 filesystems out.
 
 mod faults;
 mod fidelity;
+mod folders;
 pub mod images;
 mod running;
 mod sources;
 
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
 use snapblk_tests::guest;
-use snapblk_tests::host::Host;
+use snapblk_tests::host::{Host, binaries};
 use snapblk_tests::process::tool;
+
+const NOBODY: u32 = 65534;
 
 /// Runs a script that must succeed, in the host's folder.
 #[track_caller]
@@ -22,6 +26,31 @@ fn shell(host: &Host, script: &str) -> String {
             .current_dir(host.path(""))
             .env("HOME", host.path("")),
     )
+}
+
+/// The command for `line`, run as nobody if we are root, from copies of the binaries that nobody
+/// can reach.
+fn unprivileged(host: &Host, line: &str) -> Command {
+    let usual = host.command(line);
+    if !rustix::process::geteuid().is_root() {
+        return usual;
+    }
+    shell(
+        host,
+        &format!(
+            "chown -R {NOBODY}:{NOBODY} .; cp {:?}/snapblk {0:?}/snapblk-snapshotter .",
+            binaries()
+        ),
+    );
+    let mut command = Command::new(host.path("snapblk"));
+    command
+        .args(usual.get_args())
+        .env_clear()
+        .env("SNAPBLK_ROOT", &host.root)
+        .current_dir(host.path(""))
+        .uid(NOBODY)
+        .gid(NOBODY);
+    command
 }
 
 #[track_caller]
