@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use snapblk_backend::fuzzing;
 use snapblk_cache::ipc::channel::Channel;
 use snapblk_fuzz::fill;
-use snapblk_snapshotter::jobs::protocol::{Event, Order};
+use snapblk_snapshotter::jobs::{Event, Order};
 
 /// One message for each type that `fuzzing::receive` knows, in its order, and then the snapshotter's two.
 const TEMPLATES: [&str; 6] = [
@@ -40,7 +40,7 @@ fn receive(kind: u8, bytes: &[u8]) {
     };
     match kind {
         4 => _ = channel.receive_with::<Order>(),
-        5 => _ = channel.receive::<Event>(),
+        5 => _ = channel.receive::<Event<serde_json::Value>>(),
         _ => fuzzing::receive(kind, &channel),
     }
 }
