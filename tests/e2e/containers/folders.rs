@@ -22,7 +22,7 @@ fn make_varied_folder(host: &Host) {
     shell(
         host,
         "mkdir -p tree/sub/empty tree/odd; cd tree
-        echo hello >file; ln file sub/link; : >nothing; mkfifo fifo; ln fifo sub/fifo
+        echo hello >file; ln file sub/link; : >nothing; mkfifo fifo
         ln -s file symlink; ln -P symlink sub/symlink; ln -s $(printf %0200d 0) long
         touch -d '2100-01-01 00:00:00.5 UTC' future; touch -d '1969-12-31 UTC' past
         echo ordinary >.wh.file; chmod 1777 sub",
@@ -99,6 +99,15 @@ fn a_folder_gives_the_same_filesystem_as_its_tar() {
         describe(&host, &image)
     });
     assert_eq!(from_folder, from_tar);
+}
+
+#[test]
+fn a_fifo_keeps_its_hard_links_although_gnu_tar_splits_them() {
+    let host = Host::default();
+    shell(&host, "mkdir tree; mkfifo tree/a; ln tree/a tree/b");
+    host.ok("import tree base");
+    let image = guest::check_filesystem(&host, "base", false);
+    assert_stat_shows(&image, "b", "Links: 2");
 }
 
 #[test]
