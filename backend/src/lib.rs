@@ -26,4 +26,4 @@ mod throttle;
 pub mod vhost;
 mod wait;
 
-pub use options::{Options, Way};
+pub use options::{Optimization, Options};

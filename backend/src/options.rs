@@ -16,12 +16,12 @@ pub struct Options {
     /// Whether the worker confines itself with Landlock and seccomp.
     pub confined: bool,
     /// The optimizations that are turned off.
-    pub without: Vec<Way>,
+    pub without: Vec<Optimization>,
 }
 
 impl Options {
-    pub(crate) fn uses(&self, way: Way) -> bool {
-        !self.without.contains(&way)
+    pub(crate) fn uses(&self, optimization: Optimization) -> bool {
+        !self.without.contains(&optimization)
     }
 }
 
@@ -39,7 +39,7 @@ impl Default for Options {
 
 /// An optimization of I/O. Turning one off changes only the speed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Way {
+pub enum Optimization {
     /// Copying through mappings. Without it, every request makes a system call.
     Mapped,
     /// Reading cold blocks with io_uring. Without it, a pool of threads reads them.

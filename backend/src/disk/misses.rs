@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io;
 use std::os::unix::net::UnixDatagram;
 
-use snapblk_cache::ipc::fill_protocol::{self, MAX_WANTED_FRAMES, News, Want};
+use snapblk_cache::ipc::fill_protocol::{self, FrameReply, FrameRequest, MAX_WANTED_FRAMES};
 use snapblk_cache::layer::Arrivals;
 use snapblk_cache::model::block::Extent;
 use snapblk_cache::model::id::LayerId;
@@ -61,12 +61,12 @@ impl Misses {
         };
         for consecutive in frames.chunk_by(|earlier, later| earlier + 1 == *later) {
             let first = consecutive[0];
-            let want = Want {
+            let request = FrameRequest {
                 layer,
                 frames: first..first + consecutive.len(),
             };
             // If the message is lost, the held request asks again when it retries.
-            let _ = fill_protocol::send(daemon, &want);
+            let _ = fill_protocol::send(daemon, &request);
         }
     }
 
@@ -84,8 +84,8 @@ impl Misses {
             return false;
         };
         self.daemon_error = match latest {
-            News::Arrived => None,
-            News::Stuck(reason) => Some(reason),
+            FrameReply::Arrived => None,
+            FrameReply::Stuck(reason) => Some(reason),
         };
         true
     }

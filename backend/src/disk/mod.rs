@@ -50,7 +50,7 @@ pub use self::stack::{Blueprint, Member, Stack};
 use crate::io::{BackgroundReader, Waker};
 use crate::metrics::{Count, Meters};
 use crate::throttle::Throttle;
-use crate::{Options, Way};
+use crate::{Optimization, Options};
 
 /// How often the writes of a guest that cannot flush are synced.
 const AUTO_FLUSH_PERIOD: Duration = Duration::from_secs(3);
@@ -76,13 +76,15 @@ pub struct Disk {
 impl Disk {
     /// Makes a disk that signals `waker` whenever [`Self::poll`] has a request to wake.
     pub fn new(blueprint: Blueprint, options: &Options, waker: &Arc<Waker>) -> Self {
-        let mut stack = Stack::empty(options.uses(Way::Mapped));
+        let mut stack = Stack::empty(options.uses(Optimization::Mapped));
         stack.replace(blueprint);
         Self {
             stack,
             read_only: options.read_only,
             fetcher: Fetcher::new(BackgroundReader::new(options, waker)),
-            readahead: options.uses(Way::Readahead).then(Readahead::default),
+            readahead: options
+                .uses(Optimization::Readahead)
+                .then(Readahead::default),
             flusher: Flusher::default(),
             held: HeldRequests::new(options.io_deadline),
             misses: Misses::default(),
@@ -116,7 +118,7 @@ impl Disk {
     }
 
     /// Takes the fill daemon's messages, and adds the requests that may now go on to `wakeups`.
-    pub fn hear_daemon(&mut self, wakeups: &mut Vec<Wakeup>) {
+    pub fn receive_frame_replies(&mut self, wakeups: &mut Vec<Wakeup>) {
         let has_news = self.misses.receive_news();
         if has_news {
             self.held.wake_all(wakeups);
@@ -124,7 +126,7 @@ impl Disk {
     }
 
     /// Says whether the guest can ask for flushes. If not, its writes are synced every few seconds.
-    pub fn set_guest_flushes(&mut self, guest_can_flush: bool) {
+    pub fn set_guest_can_flush(&mut self, guest_can_flush: bool) {
         self.guest_can_flush = guest_can_flush;
     }
 

@@ -35,7 +35,9 @@ impl Disk {
         let mut was_all_mapped = true;
 
         while into.len() > 0 {
-            let run = self.stack.first_run(whole.from(Block::containing(offset)));
+            let run = self
+                .stack
+                .first_run(whole.starting_at(Block::containing(offset)));
             let run_end = run.extent.end.offset();
             let part = into.take(index(run_end - offset));
 
@@ -75,7 +77,7 @@ impl Disk {
     /// Only the kernel may touch them. It turns a page that fails into an error, where we would
     /// get SIGBUS.
     #[inline]
-    pub fn lend(&mut self, offset: u64, bytes: usize) -> Option<VolatileSlice<'_>> {
+    pub fn mapped_slice(&mut self, offset: u64, bytes: usize) -> Option<VolatileSlice<'_>> {
         let whole = Extent::covering(offset, bytes as u64);
         let run = self.stack.first_run(whole);
         let position = run.position?;
@@ -92,7 +94,7 @@ impl Disk {
     #[inline]
     pub fn prefetch(&mut self, offset: u64) {
         if offset < self.stack.size_bytes
-            && let Some(bytes) = self.lend(offset, 1)
+            && let Some(bytes) = self.mapped_slice(offset, 1)
         {
             copy::prefetch(bytes);
         }

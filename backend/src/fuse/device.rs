@@ -38,7 +38,7 @@ impl State {
     fn submit(&mut self, request: Request<'_>, arrived: Instant) -> bool {
         if matches!(request, Request::Sync { .. }) {
             self.user_syncs = true;
-            self.driver.disk().set_guest_flushes(true);
+            self.driver.disk().set_guest_can_flush(true);
         }
         let is_write = matches!(request, Request::Write { .. } | Request::Zero { .. });
 
@@ -85,7 +85,7 @@ impl Device {
         let size_bytes = stack.size_bytes;
         let waker = Arc::new(Waker::new()?);
         let mut disk = Disk::new(stack, options, &waker).connected(meters, daemon.try_clone()?);
-        disk.set_guest_flushes(false);
+        disk.set_guest_can_flush(false);
 
         let (syncer, flushes) = mpsc::channel();
         let state = State {

@@ -22,14 +22,14 @@ use super::mount_point::MountPoint;
 use super::request::Request;
 
 /// The file, which has no name. It is gone when this is dropped and the VMM has closed it.
-pub struct Catcher {
+pub struct MemoryDiffFile {
     pages: Arc<Pages>,
     /// This is only a path descriptor. A process that died with its own FUSE file open would wait for
     /// itself to close it.
     handle: OwnedFd,
 }
 
-impl Catcher {
+impl MemoryDiffFile {
     /// Stores pages in a new layer. The file is mounted on the free path `scratch` for a moment.
     pub fn new(layer: &Layer, size_bytes: u64, is_bottom: bool, scratch: &Path) -> Result<Self> {
         let pages = Arc::new(Pages {

@@ -17,6 +17,6 @@ mod stale_vm;
 mod sys;
 mod users;
 
-pub use self::memory_diff::Catcher;
-pub use self::mount::{Mount, Plan, Subject};
+pub use self::memory_diff::MemoryDiffFile;
+pub use self::mount::{Mount, Plan, RecordPart};
 pub use self::mount_point::{detach_dead_mounts, detach_if_dead};

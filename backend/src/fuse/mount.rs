@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use snapblk_cache::Result;
-use snapblk_cache::catalog::{Catalog, Layered, Limits};
+use snapblk_cache::catalog::{Catalog, Limits, PartContents};
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::model::id::RecordId;
 
@@ -24,36 +24,36 @@ use crate::Options;
 use crate::disk::driver::{Loaded, Loader};
 use crate::metrics::Meters;
 use crate::owner::control::Status;
-use crate::owner::{DiskOwner, FrontEndState, Happening, Layers, OutgoingLoad};
+use crate::owner::{DiskOwner, FrontEndState, Layers, OutgoingLoad, ServerEvent};
 use crate::wait::{SignalPipe, WaitSet};
 
 /// What the file holds.
 #[derive(Debug)]
-pub enum Subject {
+pub enum RecordPart {
     /// A disk.
     Disk(RecordId),
     /// Layers that nobody writes.
-    Frozen(Layered),
+    Frozen(PartContents),
 }
 
 /// What to mount, and how.
 #[derive(Debug)]
 pub struct Plan {
     /// What to mount.
-    pub subject: Subject,
+    pub record_part: RecordPart,
     /// The file to cover, or to make.
     pub path: PathBuf,
     /// The user and group that it is for, if not us.
     pub owner: Option<(u32, u32)>,
     /// Whether to end once nobody has it open.
-    pub ends_unused: bool,
+    pub exit_when_unused: bool,
     /// How it is served.
     pub options: Options,
     /// The socket on which to ask for frames.
     pub daemon: UnixDatagram,
 }
 
-/// A [`Subject`] that is locked and open.
+/// A [`RecordPart`] that is locked and open.
 enum Source {
     Disk(Box<DiskOwner>),
     /// These never change, so they need no owner, and take no commands.
@@ -61,15 +61,17 @@ enum Source {
 }
 
 impl Source {
-    fn open(catalog: Catalog, subject: &Subject) -> Result<Self> {
-        match subject {
-            Subject::Disk(disk) => {
+    fn open(catalog: Catalog, record_part: &RecordPart) -> Result<Self> {
+        match record_part {
+            RecordPart::Disk(disk) => {
                 let edit_lock = Lock::edit(catalog.root(), *disk)?;
                 let owner = DiskOwner::open(catalog, *disk, &edit_lock)?;
                 stale_vm::drop_if_stale(&owner, &edit_lock)?;
                 Ok(Self::Disk(Box::new(owner)))
             }
-            Subject::Frozen(part) => Ok(Self::Frozen(Layers::open_frozen(catalog.root(), part)?)),
+            RecordPart::Frozen(part) => {
+                Ok(Self::Frozen(Layers::open_frozen(catalog.root(), part)?))
+            }
         }
     }
 
@@ -127,7 +129,7 @@ pub struct Mount {
     idle: IdleCountdown,
     meters: Meters,
     is_read_only: bool,
-    ends_unused: bool,
+    exit_when_unused: bool,
     phase: Phase,
     /// Why requests are being held, if any are.
     stalled: Option<String>,
@@ -142,7 +144,7 @@ impl Mount {
         let signals = SignalPipe::new(&[SIGTERM, SIGINT, SIGHUP])?;
         let (notice_sender, notices) = notices::channel()?;
 
-        let mut source = Source::open(catalog, &plan.subject)?;
+        let mut source = Source::open(catalog, &plan.record_part)?;
         let is_frozen = matches!(source, Source::Frozen(_));
         let mut options = plan.options;
         options.read_only |= is_frozen;
@@ -197,7 +199,7 @@ impl Mount {
             idle: IdleCountdown::new(),
             meters,
             is_read_only: options.read_only,
-            ends_unused: plan.ends_unused,
+            exit_when_unused: plan.exit_when_unused,
             phase: Phase::Serving,
             stalled: None,
             source,
@@ -237,18 +239,18 @@ impl Mount {
     /// durable when this succeeds.
     ///
     /// `tell` must not wait for anything that needs the mount.
-    pub fn run(mut self, mut tell: impl FnMut(Happening)) -> Result<()> {
-        tell(Happening::Attached);
+    pub fn run(mut self, mut tell: impl FnMut(ServerEvent)) -> Result<()> {
+        tell(ServerEvent::Attached);
         if let Source::Frozen(layers) = &self.source {
             let filling = layers.filling();
             if !filling.is_empty() {
-                tell(Happening::Filling(filling));
+                tell(ServerEvent::Filling(filling));
             }
         }
 
         let served = self.serve(&mut tell);
         let closed = self.close();
-        tell(Happening::Left);
+        tell(ServerEvent::Left);
 
         // A failed sync matters more than whatever ended the loop.
         closed?;
@@ -256,10 +258,10 @@ impl Mount {
         Ok(())
     }
 
-    fn serve(&mut self, tell: &mut impl FnMut(Happening)) -> io::Result<()> {
+    fn serve(&mut self, tell: &mut impl FnMut(ServerEvent)) -> io::Result<()> {
         loop {
             if let Some(layers) = self.source.owner().and_then(DiskOwner::take_filling_change) {
-                tell(Happening::Filling(layers));
+                tell(ServerEvent::Filling(layers));
             }
             // A bind mount, or a copy in another namespace, can keep the filesystem alive although
             // nobody uses it. So the kernel's word that it is unmounted may never come.
@@ -285,7 +287,7 @@ impl Mount {
             }
             self.send_pending_load();
             if let Some(depth) = self.source.owner().and_then(DiskOwner::take_new_depth) {
-                tell(Happening::Deepened(depth));
+                tell(ServerEvent::LayerSealed(depth));
             }
         }
     }
@@ -324,7 +326,7 @@ impl Mount {
     }
 
     fn waits_for_users_to_leave(&self) -> bool {
-        self.ends_unused || self.phase == Phase::Ending
+        self.exit_when_unused || self.phase == Phase::Ending
     }
 
     fn check_for_users(&mut self) {

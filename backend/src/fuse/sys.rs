@@ -13,7 +13,7 @@ pub fn try_reply_from_mapping(
     bytes: usize,
     reply: ReplyData,
 ) -> Result<(), ReplyData> {
-    let Some(mapped) = disk.lend(offset, bytes) else {
+    let Some(mapped) = disk.mapped_slice(offset, bytes) else {
         return Err(reply);
     };
     let guard = mapped.ptr_guard();

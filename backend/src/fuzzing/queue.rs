@@ -18,7 +18,7 @@ use crate::metrics::Tally;
 use crate::throttle::Throttle;
 use crate::vhost::virtio::inflight::{self, Record};
 use crate::vhost::virtio::{Context, Queue};
-use crate::{Options, Way};
+use crate::{Optimization, Options};
 
 const DISK_END: Block = Block(16);
 /// The disk ends in the middle of its last block.
@@ -96,7 +96,7 @@ impl<'a> Worker<'a> {
     }
 
     fn serve(&mut self, disk: &mut Disk) {
-        if !self.queue.has_offers(&self.guest.memory) {
+        if !self.queue.has_available(&self.guest.memory) {
             self.queue.ask_for_kick(&self.guest.memory);
             return;
         }
@@ -153,7 +153,7 @@ fn disk_on(overlay: [File; 3]) -> Disk {
     let layers = [(LayerId::random(), LayerKind::Overlay { failed: false })];
     let stack = Loader::default().prepare(DISK_BYTES, &layers, overlay.into());
     let options = Options {
-        without: vec![Way::Ring],
+        without: vec![Optimization::Ring],
         ..Options::default()
     };
     Disk::new(stack.unwrap(), &options, &Arc::new(Waker::new().unwrap()))

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
 use snapblk_cache::ipc::channel::Channel;
-use snapblk_cache::ipc::fill_protocol::{Attach, News, Want};
+use snapblk_cache::ipc::fill_protocol::{Attach, FrameReply, FrameRequest};
 use vhost::vhost_user::message::FrontendReq;
 
 use crate::owner::control::{Request, Status};
@@ -35,8 +35,8 @@ pub fn receive(kind: u8, channel: &Channel) {
         1 => channel.receive::<Notice>().map(drop),
         2 => channel.receive::<Request>().map(drop),
         3 => channel.receive_with::<Attach>().map(drop),
-        4 => channel.receive::<Want>().map(drop),
-        5 => channel.receive::<News>().map(drop),
+        4 => channel.receive::<FrameRequest>().map(drop),
+        5 => channel.receive::<FrameReply>().map(drop),
         _ => channel.receive::<snapblk_cache::Result<Status>>().map(drop),
     };
 }

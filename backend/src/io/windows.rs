@@ -271,7 +271,7 @@ mod tests {
         assert!(windows.readable(&file, true, across).is_none());
         assert!(
             windows
-                .readable(&file, true, across.from(Block(WINDOW_BLOCKS)))
+                .readable(&file, true, across.starting_at(Block(WINDOW_BLOCKS)))
                 .is_none(),
             "past the budget"
         );

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::BorrowedFd;
 
-use snapblk_cache::catalog::{Catalog, Layered, Limits};
+use snapblk_cache::catalog::{Catalog, Limits, PartContents};
 use snapblk_cache::host::root::Root;
 use snapblk_cache::layer::Layer;
 use snapblk_cache::model::id::{LayerId, RecordId};
@@ -52,7 +52,7 @@ impl Layers {
     }
 
     /// Opens layers that nobody writes.
-    pub fn open_frozen(root: &Root, part: &Layered) -> Result<Self> {
+    pub fn open_frozen(root: &Root, part: &PartContents) -> Result<Self> {
         let mut layers = Vec::new();
         for &id in &part.layers {
             let layer = Layer::open(root, id)?;
@@ -145,7 +145,7 @@ impl Layers {
         if let Some(top) = top
             && !top.is_overlay()
         {
-            return Err(top.lost());
+            return Err(top.missing_error());
         }
 
         // Nothing can fail from here on.

@@ -5,11 +5,11 @@
 
 pub mod control;
 mod disk_owner;
-mod happening;
 mod layers;
 mod open_layer;
 mod reload;
+mod server_event;
 
 pub(crate) use self::disk_owner::{DiskOwner, FrontEndState};
-pub use self::happening::Happening;
 pub(crate) use self::layers::{Layers, OutgoingLoad};
+pub use self::server_event::ServerEvent;

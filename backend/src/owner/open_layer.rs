@@ -31,7 +31,7 @@ enum Files {
 
 impl Files {
     fn open_fixed(layer: &Layer) -> Result<Self> {
-        let files = layer.files()?.ok_or_else(|| layer.lost())?;
+        let files = layer.files()?.ok_or_else(|| layer.missing_error())?;
         Ok(Self::Fixed(files))
     }
 }
@@ -81,8 +81,8 @@ impl OpenLayer {
     }
 
     /// The error for a layer whose files are not what its record needs.
-    pub fn lost(&self) -> Error {
-        self.layer.lost()
+    pub fn missing_error(&self) -> Error {
+        self.layer.missing_error()
     }
 
     pub fn kind(&self) -> LayerKind {
@@ -137,7 +137,7 @@ impl OpenLayer {
         let Files::Overlay { for_owner, .. } = &self.files else {
             return;
         };
-        if let Err(error) = for_owner.witness_interrupted_sync() {
+        if let Err(error) = for_owner.repeat_interrupted_sync() {
             tracing::error!("layer {}: {error}", self.id());
             self.sync_has_failed = true;
         }

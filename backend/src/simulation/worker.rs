@@ -19,7 +19,7 @@ use crate::disk::driver::{Confirmation, Driver, Load, LoadTarget, Loaded, Loader
 use crate::disk::{Blueprint, Disk, Flush, Flushed, Outcome, Scope, Ticket};
 use crate::io::Waker;
 use crate::owner::OutgoingLoad;
-use crate::{Options, Way};
+use crate::{Optimization, Options};
 
 /// A load on its way from the keeper.
 pub struct SentLoad {
@@ -45,7 +45,7 @@ impl SentLoad {
 /// A disk that reads nothing in the background, so that a seed replays.
 pub fn disk_of(stack: Blueprint) -> Disk {
     let options = Options {
-        without: vec![Way::Ring, Way::Readahead],
+        without: vec![Optimization::Ring, Optimization::Readahead],
         ..Options::default()
     };
     Disk::new(stack, &options, &Arc::new(Waker::new().unwrap()))

@@ -39,7 +39,7 @@ impl Catalog {
     /// the only sign of lost transactions.
     pub fn check_overlays(&self) -> Result<()> {
         // While this transaction is open, no command can give a disk another overlay.
-        self.rehearse(|_| {
+        self.edit_and_roll_back(|_| {
             for disk in self.disks()? {
                 self.check_overlay(&disk.record)?;
             }

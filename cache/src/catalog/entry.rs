@@ -40,7 +40,7 @@ impl Entry {
     }
 
     /// Fails unless the record is of the `wanted` kind.
-    pub fn expect(self, wanted: Kind) -> Result<Self> {
+    pub fn require_kind(self, wanted: Kind) -> Result<Self> {
         let actual = self.record.kind;
         if actual == wanted {
             return Ok(self);
@@ -57,7 +57,7 @@ impl Entry {
     }
 
     /// The error for a command that wanted this entry's name.
-    pub fn taken(&self, remedy: &str) -> Error {
+    pub fn name_taken_error(&self, remedy: &str) -> Error {
         let message = format!(
             "the name \"{}\" is taken by {} {}; {remedy}",
             self.name, self.record.kind, self.record.id

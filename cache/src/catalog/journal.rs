@@ -30,7 +30,7 @@ enum Keep {
 
 impl Catalog {
     /// Brings the journal up to date, and fails if that cannot be done.
-    pub fn check_journal(&self) -> Result<()> {
+    pub fn sync_journal(&self) -> Result<()> {
         self.sync()?;
         self.update_journal(Durability::Synced)
             .context(|| self.cannot_write_journal())

@@ -72,7 +72,9 @@ impl Catalog {
     pub fn check_free(&self, name: &Name) -> Result<()> {
         let mut entries = self.entries("name = ? AND generation = 0", [name.as_str()])?;
         match entries.pop() {
-            Some(entry) => Err(entry.taken("choose another name, or free it with \"snapblk rm\"")),
+            Some(entry) => {
+                Err(entry.name_taken_error("choose another name, or free it with \"snapblk rm\""))
+            }
             None => Ok(()),
         }
     }

@@ -52,5 +52,5 @@ pub use self::origins::{Origin, StoreAddress, StoredLayer};
 pub use self::rebuild::Rebuilt;
 pub use self::record::{Details, Kind, Record, timestamp};
 pub use self::transaction::Edit;
-pub use self::vm::{Layered, Platform, Vm};
+pub use self::vm::{PartContents, Platform, Vm};
 pub use crate::model::part::Part;

@@ -1,15 +1,15 @@
 //! A record's parts, and the fingerprints that tie its VM to its disk.
 
 use super::record::Record;
-use super::vm::{Layered, Vm};
+use super::vm::{PartContents, Vm};
 use crate::model::id::LayerId;
 use crate::model::part::Part;
 
 impl Record {
     /// One of its parts. A record without a VM has only a disk.
-    pub fn part(&self, part: Part) -> Option<Layered> {
+    pub fn part(&self, part: Part) -> Option<PartContents> {
         match part {
-            Part::Disk => Some(Layered {
+            Part::Disk => Some(PartContents {
                 size_bytes: self.size_bytes,
                 layers: self.layers.clone(),
             }),
@@ -19,7 +19,7 @@ impl Record {
     }
 
     /// The parts that it has.
-    pub fn parts(&self) -> impl Iterator<Item = (Part, Layered)> {
+    pub fn parts(&self) -> impl Iterator<Item = (Part, PartContents)> {
         Part::ALL.into_iter().filter_map(|part| {
             let contents = self.part(part)?;
             Some((part, contents))
@@ -34,7 +34,7 @@ impl Record {
     }
 
     /// The length of the part that has this layer, or 0 if none has.
-    pub fn size_with(&self, layer: LayerId) -> u64 {
+    pub fn size_of_part_with(&self, layer: LayerId) -> u64 {
         for (_, contents) in self.parts() {
             if contents.layers.contains(&layer) {
                 return contents.size_bytes;
@@ -71,7 +71,7 @@ impl Record {
 
     /// Lets `replace` swap the disk's layers for others that read the same. A VM that was current
     /// stays current.
-    pub fn regroup(&mut self, replace: impl FnOnce(&mut Vec<LayerId>)) {
+    pub fn replace_layers(&mut self, replace: impl FnOnce(&mut Vec<LayerId>)) {
         let was_current = self.current_vm().is_some();
         replace(&mut self.layers);
 
@@ -102,7 +102,7 @@ mod tests {
         let [a, b, merged, overlay, later] = [(); 5].map(|()| LayerId::random());
         let mut disk = Record::new(Kind::Disk, 512, None, vec![a, b, overlay]);
         let without = disk.fingerprint();
-        let part = Layered {
+        let part = PartContents {
             size_bytes: 1,
             layers: vec![LayerId::random()],
         };
@@ -121,7 +121,7 @@ mod tests {
             ..disk.clone()
         };
         for record in [&mut disk, &mut written] {
-            record.regroup(|layers| drop(layers.splice(..2, [merged])));
+            record.replace_layers(|layers| drop(layers.splice(..2, [merged])));
         }
         assert!(
             disk.current_vm().is_some() && written.current_vm().is_none() && written.vm.is_some()

@@ -82,7 +82,7 @@ impl Catalog {
     }
 
     /// Makes changes in a transaction that is then rolled back.
-    pub fn rehearse<T>(&self, change: impl FnOnce(&Edit<'_>) -> Result<T>) -> Result<T> {
+    pub fn edit_and_roll_back<T>(&self, change: impl FnOnce(&Edit<'_>) -> Result<T>) -> Result<T> {
         let db = self.db()?;
         let _transaction = Transaction::new_unchecked(&db, TransactionBehavior::Immediate)?;
         change(&Edit::new(self))
@@ -103,7 +103,7 @@ impl Catalog {
     }
 
     /// Sets the reserve aside again, if it was spent and there is room.
-    pub fn restock(&self) {
+    pub fn refill_reserve(&self) {
         reserve::refill(&self.root);
     }
 

@@ -6,7 +6,7 @@ use crate::model::id::LayerId;
 
 /// The contents of one part of a record: a stack of layers, and a length.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Layered<L = LayerId> {
+pub struct PartContents<L = LayerId> {
     /// Its length as a file.
     pub size_bytes: u64,
     /// Its layers, bottom first.
@@ -20,9 +20,9 @@ pub struct Layered<L = LayerId> {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Vm {
     /// Its memory.
-    pub memory: Layered,
+    pub memory: PartContents,
     /// The state of its CPUs and devices, in one layer.
-    pub vm_state: Layered,
+    pub vm_state: PartContents,
     /// What it ran on.
     #[serde(flatten)]
     pub platform: Platform,

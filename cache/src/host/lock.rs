@@ -45,7 +45,7 @@ impl Lock {
     }
 
     /// Waits for a shared lock on `path`.
-    pub fn share(path: &Path) -> Result<Self> {
+    pub fn wait_shared(path: &Path) -> Result<Self> {
         Self::take_blocking(path, File::lock_shared).context(|| cannot_lock(path))
     }
 

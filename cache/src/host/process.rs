@@ -18,11 +18,11 @@ pub fn prepare_to_serve() {
         report(panic);
         std::process::abort();
     }));
-    allow_all_descriptors();
+    raise_open_file_limit();
 }
 
 /// Raises the limit on open files as far as this process may.
-pub fn allow_all_descriptors() {
+pub fn raise_open_file_limit() {
     let hard_limit = rustix::process::getrlimit(Resource::Nofile).maximum;
     let raised = Rlimit {
         current: hard_limit,

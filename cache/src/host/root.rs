@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::host::medium;
 use crate::model::id::{HoldId, LayerId, RecordId};
-use crate::model::part::Subject;
+use crate::model::part::RecordPart;
 use crate::{Context, Result};
 
 /// A root whose folders exist. Paths in it use IDs, never names.
@@ -103,8 +103,8 @@ impl Root {
     }
 
     /// The hints of one disk or snapshot.
-    pub fn hints_of(&self, subject: impl Into<Subject>) -> PathBuf {
-        self.hints().join(subject.into().to_string())
+    pub fn hints_of(&self, record_part: impl Into<RecordPart>) -> PathBuf {
+        self.hints().join(record_part.into().to_string())
     }
 
     /// Space that is set aside so that removing things works on a full disk.

@@ -1,7 +1,7 @@
 //! The messages between a served disk and the root's fill daemon.
 //!
 //! A keeper connects to the daemon and sends [`Attach`], with one end of a datagram socket. The
-//! keeper's workers have the other end, on which they send [`Want`] and receive [`News`]. That
+//! keeper's workers have the other end, on which they send [`FrameRequest`] and receive [`FrameReply`]. That
 //! socket outlives both the workers and the daemon. Any datagram may be lost, since a worker asks
 //! again for as long as it waits.
 
@@ -14,9 +14,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::host::config::Prefetch;
 use crate::model::id::{LayerId, RecordId};
-use crate::model::part::Subject;
+use crate::model::part::RecordPart;
 
-/// The most frames in one [`Want`].
+/// The most frames in one [`FrameRequest`].
 pub const MAX_WANTED_FRAMES: usize = 64;
 const MAX_DATAGRAM_BYTES: usize = 8192;
 /// The most datagrams that one [`receive`] reads, so that a busy sender cannot keep the reader
@@ -42,19 +42,19 @@ pub enum Filling {
     /// The stack that this disk's record has.
     Disk(RecordId),
     /// A fixed list of layers, which may outlast any record, and the hints to follow for them.
-    Frozen(Vec<LayerId>, Option<Subject>),
+    Frozen(Vec<LayerId>, Option<RecordPart>),
 }
 
 /// The daemon's last message to a keeper.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Farewell {
+pub enum FillEnd {
     /// The layers are all sealed.
     Complete,
 }
 
 /// A worker's request for frames that a guest waits for, or soon will.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Want {
+pub struct FrameRequest {
     /// The layer.
     pub layer: LayerId,
     /// Its frames.
@@ -63,7 +63,7 @@ pub struct Want {
 
 /// The daemon's answer to a worker.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum News {
+pub enum FrameReply {
     /// A frame that the worker wanted has arrived.
     Arrived,
     /// A frame cannot be fetched at the moment, for this reason.
@@ -108,10 +108,10 @@ mod tests {
             r#"{"filling":{"Frozen":[["0123456789abcdef0123456789abcdef"],["0123456789abcdef0123456789abcdef","memory"]]},
                 "prefetch":"hints","store":"s3://b","mirror":""}"#,
         ]);
-        assert_released::<Want>(&[
+        assert_released::<FrameRequest>(&[
             r#"{"layer":"0123456789abcdef0123456789abcdef","frames":{"start":1,"end":2}}"#,
         ]);
-        assert_released::<News>(&[r#""Arrived""#, r#"{"Stuck":"why"}"#]);
-        assert_released::<Farewell>(&[r#""Complete""#]);
+        assert_released::<FrameReply>(&[r#""Arrived""#, r#"{"Stuck":"why"}"#]);
+        assert_released::<FillEnd>(&[r#""Complete""#]);
     }
 }

@@ -21,7 +21,7 @@ use crate::model::block::{Block, Extent};
 use crate::model::format::{self, PREAMBLE_BYTES};
 use crate::model::id::RecordId;
 use crate::model::limits::MAX_BLOCKS;
-pub use crate::model::part::Subject;
+pub use crate::model::part::RecordPart;
 
 /// The most extents in one list.
 pub const MAX_EXTENTS: usize = 6144;
@@ -108,16 +108,16 @@ impl Hints {
     }
 
     /// Reads the hints of a snapshot, or of a disk's last boot.
-    pub fn load(root: &Root, subject: impl Into<Subject>) -> Option<Self> {
-        let file = File::open(root.hints_of(subject)).ok()?;
+    pub fn load(root: &Root, record_part: impl Into<RecordPart>) -> Option<Self> {
+        let file = File::open(root.hints_of(record_part)).ok()?;
         let mut bytes = Vec::new();
         file.take(MAX_BYTES).read_to_end(&mut bytes).ok()?;
         Self::decode(&bytes)
     }
 
     /// Writes the hints to the root. Failures are ignored, since hints only save time.
-    pub fn save(&self, root: &Root, subject: impl Into<Subject>) {
-        let path = root.hints_of(subject);
+    pub fn save(&self, root: &Root, record_part: impl Into<RecordPart>) {
+        let path = root.hints_of(record_part);
         // The file must be a new one, since another record may have a hard link to the old one.
         let _ = fs::remove_file(&path);
         if fs::create_dir_all(root.hints()).is_ok() {
@@ -127,11 +127,15 @@ impl Hints {
 }
 
 /// Gives a part of a new record the hints of the first of `sources` that has any for that part.
-pub fn inherit(root: &Root, heir: impl Into<Subject>, sources: impl IntoIterator<Item = RecordId>) {
+pub fn inherit(
+    root: &Root,
+    heir: impl Into<RecordPart>,
+    sources: impl IntoIterator<Item = RecordId>,
+) {
     let heir = heir.into();
-    let Subject(_, part) = heir;
+    let RecordPart(_, part) = heir;
     for source in sources {
-        let linked = fs::hard_link(root.hints_of(Subject(source, part)), root.hints_of(heir));
+        let linked = fs::hard_link(root.hints_of(RecordPart(source, part)), root.hints_of(heir));
         if linked.is_ok() {
             return;
         }

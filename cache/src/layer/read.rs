@@ -81,7 +81,7 @@ impl Layer {
     }
 
     /// The contents of a layer that is sealed or being filled, or else `None`.
-    pub fn begun(&self) -> Result<Option<Contents>> {
+    pub fn contents_if_begun(&self) -> Result<Option<Contents>> {
         let Some(files) = self.files()? else {
             return Ok(None);
         };
@@ -90,20 +90,21 @@ impl Layer {
     }
 
     /// The contents of a layer of which every block can be read, or else `None`.
-    pub fn complete(&self) -> Result<Option<Contents>> {
-        match self.begun()? {
+    pub fn contents_if_complete(&self) -> Result<Option<Contents>> {
+        match self.contents_if_begun()? {
             Some(contents) if contents.is_complete()? => Ok(Some(contents)),
             _ => Ok(None),
         }
     }
 
-    /// Like [`Self::complete`], but an incomplete layer is an error.
+    /// Like [`Self::contents_if_complete`], but an incomplete layer is an error.
     pub fn contents(&self) -> Result<Contents> {
-        self.complete()?.ok_or_else(|| self.lost())
+        self.contents_if_complete()?
+            .ok_or_else(|| self.missing_error())
     }
 
     /// The error for a layer that should be on this host and is not.
-    pub fn lost(&self) -> Error {
+    pub fn missing_error(&self) -> Error {
         let id = self.id();
         let folder = self.parent().display();
         Code::Corrupt.error(format!("layer {id} is missing from {folder}"))
@@ -123,7 +124,7 @@ impl Layer {
     ///
     /// The layer must never have been an overlay, since an overlay's file can have blocks that its
     /// extents leave out.
-    pub fn as_image(&self, size_bytes: u64) -> Result<File> {
+    pub fn open_image(&self, size_bytes: u64) -> Result<File> {
         let failed = || self.cannot("open");
         let data = self.contents().context(failed)?.data;
         self.extend_data(&data, size_bytes).context(failed)?;

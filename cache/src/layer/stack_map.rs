@@ -138,7 +138,7 @@ fn cover(mut lower: &[Run], upper: &[Run]) -> Vec<Run> {
 #[inline]
 fn fill_gap<'a>(gap: Extent, mut lower: &'a [Run], merged: &mut Vec<Run>) -> &'a [Run] {
     while let [below, rest @ ..] = lower {
-        let extent = below.extent.from(gap.start).until(gap.end);
+        let extent = below.extent.starting_at(gap.start).until(gap.end);
         if !extent.is_empty() {
             merged.push(Run { extent, ..*below });
         }

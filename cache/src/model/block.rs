@@ -125,7 +125,7 @@ impl Extent {
 
     /// The part from `start` on.
     #[inline]
-    pub fn from(self, start: Block) -> Self {
+    pub fn starting_at(self, start: Block) -> Self {
         Self {
             start: start.max(self.start),
             end: self.end,

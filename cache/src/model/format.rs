@@ -184,18 +184,6 @@ impl Binary {
     }
 }
 
-/// The little-endian number at `offset`, which the caller knows to be in bounds.
-#[inline]
-pub fn u32_at(bytes: &[u8], offset: usize) -> u32 {
-    u32::from_le_bytes(std::array::from_fn(|i| bytes[offset + i]))
-}
-
-/// The little-endian number at `offset`, which the caller knows to be in bounds.
-#[inline]
-pub fn u64_at(bytes: &[u8], offset: usize) -> u64 {
-    u64::from_le_bytes(std::array::from_fn(|i| bytes[offset + i]))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -115,7 +115,7 @@ impl Frames {
             .packed
             .partition_point(|entry| entry.extent.end <= block);
         match self.packed.get(found) {
-            Some(entry) => entry.packed_end - entry.extent.from(block).blocks(),
+            Some(entry) => entry.packed_end - entry.extent.starting_at(block).blocks(),
             None => self.data_blocks(),
         }
     }
@@ -154,7 +154,7 @@ mod tests {
             }
             let frames = Frames::new(&extents, Some(frame_blocks));
             let asked = Extent::new(Block(start), blocks);
-            let meets = |held: &Extent| !held.from(asked.start).until(asked.end).is_empty();
+            let meets = |held: &Extent| !held.starting_at(asked.start).until(asked.end).is_empty();
             let expected = (0..frames.count()).filter(|&frame| frames.blocks_of(frame).iter().any(meets));
             prop_assert_eq!(Vec::from_iter(frames.holding(asked)), Vec::from_iter(expected));
         }

@@ -36,15 +36,15 @@ impl fmt::Display for Part {
 /// One part of one record, which is what a list of hints is about. As text, it names that list in a
 /// root and in a store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Subject(pub RecordId, pub Part);
+pub struct RecordPart(pub RecordId, pub Part);
 
-impl From<RecordId> for Subject {
+impl From<RecordId> for RecordPart {
     fn from(id: RecordId) -> Self {
         Self(id, Part::Disk)
     }
 }
 
-impl fmt::Display for Subject {
+impl fmt::Display for RecordPart {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self(id, Part::Disk) => id.fmt(f),

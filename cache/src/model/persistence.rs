@@ -26,7 +26,7 @@ pub struct Persistence {
     /// without a base has none.
     pub fingerprint: Option<String>,
     /// Whether it owes a push.
-    pub state: Standing,
+    pub state: PushState,
     /// If another host has pushed to the disk's name, the other name under which the disk's
     /// changes have been pushed.
     pub saved_as: Option<Name>,
@@ -38,7 +38,7 @@ pub struct Persistence {
 /// Whether a persistent disk owes a push.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Standing {
+pub enum PushState {
     /// It holds only its base, and nobody serves it.
     Clean,
     /// It is served, or may have writes that were not pushed.
@@ -102,7 +102,7 @@ impl Persistence {
             generation,
             snapshot,
             fingerprint: Some(fingerprint),
-            state: Standing::Clean,
+            state: PushState::Clean,
             saved_as: None,
             policy,
         }
@@ -112,8 +112,8 @@ impl Persistence {
     #[must_use]
     pub fn after(mut self, event: Event) -> Self {
         match event {
-            Event::MayChange | Event::CopyLost => self.state = Standing::Owed,
-            Event::FoundUnchanged { is_at_rest } => self.stop_owing(Standing::Clean, is_at_rest),
+            Event::MayChange | Event::CopyLost => self.state = PushState::Owed,
+            Event::FoundUnchanged { is_at_rest } => self.stop_owing(PushState::Clean, is_at_rest),
             Event::Pushed {
                 mut base,
                 is_at_rest,
@@ -121,24 +121,24 @@ impl Persistence {
                 // The number never goes back, or the next push could take a removed generation's.
                 base.generation = base.generation.max(self.generation);
                 self.set_base(base);
-                self.stop_owing(Standing::Clean, is_at_rest);
+                self.stop_owing(PushState::Clean, is_at_rest);
             }
             Event::Saved { name, is_at_rest } => {
                 // The disk keeps its old base, so that it is never mistaken for a stale copy and
                 // caught up.
                 self.saved_as = Some(name);
-                self.stop_owing(Standing::Diverged, is_at_rest);
+                self.stop_owing(PushState::Diverged, is_at_rest);
             }
             Event::CaughtUp { base, is_at_rest } if base.generation >= self.generation => {
                 self.set_base(base);
-                self.stop_owing(Standing::Clean, is_at_rest);
+                self.stop_owing(PushState::Clean, is_at_rest);
             }
             // Going back is a change like any other, and the next start must not undo it.
             Event::CaughtUp { .. } | Event::Reverted => self.lose_base(),
             Event::StoreReplaced => {
                 self.generation = 0;
                 // A disk that was made afresh keeps its base, since that was never in the store.
-                let relied_on_store = self.snapshot.is_some() || self.state == Standing::Diverged;
+                let relied_on_store = self.snapshot.is_some() || self.state == PushState::Diverged;
                 if relied_on_store {
                     self.saved_as = None;
                     self.lose_base();
@@ -165,12 +165,12 @@ impl Persistence {
     fn lose_base(&mut self) {
         self.snapshot = None;
         self.fingerprint = None;
-        self.state = Standing::Owed;
+        self.state = PushState::Owed;
     }
 
     /// Moves a disk at rest to `state`. Any other disk may have changed again, and owes a push.
-    fn stop_owing(&mut self, state: Standing, is_at_rest: bool) {
-        self.state = if is_at_rest { state } else { Standing::Owed };
+    fn stop_owing(&mut self, state: PushState, is_at_rest: bool) {
+        self.state = if is_at_rest { state } else { PushState::Owed };
     }
 }
 
@@ -203,7 +203,7 @@ impl Policy {
 
 #[cfg(test)]
 mod tests {
-    use super::Standing::{Clean, Diverged, Owed};
+    use super::PushState::{Clean, Diverged, Owed};
     use super::*;
 
     fn base(generation: u64) -> BaseGeneration {
@@ -216,7 +216,7 @@ mod tests {
     }
 
     /// A disk in this state, which knows of this number, on the base of the other one.
-    fn on(state: Standing, generation: u64, based_on: u64) -> Persistence {
+    fn on(state: PushState, generation: u64, based_on: u64) -> Persistence {
         let BaseGeneration {
             snapshot,
             fingerprint,
@@ -232,7 +232,7 @@ mod tests {
         Persistence { state, ..new }
     }
 
-    fn fresh(state: Standing, generation: u64) -> Persistence {
+    fn fresh(state: PushState, generation: u64) -> Persistence {
         Persistence {
             snapshot: None,
             ..on(state, generation, 0)

@@ -7,7 +7,7 @@
 use std::fs::File;
 use std::path::PathBuf;
 
-use crate::catalog::{Catalog, Layered};
+use crate::catalog::{Catalog, PartContents};
 use crate::host::config::Config;
 use crate::host::lock::Lock;
 use crate::host::root::Root;
@@ -20,7 +20,7 @@ use crate::{Code, Result};
 
 /// Opens the file, if this host has it. The layer that is returned with it keeps it from being
 /// deleted.
-pub fn open(catalog: &Catalog, memory: &Layered) -> Result<Option<(File, Layer)>> {
+pub fn open(catalog: &Catalog, memory: &PartContents) -> Result<Option<(File, Layer)>> {
     let Some(id) = image_layer(catalog, memory)? else {
         return Ok(None);
     };
@@ -30,7 +30,7 @@ pub fn open(catalog: &Catalog, memory: &Layered) -> Result<Option<(File, Layer)>
     layer.touch();
 
     let is_copy = memory.layers.len() > 1;
-    match layer.as_image(memory.size_bytes) {
+    match layer.open_image(memory.size_bytes) {
         Ok(file) => Ok(Some((file, layer))),
         // A damaged copy can be made again.
         Err(error) if error.code == Code::Corrupt && is_copy => {
@@ -42,7 +42,7 @@ pub fn open(catalog: &Catalog, memory: &Layered) -> Result<Option<(File, Layer)>
 }
 
 /// The layer whose data file may serve as the image, if it exists.
-fn image_layer(catalog: &Catalog, memory: &Layered) -> Result<Option<LayerId>> {
+fn image_layer(catalog: &Catalog, memory: &PartContents) -> Result<Option<LayerId>> {
     let Some(&top) = memory.layers.last() else {
         return Ok(None);
     };
@@ -78,12 +78,12 @@ pub fn forget(catalog: &Catalog, layer: LayerId) -> Result<()> {
 }
 
 /// Whether the memory needs a copy, and this host has all the layers that go into it.
-pub fn can_copy(root: &Root, memory: &Layered) -> bool {
+pub fn can_copy(root: &Root, memory: &PartContents) -> bool {
     memory.layers.len() > 1 && memory.layers.iter().all(|&id| is_sealed(root, id))
 }
 
 /// Makes the copy, unless it exists, another process is making it, or the cache has no room for it.
-pub fn copy(catalog: &Catalog, memory: &Layered, evidence: Evidence<'_>) -> Result<()> {
+pub fn copy(catalog: &Catalog, memory: &PartContents, evidence: Evidence<'_>) -> Result<()> {
     let root = catalog.root();
     let [_, .., top] = memory.layers[..] else {
         // Memory in one layer needs no copy.
@@ -106,7 +106,7 @@ pub fn copy(catalog: &Catalog, memory: &Layered, evidence: Evidence<'_>) -> Resu
 /// The caller holds the lock at [`lock_path`].
 fn write_copy(
     catalog: &Catalog,
-    memory: &Layered,
+    memory: &PartContents,
     top: LayerId,
     evidence: Evidence<'_>,
 ) -> Result<()> {
@@ -195,11 +195,11 @@ mod tests {
             [1, 2].map(|fill| layer_of(root, &[(0, fill)])),
         );
         let (memory, vm_state) = (
-            Layered {
+            PartContents {
                 size_bytes: 4096,
                 layers: layers.into(),
             },
-            Layered {
+            PartContents {
                 size_bytes: 1,
                 layers: Vec::new(),
             },
@@ -251,7 +251,7 @@ mod tests {
             layer_of(root, &[(0, 1), (1, 1), (2, 1)]),
             layer_of(root, &[(1, 0), (2, 2)]),
         ];
-        let memory = Layered {
+        let memory = PartContents {
             size_bytes: Block(4).offset(),
             layers: layers.clone(),
         };

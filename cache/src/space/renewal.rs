@@ -98,7 +98,7 @@ fn link_and_record(
         linked?;
     }
 
-    disk.regroup(|layers| *layers = ids);
+    disk.replace_layers(|layers| *layers = ids);
     catalog.edit(|edit| edit.update(&disk))?;
     Ok(disk)
 }

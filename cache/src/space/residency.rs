@@ -86,7 +86,7 @@ fn bytes_left_to_fill(root: &Root, id: LayerId) -> Option<u64> {
     if !root.layer(id).exists() {
         return None;
     }
-    let begun = Layer::open(root, id).ok()?.begun();
+    let begun = Layer::open(root, id).ok()?.contents_if_begun();
     let Ok(Some(contents)) = begun else {
         return None;
     };

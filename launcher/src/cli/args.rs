@@ -120,7 +120,7 @@ pub enum Command {
         #[arg(long)]
         persist: bool,
         #[command(flatten)]
-        pushing: PolicyFlags,
+        policy: PolicyFlags,
         #[command(flatten)]
         annotations: AnnotationFlags,
     },
@@ -457,7 +457,7 @@ mod tests {
     use snapblk_cache::model::persistence::Policy;
 
     use super::*;
-    use crate::cli::flags::Serving;
+    use crate::cli::flags::ServerFlags;
     use crate::vm::run::backend_command::{BackendCommand, BackendTask};
     use crate::vm::vmm::{DRIVE_ID, DiskEndpoint};
 
@@ -470,8 +470,8 @@ mod tests {
         assert!(global.json && global.quiet);
 
         let (prefetch, task) = match command {
-            Command::Serve(serve) => (serve.serving.prefetch, task_of_serve(serve)),
-            Command::Mount(mount) => (mount.serving.prefetch, task_of_mount(mount)),
+            Command::Serve(serve) => (serve.server_flags.prefetch, task_of_serve(serve)),
+            Command::Mount(mount) => (mount.server_flags.prefetch, task_of_mount(mount)),
             other => panic!("a backend refuses {other:?}"),
         };
         BackendCommand {
@@ -490,17 +490,17 @@ mod tests {
             path: serve.socket.unwrap(),
             firecracker_api: serve.firecracker_api,
         };
-        disk_task(serve.disk, endpoint, &serve.serving)
+        disk_task(serve.disk, endpoint, &serve.server_flags)
     }
 
     fn task_of_mount(mount: Mount) -> BackendTask {
         if mount.part == Part::Disk {
             assert!(!mount.until_unused);
             let endpoint = DiskEndpoint::File { path: mount.file };
-            return disk_task(mount.reference, endpoint, &mount.serving);
+            return disk_task(mount.reference, endpoint, &mount.server_flags);
         }
         assert_eq!(mount.part, Part::Memory);
-        assert!(mount.until_unused && mount.serving.read_only && !mount.serving.for_run);
+        assert!(mount.until_unused && mount.server_flags.read_only && !mount.server_flags.for_run);
         let Reference::Id(disk) = mount.reference else {
             panic!("{} is not an ID", mount.reference);
         };
@@ -510,12 +510,16 @@ mod tests {
         }
     }
 
-    fn disk_task(disk: Reference, endpoint: DiskEndpoint, serving: &Serving) -> BackendTask {
-        assert!(serving.for_run && !serving.read_only);
+    fn disk_task(
+        disk: Reference,
+        endpoint: DiskEndpoint,
+        server_flags: &ServerFlags,
+    ) -> BackendTask {
+        assert!(server_flags.for_run && !server_flags.read_only);
         BackendTask::ServeDisk {
             disk,
             endpoint,
-            policy: serving.pushing.into(),
+            policy: server_flags.policy.into(),
         }
     }
 

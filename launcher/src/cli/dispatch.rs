@@ -40,10 +40,10 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             from,
             size,
             persist,
-            pushing,
+            policy,
             annotations,
         } => {
-            let policy = Policy::from(pushing);
+            let policy = Policy::from(policy);
             if !persist && policy != Policy::default() {
                 return Err(Code::Usage.error("--keep and --persist-every need --persist"));
             }

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use snapblk_backend::Way;
+use snapblk_backend::Optimization;
 use snapblk_cache::catalog::Part;
 use snapblk_cache::host::config::Prefetch;
 use snapblk_cache::model::name::Reference;
@@ -17,7 +17,7 @@ use snapblk_cache::model::units;
 use snapblk_snapshotter::jobs::Annotations;
 
 use super::values;
-use crate::engine::create::Recipe;
+use crate::engine::commands::create::Recipe;
 use crate::engine::images::Source;
 use crate::engine::persist::milliseconds;
 use crate::vm::run::RunOptions;
@@ -65,7 +65,7 @@ impl From<PolicyFlags> for Policy {
 
 // The flags that `serve` and `mount` share.
 #[derive(Debug, Args)]
-pub struct Serving {
+pub struct ServerFlags {
     /// Refuse all writes
     #[arg(long)]
     pub read_only: bool,
@@ -78,7 +78,7 @@ pub struct Serving {
     #[arg(long, value_name = "WHAT", value_parser = values::prefetch())]
     pub prefetch: Option<Prefetch>,
     #[command(flatten)]
-    pub pushing: PolicyFlags,
+    pub policy: PolicyFlags,
     /// This backend belongs to a "run": wait until that releases it, log as text even with --json,
     /// and do not compare a persistent disk with its store again
     #[arg(long, hide = true)]
@@ -103,7 +103,7 @@ pub struct Mount {
     #[arg(long)]
     pub until_unused: bool,
     #[command(flatten)]
-    pub serving: Serving,
+    pub server_flags: ServerFlags,
 }
 
 #[derive(Debug, Args)]
@@ -120,7 +120,7 @@ pub struct Serve {
     #[arg(long)]
     pub once: bool,
     #[command(flatten)]
-    pub serving: Serving,
+    pub server_flags: ServerFlags,
     /// The API socket of the Firecracker that uses the disk, so that it can be told when the disk
     /// grows
     #[arg(long, value_name = "PATH", requires = "drive_id")]
@@ -138,8 +138,8 @@ pub struct Serve {
     pub unconfined: bool,
     /// Turn off these I/O optimisations, to measure them or to rule them out as a cause. Only the
     /// speed changes
-    #[arg(long, value_name = "WAY", value_delimiter = ',', value_parser = values::way())]
-    pub without: Vec<Way>,
+    #[arg(long, value_name = "WAY", value_delimiter = ',', value_parser = values::optimization())]
+    pub without: Vec<Optimization>,
 }
 
 #[derive(Debug, Args)]
@@ -160,7 +160,7 @@ pub struct Run {
     #[arg(long, value_name = "WHAT", value_parser = values::prefetch())]
     pub prefetch: Option<Prefetch>,
     #[command(flatten)]
-    pub pushing: PolicyFlags,
+    pub policy: PolicyFlags,
     #[command(flatten)]
     pub annotations: AnnotationFlags,
     /// The program that runs the VM [default: firecracker if it is installed and KVM is usable,
@@ -201,7 +201,7 @@ pub struct Run {
 
 impl From<Run> for RunOptions {
     fn from(run: Run) -> Self {
-        let policy = Policy::from(run.pushing);
+        let policy = Policy::from(run.policy);
         Self {
             recipe: Recipe {
                 from: run.from,

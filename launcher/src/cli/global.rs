@@ -7,7 +7,7 @@ use snapblk_cache::Result;
 
 use super::args::Global;
 use super::terminal::Terminal;
-use crate::engine::host::{Host, Site};
+use crate::engine::host::{Host, HostConfig};
 
 /// The root that the user has named. An empty `SNAPBLK_ROOT` counts as unset.
 pub fn requested_root(global: &Global) -> Option<&Path> {
@@ -15,9 +15,9 @@ pub fn requested_root(global: &Global) -> Option<&Path> {
     root.filter(|root| !root.as_os_str().is_empty())
 }
 
-pub fn open_site(global: &Global) -> Result<Site> {
+pub fn open_site(global: &Global) -> Result<HostConfig> {
     let store = global.store.as_deref();
-    Site::new(requested_root(global), store, global.mirror.clone())
+    HostConfig::new(requested_root(global), store, global.mirror.clone())
 }
 
 /// Opens the host, with its notes and progress going to standard error.

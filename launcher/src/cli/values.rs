@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{OsStringValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
-use snapblk_backend::Way;
+use snapblk_backend::Optimization;
 use snapblk_cache::catalog::Part;
 use snapblk_cache::host::config::Prefetch;
 use snapblk_cache::model::limits::check_disk_size;
@@ -132,12 +132,12 @@ pub fn vmm() -> impl TypedValueParser<Value = VmmKind> {
     ])
 }
 
-pub fn way() -> impl TypedValueParser<Value = Way> {
+pub fn optimization() -> impl TypedValueParser<Value = Optimization> {
     one_of([
-        ("mapped", Way::Mapped),
-        ("ring", Way::Ring),
-        ("fixed-buffers", Way::FixedBuffers),
-        ("readahead", Way::Readahead),
+        ("mapped", Optimization::Mapped),
+        ("ring", Optimization::Ring),
+        ("fixed-buffers", Optimization::FixedBuffers),
+        ("readahead", Optimization::Readahead),
     ])
 }
 

@@ -1,7 +1,7 @@
 //! Passes hints, which list the blocks that a VM reads first, on to a new snapshot.
 
 use snapblk_cache::catalog::{Part, Record};
-use snapblk_cache::layer::hints::{self, Subject};
+use snapblk_cache::layer::hints::{self, RecordPart};
 use snapblk_cache::model::id::RecordId;
 
 use super::host::Host;
@@ -19,7 +19,7 @@ pub fn inherit(host: &Host, snapshot: &Record, disk: RecordId) {
 
     let donor = snapshot.parent.filter(|&parent| has_vm(host, parent));
     for part in [Part::Disk, Part::Memory] {
-        hints::inherit(host.root(), Subject(snapshot.id, part), donor);
+        hints::inherit(host.root(), RecordPart(snapshot.id, part), donor);
     }
 }
 

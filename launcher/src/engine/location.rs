@@ -6,7 +6,7 @@ use snapblk_cache::Result;
 use snapblk_cache::catalog::Record;
 use snapblk_cache::layer::{self, State};
 use snapblk_cache::model::id::{LayerId, RecordId};
-use snapblk_cache::model::persistence::{Persistence, Standing};
+use snapblk_cache::model::persistence::{Persistence, PushState};
 use snapblk_cache::space::residency::Residency;
 use snapblk_cache::space::safety::{Safety, Stored};
 
@@ -125,9 +125,9 @@ fn pushed_as(record: &Record, persistence: Option<&Persistence>) -> Option<Recor
         return Some(record.id);
     };
     match persistence.state {
-        Standing::Clean => persistence.snapshot,
-        Standing::Diverged => record.parent,
-        Standing::Owed => None,
+        PushState::Clean => persistence.snapshot,
+        PushState::Diverged => record.parent,
+        PushState::Owed => None,
     }
 }
 

@@ -14,7 +14,7 @@ use snapblk_cache::{Code, Result};
 use snapblk_snapshotter::jobs::BackgroundJob;
 
 use super::apply::apply_record;
-use super::host::{Host, Site};
+use super::host::{Host, HostConfig};
 use super::{layers, snapshotter, transfer};
 
 /// Merges one run of layers. The caller holds the disk's edit lock.
@@ -35,8 +35,12 @@ pub fn shorten_now(host: &Host, disk: &mut Record) -> Result<()> {
 }
 
 /// Merges runs until the disk has few enough layers, or nothing more can be merged.
-fn shorten_in_background(site: &Site, disk: RecordId, stop: &AtomicBool) -> Result<()> {
-    let host = &site.open()?;
+fn shorten_in_background(
+    host_config: &HostConfig,
+    disk: RecordId,
+    stop: &AtomicBool,
+) -> Result<()> {
+    let host = &host_config.open()?;
     loop {
         let record = host.catalog.reload(disk)?;
         if record.layers.len() <= WANTED_LAYERS {
@@ -97,7 +101,7 @@ fn replace_run(host: &Host, disk: RecordId, run: &[LayerId], merged: LayerId) ->
     let Some(start) = windows.position(|window| window == run) else {
         return Err(Code::Busy.error("the disk was reverted while its layers were being merged"));
     };
-    disk.regroup(|layers| {
+    disk.replace_layers(|layers| {
         layers.splice(start..start + run.len(), [merged]);
     });
 
@@ -108,17 +112,17 @@ fn replace_run(host: &Host, disk: RecordId, run: &[LayerId], merged: LayerId) ->
 
 /// Merges on a thread of a server, for as long as its disk has too many layers. Dropping this
 /// stops the thread, and waits for it.
-pub struct Background {
-    site: Site,
+pub struct BackgroundMerger {
+    host_config: HostConfig,
     disk: RecordId,
     stop: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Background {
+impl BackgroundMerger {
     pub fn new(host: &Host, disk: RecordId) -> Self {
         Self {
-            site: host.site(),
+            host_config: host.host_config(),
             disk,
             stop: Arc::default(),
             thread: None,
@@ -126,16 +130,16 @@ impl Background {
     }
 
     /// Starts to merge, if a snapshot has left the disk with too many layers.
-    pub fn deepened(&mut self, layer_count: usize) {
+    pub fn start_if_too_deep(&mut self, layer_count: usize) {
         if layer_count <= WANTED_LAYERS || self.is_running() {
             return;
         }
 
-        let site = self.site.clone();
+        let host_config = self.host_config.clone();
         let disk = self.disk;
         let stop = Arc::clone(&self.stop);
         let spawned = thread::Builder::new().name("merge".into()).spawn(move || {
-            if let Err(error) = shorten_in_background(&site, disk, &stop) {
+            if let Err(error) = shorten_in_background(&host_config, disk, &stop) {
                 tracing::info!("layers were not merged: {error}");
             }
         });
@@ -150,7 +154,7 @@ impl Background {
     }
 }
 
-impl Drop for Background {
+impl Drop for BackgroundMerger {
     fn drop(&mut self) {
         self.stop.store(true, Ordering::Relaxed);
         if let Some(thread) = self.thread.take() {

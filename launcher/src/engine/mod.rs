@@ -32,6 +32,3 @@ pub mod serve;
 pub mod snapshotter;
 pub mod stack;
 pub mod transfer;
-
-// The commands that `vm` and `serve` build on.
-pub use self::commands::{create, resize, snapshot, stats};

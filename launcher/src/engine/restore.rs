@@ -40,7 +40,7 @@ impl Base {
 
     /// Returns `None` if the snapshot has left the store, and so has been dropped from this host.
     fn from_host(host: &Host, entry: Entry) -> Result<Option<Self>> {
-        let entry = entry.expect(Kind::Snapshot)?;
+        let entry = entry.require_kind(Kind::Snapshot)?;
         let layers = layers::lock(host, &entry.record)?;
         let residency = Residency::of_stack(&host.catalog, &entry.record.all_layers())?;
 
@@ -126,9 +126,9 @@ fn are_all_servable(host: &Host, record: &Record) -> Result<bool> {
 fn is_servable(host: &Host, layer: &Layer) -> Result<bool> {
     match layer.state() {
         State::Open => Ok(true),
-        State::Sealed => Ok(layer.begun().is_ok()),
+        State::Sealed => Ok(layer.contents_if_begun().is_ok()),
         State::Incomplete => {
-            let is_being_filled = matches!(layer.begun(), Ok(Some(_)));
+            let is_being_filled = matches!(layer.contents_if_begun(), Ok(Some(_)));
             if !is_being_filled {
                 return Ok(false);
             }

@@ -128,7 +128,7 @@ fn start(
     stderr: Stdio,
 ) -> Result<(Child, Channel)> {
     let (our_end, child_end) = UnixStream::pair()?;
-    let mut command = Command::new(host::sibling("snapblk-snapshotter")?);
+    let mut command = Command::new(host::sibling_binary("snapblk-snapshotter")?);
     // In a process group of its own, the child outlives a Ctrl-C. It then sees the channel close,
     // and cleans up.
     command
@@ -174,7 +174,6 @@ pub mod in_process {
     }
 
     pub(super) fn perform<T: DeserializeOwned>(order: Order) -> Result<(T, Vec<File>)> {
-        let (value, locks) = snapblk_snapshotter::simulation::perform(order)?;
-        Ok((serde_json::from_value(value).unwrap(), locks))
+        snapblk_snapshotter::simulation::perform(order)
     }
 }

@@ -1,6 +1,6 @@
 //! Gets whole layers ready to be read on this host, and downloads those that it lacks.
 
-use snapblk_cache::catalog::{Entry, Kind, Layered, Part};
+use snapblk_cache::catalog::{Entry, Kind, Part, PartContents};
 use snapblk_cache::layer::Layer;
 use snapblk_cache::layer::stack::Stack;
 use snapblk_cache::model::id::LayerId;
@@ -14,7 +14,7 @@ use super::snapshotter;
 /// A snapshot on this host, or else one that is pulled from the store.
 pub fn find_or_pull(host: &Host, snapshot: &Reference) -> Result<Entry> {
     if let Some(entry) = host.find(snapshot)? {
-        return entry.expect(Kind::Snapshot);
+        return entry.require_kind(Kind::Snapshot);
     }
     let job = jobs::Pull {
         reference: snapshot.clone(),
@@ -25,7 +25,7 @@ pub fn find_or_pull(host: &Host, snapshot: &Reference) -> Result<Entry> {
 }
 
 /// The layers of one part of a record. Fails if the record lacks that part.
-pub fn part_of(entry: &Entry, part: Part) -> Result<Layered> {
+pub fn part_of(entry: &Entry, part: Part) -> Result<PartContents> {
     entry.record.part(part).ok_or_else(|| {
         Code::NotFound.error(format!(
             "\"{entry}\" has no suspended VM; only a snapshot from \"snapblk suspend\" or \

@@ -22,7 +22,7 @@ use crate::engine::commands::endpoint::Endpoint;
 use crate::engine::commands::{
     cache, export, gc, list, pull, push, recover, remove, revert, snapshot, verify,
 };
-use crate::engine::host::{Host, Site};
+use crate::engine::host::{Host, HostConfig};
 
 /// The name of the persistent disk, which every host may have.
 pub const PERSISTENT_DISK: &str = "box";
@@ -69,8 +69,8 @@ impl Command {
 
     /// Runs the command on a root, and sends a [`Report`] of each thing that it acknowledges.
     pub fn run(&self, root: &Path, paths: &Paths, sender: &mut Sender) {
-        let site = Site::new(Some(root), paths.mount_point.to_str(), None).unwrap();
-        let result = self.run_at(&site, paths, sender);
+        let host_config = HostConfig::new(Some(root), paths.mount_point.to_str(), None).unwrap();
+        let result = self.run_at(&host_config, paths, sender);
 
         // The push of a disk that has diverged fails, but acknowledges the version that it saved.
         if let Err(error) = &result
@@ -82,12 +82,12 @@ impl Command {
         sender.send(&Report::Ended(result));
     }
 
-    fn run_at(&self, site: &Site, paths: &Paths, sender: &mut Sender) -> Result<()> {
+    fn run_at(&self, host_config: &HostConfig, paths: &Paths, sender: &mut Sender) -> Result<()> {
         let Self::Recover { adopt_store } = self else {
-            return self.run_on(&site.open()?, paths, sender);
+            return self.run_on(&host_config.open()?, paths, sender);
         };
 
-        let recovered = recover::recover(site, false, *adopt_store)?;
+        let recovered = recover::recover(host_config, false, *adopt_store)?;
         // No schedule damages the journal, so that alone must explain every layer.
         assert!(
             recovered.salvaged.is_empty() && recovered.restored.is_empty(),

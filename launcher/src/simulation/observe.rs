@@ -11,7 +11,7 @@ use snapblk_cache::layer::{Layer, State};
 use snapblk_cache::model::block;
 use snapblk_cache::model::extents::Content;
 use snapblk_cache::model::id::{LayerId, RecordId};
-use snapblk_cache::model::persistence::Standing;
+use snapblk_cache::model::persistence::PushState;
 use snapblk_snapshotter::simulation;
 
 use super::contents::Contents;
@@ -112,7 +112,7 @@ impl Observer {
         for entry in catalog.list("").unwrap() {
             let reading = self.read_stack(&catalog, &entry.record, &mut local_layers);
             let copy_of = match catalog.persistence(entry.record.id).unwrap() {
-                Some(persistence) if persistence.state == Standing::Clean => persistence.snapshot,
+                Some(persistence) if persistence.state == PushState::Clean => persistence.snapshot,
                 _ => None,
             };
             all.push(Seen {
@@ -223,7 +223,7 @@ fn read_local_layer(root: &Root, id: LayerId) -> Option<Contents> {
     let layer = Layer::open(root, id).unwrap();
     let extents = match layer.state() {
         State::Open => layer.extents().ok()?,
-        State::Sealed | State::Incomplete => layer.complete().ok()??.extents,
+        State::Sealed | State::Incomplete => layer.contents_if_complete().ok()??.extents,
     };
 
     let data = fs::read(layer.data_path()).unwrap();

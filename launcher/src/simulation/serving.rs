@@ -23,7 +23,7 @@ use super::observe::Observer;
 use super::process::{self, Sender};
 use super::report::Report;
 use crate::engine::host::Host;
-use crate::engine::serve::{self, Service};
+use crate::engine::serve::{self, ServeOptions};
 use crate::engine::{persist, transfer};
 
 /// What happens to a disk between the start of its server and the end.
@@ -42,13 +42,13 @@ pub struct Serving {
 impl Serving {
     pub fn run(&self, host: &Host, mut observer: Observer, sender: &mut Sender) -> Result<()> {
         let reference = Reference::Name(self.disk.parse()?);
-        let service = Service {
+        let serve_options = ServeOptions {
             options: Options::default(),
             prefetch: None,
             policy: Policy::default(),
             is_caught_up: false,
         };
-        let (disk, policy) = serve::prepare(host, &reference, &service, true)?;
+        let (disk, policy) = serve::prepare(host, &reference, &serve_options, true)?;
         let contents = observer.read(&host.catalog, &disk.record);
         sender.send(&Report::DiskReady(contents));
 

@@ -14,7 +14,7 @@ use super::paths::Paths;
 use super::report::Report;
 use super::{damage, process};
 use crate::engine::commands::gc;
-use crate::engine::host::Site;
+use crate::engine::host::HostConfig;
 
 pub const HOSTS: usize = 3;
 const DAY_SECONDS: i64 = 24 * 60 * 60;
@@ -137,7 +137,7 @@ impl World {
 fn collect_as_new_host(root: &Path, store: &Path) {
     // The first time, there is no root to delete.
     let _ = fs::remove_dir_all(root);
-    let site = Site::new(Some(root), store.to_str(), None).unwrap();
-    let host = site.open().unwrap();
+    let host_config = HostConfig::new(Some(root), store.to_str(), None).unwrap();
+    let host = host_config.open().unwrap();
     gc::gc_remote(&host, Duration::ZERO, Vec::new(), false).unwrap();
 }

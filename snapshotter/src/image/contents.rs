@@ -45,7 +45,7 @@ impl Contents {
         let mut previous_end = Block(0);
         self.pieces.iter().filter_map(move |piece| {
             // A piece may start in the block where the one before it ends.
-            let blocks = Extent::covering(piece.file_offset, piece.bytes).from(previous_end);
+            let blocks = Extent::covering(piece.file_offset, piece.bytes).starting_at(previous_end);
             previous_end = blocks.end;
             (!blocks.is_empty()).then_some(blocks)
         })

@@ -37,7 +37,7 @@ pub fn spool(root: &Root, mut source: impl Read, progress: &Progress) -> Result<
             file.write_all_at(bytes, offset + run.start.offset())?;
         }
         offset += length;
-        progress.advance(0)?;
+        progress.check_not_interrupted()?;
     }
 
     // This cuts off the last block's padding, or adds the zeroes that the stream ended with.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use snapblk_cache::catalog::{Entry, Layered, Record};
+use snapblk_cache::catalog::{Entry, PartContents, Record};
 use snapblk_cache::model::id::{HoldId, LayerId, RecordId};
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::space::evict::Evicted;
@@ -90,7 +90,7 @@ pub struct Export {
     /// The snapshot.
     pub snapshot: Entry,
     /// Its disk, its memory or its VM state.
-    pub part: Layered,
+    pub part: PartContents,
     /// The file.
     pub target: OsString,
     /// The file's format.
@@ -329,7 +329,7 @@ pub enum BackgroundJob {
     /// Hashes a new layer.
     Hash(LayerId),
     /// Copies memory that has several layers into one plain file.
-    CopyMemory(Layered),
+    CopyMemory(PartContents),
     /// Offers a store this host's hints for a snapshot.
     ShareHints(RecordId),
     /// Releases the holds that this host no longer needs, and writes again any other that its store has lost.

@@ -5,7 +5,7 @@ use std::fmt::Display;
 
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::{
-    Details, Entry, Kind, Layered, Part, Platform, Record, StoredLayer, Vm,
+    Details, Entry, Kind, Part, PartContents, Platform, Record, StoredLayer, Vm,
 };
 use snapblk_cache::model::format::{self, JsonHeader};
 use snapblk_cache::model::id::{LayerId, RecordId};
@@ -47,15 +47,15 @@ pub struct Manifest {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Parts {
-    disk: Layered<StoredLayer>,
+    disk: PartContents<StoredLayer>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    memory: Option<Layered<StoredLayer>>,
+    memory: Option<PartContents<StoredLayer>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    vm_state: Option<Layered<StoredLayer>>,
+    vm_state: Option<PartContents<StoredLayer>>,
 }
 
 impl Parts {
-    fn all(&self) -> impl Iterator<Item = &Layered<StoredLayer>> {
+    fn all(&self) -> impl Iterator<Item = &PartContents<StoredLayer>> {
         [&self.disk]
             .into_iter()
             .chain(&self.memory)
@@ -206,21 +206,21 @@ fn damaged(why: impl Display) -> Error {
 }
 
 /// A part, with the object of each layer in place of its ID.
-fn with_objects(part: &Layered, objects: &[StoredLayer]) -> Layered<StoredLayer> {
+fn with_objects(part: &PartContents, objects: &[StoredLayer]) -> PartContents<StoredLayer> {
     let layers = objects
         .iter()
         .filter(|object| part.layers.contains(&object.id))
         .cloned()
         .collect();
-    Layered {
+    PartContents {
         size_bytes: part.size_bytes,
         layers,
     }
 }
 
 /// The inverse of [`with_objects`].
-fn without_objects(part: &Layered<StoredLayer>) -> Layered {
-    Layered {
+fn without_objects(part: &PartContents<StoredLayer>) -> PartContents {
+    PartContents {
         size_bytes: part.size_bytes,
         layers: part.layers.iter().map(|object| object.id).collect(),
     }

@@ -1,7 +1,7 @@
 //! The keys of a store's objects.
 
 use snapblk_cache::catalog::Part;
-use snapblk_cache::layer::hints::Subject;
+use snapblk_cache::layer::hints::RecordPart;
 use snapblk_cache::model::id::{HoldId, LayerId, RecordId, looks_like_id, random_bits};
 use snapblk_cache::model::limits::MAX_GENERATION;
 use snapblk_cache::model::name::{Name, Reference};
@@ -106,7 +106,7 @@ pub fn parse_hold(key: &str) -> Option<HoldId> {
 }
 
 /// The order in which a snapshot's blocks were first read, which guides prefetching.
-pub fn hints(subject: Subject) -> String {
+pub fn hints(subject: RecordPart) -> String {
     format!("{HINTS}{subject}")
 }
 
@@ -115,7 +115,7 @@ pub fn parse_hints(key: &str) -> Option<RecordId> {
     let id = key.strip_prefix(HINTS)?.split('.').next()?.parse().ok()?;
     Part::ALL
         .into_iter()
-        .any(|part| hints(Subject(id, part)) == key)
+        .any(|part| hints(RecordPart(id, part)) == key)
         .then_some(id)
 }
 

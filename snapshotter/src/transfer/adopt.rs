@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::{Catalog, Edit, Entry, Origin};
 use snapblk_cache::layer::{self, State};
 use snapblk_cache::model::id::{LayerId, RecordId, StoreId};
-use snapblk_cache::model::persistence::{Event, Persistence, Standing};
+use snapblk_cache::model::persistence::{Event, Persistence, PushState};
 use snapblk_cache::{Code, Result};
 
 use super::work::Work;
@@ -157,7 +157,7 @@ impl Findings {
             if is_store_behind || self.has_lost_snapshot_of(&persistence) {
                 let event = Event::StoreReplaced;
                 self.disk_events.push(DiskEvent { disk, event });
-            } else if persistence.state == Standing::Diverged {
+            } else if persistence.state == PushState::Diverged {
                 // The generation that the disk was saved as may be gone, and saving it again costs little.
                 let event = Event::CopyLost;
                 self.disk_events.push(DiskEvent { disk, event });

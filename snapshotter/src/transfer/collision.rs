@@ -107,7 +107,7 @@ fn is_same_layer(
 
 /// Whether a layer on this host has the blocks that `index` describes, or `None` if too little of it is here to tell.
 fn compare_with_local(work: &Work<'_>, layer: &Layer, index: &Index) -> Result<Option<bool>> {
-    let contents = match layer.begun() {
+    let contents = match layer.contents_if_begun() {
         Ok(Some(contents)) => contents,
         Ok(None) => return Ok(None),
         Err(error) if error.code == Code::Corrupt => return Ok(None),

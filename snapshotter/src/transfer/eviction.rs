@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use snapblk_cache::catalog::{
-    Catalog, Entry, Generation, Layered, Origin, StoreAddress, StoredLayer,
+    Catalog, Entry, Generation, Origin, PartContents, StoreAddress, StoredLayer,
 };
 use snapblk_cache::host::config::Config;
 use snapblk_cache::layer::Layer;
@@ -41,7 +41,7 @@ pub fn prune(
 }
 
 /// Makes a plain copy of a VM's memory, if eviction can make room for it.
-pub fn copy_memory(catalog: &Catalog, stores: &Stores, memory: &Layered) -> Result<()> {
+pub fn copy_memory(catalog: &Catalog, stores: &Stores, memory: &PartContents) -> Result<()> {
     with_store_check(catalog, stores, &Progress::silent(), |evidence| {
         memory_image::copy(catalog, memory, evidence)
     })
@@ -231,7 +231,7 @@ impl StoreCheck<'_> {
         }
 
         let mut frames: Vec<usize> = (0..index.frames.count()).collect();
-        if let Ok(Some(contents)) = layer.begun()
+        if let Ok(Some(contents)) = layer.contents_if_begun()
             && let Some(arrivals) = &contents.arrivals
         {
             let missing: Vec<usize> = arrivals.missing(0..frames.len())?.collect();

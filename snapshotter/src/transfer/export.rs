@@ -5,7 +5,7 @@ use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
-use snapblk_cache::catalog::{Entry, Layered};
+use snapblk_cache::catalog::{Entry, PartContents};
 use snapblk_cache::host::medium;
 use snapblk_cache::layer::stack::Stack;
 use snapblk_cache::model::block::{self, Block, Extent};
@@ -30,7 +30,7 @@ const GROUP_PERMISSIONS: u32 = 0o070;
 pub fn export(
     work: &mut Work<'_>,
     snapshot: Entry,
-    part: &Layered,
+    part: &PartContents,
     target: &Path,
     stream: Option<File>,
     format: Format,

@@ -91,7 +91,8 @@ pub fn fetch_objects(
     if let Err(error) = &result
         && let Code::Corrupt | Code::NoSpace | Code::Unsupported = error.code
     {
-        work.litter.extend(objects.iter().map(|object| object.id));
+        work.layers_to_sweep
+            .extend(objects.iter().map(|object| object.id));
     }
     result
 }
@@ -147,7 +148,7 @@ fn begin<'a>(
     let index = download::index_of(store, stored, Some(&layer))?;
 
     if let Some(record) = record
-        && index.extents.end() > Block::at_or_after(record.size_with(stored.id))
+        && index.extents.end() > Block::at_or_after(record.size_of_part_with(stored.id))
     {
         let error = Code::Corrupt.error("it belongs to a larger disk than the manifest describes");
         return Err(error).context(|| object.cannot_read());

@@ -5,7 +5,7 @@
 use snapblk_cache::Result;
 use snapblk_cache::catalog::{Catalog, Kind, Part, Record};
 use snapblk_cache::host::root::Root;
-use snapblk_cache::layer::hints::{Hints, MAX_BYTES, Subject};
+use snapblk_cache::layer::hints::{Hints, MAX_BYTES, RecordPart};
 use snapblk_cache::model::id::RecordId;
 
 use crate::parallel;
@@ -13,26 +13,26 @@ use crate::store::{Store, Stores, keys};
 
 /// Takes the store's hints for a snapshot, or for the one that a disk continues, where they are better than this host's.
 pub fn fetch(root: &Root, store: &dyn Store, record: &Record) {
-    for_each_subject(record, |subject| {
-        let local = Hints::load(root, subject).unwrap_or_default();
-        if let Some(stored) = get(store, subject)
+    for_each_subject(record, |record_part| {
+        let local = Hints::load(root, record_part).unwrap_or_default();
+        if let Some(stored) = get(store, record_part)
             && stored.improve_on(&local)
         {
-            stored.save(root, subject);
+            stored.save(root, record_part);
         }
     });
 }
 
 /// Gives the store this host's hints for a snapshot, where they are better than the store's.
 pub fn offer(root: &Root, store: &dyn Store, snapshot: &Record) {
-    for_each_subject(snapshot, |subject| {
-        let Some(local) = Hints::load(root, subject) else {
+    for_each_subject(snapshot, |record_part| {
+        let Some(local) = Hints::load(root, record_part) else {
             return;
         };
-        let stored = get(store, subject).unwrap_or_default();
+        let stored = get(store, record_part).unwrap_or_default();
         if local.improve_on(&stored) {
             // Other hosts only start more slowly without them.
-            let _ = store.put(&keys::hints(subject), &local.encode());
+            let _ = store.put(&keys::hints(record_part), &local.encode());
         }
     });
 }
@@ -54,7 +54,7 @@ pub fn share(catalog: &Catalog, stores: &Stores, snapshot: RecordId) -> Result<(
 }
 
 /// Runs `action` for the snapshot's disk, and at the same time for its memory, if it has any.
-fn for_each_subject(record: &Record, action: impl Fn(Subject) + Sync) {
+fn for_each_subject(record: &Record, action: impl Fn(RecordPart) + Sync) {
     let snapshot = match record.kind {
         Kind::Disk => record.parent,
         Kind::Snapshot => Some(record.id),
@@ -63,18 +63,18 @@ fn for_each_subject(record: &Record, action: impl Fn(Subject) + Sync) {
         return;
     };
 
-    let on_disk = || action(Subject::from(snapshot));
+    let on_disk = || action(RecordPart::from(snapshot));
     let on_memory = || {
         if record.vm.is_some() {
-            action(Subject(snapshot, Part::Memory));
+            action(RecordPart(snapshot, Part::Memory));
         }
     };
     parallel::join(on_disk, on_memory);
 }
 
 /// The store's hints, unless they are missing, damaged or out of reach.
-fn get(store: &dyn Store, subject: Subject) -> Option<Hints> {
-    let Ok(Some(bytes)) = store.get(&keys::hints(subject), MAX_BYTES) else {
+fn get(store: &dyn Store, record_part: RecordPart) -> Option<Hints> {
+    let Ok(Some(bytes)) = store.get(&keys::hints(record_part), MAX_BYTES) else {
         return None;
     };
     Hints::decode(&bytes)

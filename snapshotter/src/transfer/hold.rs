@@ -79,7 +79,7 @@ pub fn write(
         confirmed: false,
     };
     let object = HoldObject::new(record.id, catalog.root().path(), &record.layers)?;
-    let lock = Lock::share(&catalog.root().hold_lock(record.id))?;
+    let lock = Lock::wait_shared(&catalog.root().hold_lock(record.id))?;
 
     // The catalog goes first, so that no hold reaches the store that this host does not know to release.
     catalog.edit(|edit| edit.set_hold(&record))?;
@@ -117,7 +117,7 @@ pub fn share_existing(catalog: &Catalog, layers: &mut Vec<LayerId>) -> Result<Ve
         if !layers.iter().any(|&layer| hold.protects(layer)) {
             continue;
         }
-        let lock = Lock::share(&catalog.root().hold_lock(hold.id))?;
+        let lock = Lock::wait_shared(&catalog.root().hold_lock(hold.id))?;
         // It may have been released before we had its lock.
         if is_confirmed(catalog, hold.id)? {
             layers.retain(|layer| !hold.layers.contains(layer));
@@ -178,7 +178,7 @@ pub fn renew(catalog: &Catalog, stores: &Stores) -> Result<()> {
 }
 
 fn renew_if_needed(catalog: &Catalog, stores: &Stores, hold: &Hold) -> Result<()> {
-    let _lock = Lock::share(&catalog.root().hold_lock(hold.id))?;
+    let _lock = Lock::wait_shared(&catalog.root().hold_lock(hold.id))?;
     if !is_needed(catalog, hold)? {
         return Ok(());
     }

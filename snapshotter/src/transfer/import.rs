@@ -13,9 +13,10 @@ use snapblk_cache::model::limits::check_disk_size;
 use snapblk_cache::model::name::Name;
 use snapblk_cache::{Code, Context, Result};
 
+use super::annotations::Annotations;
+use super::copied::Copied;
 use crate::image::input::{DiskImage, Input, InputReader};
 use crate::image::{Format, ext4, raw};
-use crate::jobs::{Annotations, Copied};
 use crate::parallel;
 use crate::transfer::download::{self, Download, Object};
 use crate::transfer::verify;
@@ -73,7 +74,7 @@ fn build_layer(
     let input = reader.read(stream)?;
 
     let layer = Layer::create(work.catalog.root())?;
-    work.litter.push(layer.id());
+    work.layers_to_sweep.push(layer.id());
     let imported = match input {
         Input::Files { tree, image } => {
             let size_bytes = ext4::write(tree, &layer, wanted_bytes, work.progress)?;
@@ -91,7 +92,7 @@ fn build_layer(
 
     ensure_hashed(work, &imported.layer)?;
     // This is the last moment at which an interruption keeps the snapshot from being made.
-    work.progress.advance(0)?;
+    work.progress.check_not_interrupted()?;
     Ok(imported)
 }
 
@@ -122,7 +123,7 @@ fn import_vhs(
     let (index, _hash) = object.index(locate_index(disk)?)?;
     let size_bytes = disk_size(index.size_bytes, wanted_bytes)?;
 
-    let fill = download::begin(layer, &index)?.map_err(|layer| layer.lost())?;
+    let fill = download::begin(layer, &index)?.map_err(|layer| layer.missing_error())?;
     let download = Download {
         object,
         index,

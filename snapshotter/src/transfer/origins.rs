@@ -75,7 +75,7 @@ fn is_readable(stores: &Stores, origin: &Origin) -> bool {
 pub fn all(work: &Work<'_>, id: LayerId) -> Result<Vec<Origin>> {
     let origins = Safety::preferring(&work.catalog, id, &work.store_url)?.origins;
     if origins.is_empty() {
-        return Err(Layer::open(work.catalog.root(), id)?.lost());
+        return Err(Layer::open(work.catalog.root(), id)?.missing_error());
     }
     Ok(origins)
 }

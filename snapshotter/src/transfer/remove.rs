@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::{Catalog, Edit, Entry};
-use snapblk_cache::host::process::allow_all_descriptors;
+use snapblk_cache::host::process::raise_open_file_limit;
 use snapblk_cache::layer::{self, Layer, State};
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::name::{Name, Reference};
@@ -144,7 +144,7 @@ pub fn remove_generations(
     // A clean persistent disk was a copy of its generation. Without that, each of its layers must be on this host or
     // under a hold. Until the catalog says so, only these locks keep the layers from eviction and the holds in the store.
     let required = required_without(catalog, url, generations)?;
-    allow_all_descriptors();
+    raise_open_file_limit();
     let mut locked_layers = Vec::new();
     let mut missing_layers = Vec::new();
     for id in required {
@@ -157,7 +157,7 @@ pub fn remove_generations(
     let _new_hold_locks = hold::keep(catalog, store, &missing_layers)??;
 
     let layers = catalog.edit_to_free(|edit| forget(catalog, edit, url, generations))?;
-    work.litter.extend(layers);
+    work.layers_to_sweep.extend(layers);
 
     write_tombstones(store, generations)
 }
@@ -168,7 +168,7 @@ fn required_without(
     url: &str,
     generations: &[GenerationRef],
 ) -> Result<Vec<LayerId>> {
-    catalog.rehearse(|edit| {
+    catalog.edit_and_roll_back(|edit| {
         let layers = BTreeSet::from_iter(forget(catalog, edit, url, generations)?);
         let mut required = Vec::new();
         for id in layers {

@@ -20,7 +20,7 @@ pub fn open_repaired(
     layer: &Layer,
     new_origin: Option<Origin>,
 ) -> Result<Option<Contents>> {
-    let damage = match layer.begun() {
+    let damage = match layer.contents_if_begun() {
         Ok(contents) => return Ok(contents),
         Err(error) if error.code == Code::Corrupt => error,
         Err(error) => return Err(error),
@@ -40,7 +40,7 @@ pub fn open_repaired(
     if let Err(failure) = from_any_origin(work, layer, &origins) {
         return Err(not_replaced(&damage, &failure));
     }
-    layer.begun()
+    layer.contents_if_begun()
 }
 
 /// The error for a layer that has this `damage`, and that could not be replaced because of `failure`.
@@ -52,7 +52,7 @@ pub fn not_replaced(damage: &Error, failure: &Error) -> Error {
 
 /// Replaces a layer with the first of these copies that arrives whole.
 pub fn from_any_origin(work: &mut Work<'_>, layer: &Layer, origins: &[Origin]) -> Result<()> {
-    let mut last_failure = layer.lost();
+    let mut last_failure = layer.missing_error();
     for origin in origins {
         match from_origin(work, layer, origin) {
             // A plain copy of a VM's memory that was made from the layer may have its damage.
@@ -71,7 +71,7 @@ fn from_origin(work: &mut Work<'_>, layer: &Layer, origin: &Origin) -> Result<()
     }
 
     let replacement = Layer::create(work.catalog.root())?;
-    work.litter.push(replacement.id());
+    work.layers_to_sweep.push(replacement.id());
     let fill = download::begin(replacement, &index)?.expect("a new layer is not sealed");
     let download = Download {
         object: Object::Stored(store, &origin.object.key),

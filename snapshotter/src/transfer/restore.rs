@@ -102,7 +102,7 @@ fn abandon(work: &mut Work<'_>, store: &dyn Store, hold: Option<PendingHold>, fi
     if let Some(hold) = hold {
         hold.release(&work.catalog, store);
     }
-    work.litter.extend(fills);
+    work.layers_to_sweep.extend(fills);
 }
 
 fn residency_of(catalog: &Catalog, manifest: &Manifest) -> Result<Residency> {

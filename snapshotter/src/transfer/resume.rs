@@ -78,7 +78,7 @@ fn hold_layers(
             hold.release(&work.catalog, store);
         }
         forget_removed(&work.catalog, record.id, url, &generations)?;
-        work.litter.extend(record.all_layers());
+        work.layers_to_sweep.extend(record.all_layers());
         return Err(Code::NotFound.error(format!(
             "this host has only part of it, and it has been removed from {url}"
         )));

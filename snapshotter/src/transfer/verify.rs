@@ -113,7 +113,7 @@ fn check_layer(work: &Work<'_>, layer: &Layer, is_pushed: bool) -> Result<Verdic
             layer.check_overlay()?;
             Ok(Verdict::Overlay)
         }
-        State::Incomplete if is_pushed && matches!(layer.complete(), Ok(None)) => {
+        State::Incomplete if is_pushed && matches!(layer.contents_if_complete(), Ok(None)) => {
             Ok(Verdict::NotCached)
         }
         State::Incomplete | State::Sealed => {

@@ -27,7 +27,7 @@ pub struct Work<'a> {
     /// Layers that nobody may evict until the job has its result.
     pub locked_layers: Vec<Layer>,
     /// Layers to delete at the end, unless a record names them by then.
-    pub litter: Vec<LayerId>,
+    pub layers_to_sweep: Vec<LayerId>,
     /// Locks that go to the command with the result, if the job succeeds.
     pub locks_for_command: Vec<OwnedFd>,
 }
@@ -48,7 +48,7 @@ impl<'a> Work<'a> {
             stream,
             unsealed_fills: Vec::new(),
             locked_layers: Vec::new(),
-            litter: Vec::new(),
+            layers_to_sweep: Vec::new(),
             locks_for_command: Vec::new(),
         }
     }
@@ -70,14 +70,14 @@ impl<'a> Work<'a> {
         for fill in &fills {
             if fill.seal().is_ok() {
                 // Its record may have been removed while we had it locked.
-                self.litter.push(fill.layer().id());
+                self.layers_to_sweep.push(fill.layer().id());
             }
         }
     }
 
-    /// Deletes those layers in [`Self::litter`] that no record names.
+    /// Deletes those layers in [`Self::layers_to_sweep`] that no record names.
     pub fn sweep(&mut self) {
-        let layers = std::mem::take(&mut self.litter);
+        let layers = std::mem::take(&mut self.layers_to_sweep);
         // A layer that stays only takes up space, until the next `gc` or eviction.
         let _ = sweep::sweep(self.catalog.root(), &self.catalog, &layers);
     }

@@ -140,7 +140,7 @@ impl Driver {
 
     /// Reads the fill daemon's messages, which say that frames have arrived.
     pub fn read_daemon_messages(&mut self) {
-        self.disk.hear_daemon(&mut self.wakeups);
+        self.disk.receive_frame_replies(&mut self.wakeups);
     }
 
     /// Starts and reaps background reads, and notes the retries and the periodic flush that are due.

@@ -11,7 +11,7 @@ use self::pool::Pool;
 pub use self::read::{BackgroundRead, MAX_READ_BLOCKS, MAX_READS};
 pub use self::ring::Ring;
 use super::waker::Waker;
-use crate::{Options, Way};
+use crate::{Optimization, Options};
 
 /// Reads in the background, so that the disk's thread never waits for the device.
 ///
@@ -24,8 +24,8 @@ pub enum BackgroundReader {
 impl BackgroundReader {
     /// Uses io_uring, or the pool where that is forbidden. `waker` is signalled as reads end.
     pub fn new(options: &Options, waker: &Arc<Waker>) -> Self {
-        if options.uses(Way::Ring) {
-            match Ring::new(waker, options.uses(Way::FixedBuffers)) {
+        if options.uses(Optimization::Ring) {
+            match Ring::new(waker, options.uses(Optimization::FixedBuffers)) {
                 Ok(ring) => return Self::Ring(Box::new(ring)),
                 Err(error) => {
                     tracing::info!("io_uring is not available ({error}); cold reads use threads");

@@ -23,7 +23,7 @@ const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Debug)]
 pub enum Access {
     /// A keeper or a mount serves it.
-    Served(Keeper),
+    Served(OwnerConnection),
     /// Nobody serves it, and nobody can while this lock is held.
     Stopped(Lock),
 }
@@ -32,7 +32,7 @@ pub enum Access {
 ///
 /// Each request returns `None` if the server exited before it answered.
 #[derive(Debug)]
-pub struct Keeper {
+pub struct OwnerConnection {
     channel: Channel,
 }
 
@@ -43,7 +43,7 @@ pub struct Vacancy {
     _channel: Channel,
 }
 
-impl Keeper {
+impl OwnerConnection {
     /// Connects to the disk's server, if it has one.
     pub fn connect(root: &Root, disk: RecordId) -> Result<Option<Self>> {
         let path = root.run_file(disk, RunFile::ControlSocket);
@@ -108,7 +108,7 @@ pub fn reach(root: &Root, disk: RecordId) -> Result<Access> {
         if let Some(lock) = Lock::try_take(&root.run_file(disk, RunFile::WriterLock))? {
             return Ok(Access::Stopped(lock));
         }
-        if let Some(keeper) = Keeper::connect(root, disk)? {
+        if let Some(keeper) = OwnerConnection::connect(root, disk)? {
             return Ok(Access::Served(keeper));
         }
 

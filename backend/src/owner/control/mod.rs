@@ -4,7 +4,7 @@ mod client;
 mod protocol;
 mod server;
 
-pub use self::client::{Access, Keeper, Vacancy, lock_stopped, reach};
+pub use self::client::{Access, OwnerConnection, Vacancy, lock_stopped, reach};
 pub(crate) use self::protocol::Request;
 pub use self::protocol::Status;
 pub(crate) use self::server::{Client, ControlSocket};

@@ -17,4 +17,3 @@ mod upgrade;
 
 pub use self::firecracker::Drive;
 pub use self::server::{Keeper, Plan};
-pub use crate::owner::Happening;

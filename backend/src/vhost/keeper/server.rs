@@ -23,7 +23,7 @@ use super::supervisor::Supervisor;
 use crate::Options;
 use crate::metrics::Meters;
 use crate::owner::control::Status;
-use crate::owner::{DiskOwner, FrontEndState, Happening};
+use crate::owner::{DiskOwner, FrontEndState, ServerEvent};
 use crate::vhost::virtio::inflight;
 use crate::vhost::worker::protocol::Command;
 use crate::wait::{SignalPipe, WaitSet};
@@ -140,11 +140,11 @@ impl Keeper {
     /// Serves one VMM after another, until told to stop. Everything is durable when this succeeds.
     ///
     /// `tell` must not wait for anything that needs the keeper.
-    pub fn run(mut self, mut tell: impl FnMut(Happening)) -> Result<()> {
+    pub fn run(mut self, mut tell: impl FnMut(ServerEvent)) -> Result<()> {
         let mut last_sync = Ok(());
         while !self.is_ending || self.attachment.is_some() {
             if let Some(layers) = self.owner.take_filling_change() {
-                tell(Happening::Filling(layers));
+                tell(ServerEvent::Filling(layers));
             }
 
             let was_attached = self.attachment.is_some();
@@ -154,17 +154,17 @@ impl Keeper {
             let is_attached = self.attachment.is_some();
 
             if let Some(depth) = self.owner.take_new_depth() {
-                tell(Happening::Deepened(depth));
+                tell(ServerEvent::LayerSealed(depth));
             }
             if is_attached && !was_attached {
-                tell(Happening::Attached);
+                tell(ServerEvent::Attached);
             }
             if was_attached && !is_attached {
                 tracing::info!("the VMM has left");
                 self.is_ending |= self.once;
                 // Dropping the attachment has killed its worker, and waited for it.
                 last_sync = self.owner.guest_left();
-                tell(Happening::Left);
+                tell(ServerEvent::Left);
             }
         }
         last_sync

@@ -119,7 +119,7 @@ impl Queue {
 
     /// Whether [`Self::serve`] has anything to do.
     #[inline]
-    pub fn has_offers(&self, memory: &GuestMemoryMmap) -> bool {
+    pub fn has_available(&self, memory: &GuestMemoryMmap) -> bool {
         self.needs_serving(memory, |ring| ring.available_index() != self.next_available)
     }
 

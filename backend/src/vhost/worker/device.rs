@@ -185,7 +185,7 @@ impl Device {
                     self.queues.begin_stop(index, reply, &mut self.driver);
                 }
                 DeviceCommand::SetGuestFlushes(flushes) => {
-                    self.driver.disk().set_guest_flushes(flushes);
+                    self.driver.disk().set_guest_can_flush(flushes);
                 }
                 DeviceCommand::FinishFlush(flushed) => self.driver.finish_flush(flushed),
             }

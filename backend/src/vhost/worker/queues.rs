@@ -147,7 +147,7 @@ impl Queues {
         self.limited_until = None;
 
         for queue in &mut self.started {
-            if queue.has_offers(&self.guest.memory.memory()) {
+            if queue.has_available(&self.guest.memory.memory()) {
                 match driver.allowance(now) {
                     Allowance::Requests(most) => {
                         let (requests, bytes) =

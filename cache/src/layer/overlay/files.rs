@@ -120,7 +120,7 @@ impl OverlayFiles {
     /// The writer may have been told of a failure and died before it could record it. The kernel
     /// reports the failure again to files that were opened before it, and separately from the
     /// writer's. So call this on such files.
-    pub fn witness_interrupted_sync(&self) -> io::Result<()> {
+    pub fn repeat_interrupted_sync(&self) -> io::Result<()> {
         // A read that fails says nothing of the data, and one sync too many does no harm.
         if self.live.was_syncing().unwrap_or(true) {
             self.live.sync_recording_failure(&self.data)?;

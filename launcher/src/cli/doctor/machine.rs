@@ -46,7 +46,7 @@ fn binaries() -> Finding {
 }
 
 fn version_of_sibling(name: &str) -> Result<Vec<u8>> {
-    let output = Command::new(host::sibling(name)?)
+    let output = Command::new(host::sibling_binary(name)?)
         .arg("--version")
         .output()?;
     Ok(output.stdout)

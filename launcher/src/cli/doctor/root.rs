@@ -12,8 +12,8 @@ use snapblk_cache::space::sweep;
 use snapblk_cache::{Code, Error, Result};
 
 use super::check::{Check, Finding};
+use crate::engine::commands::stats;
 use crate::engine::host::Host;
-use crate::engine::stats;
 
 /// Less free space than this is worth a warning.
 const LOW_FREE_BYTES: u64 = 1 << 30;
@@ -74,7 +74,7 @@ fn catalog(catalog: &Catalog) -> Result<Finding> {
         return Ok(Finding::failed(detail, CATALOG_REMEDY));
     }
 
-    if let Err(error) = catalog.check_journal() {
+    if let Err(error) = catalog.sync_journal() {
         let remedy = "fix this, since \"snapblk recover\" needs the journal \
                       to rebuild all of a catalog that is lost";
         return Ok(Finding::warning(error, remedy));

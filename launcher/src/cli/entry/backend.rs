@@ -10,21 +10,21 @@ use snapblk_cache::model::name::Reference;
 use snapblk_cache::{Code, Result};
 
 use crate::cli::args::{Command, Global};
-use crate::cli::flags::{self, Serving};
+use crate::cli::flags::{self, ServerFlags};
 use crate::cli::global::{open_host, requested_root};
 use crate::cli::log::{self, LogStyle};
 use crate::cli::output::Output;
 use crate::cli::parse::{arguments, parse_and_run};
 use crate::cli::{human, json};
 use crate::engine::host::{self, Host};
-use crate::engine::serve::{self, Front, Listen, Place, Service};
+use crate::engine::serve::{self, FrontEnd, Listen, MountTarget, ServeOptions};
 use crate::vm::run::Standby;
 
 /// What the command line of `serve` or `mount` asks for.
 struct Request {
     reference: Reference,
-    front: Front,
-    serving: Serving,
+    front_end: FrontEnd,
+    server_flags: ServerFlags,
     /// The value of `--poll`, which only `serve` has.
     poll: Option<Duration>,
     /// The backend's defaults, changed by those flags that the configuration file cannot set.
@@ -76,13 +76,13 @@ fn serve_request(global: &Global, serve: flags::Serve) -> Result<Request> {
 
     Ok(Request {
         reference: serve.disk,
-        front: Front::Socket {
+        front_end: FrontEnd::Socket {
             listen,
             once: serve.once,
             drive,
-            worker_command: worker_command(log_style(global, &serve.serving))?,
+            worker_command: worker_command(log_style(global, &serve.server_flags))?,
         },
-        serving: serve.serving,
+        server_flags: serve.server_flags,
         poll: serve.poll,
         options: Options {
             confined: !serve.unconfined,
@@ -95,55 +95,66 @@ fn serve_request(global: &Global, serve: flags::Serve) -> Result<Request> {
 fn mount_request(mount: flags::Mount) -> Request {
     Request {
         reference: mount.reference,
-        front: Front::File(Place {
+        front_end: FrontEnd::File(MountTarget {
             path: mount.file,
             owner: mount.owner,
             part: mount.part,
-            ends_unused: mount.until_unused,
+            exit_when_unused: mount.until_unused,
         }),
-        serving: mount.serving,
+        server_flags: mount.server_flags,
         poll: None,
         options: Options::default(),
     }
 }
 
-fn log_style(global: &Global, serving: &Serving) -> LogStyle {
+fn log_style(global: &Global, server_flags: &ServerFlags) -> LogStyle {
     LogStyle {
         quiet: global.quiet,
         // `run` passes --json to read our events, but our log goes to its user.
-        json: global.json && !serving.for_run,
+        json: global.json && !server_flags.for_run,
     }
 }
 
 fn run_server(global: &Global, request: Request, output: Output) -> Result<()> {
-    log::start(log_style(global, &request.serving));
+    log::start(log_style(global, &request.server_flags));
     let host = open_host(global)?;
 
     // `run` starts its backend early, and says later whether it needs it.
-    if request.serving.for_run && !Standby::await_release()? {
+    if request.server_flags.for_run && !Standby::await_release()? {
         return Ok(());
     }
 
-    let service = service(&host, &request.serving, request.poll, request.options);
-    serve::serve(host, &request.reference, request.front, service, |event| {
-        output.confirm(event, json::Event::from, human::event);
-    })
+    let serve_options = serve_options(&host, &request.server_flags, request.poll, request.options);
+    serve::serve(
+        host,
+        &request.reference,
+        request.front_end,
+        serve_options,
+        |event| {
+            output.confirm(event, json::Event::from, human::event);
+        },
+    )
 }
 
 /// A flag overrides the configuration file, which overrides the default.
-fn service(host: &Host, serving: &Serving, poll: Option<Duration>, defaults: Options) -> Service {
+fn serve_options(
+    host: &Host,
+    server_flags: &ServerFlags,
+    poll: Option<Duration>,
+    defaults: Options,
+) -> ServeOptions {
     let configured = &host.config.serve;
-    let io_deadline = serving.io_deadline.or(configured.io_deadline);
+    let io_deadline = server_flags.io_deadline.or(configured.io_deadline);
     let poll = poll.or(configured.poll);
-    Service {
+    ServeOptions {
         options: Options {
-            read_only: serving.read_only,
+            read_only: server_flags.read_only,
             io_deadline: io_deadline.unwrap_or(defaults.io_deadline),
             poll: poll.unwrap_or(defaults.poll),
             ..defaults
         },
-        prefetch: serving.prefetch,
-        policy: serving.pushing.into(),
-        is_caught_up: serving.for_run,
+        prefetch: server_flags.prefetch,
+        policy: server_flags.policy.into(),
+        is_caught_up: server_flags.for_run,
     }
 }

@@ -64,7 +64,7 @@ fn run_command(cli: Cli, output: Output) -> Result<ExitCode> {
 /// Replaces this process with another of our binaries, so that its process ID, its signals and an
 /// inherited socket all carry over. Returns only if that fails.
 fn exec_sibling(name: &str) -> Result<ExitCode> {
-    let mut command = std::process::Command::new(host::sibling(name)?);
+    let mut command = std::process::Command::new(host::sibling_binary(name)?);
     let error = command.args(arguments()).exec();
     Err(error.into())
 }

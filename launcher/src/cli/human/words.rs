@@ -2,7 +2,7 @@
 
 use indicatif::BinaryBytes;
 use snapblk_cache::catalog::Entry;
-use snapblk_cache::model::persistence::Standing;
+use snapblk_cache::model::persistence::PushState;
 use snapblk_cache::space::safety::Stored;
 
 use crate::engine::location::{LayerState, Location};
@@ -45,9 +45,9 @@ pub fn whole_seconds(time: &str) -> String {
 pub fn push_state(location: &Location) -> &'static str {
     let state = location.persistence.as_ref().map(|known| known.state);
     match state {
-        Some(Standing::Owed) => "owed",
-        Some(Standing::Diverged) => "diverged",
-        Some(Standing::Clean) | None => match location.stored {
+        Some(PushState::Owed) => "owed",
+        Some(PushState::Diverged) => "diverged",
+        Some(PushState::Clean) | None => match location.stored {
             Stored::Outside => "yes",
             Stored::InRoot => "in root",
             Stored::Nowhere => "no",

@@ -4,7 +4,7 @@ use serde::Serialize;
 use snapblk_cache::catalog::{self, Part};
 use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::model::name::Name;
-use snapblk_cache::model::persistence::{self, Standing};
+use snapblk_cache::model::persistence::{self, PushState};
 use snapblk_cache::space::safety::Stored;
 
 use super::cache::layer_state_name;
@@ -191,11 +191,11 @@ impl From<&persistence::Persistence> for Persistence {
     }
 }
 
-fn state_name(state: Standing) -> &'static str {
+fn state_name(state: PushState) -> &'static str {
     match state {
-        Standing::Clean => "clean",
-        Standing::Owed => "owed",
-        Standing::Diverged => "diverged",
+        PushState::Clean => "clean",
+        PushState::Owed => "owed",
+        PushState::Diverged => "diverged",
     }
 }
 

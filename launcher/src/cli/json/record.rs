@@ -89,8 +89,8 @@ struct VmPart {
     layers: Vec<LayerId>,
 }
 
-impl From<&catalog::Layered> for VmPart {
-    fn from(part: &catalog::Layered) -> Self {
+impl From<&catalog::PartContents> for VmPart {
+    fn from(part: &catalog::PartContents) -> Self {
         Self {
             size_bytes: part.size_bytes,
             layers: part.layers.clone(),

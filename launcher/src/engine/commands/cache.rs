@@ -100,7 +100,7 @@ pub fn prune(host: &Host, budget: Option<Budget>, dry_run: bool) -> Result<Prune
         // A layer is evicted only once its store has shown a sound copy, which takes the network.
         snapshotter::run(host, jobs::Prune { max_bytes })?
     };
-    host.catalog.restock();
+    host.catalog.refill_reserve();
     Ok(Pruned { evicted, dry_run })
 }
 

@@ -1,6 +1,6 @@
 //! `flatten`: copies a snapshot into a new one that has a single layer for each part.
 
-use snapblk_cache::catalog::{Entry, Kind, Layered, Record, Vm};
+use snapblk_cache::catalog::{Entry, Kind, PartContents, Record, Vm};
 use snapblk_cache::layer::merge;
 use snapblk_cache::model::extents::Content;
 use snapblk_cache::model::id::LayerId;
@@ -61,7 +61,7 @@ fn add_with_vm(host: &Host, name: &Name, mut record: Record, vm: &Vm) -> Result<
 
     with_flat_layer(host, &vm.memory.layers, |memory| {
         record.vm = Some(Vm {
-            memory: Layered {
+            memory: PartContents {
                 size_bytes: vm.memory.size_bytes,
                 layers: vec![memory.id],
             },

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use snapblk_backend::fuse;
-use snapblk_backend::owner::control::Keeper;
+use snapblk_backend::owner::control::OwnerConnection;
 use snapblk_cache::catalog::Entry;
 use snapblk_cache::host::lock;
 use snapblk_cache::model::error::if_present;
@@ -84,7 +84,7 @@ fn remove_expired(host: &Host, collected: &mut Collected) -> Result<()> {
         }
         // A disk outlives its time while it owes a push, or is being served.
         if persist::owes_push(host, &entry.record)?
-            || Keeper::connect(host.root(), entry.record.id)?.is_some()
+            || OwnerConnection::connect(host.root(), entry.record.id)?.is_some()
         {
             continue;
         }
@@ -127,7 +127,7 @@ fn delete_garbage(host: &Host, collected: &mut Collected) -> Result<()> {
     {
         host.warn(error);
     }
-    host.catalog.restock();
+    host.catalog.refill_reserve();
     snapshotter::release_holds_later(host);
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! `inspect`: everything that this host knows of one disk or snapshot.
 
-use snapblk_backend::owner::control::{Keeper, Status};
+use snapblk_backend::owner::control::{OwnerConnection, Status};
 use snapblk_cache::catalog::{Entry, Generation, Part, Record};
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::name::Reference;
@@ -49,7 +49,7 @@ pub fn inspect(host: &Host, reference: &Reference) -> Result<Inspection> {
 }
 
 fn server_status(host: &Host, record: &Record) -> Result<Option<Status>> {
-    match Keeper::connect(host.root(), record.id)? {
+    match OwnerConnection::connect(host.root(), record.id)? {
         Some(keeper) => keeper.status(),
         None => Ok(None),
     }

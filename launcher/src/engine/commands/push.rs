@@ -1,6 +1,6 @@
 //! `push`: uploads a snapshot or a disk, and publishes it as a generation in the store.
 
-use snapblk_backend::owner::control::Keeper;
+use snapblk_backend::owner::control::OwnerConnection;
 use snapblk_cache::catalog::Kind;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::model::persistence::Policy;
@@ -47,7 +47,7 @@ pub fn push_owed(host: &Host) -> Result<AllPushed> {
         if !persist::owes_push(host, &disk.record)? {
             continue;
         }
-        let is_served = Keeper::connect(host.root(), disk.record.id)?.is_some();
+        let is_served = OwnerConnection::connect(host.root(), disk.record.id)?.is_some();
         if is_served {
             continue;
         }

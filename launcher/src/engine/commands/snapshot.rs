@@ -6,7 +6,7 @@ use snapblk_cache::host::lock::Lock;
 use snapblk_cache::layer::{Layer, State};
 use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::{Name, Reference};
-use snapblk_cache::model::persistence::{Event, Standing};
+use snapblk_cache::model::persistence::{Event, PushState};
 use snapblk_cache::{Context, Result};
 use snapblk_snapshotter::jobs::{Annotations, Pushed};
 
@@ -49,14 +49,14 @@ fn take(
     vm_files: Option<VmFiles>,
 ) -> Result<Taken> {
     let disk = host.get(disk, Kind::Disk)?;
-    let mut taking = Taking::begin(host, disk.record.id, name)?;
+    let mut pending = PendingSnapshot::begin(host, disk.record.id, name)?;
     let Some(vm_files) = vm_files else {
-        return taking.take_without_vm(annotations);
+        return pending.take_without_vm(annotations);
     };
 
-    let captured = memory::from_files(host, &taking.disk, &vm_files)?;
-    let changed_bytes = taking.cut()?;
-    taking.finish(annotations, captured, changed_bytes)
+    let captured = memory::from_files(host, &pending.disk, &vm_files)?;
+    let changed_bytes = pending.seal_disk()?;
+    pending.finish(annotations, captured, changed_bytes)
 }
 
 /// Pushes a snapshot that has just been taken, if the user has asked for that.
@@ -71,7 +71,7 @@ pub fn then_push(host: &Host, mut taken: Taken, should_push: bool) -> Result<Tak
 }
 
 /// A snapshot that is being taken. Until this is dropped, nothing else changes the disk's record.
-pub struct Taking<'a> {
+pub struct PendingSnapshot<'a> {
     host: &'a Host,
     name: &'a Name,
     disk: Record,
@@ -79,7 +79,7 @@ pub struct Taking<'a> {
     _editing: Lock,
 }
 
-impl<'a> Taking<'a> {
+impl<'a> PendingSnapshot<'a> {
     pub fn begin(host: &'a Host, id: RecordId, name: &'a Name) -> Result<Self> {
         let editing = Lock::edit(host.root(), id)?;
         host.catalog.check_free(name)?;
@@ -115,11 +115,11 @@ impl<'a> Taking<'a> {
     }
 
     /// Seals what the disk holds now, and returns the length of the blocks that had changed.
-    pub fn cut(&mut self) -> Result<u64> {
+    pub fn seal_disk(&mut self) -> Result<u64> {
         stack::seal_changes(self.host, &mut self.disk)
     }
 
-    /// Names what [`Self::cut`] has sealed, together with the VM of that instant.
+    /// Names what [`Self::seal_disk`] has sealed, together with the VM of that instant.
     ///
     /// The disk gets the VM too, so that it can be resumed, and so that the next suspend stores
     /// only the pages that have changed.
@@ -162,7 +162,7 @@ impl<'a> Taking<'a> {
 /// not lose them. This locks them, and has a hold keep any that was evicted already.
 fn protect_evictable_layers(host: &Host, disk: &Record) -> Result<Vec<Layer>> {
     let persistence = host.catalog.persistence(disk.id)?;
-    let is_clean = persistence.is_some_and(|persistence| persistence.state == Standing::Clean);
+    let is_clean = persistence.is_some_and(|persistence| persistence.state == PushState::Clean);
     if !is_clean {
         return Ok(Vec::new());
     }

@@ -4,12 +4,12 @@ use std::collections::HashSet;
 use std::time::SystemTime;
 
 use snapblk_backend::metrics::{Readings, Requests};
-use snapblk_backend::owner::control::{Keeper, Status};
+use snapblk_backend::owner::control::{OwnerConnection, Status};
 use snapblk_cache::catalog::{Entry, Kind, timestamp};
 use snapblk_cache::host::counters::Totals;
 use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::model::name::{Name, Reference};
-use snapblk_cache::model::persistence::Standing;
+use snapblk_cache::model::persistence::PushState;
 use snapblk_cache::space::evict;
 use snapblk_cache::space::residency::Residency;
 use snapblk_cache::space::safety::{Need, Safety, Stored};
@@ -110,7 +110,7 @@ pub fn stats(host: &Host, disk: Option<&Reference>, previous: Option<&Stats>) ->
 
 fn sample_one_disk(host: &Host, disk: &Reference, previous: Option<&Stats>) -> Result<Stats> {
     let disk = host.get(disk, Kind::Disk)?;
-    let answer = match Keeper::connect(host.root(), disk.record.id)? {
+    let answer = match OwnerConnection::connect(host.root(), disk.record.id)? {
         Some(keeper) => keeper.readings()?,
         None => None,
     };
@@ -147,7 +147,7 @@ fn sample_host(host: &Host, previous: Option<&Stats>) -> Result<Stats> {
 
 /// A server that does not answer counts as stopped, so that it cannot hide the others.
 fn ask_server(host: &Host, disk: &Entry) -> Result<Option<(Status, Readings)>> {
-    let Some(keeper) = Keeper::connect(host.root(), disk.record.id)? else {
+    let Some(keeper) = OwnerConnection::connect(host.root(), disk.record.id)? else {
         return Ok(None);
     };
     match keeper.readings() {
@@ -209,9 +209,9 @@ fn host_stats(host: &Host, all_disks: &[Entry], stopped: &[RecordId]) -> Result<
             continue;
         };
         match persistence.state {
-            Standing::Owed => owed_disks += 1,
-            Standing::Diverged => diverged_disks += 1,
-            Standing::Clean => {}
+            PushState::Owed => owed_disks += 1,
+            PushState::Diverged => diverged_disks += 1,
+            PushState::Clean => {}
         }
     }
 

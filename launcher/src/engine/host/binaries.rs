@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use snapblk_cache::{Code, Result};
 
 /// The path of one of our other binaries, which is installed beside this one.
-pub fn sibling(name: &str) -> Result<PathBuf> {
+pub fn sibling_binary(name: &str) -> Result<PathBuf> {
     let path = std::env::current_exe()?.with_file_name(name);
     if !path.exists() {
         return Err(Code::Failed.error(format!(

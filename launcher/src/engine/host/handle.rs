@@ -16,14 +16,14 @@ use crate::engine::reporter::{Reporter, Silent, Stage};
 
 /// A host whose catalog is not open yet. Each thread opens a [`Host`] of its own from a clone.
 #[derive(Clone)]
-pub struct Site {
+pub struct HostConfig {
     root: Root,
     store: String,
     mirror: Option<String>,
     config: Config,
 }
 
-impl Site {
+impl HostConfig {
     /// Opens the root with [`open_root`], which may change this process's user.
     pub fn new(root: Option<&Path>, store: Option<&str>, mirror: Option<String>) -> Result<Self> {
         let root = open_root(root)?;
@@ -91,8 +91,8 @@ impl Host {
         Self { reporter, ..self }
     }
 
-    pub fn site(&self) -> Site {
-        Site {
+    pub fn host_config(&self) -> HostConfig {
+        HostConfig {
             root: self.root().clone(),
             store: self.store.clone(),
             mirror: self.mirror.clone(),
@@ -102,11 +102,11 @@ impl Host {
 
     /// Opens this host again, with another store.
     pub fn at_store(&self, url: &str) -> Result<Self> {
-        let site = Site {
+        let host_config = HostConfig {
             store: url.into(),
-            ..self.site()
+            ..self.host_config()
         };
-        Ok(site.open()?.reporting_to(Arc::clone(&self.reporter)))
+        Ok(host_config.open()?.reporting_to(Arc::clone(&self.reporter)))
     }
 
     pub fn root(&self) -> &Root {
@@ -115,7 +115,7 @@ impl Host {
 
     /// Fails unless the reference names a record of this kind on this host.
     pub fn get(&self, reference: &Reference, kind: Kind) -> Result<Entry> {
-        self.catalog.get(reference, &self.store)?.expect(kind)
+        self.catalog.get(reference, &self.store)?.require_kind(kind)
     }
 
     /// What a reference means on this host, for a command that would otherwise ask the store.

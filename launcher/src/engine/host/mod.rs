@@ -4,6 +4,6 @@ mod binaries;
 mod handle;
 mod root;
 
-pub use self::binaries::sibling;
-pub use self::handle::{Host, Site};
+pub use self::binaries::sibling_binary;
+pub use self::handle::{Host, HostConfig};
 pub use self::root::{open_root, other_owner, root_path};

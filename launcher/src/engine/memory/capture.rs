@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use snapblk_cache::Result;
-use snapblk_cache::catalog::{Layered, Platform};
+use snapblk_cache::catalog::{PartContents, Platform};
 use snapblk_cache::layer::Layer;
 use snapblk_cache::layer::merge::WANTED_LAYERS;
 use snapblk_cache::layer::stack::Stack;
@@ -21,17 +21,17 @@ use crate::engine::{layers, merge, snapshotter, transfer};
 pub struct Capture<'a> {
     host: &'a Host,
     /// The memory's stack, with the layer for the new pages on top.
-    memory: Layered,
+    memory: PartContents,
     /// Whether that layer must get every page, since no earlier memory lies below it.
-    pub is_whole: bool,
+    pub needs_every_page: bool,
     /// Every layer that this capture has made, oldest first.
     new_layers: Vec<Layer>,
 }
 
 /// All of a VM but its disk. It is durable, and waits to be put in a record.
 pub struct Captured<'a> {
-    pub memory: Layered,
-    pub vm_state: Layered,
+    pub memory: PartContents,
+    pub vm_state: PartContents,
     pub platform: Platform,
     /// The length of the pages that were stored.
     pub memory_bytes: u64,
@@ -41,15 +41,15 @@ pub struct Captured<'a> {
 impl<'a> Capture<'a> {
     /// Makes an empty layer for the VM's pages, on top of the earlier memory `base` if there is
     /// one.
-    pub fn begin(host: &'a Host, size_bytes: u64, base: Option<&Layered>) -> Result<Self> {
+    pub fn begin(host: &'a Host, size_bytes: u64, base: Option<&PartContents>) -> Result<Self> {
         let layers = match base {
             Some(base) => base.layers.clone(),
             None => Vec::new(),
         };
         let mut capture = Self {
             host,
-            memory: Layered { size_bytes, layers },
-            is_whole: base.is_none(),
+            memory: PartContents { size_bytes, layers },
+            needs_every_page: base.is_none(),
             new_layers: Vec::new(),
         };
 
@@ -61,7 +61,7 @@ impl<'a> Capture<'a> {
         // If merges keep failing, the stack starts afresh before it reaches the limit.
         if capture.memory.layers.len() >= MAX_LAYERS - 1 {
             capture.memory.layers.clear();
-            capture.is_whole = true;
+            capture.needs_every_page = true;
         }
 
         let top = capture.add_layer()?;
@@ -93,7 +93,7 @@ impl<'a> Capture<'a> {
 
         Ok(Captured {
             memory: self.memory.clone(),
-            vm_state: Layered {
+            vm_state: PartContents {
                 size_bytes: state.size_bytes,
                 layers: vec![state_layer],
             },

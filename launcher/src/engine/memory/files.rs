@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use snapblk_cache::catalog::{Layered, Platform, Record};
+use snapblk_cache::catalog::{PartContents, Platform, Record};
 use snapblk_cache::layer::stack::Stack;
 use snapblk_cache::{Context, Result};
 
@@ -19,7 +19,7 @@ pub struct VmFiles {
 
 /// The memory of an earlier suspend, opened for comparing.
 struct EarlierMemory {
-    memory: Layered,
+    memory: PartContents,
     stack: Stack,
 }
 
@@ -30,7 +30,7 @@ pub fn from_files<'a>(host: &'a Host, disk: &Record, files: &VmFiles) -> Result<
     let base = earlier.as_ref().map(|earlier| &earlier.memory);
     let capture = Capture::begin(host, memory.size_bytes, base)?;
 
-    let below = match earlier.filter(|_| !capture.is_whole) {
+    let below = match earlier.filter(|_| !capture.needs_every_page) {
         Some(earlier) => earlier.stack,
         None => Stack::open(host.root(), &[])?,
     };

@@ -2,7 +2,7 @@
 
 use snapblk_cache::catalog::{Entry, Record};
 use snapblk_cache::model::name::Reference;
-use snapblk_cache::model::persistence::{Persistence, Standing};
+use snapblk_cache::model::persistence::{Persistence, PushState};
 use snapblk_cache::space::safety::{Safety, Stored};
 use snapblk_cache::{Result, layer};
 
@@ -15,9 +15,9 @@ pub fn owes_push(host: &Host, disk: &Record) -> Result<bool> {
         return Ok(false);
     };
     match persistence.state {
-        Standing::Owed => Ok(true),
-        Standing::Clean => has_only_copy(host, disk, &persistence),
-        Standing::Diverged => Ok(false),
+        PushState::Owed => Ok(true),
+        PushState::Clean => has_only_copy(host, disk, &persistence),
+        PushState::Diverged => Ok(false),
     }
 }
 

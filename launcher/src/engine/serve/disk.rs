@@ -7,8 +7,9 @@ use sd_notify::NotifyState;
 use snapblk_backend::Options;
 use snapblk_backend::fuse::{self, Mount};
 use snapblk_backend::metrics::Meters;
+use snapblk_backend::owner::ServerEvent;
 use snapblk_backend::owner::control::Status;
-use snapblk_backend::vhost::keeper::{self, Happening, Keeper};
+use snapblk_backend::vhost::keeper::{self, Keeper};
 use snapblk_cache::catalog::{Catalog, Entry, Kind};
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::host::root::RunFile;
@@ -21,45 +22,46 @@ use snapblk_cache::{Code, Context, Result};
 
 use super::event::{Event, notify_service_manager};
 use super::filler::Filler;
-use super::options::{Front, Service};
+use super::options::{FrontEnd, ServeOptions};
 use super::push_scheduler::PushScheduler;
 use super::vm_watcher::{VmEvent, VmWatcher};
-use crate::engine::host::{Host, Site};
+use crate::engine::host::{Host, HostConfig};
 use crate::engine::{merge, persist, restore, snapshotter, stack};
 
 /// Serves a disk until the server is stopped.
 pub fn serve(
     host: Host,
     reference: &Reference,
-    front: Front,
-    service: Service,
+    front_end: FrontEnd,
+    serve_options: ServeOptions,
     announce: impl Fn(&Event<'_>) + Sync,
 ) -> Result<()> {
     let doing = || format!("cannot serve disk \"{reference}\"");
     // Firecracker resumes a VM only on a drive that is a file.
-    let always_boots = matches!(front, Front::Socket { .. });
-    let drops_suspended_vm = always_boots && !service.options.read_only;
-    let stops_with_first_vm = match front {
-        Front::Socket { once, .. } => once,
-        Front::File(_) => true,
+    let always_boots = matches!(front_end, FrontEnd::Socket { .. });
+    let drops_suspended_vm = always_boots && !serve_options.options.read_only;
+    let stops_with_first_vm = match front_end {
+        FrontEnd::Socket { once, .. } => once,
+        FrontEnd::File(_) => true,
     };
 
-    let (disk, policy) = prepare(&host, reference, &service, always_boots).context(doing)?;
+    let (disk, policy) = prepare(&host, reference, &serve_options, always_boots).context(doing)?;
     let id = disk.record.id;
-    let site = host.site();
-    let prefetch = service.prefetch.unwrap_or(host.config.cache.prefetch);
+    let host_config = host.host_config();
+    let prefetch = serve_options.prefetch.unwrap_or(host.config.cache.prefetch);
     let (filler, daemon) = Filler::new(&host, Filling::Disk(id), prefetch)?;
-    let mut merges = merge::Background::new(&host, id);
+    let mut merges = merge::BackgroundMerger::new(&host, id);
 
-    let server = Server::open(host.catalog, id, front, service.options, daemon).context(doing)?;
+    let server =
+        Server::open(host.catalog, id, front_end, serve_options.options, daemon).context(doing)?;
     if policy.is_some() {
         // A push may have found the disk clean between `prepare` and the server's taking it.
-        mark_may_change(&site.open()?, id)?;
+        mark_may_change(&host_config.open()?, id)?;
     }
     announce_ready(&disk, server.status(), &announce);
 
     let watcher = VmWatcher {
-        site: &site,
+        host_config: &host_config,
         disk: &disk,
         meters: server.meters().clone(),
         policy,
@@ -72,10 +74,10 @@ pub fn serve(
     // This stops a merge that is under way, and waits for it. The merge may itself be waiting for
     // the server, so the server must have gone first.
     drop(merges);
-    clean_up(&site, &disk)?;
+    clean_up(&host_config, &disk)?;
 
     if let Some(policy) = policy {
-        let pushed = persist::push_changes(&site.open()?, &disk, policy)
+        let pushed = persist::push_changes(&host_config.open()?, &disk, policy)
             .context(|| format!("\"{reference}\" is safe on this host, but cannot be pushed"))?;
         if let Some(pushed) = pushed {
             announce(&Event::Pushed(&pushed));
@@ -90,20 +92,20 @@ pub fn serve(
 pub fn prepare(
     host: &Host,
     reference: &Reference,
-    service: &Service,
+    serve_options: &ServeOptions,
     always_boots: bool,
 ) -> Result<(Entry, Option<Policy>)> {
     let mut disk = host.get(reference, Kind::Disk)?;
-    if !service.is_caught_up {
+    if !serve_options.is_caught_up {
         disk = persist::catch_up(host, disk)?;
     }
     let id = disk.record.id;
 
     let persistence = host.catalog.persistence(id)?;
-    let policy = persistence.map(|persistence| service.policy.or(persistence.policy));
+    let policy = persistence.map(|persistence| serve_options.policy.or(persistence.policy));
     if policy.is_some() {
         mark_may_change(host, id)?;
-    } else if service.policy != Policy::default() {
+    } else if serve_options.policy != Policy::default() {
         return Err(Code::Usage
             .error("--keep and --persist-every are for a disk that was created with --persist"));
     }
@@ -142,7 +144,7 @@ fn announce_ready(disk: &Entry, status: Status, announce: impl Fn(&Event<'_>)) {
 fn run_with_threads(
     server: Server,
     mut filler: Filler,
-    merges: &mut merge::Background,
+    merges: &mut merge::BackgroundMerger,
     watcher: VmWatcher<'_>,
     pushes: PushScheduler,
 ) -> Result<()> {
@@ -155,26 +157,26 @@ fn run_with_threads(
 
     std::thread::scope(|scope| {
         scope.spawn(move || watcher.run(&vm_events, pushes));
-        server.run(move |happening| match happening {
-            Happening::Filling(layers) => filler.fill(layers),
-            Happening::Attached => tell_watcher(VmEvent::Attached),
-            Happening::Left => tell_watcher(VmEvent::Left {
+        server.run(move |event| match event {
+            ServerEvent::Filling(layers) => filler.fill(layers),
+            ServerEvent::Attached => tell_watcher(VmEvent::Attached),
+            ServerEvent::Left => tell_watcher(VmEvent::Left {
                 reads: meters.trail(),
             }),
-            Happening::Deepened(layers) => merges.deepened(layers),
+            ServerEvent::LayerSealed(layers) => merges.start_if_too_deep(layers),
         })
     })
 }
 
 /// Lets go of what only a running server needed.
-fn clean_up(site: &Site, disk: &Entry) -> Result<()> {
+fn clean_up(host_config: &HostConfig, disk: &Entry) -> Result<()> {
     // If this fails, a mark stays on the disk, which only costs the next snapshot a moment.
-    let _ = renewal::after_serving(site.root(), disk.record.id);
+    let _ = renewal::after_serving(host_config.root(), disk.record.id);
     notify_service_manager(NotifyState::Stopping);
 
     if disk.record.vm.is_some() {
         // The disk may have lost its suspended VM, and then no longer needs that VM's memory.
-        snapshotter::release_holds_later(&site.open()?);
+        snapshotter::release_holds_later(&host_config.open()?);
     }
     Ok(())
 }
@@ -190,12 +192,12 @@ impl Server {
     fn open(
         catalog: Catalog,
         disk: RecordId,
-        front: Front,
+        front_end: FrontEnd,
         options: Options,
         daemon: UnixDatagram,
     ) -> Result<Self> {
-        match front {
-            Front::Socket {
+        match front_end {
+            FrontEnd::Socket {
                 listen,
                 once,
                 drive,
@@ -213,12 +215,12 @@ impl Server {
                 let keeper = Keeper::open(catalog, plan, || listen.into_socket(default_path))?;
                 Ok(Self::Keeper(Box::new(keeper)))
             }
-            Front::File(place) => {
+            FrontEnd::File(target) => {
                 let plan = fuse::Plan {
-                    subject: fuse::Subject::Disk(disk),
-                    path: place.path,
-                    owner: place.owner,
-                    ends_unused: place.ends_unused,
+                    record_part: fuse::RecordPart::Disk(disk),
+                    path: target.path,
+                    owner: target.owner,
+                    exit_when_unused: target.exit_when_unused,
                     options,
                     daemon,
                 };
@@ -242,7 +244,7 @@ impl Server {
         }
     }
 
-    fn run(self, report: impl FnMut(Happening)) -> Result<()> {
+    fn run(self, report: impl FnMut(ServerEvent)) -> Result<()> {
         match self {
             Self::Keeper(keeper) => keeper.run(report),
             Self::Mount(mount) => mount.run(report),

@@ -12,7 +12,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use snapblk_cache::host::config::Prefetch;
 use snapblk_cache::host::root::Root;
 use snapblk_cache::ipc::channel::Channel;
-use snapblk_cache::ipc::fill_protocol::{self, Attach, Farewell, Filling, News};
+use snapblk_cache::ipc::fill_protocol::{self, Attach, FillEnd, Filling, FrameReply};
 use snapblk_cache::ipc::socket;
 use snapblk_cache::layer::{self, State};
 use snapblk_cache::model::id::LayerId;
@@ -106,7 +106,8 @@ impl Filler {
                 Err(error) => {
                     // A worker that has to wait for a frame gives this reason in its log and to
                     // `inspect`. If the message is lost, the next attempt sends another.
-                    let _ = fill_protocol::send(&self.daemon_end, &News::Stuck(error.message));
+                    let _ =
+                        fill_protocol::send(&self.daemon_end, &FrameReply::Stuck(error.message));
                 }
             }
             thread::sleep(MIN_RETRY_INTERVAL.saturating_sub(started.elapsed()));
@@ -132,7 +133,7 @@ impl Filler {
 
         let channel = Channel(stream);
         let sent = channel.send_with(&self.request, &[self.daemon_end.as_fd()]);
-        let is_complete = sent.is_ok() && matches!(channel.receive(), Ok(Some(Farewell::Complete)));
+        let is_complete = sent.is_ok() && matches!(channel.receive(), Ok(Some(FillEnd::Complete)));
         // Dropping the channel would not end the connection, since `connection` has a handle too.
         let _ = channel.0.shutdown(Shutdown::Both);
 
@@ -171,7 +172,7 @@ fn connect_or_start(root: &Root) -> Result<UnixStream> {
 }
 
 fn start_daemon(root: &Root) -> Result<()> {
-    let mut command = Command::new(host::sibling("snapblk-snapshotter")?);
+    let mut command = Command::new(host::sibling_binary("snapblk-snapshotter")?);
     command.arg("daemon").arg("--root").arg(root.path());
     // The daemon outlives us. It must not keep our working folder busy, speak to our service
     // manager, or hold our output open while someone waits for that to end.

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use sd_notify::NotifyState;
 use snapblk_backend::fuse::{self, Mount};
-use snapblk_backend::vhost::keeper::Happening;
+use snapblk_backend::owner::ServerEvent;
 use snapblk_cache::catalog::{Entry, Part};
 use snapblk_cache::host::config::Prefetch;
 use snapblk_cache::ipc::fill_protocol::Filling;
-use snapblk_cache::layer::hints::Subject;
+use snapblk_cache::layer::hints::RecordPart;
 use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::{Code, Result};
@@ -17,8 +17,8 @@ use snapblk_cache::{Code, Result};
 use super::event::{Event, notify_service_manager};
 use super::filler::Filler;
 use super::hints;
-use super::options::{Place, Service};
-use crate::engine::host::{Host, Site};
+use super::options::{MountTarget, ServeOptions};
+use crate::engine::host::{Host, HostConfig};
 use crate::engine::restore::{self, Base};
 use crate::engine::{snapshotter, stack, transfer};
 
@@ -39,11 +39,11 @@ pub fn mount(
     host: Host,
     reference: &Reference,
     disk: Option<Entry>,
-    place: Place,
-    service: Service,
+    target: MountTarget,
+    serve_options: ServeOptions,
     announce: impl Fn(&Event<'_>),
 ) -> Result<()> {
-    if !service.options.read_only {
+    if !serve_options.options.read_only {
         // A name that does not exist is the more useful error.
         host.catalog.get(reference, &host.store)?;
         return Err(Code::Usage.error("only a disk can be written; add --read-only"));
@@ -52,21 +52,23 @@ pub fn mount(
         Some(disk) => Source::from_disk(&host, disk)?,
         None => Source::from_snapshot(&host, reference)?,
     };
-    let part = place.part;
+    let part = target.part;
     let contents = transfer::part_of(&source.entry, part)?;
 
-    let hinted = source.hinted_snapshot.map(|id| Subject(id, part));
+    let hinted = source.hinted_snapshot.map(|id| RecordPart(id, part));
     let filling = Filling::Frozen(contents.layers.clone(), hinted);
-    let prefetch = service.prefetch.unwrap_or(default_prefetch(&host, part));
+    let prefetch = serve_options
+        .prefetch
+        .unwrap_or(default_prefetch(&host, part));
     let (mut filler, daemon) = Filler::new(&host, filling, prefetch)?;
 
-    let site = host.site();
+    let host_config = host.host_config();
     let plan = fuse::Plan {
-        subject: fuse::Subject::Frozen(contents),
-        path: place.path,
-        owner: place.owner,
-        ends_unused: place.ends_unused,
-        options: service.options,
+        record_part: fuse::RecordPart::Frozen(contents),
+        path: target.path,
+        owner: target.owner,
+        exit_when_unused: target.exit_when_unused,
+        options: serve_options.options,
         daemon,
     };
     let mount = Mount::open(host.catalog, plan)?;
@@ -83,10 +85,10 @@ pub fn mount(
     // Only the reads of memory are worth keeping. Those of a disk come from someone who looks
     // around in it, and say nothing about a boot.
     let hints_to_save = hinted.filter(|_| part == Part::Memory);
-    run(mount, &mut filler, &site, hints_to_save)?;
+    run(mount, &mut filler, &host_config, hints_to_save)?;
 
     drop(source);
-    snapshotter::release_holds_later(&site.open()?);
+    snapshotter::release_holds_later(&host_config.open()?);
     Ok(())
 }
 
@@ -124,24 +126,24 @@ fn default_prefetch(host: &Host, part: Part) -> Prefetch {
 fn run(
     mount: Mount,
     filler: &mut Filler,
-    site: &Site,
-    hints_to_save: Option<Subject>,
+    host_config: &HostConfig,
+    hints_to_save: Option<RecordPart>,
 ) -> Result<()> {
     std::thread::scope(|scope| {
         // Nothing is ever sent. The receiver wakes when the sender is dropped, after the unmount.
         let (_mounted, unmounted) = mpsc::channel::<()>();
-        if let Some(subject) = hints_to_save {
+        if let Some(record_part) = hints_to_save {
             let meters = mount.meters().clone();
             scope.spawn(move || {
                 let _ = unmounted.recv_timeout(RESUME_TIME);
-                if let Ok(host) = site.open() {
-                    hints::offer(&host, &meters.trail(), subject);
+                if let Ok(host) = host_config.open() {
+                    hints::offer(&host, &meters.trail(), record_part);
                 }
             });
         }
 
-        mount.run(|happening| {
-            if let Happening::Filling(layers) = happening {
+        mount.run(|event| {
+            if let ServerEvent::Filling(layers) = event {
                 filler.fill(layers);
             }
         })

@@ -1,6 +1,6 @@
 //! Keeps what a VM has read as a snapshot's hints, which the next restore fetches first.
 
-use snapblk_cache::layer::hints::{Hints, Subject};
+use snapblk_cache::layer::hints::{Hints, RecordPart};
 use snapblk_snapshotter::jobs::BackgroundJob;
 
 use crate::engine::host::Host;
@@ -15,17 +15,17 @@ pub fn is_worth_keeping(reads: &Hints) -> bool {
 
 /// Makes `reads` the hints of a part of a snapshot, if they improve on those that this host has.
 /// If the snapshot has been pushed, its store gets them too.
-pub fn offer(host: &Host, reads: &Hints, subject: Subject) {
+pub fn offer(host: &Host, reads: &Hints, record_part: RecordPart) {
     if !is_worth_keeping(reads) {
         return;
     }
-    let known = Hints::load(host.root(), subject).unwrap_or_default();
+    let known = Hints::load(host.root(), record_part).unwrap_or_default();
     if !reads.improve_on(&known) {
         return;
     }
-    reads.save(host.root(), subject);
+    reads.save(host.root(), record_part);
 
-    let Subject(snapshot, _) = subject;
+    let RecordPart(snapshot, _) = record_part;
     let generations = host.catalog.generations(snapshot).unwrap_or_default();
     if !generations.is_empty() {
         snapshotter::run_in_background(host, BackgroundJob::ShareHints(snapshot));

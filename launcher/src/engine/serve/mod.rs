@@ -19,7 +19,7 @@ use snapblk_cache::{Context, Result};
 pub use self::disk::prepare;
 pub use self::event::Event;
 pub use self::listen::{Listen, inherited};
-pub use self::options::{Front, Place, Service};
+pub use self::options::{FrontEnd, MountTarget, ServeOptions};
 use crate::engine::host::Host;
 use crate::engine::snapshotter;
 
@@ -27,21 +27,21 @@ use crate::engine::snapshotter;
 pub fn serve(
     host: Host,
     reference: &Reference,
-    front: Front,
-    service: Service,
+    front_end: FrontEnd,
+    serve_options: ServeOptions,
     announce: impl Fn(&Event<'_>) + Sync,
 ) -> Result<()> {
     // A deep stack and a VMM with many queues together need more than the usual 1024 descriptors.
-    process::allow_all_descriptors();
+    process::raise_open_file_limit();
 
     let found = host.catalog.find(reference, &host.store)?;
     let disk = found.filter(|entry| entry.record.kind == Kind::Disk);
-    let result = match front {
-        Front::File(place) if disk.is_none() || place.part != Part::Disk => {
-            frozen::mount(host, reference, disk, place, service, announce)
+    let result = match front_end {
+        FrontEnd::File(target) if disk.is_none() || target.part != Part::Disk => {
+            frozen::mount(host, reference, disk, target, serve_options, announce)
                 .context(|| format!("cannot mount \"{reference}\""))
         }
-        front => disk::serve(host, reference, front, service, announce),
+        front_end => disk::serve(host, reference, front_end, serve_options, announce),
     };
 
     // A service manager kills any child that outlives us, so the background jobs must end first.

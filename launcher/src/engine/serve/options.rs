@@ -12,7 +12,7 @@ use snapblk_cache::model::persistence::Policy;
 use super::listen::Listen;
 
 /// The choices that both front ends share.
-pub struct Service {
+pub struct ServeOptions {
     pub options: Options,
     /// `None` leaves the choice to the root's settings.
     pub prefetch: Option<Prefetch>,
@@ -23,7 +23,7 @@ pub struct Service {
 }
 
 /// The front end through which a VMM reaches the disk.
-pub enum Front {
+pub enum FrontEnd {
     /// A vhost-user socket.
     Socket {
         listen: Listen,
@@ -35,15 +35,15 @@ pub enum Front {
         worker_command: Vec<OsString>,
     },
     /// A file that is mounted through FUSE.
-    File(Place),
+    File(MountTarget),
 }
 
 /// A file to mount on, and what it is to show.
-pub struct Place {
+pub struct MountTarget {
     pub path: PathBuf,
     /// The user and the group that get the file, if not ours.
     pub owner: Option<(u32, u32)>,
     pub part: Part,
     /// Whether to unmount once nobody has the file open.
-    pub ends_unused: bool,
+    pub exit_when_unused: bool,
 }

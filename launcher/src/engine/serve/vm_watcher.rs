@@ -18,7 +18,7 @@ use snapblk_cache::{Code, Result};
 use super::event::Event;
 use super::hints;
 use super::push_scheduler::PushScheduler;
-use crate::engine::host::Site;
+use crate::engine::host::HostConfig;
 use crate::engine::persist;
 
 /// What a VM reads for this long counts as its boot.
@@ -30,7 +30,7 @@ pub enum VmEvent {
 }
 
 pub struct VmWatcher<'a> {
-    pub site: &'a Site,
+    pub host_config: &'a HostConfig,
     /// The disk, as it was when the server started.
     pub disk: &'a Entry,
     pub meters: Meters,
@@ -98,7 +98,7 @@ impl VmWatcher<'_> {
 
     fn push(&self) -> Result<()> {
         let policy = self.policy.unwrap_or_default();
-        let pushed = persist::push_changes(&self.site.open()?, self.disk, policy)?;
+        let pushed = persist::push_changes(&self.host_config.open()?, self.disk, policy)?;
         if let Some(pushed) = pushed {
             (self.announce)(&Event::Pushed(&pushed));
         }
@@ -112,7 +112,7 @@ impl VmWatcher<'_> {
         if !self.drops_suspended_vm || self.disk.record.vm.is_none() {
             return Ok(());
         }
-        let host = self.site.open()?;
+        let host = self.host_config.open()?;
         let id = self.disk.record.id;
         let _editing = Lock::edit(host.root(), id)?;
         sweep::drop_vm(&host.catalog, host.catalog.reload(id)?)
@@ -124,7 +124,7 @@ impl VmWatcher<'_> {
         if !hints::is_worth_keeping(reads) {
             return;
         }
-        let Ok(host) = self.site.open() else {
+        let Ok(host) = self.host_config.open() else {
             return;
         };
         let id = self.disk.record.id;

@@ -176,7 +176,7 @@ impl Backend {
 }
 
 fn process_for(command: &BackendCommand) -> Result<Command> {
-    let mut process = Command::new(host::sibling("snapblk-backend")?);
+    let mut process = Command::new(host::sibling_binary("snapblk-backend")?);
     process.args(command.to_arguments()).stdout(Stdio::piped());
     Ok(process)
 }

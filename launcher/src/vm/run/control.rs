@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use serde::de::DeserializeOwned;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use snapblk_backend::owner::control::{Keeper, Status};
+use snapblk_backend::owner::control::{OwnerConnection, Status};
 use snapblk_cache::catalog::{Entry, Kind};
 use snapblk_cache::host::root::RunFile;
 use snapblk_cache::ipc::channel::{Channel, is_hang_up};
@@ -20,9 +20,9 @@ use snapblk_snapshotter::jobs::Annotations;
 use super::console::{self, Ending, Role};
 use super::request::{self, Request, SuspendRequest};
 use super::terminal::{self, SavedTerminal};
+use crate::engine::commands::resize;
+use crate::engine::commands::snapshot::{self, Taken};
 use crate::engine::host::Host;
-use crate::engine::resize;
-use crate::engine::snapshot::{self, Taken};
 
 #[derive(Debug)]
 pub struct Stopped {
@@ -160,6 +160,6 @@ fn no_run_error(host: &Host, disk: RecordId, request: &Request) -> Error {
 
 /// Returns `None` if the disk has no server that answers.
 fn server_status(host: &Host, disk: RecordId) -> Option<Status> {
-    let keeper = Keeper::connect(host.root(), disk).ok()??;
+    let keeper = OwnerConnection::connect(host.root(), disk).ok()??;
     keeper.status().ok()?
 }

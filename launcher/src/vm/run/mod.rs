@@ -37,7 +37,7 @@ pub use self::options::RunOptions;
 use self::startup::Startup;
 use self::supervisor::Supervisor;
 use self::terminal::SavedTerminal;
-use crate::engine::create::{self, Recipe};
+use crate::engine::commands::create::{self, Recipe};
 use crate::engine::host::Host;
 use crate::engine::images::Source;
 use crate::engine::{persist, stack};

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use snapblk_cache::host::config::Prefetch;
 use snapblk_cache::model::persistence::Policy;
 
-use crate::engine::create::Recipe;
+use crate::engine::commands::create::Recipe;
 use crate::vm::vmm::Machine;
 
 pub struct RunOptions {

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use snapblk_cache::catalog::{self, Entry, Layered, Platform};
+use snapblk_cache::catalog::{self, Entry, PartContents, Platform};
 use snapblk_cache::host::config::Prefetch;
 use snapblk_cache::host::{lock, process};
 use snapblk_cache::layer::Layer;
@@ -57,7 +57,7 @@ pub struct SavedFiles {
     /// Keeps a plain copy from being evicted.
     _memory_layer: Option<Layer>,
     /// The memory, if it deserves a plain copy.
-    memory_to_copy: Option<Layered>,
+    memory_to_copy: Option<PartContents>,
 }
 
 impl SavedFiles {
@@ -120,7 +120,7 @@ impl SavedFiles {
 }
 
 /// The folder in which this memory is mounted. Its top layer tells it from every other memory.
-fn mount_folder(host: &Host, memory: &Layered) -> PathBuf {
+fn mount_folder(host: &Host, memory: &PartContents) -> PathBuf {
     let top_layer = memory.layers.last().map(ToString::to_string);
     let name = format!("memory-{}", top_layer.unwrap_or_default());
     host.root().run().join(name)
@@ -132,7 +132,7 @@ fn mount_folder(host: &Host, memory: &Layered) -> PathBuf {
 fn open_shared_mount(
     host: &Host,
     disk: &Entry,
-    memory: &Layered,
+    memory: &PartContents,
     folder: &Path,
     prefetch: Option<Prefetch>,
 ) -> Result<File> {
@@ -179,7 +179,7 @@ fn create_and_lock(folder: &Path) -> io::Result<Option<File>> {
 }
 
 /// While nothing is mounted on it, the file is empty.
-fn open_if_mounted(path: &Path, memory: &Layered) -> Option<File> {
+fn open_if_mounted(path: &Path, memory: &PartContents) -> Option<File> {
     let file = File::open(path).ok()?;
     let is_mounted = file.metadata().ok()?.len() == memory.size_bytes;
     is_mounted.then_some(file)

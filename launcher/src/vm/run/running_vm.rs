@@ -8,7 +8,7 @@ use snapblk_cache::{Code, Error, Result};
 use super::link::Link;
 use super::request::{self, SuspendRequest};
 use super::suspend::Suspender;
-use crate::engine::snapshot::Taken;
+use crate::engine::commands::snapshot::Taken;
 use crate::vm::guest::protocol::{Frame, status_of_signal};
 use crate::vm::vmm::Vm;
 

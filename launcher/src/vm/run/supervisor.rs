@@ -22,7 +22,7 @@ use super::link::{Link, LinkContext};
 use super::request::{Request, SuspendRequest};
 use super::running_vm::{Next, RunningVm};
 use super::suspend::Suspender;
-use crate::engine::snapshot::Taken;
+use crate::engine::commands::snapshot::Taken;
 use crate::vm::guest::protocol::{Frame, Start};
 use crate::vm::vmm::Vm;
 

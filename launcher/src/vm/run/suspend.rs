@@ -2,17 +2,17 @@
 
 use std::path::Path;
 
-use snapblk_backend::fuse::Catcher;
+use snapblk_backend::fuse::MemoryDiffFile;
 use snapblk_cache::Result;
-use snapblk_cache::catalog::{self, Layered, Platform, Record};
+use snapblk_cache::catalog::{self, PartContents, Platform, Record};
 use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::Name;
 
 use super::request::SuspendRequest;
+use crate::engine::commands::snapshot::{PendingSnapshot, Taken};
 use crate::engine::host::Host;
 use crate::engine::memory::Capture;
 use crate::engine::platform;
-use crate::engine::snapshot::{Taken, Taking};
 use crate::vm::guest::protocol;
 use crate::vm::vmm::{Api, Vm, VmFile, version};
 
@@ -27,7 +27,7 @@ pub struct Suspender<'a> {
     ///
     /// It is `None` if a suspend may have cleared that record and then failed. The next one must
     /// then take every page.
-    base_memory: Option<Layered>,
+    base_memory: Option<PartContents>,
     /// The size that the guest takes its disk to have.
     disk_size_bytes: u64,
     /// The host that the VM was suspended on, if it was resumed.
@@ -39,10 +39,10 @@ pub struct Suspender<'a> {
 /// The fields are dropped in this order: the mount goes before its layer, and the disk's lock last.
 pub struct Prepared<'a> {
     /// The file that Firecracker writes the pages to, which turns them into a layer.
-    catcher: Catcher,
+    diff_file: MemoryDiffFile,
     memory: Capture<'a>,
     platform: Platform,
-    snapshot: Taking<'a>,
+    snapshot: PendingSnapshot<'a>,
 }
 
 impl<'a> Suspender<'a> {
@@ -58,7 +58,7 @@ impl<'a> Suspender<'a> {
             vm,
             api: vm.api()?,
             disk: disk.id,
-            base_memory: Some(Layered {
+            base_memory: Some(PartContents {
                 size_bytes: 0,
                 layers: Vec::new(),
             }),
@@ -94,18 +94,18 @@ impl<'a> Suspender<'a> {
         version::check_can_suspend(&vmm_version)?;
         self.api.check_drives()?;
 
-        let snapshot = Taking::begin(self.host, self.disk, name)?;
+        let snapshot = PendingSnapshot::begin(self.host, self.disk, name)?;
         let platform = self.platform(vmm_version)?;
         let memory_bytes = self.api.memory_bytes()?;
         let memory = Capture::begin(self.host, memory_bytes, self.base_memory.as_ref())?;
-        let catcher = Catcher::new(
+        let diff_file = MemoryDiffFile::new(
             memory.top(),
             memory_bytes,
             memory.is_bottom(),
             Path::new(&self.vm.path(VmFile::Pages)),
         )?;
         Ok(Prepared {
-            catcher,
+            diff_file,
             memory,
             platform,
             snapshot,
@@ -121,19 +121,19 @@ impl<'a> Suspender<'a> {
         request: &SuspendRequest,
     ) -> Result<Taken> {
         let state_path = self.vm.path(VmFile::State);
-        let pages_path = prepared.catcher.path();
+        let pages_path = prepared.diff_file.path();
 
         let mut pause = Pause::begin(self.api)?;
         self.base_memory = None;
         // Firecracker first finishes its drive's requests, so from here on the disk stands still.
         self.api
-            .save(&state_path, &pages_path, prepared.memory.is_whole)?;
-        let changed_bytes = prepared.snapshot.cut()?;
+            .save(&state_path, &pages_path, prepared.memory.needs_every_page)?;
+        let changed_bytes = prepared.snapshot.seal_disk()?;
         if request.keep_running {
             pause.end();
         }
 
-        let pages = prepared.catcher.seal(prepared.memory.top())?;
+        let pages = prepared.diff_file.seal(prepared.memory.top())?;
         let captured = prepared
             .memory
             .finish(&pages, Path::new(&state_path), prepared.platform)?;

@@ -55,7 +55,7 @@ pub fn apply(tree: &mut Tree, file: File, ending: Ending, progress: &Progress) -
         let item = read_item(&mut cursor, &entry.path, &entry.header, entry.extensions);
         tree.add(&entry.path, item.context(context)?)
             .context(context)?;
-        progress.advance(0)?;
+        progress.check_not_interrupted()?;
     }
     Ok(())
 }

@@ -95,7 +95,7 @@ impl Geometry {
             block_bitmap: next,
             inode_bitmap: next + 1,
             inode_table,
-            data: all.from(inode_table + self.inodes_per_group / INODES_PER_BLOCK),
+            data: all.starting_at(inode_table + self.inodes_per_group / INODES_PER_BLOCK),
         }
     }
 }

@@ -58,7 +58,7 @@ impl<'a> Volume<'a> {
 
     pub fn free_blocks(&self, group: &Group) -> u32 {
         let first_free = self.next_block.min(group.data.end);
-        group.data.from(first_free).blocks()
+        group.data.starting_at(first_free).blocks()
     }
 
     /// Allocates `blocks` blocks in a row, or as many as are left in the current group.
@@ -67,7 +67,7 @@ impl<'a> Volume<'a> {
             return Err(self.error_when_full.clone());
         }
         let group = self.geometry.group(self.next_block.0 / BLOCKS_PER_GROUP);
-        let free = group.data.from(self.next_block);
+        let free = group.data.starting_at(self.next_block);
         let allocated = Extent::new(free.start, blocks.min(free.blocks()));
         self.next_block = allocated.end;
         Ok(allocated)

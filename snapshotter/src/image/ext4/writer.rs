@@ -120,7 +120,7 @@ impl Writer<'_> {
         for &reachable in self.numbering.below_root() {
             let inode = self.write_node(reachable)?;
             self.volume.add_inode(&inode)?;
-            self.progress.advance(0)?;
+            self.progress.check_not_interrupted()?;
         }
 
         let free = groups::write_tables(&mut self.volume, self.identity)?;

@@ -10,9 +10,9 @@ use snapblk_cache::Result;
 use snapblk_cache::host::config::{Config, Prefetch};
 use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::ipc::fill_protocol::{
-    self, Attach, Farewell, Filling, MAX_WANTED_FRAMES, News, Want,
+    self, Attach, FillEnd, Filling, FrameReply, FrameRequest, MAX_WANTED_FRAMES,
 };
-use snapblk_cache::layer::hints::Subject;
+use snapblk_cache::layer::hints::RecordPart;
 use snapblk_cache::layer::{self, State};
 use snapblk_cache::model::id::LayerId;
 
@@ -45,7 +45,7 @@ fn try_serve(daemon: &Daemon, channel: &Channel) -> Result<()> {
 
     let outcome = Client::start(daemon, attach, worker)?.run(channel)?;
     match outcome {
-        Outcome::DiskComplete => channel.send(&Farewell::Complete)?,
+        Outcome::DiskComplete => channel.send(&FillEnd::Complete)?,
         Outcome::KeeperHungUp => {}
     }
     Ok(())
@@ -60,7 +60,7 @@ enum Outcome {
 struct Stack {
     /// The bottom layer first.
     layers: Vec<LayerId>,
-    hint_subjects: Vec<Subject>,
+    hint_subjects: Vec<RecordPart>,
 }
 
 impl Stack {
@@ -71,12 +71,12 @@ impl Stack {
                 let records = disk.parent.into_iter().chain([*id]);
                 Ok(Self {
                     layers: disk.layers,
-                    hint_subjects: records.map(Subject::from).collect(),
+                    hint_subjects: records.map(RecordPart::from).collect(),
                 })
             }
-            Filling::Frozen(layers, subject) => Ok(Self {
+            Filling::Frozen(layers, record_part) => Ok(Self {
                 layers: layers.clone(),
-                hint_subjects: Vec::from_iter(*subject),
+                hint_subjects: Vec::from_iter(*record_part),
             }),
         }
     }
@@ -187,28 +187,28 @@ impl<'a> Client<'a> {
     }
 
     fn receive_wants(&self) {
-        for want in fill_protocol::receive::<Want>(&self.worker) {
+        for request in fill_protocol::receive::<FrameRequest>(&self.worker) {
             // A worker that a guest has taken over still reaches only its own disk's layers.
-            if self.incomplete.contains(&want.layer) {
-                self.queue(want);
+            if self.incomplete.contains(&request.layer) {
+                self.queue(request);
             }
         }
     }
 
-    fn queue(&self, want: Want) {
+    fn queue(&self, request: FrameRequest) {
         let state = &mut *self.daemon.state();
-        let Some(layer) = state.layers.get_mut(&want.layer) else {
+        let Some(layer) = state.layers.get_mut(&request.layer) else {
             // Unless it failed to load, the layer has been completed.
-            let news = match &self.load_error {
-                Some(error) => News::Stuck(error.clone()),
-                None => News::Arrived,
+            let reply = match &self.load_error {
+                Some(error) => FrameReply::Stuck(error.clone()),
+                None => FrameReply::Arrived,
             };
-            notify(&self.worker, &news);
+            notify(&self.worker, &reply);
             return;
         };
 
         let frame_count = layer.target.index.frames.count();
-        let frames = want.frames.take(MAX_WANTED_FRAMES);
+        let frames = request.frames.take(MAX_WANTED_FRAMES);
         for frame in frames.filter(|&frame| frame < frame_count) {
             let waiters = layer.waiters.entry(frame).or_default();
             let is_waiting = waiters
@@ -217,7 +217,7 @@ impl<'a> Client<'a> {
             if !is_waiting {
                 waiters.push(Arc::clone(&self.worker));
             }
-            state.schedule.want(want.layer, frame, Instant::now());
+            state.schedule.want(request.layer, frame, Instant::now());
         }
         self.daemon.wake(Lane::Miss);
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use snapblk_cache::ipc::fill_protocol::News;
+use snapblk_cache::ipc::fill_protocol::FrameReply;
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::{Code, Error, Result};
 
@@ -68,7 +68,7 @@ fn fetch(daemon: &Daemon, task: &Task, target: &Target, buffers: &mut Buffers) -
         .collect();
     for frame in task.frames.clone() {
         if !missing.contains(&frame) {
-            announce(daemon, task.layer, frame, &News::Arrived);
+            announce(daemon, task.layer, frame, &FrameReply::Arrived);
         }
     }
     let (Some(&first), Some(&last)) = (missing.first(), missing.last()) else {
@@ -79,7 +79,7 @@ fn fetch(daemon: &Daemon, task: &Task, target: &Target, buffers: &mut Buffers) -
     let object = Object::Stored(&*store, &target.origin.object.key);
     let publish = |frame, blocks: &[u8]| {
         target.fill.publish(frame, blocks)?;
-        announce(daemon, task.layer, frame, &News::Arrived);
+        announce(daemon, task.layer, frame, &FrameReply::Arrived);
         Ok(())
     };
     let result = object.stream(&target.index, first..last + 1, buffers, publish);
@@ -93,9 +93,9 @@ fn fetch(daemon: &Daemon, task: &Task, target: &Target, buffers: &mut Buffers) -
 }
 
 fn report_failure(daemon: &Daemon, task: &Task, error: &Error) {
-    let news = News::Stuck(error.message.chars().take(MAX_REASON_CHARS).collect());
+    let reply = FrameReply::Stuck(error.message.chars().take(MAX_REASON_CHARS).collect());
     for frame in task.frames.clone() {
-        announce(daemon, task.layer, frame, &news);
+        announce(daemon, task.layer, frame, &reply);
     }
     // Only the first failure in a row is logged.
     if daemon.state().schedule.failures(task.layer) == 0 {
@@ -104,9 +104,9 @@ fn report_failure(daemon: &Daemon, task: &Task, error: &Error) {
 }
 
 /// Tells the schedule and the waiting workers what became of a frame.
-fn announce(daemon: &Daemon, id: LayerId, frame: usize, news: &News) {
+fn announce(daemon: &Daemon, id: LayerId, frame: usize, reply: &FrameReply) {
     let mut state = daemon.state();
-    if matches!(news, News::Arrived) {
+    if matches!(reply, FrameReply::Arrived) {
         state.schedule.arrived(id, frame);
     }
     let Some(layer) = state.layers.get_mut(&id) else {
@@ -116,6 +116,6 @@ fn announce(daemon: &Daemon, id: LayerId, frame: usize, news: &News) {
     drop(state);
 
     for worker in waiters {
-        notify(&worker, news);
+        notify(&worker, reply);
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use snapblk_cache::host::root::Root;
 use snapblk_cache::layer::Layer;
-use snapblk_cache::layer::hints::{Hints, Subject};
+use snapblk_cache::layer::hints::{Hints, RecordPart};
 use snapblk_cache::layer::stack_map::StackMap;
 use snapblk_cache::model::extents::Extents;
 use snapblk_cache::model::id::LayerId;
@@ -13,7 +13,7 @@ use super::schedule::Lane;
 use super::state::{Daemon, Target};
 
 /// Queues the frames of `stack` that hold the blocks in the best hints among those of `subjects`.
-pub fn queue_hinted_frames(daemon: &Daemon, stack: &[LayerId], subjects: &[Subject]) {
+pub fn queue_hinted_frames(daemon: &Daemon, stack: &[LayerId], subjects: &[RecordPart]) {
     let Some(hints) = best_hints(&daemon.root, subjects) else {
         return;
     };
@@ -45,10 +45,10 @@ pub fn queue_hinted_frames(daemon: &Daemon, stack: &[LayerId], subjects: &[Subje
 }
 
 /// In a near tie, the earlier subject wins.
-fn best_hints(root: &Root, subjects: &[Subject]) -> Option<Hints> {
+fn best_hints(root: &Root, subjects: &[RecordPart]) -> Option<Hints> {
     let mut best: Option<Hints> = None;
-    for &subject in subjects {
-        if let Some(hints) = Hints::load(root, subject)
+    for &record_part in subjects {
+        if let Some(hints) = Hints::load(root, record_part)
             && best.as_ref().is_none_or(|best| hints.improve_on(best))
         {
             best = Some(hints);

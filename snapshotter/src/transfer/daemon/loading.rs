@@ -16,7 +16,7 @@ use crate::transfer::download;
 /// Does nothing if the layer is complete by now, or if another client has loaded it meanwhile.
 pub fn load_layer(daemon: &Daemon, id: LayerId, attach: &Attach) -> Result<()> {
     let layer = Layer::open(&daemon.root, id)?;
-    let mut origin = best_origin(daemon, id, attach)?.ok_or_else(|| layer.lost())?;
+    let mut origin = best_origin(daemon, id, attach)?.ok_or_else(|| layer.missing_error())?;
     if attach.mirror.is_some() {
         origin.store.mirror.clone_from(&attach.mirror);
     }

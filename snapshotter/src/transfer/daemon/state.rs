@@ -8,7 +8,7 @@ use std::time::Duration;
 use snapblk_cache::Result;
 use snapblk_cache::catalog::{Catalog, Origin};
 use snapblk_cache::host::root::Root;
-use snapblk_cache::ipc::fill_protocol::{self, News};
+use snapblk_cache::ipc::fill_protocol::{self, FrameReply};
 use snapblk_cache::layer::Fill;
 use snapblk_cache::model::id::LayerId;
 
@@ -110,6 +110,6 @@ impl Daemon {
 }
 
 /// Sends news to a worker. It does not matter if that fails, since a worker asks again for as long as it waits.
-pub fn notify(worker: &UnixDatagram, news: &News) {
-    fill_protocol::send(worker, news);
+pub fn notify(worker: &UnixDatagram, reply: &FrameReply) {
+    fill_protocol::send(worker, reply);
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use snapblk_cache::Result;
 use snapblk_cache::catalog::{Catalog, Origin, StoreAddress};
 use snapblk_cache::host::config::Config;
-use snapblk_cache::ipc::fill_protocol::News;
+use snapblk_cache::ipc::fill_protocol::FrameReply;
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::space::{evict, sweep};
 
@@ -204,7 +204,7 @@ fn remove_layer(state: &mut State, id: LayerId) {
         return;
     };
     for worker in layer.waiters.values().flatten() {
-        notify(worker, &News::Arrived);
+        notify(worker, &FrameReply::Arrived);
     }
 }
 

@@ -48,7 +48,7 @@ fn check_name_is_free(
         let Push { snapshot, name, .. } = request;
         let remedy =
             format!("make the next generation with \"snapblk push {snapshot} --as {name}\"");
-        return Err(other.entry().taken(&remedy));
+        return Err(other.entry().name_taken_error(&remedy));
     }
     Ok(())
 }

@@ -98,7 +98,9 @@ fn upload_layers(
 
 /// The disk size that goes into a layer's index, when this snapshot brings the layer to a store.
 pub fn disk_size_for(snapshot: &Record, layer: LayerId) -> u64 {
-    snapshot.size_with(layer).next_multiple_of(SECTOR_BYTES)
+    snapshot
+        .size_of_part_with(layer)
+        .next_multiple_of(SECTOR_BYTES)
 }
 
 /// An object that has been sent whole, and that nobody sees until it is finished. Dropping it leaves nothing behind.

@@ -6,7 +6,7 @@ use snapblk_cache::catalog::{Entry, Record};
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::host::root::RunFile;
 use snapblk_cache::layer::{self, Layer, State};
-use snapblk_cache::model::persistence::{Event, Standing};
+use snapblk_cache::model::persistence::{Event, PushState};
 
 use super::recovery::Recovery;
 use crate::engine::host::Host;
@@ -94,7 +94,7 @@ fn owe_push_if_written(host: &Host, disk: &Record) -> Result<()> {
     let Some(persistence) = host.catalog.persistence(disk.id)? else {
         return Ok(());
     };
-    if persistence.state == Standing::Owed {
+    if persistence.state == PushState::Owed {
         return Ok(());
     }
 

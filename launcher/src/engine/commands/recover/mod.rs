@@ -15,18 +15,22 @@ use snapblk_snapshotter::jobs;
 
 use self::recovery::Recovery;
 pub use self::report::{Recovered, Uncertain};
-use crate::engine::host::{Host, Site};
+use crate::engine::host::{Host, HostConfig};
 use crate::engine::snapshotter;
 
 /// This takes a site and not a host, since the catalog may be too damaged to open.
-pub fn recover(site: &Site, dry_run: bool, adopt_store: bool) -> Result<Recovered> {
-    try_recover(site, dry_run, adopt_store)
-        .context(|| format!("cannot recover {}", site.root().path().display()))
+pub fn recover(host_config: &HostConfig, dry_run: bool, adopt_store: bool) -> Result<Recovered> {
+    try_recover(host_config, dry_run, adopt_store)
+        .context(|| format!("cannot recover {}", host_config.root().path().display()))
 }
 
-fn try_recover(site: &Site, dry_run: bool, should_adopt_store: bool) -> Result<Recovered> {
-    let _recovering = Lock::wait(&site.root().run().join("recover"))?;
-    let mut recovery = Recovery::start(site, dry_run)?;
+fn try_recover(
+    host_config: &HostConfig,
+    dry_run: bool,
+    should_adopt_store: bool,
+) -> Result<Recovered> {
+    let _recovering = Lock::wait(&host_config.root().run().join("recover"))?;
+    let mut recovery = Recovery::start(host_config, dry_run)?;
 
     orphans::restore_from_journal(&mut recovery)?;
     disks::check_all(&mut recovery)?;
@@ -39,7 +43,7 @@ fn try_recover(site: &Site, dry_run: bool, should_adopt_store: bool) -> Result<R
     check_records(&mut recovery)?;
 
     if !dry_run {
-        recovery.host.catalog.check_journal()?;
+        recovery.host.catalog.sync_journal()?;
     }
     Ok(recovery.report)
 }

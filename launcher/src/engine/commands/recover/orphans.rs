@@ -48,7 +48,7 @@ pub fn restore_from_journal(recovery: &mut Recovery) -> Result<()> {
             host.catalog.get(&reference, &host.store)
         };
         let entry = if recovery.report.dry_run {
-            host.catalog.rehearse(restore)?
+            host.catalog.edit_and_roll_back(restore)?
         } else {
             host.catalog.edit(restore)?
         };

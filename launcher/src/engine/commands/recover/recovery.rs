@@ -8,7 +8,7 @@ use snapblk_cache::model::id::LayerId;
 use snapblk_cache::{Context, Result};
 
 use super::report::Recovered;
-use crate::engine::host::{Host, Site};
+use crate::engine::host::{Host, HostConfig};
 
 /// One run of `recover`. In a dry run, each step only adds to the report.
 pub struct Recovery {
@@ -18,8 +18,8 @@ pub struct Recovery {
 
 impl Recovery {
     /// Opens the catalog, and rebuilds it from the journal if it is lost or damaged.
-    pub fn start(site: &Site, dry_run: bool) -> Result<Self> {
-        let opened = Catalog::open_or_rebuild(site.root(), dry_run)?;
+    pub fn start(host_config: &HostConfig, dry_run: bool) -> Result<Self> {
+        let opened = Catalog::open_or_rebuild(host_config.root(), dry_run)?;
         let mut report = Recovered {
             rebuilt: opened.fault.is_some(),
             old_catalog: opened.old_files.map(|folder| folder.display().to_string()),
@@ -42,7 +42,7 @@ impl Recovery {
         }
 
         Ok(Self {
-            host: site.with_catalog(opened.catalog),
+            host: host_config.with_catalog(opened.catalog),
             report,
         })
     }

@@ -10,10 +10,10 @@ use snapblk_cache::catalog::{Entry, Kind, Part};
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::host::process;
 use snapblk_cache::host::root::RunFile;
-use snapblk_cache::layer::hints::Subject;
+use snapblk_cache::layer::hints::RecordPart;
 use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::Reference;
-use snapblk_cache::model::persistence::Standing;
+use snapblk_cache::model::persistence::PushState;
 use snapblk_cache::space::sweep;
 use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::jobs::{self, Selection};
@@ -113,7 +113,7 @@ pub fn remove_references(
     delete_run_files(host, &disks);
     let swept = sweep::sweep(host.root(), &host.catalog, &removal.freed_layers)?;
     delete_hints(host, &removal.entries)?;
-    host.catalog.restock();
+    host.catalog.refill_reserve();
     snapshotter::release_holds_later(host);
 
     Ok(Removed {
@@ -127,7 +127,7 @@ pub fn remove_references(
 fn dry_run(host: &Host, references: &[Reference], if_pushed: bool) -> Result<Removed> {
     let removal = host
         .catalog
-        .rehearse(|edit| remove_names(host, edit, references, if_pushed))?;
+        .edit_and_roll_back(|edit| remove_names(host, edit, references, if_pushed))?;
     Ok(Removed {
         freed_bytes: location::allocated_bytes(host, &removal.freed_layers),
         removed: removal.entries,
@@ -150,7 +150,7 @@ fn find_disks(host: &Host, references: &[Reference]) -> Result<Disks> {
 /// Takes each disk's edit lock and writer lock. Fails if any of the disks is being served.
 fn lock_disks(host: &Host, disks: &Disks) -> Result<Vec<Lock>> {
     // There may be thousands of disks, and each lock is a descriptor.
-    process::allow_all_descriptors();
+    process::raise_open_file_limit();
 
     let mut locks = Vec::new();
     for (&id, disk) in disks {
@@ -172,7 +172,7 @@ fn check_disks<'a>(host: &Host, disks: &'a Disks) -> Result<Vec<&'a Entry>> {
         host.catalog.check_overlay(&record)?;
 
         let persistence = host.catalog.persistence(id)?;
-        if persistence.is_some_and(|persistence| persistence.state == Standing::Owed) {
+        if persistence.is_some_and(|persistence| persistence.state == PushState::Owed) {
             owing_disks.push(disk);
         }
     }
@@ -209,7 +209,7 @@ fn delete_hints(host: &Host, removed: &[Entry]) -> Result<()> {
         }
         for part in Part::ALL {
             // The file may not exist, and `gc` deletes any that stays.
-            let _ = fs::remove_file(host.root().hints_of(Subject(id, part)));
+            let _ = fs::remove_file(host.root().hints_of(RecordPart(id, part)));
         }
     }
     Ok(())

@@ -4,7 +4,7 @@ use snapblk_cache::model::id::LayerId;
 
 /// An event in the life of a served disk.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Happening {
+pub enum ServerEvent {
     /// These layers of the stack, and no others, were still being filled when they were opened.
     Filling(Vec<LayerId>),
     /// A VMM has connected, or the file has been mounted.
@@ -12,5 +12,5 @@ pub enum Happening {
     /// The VMM has left or the mount has ended, and the disk has been synced.
     Left,
     /// A snapshot has left the stack with this many layers.
-    Deepened(usize),
+    LayerSealed(usize),
 }
