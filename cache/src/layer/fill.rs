@@ -34,14 +34,13 @@ pub struct Fill {
 }
 
 impl Fill {
-    /// Begins a fill, or joins one that another filler has begun.
-    ///
-    /// If the layer is already sealed, there is nothing to fill, and the inner `Err` hands it back.
+    /// Begins a fill, or joins one that another filler has begun. Returns `None` if the layer is
+    /// already sealed, and so has nothing to fill.
     pub fn begin(
         layer: Layer,
         extents: &Extents,
         frames: &Frames,
-    ) -> Result<std::result::Result<Self, Layer>> {
+    ) -> Result<Option<Self>> {
         let failed = || layer.cannot("fill");
         // A layer with an overlay's map is never filled, so that a store cannot write to a disk.
         if layer.state() == State::Open {
@@ -51,12 +50,12 @@ impl Fill {
 
         let data = layer.lock_data().context(failed)?;
         if layer.state() == State::Sealed {
-            return Ok(Err(layer));
+            return Ok(None);
         }
         let arrivals = resume_or_restart(&layer, &data, extents, frames).context(failed)?;
         data.unlock().context(failed)?;
 
-        Ok(Ok(Self {
+        Ok(Some(Self {
             layer,
             data,
             arrivals,

@@ -154,7 +154,7 @@ fn begin<'a>(
         return Err(error).context(|| object.cannot_read());
     }
 
-    let Ok(fill) = download::begin(layer, &index)? else {
+    let Some(fill) = download::begin(layer, &index)? else {
         return Ok(None);
     };
     Ok(Some(Download {

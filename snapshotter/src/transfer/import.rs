@@ -123,7 +123,7 @@ fn import_vhs(
     let (index, _hash) = object.index(locate_index(disk)?)?;
     let size_bytes = disk_size(index.size_bytes, wanted_bytes)?;
 
-    let fill = download::begin(layer, &index)?.map_err(|layer| layer.missing_error())?;
+    let fill = download::begin(layer, &index)?.expect("a new layer is not sealed");
     let download = Download {
         object,
         index,

@@ -35,9 +35,9 @@ struct Unsealed {
 
 impl Unsealed {
     fn seal(self) -> Result<()> {
-        // `Fill::begin` gives the layer back if another process has sealed it meanwhile.
+        // There is no fill if another process has sealed it meanwhile.
         if let Some(arrivals) = &self.contents.arrivals
-            && let Ok(fill) = Fill::begin(self.layer, &self.contents.extents, &arrivals.frames)?
+            && let Some(fill) = Fill::begin(self.layer, &self.contents.extents, &arrivals.frames)?
         {
             fill.seal()?;
         }

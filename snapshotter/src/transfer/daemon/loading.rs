@@ -23,7 +23,7 @@ pub fn load_layer(daemon: &Daemon, id: LayerId, attach: &Attach) -> Result<()> {
 
     let store = daemon.stores.at(&origin.store)?;
     let index = download::index_of(&*store, &origin.object, Some(&layer))?;
-    let Ok(fill) = download::begin(layer, &index)? else {
+    let Some(fill) = download::begin(layer, &index)? else {
         return Ok(());
     };
     let frames = 0..index.frames.count();

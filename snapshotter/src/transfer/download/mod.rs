@@ -52,10 +52,11 @@ impl Download<'_> {
     }
 }
 
-/// Starts to fill a layer from the object that has this index. Gives the layer back if it is sealed already.
-pub fn begin(layer: Layer, index: &Index) -> Result<std::result::Result<Fill, Layer>> {
+/// Starts to fill a layer from the object that has this index. Returns `None` if it is sealed
+/// already.
+pub fn begin(layer: Layer, index: &Index) -> Result<Option<Fill>> {
     let begun = Fill::begin(layer, &index.extents, &index.frames)?;
-    if let Ok(fill) = &begun {
+    if let Some(fill) = &begun {
         fill.layer().digest_file()?.write(index.digest());
     }
     Ok(begun)
