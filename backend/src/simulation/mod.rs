@@ -2,7 +2,7 @@
 //!
 //! The code runs on small files in memory, with its file calls intercepted. `storage` decides the fate of
 //! each call, `device` and `contents` know what a power cut would leave, and `promises` knows what a read
-//! may return. `docs/durability.md` says how to run and replay it.
+//! may return. `docs/testing.md` says how to run and replay it.
 
 mod allocations;
 mod calls;

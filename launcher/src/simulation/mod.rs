@@ -9,7 +9,7 @@
 //! 3. [`observe`] reads every disk and snapshot, without changing anything.
 //! 4. [`promises`] checks that all that was acknowledged is still there.
 //!
-//! `docs/durability.md` says how to run the simulation, and how to replay a seed.
+//! `docs/testing.md` says how to run the simulation, and how to replay a seed.
 
 mod commands;
 mod contents;
