@@ -36,11 +36,7 @@ pub struct Fill {
 impl Fill {
     /// Begins a fill, or joins one that another filler has begun. Returns `None` if the layer is
     /// already sealed, and so has nothing to fill.
-    pub fn begin(
-        layer: Layer,
-        extents: &Extents,
-        frames: &Frames,
-    ) -> Result<Option<Self>> {
+    pub fn begin(layer: Layer, extents: &Extents, frames: &Frames) -> Result<Option<Self>> {
         let failed = || layer.cannot("fill");
         // A layer with an overlay's map is never filled, so that a store cannot write to a disk.
         if layer.state() == State::Open {
