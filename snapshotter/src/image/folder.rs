@@ -21,9 +21,10 @@ use snapblk_cache::model::limits::MAX_DISK_BYTES;
 use snapblk_cache::{Code, Context, Result};
 
 use super::contents::{Backing, Contents, Piece};
+use super::ext4::LOST_AND_FOUND;
 use super::host_file::{FileId, HostFile, cannot_read, open_beneath};
 use super::node::{self, Attributes, Bytes, Device, Folder, Kind, Node, Time, Xattr};
-use super::tree::{Item, Tree};
+use super::tree::{Item, ROOT, Tree};
 use crate::progress::Progress;
 
 /// Linux's limit on an extended attribute's value, and on the list of a file's attribute names.
@@ -52,7 +53,20 @@ pub fn read(top: File, root: &Root, progress: &Progress) -> Result<Tree> {
     while let Some(folder) = walk.unlisted.pop() {
         walk.list(&folder)?;
     }
+    check_lost_and_found(&walk.tree)?;
     Ok(walk.tree)
+}
+
+/// Fails if the filesystem's own `lost+found` would replace one of the user's files.
+fn check_lost_and_found(tree: &Tree) -> Result<()> {
+    if let Some(found) = tree.child(ROOT, LOST_AND_FOUND)
+        && !tree.is_folder(found)
+    {
+        return Err(Code::Unsupported.error(
+            "its \"lost+found\" is not a folder, and ext4 needs that name for one; rename it",
+        ));
+    }
+    Ok(())
 }
 
 /// A short path that leads to an open folder, however deep it lies and wherever it is moved.
@@ -205,5 +219,32 @@ fn device(metadata: &Metadata) -> Device {
     Device {
         major: rustix::fs::major(metadata.rdev()),
         minor: rustix::fs::minor(metadata.rdev()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Lists a folder that has one regular file, at `path`.
+    fn read_with_file_at(path: &str) -> Result<Tree> {
+        let scratch = tempfile::tempdir().unwrap();
+        let root = Root::open(&scratch.path().join("root")).unwrap();
+        let top = scratch.path().join("top");
+        let file = top.join(path);
+        fs::create_dir_all(file.parent().unwrap()).unwrap();
+        fs::write(file, "hello").unwrap();
+        read(File::open(top).unwrap(), &root, &Progress::silent())
+    }
+
+    #[test]
+    fn a_file_that_lost_and_found_would_replace_is_refused() {
+        for path in ["lost+found/file", "sub/lost+found"] {
+            assert!(read_with_file_at(path).unwrap().file(path).is_some());
+        }
+
+        let error = read_with_file_at("lost+found").err().expect("a refusal");
+        assert_eq!(error.code, Code::Unsupported);
+        assert!(error.message.contains("lost+found"), "{error}");
     }
 }

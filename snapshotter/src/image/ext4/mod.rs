@@ -28,4 +28,4 @@ mod volume;
 mod writer;
 mod xattr;
 
-pub use self::writer::write;
+pub use self::writer::{LOST_AND_FOUND, write};

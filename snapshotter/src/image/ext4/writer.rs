@@ -25,7 +25,8 @@ use crate::progress::Progress;
 const MAX_LINKS: u32 = 65_000;
 /// As the link count of a folder, ext4 reads this as "too many to count".
 const UNCOUNTED_LINKS: u16 = 1;
-const LOST_AND_FOUND: &[u8] = b"lost+found";
+/// The folder that every filesystem has at its top. It replaces any other kind of file of this name.
+pub const LOST_AND_FOUND: &[u8] = b"lost+found";
 /// How much of a file is copied at a time.
 const STEP_BLOCKS: u32 = 256;
 
