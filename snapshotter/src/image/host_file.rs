@@ -79,15 +79,18 @@ impl HostFile {
         }
     }
 
-    /// Fails if another file has taken this one's place, of which the listed size would copy only
-    /// a part. A file that has only grown, such as a log, is read up to that size, as tar reads it.
+    /// Fails if the file has been shortened, or if another file has taken its place, of which the
+    /// listed size would copy only a part. A file that has only grown, such as a log, is read up to
+    /// that size, as tar reads it.
     pub fn open(&self) -> Result<File> {
         let file = open_beneath(&self.top, &self.path).context(|| cannot_read(&self.path))?;
         let metadata = file.metadata().context(|| cannot_read(&self.path))?;
 
         // Some network filesystems renumber their inodes, so the same size is enough as well.
         let is_same = FileId::of(&metadata) == self.id || metadata.len() == self.size_bytes;
-        if !metadata.is_file() || !is_same {
+        // Reading would not always show this, since a hole at the end of a file is never read.
+        let is_shortened = metadata.len() < self.size_bytes;
+        if !metadata.is_file() || !is_same || is_shortened {
             return Err(self.changed());
         }
         Ok(file)
@@ -151,6 +154,16 @@ mod tests {
 
         fs::write(scratch.path().join("other"), "another file").unwrap();
         fs::rename(scratch.path().join("other"), path).unwrap();
+        let message = file.open().unwrap_err().message;
+        assert!(message.contains("changed during the import"), "{message}");
+    }
+
+    #[test]
+    fn a_file_that_has_been_shortened_is_not_opened() {
+        let scratch = tempfile::tempdir().unwrap();
+        let file = listed(scratch.path());
+        fs::write(scratch.path().join("top/sub/file"), "hi").unwrap();
+
         let message = file.open().unwrap_err().message;
         assert!(message.contains("changed during the import"), "{message}");
     }
