@@ -95,7 +95,7 @@ pub fn parse_mark(key: &str) -> Option<String> {
     parse_layer(&object).is_some().then_some(object)
 }
 
-/// The list of objects that one host relies on, which `gc` must keep.
+/// The list of layers that one host relies on, whose objects `gc` must keep.
 pub fn hold(id: HoldId) -> String {
     format!("{HOLDS}{id}.json")
 }
@@ -106,8 +106,8 @@ pub fn parse_hold(key: &str) -> Option<HoldId> {
 }
 
 /// The order in which a snapshot's blocks were first read, which guides prefetching.
-pub fn hints(subject: RecordPart) -> String {
-    format!("{HINTS}{subject}")
+pub fn hints(record_part: RecordPart) -> String {
+    format!("{HINTS}{record_part}")
 }
 
 /// The snapshot whose hints have this key.

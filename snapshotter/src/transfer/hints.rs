@@ -13,7 +13,7 @@ use crate::store::{Store, Stores, keys};
 
 /// Takes the store's hints for a snapshot, or for the one that a disk continues, where they are better than this host's.
 pub fn fetch(root: &Root, store: &dyn Store, record: &Record) {
-    for_each_subject(record, |record_part| {
+    for_each_part(record, |record_part| {
         let local = Hints::load(root, record_part).unwrap_or_default();
         if let Some(stored) = get(store, record_part)
             && stored.improve_on(&local)
@@ -25,7 +25,7 @@ pub fn fetch(root: &Root, store: &dyn Store, record: &Record) {
 
 /// Gives the store this host's hints for a snapshot, where they are better than the store's.
 pub fn offer(root: &Root, store: &dyn Store, snapshot: &Record) {
-    for_each_subject(snapshot, |record_part| {
+    for_each_part(snapshot, |record_part| {
         let Some(local) = Hints::load(root, record_part) else {
             return;
         };
@@ -54,7 +54,7 @@ pub fn share(catalog: &Catalog, stores: &Stores, snapshot: RecordId) -> Result<(
 }
 
 /// Runs `action` for the snapshot's disk, and at the same time for its memory, if it has any.
-fn for_each_subject(record: &Record, action: impl Fn(RecordPart) + Sync) {
+fn for_each_part(record: &Record, action: impl Fn(RecordPart) + Sync) {
     let snapshot = match record.kind {
         Kind::Disk => record.parent,
         Kind::Snapshot => Some(record.id),

@@ -60,7 +60,7 @@ enum Outcome {
 struct Stack {
     /// The bottom layer first.
     layers: Vec<LayerId>,
-    hint_subjects: Vec<RecordPart>,
+    hinted_parts: Vec<RecordPart>,
 }
 
 impl Stack {
@@ -71,12 +71,12 @@ impl Stack {
                 let records = disk.parent.into_iter().chain([*id]);
                 Ok(Self {
                     layers: disk.layers,
-                    hint_subjects: records.map(RecordPart::from).collect(),
+                    hinted_parts: records.map(RecordPart::from).collect(),
                 })
             }
             Filling::Frozen(layers, record_part) => Ok(Self {
                 layers: layers.clone(),
-                hint_subjects: Vec::from_iter(*record_part),
+                hinted_parts: Vec::from_iter(*record_part),
             }),
         }
     }
@@ -115,7 +115,7 @@ impl<'a> Client<'a> {
         // What the guest already waits for goes ahead of the hints.
         client.receive_wants();
         if client.attach.prefetch != Prefetch::None {
-            queue_hinted_frames(daemon, &stack.layers, &stack.hint_subjects);
+            queue_hinted_frames(daemon, &stack.layers, &stack.hinted_parts);
         }
         Ok(client)
     }

@@ -12,9 +12,9 @@ use snapblk_cache::model::id::LayerId;
 use super::schedule::Lane;
 use super::state::{Daemon, Target};
 
-/// Queues the frames of `stack` that hold the blocks in the best hints among those of `subjects`.
-pub fn queue_hinted_frames(daemon: &Daemon, stack: &[LayerId], subjects: &[RecordPart]) {
-    let Some(hints) = best_hints(&daemon.root, subjects) else {
+/// Queues the frames of `stack` that hold the blocks in the best hints among those of `record_parts`.
+pub fn queue_hinted_frames(daemon: &Daemon, stack: &[LayerId], record_parts: &[RecordPart]) {
+    let Some(hints) = best_hints(&daemon.root, record_parts) else {
         return;
     };
     let targets = targets_of(daemon, stack);
@@ -44,10 +44,10 @@ pub fn queue_hinted_frames(daemon: &Daemon, stack: &[LayerId], subjects: &[Recor
     daemon.wake(Lane::Background);
 }
 
-/// In a near tie, the earlier subject wins.
-fn best_hints(root: &Root, subjects: &[RecordPart]) -> Option<Hints> {
+/// In a near tie, the earlier part wins.
+fn best_hints(root: &Root, record_parts: &[RecordPart]) -> Option<Hints> {
     let mut best: Option<Hints> = None;
-    for &record_part in subjects {
+    for &record_part in record_parts {
         if let Some(hints) = Hints::load(root, record_part)
             && best.as_ref().is_none_or(|best| hints.improve_on(best))
         {

@@ -53,8 +53,8 @@ pub fn run(root: Root, inherited: Option<Socket>) -> Result<()> {
         Some(socket) => socket,
         None => Socket::bind(&root.daemon_socket())?,
     };
-    let fill_streams = download::streams().min(THREADS_PER_LANE);
-    let daemon = Arc::new(Daemon::new(root, fill_streams)?);
+    let bulk_streams = download::streams().min(THREADS_PER_LANE);
+    let daemon = Arc::new(Daemon::new(root, bulk_streams)?);
 
     let listener = socket.listener.try_clone()?;
     spawn("accept", &daemon, move |daemon| accept(daemon, &listener))?;

@@ -66,11 +66,11 @@ impl Target {
 }
 
 impl Daemon {
-    /// `fill_streams` is how many requests at a time may fetch frames that nobody has asked for.
-    pub fn new(root: Root, fill_streams: usize) -> Result<Self> {
+    /// `bulk_streams` is how many requests at a time may fetch frames that nobody has asked for.
+    pub fn new(root: Root, bulk_streams: usize) -> Result<Self> {
         let state = State {
             layers: BTreeMap::new(),
-            schedule: Schedule::new(fill_streams),
+            schedule: Schedule::new(bulk_streams),
             users: HashMap::new(),
             clients: 0,
         };
@@ -109,7 +109,7 @@ impl Daemon {
     }
 }
 
-/// Sends news to a worker. It does not matter if that fails, since a worker asks again for as long as it waits.
+/// Sends a reply to a worker. It does not matter if that fails, since a worker asks again for as long as it waits.
 pub fn notify(worker: &UnixDatagram, reply: &FrameReply) {
     fill_protocol::send(worker, reply);
 }

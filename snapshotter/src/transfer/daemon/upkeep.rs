@@ -107,13 +107,13 @@ impl Upkeep<'_> {
             let has_room = eviction::make_room(&self.catalog, &daemon.stores, needed_bytes)?;
             if has_room {
                 incoming_bytes = needed_bytes;
-                self.start_fill(target.id());
+                self.admit(target.id());
             }
         }
         Ok(())
     }
 
-    fn start_fill(&self, id: LayerId) {
+    fn admit(&self, id: LayerId) {
         let mut state = self.daemon.state();
         if let Some(layer) = state.layers.get_mut(&id) {
             layer.has_room = true;

@@ -1,5 +1,5 @@
 //! Decides which frames to fetch next: those that a guest waits for, then the hinted ones, and then the rest of each
-//! layer, which is called the fill.
+//! layer, which is called the bulk fetch.
 //!
 //! Each frame is fetched once, by one task. Background tasks are short, so a guest that wants a frame which one of
 //! them has claimed waits little longer than for a request of its own.
@@ -18,7 +18,7 @@ use self::progress::{FrameState, LayerProgress};
 
 /// What the tasks of one lane may hold in buffers.
 const LANE_BYTES: usize = 48 << 20;
-/// For this long after a miss, the fill uses only a third of its streams.
+/// For this long after a miss, the bulk fetch uses only a third of its streams.
 const YIELD_AFTER_MISS: Duration = Duration::from_millis(500);
 
 /// Which threads run a task.
@@ -26,7 +26,7 @@ const YIELD_AFTER_MISS: Duration = Duration::from_millis(500);
 pub enum Lane {
     /// Frames that a guest waits for.
     Miss,
-    /// Hinted frames, and the fill.
+    /// Hinted frames, and the bulk fetch.
     Background,
 }
 
@@ -35,14 +35,14 @@ pub enum Lane {
 enum Cause {
     Miss,
     Hint,
-    Fill,
+    Bulk,
 }
 
 impl Cause {
     fn lane(self) -> Lane {
         match self {
             Self::Miss => Lane::Miss,
-            Self::Hint | Self::Fill => Lane::Background,
+            Self::Hint | Self::Bulk => Lane::Background,
         }
     }
 }
@@ -72,10 +72,10 @@ struct QueuedFrame {
     frame: usize,
 }
 
-/// A layer's place in the fill. The layer that lacked the least goes first, so a VM's memory and the latest changes
+/// A layer's place in the bulk fetch. The layer that lacked the least goes first, so a VM's memory and the latest changes
 /// arrive before a large base.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct QueuedFill {
+struct QueuedLayer {
     absent_bytes: u64,
     layer: LayerId,
 }
@@ -84,12 +84,12 @@ pub struct Schedule {
     layers: BTreeMap<LayerId, LayerProgress>,
     wanted: VecDeque<QueuedFrame>,
     hinted: VecDeque<QueuedFrame>,
-    fills: BTreeSet<QueuedFill>,
+    bulk_layers: BTreeSet<QueuedLayer>,
 
     running_hint_tasks: usize,
-    running_fill_tasks: usize,
-    /// How many tasks the fill may run at once.
-    fill_streams: usize,
+    running_bulk_tasks: usize,
+    /// How many tasks the bulk fetch may run at once.
+    bulk_streams: usize,
     /// What each lane's running tasks hold in buffers.
     buffer_bytes: [usize; 2],
     last_miss: Option<Instant>,
@@ -101,15 +101,15 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    pub fn new(fill_streams: usize) -> Self {
+    pub fn new(bulk_streams: usize) -> Self {
         Self {
             layers: BTreeMap::new(),
             wanted: VecDeque::new(),
             hinted: VecDeque::new(),
-            fills: BTreeSet::new(),
+            bulk_layers: BTreeSet::new(),
             running_hint_tasks: 0,
-            running_fill_tasks: 0,
-            fill_streams,
+            running_bulk_tasks: 0,
+            bulk_streams,
             buffer_bytes: [0; 2],
             last_miss: None,
             bandwidth: None,
@@ -131,7 +131,7 @@ impl Schedule {
 
     pub fn remove(&mut self, id: LayerId) {
         self.layers.remove(&id);
-        self.fills.retain(|fill| fill.layer != id);
+        self.bulk_layers.retain(|queued| queued.layer != id);
     }
 
     /// Queues a frame that a guest waits for. Even a frame that we took to be here is looked at again.
@@ -157,13 +157,13 @@ impl Schedule {
         }
     }
 
-    /// Adds a layer to the fill.
+    /// Adds a layer to the bulk fetch.
     pub fn fetch_whole(&mut self, id: LayerId) {
         if let Some(layer) = self.layers.get_mut(&id)
-            && !layer.is_filling()
+            && !layer.is_in_bulk_fetch()
         {
-            layer.start_fill();
-            self.fills.insert(QueuedFill {
+            layer.start_bulk_fetch();
+            self.bulk_layers.insert(QueuedLayer {
                 absent_bytes: layer.absent_bytes(),
                 layer: id,
             });
@@ -175,12 +175,12 @@ impl Schedule {
         self.layers.get(&id).map_or(0, |layer| layer.failures)
     }
 
-    /// Whether a layer is part of the fill, or has frames that were asked for and have not arrived.
+    /// Whether a layer is part of the bulk fetch, or has frames that were asked for and have not arrived.
     pub fn is_busy_with(&self, id: LayerId) -> bool {
         let Some(layer) = self.layers.get(&id) else {
             return false;
         };
-        layer.is_filling() || layer.has_pending_frames()
+        layer.is_in_bulk_fetch() || layer.has_pending_frames()
     }
 
     /// Starts a lane's next task, if one may start now.
@@ -205,37 +205,37 @@ impl Schedule {
         }
         match pop(&mut self.hinted, &self.layers, FrameState::Hinted) {
             Some(hinted) => self.start_task(hinted, Cause::Hint, now),
-            None => self.take_fill(now),
+            None => self.take_bulk(now),
         }
     }
 
-    fn take_fill(&mut self, now: Instant) -> Next {
+    fn take_bulk(&mut self, now: Instant) -> Next {
         let yield_end = self.last_miss.map(|miss| miss + YIELD_AFTER_MISS);
         let yield_end = yield_end.filter(|&end| end > now);
         let streams = if self.running_hint_tasks > 0 {
             1
         } else if yield_end.is_some() {
-            self.fill_streams.div_ceil(3)
+            self.bulk_streams.div_ceil(3)
         } else {
-            self.fill_streams
+            self.bulk_streams
         };
-        if self.running_fill_tasks >= streams {
+        if self.running_bulk_tasks >= streams {
             return yield_end.map_or(Next::Wait, Next::WaitUntil);
         }
 
         let mut first_pause_end: Option<Instant> = None;
-        for fill in &self.fills {
-            let Some(layer) = self.layers.get_mut(&fill.layer) else {
+        for queued in &self.bulk_layers {
+            let Some(layer) = self.layers.get_mut(&queued.layer) else {
                 continue;
             };
             if let Some(end) = layer.pause_end(now) {
                 first_pause_end = Some(end.min(first_pause_end.unwrap_or(end)));
             } else if let Some(frame) = layer.advance_cursor() {
                 let next = QueuedFrame {
-                    layer: fill.layer,
+                    layer: queued.layer,
                     frame,
                 };
-                return self.start_task(next, Cause::Fill, now);
+                return self.start_task(next, Cause::Bulk, now);
             }
         }
         first_pause_end.map_or(Next::Wait, Next::WaitUntil)
@@ -254,7 +254,7 @@ impl Schedule {
         match cause {
             Cause::Miss => {}
             Cause::Hint => self.running_hint_tasks += 1,
-            Cause::Fill => self.running_fill_tasks += 1,
+            Cause::Bulk => self.running_bulk_tasks += 1,
         }
         if cause.lane() == Lane::Background
             && let Some(bandwidth @ 1..) = self.bandwidth
@@ -284,7 +284,7 @@ impl Schedule {
         match task.cause {
             Cause::Miss => {}
             Cause::Hint => self.running_hint_tasks -= 1,
-            Cause::Fill => self.running_fill_tasks -= 1,
+            Cause::Bulk => self.running_bulk_tasks -= 1,
         }
         if let Some(layer) = self.layers.get_mut(&task.layer) {
             layer.release(&task.frames, now);

@@ -1,4 +1,4 @@
-//! How far one layer's frames have come, and when its fill may go on after a failure.
+//! How far one layer's frames have come, and when its bulk fetch may go on after a failure.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -40,11 +40,11 @@ pub struct LayerProgress {
     frames: Vec<Frame>,
     /// The length of a frame once it is decompressed.
     pub frame_bytes: usize,
-    /// Where the fill goes on, if the whole layer is to be fetched.
+    /// Where the bulk fetch goes on, if the whole layer is to be fetched.
     cursor: Option<usize>,
     /// The failures since the last arrival.
     pub failures: u32,
-    /// When the fill may try again. While this is set, frames behind the cursor may be missing.
+    /// When the bulk fetch may try again. While this is set, frames behind the cursor may be missing.
     paused_until: Option<Instant>,
 }
 
@@ -83,11 +83,11 @@ impl LayerProgress {
         }
     }
 
-    pub fn is_filling(&self) -> bool {
+    pub fn is_in_bulk_fetch(&self) -> bool {
         self.cursor.is_some()
     }
 
-    pub fn start_fill(&mut self) {
+    pub fn start_bulk_fetch(&mut self) {
         self.cursor = Some(0);
     }
 
@@ -108,12 +108,12 @@ impl LayerProgress {
             .any(|frame| matches!(frame.state, Hinted | Wanted | Claimed))
     }
 
-    /// When the pause after a failure ends, if the fill is in one.
+    /// When the pause after a failure ends, if the bulk fetch is in one.
     pub fn pause_end(&self, now: Instant) -> Option<Instant> {
         self.paused_until.filter(|&until| until > now)
     }
 
-    /// Moves the fill's cursor to the next missing frame, and returns that frame.
+    /// Moves the bulk fetch's cursor to the next missing frame, and returns that frame.
     pub fn advance_cursor(&mut self) -> Option<usize> {
         let cursor = self.cursor.unwrap_or(0);
         let ahead = cursor..self.frames.len();
@@ -171,7 +171,7 @@ impl LayerProgress {
         (frame.state == state && bytes <= room).then_some(bytes)
     }
 
-    /// Ends a claim. Those of its frames that did not arrive are missing again, and the fill pauses.
+    /// Ends a claim. Those of its frames that did not arrive are missing again, and the bulk fetch pauses.
     pub fn release(&mut self, claimed: &Range<usize>, now: Instant) {
         let mut has_failed = false;
         for frame in self.frames.get_mut(claimed.clone()).unwrap_or_default() {

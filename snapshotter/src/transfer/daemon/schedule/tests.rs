@@ -21,7 +21,7 @@ fn task(next: Next) -> Task {
 }
 
 #[test]
-fn a_miss_waits_for_no_cap_and_hints_go_before_the_fill() {
+fn a_miss_waits_for_no_cap_and_hints_go_before_the_bulk_fetch() {
     let (mut schedule, id, now) = schedule();
     schedule.bandwidth = Some(1 << 20);
     for frame in [30, 9, 8] {
@@ -43,7 +43,7 @@ fn a_miss_waits_for_no_cap_and_hints_go_before_the_fill() {
 }
 
 #[test]
-fn the_fill_starts_with_the_smallest_layer_and_yields_to_hints_in_flight() {
+fn the_bulk_fetch_starts_with_the_smallest_layer_and_yields_to_hints_in_flight() {
     let (mut schedule, large, now) = schedule();
     let small = LayerId::random();
     schedule.add(small, 1 << 18, std::iter::repeat_n(1 << 19, 2), 0..2);
