@@ -26,6 +26,9 @@ pub struct LiveMap {
     blocks: BlockMap,
     /// Whether the redo slot gets checksums that match, so that it counts after a reboot.
     redo_outlives_boot: bool,
+    /// Whether the redo slot is still marked as in use, because the store that clears the mark
+    /// failed. That can happen on a full copy-on-write filesystem.
+    has_stale_mark: bool,
 }
 
 impl LiveMap {
@@ -38,6 +41,7 @@ impl LiveMap {
             mapping,
             blocks,
             redo_outlives_boot: true,
+            has_stale_mark: false,
         })
     }
 
@@ -89,6 +93,9 @@ impl LiveMap {
         value: T,
         offset: usize,
     ) -> io::Result<()> {
+        #[cfg(test)]
+        super::tests::take_room_for_a_store()?;
+
         match guarded(|| self.mapping.slice().store(value, offset, Ordering::Release)) {
             Ok(stored) => stored.map_err(io::Error::other),
             // A store through the mapping faults on a full disk. The system call then says why.
@@ -104,13 +111,16 @@ impl LiveMap {
     /// write it again by system call.
     #[inline]
     pub fn store_block(
-        &self,
+        &mut self,
         live: &LiveFile,
         block: Block,
         epoch: u64,
         target: &mut BlockStream<'_>,
         fill: impl FnOnce(VolatileSlice<'_>),
     ) -> io::Result<std::result::Result<(), Fault>> {
+        // Under a stale mark, this block's data would pass for that of the marked block.
+        self.clear_stale_mark(live)?;
+
         let mapped = self.mapping.slice();
         let slot = mapped
             .subslice(REDO_SLOT_AT, BLOCK_BYTES)
@@ -133,7 +143,24 @@ impl LiveMap {
         self.store(live, epoch.to_le(), REDO_EPOCH_AT)?;
         self.store(live, (block.0 + 1).to_le(), REDO_BLOCK_AT)?;
         let copied = guarded(|| target.copy_next(slot, seed, record_checksum));
-        self.store(live, 0u32, REDO_BLOCK_AT)?;
+        self.clear_mark(live)?;
         Ok(copied)
+    }
+
+    /// Clears the mark that a failed [`Self::store_block`] has left, if any. While it stays, the
+    /// next writer would copy the slot over whatever has been written to its block since.
+    #[inline]
+    pub fn clear_stale_mark(&mut self, live: &LiveFile) -> io::Result<()> {
+        if self.has_stale_mark {
+            self.clear_mark(live)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn clear_mark(&mut self, live: &LiveFile) -> io::Result<()> {
+        let cleared = self.store(live, 0u32, REDO_BLOCK_AT);
+        self.has_stale_mark = cleared.is_err();
+        cleared
     }
 }

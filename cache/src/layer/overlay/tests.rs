@@ -1,5 +1,6 @@
 //! Rules whose breach shows only at one exact moment of a write or a flush.
 
+use std::cell::Cell;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -20,6 +21,21 @@ use crate::sys::mapping::Mapping;
 /// Names the overlay's folder to the copy of this test that is to die.
 const VICTIM: &str = "SNAPBLK_TEST_VICTIM";
 const TORN_AT: usize = 300;
+
+thread_local! {
+    /// How many more stores to the live file succeed before the filesystem is full.
+    static STORES_LEFT: Cell<u64> = const { Cell::new(u64::MAX) };
+}
+
+/// A copy-on-write filesystem needs new space for a page each time that it has written it back, so
+/// any store can be the first to fail.
+pub(super) fn take_room_for_a_store() -> io::Result<()> {
+    let Some(left) = STORES_LEFT.get().checked_sub(1) else {
+        return Err(io::ErrorKind::StorageFull.into());
+    };
+    STORES_LEFT.set(left);
+    Ok(())
+}
 
 fn open(folder: &Path) -> OverlayFiles {
     let options = File::options()
@@ -189,4 +205,69 @@ fn a_hole_is_punched_only_while_both_maps_say_zero() {
     }
     overlay.flush().unwrap();
     assert!(is_hole(&overlay));
+}
+
+/// Overwrites `block` with `fill` through a mapping.
+fn try_store(overlay: &mut Overlay, block: Block, fill: u8) -> io::Result<()> {
+    let mut mapping = Mapping::new(overlay.data(), block.offset(), BLOCK_BYTES, true).unwrap();
+    let target = StreamTarget::new(&mut mapping, 0, BLOCK_BYTES).unwrap();
+    let copied = target.stream(|stream| {
+        overlay.store_block(block, stream, |slot| slot.copy_from(&[fill; BLOCK_BYTES]))
+    })?;
+    copied.unwrap();
+    Ok(())
+}
+
+/// Returns the writer of two blocks of ones, whose filesystem filled up while it copied twos over
+/// the first. Its redo slot is still marked as in use.
+fn full_in_a_copy(folder: &Path) -> Overlay {
+    open(folder).format(Block(2)).unwrap();
+    write_and_flush(folder, 1);
+    let mut overlay = Overlay::attach(open(folder)).unwrap();
+    // There is room to store the epoch and the mark, but not to clear the mark.
+    STORES_LEFT.set(2);
+    try_store(&mut overlay, Block(0), 2).unwrap_err();
+    overlay
+}
+
+fn first_block_for_the_next_writer(folder: &Path) -> [u8; BLOCK_BYTES] {
+    let mut block = [0; BLOCK_BYTES];
+    let overlay = Overlay::attach(open(folder)).unwrap();
+    overlay.data().read_exact_at(&mut block, 0).unwrap();
+    block
+}
+
+#[test]
+fn a_slot_that_stays_marked_never_takes_another_blocks_data() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut overlay = full_in_a_copy(folder.path());
+    try_store(&mut overlay, Block(1), 3).unwrap_err();
+    drop(overlay);
+    assert_eq!(first_block_for_the_next_writer(folder.path())[0], 2);
+}
+
+#[test]
+fn a_slot_that_stays_marked_undoes_no_write_once_there_is_space() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut overlay = full_in_a_copy(folder.path());
+    STORES_LEFT.set(u64::MAX);
+    overlay.mark_dirty();
+    medium::write(overlay.data(), &[3; BLOCK_BYTES], 0).unwrap();
+    drop(overlay);
+    assert_eq!(first_block_for_the_next_writer(folder.path())[0], 3);
+}
+
+#[test]
+fn a_slot_that_stays_marked_holds_up_flushes_and_undoes_no_flushed_write() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut overlay = full_in_a_copy(folder.path());
+    overlay.mark_dirty();
+    medium::write(overlay.data(), &[3; BLOCK_BYTES], 0).unwrap();
+    let refusal = overlay.flush().unwrap_err();
+    assert_eq!(refusal.kind(), io::ErrorKind::StorageFull);
+
+    STORES_LEFT.set(u64::MAX);
+    overlay.flush().unwrap();
+    drop(overlay);
+    assert_eq!(first_block_for_the_next_writer(folder.path())[0], 3);
 }

@@ -95,7 +95,8 @@ impl Overlay {
         self.has_failed = true;
     }
 
-    /// The data file. Whoever writes to it must also call [`Self::set`] or [`Self::mark_dirty`].
+    /// The data file. Whoever writes to it calls [`Self::mark_dirty`] before, and [`Self::set`]
+    /// afterwards for the blocks that are new.
     pub fn data(&self) -> &File {
         &self.files.data
     }
@@ -111,10 +112,12 @@ impl Overlay {
         self.is_dirty
     }
 
-    /// Notes a write to the data file, so that the next flush syncs it.
+    /// Notes that the data file is about to be written, so that the next flush syncs it.
     #[inline]
     pub fn mark_dirty(&mut self) {
         self.is_dirty = true;
+        // If the redo slot stays marked, no flush succeeds until the mark has been cleared.
+        let _ = self.map.clear_stale_mark(&self.files.live);
     }
 
     /// Sets blocks to zero, or to the data that was just written for them.
@@ -162,6 +165,7 @@ impl Overlay {
         let changed_pages = Vec::from_iter(mem::take(&mut self.changed_pages));
         let pending_holes = mem::take(&mut self.pending_holes);
         let is_dirty = mem::take(&mut self.is_dirty);
+        let cleared = self.map.clear_stale_mark(&self.files.live);
 
         let mut new_epoch = None;
         if self.must_end_epoch {
@@ -176,6 +180,7 @@ impl Overlay {
             changed_pages,
             new_epoch,
             has_failed: self.has_failed,
+            stale_mark_error: cleared.err().map(|error| error.kind()),
             is_dirty,
             holes: self.still_zero(&pending_holes).collect(),
         }
@@ -184,7 +189,7 @@ impl Overlay {
     /// Ends a flush, given the result of its commit.
     pub fn finish_flush(&mut self, capture: Capture, result: &io::Result<()>) {
         if let Err(error) = result {
-            // Only a want of space for the map is worth another try.
+            // A flush that found no space can be tried again. Any other failure is final.
             if !is_out_of_space(error) {
                 self.has_failed = true;
             }
@@ -239,6 +244,8 @@ pub struct Capture {
     /// The epoch that starts with this flush, if it ends one.
     new_epoch: Option<u64>,
     has_failed: bool,
+    /// Why the redo slot is still marked as in use, if it is.
+    stale_mark_error: Option<io::ErrorKind>,
     is_dirty: bool,
     /// Zeroed blocks whose space can be freed once the captured map is durable.
     holes: Vec<Extent>,
@@ -253,6 +260,11 @@ impl Capture {
             // The live file has the better message, if the failure could be recorded there.
             live.check_no_sync_failed()?;
             return Err(io::Error::other("an earlier sync failed"));
+        }
+        if let Some(kind) = self.stale_mark_error {
+            // The next writer would finish the slot's write, and could undo one that we flush.
+            let message = format!("cannot clear the mark of the redo slot: {kind}");
+            return Err(io::Error::new(kind, message));
         }
         if !self.is_dirty {
             return live.check_no_sync_failed();
