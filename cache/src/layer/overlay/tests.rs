@@ -207,6 +207,22 @@ fn a_hole_is_punched_only_while_both_maps_say_zero() {
     assert!(is_hole(&overlay));
 }
 
+#[test]
+fn a_hole_is_still_punched_if_its_first_flush_found_no_space() {
+    let folder = tempfile::tempdir().unwrap();
+    open(folder.path()).format(Block(2)).unwrap();
+    write_and_flush(folder.path(), 1);
+    let mut overlay = Overlay::attach(open(folder.path())).unwrap();
+    overlay
+        .set(Extent::new(Block(0), 2), Content::Zero)
+        .unwrap();
+
+    let capture = overlay.start_flush();
+    overlay.finish_flush(capture, &Err(io::ErrorKind::StorageFull.into()));
+    overlay.flush().unwrap();
+    assert_eq!(overlay.data().metadata().unwrap().blocks(), 0);
+}
+
 /// Overwrites `block` with `fill` through a mapping.
 fn try_store(overlay: &mut Overlay, block: Block, fill: u8) -> io::Result<()> {
     let mut mapping = Mapping::new(overlay.data(), block.offset(), BLOCK_BYTES, true).unwrap();

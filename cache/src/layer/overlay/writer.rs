@@ -196,6 +196,8 @@ impl Overlay {
             self.changed_pages.extend(capture.changed_pages);
             self.is_dirty |= capture.is_dirty;
             self.must_end_epoch |= capture.new_epoch.is_some();
+            self.pending_holes.extend(capture.holes);
+            self.pending_holes.truncate(MAX_PENDING_HOLES);
             return;
         }
 
