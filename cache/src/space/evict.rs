@@ -135,7 +135,7 @@ pub fn make_room(
     let budget_bytes = filesystem.budget_bytes(budget);
 
     // The layers take no more space than all files together, so this usually saves a look at each.
-    let fits_budget = filesystem.used + incoming_bytes <= budget_bytes;
+    let fits_budget = filesystem.used.saturating_add(incoming_bytes) <= budget_bytes;
     let fits_filesystem = incoming_bytes.saturating_add(filesystem.spare()) <= filesystem.available;
     if fits_budget && fits_filesystem {
         return Ok(true);
@@ -149,7 +149,7 @@ pub fn make_room(
 
     let max_bytes = limit_bytes.saturating_sub(incoming_bytes);
     let evicted = evict(catalog, &layers, max_bytes, evidence)?;
-    Ok(evicted.cached_bytes + incoming_bytes <= limit_bytes)
+    Ok(evicted.cached_bytes.saturating_add(incoming_bytes) <= limit_bytes)
 }
 
 /// Evicts `layers` in order, until they take at most `max_bytes`.
@@ -238,4 +238,24 @@ fn lock_again(catalog: &Catalog, id: LayerId, need: Need) -> Result<Option<File>
         return Ok(Some(lock));
     }
     trash::lock_if(catalog, id, Need::Garbage)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::layer::Layer;
+
+    #[test]
+    fn the_largest_size_fits_no_budget() {
+        let folder = tempfile::tempdir().unwrap();
+        let root = Root::open(folder.path()).unwrap();
+        let catalog = Catalog::open(&root).unwrap();
+        // An open layer stays, so its size is added to the incoming one.
+        let layer = Layer::create(&root).unwrap();
+        fs::write(layer.data_path(), [1; 4096]).unwrap();
+
+        for budget in [Budget::Bytes(u64::MAX), Budget::Percent(100)] {
+            assert!(!make_room(&catalog, budget, u64::MAX, Evidence::DryRun).unwrap());
+        }
+    }
 }
