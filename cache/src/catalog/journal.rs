@@ -24,7 +24,8 @@ use crate::{Context, Result, layer};
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Keep {
     Nothing,
-    /// The records that only the old journal has. Nothing else may say whose their layers are.
+    /// The records that only the old journal has. They may be the last trace of who owns their
+    /// layers.
     UnlistedRecords,
 }
 

@@ -2,7 +2,7 @@
 //!
 //! A [`Record`] is a disk or a snapshot, and an [`Entry`] is a record under one of its names. A
 //! [`Catalog`] answers questions. Changes go through an [`Edit`], which [`Catalog::edit`] hands out
-//! for the length of one transaction. Most files here have the reads and the writes of one subject.
+//! for the length of one transaction. Most files here have the reads and the writes of one table.
 //!
 //! The *journal* is a second copy of the catalog, from which a lost catalog is rebuilt. It groups
 //! the rows by *subject*: a record, a layer, a hold or a store. All that is known about one subject

@@ -56,7 +56,7 @@ pub(super) fn refill(root: &Root) {
         }
         bytes /= 2;
     }
-    // The failed calls may have taken the last free blocks. If the file stays, it is a small
-    // reserve.
+    // The failed calls may have taken the last free blocks, so give them back. A file that cannot
+    // be removed still serves as a small reserve.
     let _ = fs::remove_file(root.reserve());
 }

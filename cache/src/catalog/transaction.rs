@@ -39,7 +39,7 @@ impl<'a> Edit<'a> {
         }
     }
 
-    /// Saves the journal's sync after this transaction.
+    /// Skips the sync of the journal after this transaction.
     ///
     /// That is safe only if the transaction lets go of no layer, and another transaction follows
     /// before the command answers.

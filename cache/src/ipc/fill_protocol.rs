@@ -1,9 +1,9 @@
 //! The messages between a served disk and the root's fill daemon.
 //!
 //! A keeper connects to the daemon and sends [`Attach`], with one end of a datagram socket. The
-//! keeper's workers have the other end, on which they send [`FrameRequest`] and receive [`FrameReply`]. That
-//! socket outlives both the workers and the daemon. Any datagram may be lost, since a worker asks
-//! again for as long as it waits.
+//! keeper's workers have the other end, on which they send [`FrameRequest`] and receive
+//! [`FrameReply`]. That socket outlives both the workers and the daemon. A lost datagram does no
+//! harm, since a worker asks again for as long as it waits.
 
 use std::ops::Range;
 use std::os::unix::net::UnixDatagram;

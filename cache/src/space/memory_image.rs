@@ -95,7 +95,7 @@ pub fn copy(catalog: &Catalog, memory: &PartContents, evidence: Evidence<'_>) ->
 
     let copied = write_copy(catalog, memory, top, evidence);
 
-    // A copy is garbage if it is unfinished, or if the memory's record was removed meanwhile.
+    // The image is garbage if it is unfinished, or if the memory's record was removed meanwhile.
     let id = top.memory_image_id();
     if !is_sealed(root, id) || !catalog.is_referenced(top)? {
         sweep::sweep(root, catalog, &[id])?;

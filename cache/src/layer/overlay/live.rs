@@ -212,8 +212,8 @@ impl LiveFile {
         Ok(self.read::<U32>(IS_SYNCING_AT)?.get() != 0)
     }
 
-    /// Finishes the mapped write that the last writer was killed in, if any. The file must be
-    /// trusted.
+    /// Finishes the mapped write that the last writer was killed in, if any. The file must have
+    /// been stamped in this boot and this mount.
     pub fn finish_redo(&self, data: &File) -> Result<()> {
         let block_plus_one = self.read::<U32>(REDO_BLOCK_AT)?.get();
         if block_plus_one == 0 {
