@@ -171,8 +171,8 @@ impl Disk {
             cap.reserve(&layer.file, run.bytes() as u64)?;
         }
 
+        overlay.begin_write()?;
         // The data goes first: a bit that was set before its block would show a hole after a kill.
-        overlay.mark_dirty();
         for piece in run.pieces(FOLIO_BLOCKS) {
             let part = from.take(piece.bytes());
             sys::write(&layer.file, part, piece.start.offset())?;

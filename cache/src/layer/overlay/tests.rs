@@ -267,22 +267,24 @@ fn a_slot_that_stays_marked_undoes_no_write_once_there_is_space() {
     let folder = tempfile::tempdir().unwrap();
     let mut overlay = full_in_a_copy(folder.path());
     STORES_LEFT.set(u64::MAX);
-    overlay.mark_dirty();
+    overlay.begin_write().unwrap();
     medium::write(overlay.data(), &[3; BLOCK_BYTES], 0).unwrap();
     drop(overlay);
     assert_eq!(first_block_for_the_next_writer(folder.path())[0], 3);
 }
 
 #[test]
-fn a_slot_that_stays_marked_holds_up_flushes_and_undoes_no_flushed_write() {
+fn a_slot_that_stays_marked_holds_up_writes_and_flushes() {
     let folder = tempfile::tempdir().unwrap();
     let mut overlay = full_in_a_copy(folder.path());
-    overlay.mark_dirty();
-    medium::write(overlay.data(), &[3; BLOCK_BYTES], 0).unwrap();
+    let refusal = overlay.begin_write().unwrap_err();
+    assert_eq!(refusal.kind(), io::ErrorKind::StorageFull);
     let refusal = overlay.flush().unwrap_err();
     assert_eq!(refusal.kind(), io::ErrorKind::StorageFull);
 
     STORES_LEFT.set(u64::MAX);
+    overlay.begin_write().unwrap();
+    medium::write(overlay.data(), &[3; BLOCK_BYTES], 0).unwrap();
     overlay.flush().unwrap();
     drop(overlay);
     assert_eq!(first_block_for_the_next_writer(folder.path())[0], 3);

@@ -95,7 +95,7 @@ impl Overlay {
         self.has_failed = true;
     }
 
-    /// The data file. Whoever writes to it calls [`Self::mark_dirty`] before, and [`Self::set`]
+    /// The data file. Whoever writes to it calls [`Self::begin_write`] before, and [`Self::set`]
     /// afterwards for the blocks that are new.
     pub fn data(&self) -> &File {
         &self.files.data
@@ -112,12 +112,12 @@ impl Overlay {
         self.is_dirty
     }
 
-    /// Notes that the data file is about to be written, so that the next flush syncs it.
+    /// Notes that the data file is about to be written, so that the next flush syncs it. If this
+    /// fails, the write must wait, because the next writer could undo it from the redo slot.
     #[inline]
-    pub fn mark_dirty(&mut self) {
+    pub fn begin_write(&mut self) -> io::Result<()> {
         self.is_dirty = true;
-        // If the redo slot stays marked, no flush succeeds until the mark has been cleared.
-        let _ = self.map.clear_stale_mark(&self.files.live);
+        self.map.clear_stale_mark(&self.files.live)
     }
 
     /// Sets blocks to zero, or to the data that was just written for them.
