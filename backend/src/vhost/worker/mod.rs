@@ -99,11 +99,12 @@ fn serve(keeper: &KeeperChannel) -> Result<()> {
     let Command::Start { disk, options } = command else {
         return Err(out_of_turn());
     };
-    // The lock stays open until we exit, so that no new owner can start while we might still write.
-    let Ok([_writer_lock, listener, inflight, meters, daemon]) = <[File; 5]>::try_from(files)
-    else {
+    let Ok([writer_lock, listener, inflight, meters, daemon]) = <[File; 5]>::try_from(files) else {
         return Err(out_of_turn());
     };
+    // The other threads may still be in a write or a sync when this function returns. So the lock is
+    // left for the kernel to close, which it does once the last of them is gone.
+    std::mem::forget(writer_lock);
 
     if options.confined {
         let result = confine::drop_paths();
@@ -183,4 +184,55 @@ fn take_over(keeper: &KeeperChannel, loader: &mut Loader, backend: &Backend) -> 
 
 fn out_of_turn() -> Error {
     Code::Failed.error("the keeper sent a command out of turn")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Shutdown;
+    use std::os::fd::AsFd;
+    use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
+
+    use snapblk_cache::host::lock::Lock;
+
+    use super::*;
+    use crate::Options;
+    use crate::vhost::virtio::inflight;
+
+    #[test]
+    fn the_writer_lock_is_still_held_when_the_keeper_has_gone() {
+        let folder = tempfile::tempdir().unwrap();
+        let lock_path = folder.path().join("lock");
+        let writer_lock = Lock::wait(&lock_path).unwrap();
+        let listener = UnixListener::bind(folder.path().join("socket")).unwrap();
+        let inflight = inflight::create().unwrap();
+        let meters = Meters::create().unwrap();
+        let daemon = UnixDatagram::unbound().unwrap();
+
+        let (keepers_end, workers_end) = UnixStream::pair().unwrap();
+        let to_worker = Channel(keepers_end);
+        let start = Command::Start {
+            disk: "0123456789abcdef0123456789abcdef".parse().unwrap(),
+            options: Options {
+                confined: false,
+                ..Options::default()
+            },
+        };
+        let descriptors = [
+            writer_lock.as_fd(),
+            listener.as_fd(),
+            inflight.as_fd(),
+            meters.as_fd(),
+            daemon.as_fd(),
+        ];
+        to_worker.send_with(&start, &descriptors).unwrap();
+        to_worker.0.shutdown(Shutdown::Write).unwrap();
+        drop(writer_lock);
+
+        let keeper = KeeperChannel {
+            notices: Notices::greet(Channel(workers_end.try_clone().unwrap())).unwrap(),
+            commands: Channel(workers_end),
+        };
+        serve(&keeper).unwrap_err();
+        assert!(Lock::try_take(&lock_path).unwrap().is_none());
+    }
 }
