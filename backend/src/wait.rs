@@ -8,6 +8,10 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 
+/// The pause after a connection could not be accepted. It is still waiting, so without a pause the
+/// loop would spin.
+pub const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
+
 /// Descriptors to wait for, each with the event that it stands for.
 pub struct WaitSet<'a, Event> {
     events: Vec<Event>,

@@ -11,6 +11,8 @@ use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::ipc::socket::Socket;
 
 use super::protocol::Request;
+use crate::throttle::Throttle;
+use crate::wait::ACCEPT_RETRY_DELAY;
 
 /// How long a command that has connected may take to send its request.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
@@ -18,18 +20,31 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// The socket on which commands connect.
 pub struct ControlSocket {
     socket: Socket,
+    log: Throttle,
 }
 
 impl ControlSocket {
     pub fn bind(path: &Path) -> Result<Self> {
-        let socket = Socket::bind(path)?;
-        Ok(Self { socket })
+        Ok(Self {
+            socket: Socket::bind(path)?,
+            log: Throttle::default(),
+        })
     }
 
     /// Accepts a command, and reads its request. Returns `None` if there is nothing to answer: a
     /// command that misbehaves must not stop the disk from being served.
-    pub fn accept(&self) -> Option<(Client, Request)> {
-        let (stream, _) = self.socket.listener.accept().ok()?;
+    pub fn accept(&mut self) -> Option<(Client, Request)> {
+        let stream = match self.socket.listener.accept() {
+            Ok((stream, _)) => stream,
+            Err(error) => {
+                self.log.warn(format_args!(
+                    "cannot accept a command's connection: {error}"
+                ));
+                std::thread::sleep(ACCEPT_RETRY_DELAY);
+                return None;
+            }
+        };
+
         // The timeout only guards against a command that hangs, so a request is read without it too.
         let _ = stream.set_read_timeout(Some(REQUEST_TIMEOUT));
         let client = Client {
@@ -74,5 +89,28 @@ impl Client {
 impl AsFd for Client {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.channel.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use rustix::net::Shutdown;
+
+    use super::*;
+
+    #[test]
+    fn a_failed_accept_pauses_so_that_the_main_loop_cannot_spin() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut control = ControlSocket::bind(&folder.path().join("socket")).unwrap();
+        // As when descriptors run out, the socket now stays readable and every accept fails.
+        rustix::net::shutdown(&control, Shutdown::Both).unwrap();
+
+        let started = Instant::now();
+        for _ in 0..4 {
+            assert!(control.accept().is_none());
+        }
+        assert!(started.elapsed() >= 4 * ACCEPT_RETRY_DELAY);
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixDatagram;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use snapblk_cache::Result;
@@ -26,11 +26,7 @@ use crate::owner::control::Status;
 use crate::owner::{DiskOwner, FrontEndState, ServerEvent};
 use crate::vhost::virtio::inflight;
 use crate::vhost::worker::protocol::Command;
-use crate::wait::{SignalPipe, WaitSet};
-
-/// The pause after a connection could not be accepted. It is still waiting, so without a pause the
-/// loop would spin.
-const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
+use crate::wait::{ACCEPT_RETRY_DELAY, SignalPipe, WaitSet};
 
 /// What to serve, and how.
 #[derive(Debug)]
