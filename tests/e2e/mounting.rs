@@ -216,6 +216,16 @@ fn a_disk_and_a_snapshot_that_are_only_in_the_store_fetch_what_is_read() {
 
 #[test]
 #[cfg_attr(not(has_mounts), ignore = "mounting takes root")]
+fn a_mount_ends_when_unused_however_often_it_is_asked_for_its_status() {
+    let host = Host::with_disk(&noise(1, MIB));
+    let mut mount = host.mount("disk file --until-unused");
+    drop(open(&host));
+    wait_until("the mount to end", || host.status("disk").is_null());
+    assert!(mount.process.wait().success());
+}
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "mounting takes root")]
 fn what_cannot_be_mounted_says_why() {
     let host = Host::with_disk(&noise(1, MIB));
     host.ok("create other --from base");

@@ -19,7 +19,7 @@ use super::loads::LoadThread;
 use super::mount_point::MountPoint;
 use super::notices::{self, Notice, NoticeReceiver};
 use super::stale_vm;
-use super::users::{CHECK_PERIOD, IdleCountdown, Users};
+use super::users::{IdleCountdown, Users};
 use crate::Options;
 use crate::disk::driver::{Loaded, Loader};
 use crate::metrics::Meters;
@@ -311,15 +311,16 @@ impl Mount {
         sources.on_input(self.signals.as_fd(), Event::Stop);
         sources.on_input(self.notices.as_fd(), Event::Notices);
 
-        let mut deadline = None;
+        let mut seal_due = None;
         if let Source::Disk(owner) = &self.source {
             sources.on_input(owner.control_socket(), Event::Client);
-            deadline = owner.deadline();
+            seal_due = owner.deadline();
         }
+        let mut check_due = None;
         if self.waits_for_users_to_leave() {
-            // A seal that falls due meanwhile is late by at most this period.
-            deadline = Some(Instant::now() + CHECK_PERIOD);
+            check_due = Some(self.idle.next_check());
         }
+        let deadline = [seal_due, check_due].into_iter().flatten().min();
 
         let event = sources.wait(deadline)?;
         Ok(event.unwrap_or(Event::Deadline))

@@ -1,10 +1,10 @@
 //! Counts who has a mounted file open, and decides when nobody needs it any more.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// How often a mount that waits for its end checks for users.
-pub const CHECK_PERIOD: Duration = Duration::from_millis(500);
+const CHECK_PERIOD: Duration = Duration::from_millis(500);
 /// For how many checks a mount waits for its first user.
 const CHECKS_BEFORE_FIRST_USER: u32 = 60;
 /// For how many checks it waits after the last one.
@@ -37,17 +37,30 @@ impl Users {
 /// Counts down the checks that find no user.
 pub struct IdleCountdown {
     checks_left: u32,
+    next_check: Instant,
 }
 
 impl IdleCountdown {
     pub fn new() -> Self {
         Self {
             checks_left: CHECKS_BEFORE_FIRST_USER,
+            next_check: Instant::now() + CHECK_PERIOD,
         }
     }
 
-    /// Makes one check, and says whether the file has been unused for long enough.
+    /// When it is time for [`Self::has_run_out`].
+    pub fn next_check(&self) -> Instant {
+        self.next_check
+    }
+
+    /// Makes a check if one is due, and says whether that found the file unused for long enough.
     pub fn has_run_out(&mut self, users: &Users) -> bool {
+        let now = Instant::now();
+        if now < self.next_check {
+            return false;
+        }
+        self.next_check = now + CHECK_PERIOD;
+
         let was_opened = users.was_opened.swap(false, Ordering::Relaxed);
         if was_opened || users.any() {
             self.checks_left = CHECKS_AFTER_LAST_USER;
