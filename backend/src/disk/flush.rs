@@ -37,7 +37,7 @@ impl Flush {
         self.is_slow
     }
 
-    /// Makes the overlays durable, and waits for the device to confirm that.
+    /// Makes the overlays durable, which means waiting for the host's disk.
     pub fn run(self) -> Flushed {
         let result = self.commit();
         Flushed {

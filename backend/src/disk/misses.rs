@@ -76,7 +76,7 @@ impl Misses {
     }
 
     /// Takes the daemon's messages, and says whether there were any.
-    pub fn receive_news(&mut self) -> bool {
+    pub fn receive_replies(&mut self) -> bool {
         let Some(daemon) = &self.daemon else {
             return false;
         };

@@ -119,8 +119,8 @@ impl Disk {
 
     /// Takes the fill daemon's messages, and adds the requests that may now go on to `wakeups`.
     pub fn receive_frame_replies(&mut self, wakeups: &mut Vec<Wakeup>) {
-        let has_news = self.misses.receive_news();
-        if has_news {
+        let has_replies = self.misses.receive_replies();
+        if has_replies {
             self.held.wake_all(wakeups);
         }
     }

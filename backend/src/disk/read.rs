@@ -12,7 +12,7 @@ use super::Disk;
 use super::request::{Stop, unbacked_buffer};
 use crate::io::{Buffer, sys};
 
-/// After this many waits for cold blocks, a request reads them on the disk's own thread. So it ends
+/// After this many waits for cold blocks, a request reads them synchronously. So it ends
 /// even if its blocks are evicted as fast as they arrive, and it learns of any error that the
 /// background read ignored.
 const MAX_FETCHES: u8 = 4;
@@ -61,7 +61,7 @@ impl Disk {
             offset = run_end;
         }
 
-        // The store is slower than the local device, so a missing frame is the thing to wait for.
+        // The store is slower than the host's disk, so a missing frame is the thing to wait for.
         let stop = missing.or(cold);
         if !was_all_mapped && fetches == 0 {
             self.read_ahead(whole, stop.is_some());
@@ -132,7 +132,7 @@ impl Disk {
         into: Buffer<'_>,
         fetches: u8,
     ) -> io::Result<bool> {
-        // Trying a cold block starts a read of its own, which makes one call to the device for each
+        // Trying a cold block starts a read of its own, so the host's disk gets one call for each
         // request. While others are waiting, this block is likely to be cold too, and does better
         // to join their batch. A longer run is more likely part of a sequential read, whose blocks
         // have been read ahead.
@@ -174,8 +174,8 @@ impl Disk {
     }
 }
 
-/// Fills `into`, or returns false if that would mean waiting for the device. A request that has
-/// been parked [`MAX_FETCHES`] times does wait.
+/// Fills `into`, or returns false if that would mean waiting for the host's disk. A request that
+/// has been parked [`MAX_FETCHES`] times does wait.
 fn read_unless_cold(file: &File, into: Buffer<'_>, offset: u64, fetches: u8) -> io::Result<bool> {
     if fetches < MAX_FETCHES {
         match sys::read_cached(file, into, offset) {

@@ -78,6 +78,17 @@ pub enum Wakeup {
     Done(u32, Outcome),
 }
 
+impl Wakeup {
+    /// The tag of the request that it is about.
+    #[inline]
+    pub fn tag(&self) -> u32 {
+        match self {
+            Self::Retry(ticket) => ticket.tag,
+            Self::Done(tag, _) => *tag,
+        }
+    }
+}
+
 /// Why an attempt stopped.
 #[derive(Debug)]
 pub enum Stop {

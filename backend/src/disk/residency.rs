@@ -1,7 +1,7 @@
 //! Notices when the kernel evicts blocks that we believe to be in memory.
 //!
-//! A copy from an evicted block waits for the device in a page fault, and every other request waits
-//! with it. The kernel sends no notice of an eviction, but it counts those faults.
+//! A copy from an evicted block waits for the host's disk in a page fault, and every other request
+//! waits with it. The kernel sends no notice of an eviction, but it counts those faults.
 
 use std::time::{Duration, Instant};
 

@@ -154,7 +154,7 @@ impl Device {
                 return;
             };
             if daemon_has_messages {
-                state.driver.read_daemon_messages();
+                state.driver.receive_frame_replies();
             }
             state.driver.poll(Instant::now());
             let resumed = state.advance();

@@ -39,7 +39,7 @@ pub trait Contents: Send + Sync + 'static {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct FileOptions {
     /// The user and the group that the file is for, if not us.
-    pub owner: Option<(u32, u32)>,
+    pub for_user: Option<(u32, u32)>,
     pub is_read_only: bool,
     /// Whether the contents never change. Only then may the kernel cache them, and share them between
     /// mappings. Otherwise each write reaches us before it completes, so that a snapshot has it and a
@@ -58,8 +58,8 @@ pub struct OneFile<C> {
 
 impl<C: Contents> OneFile<C> {
     pub fn new(contents: Arc<C>, options: FileOptions) -> Self {
-        let (uid, gid) = match options.owner {
-            Some(owner) => owner,
+        let (uid, gid) = match options.for_user {
+            Some(ids) => ids,
             None => (getuid().as_raw(), getgid().as_raw()),
         };
         Self {

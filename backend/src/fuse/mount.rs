@@ -166,7 +166,7 @@ impl Mount {
         )?;
 
         let file_options = FileOptions {
-            owner: plan.owner,
+            for_user: plan.owner,
             is_read_only: options.read_only,
             is_frozen,
         };

@@ -152,7 +152,7 @@ fn mount_config(options: FileOptions) -> Config {
     if options.is_read_only {
         config.mount_options.push(MountOption::RO);
     }
-    config.acl = match options.owner {
+    config.acl = match options.for_user {
         Some(_) => SessionACL::All,
         None => SessionACL::Owner,
     };

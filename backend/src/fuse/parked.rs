@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::request::Request;
 use super::sys;
-use crate::disk::driver::{self, OWNER_TAG, ParkedRequests};
+use crate::disk::driver::{OWNER_TAG, ParkedRequests};
 use crate::disk::{Disk, Op, Outcome, Scope, Ticket, Wakeup};
 use crate::io::{Buffer, Payload};
 use crate::metrics::{Class, Count, Tally};
@@ -97,7 +97,7 @@ impl FileRequests {
 
 impl ParkedRequests for FileRequests {
     fn resume(&mut self, disk: &mut Disk, wakeup: Wakeup) {
-        let tag = driver::tag_of(&wakeup);
+        let tag = wakeup.tag();
         let Some(ParkedRequest { request, arrived }) = self.parked.remove(&tag) else {
             return;
         };

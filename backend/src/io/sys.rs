@@ -15,7 +15,7 @@ use super::buffer::Buffer;
 /// The most segments in one system call.
 const MAX_VECTORS: usize = 128;
 
-/// Fills `buffer` from the file, waiting for the device if need be.
+/// Fills `buffer` from the file, waiting for the host's disk if need be.
 pub fn read(file: &File, buffer: Buffer<'_>, offset: u64) -> io::Result<()> {
     transfer(Direction::Read, file, buffer, offset, 0)
 }
@@ -142,7 +142,7 @@ fn transfer_once(
     usize::try_from(moved).map_err(|_negative| io::Error::last_os_error())
 }
 
-/// How often this process has waited for the device in a page fault.
+/// How often this process has waited for the host's disk in a page fault.
 pub fn major_faults() -> i64 {
     // SAFETY: all zeroes is a valid `rusage`, and the call only writes to it.
     unsafe {

@@ -1,4 +1,4 @@
-//! A disk's counters, in shared memory that its worker writes and its keeper reads.
+//! A disk's counters, in shared memory that its device writes and its owner reads.
 
 use std::fs::File;
 use std::io;

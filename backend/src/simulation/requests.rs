@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::promises::{Promises, SECTORS_PER_BLOCK, Stamp, offset_of, stamped};
 use super::storage::{self, tolerate};
-use crate::disk::driver::{self, ParkedRequests};
+use crate::disk::driver::ParkedRequests;
 use crate::disk::{Disk, Op, Outcome, Scope, Ticket, Wakeup};
 use crate::io::Buffer;
 
@@ -122,7 +122,7 @@ impl ParkedRequests for Requests<'_> {
             return;
         }
 
-        let tag = driver::tag_of(&wakeup);
+        let tag = wakeup.tag();
         let request = self.parked.remove(&tag).expect("each request ends once");
         match wakeup {
             Wakeup::Retry(ticket) => self.attempt(disk, ticket, request),

@@ -204,7 +204,7 @@ impl Descriptors {
     fn take(&mut self) -> Result<File> {
         self.remaining
             .next()
-            .ok_or_else(|| Code::Failed.error("the keeper sent too few descriptors"))
+            .ok_or_else(|| Code::Failed.error("a load came with too few descriptors"))
     }
 }
 

@@ -138,8 +138,8 @@ impl Driver {
         self.wakeups.extend(unfinished);
     }
 
-    /// Reads the fill daemon's messages, which say that frames have arrived.
-    pub fn read_daemon_messages(&mut self) {
+    /// Takes the fill daemon's messages, which say that frames have arrived.
+    pub fn receive_frame_replies(&mut self) {
         self.disk.receive_frame_replies(&mut self.wakeups);
     }
 
@@ -229,14 +229,5 @@ impl Driver {
             }
         }
         parked.end_batch(&mut self.disk);
-    }
-}
-
-/// The tag of the request that a wakeup is about.
-#[inline]
-pub fn tag_of(wakeup: &Wakeup) -> u32 {
-    match wakeup {
-        Wakeup::Retry(ticket) => ticket.tag,
-        Wakeup::Done(tag, _) => *tag,
     }
 }

@@ -13,7 +13,7 @@ pub use self::ring::Ring;
 use super::waker::Waker;
 use crate::{Optimization, Options};
 
-/// Reads in the background, so that the disk's thread never waits for the device.
+/// Reads in the background, so that the thread that serves requests never waits for the host's disk.
 ///
 /// It reports no errors. The request that waited reads the blocks again, and learns of them itself.
 pub enum BackgroundReader {

@@ -108,8 +108,8 @@ pub fn reach(root: &Root, disk: RecordId) -> Result<Access> {
         if let Some(lock) = Lock::try_take(&root.run_file(disk, RunFile::WriterLock))? {
             return Ok(Access::Stopped(lock));
         }
-        if let Some(keeper) = OwnerConnection::connect(root, disk)? {
-            return Ok(Access::Served(keeper));
+        if let Some(owner) = OwnerConnection::connect(root, disk)? {
+            return Ok(Access::Served(owner));
         }
 
         if started.elapsed() > LOCK_TIMEOUT {
@@ -123,12 +123,12 @@ pub fn reach(root: &Root, disk: RecordId) -> Result<Access> {
 /// Takes the disk's writer lock, or fails, naming the process that serves it.
 pub fn lock_stopped(root: &Root, disk: RecordId, remedy: &str) -> Result<Lock> {
     loop {
-        let keeper = match reach(root, disk)? {
+        let owner = match reach(root, disk)? {
             Access::Stopped(lock) => return Ok(lock),
-            Access::Served(keeper) => keeper,
+            Access::Served(owner) => owner,
         };
         // A server that exits before it answers has left the lock free for the next round.
-        if let Some(status) = keeper.status()? {
+        if let Some(status) = owner.status()? {
             let message = format!("process {} already serves it; {remedy}", status.pid);
             return Err(Code::Busy.error(message));
         }

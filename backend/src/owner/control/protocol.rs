@@ -20,7 +20,7 @@ pub enum Request {
 /// What a keeper, or a mount, is doing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
-    /// The keeper's process.
+    /// The process of the keeper or the mount.
     pub pid: u32,
     /// The worker's process, while a VMM is attached.
     pub worker_pid: Option<u32>,

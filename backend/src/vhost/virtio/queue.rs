@@ -35,10 +35,10 @@ type Batch<'a> = ArrayVec<Request<'a>, BATCH_REQUESTS>;
 pub struct Queue {
     pub index: u16,
     pub layout: Layout,
-    /// Whether the front end lets us take new requests.
+    /// Whether the VMM lets us take new requests.
     pub enabled: bool,
-    /// Whether the guest has corrupted the ring. That stops the queue until the front end starts
-    /// it again.
+    /// Whether the guest has corrupted the ring. The queue then takes no requests until the VMM
+    /// starts it again.
     is_broken: bool,
     /// The index of the next request to take.
     next_available: u16,
@@ -54,7 +54,7 @@ pub struct Queue {
 impl Queue {
     /// Starts where the last worker stopped, and adds what it left unfinished to `wakeups`.
     ///
-    /// The base index that the front end sent is of no use. After a reconnection some send the used
+    /// The base index that the VMM sent is of no use. After a reconnection some send the used
     /// index and others the available one, and requests complete out of order.
     pub fn start(
         index: u16,
@@ -74,11 +74,11 @@ impl Queue {
             wants_interrupt: true,
             taken_at: vec![Instant::now(); layout.size.into()],
         };
-        let Some(ring) = queue.ring_or_stop(context) else {
+        let Some(ring) = queue.ring_or_break(context) else {
             return queue;
         };
         let Ok(used_index) = guarded(|| ring.used_index()) else {
-            queue.stop(context.log, OUTSIDE_MEMORY);
+            queue.mark_broken(context.log, OUTSIDE_MEMORY);
             return queue;
         };
 
@@ -139,7 +139,7 @@ impl Queue {
     }
 
     /// Whether the queue runs and `has_request` says so. A ring that cannot be reached also needs
-    /// serving, so that [`Self::serve`] finds that out and stops the queue.
+    /// serving, so that [`Self::serve`] finds that out and marks the queue as broken.
     #[inline]
     fn needs_serving(
         &self,
@@ -170,7 +170,7 @@ impl Queue {
         now: Instant,
         tally: &mut Tally,
     ) -> (u64, u64) {
-        let Some(ring) = self.ring_or_stop(context) else {
+        let Some(ring) = self.ring_or_break(context) else {
             return (0, 0);
         };
 
@@ -185,7 +185,7 @@ impl Queue {
             &mut batch,
         );
         if let Err(why) = taken {
-            self.stop(context.log, why);
+            self.mark_broken(context.log, why);
         }
 
         // The first request runs at once, so prefetching would gain it nothing.
@@ -258,12 +258,8 @@ impl Queue {
     ///
     /// The chain is read and checked afresh. A guest that has changed it gets what it now asks for.
     pub fn resume(&mut self, context: &mut Context<'_>, wakeup: Wakeup) {
-        let tag = match wakeup {
-            Wakeup::Retry(ticket) => ticket.tag,
-            Wakeup::Done(tag, _) => tag,
-        };
-        let head = u16::try_from(tag % TAGS_PER_QUEUE).expect("a head has 16 bits");
-        let Some(ring) = self.ring_or_stop(context) else {
+        let head = u16::try_from(wakeup.tag() % TAGS_PER_QUEUE).expect("a head has 16 bits");
+        let Some(ring) = self.ring_or_break(context) else {
             // There is nowhere to complete it, so it is forgotten.
             context.marks.clear(head);
             self.next_used = self.next_used.wrapping_add(1);
@@ -333,7 +329,7 @@ impl Queue {
         if count == 0 {
             return;
         }
-        let Some(ring) = self.ring_or_stop(context) else {
+        let Some(ring) = self.ring_or_break(context) else {
             return;
         };
 
@@ -347,18 +343,18 @@ impl Queue {
         }
     }
 
-    /// Finds the ring in the guest's memory. If it is not there, stops the queue.
+    /// Finds the ring in the guest's memory. If it is not there, the queue is broken.
     #[inline]
-    fn ring_or_stop<'a>(&mut self, context: &mut Context<'a>) -> Option<Ring<'a>> {
+    fn ring_or_break<'a>(&mut self, context: &mut Context<'a>) -> Option<Ring<'a>> {
         let ring = Ring::new(context.memory, &self.layout);
         if ring.is_none() {
-            self.stop(context.log, OUTSIDE_MEMORY);
+            self.mark_broken(context.log, OUTSIDE_MEMORY);
         }
         ring
     }
 
     #[cold]
-    fn stop(&mut self, log: &mut Throttle, why: &str) {
+    fn mark_broken(&mut self, log: &mut Throttle, why: &str) {
         log.warn(format_args!(
             "queue {} is stopped until the guest resets the device: {why}",
             self.index

@@ -60,7 +60,7 @@ struct UsedEntry {
     written_bytes: U32,
 }
 
-/// Where the front end put a queue. The addresses are guest-physical.
+/// Where the VMM put a queue. The addresses are guest-physical.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
     /// The number of entries, which is a power of two.

@@ -225,9 +225,9 @@ impl VhostUserBackend for Backend {
     }
 
     fn acked_features(&self, features: u64) {
-        let guest_flushes = features & (1 << VIRTIO_BLK_F_FLUSH) != 0;
+        let can_flush = features & (1 << VIRTIO_BLK_F_FLUSH) != 0;
         self.commands
-            .send(DeviceCommand::SetGuestFlushes(guest_flushes));
+            .send(DeviceCommand::SetGuestCanFlush(can_flush));
     }
 
     /// The keeper answers the messages of INFLIGHT_SHMFD and BACKEND_REQ itself.

@@ -24,7 +24,7 @@ pub enum DeviceCommand {
     /// Finish a queue's requests, and tell the library's ring how far the queue was read.
     StopQueue { index: u16, reply: Sender<()> },
     /// Says whether the guest can ask for flushes.
-    SetGuestFlushes(bool),
+    SetGuestCanFlush(bool),
     /// The syncer has run a flush, and found the device busy.
     FinishFlush(Flushed),
 }

@@ -77,7 +77,7 @@ impl Device {
         match event {
             Event::Waker => self.waker.acknowledge(),
             Event::Timer => self.timer.acknowledge(),
-            Event::Daemon => self.driver.read_daemon_messages(),
+            Event::Daemon => self.driver.receive_frame_replies(),
             Event::Kick(index) => self.queues.kicked(index, &mut self.driver),
         }
         self.run(Thread::Queue);
@@ -184,8 +184,8 @@ impl Device {
                 DeviceCommand::StopQueue { index, reply } => {
                     self.queues.begin_stop(index, reply, &mut self.driver);
                 }
-                DeviceCommand::SetGuestFlushes(flushes) => {
-                    self.driver.disk().set_guest_can_flush(flushes);
+                DeviceCommand::SetGuestCanFlush(can_flush) => {
+                    self.driver.disk().set_guest_can_flush(can_flush);
                 }
                 DeviceCommand::FinishFlush(flushed) => self.driver.finish_flush(flushed),
             }

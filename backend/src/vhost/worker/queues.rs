@@ -8,7 +8,7 @@ use virtio_bindings::virtio_blk::VIRTIO_BLK_ID_BYTES;
 use virtio_queue::QueueT;
 use vm_memory::{GuestAddressSpace, GuestMemoryAtomic, GuestMemoryMmap};
 
-use crate::disk::driver::{self, Allowance, Driver, ParkedRequests};
+use crate::disk::driver::{Allowance, Driver, ParkedRequests};
 use crate::disk::{Disk, Wakeup};
 use crate::metrics::Tally;
 use crate::throttle::Throttle;
@@ -208,7 +208,7 @@ impl Queues {
 impl ParkedRequests for Queues {
     #[inline]
     fn resume(&mut self, disk: &mut Disk, wakeup: Wakeup) {
-        let index = Queue::index_of(driver::tag_of(&wakeup));
+        let index = Queue::index_of(wakeup.tag());
         let mut queues = self.started.iter_mut();
         if let Some(queue) = queues.find(|queue| u32::from(queue.index) == index) {
             self.guest
