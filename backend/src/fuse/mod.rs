@@ -18,5 +18,5 @@ mod sys;
 mod users;
 
 pub use self::memory_diff::MemoryDiffFile;
-pub use self::mount::{Mount, Plan, RecordPart};
+pub use self::mount::{Backing, Mount, Plan};
 pub use self::mount_point::{detach_dead_mounts, detach_if_dead};

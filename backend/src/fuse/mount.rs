@@ -29,7 +29,7 @@ use crate::wait::{SignalPipe, WaitSet};
 
 /// What the file holds.
 #[derive(Debug)]
-pub enum RecordPart {
+pub enum Backing {
     /// A disk.
     Disk(RecordId),
     /// Layers that nobody writes.
@@ -40,11 +40,11 @@ pub enum RecordPart {
 #[derive(Debug)]
 pub struct Plan {
     /// What to mount.
-    pub record_part: RecordPart,
+    pub backing: Backing,
     /// The file to cover, or to make.
     pub path: PathBuf,
     /// The user and group that it is for, if not us.
-    pub owner: Option<(u32, u32)>,
+    pub for_user: Option<(u32, u32)>,
     /// Whether to end once nobody has it open.
     pub exit_when_unused: bool,
     /// How it is served.
@@ -53,7 +53,7 @@ pub struct Plan {
     pub daemon: UnixDatagram,
 }
 
-/// A [`RecordPart`] that is locked and open.
+/// A [`Backing`] that is locked and open.
 enum Source {
     Disk(Box<DiskOwner>),
     /// These never change, so they need no owner, and take no commands.
@@ -61,17 +61,15 @@ enum Source {
 }
 
 impl Source {
-    fn open(catalog: Catalog, record_part: &RecordPart) -> Result<Self> {
-        match record_part {
-            RecordPart::Disk(disk) => {
+    fn open(catalog: Catalog, backing: &Backing) -> Result<Self> {
+        match backing {
+            Backing::Disk(disk) => {
                 let edit_lock = Lock::edit(catalog.root(), *disk)?;
                 let owner = DiskOwner::open(catalog, *disk, &edit_lock)?;
                 stale_vm::drop_if_stale(&owner, &edit_lock)?;
                 Ok(Self::Disk(Box::new(owner)))
             }
-            RecordPart::Frozen(part) => {
-                Ok(Self::Frozen(Layers::open_frozen(catalog.root(), part)?))
-            }
+            Backing::Frozen(part) => Ok(Self::Frozen(Layers::open_frozen(catalog.root(), part)?)),
         }
     }
 
@@ -144,7 +142,7 @@ impl Mount {
         let signals = SignalPipe::new(&[SIGTERM, SIGINT, SIGHUP])?;
         let (notice_sender, notices) = notices::channel()?;
 
-        let mut source = Source::open(catalog, &plan.record_part)?;
+        let mut source = Source::open(catalog, &plan.backing)?;
         let is_frozen = matches!(source, Source::Frozen(_));
         let mut options = plan.options;
         options.read_only |= is_frozen;
@@ -166,7 +164,7 @@ impl Mount {
         )?;
 
         let file_options = FileOptions {
-            for_user: plan.owner,
+            for_user: plan.for_user,
             is_read_only: options.read_only,
             is_frozen,
         };

@@ -217,9 +217,9 @@ impl Server {
             }
             FrontEnd::File(target) => {
                 let plan = fuse::Plan {
-                    record_part: fuse::RecordPart::Disk(disk),
+                    backing: fuse::Backing::Disk(disk),
                     path: target.path,
-                    owner: target.owner,
+                    for_user: target.owner,
                     exit_when_unused: target.exit_when_unused,
                     options,
                     daemon,

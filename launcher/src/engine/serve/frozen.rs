@@ -64,9 +64,9 @@ pub fn mount(
 
     let host_config = host.host_config();
     let plan = fuse::Plan {
-        record_part: fuse::RecordPart::Frozen(contents),
+        backing: fuse::Backing::Frozen(contents),
         path: target.path,
-        owner: target.owner,
+        for_user: target.owner,
         exit_when_unused: target.exit_when_unused,
         options: serve_options.options,
         daemon,
