@@ -163,7 +163,7 @@ impl Vm {
             command.arg("--api-sock").arg(api.socket());
         }
 
-        let console = console_log::open(&self.scratch)?;
+        let console = console_log::open(Path::new(&self.path(VmFile::ConsoleLog)))?;
         command.stdout(console.try_clone()?).stderr(console);
         if self.is_suspendable {
             // The VMM finds its disk through its standard input. `DRIVE_FILE` says why.
@@ -174,15 +174,10 @@ impl Vm {
         Ok(command)
     }
 
-    /// An error that ends with the last lines that the VMM and the guest's kernel have printed.
+    /// An error that adds to `what` the reason that the VMM or the guest's kernel has printed.
     pub fn failure(&self, what: &str) -> Error {
-        let tail = console_log::last_lines(&self.scratch).join("\n  ");
-        if tail.is_empty() {
-            return Code::Failed.error(what);
-        }
-        Code::Failed.error(format!(
-            "{what}; its console ends with these lines:\n  {tail}"
-        ))
+        let log = self.path(VmFile::ConsoleLog);
+        Code::Failed.error(console_log::explain(what, Path::new(&log)))
     }
 }
 
