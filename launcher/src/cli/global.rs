@@ -15,14 +15,15 @@ pub fn requested_root(global: &Global) -> Option<&Path> {
     root.filter(|root| !root.as_os_str().is_empty())
 }
 
-pub fn open_site(global: &Global) -> Result<HostConfig> {
+/// Opens the root and chooses the store, but leaves the catalog closed.
+pub fn host_config(global: &Global) -> Result<HostConfig> {
     let store = global.store.as_deref();
     HostConfig::new(requested_root(global), store, global.mirror.clone())
 }
 
 /// Opens the host, with its notes and progress going to standard error.
 pub fn open_host(global: &Global) -> Result<Host> {
-    let host = open_site(global)?.open()?;
+    let host = host_config(global)?.open()?;
     let terminal = Terminal {
         quiet: global.quiet,
     };

@@ -15,9 +15,9 @@ use super::host::Host;
 pub fn apply_record(host: &Host, disk: &Record) -> Result<()> {
     loop {
         match control::reach(host.root(), disk.id)? {
-            Access::Served(keeper) => {
+            Access::Served(server) => {
                 // There is no answer if the server has just exited, so we then look again.
-                if keeper.reload()?.is_some() {
+                if server.reload()?.is_some() {
                     return Ok(());
                 }
             }

@@ -12,6 +12,7 @@
 //! | [`transfer`], [`lookup`] | Ask the store for what this host lacks. |
 //! | [`snapshotter`], [`layers`], [`apply`], [`hints`], [`location`] | Do one small step each. |
 //! | [`host`] | Opens the root and its catalog. |
+//! | [`platform`], [`reporter`] | Describe this machine, and carry notes to the caller. |
 
 mod apply;
 pub mod commands;

@@ -36,9 +36,9 @@ impl VmmExclusion {
         loop {
             match control::reach(host.root(), disk)? {
                 Access::Stopped(lock) => return Ok(Self::Stopped { _writer_lock: lock }),
-                Access::Served(keeper) => {
+                Access::Served(server) => {
                     // There is no answer if the server has just exited, so we then look again.
-                    if let Some(vacancy) = keeper.keep_vacant()? {
+                    if let Some(vacancy) = server.keep_vacant()? {
                         return Ok(Self::Served { _vacancy: vacancy });
                     }
                 }

@@ -154,9 +154,9 @@ fn is_unwritten_now(host: &Host, disk: &Record) -> Result<bool> {
     loop {
         match control::reach(host.root(), disk.id)? {
             Access::Stopped(_writer_lock) => return is_unwritten(host, disk),
-            Access::Served(keeper) => {
+            Access::Served(server) => {
                 // There is no answer if the server has just exited, so we then look again.
-                if let Some(answer) = keeper.is_unwritten()? {
+                if let Some(answer) = server.is_unwritten()? {
                     return Ok(answer);
                 }
             }

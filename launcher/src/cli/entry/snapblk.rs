@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use snapblk_cache::Result;
 
 use crate::cli::args::{Cli, Command, Global};
-use crate::cli::global::{open_host, open_site};
+use crate::cli::global::{host_config, open_host};
 use crate::cli::log::{self, LogStyle};
 use crate::cli::output::Output;
 use crate::cli::parse::{RUN_FAILED, arguments, parse_and_run};
@@ -44,7 +44,7 @@ fn run_command(cli: Cli, output: Output) -> Result<ExitCode> {
             dry_run,
             adopt_store,
         } => {
-            let recovered = recover::recover(&open_site(global)?, dry_run, adopt_store)?;
+            let recovered = recover::recover(&host_config(global)?, dry_run, adopt_store)?;
             output.answer(&recovered, json::Recovered::from, human::recovered);
             Ok(ExitCode::SUCCESS)
         }

@@ -50,7 +50,7 @@ pub fn inspect(host: &Host, reference: &Reference) -> Result<Inspection> {
 
 fn server_status(host: &Host, record: &Record) -> Result<Option<Status>> {
     match OwnerConnection::connect(host.root(), record.id)? {
-        Some(keeper) => keeper.status(),
+        Some(server) => server.status(),
         None => Ok(None),
     }
 }

@@ -111,7 +111,7 @@ pub fn stats(host: &Host, disk: Option<&Reference>, previous: Option<&Stats>) ->
 fn sample_one_disk(host: &Host, disk: &Reference, previous: Option<&Stats>) -> Result<Stats> {
     let disk = host.get(disk, Kind::Disk)?;
     let answer = match OwnerConnection::connect(host.root(), disk.record.id)? {
-        Some(keeper) => keeper.readings()?,
+        Some(server) => server.readings()?,
         None => None,
     };
     let disks = vec![disk_stats(host, &disk, answer, previous)?];
@@ -147,10 +147,10 @@ fn sample_host(host: &Host, previous: Option<&Stats>) -> Result<Stats> {
 
 /// A server that does not answer counts as stopped, so that it cannot hide the others.
 fn ask_server(host: &Host, disk: &Entry) -> Result<Option<(Status, Readings)>> {
-    let Some(keeper) = OwnerConnection::connect(host.root(), disk.record.id)? else {
+    let Some(server) = OwnerConnection::connect(host.root(), disk.record.id)? else {
         return Ok(None);
     };
-    match keeper.readings() {
+    match server.readings() {
         Ok(answer) => Ok(answer),
         Err(error) => {
             host.note(format_args!("{disk}: {error}"));

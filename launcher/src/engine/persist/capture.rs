@@ -16,12 +16,16 @@ use crate::engine::{layers, merge, stack};
 ///
 /// The snapshot has no name and is not in the catalog, and its layers stay in the disk's stack. So
 /// a push that fails or is killed leaves nothing to clean up or to remember.
-pub struct Captured {
+pub struct CapturedDisk {
     pub snapshot: Record,
     _layers: Vec<Layer>,
 }
 
-pub fn capture(host: &Host, disk: &Entry, persistence: Option<&Persistence>) -> Result<Captured> {
+pub fn capture(
+    host: &Host,
+    disk: &Entry,
+    persistence: Option<&Persistence>,
+) -> Result<CapturedDisk> {
     let _editing = Lock::edit(host.root(), disk.record.id)?;
     let mut record = host.catalog.reload(disk.record.id)?;
     let changed_bytes = stack::seal_changes(host, &mut record)?;
@@ -39,7 +43,7 @@ pub fn capture(host: &Host, disk: &Entry, persistence: Option<&Persistence>) -> 
 
     let snapshot = snapshot_of(&record, persistence);
     let layers = layers::lock(host, &snapshot)?;
-    Ok(Captured {
+    Ok(CapturedDisk {
         snapshot,
         _layers: layers,
     })

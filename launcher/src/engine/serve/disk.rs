@@ -163,14 +163,15 @@ fn run_with_threads(
             ServerEvent::Left => tell_watcher(VmEvent::Left {
                 reads: meters.trail(),
             }),
-            ServerEvent::LayerSealed(layers) => merges.start_if_too_deep(layers),
+            ServerEvent::LayerSealed(layer_count) => merges.start_if_too_deep(layer_count),
         })
     })
 }
 
 /// Lets go of what only a running server needed.
 fn clean_up(host_config: &HostConfig, disk: &Entry) -> Result<()> {
-    // If this fails, a mark stays on the disk, which only costs the next snapshot a moment.
+    // If this fails, the disk looks as if its server had been killed. The next snapshot then gives
+    // the overlay a new ID first, which costs only a moment.
     let _ = renewal::after_serving(host_config.root(), disk.record.id);
     notify_service_manager(NotifyState::Stopping);
 

@@ -160,6 +160,6 @@ fn no_run_error(host: &Host, disk: RecordId, request: &Request) -> Error {
 
 /// Returns `None` if the disk has no server that answers.
 fn server_status(host: &Host, disk: RecordId) -> Option<Status> {
-    let keeper = OwnerConnection::connect(host.root(), disk).ok()??;
-    keeper.status().ok()?
+    let server = OwnerConnection::connect(host.root(), disk).ok()??;
+    server.status().ok()?
 }

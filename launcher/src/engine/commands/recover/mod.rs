@@ -18,7 +18,7 @@ pub use self::report::{Recovered, Uncertain};
 use crate::engine::host::{Host, HostConfig};
 use crate::engine::snapshotter;
 
-/// This takes a site and not a host, since the catalog may be too damaged to open.
+/// This takes a [`HostConfig`] and not a [`Host`], since the catalog may be too damaged to open.
 pub fn recover(host_config: &HostConfig, dry_run: bool, adopt_store: bool) -> Result<Recovered> {
     try_recover(host_config, dry_run, adopt_store)
         .context(|| format!("cannot recover {}", host_config.root().path().display()))
