@@ -12,7 +12,7 @@ use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 use crate::exit::*;
 use crate::golden;
 
-fn release() -> PathBuf {
+pub fn release() -> PathBuf {
     std::env::var_os("SNAPBLK_TEST_RELEASE")
         .expect("tests/run.sh builds the release")
         .into()

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::{Value, json};
 use snapblk_tests::guest::{self, Tree};
-use snapblk_tests::host::{Host, list, number, text};
+use snapblk_tests::host::{Host, files_in, list, number, text};
 use snapblk_tests::link::Link;
 use snapblk_tests::minio::{Minio, host_at};
 use snapblk_tests::process::{descendants, tool, wait_until};
@@ -17,7 +17,7 @@ use snapblk_tests::{MIB, nested};
 
 use crate::detaching::visit;
 use crate::exit::{EXISTS, UNSUPPORTED};
-use crate::memory;
+use crate::{memory, released};
 
 /// `run` exits with 125 for any error of its own.
 const RUN_UNSUPPORTED: (i32, &str) = (125, "unsupported");
@@ -27,6 +27,11 @@ const AS_FIRST_RELEASED: &str =
 
 /// Runs the calling test where Firecracker works, with a tree of busybox as the snapshot `base`.
 pub fn with_firecracker(test: impl FnOnce(&dyn Fn() -> Host)) {
+    with_firecracker_and(Vec::new(), test);
+}
+
+/// Like [`with_firecracker`]. If the test has to run in a guest, that has `files` in `/`.
+fn with_firecracker_and(mut files: Vec<PathBuf>, test: impl FnOnce(&dyn Fn() -> Host)) {
     let (outside, mut image) = (Host::default(), Path::new("/base.vhs").to_owned());
     if !nested::is_nested() {
         Tree::new(&outside).install(&outside);
@@ -35,10 +40,11 @@ pub fn with_firecracker(test: impl FnOnce(&dyn Fn() -> Host)) {
     }
     if nested::is_needed() {
         let (thread, outer) = (std::thread::current(), Host::default());
+        files.push(image);
         let said = tool(&mut nested::again(
             &outer,
             &["curl", "sqlite3"],
-            &[image],
+            &files,
             &[thread.name().unwrap(), "--exact", "--nocapture"],
         ));
         return assert!(said.contains("1 passed"), "{said}");
@@ -292,6 +298,33 @@ fn a_vm_keeps_the_cpu_of_its_boot_and_one_that_records_none_resumes() {
 
         let third = move_from(AS_FIRST_RELEASED, "third");
         assert_eq!(third["cpu_features"], first["cpu_features"]);
+    });
+}
+
+#[test]
+#[cfg_attr(
+    not(all(has_guest, has_firecracker, has_minio, has_mounts, has_release)),
+    ignore = "it needs Firecracker, MinIO, root and the first release"
+)]
+fn a_vm_that_the_first_release_suspended_resumes_from_its_root_and_from_its_store() {
+    let (release, programs) = if nested::is_nested() {
+        (PathBuf::from("/"), Vec::new())
+    } else {
+        (released::release(), files_in(released::release()))
+    };
+    with_firecracker_and(programs, |new_host| {
+        let mut host = new_host();
+        let today = std::mem::replace(&mut host.binaries, release);
+        host.ok("run box --from base --suspendable --memory 192M -d");
+        ask(&host, "box", "word=kept; echo written >/file; echo ready");
+        host.ok("suspend box old --push");
+
+        host.binaries = today;
+        for (host, start) in [(&host, "box"), (&new_host(), "box --from old")] {
+            assert_eq!(host.ok(&format!("run {start} -d"))["resumed"], true);
+            assert_eq!(ask(host, "box", "echo $word $(cat /file)"), "kept written");
+            host.ok("suspend box new");
+        }
     });
 }
 
