@@ -72,6 +72,55 @@ fn an_empty_mount_point_is_not_the_store_and_a_push_stays_owed() {
     assert_has_all_three(&host.neighbour(), "box");
 }
 
+/// Leaves the snapshot `far` only in the store, and then puts an empty folder in the store's place.
+fn evict_and_unmount(host: &Host, data: &[u8]) {
+    host.import("far", data);
+    host.ok("push far");
+    assert_eq!(host.ok("cache prune --max-bytes 0")["evicted_layers"], 1);
+    fs::rename(host.path("store"), host.path("away")).unwrap();
+    fs::create_dir(host.path("store")).unwrap();
+}
+
+fn remount(host: &Host) {
+    fs::remove_dir_all(host.path("store")).unwrap();
+    fs::rename(host.path("away"), host.path("store")).unwrap();
+}
+
+#[test]
+fn an_evicted_layer_is_unavailable_and_not_corrupt_while_its_store_is_unmounted() {
+    let host = with_directory_store();
+    let data = noise(1, MIB);
+    evict_and_unmount(&host, &data);
+    for line in ["export far out.img", "cache pin far", "flatten far flat"] {
+        host.fails(line, UNAVAILABLE, ADOPT);
+    }
+
+    remount(&host);
+    assert_same(&host.export("far"), &data);
+}
+
+#[test]
+fn a_snapshot_that_an_adopted_store_lacks_is_reported_as_lost_until_the_old_store_returns() {
+    let host = with_directory_store();
+    let data = noise(1, MIB);
+    evict_and_unmount(&host, &data);
+    let preview = host.ok("recover --adopt-store --dry-run");
+    assert_eq!(preview["uncertain"][0]["name"], "far");
+
+    let adopted = host.ok("recover --adopt-store");
+    assert_eq!(adopted["uncertain"][0]["name"], "far");
+    host.fails("verify far", CORRUPT, "no store is known to have");
+    let (_, status, detail) = watching::check(&host, "catalog");
+    assert_eq!(status, "failed");
+    assert!(detail.contains("\"far\""), "{detail}");
+
+    remount(&host);
+    assert!(list(&host.ok("recover --adopt-store")["uncertain"]).is_empty());
+    host.ok("verify far");
+    assert_eq!(watching::check(&host, "catalog").1, "ok");
+    assert_same(&host.export("far"), &data);
+}
+
 #[test]
 #[cfg_attr(
     not(has_minio),

@@ -6,9 +6,10 @@
 
 use serde::Serialize;
 
+use crate::Result;
 use crate::catalog::{Catalog, Origin};
+use crate::layer::{self, State};
 use crate::model::id::LayerId;
-use crate::{Result, layer};
 
 /// Where a layer is safe, and why this host has it.
 #[derive(Clone, Debug)]
@@ -19,6 +20,8 @@ pub struct Safety {
     pub stored: Stored,
     /// The objects to try for a copy. Those that are known to be damaged come last.
     pub origins: Vec<Origin>,
+    /// Whether the layer is not all on this host, and none of its objects is believed to be sound.
+    pub is_lost: bool,
 }
 
 /// What this host's copy of a layer is for.
@@ -83,10 +86,13 @@ impl Safety {
             }
 
             let need = need(catalog, id, stored)?;
+            let is_lost = origins.iter().all(is_damaged)
+                && layer::state(catalog.root(), id) == State::Incomplete;
             Ok(Self {
                 need,
                 stored,
                 origins,
+                is_lost,
             })
         })
     }

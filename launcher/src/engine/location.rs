@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use snapblk_cache::Result;
-use snapblk_cache::catalog::Record;
+use snapblk_cache::catalog::{Kind, Record};
 use snapblk_cache::layer::{self, State};
 use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::model::persistence::{Persistence, PushState};
@@ -153,6 +153,24 @@ impl LayerState {
             State::Incomplete => Self::Filling,
         }
     }
+}
+
+/// Finds a layer, other than an overlay, that is neither on this host nor sound in any store.
+pub fn find_lost_layer(host: &Host, record: &Record) -> Result<Option<LayerId>> {
+    let overlay = match record.kind {
+        Kind::Disk => record.layers.last().copied(),
+        Kind::Snapshot => None,
+    };
+    for id in record.all_layers() {
+        // Nearly every layer is here, and that is quicker to see than its safety.
+        if Some(id) == overlay || layer::state(host.root(), id) != State::Incomplete {
+            continue;
+        }
+        if Safety::of(&host.catalog, id)?.is_lost {
+            return Ok(Some(id));
+        }
+    }
+    Ok(None)
 }
 
 /// The space on this host that only this record uses.

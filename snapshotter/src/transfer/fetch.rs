@@ -12,7 +12,7 @@ use snapblk_cache::{Code, Context, Result};
 use super::download::{self, Download, Object};
 use super::origins::{self, StoreGroup};
 use super::work::Work;
-use super::{eviction, replace};
+use super::{eviction, identity, replace};
 use crate::parallel;
 use crate::store::Store;
 
@@ -49,7 +49,7 @@ fn fetch_from_any_origin(work: &mut Work<'_>, id: LayerId) -> Result<()> {
         let store = work.stores.at(&origin.store)?;
         match fetch_objects(work, &*store, slice::from_ref(&origin.object), None) {
             Ok(_) => return Ok(()),
-            Err(error) => outcome = Err(error),
+            Err(error) => outcome = Err(identity::explain(&work.catalog, &*store, error)),
         }
     }
     outcome

@@ -47,6 +47,18 @@ pub fn confirm_during<T>(
     }
 }
 
+/// Returns the error to report after a read from `store` has failed. An object that seems to be missing or damaged may
+/// be intact, in a store that is not the one at this URL.
+pub fn explain(catalog: &Catalog, store: &dyn Store, error: Error) -> Error {
+    if error.code != Code::Corrupt {
+        return error;
+    }
+    match confirm(catalog, store) {
+        Err(cause) if cause.code == Code::Unavailable => cause,
+        Ok(()) | Err(_) => error,
+    }
+}
+
 /// Like [`confirm`], before a push. It creates a store that this host has never used, and gives an ID to one without.
 pub fn confirm_or_create(catalog: &Catalog, store: &dyn Store) -> Result<()> {
     let url = &store.address().url;

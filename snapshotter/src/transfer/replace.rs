@@ -10,6 +10,7 @@ use snapblk_cache::{Code, Error, Result};
 
 use super::collision;
 use super::download::{self, Download, Object};
+use super::identity;
 use super::work::Work;
 
 /// Opens what a layer has, complete or not, and first repairs any damage that shows without reading its blocks.
@@ -65,7 +66,8 @@ pub fn from_any_origin(work: &mut Work<'_>, layer: &Layer, origins: &[Origin]) -
 
 fn from_origin(work: &mut Work<'_>, layer: &Layer, origin: &Origin) -> Result<()> {
     let store = &*work.stores.at(&origin.store)?;
-    let index = download::index_of(store, &origin.object, None)?;
+    let index = download::index_of(store, &origin.object, None)
+        .map_err(|error| identity::explain(&work.catalog, store, error))?;
     if collision::has_other_digest(layer, &index)? {
         return Err(Code::Corrupt.error("the store has other contents under its ID"));
     }

@@ -39,7 +39,7 @@ pub fn resume(work: &mut Work<'_>, record: &Record) -> Result<()> {
             || lazy::begin_fills(root, store, &objects, record, progress),
             || hints::fetch(root, store, record),
         );
-        begun?;
+        begun.map_err(|error| identity::explain(&work.catalog, store, error))?;
     }
     Ok(())
 }

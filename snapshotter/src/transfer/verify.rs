@@ -88,10 +88,16 @@ pub fn verify(work: &mut Work<'_>, entry: Entry) -> Result<Verified> {
 
 fn verify_layer(work: &mut Work<'_>, id: LayerId) -> Result<Finding> {
     let layer = Layer::open(work.catalog.root(), id)?;
-    let origins = Safety::preferring(&work.catalog, id, &work.store_url)?.origins;
+    let safety = Safety::preferring(&work.catalog, id, &work.store_url)?;
+    let origins = safety.origins;
     let is_pushed = !origins.is_empty();
 
     let damage = match check_layer(work, &layer, is_pushed) {
+        Ok(Verdict::NotCached) if safety.is_lost => {
+            return Ok(Finding::Damaged(format!(
+                "layer {id} is not on this host, and no store is known to have a sound copy of it"
+            )));
+        }
         Ok(verdict) => return Ok(Finding::Sound(verdict)),
         Err(error) if error.code == Code::Corrupt => error,
         Err(error) => return Err(error),

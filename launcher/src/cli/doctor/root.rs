@@ -14,6 +14,7 @@ use snapblk_cache::{Code, Error, Result};
 use super::check::{Check, Finding};
 use crate::engine::commands::stats;
 use crate::engine::host::Host;
+use crate::engine::location;
 
 /// Less free space than this is worth a warning.
 const LOW_FREE_BYTES: u64 = 1 << 30;
@@ -38,7 +39,7 @@ const FILESYSTEM_REMEDY: &str = "use --root to put the root on ext4 or XFS";
 pub fn checks(host: &Host) -> Vec<Check> {
     vec![
         Finding::ok(host.root().path().display()).named("root"),
-        or_failed(catalog(&host.catalog)).named("catalog"),
+        or_failed(catalog(host)).named("catalog"),
         or_failed(filesystem(host)).named("filesystem"),
         or_failed(space(host)).named("space"),
         or_failed(disks(host)).named("disks"),
@@ -61,7 +62,8 @@ fn or_failed(result: Result<Finding>) -> Finding {
     })
 }
 
-fn catalog(catalog: &Catalog) -> Result<Finding> {
+fn catalog(host: &Host) -> Result<Finding> {
+    let catalog = &host.catalog;
     let unknown_layers = match check_and_count_unknown_layers(catalog) {
         Ok(count) => count,
         Err(error) if error.code == Code::Corrupt => {
@@ -72,6 +74,16 @@ fn catalog(catalog: &Catalog) -> Result<Finding> {
     if unknown_layers > 0 {
         let detail = format!("the catalog has no record of {unknown_layers} of the root's layers");
         return Ok(Finding::failed(detail, CATALOG_REMEDY));
+    }
+
+    for entry in catalog.list("")? {
+        if location::find_lost_layer(host, &entry.record)?.is_some() {
+            let detail =
+                format!("\"{entry}\" has a layer that is neither here nor in any known store");
+            let remedy = "bring back the store that had it, and run \"snapblk recover --adopt-store\"; \
+                          or remove each name that \"snapblk recover\" reports";
+            return Ok(Finding::failed(detail, remedy));
+        }
     }
 
     if let Err(error) = catalog.sync_journal() {

@@ -8,17 +8,15 @@ mod report;
 use snapblk_cache::catalog::{Entry, Kind};
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::layer::{self, State};
-use snapblk_cache::model::id::LayerId;
-use snapblk_cache::space::safety::Safety;
 use snapblk_cache::{Context, Result};
 use snapblk_snapshotter::jobs;
 
 use self::recovery::Recovery;
 pub use self::report::{Recovered, Uncertain};
-use crate::engine::host::{Host, HostConfig};
-use crate::engine::snapshotter;
+use crate::engine::host::HostConfig;
+use crate::engine::{location, snapshotter};
 
-/// This takes a [`HostConfig`] and not a [`Host`], since the catalog may be too damaged to open.
+/// This takes a [`HostConfig`] and not an open host, since the catalog may be too damaged to open.
 pub fn recover(host_config: &HostConfig, dry_run: bool, adopt_store: bool) -> Result<Recovered> {
     try_recover(host_config, dry_run, adopt_store)
         .context(|| format!("cannot recover {}", host_config.root().path().display()))
@@ -58,8 +56,26 @@ fn adopt_store(recovery: &mut Recovery) -> Result<()> {
     let job = jobs::Adopt {
         dry_run: recovery.report.dry_run,
     };
-    recovery.report.adopted = Some(snapshotter::run(&recovery.host, job)?);
+    let adopted = snapshotter::run(&recovery.host, job)?;
+    if recovery.report.dry_run {
+        report_those_not_here(recovery, &adopted.unpushed);
+    }
+    recovery.report.adopted = Some(adopted);
     Ok(())
+}
+
+/// Reports the generations that an adoption may leave with no copy. A dry run has not told the
+/// catalog what the store lacks, so [`check_records`] cannot find them.
+fn report_those_not_here(recovery: &mut Recovery, unpushed: &[Entry]) {
+    let root = recovery.host.root();
+    let is_incomplete = |id| layer::state(root, id) == State::Incomplete;
+    for entry in unpushed {
+        if entry.record.all_layers().into_iter().any(is_incomplete) {
+            let reason =
+                "it may be lost: this host does not have all of it, and the store lacks it";
+            recovery.report.add_uncertain(entry, reason);
+        }
+    }
 }
 
 /// Counts the records, and reports each that has lost a layer.
@@ -70,29 +86,12 @@ fn check_records(recovery: &mut Recovery) -> Result<()> {
             Kind::Disk => report.disks += 1,
             Kind::Snapshot => report.snapshots += 1,
         }
-        if let Some(layer) = find_lost_layer(&recovery.host, &entry)? {
-            let reason = format!("its layer {layer} is missing, and no store is known to have it");
+        if let Some(layer) = location::find_lost_layer(&recovery.host, &entry.record)? {
+            let reason = format!(
+                "its layer {layer} is lost: it is not here, and no store is known to have it"
+            );
             report.add_uncertain(&entry, reason);
         }
     }
     Ok(())
-}
-
-/// Finds a layer, other than an overlay, that is neither on this host nor sound in any store.
-fn find_lost_layer(host: &Host, entry: &Entry) -> Result<Option<LayerId>> {
-    let overlay = match entry.record.kind {
-        Kind::Disk => entry.record.layers.last().copied(),
-        Kind::Snapshot => None,
-    };
-    for id in entry.record.all_layers() {
-        if Some(id) == overlay || layer::state(host.root(), id) != State::Incomplete {
-            continue;
-        }
-        let copies = Safety::of(&host.catalog, id)?.origins.len();
-        let damaged_copies = host.catalog.damaged_origins(id)?.len();
-        if copies <= damaged_copies {
-            return Ok(Some(id));
-        }
-    }
-    Ok(None)
 }
