@@ -38,6 +38,8 @@ pub(crate) enum Class {
 }
 
 /// An event that is counted, but not timed. [`Readings`] describes each.
+///
+/// A keeper shares these words with the workers of later releases, so add new variants at the end.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Count {
     Errors,

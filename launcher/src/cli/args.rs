@@ -397,7 +397,7 @@ pub enum Command {
         #[arg(long)]
         dry_run: bool,
         /// Accept a store that was replaced on purpose. Snapshots that the new store lacks then
-        /// count as not pushed
+        /// count as not pushed, and are lost if this host has evicted them. Try --dry-run first
         #[arg(long)]
         adopt_store: bool,
     },

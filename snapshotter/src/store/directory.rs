@@ -223,7 +223,7 @@ impl Store for Directory {
             return Ok(());
         }
         Err(Code::Unavailable.error(format!(
-            "the store {} is not a directory; check --store",
+            "the store {} is not a directory; check that it exists and is mounted, and check --store",
             self.address.url
         )))
     }

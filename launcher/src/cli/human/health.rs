@@ -26,11 +26,14 @@ pub fn diagnosis(diagnosis: &Diagnosis) -> String {
 pub fn recovered(result: &Recovered) -> String {
     let mut lines = Vec::new();
     if result.dry_run {
-        lines.push("nothing has been changed; this is what recover would do".into());
+        lines.push("nothing has been changed; without --dry-run, the result would be:".into());
     }
     lines.push(catalog_line(result));
     if let Some(folder) = &result.old_catalog {
-        lines.push(format!("the old catalog is in {}", folder.escape_debug()));
+        lines.push(format!(
+            "what was left of the old catalog and its journal is in {}",
+            folder.escape_debug()
+        ));
     }
 
     if !result.restored.is_empty() {

@@ -28,7 +28,7 @@ mod terminal;
 
 use snapblk_cache::catalog::{Entry, Kind};
 use snapblk_cache::model::name::{Name, Reference};
-use snapblk_cache::{Code, Context, Result};
+use snapblk_cache::{Code, Result};
 
 pub use self::backend::Standby;
 use self::backend_command::{BackendCommand, BackendTask};
@@ -54,8 +54,14 @@ pub fn run(
 ) -> Result<u8> {
     let recipe = options.recipe_if_missing();
     if recipe.is_none() {
-        host.get(reference, Kind::Disk)
-            .context(|| format!("cannot run \"{reference}\" without --from or --persist"))?;
+        match host.get(reference, Kind::Disk) {
+            Ok(_) => {}
+            Err(error) if error.code == Code::NotFound => {
+                let action = format!("cannot run \"{reference}\" without --from or --persist");
+                return Err(error.within(action));
+            }
+            Err(error) => return Err(error.within(format!("cannot run \"{reference}\""))),
+        }
     }
     // This comes before the disk is made, so that a wrong flag leaves no disk behind.
     let mut vm = Vm::new(host, &options.machine)?;

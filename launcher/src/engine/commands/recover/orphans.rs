@@ -61,7 +61,13 @@ pub fn restore_from_journal(recovery: &mut Recovery) -> Result<()> {
 /// made or used on this host.
 pub fn restore_from_store(recovery: &mut Recovery) -> Result<()> {
     let orphans = find_orphans(recovery)?;
-    if orphans.is_empty() || !recovery.can_use_store() {
+    if orphans.is_empty() {
+        return Ok(());
+    }
+    if !recovery.can_use_store() {
+        let warning = "this dry run has not asked the store, which may know the names of some \
+                       of the layers without a record";
+        recovery.report.warn(warning);
         return Ok(());
     }
 

@@ -29,9 +29,8 @@ impl Recovery {
 
         if !opened.had_journal {
             report.warn(
-                "the root has no journal, since the first release kept none; so its names, the \
-                 order of its layers and which disks were persistent are lost, except where the \
-                 store has them",
+                "the root has no journal, so its names, the order of its layers and which disks \
+                 were persistent are lost, except where the store has them",
             );
         }
         if opened.damaged_lines > 0 {
