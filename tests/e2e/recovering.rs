@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 use snapblk_tests::host::{Host, files_in, list, text};
+use snapblk_tests::process::wait_until;
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 
 use crate::checkpoints::kill_at_every_step;
@@ -25,6 +26,9 @@ fn busy_host() -> Host {
     host.write_block("box", 0, 1);
     host.write_block("disk", 0, 2);
     host.ok("snapshot disk later --label tier=gold");
+    // Until it has been hashed, a layer may be locked for a moment, and recover then leaves it alone.
+    let sealed = host.layers("later").remove(1);
+    wait_until("the hash", || sealed.join("hash").exists());
     host.write_block("disk", 1, 3);
     host.ok("cache pin base");
     host.ok("limit disk --requests-per-second 900000");
@@ -174,7 +178,7 @@ fn without_a_journal_every_layer_is_saved_and_the_store_gives_back_what_was_push
         let entry = list(&recovered["salvaged"])
             .iter()
             .find(|entry| entry["kind"] == kind)
-            .unwrap();
+            .unwrap_or_else(|| panic!("no {kind} was saved: {recovered}"));
         text(&entry["name"]).to_owned()
     };
     assert_eq!(host.export(&salvaged("snapshot"))[..BLOCK], [2; BLOCK]);
