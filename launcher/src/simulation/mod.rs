@@ -89,6 +89,13 @@ fn three_hosts_lose_nothing_that_was_acknowledged() {
     }
 }
 
+/// A host catches up with a generation whose object has lost its index. The frames are still
+/// there, so its next push writes the object again.
+#[test]
+fn a_disk_on_a_truncated_object_keeps_its_promises() {
+    play(101_291, &mut Tally::new());
+}
+
 /// Plays one schedule, and adds its events to `tally`. If it fails, this prints its steps.
 fn play(seed: u64, tally: &mut Tally) {
     let mut schedule = Schedule::new(seed);

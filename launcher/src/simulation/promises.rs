@@ -139,8 +139,14 @@ impl Promises {
     fn record_unreadable_disk(&mut self, host: usize, command: &Command, after: &Observation) {
         let disk = command.disk().unwrap();
         let promised = self.hosts[host].disks.remove(disk);
-        let is_any_damaged = after.within_reach_of(host).any(|seen| !seen.is_readable());
-        assert!(promised.is_none() || is_any_damaged);
+        // The same command's push may have repaired the damage since, so the last check counts too.
+        let before = self.last.within_reach_of(host);
+        let mut snapshots = before.chain(after.within_reach_of(host));
+        let is_any_damaged = snapshots.any(|seen| !seen.is_readable());
+        assert!(
+            promised.is_none() || is_any_damaged,
+            "{disk} cannot be read, although nothing is damaged"
+        );
     }
 
     fn record_write(&mut self, host: usize, command: &Command, tag: u8) {
