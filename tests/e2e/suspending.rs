@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::{Value, json};
+use snapblk_cache::model::id::LayerId;
 use snapblk_tests::guest::{self, Tree};
 use snapblk_tests::host::{Host, files_in, list, number, text};
 use snapblk_tests::link::Link;
@@ -440,17 +441,25 @@ fn a_process_the_uptime_and_an_unsynced_file_survive_five_moves_and_ten_forks_di
                 .contains(host.root.to_str().unwrap())
         });
         assert_eq!(guest::run(&host, "fork-3", "cat /root/open"), "123453");
-        wait_until("a fork on the plain copy", || {
+        let runs_on_plain_copy = || {
             let (is_plain, _) = mapped(&host.ok("run late --from template -d"));
             assert_eq!(
                 ask(&host, "late", "echo $count $(cat /root/open)"),
                 "5 12345"
             );
-            ["stop late", "rm late"]
-                .into_iter()
-                .for_each(|line| drop(host.ok(line)));
+            host.ok("stop late");
+            host.ok("rm late");
             is_plain
-        });
+        };
+        if !runs_on_plain_copy() {
+            // The copy is made at idle priority, so nothing else may keep the CPU busy.
+            let template = host.ok("inspect template");
+            let top = list(&template["vm"]["memory"]["layers"]).last().unwrap();
+            let copy = text(top).parse::<LayerId>().unwrap().memory_image_id();
+            let extents = host.root.join(format!("layers/{copy}/extents"));
+            wait_until("the plain copy", || extents.exists());
+            assert!(runs_on_plain_copy());
+        }
     });
 }
 
