@@ -458,7 +458,7 @@ mod tests {
 
     use super::*;
     use crate::cli::flags::ServerFlags;
-    use crate::vm::run::backend_command::{BackendCommand, BackendTask};
+    use crate::vm::backend::{BackendCommand, BackendTask};
     use crate::vm::vmm::{DRIVE_ID, DiskEndpoint};
 
     const ID: &str = "0123456789abcdef0123456789abcdef";

@@ -1,7 +1,5 @@
 //! Makes the new layers of one suspended VM, and deletes them again if no record takes them.
 
-use std::path::Path;
-
 use snapblk_cache::Result;
 use snapblk_cache::catalog::{PartContents, Platform};
 use snapblk_cache::layer::Layer;
@@ -74,6 +72,10 @@ impl<'a> Capture<'a> {
         self.new_layers.last().expect("a layer has been added")
     }
 
+    pub fn size_bytes(&self) -> u64 {
+        self.memory.size_bytes
+    }
+
     /// Whether no layer lies below the one for the pages.
     pub fn is_bottom(&self) -> bool {
         self.memory.layers.len() == 1
@@ -83,10 +85,9 @@ impl<'a> Capture<'a> {
     pub fn finish(
         mut self,
         pages: &Extents,
-        state: &Path,
+        state: &InputFile,
         platform: Platform,
     ) -> Result<Captured<'a>> {
-        let state = InputFile::open_state(state)?;
         let state_layer = self.add_layer()?;
         let empty_stack = Stack::open(self.host.root(), &[])?;
         state.store_changes(&empty_stack, self.top())?;

@@ -26,6 +26,7 @@ struct EarlierMemory {
 /// Stores the VM's state, and the pages that differ from the disk's earlier memory.
 pub fn from_files<'a>(host: &'a Host, disk: &Record, files: &VmFiles) -> Result<Captured<'a>> {
     let memory = InputFile::open_memory(&files.memory)?;
+    let state = InputFile::open_state(&files.state)?;
     let earlier = open_earlier_memory(host, disk, memory.size_bytes)?;
     let base = earlier.as_ref().map(|earlier| &earlier.memory);
     let capture = Capture::begin(host, memory.size_bytes, base)?;
@@ -42,7 +43,7 @@ pub fn from_files<'a>(host: &'a Host, disk: &Record, files: &VmFiles) -> Result<
         disk_size_bytes: disk.size_bytes,
         ..platform::of_this_host()?
     };
-    capture.finish(&pages, &files.state, platform)
+    capture.finish(&pages, &state, platform)
 }
 
 /// Opens the memory of the disk's VM, or else of its parent's, if that has the given size.

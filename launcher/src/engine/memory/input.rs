@@ -49,6 +49,11 @@ impl InputFile {
         Self::open(path, &STATE_RULE).context(|| format!("cannot use {}", path.display()))
     }
 
+    /// Checks a state file that is open already.
+    pub fn state(file: File) -> Result<Self> {
+        Self::check(file, &STATE_RULE).context(|| "cannot use the VM's state")
+    }
+
     fn open(path: &Path, rule: &SizeRule) -> Result<Self> {
         let Some(metadata) = if_present(fs::metadata(path))? else {
             return Err(Code::NotFound.error("no such file"));
@@ -56,15 +61,16 @@ impl InputFile {
         if !metadata.is_file() {
             return Err(Code::Usage.error("it is not a regular file"));
         }
+        Self::check(File::open(path)?, rule)
+    }
 
-        let size_bytes = metadata.len();
+    fn check(file: File, rule: &SizeRule) -> Result<Self> {
+        let size_bytes = file.metadata()?.len();
         let is_in_range = (1..=rule.max_bytes).contains(&size_bytes);
         if !is_in_range || !size_bytes.is_multiple_of(rule.multiple_of) {
             let message = format!("it has {size_bytes} bytes, but {}", rule.description);
             return Err(Code::Usage.error(message));
         }
-
-        let file = File::open(path)?;
         Ok(Self { file, size_bytes })
     }
 

@@ -6,3 +6,4 @@ mod input;
 
 pub use self::capture::{Capture, Captured};
 pub use self::files::{VmFiles, from_files};
+pub use self::input::InputFile;

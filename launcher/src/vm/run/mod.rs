@@ -9,8 +9,6 @@
 //! The supervisor acts on one event at a time, on the thread that called [`run`]. Other threads
 //! only wait for something, and turn it into an event.
 
-mod backend;
-pub mod backend_command;
 mod console;
 mod console_buffer;
 pub mod control;
@@ -23,15 +21,13 @@ mod resume;
 mod running_vm;
 mod startup;
 mod supervisor;
-mod suspend;
+mod suspender;
 mod terminal;
 
 use snapblk_cache::catalog::{Entry, Kind};
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::{Code, Result};
 
-pub use self::backend::Standby;
-use self::backend_command::{BackendCommand, BackendTask};
 use self::detach::Starter;
 pub use self::options::RunOptions;
 use self::startup::Startup;
@@ -41,6 +37,8 @@ use crate::engine::commands::create::{self, Recipe};
 use crate::engine::host::Host;
 use crate::engine::images::Source;
 use crate::engine::{persist, stack};
+pub use crate::vm::backend::Standby;
+use crate::vm::backend::{BackendCommand, BackendTask};
 use crate::vm::vmm::Vm;
 
 /// Returns the exit status of the guest's command, or 0 if the VM was suspended.

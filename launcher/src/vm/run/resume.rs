@@ -1,27 +1,11 @@
-//! Gives a VMM the memory and the state of a suspended VM.
+//! Decides whether `run` can resume a suspended VM, and explains if it cannot.
 
-use std::fs::{self, File};
-use std::io;
-use std::path::{Path, PathBuf};
+use snapblk_cache::catalog::{Entry, Platform};
+use snapblk_cache::{Code, Error, Result};
 
-use snapblk_cache::catalog::{self, Entry, PartContents, Platform};
-use snapblk_cache::host::config::Prefetch;
-use snapblk_cache::host::{lock, process};
-use snapblk_cache::layer::Layer;
-use snapblk_cache::model::error::if_present;
-use snapblk_cache::space::memory_image;
-use snapblk_cache::{Code, Context, Error, Result};
-use snapblk_snapshotter::jobs::BackgroundJob;
-
-use super::backend::Backend;
-use super::backend_command::{BackendCommand, BackendTask};
-use crate::engine::host::Host;
-use crate::engine::{platform, snapshotter, transfer};
 use crate::vm::guest::protocol;
-use crate::vm::vmm::{Api, Vm, VmFile};
-
-/// A shared mount may end just as we come to open it, so it is tried this many times.
-const MOUNT_ATTEMPTS: usize = 3;
+use crate::vm::resume;
+use crate::vm::vmm::Vm;
 
 /// Adds to an error that the disk has a suspended VM, and how to do without that.
 pub fn explain(error: Error, disk: &Entry) -> Error {
@@ -35,9 +19,7 @@ pub fn explain(error: Error, disk: &Entry) -> Error {
 /// Readies `vm` for a resume, or refuses a VM that `run` cannot resume on this host.
 pub fn prepare(vm: &mut Vm, suspended_on: &Platform) -> Result<()> {
     vm.prepare_resume()?;
-
-    let this_host = platform::of_this_host()?;
-    for warning in platform::compare(suspended_on, &this_host)? {
+    for warning in resume::check_host(suspended_on)? {
         tracing::warn!("{warning}");
     }
 
@@ -48,139 +30,4 @@ pub fn prepare(vm: &mut Vm, suspended_on: &Platform) -> Result<()> {
         None => Err(Code::Unsupported
             .error("it was not started by \"snapblk run\", so load it into your own Firecracker")),
     }
-}
-
-/// The files that a VM is loaded from. This must be kept until the VM has ended.
-pub struct SavedFiles {
-    /// A plain copy of the memory if the root has one, and otherwise a mount of its layers.
-    memory: File,
-    /// Keeps a plain copy from being evicted.
-    _memory_layer: Option<Layer>,
-    /// The memory, if it deserves a plain copy.
-    memory_to_copy: Option<PartContents>,
-}
-
-impl SavedFiles {
-    /// Writes the state into the VM's scratch folder, and opens the memory.
-    pub fn open(
-        host: &Host,
-        vm: &Vm,
-        disk: &Entry,
-        saved: &catalog::Vm,
-        prefetch: Option<Prefetch>,
-    ) -> Result<Self> {
-        let state = File::create(vm.path(VmFile::State))?;
-        let state_layers = transfer::open(host, &saved.vm_state.layers)?;
-        state_layers.copy_to(&state, |_| Ok(()))?;
-        drop(state_layers);
-        state.set_len(saved.vm_state.size_bytes)?;
-
-        let memory = &saved.memory;
-        if let Some((copy, layer)) = memory_image::open(&host.catalog, memory)? {
-            return Ok(Self {
-                memory: copy,
-                _memory_layer: Some(layer),
-                memory_to_copy: None,
-            });
-        }
-
-        // Memory that has been mounted before is likely a template's, and will be resumed again.
-        let folder = mount_folder(host, memory);
-        let deserves_copy = folder.exists() && memory_image::can_copy(host.root(), memory);
-        Ok(Self {
-            memory: open_shared_mount(host, disk, memory, &folder, prefetch)?,
-            _memory_layer: None,
-            memory_to_copy: deserves_copy.then(|| memory.clone()),
-        })
-    }
-
-    /// Has the VMM load the VM and run it.
-    pub fn load(&self, vm: &Vm, api: &Api, suspended_on: &Platform) -> Result<()> {
-        // The version is asked for first, since Firecracker exits when a load fails.
-        let ours = api.version()?;
-        let memory_path = process::path_for_others(&self.memory);
-        let loaded = api.load(&vm.path(VmFile::State), &memory_path);
-
-        // If the versions differ, that is the likely cause of a failure.
-        if let Some(theirs) = &suspended_on.vmm
-            && *theirs != ours
-        {
-            let theirs = theirs.escape_debug();
-            return loaded.context(|| format!("{theirs} suspended it, and this is {ours}"));
-        }
-        loaded
-    }
-
-    /// Starts a plain copy of the memory, if it deserves one. Call this once the VM runs.
-    pub fn speed_up_next_resume(&self, host: &Host) {
-        if let Some(memory) = &self.memory_to_copy {
-            snapshotter::run_in_background(host, BackgroundJob::CopyMemory(memory.clone()));
-        }
-    }
-}
-
-/// The folder in which this memory is mounted. Its top layer tells it from every other memory.
-fn mount_folder(host: &Host, memory: &PartContents) -> PathBuf {
-    let top_layer = memory.layers.last().map(ToString::to_string);
-    let name = format!("memory-{}", top_layer.unwrap_or_default());
-    host.root().run().join(name)
-}
-
-/// Opens the root's one mount of this memory, and starts that if there is none.
-///
-/// All forks of a VM map this same file, and so share each page that they have not written.
-fn open_shared_mount(
-    host: &Host,
-    disk: &Entry,
-    memory: &PartContents,
-    folder: &Path,
-    prefetch: Option<Prefetch>,
-) -> Result<File> {
-    let path = folder.join("memory");
-    let task = BackendTask::MountMemory {
-        disk: disk.record.id,
-        file: path.clone(),
-    };
-    let mount_command = BackendCommand::new(host, task, prefetch);
-
-    for _ in 0..MOUNT_ATTEMPTS {
-        let Some(_folder_lock) = create_and_lock(folder)? else {
-            continue;
-        };
-        if let Some(file) = open_if_mounted(&path, memory) {
-            return Ok(file);
-        }
-
-        // A mount deletes a file that it has created itself, and one that is on its way out could
-        // do so under the next. So we create it, unless it is there already.
-        let _ = File::create_new(&path);
-        Backend::start_independent(&mount_command)?;
-        if let Some(file) = open_if_mounted(&path, memory) {
-            return Ok(file);
-        }
-    }
-    Err(Code::Failed.error(format!(
-        "cannot open its memory at {}, which was unmounted each time it had been mounted",
-        path.display()
-    )))
-}
-
-/// Returns `None` if the folder was swept away before we had its lock.
-fn create_and_lock(folder: &Path) -> io::Result<Option<File>> {
-    fs::create_dir_all(folder)?;
-    let Some(handle) = if_present(File::open(folder))? else {
-        return Ok(None);
-    };
-    handle.lock()?;
-    if !lock::is_still_at(&handle, folder)? {
-        return Ok(None);
-    }
-    Ok(Some(handle))
-}
-
-/// While nothing is mounted on it, the file is empty.
-fn open_if_mounted(path: &Path, memory: &PartContents) -> Option<File> {
-    let file = File::open(path).ok()?;
-    let is_mounted = file.metadata().ok()?.len() == memory.size_bytes;
-    is_mounted.then_some(file)
 }

@@ -7,7 +7,7 @@ use snapblk_cache::{Code, Error, Result};
 
 use super::link::Link;
 use super::request::{self, SuspendRequest};
-use super::suspend::Suspender;
+use super::suspender::Suspender;
 use crate::engine::commands::snapshot::Taken;
 use crate::vm::guest::protocol::{Frame, status_of_signal};
 use crate::vm::vmm::Vm;
@@ -176,8 +176,7 @@ impl<'a> RunningVm<'a> {
         let result = suspender.capture(prepared, request);
 
         if request.keep_running || result.is_err() {
-            let api = suspender.api().clone();
-            self.link.reopen(move || api.connect_to_guest());
+            self.link.reopen(self.vm.guest_connector());
         }
         result
     }

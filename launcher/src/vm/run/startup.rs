@@ -11,12 +11,13 @@ use snapblk_cache::{Code, Result};
 
 use super::detach::{Detached, Starter};
 use super::options::RunOptions;
-use super::resume::{self, SavedFiles};
+use super::resume;
 use super::supervisor::Supervisor;
-use super::suspend::Suspender;
+use super::suspender::Suspender;
 use super::terminal;
 use crate::engine::host::Host;
 use crate::vm::guest::protocol::{Frame, Start};
+use crate::vm::resume::SavedFiles;
 use crate::vm::vmm::{Vm, VmmProcess};
 
 pub struct Startup<'a> {
@@ -67,12 +68,20 @@ impl Startup<'_> {
         let files;
         let _vmm = vmm;
         let explain = |error| resume::explain(error, &disk);
-        files = SavedFiles::open(self.host, self.vm, &disk, saved, self.options.prefetch)
+        files = SavedFiles::open(
+            self.host,
+            self.vm.scratch(),
+            &disk,
+            saved,
+            self.options.prefetch,
+        )
+        .map_err(explain)?;
+        let runs_at_once = true;
+        files
+            .load(api, self.vm.host_devices(), &saved.platform, runs_at_once)
             .map_err(explain)?;
-        files.load(self.vm, api, &saved.platform).map_err(explain)?;
 
-        let api = api.clone();
-        let connect = move || api.connect_to_guest();
+        let connect = self.vm.guest_connector();
         let on_running = || {
             self.report_running(&disk, true);
             files.speed_up_next_resume(self.host);

@@ -21,7 +21,7 @@ use super::event::{self, Event, EventSender};
 use super::link::{Link, LinkContext};
 use super::request::{Request, SuspendRequest};
 use super::running_vm::{Next, RunningVm};
-use super::suspend::Suspender;
+use super::suspender::Suspender;
 use crate::engine::commands::snapshot::Taken;
 use crate::vm::guest::protocol::{Frame, Start};
 use crate::vm::vmm::Vm;

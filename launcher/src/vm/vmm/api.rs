@@ -1,41 +1,38 @@
 //! The calls to Firecracker's API that suspend a VM and resume one.
 
-use std::io::{self, BufRead, BufReader, Write};
-use std::os::unix::net::UnixStream;
+use std::io;
 use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use snapblk_backend::firecracker;
-use snapblk_cache::ipc::socket;
 use snapblk_cache::{Code, Error, Result};
 
-use super::drives::{self, DRIVE_FILE, DRIVE_ID};
-use crate::vm::guest::protocol::VSOCK_PORT;
+use super::drives;
 
 /// How long a Firecracker that has just been started has to listen on its API socket.
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 const START_POLL_INTERVAL: Duration = Duration::from_micros(250);
-const CONNECT_RETRY_INTERVAL: Duration = Duration::from_millis(5);
+
+/// What a VM that is loaded uses on this host, in place of what its saved state names.
+#[derive(Debug, Default)]
+pub struct HostDevices {
+    /// The host's end of the guest's vsock device.
+    pub vsock: Option<String>,
+    /// Network interfaces, as Firecracker's configuration has them.
+    pub networks: Vec<Value>,
+}
 
 /// A client of one Firecracker.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Api {
     socket: String,
-    /// The host's end of the guest's vsock device.
-    vsock: String,
-    /// The network interfaces in the user's settings.
-    networks: Vec<Value>,
 }
 
 impl Api {
-    pub(super) fn new(socket: String, vsock: String, networks: Vec<Value>) -> Self {
-        Self {
-            socket,
-            vsock,
-            networks,
-        }
+    pub(super) fn new(socket: String) -> Self {
+        Self { socket }
     }
 
     pub(super) fn socket(&self) -> &Path {
@@ -101,43 +98,40 @@ impl Api {
         self.send("PUT", "/snapshot/create", &request)
     }
 
-    /// Loads a VM and lets it run. Its interfaces get the host devices that the user has named.
-    pub fn load(&self, state_path: &str, memory_path: &str) -> Result<()> {
+    /// Loads a VM. Without `runs_at_once`, it is then paused.
+    pub fn load(
+        &self,
+        state_path: &str,
+        memory_path: &str,
+        devices: &HostDevices,
+        runs_at_once: bool,
+    ) -> Result<()> {
         let mut network_overrides = Vec::new();
-        for network in &self.networks {
+        for network in &devices.networks {
             network_overrides.push(json!({
                 "iface_id": network["iface_id"],
                 "host_dev_name": network["host_dev_name"],
             }));
         }
+        let vsock_override = devices
+            .vsock
+            .as_ref()
+            .map(|path| json!({ "uds_path": path }));
         let request = json!({
             "snapshot_path": state_path,
             "mem_backend": { "backend_type": "File", "backend_path": memory_path },
             "track_dirty_pages": true,
-            "resume_vm": true,
-            "vsock_override": { "uds_path": self.vsock },
+            "resume_vm": runs_at_once,
+            "vsock_override": vsock_override,
             "network_overrides": network_overrides,
         });
         self.send("PUT", "/snapshot/load", &request)
     }
 
-    /// Has Firecracker open the disk's file again, and tell the guest its new size.
-    pub fn announce_new_size(&self) -> Result<()> {
-        let request = json!({ "drive_id": DRIVE_ID, "path_on_host": DRIVE_FILE });
-        self.send("PATCH", &format!("/drives/{DRIVE_ID}"), &request)
-    }
-
-    /// Connects to the guest's init. It keeps trying for as long as Firecracker lives.
-    pub fn connect_to_guest(&self) -> io::Result<UnixStream> {
-        loop {
-            let Some(stream) = socket::connect(Path::new(&self.vsock))? else {
-                return Err(io::ErrorKind::NotConnected.into());
-            };
-            if request_guest_port(&stream).is_ok_and(|answer| answer.starts_with("OK ")) {
-                return Ok(stream);
-            }
-            thread::sleep(CONNECT_RETRY_INTERVAL);
-        }
+    /// Has Firecracker open a drive's file again, and tell the guest its new size.
+    pub fn announce_new_size(&self, drive_id: &str, file: &str) -> Result<()> {
+        let request = json!({ "drive_id": drive_id, "path_on_host": file });
+        self.send("PATCH", &format!("/drives/{drive_id}"), &request)
     }
 
     fn get(&self, path: &str) -> Result<Value> {
@@ -149,15 +143,6 @@ impl Api {
         firecracker::call(self.socket(), method, path, &request.to_string()).map_err(api_error)?;
         Ok(())
     }
-}
-
-/// Asks Firecracker to forward a connection to the port of the guest's init. Returns its answer.
-fn request_guest_port(mut stream: &UnixStream) -> io::Result<String> {
-    stream.write_all(format!("CONNECT {VSOCK_PORT}\n").as_bytes())?;
-    // The guest says nothing until it is greeted, so the buffer takes no more than this line.
-    let mut answer = String::new();
-    BufReader::new(stream).read_line(&mut answer)?;
-    Ok(answer)
 }
 
 /// Every field of null is null too, so the caller finds out when it looks for one.

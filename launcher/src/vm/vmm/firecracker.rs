@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value, json};
 use snapblk_cache::{Code, Context, Result};
 
-use super::api::Api;
+use super::api::{Api, HostDevices};
 use super::drives::{self, DRIVE_FILE, DRIVE_ID};
 use super::launch::Launch;
 use super::machine::Machine;
@@ -42,11 +42,10 @@ pub fn launch(program: PathBuf, machine: &Machine, scratch: &Scratch) -> Result<
         return Err(Code::Usage.error("in --vm-config, vsock needs a uds_path"));
     };
     let networks = config["network-interfaces"].as_array().cloned();
-    let api = Api::new(
-        scratch.path(VmFile::FirecrackerApi),
-        vsock.to_owned(),
-        networks.unwrap_or_default(),
-    );
+    let host_devices = HostDevices {
+        vsock: Some(vsock.to_owned()),
+        networks: networks.unwrap_or_default(),
+    };
 
     let config_path = scratch.path(VmFile::FirecrackerConfig);
     fs::write(&config_path, config.to_string())?;
@@ -56,7 +55,8 @@ pub fn launch(program: PathBuf, machine: &Machine, scratch: &Scratch) -> Result<
         boot_arguments: vec!["--config-file".into(), config_path],
         // Firecracker forwards a guest's connection to the socket that is named after its port.
         guest_socket: format!("{vsock}_{VSOCK_PORT}"),
-        api: Some(api),
+        api: Some(Api::new(scratch.path(VmFile::FirecrackerApi))),
+        host_devices,
     })
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::api::Api;
+use super::api::{Api, HostDevices};
 
 pub struct Launch {
     pub program: PathBuf,
@@ -14,4 +14,6 @@ pub struct Launch {
     pub description: String,
     /// Only Firecracker has one.
     pub api: Option<Api>,
+    /// What Firecracker is told when it resumes a VM.
+    pub host_devices: HostDevices,
 }

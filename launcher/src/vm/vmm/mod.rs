@@ -14,22 +14,24 @@ mod process;
 mod qemu;
 mod scratch;
 pub mod version;
+mod vsock;
 
 use std::fs;
+use std::io;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use snapblk_cache::ipc::socket::Socket;
 use snapblk_cache::{Code, Context, Error, Result};
 
-pub use self::api::Api;
-pub use self::drives::{DRIVE_ID, DiskEndpoint};
+pub use self::api::{Api, HostDevices};
+pub use self::drives::{DRIVE_FILE, DRIVE_ID, DiskEndpoint};
 use self::launch::Launch;
 pub use self::machine::{Machine, VmmKind};
 use self::packages::Packages;
 pub use self::process::VmmProcess;
-use self::scratch::Scratch;
-pub use self::scratch::VmFile;
+pub use self::scratch::{Scratch, VmFile};
 use crate::engine::host::Host;
 
 /// A VM for which a VMM has been chosen. Its files are deleted when this is dropped.
@@ -123,7 +125,24 @@ impl Vm {
         }
     }
 
-    pub fn path(&self, file: VmFile) -> String {
+    pub fn host_devices(&self) -> &HostDevices {
+        &self.launch.host_devices
+    }
+
+    /// Returns a function that connects to the init of a guest that was suspended or resumed.
+    pub fn guest_connector(&self) -> impl FnOnce() -> io::Result<UnixStream> + Send + use<> {
+        let path = self.launch.host_devices.vsock.clone();
+        move || {
+            let path = path.ok_or(io::ErrorKind::Unsupported)?;
+            vsock::connect_to_guest(Path::new(&path))
+        }
+    }
+
+    pub fn scratch(&self) -> &Scratch {
+        &self.scratch
+    }
+
+    fn path(&self, file: VmFile) -> String {
         self.scratch.path(file)
     }
 

@@ -2,6 +2,7 @@
 
 use snapblk_cache::{Code, Result};
 
+use super::api::HostDevices;
 use super::launch::Launch;
 use super::machine::Machine;
 use super::probe;
@@ -50,6 +51,7 @@ pub fn launch(machine: &Machine, scratch: &Scratch, has_kvm: bool) -> Result<Lau
         guest_socket: scratch.path(VmFile::SerialPort),
         description: description.into(),
         api: None,
+        host_devices: HostDevices::default(),
     })
 }
 

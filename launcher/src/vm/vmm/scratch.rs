@@ -22,8 +22,6 @@ pub enum VmFile {
     Vsock,
     /// QEMU's end of the guest's serial port.
     SerialPort,
-    /// The state of the CPUs and devices, which a suspend writes and a resume reads.
-    State,
     /// The mount that a suspend writes the guest's memory to.
     Pages,
 }
@@ -40,7 +38,6 @@ impl VmFile {
             Self::FirecrackerApi => "api",
             Self::Vsock => "vsock",
             Self::SerialPort => "guest",
-            Self::State => "state",
             Self::Pages => "pages",
         }
     }

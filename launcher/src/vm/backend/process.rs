@@ -1,4 +1,4 @@
-//! Starts, watches and stops a backend, which is a child process of `run`.
+//! Starts, watches and stops a backend, which is our child process.
 
 use std::io::{BufRead, BufReader};
 use std::net::Shutdown;
@@ -14,7 +14,7 @@ use serde::Deserialize;
 use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::{Code, Context, Error, Result};
 
-use super::backend_command::BackendCommand;
+use super::command::BackendCommand;
 use crate::engine::host;
 use crate::sys;
 
@@ -33,7 +33,7 @@ pub struct Standby {
 }
 
 impl Standby {
-    pub(super) fn start(command: BackendCommand) -> Result<Self> {
+    pub fn start(command: BackendCommand) -> Result<Self> {
         let mut process = process_for(&command)?;
         let (ours, theirs) = UnixStream::pair()?;
         process.stdin(OwnedFd::from(theirs));
@@ -45,12 +45,12 @@ impl Standby {
         })
     }
 
-    pub(super) fn command(&self) -> &BackendCommand {
+    pub fn command(&self) -> &BackendCommand {
         &self.command
     }
 
     /// Lets the backend open its disk. Another thread calls `on_exit` when it exits.
-    pub(super) fn release(mut self, on_exit: impl FnOnce() + Send + 'static) -> Backend {
+    pub fn release(mut self, on_exit: impl FnOnce() + Send + 'static) -> Backend {
         // Our standard error may have become a log file since the backend started, so it gets the
         // current one. If the send fails, the backend has exited, and its output says why.
         let _ = self.channel.send_with(&(), &[rustix::stdio::stderr()]);

@@ -1,4 +1,4 @@
-//! The command line of a backend that `run` starts, as a typed value.
+//! The command line of a backend that we start, as a typed value.
 //!
 //! This is the only place that spells those arguments. A test beside the parser checks that it
 //! reads them back as the same value.
