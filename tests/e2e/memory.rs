@@ -8,7 +8,7 @@ use snapblk_tests::host::{Host, files_in, list, number};
 use snapblk_tests::process::wait_until;
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 
-use crate::exit::{CORRUPT, NOT_FOUND, USAGE};
+use crate::exit::{CORRUPT, NOT_FOUND, UNSUPPORTED, USAGE};
 use crate::lazy::resident;
 
 const STATE_BYTES: usize = 5001;
@@ -92,6 +92,108 @@ fn only_changed_pages_are_stored_and_zeroes_never_and_every_part_comes_back_on_a
     wait_until("every layer to go", || {
         other.ok("gc").is_object() && files_in(other.root.join("layers")).is_empty()
     });
+}
+
+/// Writes a diff as Firecracker does, in which each of these pages is filled with a byte. `memory`
+/// gets the same changes.
+fn write_diff(host: &Host, memory: &mut [u8], pages: &[(usize, u8)]) {
+    let diff = File::create(host.path("diff")).unwrap();
+    diff.set_len(memory.len() as u64).unwrap();
+    for &(page, fill) in pages {
+        memory[page * BLOCK..][..BLOCK].fill(fill);
+        diff.write_all_at(&[fill; BLOCK], (page * BLOCK) as u64)
+            .unwrap();
+    }
+    fs::write(host.path("state"), &memory[..STATE_BYTES]).unwrap();
+}
+
+fn diff_command(disk_and_name: &str, base: &str) -> String {
+    format!("snapshot {disk_and_name} --memory-diff diff --memory-base {base} --vm-state state")
+}
+
+#[test]
+fn a_diff_changes_the_pages_that_it_has_even_to_zeroes_and_its_holes_change_nothing() {
+    let host = Host::with_disk(&noise(1, MIB));
+    let mut memory = memory();
+    attach(&host, "disk first --push", &memory);
+
+    let last_page = memory.len() / BLOCK - 1;
+    write_diff(
+        &host,
+        &mut memory,
+        &[(0, 1), (5, 0), (6, 2), (last_page, 3)],
+    );
+    let taken = host.ok(&diff_command("disk second --push", "first"));
+    assert_eq!(taken["memory_bytes"], 3 * BLOCK);
+    assert_has(&host, "second", &memory);
+
+    // The base need not be on this host, and plain snapshots in between do not count.
+    let other = host.neighbour();
+    other.ok("create fork --from second");
+    other.ok("snapshot fork plain");
+    write_diff(&other, &mut memory, &[(7, 4)]);
+    other.ok(&diff_command("fork third --push", "second"));
+    write_diff(&other, &mut memory, &[]);
+    other.ok(&diff_command("fork fourth --push", "third"));
+    assert_has(&host, "fourth", &memory);
+}
+
+#[test]
+fn a_diff_is_refused_on_any_but_the_last_memory_and_if_it_has_lost_its_holes() {
+    let host = Host::with_disk(&noise(1, MIB));
+    let mut memory = memory();
+    attach(&host, "disk first", &memory);
+    memory[0] ^= 1;
+    attach(&host, "disk second", &memory);
+    write_diff(&host, &mut memory, &[(3, 1)]);
+
+    let refused = |base: &str, cause: &str| {
+        host.fails(&diff_command("disk new", base), USAGE, cause);
+    };
+    refused("first", "last memory");
+    host.ok("revert disk first");
+    refused("second", "last memory");
+    host.fails(
+        &diff_command("disk new", "base"),
+        NOT_FOUND,
+        "no suspended VM",
+    );
+
+    let dense_copy = fs::read(host.path("diff")).unwrap();
+    fs::write(host.path("diff"), &dense_copy).unwrap();
+    refused("first", "no holes");
+    fs::write(host.path("diff"), &dense_copy[..MIB]).unwrap();
+    refused("first", "but the memory of");
+
+    for (flags, cause) in [
+        ("--memory-diff diff --vm-state state", "--memory-base"),
+        ("--memory-diff diff --memory-base first", "--vm-state"),
+        (
+            "--memory memory --memory-base first --vm-state state",
+            "cannot be used with",
+        ),
+        (
+            "--memory memory --memory-diff diff --vm-state state",
+            "cannot be used with",
+        ),
+        ("--vm-state state", "--memory"),
+    ] {
+        host.fails(&format!("snapshot disk new {flags}"), USAGE, cause);
+    }
+    assert!(host.names("new").is_empty());
+}
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "mounting takes root")]
+fn a_diff_is_refused_on_a_filesystem_that_has_no_holes() {
+    let host = Host::with_disk(&noise(1, MIB));
+    attach(&host, "disk first", &noise(2, MIB));
+    let _mount = host.mount("base diff --read-only");
+    host.fails(
+        &diff_command("disk new", "first"),
+        UNSUPPORTED,
+        "its filesystem",
+    );
 }
 
 #[test]

@@ -1,12 +1,18 @@
 //! Sets up this process to serve others.
 
 use std::os::fd::AsRawFd;
+use std::path::PathBuf;
 
 use rustix::process::{Resource, Rlimit};
 
 /// The path by which another process of this user can open a file that we have open.
 pub fn path_for_others(file: &impl AsRawFd) -> String {
     format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd())
+}
+
+/// The path by which this process can open a file again, even if it has only a path descriptor.
+pub fn path_for_us(file: &impl AsRawFd) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
 /// Makes a panic in any thread end the process, and raises the limit on open files.

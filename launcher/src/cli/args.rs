@@ -13,7 +13,7 @@ use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::model::units;
 use snapblk_snapshotter::jobs::Format;
 
-use super::flags::{AnnotationFlags, Mount, PolicyFlags, Run, Serve};
+use super::flags::{AnnotationFlags, Mount, PolicyFlags, Run, Serve, VmFileFlags};
 use super::values;
 use crate::engine::images::Source;
 
@@ -190,13 +190,8 @@ pub enum Command {
         /// Push the new snapshot to the store as well
         #[arg(long)]
         push: bool,
-        /// Also save a VM that you started yourself: this is the memory file of a full Firecracker
-        /// snapshot. The VM must still be paused
-        #[arg(long, value_name = "FILE", requires = "vm_state")]
-        memory: Option<PathBuf>,
-        /// The state file of that same Firecracker snapshot
-        #[arg(long, value_name = "FILE", requires = "memory")]
-        vm_state: Option<PathBuf>,
+        #[command(flatten)]
+        vm_files: VmFileFlags,
         #[command(flatten)]
         annotations: AnnotationFlags,
     },

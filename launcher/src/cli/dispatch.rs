@@ -11,17 +11,17 @@ use snapblk_snapshotter::jobs::Selection;
 
 use super::args::{Cache, Command};
 use super::output::Output;
+use super::reach::Reached;
 use super::{human, json, prometheus, stdio};
 use crate::engine::commands::{
     cache, create, diff, export, flatten, gc, import, inspect, limit, list, pull, push, remove,
     revert, snapshot, stats, verify,
 };
 use crate::engine::host::Host;
-use crate::engine::memory::VmFiles;
 use crate::vm::run::control;
 
 /// Runs any command that needs an open host, and ends with one result.
-pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
+pub fn dispatch(host: &Host, command: Command, reached: Reached, output: Output) -> Result<()> {
     match command {
         Command::Import {
             source,
@@ -60,14 +60,10 @@ pub fn dispatch(host: &Host, command: Command, output: Output) -> Result<()> {
             disk,
             snapshot: name,
             push,
-            memory,
-            vm_state,
+            vm_files: _,
             annotations,
         } => {
-            let vm_files = match (memory, vm_state) {
-                (Some(memory), Some(state)) => Some(VmFiles { memory, state }),
-                _ => None,
-            };
+            let vm_files = reached.vm_files;
             let taken =
                 snapshot::snapshot(host, &disk, &name, &annotations.into(), vm_files, push)?;
             output.confirm(&taken, json::Taken::from, human::taken);

@@ -7,8 +7,9 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::Args;
+use clap::{ArgGroup, Args};
 use snapblk_backend::Optimization;
+use snapblk_cache::Result;
 use snapblk_cache::catalog::Part;
 use snapblk_cache::host::config::Prefetch;
 use snapblk_cache::model::name::Reference;
@@ -19,6 +20,7 @@ use snapblk_snapshotter::jobs::Annotations;
 use super::values;
 use crate::engine::commands::create::Recipe;
 use crate::engine::images::Source;
+use crate::engine::memory::VmFiles;
 use crate::engine::persist::milliseconds;
 use crate::vm::run::RunOptions;
 use crate::vm::vmm::{Machine, VmmKind};
@@ -60,6 +62,41 @@ impl From<PolicyFlags> for Policy {
             every_ms: flags.persist_every.map(milliseconds),
             ttl_ms: None,
         }
+    }
+}
+
+#[derive(Debug, Args)]
+#[command(group(ArgGroup::new("pages").args(["memory", "memory_diff"]).requires("vm_state")))]
+pub struct VmFileFlags {
+    /// Also save a VM that you started yourself: this is the memory file of a full Firecracker
+    /// snapshot. The VM must still be paused
+    #[arg(long, value_name = "FILE")]
+    memory: Option<PathBuf>,
+    /// Like --memory, for a diff snapshot. It must be the very file that Firecracker created, and
+    /// not a copy. After any failure, the next snapshot must be a full one
+    #[arg(long, value_name = "FILE", requires = "memory_base")]
+    memory_diff: Option<PathBuf>,
+    /// The snapshot that the diff applies to: the one that the VM was last saved as or resumed from
+    #[arg(
+        long,
+        value_name = "SNAPSHOT",
+        requires = "memory_diff",
+        conflicts_with = "memory"
+    )]
+    memory_base: Option<Reference>,
+    /// The state file of that same Firecracker snapshot
+    #[arg(long, value_name = "FILE", requires = "pages")]
+    vm_state: Option<PathBuf>,
+}
+
+impl VmFileFlags {
+    /// Returns `None` if no files are named.
+    pub fn open(&self) -> Result<Option<VmFiles>> {
+        let memory = self.memory.as_ref().or(self.memory_diff.as_ref());
+        let (Some(memory), Some(state)) = (memory, &self.vm_state) else {
+            return Ok(None);
+        };
+        VmFiles::open(memory, self.memory_base.clone(), state).map(Some)
     }
 }
 

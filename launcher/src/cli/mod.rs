@@ -16,6 +16,7 @@ mod manual;
 mod output;
 mod parse;
 mod prometheus;
+mod reach;
 mod stdio;
 mod terminal;
 mod values;

@@ -11,6 +11,7 @@
 //! | [`merge`], [`restore`], [`images`] | Shorten stacks, and get snapshots ready for use. |
 //! | [`transfer`], [`lookup`] | Ask the store for what this host lacks. |
 //! | [`snapshotter`], [`layers`], [`apply`], [`hints`], [`location`] | Do one small step each. |
+//! | [`privileged`] | Reaches into a jail, as the superuser. |
 //! | [`host`] | Opens the root and its catalog. |
 //! | [`platform`], [`reporter`] | Describe this machine, and carry notes to the caller. |
 
@@ -26,6 +27,7 @@ pub mod memory;
 mod merge;
 pub mod persist;
 pub mod platform;
+pub mod privileged;
 pub mod reporter;
 mod restore;
 mod revert;

@@ -10,7 +10,7 @@ use crate::cli::global::{host_config, open_host};
 use crate::cli::log::{self, LogStyle};
 use crate::cli::output::Output;
 use crate::cli::parse::{RUN_FAILED, arguments, parse_and_run};
-use crate::cli::{dispatch, doctor, flags, human, json, manual};
+use crate::cli::{dispatch, doctor, flags, human, json, manual, reach};
 use crate::engine::commands::recover;
 use crate::engine::host;
 use crate::vm;
@@ -55,7 +55,8 @@ fn run_command(cli: Cli, output: Output) -> Result<ExitCode> {
             Ok(ExitCode::from(status))
         }
         command => {
-            dispatch::dispatch(&open_host(global)?, command, output)?;
+            let reached = reach::reach(&command)?;
+            dispatch::dispatch(&open_host(global)?, command, reached, output)?;
             Ok(ExitCode::SUCCESS)
         }
     }

@@ -12,6 +12,7 @@ use snapblk_snapshotter::jobs::BackgroundJob;
 
 use super::input::InputFile;
 use crate::engine::host::Host;
+use crate::engine::restore::Base;
 use crate::engine::{layers, merge, snapshotter, transfer};
 
 /// A VM that is being stored. When this is dropped, its layers are deleted unless a record has
@@ -24,6 +25,8 @@ pub struct Capture<'a> {
     pub needs_every_page: bool,
     /// Every layer that this capture has made, oldest first.
     new_layers: Vec<Layer>,
+    /// Keeps the earlier memory until a record has it, if the disk's own record may not.
+    base: Option<Base>,
 }
 
 /// All of a VM but its disk. It is durable, and waits to be put in a record.
@@ -49,6 +52,7 @@ impl<'a> Capture<'a> {
             memory: PartContents { size_bytes, layers },
             needs_every_page: base.is_none(),
             new_layers: Vec::new(),
+            base: None,
         };
 
         if capture.memory.layers.len() >= WANTED_LAYERS
@@ -65,6 +69,11 @@ impl<'a> Capture<'a> {
         let top = capture.add_layer()?;
         capture.memory.layers.push(top);
         Ok(capture)
+    }
+
+    /// Keeps the snapshot that has the earlier memory from eviction, for as long as this lasts.
+    pub(super) fn rely_on(&mut self, base: Base) {
+        self.base = Some(base);
     }
 
     /// The layer that was made last. Between `begin` and `finish`, that is the one for the pages.

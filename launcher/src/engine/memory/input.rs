@@ -1,17 +1,19 @@
 //! Checks a VMM's memory file or state file, and copies it into a layer.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use snapblk_cache::host::medium;
+use snapblk_cache::host::{medium, process};
 use snapblk_cache::layer::Layer;
 use snapblk_cache::layer::stack::Stack;
 use snapblk_cache::model::block::{self, BLOCK_BYTES, Block, Extent, ZERO_BLOCK};
-use snapblk_cache::model::error::if_present;
 use snapblk_cache::model::extents::{Content, Extents};
 use snapblk_cache::model::limits::{MAX_DISK_BYTES, MAX_VM_STATE_BYTES};
 use snapblk_cache::{Code, Context, Result};
+
+use super::holes;
+use crate::engine::privileged;
 
 /// How many blocks are read and compared at a time.
 const PIECE_BLOCKS: u32 = 256;
@@ -55,13 +57,13 @@ impl InputFile {
     }
 
     fn open(path: &Path, rule: &SizeRule) -> Result<Self> {
-        let Some(metadata) = if_present(fs::metadata(path))? else {
+        let Some(found) = privileged::open_path(path)? else {
             return Err(Code::NotFound.error("no such file"));
         };
-        if !metadata.is_file() {
+        if !found.metadata()?.is_file() {
             return Err(Code::Usage.error("it is not a regular file"));
         }
-        Self::check(File::open(path)?, rule)
+        Self::check(File::open(process::path_for_us(&found))?, rule)
     }
 
     fn check(file: File, rule: &SizeRule) -> Result<Self> {
@@ -77,21 +79,58 @@ impl InputFile {
     /// Writes the blocks in which this file differs from `below` to `layer`, and seals that.
     /// Returns those blocks.
     pub fn store_changes(&self, below: &Stack, layer: &Layer) -> Result<Extents> {
-        let whole_file = Extent {
+        let mut old = Vec::new();
+        self.store(&[self.whole_file()], layer, |piece, new| {
+            old.resize(piece.bytes(), 0);
+            below.read(piece, &mut old)?;
+            let pairs = old.chunks(BLOCK_BYTES).zip(new.chunks(BLOCK_BYTES));
+            Ok(pairs
+                .map(|(old, new)| (new != old).then(|| content_of(new)))
+                .collect())
+        })
+    }
+
+    /// Like [`Self::store_changes`], for a file whose holes are the blocks that have not changed.
+    pub fn store_diff(&self, layer: &Layer) -> Result<Extents> {
+        let written = holes::written_extents(&self.file, self.size_bytes)?;
+        let extents = self.store(&written, layer, |_, new| {
+            Ok(new
+                .chunks(BLOCK_BYTES)
+                .map(|new| Some(content_of(new)))
+                .collect())
+        })?;
+
+        if written == [self.whole_file()] && extents.bytes(Content::Zero) > 0 {
+            return Err(Code::Usage.error(
+                "it has no holes, so its pages of zeroes may be holes that a copy has filled; give \
+                 the very file that Firecracker wrote, or use --memory if this is a full snapshot",
+            ));
+        }
+        Ok(extents)
+    }
+
+    fn whole_file(&self) -> Extent {
+        Extent {
             start: Block(0),
             end: Block::at_or_after(self.size_bytes),
-        };
-        let data = layer.create_data(whole_file.end)?;
+        }
+    }
+
+    /// Stores some of the blocks in `ranges`. `choose` is given a piece and its bytes, and says for
+    /// each of its blocks what the layer gets, if anything.
+    fn store(
+        &self,
+        ranges: &[Extent],
+        layer: &Layer,
+        mut choose: impl FnMut(Extent, &[u8]) -> Result<Vec<Option<Content>>>,
+    ) -> Result<Extents> {
+        let data = layer.create_data(self.whole_file().end)?;
 
         let mut extents = Extents::default();
         let mut new = Vec::new();
-        let mut old = Vec::new();
-        for piece in whole_file.pieces(PIECE_BLOCKS) {
+        for piece in ranges.iter().flat_map(|range| range.pieces(PIECE_BLOCKS)) {
             self.read(piece, &mut new)?;
-            old.resize(piece.bytes(), 0);
-            below.read(piece, &mut old)?;
-
-            for (run, content) in changed_runs(piece.start, &old, &new) {
+            for (run, content) in runs_of(piece.start, &choose(piece, &new)?) {
                 if content == Content::Data {
                     let offset_in_piece = piece.until(run.start).bytes();
                     let bytes = &new[offset_in_piece..][..run.bytes()];
@@ -115,15 +154,8 @@ impl InputFile {
     }
 }
 
-/// The runs of blocks in which `new` differs from `old`, and what `new` has in each. Both buffers
-/// begin at block `start`.
-fn changed_runs(mut start: Block, old: &[u8], new: &[u8]) -> Vec<(Extent, Content)> {
-    let changes: Vec<Option<Content>> = old
-        .chunks(BLOCK_BYTES)
-        .zip(new.chunks(BLOCK_BYTES))
-        .map(|(old, new)| change_in_block(old, new))
-        .collect();
-
+/// Joins neighbouring blocks that have changed alike. The first of `changes` is for block `start`.
+fn runs_of(mut start: Block, changes: &[Option<Content>]) -> Vec<(Extent, Content)> {
     let mut runs = Vec::new();
     for alike in changes.chunk_by(|a, b| a == b) {
         let run = Extent::new(start, block::whole_blocks(alike.len() * BLOCK_BYTES));
@@ -135,12 +167,10 @@ fn changed_runs(mut start: Block, old: &[u8], new: &[u8]) -> Vec<(Extent, Conten
     runs
 }
 
-fn change_in_block(old: &[u8], new: &[u8]) -> Option<Content> {
-    if new == old {
-        None
-    } else if new == ZERO_BLOCK {
-        Some(Content::Zero)
+fn content_of(block: &[u8]) -> Content {
+    if block == ZERO_BLOCK {
+        Content::Zero
     } else {
-        Some(Content::Data)
+        Content::Data
     }
 }

@@ -2,6 +2,7 @@
 
 mod capture;
 mod files;
+mod holes;
 mod input;
 
 pub use self::capture::{Capture, Captured};
