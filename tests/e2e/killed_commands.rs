@@ -14,7 +14,7 @@ use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 /// Runs a command again and again, with it or its snapshotter killed one step later each time, until
 /// nothing is. `prepare` and `check` hear a new name each time. `check` also hears the command, and
 /// whether it succeeded.
-fn kill_everywhere(
+pub fn kill_everywhere(
     host: &Host,
     mut prepare: impl FnMut(&str) -> String,
     mut check: impl FnMut(&str, &str, bool),
@@ -88,7 +88,7 @@ fn under_load(commands: impl FnOnce(&Host, &[u8])) {
     assert_only_named_layers_stay(&host);
 }
 
-fn assert_only_named_layers_stay(host: &Host) {
+pub fn assert_only_named_layers_stay(host: &Host) {
     let named: std::collections::BTreeSet<_> = host
         .names("")
         .iter()

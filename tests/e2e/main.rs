@@ -12,6 +12,7 @@ mod fleet;
 mod flushes;
 mod full_disk;
 mod golden;
+mod groups;
 mod guests;
 mod hostile;
 mod importing;

@@ -237,3 +237,38 @@ fn its_store_is_also_known_by_the_generation_of_a_persistent_disk() {
     host.write_block("box", 0, 2);
     assert_eq!(host.names("--remote"), ["box@1", "box@2"]);
 }
+
+#[test]
+#[cfg_attr(
+    not(all(has_release, has_mounts)),
+    ignore = "this needs the first release, and root to mount"
+)]
+fn its_keeper_its_mount_and_its_worker_are_refused_for_a_snapshot_of_several_disks() {
+    let host = Host::default();
+    let host = running(host.path("bin"), host);
+    install(&host, &release());
+    for disk in ["old-keeper", "old-mount", "old-worker", "new"] {
+        host.ok(&format!("create {disk} --size 1M"));
+    }
+    let _old_keeper = host.serve("old-keeper");
+    let _old_mount = host.mount("old-mount file");
+    install(&host, &binaries());
+    let _new = host.serve("new");
+    let server = host.serve("old-worker");
+    install(&host, &release());
+    let mut client = server.connect();
+    client.write(0, &[1; BLOCK]);
+    install(&host, &binaries());
+
+    for disk in ["old-keeper", "old-mount", "old-worker"] {
+        let cause = format!("disk \"{disk}\": a process of the first release");
+        host.fails(&format!("snapshot new a --with {disk}=b"), BUSY, &cause);
+        assert_eq!(host.layers(disk).len(), 1);
+    }
+
+    let old_worker = host.worker("old-worker");
+    signal(server.keeper, Signal::HUP);
+    wait_until("today's worker", || host.worker("old-worker") != old_worker);
+    host.ok("snapshot new a --with old-worker=b");
+    assert_eq!(host.export("b")[0], 1);
+}

@@ -12,6 +12,7 @@
 //! | blocks that are not in memory         | [`fetch`]    |
 //! | free space, or a frame from the store | [`hold`]     |
 //! | a sync                                | [`flush`]    |
+//! | the end of a pause of all writes      | [`pause`]    |
 
 mod cap;
 pub mod driver;
@@ -19,6 +20,7 @@ mod fetch;
 mod flush;
 mod hold;
 mod misses;
+mod pause;
 mod read;
 mod readahead;
 mod request;
@@ -42,6 +44,7 @@ use self::flush::Flusher;
 pub use self::flush::{Flush, Flushed};
 use self::hold::{Cause, HeldRequests};
 use self::misses::Misses;
+use self::pause::WritePause;
 use self::readahead::Readahead;
 use self::request::Stop;
 pub use self::request::{Op, Outcome, Scope, Ticket, Wakeup};
@@ -59,6 +62,7 @@ const AUTO_FLUSH_PERIOD: Duration = Duration::from_secs(3);
 pub struct Disk {
     stack: Stack,
     read_only: bool,
+    pause: WritePause,
     fetcher: Fetcher,
     readahead: Option<Readahead>,
     flusher: Flusher,
@@ -76,11 +80,13 @@ pub struct Disk {
 impl Disk {
     /// Makes a disk that signals `waker` whenever [`Self::poll`] has a request to wake.
     pub fn new(blueprint: Blueprint, options: &Options, waker: &Arc<Waker>) -> Self {
+        let pause = WritePause::new(blueprint.pauses_writes);
         let mut stack = Stack::empty(options.uses(Optimization::Mapped));
         stack.replace(blueprint);
         Self {
             stack,
             read_only: options.read_only,
+            pause,
             fetcher: Fetcher::new(BackgroundReader::new(options, waker)),
             readahead: options
                 .uses(Optimization::Readahead)
@@ -131,9 +137,19 @@ impl Disk {
     }
 
     /// Swaps in a new stack. Returns what is left of the old one, which is slow to drop.
-    pub fn swap(&mut self, blueprint: Blueprint) -> Stack {
+    pub fn swap(&mut self, blueprint: Blueprint, wakeups: &mut Vec<Wakeup>) -> Stack {
+        self.set_writes_paused(blueprint.pauses_writes, wakeups);
         self.fetcher.restart();
         self.stack.replace(blueprint)
+    }
+
+    /// Parks every write from now on, or adds those that were parked so to `wakeups`.
+    pub fn set_writes_paused(&mut self, is_paused: bool, wakeups: &mut Vec<Wakeup>) {
+        if is_paused {
+            self.pause.begin();
+        } else {
+            self.pause.end(wakeups);
+        }
     }
 
     /// Attempts a request. `None` means that it is parked, and that a [`Wakeup`] will follow.
@@ -261,6 +277,9 @@ impl Disk {
         if self.read_only {
             return Err(invalid("the disk is served read-only"));
         }
+        if self.pause.is_on() {
+            return Err(Stop::Paused);
+        }
         Ok(())
     }
 
@@ -271,6 +290,10 @@ impl Disk {
             Stop::Cold { position, block } => {
                 ticket.fetches += 1;
                 self.fetcher.park(ticket, position, block);
+                None
+            }
+            Stop::Paused => {
+                self.pause.park(ticket);
                 None
             }
             Stop::Missing(layer) => self.hold_for_frame_or_fail(ticket, layer),

@@ -99,6 +99,8 @@ pub enum Stop {
     },
     /// A frame of this layer has not arrived from the store.
     Missing(LayerId),
+    /// It is a write, and writes are paused.
+    Paused,
     Io(io::Error),
 }
 

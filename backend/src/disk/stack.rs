@@ -43,6 +43,8 @@ pub struct Blueprint {
     /// Bottom first. The last is the overlay that takes writes. Any other overlays have been
     /// swapped out, and wait to be sealed.
     pub members: Vec<Member>,
+    /// Whether writes must wait from the moment that it is in use. If not, the swap ends any pause.
+    pub pauses_writes: bool,
 }
 
 /// One layer's data file, and what we know of its blocks.

@@ -52,6 +52,7 @@ fn unfilled(io_deadline: Duration) -> (Disk, Fill, TempDir) {
         size_bytes: BASE.end.offset(),
         map: StackMap::new(&[extents]),
         members,
+        pauses_writes: false,
     };
     let options = Options {
         io_deadline,

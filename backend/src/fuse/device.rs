@@ -236,6 +236,13 @@ impl LoadTarget for Device {
         drop(old_stack);
     }
 
+    fn set_writes_paused(&self, is_paused: bool) {
+        if let Some(state) = lock(&self.state).as_mut() {
+            state.driver.set_writes_paused(is_paused);
+        }
+        self.waker.wake();
+    }
+
     fn request_flush(&self, scope: Scope, reply: Sender<Outcome>) {
         if let Some(state) = lock(&self.state).as_mut() {
             state.driver.flush_for_owner(scope, reply);

@@ -153,7 +153,7 @@ impl Mount {
         let outgoing = source.first_load();
         let files = outgoing.duplicate_descriptors()?;
         let load = outgoing.load;
-        let stack = loader.prepare(load.size_bytes, &load.layers, files)?;
+        let stack = loader.prepare(&load, files)?;
         let device = Device::start(
             stack,
             load.limits,

@@ -11,7 +11,7 @@ use snapblk_cache::model::block::Block;
 use snapblk_cache::model::id::LayerId;
 
 use super::guest::{Guest, SECTOR_BYTES, Step};
-use crate::disk::driver::{Driver, LayerKind, Loader, ParkedRequests};
+use crate::disk::driver::{Driver, LayerKind, Load, Loader, ParkedRequests, Writes};
 use crate::disk::{Disk, Wakeup};
 use crate::io::Waker;
 use crate::metrics::Tally;
@@ -150,8 +150,14 @@ fn duplicate(files: &[File; 3]) -> [File; 3] {
 }
 
 fn disk_on(overlay: [File; 3]) -> Disk {
-    let layers = [(LayerId::random(), LayerKind::Overlay { failed: false })];
-    let stack = Loader::default().prepare(DISK_BYTES, &layers, overlay.into());
+    let load = Load {
+        number: 0,
+        size_bytes: DISK_BYTES,
+        layers: vec![(LayerId::random(), LayerKind::Overlay { failed: false })],
+        limits: Limits::default(),
+        writes: Writes::Proceed,
+    };
+    let stack = Loader::default().prepare(&load, overlay.into());
     let options = Options {
         without: vec![Optimization::Ring],
         ..Options::default()

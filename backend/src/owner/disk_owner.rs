@@ -10,10 +10,10 @@ use snapblk_cache::host::root::RunFile;
 use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::{Code, Result};
 
-use super::control::{self, Client, ControlSocket, Request, Status};
+use super::control::{self, Client, ControlSocket, Incoming, Request, Status};
 use super::layers::{Layers, OutgoingLoad};
 use super::reload::{Action, Event, ReloadProtocol};
-use crate::disk::driver::Loaded;
+use crate::disk::driver::{Loaded, Writes};
 use crate::metrics::Meters;
 
 const SECOND_WRITER_REMEDY: &str = "stop that one, or fork it with \"snapblk snapshot\"";
@@ -39,8 +39,8 @@ pub struct DiskOwner {
     /// A command that keeps guests away for as long as it stays connected.
     vacancy: Option<Client>,
     protocol: ReloadProtocol,
-    /// The number of the load that the front end has yet to send.
-    unsent_load: Option<u64>,
+    /// The load that the front end has yet to send.
+    unsent_load: Option<(u64, Writes)>,
     limits: Limits,
     started: Instant,
     reported_filling: Vec<LayerId>,
@@ -128,11 +128,21 @@ impl DiskOwner {
         self.control.as_fd()
     }
 
-    /// Takes the request of a command that has connected. A reload may be answered later.
+    /// Takes a command's request. A reload or a pause may be answered later.
     pub fn answer_client(&mut self, front_end: FrontEndState<'_>) {
-        let Some((client, request)) = self.control.accept() else {
-            return;
-        };
+        match self.control.receive() {
+            Some(Incoming::New(client, request)) => self.answer_new(client, &request, front_end),
+            // Only a command that has paused writes is watched.
+            Some(Incoming::Watched(client, Some(Request::Reload))) => {
+                self.waiting.push(client);
+                self.handle(Event::SwapRequested);
+            }
+            Some(Incoming::Watched(..)) => self.handle(Event::PauseAbandoned),
+            None => {}
+        }
+    }
+
+    fn answer_new(&mut self, client: Client, request: &Request, front_end: FrontEndState<'_>) {
         match request {
             Request::Status => client.answer(&Ok(front_end.status)),
             Request::Readings => {
@@ -147,6 +157,11 @@ impl DiskOwner {
             Request::KeepVacant => match front_end.in_use {
                 Some(reason) => client.answer::<()>(&Err(Code::Busy.error(reason))),
                 None => self.begin_vacancy(client),
+            },
+            Request::CanPause => client.answer(&Ok(self.protocol.can_pause())),
+            Request::Pause => match self.control.watch(client) {
+                Ok(()) => self.handle(Event::PauseRequested),
+                Err(error) => tracing::error!("cannot pause writes for a command: {error}"),
             },
         }
     }
@@ -194,6 +209,11 @@ impl DiskOwner {
         Ok(())
     }
 
+    /// Notes that the device which is about to be started would ignore a pause of its writes.
+    pub fn next_device_cannot_pause(&mut self) {
+        self.handle(Event::DeviceCannotPause);
+    }
+
     /// Returns a new device's first load. Any earlier device must have been stopped.
     pub fn start_device(&mut self) -> OutgoingLoad<'_> {
         self.handle(Event::DeviceStarted);
@@ -202,8 +222,10 @@ impl DiskOwner {
 
     /// The load that must be sent to the device now, if there is one.
     pub fn take_load(&mut self) -> Option<OutgoingLoad<'_>> {
-        let number = self.unsent_load.take()?;
-        Some(self.layers.to_load(number, self.limits))
+        let (number, writes) = self.unsent_load.take()?;
+        let mut outgoing = self.layers.to_load(number, self.limits);
+        outgoing.load.writes = writes;
+        Some(outgoing)
     }
 
     /// Whether this answer says that the device serves the stack that the owner has now.
@@ -254,9 +276,15 @@ impl DiskOwner {
         self.protocol.deadline()
     }
 
-    /// Tries a seal that has failed again, if its delay is over by `now`.
+    /// Tries a seal that has failed again, and ends a pause of writes, if either is due by `now`.
     pub fn retry_seal_if_due(&mut self, now: Instant) {
         self.handle_at(Event::Tick, now);
+    }
+
+    /// Whether a load or a seal has failed, and will be tried again.
+    #[cfg(test)]
+    pub fn has_seal_to_retry(&self) -> bool {
+        self.protocol.has_seal_to_retry()
     }
 
     fn forget_device(&mut self) {
@@ -287,8 +315,21 @@ impl DiskOwner {
             Action::ReadRecord => Some(Event::RecordRead(self.read_record())),
             Action::Seal => Some(Event::Sealed(self.layers.seal_confirmed())),
             Action::SyncAndSeal => Some(Event::Sealed(self.layers.sync_and_seal())),
-            Action::SendLoad(number) => {
-                self.unsent_load = Some(number);
+            Action::SendLoad(number, writes) => {
+                self.unsent_load = Some((number, writes));
+                None
+            }
+            Action::ConfirmPause => {
+                let told = self.control.watched()?.try_answer(&Ok(()));
+                if told.is_ok() {
+                    return None;
+                }
+                self.control.take_watched();
+                Some(Event::PauseAbandoned)
+            }
+            Action::FailPause(error) => {
+                tracing::warn!("a snapshot of several disks has failed: {error}");
+                self.control.take_watched()?.answer::<()>(&Err(error));
                 None
             }
             Action::Answer(result) => {

@@ -11,7 +11,7 @@ use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::{Context, Result};
 
 use super::open_layer::{OpenLayer, SyncedBy};
-use crate::disk::driver::{LayerKind, Load};
+use crate::disk::driver::{LayerKind, Load, Writes};
 
 /// A load on its way to a device, with the descriptors that go with it.
 pub struct OutgoingLoad<'a> {
@@ -120,6 +120,7 @@ impl Layers {
                 size_bytes: self.size_bytes,
                 layers: self.describe(),
                 limits,
+                writes: Writes::Proceed,
             },
             descriptors: self.descriptors(),
         }

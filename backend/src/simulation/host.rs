@@ -53,13 +53,21 @@ impl Keeper {
         let value = storage::run(Process::Keeper, || act(&mut self.owner))?;
 
         // The owner only logs a failure that no command waits for, but it schedules a retry.
-        if self.owner.deadline().is_some() {
+        if self.owner.has_seal_to_retry() {
             storage::assert_explained("a load or a seal has failed");
         }
         if let Some(load) = self.owner.take_load() {
             self.sent.push_back(SentLoad::new(load));
         }
         Ok(value)
+    }
+
+    /// Takes all that commands have sent, and notices one that has gone.
+    fn answer_clients(&mut self) -> Step {
+        while snapshot::has_input(self.owner.control_socket()) {
+            self.answer_client()?;
+        }
+        Ok(())
     }
 
     fn answer_client(&mut self) -> Step {
@@ -150,7 +158,7 @@ impl Host {
         worker.submit(self.last_tag, request, &mut self.promises)
     }
 
-    /// Lets time pass, so that held requests and a failed seal are tried again.
+    /// Lets time pass, so that held requests and a failed seal are tried again, and a pause runs out.
     pub fn wait(&mut self, seconds_since_start: u32) -> Step {
         if let Some(worker) = &mut self.worker {
             worker.wait(seconds_since_start, &mut self.promises)?;
@@ -182,22 +190,34 @@ impl Host {
         Ok(())
     }
 
-    /// Takes a snapshot one stage further, or begins one.
-    pub fn advance_snapshot(&mut self) -> Step {
+    /// Takes a snapshot one stage further, or begins one, which first pauses writes if `pauses`.
+    pub fn advance_snapshot(&mut self, pauses: bool) -> Step {
         let Some(keeper) = &mut self.keeper else {
             return Ok(());
         };
         let Some(command) = &mut self.command else {
-            self.command = SnapshotCommand::begin(keeper.owner.catalog(), self.disk)?;
-            return Ok(());
+            let catalog = keeper.owner.catalog();
+            self.command = if pauses {
+                Some(SnapshotCommand::begin_with_pause(catalog, self.disk))
+            } else {
+                SnapshotCommand::begin(catalog, self.disk)?
+            };
+            return keeper.answer_clients();
         };
 
         match command.progress() {
+            Progress::Paused => {
+                let is_recorded = command.record(keeper.owner.catalog(), &self.promises)?;
+                if !is_recorded {
+                    self.command = None;
+                }
+                Ok(())
+            }
             Progress::Recorded => {
                 command.ask_for_reload(&self.root);
-                keeper.answer_client()
+                keeper.answer_clients()
             }
-            Progress::Reloading => self.deliver(),
+            Progress::Pausing | Progress::Reloading => self.deliver(),
             Progress::Failed => {
                 self.command = None;
                 Ok(())
@@ -222,11 +242,20 @@ impl Host {
         Ok(())
     }
 
+    /// Whether the worker has a load to take, or an answer to give that may lead to another.
+    pub fn has_loads_to_deliver(&self) -> bool {
+        let (Some(keeper), Some(worker)) = (&self.keeper, &self.worker) else {
+            return false;
+        };
+        !keeper.sent.is_empty() || worker.owes_answer()
+    }
+
     /// Delivers one message between the keeper and its worker.
     pub fn deliver(&mut self) -> Step {
         let (Some(keeper), Some(worker)) = (&mut self.keeper, &mut self.worker) else {
             return Ok(());
         };
+        keeper.answer_clients()?;
         if let Some(loaded) = worker.take_answer() {
             return keeper.run(|owner| owner.finish_load(loaded));
         }

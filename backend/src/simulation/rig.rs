@@ -1,5 +1,6 @@
 //! A disk of one block and a guest with one queue, for the tests that drive a queue step by step.
 
+use snapblk_cache::catalog::Limits;
 use snapblk_cache::layer::overlay::OverlayFiles;
 use snapblk_cache::model::block::{BLOCK_BYTES, Block};
 use snapblk_cache::model::id::LayerId;
@@ -10,7 +11,7 @@ use vm_memory::{ByteValued, Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::worker::disk_of;
 use crate::disk::Disk;
-use crate::disk::driver::{LayerKind, Loader};
+use crate::disk::driver::{LayerKind, Load, Loader, Writes};
 use crate::vhost::virtio::Layout;
 
 pub const LAYOUT: Layout = Layout {
@@ -34,8 +35,14 @@ pub fn one_block_disk() -> Disk {
     let copies = files.each_ref().map(|file| file.try_clone().unwrap());
     OverlayFiles::new(copies).format(Block(1)).unwrap();
 
-    let layers = [(LayerId::random(), LayerKind::Overlay { failed: false })];
-    let stack = Loader::default().prepare(BLOCK_BYTES as u64, &layers, files.into());
+    let load = Load {
+        number: 0,
+        size_bytes: BLOCK_BYTES as u64,
+        layers: vec![(LayerId::random(), LayerKind::Overlay { failed: false })],
+        limits: Limits::default(),
+        writes: Writes::Proceed,
+    };
+    let stack = Loader::default().prepare(&load, files.into());
     disk_of(stack.unwrap())
 }
 

@@ -177,6 +177,7 @@ impl Simulator {
 
     /// With the faults over, every request must end.
     fn check_requests_end(&mut self, host: &mut Host, random: &mut Rng) {
+        self.end_any_pause(host, random);
         let actions = [Action::Wait, Action::AdvanceFlush].into_iter().cycle();
         for (step, action) in (0..DRAIN_STEPS).zip(actions) {
             let result = act(host, action, u32::from(STEPS) + step, random);
@@ -186,6 +187,20 @@ impl Simulator {
             host.worker.as_ref().is_none_or(Worker::is_idle),
             "a request never ends"
         );
+    }
+
+    /// Lets a command hang until its pause has run out, and gives the worker every load up to then.
+    fn end_any_pause(&mut self, host: &mut Host, random: &mut Rng) {
+        let result = act(host, Action::Wait, STEPS.into(), random);
+        self.recover(host, result);
+
+        for action in [Action::Deliver, Action::AdvanceFlush].into_iter().cycle() {
+            if !host.has_loads_to_deliver() {
+                return;
+            }
+            let result = act(host, action, STEPS.into(), random);
+            self.recover(host, result);
+        }
     }
 
     /// The disk and its snapshots must keep their promises, both before and after a power cut.
@@ -327,5 +342,5 @@ fn advance_snapshot(host: &mut Host, random: &mut Rng) -> Step {
         }
         return Ok(());
     }
-    host.advance_snapshot()
+    host.advance_snapshot(random.bool())
 }

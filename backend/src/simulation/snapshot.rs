@@ -1,6 +1,9 @@
 //! A simulated `snapshot` command, and what each snapshot that it names must hold.
 
+use std::os::fd::AsFd;
+
 use rustix::event::{PollFd, PollFlags, Timespec};
+use snapblk_cache::Code;
 use snapblk_cache::catalog::{Catalog, Kind, Record};
 use snapblk_cache::host::root::{Root, RunFile};
 use snapblk_cache::ipc::channel::Channel;
@@ -15,6 +18,10 @@ use crate::owner::control::Request;
 
 /// How far a command has come.
 pub enum Progress {
+    /// The command waits to hear that writes are paused.
+    Pausing,
+    /// They are, and the record has yet to name a new overlay.
+    Paused,
     /// The record names the new overlay, and the owner has yet to be told.
     Recorded,
     /// The command waits for the owner's answer.
@@ -27,12 +34,21 @@ pub enum Progress {
 
 /// A snapshot command that is under way.
 pub struct SnapshotCommand {
-    /// The disk's record, with the new overlay on top.
+    /// The disk's record. Once the command has added its overlay, that is on top.
     disk: Record,
-    /// The connection to the owner, once the reload has been asked for.
+    stage: Stage,
+    /// The connection to the owner, once anything has been asked of it.
     owner: Option<Channel>,
-    /// The disk at the moment when the new overlay began to take its writes.
+    /// The disk at the moment when the command heard that writes were paused, or else when the new
+    /// overlay began to take them.
     instant: Option<Allowed>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Pausing,
+    Recorded,
+    Reloading,
 }
 
 impl SnapshotCommand {
@@ -41,40 +57,71 @@ impl SnapshotCommand {
         let added = storage::run(Process::Command, || add_overlay(catalog, disk))?;
         Ok(tolerate(added).map(|disk| Self {
             disk,
+            stage: Stage::Recorded,
             owner: None,
             instant: None,
         }))
     }
 
+    /// Begins as for one disk of several. The owner must then be made to take the request.
+    pub fn begin_with_pause(catalog: &Catalog, disk: RecordId) -> Self {
+        let owner = connect(catalog.root(), disk);
+        owner.send(&Request::Pause).unwrap();
+        Self {
+            disk: catalog.reload(disk).unwrap(),
+            stage: Stage::Pausing,
+            owner: Some(owner),
+            instant: None,
+        }
+    }
+
+    /// Records a new overlay during the pause. Says whether that worked.
+    pub fn record(&mut self, catalog: &Catalog, promises: &Promises) -> Result<bool, Crash> {
+        self.instant = Some(promises.now.clone());
+        let added = storage::run(Process::Command, || add_overlay(catalog, self.disk.id))?;
+        let Some(disk) = tolerate(added) else {
+            return Ok(false);
+        };
+        self.disk = disk;
+        self.stage = Stage::Recorded;
+        Ok(true)
+    }
+
     /// Sends the request, which the owner must then be made to take.
     pub fn ask_for_reload(&mut self, root: &Root) {
-        let path = root.run_file(self.disk.id, RunFile::ControlSocket);
-        let stream = socket::connect(&path).unwrap().expect("the owner listens");
-        let owner = Channel(stream);
-        owner.send(&Request::Reload).unwrap();
-        self.owner = Some(owner);
+        let disk = self.disk.id;
+        let owner = self.owner.get_or_insert_with(|| connect(root, disk));
+        // An owner that has ended a pause has hung up, and left its answer to be read.
+        let _ = owner.send(&Request::Reload);
+        self.stage = Stage::Reloading;
     }
 
     /// This takes the owner's answer if there is one, so the caller must act on the result.
     pub fn progress(&self) -> Progress {
-        let Some(owner) = &self.owner else {
-            return Progress::Recorded;
+        let (waiting, answered) = match self.stage {
+            Stage::Pausing => (Progress::Pausing, Progress::Paused),
+            Stage::Recorded => return Progress::Recorded,
+            Stage::Reloading => (Progress::Reloading, Progress::Sealed),
         };
+        let owner = self.owner.as_ref().unwrap();
         if !has_input(owner) {
-            return Progress::Reloading;
+            return waiting;
         }
 
         let answer: snapblk_cache::Result<()> =
             owner.receive().unwrap().expect("a live owner answers");
-        match tolerate(answer) {
-            Some(()) => Progress::Sealed,
-            None => Progress::Failed,
+        // It takes no fault for a pause to run out of time.
+        let has_run_out = matches!(&answer, Err(error) if error.code == Code::Busy);
+        if has_run_out || tolerate(answer).is_none() {
+            return Progress::Failed;
         }
+        answered
     }
 
     /// Notes that a worker has begun to write to this overlay.
     pub fn note_writes_go_to(&mut self, overlay: LayerId, promises: &Promises) {
-        if self.instant.is_none() && self.disk.layers.last() == Some(&overlay) {
+        let is_new = self.stage != Stage::Pausing && self.disk.layers.last() == Some(&overlay);
+        if is_new && self.instant.is_none() {
             self.instant = Some(promises.now.clone());
         }
     }
@@ -152,8 +199,13 @@ pub fn add_overlay(catalog: &Catalog, disk: RecordId) -> snapblk_cache::Result<R
     Ok(record)
 }
 
-fn has_input(channel: &Channel) -> bool {
-    let mut sources = [PollFd::new(channel, PollFlags::IN)];
+fn connect(root: &Root, disk: RecordId) -> Channel {
+    let path = root.run_file(disk, RunFile::ControlSocket);
+    Channel(socket::connect(&path).unwrap().expect("the owner listens"))
+}
+
+pub fn has_input(source: impl AsFd) -> bool {
+    let mut sources = [PollFd::new(&source, PollFlags::IN)];
     let no_wait = Timespec::default();
     rustix::event::poll(&mut sources, Some(&no_wait)).unwrap() > 0
 }

@@ -72,6 +72,10 @@ impl LoadTarget for Target<'_> {
         self.has_swapped.set(true);
     }
 
+    fn set_writes_paused(&self, is_paused: bool) {
+        self.driver.borrow_mut().set_writes_paused(is_paused);
+    }
+
     fn request_flush(&self, scope: Scope, reply: Sender<Outcome>) {
         self.driver.borrow_mut().flush_for_owner(scope, reply);
     }
@@ -100,9 +104,7 @@ impl Worker {
     /// Returns `None` if the stack cannot be loaded.
     pub fn start(SentLoad { load, files }: SentLoad) -> Result<Option<Self>, Crash> {
         let mut loader = Loader::default();
-        let prepared = storage::run(Process::Worker, || {
-            loader.prepare(load.size_bytes, &load.layers, files)
-        })?;
+        let prepared = storage::run(Process::Worker, || loader.prepare(&load, files))?;
         let Some(stack) = tolerate(prepared) else {
             return Ok(None);
         };
@@ -134,6 +136,10 @@ impl Worker {
         self.confirmation = Some(confirmation);
         self.answer_if_ready();
         Ok(has_swapped)
+    }
+
+    pub fn owes_answer(&self) -> bool {
+        self.confirmation.is_some() || !self.answers.is_empty()
     }
 
     pub fn take_answer(&mut self) -> Option<Loaded> {

@@ -15,6 +15,7 @@ use snapblk_snapshotter::jobs::Format;
 
 use super::flags::{AnnotationFlags, Mount, PolicyFlags, Run, Serve, VmFileFlags};
 use super::values;
+use crate::engine::commands::snapshot::With;
 use crate::engine::images::Source;
 
 const AFTER_HELP: &str = "\
@@ -190,6 +191,10 @@ pub enum Command {
         /// Push the new snapshot to the store as well
         #[arg(long)]
         push: bool,
+        /// Also take a snapshot of this other disk, at the same instant. Repeat the flag for more
+        /// disks. Either all of the snapshots are taken, or none
+        #[arg(long, value_name = "DISK=SNAPSHOT", value_parser = values::with, conflicts_with = "vm_state")]
+        with: Vec<With>,
         #[command(flatten)]
         vm_files: VmFileFlags,
         #[command(flatten)]

@@ -60,12 +60,14 @@ pub fn dispatch(host: &Host, command: Command, reached: Reached, output: Output)
             disk,
             snapshot: name,
             push,
+            with,
             vm_files: _,
             annotations,
         } => {
             let vm_files = reached.vm_files;
+            let annotations = annotations.into();
             let taken =
-                snapshot::snapshot(host, &disk, &name, &annotations.into(), vm_files, push)?;
+                snapshot::snapshot(host, &disk, &name, &with, &annotations, vm_files, push)?;
             output.confirm(&taken, json::Taken::from, human::taken);
         }
         Command::Suspend {

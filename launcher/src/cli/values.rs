@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use clap::builder::{OsStringValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
 use snapblk_backend::Optimization;
+use snapblk_cache::Error;
 use snapblk_cache::catalog::Part;
 use snapblk_cache::host::config::Prefetch;
 use snapblk_cache::model::limits::check_disk_size;
 use snapblk_cache::model::units;
 use snapblk_snapshotter::jobs::Format;
 
+use crate::engine::commands::snapshot::With;
 use crate::vm::vmm::VmmKind;
 
 const SECTOR_BYTES: u64 = 512;
@@ -69,6 +71,17 @@ pub fn drive_id(text: &str) -> Result<String, String> {
         return Err("Firecracker allows only letters, digits and '_' in a drive's ID".into());
     }
     Ok(text.into())
+}
+
+/// `DISK=SNAPSHOT`.
+pub fn with(text: &str) -> Result<With, String> {
+    let Some((disk, snapshot)) = text.split_once('=') else {
+        return Err("write the disk and its new snapshot's name, such as data=data-1".into());
+    };
+    Ok(With {
+        disk: disk.parse().map_err(|error: Error| error.message)?,
+        snapshot: snapshot.parse().map_err(|error: Error| error.message)?,
+    })
 }
 
 /// `KEY=VALUE`.

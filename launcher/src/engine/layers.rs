@@ -11,14 +11,26 @@ use super::host::Host;
 /// Makes a new layer, which `fill` must write and put in a record. If that fails, the layer is
 /// deleted.
 pub fn with_new_layer<T>(host: &Host, fill: impl FnOnce(&Layer) -> Result<T>) -> Result<T> {
-    let layer = Layer::create(host.root())?;
-    let id = layer.id();
-    let result = fill(&layer);
+    with_new_layers(host, 1, |layers| fill(&layers[0]))
+}
+
+/// Like [`with_new_layer`], for several layers.
+pub fn with_new_layers<T>(
+    host: &Host,
+    count: usize,
+    fill: impl FnOnce(&[Layer]) -> Result<T>,
+) -> Result<T> {
+    let mut layers = Vec::new();
+    for _ in 0..count {
+        layers.push(Layer::create(host.root())?);
+    }
+    let ids: Vec<LayerId> = layers.iter().map(Layer::id).collect();
+    let result = fill(&layers);
 
     // An open layer is locked, and could not be deleted.
-    drop(layer);
+    drop(layers);
     if result.is_err() {
-        delete_unused(host, &[id]);
+        delete_unused(host, &ids);
     }
     result
 }

@@ -7,6 +7,7 @@
 //! | modules | job |
 //! | --- | --- |
 //! | [`persist`] | Pushes disks, and keeps persistent ones in step with their store. |
+//! | [`group`] | Seals several disks at one instant. |
 //! | [`stack`], [`revert`], [`memory`] | Change the layers of a disk or of a VM. |
 //! | [`merge`], [`restore`], [`images`] | Shorten stacks, and get snapshots ready for use. |
 //! | [`transfer`], [`lookup`] | Ask the store for what this host lacks. |
@@ -17,6 +18,7 @@
 
 mod apply;
 pub mod commands;
+mod group;
 mod hints;
 pub mod host;
 pub mod images;

@@ -34,12 +34,8 @@ pub fn swap_overlay<T>(
     size_bytes: u64,
     finish: impl FnOnce(&Edit<'_>, &mut Record, u64) -> Result<T>,
 ) -> Result<T> {
-    prepare_to_seal(host, disk)?;
-    if disk.layers.len() >= MAX_LAYERS {
-        merge::shorten_now(host, disk)?;
-    }
+    prepare_to_swap(host, disk)?;
 
-    let old_overlay = disk.overlay();
     disk.size_bytes = size_bytes;
     layers::with_new_overlay(host, disk, |edit, disk| {
         // The transaction below syncs the journal for both.
@@ -48,25 +44,60 @@ pub fn swap_overlay<T>(
     })?;
     apply_record(host, disk)?;
 
-    let changed_bytes = changed_bytes_of(host, old_overlay)?;
-    let empty_layers = if changed_bytes == 0 {
-        take_out_empty_layers(host, disk)?
-    } else {
-        Vec::new()
-    };
+    let swapped_out = SwappedOut::examine(host, disk)?;
     let finished = host.catalog.edit(|edit| {
-        let finished = finish(edit, disk, changed_bytes)?;
+        let finished = finish(edit, disk, swapped_out.changed_bytes)?;
         edit.update(disk)?;
         Ok(finished)
     })?;
-
-    if changed_bytes > 0 {
-        snapshotter::run_in_background(host, BackgroundJob::Hash(old_overlay));
-    } else if apply_record(host, disk).is_ok() {
-        // The server has let go of the empty layers. If it has not, they are left for `gc`.
-        layers::delete_unused(host, &empty_layers);
-    }
+    swapped_out.clean_up(host, disk);
     Ok(finished)
+}
+
+/// Makes sure that a disk's overlay may be sealed, and that its stack has room for another.
+pub fn prepare_to_swap(host: &Host, disk: &mut Record) -> Result<()> {
+    prepare_to_seal(host, disk)?;
+    if disk.layers.len() >= MAX_LAYERS {
+        merge::shorten_now(host, disk)?;
+    }
+    Ok(())
+}
+
+/// An overlay that has just been swapped out and sealed.
+pub struct SwappedOut {
+    id: LayerId,
+    /// The length of the blocks that it had changed.
+    pub changed_bytes: u64,
+    empty_layers: Vec<LayerId>,
+}
+
+impl SwappedOut {
+    /// Looks at the layer below a disk's new overlay. If it is empty, it is taken out of `disk`, which
+    /// the caller must then store.
+    pub fn examine(host: &Host, disk: &mut Record) -> Result<Self> {
+        let id = disk.layers[disk.layers.len() - 2];
+        let changed_bytes = changed_bytes_of(host, id)?;
+        let empty_layers = if changed_bytes == 0 {
+            take_out_empty_layers(host, disk)?
+        } else {
+            Vec::new()
+        };
+        Ok(Self {
+            id,
+            changed_bytes,
+            empty_layers,
+        })
+    }
+
+    /// Has the layer hashed, or deletes it if it is empty. Call this once `disk` has been stored.
+    pub fn clean_up(self, host: &Host, disk: &Record) {
+        if self.changed_bytes > 0 {
+            snapshotter::run_in_background(host, BackgroundJob::Hash(self.id));
+        } else if apply_record(host, disk).is_ok() {
+            // The server has let go of the empty layers. If it has not, they are left for `gc`.
+            layers::delete_unused(host, &self.empty_layers);
+        }
+    }
 }
 
 fn changed_bytes_of(host: &Host, sealed: LayerId) -> Result<u64> {

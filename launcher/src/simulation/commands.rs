@@ -125,7 +125,7 @@ impl Command {
                 let disk = disk.parse()?;
                 let name = name.parse()?;
                 let annotations = Annotations::default();
-                let taken = snapshot::snapshot(host, &disk, &name, &annotations, None, false)?;
+                let taken = snapshot::snapshot(host, &disk, &name, &[], &annotations, None, false)?;
                 sender.send(&Report::Took(taken.entry));
             }
             Self::Revert { disk, to } => {

@@ -2,7 +2,7 @@
 //!
 //! These are the only messages that the reload protocol needs. They are plain data with descriptors
 //! beside them, so the device may be a thread or a process. Released keepers send them to the
-//! installed worker, so their serialized form is frozen.
+//! installed worker, so their serialized form can only gain optional fields.
 
 use std::io;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::Limits;
 use snapblk_cache::model::id::LayerId;
-use snapblk_cache::{Code, Context, Error, Result};
+use snapblk_cache::{Code, Context, Result};
 
 use crate::disk::{Blueprint, Outcome, Scope};
 
@@ -23,6 +23,21 @@ pub struct Load {
     /// Bottom first.
     pub layers: Vec<(LayerId, LayerKind)>,
     pub limits: Limits,
+    #[serde(default)]
+    pub writes: Writes,
+}
+
+/// What a load means for the guest's writes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Writes {
+    /// They go on, even if the stack cannot be swapped in.
+    #[default]
+    Proceed,
+    /// They wait. A running device keeps the stack that it has and syncs nothing, so that it answers
+    /// at once. The answer then says only that writes wait.
+    Wait,
+    /// They go on in this stack. If it cannot be swapped in, those that are waiting stay so.
+    ProceedOnceSwapped,
 }
 
 /// The state of a layer, which decides the descriptors that come with it.
@@ -53,6 +68,9 @@ pub trait LoadTarget {
     /// Swaps the stack between two requests, and returns once the new one is in use.
     fn swap(&self, stack: Blueprint, limits: Limits);
 
+    /// Makes writes wait or lets them go on, and returns once that is so.
+    fn set_writes_paused(&self, is_paused: bool);
+
     /// Requests a flush, whose outcome goes to `reply`. Only one may be under way at a time.
     fn request_flush(&self, scope: Scope, reply: Sender<Outcome>);
 }
@@ -61,8 +79,13 @@ pub trait LoadTarget {
 #[must_use]
 pub struct Confirmation {
     number: u64,
-    /// The flush of the overlays below the top one, or the reason why the stack was not swapped in.
-    flush: Result<Receiver<Outcome>>,
+    answer: Answer,
+}
+
+enum Answer {
+    Known(Result<()>),
+    /// It is the outcome of this flush of the overlays below the top one.
+    AfterFlush(Receiver<Outcome>),
 }
 
 impl Confirmation {
@@ -72,26 +95,26 @@ impl Confirmation {
         device.request_flush(Scope::SwappedOut, reply);
         Self {
             number,
-            flush: Ok(flush),
+            answer: Answer::AfterFlush(flush),
         }
     }
 
-    /// The answer to a load whose stack could not be swapped in.
-    pub fn refuse(number: u64, error: Error) -> Self {
+    /// The answer to a load that has swapped no stack in, and so needs no flush.
+    pub fn at_once(number: u64, result: Result<()>) -> Self {
         Self {
             number,
-            flush: Err(error),
+            answer: Answer::Known(result),
         }
     }
 
     /// Waits for the answer.
     pub fn wait(self) -> Loaded {
-        let result = match self.flush {
-            Ok(flush) => match flush.recv() {
+        let result = match self.answer {
+            Answer::AfterFlush(flush) => match flush.recv() {
                 Ok(outcome) => flush_result(outcome),
                 Err(_) => Err(Code::Failed.error("the disk was closed before it was synced")),
             },
-            Err(error) => Err(error),
+            Answer::Known(result) => result,
         };
         Loaded {
             number: self.number,
@@ -102,9 +125,9 @@ impl Confirmation {
     /// Returns the answer if it is ready. The simulation has only one thread, so it cannot wait.
     #[cfg(test)]
     pub fn poll(&self) -> Option<Loaded> {
-        let result = match &self.flush {
-            Ok(flush) => flush_result(flush.try_recv().ok()?),
-            Err(error) => Err(error.clone()),
+        let result = match &self.answer {
+            Answer::AfterFlush(flush) => flush_result(flush.try_recv().ok()?),
+            Answer::Known(result) => result.clone(),
         };
         Some(Loaded {
             number: self.number,

@@ -8,7 +8,7 @@ use snapblk_cache::layer::stack_map::StackMap;
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::{Code, Context, Error, Result};
 
-use super::load::{Confirmation, LayerKind, Load, LoadTarget};
+use super::load::{Confirmation, LayerKind, Load, LoadTarget, Writes};
 use crate::disk::{Blueprint, Member};
 
 /// Prepares the stacks of one device, one after another.
@@ -50,12 +50,22 @@ impl Loader {
         load: &Load,
         files: Vec<File>,
     ) -> Confirmation {
-        match self.prepare(load.size_bytes, &load.layers, files) {
+        if load.writes == Writes::Wait {
+            device.set_writes_paused(true);
+            return Confirmation::at_once(load.number, Ok(()));
+        }
+
+        match self.prepare(load, files) {
             Ok(stack) => {
                 device.swap(stack, load.limits);
                 Confirmation::start(load.number, device)
             }
-            Err(error) => Confirmation::refuse(load.number, error),
+            Err(error) => {
+                if load.writes == Writes::Proceed {
+                    device.set_writes_paused(false);
+                }
+                Confirmation::at_once(load.number, Err(error))
+            }
         }
     }
 
@@ -69,14 +79,9 @@ impl Loader {
     }
 
     /// Reads the fixed layers and attaches the overlays. The device must then use the result.
-    pub fn prepare(
-        &mut self,
-        size_bytes: u64,
-        layers: &[(LayerId, LayerKind)],
-        files: Vec<File>,
-    ) -> Result<Blueprint> {
+    pub fn prepare(&mut self, load: &Load, files: Vec<File>) -> Result<Blueprint> {
         let mut descriptors = Descriptors::new(files);
-        let (fixed, overlays) = layers.split_at(count_fixed(layers));
+        let (fixed, overlays) = load.layers.split_at(count_fixed(&load.layers));
         if overlays.is_empty() != self.is_frozen {
             return Err(misplaced_overlay());
         }
@@ -95,9 +100,10 @@ impl Loader {
         self.attached = overlays.iter().map(|&(id, _)| id).collect();
 
         Ok(Blueprint {
-            size_bytes,
+            size_bytes: load.size_bytes,
             map,
             members,
+            pauses_writes: load.writes == Writes::Wait,
         })
     }
 

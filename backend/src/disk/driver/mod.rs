@@ -21,7 +21,7 @@ use snapblk_cache::catalog::Limits;
 
 pub use self::limiter::Allowance;
 use self::limiter::Limiter;
-pub use self::load::{Confirmation, LayerKind, Load, LoadTarget, Loaded};
+pub use self::load::{Confirmation, LayerKind, Load, LoadTarget, Loaded, Writes};
 pub use self::loader::Loader;
 pub use self::poller::Poller;
 use crate::disk::{Blueprint, Disk, Flush, Flushed, Op, Outcome, Scope, Stack, Ticket, Wakeup};
@@ -94,7 +94,12 @@ impl Driver {
     /// Swaps in a new stack and its limits at one instant. Returns the old stack, which is slow to drop.
     pub fn swap(&mut self, stack: Blueprint, limits: Limits) -> Stack {
         self.set_limits(limits);
-        self.disk.swap(stack)
+        self.disk.swap(stack, &mut self.wakeups)
+    }
+
+    /// Makes writes wait, or has the next [`Self::advance`] resume them.
+    pub fn set_writes_paused(&mut self, is_paused: bool) {
+        self.disk.set_writes_paused(is_paused, &mut self.wakeups);
     }
 
     /// Requests a flush for the disk's owner, which must wait for `reply` before it requests another.

@@ -1,5 +1,6 @@
 //! How a command reaches a disk: through its owner if it is served, or else by taking its lock.
 
+use std::io;
 use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
@@ -8,9 +9,9 @@ use snapblk_cache::host::root::{Root, RunFile};
 use snapblk_cache::ipc::channel::{Channel, is_hang_up};
 use snapblk_cache::ipc::socket;
 use snapblk_cache::model::id::RecordId;
-use snapblk_cache::{Code, Context, Result};
+use snapblk_cache::{Code, Context, Error, Result};
 
-use super::protocol::{Request, Status};
+use super::protocol::{MAX_PAUSE, Request, Status};
 use crate::metrics::Readings;
 
 /// How long to wait for the writer lock of a disk that nobody serves. A killed worker keeps its lock
@@ -18,6 +19,7 @@ use crate::metrics::Readings;
 const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 const LOCK_POLL_PERIOD: Duration = Duration::from_millis(2);
 const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
+const NO_ANSWER: &str = "the disk's server does not answer";
 
 /// A disk, as a command that holds its edit lock finds it.
 #[derive(Debug)]
@@ -41,6 +43,54 @@ pub struct OwnerConnection {
 pub struct Vacancy {
     /// Closing this ends the vacancy.
     _channel: Channel,
+}
+
+/// A pause of a served disk's writes. They go on at the swap, or when this is dropped.
+///
+/// Each request is sent by one method and its answer taken by the next, so that the servers of several
+/// disks can work at the same time.
+#[derive(Debug)]
+pub struct WritePause {
+    channel: Channel,
+}
+
+impl WritePause {
+    /// Returns once the disk's writes wait.
+    pub fn wait_until_paused(&self) -> Result<()> {
+        // A server that runs gives up first, and says why.
+        self.channel.0.set_read_timeout(Some(2 * MAX_PAUSE))?;
+        self.receive_answer()
+    }
+
+    /// Asks the server to swap in the disk's current record, and to let the writes go on there.
+    pub fn request_swap(&self) -> Result<()> {
+        self.send(&Request::Reload)
+    }
+
+    /// Returns once every layer but the top one is sealed. Fails if the pause did not last until the
+    /// swap.
+    pub fn wait_until_sealed(self) -> Result<()> {
+        self.channel.0.set_read_timeout(None)?;
+        self.receive_answer()
+    }
+
+    fn send(&self, request: &Request) -> Result<()> {
+        match self.channel.send(request) {
+            // A server that has ended the pause has left its reason to be read.
+            Err(error) if is_hang_up(&error) => Ok(()),
+            sent => Ok(sent?),
+        }
+    }
+
+    fn receive_answer(&self) -> Result<()> {
+        let answer = self.channel.receive().context(|| NO_ANSWER)?;
+        answer.unwrap_or_else(|| Err(server_exited()))
+    }
+}
+
+/// The error for a command that cannot do without the server that it has found.
+pub fn server_exited() -> Error {
+    Code::Busy.error("its server has just exited; try again")
 }
 
 impl OwnerConnection {
@@ -84,20 +134,39 @@ impl OwnerConnection {
         }))
     }
 
+    /// Asks whether it can pause writes. No keeper, mount or worker of the first release can.
+    pub fn can_pause(self) -> Result<Option<bool>> {
+        self.channel.0.set_read_timeout(Some(STATUS_TIMEOUT))?;
+        let answer = self.exchange(&Request::CanPause).context(|| NO_ANSWER)?;
+        // Only a server that does not know the request answers it with an error.
+        Ok(answer.map(|answer| answer.unwrap_or(false)))
+    }
+
+    /// Asks it to make writes wait, and does not wait for the answer.
+    pub fn request_pause(self) -> Result<WritePause> {
+        let pause = WritePause {
+            channel: self.channel,
+        };
+        pause.send(&Request::Pause)?;
+        Ok(pause)
+    }
+
     fn call_with_timeout<T: DeserializeOwned>(&self, request: &Request) -> Result<Option<T>> {
         self.channel.0.set_read_timeout(Some(STATUS_TIMEOUT))?;
-        self.call(request)
-            .context(|| "the disk's server does not answer")
+        self.call(request).context(|| NO_ANSWER)
     }
 
     fn call<T: DeserializeOwned>(&self, request: &Request) -> Result<Option<T>> {
+        self.exchange(request)?.transpose()
+    }
+
+    fn exchange<T: DeserializeOwned>(&self, request: &Request) -> io::Result<Option<Result<T>>> {
         match self.channel.send(request) {
             Ok(()) => {}
             Err(error) if is_hang_up(&error) => return Ok(None),
-            Err(error) => return Err(error.into()),
+            Err(error) => return Err(error),
         }
-        let answer: Option<Result<T>> = self.channel.receive()?;
-        answer.transpose()
+        self.channel.receive()
     }
 }
 

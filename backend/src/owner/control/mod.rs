@@ -4,7 +4,9 @@ mod client;
 mod protocol;
 mod server;
 
-pub use self::client::{Access, OwnerConnection, Vacancy, lock_stopped, reach};
-pub(crate) use self::protocol::Request;
+pub use self::client::{
+    Access, OwnerConnection, Vacancy, WritePause, lock_stopped, reach, server_exited,
+};
 pub use self::protocol::Status;
-pub(crate) use self::server::{Client, ControlSocket};
+pub(crate) use self::protocol::{MAX_PAUSE, Request};
+pub(crate) use self::server::{Client, ControlSocket, Incoming};

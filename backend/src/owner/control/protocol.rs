@@ -1,6 +1,11 @@
 //! The messages on the control socket. Either side may be of an earlier release.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
+
+/// The longest that a command may keep a disk's writes waiting before it asks for the swap.
+pub const MAX_PAUSE: Duration = Duration::from_secs(10);
 
 /// One request to a disk's owner, on a connection of its own. Each is answered with a `Result`.
 #[derive(Debug, Serialize, Deserialize)]
@@ -15,6 +20,13 @@ pub enum Request {
     Reload,
     /// Let no VMM attach until this connection ends, and then reload. Fails if the disk is in use.
     KeepVacant,
+    /// Answered with whether a `Pause` could work now. The first release does not know this request.
+    CanPause,
+    /// Make writes wait. Answered once they do, and the connection then stays open for a `Reload`,
+    /// which lets them go on in the new stack. That fails if any has got in before the swap.
+    ///
+    /// Writes also go on if the connection ends, or after [`MAX_PAUSE`].
+    Pause,
 }
 
 /// What a keeper, or a mount, is doing.

@@ -1,10 +1,13 @@
 //! The owner's end of the control socket.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::time::Duration;
 
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use serde::Serialize;
 use snapblk_cache::Result;
 use snapblk_cache::ipc::channel::Channel;
@@ -17,23 +20,83 @@ use crate::wait::ACCEPT_RETRY_DELAY;
 /// How long a command that has connected may take to send its request.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The socket on which commands connect.
+/// What `epoll` calls the listener, and the connection that is being watched.
+const LISTENER: u64 = 0;
+const WATCHED: u64 = 1;
+
+/// What has come in from a command.
+pub enum Incoming {
+    /// A command has connected.
+    New(Client, Request),
+    /// The command that was being watched has sent another request, or has gone.
+    Watched(Client, Option<Request>),
+}
+
+/// The socket on which commands connect, and one connection that is watched for a second request.
+///
+/// One descriptor stands for both, so that a front end need not know of the second.
 pub struct ControlSocket {
     socket: Socket,
+    watched: Option<Client>,
+    epoll: OwnedFd,
     log: Throttle,
 }
 
 impl ControlSocket {
     pub fn bind(path: &Path) -> Result<Self> {
+        let socket = Socket::bind(path)?;
+        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
+        let key = EventData::new_u64(LISTENER);
+        epoll::add(&epoll, &socket.listener, key, EventFlags::IN)?;
         Ok(Self {
-            socket: Socket::bind(path)?,
+            socket,
+            watched: None,
+            epoll,
             log: Throttle::default(),
         })
     }
 
-    /// Accepts a command, and reads its request. Returns `None` if there is nothing to answer: a
-    /// command that misbehaves must not stop the disk from being served.
-    pub fn accept(&mut self) -> Option<(Client, Request)> {
+    /// Takes the next request. Returns `None` if there is nothing to answer: a command that
+    /// misbehaves must not stop the disk from being served.
+    pub fn receive(&mut self) -> Option<Incoming> {
+        let mut space = [MaybeUninit::uninit(); 2];
+        let no_wait = Timespec::default();
+        // After a failure the descriptor is still readable, so the caller comes back.
+        let (ready, _) = epoll::wait(&self.epoll, &mut space, Some(&no_wait)).ok()?;
+        if ready.is_empty() {
+            return None;
+        }
+
+        if ready.iter().any(|event| { event.data }.u64() == WATCHED) {
+            let client = self.take_watched()?;
+            let request = client.channel.receive().unwrap_or(None);
+            return Some(Incoming::Watched(client, request));
+        }
+        let (client, request) = self.accept()?;
+        Some(Incoming::New(client, request))
+    }
+
+    /// Watches this command's connection, and ends any other that was being watched.
+    pub fn watch(&mut self, client: Client) -> io::Result<()> {
+        self.take_watched();
+        let key = EventData::new_u64(WATCHED);
+        epoll::add(&self.epoll, &client, key, EventFlags::IN)?;
+        self.watched = Some(client);
+        Ok(())
+    }
+
+    pub fn watched(&self) -> Option<&Client> {
+        self.watched.as_ref()
+    }
+
+    pub fn take_watched(&mut self) -> Option<Client> {
+        let client = self.watched.take()?;
+        // This fails only for a descriptor that was never added.
+        let _ = epoll::delete(&self.epoll, &client);
+        Some(client)
+    }
+
+    fn accept(&mut self) -> Option<(Client, Request)> {
         let stream = match self.socket.listener.accept() {
             Ok((stream, _)) => stream,
             Err(error) => {
@@ -64,7 +127,7 @@ impl ControlSocket {
 
 impl AsFd for ControlSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.listener.as_fd()
+        self.epoll.as_fd()
     }
 }
 
@@ -105,11 +168,11 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let mut control = ControlSocket::bind(&folder.path().join("socket")).unwrap();
         // As when descriptors run out, the socket now stays readable and every accept fails.
-        rustix::net::shutdown(&control, Shutdown::Both).unwrap();
+        rustix::net::shutdown(&control.socket.listener, Shutdown::Both).unwrap();
 
         let started = Instant::now();
         for _ in 0..4 {
-            assert!(control.accept().is_none());
+            assert!(control.receive().is_none());
         }
         assert!(started.elapsed() >= 4 * ACCEPT_RETRY_DELAY);
     }

@@ -130,6 +130,10 @@ impl Supervisor<'_> {
             tracing::error!("{error}");
         }
 
+        if worker.is_revision_0 {
+            self.owner.next_device_cannot_pause();
+        }
+
         let relay = Relay::new(self.owner)?;
         match self.set_up(&worker, relay) {
             Ok(()) => {}

@@ -139,6 +139,11 @@ impl LoadTarget for Backend {
         drop(old_stack);
     }
 
+    fn set_writes_paused(&self, is_paused: bool) {
+        self.commands
+            .call(|reply| DeviceCommand::SetWritesPaused { is_paused, reply });
+    }
+
     fn request_flush(&self, scope: Scope, reply: Sender<Outcome>) {
         self.commands.send(DeviceCommand::Flush { scope, reply });
     }

@@ -16,6 +16,8 @@ pub enum DeviceCommand {
         limits: Limits,
         reply: Sender<Stack>,
     },
+    /// Make writes wait, or let them go on.
+    SetWritesPaused { is_paused: bool, reply: Sender<()> },
     /// Flush for the keeper. Only one such flush may be under way at a time.
     Flush {
         scope: Scope,

@@ -180,6 +180,11 @@ impl Device {
                     // The thread that asked waits for as long as the process lives.
                     let _ = reply.send(old_stack);
                 }
+                DeviceCommand::SetWritesPaused { is_paused, reply } => {
+                    self.driver.set_writes_paused(is_paused);
+                    // The thread that asked waits for as long as the process lives.
+                    let _ = reply.send(());
+                }
                 DeviceCommand::Flush { scope, reply } => self.driver.flush_for_owner(scope, reply),
                 DeviceCommand::StopQueue { index, reply } => {
                     self.queues.begin_stop(index, reply, &mut self.driver);

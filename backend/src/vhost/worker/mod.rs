@@ -150,7 +150,7 @@ fn start_backend(
 ) -> Result<(Arc<Backend>, u64)> {
     match keeper.receive()? {
         Some((Command::Load(load), files)) => {
-            let stack = loader.prepare(load.size_bytes, &load.layers, files)?;
+            let stack = loader.prepare(&load, files)?;
             let backend = Backend::start(startup, stack, load.limits)?;
             Ok((backend, load.number))
         }
@@ -160,6 +160,7 @@ fn start_backend(
                 size_bytes,
                 map: StackMap::default(),
                 members: Vec::new(),
+                pauses_writes: false,
             };
             let backend = Backend::start(startup, empty_stack, Limits::default())?;
             keeper.notices.send(&Notice::Prepared);
@@ -176,7 +177,7 @@ fn take_over(keeper: &KeeperChannel, loader: &mut Loader, backend: &Backend) -> 
     let Some((Command::Load(load), files)) = keeper.receive()? else {
         return Err(out_of_turn());
     };
-    let stack = loader.prepare(load.size_bytes, &load.layers, files)?;
+    let stack = loader.prepare(&load, files)?;
     backend.swap(stack, load.limits);
     keeper.notices.send(&Notice::TookOver);
     Ok(load.number)

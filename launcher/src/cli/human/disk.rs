@@ -33,6 +33,10 @@ pub fn taken(result: &Taken) -> String {
         text.push('\n');
         text.push_str(&pushed(push));
     }
+    for other in &result.with {
+        text.push('\n');
+        text.push_str(&taken(other));
+    }
     text
 }
 

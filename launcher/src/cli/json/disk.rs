@@ -16,6 +16,7 @@ pub struct Taken {
     changed_bytes: u64,
     memory_bytes: Option<u64>,
     push: Option<Pushed>,
+    with: Vec<Taken>,
 }
 
 impl From<&snapshot::Taken> for Taken {
@@ -25,6 +26,7 @@ impl From<&snapshot::Taken> for Taken {
             changed_bytes: taken.changed_bytes,
             memory_bytes: taken.memory_bytes,
             push: taken.push.as_ref().map(Pushed::from),
+            with: taken.with.iter().map(Self::from).collect(),
         }
     }
 }

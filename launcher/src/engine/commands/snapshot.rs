@@ -2,18 +2,17 @@
 
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::{Edit, Entry, Kind, Record, Vm};
-use snapblk_cache::host::lock::Lock;
-use snapblk_cache::layer::{Layer, State};
 use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::{Name, Reference};
-use snapblk_cache::model::persistence::{Event, PushState};
-use snapblk_cache::{Context, Result};
+use snapblk_cache::model::persistence::Event;
+use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::jobs::{Annotations, Pushed};
 
 use super::push;
+use crate::engine::group::{DiskGroup, Member};
 use crate::engine::host::Host;
 use crate::engine::memory::{self, Captured, VmFiles};
-use crate::engine::{hints, layers, restore, stack};
+use crate::engine::{hints, layers};
 
 /// A snapshot that has been taken. This is also the message with which a `run` answers `suspend`.
 #[derive(Debug, Serialize, Deserialize)]
@@ -25,6 +24,16 @@ pub struct Taken {
     /// The length of the pages of memory that were stored.
     pub memory_bytes: Option<u64>,
     pub push: Option<Pushed>,
+    /// The snapshots that were taken of other disks at the same instant.
+    #[serde(default)]
+    pub with: Vec<Taken>,
+}
+
+/// Another disk to snapshot at the same instant, as `--with` gives it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct With {
+    pub disk: Reference,
+    pub snapshot: Name,
 }
 
 /// Takes a snapshot of a disk, and of the VM that is paused on it if there are `vm_files`.
@@ -32,11 +41,12 @@ pub fn snapshot(
     host: &Host,
     disk: &Reference,
     name: &Name,
+    with: &[With],
     annotations: &Annotations,
     vm_files: Option<VmFiles>,
     should_push: bool,
 ) -> Result<Taken> {
-    let taken = take(host, disk, name, annotations, vm_files)
+    let taken = take(host, disk, name, with, annotations, vm_files)
         .context(|| format!("cannot snapshot \"{disk}\""))?;
     then_push(host, taken, should_push)
 }
@@ -45,78 +55,92 @@ fn take(
     host: &Host,
     disk: &Reference,
     name: &Name,
+    with: &[With],
     annotations: &Annotations,
     vm_files: Option<VmFiles>,
 ) -> Result<Taken> {
     let disk = host.get(disk, Kind::Disk)?;
-    let mut pending = PendingSnapshot::begin(host, disk.record.id, name)?;
+    let mut pending = PendingSnapshot::begin_with(host, &disk, name, with)?;
     let Some(vm_files) = vm_files else {
         return pending.take_without_vm(annotations);
     };
 
-    let captured = memory::from_files(host, &pending.disk, &vm_files)?;
+    let captured = memory::from_files(host, pending.disk(), &vm_files)?;
     let changed_bytes = pending.seal_disk()?;
     pending.finish(annotations, captured, changed_bytes)
 }
 
-/// Pushes a snapshot that has just been taken, if the user has asked for that.
+/// Pushes the snapshots that have just been taken, if the user has asked for that.
 pub fn then_push(host: &Host, mut taken: Taken, should_push: bool) -> Result<Taken> {
     if should_push {
-        let name = &taken.entry.name;
-        let pushed = push::push(host, &Reference::Name(name.clone()), None)
-            .context(|| format!("took \"{name}\", which stays on this host"))?;
-        taken.push = Some(pushed);
+        push_one(host, &mut taken)?;
+        for other in &mut taken.with {
+            push_one(host, other)?;
+        }
     }
     Ok(taken)
 }
 
-/// A snapshot that is being taken. Until this is dropped, nothing else changes the disk's record.
+fn push_one(host: &Host, taken: &mut Taken) -> Result<()> {
+    let name = &taken.entry.name;
+    let pushed = push::push(host, &Reference::Name(name.clone()), None)
+        .context(|| format!("took \"{name}\", which stays on this host"))?;
+    taken.push = Some(pushed);
+    Ok(())
+}
+
+/// A snapshot that is being taken, with those of any other disks. Until this is dropped, nothing else
+/// changes the disks' records.
 pub struct PendingSnapshot<'a> {
     host: &'a Host,
-    name: &'a Name,
-    disk: Record,
-    _layers: Vec<Layer>,
-    _editing: Lock,
+    /// The first is the disk that the command is about.
+    disks: DiskGroup<'a>,
+    /// The name of each disk's snapshot.
+    names: Vec<Name>,
 }
 
 impl<'a> PendingSnapshot<'a> {
-    pub fn begin(host: &'a Host, id: RecordId, name: &'a Name) -> Result<Self> {
-        let editing = Lock::edit(host.root(), id)?;
-        host.catalog.check_free(name)?;
-        let disk = host.catalog.reload(id)?;
-        let layers = protect_evictable_layers(host, &disk)?;
-        Ok(Self {
-            host,
-            name,
-            disk,
-            _layers: layers,
-            _editing: editing,
-        })
+    pub fn begin(host: &'a Host, id: RecordId, name: &Name) -> Result<Self> {
+        let disk = host.get(&Reference::Id(id), Kind::Disk)?;
+        Self::begin_with(host, &disk, name, &[])
     }
 
-    /// Seals the disk and names the snapshot, which takes one transaction fewer than with a VM.
+    pub fn begin_with(host: &'a Host, disk: &Entry, name: &Name, with: &[With]) -> Result<Self> {
+        let mut entries = vec![disk.clone()];
+        let mut names = vec![name.clone()];
+        for other in with {
+            if names.contains(&other.snapshot) {
+                return Err(Code::Usage.error(format!(
+                    "two snapshots would be named \"{}\"; give each its own name",
+                    other.snapshot
+                )));
+            }
+            entries.push(host.get(&other.disk, Kind::Disk)?);
+            names.push(other.snapshot.clone());
+        }
+
+        let mut disks = DiskGroup::lock(host, &entries)?;
+        for name in &names {
+            host.catalog.check_free(name)?;
+        }
+        disks.plan_pause(|_| false)?;
+        Ok(Self { host, disks, names })
+    }
+
+    fn disk(&self) -> &Record {
+        &self.disks.members[0].record
+    }
+
+    /// Seals the disks and names the snapshots, which takes one transaction fewer than with a VM.
     fn take_without_vm(mut self, annotations: &Annotations) -> Result<Taken> {
-        let host = self.host;
-        let name = self.name;
-        let size_bytes = self.disk.size_bytes;
-        stack::swap_overlay(
-            host,
-            &mut self.disk,
-            size_bytes,
-            |edit, disk, changed_bytes| {
-                Ok(Taken {
-                    entry: add_snapshot(host, edit, disk, name, annotations, None)?,
-                    changed_bytes,
-                    memory_bytes: None,
-                    push: None,
-                })
-            },
-        )
+        self.disks.seal(|edit, disks| {
+            add_snapshots(self.host, edit, disks, &self.names, annotations, None)
+        })
     }
 
     /// Seals what the disk holds now, and returns the length of the blocks that had changed.
     pub fn seal_disk(&mut self) -> Result<u64> {
-        stack::seal_changes(self.host, &mut self.disk)
+        self.disks.seal(|_, disks| Ok(disks[0].changed_bytes))
     }
 
     /// Names what [`Self::seal_disk`] has sealed, together with the VM of that instant.
@@ -130,7 +154,8 @@ impl<'a> PendingSnapshot<'a> {
         changed_bytes: u64,
     ) -> Result<Taken> {
         let host = self.host;
-        let disk = &mut self.disk;
+        let disk = &mut self.disks.members[0].record;
+        let id = disk.id;
         let old_layers = disk.all_layers();
         let vm = Vm {
             memory: captured.memory.clone(),
@@ -140,41 +165,45 @@ impl<'a> PendingSnapshot<'a> {
         };
         disk.vm = Some(vm.clone());
 
-        let entry = host.catalog.edit(|edit| {
-            let entry = add_snapshot(host, edit, disk, self.name, annotations, Some(vm))?;
-            edit.update(disk)?;
-            edit.apply(disk.id, Event::MayChange)?;
-            Ok(entry)
+        let taken = host.catalog.edit(|edit| {
+            let disks = &mut self.disks.members;
+            let taken = add_snapshots(host, edit, disks, &self.names, annotations, Some(vm))?;
+            self.disks.store_records(edit)?;
+            edit.apply(id, Event::MayChange)?;
+            Ok(taken)
         })?;
         // The layers of the disk's previous VM may be unused now.
         layers::delete_unused(host, &old_layers);
 
         Ok(Taken {
-            entry,
             changed_bytes,
             memory_bytes: Some(captured.memory_bytes),
-            push: None,
+            ..taken
         })
     }
 }
 
-/// The layers of a clean, persistent disk may be evicted, but a snapshot that was never pushed must
-/// not lose them. This locks them, and has a hold keep any that was evicted already.
-fn protect_evictable_layers(host: &Host, disk: &Record) -> Result<Vec<Layer>> {
-    let persistence = host.catalog.persistence(disk.id)?;
-    let is_clean = persistence.is_some_and(|persistence| persistence.state == PushState::Clean);
-    if !is_clean {
-        return Ok(Vec::new());
+/// Adds a snapshot of each disk. The first gets the VM.
+fn add_snapshots(
+    host: &Host,
+    edit: &Edit<'_>,
+    disks: &mut [Member],
+    names: &[Name],
+    annotations: &Annotations,
+    mut vm: Option<Vm>,
+) -> Result<Taken> {
+    let mut all = Vec::new();
+    for (disk, name) in disks.iter_mut().zip(names) {
+        all.push(Taken {
+            entry: add_snapshot(host, edit, &mut disk.record, name, annotations, vm.take())?,
+            changed_bytes: disk.changed_bytes,
+            memory_bytes: None,
+            push: None,
+            with: Vec::new(),
+        });
     }
-
-    let layers = layers::lock(host, disk)?;
-    let lacks_data = |layer: &Layer| layer.state() == State::Incomplete;
-    if layers.iter().any(lacks_data) {
-        host.catalog
-            .edit(|edit| edit.apply(disk.id, Event::MayChange))?;
-        restore::make_servable(host, disk)?;
-    }
-    Ok(layers)
+    let first = all.remove(0);
+    Ok(Taken { with: all, ..first })
 }
 
 /// Adds a snapshot of all that lies below a disk's overlay, and makes it the disk's parent.
