@@ -17,6 +17,7 @@ mod guests;
 mod hostile;
 mod importing;
 mod interface;
+mod jails;
 mod killed_commands;
 mod kills;
 mod lazy;

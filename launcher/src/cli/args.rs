@@ -17,6 +17,7 @@ use super::flags::{AnnotationFlags, Mount, PolicyFlags, Run, Serve, VmFileFlags}
 use super::values;
 use crate::engine::commands::snapshot::With;
 use crate::engine::images::Source;
+use crate::engine::privileged::Task;
 
 const AFTER_HELP: &str = "\
 Terms:
@@ -418,6 +419,12 @@ pub enum Command {
     /// they need it
     #[command(hide = true)]
     Daemon,
+    /// Do one task as root, for a command that has become the owner of the root
+    #[command(hide = true)]
+    Helper {
+        #[arg(value_parser = Task::parse)]
+        task: Task,
+    },
 }
 
 #[derive(Debug, Subcommand)]

@@ -109,8 +109,13 @@ pub fn dispatch(host: &Host, command: Command, reached: Reached, output: Output)
         } => {
             let format = format.unwrap_or(stdio::default_export_format(&file, part));
             let stdout = io::stdout();
-            let target = stdio::export_target(file, &stdout)?;
-            let copied = export::export(host, &snapshot, part, target, format)?;
+            let copied = match reached.new_file {
+                Some(new_file) => export::export_to(host, &snapshot, part, new_file, file, format)?,
+                None => {
+                    let target = stdio::export_target(file, &stdout)?;
+                    export::export(host, &snapshot, part, target, format)?
+                }
+            };
             output.confirm(&copied, json::Copied::from, |copied| {
                 human::exported(copied, part)
             });
@@ -243,6 +248,7 @@ pub fn dispatch(host: &Host, command: Command, reached: Reached, output: Output)
         | Command::Run(_)
         | Command::Attach { .. }
         | Command::Daemon
+        | Command::Helper { .. }
         | Command::Doctor
         | Command::Recover { .. }
         | Command::Completions { .. }

@@ -7,12 +7,18 @@ use snapblk_cache::Result;
 
 use super::args::Global;
 use super::terminal::Terminal;
-use crate::engine::host::{Host, HostConfig};
+use crate::engine::host::{self, Host, HostConfig};
 
 /// The root that the user has named. An empty `SNAPBLK_ROOT` counts as unset.
 pub fn requested_root(global: &Global) -> Option<&Path> {
     let root = global.root.as_deref();
     root.filter(|root| !root.as_os_str().is_empty())
+}
+
+/// The user and the group that this process becomes when it opens the root, if it changes at all.
+pub fn next_user(global: &Global) -> Result<Option<(u32, u32)>> {
+    let root = host::root_path(requested_root(global))?;
+    Ok(host::other_owner(&root))
 }
 
 /// Opens the root and chooses the store, but leaves the catalog closed.

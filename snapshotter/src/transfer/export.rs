@@ -1,10 +1,11 @@
 //! Export: writes one part of a snapshot as a raw image or a VHS, to a file or down a pipe.
 
 use std::fs::{self, File, Metadata, Permissions};
-use std::io::{ErrorKind, Write};
+use std::io::{ErrorKind, Seek, SeekFrom, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
+use rustix::fs::OFlags;
 use snapblk_cache::catalog::{Entry, PartContents};
 use snapblk_cache::host::medium;
 use snapblk_cache::layer::stack::Stack;
@@ -62,11 +63,10 @@ struct Image<'a> {
 impl Image<'_> {
     /// Writes it in the way that suits the target.
     fn write(&self, target: &Path, stream: Option<File>) -> Result<()> {
-        let existing = if_present(fs::metadata(target))?;
         if let Some(stream) = stream {
             return self.write_stream(&stream);
         }
-        let Some(existing) = existing else {
+        let Some(existing) = if_present(fs::metadata(target))? else {
             return self.write_file(&std::path::absolute(target)?);
         };
 
@@ -117,9 +117,13 @@ impl Image<'_> {
         Ok(())
     }
 
-    /// Writes from start to end without seeking, and syncs.
-    fn write_stream(&self, output: &File) -> Result<()> {
+    /// Writes from start to end, and syncs. It seeks only in an empty, regular file.
+    fn write_stream(&self, mut output: &File) -> Result<()> {
         match self.format {
+            Format::Raw if can_have_holes(output)? => {
+                self.write_sparse(output)?;
+                output.seek(SeekFrom::End(0))?;
+            }
             Format::Raw => self.stream_raw(output)?,
             Format::Vhs => self.stream_vhs(output)?,
         }
@@ -159,6 +163,16 @@ impl Image<'_> {
         vhs::encode(&self.stack, extents, self.size_bytes, self.progress, write)?;
         Ok(())
     }
+}
+
+/// Whether what is skipped in `output` reads as zeroes, and each write lands where it is aimed.
+fn can_have_holes(mut output: &File) -> Result<bool> {
+    let metadata = output.metadata()?;
+    if !metadata.is_file() || metadata.len() > 0 {
+        return Ok(false);
+    }
+    let appends = rustix::fs::fcntl_getfl(output)?.contains(OFlags::APPEND);
+    Ok(!appends && output.stream_position()? == 0)
 }
 
 /// Gives a file that is still empty the owner and the mode of the one that it will replace.

@@ -12,7 +12,7 @@ use crate::cli::output::Output;
 use crate::cli::parse::{RUN_FAILED, arguments, parse_and_run};
 use crate::cli::{dispatch, doctor, flags, human, json, manual, reach};
 use crate::engine::commands::recover;
-use crate::engine::host;
+use crate::engine::{host, privileged};
 use crate::vm;
 use crate::vm::run::detach::{self, Starter};
 
@@ -31,6 +31,10 @@ fn run_command(cli: Cli, output: Output) -> Result<ExitCode> {
     match cli.command {
         Command::Serve(_) | Command::Mount(_) => exec_sibling("snapblk-backend"),
         Command::Daemon => exec_sibling("snapblk-snapshotter"),
+        Command::Helper { task } => {
+            privileged::run_helper(task)?;
+            Ok(ExitCode::SUCCESS)
+        }
         Command::Completions { shell } => {
             manual::print_completions(shell);
             Ok(ExitCode::SUCCESS)
@@ -55,7 +59,7 @@ fn run_command(cli: Cli, output: Output) -> Result<ExitCode> {
             Ok(ExitCode::from(status))
         }
         command => {
-            let reached = reach::reach(&command)?;
+            let reached = reach::reach(global, &command)?;
             dispatch::dispatch(&open_host(global)?, command, reached, output)?;
             Ok(ExitCode::SUCCESS)
         }

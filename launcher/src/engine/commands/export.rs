@@ -1,12 +1,16 @@
 //! `export`: writes one part of a snapshot to a file.
 
+use std::ffi::OsString;
+use std::os::fd::AsFd;
+
 use snapblk_cache::catalog::{Entry, Part};
 use snapblk_cache::model::name::Reference;
-use snapblk_cache::{Code, Result};
+use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::jobs::{self, Copied, Format};
 
 use super::endpoint::Endpoint;
 use crate::engine::host::Host;
+use crate::engine::privileged::NewFile;
 use crate::engine::restore::Base;
 use crate::engine::{snapshotter, transfer};
 
@@ -43,4 +47,23 @@ pub fn export(
     drop(base);
     snapshotter::release_holds_later(host);
     exported
+}
+
+/// Like [`export`], to a file that a helper has begun. `name` is its path, for messages.
+pub fn export_to(
+    host: &Host,
+    snapshot: &Reference,
+    part: Part,
+    file: NewFile,
+    name: OsString,
+    format: Format,
+) -> Result<Copied> {
+    let target = Endpoint {
+        name: name.clone(),
+        stream: Some(file.as_fd()),
+    };
+    let copied = export(host, snapshot, part, target, format)?;
+    file.finish()
+        .context(|| format!("cannot write {}", name.display()))?;
+    Ok(copied)
 }

@@ -39,12 +39,22 @@ pub struct Place {
     /// The file need not exist. It was no symbolic link when we looked, unless it is in `/proc`.
     pub name: OsString,
     /// Whether another user owns a folder on the way, and so can change where the path leads.
-    pub is_exposed: bool,
+    is_exposed: bool,
 }
 
 impl Place {
+    /// Returns the place only if it takes a helper to write there: if this process is about to
+    /// become `next_user`, or if it stays the superuser and another user could lead it astray.
+    pub fn find_if_privileged(path: &Path, next_user: Option<(u32, u32)>) -> Result<Option<Self>> {
+        if !rustix::process::geteuid().is_root() {
+            return Ok(None);
+        }
+        let place = Self::find(path)?;
+        Ok(place.filter(|place| next_user.is_some() || place.is_exposed))
+    }
+
     /// Returns `None` if a folder on the way does not exist.
-    pub fn find(path: &Path) -> Result<Option<Self>> {
+    fn find(path: &Path) -> Result<Option<Self>> {
         let mut place = Self {
             folder: rustix::fs::openat(CWD, ".", LOCATE_ONLY, Mode::empty())?.into(),
             name: ".".into(),
