@@ -174,7 +174,7 @@ fn results(host: &Host, found: &mut BTreeSet<String>) {
     drop(client);
     server.stop();
     host.ok("resize box 2M");
-    run("snapshot disk one --with box=two");
+    run("snapshot disk one --with box=two --memory memory --vm-state state");
     run(
         "snapshot disk next --push --label key=value --memory memory --vm-state state; push --owed; push box; push base",
     );

@@ -42,6 +42,7 @@ mod suspending;
 mod tutorial;
 mod upkeep;
 mod virtio;
+mod volumes;
 mod watching;
 mod worker_starts;
 

@@ -11,6 +11,7 @@ use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 
 use crate::exit::*;
 use crate::golden;
+use crate::volumes::add_vm_with_volumes;
 
 pub fn release() -> PathBuf {
     std::env::var_os("SNAPBLK_TEST_RELEASE")
@@ -271,4 +272,77 @@ fn its_keeper_its_mount_and_its_worker_are_refused_for_a_snapshot_of_several_dis
     wait_until("today's worker", || host.worker("old-worker") != old_worker);
     host.ok("snapshot new a --with old-worker=b");
     assert_eq!(host.export("b")[0], 1);
+}
+
+#[test]
+#[cfg_attr(
+    not(has_release),
+    ignore = "this checkout's history lacks the first release"
+)]
+fn it_refuses_a_vm_with_volumes_by_name_and_deletes_none_of_its_layers() {
+    let host = Host::with_outside_store();
+    host.add_disk(&noise(1, MIB));
+    let data = add_vm_with_volumes(&host);
+    host.ok("push vm");
+    host.ok("push data-1");
+
+    let elsewhere = running(release(), host.neighbour());
+    elsewhere.fails("create fork --from vm", UNSUPPORTED, "\"volumes\"");
+    assert_same(&elsewhere.export("data-1"), &data);
+    elsewhere.ok("rm data-1 --remote");
+    for _ in 0..2 {
+        elsewhere.attempt("gc --remote --grace 0s");
+    }
+    host.ok("verify vm --remote");
+
+    host.ok("rm vm@1 --remote");
+    host.ok("rm data data-1 logs logs-1");
+    let host = running(release(), host);
+    for line in [
+        "create fork --from vm",
+        "push vm",
+        "push disk",
+        "export vm file --part memory",
+    ] {
+        host.fails(line, CORRUPT, "requires the feature 'volumes'");
+    }
+    host.attempt("gc");
+    host.attempt("cache prune --max-bytes 0");
+
+    // Its server of another disk goes on, but must not be given such a VM.
+    host.ok("create box --size 1M --persist");
+    let server = host.serve("box");
+    let host = running(binaries(), host);
+    host.fails("revert box vm", BUSY, "first release");
+    server.connect().write(0, &[7; BLOCK]);
+    server.stop();
+    assert_eq!(host.neighbour().export("box")[0], 7);
+    host.ok("push vm");
+    host.neighbour().ok("pull vm");
+}
+
+#[test]
+#[cfg_attr(
+    not(all(has_release, has_mounts)),
+    ignore = "this needs the first release, and root to mount"
+)]
+fn its_running_daemon_fills_a_disk_whose_vm_has_volumes() {
+    let origin = Host::with_outside_store();
+    origin.add_disk(&noise(1, MIB));
+    add_vm_with_volumes(&origin);
+    origin.import("other", &noise(3, MIB));
+    origin.ok("push vm");
+    origin.ok("push other");
+
+    // A server that still lacks blocks keeps its daemon running.
+    let host = running(release(), origin.neighbour());
+    host.ok("create old --from other");
+    let old = host.serve("old --prefetch none");
+    let mut client = old.connect();
+    client.read(0, BLOCK);
+
+    let host = running(binaries(), host);
+    host.ok("create fork --from vm");
+    let _mount = host.mount("fork file --io-deadline 30s");
+    assert_same(&fs::read(host.path("file")).unwrap(), &origin.export("vm"));
 }

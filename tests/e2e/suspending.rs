@@ -69,7 +69,7 @@ fn with_firecracker_and(mut files: Vec<PathBuf>, test: impl FnOnce(&dyn Fn() -> 
     });
 }
 
-fn sql(host: &Host, statement: &str) {
+pub fn sql(host: &Host, statement: &str) {
     tool(
         Command::new("sqlite3")
             .args(["-cmd", ".timeout 60000"])
@@ -78,7 +78,7 @@ fn sql(host: &Host, statement: &str) {
     );
 }
 
-fn ask(host: &Host, disk: &str, line: &str) -> String {
+pub fn ask(host: &Host, disk: &str, line: &str) -> String {
     visit(host, disk, line, 1).1
 }
 
@@ -97,7 +97,7 @@ fn replace_firecracker(host: &mut Host, script: &str) {
 }
 
 /// A host with the snapshot `base`, whose Firecracker does nothing but give this version.
-fn host_with_version(version: &str) -> Host {
+pub fn host_with_version(version: &str) -> Host {
     let mut host = Host::with_disk(&[1; 512]);
     replace_firecracker(&mut host, &format!("echo Firecracker v{version}"));
     host

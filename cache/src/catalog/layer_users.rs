@@ -18,7 +18,7 @@ impl Catalog {
     /// The snapshots that have the layer.
     pub fn snapshots_with(&self, layer: LayerId) -> Result<Vec<RecordId>> {
         let query = "
-            SELECT record FROM stacks CROSS JOIN records ON id = record
+            SELECT DISTINCT record FROM stacks CROSS JOIN records ON id = record
             WHERE layer = ? AND kind = 'snapshot'";
         self.values(query, [layer])
     }
@@ -26,7 +26,7 @@ impl Catalog {
     /// The layers that this record has, and no other.
     pub fn exclusive_layers(&self, id: RecordId) -> Result<Vec<LayerId>> {
         let query = "
-            SELECT layer FROM stacks
+            SELECT DISTINCT layer FROM stacks
             WHERE record = ?1 AND NOT EXISTS (
                 SELECT 1 FROM stacks AS other
                 WHERE other.layer = stacks.layer AND other.record != ?1)";

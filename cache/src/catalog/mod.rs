@@ -39,6 +39,7 @@ mod stores;
 mod subject;
 mod transaction;
 mod vm;
+mod vm_column;
 
 pub use self::attempts::Attempt;
 pub use self::connection::Catalog;
@@ -49,8 +50,9 @@ pub use self::image::Image;
 pub use self::limits::Limits;
 pub use self::lookup::Generation;
 pub use self::origins::{Origin, StoreAddress, StoredLayer};
+pub use self::parts::StackName;
 pub use self::rebuild::Rebuilt;
 pub use self::record::{Details, Kind, Record, timestamp};
 pub use self::transaction::Edit;
-pub use self::vm::{PartContents, Platform, Vm};
+pub use self::vm::{Attachment, PartContents, Platform, Vm, Volume};
 pub use crate::model::part::Part;

@@ -1,9 +1,30 @@
-//! A record's parts, and the fingerprints that tie its VM to its disk.
+//! A record's stacks, and the fingerprints that tie its VM to its disk.
+
+use std::collections::HashSet;
+use std::fmt;
 
 use super::record::Record;
-use super::vm::{PartContents, Vm};
+use super::vm::{PartContents, Vm, Volume};
 use crate::model::id::LayerId;
 use crate::model::part::Part;
+
+/// One of a record's stacks. As text, it is the `part` of its rows in the catalog.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StackName {
+    /// Its disk, or the memory or the state of its VM.
+    Part(Part),
+    /// The volume of its VM that has this index.
+    Volume(usize),
+}
+
+impl fmt::Display for StackName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Part(part) => part.fmt(f),
+            Self::Volume(index) => write!(f, "volume_{}", index + 1),
+        }
+    }
+}
 
 impl Record {
     /// One of its parts. A record without a VM has only a disk.
@@ -18,29 +39,43 @@ impl Record {
         }
     }
 
-    /// The parts that it has.
-    pub fn parts(&self) -> impl Iterator<Item = (Part, PartContents)> {
-        Part::ALL.into_iter().filter_map(|part| {
-            let contents = self.part(part)?;
-            Some((part, contents))
-        })
+    /// The volumes of its VM, if it has one.
+    pub fn volumes(&self) -> &[Volume] {
+        self.vm.as_ref().map_or(&[], |vm| &vm.volumes)
     }
 
-    /// The layers of all its parts, in the order of [`Part`].
+    /// The parts that it has, in the order of [`Part`], and then its volumes.
+    pub fn stacks(&self) -> Vec<(StackName, PartContents)> {
+        let mut stacks = Vec::new();
+        for part in Part::ALL {
+            if let Some(contents) = self.part(part) {
+                stacks.push((StackName::Part(part), contents));
+            }
+        }
+        for (index, volume) in self.volumes().iter().enumerate() {
+            stacks.push((StackName::Volume(index), volume.contents.clone()));
+        }
+        stacks
+    }
+
+    /// The layers of all its stacks, in order. One that its disk and its volumes share is listed once.
     pub fn all_layers(&self) -> Vec<LayerId> {
-        self.parts()
+        let mut seen = HashSet::new();
+        self.stacks()
+            .into_iter()
             .flat_map(|(_, contents)| contents.layers)
+            .filter(|&layer| seen.insert(layer))
             .collect()
     }
 
-    /// The length of the part that has this layer, or 0 if none has.
+    /// The length of the shortest stack that has this layer, or 0 if none has.
     pub fn size_of_part_with(&self, layer: LayerId) -> u64 {
-        for (_, contents) in self.parts() {
-            if contents.layers.contains(&layer) {
-                return contents.size_bytes;
-            }
-        }
-        0
+        self.stacks()
+            .iter()
+            .filter(|(_, contents)| contents.layers.contains(&layer))
+            .map(|(_, contents)| contents.size_bytes)
+            .min()
+            .unwrap_or(0)
     }
 
     /// A hash of the IDs of its disk's layers, without any overlay. A disk has the same one as the
@@ -113,6 +148,7 @@ mod tests {
             vm_state: part,
             platform,
             disk_fingerprint,
+            volumes: Vec::new(),
         });
         assert_ne!(disk.fingerprint(), without);
 

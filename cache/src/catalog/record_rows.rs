@@ -4,12 +4,13 @@ use rusqlite::{Row, params};
 
 use super::connection::{Catalog, u64_column};
 use super::json::{json_column, to_json};
+use super::parts::StackName;
 use super::record::{Kind, Record};
 use super::subject::Subject;
 use super::transaction::Edit;
+use super::vm_column;
 use crate::model::id::{LayerId, RecordId};
 use crate::model::limits::MAX_LAYERS;
-use crate::model::part::Part;
 use crate::{Code, Result};
 
 impl Catalog {
@@ -63,7 +64,7 @@ fn read_record(id: RecordId, row: &Row<'_>) -> Result<Record> {
         created: row.get(2)?,
         parent: row.get(3)?,
         details: json_column(row, 4)?,
-        vm: json_column(row, 5)?,
+        vm: vm_column::read(row, 5)?,
         layers: Vec::new(),
     })
 }
@@ -79,7 +80,7 @@ impl Edit<'_> {
             record.created,
             record.parent,
             to_json(&record.details)?,
-            to_json(&record.vm)?,
+            vm_column::write(record.vm.as_ref())?,
         ];
         self.run("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", values)?;
         self.set_stacks(record)
@@ -95,7 +96,7 @@ impl Edit<'_> {
             disk.size_bytes.cast_signed(),
             disk.parent,
             to_json(&disk.details)?,
-            to_json(&disk.vm)?,
+            vm_column::write(disk.vm.as_ref())?,
             disk.id,
         ];
         self.run(update, values)?;
@@ -109,21 +110,22 @@ impl Edit<'_> {
 
     fn set_stacks(&self, record: &Record) -> Result<()> {
         self.touch(Subject::Record(record.id));
-        for part in Part::ALL {
-            let layers = match record.part(part) {
-                Some(contents) => contents.layers,
-                None => Vec::new(),
-            };
-            self.set_stack(record.id, part, &layers)?;
+        let mut names = Vec::new();
+        for (name, contents) in record.stacks() {
+            self.set_stack(record.id, name, &contents.layers)?;
+            names.push(name.to_string());
         }
-        Ok(())
+
+        let delete_others = "
+            DELETE FROM stacks WHERE record = ? AND part NOT IN (SELECT value FROM json_each(?))";
+        self.run(delete_others, params![record.id, to_json(&names)?])
     }
 
-    fn set_stack(&self, id: RecordId, part: Part, layers: &[LayerId]) -> Result<()> {
+    fn set_stack(&self, id: RecordId, name: StackName, layers: &[LayerId]) -> Result<()> {
         if layers.len() > MAX_LAYERS {
             return Err(Code::Failed.error(format!("a stack holds at most {MAX_LAYERS} layers")));
         }
-        let part = part.to_string();
+        let part = name.to_string();
 
         // Rows that stay the same are left alone, so that a snapshot writes only a few pages.
         let set_layer = "

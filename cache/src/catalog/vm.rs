@@ -1,8 +1,9 @@
-//! A suspended VM: the memory and the device state that a record can have beside its disk.
+//! A suspended VM: the memory, the device state and the volumes that a record can have beside its disk.
 
 use serde::{Deserialize, Serialize};
 
 use crate::model::id::LayerId;
+use crate::model::name::Name;
 
 /// The contents of one part of a record: a stack of layers, and a length.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,6 +29,36 @@ pub struct Vm {
     pub platform: Platform,
     /// The [`super::Record::disk_fingerprint`] of the disk when the VM was paused.
     pub disk_fingerprint: String,
+    /// Its other disks, in the order in which it had them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<Volume>,
+}
+
+/// Another disk of a VM, as it was when the VM was paused.
+///
+/// The VM's record has these layers itself. So whatever becomes of that disk or of its snapshots, the
+/// VM can be given the blocks that its memory has cached.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Volume<L = LayerId> {
+    /// How the VM had it.
+    #[serde(flatten)]
+    pub attachment: Attachment,
+    /// What it held.
+    #[serde(flatten)]
+    pub contents: PartContents<L>,
+}
+
+/// Which disk a VM has as a volume, and how.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attachment {
+    /// The volume's disk.
+    pub disk: Name,
+    /// The VM's own disk. A VM that is resumed on a disk of any other name is a fork.
+    pub attached_to: Name,
+    /// Where the guest has mounted it, if the guest's init is ours.
+    pub path: Option<String>,
+    /// Whether the VM is kept from writing to it.
+    pub read_only: bool,
 }
 
 /// What a VM ran on, and so expects to find again.

@@ -10,56 +10,59 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::{Code, Error, Result};
 
+/// The feature that a reader must know, if a suspended VM has volumes.
+pub const VOLUMES: &str = "volumes";
+
 /// The catalog's tables.
-pub const CATALOG: Version = Version(1);
+pub const CATALOG: Version = Version::new(1);
 /// The journal, which is the second copy of the catalog.
-pub const JOURNAL: Version = Version(1);
+pub const JOURNAL: Version = Version::new(1);
 /// A generation's manifest.
-pub const MANIFEST: Version = Version(1);
+pub const MANIFEST: Version = Version::new(1).knowing(&[VOLUMES]);
 /// The object that gives a store its ID.
-pub const STORE: Version = Version(1);
+pub const STORE: Version = Version::new(1);
 /// A hold in a store.
-pub const HOLD: Version = Version(1);
+pub const HOLD: Version = Version::new(1);
 
 /// A sealed layer's extent list.
 pub const EXTENTS: Binary = Binary {
     magic: b"SNAPEXTS",
-    version: Version(1),
+    version: Version::new(1),
 };
 /// A sealed layer's hash.
 pub const DIGEST: Binary = Binary {
     magic: b"SNAPHASH",
-    version: Version(1),
+    version: Version::new(1),
 };
 /// An overlay's durable map.
 pub const DURABLE_MAP: Binary = Binary {
     magic: b"SNAPBMAP",
-    version: Version(1),
+    version: Version::new(1),
 };
 /// An overlay's live map.
 pub const LIVE_MAP: Binary = Binary {
     magic: b"SNAPLIVE",
-    version: Version(1),
+    version: Version::new(1),
 };
 /// The map of the frames that a fill has fetched.
 pub const ARRIVALS: Binary = Binary {
     magic: b"SNAPFILL",
-    version: Version(1),
+    version: Version::new(1),
 };
 /// The blocks that a boot has read.
 pub const HINTS: Binary = Binary {
     magic: b"SNAPHINT",
-    version: Version(1),
+    version: Version::new(1),
 };
 /// The header of a VHS.
 pub const VHS: Binary = Binary {
     magic: b"SNAPBVHS",
-    version: Version(1),
+    version: Version::new(1),
 };
 /// The index of a VHS.
 pub const VHS_INDEX: Binary = Binary {
     magic: b"SNAPVIDX",
-    version: Version(1),
+    version: Version::new(1),
 };
 
 /// The length of the preamble that opens each binary format.
@@ -83,12 +86,27 @@ struct Preamble {
 
 /// The version of one format that this release writes and reads.
 #[derive(Clone, Copy, Debug)]
-pub struct Version(u32);
+pub struct Version {
+    number: u32,
+    /// The features that an object of this format may require.
+    features: &'static [&'static str],
+}
 
 impl Version {
+    const fn new(number: u32) -> Self {
+        Self {
+            number,
+            features: &[],
+        }
+    }
+
+    const fn knowing(self, features: &'static [&'static str]) -> Self {
+        Self { features, ..self }
+    }
+
     /// The version as it is stored.
     pub fn number(self) -> u32 {
-        self.0
+        self.number
     }
 
     /// Refuses, by name, a version or a required feature that this release does not know.
@@ -100,10 +118,11 @@ impl Version {
         if version != self.number() {
             return Err(unsupported(&format!("has format version {version}")));
         }
-        // This release knows no feature, so any that is required is unknown.
-        if let Some(feature) = requires.into_iter().next() {
+        for feature in requires {
             let feature = feature.as_ref();
-            return Err(unsupported(&format!("requires the feature {feature:?}")));
+            if !self.features.contains(&feature) {
+                return Err(unsupported(&format!("requires the feature {feature:?}")));
+            }
         }
         Ok(())
     }
@@ -142,6 +161,18 @@ fn unsupported(why: &str) -> Error {
 pub struct JsonHeader {
     version: u32,
     requires: Vec<String>,
+}
+
+impl JsonHeader {
+    /// Keeps every reader out that does not know this feature.
+    pub fn require(&mut self, feature: &str) {
+        self.requires.push(feature.into());
+    }
+
+    /// Whether a reader must know this feature.
+    pub fn requires(&self, feature: &str) -> bool {
+        self.requires.iter().any(|required| required == feature)
+    }
 }
 
 /// A binary format, which opens with a preamble.

@@ -12,6 +12,10 @@ pub const MAX_LAYERS: usize = 128;
 /// The most extents in a list, and so in a VHS. On the host, a block map describes a layer that
 /// has more.
 pub const MAX_EXTENTS: usize = 1 << 26;
+/// The most volumes of one VM. With all their stacks at the limit, a manifest still has room.
+pub const MAX_VOLUMES: usize = 8;
+/// The longest path at which a guest mounts a volume.
+pub const MAX_VOLUME_PATH_BYTES: usize = 1024;
 /// The longest name.
 pub const MAX_NAME_BYTES: usize = 128;
 /// The longest that a record's labels and image settings may be, as JSON.

@@ -209,6 +209,7 @@ mod tests {
             vm_state,
             platform: Platform::default(),
             disk_fingerprint: String::new(),
+            volumes: Vec::new(),
         };
         let add = |name: &str, record| {
             catalog

@@ -174,6 +174,10 @@ pub enum Command {
         /// Push the new snapshot to the store as well
         #[arg(long)]
         push: bool,
+        /// Also take a snapshot of this other disk, such as one of the VM's volumes, at the same
+        /// instant. Repeat the flag for more disks
+        #[arg(long, value_name = "DISK=SNAPSHOT", value_parser = values::with)]
+        with: Vec<With>,
         /// Keep the VM running after it has been saved
         #[arg(long)]
         keep_running: bool,
@@ -194,7 +198,7 @@ pub enum Command {
         push: bool,
         /// Also take a snapshot of this other disk, at the same instant. Repeat the flag for more
         /// disks. Either all of the snapshots are taken, or none
-        #[arg(long, value_name = "DISK=SNAPSHOT", value_parser = values::with, conflicts_with = "vm_state")]
+        #[arg(long, value_name = "DISK=SNAPSHOT", value_parser = values::with)]
         with: Vec<With>,
         #[command(flatten)]
         vm_files: VmFileFlags,
@@ -466,7 +470,7 @@ mod tests {
     use super::*;
     use crate::cli::flags::ServerFlags;
     use crate::vm::backend::{BackendCommand, BackendTask};
-    use crate::vm::vmm::{DRIVE_ID, DiskEndpoint};
+    use crate::vm::vmm::{DiskEndpoint, Drive};
 
     const ID: &str = "0123456789abcdef0123456789abcdef";
 
@@ -491,11 +495,9 @@ mod tests {
     }
 
     fn task_of_serve(serve: Serve) -> BackendTask {
-        let expected_id = serve.firecracker_api.is_some().then_some(DRIVE_ID);
-        assert_eq!(serve.drive_id.as_deref(), expected_id);
         let endpoint = DiskEndpoint::Socket {
             path: serve.socket.unwrap(),
-            firecracker_api: serve.firecracker_api,
+            firecracker: serve.firecracker_api.zip(serve.drive_id),
         };
         disk_task(serve.disk, endpoint, &serve.server_flags)
     }
@@ -522,10 +524,11 @@ mod tests {
         endpoint: DiskEndpoint,
         server_flags: &ServerFlags,
     ) -> BackendTask {
-        assert!(server_flags.for_run && !server_flags.read_only);
+        assert!(server_flags.for_run);
         BackendTask::ServeDisk {
             disk,
             endpoint,
+            read_only: server_flags.read_only,
             policy: server_flags.policy.into(),
         }
     }
@@ -541,11 +544,11 @@ mod tests {
             DiskEndpoint::File { path: path.clone() },
             DiskEndpoint::Socket {
                 path: path.clone(),
-                firecracker_api: None,
+                firecracker: None,
             },
             DiskEndpoint::Socket {
                 path,
-                firecracker_api: Some(awkward_path("api")),
+                firecracker: Some((awkward_path("api"), Drive::Volume(0).id())),
             },
         ];
         let full_policy = Policy {
@@ -563,6 +566,7 @@ mod tests {
                 tasks.push(BackendTask::ServeDisk {
                     disk: disk.parse().unwrap(),
                     endpoint: endpoint.clone(),
+                    read_only: disk == ID,
                     policy,
                 });
             }

@@ -74,11 +74,13 @@ pub fn dispatch(host: &Host, command: Command, reached: Reached, output: Output)
             disk,
             snapshot: name,
             push,
+            with,
             keep_running,
             annotations,
         } => {
+            let annotations = annotations.into();
             let taken =
-                control::suspend(host, &disk, &name, annotations.into(), keep_running, push)?;
+                control::suspend(host, &disk, &name, with, annotations, keep_running, push)?;
             output.confirm(&taken, json::Taken::from, human::taken);
         }
         Command::Stop { disk } => {

@@ -23,7 +23,7 @@ use crate::engine::images::Source;
 use crate::engine::memory::VmFiles;
 use crate::engine::persist::milliseconds;
 use crate::vm::run::RunOptions;
-use crate::vm::vmm::{Machine, VmmKind};
+use crate::vm::vmm::{Machine, VmmKind, VolumeRequest};
 
 #[derive(Debug, Args)]
 pub struct AnnotationFlags {
@@ -219,6 +219,10 @@ pub struct Run {
     /// Firecracker's --config-file
     #[arg(long, value_name = "FILE")]
     pub vm_config: Option<PathBuf>,
+    /// Attach another disk, and mount its ext4 filesystem on PATH in the guest. With ":ro" it is
+    /// read-only. Repeat the flag for more volumes
+    #[arg(long = "volume", value_name = "DISK:PATH[:ro]", value_parser = values::volume)]
+    pub volumes: Vec<VolumeRequest>,
     /// Allow "suspend" to save this VM with its memory. This needs Firecracker, and makes the disk
     /// slower, since it is then served as a file
     #[arg(long)]
@@ -253,6 +257,7 @@ impl From<Run> for RunOptions {
                 cpus: run.cpus,
                 config: run.vm_config,
                 is_suspendable: run.suspendable,
+                volumes: run.volumes,
             },
             always_boots: run.boot,
             prefetch: run.prefetch,

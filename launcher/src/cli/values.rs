@@ -8,12 +8,12 @@ use snapblk_backend::Optimization;
 use snapblk_cache::Error;
 use snapblk_cache::catalog::Part;
 use snapblk_cache::host::config::Prefetch;
-use snapblk_cache::model::limits::check_disk_size;
+use snapblk_cache::model::limits::{MAX_VOLUME_PATH_BYTES, check_disk_size};
 use snapblk_cache::model::units;
 use snapblk_snapshotter::jobs::Format;
 
 use crate::engine::commands::snapshot::With;
-use crate::vm::vmm::VmmKind;
+use crate::vm::vmm::{VmmKind, VolumeRequest};
 
 const SECTOR_BYTES: u64 = 512;
 const MIB: u64 = 1 << 20;
@@ -82,6 +82,37 @@ pub fn with(text: &str) -> Result<With, String> {
         disk: disk.parse().map_err(|error: Error| error.message)?,
         snapshot: snapshot.parse().map_err(|error: Error| error.message)?,
     })
+}
+
+/// `DISK:PATH`, or `DISK:PATH:ro`.
+pub fn volume(text: &str) -> Result<VolumeRequest, String> {
+    let (disk, path, read_only) = match Vec::from_iter(text.split(':'))[..] {
+        [disk, path] => (disk, path, false),
+        [disk, path, "ro"] => (disk, path, true),
+        _ => return Err("write DISK:PATH or DISK:PATH:ro, such as data:/data".into()),
+    };
+    Ok(VolumeRequest {
+        disk: disk.parse().map_err(|error: Error| error.message)?,
+        path: mount_path(path)?,
+        read_only,
+    })
+}
+
+/// Returns the path in its one spelling, by which a resume finds the volume again.
+fn mount_path(text: &str) -> Result<String, String> {
+    let parts: Vec<&str> = text
+        .split('/')
+        .filter(|part| !["", "."].contains(part))
+        .collect();
+    if !text.starts_with('/') || parts.contains(&"..") || text.len() > MAX_VOLUME_PATH_BYTES {
+        return Err(format!(
+            "write an absolute path without \"..\", of at most {MAX_VOLUME_PATH_BYTES} bytes"
+        ));
+    }
+    if matches!(parts[..], [] | ["dev" | "proc" | "sys", ..]) {
+        return Err("a volume cannot be mounted on /, or in /dev, /proc or /sys".into());
+    }
+    Ok(format!("/{}", parts.join("/")))
 }
 
 /// `KEY=VALUE`.
@@ -175,6 +206,27 @@ fn one_of<T: Copy + Send + Sync + 'static, const N: usize>(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_volumes_path_has_one_spelling_and_a_mistyped_option_is_no_part_of_it() {
+        let parsed = volume("team/data://var/./my lib/:ro").unwrap();
+        assert_eq!(
+            (parsed.path.as_str(), parsed.read_only),
+            ("/var/my lib", true)
+        );
+        for bad in [
+            "d",
+            "d:",
+            "d:data",
+            "d:/",
+            "d:/a/../dev",
+            "d:/dev/x",
+            "d:/a:readonly",
+            ":/a",
+        ] {
+            assert!(volume(bad).is_err(), "{bad}");
+        }
+    }
 
     #[test]
     fn a_disk_has_whole_sectors_and_at_most_8_tib() {

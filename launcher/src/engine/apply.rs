@@ -1,9 +1,9 @@
 //! Puts a change to a disk's record into effect, whether or not the disk is being served.
 
-use snapblk_backend::owner::control::{self, Access};
-use snapblk_cache::Result;
+use snapblk_backend::owner::control::{self, Access, OwnerConnection};
 use snapblk_cache::catalog::Record;
 use snapblk_cache::layer::{self, Layer, State};
+use snapblk_cache::{Code, Result};
 
 use super::host::Host;
 
@@ -24,6 +24,18 @@ pub fn apply_record(host: &Host, disk: &Record) -> Result<()> {
             Access::Stopped(_writer_lock) => return seal_old_overlays(host, disk),
         }
     }
+}
+
+/// Refuses a server that can neither pause writes, nor read the record of a VM that has volumes.
+pub fn check_is_of_this_release(server: OwnerConnection) -> Result<()> {
+    // A server that has just exited is in nobody's way.
+    if server.can_pause()? == Some(false) {
+        return Err(Code::Busy.error(
+            "a process of the first release serves it, and that knows nothing of volumes; restart \
+             its server from this release",
+        ));
+    }
+    Ok(())
 }
 
 /// The caller holds the disk's writer lock.

@@ -15,7 +15,7 @@ use snapblk_cache::model::name::Name;
 use snapblk_cache::model::persistence::{Event, PushState};
 use snapblk_cache::{Code, Context, Result};
 
-use super::apply::apply_record;
+use super::apply::{apply_record, check_is_of_this_release};
 use super::host::Host;
 use super::stack::{self, SwappedOut};
 use super::{layers, restore};
@@ -73,16 +73,15 @@ impl<'a> DiskGroup<'a> {
 
         let mut written = Vec::new();
         for member in &mut self.members {
-            if is_still(&member.record) {
-                continue;
-            }
             // No server can start while we hold the edit lock, so a stopped disk stays still.
             let access = control::reach(host.root(), member.record.id);
             let Access::Served(server) = access.context(|| member.label())? else {
                 continue;
             };
-            check_can_pause(server).context(|| member.label())?;
-            written.push(member);
+            check_is_of_this_release(server).context(|| member.label())?;
+            if !is_still(&member.record) {
+                written.push(member);
+            }
         }
 
         // The swap of a single disk is an instant already.
@@ -191,17 +190,6 @@ fn lock_in_order(host: &Host, disks: &[Entry]) -> Result<Vec<Lock>> {
         .keys()
         .map(|&id| Lock::edit(host.root(), id))
         .collect()
-}
-
-fn check_can_pause(server: OwnerConnection) -> Result<()> {
-    // A server that has just exited is noticed when it is asked to pause.
-    if server.can_pause()? == Some(false) {
-        return Err(Code::Busy.error(
-            "a process of the first release serves it, and cannot pause its writes; restart its \
-             server from this release",
-        ));
-    }
-    Ok(())
 }
 
 fn request_pause(host: &Host, disk: &Record) -> Result<WritePause> {

@@ -7,7 +7,7 @@
 //! | modules | job |
 //! | --- | --- |
 //! | [`persist`] | Pushes disks, and keeps persistent ones in step with their store. |
-//! | [`group`] | Seals several disks at one instant. |
+//! | [`group`], [`volumes`] | Seal several disks at one instant, and tie them to a VM. |
 //! | [`stack`], [`revert`], [`memory`] | Change the layers of a disk or of a VM. |
 //! | [`merge`], [`restore`], [`images`] | Shorten stacks, and get snapshots ready for use. |
 //! | [`transfer`], [`lookup`] | Ask the store for what this host lacks. |
@@ -16,7 +16,7 @@
 //! | [`host`] | Opens the root and its catalog. |
 //! | [`platform`], [`reporter`] | Describe this machine, and carry notes to the caller. |
 
-mod apply;
+pub mod apply;
 pub mod commands;
 mod group;
 mod hints;
@@ -37,3 +37,4 @@ pub mod serve;
 pub mod snapshotter;
 pub mod stack;
 pub mod transfer;
+pub mod volumes;

@@ -1,6 +1,6 @@
 //! Replaces a disk's contents with those of a snapshot, in one transaction.
 
-use snapblk_backend::owner::control::{self, Access, Vacancy};
+use snapblk_backend::owner::control::{self, Access, OwnerConnection, Vacancy};
 use snapblk_cache::Result;
 use snapblk_cache::catalog::{Entry, Record};
 use snapblk_cache::host::lock::Lock;
@@ -8,7 +8,7 @@ use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::Name;
 use snapblk_cache::model::persistence::{BaseGeneration, Event};
 
-use super::apply::apply_record;
+use super::apply::{apply_record, check_is_of_this_release};
 use super::host::Host;
 use super::restore::{self, Base};
 use super::{layers, lookup, snapshotter};
@@ -65,6 +65,11 @@ pub fn revert_if(
     let _editing = Lock::edit(host.root(), id)?;
     let old = host.catalog.reload(id)?;
     host.catalog.check_overlay(&old)?;
+    if !snapshot.volumes().is_empty()
+        && let Some(server) = OwnerConnection::connect(host.root(), id)?
+    {
+        check_is_of_this_release(server)?;
+    }
     let exclusion = VmmExclusion::take(host, id)?;
     let is_stopped = matches!(exclusion, VmmExclusion::Stopped { .. });
     if !should_revert(&old, is_stopped)? {

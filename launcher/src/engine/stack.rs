@@ -181,7 +181,7 @@ pub fn without_stale_vm(host: &Host, disk: Entry) -> Result<Entry> {
 }
 
 /// Like [`is_unwritten`], for a disk that may be served.
-fn is_unwritten_now(host: &Host, disk: &Record) -> Result<bool> {
+pub fn is_unwritten_now(host: &Host, disk: &Record) -> Result<bool> {
     loop {
         match control::reach(host.root(), disk.id)? {
             Access::Stopped(_writer_lock) => return is_unwritten(host, disk),

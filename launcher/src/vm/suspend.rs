@@ -121,7 +121,7 @@ impl<'a> PendingSuspend<'a> {
     ) -> Result<Taken> {
         let mut pause = Pause::begin(self.api)?;
         history.base_memory = None;
-        // Firecracker first finishes its drive's requests, so from here on the disk stands still.
+        // Firecracker first finishes its drives' requests, so from here on the disks stand still.
         let all_pages = self.memory.needs_every_page;
         self.api
             .save(&self.state.path, &self.pages.path, all_pages)?;

@@ -1,16 +1,16 @@
 //! Manifests: the JSON object, written last and only once, that makes a generation exist.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::{
-    Details, Entry, Kind, Part, PartContents, Platform, Record, StoredLayer, Vm,
+    Details, Entry, Kind, Part, PartContents, Platform, Record, StoredLayer, Vm, Volume,
 };
 use snapblk_cache::model::format::{self, JsonHeader};
 use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::model::limits::{
-    MAX_DISK_BYTES, MAX_LAYERS, MAX_VM_STATE_BYTES, check_disk_size,
+    MAX_DISK_BYTES, MAX_LAYERS, MAX_VM_STATE_BYTES, MAX_VOLUMES, check_disk_size,
 };
 use snapblk_cache::model::name::Name;
 use snapblk_cache::{Code, Error, Result};
@@ -52,6 +52,9 @@ struct Parts {
     memory: Option<PartContents<StoredLayer>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     vm_state: Option<PartContents<StoredLayer>>,
+    /// A manifest that has any requires the feature [`format::VOLUMES`].
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    volumes: Vec<Volume<StoredLayer>>,
 }
 
 impl Parts {
@@ -60,15 +63,28 @@ impl Parts {
             .into_iter()
             .chain(&self.memory)
             .chain(&self.vm_state)
+            .chain(self.volumes.iter().map(|volume| &volume.contents))
     }
 }
 
 impl Manifest {
-    /// The manifest that publishes `snapshot` as `name@generation`. `objects` has one for each of its layers, in order.
+    /// The manifest that publishes `snapshot` as `name@generation`. `objects` has one for each of its layers.
     pub fn new(name: &Name, generation: u64, snapshot: &Record, objects: &[StoredLayer]) -> Self {
         let stored = |part| Some(with_objects(&snapshot.part(part)?, objects));
+        let mut volumes = Vec::new();
+        for volume in snapshot.volumes() {
+            volumes.push(Volume {
+                attachment: volume.attachment.clone(),
+                contents: with_objects(&volume.contents, objects),
+            });
+        }
+
+        let mut format = format::MANIFEST.json_header();
+        if !volumes.is_empty() {
+            format.require(format::VOLUMES);
+        }
         Self {
-            format: format::MANIFEST.json_header(),
+            format,
             name: name.clone(),
             generation,
             id: snapshot.id,
@@ -81,13 +97,18 @@ impl Manifest {
                 disk: stored(Part::Disk).expect("every record has a disk"),
                 memory: stored(Part::Memory),
                 vm_state: stored(Part::VmState),
+                volumes,
             },
         }
     }
 
     /// The layers of all its parts, in the order of [`Record::all_layers`].
     pub fn layers(&self) -> impl Iterator<Item = &StoredLayer> {
-        self.parts.all().flat_map(|part| &part.layers)
+        let mut seen = HashSet::new();
+        self.parts
+            .all()
+            .flat_map(|part| &part.layers)
+            .filter(move |object| seen.insert(object.id))
     }
 
     /// The object that it names for a layer.
@@ -112,11 +133,16 @@ impl Manifest {
             && let Some(memory) = &self.parts.memory
             && let Some(vm_state) = &self.parts.vm_state
         {
+            let volumes = self.parts.volumes.iter().map(|volume| Volume {
+                attachment: volume.attachment.clone(),
+                contents: without_objects(&volume.contents),
+            });
             record.vm = Some(Vm {
                 memory: without_objects(memory),
                 vm_state: without_objects(vm_state),
                 platform: platform.clone(),
                 disk_fingerprint: record.disk_fingerprint(),
+                volumes: volumes.collect(),
             });
         }
         Entry {
@@ -133,6 +159,7 @@ impl Manifest {
         check_disk_size(manifest.parts.disk.size_bytes).map_err(damaged)?;
         manifest.check_times()?;
         manifest.check_vm()?;
+        manifest.check_volumes()?;
         manifest.check_stacks()?;
         manifest.check_objects()?;
         Ok(manifest)
@@ -161,6 +188,23 @@ impl Manifest {
         }
     }
 
+    fn check_volumes(&self) -> Result<()> {
+        let volumes = &self.parts.volumes;
+        if volumes.is_empty() {
+            return Ok(());
+        }
+        if self.vm.is_none() || !self.format.requires(format::VOLUMES) {
+            return Err(damaged("it has volumes, but no VM that requires them"));
+        }
+        if volumes.len() > MAX_VOLUMES {
+            return Err(damaged("it has too many volumes"));
+        }
+        for volume in volumes {
+            check_disk_size(volume.contents.size_bytes).map_err(damaged)?;
+        }
+        Ok(())
+    }
+
     fn check_stacks(&self) -> Result<()> {
         // A disk that is made from the snapshot needs room for its overlay.
         let is_too_deep = self.parts.all().any(|part| part.layers.len() >= MAX_LAYERS);
@@ -173,9 +217,23 @@ impl Manifest {
         Ok(())
     }
 
+    /// The disk and the volumes may descend from one image, and so share layers. No other stacks may.
     fn has_a_layer_twice(&self) -> bool {
-        let distinct: HashSet<LayerId> = self.layers().map(|layer| layer.id).collect();
-        distinct.len() < self.layers().count()
+        let parts = &self.parts;
+        let of_vm = parts.memory.iter().chain(&parts.vm_state);
+        let volumes = parts.volumes.iter().map(|volume| &volume.contents);
+
+        let mut objects = HashMap::new();
+        for disk in volumes.chain([&parts.disk]) {
+            let mut seen = HashSet::new();
+            for object in of_vm.clone().chain([disk]).flat_map(|part| &part.layers) {
+                let is_same_object = *objects.entry(object.id).or_insert(object) == object;
+                if !seen.insert(object.id) || !is_same_object {
+                    return true;
+                }
+            }
+        }
+        false
     }
 
     fn check_objects(&self) -> Result<()> {
@@ -207,11 +265,8 @@ fn damaged(why: impl Display) -> Error {
 
 /// A part, with the object of each layer in place of its ID.
 fn with_objects(part: &PartContents, objects: &[StoredLayer]) -> PartContents<StoredLayer> {
-    let layers = objects
-        .iter()
-        .filter(|object| part.layers.contains(&object.id))
-        .cloned()
-        .collect();
+    let object_of = |&id| objects.iter().find(|object| object.id == id).cloned();
+    let layers = part.layers.iter().filter_map(object_of).collect();
     PartContents {
         size_bytes: part.size_bytes,
         layers,

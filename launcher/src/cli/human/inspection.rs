@@ -2,7 +2,7 @@
 
 use indicatif::BinaryBytes;
 use snapblk_backend::owner::control::Status;
-use snapblk_cache::catalog::{Entry, Vm};
+use snapblk_cache::catalog::{Entry, Vm, Volume};
 
 use super::table::Table;
 use super::words::{layer_state, push_state, size_or_dash, whole_seconds, yes_or_no};
@@ -75,6 +75,17 @@ fn add_vm(table: &mut Table, vm: &Vm) {
     let vmm = vm.platform.vmm.as_deref().unwrap_or("a VMM").escape_debug();
     let cpu = vm.platform.cpu.escape_debug();
     table.row(&[&"memory", &format!("{size}, from {vmm} on {cpu}")]);
+
+    for Volume { attachment, .. } in &vm.volumes {
+        let mut text = attachment.disk.to_string();
+        if let Some(path) = &attachment.path {
+            text.push_str(&format!(" on {}", path.escape_debug()));
+        }
+        if attachment.read_only {
+            text.push_str(", read-only");
+        }
+        table.row(&[&"volume", &text]);
+    }
 }
 
 fn add_server(table: &mut Table, server: &Status) {

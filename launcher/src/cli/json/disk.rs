@@ -3,7 +3,7 @@
 use serde::Serialize;
 use snapblk_cache::catalog;
 
-use super::record::Record;
+use super::record::{Attachment, Record};
 use super::transfer::Pushed;
 use crate::engine::commands::{limit, snapshot};
 use crate::vm::run::{control, detach};
@@ -73,6 +73,7 @@ pub struct Detached {
     pid: u32,
     resumed: bool,
     log: String,
+    volumes: Vec<Attachment>,
 }
 
 impl From<&detach::Detached> for Detached {
@@ -82,6 +83,7 @@ impl From<&detach::Detached> for Detached {
             pid: detached.pid,
             resumed: detached.resumed,
             log: detached.log.clone(),
+            volumes: detached.volumes.iter().map(Attachment::from).collect(),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The results of the commands that describe disks and snapshots.
 
 use serde::Serialize;
-use snapblk_cache::catalog::{self, Part};
+use snapblk_cache::catalog::{self};
 use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::model::name::Name;
 use snapblk_cache::model::persistence::{self, PushState};
@@ -100,7 +100,7 @@ impl From<&catalog::Generation> for Generation {
 #[derive(Serialize)]
 struct Layer {
     id: LayerId,
-    part: &'static str,
+    part: String,
     state: &'static str,
     allocated_bytes: u64,
     stored_bytes: Option<u64>,
@@ -111,20 +111,12 @@ impl From<&inspect::LayerReport> for Layer {
     fn from(layer: &inspect::LayerReport) -> Self {
         Self {
             id: layer.id,
-            part: part_name(layer.part),
+            part: layer.part.to_string(),
             state: layer_state_name(layer.state),
             allocated_bytes: layer.allocated_bytes,
             stored_bytes: layer.stored_bytes,
             shared: layer.shared,
         }
-    }
-}
-
-fn part_name(part: Part) -> &'static str {
-    match part {
-        Part::Disk => "disk",
-        Part::Memory => "memory",
-        Part::VmState => "vm_state",
     }
 }
 

@@ -63,6 +63,7 @@ struct Vm {
     guest_protocol: Option<u32>,
     disk_size_bytes: u64,
     disk_fingerprint: String,
+    volumes: Vec<Volume>,
 }
 
 impl From<&catalog::Vm> for Vm {
@@ -78,11 +79,48 @@ impl From<&catalog::Vm> for Vm {
             guest_protocol: vm.platform.guest_protocol,
             disk_size_bytes: vm.platform.disk_size_bytes,
             disk_fingerprint: vm.disk_fingerprint.clone(),
+            volumes: vm.volumes.iter().map(Volume::from).collect(),
         }
     }
 }
 
-/// A suspended VM's memory, or its state.
+/// A volume of a suspended VM.
+#[derive(Serialize)]
+struct Volume {
+    #[serde(flatten)]
+    attachment: Attachment,
+    #[serde(flatten)]
+    contents: VmPart,
+}
+
+impl From<&catalog::Volume> for Volume {
+    fn from(volume: &catalog::Volume) -> Self {
+        Self {
+            attachment: Attachment::from(&volume.attachment),
+            contents: VmPart::from(&volume.contents),
+        }
+    }
+}
+
+/// Which disk a VM has as a volume, and how.
+#[derive(Serialize)]
+pub struct Attachment {
+    disk: Name,
+    path: Option<String>,
+    read_only: bool,
+}
+
+impl From<&catalog::Attachment> for Attachment {
+    fn from(attachment: &catalog::Attachment) -> Self {
+        Self {
+            disk: attachment.disk.clone(),
+            path: attachment.path.clone(),
+            read_only: attachment.read_only,
+        }
+    }
+}
+
+/// A suspended VM's memory, its state, or the contents of one of its volumes.
 #[derive(Serialize)]
 struct VmPart {
     size_bytes: u64,

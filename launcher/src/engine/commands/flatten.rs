@@ -58,6 +58,10 @@ fn try_flatten(
 fn add_with_vm(host: &Host, name: &Name, mut record: Record, vm: &Vm) -> Result<Entry> {
     // The state has a single layer already, so the new snapshot shares it.
     transfer::fetch_missing(host, &vm.vm_state.layers)?;
+    // It shares the volumes too, so that the disks which hold the same blocks are known to.
+    for volume in &vm.volumes {
+        transfer::fetch_missing(host, &volume.contents.layers)?;
+    }
 
     with_flat_layer(host, &vm.memory.layers, |memory| {
         record.vm = Some(Vm {

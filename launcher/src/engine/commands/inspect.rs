@@ -1,7 +1,7 @@
 //! `inspect`: everything that this host knows of one disk or snapshot.
 
 use snapblk_backend::owner::control::{OwnerConnection, Status};
-use snapblk_cache::catalog::{Entry, Generation, Part, Record};
+use snapblk_cache::catalog::{Entry, Generation, Record, StackName};
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::space::safety::{Safety, Stored};
@@ -26,7 +26,7 @@ pub struct Inspection {
 #[derive(Debug)]
 pub struct LayerReport {
     pub id: LayerId,
-    pub part: Part,
+    pub part: StackName,
     pub state: LayerState,
     pub allocated_bytes: u64,
     /// The length of its object, if a store is known to have one.
@@ -58,7 +58,7 @@ fn server_status(host: &Host, record: &Record) -> Result<Option<Status>> {
 fn report_layers(host: &Host, record: &Record) -> Result<Vec<LayerReport>> {
     let exclusive = host.catalog.exclusive_layers(record.id)?;
     let mut reports = Vec::new();
-    for (part, contents) in record.parts() {
+    for (part, contents) in record.stacks() {
         for id in contents.layers {
             reports.push(LayerReport {
                 id,

@@ -1,7 +1,7 @@
 //! `snapshot`: swaps a new overlay in, and gives the layers below it a name.
 
 use serde::{Deserialize, Serialize};
-use snapblk_cache::catalog::{Edit, Entry, Kind, Record, Vm};
+use snapblk_cache::catalog::{Edit, Entry, Kind, Record, Vm, Volume};
 use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::model::persistence::Event;
@@ -12,6 +12,7 @@ use super::push;
 use crate::engine::group::{DiskGroup, Member};
 use crate::engine::host::Host;
 use crate::engine::memory::{self, Captured, VmFiles};
+use crate::engine::volumes::{self, AttachedVolume};
 use crate::engine::{hints, layers};
 
 /// A snapshot that has been taken. This is also the message with which a `run` answers `suspend`.
@@ -60,11 +61,19 @@ fn take(
     vm_files: Option<VmFiles>,
 ) -> Result<Taken> {
     let disk = host.get(disk, Kind::Disk)?;
-    let mut pending = PendingSnapshot::begin_with(host, &disk, name, with)?;
+    let id = disk.record.id;
     let Some(vm_files) = vm_files else {
-        return pending.take_without_vm(annotations);
+        return PendingSnapshot::begin_without_vm(host, id, name, with)?
+            .take_without_vm(annotations);
     };
 
+    // We cannot see the VM's drives, so every other disk counts as one of them.
+    let mut volumes = Vec::new();
+    for other in with {
+        let volume = host.get(&other.disk, Kind::Disk)?;
+        volumes.push(AttachedVolume::new(&volume, &disk));
+    }
+    let mut pending = PendingSnapshot::begin(host, id, name, with, &volumes)?;
     let captured = memory::from_files(host, pending.disk(), &vm_files)?;
     let changed_bytes = pending.seal_disk()?;
     pending.finish(annotations, captured, changed_bytes)
@@ -95,18 +104,49 @@ pub struct PendingSnapshot<'a> {
     host: &'a Host,
     /// The first is the disk that the command is about.
     disks: DiskGroup<'a>,
-    /// The name of each disk's snapshot.
+    /// The name of each disk's snapshot. Any disks after those are volumes that get none.
     names: Vec<Name>,
+    volumes: Vec<AttachedVolume>,
 }
 
 impl<'a> PendingSnapshot<'a> {
-    pub fn begin(host: &'a Host, id: RecordId, name: &Name) -> Result<Self> {
-        let disk = host.get(&Reference::Id(id), Kind::Disk)?;
-        Self::begin_with(host, &disk, name, &[])
+    /// Begins a snapshot of a VM, which will be paused while its disk and its `volumes` are sealed.
+    pub fn begin(
+        host: &'a Host,
+        id: RecordId,
+        name: &Name,
+        with: &[With],
+        volumes: &[AttachedVolume],
+    ) -> Result<Self> {
+        volumes::check_count(volumes.len())?;
+        let mut pending = Self::lock(host, id, name, with, volumes)?;
+
+        let is_volume = |disk: &Record| volumes.iter().any(|volume| volume.id == disk.id);
+        pending
+            .disks
+            .plan_pause(|disk| disk.id == id || is_volume(disk))?;
+        for member in &mut pending.disks.members {
+            if is_volume(&member.record) {
+                volumes::merge_before_suspend(host, &mut member.record)?;
+            }
+        }
+        Ok(pending)
     }
 
-    pub fn begin_with(host: &'a Host, disk: &Entry, name: &Name, with: &[With]) -> Result<Self> {
-        let mut entries = vec![disk.clone()];
+    fn begin_without_vm(host: &'a Host, id: RecordId, name: &Name, with: &[With]) -> Result<Self> {
+        let mut pending = Self::lock(host, id, name, with, &[])?;
+        pending.disks.plan_pause(|_| false)?;
+        Ok(pending)
+    }
+
+    fn lock(
+        host: &'a Host,
+        id: RecordId,
+        name: &Name,
+        with: &[With],
+        volumes: &[AttachedVolume],
+    ) -> Result<Self> {
+        let mut entries = vec![host.get(&Reference::Id(id), Kind::Disk)?];
         let mut names = vec![name.clone()];
         for other in with {
             if names.contains(&other.snapshot) {
@@ -118,13 +158,33 @@ impl<'a> PendingSnapshot<'a> {
             entries.push(host.get(&other.disk, Kind::Disk)?);
             names.push(other.snapshot.clone());
         }
+        for volume in volumes {
+            if entries.iter().all(|entry| entry.record.id != volume.id) {
+                entries.push(host.get(&Reference::Id(volume.id), Kind::Disk)?);
+            }
+        }
 
-        let mut disks = DiskGroup::lock(host, &entries)?;
+        let disks = DiskGroup::lock(host, &entries)?;
         for name in &names {
             host.catalog.check_free(name)?;
         }
-        disks.plan_pause(|_| false)?;
-        Ok(Self { host, disks, names })
+        Ok(Self {
+            host,
+            disks,
+            names,
+            volumes: volumes.to_vec(),
+        })
+    }
+
+    /// The volumes as they have been sealed.
+    fn saved_volumes(&self) -> Vec<Volume> {
+        let mut saved = Vec::new();
+        for volume in &self.volumes {
+            let mut records = self.disks.members.iter().map(|member| &member.record);
+            let record = records.find(|record| record.id == volume.id);
+            saved.push(volume.saved(record.expect("every volume has been locked")));
+        }
+        saved
     }
 
     fn disk(&self) -> &Record {
@@ -138,7 +198,7 @@ impl<'a> PendingSnapshot<'a> {
         })
     }
 
-    /// Seals what the disk holds now, and returns the length of the blocks that had changed.
+    /// Seals what the disks hold now, and returns the length of the first one's blocks that had changed.
     pub fn seal_disk(&mut self) -> Result<u64> {
         self.disks.seal(|_, disks| Ok(disks[0].changed_bytes))
     }
@@ -154,6 +214,7 @@ impl<'a> PendingSnapshot<'a> {
         changed_bytes: u64,
     ) -> Result<Taken> {
         let host = self.host;
+        let volumes = self.saved_volumes();
         let disk = &mut self.disks.members[0].record;
         let id = disk.id;
         let old_layers = disk.all_layers();
@@ -162,6 +223,7 @@ impl<'a> PendingSnapshot<'a> {
             vm_state: captured.vm_state.clone(),
             platform: captured.platform.clone(),
             disk_fingerprint: disk.disk_fingerprint(),
+            volumes,
         };
         disk.vm = Some(vm.clone());
 
@@ -183,7 +245,7 @@ impl<'a> PendingSnapshot<'a> {
     }
 }
 
-/// Adds a snapshot of each disk. The first gets the VM.
+/// Adds a snapshot of each disk that has a name for one. The first gets the VM.
 fn add_snapshots(
     host: &Host,
     edit: &Edit<'_>,

@@ -9,6 +9,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use snapblk_cache::catalog::Catalog;
 use snapblk_cache::host::config::Prefetch;
 use snapblk_cache::host::root::Root;
 use snapblk_cache::ipc::channel::Channel;
@@ -16,6 +17,7 @@ use snapblk_cache::ipc::fill_protocol::{self, Attach, FillEnd, Filling, FrameRep
 use snapblk_cache::ipc::socket;
 use snapblk_cache::layer::{self, State};
 use snapblk_cache::model::id::LayerId;
+use snapblk_cache::model::part::RecordPart;
 use snapblk_cache::{Code, Context, Result};
 
 use crate::engine::host::{self, Host};
@@ -97,12 +99,12 @@ impl Filler {
         }
     }
 
-    fn keep_attached(&self, layers: &[LayerId]) {
+    fn keep_attached(mut self, layers: &[LayerId]) {
         while !self.are_complete(layers) {
             let started = Instant::now();
             match self.attach_and_wait() {
                 Ok(Outcome::Done) => return,
-                Ok(Outcome::DaemonDied) => {}
+                Ok(Outcome::DaemonDied) => self.spare_daemon_the_record(layers),
                 Err(error) => {
                     // A worker that has to wait for a frame gives this reason in its log and to
                     // `inspect`. If the message is lost, the next attempt sends another.
@@ -111,6 +113,21 @@ impl Filler {
                 }
             }
             thread::sleep(MIN_RETRY_INTERVAL.saturating_sub(started.elapsed()));
+        }
+    }
+
+    /// A daemon of the first release hangs up if the disk's record has a VM with volumes, since it cannot
+    /// read that. So such a disk's layers are named to the daemon.
+    fn spare_daemon_the_record(&mut self, layers: &[LayerId]) {
+        let Filling::Disk(id) = self.request.filling else {
+            return;
+        };
+        let record = Catalog::open(&self.root).and_then(|catalog| catalog.reload(id));
+        if let Ok(disk) = record
+            && !disk.volumes().is_empty()
+        {
+            let hinted = disk.parent.map(RecordPart::from);
+            self.request.filling = Filling::Frozen(layers.to_vec(), hinted);
         }
     }
 

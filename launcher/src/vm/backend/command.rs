@@ -12,7 +12,7 @@ use snapblk_cache::model::name::Reference;
 use snapblk_cache::model::persistence::Policy;
 
 use crate::engine::host::Host;
-use crate::vm::vmm::{DRIVE_ID, DiskEndpoint};
+use crate::vm::vmm::DiskEndpoint;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BackendCommand {
@@ -25,10 +25,11 @@ pub struct BackendCommand {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum BackendTask {
-    /// Serve the VM's disk, as soon as `run` releases the backend.
+    /// Serve the VM's disk or one of its volumes, as soon as `run` releases the backend.
     ServeDisk {
         disk: Reference,
         endpoint: DiskEndpoint,
+        read_only: bool,
         /// Only `keep` and `every_ms` have flags. A disk's `ttl_ms` is set when it is created.
         policy: Policy,
     },
@@ -64,9 +65,13 @@ impl BackendCommand {
             BackendTask::ServeDisk {
                 disk,
                 endpoint,
+                read_only,
                 policy,
             } => {
                 add_disk(&mut line, disk, endpoint);
+                if *read_only {
+                    line.word("--read-only");
+                }
                 add_policy(&mut line, *policy);
                 line.word("--for-run");
             }
@@ -94,16 +99,13 @@ fn add_disk(line: &mut CommandLine, disk: &Reference, endpoint: &DiskEndpoint) {
             line.word(disk.to_string());
             line.word(path);
         }
-        DiskEndpoint::Socket {
-            path,
-            firecracker_api,
-        } => {
+        DiskEndpoint::Socket { path, firecracker } => {
             line.word("serve");
             line.word(disk.to_string());
             line.option("--socket", path);
-            if let Some(api) = firecracker_api {
+            if let Some((api, drive_id)) = firecracker {
                 line.option("--firecracker-api", api);
-                line.option("--drive-id", DRIVE_ID);
+                line.option("--drive-id", drive_id);
             }
         }
     }

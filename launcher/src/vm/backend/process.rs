@@ -144,9 +144,41 @@ impl Backend {
         }
     }
 
-    /// Call this once the VMM has gone. When it succeeds, every write is durable, and a persistent
-    /// disk has been pushed.
-    pub fn stop(mut self) -> Result<()> {
+    /// Waits until all are ready. If any fails, the others are stopped.
+    pub fn wait_until_all_ready(backends: Vec<Self>) -> Result<Vec<Self>> {
+        let mut ready = Vec::new();
+        let mut first_error = None;
+        for backend in backends {
+            match backend.wait_until_ready() {
+                Ok(backend) => ready.push(backend),
+                Err(error) => first_error = first_error.or(Some(error)),
+            }
+        }
+
+        let Some(error) = first_error else {
+            return Ok(ready);
+        };
+        if let Err(error) = Self::stop_all(ready) {
+            tracing::error!("{error}");
+        }
+        Err(error)
+    }
+
+    /// Call this once the VMM has gone. When it succeeds, every write is durable, and each persistent
+    /// disk has been pushed. One that fails keeps no other from being stopped.
+    pub fn stop_all(backends: Vec<Self>) -> Result<()> {
+        let mut result = Ok(());
+        for backend in backends {
+            match backend.stop() {
+                Ok(()) => {}
+                Err(error) if result.is_ok() => result = Err(error),
+                Err(error) => tracing::error!("{error}"),
+            }
+        }
+        result
+    }
+
+    fn stop(mut self) -> Result<()> {
         let mut reported_error = None;
         loop {
             // The first signal has the backend wait for its VMM. The second is for a VMM that

@@ -9,6 +9,7 @@ mod connection;
 pub mod protocol;
 mod session;
 mod system;
+mod volumes;
 
 use std::convert::Infallible;
 use std::io;

@@ -95,6 +95,17 @@ pub struct Start {
     pub workdir: Option<String>,
     /// Without a terminal, the command runs on pipes.
     pub terminal: Option<Terminal>,
+    /// What to mount before the guest's first command. An init of the first release ignores this, but
+    /// only a guest that has just booted is sent any.
+    #[serde(default)]
+    pub volumes: Vec<VolumeMount>,
+}
+
+/// Where a volume is mounted. The first is the drive after the disk, and so on.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct VolumeMount {
+    pub path: String,
+    pub read_only: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

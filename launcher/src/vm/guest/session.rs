@@ -12,6 +12,7 @@ use super::command::{Command, Process};
 use super::connection::HostWriter;
 use super::protocol::{Frame, Greeting, Start, status_of_signal};
 use super::system;
+use super::volumes::MountedVolumes;
 
 const ALREADY_ENDED: &str = "the command that was suspended has ended, and the VM with it";
 
@@ -26,6 +27,7 @@ struct State {
     /// their output dropped.
     commands: Vec<Command>,
     host: HostWriter,
+    volumes: MountedVolumes,
     /// Whether the last command has exited, and the guest is shutting down.
     is_ending: bool,
 }
@@ -120,6 +122,7 @@ impl State {
 
         if self.commands.is_empty() {
             system::enter_disk()?;
+            self.volumes.mount_all(&start.volumes)?;
         }
         let command = Command::start(start, &self.host)?;
         let process = command.process;
@@ -145,6 +148,7 @@ fn exit_status(status: WaitStatus) -> u8 {
 fn shut_down(mut state: MutexGuard<'_, State>, status: Result<u8>) {
     state.is_ending = true;
     let commands = std::mem::take(&mut state.commands);
+    let volumes = std::mem::take(&mut state.volumes);
     let host = state.host.clone();
     drop(state);
 
@@ -155,7 +159,8 @@ fn shut_down(mut state: MutexGuard<'_, State>, status: Result<u8>) {
         command.drain();
     }
 
-    let cleaned = system::leave_disk_clean().context(|| "cannot leave the filesystem clean");
+    let cleaned =
+        system::leave_disks_clean(&volumes).context(|| "cannot leave the filesystem clean");
     let last_frame = match (status, cleaned) {
         (Ok(status), Ok(())) => Frame::Exit(status),
         (Err(error), _) | (_, Err(error)) => Frame::Failed(error.message),

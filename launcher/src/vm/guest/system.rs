@@ -11,6 +11,7 @@ use rustix::time::{ClockId, Timespec};
 use snapblk_cache::{Code, Context, Result};
 
 use super::protocol::Greeting;
+use super::volumes::MountedVolumes;
 use crate::sys;
 
 /// Where `init.sh` has mounted the disk, read-only.
@@ -79,10 +80,18 @@ fn mount_new(filesystem: &str, folder: &str, options: &CStr) -> io::Result<()> {
     Ok(())
 }
 
-/// Remounts the disk read-only, which empties the journal and flushes it, as unmounting would.
-pub fn leave_disk_clean() -> io::Result<()> {
+/// Remounts the disk and the volumes read-only, which empties each journal and flushes it, as
+/// unmounting would.
+pub fn leave_disks_clean(volumes: &MountedVolumes) -> io::Result<()> {
+    let remount_all = || {
+        // A volume that cannot be cleaned must not keep the disk from it.
+        let of_volumes = volumes.remount_read_only();
+        mount_remount("/", MountFlags::RDONLY, "")?;
+        of_volumes
+    };
+
     rustix::fs::sync();
-    if mount_remount("/", MountFlags::RDONLY, "").is_ok() {
+    if remount_all().is_ok() {
         return Ok(());
     }
 
@@ -96,6 +105,6 @@ pub fn leave_disk_clean() -> io::Result<()> {
             let _ = unmount(folder, UnmountFlags::empty());
         }
     }
-    mount_remount("/", MountFlags::RDONLY, "")?;
+    remount_all()?;
     Ok(())
 }

@@ -20,8 +20,9 @@ use snapblk_snapshotter::jobs::Annotations;
 use super::console::{self, Ending, Role};
 use super::request::{self, Request, SuspendRequest};
 use super::terminal::{self, SavedTerminal};
+use crate::engine::apply;
 use crate::engine::commands::resize;
-use crate::engine::commands::snapshot::{self, Taken};
+use crate::engine::commands::snapshot::{self, Taken, With};
 use crate::engine::host::Host;
 
 #[derive(Debug)]
@@ -54,17 +55,28 @@ pub fn suspend(
     host: &Host,
     disk: &Reference,
     name: &Name,
+    with: Vec<With>,
     annotations: Annotations,
     keep_running: bool,
     push: bool,
 ) -> Result<Taken> {
     let doing = || format!("cannot suspend \"{disk}\"");
     let entry = host.get(disk, Kind::Disk).context(doing)?;
-    let request = Request::Suspend(SuspendRequest {
+    let request = SuspendRequest {
         name: name.clone(),
         annotations,
         keep_running,
-    });
+        with,
+    };
+    let request = if request.with.is_empty() {
+        Request::Suspend(request)
+    } else {
+        // A `run` of the first release could only say that it does not understand.
+        if let Some(server) = OwnerConnection::connect(host.root(), entry.record.id)? {
+            apply::check_is_of_this_release(server).context(doing)?;
+        }
+        Request::SuspendWith(request)
+    };
     let taken = call(host, entry.record.id, &request).context(doing)?.value;
     snapshot::then_push(host, taken, push)
 }
@@ -143,7 +155,7 @@ fn try_call<T: DeserializeOwned>(
 
 /// Says that no `run` has the disk. Someone who wants to suspend a VM of their own is told how.
 fn no_run_error(host: &Host, disk: RecordId, request: &Request) -> Error {
-    if matches!(request, Request::Suspend(_))
+    if matches!(request, Request::Suspend(_) | Request::SuspendWith(_))
         && let Some(server) = server_status(host, disk)
     {
         if server.file.is_none() {

@@ -10,7 +10,7 @@ use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
 
 use serde::{Deserialize, Serialize};
-use snapblk_cache::catalog::Entry;
+use snapblk_cache::catalog::{Attachment, Entry};
 use snapblk_cache::host::root::{Root, RunFile};
 use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::{Code, Context, Result};
@@ -34,6 +34,7 @@ pub struct Detached {
     pub resumed: bool,
     /// The path of that process's log.
     pub log: String,
+    pub volumes: Vec<Attachment>,
 }
 
 /// Starts the second process, and waits for its report.

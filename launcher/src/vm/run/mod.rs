@@ -1,4 +1,4 @@
-//! `run`: starts a backend and a VM on one disk, runs a command there, and leaves nothing behind.
+//! `run`: starts a VM and a backend for each of its disks, runs a command there, and leaves nothing behind.
 //!
 //! ```text
 //! attach, stop, suspend ──Request──▶ Supervisor ◀──Frame──▶ the guest's init
@@ -23,9 +23,11 @@ mod startup;
 mod supervisor;
 mod suspender;
 mod terminal;
+mod volumes;
 
 use snapblk_cache::catalog::{Entry, Kind};
 use snapblk_cache::model::name::{Name, Reference};
+use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::{Code, Result};
 
 use self::detach::Starter;
@@ -36,10 +38,11 @@ use self::terminal::SavedTerminal;
 use crate::engine::commands::create::{self, Recipe};
 use crate::engine::host::Host;
 use crate::engine::images::Source;
+use crate::engine::volumes::AttachedVolume;
 use crate::engine::{persist, stack};
 pub use crate::vm::backend::Standby;
-use crate::vm::backend::{BackendCommand, BackendTask};
-use crate::vm::vmm::Vm;
+use crate::vm::backend::{Backend, BackendCommand, BackendTask};
+use crate::vm::vmm::{Drive, Vm};
 
 /// Returns the exit status of the guest's command, or 0 if the VM was suspended.
 ///
@@ -62,6 +65,7 @@ pub fn run(
         }
     }
     // This comes before the disk is made, so that a wrong flag leaves no disk behind.
+    volumes::check_requests(&options.machine.volumes)?;
     let mut vm = Vm::new(host, &options.machine)?;
 
     // The backend starts while we make the disk, and so before we know which kind the VM needs.
@@ -76,6 +80,22 @@ pub fn run(
         standby = Standby::start(needed)?;
     }
 
+    let volumes = find_volumes(host, &disk, &options, resumes)?;
+    let mut standbys = vec![standby];
+    for (index, volume) in volumes.iter().enumerate() {
+        let task = BackendTask::ServeDisk {
+            disk: Reference::Id(volume.id),
+            endpoint: vm.endpoint(Drive::Volume(index), resumes),
+            read_only: volume.attachment.read_only,
+            policy: Policy::default(),
+        };
+        standbys.push(Standby::start(BackendCommand::new(
+            host,
+            task,
+            options.prefetch,
+        ))?);
+    }
+
     let log = match starter {
         Some(_) => detach::start_log(host.root(), &disk)?,
         None => String::new(),
@@ -84,23 +104,32 @@ pub fn run(
         host,
         vm: &vm,
         options: &options,
+        volumes: &volumes,
         starter,
         log,
     };
-    supervise(&startup, standby, disk, resumes)
+    supervise(&startup, standbys, disk, resumes)
 }
 
-/// Runs the backend and the VM, and stops both in order however the VM ends.
-fn supervise(startup: &Startup<'_>, standby: Standby, disk: Entry, resumes: bool) -> Result<u8> {
+/// Runs the backends and the VM, and stops them in order however the VM ends.
+fn supervise(
+    startup: &Startup<'_>,
+    standbys: Vec<Standby>,
+    disk: Entry,
+    resumes: bool,
+) -> Result<u8> {
     let is_detached = startup.starter.is_some();
     // From here on, a signal is an event like any other.
     let mut supervisor = Supervisor::new(hostname(&disk.name))?;
 
-    let backend = standby.release(supervisor.on_child_exit());
+    let backends = standbys
+        .into_iter()
+        .map(|standby| standby.release(supervisor.on_child_exit()))
+        .collect();
     // A VMM that waits for a saved VM needs no disk yet, so it starts while the backend does.
     // If it fails, that is reported only after the backend has been stopped.
     let empty_vmm = resumes.then(|| startup.vm.start_empty(supervisor.on_child_exit()));
-    let backend = backend.wait_until_ready()?;
+    let backends = Backend::wait_until_all_ready(backends)?;
 
     let saved_terminal = (!is_detached).then(SavedTerminal::save);
     let mut status = match empty_vmm {
@@ -108,7 +137,7 @@ fn supervise(startup: &Startup<'_>, standby: Standby, disk: Entry, resumes: bool
         Some(Ok(vmm)) => startup.resume(&mut supervisor, disk, vmm),
         Some(Err(error)) => Err(error),
     };
-    if let Err(error) = backend.stop() {
+    if let Err(error) = Backend::stop_all(backends) {
         // This matters more than the command's status, since the disk may not be safe.
         status = Err(error);
     }
@@ -146,7 +175,8 @@ fn backend_command(
 ) -> BackendCommand {
     let task = BackendTask::ServeDisk {
         disk: disk.clone(),
-        endpoint: vm.disk_endpoint(resumes),
+        endpoint: vm.endpoint(Drive::Disk, resumes),
+        read_only: false,
         policy: options.policy,
     };
     BackendCommand::new(host, task, options.prefetch)
@@ -188,6 +218,20 @@ fn prepare_vm(host: &Host, vm: &mut Vm, disk: &Entry, options: &RunOptions) -> R
     }
     vm.prepare_boot(host, &options.machine)?;
     Ok(false)
+}
+
+fn find_volumes(
+    host: &Host,
+    disk: &Entry,
+    options: &RunOptions,
+    resumes: bool,
+) -> Result<Vec<AttachedVolume>> {
+    let requests = &options.machine.volumes;
+    if resumes {
+        volumes::for_resume(host, disk, requests).map_err(|error| resume::explain(error, disk))
+    } else {
+        volumes::for_boot(host, disk, requests)
+    }
 }
 
 fn hostname(disk: &Name) -> String {

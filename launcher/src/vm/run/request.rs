@@ -7,6 +7,8 @@ use snapblk_cache::model::name::Name;
 use snapblk_cache::{Code, Error};
 use snapblk_snapshotter::jobs::Annotations;
 
+use crate::engine::commands::snapshot::With;
+
 /// One request, on a connection of its own. Each is answered with a `Result`.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
@@ -17,7 +19,9 @@ pub enum Request {
     /// The answer is the snapshot that was taken. Unless the VM keeps running, it comes once the
     /// backend has stopped.
     Suspend(SuspendRequest),
-    /// The disk has grown, and the guest should be told.
+    /// The same for a request that has `with`, which the first release would ignore in a `Suspend`.
+    SuspendWith(SuspendRequest),
+    /// The disk or a volume has grown, and the guest should be told.
     Grown,
 }
 
@@ -29,6 +33,8 @@ pub struct SuspendRequest {
     pub annotations: Annotations,
     #[serde(rename = "keeps_running")]
     pub keep_running: bool,
+    #[serde(default)]
+    pub with: Vec<With>,
 }
 
 /// The answer to a suspend when the VM's disk is served over vhost-user.

@@ -89,7 +89,7 @@ impl<'a> RunningVm<'a> {
         on_running();
     }
 
-    /// Tells a guest that runs the size of its disk. One that is starting is told once it runs.
+    /// Tells a guest that runs the sizes of its disks. One that is starting is told once it runs.
     ///
     /// This is for a disk that is a file. Over vhost-user, the backend tells the VMM itself.
     pub fn disk_grown(&mut self) -> Result<()> {
@@ -171,7 +171,7 @@ impl<'a> RunningVm<'a> {
             return Err(Code::Busy.error("its VM is starting or stopping; try again in a moment"));
         }
 
-        let prepared = suspender.prepare(&request.name)?;
+        let prepared = suspender.prepare(request)?;
         self.link.park()?;
         let result = suspender.capture(prepared, request);
 

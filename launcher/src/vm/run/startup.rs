@@ -14,9 +14,10 @@ use super::options::RunOptions;
 use super::resume;
 use super::supervisor::Supervisor;
 use super::suspender::Suspender;
-use super::terminal;
+use super::{terminal, volumes};
 use crate::engine::host::Host;
-use crate::vm::guest::protocol::{Frame, Start};
+use crate::engine::volumes::AttachedVolume;
+use crate::vm::guest::protocol::{Frame, Start, VolumeMount};
 use crate::vm::resume::SavedFiles;
 use crate::vm::vmm::{Vm, VmmProcess};
 
@@ -24,6 +25,7 @@ pub struct Startup<'a> {
     pub host: &'a Host,
     pub vm: &'a Vm,
     pub options: &'a RunOptions,
+    pub volumes: &'a [AttachedVolume],
     /// The process that waits to hear that the VM runs, if this one is detached.
     pub starter: Option<&'a Starter>,
     /// The path of our log, for the starter.
@@ -34,9 +36,12 @@ impl Startup<'_> {
     /// Returns the command's exit status. The VMM has gone by then.
     pub fn boot(&self, supervisor: &mut Supervisor, disk: Entry) -> Result<u8> {
         let disk = self.reload(disk)?;
-        let _control_socket = self.accept_clients(supervisor, &disk, false)?;
-        let start = self.command_to_start(&disk);
-        let suspender = Suspender::new(self.host, self.vm, &disk.record, None);
+        let _control_sockets = self.accept_clients(supervisor, &disk, false)?;
+        let start = Start {
+            volumes: self.volumes_to_mount(),
+            ..self.command_to_start(&disk)
+        };
+        let suspender = Suspender::new(self.host, self.vm, &disk.record, self.volumes, None)?;
 
         let guest_socket = self.vm.listen()?;
         let _vmm = self.vm.boot(supervisor.on_child_exit())?;
@@ -58,16 +63,18 @@ impl Startup<'_> {
                  VM's memory no longer matches it; run the command again to boot the disk"
             )));
         };
-        let _control_socket = self.accept_clients(supervisor, &disk, true)?;
+        let explain = |error| resume::explain(error, &disk);
+        volumes::check_unchanged(self.host, self.volumes, &saved.volumes).map_err(explain)?;
+        let _control_sockets = self.accept_clients(supervisor, &disk, true)?;
         // Without a new command, the one that was suspended goes on.
         let has_command = !self.options.command.is_empty();
         let start = has_command.then(|| self.command_to_start(&disk));
-        let suspender = Suspender::new(self.host, self.vm, &disk.record, Some(saved));
+        let suspender =
+            Suspender::new(self.host, self.vm, &disk.record, self.volumes, Some(saved))?;
 
         // The VMM maps these files. They are declared first, so that they are dropped after it.
         let files;
         let _vmm = vmm;
-        let explain = |error| resume::explain(error, &disk);
         files = SavedFiles::open(
             self.host,
             self.vm.scratch(),
@@ -98,16 +105,23 @@ impl Startup<'_> {
 
     /// Lets other commands reach the supervisor, and attaches our own console if we have one.
     ///
-    /// The socket must go before the backend stops, so that the disk's next `run` never meets it.
+    /// The sockets must go before the backends stop, so that a disk's next `run` never meets them.
     fn accept_clients(
         &self,
         supervisor: &mut Supervisor,
         disk: &Entry,
         resumed: bool,
-    ) -> Result<Socket> {
+    ) -> Result<Vec<Socket>> {
         let path = self.host.root().run_file(disk.record.id, RunFile::VmSocket);
         let socket = Socket::bind(&path)?;
-        supervisor.listen(&socket)?;
+        supervisor.listen(&socket, None)?;
+
+        let mut sockets = vec![socket];
+        for volume in self.volumes {
+            let socket = Socket::bind(&self.host.root().run_file(volume.id, RunFile::VmSocket))?;
+            supervisor.listen(&socket, Some(disk.name.clone()))?;
+            sockets.push(socket);
+        }
 
         let description = self.vm.description();
         let suffix = if resumed { ", resumed" } else { "" };
@@ -116,7 +130,18 @@ impl Startup<'_> {
         if self.starter.is_none() {
             supervisor.attach_own_console()?;
         }
-        Ok(socket)
+        Ok(sockets)
+    }
+
+    fn volumes_to_mount(&self) -> Vec<VolumeMount> {
+        let mut mounts = Vec::new();
+        for request in &self.options.machine.volumes {
+            mounts.push(VolumeMount {
+                path: request.path.clone(),
+                read_only: request.read_only,
+            });
+        }
+        mounts
     }
 
     /// The user's command, or else that of the container image which the disk descends from.
@@ -137,16 +162,19 @@ impl Startup<'_> {
             env: image.env,
             workdir: image.workdir,
             terminal,
+            volumes: Vec::new(),
         }
     }
 
     fn report_running(&self, disk: &Entry, resumed: bool) {
         if let Some(starter) = self.starter {
+            let volumes = self.volumes.iter().map(|volume| volume.attachment.clone());
             starter.report(&Ok(Detached {
                 entry: disk.clone(),
                 pid: std::process::id(),
                 resumed,
                 log: self.log.clone(),
+                volumes: volumes.collect(),
             }));
         }
     }

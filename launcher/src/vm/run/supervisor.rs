@@ -75,15 +75,17 @@ impl Supervisor {
         move || events.send(Event::VmLost)
     }
 
-    /// Takes requests from the commands that connect to `socket`.
-    pub fn listen(&self, socket: &Socket) -> io::Result<()> {
+    /// Takes requests from the commands that connect to `socket`. If that is a volume's, `volume_of` is
+    /// the VM's own disk.
+    pub fn listen(&self, socket: &Socket, volume_of: Option<Name>) -> io::Result<()> {
         let listener = socket.listener.try_clone()?;
         let events = self.sender.clone();
         thread::spawn(move || {
             while let Ok((stream, _)) = listener.accept() {
                 // Each client gets a thread, so that one that says nothing holds up no other.
                 let events = events.clone();
-                thread::spawn(move || read_request(Channel(stream), &events));
+                let volume_of = volume_of.clone();
+                thread::spawn(move || read_request(Channel(stream), &events, volume_of));
             }
         });
         Ok(())
@@ -179,7 +181,9 @@ impl Supervisor {
                 self.was_told_to_stop = true;
                 vm.stop_on_request()
             }
-            Request::Suspend(request) => self.suspend(&request, client, vm),
+            Request::Suspend(request) | Request::SuspendWith(request) => {
+                self.suspend(&request, client, vm)
+            }
         }
     }
 
@@ -309,9 +313,17 @@ fn forward_signals(events: EventSender) -> io::Result<()> {
     Ok(())
 }
 
-fn read_request(client: Channel, events: &EventSender) {
+fn read_request(client: Channel, events: &EventSender, volume_of: Option<Name>) {
     match client.receive() {
-        Ok(Some(request)) => events.send(Event::Request { request, client }),
+        Ok(Some(request)) => match (request, volume_of) {
+            (request @ Request::Grown, _) | (request, None) => {
+                events.send(Event::Request { request, client });
+            }
+            (_, Some(disk)) => {
+                let message = format!("it is a volume of the VM on \"{disk}\"; name that disk");
+                answer::<()>(&client, &Err(Code::Usage.error(message)));
+            }
+        },
         // The client has hung up.
         Ok(None) => {}
         Err(error) => answer::<()>(&client, &Err(error.into())),

@@ -3,14 +3,14 @@
 use snapblk_cache::Result;
 use snapblk_cache::catalog::{self, Record};
 use snapblk_cache::model::id::RecordId;
-use snapblk_cache::model::name::Name;
 
 use super::request::SuspendRequest;
 use crate::engine::commands::snapshot::{PendingSnapshot, Taken};
 use crate::engine::host::Host;
+use crate::engine::volumes::AttachedVolume;
 use crate::vm::guest::protocol;
 use crate::vm::suspend::{History, PendingSuspend};
-use crate::vm::vmm::{Api, DRIVE_FILE, DRIVE_ID, Vm};
+use crate::vm::vmm::{Api, Drive, Vm};
 
 /// Suspends one VM, any number of times.
 pub struct Suspender<'a> {
@@ -18,6 +18,9 @@ pub struct Suspender<'a> {
     vm: &'a Vm,
     api: &'a Api,
     disk: RecordId,
+    volumes: &'a [AttachedVolume],
+    /// The size that the guest takes each volume to have.
+    volume_sizes: Vec<u64>,
     history: History,
 }
 
@@ -27,37 +30,58 @@ impl<'a> Suspender<'a> {
         host: &'a Host,
         vm: &'a Vm,
         disk: &Record,
+        volumes: &'a [AttachedVolume],
         resumed: Option<&catalog::Vm>,
-    ) -> Option<Self> {
+    ) -> Result<Option<Self>> {
+        let Some(api) = vm.api() else {
+            return Ok(None);
+        };
         let history = match resumed {
             Some(saved) => History::resumed(saved),
             None => History::booted(disk.size_bytes, Some(protocol::VERSION)),
         };
-        Some(Self {
+
+        let mut volume_sizes = Vec::new();
+        for (index, volume) in volumes.iter().enumerate() {
+            volume_sizes.push(match resumed {
+                Some(saved) => saved.volumes[index].contents.size_bytes,
+                None => host.catalog.reload(volume.id)?.size_bytes,
+            });
+        }
+        Ok(Some(Self {
             host,
             vm,
-            api: vm.api()?,
+            api,
             disk: disk.id,
+            volumes,
+            volume_sizes,
             history,
-        })
+        }))
     }
 
-    /// Tells the guest if its disk has grown.
+    /// Tells the guest of each of its disks that has grown.
     pub fn announce_size(&mut self) -> Result<()> {
-        let size_bytes = self.host.catalog.reload(self.disk)?.size_bytes;
-        if size_bytes != self.history.disk_size_bytes {
-            self.api.announce_new_size(DRIVE_ID, DRIVE_FILE)?;
-            self.history.disk_size_bytes = size_bytes;
+        for drive in Drive::all(self.volumes.len()) {
+            let (id, known_bytes) = match drive {
+                Drive::Disk => (self.disk, &mut self.history.disk_size_bytes),
+                Drive::Volume(index) => (self.volumes[index].id, &mut self.volume_sizes[index]),
+            };
+            let size_bytes = self.host.catalog.reload(id)?.size_bytes;
+            if size_bytes != *known_bytes {
+                self.api.announce_new_size(&drive.id(), &drive.file())?;
+                *known_bytes = size_bytes;
+            }
         }
         Ok(())
     }
 
-    /// The first half of a suspend, which the guest does not notice. It takes the disk's edit lock.
-    pub fn prepare(&self, name: &'a Name) -> Result<PendingSuspend<'a>> {
+    /// The first half of a suspend, which the guest does not notice. It takes the disks' edit locks.
+    pub fn prepare(&self, request: &SuspendRequest) -> Result<PendingSuspend<'a>> {
         // A resumed VM is suspendable without `--suspendable`, and so has missed that flag's checks.
-        self.api.check_drives()?;
+        self.api.check_drives(self.volumes.len())?;
 
-        let snapshot = PendingSnapshot::begin(self.host, self.disk, name)?;
+        let SuspendRequest { name, with, .. } = request;
+        let snapshot = PendingSnapshot::begin(self.host, self.disk, name, with, self.volumes)?;
         let handover = self.vm.scratch();
         PendingSuspend::begin(self.host, self.api, handover, snapshot, &self.history)
     }

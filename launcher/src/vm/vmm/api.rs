@@ -62,12 +62,12 @@ impl Api {
     /// Refuses a VM that can write to a drive which a suspend leaves out.
     ///
     /// Only Firecracker knows the drives, since a resumed VM has them from its saved state.
-    pub fn check_drives(&self) -> Result<()> {
+    pub fn check_drives(&self, volume_count: usize) -> Result<()> {
         let config = self.get("/vm/config")?;
         if !config["drives"].is_array() {
             return Err(Code::Failed.error("Firecracker does not say which drives it has"));
         }
-        drives::check_only_disk_is_writable(&config)
+        drives::check_only_ours_are_writable(&config, volume_count)
     }
 
     pub fn memory_bytes(&self) -> Result<u64> {

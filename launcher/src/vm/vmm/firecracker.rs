@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 use snapblk_cache::{Code, Context, Result};
 
 use super::api::{Api, HostDevices};
-use super::drives::{self, DRIVE_FILE, DRIVE_ID};
+use super::drives::{self, Drive};
 use super::launch::Launch;
 use super::machine::Machine;
 use super::scratch::{Scratch, VmFile};
@@ -34,7 +34,8 @@ pub fn launch(program: PathBuf, machine: &Machine, scratch: &Scratch) -> Result<
         let version = version::of_program(&program)?;
         version::check_can_suspend(&version).context(|| "cannot use --suspendable")?;
         keep_suspendable(&mut config["machine-config"])?;
-        drives::check_only_disk_is_writable(&config).context(|| "cannot use --suspendable")?;
+        drives::check_only_ours_are_writable(&config, machine.volumes.len())
+            .context(|| "cannot use --suspendable")?;
     }
 
     // A VM has only one vsock device, so we share it with a user who has moved its socket.
@@ -61,17 +62,9 @@ pub fn launch(program: PathBuf, machine: &Machine, scratch: &Scratch) -> Result<
 }
 
 fn base_config(machine: &Machine, path_of: impl Fn(VmFile) -> String) -> Value {
-    let mut drive = json!({
-        "drive_id": DRIVE_ID,
-        "is_root_device": true,
-        // With the default, "Unsafe", the guest is offered no flush, and its fsync reaches no disk.
-        "cache_type": "Writeback",
-    });
-    if machine.is_suspendable {
-        drive["path_on_host"] = DRIVE_FILE.into();
-        drive["is_read_only"] = false.into();
-    } else {
-        drive["socket"] = path_of(VmFile::Disk).into();
+    let mut drives = Vec::new();
+    for drive in Drive::all(machine.volumes.len()) {
+        drives.push(drive_config(machine, drive, path_of(VmFile::Drive(drive))));
     }
 
     json!({
@@ -80,10 +73,28 @@ fn base_config(machine: &Machine, path_of: impl Fn(VmFile) -> String) -> Value {
             "initrd_path": path_of(VmFile::Initramfs),
             "boot_args": format!("{KERNEL_ARGUMENTS} {USE_VSOCK}=1"),
         },
-        "drives": [drive],
+        "drives": drives,
         "machine-config": { "vcpu_count": machine.cpus, "mem_size_mib": machine.memory_mib },
         "vsock": { "guest_cid": GUEST_CID, "uds_path": path_of(VmFile::Vsock) },
     })
+}
+
+fn drive_config(machine: &Machine, drive: Drive, socket: String) -> Value {
+    let mut config = json!({
+        "drive_id": drive.id(),
+        "is_root_device": drive == Drive::Disk,
+        // With the default, "Unsafe", the guest is offered no flush, and its fsync reaches no disk.
+        "cache_type": "Writeback",
+    });
+    if machine.is_suspendable {
+        let read_only = matches!(drive, Drive::Volume(index) if machine.volumes[index].read_only);
+        config["path_on_host"] = drive.file().into();
+        config["is_read_only"] = read_only.into();
+    } else {
+        // Over vhost-user, the backend says whether the drive is read-only.
+        config["socket"] = socket.into();
+    }
+    config
 }
 
 /// Overrides or refuses the settings of the user's that would spoil a suspend.
@@ -157,8 +168,9 @@ mod tests {
             cpus: 2,
             config: None,
             is_suspendable: false,
+            volumes: Vec::new(),
         };
-        let mut config = base_config(&machine, |file| file.name().to_owned());
+        let mut config = base_config(&machine, VmFile::name);
         let theirs = json!({
             "boot-source": { "boot_args": "ip=dhcp", "initrd_path": null },
             "drives": [{ "drive_id": "extra" }],

@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use snapblk_cache::model::name::Reference;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum VmmKind {
     Firecracker,
@@ -20,4 +22,14 @@ pub struct Machine {
     pub config: Option<PathBuf>,
     /// Whether its disk is a file, without which Firecracker takes no snapshot of a VM.
     pub is_suspendable: bool,
+    pub volumes: Vec<VolumeRequest>,
+}
+
+/// Another disk for the VM, as `--volume` gives it.
+#[derive(Clone, Debug)]
+pub struct VolumeRequest {
+    pub disk: Reference,
+    /// Where the guest mounts it. This is absolute, and has no `.`, `..` or spare slash.
+    pub path: String,
+    pub read_only: bool,
 }

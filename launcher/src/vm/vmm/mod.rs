@@ -26,9 +26,9 @@ use snapblk_cache::ipc::socket::Socket;
 use snapblk_cache::{Code, Context, Error, Result};
 
 pub use self::api::{Api, HostDevices};
-pub use self::drives::{DRIVE_FILE, DRIVE_ID, DiskEndpoint};
+pub use self::drives::{DiskEndpoint, Drive};
 use self::launch::Launch;
-pub use self::machine::{Machine, VmmKind};
+pub use self::machine::{Machine, VmmKind, VolumeRequest};
 use self::packages::Packages;
 pub use self::process::VmmProcess;
 pub use self::scratch::{Scratch, VmFile};
@@ -146,16 +146,16 @@ impl Vm {
         self.scratch.path(file)
     }
 
-    /// Where the VMM will look for the disk, which depends on whether the VM boots or resumes.
-    pub fn disk_endpoint(&self, resumes: bool) -> DiskEndpoint {
-        let path = self.path(VmFile::Disk).into();
+    /// Where the VMM will look for a drive, which depends on whether the VM boots or resumes.
+    pub fn endpoint(&self, drive: Drive, resumes: bool) -> DiskEndpoint {
+        let path = self.path(VmFile::Drive(drive)).into();
         if self.is_suspendable || resumes {
             return DiskEndpoint::File { path };
         }
-        let firecracker_api = self.launch.api.as_ref().map(|api| api.socket().into());
+        let api = self.launch.api.as_ref();
         DiskEndpoint::Socket {
             path,
-            firecracker_api,
+            firecracker: api.map(|api| (api.socket().into(), drive.id())),
         }
     }
 
@@ -185,7 +185,7 @@ impl Vm {
         let console = console_log::open(Path::new(&self.path(VmFile::ConsoleLog)))?;
         command.stdout(console.try_clone()?).stderr(console);
         if self.is_suspendable {
-            // The VMM finds its disk through its standard input. `DRIVE_FILE` says why.
+            // The VMM finds its drives through its standard input. `Drive::file` says why.
             command.stdin(self.scratch.open_folder()?);
         } else {
             command.stdin(Stdio::null());

@@ -3,6 +3,7 @@
 use snapblk_cache::{Code, Result};
 
 use super::api::HostDevices;
+use super::drives::Drive;
 use super::launch::Launch;
 use super::machine::Machine;
 use super::probe;
@@ -88,9 +89,12 @@ fn arguments(machine: &Machine, scratch: &Scratch, has_kvm: bool) -> Vec<String>
         &format!("console={} quiet panic=-1", TARGET.console),
     );
 
-    let disk_socket = scratch.path(VmFile::Disk);
-    add("-chardev", &format!("socket,id=disk,path={disk_socket}"));
-    add("-device", "vhost-user-blk-pci,chardev=disk");
+    for drive in Drive::all(machine.volumes.len()) {
+        let id = drive.id();
+        let socket = scratch.path(VmFile::Drive(drive));
+        add("-chardev", &format!("socket,id={id},path={socket}"));
+        add("-device", &format!("vhost-user-blk-pci,chardev={id}"));
+    }
 
     // The guest's init reaches `run` through this port.
     let guest_socket = scratch.path(VmFile::SerialPort);

@@ -8,11 +8,13 @@ use snapblk_cache::host::process;
 use snapblk_cache::host::root::Root;
 use tempfile::TempDir;
 
+use super::drives::Drive;
+
 /// What the folder can hold.
 #[derive(Clone, Copy, Debug)]
 pub enum VmFile {
-    /// The disk's vhost-user socket, or the file that it is mounted on.
-    Disk,
+    /// A drive's vhost-user socket, or the file that it is mounted on.
+    Drive(Drive),
     Kernel,
     Initramfs,
     ConsoleLog,
@@ -27,10 +29,9 @@ pub enum VmFile {
 }
 
 impl VmFile {
-    pub(super) fn name(self) -> &'static str {
-        match self {
-            // A suspended VM's state has this name, as the end of `DRIVE_FILE`.
-            Self::Disk => "disk",
+    pub(super) fn name(self) -> String {
+        let name = match self {
+            Self::Drive(drive) => return drive.file_name(),
             Self::Kernel => "kernel",
             Self::Initramfs => "initramfs",
             Self::ConsoleLog => "console",
@@ -39,7 +40,8 @@ impl VmFile {
             Self::Vsock => "vsock",
             Self::SerialPort => "guest",
             Self::Pages => "pages",
-        }
+        };
+        name.into()
     }
 }
 
