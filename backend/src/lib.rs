@@ -16,6 +16,7 @@ pub mod fuse;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod io;
+mod keeper;
 pub mod metrics;
 mod options;
 pub mod owner;
@@ -25,5 +26,8 @@ mod simulation;
 mod throttle;
 pub mod vhost;
 mod wait;
+mod worker;
+mod worker_entry;
 
 pub use options::{Optimization, Options};
+pub use worker_entry::run_worker;

@@ -3,7 +3,7 @@
 use std::{io, thread};
 
 use crate::io::{Ring, Waker};
-use crate::vhost::worker::confine;
+use crate::worker::confine;
 
 /// Sets up io_uring as a worker does.
 pub fn ring() -> io::Result<()> {

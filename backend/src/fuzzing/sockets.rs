@@ -13,7 +13,7 @@ use crate::owner::control::{Request, Status};
 use crate::vhost::keeper::message::Message;
 use crate::vhost::keeper::session::{Next, Session};
 use crate::vhost::virtio::inflight;
-use crate::vhost::worker::protocol::{Command, Notice};
+use crate::worker::protocol::{Command, Notice};
 
 const MIB: u64 = 1 << 20;
 /// Nobody reads the sockets, so this is no more than they can hold.

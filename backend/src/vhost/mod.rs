@@ -3,4 +3,4 @@
 
 pub mod keeper;
 pub(crate) mod virtio;
-pub mod worker;
+pub(crate) mod worker;

@@ -10,23 +10,22 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use snapblk_cache::Result;
 use snapblk_cache::catalog::Catalog;
 use snapblk_cache::host::lock::Lock;
+use snapblk_cache::host::root::RunFile;
 use snapblk_cache::ipc::channel::is_hang_up;
 use snapblk_cache::ipc::socket::Socket;
 use snapblk_cache::model::id::RecordId;
 
-use super::attachment::Attachment;
-use super::factory::WorkerFactory;
 use super::firecracker::Drive;
-use super::process::WorkerProcess;
+use super::relay::Vmm;
 use super::session::{Next, Session};
-use super::supervisor::Supervisor;
 use crate::Options;
+use crate::keeper::{Attachment, Supervisor, WorkerFactory, WorkerProcess};
 use crate::metrics::Meters;
 use crate::owner::control::Status;
 use crate::owner::{DiskOwner, FrontEndState, ServerEvent};
 use crate::vhost::virtio::inflight;
-use crate::vhost::worker::protocol::Command;
 use crate::wait::{ACCEPT_RETRY_DELAY, SignalPipe, WaitSet};
+use crate::worker::protocol::Command;
 
 /// What to serve, and how.
 #[derive(Debug)]
@@ -75,7 +74,7 @@ pub struct Keeper {
     meters: Meters,
     stop_signals: SignalPipe,
     upgrade_signals: SignalPipe,
-    attachment: Option<Attachment>,
+    attachment: Option<Attachment<Vmm>>,
     socket: Socket,
     /// Whether to exit once no VMM is attached.
     is_ending: bool,
@@ -172,7 +171,7 @@ impl Keeper {
         sources.on_input(self.upgrade_signals.as_fd(), Event::Upgrade);
 
         if let Some(attachment) = &self.attachment {
-            let session = &attachment.session;
+            let session = &attachment.connection.session;
             if session.is_waiting() {
                 sources.on_hang_up(session.vmm(), Event::VmmGone);
             } else {
@@ -276,7 +275,13 @@ impl Keeper {
         tracing::info!("a VMM has connected");
 
         self.meters.restart_trail();
-        self.attachment = Some(Attachment::new(session));
+        let disk = self.owner.disk();
+        let root = self.owner.catalog().root();
+        self.attachment = Some(Attachment::new(Vmm {
+            session,
+            disk,
+            relay_path: root.run_file(disk, RunFile::WorkerSocket),
+        }));
         self.supervise(|supervisor| supervisor.start_worker());
     }
 
@@ -293,7 +298,7 @@ impl Keeper {
         let Some(attachment) = &mut self.attachment else {
             return;
         };
-        match pass_on(&mut attachment.session) {
+        match pass_on(&mut attachment.connection.session) {
             Ok(Next::Continue) => {}
             Ok(Next::ReplaceWorker) => self.supervise(|supervisor| supervisor.start_worker()),
             Ok(Next::RelayFailed(error)) => {
@@ -305,7 +310,7 @@ impl Keeper {
     }
 
     /// Acts on the worker of the VMM that is attached, if one is. An error closes its connection.
-    fn supervise(&mut self, act: impl FnOnce(&mut Supervisor<'_>) -> Result<()>) {
+    fn supervise(&mut self, act: impl FnOnce(&mut Supervisor<'_, Vmm>) -> Result<()>) {
         let Some(attachment) = &mut self.attachment else {
             return;
         };

@@ -3,7 +3,7 @@
 use std::io;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsRawFd, RawFd};
-use std::os::unix::net::{UnixDatagram, UnixListener};
+use std::os::unix::net::UnixListener;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
@@ -20,18 +20,17 @@ use vmm_sys_util::epoll::EventSet;
 
 use super::commands::{self, CommandSender, DeviceCommand};
 use super::device::{Device, Event};
-use super::notices::{Notices, is_shortage};
 use super::queues::{Guest, Queues};
+use super::syncer;
 use super::timer::Timer;
-use super::{confine, syncer};
-use crate::Options;
 use crate::disk::driver::{Driver, LoadTarget, Poller};
 use crate::disk::{Blueprint, Disk, Outcome, Scope};
 use crate::io::Waker;
-use crate::metrics::Meters;
 use crate::throttle::Throttle;
 use crate::vhost::virtio::inflight::Record;
 use crate::vhost::virtio::{MAX_QUEUE_SIZE, MAX_QUEUES, config};
+use crate::worker::notices::{Notices, is_shortage};
+use crate::worker::{FrontEnd, Startup, confine_calls};
 
 /// The library keeps the event numbers up to the number of queues for itself.
 const WAKER_EVENT: u16 = MAX_QUEUES + 1;
@@ -43,16 +42,12 @@ const DAEMON_EVENT: u16 = MAX_QUEUES + 3;
 /// Dropping it would wait for the queue thread, which never ends, so an error would hang the worker.
 type Server = ManuallyDrop<VhostUserDaemon<Arc<Backend>>>;
 
-/// All that a worker has from its keeper before the first stack.
-pub struct Startup {
+/// What a worker needs in order to serve a VMM.
+pub struct VhostUser {
     pub disk: RecordId,
-    pub options: Options,
     /// Has the one connection waiting on it.
     pub listener: UnixListener,
     pub inflight: Record,
-    pub meters: Meters,
-    pub daemon: UnixDatagram,
-    pub notices: Notices,
 }
 
 pub struct Backend {
@@ -64,9 +59,11 @@ pub struct Backend {
     device: Arc<Mutex<Device>>,
 }
 
-impl Backend {
+impl FrontEnd for VhostUser {
+    type Device = Backend;
+
     /// Serves the one connection that waits on the listener, on threads of its own.
-    pub fn start(startup: Startup, stack: Blueprint, limits: Limits) -> Result<Arc<Self>> {
+    fn start(self, startup: Startup, stack: Blueprint, limits: Limits) -> Result<Arc<Backend>> {
         let options = &startup.options;
         let size_bytes = stack.size_bytes;
         let memory = GuestMemoryAtomic::new(GuestMemoryMmap::new());
@@ -81,8 +78,8 @@ impl Backend {
         let disk = Disk::new(stack, options, &waker).connected(startup.meters, startup.daemon);
         let guest = Guest {
             memory: memory.clone(),
-            inflight: startup.inflight,
-            serial: serial_number(startup.disk),
+            inflight: self.inflight,
+            serial: serial_number(self.disk),
             log: Throttle::default(),
         };
         let (commands, command_receiver) = commands::channel(Arc::clone(&waker));
@@ -99,7 +96,7 @@ impl Backend {
         }));
         syncer::spawn(flush_receiver, Arc::clone(&device), commands.clone())?;
 
-        let backend = Arc::new(Self {
+        let backend = Arc::new(Backend {
             read_only: options.read_only,
             size_bytes: AtomicU64::new(size_bytes),
             commands,
@@ -108,21 +105,14 @@ impl Backend {
         let server = create_server(Arc::clone(&backend), memory, &event_sources)?;
 
         // By now the ring and the event loop exist, and nothing from the VMM has been read.
-        if options.confined {
-            let result = confine::drop_calls();
-            startup.notices.check_confined("seccomp", result)?;
-        }
-        start_server(server, startup.listener, startup.notices)?;
+        confine_calls(options, &startup.notices)?;
+        start_server(server, self.listener, startup.notices)?;
         Ok(backend)
     }
 
-    /// Returns once every completed write is durable, or the sync has failed.
-    pub fn sync_everything(&self) {
-        // A failure is logged and latched where it happens.
-        let _ = self.commands.call(|reply| DeviceCommand::Flush {
-            scope: Scope::Everything,
-            reply,
-        });
+    /// The keeper starts the queues itself, by its vhost-user messages.
+    fn begin(_: &Backend) -> Result<()> {
+        Ok(())
     }
 }
 

@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 use vhost_user_backend::VringMutex;
 
 use super::commands::DeviceCommand;
-use super::notices::Notices;
-use super::protocol::Notice;
 use super::queues::Queues;
 use super::timer::Timer;
 use crate::disk::driver::{Driver, Poller};
 use crate::disk::{Flush, Flushed};
 use crate::io::Waker;
 use crate::metrics::Tally;
+use crate::worker::notices::Notices;
+use crate::worker::protocol::Notice;
 
 /// The longest that the loop runs before it lets the event loop see other queues' kicks.
 const TIME_SLICE: Duration = Duration::from_millis(2);

@@ -62,7 +62,7 @@ fn worker_command(log_style: LogStyle) -> Result<Vec<OsString>> {
 fn run_worker() -> Result<ExitCode> {
     let has_flag = |flag: &str| arguments().any(|argument| argument == flag);
     log::start(LogStyle::from_flags(has_flag));
-    snapblk_backend::vhost::worker::run()?;
+    snapblk_backend::run_worker()?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -1,34 +1,32 @@
 //! Replaces a healthy worker with the installed one.
 //!
 //! The old worker serves while the new one reads the sealed layers, starts its threads, confines
-//! itself and maps the guest's memory. Only attaching the overlays and starting the queues must wait
+//! itself and maps the guest's memory. Only attaching the overlays and taking requests must wait
 //! until the old one is dead.
 
 use std::mem::discriminant;
-use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use snapblk_cache::{Code, Context, Error, Result};
 
 use super::attachment::PendingUpgrade;
-use super::factory::Relay;
 use super::process::{START_TIMEOUT, WorkerProcess};
+use super::roles::Connection;
 use super::supervisor::Supervisor;
-use crate::vhost::worker::protocol::{Command, Notice};
+use crate::worker::protocol::{Command, Notice};
 
 /// The first delay between two tries. Each is twice the last, so they add up to five seconds.
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(10);
 const MAX_TRIES: u32 = 10;
 
 /// A worker that is as ready as it can be while another one serves.
-struct Successor {
+struct Successor<C: Connection> {
     worker: WorkerProcess,
-    /// The keeper's end of its relay. A worker of the first release has none yet, since it can show no
-    /// more than that it runs.
-    relay: Option<UnixStream>,
+    /// A worker of the first release has none yet, since it can show no more than that it runs.
+    handover: Option<C::Handover>,
 }
 
-impl Supervisor<'_> {
+impl<C: Connection> Supervisor<'_, C> {
     /// Replaces the worker. If the new one cannot start, the old one goes on, and a retry is scheduled.
     pub fn upgrade(&mut self) -> Result<()> {
         self.try_upgrade(0)
@@ -88,20 +86,17 @@ impl Supervisor<'_> {
         });
     }
 
-    fn prepare_successor(&mut self) -> Result<Successor> {
+    fn prepare_successor(&mut self) -> Result<Successor<C>> {
         let worker = self.factory.spawn()?;
         if worker.is_revision_0 {
             return Ok(Successor {
                 worker,
-                relay: None,
+                handover: None,
             });
         }
 
-        let relay = Relay::new(self.owner)?;
-        relay.stream.set_read_timeout(Some(START_TIMEOUT))?;
-        let session = &self.attachment.session;
-        self.factory
-            .send_start(&worker, relay.listener, session, self.owner)?;
+        let (opening, handover) = self.open_for_worker()?;
+        self.factory.send_opening(&worker, opening, self.owner)?;
 
         let layers = self.owner.layers();
         let prepare = Command::Prepare {
@@ -112,26 +107,26 @@ impl Supervisor<'_> {
         self.wait_for(&worker, &Notice::Prepared)?;
 
         self.attachment
-            .session
-            .replay_connection(&relay.stream)
+            .connection
+            .prepare(&handover)
             .context(|| "the new worker cannot take the guest's memory")?;
         Ok(Successor {
             worker,
-            relay: Some(relay.stream),
+            handover: Some(handover),
         })
     }
 
     /// The old worker is dead, so the guest waits for all of this.
-    fn hand_over(&mut self, successor: Successor) -> Result<()> {
+    fn hand_over(&mut self, successor: Successor<C>) -> Result<()> {
         let worker = successor.worker;
         tracing::info!("replacing the worker with process {}", worker.id());
-        let Some(relay) = successor.relay else {
+        let Some(handover) = successor.handover else {
             return self.hand_disk_to(worker);
         };
 
         worker.send_load(self.owner.start_device())?;
         self.wait_for(&worker, &Notice::TookOver)?;
-        self.attachment.session.switch_to(relay)?;
+        self.attachment.connection.switch_to(handover)?;
         self.attachment.adopt(worker);
         Ok(())
     }

@@ -1,17 +1,16 @@
-//! What the keeper holds for as long as one VMM is attached.
+//! What the keeper holds for as long as one connection lasts.
 
 use std::time::{Duration, Instant};
 
 use super::process::WorkerProcess;
-use super::session::Session;
 use crate::backoff::Backoff;
 
 const FIRST_RESTART_DELAY: Duration = Duration::from_millis(1);
 pub const LONGEST_RESTART_DELAY: Duration = Duration::from_secs(1);
 
-/// A VMM's connection and its worker. Dropping it closes the one and kills the other.
-pub struct Attachment {
-    pub session: Session,
+/// A connection and its worker. Dropping it closes the one and kills the other.
+pub struct Attachment<C> {
+    pub connection: C,
     /// `None` between a worker that has failed and the next try.
     pub worker: Option<WorkerProcess>,
     /// Schedules that try.
@@ -30,10 +29,10 @@ pub struct PendingUpgrade {
     pub failures: u32,
 }
 
-impl Attachment {
-    pub fn new(session: Session) -> Self {
+impl<C> Attachment<C> {
+    pub fn new(connection: C) -> Self {
         Self {
-            session,
+            connection,
             worker: None,
             restart: Backoff::new(FIRST_RESTART_DELAY, LONGEST_RESTART_DELAY),
             upgrade: None,

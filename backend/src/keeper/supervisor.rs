@@ -1,4 +1,4 @@
-//! Keeps a worker running for as long as the VMM stays.
+//! Keeps a worker running for as long as the connection lasts.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -7,11 +7,11 @@ use snapblk_cache::ipc::channel::is_hang_up;
 use snapblk_cache::{Code, Error, Result};
 
 use super::attachment::{Attachment, LONGEST_RESTART_DELAY};
-use super::factory::{Relay, WorkerFactory};
+use super::factory::WorkerFactory;
 use super::process::WorkerProcess;
+use super::roles::{Connection, Opening, StackOwner};
 use crate::disk::driver::Loaded;
-use crate::owner::DiskOwner;
-use crate::vhost::worker::protocol::{Notice, is_permanent};
+use crate::worker::protocol::{Notice, is_permanent};
 
 /// The death of a worker that is younger than this counts as a failure to start.
 const SHORT_LIFE: Duration = Duration::from_millis(20);
@@ -19,14 +19,14 @@ const SHORT_LIFE: Duration = Duration::from_millis(20);
 /// The parts of a keeper that starting and replacing a worker needs.
 ///
 /// A worker that fails is replaced, and that is no error here. A public method fails only if no
-/// worker could serve this VMM, and then the keeper closes the connection.
-pub struct Supervisor<'a> {
-    pub attachment: &'a mut Attachment,
+/// worker could serve this connection, and then the keeper closes it.
+pub struct Supervisor<'a, C> {
+    pub attachment: &'a mut Attachment<C>,
     pub factory: &'a mut WorkerFactory,
-    pub owner: &'a mut DiskOwner,
+    pub owner: &'a mut dyn StackOwner,
 }
 
-impl Supervisor<'_> {
+impl<C: Connection> Supervisor<'_, C> {
     /// Ends the worker, if there is one, and starts another.
     pub fn start_worker(&mut self) -> Result<()> {
         self.end_worker();
@@ -113,7 +113,7 @@ impl Supervisor<'_> {
     pub(super) fn end_worker(&mut self) {
         // Dropping the worker kills it, and waits for it.
         self.attachment.worker = None;
-        self.attachment.session.forget_worker();
+        self.attachment.connection.forget_worker();
         self.attachment.restart.cancel();
         // The next worker is the installed one anyway.
         self.attachment.upgrade = None;
@@ -134,8 +134,8 @@ impl Supervisor<'_> {
             self.owner.next_device_cannot_pause();
         }
 
-        let relay = Relay::new(self.owner)?;
-        match self.set_up(&worker, relay) {
+        let (opening, handover) = self.open_for_worker()?;
+        match self.set_up(&worker, opening, handover) {
             Ok(()) => {}
             // A worker that has hung up is about to exit, and says why on its channel.
             Err(error) if is_hang_up(&error) => {}
@@ -143,6 +143,11 @@ impl Supervisor<'_> {
         }
         self.attachment.adopt(worker);
         Ok(())
+    }
+
+    pub(super) fn open_for_worker(&self) -> Result<(Opening, C::Handover)> {
+        let options = self.factory.options().clone();
+        self.attachment.connection.open_for_worker(options)
     }
 
     fn spawn_worker(&mut self) -> Result<()> {
@@ -153,20 +158,23 @@ impl Supervisor<'_> {
         self.hand_disk_to(worker)
     }
 
-    fn set_up(&mut self, worker: &WorkerProcess, relay: Relay) -> io::Result<()> {
-        let session = &mut self.attachment.session;
-        self.factory
-            .send_start(worker, relay.listener, session, self.owner)?;
+    fn set_up(
+        &mut self,
+        worker: &WorkerProcess,
+        opening: Opening,
+        handover: C::Handover,
+    ) -> io::Result<()> {
+        self.factory.send_opening(worker, opening, self.owner)?;
         worker.send_load(self.owner.start_device())?;
-        session.replay_connection(&relay.stream)?;
-        session.switch_to(relay.stream)
+        self.attachment.connection.prepare(&handover)?;
+        self.attachment.connection.switch_to(handover)
     }
 
     fn finish_load(&mut self, loaded: Loaded) {
         self.attachment.has_been_served = true;
         if self.owner.is_confirmed_by(&loaded) {
             let size_bytes = self.owner.layers().size_bytes();
-            self.attachment.session.set_size(size_bytes);
+            self.attachment.connection.set_size(size_bytes);
         }
         self.owner.finish_load(loaded);
     }

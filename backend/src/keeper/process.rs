@@ -11,7 +11,7 @@ use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::{Code, Context, Result};
 
 use crate::owner::OutgoingLoad;
-use crate::vhost::worker::protocol::{Command, Notice, REVISION, REVISION_VARIABLE};
+use crate::worker::protocol::{Command, Notice, REVISION, REVISION_VARIABLE};
 
 /// The longest that the keeper waits for a step of a worker's start.
 pub const START_TIMEOUT: Duration = Duration::from_secs(30);
