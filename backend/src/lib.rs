@@ -29,5 +29,5 @@ mod wait;
 mod worker;
 mod worker_entry;
 
-pub use options::{Optimization, Options};
+pub use options::{CacheMode, Optimization, Options};
 pub use worker_entry::run_worker;

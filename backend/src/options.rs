@@ -1,10 +1,10 @@
 //! The settings with which a disk is served.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-/// The choices that `serve` offers.
+/// The choices that `serve` and `mount` offer.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Options {
     /// Whether the disk refuses writes, and tells the guest so.
@@ -48,4 +48,28 @@ pub enum Optimization {
     FixedBuffers,
     /// Reading ahead of a sequential reader.
     Readahead,
+}
+
+/// What the kernel may cache of a mounted file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CacheMode {
+    /// Nothing: it passes every request on.
+    None,
+    /// It reads ahead and caches. Each write still reaches us before it completes.
+    Read,
+    /// It also gathers writes, and passes them on later, or at a sync.
+    Writeback,
+}
+
+/// How a mounted file appears.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct FileOptions {
+    /// The user and the group that the file is for, if not us.
+    pub for_user: Option<(u32, u32)>,
+    pub is_read_only: bool,
+    /// Whether the contents never change.
+    pub is_frozen: bool,
+    pub cache: CacheMode,
+    /// The time that `stat` shows.
+    pub created: SystemTime,
 }

@@ -2,9 +2,9 @@
 
 use snapblk_cache::Result;
 
-use crate::vhost;
-use crate::worker::protocol::Command;
+use crate::worker::protocol::{Command, Notice};
 use crate::worker::{KeeperChannel, out_of_turn};
+use crate::{fuse, vhost};
 
 /// Runs a worker whose standard input is the channel to its keeper.
 pub fn run_worker() -> Result<()> {
@@ -24,6 +24,12 @@ fn follow(keeper: &KeeperChannel) -> Result<()> {
     };
     match command {
         Command::Start { disk, options } => vhost::worker::serve(keeper, disk, options, files),
+        Command::StartMount { file, options } => fuse::worker::serve(keeper, file, options, files),
+        Command::WriteBack(file) => {
+            let result = fuse::worker::write_back(&file);
+            keeper.notices.send(&Notice::WrittenBack(result));
+            Ok(())
+        }
         _ => Err(out_of_turn()),
     }
 }

@@ -25,6 +25,7 @@ mod libblkio;
 mod limits;
 mod memory;
 mod model;
+mod mount_workers;
 mod mounting;
 mod persistence;
 mod power_cuts;
@@ -45,6 +46,7 @@ mod virtio;
 mod volumes;
 mod watching;
 mod worker_starts;
+mod writeback;
 
 /// Exit statuses, each with the code that goes with it.
 mod exit {

@@ -16,7 +16,9 @@ use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 use crate::exit::{BUSY, NOT_FOUND, USAGE};
 use crate::lazy::{cold, resident};
 
-fn open(host: &Host) -> File {
+pub const CACHE_MODES: [&str; 3] = ["none", "read", "writeback"];
+
+pub fn open(host: &Host) -> File {
     File::options()
         .read(true)
         .write(true)
@@ -27,9 +29,17 @@ fn open(host: &Host) -> File {
 #[test]
 #[cfg_attr(not(has_mounts), ignore = "mounting takes root")]
 fn any_bytes_can_be_written_and_each_snapshot_has_those_before_it_without_a_sync() {
+    for cache in CACHE_MODES {
+        write_any_bytes_and_snapshot(cache);
+    }
+}
+
+fn write_any_bytes_and_snapshot(cache: &str) {
     let (mut model, mut rng) = (noise(1, 4 * MIB + 512), fastrand::Rng::with_seed(1));
     let host = Host::with_disk(&model);
-    let (mount, file) = (host.mount("disk file"), open(&host));
+    let mount = host.mount(&format!("disk file --cache {cache}"));
+    let file = open(&host);
+    assert_eq!(host.status("disk")["cache"], cache);
     // Enough snapshots for a merge.
     for round in 0..36 {
         for _ in 0..20 {
@@ -57,14 +67,16 @@ fn any_bytes_can_be_written_and_each_snapshot_has_those_before_it_without_a_sync
     wait_until("a merge", || host.layers("disk").len() <= 32);
     assert_same(&fs::read(host.path("file")).unwrap(), &model);
 
-    assert_eq!(
-        file.write_at(&[1; 1024], model.len() as u64 - 512).unwrap(),
-        512
-    );
-    assert_eq!(
-        file.write_at(&[1], model.len() as u64).unwrap_err().kind(),
-        ErrorKind::StorageFull
-    );
+    if cache != "writeback" {
+        assert_eq!(
+            file.write_at(&[1; 1024], model.len() as u64 - 512).unwrap(),
+            512
+        );
+        assert_eq!(
+            file.write_at(&[1], model.len() as u64).unwrap_err().kind(),
+            ErrorKind::StorageFull
+        );
+    }
     assert_eq!(
         file.set_len(0).unwrap_err().kind(),
         ErrorKind::PermissionDenied

@@ -93,7 +93,7 @@ impl Flusher {
         self.is_running = true;
 
         let covered = match scope {
-            Scope::SwappedOut => stack.overlays.len() - 1,
+            Scope::SwappedOut => stack.overlays.len().saturating_sub(1),
             Scope::Everything => stack.overlays.len(),
         };
         let mut overlays = Vec::with_capacity(covered);

@@ -9,6 +9,8 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread;
+use std::time::SystemTime;
 
 use rustix::fs::{Mode, OFlags};
 use snapblk_cache::host::medium;
@@ -17,9 +19,13 @@ use snapblk_cache::model::block::{BLOCK_BYTES, Block, Extent, nonzero_runs, whol
 use snapblk_cache::model::extents::{Content, Extents};
 use snapblk_cache::{Context, Result};
 
-use super::file::{Contents, FileOptions, OneFile};
+use super::connection::{KernelConnection, Received};
+use super::file::OneFile;
 use super::mount_point::MountPoint;
-use super::request::Request;
+use super::protocol::{HEAD_BYTES, MAX_MESSAGE_BYTES};
+use super::request::{Kind, Request};
+use crate::CacheMode;
+use crate::options::FileOptions;
 
 /// The file, which has no name. It is gone when this is dropped and the VMM has closed it.
 pub struct MemoryDiffFile {
@@ -34,15 +40,27 @@ impl MemoryDiffFile {
     pub fn new(layer: &Layer, size_bytes: u64, is_bottom: bool, scratch: &Path) -> Result<Self> {
         let pages = Arc::new(Pages {
             data: layer.create_data(Block::at_or_after(size_bytes))?,
-            size_bytes,
             keeps_zeroes: !is_bottom,
             written: Mutex::default(),
         });
 
-        let options = FileOptions::default();
-        let file = OneFile::new(Arc::clone(&pages), options);
+        let options = FileOptions {
+            for_user: None,
+            is_read_only: false,
+            is_frozen: false,
+            cache: CacheMode::None,
+            created: SystemTime::now(),
+        };
         let mut mount_point = MountPoint::claim(scratch)?;
-        mount_point.mount(file, options, || {})?;
+        let connection = mount_point.mount(options)?;
+
+        let file = OneFile::new(options, size_bytes);
+        let for_thread = Arc::clone(&pages);
+        thread::Builder::new().name("fuse".into()).spawn(move || {
+            if let Err(error) = serve(&connection, &file, &for_thread) {
+                tracing::error!("FUSE: {error}");
+            }
+        })?;
 
         // The handle keeps the file alive after the mount point is dropped.
         let flags = OFlags::PATH | OFlags::CLOEXEC;
@@ -65,10 +83,28 @@ impl MemoryDiffFile {
     }
 }
 
+/// Serves the file until it is gone. It needs no worker: if this process dies, so does the suspend.
+fn serve(connection: &KernelConnection, file: &OneFile, pages: &Pages) -> io::Result<()> {
+    let mut answers = connection.answers()?;
+    let mut buffer = vec![0; MAX_MESSAGE_BYTES];
+    loop {
+        match connection.receive(buffer.as_mut_slice().into())? {
+            Received::Message(message) => {
+                if let Some(request) = file.handle(message, &mut answers)? {
+                    let payload = &buffer[HEAD_BYTES..][..request.payload_bytes()];
+                    let result = pages.run(&request, payload);
+                    request.answer(result.as_ref().copied(), &mut answers)?;
+                }
+            }
+            Received::Nothing => connection.wait(),
+            Received::Unmounted => return Ok(()),
+        }
+    }
+}
+
 /// The layer that the file's writes go to.
 struct Pages {
     data: File,
-    size_bytes: u64,
     /// Whether a page of zeroes must be recorded, to hide a layer below.
     keeps_zeroes: bool,
     written: Mutex<Extents>,
@@ -77,6 +113,15 @@ struct Pages {
 impl Pages {
     fn lock_written(&self) -> MutexGuard<'_, Extents> {
         self.written.lock().expect("no write panics")
+    }
+
+    fn run(&self, request: &Request, payload: &[u8]) -> io::Result<()> {
+        match request.kind {
+            Kind::Write => self.write(request.offset, payload),
+            // The guest is paused now, so the sync is left for the seal.
+            Kind::Sync | Kind::SyncByReader => Ok(()),
+            Kind::Read | Kind::CutWrite | Kind::Zero => Err(io::ErrorKind::Unsupported.into()),
+        }
     }
 
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
@@ -110,21 +155,5 @@ impl Pages {
         if self.keeps_zeroes && !zeroes.is_empty() {
             written.push(zeroes, Content::Zero);
         }
-    }
-}
-
-impl Contents for Pages {
-    fn size_bytes(&self) -> u64 {
-        self.size_bytes
-    }
-
-    fn submit(&self, request: Request<'_>) {
-        let result = match &request {
-            Request::Write { offset, data, .. } => self.write(*offset, data),
-            // The guest is paused now, so the sync is left for the seal.
-            Request::Sync { .. } => Ok(()),
-            Request::Read { .. } | Request::Zero { .. } => Err(io::ErrorKind::Unsupported.into()),
-        };
-        request.answer(result.map_err(Arc::new), &[]);
     }
 }

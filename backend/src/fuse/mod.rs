@@ -1,22 +1,23 @@
 //! The FUSE front end: a disk, or a part of a snapshot, as one file.
 //!
-//! A mount is one process. Its main thread is the disk's owner, and its other threads are the device.
-//! The two sides share no state but the meters and the count of open files: the owner sends loads, and
-//! the device sends notices.
+//! The [`keeper`] mounts the file and holds its connection to the kernel. The [`worker`] takes the
+//! kernel's requests, and keeps each in the shared [`inflight`] record until it is answered. So a new
+//! worker can finish what a dead one has left, and the file's users see only a pause.
+//!
+//! This speaks the kernel's [`protocol`] itself. A FUSE library owns the buffer that requests are read
+//! into, and a request there would die with its process.
 
-mod device;
+mod connection;
 mod file;
-mod loads;
+mod inflight;
+mod keeper;
 mod memory_diff;
-mod mount;
 mod mount_point;
-mod notices;
-mod parked;
+mod protocol;
 mod request;
-mod stale_vm;
-mod sys;
 mod users;
+pub(crate) mod worker;
 
+pub use self::keeper::{Backing, Mount, Plan};
 pub use self::memory_diff::MemoryDiffFile;
-pub use self::mount::{Backing, Mount, Plan};
 pub use self::mount_point::{detach_dead_mounts, detach_if_dead};

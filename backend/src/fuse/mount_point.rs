@@ -1,19 +1,25 @@
 //! The file that a mount covers.
 
+use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::thread;
 
-use fuser::{Config, Filesystem, MountOption, Session, SessionACL};
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
-use rustix::mount::UnmountFlags;
+use rustix::mount::{MountFlags, UnmountFlags};
+use rustix::process::{getgid, getuid};
+use snapblk_cache::ipc::channel;
 use snapblk_cache::{Code, Context, Result};
 
-use super::file::FileOptions;
+use super::connection::KernelConnection;
+use crate::options::FileOptions;
 
+/// What the table of mounts shows as the source of ours.
+const SOURCE: &str = "snapblk";
 const REMEDY: &str = "FUSE needs /dev/fuse, and without root, fusermount3 from the fuse3 package";
 
 /// A file to mount over. Dropping it takes the mount away, and the file too if we made it.
@@ -22,7 +28,8 @@ pub struct MountPoint {
     path: PathBuf,
     /// Whether we made the file, and have yet to remove it.
     owns_file: bool,
-    is_mounted: bool,
+    /// The device number of our mount, while that is at the path.
+    device: Option<u64>,
 }
 
 impl MountPoint {
@@ -47,7 +54,7 @@ impl MountPoint {
         Ok(Self {
             path: fs::canonicalize(path)?,
             owns_file,
-            is_mounted: false,
+            device: None,
         })
     }
 
@@ -56,43 +63,52 @@ impl MountPoint {
     }
 
     pub fn is_mounted(&self) -> bool {
-        self.is_mounted
+        self.device.is_some()
     }
 
-    /// Serves `file` here on a thread, which calls `on_unmount` once the mount is gone and nobody has
-    /// the file open.
-    pub fn mount(
-        &mut self,
-        file: impl Filesystem,
-        options: FileOptions,
-        on_unmount: impl FnOnce() + Send + 'static,
-    ) -> Result<()> {
-        let session = Session::new(file, &self.path, &mount_config(options)).map_err(|error| {
-            let path = self.path.display();
-            let cause = error.to_string();
-            let cause = cause.trim_end();
-            Code::Failed.error(format!("cannot mount {path}: {cause}; {REMEDY}"))
-        })?;
-        self.is_mounted = true;
+    pub fn device(&self) -> Option<u64> {
+        self.device
+    }
 
-        thread::Builder::new().name("fuse".into()).spawn(move || {
-            if let Err(error) = session.run() {
-                tracing::error!("FUSE: {error}");
+    /// Mounts a file here. Whoever touches it waits until the connection is served or closed.
+    pub fn mount(&mut self, options: FileOptions) -> Result<KernelConnection> {
+        self.try_mount(options).map_err(|error| {
+            let path = self.path.display();
+            Code::Failed.error(format!("cannot mount {path}: {error}; {REMEDY}"))
+        })
+    }
+
+    fn try_mount(&mut self, options: FileOptions) -> io::Result<KernelConnection> {
+        let descriptor = match mount_directly(&self.path, options) {
+            // Without root, only the setuid helper may mount.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                mount_with_helper(&self.path, options)?
             }
-            on_unmount();
-        })?;
-        Ok(())
+            mounted => mounted?,
+        };
+
+        // With these arguments, the kernel answers without asking us.
+        let status = rustix::fs::statx(
+            CWD,
+            &self.path,
+            AtFlags::STATX_DONT_SYNC,
+            StatxFlags::empty(),
+        )?;
+        self.device = Some(rustix::fs::makedev(
+            status.stx_dev_major,
+            status.stx_dev_minor,
+        ));
+        KernelConnection::greet(descriptor, options.cache)
     }
 
     /// Notes that someone else has unmounted it, so that whatever is mounted there next is left alone.
     pub fn note_unmounted(&mut self) {
-        self.is_mounted = false;
+        self.device = None;
     }
 
     /// Takes the mount from its path. Whoever has the file open can go on using it.
     pub fn detach(&mut self) {
-        if self.is_mounted {
-            self.is_mounted = false;
+        if self.device.take().is_some() {
             detach(&self.path);
         }
         if self.owns_file {
@@ -143,20 +159,56 @@ fn has_mount(path: &Path) -> Result<bool> {
     Ok(status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
 }
 
-fn mount_config(options: FileOptions) -> Config {
-    let mut config = Config::default();
-    config.mount_options = vec![
-        MountOption::FSName("snapblk".into()),
-        MountOption::DefaultPermissions,
-    ];
-    if options.is_read_only {
-        config.mount_options.push(MountOption::RO);
+/// The options that the kernel and the helper spell alike.
+fn access_options(options: FileOptions) -> &'static str {
+    match options.for_user {
+        Some(_) => "default_permissions,allow_other",
+        None => "default_permissions",
     }
-    config.acl = match options.for_user {
-        Some(_) => SessionACL::All,
-        None => SessionACL::Owner,
-    };
-    config
+}
+
+fn mount_directly(path: &Path, options: FileOptions) -> io::Result<OwnedFd> {
+    let device = File::options().read(true).write(true).open("/dev/fuse")?;
+    let data = CString::new(format!(
+        "fd={},rootmode={:o},user_id={},group_id={},{}",
+        device.as_raw_fd(),
+        libc::S_IFREG,
+        getuid().as_raw(),
+        getgid().as_raw(),
+        access_options(options)
+    ))?;
+
+    let mut flags = MountFlags::NODEV | MountFlags::NOSUID;
+    flags.set(MountFlags::RDONLY, options.is_read_only);
+    rustix::mount::mount(SOURCE, path, "fuse", flags, data.as_c_str())?;
+    Ok(device.into())
+}
+
+/// `fusermount3` sends the descriptor over a socket, whose number it finds in its environment.
+fn mount_with_helper(path: &Path, options: FileOptions) -> io::Result<OwnedFd> {
+    let (our_end, its_end) = UnixStream::pair()?;
+    let mode = if options.is_read_only { "ro" } else { "rw" };
+    let output = Command::new("fusermount3")
+        .arg("-o")
+        .arg(format!(
+            "fsname={SOURCE},{mode},{}",
+            access_options(options)
+        ))
+        .arg("--")
+        .arg(path)
+        .env("_FUSE_COMMFD", "0")
+        .stdin(OwnedFd::from(its_end))
+        .output()?;
+    if !output.status.success() {
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        return Err(io::Error::other(complaint.trim_end()));
+    }
+
+    let mut descriptors = Vec::new();
+    channel::receive(&our_end, &mut [0], &mut descriptors)?;
+    descriptors
+        .pop()
+        .ok_or_else(|| io::Error::other("fusermount3 sent no descriptor"))
 }
 
 fn detach(path: &Path) {

@@ -1,114 +1,92 @@
-//! A request to a mounted file, with the way to answer it.
+//! A request for the contents of a mounted file, and its answer.
 
-use std::borrow::Cow;
 use std::io;
 
-use fuser::{Errno, ReplyData, ReplyEmpty, ReplyWrite};
+use rustix::io::Errno;
+use snapblk_cache::model::block::index;
 use snapblk_cache::model::error::is_out_of_space;
+use zerocopy::IntoBytes;
 
-use crate::disk::Outcome;
+use super::connection::Answers;
+use super::protocol::WriteOut;
 use crate::metrics::Class;
 
-/// Offsets and lengths lie within the file. A request that is dropped is answered with EIO.
-pub enum Request<'a> {
-    Read {
-        offset: u64,
-        bytes: usize,
-        reply: ReplyData,
-    },
-    Write {
-        offset: u64,
-        data: Cow<'a, [u8]>,
-        reply: ReplyWrite,
-    },
-    Zero {
-        offset: u64,
-        bytes: u64,
-        reply: ReplyEmpty,
-    },
-    Sync {
-        reply: ReplyEmpty,
-    },
+/// Its range lies within the file.
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    pub unique: u64,
+    pub kind: Kind,
+    pub offset: u64,
+    pub bytes: u64,
 }
 
-impl Request<'_> {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Read,
+    Write,
+    /// A write from the kernel's cache that was cut off at the file's end. The kernel ignores a short
+    /// count there, so the write is answered with an error.
+    CutWrite,
+    Zero,
+    /// A sync by someone who has the file open for writing.
+    Sync,
+    SyncByReader,
+}
+
+impl Kind {
+    /// Every kind, in the order of their numbers.
+    pub const ALL: [Self; 6] = [
+        Self::Read,
+        Self::Write,
+        Self::CutWrite,
+        Self::Zero,
+        Self::Sync,
+        Self::SyncByReader,
+    ];
+}
+
+impl Request {
     /// What the meters count it as.
     pub fn class(&self) -> Class {
-        match self {
-            Self::Read { .. } => Class::Read,
-            Self::Write { .. } => Class::Write,
-            Self::Zero { .. } => Class::Other,
-            Self::Sync { .. } => Class::Flush,
+        match self.kind {
+            Kind::Read => Class::Read,
+            Kind::Write | Kind::CutWrite => Class::Write,
+            Kind::Zero => Class::Other,
+            Kind::Sync | Kind::SyncByReader => Class::Flush,
         }
     }
 
     /// The number of bytes that it moves.
-    pub fn data_bytes(&self) -> u64 {
-        match self {
-            Self::Read { bytes, .. } => *bytes as u64,
-            Self::Write { data, .. } => data.len() as u64,
-            Self::Zero { .. } | Self::Sync { .. } => 0,
+    pub fn moved_bytes(&self) -> u64 {
+        match self.kind {
+            Kind::Read | Kind::Write | Kind::CutWrite => self.bytes,
+            Kind::Zero | Kind::Sync | Kind::SyncByReader => 0,
         }
     }
 
-    /// Copies a write's data out of the FUSE thread's buffer, so that the request can be parked.
-    pub fn into_owned(self) -> Request<'static> {
-        match self {
-            Self::Read {
-                offset,
-                bytes,
-                reply,
-            } => Request::Read {
-                offset,
-                bytes,
-                reply,
-            },
-            Self::Write {
-                offset,
-                data,
-                reply,
-            } => Request::Write {
-                offset,
-                data: Cow::Owned(data.into_owned()),
-                reply,
-            },
-            Self::Zero {
-                offset,
-                bytes,
-                reply,
-            } => Request::Zero {
-                offset,
-                bytes,
-                reply,
-            },
-            Self::Sync { reply } => Request::Sync { reply },
+    /// The number of bytes that come with it.
+    pub fn payload_bytes(&self) -> usize {
+        match self.kind {
+            Kind::Write | Kind::CutWrite => index(self.bytes),
+            Kind::Read | Kind::Zero | Kind::Sync | Kind::SyncByReader => 0,
         }
     }
 
-    /// Answers the request. A read that has succeeded gets the start of `read_buffer`.
-    pub fn answer(self, outcome: Outcome, read_buffer: &[u8]) {
-        match outcome {
-            Ok(()) => self.succeed(read_buffer),
-            Err(error) => self.fail(errno_for(&error)),
+    /// Answers it. The bytes of a read that has succeeded must have been prepared in `answers`.
+    #[inline]
+    pub fn answer(&self, result: Result<(), &io::Error>, answers: &mut Answers) -> io::Result<()> {
+        if let Err(error) = result {
+            return answers.send(self.unique, Err(errno_for(error)));
         }
-    }
-
-    fn succeed(self, read_buffer: &[u8]) {
-        match self {
-            Self::Read { bytes, reply, .. } => reply.data(&read_buffer[..bytes]),
-            Self::Write { data, reply, .. } => {
-                let bytes = u32::try_from(data.len()).expect("the kernel's lengths have 32 bits");
-                reply.written(bytes);
+        match self.kind {
+            Kind::Read => answers.send_prepared(self.unique, index(self.bytes)),
+            Kind::Write => {
+                let size = self.bytes.try_into().map_err(io::Error::other)?;
+                let written = WriteOut { size, padding: 0 };
+                answers.send(self.unique, Ok(written.as_bytes()))
             }
-            Self::Zero { reply, .. } | Self::Sync { reply } => reply.ok(),
-        }
-    }
-
-    fn fail(self, errno: Errno) {
-        match self {
-            Self::Read { reply, .. } => reply.error(errno),
-            Self::Write { reply, .. } => reply.error(errno),
-            Self::Zero { reply, .. } | Self::Sync { reply } => reply.error(errno),
+            Kind::CutWrite => answers.send(self.unique, Err(Errno::NOSPC)),
+            Kind::Zero | Kind::Sync | Kind::SyncByReader => answers.send(self.unique, Ok(&[])),
         }
     }
 }
@@ -116,8 +94,8 @@ impl Request<'_> {
 /// The host's own errors are about our files, and would mislead the user of this one.
 fn errno_for(error: &io::Error) -> Errno {
     if is_out_of_space(error) || error.kind() == io::ErrorKind::FileTooLarge {
-        Errno::ENOSPC
+        Errno::NOSPC
     } else {
-        Errno::EIO
+        Errno::IO
     }
 }

@@ -18,6 +18,8 @@ pub struct Attachment<C> {
     pub upgrade: Option<PendingUpgrade>,
     /// Whether any worker has started on this connection, so that a guest may be running.
     pub has_been_served: bool,
+    /// Whether the worker has seen the other side end the connection.
+    pub has_ended: bool,
     /// Why requests are being held, if any are.
     pub stalled: Option<String>,
 }
@@ -37,6 +39,7 @@ impl<C> Attachment<C> {
             restart: Backoff::new(FIRST_RESTART_DELAY, LONGEST_RESTART_DELAY),
             upgrade: None,
             has_been_served: false,
+            has_ended: false,
             stalled: None,
         }
     }

@@ -19,7 +19,7 @@ pub struct WorkerFactory {
     /// The shared memory that workers count in.
     meters: File,
     daemon: UnixDatagram,
-    /// The warnings about confinement that have been logged. Every worker repeats them.
+    /// The warnings that have been logged. Every worker repeats them.
     logged_warnings: Vec<String>,
     restarts: u64,
 }
@@ -78,7 +78,7 @@ impl WorkerFactory {
         worker.channel.send_with(&opening.command, &descriptors)
     }
 
-    /// Logs, once, that the kernel lacks a means of confinement.
+    /// Logs, once, that workers lack some protection.
     pub fn warn_unconfined(&mut self, warning: String) {
         if !self.logged_warnings.contains(&warning) {
             tracing::warn!("{warning}");

@@ -14,5 +14,5 @@ mod upgrade;
 pub use self::attachment::Attachment;
 pub use self::factory::WorkerFactory;
 pub use self::process::{START_TIMEOUT, WorkerProcess};
-pub use self::roles::{Connection, Opening};
+pub use self::roles::{Connection, Opening, StackOwner};
 pub use self::supervisor::Supervisor;

@@ -15,6 +15,9 @@ pub trait Connection {
     /// What the keeper holds for a new worker until that serves.
     type Handover;
 
+    /// Whether a worker of the first release can serve it.
+    const TAKES_REVISION_0: bool;
+
     /// Makes the first command for a new worker.
     fn open_for_worker(&self, options: Options) -> Result<(Opening, Self::Handover)>;
 

@@ -36,6 +36,19 @@ impl<C: Connection> Supervisor<'_, C> {
         }
     }
 
+    /// Starts a worker and waits until it serves. If it cannot, this fails, and tries no other.
+    pub fn start_first_worker(&mut self) -> Result<()> {
+        self.spawn_worker()?;
+        while !self.attachment.has_been_served {
+            self.receive_notice()?;
+            if self.attachment.worker.is_none() {
+                let why = self.attachment.stalled.take().unwrap_or_default();
+                return Err(Code::Failed.error(why));
+            }
+        }
+        Ok(())
+    }
+
     /// Starts a worker if the delay after the last failure is over.
     pub fn restart_if_due(&mut self, now: Instant) -> Result<()> {
         if self.attachment.restart.is_due(now) {
@@ -79,6 +92,9 @@ impl<C: Connection> Supervisor<'_, C> {
             Notice::Unconfined(warning) => self.factory.warn_unconfined(warning),
             Notice::Failed(error) => return self.worker_failed(error),
             Notice::GaveUp(error) => return Err(error),
+            Notice::Unmounted => self.attachment.has_ended = true,
+            // A process that serves nothing sends this.
+            Notice::WrittenBack(_) => {}
             // These belong to a worker's start, which is over.
             Notice::Hello | Notice::Revision(_) | Notice::Prepared | Notice::TookOver => {}
         }
@@ -110,7 +126,7 @@ impl<C: Connection> Supervisor<'_, C> {
     }
 
     /// Returns once no worker can touch the disk or the guest.
-    pub(super) fn end_worker(&mut self) {
+    pub fn end_worker(&mut self) {
         // Dropping the worker kills it, and waits for it.
         self.attachment.worker = None;
         self.attachment.connection.forget_worker();
@@ -145,6 +161,17 @@ impl<C: Connection> Supervisor<'_, C> {
         Ok(())
     }
 
+    /// Starts the installed program, and checks that it could serve this connection.
+    pub(super) fn spawn_installed(&self) -> Result<WorkerProcess> {
+        let worker = self.factory.spawn()?;
+        if worker.is_revision_0 && !C::TAKES_REVISION_0 {
+            let message =
+                "the installed snapblk-backend is too old to be a mount's worker; upgrade it";
+            return Err(Code::Unsupported.error(message));
+        }
+        Ok(worker)
+    }
+
     pub(super) fn open_for_worker(&self) -> Result<(Opening, C::Handover)> {
         let options = self.factory.options().clone();
         self.attachment.connection.open_for_worker(options)
@@ -154,7 +181,7 @@ impl<C: Connection> Supervisor<'_, C> {
         if !self.attachment.has_been_served {
             self.owner.catch_up()?;
         }
-        let worker = self.factory.spawn()?;
+        let worker = self.spawn_installed()?;
         self.hand_disk_to(worker)
     }
 

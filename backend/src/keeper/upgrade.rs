@@ -87,7 +87,7 @@ impl<C: Connection> Supervisor<'_, C> {
     }
 
     fn prepare_successor(&mut self) -> Result<Successor<C>> {
-        let worker = self.factory.spawn()?;
+        let worker = self.spawn_installed()?;
         if worker.is_revision_0 {
             return Ok(Successor {
                 worker,

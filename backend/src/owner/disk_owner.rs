@@ -26,6 +26,11 @@ pub struct FrontEndState<'a> {
     pub in_use: Option<String>,
 }
 
+/// A request that only the front end can carry out, with the command that waits for its answer.
+pub enum FrontEndTask {
+    WriteBack(Client),
+}
+
 /// A disk that is locked, recovered and open.
 ///
 /// The owner never calls its device. A front end tells it what has happened, and after each call
@@ -129,20 +134,26 @@ impl DiskOwner {
     }
 
     /// Takes a command's request. A reload or a pause may be answered later.
-    pub fn answer_client(&mut self, front_end: FrontEndState<'_>) {
-        match self.control.receive() {
-            Some(Incoming::New(client, request)) => self.answer_new(client, &request, front_end),
+    #[must_use]
+    pub fn answer_client(&mut self, front_end: FrontEndState<'_>) -> Option<FrontEndTask> {
+        match self.control.receive()? {
+            Incoming::New(client, request) => return self.answer_new(client, &request, front_end),
             // Only a command that has paused writes is watched.
-            Some(Incoming::Watched(client, Some(Request::Reload))) => {
+            Incoming::Watched(client, Some(Request::Reload)) => {
                 self.waiting.push(client);
                 self.handle(Event::SwapRequested);
             }
-            Some(Incoming::Watched(..)) => self.handle(Event::PauseAbandoned),
-            None => {}
+            Incoming::Watched(..) => self.handle(Event::PauseAbandoned),
         }
+        None
     }
 
-    fn answer_new(&mut self, client: Client, request: &Request, front_end: FrontEndState<'_>) {
+    fn answer_new(
+        &mut self,
+        client: Client,
+        request: &Request,
+        front_end: FrontEndState<'_>,
+    ) -> Option<FrontEndTask> {
         match request {
             Request::Status => client.answer(&Ok(front_end.status)),
             Request::Readings => {
@@ -163,7 +174,9 @@ impl DiskOwner {
                 Ok(()) => self.handle(Event::PauseRequested),
                 Err(error) => tracing::error!("cannot pause writes for a command: {error}"),
             },
+            Request::WriteBack => return Some(FrontEndTask::WriteBack(client)),
         }
+        None
     }
 
     /// While there is a vacancy, no guest may attach. Its socket becomes readable when it is time for

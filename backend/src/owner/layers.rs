@@ -1,7 +1,5 @@
 //! The stack that the owner keeps locked and open, whichever device serves it.
 
-use std::fs::File;
-use std::io;
 use std::os::fd::BorrowedFd;
 
 use snapblk_cache::catalog::{Catalog, Limits, PartContents};
@@ -17,17 +15,6 @@ use crate::disk::driver::{LayerKind, Load, Writes};
 pub struct OutgoingLoad<'a> {
     pub load: Load,
     pub descriptors: Vec<BorrowedFd<'a>>,
-}
-
-impl OutgoingLoad<'_> {
-    /// Duplicates the descriptors for a device in this process, as a socket would for another.
-    pub fn duplicate_descriptors(&self) -> io::Result<Vec<File>> {
-        let mut files = Vec::new();
-        for descriptor in &self.descriptors {
-            files.push(File::from(descriptor.try_clone_to_owned()?));
-        }
-        Ok(files)
-    }
 }
 
 #[derive(Debug)]

@@ -10,6 +10,6 @@ mod open_layer;
 mod reload;
 mod server_event;
 
-pub(crate) use self::disk_owner::{DiskOwner, FrontEndState};
+pub(crate) use self::disk_owner::{DiskOwner, FrontEndState, FrontEndTask};
 pub(crate) use self::layers::{Layers, OutgoingLoad};
 pub use self::server_event::ServerEvent;

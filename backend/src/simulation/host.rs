@@ -76,6 +76,7 @@ impl Keeper {
             worker_pid: None,
             socket: None,
             file: None,
+            cache: None,
             read_only: false,
             attached: false,
             worker_restarts: 0,
@@ -86,7 +87,7 @@ impl Keeper {
             meters: &Meters::default(),
             in_use: None,
         };
-        self.run(|owner| owner.answer_client(front_end))
+        self.run(|owner| assert!(owner.answer_client(front_end).is_none()))
     }
 
     fn worker_stopped(&mut self) -> Step {

@@ -30,7 +30,12 @@ pub struct SentLoad {
 impl SentLoad {
     pub fn new(outgoing: OutgoingLoad<'_>) -> Self {
         Self {
-            files: outgoing.duplicate_descriptors().unwrap(),
+            files: Vec::from_iter(
+                outgoing
+                    .descriptors
+                    .iter()
+                    .map(|descriptor| descriptor.try_clone_to_owned().unwrap().into()),
+            ),
             load: outgoing.load,
         }
     }

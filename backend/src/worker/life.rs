@@ -37,7 +37,7 @@ pub trait FrontEnd {
     -> Result<Arc<Self::Device>>;
 
     /// Lets the device take requests, now that it has its stack and is the only one.
-    fn begin(device: &Self::Device) -> Result<()>;
+    fn begin(device: &Arc<Self::Device>) -> Result<()>;
 }
 
 /// What every worker gets with its first command.

@@ -4,12 +4,15 @@
 //! revision 0. A later keeper sets [`REVISION_VARIABLE`], and a later worker then opens with
 //! [`Notice::Revision`]. The messages that are marked as of revision 1 are sent only after that.
 
+use std::path::PathBuf;
+
 use serde::{Deserialize, Serialize};
 use snapblk_cache::model::id::{LayerId, RecordId};
-use snapblk_cache::{Code, Error};
+use snapblk_cache::{Code, Error, Result};
 
 use crate::Options;
 use crate::disk::driver::{LayerKind, Load, Loaded};
+use crate::options::FileOptions;
 
 /// The revision of this protocol that this release speaks.
 pub const REVISION: u32 = 1;
@@ -23,6 +26,12 @@ pub enum Command {
     /// vhost-user connection waits, the record of requests in flight, the meters, and the socket to the
     /// fill daemon.
     Start { disk: RecordId, options: Options },
+    /// Revision 1. Takes the place of `Start` for a mounted file. Its second descriptor is the
+    /// connection to the kernel. A file that nobody writes has no writer lock.
+    StartMount { file: FileOptions, options: Options },
+    /// Revision 1. The only command for a process that serves nothing: have the kernel write back its
+    /// cache of this file, and tell it the file's size.
+    WriteBack(CachedFile),
     /// Revision 1. Get ready for this stack, but touch no overlay. It may come before the first `Load`,
     /// while another worker serves, and carries the same descriptors as a `Load`.
     Prepare {
@@ -33,6 +42,16 @@ pub enum Command {
     Load(Load),
     /// Sync everything.
     Flush,
+}
+
+/// A file that is mounted with a writeback cache.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CachedFile {
+    #[serde(with = "snapblk_cache::ipc::channel::path")]
+    pub path: PathBuf,
+    /// The mount's device number, which tells it from anything else at that path.
+    pub device: u64,
+    pub size_bytes: u64,
 }
 
 /// From the worker.
@@ -48,9 +67,13 @@ pub enum Notice {
     TookOver,
     /// Revision 1. The worker is about to exit, through no fault of the VMM's.
     Failed(Error),
+    /// Revision 1. The file has been unmounted, and nobody has it open.
+    Unmounted,
+    /// Revision 1. The answer to `WriteBack`.
+    WrittenBack(Result<()>),
     /// The answer to a `Load`.
     Loaded(Loaded),
-    /// The kernel lacks a means of confinement.
+    /// The worker lacks a means of confinement, or some other protection.
     Unconfined(String),
     /// Requests are being held for this reason, or no longer.
     Stalled(Option<String>),

@@ -37,6 +37,11 @@ impl Mapping {
         })
     }
 
+    /// Brings every page into memory, and keeps it there.
+    pub fn lock_in_memory(&self) -> io::Result<()> {
+        self.raw.lock()
+    }
+
     /// The mapped bytes. A store through a mapping that is not writable kills the process.
     #[inline]
     pub fn slice(&self) -> VolatileSlice<'_> {

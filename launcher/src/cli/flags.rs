@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args};
-use snapblk_backend::Optimization;
+use snapblk_backend::{CacheMode, Optimization};
 use snapblk_cache::Result;
 use snapblk_cache::catalog::Part;
 use snapblk_cache::host::config::Prefetch;
@@ -116,6 +116,18 @@ pub struct ServerFlags {
     pub prefetch: Option<Prefetch>,
     #[command(flatten)]
     pub policy: PolicyFlags,
+    /// How long to keep polling for the next request before sleeping, at most. Polling lowers
+    /// latency but uses CPU, and 0 turns it off [default: 50us]
+    #[arg(long, value_name = "T", value_parser = units::duration)]
+    pub poll: Option<Duration>,
+    /// Run the worker process, which does the I/O, without its seccomp and Landlock sandbox. This
+    /// is for debugging
+    #[arg(long)]
+    pub unconfined: bool,
+    /// Turn off these I/O optimisations, to measure them or to rule them out as a cause. Only the
+    /// speed changes
+    #[arg(long, value_name = "WAY", value_delimiter = ',', value_parser = values::optimization())]
+    pub without: Vec<Optimization>,
     /// This backend belongs to a "run": wait until that releases it, log as text even with --json,
     /// and do not compare a persistent disk with its store again
     #[arg(long, hide = true)]
@@ -136,6 +148,10 @@ pub struct Mount {
     /// Make this user and group the owners of the file, for example those of a jailed Firecracker
     #[arg(long, value_name = "UID:GID", value_parser = values::owner)]
     pub owner: Option<(u32, u32)>,
+    /// What the kernel may cache of a disk: nothing, what was read, or also writes that have not
+    /// been synced yet. It always caches what is read of a snapshot
+    #[arg(long, value_name = "MODE", default_value = "none", value_parser = values::cache_mode())]
+    pub cache: CacheMode,
     /// Unmount and exit once the file has been opened and then closed by all of its users
     #[arg(long)]
     pub until_unused: bool,
@@ -165,18 +181,6 @@ pub struct Serve {
     /// The drive_id that the disk has in that Firecracker
     #[arg(long, value_name = "ID", requires = "firecracker_api", value_parser = values::drive_id)]
     pub drive_id: Option<String>,
-    /// How long to keep polling for the next request before sleeping, at most. Polling lowers
-    /// latency but uses CPU, and 0 turns it off [default: 50us]
-    #[arg(long, value_name = "T", value_parser = units::duration)]
-    pub poll: Option<Duration>,
-    /// Run the worker process, which does the I/O, without its seccomp and Landlock sandbox. This
-    /// is for debugging
-    #[arg(long)]
-    pub unconfined: bool,
-    /// Turn off these I/O optimisations, to measure them or to rule them out as a cause. Only the
-    /// speed changes
-    #[arg(long, value_name = "WAY", value_delimiter = ',', value_parser = values::optimization())]
-    pub without: Vec<Optimization>,
 }
 
 #[derive(Debug, Args)]

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{OsStringValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
-use snapblk_backend::Optimization;
+use snapblk_backend::{CacheMode, Optimization};
 use snapblk_cache::Error;
 use snapblk_cache::catalog::Part;
 use snapblk_cache::host::config::Prefetch;
@@ -166,6 +166,14 @@ pub fn prefetch() -> impl TypedValueParser<Value = Prefetch> {
         ("all", Prefetch::All),
         ("hints", Prefetch::Hints),
         ("none", Prefetch::None),
+    ])
+}
+
+pub fn cache_mode() -> impl TypedValueParser<Value = CacheMode> {
+    one_of([
+        ("none", CacheMode::None),
+        ("read", CacheMode::Read),
+        ("writeback", CacheMode::Writeback),
     ])
 }
 

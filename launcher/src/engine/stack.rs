@@ -54,13 +54,14 @@ pub fn swap_overlay<T>(
     Ok(finished)
 }
 
-/// Makes sure that a disk's overlay may be sealed, and that its stack has room for another.
+/// Makes sure that a disk's overlay may be sealed and has every completed write, and that its stack
+/// has room for another.
 pub fn prepare_to_swap(host: &Host, disk: &mut Record) -> Result<()> {
     prepare_to_seal(host, disk)?;
     if disk.layers.len() >= MAX_LAYERS {
         merge::shorten_now(host, disk)?;
     }
-    Ok(())
+    control::write_back(host.root(), disk.id)
 }
 
 /// An overlay that has just been swapped out and sealed.
@@ -182,6 +183,7 @@ pub fn without_stale_vm(host: &Host, disk: Entry) -> Result<Entry> {
 
 /// Like [`is_unwritten`], for a disk that may be served.
 pub fn is_unwritten_now(host: &Host, disk: &Record) -> Result<bool> {
+    control::write_back(host.root(), disk.id)?;
     loop {
         match control::reach(host.root(), disk.id)? {
             Access::Stopped(_writer_lock) => return is_unwritten(host, disk),

@@ -44,6 +44,7 @@ impl Serving {
         let reference = Reference::Name(self.disk.parse()?);
         let serve_options = ServeOptions {
             options: Options::default(),
+            worker_command: Vec::new(),
             prefetch: None,
             policy: Policy::default(),
             is_caught_up: false,

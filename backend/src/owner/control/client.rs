@@ -12,6 +12,7 @@ use snapblk_cache::model::id::RecordId;
 use snapblk_cache::{Code, Context, Error, Result};
 
 use super::protocol::{MAX_PAUSE, Request, Status};
+use crate::CacheMode;
 use crate::metrics::Readings;
 
 /// How long to wait for the writer lock of a disk that nobody serves. A killed worker keeps its lock
@@ -168,6 +169,23 @@ impl OwnerConnection {
         }
         self.channel.receive()
     }
+}
+
+/// Returns once the disk's server, if it has one, has every write that has completed, and its users see
+/// the disk's size. Only a mount with a writeback cache needs any time for that.
+pub fn write_back(root: &Root, disk: RecordId) -> Result<()> {
+    let Some(server) = OwnerConnection::connect(root, disk)? else {
+        return Ok(());
+    };
+    let status: Option<Status> = server.call(&Request::Status)?;
+    let cache = status.and_then(|status| status.cache);
+    if cache == Some(CacheMode::Writeback)
+        && let Some(server) = OwnerConnection::connect(root, disk)?
+    {
+        // A mount that exits meanwhile has lost those writes, or has synced them.
+        server.call::<()>(&Request::WriteBack)?;
+    }
+    Ok(())
 }
 
 /// Finds the disk's server, or takes its writer lock.

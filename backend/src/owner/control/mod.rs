@@ -5,7 +5,7 @@ mod protocol;
 mod server;
 
 pub use self::client::{
-    Access, OwnerConnection, Vacancy, WritePause, lock_stopped, reach, server_exited,
+    Access, OwnerConnection, Vacancy, WritePause, lock_stopped, reach, server_exited, write_back,
 };
 pub use self::protocol::Status;
 pub(crate) use self::protocol::{MAX_PAUSE, Request};

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::CacheMode;
+
 /// The longest that a command may keep a disk's writes waiting before it asks for the swap.
 pub const MAX_PAUSE: Duration = Duration::from_secs(10);
 
@@ -27,6 +29,9 @@ pub enum Request {
     ///
     /// Writes also go on if the connection ends, or after [`MAX_PAUSE`].
     Pause,
+    /// Answered once the kernel has passed on every write that it had cached of a mounted file, and
+    /// knows the file's size. The first release does not know this request.
+    WriteBack,
 }
 
 /// What a keeper, or a mount, is doing.
@@ -34,17 +39,20 @@ pub enum Request {
 pub struct Status {
     /// The process of the keeper or the mount.
     pub pid: u32,
-    /// The worker's process, while a VMM is attached.
+    /// The worker's process, while a VMM is attached or the file is mounted.
     pub worker_pid: Option<u32>,
     /// Where it listens, unless it inherited its socket.
     pub socket: Option<String>,
     /// The file that it is mounted on, if it is served that way.
     pub file: Option<String>,
+    /// What the kernel caches of that file. The first release does not say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cache: Option<CacheMode>,
     /// Whether it refuses writes.
     pub read_only: bool,
     /// Whether a VMM is connected, or the file is open.
     pub attached: bool,
-    /// How many workers have died or been replaced under a VMM.
+    /// How many workers have died or been replaced while they served.
     pub worker_restarts: u64,
     /// Why requests are being held, if any are.
     pub stalled: Option<String>,

@@ -25,6 +25,8 @@ impl Connection for Vmm {
     /// The keeper's end of the relay, over which it passes vhost-user messages to the worker.
     type Handover = UnixStream;
 
+    const TAKES_REVISION_0: bool = true;
+
     /// `vhost-user-backend` takes its connection only from a listener. So the worker gets one that has
     /// ours waiting on it, and no name by which anyone else could connect.
     fn open_for_worker(&self, options: Options) -> Result<(Opening, UnixStream)> {

@@ -22,7 +22,7 @@ use crate::Options;
 use crate::keeper::{Attachment, Supervisor, WorkerFactory, WorkerProcess};
 use crate::metrics::Meters;
 use crate::owner::control::Status;
-use crate::owner::{DiskOwner, FrontEndState, ServerEvent};
+use crate::owner::{DiskOwner, FrontEndState, FrontEndTask, ServerEvent};
 use crate::vhost::virtio::inflight;
 use crate::wait::{ACCEPT_RETRY_DELAY, SignalPipe, WaitSet};
 use crate::worker::protocol::Command;
@@ -120,6 +120,7 @@ impl Keeper {
             worker_pid: self.worker().map(WorkerProcess::id),
             socket: self.socket.path().map(|path| path.display().to_string()),
             file: None,
+            cache: None,
             read_only: self.workers.options().read_only,
             attached: attachment.is_some(),
             worker_restarts: self.workers.restarts(),
@@ -256,11 +257,16 @@ impl Keeper {
         let in_use = status
             .attached
             .then(|| "a VMM is attached to it; stop the VM first".to_string());
-        self.owner.answer_client(FrontEndState {
+        let task = self.owner.answer_client(FrontEndState {
             status,
             meters: &self.meters,
             in_use,
         });
+        match task {
+            // Nothing between a guest and its worker caches writes.
+            Some(FrontEndTask::WriteBack(client)) => client.answer(&Ok(())),
+            None => {}
+        }
     }
 
     fn attach(&mut self) {

@@ -111,7 +111,7 @@ impl FrontEnd for VhostUser {
     }
 
     /// The keeper starts the queues itself, by its vhost-user messages.
-    fn begin(_: &Backend) -> Result<()> {
+    fn begin(_: &Arc<Backend>) -> Result<()> {
         Ok(())
     }
 }

@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::process::ExitCode;
-use std::time::Duration;
 
 use snapblk_backend::Options;
 use snapblk_backend::vhost::keeper::Drive;
@@ -25,10 +24,6 @@ struct Request {
     reference: Reference,
     front_end: FrontEnd,
     server_flags: ServerFlags,
-    /// The value of `--poll`, which only `serve` has.
-    poll: Option<Duration>,
-    /// The backend's defaults, changed by those flags that the configuration file cannot set.
-    options: Options,
 }
 
 /// Runs `snapblk-backend`, which takes the arguments of `snapblk serve` or `snapblk mount`.
@@ -80,15 +75,8 @@ fn serve_request(global: &Global, serve: flags::Serve) -> Result<Request> {
             listen,
             once: serve.once,
             drive,
-            worker_command: worker_command(log_style(global, &serve.server_flags))?,
         },
         server_flags: serve.server_flags,
-        poll: serve.poll,
-        options: Options {
-            confined: !serve.unconfined,
-            without: serve.without,
-            ..Options::default()
-        },
     })
 }
 
@@ -99,11 +87,10 @@ fn mount_request(mount: flags::Mount) -> Request {
             path: mount.file,
             owner: mount.owner,
             part: mount.part,
+            cache: mount.cache,
             exit_when_unused: mount.until_unused,
         }),
         server_flags: mount.server_flags,
-        poll: None,
-        options: Options::default(),
     }
 }
 
@@ -116,7 +103,8 @@ fn log_style(global: &Global, server_flags: &ServerFlags) -> LogStyle {
 }
 
 fn run_server(global: &Global, request: Request, output: Output) -> Result<()> {
-    log::start(log_style(global, &request.server_flags));
+    let log_style = log_style(global, &request.server_flags);
+    log::start(log_style);
     let host = open_host(global)?;
 
     // `run` starts its backend early, and says later whether it needs it.
@@ -124,7 +112,7 @@ fn run_server(global: &Global, request: Request, output: Output) -> Result<()> {
         return Ok(());
     }
 
-    let serve_options = serve_options(&host, &request.server_flags, request.poll, request.options);
+    let serve_options = serve_options(&host, request.server_flags, log_style)?;
     serve::serve(
         host,
         &request.reference,
@@ -139,22 +127,24 @@ fn run_server(global: &Global, request: Request, output: Output) -> Result<()> {
 /// A flag overrides the configuration file, which overrides the default.
 fn serve_options(
     host: &Host,
-    server_flags: &ServerFlags,
-    poll: Option<Duration>,
-    defaults: Options,
-) -> ServeOptions {
+    server_flags: ServerFlags,
+    log_style: LogStyle,
+) -> Result<ServeOptions> {
+    let defaults = Options::default();
     let configured = &host.config.serve;
     let io_deadline = server_flags.io_deadline.or(configured.io_deadline);
-    let poll = poll.or(configured.poll);
-    ServeOptions {
+    let poll = server_flags.poll.or(configured.poll);
+    Ok(ServeOptions {
         options: Options {
             read_only: server_flags.read_only,
             io_deadline: io_deadline.unwrap_or(defaults.io_deadline),
             poll: poll.unwrap_or(defaults.poll),
-            ..defaults
+            confined: !server_flags.unconfined,
+            without: server_flags.without,
         },
+        worker_command: worker_command(log_style)?,
         prefetch: server_flags.prefetch,
         policy: server_flags.policy.into(),
         is_caught_up: server_flags.for_run,
-    }
+    })
 }

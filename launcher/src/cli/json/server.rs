@@ -1,6 +1,7 @@
 //! What `serve` and `mount` print, and how other commands show a disk's server.
 
 use serde::Serialize;
+use snapblk_backend::CacheMode;
 use snapblk_backend::owner::control::Status;
 use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::Name;
@@ -53,6 +54,7 @@ pub struct Server {
     worker_pid: Option<u32>,
     socket: Option<String>,
     file: Option<String>,
+    cache: Option<&'static str>,
     read_only: bool,
     attached: bool,
     worker_restarts: u64,
@@ -66,10 +68,19 @@ impl From<&Status> for Server {
             worker_pid: status.worker_pid,
             socket: status.socket.clone(),
             file: status.file.clone(),
+            cache: status.cache.map(cache_name),
             read_only: status.read_only,
             attached: status.attached,
             worker_restarts: status.worker_restarts,
             stalled: status.stalled.clone(),
         }
+    }
+}
+
+fn cache_name(cache: CacheMode) -> &'static str {
+    match cache {
+        CacheMode::None => "none",
+        CacheMode::Read => "read",
+        CacheMode::Writeback => "writeback",
     }
 }

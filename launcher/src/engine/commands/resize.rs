@@ -2,6 +2,7 @@
 
 use std::cmp::Ordering;
 
+use snapblk_backend::owner::control;
 use snapblk_cache::catalog::{Entry, Kind};
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::model::name::Reference;
@@ -37,5 +38,6 @@ pub fn resize(host: &Host, disk: &Reference, size_bytes: u64) -> Result<Entry> {
             stack::swap_overlay(host, &mut record, size_bytes, |_, _, _| Ok(()))?;
         }
     }
+    control::write_back(host.root(), record.id)?;
     Ok(Entry { record, ..entry })
 }

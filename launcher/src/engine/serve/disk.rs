@@ -4,7 +4,6 @@ use std::os::unix::net::UnixDatagram;
 use std::sync::mpsc;
 
 use sd_notify::NotifyState;
-use snapblk_backend::Options;
 use snapblk_backend::fuse::{self, Mount};
 use snapblk_backend::metrics::Meters;
 use snapblk_backend::owner::ServerEvent;
@@ -52,8 +51,7 @@ pub fn serve(
     let (filler, daemon) = Filler::new(&host, Filling::Disk(id), prefetch)?;
     let mut merges = merge::BackgroundMerger::new(&host, id);
 
-    let server =
-        Server::open(host.catalog, id, front_end, serve_options.options, daemon).context(doing)?;
+    let server = Server::open(host.catalog, id, front_end, serve_options, daemon).context(doing)?;
     if policy.is_some() {
         // A push may have found the disk clean between `prepare` and the server's taking it.
         mark_may_change(&host_config.open()?, id)?;
@@ -194,15 +192,19 @@ impl Server {
         catalog: Catalog,
         disk: RecordId,
         front_end: FrontEnd,
-        options: Options,
+        serve_options: ServeOptions,
         daemon: UnixDatagram,
     ) -> Result<Self> {
+        let ServeOptions {
+            options,
+            worker_command,
+            ..
+        } = serve_options;
         match front_end {
             FrontEnd::Socket {
                 listen,
                 once,
                 drive,
-                worker_command,
             } => {
                 let default_path = catalog.root().run_file(disk, RunFile::VhostSocket);
                 let plan = keeper::Plan {
@@ -221,7 +223,9 @@ impl Server {
                     backing: fuse::Backing::Disk(disk),
                     path: target.path,
                     for_user: target.owner,
+                    cache: target.cache,
                     exit_when_unused: target.exit_when_unused,
+                    worker: worker_command,
                     options,
                     daemon,
                 };

@@ -67,7 +67,9 @@ pub fn mount(
         backing: fuse::Backing::Frozen(contents),
         path: target.path,
         for_user: target.owner,
+        cache: target.cache,
         exit_when_unused: target.exit_when_unused,
+        worker: serve_options.worker_command,
         options: serve_options.options,
         daemon,
     };

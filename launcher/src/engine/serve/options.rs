@@ -3,8 +3,8 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use snapblk_backend::Options;
 use snapblk_backend::vhost::keeper::Drive;
+use snapblk_backend::{CacheMode, Options};
 use snapblk_cache::catalog::Part;
 use snapblk_cache::host::config::Prefetch;
 use snapblk_cache::model::persistence::Policy;
@@ -14,6 +14,8 @@ use super::listen::Listen;
 /// The choices that both front ends share.
 pub struct ServeOptions {
     pub options: Options,
+    /// The program and the arguments that start a worker.
+    pub worker_command: Vec<OsString>,
     /// `None` leaves the choice to the root's settings.
     pub prefetch: Option<Prefetch>,
     /// Each field that is set overrides the policy that a persistent disk was created with.
@@ -31,8 +33,6 @@ pub enum FrontEnd {
         once: bool,
         /// The Firecracker drive to update when the disk grows.
         drive: Option<Drive>,
-        /// The program and the arguments that start a worker.
-        worker_command: Vec<OsString>,
     },
     /// A file that is mounted through FUSE.
     File(MountTarget),
@@ -44,6 +44,7 @@ pub struct MountTarget {
     /// The user and the group that get the file, if not ours.
     pub owner: Option<(u32, u32)>,
     pub part: Part,
+    pub cache: CacheMode,
     /// Whether to unmount once nobody has the file open.
     pub exit_when_unused: bool,
 }

@@ -98,6 +98,7 @@ fn add_disk(line: &mut CommandLine, disk: &Reference, endpoint: &DiskEndpoint) {
             line.word("mount");
             line.word(disk.to_string());
             line.word(path);
+            line.option("--cache", "read");
         }
         DiskEndpoint::Socket { path, firecracker } => {
             line.word("serve");

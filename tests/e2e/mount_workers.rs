@@ -1,0 +1,147 @@
+//! A mounted file's worker is killed or replaced, in each cache mode, and the file's users see only a pause.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::process::{Command, Stdio};
+
+use rustix::process::Signal;
+use snapblk_tests::filesystem::Filesystem;
+use snapblk_tests::host::{Host, number};
+use snapblk_tests::process::{Process, descendants, is_alive, signal, wait_for, wait_until};
+use snapblk_tests::{BLOCK, MIB, assert_same, noise};
+
+use crate::mounting::{CACHE_MODES, open};
+
+/// How many workers to kill in each mode. `SNAPBLK_TEST_KILLS` asks for more.
+fn kills() -> usize {
+    std::env::var("SNAPBLK_TEST_KILLS").map_or(60, |count| count.parse().unwrap())
+}
+
+/// Kills a keeper's worker, once that has a thread for the kernel's requests.
+fn kill_worker(keeper: u32) {
+    let serves = |pid: &u32| {
+        let threads = fs::read_dir(format!("/proc/{pid}/task"));
+        let mut threads = threads.into_iter().flatten().flatten();
+        threads
+            .any(|thread| fs::read(thread.path().join("comm")).is_ok_and(|name| name == b"fuse\n"))
+    };
+    let worker = wait_for("a worker", || descendants(keeper).into_iter().find(serves));
+    signal(worker, Signal::KILL);
+    wait_until("its end", || !descendants(keeper).contains(&worker));
+}
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "mounting takes root")]
+fn fio_verifies_its_data_while_workers_are_killed() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for cache in CACHE_MODES {
+        let host = Host::with_disk(&noise(1, 32 * MIB));
+        let mount = host.mount(&format!("disk file --cache {cache}"));
+        // Each round of each job drops the kernel's cache, and then checks what it has written.
+        let arguments = "--filename=file --size=8M --offset_increment=8M --numjobs=4 --name=job --thread \
+            --rw=randwrite --bssplit=512/10:4k/60:68k/25:1M/5 --blockalign=512 --fsync=50 --ioengine=psync \
+            --fallocate=none --verify=crc32c --verify_fatal=1 --verify_state_save=0 --invalidate=1 \
+            --serialize_overlap=1 --end_fsync=1";
+
+        let mut killed = 0;
+        let mut round = 0;
+        while killed < kills() {
+            round += 1;
+            let mut fio = Command::new("fio");
+            fio.args(arguments.split_whitespace())
+                .arg(format!("--randseed={round}"))
+                .current_dir(host.path(""))
+                .stdout(Stdio::null());
+            let mut fio = Process::spawn(&mut fio);
+            while fio.0.try_wait().unwrap().is_none() {
+                std::thread::sleep(std::time::Duration::from_millis(random.u64(20..40)));
+                let is_open = host.status("disk")["attached"] == true;
+                kill_worker(mount.keeper);
+                killed += usize::from(is_open);
+            }
+            assert!(fio.wait().success(), "--cache {cache}: {}", mount.log());
+            host.ok(&format!("snapshot disk s{round}"));
+        }
+
+        let stats = &host.ok("stats disk")["disks"][0];
+        assert_eq!(stats["counters"]["errors"], 0, "{stats}");
+        assert!(number(&stats["server"]["worker_restarts"]) >= killed);
+        let through_file = fs::read(host.path("file")).unwrap();
+        assert_same(&host.export(&format!("s{round}")), &through_file);
+        // This would hang if an open or a close had been counted twice, or not at all.
+        mount.stop();
+    }
+}
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "mounting takes root")]
+fn the_requests_that_a_dead_worker_had_parked_are_finished_by_the_next() {
+    let filesystem = Filesystem::new("ext4", 64);
+    let host = filesystem.host();
+    let mut model = noise(1, 8 * MIB);
+    host.add_disk(&model);
+    let mount = host.mount("disk file");
+    let file = open(&host);
+    filesystem.fill();
+
+    model[..4 * MIB].copy_from_slice(&noise(2, 4 * MIB));
+    std::thread::scope(|scope| {
+        let mut writers = Vec::new();
+        for offset in (0..4 * MIB).step_by(MIB / 2) {
+            let (file, data) = (&file, &model[offset..][..MIB / 2]);
+            writers.push(scope.spawn(move || file.write_all_at(data, offset as u64)));
+        }
+        for _ in 0..5 {
+            wait_until("the stall", || host.status("disk")["stalled"].is_string());
+            // This takes the place of the last write in the inbox.
+            file.read_exact_at(&mut [0; BLOCK], 6 << 20).unwrap();
+            kill_worker(mount.keeper);
+        }
+        filesystem.make_room();
+        for writer in writers {
+            writer.join().unwrap().unwrap();
+        }
+    });
+    assert_same(&fs::read(host.path("file")).unwrap(), &model);
+
+    // The slots still name those writes, which no worker may run again.
+    model[..4 * MIB].fill(7);
+    file.write_all_at(&model[..4 * MIB], 0).unwrap();
+    kill_worker(mount.keeper);
+    assert_same(&fs::read(host.path("file")).unwrap(), &model);
+}
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "mounting takes root")]
+fn a_snapshots_file_outlives_its_workers_too() {
+    let image = noise(1, 8 * MIB);
+    let host = Host::with_disk(&image);
+    let mount = host.mount("base file --read-only");
+    let file = File::open(host.path("file")).unwrap();
+    let mut read = vec![0; image.len()];
+    for (number, chunk) in read.chunks_mut(MIB).enumerate() {
+        kill_worker(mount.keeper);
+        file.read_exact_at(chunk, (number * MIB) as u64).unwrap();
+    }
+    assert_same(&read, &image);
+    drop(file);
+    mount.stop();
+}
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "mounting takes root")]
+fn a_mounts_worker_is_confined_and_ends_with_its_keeper() {
+    let host = Host::with_disk(&noise(1, MIB));
+    let mount = host.mount("disk file");
+    let worker = host.worker("disk");
+    let status = fs::read_to_string(format!("/proc/{worker}/status")).unwrap();
+    assert!(
+        status.contains("Seccomp:\t2") && !status.contains("VmLck:\t       0"),
+        "{status}"
+    );
+
+    let file = open(&host);
+    drop(mount);
+    assert!(file.write_all_at(b"too late", 0).is_err());
+    wait_until("the worker's end", || !is_alive(worker));
+}
