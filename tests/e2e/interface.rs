@@ -169,7 +169,7 @@ fn results(host: &Host, found: &mut BTreeSet<String>) {
     // Each is counted by the time that the next is answered.
     client.read(0, BLOCK);
     client.read(0, BLOCK);
-    run("stats; inspect disk");
+    run("stats; inspect disk; reload disk");
     let metrics = tool(&mut host.command("stats --prometheus"));
     drop(client);
     server.stop();

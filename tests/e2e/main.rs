@@ -32,6 +32,7 @@ mod power_cuts;
 mod production;
 mod recovering;
 mod released;
+mod reloading;
 mod restoring;
 mod rules;
 mod s3;
@@ -50,6 +51,7 @@ mod writeback;
 
 /// Exit statuses, each with the code that goes with it.
 mod exit {
+    pub const FAILED: (i32, &str) = (1, "failed");
     pub const UNSUPPORTED: (i32, &str) = (1, "unsupported");
     pub const USAGE: (i32, &str) = (2, "usage");
     pub const NOT_FOUND: (i32, &str) = (3, "not_found");

@@ -145,3 +145,17 @@ fn a_mounts_worker_is_confined_and_ends_with_its_keeper() {
     assert!(file.write_all_at(b"too late", 0).is_err());
     wait_until("the worker's end", || !is_alive(worker));
 }
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "mounting takes root")]
+fn a_write_that_has_killed_three_workers_is_failed_and_reads_go_on() {
+    let image = noise(1, MIB);
+    let host = Host::with_disk(&image);
+    let strace = "strace -fqo /dev/null -e trace=pwritev2 -e inject=pwritev2:signal=KILL";
+    let _mount = host.mount_wrapped(&Vec::from_iter(strace.split(' ')), "disk file");
+
+    let error = open(&host).write_all_at(&[1; BLOCK], 0).unwrap_err();
+    assert_eq!(error.raw_os_error(), Some(libc::EIO));
+    assert_eq!(host.status("disk")["worker_restarts"], 3);
+    assert_same(&fs::read(host.path("file")).unwrap(), &image);
+}

@@ -197,7 +197,7 @@ fn the_old_worker_serves_for_as_long_as_the_new_one_cannot_start() {
     signal(rig.server.keeper, Signal::HUP);
     wait_until("the upgrade to be given up", || {
         assert_serves(&mut client, 2);
-        rig.server.log().contains("send SIGHUP again")
+        rig.server.log().contains("snapblk reload")
     });
     assert_eq!(rig.host.worker("disk"), old);
     assert_eq!(rig.host.ok("snapshot disk later")["changed_bytes"], BLOCK);

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use snapblk_cache::{Code, Context, Error, Result};
+
 use super::process::WorkerProcess;
 use crate::backoff::Backoff;
 
@@ -16,6 +18,8 @@ pub struct Attachment<C> {
     /// Schedules that try.
     pub restart: Backoff,
     pub upgrade: Option<PendingUpgrade>,
+    /// Why the last upgrade has left the old worker in place, if it has.
+    pub upgrade_failure: Option<Error>,
     /// Whether any worker has started on this connection, so that a guest may be running.
     pub has_been_served: bool,
     /// Whether the worker has seen the other side end the connection.
@@ -38,6 +42,7 @@ impl<C> Attachment<C> {
             worker: None,
             restart: Backoff::new(FIRST_RESTART_DELAY, LONGEST_RESTART_DELAY),
             upgrade: None,
+            upgrade_failure: None,
             has_been_served: false,
             has_ended: false,
             stalled: None,
@@ -51,6 +56,17 @@ impl<C> Attachment<C> {
             .into_iter()
             .flatten()
             .min()
+    }
+
+    /// Fails unless the last upgrade has put a new worker in place.
+    pub fn check_upgraded(&self) -> Result<()> {
+        if let Some(error) = &self.upgrade_failure {
+            return Err(error.clone()).context(|| "the old worker goes on");
+        }
+        if self.worker.is_none() {
+            return Err(Code::Failed.error(self.stalled.clone().unwrap_or_default()));
+        }
+        Ok(())
     }
 
     /// Makes this the worker that serves the connection.

@@ -133,6 +133,7 @@ impl<C: Connection> Supervisor<'_, C> {
         self.attachment.restart.cancel();
         // The next worker is the installed one anyway.
         self.attachment.upgrade = None;
+        self.attachment.upgrade_failure = None;
         self.owner.device_stopped();
     }
 

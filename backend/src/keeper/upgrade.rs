@@ -70,9 +70,10 @@ impl<C: Connection> Supervisor<'_, C> {
     }
 
     fn postpone_upgrade(&mut self, failures: u32, error: &Error) {
+        self.attachment.upgrade_failure = Some(error.clone());
         if failures >= MAX_TRIES {
             tracing::error!(
-                "keeping the old worker: {error}; put that right, and send SIGHUP again"
+                "keeping the old worker: {error}; put that right, and run \"snapblk reload\""
             );
             self.attachment.upgrade = None;
             return;

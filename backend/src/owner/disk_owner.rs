@@ -29,6 +29,7 @@ pub struct FrontEndState<'a> {
 /// A request that only the front end can carry out, with the command that waits for its answer.
 pub enum FrontEndTask {
     WriteBack(Client),
+    ReplaceWorker(Client),
 }
 
 /// A disk that is locked, recovered and open.
@@ -175,6 +176,7 @@ impl DiskOwner {
                 Err(error) => tracing::error!("cannot pause writes for a command: {error}"),
             },
             Request::WriteBack => return Some(FrontEndTask::WriteBack(client)),
+            Request::ReplaceWorker => return Some(FrontEndTask::ReplaceWorker(client)),
         }
         None
     }

@@ -81,6 +81,7 @@ impl Keeper {
             attached: false,
             worker_restarts: 0,
             stalled: None,
+            can_replace_worker: false,
         };
         let front_end = FrontEndState {
             status,

@@ -139,6 +139,15 @@ pub enum Command {
     /// The command stays in the foreground. SIGTERM unmounts the file, and ends the command once
     /// the file has been closed. A second SIGTERM ends it at once.
     Mount(Mount),
+    /// Replace the worker of a served or mounted disk, or of all, with the installed program
+    ///
+    /// The worker is the process that does the I/O. A running VM sees only a short pause. If the new
+    /// worker cannot start, the old one goes on.
+    Reload {
+        /// The disk whose worker to replace [default: every disk, and every mounted snapshot or
+        /// memory]
+        disk: Option<Reference>,
+    },
     /// Start a VM on a disk, and run a command or a shell in it
     ///
     /// The disk must hold an ext4 filesystem, whose own init is not started. If the disk has a

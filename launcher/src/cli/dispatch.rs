@@ -14,8 +14,8 @@ use super::output::Output;
 use super::reach::Reached;
 use super::{human, json, prometheus, stdio};
 use crate::engine::commands::{
-    cache, create, diff, export, flatten, gc, import, inspect, limit, list, pull, push, remove,
-    revert, snapshot, stats, verify,
+    cache, create, diff, export, flatten, gc, import, inspect, limit, list, pull, push, reload,
+    remove, revert, snapshot, stats, verify,
 };
 use crate::engine::host::Host;
 use crate::vm::run::control;
@@ -82,6 +82,13 @@ pub fn dispatch(host: &Host, command: Command, reached: Reached, output: Output)
             let taken =
                 control::suspend(host, &disk, &name, with, annotations, keep_running, push)?;
             output.confirm(&taken, json::Taken::from, human::taken);
+        }
+        Command::Reload { disk } => {
+            let reloaded = match disk {
+                Some(disk) => reload::reload(host, &disk)?,
+                None => reload::reload_all(host)?,
+            };
+            output.confirm(&reloaded, json::Reloaded::from, human::reloaded);
         }
         Command::Stop { disk } => {
             let stopped = control::stop(host, &disk)?;

@@ -17,6 +17,7 @@ use super::source::{Backing, Source};
 use super::write_back::WritebackCache;
 use crate::fuse::inflight;
 use crate::fuse::mount_point::MountPoint;
+use crate::fuse::register::Registration;
 use crate::fuse::users::{IdleCountdown, Users};
 use crate::keeper::{Attachment, Supervisor, WorkerFactory, WorkerProcess};
 use crate::metrics::Meters;
@@ -104,6 +105,7 @@ pub struct Mount {
     /// A mount with another kind of cache has none.
     writeback: Option<WritebackCache>,
     mount_point: MountPoint,
+    _registration: Registration,
     workers: WorkerFactory,
     signals: SignalPipe,
     users: Users,
@@ -123,13 +125,15 @@ impl Mount {
         let file = plan.file_options()?;
         plan.options.read_only = file.is_read_only;
 
-        let source = Source::open(catalog, &plan.backing)?;
+        let registration = Registration::new(catalog.root())?;
+        let source = Source::open(catalog, &plan.backing, &registration)?;
         let meters_file = Meters::create()?;
         let meters = Meters::map(&meters_file)?;
         let inflight = inflight::create()?;
         let users = Users::map(&inflight)?;
 
         let mut mount_point = MountPoint::claim(&plan.path)?;
+        registration.set_file(mount_point.path());
         let connection = mount_point.mount(file)?;
         let mut mount = Self {
             attachment: Attachment::new(Kernel {
@@ -140,6 +144,7 @@ impl Mount {
             }),
             writeback: (file.cache == CacheMode::Writeback).then(WritebackCache::default),
             mount_point,
+            _registration: registration,
             workers: WorkerFactory::new(plan.worker, plan.options, meters_file, plan.daemon),
             signals,
             users,
@@ -182,6 +187,7 @@ impl Mount {
             attached: self.users.any(),
             worker_restarts: self.workers.restarts(),
             stalled: self.attachment.stalled.clone(),
+            can_replace_worker: true,
         }
     }
 
@@ -228,7 +234,7 @@ impl Mount {
                 }
                 Event::WorkerNotice => self.receive_notice()?,
                 Event::WrittenBack => self.finish_write_back(),
-                Event::Client => self.answer_client(),
+                Event::Client => self.answer_client()?,
             }
             self.advance_write_back();
         }
@@ -243,10 +249,12 @@ impl Mount {
         if let Some(syncer) = self.writeback.as_ref().and_then(WritebackCache::syncer) {
             sources.on_input(syncer, Event::WrittenBack);
         }
+        if let Some(control) = self.source.control_socket() {
+            sources.on_input(control, Event::Client);
+        }
 
         let mut deadlines = vec![self.attachment.deadline()];
         if let Source::Disk(owner) = &self.source {
-            sources.on_input(owner.control_socket(), Event::Client);
             deadlines.push(owner.deadline());
         }
         if self.waits_for_users_to_leave() {
@@ -309,7 +317,7 @@ impl Mount {
         Ok(())
     }
 
-    fn answer_client(&mut self) {
+    fn answer_client(&mut self) -> Result<()> {
         let in_use = format!(
             "it is mounted on {}; stop that first",
             self.path().display()
@@ -319,13 +327,15 @@ impl Mount {
             meters: &self.meters,
             in_use: Some(in_use),
         };
-        let Some(owner) = self.source.disk_owner() else {
-            return;
-        };
-        match owner.answer_client(front_end) {
+        match self.source.answer_client(front_end) {
             Some(FrontEndTask::WriteBack(client)) => self.request_write_back(client),
+            Some(FrontEndTask::ReplaceWorker(client)) => {
+                self.supervisor().upgrade()?;
+                client.answer(&self.attachment.check_upgraded());
+            }
             None => {}
         }
+        Ok(())
     }
 
     fn supervisor(&mut self) -> Supervisor<'_, Kernel> {

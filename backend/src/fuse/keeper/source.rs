@@ -1,5 +1,7 @@
 //! What a mount shows: a disk, or layers that nobody writes.
 
+use std::os::fd::BorrowedFd;
+
 use snapblk_cache::Result;
 use snapblk_cache::catalog::{Catalog, PartContents};
 use snapblk_cache::host::lock::Lock;
@@ -7,8 +9,9 @@ use snapblk_cache::model::id::RecordId;
 
 use super::frozen::FrozenOwner;
 use super::stale_vm;
+use crate::fuse::register::Registration;
 use crate::keeper::StackOwner;
-use crate::owner::{DiskOwner, Layers};
+use crate::owner::{DiskOwner, FrontEndState, FrontEndTask, Layers};
 
 /// What the file holds.
 #[derive(Debug)]
@@ -26,7 +29,7 @@ pub enum Source {
 }
 
 impl Source {
-    pub fn open(catalog: Catalog, backing: &Backing) -> Result<Self> {
+    pub fn open(catalog: Catalog, backing: &Backing, registration: &Registration) -> Result<Self> {
         match backing {
             Backing::Disk(disk) => {
                 let edit_lock = Lock::edit(catalog.root(), *disk)?;
@@ -36,7 +39,8 @@ impl Source {
             }
             Backing::Frozen(part) => {
                 let layers = Layers::open_frozen(catalog.root(), part)?;
-                Ok(Self::Frozen(FrozenOwner { layers }))
+                let owner = FrozenOwner::new(layers, &registration.control_socket());
+                Ok(Self::Frozen(owner))
             }
         }
     }
@@ -59,6 +63,21 @@ impl Source {
         match self {
             Self::Disk(owner) => Some(owner),
             Self::Frozen(_) => None,
+        }
+    }
+
+    /// Becomes readable when it is time for [`Self::answer_client`].
+    pub fn control_socket(&self) -> Option<BorrowedFd<'_>> {
+        match self {
+            Self::Disk(owner) => Some(owner.control_socket()),
+            Self::Frozen(owner) => owner.control_socket(),
+        }
+    }
+
+    pub fn answer_client(&mut self, front_end: FrontEndState<'_>) -> Option<FrontEndTask> {
+        match self {
+            Self::Disk(owner) => owner.answer_client(front_end),
+            Self::Frozen(owner) => owner.answer_client(front_end.status),
         }
     }
 

@@ -1,6 +1,7 @@
 //! How a command reaches a disk: through its owner if it is served, or else by taking its lock.
 
 use std::io;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
@@ -97,9 +98,13 @@ pub fn server_exited() -> Error {
 impl OwnerConnection {
     /// Connects to the disk's server, if it has one.
     pub fn connect(root: &Root, disk: RecordId) -> Result<Option<Self>> {
-        let path = root.run_file(disk, RunFile::ControlSocket);
+        Self::connect_to(&root.run_file(disk, RunFile::ControlSocket))
+    }
+
+    /// Connects to whichever server listens on this control socket.
+    pub fn connect_to(path: &Path) -> Result<Option<Self>> {
         let stream =
-            socket::connect(&path).context(|| format!("cannot connect to {}", path.display()))?;
+            socket::connect(path).context(|| format!("cannot connect to {}", path.display()))?;
         Ok(stream.map(|stream| Self {
             channel: Channel(stream),
         }))
@@ -141,6 +146,11 @@ impl OwnerConnection {
         let answer = self.exchange(&Request::CanPause).context(|| NO_ANSWER)?;
         // Only a server that does not know the request answers it with an error.
         Ok(answer.map(|answer| answer.unwrap_or(false)))
+    }
+
+    /// Has it replace its worker. Check [`Status::can_replace_worker`] first.
+    pub fn replace_worker(self) -> Result<Option<()>> {
+        self.call(&Request::ReplaceWorker)
     }
 
     /// Asks it to make writes wait, and does not wait for the answer.

@@ -32,6 +32,8 @@ pub enum Request {
     /// Answered once the kernel has passed on every write that it had cached of a mounted file, and
     /// knows the file's size. The first release does not know this request.
     WriteBack,
+    /// Replace the worker with the installed program. The first release does not know this request.
+    ReplaceWorker,
 }
 
 /// What a keeper, or a mount, is doing.
@@ -46,7 +48,7 @@ pub struct Status {
     /// The file that it is mounted on, if it is served that way.
     pub file: Option<String>,
     /// What the kernel caches of that file. The first release does not say.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default)]
     pub cache: Option<CacheMode>,
     /// Whether it refuses writes.
     pub read_only: bool,
@@ -56,6 +58,9 @@ pub struct Status {
     pub worker_restarts: u64,
     /// Why requests are being held, if any are.
     pub stalled: Option<String>,
+    /// Whether it knows [`Request::ReplaceWorker`].
+    #[serde(default)]
+    pub can_replace_worker: bool,
 }
 
 #[cfg(test)]

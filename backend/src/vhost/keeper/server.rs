@@ -125,6 +125,7 @@ impl Keeper {
             attached: attachment.is_some(),
             worker_restarts: self.workers.restarts(),
             stalled: attachment.and_then(|attachment| attachment.stalled.clone()),
+            can_replace_worker: true,
         }
     }
 
@@ -265,6 +266,15 @@ impl Keeper {
         match task {
             // Nothing between a guest and its worker caches writes.
             Some(FrontEndTask::WriteBack(client)) => client.answer(&Ok(())),
+            Some(FrontEndTask::ReplaceWorker(client)) => {
+                self.supervise(|supervisor| supervisor.upgrade());
+                // Without a VMM there is no worker, and the next one is the installed one anyway.
+                let upgraded = self
+                    .attachment
+                    .as_ref()
+                    .map_or(Ok(()), Attachment::check_upgraded);
+                client.answer(&upgraded);
+            }
             None => {}
         }
     }

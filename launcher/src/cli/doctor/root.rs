@@ -1,10 +1,11 @@
-//! Checks the root: its catalog, its filesystem, its free space and its disks.
+//! Checks the root: its catalog, its filesystem, its free space, its disks and its mounts.
 
 use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use indicatif::BinaryBytes;
 use rustix::fs::FsWord;
+use snapblk_backend::fuse;
 use snapblk_cache::catalog::Catalog;
 use snapblk_cache::host::medium;
 use snapblk_cache::model::block::{Block, Extent};
@@ -43,6 +44,7 @@ pub fn checks(host: &Host) -> Vec<Check> {
         or_failed(filesystem(host)).named("filesystem"),
         or_failed(space(host)).named("space"),
         or_failed(disks(host)).named("disks"),
+        or_failed(mounts(host)).named("mounts"),
     ]
 }
 
@@ -197,4 +199,19 @@ fn disks(host: &Host) -> Result<Finding> {
     Ok(Finding::ok(format!(
         "snapblk is serving {served} of the disks, and none is stalled"
     )))
+}
+
+fn mounts(host: &Host) -> Result<Finding> {
+    let dead = fuse::dead_mounts(host.root())?;
+    if dead.is_empty() {
+        return Ok(Finding::ok("no mount has lost its keeper"));
+    }
+    let files: Vec<String> = dead.iter().map(|file| format!("{file:?}")).collect();
+    Ok(Finding::failed(
+        format!(
+            "the keeper of these mounted files has died, so their I/O fails: {}",
+            files.join(", ")
+        ),
+        "kill any VM that uses one, and then mount it again, or remove it with \"umount -l FILE\"",
+    ))
 }

@@ -5,6 +5,7 @@ use snapblk_cache::catalog::Entry;
 
 use super::transfer::pushed;
 use crate::engine::commands::limit::Limited;
+use crate::engine::commands::reload::Reloaded;
 use crate::engine::commands::snapshot::Taken;
 use crate::engine::serve::Event;
 use crate::vm::run::control::Stopped;
@@ -89,4 +90,23 @@ pub fn stopped(result: &Stopped) -> String {
         "stopped {}: its command exited with {}",
         result.entry, result.exit_code
     )
+}
+
+pub fn reloaded(result: &Reloaded) -> String {
+    if result.servers.is_empty() {
+        return "nothing is served or mounted".into();
+    }
+    let mut lines = Vec::new();
+    for server in &result.servers {
+        let file = server.status.file.as_deref().unwrap_or_default();
+        let subject = match &server.disk {
+            Some(disk) => disk.to_string(),
+            None => file.escape_debug().to_string(),
+        };
+        lines.push(match server.status.worker_pid {
+            Some(pid) => format!("the worker of {subject} is now process {pid}"),
+            None => format!("{subject} has no VM, and gets the installed worker with its next"),
+        });
+    }
+    lines.join("\n")
 }

@@ -13,7 +13,9 @@ mod tree;
 mod words;
 
 pub use self::cache::{cache_summary, pinned, pruned};
-pub use self::disk::{created, detached, event, limited, resized, reverted, stopped, taken};
+pub use self::disk::{
+    created, detached, event, limited, reloaded, resized, reverted, stopped, taken,
+};
 pub use self::health::{diagnosis, recovered};
 pub use self::inspection::inspection;
 pub use self::query::{difference, listing};

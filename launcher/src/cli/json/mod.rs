@@ -23,6 +23,6 @@ pub use self::health::{Diagnosis, Recovered};
 pub use self::query::{Difference, Inspection, Listing};
 pub use self::record::Record;
 pub use self::removal::{Collected, CollectedRemote, Removed};
-pub use self::server::Event;
+pub use self::server::{Event, Reloaded};
 pub use self::stats::Stats;
 pub use self::transfer::{AllPushed, Copied, Pulled, Pushed, Verified};

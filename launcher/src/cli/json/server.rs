@@ -7,6 +7,7 @@ use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::Name;
 
 use super::transfer::Pushed;
+use crate::engine::commands::reload;
 use crate::engine::serve;
 
 /// One line of the output of `serve` or `mount`.
@@ -73,6 +74,30 @@ impl From<&Status> for Server {
             attached: status.attached,
             worker_restarts: status.worker_restarts,
             stalled: status.stalled.clone(),
+        }
+    }
+}
+
+/// The result of `reload`.
+#[derive(Serialize)]
+pub struct Reloaded {
+    reloaded: Vec<ReloadedServer>,
+}
+
+#[derive(Serialize)]
+struct ReloadedServer {
+    name: Option<Name>,
+    server: Server,
+}
+
+impl From<&reload::Reloaded> for Reloaded {
+    fn from(result: &reload::Reloaded) -> Self {
+        let reloaded = result.servers.iter().map(|server| ReloadedServer {
+            name: server.disk.clone(),
+            server: Server::from(&server.status),
+        });
+        Self {
+            reloaded: reloaded.collect(),
         }
     }
 }

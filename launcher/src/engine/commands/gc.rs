@@ -133,6 +133,7 @@ fn delete_garbage(host: &Host, collected: &mut Collected) -> Result<()> {
 }
 
 fn delete_stale_files(host: &Host) -> Result<()> {
+    fuse::forget_ended_mounts(host.root())?;
     let run_files = fs::read_dir(host.root().run())?;
     // A root need not have a folder of hints.
     let hint_files = fs::read_dir(host.root().hints()).into_iter().flatten();

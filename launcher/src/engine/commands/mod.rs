@@ -14,6 +14,7 @@ pub mod list;
 pub mod pull;
 pub mod push;
 pub mod recover;
+pub mod reload;
 pub mod remove;
 pub mod resize;
 pub mod revert;

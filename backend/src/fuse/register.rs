@@ -1,0 +1,159 @@
+//! The root's register of mounts, by which commands find those of snapshots, and those that have died.
+//!
+//! Each mount has a file in the root's `run` folder, which holds the mounted path. The keeper locks it,
+//! and removes it when it ends in order. So an entry without a lock is that of a keeper that has died.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+use rustix::io::Errno;
+use snapblk_cache::Result;
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::host::root::Root;
+use snapblk_cache::model::error::if_present;
+use snapblk_cache::model::id::random_bits;
+
+const PREFIX: &str = "mount-";
+const ENTRY_EXTENSION: &str = "path";
+const CONTROL_EXTENSION: &str = "control";
+
+/// The entry of this process's mount. Dropping it removes it.
+pub struct Registration {
+    entry: PathBuf,
+    _lock: Lock,
+}
+
+impl Registration {
+    /// Makes an empty entry, which needs no space on the disk.
+    pub fn new(root: &Root) -> Result<Self> {
+        let name = format!("{PREFIX}{:032x}.{ENTRY_EXTENSION}", random_bits());
+        let entry = root.run().join(name);
+        let lock = Lock::wait(&entry)?;
+        Ok(Self { entry, _lock: lock })
+    }
+
+    pub fn set_file(&self, file: &Path) {
+        if let Err(error) = fs::write(&self.entry, file.as_os_str().as_bytes()) {
+            tracing::warn!("\"snapblk doctor\" will not notice if this mount dies: {error}");
+        }
+    }
+
+    /// Where the mount takes commands, unless it is a disk's. A disk has a socket of its own.
+    pub fn control_socket(&self) -> PathBuf {
+        self.entry.with_extension(CONTROL_EXTENSION)
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // An entry that stays is removed by the next `gc`.
+        let _ = fs::remove_file(&self.entry);
+    }
+}
+
+/// An entry, as another process finds it.
+struct Entry {
+    path: PathBuf,
+    file: PathBuf,
+    has_keeper: bool,
+}
+
+/// The control sockets that mounts of snapshots and of suspended VMs may be listening on.
+pub fn frozen_mount_sockets(root: &Root) -> Result<Vec<PathBuf>> {
+    files_with_extension(root, CONTROL_EXTENSION)
+}
+
+/// The files that are still mounted, although their keeper has died.
+pub fn dead_mounts(root: &Root) -> Result<Vec<PathBuf>> {
+    let entries = read_entries(root)?;
+    let mut files = Vec::new();
+    for entry in &entries {
+        if is_dead_mount(entry, &entries) && !files.contains(&entry.file) {
+            files.push(entry.file.clone());
+        }
+    }
+    Ok(files)
+}
+
+/// Removes the entries of keepers that have died, once their mounts are gone too.
+pub fn forget_ended_mounts(root: &Root) -> Result<()> {
+    let entries = read_entries(root)?;
+    for entry in &entries {
+        if entry.has_keeper || is_dead_mount(entry, &entries) {
+            continue;
+        }
+        // A keeper may have made this entry just now, and be about to lock it.
+        if let Some(_lock) = Lock::try_take(&entry.path)? {
+            if_present(fs::remove_file(
+                entry.path.with_extension(CONTROL_EXTENSION),
+            ))?;
+            if_present(fs::remove_file(&entry.path))?;
+        }
+    }
+    Ok(())
+}
+
+fn is_dead_mount(entry: &Entry, all: &[Entry]) -> bool {
+    let is_served = all
+        .iter()
+        .any(|other| other.has_keeper && other.file == entry.file);
+    if is_served {
+        return false;
+    }
+    match rustix::fs::statfs(&entry.file) {
+        Err(Errno::NOTCONN) => true,
+        // The file is in a folder that we may not enter, such as a jail.
+        Err(Errno::ACCESS) => is_in_mount_table(&entry.file),
+        _ => false,
+    }
+}
+
+fn is_in_mount_table(file: &Path) -> bool {
+    // The table writes these bytes in octal.
+    let mut field = Vec::new();
+    for &byte in file.as_os_str().as_bytes() {
+        match byte {
+            b' ' | b'\t' | b'\n' | b'\\' => field.extend(format!("\\{byte:03o}").bytes()),
+            _ => field.push(byte),
+        }
+    }
+    let table = fs::read("/proc/self/mounts").unwrap_or_default();
+    table
+        .split(|&byte| byte == b'\n')
+        .any(|line| line.split(|&byte| byte == b' ').nth(1) == Some(&field))
+}
+
+fn read_entries(root: &Root) -> Result<Vec<Entry>> {
+    let mut entries = Vec::new();
+    for path in files_with_extension(root, ENTRY_EXTENSION)? {
+        let Some(handle) = if_present(File::open(&path))? else {
+            continue;
+        };
+        let has_keeper = handle.try_lock_shared().is_err();
+        let Some(bytes) = if_present(fs::read(&path))? else {
+            continue;
+        };
+        entries.push(Entry {
+            path,
+            file: OsString::from_vec(bytes).into(),
+            has_keeper,
+        });
+    }
+    Ok(entries)
+}
+
+fn files_with_extension(root: &Root, extension: &str) -> Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    for file in fs::read_dir(root.run())? {
+        let file = file?;
+        let is_ours = file.file_name().as_bytes().starts_with(PREFIX.as_bytes());
+        let path = file.path();
+        if is_ours && path.extension().is_some_and(|found| found == extension) {
+            paths.push(path);
+        }
+    }
+    paths.sort();
+    Ok(paths)
+}
