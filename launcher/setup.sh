@@ -103,6 +103,11 @@ find_firecracker() {
     fi
 }
 
+# Prints the path of the jailer that lies beside the given Firecracker, if there is one.
+find_jailer() {
+    realpath -qe "$(dirname "${1:-/none/}")/jailer" || true
+}
+
 kvm_is_usable() {
     # This opens the device for reading and writing, and does nothing else.
     { : <>/dev/kvm; } 2>/dev/null || return 1

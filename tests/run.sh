@@ -7,13 +7,13 @@ source "$(dirname "$0")/../launcher/setup.sh"
 
 need_rust
 need_guest_tools
-need_packages bsdutils busybox-static bzip2 docker-registry fio jq nginx-light qemu-utils skopeo sqlite3 strace \
-    systemd umoci xfsprogs xz-utils zstd
+need_packages bsdutils busybox-static bzip2 docker-registry fio jq nginx-light python3 qemu-utils skopeo \
+    sqlite3 strace systemd umoci xfsprogs xz-utils zstd
 
 SNAPBLK_TEST_MINIO=$(find_program minio minio-server)
 SNAPBLK_TEST_SEAWEED=$(find_program weed seaweedfs)
 SNAPBLK_TEST_FIRECRACKER=$(find_firecracker)
-SNAPBLK_TEST_JAILER=$(realpath -qe "$(dirname "${SNAPBLK_TEST_FIRECRACKER:-/none/}")/jailer" || true)
+SNAPBLK_TEST_JAILER=$(find_jailer "$SNAPBLK_TEST_FIRECRACKER")
 SNAPBLK_TEST_MOUNTS=$(if [ "$(id -u)" = 0 ]; then losetup --find 2>/dev/null || true; fi)
 export SNAPBLK_TEST_JAILER
 export SNAPBLK_TEST_GUEST=yes SNAPBLK_TEST_MOUNTS SNAPBLK_TEST_MINIO SNAPBLK_TEST_SEAWEED SNAPBLK_TEST_FIRECRACKER

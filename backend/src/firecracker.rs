@@ -1,21 +1,25 @@
-//! Makes one HTTP request to stock Firecracker's API socket.
+//! Makes HTTP requests to stock Firecracker's API socket.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
 
+use serde_json::Value;
 use snapblk_cache::ipc::socket;
 
 /// This is long, because Firecracker answers a request for a snapshot only once that is written.
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(900);
 const MAX_RESPONSE_BYTES: u64 = 1 << 20;
 
-/// Returns the body of the response. If Firecracker refuses, that body is the error's message.
-pub fn call(api_socket: &Path, method: &str, path: &str, body: &str) -> io::Result<String> {
-    let Some(mut api) = socket::connect(api_socket)? else {
-        let message = "nothing listens there";
-        return Err(io::Error::new(io::ErrorKind::NotConnected, message));
-    };
+/// Connects to Firecracker's API. A connection is good for any number of calls.
+pub fn connect(api_socket: &Path) -> io::Result<UnixStream> {
+    let refused = || io::Error::new(io::ErrorKind::NotConnected, "nothing listens there");
+    socket::connect(api_socket)?.ok_or_else(refused)
+}
+
+/// Returns the body of the response. If Firecracker refuses, its reason is the error's message.
+pub fn call(mut api: &UnixStream, method: &str, path: &str, body: &str) -> io::Result<String> {
     api.set_read_timeout(Some(RESPONSE_TIMEOUT))?;
 
     let length = body.len();
@@ -25,14 +29,39 @@ pub fn call(api_socket: &Path, method: &str, path: &str, body: &str) -> io::Resu
     read_response(BufReader::new(api.take(MAX_RESPONSE_BYTES)))
 }
 
+/// Has Firecracker read the configuration of a vhost-user drive again, and tell the guest.
+///
+/// Call it only once the guest's driver has started. Before that, Firecracker aborts.
+pub fn update_drive(api: &UnixStream, id: &str) -> io::Result<()> {
+    // The ID goes into the request as it is.
+    if !id
+        .chars()
+        .all(|letter| letter.is_alphanumeric() || letter == '_')
+    {
+        return Err(io::Error::other(
+            "a drive's ID has only letters, digits and underscores",
+        ));
+    }
+    let body = format!(r#"{{"drive_id":"{id}"}}"#);
+    call(api, "PATCH", &format!("/drives/{id}"), &body)?;
+    Ok(())
+}
+
 fn read_response(mut response: impl BufRead) -> io::Result<String> {
     let head = read_head(&mut response)?;
     let body = io::read_to_string(response.take(content_length(&head)))?;
     match status_code(&head) {
         Some("200" | "204") => Ok(body),
-        Some(_) => Err(io::Error::other(body)),
+        Some(_) => Err(io::Error::other(reason_in(&body))),
         None => Err(io::Error::other("it hung up")),
     }
+}
+
+/// A jailed Firecracker is not trusted, so no control character of its text reaches a terminal.
+fn reason_in(body: &str) -> String {
+    let refusal: Value = serde_json::from_str(body).unwrap_or_default();
+    let reason = refusal["fault_message"].as_str().unwrap_or(body);
+    reason.replace(char::is_control, " ")
 }
 
 /// Reads the status line and the headers, up to the empty line that ends them.

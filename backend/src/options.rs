@@ -66,6 +66,9 @@ pub enum CacheMode {
 pub struct FileOptions {
     /// The user and the group that the file is for, if not us.
     pub for_user: Option<(u32, u32)>,
+    /// Whether every user may read it.
+    #[serde(default)]
+    pub is_shared: bool,
     pub is_read_only: bool,
     /// Whether the contents never change.
     pub is_frozen: bool,

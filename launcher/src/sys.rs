@@ -6,17 +6,23 @@ use std::ffi::{CStr, CString};
 use std::fs::File;
 use std::io::{self, Write};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
+use std::sync::Arc;
 
 use rustix::ioctl::{NoArg, Opcode};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal};
+use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 
 /// The first and the largest size of the buffer for a user's entry in the password database.
 const MIN_USER_ENTRY_BYTES: usize = 1 << 10;
 const MAX_USER_ENTRY_BYTES: usize = 1 << 20;
+
+#[allow(clippy::cast_possible_truncation, reason = "it has 12 bytes")]
+const PEER_BYTES: libc::socklen_t = size_of::<libc::ucred>() as libc::socklen_t;
 
 const VSOCK_BACKLOG: i32 = 8;
 #[allow(clippy::cast_possible_truncation, reason = "the address has 16 bytes")]
@@ -64,6 +70,58 @@ pub fn make_idle(child: &Child) {
     let pid = child.id().cast_signed();
     // SAFETY: `parameters` outlives the call, which only reads it.
     unsafe { libc::sched_setscheduler(pid, libc::SCHED_IDLE, &raw const parameters) };
+}
+
+/// Lets this process outlast the signals with which a service manager stops all processes at once.
+pub fn outlast_stop_signals() -> io::Result<()> {
+    for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM] {
+        signal_hook::flag::register(signal, Arc::default())?;
+    }
+    Ok(())
+}
+
+/// Moves the calling thread, and no other, into a mount namespace and to the root folder of that.
+pub fn enter_mount_namespace(namespace: &File) -> io::Result<()> {
+    // SAFETY: the thread gets a root and a working folder of its own, and still shares descriptors.
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::FS) }?;
+    let kind = Some(LinkNameSpaceType::Mount);
+    Ok(rustix::thread::move_into_link_name_space(
+        namespace.as_fd(),
+        kind,
+    )?)
+}
+
+/// The process that listens on the socket that a stream is connected to.
+pub struct Peer {
+    /// `None` if it lies outside our PID namespace.
+    pub pid: Option<Pid>,
+    pub user: (u32, u32),
+}
+
+pub fn peer_of(stream: &UnixStream) -> io::Result<Peer> {
+    let mut peer = libc::ucred {
+        pid: 0,
+        uid: 0,
+        gid: 0,
+    };
+    let mut length = PEER_BYTES;
+    // SAFETY: `peer` has that length, and both outlive the call.
+    let status = unsafe {
+        libc::getsockopt(
+            stream.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &raw mut length,
+        )
+    };
+    if status != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(Peer {
+        pid: Pid::from_raw(peer.pid),
+        user: (peer.uid, peer.gid),
+    })
 }
 
 /// Takes the supplementary groups of a user, such as `kvm`.

@@ -2,14 +2,16 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
+use std::path::Path;
 use std::process::Command;
 
+use rustix::process::Signal;
 use snapblk_tests::host::{Host, files_in};
 use snapblk_tests::packaged::{self, SERVICE_USER};
-use snapblk_tests::process::tool;
+use snapblk_tests::process::{descendants, signal, tool, wait_until};
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 
-use crate::exit::{NOT_FOUND, USAGE};
+use crate::exit::{BUSY, FAILED, NOT_FOUND, USAGE};
 
 const JAILED_USER: u32 = 61000;
 
@@ -79,6 +81,7 @@ fn root_follows_its_own_links_and_none_that_a_jail_could_have_planted() {
         for path in ["jail/file", "jail/folder/precious", "ours/file"] {
             for line in [
                 format!("export base {path}"),
+                format!("mount disk {path} --until-unused"),
                 format!("snapshot disk vm --memory {path} --vm-state precious"),
             ] {
                 host.fails(&line, USAGE, "symbolic link");
@@ -94,4 +97,85 @@ fn root_follows_its_own_links_and_none_that_a_jail_could_have_planted() {
         host.ok("export base ours/image");
         host.ok("snapshot disk vm --memory ours/image --vm-state precious");
     }
+}
+
+/// A command that runs as another user, who starts in `folder` as a jailed process does.
+fn as_user(user: u32, folder: &Path, script: &str) -> Command {
+    let mut command = Command::new("setpriv");
+    command
+        .args([format!("--reuid={user}"), format!("--regid={user}")])
+        .args(["--clear-groups", "sh", "-ec", script])
+        .current_dir(folder);
+    command
+}
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "mounting takes root")]
+fn a_disk_is_mounted_in_a_jail_by_a_server_that_is_not_root_and_leaves_nothing_there() {
+    let host = with_jail(packaged::host());
+    let line = format!("disk jail/disk --owner {JAILED_USER}:{JAILED_USER}");
+    let is_empty = || fs::read_dir(host.path("jail")).unwrap().next().is_none();
+
+    let mount = host.mount(&line);
+    let write = "printf new | dd of=disk conv=notrunc status=none";
+    tool(&mut as_user(JAILED_USER, &host.path("jail"), write));
+    let server = fs::metadata(format!("/proc/{}", mount.keeper)).unwrap();
+    assert_eq!(server.uid(), SERVICE_USER);
+    host.fails(
+        "mount base jail/disk --read-only",
+        BUSY,
+        "something is mounted",
+    );
+    mount.stop();
+    assert!(is_empty());
+    host.ok("snapshot disk written");
+    assert_eq!(&host.export("written")[..3], b"new");
+
+    // The helper cleans up after a server that is killed. If it is killed too, the next one does.
+    drop(host.mount(&line));
+    wait_until("the mount to be taken away", is_empty);
+    let mount = host.mount(&line);
+    for process in descendants(mount.keeper) {
+        signal(process, Signal::KILL);
+    }
+    drop(mount);
+    wait_until("the mount to be dead", || {
+        rustix::fs::statfs(host.path("jail/disk")).is_err()
+    });
+    host.mount(&line).stop();
+}
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "mounting takes root")]
+fn any_user_can_read_a_shared_mount_and_only_its_owner_any_other() {
+    let host = with_jail(packaged::host());
+    let _shared = host.mount("base shared --read-only --shared");
+    let _private = host.mount(&format!(
+        "base private --read-only --owner {JAILED_USER}:{JAILED_USER}"
+    ));
+    let can_read = |user, file| {
+        let mut read = as_user(user, &host.path(""), &format!("head -c 1 {file}"));
+        read.output().unwrap().status.success()
+    };
+    assert!(can_read(JAILED_USER, "shared") && can_read(JAILED_USER + 1, "shared"));
+    assert!(can_read(JAILED_USER, "private") && !can_read(JAILED_USER + 1, "private"));
+    host.fails("mount disk file --shared", USAGE, "--read-only");
+}
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "becoming another user takes root")]
+fn resize_says_when_a_guest_was_not_told() {
+    let host = with_jail(packaged::host());
+    assert!(host.ok("resize disk 9M")["guest_told"].is_null());
+
+    let server = host.serve("disk");
+    let client = server.connect();
+    assert_eq!(host.ok("resize disk 10M")["guest_told"], false);
+    drop((client, server));
+
+    let server = host.serve("disk --firecracker-api jail/api --drive-id root");
+    let mut client = server.connect();
+    client.read_all();
+    host.fails("resize disk 11M", FAILED, "its guest was not told");
+    assert_eq!(client.read_capacity(), 11 * MIB);
 }

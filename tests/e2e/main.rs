@@ -27,6 +27,7 @@ mod memory;
 mod model;
 mod mount_workers;
 mod mounting;
+mod own_vms;
 mod persistence;
 mod power_cuts;
 mod production;

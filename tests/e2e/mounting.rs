@@ -260,7 +260,7 @@ fn what_cannot_be_mounted_says_why() {
     host.fails("mount other file", BUSY, "something is mounted there");
     host.fails("mount disk second", BUSY, "already serves it");
     host.fails("revert disk base", BUSY, "it is mounted on");
-    host.fails("suspend disk s", USAGE, "snapshot --memory");
+    host.fails("suspend disk s", USAGE, "--firecracker-api");
     // A jail's copy does not keep it from ending.
     let (bound, _) = (host.mount("other third"), File::create(host.path("jailed")));
     tool(

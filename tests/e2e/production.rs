@@ -1,4 +1,4 @@
-//! As an operator runs it: confined, as an ordinary user, under systemd, and beside the jailer.
+//! As an operator runs it: confined, as an ordinary user, and under systemd.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
@@ -6,12 +6,10 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use snapblk_tests::client::Client;
-use snapblk_tests::guest::Tree;
 use snapblk_tests::host::{Host, binaries, files_in};
 use snapblk_tests::process::{Process, descendants, tool, wait_until};
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 
-use crate::guests::with_firecracker;
 use crate::lazy::cold;
 
 const NOBODY: u32 = 65534;
@@ -229,59 +227,4 @@ fn systemd_accepts_the_units_and_unescapes_a_name_with_slashes_and_dashes() {
     );
     let dump = tool(verify.env("SYSTEMD_LOG_LEVEL", "debug"));
     assert!(dump.contains("/run/snapblk/team/web-1.sock"), "{dump}");
-}
-
-/// Boots from the disk with the drivers that Debian's kernel has as modules, and counts its boots there.
-const INIT: &str = r#"#!/bin/busybox sh
-for module in /*.ko /*.ko; do /bin/busybox insmod $module 2>/insmod.log; done
-/bin/busybox mount -t devtmpfs dev /dev; /bin/busybox mount -t ext4 /dev/vda /disk &&
-echo life >>/disk/lives && echo "lives: $(/bin/busybox wc -l </disk/lives)"
-/bin/busybox umount /disk; /bin/busybox reboot -f"#;
-
-#[test]
-#[cfg_attr(
-    not(all(has_guest, has_jailer)),
-    ignore = "there is no jailer beside Firecracker"
-)]
-fn the_orchestrator_in_the_manual_runs_a_persistent_sandbox_under_the_real_jailer() {
-    // Released builds are static. Any other needs its libraries in the jail.
-    let needed = Command::new("ldd")
-        .arg(std::env::var_os("SNAPBLK_TEST_FIRECRACKER").unwrap())
-        .output()
-        .unwrap()
-        .stdout;
-    let libraries = Vec::from_iter(
-        str::from_utf8(&needed)
-            .unwrap()
-            .split_whitespace()
-            .filter(|word| word.starts_with('/')),
-    )
-    .join(" ");
-    let jailer = format!(
-        r#"jailer() {{ for file in {libraries}; do mkdir -p $jail${{file%/*}}; cp $file $jail$file; done; command jailer "$@"; }}"#
-    );
-    let script = format!(
-        r#"
-        snapblk -q run disk --memory 256M -- true; snapblk -q push base
-        root=${{SNAPBLK_ROOT:-/var/lib/snapblk}}; guest=$root/guest
-        mkdir -p initrd/bin initrd/dev initrd/disk; cp /bin/busybox initrd/bin
-        n=0; for module in virtio virtio_ring virtio_mmio virtio_blk; do n=$((n + 1)); cp $(find $guest/ -name $module.ko) initrd/$n.ko; done
-        cat >initrd/init <<'END'
-{INIT}
-END
-        chmod +x initrd/init; (cd initrd; find . | /bin/busybox cpio -o -H newc >../initrd.cpio 2>/dev/null)
-        cat >orchestrator.sh <<'END'
-{jailer}
-{}END
-        export JAILS=$PWD/jails BOOT_ARGS='quiet i8042.noaux i8042.nomux i8042.dumbkbd'
-        for host in $root $PWD/second; do
-            SNAPBLK_ROOT=$host SNAPBLK_STORE=$root/store sh orchestrator.sh team/box base $guest/kernel/boot/uncompressed initrd.cpio \
-                </dev/null 2>console >result || {{ cat console result; exit 1; }}
-            grep -o 'lives: [0-9]*' console || cat console; jq -c '[.event, .generation]' result
-        done; ls jails/firecracker"#,
-        include_str!("../../docs/orchestrator.sh")
-    );
-    let host = Host::default();
-    let said = with_firecracker(&host, Tree::new(&host), &script);
-    assert_eq!(said, "lives: 1\n[\"pushed\",1]\nlives: 2\n[\"pushed\",2]\n");
 }

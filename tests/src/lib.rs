@@ -10,6 +10,7 @@ pub mod messages;
 pub mod minio;
 pub mod nested;
 pub mod nginx;
+pub mod own;
 pub mod packaged;
 pub mod process;
 pub mod proxy;

@@ -82,11 +82,7 @@ pub fn command(host: &Host, memory: &str, script: &str) -> Command {
 
 /// The command that runs this very program in such a guest, with MinIO, these programs, and these files in `/`.
 pub fn again(host: &Host, programs: &[&str], files: &[PathBuf], arguments: &[&str]) -> Command {
-    let tree = tree(host);
-    tree.add_program(
-        std::env::current_exe().expect("a program has a path"),
-        "again",
-    );
+    let tree = tree_for_again(host, programs, files);
     tree.add_program(
         std::env::var_os("SNAPBLK_TEST_MINIO").expect("MinIO is installed"),
         "minio",
@@ -95,12 +91,27 @@ pub fn again(host: &Host, programs: &[&str], files: &[PathBuf], arguments: &[&st
         "/etc/ssl/certs/ca-certificates.crt",
         "etc/ssl/certs/ca-certificates.crt",
     );
+    run_again(host, arguments)
+}
+
+/// A [`tree`] that also has this very program, these programs, and these files in `/`.
+pub fn tree_for_again(host: &Host, programs: &[&str], files: &[PathBuf]) -> Tree {
+    let tree = tree(host);
+    tree.add_program(
+        std::env::current_exe().expect("a program has a path"),
+        "again",
+    );
     programs
         .iter()
         .for_each(|name| tree.add_program(Path::new("/usr/bin").join(name), name));
     files
         .iter()
         .for_each(|file| tree.copy(file, file.file_name().expect("it is a file")));
+    tree
+}
+
+/// The command that runs this very program in the host's [`tree_for_again`].
+pub fn run_again(host: &Host, arguments: &[&str]) -> Command {
     let settings =
         "SNAPBLK_TEST_MINIO=/usr/bin/minio SNAPBLK_TEST_FIRECRACKER=/usr/bin/firecracker";
     let mut command = command(

@@ -198,7 +198,10 @@ impl OneFile {
     fn attributes(&self) -> AttrOut {
         let since_epoch = self.options.created.duration_since(UNIX_EPOCH);
         let created = since_epoch.unwrap_or_default();
-        let permissions = if self.options.is_frozen { 0o400 } else { 0o600 };
+        let mut permissions = if self.options.is_frozen { 0o400 } else { 0o600 };
+        if self.options.is_shared {
+            permissions |= 0o044;
+        }
         AttrOut {
             valid: ATTRIBUTES_LIFETIME_SECONDS,
             ino: ROOT_NODE,

@@ -13,7 +13,7 @@ use std::thread;
 use std::time::SystemTime;
 
 use rustix::fs::{Mode, OFlags};
-use snapblk_cache::host::medium;
+use snapblk_cache::host::{medium, process};
 use snapblk_cache::layer::Layer;
 use snapblk_cache::model::block::{BLOCK_BYTES, Block, Extent, nonzero_runs, whole_blocks};
 use snapblk_cache::model::extents::{Content, Extents};
@@ -21,65 +21,84 @@ use snapblk_cache::{Context, Result};
 
 use super::connection::{KernelConnection, Received};
 use super::file::OneFile;
-use super::mount_point::MountPoint;
+use super::mount_point::{MountPoint, MountSite};
 use super::protocol::{HEAD_BYTES, MAX_MESSAGE_BYTES};
 use super::request::{Kind, Request};
 use crate::CacheMode;
 use crate::options::FileOptions;
 
-/// The file, which has no name. It is gone when this is dropped and the VMM has closed it.
+/// The file. It is gone when this is dropped, its mount has left its path, and the VMM has closed it.
 pub struct MemoryDiffFile {
     pages: Arc<Pages>,
-    /// This is only a path descriptor. A process that died with its own FUSE file open would wait for
-    /// itself to close it.
-    handle: OwnedFd,
+    size_bytes: u64,
+    /// Keeps a mount alive that has no path. This is only a path descriptor, since a process that died
+    /// with its own FUSE file open would wait for itself to close it.
+    handle: Option<OwnedFd>,
 }
 
 impl MemoryDiffFile {
-    /// Stores pages in a new layer. The file is mounted on the free path `scratch` for a moment.
-    pub fn new(layer: &Layer, size_bytes: u64, is_bottom: bool, scratch: &Path) -> Result<Self> {
+    /// Makes a file that stores pages in a new layer. It is not mounted yet.
+    pub fn new(layer: &Layer, size_bytes: u64, is_bottom: bool) -> Result<Self> {
         let pages = Arc::new(Pages {
             data: layer.create_data(Block::at_or_after(size_bytes))?,
             keeps_zeroes: !is_bottom,
-            written: Mutex::default(),
+            written: Mutex::new(Some(Extents::default())),
         });
+        Ok(Self {
+            pages,
+            size_bytes,
+            handle: None,
+        })
+    }
 
-        let options = FileOptions {
-            for_user: None,
-            is_read_only: false,
-            is_frozen: false,
-            cache: CacheMode::None,
-            created: SystemTime::now(),
-        };
-        let mut mount_point = MountPoint::claim(scratch)?;
-        let connection = mount_point.mount(options)?;
+    /// Mounts it on the free path `scratch` for a moment. Returns the path by which another process
+    /// of this user opens it from then on.
+    pub fn mount_briefly(&mut self, scratch: &Path) -> Result<String> {
+        let options = file_options(None);
+        let mut mount_point = MountPoint::claim(MountSite::Path(scratch.into()))?;
+        self.start_serving(mount_point.mount(options)?, options)?;
 
-        let file = OneFile::new(options, size_bytes);
-        let for_thread = Arc::clone(&pages);
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        let handle = rustix::fs::open(mount_point.path(), flags, Mode::empty())?;
+        Ok(process::path_for_others(self.handle.insert(handle)))
+    }
+
+    /// Serves it on a mount that someone else has made, as a file of this user and group.
+    pub fn serve_mount(&self, connection: OwnedFd, for_user: (u32, u32)) -> Result<()> {
+        let options = file_options(Some(for_user));
+        self.start_serving(KernelConnection::greet(connection, options.cache)?, options)
+    }
+
+    fn start_serving(&self, connection: KernelConnection, options: FileOptions) -> Result<()> {
+        let file = OneFile::new(options, self.size_bytes);
+        let pages = Arc::clone(&self.pages);
         thread::Builder::new().name("fuse".into()).spawn(move || {
-            if let Err(error) = serve(&connection, &file, &for_thread) {
+            if let Err(error) = serve(&connection, &file, &pages) {
                 tracing::error!("FUSE: {error}");
             }
         })?;
-
-        // The handle keeps the file alive after the mount point is dropped.
-        let flags = OFlags::PATH | OFlags::CLOEXEC;
-        let handle = rustix::fs::open(mount_point.path(), flags, Mode::empty())?;
-        Ok(Self { pages, handle })
+        Ok(())
     }
 
-    /// The path by which another process of this user opens it.
-    pub fn path(&self) -> String {
-        snapblk_cache::host::process::path_for_others(&self.handle)
-    }
-
-    /// Makes the layer durable, and returns what it holds.
+    /// Makes the layer durable, and returns what it holds. Every later write fails.
     pub fn seal(self, layer: &Layer) -> Result<Extents> {
-        let written = std::mem::take(&mut *self.pages.lock_written());
+        let written = self.pages.lock_written().take();
+        let written = written.expect("only a seal takes them, and it comes once");
         layer
             .seal_new(&self.pages.data, &written)
             .context(|| "cannot store the memory")?;
         Ok(written)
+    }
+}
+
+fn file_options(for_user: Option<(u32, u32)>) -> FileOptions {
+    FileOptions {
+        for_user,
+        is_shared: false,
+        is_read_only: false,
+        is_frozen: false,
+        cache: CacheMode::None,
+        created: SystemTime::now(),
     }
 }
 
@@ -107,11 +126,12 @@ struct Pages {
     data: File,
     /// Whether a page of zeroes must be recorded, to hide a layer below.
     keeps_zeroes: bool,
-    written: Mutex<Extents>,
+    /// `None` once the layer is sealed. A jailed VMM is not trusted to have closed the file by then.
+    written: Mutex<Option<Extents>>,
 }
 
 impl Pages {
-    fn lock_written(&self) -> MutexGuard<'_, Extents> {
+    fn lock_written(&self) -> MutexGuard<'_, Option<Extents>> {
         self.written.lock().expect("no write panics")
     }
 
@@ -126,6 +146,9 @@ impl Pages {
 
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         let mut written = self.lock_written();
+        let Some(written) = written.as_mut() else {
+            return Err(io::ErrorKind::ReadOnlyFilesystem.into());
+        };
 
         let start = Block::containing(offset);
         let is_whole_pages = start.offset() == offset && bytes.len().is_multiple_of(BLOCK_BYTES);
@@ -142,11 +165,11 @@ impl Pages {
             let run_bytes = &bytes[skipped_bytes..][..run.bytes()];
             medium::write(&self.data, run_bytes, run.start.offset())?;
 
-            self.record_zeroes(&mut written, done_until, run.start);
+            self.record_zeroes(written, done_until, run.start);
             written.push(run, Content::Data);
             done_until = run.end;
         }
-        self.record_zeroes(&mut written, done_until, whole.end);
+        self.record_zeroes(written, done_until, whole.end);
         Ok(())
     }
 

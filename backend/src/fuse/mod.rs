@@ -13,6 +13,7 @@ mod inflight;
 mod keeper;
 mod memory_diff;
 mod mount_point;
+pub mod mounter;
 mod protocol;
 mod register;
 mod request;
@@ -21,5 +22,5 @@ pub(crate) mod worker;
 
 pub use self::keeper::{Backing, Mount, Plan};
 pub use self::memory_diff::MemoryDiffFile;
-pub use self::mount_point::{detach_dead_mounts, detach_if_dead};
+pub use self::mount_point::{MountSite, detach_dead_mounts, detach_if_dead};
 pub use self::register::{dead_mounts, forget_ended_mounts, frozen_mount_sockets};

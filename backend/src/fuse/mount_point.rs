@@ -1,26 +1,32 @@
 //! The file that a mount covers.
 
-use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
-use rustix::mount::{MountFlags, UnmountFlags};
+use rustix::mount::UnmountFlags;
 use rustix::process::{getgid, getuid};
 use snapblk_cache::ipc::channel;
 use snapblk_cache::{Code, Context, Result};
 
 use super::connection::KernelConnection;
+use super::mounter::{self, MountAccess, Mounted, Mounter, SOURCE};
 use crate::options::FileOptions;
 
-/// What the table of mounts shows as the source of ours.
-const SOURCE: &str = "snapblk";
 const REMEDY: &str = "FUSE needs /dev/fuse, and without root, fusermount3 from the fuse3 package";
+
+/// Where to mount.
+#[derive(Debug)]
+pub enum MountSite {
+    /// A file to cover, or to make.
+    Path(PathBuf),
+    /// The file that someone else mounts on for us.
+    Delegated(Box<dyn Mounter>),
+}
 
 /// A file to mount over. Dropping it takes the mount away, and the file too if we made it.
 #[derive(Debug)]
@@ -30,31 +36,35 @@ pub struct MountPoint {
     owns_file: bool,
     /// The device number of our mount, while that is at the path.
     device: Option<u64>,
+    /// `None` if we mount and unmount by ourselves.
+    mounter: Option<Box<dyn Mounter>>,
 }
 
 impl MountPoint {
     /// Makes the file if there is none. A mount that a killed process has left on it is replaced.
-    pub fn claim(path: &Path) -> Result<Self> {
-        Self::try_claim(path).context(|| format!("cannot use {}", path.display()))
+    pub fn claim(site: MountSite) -> Result<Self> {
+        match site {
+            MountSite::Path(path) => {
+                Self::claim_path(&path).context(|| format!("cannot use {}", path.display()))
+            }
+            MountSite::Delegated(mounter) => Ok(Self {
+                path: mounter.path().to_owned(),
+                owns_file: false,
+                device: None,
+                mounter: Some(mounter),
+            }),
+        }
     }
 
-    fn try_claim(path: &Path) -> Result<Self> {
+    fn claim_path(path: &Path) -> Result<Self> {
         detach_if_dead(path);
         let owns_file = create_if_missing(path)?;
-
-        if !fs::metadata(path)?.is_file() {
-            let message = "it is not a regular file; name one, or a path that is free";
-            return Err(Code::Usage.error(message));
-        }
-        if has_mount(path)? {
-            let message = "something is mounted there; stop that, or name another file";
-            return Err(Code::Busy.error(message));
-        }
-
+        mounter::check_mount_point(path)?;
         Ok(Self {
             path: fs::canonicalize(path)?,
             owns_file,
             device: None,
+            mounter: None,
         })
     }
 
@@ -72,33 +82,20 @@ impl MountPoint {
 
     /// Mounts a file here. Whoever touches it waits until the connection is served or closed.
     pub fn mount(&mut self, options: FileOptions) -> Result<KernelConnection> {
-        self.try_mount(options).map_err(|error| {
-            let path = self.path.display();
-            Code::Failed.error(format!("cannot mount {path}: {error}; {REMEDY}"))
-        })
-    }
-
-    fn try_mount(&mut self, options: FileOptions) -> io::Result<KernelConnection> {
-        let descriptor = match mount_directly(&self.path, options) {
-            // Without root, only the setuid helper may mount.
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                mount_with_helper(&self.path, options)?
-            }
-            mounted => mounted?,
+        let access = MountAccess {
+            is_read_only: options.is_read_only,
+            admits_others: options.for_user.is_some() || options.is_shared,
+        };
+        let mounted = match &self.mounter {
+            Some(mounter) => mounter.mount(access),
+            None => mount(&self.path, access)
+                .map_err(|error| Code::Failed.error(format!("{error}; {REMEDY}"))),
         };
 
-        // With these arguments, the kernel answers without asking us.
-        let status = rustix::fs::statx(
-            CWD,
-            &self.path,
-            AtFlags::STATX_DONT_SYNC,
-            StatxFlags::empty(),
-        )?;
-        self.device = Some(rustix::fs::makedev(
-            status.stx_dev_major,
-            status.stx_dev_minor,
-        ));
-        KernelConnection::greet(descriptor, options.cache)
+        let failed = || format!("cannot mount {}", self.path.display());
+        let Mounted { connection, device } = mounted.context(failed)?;
+        self.device = Some(device);
+        KernelConnection::greet(connection, options.cache).context(failed)
     }
 
     /// Notes that someone else has unmounted it, so that whatever is mounted there next is left alone.
@@ -108,7 +105,10 @@ impl MountPoint {
 
     /// Takes the mount from its path. Whoever has the file open can go on using it.
     pub fn detach(&mut self) {
-        if self.device.take().is_some() {
+        let was_mounted = self.device.take().is_some();
+        if let Some(mounter) = self.mounter.take() {
+            mounter.detach();
+        } else if was_mounted {
             detach(&self.path);
         }
         if self.owns_file {
@@ -154,46 +154,32 @@ fn create_if_missing(path: &Path) -> Result<bool> {
     }
 }
 
-fn has_mount(path: &Path) -> Result<bool> {
-    let status = rustix::fs::statx(CWD, path, AtFlags::empty(), StatxFlags::empty())?;
-    Ok(status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+fn mount(path: &Path, access: MountAccess) -> io::Result<Mounted> {
+    let connection = match mount_directly(path, access) {
+        // Without root, only the setuid helper may mount.
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            mount_with_helper(path, access)?
+        }
+        mounted => mounted?,
+    };
+    let device = mounter::device_of(path)?;
+    Ok(Mounted { connection, device })
 }
 
-/// The options that the kernel and the helper spell alike.
-fn access_options(options: FileOptions) -> &'static str {
-    match options.for_user {
-        Some(_) => "default_permissions,allow_other",
-        None => "default_permissions",
-    }
-}
-
-fn mount_directly(path: &Path, options: FileOptions) -> io::Result<OwnedFd> {
-    let device = File::options().read(true).write(true).open("/dev/fuse")?;
-    let data = CString::new(format!(
-        "fd={},rootmode={:o},user_id={},group_id={},{}",
-        device.as_raw_fd(),
-        libc::S_IFREG,
-        getuid().as_raw(),
-        getgid().as_raw(),
-        access_options(options)
-    ))?;
-
-    let mut flags = MountFlags::NODEV | MountFlags::NOSUID;
-    flags.set(MountFlags::RDONLY, options.is_read_only);
-    rustix::mount::mount(SOURCE, path, "fuse", flags, data.as_c_str())?;
-    Ok(device.into())
+fn mount_directly(path: &Path, access: MountAccess) -> io::Result<OwnedFd> {
+    let connection = mounter::open_connection()?;
+    let server = (getuid().as_raw(), getgid().as_raw());
+    mounter::mount_connection(&connection, path, access, server)?;
+    Ok(connection.into())
 }
 
 /// `fusermount3` sends the descriptor over a socket, whose number it finds in its environment.
-fn mount_with_helper(path: &Path, options: FileOptions) -> io::Result<OwnedFd> {
+fn mount_with_helper(path: &Path, access: MountAccess) -> io::Result<OwnedFd> {
     let (our_end, its_end) = UnixStream::pair()?;
-    let mode = if options.is_read_only { "ro" } else { "rw" };
+    let mode = if access.is_read_only { "ro" } else { "rw" };
     let output = Command::new("fusermount3")
         .arg("-o")
-        .arg(format!(
-            "fsname={SOURCE},{mode},{}",
-            access_options(options)
-        ))
+        .arg(format!("fsname={SOURCE},{mode},{}", access.options()))
         .arg("--")
         .arg(path)
         .env("_FUSE_COMMFD", "0")

@@ -79,6 +79,7 @@ impl Keeper {
             cache: None,
             read_only: false,
             attached: false,
+            size_notice: None,
             worker_restarts: 0,
             stalled: None,
             can_replace_worker: false,

@@ -59,6 +59,9 @@ pub struct Attachment {
     pub path: Option<String>,
     /// Whether the VM is kept from writing to it.
     pub read_only: bool,
+    /// Its drive's ID, if `suspend` has found it in the user's own Firecracker.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub drive_id: Option<String>,
 }
 
 /// What a VM ran on, and so expects to find again.

@@ -5,12 +5,15 @@ use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
 use crate::host::medium;
 use crate::model::id::{HoldId, LayerId, RecordId};
 use crate::model::part::RecordPart;
 use crate::{Context, Result};
+
+const FIRECRACKER_HISTORY_PREFIX: &str = "firecracker-";
 
 /// A root whose folders exist. Paths in it use IDs, never names.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -151,6 +154,21 @@ impl Root {
     /// hold.
     pub fn hold_lock(&self, id: HoldId) -> PathBuf {
         self.run().join(format!("hold-{id}"))
+    }
+
+    /// What is known of the VM of a Firecracker that the user has started.
+    pub fn firecracker_history(&self, pid: u32) -> PathBuf {
+        self.run()
+            .join(format!("{FIRECRACKER_HISTORY_PREFIX}{pid}"))
+    }
+
+    /// The process that a file in [`Self::run`] is about, if it is a [`Self::firecracker_history`].
+    pub fn pid_of_firecracker_history(file_name: &str) -> Option<Pid> {
+        let pid: u32 = file_name
+            .strip_prefix(FIRECRACKER_HISTORY_PREFIX)?
+            .parse()
+            .ok()?;
+        Pid::from_raw(pid.try_into().ok()?)
     }
 
     /// One of a disk's locks or sockets.

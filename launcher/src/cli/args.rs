@@ -13,7 +13,9 @@ use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::model::units;
 use snapblk_snapshotter::jobs::Format;
 
-use super::flags::{AnnotationFlags, Mount, PolicyFlags, Run, Serve, VmFileFlags};
+use super::flags::{
+    AnnotationFlags, FirecrackerFlags, Mount, PolicyFlags, Run, Serve, VmFileFlags,
+};
 use super::values;
 use crate::engine::commands::snapshot::With;
 use crate::engine::images::Source;
@@ -175,6 +177,9 @@ pub enum Command {
     ///
     /// The VM must have been started by "run --suspendable", or resumed by "run". To resume it, use
     /// "run" on the same disk, or on any disk that was created from the snapshot.
+    ///
+    /// With --firecracker-api, it is the VM of a Firecracker that you started on a file from
+    /// "mount". That VM is left paused, for you to end its Firecracker, and "resume" loads it again.
     Suspend {
         /// The disk that the VM runs on
         disk: Reference,
@@ -191,7 +196,23 @@ pub enum Command {
         #[arg(long)]
         keep_running: bool,
         #[command(flatten)]
+        firecracker: FirecrackerFlags,
+        #[command(flatten)]
         annotations: AnnotationFlags,
+    },
+    /// Load the suspended VM of a disk into a Firecracker that you started, and let it run
+    ///
+    /// The Firecracker must be fresh, with no configuration. Mount the disk first, at the path that
+    /// its drive had when the VM was suspended.
+    Resume {
+        /// The disk that has the VM
+        disk: Reference,
+        /// The API socket of the Firecracker, by its path on the host
+        #[arg(long, value_name = "SOCKET")]
+        firecracker_api: PathBuf,
+        /// The jail of that Firecracker: the folder that it has as "/". This needs root
+        #[arg(long, value_name = "DIR")]
+        jail: Option<PathBuf>,
     },
     /// Take a snapshot of a disk, even while a VM is using it
     ///
@@ -227,12 +248,16 @@ pub enum Command {
     ///
     /// A disk cannot shrink. The filesystem on it stays as it is: grow that in the guest, for
     /// example with resize2fs.
+    ///
+    /// For a mounted disk, --firecracker-api says which Firecracker is to tell its guest.
     Resize {
         /// The disk to grow
         disk: Reference,
         /// The new size of the disk
         #[arg(value_parser = values::disk_size)]
         size: u64,
+        #[command(flatten)]
+        firecracker: FirecrackerFlags,
     },
     /// Copy a snapshot into a new one that has a single layer
     ///
@@ -438,6 +463,9 @@ pub enum Command {
         #[arg(value_parser = Task::parse)]
         task: Task,
     },
+    /// Look after a Firecracker, for a command that may be gone by then
+    #[command(hide = true)]
+    Guard,
 }
 
 #[derive(Debug, Subcommand)]
@@ -525,6 +553,7 @@ mod tests {
         BackendTask::MountMemory {
             disk,
             file: mount.file,
+            is_for_jails: mount.shared && mount.helper_on_stdin,
         }
     }
 
@@ -566,10 +595,14 @@ mod tests {
             ttl_ms: None,
         };
 
-        let mut tasks = vec![BackendTask::MountMemory {
-            disk: ID.parse().unwrap(),
-            file: awkward_path("memory"),
-        }];
+        let mut tasks = Vec::new();
+        for is_for_jails in [false, true] {
+            tasks.push(BackendTask::MountMemory {
+                disk: ID.parse().unwrap(),
+                file: awkward_path("memory"),
+                is_for_jails,
+            });
+        }
         for endpoint in endpoints {
             for (disk, policy) in [("team/web-1", Policy::default()), (ID, full_policy)] {
                 tasks.push(BackendTask::ServeDisk {

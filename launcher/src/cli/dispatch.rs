@@ -19,6 +19,7 @@ use crate::engine::commands::{
 };
 use crate::engine::host::Host;
 use crate::vm::run::control;
+use crate::vm::{own, resize};
 
 /// Runs any command that needs an open host, and ends with one result.
 pub fn dispatch(host: &Host, command: Command, reached: Reached, output: Output) -> Result<()> {
@@ -76,12 +77,30 @@ pub fn dispatch(host: &Host, command: Command, reached: Reached, output: Output)
             push,
             with,
             keep_running,
+            firecracker: _,
             annotations,
         } => {
             let annotations = annotations.into();
-            let taken =
-                control::suspend(host, &disk, &name, with, annotations, keep_running, push)?;
+            let taken = match reached.firecracker {
+                Some(firecracker) => {
+                    let request = own::SuspendRequest {
+                        name,
+                        with,
+                        annotations,
+                        keep_running,
+                    };
+                    own::suspend(host, &disk, firecracker, &request, push)?
+                }
+                None => {
+                    control::suspend(host, &disk, &name, with, annotations, keep_running, push)?
+                }
+            };
             output.confirm(&taken, json::Taken::from, human::taken);
+        }
+        Command::Resume { disk, .. } => {
+            let firecracker = reached.firecracker.expect("its flag is required");
+            let disk = own::resume(host, &disk, &firecracker)?;
+            output.confirm(&disk, json::Record::from, human::resumed);
         }
         Command::Reload { disk } => {
             let reloaded = match disk {
@@ -133,9 +152,10 @@ pub fn dispatch(host: &Host, command: Command, reached: Reached, output: Output)
             let disk = revert::revert(host, &disk, &snapshot)?;
             output.confirm(&disk, json::Record::from, human::reverted);
         }
-        Command::Resize { disk, size } => {
-            let disk = control::resize(host, &disk, size)?;
-            output.confirm(&disk, json::Record::from, human::resized);
+        Command::Resize { disk, size, .. } => {
+            let firecracker = reached.firecracker.as_ref();
+            let resized = resize::resize(host, &disk, size, firecracker, &reached.drive_updater)?;
+            output.confirm(&resized, json::Resized::from, human::resized);
         }
         Command::Flatten {
             snapshot,
@@ -258,6 +278,7 @@ pub fn dispatch(host: &Host, command: Command, reached: Reached, output: Output)
         | Command::Attach { .. }
         | Command::Daemon
         | Command::Helper { .. }
+        | Command::Guard
         | Command::Doctor
         | Command::Recover { .. }
         | Command::Completions { .. }

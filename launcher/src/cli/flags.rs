@@ -100,6 +100,16 @@ impl VmFileFlags {
     }
 }
 
+#[derive(Debug, Args)]
+pub struct FirecrackerFlags {
+    /// The API socket of your own Firecracker, by its path on the host
+    #[arg(long, value_name = "SOCKET")]
+    pub firecracker_api: Option<PathBuf>,
+    /// The jail of that Firecracker: the folder that it has as "/". This needs root
+    #[arg(long, value_name = "DIR", requires = "firecracker_api")]
+    pub jail: Option<PathBuf>,
+}
+
 // The flags that `serve` and `mount` share.
 #[derive(Debug, Args)]
 pub struct ServerFlags {
@@ -152,6 +162,13 @@ pub struct Mount {
     /// been synced yet. It always caches what is read of a snapshot
     #[arg(long, value_name = "MODE", default_value = "none", value_parser = values::cache_mode())]
     pub cache: CacheMode,
+    /// Let every user who can reach the file read it, so that it can be bound into the jails of
+    /// several users. This needs --read-only
+    #[arg(long, requires = "read_only")]
+    pub shared: bool,
+    /// Standard input leads to a helper that mounts the file
+    #[arg(long, hide = true)]
+    pub helper_on_stdin: bool,
     /// Unmount and exit once the file has been opened and then closed by all of its users
     #[arg(long)]
     pub until_unused: bool,

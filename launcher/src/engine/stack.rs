@@ -172,13 +172,19 @@ pub fn without_stale_vm(host: &Host, disk: Entry) -> Result<Entry> {
         return Ok(disk);
     }
 
-    let _editing = Lock::edit(host.root(), disk.record.id)?;
-    let mut record = host.catalog.reload(disk.record.id)?;
+    let editing = Lock::edit(host.root(), disk.record.id)?;
+    let record = with_resumable_vm_only(host, disk.record.id, &editing)?;
+    Ok(Entry { record, ..disk })
+}
+
+/// Reads a disk's record, and leaves its VM out unless that can still be resumed.
+pub fn with_resumable_vm_only(host: &Host, id: RecordId, _edit_lock: &Lock) -> Result<Record> {
+    let mut record = host.catalog.reload(id)?;
     let can_resume = is_unwritten_now(host, &record)? && record.current_vm().is_some();
     if !can_resume {
         record.vm = None;
     }
-    Ok(Entry { record, ..disk })
+    Ok(record)
 }
 
 /// Like [`is_unwritten`], for a disk that may be served.

@@ -31,6 +31,7 @@ impl AttachedVolume {
                 attached_to: vm_disk.name.clone(),
                 path: None,
                 read_only: false,
+                drive_id: None,
             },
         }
     }

@@ -1,6 +1,7 @@
 //! Gives Firecracker the files that it saves a VM to, and loads one from.
 
-use std::fs::File;
+use std::fs::{File, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use rustix::fs::MemfdFlags;
@@ -10,6 +11,9 @@ use snapblk_cache::host::process;
 
 use super::vmm::{Scratch, VmFile};
 use crate::engine::memory::Capture;
+use crate::engine::privileged::Jail;
+
+const READABLE_BY_ALL: u32 = 0o444;
 
 /// A file that we have open, and the path by which Firecracker opens it.
 pub struct Handed<T> {
@@ -29,6 +33,9 @@ pub trait Handover {
 
     /// Lets Firecracker read a VM's memory.
     fn memory_file(&self, file: File) -> Result<Handed<File>>;
+
+    /// Returns `None` if Firecracker can open whatever we mount.
+    fn jail(&self) -> Option<&Jail>;
 }
 
 /// A Firecracker that runs as our user, outside any jail, opens our descriptors through `/proc`.
@@ -39,19 +46,51 @@ impl Handover for Scratch {
     }
 
     fn pages_file(&self, memory: &Capture<'_>) -> Result<Handed<MemoryDiffFile>> {
-        let file = MemoryDiffFile::new(
-            memory.top(),
-            memory.size_bytes(),
-            memory.is_bottom(),
-            Path::new(&self.path(VmFile::Pages)),
-        )?;
-        let path = file.path();
+        let mut file = diff_file_for(memory)?;
+        let path = file.mount_briefly(Path::new(&self.path(VmFile::Pages)))?;
         Ok(Handed { file, path })
     }
 
     fn memory_file(&self, file: File) -> Result<Handed<File>> {
         Ok(through_proc(file))
     }
+
+    fn jail(&self) -> Option<&Jail> {
+        None
+    }
+}
+
+/// Any other Firecracker gets its files from a helper that is the superuser.
+impl Handover for &Jail {
+    fn state_file(&self) -> Result<Handed<File>> {
+        let (file, path) = self.add_file()?;
+        Ok(Handed { file, path })
+    }
+
+    fn pages_file(&self, memory: &Capture<'_>) -> Result<Handed<MemoryDiffFile>> {
+        let file = diff_file_for(memory)?;
+        let (connection, path) = self.add_fuse_file()?;
+        file.serve_mount(connection.into(), self.vmm_user())?;
+        Ok(Handed { file, path })
+    }
+
+    fn memory_file(&self, file: File) -> Result<Handed<File>> {
+        // Each fork has a user of its own. On the host, the file's folder keeps all of them out.
+        let mode = file.metadata()?.mode();
+        if mode & READABLE_BY_ALL != READABLE_BY_ALL {
+            file.set_permissions(Permissions::from_mode(mode | READABLE_BY_ALL))?;
+        }
+        let path = self.add_host_file(&file)?;
+        Ok(Handed { file, path })
+    }
+
+    fn jail(&self) -> Option<&Jail> {
+        Some(self)
+    }
+}
+
+fn diff_file_for(memory: &Capture<'_>) -> Result<MemoryDiffFile> {
+    MemoryDiffFile::new(memory.top(), memory.size_bytes(), memory.is_bottom())
 }
 
 fn through_proc(file: File) -> Handed<File> {

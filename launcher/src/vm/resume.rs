@@ -17,6 +17,7 @@ use super::backend::{Backend, BackendCommand, BackendTask};
 use super::handover::{Handed, Handover};
 use super::vmm::{Api, HostDevices};
 use crate::engine::host::Host;
+use crate::engine::privileged::SHARED_MEMORY;
 use crate::engine::{platform, snapshotter, transfer};
 
 /// A shared mount may end just as we come to open it, so it is tried this many times.
@@ -33,7 +34,7 @@ pub struct SavedFiles {
     /// A plain copy of the memory if the root has one, and otherwise a mount of its layers.
     memory: Handed<File>,
     /// Keeps a plain copy from being evicted.
-    _memory_layer: Option<Layer>,
+    memory_layer: Option<Layer>,
     /// The memory, if it deserves a plain copy.
     memory_to_copy: Option<PartContents>,
 }
@@ -58,7 +59,7 @@ impl SavedFiles {
             return Ok(Self {
                 state,
                 memory: handover.memory_file(copy)?,
-                _memory_layer: Some(layer),
+                memory_layer: Some(layer),
                 memory_to_copy: None,
             });
         }
@@ -66,13 +67,17 @@ impl SavedFiles {
         // Memory that has been mounted before is likely a template's, and will be resumed again.
         let folder = mount_folder(host, memory);
         let deserves_copy = folder.exists() && memory_image::can_copy(host.root(), memory);
-        let mounted = open_shared_mount(host, disk, memory, &folder, prefetch)?;
         Ok(Self {
             state,
-            memory: handover.memory_file(mounted)?,
-            _memory_layer: None,
+            memory: open_shared_mount(host, handover, disk, memory, &folder, prefetch)?,
+            memory_layer: None,
             memory_to_copy: deserves_copy.then(|| memory.clone()),
         })
+    }
+
+    /// The layer whose file Firecracker maps, unless that is a mount.
+    pub fn memory_layer(&self) -> Option<&Layer> {
+        self.memory_layer.as_ref()
     }
 
     /// Has Firecracker load the VM. Without `runs_at_once`, it is then paused.
@@ -117,15 +122,22 @@ fn mount_folder(host: &Host, memory: &PartContents) -> PathBuf {
 /// All forks of a VM map this same file, and so share each page that they have not written.
 fn open_shared_mount(
     host: &Host,
+    handover: &dyn Handover,
     disk: &Entry,
     memory: &PartContents,
     folder: &Path,
     prefetch: Option<Prefetch>,
-) -> Result<File> {
-    let path = folder.join("memory");
+) -> Result<Handed<File>> {
+    let jail = handover.jail();
+    // Only the superuser can make a mount that other users may open, so jails have their own.
+    let path = match jail {
+        Some(_) => folder.join(SHARED_MEMORY),
+        None => folder.join("memory"),
+    };
     let task = BackendTask::MountMemory {
         disk: disk.record.id,
         file: path.clone(),
+        is_for_jails: jail.is_some(),
     };
     let mount_command = BackendCommand::new(host, task, prefetch);
 
@@ -133,16 +145,21 @@ fn open_shared_mount(
         let Some(_folder_lock) = create_and_lock(folder)? else {
             continue;
         };
-        if let Some(file) = open_if_mounted(&path, memory) {
-            return Ok(file);
+        if let Some(handed) = hand_over_if_mounted(handover, &path, memory)? {
+            return Ok(handed);
         }
 
         // A mount deletes a file that it has created itself, and one that is on its way out could
         // do so under the next. So we create it, unless it is there already.
         let _ = File::create_new(&path);
-        Backend::start_independent(&mount_command)?;
-        if let Some(file) = open_if_mounted(&path, memory) {
-            return Ok(file);
+        let helper = match jail {
+            // The helper keeps this descriptor, so it must not be the one with the lock.
+            Some(jail) => Some(jail.start_mount_helper(&File::open(folder)?)?),
+            None => None,
+        };
+        Backend::start_independent(&mount_command, helper)?;
+        if let Some(handed) = hand_over_if_mounted(handover, &path, memory)? {
+            return Ok(handed);
         }
     }
     Err(Code::Failed.error(format!(
@@ -162,6 +179,21 @@ fn create_and_lock(folder: &Path) -> io::Result<Option<File>> {
         return Ok(None);
     }
     Ok(Some(handle))
+}
+
+fn hand_over_if_mounted(
+    handover: &dyn Handover,
+    path: &Path,
+    memory: &PartContents,
+) -> Result<Option<Handed<File>>> {
+    let Some(file) = open_if_mounted(path, memory) else {
+        return Ok(None);
+    };
+    match handover.memory_file(file) {
+        // A mount that has just left its path cannot be bound into a jail.
+        Err(_) if open_if_mounted(path, memory).is_none() => Ok(None),
+        handed => handed.map(Some),
+    }
 }
 
 /// While nothing is mounted on it, the file is empty.

@@ -2,19 +2,23 @@
 
 use std::fs::File;
 
+use serde::{Deserialize, Serialize};
 use snapblk_backend::fuse::MemoryDiffFile;
-use snapblk_cache::Result;
 use snapblk_cache::catalog::{self, PartContents, Platform};
+use snapblk_cache::model::block::Block;
+use snapblk_cache::model::extents::Extents;
+use snapblk_cache::{Code, Result};
 use snapblk_snapshotter::jobs::Annotations;
 
 use super::handover::{Handed, Handover};
-use super::vmm::{Api, version};
+use super::vmm::{Api, VmState, version};
 use crate::engine::commands::snapshot::{PendingSnapshot, Taken};
 use crate::engine::host::Host;
 use crate::engine::memory::{Capture, InputFile};
 use crate::engine::platform;
 
 /// What a suspend must know of a VM's past, and cannot ask its Firecracker.
+#[derive(Serialize, Deserialize)]
 pub struct History {
     /// The memory that Firecracker's record of changed pages starts from. For a VM that was booted,
     /// it has no layers.
@@ -77,6 +81,7 @@ impl History {
 /// The fields are dropped in this order: the mount goes before its layer, and the disk's lock last.
 pub struct PendingSuspend<'a> {
     api: &'a Api,
+    runs_after_failure: bool,
     state: Handed<File>,
     pages: Handed<MemoryDiffFile>,
     memory: Capture<'a>,
@@ -102,6 +107,7 @@ impl<'a> PendingSuspend<'a> {
         let memory = Capture::begin(host, api.memory_bytes()?, history.base_memory.as_ref())?;
         Ok(Self {
             api,
+            runs_after_failure: true,
             state: handover.state_file()?,
             pages: handover.pages_file(&memory)?,
             memory,
@@ -110,36 +116,73 @@ impl<'a> PendingSuspend<'a> {
         })
     }
 
+    /// Call this for a VM that is paused already.
+    pub fn stay_paused_on_failure(&mut self) {
+        self.runs_after_failure = false;
+    }
+
     /// The second half, for which the VM is paused.
     ///
-    /// If this fails, or with `keep_running`, the VM runs on afterwards. Otherwise it stays paused.
-    pub fn capture(
-        mut self,
-        history: &mut History,
-        annotations: &Annotations,
-        keep_running: bool,
-    ) -> Result<Taken> {
-        let mut pause = Pause::begin(self.api)?;
+    /// If this fails, or with `keep_running`, the VM runs on afterwards.
+    pub fn save(mut self, history: &mut History, keep_running: bool) -> Result<SavedVm<'a>> {
+        let mut pause = Pause::begin(self.api, self.runs_after_failure)?;
         history.base_memory = None;
         // Firecracker first finishes its drives' requests, so from here on the disks stand still.
         let all_pages = self.memory.needs_every_page;
         self.api
             .save(&self.state.path, &self.pages.path, all_pages)?;
         let changed_bytes = self.snapshot.seal_disk()?;
+        if self.api.state()? != VmState::Paused {
+            return Err(Code::Busy.error(
+                "another client of Firecracker has let the VM run while it was being saved; try again",
+            ));
+        }
         if keep_running {
             pause.end();
         }
 
-        let pages = self.pages.file.seal(self.memory.top())?;
-        let state = InputFile::state(self.state.file)?;
-        let captured = self.memory.finish(&pages, &state, self.platform)?;
-        let taken = self.snapshot.finish(annotations, captured, changed_bytes)?;
+        Ok(SavedVm {
+            pages: self.pages.file.seal(self.memory.top())?,
+            state: InputFile::state(self.state.file)?,
+            pause,
+            changed_bytes,
+            platform: self.platform,
+            memory: self.memory,
+            snapshot: self.snapshot,
+        })
+    }
+}
+
+/// A VM that Firecracker has written, and that no record has yet. Dropping this is a failure.
+pub struct SavedVm<'a> {
+    pause: Pause<'a>,
+    pages: Extents,
+    state: InputFile,
+    changed_bytes: u64,
+    platform: Platform,
+    memory: Capture<'a>,
+    snapshot: PendingSnapshot<'a>,
+}
+
+impl SavedVm<'_> {
+    /// Whether Firecracker has written this page. Zeroes with no layer below them do not count.
+    pub fn has_page(&self, page: Block) -> bool {
+        let mut extents = self.pages.all().iter();
+        extents.any(|(extent, _)| extent.start <= page && page < extent.end)
+    }
+
+    /// Records the snapshot. A VM that is still paused then stays so.
+    pub fn finish(mut self, history: &mut History, annotations: &Annotations) -> Result<Taken> {
+        let captured = self
+            .memory
+            .finish(&self.pages, &self.state, self.platform)?;
+        let taken = self
+            .snapshot
+            .finish(annotations, captured, self.changed_bytes)?;
         history.base_memory = taken.entry.record.vm.as_ref().map(|vm| vm.memory.clone());
 
-        if !keep_running {
-            // The disk keeps this VM too. One more write to the disk would make that stale.
-            pause.make_permanent();
-        }
+        // The disk keeps this VM too. One more write to the disk would make that stale.
+        self.pause.make_permanent();
         Ok(taken)
     }
 }
@@ -151,11 +194,11 @@ struct Pause<'a> {
 }
 
 impl<'a> Pause<'a> {
-    fn begin(api: &'a Api) -> Result<Self> {
+    fn begin(api: &'a Api, ends_when_dropped: bool) -> Result<Self> {
         // The guard comes first, since a call that fails may have paused the VM all the same.
         let pause = Self {
             api,
-            must_end: true,
+            must_end: ends_when_dropped,
         };
         api.pause()?;
         Ok(pause)

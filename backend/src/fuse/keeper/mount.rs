@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixDatagram;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Instant, SystemTime};
 
 use rustix::process::geteuid;
@@ -16,7 +16,7 @@ use super::kernel::Kernel;
 use super::source::{Backing, Source};
 use super::write_back::WritebackCache;
 use crate::fuse::inflight;
-use crate::fuse::mount_point::MountPoint;
+use crate::fuse::mount_point::{MountPoint, MountSite};
 use crate::fuse::register::Registration;
 use crate::fuse::users::{IdleCountdown, Users};
 use crate::keeper::{Attachment, Supervisor, WorkerFactory, WorkerProcess};
@@ -32,10 +32,12 @@ use crate::{CacheMode, Options};
 pub struct Plan {
     /// What to mount.
     pub backing: Backing,
-    /// The file to cover, or to make.
-    pub path: PathBuf,
+    /// Where to mount it.
+    pub site: MountSite,
     /// The user and group that it is for, if not us.
     pub for_user: Option<(u32, u32)>,
+    /// Whether every user may read it.
+    pub is_shared: bool,
     /// What the kernel may cache of a disk. It always caches layers that nobody writes.
     pub cache: CacheMode,
     /// Whether to end once nobody has it open.
@@ -69,6 +71,7 @@ impl Plan {
         }
         Ok(FileOptions {
             for_user: self.for_user,
+            is_shared: self.is_shared,
             is_read_only,
             is_frozen,
             cache,
@@ -132,7 +135,7 @@ impl Mount {
         let inflight = inflight::create()?;
         let users = Users::map(&inflight)?;
 
-        let mut mount_point = MountPoint::claim(&plan.path)?;
+        let mut mount_point = MountPoint::claim(plan.site)?;
         registration.set_file(mount_point.path());
         let connection = mount_point.mount(file)?;
         let mut mount = Self {
@@ -185,6 +188,7 @@ impl Mount {
             cache: Some(file.cache),
             read_only: file.is_read_only,
             attached: self.users.any(),
+            size_notice: None,
             worker_restarts: self.workers.restarts(),
             stalled: self.attachment.stalled.clone(),
             can_replace_worker: true,

@@ -198,6 +198,14 @@ pub fn write_back(root: &Root, disk: RecordId) -> Result<()> {
     Ok(())
 }
 
+/// What the disk's server is doing, if it has one.
+pub fn status(root: &Root, disk: RecordId) -> Result<Option<Status>> {
+    match OwnerConnection::connect(root, disk)? {
+        Some(owner) => owner.status(),
+        None => Ok(None),
+    }
+}
+
 /// Finds the disk's server, or takes its writer lock.
 pub fn reach(root: &Root, disk: RecordId) -> Result<Access> {
     let started = Instant::now();

@@ -5,8 +5,9 @@ mod protocol;
 mod server;
 
 pub use self::client::{
-    Access, OwnerConnection, Vacancy, WritePause, lock_stopped, reach, server_exited, write_back,
+    Access, OwnerConnection, Vacancy, WritePause, lock_stopped, reach, server_exited, status,
+    write_back,
 };
-pub use self::protocol::Status;
 pub(crate) use self::protocol::{MAX_PAUSE, Request};
+pub use self::protocol::{SizeNotice, Status};
 pub(crate) use self::server::{Client, ControlSocket, Incoming};

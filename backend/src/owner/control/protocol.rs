@@ -1,5 +1,6 @@
 //! The messages on the control socket. Either side may be of an earlier release.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -61,6 +62,28 @@ pub struct Status {
     /// Whether it knows [`Request::ReplaceWorker`].
     #[serde(default)]
     pub can_replace_worker: bool,
+    /// How the VMM that is connected hears of a new size. The first release does not say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub size_notice: Option<SizeNotice>,
+}
+
+/// How a VMM hears that its vhost-user drive has grown.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum SizeNotice {
+    /// The keeper has no way to tell it.
+    Never,
+    /// It takes requests from its backend.
+    OverVhostUser,
+    /// It is a Firecracker, and needs a call to its API.
+    ThroughApi {
+        /// Its API socket, as the keeper was given that.
+        #[serde(with = "snapblk_cache::ipc::channel::path")]
+        socket: PathBuf,
+        /// The drive's ID.
+        drive_id: String,
+        /// Whether the guest's driver has started. Before that, the call would abort Firecracker.
+        has_driver_started: bool,
+    },
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! Tells stock Firecracker that its drive has grown, which takes a call to its API.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
@@ -34,13 +34,16 @@ impl Drive {
     }
 
     fn patch(&self) {
-        let path = format!("/drives/{}", self.id);
-        let body = format!(r#"{{"drive_id":"{}"}}"#, self.id);
-        if let Err(error) = firecracker::call(&self.api_socket, "PATCH", &path, &body) {
-            tracing::warn!(
+        let updated = firecracker::connect(&self.api_socket)
+            .and_then(|api| firecracker::update_drive(&api, &self.id));
+        match updated {
+            Ok(()) => {}
+            // It is in a jail. A `resize` that root has started makes the call, or fails.
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {}
+            Err(error) => tracing::warn!(
                 "cannot tell Firecracker at {} of the new size: {error}; check --drive-id",
                 self.api_socket.display()
-            );
+            ),
         }
     }
 }

@@ -123,6 +123,7 @@ impl Keeper {
             cache: None,
             read_only: self.workers.options().read_only,
             attached: attachment.is_some(),
+            size_notice: attachment.map(|attachment| attachment.connection.session.size_notice()),
             worker_restarts: self.workers.restarts(),
             stalled: attachment.and_then(|attachment| attachment.stalled.clone()),
             can_replace_worker: true,

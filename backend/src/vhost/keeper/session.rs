@@ -16,6 +16,7 @@ use zerocopy::{Immutable, IntoBytes};
 use super::firecracker::{self, Drive};
 use super::message::Message;
 use super::setup::{self, Setup};
+use crate::owner::control::SizeNotice;
 use crate::vhost::virtio::inflight;
 
 /// How long a VMM may take over the rest of a message, or to read an answer.
@@ -168,6 +169,18 @@ impl Session {
         }
         answer.send(&self.vmm)?;
         Ok(Next::Continue)
+    }
+
+    pub fn size_notice(&self) -> SizeNotice {
+        match (&self.backend_requests, &self.drive) {
+            (Some(_), _) => SizeNotice::OverVhostUser,
+            (None, Some(drive)) => SizeNotice::ThroughApi {
+                socket: drive.api_socket.clone(),
+                drive_id: drive.id.clone(),
+                has_driver_started: self.setup.has_started(),
+            },
+            (None, None) => SizeNotice::Never,
+        }
     }
 
     /// Notes the size that the worker now serves.

@@ -4,18 +4,20 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 
 use snapblk_backend::Options;
+use snapblk_backend::fuse::MountSite;
 use snapblk_backend::vhost::keeper::Drive;
 use snapblk_cache::model::name::Reference;
-use snapblk_cache::{Code, Result};
+use snapblk_cache::{Code, Context, Result};
 
 use crate::cli::args::{Command, Global};
 use crate::cli::flags::{self, ServerFlags};
-use crate::cli::global::{open_host, requested_root};
+use crate::cli::global::{next_user, open_host, requested_root};
 use crate::cli::log::{self, LogStyle};
 use crate::cli::output::Output;
 use crate::cli::parse::{arguments, parse_and_run};
 use crate::cli::{human, json};
 use crate::engine::host::{self, Host};
+use crate::engine::privileged::MountHelper;
 use crate::engine::serve::{self, FrontEnd, Listen, MountTarget, ServeOptions};
 use crate::vm::run::Standby;
 
@@ -35,7 +37,7 @@ pub fn backend_main() -> ExitCode {
     parse_and_run(|cli, output| {
         let request = match cli.command {
             Command::Serve(serve) => serve_request(&cli.global, serve)?,
-            Command::Mount(mount) => mount_request(mount),
+            Command::Mount(mount) => mount_request(&cli.global, mount)?,
             _ => {
                 let message = "snapblk-backend only serves and mounts; run snapblk instead";
                 return Err(Code::Usage.error(message));
@@ -80,18 +82,30 @@ fn serve_request(global: &Global, serve: flags::Serve) -> Result<Request> {
     })
 }
 
-fn mount_request(mount: flags::Mount) -> Request {
-    Request {
+fn mount_request(global: &Global, mount: flags::Mount) -> Result<Request> {
+    let helper = if mount.helper_on_stdin {
+        Some(MountHelper::from_stdin(mount.file.clone())?)
+    } else {
+        MountHelper::start(&mount.file, next_user(global)?)
+            .context(|| format!("cannot use {}", mount.file.display()))?
+    };
+    let site = match helper {
+        Some(helper) => MountSite::Delegated(Box::new(helper)),
+        None => MountSite::Path(mount.file),
+    };
+
+    Ok(Request {
         reference: mount.reference,
         front_end: FrontEnd::File(MountTarget {
-            path: mount.file,
+            site,
             owner: mount.owner,
+            is_shared: mount.shared,
             part: mount.part,
             cache: mount.cache,
             exit_when_unused: mount.until_unused,
         }),
         server_flags: mount.server_flags,
-    }
+    })
 }
 
 fn log_style(global: &Global, server_flags: &ServerFlags) -> LogStyle {

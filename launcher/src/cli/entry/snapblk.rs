@@ -35,6 +35,10 @@ fn run_command(cli: Cli, output: Output) -> Result<ExitCode> {
             privileged::run_helper(task)?;
             Ok(ExitCode::SUCCESS)
         }
+        Command::Guard => {
+            vm::own::guard::run()?;
+            Ok(ExitCode::SUCCESS)
+        }
         Command::Completions { shell } => {
             manual::print_completions(shell);
             Ok(ExitCode::SUCCESS)

@@ -8,6 +8,7 @@ use crate::engine::commands::limit::Limited;
 use crate::engine::commands::reload::Reloaded;
 use crate::engine::commands::snapshot::Taken;
 use crate::engine::serve::Event;
+use crate::vm::resize::Resized;
 use crate::vm::run::control::Stopped;
 use crate::vm::run::detach::Detached;
 
@@ -19,8 +20,13 @@ pub fn reverted(disk: &Entry) -> String {
     format!("reverted {disk}")
 }
 
-pub fn resized(disk: &Entry) -> String {
+pub fn resized(result: &Resized) -> String {
+    let disk = &result.entry;
     format!("resized {disk}: {}", BinaryBytes(disk.record.size_bytes))
+}
+
+pub fn resumed(disk: &Entry) -> String {
+    format!("resumed {disk}")
 }
 
 pub fn taken(result: &Taken) -> String {

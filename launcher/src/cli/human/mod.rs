@@ -14,7 +14,7 @@ mod words;
 
 pub use self::cache::{cache_summary, pinned, pruned};
 pub use self::disk::{
-    created, detached, event, limited, reloaded, resized, reverted, stopped, taken,
+    created, detached, event, limited, reloaded, resized, resumed, reverted, stopped, taken,
 };
 pub use self::health::{diagnosis, recovered};
 pub use self::inspection::inspection;

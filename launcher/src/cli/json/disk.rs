@@ -6,6 +6,7 @@ use snapblk_cache::catalog;
 use super::record::{Attachment, Record};
 use super::transfer::Pushed;
 use crate::engine::commands::{limit, snapshot};
+use crate::vm::resize;
 use crate::vm::run::{control, detach};
 
 /// The result of `snapshot` and `suspend`.
@@ -27,6 +28,23 @@ impl From<&snapshot::Taken> for Taken {
             memory_bytes: taken.memory_bytes,
             push: taken.push.as_ref().map(Pushed::from),
             with: taken.with.iter().map(Self::from).collect(),
+        }
+    }
+}
+
+/// The result of `resize`.
+#[derive(Serialize)]
+pub struct Resized {
+    #[serde(flatten)]
+    record: Record,
+    guest_told: Option<bool>,
+}
+
+impl From<&resize::Resized> for Resized {
+    fn from(resized: &resize::Resized) -> Self {
+        Self {
+            record: Record::from(&resized.entry),
+            guest_told: resized.guest_told,
         }
     }
 }

@@ -17,7 +17,7 @@ mod stats;
 mod transfer;
 
 pub use self::cache::{CacheSummary, Pinned, Pruned};
-pub use self::disk::{Detached, Limited, Stopped, Taken};
+pub use self::disk::{Detached, Limited, Resized, Stopped, Taken};
 pub use self::error::Failure;
 pub use self::health::{Diagnosis, Recovered};
 pub use self::query::{Difference, Inspection, Listing};

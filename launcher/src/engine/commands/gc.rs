@@ -5,10 +5,12 @@ use std::io::ErrorKind;
 use std::path::Path;
 use std::time::Duration;
 
+use rustix::io::Errno;
 use snapblk_backend::fuse;
 use snapblk_backend::owner::control::OwnerConnection;
 use snapblk_cache::catalog::Entry;
 use snapblk_cache::host::lock;
+use snapblk_cache::host::root::Root;
 use snapblk_cache::model::error::if_present;
 use snapblk_cache::model::id::{HoldId, LayerId, RecordId};
 use snapblk_cache::model::name::Reference;
@@ -149,6 +151,13 @@ fn delete_if_stale(host: &Host, path: &Path) -> Result<()> {
     if let Some(owner) = owning_record(&name) {
         if host.catalog.record(owner)?.is_none() {
             if_present(fs::remove_file(path))?;
+        }
+        return Ok(());
+    }
+
+    if let Some(pid) = Root::pid_of_firecracker_history(&name) {
+        if rustix::process::test_kill_process(pid) == Err(Errno::SRCH) {
+            delete_if_unlocked(path)?;
         }
         return Ok(());
     }

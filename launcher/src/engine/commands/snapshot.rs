@@ -187,7 +187,8 @@ impl<'a> PendingSnapshot<'a> {
         saved
     }
 
-    fn disk(&self) -> &Record {
+    /// The record of the disk that the command is about.
+    pub fn disk(&self) -> &Record {
         &self.disks.members[0].record
     }
 

@@ -10,11 +10,10 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
-use std::sync::Arc;
 
+use rustix::process::{getegid, geteuid};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::{Code, Context, Error, Result};
 
@@ -25,15 +24,21 @@ use crate::sys;
 #[derive(Clone, Copy, Debug)]
 pub enum Task {
     NewFile,
+    Mount,
+    Jail,
+    DriveUpdate,
 }
 
 impl Task {
-    const ALL: [Self; 1] = [Self::NewFile];
+    const ALL: [Self; 4] = [Self::NewFile, Self::Mount, Self::Jail, Self::DriveUpdate];
 
     /// Its argument on the helper's command line.
     fn name(self) -> &'static str {
         match self {
             Self::NewFile => "new-file",
+            Self::Mount => "mount",
+            Self::Jail => "jail",
+            Self::DriveUpdate => "drive-update",
         }
     }
 
@@ -50,40 +55,26 @@ pub struct Helper {
 }
 
 impl Helper {
-    /// This starts no thread, since a thread would stay the superuser too.
     pub fn start(task: Task) -> Result<Self> {
-        let (ours, theirs) = UnixStream::pair()?;
-        let mut command = Command::new(host::sibling_binary("snapblk")?);
-        command
-            .args(["helper", task.name()])
-            .env_clear()
-            .current_dir("/")
-            .stdin(OwnedFd::from(theirs))
-            .stdout(Stdio::null())
-            .stderr(Stdio::null());
-        // A signal to the command's process group must not keep the helper from cleaning up.
-        sys::lead_session(&mut command, false);
-        // It exits only as we do, so nobody needs to reap it before that.
-        command.spawn().context(|| "cannot start a helper")?;
-        Ok(Self {
-            channel: Channel(ours),
-        })
+        let channel = spawn(task)?;
+        Ok(Self { channel })
     }
 
-    /// Sends a request, and waits for the answer and its descriptors.
+    /// Takes over a helper whose channel is our standard input.
+    pub fn from_stdin() -> Result<Self> {
+        let channel = Channel::from_stdin()?;
+        // A child that inherited the channel would keep the helper from noticing our death.
+        rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
+        Ok(Self { channel })
+    }
+
+    /// See [`call`].
     pub fn call<T: DeserializeOwned>(
         &self,
         request: &impl Serialize,
         descriptors: &[BorrowedFd<'_>],
     ) -> Result<(T, Vec<File>)> {
-        self.channel
-            .send_with(request, descriptors)
-            .map_err(|_| has_died())?;
-        let (answer, files) = self
-            .channel
-            .receive_with::<Result<T>>()?
-            .ok_or_else(has_died)?;
-        Ok((answer?, files))
+        call(&self.channel, request, descriptors)
     }
 }
 
@@ -95,19 +86,47 @@ impl Drop for Helper {
     }
 }
 
+/// Starts a helper. This starts no thread, since a thread would stay the superuser too.
+pub fn spawn(task: Task) -> Result<Channel> {
+    let (ours, theirs) = UnixStream::pair()?;
+    let mut command = Command::new(host::sibling_binary("snapblk")?);
+    command
+        .args(["helper", task.name()])
+        .env_clear()
+        .current_dir("/")
+        .stdin(OwnedFd::from(theirs))
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
+    // A signal to the command's process group must not keep the helper from cleaning up.
+    sys::lead_session(&mut command, false);
+    // It exits only shortly before we do, so nobody needs to reap it.
+    command.spawn().context(|| "cannot start a helper")?;
+    Ok(Channel(ours))
+}
+
+/// Sends a request to a helper, and waits for the answer and its descriptors.
+pub fn call<T: DeserializeOwned>(
+    helper: &Channel,
+    request: &impl Serialize,
+    descriptors: &[BorrowedFd<'_>],
+) -> Result<(T, Vec<File>)> {
+    helper
+        .send_with(request, descriptors)
+        .map_err(|_| has_died())?;
+    let (answer, files) = helper.receive_with::<Result<T>>()?.ok_or_else(has_died)?;
+    Ok((answer?, files))
+}
+
+/// The user and the group that this process is now.
+pub fn our_user() -> (u32, u32) {
+    (geteuid().as_raw(), getegid().as_raw())
+}
+
 fn has_died() -> Error {
     Code::Failed.error("the helper that works as root for this command has died; try again")
 }
 
-/// A service manager signals all of a service's processes at once. The helper must outlast that.
-pub fn outlast_signals() -> io::Result<()> {
-    for signal in [SIGHUP, SIGINT, SIGTERM] {
-        signal_hook::flag::register(signal, Arc::default())?;
-    }
-    Ok(())
-}
-
-/// The helper's side of [`Helper::call`].
+/// The helper's side of [`call`].
 pub fn answer<T: Serialize>(command: &Channel, result: Result<(T, Option<File>)>) -> Result<()> {
     match result {
         Ok((value, file)) => {

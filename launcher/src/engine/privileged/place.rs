@@ -8,10 +8,13 @@ use std::fs::File;
 use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{CWD, Mode, OFlags, PROC_SUPER_MAGIC};
+use rustix::fs::{Mode, OFlags, PROC_SUPER_MAGIC};
 use rustix::io::Errno;
+use snapblk_cache::host::process;
+use snapblk_cache::ipc::socket;
 use snapblk_cache::model::error::if_present;
 use snapblk_cache::{Code, Result};
 
@@ -32,6 +35,14 @@ pub fn open_path(path: &Path) -> Result<Option<File>> {
     }
 }
 
+/// Connects to the socket at `path`, or returns `None` if nobody listens there.
+pub fn connect(path: &Path) -> Result<Option<UnixStream>> {
+    let Some(found) = open_path(path)? else {
+        return Ok(None);
+    };
+    Ok(socket::connect(&process::path_for_us(&found))?)
+}
+
 /// A name in a folder that is held open, so that nobody can put another folder in its place.
 pub struct Place {
     /// A path descriptor.
@@ -43,6 +54,14 @@ pub struct Place {
 }
 
 impl Place {
+    pub fn in_folder(folder: File, name: OsString) -> Self {
+        Self {
+            folder,
+            name,
+            is_exposed: false,
+        }
+    }
+
     /// Returns the place only if it takes a helper to write there: if this process is about to
     /// become `next_user`, or if it stays the superuser and another user could lead it astray.
     pub fn find_if_privileged(path: &Path, next_user: Option<(u32, u32)>) -> Result<Option<Self>> {
@@ -55,11 +74,8 @@ impl Place {
 
     /// Returns `None` if a folder on the way does not exist.
     fn find(path: &Path) -> Result<Option<Self>> {
-        let mut place = Self {
-            folder: rustix::fs::openat(CWD, ".", LOCATE_ONLY, Mode::empty())?.into(),
-            name: ".".into(),
-            is_exposed: false,
-        };
+        let working_folder = rustix::fs::open(".", LOCATE_ONLY, Mode::empty())?;
+        let mut place = Self::in_folder(working_folder.into(), ".".into());
         // The names that are still to come, with the next one last.
         let mut names = names_in_reverse(path);
         let mut links = 0;

@@ -221,7 +221,8 @@ impl Server {
             FrontEnd::File(target) => {
                 let plan = fuse::Plan {
                     backing: fuse::Backing::Disk(disk),
-                    path: target.path,
+                    site: target.site,
+                    is_shared: target.is_shared,
                     for_user: target.owner,
                     cache: target.cache,
                     exit_when_unused: target.exit_when_unused,

@@ -65,7 +65,8 @@ pub fn mount(
     let host_config = host.host_config();
     let plan = fuse::Plan {
         backing: fuse::Backing::Frozen(contents),
-        path: target.path,
+        site: target.site,
+        is_shared: target.is_shared,
         for_user: target.owner,
         cache: target.cache,
         exit_when_unused: target.exit_when_unused,

@@ -1,8 +1,8 @@
 //! What the caller of `serve` chooses: where the server can be reached, and how it behaves.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
 
+use snapblk_backend::fuse::MountSite;
 use snapblk_backend::vhost::keeper::Drive;
 use snapblk_backend::{CacheMode, Options};
 use snapblk_cache::catalog::Part;
@@ -40,9 +40,11 @@ pub enum FrontEnd {
 
 /// A file to mount on, and what it is to show.
 pub struct MountTarget {
-    pub path: PathBuf,
+    pub site: MountSite,
     /// The user and the group that get the file, if not ours.
     pub owner: Option<(u32, u32)>,
+    /// Whether every user may read the file.
+    pub is_shared: bool,
     pub part: Part,
     pub cache: CacheMode,
     /// Whether to unmount once nobody has the file open.

@@ -34,7 +34,12 @@ pub enum BackendTask {
         policy: Policy,
     },
     /// Mount the memory of a disk's suspended VM, until no VM has the file open.
-    MountMemory { disk: RecordId, file: PathBuf },
+    MountMemory {
+        disk: RecordId,
+        file: PathBuf,
+        /// Whether all users may open it. A helper on the backend's standard input then mounts it.
+        is_for_jails: bool,
+    },
 }
 
 impl BackendCommand {
@@ -75,13 +80,21 @@ impl BackendCommand {
                 add_policy(&mut line, *policy);
                 line.word("--for-run");
             }
-            BackendTask::MountMemory { disk, file } => {
+            BackendTask::MountMemory {
+                disk,
+                file,
+                is_for_jails,
+            } => {
                 line.word("mount");
                 line.word(disk.to_string());
                 line.word(file);
                 line.option("--part", "memory");
                 line.word("--read-only");
                 line.word("--until-unused");
+                if *is_for_jails {
+                    line.word("--shared");
+                    line.word("--helper-on-stdin");
+                }
             }
         }
 

@@ -1,5 +1,6 @@
 //! Starts, watches and stops a backend, which is our child process.
 
+use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
@@ -102,13 +103,15 @@ struct OutputLine {
 
 impl Backend {
     /// Starts a backend that may outlive this process, and returns once it is ready.
-    pub fn start_independent(command: &BackendCommand) -> Result<()> {
+    ///
+    /// `helper` is the channel to a helper that mounts for it, if its command says so.
+    pub fn start_independent(command: &BackendCommand, helper: Option<File>) -> Result<()> {
         let mut process = process_for(command)?;
         // It must not keep our working folder busy, or hold our output open while someone waits
         // for that to end.
         process
             .current_dir("/")
-            .stdin(Stdio::null())
+            .stdin(helper.map_or_else(Stdio::null, Stdio::from))
             .stderr(Stdio::null());
         sys::lead_session(&mut process, false);
 

@@ -21,7 +21,6 @@ use super::console::{self, Ending, Role};
 use super::request::{self, Request, SuspendRequest};
 use super::terminal::{self, SavedTerminal};
 use crate::engine::apply;
-use crate::engine::commands::resize;
 use crate::engine::commands::snapshot::{self, Taken, With};
 use crate::engine::host::Host;
 
@@ -113,13 +112,11 @@ fn disconnect_on_signal(supervisor: UnixStream) -> io::Result<()> {
     Ok(())
 }
 
-/// Grows a disk, and tells its VM if a `run` has one.
-pub fn resize(host: &Host, disk: &Reference, size_bytes: u64) -> Result<Entry> {
-    let doing = || format!("cannot resize \"{disk}\"");
-    let entry = resize::resize(host, disk, size_bytes).context(doing)?;
-    // The disk's edit lock must be free by now: the supervisor may be waiting for it in a suspend.
-    try_call::<()>(host, entry.record.id, &Request::Grown).context(doing)?;
-    Ok(entry)
+/// Tells the `run` that has a disk that the disk has grown. Returns false if there is none.
+///
+/// The disk's edit lock must be free: the supervisor may be waiting for it in a suspend.
+pub fn announce_size(host: &Host, disk: RecordId) -> Result<bool> {
+    Ok(try_call::<()>(host, disk, &Request::Grown)?.is_some())
 }
 
 fn call<T: DeserializeOwned>(host: &Host, disk: RecordId, request: &Request) -> Result<Answer<T>> {
@@ -162,9 +159,8 @@ fn no_run_error(host: &Host, disk: RecordId, request: &Request) -> Error {
             return request::not_suspendable();
         }
         return Code::Usage.error(
-            "its VM is your own, and not one that \"snapblk run\" started; pause the VM, have \
-             Firecracker write its memory and its state, and then give both files to \
-             \"snapblk snapshot --memory FILE --vm-state FILE\"",
+            "its VM is your own, and not one that \"snapblk run\" started; name its Firecracker \
+             with --firecracker-api",
         );
     }
     Code::NotFound.error("\"snapblk run\" has no VM on it")

@@ -28,6 +28,6 @@ pub fn prepare(vm: &mut Vm, suspended_on: &Platform) -> Result<()> {
         Some(_) => Err(Code::Unsupported
             .error("a later release of snapblk suspended it; upgrade snapblk on this host")),
         None => Err(Code::Unsupported
-            .error("it was not started by \"snapblk run\", so load it into your own Firecracker")),
+            .error("it was not started by \"snapblk run\", so load it into your own Firecracker with \"snapblk resume\"")),
     }
 }

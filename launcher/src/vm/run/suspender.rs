@@ -92,10 +92,7 @@ impl<'a> Suspender<'a> {
         pending: PendingSuspend<'_>,
         request: &SuspendRequest,
     ) -> Result<Taken> {
-        pending.capture(
-            &mut self.history,
-            &request.annotations,
-            request.keep_running,
-        )
+        let saved = pending.save(&mut self.history, request.keep_running)?;
+        saved.finish(&mut self.history, &request.annotations)
     }
 }

@@ -1,12 +1,14 @@
 //! The calls to Firecracker's API that suspend a VM and resume one.
 
 use std::io;
-use std::path::Path;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use snapblk_backend::firecracker;
+use snapblk_cache::model::limits::MAX_DISK_BYTES;
 use snapblk_cache::{Code, Error, Result};
 
 use super::drives;
@@ -14,6 +16,8 @@ use super::drives;
 /// How long a Firecracker that has just been started has to listen on its API socket.
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 const START_POLL_INTERVAL: Duration = Duration::from_micros(250);
+/// The version goes into a snapshot's record.
+const MAX_VERSION_BYTES: usize = 100;
 
 /// What a VM that is loaded uses on this host, in place of what its saved state names.
 #[derive(Debug, Default)]
@@ -24,26 +28,43 @@ pub struct HostDevices {
     pub networks: Vec<Value>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum VmState {
+    NotStarted,
+    Running,
+    Paused,
+}
+
 /// A client of one Firecracker.
 #[derive(Debug)]
 pub struct Api {
-    socket: String,
+    route: Route,
+}
+
+#[derive(Debug)]
+enum Route {
+    /// Each call connects anew.
+    Socket(PathBuf),
+    /// We may not be able to connect again.
+    Connection(UnixStream),
 }
 
 impl Api {
     pub(super) fn new(socket: String) -> Self {
-        Self { socket }
+        let route = Route::Socket(socket.into());
+        Self { route }
     }
 
-    pub(super) fn socket(&self) -> &Path {
-        Path::new(&self.socket)
+    pub fn connected(connection: UnixStream) -> Self {
+        let route = Route::Connection(connection);
+        Self { route }
     }
 
     /// Returns a text such as `Firecracker 1.16.1`. This waits for a VMM that is still starting.
     pub fn version(&self) -> Result<String> {
         let started = Instant::now();
         let body = loop {
-            match firecracker::call(self.socket(), "GET", "/version", "") {
+            match self.call("GET", "/version", "") {
                 Ok(body) => break body,
                 Err(error) => {
                     let is_starting = error.kind() == io::ErrorKind::NotConnected;
@@ -56,6 +77,9 @@ impl Api {
         };
         let answer = parse_or_null(&body);
         let number = answer["firecracker_version"].as_str().unwrap_or("?");
+        if number.len() > MAX_VERSION_BYTES {
+            return Err(Code::Failed.error("Firecracker does not say which version it is"));
+        }
         Ok(format!("Firecracker {number}"))
     }
 
@@ -63,16 +87,31 @@ impl Api {
     ///
     /// Only Firecracker knows the drives, since a resumed VM has them from its saved state.
     pub fn check_drives(&self, volume_count: usize) -> Result<()> {
+        drives::check_only_ours_are_writable(&self.config()?, volume_count)
+    }
+
+    /// The VM's configuration, with the devices that it has now.
+    pub fn config(&self) -> Result<Value> {
         let config = self.get("/vm/config")?;
         if !config["drives"].is_array() {
             return Err(Code::Failed.error("Firecracker does not say which drives it has"));
         }
-        drives::check_only_ours_are_writable(&config, volume_count)
+        Ok(config)
+    }
+
+    pub fn state(&self) -> Result<VmState> {
+        match self.get("/")?["state"].as_str() {
+            Some("Not started") => Ok(VmState::NotStarted),
+            Some("Running") => Ok(VmState::Running),
+            Some("Paused") => Ok(VmState::Paused),
+            _ => Err(Code::Failed.error("Firecracker does not say whether its VM runs")),
+        }
     }
 
     pub fn memory_bytes(&self) -> Result<u64> {
         let config = self.get("/machine-config")?;
-        let Some(mib) = config["mem_size_mib"].as_u64() else {
+        let mib = config["mem_size_mib"].as_u64();
+        let Some(mib) = mib.filter(|mib| (1..=MAX_DISK_BYTES >> 20).contains(mib)) else {
             return Err(Code::Failed.error("Firecracker does not say how much memory it has"));
         };
         Ok(mib << 20)
@@ -134,13 +173,23 @@ impl Api {
         self.send("PATCH", &format!("/drives/{drive_id}"), &request)
     }
 
+    fn call(&self, method: &str, path: &str, body: &str) -> io::Result<String> {
+        match &self.route {
+            Route::Socket(socket) => {
+                firecracker::call(&firecracker::connect(socket)?, method, path, body)
+            }
+            Route::Connection(connection) => firecracker::call(connection, method, path, body),
+        }
+    }
+
     fn get(&self, path: &str) -> Result<Value> {
-        let body = firecracker::call(self.socket(), "GET", path, "").map_err(api_error)?;
+        let body = self.call("GET", path, "").map_err(api_error)?;
         Ok(parse_or_null(&body))
     }
 
     fn send(&self, method: &str, path: &str, request: &Value) -> Result<()> {
-        firecracker::call(self.socket(), method, path, &request.to_string()).map_err(api_error)?;
+        self.call(method, path, &request.to_string())
+            .map_err(api_error)?;
         Ok(())
     }
 }
@@ -150,10 +199,6 @@ fn parse_or_null(text: &str) -> Value {
     serde_json::from_str(text).unwrap_or_default()
 }
 
-/// When Firecracker has refused a call, the error's text is the JSON of its answer.
 fn api_error(error: io::Error) -> Error {
-    let text = error.to_string();
-    let answer = parse_or_null(&text);
-    let message = answer["fault_message"].as_str().unwrap_or(&text);
-    Code::Failed.error(format!("Firecracker: {message}"))
+    Code::Failed.error(format!("Firecracker: {error}"))
 }

@@ -25,7 +25,7 @@ use std::process::{Command, Stdio};
 use snapblk_cache::ipc::socket::Socket;
 use snapblk_cache::{Code, Context, Error, Result};
 
-pub use self::api::{Api, HostDevices};
+pub use self::api::{Api, HostDevices, VmState};
 pub use self::drives::{DiskEndpoint, Drive};
 use self::launch::Launch;
 pub use self::machine::{Machine, VmmKind, VolumeRequest};
@@ -146,16 +146,22 @@ impl Vm {
         self.scratch.path(file)
     }
 
+    /// The path of the API socket, if the VMM is Firecracker.
+    fn firecracker_api(&self) -> Option<String> {
+        (self.kind == VmmKind::Firecracker).then(|| self.path(VmFile::FirecrackerApi))
+    }
+
     /// Where the VMM will look for a drive, which depends on whether the VM boots or resumes.
     pub fn endpoint(&self, drive: Drive, resumes: bool) -> DiskEndpoint {
         let path = self.path(VmFile::Drive(drive)).into();
         if self.is_suspendable || resumes {
             return DiskEndpoint::File { path };
         }
-        let api = self.launch.api.as_ref();
         DiskEndpoint::Socket {
             path,
-            firecracker: api.map(|api| (api.socket().into(), drive.id())),
+            firecracker: self
+                .firecracker_api()
+                .map(|socket| (socket.into(), drive.id())),
         }
     }
 
@@ -178,8 +184,8 @@ impl Vm {
 
     fn command(&self) -> Result<Command> {
         let mut command = Command::new(&self.launch.program);
-        if let Some(api) = &self.launch.api {
-            command.arg("--api-sock").arg(api.socket());
+        if let Some(socket) = self.firecracker_api() {
+            command.arg("--api-sock").arg(socket);
         }
 
         let console = console_log::open(Path::new(&self.path(VmFile::ConsoleLog)))?;
