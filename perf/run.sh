@@ -13,7 +13,8 @@ command -v qemu-img >/dev/null || need_packages qemu-utils
 SNAPBLK_TEST_MINIO=$(find_program minio minio-server)
 SNAPBLK_PERF_DEBIAN=${SNAPBLK_PERF_DEBIAN:-$(debian_image debian-tools build-essential,fio,git,python3)}
 FIRECRACKER=$(find_firecracker)
-export SNAPBLK_TEST_MINIO SNAPBLK_PERF_DEBIAN FIRECRACKER SNAPBLK_TEST_FIRECRACKER=$FIRECRACKER
+SNAPBLK_TEST_JAILER=$(find_jailer "$FIRECRACKER")
+export SNAPBLK_TEST_JAILER SNAPBLK_TEST_MINIO SNAPBLK_PERF_DEBIAN FIRECRACKER SNAPBLK_TEST_FIRECRACKER=$FIRECRACKER
 
 cd "$REPO"
 cargo build --release --locked --workspace

@@ -18,6 +18,7 @@ mod import;
 mod limits;
 mod load;
 mod mount;
+mod pause;
 mod plot;
 mod registered;
 mod report;
@@ -120,6 +121,8 @@ enum Suite {
     Suspend,
     /// Resuming a cached template, beside Firecracker on plain files
     Forks,
+    /// How long a suspend pauses its guest, under run and in a jail
+    Pause,
 }
 
 fn main() {
@@ -154,6 +157,7 @@ fn main() {
             Suite::Mount => mount::measure(&options, &mut report),
             Suite::Suspend => suspend::measure(&options, &mut report),
             Suite::Forks => suspend::measure_forks(&options, &mut report),
+            Suite::Pause => pause::measure(&options, &mut report),
         }
     }
 }

@@ -6,6 +6,9 @@ use std::time::Instant;
 
 use serde_json::{Map, Value, json};
 
+/// Comes before the JSON that a nested run hands out.
+pub const RESULTS: &str = "results: ";
+
 /// Measurements of one thing.
 #[derive(Clone, Debug, Default)]
 pub struct Samples(pub Vec<f64>);
@@ -102,6 +105,11 @@ impl Report {
 
     pub fn json(&self) -> Value {
         json!({ "tables": self.tables })
+    }
+
+    /// Prints the results of a nested run, for the outer one to adopt.
+    pub fn hand_out(&self) {
+        println!("{RESULTS}{}", self.json());
     }
 
     /// Makes this text, as [`Self::json`] gives it, the suite's results.

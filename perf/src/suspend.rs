@@ -14,15 +14,13 @@ use snapblk_tests::{MIB, guest, nested};
 use crate::Options;
 use crate::bare::Bare;
 use crate::distant::Distant;
-use crate::report::{Report, Samples, in_turns, time_ms};
+use crate::report::{RESULTS, Report, Samples, in_turns, time_ms};
 
 const WARM_UP: &str =
     "python3 -c 'import json, sqlite3, ssl, subprocess'; git --version >/dev/null; sync; echo warm";
 const CHANGE: &str = "head -c 10M /dev/urandom >/root/changed; sync; echo changed";
 const PING: &str = "echo up";
 const FILES: &str = "disk memory state";
-/// Comes before the JSON that a nested run hands out.
-const RESULTS: &str = "results: ";
 
 type Measure = fn(&Options, &Distant, &Host, &mut Report, &str);
 
@@ -79,7 +77,7 @@ fn with_template(options: &Options, report: &mut Report, suite: &str, measure: M
     }
     measure(options, &distant, &host, report, caveat);
     if nested::is_nested() {
-        println!("{RESULTS}{}", report.json());
+        report.hand_out();
     }
 }
 
@@ -103,6 +101,11 @@ fn measure_nested(options: &Options, report: &mut Report, suite: &str) {
         &[host.path("debian.vhs")],
         &arguments,
     );
+    relay_nested(&mut command, report);
+}
+
+/// Prints the tables of a nested run, and makes its results ours.
+pub fn relay_nested(command: &mut Command, report: &Report) {
     let mut outer = Process::spawn(command.stdout(Stdio::piped()));
     for line in BufReader::new(outer.0.stdout.take().expect("it is piped"))
         .lines()
@@ -297,7 +300,7 @@ fn plain_copy(host: &Host, name: &str) -> PathBuf {
     folder
 }
 
-fn equipped(mut host: Host) -> Host {
+pub fn equipped(mut host: Host) -> Host {
     host.environment
         .extend(std::env::var_os("SNAPBLK_TEST_FIRECRACKER").map(|path| ("FIRECRACKER", path)));
     host
