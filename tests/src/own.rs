@@ -16,11 +16,11 @@ use crate::process::{Process, tool, wait_until};
 /// The size of a guest's memory.
 pub const MEMORY_MIB: usize = 192;
 const PROMPT: &str = "guest>";
-/// In the order in which they load.
+/// Which of the first two needs the other differs between kernels, so the init tries all of them twice.
 const MODULES: [&str; 4] = ["virtio", "virtio_ring", "virtio_mmio", "virtio_blk"];
 /// Debian's kernel needs modules before it can start the init on the disk.
 const INITRD_INIT: &str = "#!/bin/busybox sh
-for module in /*.ko; do /bin/busybox insmod $module; done
+for module in /*.ko /*.ko; do /bin/busybox insmod $module 2>&-; done
 /bin/busybox mount -t devtmpfs dev /dev; /bin/busybox mount -t ext4 /dev/vda /disk
 /bin/busybox mkdir -p /disk/dev; /bin/busybox mount --move /dev /disk/dev
 exec /bin/busybox switch_root /disk /bin/sh";
