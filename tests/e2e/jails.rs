@@ -8,7 +8,7 @@ use std::process::Command;
 use rustix::process::Signal;
 use snapblk_tests::host::{Host, files_in};
 use snapblk_tests::packaged::{self, SERVICE_USER};
-use snapblk_tests::process::{descendants, signal, tool, wait_until};
+use snapblk_tests::process::{descendants, is_alive, signal, tool, wait_until};
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 
 use crate::exit::{BUSY, FAILED, NOT_FOUND, USAGE};
@@ -134,15 +134,38 @@ fn a_disk_is_mounted_in_a_jail_by_a_server_that_is_not_root_and_leaves_nothing_t
     // The helper cleans up after a server that is killed. If it is killed too, the next one does.
     drop(host.mount(&line));
     wait_until("the mount to be taken away", is_empty);
-    let mount = host.mount(&line);
-    for process in descendants(mount.keeper) {
-        signal(process, Signal::KILL);
+    let diagnosis = host.attempt("doctor").1.to_string();
+    assert!(diagnosis.contains("jail/disk"), "{diagnosis}");
+
+    // Without an owner, not even root can see that the mount is dead.
+    for line in [&line, "disk jail/disk"] {
+        let mount = host.mount(line);
+        let children = descendants(mount.keeper);
+        signal(mount.keeper, Signal::STOP);
+        for &process in &children {
+            signal(process, Signal::KILL);
+        }
+        drop(mount);
+        wait_until("their end", || !children.iter().copied().any(is_alive));
+        assert!(!is_empty());
+        host.mount(line).stop();
+        fs::remove_file(host.path("jail/disk")).unwrap();
     }
-    drop(mount);
-    wait_until("the mount to be dead", || {
-        rustix::fs::statfs(host.path("jail/disk")).is_err()
-    });
-    host.mount(&line).stop();
+}
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "becoming another user takes root")]
+fn an_export_is_not_given_to_whoever_has_taken_its_name_in_a_shared_folder() {
+    let host = with_jail(packaged::host());
+    fs::create_dir(host.path("tmp")).unwrap();
+    fs::set_permissions(host.path("tmp"), Permissions::from_mode(0o1777)).unwrap();
+    tool(&mut as_user(JAILED_USER, &host.path("tmp"), "touch taken"));
+
+    host.fails("export base tmp/taken", USAGE, "another user");
+    assert!(fs::read(host.path("tmp/taken")).unwrap().is_empty());
+    for _ in 0..2 {
+        host.ok("export base tmp/free");
+    }
 }
 
 #[test]

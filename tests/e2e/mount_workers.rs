@@ -7,8 +7,8 @@ use std::process::{Command, Stdio};
 use rustix::process::Signal;
 use snapblk_tests::filesystem::Filesystem;
 use snapblk_tests::host::{Host, number};
-use snapblk_tests::process::{Process, descendants, is_alive, signal, wait_for, wait_until};
-use snapblk_tests::{BLOCK, MIB, assert_same, noise};
+use snapblk_tests::process::{Process, descendants, is_alive, signal, tool, wait_for, wait_until};
+use snapblk_tests::{BLOCK, MIB, assert_same, nested, noise};
 
 use crate::mounting::{CACHE_MODES, open};
 
@@ -158,4 +158,34 @@ fn a_write_that_has_killed_three_workers_is_failed_and_reads_go_on() {
     assert_eq!(error.raw_os_error(), Some(libc::EIO));
     assert_eq!(host.status("disk")["worker_restarts"], 3);
     assert_same(&fs::read(host.path("file")).unwrap(), &image);
+}
+
+#[test]
+#[cfg_attr(not(has_guest), ignore = "QEMU or busybox-static is not installed")]
+fn a_user_without_root_mounts_in_each_mode_and_loses_a_worker_on_debians_kernel() {
+    const AS_USER: &str = r#"cd /tmp; export SNAPBLK_ROOT=/tmp/root; mkfifo said
+        head -c 2097152 /dev/urandom >data
+        for cache in none read writeback; do
+            snapblk -q create $cache --size 2M
+            snapblk --json mount $cache file --cache $cache >said & keeper=$!
+            read -r _ <said; exec 3<>file
+            head -c 1048576 data >&3
+            worker=$(snapblk --json inspect $cache | grep -o '"worker_pid":[0-9]*'); kill -9 ${worker#*:}
+            tail -c 1048576 data >&3
+            snapblk -q snapshot $cache $cache-1; snapblk -q export $cache-1 image
+            cmp data image; cmp data file
+            exec 3>&-; kill $keeper; wait $keeper; test ! -e file; echo $cache
+        done"#;
+    let host = Host::default();
+    // This unpacks the kernel, whose modules the tree needs.
+    nested::is_needed();
+    let tree = nested::tree(&host);
+    tree.add_program("/usr/bin/fusermount3", "fusermount3");
+    fs::write(tree.0.join("as-user"), AS_USER).unwrap();
+
+    let script = "mkdir -p /etc; ln -s /proc/self/mounts /etc/mtab
+        echo user:x:1000:1000::/tmp:/bin/sh >/etc/passwd
+        chmod 755 /; chmod 666 /dev/fuse; chmod 1777 /tmp; su user -c 'PATH=/usr/bin:/bin sh -e /as-user'";
+    let said = tool(&mut nested::command(&host, "512M", script));
+    assert_eq!(Vec::from_iter(said.lines()), CACHE_MODES);
 }

@@ -273,3 +273,21 @@ fn what_cannot_be_mounted_says_why() {
     tool(Command::new("umount").arg(host.path("file")));
     assert!({ mount }.process.wait().success() && !host.path("second").exists());
 }
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "mounting takes root")]
+fn a_mount_that_ends_leaves_the_one_that_has_taken_its_place() {
+    let image = noise(1, MIB);
+    let host = Host::with_disk(&image);
+    let mut first = host.mount("disk file");
+    let file = open(&host);
+    tool(Command::new("umount").arg("-l").arg(host.path("file")));
+    let _second = host.mount("base file --read-only");
+
+    first.process.signal(Signal::TERM);
+    // A keeper takes its signals before its commands.
+    host.status("disk");
+    drop(file);
+    assert!(first.process.wait().success());
+    assert_same(&fs::read(host.path("file")).unwrap(), &image);
+}

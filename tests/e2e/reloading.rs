@@ -169,8 +169,9 @@ fn doctor_reports_a_mount_whose_keeper_has_died_until_that_mount_is_gone() {
 
     tool(Command::new("umount").arg("-l").arg(host.path("frozen")));
     mount.stop();
-    assert_eq!(check()["status"], "ok");
+    assert_eq!(check()["status"], "warning");
     host.ok("gc");
+    assert_eq!(check()["status"], "ok");
     let left = files_in(host.root.join("run"));
     assert!(!format!("{left:?}").contains("mount-"), "{left:?}");
 }

@@ -9,7 +9,8 @@ use snapblk_tests::host::Host;
 use snapblk_tests::process::{Process, descendants, signal, wait_until};
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 
-use crate::exit::BUSY;
+use crate::exit::{BUSY, UNSUPPORTED};
+use crate::mounting::open;
 
 /// Writes the mounted file from its start, and keeps it open.
 ///
@@ -106,8 +107,10 @@ fn a_write_past_the_end_fails_the_sync_and_keeps_the_bytes_before_it() {
     let _mount = host.mount("disk file --cache writeback");
     let mut writer = Writer::start(&host);
     writer.write(&data);
+    let _reader = Process::spawn(Command::new("sleep").arg("600").stdin(open(&host)));
     assert!(!writer.has_synced());
     host.ok("snapshot disk cut");
+    assert_eq!(fs::read(host.path("file")).unwrap().len(), 4 * BLOCK);
     assert_same(&host.export("cut"), &data[..4 * BLOCK]);
 }
 
@@ -126,4 +129,20 @@ fn a_keeper_that_is_killed_while_a_snapshot_waits_for_the_kernel_lets_go_of_the_
     drop(mount);
     assert!(snapshot.wait().success() && !writer.has_synced());
     host.mount("disk file").stop();
+}
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "mounting takes root")]
+fn a_snapshot_of_several_disks_is_refused() {
+    let host = Host::with_disk(&noise(1, MIB));
+    host.ok("create other --from base");
+    let mount = host.mount("disk file --cache writeback");
+    for line in [
+        "snapshot disk one --with other=two",
+        "snapshot other two --with disk=one",
+    ] {
+        host.fails(line, UNSUPPORTED, "--cache writeback");
+    }
+    mount.stop();
+    host.ok("snapshot disk one --with other=two");
 }

@@ -103,12 +103,12 @@ impl MountPoint {
         self.device = None;
     }
 
-    /// Takes the mount from its path. Whoever has the file open can go on using it.
+    /// Takes the mount from its path, unless someone else has. Whoever has the file open can go on using it.
     pub fn detach(&mut self) {
-        let was_mounted = self.device.take().is_some();
+        let device = self.device.take();
         if let Some(mounter) = self.mounter.take() {
             mounter.detach();
-        } else if was_mounted {
+        } else if device.is_some() && device == mounter::device_of(&self.path).ok() {
             detach(&self.path);
         }
         if self.owns_file {

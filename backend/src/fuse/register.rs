@@ -65,23 +65,41 @@ pub fn frozen_mount_sockets(root: &Root) -> Result<Vec<PathBuf>> {
     files_with_extension(root, CONTROL_EXTENSION)
 }
 
-/// The files that are still mounted, although their keeper has died.
-pub fn dead_mounts(root: &Root) -> Result<Vec<PathBuf>> {
+/// A file whose keeper has died, and on which no other mount has been made since.
+#[derive(Debug, PartialEq, Eq)]
+pub struct DeadMount {
+    /// The path that it was mounted on.
+    pub file: PathBuf,
+    /// Whether it is still there. Whoever had it open gets errors either way.
+    pub is_at_path: bool,
+}
+
+/// The mounts that have died, as far as [`forget_ended_mounts`] has left them.
+pub fn dead_mounts(root: &Root) -> Result<Vec<DeadMount>> {
     let entries = read_entries(root)?;
-    let mut files = Vec::new();
+    let mut dead = Vec::new();
     for entry in &entries {
-        if is_dead_mount(entry, &entries) && !files.contains(&entry.file) {
-            files.push(entry.file.clone());
+        let was_mounted = !entry.file.as_os_str().is_empty();
+        if !was_mounted || is_served(&entry.file, &entries) {
+            continue;
+        }
+        let mount = DeadMount {
+            file: entry.file.clone(),
+            is_at_path: has_dead_mount(&entry.file),
+        };
+        if !dead.contains(&mount) {
+            dead.push(mount);
         }
     }
-    Ok(files)
+    Ok(dead)
 }
 
 /// Removes the entries of keepers that have died, once their mounts are gone too.
 pub fn forget_ended_mounts(root: &Root) -> Result<()> {
     let entries = read_entries(root)?;
     for entry in &entries {
-        if entry.has_keeper || is_dead_mount(entry, &entries) {
+        let is_still_mounted = !is_served(&entry.file, &entries) && has_dead_mount(&entry.file);
+        if entry.has_keeper || is_still_mounted {
             continue;
         }
         // A keeper may have made this entry just now, and be about to lock it.
@@ -95,17 +113,17 @@ pub fn forget_ended_mounts(root: &Root) -> Result<()> {
     Ok(())
 }
 
-fn is_dead_mount(entry: &Entry, all: &[Entry]) -> bool {
-    let is_served = all
+fn is_served(file: &Path, entries: &[Entry]) -> bool {
+    entries
         .iter()
-        .any(|other| other.has_keeper && other.file == entry.file);
-    if is_served {
-        return false;
-    }
-    match rustix::fs::statfs(&entry.file) {
+        .any(|entry| entry.has_keeper && entry.file == file)
+}
+
+fn has_dead_mount(file: &Path) -> bool {
+    match rustix::fs::statfs(file) {
         Err(Errno::NOTCONN) => true,
         // The file is in a folder that we may not enter, such as a jail.
-        Err(Errno::ACCESS) => is_in_mount_table(&entry.file),
+        Err(Errno::ACCESS) => is_in_mount_table(file),
         _ => false,
     }
 }

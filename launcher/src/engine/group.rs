@@ -7,6 +7,7 @@
 
 use std::collections::BTreeMap;
 
+use snapblk_backend::CacheMode;
 use snapblk_backend::owner::control::{self, Access, OwnerConnection, WritePause};
 use snapblk_cache::catalog::{Edit, Entry, Record};
 use snapblk_cache::host::lock::Lock;
@@ -80,6 +81,7 @@ impl<'a> DiskGroup<'a> {
             };
             check_is_of_this_release(server).context(|| member.label())?;
             if !is_still(&member.record) {
+                check_orders_writes(host, &member.record).context(|| member.label())?;
                 written.push(member);
             }
         }
@@ -190,6 +192,18 @@ fn lock_in_order(host: &Host, disks: &[Entry]) -> Result<Vec<Lock>> {
         .keys()
         .map(|&id| Lock::edit(host.root(), id))
         .collect()
+}
+
+/// The kernel completes the writes to a writeback mount by itself, so no pause can hold them back.
+fn check_orders_writes(host: &Host, disk: &Record) -> Result<()> {
+    let status = control::status(host.root(), disk.id)?;
+    if status.and_then(|status| status.cache) == Some(CacheMode::Writeback) {
+        return Err(Code::Unsupported.error(
+            "it is mounted with --cache writeback, so it cannot be captured at the same instant as \
+             another disk; mount it with --cache read",
+        ));
+    }
+    Ok(())
 }
 
 fn request_pause(host: &Host, disk: &Record) -> Result<WritePause> {

@@ -15,7 +15,8 @@ pub fn write_back(cached: &CachedFile) -> Result<()> {
     file.sync_data()?;
 
     // With this cache, the kernel ignores the size that a mount reports, except after a truncation.
-    if file.metadata()?.len() < cached.size_bytes {
+    // A write past the end makes its size too large, and a resize too small.
+    if file.metadata()?.len() != cached.size_bytes {
         open(cached, OFlags::WRONLY)?.set_len(cached.size_bytes)?;
     }
     Ok(())

@@ -206,12 +206,20 @@ fn mounts(host: &Host) -> Result<Finding> {
     if dead.is_empty() {
         return Ok(Finding::ok("no mount has lost its keeper"));
     }
-    let files: Vec<String> = dead.iter().map(|file| format!("{file:?}")).collect();
-    Ok(Finding::failed(
-        format!(
-            "the keeper of these mounted files has died, so their I/O fails: {}",
-            files.join(", ")
-        ),
-        "kill any VM that uses one, and then mount it again, or remove it with \"umount -l FILE\"",
-    ))
+
+    let files: Vec<String> = dead
+        .iter()
+        .map(|mount| format!("{:?}", mount.file))
+        .collect();
+    let detail = format!(
+        "the keeper of these mounted files has died, so their I/O fails: {}",
+        files.join(", ")
+    );
+    if dead.iter().any(|mount| mount.is_at_path) {
+        let remedy = "kill any VM that uses one, and then mount it again, or remove it with \"umount -l FILE\"";
+        return Ok(Finding::failed(detail, remedy));
+    }
+    let remedy =
+        "they are unmounted already; kill any VM that still has one open, and run \"snapblk gc\"";
+    Ok(Finding::warning(detail, remedy))
 }

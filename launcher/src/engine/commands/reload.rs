@@ -1,18 +1,20 @@
 //! `reload`: has servers replace their workers with the installed program.
 
 use std::path::{Path, PathBuf};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
 use rustix::process::{Pid, Signal};
 use snapblk_backend::fuse;
-use snapblk_backend::owner::control::{OwnerConnection, Status};
+use snapblk_backend::owner::control::{self, OwnerConnection, Status};
 use snapblk_cache::catalog::{Entry, Kind};
 use snapblk_cache::host::root::RunFile;
+use snapblk_cache::ipc::socket;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::{Code, Context, Result};
 
 use crate::engine::host::Host;
+use crate::sys;
 
 /// How long a keeper of the first release gets to act on its signal.
 const SIGNAL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -126,7 +128,7 @@ fn signal_first_release(socket: &Path, before: &Status) -> Result<()> {
     if before.worker_pid.is_none() {
         return Ok(());
     }
-    rustix::process::kill_process(keeper_process(before.pid)?, Signal::HUP)?;
+    rustix::process::kill_process(keeper_process(socket)?, Signal::HUP)?;
 
     let started = Instant::now();
     while started.elapsed() < SIGNAL_TIMEOUT {
@@ -138,15 +140,14 @@ fn signal_first_release(socket: &Path, before: &Status) -> Result<()> {
     Err(Code::Failed.error("the old worker goes on; the server's log says why"))
 }
 
-/// In another PID namespace, the ID that a keeper reports is that of some other process.
-fn keeper_process(id: u32) -> Result<Pid> {
-    let program = fs::read_to_string(format!("/proc/{id}/comm")).unwrap_or_default();
-    match Pid::from_raw(id.cast_signed()) {
-        Some(pid) if program.trim_end() == "snapblk-backend" => Ok(pid),
-        _ => Err(Code::Unsupported.error(
+/// We ask the kernel, since the ID that a keeper reports may be that of another PID namespace.
+fn keeper_process(control_socket: &Path) -> Result<Pid> {
+    let connection = socket::connect(control_socket)?.ok_or_else(control::server_exited)?;
+    sys::peer_of(&connection)?.pid.ok_or_else(|| {
+        Code::Unsupported.error(
             "its keeper is of the first release, and runs in another container; send it SIGHUP there",
-        )),
-    }
+        )
+    })
 }
 
 fn ask_status(socket: &Path) -> Result<Option<Status>> {

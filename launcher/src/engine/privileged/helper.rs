@@ -17,6 +17,7 @@ use serde::de::DeserializeOwned;
 use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::{Code, Context, Error, Result};
 
+use super::place::SUDO_USER_VARIABLE;
 use crate::engine::host;
 use crate::sys;
 
@@ -97,6 +98,9 @@ pub fn spawn(task: Task) -> Result<Channel> {
         .stdin(OwnedFd::from(theirs))
         .stdout(Stdio::null())
         .stderr(Stdio::null());
+    if let Some(caller) = std::env::var_os(SUDO_USER_VARIABLE) {
+        command.env(SUDO_USER_VARIABLE, caller);
+    }
     // A signal to the command's process group must not keep the helper from cleaning up.
     sys::lead_session(&mut command, false);
     // It exits only shortly before we do, so nobody needs to reap it.

@@ -5,9 +5,11 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::thread;
 
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
+use rustix::process::{Gid, Uid};
 use serde::{Deserialize, Serialize};
 use snapblk_backend::fuse::mounter::{self, MountAccess, Mounted, Mounter};
 use snapblk_cache::host::process;
@@ -127,7 +129,7 @@ impl Cover {
 
     /// Returns the mount's device number and its connection.
     fn mount(&mut self, access: MountAccess, server: (u32, u32)) -> Result<(u64, File)> {
-        if rustix::fs::fstatfs(self.open()?).is_err_and(|error| error == Errno::NOTCONN) {
+        if is_dead_mount(&self.open()?, server)? {
             // A server was killed together with its helper.
             self.unmount()?;
         }
@@ -169,6 +171,23 @@ impl Cover {
         let flags = UnmountFlags::DETACH | UnmountFlags::NOFOLLOW;
         Ok(rustix::mount::unmount(self.path(), flags)?)
     }
+}
+
+/// A mount that does not admit us tells us nothing, even if we are the superuser. So we also ask as the
+/// user who would have served it.
+fn is_dead_mount(file: &File, (user, group): (u32, u32)) -> io::Result<bool> {
+    let is_dead = || matches!(rustix::fs::fstatfs(file), Err(Errno::NOTCONN));
+    let is_dead_for_server = || {
+        // These calls change this thread alone, which then ends.
+        let (user, group) = (Uid::from_raw(user), Gid::from_raw(group));
+        rustix::thread::set_thread_res_gid(group, group, group)?;
+        rustix::thread::set_thread_res_uid(user, user, user)?;
+        Ok(is_dead())
+    };
+    if is_dead() {
+        return Ok(true);
+    }
+    thread::scope(|scope| scope.spawn(is_dead_for_server).join()).expect("it does not panic")
 }
 
 impl Drop for Cover {

@@ -1,11 +1,12 @@
 //! Creates or replaces a file where only the superuser may, for `export` to fill.
 
 use std::ffi::OsString;
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File, Metadata, Permissions};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
+use rustix::fs::Mode;
 use serde::{Deserialize, Serialize};
 use snapblk_cache::host::{medium, process};
 use snapblk_cache::ipc::channel::Channel;
@@ -14,7 +15,7 @@ use snapblk_cache::{Code, Result};
 use tempfile::NamedTempFile;
 
 use super::helper::{self, Helper, Task};
-use super::place::Place;
+use super::place::{self, Place};
 
 /// The mode of a new file, before the umask.
 const NEW_FILE_MODE: u32 = 0o666;
@@ -104,27 +105,49 @@ pub fn serve(command: &Channel) -> Result<()> {
 
 /// The file gets the owner and the mode of the one that it replaces. If there is none, it goes to
 /// the folder's owner, such as a jailed VMM, unless that is the superuser.
-fn create(folder: &Path, order: &Order) -> Result<NamedTempFile> {
+fn create(folder_path: &Path, order: &Order) -> Result<NamedTempFile> {
+    let folder = fs::metadata(folder_path)?;
+    let old = if_present(fs::symlink_metadata(folder_path.join(&order.name)))?;
+    let (owner, mode) = match old.filter(Metadata::is_file) {
+        Some(old) => {
+            check_not_planted(&old, &folder, order)?;
+            (
+                Some((old.uid(), old.gid())),
+                Some(old.mode() & ALL_PERMISSIONS),
+            )
+        }
+        None if folder.uid() != 0 => (Some((folder.uid(), folder.gid())), None),
+        None => (order.next_user, None),
+    };
+
+    // It never has a wider mode than its final one, not even while it is empty.
     let temporary = tempfile::Builder::new()
         .prefix(".snapblk-")
-        .permissions(Permissions::from_mode(NEW_FILE_MODE))
-        .tempfile_in(folder)?;
+        .permissions(Permissions::from_mode(mode.unwrap_or(NEW_FILE_MODE)))
+        .tempfile_in(folder_path)?;
     let file = temporary.as_file();
-
-    let old = if_present(fs::symlink_metadata(folder.join(&order.name)))?;
-    let folder = fs::metadata(folder)?;
-    let owner = match old.filter(|old| old.is_file()) {
-        Some(old) => {
-            file.set_permissions(Permissions::from_mode(old.mode() & ALL_PERMISSIONS))?;
-            Some((old.uid(), old.gid()))
-        }
-        None if folder.uid() != 0 => Some((folder.uid(), folder.gid())),
-        None => order.next_user,
-    };
     if let Some((user, group)) = owner {
         fchown(file, Some(user), Some(group))?;
     }
+    // The umask may have narrowed the old file's mode.
+    if let Some(mode) = mode {
+        file.set_permissions(Permissions::from_mode(mode))?;
+    }
     Ok(temporary)
+}
+
+/// In a folder such as `/tmp`, anyone could have taken the name in order to be given the contents.
+fn check_not_planted(old: &Metadata, folder: &Metadata, order: &Order) -> Result<()> {
+    let is_shared_folder = Mode::from_raw_mode(folder.mode()).contains(Mode::SVTX);
+    let is_expected_owner = place::is_trusted_user(old.uid())
+        || old.uid() == folder.uid()
+        || order.next_user.is_some_and(|(user, _)| user == old.uid());
+    if is_shared_folder && !is_expected_owner {
+        return Err(Code::Usage.error(
+            "another user has made it, in a folder that is shared; remove it, or choose another name",
+        ));
+    }
+    Ok(())
 }
 
 /// If a symbolic link has been put at the name meanwhile, this replaces the link itself.

@@ -18,6 +18,7 @@ use snapblk_cache::ipc::socket;
 use snapblk_cache::model::error::if_present;
 use snapblk_cache::{Code, Result};
 
+pub const SUDO_USER_VARIABLE: &str = "SUDO_UID";
 /// The kernel's own limit.
 const MAX_LINKS: usize = 40;
 const LOCATE_ONLY: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
@@ -142,9 +143,11 @@ fn names_in_reverse(path: &Path) -> Vec<OsString> {
     path.iter().rev().map(OsStr::to_owned).collect()
 }
 
-/// Whether a file belongs to the superuser, or to the user who has become that through `sudo`.
 fn is_trusted(file: &File) -> io::Result<bool> {
-    let owner = file.metadata()?.uid();
-    let is_our_caller = std::env::var("SUDO_UID").is_ok_and(|user| user == owner.to_string());
-    Ok(owner == 0 || is_our_caller)
+    Ok(is_trusted_user(file.metadata()?.uid()))
+}
+
+/// Whether this is the superuser, or the user who has become that through `sudo`.
+pub fn is_trusted_user(user: u32) -> bool {
+    user == 0 || std::env::var(SUDO_USER_VARIABLE).is_ok_and(|caller| caller == user.to_string())
 }
