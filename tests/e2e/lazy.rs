@@ -1,14 +1,21 @@
 //! Lazy restore: a disk is served while its data is still in the store, whatever happens to the store.
 
 use std::fs;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use rustix::process::Signal;
+use snapblk_cache::host::config::Prefetch;
+use snapblk_cache::host::root::Root;
+use snapblk_cache::ipc::channel::Channel;
+use snapblk_cache::ipc::fill_protocol::{Attach, Filling};
+use snapblk_cache::ipc::socket;
 use snapblk_tests::client::{IO_ERROR, OK};
 use snapblk_tests::filesystem::Filesystem;
-use snapblk_tests::host::{Host, Server, files_in, number};
+use snapblk_tests::host::{Host, Server, files_in, number, text};
 use snapblk_tests::minio::{PASSWORD, USER, host_at};
 use snapblk_tests::process::{descendants, is_alive, signal, wait_for, wait_until};
 use snapblk_tests::proxy::{self, Message};
@@ -405,4 +412,37 @@ fn the_daemon_takes_up_keys_that_were_replaced_after_they_expired() {
     keys(PASSWORD);
     assert_eq!((client.reap(), client.status(1)), (1, OK));
     assert!(!server.log().contains("secret") && !server.log().contains(PASSWORD));
+}
+
+#[test]
+fn layers_are_not_fetched_whole_while_a_vm_is_resumed_from_them() {
+    let image = noise(1, 16 * MIB);
+    let (_source, host) = cold(&image);
+    let frugal = host.serve("disk --prefetch none");
+    frugal.connect().read(0, BLOCK);
+
+    // This is what a resume sends the daemon, which that read has started.
+    let root = Root::open(&host.root).unwrap();
+    let resume = Channel(socket::connect(&root.daemon_socket()).unwrap().unwrap());
+    let layer = host.ok("inspect base")["layers"][0].take();
+    let attach = Attach {
+        filling: Filling::Frozen(vec![text(&layer).parse().unwrap()], None),
+        prefetch: Prefetch::Hints,
+        store: String::new(),
+        mirror: None,
+        is_resuming: true,
+    };
+    let (daemon_end, _worker_end) = UnixDatagram::pair().unwrap();
+    resume.send_with(&attach, &[daemon_end.as_fd()]).unwrap();
+
+    host.ok("create fork --from base");
+    let server = host.serve("fork");
+    assert_same(&server.connect().read(MIB, BLOCK), &image[MIB..][..BLOCK]);
+    std::thread::sleep(Duration::from_millis(1500));
+    assert_eq!(resident(&host, "base"), 2 * FRAME);
+
+    // The fork has asked for the rest, and that outlasts it.
+    server.stop();
+    drop(resume);
+    wait_until("the rest", || resident(&host, "base") == image.len());
 }

@@ -34,6 +34,10 @@ pub struct Attach {
     pub store: String,
     /// The mirror to use, in place of any that the catalog has for the layers.
     pub mirror: Option<String>,
+    /// Whether a VM is being resumed from these layers. While such a client is connected, the daemon
+    /// does not start to fetch them whole. A daemon of the first release ignores this.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_resuming: bool,
 }
 
 /// The stack that a server reads.

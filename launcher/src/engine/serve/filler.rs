@@ -74,11 +74,19 @@ impl Filler {
                 prefetch,
                 store: host.store.clone(),
                 mirror: host.mirror.clone(),
+                is_resuming: false,
             },
             daemon_end: Arc::new(daemon_end.into()),
             connection: Arc::default(),
         };
         Ok((filler, worker_end.into()))
+    }
+
+    /// A filler that fetches only hints, and keeps the daemon from starting to fetch its layers whole.
+    pub(super) fn for_resume(host: &Host, filling: Filling) -> Result<(Self, UnixDatagram)> {
+        let (mut filler, worker_end) = Self::new(host, filling, Prefetch::Hints)?;
+        filler.request.is_resuming = true;
+        Ok((filler, worker_end))
     }
 
     /// Has these layers filled, in place of those of any earlier call.
@@ -91,7 +99,7 @@ impl Filler {
         }
     }
 
-    fn cancel_thread(&self) {
+    pub(super) fn cancel_thread(&self) {
         let previous = std::mem::replace(&mut *self.connection(), Connection::Cancelled);
         if let Connection::Connected(stream) = previous {
             // This fails only if the connection has ended already.

@@ -4,6 +4,7 @@ mod disk;
 mod event;
 mod filler;
 mod frozen;
+mod head_start;
 mod hints;
 mod listen;
 mod options;
@@ -18,6 +19,7 @@ use snapblk_cache::{Context, Result};
 #[cfg(test)]
 pub use self::disk::prepare;
 pub use self::event::Event;
+pub use self::head_start::HeadStart;
 pub use self::listen::{Listen, inherited};
 pub use self::options::{FrontEnd, MountTarget, ServeOptions};
 use crate::engine::host::Host;

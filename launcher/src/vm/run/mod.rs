@@ -38,6 +38,7 @@ use self::terminal::SavedTerminal;
 use crate::engine::commands::create::{self, Recipe};
 use crate::engine::host::Host;
 use crate::engine::images::Source;
+use crate::engine::serve::HeadStart;
 use crate::engine::volumes::AttachedVolume;
 use crate::engine::{persist, stack};
 pub use crate::vm::backend::Standby;
@@ -80,6 +81,12 @@ pub fn run(
         standby = Standby::start(needed)?;
     }
 
+    let head_start = if resumes {
+        Some(HeadStart::begin(host, &disk.record, options.prefetch)?)
+    } else {
+        None
+    };
+
     let volumes = find_volumes(host, &disk, &options, resumes)?;
     let mut standbys = vec![standby];
     for (index, volume) in volumes.iter().enumerate() {
@@ -105,6 +112,7 @@ pub fn run(
         vm: &vm,
         options: &options,
         volumes: &volumes,
+        head_start,
         starter,
         log,
     };

@@ -16,6 +16,7 @@ use super::supervisor::Supervisor;
 use super::suspender::Suspender;
 use super::{terminal, volumes};
 use crate::engine::host::Host;
+use crate::engine::serve::HeadStart;
 use crate::engine::volumes::AttachedVolume;
 use crate::vm::guest::protocol::{Frame, Start, VolumeMount};
 use crate::vm::resume::SavedFiles;
@@ -26,6 +27,8 @@ pub struct Startup<'a> {
     pub vm: &'a Vm,
     pub options: &'a RunOptions,
     pub volumes: &'a [AttachedVolume],
+    /// A VM that boots has none.
+    pub head_start: Option<HeadStart>,
     /// The process that waits to hear that the VM runs, if this one is detached.
     pub starter: Option<&'a Starter>,
     /// The path of our log, for the starter.
@@ -91,6 +94,9 @@ impl Startup<'_> {
         let connect = self.vm.guest_connector();
         let on_running = || {
             self.report_running(&disk, true);
+            if let Some(head_start) = &self.head_start {
+                head_start.end();
+            }
             files.speed_up_next_resume(self.host);
         };
         supervisor.run(self.vm, suspender, start, connect, on_running)

@@ -1,5 +1,6 @@
 //! One keeper's connection: loads its disk's layers, and passes on the frames that its worker wants.
 
+use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
@@ -125,6 +126,9 @@ impl<'a> Client<'a> {
         let mut state = self.daemon.state();
         for &id in &self.incomplete {
             *state.users.entry(id).or_default() += 1;
+            if self.attach.is_resuming {
+                *state.resumes.entry(id).or_default() += 1;
+            }
         }
     }
 
@@ -226,11 +230,19 @@ impl<'a> Client<'a> {
 impl Drop for Client<'_> {
     fn drop(&mut self) {
         let mut state = self.daemon.state();
-        for id in &self.incomplete {
-            if let Some(count) = state.users.get_mut(id) {
-                *count -= 1;
-            }
+        count_down(&mut state.users, &self.incomplete);
+        if self.attach.is_resuming {
+            count_down(&mut state.resumes, &self.incomplete);
         }
-        state.users.retain(|_, count| *count > 0);
     }
+}
+
+/// Takes one from each layer's count, and drops the counts that reach zero.
+fn count_down(counts: &mut HashMap<LayerId, usize>, layers: &[LayerId]) {
+    for id in layers {
+        if let Some(count) = counts.get_mut(id) {
+            *count -= 1;
+        }
+    }
+    counts.retain(|_, count| *count > 0);
 }

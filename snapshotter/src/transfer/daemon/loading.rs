@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use snapblk_cache::catalog::Origin;
 use snapblk_cache::ipc::fill_protocol::Attach;
@@ -47,6 +48,7 @@ pub fn load_layer(daemon: &Daemon, id: LayerId, attach: &Attach) -> Result<()> {
             index,
             fill,
         }),
+        loaded_at: Instant::now(),
         waiters: HashMap::new(),
         wants_whole: false,
         has_room: false,

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::os::unix::net::UnixDatagram;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use snapblk_cache::Result;
 use snapblk_cache::catalog::{Catalog, Origin};
@@ -34,12 +34,15 @@ pub struct State {
     pub schedule: Schedule,
     /// How many connected keepers use each layer. A layer that none uses is absent.
     pub users: HashMap<LayerId, usize>,
+    /// How many VMs are being resumed from each layer. A layer with none is absent.
+    pub resumes: HashMap<LayerId, usize>,
     /// How many keepers are connected.
     pub clients: usize,
 }
 
 pub struct LayerState {
     pub target: Arc<Target>,
+    pub loaded_at: Instant,
     /// The workers that wait for each frame.
     pub waiters: HashMap<usize, Vec<Arc<UnixDatagram>>>,
     /// Whether some disk has asked for the whole layer.
@@ -72,6 +75,7 @@ impl Daemon {
             layers: BTreeMap::new(),
             schedule: Schedule::new(bulk_streams),
             users: HashMap::new(),
+            resumes: HashMap::new(),
             clients: 0,
         };
         Ok(Self {

@@ -22,6 +22,8 @@ const RETRY_PERIOD: Duration = Duration::from_secs(5);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A layer that no served disk uses is given up after this many failures in a row, which take about a minute.
 const MAX_FAILURES: u32 = 7;
+/// Resumes that overlap, or one that hangs, hold back a layer's fill for no longer than this.
+const MAX_HEAD_START: Duration = Duration::from_secs(30);
 
 /// Returns when the daemon should exit.
 pub fn run(daemon: &Daemon) -> Result<()> {
@@ -66,7 +68,7 @@ impl Upkeep<'_> {
         }
         self.waiting_for_room = waiting;
 
-        let targets = self.targets(|_| true);
+        let targets = self.targets(|_, _| true);
         let had_layers = !targets.is_empty();
         let retired = self.retire_finished(targets);
         if !retired.is_empty() {
@@ -81,9 +83,12 @@ impl Upkeep<'_> {
         had_layers || self.daemon.state().clients > 0
     }
 
-    fn targets(&self, is_selected: fn(&LayerState) -> bool) -> Vec<Arc<Target>> {
+    fn targets(&self, is_selected: fn(&State, &LayerState) -> bool) -> Vec<Arc<Target>> {
         let state = self.daemon.state();
-        let selected = state.layers.values().filter(|layer| is_selected(layer));
+        let selected = state
+            .layers
+            .values()
+            .filter(|layer| is_selected(&state, layer));
         selected.map(|layer| Arc::clone(&layer.target)).collect()
     }
 
@@ -93,7 +98,7 @@ impl Upkeep<'_> {
         let daemon = self.daemon;
         let budget = Config::load(&daemon.root)?.cache.max_bytes;
         let mut incoming_bytes = 0;
-        for target in self.targets(|layer| layer.has_room) {
+        for target in self.targets(|_, layer| layer.has_room) {
             incoming_bytes += target.missing_bytes()?;
         }
         eviction::make_room(&self.catalog, &daemon.stores, incoming_bytes)?;
@@ -193,8 +198,11 @@ impl Upkeep<'_> {
     }
 }
 
-fn is_waiting_for_room(layer: &LayerState) -> bool {
-    layer.wants_whole && !layer.has_room
+/// A layer that a VM is being resumed from does not ask for room yet.
+fn is_waiting_for_room(state: &State, layer: &LayerState) -> bool {
+    let is_resumed_from = state.resumes.contains_key(&layer.target.id());
+    let is_held_back = is_resumed_from && layer.loaded_at.elapsed() < MAX_HEAD_START;
+    layer.wants_whole && !layer.has_room && !is_held_back
 }
 
 /// Forgets a layer, and wakes the workers that wait for it, so that they look at its arrival map again.
