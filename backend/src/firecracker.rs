@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde_json::Value;
 use snapblk_cache::ipc::socket;
@@ -20,13 +20,33 @@ pub fn connect(api_socket: &Path) -> io::Result<UnixStream> {
 
 /// Returns the body of the response. If Firecracker refuses, its reason is the error's message.
 pub fn call(mut api: &UnixStream, method: &str, path: &str, body: &str) -> io::Result<String> {
-    api.set_read_timeout(Some(RESPONSE_TIMEOUT))?;
-
+    api.set_write_timeout(Some(RESPONSE_TIMEOUT))?;
     let length = body.len();
     let request = format!("{method} {path} HTTP/1.1\r\nContent-Length: {length}\r\n\r\n{body}");
     api.write_all(request.as_bytes())?;
 
-    read_response(BufReader::new(api.take(MAX_RESPONSE_BYTES)))
+    let response = TimedReader {
+        api,
+        deadline: Instant::now() + RESPONSE_TIMEOUT,
+    };
+    read_response(BufReader::new(response.take(MAX_RESPONSE_BYTES)))
+}
+
+/// All reads share one deadline, so that an answer which trickles in cannot take for ever.
+struct TimedReader<'a> {
+    api: &'a UnixStream,
+    deadline: Instant,
+}
+
+impl Read for TimedReader<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let time_left = self.deadline.saturating_duration_since(Instant::now());
+        if time_left.is_zero() {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        self.api.set_read_timeout(Some(time_left))?;
+        self.api.read(buffer)
+    }
 }
 
 /// Has Firecracker read the configuration of a vhost-user drive again, and tell the guest.

@@ -11,10 +11,10 @@ use snapblk_tests::guest::Tree;
 use snapblk_tests::host::{Host, Server, files_in, list, number, text};
 use snapblk_tests::own::{self, OwnVm, Site, with_own_guest};
 use snapblk_tests::process::{Process, tool, wait_until};
-use snapblk_tests::{MIB, packaged};
+use snapblk_tests::{MIB, noise, packaged};
 
 use crate::exit::{BUSY, EXISTS, FAILED, NOT_FOUND, UNSUPPORTED, USAGE};
-use crate::memory;
+use crate::{memory, released, volumes};
 
 /// More than a guest changes between two commands, and far less than it has used since its boot.
 const FEW_PAGES_BYTES: usize = 12 * MIB;
@@ -318,6 +318,12 @@ fn a_vm_in_no_jail_takes_its_volume_along_and_never_runs_on_another_disk() {
             other.fails(&wrong.line("resume", ""), USAGE, "must be ended");
             assert_eq!(wrong.vm.state(), "Paused");
 
+            // Another fork's copy is on its way out, which is no concern of this one.
+            other.ok("create leaving --from data-1");
+            let leaving = other.mount("leaving leaving --owner 0:0");
+            let _user = File::open(other.path("leaving")).unwrap();
+            leaving.process.signal(Signal::TERM);
+
             let mut fork = Sandbox::resume(&other, &site_of_fork, "fork", "vm");
             assert_eq!(
                 fork.vm.shell("echo $word $(head -c 7 /dev/vdb)"),
@@ -423,6 +429,12 @@ fn what_cannot_be_suspended_or_resumed_is_refused_before_firecracker_is_touched(
     host.fails(&resume, NOT_FOUND, "no suspended VM");
     memory::attach(&host, "disk saved", &[1; 8192]);
     host.fails(&resume, USAGE, "is not mounted");
+    host.fails(
+        &format!("resize disk 1M {}", vm.flags),
+        USAGE,
+        "is not mounted",
+    );
+    assert_eq!(host.ok("inspect disk")["size_bytes"], 512);
 
     let _mount = site.mount(&host, "disk", "disk");
     File::options()
@@ -444,4 +456,24 @@ fn what_cannot_be_suspended_or_resumed_is_refused_before_firecracker_is_touched(
     wait_until("gc to delete it", || {
         host.ok("gc").is_object() && !history.exists()
     });
+}
+
+#[test]
+#[cfg_attr(
+    not(all(has_firecracker, has_mounts, has_release)),
+    ignore = "it needs Firecracker, root and the first release"
+)]
+fn a_vm_is_not_resumed_on_a_volume_that_is_open_through_a_mount_of_the_first_release() {
+    let mut host = Host::with_disk(&noise(1, MIB));
+    volumes::add_vm_with_volumes(&host);
+    let _mounts = ["disk disk", "logs logs"].map(|line| host.mount(line));
+    let todays = std::mem::replace(&mut host.binaries, released::release());
+    let _old_mount = host.mount("data data");
+    host.binaries = todays;
+    let _user = File::open(host.path("data")).unwrap();
+
+    let vm = Site::open(&host, "vm").start(&host);
+    let resume = format!("resume disk {}", vm.flags);
+    host.fails(&resume, USAGE, "its volume \"data\"");
+    assert_eq!(vm.state(), "Not started");
 }

@@ -248,3 +248,27 @@ fn volumes_follow_a_vm_through_a_suspend_and_each_fork_on_another_host_has_its_o
         host.ok("stop box");
     });
 }
+
+#[test]
+fn the_volumes_of_a_fork_expire_with_it_unless_its_pushes_keep_it_alive() {
+    let host = host_with_version("1.16.1");
+    host.ok("rm base disk");
+    host.add_disk(&noise(1, MIB));
+    add_vm_with_volumes(&host);
+    let as_if_from_run = "json_set(vm, '$.vm.guest_protocol', 1, '$.vm.volumes[1].path', '/logs')";
+
+    for (fork, flags, expires) in [("brief", "", true), ("lasting", "--persist", false)] {
+        host.ok(&format!("create {fork} --from vm --ttl 1h {flags}"));
+        sql(
+            &host,
+            &format!(
+                "UPDATE records SET vm = {as_if_from_run} WHERE vm != 'null' AND kind = 'disk'"
+            ),
+        );
+        // This makes the first volume, and then stops at the second, which is the VM's own disk.
+        let run = format!("run {fork} --vmm firecracker -d --volume {fork}:/logs");
+        host.fails(&run, RUN_USAGE, "twice");
+        let volume = host.ok(&format!("inspect {fork}.volume-1"));
+        assert_eq!(volume["expires"].is_string(), expires, "{volume}");
+    }
+}

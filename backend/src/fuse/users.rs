@@ -44,9 +44,13 @@ impl Users {
         }
     }
 
-    /// Whether anyone has the file open now. A mapping counts until it is gone.
+    /// How many times the file is open now. A mapping counts until it is gone.
+    pub fn open_count(&self) -> u64 {
+        self.count().load(Ordering::Acquire) & COUNT_MASK
+    }
+
     pub fn any(&self) -> bool {
-        self.count().load(Ordering::Acquire) & COUNT_MASK > 0
+        self.open_count() > 0
     }
 
     /// Forgets that the file has been opened so far.

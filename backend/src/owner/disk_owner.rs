@@ -286,13 +286,13 @@ impl DiskOwner {
         self.layers.sync()
     }
 
-    /// When it is time for [`Self::retry_seal_if_due`].
+    /// When it is time for [`Self::do_what_is_due`].
     pub fn deadline(&self) -> Option<Instant> {
         self.protocol.deadline()
     }
 
     /// Tries a seal that has failed again, and ends a pause of writes, if either is due by `now`.
-    pub fn retry_seal_if_due(&mut self, now: Instant) {
+    pub fn do_what_is_due(&mut self, now: Instant) {
         self.handle_at(Event::Tick, now);
     }
 

@@ -79,6 +79,7 @@ impl Keeper {
             cache: None,
             read_only: false,
             attached: false,
+            open_count: None,
             size_notice: None,
             worker_restarts: 0,
             stalled: None,
@@ -167,7 +168,7 @@ impl Host {
             worker.wait(seconds_since_start, &mut self.promises)?;
         }
         if let Some(keeper) = &mut self.keeper {
-            keeper.run(|owner| owner.retry_seal_if_due(Instant::now() + LONG_WAIT))?;
+            keeper.run(|owner| owner.do_what_is_due(Instant::now() + LONG_WAIT))?;
         }
         Ok(())
     }

@@ -31,8 +31,8 @@ pub fn check_is_of_this_release(server: OwnerConnection) -> Result<()> {
     // A server that has just exited is in nobody's way.
     if server.can_pause()? == Some(false) {
         return Err(Code::Busy.error(
-            "a process of the first release serves it, and that knows nothing of volumes; restart \
-             its server from this release",
+            "a process of the first release serves it, and that cannot snapshot several disks at \
+             once; restart its server from this release",
         ));
     }
     Ok(())

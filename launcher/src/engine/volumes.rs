@@ -84,12 +84,15 @@ pub fn is_unchanged(host: &Host, disk: RecordId, saved: &Volume) -> Result<bool>
 
 /// Makes a disk that holds what a volume of the VM on `vm_disk` did at the suspend.
 ///
-/// It gets the labels and the expiry of `vm_disk`, so that whatever selects a fork selects this too.
+/// It gets the labels and the expiry of `vm_disk`, so that whatever selects a fork selects this too. But
+/// each push renews the expiry of a persistent disk, and a volume must not expire before its VM.
 pub fn create_copy(host: &Host, name: &Name, vm_disk: &Record, saved: &Volume) -> Result<Entry> {
     let contents = saved.contents.clone();
     let mut disk = Record::new(Kind::Disk, contents.size_bytes, None, contents.layers);
     disk.details.labels.clone_from(&vm_disk.details.labels);
-    disk.details.expires.clone_from(&vm_disk.details.expires);
+    if host.catalog.persistence(vm_disk.id)?.is_none() {
+        disk.details.expires.clone_from(&vm_disk.details.expires);
+    }
 
     layers::with_new_overlay(host, &mut disk, |edit, disk| {
         // If the VM still has the volume, nobody has deleted its layers.

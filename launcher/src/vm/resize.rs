@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use snapblk_backend::owner::{self, control::SizeNotice};
-use snapblk_cache::catalog::Entry;
+use snapblk_cache::catalog::{Entry, Kind};
 use snapblk_cache::ipc::socket;
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::{Code, Context, Result};
@@ -28,10 +28,18 @@ pub fn resize(
     firecracker: Option<&OwnFirecracker>,
     updater: &DriveUpdater,
 ) -> Result<Resized> {
-    let entry =
-        resize::resize(host, disk, size_bytes).context(|| format!("cannot resize \"{disk}\""))?;
-    let told = match firecracker {
-        Some(firecracker) => own::announce_size(host, &entry, firecracker).map(|()| Some(true)),
+    let doing = || format!("cannot resize \"{disk}\"");
+    // A disk cannot shrink again, so a Firecracker that does not have it is refused first.
+    let mut own_drive = None;
+    if let Some(firecracker) = firecracker {
+        let entry = host.get(disk, Kind::Disk).context(doing)?;
+        let drive = own::drive_of(host, &entry, firecracker).context(doing)?;
+        own_drive = Some((firecracker, drive));
+    }
+
+    let entry = resize::resize(host, disk, size_bytes).context(doing)?;
+    let told = match own_drive {
+        Some((firecracker, drive)) => own::announce_size(firecracker, &drive).map(|()| Some(true)),
         None => tell_guest(host, &entry, updater),
     };
     let guest_told = told.context(|| {

@@ -7,7 +7,7 @@ use snapblk_backend::fuse::MemoryDiffFile;
 use snapblk_cache::catalog::{self, PartContents, Platform};
 use snapblk_cache::model::block::Block;
 use snapblk_cache::model::extents::Extents;
-use snapblk_cache::{Code, Result};
+use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::jobs::Annotations;
 
 use super::handover::{Handed, Handover};
@@ -80,6 +80,7 @@ impl History {
 ///
 /// The fields are dropped in this order: the mount goes before its layer, and the disk's lock last.
 pub struct PendingSuspend<'a> {
+    host: &'a Host,
     api: &'a Api,
     runs_after_failure: bool,
     state: Handed<File>,
@@ -106,6 +107,7 @@ impl<'a> PendingSuspend<'a> {
         let platform = history.platform(vmm_version)?;
         let memory = Capture::begin(host, api.memory_bytes()?, history.base_memory.as_ref())?;
         Ok(Self {
+            host,
             api,
             runs_after_failure: true,
             state: handover.state_file()?,
@@ -125,26 +127,26 @@ impl<'a> PendingSuspend<'a> {
     ///
     /// If this fails, or with `keep_running`, the VM runs on afterwards.
     pub fn save(mut self, history: &mut History, keep_running: bool) -> Result<SavedVm<'a>> {
-        let mut pause = Pause::begin(self.api, self.runs_after_failure)?;
+        let mut pause = Pause::begin(self.host, self.api, self.runs_after_failure)?;
         history.base_memory = None;
         // Firecracker first finishes its drives' requests, so from here on the disks stand still.
         let all_pages = self.memory.needs_every_page;
         self.api
             .save(&self.state.path, &self.pages.path, all_pages)?;
-        let changed_bytes = self.snapshot.seal_disk()?;
+        let changed_bytes = self.snapshot.seal_disks()?;
         if self.api.state()? != VmState::Paused {
             return Err(Code::Busy.error(
                 "another client of Firecracker has let the VM run while it was being saved; try again",
             ));
         }
-        if keep_running {
-            pause.end();
-        }
+        // The snapshot is sound even if this fails, so that is reported only once it has been recorded.
+        let unpaused = if keep_running { pause.end() } else { Ok(()) };
 
         Ok(SavedVm {
             pages: self.pages.file.seal(self.memory.top())?,
             state: InputFile::state(self.state.file)?,
             pause,
+            unpaused,
             changed_bytes,
             platform: self.platform,
             memory: self.memory,
@@ -156,6 +158,7 @@ impl<'a> PendingSuspend<'a> {
 /// A VM that Firecracker has written, and that no record has yet. Dropping this is a failure.
 pub struct SavedVm<'a> {
     pause: Pause<'a>,
+    unpaused: Result<()>,
     pages: Extents,
     state: InputFile,
     changed_bytes: u64,
@@ -183,20 +186,24 @@ impl SavedVm<'_> {
 
         // The disk keeps this VM too. One more write to the disk would make that stale.
         self.pause.make_permanent();
+        self.unpaused
+            .context(|| format!("\"{}\" is saved on this host only", taken.entry))?;
         Ok(taken)
     }
 }
 
 /// A pause of the VM, which ends when this is dropped, so that no failure leaves the VM paused.
 struct Pause<'a> {
+    host: &'a Host,
     api: &'a Api,
     must_end: bool,
 }
 
 impl<'a> Pause<'a> {
-    fn begin(api: &'a Api, ends_when_dropped: bool) -> Result<Self> {
+    fn begin(host: &'a Host, api: &'a Api, ends_when_dropped: bool) -> Result<Self> {
         // The guard comes first, since a call that fails may have paused the VM all the same.
         let pause = Self {
+            host,
             api,
             must_end: ends_when_dropped,
         };
@@ -204,12 +211,11 @@ impl<'a> Pause<'a> {
         Ok(pause)
     }
 
-    /// Lets the VM run again. A failure is only logged, since the snapshot is sound either way.
-    fn end(&mut self) {
+    /// Lets the VM run again. If this fails, a drop still tries, and warns.
+    fn end(&mut self) -> Result<()> {
+        self.api.unpause().context(|| "the VM stays paused")?;
         self.must_end = false;
-        if let Err(error) = self.api.unpause() {
-            tracing::error!("the VM stays paused: {error}");
-        }
+        Ok(())
     }
 
     fn make_permanent(&mut self) {
@@ -219,8 +225,10 @@ impl<'a> Pause<'a> {
 
 impl Drop for Pause<'_> {
     fn drop(&mut self) {
-        if self.must_end {
-            self.end();
+        if self.must_end
+            && let Err(error) = self.end()
+        {
+            self.host.warn(error);
         }
     }
 }

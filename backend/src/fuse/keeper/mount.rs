@@ -188,6 +188,7 @@ impl Mount {
             cache: Some(file.cache),
             read_only: file.is_read_only,
             attached: self.users.any(),
+            open_count: Some(self.users.open_count()),
             size_notice: None,
             worker_restarts: self.workers.restarts(),
             stalled: self.attachment.stalled.clone(),
@@ -274,7 +275,7 @@ impl Mount {
         self.supervisor().restart_if_due(now)?;
         self.supervisor().upgrade_if_due(now)?;
         if let Some(owner) = self.source.disk_owner() {
-            owner.retry_seal_if_due(Instant::now());
+            owner.do_what_is_due(Instant::now());
         }
         self.check_for_users();
         Ok(())

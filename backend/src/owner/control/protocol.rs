@@ -59,6 +59,9 @@ pub struct Status {
     pub worker_restarts: u64,
     /// Why requests are being held, if any are.
     pub stalled: Option<String>,
+    /// How many times a mount's file is open. The first release does not say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub open_count: Option<u64>,
     /// Whether it knows [`Request::ReplaceWorker`].
     #[serde(default)]
     pub can_replace_worker: bool,

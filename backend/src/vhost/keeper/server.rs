@@ -123,6 +123,7 @@ impl Keeper {
             cache: None,
             read_only: self.workers.options().read_only,
             attached: attachment.is_some(),
+            open_count: None,
             size_notice: attachment.map(|attachment| attachment.connection.session.size_notice()),
             worker_restarts: self.workers.restarts(),
             stalled: attachment.and_then(|attachment| attachment.stalled.clone()),
@@ -233,7 +234,7 @@ impl Keeper {
         let now = Instant::now();
         self.supervise(|supervisor| supervisor.restart_if_due(now));
         self.supervise(|supervisor| supervisor.upgrade_if_due(now));
-        self.owner.retry_seal_if_due(Instant::now());
+        self.owner.do_what_is_due(Instant::now());
     }
 
     /// The first signal waits for the VMM to leave. A second one does not.

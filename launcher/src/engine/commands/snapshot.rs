@@ -75,7 +75,7 @@ fn take(
     }
     let mut pending = PendingSnapshot::begin(host, id, name, with, &volumes)?;
     let captured = memory::from_files(host, pending.disk(), &vm_files)?;
-    let changed_bytes = pending.seal_disk()?;
+    let changed_bytes = pending.seal_disks()?;
     pending.finish(annotations, captured, changed_bytes)
 }
 
@@ -200,11 +200,11 @@ impl<'a> PendingSnapshot<'a> {
     }
 
     /// Seals what the disks hold now, and returns the length of the first one's blocks that had changed.
-    pub fn seal_disk(&mut self) -> Result<u64> {
+    pub fn seal_disks(&mut self) -> Result<u64> {
         self.disks.seal(|_, disks| Ok(disks[0].changed_bytes))
     }
 
-    /// Names what [`Self::seal_disk`] has sealed, together with the VM of that instant.
+    /// Names what [`Self::seal_disks`] has sealed, together with the VM of that instant.
     ///
     /// The disk gets the VM too, so that it can be resumed, and so that the next suspend stores
     /// only the pages that have changed.

@@ -30,16 +30,18 @@ impl MountedVolumes {
         Ok(())
     }
 
-    /// Remounts each volume read-only, which empties its journal and flushes it.
+    /// Remounts each volume read-only, which empties its journal and flushes it. One that fails keeps
+    /// no other from it.
     pub fn remount_read_only(&self) -> rustix::io::Result<()> {
+        let mut result = Ok(());
         for path in &self.paths {
             match mount_remount(path.as_str(), MountFlags::RDONLY, "") {
                 // The command has unmounted it.
                 Ok(()) | Err(Errno::INVAL | Errno::NOENT) => {}
-                Err(errno) => return Err(errno),
+                Err(errno) => result = Err(errno),
             }
         }
-        Ok(())
+        result
     }
 }
 

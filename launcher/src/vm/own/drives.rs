@@ -14,6 +14,8 @@ use crate::engine::host::Host;
 pub struct MountedDisk {
     /// Whether any process has the file open.
     pub is_open: bool,
+    /// How many times it is open. A mount of the first release does not say.
+    pub open_count: Option<u64>,
     file: String,
     /// The mount's device number.
     device: u64,
@@ -34,6 +36,7 @@ impl MountedDisk {
             pid,
             file: Some(file),
             attached,
+            open_count,
             ..
         }) = control::status(host.root(), disk.record.id)?
         else {
@@ -48,6 +51,7 @@ impl MountedDisk {
         };
         Ok(Some(Self {
             is_open: attached,
+            open_count,
             file,
             device,
         }))
@@ -79,10 +83,14 @@ impl MountedDisk {
     }
 }
 
-/// Tells the guest of a Firecracker the size that its mounted disk has now.
-pub fn announce_size(host: &Host, disk: &Entry, firecracker: &OwnFirecracker) -> Result<()> {
-    let config = VmConfig::of(&firecracker.api)?;
-    let drive = MountedDisk::find(host, disk)?.drive_in(firecracker, &config)?;
+/// The drive through which a Firecracker uses a mounted disk.
+pub fn drive_of(host: &Host, disk: &Entry, firecracker: &OwnFirecracker) -> Result<Drive> {
+    let mounted = MountedDisk::find(host, disk)?;
+    mounted.drive_in(firecracker, &VmConfig::of(&firecracker.api)?)
+}
+
+/// Tells the guest the size that a drive's file has now.
+pub fn announce_size(firecracker: &OwnFirecracker, drive: &Drive) -> Result<()> {
     firecracker.api.announce_new_size(&drive.id, &drive.file)
 }
 

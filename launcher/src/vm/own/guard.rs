@@ -97,9 +97,9 @@ pub fn run() -> Result<()> {
         return Err(Code::Failed.error("a guard's order has the wrong number of files"));
     };
 
+    sys::outlast_stop_signals()?;
     match order {
         Order::Unpause => {
-            sys::outlast_stop_signals()?;
             command.send(&Ready)?;
             if !matches!(command.receive(), Ok(Some(Dismiss))) {
                 Api::connected(OwnedFd::from(firecracker).into()).unpause()?;

@@ -12,7 +12,7 @@ mod resume;
 mod suspend;
 mod volumes;
 
-pub use self::drives::announce_size;
+pub use self::drives::{announce_size, drive_of};
 pub use self::firecracker::OwnFirecracker;
 pub use self::resume::resume;
 pub use self::suspend::{SuspendRequest, suspend};

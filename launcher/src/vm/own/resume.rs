@@ -10,12 +10,13 @@ use snapblk_cache::model::name::Reference;
 use snapblk_cache::{Code, Context, Result};
 
 use super::config::VmConfig;
-use super::drives::MountedDisk;
+use super::drives::{MountedDisk, announce_size};
 use super::firecracker::OwnFirecracker;
 use super::guard;
 use super::history::{HistoryFile, KnownVm, Since};
 use super::volumes::{self, Candidates};
 use crate::engine::host::Host;
+use crate::engine::serve::HeadStart;
 use crate::engine::stack;
 use crate::vm::resume::{self, SavedFiles};
 use crate::vm::suspend::History;
@@ -50,6 +51,8 @@ fn try_resume(host: &Host, disk: &Reference, firecracker: &OwnFirecracker) -> Re
     wait_until_unused(host, &disk)?;
     let volumes = volumes::candidates(host, &disk)?;
 
+    // We cannot hear from this guest, so its head start ends as soon as it is let run.
+    let _head_start = HeadStart::begin(host, &disk.record, None)?;
     // A mount of the memory takes the disk's edit lock, so this must come before we do.
     let handover = firecracker.handover(host)?;
     let files = SavedFiles::open(host, &*handover, &disk, saved, None)?;
@@ -64,16 +67,15 @@ fn try_resume(host: &Host, disk: &Reference, firecracker: &OwnFirecracker) -> Re
     if record.vm.as_ref() != Some(saved) {
         return Err(Code::Busy.error("the disk has just changed; run the command again"));
     }
-    let history = load(
-        firecracker,
-        &files,
-        saved,
-        &mounted,
-        &volumes,
-        record.size_bytes,
-    )?;
+    load(firecracker, &files, saved)?;
     drop(editing);
 
+    check_drives(host, firecracker, &mounted, &volumes)
+        .context(|| "the VM stays paused, and this Firecracker must be ended")?;
+    let history = History {
+        disk_size_bytes: record.size_bytes,
+        ..History::resumed(saved)
+    };
     if let Err(error) = history_file.write(&KnownVm::new(firecracker, Since::Resume, history)) {
         host.warn(format_args!(
             "the next suspend will save all memory: {error}"
@@ -102,32 +104,30 @@ fn wait_until_unused(host: &Host, disk: &Entry) -> Result<MountedDisk> {
     }
 }
 
-/// Loads the VM, and leaves it paused. Only then can we see which files its drives are.
-fn load(
-    firecracker: &OwnFirecracker,
-    files: &SavedFiles,
-    saved: &catalog::Vm,
-    mounted: &MountedDisk,
-    volumes: &[Candidates<'_>],
-    disk_size_bytes: u64,
-) -> Result<History> {
-    let api = &firecracker.api;
+/// Loads the VM, and leaves it paused.
+fn load(firecracker: &OwnFirecracker, files: &SavedFiles, saved: &catalog::Vm) -> Result<()> {
     let mut devices = HostDevices::default();
     if saved.platform.guest_protocol.is_some() {
         devices.vsock = Some(VSOCK_OF_RUN.into());
     }
     let runs_at_once = false;
-    files.load(api, &devices, &saved.platform, runs_at_once)?;
+    files.load(&firecracker.api, &devices, &saved.platform, runs_at_once)
+}
 
-    let refusal = || "the VM stays paused, and this Firecracker must be ended";
-    let config = VmConfig::of(api)?;
-    let drive = mounted.drive_in(firecracker, &config).context(refusal)?;
-    volumes::check_loaded(volumes, firecracker, &config).context(refusal)?;
+/// Only once the VM is loaded can we see which files its drives are.
+fn check_drives(
+    host: &Host,
+    firecracker: &OwnFirecracker,
+    mounted: &MountedDisk,
+    volumes: &[Candidates<'_>],
+) -> Result<()> {
+    let config = VmConfig::of(&firecracker.api)?;
+    let mut drives = vec![mounted.drive_in(firecracker, &config)?];
+    drives.extend(volumes::check_loaded(host, volumes, firecracker, &config)?);
 
-    let mut history = History::resumed(saved);
-    if history.disk_size_bytes != disk_size_bytes {
-        api.announce_new_size(&drive.id, &drive.file)?;
-        history.disk_size_bytes = disk_size_bytes;
+    // A disk may have grown since the suspend, or before it without the guest having been told.
+    for drive in &drives {
+        announce_size(firecracker, drive)?;
     }
-    Ok(history)
+    Ok(())
 }

@@ -5,7 +5,7 @@
 use snapblk_cache::catalog::{Entry, Kind, Volume};
 use snapblk_cache::{Code, Error, Result};
 
-use super::config::VmConfig;
+use super::config::{Drive, VmConfig};
 use super::drives::MountedDisk;
 use super::firecracker::OwnFirecracker;
 use crate::engine::commands::snapshot::With;
@@ -35,27 +35,32 @@ pub fn among(
     Ok(attached)
 }
 
-/// The disks on which one volume of a suspended VM may be resumed.
+/// The disks on which one volume of a suspended VM might be resumed.
 pub struct Candidates<'a> {
     volume: &'a Volume,
     disks: Vec<Candidate>,
 }
 
 struct Candidate {
+    disk: Entry,
     mounted: MountedDisk,
-    has_grown: bool,
 }
 
-/// Finds, for each volume of the VM on `vm_disk`, the mounted disks that hold what it did.
+/// Finds, for each volume of the VM on `vm_disk`, the mounted disks that have its layers.
 ///
-/// This takes the edit lock of each such disk in turn, so the caller must hold none.
+/// These include the volumes of other forks, so this takes no lock and minds no disk's trouble.
 pub fn candidates<'a>(host: &Host, vm_disk: &'a Entry) -> Result<Vec<Candidates<'a>>> {
     let mut all = Vec::new();
     for volume in vm_disk.record.volumes() {
         let mut disks = Vec::new();
-        for disk in host.catalog.list("")? {
-            if disk.record.id != vm_disk.record.id {
-                disks.extend(as_candidate(host, &disk, volume)?);
+        for disk in host.catalog.disks()? {
+            let has_its_layers = disk.record.fixed_layers() == volume.contents.layers;
+            if has_its_layers
+                && disk.record.id != vm_disk.record.id
+                && let Ok(Some(mounted)) = MountedDisk::find_if_mounted(host, &disk)
+                && !is_taken_unseen(&mounted, volume)
+            {
+                disks.push(Candidate { disk, mounted });
             }
         }
         if disks.is_empty() {
@@ -66,59 +71,62 @@ pub fn candidates<'a>(host: &Host, vm_disk: &'a Entry) -> Result<Vec<Candidates<
     Ok(all)
 }
 
-fn as_candidate(host: &Host, disk: &Entry, volume: &Volume) -> Result<Option<Candidate>> {
-    let record = &disk.record;
-    if record.kind != Kind::Disk || record.fixed_layers() != volume.contents.layers {
-        return Ok(None);
-    }
-    let Some(mounted) = MountedDisk::find_if_mounted(host, disk)? else {
-        return Ok(None);
-    };
-    let is_taken = mounted.is_open && !volume.attachment.read_only;
-    if is_taken || !volumes::is_unchanged(host, record.id, volume)? {
-        return Ok(None);
-    }
-    Ok(Some(Candidate {
-        mounted,
-        has_grown: record.size_bytes > volume.contents.size_bytes,
-    }))
+/// A mount that does not count its users could not tell us after the load that it has a second one.
+fn is_taken_unseen(mounted: &MountedDisk, volume: &Volume) -> bool {
+    mounted.is_open && mounted.open_count.is_none() && !volume.attachment.read_only
 }
 
-/// Checks that a VM which has been loaded has a candidate for each volume, and tells its guest of
-/// those that have grown.
+/// Checks that each volume of a VM that has been loaded holds what it did at the suspend, and returns
+/// their drives.
+///
+/// This takes each volume's edit lock in turn, so the caller must hold none.
 pub fn check_loaded(
+    host: &Host,
     all: &[Candidates<'_>],
     firecracker: &OwnFirecracker,
     config: &VmConfig,
-) -> Result<()> {
-    let mut used_drives = Vec::new();
+) -> Result<Vec<Drive>> {
+    let mut drives = Vec::new();
     for candidates in all {
-        let drive_id = candidates.claim_drive(firecracker, config, &used_drives)?;
-        used_drives.push(drive_id);
+        let (disk, drive) = candidates.find_in(firecracker, config, &drives)?;
+        check_volume(host, disk, candidates.volume)?;
+        drives.push(drive);
+    }
+    Ok(drives)
+}
+
+/// Our Firecracker has the disk open by now. So of two resumes that race for it, the later one sees both.
+fn check_volume(host: &Host, disk: &Entry, volume: &Volume) -> Result<()> {
+    let open_count = MountedDisk::find(host, disk)?.open_count;
+    let is_shared = open_count.is_some_and(|count| count > 1);
+    if is_shared && !volume.attachment.read_only {
+        return Err(Code::Busy.error(format!(
+            "another process has its volume \"{disk}\" open; give each VM a disk of its own"
+        )));
+    }
+    if !volumes::is_unchanged(host, disk.record.id, volume)? {
+        return Err(missing_error(volume));
     }
     Ok(())
 }
 
 impl Candidates<'_> {
-    /// Returns the ID of the drive that is this volume.
-    fn claim_drive(
+    /// Returns the disk that Firecracker has as this volume, and its drive.
+    fn find_in(
         &self,
         firecracker: &OwnFirecracker,
         config: &VmConfig,
-        used_drives: &[String],
-    ) -> Result<String> {
+        taken: &[Drive],
+    ) -> Result<(&Entry, Drive)> {
         let saved_id = self.volume.attachment.drive_id.as_ref();
         for candidate in &self.disks {
             let Some(drive) = candidate.mounted.find_drive(firecracker, config)? else {
                 continue;
             };
-            if used_drives.contains(&drive.id) || saved_id.is_some_and(|id| *id != drive.id) {
-                continue;
+            let is_taken = taken.iter().any(|other| other.id == drive.id);
+            if !is_taken && saved_id.is_none_or(|id| *id == drive.id) {
+                return Ok((&candidate.disk, drive));
             }
-            if candidate.has_grown {
-                firecracker.api.announce_new_size(&drive.id, &drive.file)?;
-            }
-            return Ok(drive.id);
         }
         Err(missing_error(self.volume))
     }
