@@ -547,11 +547,11 @@ mod tests {
         }
         assert_eq!(mount.part, Part::Memory);
         assert!(mount.until_unused && mount.server_flags.read_only && !mount.server_flags.for_run);
-        let Reference::Id(disk) = mount.reference else {
+        let Reference::Id(record) = mount.reference else {
             panic!("{} is not an ID", mount.reference);
         };
         BackendTask::MountMemory {
-            disk,
+            record,
             file: mount.file,
             is_for_jails: mount.shared && mount.helper_on_stdin,
         }
@@ -598,7 +598,7 @@ mod tests {
         let mut tasks = Vec::new();
         for is_for_jails in [false, true] {
             tasks.push(BackendTask::MountMemory {
-                disk: ID.parse().unwrap(),
+                record: ID.parse().unwrap(),
                 file: awkward_path("memory"),
                 is_for_jails,
             });

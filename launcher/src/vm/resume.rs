@@ -49,10 +49,7 @@ impl SavedFiles {
         prefetch: Option<Prefetch>,
     ) -> Result<Self> {
         let state = handover.state_file()?;
-        let state_layers = transfer::open(host, &saved.vm_state.layers)?;
-        state_layers.copy_to(&state.file, |_| Ok(()))?;
-        drop(state_layers);
-        state.file.set_len(saved.vm_state.size_bytes)?;
+        write_state(host, saved, &state.file)?;
 
         let memory = &saved.memory;
         if let Some((copy, layer)) = memory_image::open(&host.catalog, memory)? {
@@ -110,6 +107,14 @@ impl SavedFiles {
     }
 }
 
+/// Writes the state of a VM's CPUs and devices to an empty file.
+pub fn write_state(host: &Host, saved: &catalog::Vm, file: &File) -> Result<()> {
+    let layers = transfer::open(host, &saved.vm_state.layers)?;
+    layers.copy_to(file, |_| Ok(()))?;
+    file.set_len(saved.vm_state.size_bytes)?;
+    Ok(())
+}
+
 /// The folder in which this memory is mounted. Its top layer tells it from every other memory.
 fn mount_folder(host: &Host, memory: &PartContents) -> PathBuf {
     let top_layer = memory.layers.last().map(ToString::to_string);
@@ -135,7 +140,7 @@ fn open_shared_mount(
         None => folder.join("memory"),
     };
     let task = BackendTask::MountMemory {
-        disk: disk.record.id,
+        record: disk.record.id,
         file: path.clone(),
         is_for_jails: jail.is_some(),
     };

@@ -33,9 +33,9 @@ pub enum BackendTask {
         /// Only `keep` and `every_ms` have flags. A disk's `ttl_ms` is set when it is created.
         policy: Policy,
     },
-    /// Mount the memory of a disk's suspended VM, until no VM has the file open.
+    /// Mount the memory of a disk's or a snapshot's VM, until no VM has the file open.
     MountMemory {
-        disk: RecordId,
+        record: RecordId,
         file: PathBuf,
         /// Whether all users may open it. A helper on the backend's standard input then mounts it.
         is_for_jails: bool,
@@ -81,12 +81,12 @@ impl BackendCommand {
                 line.word("--for-run");
             }
             BackendTask::MountMemory {
-                disk,
+                record,
                 file,
                 is_for_jails,
             } => {
                 line.word("mount");
-                line.word(disk.to_string());
+                line.word(record.to_string());
                 line.word(file);
                 line.option("--part", "memory");
                 line.word("--read-only");

@@ -102,6 +102,14 @@ struct OutputLine {
 }
 
 impl Backend {
+    /// Starts a backend that dies with this process, and returns once it is ready.
+    pub fn start(command: &BackendCommand) -> Result<Self> {
+        let mut process = process_for(command)?;
+        process.stdin(Stdio::null());
+        sys::die_with_parent(&mut process, Signal::TERM);
+        Self::watch(spawn(&mut process)?, || {}).wait_until_ready()
+    }
+
     /// Starts a backend that may outlive this process, and returns once it is ready.
     ///
     /// `helper` is the channel to a helper that mounts for it, if its command says so.

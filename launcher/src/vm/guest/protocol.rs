@@ -11,6 +11,7 @@ use std::io::{self, Read, Write};
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
+use snapblk_cache::model::id::random_bits;
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -83,6 +84,18 @@ pub struct Greeting {
     pub seed: [u8; 16],
     /// A command to start. Without one, the command that is running goes on.
     pub start: Option<Start>,
+}
+
+impl Greeting {
+    /// A greeting with the present time, and a fresh seed.
+    pub fn new(hostname: String, start: Option<Start>) -> Self {
+        Self {
+            hostname,
+            now: SystemTime::now(),
+            seed: random_bits().to_le_bytes(),
+            start,
+        }
+    }
 }
 
 /// A command, and what to run it with.

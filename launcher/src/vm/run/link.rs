@@ -7,9 +7,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, OnceLock};
 use std::thread;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use snapblk_cache::model::id::random_bits;
 use snapblk_cache::{Code, Result};
 
 use super::console_buffer::ConsoleBuffer;
@@ -177,12 +176,7 @@ fn converse(
 
     // The supervisor hears of this first, so that it never takes a running command for none.
     context.events.send(Event::GuestConnected);
-    let greeting = Greeting {
-        hostname: context.hostname.clone(),
-        now: SystemTime::now(),
-        seed: random_bits().to_le_bytes(),
-        start,
-    };
+    let greeting = Greeting::new(context.hostname.clone(), start);
     Frame::Greet(Box::new(greeting)).write(&mut guest)?;
 
     let input_in_flight = Arc::clone(&context.input_in_flight);

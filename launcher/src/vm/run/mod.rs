@@ -24,6 +24,7 @@ mod supervisor;
 mod suspender;
 mod terminal;
 mod volumes;
+mod working_set;
 
 use snapblk_cache::catalog::{Entry, Kind};
 use snapblk_cache::model::name::{Name, Reference};

@@ -178,6 +178,9 @@ impl<'a> RunningVm<'a> {
         if request.keep_running || result.is_err() {
             self.link.reopen(self.vm.guest_connector());
         }
+        if let Ok(taken) = &result {
+            suspender.record_working_set(&taken.entry);
+        }
         result
     }
 }

@@ -1,10 +1,11 @@
 //! Suspends the VM of a `run`, and remembers its history in between.
 
 use snapblk_cache::Result;
-use snapblk_cache::catalog::{self, Record};
+use snapblk_cache::catalog::{self, Entry, Record};
 use snapblk_cache::model::id::RecordId;
 
 use super::request::SuspendRequest;
+use super::working_set;
 use crate::engine::commands::snapshot::{PendingSnapshot, Taken};
 use crate::engine::host::Host;
 use crate::engine::volumes::AttachedVolume;
@@ -22,6 +23,8 @@ pub struct Suspender<'a> {
     /// The size that the guest takes each volume to have.
     volume_sizes: Vec<u64>,
     history: History,
+    /// A trial holds up the console, so one that has failed is not repeated.
+    has_failed_trial: bool,
 }
 
 impl<'a> Suspender<'a> {
@@ -56,6 +59,7 @@ impl<'a> Suspender<'a> {
             volumes,
             volume_sizes,
             history,
+            has_failed_trial: false,
         }))
     }
 
@@ -94,5 +98,19 @@ impl<'a> Suspender<'a> {
     ) -> Result<Taken> {
         let saved = pending.save(&mut self.history, request.keep_running)?;
         saved.finish(&mut self.history, &request.annotations)
+    }
+
+    /// Makes the first cold resume of a new snapshot fast. The snapshot is sound without this.
+    pub fn record_working_set(&mut self, snapshot: &Entry) {
+        if self.has_failed_trial {
+            return;
+        }
+        if let Err(error) = working_set::record_if_missing(self.host, &snapshot.record, self.api) {
+            self.has_failed_trial = true;
+            tracing::warn!(
+                "the first resume of \"{snapshot}\" on another host will be slow, since its \
+                 working set could not be recorded: {error}"
+            );
+        }
     }
 }

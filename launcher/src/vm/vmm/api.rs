@@ -90,6 +90,12 @@ impl Api {
         drives::check_only_ours_are_writable(&self.config()?, volume_count)
     }
 
+    /// Whether the VM has a network interface.
+    pub fn has_network(&self) -> Result<bool> {
+        let interfaces = &self.config()?["network-interfaces"];
+        Ok(interfaces.as_array().is_none_or(|list| !list.is_empty()))
+    }
+
     /// The VM's configuration, with the devices that it has now.
     pub fn config(&self) -> Result<Value> {
         let config = self.get("/vm/config")?;

@@ -44,8 +44,13 @@ impl Drive {
     /// This is the same for every VM. It leads to a different file in each, since the VM's scratch
     /// folder is the VMM's standard input.
     pub fn file(self) -> String {
-        format!("/proc/self/fd/0/{}", self.file_name())
+        path_through_stdin(&self.file_name())
     }
+}
+
+/// The path of a file in the folder that a VMM has as its standard input.
+pub(super) fn path_through_stdin(file_name: &str) -> String {
+    format!("/proc/self/fd/0/{file_name}")
 }
 
 /// Where a VMM expects a backend to offer a drive.

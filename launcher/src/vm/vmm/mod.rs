@@ -13,6 +13,7 @@ pub mod probe;
 mod process;
 mod qemu;
 mod scratch;
+mod trial;
 pub mod version;
 mod vsock;
 
@@ -32,6 +33,7 @@ pub use self::machine::{Machine, VmmKind, VolumeRequest};
 use self::packages::Packages;
 pub use self::process::VmmProcess;
 pub use self::scratch::{Scratch, VmFile};
+pub use self::trial::TrialVm;
 use crate::engine::host::Host;
 
 /// A VM for which a VMM has been chosen. Its files are deleted when this is dropped.

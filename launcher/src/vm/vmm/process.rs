@@ -1,11 +1,11 @@
 //! A VMM as a child process that cannot outlive us.
 
 use std::process::{Child, Command};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fs, io, thread};
 
 use rustix::io::retry_on_intr;
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
+use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
 use snapblk_cache::{Context, Result};
 
 use crate::sys;
@@ -38,6 +38,19 @@ impl VmmProcess {
             on_exit();
         });
         Ok(Self { child })
+    }
+
+    /// Makes this the first process that a host without memory kills, and kills it after `lifetime`.
+    pub(super) fn make_expendable(&self, lifetime: Duration) -> io::Result<()> {
+        fs::write(format!("/proc/{}/oom_score_adj", self.child.id()), "1000")?;
+
+        let pidfd = rustix::process::pidfd_open(Pid::from_child(&self.child), PidfdFlags::empty())?;
+        thread::spawn(move || {
+            thread::sleep(lifetime);
+            // It may have exited already.
+            let _ = rustix::process::pidfd_send_signal(pidfd, Signal::KILL);
+        });
+        Ok(())
     }
 }
 

@@ -8,7 +8,7 @@ use snapblk_cache::host::process;
 use snapblk_cache::host::root::Root;
 use tempfile::TempDir;
 
-use super::drives::Drive;
+use super::drives::{Drive, path_through_stdin};
 
 /// What the folder can hold.
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +26,10 @@ pub enum VmFile {
     SerialPort,
     /// The mount that a suspend writes the guest's memory to.
     Pages,
+    /// The saved state that a trial is loaded from.
+    State,
+    /// The mount of a trial's memory.
+    Memory,
 }
 
 impl VmFile {
@@ -40,8 +44,15 @@ impl VmFile {
             Self::Vsock => "vsock",
             Self::SerialPort => "guest",
             Self::Pages => "pages",
+            Self::State => "state",
+            Self::Memory => "memory",
         };
         name.into()
+    }
+
+    /// The path of this file for a VMM that has the folder as its standard input.
+    pub(super) fn path_in_vmm(self) -> String {
+        path_through_stdin(&self.name())
     }
 }
 
