@@ -1,6 +1,8 @@
 //! A store at the far end of a slow link, and cold hosts that start from it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use snapblk_tests::client::Client;
 use snapblk_tests::host::{Host, Server, number};
@@ -46,6 +48,17 @@ impl Distant {
     pub fn cold(&self) -> Host {
         rustix::fs::sync();
         host_at(self.link.address)
+    }
+
+    /// Returns once the link has carried nothing for three seconds.
+    pub fn wait_until_quiet(&self) {
+        loop {
+            let before = self.link.down.load(Ordering::Relaxed);
+            std::thread::sleep(Duration::from_secs(3));
+            if self.link.down.load(Ordering::Relaxed) == before {
+                return;
+            }
+        }
     }
 
     pub fn url(&self, key: &str) -> String {

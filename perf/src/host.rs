@@ -1,7 +1,8 @@
 //! What disks cost their host: when idle, when there are many, and while their worker is replaced.
 
-use std::sync::Mutex;
+use std::fs;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -53,82 +54,109 @@ fn idle(host: &Host, report: &mut Report) {
     (0..64).for_each(|part| client.write(part << 34, &[1; BLOCK]));
     client.flush();
     thread::sleep(Duration::from_secs(1));
-    let switches = || -> f64 {
-        let tasks = descendants(server.keeper)
-            .into_iter()
-            .chain([server.keeper])
-            .flat_map(|pid| std::fs::read_dir(format!("/proc/{pid}/task")));
-        let stats = tasks
-            .flatten()
-            .flatten()
-            .flat_map(|task| std::fs::read_to_string(task.path().join("status")));
-        stats
-            .flat_map(|text| {
-                text.lines()
-                    .filter_map(|line| {
-                        line.split_once("ctxt_switches:")?
-                            .1
-                            .trim()
-                            .parse::<f64>()
-                            .ok()
-                    })
-                    .collect::<Vec<_>>()
-            })
-            .sum()
-    };
-    let before = (cpu_seconds(server.keeper), switches());
+    let title = "An attached, idle 1 TiB disk: keeper and worker together";
+    report_idle(title, server.keeper, report);
+}
+
+/// Watches a keeper and its worker for five seconds.
+pub fn report_idle(title: &str, keeper: u32, report: &mut Report) {
+    let cpu_before = cpu_seconds(keeper);
+    let switches_before = context_switches(keeper);
     thread::sleep(Duration::from_secs(5));
     report.figures(
-        "An attached, idle 1 TiB disk: keeper and worker together",
+        title,
         &[
+            ("CPU ms in 5 s", (cpu_seconds(keeper) - cpu_before) * 1e3),
             (
-                "CPU ms in 5 s",
-                (cpu_seconds(server.keeper) - before.0) * 1e3,
+                "wake-ups in 5 s",
+                context_switches(keeper) - switches_before,
             ),
-            ("wake-ups in 5 s", switches() - before.1),
-            (
-                "private memory, MiB",
-                memory_mib(server.keeper, "Private_Dirty:"),
-            ),
+            ("private memory, MiB", memory_mib(keeper, "Private_Dirty:")),
         ],
     );
 }
 
-/// Keeps a load running, and returns the longest that any request took during each call of `disturb`, in ms.
+/// Added up over all threads of a keeper and its worker.
+fn context_switches(keeper: u32) -> f64 {
+    let mut total = 0.0;
+    for pid in descendants(keeper).into_iter().chain([keeper]) {
+        let threads = fs::read_dir(format!("/proc/{pid}/task"));
+        for thread in threads.expect("it runs").flatten() {
+            let status = fs::read_to_string(thread.path().join("status")).unwrap_or_default();
+            for line in status.lines() {
+                if let Some((_, count)) = line.split_once("ctxt_switches:") {
+                    total += count.trim().parse::<f64>().expect("it is a number");
+                }
+            }
+        }
+    }
+    total
+}
+
+/// The longest that any request of a load has taken since a disturbance began.
+pub struct LongestWait {
+    /// That wait, and when the last request was done.
+    latest: Mutex<(Duration, Instant)>,
+    is_over: AtomicBool,
+}
+
+impl LongestWait {
+    /// Keeps `load` running, and returns the longest wait during each call of `disturb`, in ms.
+    pub fn sample(
+        load: impl FnOnce(&Self) + Send,
+        count: usize,
+        mut disturb: impl FnMut(usize),
+    ) -> Samples {
+        let longest = Self {
+            latest: Mutex::new((Duration::ZERO, Instant::now())),
+            is_over: AtomicBool::new(false),
+        };
+        thread::scope(|scope| {
+            scope.spawn(|| load(&longest));
+            let waits = (0..count).map(|n| longest.during(|| disturb(n))).collect();
+            longest.is_over.store(true, Ordering::Relaxed);
+            waits
+        })
+    }
+
+    /// The load calls this for each request, and goes on while it returns true.
+    pub fn note(&self, sent: Instant, done: Instant) -> bool {
+        let (longest, last_done) = &mut *self.lock();
+        *longest = (done - sent).max(*longest);
+        *last_done = done;
+        !self.is_over.load(Ordering::Relaxed)
+    }
+
+    fn during(&self, disturb: impl FnOnce()) -> f64 {
+        self.lock().0 = Duration::ZERO;
+        disturb();
+        // A request that is still held up belongs to this disturbance.
+        let ended = Instant::now();
+        while self.lock().1 < ended {
+            thread::sleep(Duration::from_millis(1));
+        }
+        self.lock().0.as_secs_f64() * 1e3
+    }
+
+    fn lock(&self) -> MutexGuard<'_, (Duration, Instant)> {
+        self.latest.lock().expect("nobody panics")
+    }
+}
+
+/// [`LongestWait::sample`], for a load over vhost-user.
 pub fn longest_waits(
     client: &mut Client,
     load: Load,
     span: usize,
     count: usize,
-    mut disturb: impl FnMut(usize),
+    disturb: impl FnMut(usize),
 ) -> Samples {
-    let (longest, stop) = (
-        Mutex::new((Duration::ZERO, Instant::now())),
-        AtomicBool::new(false),
-    );
-    let lock = || longest.lock().expect("nobody panics");
-    thread::scope(|scope| {
-        scope.spawn(|| {
-            load.drive(client, span, usize::MAX, |sent, done| {
-                let mut longest = lock();
-                *longest = (longest.0.max(done - sent), done);
-                !stop.load(Ordering::Relaxed)
-            })
+    let drive = |longest: &LongestWait| {
+        load.drive(client, span, usize::MAX, |sent, done| {
+            longest.note(sent, done)
         });
-        let wait = |n| {
-            lock().0 = Duration::ZERO;
-            disturb(n);
-            // A request that is still held up belongs to this disturbance.
-            let ended = Instant::now();
-            while lock().1 < ended {
-                thread::sleep(Duration::from_millis(1));
-            }
-            lock().0.as_secs_f64() * 1e3
-        };
-        let waits = (0..count).map(wait).collect();
-        stop.store(true, Ordering::Relaxed);
-        waits
-    })
+    };
+    LongestWait::sample(drive, count, disturb)
 }
 
 fn pauses(host: &Host, report: &mut Report) {

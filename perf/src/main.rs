@@ -11,7 +11,9 @@ mod checkpoints;
 mod commands;
 mod contender;
 mod distant;
+mod engines;
 mod fleet;
+mod forks;
 mod guest;
 mod host;
 mod import;
@@ -26,6 +28,7 @@ mod requests;
 mod restore;
 mod snapshots;
 mod suspend;
+mod template;
 mod transfer;
 
 use std::path::PathBuf;
@@ -115,10 +118,14 @@ enum Suite {
     Transfer,
     /// Importing a container image, beside tar and mkfs.ext4
     Import,
-    /// A disk as a FUSE file, beside vhost-user
+    /// A disk as a FUSE file in each cache mode, and the pause when its worker is replaced
     Mount,
-    /// Suspending and resuming a VM, beside Firecracker's full snapshot
+    /// A guest's vsock during its cold misses, with each of Firecracker's engines for a file
+    Engines,
+    /// Suspending and pushing a VM, beside Firecracker's full snapshot
     Suspend,
+    /// Resuming a new template on a cold host, beside Firecracker's full snapshot
+    Resume,
     /// Resuming a cached template, beside Firecracker on plain files
     Forks,
     /// How long a suspend pauses its guest, under run and in a jail
@@ -156,7 +163,9 @@ fn main() {
             Suite::Import => import::measure(&options, &mut report),
             Suite::Mount => mount::measure(&options, &mut report),
             Suite::Suspend => suspend::measure(&options, &mut report),
-            Suite::Forks => suspend::measure_forks(&options, &mut report),
+            Suite::Engines => engines::measure(&options, &mut report),
+            Suite::Resume => suspend::measure_resume(&options, &mut report),
+            Suite::Forks => forks::measure(&options, &mut report),
             Suite::Pause => pause::measure(&options, &mut report),
         }
     }

@@ -13,7 +13,7 @@ use snapblk_tests::{MIB, guest, nested, packaged};
 
 use crate::Options;
 use crate::report::{Report, in_turns};
-use crate::suspend::{equipped, relay_nested};
+use crate::template::{caveat, equipped, relay_nested};
 
 const DIRTY_MIB: [usize; 3] = [0, 16, 64];
 /// Makes `/pages`, which lies in memory, and a file of 1 MiB that has no zeroes.
@@ -125,13 +125,8 @@ fn compare(options: &Options, report: &mut Report, guest_files: &Path) {
         ));
     }
 
-    let caveat = if nested::is_nested() {
-        " (nested in an emulator, on one CPU)"
-    } else {
-        ""
-    };
     report.table(
-        &format!("The pause of suspend --keep-running{caveat}"),
+        &format!("The pause of suspend --keep-running{}", caveat()),
         &[
             "run: MiB stored",
             "run: ms",

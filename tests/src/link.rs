@@ -30,11 +30,13 @@ pub struct Link {
 impl Link {
     /// A link with 30 ms before each answer, and 90 MB/s a connection.
     pub fn like_s3(server: SocketAddr) -> Arc<Self> {
+        Self::with_delay(server, Duration::from_millis(30))
+    }
+
+    /// The same, with another wait before each answer.
+    pub fn with_delay(server: SocketAddr, delay: Duration) -> Arc<Self> {
         let listener = TcpListener::bind("127.0.0.1:0").expect("a port is free");
-        let (address, delay) = (
-            listener.local_addr().expect("it is bound"),
-            Duration::from_millis(30),
-        );
+        let address = listener.local_addr().expect("it is bound");
         let link = Arc::new(Self {
             address,
             delay,
