@@ -96,6 +96,13 @@ fn a_disk_on_a_truncated_object_keeps_its_promises() {
     play(101_291, &mut Tally::new());
 }
 
+/// A snapshot of an evicted, clean disk is killed before its hold, and another host then removes the
+/// generation that the disk is a copy of.
+#[test]
+fn an_unwritten_disk_goes_with_its_generation_after_a_killed_command_too() {
+    play(400_052, &mut Tally::new());
+}
+
 /// Plays one schedule, and adds its events to `tally`. If it fails, this prints its steps.
 fn play(seed: u64, tally: &mut Tally) {
     let mut schedule = Schedule::new(seed);

@@ -29,6 +29,9 @@ pub struct HostPromises {
     /// What each disk may hold. After a killed command, there can be more than one possibility.
     pub disks: BTreeMap<&'static str, BTreeSet<Contents>>,
     pub snapshots: BTreeMap<String, RecordId>,
+    /// The snapshot of which the persistent disk is still only a copy, although a command that did not
+    /// finish has left it owing a push. That command may not have got as far as its hold.
+    still_copy_of: Option<RecordId>,
 }
 
 #[derive(Default)]
@@ -74,6 +77,12 @@ impl Promises {
         if !has_succeeded {
             self.record_unfinished(host, command, after);
         }
+        if !has_succeeded && !matches!(reports.first(), Some(Report::DiskReady(_))) {
+            let disk = self.last.find_local(host, PERSISTENT_DISK);
+            if let Some(base) = disk.and_then(|disk| disk.copy_of) {
+                self.hosts[host].still_copy_of = Some(base);
+            }
+        }
         if let Command::Remove(name) = command {
             self.hosts[host].disks.remove(name.as_str());
             self.hosts[host].snapshots.remove(name);
@@ -98,6 +107,9 @@ impl Promises {
                 self.check_source_has(host, source, contents);
             }
             _ => {}
+        }
+        if disk == PERSISTENT_DISK {
+            self.hosts[host].still_copy_of = None;
         }
         let possible = BTreeSet::from([contents.clone()]);
         self.hosts[host].disks.insert(disk, possible);
@@ -374,10 +386,14 @@ impl Promises {
         removed: &BTreeSet<RecordId>,
         excuse: Excuse,
     ) {
+        let still_copy_of = self.hosts[host].still_copy_of;
         self.hosts[host].disks.retain(|name, possible| {
             let seen = now.find_local(host, name);
             let last_seen = seen.or(self.last.find_local(host, name));
-            let base = last_seen.and_then(|seen| seen.copy_of);
+            let mut base = last_seen.and_then(|seen| seen.copy_of);
+            if *name == PERSISTENT_DISK {
+                base = base.or(still_copy_of);
+            }
             let may_go = base.is_some_and(|base| goes_with_generation(base, seen, removed));
 
             let Some(contents) = seen.and_then(|seen| seen.contents.as_ref()) else {
