@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use rustix::process::Signal;
 use snapblk_tests::filesystem::Filesystem;
-use snapblk_tests::host::{Host, number};
+use snapblk_tests::host::{Host, KEEP_OVERLAYS, number};
 use snapblk_tests::process::{Process, descendants, is_alive, signal, tool, wait_for, wait_until};
 use snapblk_tests::{BLOCK, MIB, assert_same, nested, noise};
 
@@ -188,4 +188,38 @@ fn a_user_without_root_mounts_in_each_mode_and_loses_a_worker_on_debians_kernel(
         chmod 755 /; chmod 666 /dev/fuse; chmod 1777 /tmp; su user -c 'PATH=/usr/bin:/bin sh -e /as-user'";
     let said = tool(&mut nested::command(&host, "512M", script));
     assert_eq!(Vec::from_iter(said.lines()), CACHE_MODES);
+}
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "mounting takes root")]
+fn a_slow_sync_holds_up_no_read() {
+    let image = noise(1, MIB);
+    let host = Host::with_disk(&image);
+    let data = host.layers("disk")[1].join("data");
+    let strace = "strace -fo trace -e fdatasync,linkat -e inject=fdatasync:delay_enter=2s -P";
+    let mut wrapper = Vec::from_iter(strace.split(' '));
+    wrapper.push(data.to_str().unwrap());
+    wrapper.extend(KEEP_OVERLAYS);
+    let _mount = host.mount_wrapped(&wrapper, "disk file");
+    let file = open(&host);
+    let syncs_begun = || {
+        let trace = fs::read_to_string(host.path("trace")).unwrap();
+        trace.matches("fdatasync(").count()
+    };
+
+    // The thread that has taken over during one sync runs the next.
+    for _ in 0..3 {
+        let before = syncs_begun();
+        file.write_all_at(&[1; BLOCK], 0).unwrap();
+        std::thread::scope(|scope| {
+            let sync = scope.spawn(|| file.sync_data().unwrap());
+            wait_until("the sync to start", || syncs_begun() > before);
+            let mut block = [0; BLOCK];
+            file.read_exact_at(&mut block, BLOCK as u64).unwrap();
+            assert_same(&block, &image[BLOCK..][..BLOCK]);
+            let trace = fs::read_to_string(host.path("trace")).unwrap();
+            assert_eq!(trace.matches("(DELAYED)").count(), before);
+            assert!(!sync.is_finished());
+        });
+    }
 }

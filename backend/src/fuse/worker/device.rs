@@ -1,8 +1,12 @@
 //! The threads that drive a disk behind a FUSE file.
 //!
-//! The *FUSE* thread takes each request from the kernel, and makes the first attempt at it. The *wait*
-//! thread goes on with those that were parked, and the *sync* thread runs slow flushes. They take turns
-//! under one lock.
+//! A *FUSE* thread takes each request from the kernel, and makes the first attempt at it. The *wait*
+//! thread goes on with those that were parked, and the *sync* thread runs the slow flushes that start
+//! later than their request. They take turns under one lock.
+//!
+//! A flush that can start at once is run by the FUSE thread itself, since waking another thread and
+//! then being woken would take half as long again as a fast sync. So there are two FUSE threads. The
+//! one that has the [`Intake`] takes requests, and the other takes over if any arrives during a flush.
 
 use std::fs::File;
 use std::io;
@@ -17,6 +21,7 @@ use snapblk_cache::Result;
 use snapblk_cache::catalog::Limits;
 
 use super::parked::{Attempt, FileRequests};
+use super::standby::Standby;
 use crate::disk::driver::{Allowance, Driver, LoadTarget, Poller};
 use crate::disk::{Blueprint, Disk, Flush, Outcome, Scope};
 use crate::fuse::connection::{self, KernelConnection, Received};
@@ -51,7 +56,7 @@ struct State {
     needs_slot: bool,
 }
 
-/// What only the FUSE thread uses.
+/// What a thread needs in order to take requests.
 struct Intake {
     connection: KernelConnection,
     inbox: Inbox,
@@ -65,8 +70,14 @@ pub struct Device {
     /// Wakes the wait thread.
     waker: Arc<Waker>,
     notices: Notices,
-    /// This waits here until the FUSE thread may start.
-    intake: Mutex<Option<Intake>>,
+    intake: Mutex<Intake>,
+    standby: Standby,
+}
+
+/// What a new request leaves to do.
+struct Submitted {
+    wait_thread_has_work: bool,
+    slow_flush: Option<Flush>,
 }
 
 impl FrontEnd for MountedFile {
@@ -107,6 +118,7 @@ impl FrontEnd for MountedFile {
             writer_syncs: false,
             needs_slot: false,
         };
+        let standby = Standby::new(&self.connection)?;
         let intake = Intake {
             connection: self.connection,
             inbox,
@@ -117,7 +129,8 @@ impl FrontEnd for MountedFile {
             may_go_on: Condvar::new(),
             waker,
             notices,
-            intake: Mutex::new(Some(intake)),
+            intake: Mutex::new(intake),
+            standby,
         });
 
         device.spawn("sync", move |device| device.run_sync_thread(flushes))?;
@@ -127,19 +140,21 @@ impl FrontEnd for MountedFile {
     }
 
     fn begin(device: &Arc<Device>) -> Result<()> {
-        let intake = lock(&device.intake).take().expect("a device begins once");
-
+        let intake = lock(&device.intake);
         let mut state = lock(&device.state);
         // The last worker may have died just as the file grew.
         state.requests.answers.invalidate_attributes();
         state.inherit(&intake.inbox)?;
         drop(state);
+        drop(intake);
         device.waker.wake();
 
-        device.spawn("fuse", move |device| match device.run_fuse_thread(intake) {
-            Ok(()) => device.notices.send(&Notice::Unmounted),
-            Err(error) => device.notices.fail(error.into()),
-        })?;
+        for _ in 0..2 {
+            device.spawn("fuse", |device| match device.run_fuse_thread() {
+                Ok(()) => device.notices.send(&Notice::Unmounted),
+                Err(error) => device.notices.fail(error.into()),
+            })?;
+        }
         Ok(())
     }
 }
@@ -167,9 +182,13 @@ impl State {
         self.file.handle(message, &mut self.requests.answers)
     }
 
-    /// Submits a new request, and says whether the wait thread has anything new to do.
     #[inline]
-    fn submit(&mut self, request: Request, inbox: &Inbox, arrived: Instant) -> io::Result<bool> {
+    fn submit(
+        &mut self,
+        request: Request,
+        inbox: &Inbox,
+        arrived: Instant,
+    ) -> io::Result<Submitted> {
         if request.kind == Kind::Sync {
             self.writer_syncs = true;
             self.driver.disk().set_guest_can_flush(true);
@@ -180,20 +199,24 @@ impl State {
         let attempt = self
             .requests
             .submit(self.driver.disk(), request, payload, arrived)?;
-        self.advance();
+        let slow_flush = self.driver.advance(&mut self.requests).slow_flush;
 
         let is_write = matches!(request.kind, Kind::Write | Kind::CutWrite | Kind::Zero);
         // The wait thread schedules the periodic flush, for a writer that does not sync.
         let needs_periodic_flush =
             is_write && !self.writer_syncs && self.driver.deadline().is_none();
-        // The sync thread completes a sync by itself.
+        // Whoever runs its flush completes a sync.
         let is_sync = matches!(request.kind, Kind::Sync | Kind::SyncByReader);
         let needs_retry = attempt == Attempt::Parked && !is_sync;
-        Ok(needs_retry || needs_periodic_flush || self.driver.has_reads_to_start())
+        let wait_thread_has_work =
+            needs_retry || needs_periodic_flush || self.driver.has_reads_to_start();
+        Ok(Submitted {
+            wait_thread_has_work,
+            slow_flush,
+        })
     }
 
     /// Resumes parked requests and starts the next flush. Says whether any request was resumed.
-    #[inline]
     fn advance(&mut self) -> bool {
         let progress = self.driver.advance(&mut self.requests);
         if let Some(flush) = progress.slow_flush {
@@ -218,30 +241,56 @@ impl Device {
         Ok(())
     }
 
-    /// Takes requests until the file is unmounted. While they keep coming, it polls for the next.
-    fn run_fuse_thread(&self, mut intake: Intake) -> io::Result<()> {
+    /// Returns when the file is unmounted.
+    fn run_fuse_thread(&self) -> io::Result<()> {
+        loop {
+            let Ok(mut intake) = self.intake.try_lock() else {
+                self.standby.wait();
+                continue;
+            };
+            let Some(flush) = self.take_requests(&mut intake)? else {
+                return Ok(());
+            };
+            drop(intake);
+            self.standby.watch_during(|| self.run_flush(flush));
+        }
+    }
+
+    /// Takes requests until one starts a slow flush, or until the file is unmounted. While they keep
+    /// coming, it polls for the next.
+    fn take_requests(&self, intake: &mut Intake) -> io::Result<Option<Flush>> {
         self.wait_for_free_slot(lock(&self.state));
+        intake.poller.note_resumed(Instant::now());
         loop {
             let received = intake.connection.receive(intake.inbox.message())?;
             let now = Instant::now();
             match received {
                 Received::Message(message) => {
-                    self.handle(message, &intake.inbox, now)?;
+                    let slow_flush = self.handle(message, &intake.inbox, now)?;
                     intake.poller.note_served(now, Instant::now());
+                    if slow_flush.is_some() {
+                        return Ok(slow_flush);
+                    }
                 }
                 Received::Nothing if intake.poller.should_sleep(now) => intake.connection.wait(),
                 Received::Nothing => {}
-                Received::Unmounted => return Ok(()),
+                Received::Unmounted => return Ok(None),
             }
         }
     }
 
-    /// Returns once the inbox is no longer needed, and a slot is free for the next request.
+    /// Returns once the inbox is no longer needed. Unless there is a slow flush to run, it also waits
+    /// until a slot is free for the next request.
     #[inline]
-    fn handle(&self, message: Message, inbox: &Inbox, mut now: Instant) -> io::Result<()> {
+    fn handle(
+        &self,
+        message: Message,
+        inbox: &Inbox,
+        mut now: Instant,
+    ) -> io::Result<Option<Flush>> {
         let mut state = lock(&self.state);
         let Some(request) = state.answer_or_request(message)? else {
-            return Ok(());
+            return Ok(None);
         };
 
         // While we wait here for a limit, further requests wait in the kernel.
@@ -251,12 +300,14 @@ impl Device {
             now = Instant::now();
         }
 
-        let wait_thread_has_work = state.submit(request, inbox, now)?;
-        if wait_thread_has_work {
+        let submitted = state.submit(request, inbox, now)?;
+        if submitted.wait_thread_has_work {
             self.waker.wake();
         }
-        self.wait_for_free_slot(state);
-        Ok(())
+        if submitted.slow_flush.is_none() {
+            self.wait_for_free_slot(state);
+        }
+        Ok(submitted.slow_flush)
     }
 
     #[inline]
@@ -271,7 +322,7 @@ impl Device {
         state.needs_slot = false;
     }
 
-    /// [`State::advance`], for any thread but the FUSE thread.
+    /// [`State::advance`], for a thread that does not have the intake.
     fn advance(&self, state: &mut State) -> bool {
         let resumed = state.advance();
         if state.needs_slot {
@@ -282,15 +333,19 @@ impl Device {
 
     fn run_sync_thread(&self, flushes: Receiver<Flush>) {
         for flush in flushes {
-            let flushed = flush.run();
-            let mut state = lock(&self.state);
-            state.driver.finish_flush(flushed);
-            self.advance(&mut state);
+            self.run_flush(flush);
+        }
+    }
 
-            // A flush may have been held for space, and a periodic one may be needed again.
-            if state.driver.deadline().is_some() || !state.writer_syncs {
-                self.waker.wake();
-            }
+    fn run_flush(&self, flush: Flush) {
+        let flushed = flush.run();
+        let mut state = lock(&self.state);
+        state.driver.finish_flush(flushed);
+        self.advance(&mut state);
+
+        // A flush may have been held for space, and a periodic one may be needed again.
+        if state.driver.deadline().is_some() || !state.writer_syncs {
+            self.waker.wake();
         }
     }
 

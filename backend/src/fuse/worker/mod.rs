@@ -2,6 +2,7 @@
 
 mod device;
 mod parked;
+mod standby;
 mod write_back;
 
 use std::fs::File;
