@@ -16,6 +16,7 @@ use crate::io::{Buffer, sys};
 /// even if its blocks are evicted as fast as they arrive, and it learns of any error that the
 /// background read ignored.
 const MAX_FETCHES: u8 = 4;
+const CACHE_LINE_BYTES: usize = 64;
 
 impl Disk {
     /// Fills `into` from `offset`.
@@ -97,6 +98,21 @@ impl Disk {
             && let Some(bytes) = self.mapped_slice(offset, 1)
         {
             copy::prefetch(bytes);
+        }
+    }
+
+    /// Starts to load all of these bytes into the CPU's cache, if they are in memory and in one piece.
+    #[inline]
+    pub fn prefetch_range(&mut self, offset: u64, bytes: u64) {
+        if self.check_range(offset, bytes).is_err() {
+            return;
+        }
+        let Some(mut rest) = self.mapped_slice(offset, index(bytes)) else {
+            return;
+        };
+        while let Ok((line, later)) = rest.split_at(CACHE_LINE_BYTES) {
+            copy::prefetch(line);
+            rest = later;
         }
     }
 

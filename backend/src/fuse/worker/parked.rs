@@ -18,6 +18,8 @@ use crate::worker::notices::Notices;
 /// A request's first attempt earns no strike. Counting that attempt, a request with this many strikes
 /// has killed three workers.
 const MAX_STRIKES: u64 = 2;
+/// More than this would not stay in a CPU's own cache.
+const MAX_PREFETCH_BYTES: u64 = 256 << 10;
 
 /// What has become of an attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +43,8 @@ pub struct FileRequests {
     /// By slot.
     parked: Vec<Option<ParkedRequest>>,
     free_slots: Vec<u32>,
+    /// The end of the last read that was answered at once.
+    read_end: u64,
     notices: Notices,
 }
 
@@ -52,6 +56,7 @@ impl FileRequests {
             slots,
             parked: (0..SLOTS).map(|_| None).collect(),
             free_slots: Vec::new(),
+            read_end: 0,
             notices,
         }
     }
@@ -80,7 +85,20 @@ impl FileRequests {
             return Ok(Attempt::Parked);
         };
         self.answer(disk, &request, &outcome, arrived)?;
+        if request.kind == Kind::Read {
+            self.prefetch_next_read(disk, &request);
+        }
         Ok(Attempt::Answered)
+    }
+
+    /// While a sequential reader wakes up, this loads what it will ask for into the CPU's cache.
+    #[inline]
+    fn prefetch_next_read(&mut self, disk: &mut Disk, read: &Request) {
+        let is_sequential = read.offset == self.read_end;
+        self.read_end = read.offset + read.bytes;
+        if is_sequential {
+            disk.prefetch_range(self.read_end, read.bytes.min(MAX_PREFETCH_BYTES));
+        }
     }
 
     /// Takes over the requests that earlier workers have parked, and that still wait for an answer.
