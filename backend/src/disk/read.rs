@@ -76,7 +76,7 @@ impl Disk {
     /// The bytes of a read in their layer's mapping, if they are in memory and in one piece.
     ///
     /// Only the kernel may touch them. It turns a page that fails into an error, where we would
-    /// get SIGBUS.
+    /// get SIGBUS. A prefetch is safe too, since it never faults.
     #[inline]
     pub fn mapped_slice(&mut self, offset: u64, bytes: usize) -> Option<VolatileSlice<'_>> {
         let whole = Extent::covering(offset, bytes as u64);

@@ -5,7 +5,7 @@
 //! 1. It asks [`Driver::allowance`] before it takes new requests, and submits them to the disk.
 //! 2. It calls [`Driver::poll`] when the disk's waker fires, or [`Driver::deadline`] has come.
 //! 3. It calls [`Driver::advance`] after either, which hands parked requests back to it.
-//! 4. It runs any slow flush on another thread, and returns the result to [`Driver::finish_flush`].
+//! 4. It runs any slow flush beside other requests, and returns the result to [`Driver::finish_flush`].
 //!
 //! The driver starts no thread and never waits, so the simulation runs it one step at a time.
 

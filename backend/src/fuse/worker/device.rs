@@ -52,7 +52,7 @@ struct State {
     syncer: Sender<Flush>,
     /// Whether the file's writer has asked for a sync. Until then, we cannot tell whether it ever will.
     writer_syncs: bool,
-    /// Whether the FUSE thread waits for a free slot.
+    /// Whether the thread with the intake waits for a free slot.
     needs_slot: bool,
 }
 
@@ -65,7 +65,7 @@ struct Intake {
 
 pub struct Device {
     state: Mutex<State>,
-    /// Wakes the FUSE thread if it waits for a free slot, or for a limit that may no longer apply.
+    /// Wakes the thread with the intake if it waits for a free slot, or for a limit that may no longer apply.
     may_go_on: Condvar,
     /// Wakes the wait thread.
     waker: Arc<Waker>,
@@ -150,10 +150,7 @@ impl FrontEnd for MountedFile {
         device.waker.wake();
 
         for _ in 0..2 {
-            device.spawn("fuse", |device| match device.run_fuse_thread() {
-                Ok(()) => device.notices.send(&Notice::Unmounted),
-                Err(error) => device.notices.fail(error.into()),
-            })?;
+            device.spawn("fuse", Device::run_fuse_thread)?;
         }
         Ok(())
     }
@@ -242,14 +239,17 @@ impl Device {
     }
 
     /// Returns when the file is unmounted.
-    fn run_fuse_thread(&self) -> io::Result<()> {
+    fn run_fuse_thread(&self) {
         loop {
             let Ok(mut intake) = self.intake.try_lock() else {
                 self.standby.wait();
                 continue;
             };
-            let Some(flush) = self.take_requests(&mut intake)? else {
-                return Ok(());
+            let flush = match self.take_requests(&mut intake) {
+                Ok(Some(flush)) => flush,
+                Ok(None) => return self.notices.send(&Notice::Unmounted),
+                // We keep the intake, since the next worker must find the last request in the inbox.
+                Err(error) => self.notices.fail(error.into()),
             };
             drop(intake);
             self.standby.watch_during(|| self.run_flush(flush));
@@ -259,6 +259,7 @@ impl Device {
     /// Takes requests until one starts a slow flush, or until the file is unmounted. While they keep
     /// coming, it polls for the next.
     fn take_requests(&self, intake: &mut Intake) -> io::Result<Option<Flush>> {
+        // The request that started the last flush may have taken the last slot.
         self.wait_for_free_slot(lock(&self.state));
         intake.poller.note_resumed(Instant::now());
         loop {

@@ -24,14 +24,15 @@ impl Standby {
 
     /// Has any request that arrives during `sync` end a [`Self::wait`].
     ///
-    /// The caller must look for requests afterwards, since this may also have ended the watch of a
+    /// The caller must try to take the intake afterwards, since this may also have ended the watch of a
     /// sync that the other thread has just begun.
     pub fn watch_during(&self, sync: impl FnOnce()) {
-        // If this fails, either the other thread has yet to end its watch, or requests wait for the sync.
+        // EEXIST means that the other thread has yet to end its watch. After any other error, requests
+        // wait for the sync.
         let key = EventData::new_u64(0);
         let _ = epoll::add(&self.epoll, &self.connection, key, EventFlags::IN);
         sync();
-        // This fails if the other thread has ended the watch.
+        // This fails with ENOENT if the other thread has ended the watch.
         let _ = epoll::delete(&self.epoll, &self.connection);
     }
 
