@@ -18,7 +18,7 @@ need_guest_tools
 need_packages jq
 if [ -z "${SNAPBLK_BIN:-}" ]; then
     need_rust
-    cargo build --release --locked --manifest-path "$REPO/Cargo.toml"
+    cargo build --release --locked --manifest-path "$REPO/Cargo.toml" --config "$REPO/.cargo/config.toml"
     SNAPBLK_BIN=$TARGET/release
 fi
 

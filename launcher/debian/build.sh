@@ -9,7 +9,7 @@ source "$(dirname "$0")/../setup.sh"
 need_packages binutils dpkg-dev
 if [ -z "${SNAPBLK_BIN:-}" ]; then
     need_rust >&2
-    cargo build --release --locked --manifest-path "$REPO/Cargo.toml"
+    cargo build --release --locked --manifest-path "$REPO/Cargo.toml" --config "$REPO/.cargo/config.toml"
     SNAPBLK_BIN=$TARGET/release
 fi
 

@@ -116,9 +116,14 @@ impl Edit<'_> {
             names.push(name.to_string());
         }
 
-        let delete_others = "
-            DELETE FROM stacks WHERE record = ? AND part NOT IN (SELECT value FROM json_each(?))";
-        self.run(delete_others, params![record.id, to_json(&names)?])
+        let query = "SELECT DISTINCT part FROM stacks WHERE record = ?";
+        for part in self.catalog.values::<String>(query, [record.id])? {
+            if !names.contains(&part) {
+                let delete = "DELETE FROM stacks WHERE record = ? AND part = ?";
+                self.run(delete, params![record.id, part])?;
+            }
+        }
+        Ok(())
     }
 
     fn set_stack(&self, id: RecordId, name: StackName, layers: &[LayerId]) -> Result<()> {
