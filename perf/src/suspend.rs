@@ -52,11 +52,13 @@ pub fn measure(options: &Options, report: &mut Report) {
 pub fn measure_resume(options: &Options, report: &mut Report) {
     Template::with(options, report, "resume", |template, report| {
         let distant = &template.distant;
-        // This comes first, since a resume may leave better hints in the store.
+        for_each_file(distant, &template.host.path(""), UPLOAD);
+        // The store's first large answers are slow, and that must count against neither side.
+        download_and_load(distant);
+
+        // This comes before any other resume, since one may leave better hints in the store.
         let first = resume(distant, "");
         let on_demand = resume(distant, "--prefetch none");
-
-        for_each_file(distant, &template.host.path(""), UPLOAD);
         let [full_mib, full_seconds, later_mib, later_seconds] =
             in_turns(options.rounds.div_ceil(5), |_| {
                 let full = download_and_load(distant);
@@ -109,6 +111,8 @@ fn download_and_load(distant: &Distant) -> Cost {
 impl Cost {
     /// `carried` counts the link's bytes in one direction.
     fn of<T>(carried: &AtomicUsize, work: impl FnOnce() -> T) -> (Self, T) {
+        // What an earlier turn has written would otherwise be written back during this one.
+        rustix::fs::sync();
         let before = carried.load(Ordering::Relaxed);
         let mut result = None;
         let ms = time_ms(|| result = Some(work()));
