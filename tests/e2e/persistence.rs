@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use serde_json::Value;
+use snapblk_cache::host::root::Root;
 use snapblk_tests::host::{Host, files_in, list, number, text};
 use snapblk_tests::minio::Minio;
 use snapblk_tests::process::wait_until;
@@ -435,5 +436,37 @@ fn a_prefix_shows_what_only_it_holds_and_is_removed_as_one() {
         files_in(host.path("store/names")).len(),
         3,
         "two are tombstones"
+    );
+}
+
+#[test]
+fn gc_writes_the_hold_of_a_disk_that_was_written_and_stopped_while_its_store_was_away() {
+    let [first, second] = pair();
+    live(&first, 0, Some(1));
+    second.ok("create box --persist");
+    second.ok("gc --remote");
+    let (store, away) = (first.root.join("store"), first.path("away"));
+    assert!(files_in(store.join("holds")).is_empty());
+
+    fs::rename(&store, &away).unwrap();
+    let server = second.serve("box --prefetch none");
+    server.connect().write(BLOCK, &[2; BLOCK]);
+    // The fill daemon writes holds only for disks that are being served.
+    let daemon_socket = Root::open(&second.root).unwrap().daemon_socket();
+    wait_until("the daemon", || daemon_socket.exists());
+    drop(server);
+    fs::remove_file(daemon_socket).unwrap();
+    fs::rename(&away, &store).unwrap();
+
+    second.ok("gc");
+    wait_until("the hold", || !files_in(store.join("holds")).is_empty());
+    first.ok("rm box --remote");
+    for _ in 0..2 {
+        first.ok("gc --remote --grace 0s");
+    }
+    second.ok("snapshot box kept");
+    assert_eq!(
+        second.export("kept")[..2 * BLOCK],
+        [[1; BLOCK], [2; BLOCK]].concat()
     );
 }

@@ -98,6 +98,24 @@ impl Safety {
     }
 }
 
+/// The objects of the layers that a record requires, that are not all on this host, and that no hold
+/// keeps in the store. A disk that started while its store was away has such layers.
+pub fn unheld_origins(catalog: &Catalog) -> Result<Vec<Origin>> {
+    let holds = catalog.holds()?;
+    let mut unheld = Vec::new();
+    for id in layer::all(catalog.root())? {
+        let is_held = holds.iter().any(|hold| hold.protects(id));
+        if is_held || layer::state(catalog.root(), id) != State::Incomplete {
+            continue;
+        }
+        let safety = Safety::of(catalog, id)?;
+        if safety.need == Need::Required && !safety.is_lost {
+            unheld.extend(safety.origins.into_iter().next());
+        }
+    }
+    Ok(unheld)
+}
+
 /// Whether this host knows of a generation or a hold that keeps the store's `gc` from the layer.
 fn is_kept_in(catalog: &Catalog, id: LayerId, url: &str) -> Result<bool> {
     if catalog.has_generation_with(id, url)? {

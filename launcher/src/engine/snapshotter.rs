@@ -10,6 +10,7 @@ use std::thread::{self, JoinHandle};
 
 use serde::de::DeserializeOwned;
 use snapblk_cache::ipc::channel::Channel;
+use snapblk_cache::space::safety;
 use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::jobs::{BackgroundJob, Event, Job, Order, Request};
 
@@ -118,6 +119,15 @@ pub fn finish_background_jobs() {
 pub fn release_holds_later(host: &Host) {
     if host.catalog.holds().is_ok_and(|holds| !holds.is_empty()) {
         run_in_background(host, BackgroundJob::ReleaseHolds);
+    }
+}
+
+/// Like [`release_holds_later`], but also looks for layers that lack a hold, which takes longer.
+pub fn tend_holds_later(host: &Host) {
+    if safety::unheld_origins(&host.catalog).is_ok_and(|unheld| !unheld.is_empty()) {
+        run_in_background(host, BackgroundJob::ReleaseHolds);
+    } else {
+        release_holds_later(host);
     }
 }
 

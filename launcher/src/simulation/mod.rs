@@ -103,6 +103,13 @@ fn an_unwritten_disk_goes_with_its_generation_after_a_killed_command_too() {
     play(400_052, &mut Tally::new());
 }
 
+/// The store fails just as a host starts a disk of which it has only a part. Later generations
+/// then replace the disk's base.
+#[test]
+fn a_disk_that_started_without_a_hold_gets_one_from_gc() {
+    play(401_963, &mut Tally::new());
+}
+
 /// Plays one schedule, and adds its events to `tally`. If it fails, this prints its steps.
 fn play(seed: u64, tally: &mut Tally) {
     let mut schedule = Schedule::new(seed);

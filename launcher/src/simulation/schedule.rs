@@ -30,6 +30,8 @@ pub struct Schedule {
     /// The hosts that still know the ID of a store that has been lost.
     must_adopt: [bool; HOSTS],
     has_copied_root: bool,
+    /// The hosts that have gone on with a partial copy of the persistent disk while the store failed them.
+    may_lack_hold: [bool; HOSTS],
     /// Whether any copy has been destroyed or removed, which explains a command that finds damage.
     has_losses: bool,
 }
@@ -44,6 +46,7 @@ impl Schedule {
             tally: Tally::new(),
             must_adopt: [false; HOSTS],
             has_copied_root: false,
+            may_lack_hold: [false; HOSTS],
             has_losses: false,
         }
     }
@@ -111,6 +114,14 @@ impl Schedule {
             self.rewrite_shared_holds();
         }
 
+        if collects_garbage {
+            self.write_missing_holds();
+        }
+        if command.disk() == Some(PERSISTENT_DISK) && self.does_store_fail(host, fault) {
+            let disk = self.promises.last.find_local(host, PERSISTENT_DISK);
+            self.may_lack_hold[host] |= disk.is_some_and(|disk| !disk.is_all_here);
+        }
+
         let reports = self.run_unchecked(host, command, fault);
         self.check_failure_has_reason(host, command, fault, &reports);
 
@@ -135,6 +146,18 @@ impl Schedule {
                 self.world.run(host, &Command::Gc, None);
             }
         }
+    }
+
+    /// In production, the fill daemon or the hourly `gc` does this within the grace period.
+    fn write_missing_holds(&self) {
+        for host in (0..HOSTS).filter(|&host| self.may_lack_hold[host]) {
+            self.world.run(host, &Command::Gc, None);
+        }
+    }
+
+    fn does_store_fail(&self, host: usize, fault: Option<Fault>) -> bool {
+        let loses_request = matches!(fault, Some(Fault::Outage { .. } | Fault::LostReply { .. }));
+        loses_request || !self.world.is_store_mounted() || self.must_adopt[host]
     }
 
     /// Runs a command, and only adds what happened to the trace.

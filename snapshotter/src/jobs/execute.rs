@@ -112,10 +112,11 @@ impl<R: Reply> Executor<'_, R> {
             }
             BackgroundJob::ReleaseHolds => {
                 let catalog = Catalog::open(&self.root)?;
-                // A failure to release one hold must not keep the others from being renewed.
+                // A failure to release one hold must not keep the others from being written.
                 let released = hold::release(&catalog, &self.stores);
-                hold::renew(&catalog, &self.stores)?;
-                released
+                let renewed = hold::renew(&catalog, &self.stores);
+                hold::write_missing(&catalog, &self.stores)?;
+                released.and(renewed)
             }
         }
     }

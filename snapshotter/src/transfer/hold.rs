@@ -14,10 +14,11 @@ use snapblk_cache::host::medium;
 use snapblk_cache::layer::{self, State};
 use snapblk_cache::model::error::if_present;
 use snapblk_cache::model::id::{HoldId, LayerId};
-use snapblk_cache::space::safety::{Need, Safety};
+use snapblk_cache::space::safety::{self, Need, Safety};
 use snapblk_cache::{Context, Error, Result};
 
 use super::identity;
+use super::origins::{self, StoreGroup};
 use crate::repository::holds::{self, HoldObject, MAX_LAYERS_PER_HOLD};
 use crate::store::{Created, Store, Stores};
 
@@ -189,6 +190,18 @@ fn renew_if_needed(catalog: &Catalog, stores: &Stores, hold: &Hold) -> Result<()
         let object = HoldObject::new(hold.id, catalog.root().path(), &hold.layers)?;
         // A host that may not write to the store goes on without the hold.
         let _created = object.create(store)?;
+    }
+    Ok(())
+}
+
+/// Writes the holds that could not be written when their disks started.
+pub fn write_missing(catalog: &Catalog, stores: &Stores) -> Result<()> {
+    for StoreGroup { address, objects } in origins::by_store(safety::unheld_origins(catalog)?) {
+        let store = &*stores.at(&address)?;
+        identity::confirm(catalog, store)?;
+        let layers: Vec<_> = objects.iter().map(|object| object.id).collect();
+        // A host that may not write to the store goes on without them.
+        let _locks = keep(catalog, store, &layers)?;
     }
     Ok(())
 }

@@ -130,7 +130,7 @@ fn delete_garbage(host: &Host, collected: &mut Collected) -> Result<()> {
         host.warn(error);
     }
     host.catalog.refill_reserve();
-    snapshotter::release_holds_later(host);
+    snapshotter::tend_holds_later(host);
     Ok(())
 }
 
