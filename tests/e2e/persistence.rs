@@ -458,6 +458,13 @@ fn gc_writes_the_hold_of_a_disk_that_was_written_and_stopped_while_its_store_was
     fs::remove_file(daemon_socket).unwrap();
     fs::rename(&away, &store).unwrap();
 
+    // An object that is gone gets no hold.
+    let (layers, hidden) = (store.join("layers"), first.path("hidden"));
+    fs::rename(&layers, &hidden).unwrap();
+    second.ok("gc --remote");
+    assert!(files_in(store.join("holds")).is_empty());
+    fs::rename(&hidden, &layers).unwrap();
+
     second.ok("gc");
     wait_until("the hold", || !files_in(store.join("holds")).is_empty());
     first.ok("rm box --remote");

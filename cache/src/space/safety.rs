@@ -110,7 +110,7 @@ pub fn unheld_origins(catalog: &Catalog) -> Result<Vec<Origin>> {
         }
         let safety = Safety::of(catalog, id)?;
         if safety.need == Need::Required && !safety.is_lost {
-            unheld.extend(safety.origins.into_iter().next());
+            unheld.extend(safety.origins);
         }
     }
     Ok(unheld)

@@ -149,9 +149,12 @@ impl Schedule {
     }
 
     /// In production, the fill daemon or the hourly `gc` does this within the grace period.
-    fn write_missing_holds(&self) {
-        for host in (0..HOSTS).filter(|&host| self.may_lack_hold[host]) {
-            self.world.run(host, &Command::Gc, None);
+    fn write_missing_holds(&mut self) {
+        for host in 0..HOSTS {
+            if self.may_lack_hold[host] && !self.does_store_fail(host, None) {
+                self.world.run(host, &Command::Gc, None);
+                self.may_lack_hold[host] = false;
+            }
         }
     }
 

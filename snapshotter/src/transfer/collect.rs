@@ -28,6 +28,7 @@ pub fn collect(
         // of ours that stays in this store is respected and reported like any other.
         let _ = hold::release(&work.catalog, &work.stores);
         let _ = hold::renew(&work.catalog, &work.stores);
+        let _ = hold::write_missing(&work.catalog, &work.stores);
         parallel::map_requests(drop_holds, |&id| holds::delete(store, id))?;
     }
 

@@ -20,6 +20,7 @@ use snapblk_cache::{Context, Error, Result};
 use super::identity;
 use super::origins::{self, StoreGroup};
 use crate::repository::holds::{self, HoldObject, MAX_LAYERS_PER_HOLD};
+use crate::repository::objects;
 use crate::store::{Created, Store, Stores};
 
 /// The store does not let us write. A host that only restores can go on without holds.
@@ -194,15 +195,30 @@ fn renew_if_needed(catalog: &Catalog, stores: &Stores, hold: &Hold) -> Result<()
     Ok(())
 }
 
-/// Writes the holds that could not be written when their disks started.
+/// Writes the holds that could not be written when their disks started, in every store that still has
+/// the layers. One store's failure does not stop the others.
 pub fn write_missing(catalog: &Catalog, stores: &Stores) -> Result<()> {
-    for StoreGroup { address, objects } in origins::by_store(safety::unheld_origins(catalog)?) {
-        let store = &*stores.at(&address)?;
-        identity::confirm(catalog, store)?;
-        let layers: Vec<_> = objects.iter().map(|object| object.id).collect();
-        // A host that may not write to the store goes on without them.
-        let _locks = keep(catalog, store, &layers)?;
+    let mut outcome = Ok(());
+    for group in origins::by_store(safety::unheld_origins(catalog)?) {
+        let result = keep_if_readable(catalog, stores, &group);
+        outcome = outcome.and(result);
     }
+    outcome
+}
+
+/// A hold on an object that has gone would make its layer count as stored.
+fn keep_if_readable(catalog: &Catalog, stores: &Stores, group: &StoreGroup) -> Result<()> {
+    let store = &*stores.at(&group.address)?;
+    identity::confirm(catalog, store)?;
+
+    let mut layers = Vec::new();
+    for object in &group.objects {
+        if !layers.contains(&object.id) && objects::is_readable(store, object)? {
+            layers.push(object.id);
+        }
+    }
+    // A host that may not write to the store goes on without a hold.
+    let _locks = keep(catalog, store, &layers)?;
     Ok(())
 }
 
