@@ -174,7 +174,7 @@ fn qemu_reconnects_after_both_have_died_and_fio_finds_no_error() {
     );
     let real = tool(std::process::Command::new("sh").args(["-c", &format!("command -v {qemu}")]));
     let wrapper = format!(
-        "#!/bin/bash\nexec {} \"${{@/#socket,id=disk,*/socket,id=disk,reconnect=1,path={}}}\"\n",
+        "#!/bin/bash\nexec {} \"${{@/#socket,id=snapblk,*/socket,id=snapblk,reconnect=1,path={}}}\"\n",
         real.trim(),
         socket.display()
     );
