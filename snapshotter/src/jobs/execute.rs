@@ -112,11 +112,7 @@ impl<R: Reply> Executor<'_, R> {
             }
             BackgroundJob::ReleaseHolds => {
                 let catalog = Catalog::open(&self.root)?;
-                // A failure to release one hold must not keep the others from being written.
-                let released = hold::release(&catalog, &self.stores);
-                let renewed = hold::renew(&catalog, &self.stores);
-                hold::write_missing(&catalog, &self.stores)?;
-                released.and(renewed)
+                hold::tend(&catalog, &self.stores)
             }
         }
     }

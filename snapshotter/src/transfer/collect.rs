@@ -24,11 +24,9 @@ pub fn collect(
     identity::confirm(&work.catalog, store)?;
 
     if !dry_run {
-        // These cover every store that this host uses, and a failure in another must not stop the collection. A hold
+        // This covers every store that this host uses, and a failure in another must not stop the collection. A hold
         // of ours that stays in this store is respected and reported like any other.
-        let _ = hold::release(&work.catalog, &work.stores);
-        let _ = hold::renew(&work.catalog, &work.stores);
-        let _ = hold::write_missing(&work.catalog, &work.stores);
+        let _ = hold::tend(&work.catalog, &work.stores);
         parallel::map_requests(drop_holds, |&id| holds::delete(store, id))?;
     }
 

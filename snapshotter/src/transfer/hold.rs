@@ -195,9 +195,18 @@ fn renew_if_needed(catalog: &Catalog, stores: &Stores, hold: &Hold) -> Result<()
     Ok(())
 }
 
+/// Releases the holds that nothing needs, and writes those that are lacking. A step that fails does not
+/// stop the next.
+pub fn tend(catalog: &Catalog, stores: &Stores) -> Result<()> {
+    let released = release(catalog, stores);
+    let renewed = renew(catalog, stores);
+    write_missing(catalog, stores)?;
+    released.and(renewed)
+}
+
 /// Writes the holds that could not be written when their disks started, in every store that still has
 /// the layers. One store's failure does not stop the others.
-pub fn write_missing(catalog: &Catalog, stores: &Stores) -> Result<()> {
+fn write_missing(catalog: &Catalog, stores: &Stores) -> Result<()> {
     let mut outcome = Ok(());
     for group in origins::by_store(safety::unheld_origins(catalog)?) {
         let result = keep_if_readable(catalog, stores, &group);
