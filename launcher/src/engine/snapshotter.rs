@@ -122,7 +122,8 @@ pub fn release_holds_later(host: &Host) {
     }
 }
 
-/// Like [`release_holds_later`], but also looks for layers that lack a hold, which takes longer.
+/// Like [`release_holds_later`], but starts the job also if a layer lacks a hold, since the job writes
+/// those too. To find out, this looks at every layer.
 pub fn tend_holds_later(host: &Host) {
     if safety::unheld_origins(&host.catalog).is_ok_and(|unheld| !unheld.is_empty()) {
         run_in_background(host, BackgroundJob::ReleaseHolds);

@@ -110,11 +110,10 @@ impl Schedule {
     fn run(&mut self, host: usize, command: &Command, fault: Option<Fault>) {
         let collects_garbage = matches!(command, Command::GcRemote { .. })
             || matches!(fault, Some(Fault::Collection { .. }));
-        if collects_garbage && self.has_copied_root {
-            self.rewrite_shared_holds();
-        }
-
         if collects_garbage {
+            if self.has_copied_root {
+                self.rewrite_shared_holds();
+            }
             self.write_missing_holds();
         }
         if command.disk() == Some(PERSISTENT_DISK) && self.does_store_fail(host, fault) {

@@ -4,8 +4,8 @@
 //! thread goes on with those that were parked, and the *sync* thread runs the slow flushes that start
 //! later than their request. They take turns under one lock.
 //!
-//! A flush that can start at once is run by the FUSE thread itself, since waking another thread and
-//! then being woken would take half as long again as a fast sync. So there are two FUSE threads. The
+//! A flush that can start at once is run by the FUSE thread itself. Handing it to another thread takes
+//! two wake-ups, which on a fast disk cost half as much as the sync. So there are two FUSE threads. The
 //! one that has the [`Intake`] takes requests, and the other takes over if any arrives during a flush.
 
 use std::fs::File;
@@ -202,7 +202,7 @@ impl State {
         // The wait thread schedules the periodic flush, for a writer that does not sync.
         let needs_periodic_flush =
             is_write && !self.writer_syncs && self.driver.deadline().is_none();
-        // Whoever runs its flush completes a sync.
+        // A sync needs no retry, since the thread that runs the flush answers it.
         let is_sync = matches!(request.kind, Kind::Sync | Kind::SyncByReader);
         let needs_retry = attempt == Attempt::Parked && !is_sync;
         let wait_thread_has_work =

@@ -1,4 +1,4 @@
-//! Lets a second thread sleep through a mount's requests, until the first is away in a sync.
+//! Wakes a mount's second FUSE thread, but only for a request that arrives while the first runs a sync.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -22,7 +22,7 @@ impl Standby {
         })
     }
 
-    /// Has any request that arrives during `sync` end a [`Self::wait`].
+    /// Runs `sync`. If a request arrives meanwhile, the thread in [`Self::wait`] wakes up.
     ///
     /// The caller must try to take the intake afterwards, since this may also have ended the watch of a
     /// sync that the other thread has just begun.
