@@ -98,7 +98,7 @@ fn a_snapshot_of_a_stopped_disk_never_fails_for_depth() {
                 .len(),
         );
     }
-    assert_eq!(deepest, 127);
+    assert_eq!(deepest, 95, "its forks must have room");
     host.ok("push s125");
     let other = host.neighbour();
     other.ok("create deep --from s125");
@@ -244,10 +244,13 @@ fn a_revert_killed_at_any_step_leaves_the_old_disk_or_the_new() {
 fn a_merge_killed_at_any_step_loses_no_block() {
     let mut model = noise(999, 2 * MIB);
     let host = Host::with_disk(&model);
+    // Each is a fork of the last, so that none has layers of its own to merge.
     for n in 0..126 {
         model[n * BLOCK..][..BLOCK].fill(1);
         host.serve("disk").connect().write(n * BLOCK, &[1; BLOCK]);
         host.ok(&format!("snapshot disk s{n}"));
+        host.ok("rm disk");
+        host.ok(&format!("create disk --from s{n}"));
     }
     // A disk on the deepest snapshot must merge before it can take another.
     let prepare = |label: &str| {

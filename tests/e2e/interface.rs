@@ -175,6 +175,8 @@ fn results(host: &Host, found: &mut BTreeSet<String>) {
     server.stop();
     host.ok("resize box 2M");
     run("snapshot disk one --with box=two --memory memory --vm-state state");
+    // Only `next` has this block, so a disk on it needs a hold after the eviction.
+    host.write_block("disk", 1, 9);
     run(
         "snapshot disk next --push --label key=value --memory memory --vm-state state; push --owed; push box; push base",
     );

@@ -426,6 +426,7 @@ fn layers_are_not_fetched_whole_while_a_vm_is_resumed_from_them() {
     let resume = Channel(socket::connect(&root.daemon_socket()).unwrap().unwrap());
     let layer = host.ok("inspect base")["layers"][0].take();
     let attach = Attach {
+        skips_hidden: false,
         filling: Filling::Frozen(vec![text(&layer).parse().unwrap()], None),
         prefetch: Prefetch::Hints,
         store: String::new(),

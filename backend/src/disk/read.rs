@@ -42,18 +42,23 @@ impl Disk {
             let run_end = run.extent.end.offset();
             let part = into.take(index(run_end - offset));
 
-            if let Some(position) = run.position {
+            if let Some(place) = run.place {
+                let position = place.position;
                 if self.stack.has_failed(position) {
                     return Err(lost_in_failed_sync());
                 }
-                let was_mapped = self.read_mapped(position, run.extent, offset, part);
+                let in_layer = place.extent(run.extent);
+                let layer_offset = place.start.offset() + (offset - run.extent.start.offset());
+                let was_mapped = self.read_mapped(position, in_layer, layer_offset, part);
                 if !was_mapped {
                     was_all_mapped = false;
-                    if !self.check_or_request_frames(position, run.extent)? {
+                    if !self.check_or_request_frames(position, in_layer)? {
                         missing = Some(Stop::Missing(self.stack.layer(position).id));
-                    } else if !self.read_file(position, run.extent, offset, part, fetches)? {
-                        let block = self.fetcher.fetch(position, run.extent);
+                    } else if !self.read_file(position, in_layer, layer_offset, part, fetches)? {
+                        let block = self.fetcher.fetch(position, in_layer);
                         cold = Some(Stop::Cold { position, block });
+                    } else if !self.stack.layer(position).is_overlay {
+                        self.meters.add_to_trail(run.extent);
                     }
                 }
             } else {
@@ -81,11 +86,14 @@ impl Disk {
     pub fn mapped_slice(&mut self, offset: u64, bytes: usize) -> Option<VolatileSlice<'_>> {
         let whole = Extent::covering(offset, bytes as u64);
         let run = self.stack.first_run(whole);
-        let position = run.position?;
-        if run.extent.end != whole.end || self.stack.has_failed(position) {
+        let place = run.place?;
+        if run.extent.end != whole.end || self.stack.has_failed(place.position) {
             return None;
         }
-        let blocks = self.stack.layer_mut(position).mapped(whole)?;
+        let blocks = self
+            .stack
+            .layer_mut(place.position)
+            .mapped(place.extent(whole))?;
         let skip = index(offset - whole.start.offset());
         blocks.subslice(skip, bytes).ok()
     }
@@ -161,9 +169,7 @@ impl Disk {
             return Ok(false);
         }
         layer.windows.note_read(run, &mut self.stack.window_budget);
-        if !layer.is_overlay {
-            self.meters.add_to_trail(run);
-        }
+
         Ok(true)
     }
 
@@ -180,10 +186,11 @@ impl Disk {
         while !rest.is_empty() {
             let run = self.stack.first_run(rest);
             // An error can be skipped here. It comes up again if a request reads these blocks.
-            if let Some(position) = run.position
-                && let Ok(true) = self.check_or_request_frames(position, run.extent)
+            if let Some(place) = run.place
+                && let in_layer = place.extent(run.extent)
+                && let Ok(true) = self.check_or_request_frames(place.position, in_layer)
             {
-                self.fetcher.fetch(position, run.extent);
+                self.fetcher.fetch(place.position, in_layer);
             }
             rest.start = run.extent.end;
         }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use snapblk_cache::layer::Arrivals;
 use snapblk_cache::layer::overlay::Overlay;
-use snapblk_cache::layer::stack_map::StackMap;
+use snapblk_cache::layer::stack_map::{Place, StackMap};
 use snapblk_cache::model::block::Extent;
 use snapblk_cache::model::extents::Content;
 use snapblk_cache::model::id::LayerId;
@@ -98,8 +98,8 @@ pub struct StackOverlay {
 #[derive(Clone, Copy, Debug)]
 pub struct Run {
     pub extent: Extent,
-    /// The position of the layer that has their data, or `None` if they read as zeroes.
-    pub position: Option<u8>,
+    /// Where their data lies, or `None` if they read as zeroes.
+    pub place: Option<Place>,
 }
 
 /// The parts of a stack that a write needs.
@@ -210,22 +210,25 @@ impl Stack {
             // Even if this overlay lacks the first block, the run ends where its next block starts.
             let (content, end) = entry.overlay.blocks().run(within);
             within.end = end;
-            let position = match content {
+            let place = match content {
                 None => continue,
-                Some(Content::Data) => Some(entry.position),
+                Some(Content::Data) => Some(Place {
+                    position: entry.position,
+                    start: within.start,
+                }),
                 Some(Content::Zero) => None,
             };
             return Run {
                 extent: within,
-                position,
+                place,
             };
         }
 
-        let (position, end) = self.map.source(within);
+        let (place, end) = self.map.source(within);
         within.end = end;
         Run {
             extent: within,
-            position,
+            place,
         }
     }
 

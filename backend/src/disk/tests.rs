@@ -50,7 +50,7 @@ fn unfilled(io_deadline: Duration) -> (Disk, Fill, TempDir) {
     ];
     let blueprint = Blueprint {
         size_bytes: BASE.end.offset(),
-        map: StackMap::new(&[extents]),
+        map: StackMap::of_layer(&extents),
         members,
         pauses_writes: false,
     };

@@ -121,7 +121,7 @@ impl Disk {
     fn zero_blocks(&mut self, mut extent: Extent) -> io::Result<()> {
         while !extent.is_empty() {
             let run = self.stack.first_run(extent);
-            if run.position.is_some() {
+            if run.place.is_some() {
                 self.stack.top().overlay.set(run.extent, Content::Zero)?;
             }
             extent.start = run.extent.end;

@@ -107,10 +107,12 @@ impl DiskOwner {
         self.writer_lock.as_fd()
     }
 
-    /// The layers that are being filled, if they are not the ones that the last call found.
+    /// The layers that are being filled, if they are not the ones that the last call found, or if
+    /// more of them may show now.
     pub fn take_filling_change(&mut self) -> Option<Vec<LayerId>> {
         let filling = self.layers.filling();
-        if filling == self.reported_filling {
+        let may_show_more = self.layers.take_dropped_any() && !filling.is_empty();
+        if filling == self.reported_filling && !may_show_more {
             return None;
         }
         self.reported_filling.clone_from(&filling);

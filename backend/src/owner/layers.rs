@@ -24,6 +24,8 @@ pub struct Layers {
     layers: Vec<OpenLayer>,
     /// Whether a layer has been sealed since [`Self::take_sealed_any`] was last called.
     sealed_any: bool,
+    /// Whether a layer has left the stack since [`Self::take_dropped_any`] was last called.
+    dropped_any: bool,
 }
 
 impl Layers {
@@ -33,6 +35,7 @@ impl Layers {
             size_bytes: 0,
             layers: Vec::new(),
             sealed_any: false,
+            dropped_any: false,
         };
         layers.reload(catalog, disk)?;
         Ok(layers)
@@ -49,6 +52,7 @@ impl Layers {
             size_bytes: part.size_bytes,
             layers,
             sealed_any: false,
+            dropped_any: false,
         })
     }
 
@@ -80,6 +84,11 @@ impl Layers {
     /// Whether a layer was sealed since the last call.
     pub fn take_sealed_any(&mut self) -> bool {
         std::mem::take(&mut self.sealed_any)
+    }
+
+    /// Whether a layer has left the stack since the last call.
+    pub fn take_dropped_any(&mut self) -> bool {
+        std::mem::take(&mut self.dropped_any)
     }
 
     /// Each layer's ID and kind, bottom first.
@@ -137,6 +146,7 @@ impl Layers {
         }
 
         // Nothing can fail from here on.
+        self.dropped_any |= self.layers.iter().any(|layer| !ids.contains(&layer.id()));
         self.layers.extend(added);
         self.layers.retain(|layer| ids.contains(&layer.id()));
         self.layers

@@ -121,6 +121,14 @@ impl Catalog {
         })
     }
 
+    /// The numbers of the generations of a name in a store that this host has.
+    pub fn generations_of_name(&self, store: &str, name: &Name) -> Result<Vec<u64>> {
+        let query = "SELECT generation FROM names WHERE name = ? AND store = ? AND generation > 0";
+        self.rows(query, params![name.as_str(), store], |row| {
+            u64_column(row, 0)
+        })
+    }
+
     /// The entries whose rows of `names` meet a condition.
     ///
     /// `condition` must be one of our own literals. Users' text only ever goes in `parameters`.

@@ -5,6 +5,7 @@ use std::fmt;
 
 use super::record::Record;
 use super::vm::{PartContents, Vm, Volume};
+use crate::model::format;
 use crate::model::id::LayerId;
 use crate::model::part::Part;
 
@@ -33,6 +34,7 @@ impl Record {
             Part::Disk => Some(PartContents {
                 size_bytes: self.size_bytes,
                 layers: self.layers.clone(),
+                shared_layers: self.shared_layers,
             }),
             Part::Memory => Some(self.vm.as_ref()?.memory.clone()),
             Part::VmState => Some(self.vm.as_ref()?.vm_state.clone()),
@@ -68,14 +70,40 @@ impl Record {
             .collect()
     }
 
-    /// The length of the shortest stack that has this layer, or 0 if none has.
-    pub fn size_of_part_with(&self, layer: LayerId) -> u64 {
+    /// The layers of its VM's memory, state and volumes.
+    pub fn vm_layers(&self) -> Vec<LayerId> {
+        let of_vm = self
+            .stacks()
+            .into_iter()
+            .filter(|(name, _)| *name != StackName::Part(Part::Disk));
+        of_vm.flat_map(|(_, contents)| contents.layers).collect()
+    }
+
+    /// The length of the shortest stack in which this layer shows. A layer that is only a donor has none,
+    /// and may come from a disk of any size.
+    pub fn size_of_part_with(&self, layer: LayerId) -> Option<u64> {
         self.stacks()
             .iter()
-            .filter(|(_, contents)| contents.layers.contains(&layer))
+            .filter(|(_, contents)| contents.visible_layers().contains(&layer))
             .map(|(_, contents)| contents.size_bytes)
             .min()
-            .unwrap_or(0)
+    }
+
+    /// Whether its disk or one of its volumes has a layer of references.
+    pub fn has_references(&self) -> bool {
+        let has_references = |volume: &Volume| volume.contents.shared_layers.has_references();
+        self.shared_layers.has_references() || self.volumes().iter().any(has_references)
+    }
+
+    /// The feature that a release must know to read this record, if there is one.
+    pub fn required_feature(&self) -> Option<&'static str> {
+        if !self.volumes().is_empty() {
+            Some(format::VOLUMES)
+        } else if self.has_references() {
+            Some(format::REFERENCES)
+        } else {
+            None
+        }
     }
 
     /// A hash of the IDs of its disk's layers, without any overlay. A disk has the same one as the
@@ -137,10 +165,7 @@ mod tests {
         let [a, b, merged, overlay, later] = [(); 5].map(|()| LayerId::random());
         let mut disk = Record::new(Kind::Disk, 512, None, vec![a, b, overlay]);
         let without = disk.fingerprint();
-        let part = PartContents {
-            size_bytes: 1,
-            layers: vec![LayerId::random()],
-        };
+        let part = PartContents::new(1, vec![LayerId::random()]);
         let platform = Platform::default();
         let disk_fingerprint = disk.disk_fingerprint();
         disk.vm = Some(Vm {

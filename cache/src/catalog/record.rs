@@ -12,6 +12,7 @@ use super::vm::Vm;
 use crate::model::block::Block;
 use crate::model::id::{LayerId, RecordId};
 use crate::model::limits::MAX_DETAILS_BYTES;
+use crate::model::shared_layers::SharedLayers;
 use crate::model::units::MAX_DURATION;
 use crate::{Code, Result};
 
@@ -49,6 +50,9 @@ pub struct Record {
     pub parent: Option<RecordId>,
     /// Its layers, bottom first. A disk's last one is its overlay.
     pub layers: Vec<LayerId>,
+    /// Which of those it has in common with other records.
+    #[serde(default, skip_serializing_if = "SharedLayers::is_default")]
+    pub shared_layers: SharedLayers,
     /// The VM that was suspended on it.
     pub vm: Option<Vm>,
     /// Its labels, expiry and container image.
@@ -99,8 +103,18 @@ impl Record {
             created: timestamp(SystemTime::now()),
             parent,
             layers,
+            shared_layers: SharedLayers::default(),
             vm: None,
             details: Details::default(),
+        }
+    }
+
+    /// A new snapshot of all that lies below a disk's overlay. It has neither a VM nor details yet.
+    pub fn snapshot_of_fixed_layers(&self) -> Self {
+        let layers = self.fixed_layers().to_vec();
+        Self {
+            shared_layers: self.shared_layers,
+            ..Self::new(Kind::Snapshot, self.size_bytes, self.parent, layers)
         }
     }
 
@@ -148,6 +162,13 @@ impl Record {
             Kind::Disk => &self.layers[..self.layers.len() - 1],
             Kind::Snapshot => &self.layers,
         }
+    }
+
+    /// Those of [`Self::fixed_layers`] that it has not inherited.
+    pub fn own_layers(&self) -> &[LayerId] {
+        self.fixed_layers()
+            .get(self.shared_layers.inherited..)
+            .unwrap_or_default()
     }
 
     /// The block after its last.

@@ -1,17 +1,37 @@
 //! Reads and writes a record, which is one row of `records` and a row of `stacks` for each layer.
 
 use rusqlite::{Row, params};
+use serde::{Deserialize, Serialize};
 
 use super::connection::{Catalog, u64_column};
 use super::json::{json_column, to_json};
 use super::parts::StackName;
-use super::record::{Kind, Record};
+use super::record::{Details, Kind, Record};
 use super::subject::Subject;
 use super::transaction::Edit;
 use super::vm_column;
 use crate::model::id::{LayerId, RecordId};
 use crate::model::limits::MAX_LAYERS;
+use crate::model::shared_layers::SharedLayers;
 use crate::{Code, Result};
+
+/// The column `details`.
+#[derive(Serialize, Deserialize)]
+struct DetailsColumn {
+    #[serde(flatten)]
+    details: Details,
+    #[serde(default, skip_serializing_if = "SharedLayers::is_default")]
+    shared_layers: SharedLayers,
+}
+
+impl DetailsColumn {
+    fn write(record: &Record) -> Result<String> {
+        to_json(&Self {
+            details: record.details.clone(),
+            shared_layers: record.shared_layers,
+        })
+    }
+}
 
 impl Catalog {
     /// The record with this ID, if there is one.
@@ -57,13 +77,18 @@ fn read_record(id: RecordId, row: &Row<'_>) -> Result<Record> {
     } else {
         Kind::Snapshot
     };
+    let DetailsColumn {
+        details,
+        shared_layers,
+    } = json_column(row, 4)?;
     Ok(Record {
         id,
         kind,
         size_bytes: u64_column(row, 1)?,
         created: row.get(2)?,
         parent: row.get(3)?,
-        details: json_column(row, 4)?,
+        details,
+        shared_layers,
         vm: vm_column::read(row, 5)?,
         layers: Vec::new(),
     })
@@ -79,8 +104,8 @@ impl Edit<'_> {
             record.size_bytes.cast_signed(),
             record.created,
             record.parent,
-            to_json(&record.details)?,
-            vm_column::write(record.vm.as_ref())?,
+            DetailsColumn::write(record)?,
+            vm_column::write(record)?,
         ];
         self.run("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", values)?;
         self.set_stacks(record)
@@ -95,8 +120,8 @@ impl Edit<'_> {
         let values = params![
             disk.size_bytes.cast_signed(),
             disk.parent,
-            to_json(&disk.details)?,
-            vm_column::write(disk.vm.as_ref())?,
+            DetailsColumn::write(disk)?,
+            vm_column::write(disk)?,
             disk.id,
         ];
         self.run(update, values)?;

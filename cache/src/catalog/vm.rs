@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::id::LayerId;
 use crate::model::name::Name;
+use crate::model::shared_layers::SharedLayers;
 
 /// The contents of one part of a record: a stack of layers, and a length.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -12,6 +13,26 @@ pub struct PartContents<L = LayerId> {
     pub size_bytes: u64,
     /// Its layers, bottom first.
     pub layers: Vec<L>,
+    /// Which of those it has in common with other stacks.
+    #[serde(default, skip_serializing_if = "SharedLayers::is_default")]
+    pub shared_layers: SharedLayers,
+}
+
+impl PartContents {
+    /// A stack that has no references, and shares only its bottom layer.
+    pub fn new(size_bytes: u64, layers: Vec<LayerId>) -> Self {
+        Self {
+            size_bytes,
+            layers,
+            shared_layers: SharedLayers::default(),
+        }
+    }
+
+    /// Its layers, without those that are only donors.
+    pub fn visible_layers(&self) -> &[LayerId] {
+        let donors = self.shared_layers.donors.unwrap_or(0);
+        self.layers.get(donors..).unwrap_or_default()
+    }
 }
 
 /// A VM as it was when it was paused.

@@ -38,6 +38,10 @@ pub struct Attach {
     /// does not start to fetch them whole. A daemon of the first release ignores this.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_resuming: bool,
+    /// Whether the frames that upper layers hide may stay in the store. A daemon of the first release
+    /// fetches them all the same.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub skips_hidden: bool,
 }
 
 /// The stack that a server reads.

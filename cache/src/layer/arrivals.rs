@@ -5,11 +5,13 @@
 //!    64  stamp: the boot and the mount in which the rest can be trusted
 //!   128  the number of blocks in each frame
 //!  4096  a byte for each frame, which is 1 once its blocks are in the data file
+//!     D  the hash of the layer's extent file, where D is the same for any number of frames
+//!  D+32  a byte for each frame, which is 1 once its blocks are durable
 //! ```
 //!
 //! A byte is written whole, so any number of processes can fill and read a layer without a lock.
-//! The file is never synced. It outlives our processes in the page cache, and after a power cut it
-//! is not trusted.
+//! The first list outlives our processes in the page cache, and after a power cut it is not trusted.
+//! It is then restored from the second list, if a checkpoint has written that.
 
 use std::fs::File;
 use std::io;
@@ -28,6 +30,11 @@ use crate::{Code, Result};
 
 /// Where the byte of the first frame lies.
 const MAP_OFFSET: u64 = 4096;
+
+/// Where the durable list begins, with its hash.
+const DURABLE_OFFSET: u64 = MAP_OFFSET + MAX_FRAMES as u64;
+const DURABLE_MAP_OFFSET: u64 = DURABLE_OFFSET + blake3::OUT_LEN as u64;
+
 const ARRIVED: u8 = 1;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -78,8 +85,37 @@ impl Arrivals {
     pub(super) fn format(file: &File, frames: &Frames) -> io::Result<()> {
         file.set_len(0)?;
         file.set_len(MAP_OFFSET + frames.count() as u64)?;
+        Self::stamp(file, frames)
+    }
 
-        // The header goes last, since its stamp makes the file trusted.
+    /// Makes a file that is not trusted say what its last checkpoint did. Returns false, and changes
+    /// nothing, unless it has a checkpoint of a layer with these extents.
+    pub(super) fn restore(file: File, extents: &Extents) -> Result<bool> {
+        if !Self::has_checkpoint(&file)? {
+            return Ok(false);
+        }
+        let mut hash = [0; blake3::OUT_LEN];
+        file.read_exact_at(&mut hash, DURABLE_OFFSET)?;
+        if hash_of(extents)? != hash {
+            return Ok(false);
+        }
+        let arrivals = Self::open(file, extents)?;
+        medium::write(
+            &arrivals.file,
+            &arrivals.read_map(DURABLE_MAP_OFFSET)?,
+            MAP_OFFSET,
+        )?;
+        Self::stamp(&arrivals.file, &arrivals.frames)?;
+        Ok(true)
+    }
+
+    /// Whether a checkpoint may have written the file's durable list.
+    pub(super) fn has_checkpoint(file: &File) -> io::Result<bool> {
+        Ok(file.metadata()?.len() > DURABLE_MAP_OFFSET)
+    }
+
+    /// Writes the header. This goes last, since the stamp makes the file trusted.
+    fn stamp(file: &File, frames: &Frames) -> io::Result<()> {
         let header = Header {
             preamble: format::ARRIVALS.preamble(),
             stamp: Stamp::now(file)?.0,
@@ -120,8 +156,41 @@ impl Arrivals {
         medium::write(&self.file, &[ARRIVED], MAP_OFFSET + frame as u64)
     }
 
+    /// Makes the frames that have arrived survive a power cut. `sync_data` must make their blocks durable.
+    ///
+    /// A byte of the durable list only ever goes from 0 to 1, so the list is true even if it is torn.
+    pub(super) fn checkpoint(
+        &self,
+        extents: &Extents,
+        sync_data: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        // The list is captured first, since more frames may arrive during the sync.
+        let arrived = self.read_map(MAP_OFFSET)?;
+        if arrived == self.read_map(DURABLE_MAP_OFFSET)? {
+            return Ok(());
+        }
+        sync_data()?;
+        medium::write(
+            &self.file,
+            &[hash_of(extents)?.as_bytes(), &arrived[..]].concat(),
+            DURABLE_OFFSET,
+        )?;
+        Ok(medium::sync(&self.file)?)
+    }
+
+    /// A short read leaves zeroes, which count as missing.
+    fn read_map(&self, offset: u64) -> io::Result<Vec<u8>> {
+        let mut map = vec![0; self.frames.count()];
+        self.file.read_at(&mut map, offset)?;
+        Ok(map)
+    }
+
     /// Marks every frame as missing. This needs no free space.
     pub(super) fn clear(&self) -> io::Result<()> {
         self.file.set_len(MAP_OFFSET)
     }
+}
+
+fn hash_of(extents: &Extents) -> Result<blake3::Hash> {
+    Ok(blake3::hash(&extents.to_file()?))
 }

@@ -3,39 +3,41 @@
 use std::io;
 
 use super::stack::Stack;
-use crate::model::block::{BLOCK_BYTES, Block, Extent, ZERO_BLOCK};
+use crate::model::block::{self, BLOCK_BYTES, Extent, ZERO_BLOCK};
 use crate::model::extents::{Content, Extents};
-use crate::model::limits::MAX_BLOCKS;
 
 /// The most blocks that are read from each stack at once.
 const STEP_BLOCKS: u32 = 256;
 
-/// The blocks that read differently in `new` than in `old`, and whether `new` has data or zeroes
-/// there.
+/// The blocks that do not come from the same place in both stacks. All others are equal.
+pub fn candidates(old: &Stack, new: &Stack) -> Vec<Extent> {
+    let mut candidates = Vec::new();
+    let mut rest = Extent::WHOLE_DISK;
+    while !rest.is_empty() {
+        // In `run`, each stack reads from a single place, or has none.
+        let (old_source, old_end) = old.source(rest);
+        let (new_source, end) = new.source(rest.until(old_end));
+        if old_source != new_source {
+            block::append(&mut candidates, rest.until(end));
+        }
+        rest.start = end;
+    }
+    candidates
+}
+
+/// Those of the [`candidates`] that read differently in `new` than in `old`, and whether `new` has data
+/// or zeroes there.
 ///
-/// Blocks that come from the same layer in both stacks are equal, and are not read. The rest are
-/// compared, since a merge moves blocks to another layer, and a guest may write what was there
-/// before.
-pub fn diff(old: &Stack, new: &Stack) -> io::Result<Extents> {
+/// They must be compared, since a merge moves blocks to another layer, and a guest may write what was
+/// there before.
+pub fn diff(old: &Stack, new: &Stack, candidates: &[Extent]) -> io::Result<Extents> {
     let mut differing = Extents::default();
     let mut old_bytes = Vec::new();
     let mut new_bytes = Vec::new();
-
-    let mut rest = Extent::new(Block(0), MAX_BLOCKS);
-    while !rest.is_empty() {
-        // In `run`, each stack reads from a single layer, or has none.
-        let (old_layer, old_end) = old.source(rest);
-        let (new_layer, end) = new.source(rest.until(old_end));
-        let run = rest.until(end);
-
-        if old_layer != new_layer {
-            for piece in run.pieces(STEP_BLOCKS) {
-                read_into(old, piece, &mut old_bytes)?;
-                read_into(new, piece, &mut new_bytes)?;
-                push_differing(piece, &old_bytes, &new_bytes, &mut differing);
-            }
-        }
-        rest.start = end;
+    for piece in candidates.iter().flat_map(|run| run.pieces(STEP_BLOCKS)) {
+        read_into(old, piece, &mut old_bytes)?;
+        read_into(new, piece, &mut new_bytes)?;
+        push_differing(piece, &old_bytes, &new_bytes, &mut differing);
     }
     Ok(differing)
 }

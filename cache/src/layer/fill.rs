@@ -1,7 +1,8 @@
 //! Fills a layer with frames from the store.
 //!
 //! Readers use a frame as soon as it has arrived, and a fill that was killed resumes. Nothing is
-//! synced until the end, so after a power cut the frames are fetched again.
+//! synced until the end, so after a power cut the frames are fetched again. The end is a seal, or a
+//! checkpoint if the stack does not need the frames that are left.
 //!
 //! Several fillers may work on one layer, such as the daemon and a `pull`. They write the same
 //! bytes, so they need the lock on the data file only to begin, to seal and to discard.
@@ -19,7 +20,7 @@ use crate::model::block;
 use crate::model::error::if_present;
 use crate::model::extents::Extents;
 use crate::model::frames::Frames;
-use crate::{Code, Context, Result};
+use crate::{Code, Context, Error, Result};
 
 /// Reserving a shorter run costs more time than it saves.
 const MIN_RESERVED_BLOCKS: u32 = 64;
@@ -106,37 +107,73 @@ impl Fill {
 
     /// Syncs and seals the layer, once every frame has arrived.
     pub fn seal(&self) -> Result<()> {
+        self.locked(|| self.seal_locked())
+            .context(|| self.layer.cannot("seal"))
+    }
+
+    /// Makes what has arrived durable: with a seal if that is every frame, and otherwise with a checkpoint.
+    pub fn finish(&self) -> Result<()> {
+        if self.arrivals.missing_bytes()? == 0 {
+            return self.seal();
+        }
+        self.locked(|| self.checkpoint_locked())
+            .context(|| self.layer.cannot("sync"))
+    }
+
+    /// Runs `step` under the fillers' lock, unless another filler has sealed the layer.
+    fn locked(&self, step: impl FnOnce() -> Result<()>) -> Result<()> {
         self.data.lock()?;
-        let sealed = self.seal_locked();
+        let result = if self.layer.state() == State::Sealed {
+            Ok(())
+        } else {
+            step()
+        };
         self.data.unlock()?;
-        sealed.context(|| self.layer.cannot("seal"))
+        result
     }
 
     fn seal_locked(&self) -> Result<()> {
-        // Another filler may have got here first.
-        if self.layer.state() == State::Sealed {
-            return Ok(());
-        }
         if self.arrivals.missing_bytes()? > 0 || self.was_discarded()? {
-            return Err(Code::Failed.error("some of its frames must be fetched again"));
+            return Err(must_fetch_again());
         }
+        self.sync_data()?;
+        let pending = File::open(self.layer.path.join(PENDING_EXTENTS))?;
+        self.layer.publish_extents(&pending)
+    }
 
+    fn checkpoint_locked(&self) -> Result<()> {
+        if self.was_discarded()? {
+            return Err(must_fetch_again());
+        }
+        let extents = read_pending_extents(&self.layer)?.ok_or_else(must_fetch_again)?;
+        self.arrivals.checkpoint(&extents, || {
+            for name in [PENDING_EXTENTS, INDEX] {
+                if let Some(file) = if_present(File::open(self.layer.path.join(name)))? {
+                    medium::sync(&file)?;
+                }
+            }
+            self.sync_data()
+        })
+    }
+
+    fn sync_data(&self) -> Result<()> {
         if let Err(error) = medium::sync(&self.data) {
             // The kernel may now drop the pages that it could not write, so no frame can be
             // trusted.
             self.arrivals.clear()?;
             return Err(error.into());
         }
-        self.layer.sync_folders()?;
-
-        let pending = File::open(self.layer.path.join(PENDING_EXTENTS))?;
-        self.layer.publish_extents(&pending)
+        Ok(self.layer.sync_folders()?)
     }
 
     /// After a discard, the files in the folder belong to another fill.
     fn was_discarded(&self) -> io::Result<bool> {
         Ok(!lock::is_still_at(&self.data, &self.layer.data_path())?)
     }
+}
+
+fn must_fetch_again() -> Error {
+    Code::Failed.error("some of its frames must be fetched again")
 }
 
 /// Opens the map of an earlier fill if it can be trusted, and otherwise starts from nothing. The
@@ -148,6 +185,7 @@ fn resume_or_restart(
     frames: &Frames,
 ) -> Result<Arrivals> {
     let map = layer.create_file(FILLED_MAP)?;
+    restore_checkpoint_locked(layer, data, &map)?;
     let data_bytes = extents.data_end().offset();
     let earlier_extents = read_pending_extents(layer)?;
     let can_resume = Arrivals::is_trusted(&map)? && data.metadata()?.len() >= data_bytes;
@@ -173,6 +211,19 @@ fn resume_or_restart(
     Ok(arrivals)
 }
 
+/// Returns whether the map is trusted afterwards. The caller holds the lock on `data`.
+fn restore_checkpoint_locked(layer: &Layer, data: &File, map: &File) -> Result<bool> {
+    if Arrivals::is_trusted(map)? {
+        return Ok(true);
+    }
+    match read_pending_extents(layer)? {
+        Some(extents) if data.metadata()?.len() >= extents.data_end().offset() => {
+            Arrivals::restore(map.try_clone()?, &extents)
+        }
+        _ => Ok(false),
+    }
+}
+
 /// The extent list that an earlier fill wrote, unless it is missing or torn.
 fn read_pending_extents(layer: &Layer) -> io::Result<Option<Extents>> {
     let Some(bytes) = if_present(fs::read(layer.path.join(PENDING_EXTENTS)))? else {
@@ -182,6 +233,20 @@ fn read_pending_extents(layer: &Layer) -> io::Result<Option<Extents>> {
 }
 
 impl Layer {
+    /// Brings back the frames that a checkpoint made durable in an earlier boot. Returns whether the map of
+    /// frames is trusted afterwards.
+    pub(super) fn restore_checkpoint(&self) -> Result<bool> {
+        let data = self.lock_data()?;
+        let map = File::options()
+            .read(true)
+            .write(true)
+            .open(self.path.join(FILLED_MAP));
+        match if_present(map)? {
+            Some(map) => restore_checkpoint_locked(self, &data, &map),
+            None => Ok(false),
+        }
+    }
+
     /// Keeps the index of the layer's object until the layer is sealed, so that nobody has to fetch
     /// it again.
     pub fn keep_index(&self, bytes: &[u8]) {

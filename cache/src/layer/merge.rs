@@ -5,10 +5,19 @@ use std::ops::Range;
 use super::folder::Layer;
 use super::stack::Stack;
 use crate::model::extents::Extents;
+use crate::model::limits::MAX_LAYERS;
+use crate::model::shared_layers::SharedLayers;
 use crate::{Context, Result};
 
-/// A disk with more layers than this gets some of them merged.
+/// A stack that has this many layers of its own gets some of them merged.
 pub const WANTED_LAYERS: usize = 32;
+
+/// A stack this deep leaves its forks little room.
+pub const CROWDED_LAYERS: usize = 96;
+
+/// A fork with fewer layers of its own than this does not make room for its own forks.
+const SETTLED_LAYERS: usize = 8;
+
 /// Every layer counts as at least this large, so that a run of tiny ones is merged in one go.
 const MIN_WEIGHT_BYTES: u64 = 64 << 10;
 
@@ -17,6 +26,21 @@ const MIN_WEIGHT_BYTES: u64 = 64 << 10;
 struct Cost {
     is_unbalanced: bool,
     bytes_per_removed_layer: u64,
+}
+
+/// The position of the lowest layer that a disk of this depth may merge, or `None` if no merge is due.
+///
+/// A merge of inherited layers copies what other sandboxes have too, so it is the last resort.
+pub fn lowest_to_merge(depth: usize, shared: SharedLayers) -> Option<usize> {
+    let own_layers = depth.saturating_sub(shared.inherited);
+    let is_crowded = depth >= CROWDED_LAYERS && own_layers >= SETTLED_LAYERS;
+    if own_layers >= WANTED_LAYERS {
+        Some(shared.inherited)
+    } else if is_crowded || depth >= MAX_LAYERS {
+        Some(shared.image)
+    } else {
+        None
+    }
 }
 
 /// Chooses at least two neighbours among layers of these sizes.

@@ -11,6 +11,7 @@
 
 mod arrivals;
 mod contents;
+mod copy;
 pub mod diff;
 mod digest;
 mod file_names;

@@ -22,8 +22,8 @@ struct BlockLists {
 impl Layer {
     /// Opens the files of a layer that is sealed or being filled.
     ///
-    /// Returns `None` for an overlay, and for an incomplete layer whose fill has not begun in this
-    /// boot.
+    /// Returns `None` for an overlay, and for an incomplete layer that has neither a fill from this
+    /// boot nor a checkpoint.
     pub fn files(&self) -> Result<Option<LayerFiles>> {
         self.open_matching_files().context(|| self.cannot("open"))
     }
@@ -66,7 +66,7 @@ impl Layer {
         }
         if let Some(extents) = pending
             && let Some(filled) = filled
-            && Arrivals::is_trusted(&filled)?
+            && self.trusts_or_restores(&filled)?
         {
             return Ok(Some(BlockLists {
                 extents,
@@ -74,6 +74,16 @@ impl Layer {
             }));
         }
         Ok(None)
+    }
+
+    fn trusts_or_restores(&self, filled: &File) -> Result<bool> {
+        if Arrivals::is_trusted(filled)? {
+            return Ok(true);
+        }
+        // The file is asked again, since it may have been replaced before we had the lock.
+        Ok(Arrivals::has_checkpoint(filled)?
+            && self.restore_checkpoint()?
+            && Arrivals::is_trusted(filled)?)
     }
 
     fn open_if_present(&self, name: &str) -> io::Result<Option<File>> {

@@ -1,17 +1,52 @@
 //! The merged map of a stack: which layer owns each block, in one lookup at any depth.
 
+use std::collections::HashMap;
+
 use crate::model::block::{Block, Extent, index};
 use crate::model::extents::{Content, Extents};
+use crate::model::id::LayerId;
+use crate::{Code, Result};
 
 /// Blocks that one layer owns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Run {
-    /// The blocks.
+    /// The blocks of the disk.
     pub extent: Extent,
     /// The layer's position in its stack, from the bottom.
     pub layer: u8,
     /// What the layer holds there.
     pub content: Content,
+    /// What to add to a block's number, with wrapping, to find it in the layer. It is zero unless the
+    /// run comes from a reference.
+    shift: u32,
+}
+
+impl Run {
+    /// Where one of its blocks lies.
+    #[inline]
+    pub fn place_of(&self, block: Block) -> Place {
+        Place {
+            position: self.layer,
+            start: Block(block.0.wrapping_add(self.shift)),
+        }
+    }
+}
+
+/// Where some blocks of a disk lie in a layer's data file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    /// The layer's position in its stack.
+    pub position: u8,
+    /// The first of the blocks, in that layer.
+    pub start: Block,
+}
+
+impl Place {
+    /// The blocks of the layer that stand for `on_disk`.
+    #[inline]
+    pub fn extent(self, on_disk: Extent) -> Extent {
+        Extent::new(self.start, on_disk.blocks())
+    }
 }
 
 /// The topmost owner of every block that any layer of a stack holds.
@@ -28,8 +63,28 @@ pub struct StackMap {
 
 impl StackMap {
     /// Merges the extent lists of a stack, bottom first.
-    pub fn new(layers: &[Extents]) -> Self {
-        let runs = merge(layers, 0);
+    ///
+    /// A layer of references is the floor of its stack. The layers below it are only donors, and show
+    /// nowhere but through its references. Fails if any of those leads to no data.
+    pub fn new(layers: &[(LayerId, &Extents)]) -> Result<Self> {
+        let has_references = |(_, extents): &(LayerId, &Extents)| !extents.references().is_empty();
+        let runs = match layers.iter().rposition(has_references) {
+            None => merge(layers, 0),
+            Some(floor) => {
+                let referred = resolve_references(layers, floor)?;
+                let above = floor + 1;
+                cover(&referred, &merge(&layers[above..], position(above)))
+            }
+        };
+        Ok(Self::of_runs(runs))
+    }
+
+    /// The map of the blocks that one layer holds itself.
+    pub fn of_layer(extents: &Extents) -> Self {
+        Self::of_runs(runs_of(extents, 0))
+    }
+
+    fn of_runs(runs: Vec<Run>) -> Self {
         let end = runs.last().map_or(0, |last| u64::from(last.extent.end.0));
         let blocks_per_run = end / (runs.len() as u64 + 1) + 1;
         let bucket_shift = blocks_per_run.next_power_of_two().ilog2();
@@ -60,10 +115,10 @@ impl StackMap {
         &self.runs
     }
 
-    /// The layer that has the data of the first block of `within`, or `None` if it reads as zeroes.
+    /// Where the data of the first block of `within` lies, or `None` if it reads as zeroes.
     /// Also returns the end of the blocks for which the same holds.
     #[inline]
-    pub fn source(&self, within: Extent) -> (Option<u8>, Block) {
+    pub fn source(&self, within: Extent) -> (Option<Place>, Block) {
         let Some(run) = self.first_run_ending_after(within.start) else {
             return (None, within.end);
         };
@@ -72,7 +127,7 @@ impl StackMap {
         }
         let end = run.extent.end.min(within.end);
         match run.content {
-            Content::Data => (Some(run.layer), end),
+            Content::Data => (Some(run.place_of(within.start)), end),
             Content::Zero => (None, end),
         }
     }
@@ -88,17 +143,59 @@ impl StackMap {
     }
 }
 
+/// The runs that the references of the layer at `floor` stand for.
+fn resolve_references(layers: &[(LayerId, &Extents)], floor: usize) -> Result<Vec<Run>> {
+    let positions: HashMap<LayerId, usize> = layers
+        .iter()
+        .enumerate()
+        .map(|(at, &(id, _))| (id, at))
+        .collect();
+    let (id, extents) = layers[floor];
+
+    let mut runs = Vec::with_capacity(extents.references().len());
+    for reference in extents.references() {
+        let donor = reference.donor;
+        let Some(&at) = positions.get(&donor) else {
+            return Err(Code::Corrupt.error(format!(
+                "layer {id} refers to layer {donor}, which is not in its stack"
+            )));
+        };
+        let (_, donor_extents) = layers[at];
+        if !donor_extents.has_data(reference.in_donor()) {
+            return Err(Code::Corrupt.error(format!(
+                "layer {id} refers to blocks of layer {donor} that hold no data"
+            )));
+        }
+        runs.push(Run {
+            extent: reference.extent,
+            layer: position(at),
+            content: Content::Data,
+            shift: reference
+                .donor_start
+                .0
+                .wrapping_sub(reference.extent.start.0),
+        });
+    }
+    Ok(runs)
+}
+
+fn position(index: usize) -> u8 {
+    u8::try_from(index).expect("a stack has at most 128 layers")
+}
+
 /// Merges `layers`, of which the first has the position `bottom` in its stack.
 ///
 /// It merges the two halves first, so each extent takes part in a logarithmic number of merges.
-fn merge(layers: &[Extents], bottom: u8) -> Vec<Run> {
+fn merge(layers: &[(LayerId, &Extents)], bottom: u8) -> Vec<Run> {
     match layers {
         [] => Vec::new(),
-        [only] => runs_of(only, bottom),
+        [(_, only)] => runs_of(only, bottom),
         _ => {
-            let half = u8::try_from(layers.len() / 2).expect("a stack has at most 128 layers");
-            let (lower, upper) = layers.split_at(half.into());
-            cover(&merge(lower, bottom), &merge(upper, bottom + half))
+            let (lower, upper) = layers.split_at(layers.len() / 2);
+            cover(
+                &merge(lower, bottom),
+                &merge(upper, bottom + position(lower.len())),
+            )
         }
     }
 }
@@ -108,6 +205,7 @@ fn runs_of(extents: &Extents, layer: u8) -> Vec<Run> {
         extent,
         layer,
         content,
+        shift: 0,
     };
     extents.all().iter().map(to_run).collect()
 }
@@ -157,6 +255,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+    use crate::model::extents::BlockReference;
 
     const BLOCKS: u32 = 96;
 
@@ -177,6 +276,33 @@ mod tests {
         })
     }
 
+    fn id(position: usize) -> LayerId {
+        format!("{position:032x}").parse().unwrap()
+    }
+
+    fn map_of(layers: &[Extents]) -> Result<StackMap> {
+        let named: Vec<_> = layers
+            .iter()
+            .enumerate()
+            .map(|(at, layer)| (id(at), layer))
+            .collect();
+        StackMap::new(&named)
+    }
+
+    fn data(start: u32, blocks: u32) -> Extents {
+        let mut extents = Extents::default();
+        extents.push(Extent::new(Block(start), blocks), Content::Data);
+        extents
+    }
+
+    fn reference(start: u32, blocks: u32, donor: usize, donor_start: u32) -> Extents {
+        Extents::of_references([BlockReference {
+            extent: Extent::new(Block(start), blocks),
+            donor: id(donor),
+            donor_start: Block(donor_start),
+        }])
+    }
+
     fn topmost(layers: &[Extents], block: Block) -> Option<u8> {
         let holds = |layer: &Extents| {
             layer
@@ -194,12 +320,12 @@ mod tests {
 
         #[test]
         fn every_block_reads_from_the_topmost_layer_that_holds_it(layers in vec(layer(), 0..9)) {
-            let map = StackMap::new(&layers);
+            let map = map_of(&layers).unwrap();
             for start in (0..BLOCKS).map(Block) {
                 let (source, end) = map.source(Extent { start, end: Block(BLOCKS) });
                 prop_assert!(start < end && end <= Block(BLOCKS));
                 for block in (start.0..end.0).map(Block) {
-                    prop_assert_eq!(source, topmost(&layers, block));
+                    prop_assert_eq!(source.map(|place| place.position), topmost(&layers, block));
                 }
             }
         }
@@ -210,8 +336,37 @@ mod tests {
         let mut extents = Extents::default();
         let last = Extent::new(Block(crate::model::limits::MAX_BLOCKS - 1), 1);
         extents.push(last, Content::Data);
-        let map = StackMap::new(&[extents]);
+        let map = map_of(&[extents]).unwrap();
         assert!(map.first_runs.len() < 8);
-        assert_eq!(map.source(last), (Some(0), last.end));
+        let place = Place {
+            position: 0,
+            start: last.start,
+        };
+        assert_eq!(map.source(last), (Some(place), last.end));
+    }
+
+    #[test]
+    fn a_donor_shows_only_through_references_and_those_can_be_covered() {
+        let map = map_of(&[data(0, 50), reference(60, 10, 0, 20), data(63, 2)]).unwrap();
+        let source = |block| {
+            let (place, _) = map.source(Extent::new(Block(block), 1));
+            place.map(|place| (place.position, place.start.0))
+        };
+        assert_eq!(source(20), None);
+        assert_eq!(source(62), Some((0, 22)));
+        assert_eq!(source(63), Some((2, 63)));
+        assert_eq!(source(69), Some((0, 29)));
+        assert_eq!(source(70), None);
+    }
+
+    #[test]
+    fn a_reference_that_leads_to_no_data_is_corrupt() {
+        let missing_layer = [data(0, 8), reference(0, 4, 7, 0)];
+        let out_of_range = [data(0, 8), reference(0, 4, 0, 5)];
+        let to_itself = [data(0, 8), reference(0, 4, 1, 0)];
+        let to_each_other = [reference(0, 4, 1, 0), reference(0, 4, 0, 0)];
+        for stack in [missing_layer, out_of_range, to_itself, to_each_other] {
+            assert_eq!(map_of(&stack).unwrap_err().code, Code::Corrupt);
+        }
     }
 }

@@ -6,6 +6,9 @@ use std::ops::{Add, Sub};
 pub const BLOCK_BYTES: usize = 4096;
 /// The unit that a guest addresses.
 pub const SECTOR_BYTES: u64 = 512;
+/// The blocks of the largest disk: 8 TiB.
+pub const MAX_BLOCKS: u32 = 1 << 31;
+
 /// A block of zeroes.
 pub static ZERO_BLOCK: [u8; BLOCK_BYTES] = [0; BLOCK_BYTES];
 
@@ -81,6 +84,12 @@ pub struct Extent {
 }
 
 impl Extent {
+    /// Every block of the largest disk.
+    pub const WHOLE_DISK: Self = Self {
+        start: Block(0),
+        end: Block(MAX_BLOCKS),
+    };
+
     /// The extent that begins at `start` and is `blocks` blocks long.
     #[inline]
     pub fn new(start: Block, blocks: u32) -> Self {

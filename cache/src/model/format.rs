@@ -13,12 +13,15 @@ use crate::{Code, Error, Result};
 /// The feature that a reader must know, if a suspended VM has volumes.
 pub const VOLUMES: &str = "volumes";
 
+/// The feature that a reader must know, if a layer has references.
+pub const REFERENCES: &str = "references";
+
 /// The catalog's tables.
 pub const CATALOG: Version = Version::new(1);
 /// The journal, which is the second copy of the catalog.
 pub const JOURNAL: Version = Version::new(1);
 /// A generation's manifest.
-pub const MANIFEST: Version = Version::new(1).knowing(&[VOLUMES]);
+pub const MANIFEST: Version = Version::new(1).knowing(&[VOLUMES, REFERENCES]);
 /// The object that gives a store its ID.
 pub const STORE: Version = Version::new(1);
 /// A hold in a store.

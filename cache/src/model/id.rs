@@ -1,4 +1,4 @@
-//! The random 128-bit identifiers of layers, records, holds and stores.
+//! The 128-bit identifiers of layers, records, holds and stores.
 
 use std::fmt;
 use std::str::FromStr;
@@ -111,6 +111,16 @@ id! {
 }
 
 impl LayerId {
+    /// The ID with these bytes, in the order in which its text has them.
+    pub fn from_bytes(bytes: [u8; 16]) -> Self {
+        Self(u128::from_be_bytes(bytes))
+    }
+
+    /// The inverse of [`Self::from_bytes`].
+    pub fn to_bytes(self) -> [u8; 16] {
+        self.0.to_be_bytes()
+    }
+
     /// Given the top layer of a VM's memory, the ID of the layer that has all of that memory in
     /// one file. See [`crate::space::memory_image`].
     pub fn memory_image_id(self) -> Self {

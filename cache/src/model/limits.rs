@@ -3,15 +3,22 @@
 use crate::model::block::{BLOCK_BYTES, SECTOR_BYTES};
 use crate::{Code, Result};
 
+pub use crate::model::block::MAX_BLOCKS;
+
 /// The largest disk.
 pub const MAX_DISK_BYTES: u64 = MAX_BLOCKS as u64 * BLOCK_BYTES as u64;
-/// The blocks of the largest disk: 8 TiB.
-pub const MAX_BLOCKS: u32 = 1 << 31;
+
 /// The deepest stack, a disk's overlay included.
 pub const MAX_LAYERS: usize = 128;
+/// The most layers that one import makes or uses.
+pub const MAX_IMAGE_LAYERS: usize = 32;
+
 /// The most extents in a list, and so in a VHS. On the host, a block map describes a layer that
 /// has more.
 pub const MAX_EXTENTS: usize = 1 << 26;
+/// The most references in one layer.
+pub const MAX_REFERENCES: usize = 1 << 20;
+
 /// The most volumes of one VM. With all their stacks at the limit, a manifest still has room.
 pub const MAX_VOLUMES: usize = 8;
 /// The longest path at which a guest mounts a volume.

@@ -11,4 +11,5 @@ pub mod name;
 pub mod part;
 pub mod persistence;
 pub mod serde_path;
+pub mod shared_layers;
 pub mod units;

@@ -195,14 +195,8 @@ mod tests {
             [1, 2].map(|fill| layer_of(root, &[(0, fill)])),
         );
         let (memory, vm_state) = (
-            PartContents {
-                size_bytes: 4096,
-                layers: layers.into(),
-            },
-            PartContents {
-                size_bytes: 1,
-                layers: Vec::new(),
-            },
+            PartContents::new(4096, layers.into()),
+            PartContents::new(1, Vec::new()),
         );
         let vm = Vm {
             memory: memory.clone(),
@@ -252,10 +246,7 @@ mod tests {
             layer_of(root, &[(0, 1), (1, 1), (2, 1)]),
             layer_of(root, &[(1, 0), (2, 2)]),
         ];
-        let memory = PartContents {
-            size_bytes: Block(4).offset(),
-            layers: layers.clone(),
-        };
+        let memory = PartContents::new(Block(4).offset(), layers.clone());
         let record = Record::new(Kind::Snapshot, memory.size_bytes, None, layers.clone());
         let entry = catalog.edit(|edit| edit.add(&name, &record)).unwrap();
 

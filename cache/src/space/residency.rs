@@ -1,12 +1,14 @@
 //! How much of a stack's data is on this host.
 
+use std::collections::HashMap;
 use std::iter::Sum;
 
 use serde::Serialize;
 
 use crate::Result;
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, Record};
 use crate::host::root::Root;
+use crate::layer::stack::Stack;
 use crate::layer::{self, Layer, State};
 use crate::model::id::LayerId;
 
@@ -46,9 +48,54 @@ impl Residency {
         })
     }
 
-    /// The residency of several layers together.
-    pub fn of_stack(catalog: &Catalog, layers: &[LayerId]) -> Result<Self> {
-        layers.iter().map(|&id| Self::of(catalog, id, None)).sum()
+    /// The residency of all of a record's layers. Frames that its disk hides are not missing.
+    pub fn of_record(catalog: &Catalog, record: &Record) -> Result<Self> {
+        Self::of_record_with(catalog, record, |_, id| Self::of(catalog, id, None))
+    }
+
+    /// Like [`Self::of_record`]. `of_layer` gives [`Self::of`] for the layer that has this index in
+    /// [`Record::all_layers`].
+    pub fn of_record_with(
+        catalog: &Catalog,
+        record: &Record,
+        of_layer: impl FnMut(usize, LayerId) -> Result<Self>,
+    ) -> Result<Self> {
+        let layers = Self::by_layer(catalog, record, of_layer)?;
+        Ok(layers.into_iter().map(|(_, residency)| residency).sum())
+    }
+
+    /// The data of some records that is only in a store. A layer that they share counts once.
+    pub fn missing_bytes_of<'a>(
+        catalog: &Catalog,
+        records: impl Iterator<Item = &'a Record>,
+    ) -> Result<u64> {
+        let mut missing: HashMap<LayerId, u64> = HashMap::new();
+        for record in records {
+            for (id, residency) in
+                Self::by_layer(catalog, record, |_, id| Self::of(catalog, id, None))?
+            {
+                let bytes = missing.entry(id).or_default();
+                *bytes = residency.missing_bytes.max(*bytes);
+            }
+        }
+        Ok(missing.values().sum())
+    }
+
+    fn by_layer(
+        catalog: &Catalog,
+        record: &Record,
+        mut of_layer: impl FnMut(usize, LayerId) -> Result<Self>,
+    ) -> Result<Vec<(LayerId, Self)>> {
+        let shown_missing = shown_missing_bytes(catalog.root(), record);
+        let mut layers = Vec::new();
+        for (index, id) in record.all_layers().into_iter().enumerate() {
+            let mut residency = of_layer(index, id)?;
+            if let Some(&bytes) = shown_missing.get(&id) {
+                residency.missing_bytes = residency.missing_bytes.min(bytes);
+            }
+            layers.push((id, residency));
+        }
+        Ok(layers)
     }
 
     /// The share of the data that is on this host, from 0 to 1.
@@ -70,6 +117,34 @@ impl Sum for Residency {
         }
         total
     }
+}
+
+/// Whether every block of a record can be read without a store.
+pub fn is_all_here(root: &Root, record: &Record) -> bool {
+    let shown_missing = shown_missing_bytes(root, record);
+    let is_here =
+        |id| layer::state(root, id) != State::Incomplete || shown_missing.get(&id) == Some(&0);
+    record.all_layers().into_iter().all(is_here)
+}
+
+/// For each layer of a record's disk that is being filled, how much of what shows is missing. It has none
+/// if that cannot be told, and none that the record's VM has too.
+fn shown_missing_bytes(root: &Root, record: &Record) -> HashMap<LayerId, u64> {
+    let is_incomplete = |&id: &LayerId| layer::state(root, id) == State::Incomplete;
+    if !record.layers.iter().any(is_incomplete) {
+        return HashMap::new();
+    }
+    let mut layers = record.layers.clone();
+    layers.retain(|&id| layer::state(root, id) != State::Open);
+    let Ok(Some(stack)) = Stack::open_begun(root, &layers) else {
+        return HashMap::new();
+    };
+    let of_vm = record.vm_layers();
+    let missing = stack.missing_bytes().unwrap_or_default();
+    missing
+        .into_iter()
+        .filter(|(id, _)| !of_vm.contains(id))
+        .collect()
 }
 
 /// The length of a layer's data in a store, or 0 if no store is known to have it.

@@ -73,11 +73,9 @@ impl<'a> Locator<'a> {
     }
 
     fn record_residency(&mut self, record: &Record, data_bytes: &[u64]) -> Result<Residency> {
-        let mut of_layers = Vec::new();
-        for (index, id) in record.all_layers().into_iter().enumerate() {
-            of_layers.push(self.layer_residency(id, data_bytes.get(index).copied())?);
-        }
-        Ok(of_layers.into_iter().sum())
+        Residency::of_record_with(&self.host.catalog, record, |index, id| {
+            self.layer_residency(id, data_bytes.get(index).copied())
+        })
     }
 
     fn layer_residency(&mut self, id: LayerId, data_bytes: Option<u64>) -> Result<Residency> {

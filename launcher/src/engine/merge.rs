@@ -7,6 +7,7 @@ use std::thread::{self, JoinHandle};
 use snapblk_cache::catalog::Record;
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::layer::merge::{self, WANTED_LAYERS};
+use snapblk_cache::layer::stack::Stack;
 use snapblk_cache::layer::{self, Layer, State};
 use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::space::residency::Residency;
@@ -17,19 +18,58 @@ use super::apply::apply_record;
 use super::host::{Host, HostConfig};
 use super::{layers, snapshotter, transfer};
 
-/// Merges one run of layers. The caller holds the disk's edit lock.
-pub fn shorten_now(host: &Host, disk: &mut Record) -> Result<()> {
+/// Whether a disk would be due a merge if it had `added_layers` more.
+pub fn is_due(disk: &Record, added_layers: usize) -> bool {
+    merge::lowest_to_merge(disk.layers.len() + added_layers, disk.shared_layers).is_some()
+}
+
+/// Merges one run of layers, if the disk would be due a merge with `added_layers` more. The caller
+/// holds the disk's edit lock.
+pub fn shorten_now(host: &Host, disk: &mut Record, added_layers: usize) -> Result<()> {
     apply_record(host, disk)?;
-
-    if let Some(run) = choose_run(host, &disk.layers) {
-        let never_stop = AtomicBool::new(false);
-        layers::with_new_layer(host, |merged| {
-            copy_run(host, &run, merged, &never_stop)?;
-            replace_run(host, disk.id, &run, merged.id())
-        })?;
-        layers::delete_unused(host, &run);
+    match due_run(host, disk, added_layers) {
+        Some(run) => merge_now(host, disk, &run),
+        None => Ok(()),
     }
+}
 
+/// Merges all of a disk's own layers, if they hide more data than they show. So each byte that this
+/// copies frees another. The caller holds the disk's edit lock, and has sealed those layers.
+pub fn compact(host: &Host, disk: &mut Record) -> Result<()> {
+    let own_layers = disk.own_layers().to_vec();
+    let Some(stack) = Stack::open_begun(host.root(), &own_layers)? else {
+        return Ok(());
+    };
+    let is_mostly_dead = stack.hidden_bytes() > stack.data_bytes();
+    drop(stack);
+    if is_mostly_dead {
+        merge_now(host, disk, &own_layers)
+    } else {
+        Ok(())
+    }
+}
+
+/// Runs a merge that the caller can do without.
+pub fn attempt(
+    host: &Host,
+    disk: &mut Record,
+    merge: impl FnOnce(&mut Record) -> Result<()>,
+) -> Result<()> {
+    if let Err(error) = merge(disk) {
+        tracing::info!("layers were not merged: {error}");
+        // The record may have changed before the failure.
+        *disk = host.catalog.reload(disk.id)?;
+    }
+    Ok(())
+}
+
+fn merge_now(host: &Host, disk: &mut Record, run: &[LayerId]) -> Result<()> {
+    let never_stop = AtomicBool::new(false);
+    layers::with_new_layer(host, |merged| {
+        copy_run(host, run, merged, &never_stop)?;
+        replace_run(host, disk.id, run, merged.id())
+    })?;
+    layers::delete_unused(host, run);
     *disk = host.catalog.reload(disk.id)?;
     Ok(())
 }
@@ -43,10 +83,7 @@ fn shorten_in_background(
     let host = &host_config.open()?;
     loop {
         let record = host.catalog.reload(disk)?;
-        if record.layers.len() <= WANTED_LAYERS {
-            return Ok(());
-        }
-        let Some(run) = choose_run(host, &record.layers) else {
+        let Some(run) = due_run(host, &record, 0) else {
             return Ok(());
         };
 
@@ -60,13 +97,16 @@ fn shorten_in_background(
     }
 }
 
-/// Chooses the run of a stack's layers that is the best one to merge, if there is any.
-///
-/// The bottom layer is left out, since other disks share it. So is any that is not sealed yet.
-pub fn choose_run(host: &Host, stack: &[LayerId]) -> Option<Vec<LayerId>> {
-    let candidates: Vec<LayerId> = stack
+fn due_run(host: &Host, disk: &Record, added_layers: usize) -> Option<Vec<LayerId>> {
+    let lowest = merge::lowest_to_merge(disk.layers.len() + added_layers, disk.shared_layers)?;
+    choose_run(host, disk.layers.get(lowest..)?)
+}
+
+/// Chooses the run among some neighbouring layers that is the best one to merge, if there is any. An
+/// overlay is left out.
+pub fn choose_run(host: &Host, layers: &[LayerId]) -> Option<Vec<LayerId>> {
+    let candidates: Vec<LayerId> = layers
         .iter()
-        .skip(1)
         .copied()
         .take_while(|&id| layer::state(host.root(), id) != State::Open)
         .collect();
@@ -95,14 +135,16 @@ fn copy_run(host: &Host, run: &[LayerId], merged: &Layer, stop: &AtomicBool) -> 
 
 /// Puts `merged` in the place of `run`, if the disk still has that. The caller holds the disk's
 /// edit lock.
-fn replace_run(host: &Host, disk: RecordId, run: &[LayerId], merged: LayerId) -> Result<()> {
+pub fn replace_run(host: &Host, disk: RecordId, run: &[LayerId], merged: LayerId) -> Result<()> {
     let mut disk = host.catalog.reload(disk)?;
     let mut windows = disk.layers.windows(run.len());
     let Some(start) = windows.position(|window| window == run) else {
         return Err(Code::Busy.error("the disk was reverted while its layers were being merged"));
     };
+    let positions = start..start + run.len();
+    disk.shared_layers = disk.shared_layers.after_merge(positions.clone());
     disk.replace_layers(|layers| {
-        layers.splice(start..start + run.len(), [merged]);
+        layers.splice(positions, [merged]);
     });
 
     host.catalog.edit(|edit| edit.update(&disk))?;
@@ -129,9 +171,9 @@ impl BackgroundMerger {
         }
     }
 
-    /// Starts to merge, if a snapshot has left the disk with too many layers.
+    /// Starts to merge, if a snapshot may have left the disk with too many layers.
     pub fn start_if_too_deep(&mut self, layer_count: usize) {
-        if layer_count <= WANTED_LAYERS || self.is_running() {
+        if layer_count < WANTED_LAYERS || self.is_running() {
             return;
         }
 

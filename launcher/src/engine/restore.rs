@@ -42,7 +42,7 @@ impl Base {
     fn from_host(host: &Host, entry: Entry) -> Result<Option<Self>> {
         let entry = entry.require_kind(Kind::Snapshot)?;
         let layers = layers::lock(host, &entry.record)?;
-        let residency = Residency::of_stack(&host.catalog, &entry.record.all_layers())?;
+        let residency = Residency::of_record(&host.catalog, &entry.record)?;
 
         let is_all_here = layers.iter().all(|layer| layer.state() == State::Sealed);
         let hold_locks = if is_all_here {
@@ -88,6 +88,11 @@ impl Base {
             _layers: layers,
             _hold_locks: hold_locks,
         })
+    }
+
+    /// Lets go of its layers and its holds.
+    pub fn into_entry(self) -> Entry {
+        self.entry
     }
 
     /// Adds a disk that was put on this snapshot to the cache's counters.

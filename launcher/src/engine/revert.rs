@@ -7,6 +7,7 @@ use snapblk_cache::host::lock::Lock;
 use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::Name;
 use snapblk_cache::model::persistence::{BaseGeneration, Event};
+use snapblk_cache::model::shared_layers::SharedLayers;
 
 use super::apply::{apply_record, check_is_of_this_release};
 use super::host::Host;
@@ -65,7 +66,7 @@ pub fn revert_if(
     let _editing = Lock::edit(host.root(), id)?;
     let old = host.catalog.reload(id)?;
     host.catalog.check_overlay(&old)?;
-    if !snapshot.volumes().is_empty()
+    if snapshot.required_feature().is_some()
         && let Some(server) = OwnerConnection::connect(host.root(), id)?
     {
         check_is_of_this_release(server)?;
@@ -108,11 +109,24 @@ fn reverted_record(disk: &Record, target: &Target<'_>) -> Record {
         size_bytes: snapshot.size_bytes.max(target.min_size_bytes),
         parent: Some(snapshot.id),
         layers: snapshot.layers.clone(),
+        shared_layers: shared_layers_after(disk, target),
         vm: snapshot.vm.clone(),
         ..disk.clone()
     };
     record.details.image.clone_from(&snapshot.details.image);
     record
+}
+
+/// A disk that goes back or forward in its own history still owns that. On any other snapshot, it is a fork.
+fn shared_layers_after(disk: &Record, target: &Target<'_>) -> SharedLayers {
+    let snapshot = &target.base.entry.record;
+    let is_own_checkpoint = disk.layers.starts_with(&snapshot.layers)
+        && snapshot.layers.len() > disk.shared_layers.inherited;
+    if is_own_checkpoint || target.is_newest {
+        snapshot.shared_layers
+    } else {
+        snapshot.shared_layers.forked_at(snapshot.layers.len())
+    }
 }
 
 /// What the revert means for the disk's persistence, if the disk is persistent.

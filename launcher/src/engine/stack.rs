@@ -7,6 +7,7 @@ use snapblk_cache::catalog::{Edit, Entry, Record};
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::host::root::RunFile;
 use snapblk_cache::layer::Layer;
+use snapblk_cache::layer::merge::CROWDED_LAYERS;
 use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::model::limits::MAX_LAYERS;
 use snapblk_cache::space::renewal;
@@ -59,7 +60,10 @@ pub fn swap_overlay<T>(
 pub fn prepare_to_swap(host: &Host, disk: &mut Record) -> Result<()> {
     prepare_to_seal(host, disk)?;
     if disk.layers.len() >= MAX_LAYERS {
-        merge::shorten_now(host, disk)?;
+        merge::shorten_now(host, disk, 0)?;
+    } else if disk.layers.len() >= CROWDED_LAYERS && merge::is_due(disk, 0) {
+        // A disk that is not served has nobody else to make room for the forks of its snapshots.
+        merge::attempt(host, disk, |disk| merge::shorten_now(host, disk, 0))?;
     }
     control::write_back(host.root(), disk.id)
 }
@@ -113,7 +117,7 @@ fn changed_bytes_of(host: &Host, sealed: LayerId) -> Result<u64> {
 /// deepen the stack, and make a disk that nobody has written look changed.
 fn take_out_empty_layers(host: &Host, disk: &mut Record) -> Result<Vec<LayerId>> {
     let mut empty_layers = Vec::new();
-    while let [.., below, _overlay] = disk.layers[..] {
+    while let Some(&below) = disk.own_layers().last() {
         let Some(layer) = Layer::open_sealed(host.root(), below)? else {
             break;
         };

@@ -1,4 +1,4 @@
-//! Gets whole layers ready to be read on this host, and downloads those that it lacks.
+//! Gets stacks ready to be read on this host, and downloads those that it lacks.
 
 use snapblk_cache::catalog::{Entry, Kind, Part, PartContents};
 use snapblk_cache::layer::Layer;
@@ -34,7 +34,7 @@ pub fn part_of(entry: &Entry, part: Part) -> Result<PartContents> {
     })
 }
 
-/// Opens layers for reading. Any that is evicted, incomplete or damaged is fetched first.
+/// Opens a stack for reading. Any of its blocks that this host lacks is fetched first.
 pub fn open(host: &Host, layers: &[LayerId]) -> Result<Stack> {
     // The locks keep a layer from being evicted between its fetch and the second attempt.
     let mut locks = Vec::new();
@@ -45,7 +45,12 @@ pub fn open(host: &Host, layers: &[LayerId]) -> Result<Stack> {
     if let Ok(stack) = Stack::open(host.root(), layers) {
         return Ok(stack);
     }
-    fetch_missing(host, layers)?;
+    snapshotter::run(
+        host,
+        jobs::FetchShown {
+            layers: layers.into(),
+        },
+    )?;
     Stack::open(host.root(), layers)
 }
 

@@ -5,7 +5,6 @@
 
 use snapblk_cache::catalog::{Attachment, Entry, Kind, PartContents, Record, Volume};
 use snapblk_cache::host::lock::Lock;
-use snapblk_cache::layer::merge::WANTED_LAYERS;
 use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::limits::MAX_VOLUMES;
 use snapblk_cache::model::name::Name;
@@ -43,6 +42,7 @@ impl AttachedVolume {
             contents: PartContents {
                 size_bytes: disk.size_bytes,
                 layers: disk.fixed_layers().to_vec(),
+                shared_layers: disk.shared_layers,
             },
         }
     }
@@ -61,9 +61,10 @@ pub fn check_count(count: usize) -> Result<()> {
 ///
 /// The caller holds the disk's edit lock.
 pub fn merge_before_suspend(host: &Host, disk: &mut Record) -> Result<()> {
-    while disk.layers.len() >= WANTED_LAYERS {
+    // The suspend adds a layer.
+    while merge::is_due(disk, 1) {
         let depth = disk.layers.len();
-        merge::shorten_now(host, disk)?;
+        merge::shorten_now(host, disk, 1)?;
         if disk.layers.len() == depth {
             break;
         }
@@ -89,6 +90,7 @@ pub fn is_unchanged(host: &Host, disk: RecordId, saved: &Volume) -> Result<bool>
 pub fn create_copy(host: &Host, name: &Name, vm_disk: &Record, saved: &Volume) -> Result<Entry> {
     let contents = saved.contents.clone();
     let mut disk = Record::new(Kind::Disk, contents.size_bytes, None, contents.layers);
+    disk.shared_layers = contents.shared_layers.forked_at(disk.layers.len());
     disk.details.labels.clone_from(&vm_disk.details.labels);
     if host.catalog.persistence(vm_disk.id)?.is_none() {
         disk.details.expires.clone_from(&vm_disk.details.expires);

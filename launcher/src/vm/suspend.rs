@@ -37,10 +37,7 @@ pub struct History {
 impl History {
     pub fn booted(disk_size_bytes: u64, guest_protocol: Option<u32>) -> Self {
         Self {
-            base_memory: Some(PartContents {
-                size_bytes: 0,
-                layers: Vec::new(),
-            }),
+            base_memory: Some(PartContents::new(0, Vec::new())),
             disk_size_bytes,
             guest_protocol,
             resumed_from: None,

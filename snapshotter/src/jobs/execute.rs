@@ -49,6 +49,8 @@ impl<R: Reply> Executor<'_, R> {
             Job::Resume(request) => self.run(request),
             Job::LookUp(request) => self.run(request),
             Job::FetchMissing(request) => self.run(request),
+            Job::FetchShown(request) => self.run(request),
+            Job::FetchDiffering(request) => self.run(request),
             Job::Verify(request) => self.run(request),
             Job::VerifyRemote(request) => self.run(request),
             Job::List(request) => self.run(request),

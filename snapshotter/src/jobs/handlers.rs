@@ -5,14 +5,14 @@ use std::path::Path;
 use snapblk_cache::Result;
 
 use super::requests::{
-    Adopt, Collect, Export, FetchMissing, Import, List, LookUp, MakeRoom, Probe, Prune, Pull,
-    Remove, Request, Restore, Resume, Verify, VerifyRemote,
+    Adopt, Collect, Export, FetchDiffering, FetchMissing, FetchShown, Import, List, LookUp,
+    MakeRoom, Probe, Prune, Pull, Remove, Request, Restore, Resume, Verify, VerifyRemote,
 };
 use crate::transfer::push::{self, Push};
 use crate::transfer::work::Work;
 use crate::transfer::{
-    adopt, collect, eviction, export, fetch, import, probe, pull, query, remove, restore, resume,
-    verify, verify_remote,
+    adopt, collect, diff, eviction, export, fetch, import, probe, pull, query, remove, restore,
+    resume, verify, verify_remote,
 };
 
 /// The snapshotter's side of a [`Request`]. It must give the very type that the command expects.
@@ -84,6 +84,19 @@ impl Handler for LookUp {
 impl Handler for FetchMissing {
     fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
         fetch::fetch_missing(work, &self.layers)
+    }
+}
+
+impl Handler for FetchShown {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        fetch::open_stack(work, &self.layers, None)?;
+        Ok(())
+    }
+}
+
+impl Handler for FetchDiffering {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        diff::fetch_differing(work, &self.old, &self.new)
     }
 }
 

@@ -11,8 +11,9 @@ mod requests;
 
 pub use self::protocol::{Event, Order};
 pub use self::requests::{
-    Adopt, BackgroundJob, Collect, Export, FetchMissing, Import, Job, List, LookUp, MakeRoom,
-    Probe, Prune, Pull, Remove, Request, Restore, Resume, Verify, VerifyRemote,
+    Adopt, BackgroundJob, Collect, Export, FetchDiffering, FetchMissing, FetchShown, Import, Job,
+    List, LookUp, MakeRoom, Probe, Prune, Pull, Remove, Request, Restore, Resume, Verify,
+    VerifyRemote,
 };
 pub use crate::image::Format;
 pub use crate::repository::gc::{Collected, TurnedBack};

@@ -47,6 +47,8 @@ pub enum Job {
     LookUp(LookUp),
     #[serde(rename = "Mend")]
     FetchMissing(FetchMissing),
+    FetchShown(FetchShown),
+    FetchDiffering(FetchDiffering),
     Verify(Verify),
     VerifyRemote(VerifyRemote),
     List(List),
@@ -185,6 +187,38 @@ impl Request for FetchMissing {
 
     fn into_job(self) -> Job {
         Job::FetchMissing(self)
+    }
+}
+
+/// Downloads the blocks that show in a stack, and that this host lacks.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FetchShown {
+    /// The stack, bottom first.
+    pub layers: Vec<LayerId>,
+}
+
+impl Request for FetchShown {
+    type Output = ();
+
+    fn into_job(self) -> Job {
+        Job::FetchShown(self)
+    }
+}
+
+/// Downloads the blocks in which two stacks may differ.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FetchDiffering {
+    /// One stack, bottom first.
+    pub old: Vec<LayerId>,
+    /// The other.
+    pub new: Vec<LayerId>,
+}
+
+impl Request for FetchDiffering {
+    type Output = ();
+
+    fn into_job(self) -> Job {
+        Job::FetchDiffering(self)
     }
 }
 

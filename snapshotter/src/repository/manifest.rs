@@ -83,6 +83,9 @@ impl Manifest {
         if !volumes.is_empty() {
             format.require(format::VOLUMES);
         }
+        if snapshot.has_references() {
+            format.require(format::REFERENCES);
+        }
         Self {
             format,
             name: name.clone(),
@@ -126,6 +129,7 @@ impl Manifest {
             created: self.created.clone(),
             parent: self.parent,
             layers: disk.layers,
+            shared_layers: disk.shared_layers,
             vm: None,
             details: self.details.clone(),
         };
@@ -178,7 +182,9 @@ impl Manifest {
         match (&self.vm, &self.parts.memory, &self.parts.vm_state) {
             (None, None, None) => Ok(()),
             (Some(_), Some(memory), Some(state))
-                if possible_state_bytes.contains(&state.size_bytes) =>
+                if possible_state_bytes.contains(&state.size_bytes)
+                    && memory.shared_layers.is_default()
+                    && state.shared_layers.is_default() =>
             {
                 check_disk_size(memory.size_bytes).map_err(damaged)
             }
@@ -213,6 +219,13 @@ impl Manifest {
         }
         if self.has_a_layer_twice() {
             return Err(damaged("it names a layer twice"));
+        }
+        for part in self.parts.all() {
+            let shared = part.shared_layers;
+            let is_declared = !shared.has_references() || self.format.requires(format::REFERENCES);
+            if !is_declared || !shared.is_possible(part.layers.len()) {
+                return Err(damaged("it divides its layers in an impossible way"));
+            }
         }
         Ok(())
     }
@@ -269,6 +282,7 @@ fn with_objects(part: &PartContents, objects: &[StoredLayer]) -> PartContents<St
     let layers = part.layers.iter().filter_map(object_of).collect();
     PartContents {
         size_bytes: part.size_bytes,
+        shared_layers: part.shared_layers,
         layers,
     }
 }
@@ -277,6 +291,7 @@ fn with_objects(part: &PartContents, objects: &[StoredLayer]) -> PartContents<St
 fn without_objects(part: &PartContents<StoredLayer>) -> PartContents {
     PartContents {
         size_bytes: part.size_bytes,
+        shared_layers: part.shared_layers,
         layers: part.layers.iter().map(|object| object.id).collect(),
     }
 }

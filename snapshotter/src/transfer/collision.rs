@@ -123,7 +123,7 @@ fn compare_with_local(work: &Work<'_>, layer: &Layer, index: &Index) -> Result<O
         return Ok(None);
     }
 
-    let stack = Stack::open(work.catalog.root(), &[layer.id()])?;
+    let (stack, _) = Stack::of_layer(work.catalog.root(), layer.id())?;
     let frame_blocks = Some(index.frames.frame_blocks());
     let digest = vhs::digest(&stack, frame_blocks, parallel::cpus(), work.progress)?;
     Ok(Some(digest == index.digest()))

@@ -36,9 +36,9 @@ pub fn export(
     stream: Option<File>,
     format: Format,
 ) -> Result<Copied> {
-    fetch::fetch_missing(work, &part.layers)?;
+    let stack = fetch::open_stack(work, &part.layers, None)?;
     let image = Image {
-        stack: Stack::open(work.catalog.root(), &part.layers)?,
+        stack,
         size_bytes: part.size_bytes,
         format,
         progress: work.progress,

@@ -1,11 +1,14 @@
-//! Brings whole layers into the cache: for a pull, and for any job that needs a layer which was evicted or lost.
+//! Brings layers, or the frames of them that a job needs, into the cache.
 
+use std::collections::BTreeSet;
 use std::slice;
 
 use snapblk_cache::catalog::{Origin, Record, StoredLayer};
 use snapblk_cache::host::root::Root;
+use snapblk_cache::layer::stack::{FrameSets, Stack};
 use snapblk_cache::layer::{Layer, State};
-use snapblk_cache::model::block::Block;
+use snapblk_cache::model::block::{Block, Extent};
+use snapblk_cache::model::extents::Extents;
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::{Code, Context, Result};
 
@@ -16,8 +19,64 @@ use super::{eviction, identity, replace};
 use crate::parallel;
 use crate::store::Store;
 
-/// Fetches those of the layers that are incomplete or damaged on this host, each from one of its origins.
+/// Which frames of some layers to fetch.
+#[derive(Clone, Copy)]
+pub enum Wanted<'a> {
+    /// All of them.
+    Everything,
+    /// Those that show in this stack.
+    Shown(&'a [LayerId]),
+    /// Those that hold these blocks of this stack.
+    Blocks(&'a [LayerId], &'a [Extent]),
+    /// Those that show in this record's disk, and all of its VM's.
+    Record(&'a Record),
+}
+
+impl Wanted<'_> {
+    /// Those that have not arrived. Each layer of the stack must be sealed or being filled.
+    fn missing_frames(self, root: &Root, downloads: &[Download<'_>]) -> Result<FrameSets> {
+        let open = |layers| {
+            Stack::open_begun(root, layers)?
+                .ok_or_else(|| Code::Busy.error("one of its layers is being replaced; try again"))
+        };
+        match self {
+            Self::Everything => download::missing_frames(downloads),
+            Self::Shown(layers) => open(layers)?.frames_to_fetch(),
+            Self::Blocks(layers, extents) => open(layers)?.missing_frames(extents),
+            Self::Record(record) => {
+                let of_vm = record.vm_layers();
+                let mut whole = download::missing_frames(downloads)?;
+                whole.retain(|id, _| of_vm.contains(id));
+                let mut frames = open(&record.layers)?.frames_to_fetch()?;
+                frames.extend(whole);
+                Ok(frames)
+            }
+        }
+    }
+}
+
+/// Fetches all of those layers that are incomplete or damaged on this host.
 pub fn fetch_missing(work: &mut Work<'_>, layers: &[LayerId]) -> Result<()> {
+    fetch_wanted(work, layers, Wanted::Everything)
+}
+
+/// Opens a stack, after fetching these blocks of it. With `None`, it fetches every block that shows.
+pub fn open_stack(
+    work: &mut Work<'_>,
+    layers: &[LayerId],
+    extents: Option<&[Extent]>,
+) -> Result<Stack> {
+    let wanted = match extents {
+        Some(extents) => Wanted::Blocks(layers, extents),
+        None => Wanted::Shown(layers),
+    };
+    fetch_wanted(work, layers, wanted)?;
+    let stack = Stack::open_begun(work.catalog.root(), layers)?;
+    stack.ok_or_else(|| Code::Failed.error("one of its layers is still being written"))
+}
+
+/// Fetches the wanted frames that this host lacks, each from one of its layer's origins.
+fn fetch_wanted(work: &mut Work<'_>, layers: &[LayerId], wanted: Wanted<'_>) -> Result<()> {
     let mut missing = Vec::new();
     for &id in layers {
         let is_here = lock_and_check(work, id, None)?;
@@ -25,15 +84,21 @@ pub fn fetch_missing(work: &mut Work<'_>, layers: &[LayerId]) -> Result<()> {
             missing.push(id);
         }
     }
+    if !matches!(wanted, Wanted::Everything) {
+        // Only the extent lists of all the layers can tell which frames are needed.
+        begin_lacking(work, &missing)?;
+        let frames = wanted.missing_frames(work.catalog.root(), &[])?;
+        missing.retain(|id| frames.contains_key(id));
+    }
 
     let chosen = origins::choose(work, &missing)?;
     for StoreGroup { address, objects } in origins::by_store(chosen) {
         let store = work.stores.at(&address)?;
-        match fetch_objects(work, &*store, &objects, None) {
+        match fetch_objects(work, &*store, &objects, wanted) {
             Ok(_) => {}
             Err(error) if error.code == Code::Corrupt => {
                 for object in &objects {
-                    fetch_from_any_origin(work, object.id)?;
+                    fetch_from_any_origin(work, object.id, wanted)?;
                 }
             }
             Err(error) => return Err(error),
@@ -42,12 +107,29 @@ pub fn fetch_missing(work: &mut Work<'_>, layers: &[LayerId]) -> Result<()> {
     Ok(())
 }
 
+/// Begins a fill for each of the layers that has none.
+fn begin_lacking(work: &Work<'_>, layers: &[LayerId]) -> Result<()> {
+    let root = work.catalog.root();
+    let mut lacking = Vec::new();
+    for &id in layers {
+        if Layer::open(root, id)?.files()?.is_none() {
+            lacking.push(id);
+        }
+    }
+    for StoreGroup { address, objects } in origins::by_store(origins::choose(work, &lacking)?) {
+        let store = &*work.stores.at(&address)?;
+        let begun = begin_all(root, store, &objects, None);
+        begun.map_err(|error| identity::explain(&work.catalog, store, error))?;
+    }
+    Ok(())
+}
+
 /// Tries each origin of a layer in turn. Each try goes on from what the last one has brought.
-fn fetch_from_any_origin(work: &mut Work<'_>, id: LayerId) -> Result<()> {
+fn fetch_from_any_origin(work: &mut Work<'_>, id: LayerId, wanted: Wanted<'_>) -> Result<()> {
     let mut outcome = Ok(());
     for origin in origins::all(work, id)? {
         let store = work.stores.at(&origin.store)?;
-        match fetch_objects(work, &*store, slice::from_ref(&origin.object), None) {
+        match fetch_objects(work, &*store, slice::from_ref(&origin.object), wanted) {
             Ok(_) => return Ok(()),
             Err(error) => outcome = Err(identity::explain(&work.catalog, &*store, error)),
         }
@@ -78,16 +160,16 @@ pub fn lock_and_check(
     Ok(is_here)
 }
 
-/// Downloads some objects into their layers, and returns how many bytes that took. `record` is as for [`begin_all`].
+/// Downloads the wanted frames of some objects into their layers, and returns how many bytes that took.
 ///
 /// After a failure, what has arrived is kept for the next try, unless the objects cannot be used or the disk is full.
 pub fn fetch_objects(
     work: &mut Work<'_>,
     store: &dyn Store,
     objects: &[StoredLayer],
-    record: Option<&Record>,
+    wanted: Wanted<'_>,
 ) -> Result<u64> {
-    let result = download_objects(work, store, objects, record);
+    let result = download_objects(work, store, objects, wanted);
     if let Err(error) = &result
         && let Code::Corrupt | Code::NoSpace | Code::Unsupported = error.code
     {
@@ -101,20 +183,28 @@ fn download_objects(
     work: &mut Work<'_>,
     store: &dyn Store,
     objects: &[StoredLayer],
-    record: Option<&Record>,
+    wanted: Wanted<'_>,
 ) -> Result<u64> {
+    let record = match wanted {
+        Wanted::Record(record) => Some(record),
+        _ => None,
+    };
     let downloads = begin_all(work.catalog.root(), store, objects, record)?;
+    let frames = wanted.missing_frames(work.catalog.root(), &downloads)?;
 
     let mut incoming_bytes = 0;
     for download in &downloads {
-        incoming_bytes += download.fill.arrivals().missing_bytes()?;
+        let count = frames
+            .get(&download.fill.layer().id())
+            .map_or(0, BTreeSet::len);
+        incoming_bytes += (count * download.index.frames.frame_bytes()) as u64;
     }
     if incoming_bytes > 0 {
         // The user has asked for these layers, so they are fetched even if they do not fit the budget.
         let _fits = eviction::make_room(&work.catalog, &work.stores, incoming_bytes)?;
     }
 
-    let frame_bytes = download::download(&downloads, work.progress)?;
+    let frame_bytes = download::download_frames(&downloads, &frames, work.progress)?;
     for download in downloads {
         work.unsealed_fills.push(download.fill);
     }
@@ -125,7 +215,7 @@ fn download_objects(
 
 /// Gets the indexes of some objects, and starts a fill for each whose layer is not sealed by then.
 ///
-/// With `record`, it refuses an object that has blocks beyond the end of its part of that record.
+/// With `record`, it refuses an object that does not fit its place in that record.
 pub fn begin_all<'a>(
     root: &Root,
     store: &'a dyn Store,
@@ -136,7 +226,7 @@ pub fn begin_all<'a>(
     Ok(downloads.into_iter().flatten().collect())
 }
 
-/// Returns `None` if the layer is sealed already.
+/// Returns `None` if the layer is sealed.
 fn begin<'a>(
     root: &Root,
     store: &'a dyn Store,
@@ -147,19 +237,39 @@ fn begin<'a>(
     let object = Object::Stored(store, &stored.key);
     let index = download::index_of(store, stored, Some(&layer))?;
 
-    if let Some(record) = record
-        && index.extents.end() > Block::at_or_after(record.size_of_part_with(stored.id))
-    {
-        let error = Code::Corrupt.error("it belongs to a larger disk than the manifest describes");
-        return Err(error).context(|| object.cannot_read());
+    if let Some(record) = record {
+        check_fits(record, stored.id, &index.extents).context(|| object.cannot_read())?;
     }
 
     let Some(fill) = download::begin(layer, &index)? else {
         return Ok(None);
     };
+    if index.frames.count() == 0 {
+        // A layer without data, such as one of references, is complete already.
+        fill.seal()?;
+        return Ok(None);
+    }
     Ok(Some(Download {
         object,
         index,
         fill,
     }))
+}
+
+/// Fails unless a layer with these extents can stand where the record has it.
+fn check_fits(record: &Record, id: LayerId, extents: &Extents) -> Result<()> {
+    if let Some(size_bytes) = record.size_of_part_with(id)
+        && extents.end() > Block::at_or_after(size_bytes)
+    {
+        return Err(Code::Corrupt.error("it belongs to a larger disk than the manifest describes"));
+    }
+    let is_declared_floor = record.stacks().iter().any(|(_, stack)| {
+        stack.shared_layers.has_references() && stack.visible_layers().first() == Some(&id)
+    });
+    if is_declared_floor == extents.references().is_empty() {
+        return Err(
+            Code::Corrupt.error("the manifest does not say rightly whether it has references")
+        );
+    }
+    Ok(())
 }

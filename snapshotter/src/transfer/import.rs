@@ -121,6 +121,11 @@ fn import_vhs(
 ) -> Result<Imported> {
     let object = Object::Local(&disk.file, path);
     let (index, _hash) = object.index(locate_index(disk)?)?;
+    if !index.extents.references().is_empty() {
+        return Err(Code::Corrupt.error(
+            "it refers to other layers, which it lacks; make a whole .vhs with \"snapblk export\"",
+        ));
+    }
     let size_bytes = disk_size(index.size_bytes, wanted_bytes)?;
 
     let fill = download::begin(layer, &index)?.expect("a new layer is not sealed");

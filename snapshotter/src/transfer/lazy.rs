@@ -104,6 +104,7 @@ pub fn begin_fills(
     progress: &Progress,
 ) -> Result<()> {
     let mut downloads = fetch::begin_all(root, store, objects, Some(record))?;
+
     if let Some(vm) = &record.vm {
         downloads.retain(|download| vm.vm_state.layers.contains(&download.fill.layer().id()));
         // The disk can be served without the VM's state, and resuming the VM tries again.

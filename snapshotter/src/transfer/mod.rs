@@ -4,6 +4,7 @@
 // The jobs.
 pub(crate) mod adopt;
 pub(crate) mod collect;
+pub(crate) mod diff;
 pub(crate) mod eviction;
 pub(crate) mod export;
 pub(crate) mod import;

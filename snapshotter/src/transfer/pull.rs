@@ -1,10 +1,12 @@
-//! Pull: downloads all of a generation into the cache.
+//! Pull: downloads every block of a generation into the cache.
 
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::Entry;
 use snapblk_cache::model::name::Reference;
+use snapblk_cache::space::residency;
 use snapblk_cache::{Code, Result};
 
+use super::fetch::Wanted;
 use super::work::Work;
 use super::{collision, fetch, identity, origins};
 use crate::repository::names;
@@ -40,16 +42,21 @@ pub fn pull(work: &mut Work<'_>, reference: &Reference) -> Result<Pulled> {
     }
 
     let record = manifest.entry().record;
-    let downloaded_bytes = match fetch::fetch_objects(work, store, &missing, Some(&record)) {
-        Ok(bytes) => bytes,
-        Err(error) if error.code == Code::Corrupt => {
-            // A pull writes no hold, so its objects may have gone with their generation. If so, we report that.
-            let generation = Reference::Generation(manifest.name.clone(), manifest.generation);
-            names::find(store, &generation)?;
-            return Err(error);
-        }
-        Err(error) => return Err(error),
-    };
+    let lacks_only_hidden_frames = residency::is_all_here(work.catalog.root(), &record);
+    if lacks_only_hidden_frames {
+        missing.clear();
+    }
+    let downloaded_bytes =
+        match fetch::fetch_objects(work, store, &missing, Wanted::Record(&record)) {
+            Ok(bytes) => bytes,
+            Err(error) if error.code == Code::Corrupt => {
+                // A pull writes no hold, so its objects may have gone with their generation. If so, we report that.
+                let generation = Reference::Generation(manifest.name.clone(), manifest.generation);
+                names::find(store, &generation)?;
+                return Err(error);
+            }
+            Err(error) => return Err(error),
+        };
 
     // An interrupted pull records nothing.
     work.progress.check_not_interrupted()?;

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
-use snapblk_cache::catalog::{Catalog, Edit, Entry};
+use snapblk_cache::catalog::{Catalog, Edit, Entry, Record};
 use snapblk_cache::host::process::raise_open_file_limit;
 use snapblk_cache::layer::{self, Layer, State};
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::name::{Name, Reference};
+use snapblk_cache::space::residency;
 use snapblk_cache::space::safety::{Need, Safety, Stored};
 use snapblk_cache::{Code, Result};
 
@@ -16,7 +17,7 @@ use super::{hold, identity};
 use crate::parallel;
 use crate::repository::listing::NO_LIMIT;
 use crate::repository::manifest::Manifest;
-use crate::repository::names::{self, GenerationRef};
+use crate::repository::names::{self, GenerationRef, Slot};
 use crate::store::Store;
 
 /// How many slots [`keep_newest`] lists beyond those to keep. Earlier pushes have left tombstones in the rest.
@@ -118,13 +119,43 @@ pub fn keep_newest(
         slots = names::list_slots(store, &newest.name, NO_LIMIT)?;
     }
 
-    let surplus: Vec<GenerationRef> = slots
+    let mut surplus: Vec<GenerationRef> = slots
         .into_iter()
         .filter(|slot| slot.is_live && slot.generation.number <= newest.generation)
         .skip(keep)
         .map(|slot| slot.generation)
         .collect();
+    surplus.extend(removed_elsewhere(
+        &work.catalog,
+        store,
+        newest,
+        keep,
+        &surplus,
+    )?);
     remove_generations(work, store, &surplus)
+}
+
+/// The older generations of a name that this host still has, and that another host has removed.
+fn removed_elsewhere(
+    catalog: &Catalog,
+    store: &dyn Store,
+    newest: &Manifest,
+    keep: usize,
+    surplus: &[GenerationRef],
+) -> Result<Vec<GenerationRef>> {
+    let mut known = Vec::new();
+    for number in catalog.generations_of_name(&store.address().url, &newest.name)? {
+        let generation = GenerationRef::new(&newest.name, number);
+        let is_old = newest.generation.saturating_sub(number) >= keep as u64;
+        if is_old && !surplus.contains(&generation) {
+            known.push(generation);
+        }
+    }
+    let removed = parallel::map_requests(&known, |generation| {
+        let slot = names::slot(store, &generation.name, generation.number)?;
+        Ok(matches!(slot, Slot::Removed).then(|| generation.clone()))
+    })?;
+    Ok(removed.into_iter().flatten().collect())
 }
 
 /// Removes generations from this host's catalog and from the store. Those of one name must be next to each other.
@@ -197,7 +228,7 @@ fn forget(
         // A local snapshot that this host can no longer complete was only a copy of the store's, and goes with it.
         let is_only_local =
             catalog.record(record.id)?.is_some() && catalog.generations(record.id)?.is_empty();
-        if is_only_local && !can_complete(catalog, &record.all_layers())? {
+        if is_only_local && !can_complete(catalog, &record)? {
             edit.remove(&Reference::Id(record.id), url)?;
         }
         layers.extend(record.all_layers());
@@ -205,9 +236,12 @@ fn forget(
     Ok(layers)
 }
 
-/// Whether each layer is on this host, or is kept in a store.
-fn can_complete(catalog: &Catalog, layers: &[LayerId]) -> Result<bool> {
-    for &id in layers {
+/// Whether each block of a record is on this host, or is kept in a store.
+fn can_complete(catalog: &Catalog, record: &Record) -> Result<bool> {
+    if residency::is_all_here(catalog.root(), record) {
+        return Ok(true);
+    }
+    for id in record.all_layers() {
         let is_here = layer::state(catalog.root(), id) == State::Sealed;
         if !is_here && Safety::of(catalog, id)?.stored == Stored::Nowhere {
             return Ok(false);

@@ -9,7 +9,7 @@ use snapblk_cache::{Code, Result};
 
 use super::hold::{self, PendingHold};
 use super::work::Work;
-use super::{collision, hints, identity, lazy, origins};
+use super::{collision, hints, identity, lazy, origins, verify};
 use crate::parallel;
 use crate::repository::manifest::Manifest;
 use crate::repository::names;
@@ -106,10 +106,10 @@ fn abandon(work: &mut Work<'_>, store: &dyn Store, hold: Option<PendingHold>, fi
 }
 
 fn residency_of(catalog: &Catalog, manifest: &Manifest) -> Result<Residency> {
-    manifest
-        .layers()
-        .map(|layer| Residency::of(catalog, layer.id, Some(layer.data_bytes)))
-        .sum()
+    let objects: Vec<&StoredLayer> = manifest.layers().collect();
+    Residency::of_record_with(catalog, &manifest.entry().record, |index, id| {
+        Residency::of(catalog, id, Some(objects[index].data_bytes))
+    })
 }
 
 /// The requests that follow the hold. They run at the same time, so that together they cost one round trip.
@@ -157,6 +157,7 @@ impl Requests<'_> {
             return Ok(Outcome::GenerationRemoved);
         }
         begun?;
+        verify::check_references(root, &record)?;
         Ok(Outcome::Ready)
     }
 }

@@ -3,6 +3,7 @@
 use snapblk_cache::catalog::{Catalog, Kind, Record, StoreAddress};
 use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::model::name::Reference;
+use snapblk_cache::space::residency;
 use snapblk_cache::{Code, Result};
 
 use super::origins::{self, StoreGroup};
@@ -15,15 +16,17 @@ use crate::repository::names::{self, GenerationRef, Slot};
 /// Writes the holds and begins the fills that a record's layers need.
 ///
 /// A snapshot that is only a copy of a store's must still be in that store. A disk has data of its own, so it goes on
-/// even without a hold.
+/// even without a hold. So does a snapshot that lacks only frames which it hides.
 pub fn resume(work: &mut Work<'_>, record: &Record) -> Result<()> {
     let needs = lazy::lock_and_survey(work, &record.all_layers(), |_| None)?;
 
+    let needs_store =
+        record.kind == Kind::Snapshot && !residency::is_all_here(work.catalog.root(), record);
     let to_hold = origins::choose(work, &needs.hold)?;
     for StoreGroup { address, objects } in origins::by_store(to_hold) {
         let layers = objects.iter().map(|object| object.id).collect();
-        if let Err(error) = hold_layers(work, record, &address, layers) {
-            if record.kind != Kind::Disk {
+        if let Err(error) = hold_layers(work, record, &address, layers, needs_store) {
+            if needs_store {
                 return Err(error);
             }
             tracing::warn!("going on without a hold, until the daemon can write one: {error}");
@@ -50,6 +53,7 @@ fn hold_layers(
     record: &Record,
     address: &StoreAddress,
     layers: Vec<LayerId>,
+    needs_store: bool,
 ) -> Result<()> {
     let store = &*work.stores.at(address)?;
     let url = &address.url;
@@ -73,7 +77,7 @@ fn hold_layers(
         // The objects that it names are the ones that are sure to exist.
         work.catalog
             .edit(|edit| origins::record_generation(edit, store, manifest))?;
-    } else if record.kind == Kind::Snapshot && are_all_removed(&slots) {
+    } else if needs_store && are_all_removed(&slots) {
         if let Some(hold) = hold {
             hold.release(&work.catalog, store);
         }

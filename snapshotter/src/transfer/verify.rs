@@ -1,7 +1,7 @@
 //! Hashes the layers on this host, and checks them against the hashes on record.
 
 use serde::{Deserialize, Serialize};
-use snapblk_cache::catalog::Entry;
+use snapblk_cache::catalog::{Entry, Record};
 use snapblk_cache::host::root::Root;
 use snapblk_cache::layer::stack::Stack;
 use snapblk_cache::layer::{self, Digest, DigestFile, Layer, State};
@@ -83,7 +83,19 @@ pub fn verify(work: &mut Work<'_>, entry: Entry) -> Result<Verified> {
     if !damage.is_empty() {
         return Err(Code::Corrupt.error(damage.join("; ")));
     }
+    check_references(work.catalog.root(), &entry.record)?;
     Ok(Verified { entry, stack })
+}
+
+/// Fails if a reference leads to no data, as far as this host has the record's extent lists.
+pub fn check_references(root: &Root, record: &Record) -> Result<()> {
+    for (_, stack) in record.stacks() {
+        if stack.shared_layers.has_references() {
+            let image_layers = stack.layers.iter().copied().take(stack.shared_layers.image);
+            Stack::open_begun(root, &Vec::from_iter(image_layers))?;
+        }
+    }
+    Ok(())
 }
 
 fn verify_layer(work: &mut Work<'_>, id: LayerId) -> Result<Finding> {
@@ -131,7 +143,7 @@ fn check_layer(work: &Work<'_>, layer: &Layer, is_pushed: bool) -> Result<Verdic
 
 /// Hashes a layer, and checks the digest against the one on record. If there is none, it records this one.
 pub fn hash(root: &Root, id: LayerId, threads: usize, progress: &Progress) -> Result<Verdict> {
-    let stack = Stack::open(root, &[id])?;
+    let (stack, _) = Stack::of_layer(root, id)?;
     let digest_file = Layer::open(root, id)?.digest_file()?;
     let frame_blocks = digest_file.read().map(|recorded| recorded.frame_blocks);
 

@@ -64,11 +64,11 @@ impl<'a> Work<'a> {
         Ok(())
     }
 
-    /// Syncs and seals the layers that have arrived. One that fails to sync is fetched again when it is next needed.
+    /// Syncs what has arrived, and seals the layers that are complete. One that fails to sync is fetched again when it is next needed.
     pub fn seal_fills(&mut self) {
         let fills = std::mem::take(&mut self.unsealed_fills);
         for fill in &fills {
-            if fill.seal().is_ok() {
+            if fill.finish().is_ok() {
                 // Its record may have been removed while we had it locked.
                 self.layers_to_sweep.push(fill.layer().id());
             }

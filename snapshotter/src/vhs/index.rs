@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use snapblk_cache::layer::Digest;
 use snapblk_cache::model::block::Block;
-use snapblk_cache::model::extents::{ENTRY_BYTES, Extents};
+use snapblk_cache::model::extents::{ENTRY_BYTES, Extents, ListKind};
 use snapblk_cache::model::format;
 use snapblk_cache::model::frames::{Frames, MAX_FRAME_BLOCKS, MAX_FRAMES};
 use snapblk_cache::model::limits::{MAX_EXTENTS, check_disk_size};
@@ -15,13 +15,10 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::layout::{FOOTER_BYTES, Footer, FrameEntry, Header, IndexHeader, Skippable};
 
 /// The length of the longest index.
-pub const MAX_INDEX_BYTES: usize = index_bytes(MAX_EXTENTS, MAX_FRAMES as usize);
+pub const MAX_INDEX_BYTES: usize = index_bytes(MAX_EXTENTS * ENTRY_BYTES, MAX_FRAMES as usize);
 
-const fn index_bytes(extents: usize, frames: usize) -> usize {
-    size_of::<IndexHeader>()
-        + extents * ENTRY_BYTES
-        + frames * size_of::<FrameEntry>()
-        + FOOTER_BYTES
+const fn index_bytes(extent_bytes: usize, frames: usize) -> usize {
+    size_of::<IndexHeader>() + extent_bytes + frames * size_of::<FrameEntry>() + FOOTER_BYTES
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -101,7 +98,8 @@ impl Index {
     pub(super) fn max_object_bytes(&self) -> u64 {
         let frames = self.frames.count();
         let frame_bytes = frames * self.max_stored_frame_bytes();
-        let index_bytes = index_bytes(self.extents.all().len(), frames);
+        let extent_bytes = self.extents.entry_count() * self.extents.kind().entry_bytes();
+        let index_bytes = index_bytes(extent_bytes, frames);
         (size_of::<Header>() + frame_bytes + index_bytes) as u64
     }
 
@@ -110,14 +108,13 @@ impl Index {
         // This fails if there are too many extents, and so the counts below are in range.
         let mut extent_entries = Vec::new();
         self.extents.encode_entries(&mut extent_entries)?;
-        let extent_count = self.extents.all().len();
 
         let header = IndexHeader {
-            skippable: Skippable::new(index_bytes(extent_count, self.stored.len())),
-            preamble: format::VHS_INDEX.preamble(),
+            skippable: Skippable::new(index_bytes(extent_entries.len(), self.stored.len())),
+            preamble: self.extents.kind().preamble(format::VHS_INDEX),
             size_bytes: U64::new(self.size_bytes),
             frame_blocks: U32::new(self.frames.frame_blocks()),
-            extent_count: bounded(extent_count as u64),
+            extent_count: bounded(self.extents.entry_count() as u64),
         };
         let mut bytes = [header.as_bytes(), &extent_entries].concat();
         for frame in 0..self.stored.len() {
@@ -145,11 +142,11 @@ impl Index {
         if hash != parts.footer.index_hash {
             return Err(damaged("does not match its hash"));
         }
-        format::VHS_INDEX.after_preamble(&parts.header.preamble)?;
+        let kind = ListKind::after_preamble(format::VHS_INDEX, &parts.header.preamble)?;
 
         let size_bytes = parts.header.size_bytes.get();
         let frame_blocks = parts.header.frame_blocks.get();
-        let extent_bytes = parts.header.extent_count.get() as usize * ENTRY_BYTES;
+        let extent_bytes = parts.header.extent_count.get() as usize * kind.entry_bytes();
         if extent_bytes > parts.entries.len()
             || !(1..=MAX_FRAME_BLOCKS).contains(&frame_blocks)
             || check_disk_size(size_bytes).is_err()
@@ -158,7 +155,7 @@ impl Index {
         }
 
         let (extent_entries, frame_entries) = parts.entries.split_at(extent_bytes);
-        let extents = Extents::decode_entries(extent_entries)?;
+        let extents = Extents::decode_entries(kind, extent_entries)?;
         let mut index = Self::plan(size_bytes, extents, Some(frame_blocks));
         index.decode_frames(frame_entries)?;
         if index.offset() != offset {

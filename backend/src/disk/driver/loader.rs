@@ -159,7 +159,7 @@ impl FixedLayers {
         for &(id, kind) in layers {
             let files = descriptors.take_fixed(kind)?;
             let contents = files.load().context(|| cannot_open(id))?;
-            extent_lists.push(contents.extents);
+            extent_lists.push((id, contents.extents));
             members.push(Member::Fixed {
                 id,
                 data: contents.data,
@@ -167,10 +167,11 @@ impl FixedLayers {
             });
         }
 
+        let lists: Vec<_> = extent_lists.iter().map(|(id, list)| (*id, list)).collect();
         Ok(Self {
             layers: layers.to_vec(),
             members,
-            map: StackMap::new(&extent_lists),
+            map: StackMap::new(&lists)?,
         })
     }
 }

@@ -3,7 +3,7 @@
 //! ```text
 //!  byte
 //!     0  preamble
-//!    64  one `Entry` for each extent, or the pages of a block map
+//!    64  one `Entry` for each extent, or references, or the pages of a block map
 //!   -32  the BLAKE3 hash of all that comes before
 //! ```
 //!
@@ -16,6 +16,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::block_map::{BlockMap, PAGE_BLOCKS, PAGE_BYTES};
 use super::list::{Content, Extents};
+use super::references::{self, REFERENCE_BYTES};
 use crate::model::block::{Block, Extent};
 use crate::model::format;
 use crate::model::limits::{MAX_BLOCKS, MAX_EXTENTS};
@@ -73,18 +74,76 @@ impl Entry {
     }
 }
 
+/// What the entries of a stored list are. The preamble before the list says so.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ListKind {
+    /// Extents of data and of zeroes.
+    Blocks,
+    /// References, which require the feature [`format::REFERENCES`].
+    References,
+}
+
+impl ListKind {
+    /// Reads the preamble that opens `bytes`. A newer format is refused by name.
+    pub fn after_preamble(format: format::Binary, bytes: &[u8]) -> Result<Self> {
+        if bytes.starts_with(&Self::References.preamble(format)) {
+            return Ok(Self::References);
+        }
+        format.after_preamble(bytes)?;
+        Ok(Self::Blocks)
+    }
+
+    /// The preamble that goes before such a list.
+    pub fn preamble(self, format: format::Binary) -> [u8; format::PREAMBLE_BYTES] {
+        match self {
+            Self::Blocks => format.preamble(),
+            Self::References => format.preamble_requiring(format::REFERENCES),
+        }
+    }
+
+    /// The encoded length of one entry.
+    pub fn entry_bytes(self) -> usize {
+        match self {
+            Self::Blocks => ENTRY_BYTES,
+            Self::References => REFERENCE_BYTES,
+        }
+    }
+}
+
 impl Extents {
-    /// Appends one entry for each extent.
+    /// What its entries are.
+    pub fn kind(&self) -> ListKind {
+        if self.references().is_empty() {
+            ListKind::Blocks
+        } else {
+            ListKind::References
+        }
+    }
+
+    /// The number of its entries.
+    pub fn entry_count(&self) -> usize {
+        self.all().len() + self.references().len()
+    }
+
+    /// Appends its entries.
     pub fn encode_entries(&self, out: &mut Vec<u8>) -> Result<()> {
         self.check_listable()?;
         for &(extent, content) in self.all() {
             out.extend_from_slice(Entry::new(extent, content).as_bytes());
         }
+        references::encode(self.references(), out);
         Ok(())
     }
 
     /// Reads what [`Self::encode_entries`] wrote, trusting none of it.
-    pub fn decode_entries(bytes: &[u8]) -> Result<Self> {
+    pub fn decode_entries(kind: ListKind, bytes: &[u8]) -> Result<Self> {
+        match kind {
+            ListKind::Blocks => Self::decode_blocks(bytes),
+            ListKind::References => Ok(Self::of_references(references::decode(bytes)?)),
+        }
+    }
+
+    fn decode_blocks(bytes: &[u8]) -> Result<Self> {
         let entries = match <[Entry]>::ref_from_bytes(bytes) {
             Ok(entries) if entries.len() <= MAX_EXTENTS => entries,
             _ => return Err(Code::Corrupt.error("its extent list has an impossible length")),
@@ -107,7 +166,7 @@ impl Extents {
         if self.all().len() > MAX_EXTENTS {
             return Ok(self.to_map_file());
         }
-        let mut bytes = format::EXTENTS.preamble().to_vec();
+        let mut bytes = self.kind().preamble(format::EXTENTS).to_vec();
         self.encode_entries(&mut bytes)?;
         append_hash(&mut bytes);
         Ok(bytes)
@@ -133,8 +192,8 @@ impl Extents {
             return Self::decode_map(verified_body(bytes)?);
         }
         // The preamble goes first, so that a newer format is refused by name and not as damaged.
-        format::EXTENTS.after_preamble(bytes)?;
-        Self::decode_entries(verified_body(bytes)?)
+        let kind = ListKind::after_preamble(format::EXTENTS, bytes)?;
+        Self::decode_entries(kind, verified_body(bytes)?)
     }
 
     fn decode_map(bytes: &[u8]) -> Result<Self> {
@@ -229,7 +288,9 @@ mod tests {
         ] {
             let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
             assert_eq!(
-                Extents::decode_entries(&bytes).unwrap_err().code,
+                Extents::decode_entries(ListKind::Blocks, &bytes)
+                    .unwrap_err()
+                    .code,
                 Code::Corrupt,
                 "{words:?}"
             );

@@ -1,5 +1,6 @@
 //! A layer's extent list, in memory.
 
+use super::references::BlockReference;
 use crate::model::block::{BLOCK_BYTES, Block, Extent};
 use crate::model::limits::MAX_EXTENTS;
 use crate::{Code, Result};
@@ -13,17 +14,41 @@ pub enum Content {
     Zero,
 }
 
-/// Extents in disk order, none overlapping another.
+/// Extents in disk order, none overlapping another. A layer of references has those in their place.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Extents {
     entries: Vec<(Extent, Content)>,
+    references: Vec<BlockReference>,
 }
 
 impl Extents {
     pub(super) fn with_capacity(extents: usize) -> Self {
         Self {
             entries: Vec::with_capacity(extents),
+            references: Vec::new(),
         }
+    }
+
+    /// The list of a layer of references. They are in disk order, and none overlaps another.
+    pub fn of_references(references: impl IntoIterator<Item = BlockReference>) -> Self {
+        let mut joined: Vec<BlockReference> = Vec::new();
+        for reference in references {
+            match joined.last_mut() {
+                Some(last) if last.is_continued_by(&reference) => {
+                    last.extent.end = reference.extent.end
+                }
+                _ => joined.push(reference),
+            }
+        }
+        Self {
+            entries: Vec::new(),
+            references: joined,
+        }
+    }
+
+    /// Its references. A layer that has any has no blocks of its own.
+    pub fn references(&self) -> &[BlockReference] {
+        &self.references
     }
 
     /// Adds an extent that lies after all the others. It joins the last one if it continues that.
@@ -59,16 +84,34 @@ impl Extents {
             .sum()
     }
 
-    /// The length of all its blocks, written or zeroed.
+    /// The length of all its blocks: written, zeroed or referred to.
     pub fn changed_bytes(&self) -> u64 {
-        self.bytes(Content::Data) + self.bytes(Content::Zero)
+        let referred = self
+            .references
+            .iter()
+            .map(|reference| reference.extent.bytes() as u64);
+        self.bytes(Content::Data) + self.bytes(Content::Zero) + referred.sum::<u64>()
     }
 
     /// The block after the last one that the layer holds.
     pub fn end(&self) -> Block {
-        match self.entries.last() {
-            Some((last, _)) => last.end,
-            None => Block(0),
+        match (self.entries.last(), self.references.last()) {
+            (Some((last, _)), _) => last.end,
+            (None, Some(last)) => last.extent.end,
+            (None, None) => Block(0),
+        }
+    }
+
+    /// Whether one data extent has all of these blocks.
+    pub fn has_data(&self, wanted: Extent) -> bool {
+        let found = self
+            .entries
+            .partition_point(|(extent, _)| extent.end <= wanted.start);
+        match self.entries.get(found) {
+            Some((extent, Content::Data)) => {
+                extent.start <= wanted.start && wanted.end <= extent.end
+            }
+            Some((_, Content::Zero)) | None => false,
         }
     }
 

@@ -6,6 +6,8 @@
 pub mod block_map;
 mod encoding;
 mod list;
+mod references;
 
-pub use self::encoding::{ENTRY_BYTES, MAX_FILE_BYTES};
+pub use self::encoding::{ENTRY_BYTES, ListKind, MAX_FILE_BYTES};
 pub use self::list::{Content, Extents};
+pub use self::references::BlockReference;

@@ -3,6 +3,7 @@
 use snapblk_cache::catalog::{Entry, Kind, Record};
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::model::persistence::{Persistence, Policy};
+use snapblk_cache::model::shared_layers::SharedLayers;
 use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::jobs::Annotations;
 
@@ -121,7 +122,10 @@ fn resume_from_store(host: &Host, name: &Name) -> Result<Start> {
 fn new_record(start: &Start, recipe: &Recipe) -> Result<Record> {
     let mut disk = match &start.base {
         Some(base) => record_on(&base.entry.record, recipe.size_bytes, start.is_resumed)?,
-        None => Record::new(Kind::Disk, recipe.size_bytes.unwrap_or(0), None, Vec::new()),
+        None => Record {
+            shared_layers: SharedLayers::of_image(0, None),
+            ..Record::new(Kind::Disk, recipe.size_bytes.unwrap_or(0), None, Vec::new())
+        },
     };
     recipe.annotations.apply(&mut disk);
     Ok(disk)
@@ -141,6 +145,12 @@ fn record_on(snapshot: &Record, requested_bytes: Option<u64>, is_resumed: bool) 
     let size_bytes = requested_bytes.max(snapshot_bytes);
     let layers = snapshot.layers.clone();
     let mut disk = Record::new(Kind::Disk, size_bytes, Some(snapshot.id), layers);
+    // A sandbox that is resumed goes on with a history of its own.
+    disk.shared_layers = if is_resumed {
+        snapshot.shared_layers
+    } else {
+        snapshot.shared_layers.forked_at(snapshot.layers.len())
+    };
     disk.vm = snapshot.vm.clone();
     disk.details.image = snapshot.details.image.clone();
     if is_resumed {

@@ -1,12 +1,15 @@
 //! `diff`: the blocks in which two snapshots differ.
 
-use snapblk_cache::catalog::Entry;
-use snapblk_cache::model::extents::Content;
+use snapblk_cache::catalog::{Entry, Record};
+use snapblk_cache::layer::stack::Stack;
+use snapblk_cache::model::extents::{Content, Extents};
 use snapblk_cache::model::name::Reference;
-use snapblk_cache::{Result, layer};
+use snapblk_cache::{Code, Error, Result, layer};
+use snapblk_snapshotter::jobs;
 
 use crate::engine::host::Host;
-use crate::engine::transfer;
+use crate::engine::restore::Base;
+use crate::engine::snapshotter;
 
 #[derive(Debug)]
 pub struct Difference {
@@ -25,14 +28,16 @@ pub struct Changed {
 }
 
 pub fn diff(host: &Host, from: &Reference, to: &Reference) -> Result<Difference> {
-    let from = transfer::find_or_pull(host, from)?;
-    let old = transfer::open(host, &from.record.layers)?;
-    let to = transfer::find_or_pull(host, to)?;
-    let new = transfer::open(host, &to.record.layers)?;
+    let from = Base::find(host, from)?;
+    let to = Base::find(host, to)?;
+    let compared = compare(host, &from.entry.record, &to.entry.record);
+    let (from, to) = (from.into_entry(), to.into_entry());
+    snapshotter::release_holds_later(host);
+    let differing = compared?;
 
     let size_bytes = from.record.size_bytes.max(to.record.size_bytes);
     let mut extents = Vec::new();
-    for &(extent, content) in layer::diff::diff(&old, &new)?.all() {
+    for &(extent, content) in differing.all() {
         let offset_bytes = extent.start.offset();
         // A disk may end in the middle of its last block.
         let end_bytes = extent.end.offset().min(size_bytes);
@@ -49,4 +54,33 @@ pub fn diff(host: &Host, from: &Reference, to: &Reference) -> Result<Difference>
         changed_bytes: extents.iter().map(|changed| changed.length_bytes).sum(),
         extents,
     })
+}
+
+fn compare(host: &Host, old: &Record, new: &Record) -> Result<Extents> {
+    let open_both = || {
+        Ok::<_, Error>((
+            Stack::open(host.root(), &old.layers)?,
+            Stack::open(host.root(), &new.layers)?,
+        ))
+    };
+    let (old, new) = match open_both() {
+        Ok(stacks) => stacks,
+        Err(_) => {
+            snapshotter::run(
+                host,
+                jobs::FetchDiffering {
+                    old: old.layers.clone(),
+                    new: new.layers.clone(),
+                },
+            )?;
+            (open_in_part(host, old)?, open_in_part(host, new)?)
+        }
+    };
+    let candidates = layer::diff::candidates(&old, &new);
+    Ok(layer::diff::diff(&old, &new, &candidates)?)
+}
+
+fn open_in_part(host: &Host, record: &Record) -> Result<Stack> {
+    let stack = Stack::open_begun(host.root(), &record.layers)?;
+    stack.ok_or_else(|| Code::Busy.error("one of its layers is being replaced; try again"))
 }

@@ -65,10 +65,7 @@ fn add_with_vm(host: &Host, name: &Name, mut record: Record, vm: &Vm) -> Result<
 
     with_flat_layer(host, &vm.memory.layers, |memory| {
         record.vm = Some(Vm {
-            memory: PartContents {
-                size_bytes: vm.memory.size_bytes,
-                layers: vec![memory.id],
-            },
+            memory: PartContents::new(vm.memory.size_bytes, vec![memory.id]),
             disk_fingerprint: record.disk_fingerprint(),
             ..vm.clone()
         });

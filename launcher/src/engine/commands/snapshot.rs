@@ -278,8 +278,7 @@ fn add_snapshot(
     annotations: &Annotations,
     vm: Option<Vm>,
 ) -> Result<Entry> {
-    let layers = disk.fixed_layers().to_vec();
-    let mut snapshot = Record::new(Kind::Snapshot, disk.size_bytes, disk.parent, layers);
+    let mut snapshot = disk.snapshot_of_fixed_layers();
     snapshot.vm = vm;
     snapshot.details.image.clone_from(&disk.details.image);
     annotations.apply(&mut snapshot);

@@ -181,7 +181,7 @@ fn disk_stats(
         id: record.id,
         overlay_bytes,
         unpushed_bytes: unpushed_bytes(host, record.all_layers())?,
-        missing_bytes: Residency::of_stack(&host.catalog, &record.all_layers())?.missing_bytes,
+        missing_bytes: Residency::of_record(&host.catalog, record)?.missing_bytes,
         server,
         counters,
         recent,
@@ -238,12 +238,7 @@ fn host_stats(host: &Host, all_disks: &[Entry], stopped: &[RecordId]) -> Result<
 
 /// The data of some disks that is only in a store. A layer that they share counts once.
 fn missing_bytes(host: &Host, disks: &[Entry]) -> Result<u64> {
-    let layers: HashSet<LayerId> = disks
-        .iter()
-        .flat_map(|disk| disk.record.all_layers())
-        .collect();
-    let residency = Residency::of_stack(&host.catalog, &Vec::from_iter(layers))?;
-    Ok(residency.missing_bytes)
+    Residency::missing_bytes_of(&host.catalog, disks.iter().map(|disk| &disk.record))
 }
 
 /// The data of those layers that are needed, and that no store outside the root has.

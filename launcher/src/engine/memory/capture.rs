@@ -49,7 +49,7 @@ impl<'a> Capture<'a> {
         };
         let mut capture = Self {
             host,
-            memory: PartContents { size_bytes, layers },
+            memory: PartContents::new(size_bytes, layers),
             needs_every_page: base.is_none(),
             new_layers: Vec::new(),
             base: None,
@@ -103,10 +103,7 @@ impl<'a> Capture<'a> {
 
         Ok(Captured {
             memory: self.memory.clone(),
-            vm_state: PartContents {
-                size_bytes: state.size_bytes,
-                layers: vec![state_layer],
-            },
+            vm_state: PartContents::new(state.size_bytes, vec![state_layer]),
             platform,
             memory_bytes: pages.bytes(Content::Data),
             _capture: self,
@@ -114,7 +111,8 @@ impl<'a> Capture<'a> {
     }
 
     fn merge_one_run(&mut self) -> Result<()> {
-        let Some(run) = merge::choose_run(self.host, &self.memory.layers) else {
+        // The bottom layer is left out, since it is large, and other VMs share it.
+        let Some(run) = merge::choose_run(self.host, &self.memory.layers[1..]) else {
             return Ok(());
         };
         let stack = transfer::open(self.host, &run)?;

@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use snapblk_cache::Result;
-use snapblk_cache::catalog::{Entry, Kind, Record};
+use snapblk_cache::catalog::{Entry, Record};
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::layer::Layer;
-use snapblk_cache::layer::merge::WANTED_LAYERS;
-use snapblk_cache::model::persistence::Persistence;
+use snapblk_cache::model::persistence::Policy;
 
 use crate::engine::host::Host;
 use crate::engine::{layers, merge, stack};
@@ -21,27 +20,23 @@ pub struct CapturedDisk {
     _layers: Vec<Layer>,
 }
 
-pub fn capture(
-    host: &Host,
-    disk: &Entry,
-    persistence: Option<&Persistence>,
-) -> Result<CapturedDisk> {
+/// `policy` is that of a persistent disk which is pushed under its own name.
+pub fn capture(host: &Host, disk: &Entry, policy: Option<Policy>) -> Result<CapturedDisk> {
     let _editing = Lock::edit(host.root(), disk.record.id)?;
     let mut record = host.catalog.reload(disk.record.id)?;
     let changed_bytes = stack::seal_changes(host, &mut record)?;
 
+    // Dead data can be freed only where older generations are removed.
+    if changed_bytes > 0 && policy.is_some_and(|policy| policy.keep.is_some()) {
+        merge::attempt(host, &mut record, |disk| merge::compact(host, disk))?;
+    }
     // A sandbox gains a layer each time that it runs, and its server may never live long enough to
     // merge them.
-    if changed_bytes > 0 && record.fixed_layers().len() > WANTED_LAYERS {
-        let merged = merge::shorten_now(host, &mut record);
-        if merged.is_err() {
-            // The push can do without the merge, but that may have changed the record before it
-            // failed.
-            record = host.catalog.reload(record.id)?;
-        }
+    if changed_bytes > 0 && merge::is_due(&record, 0) {
+        merge::attempt(host, &mut record, |disk| merge::shorten_now(host, disk, 0))?;
     }
 
-    let snapshot = snapshot_of(&record, persistence);
+    let snapshot = snapshot_of(&record, policy);
     let layers = layers::lock(host, &snapshot)?;
     Ok(CapturedDisk {
         snapshot,
@@ -50,14 +45,13 @@ pub fn capture(
 }
 
 /// A new record for all that lies below a disk's overlay.
-fn snapshot_of(disk: &Record, persistence: Option<&Persistence>) -> Record {
-    let layers = disk.fixed_layers().to_vec();
-    let mut snapshot = Record::new(Kind::Snapshot, disk.size_bytes, disk.parent, layers);
+fn snapshot_of(disk: &Record, policy: Option<Policy>) -> Record {
+    let mut snapshot = disk.snapshot_of_fixed_layers();
     snapshot.details = disk.details.clone();
     snapshot.vm = disk.current_vm().cloned();
 
-    let ttl = match persistence {
-        Some(persistence) => persistence.policy.ttl_ms.map(Duration::from_millis),
+    let ttl = match policy {
+        Some(policy) => policy.ttl_ms.map(Duration::from_millis),
         None => disk.ttl(),
     };
     snapshot.set_ttl(ttl);

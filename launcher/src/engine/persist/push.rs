@@ -43,7 +43,7 @@ fn push_plain(host: &Host, disk: &Entry, requested: Option<Name>) -> Result<Push
 /// Pushes a persistent disk under its own name, to its own store.
 fn push_persistent(host: &Host, disk: &Entry, persistence: &Persistence) -> Result<Pushed> {
     let host = &host.at_store(&persistence.store)?;
-    let captured = capture(host, disk, Some(persistence))?;
+    let captured = capture(host, disk, Some(persistence.policy))?;
 
     // A mere copy of an old generation has nothing to add, and has not diverged.
     if let Some(base) = base::generation(host, disk, persistence)?
@@ -73,7 +73,8 @@ pub fn push_changes(host: &Host, disk: &Entry, policy: Policy) -> Result<Option<
         return Err(Code::NotFound.error("the disk has been removed from this host"));
     };
     let host = &host.at_store(&persistence.store)?;
-    let captured = capture(host, disk, Some(persistence))?;
+    let policy = policy.or(persistence.policy);
+    let captured = capture(host, disk, Some(policy))?;
 
     if persistence.is_base(&captured.snapshot.fingerprint()) {
         let is_new = persistence.snapshot.is_none();
@@ -93,7 +94,7 @@ pub fn push_changes(host: &Host, disk: &Entry, policy: Policy) -> Result<Option<
         host,
         disk,
         snapshot: &captured.snapshot,
-        keep: policy.or(persistence.policy).keep,
+        keep: policy.keep,
     };
     let pushed = push_next_generation(&publisher, persistence)?;
     Ok(Some(pushed))

@@ -67,6 +67,8 @@ impl Filler {
             SocketFlags::CLOEXEC,
             None,
         )?;
+        // A VM maps its memory as one file, which is made from complete layers.
+        let skips_hidden = matches!(filling, Filling::Disk(_));
         let filler = Self {
             root: host.root().clone(),
             request: Attach {
@@ -75,6 +77,7 @@ impl Filler {
                 store: host.store.clone(),
                 mirror: host.mirror.clone(),
                 is_resuming: false,
+                skips_hidden,
             },
             daemon_end: Arc::new(daemon_end.into()),
             connection: Arc::default(),
@@ -112,7 +115,7 @@ impl Filler {
             let started = Instant::now();
             match self.attach_and_wait() {
                 Ok(Outcome::Done) => return,
-                Ok(Outcome::DaemonDied) => self.spare_daemon_the_record(layers),
+                Ok(Outcome::DaemonDied) => self.spare_daemon_the_record(),
                 Err(error) => {
                     // A worker that has to wait for a frame gives this reason in its log and to
                     // `inspect`. If the message is lost, the next attempt sends another.
@@ -124,18 +127,18 @@ impl Filler {
         }
     }
 
-    /// A daemon of the first release hangs up if the disk's record has a VM with volumes, since it cannot
+    /// A daemon of the first release hangs up if the disk's record requires a feature, since it cannot
     /// read that. So such a disk's layers are named to the daemon.
-    fn spare_daemon_the_record(&mut self, layers: &[LayerId]) {
+    fn spare_daemon_the_record(&mut self) {
         let Filling::Disk(id) = self.request.filling else {
             return;
         };
         let record = Catalog::open(&self.root).and_then(|catalog| catalog.reload(id));
         if let Ok(disk) = record
-            && !disk.volumes().is_empty()
+            && disk.required_feature().is_some()
         {
             let hinted = disk.parent.map(RecordPart::from);
-            self.request.filling = Filling::Frozen(layers.to_vec(), hinted);
+            self.request.filling = Filling::Frozen(disk.fixed_layers().to_vec(), hinted);
         }
     }
 

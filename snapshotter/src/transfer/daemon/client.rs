@@ -14,6 +14,7 @@ use snapblk_cache::ipc::fill_protocol::{
     self, Attach, FillEnd, Filling, FrameReply, FrameRequest, MAX_WANTED_FRAMES,
 };
 use snapblk_cache::layer::hints::RecordPart;
+use snapblk_cache::layer::stack::{FrameSets, Stack};
 use snapblk_cache::layer::{self, State};
 use snapblk_cache::model::id::LayerId;
 
@@ -58,13 +59,13 @@ enum Outcome {
 }
 
 /// The layers that a keeper serves, and whose hints apply to them.
-struct Stack {
+struct Served {
     /// The bottom layer first.
     layers: Vec<LayerId>,
     hinted_parts: Vec<RecordPart>,
 }
 
-impl Stack {
+impl Served {
     fn of(daemon: &Daemon, filling: &Filling) -> Result<Self> {
         match filling {
             Filling::Disk(id) => {
@@ -87,16 +88,23 @@ struct Client<'a> {
     daemon: &'a Daemon,
     attach: Attach,
     worker: Arc<UnixDatagram>,
+    /// The disk's layers when it connected, without its overlays.
+    fixed_layers: Vec<LayerId>,
     /// The disk's layers that were incomplete when it connected, the top one first.
     incomplete: Vec<LayerId>,
+    /// The frames of those that the disk lacked, once all the extent lists are here to tell.
+    needed: Option<FrameSets>,
     /// Why one of them could not be loaded.
     load_error: Option<String>,
 }
 
 impl<'a> Client<'a> {
     fn start(daemon: &'a Daemon, attach: Attach, worker: UnixDatagram) -> Result<Self> {
-        let stack = Stack::of(daemon, &attach.filling)?;
-        let mut incomplete = stack.layers.clone();
+        let mut served = Served::of(daemon, &attach.filling)?;
+        served
+            .layers
+            .retain(|&id| layer::state(&daemon.root, id) != State::Open);
+        let mut incomplete = served.layers.clone();
         incomplete.reverse();
         incomplete.retain(|&id| layer::state(&daemon.root, id) == State::Incomplete);
 
@@ -104,7 +112,9 @@ impl<'a> Client<'a> {
             daemon,
             attach,
             worker: Arc::new(worker),
+            fixed_layers: served.layers,
             incomplete,
+            needed: None,
             load_error: None,
         };
         client.register();
@@ -115,8 +125,10 @@ impl<'a> Client<'a> {
         client.load_layers();
         // What the guest already waits for goes ahead of the hints.
         client.receive_wants();
-        if client.attach.prefetch != Prefetch::None {
-            queue_hinted_frames(daemon, &stack.layers, &stack.hinted_parts);
+        if client.attach.prefetch != Prefetch::None
+            && let Some(stack) = client.open_stack()
+        {
+            queue_hinted_frames(daemon, &stack, &served.hinted_parts);
         }
         Ok(client)
     }
@@ -176,16 +188,38 @@ impl<'a> Client<'a> {
         self.load_error = first_error.map(|error| error.message);
 
         if self.attach.prefetch == Prefetch::All {
-            self.ask_for_whole_layers();
+            self.ask_for_bulk_fetch();
         }
         is_filling_some || !unloaded.is_empty()
     }
 
-    fn ask_for_whole_layers(&self) {
-        let mut state = self.daemon.state();
-        for id in &self.incomplete {
-            if let Some(layer) = state.layers.get_mut(id) {
-                layer.wants_whole = true;
+    /// Returns `None` if a layer could not be loaded, and then `load_error` says why.
+    fn open_stack(&self) -> Option<Stack> {
+        Stack::open_begun(&self.daemon.root, &self.fixed_layers).ok()?
+    }
+
+    fn ask_for_bulk_fetch(&mut self) {
+        if self.attach.skips_hidden && self.needed.is_none() {
+            self.needed = self
+                .open_stack()
+                .and_then(|stack| stack.frames_to_fetch().ok());
+        }
+        let state = &mut *self.daemon.state();
+        for &id in &self.incomplete {
+            let Some(layer) = state.layers.get_mut(&id) else {
+                continue;
+            };
+            let has_grown = match self.needed.as_ref().map(|needed| needed.get(&id)) {
+                Some(Some(frames)) => state.schedule.need(id, frames.iter().copied()),
+                Some(None) => false,
+                None => state
+                    .schedule
+                    .need(id, 0..layer.target.index.frames.count()),
+            };
+            if has_grown {
+                // The cache has to make room again.
+                layer.wants_bulk_fetch = true;
+                layer.has_room = false;
             }
         }
     }

@@ -50,7 +50,8 @@ pub fn load_layer(daemon: &Daemon, id: LayerId, attach: &Attach) -> Result<()> {
         }),
         loaded_at: Instant::now(),
         waiters: HashMap::new(),
-        wants_whole: false,
+        wants_bulk_fetch: false,
+        is_synced: false,
         has_room: false,
     };
     state.layers.insert(id, layer);

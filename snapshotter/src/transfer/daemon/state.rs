@@ -45,9 +45,11 @@ pub struct LayerState {
     pub loaded_at: Instant,
     /// The workers that wait for each frame.
     pub waiters: HashMap<usize, Vec<Arc<UnixDatagram>>>,
-    /// Whether some disk has asked for the whole layer.
-    pub wants_whole: bool,
-    /// Whether the cache has room for the whole layer.
+    /// Whether some disk has asked for all the frames that it needs.
+    pub wants_bulk_fetch: bool,
+    /// Whether the frames of the last bulk fetch have been made durable.
+    pub is_synced: bool,
+    /// Whether the cache has room for those frames.
     pub has_room: bool,
 }
 

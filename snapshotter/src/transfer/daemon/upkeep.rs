@@ -99,12 +99,12 @@ impl Upkeep<'_> {
         let budget = Config::load(&daemon.root)?.cache.max_bytes;
         let mut incoming_bytes = 0;
         for target in self.targets(|_, layer| layer.has_room) {
-            incoming_bytes += target.missing_bytes()?;
+            incoming_bytes += daemon.state().schedule.incoming_bytes(target.id());
         }
         eviction::make_room(&self.catalog, &daemon.stores, incoming_bytes)?;
 
         for target in self.targets(is_waiting_for_room) {
-            let needed_bytes = incoming_bytes + target.missing_bytes()?;
+            let needed_bytes = incoming_bytes + daemon.state().schedule.incoming_bytes(target.id());
             // Evicting for a layer that could never fit would only empty the cache.
             if needed_bytes > evict::budget_bytes(&daemon.root, budget)? {
                 continue;
@@ -122,8 +122,9 @@ impl Upkeep<'_> {
         let mut state = self.daemon.state();
         if let Some(layer) = state.layers.get_mut(&id) {
             layer.has_room = true;
+            layer.is_synced = false;
         }
-        state.schedule.fetch_whole(id);
+        state.schedule.fetch_needed(id);
         self.daemon.wake(Lane::Background);
     }
 
@@ -151,6 +152,8 @@ impl Upkeep<'_> {
             return Ok(true);
         }
 
+        self.sync_if_fetched(target)?;
+
         let is_used = self.daemon.state().users.contains_key(&id);
         let is_needed = is_used || self.catalog.is_referenced(id)?;
 
@@ -165,6 +168,21 @@ impl Upkeep<'_> {
         }
         remove_layer(&mut state, id);
         Ok(true)
+    }
+
+    /// Makes a layer's frames durable once its bulk fetch has ended, though the hidden ones are missing.
+    fn sync_if_fetched(&self, target: &Target) -> Result<()> {
+        let mut guard = self.daemon.state();
+        let state = &mut *guard;
+        let Some(layer) = state.layers.get_mut(&target.id()) else {
+            return Ok(());
+        };
+        if !layer.has_room || layer.is_synced || state.schedule.incoming_bytes(target.id()) > 0 {
+            return Ok(());
+        }
+        layer.is_synced = true;
+        drop(guard);
+        target.fill.finish()
     }
 
     /// Writes the holds that could not be written when their disks started.
@@ -202,7 +220,7 @@ impl Upkeep<'_> {
 fn is_waiting_for_room(state: &State, layer: &LayerState) -> bool {
     let is_resumed_from = state.resumes.contains_key(&layer.target.id());
     let is_held_back = is_resumed_from && layer.loaded_at.elapsed() < MAX_HEAD_START;
-    layer.wants_whole && !layer.has_room && !is_held_back
+    layer.wants_bulk_fetch && !layer.has_room && !is_held_back
 }
 
 /// Forgets a layer, and wakes the workers that wait for it, so that they look at its arrival map again.

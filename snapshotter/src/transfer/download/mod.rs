@@ -9,6 +9,7 @@ mod ranges;
 use std::ops::Range;
 
 use snapblk_cache::Result;
+use snapblk_cache::layer::stack::FrameSets;
 use snapblk_cache::layer::{Fill, Layer};
 
 pub use self::object::{Buffers, Object, index_of};
@@ -64,11 +65,31 @@ pub fn begin(layer: Layer, index: &Index) -> Result<Option<Fill>> {
 
 /// Fetches every frame that has not arrived yet, and returns their compressed length.
 pub fn download(downloads: &[Download<'_>], progress: &Progress) -> Result<u64> {
+    download_frames(downloads, &missing_frames(downloads)?, progress)
+}
+
+/// The frames that have not arrived.
+pub fn missing_frames(downloads: &[Download<'_>]) -> Result<FrameSets> {
+    let mut sets = FrameSets::new();
+    for download in downloads {
+        let missing = download.missing(0..download.index.frames.count())?;
+        sets.insert(download.fill.layer().id(), missing.into_iter().collect());
+    }
+    Ok(sets)
+}
+
+/// Like [`download`], for only these frames.
+pub fn download_frames(
+    downloads: &[Download<'_>],
+    frames: &FrameSets,
+    progress: &Progress,
+) -> Result<u64> {
     let mut wanted = Vec::new();
     for download in downloads {
+        let of_layer = frames.get(&download.fill.layer().id());
         wanted.push(WantedFrames {
             index: &download.index,
-            frames: download.missing(0..download.index.frames.count())?,
+            frames: of_layer.into_iter().flatten().copied().collect(),
         });
     }
     in_ranges(&wanted, "downloading", progress, |buffers, range| {

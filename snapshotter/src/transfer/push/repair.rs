@@ -2,10 +2,9 @@
 
 use snapblk_cache::Result;
 use snapblk_cache::catalog::{Record, StoredLayer};
-use snapblk_cache::layer::stack::Stack;
 
 use super::presence::Presence;
-use super::upload::{self, PendingUpload, Totals};
+use super::upload::{LayerSource, PendingUpload, Totals};
 use crate::repository::marks::Mark;
 use crate::store::Store;
 use crate::transfer::work::Work;
@@ -47,10 +46,10 @@ fn rewrite(
     snapshot: &Record,
     object: &StoredLayer,
 ) -> Result<bool> {
-    let stack = Stack::open(work.catalog.root(), &[object.id])?;
-    for size_bytes in possible_disk_sizes(work, store, snapshot, object)? {
-        work.progress.stage("repairing", stack.data_bytes());
-        let upload = PendingUpload::send(work, store, object.id, &object.key, &stack, size_bytes)?;
+    let source = LayerSource::open(work.catalog.root(), object.id)?;
+    for size_bytes in possible_disk_sizes(work, store, snapshot, object, &source)? {
+        work.progress.stage("repairing", source.data_bytes());
+        let upload = PendingUpload::send(work, store, &object.key, &source, size_bytes)?;
         if upload.object() == object {
             upload.finish(work, store)?;
             return Ok(true);
@@ -67,6 +66,7 @@ fn possible_disk_sizes(
     store: &dyn Store,
     snapshot: &Record,
     object: &StoredLayer,
+    source: &LayerSource,
 ) -> Result<Vec<u64>> {
     let mut sizes = Vec::new();
     let mut add = |size_bytes| {
@@ -79,10 +79,10 @@ fn possible_disk_sizes(
     if let Ok(index) = download::index_of(store, object, None) {
         add(index.size_bytes);
     }
-    add(upload::disk_size_for(snapshot, object.id));
+    add(source.disk_size_in(snapshot));
     for id in work.catalog.snapshots_with(object.id)? {
         if let Some(other) = work.catalog.record(id)? {
-            add(upload::disk_size_for(&other, object.id));
+            add(source.disk_size_in(&other));
         }
     }
     Ok(sizes)

@@ -2,9 +2,11 @@
 
 use snapblk_cache::catalog::{Record, StoredLayer};
 use snapblk_cache::host::counters::Counter;
+use snapblk_cache::host::root::Root;
 use snapblk_cache::layer::Layer;
 use snapblk_cache::layer::stack::Stack;
 use snapblk_cache::model::block::SECTOR_BYTES;
+use snapblk_cache::model::extents::Extents;
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::{Context, Result};
 
@@ -74,18 +76,18 @@ fn upload_layers(
 ) -> Result<Vec<StoredLayer>> {
     // A layer that was pushed to another store may have been evicted since.
     fetch::fetch_missing(work, layers)?;
-    let mut stacks = Vec::new();
+    let mut sources = Vec::new();
     for &id in layers {
-        stacks.push(Stack::open(work.catalog.root(), &[id])?);
+        sources.push(LayerSource::open(work.catalog.root(), id)?);
     }
-    let total_bytes = stacks.iter().map(Stack::data_bytes).sum();
+    let total_bytes = sources.iter().map(LayerSource::data_bytes).sum();
     work.progress.stage("uploading", total_bytes);
 
     let mut objects = Vec::new();
-    for (&id, stack) in layers.iter().zip(stacks) {
-        let key = keys::new_layer(id);
-        let size_bytes = disk_size_for(snapshot, id);
-        let upload = PendingUpload::send(work, store, id, &key, &stack, size_bytes)?;
+    for source in sources {
+        let key = keys::new_layer(source.id);
+        let upload =
+            PendingUpload::send(work, store, &key, &source, source.disk_size_in(snapshot))?;
         let object = upload.finish(work, store)?;
 
         // It is recorded at once, so that after a push that is cut short, the next does not upload it again.
@@ -96,11 +98,30 @@ fn upload_layers(
     Ok(objects)
 }
 
-/// The disk size that goes into a layer's index, when this snapshot brings the layer to a store.
-pub fn disk_size_for(snapshot: &Record, layer: LayerId) -> u64 {
-    snapshot
-        .size_of_part_with(layer)
-        .next_multiple_of(SECTOR_BYTES)
+/// A complete layer, open for an upload.
+pub struct LayerSource {
+    id: LayerId,
+    stack: Stack,
+    extents: Extents,
+}
+
+impl LayerSource {
+    pub fn open(root: &Root, id: LayerId) -> Result<Self> {
+        let (stack, extents) = Stack::of_layer(root, id)?;
+        Ok(Self { id, stack, extents })
+    }
+
+    pub fn data_bytes(&self) -> u64 {
+        self.stack.data_bytes()
+    }
+
+    /// The disk size that goes into its index, when this snapshot brings it to a store.
+    pub fn disk_size_in(&self, snapshot: &Record) -> u64 {
+        match snapshot.size_of_part_with(self.id) {
+            Some(size_bytes) => size_bytes.next_multiple_of(SECTOR_BYTES),
+            None => self.extents.end().offset().max(SECTOR_BYTES),
+        }
+    }
 }
 
 /// An object that has been sent whole, and that nobody sees until it is finished. Dropping it leaves nothing behind.
@@ -110,17 +131,17 @@ pub struct PendingUpload<'a> {
 }
 
 impl<'a> PendingUpload<'a> {
-    /// Compresses the layer `id`, which is all that `stack` has, and sends it to `key`.
+    /// Compresses a layer, and sends it to `key`.
     pub fn send(
         work: &Work<'_>,
         store: &'a dyn Store,
-        id: LayerId,
         key: &'a str,
-        stack: &Stack,
+        source: &LayerSource,
         size_bytes: u64,
     ) -> Result<Self> {
         let doing = || format!("cannot write {}", store.url_of(key));
-        let extents = stack.extents(true);
+        let LayerSource { id, ref stack, .. } = *source;
+        let extents = source.extents.clone();
         extents.check_listable().context(doing)?;
 
         let max_bytes = vhs::size_bound(&extents);

@@ -1,4 +1,4 @@
-//! Decides which frames to fetch next: those that a guest waits for, then the hinted ones, and then the rest of each
+//! Decides which frames to fetch next: those that a guest waits for, then the hinted ones, and then the rest that is needed of each
 //! layer, which is called the bulk fetch.
 //!
 //! Each frame is fetched once, by one task. Background tasks are short, so a guest that wants a frame which one of
@@ -157,12 +157,25 @@ impl Schedule {
         }
     }
 
-    /// Adds a layer to the bulk fetch.
-    pub fn fetch_whole(&mut self, id: LayerId) {
-        if let Some(layer) = self.layers.get_mut(&id)
-            && !layer.is_in_bulk_fetch()
-        {
+    /// Notes the frames that a bulk fetch of the layer is to bring. Returns whether it must then run again.
+    pub fn need(&mut self, id: LayerId, frames: impl Iterator<Item = usize>) -> bool {
+        self.layers
+            .get_mut(&id)
+            .is_some_and(|layer| layer.need(frames))
+    }
+
+    /// The space that a layer's needed frames have still to take.
+    pub fn incoming_bytes(&self, id: LayerId) -> u64 {
+        self.layers
+            .get(&id)
+            .map_or(0, LayerProgress::incoming_bytes)
+    }
+
+    /// Adds a layer to the bulk fetch, or starts its bulk fetch again.
+    pub fn fetch_needed(&mut self, id: LayerId) {
+        if let Some(layer) = self.layers.get_mut(&id) {
             layer.start_bulk_fetch();
+            self.bulk_layers.retain(|queued| queued.layer != id);
             self.bulk_layers.insert(QueuedLayer {
                 absent_bytes: layer.absent_bytes(),
                 layer: id,
@@ -175,12 +188,12 @@ impl Schedule {
         self.layers.get(&id).map_or(0, |layer| layer.failures)
     }
 
-    /// Whether a layer is part of the bulk fetch, or has frames that were asked for and have not arrived.
+    /// Whether the bulk fetch has more to bring of a layer, or the layer has frames that were asked for and have not arrived.
     pub fn is_busy_with(&self, id: LayerId) -> bool {
         let Some(layer) = self.layers.get(&id) else {
             return false;
         };
-        layer.is_in_bulk_fetch() || layer.has_pending_frames()
+        (layer.is_in_bulk_fetch() && layer.absent_bytes() > 0) || layer.has_pending_frames()
     }
 
     /// Starts a lane's next task, if one may start now.

@@ -27,6 +27,8 @@ pub enum FrameState {
 
 struct Frame {
     state: FrameState,
+    /// Whether the bulk fetch is to bring it.
+    is_needed: bool,
     stored_bytes: u32,
 }
 
@@ -36,11 +38,17 @@ pub struct Claim {
     pub stored_bytes: u64,
 }
 
+impl Frame {
+    fn is_lacking(&self) -> bool {
+        self.is_needed && self.state != FrameState::Here
+    }
+}
+
 pub struct LayerProgress {
     frames: Vec<Frame>,
     /// The length of a frame once it is decompressed.
     pub frame_bytes: usize,
-    /// Where the bulk fetch goes on, if the whole layer is to be fetched.
+    /// Where the bulk fetch goes on, if the layer is part of it.
     cursor: Option<usize>,
     /// The failures since the last arrival.
     pub failures: u32,
@@ -58,6 +66,7 @@ impl LayerProgress {
         for stored_bytes in stored_bytes {
             frames.push(Frame {
                 state: FrameState::Here,
+                is_needed: false,
                 stored_bytes,
             });
         }
@@ -91,13 +100,30 @@ impl LayerProgress {
         self.cursor = Some(0);
     }
 
-    /// The stored length of the frames that have not arrived.
+    /// Returns whether any of these frames is missing, and was not needed before.
+    pub fn need(&mut self, frames: impl Iterator<Item = usize>) -> bool {
+        let mut has_grown = false;
+        for frame in frames {
+            if let Some(frame) = self.frames.get_mut(frame)
+                && !frame.is_needed
+            {
+                frame.is_needed = true;
+                has_grown |= frame.is_lacking();
+            }
+        }
+        has_grown
+    }
+
+    /// The stored length of the needed frames that have not arrived.
     pub fn absent_bytes(&self) -> u64 {
-        let absent = self
-            .frames
-            .iter()
-            .filter(|frame| frame.state != FrameState::Here);
+        let absent = self.frames.iter().filter(|frame| frame.is_lacking());
         absent.map(|frame| u64::from(frame.stored_bytes)).sum()
+    }
+
+    /// The space that those frames will take.
+    pub fn incoming_bytes(&self) -> u64 {
+        let absent = self.frames.iter().filter(|frame| frame.is_lacking());
+        (absent.count() * self.frame_bytes) as u64
     }
 
     /// Whether some frame has been asked for, and has not arrived.
@@ -125,7 +151,9 @@ impl LayerProgress {
         };
 
         let mut candidates = ahead.chain(behind);
-        let next = candidates.find(|&frame| self.frames[frame].state == FrameState::Missing);
+        let next = candidates.find(|&frame| {
+            self.frames[frame].is_needed && self.frames[frame].state == FrameState::Missing
+        });
         if next.is_some() {
             self.cursor = next;
         } else {
@@ -168,7 +196,8 @@ impl LayerProgress {
     fn joining_bytes(&self, frame: usize, state: FrameState, room: u64) -> Option<u64> {
         let frame = self.frames.get(frame)?;
         let bytes = u64::from(frame.stored_bytes);
-        (frame.state == state && bytes <= room).then_some(bytes)
+        let is_asked_for = frame.is_needed || state != FrameState::Missing;
+        (frame.state == state && is_asked_for && bytes <= room).then_some(bytes)
     }
 
     /// Ends a claim. Those of its frames that did not arrive are missing again, and the bulk fetch pauses.

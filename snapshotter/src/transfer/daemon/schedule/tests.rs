@@ -9,7 +9,8 @@ fn schedule() -> (Schedule, LayerId, Instant) {
     let mut schedule = Schedule::new(3);
     let id = LayerId::random();
     schedule.add(id, 1 << 18, std::iter::repeat_n(1 << 19, FRAMES), 0..FRAMES);
-    schedule.fetch_whole(id);
+    schedule.need(id, 0..FRAMES);
+    schedule.fetch_needed(id);
     (schedule, id, Instant::now())
 }
 
@@ -47,7 +48,8 @@ fn the_bulk_fetch_starts_with_the_smallest_layer_and_yields_to_hints_in_flight()
     let (mut schedule, large, now) = schedule();
     let small = LayerId::random();
     schedule.add(small, 1 << 18, std::iter::repeat_n(1 << 19, 2), 0..2);
-    schedule.fetch_whole(small);
+    schedule.need(small, 0..2);
+    schedule.fetch_needed(small);
     schedule.hint(large, 30);
     let hinted = task(schedule.take(Lane::Background, now));
     assert_eq!(task(schedule.take(Lane::Background, now)).layer, small);
@@ -89,4 +91,20 @@ fn whatever_fails_every_frame_arrives_once_in_the_end() {
         }
         assert_eq!(arrivals, [1; FRAMES], "seed {seed}");
     }
+}
+
+#[test]
+fn the_bulk_fetch_leaves_out_frames_that_no_disk_needs_until_one_does() {
+    let mut schedule = Schedule::new(3);
+    let (id, now) = (LayerId::random(), Instant::now());
+    schedule.add(id, 1 << 18, std::iter::repeat_n(1, FRAMES), 0..FRAMES);
+    assert!(schedule.need(id, 4..6));
+    schedule.fetch_needed(id);
+    assert_eq!(task(schedule.take(Lane::Background, now)).frames, 4..6);
+    assert_eq!(schedule.take(Lane::Background, now), Next::Wait);
+
+    assert!(!schedule.need(id, 4..5));
+    assert!(schedule.need(id, 1..2));
+    schedule.fetch_needed(id);
+    assert_eq!(task(schedule.take(Lane::Background, now)).frames, 1..2);
 }
