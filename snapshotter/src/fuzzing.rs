@@ -36,8 +36,11 @@ pub fn vhs(object: &[u8]) -> bool {
 }
 
 fn read_index(object: &[u8]) -> Option<Index> {
-    let footer = object.last_chunk()?;
-    let offset = Index::offset_in(footer);
+    let read_at = |footer: &mut [u8], offset| {
+        footer.copy_from_slice(&object[block::index(offset)..]);
+        Ok(())
+    };
+    let offset = Index::locate(object.len() as u64, read_at).ok()?.start;
     let bytes = object.get(block::index(offset)..)?;
     let (index, _hash) = Index::decode(bytes, offset).ok()?;
     Some(index)

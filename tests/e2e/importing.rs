@@ -118,7 +118,7 @@ fn a_folder_becomes_a_sound_filesystem_whatever_its_names() {
     fs::rename(tree, host.path("tree")).unwrap();
     host.fails("import tree tight --size 16M", USAGE, "do not fit");
     host.fails("import . itself", USAGE, "the root lies inside it");
-    assert_eq!(fs::read_dir(host.root.join("layers")).unwrap().count(), 1);
+    assert_eq!(fs::read_dir(host.root.join("layers")).unwrap().count(), 2);
 }
 
 #[test]

@@ -22,6 +22,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("migrations/2-objects.sql"),
     include_str!("migrations/3-stores.sql"),
     include_str!("migrations/4-attempts.sql"),
+    include_str!("migrations/5-imports.sql"),
 ];
 
 /// Whether the database has a catalog's tables.

@@ -17,6 +17,7 @@ mod error;
 mod facts;
 mod holds;
 mod image;
+mod imports;
 mod journal;
 mod journal_file;
 mod json;

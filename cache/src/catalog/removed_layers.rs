@@ -25,6 +25,7 @@ impl Edit<'_> {
             if !self.catalog.is_referenced(layer)? {
                 self.note_removed(layer)?;
                 self.forget_origins(layer, None)?;
+                self.forget_import_steps(layer)?;
             }
         }
         Ok(())

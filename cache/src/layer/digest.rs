@@ -20,7 +20,9 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 use super::file_names::DIGEST;
 use super::folder::Layer;
 use crate::Result;
+use crate::model::extents::Extents;
 use crate::model::format::{self, PREAMBLE_BYTES};
+use crate::model::id::LayerId;
 
 /// The BLAKE3 of the hashes of a layer's frames. A VHS index lists those hashes, so the digest of
 /// an object can be computed without reading its data.
@@ -43,6 +45,15 @@ struct Encoded {
 }
 
 impl Digest {
+    /// The ID that an imported layer with this digest and these extents has on every host.
+    pub fn derive_id(self, extents: &Extents) -> Result<LayerId> {
+        let mut hasher = blake3::Hasher::new_derive_key("snapblk imported layer");
+        hasher.update(&self.frame_blocks.to_le_bytes());
+        hasher.update(self.hash.as_bytes());
+        hasher.update(&extents.to_file()?);
+        Ok(LayerId::from_hash(hasher.finalize()))
+    }
+
     fn encode(self) -> Encoded {
         let mut encoded = Encoded {
             preamble: format::DIGEST.preamble(),

@@ -18,3 +18,5 @@ pub(super) const FILLED_MAP: &str = "filled";
 pub(super) const INDEX: &str = "index";
 /// An empty file that a layer has from its creation until a durable record has the layer.
 pub(super) const UNRECORDED: &str = "unrecorded";
+/// With a key after it, the listing of a step of an import that has made the layer.
+pub(super) const LISTING_PREFIX: &str = "listing-";

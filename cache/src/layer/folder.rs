@@ -7,6 +7,9 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use rustix::fs::{CWD, RenameFlags};
+use rustix::io::Errno;
+
 use super::file_names::{DATA, UNRECORDED};
 use super::inventory::{self, State};
 use crate::host::root::Root;
@@ -52,6 +55,21 @@ impl Layer {
             return Ok(None);
         }
         Ok(Some(layer))
+    }
+
+    /// Gives a sealed layer that no record has yet another ID, durably. Returns false, and changes nothing,
+    /// if that ID has a folder, or if the filesystem cannot promise to leave such a folder alone.
+    pub fn rename(&mut self, root: &Root, id: LayerId) -> Result<bool> {
+        let path = root.layer(id);
+        match rustix::fs::renameat_with(CWD, &self.path, CWD, &path, RenameFlags::NOREPLACE) {
+            Ok(()) => {}
+            Err(Errno::EXIST | Errno::INVAL) => return Ok(false),
+            Err(errno) => return Err(errno).context(|| self.cannot("rename")),
+        }
+        self.id = id;
+        self.path = path;
+        medium::sync_folder(self.parent()).context(|| self.cannot("rename"))?;
+        Ok(true)
     }
 
     /// The layer's ID.

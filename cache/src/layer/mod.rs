@@ -19,6 +19,7 @@ mod fill;
 mod folder;
 pub mod hints;
 mod inventory;
+mod listings;
 pub mod merge;
 pub mod overlay;
 mod read;

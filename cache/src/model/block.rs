@@ -169,6 +169,34 @@ pub fn append(list: &mut Vec<Extent>, extent: Extent) {
     }
 }
 
+/// The blocks of `list` that `removed` lacks. Both are in order, without overlaps.
+pub fn subtract(list: impl IntoIterator<Item = Extent>, removed: &[Extent]) -> Vec<Extent> {
+    let mut left = Vec::new();
+    for mut rest in list {
+        let first = removed.partition_point(|hole| hole.end <= rest.start);
+        for hole in removed[first..]
+            .iter()
+            .take_while(move |hole| hole.start < rest.end)
+        {
+            if rest.start < hole.start {
+                append(&mut left, rest.until(hole.start));
+            }
+            rest = rest.starting_at(hole.end);
+        }
+        if !rest.is_empty() {
+            append(&mut left, rest);
+        }
+    }
+    left
+}
+
+/// The number of blocks in some extents.
+pub fn count<'a>(list: impl IntoIterator<Item = &'a Extent>) -> u64 {
+    list.into_iter()
+        .map(|extent| u64::from(extent.blocks()))
+        .sum()
+}
+
 /// The runs of blocks that are not all zeroes. `bytes` holds whole blocks, the first of which is
 /// `start`.
 pub fn nonzero_runs(start: Block, bytes: &[u8]) -> Vec<Extent> {

@@ -57,6 +57,11 @@ pub const HINTS: Binary = Binary {
     magic: b"SNAPHINT",
     version: Version::new(1),
 };
+/// What one step of an import has read and stored.
+pub const LISTING: Binary = Binary {
+    magic: b"SNAPLIST",
+    version: Version::new(1),
+};
 /// The header of a VHS.
 pub const VHS: Binary = Binary {
     magic: b"SNAPBVHS",

@@ -45,6 +45,22 @@ macro_rules! id {
             pub fn random() -> Self {
                 Self(random_bits())
             }
+
+            /// The ID that a hash stands for.
+            pub fn from_hash(hash: blake3::Hash) -> Self {
+                let (first_half, _) = hash.as_bytes().split_first_chunk().expect("it has 32 bytes");
+                Self::from_bytes(*first_half)
+            }
+
+            /// The ID with these bytes, in the order in which its text has them.
+            pub fn from_bytes(bytes: [u8; 16]) -> Self {
+                Self(u128::from_be_bytes(bytes))
+            }
+
+            /// The inverse of [`Self::from_bytes`].
+            pub fn to_bytes(self) -> [u8; 16] {
+                self.0.to_be_bytes()
+            }
         }
 
         impl fmt::Display for $name {
@@ -110,17 +126,12 @@ id! {
     StoreId
 }
 
+id! {
+    /// Names one step of an import, by all that the step depends on.
+    ImportKey
+}
+
 impl LayerId {
-    /// The ID with these bytes, in the order in which its text has them.
-    pub fn from_bytes(bytes: [u8; 16]) -> Self {
-        Self(u128::from_be_bytes(bytes))
-    }
-
-    /// The inverse of [`Self::from_bytes`].
-    pub fn to_bytes(self) -> [u8; 16] {
-        self.0.to_be_bytes()
-    }
-
     /// Given the top layer of a VM's memory, the ID of the layer that has all of that memory in
     /// one file. See [`crate::space::memory_image`].
     pub fn memory_image_id(self) -> Self {

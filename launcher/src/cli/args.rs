@@ -86,7 +86,8 @@ pub enum Command {
     /// Make a snapshot from a disk image, a folder, a tar file or a container image
     ///
     /// A disk image is copied as it is. The files of a folder, a tar file or a container image are
-    /// put into a new ext4 filesystem, which needs no special privileges.
+    /// put into a new ext4 filesystem, which needs no special privileges. Layers and files that
+    /// another import has already are shared with it.
     Import {
         /// What to import: a raw disk image, a .vhs file from "export", a folder, a tar file, a
         /// container image (docker://REF, oci:DIR[:TAG] or docker-archive:FILE), or - for standard
@@ -101,6 +102,10 @@ pub enum Command {
         /// Read the source as a raw disk image or as a .vhs file, instead of detecting its format
         #[arg(long, value_parser = values::format())]
         format: Option<Format>,
+        /// Put the files into one layer of their own, which shares nothing with any other import, earlier or
+        /// later
+        #[arg(long)]
+        no_share: bool,
         #[command(flatten)]
         annotations: AnnotationFlags,
     },

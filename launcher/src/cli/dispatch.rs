@@ -7,7 +7,7 @@ use snapblk_cache::catalog::Limits;
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::{Code, Result};
-use snapblk_snapshotter::jobs::Selection;
+use snapblk_snapshotter::jobs::{Import, Selection};
 
 use super::args::{Cache, Command};
 use super::output::Output;
@@ -29,12 +29,21 @@ pub fn dispatch(host: &Host, command: Command, reached: Reached, output: Output)
             snapshot,
             size,
             format,
+            no_share,
             annotations,
         } => {
             let stdin = io::stdin();
             let source = stdio::import_source(source, &stdin)?;
-            let copied = import::import(host, source, snapshot, size, format, annotations.into())?;
-            output.confirm(&copied, json::Copied::from, human::imported);
+            let request = Import {
+                source: source.name,
+                name: snapshot,
+                size_bytes: size,
+                format,
+                is_private: no_share,
+                annotations: annotations.into(),
+            };
+            let imported = import::import(host, request, source.stream)?;
+            output.confirm(&imported, json::Imported::from, human::imported);
         }
         Command::Create {
             disk,

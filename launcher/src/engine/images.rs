@@ -67,10 +67,11 @@ fn import_once(host: &Host, image: &str) -> Result<Reference> {
         name,
         size_bytes: None,
         format: None,
+        is_private: false,
         annotations: Annotations::default(),
     };
     let imported = snapshotter::run(host, job)?;
-    Ok(Reference::Id(imported.entry.record.id))
+    Ok(Reference::Id(imported.copied.entry.record.id))
 }
 
 /// For `docker://debian:12`, this is `images/debian-12-HASH`.

@@ -4,11 +4,16 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use snapblk_cache::Result;
-use snapblk_cache::model::block::{Block, Extent, index};
+use snapblk_cache::model::block::{Block, Extent, index, nonzero_runs};
+use snapblk_cache::{Code, Result};
 
 use super::host_file::HostFile;
 use super::stream::FileRange;
+
+/// How much of a file is read at a time.
+const STEP_BLOCKS: u32 = 256;
+/// How much of each end of a file goes into its fingerprint.
+const SAMPLE_BYTES: usize = 1024;
 
 pub struct Contents {
     pub backing: Backing,
@@ -23,6 +28,8 @@ pub enum Backing {
     Archive(Arc<File>),
     /// A file in a folder. There can be millions, so each is open only while it is read.
     Host(Box<HostFile>),
+    /// A layer that an earlier import has made. Such a file is never read, and had this much data.
+    Imported { data_bytes: u64 },
 }
 
 /// A part of a file that is not a hole.
@@ -51,6 +58,49 @@ impl Contents {
         })
     }
 
+    /// The length of [`Self::blocks`].
+    pub fn data_bytes(&self) -> u64 {
+        match self.backing {
+            Backing::Imported { data_bytes } => data_bytes,
+            _ => self.blocks().map(|run| run.bytes() as u64).sum(),
+        }
+    }
+
+    /// Calls `visit` with each run of the file's blocks that are not zero, and its bytes.
+    pub fn for_each_run(&self, mut visit: impl FnMut(Extent, &[u8]) -> Result<()>) -> Result<()> {
+        if self.pieces.is_empty() {
+            return Ok(());
+        }
+        let reader = self.open()?;
+        let mut buffer = Vec::new();
+        for step in self.blocks().flat_map(|run| run.pieces(STEP_BLOCKS)) {
+            buffer.resize(step.bytes(), 0);
+            reader.read(&mut buffer, step.start.offset())?;
+            for run in nonzero_runs(step.start, &buffer) {
+                let start = step.until(run.start).bytes();
+                visit(run, &buffer[start..][..run.bytes()])?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A hash of the file's length and of its two ends. It is quick to take, and says only that two files
+    /// are worth comparing.
+    pub fn fingerprint(&self) -> Result<u64> {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(&self.size_bytes.to_le_bytes());
+        if !self.pieces.is_empty() {
+            let reader = self.open()?;
+            let mut sample = [0; SAMPLE_BYTES];
+            for offset in [0, self.size_bytes.saturating_sub(SAMPLE_BYTES as u64)] {
+                reader.read(&mut sample, offset)?;
+                hasher.update(&sample);
+            }
+        }
+        let [first, ..]: [[u8; 8]; 4] = zerocopy::transmute!(*hasher.finalize().as_bytes());
+        Ok(u64::from_le_bytes(first))
+    }
+
     pub fn open(&self) -> Result<ContentsReader<'_>> {
         Ok(ContentsReader {
             contents: self,
@@ -71,7 +121,7 @@ impl Contents {
     pub fn heap_bytes(&self) -> usize {
         let piece_bytes = self.pieces.capacity() * size_of::<Piece>();
         match &self.backing {
-            Backing::Archive(_) => piece_bytes,
+            Backing::Archive(_) | Backing::Imported { .. } => piece_bytes,
             Backing::Host(file) => piece_bytes + file.memory_bytes(),
         }
     }
@@ -80,6 +130,9 @@ impl Contents {
         match &self.backing {
             Backing::Archive(archive) => Ok(Arc::clone(archive)),
             Backing::Host(file) => Ok(Arc::new(file.open()?)),
+            Backing::Imported { .. } => {
+                Err(Code::Failed.error("a file of an earlier import cannot be read again"))
+            }
         }
     }
 }
@@ -115,7 +168,7 @@ impl ContentsReader<'_> {
             return Ok(());
         };
         match &self.contents.backing {
-            Backing::Archive(_) => Err(error.into()),
+            Backing::Archive(_) | Backing::Imported { .. } => Err(error.into()),
             Backing::Host(file) => Err(file.read_error(error)),
         }
     }

@@ -120,7 +120,7 @@ impl Unpacked {
         // Sealing syncs, which costs nothing in memory.
         let folder = tempfile::tempdir_in("/dev/shm")?;
         let layer = Layer::create(&Root::open(folder.path())?)?;
-        let size_bytes = ext4::write(self.tree, &layer, size_bytes, &Progress::silent())?;
+        let size_bytes = ext4::write_flat(self.tree, &layer, size_bytes, &Progress::silent())?;
 
         image.set_len(size_bytes)?;
         let contents = layer.contents()?;

@@ -5,13 +5,12 @@ use std::io::{Seek, SeekFrom};
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
-use snapblk_cache::catalog::Image;
 use snapblk_cache::host::root::Root;
 use snapblk_cache::model::error::if_present;
 use snapblk_cache::{Code, Error, Result};
 
 use super::archive::{self, Ending};
-use super::container::{Source, UnpackedImage, Unpacker, holds_saved_images};
+use super::container::{ContainerImage, Resolver, Source, holds_saved_images};
 use super::decompress::decompress;
 use super::detect::{Detected, detect};
 use super::folder;
@@ -24,19 +23,19 @@ use crate::progress::Progress;
 /// A source that is ready to be put into a layer.
 pub enum Input {
     Disk(DiskImage),
-    /// The files of a folder, a tar or a container image. Only the last has an `image`.
-    Files {
-        tree: Tree,
-        image: Option<Image>,
-    },
+    Files(Files),
 }
 
-impl From<UnpackedImage> for Input {
-    fn from(unpacked: UnpackedImage) -> Self {
-        Self::Files {
-            tree: unpacked.tree,
-            image: Some(unpacked.image),
-        }
+/// What becomes an ext4 filesystem.
+pub enum Files {
+    /// The files of a folder or a tar.
+    Tree(Tree),
+    Container(Box<ContainerImage>),
+}
+
+impl From<ContainerImage> for Input {
+    fn from(image: ContainerImage) -> Self {
+        Self::Files(Files::Container(Box::new(image)))
     }
 }
 
@@ -67,13 +66,12 @@ pub struct InputReader<'a> {
 impl InputReader<'_> {
     /// If there is a `stream`, it is read in place of the path, which then only names it.
     pub fn read(&self, stream: Option<File>) -> Result<Input> {
-        let unpacker = Unpacker {
+        let resolver = Resolver {
             source: &self.source.to_string_lossy(),
-            root: self.root,
             progress: self.progress,
         };
         if let Some(source) = Source::parse(self.source) {
-            return Ok(self.read_container(&unpacker, source)?.into());
+            return Ok(self.read_container(&resolver, source)?.into());
         }
 
         let file = match stream {
@@ -85,27 +83,31 @@ impl InputReader<'_> {
             Opened::Folder(_) if self.format.is_some() => Err(format_is_for_files("a folder")),
             Opened::Folder(top) => {
                 let tree = folder::read(top, self.root, self.progress)?;
-                Ok(Input::Files { tree, image: None })
+                Ok(Input::Files(Files::Tree(tree)))
             }
             Opened::Tar(tar) if holds_saved_images(&tar) => {
-                Ok(unpacker.unpack_saved(&tar, None)?.into())
+                Ok(resolver.in_saved(tar, None)?.into())
             }
             Opened::Tar(tar) if is_oci_archive(&tar) => {
                 Err(Code::Usage
                     .error("it is an OCI archive; unpack it with tar, and import oci:DIR"))
             }
-            Opened::Tar(tree) => Ok(Input::Files { tree, image: None }),
+            Opened::Tar(tree) => Ok(Input::Files(Files::Tree(tree))),
         }
     }
 
-    fn read_container(&self, unpacker: &Unpacker<'_>, source: Source<'_>) -> Result<UnpackedImage> {
+    fn read_container(
+        &self,
+        resolver: &Resolver<'_>,
+        source: Source<'_>,
+    ) -> Result<ContainerImage> {
         if self.format.is_some() {
             return Err(format_is_for_files("a container image"));
         }
         match source {
-            Source::Registry { reference } => unpacker.unpack_registry(reference),
-            Source::Layout { folder, tag } => unpacker.unpack_layout(folder, tag),
-            Source::Saved { file, tag } => unpacker.unpack_saved(&self.read_saved_tar(file)?, tag),
+            Source::Registry { reference } => resolver.in_registry(reference),
+            Source::Layout { folder, tag } => resolver.in_layout(folder, tag),
+            Source::Saved { file, tag } => resolver.in_saved(self.read_saved_tar(file)?, tag),
         }
     }
 

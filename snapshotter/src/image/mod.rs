@@ -4,10 +4,11 @@
 //! in memory, by `folder`, `archive` or `container`, and `ext4` then writes that as a filesystem.
 
 mod archive;
-mod container;
-mod contents;
+pub mod container;
+pub mod contents;
 mod decompress;
 mod detect;
+pub mod entry_log;
 pub mod ext4;
 mod folder;
 mod format;
@@ -20,6 +21,6 @@ mod quote;
 pub mod raw;
 mod spool;
 mod stream;
-mod tree;
+pub mod tree;
 
 pub use self::format::Format;

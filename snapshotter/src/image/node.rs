@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::contents::Contents;
 
 /// A name, a path or a value, in no particular encoding.
@@ -41,7 +43,7 @@ pub enum Kind {
     Fifo,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Attributes {
     /// The permissions, with the setuid, setgid and sticky bits.
     pub mode: u16,
@@ -57,6 +59,7 @@ pub fn permissions(mode: u32) -> u16 {
 }
 
 /// An extended attribute.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Xattr {
     /// The whole name, such as `user.comment`.
     pub name: Bytes,
@@ -64,13 +67,13 @@ pub struct Xattr {
 }
 
 /// A time, counted from 1970.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Time {
     pub seconds: i64,
     pub nanoseconds: u32,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Device {
     pub major: u32,
     pub minor: u32,

@@ -5,9 +5,10 @@ use std::path::Path;
 use snapblk_cache::Result;
 
 use super::requests::{
-    Adopt, Collect, Export, FetchDiffering, FetchMissing, FetchShown, Import, List, LookUp,
-    MakeRoom, Probe, Prune, Pull, Remove, Request, Restore, Resume, Verify, VerifyRemote,
+    Adopt, Collect, Export, FetchDiffering, FetchMissing, FetchShown, List, LookUp, MakeRoom,
+    Probe, Prune, Pull, Remove, Request, Restore, Resume, Verify, VerifyRemote,
 };
+use crate::transfer::import::Import;
 use crate::transfer::push::{self, Push};
 use crate::transfer::work::Work;
 use crate::transfer::{
@@ -28,16 +29,7 @@ impl Handler for Import {
     const EVICTS_AFTERWARDS: bool = true;
 
     fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
-        let stream = work.stream.take();
-        import::import(
-            work,
-            Path::new(&self.source),
-            stream,
-            &self.name,
-            self.size_bytes,
-            self.format,
-            &self.annotations,
-        )
+        import::import(work, &self)
     }
 }
 

@@ -11,9 +11,8 @@ mod requests;
 
 pub use self::protocol::{Event, Order};
 pub use self::requests::{
-    Adopt, BackgroundJob, Collect, Export, FetchDiffering, FetchMissing, FetchShown, Import, Job,
-    List, LookUp, MakeRoom, Probe, Prune, Pull, Remove, Request, Restore, Resume, Verify,
-    VerifyRemote,
+    Adopt, BackgroundJob, Collect, Export, FetchDiffering, FetchMissing, FetchShown, Job, List,
+    LookUp, MakeRoom, Probe, Prune, Pull, Remove, Request, Restore, Resume, Verify, VerifyRemote,
 };
 pub use crate::image::Format;
 pub use crate::repository::gc::{Collected, TurnedBack};
@@ -22,6 +21,7 @@ pub use crate::repository::inventory::{Inventory, StoredGeneration};
 pub use crate::transfer::adopt::Adopted;
 pub use crate::transfer::annotations::Annotations;
 pub use crate::transfer::copied::Copied;
+pub use crate::transfer::import::{Import, Imported};
 pub use crate::transfer::probe::Probed;
 pub use crate::transfer::pull::Pulled;
 pub use crate::transfer::push::{Push, Pushed, Succession};

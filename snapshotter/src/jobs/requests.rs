@@ -14,8 +14,8 @@ use crate::image::Format;
 use crate::repository::gc::Collected;
 use crate::repository::inventory::Inventory;
 use crate::transfer::adopt::Adopted;
-use crate::transfer::annotations::Annotations;
 use crate::transfer::copied::Copied;
+use crate::transfer::import::{Import, Imported};
 use crate::transfer::probe::Probed;
 use crate::transfer::pull::Pulled;
 use crate::transfer::push::{Push, Pushed};
@@ -62,24 +62,8 @@ pub enum Job {
     Background(BackgroundJob),
 }
 
-/// Makes a snapshot from a disk image, a folder, a tar or a container image.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Import {
-    /// A path, or the name of an image.
-    pub source: OsString,
-    /// The new snapshot.
-    pub name: Name,
-    /// The size of the disk, if the user chose one.
-    pub size_bytes: Option<u64>,
-    /// The source's format, if the user named it.
-    pub format: Option<Format>,
-    /// The snapshot's labels and lifetime.
-    #[serde(rename = "marks")]
-    pub annotations: Annotations,
-}
-
 impl Request for Import {
-    type Output = Copied;
+    type Output = Imported;
 
     fn into_job(self) -> Job {
         Job::Import(self)

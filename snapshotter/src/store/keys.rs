@@ -2,7 +2,7 @@
 
 use snapblk_cache::catalog::Part;
 use snapblk_cache::layer::hints::RecordPart;
-use snapblk_cache::model::id::{HoldId, LayerId, RecordId, looks_like_id, random_bits};
+use snapblk_cache::model::id::{HoldId, ImportKey, LayerId, RecordId, looks_like_id, random_bits};
 use snapblk_cache::model::limits::MAX_GENERATION;
 use snapblk_cache::model::name::{Name, Reference};
 
@@ -12,15 +12,21 @@ pub const MARKS: &str = "marks/";
 pub const HOLDS: &str = "holds/";
 pub const HINTS: &str = "hints/";
 pub const POINTERS: &str = "ids/";
+pub const LISTINGS: &str = "imports/";
 
 /// A key for a new copy of a layer. Each upload has its own, so a key never stands for other bytes.
 pub fn new_layer(id: LayerId) -> String {
-    format!("layers/{id}/{:032x}.vhs", random_bits())
+    format!("{}{:032x}.vhs", copies(id), random_bits())
+}
+
+/// The common prefix of all the copies of a layer.
+pub fn copies(id: LayerId) -> String {
+    format!("{LAYERS}{id}/")
 }
 
 /// Whether `key` is one that [`new_layer`] could give. Any other might lead out of the store.
 pub fn is_layer(id: LayerId, key: &str) -> bool {
-    key.strip_prefix(&format!("layers/{id}/"))
+    key.strip_prefix(&copies(id))
         .and_then(|rest| rest.strip_suffix(".vhs"))
         .is_some_and(looks_like_id)
 }
@@ -119,11 +125,28 @@ pub fn parse_hints(key: &str) -> Option<RecordId> {
         .then_some(id)
 }
 
+/// The common prefix of the listings of one step of an import.
+pub fn listings(step: ImportKey) -> String {
+    format!("{LISTINGS}{step}/")
+}
+
+/// The listing with which a step of an import has made this layer.
+pub fn listing(step: ImportKey, layer: LayerId) -> String {
+    format!("{}{layer}", listings(step))
+}
+
+/// The layer that the listing with this key describes.
+pub fn parse_listing(key: &str) -> Option<LayerId> {
+    let (step, layer) = key.strip_prefix(LISTINGS)?.split_once('/')?;
+    step.parse::<ImportKey>().ok()?;
+    layer.parse().ok()
+}
+
 /// Whether snapblk writes objects into this folder, which is given without its last slash.
 pub fn is_own_folder(folder: &str) -> bool {
     match folder.split_once('/') {
         None => ["", "holds", "hints"].contains(&folder),
-        Some(("layers" | "marks", id)) => looks_like_id(id),
+        Some(("layers" | "marks" | "imports", id)) => looks_like_id(id),
         Some(("ids", rest)) => rest.split('/').next().is_some_and(looks_like_id),
         Some(("names", rest)) => rest
             .strip_suffix('@')

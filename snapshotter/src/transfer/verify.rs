@@ -115,6 +115,8 @@ fn verify_layer(work: &mut Work<'_>, id: LayerId) -> Result<Finding> {
         Err(error) => return Err(error),
     };
     if !is_pushed {
+        // Importing the image again must then make a sound layer, and not share this one.
+        layer.remove_listings()?;
         return Ok(Finding::Damaged(damage.message));
     }
 

@@ -88,10 +88,25 @@ impl Index {
         self.start_of(self.stored.len())
     }
 
-    /// Where the index starts, according to the object's last [`FOOTER_BYTES`].
-    pub fn offset_in(footer: &[u8; FOOTER_BYTES]) -> u64 {
-        let footer: &Footer = zerocopy::transmute_ref!(footer);
-        footer.index_offset.get()
+    /// Where the index lies in a VHS of this length, which `read_at` reads.
+    pub fn locate(
+        length: u64,
+        read_at: impl FnOnce(&mut [u8], u64) -> Result<()>,
+    ) -> Result<Range<u64>> {
+        let not_a_vhs =
+            || Code::Corrupt.error("it does not end as a VHS does; it may have been cut short");
+        let footer_offset = length
+            .checked_sub(FOOTER_BYTES as u64)
+            .ok_or_else(not_a_vhs)?;
+        let mut footer = [0; FOOTER_BYTES];
+        read_at(&mut footer, footer_offset)?;
+
+        let footer: Footer = zerocopy::transmute!(footer);
+        let start = footer.index_offset.get();
+        if start >= length || length - start > MAX_INDEX_BYTES as u64 {
+            return Err(not_a_vhs());
+        }
+        Ok(start..length)
     }
 
     /// The greatest length that the whole object can have.

@@ -16,4 +16,4 @@ mod layout;
 pub use self::decode::Decoder;
 pub use self::encode::{digest, encode, size_bound};
 pub use self::index::{Index, MAX_INDEX_BYTES};
-pub use self::layout::{FOOTER_BYTES, is_vhs};
+pub use self::layout::is_vhs;

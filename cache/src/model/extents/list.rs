@@ -29,6 +29,20 @@ impl Extents {
         }
     }
 
+    /// A list of these extents, which may come in any order. None may overlap another.
+    pub fn of_unsorted(data: &[Extent], zeroes: &[Extent]) -> Self {
+        let data = data.iter().map(|&extent| (extent, Content::Data));
+        let zeroes = zeroes.iter().map(|&extent| (extent, Content::Zero));
+        let mut entries: Vec<_> = data.chain(zeroes).collect();
+        entries.sort_unstable_by_key(|(extent, _)| extent.start);
+
+        let mut extents = Self::default();
+        for (extent, content) in entries {
+            extents.push(extent, content);
+        }
+        extents
+    }
+
     /// The list of a layer of references. They are in disk order, and none overlaps another.
     pub fn of_references(references: impl IntoIterator<Item = BlockReference>) -> Self {
         let mut joined: Vec<BlockReference> = Vec::new();

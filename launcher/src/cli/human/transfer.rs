@@ -2,13 +2,17 @@
 
 use indicatif::BinaryBytes;
 use snapblk_cache::catalog::Part;
-use snapblk_snapshotter::jobs::{Copied, Pulled, Pushed, Verdict, Verified};
+use snapblk_snapshotter::jobs::{Copied, Imported, Pulled, Pushed, Verdict, Verified};
 
 use super::words::count;
 use crate::engine::commands::push::AllPushed;
 
-pub fn imported(result: &Copied) -> String {
-    copied("imported", result, Part::Disk)
+pub fn imported(result: &Imported) -> String {
+    let text = copied("imported", &result.copied, Part::Disk);
+    match result.shared_bytes {
+        0 => text,
+        bytes => format!("{text}, with {} shared", BinaryBytes(bytes)),
+    }
 }
 
 pub fn exported(result: &Copied, part: Part) -> String {

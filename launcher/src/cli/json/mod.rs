@@ -25,4 +25,4 @@ pub use self::record::Record;
 pub use self::removal::{Collected, CollectedRemote, Removed};
 pub use self::server::{Event, Reloaded};
 pub use self::stats::Stats;
-pub use self::transfer::{AllPushed, Copied, Pulled, Pushed, Verified};
+pub use self::transfer::{AllPushed, Copied, Imported, Pulled, Pushed, Verified};

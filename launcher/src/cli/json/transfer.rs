@@ -7,7 +7,24 @@ use snapblk_snapshotter::jobs::{self, Verdict};
 use super::record::Record;
 use crate::engine::commands::push;
 
-/// The result of `import`, `export` and `flatten`.
+/// The result of `import`.
+#[derive(Serialize)]
+pub struct Imported {
+    #[serde(flatten)]
+    copied: Copied,
+    shared_bytes: u64,
+}
+
+impl From<&jobs::Imported> for Imported {
+    fn from(imported: &jobs::Imported) -> Self {
+        Self {
+            copied: Copied::from(&imported.copied),
+            shared_bytes: imported.shared_bytes,
+        }
+    }
+}
+
+/// The result of `export` and `flatten`.
 #[derive(Serialize)]
 pub struct Copied {
     #[serde(flatten)]

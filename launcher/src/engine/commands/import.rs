@@ -1,28 +1,14 @@
 //! `import`: makes a snapshot from a disk image, a folder, a tar or a container image.
 
-use snapblk_cache::Result;
-use snapblk_cache::model::name::Name;
-use snapblk_snapshotter::jobs::{self, Annotations, Copied, Format};
+use std::os::fd::BorrowedFd;
 
-use super::endpoint::Endpoint;
+use snapblk_cache::Result;
+use snapblk_snapshotter::jobs::{Import, Imported};
+
 use crate::engine::host::Host;
 use crate::engine::snapshotter;
 
-/// Without a size or a format, the snapshotter works it out from the source.
-pub fn import(
-    host: &Host,
-    source: Endpoint<'_>,
-    name: Name,
-    size_bytes: Option<u64>,
-    format: Option<Format>,
-    annotations: Annotations,
-) -> Result<Copied> {
-    let job = jobs::Import {
-        source: source.name,
-        name,
-        size_bytes,
-        format,
-        annotations,
-    };
-    snapshotter::run_with_stream(host, job, source.stream)
+/// If there is a `stream`, it is read in place of the request's source.
+pub fn import(host: &Host, request: Import, stream: Option<BorrowedFd<'_>>) -> Result<Imported> {
+    snapshotter::run_with_stream(host, request, stream)
 }

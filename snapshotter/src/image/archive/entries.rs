@@ -49,12 +49,21 @@ pub enum Ending {
 
 /// Adds every entry of the tar in `file` to `tree`.
 pub fn apply(tree: &mut Tree, file: File, ending: Ending, progress: &Progress) -> Result<()> {
+    for_each_entry(file, ending, progress, |path, item| tree.add(path, item))
+}
+
+/// Calls `visit` with the path of each entry of the tar in `file`, and what it puts there.
+pub fn for_each_entry(
+    file: File,
+    ending: Ending,
+    progress: &Progress,
+    mut visit: impl FnMut(&[u8], Item) -> Result<()>,
+) -> Result<()> {
     let mut cursor = Cursor::new(file)?;
     while let Some(entry) = next_entry(&mut cursor, ending)? {
         let context = || format!("entry {}", quoted(&entry.path));
         let item = read_item(&mut cursor, &entry.path, &entry.header, entry.extensions);
-        tree.add(&entry.path, item.context(context)?)
-            .context(context)?;
+        visit(&entry.path, item.context(context)?).context(context)?;
         progress.check_not_interrupted()?;
     }
     Ok(())
@@ -202,7 +211,8 @@ fn link_target(header: &Header, extensions: &Extensions) -> Bytes {
     }
 }
 
-fn symlink(target: Bytes) -> Result<Kind> {
+/// Fails unless Linux allows this target.
+pub fn symlink(target: Bytes) -> Result<Kind> {
     if target.is_empty() || target.len() > MAX_SYMLINK_BYTES || target.contains(&0) {
         return Err(damaged(
             "its target is empty, has a NUL in it, or is over 4095 bytes",

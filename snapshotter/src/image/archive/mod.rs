@@ -9,5 +9,5 @@ mod header;
 mod pax;
 mod sparse;
 
-pub use self::entries::{Ending, apply};
+pub use self::entries::{Ending, apply, for_each_entry, symlink};
 pub use self::header::{RECORD_BYTES, is_tar};

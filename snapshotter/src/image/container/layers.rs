@@ -1,4 +1,4 @@
-//! Fetches the layers of an image side by side, checks them, and applies them in order.
+//! Fetches the layers of an image side by side, checks them, and applies them to a tree.
 
 use std::fs::File;
 use std::io::Read;
@@ -12,7 +12,7 @@ use crate::image::archive::{self, Ending};
 use crate::image::decompress::decompress;
 use crate::image::spool::spool;
 use crate::image::stream::ProgressReader;
-use crate::image::tree::Tree;
+use crate::image::tree::{Item, Tree};
 use crate::parallel;
 use crate::progress::Progress;
 
@@ -37,14 +37,33 @@ impl PackedLayer<'_> {
     }
 }
 
-/// Builds the tree that the layers make. `diff_ids` has the digest of each layer once it is
-/// decompressed. No layer's entries are read until all the digests have been checked.
-pub fn build_tree(
-    layers: &[PackedLayer<'_>],
-    diff_ids: &[Digest],
-    root: &Root,
-    progress: &Progress,
-) -> Result<Tree> {
+/// A layer as a plain tar, whose digests have been checked.
+pub struct FetchedLayer {
+    /// What messages call it.
+    context: String,
+    tar: File,
+}
+
+impl FetchedLayer {
+    /// Adds its entries to `tree`, and shows each to `note` first.
+    pub fn apply(
+        self,
+        tree: &mut Tree,
+        progress: &Progress,
+        mut note: impl FnMut(&[u8], &Item),
+    ) -> Result<()> {
+        tree.start_layer();
+        let add = |path: &[u8], item| {
+            note(path, &item);
+            tree.add(path, item)
+        };
+        archive::for_each_entry(self.tar, Ending::MarkerOptional, progress, add)
+            .context(|| self.context)
+    }
+}
+
+/// `diff_ids` has the digest of each layer once it is decompressed.
+pub fn check_count(layers: &[PackedLayer<'_>], diff_ids: &[Digest]) -> Result<()> {
     if layers.len() != diff_ids.len() {
         return Err(damaged(
             "its manifest and its configuration differ in the number of layers",
@@ -54,22 +73,26 @@ pub fn build_tree(
         let message = format!("it has more than {MAX_LAYERS} layers; squash it");
         return Err(Code::Unsupported.error(message));
     }
+    Ok(())
+}
 
+/// Fetches all the layers, so that no entry is read until every digest has been checked.
+pub fn fetch_all(
+    layers: &[PackedLayer<'_>],
+    diff_ids: &[Digest],
+    root: &Root,
+    progress: &Progress,
+) -> Result<Vec<FetchedLayer>> {
     let sizes = layers.iter().map(|layer| layer.size_bytes);
     progress.stage("fetching", sizes.fold(0, u64::saturating_add));
     let pairs: Vec<_> = layers.iter().zip(diff_ids).collect();
-    let tars = parallel::map(PARALLEL_FETCHES, &pairs, |_: &mut (), (layer, diff_id)| {
-        fetch(layer, diff_id, root, progress).context(|| layer.context())
-    })?;
-
-    progress.stage("applying layers", 0);
-    let mut tree = Tree::default();
-    for (layer, tar) in layers.iter().zip(tars) {
-        tree.start_layer();
-        archive::apply(&mut tree, tar, Ending::MarkerOptional, progress)
-            .context(|| layer.context())?;
-    }
-    Ok(tree)
+    parallel::map(PARALLEL_FETCHES, &pairs, |_: &mut (), (layer, diff_id)| {
+        let tar = fetch(layer, diff_id, root, progress).context(|| layer.context())?;
+        Ok(FetchedLayer {
+            context: layer.context(),
+            tar,
+        })
+    })
 }
 
 /// Returns a layer as a plain tar, after checking both of its digests.

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::path::Path;
+use std::path::PathBuf;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
@@ -13,11 +13,11 @@ use super::choices::no_single_image;
 use super::digest::{Digest, damaged};
 use super::manifest::{self, Descriptor, Manifest};
 
-pub struct Layout<'a> {
-    pub folder: &'a Path,
+pub struct Layout {
+    pub folder: PathBuf,
 }
 
-impl Layout<'_> {
+impl Layout {
     /// The entries of the layout's index that have this tag, or else the index's only tag. If there
     /// are several, they are for different platforms.
     pub fn entries(&self, tag: Option<&[u8]>) -> Result<Vec<Descriptor>> {
@@ -63,7 +63,7 @@ impl Layout<'_> {
     }
 }
 
-impl Blobs for Layout<'_> {
+impl Blobs for Layout {
     fn open_blob(&self, digest: &Digest) -> Result<Blob<'_>> {
         match self.open(&format!("blobs/sha256/{}", digest.hex()))? {
             Some(file) => Ok(Box::new(file)),

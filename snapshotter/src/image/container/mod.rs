@@ -16,10 +16,11 @@ mod login;
 mod manifest;
 mod platform;
 mod registry;
+mod resolve;
 mod saved;
 mod source;
-mod unpack;
 
+pub use self::layers::FetchedLayer;
+pub use self::resolve::{ContainerImage, Resolver};
 pub use self::saved::holds_saved_images;
 pub use self::source::Source;
-pub use self::unpack::{UnpackedImage, Unpacker};

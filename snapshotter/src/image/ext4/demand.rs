@@ -29,7 +29,12 @@ impl Demand {
 
     /// How many inodes a filesystem of this size should have.
     pub fn inodes(self, size_bytes: u64) -> u64 {
-        (size_bytes / BYTES_PER_INODE).max(self.files * 2 + SPARE_INODES)
+        (size_bytes / BYTES_PER_INODE).max(self.min_inodes())
+    }
+
+    /// How many inodes it should have, whatever its size.
+    pub fn min_inodes(self) -> u64 {
+        self.files * 2 + SPARE_INODES
     }
 
     /// The error for a filesystem of this size that turns out to be too small.
@@ -40,4 +45,12 @@ impl Demand {
              fit in --size {size_bytes}; give more, or leave it out"
         ))
     }
+}
+
+/// A size that has room for a journal after these many bytes and inodes have been handed out.
+pub fn size_to_reach(bytes: u64, inodes: u64) -> u64 {
+    let reached_bytes = bytes.max(inodes * BYTES_PER_INODE);
+    (reached_bytes + GIB / 4)
+        .next_multiple_of(GIB)
+        .min(MAX_DISK_BYTES)
 }

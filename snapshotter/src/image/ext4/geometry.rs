@@ -16,7 +16,10 @@ const BITMAP_BITS: u32 = 8 * BLOCK_BYTES as u32;
 pub const BLOCKS_PER_GROUP: u32 = BITMAP_BITS;
 pub const DESCRIPTOR_BYTES: usize = 32;
 const DESCRIPTORS_PER_BLOCK: u32 = (BLOCK_BYTES / DESCRIPTOR_BYTES) as u32;
-const INODES_PER_BLOCK: u32 = (BLOCK_BYTES / INODE_BYTES) as u32;
+pub const INODES_PER_BLOCK: u32 = (BLOCK_BYTES / INODE_BYTES) as u32;
+
+/// One for every 16 KiB. With this number, no table moves when the disk has another size.
+const STANDARD_INODES_PER_GROUP: u32 = 8192;
 
 #[derive(Clone, Copy)]
 pub struct Geometry {
@@ -47,15 +50,34 @@ pub struct DescriptorCopy {
 impl Geometry {
     /// Lays out a filesystem with about this many inodes, or with the most that it can have.
     /// Returns `None` if not even the tables fit.
-    pub fn new(size_bytes: u64, inodes: u64) -> Option<Self> {
+    pub fn fitted(size_bytes: u64, inodes: u64) -> Option<Self> {
+        Self::new(size_bytes, |groups| {
+            inodes.div_ceil(groups.into()).min(BITMAP_BITS.into()) as u32
+        })
+    }
+
+    /// The layout that filesystems of all sizes have in common. Returns `None` for one that is shorter
+    /// than a group.
+    pub fn standard(size_bytes: u64) -> Option<Self> {
+        if Block::containing(size_bytes).0 < BLOCKS_PER_GROUP {
+            return None;
+        }
+        Self::new(size_bytes, |_| STANDARD_INODES_PER_GROUP)
+    }
+
+    pub fn inodes(self) -> u64 {
+        u64::from(self.groups) * u64::from(self.inodes_per_group)
+    }
+
+    fn new(size_bytes: u64, inodes_per_group: impl Fn(u32) -> u32) -> Option<Self> {
         let mut blocks = Block::containing(size_bytes).0;
         while blocks > 0 {
             let groups = blocks.div_ceil(BLOCKS_PER_GROUP);
-            let inodes_per_group = inodes.div_ceil(groups.into()).min(BITMAP_BITS.into()) as u32;
+
             let geometry = Self {
                 blocks,
                 groups,
-                inodes_per_group: inodes_per_group.next_multiple_of(INODES_PER_BLOCK),
+                inodes_per_group: inodes_per_group(groups).next_multiple_of(INODES_PER_BLOCK),
             };
 
             let last = geometry.group(groups - 1);

@@ -3,12 +3,14 @@
 use std::mem::offset_of;
 
 use snapblk_cache::Result;
-use snapblk_cache::model::block::BLOCK_BYTES;
+use snapblk_cache::model::block::{self, BLOCK_BYTES, Extent};
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
 use super::geometry::DESCRIPTOR_BYTES;
 use super::identity::Identity;
+use super::inode::FIRST_FREE_INODE;
+use super::inode_table::InodeTable;
 use super::volume::Volume;
 
 // With these two flags an empty group needs no bitmaps, and so costs only its descriptor.
@@ -46,13 +48,19 @@ pub struct FreeCounts {
 }
 
 /// Writes every group's bitmaps, and every copy of the descriptors.
-pub fn write_tables(volume: &mut Volume<'_>, identity: &Identity) -> Result<FreeCounts> {
-    let geometry = volume.geometry();
+/// `used` has the blocks of all the files, in order.
+pub fn write_tables(
+    volume: &mut Volume,
+    inodes: &InodeTable,
+    used: &[Extent],
+    identity: &Identity,
+) -> Result<FreeCounts> {
+    let geometry = volume.geometry;
 
     let mut table = Vec::new();
     let mut free = FreeCounts::default();
     for number in 0..geometry.groups {
-        let mut descriptor = write_bitmaps(volume, number)?;
+        let mut descriptor = write_bitmaps(volume, number, inodes, used)?;
         descriptor.checksum = U16::new(checksum(&descriptor, number, identity));
         table.extend_from_slice(descriptor.as_bytes());
         free.blocks += u32::from(descriptor.free_blocks_count.get());
@@ -70,53 +78,73 @@ pub fn write_tables(volume: &mut Volume<'_>, identity: &Identity) -> Result<Free
 }
 
 /// Writes the bitmaps that a group needs, and returns its descriptor, which has no checksum yet.
-fn write_bitmaps(volume: &mut Volume<'_>, number: u32) -> Result<Descriptor> {
-    let geometry = volume.geometry();
+fn write_bitmaps(
+    volume: &mut Volume,
+    number: u32,
+    inodes: &InodeTable,
+    used: &[Extent],
+) -> Result<Descriptor> {
+    let geometry = volume.geometry;
     let group = geometry.group(number);
-    let usage = volume.inode_usage(number);
-    let free_inodes = geometry.inodes_per_group - usage.inodes;
-    let free_blocks = volume.free_blocks(&group);
-    let mut flags = FLAG_INODE_TABLE_ZEROED;
+    let inodes = inodes.of_group(number, geometry);
+    let mut used_inodes = Vec::new();
+    for (index, inode) in (0..).zip(inodes) {
+        let is_reserved = number == 0 && index + 1 < FIRST_FREE_INODE;
+        if is_reserved || inode.is_used() {
+            used_inodes.push(index);
+        }
+    }
+    let free = block::subtract([group.data], used);
+    let free_blocks = block::count(&free);
 
-    if usage.inodes == 0 {
+    let mut flags = FLAG_INODE_TABLE_ZEROED;
+    if used_inodes.is_empty() {
         flags |= FLAG_NO_INODE_BITMAP;
     } else {
-        let bitmap = bitmap(usage.inodes, geometry.inodes_per_group);
-        volume.write(group.inode_bitmap, &bitmap)?;
+        let is_free = |index: &u32| used_inodes.binary_search(index).is_err();
+        volume.write(
+            group.inode_bitmap,
+            &bitmap((0..geometry.inodes_per_group).filter(is_free)),
+        )?;
     }
 
-    let is_empty = usage.inodes == 0 && free_blocks == group.data.blocks();
+    let is_empty = used_inodes.is_empty() && free_blocks == u64::from(group.data.blocks());
     // ext4 requires the last group to have a block bitmap, even if the group is empty.
     let is_last = number + 1 == geometry.groups;
     if is_empty && !is_last {
         flags |= FLAG_NO_BLOCK_BITMAP;
     } else {
-        let bitmap = bitmap(group.all.blocks() - free_blocks, group.all.blocks());
-        volume.write(group.block_bitmap, &bitmap)?;
+        let first = group.all.start;
+        volume.write(
+            group.block_bitmap,
+            &bitmap(
+                free.iter()
+                    .flat_map(|run| run.start - first..run.end - first),
+            ),
+        )?;
     }
 
+    let inodes_end = used_inodes.last().map_or(0, |last| last + 1);
     Ok(Descriptor {
         block_bitmap: U32::new(group.block_bitmap.0),
         inode_bitmap: U32::new(group.inode_bitmap.0),
         inode_table: U32::new(group.inode_table.0),
         free_blocks_count: U16::new(free_blocks as u16),
-        free_inodes_count: U16::new(free_inodes as u16),
-        used_dirs_count: U16::new(usage.folders as u16),
+        free_inodes_count: U16::new((geometry.inodes_per_group - used_inodes.len() as u32) as u16),
+        used_dirs_count: U16::new(inodes.iter().filter(|inode| inode.is_folder()).count() as u16),
         flags: U16::new(flags),
-        itable_unused: U16::new(free_inodes as u16),
+        itable_unused: U16::new((geometry.inodes_per_group - inodes_end) as u16),
         ..Descriptor::new_zeroed()
     })
 }
 
-/// A bitmap in which the first `used` bits are set, and so are those past the `total` that exist.
-fn bitmap(used: u32, total: u32) -> [u8; BLOCK_BYTES] {
-    std::array::from_fn(|byte| bits_below(used, byte) | !bits_below(total, byte))
-}
-
-/// The bits in one byte of a bitmap whose numbers are less than `limit`.
-fn bits_below(limit: u32, byte: usize) -> u8 {
-    let count = limit.saturating_sub(byte as u32 * 8).min(8);
-    ((1u32 << count) - 1) as u8
+/// A bitmap in which every bit is set but these, even the bits past those that the group has.
+fn bitmap(free: impl Iterator<Item = u32>) -> [u8; BLOCK_BYTES] {
+    let mut bitmap = [u8::MAX; BLOCK_BYTES];
+    for bit in free {
+        bitmap[bit as usize / 8] &= !(1 << (bit % 8));
+    }
+    bitmap
 }
 
 /// A CRC-16 of the filesystem's UUID, the group's number, and the descriptor's other fields.

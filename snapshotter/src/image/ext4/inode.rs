@@ -141,6 +141,18 @@ impl Inode {
         }
     }
 
+    pub fn is_used(&self) -> bool {
+        self.mode.get() != 0
+    }
+
+    pub fn links(&self) -> u16 {
+        self.links_count.get()
+    }
+
+    pub fn set_links(&mut self, links: u16) {
+        self.links_count.set(links);
+    }
+
     pub fn is_folder(&self) -> bool {
         self.mode.get() & TYPE_MASK == FileType::Folder.mode_bits()
     }

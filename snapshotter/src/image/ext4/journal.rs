@@ -6,7 +6,6 @@ use snapblk_cache::model::block::{BLOCK_BYTES, Block};
 use zerocopy::big_endian::U32;
 use zerocopy::{FromZeros, Immutable, IntoBytes};
 
-use super::geometry::Geometry;
 use super::identity::Identity;
 use super::inode::{FileType, Inode};
 use super::mapping::Mapping;
@@ -47,16 +46,17 @@ struct JournalSuperblock {
     nr_users: U32,
 }
 
-/// Whether the filesystem may go without a journal, if its files leave no room for one. That is
-/// so where the journal would take more than half of the disk, as with `mkfs.ext4`.
-pub fn is_optional(geometry: Geometry) -> bool {
-    geometry.blocks < 2 * MIN_BLOCKS
-}
-
 /// Allocates the journal, and returns its inode. All but its first block stays a hole in the layer.
-pub fn create(volume: &mut Volume<'_>, identity: &Identity) -> Result<Inode> {
-    let share = volume.geometry().blocks / DISK_BLOCKS_PER_JOURNAL_BLOCK;
+///
+/// Where the journal would take more than half of the disk, the filesystem goes without one if its files
+/// leave no room, as with `mkfs.ext4`.
+pub fn create(volume: &mut Volume, identity: &Identity) -> Result<Option<Inode>> {
+    let share = volume.geometry.blocks / DISK_BLOCKS_PER_JOURNAL_BLOCK;
     let end = Block(share.clamp(MIN_BLOCKS, MAX_BLOCKS));
+    let is_optional = volume.geometry.blocks < 2 * MIN_BLOCKS;
+    if is_optional && !volume.has_room(end.0) {
+        return Ok(None);
+    }
 
     let mut mapping = Mapping::default();
     mapping.write(Block(0), &first_block(end.0, identity), volume)?;
@@ -72,7 +72,7 @@ pub fn create(volume: &mut Volume<'_>, identity: &Identity) -> Result<Inode> {
     };
     let mut inode = Inode::new(FileType::Regular, &attributes, 1);
     mapping.attach(&mut inode, end.offset(), volume)?;
-    Ok(inode)
+    Ok(Some(inode))
 }
 
 fn first_block(journal_blocks: u32, identity: &Identity) -> [u8; BLOCK_BYTES] {

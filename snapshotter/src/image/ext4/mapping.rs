@@ -72,9 +72,9 @@ impl NodeEntry for BranchEntry {
 ///
 /// A group's tables separate its data from that of the group before, so a run is never longer
 /// than an extent can be.
-struct Run {
-    file_start: Block,
-    on_disk: Extent,
+pub struct Run {
+    pub file_start: Block,
+    pub on_disk: Extent,
 }
 
 /// The runs of one file, in order.
@@ -84,12 +84,16 @@ pub struct Mapping {
 }
 
 impl Mapping {
+    pub fn runs(&self) -> &[Run] {
+        &self.runs
+    }
+
     /// Allocates the file's blocks from `file_start` on, and writes `bytes` to them.
     pub fn write(
         &mut self,
         mut file_start: Block,
         mut bytes: &[u8],
-        volume: &mut Volume<'_>,
+        volume: &mut Volume,
     ) -> Result<()> {
         while !bytes.is_empty() {
             let on_disk = self.allocate(file_start, whole_blocks(bytes.len()), volume)?;
@@ -108,7 +112,7 @@ impl Mapping {
         &mut self,
         file_start: Block,
         blocks: u32,
-        volume: &mut Volume<'_>,
+        volume: &mut Volume,
     ) -> Result<Extent> {
         let on_disk = volume.allocate(blocks)?;
         if let Some(last) = self.runs.last_mut()
@@ -126,7 +130,7 @@ impl Mapping {
     }
 
     /// Writes the extent tree from its leaves up, until a level fits in the inode.
-    pub fn attach(self, inode: &mut Inode, size_bytes: u64, volume: &mut Volume<'_>) -> Result<()> {
+    pub fn attach(self, inode: &mut Inode, size_bytes: u64, volume: &mut Volume) -> Result<()> {
         let mut blocks = 0;
         let mut leaves = Vec::with_capacity(self.runs.len());
         for run in &self.runs {
@@ -160,7 +164,7 @@ impl Mapping {
 fn write_level<E: NodeEntry>(
     entries: &[E],
     depth: u16,
-    volume: &mut Volume<'_>,
+    volume: &mut Volume,
 ) -> Result<Vec<BranchEntry>> {
     let mut branches = Vec::new();
     for node in entries.chunks(E::capacity(BLOCK_BYTES)) {

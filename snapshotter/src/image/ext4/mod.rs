@@ -1,9 +1,11 @@
-//! Writes a tree as an ext4 filesystem, in one pass, straight into a new layer's data file.
+//! Writes a tree as an ext4 filesystem, straight into the data files of new layers.
 //!
 //! `mkfs.ext4 -d` would need the tree on the host, where an ordinary user cannot give files owners
-//! or make devices, and it takes quadratic time in a large folder. A writer that never frees or
-//! changes anything can be small: it hands out blocks and inodes in order, so each bitmap is one
-//! run of ones.
+//! or make devices, and it takes quadratic time in a large folder.
+//!
+//! This writer hands out blocks and inodes in order, and never hands one out twice. So what it writes for
+//! a tree depends only on that tree's history, and a tree that has grown needs only one more layer. A change
+//! to what it writes needs a new `LAYOUT` in `transfer/import/steps.rs`.
 //!
 //! The on-disk structs follow the kernel's `Documentation/filesystems/ext4`, and their fields have
 //! the kernel's names without the prefix. A field that is never set is zero.
@@ -15,17 +17,27 @@
 
 mod demand;
 mod directory;
+mod file;
+mod filesystem;
+mod flat;
 mod geometry;
 mod groups;
 mod identity;
 mod inode;
+mod inode_table;
 mod journal;
 mod mapping;
 mod name_hash;
-mod numbering;
+mod node;
 mod superblock;
 mod volume;
-mod writer;
+mod walk;
 mod xattr;
 
-pub use self::writer::{LOST_AND_FOUND, write};
+pub use self::file::FileWriter;
+pub use self::filesystem::{Filesystem, LOST_AND_FOUND, add_lost_and_found};
+pub use self::flat::write_flat;
+pub use self::geometry::Geometry;
+pub use self::identity::Identity;
+pub use self::volume::full;
+pub use self::walk::Walk;

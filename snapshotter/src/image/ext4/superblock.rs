@@ -1,7 +1,6 @@
 //! The superblock, which describes the filesystem as a whole.
 
 use std::mem::offset_of;
-use std::time::UNIX_EPOCH;
 
 use snapblk_cache::Result;
 use snapblk_cache::model::block::BLOCK_BYTES;
@@ -21,6 +20,8 @@ const BOOT_SECTOR_BYTES: usize = 1024;
 const LOG_BLOCK_SIZE: u32 = (BLOCK_BYTES / 1024).ilog2();
 
 const MAGIC: u16 = 0xef53;
+/// The start of 2020. The real time would make each import of an image differ from the last.
+const CREATION_TIME: U32 = U32::new(1_577_836_800);
 /// No number of mounts calls for a check.
 const UNLIMITED_MOUNTS: u16 = 0xffff;
 const STATE_CLEAN: u16 = 1;
@@ -125,9 +126,6 @@ impl Superblock {
         journal: Option<&Inode>,
         free: FreeCounts,
     ) -> Self {
-        let since_1970 = UNIX_EPOCH.elapsed().unwrap_or_default();
-        let now = U32::new(since_1970.as_secs() as u32);
-
         let mut superblock = Self {
             inodes_count: U32::new(geometry.groups * geometry.inodes_per_group),
             blocks_count_lo: U32::new(geometry.blocks),
@@ -138,12 +136,12 @@ impl Superblock {
             blocks_per_group: U32::new(BLOCKS_PER_GROUP),
             clusters_per_group: U32::new(BLOCKS_PER_GROUP),
             inodes_per_group: U32::new(geometry.inodes_per_group),
-            wtime: now,
+            wtime: CREATION_TIME,
             max_mnt_count: U16::new(UNLIMITED_MOUNTS),
             magic: U16::new(MAGIC),
             state: U16::new(STATE_CLEAN),
             errors: U16::new(ERRORS_CONTINUE),
-            lastcheck: now,
+            lastcheck: CREATION_TIME,
             rev_level: U32::new(DYNAMIC_REVISION),
             first_ino: U32::new(FIRST_FREE_INODE),
             inode_size: U16::new(INODE_BYTES as u16),
@@ -156,7 +154,7 @@ impl Superblock {
             hash_seed: identity.hash_seed.map(U32::new),
             def_hash_version: name_hash::VERSION_TEA,
             default_mount_opts: U32::new(MOUNT_USER_XATTR | MOUNT_ACL),
-            mkfs_time: now,
+            mkfs_time: CREATION_TIME,
             min_extra_isize: U16::new(EXTRA_BYTES),
             want_extra_isize: U16::new(EXTRA_BYTES),
             flags: U32::new(FLAG_UNSIGNED_HASH),
@@ -172,8 +170,8 @@ impl Superblock {
     }
 
     /// Writes the superblock into each group that keeps a copy.
-    pub fn write_copies(mut self, volume: &mut Volume<'_>) -> Result<()> {
-        let geometry = volume.geometry();
+    pub fn write_copies(mut self, volume: &mut Volume) -> Result<()> {
+        let geometry = volume.geometry;
         for number in 0..geometry.groups {
             let Some(block) = geometry.group(number).superblock else {
                 continue;

@@ -26,6 +26,7 @@ pub struct Plan {
     abandoned_uploads: Vec<Unfinished>,
     pointers: Vec<Listed>,
     hints: Vec<Listed>,
+    listings: Vec<Listed>,
 
     // The rest is only for the report.
     holds: Vec<HoldReport>,
@@ -50,6 +51,7 @@ impl Plan {
             abandoned_uploads,
             pointers: scan.pointers,
             hints: scan.hints,
+            listings: scan.listings,
             holds: scan.holds,
             expired: scan.expired,
             turned_back,
@@ -102,7 +104,8 @@ impl Plan {
         Ok(())
     }
 
-    /// Deletes the pointers and the hints of generations that are gone, and the marks of objects that are gone.
+    /// Deletes the pointers and the hints of generations that are gone, and the listings and the marks of
+    /// layers that are gone.
     fn delete_leftovers(&self, store: &dyn Store) -> Result<()> {
         let mut leftovers: Vec<&str> = Vec::new();
         for pointer in &self.pointers {
@@ -117,6 +120,13 @@ impl Plan {
                 && !self.used.has_snapshot(snapshot)
             {
                 leftovers.push(&hints.key);
+            }
+        }
+        for listing in &self.listings {
+            if let Some(layer) = keys::parse_listing(&listing.key)
+                && !self.used.has_layer(layer)
+            {
+                leftovers.push(&listing.key);
             }
         }
         for mark in &self.objects.orphaned_marks {

@@ -21,6 +21,7 @@ pub struct Scan {
     pub(super) objects: Vec<Listed>,
     pub(super) pointers: Vec<Listed>,
     pub(super) hints: Vec<Listed>,
+    pub(super) listings: Vec<Listed>,
     pub(super) holds: Vec<HoldReport>,
     /// The generations that have expired. What they name does not count as used.
     pub(super) expired: Vec<Entry>,
@@ -40,6 +41,8 @@ impl Scan {
         let objects = listing::all(store, keys::LAYERS)?;
         let pointers = listing::all(store, keys::POINTERS)?;
         let hints = listing::all(store, keys::HINTS)?;
+        // An access policy that names only the older folders may keep us out. Nobody then writes listings either.
+        let listings = listing::all(store, keys::LISTINGS).unwrap_or_default();
 
         let mut used = Used::ignoring(dropped_holds);
         let holds = used.add_holds(store)?;
@@ -51,6 +54,7 @@ impl Scan {
             objects,
             pointers,
             hints,
+            listings,
             holds,
             expired,
             used,
@@ -92,6 +96,7 @@ impl Scan {
             keys_that_fail(&self.marks, keys::parse_mark),
             keys_that_fail(&self.pointers, keys::parse_pointer),
             keys_that_fail(&self.hints, keys::parse_hints),
+            keys_that_fail(&self.listings, keys::parse_listing),
         ]
         .concat()
     }

@@ -24,6 +24,8 @@ pub struct Used {
     held_layers: HashSet<LayerId>,
     /// The keys of the objects that manifests name.
     object_keys: HashSet<String>,
+    /// The layers of those objects.
+    named_layers: HashSet<LayerId>,
     snapshots: HashSet<RecordId>,
     generations: BTreeSet<GenerationRef>,
 }
@@ -84,6 +86,7 @@ impl Used {
     fn add(&mut self, manifest: Manifest) {
         for object in manifest.layers() {
             self.object_keys.insert(object.key.clone());
+            self.named_layers.insert(object.id);
         }
         self.snapshots.insert(manifest.id);
         self.generations.insert(GenerationRef {
@@ -95,6 +98,11 @@ impl Used {
     /// Whether a manifest names the object with this key, or a hold names its layer.
     pub fn has_object(&self, key: &str) -> bool {
         self.object_keys.contains(key) || keys::parse_layer(key).is_some_and(|id| self.is_held(id))
+    }
+
+    /// Whether a manifest or a hold names the layer.
+    pub fn has_layer(&self, layer: LayerId) -> bool {
+        self.named_layers.contains(&layer) || self.is_held(layer)
     }
 
     pub fn is_held(&self, layer: LayerId) -> bool {

@@ -24,7 +24,7 @@ pub use self::request::{Push, Pushed, Succession};
 use self::upload::Totals;
 use super::hold::{self, PendingHold};
 use super::work::Work;
-use super::{collision, hints, identity, origins, remove};
+use super::{collision, hints, identity, listings, origins, remove};
 use crate::parallel;
 use crate::repository::manifest::Manifest;
 use crate::repository::names::{self, Newest};
@@ -139,10 +139,18 @@ fn push_under_hold(
     if !honours_conditions? {
         check_overwrites_allowed(work, store)?;
     }
-    let presence = presence?;
-
+    let mut presence = presence?;
     repair::repair_damaged(work, store, snapshot, &presence)?;
+    presence::add_copies_of_other_hosts(&work.catalog, store, snapshot, &mut presence)?;
+    let brings_an_image = snapshot.parent.is_none()
+        || presence
+            .iter()
+            .take(snapshot.shared_layers.image)
+            .any(|layer| layer.usable.is_none());
     let uploaded = upload::upload_missing(work, store, snapshot, presence)?;
+    if brings_an_image {
+        listings::offer(work.catalog.root(), store, snapshot);
+    }
 
     let manifest = match existing {
         Some(manifest) if manifest.layers().eq(&uploaded.objects) => manifest,

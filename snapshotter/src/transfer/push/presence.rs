@@ -1,6 +1,7 @@
 //! Finds out which layers of a snapshot a store can be relied on to have.
 
 use snapblk_cache::catalog::{Catalog, Record, StoredLayer};
+use snapblk_cache::host::root::Root;
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::space::safety::Safety;
 use snapblk_cache::{Context, Result};
@@ -10,6 +11,7 @@ use crate::repository::manifest::Manifest;
 use crate::repository::marks::Mark;
 use crate::repository::objects;
 use crate::store::Store;
+use crate::transfer::derived;
 
 /// An object that may have a layer. Only the store can tell whether it still does.
 #[derive(PartialEq)]
@@ -79,6 +81,47 @@ fn candidates_for_layer(
 /// Asks the store about each layer's candidates. A usable object will stay only if the caller has written its hold.
 pub fn check(store: &dyn Store, candidates: &[Vec<Candidate>]) -> Result<Vec<Presence>> {
     parallel::map_requests(candidates, |of_one_layer| check_layer(store, of_one_layer))
+}
+
+/// Looks for the imported layers that have no usable object yet, since another host may have pushed the same ones.
+pub fn add_copies_of_other_hosts(
+    catalog: &Catalog,
+    store: &dyn Store,
+    snapshot: &Record,
+    presence: &mut [Presence],
+) -> Result<()> {
+    let root = catalog.root();
+    let layers: Vec<_> = snapshot.all_layers().into_iter().zip(&*presence).collect();
+    let found = parallel::map_requests(&layers, |&(id, known)| match known.usable {
+        Some(_) => Ok(None),
+        None => find_copy(root, store, id, &known.damaged),
+    })?;
+    for (layer, copy) in presence.iter_mut().zip(found) {
+        layer.usable = layer.usable.take().or(copy);
+    }
+    Ok(())
+}
+
+fn find_copy(
+    root: &Root,
+    store: &dyn Store,
+    id: LayerId,
+    damaged: &[StoredLayer],
+) -> Result<Option<StoredLayer>> {
+    let Some(digest) = derived::digest_of(root, id)? else {
+        return Ok(None);
+    };
+    // A host that may not list the layers uploads a copy of its own.
+    let mut candidates = Vec::new();
+    for (object, stored_digest) in derived::find_in_store(store, id).unwrap_or_default() {
+        if stored_digest == digest && !damaged.contains(&object) {
+            candidates.push(Candidate {
+                object,
+                is_known_damaged: false,
+            });
+        }
+    }
+    Ok(check_layer(store, &candidates)?.usable)
 }
 
 /// Tries one layer's candidates in order, until one is usable.
