@@ -181,10 +181,10 @@ fn results(host: &Host, found: &mut BTreeSet<String>) {
         "snapshot disk next --push --label key=value --memory memory --vm-state state; push --owed; push box; push base",
     );
     run(
-        "ls; ls --remote; inspect next; inspect box; diff base next; verify next; verify next --remote; export next file",
+        "du; du --remote; ls; ls --remote; inspect next; inspect box; diff base next; verify next; verify next --remote; export next file",
     );
     run(
-        "flatten next flat; revert disk base; resize disk 2M; create disk --size 1M; pull next; cache pin next; cache ls",
+        "flatten next flat; revert disk base; snapshot disk trimmed --trim; push disk --as trimmed --trim; resize disk 2M; create disk --size 1M; pull next; cache pin next; cache ls",
     );
     run(
         "limit disk --requests-per-second 1 --bytes-per-second 1M --max-overlay-bytes 1G; cache unpin next; rm flat",

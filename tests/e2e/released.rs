@@ -9,6 +9,7 @@ use snapblk_tests::host::{Host, binaries, list, text};
 use snapblk_tests::process::{signal, tool, wait_until};
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 
+use crate::containers::siblings;
 use crate::exit::*;
 use crate::golden;
 use crate::volumes::add_vm_with_volumes;
@@ -345,4 +346,39 @@ fn its_running_daemon_fills_a_disk_whose_vm_has_volumes() {
     host.ok("create fork --from vm");
     let _mount = host.mount("fork file --io-deadline 30s");
     assert_same(&fs::read(host.path("file")).unwrap(), &origin.export("vm"));
+}
+
+#[test]
+#[cfg_attr(
+    not(has_release),
+    ignore = "this checkout's history lacks the first release"
+)]
+fn it_reads_a_layered_image_and_refuses_one_with_references_by_name() {
+    let host = Host::with_outside_store();
+    siblings::build_all(&host);
+    for tag in ["a", "rebuilt"] {
+        host.ok(&format!("import oci:layout:{tag} {tag} --size 128M"));
+        host.ok(&format!("push {tag}"));
+    }
+    let elsewhere = running(release(), host.neighbour());
+    siblings::assert_exact(&elsewhere, "a", &host, "a");
+    elsewhere.fails("create disk --from rebuilt", UNSUPPORTED, "\"references\"");
+    elsewhere.ok("rm a --remote");
+    for _ in 0..2 {
+        elsewhere.attempt("gc --remote --grace 0s");
+    }
+    host.ok("verify rebuilt --remote");
+
+    // On the same root, it must not get the chance to merge a donor away.
+    host.ok("create disk --from rebuilt");
+    host.ok("create other --size 1M");
+    let host = running(release(), host);
+    for line in ["create fork --from rebuilt", "snapshot disk next"] {
+        host.fails(line, CORRUPT, "requires the feature 'references'");
+    }
+    host.attempt("gc");
+    let _server = host.serve("other");
+    let host = running(binaries(), host);
+    host.fails("revert other rebuilt", BUSY, "first release");
+    siblings::assert_exact(&host, "rebuilt", &host, "rebuilt");
 }

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use super::folder::Layer;
 use super::stack::Stack;
-use crate::model::extents::Extents;
+use crate::model::block::{self, Extent};
+use crate::model::extents::{Content, Extents};
 use crate::model::limits::MAX_LAYERS;
 use crate::model::shared_layers::SharedLayers;
 use crate::{Context, Result};
@@ -88,10 +89,29 @@ pub fn merge(
     let extents = layers.extents(keep_zeroes);
     let data = target.create_data(extents.data_end())?;
     layers
-        .copy_to(&data, on_copied)
+        .copy_to(&data, &[], on_copied)
         .context(|| "cannot merge layers")?;
     target.seal_new(&data, &extents)?;
     Ok(extents)
+}
+
+/// Like [`merge`] for a part of a stack, but `zeroed` reads as zeroes in the result, whichever layer had it.
+pub fn merge_zeroing(
+    layers: &Stack,
+    zeroed: &[Extent],
+    target: &Layer,
+    on_copied: impl FnMut(u64) -> Result<()>,
+) -> Result<()> {
+    let held = layers.extents(true);
+    let kept = block::subtract(held.of(Content::Data), zeroed);
+    let zeroes = [&block::subtract(held.of(Content::Zero), zeroed), zeroed].concat();
+    let extents = Extents::of_unsorted(&kept, &zeroes);
+
+    let data = target.create_data(extents.data_end())?;
+    layers
+        .copy_to(&data, zeroed, on_copied)
+        .context(|| "cannot copy layers")?;
+    target.seal_new(&data, &extents)
 }
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ use super::folder::Layer;
 use super::stack_map::{Place, Run, StackMap};
 use crate::Result;
 use crate::host::root::Root;
-use crate::model::block::{Block, Extent};
+use crate::model::block::{self, Block, Extent};
 use crate::model::extents::{Content, Extents};
 use crate::model::id::LayerId;
 use crate::model::limits::MAX_EXTENTS;
@@ -277,18 +277,20 @@ impl Stack {
         Ok(&contents.data)
     }
 
-    /// Copies every data block to its own offset in `target`. `on_copied` is told the bytes of each
-    /// step.
+    /// Copies every data block but those `left_out` to its own offset in `target`. `on_copied` is told the
+    /// bytes of each step.
     ///
     /// The extent lists say what to copy, and the filesystem is not asked for holes. The kernel's
     /// copy fills holes, and data that is still only in memory can be reported as one.
     pub fn copy_to(
         &self,
         target: &File,
+        left_out: &[Extent],
         mut on_copied: impl FnMut(u64) -> Result<()>,
     ) -> Result<()> {
         for run in self.data_runs() {
-            for piece in run.extent.pieces(COPY_BLOCKS) {
+            let kept = block::subtract([run.extent], left_out);
+            for piece in kept.iter().flat_map(|extent| extent.pieces(COPY_BLOCKS)) {
                 let place = run.place_of(piece.start);
                 copy_extent(self.arrived_data(place, piece)?, place.start, target, piece)?;
                 on_copied(piece.bytes() as u64)?;

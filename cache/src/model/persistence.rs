@@ -183,6 +183,9 @@ pub struct Policy {
     pub every_ms: Option<u64>,
     /// How long each generation lives, in milliseconds.
     pub ttl_ms: Option<u64>,
+    /// Whether each push leaves out the blocks that ext4 has freed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub trim: bool,
 }
 
 impl Policy {
@@ -192,6 +195,7 @@ impl Policy {
             keep: self.keep.or(other.keep),
             every_ms: self.every_ms.or(other.every_ms),
             ttl_ms: self.ttl_ms.or(other.ttl_ms),
+            trim: self.trim || other.trim,
         }
     }
 

@@ -7,3 +7,4 @@ pub mod residency;
 pub mod safety;
 pub mod sweep;
 mod trash;
+pub mod usage;

@@ -118,7 +118,7 @@ pub enum Command {
         /// The name of the new disk
         disk: Name,
         /// The snapshot to start from, on this host or in the store, or a container image as
-        /// docker://IMAGE
+        /// docker://IMAGE, oci:DIR[:TAG] or docker-archive:FILE
         #[arg(long, value_name = "SNAPSHOT", required_unless_present_any = ["size", "persist"])]
         from: Option<Source>,
         /// The size of the disk [default: the size of the snapshot]
@@ -231,6 +231,10 @@ pub enum Command {
         /// Push the new snapshot to the store as well
         #[arg(long)]
         push: bool,
+        /// Leave out the blocks that ext4 has freed. The filesystem must be unmounted, read-only or frozen.
+        /// If it is not, the snapshot is taken as it is, and the result says so
+        #[arg(long)]
+        trim: bool,
         /// Also take a snapshot of this other disk, at the same instant. Repeat the flag for more
         /// disks. Either all of the snapshots are taken, or none
         #[arg(long, value_name = "DISK=SNAPSHOT", value_parser = values::with)]
@@ -291,6 +295,9 @@ pub enum Command {
         /// ran
         #[arg(long, conflicts_with_all = ["reference", "name"])]
         owed: bool,
+        /// Leave the blocks that ext4 has freed out of a disk, as "snapshot --trim" does
+        #[arg(long, conflicts_with = "owed")]
+        trim: bool,
     },
     /// Download a snapshot from the store
     ///
@@ -334,6 +341,20 @@ pub enum Command {
         #[arg(long, conflicts_with = "remote")]
         unpushed: bool,
     },
+    /// Show the space that disks and snapshots use, and what removing them would free
+    ///
+    /// A layer that several names need is shared. It is freed only when the last of them is removed.
+    Du {
+        /// Count only the names that start with this text
+        prefix: Option<String>,
+        /// Count the snapshots in the store, instead of what is on this host
+        #[arg(long)]
+        remote: bool,
+        /// Count only the entries that have this label. A key alone matches any value. Repeat the
+        /// flag to require several labels
+        #[arg(long = "label", value_name = "KEY[=VALUE]", value_parser = values::label_filter)]
+        labels: Vec<(String, Option<String>)>,
+    },
     /// Show the details of a disk or a snapshot
     ///
     /// The details include its layers, the process that serves it, and the space that removing it
@@ -363,12 +384,17 @@ pub enum Command {
     /// needs is deleted.
     Rm {
         /// The disks and snapshots to remove
-        #[arg(value_name = "NAME", required_unless_present = "prefixes")]
+        #[arg(value_name = "NAME", required_unless_present_any = ["prefixes", "labels"])]
         names: Vec<Reference>,
         /// Remove everything whose name starts with this text
         #[arg(long = "prefix", value_name = "PREFIX", conflicts_with = "names")]
         #[arg(value_parser = NonEmptyStringValueParser::new())]
         prefixes: Vec<String>,
+        /// Remove everything that has this label, among the names with --prefix if that is given. A key
+        /// alone matches any value. Repeat the flag to require several labels
+        #[arg(long = "label", value_name = "KEY[=VALUE]", conflicts_with = "names")]
+        #[arg(value_parser = values::label_filter)]
+        labels: Vec<(String, Option<String>)>,
         /// Remove snapshots from the store, instead of from this host. NAME@N removes one
         /// generation, and NAME removes all of them
         #[arg(long)]
@@ -598,6 +624,7 @@ mod tests {
             keep: Some(3),
             every_ms: Some(1500),
             ttl_ms: None,
+            trim: true,
         };
 
         let mut tasks = Vec::new();

@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use snapblk_cache::catalog::Limits;
+use snapblk_cache::catalog::{Limits, NameFilter};
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::{Code, Result};
@@ -15,7 +15,7 @@ use super::reach::Reached;
 use super::{human, json, prometheus, stdio};
 use crate::engine::commands::{
     cache, create, diff, export, flatten, gc, import, inspect, limit, list, pull, push, reload,
-    remove, revert, snapshot, stats, verify,
+    remove, revert, snapshot, stats, usage, verify,
 };
 use crate::engine::host::Host;
 use crate::vm::run::control;
@@ -55,7 +55,7 @@ pub fn dispatch(host: &Host, command: Command, reached: Reached, output: Output)
         } => {
             let policy = Policy::from(policy);
             if !persist && policy != Policy::default() {
-                return Err(Code::Usage.error("--keep and --persist-every need --persist"));
+                return Err(Code::Usage.error("--keep, --persist-every and --trim need --persist"));
             }
             let recipe = create::Recipe {
                 from,
@@ -70,14 +70,16 @@ pub fn dispatch(host: &Host, command: Command, reached: Reached, output: Output)
             disk,
             snapshot: name,
             push,
+            trim,
             with,
             vm_files: _,
             annotations,
         } => {
             let vm_files = reached.vm_files;
             let annotations = annotations.into();
+            let options = snapshot::Options { trim, push };
             let taken =
-                snapshot::snapshot(host, &disk, &name, &with, &annotations, vm_files, push)?;
+                snapshot::snapshot(host, &disk, &name, &with, &annotations, vm_files, options)?;
             output.confirm(&taken, json::Taken::from, human::taken);
         }
         Command::Suspend {
@@ -125,9 +127,10 @@ pub fn dispatch(host: &Host, command: Command, reached: Reached, output: Output)
         Command::Push {
             reference: Some(reference),
             name,
+            trim,
             ..
         } => {
-            let pushed = push::push(host, &reference, name)?;
+            let pushed = push::push(host, &reference, name, trim)?;
             output.confirm(&pushed, json::Pushed::from, human::pushed);
         }
         Command::Push { .. } => {
@@ -182,8 +185,10 @@ pub fn dispatch(host: &Host, command: Command, reached: Reached, output: Output)
             unpushed,
         } => {
             let filter = list::Filter {
-                prefix: prefix.unwrap_or_default(),
-                labels,
+                names: NameFilter {
+                    prefix: prefix.unwrap_or_default(),
+                    labels,
+                },
                 unpushed,
             };
             let listing = if remote {
@@ -192,8 +197,24 @@ pub fn dispatch(host: &Host, command: Command, reached: Reached, output: Output)
                 list::list(host, &filter)?
             };
             output.answer(&listing, json::Listing::from, |listing| {
-                human::listing(listing, &filter.prefix, tree)
+                human::listing(listing, &filter.names.prefix, tree)
             });
+        }
+        Command::Du {
+            prefix,
+            remote,
+            labels,
+        } => {
+            let filter = NameFilter {
+                prefix: prefix.unwrap_or_default(),
+                labels,
+            };
+            let usage = if remote {
+                usage::usage_remote(host, filter)?
+            } else {
+                usage::usage(host, &filter)?
+            };
+            output.answer(&usage, json::Usage::from, human::usage);
         }
         Command::Inspect { name } => {
             let inspection = inspect::inspect(host, &name)?;
@@ -214,12 +235,13 @@ pub fn dispatch(host: &Host, command: Command, reached: Reached, output: Output)
         Command::Rm {
             names,
             prefixes,
+            labels,
             remote,
             if_pushed,
             dry_run,
         } => {
             let selection = if names.is_empty() {
-                Selection::Prefixes(prefixes)
+                Selection::Matching(name_filters(prefixes, &labels))
             } else {
                 Selection::References(names)
             };
@@ -296,6 +318,20 @@ pub fn dispatch(host: &Host, command: Command, reached: Reached, output: Output)
         }
     }
     Ok(())
+}
+
+/// One filter for each prefix, or one for all names if there is no prefix.
+fn name_filters(mut prefixes: Vec<String>, labels: &[(String, Option<String>)]) -> Vec<NameFilter> {
+    if prefixes.is_empty() {
+        prefixes.push(String::new());
+    }
+    prefixes
+        .into_iter()
+        .map(|prefix| NameFilter {
+            prefix,
+            labels: labels.to_vec(),
+        })
+        .collect()
 }
 
 fn dispatch_cache(host: &Host, command: Cache, output: Output) -> Result<()> {

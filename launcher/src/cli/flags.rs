@@ -53,6 +53,10 @@ pub struct PolicyFlags {
     /// For a persistent disk, also push it this often while its VM runs, such as every 10m
     #[arg(long, value_name = "T", value_parser = values::period)]
     persist_every: Option<Duration>,
+    /// For a persistent disk, leave the blocks that ext4 has freed out of each push. A filesystem that is
+    /// mounted for writing at that moment is pushed as it is
+    #[arg(long)]
+    trim: bool,
 }
 
 impl From<PolicyFlags> for Policy {
@@ -61,6 +65,7 @@ impl From<PolicyFlags> for Policy {
             keep: flags.keep,
             every_ms: flags.persist_every.map(milliseconds),
             ttl_ms: None,
+            trim: flags.trim,
         }
     }
 }
@@ -205,7 +210,7 @@ pub struct Run {
     /// The disk to run the VM on
     pub disk: Reference,
     /// If the disk does not exist, create it from this snapshot, or from a container image as
-    /// docker://IMAGE
+    /// docker://IMAGE, oci:DIR[:TAG] or docker-archive:FILE
     #[arg(long, value_name = "SNAPSHOT")]
     pub from: Option<Source>,
     /// If the disk does not exist, create it as a persistent disk, which is pushed to the store

@@ -15,6 +15,7 @@ use snapblk_cache::layer::{Layer, State};
 use snapblk_cache::model::name::Name;
 use snapblk_cache::model::persistence::{Event, PushState};
 use snapblk_cache::{Code, Context, Result};
+use snapblk_snapshotter::jobs::Trimmed;
 
 use super::apply::{apply_record, check_is_of_this_release};
 use super::host::Host;
@@ -35,6 +36,8 @@ pub struct Member {
     pub record: Record,
     /// The length of the blocks that its overlay had changed, once that is sealed.
     pub changed_bytes: u64,
+    /// What its trim did, if it has had one.
+    pub trimmed: Option<Trimmed>,
     needs_pause: bool,
 }
 
@@ -51,6 +54,7 @@ impl<'a> DiskGroup<'a> {
                 name: disk.name.clone(),
                 record,
                 changed_bytes: 0,
+                trimmed: None,
                 needs_pause: false,
             });
         }

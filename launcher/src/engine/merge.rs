@@ -135,7 +135,7 @@ fn copy_run(host: &Host, run: &[LayerId], merged: &Layer, stop: &AtomicBool) -> 
 
 /// Puts `merged` in the place of `run`, if the disk still has that. The caller holds the disk's
 /// edit lock.
-pub fn replace_run(host: &Host, disk: RecordId, run: &[LayerId], merged: LayerId) -> Result<()> {
+fn replace_run(host: &Host, disk: RecordId, run: &[LayerId], merged: LayerId) -> Result<()> {
     let mut disk = host.catalog.reload(disk)?;
     let mut windows = disk.layers.windows(run.len());
     let Some(start) = windows.position(|window| window == run) else {

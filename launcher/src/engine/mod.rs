@@ -8,7 +8,7 @@
 //! | --- | --- |
 //! | [`persist`] | Pushes disks, and keeps persistent ones in step with their store. |
 //! | [`group`], [`volumes`] | Seal several disks at one instant, and tie them to a VM. |
-//! | [`stack`], [`revert`], [`memory`] | Change the layers of a disk or of a VM. |
+//! | [`stack`], [`revert`], [`memory`], [`trim`] | Change the layers of a disk or of a VM. |
 //! | [`merge`], [`restore`], [`images`] | Shorten stacks, and get snapshots ready for use. |
 //! | [`transfer`], [`lookup`] | Ask the store for what this host lacks. |
 //! | [`snapshotter`], [`layers`], [`apply`], [`hints`], [`location`] | Do one small step each. |
@@ -37,4 +37,5 @@ pub mod serve;
 pub mod snapshotter;
 pub mod stack;
 pub mod transfer;
+mod trim;
 pub mod volumes;

@@ -110,7 +110,7 @@ impl SavedFiles {
 /// Writes the state of a VM's CPUs and devices to an empty file.
 pub fn write_state(host: &Host, saved: &catalog::Vm, file: &File) -> Result<()> {
     let layers = transfer::open(host, &saved.vm_state.layers)?;
-    layers.copy_to(file, |_| Ok(()))?;
+    layers.copy_to(file, &[], |_| Ok(()))?;
     file.set_len(saved.vm_state.size_bytes)?;
     Ok(())
 }

@@ -51,6 +51,8 @@ impl<R: Reply> Executor<'_, R> {
             Job::FetchMissing(request) => self.run(request),
             Job::FetchShown(request) => self.run(request),
             Job::FetchDiffering(request) => self.run(request),
+            Job::Measure(request) => self.run(request),
+            Job::Trim(request) => self.run(request),
             Job::Verify(request) => self.run(request),
             Job::VerifyRemote(request) => self.run(request),
             Job::List(request) => self.run(request),

@@ -6,14 +6,14 @@ use snapblk_cache::Result;
 
 use super::requests::{
     Adopt, Collect, Export, FetchDiffering, FetchMissing, FetchShown, List, LookUp, MakeRoom,
-    Probe, Prune, Pull, Remove, Request, Restore, Resume, Verify, VerifyRemote,
+    Measure, Probe, Prune, Pull, Remove, Request, Restore, Resume, Trim, Verify, VerifyRemote,
 };
 use crate::transfer::import::Import;
 use crate::transfer::push::{self, Push};
 use crate::transfer::work::Work;
 use crate::transfer::{
     adopt, collect, diff, eviction, export, fetch, import, probe, pull, query, remove, restore,
-    resume, verify, verify_remote,
+    resume, trim, verify, verify_remote,
 };
 
 /// The snapshotter's side of a [`Request`]. It must give the very type that the command expects.
@@ -89,6 +89,18 @@ impl Handler for FetchShown {
 impl Handler for FetchDiffering {
     fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
         diff::fetch_differing(work, &self.old, &self.new)
+    }
+}
+
+impl Handler for Measure {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        query::measure(work, &self.filter)
+    }
+}
+
+impl Handler for Trim {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        trim::trim(work, &self.disk)
     }
 }
 

@@ -12,9 +12,11 @@ mod requests;
 pub use self::protocol::{Event, Order};
 pub use self::requests::{
     Adopt, BackgroundJob, Collect, Export, FetchDiffering, FetchMissing, FetchShown, Job, List,
-    LookUp, MakeRoom, Probe, Prune, Pull, Remove, Request, Restore, Resume, Verify, VerifyRemote,
+    LookUp, MakeRoom, Measure, Probe, Prune, Pull, Remove, Request, Restore, Resume, Trim, Verify,
+    VerifyRemote,
 };
 pub use crate::image::Format;
+pub use crate::image::container::Source as ImageSource;
 pub use crate::repository::gc::{Collected, TurnedBack};
 pub use crate::repository::holds::HoldReport;
 pub use crate::repository::inventory::{Inventory, StoredGeneration};
@@ -26,6 +28,7 @@ pub use crate::transfer::probe::Probed;
 pub use crate::transfer::pull::Pulled;
 pub use crate::transfer::push::{Push, Pushed, Succession};
 pub use crate::transfer::query::NameStatus;
-pub use crate::transfer::remove::Selection;
+pub use crate::transfer::remove::{Removed, Selection};
 pub use crate::transfer::restore::Restored;
+pub use crate::transfer::trim::{TrimLayer, Trimmed};
 pub use crate::transfer::verify::{Verdict, Verified, VerifiedLayer};

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use snapblk_cache::catalog::{Entry, PartContents, Record};
+use snapblk_cache::catalog::{Entry, NameFilter, PartContents, Record};
 use snapblk_cache::model::id::{HoldId, LayerId, RecordId};
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::space::evict::Evicted;
+use snapblk_cache::space::usage::Usage;
 
 use crate::image::Format;
 use crate::repository::gc::Collected;
@@ -20,8 +21,9 @@ use crate::transfer::probe::Probed;
 use crate::transfer::pull::Pulled;
 use crate::transfer::push::{Push, Pushed};
 use crate::transfer::query::NameStatus;
-use crate::transfer::remove::Selection;
+use crate::transfer::remove::{Removed, Selection};
 use crate::transfer::restore::Restored;
+use crate::transfer::trim::TrimLayer;
 use crate::transfer::verify::Verified;
 
 /// A job that a command waits for.
@@ -49,6 +51,8 @@ pub enum Job {
     FetchMissing(FetchMissing),
     FetchShown(FetchShown),
     FetchDiffering(FetchDiffering),
+    Measure(Measure),
+    Trim(Trim),
     Verify(Verify),
     VerifyRemote(VerifyRemote),
     List(List),
@@ -206,6 +210,36 @@ impl Request for FetchDiffering {
     }
 }
 
+/// Finds the space that some of the store's generations use.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Measure {
+    /// Which of them.
+    pub filter: NameFilter,
+}
+
+impl Request for Measure {
+    type Output = Usage;
+
+    fn into_job(self) -> Job {
+        Job::Measure(self)
+    }
+}
+
+/// Makes a layer that leaves out what a disk's filesystems have freed. Its result comes with that layer's lock.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Trim {
+    /// The disk, whose overlay is left out.
+    pub disk: Record,
+}
+
+impl Request for Trim {
+    type Output = TrimLayer;
+
+    fn into_job(self) -> Job {
+        Job::Trim(self)
+    }
+}
+
 /// Checks this host's layers against their hashes.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Verify {
@@ -261,7 +295,7 @@ pub struct Remove {
 }
 
 impl Request for Remove {
-    type Output = Vec<Entry>;
+    type Output = Removed;
 
     fn into_job(self) -> Job {
         Job::Remove(self)

@@ -12,3 +12,4 @@ pub mod marks;
 pub mod names;
 pub mod objects;
 pub mod store_id;
+pub mod usage;

@@ -22,6 +22,9 @@ const TOMBSTONE: &[u8] = b"{\"version\":1,\"requires\":[],\"removed\":true}\n";
 /// How many slots [`newest`] lists at first. It lists all of them only if these leave the answer open.
 const FIRST_LIST_LIMIT: usize = 4;
 
+/// How many manifests a scan of the whole store has in memory at a time.
+pub const MANIFEST_BATCH: usize = 1024;
+
 /// One generation of a name: `NAME@N`. They sort by name, and then oldest first.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct GenerationRef {

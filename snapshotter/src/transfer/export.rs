@@ -112,7 +112,7 @@ impl Image<'_> {
     fn write_sparse(&self, file: &File) -> Result<()> {
         self.progress.stage("copying", self.stack.data_bytes());
         self.stack
-            .copy_to(file, |bytes| self.progress.advance(bytes))?;
+            .copy_to(file, &[], |bytes| self.progress.advance(bytes))?;
         file.set_len(self.size_bytes)?;
         Ok(())
     }

@@ -15,6 +15,7 @@ pub(crate) mod query;
 pub(crate) mod remove;
 pub(crate) mod restore;
 pub(crate) mod resume;
+pub(crate) mod trim;
 pub(crate) mod verify;
 pub(crate) mod verify_remote;
 

@@ -2,13 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 use snapblk_cache::Result;
-use snapblk_cache::catalog::Entry;
+use snapblk_cache::catalog::{Entry, NameFilter};
 use snapblk_cache::model::name::Name;
+use snapblk_cache::space::usage::Usage;
 
 use super::identity;
 use super::work::Work;
 use crate::repository::inventory::{self, Inventory};
-use crate::repository::names;
+use crate::repository::{names, usage};
 
 /// How far a name has come in the store.
 #[derive(Debug, Serialize, Deserialize)]
@@ -33,4 +34,13 @@ pub fn look_up(work: &Work<'_>, name: &Name) -> Result<NameStatus> {
 pub fn list(work: &Work<'_>, prefix: &str) -> Result<Inventory> {
     let store = &*work.store()?;
     identity::confirm_during(&work.catalog, store, || inventory::take(store, prefix))
+}
+
+/// Finds the space that some generations use.
+pub fn measure(work: &Work<'_>, filter: &NameFilter) -> Result<Usage> {
+    let store = &*work.store()?;
+    work.progress.stage("listing", 0);
+    identity::confirm_during(&work.catalog, store, || {
+        usage::measure(store, |entry| filter.matches(entry))
+    })
 }

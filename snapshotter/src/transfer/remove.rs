@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
-use snapblk_cache::catalog::{Catalog, Edit, Entry, Record};
+use snapblk_cache::catalog::{Catalog, Edit, Entry, NameFilter, Record};
 use snapblk_cache::host::process::raise_open_file_limit;
 use snapblk_cache::layer::{self, Layer, State};
 use snapblk_cache::model::id::LayerId;
@@ -18,6 +18,7 @@ use crate::parallel;
 use crate::repository::listing::NO_LIMIT;
 use crate::repository::manifest::Manifest;
 use crate::repository::names::{self, GenerationRef, Slot};
+use crate::repository::usage;
 use crate::store::Store;
 
 /// How many slots [`keep_newest`] lists beyond those to keep. Earlier pushes have left tombstones in the rest.
@@ -28,12 +29,21 @@ const EXTRA_SLOTS_TO_LIST: usize = 16;
 pub enum Selection {
     /// What these references mean.
     References(Vec<Reference>),
-    /// Every name that starts with one of these.
-    Prefixes(Vec<String>),
+    /// Every name that one of these selects.
+    Matching(Vec<NameFilter>),
+}
+
+/// The result of a removal from a store.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Removed {
+    /// The generations.
+    pub entries: Vec<Entry>,
+    /// After a dry run, the length of the objects that only they use. A real removal frees nothing by itself.
+    pub freed_bytes: u64,
 }
 
 /// Removes the selected generations, and returns them. Nothing is removed unless every reference is found.
-pub fn remove(work: &mut Work<'_>, selection: &Selection, dry_run: bool) -> Result<Vec<Entry>> {
+pub fn remove(work: &mut Work<'_>, selection: &Selection, dry_run: bool) -> Result<Removed> {
     let store = &*work.store()?;
     identity::confirm(&work.catalog, store)?;
 
@@ -47,19 +57,30 @@ pub fn remove(work: &mut Work<'_>, selection: &Selection, dry_run: bool) -> Resu
         }
     })?;
 
-    if !dry_run {
+    let mut freed_bytes = 0;
+    if dry_run {
+        let is_selected = |entry: &Entry| {
+            generations
+                .binary_search(&GenerationRef::of_entry(entry))
+                .is_ok()
+        };
+        freed_bytes = usage::measure(store, is_selected)?.together.exclusive_bytes;
+    } else {
         remove_generations(work, store, &generations)?;
     }
-    Ok(entries.into_iter().flatten().collect())
+    Ok(Removed {
+        entries: entries.into_iter().flatten().collect(),
+        freed_bytes,
+    })
 }
 
 /// The generations that a selection means, in order and each once.
 fn select(store: &dyn Store, selection: &Selection) -> Result<Vec<GenerationRef>> {
     let mut generations = Vec::new();
     match selection {
-        Selection::Prefixes(prefixes) => {
-            for prefix in prefixes {
-                generations.extend(names::generations(store, prefix)?);
+        Selection::Matching(filters) => {
+            for filter in filters {
+                generations.extend(matching(store, filter)?);
             }
         }
         Selection::References(references) => {
@@ -71,6 +92,22 @@ fn select(store: &dyn Store, selection: &Selection) -> Result<Vec<GenerationRef>
     generations.sort_unstable();
     generations.dedup();
     Ok(generations)
+}
+
+/// A damaged manifest has a name, but no labels.
+fn matching(store: &dyn Store, filter: &NameFilter) -> Result<Vec<GenerationRef>> {
+    let generations = names::generations(store, &filter.prefix)?;
+    if filter.labels.is_empty() {
+        return Ok(generations);
+    }
+    let matches = parallel::map_requests(&generations, |generation| {
+        match names::get(store, &generation.name, generation.number) {
+            Ok(Some(manifest)) if filter.matches(&manifest.entry()) => Ok(Some(generation.clone())),
+            Err(error) if error.code != Code::Corrupt => Err(error),
+            _ => Ok(None),
+        }
+    })?;
+    Ok(matches.into_iter().flatten().collect())
 }
 
 /// The generations that a reference means, of which there must be one. A bare name means all of its generations.

@@ -5,6 +5,8 @@ mod fidelity;
 mod folders;
 pub mod images;
 mod running;
+mod shared;
+pub mod siblings;
 mod sources;
 
 use std::os::unix::process::CommandExt;
@@ -19,7 +21,7 @@ const NOBODY: u32 = 65534;
 
 /// Runs a script that must succeed, in the host's folder.
 #[track_caller]
-fn shell(host: &Host, script: &str) -> String {
+pub fn shell(host: &Host, script: &str) -> String {
     tool(
         Command::new("sh")
             .args(["-ec", script])
@@ -54,7 +56,7 @@ fn unprivileged(host: &Host, line: &str) -> Command {
 }
 
 #[track_caller]
-fn debugfs(image: &Path, request: &str) -> String {
+pub fn debugfs(image: &Path, request: &str) -> String {
     tool(Command::new("debugfs").args(["-R", request]).arg(image))
 }
 

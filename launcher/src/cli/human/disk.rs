@@ -3,7 +3,7 @@
 use indicatif::BinaryBytes;
 use snapblk_cache::catalog::Entry;
 
-use super::transfer::pushed;
+use super::transfer::{pushed, trim_note};
 use crate::engine::commands::limit::Limited;
 use crate::engine::commands::reload::Reloaded;
 use crate::engine::commands::snapshot::Taken;
@@ -36,6 +36,7 @@ pub fn taken(result: &Taken) -> String {
         let memory = BinaryBytes(memory_bytes);
         text.push_str(&format!(" on the disk, and {memory} of memory stored"));
     }
+    text.push_str(&trim_note(result.trim.as_ref()));
     if let Some(push) = &result.push {
         text.push('\n');
         text.push_str(&pushed(push));

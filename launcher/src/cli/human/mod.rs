@@ -10,6 +10,7 @@ mod stats;
 mod table;
 mod transfer;
 mod tree;
+mod usage;
 mod words;
 
 pub use self::cache::{cache_summary, pinned, pruned};
@@ -22,3 +23,4 @@ pub use self::query::{difference, listing};
 pub use self::removal::{collected, collected_remote, removed, removed_remote};
 pub use self::stats::stats;
 pub use self::transfer::{all_pushed, exported, flattened, imported, pulled, pushed, verified};
+pub use self::usage::usage;

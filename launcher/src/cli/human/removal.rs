@@ -26,7 +26,8 @@ pub fn removed(result: &Removed) -> String {
 pub fn removed_remote(result: &Removed) -> String {
     let names = names(&result.removed);
     if result.dry_run {
-        format!("would remove {names} from the store")
+        let freed = BinaryBytes(result.freed_bytes);
+        format!("removing {names} from the store would let \"snapblk gc --remote\" free {freed}")
     } else {
         format!("removed {names} from the store; \"snapblk gc --remote\" frees the space")
     }

@@ -2,7 +2,7 @@
 
 use indicatif::BinaryBytes;
 use snapblk_cache::catalog::Part;
-use snapblk_snapshotter::jobs::{Copied, Imported, Pulled, Pushed, Verdict, Verified};
+use snapblk_snapshotter::jobs::{Copied, Imported, Pulled, Pushed, Trimmed, Verdict, Verified};
 
 use super::words::count;
 use crate::engine::commands::push::AllPushed;
@@ -31,14 +31,32 @@ fn copied(verb: &str, result: &Copied, part: Part) -> String {
 }
 
 pub fn pushed(result: &Pushed) -> String {
-    format!(
+    let text = format!(
         "pushed {} to {}: uploaded {} of {}, {}",
         result.entry,
         result.store,
         result.uploaded_layers,
         count(result.entry.record.all_layers().len(), "layer"),
         BinaryBytes(result.uploaded_bytes)
-    )
+    );
+    text + &trim_note(result.trim.as_ref())
+}
+
+/// The words to add to a result, if there was a trim.
+pub fn trim_note(trimmed: Option<&Trimmed>) -> String {
+    let Some(Trimmed {
+        trimmed_bytes,
+        skipped,
+    }) = trimmed
+    else {
+        return String::new();
+    };
+    let trimmed = BinaryBytes(*trimmed_bytes);
+    match skipped {
+        None => format!("; trimmed {trimmed}"),
+        Some(reason) if *trimmed_bytes == 0 => format!("\nnot trimmed: {reason}"),
+        Some(reason) => format!("; trimmed {trimmed}\nnot all trimmed: {reason}"),
+    }
 }
 
 pub fn all_pushed(result: &AllPushed) -> String {

@@ -4,7 +4,7 @@ use serde::Serialize;
 use snapblk_cache::catalog;
 
 use super::record::{Attachment, Record};
-use super::transfer::Pushed;
+use super::transfer::{Pushed, Trimmed};
 use crate::engine::commands::{limit, snapshot};
 use crate::vm::resize;
 use crate::vm::run::{control, detach};
@@ -16,6 +16,7 @@ pub struct Taken {
     record: Record,
     changed_bytes: u64,
     memory_bytes: Option<u64>,
+    trim: Option<Trimmed>,
     push: Option<Pushed>,
     with: Vec<Taken>,
 }
@@ -26,6 +27,7 @@ impl From<&snapshot::Taken> for Taken {
             record: Record::from(&taken.entry),
             changed_bytes: taken.changed_bytes,
             memory_bytes: taken.memory_bytes,
+            trim: taken.trim.as_ref().map(Trimmed::from),
             push: taken.push.as_ref().map(Pushed::from),
             with: taken.with.iter().map(Self::from).collect(),
         }

@@ -15,6 +15,7 @@ mod removal;
 mod server;
 mod stats;
 mod transfer;
+mod usage;
 
 pub use self::cache::{CacheSummary, Pinned, Pruned};
 pub use self::disk::{Detached, Limited, Resized, Stopped, Taken};
@@ -26,3 +27,4 @@ pub use self::removal::{Collected, CollectedRemote, Removed};
 pub use self::server::{Event, Reloaded};
 pub use self::stats::Stats;
 pub use self::transfer::{AllPushed, Copied, Imported, Pulled, Pushed, Verified};
+pub use self::usage::Usage;

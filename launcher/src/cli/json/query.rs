@@ -165,6 +165,7 @@ struct Persistence {
     keep: Option<u64>,
     every_ms: Option<u64>,
     ttl_ms: Option<u64>,
+    trim: bool,
 }
 
 impl From<&persistence::Persistence> for Persistence {
@@ -179,6 +180,7 @@ impl From<&persistence::Persistence> for Persistence {
             keep: persistence.policy.keep,
             every_ms: persistence.policy.every_ms,
             ttl_ms: persistence.policy.ttl_ms,
+            trim: persistence.policy.trim,
         }
     }
 }

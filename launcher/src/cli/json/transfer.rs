@@ -49,6 +49,7 @@ pub struct Pushed {
     store: String,
     uploaded_layers: usize,
     uploaded_bytes: u64,
+    trim: Option<Trimmed>,
 }
 
 impl From<&jobs::Pushed> for Pushed {
@@ -58,6 +59,23 @@ impl From<&jobs::Pushed> for Pushed {
             store: pushed.store.clone(),
             uploaded_layers: pushed.uploaded_layers,
             uploaded_bytes: pushed.uploaded_bytes,
+            trim: pushed.trim.as_ref().map(Trimmed::from),
+        }
+    }
+}
+
+/// What `--trim` has done.
+#[derive(Serialize)]
+pub struct Trimmed {
+    trimmed_bytes: u64,
+    skipped: Option<String>,
+}
+
+impl From<&jobs::Trimmed> for Trimmed {
+    fn from(trimmed: &jobs::Trimmed) -> Self {
+        Self {
+            trimmed_bytes: trimmed.trimmed_bytes,
+            skipped: trimmed.skipped.clone(),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! `ls`: the disks and snapshots that this host has, or the generations that the store has.
 
 use snapblk_cache::Result;
-use snapblk_cache::catalog::{Entry, Record};
+use snapblk_cache::catalog::{Entry, NameFilter};
 use snapblk_snapshotter::jobs;
 
 use crate::engine::host::Host;
@@ -11,22 +11,9 @@ use crate::engine::snapshotter;
 /// Which names to list.
 #[derive(Debug, Default)]
 pub struct Filter {
-    pub prefix: String,
-    /// A record must have each of these keys, with the value if one is given.
-    pub labels: Vec<(String, Option<String>)>,
+    pub names: NameFilter,
     /// Whether to list only what would be lost with this host.
     pub unpushed: bool,
-}
-
-impl Filter {
-    fn matches_labels(&self, record: &Record) -> bool {
-        self.labels.iter().all(|(key, wanted)| {
-            let Some(value) = record.details.labels.get(key) else {
-                return false;
-            };
-            wanted.as_ref().is_none_or(|wanted| wanted == value)
-        })
-    }
 }
 
 #[derive(Debug)]
@@ -49,8 +36,8 @@ pub struct Listed {
 pub fn list(host: &Host, filter: &Filter) -> Result<Listing> {
     let mut locator = Locator::new(host);
     let mut entries = Vec::new();
-    for entry in host.catalog.list(&filter.prefix)? {
-        if !filter.matches_labels(&entry.record) {
+    for entry in host.catalog.list(&filter.names.prefix)? {
+        if !filter.names.matches(&entry) {
             continue;
         }
         let location = locator.locate(&entry.record)?;
@@ -64,7 +51,7 @@ pub fn list(host: &Host, filter: &Filter) -> Result<Listing> {
         });
     }
 
-    let exclusive_layers = host.catalog.layers_only_under(&filter.prefix)?;
+    let exclusive_layers = host.catalog.layers_only_under(&filter.names.prefix)?;
     Ok(Listing {
         entries,
         exclusive_bytes: Some(location::allocated_bytes(host, &exclusive_layers)),
@@ -74,7 +61,7 @@ pub fn list(host: &Host, filter: &Filter) -> Result<Listing> {
 
 pub fn list_remote(host: &Host, filter: &Filter) -> Result<Listing> {
     let job = jobs::List {
-        prefix: filter.prefix.clone(),
+        prefix: filter.names.prefix.clone(),
     };
     let inventory = snapshotter::run(host, job)?;
 
@@ -82,7 +69,7 @@ pub fn list_remote(host: &Host, filter: &Filter) -> Result<Listing> {
     let mut entries = Vec::new();
     for generation in inventory.stored {
         let record = &generation.entry.record;
-        if !filter.matches_labels(record) {
+        if !filter.names.matches(&generation.entry) {
             continue;
         }
         entries.push(Listed {

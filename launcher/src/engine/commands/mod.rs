@@ -20,4 +20,5 @@ pub mod resize;
 pub mod revert;
 pub mod snapshot;
 pub mod stats;
+pub mod usage;
 pub mod verify;

@@ -4,7 +4,7 @@ use snapblk_backend::owner::control::OwnerConnection;
 use snapblk_cache::catalog::Kind;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::model::persistence::Policy;
-use snapblk_cache::{Context, Result};
+use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::jobs::{self, Pushed};
 
 use crate::engine::host::Host;
@@ -16,14 +16,27 @@ pub struct AllPushed {
 }
 
 /// Pushes a record under the `requested` name, or else under its own.
-pub fn push(host: &Host, reference: &Reference, requested: Option<Name>) -> Result<Pushed> {
-    try_push(host, reference, requested).context(|| format!("cannot push \"{reference}\""))
+pub fn push(
+    host: &Host,
+    reference: &Reference,
+    requested: Option<Name>,
+    trim: bool,
+) -> Result<Pushed> {
+    try_push(host, reference, requested, trim).context(|| format!("cannot push \"{reference}\""))
 }
 
-fn try_push(host: &Host, reference: &Reference, requested: Option<Name>) -> Result<Pushed> {
+fn try_push(
+    host: &Host,
+    reference: &Reference,
+    requested: Option<Name>,
+    trim: bool,
+) -> Result<Pushed> {
     let entry = lookup::get_local(host, reference)?;
     if entry.record.kind == Kind::Disk {
-        return persist::push(host, &entry, requested);
+        return persist::push(host, &entry, requested, trim);
+    }
+    if trim {
+        return Err(Code::Usage.error("a snapshot never changes, so --trim is only for a disk; create a disk from it, and push that"));
     }
 
     let (name, succession) = persist::name_and_succession(&entry.name, requested);

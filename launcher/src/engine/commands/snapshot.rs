@@ -6,14 +6,14 @@ use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::model::persistence::Event;
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::jobs::{Annotations, Pushed};
+use snapblk_snapshotter::jobs::{Annotations, Pushed, Trimmed};
 
 use super::push;
 use crate::engine::group::{DiskGroup, Member};
 use crate::engine::host::Host;
 use crate::engine::memory::{self, Captured, VmFiles};
 use crate::engine::volumes::{self, AttachedVolume};
-use crate::engine::{hints, layers};
+use crate::engine::{hints, layers, trim};
 
 /// A snapshot that has been taken. This is also the message with which a `run` answers `suspend`.
 #[derive(Debug, Serialize, Deserialize)]
@@ -24,6 +24,9 @@ pub struct Taken {
     pub changed_bytes: u64,
     /// The length of the pages of memory that were stored.
     pub memory_bytes: Option<u64>,
+    /// What the trim did, if one was asked for.
+    #[serde(default)]
+    pub trim: Option<Trimmed>,
     pub push: Option<Pushed>,
     /// The snapshots that were taken of other disks at the same instant.
     #[serde(default)]
@@ -37,6 +40,13 @@ pub struct With {
     pub snapshot: Name,
 }
 
+/// What to do beside taking the snapshot.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    pub trim: bool,
+    pub push: bool,
+}
+
 /// Takes a snapshot of a disk, and of the VM that is paused on it if there are `vm_files`.
 pub fn snapshot(
     host: &Host,
@@ -45,11 +55,11 @@ pub fn snapshot(
     with: &[With],
     annotations: &Annotations,
     vm_files: Option<VmFiles>,
-    should_push: bool,
+    options: Options,
 ) -> Result<Taken> {
-    let taken = take(host, disk, name, with, annotations, vm_files)
+    let taken = take(host, disk, name, with, annotations, vm_files, options.trim)
         .context(|| format!("cannot snapshot \"{disk}\""))?;
-    then_push(host, taken, should_push)
+    then_push(host, taken, options.push)
 }
 
 fn take(
@@ -59,12 +69,17 @@ fn take(
     with: &[With],
     annotations: &Annotations,
     vm_files: Option<VmFiles>,
+    should_trim: bool,
 ) -> Result<Taken> {
     let disk = host.get(disk, Kind::Disk)?;
     let id = disk.record.id;
     let Some(vm_files) = vm_files else {
-        return PendingSnapshot::begin_without_vm(host, id, name, with)?
-            .take_without_vm(annotations);
+        let pending = PendingSnapshot::begin_without_vm(host, id, name, with)?;
+        return if should_trim {
+            pending.take_trimmed(annotations)
+        } else {
+            pending.take_without_vm(annotations)
+        };
     };
 
     // We cannot see the VM's drives, so every other disk counts as one of them.
@@ -76,6 +91,9 @@ fn take(
     let mut pending = PendingSnapshot::begin(host, id, name, with, &volumes)?;
     let captured = memory::from_files(host, pending.disk(), &vm_files)?;
     let changed_bytes = pending.seal_disks()?;
+    if should_trim {
+        pending.trim_disks()?;
+    }
     pending.finish(annotations, captured, changed_bytes)
 }
 
@@ -92,7 +110,7 @@ pub fn then_push(host: &Host, mut taken: Taken, should_push: bool) -> Result<Tak
 
 fn push_one(host: &Host, taken: &mut Taken) -> Result<()> {
     let name = &taken.entry.name;
-    let pushed = push::push(host, &Reference::Name(name.clone()), None)
+    let pushed = push::push(host, &Reference::Name(name.clone()), None, false)
         .context(|| format!("took \"{name}\", which stays on this host"))?;
     taken.push = Some(pushed);
     Ok(())
@@ -199,6 +217,30 @@ impl<'a> PendingSnapshot<'a> {
         })
     }
 
+    fn take_trimmed(mut self, annotations: &Annotations) -> Result<Taken> {
+        self.seal_disks()?;
+        self.trim_disks()?;
+        self.host.catalog.edit(|edit| {
+            let taken = add_snapshots(
+                self.host,
+                edit,
+                &mut self.disks.members,
+                &self.names,
+                annotations,
+                None,
+            )?;
+            self.disks.store_records(edit)?;
+            Ok(taken)
+        })
+    }
+
+    fn trim_disks(&mut self) -> Result<()> {
+        for member in &mut self.disks.members {
+            member.trimmed = Some(trim::trim(self.host, &mut member.record)?);
+        }
+        Ok(())
+    }
+
     /// Seals what the disks hold now, and returns the length of the first one's blocks that had changed.
     pub fn seal_disks(&mut self) -> Result<u64> {
         self.disks.seal(|_, disks| Ok(disks[0].changed_bytes))
@@ -261,6 +303,7 @@ fn add_snapshots(
             entry: add_snapshot(host, edit, &mut disk.record, name, annotations, vm.take())?,
             changed_bytes: disk.changed_bytes,
             memory_bytes: None,
+            trim: disk.trimmed.take(),
             push: None,
             with: Vec::new(),
         });

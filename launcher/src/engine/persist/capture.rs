@@ -7,9 +7,10 @@ use snapblk_cache::catalog::{Entry, Record};
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::layer::Layer;
 use snapblk_cache::model::persistence::Policy;
+use snapblk_snapshotter::jobs::Trimmed;
 
 use crate::engine::host::Host;
-use crate::engine::{layers, merge, stack};
+use crate::engine::{layers, merge, stack, trim};
 
 /// What a disk held at one instant. Its layers cannot be evicted until this is dropped.
 ///
@@ -17,17 +18,23 @@ use crate::engine::{layers, merge, stack};
 /// a push that fails or is killed leaves nothing to clean up or to remember.
 pub struct CapturedDisk {
     pub snapshot: Record,
+    /// What the trim did, if one was asked for.
+    pub trimmed: Option<Trimmed>,
     _layers: Vec<Layer>,
 }
 
-/// `policy` is that of a persistent disk which is pushed under its own name.
-pub fn capture(host: &Host, disk: &Entry, policy: Option<Policy>) -> Result<CapturedDisk> {
+pub fn capture(host: &Host, disk: &Entry, policy: Policy) -> Result<CapturedDisk> {
     let _editing = Lock::edit(host.root(), disk.record.id)?;
     let mut record = host.catalog.reload(disk.record.id)?;
     let changed_bytes = stack::seal_changes(host, &mut record)?;
 
+    let mut trimmed = None;
+    if policy.trim {
+        trimmed = Some(trim::trim(host, &mut record)?);
+    }
+
     // Dead data can be freed only where older generations are removed.
-    if changed_bytes > 0 && policy.is_some_and(|policy| policy.keep.is_some()) {
+    if changed_bytes > 0 && policy.keep.is_some() {
         merge::attempt(host, &mut record, |disk| merge::compact(host, disk))?;
     }
     // A sandbox gains a layer each time that it runs, and its server may never live long enough to
@@ -40,20 +47,17 @@ pub fn capture(host: &Host, disk: &Entry, policy: Option<Policy>) -> Result<Capt
     let layers = layers::lock(host, &snapshot)?;
     Ok(CapturedDisk {
         snapshot,
+        trimmed,
         _layers: layers,
     })
 }
 
 /// A new record for all that lies below a disk's overlay.
-fn snapshot_of(disk: &Record, policy: Option<Policy>) -> Record {
+fn snapshot_of(disk: &Record, policy: Policy) -> Record {
     let mut snapshot = disk.snapshot_of_fixed_layers();
     snapshot.details = disk.details.clone();
     snapshot.vm = disk.current_vm().cloned();
 
-    let ttl = match policy {
-        Some(policy) => policy.ttl_ms.map(Duration::from_millis),
-        None => disk.ttl(),
-    };
-    snapshot.set_ttl(ttl);
+    snapshot.set_ttl(policy.ttl_ms.map(Duration::from_millis));
     snapshot
 }

@@ -6,7 +6,7 @@ use snapblk_cache::model::limits::MAX_NAME_BYTES;
 use snapblk_cache::model::name::Name;
 use snapblk_cache::model::persistence::Persistence;
 use snapblk_cache::{Code, Result};
-use snapblk_snapshotter::jobs::{self, Pushed, Succession};
+use snapblk_snapshotter::jobs::{self, Pushed, Succession, Trimmed};
 
 use crate::engine::host::Host;
 use crate::engine::{hints, snapshotter};
@@ -31,6 +31,7 @@ pub struct Publisher<'a> {
     pub disk: &'a Entry,
     /// What was captured of the disk.
     pub snapshot: &'a Record,
+    pub trimmed: Option<Trimmed>,
     /// How many generations of the name to keep, if not all.
     pub keep: Option<u64>,
 }
@@ -47,7 +48,11 @@ impl Publisher<'_> {
             writer: Some(disk_id),
             keep: self.keep,
         };
-        snapshotter::run(self.host, job)
+        let pushed = snapshotter::run(self.host, job)?;
+        Ok(Pushed {
+            trim: self.trimmed.clone(),
+            ..pushed
+        })
     }
 
     /// Publishes a disk that has diverged, under a name that no other host's version has.

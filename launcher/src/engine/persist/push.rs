@@ -14,26 +14,33 @@ use snapblk_snapshotter::jobs::{Pushed, Succession};
 use super::base;
 use super::capture::capture;
 use super::outcome::{self, PushedAs};
+use super::policy::milliseconds;
 use super::publish::{Publisher, name_and_succession};
 use crate::engine::host::Host;
 
 /// Pushes what a disk holds now, under the `requested` name or else under its own.
-pub fn push(host: &Host, disk: &Entry, requested: Option<Name>) -> Result<Pushed> {
+pub fn push(host: &Host, disk: &Entry, requested: Option<Name>, trim: bool) -> Result<Pushed> {
     let _pushing = lock_pushes(host, disk)?;
     let is_own_name = requested.as_ref().is_none_or(|name| *name == disk.name);
     match host.catalog.persistence(disk.record.id)? {
-        Some(persistence) if is_own_name => push_persistent(host, disk, &persistence),
-        _ => push_plain(host, disk, requested),
+        Some(persistence) if is_own_name => push_persistent(host, disk, &persistence, trim),
+        _ => push_plain(host, disk, requested, trim),
     }
 }
 
 /// Pushes a disk as if it were a snapshot. The disk's record keeps no trace of that.
-fn push_plain(host: &Host, disk: &Entry, requested: Option<Name>) -> Result<Pushed> {
-    let captured = capture(host, disk, None)?;
+fn push_plain(host: &Host, disk: &Entry, requested: Option<Name>, trim: bool) -> Result<Pushed> {
+    let policy = Policy {
+        ttl_ms: disk.record.ttl().map(milliseconds),
+        trim,
+        ..Policy::default()
+    };
+    let captured = capture(host, disk, policy)?;
     let publisher = Publisher {
         host,
         disk,
         snapshot: &captured.snapshot,
+        trimmed: captured.trimmed.clone(),
         keep: None,
     };
     let (name, succession) = name_and_succession(&disk.name, requested);
@@ -41,9 +48,19 @@ fn push_plain(host: &Host, disk: &Entry, requested: Option<Name>) -> Result<Push
 }
 
 /// Pushes a persistent disk under its own name, to its own store.
-fn push_persistent(host: &Host, disk: &Entry, persistence: &Persistence) -> Result<Pushed> {
+fn push_persistent(
+    host: &Host,
+    disk: &Entry,
+    persistence: &Persistence,
+    trim: bool,
+) -> Result<Pushed> {
     let host = &host.at_store(&persistence.store)?;
-    let captured = capture(host, disk, Some(persistence.policy))?;
+    let policy = Policy {
+        trim,
+        ..Policy::default()
+    }
+    .or(persistence.policy);
+    let captured = capture(host, disk, policy)?;
 
     // A mere copy of an old generation has nothing to add, and has not diverged.
     if let Some(base) = base::generation(host, disk, persistence)?
@@ -58,6 +75,7 @@ fn push_persistent(host: &Host, disk: &Entry, persistence: &Persistence) -> Resu
         host,
         disk,
         snapshot: &captured.snapshot,
+        trimmed: captured.trimmed.clone(),
         keep: persistence.policy.keep,
     };
     push_next_generation(&publisher, persistence)
@@ -74,7 +92,7 @@ pub fn push_changes(host: &Host, disk: &Entry, policy: Policy) -> Result<Option<
     };
     let host = &host.at_store(&persistence.store)?;
     let policy = policy.or(persistence.policy);
-    let captured = capture(host, disk, Some(policy))?;
+    let captured = capture(host, disk, policy)?;
 
     if persistence.is_base(&captured.snapshot.fingerprint()) {
         let is_new = persistence.snapshot.is_none();
@@ -94,6 +112,7 @@ pub fn push_changes(host: &Host, disk: &Entry, policy: Policy) -> Result<Option<
         host,
         disk,
         snapshot: &captured.snapshot,
+        trimmed: captured.trimmed.clone(),
         keep: policy.keep,
     };
     let pushed = push_next_generation(&publisher, persistence)?;
@@ -149,5 +168,6 @@ fn nothing_uploaded(host: &Host, base: Entry) -> Pushed {
         store: host.store.clone(),
         uploaded_layers: 0,
         uploaded_bytes: 0,
+        trim: None,
     }
 }

@@ -104,8 +104,9 @@ pub fn prepare(
     if policy.is_some() {
         mark_may_change(host, id)?;
     } else if serve_options.policy != Policy::default() {
-        return Err(Code::Usage
-            .error("--keep and --persist-every are for a disk that was created with --persist"));
+        return Err(Code::Usage.error(
+            "--keep, --persist-every and --trim are for a disk that was created with --persist",
+        ));
     }
 
     let _editing = Lock::edit(host.root(), id)?;

@@ -132,6 +132,9 @@ fn add_policy(line: &mut CommandLine, policy: Policy) {
     if let Some(milliseconds) = policy.every_ms {
         line.option("--persist-every", format!("{milliseconds}ms"));
     }
+    if policy.trim {
+        line.word("--trim");
+    }
 }
 
 fn prefetch_name(prefetch: Prefetch) -> &'static str {

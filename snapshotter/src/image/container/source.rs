@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 /// Where a container image is.
+#[expect(missing_docs, reason = "each variant shows where its fields come from")]
 pub enum Source<'a> {
     /// `docker://REFERENCE`
     Registry { reference: &'a [u8] },

@@ -123,7 +123,7 @@ impl Geometry {
 }
 
 /// With `sparse_super`, only group 0 and the powers of 3, 5 and 7 have a copy of the superblock.
-fn has_superblock(group: u32) -> bool {
+pub fn has_superblock(group: u32) -> bool {
     let is_power_of = |base: u32| base.pow(group.ilog(base)) == group;
     group == 0 || is_power_of(3) || is_power_of(5) || is_power_of(7)
 }

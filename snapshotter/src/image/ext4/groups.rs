@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use snapblk_cache::Result;
 use snapblk_cache::model::block::{self, BLOCK_BYTES, Extent};
 use zerocopy::little_endian::{U16, U32};
-use zerocopy::{FromZeros, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::geometry::DESCRIPTOR_BYTES;
 use super::identity::Identity;
@@ -15,21 +15,21 @@ use super::volume::Volume;
 
 // With these two flags an empty group needs no bitmaps, and so costs only its descriptor.
 const FLAG_NO_INODE_BITMAP: u16 = 0x1;
-const FLAG_NO_BLOCK_BITMAP: u16 = 0x2;
+pub const FLAG_NO_BLOCK_BITMAP: u16 = 0x2;
 /// Without it, each guest would spend its first minutes writing zeroes over the inode tables.
 const FLAG_INODE_TABLE_ZEROED: u16 = 0x4;
 
 /// `struct ext4_group_desc`, in its short form.
-#[derive(FromZeros, IntoBytes, Immutable)]
+#[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Descriptor {
-    block_bitmap: U32,
-    inode_bitmap: U32,
-    inode_table: U32,
-    free_blocks_count: U16,
+pub struct Descriptor {
+    pub block_bitmap: U32,
+    pub inode_bitmap: U32,
+    pub inode_table: U32,
+    pub free_blocks_count: U16,
     free_inodes_count: U16,
     used_dirs_count: U16,
-    flags: U16,
+    pub flags: U16,
     exclude_bitmap: U32,
     block_bitmap_csum: U16,
     inode_bitmap_csum: U16,

@@ -2,7 +2,7 @@
 
 use snapblk_cache::model::block::{BLOCK_BYTES, Block, SECTOR_BYTES};
 use zerocopy::little_endian::{U16, U32};
-use zerocopy::{FromZeros, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::image::node::{Attributes, Device, Kind, Time};
 
@@ -105,7 +105,7 @@ pub struct Inode {
 const _: () = assert!(size_of::<Inode>() == INODE_BYTES);
 
 /// Enough of an inode to find its blocks. The superblock keeps this much of the journal's.
-#[derive(FromZeros, IntoBytes, Immutable)]
+#[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct InodeBackup {
     map: [u8; MAP_BYTES],

@@ -1,4 +1,5 @@
-//! Writes a tree as an ext4 filesystem, straight into the data files of new layers.
+//! Writes a tree as an ext4 filesystem, straight into the data files of new layers. `reader` and
+//! `free` read any such filesystem.
 //!
 //! `mkfs.ext4 -d` would need the tree on the host, where an ordinary user cannot give files owners
 //! or make devices, and it takes quadratic time in a large folder.
@@ -17,9 +18,11 @@
 
 mod demand;
 mod directory;
+mod features;
 mod file;
 mod filesystem;
 mod flat;
+pub mod free;
 mod geometry;
 mod groups;
 mod identity;
@@ -29,6 +32,7 @@ mod journal;
 mod mapping;
 mod name_hash;
 mod node;
+mod reader;
 mod superblock;
 mod volume;
 mod walk;

@@ -5,8 +5,12 @@ use std::mem::offset_of;
 use snapblk_cache::Result;
 use snapblk_cache::model::block::BLOCK_BYTES;
 use zerocopy::little_endian::{U16, U32};
-use zerocopy::{FromZeros, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use super::features::{
+    DIR_INDEX, DIR_NLINK, EXT_ATTR, EXTENT, EXTRA_ISIZE, FILETYPE, HAS_JOURNAL, HUGE_FILE,
+    LARGE_FILE, META_BG, SPARSE_SUPER, UNINIT_BG,
+};
 use super::geometry::{BLOCKS_PER_GROUP, Geometry};
 use super::groups::FreeCounts;
 use super::identity::Identity;
@@ -15,16 +19,16 @@ use super::name_hash;
 use super::volume::Volume;
 
 /// The first superblock leaves this much room before it.
-const BOOT_SECTOR_BYTES: usize = 1024;
+pub(super) const BOOT_SECTOR_BYTES: usize = 1024;
 /// The size of a block is given as a power of two times 1 KiB.
 const LOG_BLOCK_SIZE: u32 = (BLOCK_BYTES / 1024).ilog2();
 
-const MAGIC: u16 = 0xef53;
+pub(super) const MAGIC: u16 = 0xef53;
 /// The start of 2020. The real time would make each import of an image differ from the last.
 const CREATION_TIME: U32 = U32::new(1_577_836_800);
 /// No number of mounts calls for a check.
 const UNLIMITED_MOUNTS: u16 = 0xffff;
-const STATE_CLEAN: u16 = 1;
+pub(super) const STATE_CLEAN: u16 = 1;
 const ERRORS_CONTINUE: u16 = 1;
 const DYNAMIC_REVISION: u32 = 1;
 /// Says that `jnl_blocks` is filled in.
@@ -34,45 +38,27 @@ const MOUNT_ACL: u32 = 0x8;
 /// Says that names are hashed as unsigned bytes.
 const FLAG_UNSIGNED_HASH: u32 = 0x2;
 
-// Features that a kernel may ignore.
-const HAS_JOURNAL: u32 = 0x4;
-const EXT_ATTR: u32 = 0x8;
-const DIR_INDEX: u32 = 0x20;
-
-// Features that a kernel must know in order to mount the filesystem.
-const FILETYPE: u32 = 0x2;
-const META_BG: u32 = 0x10;
-const EXTENT: u32 = 0x40;
-
-// Features that a kernel must know in order to write to it.
-const SPARSE_SUPER: u32 = 0x1;
-const LARGE_FILE: u32 = 0x2;
-const HUGE_FILE: u32 = 0x8;
-const UNINIT_BG: u32 = 0x10;
-const DIR_NLINK: u32 = 0x20;
-const EXTRA_ISIZE: u32 = 0x40;
-
 /// `struct ext4_super_block`, up to the last field that we set.
-#[derive(FromZeros, IntoBytes, Immutable)]
+#[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Superblock {
     inodes_count: U32,
-    blocks_count_lo: U32,
+    pub(super) blocks_count_lo: U32,
     r_blocks_count_lo: U32,
     free_blocks_count_lo: U32,
     free_inodes_count: U32,
-    first_data_block: U32,
-    log_block_size: U32,
+    pub(super) first_data_block: U32,
+    pub(super) log_block_size: U32,
     log_cluster_size: U32,
-    blocks_per_group: U32,
+    pub(super) blocks_per_group: U32,
     clusters_per_group: U32,
-    inodes_per_group: U32,
+    pub(super) inodes_per_group: U32,
     mtime: U32,
     wtime: U32,
     mnt_count: U16,
     max_mnt_count: U16,
-    magic: U16,
-    state: U16,
+    pub(super) magic: U16,
+    pub(super) state: U16,
     errors: U16,
     minor_rev_level: U16,
     lastcheck: U32,
@@ -82,12 +68,12 @@ pub struct Superblock {
     def_resuid: U16,
     def_resgid: U16,
     first_ino: U32,
-    inode_size: U16,
+    pub(super) inode_size: U16,
     /// The group that this copy lies in.
     block_group_nr: U16,
-    feature_compat: U32,
-    feature_incompat: U32,
-    feature_ro_compat: U32,
+    pub(super) feature_compat: U32,
+    pub(super) feature_incompat: U32,
+    pub(super) feature_ro_compat: U32,
     uuid: [u8; 16],
     volume_name: [u8; 16],
     last_mounted: [u8; 64],
@@ -102,12 +88,12 @@ pub struct Superblock {
     hash_seed: [U32; 4],
     def_hash_version: u8,
     jnl_backup_type: u8,
-    desc_size: U16,
+    pub(super) desc_size: U16,
     default_mount_opts: U32,
-    first_meta_bg: U32,
+    pub(super) first_meta_bg: U32,
     mkfs_time: U32,
     jnl_blocks: InodeBackup,
-    blocks_count_hi: U32,
+    pub(super) blocks_count_hi: U32,
     r_blocks_count_hi: U32,
     free_blocks_count_hi: U32,
     /// The extra length that every inode has.

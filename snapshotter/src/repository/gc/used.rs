@@ -9,11 +9,8 @@ use snapblk_cache::{Code, Context, Result};
 
 use crate::repository::holds::{self, HoldReport};
 use crate::repository::manifest::Manifest;
-use crate::repository::names::{self, GenerationRef};
+use crate::repository::names::{self, GenerationRef, MANIFEST_BATCH};
 use crate::store::{Store, keys};
-
-/// How many manifests are in memory at a time.
-const MANIFEST_BATCH: usize = 1024;
 
 /// Everything that has been seen in use during one collection. It only grows.
 #[derive(Default)]

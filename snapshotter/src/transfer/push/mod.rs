@@ -247,6 +247,7 @@ fn finish(
         store: store.address().url.clone(),
         uploaded_layers: uploaded.objects,
         uploaded_bytes: uploaded.bytes,
+        trim: None,
     })
 }
 

@@ -5,6 +5,8 @@ use snapblk_cache::catalog::Entry;
 use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::Name;
 
+use crate::transfer::trim::Trimmed;
+
 /// Publishes a snapshot as a generation of a name.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Push {
@@ -43,4 +45,7 @@ pub struct Pushed {
     pub uploaded_layers: usize,
     /// The length of their objects.
     pub uploaded_bytes: u64,
+    /// If the command has trimmed a disk for this push, what that did.
+    #[serde(default)]
+    pub trim: Option<Trimmed>,
 }

@@ -45,8 +45,8 @@ type Disks = BTreeMap<RecordId, Entry>;
 pub fn remove_remote(host: &Host, selection: Selection, dry_run: bool) -> Result<Removed> {
     let removed = snapshotter::run(host, jobs::Remove { selection, dry_run })?;
     Ok(Removed {
-        removed,
-        freed_bytes: 0,
+        removed: removed.entries,
+        freed_bytes: removed.freed_bytes,
         lost_bytes: 0,
         dry_run,
     })
@@ -72,9 +72,10 @@ fn select(host: &Host, selection: Selection) -> Result<Vec<Reference>> {
                 }
             }
         }
-        Selection::Prefixes(prefixes) => {
-            for prefix in &prefixes {
-                let entries = host.catalog.list(prefix)?;
+        Selection::Matching(filters) => {
+            for filter in &filters {
+                let mut entries = host.catalog.list(&filter.prefix)?;
+                entries.retain(|entry| filter.matches(entry));
                 references.extend(entries.iter().map(Entry::reference));
             }
         }
