@@ -9,6 +9,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use snapblk_cache::catalog::{Entry, StoreAddress, StoredLayer};
 use snapblk_cache::host::root::Root;
+use snapblk_cache::model::block::Extent;
+use snapblk_cache::model::extents::Extents;
 use snapblk_cache::{Code, Result};
 
 use crate::jobs::Order;
@@ -95,8 +97,8 @@ pub fn read_object(
     root: &Root,
     url: &str,
     object: &StoredLayer,
-    mut visit: impl FnMut(u64, &[u8]),
-) -> Result<()> {
+    mut visit: impl FnMut(Extent, &[u8]),
+) -> Result<Extents> {
     let store = &*Stores::new(root.clone(), None).at_url(url)?;
     let index = download::index_of(store, object, None)?;
 
@@ -104,13 +106,19 @@ pub fn read_object(
         let mut rest = blocks;
         for extent in index.frames.blocks_of(frame) {
             let (run, after) = rest.split_at(extent.bytes());
-            visit(extent.start.offset(), run);
+            visit(extent, run);
             rest = after;
         }
         Ok(())
     };
     let frames = 0..index.frames.count();
-    Object::Stored(store, &object.key).stream(&index, frames, &mut Buffers::default(), visit_frame)
+    Object::Stored(store, &object.key).stream(
+        &index,
+        frames,
+        &mut Buffers::default(),
+        visit_frame,
+    )?;
+    Ok(index.extents)
 }
 
 fn fate_of(key: &str) -> Fate {

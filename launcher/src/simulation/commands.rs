@@ -9,9 +9,10 @@ use snapblk_cache::catalog::{Entry, Part};
 use snapblk_cache::host::config::Budget;
 use snapblk_cache::model::block::BLOCK_BYTES;
 use snapblk_cache::model::persistence::Policy;
-use snapblk_snapshotter::jobs::{Annotations, Format, Selection};
+use snapblk_snapshotter::jobs::{Annotations, Format, Import, Selection};
 
 use super::contents::Contents;
+use super::images;
 use super::observe::Observer;
 use super::paths::Paths;
 use super::process::Sender;
@@ -20,7 +21,7 @@ use super::serving::Serving;
 use crate::engine::commands::create::{self, Recipe};
 use crate::engine::commands::endpoint::Endpoint;
 use crate::engine::commands::{
-    cache, export, gc, list, pull, push, recover, remove, revert, snapshot, verify,
+    cache, export, gc, import, list, pull, push, recover, remove, revert, snapshot, verify,
 };
 use crate::engine::host::{Host, HostConfig};
 
@@ -35,6 +36,7 @@ const DISK_BYTES: u64 = 64 * BLOCK_BYTES as u64;
 pub enum Command {
     CreatePersistent { keep: Option<u64> },
     CreatePlain { from: Option<String> },
+    Import { tag: &'static str, name: String },
     Serve(Serving),
     Snapshot { disk: &'static str, name: String },
     Revert { disk: &'static str, to: String },
@@ -114,18 +116,35 @@ impl Command {
             Self::CreatePlain { from } => {
                 let recipe = Recipe {
                     from: from.as_deref().map(str::parse).transpose()?,
-                    size_bytes: Some(DISK_BYTES),
+                    size_bytes: from.is_none().then_some(DISK_BYTES),
                     ..Recipe::default()
                 };
                 let disk = create::create(host, &PLAIN_DISK.parse()?, &recipe)?;
                 report_contents(host, &disk, paths, sender);
+            }
+            Self::Import { tag, name } => {
+                let request = Import {
+                    source: format!("oci:{}:{tag}", paths.layout.display()).into(),
+                    name: name.parse()?,
+                    size_bytes: Some(images::SIZE_BYTES),
+                    format: None,
+                    is_private: false,
+                    annotations: Annotations::default(),
+                };
+                let entry = import::import(host, request, None)?.copied.entry;
+                sender.send(&Report::Imported {
+                    tag: tag.to_string(),
+                    entry,
+                });
             }
             Self::Serve(serving) => serving.run(host, Observer::new(paths), sender)?,
             Self::Snapshot { disk, name } => {
                 let disk = disk.parse()?;
                 let name = name.parse()?;
                 let annotations = Annotations::default();
-                let taken = snapshot::snapshot(host, &disk, &name, &[], &annotations, None, false)?;
+                let options = snapshot::Options::default();
+                let taken =
+                    snapshot::snapshot(host, &disk, &name, &[], &annotations, None, options)?;
                 sender.send(&Report::Took(taken.entry));
             }
             Self::Revert { disk, to } => {
@@ -134,7 +153,7 @@ impl Command {
             }
             Self::Push { name, under } => {
                 let under = under.as_deref().map(str::parse).transpose()?;
-                let pushed = push::push(host, &name.parse()?, under)?;
+                let pushed = push::push(host, &name.parse()?, under, false)?;
                 sender.send(&Report::Pushed(pushed.entry));
             }
             Self::PushOwed => {
@@ -148,7 +167,7 @@ impl Command {
             Self::Export(name) => {
                 let file = Endpoint::named(&paths.export);
                 let exported = export::export(host, &name.parse()?, Part::Disk, file, Format::Raw)?;
-                let contents = Contents::of_image(&fs::read(&paths.export)?);
+                let contents = Contents::of_image(&fs::File::open(&paths.export)?)?;
                 sender.send(&Report::Exported {
                     entry: exported.entry,
                     contents,

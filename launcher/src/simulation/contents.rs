@@ -1,18 +1,33 @@
 //! A model of what a disk holds, which shows which writes have gone into it.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
 
 use serde::{Deserialize, Serialize};
-use snapblk_cache::model::block::BLOCK_BYTES;
+use snapblk_cache::host::medium;
+use snapblk_cache::model::block::{BLOCK_BYTES, Block};
 
 /// Every write goes to this block, so only the right order of layers gives the latest one there.
 const SHARED_BLOCK: u32 = 0;
 
-/// The blocks of a disk that are not zero. Each write fills whole blocks with one byte, its *tag*.
+/// Stands for the bytes of a block. Each write fills whole blocks with one byte, which is their tag. Any other
+/// block has a hash.
+pub type Tag = u64;
+
+pub fn tag_of(block: &[u8]) -> Tag {
+    if block == [block[0]; BLOCK_BYTES] {
+        return block[0].into();
+    }
+    Tag::from_le_bytes(*blake3::hash(block).as_bytes().first_chunk().unwrap())
+}
+
+/// The blocks of a disk that are not zero.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Contents {
     /// The tag in each block, by the block's number.
-    tags: BTreeMap<u64, u8>,
+    tags: BTreeMap<u32, Tag>,
 }
 
 impl Contents {
@@ -21,46 +36,42 @@ impl Contents {
         [SHARED_BLOCK, tag.into()]
     }
 
-    pub fn of_image(image: &[u8]) -> Self {
+    pub fn of_image(image: &File) -> io::Result<Self> {
         let mut contents = Self::default();
-        contents.add_bytes(0, image);
-        contents
+        let mut bytes = [0; BLOCK_BYTES];
+        for extent in medium::allocated(image, image.metadata()?.len())? {
+            for block in extent.pieces(1) {
+                image.read_exact_at(&mut bytes, block.start.offset())?;
+                contents.set(block.start, tag_of(&bytes));
+            }
+        }
+        Ok(contents)
     }
 
     /// These contents, after one more write.
     pub fn with_write(&self, tag: u8) -> Self {
         let mut contents = self.clone();
         for block in Self::blocks_of_write(tag) {
-            contents.tags.insert(block.into(), tag);
+            contents.tags.insert(block, tag.into());
         }
         contents
     }
 
     /// Whether these contents have every write that went into `earlier`.
     pub fn continues(&self, earlier: &Self) -> bool {
-        earlier.tags.iter().all(|(block, tag)| {
-            *block == u64::from(SHARED_BLOCK) || self.tags.get(block) == Some(tag)
-        })
+        earlier
+            .tags
+            .iter()
+            .all(|(block, tag)| *block == SHARED_BLOCK || self.tags.get(block) == Some(tag))
     }
 
     pub fn is_blank(&self) -> bool {
         self.tags.is_empty()
     }
 
-    /// Puts a layer's contents on top of these.
-    pub fn add_layer(&mut self, layer: &Self) {
-        self.tags.extend(&layer.tags);
-    }
-
-    /// Adds whole blocks that were read at `offset`. Panics if one of them mixes two writes.
-    pub fn add_bytes(&mut self, offset: u64, bytes: &[u8]) {
-        let first_number = offset / BLOCK_BYTES as u64;
-        for (number, block) in (first_number..).zip(bytes.chunks(BLOCK_BYTES)) {
-            let tag = block[0];
-            assert!(block == [tag; BLOCK_BYTES], "block {number} is torn");
-            if tag != 0 {
-                self.tags.insert(number, tag);
-            }
+    pub fn set(&mut self, block: Block, tag: Tag) {
+        if tag != 0 {
+            self.tags.insert(block.0, tag);
         }
     }
 }

@@ -8,6 +8,7 @@ use fastrand::Rng;
 
 use super::commands::{Command, PERSISTENT_DISK, PLAIN_DISK};
 use super::faults::Fault;
+use super::images;
 use super::promises::Promises;
 use super::serving::Serving;
 
@@ -107,6 +108,13 @@ impl Generator {
                 grace: Duration::from_secs(HOUR_SECONDS * self.random.u64(..2)),
             },
             _ => Command::Prune,
+        }
+    }
+
+    pub fn import(&mut self, step: usize) -> Command {
+        Command::Import {
+            tag: self.random.choice(images::TAGS).unwrap(),
+            name: format!("i{step}"),
         }
     }
 

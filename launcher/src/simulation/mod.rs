@@ -16,6 +16,8 @@ mod contents;
 mod damage;
 mod faults;
 mod generator;
+mod images;
+mod layer_view;
 mod observe;
 mod paths;
 mod process;
@@ -35,7 +37,7 @@ const DEFAULT_SCHEDULES: u64 = 200;
 const PROGRESS_SCHEDULES: u64 = 500;
 
 /// Each of these must happen at least once in a hundred schedules, or they would prove little.
-const EXPECTED_EVENTS: [&str; 17] = [
+const EXPECTED_EVENTS: [&str; 19] = [
     "adopted",
     "altered",
     "archived",
@@ -46,6 +48,8 @@ const EXPECTED_EVENTS: [&str; 17] = [
     "emptied",
     "evicted",
     "exported",
+    "imported",
+    "imported with references",
     "killed",
     "pushed",
     "swapped",

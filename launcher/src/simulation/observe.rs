@@ -2,13 +2,16 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::{Catalog, Record, StoredLayer};
 use snapblk_cache::host::root::Root;
 use snapblk_cache::layer::{Layer, State};
 use snapblk_cache::model::block;
+use snapblk_cache::model::block::Extent;
 use snapblk_cache::model::extents::Content;
 use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::model::persistence::PushState;
@@ -16,6 +19,7 @@ use snapblk_snapshotter::simulation;
 
 use super::contents::Contents;
 use super::faults;
+use super::layer_view::{LayerView, stack_up};
 use super::paths::Paths;
 
 /// A disk or a snapshot under one name, on a host or in the store.
@@ -77,8 +81,8 @@ impl Observation {
     }
 }
 
-/// What has been read from one host's layers. A layer has no contents if the host lacks any of it.
-type LocalLayers = HashMap<LayerId, Option<Contents>>;
+/// What has been read from one host's layers. A layer has no view if the host lacks even its extents.
+type LocalLayers = HashMap<LayerId, Option<Rc<LayerView>>>;
 
 /// The result of reading a record on a host.
 struct Reading {
@@ -91,7 +95,7 @@ pub struct Observer {
     store: String,
     root: Root,
     /// What has been read from the store's objects, by key.
-    objects: HashMap<String, Option<Contents>>,
+    objects: HashMap<String, Option<Rc<LayerView>>>,
 }
 
 impl Observer {
@@ -130,11 +134,12 @@ impl Observer {
     pub fn observe_store(&mut self) -> Vec<Seen> {
         let mut all = Vec::new();
         for (entry, objects) in simulation::generations(&self.root, &self.store).unwrap() {
+            let views = |object: &StoredLayer| (object.id, Vec::from_iter(self.object(object)));
             all.push(Seen {
                 name: entry.name.to_string(),
                 generation: entry.generation,
                 id: entry.record.id,
-                contents: stack_up(objects.iter().map(|object| self.object(object))),
+                contents: stack_up(&Vec::from_iter(objects.iter().map(views))),
                 is_all_here: false,
                 copy_of: None,
             });
@@ -154,27 +159,31 @@ impl Observer {
         record: &Record,
         local_layers: &mut LocalLayers,
     ) -> Reading {
-        let mut is_all_here = true;
         let mut layers = Vec::new();
         for &id in &record.layers {
             let local = local_layers
                 .entry(id)
-                .or_insert_with(|| read_local_layer(catalog.root(), id));
-            if local.is_some() {
-                layers.push(local.clone());
-            } else {
-                is_all_here = false;
-                layers.push(self.read_stored_layer(catalog, id));
-            }
+                .or_insert_with(|| read_local_layer(catalog.root(), id).map(Rc::new));
+            layers.push((id, Vec::from_iter(local.clone())));
+        }
+        if let Some(contents) = stack_up(&layers) {
+            return Reading {
+                contents: Some(contents),
+                is_all_here: true,
+            };
+        }
+
+        for (id, views) in &mut layers {
+            views.extend(self.read_stored_layer(catalog, *id));
         }
         Reading {
-            contents: stack_up(layers),
-            is_all_here,
+            contents: stack_up(&layers),
+            is_all_here: false,
         }
     }
 
     /// Reads the first sound object that the catalog knows for a layer.
-    fn read_stored_layer(&mut self, catalog: &Catalog, id: LayerId) -> Option<Contents> {
+    fn read_stored_layer(&mut self, catalog: &Catalog, id: LayerId) -> Option<Rc<LayerView>> {
         let origins = catalog.origins(id, "").unwrap();
         origins
             .iter()
@@ -182,55 +191,60 @@ impl Observer {
     }
 
     /// Like [`Self::read_object`], but reads each object only once.
-    fn object(&mut self, object: &StoredLayer) -> Option<Contents> {
-        if let Some(contents) = self.objects.get(&object.key) {
-            return contents.clone();
+    fn object(&mut self, object: &StoredLayer) -> Option<Rc<LayerView>> {
+        if let Some(view) = self.objects.get(&object.key) {
+            return view.clone();
         }
-        let contents = self.read_object(object);
-        self.objects.insert(object.key.clone(), contents.clone());
-        contents
+        let view = self.read_object(object).map(Rc::new);
+        self.objects.insert(object.key.clone(), view.clone());
+        view
     }
 
     /// Returns `None` if the object is missing, damaged or archived.
-    fn read_object(&self, object: &StoredLayer) -> Option<Contents> {
-        let mut contents = Contents::default();
-        let visit = |offset, bytes: &[u8]| contents.add_bytes(offset, bytes);
-        simulation::read_object(&self.root, &self.store, object, visit).ok()?;
+    fn read_object(&self, object: &StoredLayer) -> Option<LayerView> {
+        let mut view = LayerView::default();
+        let visit = |extent, bytes: &[u8]| view.add(extent, bytes);
+        view.extents = simulation::read_object(&self.root, &self.store, object, visit).ok()?;
 
         let path = Path::new(&self.store).join(&object.key);
         if faults::is_archived(&path) {
             return None;
         }
-        Some(contents)
+        Some(view)
     }
 }
 
-/// The contents of a stack, given those of its layers from the bottom up, if each could be read.
-fn stack_up(layers: impl IntoIterator<Item = Option<Contents>>) -> Option<Contents> {
-    let mut contents = Contents::default();
-    for layer in layers {
-        contents.add_layer(&layer?);
-    }
-    Some(contents)
-}
-
-/// Returns `None` unless the host has all of the layer.
-fn read_local_layer(root: &Root, id: LayerId) -> Option<Contents> {
+/// Returns `None` unless the host has at least the layer's extents.
+fn read_local_layer(root: &Root, id: LayerId) -> Option<LayerView> {
     // Opening a layer would make its folder.
     if !root.layer(id).exists() {
         return None;
     }
     let layer = Layer::open(root, id).unwrap();
-    let extents = match layer.state() {
-        State::Open => layer.extents().ok()?,
-        State::Sealed | State::Incomplete => layer.contents_if_complete().ok()??.extents,
+    let (extents, arrivals) = match layer.state() {
+        State::Open => (layer.extents().ok()?, None),
+        State::Sealed | State::Incomplete => {
+            let contents = layer.contents_if_begun().ok()??;
+            (contents.extents, contents.arrivals)
+        }
     };
-
-    let data = fs::read(layer.data_path()).unwrap();
-    let mut contents = Contents::default();
-    for extent in extents.of(Content::Data) {
-        let offset = extent.start.offset();
-        contents.add_bytes(offset, &data[block::index(offset)..][..extent.bytes()]);
+    let mut here: Vec<Extent> = extents.of(Content::Data).collect();
+    if let Some(arrivals) = arrivals {
+        let missing = arrivals.missing(0..arrivals.frames.count()).unwrap();
+        let missing: Vec<Extent> = missing
+            .flat_map(|frame| arrivals.frames.blocks_of(frame))
+            .collect();
+        here = block::subtract(here, &missing);
     }
-    Some(contents)
+
+    let data = fs::File::open(layer.data_path()).unwrap();
+    let mut view = LayerView::default();
+    for extent in here {
+        let mut bytes = vec![0; extent.bytes()];
+        data.read_exact_at(&mut bytes, extent.start.offset())
+            .unwrap();
+        view.add(extent, &bytes);
+    }
+    view.extents = extents;
+    Some(view)
 }

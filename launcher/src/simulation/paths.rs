@@ -10,6 +10,8 @@ pub struct Paths {
     pub store: PathBuf,
     /// The file that `export` writes.
     pub export: PathBuf,
+    /// The OCI layout that hosts import from.
+    pub layout: PathBuf,
     /// The observer's root, which has nothing but the counters of its reads.
     pub observer_root: PathBuf,
 }

@@ -39,6 +39,8 @@ pub struct Promises {
     pub hosts: [HostPromises; HOSTS],
     /// What each snapshot holds, wherever it is read.
     contents: BTreeMap<RecordId, Contents>,
+    /// What each image holds, whichever layers an import of it has shared.
+    images: BTreeMap<String, Contents>,
     /// The snapshots whose push was acknowledged. The store or some host must be able to read each.
     pushed: BTreeSet<RecordId>,
     /// The contents of every generation that the persistent disk's name has ever had.
@@ -65,6 +67,7 @@ impl Promises {
                 Report::DiskReady(None) => self.record_unreadable_disk(host, command, after),
                 Report::Wrote { tag } => self.record_write(host, command, *tag),
                 Report::Took(entry) => self.record_snapshot(host, command, entry, after),
+                Report::Imported { tag, entry } => self.record_import(host, tag, entry, after),
                 Report::Pushed(entry) => self.record_push(host, command, entry, after),
                 Report::Exported { entry, contents } => {
                     self.record_contents(entry.record.id, contents);
@@ -185,6 +188,21 @@ impl Promises {
             let snapshots = &mut self.hosts[host].snapshots;
             snapshots.insert(entry.name.to_string(), id);
         }
+    }
+
+    fn record_import(&mut self, host: usize, tag: &str, entry: &Entry, after: &Observation) {
+        let id = entry.record.id;
+        let seen = after.find_id(host, id).expect("the import is not there");
+        assert!(seen.is_all_here, "the import depends on the store");
+        let contents = seen.contents.as_ref().unwrap();
+        let known = self
+            .images
+            .entry(tag.into())
+            .or_insert_with(|| contents.clone());
+        assert_eq!(known, contents, "two imports of {tag} differ");
+        self.hosts[host]
+            .snapshots
+            .insert(entry.name.to_string(), id);
     }
 
     fn record_push(&mut self, host: usize, command: &Command, entry: &Entry, after: &Observation) {

@@ -16,6 +16,10 @@ pub enum Report {
         tag: u8,
     },
     Took(Entry),
+    Imported {
+        tag: String,
+        entry: Entry,
+    },
     Pushed(Entry),
     Exported {
         entry: Entry,

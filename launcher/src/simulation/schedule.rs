@@ -34,6 +34,8 @@ pub struct Schedule {
     may_lack_hold: [bool; HOSTS],
     /// Whether any copy has been destroyed or removed, which explains a command that finds damage.
     has_losses: bool,
+    /// Whether the hosts import container images too, which makes each step slower.
+    has_images: bool,
 }
 
 impl Schedule {
@@ -48,6 +50,7 @@ impl Schedule {
             has_copied_root: false,
             may_lack_hold: [false; HOSTS],
             has_losses: false,
+            has_images: seed % 4 == 1,
         }
     }
 
@@ -55,6 +58,9 @@ impl Schedule {
         let keep_choices = [None, None, Some(1), Some(2)];
         self.promises.keep = self.generator.random.choice(keep_choices).unwrap();
         self.introduce_store();
+        if self.has_images {
+            self.introduce_images();
+        }
 
         // Some schedules do no damage, so that long histories come about too.
         let damage_percent = self.generator.random.choice([0, 10, 10, 25]).unwrap();
@@ -89,6 +95,29 @@ impl Schedule {
         }
     }
 
+    /// Starts with an image that has references, so that most of the steps can meet one.
+    fn introduce_images(&mut self) {
+        self.world.add_images();
+        for tag in ["a", "rebuilt"] {
+            self.run(
+                0,
+                &Command::Import {
+                    tag,
+                    name: tag.into(),
+                },
+                None,
+            );
+        }
+        self.run(
+            0,
+            &Command::Push {
+                name: "rebuilt".into(),
+                under: None,
+            },
+            None,
+        );
+    }
+
     fn step(&mut self, damage_percent: u8) {
         let host = self.generator.random.usize(..HOSTS);
         let is_mounted = self.world.is_store_mounted();
@@ -100,7 +129,11 @@ impl Schedule {
             self.do_damage(host);
         } else {
             let step = self.trace.len();
-            let command = self.generator.command(&self.promises, host, step);
+            let command = if self.has_images && self.generator.chance(1, 5) {
+                self.generator.import(step)
+            } else {
+                self.generator.command(&self.promises, host, step)
+            };
             let fault = self.generator.fault();
             self.run(host, &command, fault);
         }
@@ -187,6 +220,10 @@ impl Schedule {
             Report::Wrote { .. } => self.note("wrote", ""),
             Report::Took(entry) => self.note("took", &entry.record.id.to_string()),
             Report::Pushed(entry) => self.note("pushed", &format!("{entry} {}", entry.record.id)),
+            Report::Imported { entry, .. } if entry.record.has_references() => {
+                self.note("imported with references", "")
+            }
+            Report::Imported { .. } => self.note("imported", ""),
             Report::Exported { .. } => self.note("exported", ""),
             Report::Evicted { layers } if *layers > 0 => self.note("evicted", &layers.to_string()),
             Report::Ended(Err(error)) => match error.code {

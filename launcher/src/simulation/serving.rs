@@ -30,7 +30,7 @@ use crate::engine::{persist, transfer};
 #[derive(Clone, Debug)]
 pub struct Serving {
     pub disk: &'static str,
-    /// Whether all of its layers arrive meanwhile.
+    /// Whether all of its blocks arrive meanwhile.
     pub fills: bool,
     /// Another root, which is replaced with a copy of this one while the disk is served.
     pub copy_to: Option<PathBuf>,
@@ -61,7 +61,7 @@ impl Serving {
         }
         if self.fills {
             // A guest that never needs the missing blocks does not notice a failure.
-            let _ = transfer::fetch_missing(host, &disk.record.layers);
+            let _ = transfer::open(host, disk.record.fixed_layers());
         }
         if self.is_killed {
             process::die();

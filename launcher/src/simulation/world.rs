@@ -12,7 +12,7 @@ use super::faults::{Conditions, Fault};
 use super::observe::{Observation, Observer};
 use super::paths::Paths;
 use super::report::Report;
-use super::{damage, process};
+use super::{damage, images, process};
 use crate::engine::commands::gc;
 use crate::engine::host::HostConfig;
 
@@ -39,9 +39,14 @@ impl World {
             mount_point: store.clone(),
             store,
             export: folder.path().join("export"),
+            layout: folder.path().join("layout"),
             observer_root: folder.path().join("observer"),
         };
         Self { folder, paths }
+    }
+
+    pub fn add_images(&self) {
+        images::write_layout(&self.paths.layout);
     }
 
     pub fn root(&self, host: usize) -> PathBuf {
