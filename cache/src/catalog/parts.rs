@@ -132,7 +132,7 @@ impl Record {
         Some(vm)
     }
 
-    /// Lets `replace` swap the disk's layers for others that read the same. A VM that was current
+    /// Lets `replace` swap the disk's layers for others that its guest cannot tell from them. A VM that was current
     /// stays current.
     pub fn replace_layers(&mut self, replace: impl FnOnce(&mut Vec<LayerId>)) {
         let was_current = self.current_vm().is_some();

@@ -7,7 +7,6 @@
 
 use std::collections::BTreeMap;
 
-use snapblk_backend::CacheMode;
 use snapblk_backend::owner::control::{self, Access, OwnerConnection, WritePause};
 use snapblk_cache::catalog::{Edit, Entry, Record};
 use snapblk_cache::host::lock::Lock;
@@ -200,8 +199,7 @@ fn lock_in_order(host: &Host, disks: &[Entry]) -> Result<Vec<Lock>> {
 
 /// The kernel completes the writes to a writeback mount by itself, so no pause can hold them back.
 fn check_orders_writes(host: &Host, disk: &Record) -> Result<()> {
-    let status = control::status(host.root(), disk.id)?;
-    if status.and_then(|status| status.cache) == Some(CacheMode::Writeback) {
+    if stack::is_mounted_with_writeback(host, disk)? {
         return Err(Code::Unsupported.error(
             "it is mounted with --cache writeback, so it cannot be captured at the same instant as \
              another disk; mount it with --cache read",

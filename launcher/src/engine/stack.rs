@@ -2,6 +2,7 @@
 //!
 //! The caller holds the disk's edit lock, unless a function says otherwise.
 
+use snapblk_backend::CacheMode;
 use snapblk_backend::owner::control::{self, Access};
 use snapblk_cache::catalog::{Edit, Entry, Record};
 use snapblk_cache::host::lock::Lock;
@@ -66,6 +67,12 @@ pub fn prepare_to_swap(host: &Host, disk: &mut Record) -> Result<()> {
         merge::attempt(host, disk, |disk| merge::shorten_now(host, disk, 0))?;
     }
     control::write_back(host.root(), disk.id)
+}
+
+/// Whether the kernel gathers a disk's writes, so that they reach its overlay in any order.
+pub fn is_mounted_with_writeback(host: &Host, disk: &Record) -> Result<bool> {
+    let status = control::status(host.root(), disk.id)?;
+    Ok(status.and_then(|status| status.cache) == Some(CacheMode::Writeback))
 }
 
 /// An overlay that has just been swapped out and sealed.

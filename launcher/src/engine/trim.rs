@@ -7,7 +7,7 @@ use snapblk_snapshotter::jobs::{self, BackgroundJob, Trimmed};
 
 use super::apply::apply_record;
 use super::host::Host;
-use super::{layers, snapshotter};
+use super::{layers, snapshotter, stack};
 
 /// Trims a disk that has just been sealed. The caller holds its edit lock.
 ///
@@ -27,12 +27,7 @@ pub fn trim(host: &Host, disk: &mut Record) -> Result<Trimmed> {
 }
 
 fn try_trim(host: &Host, disk: &mut Record) -> Result<Trimmed> {
-    // New layers would count as a change, and a disk that has changed no longer follows its name.
-    let persistence = host.catalog.persistence(disk.id)?;
-    if persistence.is_some_and(|persistence| persistence.is_base(&disk.fingerprint())) {
-        return Err(Code::Usage
-            .error("the persistent disk has not been written since it was created or pushed"));
-    }
+    check_may_trim(host, disk)?;
 
     let (made, layer_lock) = snapshotter::run_locking(host, jobs::Trim { disk: disk.clone() })?;
     let Some(new_layer) = made.layer else {
@@ -62,4 +57,34 @@ fn try_trim(host: &Host, disk: &mut Record) -> Result<Trimmed> {
         layers::delete_unused(host, &replaced);
     }
     Ok(made.trimmed)
+}
+
+fn check_may_trim(host: &Host, disk: &Record) -> Result<()> {
+    // New layers would count as a change, and a disk that has changed no longer follows its name.
+    let persistence = host.catalog.persistence(disk.id)?;
+    if persistence.is_some_and(|persistence| persistence.is_base(&disk.fingerprint())) {
+        return Err(Code::Usage
+            .error("the persistent disk has not been written since it was created or pushed"));
+    }
+
+    // A guest that has just mounted or thawed could have its new data in the snapshot, and not its superblock.
+    if stack::is_mounted_with_writeback(host, disk)? {
+        return Err(
+            Code::Busy.error("it is mounted with --cache writeback, which reorders its writes")
+        );
+    }
+
+    for other in host.catalog.disks()? {
+        let mut volumes = other
+            .record
+            .current_vm()
+            .into_iter()
+            .flat_map(|vm| &vm.volumes);
+        if volumes.any(|volume| volume.contents.layers == disk.fixed_layers()) {
+            return Err(Code::Busy.error(format!(
+                "the VM that is suspended on \"{other}\" has it as a volume, and would find it changed"
+            )));
+        }
+    }
+    Ok(())
 }

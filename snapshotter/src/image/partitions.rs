@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use snapblk_cache::Result;
 use snapblk_cache::model::block::{SECTOR_BYTES, index};
+use snapblk_cache::{Code, Result};
 use zerocopy::FromBytes;
 use zerocopy::little_endian::{U32, U64};
 
@@ -12,6 +12,10 @@ use super::device::Device;
 const MBR_SIGNATURE: [u8; 2] = [0x55, 0xaa];
 /// The type of the one entry with which an MBR says that the disk has a GPT.
 const TYPE_GPT: u8 = 0xee;
+/// The types of a partition that holds logical ones.
+const TYPES_EXTENDED: [u8; 3] = [0x05, 0x0f, 0x85];
+/// Linux uses no more than these.
+const MAX_PARTITIONS: usize = 256;
 const GPT_SIGNATURE: [u8; 8] = *b"EFI PART";
 const MAX_GPT_BYTES: u64 = 1 << 20;
 
@@ -52,29 +56,55 @@ struct GptEntry {
     last_sector: U64,
 }
 
-/// The bytes of each partition that lies within the disk, in order. Logical partitions are not listed.
-pub fn read(device: &mut dyn Device, size_bytes: u64) -> Result<Vec<Range<u64>>> {
+pub struct Partition {
+    pub bytes: Range<u64>,
+    /// Whether it holds logical partitions. What looks like a filesystem at its start is then a leftover.
+    pub is_extended: bool,
+}
+
+impl Partition {
+    /// As in Linux, one that runs past the end of the disk is cut short.
+    fn new(sectors: Range<u64>, is_extended: bool, size_bytes: u64) -> Self {
+        let offset_of = |sector: u64| sector.saturating_mul(SECTOR_BYTES).min(size_bytes);
+        Self {
+            bytes: offset_of(sectors.start)..offset_of(sectors.end),
+            is_extended,
+        }
+    }
+}
+
+/// The partitions that have any of the disk's bytes, in order. Logical partitions are not listed.
+pub fn read(device: &mut dyn Device, size_bytes: u64) -> Result<Vec<Partition>> {
     let first_sector = device.read(0, index(SECTOR_BYTES))?;
     let mbr = match Mbr::read_from_bytes(&first_sector) {
         Ok(mbr) if mbr.signature == MBR_SIGNATURE => mbr,
         _ => return Ok(Vec::new()),
     };
 
-    let mut sectors = Vec::new();
+    let mut partitions = Vec::new();
     if mbr.entries.iter().any(|entry| entry.kind == TYPE_GPT) {
-        sectors = read_gpt(device, size_bytes)?;
+        for sectors in read_gpt(device, size_bytes)? {
+            partitions.push(Partition::new(sectors, false, size_bytes));
+        }
     } else {
         for entry in mbr.entries.iter().filter(|entry| entry.kind != 0) {
             let first = u64::from(entry.first_sector);
-            sectors.push(first..first + u64::from(entry.sectors));
+            let sectors = first..first + u64::from(entry.sectors);
+            partitions.push(Partition::new(
+                sectors,
+                TYPES_EXTENDED.contains(&entry.kind),
+                size_bytes,
+            ));
         }
     }
-    sectors.retain(|range| !range.is_empty() && range.end <= size_bytes / SECTOR_BYTES);
-    sectors.sort_by_key(|range| range.start);
-    Ok(sectors
-        .iter()
-        .map(|range| range.start * SECTOR_BYTES..range.end * SECTOR_BYTES)
-        .collect())
+    partitions.retain(|partition| !partition.bytes.is_empty());
+    if partitions.len() > MAX_PARTITIONS {
+        return Err(Code::Unsupported.error(format!(
+            "the disk has more than {MAX_PARTITIONS} partitions"
+        )));
+    }
+    partitions.sort_by_key(|partition| partition.bytes.start);
+    Ok(partitions)
 }
 
 /// Returns the sectors of each partition.

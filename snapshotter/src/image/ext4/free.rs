@@ -23,23 +23,31 @@ pub struct FreeBlocks {
 
 /// Looks at the filesystem that fills the disk, or at the one in each of its partitions.
 pub fn find(device: &mut dyn Device, size_bytes: u64) -> Result<FreeBlocks> {
-    let mut places = partitions::read(device, size_bytes)?;
+    let partitions = partitions::read(device, size_bytes)?;
     let whole = 0..size_bytes;
-    let is_partitioned = !places.is_empty();
+    let is_partitioned = !partitions.is_empty();
     // Either of two claims on the same bytes may be a leftover, and the other then has data that it calls free.
-    let has_overlap = places
+    let has_overlap = partitions
         .array_windows()
-        .any(|[earlier, later]| later.start < earlier.end);
+        .any(|[earlier, later]| later.bytes.start < earlier.bytes.end);
     if has_overlap || (is_partitioned && Reader::is_present(device, &whole)?) {
         return Err(
             Code::Unsupported.error("the disk's partitions overlap each other, or a filesystem")
         );
     }
+    let mut free = FreeBlocks::default();
+    let mut places = Vec::new();
+    for partition in partitions {
+        if partition.is_extended {
+            free.skipped
+                .push("logical partitions are not trimmed".into());
+        } else {
+            places.push(partition.bytes);
+        }
+    }
     if !is_partitioned {
         places.push(whole);
     }
-
-    let mut free = FreeBlocks::default();
     let mut has_filesystem = false;
     for place in places {
         match in_filesystem(device, &place) {
@@ -52,7 +60,7 @@ pub fn find(device: &mut dyn Device, size_bytes: u64) -> Result<FreeBlocks> {
         }
         has_filesystem = true;
     }
-    if !has_filesystem {
+    if !has_filesystem && free.skipped.is_empty() {
         free.skipped.push("the disk has no ext4 filesystem".into());
     }
     Ok(free)
@@ -70,7 +78,7 @@ fn in_filesystem(device: &mut dyn Device, place: &Range<u64>) -> Result<Option<V
     for batch in numbers.chunks(GROUP_BATCH) {
         let mut groups = reader.read_groups(device, batch)?;
         tables.extend(groups.iter().flat_map(|group| group.tables()));
-        groups.retain(|group| group.is_used);
+        groups.retain(|group| group.has_bitmap);
         let offsets: Vec<u64> = groups
             .iter()
             .map(|group| reader.bytes_of(&group.block_bitmap).start)

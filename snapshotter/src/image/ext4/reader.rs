@@ -18,6 +18,8 @@ use crate::image::device::Device;
 
 /// A block has from 1 KiB to 64 KiB.
 const MAX_LOG_BLOCK_SIZE: u32 = 6;
+/// `mke2fs` makes no smaller groups.
+const MIN_BLOCKS_PER_GROUP: u64 = 256;
 /// This many groups of 1 KiB blocks cover the largest disk.
 const MAX_GROUPS: u64 = 1 << 20;
 
@@ -45,7 +47,7 @@ pub struct Reader {
 pub struct GroupInfo {
     pub blocks: Range<u64>,
     /// A group that the filesystem has never used has no bitmap yet.
-    pub is_used: bool,
+    pub has_bitmap: bool,
     pub free_blocks: u64,
     pub block_bitmap: Range<u64>,
     inode_bitmap: Range<u64>,
@@ -110,7 +112,7 @@ impl Reader {
         let is_possible = reader.blocks <= (place.end - place.start) / reader.block_bytes
             && reader.first_block() == u64::from(reader.block_bytes == 1024)
             && reader.first_block() < reader.blocks
-            && (1..=8 * reader.block_bytes).contains(&reader.blocks_per_group())
+            && (MIN_BLOCKS_PER_GROUP..=8 * reader.block_bytes).contains(&reader.blocks_per_group())
             && reader.groups() <= MAX_GROUPS
             && reader.descriptor_bytes.is_power_of_two()
             && (DESCRIPTOR_BYTES as u64..=1024).contains(&reader.descriptor_bytes);
@@ -165,7 +167,7 @@ impl Reader {
         };
         Ok(GroupInfo {
             blocks: self.blocks_of_group(group),
-            is_used: low.flags.get() & FLAG_NO_BLOCK_BITMAP == 0,
+            has_bitmap: low.flags.get() & FLAG_NO_BLOCK_BITMAP == 0,
             free_blocks: (u64::from(high.free_blocks_count) << 16)
                 | u64::from(low.free_blocks_count),
             block_bitmap: table(low.block_bitmap, high.block_bitmap, 1)?,
