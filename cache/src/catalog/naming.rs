@@ -1,6 +1,6 @@
 //! Gives records their names, and takes them away. A record lives for as long as it has a name.
 
-use rusqlite::params;
+use rusqlite::{ToSql, params};
 
 use super::entry::Entry;
 use super::lookup::{Generation, LOCAL_GENERATION};
@@ -72,20 +72,30 @@ impl Edit<'_> {
     /// | any other name | all of its generations |
     pub fn remove(&self, reference: &Reference, store: &str) -> Result<Vec<Entry>> {
         let found = self.catalog.get(reference, store)?;
-        let name = found.name.as_str();
-        let id = found.record.id;
-        let generation = generation_column(&found);
-        let is_local = found.generation.is_none();
-        let (condition, values) = match reference {
-            Reference::Id(_) => ("record = ?", params![id]),
-            Reference::Generation(..) => (
-                "name = ? AND generation = ? AND record = ?",
-                params![name, generation, id],
-            ),
-            _ if is_local => ("name = ? AND record = ?", params![name, id]),
-            _ => ("name = ?", params![name]),
-        };
+        match reference {
+            Reference::Id(id) => self.remove_where("record = ?", params![id]),
+            Reference::Name(name) | Reference::Latest(name) if found.generation.is_some() => {
+                self.remove_where("name = ?", params![name.as_str()])
+            }
+            _ => self.remove_entry(&found),
+        }
+    }
 
+    /// Removes an entry, if its name still leads to its record. With a local name go its generations that are the
+    /// same record.
+    pub fn remove_entry(&self, entry: &Entry) -> Result<Vec<Entry>> {
+        let name = entry.name.as_str();
+        let id = entry.record.id;
+        match entry.generation {
+            None => self.remove_where("name = ? AND record = ?", params![name, id]),
+            Some(_) => self.remove_where(
+                "name = ? AND generation = ? AND record = ?",
+                params![name, generation_column(entry), id],
+            ),
+        }
+    }
+
+    fn remove_where(&self, condition: &str, values: &[&dyn ToSql]) -> Result<Vec<Entry>> {
         let mut removed = self.catalog.entries(condition, values)?;
         self.run(&format!("DELETE FROM names WHERE {condition}"), values)?;
 

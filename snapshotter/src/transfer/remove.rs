@@ -64,7 +64,14 @@ pub fn remove(work: &mut Work<'_>, selection: &Selection, dry_run: bool) -> Resu
                 .binary_search(&GenerationRef::of_entry(entry))
                 .is_ok()
         };
-        freed_bytes = usage::measure(store, is_selected)?.together.exclusive_bytes;
+        // The removal itself would not look at the other names, so a fault among them must not fail its dry run.
+        match usage::measure(store, is_selected) {
+            Ok(usage) => freed_bytes = usage.together.exclusive_bytes,
+            Err(error) if error.code == Code::Corrupt => {
+                tracing::warn!("cannot tell what that would free: {error}")
+            }
+            Err(error) => return Err(error),
+        }
     } else {
         remove_generations(work, store, &generations)?;
     }

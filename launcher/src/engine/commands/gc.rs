@@ -18,6 +18,7 @@ use snapblk_cache::space::safety::Need;
 use snapblk_cache::space::sweep;
 use snapblk_cache::{Code, Context, Result, layer};
 use snapblk_snapshotter::jobs;
+use snapblk_snapshotter::jobs::Selection;
 
 use super::remove;
 use crate::engine::host::Host;
@@ -91,7 +92,8 @@ fn remove_expired(host: &Host, collected: &mut Collected) -> Result<()> {
             continue;
         }
 
-        match remove::remove_references(host, &[Reference::Id(entry.record.id)], options) {
+        let selection = Selection::References(vec![Reference::Id(entry.record.id)]);
+        match remove::remove(host, selection, options) {
             Ok(removed) => collected.freed_bytes += removed.freed_bytes,
             // It has gone already, with another name of the same record or by another command.
             Err(error) if error.code == Code::NotFound => {}

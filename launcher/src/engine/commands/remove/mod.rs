@@ -1,8 +1,9 @@
 //! `rm`: removes names, all or none, and then deletes the layers that only they needed.
 
 mod names;
+mod target;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs;
 
 use snapblk_backend::owner::control;
@@ -12,15 +13,15 @@ use snapblk_cache::host::process;
 use snapblk_cache::host::root::RunFile;
 use snapblk_cache::layer::hints::RecordPart;
 use snapblk_cache::model::id::RecordId;
-use snapblk_cache::model::name::Reference;
 use snapblk_cache::model::persistence::PushState;
 use snapblk_cache::space::sweep;
 use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::jobs::{self, Selection};
 
 use self::names::remove_names;
+use self::target::Target;
 use crate::engine::host::Host;
-use crate::engine::{location, lookup, snapshotter};
+use crate::engine::{location, snapshotter};
 
 #[derive(Debug)]
 pub struct Removed {
@@ -54,51 +55,20 @@ pub fn remove_remote(host: &Host, selection: Selection, dry_run: bool) -> Result
 
 /// Removes names from this host.
 pub fn remove(host: &Host, selection: Selection, options: Options) -> Result<Removed> {
-    let references = select(host, selection)?;
-    remove_references(host, &references, options)
+    remove_targets(host, &Target::all_of(host, selection)?, options)
 }
 
-fn select(host: &Host, selection: Selection) -> Result<Vec<Reference>> {
-    let mut references = Vec::new();
-    match selection {
-        Selection::References(given) => {
-            // Once a reference has been removed, it could mean another store's generation. So one
-            // that is given twice counts once.
-            let mut seen = BTreeSet::new();
-            for reference in &given {
-                let resolved = lookup::resolve_latest(host, reference)?;
-                if seen.insert(resolved.to_string()) {
-                    references.push(resolved);
-                }
-            }
-        }
-        Selection::Matching(filters) => {
-            for filter in &filters {
-                let mut entries = host.catalog.list(&filter.prefix)?;
-                entries.retain(|entry| filter.matches(entry));
-                references.extend(entries.iter().map(Entry::reference));
-            }
-        }
-    }
-    Ok(references)
-}
-
-/// Like [`remove`], for references of which none is `NAME@latest`.
-pub fn remove_references(
-    host: &Host,
-    references: &[Reference],
-    options: Options,
-) -> Result<Removed> {
+fn remove_targets(host: &Host, targets: &[Target], options: Options) -> Result<Removed> {
     // This also fails if any of the names does not exist.
-    let disks = find_disks(host, references)?;
+    let disks = find_disks(host, targets)?;
     if options.dry_run {
-        return dry_run(host, references, options.if_pushed);
+        return dry_run(host, targets, options.if_pushed);
     }
 
     let _locks = lock_disks(host, &disks)?;
     let owing_disks = check_disks(host, &disks)?;
     let removal = host.catalog.edit_to_free(|edit| {
-        let removal = remove_names(host, edit, references, options.if_pushed)?;
+        let removal = remove_names(host, edit, targets, options.if_pushed)?;
         check_all_were_locked(&removal.entries, &disks)?;
         Ok(removal)
     })?;
@@ -125,10 +95,10 @@ pub fn remove_references(
     })
 }
 
-fn dry_run(host: &Host, references: &[Reference], if_pushed: bool) -> Result<Removed> {
+fn dry_run(host: &Host, targets: &[Target], if_pushed: bool) -> Result<Removed> {
     let removal = host
         .catalog
-        .edit_and_roll_back(|edit| remove_names(host, edit, references, if_pushed))?;
+        .edit_and_roll_back(|edit| remove_names(host, edit, targets, if_pushed))?;
     Ok(Removed {
         freed_bytes: location::allocated_bytes(host, &removal.freed_layers),
         removed: removal.entries,
@@ -137,10 +107,10 @@ fn dry_run(host: &Host, references: &[Reference], if_pushed: bool) -> Result<Rem
     })
 }
 
-fn find_disks(host: &Host, references: &[Reference]) -> Result<Disks> {
+fn find_disks(host: &Host, targets: &[Target]) -> Result<Disks> {
     let mut disks = Disks::new();
-    for reference in references {
-        let entry = host.catalog.get(reference, &host.store)?;
+    for target in targets {
+        let entry = target.get(host)?;
         if entry.record.kind == Kind::Disk {
             disks.insert(entry.record.id, entry);
         }

@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use snapblk_cache::catalog::{Edit, Entry};
 use snapblk_cache::layer::{self, Layer, State};
 use snapblk_cache::model::id::LayerId;
-use snapblk_cache::model::name::Reference;
 use snapblk_cache::space::safety::{Safety, Stored};
 use snapblk_cache::{Code, Result};
 
+use super::target::Target;
 use crate::engine::host::Host;
 
 pub struct Removal {
@@ -23,18 +23,15 @@ pub struct Removal {
 pub fn remove_names(
     host: &Host,
     edit: &Edit<'_>,
-    references: &[Reference],
+    targets: &[Target],
     if_pushed: bool,
 ) -> Result<Removal> {
     // The catalog forgets where a layer is stored when it lets go of the layer, so we ask first.
-    let unstored = unstored_layers(host, references)?;
+    let unstored = unstored_layers(host, targets)?;
 
     let mut entries = Vec::new();
-    for reference in references {
-        // Every name was there a moment ago, so one that is gone was given twice.
-        if host.catalog.find(reference, &host.store)?.is_some() {
-            entries.extend(edit.remove(reference, &host.store)?);
-        }
+    for target in targets {
+        entries.extend(target.remove(host, edit)?);
     }
 
     let mut freed_layers = Vec::new();
@@ -65,11 +62,13 @@ pub fn remove_names(
     })
 }
 
-/// Those layers of the references that no store has.
-fn unstored_layers(host: &Host, references: &[Reference]) -> Result<BTreeSet<LayerId>> {
+/// Those layers of the targets that no store has.
+fn unstored_layers(host: &Host, targets: &[Target]) -> Result<BTreeSet<LayerId>> {
     let mut layers = BTreeSet::new();
-    for reference in references {
-        layers.extend(layers_of(host, reference)?);
+    for target in targets {
+        for entry in target.entries(host)? {
+            layers.extend(entry.record.all_layers());
+        }
     }
 
     let mut unstored = BTreeSet::new();
@@ -79,24 +78,6 @@ fn unstored_layers(host: &Host, references: &[Reference]) -> Result<BTreeSet<Lay
         }
     }
     Ok(unstored)
-}
-
-/// The layers of every record that a reference can mean.
-fn layers_of(host: &Host, reference: &Reference) -> Result<Vec<LayerId>> {
-    let Some(found) = host.catalog.find(reference, &host.store)? else {
-        return Ok(Vec::new());
-    };
-    let mut layers = found.record.all_layers();
-
-    // A bare name that leads to a generation stands for all the generations of that name.
-    if matches!(reference, Reference::Name(_)) && found.generation.is_some() {
-        for entry in host.catalog.list(found.name.as_str())? {
-            if entry.name == found.name {
-                layers.extend(entry.record.all_layers());
-            }
-        }
-    }
-    Ok(layers)
 }
 
 /// The length of the blocks that a layer writes or zeroes. If its extents cannot be read, the space
