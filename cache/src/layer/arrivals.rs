@@ -5,7 +5,7 @@
 //!    64  stamp: the boot and the mount in which the rest can be trusted
 //!   128  the number of blocks in each frame
 //!  4096  a byte for each frame, which is 1 once its blocks are in the data file
-//!     D  the hash of the layer's extent file, where D is the same for any number of frames
+//!     D  the hash of the layer's extent file and frame size, where D is the same for any number of frames
 //!  D+32  a byte for each frame, which is 1 once its blocks are durable
 //! ```
 //!
@@ -94,9 +94,13 @@ impl Arrivals {
         if !Self::has_checkpoint(&file)? {
             return Ok(false);
         }
+        let Some(header) = Header::read(&file)? else {
+            return Ok(false);
+        };
+        // The header may not have reached the disk, so the hash covers what is used of it.
         let mut hash = [0; blake3::OUT_LEN];
         file.read_exact_at(&mut hash, DURABLE_OFFSET)?;
-        if hash_of(extents)? != hash {
+        if hash_of(extents, header.frame_blocks.get())? != hash {
             return Ok(false);
         }
         let arrivals = Self::open(file, extents)?;
@@ -166,13 +170,14 @@ impl Arrivals {
     ) -> Result<()> {
         // The list is captured first, since more frames may arrive during the sync.
         let arrived = self.read_map(MAP_OFFSET)?;
-        if arrived == self.read_map(DURABLE_MAP_OFFSET)? {
+        if Self::has_checkpoint(&self.file)? && arrived == self.read_map(DURABLE_MAP_OFFSET)? {
             return Ok(());
         }
         sync_data()?;
+        let hash = hash_of(extents, self.frames.frame_blocks())?;
         medium::write(
             &self.file,
-            &[hash_of(extents)?.as_bytes(), &arrived[..]].concat(),
+            &[hash.as_bytes(), &arrived[..]].concat(),
             DURABLE_OFFSET,
         )?;
         Ok(medium::sync(&self.file)?)
@@ -191,6 +196,9 @@ impl Arrivals {
     }
 }
 
-fn hash_of(extents: &Extents) -> Result<blake3::Hash> {
-    Ok(blake3::hash(&extents.to_file()?))
+fn hash_of(extents: &Extents, frame_blocks: u32) -> Result<blake3::Hash> {
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(&extents.to_file()?);
+    hasher.update(&frame_blocks.to_le_bytes());
+    Ok(hasher.finalize())
 }

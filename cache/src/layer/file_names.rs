@@ -20,3 +20,5 @@ pub(super) const INDEX: &str = "index";
 pub(super) const UNRECORDED: &str = "unrecorded";
 /// With a key after it, the listing of a step of an import that has made the layer.
 pub(super) const LISTING_PREFIX: &str = "listing-";
+/// An empty file that says that the data does not match its hash.
+pub(super) const DAMAGED: &str = "damaged";

@@ -1,13 +1,15 @@
-//! Keeps the listings of an imported layer in its folder, so that they go when it does.
+//! What later imports need to know of a layer: its listings, and whether it is damaged. Both lie in its folder, so
+//! that they go when it does.
 //!
 //! A listing only lets later imports share the layer. It is never synced, and has a checksum of its own.
 
 use std::fs;
 use std::path::PathBuf;
 
-use super::file_names::LISTING_PREFIX;
+use super::file_names::{DAMAGED, LISTING_PREFIX};
 use super::folder::Layer;
 use crate::Result;
+use crate::model::error::if_present;
 use crate::model::id::ImportKey;
 
 impl Layer {
@@ -36,12 +38,21 @@ impl Layer {
         Ok(keys)
     }
 
-    /// Keeps later imports from sharing the layer.
-    pub fn remove_listings(&self) -> Result<()> {
-        for key in self.listing_keys()? {
-            fs::remove_file(self.listing_path(key))?;
+    /// Notes whether the layer's data has been found damaged. No import shares such a layer, so importing an image
+    /// again makes a sound one.
+    pub fn set_damaged(&self, is_damaged: bool) -> Result<()> {
+        let marker = self.path.join(DAMAGED);
+        if is_damaged {
+            fs::write(marker, [])?;
+        } else {
+            if_present(fs::remove_file(marker))?;
         }
         Ok(())
+    }
+
+    /// Whether [`Self::set_damaged`] has said so.
+    pub fn is_known_damaged(&self) -> bool {
+        self.path.join(DAMAGED).exists()
     }
 
     fn listing_path(&self, key: ImportKey) -> PathBuf {

@@ -75,7 +75,7 @@ pub fn choose(sizes: &[u64]) -> Option<Range<usize>> {
     best_run
 }
 
-/// Copies neighbouring layers, which are complete, into the new layer `target`, and seals it.
+/// Copies the blocks that show in some neighbouring layers into the new layer `target`, and seals it.
 /// `on_copied` is told the bytes of each step.
 ///
 /// Zero extents hide what lies below them, so they are kept unless the layers are a whole stack.

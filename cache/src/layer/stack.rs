@@ -237,10 +237,16 @@ impl Stack {
 
     fn frames_holding(&self, extents: &[Extent]) -> FrameSets {
         let mut sets = FrameSets::new();
-        if self.unsealed().next().is_some() {
-            for (id, frames) in extents.iter().flat_map(|&extent| self.frames_of(extent)) {
-                sets.entry(id).or_default().extend(frames);
-            }
+        if self.unsealed().next().is_none() {
+            return sets;
+        }
+        // Any number of references can lead to the same frames, which are added only once.
+        let mut ranges = Vec::from_iter(extents.iter().flat_map(|&extent| self.frames_of(extent)));
+        ranges.sort_unstable_by_key(|(_, frames)| frames.start);
+        for (id, frames) in ranges {
+            let set = sets.entry(id).or_default();
+            let first_new = set.last().map_or(0, |last| last + 1).max(frames.start);
+            set.extend(first_new..frames.end);
         }
         sets
     }

@@ -17,7 +17,7 @@ use crate::model::limits::MAX_IMAGE_LAYERS;
 pub struct SharedLayers {
     /// If the stack has a layer of references, how many donors lie below it.
     pub donors: Option<usize>,
-    /// How many layers an import has made or used. They are never merged.
+    /// How many layers an import has made or used. No merge that shortens a stack takes them.
     pub image: usize,
     /// How many layers the disk was created with. They are merged only when the stack is full.
     pub inherited: usize,
@@ -58,9 +58,13 @@ impl SharedLayers {
         }
     }
 
-    /// For a stack in which the layers at these positions have been merged into one.
+    /// For a stack in which the layers at these positions have been merged into one. They include either
+    /// all of the image's layers or none.
     #[must_use]
     pub fn after_merge(self, run: Range<usize>) -> Self {
+        if run.start < self.image {
+            return Self::default();
+        }
         let inherited = if run.end <= self.inherited {
             self.inherited - (run.len() - 1)
         } else {

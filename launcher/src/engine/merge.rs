@@ -10,7 +10,7 @@ use snapblk_cache::layer::merge::{self, WANTED_LAYERS};
 use snapblk_cache::layer::stack::Stack;
 use snapblk_cache::layer::{self, Layer, State};
 use snapblk_cache::model::id::{LayerId, RecordId};
-use snapblk_cache::space::residency::Residency;
+use snapblk_cache::space::residency::{self, Residency};
 use snapblk_cache::{Code, Result};
 use snapblk_snapshotter::jobs::BackgroundJob;
 
@@ -27,9 +27,12 @@ pub fn is_due(disk: &Record, added_layers: usize) -> bool {
 /// holds the disk's edit lock.
 pub fn shorten_now(host: &Host, disk: &mut Record, added_layers: usize) -> Result<()> {
     apply_record(host, disk)?;
-    match due_run(host, disk, added_layers) {
-        Some(run) => merge_now(host, disk, &run),
-        None => Ok(()),
+    let Some(run) = due_run(host, disk, added_layers) else {
+        return Ok(());
+    };
+    match merge_now(host, disk, &run) {
+        Err(error) if error.code == Code::Corrupt && shed_lost_frames(host, disk)? => Ok(()),
+        result => result,
     }
 }
 
@@ -47,6 +50,32 @@ pub fn compact(host: &Host, disk: &mut Record) -> Result<()> {
     } else {
         Ok(())
     }
+}
+
+/// Merges the layers whose hidden frames are neither here nor in a store any more with those that hide them, and
+/// returns whether there were any. Until then, they can be read but not pushed. The caller holds the disk's edit lock.
+pub fn shed_lost_frames(host: &Host, disk: &mut Record) -> Result<bool> {
+    let layers = disk.fixed_layers().to_vec();
+    let is_incomplete = |&id: &LayerId| layer::state(host.root(), id) == State::Incomplete;
+    let Some(lowest) = layers.iter().position(is_incomplete) else {
+        return Ok(false);
+    };
+    if !residency::is_all_here(host.root(), disk) {
+        return Ok(false);
+    }
+    match transfer::fetch_missing(host, &layers[lowest..]) {
+        Err(error) if error.code == Code::Corrupt => {}
+        _ => return Ok(false),
+    }
+
+    // An image's layers refer to each other, so they are merged all or none.
+    let start = if lowest < disk.shared_layers.image {
+        0
+    } else {
+        lowest
+    };
+    merge_now(host, disk, &layers[start..])?;
+    Ok(true)
 }
 
 /// Runs a merge that the caller can do without.

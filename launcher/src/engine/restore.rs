@@ -44,8 +44,8 @@ impl Base {
         let layers = layers::lock(host, &entry.record)?;
         let residency = Residency::of_record(&host.catalog, &entry.record)?;
 
-        let is_all_here = layers.iter().all(|layer| layer.state() == State::Sealed);
-        let hold_locks = if is_all_here {
+        let is_all_sealed = layers.iter().all(|layer| layer.state() == State::Sealed);
+        let hold_locks = if is_all_sealed {
             Vec::new()
         } else {
             match resume_restore(host, &entry.record) {

@@ -117,7 +117,8 @@ fn reverted_record(disk: &Record, target: &Target<'_>) -> Record {
     record
 }
 
-/// A disk that goes back or forward in its own history still owns that. On any other snapshot, it is a fork.
+/// A disk that goes back to layers that it still has, or on to its name's newest generation, still owns its history.
+/// On any other snapshot, it is a fork.
 fn shared_layers_after(disk: &Record, target: &Target<'_>) -> SharedLayers {
     let snapshot = &target.base.entry.record;
     let is_own_checkpoint = disk.layers.starts_with(&snapshot.layers)

@@ -35,6 +35,19 @@ pub fn find(
     }
 }
 
+/// Like [`find`], reading all of the object.
+pub fn find_in_any_frame(
+    store: &dyn Store,
+    object: &StoredLayer,
+    progress: &Progress,
+) -> Result<Option<Error>> {
+    find(store, object, || {
+        let index = download::index_of(store, object, None)?;
+        let frames = (0..index.frames.count()).collect();
+        check_frames(store, object, &index, frames, progress)
+    })
+}
+
 /// Records that an object needs a repair: in the catalog for this host, and in a mark for every other.
 pub fn record(catalog: &Catalog, store: &dyn Store, origin: &Origin) -> Result<KnownTo> {
     catalog.edit(|edit| {

@@ -17,11 +17,15 @@ use crate::vhs::Index;
 /// How many copies of one layer are looked at.
 const MAX_COPIES: usize = 4;
 
-/// The digest of a layer that is sealed on this host, if its ID derives from that and from its extents.
+/// The digest of a layer that is sealed on this host, if its ID derives from that and from its extents, and it is
+/// not known to be damaged.
 pub fn digest_of(root: &Root, id: LayerId) -> Result<Option<Digest>> {
     let Some(layer) = Layer::open_sealed(root, id)? else {
         return Ok(None);
     };
+    if layer.is_known_damaged() {
+        return Ok(None);
+    }
     let (Some(digest), Ok(contents)) = (layer.digest_file()?.read(), layer.contents()) else {
         return Ok(None);
     };

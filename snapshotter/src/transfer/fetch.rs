@@ -15,7 +15,7 @@ use snapblk_cache::{Code, Context, Result};
 use super::download::{self, Download, Object};
 use super::origins::{self, StoreGroup};
 use super::work::Work;
-use super::{eviction, identity, replace};
+use super::{eviction, identity, replace, verify};
 use crate::parallel;
 use crate::store::Store;
 
@@ -263,13 +263,5 @@ fn check_fits(record: &Record, id: LayerId, extents: &Extents) -> Result<()> {
     {
         return Err(Code::Corrupt.error("it belongs to a larger disk than the manifest describes"));
     }
-    let is_declared_floor = record.stacks().iter().any(|(_, stack)| {
-        stack.shared_layers.has_references() && stack.visible_layers().first() == Some(&id)
-    });
-    if is_declared_floor == extents.references().is_empty() {
-        return Err(
-            Code::Corrupt.error("the manifest does not say rightly whether it has references")
-        );
-    }
-    Ok(())
+    verify::check_kind(record, id, extents)
 }

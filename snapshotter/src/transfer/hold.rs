@@ -8,7 +8,7 @@
 //!
 //! The catalog has a hold from before the store gets it until after the store has lost it.
 
-use snapblk_cache::catalog::{Catalog, Edit, Hold};
+use snapblk_cache::catalog::{Catalog, Edit, Hold, StoredLayer};
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::host::medium;
 use snapblk_cache::layer::{self, State};
@@ -17,8 +17,7 @@ use snapblk_cache::model::id::{HoldId, LayerId};
 use snapblk_cache::space::safety::{self, Need, Safety};
 use snapblk_cache::{Context, Error, Result};
 
-use super::identity;
-use super::origins::{self, StoreGroup};
+use super::{identity, origins};
 use crate::repository::holds::{self, HoldObject, MAX_LAYERS_PER_HOLD};
 use crate::repository::objects;
 use crate::store::{Created, Store, Stores};
@@ -209,26 +208,30 @@ pub fn tend(catalog: &Catalog, stores: &Stores) -> Result<()> {
 fn write_missing(catalog: &Catalog, stores: &Stores) -> Result<()> {
     let mut outcome = Ok(());
     for group in origins::by_store(safety::unheld_origins(catalog)?) {
-        let result = keep_if_readable(catalog, stores, &group);
-        outcome = outcome.and(result);
+        let result = stores.at(&group.address).and_then(|store| {
+            identity::confirm(catalog, &*store)?;
+            keep_readable(catalog, &*store, &group.objects)
+        });
+        // A host that may not write to the store goes on without a hold.
+        outcome = outcome.and(result.map(drop));
     }
     outcome
 }
 
-/// A hold on an object that has gone would make its layer count as stored.
-fn keep_if_readable(catalog: &Catalog, stores: &Stores, group: &StoreGroup) -> Result<()> {
-    let store = &*stores.at(&group.address)?;
-    identity::confirm(catalog, store)?;
-
+/// Like [`keep`], for those of some objects that the store still has. A hold on one that has gone would make its
+/// layer count as stored.
+pub fn keep_readable(
+    catalog: &Catalog,
+    store: &dyn Store,
+    objects: &[StoredLayer],
+) -> Result<IfAllowed<Vec<Lock>>> {
     let mut layers = Vec::new();
-    for object in &group.objects {
+    for object in objects {
         if !layers.contains(&object.id) && objects::is_readable(store, object)? {
             layers.push(object.id);
         }
     }
-    // A host that may not write to the store goes on without a hold.
-    let _locks = keep(catalog, store, &layers)?;
-    Ok(())
+    keep(catalog, store, &layers)
 }
 
 /// Runs `action` on every hold in the catalog, even after a failure, and returns the first error.

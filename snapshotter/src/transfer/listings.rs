@@ -8,6 +8,7 @@ use snapblk_cache::host::root::Root;
 use snapblk_cache::layer::Layer;
 use snapblk_cache::model::id::{ImportKey, LayerId};
 
+use super::derived;
 use crate::parallel;
 use crate::repository::listing;
 use crate::store::{Store, keys};
@@ -32,7 +33,9 @@ pub fn offer(root: &Root, store: &dyn Store, snapshot: &Record) {
 }
 
 fn offer_layer(root: &Root, store: &dyn Store, id: LayerId) -> Result<()> {
-    let Some(layer) = Layer::open_sealed(root, id)? else {
+    // No other host would accept a layer whose ID it cannot check.
+    let (Some(layer), Some(_)) = (Layer::open_sealed(root, id)?, derived::digest_of(root, id)?)
+    else {
         return Ok(());
     };
     for step in layer.listing_keys()? {

@@ -8,7 +8,7 @@ use snapblk_cache::{Code, Result};
 
 use super::fetch::Wanted;
 use super::work::Work;
-use super::{collision, fetch, identity, origins};
+use super::{collision, fetch, identity, origins, verify};
 use crate::repository::names;
 
 /// The result of a pull.
@@ -42,21 +42,25 @@ pub fn pull(work: &mut Work<'_>, reference: &Reference) -> Result<Pulled> {
     }
 
     let record = manifest.entry().record;
+    // Such layers go through the fetch all the same, which makes the frames that they have durable.
     let lacks_only_hidden_frames = residency::is_all_here(work.catalog.root(), &record);
-    if lacks_only_hidden_frames {
-        missing.clear();
-    }
-    let downloaded_bytes =
-        match fetch::fetch_objects(work, store, &missing, Wanted::Record(&record)) {
-            Ok(bytes) => bytes,
-            Err(error) if error.code == Code::Corrupt => {
-                // A pull writes no hold, so its objects may have gone with their generation. If so, we report that.
-                let generation = Reference::Generation(manifest.name.clone(), manifest.generation);
-                names::find(store, &generation)?;
-                return Err(error);
-            }
-            Err(error) => return Err(error),
-        };
+    let fetched_bytes = match fetch::fetch_objects(work, store, &missing, Wanted::Record(&record)) {
+        Ok(bytes) => bytes,
+        Err(error) if error.code == Code::Corrupt => {
+            // A pull writes no hold, so its objects may have gone with their generation. If so, we report that.
+            let generation = Reference::Generation(manifest.name.clone(), manifest.generation);
+            names::find(store, &generation)?;
+            return Err(error);
+        }
+        Err(error) => return Err(error),
+    };
+
+    verify::check_references(work.catalog.root(), &record)?;
+    let (downloaded_layers, downloaded_bytes) = if lacks_only_hidden_frames {
+        (0, 0)
+    } else {
+        (missing.len(), fetched_bytes)
+    };
 
     // An interrupted pull records nothing.
     work.progress.check_not_interrupted()?;
@@ -66,7 +70,7 @@ pub fn pull(work: &mut Work<'_>, reference: &Reference) -> Result<Pulled> {
     Ok(Pulled {
         entry,
         store: store.address().url.clone(),
-        downloaded_layers: missing.len(),
+        downloaded_layers,
         downloaded_bytes,
     })
 }

@@ -1,7 +1,9 @@
 //! Makes a disk or a snapshot that this host knows ready to be served, when some of its layers are only in a store.
 
-use snapblk_cache::catalog::{Catalog, Kind, Record, StoreAddress};
-use snapblk_cache::model::id::{LayerId, RecordId};
+use std::os::fd::AsFd;
+
+use snapblk_cache::catalog::{Catalog, Kind, Record, StoreAddress, StoredLayer};
+use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::space::residency;
 use snapblk_cache::{Code, Result};
@@ -12,6 +14,7 @@ use super::{hints, hold, identity, lazy};
 use crate::parallel;
 use crate::repository::manifest::Manifest;
 use crate::repository::names::{self, GenerationRef, Slot};
+use crate::store::Store;
 
 /// Writes the holds and begins the fills that a record's layers need.
 ///
@@ -24,8 +27,7 @@ pub fn resume(work: &mut Work<'_>, record: &Record) -> Result<()> {
         record.kind == Kind::Snapshot && !residency::is_all_here(work.catalog.root(), record);
     let to_hold = origins::choose(work, &needs.hold)?;
     for StoreGroup { address, objects } in origins::by_store(to_hold) {
-        let layers = objects.iter().map(|object| object.id).collect();
-        if let Err(error) = hold_layers(work, record, &address, layers, needs_store) {
+        if let Err(error) = hold_layers(work, record, &address, &objects, needs_store) {
             if needs_store {
                 return Err(error);
             }
@@ -52,12 +54,13 @@ fn hold_layers(
     work: &mut Work<'_>,
     record: &Record,
     address: &StoreAddress,
-    layers: Vec<LayerId>,
+    objects: &[StoredLayer],
     needs_store: bool,
 ) -> Result<()> {
     let store = &*work.stores.at(address)?;
     let url = &address.url;
     identity::confirm(&work.catalog, store)?;
+    let layers = objects.iter().map(|object| object.id).collect();
     // A host that may not write to the store goes on without a hold.
     let hold = hold::write(&work.catalog, store, layers)?.ok();
 
@@ -77,19 +80,36 @@ fn hold_layers(
         // The objects that it names are the ones that are sure to exist.
         work.catalog
             .edit(|edit| origins::record_generation(edit, store, manifest))?;
-    } else if needs_store && are_all_removed(&slots) {
+    } else if are_all_removed(&slots) {
+        let outcome = if needs_store {
+            forget_removed(&work.catalog, record.id, url, &generations)?;
+            work.layers_to_sweep.extend(record.all_layers());
+            Err(Code::NotFound.error(format!(
+                "this host has only part of it, and it has been removed from {url}"
+            )))
+        } else {
+            hold_what_is_left(work, store, objects)
+        };
         if let Some(hold) = hold {
             hold.release(&work.catalog, store);
         }
-        forget_removed(&work.catalog, record.id, url, &generations)?;
-        work.layers_to_sweep.extend(record.all_layers());
-        return Err(Code::NotFound.error(format!(
-            "this host has only part of it, and it has been removed from {url}"
-        )));
+        return outcome;
     }
 
     if let Some(hold) = hold {
         lazy::confirm_for_command(work, hold)?;
+    }
+    Ok(())
+}
+
+/// Some objects of a removed snapshot may have been collected already.
+fn hold_what_is_left(
+    work: &mut Work<'_>,
+    store: &dyn Store,
+    objects: &[StoredLayer],
+) -> Result<()> {
+    for lock in hold::keep_readable(&work.catalog, store, objects)?.unwrap_or_default() {
+        work.pass_to_command(lock.as_fd())?;
     }
     Ok(())
 }

@@ -107,7 +107,7 @@ struct Rewrite {
     dropped_bytes: u64,
 }
 
-/// The topmost layers that are the disk's own, and that no store has yet. The newest comes first.
+/// The topmost layers that the disk has not inherited, and that no store has yet. The newest comes first.
 fn rewritable_layers(
     work: &Work<'_>,
     disk: &Record,

@@ -5,6 +5,7 @@ use snapblk_cache::catalog::{Entry, Record};
 use snapblk_cache::host::root::Root;
 use snapblk_cache::layer::stack::Stack;
 use snapblk_cache::layer::{self, Digest, DigestFile, Layer, State};
+use snapblk_cache::model::extents::Extents;
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::space::memory_image;
 use snapblk_cache::space::safety::Safety;
@@ -87,8 +88,27 @@ pub fn verify(work: &mut Work<'_>, entry: Entry) -> Result<Verified> {
     Ok(Verified { entry, stack })
 }
 
-/// Fails if a reference leads to no data, as far as this host has the record's extent lists.
+/// Fails unless a layer has references exactly if the record says so.
+pub fn check_kind(record: &Record, id: LayerId, extents: &Extents) -> Result<()> {
+    let is_declared_floor = record.stacks().iter().any(|(_, stack)| {
+        stack.shared_layers.has_references() && stack.visible_layers().first() == Some(&id)
+    });
+    if is_declared_floor == extents.references().is_empty() {
+        return Err(Code::Corrupt.error(format!(
+            "the manifest does not say rightly whether layer {id} has references"
+        )));
+    }
+    Ok(())
+}
+
+/// Fails if a record's references are not where it says, or lead to no data. It sees only the extent lists that this
+/// host has.
 pub fn check_references(root: &Root, record: &Record) -> Result<()> {
+    for id in record.all_layers() {
+        if let Some(layer) = Layer::open_sealed(root, id)? {
+            check_kind(record, id, &layer.extents()?)?;
+        }
+    }
     for (_, stack) in record.stacks() {
         if stack.shared_layers.has_references() {
             let image_layers = stack.layers.iter().copied().take(stack.shared_layers.image);
@@ -110,18 +130,23 @@ fn verify_layer(work: &mut Work<'_>, id: LayerId) -> Result<Finding> {
                 "layer {id} is not on this host, and no store is known to have a sound copy of it"
             )));
         }
-        Ok(verdict) => return Ok(Finding::Sound(verdict)),
+        Ok(verdict) => {
+            layer.set_damaged(false)?;
+            return Ok(Finding::Sound(verdict));
+        }
         Err(error) if error.code == Code::Corrupt => error,
         Err(error) => return Err(error),
     };
+    layer.set_damaged(true)?;
     if !is_pushed {
-        // Importing the image again must then make a sound layer, and not share this one.
-        layer.remove_listings()?;
         return Ok(Finding::Damaged(damage.message));
     }
 
     let message = match replace::from_any_origin(work, &layer, &origins) {
-        Ok(()) => format!("{damage}, and has been fetched again (restart any server that uses it)"),
+        Ok(()) => {
+            layer.set_damaged(false)?;
+            format!("{damage}, and has been fetched again (restart any server that uses it)")
+        }
         Err(failure) => replace::not_replaced(&damage, &failure).message,
     };
     Ok(Finding::Damaged(message))

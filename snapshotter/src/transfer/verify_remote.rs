@@ -1,14 +1,13 @@
 //! `verify --remote`: reads all of a generation from its store, and checks it against its hashes.
 
-use snapblk_cache::catalog::{Origin, StoreAddress, StoredLayer};
+use snapblk_cache::catalog::{Origin, StoreAddress};
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::{Error, Result};
 
 use super::damage::{self, KnownTo};
 use super::verify::{Verdict, Verified, VerifiedLayer};
 use super::work::Work;
-use super::{download, identity, origins};
-use crate::progress::Progress;
+use super::{identity, origins};
 use crate::repository::names;
 use crate::store::Store;
 
@@ -27,8 +26,7 @@ pub fn verify_remote(work: &Work<'_>, reference: &Reference) -> Result<Verified>
     let mut errors = Vec::new();
     for object in found.manifest.layers() {
         let origin = origins::in_store(store, object);
-        let read_frames = || check_all_frames(store, object, work.progress);
-        if let Some(damage) = damage::find(store, object, read_frames)? {
+        if let Some(damage) = damage::find_in_any_frame(store, object, work.progress)? {
             errors.push(record_damage(work, store, &origin, &damage)?);
             continue;
         }
@@ -51,12 +49,6 @@ pub fn verify_remote(work: &Work<'_>, reference: &Reference) -> Result<Verified>
         entry: found.manifest.entry(),
         stack,
     })
-}
-
-fn check_all_frames(store: &dyn Store, object: &StoredLayer, progress: &Progress) -> Result<()> {
-    let index = download::index_of(store, object, None)?;
-    let frames = (0..index.frames.count()).collect();
-    damage::check_frames(store, object, &index, frames, progress)
 }
 
 /// Records the damage, and returns it with its remedy.

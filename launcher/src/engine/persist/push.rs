@@ -9,7 +9,7 @@ use snapblk_cache::host::root::RunFile;
 use snapblk_cache::model::name::Name;
 use snapblk_cache::model::persistence::{Persistence, Policy};
 use snapblk_cache::{Code, Error, Result};
-use snapblk_snapshotter::jobs::{Pushed, Succession};
+use snapblk_snapshotter::jobs::{Pushed, Succession, Trimmed};
 
 use super::base;
 use super::capture::capture;
@@ -17,18 +17,33 @@ use super::outcome::{self, PushedAs};
 use super::policy::milliseconds;
 use super::publish::{Publisher, name_and_succession};
 use crate::engine::host::Host;
+use crate::engine::merge;
 
 /// Pushes what a disk holds now, under the `requested` name or else under its own.
 pub fn push(host: &Host, disk: &Entry, requested: Option<Name>, trim: bool) -> Result<Pushed> {
     let _pushing = lock_pushes(host, disk)?;
     let is_own_name = requested.as_ref().is_none_or(|name| *name == disk.name);
-    match host.catalog.persistence(disk.record.id)? {
-        Some(persistence) if is_own_name => push_persistent(host, disk, &persistence, trim),
-        _ => push_plain(host, disk, requested, trim),
+    despite_lost_frames(host, disk, || {
+        match host.catalog.persistence(disk.record.id)? {
+            Some(persistence) if is_own_name => push_persistent(host, disk, &persistence, trim),
+            _ => push_plain(host, disk, requested.clone(), trim),
+        }
+    })
+}
+
+/// Runs a push, and runs it again if it has failed for want of frames that the disk can do without.
+fn despite_lost_frames<T>(host: &Host, disk: &Entry, push: impl Fn() -> Result<T>) -> Result<T> {
+    let shed_lost_frames = || {
+        let _editing = Lock::edit(host.root(), disk.record.id)?;
+        merge::shed_lost_frames(host, &mut host.catalog.reload(disk.record.id)?)
+    };
+    match push() {
+        Err(error) if error.code == Code::Corrupt && shed_lost_frames()? => push(),
+        result => result,
     }
 }
 
-/// Pushes a disk as if it were a snapshot. The disk's record keeps no trace of that.
+/// Pushes a disk as if it were a snapshot. The disk does not remember the generation.
 fn push_plain(host: &Host, disk: &Entry, requested: Option<Name>, trim: bool) -> Result<Pushed> {
     let policy = Policy {
         ttl_ms: disk.record.ttl().map(milliseconds),
@@ -68,7 +83,7 @@ fn push_persistent(
         && base::is_superseded(host, &base)?
     {
         outcome::record_unchanged(host, disk.record.id, persistence)?;
-        return Ok(nothing_uploaded(host, base));
+        return Ok(nothing_uploaded(host, base, captured.trimmed));
     }
 
     let publisher = Publisher {
@@ -87,6 +102,10 @@ fn push_persistent(
 /// that has written its own. `policy` overrides the one that the disk was created with.
 pub fn push_changes(host: &Host, disk: &Entry, policy: Policy) -> Result<Option<Pushed>> {
     let _pushing = lock_pushes(host, disk)?;
+    despite_lost_frames(host, disk, || push_if_changed(host, disk, policy))
+}
+
+fn push_if_changed(host: &Host, disk: &Entry, policy: Policy) -> Result<Option<Pushed>> {
     let Some(persistence) = &host.catalog.persistence(disk.record.id)? else {
         return Err(Code::NotFound.error("the disk has been removed from this host"));
     };
@@ -104,7 +123,7 @@ pub fn push_changes(host: &Host, disk: &Entry, policy: Policy) -> Result<Option<
             && base::is_still_stored(host, &base)?
         {
             outcome::record_unchanged(host, disk.record.id, persistence)?;
-            return Ok(Some(nothing_uploaded(host, base)));
+            return Ok(Some(nothing_uploaded(host, base, captured.trimmed)));
         }
     }
 
@@ -162,12 +181,12 @@ fn diverged_error(cause: &Error, name: &Name, saved: &Entry) -> Error {
 }
 
 /// The result of a push whose contents the store already has, as `base`.
-fn nothing_uploaded(host: &Host, base: Entry) -> Pushed {
+fn nothing_uploaded(host: &Host, base: Entry, trim: Option<Trimmed>) -> Pushed {
     Pushed {
         entry: base,
         store: host.store.clone(),
         uploaded_layers: 0,
         uploaded_bytes: 0,
-        trim: None,
+        trim,
     }
 }

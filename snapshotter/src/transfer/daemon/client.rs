@@ -216,8 +216,8 @@ impl<'a> Client<'a> {
                     .schedule
                     .need(id, 0..layer.target.index.frames.count()),
             };
-            if has_grown {
-                // The cache has to make room again.
+            // A layer that lacks nothing is admitted once too, since that is what gets it synced.
+            if has_grown || !layer.wants_bulk_fetch {
                 layer.wants_bulk_fetch = true;
                 layer.has_room = false;
             }

@@ -15,7 +15,7 @@ use crate::image::entry_log::EntryLog;
 use crate::image::ext4::{FileWriter, Filesystem};
 use crate::image::tree::Tree;
 use crate::progress::Progress;
-use crate::transfer::listings::MAX_STORED_BYTES;
+
 use crate::transfer::work::Work;
 
 /// The block groups of the largest disk.
@@ -65,7 +65,8 @@ impl Builder {
 
     /// Repeats a step, and reads none of its data. Fails unless that gives the very blocks that its layer has.
     pub fn repeat(&mut self, work: &Work<'_>, tree: &mut Tree, listing: Listing) -> Result<()> {
-        for tar in listing.tars.iter().flatten() {
+        check_donors(work, &listing)?;
+        for tar in &listing.tars {
             tar.replay(tree)?;
         }
         let mut files = listing.files.iter();
@@ -115,13 +116,14 @@ impl Builder {
         work: &mut Work<'_>,
         tree: &Tree,
         key: Option<ImportKey>,
-        tars: Option<Vec<EntryLog>>,
+        tars: Vec<EntryLog>,
     ) -> Result<()> {
         let mut new_files = Vec::new();
         for contents in self.filesystem.new_files(tree) {
             new_files.push(NewFile {
                 fingerprint: contents.fingerprint()?,
                 data_bytes: contents.data_bytes(),
+                contents,
             });
             work.progress.check_not_interrupted()?;
         }
@@ -189,19 +191,28 @@ impl Builder {
 
     /// Puts a listing beside its layer, where later steps and later imports find it.
     fn keep(&mut self, work: &Work<'_>, listing: Listing) -> Result<()> {
-        let layer = Layer::open(work.catalog.root(), listing.layer)?;
-        let is_kept = layer
-            .read_listing(listing.key)
-            .is_some_and(|bytes| Listing::decode(&bytes).is_ok());
-        if !is_kept {
-            let bytes = listing.encode()?;
-            if bytes.len() as u64 <= MAX_STORED_BYTES {
-                layer.write_listing(listing.key, &bytes)?;
-            }
+        if let Some(bytes) = listing.encode()? {
+            Layer::open(work.catalog.root(), listing.layer)?.write_listing(listing.key, &bytes)?;
         }
         self.listings.push(listing);
         Ok(())
     }
+}
+
+/// Fails unless each of a listing's donors has data wherever the listing says.
+fn check_donors(work: &Work<'_>, listing: &Listing) -> Result<()> {
+    for (index, &id) in listing.donors.iter().enumerate() {
+        let extents = Layer::open(work.catalog.root(), id)?.extents()?;
+        let files = listing
+            .files
+            .iter()
+            .filter(|file| file.donor == Some(index));
+        let mut runs = files.flat_map(|file| &file.stored);
+        if !runs.all(|&Run(extent)| extents.has_data(extent)) {
+            return Err(listing::damaged());
+        }
+    }
+    Ok(())
 }
 
 /// Places the files of a new step.

@@ -1,7 +1,7 @@
 //! Chooses the few imported layers that have the most of a step's files, and compares files with theirs.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
@@ -12,6 +12,7 @@ use snapblk_cache::model::extents::{Content, Extents};
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::limits::MAX_IMAGE_LAYERS;
 
+use super::layers;
 use super::listing::{Listing, Run};
 use super::steps::MAX_STEPS;
 use crate::image::contents::Contents;
@@ -28,9 +29,10 @@ const MIN_SHARED_BYTES: u64 = 1 << 20;
 const MIN_SHARE_DIVISOR: u64 = 8;
 
 /// A file that a step has to place.
-pub struct NewFile {
+pub struct NewFile<'a> {
     pub fingerprint: u64,
     pub data_bytes: u64,
+    pub contents: &'a Contents,
 }
 
 /// A layer that may have some of a step's files.
@@ -46,7 +48,7 @@ pub struct Donor {
 /// others it may take on.
 pub fn choose(
     work: &mut Work<'_>,
-    files: &[NewFile],
+    files: &[NewFile<'_>],
     in_stack: &[LayerId],
     mut room: usize,
 ) -> Result<Vec<Donor>> {
@@ -55,23 +57,21 @@ pub fn choose(
         candidates.extend(Donor::open(work, id)?);
     }
 
-    let mut uncovered: Vec<&NewFile> = files.iter().collect();
+    let mut uncovered: Vec<&NewFile<'_>> = files.iter().collect();
     let mut chosen = Vec::new();
     while let Some((index, shared_bytes)) = best_of(&candidates, &uncovered)
         && shared_bytes >= MIN_SHARED_BYTES
     {
         let donor = candidates.remove(index);
         if !in_stack.contains(&donor.id()) {
-            if room == 0 || shared_bytes * MIN_SHARE_DIVISOR < donor.extents.bytes(Content::Data) {
+            if room == 0 || !donor.is_worth_taking_on(&uncovered)? {
                 continue;
             }
             room -= 1;
         }
         uncovered.retain(|file| !donor.files.contains_key(&file.fingerprint));
-        work.locked_layers
-            .push(Layer::open(work.catalog.root(), donor.id())?);
-        // Its last record may be removed while we have it locked.
-        work.layers_to_sweep.push(donor.id());
+        let lock = Layer::open(work.catalog.root(), donor.id())?;
+        layers::keep_locked(work, lock);
         chosen.push(donor);
     }
     Ok(chosen)
@@ -80,7 +80,7 @@ pub fn choose(
 /// The layers of the stack, and then those others whose largest files cover the most of these.
 fn candidate_layers(
     work: &Work<'_>,
-    files: &[NewFile],
+    files: &[NewFile<'_>],
     in_stack: &[LayerId],
 ) -> Result<Vec<LayerId>> {
     if files.iter().map(|file| file.data_bytes).sum::<u64>() < MIN_SHARED_BYTES {
@@ -103,7 +103,7 @@ fn candidate_layers(
 }
 
 /// The index of the first candidate that has the most of these files, and their length.
-fn best_of(candidates: &[Donor], files: &[&NewFile]) -> Option<(usize, u64)> {
+fn best_of(candidates: &[Donor], files: &[&NewFile<'_>]) -> Option<(usize, u64)> {
     let shared_bytes = |donor: &Donor| -> u64 {
         let shared = files
             .iter()
@@ -148,6 +148,25 @@ impl Donor {
 
     pub fn id(&self) -> LayerId {
         self.layer.id()
+    }
+
+    /// Whether it really has enough of these files. A fingerprint is only a lead, and copies of one file count once.
+    fn is_worth_taking_on(&self, files: &[&NewFile<'_>]) -> Result<bool> {
+        let wanted_bytes =
+            MIN_SHARED_BYTES.max(self.extents.bytes(Content::Data) / MIN_SHARE_DIVISOR);
+        let mut found_bytes = 0;
+        let mut seen = HashSet::new();
+        for file in files {
+            if seen.insert(file.fingerprint)
+                && self.find(file.fingerprint, file.contents)?.is_some()
+            {
+                found_bytes += file.data_bytes;
+            }
+            if found_bytes >= wanted_bytes {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// If the donor has every byte of a file, returns the file's blocks that are not zero, and where they lie in the

@@ -39,7 +39,7 @@ pub fn build(work: &mut Work<'_>, files: &mut Files, wanted_bytes: Option<u64>) 
         Files::Tree(tree) => {
             let mut builder = Builder::new(Filesystem::new(room, seed_from_names(tree)));
             ext4::add_lost_and_found(tree)?;
-            builder.build(work, tree, None, None)?;
+            builder.build(work, tree, None, Vec::new())?;
             finish(work, builder, tree, wanted_bytes)
         }
         Files::Container(container) => {
@@ -103,7 +103,10 @@ fn repeat_done_steps(
     };
 
     let (mut builder, mut tree) = empty();
-    for listing in steps::find_done(work, steps)? {
+    for step in steps {
+        let Some(listing) = steps::find_done(work, step)? else {
+            break;
+        };
         match builder.repeat(work, &mut tree, listing) {
             Ok(()) => {}
             Err(error) if matches!(error.code, Code::Corrupt | Code::Unsupported) => {
@@ -121,7 +124,7 @@ fn apply(
     work: &Work<'_>,
     tree: &mut Tree,
     layers: impl Iterator<Item = FetchedLayer>,
-) -> Result<Option<Vec<EntryLog>>> {
+) -> Result<Vec<EntryLog>> {
     work.progress.stage("applying layers", 0);
     let mut logs = Vec::new();
     for layer in layers {
@@ -129,7 +132,10 @@ fn apply(
         layer.apply(tree, work.progress, |path, item| log.push(path, item))?;
         logs.push(log);
     }
-    Ok(logs.iter().all(EntryLog::is_complete).then_some(logs))
+    if !logs.iter().all(EntryLog::is_complete) {
+        logs.clear();
+    }
+    Ok(logs)
 }
 
 /// Puts the references below the steps, and the tables on top.

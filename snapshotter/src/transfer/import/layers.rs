@@ -3,7 +3,9 @@
 //! Each layer that these functions return stays locked until the job ends.
 
 use std::fs::File;
+use std::slice;
 
+use snapblk_cache::catalog::StoredLayer;
 use snapblk_cache::layer::{Digest, Layer};
 use snapblk_cache::model::block::Block;
 use snapblk_cache::model::extents::Extents;
@@ -12,9 +14,11 @@ use snapblk_cache::space::sweep;
 use snapblk_cache::{Code, Result};
 
 use crate::parallel;
+use crate::repository::marks::Mark;
+use crate::store::Store;
 use crate::transfer::fetch::{self, Wanted};
 use crate::transfer::work::Work;
-use crate::transfer::{derived, verify};
+use crate::transfer::{damage, derived, verify};
 
 /// Makes a layer that is deleted at the end of the job, unless a record has it by then.
 pub fn create(work: &mut Work<'_>) -> Result<Layer> {
@@ -129,22 +133,64 @@ fn lock_if_known(work: &mut Work<'_>, id: LayerId) -> Result<bool> {
     let Some(layer) = Layer::open_sealed(work.catalog.root(), id)? else {
         return Ok(false);
     };
-    work.locked_layers.push(layer);
+    // A power cut can lose a layer's hash.
+    let is_derived =
+        hash(work, &layer).is_ok() && derived::digest_of(work.catalog.root(), id)?.is_some();
+    keep_locked(work, layer);
+    Ok(is_derived)
+}
+
+/// Keeps a layer from eviction until the job ends.
+pub fn keep_locked(work: &mut Work<'_>, layer: Layer) {
     // Its last record may be removed while we have it locked.
-    work.layers_to_sweep.push(id);
-    Ok(derived::digest_of(work.catalog.root(), id)?.is_some())
+    work.layers_to_sweep.push(layer.id());
+    work.locked_layers.push(layer);
 }
 
 /// The layer is downloaded whole and sealed, so that the new snapshot depends on no store.
+///
+/// After a failure it is not locked, so that a layer which is built instead can take its ID.
 fn download(work: &mut Work<'_>, id: LayerId) -> Result<()> {
     let store = &*work.store()?;
-    let Some((object, _)) = derived::find_in_store(store, id)?.into_iter().next() else {
-        return Ok(());
-    };
-    work.locked_layers
-        .push(Layer::open(work.catalog.root(), id)?);
-    work.layers_to_sweep.push(id);
-    fetch::fetch_objects(work, store, &[object], Wanted::Everything)?;
+    let mut outcome = Ok(());
+    for (object, _) in derived::find_in_store(store, id)? {
+        let layer = Layer::open(work.catalog.root(), id)?;
+        work.layers_to_sweep.push(id);
+        outcome = download_copy(work, store, &layer, &object);
+        if outcome.is_ok() {
+            keep_locked(work, layer);
+            break;
+        }
+    }
+    outcome
+}
+
+fn download_copy(
+    work: &mut Work<'_>,
+    store: &dyn Store,
+    layer: &Layer,
+    object: &StoredLayer,
+) -> Result<()> {
+    if let Err(error) =
+        fetch::fetch_objects(work, store, slice::from_ref(object), Wanted::Everything)
+    {
+        // The mark keeps a push of this image from relying on that copy.
+        if error.code == Code::Corrupt
+            && damage::find_in_any_frame(store, object, work.progress)?.is_some()
+        {
+            Mark::Damaged.write(store, &object.key)?;
+        }
+        return Err(error);
+    }
     work.seal_fills();
-    Ok(())
+
+    // The fill may have gone on from frames of another object, which only claimed this ID.
+    let verdict = verify::hash(
+        work.catalog.root(),
+        layer.id(),
+        parallel::cpus(),
+        work.progress,
+    );
+    layer.set_damaged(verdict.is_err())?;
+    verdict.map(drop)
 }

@@ -8,9 +8,12 @@
 //! ```
 
 use std::cmp::Reverse;
+use std::fmt;
 use std::io::{Read, Write};
+use std::marker::PhantomData;
 
-use serde::{Deserialize, Serialize};
+use serde::de::{self, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
 use snapblk_cache::model::block::{self, Block, Extent};
 use snapblk_cache::model::format;
 use snapblk_cache::model::id::{ImportKey, LayerId};
@@ -18,9 +21,12 @@ use snapblk_cache::model::limits::{MAX_BLOCKS, MAX_IMAGE_LAYERS};
 use snapblk_cache::{Code, Error, Result};
 
 use crate::image::entry_log::EntryLog;
+use crate::transfer::listings::MAX_STORED_BYTES;
 
 /// The longest listing before compression.
 const MAX_BYTES: u64 = 128 << 20;
+/// The most files in a listing. An empty one takes far more room in memory than in the listing.
+const MAX_FILES: usize = 1 << 20;
 /// How many of a layer's files the catalog can find it by.
 const INDEXED_FILES: usize = 256;
 
@@ -31,10 +37,13 @@ pub struct Listing {
     /// The layer that the step has made. A step that has changed nothing has the layer of the step before.
     pub layer: LayerId,
     /// The other layers that have some of its files.
+    #[serde(deserialize_with = "at_most::<MAX_IMAGE_LAYERS, _, _>")]
     pub donors: Vec<LayerId>,
-    /// The entries of each of its image layers. Without them, the step cannot be repeated.
-    pub tars: Option<Vec<EntryLog>>,
+    /// The entries of each of its image layers, or none if they were too many. The step cannot be repeated then.
+    #[serde(deserialize_with = "at_most::<MAX_FILES, _, _>")]
+    pub tars: Vec<EntryLog>,
     /// Its new files that have data, in the order in which the filesystem has placed them.
+    #[serde(deserialize_with = "at_most::<MAX_FILES, _, _>")]
     pub files: Vec<ListedFile>,
 }
 
@@ -104,15 +113,20 @@ impl Listing {
             .collect()
     }
 
-    pub fn encode(&self) -> Result<Vec<u8>> {
+    /// Returns `None` if it is too long to be read again.
+    pub fn encode(&self) -> Result<Option<Vec<u8>>> {
         let plain = postcard::to_stdvec(self).expect("a vector takes any listing");
+        if self.files.len() > MAX_FILES || plain.len() as u64 > MAX_BYTES {
+            return Ok(None);
+        }
         let mut encoder = zstd::Encoder::new(
             format::LISTING.preamble().to_vec(),
             zstd::DEFAULT_COMPRESSION_LEVEL,
         )?;
         encoder.include_checksum(true)?;
         encoder.write_all(&plain)?;
-        Ok(encoder.finish()?)
+        let bytes = encoder.finish()?;
+        Ok((bytes.len() as u64 <= MAX_STORED_BYTES).then_some(bytes))
     }
 
     /// Reads what [`Self::encode`] wrote, trusting none of it.
@@ -124,13 +138,17 @@ impl Listing {
             .read_to_end(&mut plain)
             .map_err(|_| damaged())?;
 
-        let listing: Self = postcard::from_bytes(&plain).map_err(|_| damaged())?;
+        Self::parse(&plain)
+    }
+
+    /// Reads a listing that has been decompressed.
+    pub fn parse(plain: &[u8]) -> Result<Self> {
+        let listing: Self = postcard::from_bytes(plain).map_err(|_| damaged())?;
         let donor_count = listing.donors.len();
-        if donor_count > MAX_IMAGE_LAYERS
-            || !listing
-                .files
-                .iter()
-                .all(|file| file.is_possible(donor_count))
+        if !listing
+            .files
+            .iter()
+            .all(|file| file.is_possible(donor_count))
         {
             return Err(damaged());
         }
@@ -138,6 +156,63 @@ impl Listing {
     }
 }
 
+/// Reads a list, and fails before it has more than `LIMIT` items.
+fn at_most<'de, const LIMIT: usize, D: Deserializer<'de>, T: Deserialize<'de>>(
+    deserializer: D,
+) -> std::result::Result<Vec<T>, D::Error> {
+    struct Bounded<const LIMIT: usize, T>(PhantomData<T>);
+
+    impl<'de, const LIMIT: usize, T: Deserialize<'de>> Visitor<'de> for Bounded<LIMIT, T> {
+        type Value = Vec<T>;
+
+        fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+            write!(formatter, "at most {LIMIT} items")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(
+            self,
+            mut list: A,
+        ) -> std::result::Result<Vec<T>, A::Error> {
+            let mut items = Vec::new();
+            while let Some(item) = list.next_element()? {
+                if items.len() == LIMIT {
+                    return Err(de::Error::invalid_length(LIMIT + 1, &self));
+                }
+                items.push(item);
+            }
+            Ok(items)
+        }
+    }
+
+    deserializer.deserialize_seq(Bounded::<LIMIT, T>(PhantomData))
+}
+
 pub fn damaged() -> Error {
     Code::Corrupt.error("the listing of an earlier import does not fit its layer")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_listing_with_too_many_files_is_neither_written_nor_read() {
+        let empty_file = || ListedFile {
+            fingerprint: 0,
+            runs: Vec::new(),
+            donor: None,
+            stored: Vec::new(),
+        };
+        let listing = Listing {
+            key: ImportKey::from_bytes([1; 16]),
+            layer: LayerId::from_bytes([2; 16]),
+            donors: Vec::new(),
+            tars: Vec::new(),
+            files: std::iter::repeat_with(empty_file)
+                .take(MAX_FILES + 1)
+                .collect(),
+        };
+        assert!(listing.encode().unwrap().is_none());
+        assert!(Listing::parse(&postcard::to_stdvec(&listing).unwrap()).is_err());
+    }
 }

@@ -11,6 +11,7 @@
 //!
 //! | module | its job |
 //! | --- | --- |
+//! | `disk` | Imports a raw image or a VHS. |
 //! | `layered` | Puts the stack together. |
 //! | `builder` | Builds a step, or repeats one from its listing. |
 //! | `steps` | Finds the steps that this host or the store has already. |
@@ -103,8 +104,8 @@ pub fn import(work: &mut Work<'_>, request: &Import) -> Result<Imported> {
 }
 
 fn build(work: &mut Work<'_>, source: &Path, request: &Import) -> Result<Built> {
-    // The source is read before any layer is made. So however long a pipe or a registry stalls, there is
-    // nothing of it in the root that a kill could leave behind.
+    // A pipe is read before any layer is made. So however long it stalls, there is nothing of it in the
+    // root that a kill could leave behind.
     let stream = work.stream.take();
     let reader = InputReader {
         source,
@@ -124,7 +125,9 @@ fn build_files(work: &mut Work<'_>, mut files: Files, request: &Import) -> Resul
     if !request.is_private {
         match layered::build(work, &mut files, request.size_bytes) {
             // One layer has no deleted files, and its tables can be fitted to a small disk.
-            Err(error) if error.code == Code::Usage => {}
+            Err(error) if error.code == Code::Usage => {
+                tracing::info!("importing without sharing, since {error}")
+            }
             result => return result,
         }
     }

@@ -45,29 +45,24 @@ pub fn divide(digests: &[&str]) -> Vec<Step> {
     (0..count).map(step_at).collect()
 }
 
-/// The listings of as many of the first steps as have been done before. Their layers and their donors are then on
-/// this host, and locked.
-pub fn find_done(work: &mut Work<'_>, steps: &[Step]) -> Result<Vec<Listing>> {
-    let mut done = Vec::new();
-    for step in steps {
-        let listing = match find_on_host(work, step)? {
-            Some(listing) => Some(listing),
-            None => find_in_store(work, step)?,
-        };
-        match listing {
-            Some(listing) => done.push(listing),
-            None => break,
-        }
+/// The listing of a step that has been done before. Its layer and its donors are then on this host, and locked.
+pub fn find_done(work: &mut Work<'_>, step: &Step) -> Result<Option<Listing>> {
+    match done_on_host(work, step)? {
+        Some(listing) => Ok(Some(listing)),
+        None => done_in_store(work, step),
     }
-    Ok(done)
 }
 
-fn find_on_host(work: &mut Work<'_>, step: &Step) -> Result<Option<Listing>> {
+/// This host has made or checked such a layer itself, so its ID need not be a derived one.
+fn done_on_host(work: &mut Work<'_>, step: &Step) -> Result<Option<Listing>> {
     for id in work.catalog.layers_of_step(step.key)? {
-        let layer = Layer::open_sealed(work.catalog.root(), id)?;
-        if let Some(bytes) = layer.and_then(|layer| layer.read_listing(step.key))
-            && let Some(listing) = obtain(work, step, id, &bytes)?
+        if let Some(layer) = Layer::open_sealed(work.catalog.root(), id)?
+            && !layer.is_known_damaged()
+            && let Some(bytes) = layer.read_listing(step.key)
+            && let Some(listing) = decode_for(step, id, &bytes)
+            && obtain_all(work, &listing.donors)?
         {
+            layers::keep_locked(work, layer);
             return Ok(Some(listing));
         }
     }
@@ -75,14 +70,16 @@ fn find_on_host(work: &mut Work<'_>, step: &Step) -> Result<Option<Listing>> {
 }
 
 /// An import does not need the store, so one that fails counts as having nothing.
-fn find_in_store(work: &mut Work<'_>, step: &Step) -> Result<Option<Listing>> {
+fn done_in_store(work: &mut Work<'_>, step: &Step) -> Result<Option<Listing>> {
     work.progress.stage("asking the store", 0);
     let Ok(store) = work.store() else {
         return Ok(None);
     };
     for id in listings::layers_of(&*store, step.key).unwrap_or_default() {
         if let Ok(Some(bytes)) = listings::get(&*store, step.key, id)
-            && let Some(listing) = obtain(work, step, id, &bytes)?
+            && let Some(listing) = decode_for(step, id, &bytes)
+            && obtain_all(work, &listing.donors)?
+            && layers::obtain(work, id)?
         {
             return Ok(Some(listing));
         }
@@ -90,27 +87,20 @@ fn find_in_store(work: &mut Work<'_>, step: &Step) -> Result<Option<Listing>> {
     Ok(None)
 }
 
-/// Returns the listing if it is sound, and all the layers that it names can be had.
-fn obtain(
-    work: &mut Work<'_>,
-    step: &Step,
-    layer: LayerId,
-    bytes: &[u8],
-) -> Result<Option<Listing>> {
-    let Ok(listing) = Listing::decode(bytes) else {
-        return Ok(None);
-    };
-    let tar_count = listing.tars.as_ref().map(Vec::len);
-    if listing.key != step.key
-        || listing.layer != layer
-        || tar_count != Some(step.image_layers.len())
-    {
-        return Ok(None);
-    }
-    for &id in listing.donors.iter().chain([&layer]) {
+/// Returns the listing if it is sound, and says how this step has made this layer.
+fn decode_for(step: &Step, layer: LayerId, bytes: &[u8]) -> Option<Listing> {
+    let listing = Listing::decode(bytes).ok()?;
+    let tar_count = listing.tars.len();
+    let fits =
+        listing.key == step.key && listing.layer == layer && tar_count == step.image_layers.len();
+    fits.then_some(listing)
+}
+
+fn obtain_all(work: &mut Work<'_>, donors: &[LayerId]) -> Result<bool> {
+    for &id in donors {
         if !layers::obtain(work, id)? {
-            return Ok(None);
+            return Ok(false);
         }
     }
-    Ok(Some(listing))
+    Ok(true)
 }

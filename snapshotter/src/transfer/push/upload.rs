@@ -8,6 +8,7 @@ use snapblk_cache::layer::stack::Stack;
 use snapblk_cache::model::block::SECTOR_BYTES;
 use snapblk_cache::model::extents::Extents;
 use snapblk_cache::model::id::LayerId;
+use snapblk_cache::space::residency;
 use snapblk_cache::{Context, Result};
 
 use super::presence::Presence;
@@ -75,7 +76,12 @@ fn upload_layers(
     layers: &[LayerId],
 ) -> Result<Vec<StoredLayer>> {
     // A layer that was pushed to another store may have been evicted since.
-    fetch::fetch_missing(work, layers)?;
+    if let Err(mut error) = fetch::fetch_missing(work, layers) {
+        if residency::is_all_here(work.catalog.root(), snapshot) {
+            error.message += "; this host lacks only hidden data, so \"snapblk flatten\" can make a copy to push";
+        }
+        return Err(error);
+    }
     let mut sources = Vec::new();
     for &id in layers {
         sources.push(LayerSource::open(work.catalog.root(), id)?);
