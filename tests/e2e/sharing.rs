@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use crate::exit::*;
 use snapblk_tests::filesystem::Filesystem;
 use snapblk_tests::host::{Host, files_in, list, number};
 use snapblk_tests::process::wait_until;
@@ -107,21 +108,36 @@ fn a_pull_leaves_hidden_frames_in_the_store_and_then_needs_no_store() {
 #[cfg_attr(not(has_mounts), ignore = "mounting a loop device takes root")]
 fn what_a_pull_has_left_partly_filled_survives_a_power_cut() {
     let source = Host::with_outside_store();
-    let [_, new] = push_overwritten(&source);
-    let filesystem = Filesystem::new("ext4", 256);
-    let mut host = filesystem.host();
-    host.environment
-        .push(("SNAPBLK_STORE", source.path("store").into()));
-    host.ok("pull new");
-    // The layers are locked until the pull has synced them.
-    wait_until("the pull to end", || {
-        host.ok("cache prune --max-bytes 0 --dry-run")["evicted_layers"] == 2
-    });
-    filesystem.cut_power();
-    filesystem.restore_power();
+    let [_, mut newer] = push_overwritten(&source);
+    // This hides all of the layer in the middle.
+    newer[..6 * MIB].copy_from_slice(&noise(3, 6 * MIB));
+    write(&source, "disk", 0, &newer[..6 * MIB]);
+    source.ok("snapshot disk newer --push");
 
-    fs::rename(source.path("store"), source.path("away")).unwrap();
-    assert_same(&host.export("new"), &new);
+    for has_read_on_demand in [false, true] {
+        let filesystem = Filesystem::new("ext4", 256);
+        let mut host = filesystem.host();
+        host.environment
+            .push(("SNAPBLK_STORE", source.path("store").into()));
+        if has_read_on_demand {
+            host.ok("create disk --from newer");
+            let server = host.serve("disk --prefetch none");
+            assert!(server.connect().holds(&newer));
+            server.stop();
+            host.ok("rm disk");
+        }
+        host.ok("pull newer");
+        // The layers are locked until the pull has synced them.
+        wait_until("the pull to end", || {
+            host.ok("cache prune --max-bytes 0 --dry-run")["evicted_layers"] == 3
+        });
+        filesystem.cut_power();
+        filesystem.restore_power();
+
+        fs::rename(source.path("store"), source.path("away")).unwrap();
+        assert_same(&host.export("newer"), &newer);
+        fs::rename(source.path("away"), source.path("store")).unwrap();
+    }
 }
 
 #[test]
@@ -153,6 +169,27 @@ fn a_disk_on_a_partly_filled_layer_can_be_pushed_after_its_generation_has_gone()
 
     host.ok("push disk");
     assert_same(&source.neighbour().export("disk"), &new);
+}
+
+#[test]
+fn a_disk_on_a_pulled_snapshot_can_be_pushed_though_the_hidden_frames_are_lost() {
+    for persist in ["", "--persist"] {
+        let source = Host::with_outside_store();
+        let [_, mut new] = push_overwritten(&source);
+        let host = source.neighbour();
+        host.ok("pull new");
+        source.ok("rm old new --remote");
+        source.ok("gc --remote --grace 0s");
+
+        host.fails("push new --as again", CORRUPT, "snapblk flatten");
+        host.ok(&format!("create box --from new {persist}"));
+        assert!(files_in(source.path("store/holds")).is_empty());
+        host.write_block("box", 1, 7);
+        new[BLOCK..2 * BLOCK].fill(7);
+        host.ok("push box");
+        assert_same(&source.neighbour().export("box"), &new);
+        assert_same(&host.serve("box").connect().read_all(), &new);
+    }
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! `du` says where the space goes, and `rm` frees what it says.
 
 use serde_json::Value;
-use snapblk_tests::host::{Host, list, number};
+use snapblk_tests::host::{Host, files_in, list, number};
 use snapblk_tests::{BLOCK, MIB, noise};
 
 use crate::exit::*;
@@ -71,4 +71,25 @@ fn what_a_hold_keeps_does_not_count_as_freed() {
     let other = host.neighbour();
     other.ok("create disk --from base");
     assert!(number(&host.ok("du --remote")["exclusive_bytes"]) < BLOCK);
+}
+
+#[test]
+fn rm_by_label_leaves_the_generations_of_the_same_name_that_lack_it() {
+    let host = with_family();
+    host.ok("push job/1 --as ab");
+    host.ok("create ab --from base --label scratch=yes");
+    let removed = host.ok("rm --prefix a --prefix ab --label scratch");
+    assert_eq!(list(&removed["removed"]).len(), 1);
+    assert_eq!(host.names("a"), ["ab@1"]);
+}
+
+#[test]
+fn a_dry_run_in_the_store_is_not_stopped_by_a_foreign_key_of_another_name() {
+    let host = with_family();
+    let manifest = files_in(host.path("store/names")).remove(0);
+    std::fs::write(manifest.with_file_name("notes.json"), "{}").unwrap();
+    assert_eq!(
+        list(&host.ok("rm other --remote --dry-run")["removed"]).len(),
+        1
+    );
 }

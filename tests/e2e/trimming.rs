@@ -9,8 +9,9 @@ use snapblk_tests::host::{Host, number, text};
 use snapblk_tests::process::tool;
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 
-use crate::containers::{debugfs, shell};
+use crate::containers::debugfs;
 use crate::exit::*;
+use crate::memory;
 
 const DISK_BYTES: usize = 48 * MIB;
 const DELETED_BYTES: usize = 12 * MIB;
@@ -19,15 +20,12 @@ const DELETED_BYTES: usize = 12 * MIB;
 fn filesystem(host: &Host, options: &str, requests: &[&str]) -> Vec<u8> {
     fs::write(host.path("kept"), noise(1, MIB + 1500)).unwrap();
     fs::write(host.path("deleted"), noise(2, DELETED_BYTES)).unwrap();
-    shell(
-        host,
-        &format!("rm -f fs.img; mke2fs -q -F {options} fs.img 40M"),
-    );
+    host.shell(&format!("rm -f fs.img; mke2fs -q -F {options} fs.img 40M"));
     for request in ["write deleted deleted", "write kept kept", "rm deleted"]
         .iter()
         .chain(requests)
     {
-        shell(host, &format!("debugfs -w -R '{request}' fs.img"));
+        host.shell(&format!("debugfs -w -R '{request}' fs.img"));
     }
     fs::read(host.path("fs.img")).unwrap()
 }
@@ -110,9 +108,7 @@ fn nothing_outside_the_filesystem_is_touched() {
             let mut image = noise(3, DISK_BYTES);
             image[..2 * BLOCK].fill(0);
             fs::write(host.path("disk.img"), &image).unwrap();
-            shell(
-                host,
-                &format!(
+            host.shell(&format!(
                     "printf 'label: {label}\\n2049,84000\\n87000,4000\\n' | sfdisk -q --wipe always disk.img"
                 ),
             );
@@ -132,12 +128,13 @@ fn nothing_outside_the_filesystem_is_touched() {
 #[test]
 fn a_filesystem_that_is_not_safe_to_trim_is_kept_as_it_is_and_the_result_says_why() {
     let ext4 = "-t ext4 -b 4096";
-    let cases: [(&str, &[&str], &str); 7] = [
+    let cases: [(&str, &[&str], &str); 8] = [
         (ext4, &["feature needs_recovery"], "mounted"),
         ("-t ext2", &["ssv state 0"], "mounted"),
         (ext4, &["ssv state 3"], "errors"),
         (ext4, &["freeb 5000 20", "setb 9000 30"], "disagree"),
         (ext4, &["ssv blocks_count 99999"], "do not fit"),
+        (ext4, &["ssv blocks_per_group 8"], "do not fit"),
         ("-t ext4 -O bigalloc", &[], "bigalloc"),
         (ext4, &["zap_block -o 1080 -l 2 0"], "no ext4"),
     ];
@@ -157,16 +154,58 @@ fn a_filesystem_that_is_not_safe_to_trim_is_kept_as_it_is_and_the_result_says_wh
 fn a_superblock_that_is_left_under_a_partition_table_is_not_believed() {
     let (host, image) = with_image(|host| {
         filesystem(host, "-t ext4 -b 4096", &[]);
-        shell(
-            host,
-            "echo 2048, | sfdisk -q --force --wipe never fs.img 2>&1",
-        );
+        host.shell("echo 2048, | sfdisk -q --force --wipe never fs.img 2>&1");
         fs::read(host.path("fs.img")).unwrap()
     });
     assert!(
         text(&host.ok("snapshot disk untrimmed --trim")["trim"]["skipped"]).contains("overlap")
     );
     assert_same(&host.export("untrimmed"), &image);
+}
+
+#[test]
+fn a_superblock_that_is_left_under_other_partitions_is_not_believed() {
+    let start = 2048 * 512;
+    let with_logical = "printf '2048,,5\\n4096,,83\\n' | sfdisk -q --wipe never --wipe-partitions never disk.img 2>&1";
+    // Linux cuts such a partition short, and uses it.
+    let past_the_end =
+        "truncate -s 1G disk.img; echo 2048, | sfdisk -q --force --wipe never disk.img 2>&1";
+    for (offset, script) in [(start, with_logical), (0, past_the_end)] {
+        let (host, image) = with_image(|host| {
+            let mut image = vec![0; DISK_BYTES];
+            image[offset..][..40 * MIB].copy_from_slice(&filesystem(host, "-t ext4 -b 4096", &[]));
+            fs::write(host.path("disk.img"), image).unwrap();
+            host.shell(&format!("{script}; truncate -s {DISK_BYTES} disk.img"));
+            fs::read(host.path("disk.img")).unwrap()
+        });
+        assert_eq!(
+            host.ok("snapshot disk untrimmed --trim")["trim"]["trimmed_bytes"],
+            0
+        );
+        assert_same(&host.export("untrimmed"), &image);
+    }
+}
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "mounting takes root")]
+fn a_writeback_mount_is_not_trimmed_since_its_writes_come_in_any_order() {
+    let (host, _) = with_image(|host| filesystem(host, "-t ext4 -b 4096", &[]));
+    let mount = host.mount("disk disk.file --cache writeback");
+    assert!(
+        text(&host.ok("snapshot disk mounted --trim")["trim"]["skipped"]).contains("writeback")
+    );
+    mount.stop();
+    assert_trimmed(&host.ok("snapshot disk stopped --trim"));
+}
+
+#[test]
+fn the_volume_of_a_suspended_vm_is_not_trimmed_since_it_would_count_as_changed() {
+    let (host, _) = with_image(|host| filesystem(host, "-t ext4 -b 4096", &[]));
+    host.ok("create machine --size 1M");
+    memory::attach(&host, "machine vm --with disk=volume", &noise(1, MIB));
+    assert!(text(&host.ok("push disk --trim")["trim"]["skipped"]).contains("\"machine\""));
+    host.ok("rm machine");
+    assert_trimmed(&host.ok("push disk --trim"));
 }
 
 #[test]

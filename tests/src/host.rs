@@ -134,6 +134,17 @@ impl Host {
         self.folder.0.path().join(name)
     }
 
+    /// Runs a shell script in the scratch folder, and returns its output. It must succeed.
+    #[track_caller]
+    pub fn shell(&self, script: &str) -> String {
+        tool(
+            Command::new("sh")
+                .args(["-ec", script])
+                .env("HOME", self.path(""))
+                .current_dir(self.path("")),
+        )
+    }
+
     /// `snapblk` with the words of `line`. It knows of no store, no keys and no AWS host but those it is given.
     pub fn command(&self, line: &str) -> Command {
         self.wrapped(&[], line)

@@ -13,7 +13,7 @@ use snapblk_tests::{MIB, noise};
 use tar::EntryType;
 
 use super::images::{Layer, Registry, build};
-use super::{assert_nothing_is_left, hello, shell};
+use super::{assert_nothing_is_left, hello};
 use crate::exit::*;
 
 /// Builds the image `app` of two layers, and returns its manifest.
@@ -23,7 +23,7 @@ fn two_layers(host: &Host) -> Value {
         Layer::new().file("hello", "hi").bytes(),
     ];
     build(host, "app", &layers, &[]);
-    serde_json::from_str(&shell(host, "skopeo inspect --raw oci:layout:app")).unwrap()
+    serde_json::from_str(&host.shell("skopeo inspect --raw oci:layout:app")).unwrap()
 }
 
 #[test]
@@ -31,7 +31,7 @@ fn a_damaged_part_of_an_image_is_named() {
     let (host, registry) = (Host::default(), Registry::start(false));
     let manifest = two_layers(&host);
     let source = registry.push(&host, "app", "--preserve-digests --digestfile digest");
-    let manifest_digest = shell(&host, "cat digest");
+    let manifest_digest = host.shell("cat digest");
     let (layer, config) = (
         text(&manifest["layers"][0]["digest"]),
         text(&manifest["config"]["digest"]),
@@ -64,10 +64,7 @@ fn a_damaged_part_of_an_image_is_named() {
             fs::write(path, sound).unwrap();
         }
     }
-    shell(
-        &host,
-        "skopeo --insecure-policy copy -q oci:layout:app docker-archive:saved",
-    );
+    host.shell("skopeo --insecure-policy copy -q oci:layout:app docker-archive:saved");
     let mut saved = fs::read(host.path("saved")).unwrap();
     saved[MIB / 2] ^= 1;
     fs::write(host.path("saved"), saved).unwrap();
@@ -171,7 +168,7 @@ fn a_tar_that_is_cut_short_anywhere_is_refused() {
     )
     .unwrap();
     for compressor in ["gzip", "zstd"] {
-        shell(&host, &format!("{compressor} <tar | head -c -2 >cut"));
+        host.shell(&format!("{compressor} <tar | head -c -2 >cut"));
         host.fails(
             "import cut base",
             CORRUPT,
@@ -268,7 +265,7 @@ fn no_entry_reaches_the_host() {
             .all(|name| inside.contains(name)),
         "{inside}"
     );
-    assert_eq!(shell(&host, "ls -A outside"), "secret\n");
+    assert_eq!(host.shell("ls -A outside"), "secret\n");
 
     let link = Layer::new()
         .link(EntryType::Link, "stolen", format!("{outside}/secret"))

@@ -11,7 +11,7 @@ use snapblk_tests::{BLOCK, MIB, assert_same, guest, noise};
 use tar::EntryType::{Block, Char, Directory, Fifo, Link, Regular, Symlink};
 
 use super::images::{Layer, build, busybox_layer};
-use super::{debugfs, shell, unprivileged};
+use super::{debugfs, unprivileged};
 
 /// `cap_net_raw` and two more, chosen so that the value has a newline and NULs in it.
 const CAPABILITY: &[u8] = b"\x01\0\0\x02\x0a\x20\0\0\0\0\0\0\0\0\0\0\0\0\0\0";
@@ -100,7 +100,7 @@ fn an_ordinary_user_keeps_owners_devices_xattrs_and_odd_names() {
     tool(&mut unprivileged(&host, "import oci:layout base"));
     tool(&mut unprivileged(&host, "export base image"));
     let image = host.path("image");
-    shell(&host, "e2fsck -fn image");
+    host.shell("e2fsck -fn image");
     for (request, facts) in [
         (
             "stat t/setuid",
@@ -154,10 +154,7 @@ fn an_ordinary_user_keeps_owners_devices_xattrs_and_odd_names() {
         );
         assert_eq!(fs::read(host.path("value")).unwrap(), value);
     }
-    let found = shell(
-        &host,
-        "mkdir out; debugfs -R 'rdump w odd out' image; cd out; find w | sort",
-    );
+    let found = host.shell("mkdir out; debugfs -R 'rdump w odd out' image; cd out; find w | sort");
     assert_eq!(found, "w\nw/opaque\nw/opaque/new\nw/replaced\n");
     for name in ODD_NAMES {
         assert_eq!(
@@ -213,13 +210,13 @@ fn holes_and_scattered_blocks_come_through_each_format_of_tar() {
             .unwrap()
     });
     file.set_len(13 * MIB as u64 + 1).unwrap();
-    shell(&host, &format!("mv file {name}; ln -s {name} link"));
+    host.shell(&format!("mv file {name}; ln -s {name} link"));
     for options in [
         "--format=gnu -S",
         "--format=posix -S --hole-detection=raw",
         "--format=gnu -V label",
     ] {
-        shell(&host, &format!("tar {options} -cf tar {name} link"));
+        host.shell(&format!("tar {options} -cf tar {name} link"));
         host.ok("import tar base");
         let image = guest::check_filesystem(&host, "base", false);
         debugfs(
@@ -243,10 +240,7 @@ fn a_filesystem_of_any_size_is_sound_and_can_be_grown() {
     for size in ["5M", "131076K", "130M", "16500M"] {
         host.ok(&format!("import tar base --size {size}"));
         guest::check_filesystem(&host, "base", false);
-        shell(
-            &host,
-            "truncate -s 20G check.img; resize2fs check.img; e2fsck -fn check.img",
-        );
+        host.shell("truncate -s 20G check.img; resize2fs check.img; e2fsck -fn check.img");
         assert!(
             debugfs(&host.path("check.img"), "stats -h").contains(" 5242880\n"),
             "{size}"

@@ -14,13 +14,12 @@ use snapblk_tests::process::tool;
 use snapblk_tests::{MIB, assert_same, guest, noise};
 
 use super::fidelity::{ACL, ODD_NAMES};
-use super::{assert_nothing_is_left, debugfs, shell, unprivileged};
+use super::{assert_nothing_is_left, debugfs, unprivileged};
 use crate::exit::USAGE;
 
 /// Makes the folder `tree`, with every kind of file that this user can make and a tar can hold.
 fn make_varied_folder(host: &Host) {
-    shell(
-        host,
+    host.shell(
         "mkdir -p tree/sub/empty tree/odd; cd tree
         echo hello >file; ln file sub/link; : >nothing; mkfifo fifo
         ln -s file symlink; ln -P symlink sub/symlink; ln -s $(printf %0200d 0) long
@@ -48,13 +47,12 @@ fn make_varied_folder(host: &Host) {
     set_xattr("fifo", "system.posix_acl_access", ACL);
     set_xattr("sub", "system.posix_acl_default", ACL);
     if rustix::process::geteuid().is_root() {
-        shell(
-            host,
+        host.shell(
             "cd tree; mknod null c 1 3; mknod nvme b 259 70000; chown -h 100000:70000 file symlink",
         );
         set_xattr("symlink", "trusted.note", b"on a symlink");
     }
-    shell(host, "chmod 6711 tree/file");
+    host.shell("chmod 6711 tree/file");
 }
 
 #[track_caller]
@@ -80,10 +78,7 @@ fn describe(host: &Host, image: &Path) -> String {
 fn a_folder_gives_the_same_filesystem_as_its_tar() {
     let host = Host::default();
     make_varied_folder(&host);
-    shell(
-        &host,
-        "tar -C tree --format=posix --sparse --xattrs --xattrs-include='*' -cf tar .",
-    );
+    host.shell("tar -C tree --format=posix --sparse --xattrs --xattrs-include='*' -cf tar .");
     let [from_tar, from_folder] = ["tar", "tree"].map(|source| {
         host.ok(&format!("import {source} {source}"));
         let image = guest::check_filesystem(&host, source, false);
@@ -104,7 +99,7 @@ fn a_folder_gives_the_same_filesystem_as_its_tar() {
 #[test]
 fn a_fifo_keeps_its_hard_links_although_gnu_tar_splits_them() {
     let host = Host::default();
-    shell(&host, "mkdir tree; mkfifo tree/a; ln tree/a tree/b");
+    host.shell("mkdir tree; mkfifo tree/a; ln tree/a tree/b");
     host.ok("import tree base");
     let image = guest::check_filesystem(&host, "base", false);
     assert_stat_shows(&image, "b", "Links: 2");
@@ -113,16 +108,15 @@ fn a_fifo_keeps_its_hard_links_although_gnu_tar_splits_them() {
 #[test]
 fn an_ordinary_user_keeps_the_top_folders_attributes_and_leaves_sockets_out_as_tar_does() {
     let host = Host::default();
-    shell(
-        &host,
+    host.shell(
         "mkdir -m 750 tree; mkdir -m 400 tree/unsearchable tree/sibling; echo hi >tree/hello",
     );
     UnixListener::bind(host.path("tree/socket")).unwrap();
     tool(&mut unprivileged(&host, "import tree base"));
     tool(&mut unprivileged(&host, "export base image"));
-    shell(&host, "e2fsck -fn image");
+    host.shell("e2fsck -fn image");
     let image = host.path("image");
-    let owner = format!("User: {} ", shell(&host, "stat -c %u tree").trim());
+    let owner = format!("User: {} ", host.shell("stat -c %u tree").trim());
     assert_stat_shows(&image, "/", "Mode: 0750");
     assert_stat_shows(&image, "/", &owner);
     assert_stat_shows(&image, "hello", &owner);
@@ -133,11 +127,11 @@ fn an_ordinary_user_keeps_the_top_folders_attributes_and_leaves_sockets_out_as_t
 #[test]
 fn a_file_or_folder_that_cannot_be_read_is_named() {
     let host = Host::default();
-    shell(&host, "mkdir -p tree/sub/closed; echo hi >tree/sub/secret");
+    host.shell("mkdir -p tree/sub/closed; echo hi >tree/sub/secret");
     for path in ["sub/closed", "sub/secret"] {
-        shell(&host, &format!("chmod 0 tree/{path}"));
+        host.shell(&format!("chmod 0 tree/{path}"));
         let output = unprivileged(&host, "import tree base").output().unwrap();
-        shell(&host, &format!("chmod 700 tree/{path}"));
+        host.shell(&format!("chmod 700 tree/{path}"));
         let said = String::from_utf8_lossy(&output.stderr);
         assert_eq!(output.status.code(), Some(1), "{said}");
         let expected = format!("cannot read {path:?}: Permission denied");
@@ -149,8 +143,7 @@ fn a_file_or_folder_that_cannot_be_read_is_named() {
 #[test]
 fn a_symlink_out_of_the_folder_stays_a_symlink() {
     let host = Host::default();
-    shell(
-        &host,
+    host.shell(
         "mkdir tree outside; echo secret >outside/file
         ln -s ../outside tree/folder; ln -s ../outside/file tree/file; ln -s tree alias",
     );
@@ -180,7 +173,7 @@ fn a_folder_deeper_than_any_path_needs_few_descriptors() {
     let image = guest::check_filesystem(&host, "base", false);
     let requests = format!("cd {name}\n").repeat(DEPTH) + "cat file\n";
     fs::write(host.path("requests"), requests).unwrap();
-    let said = shell(&host, &format!("debugfs -f requests {}", image.display()));
+    let said = host.shell(&format!("debugfs -f requests {}", image.display()));
     assert!(said.ends_with("deep"), "{said}");
 }
 

@@ -12,8 +12,6 @@ use snapblk_tests::process::{Process, tool, wait_for};
 use tar::{Builder, EntryType, Header};
 use tempfile::TempDir;
 
-use super::shell;
-
 /// The one account of a registry that asks for a login.
 pub const ACCOUNT: &str = "tester:open-sesame";
 const HTPASSWD: &str = "tester:$2b$04$PbWNTkLEE4vvfMw2pfxGI.WwEKyVl8soI8AuYyiTf3fbtHX52h5eu";
@@ -71,16 +69,14 @@ impl Layer {
 
 /// Adds the image `tag` to the OCI layout `layout` in the host's folder. `config` is for `umoci config`.
 pub fn build(host: &Host, tag: &str, layers: &[Vec<u8>], config: &[&str]) {
-    shell(
-        host,
-        &format!("[ -d layout ] || umoci init --layout layout; umoci new --image layout:{tag}"),
-    );
+    host.shell(&format!(
+        "[ -d layout ] || umoci init --layout layout; umoci new --image layout:{tag}"
+    ));
     for layer in layers {
         fs::write(host.path("layer.tar"), layer).unwrap();
-        shell(
-            host,
-            &format!("umoci raw add-layer --image layout:{tag} layer.tar"),
-        );
+        host.shell(&format!(
+            "umoci raw add-layer --image layout:{tag} layer.tar"
+        ));
     }
     let image = format!("layout:{tag}");
     tool(
@@ -107,10 +103,7 @@ pub fn busybox_layer(host: &Host, programs: &[&str]) -> Vec<u8> {
     programs
         .iter()
         .for_each(|program| tree.add_program(program, program.rsplit('/').next().unwrap()));
-    shell(
-        host,
-        "tar -C tree --owner=0 --group=0 -cf layer.tar . && rm -r tree",
-    );
+    host.shell("tar -C tree --owner=0 --group=0 -cf layer.tar . && rm -r tree");
     fs::read(host.path("layer.tar")).unwrap()
 }
 
@@ -181,12 +174,9 @@ impl Registry {
     pub fn push(&self, host: &Host, tag: &str, options: &str) -> String {
         let source = self.source(tag);
         let access = format!("--dest-tls-verify=false --dest-creds {ACCOUNT}");
-        shell(
-            host,
-            &format!(
-                "skopeo --insecure-policy copy -q {access} {options} oci:layout:{tag} {source}"
-            ),
-        );
+        host.shell(&format!(
+            "skopeo --insecure-policy copy -q {access} {options} oci:layout:{tag} {source}"
+        ));
         source
     }
 

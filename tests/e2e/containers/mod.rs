@@ -19,17 +19,6 @@ use snapblk_tests::process::tool;
 
 const NOBODY: u32 = 65534;
 
-/// Runs a script that must succeed, in the host's folder.
-#[track_caller]
-pub fn shell(host: &Host, script: &str) -> String {
-    tool(
-        Command::new("sh")
-            .args(["-ec", script])
-            .current_dir(host.path(""))
-            .env("HOME", host.path("")),
-    )
-}
-
 /// The command for `line`, run as nobody if we are root, from copies of the binaries that nobody
 /// can reach.
 fn unprivileged(host: &Host, line: &str) -> Command {
@@ -37,13 +26,10 @@ fn unprivileged(host: &Host, line: &str) -> Command {
     if !rustix::process::geteuid().is_root() {
         return usual;
     }
-    shell(
-        host,
-        &format!(
-            "chown -R {NOBODY}:{NOBODY} .; cp {:?}/snapblk {0:?}/snapblk-snapshotter .",
-            binaries()
-        ),
-    );
+    host.shell(&format!(
+        "chown -R {NOBODY}:{NOBODY} .; cp {:?}/snapblk {0:?}/snapblk-snapshotter .",
+        binaries()
+    ));
     let mut command = Command::new(host.path("snapblk"));
     command
         .args(usual.get_args())
@@ -76,10 +62,7 @@ fn hello(host: &Host, source: &str) -> String {
 fn assert_nothing_is_left(host: &Host) {
     assert!(host.names("").is_empty());
     assert_eq!(
-        shell(
-            host,
-            "find root/layers root/trash root/run -mindepth 1 ! -path root/run/catalog"
-        ),
+        host.shell("find root/layers root/trash root/run -mindepth 1 ! -path root/run/catalog"),
         ""
     );
 }

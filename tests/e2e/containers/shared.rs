@@ -1,15 +1,16 @@
 //! Images store what they have in common once: on the host, and in the store.
 
 use std::fs;
-use std::path::PathBuf;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 use snapblk_tests::host::{Host, files_in, list, number, text};
 use snapblk_tests::{MIB, assert_same, noise};
 
+use super::assert_nothing_is_left;
 use super::images::{Layer, build};
 use super::siblings::{BASE_BYTES, assert_exact, base, build_all, task};
-use super::{assert_nothing_is_left, shell};
 use crate::exit::*;
 
 /// Room for an image's own inodes, folders and tables.
@@ -41,12 +42,16 @@ fn uploaded_bytes(host: &Host, name: &str) -> usize {
 
 /// Deletes the blob of an image's bottom layer, so that an import fails if it asks for that.
 fn delete_base_blob(host: &Host, tag: &str) {
-    shell(
-        host,
-        &format!(
+    host.shell(&format!(
             "rm layout/blobs/sha256/$(skopeo inspect --raw oci:layout:{tag} | jq -r '.layers[0].digest[7:]')"
         ),
     );
+}
+
+/// Changes some bytes that lie within the files of the base layer, in its data file or in its object.
+fn damage(path: &Path) {
+    let file = fs::File::options().write(true).open(path).unwrap();
+    file.write_all_at(b"damage", 5 * MIB as u64).unwrap();
 }
 
 fn listings(host: &Host) -> Vec<PathBuf> {
@@ -125,10 +130,7 @@ fn a_rebuilt_patched_or_squashed_image_costs_what_has_changed() {
     let host = with_layout();
     import(&host, &host, "a");
     host.ok("push a");
-    shell(
-        &host,
-        "umoci raw unpack --rootless --image layout:a tree; tar -C tree -cf squashed.tar .",
-    );
+    host.shell("umoci raw unpack --rootless --image layout:a tree; tar -C tree -cf squashed.tar .");
     build(
         &host,
         "squashed",
@@ -322,19 +324,75 @@ fn a_store_with_wrong_listings_or_objects_costs_only_the_sharing() {
 fn a_layer_that_is_damaged_on_the_host_is_not_shared() {
     let host = with_layout();
     import(&host, &host, "a");
-    shell(
-        &host,
-        &format!(
-            "printf damage | dd of={:?} bs=1M seek=5 conv=notrunc 2>&1",
-            host.layers("a")[0].join("data")
-        ),
-    );
+    import(&host, &host, "patched");
+    // The store has the listing that leads to the layer, too.
+    let other = host.neighbour();
+    import(&other, &host, "a");
+    other.ok("push a");
+    damage(&host.layers("a")[0].join("data"));
     import(&host, &host, "rebuilt");
     assert_exact(&host, "rebuilt", &host, "rebuilt");
 
     host.fails("verify a", CORRUPT, "has changed");
     import(&host, &host, "b");
     assert_exact(&host, "b", &host, "b");
+    host.ok("import oci:layout:patched again");
+    assert_exact(&host, "again", &host, "patched");
+    // Later siblings share the sound layer that took its place.
+    assert!(own_bytes(&host.ok(&format!("import oci:layout:a later {SIZE}"))) < MIB + SLACK);
+}
+
+#[test]
+fn a_bad_frame_in_the_store_or_a_lost_hash_does_not_end_the_sharing() {
+    let host = with_layout();
+    let base = import(&host, &host, "a")["layers"][0].take();
+    host.ok("push a");
+    damage(&files_in(host.path("store/layers").join(text(&base))).remove(0));
+
+    let other = host.neighbour();
+    assert_eq!(import(&other, &host, "a")["layers"][0], base);
+    other.ok("push a --as again");
+    assert_exact(&host.neighbour(), "again", &host, "a");
+
+    fs::remove_file(other.layers("a")[0].join("hash")).unwrap();
+    assert_eq!(import(&other, &host, "b")["layers"][0], base);
+}
+
+#[test]
+fn frames_that_an_earlier_download_has_left_under_a_derived_id_are_not_believed() {
+    let host = with_layout();
+    let base = import(&host, &host, "a")["layers"][0].take();
+    host.ok("push a");
+
+    let other = host.neighbour();
+    other.ok("create disk --from a");
+    let server = other.serve("disk --prefetch none");
+    server.connect().read(5 * MIB, MIB);
+    server.stop();
+    let folder = other.root.join("layers").join(text(&base));
+    damage(&folder.join("data"));
+    // A process that has the layer open keeps the removal from deleting it.
+    let reader = fs::File::open(&folder).unwrap();
+    reader.lock_shared().unwrap();
+    other.ok("rm disk a");
+
+    import(&other, &host, "b");
+    assert_exact(&other, "b", &host, "b");
+}
+
+#[test]
+fn a_layer_is_no_donor_for_files_that_only_look_the_same() {
+    let host = Host::default();
+    for (tag, middle) in [("first", 0), ("second", 1)] {
+        let mut large = noise(1, 4 * MIB);
+        large[2 * MIB] = middle;
+        let layer = Layer::new()
+            .file("large", large)
+            .file("small", "the same")
+            .bytes();
+        build(&host, tag, &[layer], &[]);
+        assert_eq!(import(&host, &host, tag)["shared_bytes"], 0);
+    }
 }
 
 #[test]
@@ -365,6 +423,18 @@ fn a_manifest_without_a_donor_or_with_undeclared_references_is_corrupt() {
             host.neighbour().fails(line, CORRUPT, cause);
         }
     }
+
+    // It makes no difference that the host has every layer already.
+    let other = host.neighbour();
+    for tag in ["a", "rebuilt"] {
+        other.ok(&format!(
+            "import oci:{}:{tag} own-{tag} {SIZE}",
+            host.path("layout").display()
+        ));
+    }
+    for line in ["pull rebuilt", "create disk --from rebuilt"] {
+        other.fails(line, CORRUPT, "references");
+    }
 }
 
 #[test]
@@ -390,10 +460,7 @@ fn from_imports_a_local_image_once_and_again_when_it_has_changed() {
         &[Layer::new().file("hello", "one").bytes()],
         &[],
     );
-    shell(
-        &host,
-        "skopeo --insecure-policy copy -q oci:layout:app docker-archive:saved.tar:app:1",
-    );
+    host.shell("skopeo --insecure-policy copy -q oci:layout:app docker-archive:saved.tar:app:1");
     let parent = |disk: &str, source: &str| {
         host.ok(&format!("create {disk} --from {source}"))["parent"].take()
     };
@@ -405,7 +472,7 @@ fn from_imports_a_local_image_once_and_again_when_it_has_changed() {
         parent("four", "docker-archive:saved.tar")
     );
 
-    shell(&host, "umoci config --image layout:app --config.cmd=other");
+    host.shell("umoci config --image layout:app --config.cmd=other");
     assert_ne!(parent("five", "oci:layout:app"), first);
     host.fails("create six --from oci:nowhere", NOT_FOUND, "nowhere");
 }

@@ -5,8 +5,8 @@ use snapblk_tests::{MIB, guest, noise};
 use tar::EntryType::{Directory, Link, Regular, Symlink};
 use tar::Header;
 
+use super::debugfs;
 use super::images::{Layer, build};
-use super::{debugfs, shell};
 
 /// The length of the files in [`base`].
 pub const BASE_BYTES: usize = 8 * MIB;
@@ -69,25 +69,18 @@ pub fn build_all(host: &Host) {
 #[track_caller]
 pub fn assert_exact(host: &Host, snapshot: &str, builder: &Host, tag: &str) {
     let image = guest::check_filesystem(host, snapshot, false);
-    shell(
-        builder,
-        &format!(
-            "rm -rf ours theirs; mkdir ours; umoci raw unpack --rootless --image layout:{tag} theirs"
-        ),
-    );
+    builder.shell(&format!(
+        "rm -rf ours theirs; mkdir ours; umoci raw unpack --rootless --image layout:{tag} theirs"
+    ));
     debugfs(
         &image,
         &format!("rdump / {}", builder.path("ours").display()),
     );
-    shell(
-        builder,
-        "rmdir ours/lost+found; diff -r --no-dereference ours theirs",
-    );
+    builder.shell("rmdir ours/lost+found; diff -r --no-dereference ours theirs");
     let describe = |folder| {
-        shell(
-            builder,
-            &format!("cd {folder}; find . -type f -printf '%p %m %Ts\\n' | sort"),
-        )
+        builder.shell(&format!(
+            "cd {folder}; find . -type f -printf '%p %m %Ts\\n' | sort"
+        ))
     };
     assert_eq!(describe("ours"), describe("theirs"));
 }

@@ -12,7 +12,7 @@ use snapblk_tests::process::tool;
 use snapblk_tests::proxy::{self, Message};
 
 use super::images::{ACCOUNT, Layer, Registry, build, busybox_in_registry, greeter};
-use super::{assert_nothing_is_left, debugfs, hello, shell};
+use super::{assert_nothing_is_left, debugfs, hello};
 use crate::exit::*;
 
 /// [`ACCOUNT`] in base 64.
@@ -51,7 +51,7 @@ fn a_registry_gives_either_kind_of_manifest_by_tag_or_by_digest() {
     }
     let (bare, digest) = (
         format!("docker://{}/team/app", registry.address),
-        shell(&host, "cat digest"),
+        host.shell("cat digest"),
     );
     assert_eq!(hello(&host, &bare), "latest");
     assert_eq!(hello(&host, &format!("{bare}:latest@{digest}")), "oci");
@@ -74,13 +74,12 @@ fn an_index_gives_this_hosts_platform_or_lists_the_others() {
     };
     let [mainframe, riscv, native] = ["s390x", "riscv64", ours].map(|architecture| {
         greeter(&host, architecture, &["--architecture", architecture]);
-        let raw = shell(
-            &host,
-            &format!("skopeo inspect --raw oci:layout:{architecture} | tee manifest"),
-        );
+        let raw = host.shell(&format!(
+            "skopeo inspect --raw oci:layout:{architecture} | tee manifest"
+        ));
         json!({
             "mediaType": "application/vnd.oci.image.manifest.v1+json",
-            "digest": format!("sha256:{}", &shell(&host, "sha256sum manifest")[..64]),
+            "digest": format!("sha256:{}", &host.shell("sha256sum manifest")[..64]),
             "size": raw.len(),
             "platform": { "os": "linux", "architecture": architecture },
         })
@@ -176,7 +175,7 @@ fn a_login_comes_from_dockers_config_or_its_credential_helper() {
     );
     fs::write(host.path("script"), script).unwrap();
     // A file that this process wrote could still be open in another test's child, and so be busy.
-    shell(&host, "cp script other/docker-credential-vault");
+    host.shell("cp script other/docker-credential-vault");
     fs::set_permissions(
         host.path("other/docker-credential-vault"),
         PermissionsExt::from_mode(0o755),
@@ -268,12 +267,11 @@ fn a_layout_gives_its_only_image_or_the_one_with_the_tag() {
     greeter(&host, "one", &[]);
     assert_eq!(hello(&host, "oci:layout"), "one");
     greeter(&host, "two", &[]);
-    shell(
-        &host,
+    host.shell(
         "skopeo --insecure-policy copy -q --dest-compress-format zstd oci:layout:two oci:zstd:two",
     );
     let manifest: Value =
-        serde_json::from_str(&shell(&host, "skopeo inspect --raw oci:zstd:two")).unwrap();
+        serde_json::from_str(&host.shell("skopeo inspect --raw oci:zstd:two")).unwrap();
     assert!(text(&list(&manifest["layers"])[0]["mediaType"]).ends_with("zstd"));
     assert_eq!(
         [hello(&host, "oci:layout:two"), hello(&host, "oci:zstd")],
@@ -287,10 +285,7 @@ fn a_layout_gives_its_only_image_or_the_one_with_the_tag() {
         NOT_FOUND,
         r#""empty", "one", "two""#,
     );
-    shell(
-        &host,
-        "tar -C zstd -cf archive .; sed -i 's/\"two\"/\"one\"/' layout/index.json",
-    );
+    host.shell("tar -C zstd -cf archive .; sed -i 's/\"two\"/\"one\"/' layout/index.json");
     host.fails("import archive base", USAGE, "oci:DIR");
     host.fails("import oci:layout:one base", USAGE, "the same tag");
     host.fails("import oci:nowhere base", NOT_FOUND, "index.json");
@@ -306,8 +301,7 @@ fn a_saved_image_is_known_with_or_without_its_prefix() {
     let host = Host::default();
     let layers = ["old", "new", "old", "new"].map(|word| Layer::new().file("hello", word).bytes());
     build(&host, "app", &layers, &[]);
-    shell(
-        &host,
+    host.shell(
         "skopeo --insecure-policy copy -q oci:layout:app docker-archive:saved:app:1; gzip -k saved",
     );
     for source in [
@@ -337,9 +331,8 @@ fn a_tar_may_be_compressed_or_piped_and_has_no_whiteouts() {
             .bytes(),
     )
     .unwrap();
-    shell(&host, "gzip -k tar; zstd -q tar");
-    shell(
-        &host,
+    host.shell("gzip -k tar; zstd -q tar");
+    host.shell(
         "(head -c 700 tar | gzip; tail -c +701 tar | gzip; head -c 300000 /dev/zero) >padded",
     );
     for file in ["tar", "tar.gz", "tar.zst", "padded"] {
