@@ -196,6 +196,29 @@ fn relocate(host: &Host, from: &str, to: &str) {
     );
 }
 
+/// Takes the traces of this machine out of a root, and returns the path of its archive. `variable` can choose that.
+pub fn pack(host: &Host, variable: &str, members: &[&str]) -> String {
+    relocate(host, host.root.to_str().unwrap(), USUAL_ROOT);
+    for hold in files_in(host.root.join("store/holds")) {
+        let mut object: serde_json::Value =
+            serde_json::from_slice(&fs::read(&hold).unwrap()).unwrap();
+        (object["host"], object["root"]) = ("host".into(), USUAL_ROOT.into());
+        fs::write(hold, object.to_string()).unwrap();
+    }
+    let scratch = host.path("golden.tar.zst").display().to_string();
+    let archive = std::env::var(variable).unwrap_or(scratch);
+    let options =
+        "--sparse --zstd --exclude root/run --exclude root/reserve --exclude catalog.db-* -cf";
+    let mut pack = Command::new("tar");
+    tool(
+        pack.args(options.split(' '))
+            .arg(&archive)
+            .args(members)
+            .current_dir(host.path("")),
+    );
+    archive
+}
+
 fn unpack(archive: &str) -> Host {
     let host = Host::default();
     tool(
@@ -215,7 +238,7 @@ fn a_root_and_a_store_of_format_1_open_whole() {
     )));
 }
 
-fn check_with_and_without_its_catalog(archive: &str) {
+pub fn check_with_and_without_its_catalog(archive: &str, check: fn(&Host)) {
     check(&unpack(archive));
 
     let from_journal = unpack(archive);
@@ -226,32 +249,19 @@ fn check_with_and_without_its_catalog(archive: &str) {
 
 #[test]
 fn a_root_with_a_journal_and_a_store_with_an_id_open_whole() {
-    check_with_and_without_its_catalog(concat!(
-        env!("CARGO_MANIFEST_DIR"),
-        "/golden/format-1-journal.tar.zst"
-    ));
+    check_with_and_without_its_catalog(
+        concat!(
+            env!("CARGO_MANIFEST_DIR"),
+            "/golden/format-1-journal.tar.zst"
+        ),
+        check,
+    );
 }
 
 #[test]
 fn what_this_release_stores_would_make_a_golden_root() {
     let host = Host::default();
     make(&host);
-    relocate(&host, host.root.to_str().unwrap(), USUAL_ROOT);
-    for hold in files_in(host.root.join("store/holds")) {
-        let mut object: serde_json::Value =
-            serde_json::from_slice(&fs::read(&hold).unwrap()).unwrap();
-        (object["host"], object["root"]) = ("host".into(), USUAL_ROOT.into());
-        fs::write(hold, object.to_string()).unwrap();
-    }
-    let scratch = host.path("golden.tar.zst").display().to_string();
-    let archive = std::env::var("SNAPBLK_TEST_GOLDEN").unwrap_or(scratch);
-    let options =
-        "--sparse --zstd --exclude root/run --exclude root/reserve --exclude catalog.db-* -cf";
-    let mut pack = Command::new("tar");
-    tool(
-        pack.args(options.split(' '))
-            .args([&archive, "root", "later.vhs"])
-            .current_dir(host.path("")),
-    );
-    check_with_and_without_its_catalog(&archive);
+    let archive = pack(&host, "SNAPBLK_TEST_GOLDEN", &["root", "later.vhs"]);
+    check_with_and_without_its_catalog(&archive, check);
 }

@@ -12,6 +12,7 @@ mod fleet;
 mod flushes;
 mod full_disk;
 mod golden;
+mod golden_sharing;
 mod groups;
 mod guests;
 mod hostile;
