@@ -7,9 +7,8 @@ use snapblk_tests::{BLOCK, MIB, noise};
 
 use crate::Options;
 use crate::distant::{Distant, finish, start};
-use crate::report::{Report, Samples, in_turns, time_ms};
+use crate::report::{PAIRS, Report, Samples, compare, time_ms};
 
-const PAIRS: usize = 10;
 /// One turn is the median of so many commands.
 const REPEATS: usize = 15;
 
@@ -63,30 +62,6 @@ pub fn measure(options: &Options, report: &mut Report) {
         &columns,
         &rows,
     );
-}
-
-/// Gives each build its turns, in an order that rotates.
-fn compare(turn: impl Fn(usize, usize) -> f64) -> Vec<f64> {
-    let [ours, baseline, again] = in_turns(PAIRS, |pair| {
-        let mut figures = [0.0; 3];
-        for build in (0..3).map(|place| (pair + place) % 3) {
-            figures[build] = turn(pair, build);
-        }
-        figures
-    });
-    let ratio = |of: &Samples| {
-        of.0.iter()
-            .zip(&baseline.0)
-            .map(|(a, b)| a / b)
-            .collect::<Samples>()
-            .median()
-    };
-    vec![
-        ours.median(),
-        baseline.median(),
-        ratio(&ours),
-        ratio(&again),
-    ]
 }
 
 fn running(binaries: PathBuf, mut host: Host) -> Host {

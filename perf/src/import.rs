@@ -22,21 +22,16 @@ pub fn measure(options: &Options, report: &mut Report) {
             .args(["-R", &format!("rdump / {}", host.path("debian").display())])
             .arg(debian),
     );
-    shell(&host, "tar -C debian -cf debian.tar .");
+    host.shell("tar -C debian -cf debian.tar .");
     against_mkfs(&host, options, report);
     scaling(&host, options, report);
 }
 
 fn against_mkfs(host: &Host, options: &Options, report: &mut Report) {
-    shell(
-        host,
-        "umoci init --layout oci; umoci new --image oci:d; umoci raw add-layer --image oci:d debian.tar",
+    host.shell("umoci init --layout oci; umoci new --image oci:d; umoci raw add-layer --image oci:d debian.tar",
     );
     // The layer is the largest blob.
-    shell(
-        host,
-        "ln oci/blobs/sha256/$(ls -S oci/blobs/sha256 | head -n 1) debian.tar.gz",
-    );
+    host.shell("ln oci/blobs/sha256/$(ls -S oci/blobs/sha256 | head -n 1) debian.tar.gz");
     let sources = [
         ("a tar", "debian.tar", "debian.tar"),
         ("a gzip tar", "debian.tar.gz", "debian.tar.gz"),
@@ -47,8 +42,8 @@ fn against_mkfs(host: &Host, options: &Options, report: &mut Report) {
             rustix::fs::sync();
             let script =
                 format!("mkdir tree; tar -C tree -xf {tar}; mkfs.ext4 -q -d tree image 4G");
-            let theirs = time_ms(|| shell(host, &script));
-            shell(host, "rm -rf tree image");
+            let theirs = time_ms(|| host.shell(&script));
+            host.shell("rm -rf tree image");
             rustix::fs::sync();
             let ours = time_ms(|| host.ok(&format!("import {source} base --size 4G")));
             host.ok("rm base");
@@ -80,10 +75,9 @@ fn against_mkfs(host: &Host, options: &Options, report: &mut Report) {
 }
 
 fn scaling(host: &Host, options: &Options, report: &mut Report) {
-    shell(
-        host,
-        &format!("mkdir folder; cd folder; seq -f file-%g {FOLDER_FILES} | xargs touch"),
-    );
+    host.shell(&format!(
+        "mkdir folder; cd folder; seq -f file-%g {FOLDER_FILES} | xargs touch"
+    ));
     // Each copy gets a prefix of its own: a folder for Debian, and a part of the name for the one folder.
     let shapes = [
         ("Debian".into(), "debian", "/"),
@@ -92,12 +86,9 @@ fn scaling(host: &Host, options: &Options, report: &mut Report) {
     let rows = shapes.map(|(label, tree, separator): (String, _, _)| {
         for copies in [1, 10] {
             let rename = format!("--transform \"s,^\\./,$n{separator},S\"");
-            shell(
-                host,
-                &format!(
-                    "for n in $(seq {copies}); do tar -C {tree} {rename} -rf {copies}.tar .; done"
-                ),
-            );
+            host.shell(&format!(
+                "for n in $(seq {copies}); do tar -C {tree} {rename} -rf {copies}.tar .; done"
+            ));
         }
         let [ms, mib, tenfold_ms, tenfold_mib] = in_turns(options.rounds, |_| {
             let [(ms, mib), (tenfold_ms, tenfold_mib)] = [1, 10].map(|copies| {
@@ -107,7 +98,7 @@ fn scaling(host: &Host, options: &Options, report: &mut Report) {
             [ms, mib, tenfold_ms, tenfold_mib]
         })
         .map(|samples| samples.median());
-        shell(host, "rm 1.tar 10.tar");
+        host.shell("rm 1.tar 10.tar");
         (
             label,
             vec![
@@ -153,12 +144,4 @@ fn import_cost(host: &Host, source: &str) -> (f64, f64) {
     // This fails if the import did.
     host.ok("rm base");
     (ms, mib)
-}
-
-fn shell(host: &Host, script: &str) {
-    tool(
-        Command::new("sh")
-            .args(["-ec", script])
-            .current_dir(host.path("")),
-    );
 }

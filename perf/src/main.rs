@@ -26,6 +26,7 @@ mod registered;
 mod report;
 mod requests;
 mod restore;
+mod sharing;
 mod snapshots;
 mod suspend;
 mod template;
@@ -118,6 +119,14 @@ enum Suite {
     Transfer,
     /// Importing a container image, beside tar and mkfs.ext4
     Import,
+    /// What sibling, rebuilt and squashed images cost, and their reads beside a flat image's
+    Images,
+    /// Importing a thousand images on one base
+    Catalogue,
+    /// What a fork pays for 40 or 1,000 checkpoints behind it
+    History,
+    /// What overwritten and deleted data costs
+    Dead,
     /// A disk as a FUSE file in each cache mode, and the pause when its worker is replaced
     Mount,
     /// A guest's vsock during its cold misses, with each of Firecracker's engines for a file
@@ -161,6 +170,10 @@ fn main() {
             Suite::Limits => limits::measure(&options, &mut report),
             Suite::Transfer => transfer::costs(&mut report),
             Suite::Import => import::measure(&options, &mut report),
+            Suite::Images => sharing::images::measure(&options, &mut report),
+            Suite::Catalogue => sharing::catalogue::measure(&options, &mut report),
+            Suite::History => sharing::history::measure(&mut report),
+            Suite::Dead => sharing::dead_data::measure(&mut report),
             Suite::Mount => mount::measure(&options, &mut report),
             Suite::Suspend => suspend::measure(&options, &mut report),
             Suite::Engines => engines::measure(&options, &mut report),

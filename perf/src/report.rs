@@ -9,6 +9,9 @@ use serde_json::{Map, Value, json};
 /// Comes before the JSON that a nested run hands out.
 pub const RESULTS: &str = "results: ";
 
+/// How many rounds [`compare`] takes.
+pub const PAIRS: usize = 10;
+
 /// Measurements of one thing.
 #[derive(Clone, Debug, Default)]
 pub struct Samples(pub Vec<f64>);
@@ -44,6 +47,33 @@ pub fn in_turns<const N: usize>(
 ) -> [Samples; N] {
     let rounds: Vec<[f64; N]> = (0..rounds).map(&mut measure).collect();
     std::array::from_fn(|at| rounds.iter().map(|round| round[at]).collect())
+}
+
+/// Measures a subject, a baseline, and the baseline again, in an order that rotates. `turn` is given the number of
+/// the round, and which of the three to measure.
+///
+/// Returns the medians of the subject, of the baseline, of their ratio, and of the baseline's ratio to itself.
+pub fn compare(mut turn: impl FnMut(usize, usize) -> f64) -> Vec<f64> {
+    let [subject, baseline, again] = in_turns(PAIRS, |pair| {
+        let mut figures = [0.0; 3];
+        for which in (0..3).map(|place| (pair + place) % 3) {
+            figures[which] = turn(pair, which);
+        }
+        figures
+    });
+    let ratio = |of: &Samples| {
+        of.0.iter()
+            .zip(&baseline.0)
+            .map(|(a, b)| a / b)
+            .collect::<Samples>()
+            .median()
+    };
+    vec![
+        subject.median(),
+        baseline.median(),
+        ratio(&subject),
+        ratio(&again),
+    ]
 }
 
 /// How long `work` takes, in milliseconds.
