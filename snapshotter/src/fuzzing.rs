@@ -2,11 +2,23 @@
 //!
 //! Bad input may cause any error. A panic is a bug, and so is accepting input that breaks a limit.
 
+use std::fs::File;
+
+use snapblk_cache::Result;
+use snapblk_cache::catalog::Catalog;
+use snapblk_cache::host::root::Root;
 use snapblk_cache::model::block::{self, Block};
+use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::limits::{MAX_LAYERS, check_disk_size};
 
-pub use crate::image::fuzzing::{Inode, InodeKind, Listing, Unpacked};
+use crate::image::fuzzing::copy_to_image;
+pub use crate::image::fuzzing::{Inode, InodeKind, Listing, Unpacked, free_bytes};
+use crate::progress::Progress;
 use crate::repository::manifest::Manifest;
+use crate::store::Stores;
+use crate::transfer::annotations::Annotations;
+use crate::transfer::import::{self, Import};
+use crate::transfer::work::Work;
 use crate::vhs::{Decoder, Index};
 
 /// How many frames of one input are decoded. More would only slow the fuzzer down.
@@ -62,6 +74,26 @@ pub fn manifest(bytes: &[u8]) -> bool {
     let written_again = serde_json::to_vec(&manifest).unwrap();
     assert_eq!(Manifest::parse(&written_again).unwrap(), manifest);
     true
+}
+
+/// Imports `source` into a root without a store, and copies the snapshot to `image`. Returns its layers.
+pub fn import(root: &Root, source: &str, name: &str, image: &File) -> Result<Vec<LayerId>> {
+    let request = Import {
+        source: source.into(),
+        name: name.parse()?,
+        size_bytes: None,
+        format: None,
+        is_private: false,
+        annotations: Annotations::default(),
+    };
+    let store_url = root.path().join("no-store").display().to_string();
+    let stores = Stores::new(root.clone(), None);
+    let progress = Progress::silent();
+    let mut work = Work::new(Catalog::open(root)?, store_url, stores, &progress, None);
+
+    let record = import::import(&mut work, &request)?.copied.entry.record;
+    copy_to_image(root, &record.layers, record.size_bytes, image)?;
+    Ok(record.layers)
 }
 
 /// Whether a name or a key, taken as a path, is sure to stay inside a directory store.

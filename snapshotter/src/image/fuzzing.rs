@@ -1,25 +1,23 @@
-//! Lets the fuzz targets unpack tars, see what came of them, and write that as ext4.
+//! Lets the fuzz targets unpack tars, see what came of them, write that as ext4, and trim a disk.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::ops::Range;
 
 use snapblk_cache::Result;
 use snapblk_cache::host::root::Root;
 use snapblk_cache::layer::Layer;
-use snapblk_cache::model::block::{BLOCK_BYTES, ZERO_BLOCK};
-use snapblk_cache::model::extents::Content;
+use snapblk_cache::layer::stack::Stack;
+use snapblk_cache::model::block::{BLOCK_BYTES, Extent, ZERO_BLOCK, index};
+use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::limits::MAX_DISK_BYTES;
 
 use super::archive::{self, Ending};
 use super::contents::Contents;
-use super::ext4;
 use super::node::{Device, Kind, Node};
 use super::tree::{ROOT, Tree};
+use super::{device, ext4};
 use crate::progress::Progress;
-
-/// How much of the layer is copied at a time.
-const STEP_BLOCKS: u32 = 256;
 
 /// What each path leads to. A path has no leading slash, and the root is left out.
 pub type Listing = BTreeMap<Vec<u8>, Inode>;
@@ -119,24 +117,42 @@ impl Unpacked {
         fastrand::seed(1);
         // Sealing syncs, which costs nothing in memory.
         let folder = tempfile::tempdir_in("/dev/shm")?;
-        let layer = Layer::create(&Root::open(folder.path())?)?;
+        let root = Root::open(folder.path())?;
+        let layer = Layer::create(&root)?;
         let size_bytes = ext4::write_flat(self.tree, &layer, size_bytes, &Progress::silent())?;
 
-        image.set_len(size_bytes)?;
-        let contents = layer.contents()?;
-        let runs = contents.extents.of(Content::Data);
-        for piece in runs.flat_map(|run| run.pieces(STEP_BLOCKS)) {
-            assert!(
-                piece.end.offset() <= size_bytes,
-                "a block lies past the end of the disk"
-            );
-            let mut bytes = vec![0; piece.bytes()];
-            contents
-                .data
-                .read_exact_at(&mut bytes, piece.start.offset())?;
-            image.write_all_at(&bytes, piece.start.offset())?;
-        }
-        Ok(())
+        copy_to_image(&root, &[layer.id()], size_bytes, image)
+    }
+}
+
+/// Copies what a disk would read from these layers to `image`.
+pub fn copy_to_image(root: &Root, layers: &[LayerId], size_bytes: u64, image: &File) -> Result<()> {
+    Stack::open(root, layers)?.copy_to(image, &[], |_| Ok(()))?;
+    assert!(
+        image.metadata()?.len() <= size_bytes,
+        "a block lies past the end of the disk"
+    );
+    Ok(image.set_len(size_bytes)?)
+}
+
+/// The bytes that a trim would zero on this disk.
+pub fn free_bytes(disk: &[u8]) -> Vec<Range<usize>> {
+    let free = ext4::free::find(&mut InMemory(disk), disk.len() as u64).unwrap_or_default();
+    let bytes_of = |extent: &Extent| index(extent.start.offset())..index(extent.end.offset());
+    free.extents.iter().map(bytes_of).collect()
+}
+
+/// Panics at a read past the end of the disk.
+struct InMemory<'a>(&'a [u8]);
+
+impl device::Device for InMemory<'_> {
+    fn read_each(&mut self, offsets: &[u64], length: usize) -> Result<Vec<Vec<u8>>> {
+        let read = |&offset: &u64| self.0[index(offset)..][..length].to_vec();
+        Ok(offsets.iter().map(read).collect())
+    }
+
+    fn has_data(&self, _bytes: Range<u64>) -> bool {
+        true
     }
 }
 

@@ -2,8 +2,23 @@
 
 mod allocator;
 pub mod archive;
+pub mod container;
 pub mod e2fsprogs;
 pub mod entry;
+
+/// For a target that is too slow for the fuzzer to build long inputs byte by byte. The first byte asks for noise to
+/// follow the rest.
+pub fn with_noise(input: &[u8]) -> Vec<u8> {
+    let Some((&count, input)) = input.split_first() else {
+        return Vec::new();
+    };
+    let mut noise = vec![0; usize::from(count) * 8];
+    blake3::Hasher::new()
+        .update(input)
+        .finalize_xof()
+        .fill(&mut noise);
+    [input, &noise].concat()
+}
 
 /// Overwrites bytes, four of `edits` to each: two for the place, one for the value, and one for a length.
 pub fn spoil(bytes: &mut [u8], edits: &[u8]) {

@@ -3,57 +3,27 @@
 #![no_main]
 
 use std::fs::File;
-use std::io::{Seek, SeekFrom, Write};
 
 use libfuzzer_sys::arbitrary::{Result, Unstructured};
 use snapblk_cache::Code;
 use snapblk_cache::model::block::{BLOCK_BYTES, SECTOR_BYTES};
-use snapblk_fuzz::archive::{Archive, Format, memory_file};
-use snapblk_fuzz::e2fsprogs;
+use snapblk_fuzz::archive::{Format, memory_file};
+use snapblk_fuzz::container::{append, small_layers};
 use snapblk_fuzz::entry::{Entry, Piece, file};
+use snapblk_fuzz::{e2fsprogs, with_noise};
 use snapblk_snapshotter::fuzzing::{InodeKind, Unpacked};
 
-/// So few that entries meet: they replace, hide and lead through each other.
-const NAMES: [&[u8]; 10] = [
-    b"a",
-    b"b",
-    b"c",
-    b"d",
-    b"\xe9\xff",
-    b"..",
-    b"lost+found",
-    b".wh.a",
-    b".wh.b",
-    b".wh..wh..opq",
-];
 const BLOCK: u64 = BLOCK_BYTES as u64;
 const GROUP_BYTES: u64 = 128 << 20;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    // A run is too slow for the fuzzer to build long inputs byte by byte, so the first one asks for noise to follow.
-    let Some((&count, input)) = input.split_first() else {
-        return;
-    };
-    let mut noise = vec![0; usize::from(count) * 8];
-    blake3::Hasher::new()
-        .update(input)
-        .finalize_xof()
-        .fill(&mut noise);
-    run(&mut Unstructured::new(&[input, &noise].concat()))
-        .expect("input that runs out reads as zeroes");
+    run(&mut Unstructured::new(&with_noise(input))).expect("input that runs out reads as zeroes");
 });
 
 fn run(input: &mut Unstructured<'_>) -> Result<()> {
     let size_bytes = disk_size(input)?;
     let mut layers = vec![large_layer(input)?];
-    let mut small_layers = Vec::new();
-    for _ in 0..input.int_in_range(1..=3)? {
-        small_layers.push(memory_file());
-        for _ in 0..input.int_in_range(0..=10)? {
-            append_if_accepted(&small_layers, &entry(input)?);
-        }
-    }
-    layers.extend(small_layers);
+    layers.extend(small_layers(input)?);
     let unpacked = Unpacked::from_layers(layers).expect("each entry was accepted before");
 
     let listing = unpacked.list();
@@ -79,50 +49,6 @@ fn disk_size(input: &mut Unstructured<'_>) -> Result<Option<u64>> {
     };
     let sectors = input.int_in_range(1..=u64::from(u16::MAX))?;
     Ok(Some(groups * GROUP_BYTES + sectors * SECTOR_BYTES))
-}
-
-fn path(input: &mut Unstructured<'_>) -> Result<Vec<u8>> {
-    let mut names = Vec::new();
-    for _ in 0..input.int_in_range(1..=3)? {
-        names.push(*input.choose(&NAMES)?);
-    }
-    Ok(names.join(&b'/'))
-}
-
-fn entry(input: &mut Unstructured<'_>) -> Result<Entry> {
-    let own_path = path(input)?;
-    let entry = match input.int_in_range(0..=7)? {
-        0..=5 => Entry::arbitrary(input, own_path, Format::Pax)?,
-        6 => {
-            let start = *input.choose(&[&b""[..], b"/"])?;
-            Entry::plain(
-                own_path,
-                InodeKind::Symlink([start, &path(input)?].concat()),
-            )
-        }
-        _ => Entry {
-            hard_link: Some(path(input)?),
-            ..Entry::plain(own_path, InodeKind::Fifo)
-        },
-    };
-    Ok(entry)
-}
-
-/// Leaves out an entry whose path leads through a file or a loop of symlinks, and a hard link to nothing.
-fn append_if_accepted(layers: &[File], entry: &Entry) {
-    let mut top = layers.last().expect("there is a layer");
-    let length = top.metadata().unwrap().len();
-    append(top, entry, Format::Pax);
-    if let Err(error) = Unpacked::from_layers(
-        layers
-            .iter()
-            .map(|layer| layer.try_clone().unwrap())
-            .collect(),
-    ) {
-        assert_eq!(error.code, Code::Corrupt, "{error:?}");
-        top.set_len(length).unwrap();
-    }
-    top.seek(SeekFrom::End(0)).unwrap();
 }
 
 /// A layer that takes one structure of ext4 to where it gains a level or meets its limit, or an empty one.
@@ -194,11 +120,4 @@ fn add_hard_links(layer: &File, names: u32) {
             Format::Gnu,
         );
     }
-}
-
-/// One entry at a time, since a whole layer may be longer than one allocation.
-fn append(mut layer: &File, entry: &Entry, format: Format) {
-    let mut archive = Archive::default();
-    archive.add(entry, format);
-    layer.write_all(&archive.bytes).unwrap();
 }

@@ -11,6 +11,7 @@ const HEAD: &str = r#"{"version":<1>,"requires":[<>],"name":"<team/web>","genera
     "parts":{"disk":{"size_bytes":<2147483648>,"layers":["#;
 const LAYER: &str = r#"{"id":"<ID>","key":"<layers>/<ID>/<ID>.vhs",
     "data_bytes":<4096>,"index_offset":<98134519>,"index_bytes":<46312>,"index_hash":"<00>"}"#;
+const SHARED_LAYERS: &str = r#"],"shared_layers":{"donors":<1>,"image":<3>,"inherited":<3>}}}}"#;
 const MEMORY: &str = r#"]},"<memory>":{"size_bytes":<536870912>,"layers":["#;
 const STATE: &str = r#"]},"<vm_state>":{"size_bytes":<5001>,"layers":["#;
 const VM: &str =
@@ -28,6 +29,15 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     assert!(
         !values.is_empty() || accepted == (count < 128),
         "the template is out of date"
+    );
+    let of_image = HEAD.replace("[<>]", r#"["<references>"]"#);
+    let shared = manifest(&fill(
+        &[&of_image, &layers.join(","), SHARED_LAYERS].concat(),
+        values,
+    ));
+    assert!(
+        !values.is_empty() || shared == (3..128).contains(&count),
+        "the template of an image is out of date"
     );
     let (state, memory) = (LAYER.replace("ID", &"f".repeat(32)), layers.join(","));
     let with_vm = manifest(&fill(
