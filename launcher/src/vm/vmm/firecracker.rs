@@ -12,7 +12,7 @@ use super::drives::{self, Drive};
 use super::launch::Launch;
 use super::machine::Machine;
 use super::scratch::{Scratch, VmFile};
-use super::version;
+use super::{discard, version};
 use crate::vm::guest::protocol::{USE_VSOCK, VSOCK_PORT};
 
 const KERNEL_ARGUMENTS: &str =
@@ -34,6 +34,9 @@ pub fn launch(program: PathBuf, machine: &Machine, scratch: &Scratch) -> Result<
         let version = version::of_program(&program)?;
         version::check_can_suspend(&version).context(|| "cannot use --suspendable")?;
         keep_suspendable(&mut config["machine-config"])?;
+        if discard::is_offered(&program, &version) {
+            offer_discard(&mut config, machine.volumes.len());
+        }
         drives::check_only_ours_are_writable(&config, machine.volumes.len())
             .context(|| "cannot use --suspendable")?;
     }
@@ -95,6 +98,16 @@ fn drive_config(machine: &Machine, drive: Drive, socket: String) -> Value {
         config["socket"] = socket.into();
     }
     config
+}
+
+/// Turns discard on for those of our drives that can be written. They come before any of the user's.
+fn offer_discard(config: &mut Value, volume_count: usize) {
+    let drives = config["drives"].as_array_mut().into_iter().flatten();
+    for drive in drives.take(1 + volume_count) {
+        if drive["is_read_only"] == false {
+            drive["discard"] = true.into();
+        }
+    }
 }
 
 /// Overrides or refuses the settings of the user's that would spoil a suspend.

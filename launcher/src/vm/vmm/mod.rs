@@ -2,6 +2,7 @@
 
 mod api;
 mod console_log;
+mod discard;
 mod drives;
 mod firecracker;
 mod initramfs;
