@@ -7,6 +7,7 @@ mod containers;
 mod copies;
 mod database;
 mod detaching;
+mod discarding;
 mod eviction;
 mod fleet;
 mod flushes;
