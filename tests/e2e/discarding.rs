@@ -7,8 +7,8 @@ use crate::suspending::with_firecracker;
 
 #[test]
 #[cfg_attr(
-    not(all(has_firecracker, has_minio)),
-    ignore = "Firecracker or MinIO is not installed"
+    not(all(has_guest, has_firecracker, has_minio, has_mounts)),
+    ignore = "it needs Firecracker, MinIO and root"
 )]
 fn what_a_suspendable_guest_deletes_is_freed_if_its_firecracker_offers_discard() {
     with_firecracker(|new_host| {
