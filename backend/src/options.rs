@@ -48,6 +48,8 @@ pub enum Optimization {
     FixedBuffers,
     /// Reading ahead of a sequential reader.
     Readahead,
+    /// Giving writes to the write thread while the kernel makes writers wait.
+    WriteThread,
 }
 
 /// What the kernel may cache of a mounted file.

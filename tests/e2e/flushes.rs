@@ -88,7 +88,8 @@ fn warm_reads_and_overwrites_make_no_system_call_on_the_disk() {
             "-e",
             "preadv2,pwritev2,pwrite64,io_uring_enter",
         ],
-        "disk",
+        // `strace` can make a write so slow that the kernel seems to hold it up.
+        "disk --without write-thread",
     );
     let mut client = server.connect();
     let mut pass = || {

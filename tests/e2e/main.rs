@@ -44,6 +44,7 @@ mod sealing;
 mod serving;
 mod sharing;
 mod space;
+mod stalls;
 mod stores;
 mod suspending;
 mod trimming;

@@ -27,10 +27,11 @@ impl Cap {
     }
 
     /// Reserves room for `bytes` more in `data`, or fails with [`io::ErrorKind::FileTooLarge`].
-    pub fn reserve(&mut self, data: &File, bytes: u64) -> io::Result<()> {
+    /// `pending_bytes` have been reserved, and may not be in the file yet.
+    pub fn reserve(&mut self, data: &File, bytes: u64, pending_bytes: u64) -> io::Result<()> {
         if bytes > self.room_bytes {
             let used_bytes = data.metadata()?.blocks() * STAT_BLOCK_BYTES;
-            self.room_bytes = self.max_bytes.saturating_sub(used_bytes);
+            self.room_bytes = self.max_bytes.saturating_sub(used_bytes + pending_bytes);
         }
         if bytes > self.room_bytes {
             let message = format!(

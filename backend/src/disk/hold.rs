@@ -121,10 +121,10 @@ impl HeldRequests {
         if self.next_retry.is_none_or(|planned| retry < planned) {
             self.next_retry = Some(retry);
         }
+        // A write starts again from its beginning, since its last part may be the one that has failed.
         self.tickets.push(Ticket {
-            tag: ticket.tag,
-            fetches: 0,
             held_since: Some(held_since),
+            ..Ticket::new(ticket.tag)
         });
         true
     }

@@ -1,11 +1,11 @@
 //! A disk: requests in, completions out, with no knowledge of virtio or FUSE.
 //!
-//! One thread at a time has the disk, and every attempt at a request runs on it from start to end
-//! without waiting. An attempt that would have to wait stops, and the request is *parked*. The
-//! caller submits the whole request again when a [`Wakeup`] tells it to.
+//! One thread at a time has the disk, and every attempt at a request runs on it without waiting. An
+//! attempt that would have to wait stops, and the request is *parked*. The caller submits the whole
+//! request again when a [`Wakeup`] tells it to.
 //!
-//! So no write is ever in flight. Writes to one block take turns without a lock, the stack can be
-//! swapped between any two attempts, and a parked request holds no reference to the guest's memory.
+//! So writes to one block take turns, the stack can be swapped between any two attempts, and a parked
+//! request holds no reference to the guest's memory.
 //!
 //! | A request that waits for              | is parked in |
 //! | ------------------------------------- | ------------ |
@@ -13,13 +13,17 @@
 //! | free space, or a frame from the store | [`hold`]     |
 //! | a sync                                | [`flush`]    |
 //! | the end of a pause of all writes      | [`pause`]    |
+//! | the write thread                      | [`offload`]  |
+//! | its next turn at a long write         | the disk     |
 
 mod cap;
+mod congestion;
 pub mod driver;
 mod fetch;
 mod flush;
 mod hold;
 mod misses;
+mod offload;
 mod pause;
 mod read;
 mod readahead;
@@ -29,28 +33,34 @@ mod stack;
 #[cfg(test)]
 mod tests;
 mod write;
+#[cfg(test)]
+mod write_tests;
 
+use std::collections::VecDeque;
 use std::io;
 use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use snapblk_cache::model::block::Block;
 use snapblk_cache::model::error::is_out_of_space;
 use snapblk_cache::model::id::LayerId;
 
 use self::cap::Cap;
+use self::congestion::Congestion;
 use self::fetch::Fetcher;
 use self::flush::Flusher;
 pub use self::flush::{Flush, Flushed};
 use self::hold::{Cause, HeldRequests};
 use self::misses::Misses;
+use self::offload::Offload;
 use self::pause::WritePause;
 use self::readahead::Readahead;
 use self::request::Stop;
 pub use self::request::{Op, Outcome, Scope, Ticket, Wakeup};
 use self::residency::ResidencyWatch;
 pub use self::stack::{Blueprint, Member, Stack};
-use crate::io::{BackgroundReader, Waker};
+use crate::io::{BackgroundReader, Waker, WriteThread};
 use crate::metrics::{Count, Meters};
 use crate::throttle::Throttle;
 use crate::{Optimization, Options};
@@ -63,6 +73,14 @@ pub struct Disk {
     stack: Stack,
     read_only: bool,
     pause: WritePause,
+    /// How much a write may write by system call before others have their turn.
+    turn_bytes: u64,
+    /// The long writes that wait for their next turn, oldest first.
+    long_writes: VecDeque<Ticket>,
+    congestion: Congestion,
+    offload: Offload,
+    /// How often the top overlay has changed.
+    swap_count: u64,
     fetcher: Fetcher,
     readahead: Option<Readahead>,
     flusher: Flusher,
@@ -79,7 +97,12 @@ pub struct Disk {
 
 impl Disk {
     /// Makes a disk that signals `waker` whenever [`Self::poll`] has a request to wake.
-    pub fn new(blueprint: Blueprint, options: &Options, waker: &Arc<Waker>) -> Self {
+    pub fn new(
+        blueprint: Blueprint,
+        options: &Options,
+        waker: &Arc<Waker>,
+        write_thread: WriteThread,
+    ) -> Self {
         let pause = WritePause::new(blueprint.pauses_writes);
         let mut stack = Stack::empty(options.uses(Optimization::Mapped));
         stack.replace(blueprint);
@@ -87,6 +110,11 @@ impl Disk {
             stack,
             read_only: options.read_only,
             pause,
+            turn_bytes: u64::MAX,
+            long_writes: VecDeque::new(),
+            congestion: Congestion::new(options.uses(Optimization::WriteThread)),
+            offload: Offload::new(write_thread),
+            swap_count: 0,
             fetcher: Fetcher::new(BackgroundReader::new(options, waker)),
             readahead: options
                 .uses(Optimization::Readahead)
@@ -109,6 +137,29 @@ impl Disk {
             meters,
             misses: Misses::new(daemon),
             ..self
+        }
+    }
+
+    /// Makes a long write let other requests go on each time that it has written this many blocks by system call.
+    pub fn taking_turns(self, blocks: u32) -> Self {
+        Self {
+            turn_bytes: Block(blocks).offset(),
+            ..self
+        }
+    }
+
+    #[cfg(test)]
+    pub fn set_congested(&mut self, is_congested: bool) {
+        self.congestion.set(is_congested);
+    }
+
+    /// How many of its first bytes a write need not write again. On a new overlay, it starts from its beginning.
+    #[inline]
+    pub fn written_bytes(&self, ticket: &Ticket) -> u64 {
+        if ticket.swap_count == self.swap_count {
+            ticket.written_bytes
+        } else {
+            0
         }
     }
 
@@ -136,11 +187,17 @@ impl Disk {
         self.guest_can_flush = guest_can_flush;
     }
 
-    /// Swaps in a new stack. Returns what is left of the old one, which is slow to drop.
+    /// Swaps in a new stack. Returns what is left of the old one, which is slow to close.
     pub fn swap(&mut self, blueprint: Blueprint, wakeups: &mut Vec<Wakeup>) -> Stack {
         self.set_writes_paused(blueprint.pauses_writes, wakeups);
         self.fetcher.restart();
-        self.stack.replace(blueprint)
+        let old_top = self.stack.top_id();
+        let old_stack = self.stack.replace(blueprint);
+        if self.stack.top_id() != old_top {
+            self.offload.restart(wakeups);
+            self.swap_count += 1;
+        }
+        old_stack
     }
 
     /// Parks every write from now on, or adds those that were parked so to `wakeups`.
@@ -154,12 +211,12 @@ impl Disk {
 
     /// Attempts a request. `None` means that it is parked, and that a [`Wakeup`] will follow.
     #[inline]
-    pub fn submit(&mut self, ticket: Ticket, op: Op<'_>) -> Option<Outcome> {
+    pub fn submit(&mut self, mut ticket: Ticket, op: Op<'_>) -> Option<Outcome> {
         if let Op::Flush(scope) = op {
             self.flusher.request(Some(ticket), scope);
             return None;
         }
-        match self.attempt(op, ticket.fetches) {
+        match self.attempt(op, &mut ticket) {
             Ok(()) => Some(Ok(())),
             Err(stop) => self.park_or_fail(ticket, stop),
         }
@@ -169,13 +226,25 @@ impl Disk {
     /// that worked. If it did not, submit each request by itself.
     #[inline]
     pub fn try_merged(&mut self, op: Op<'_>) -> bool {
-        self.attempt(op, 0).is_ok()
+        // Such a write would be parked, and only a request of its own can be.
+        if let Op::Write { from, .. } = op
+            && (self.congestion.is_on() || from.len() as u64 > self.turn_bytes)
+        {
+            return false;
+        }
+        self.attempt(op, &mut Ticket::new(0)).is_ok()
     }
 
     /// Starts the work that parked requests wait for, and adds those that can go on to `wakeups`.
     #[inline]
     pub fn poll(&mut self, now: Instant, wakeups: &mut Vec<Wakeup>) {
         self.fetcher.poll(&self.stack, wakeups);
+        self.congestion.poll(now);
+        if let Some(closed) = self.stack.close_idle_windows(now) {
+            self.offload.unmap(closed);
+        }
+        self.poll_offload(wakeups);
+        wakeups.extend(self.long_writes.pop_front().map(Wakeup::Retry));
 
         if self.held.is_retry_due(now) {
             self.held.retry(now, wakeups);
@@ -196,12 +265,18 @@ impl Disk {
     /// A flush for the caller to run, on any thread, and hand back to [`Self::finish_flush`].
     #[inline]
     pub fn start_flush(&mut self) -> Option<Flush> {
+        if self.offload.is_writing_swapped_out() {
+            return None;
+        }
         self.flusher.start(&mut self.stack)
     }
 
     /// Ends a flush, and adds the requests that ended with it to `wakeups`.
     pub fn finish_flush(&mut self, flushed: Flushed, wakeups: &mut Vec<Wakeup>) {
         let (tickets, flush_outcome) = self.flusher.finish(&mut self.stack, flushed);
+        if self.stack.has_ready_holes() {
+            self.offload.look_for_holes();
+        }
 
         // With no request to fail, nothing else would log the error.
         if tickets.is_empty()
@@ -229,8 +304,19 @@ impl Disk {
 
     /// When [`Self::poll`] must next be called, even if nothing signals the waker.
     pub fn deadline(&self) -> Option<Instant> {
+        if self.offload.has_job_to_start() || !self.long_writes.is_empty() {
+            return Some(Instant::now());
+        }
         let deadlines = [self.held.next_retry(), self.auto_flush_due];
         deadlines.into_iter().flatten().min()
+    }
+
+    /// How much readahead has read in vain since the last call.
+    #[inline]
+    pub fn take_wasted_bytes(&mut self) -> u64 {
+        self.readahead
+            .as_mut()
+            .map_or(0, Readahead::take_wasted_bytes)
     }
 
     /// Why requests are being held, during a stall.
@@ -238,26 +324,27 @@ impl Disk {
         self.held.stall_reason()
     }
 
-    /// Runs a request that has waited for cold blocks `fetches` times, as far as it can go now.
+    /// Runs a request as far as it can go now.
     #[inline]
-    fn attempt(&mut self, op: Op<'_>, fetches: u8) -> Result<(), Stop> {
+    fn attempt(&mut self, op: Op<'_>, ticket: &mut Ticket) -> Result<(), Stop> {
         match op {
             Op::Read { offset, into } => {
                 self.check_range(offset, into.len() as u64)?;
-                self.read(offset, into, fetches)
+                self.offload.check_unlocked(offset, into.len() as u64)?;
+                self.read(offset, into, ticket.fetches)
             }
             Op::Write { offset, from } => {
                 let bytes = from.len() as u64;
                 self.check_writable(offset, bytes)?;
-                self.write(offset, bytes, Some(from), fetches)
+                self.write(offset, bytes, Some(from), ticket)
             }
             Op::WriteZeroes { offset, bytes } => {
                 self.check_writable(offset, bytes)?;
-                self.write(offset, bytes, None, fetches)
+                self.write(offset, bytes, None, ticket)
             }
             Op::Discard { offset, bytes } => {
                 self.check_writable(offset, bytes)?;
-                self.discard(offset, bytes).map_err(Stop::Io)
+                self.discard(offset, bytes)
             }
             Op::Flush(_) => Err(invalid("a flush cannot be merged")),
         }
@@ -296,8 +383,26 @@ impl Disk {
                 self.pause.park(ticket);
                 None
             }
+            Stop::TurnIsOver => {
+                self.long_writes.push_back(ticket);
+                None
+            }
+            Stop::Offloaded(write) => {
+                self.offload.queue(*write, ticket);
+                None
+            }
+            Stop::Locked => {
+                self.offload.park(ticket);
+                None
+            }
             Stop::Missing(layer) => self.hold_for_frame_or_fail(ticket, layer),
-            Stop::Io(error) => self.hold_for_space_or_fail(ticket, Arc::new(error)),
+            Stop::Io(error) => {
+                // Only a flush can free the space of the blocks that the guest has zeroed.
+                if needs_space(&error) && self.stack.has_unflushed_holes() {
+                    self.flusher.request(None, Scope::Everything);
+                }
+                self.hold_for_space_or_fail(ticket, Arc::new(error))
+            }
         }
     }
 
@@ -319,9 +424,7 @@ impl Disk {
     /// One EIO can abort the guest's journal for good. So when space runs out, the request is held,
     /// and the operator has time to make room.
     fn hold_for_space_or_fail(&mut self, ticket: Ticket, error: Arc<io::Error>) -> Option<Outcome> {
-        let is_over_cap = error.kind() == io::ErrorKind::FileTooLarge;
-        let needs_space = is_over_cap || is_out_of_space(&error);
-        if needs_space && self.held.hold(ticket, &Cause::NoSpace(&error)) {
+        if needs_space(&error) && self.held.hold(ticket, &Cause::NoSpace(&error)) {
             return None;
         }
         Some(self.fail(error))
@@ -343,6 +446,11 @@ impl Disk {
             _ => {}
         }
     }
+}
+
+fn needs_space(error: &io::Error) -> bool {
+    let is_over_cap = error.kind() == io::ErrorKind::FileTooLarge;
+    is_over_cap || is_out_of_space(error)
 }
 
 #[cold]

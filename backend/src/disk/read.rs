@@ -69,7 +69,11 @@ impl Disk {
 
         // The store is slower than the host's disk, so a missing frame is the thing to wait for.
         let stop = missing.or(cold);
-        if !was_all_mapped && fetches == 0 {
+        if was_all_mapped {
+            if let Some(readahead) = &mut self.readahead {
+                readahead.observe_cached(whole);
+            }
+        } else if fetches == 0 {
             self.read_ahead(whole, stop.is_some());
         }
         match stop {

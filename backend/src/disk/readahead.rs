@@ -1,6 +1,6 @@
 //! Spots sequential readers of cold blocks, and says what to read ahead of them.
 
-use snapblk_cache::model::block::{Block, Extent};
+use snapblk_cache::model::block::{BLOCK_BYTES, Block, Extent};
 
 /// How many sequential readers are followed at once.
 const MAX_STREAMS: usize = 4;
@@ -15,8 +15,8 @@ struct Stream {
     next: Block,
     /// Where the blocks that we have asked for end.
     fetched_until: Block,
-    /// How many blocks ahead of the reader the next step reaches. It doubles with each step.
-    distance: u32,
+    /// The blocks that it has read, less those that it has skipped.
+    credit: u32,
 }
 
 impl Stream {
@@ -24,33 +24,45 @@ impl Stream {
         Self {
             next: read.end,
             fetched_until: read.end,
-            distance: FIRST_DISTANCE_BLOCKS,
+            credit: 0,
         }
+    }
+
+    /// How many blocks ahead of the reader the next step reaches. It grows only as far as the blocks get used.
+    fn distance(&self) -> u32 {
+        (2 * self.credit).clamp(FIRST_DISTANCE_BLOCKS, MAX_DISTANCE_BLOCKS)
     }
 
     /// Whether `read` belongs to this stream. Requests can overtake each other, so it may lie a
     /// little behind the reader, or anywhere in what has been read ahead.
     fn includes(&self, read: Extent) -> bool {
-        self.next <= read.end + self.distance && read.start <= self.fetched_until
+        self.next <= read.end + self.distance() && read.start <= self.fetched_until
     }
 
     /// Moves past `read`. Returns more blocks to fetch once at most half the distance is left.
-    fn advance(&mut self, read: Extent) -> Option<Extent> {
+    fn advance(&mut self, read: Extent, wasted_blocks: &mut u64) -> Option<Extent> {
+        let skipped = read.start.0.saturating_sub(self.next.0);
+        *wasted_blocks += u64::from(skipped);
+        self.credit = (self.credit + read.blocks())
+            .saturating_sub(skipped)
+            .min(MAX_DISTANCE_BLOCKS);
         if read.end <= self.next {
+            // It was only overtaken.
+            *wasted_blocks = wasted_blocks.saturating_sub(read.blocks().into());
             return None;
         }
         self.next = read.end;
         self.fetched_until = self.fetched_until.max(read.end);
-        if self.fetched_until - self.next > self.distance / 2 {
+        if self.fetched_until - self.next > self.distance() / 2 {
             return None;
         }
 
         let wanted = Extent {
             start: self.fetched_until,
-            end: self.next + self.distance,
+            end: self.next + self.distance(),
         };
         self.fetched_until = wanted.end;
-        self.distance = (self.distance * 2).min(MAX_DISTANCE_BLOCKS);
+
         Some(wanted)
     }
 }
@@ -60,6 +72,8 @@ impl Stream {
 pub struct Readahead {
     /// The most recently used comes first.
     streams: [Option<Stream>; MAX_STREAMS],
+    /// The blocks that were read ahead, and that their readers have skipped or left behind.
+    wasted_blocks: u64,
 }
 
 impl Readahead {
@@ -72,15 +86,34 @@ impl Readahead {
         if let Some(at) = self.streams.iter().position(includes_read) {
             self.streams[..=at].rotate_right(1);
             let stream = self.streams[0].as_mut()?;
-            return stream.advance(read);
+            return stream.advance(read, &mut self.wasted_blocks);
         }
 
         if was_cold {
             // The new stream replaces the one that was used longest ago.
             self.streams.rotate_right(1);
-            self.streams[0] = Some(Stream::starting_after(read));
+            if let Some(ended) = self.streams[0].replace(Stream::starting_after(read)) {
+                self.wasted_blocks += u64::from(ended.fetched_until - ended.next);
+            }
         }
         None
+    }
+
+    /// Notes a read that needed no layer's file, so that its blocks do not count as skipped.
+    #[inline]
+    pub fn observe_cached(&mut self, read: Extent) {
+        if let Some(stream) = &mut self.streams[0]
+            && stream.next == read.start
+        {
+            stream.next = read.end;
+            stream.fetched_until = stream.fetched_until.max(read.end);
+        }
+    }
+
+    /// How much has been read in vain since the last call.
+    #[inline]
+    pub fn take_wasted_bytes(&mut self) -> u64 {
+        std::mem::take(&mut self.wasted_blocks) * BLOCK_BYTES as u64
     }
 }
 
@@ -98,6 +131,24 @@ mod tests {
         assert!(steps.windows(2).all(|pair| pair[0].end == pair[1].start));
         assert!(steps.len() < 25, "{} reads", steps.len());
         assert!(steps.last().unwrap().end <= Block(5000 + MAX_DISTANCE_BLOCKS));
+    }
+
+    #[test]
+    fn a_reader_that_skips_most_blocks_gets_few_and_is_charged_for_them() {
+        let mut readahead = Readahead::default();
+        let mut next = Block(0);
+        let mut fetched_blocks = 0;
+        for _ in 0..15 {
+            let read = Extent::new(next, 1);
+            let wanted = readahead.observe(read, true);
+            fetched_blocks += wanted.map_or(0, Extent::blocks);
+            // It goes on after all that has been read ahead.
+            next = wanted.map_or(read.end, |wanted| wanted.end);
+        }
+        assert!((1..=30).contains(&fetched_blocks), "{fetched_blocks}");
+        assert!(
+            readahead.take_wasted_bytes() >= u64::from(fetched_blocks - 2) * BLOCK_BYTES as u64
+        );
     }
 
     #[test]

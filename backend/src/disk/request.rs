@@ -8,7 +8,7 @@ use snapblk_cache::model::block::Block;
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::sys::sigbus::Fault;
 
-use crate::io::{Buffer, Payload};
+use crate::io::{BlockWrite, Buffer, Payload};
 
 /// What a request asks for. Offsets and lengths are in bytes.
 #[derive(Clone, Copy, Debug)]
@@ -52,6 +52,10 @@ pub struct Ticket {
     pub(super) fetches: u8,
     /// When it first had to wait for space or for the store.
     pub(super) held_since: Option<Instant>,
+    /// How many of its first bytes a write has written.
+    pub(super) written_bytes: u64,
+    /// The disk's count of swaps when it wrote them.
+    pub(super) swap_count: u64,
 }
 
 impl Ticket {
@@ -62,7 +66,15 @@ impl Ticket {
             tag,
             fetches: 0,
             held_since: None,
+            written_bytes: 0,
+            swap_count: 0,
         }
+    }
+
+    #[inline]
+    pub(super) fn note_written(&mut self, bytes: u64, swap_count: u64) {
+        self.written_bytes = bytes;
+        self.swap_count = swap_count;
     }
 }
 
@@ -90,7 +102,6 @@ impl Wakeup {
 }
 
 /// Why an attempt stopped.
-#[derive(Debug)]
 pub enum Stop {
     /// This block of the layer at this position is being read into memory in the background.
     Cold {
@@ -101,6 +112,12 @@ pub enum Stop {
     Missing(LayerId),
     /// It is a write, and writes are paused.
     Paused,
+    /// It is a long write, and others must have their turn before it goes on.
+    TurnIsOver,
+    /// It is a write, and this part of it is for the write thread.
+    Offloaded(Box<BlockWrite>),
+    /// The write thread has some of its blocks, or has no room for its write.
+    Locked,
     Io(io::Error),
 }
 

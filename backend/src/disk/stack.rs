@@ -4,6 +4,7 @@
 
 use std::fs::File;
 use std::sync::Arc;
+use std::time::Instant;
 
 use snapblk_cache::layer::Arrivals;
 use snapblk_cache::layer::overlay::Overlay;
@@ -13,7 +14,7 @@ use snapblk_cache::model::extents::Content;
 use snapblk_cache::model::id::LayerId;
 use vm_memory::VolatileSlice;
 
-use crate::io::{WindowBudget, Windows};
+use crate::io::{ClosedWindows, WindowBudget, Windows};
 
 /// One layer of a new stack.
 #[derive(Debug)]
@@ -39,7 +40,7 @@ pub enum Member {
 pub struct Blueprint {
     pub size_bytes: u64,
     /// The merged map of the fixed layers, which lie below all the overlays.
-    pub map: StackMap,
+    pub map: Arc<StackMap>,
     /// Bottom first. The last is the overlay that takes writes. Any other overlays have been
     /// swapped out, and wait to be sealed.
     pub members: Vec<Member>,
@@ -115,7 +116,7 @@ pub struct Top<'a> {
 pub struct Stack {
     pub size_bytes: u64,
     /// The merged map of the fixed layers.
-    map: StackMap,
+    map: Arc<StackMap>,
     /// Every layer, by position.
     pub layers: Vec<StackLayer>,
     /// The writers of the layers that are overlays, bottom first.
@@ -130,7 +131,7 @@ impl Stack {
     pub fn empty(uses_mappings: bool) -> Self {
         Self {
             size_bytes: 0,
-            map: StackMap::default(),
+            map: Arc::default(),
             layers: Vec::new(),
             overlays: Vec::new(),
             window_budget: WindowBudget::NONE,
@@ -140,7 +141,7 @@ impl Stack {
     }
 
     /// Becomes `blueprint`, and keeps what it knows of the layers that stay. Returns the rest of
-    /// the old stack, which is only fit to be dropped.
+    /// the old stack, which is only fit to be closed.
     pub fn replace(&mut self, blueprint: Blueprint) -> Self {
         let mut old = std::mem::replace(self, Self::empty(self.uses_mappings));
         self.size_bytes = blueprint.size_bytes;
@@ -151,7 +152,7 @@ impl Stack {
             match member {
                 Member::Fixed { id, data, arrivals } => {
                     let mut layer = StackLayer::fixed(id, data, arrivals);
-                    if let Some(previous) = old.take_fixed(id) {
+                    if let Some(previous) = old.take_layer(id) {
                         layer.windows = previous.windows;
                     }
                     self.layers.push(layer);
@@ -169,10 +170,18 @@ impl Stack {
         }
 
         if self.uses_mappings {
-            let open = self.layers.iter().map(|layer| layer.windows.open_count());
-            self.window_budget = WindowBudget::remaining_after(open.sum());
+            self.window_budget =
+                WindowBudget::remaining_after(self.layers.iter().map(|layer| &layer.windows));
         }
         old
+    }
+
+    /// Ends a stack that has been replaced. An overlay that is still in it will never be written again, so its
+    /// last holes are punched now.
+    pub fn close(mut self) {
+        for entry in &mut self.overlays {
+            entry.overlay.punch_all();
+        }
     }
 
     fn push_overlay(&mut self, layer: StackLayer, overlay: Overlay) {
@@ -185,10 +194,10 @@ impl Stack {
         self.layers.push(layer);
     }
 
-    /// Takes a fixed layer out of a stack that has been replaced. This spoils the positions.
-    fn take_fixed(&mut self, id: LayerId) -> Option<StackLayer> {
-        let is_wanted = |layer: &StackLayer| layer.id == id && !layer.is_overlay;
-        let at = self.layers.iter().position(is_wanted)?;
+    /// Takes a layer out of a stack that has been replaced, even one that was an overlay until now. This spoils the
+    /// positions.
+    fn take_layer(&mut self, id: LayerId) -> Option<StackLayer> {
+        let at = self.layers.iter().position(|layer| layer.id == id)?;
         Some(self.layers.swap_remove(at))
     }
 
@@ -270,6 +279,37 @@ impl Stack {
     /// Whether a flush has anything to do.
     pub fn is_dirty(&self) -> bool {
         self.overlays.iter().any(|entry| entry.overlay.is_dirty())
+    }
+
+    pub fn top_id(&self) -> Option<LayerId> {
+        self.overlays.last().map(|entry| entry.id)
+    }
+
+    pub fn has_ready_holes(&self) -> bool {
+        self.overlays
+            .iter()
+            .any(|entry| entry.overlay.has_ready_holes())
+    }
+
+    pub fn has_unflushed_holes(&self) -> bool {
+        self.overlays
+            .iter()
+            .any(|entry| entry.overlay.has_unflushed_holes())
+    }
+
+    /// While the budget of mappings is spent, this closes from time to time those that are not in use.
+    #[inline]
+    pub fn close_idle_windows(&mut self, now: Instant) -> Option<ClosedWindows> {
+        if !self.window_budget.is_sweep_due(now) {
+            return None;
+        }
+        let mut closed = ClosedWindows::default();
+        for layer in &mut self.layers {
+            layer
+                .windows
+                .close_idle(&mut closed, &mut self.window_budget);
+        }
+        Some(closed)
     }
 
     /// Stops believing that any block is in memory.

@@ -50,7 +50,7 @@ fn unfilled(io_deadline: Duration) -> (Disk, Fill, TempDir) {
     ];
     let blueprint = Blueprint {
         size_bytes: BASE.end.offset(),
-        map: StackMap::of_layer(&extents),
+        map: StackMap::of_layer(&extents).into(),
         members,
         pauses_writes: false,
     };
@@ -58,8 +58,14 @@ fn unfilled(io_deadline: Duration) -> (Disk, Fill, TempDir) {
         io_deadline,
         ..Options::default()
     };
+    let waker = Arc::new(Waker::new().unwrap());
     (
-        Disk::new(blueprint, &options, &Arc::new(Waker::new().unwrap())),
+        Disk::new(
+            blueprint,
+            &options,
+            &waker,
+            WriteThread::spawn(&waker).unwrap(),
+        ),
         fill,
         folder,
     )

@@ -2,9 +2,13 @@
 //!
 //! A whole block goes to the overlay's data file, and a block of zeroes only to its map. For part
 //! of a block, the rest is first read from whichever layer has it.
+//!
+//! A write goes in *steps*, each for a run of blocks that are treated alike. It can be parked after any step, and
+//! its ticket then says where it goes on.
 
 use std::io;
 use std::ops::Range;
+use std::time::Instant;
 
 use snapblk_cache::model::block::{BLOCK_BYTES, Block, Extent, index};
 use snapblk_cache::model::extents::Content;
@@ -12,61 +16,102 @@ use snapblk_cache::sys::sigbus::guarded;
 use vm_memory::VolatileSlice;
 
 use super::Disk;
-use super::request::{Stop, unbacked_buffer};
+use super::request::{Stop, Ticket, unbacked_buffer};
 use super::stack::Top;
-use crate::io::{Buffer, Payload, sys};
+use crate::io::{BlockWrite, Buffer, Payload, sys};
 
-/// The most blocks in one system call: 64 KiB.
-///
-/// A write makes page-cache folios as large as itself, and on ext4 each later write or fault in a
-/// folio walks all of it. Compared with 256 KiB, this size makes 4 KiB overwrites during writeback
-/// three times as fast, and large first writes 15% slower.
-const FOLIO_BLOCKS: u32 = 16;
+/// The most blocks of data in one step: 1 MiB.
+const MAX_STEP_BLOCKS: u32 = 256;
+
+/// How some blocks have been written.
+enum Way {
+    /// In the map or through a mapping, which is quick.
+    InMemory,
+    SystemCall,
+    /// They have only been copied, for the write thread.
+    Later(BlockWrite),
+}
 
 impl Disk {
-    /// Writes `bytes` at `offset`. They come from the payload, or are zeroes if there is none.
+    /// Writes `bytes` at `offset`, less what the ticket has written already. They come from the payload, or are
+    /// zeroes if there is none.
     #[inline]
     pub(super) fn write(
         &mut self,
-        mut offset: u64,
+        offset: u64,
         bytes: u64,
         mut from: Option<Payload<'_>>,
-        fetches: u8,
+        ticket: &mut Ticket,
     ) -> Result<(), Stop> {
-        let end = offset + bytes;
-        while offset < end {
-            let block = Block::containing(offset);
-            let whole_blocks = Extent {
-                start: block,
-                end: Block::containing(end),
-            };
+        // A guest can shorten its request between two attempts.
+        let mut done = self.written_bytes(ticket).min(bytes);
+        let mut step_bytes = done;
+        let mut slow_bytes = 0;
+        self.offload.check_unlocked(offset + done, bytes - done)?;
 
-            if offset == block.offset() && !whole_blocks.is_empty() {
-                match &mut from {
-                    Some(from) => {
-                        let part = from.take(whole_blocks.bytes());
-                        self.write_blocks(whole_blocks, part)?;
-                    }
-                    None => self.zero_blocks(whole_blocks)?,
+        while done < bytes {
+            if slow_bytes >= self.turn_bytes {
+                ticket.note_written(done, self.swap_count);
+                return Err(Stop::TurnIsOver);
+            }
+            if let Some(from) = &mut from {
+                from.take(index(step_bytes));
+            }
+
+            let way;
+            (step_bytes, way) =
+                self.write_step(offset + done..offset + bytes, from, ticket.fetches)?;
+            done += step_bytes;
+            match way {
+                Way::InMemory => {}
+                Way::SystemCall => slow_bytes += step_bytes,
+                Way::Later(write) => {
+                    ticket.note_written(done, self.swap_count);
+                    return Err(Stop::Offloaded(Box::new(write)));
                 }
-                offset = whole_blocks.end.offset();
-            } else {
-                let part_end = end.min((block + 1).offset());
-                let range = index(offset - block.offset())..index(part_end - block.offset());
-                let part = from.as_mut().map(|from| from.take(range.len()));
-                self.write_partial_block(block, range, part, fetches)?;
-                offset = part_end;
             }
         }
         Ok(())
     }
 
+    /// Writes the start of a range of the disk, and returns how many bytes that was.
+    #[inline]
+    fn write_step(
+        &mut self,
+        range: Range<u64>,
+        from: Option<Payload<'_>>,
+        fetches: u8,
+    ) -> Result<(u64, Way), Stop> {
+        let block = Block::containing(range.start);
+        let whole_blocks = Extent {
+            start: block,
+            end: Block::containing(range.end),
+        };
+
+        if range.start != block.offset() || whole_blocks.is_empty() {
+            let end = range.end.min((block + 1).offset());
+            let in_block = index(range.start - block.offset())..index(end - block.offset());
+            let way = self.write_partial_block(block, in_block, from, fetches)?;
+            return Ok((end - range.start, way));
+        }
+
+        let (run, way) = match from {
+            Some(from) => self.write_leading_run(whole_blocks, from)?,
+            None => {
+                self.zero_blocks(whole_blocks)?;
+                (whole_blocks, Way::InMemory)
+            }
+        };
+        Ok((run.bytes() as u64, way))
+    }
+
     /// Zeroes the blocks that lie wholly within the range.
-    pub(super) fn discard(&mut self, offset: u64, bytes: u64) -> io::Result<()> {
-        self.zero_blocks(Extent {
+    pub(super) fn discard(&mut self, offset: u64, bytes: u64) -> Result<(), Stop> {
+        self.offload.check_unlocked(offset, bytes)?;
+        Ok(self.zero_blocks(Extent {
             start: Block::at_or_after(offset),
             end: Block::containing(offset + bytes),
-        })
+        })?)
     }
 
     /// Reads the block, changes `range` within it, and writes it whole.
@@ -77,44 +122,71 @@ impl Disk {
         range: Range<usize>,
         from: Option<Payload<'_>>,
         fetches: u8,
-    ) -> Result<(), Stop> {
+    ) -> Result<Way, Stop> {
         let mut bytes = [0; BLOCK_BYTES];
         let segments = [VolatileSlice::from(bytes.as_mut_slice())];
         self.read(block.offset(), Buffer::new(&segments), fetches)?;
 
         let changed = &mut bytes[range];
         match from {
-            Some(from) => guarded(|| from.copy_to(changed.into())).map_err(unbacked_buffer)?,
+            Some(mut from) => {
+                let part = from.take(changed.len());
+                guarded(|| part.copy_to(changed.into())).map_err(unbacked_buffer)?;
+            }
             None => changed.fill(0),
         }
 
         let extent = Extent::new(block, 1);
-        Payload::with_bytes(&bytes, |payload| self.write_blocks(extent, payload))?;
-        Ok(())
+        let (_, way) =
+            Payload::with_bytes(&bytes, |payload| self.write_leading_run(extent, payload))?;
+        Ok(way)
     }
 
-    /// Writes whole blocks. Firecracker's guests cannot send a discard, so writing a block of
-    /// zeroes counts as one.
+    /// Writes the first of some whole blocks, and returns those. Firecracker's guests cannot send a discard, so
+    /// writing a block of zeroes counts as one.
     #[inline]
-    fn write_blocks(&mut self, mut extent: Extent, mut from: Payload<'_>) -> io::Result<()> {
-        while !extent.is_empty() {
-            let (content, blocks) =
-                guarded(|| leading_run(from, extent.blocks())).map_err(unbacked_buffer)?;
-            let run = Extent::new(extent.start, blocks);
-            let part = from.take(run.bytes());
-
-            match content {
-                Content::Zero => self.zero_blocks(run)?,
-                Content::Data => {
-                    let was_mapped = self.write_mapped(run, part)?;
-                    if !was_mapped {
-                        self.write_file(run, part)?;
-                    }
-                }
-            }
-            extent.start = run.end;
+    fn write_leading_run(
+        &mut self,
+        extent: Extent,
+        mut from: Payload<'_>,
+    ) -> Result<(Extent, Way), Stop> {
+        let is_congested = self.congestion.is_on();
+        let mut blocks = extent.blocks().min(MAX_STEP_BLOCKS);
+        if blocks > 1
+            && !is_congested
+            && !self
+                .stack
+                .top()
+                .overlay
+                .blocks()
+                .is_all_data(Extent::new(extent.start, 1))
+        {
+            // These will take a system call, so there is no need to look past this turn.
+            blocks = blocks.min(self.turn_blocks());
         }
-        Ok(())
+        let (content, blocks) = guarded(|| leading_run(from, blocks)).map_err(unbacked_buffer)?;
+        let run = Extent::new(extent.start, blocks);
+        let part = from.take(run.bytes());
+
+        if content == Content::Zero {
+            self.zero_blocks(run)?;
+            return Ok((run, Way::InMemory));
+        }
+        // The kernel would also make a store to a mapping wait.
+        if is_congested {
+            return Ok((run, Way::Later(self.copy_for_later(run, part)?)));
+        }
+        if self.write_mapped(run, part)? {
+            return Ok((run, Way::InMemory));
+        }
+        let run = Extent::new(run.start, blocks.min(self.turn_blocks()));
+        self.write_file(run, part)?;
+        Ok((run, Way::SystemCall))
+    }
+
+    #[inline]
+    fn turn_blocks(&self) -> u32 {
+        u32::try_from(self.turn_bytes / BLOCK_BYTES as u64).unwrap_or(u32::MAX)
     }
 
     /// Blocks that already read as zeroes are left alone, so empty space takes no room in the map.
@@ -159,28 +231,54 @@ impl Disk {
     }
 
     /// Writes blocks by system call.
-    fn write_file(&mut self, run: Extent, mut from: Payload<'_>) -> io::Result<()> {
+    fn write_file(&mut self, run: Extent, from: Payload<'_>) -> io::Result<()> {
+        self.prepare_file(run)?;
+        let began = Instant::now();
+        sys::write_blocks(&self.stack.top().layer.file, from, run)?;
+        self.congestion.note_write(run.bytes(), began.elapsed());
+        self.note_written(run)
+    }
+
+    /// The write thread gets a copy, so that a parked request holds no reference to the guest's memory.
+    #[cold]
+    fn copy_for_later(&mut self, extent: Extent, from: Payload<'_>) -> Result<BlockWrite, Stop> {
+        if !self.offload.has_room() {
+            return Err(Stop::Locked);
+        }
+        let mut bytes = vec![0; extent.bytes()];
+        guarded(|| from.copy_to(bytes.as_mut_slice().into())).map_err(unbacked_buffer)?;
+        self.prepare_file(extent)?;
+        Ok(BlockWrite { extent, bytes })
+    }
+
+    /// Call this before blocks are written to the overlay's data file.
+    #[inline]
+    fn prepare_file(&mut self, run: Extent) -> io::Result<()> {
+        let Top { overlay, layer, .. } = self.stack.top();
+        if let Some(cap) = &mut self.cap
+            && !overlay.blocks().is_all_data(run)
+        {
+            cap.reserve(
+                &layer.file,
+                run.bytes() as u64,
+                self.offload.pending_bytes(),
+            )?;
+        }
+        overlay.begin_write()
+    }
+
+    /// Call this afterwards. The data goes first: a bit that was set before its block would show a hole after a kill.
+    #[inline]
+    pub(super) fn note_written(&mut self, run: Extent) -> io::Result<()> {
         let Top {
             overlay,
             layer,
             window_budget,
             flush_count,
         } = self.stack.top();
-        let has_new_blocks = !overlay.blocks().is_all_data(run);
-        if has_new_blocks && let Some(cap) = &mut self.cap {
-            cap.reserve(&layer.file, run.bytes() as u64)?;
-        }
-
-        overlay.begin_write()?;
-        // The data goes first: a bit that was set before its block would show a hole after a kill.
-        for piece in run.pieces(FOLIO_BLOCKS) {
-            let part = from.take(piece.bytes());
-            sys::write(&layer.file, part, piece.start.offset())?;
-        }
-        if has_new_blocks {
+        if !overlay.blocks().is_all_data(run) {
             overlay.set(run, Content::Data)?;
         }
-
         layer.windows.note_written(run, flush_count, window_budget);
         Ok(())
     }

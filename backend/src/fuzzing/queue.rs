@@ -13,7 +13,7 @@ use snapblk_cache::model::id::LayerId;
 use super::guest::{Guest, SECTOR_BYTES, Step};
 use crate::disk::driver::{Driver, LayerKind, Load, Loader, ParkedRequests, Writes};
 use crate::disk::{Disk, Wakeup};
-use crate::io::Waker;
+use crate::io::{Waker, WriteThread};
 use crate::metrics::Tally;
 use crate::throttle::Throttle;
 use crate::vhost::virtio::inflight::{self, Record};
@@ -162,5 +162,11 @@ fn disk_on(overlay: [File; 3]) -> Disk {
         without: vec![Optimization::Ring],
         ..Options::default()
     };
-    Disk::new(stack.unwrap(), &options, &Arc::new(Waker::new().unwrap()))
+    let waker = Arc::new(Waker::new().unwrap());
+    Disk::new(
+        stack.unwrap(),
+        &options,
+        &waker,
+        WriteThread::spawn(&waker).unwrap(),
+    )
 }

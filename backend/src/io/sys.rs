@@ -8,12 +8,20 @@ use std::io;
 use std::os::fd::AsRawFd;
 
 use arrayvec::ArrayVec;
+use snapblk_cache::model::block::Extent;
 use vm_memory::VolatileSlice;
 
 use super::buffer::Buffer;
 
 /// The most segments in one system call.
 const MAX_VECTORS: usize = 128;
+
+/// The most blocks that one system call writes: 64 KiB.
+///
+/// A write makes page-cache folios as large as itself, and on ext4 each later write or fault in a
+/// folio walks all of it. Compared with 256 KiB, this size makes 4 KiB overwrites during writeback
+/// three times as fast, and large first writes 15% slower.
+const FOLIO_BLOCKS: u32 = 16;
 
 /// Fills `buffer` from the file, waiting for the host's disk if need be.
 pub fn read(file: &File, buffer: Buffer<'_>, offset: u64) -> io::Result<()> {
@@ -29,9 +37,14 @@ pub fn read_cached(file: &File, buffer: Buffer<'_>, offset: u64) -> io::Result<b
     }
 }
 
-/// Writes all of `payload`.
-pub fn write(file: &File, payload: Payload<'_>, offset: u64) -> io::Result<()> {
-    transfer(Direction::Write, file, payload.buffer, offset, 0)
+/// Writes `payload` to these blocks.
+#[inline]
+pub fn write_blocks(file: &File, mut payload: Payload<'_>, extent: Extent) -> io::Result<()> {
+    for piece in extent.pieces(FOLIO_BLOCKS) {
+        let part = payload.take(piece.bytes());
+        transfer(Direction::Write, file, part.buffer, piece.start.offset(), 0)?;
+    }
+    Ok(())
 }
 
 /// The data of a write. Unlike a [`Buffer`], it cannot be stored to, so it may stand for bytes that

@@ -5,6 +5,7 @@
 //! costs a wait in a page fault, and never a wrong byte.
 
 use std::fs::File;
+use std::time::{Duration, Instant};
 
 use snapblk_cache::model::block::{BLOCK_BYTES, Block, Extent};
 use snapblk_cache::sys::copy::StreamTarget;
@@ -14,25 +15,77 @@ use vm_memory::VolatileSlice;
 /// A window covers 256 MiB.
 const WINDOW_BLOCKS: u32 = 1 << 16;
 const WINDOW_BYTES: usize = WINDOW_BLOCKS as usize * BLOCK_BYTES;
-/// This allows 64 GiB of mappings, which cost at most 128 MiB of page tables. Past them, system
-/// calls do the work.
-const MAX_WINDOWS: usize = 256;
+/// One page of page tables maps 2 MiB, which is a *chunk*.
+const CHUNK_BLOCKS: u32 = 512;
+/// The budget counts the chunks that have been touched, so the sparse layers of a deep stack cost no more than their
+/// data does. This is 128 MiB of page tables. Past it, system calls do the work.
+const BUDGET_PAGES: usize = 1 << 15;
+/// What a window itself takes of the budget.
+const WINDOW_PAGES: usize = size_of::<Window>() / BLOCK_BYTES;
+/// While the budget is spent, a window is closed if it has not been used for this long.
+const SWEEP_PERIOD: Duration = Duration::from_secs(2);
 
-/// How many more windows a disk may open, across all its layers.
+const _: () = assert!(WINDOW_BLOCKS / CHUNK_BLOCKS == u128::BITS);
+
+/// How many more pages a disk may spend on its mappings, across all its layers.
 #[derive(Debug)]
 pub struct WindowBudget {
-    windows: usize,
+    pages: usize,
+    /// Whether it has fallen short since the last sweep.
+    is_short: bool,
+    swept_at: Option<Instant>,
 }
 
 impl WindowBudget {
     /// The budget of a disk that uses no mappings.
-    pub const NONE: Self = Self { windows: 0 };
+    pub const NONE: Self = Self::of(0);
 
-    /// The budget of a disk that has this many windows open.
-    pub fn remaining_after(open_windows: usize) -> Self {
+    const fn of(pages: usize) -> Self {
         Self {
-            windows: MAX_WINDOWS.saturating_sub(open_windows),
+            pages,
+            is_short: false,
+            swept_at: None,
         }
+    }
+
+    /// The budget of a disk that has these windows open.
+    pub fn remaining_after<'a>(files: impl Iterator<Item = &'a Windows>) -> Self {
+        let open = files.flat_map(|file| file.windows.iter().flatten());
+        Self::of(BUDGET_PAGES.saturating_sub(open.map(|window| window.pages()).sum()))
+    }
+
+    /// Whether it is time for [`Windows::close_idle`]. If so, it counts that as done.
+    #[inline]
+    pub fn is_sweep_due(&mut self, now: Instant) -> bool {
+        let is_due = self.is_short
+            && self
+                .swept_at
+                .is_none_or(|swept_at| now - swept_at >= SWEEP_PERIOD);
+        if is_due {
+            self.is_short = false;
+            self.swept_at = Some(now);
+        }
+        is_due
+    }
+
+    fn try_spend(&mut self, pages: usize) -> bool {
+        let has_enough = pages <= self.pages;
+        if has_enough {
+            self.pages -= pages;
+        } else {
+            self.is_short = true;
+        }
+        has_enough
+    }
+}
+
+/// Windows that no layer has any more. Dropping them is slow.
+#[derive(Debug, Default)]
+pub struct ClosedWindows(Vec<Box<Window>>);
+
+impl ClosedWindows {
+    pub fn add(&mut self, other: Self) {
+        self.0.extend(other.0);
     }
 }
 
@@ -109,13 +162,20 @@ impl Windows {
         }
     }
 
-    /// How many windows are open.
-    pub fn open_count(&self) -> usize {
-        self.windows.iter().flatten().count()
+    /// Closes the windows that have not been used since the last call.
+    pub fn close_idle(&mut self, closed: &mut ClosedWindows, budget: &mut WindowBudget) {
+        for slot in &mut self.windows {
+            if let Some(window) = slot.take_if(|window| !window.is_in_use) {
+                budget.pages += window.pages();
+                closed.0.push(window);
+            } else if let Some(window) = slot {
+                window.is_in_use = false;
+            }
+        }
     }
 
-    /// Calls `visit` with each window that `extent` touches, and the part that lies in it. Windows
-    /// are opened as needed, and skipped once the budget is spent.
+    /// Calls `visit` with each window that `extent` touches, and the part that lies in it. A part is
+    /// skipped if the budget cannot pay for it.
     fn for_each_window(
         &mut self,
         mut extent: Extent,
@@ -128,7 +188,9 @@ impl Windows {
             if self.get(part.start).is_none() {
                 self.open(number, budget);
             }
-            if let Some(window) = self.get(part.start) {
+            if let Some(window) = self.get(part.start)
+                && window.pay_for(part, budget)
+            {
                 visit(window, part);
             }
             extent.start = part.end;
@@ -144,10 +206,9 @@ impl Windows {
 
     /// Opens a window, if the budget allows.
     fn open(&mut self, number: u32, budget: &mut WindowBudget) {
-        if budget.windows == 0 {
+        if !budget.try_spend(WINDOW_PAGES) {
             return;
         }
-        budget.windows -= 1;
 
         let at = number as usize;
         if at >= self.windows.len() {
@@ -156,6 +217,8 @@ impl Windows {
         self.windows[at] = Some(Box::new(Window {
             start: Block(number * WINDOW_BLOCKS),
             mapping: None,
+            chunks: 0,
+            is_in_use: true,
             resident: BlockSet::EMPTY,
             written: BlockSet::EMPTY,
             flush_count: 0,
@@ -168,6 +231,10 @@ struct Window {
     start: Block,
     /// This is made on first use.
     mapping: Option<Mapping>,
+    /// One bit for each chunk that the budget has paid for.
+    chunks: u128,
+    /// Whether it has been used since the last sweep.
+    is_in_use: bool,
     /// The blocks that we have read or written.
     resident: BlockSet,
     /// The blocks that we have written while the disk's count of flushes was `flush_count`.
@@ -176,9 +243,28 @@ struct Window {
 }
 
 impl Window {
+    /// What it has taken of the budget.
+    fn pages(&self) -> usize {
+        WINDOW_PAGES + self.chunks.count_ones() as usize
+    }
+
+    /// Pays for the chunks of these blocks, and says whether the budget had enough.
+    fn pay_for(&mut self, extent: Extent, budget: &mut WindowBudget) -> bool {
+        let first = extent.start.0 % WINDOW_BLOCKS / CHUNK_BLOCKS;
+        let last = (extent.end.0 - 1) % WINDOW_BLOCKS / CHUNK_BLOCKS;
+        let chunks = (u128::MAX << first) & (u128::MAX >> (u128::BITS - 1 - last));
+        let is_paid = budget.try_spend((chunks & !self.chunks).count_ones() as usize);
+        if is_paid {
+            self.chunks |= chunks;
+            self.is_in_use = true;
+        }
+        is_paid
+    }
+
     /// Returns `None` if the file cannot be mapped. The caller then makes a system call.
     #[inline]
     fn mapping(&mut self, file: &File, is_writable: bool) -> Option<&mut Mapping> {
+        self.is_in_use = true;
         if self.mapping.is_none() {
             self.mapping = Mapping::new(file, self.start.offset(), WINDOW_BYTES, is_writable).ok();
         }
@@ -244,7 +330,7 @@ mod tests {
     #[test]
     fn only_touched_blocks_are_mapped_and_a_flush_ends_mapped_writes() {
         let file = tempfile::tempfile().unwrap();
-        let (mut windows, mut budget) = (Windows::default(), WindowBudget { windows: 1 });
+        let (mut windows, mut budget) = (Windows::default(), WindowBudget::of(WINDOW_PAGES + 2));
         let touched = Extent::new(Block(60), 70);
         windows.note_written(touched, 0, &mut budget);
         assert!(windows.readable(&file, true, touched).is_some());
@@ -275,5 +361,46 @@ mod tests {
                 .is_none(),
             "past the budget"
         );
+    }
+
+    #[test]
+    fn sixteen_gibibytes_in_32_interleaved_layers_are_all_mapped() {
+        let file = tempfile::tempfile().unwrap();
+        let mut layers: [Windows; 32] = Default::default();
+        let mut budget = WindowBudget::remaining_after(layers.iter());
+        for mib in 0..16 << 10 {
+            let windows = &mut layers[mib as usize % 32];
+            let extent = Extent::new(Block(mib * 256), 256);
+            windows.note_read(extent, &mut budget);
+            assert!(
+                windows.readable(&file, false, extent).is_some(),
+                "MiB {mib}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_window_that_is_not_used_gives_its_budget_to_one_that_is_wanted() {
+        let file = tempfile::tempfile().unwrap();
+        let (mut windows, mut budget) =
+            (Windows::default(), WindowBudget::of(2 * (WINDOW_PAGES + 1)));
+        let [idle, busy, wanted] =
+            [0, 1, 2].map(|number| Extent::new(Block(number * WINDOW_BLOCKS), 1));
+        windows.note_read(idle, &mut budget);
+        windows.note_read(busy, &mut budget);
+        let start = Instant::now();
+        assert!(!budget.is_sweep_due(start));
+
+        for sweep in 0..2 {
+            windows.note_read(wanted, &mut budget);
+            assert!(windows.readable(&file, false, wanted).is_none());
+            assert!(windows.readable(&file, false, busy).is_some());
+            assert!(budget.is_sweep_due(start + SWEEP_PERIOD * sweep));
+            windows.close_idle(&mut ClosedWindows::default(), &mut budget);
+        }
+        windows.note_read(wanted, &mut budget);
+        let is_mapped =
+            [idle, busy, wanted].map(|extent| windows.readable(&file, false, extent).is_some());
+        assert_eq!(is_mapped, [false, true, true]);
     }
 }

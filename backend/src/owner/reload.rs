@@ -25,7 +25,7 @@
 //! ```
 //!
 //! The rest is as above. So no disk takes a write into its new overlay until all have stopped writing
-//! their old ones. The owner keeps one rule: if a write may have reached the old overlay after
+//! their old ones. The owner keeps one rule: if a write may have completed in the old overlay after
 //! "paused", the command is told that it has failed.
 
 use std::time::{Duration, Instant};

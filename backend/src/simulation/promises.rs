@@ -93,6 +93,8 @@ pub struct Promises {
     pub now: Allowed,
     after_cut: Allowed,
     flushes: Vec<PendingFlush>,
+    /// For each sector, the tag of the last write that was attempted on it.
+    last_writers: [u32; SECTORS],
 }
 
 impl Promises {
@@ -107,11 +109,13 @@ impl Promises {
             after_cut: now.clone(),
             now,
             flushes: Vec::new(),
+            last_writers: [0; SECTORS],
         }
     }
 
     /// Until a write completes, any of its sectors may have it or not.
-    pub fn write_began(&mut self, sectors: Range<usize>, stamp: Stamp) {
+    pub fn write_began(&mut self, sectors: Range<usize>, stamp: Stamp, tag: u32) {
+        self.last_writers[sectors.clone()].fill(tag);
         self.now.allow_too(sectors.clone(), stamp);
         self.after_cut.allow_too(sectors.clone(), stamp);
         for flush in &mut self.flushes {
@@ -119,8 +123,11 @@ impl Promises {
         }
     }
 
-    pub fn write_completed(&mut self, sectors: Range<usize>, stamp: Stamp) {
-        self.now.allow_only(sectors, stamp);
+    /// A write that takes several attempts may have been overwritten by another meanwhile.
+    pub fn write_completed(&mut self, sectors: Range<usize>, stamp: Stamp, tag: u32) {
+        for sector in sectors.filter(|&sector| self.last_writers[sector] == tag) {
+            self.now.allow_only(sector..sector + 1, stamp);
+        }
     }
 
     pub fn flush_began(&mut self, tag: u32) {

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use super::promises::{Promises, SECTORS_PER_BLOCK, Stamp, offset_of, stamped};
+use snapblk_cache::model::block::index;
+
+use super::promises::{Promises, SECTOR_BYTES, SECTORS_PER_BLOCK, Stamp, offset_of, stamped};
 use super::storage::{self, tolerate};
 use crate::disk::driver::ParkedRequests;
 use crate::disk::{Disk, Op, Outcome, Scope, Ticket, Wakeup};
@@ -96,7 +98,9 @@ impl Requests<'_> {
         let written = request.written_sectors();
         let mut data = stamped(request.sectors(), stamp);
 
-        self.promises.write_began(written.clone(), stamp);
+        let done_sectors = index(disk.written_bytes(&ticket)) / SECTOR_BYTES;
+        self.promises
+            .write_began(written.start + done_sectors..written.end, stamp, ticket.tag);
         let outcome = request.submit(disk, ticket, &mut data);
         if storage::has_crashed() {
             return;
@@ -111,7 +115,7 @@ impl Requests<'_> {
         }
         match request {
             Request::Read(sectors) => self.promises.now.check(sectors.start, &data, "the disk"),
-            _ => self.promises.write_completed(written, stamp),
+            _ => self.promises.write_completed(written, stamp, ticket.tag),
         }
     }
 }
@@ -126,7 +130,7 @@ impl ParkedRequests for Requests<'_> {
         let request = self.parked.remove(&tag).expect("each request ends once");
         match wakeup {
             Wakeup::Retry(ticket) => self.attempt(disk, ticket, request),
-            // Only a flush ends without another attempt.
+            // Only a flush succeeds without another attempt.
             Wakeup::Done(_, outcome) => {
                 if tolerate(outcome).is_some() {
                     self.promises.flush_completed(tag);

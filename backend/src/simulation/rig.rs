@@ -43,7 +43,8 @@ pub fn one_block_disk() -> Disk {
         writes: Writes::Proceed,
     };
     let stack = Loader::default().prepare(&load, files.into());
-    disk_of(stack.unwrap())
+    let (disk, _no_job_comes) = disk_of(stack.unwrap());
+    disk
 }
 
 /// A guest whose every request starts at descriptor 0, and is for the disk's first block.

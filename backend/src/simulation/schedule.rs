@@ -23,7 +23,7 @@ use super::worker::Worker;
 /// Each step has a stamp of its own, so there can be at most 125.
 const STEPS: u8 = 40;
 /// The number of steps without faults in which every request must end.
-const DRAIN_STEPS: u32 = 24;
+const DRAIN_STEPS: u32 = 300;
 const MAX_REQUEST_SECTORS: usize = 24;
 /// The base leaves the first and the last block of the span as holes.
 const BASE_SECTORS: Range<usize> = SECTORS_PER_BLOCK..SECTORS - SECTORS_PER_BLOCK;
@@ -43,6 +43,9 @@ pub enum Faults {
 enum Action {
     Guest(Request),
     AdvanceFlush,
+    AdvanceWrites,
+    /// The kernel begins or ceases to make writers wait.
+    Congest(bool),
     AdvanceSnapshot,
     Deliver,
     Collect,
@@ -124,6 +127,7 @@ impl Simulator {
         // Schedules that have few faults, and are eager for snapshots, get deep into them.
         let steps_per_fault = 4 << random.u8(..4);
         let is_eager = random.bool();
+        let is_crowded = random.u8(..3) == 0;
         if let Faults::One { after_calls, fault } = faults {
             storage::with(|storage| storage.arm(after_calls, fault));
         }
@@ -137,7 +141,11 @@ impl Simulator {
             }
 
             let stamp = BASE_STAMP + 1 + step;
-            let action = choose_action(&mut random, stamp, is_eager);
+            let action = if is_crowded && random.u8(..5) < 2 {
+                choose_write_thread_action(&mut random)
+            } else {
+                choose_action(&mut random, stamp, is_eager)
+            };
             self.trace(format_args!("{step}: {action:?}"));
             let result = act(&mut host, action, step.into(), &mut random);
             is_recovering = result.is_err();
@@ -178,8 +186,11 @@ impl Simulator {
     /// With the faults over, every request must end.
     fn check_requests_end(&mut self, host: &mut Host, random: &mut Rng) {
         self.end_any_pause(host, random);
-        let actions = [Action::Wait, Action::AdvanceFlush].into_iter().cycle();
-        for (step, action) in (0..DRAIN_STEPS).zip(actions) {
+        let actions = [Action::Wait, Action::AdvanceWrites, Action::AdvanceFlush];
+        for (step, action) in (0..DRAIN_STEPS).zip(actions.into_iter().cycle()) {
+            if host.worker.as_ref().is_some_and(Worker::is_idle) {
+                return;
+            }
             let result = act(host, action, u32::from(STEPS) + step, random);
             self.recover(host, result);
         }
@@ -191,16 +202,20 @@ impl Simulator {
 
     /// Lets a command hang until its pause has run out, and gives the worker every load up to then.
     fn end_any_pause(&mut self, host: &mut Host, random: &mut Rng) {
-        let result = act(host, Action::Wait, STEPS.into(), random);
-        self.recover(host, result);
-
-        for action in [Action::Deliver, Action::AdvanceFlush].into_iter().cycle() {
+        let actions = [
+            Action::Wait,
+            Action::Deliver,
+            Action::AdvanceWrites,
+            Action::AdvanceFlush,
+        ];
+        for (step, action) in (0..DRAIN_STEPS).zip(actions.into_iter().cycle()) {
+            let result = act(host, action, u32::from(STEPS) + step, random);
+            self.recover(host, result);
             if !host.has_loads_to_deliver() {
                 return;
             }
-            let result = act(host, action, STEPS.into(), random);
-            self.recover(host, result);
         }
+        panic!("a load is never answered");
     }
 
     /// The disk and its snapshots must keep their promises, both before and after a power cut.
@@ -280,6 +295,14 @@ fn choose_sectors(random: &mut Rng) -> Range<usize> {
     start..SECTORS.min(start + length)
 }
 
+fn choose_write_thread_action(random: &mut Rng) -> Action {
+    match random.u8(..16) {
+        0 => Action::Congest(false),
+        1..5 => Action::Congest(true),
+        _ => Action::AdvanceWrites,
+    }
+}
+
 fn choose_action(random: &mut Rng, stamp: Stamp, is_eager: bool) -> Action {
     let sectors = choose_sectors(random);
     let percentile = random.u8(..100);
@@ -294,7 +317,8 @@ fn choose_action(random: &mut Rng, stamp: Stamp, is_eager: bool) -> Action {
         27..30 => Action::Guest(Request::Discard(sectors)),
         30..35 => Action::Guest(Request::Read(sectors)),
         35..45 => Action::Guest(Request::Flush),
-        45..79 => Action::AdvanceFlush,
+        45..74 => Action::AdvanceFlush,
+        74..79 => Action::AdvanceWrites,
         79..83 => Action::Collect,
         83..86 => Action::AdvanceSnapshot,
         86..90 => Action::Deliver,
@@ -315,6 +339,13 @@ fn act(host: &mut Host, action: Action, step: u32, random: &mut Rng) -> Step {
     match action {
         Action::Guest(request) => host.submit(request),
         Action::AdvanceFlush => advance_flush(host, random),
+        Action::AdvanceWrites => advance_writes(host),
+        Action::Congest(is_congested) => {
+            if let Some(worker) = &mut host.worker {
+                worker.set_congested(is_congested);
+            }
+            Ok(())
+        }
         Action::AdvanceSnapshot => advance_snapshot(host, random),
         Action::Deliver => host.deliver(),
         Action::Collect => host.collect(),
@@ -332,11 +363,21 @@ fn advance_flush(host: &mut Host, random: &mut Rng) -> Step {
     }
 }
 
+fn advance_writes(host: &mut Host) -> Step {
+    match &mut host.worker {
+        Some(worker) => worker.advance_writes(&mut host.promises),
+        None => Ok(()),
+    }
+}
+
 /// A snapshot cannot go on while the worker flushes for a load, so this may run that flush instead.
 fn advance_snapshot(host: &mut Host, random: &mut Rng) -> Step {
     let worker = host.worker.as_ref();
     let is_confirming = worker.is_some_and(|worker| !worker.can_take_load());
     if is_confirming && random.bool() {
+        for _stage in ["write", "end"] {
+            advance_writes(host)?;
+        }
         for _stage in ["capture", "sync", "end"] {
             advance_flush(host, random)?;
         }

@@ -17,9 +17,12 @@ use super::requests::{Request, Requests};
 use super::storage::{self, Crash, Process, Step, tolerate};
 use crate::disk::driver::{Confirmation, Driver, Load, LoadTarget, Loaded, Loader};
 use crate::disk::{Blueprint, Disk, Flush, Flushed, Outcome, Scope, Ticket};
-use crate::io::Waker;
+use crate::io::{JobRunner, Waker, WriteThread};
 use crate::owner::OutgoingLoad;
 use crate::{Optimization, Options};
+
+/// The longest requests take two turns.
+const TURN_BLOCKS: u32 = 2;
 
 /// A load on its way from the keeper.
 pub struct SentLoad {
@@ -47,13 +50,19 @@ impl SentLoad {
     }
 }
 
-/// A disk that reads nothing in the background, so that a seed replays.
-pub fn disk_of(stack: Blueprint) -> Disk {
+/// A disk that starts no thread and reads no clock, so that a seed replays. Its write thread's jobs go to the runner.
+pub fn disk_of(stack: Blueprint) -> (Disk, JobRunner) {
     let options = Options {
-        without: vec![Optimization::Ring, Optimization::Readahead],
+        without: vec![
+            Optimization::Ring,
+            Optimization::Readahead,
+            Optimization::WriteThread,
+        ],
         ..Options::default()
     };
-    Disk::new(stack, &options, &Arc::new(Waker::new().unwrap()))
+    let (write_thread, runner) = WriteThread::with_runner();
+    let waker = Arc::new(Waker::new().unwrap());
+    (Disk::new(stack, &options, &waker, write_thread), runner)
 }
 
 /// The driver, as the loader sees it.
@@ -73,7 +82,7 @@ impl<'a> Target<'a> {
 
 impl LoadTarget for Target<'_> {
     fn swap(&self, stack: Blueprint, limits: Limits) {
-        self.driver.borrow_mut().swap(stack, limits);
+        self.driver.borrow_mut().swap(stack, limits).close();
         self.has_swapped.set(true);
     }
 
@@ -95,6 +104,9 @@ enum Syncing {
 pub struct Worker {
     driver: Driver,
     loader: Loader,
+    write_thread: JobRunner,
+    /// A time at which no retry is due.
+    started: Instant,
     /// The driver hands out one at a time. Were it to hand out more, they would overtake each other.
     syncing: Vec<Syncing>,
     /// By tag.
@@ -114,11 +126,14 @@ impl Worker {
             return Ok(None);
         };
 
-        let mut driver = Driver::new(disk_of(stack), load.limits);
+        let (disk, write_thread) = disk_of(stack);
+        let mut driver = Driver::new(disk.taking_turns(TURN_BLOCKS), load.limits);
         let confirmation = Confirmation::start(load.number, &Target::new(&mut driver));
         Ok(Some(Self {
             driver,
             loader,
+            write_thread,
+            started: Instant::now(),
             syncing: Vec::new(),
             parked: BTreeMap::new(),
             confirmation: Some(confirmation),
@@ -194,8 +209,25 @@ impl Worker {
     /// Moves the disk's clock on, so that held requests are tried again.
     pub fn wait(&mut self, seconds_since_start: u32, promises: &mut Promises) -> Step {
         let elapsed = Duration::from_secs(seconds_since_start.into());
-        self.driver.poll(Instant::now() + elapsed);
+        self.poll(Instant::now() + elapsed, promises)
+    }
+
+    /// Runs the write thread's job if it has one. Otherwise it notes the end of the last, starts the next, and gives
+    /// a long write its turn.
+    pub fn advance_writes(&mut self, promises: &mut Promises) -> Step {
+        if storage::run(Process::Worker, || self.write_thread.run_next())? {
+            return Ok(());
+        }
+        self.poll(self.started, promises)
+    }
+
+    fn poll(&mut self, now: Instant, promises: &mut Promises) -> Step {
+        storage::run(Process::Worker, || self.driver.poll(now))?;
         self.advance(promises)
+    }
+
+    pub fn set_congested(&mut self, is_congested: bool) {
+        self.driver.disk().set_congested(is_congested);
     }
 
     fn advance(&mut self, promises: &mut Promises) -> Step {

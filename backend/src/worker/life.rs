@@ -12,7 +12,7 @@ use rustix::process::Signal;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use snapblk_cache::catalog::Limits;
 use snapblk_cache::ipc::channel::Channel;
-use snapblk_cache::layer::stack_map::StackMap;
+
 use snapblk_cache::{Code, Error, Result};
 
 use super::confine;
@@ -163,7 +163,7 @@ impl KeeperChannel {
                 loader.preload(&layers, files)?;
                 let empty_stack = Blueprint {
                     size_bytes,
-                    map: StackMap::default(),
+                    map: Arc::default(),
                     members: Vec::new(),
                     pauses_writes: false,
                 };

@@ -76,6 +76,14 @@ pub fn allocated(file: &File, file_bytes: u64) -> io::Result<Vec<Extent>> {
     Ok(extents)
 }
 
+/// Whether any of these blocks takes space, as far as the filesystem says.
+pub fn may_have_data(file: &File, extent: Extent) -> bool {
+    match rustix::fs::seek(file, SeekFrom::Data(extent.start.offset())) {
+        Ok(start) => start < extent.end.offset(),
+        Err(errno) => errno != Errno::NXIO,
+    }
+}
+
 /// A filesystem that cannot be written has nothing to sync, and may say so with an error.
 fn sync_unless_read_only(file: &File) -> io::Result<()> {
     let Err(error) = file.sync_data() else {

@@ -28,12 +28,17 @@ impl LayerFiles {
     }
 
     /// Reads the extent list, and checks that the data file is long enough for it.
-    pub fn load(self) -> Result<Contents> {
+    pub fn read_extents(&self) -> Result<Extents> {
         let extents = read_extents(&self.extents)?;
         if self.data.metadata()?.len() < extents.data_end().offset() {
             return Err(Code::Corrupt.error("its data file is truncated"));
         }
+        Ok(extents)
+    }
 
+    /// Reads what the files say.
+    pub fn load(self) -> Result<Contents> {
+        let extents = self.read_extents()?;
         let arrivals = match self.filled {
             Some(file) => Some(Arrivals::open(file, &extents)?),
             None => None,

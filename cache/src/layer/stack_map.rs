@@ -84,6 +84,12 @@ impl StackMap {
         Self::of_runs(runs_of(extents, 0))
     }
 
+    /// This map with more layers on top, none of which has references. The first has the position `bottom`.
+    #[must_use]
+    pub fn covered_by(&self, layers: &[(LayerId, &Extents)], bottom: usize) -> Self {
+        Self::of_runs(cover(&self.runs, &merge(layers, position(bottom))))
+    }
+
     fn of_runs(runs: Vec<Run>) -> Self {
         let end = runs.last().map_or(0, |last| u64::from(last.extent.end.0));
         let blocks_per_run = end / (runs.len() as u64 + 1) + 1;

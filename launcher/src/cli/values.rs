@@ -190,6 +190,7 @@ pub fn optimization() -> impl TypedValueParser<Value = Optimization> {
         ("ring", Optimization::Ring),
         ("fixed-buffers", Optimization::FixedBuffers),
         ("readahead", Optimization::Readahead),
+        ("write-thread", Optimization::WriteThread),
     ])
 }
 

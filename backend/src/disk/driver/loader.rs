@@ -1,6 +1,7 @@
 //! Prepares a stack from the owner's descriptors, away from the thread that serves requests.
 
 use std::fs::File;
+use std::sync::Arc;
 
 use snapblk_cache::layer::LayerFiles;
 use snapblk_cache::layer::overlay::{Overlay, OverlayFiles};
@@ -18,6 +19,9 @@ pub struct Loader {
     attached: Vec<LayerId>,
     /// Whether the stack has no overlay, and so is never written.
     is_frozen: bool,
+    /// The fixed layers that were read last. A layer's extents never change, so a stack that starts with these
+    /// needs only the extent lists of its other layers.
+    known: MergedLayers,
     /// The fixed layers of the next stack, if they were read in advance.
     preloaded: Option<FixedLayers>,
     /// Whether the overlays are also flushed by a keeper of the first release.
@@ -74,7 +78,7 @@ impl Loader {
     pub fn preload(&mut self, layers: &[(LayerId, LayerKind)], files: Vec<File>) -> Result<()> {
         let fixed = &layers[..count_fixed(layers)];
         let mut descriptors = Descriptors::new(files);
-        self.preloaded = Some(FixedLayers::read(fixed, &mut descriptors)?);
+        self.preloaded = Some(FixedLayers::read(fixed, &mut descriptors, &mut self.known)?);
         Ok(())
     }
 
@@ -120,7 +124,7 @@ impl Loader {
                 }
                 Ok(preloaded)
             }
-            _ => FixedLayers::read(layers, descriptors),
+            _ => FixedLayers::read(layers, descriptors, &mut self.known),
         }
     }
 
@@ -149,30 +153,80 @@ impl Loader {
 struct FixedLayers {
     layers: Vec<(LayerId, LayerKind)>,
     members: Vec<Member>,
-    map: StackMap,
+    map: Arc<StackMap>,
 }
 
 impl FixedLayers {
-    fn read(layers: &[(LayerId, LayerKind)], descriptors: &mut Descriptors) -> Result<Self> {
-        let mut members = Vec::new();
-        let mut extent_lists = Vec::new();
+    fn read(
+        layers: &[(LayerId, LayerKind)],
+        descriptors: &mut Descriptors,
+        known: &mut MergedLayers,
+    ) -> Result<Self> {
+        let mut all_files = Vec::new();
         for &(id, kind) in layers {
-            let files = descriptors.take_fixed(kind)?;
-            let contents = files.load().context(|| cannot_open(id))?;
-            extent_lists.push((id, contents.extents));
-            members.push(Member::Fixed {
-                id,
-                data: contents.data,
-                arrivals: contents.arrivals,
-            });
+            all_files.push((id, descriptors.take_fixed(kind)?));
         }
+        known.update(&all_files)?;
 
-        let lists: Vec<_> = extent_lists.iter().map(|(id, list)| (*id, list)).collect();
+        let mut members = Vec::new();
+        for (id, files) in all_files {
+            let (data, arrivals) = if files.filled.is_some() {
+                let contents = files.load().context(|| cannot_open(id))?;
+                (contents.data, contents.arrivals)
+            } else {
+                (files.data, None)
+            };
+            members.push(Member::Fixed { id, data, arrivals });
+        }
         Ok(Self {
             layers: layers.to_vec(),
             members,
-            map: StackMap::new(&lists)?,
+            map: Arc::clone(&known.map),
         })
+    }
+}
+
+/// Some layers, bottom first, and their merged map.
+#[derive(Debug, Default)]
+struct MergedLayers {
+    ids: Vec<LayerId>,
+    map: Arc<StackMap>,
+}
+
+impl MergedLayers {
+    /// Becomes these layers. If they only add to its own, it reads only the extent lists of the new ones.
+    fn update(&mut self, layers: &[(LayerId, LayerFiles)]) -> Result<()> {
+        let ids: Vec<LayerId> = layers.iter().map(|&(id, _)| id).collect();
+        if ids == self.ids {
+            return Ok(());
+        }
+        let kept = if ids.starts_with(&self.ids) {
+            self.ids.len()
+        } else {
+            0
+        };
+
+        let mut extent_lists = Vec::new();
+        for (id, files) in &layers[kept..] {
+            extent_lists.push((*id, files.read_extents().context(|| cannot_open(*id))?));
+        }
+        let lists: Vec<_> = extent_lists.iter().map(|(id, list)| (*id, list)).collect();
+        let has_references = lists.iter().any(|(_, list)| !list.references().is_empty());
+
+        let map = if kept == 0 {
+            StackMap::new(&lists)?
+        } else if has_references {
+            // References hide the layers below them, so those have to be read again.
+            *self = Self::default();
+            return self.update(layers);
+        } else {
+            self.map.covered_by(&lists, kept)
+        };
+        *self = Self {
+            ids,
+            map: Arc::new(map),
+        };
+        Ok(())
     }
 }
 

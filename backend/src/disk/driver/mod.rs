@@ -91,7 +91,7 @@ impl Driver {
         self.disk.meters()
     }
 
-    /// Swaps in a new stack and its limits at one instant. Returns the old stack, which is slow to drop.
+    /// Swaps in a new stack and its limits at one instant. Returns the old stack, which is slow to close.
     pub fn swap(&mut self, stack: Blueprint, limits: Limits) -> Stack {
         self.set_limits(limits);
         self.disk.swap(stack, &mut self.wakeups)
@@ -130,11 +130,11 @@ impl Driver {
         allowance
     }
 
-    /// Counts new requests against the limits.
+    /// Counts new requests against the limits, and what was read ahead for earlier ones and not used.
     #[inline]
     pub fn spend(&mut self, requests: u64, bytes: u64, now: Instant) {
         if let Some(limiter) = &mut self.limiter {
-            limiter.spend(requests, bytes, now);
+            limiter.spend(requests, bytes + self.disk.take_wasted_bytes(), now);
         }
     }
 
@@ -213,6 +213,8 @@ impl Driver {
     fn set_limits(&mut self, limits: Limits) {
         self.limiter = Limiter::update(self.limiter.take(), limits, Instant::now());
         self.is_over_limit = false;
+        // A new limit is not charged for the past.
+        self.disk.take_wasted_bytes();
         self.disk.cap_overlay(limits.max_overlay_bytes);
     }
 

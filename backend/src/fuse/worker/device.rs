@@ -30,7 +30,7 @@ use crate::fuse::inflight::{Inbox, Slots};
 use crate::fuse::protocol::Message;
 use crate::fuse::request::{Kind, Request};
 use crate::fuse::users::Users;
-use crate::io::Waker;
+use crate::io::{Waker, WriteThread};
 use crate::options::FileOptions;
 use crate::worker::notices::Notices;
 use crate::worker::protocol::Notice;
@@ -105,7 +105,8 @@ impl FrontEnd for MountedFile {
 
         let file = OneFile::new(self.file, stack.size_bytes);
         let waker = Arc::new(Waker::new()?);
-        let mut disk = Disk::new(stack, &options, &waker).connected(meters, daemon.try_clone()?);
+        let mut disk = Disk::new(stack, &options, &waker, WriteThread::spawn(&waker)?)
+            .connected(meters, daemon.try_clone()?);
         disk.set_guest_can_flush(false);
 
         let (syncer, flushes) = mpsc::channel();
@@ -403,7 +404,7 @@ impl LoadTarget for Device {
         self.may_go_on.notify_all();
         self.waker.wake();
         // This is slow, so it happens outside the lock.
-        drop(old_stack);
+        old_stack.close();
     }
 
     fn set_writes_paused(&self, is_paused: bool) {

@@ -256,7 +256,8 @@ impl Queue {
 
     /// Goes on with a parked request. Call [`Self::publish`] after the last one.
     ///
-    /// The chain is read and checked afresh. A guest that has changed it gets what it now asks for.
+    /// The chain is read and checked afresh. A guest that has changed it gets what it now asks for,
+    /// less the first bytes of a write that has already had a turn.
     pub fn resume(&mut self, context: &mut Context<'_>, wakeup: Wakeup) {
         let head = u16::try_from(wakeup.tag() % TAGS_PER_QUEUE).expect("a head has 16 bits");
         let Some(ring) = self.ring_or_break(context) else {

@@ -25,12 +25,15 @@ use super::syncer;
 use super::timer::Timer;
 use crate::disk::driver::{Driver, LoadTarget, Poller};
 use crate::disk::{Blueprint, Disk, Outcome, Scope};
-use crate::io::Waker;
+use crate::io::{Waker, WriteThread};
 use crate::throttle::Throttle;
 use crate::vhost::virtio::inflight::Record;
 use crate::vhost::virtio::{MAX_QUEUE_SIZE, MAX_QUEUES, config};
 use crate::worker::notices::{Notices, is_shortage};
 use crate::worker::{FrontEnd, Startup, confine_calls};
+
+/// A long write lets the queues be served after each 64 KiB.
+const TURN_BLOCKS: u32 = 16;
 
 /// The library keeps the event numbers up to the number of queues for itself.
 const WAKER_EVENT: u16 = MAX_QUEUES + 1;
@@ -75,7 +78,9 @@ impl FrontEnd for VhostUser {
             (startup.daemon.as_raw_fd(), DAEMON_EVENT),
         ];
 
-        let disk = Disk::new(stack, options, &waker).connected(startup.meters, startup.daemon);
+        let disk = Disk::new(stack, options, &waker, WriteThread::spawn(&waker)?)
+            .taking_turns(TURN_BLOCKS)
+            .connected(startup.meters, startup.daemon);
         let guest = Guest {
             memory: memory.clone(),
             inflight: self.inflight,
@@ -126,7 +131,7 @@ impl LoadTarget for Backend {
         });
         self.size_bytes.store(size_bytes, Ordering::Release);
         // This is slow, so it happens here and not on the queue thread.
-        drop(old_stack);
+        old_stack.close();
     }
 
     fn set_writes_paused(&self, is_paused: bool) {

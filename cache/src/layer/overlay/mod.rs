@@ -14,6 +14,7 @@
 
 mod durable;
 mod files;
+mod holes;
 mod live;
 mod live_map;
 #[cfg(test)]
@@ -21,4 +22,5 @@ mod tests;
 mod writer;
 
 pub use self::files::OverlayFiles;
+pub use self::holes::Punch;
 pub use self::writer::{Capture, Overlay};

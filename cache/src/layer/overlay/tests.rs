@@ -201,10 +201,49 @@ fn a_hole_is_punched_only_while_both_maps_say_zero() {
         overlay.set(block, meanwhile).unwrap();
         let result = capture.commit();
         overlay.finish_flush(capture, &result);
+        overlay.punch_all();
         assert!(!is_hole(&overlay), "{before:?}, and then {meanwhile:?}");
     }
     overlay.flush().unwrap();
     assert!(is_hole(&overlay));
+}
+
+#[test]
+fn a_hole_is_not_punched_once_its_block_is_written_again() {
+    let folder = tempfile::tempdir().unwrap();
+    open(folder.path()).format(Block(2)).unwrap();
+    write_and_flush(folder.path(), 1);
+    let mut overlay = Overlay::attach(open(folder.path())).unwrap();
+    overlay
+        .set(Extent::new(Block(0), 2), Content::Zero)
+        .unwrap();
+    let capture = overlay.start_flush();
+    let result = capture.commit();
+    overlay.finish_flush(capture, &result);
+
+    overlay
+        .set(Extent::new(Block(1), 1), Content::Data)
+        .unwrap();
+    assert_eq!(
+        overlay.next_punch(9).unwrap().extents(),
+        [Extent::new(Block(0), 1)]
+    );
+}
+
+#[test]
+fn a_hole_is_punched_by_the_next_writer_if_its_own_dies_first() {
+    let folder = tempfile::tempdir().unwrap();
+    open(folder.path()).format(Block(2)).unwrap();
+    write_and_flush(folder.path(), 1);
+    let mut overlay = Overlay::attach(open(folder.path())).unwrap();
+    overlay
+        .set(Extent::new(Block(0), 2), Content::Zero)
+        .unwrap();
+    drop(overlay);
+
+    let mut overlay = Overlay::attach(open(folder.path())).unwrap();
+    overlay.flush().unwrap();
+    assert_eq!(overlay.data().metadata().unwrap().blocks(), 0);
 }
 
 #[test]

@@ -4,8 +4,8 @@
 //!
 //! 1. [`Overlay::start_flush`] captures the pages of the map that have changed.
 //! 2. [`Capture::commit`], on any thread, syncs the data, and then writes and syncs those pages.
-//! 3. [`Overlay::finish_flush`] frees the space of zeroed blocks, or takes the work back if the
-//!    commit failed.
+//! 3. [`Overlay::finish_flush`] readies the zeroed blocks for [`Overlay::next_punch`], or takes the
+//!    work back if the commit failed.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -17,18 +17,15 @@ use vm_memory::VolatileSlice;
 
 use super::durable::{PageRange, capture_pages};
 use super::files::OverlayFiles;
+use super::holes::{Holes, Punch};
 use super::live_map::LiveMap;
 use crate::Result;
-use crate::host::medium;
-use crate::model::block::{self, Block, Extent};
+use crate::model::block::{Block, Extent};
 use crate::model::error::is_out_of_space;
 use crate::model::extents::Content;
 use crate::model::extents::block_map::BlockMap;
 use crate::sys::copy::BlockStream;
 use crate::sys::sigbus::Fault;
-
-/// Past this many zeroed extents between two flushes, further ones keep their space.
-const MAX_PENDING_HOLES: usize = 1 << 16;
 
 /// The one writer of an overlay.
 #[derive(Debug)]
@@ -44,8 +41,7 @@ pub struct Overlay {
     /// Whether the next flush must end that epoch, since the device may hold the redo slot of an
     /// earlier write.
     must_end_epoch: bool,
-    /// Blocks that held data and were zeroed since the last capture.
-    pending_holes: Vec<Extent>,
+    holes: Holes,
     /// Whether a sync has failed, even if recording that in the live file failed too.
     has_failed: bool,
 }
@@ -64,6 +60,12 @@ impl Overlay {
         let is_dirty = !changed_pages.is_empty();
         let has_failed = files.live.has_sync_failed()?;
         let epoch = files.durable.epoch()?.max(files.live.last_epoch()?);
+
+        // Nor does anything say which holes it had punched.
+        let mut holes = Holes::default();
+        for extent in map.blocks().extents().of(Content::Zero) {
+            holes.add_unflushed(extent);
+        }
         Ok(Self {
             files: Arc::new(files),
             map,
@@ -71,7 +73,7 @@ impl Overlay {
             is_dirty,
             epoch,
             must_end_epoch: is_dirty,
-            pending_holes: Vec::new(),
+            holes,
             has_failed,
         })
     }
@@ -124,18 +126,19 @@ impl Overlay {
     #[inline]
     pub fn set(&mut self, extent: Extent, content: Content) -> io::Result<()> {
         self.is_dirty = true;
-        if content == Content::Zero {
-            self.add_pending_holes(extent);
+        match content {
+            Content::Zero => self.note_zeroed(extent),
+            Content::Data => self.holes.cancel(extent),
         }
         self.map.set(&self.files.live, extent, content, |page| {
             self.changed_pages.insert(page);
         })
     }
 
-    fn add_pending_holes(&mut self, zeroed: Extent) {
+    fn note_zeroed(&mut self, zeroed: Extent) {
         for (run, content) in self.map.blocks().runs(zeroed) {
-            if content == Some(Content::Data) && self.pending_holes.len() < MAX_PENDING_HOLES {
-                block::append(&mut self.pending_holes, run);
+            if content == Some(Content::Data) {
+                self.holes.add_unflushed(run);
             }
         }
     }
@@ -163,7 +166,7 @@ impl Overlay {
     /// capture must never overwrite a newer one.
     pub fn start_flush(&mut self) -> Capture {
         let changed_pages = Vec::from_iter(mem::take(&mut self.changed_pages));
-        let pending_holes = mem::take(&mut self.pending_holes);
+        let zeroed = self.holes.take_unflushed();
         let is_dirty = mem::take(&mut self.is_dirty);
         let cleared = self.map.clear_stale_mark(&self.files.live);
 
@@ -182,7 +185,7 @@ impl Overlay {
             has_failed: self.has_failed,
             stale_mark_error: cleared.err().map(|error| error.kind()),
             is_dirty,
-            holes: self.still_zero(&pending_holes).collect(),
+            holes: still_zero(self.blocks(), &zeroed).collect(),
         }
     }
 
@@ -196,15 +199,45 @@ impl Overlay {
             self.changed_pages.extend(capture.changed_pages);
             self.is_dirty |= capture.is_dirty;
             self.must_end_epoch |= capture.new_epoch.is_some();
-            self.pending_holes.extend(capture.holes);
-            self.pending_holes.truncate(MAX_PENDING_HOLES);
+            for hole in capture.holes {
+                self.holes.add_unflushed(hole);
+            }
             return;
         }
 
-        // Both copies of the map say zero for these blocks, and no write can run beside us.
-        for hole in self.still_zero(&capture.holes) {
-            // A hole that cannot be punched only costs space.
-            let _ = medium::punch(self.data(), hole);
+        for hole in still_zero(self.map.blocks(), &capture.holes) {
+            self.holes.add_ready(hole);
+        }
+    }
+
+    /// Whether a flush would let some space be freed.
+    pub fn has_unflushed_holes(&self) -> bool {
+        self.holes.has_unflushed()
+    }
+
+    /// Whether [`Self::next_punch`] has any holes.
+    pub fn has_ready_holes(&self) -> bool {
+        self.holes.has_ready()
+    }
+
+    /// Keeps these blocks from being punched, since they are about to be written.
+    pub fn keep_space(&mut self, extent: Extent) {
+        self.holes.cancel(extent);
+    }
+
+    /// Up to this many holes that can be punched now.
+    pub fn next_punch(&mut self, max_extents: usize) -> Option<Punch> {
+        let extents = self.holes.take_ready(max_extents);
+        (!extents.is_empty()).then(|| Punch {
+            files: Arc::clone(&self.files),
+            extents,
+        })
+    }
+
+    /// Punches every hole that can be punched, on this thread.
+    pub fn punch_all(&mut self) {
+        if let Some(punch) = self.next_punch(usize::MAX) {
+            punch.run();
         }
     }
 
@@ -213,6 +246,7 @@ impl Overlay {
         let capture = self.start_flush();
         let result = capture.commit();
         self.finish_flush(capture, &result);
+        self.punch_all();
         result
     }
 
@@ -225,15 +259,15 @@ impl Overlay {
             self.files.live.check_no_sync_failed()
         }
     }
+}
 
-    /// The parts of `extents` that the map calls zero now.
-    fn still_zero<'a>(&'a self, extents: &'a [Extent]) -> impl Iterator<Item = Extent> + 'a {
-        extents
-            .iter()
-            .flat_map(|&extent| self.blocks().runs(extent))
-            .filter(|(_, content)| *content == Some(Content::Zero))
-            .map(|(run, _)| run)
-    }
+/// The parts of `extents` that the map calls zero now.
+fn still_zero<'a>(map: &'a BlockMap, extents: &'a [Extent]) -> impl Iterator<Item = Extent> + 'a {
+    extents
+        .iter()
+        .flat_map(|&extent| map.runs(extent))
+        .filter(|(_, content)| *content == Some(Content::Zero))
+        .map(|(run, _)| run)
 }
 
 /// The work of one flush, which any thread may do while writes go on.
