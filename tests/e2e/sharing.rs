@@ -1,6 +1,7 @@
 //! A fork does not copy its history, a sandbox does not keep its dead data, and nobody fetches hidden frames.
 
 use std::fs;
+use std::os::unix::fs::FileExt;
 
 use crate::exit::*;
 use snapblk_tests::filesystem::Filesystem;
@@ -190,6 +191,29 @@ fn a_disk_on_a_pulled_snapshot_can_be_pushed_though_the_hidden_frames_are_lost()
         assert_same(&source.neighbour().export("box"), &new);
         assert_same(&host.serve("box").connect().read_all(), &new);
     }
+}
+
+#[test]
+fn a_merge_for_lost_frames_neither_hides_damage_nor_counts_as_a_write() {
+    let source = Host::with_outside_store();
+    push_overwritten(&source);
+    let host = source.neighbour();
+    host.ok("pull new");
+    source.ok("rm old new --remote");
+    source.ok("gc --remote --grace 0s");
+
+    let layers = host.ok("create unwritten --from new --persist")["layers"].take();
+    host.fails("push unwritten --as backup", CORRUPT, "snapblk flatten");
+    assert_eq!(host.ok("inspect unwritten")["layers"][0], layers[0]);
+
+    host.ok("create box --from new");
+    host.write_block("box", 0, 7);
+    host.ok("snapshot box written");
+    let written = host.layers("written").pop().unwrap();
+    wait_until("the hash", || written.join("hash").exists());
+    let data = fs::File::options().write(true).open(written.join("data"));
+    data.unwrap().write_all_at(b"rot", 0).unwrap();
+    host.fails("push box", CORRUPT, "has changed");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::fs;
 use std::io;
 
-use super::file_names::{DATA, DIGEST, EXTENTS, FILLED_MAP};
+use super::file_names::{DAMAGED, DATA, DIGEST, EXTENTS, FILLED_MAP};
 use super::folder::Layer;
 use crate::model::error::if_present;
 use crate::{Context, Result};
@@ -25,6 +25,7 @@ impl Layer {
 
         move_file(EXTENTS)?;
         if_present(move_file(DIGEST))?;
+        if_present(fs::remove_file(self.path.join(DAMAGED)))?;
         self.remove_maps()
     }
 
@@ -35,8 +36,8 @@ impl Layer {
 
     fn remove_files(&self) -> io::Result<()> {
         let _lock = self.lock_data()?;
-        // The data goes last, so that no crash leaves a list of blocks that are gone.
-        for name in [EXTENTS, FILLED_MAP, DATA] {
+        // The data goes after its lists, so that no crash leaves a list of blocks that are gone.
+        for name in [EXTENTS, FILLED_MAP, DATA, DAMAGED] {
             if_present(fs::remove_file(self.path.join(name)))?;
             self.folder.sync_all()?;
         }

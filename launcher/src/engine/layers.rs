@@ -65,3 +65,28 @@ pub fn delete_unused(host: &Host, candidates: &[LayerId]) {
     // What cannot be deleted now is left for `gc`.
     let _ = sweep::sweep(host.root(), &host.catalog, candidates);
 }
+
+/// Why it would do harm to give a disk other fixed layers, even ones that its guest cannot tell from these.
+pub fn why_ids_must_stay(host: &Host, disk: &Record) -> Result<Option<String>> {
+    // New layers would count as a change, and a disk that has changed no longer follows its name.
+    let persistence = host.catalog.persistence(disk.id)?;
+    if persistence.is_some_and(|persistence| persistence.is_base(&disk.fingerprint())) {
+        return Ok(Some(
+            "the persistent disk has not been written since it was created or pushed".into(),
+        ));
+    }
+
+    for other in host.catalog.disks()? {
+        let mut volumes = other
+            .record
+            .current_vm()
+            .into_iter()
+            .flat_map(|vm| &vm.volumes);
+        if volumes.any(|volume| volume.contents.layers == disk.fixed_layers()) {
+            return Ok(Some(format!(
+                "the VM that is suspended on \"{other}\" has it as a volume, and would find it changed"
+            )));
+        }
+    }
+    Ok(None)
+}

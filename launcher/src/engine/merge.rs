@@ -10,9 +10,9 @@ use snapblk_cache::layer::merge::{self, WANTED_LAYERS};
 use snapblk_cache::layer::stack::Stack;
 use snapblk_cache::layer::{self, Layer, State};
 use snapblk_cache::model::id::{LayerId, RecordId};
-use snapblk_cache::space::residency::{self, Residency};
+use snapblk_cache::space::residency::Residency;
 use snapblk_cache::{Code, Result};
-use snapblk_snapshotter::jobs::BackgroundJob;
+use snapblk_snapshotter::jobs::{BackgroundJob, FindLostFrames};
 
 use super::apply::apply_record;
 use super::host::{Host, HostConfig};
@@ -57,22 +57,11 @@ pub fn compact(host: &Host, disk: &mut Record) -> Result<()> {
 pub fn shed_lost_frames(host: &Host, disk: &mut Record) -> Result<bool> {
     let layers = disk.fixed_layers().to_vec();
     let is_incomplete = |&id: &LayerId| layer::state(host.root(), id) == State::Incomplete;
-    let Some(lowest) = layers.iter().position(is_incomplete) else {
-        return Ok(false);
-    };
-    if !residency::is_all_here(host.root(), disk) {
+    if !layers.iter().any(is_incomplete) || layers::why_ids_must_stay(host, disk)?.is_some() {
         return Ok(false);
     }
-    match transfer::fetch_missing(host, &layers[lowest..]) {
-        Err(error) if error.code == Code::Corrupt => {}
-        _ => return Ok(false),
-    }
-
-    // An image's layers refer to each other, so they are merged all or none.
-    let start = if lowest < disk.shared_layers.image {
-        0
-    } else {
-        lowest
+    let Some(start) = snapshotter::run(host, FindLostFrames { disk: disk.clone() })? else {
+        return Ok(false);
     };
     merge_now(host, disk, &layers[start..])?;
     Ok(true)

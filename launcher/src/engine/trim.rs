@@ -60,11 +60,8 @@ fn try_trim(host: &Host, disk: &mut Record) -> Result<Trimmed> {
 }
 
 fn check_may_trim(host: &Host, disk: &Record) -> Result<()> {
-    // New layers would count as a change, and a disk that has changed no longer follows its name.
-    let persistence = host.catalog.persistence(disk.id)?;
-    if persistence.is_some_and(|persistence| persistence.is_base(&disk.fingerprint())) {
-        return Err(Code::Usage
-            .error("the persistent disk has not been written since it was created or pushed"));
+    if let Some(reason) = layers::why_ids_must_stay(host, disk)? {
+        return Err(Code::Busy.error(reason));
     }
 
     // A guest that has just mounted or thawed could have its new data in the snapshot, and not its superblock.
@@ -72,19 +69,6 @@ fn check_may_trim(host: &Host, disk: &Record) -> Result<()> {
         return Err(
             Code::Busy.error("it is mounted with --cache writeback, which reorders its writes")
         );
-    }
-
-    for other in host.catalog.disks()? {
-        let mut volumes = other
-            .record
-            .current_vm()
-            .into_iter()
-            .flat_map(|vm| &vm.volumes);
-        if volumes.any(|volume| volume.contents.layers == disk.fixed_layers()) {
-            return Err(Code::Busy.error(format!(
-                "the VM that is suspended on \"{other}\" has it as a volume, and would find it changed"
-            )));
-        }
     }
     Ok(())
 }

@@ -50,6 +50,7 @@ impl<R: Reply> Executor<'_, R> {
             Job::LookUp(request) => self.run(request),
             Job::FetchMissing(request) => self.run(request),
             Job::FetchShown(request) => self.run(request),
+            Job::FindLostFrames(request) => self.run(request),
             Job::FetchDiffering(request) => self.run(request),
             Job::Measure(request) => self.run(request),
             Job::Trim(request) => self.run(request),

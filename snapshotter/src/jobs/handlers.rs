@@ -5,15 +5,16 @@ use std::path::Path;
 use snapblk_cache::Result;
 
 use super::requests::{
-    Adopt, Collect, Export, FetchDiffering, FetchMissing, FetchShown, List, LookUp, MakeRoom,
-    Measure, Probe, Prune, Pull, Remove, Request, Restore, Resume, Trim, Verify, VerifyRemote,
+    Adopt, Collect, Export, FetchDiffering, FetchMissing, FetchShown, FindLostFrames, List, LookUp,
+    MakeRoom, Measure, Probe, Prune, Pull, Remove, Request, Restore, Resume, Trim, Verify,
+    VerifyRemote,
 };
 use crate::transfer::import::Import;
 use crate::transfer::push::{self, Push};
 use crate::transfer::work::Work;
 use crate::transfer::{
-    adopt, collect, diff, eviction, export, fetch, import, probe, pull, query, remove, restore,
-    resume, trim, verify, verify_remote,
+    adopt, collect, diff, eviction, export, fetch, import, lost, probe, pull, query, remove,
+    restore, resume, trim, verify, verify_remote,
 };
 
 /// The snapshotter's side of a [`Request`]. It must give the very type that the command expects.
@@ -83,6 +84,12 @@ impl Handler for FetchShown {
     fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
         fetch::open_stack(work, &self.layers, None)?;
         Ok(())
+    }
+}
+
+impl Handler for FindLostFrames {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        lost::start_of_merge(work, &self.disk)
     }
 }
 

@@ -11,9 +11,9 @@ mod requests;
 
 pub use self::protocol::{Event, Order};
 pub use self::requests::{
-    Adopt, BackgroundJob, Collect, Export, FetchDiffering, FetchMissing, FetchShown, Job, List,
-    LookUp, MakeRoom, Measure, Probe, Prune, Pull, Remove, Request, Restore, Resume, Trim, Verify,
-    VerifyRemote,
+    Adopt, BackgroundJob, Collect, Export, FetchDiffering, FetchMissing, FetchShown,
+    FindLostFrames, Job, List, LookUp, MakeRoom, Measure, Probe, Prune, Pull, Remove, Request,
+    Restore, Resume, Trim, Verify, VerifyRemote,
 };
 pub use crate::image::Format;
 pub use crate::image::container::Source as ImageSource;

@@ -50,6 +50,7 @@ pub enum Job {
     #[serde(rename = "Mend")]
     FetchMissing(FetchMissing),
     FetchShown(FetchShown),
+    FindLostFrames(FindLostFrames),
     FetchDiffering(FetchDiffering),
     Measure(Measure),
     Trim(Trim),
@@ -190,6 +191,21 @@ impl Request for FetchShown {
 
     fn into_job(self) -> Job {
         Job::FetchShown(self)
+    }
+}
+
+/// Finds the position from which a disk's layers must be merged, if any has hidden frames that no store has.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FindLostFrames {
+    /// The disk.
+    pub disk: Record,
+}
+
+impl Request for FindLostFrames {
+    type Output = Option<usize>;
+
+    fn into_job(self) -> Job {
+        Job::FindLostFrames(self)
     }
 }
 

@@ -19,7 +19,7 @@ use snapblk_cache::{Context, Error, Result};
 
 use super::{identity, origins};
 use crate::repository::holds::{self, HoldObject, MAX_LAYERS_PER_HOLD};
-use crate::repository::objects;
+
 use crate::store::{Created, Store, Stores};
 
 /// The store does not let us write. A host that only restores can go on without holds.
@@ -210,7 +210,7 @@ fn write_missing(catalog: &Catalog, stores: &Stores) -> Result<()> {
     for group in origins::by_store(safety::unheld_origins(catalog)?) {
         let result = stores.at(&group.address).and_then(|store| {
             identity::confirm(catalog, &*store)?;
-            keep_readable(catalog, &*store, &group.objects)
+            keep_existing(catalog, &*store, &group.objects)
         });
         // A host that may not write to the store goes on without a hold.
         outcome = outcome.and(result.map(drop));
@@ -218,16 +218,16 @@ fn write_missing(catalog: &Catalog, stores: &Stores) -> Result<()> {
     outcome
 }
 
-/// Like [`keep`], for those of some objects that the store still has. A hold on one that has gone would make its
+/// Like [`keep`], for those of some objects that the store still has, even if archived or damaged. A hold on one that has gone would make its
 /// layer count as stored.
-pub fn keep_readable(
+pub fn keep_existing(
     catalog: &Catalog,
     store: &dyn Store,
     objects: &[StoredLayer],
 ) -> Result<IfAllowed<Vec<Lock>>> {
     let mut layers = Vec::new();
     for object in objects {
-        if !layers.contains(&object.id) && objects::is_readable(store, object)? {
+        if !layers.contains(&object.id) && store.length(&object.key)?.is_some() {
             layers.push(object.id);
         }
     }

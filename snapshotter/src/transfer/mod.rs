@@ -8,6 +8,7 @@ pub(crate) mod diff;
 pub(crate) mod eviction;
 pub(crate) mod export;
 pub(crate) mod import;
+pub(crate) mod lost;
 pub(crate) mod probe;
 pub(crate) mod pull;
 pub(crate) mod push;

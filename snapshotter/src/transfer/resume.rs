@@ -108,7 +108,7 @@ fn hold_what_is_left(
     store: &dyn Store,
     objects: &[StoredLayer],
 ) -> Result<()> {
-    for lock in hold::keep_readable(&work.catalog, store, objects)?.unwrap_or_default() {
+    for lock in hold::keep_existing(&work.catalog, store, objects)?.unwrap_or_default() {
         work.pass_to_command(lock.as_fd())?;
     }
     Ok(())

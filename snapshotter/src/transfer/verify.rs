@@ -137,16 +137,15 @@ fn verify_layer(work: &mut Work<'_>, id: LayerId) -> Result<Finding> {
         Err(error) if error.code == Code::Corrupt => error,
         Err(error) => return Err(error),
     };
-    layer.set_damaged(true)?;
+    if let Err(error) = layer.set_damaged(true) {
+        tracing::warn!("imports may still share layer {id}: {error}");
+    }
     if !is_pushed {
         return Ok(Finding::Damaged(damage.message));
     }
 
     let message = match replace::from_any_origin(work, &layer, &origins) {
-        Ok(()) => {
-            layer.set_damaged(false)?;
-            format!("{damage}, and has been fetched again (restart any server that uses it)")
-        }
+        Ok(()) => format!("{damage}, and has been fetched again (restart any server that uses it)"),
         Err(failure) => replace::not_replaced(&damage, &failure).message,
     };
     Ok(Finding::Damaged(message))

@@ -193,7 +193,7 @@ impl Upkeep<'_> {
             }
             let store = self.daemon.stores.at(&address)?;
             identity::confirm(&self.catalog, &*store)?;
-            let is_denied = hold::keep_readable(&self.catalog, &*store, &objects)?.is_err();
+            let is_denied = hold::keep_existing(&self.catalog, &*store, &objects)?.is_err();
             if is_denied {
                 self.read_only_stores.push(address);
             }

@@ -136,7 +136,9 @@ fn lock_if_known(work: &mut Work<'_>, id: LayerId) -> Result<bool> {
     // A power cut can lose a layer's hash.
     let is_derived =
         hash(work, &layer).is_ok() && derived::digest_of(work.catalog.root(), id)?.is_some();
-    keep_locked(work, layer);
+    if is_derived {
+        keep_locked(work, layer);
+    }
     Ok(is_derived)
 }
 
@@ -182,8 +184,6 @@ fn download_copy(
         }
         return Err(error);
     }
-    work.seal_fills();
-
     // The fill may have gone on from frames of another object, which only claimed this ID.
     let verdict = verify::hash(
         work.catalog.root(),
@@ -191,6 +191,14 @@ fn download_copy(
         parallel::cpus(),
         work.progress,
     );
-    layer.set_damaged(verdict.is_err())?;
+    match &verdict {
+        Ok(_) => work.seal_fills(),
+        Err(error) => {
+            work.unsealed_fills.clear();
+            if error.code == Code::Corrupt {
+                layer.discard()?;
+            }
+        }
+    }
     verdict.map(drop)
 }
