@@ -6,7 +6,7 @@ source "$(dirname "$0")/../launcher/setup.sh"
 
 need_rust
 need_guest_tools
-need_packages busybox-static curl fuse3 jq nginx-light python3-pip skopeo umoci util-linux-extra zstd
+need_packages busybox-static curl fio fuse3 jq nginx-light python3-pip skopeo umoci util-linux-extra zstd
 command -v qemu-storage-daemon >/dev/null || need_packages qemu-system-common
 command -v qemu-img >/dev/null || need_packages qemu-utils
 

@@ -4,28 +4,13 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
-use serde_json::{Value, json};
 use snapblk_tests::guest;
 use snapblk_tests::host::Host;
 use snapblk_tests::process::tool;
 
 use crate::Options;
+use crate::fio::{self, JOBS};
 use crate::report::{Report, Samples};
-
-const JOBS: [(&str, &str); 3] = [
-    (
-        "4 KiB random read, depth 64",
-        "--rw=randread --bs=4k --iodepth=64",
-    ),
-    (
-        "4 KiB random write, depth 64",
-        "--rw=randwrite --bs=4k --iodepth=64",
-    ),
-    (
-        "1 MiB sequential write, depth 8",
-        "--rw=write --bs=1M --iodepth=8",
-    ),
-];
 
 pub fn measure(options: &Options, report: &mut Report) {
     let (mut host, debian) = (Host::default(), options.debian());
@@ -42,13 +27,7 @@ pub fn measure(options: &Options, report: &mut Report) {
         .find_map(|line| line.strip_prefix("snapblk: running on "))
         .expect("run says which VMM");
     let arguments = if vmm.starts_with("Firecracker") {
-        let drive = json!({ "drive_id": "raw", "path_on_host": raw, "is_root_device": false, "is_read_only": false, "cache_type": "Writeback" });
-        fs::write(
-            host.path("vm.json"),
-            json!({ "drives": [drive] }).to_string(),
-        )
-        .expect("there is room");
-        "disk --memory 1G --vm-config vm.json"
+        fio::firecracker_drive(&host, &raw)
     } else {
         // `run` takes no options for QEMU, so it finds one that adds the drive.
         let (name, path) = (
@@ -63,28 +42,20 @@ pub fn measure(options: &Options, report: &mut Report) {
             .expect("there is room");
         host.environment
             .push(("PATH", format!("{}:{path}", host.path("").display()).into()));
-        "disk --memory 1G"
+        ""
     };
 
     let mut script = String::from("mount /dev/vdb /mnt\n");
     for (_, job) in JOBS.iter().cycle().take(JOBS.len() * options.rounds) {
         for folder in ["/root", "/mnt/root"] {
-            script += &format!(
-                "fio --name=job --directory={folder} --size=128M --direct=1 --ioengine=libaio --time_based --runtime=2 --output-format=json {job}\n"
-            );
+            script += &fio::line(job, folder, 128, 2);
         }
     }
-    let output = guest::run(&host, arguments, &script);
-    let speed = |result: Value| {
-        ["read", "write"]
-            .iter()
-            .filter_map(|way| result["jobs"][0][way]["iops"].as_f64())
-            .sum::<f64>()
-    };
-    let speeds: Vec<f64> = serde_json::Deserializer::from_str(&output)
-        .into_iter()
-        .map(|result| speed(result.expect("fio prints JSON")))
-        .collect();
+    let speeds = fio::speeds(&guest::run(
+        &host,
+        &format!("disk --memory 1G {arguments}"),
+        &script,
+    ));
     let median = |first| {
         speeds
             .iter()

@@ -12,14 +12,18 @@ mod commands;
 mod contender;
 mod distant;
 mod engines;
+mod fio;
 mod fleet;
+mod floor;
 mod forks;
 mod guest;
 mod host;
 mod import;
 mod limits;
 mod load;
+mod machine;
 mod mount;
+mod neighbours;
 mod pause;
 mod plot;
 mod registered;
@@ -56,7 +60,7 @@ struct Options {
     /// Another backend, as 'NAME=COMMAND {image} {socket}'
     #[arg(long = "peer", value_name = "NAME=COMMAND")]
     peers: Vec<String>,
-    /// A folder with another build of snapblk, for the requests and commands suites
+    /// A folder with another build of snapblk, for the requests, beside and commands suites
     #[arg(long, value_name = "DIR")]
     baseline: Option<PathBuf>,
     /// Leave qemu-storage-daemon out of the requests suite
@@ -65,12 +69,25 @@ struct Options {
     /// The working set of the requests and ways suites, in MiB
     #[arg(long, default_value_t = 256)]
     span_mib: usize,
+    /// The data of the deep suite, in GiB. It needs twice as much free memory
+    #[arg(long, default_value_t = 8)]
+    deep_gib: usize,
     /// Give each backend only this much memory, page cache included. Needs root, for a control group
     #[arg(long)]
     memory_mib: Option<usize>,
+    /// A bucket for the machine suite, which uses a new prefix below this one and empties that afterwards
+    #[arg(long, value_name = "s3://BUCKET/PREFIX")]
+    store: Option<String>,
     /// A raw image of Debian, with Python and fio
     #[arg(long, env = "SNAPBLK_PERF_DEBIAN")]
     debian: Option<PathBuf>,
+    /// Be the floor for the requests suite, with the files `image` and `socket` that follow
+    #[arg(long, hide = true, requires_all = ["image", "socket"])]
+    floor: Option<floor::Way>,
+    #[arg(long, hide = true)]
+    image: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    socket: Option<PathBuf>,
 }
 
 impl Options {
@@ -81,7 +98,9 @@ impl Options {
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Suite {
-    /// Requests a second, beside qemu-storage-daemon and any peers
+    /// One report on this machine's Firecracker and on the bucket of --store
+    Machine,
+    /// Requests a second, beside the floor, qemu-storage-daemon and any peers
     Requests,
     /// The same, with each of our ways turned off in turn
     Ways,
@@ -97,6 +116,10 @@ enum Suite {
     Snapshots,
     /// How long a snapshot holds up its guest
     Stalls,
+    /// How long a cached read waits beside long first writes
+    Beside,
+    /// Reads in a stack of 32 layers, beside those in one layer
+    Deep,
     /// From create to the first block, beside qcow2
     Start,
     /// Create, snapshot and a cold start, beside those of --baseline
@@ -143,6 +166,10 @@ enum Suite {
 
 fn main() {
     let options = Options::parse();
+    if let (Some(way), Some(image), Some(socket)) = (options.floor, &options.image, &options.socket)
+    {
+        return floor::serve(way, image, socket);
+    }
     for &suite in if options.suites.is_empty() {
         Suite::value_variants()
     } else {
@@ -151,6 +178,7 @@ fn main() {
         let name = format!("{suite:?}").to_lowercase();
         let mut report = Report::new(&options.out, &name);
         match suite {
+            Suite::Machine => machine::measure(&options, &mut report),
             Suite::Requests => requests::against_peers(&options, &mut report),
             Suite::Ways => requests::against_ourselves(&options, &mut report),
             Suite::Registered => registered::measure(&options, &mut report),
@@ -159,6 +187,8 @@ fn main() {
             Suite::Guest => guest::measure(&options, &mut report),
             Suite::Snapshots => snapshots::measure(&options, &mut report),
             Suite::Stalls => snapshots::stalls(&mut report),
+            Suite::Beside => neighbours::beside_first_writes(&options, &mut report),
+            Suite::Deep => neighbours::in_a_deep_stack(&options, &mut report),
             Suite::Start => checkpoints::start(&mut report),
             Suite::Commands => commands::measure(&options, &mut report),
             Suite::Checkpoints => checkpoints::thousand(&options, &mut report),

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use serde_json::{Map, Value, json};
+use snapblk_tests::host::{list, text};
 
 /// Comes before the JSON that a nested run hands out.
 pub const RESULTS: &str = "results: ";
@@ -105,32 +106,25 @@ impl Report {
 
     /// Each row has a label, and a figure for each column. One that is not a number is left blank.
     pub fn table(&mut self, title: &str, columns: &[&str], rows: &[(String, Vec<f64>)]) {
-        println!(
-            "\n### {title}\n\n| | {} |\n| --- |{}",
-            columns.join(" | "),
-            " ---: |".repeat(columns.len())
-        );
         let mut objects = Map::new();
         for (label, figures) in rows {
-            println!(
-                "| {label} | {} |",
-                figures
-                    .iter()
-                    .map(|&figure| round(figure))
-                    .collect::<Vec<_>>()
-                    .join(" | ")
-            );
-            objects.insert(
-                label.clone(),
-                columns
-                    .iter()
-                    .zip(figures)
-                    .map(|(&column, &figure)| (column, figure))
-                    .collect(),
-            );
+            let cells = columns.iter().copied().zip(figures.iter().copied());
+            objects.insert(label.clone(), cells.collect());
         }
-        self.tables.push(json!({ "title": title, "rows": objects }));
-        self.adopt(&self.json().to_string());
+        let table = json!({ "title": title, "rows": objects });
+        print!("{}", markdown(&table));
+        self.add(table);
+    }
+
+    fn add(&mut self, table: Value) {
+        self.tables.push(table);
+        fs::write(&self.file, format!("{:#}\n", self.json()))
+            .expect("the output folder is writable");
+    }
+
+    /// All its tables so far.
+    pub fn markdown(&self) -> String {
+        self.tables.iter().map(markdown).collect()
     }
 
     pub fn json(&self) -> Value {
@@ -142,10 +136,12 @@ impl Report {
         println!("{RESULTS}{}", self.json());
     }
 
-    /// Makes this text, as [`Self::json`] gives it, the suite's results.
-    pub fn adopt(&self, json: &str) {
+    /// Adds the tables of another report, as its [`Self::json`] gives them.
+    pub fn adopt(&mut self, json: &str) {
         let json: Value = serde_json::from_str(json).expect("it is JSON");
-        fs::write(&self.file, format!("{json:#}\n")).expect("the output folder is writable");
+        for table in list(&json["tables"]) {
+            self.add(table.clone());
+        }
     }
 
     /// A table of single figures.
@@ -159,6 +155,27 @@ impl Report {
                 .collect::<Vec<_>>(),
         );
     }
+}
+
+fn markdown(table: &Value) -> String {
+    let mut lines = format!("\n### {}\n\n", text(&table["title"]));
+    let rows = table["rows"].as_object().expect("it has rows");
+    for (number, (label, row)) in rows.iter().enumerate() {
+        let cells = row.as_object().expect("a row has cells");
+        if number == 0 {
+            let columns = Vec::from_iter(cells.keys().map(String::as_str));
+            lines += &format!(
+                "| | {} |\n| --- |{}\n",
+                columns.join(" | "),
+                " ---: |".repeat(columns.len())
+            );
+        }
+        let figures = cells
+            .values()
+            .map(|figure| figure.as_f64().map_or_else(String::new, round));
+        lines += &format!("| {label} | {} |\n", Vec::from_iter(figures).join(" | "));
+    }
+    lines
 }
 
 /// To about three digits.

@@ -83,6 +83,14 @@ const WORKLOADS: [(&str, &str, State, Load); 7] = [
 
 pub fn against_peers(options: &Options, report: &mut Report) {
     let mut contenders = vec![("snapblk".to_owned(), Contender::Ours(String::new()))];
+    let program = std::env::current_exe().expect("a program has a path");
+    for way in ["mapping", "calls"] {
+        let command = format!(
+            "{} --floor {way} --image {{image}} --socket {{socket}}",
+            program.display()
+        );
+        contenders.push((format!("the floor, by {way}"), Contender::Raw(command)));
+    }
     if !options.no_qemu {
         println!("\nThe peer is {}.", qemu_version());
         contenders.extend([

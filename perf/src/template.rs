@@ -104,7 +104,7 @@ fn import_debian(options: &Options, host: &Host) {
 }
 
 /// Runs the whole suite, with its store and its link, in a guest that can run Firecracker.
-fn run_nested(options: &Options, report: &Report, suite: &str) {
+fn run_nested(options: &Options, report: &mut Report, suite: &str) {
     let host = Host::default();
     import_debian(options, &host);
     host.ok("export debian debian.vhs");
@@ -123,7 +123,7 @@ fn run_nested(options: &Options, report: &Report, suite: &str) {
 }
 
 /// Prints the tables of a nested run, and makes its results ours.
-pub fn relay_nested(command: &mut Command, report: &Report) {
+pub fn relay_nested(command: &mut Command, report: &mut Report) {
     let mut outer = Process::spawn(command.stdout(Stdio::piped()));
     let output = BufReader::new(outer.0.stdout.take().expect("it is piped"));
     for line in output.lines().map_while(Result::ok) {
