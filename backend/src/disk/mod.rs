@@ -435,6 +435,18 @@ impl Disk {
         Err(error)
     }
 
+    #[inline]
+    fn poll_offload(&mut self, wakeups: &mut Vec<Wakeup>) {
+        // The requests that a job's end wakes get their attempt before another job locks any block.
+        if let Some(writes) = self.offload.finish_job(wakeups) {
+            for write in writes {
+                wakeups.extend(self.finish_offloaded(write));
+            }
+        } else if self.offload.has_job_to_start() {
+            self.offload.start_job(&mut self.stack);
+        }
+    }
+
     /// Plans a flush once something is written, and asks for it when its time has come.
     fn poll_auto_flush(&mut self, now: Instant) {
         match self.auto_flush_due {

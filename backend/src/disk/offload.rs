@@ -3,7 +3,6 @@
 //! The blocks of a job are *locked* from when it is queued until its end has been noted. Any request for one of
 //! them waits, so no request sees half of a write, and none writes into a hole that is about to be punched.
 
-use std::io;
 use std::mem;
 use std::sync::Arc;
 
@@ -11,8 +10,8 @@ use rangemap::RangeSet;
 use snapblk_cache::model::block::Extent;
 use snapblk_cache::model::id::LayerId;
 
-use super::Disk;
 use super::request::{Stop, Ticket, Wakeup};
+use super::stack::Stack;
 use crate::io::{BlockWrite, ClosedWindows, Job, WriteThread, Written};
 
 /// Once the queued writes have this many bytes, further ones wait without being copied.
@@ -31,6 +30,16 @@ enum Running {
     },
     Punch(Vec<Extent>),
     Unmap,
+}
+
+/// A write that the thread has made or has failed to make, and that no map shows yet.
+pub struct EndedWrite {
+    pub overlay: LayerId,
+    /// Whether that overlay has been swapped out meanwhile.
+    pub is_stale: bool,
+    pub extent: Extent,
+    pub ticket: Ticket,
+    pub written: Written,
 }
 
 pub struct Offload {
@@ -154,119 +163,88 @@ impl Offload {
         self.thread.start(job);
         self.running = Some(running);
     }
-}
 
-impl Disk {
-    /// Notes the end of the running job, and starts the next.
-    #[inline]
-    pub(super) fn poll_offload(&mut self, wakeups: &mut Vec<Wakeup>) {
-        if self.offload.running.is_some()
-            && let Some(results) = self.offload.thread.poll()
-        {
-            // The requests that this wakes get their attempt before another job locks any block.
-            self.finish_job(results, wakeups);
-        } else if self.offload.has_job_to_start() {
-            self.start_job();
-        }
-    }
-
-    /// Writes and holes take turns, since a write may be waiting for the space.
-    fn start_job(&mut self) {
-        let offload = &mut self.offload;
-        if let Some(windows) = offload.closed_windows.take() {
-            offload.start(Job::Unmap(windows), Running::Unmap);
-        } else if offload.may_have_holes && (offload.queued.is_empty() || offload.has_written_last)
-        {
-            offload.has_written_last = false;
-            self.start_punch();
+    /// Starts the next job. Writes and holes take turns, since a write may be waiting for the space.
+    pub fn start_job(&mut self, stack: &mut Stack) {
+        if let Some(windows) = self.closed_windows.take() {
+            self.start(Job::Unmap(windows), Running::Unmap);
+        } else if self.may_have_holes && (self.queued.is_empty() || self.has_written_last) {
+            self.has_written_last = false;
+            self.start_punch(stack);
         } else {
-            offload.has_written_last = true;
-            self.start_writes();
+            self.has_written_last = true;
+            self.start_writes(stack);
         }
     }
 
-    fn start_writes(&mut self) {
+    fn start_writes(&mut self, stack: &mut Stack) {
         let mut writes = Vec::new();
         let mut requests = Vec::new();
-        for (write, ticket) in self.offload.queued.drain(..) {
+        for (write, ticket) in self.queued.drain(..) {
             requests.push((write.extent, ticket));
             writes.push(write);
         }
-        self.offload.queued_bytes = 0;
+        self.queued_bytes = 0;
 
-        let layer = self.stack.top().layer;
+        let layer = stack.top().layer;
         let running = Running::Write {
             overlay: layer.id,
             requests,
             is_stale: false,
         };
-        self.offload
-            .start(Job::Write(Arc::clone(&layer.file), writes), running);
+        self.start(Job::Write(Arc::clone(&layer.file), writes), running);
     }
 
-    fn start_punch(&mut self) {
+    fn start_punch(&mut self, stack: &mut Stack) {
         // The map does not show the queued writes yet.
-        for (write, _) in &self.offload.queued {
-            self.stack.top().overlay.keep_space(write.extent);
+        for (write, _) in &self.queued {
+            stack.top().overlay.keep_space(write.extent);
         }
-        let mut overlays = self.stack.overlays.iter_mut();
+        let mut overlays = stack.overlays.iter_mut();
         let Some(punch) = overlays.find_map(|entry| entry.overlay.next_punch(HOLES_PER_JOB)) else {
-            self.offload.may_have_holes = false;
+            self.may_have_holes = false;
             return;
         };
         let extents = punch.extents().to_vec();
         for &extent in &extents {
-            self.offload.lock(extent);
+            self.lock(extent);
         }
-        self.offload
-            .start(Job::Punch(punch), Running::Punch(extents));
+        self.start(Job::Punch(punch), Running::Punch(extents));
     }
 
-    fn finish_job(&mut self, results: Vec<Written>, wakeups: &mut Vec<Wakeup>) {
+    /// If the running job has ended, this wakes the requests that wait for that, and returns the job's own writes.
+    #[inline]
+    pub fn finish_job(&mut self, wakeups: &mut Vec<Wakeup>) -> Option<Vec<EndedWrite>> {
+        self.running.as_ref()?;
+        let results = self.thread.poll()?;
         // These go ahead of the job's own requests, which may want the blocks again.
-        self.offload.wake_waiters(wakeups);
+        self.wake_waiters(wakeups);
 
-        match self.offload.running.take() {
-            Some(Running::Write {
+        let mut ended = Vec::new();
+        match self.running.take()? {
+            Running::Write {
                 overlay,
                 requests,
                 is_stale,
-            }) => {
+            } => {
                 for ((extent, ticket), written) in requests.into_iter().zip(results) {
-                    self.offload.unlock(extent);
-                    self.congestion.note_write(extent.bytes(), written.took);
-                    let mut result = self.mark_dirty(overlay).and(written.result);
-                    if result.is_ok() && !is_stale {
-                        result = self.note_written(extent);
-                    }
-                    wakeups.extend(self.resume_write(ticket, result));
+                    self.unlock(extent);
+                    ended.push(EndedWrite {
+                        overlay,
+                        is_stale,
+                        extent,
+                        ticket,
+                        written,
+                    });
                 }
             }
-            Some(Running::Punch(extents)) => {
+            Running::Punch(extents) => {
                 for extent in extents {
-                    self.offload.unlock(extent);
+                    self.unlock(extent);
                 }
             }
-            Some(Running::Unmap) | None => {}
+            Running::Unmap => {}
         }
-    }
-
-    /// A flush may have been captured since the write was queued.
-    fn mark_dirty(&mut self, id: LayerId) -> io::Result<()> {
-        match self.stack.find_overlay(id) {
-            Some(overlay) => overlay.begin_write(),
-            None => Ok(()),
-        }
-    }
-
-    /// Returns `None` if the request is held for space.
-    fn resume_write(&mut self, ticket: Ticket, result: io::Result<()>) -> Option<Wakeup> {
-        match result {
-            Ok(()) => Some(Wakeup::Retry(ticket)),
-            Err(error) => {
-                let outcome = self.park_or_fail(ticket, Stop::Io(error))?;
-                Some(Wakeup::Done(ticket.tag, outcome))
-            }
-        }
+        Some(ended)
     }
 }

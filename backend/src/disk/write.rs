@@ -10,13 +10,15 @@ use std::io;
 use std::ops::Range;
 use std::time::Instant;
 
+use snapblk_cache::layer::overlay::Overlay;
 use snapblk_cache::model::block::{BLOCK_BYTES, Block, Extent, index};
 use snapblk_cache::model::extents::Content;
 use snapblk_cache::sys::sigbus::guarded;
 use vm_memory::VolatileSlice;
 
 use super::Disk;
-use super::request::{Stop, Ticket, unbacked_buffer};
+use super::offload::EndedWrite;
+use super::request::{Stop, Ticket, Wakeup, unbacked_buffer};
 use super::stack::Top;
 use crate::io::{BlockWrite, Buffer, Payload, sys};
 
@@ -251,6 +253,36 @@ impl Disk {
         Ok(BlockWrite { extent, bytes })
     }
 
+    /// Takes a write back from the write thread. Returns `None` if its request is now held for space.
+    pub(super) fn finish_offloaded(&mut self, write: EndedWrite) -> Option<Wakeup> {
+        let EndedWrite {
+            overlay,
+            is_stale,
+            extent,
+            ticket,
+            written,
+        } = write;
+        self.congestion.note_write(extent.bytes(), written.took);
+
+        // A flush may have been captured since the write was queued.
+        let marked_dirty = self
+            .stack
+            .find_overlay(overlay)
+            .map_or(Ok(()), Overlay::begin_write);
+        let mut result = marked_dirty.and(written.result);
+        if result.is_ok() && !is_stale {
+            result = self.note_written(extent);
+        }
+
+        match result {
+            Ok(()) => Some(Wakeup::Retry(ticket)),
+            Err(error) => {
+                let outcome = self.park_or_fail(ticket, Stop::Io(error))?;
+                Some(Wakeup::Done(ticket.tag, outcome))
+            }
+        }
+    }
+
     /// Call this before blocks are written to the overlay's data file.
     #[inline]
     fn prepare_file(&mut self, run: Extent) -> io::Result<()> {
@@ -269,7 +301,7 @@ impl Disk {
 
     /// Call this afterwards. The data goes first: a bit that was set before its block would show a hole after a kill.
     #[inline]
-    pub(super) fn note_written(&mut self, run: Extent) -> io::Result<()> {
+    fn note_written(&mut self, run: Extent) -> io::Result<()> {
         let Top {
             overlay,
             layer,

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use snapblk_cache::layer::LayerFiles;
 use snapblk_cache::layer::overlay::{Overlay, OverlayFiles};
@@ -186,22 +187,44 @@ impl FixedLayers {
     }
 }
 
+/// Tells a layer's extent file from one that has been damaged since, which must fail the load.
+#[derive(Debug, PartialEq, Eq)]
+struct ListIdentity {
+    layer: LayerId,
+    bytes: u64,
+    modified: SystemTime,
+}
+
+impl ListIdentity {
+    fn of(layer: LayerId, file: &File) -> Result<Self> {
+        let metadata = file.metadata()?;
+        Ok(Self {
+            layer,
+            bytes: metadata.len(),
+            modified: metadata.modified()?,
+        })
+    }
+}
+
 /// Some layers, bottom first, and their merged map.
 #[derive(Debug, Default)]
 struct MergedLayers {
-    ids: Vec<LayerId>,
+    lists: Vec<ListIdentity>,
     map: Arc<StackMap>,
 }
 
 impl MergedLayers {
     /// Becomes these layers. If they only add to its own, it reads only the extent lists of the new ones.
     fn update(&mut self, layers: &[(LayerId, LayerFiles)]) -> Result<()> {
-        let ids: Vec<LayerId> = layers.iter().map(|&(id, _)| id).collect();
-        if ids == self.ids {
+        let mut identities = Vec::new();
+        for (id, files) in layers {
+            identities.push(ListIdentity::of(*id, &files.extents)?);
+        }
+        if identities == self.lists {
             return Ok(());
         }
-        let kept = if ids.starts_with(&self.ids) {
-            self.ids.len()
+        let kept = if identities.starts_with(&self.lists) {
+            self.lists.len()
         } else {
             0
         };
@@ -223,7 +246,7 @@ impl MergedLayers {
             self.map.covered_by(&lists, kept)
         };
         *self = Self {
-            ids,
+            lists: identities,
             map: Arc::new(map),
         };
         Ok(())
