@@ -8,7 +8,7 @@ use snapblk_tests::{BLOCK, MIB, noise};
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT};
 
 use crate::Options;
-use crate::contender::Contender;
+use crate::contender::{Contender, evict};
 use crate::load::{self, READ};
 use crate::report::{Report, Samples, compare};
 
@@ -131,6 +131,8 @@ pub fn in_a_deep_stack(options: &Options, report: &mut Report) {
     }
     let deep = format!("step-{}", LAYERS - 1);
     host.ok(&format!("flatten {deep} flat"));
+    // Pages that were written lie in smaller folios than those that were copied, so both are read again.
+    evict(&host.root.join("layers"));
 
     let sources = [&deep[..], "flat", "flat"].into_iter().enumerate();
     let mut disks = Vec::from_iter(sources.map(|(number, source)| {

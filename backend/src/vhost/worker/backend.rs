@@ -32,8 +32,8 @@ use crate::vhost::virtio::{MAX_QUEUE_SIZE, MAX_QUEUES, config};
 use crate::worker::notices::{Notices, is_shortage};
 use crate::worker::{FrontEnd, Startup, confine_calls};
 
-/// A long write lets the queues be served after each 64 KiB.
-const TURN_BLOCKS: u32 = 16;
+/// A long write lets the queues be served after each 256 KiB. Shorter turns cost it too many interrupts for others.
+const TURN_BLOCKS: u32 = 64;
 
 /// The library keeps the event numbers up to the number of queues for itself.
 const WAKER_EVENT: u16 = MAX_QUEUES + 1;
