@@ -114,6 +114,12 @@ fn a_disk_that_started_without_a_hold_gets_one_from_gc() {
     play(401_963, &mut Tally::new());
 }
 
+/// `rm --remote` of an evicted snapshot is killed after this host has forgotten it. The store still has it.
+#[test]
+fn a_killed_removal_leaves_an_evicted_snapshot_in_the_store() {
+    play(408_209, &mut Tally::new());
+}
+
 /// Plays one schedule, and adds its events to `tally`. If it fails, this prints its steps.
 fn play(seed: u64, tally: &mut Tally) {
     let mut schedule = Schedule::new(seed);

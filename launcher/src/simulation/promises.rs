@@ -388,6 +388,15 @@ impl Promises {
             if goes_with_generation(*id, seen, removed) {
                 return false;
             }
+            // A removal forgets an evicted copy first, and may be killed before it reaches the store.
+            let is_half_removed = excuse == Excuse::RemovedRemote && seen.is_none();
+            if is_half_removed
+                && now
+                    .everywhere()
+                    .any(|copy| copy.id == *id && copy.is_readable())
+            {
+                return false;
+            }
             let is_readable = seen.is_some_and(Seen::is_readable);
             assert!(
                 is_readable || excuse == Excuse::Destroyed,
