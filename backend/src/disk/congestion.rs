@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-/// A write that only copies takes far less for each [`SLOW_WRITE_BYTES`].
+/// A write is slow if it takes this long for each [`SLOW_WRITE_BYTES`]. One that only copies takes far less.
 const SLOW_WRITE: Duration = Duration::from_millis(2);
 const SLOW_WRITE_BYTES: usize = 256 << 10;
 /// A thread can also be slow because it has lost its CPU. So congestion begins only once slow writes add up to this.
@@ -61,7 +61,7 @@ impl Congestion {
         }
     }
 
-    /// For one that is not watched.
+    /// Lets a test decide. Only congestion that is not watched stays as it is set.
     #[cfg(test)]
     pub fn set(&mut self, is_on: bool) {
         self.waited = if is_on {

@@ -47,7 +47,7 @@ impl Disk {
     ) -> Result<(), Stop> {
         // A guest can shorten its request between two attempts.
         let mut done = self.written_bytes(ticket).min(bytes);
-        let mut step_bytes = done;
+        from = from.map(|from| from.after(index(done)));
         let mut slow_bytes = 0;
         self.offload.check_unlocked(offset + done, bytes - done)?;
 
@@ -56,13 +56,9 @@ impl Disk {
                 ticket.note_written(done, self.swap_count);
                 return Err(Stop::TurnIsOver);
             }
-            if let Some(from) = &mut from {
-                from.take(index(step_bytes));
-            }
-
-            let way;
-            (step_bytes, way) =
-                self.write_step(offset + done..offset + bytes, from, ticket.fetches)?;
+            let rest = offset + done..offset + bytes;
+            let (step_bytes, way) = self.write_step(rest, from, ticket.fetches)?;
+            from = from.map(|from| from.after(index(step_bytes)));
             done += step_bytes;
             match way {
                 Way::InMemory => {}
@@ -144,8 +140,8 @@ impl Disk {
         Ok(way)
     }
 
-    /// Writes the first of some whole blocks, and returns those. Firecracker's guests cannot send a discard, so
-    /// writing a block of zeroes counts as one.
+    /// Writes as many of the first blocks of `extent` as go the same way, and returns those. Firecracker's
+    /// guests cannot send a discard, so writing a block of zeroes counts as one.
     #[inline]
     fn write_leading_run(
         &mut self,
@@ -299,7 +295,8 @@ impl Disk {
         overlay.begin_write()
     }
 
-    /// Call this afterwards. The data goes first: a bit that was set before its block would show a hole after a kill.
+    /// Call this once the blocks are in the data file. The data goes first: a bit that was set before its block
+    /// would show a hole after a kill.
     #[inline]
     fn note_written(&mut self, run: Extent) -> io::Result<()> {
         let Top {

@@ -81,6 +81,13 @@ impl Payload<'_> {
         self.buffer.take(bytes).into()
     }
 
+    /// All that follows its first `bytes`.
+    #[inline]
+    pub fn after(mut self, bytes: usize) -> Self {
+        self.take(bytes);
+        self
+    }
+
     /// Copies it to `target`, which is at least as long.
     #[inline]
     pub fn copy_to(self, target: VolatileSlice<'_>) {

@@ -218,8 +218,8 @@ fn write_missing(catalog: &Catalog, stores: &Stores) -> Result<()> {
     outcome
 }
 
-/// Like [`keep`], for those of some objects that the store still has, even if archived or damaged. A hold on one that has gone would make its
-/// layer count as stored.
+/// Like [`keep`], for those of some objects that the store still has, even if archived or damaged. A hold on one
+/// that has gone would make its layer count as stored.
 pub fn keep_existing(
     catalog: &Catalog,
     store: &dyn Store,

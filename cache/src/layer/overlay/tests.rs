@@ -208,15 +208,21 @@ fn a_hole_is_punched_only_while_both_maps_say_zero() {
     assert!(is_hole(&overlay));
 }
 
-#[test]
-fn a_hole_is_not_punched_once_its_block_is_written_again() {
-    let folder = tempfile::tempdir().unwrap();
-    open(folder.path()).format(Block(2)).unwrap();
-    write_and_flush(folder.path(), 1);
-    let mut overlay = Overlay::attach(open(folder.path())).unwrap();
+/// Returns the writer of two blocks that held flushed data, and that it has just zeroed.
+fn with_zeroed_blocks(folder: &Path) -> Overlay {
+    open(folder).format(Block(2)).unwrap();
+    write_and_flush(folder, 1);
+    let mut overlay = Overlay::attach(open(folder)).unwrap();
     overlay
         .set(Extent::new(Block(0), 2), Content::Zero)
         .unwrap();
+    overlay
+}
+
+#[test]
+fn a_hole_is_not_punched_once_its_block_is_written_again() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut overlay = with_zeroed_blocks(folder.path());
     let capture = overlay.start_flush();
     let result = capture.commit();
     overlay.finish_flush(capture, &result);
@@ -233,13 +239,7 @@ fn a_hole_is_not_punched_once_its_block_is_written_again() {
 #[test]
 fn a_hole_is_punched_by_the_next_writer_if_its_own_dies_first() {
     let folder = tempfile::tempdir().unwrap();
-    open(folder.path()).format(Block(2)).unwrap();
-    write_and_flush(folder.path(), 1);
-    let mut overlay = Overlay::attach(open(folder.path())).unwrap();
-    overlay
-        .set(Extent::new(Block(0), 2), Content::Zero)
-        .unwrap();
-    drop(overlay);
+    drop(with_zeroed_blocks(folder.path()));
 
     let mut overlay = Overlay::attach(open(folder.path())).unwrap();
     overlay.flush().unwrap();
@@ -249,12 +249,7 @@ fn a_hole_is_punched_by_the_next_writer_if_its_own_dies_first() {
 #[test]
 fn a_hole_is_still_punched_if_its_first_flush_found_no_space() {
     let folder = tempfile::tempdir().unwrap();
-    open(folder.path()).format(Block(2)).unwrap();
-    write_and_flush(folder.path(), 1);
-    let mut overlay = Overlay::attach(open(folder.path())).unwrap();
-    overlay
-        .set(Extent::new(Block(0), 2), Content::Zero)
-        .unwrap();
+    let mut overlay = with_zeroed_blocks(folder.path());
 
     let capture = overlay.start_flush();
     overlay.finish_flush(capture, &Err(io::ErrorKind::StorageFull.into()));
