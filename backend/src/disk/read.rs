@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 
 use snapblk_cache::model::block::{Block, Extent, index};
-use snapblk_cache::sys::copy;
+use snapblk_cache::sys::prefetch::Upcoming;
 use snapblk_cache::sys::sigbus::guarded;
 use vm_memory::VolatileSlice;
 
@@ -16,7 +16,6 @@ use crate::io::{Buffer, sys};
 /// even if its blocks are evicted as fast as they arrive, and it learns of any error that the
 /// background read ignored.
 const MAX_FETCHES: u8 = 4;
-const CACHE_LINE_BYTES: usize = 64;
 
 impl Disk {
     /// Fills `into` from `offset`.
@@ -102,30 +101,14 @@ impl Disk {
         blocks.subslice(skip, bytes).ok()
     }
 
-    /// Starts to load the block at `offset` into the CPU's cache. Call this for a whole batch, and
-    /// the CPU waits for memory once instead of once for each request.
+    /// These bytes of the disk, for a prefetch. That is nothing unless they are in memory and in one piece.
     #[inline]
-    pub fn prefetch(&mut self, offset: u64) {
-        if offset < self.stack.size_bytes
-            && let Some(bytes) = self.mapped_slice(offset, 1)
-        {
-            copy::prefetch(bytes);
+    pub fn upcoming(&mut self, offset: u64, bytes: u64) -> Upcoming {
+        if bytes == 0 || self.check_range(offset, bytes).is_err() {
+            return Upcoming::NOTHING;
         }
-    }
-
-    /// Starts to load all of these bytes into the CPU's cache, if they are in memory and in one piece.
-    #[inline]
-    pub fn prefetch_range(&mut self, offset: u64, bytes: u64) {
-        if self.check_range(offset, bytes).is_err() {
-            return;
-        }
-        let Some(mut rest) = self.mapped_slice(offset, index(bytes)) else {
-            return;
-        };
-        while let Ok((line, later)) = rest.split_at(CACHE_LINE_BYTES) {
-            copy::prefetch(line);
-            rest = later;
-        }
+        let mapped = self.mapped_slice(offset, index(bytes));
+        mapped.map_or(Upcoming::NOTHING, Upcoming::from)
     }
 
     /// Whether the layer's file holds these blocks yet. If not, asks for their frames.

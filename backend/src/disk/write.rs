@@ -219,6 +219,7 @@ impl Disk {
         target.stream(|stream| {
             for block in (run.start.0..run.end.0).map(Block) {
                 let part = from.take(BLOCK_BYTES);
+                stream.set_following(from.upcoming());
                 let copied = overlay.store_block(block, stream, |slot| part.copy_to(slot))?;
                 if copied.is_err() {
                     return Ok(false);

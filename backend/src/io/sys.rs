@@ -9,6 +9,7 @@ use std::os::fd::AsRawFd;
 
 use arrayvec::ArrayVec;
 use snapblk_cache::model::block::Extent;
+use snapblk_cache::sys::prefetch::Upcoming;
 use vm_memory::VolatileSlice;
 
 use super::buffer::Buffer;
@@ -92,6 +93,13 @@ impl Payload<'_> {
     #[inline]
     pub fn copy_to(self, target: VolatileSlice<'_>) {
         self.buffer.copy_to(target);
+    }
+
+    /// Its first contiguous part, for a prefetch.
+    #[inline]
+    pub fn upcoming(self) -> Upcoming {
+        let first_part = self.buffer.parts().next();
+        first_part.map_or(Upcoming::NOTHING, Upcoming::from)
     }
 
     /// Whether a payload of one block holds only zeroes.

@@ -12,6 +12,7 @@ use std::sync::atomic::{Ordering, compiler_fence};
 use vm_memory::VolatileSlice;
 
 use super::mapping::Mapping;
+use super::prefetch::Upcoming;
 use crate::model::block::BLOCK_BYTES;
 
 const SECTOR_BYTES: usize = 512;
@@ -54,6 +55,7 @@ impl<'a> StreamTarget<'a> {
         let _fence = FenceOnDrop;
         write(&mut BlockStream {
             remaining: self.blocks,
+            following: Upcoming::NOTHING,
         })
     }
 }
@@ -63,9 +65,17 @@ impl<'a> StreamTarget<'a> {
 #[derive(Debug)]
 pub struct BlockStream<'a> {
     remaining: VolatileSlice<'a>,
+    following: Upcoming,
 }
 
 impl BlockStream<'_> {
+    /// Has the next copy prefetch the data of the one after it. Streaming stores leave the CPU free
+    /// to load, so that data arrives at no cost.
+    #[inline]
+    pub fn set_following(&mut self, following: Upcoming) {
+        self.following = following;
+    }
+
     /// Copies `source` to the next block. Before each sector is copied, `record_checksum` gets its
     /// number and its [`sector_checksum`].
     ///
@@ -80,8 +90,14 @@ impl BlockStream<'_> {
         &mut self,
         source: VolatileSlice<'_>,
         seed: u64,
-        record_checksum: impl FnMut(usize, u64),
+        mut record_checksum: impl FnMut(usize, u64),
     ) {
+        let following = self.following;
+        let before_sector = move |sector, checksum| {
+            record_checksum(sector, checksum);
+            following.prefetch(sector * SECTOR_BYTES..(sector + 1) * SECTOR_BYTES);
+        };
+
         let (target, rest) = self
             .remaining
             .split_at(BLOCK_BYTES)
@@ -91,9 +107,9 @@ impl BlockStream<'_> {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") {
             // SAFETY: this CPU has AVX2, and the reason below holds here too.
-            return unsafe { stream_block_avx2(source, target, seed, record_checksum) };
+            return unsafe { stream_block_avx2(source, target, seed, before_sector) };
         }
-        copy_by_sector(source, target, seed, record_checksum, |from, to| {
+        copy_by_sector(source, target, seed, before_sector, |from, to| {
             // SAFETY: a stream exists only inside `StreamTarget::stream`, which has the mapping to
             // itself until it has fenced on this thread. The stream has moved past `target`, and
             // each sector is copied once, so it does not touch these bytes again either.
@@ -227,21 +243,6 @@ unsafe fn stream_bytes_avx2(source: VolatileSlice<'_>, target: VolatileSlice<'_>
 fn copy_portably(source: VolatileSlice<'_>, target: VolatileSlice<'_>) {
     source.copy_to_volatile_slice(target);
 }
-
-/// Starts to load the first bytes of `bytes`, and with them the address of their page. It never
-/// waits or faults.
-#[cfg(target_arch = "x86_64")]
-#[inline]
-pub fn prefetch(bytes: VolatileSlice<'_>) {
-    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-
-    // SAFETY: x86-64 always has SSE, and the instruction takes any address.
-    unsafe { _mm_prefetch::<_MM_HINT_T0>(bytes.ptr_guard().as_ptr().cast()) };
-}
-
-/// Does nothing on this CPU: the copy loads the bytes when it needs them.
-#[cfg(not(target_arch = "x86_64"))]
-pub fn prefetch(_: VolatileSlice<'_>) {}
 
 /// One key for each word of a sector. They are aligned so that no vector of them spans two cache
 /// lines.

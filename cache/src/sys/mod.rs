@@ -2,4 +2,5 @@
 
 pub mod copy;
 pub mod mapping;
+pub mod prefetch;
 pub mod sigbus;

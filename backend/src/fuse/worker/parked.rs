@@ -97,7 +97,8 @@ impl FileRequests {
         let is_sequential = read.offset == self.read_end;
         self.read_end = read.offset + read.bytes;
         if is_sequential {
-            disk.prefetch_range(self.read_end, read.bytes.min(MAX_PREFETCH_BYTES));
+            let bytes = read.bytes.min(MAX_PREFETCH_BYTES);
+            disk.upcoming(self.read_end, bytes).prefetch_all();
         }
     }
 

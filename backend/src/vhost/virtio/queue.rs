@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
+use snapblk_cache::sys::prefetch::Upcoming;
 use snapblk_cache::sys::sigbus::{Fault, guarded};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_ID_BYTES;
 use vm_memory::{GuestMemoryMmap, VolatileMemory};
@@ -13,13 +14,14 @@ use super::inflight::Marks;
 use super::limits::{MAX_QUEUE_SIZE, MAX_SEGMENTS};
 use super::request::{Kind, Request};
 use super::ring::{Layout, Ring};
-use crate::disk::{Ticket, Wakeup};
+use crate::disk::{Disk, Ticket, Wakeup};
 use crate::metrics::{Class, Count, Tally};
 use crate::throttle::Throttle;
 
-/// Completions are published after at most this many requests, so that the guest can refill the
-/// queue while we go on.
-const BATCH_REQUESTS: usize = 16;
+/// Each batch can cost an interrupt. A batch takes half of the requests that wait, within these
+/// bounds, so that the guest can refill the queue while we serve the other half.
+const MIN_BATCH_REQUESTS: usize = 16;
+const MAX_BATCH_REQUESTS: usize = 32;
 /// A batch also ends once it has this much data.
 const BATCH_BYTES: u64 = 512 << 10;
 
@@ -28,7 +30,7 @@ const TAGS_PER_QUEUE: u32 = MAX_QUEUE_SIZE as u32;
 
 const OUTSIDE_MEMORY: &str = "it does not lie in the guest's memory";
 
-type Batch<'a> = ArrayVec<Request<'a>, BATCH_REQUESTS>;
+type Batch<'a> = ArrayVec<Request<'a>, MAX_BATCH_REQUESTS>;
 
 /// A queue that has been started.
 #[derive(Debug)]
@@ -188,13 +190,7 @@ impl Queue {
             self.mark_broken(context.log, why);
         }
 
-        // The first request runs at once, so prefetching would gain it nothing.
-        for request in batch.iter().skip(1) {
-            if let Kind::Read { offset } | Kind::Write { offset } = request.kind {
-                context.disk.prefetch(offset);
-            }
-        }
-
+        prefetch_blocks(context.disk, &batch);
         for neighbours in batch.chunk_by(Request::is_followed_by) {
             let were_merged = context.try_merged(neighbours, &segments);
             if were_merged {
@@ -229,11 +225,13 @@ impl Queue {
     ) -> Result<(), &'static str> {
         let memory_is_gone = |_: Fault| "its memory is gone";
         let available_index = guarded(|| ring.available_index()).map_err(memory_is_gone)?;
-        if available_index.wrapping_sub(self.next_available) > ring.size {
+        let waiting = available_index.wrapping_sub(self.next_available);
+        if waiting > ring.size {
             return Err("its available index is corrupt");
         }
 
-        let max_requests = max_requests.min(BATCH_REQUESTS);
+        let share = usize::from(waiting / 2).clamp(MIN_BATCH_REQUESTS, MAX_BATCH_REQUESTS);
+        let max_requests = max_requests.min(share);
         let mut bytes = 0;
         while self.next_available != available_index
             && batch.len() < max_requests
@@ -361,6 +359,22 @@ impl Queue {
             self.index
         ));
         self.is_broken = true;
+    }
+}
+
+/// Starts to load the block of each request, so that the batch waits for memory once.
+#[inline]
+fn prefetch_blocks(disk: &mut Disk, batch: &Batch<'_>) {
+    let mut blocks = ArrayVec::<Upcoming, MAX_BATCH_REQUESTS>::new();
+    // The first request runs at once, so prefetching would gain it nothing.
+    for request in batch.iter().skip(1) {
+        if let Kind::Read { offset } | Kind::Write { offset } = request.kind {
+            blocks.push(disk.upcoming(offset, 1));
+        }
+    }
+    // Each is likely to miss the TLB. The CPU overlaps those misses only if nothing comes between them.
+    for block in blocks {
+        block.prefetch_start();
     }
 }
 
