@@ -477,3 +477,26 @@ fn gc_writes_the_hold_of_a_disk_that_was_written_and_stopped_while_its_store_was
         [[1; BLOCK], [2; BLOCK]].concat()
     );
 }
+
+#[test]
+fn gc_writes_the_hold_of_a_disk_that_was_partly_evicted_when_it_found_an_object_lost() {
+    let [host, other] = pair();
+    for block in 0..2 {
+        host.write_block("box", block, 1);
+    }
+    let store = host.root.join("store");
+    let [lower, upper] = host.layers("box@2").try_into().unwrap();
+    // The lower layer goes first, as the one that was used longest ago.
+    let lower = fs::File::open(lower).unwrap();
+    lower.set_modified(std::time::UNIX_EPOCH).unwrap();
+    fs::remove_dir_all(store.join("layers").join(upper.file_name().unwrap())).unwrap();
+    assert_eq!(host.ok("cache prune --max-bytes 0")["evicted_layers"], 1);
+    assert_eq!(state(&host), "owed");
+
+    host.ok("gc");
+    wait_until("the hold", || !files_in(store.join("holds")).is_empty());
+    other.ok("rm box --remote");
+    other.ok("gc --remote --grace 0s");
+    host.ok("snapshot box kept");
+    assert_eq!(host.export("kept")[..2 * BLOCK], [1; 2 * BLOCK]);
+}

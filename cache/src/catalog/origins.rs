@@ -88,6 +88,11 @@ impl Catalog {
         self.json_values(query, [layer])
     }
 
+    /// The layers that may have an object in any store, whether or not this host has a folder for them.
+    pub(crate) fn layers_with_origins(&self) -> Result<Vec<LayerId>> {
+        self.values("SELECT DISTINCT layer FROM origins", [])
+    }
+
     /// The layers that may have an object in a store.
     pub fn layers_in(&self, store: &str) -> Result<Vec<LayerId>> {
         self.values("SELECT layer FROM origins WHERE store = ?", [store])

@@ -99,11 +99,12 @@ impl Safety {
 }
 
 /// The objects of the layers that a record requires, that are not all on this host, and that no hold
-/// keeps in the store. A disk that started while its store was away has such layers.
+/// keeps in the store. A disk has such layers if it started while its store was away, or if it came to
+/// owe a push after some of it had been evicted.
 pub fn unheld_origins(catalog: &Catalog) -> Result<Vec<Origin>> {
     let holds = catalog.holds()?;
     let mut unheld = Vec::new();
-    for id in layer::all(catalog.root())? {
+    for id in catalog.layers_with_origins()? {
         let is_held = holds.iter().any(|hold| hold.protects(id));
         if is_held || layer::state(catalog.root(), id) != State::Incomplete {
             continue;

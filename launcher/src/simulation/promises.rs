@@ -426,7 +426,7 @@ impl Promises {
             let Some(contents) = seen.and_then(|seen| seen.contents.as_ref()) else {
                 assert!(
                     may_go || excuse == Excuse::Destroyed,
-                    "host {host} has lost {name}"
+                    "host {host} has lost {name}: {last_seen:?}"
                 );
                 return false;
             };

@@ -30,7 +30,7 @@ pub struct Schedule {
     /// The hosts that still know the ID of a store that has been lost.
     must_adopt: [bool; HOSTS],
     has_copied_root: bool,
-    /// The hosts that have gone on with a partial copy of the persistent disk while the store failed them.
+    /// The hosts that may have come to need a partial copy of the persistent disk, and have no hold on the rest.
     may_lack_hold: [bool; HOSTS],
     /// Whether any copy has been destroyed or removed, which explains a command that finds damage.
     has_losses: bool,
@@ -153,6 +153,8 @@ impl Schedule {
             let disk = self.promises.last.find_local(host, PERSISTENT_DISK);
             self.may_lack_hold[host] |= disk.is_some_and(|disk| !disk.is_all_here);
         }
+        // An eviction that finds one object lost makes a disk owe a push, and may have taken its other layers.
+        self.may_lack_hold[host] |= self.has_losses && matches!(command, Command::Prune);
 
         let reports = self.run_unchecked(host, command, fault);
         self.check_failure_has_reason(host, command, fault, &reports);
