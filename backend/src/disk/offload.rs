@@ -152,7 +152,9 @@ impl Offload {
     }
 
     fn lock(&mut self, extent: Extent) {
-        self.locked.insert(extent.start.0..extent.end.0);
+        let blocks = extent.start.0..extent.end.0;
+        debug_assert!(!self.locked.overlaps(&blocks), "locks are not counted");
+        self.locked.insert(blocks);
     }
 
     fn unlock(&mut self, extent: Extent) {
@@ -196,9 +198,11 @@ impl Offload {
     }
 
     fn start_punch(&mut self, stack: &mut Stack) {
-        // The map does not show the queued writes yet.
-        for (write, _) in &self.queued {
-            stack.top().overlay.keep_space(write.extent);
+        // The top map does not show the queued writes yet. And a punch in any overlay would unlock their blocks.
+        for entry in &mut stack.overlays {
+            for (write, _) in &self.queued {
+                entry.overlay.keep_space(write.extent);
+            }
         }
         let mut overlays = stack.overlays.iter_mut();
         let Some(punch) = overlays.find_map(|entry| entry.overlay.next_punch(HOLES_PER_JOB)) else {

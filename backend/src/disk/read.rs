@@ -6,7 +6,6 @@ use std::io;
 use snapblk_cache::model::block::{Block, Extent, index};
 use snapblk_cache::sys::prefetch::Upcoming;
 use snapblk_cache::sys::sigbus::guarded;
-use vm_memory::VolatileSlice;
 
 use super::Disk;
 use super::request::{Stop, unbacked_buffer};
@@ -81,34 +80,28 @@ impl Disk {
         }
     }
 
-    /// The bytes of a read in their layer's mapping, if they are in memory and in one piece.
-    ///
-    /// Only the kernel may touch them. It turns a page that fails into an error, where we would
-    /// get SIGBUS. A prefetch is safe too, since it never faults.
-    #[inline]
-    pub fn mapped_slice(&mut self, offset: u64, bytes: usize) -> Option<VolatileSlice<'_>> {
-        let whole = Extent::covering(offset, bytes as u64);
-        let run = self.stack.first_run(whole);
-        let place = run.place?;
-        if run.extent.end != whole.end || self.stack.has_failed(place.position) {
-            return None;
-        }
-        let blocks = self
-            .stack
-            .layer_mut(place.position)
-            .mapped(place.extent(whole))?;
-        let skip = index(offset - whole.start.offset());
-        blocks.subslice(skip, bytes).ok()
-    }
-
     /// These bytes of the disk, for a prefetch. That is nothing unless they are in memory and in one piece.
     #[inline]
     pub fn upcoming(&mut self, offset: u64, bytes: u64) -> Upcoming {
+        self.try_upcoming(offset, bytes)
+            .unwrap_or(Upcoming::NOTHING)
+    }
+
+    #[inline]
+    fn try_upcoming(&mut self, offset: u64, bytes: u64) -> Option<Upcoming> {
         if bytes == 0 || self.check_range(offset, bytes).is_err() {
-            return Upcoming::NOTHING;
+            return None;
         }
-        let mapped = self.mapped_slice(offset, index(bytes));
-        mapped.map_or(Upcoming::NOTHING, Upcoming::from)
+        let whole = Extent::covering(offset, bytes);
+        let run = self.stack.first_run(whole);
+        let place = run.place?;
+        if run.extent.end != whole.end {
+            return None;
+        }
+        let layer = self.stack.layer_mut(place.position);
+        let blocks = layer.mapped(place.extent(whole))?;
+        let skip = index(offset - whole.start.offset());
+        blocks.subslice(skip, index(bytes)).ok().map(Upcoming::from)
     }
 
     /// Whether the layer's file holds these blocks yet. If not, asks for their frames.

@@ -216,3 +216,25 @@ fn a_flush_that_frees_nothing_leaves_the_disk_without_a_deadline() {
     assert!(rig.write(Ticket::new(1), 0, 1) && rig.flush());
     assert_eq!(rig.disk.deadline(), None);
 }
+
+#[test]
+fn a_hole_in_a_swapped_out_overlay_leaves_a_queued_write_its_lock() {
+    let mut rig = Rig::new();
+    for fill in [1, 0] {
+        assert!(rig.write(Ticket::new(fill), 0, 1) && rig.write(Ticket::new(fill), 2, 1));
+    }
+    let old_top = Member::SameOverlay(rig.disk.stack.top_id().unwrap());
+    rig.disk
+        .swap(stack_of(vec![old_top, new_overlay()]), &mut rig.wakeups);
+    rig.disk.set_congested(true);
+    assert!(!rig.write(Ticket::new(3), 5, 1));
+    rig.poll();
+    rig.flush();
+    assert!(!rig.write(Ticket::new(4), 2, 1));
+    rig.finish_job();
+
+    rig.poll();
+    rig.finish_job();
+    let queued_block = rig.disk.offload.check_unlocked(Block(2).offset(), 1);
+    assert!(queued_block.is_err());
+}
