@@ -1,13 +1,16 @@
 //! A new prefix in a bucket, which is emptied afterwards.
 
+use std::error::Error;
 use std::ffi::OsString;
 
 use aws_config::BehaviorVersion;
+use aws_config::meta::region::RegionProviderChain;
 use aws_sdk_s3::Client;
+use aws_sdk_s3::error::DisplayErrorContext;
 use snapblk_tests::host::Host;
 
 /// The variables through which the SDK finds a store and its keys.
-const VARIABLES: [&str; 15] = [
+const VARIABLES: [&str; 16] = [
     "AWS_ACCESS_KEY_ID",
     "AWS_CONFIG_FILE",
     "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
@@ -15,6 +18,7 @@ const VARIABLES: [&str; 15] = [
     "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
     "AWS_DEFAULT_REGION",
     "AWS_ENDPOINT_URL",
+    "AWS_ENDPOINT_URL_S3",
     "AWS_PROFILE",
     "AWS_REGION",
     "AWS_ROLE_ARN",
@@ -71,35 +75,48 @@ impl Prefix {
     }
 
     /// Deletes every object under it. snapblk itself would leave the store's ID and its tombstones.
-    pub fn empty(&self) {
-        let runtime = tokio::runtime::Runtime::new().expect("there are threads");
-        runtime.block_on(async {
-            let shared = aws_config::load_defaults(BehaviorVersion::latest()).await;
-            let config = aws_sdk_s3::config::Builder::from(&shared)
-                .force_path_style(shared.endpoint_url().is_some());
-            let client = Client::from_conf(config.build());
+    async fn empty(&self) -> Result<(), Box<dyn Error>> {
+        let client = connect().await;
+        let list = client.list_objects_v2().bucket(&self.bucket);
+        let mut pages = list.prefix(&self.prefix).into_paginator().send();
 
-            let list = client
-                .list_objects_v2()
-                .bucket(&self.bucket)
-                .prefix(&self.prefix);
-            let mut pages = list.into_paginator().send();
-            while let Some(page) = pages.next().await {
-                for key in page
-                    .expect("the prefix can be listed")
-                    .contents()
-                    .iter()
-                    .filter_map(|object| object.key())
-                {
-                    let deleted = client
-                        .delete_object()
-                        .bucket(&self.bucket)
-                        .key(key)
-                        .send()
-                        .await;
-                    deleted.expect("an object can be deleted");
-                }
+        let mut deleted_any = false;
+        let mut has_versions = false;
+        while let Some(page) = pages.try_next().await? {
+            for key in page.contents().iter().filter_map(|object| object.key()) {
+                let delete = client.delete_object().bucket(&self.bucket).key(key);
+                has_versions |= delete.send().await?.delete_marker == Some(true);
+                deleted_any = true;
             }
-        });
+        }
+        if has_versions {
+            return Err("the bucket keeps the old versions of deleted objects".into());
+        }
+        if !deleted_any {
+            return Err("nothing was found there".into());
+        }
+        Ok(())
     }
+}
+
+/// It is emptied even if the benchmark fails.
+impl Drop for Prefix {
+    fn drop(&mut self) {
+        let runtime = tokio::runtime::Runtime::new().expect("there are threads");
+        if let Err(error) = runtime.block_on(self.empty()) {
+            let why = DisplayErrorContext(&*error);
+            eprintln!("Check {}, and empty it yourself: {why}", self.url());
+        }
+    }
+}
+
+/// Finds the endpoint and the region as snapblk does.
+async fn connect() -> Client {
+    let region = RegionProviderChain::default_provider().or_else("us-east-1");
+    let loader = aws_config::defaults(BehaviorVersion::latest()).region(region);
+    let shared = loader.load().await;
+    let has_endpoint =
+        shared.endpoint_url().is_some() || std::env::var_os("AWS_ENDPOINT_URL_S3").is_some();
+    let config = aws_sdk_s3::config::Builder::from(&shared).force_path_style(has_endpoint);
+    Client::from_conf(config.build())
 }

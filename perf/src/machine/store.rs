@@ -23,11 +23,10 @@ pub fn measure(options: &Options, report: &mut Report) -> String {
 
     let prefix = Prefix::below(url);
     println!(
-        "\nUsing {}. If this run is cut short, delete what lies there.",
+        "\nUsing {}. If this run is killed, delete what lies there.",
         prefix.url()
     );
     time_commands(options, report, &|| prefix.host());
-    prefix.empty();
     url.clone()
 }
 
