@@ -12,9 +12,11 @@ command -v qemu-img >/dev/null || need_packages qemu-utils
 
 SNAPBLK_TEST_MINIO=$(find_program minio minio-server)
 SNAPBLK_PERF_DEBIAN=${SNAPBLK_PERF_DEBIAN:-$(debian_image debian-tools build-essential,fio,git,python3)}
+SNAPBLK_PERF_POSTGRES=${SNAPBLK_PERF_POSTGRES:-$(debian_image debian-postgres postgresql)}
 FIRECRACKER=$(find_firecracker)
 SNAPBLK_TEST_JAILER=$(find_jailer "$FIRECRACKER")
-export SNAPBLK_TEST_JAILER SNAPBLK_TEST_MINIO SNAPBLK_PERF_DEBIAN FIRECRACKER SNAPBLK_TEST_FIRECRACKER=$FIRECRACKER
+export SNAPBLK_TEST_JAILER SNAPBLK_TEST_MINIO SNAPBLK_PERF_DEBIAN SNAPBLK_PERF_POSTGRES
+export FIRECRACKER SNAPBLK_TEST_FIRECRACKER=$FIRECRACKER
 
 cd "$REPO"
 cargo build --release --locked --workspace

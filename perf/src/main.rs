@@ -26,12 +26,14 @@ mod mount;
 mod neighbours;
 mod pause;
 mod plot;
+mod qcow2;
 mod registered;
 mod report;
 mod requests;
 mod restore;
 mod sharing;
 mod snapshots;
+mod stalls;
 mod suspend;
 mod template;
 mod transfer;
@@ -69,8 +71,8 @@ struct Options {
     /// The working set of the requests and ways suites, in MiB
     #[arg(long, default_value_t = 256)]
     span_mib: usize,
-    /// The data of the deep suite, in GiB. It needs twice as much free memory
-    #[arg(long, default_value_t = 8)]
+    /// The data of the deep suite, in GiB. It needs that much free memory
+    #[arg(long, default_value_t = 16)]
     deep_gib: usize,
     /// Give each backend only this much memory, page cache included. Needs root, for a control group
     #[arg(long)]
@@ -81,6 +83,9 @@ struct Options {
     /// A raw image of Debian, with Python and fio
     #[arg(long, env = "SNAPBLK_PERF_DEBIAN")]
     debian: Option<PathBuf>,
+    /// A raw image of Debian, with PostgreSQL
+    #[arg(long, env = "SNAPBLK_PERF_POSTGRES")]
+    postgres: Option<PathBuf>,
     /// Be the floor for the requests suite, with the files `image` and `socket` that follow
     #[arg(long, hide = true, requires_all = ["image", "socket"])]
     floor: Option<floor::Way>,
@@ -116,6 +121,10 @@ enum Suite {
     Snapshots,
     /// How long a snapshot holds up its guest
     Stalls,
+    /// pgbench in a guest, with and without pushed snapshots, each of which is then recovered
+    Database,
+    /// That guest's requests from our own client, beside qcow2
+    Replay,
     /// How long a cached read waits beside long first writes
     Beside,
     /// Reads in a stack of 32 layers, beside those in one layer
@@ -186,7 +195,9 @@ fn main() {
             Suite::Host => host::measure(&options, &mut report),
             Suite::Guest => guest::measure(&options, &mut report),
             Suite::Snapshots => snapshots::measure(&options, &mut report),
-            Suite::Stalls => snapshots::stalls(&mut report),
+            Suite::Stalls => stalls::measure(&mut report),
+            Suite::Database => database::in_a_guest(&options, &mut report),
+            Suite::Replay => database::replayed(&options, &mut report),
             Suite::Beside => neighbours::beside_first_writes(&options, &mut report),
             Suite::Deep => neighbours::in_a_deep_stack(&options, &mut report),
             Suite::Start => checkpoints::start(&mut report),

@@ -113,7 +113,7 @@ fn read_beside_writes(client: &mut Client) -> [f64; 5] {
     ]
 }
 
-/// Each layer has every 31st MiB, so each has data in every part of the disk. Both disks must fit in memory.
+/// Each layer has every 31st MiB, so each has data in every part of the disk.
 pub fn in_a_deep_stack(options: &Options, report: &mut Report) {
     let span = options.deep_gib * 1024 * MIB;
     let host = Host::default();
@@ -138,17 +138,35 @@ pub fn in_a_deep_stack(options: &Options, report: &mut Report) {
     let mut disks = Vec::from_iter(sources.map(|(number, source)| {
         host.ok(&format!("create reader-{number} --from {source}"));
         let server = host.serve(&format!("reader-{number}"));
-        let mut client = server.connect();
-        load::warm(&mut client, span, false);
-        (client, server)
+        (server.connect(), server)
     }));
     let figures = compare(|_, disk| {
-        READ.run(&mut disks[disk].0, span, Duration::from_secs(1), usize::MAX)
-            .per_second
+        let worker = host.worker(&format!("reader-{disk}"));
+        let (client, _) = &mut disks[disk];
+        // The other disk's turn may have pushed this one out of memory.
+        load::warm(client, span, false);
+        let before = bytes_read_from_device(worker);
+        let outcome = READ.run(client, span, Duration::from_secs(1), usize::MAX);
+        let cold_blocks = (bytes_read_from_device(worker) - before) / BLOCK;
+        assert!(
+            cold_blocks < outcome.requests / 100,
+            "the data does not fit in memory; give a smaller --deep-gib"
+        );
+        outcome.per_second
     });
     report.table(
         &format!("Cached 4 KiB reads a second over {} GiB", options.deep_gib),
         &["deep", "flat", "ratio", "flat ÷ itself"],
         &[(format!("{} layers", host.layers("reader-0").len()), figures)],
     );
+}
+
+fn bytes_read_from_device(pid: u32) -> usize {
+    let counters = std::fs::read_to_string(format!("/proc/{pid}/io")).expect("it runs");
+    let mut lines = counters.lines();
+    let bytes = lines.find_map(|line| line.strip_prefix("read_bytes: "));
+    bytes
+        .expect("it is counted")
+        .parse()
+        .expect("it is a number")
 }

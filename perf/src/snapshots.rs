@@ -1,25 +1,17 @@
-//! What a snapshot costs: its caller in time, and its guest in stalls.
+//! How long a snapshot takes.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::FileExt;
-use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
 use std::process::Command;
-use std::thread::{self, sleep};
-use std::time::Duration;
 
-use rustix::thread::{CpuSet, Pid};
-use serde_json::json;
 use snapblk_tests::client::Client;
 use snapblk_tests::host::Host;
-use snapblk_tests::process::{tool, wait_for, wait_until};
+use snapblk_tests::process::{tool, wait_until};
 use snapblk_tests::{MIB, noise};
 
-use crate::contender::{self, qemu_command, write_image};
-use crate::host::longest_waits;
-use crate::load::{Load, WRITE};
-use crate::report::{Report, Samples, in_turns, time_ms};
+use crate::contender::write_image;
+use crate::qcow2::Qcow2Chain;
+use crate::report::{Report, in_turns, time_ms};
 use crate::{Options, plot};
 
 const GIB: usize = 1024 * MIB;
@@ -157,169 +149,18 @@ fn targets(options: &Options, report: &mut Report) {
     );
 }
 
-pub fn stalls(report: &mut Report) {
-    let rows = [
-        stall_rows(false),
-        thread::spawn(|| stall_rows(true))
-            .join()
-            .expect("no load panics"),
-    ]
-    .concat();
-    report.table(
-        "The longest wait of any 4 KiB write, in each of 100 windows",
-        &["median ms", "p90 ms", "p99 ms"],
-        &rows,
-    );
-}
-
-fn pin(thread: Option<Pid>, cpu: usize) {
-    let mut set = CpuSet::new();
-    set.set(cpu);
-    rustix::thread::sched_setaffinity(thread, &set).expect("there are two CPUs");
-}
-
-/// With `pinned`, the client and the queue thread share one CPU, and everything else has another.
-/// That leaves the waits that a snapshot causes by itself, and not by taking a CPU.
-fn stall_rows(pinned: bool) -> [(String, Vec<f64>); 2] {
-    const PAUSE: Duration = Duration::from_millis(30);
-    let move_to = |cpu| pinned.then(|| pin(None, cpu));
-    move_to(0);
-    let host = host_with_disk(GIB);
-    let server = host.serve(if pinned { "disk --poll 0" } else { "disk" });
-    let (mut client, mut with, mut without) =
-        (server.connect(), Samples::default(), Samples::default());
-    for task in fs::read_dir(format!("/proc/{}/task", host.worker("disk")))
-        .expect("it runs")
-        .flatten()
-    {
-        if pinned
-            && fs::read_to_string(task.path().join("comm"))
-                .is_ok_and(|name| name.starts_with("vring"))
-        {
-            pin(
-                task.file_name()
-                    .to_str()
-                    .and_then(|id| Pid::from_raw(id.parse().ok()?)),
-                1,
-            );
-        }
-    }
-    let mut waits = |disturb: &mut dyn FnMut(usize)| {
-        // The load's thread starts on the CPU that this one has at that moment.
-        move_to(1);
-        let disturb = |n| (move_to(0), disturb(n)).1;
-        longest_waits(
-            &mut client,
-            Load { depth: 1, ..WRITE },
-            16 * MIB,
-            10,
-            disturb,
-        )
-        .0
-    };
-    // The two kinds of window are equally long, and take turns ten at a time. Merging and hashing go on
-    // after a command, so each turn ends by waiting for them.
-    for turn in 0..10 {
-        let length = time_ms(|| {
-            with.0.extend(waits(&mut |n| {
-                (host.ok(&format!("snapshot disk s{turn}-{n}")), sleep(PAUSE)).1
-            }))
-        }) / 10.0;
-        let is_done = |below: &[PathBuf]| {
-            below.len() < 32 && below.iter().all(|layer| layer.join("hash").exists())
-        };
-        wait_until("merges and hashes", || {
-            host.layers("disk")
-                .split_last()
-                .is_some_and(|(_, below)| is_done(below))
-        });
-        without
-            .0
-            .extend(waits(&mut |_| sleep(Duration::from_secs_f64(length / 1e3))));
-    }
-    let cpus = if pinned {
-        "the load on a CPU of its own"
-    } else {
-        "CPUs shared"
-    };
-    [("with a snapshot", with), ("without", without)].map(|(name, waits)| {
-        (
-            format!("{name}, {cpus}"),
-            vec![waits.median(), waits.quantile(0.9), waits.quantile(0.99)],
-        )
-    })
-}
-
 fn beside_peers(options: &Options, size: usize, changed: usize) -> Vec<f64> {
     let host = host_with_disk(size);
     let server = host.serve("disk");
     let mut ours = server.connect();
 
-    contender::create_qcow2(&host.path("image"), "raw", &host.path("top-0"));
-    let monitor = format!(
-        " --chardev socket,id=m,path={},server=on,wait=off --monitor chardev=m",
-        host.path("qmp").display()
-    );
-    let _qemu = contender::spawn(
-        &[],
-        &(qemu_command("threads", "qcow2") + &monitor),
-        &host.path("top-0"),
-        &host.path("qemu"),
-    );
-    let (mut theirs, qmp) = (
-        Client::connect(&host.path("qemu")),
-        wait_for("QMP", || UnixStream::connect(host.path("qmp")).ok()),
-    );
-    let mut answers = BufReader::new(&qmp)
-        .lines()
-        .map_while(Result::ok)
-        .filter(|line| line.starts_with("{\"return\"") || line.starts_with("{\"error\""));
-    let mut execute = |command: &str, arguments| {
-        writeln!(
-            &qmp,
-            "{}",
-            json!({ "execute": command, "arguments": arguments })
-        )
-        .expect("QEMU listens");
-        assert!(
-            answers
-                .next()
-                .inspect(|answer| assert!(answer.contains("return"), "{answer}"))
-                .is_some()
-        );
-    };
-    execute("qmp_capabilities", json!({}));
+    let mut chain = Qcow2Chain::serve(&host.path("image"), "threads");
+    let mut theirs = chain.connect();
 
     write_image(&host.path("raw"), size, BASE_BYTES.max(changed));
-    let times = in_turns(options.rounds, |round| {
+    let times = in_turns(options.rounds, |_| {
         change(&mut theirs, changed, true);
-        let (old, new) = (
-            host.path(format!("top-{round}")),
-            host.path(format!("top-{}", round + 1)),
-        );
-        let node = |round| {
-            if round == 0 {
-                "d".into()
-            } else {
-                format!("n{round}")
-            }
-        };
-        let qcow2 = time_ms(|| {
-            tool(
-                Command::new("qemu-img")
-                    .args(["create", "-q", "-u", "-f", "qcow2", "-F", "qcow2", "-b"])
-                    .args([&old, &new])
-                    .arg(size.to_string()),
-            );
-            execute(
-                "blockdev-add",
-                json!({ "driver": "qcow2", "node-name": node(round + 1), "backing": null, "file": { "driver": "file", "filename": new } }),
-            );
-            execute(
-                "blockdev-snapshot",
-                json!({ "node": node(round), "overlay": node(round + 1) }),
-            );
-        });
+        let qcow2 = time_ms(|| chain.snapshot());
         [
             snapshot_ms(&host, &mut ours, changed, true),
             qcow2,
