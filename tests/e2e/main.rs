@@ -41,6 +41,7 @@ mod rules;
 mod s3;
 mod safety;
 mod sealing;
+mod services;
 mod serving;
 mod sharing;
 mod space;

@@ -354,6 +354,8 @@ fn a_named_store_passes_on_its_encryption_and_its_storage_class() {
                     .is_none_or(|_| answer.head[0].contains("200"))
         {
             let is_encrypted = request.header("x-amz-server-side-encryption") == Some("aws:kms")
+                && request.header("x-amz-server-side-encryption-bucket-key-enabled")
+                    == Some("true")
                 && answer.head[0].contains("200");
             seen.lock().unwrap().push((
                 is_encrypted,

@@ -4,6 +4,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
 /// A request or an answer.
 #[derive(Clone, Debug, Default)]
@@ -14,20 +15,27 @@ pub struct Message {
     pub body: Vec<u8>,
     /// Send only this much of the body, and then nothing until the client hangs up.
     pub stall_after: Option<usize>,
+    /// How long to wait between the head and the body.
+    pub body_delay: Duration,
 }
 
 impl Message {
     /// An S3 error.
     pub fn error(status: u16, code: &str) -> Self {
+        Self::explained_error(status, code, "injected")
+    }
+
+    /// An S3 error with this message.
+    pub fn explained_error(status: u16, code: &str, message: &str) -> Self {
         let body =
-            format!("<Error><Code>{code}</Code><Message>injected</Message></Error>").into_bytes();
+            format!("<Error><Code>{code}</Code><Message>{message}</Message></Error>").into_bytes();
         Self {
             head: vec![
                 format!("HTTP/1.1 {status} Injected"),
                 format!("content-length: {}", body.len()),
             ],
             body,
-            stall_after: None,
+            ..Self::default()
         }
     }
 
@@ -86,6 +94,7 @@ impl Message {
     fn write(mut self, mut stream: &TcpStream) -> io::Result<()> {
         self.set_header("connection", Some("close".into()));
         stream.write_all(format!("{}\r\n\r\n", self.head.join("\r\n")).as_bytes())?;
+        thread::sleep(self.body_delay);
         stream.write_all(&self.body[..self.stall_after.unwrap_or(self.body.len())])?;
         self.stall_after
             .map_or(Ok(()), |_| stream.read(&mut [0]).map(drop))

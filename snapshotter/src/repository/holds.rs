@@ -16,7 +16,7 @@ use super::listing;
 use crate::parallel;
 use crate::store::{Created, Store, keys};
 
-const MAX_HOLD_BYTES: u64 = 64 << 10;
+pub const MAX_HOLD_BYTES: u64 = 64 << 10;
 /// This many IDs fit in [`MAX_HOLD_BYTES`], beside the longest path of a root.
 pub const MAX_LAYERS_PER_HOLD: usize = 1024;
 

@@ -1,4 +1,4 @@
-//! The errors that every kind of store gives for an object that cannot be read.
+//! The errors that are the same for every kind of store.
 
 use snapblk_cache::{Code, Error};
 
@@ -20,4 +20,13 @@ pub fn truncated() -> Error {
 
 pub fn too_long(max_bytes: u64) -> Error {
     Code::Corrupt.error(format!("the object is longer than {max_bytes} bytes"))
+}
+
+/// For a store that ignores or refuses `If-None-Match`.
+pub fn no_conditions(url: &str) -> Error {
+    Code::Unsupported.error(format!(
+        "{url} ignores conditional writes (If-None-Match) or refuses them, so two hosts could overwrite each \
+         other's generation; if only one host ever pushes a name, set allow_overwrites = true for this store in \
+         snapblk.toml"
+    ))
 }

@@ -35,6 +35,11 @@ pub trait Store: Send + Sync {
     /// Starts to write an object of at most `max_bytes`, in the place of any other.
     fn upload<'a>(&'a self, key: &'a str, max_bytes: u64) -> Result<Box<dyn Upload + 'a>>;
 
+    /// Fails unless the store would take a large object under this key. It leaves nothing behind.
+    fn try_upload(&self, key: &str) -> Result<()> {
+        self.upload(key, 1)?.write(&[0])
+    }
+
     /// The first `limit` objects whose keys start with `prefix`. Not every store gives them in order.
     fn list(&self, prefix: &str, limit: usize) -> Result<Vec<Listed>>;
 
@@ -70,7 +75,7 @@ pub enum Created {
     Yes,
     /// The key already has an object.
     Taken,
-    /// This host may not write to the store.
+    /// The store refuses this host's write, and would do so again.
     Denied(Error),
 }
 

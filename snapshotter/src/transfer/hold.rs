@@ -45,6 +45,10 @@ pub struct PendingHold {
 }
 
 impl PendingHold {
+    pub fn id(&self) -> HoldId {
+        self.record.id
+    }
+
     /// Creates the hold a second time, and returns whether the store has refused that, as it should.
     pub fn store_honours_conditions(&self, store: &dyn Store) -> Result<bool> {
         let was_overwritten = self.object.create(store)?.allowed()?;

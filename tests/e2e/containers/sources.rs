@@ -223,7 +223,7 @@ fn a_token_is_fetched_with_the_login_again_when_it_expires_and_is_shown_to_no_ot
             return Some(Message {
                 head: vec!["HTTP/1.1 200 OK".into()],
                 body,
-                stall_after: None,
+                ..Message::default()
             });
         }
         if given == format!("Bearer {token}") && request.is("GET", "/team/app/") {

@@ -22,10 +22,13 @@ pub fn checks(host: &Host) -> Vec<Check> {
             honours_conditions,
             may_overwrite,
             sorts_lists,
+            faults,
+            upload_fault,
         } => {
             let finding = conditional_writes(honours_conditions, may_overwrite);
             checks.push(finding.named("conditional_writes"));
             checks.push(list_order(sorts_lists).named("list_order"));
+            checks.push(requests(&faults, upload_fault).named("requests"));
         }
     }
     checks
@@ -56,6 +59,17 @@ fn conditional_writes(honours_conditions: bool, may_overwrite: bool) -> Finding 
         "use a store that supports conditional writes; if no two hosts ever push the same name, \
          you can set allow_overwrites in snapblk.toml instead",
     )
+}
+
+fn requests(faults: &[String], upload_fault: Option<String>) -> Finding {
+    let remedy = "check the store's policy, and what \"Stores\" in the manual says of its kind";
+    if !faults.is_empty() {
+        return Finding::failed(faults.join("; "), remedy);
+    }
+    match upload_fault {
+        Some(fault) => Finding::warning(format!("{fault}; so this host cannot push"), remedy),
+        None => Finding::ok("the store reads, lists, overwrites, deletes and takes large uploads"),
+    }
 }
 
 fn list_order(sorts_lists: bool) -> Finding {

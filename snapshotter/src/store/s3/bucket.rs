@@ -15,9 +15,10 @@ use aws_sdk_s3::types::{ServerSideEncryption, StorageClass};
 use snapblk_cache::Result;
 use snapblk_cache::host::config::StoreSettings;
 
+use super::body::BodySender;
 use super::error::{explain, status};
 use super::hedge::Hedge;
-use super::runtime::block_on;
+use super::retry;
 
 /// The part of a bucket that lies under a store's prefix. Its methods take keys that are relative to that prefix.
 pub struct Bucket {
@@ -27,6 +28,7 @@ pub struct Bucket {
     prefix: String,
     settings: StoreSettings,
     pub hedge: Hedge,
+    pub bodies: BodySender,
 }
 
 impl Bucket {
@@ -42,6 +44,7 @@ impl Bucket {
             prefix,
             settings,
             hedge: Hedge::default(),
+            bodies: BodySender::default(),
         }
     }
 
@@ -63,11 +66,21 @@ impl Bucket {
         self.settings.sse.as_deref().map(Into::into)
     }
 
+    /// Without a Bucket Key, each ranged read of an object is a call to KMS.
+    fn uses_bucket_key(&self) -> Option<bool> {
+        let uses_kms = self.encryption() == Some(ServerSideEncryption::AwsKms);
+        uses_kms.then_some(true)
+    }
+
+    pub fn allows_overwrites(&self) -> bool {
+        self.settings.allow_overwrites
+    }
+
     /// An object's length, if it exists.
     pub fn length(&self, key: &str) -> Result<Option<u64>> {
         let head = self.client.head_object();
         let head = head.bucket(&self.name).key(self.full_key(key));
-        match block_on(self.hedge.run(|| Box::pin(head.clone().send()))) {
+        match retry::call(|| self.hedge.run(|| Box::pin(head.clone().send()))) {
             Ok(answer) => Ok(Some(unsigned(answer.content_length).unwrap_or(0))),
             Err(error) if status(&error) == Some(404) => Ok(None),
             Err(error) => Err(explain(&error)),
@@ -88,6 +101,7 @@ impl Bucket {
             .key(self.full_key(key))
             .set_server_side_encryption(self.encryption())
             .set_ssekms_key_id(self.settings.sse_kms_key_id.clone())
+            .set_bucket_key_enabled(self.uses_bucket_key())
     }
 
     pub fn delete_object(&self, key: &str) -> DeleteObjectFluentBuilder {
@@ -111,13 +125,27 @@ impl Bucket {
             .key(self.full_key(key))
             .set_server_side_encryption(self.encryption())
             .set_ssekms_key_id(self.settings.sse_kms_key_id.clone())
+            .set_bucket_key_enabled(self.uses_bucket_key())
     }
 
-    pub fn upload_part(&self, key: &str) -> UploadPartFluentBuilder {
-        self.client
-            .upload_part()
-            .bucket(&self.name)
-            .key(self.full_key(key))
+    /// Starts a request for each attempt at one part. It borrows nothing, so a task can own it.
+    pub fn part_requests(
+        &self,
+        key: &str,
+        upload_id: Option<String>,
+        number: i32,
+    ) -> impl Fn() -> UploadPartFluentBuilder + use<> {
+        let client = self.client.clone();
+        let bucket = self.name.clone();
+        let key = self.full_key(key);
+        move || {
+            client
+                .upload_part()
+                .bucket(&bucket)
+                .key(&key)
+                .set_upload_id(upload_id.clone())
+                .part_number(number)
+        }
     }
 
     pub fn complete_upload(&self, key: &str) -> CompleteMultipartUploadFluentBuilder {

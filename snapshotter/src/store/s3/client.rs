@@ -11,7 +11,7 @@ use aws_types::service_config::ServiceConfigKey;
 use snapblk_cache::catalog::StoreAddress;
 use snapblk_cache::host::config::StoreSettings;
 
-use super::retry::{ATTEMPTS, CONNECT_TIMEOUT, FIRST_BACKOFF, READ_TIMEOUT};
+use super::retry::{CONNECT_TIMEOUT, READ_TIMEOUT};
 use super::runtime::block_on;
 
 const ENDPOINT_VARIABLES: [&str; 2] = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"];
@@ -35,6 +35,7 @@ pub fn connect(address: &mut StoreAddress, settings: &StoreSettings) -> Client {
     }
 
     let mut config = aws_sdk_s3::config::Builder::from(&shared)
+        .retry_config(RetryConfig::disabled())
         .force_path_style(address.endpoint.is_some())
         // Many other implementations reject the SDK's checksum headers. The signature covers what we
         // send, and our own hashes cover what we receive.
@@ -83,15 +84,13 @@ fn first_variable(names: &[&str]) -> Option<String> {
 }
 
 async fn load_shared_config(address: &StoreAddress) -> SdkConfig {
-    let retries = RetryConfig::standard()
-        .with_max_attempts(ATTEMPTS)
-        .with_initial_backoff(FIRST_BACKOFF);
     let timeouts = TimeoutConfig::builder()
         .connect_timeout(CONNECT_TIMEOUT)
         .read_timeout(READ_TIMEOUT)
         .build();
     let mut loader = aws_config::defaults(BehaviorVersion::latest())
-        .retry_config(retries)
+        // This is for getting credentials. Without it the SDK reads the user's settings, and panics on some valid ones.
+        .retry_config(RetryConfig::standard())
         .timeout_config(timeouts)
         .region(region_sources(address));
     if let Some(profile) = &address.profile {

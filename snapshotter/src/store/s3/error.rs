@@ -27,17 +27,27 @@ where
             Some("InvalidAccessKeyId" | "SignatureDoesNotMatch" | "ExpiredToken" | "InvalidToken"),
             _,
         ) => format!("the store rejects the credentials ({answer}); {KEYS_REMEDY}"),
-        (Some("PermanentRedirect" | "AuthorizationHeaderMalformed"), _) => {
-            format!("the bucket is in another region ({answer}); set AWS_REGION")
+        (Some("PermanentRedirect" | "AuthorizationHeaderMalformed"), _) | (_, Some(301)) => {
+            match bucket_region(error) {
+                Some(region) => format!("the bucket is in {region}; set AWS_REGION={region}"),
+                None => format!("the bucket is in another region ({answer}); set AWS_REGION"),
+            }
         }
         (_, Some(401 | 403)) => {
             format!("the store denies access ({answer}); {KEYS_REMEDY}, and the bucket's policy")
+        }
+        (_, Some(429 | 503)) => {
+            format!("the store is too busy or down ({answer}); try again later")
         }
         (_, Some(507)) => return Code::NoSpace.error(format!("the store is full ({answer})")),
         (_, Some(300..)) => format!("the store answered {answer}"),
         _ => explain_no_answer(error),
     };
     Code::Unavailable.error(message)
+}
+
+fn bucket_region<E>(error: &SdkError<E, HttpResponse>) -> Option<&str> {
+    error.raw_response()?.headers().get("x-amz-bucket-region")
 }
 
 fn quote_answer<E: ProvideErrorMetadata>(error: &SdkError<E, HttpResponse>) -> String {
@@ -53,9 +63,19 @@ fn explain_no_answer(error: &dyn std::error::Error) -> String {
     let causes = causes(error);
     if causes.contains("credential") {
         format!("no AWS credentials were found; {KEYS_REMEDY}")
+    } else if is_untrusted_certificate(error) {
+        format!(
+            "the store's certificate is not trusted ({causes}); add its authority to the system's, or name \
+             that in SSL_CERT_FILE, since AWS_CA_BUNDLE is not read"
+        )
     } else {
         format!("the store cannot be reached ({causes}); check the network and AWS_ENDPOINT_URL")
     }
+}
+
+/// The SDK keeps only the text of the TLS library's error.
+pub fn is_untrusted_certificate(error: &dyn std::error::Error) -> bool {
+    causes(error).contains("invalid peer certificate")
 }
 
 /// Takes the result of a request to delete something, and counts it as done if that thing was gone already.

@@ -4,11 +4,11 @@ use std::time::SystemTime;
 
 use aws_sdk_s3::primitives::DateTime;
 use aws_sdk_s3::types::{MultipartUpload, Object};
-use snapblk_cache::Result;
+use snapblk_cache::{Code, Result};
 
 use super::bucket::{Bucket, unsigned};
 use super::error::explain;
-use super::runtime::block_on;
+use super::retry;
 use crate::store::interface::{Listed, Unfinished};
 use crate::store::keys;
 
@@ -18,16 +18,26 @@ const PAGE_KEYS: usize = 1000;
 pub fn objects(bucket: &Bucket, prefix: &str, limit: usize) -> Result<Vec<Listed>> {
     let page_keys = i32::try_from(limit.min(PAGE_KEYS)).ok();
     let request = bucket.list_objects(prefix).set_max_keys(page_keys);
-    let mut pages = request.into_paginator().send();
 
     let mut listed = Vec::new();
-    while listed.len() < limit
-        && let Some(page) = block_on(pages.next())
-    {
-        let page = page.map_err(|error| explain(&error))?;
+    let mut token = None;
+    while listed.len() < limit {
+        let request = request.clone().set_continuation_token(token.clone());
+        let page = retry::call(|| request.clone().send()).map_err(|error| explain(&error))?;
         for object in page.contents() {
             listed.extend(describe_object(bucket, object));
         }
+
+        let next_token = page.next_continuation_token.filter(|next| !next.is_empty());
+        if next_token.is_none() {
+            break;
+        }
+        if next_token == token {
+            return Err(
+                Code::Unavailable.error("the store keeps sending the same page of its list")
+            );
+        }
+        token = next_token;
     }
     listed.truncate(limit);
     Ok(listed)
@@ -58,7 +68,7 @@ pub fn unfinished_uploads(bucket: &Bucket, full_prefix: Option<String>) -> Resul
             .set_prefix(full_prefix.clone())
             .set_key_marker(marker.key.clone())
             .set_upload_id_marker(marker.upload_id.clone());
-        let page = block_on(request.send()).map_err(|error| explain(&error))?;
+        let page = retry::call(|| request.clone().send()).map_err(|error| explain(&error))?;
         for upload in page.uploads() {
             uploads.extend(describe_upload(bucket, upload));
         }

@@ -1,5 +1,6 @@
 //! A store in an S3 bucket, or in anything that speaks enough of its protocol.
 
+mod body;
 mod bucket;
 mod client;
 mod error;
@@ -14,6 +15,8 @@ mod runtime;
 
 use std::ops::Range;
 
+use aws_sdk_s3::error::SdkError;
+use aws_sdk_s3::operation::put_object::PutObjectError;
 use snapblk_cache::catalog::StoreAddress;
 use snapblk_cache::host::config::StoreSettings;
 use snapblk_cache::host::root::Root;
@@ -24,8 +27,9 @@ use self::error::{explain, ignore_missing, status};
 use self::mirror::Mirror;
 use self::multipart::Multipart;
 use self::range::RangeBody;
-use self::retry::{ATTEMPTS, back_off};
+use self::retry::Outlook;
 use self::runtime::block_on;
+use super::errors::no_conditions;
 use super::interface::{Body, Created, Listed, Peeked, Store, Unfinished, Upload};
 use super::keys;
 
@@ -56,6 +60,28 @@ impl S3 {
             root: root.clone(),
         })
     }
+
+    /// Writes a small object.
+    #[expect(clippy::result_large_err, reason = "the error is the SDK's")]
+    fn write(
+        &self,
+        key: &str,
+        bytes: &[u8],
+        if_none_match: Option<&str>,
+    ) -> std::result::Result<(), SdkError<PutObjectError>> {
+        let request = |body, md5| {
+            let put = self.bucket.put_object(key);
+            let put = put.set_if_none_match(if_none_match.map(String::from));
+            put.body(body).set_content_md5(md5).send()
+        };
+        block_on(self.bucket.bodies.send(bytes.to_vec().into(), request))?;
+        Ok(())
+    }
+}
+
+/// Whether the store has answered that it does not implement `If-None-Match`.
+fn lacks_conditions(error: &SdkError<PutObjectError>) -> bool {
+    status(error) == Some(501)
 }
 
 impl Store for S3 {
@@ -83,33 +109,33 @@ impl Store for S3 {
     }
 
     fn create(&self, key: &str, bytes: &[u8]) -> Result<Created> {
-        let mut retries = 0;
-        loop {
-            let put = self.bucket.put_object(key).if_none_match("*");
-            let Err(error) = block_on(put.body(bytes.to_vec().into()).send()) else {
-                return Ok(Created::Yes);
-            };
-            match status(&error) {
-                Some(412) => return Ok(Created::Taken),
-                Some(403) => return Ok(Created::Denied(explain(&error))),
-                // Another write to the key was under way, and may yet fail.
-                Some(409) if retries < ATTEMPTS => {
-                    back_off(retries);
-                    retries += 1;
-                }
-                _ => return Err(explain(&error)),
+        let mut written = self.write(key, bytes, Some("*"));
+        if written.as_ref().is_err_and(lacks_conditions) {
+            if !self.bucket.allows_overwrites() {
+                return Ok(Created::Denied(no_conditions(&self.address.url)));
             }
+            written = self.write(key, bytes, None);
+        }
+        let Err(error) = written else {
+            return Ok(Created::Yes);
+        };
+
+        match (status(&error), Outlook::of(&error)) {
+            (Some(412), _) => Ok(Created::Taken),
+            // The bucket is missing, which is more than a refusal.
+            (Some(404), _) => Err(explain(&error)),
+            (Some(400..), Outlook::Final) => Ok(Created::Denied(explain(&error))),
+            _ => Err(explain(&error)),
         }
     }
 
     fn put(&self, key: &str, bytes: &[u8]) -> Result<()> {
-        let put = self.bucket.put_object(key).body(bytes.to_vec().into());
-        block_on(put.send()).map_err(|error| explain(&error))?;
-        Ok(())
+        self.write(key, bytes, None)
+            .map_err(|error| explain(&error))
     }
 
     fn delete(&self, key: &str) -> Result<()> {
-        ignore_missing(block_on(self.bucket.delete_object(key).send()))
+        ignore_missing(retry::call(|| self.bucket.delete_object(key).send()))
     }
 
     fn upload<'a>(&'a self, key: &'a str, max_bytes: u64) -> Result<Box<dyn Upload + 'a>> {
@@ -119,6 +145,10 @@ impl Store for S3 {
             key,
             max_bytes,
         )))
+    }
+
+    fn try_upload(&self, key: &str) -> Result<()> {
+        Multipart::new(&self.bucket, &self.root, key, 0).send_one_part_and_abort()
     }
 
     fn list(&self, prefix: &str, limit: usize) -> Result<Vec<Listed>> {
@@ -134,7 +164,7 @@ impl Store for S3 {
 
     fn abort(&self, upload: &Unfinished) -> Result<()> {
         let abort = self.bucket.abort_upload(&upload.key).upload_id(&upload.id);
-        ignore_missing(block_on(abort.send()))
+        ignore_missing(retry::call(|| abort.clone().send()))
     }
 
     fn distrust_mirror(&self, damage: &Error) {

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use aws_config::timeout::TimeoutConfig;
+use aws_sdk_s3::config::StalledStreamProtectionConfig;
 use aws_sdk_s3::operation::upload_part::builders::UploadPartFluentBuilder;
 use aws_sdk_s3::primitives::ByteStream;
 use aws_sdk_s3::types::{CompletedMultipartUpload, CompletedPart};
@@ -13,9 +14,10 @@ use snapblk_cache::{Code, Result};
 use tempfile::NamedTempFile;
 use tokio::task::JoinSet;
 
+use super::body::BodySender;
 use super::bucket::Bucket;
-use super::error::{explain, status};
-use super::retry::READ_TIMEOUT;
+use super::error::{explain, ignore_missing, status};
+use super::retry::{self, READ_TIMEOUT};
 use super::runtime::{block_on, runtime};
 use crate::store::interface::Upload;
 
@@ -30,6 +32,10 @@ const MAX_PART_IN_MEMORY_BYTES: u64 = MEMORY_BYTES / 3;
 const MIN_BYTES_PER_SECOND: u64 = 16 << 10;
 /// The same for one part, of which up to twelve share the link.
 const MIN_PART_BYTES_PER_SECOND: u64 = 8 << 10;
+/// How long the store may take to join the parts. It sends white space meanwhile.
+const COMPLETION_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+/// How long an upload that has failed may take to delete its parts.
+const ABORT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The length of every part but the last. Some stores accept only equal parts.
 fn part_bytes(max_object_bytes: u64) -> u64 {
@@ -117,7 +123,7 @@ impl<'a> Multipart<'a> {
             .bucket
             .create_upload(self.key)
             .set_storage_class(self.bucket.layer_storage_class());
-        let created = block_on(create.send()).map_err(|error| explain(&error))?;
+        let created = retry::call(|| create.clone().send()).map_err(|error| explain(&error))?;
         self.upload_id = created.upload_id;
         Ok(())
     }
@@ -131,9 +137,9 @@ impl<'a> Multipart<'a> {
         let number = i32::try_from(earlier_parts + 1).map_err(io::Error::other)?;
         let request = self
             .bucket
-            .upload_part(self.key)
-            .set_upload_id(self.upload_id.clone());
-        let send = send_part(request, number, part, self.part_timeout());
+            .part_requests(self.key, self.upload_id.clone(), number);
+        let bodies = self.bucket.bodies.clone();
+        let send = send_part(request, bodies, number, part, self.part_timeout());
         self.sending.spawn_on(send, runtime().handle());
 
         let max_parts = MEMORY_BYTES / self.part_bytes.min(MAX_PART_IN_MEMORY_BYTES);
@@ -152,14 +158,17 @@ impl<'a> Multipart<'a> {
 
     fn put_whole(&self, mut only_part: Part) -> Result<()> {
         let body = block_on(only_part.take_body())?;
-        let put = self
-            .bucket
-            .put_object(self.key)
-            .set_storage_class(self.bucket.layer_storage_class())
-            .body(body)
-            .customize()
-            .config_override(timeout_for(self.written_bytes, MIN_BYTES_PER_SECOND));
-        block_on(put.send()).map_err(|error| explain(&error))?;
+        let request = |body, md5| {
+            self.bucket
+                .put_object(self.key)
+                .set_storage_class(self.bucket.layer_storage_class())
+                .body(body)
+                .set_content_md5(md5)
+                .customize()
+                .config_override(timeout_for(self.written_bytes, MIN_BYTES_PER_SECOND))
+                .send()
+        };
+        block_on(self.bucket.bodies.send(body, request)).map_err(|error| explain(&error))?;
         Ok(())
     }
 
@@ -172,11 +181,13 @@ impl<'a> Multipart<'a> {
             .bucket
             .complete_upload(self.key)
             .set_upload_id(self.upload_id.clone())
-            .multipart_upload(parts)
-            .customize()
-            .config_override(self.part_timeout());
+            .multipart_upload(parts);
+        let request = || {
+            let request = complete.clone().customize();
+            request.config_override(completion_config()).send()
+        };
 
-        if let Err(error) = block_on(complete.send()) {
+        if let Err(error) = retry::call(request) {
             // If the first try worked and its answer was lost, the retry finds no upload.
             let is_complete = status(&error) == Some(404)
                 && self.bucket.length(self.key)? == Some(self.written_bytes);
@@ -188,23 +199,37 @@ impl<'a> Multipart<'a> {
         Ok(())
     }
 
+    /// Tries the requests of a large upload, except for the one that would make the object.
+    pub fn send_one_part_and_abort(mut self) -> Result<()> {
+        let mut part = Part::new(1, self.root)?;
+        part.append(&[0])?;
+        self.send(part)?;
+        self.wait_until_sending_at_most(0)?;
+
+        let abort = self.bucket.abort_upload(self.key);
+        let abort = abort.set_upload_id(self.upload_id.take());
+        ignore_missing(retry::call(|| abort.clone().send()))
+    }
+
     fn part_timeout(&self) -> aws_sdk_s3::config::Builder {
         timeout_for(self.part_bytes, MIN_PART_BYTES_PER_SECOND)
     }
 }
 
 async fn send_part(
-    request: UploadPartFluentBuilder,
+    new_request: impl Fn() -> UploadPartFluentBuilder,
+    bodies: BodySender,
     number: i32,
     mut part: Part,
     timeout: aws_sdk_s3::config::Builder,
 ) -> Result<CompletedPart> {
-    let request = request
-        .part_number(number)
-        .body(part.take_body().await?)
-        .customize()
-        .config_override(timeout);
-    let answer = request.send().await.map_err(|error| explain(&error))?;
+    let request = |body, md5| {
+        let request = new_request().body(body).set_content_md5(md5);
+        request.customize().config_override(timeout.clone()).send()
+    };
+    let body = part.take_body().await?;
+    let answer = bodies.send(body, request).await;
+    let answer = answer.map_err(|error| explain(&error))?;
     Ok(CompletedPart::builder()
         .part_number(number)
         .set_e_tag(answer.e_tag)
@@ -216,6 +241,17 @@ fn timeout_for(bytes: u64, bytes_per_second: u64) -> aws_sdk_s3::config::Builder
     let timeout = READ_TIMEOUT + Duration::from_secs(bytes / bytes_per_second);
     let timeouts = TimeoutConfig::builder().read_timeout(timeout).build();
     aws_sdk_s3::Config::builder().timeout_config(timeouts)
+}
+
+/// The SDK would take the store's silence while it joins the parts for a stalled connection.
+fn completion_config() -> aws_sdk_s3::config::Builder {
+    let timeouts = TimeoutConfig::builder()
+        .read_timeout(COMPLETION_TIMEOUT)
+        .operation_attempt_timeout(COMPLETION_TIMEOUT)
+        .build();
+    aws_sdk_s3::Config::builder()
+        .timeout_config(timeouts)
+        .stalled_stream_protection(StalledStreamProtectionConfig::disabled())
 }
 
 impl Upload for Multipart<'_> {
@@ -256,8 +292,10 @@ impl Drop for Multipart<'_> {
     fn drop(&mut self) {
         if let Some(id) = self.upload_id.take() {
             block_on(self.sending.shutdown());
+            let abort = self.bucket.abort_upload(self.key).upload_id(id);
+            let aborting = retry::send(|| abort.clone().send());
             // If this fails, `gc --remote` aborts the upload later.
-            let _ = block_on(self.bucket.abort_upload(self.key).upload_id(id).send());
+            let _ = block_on(async { tokio::time::timeout(ABORT_TIMEOUT, aborting).await });
         }
     }
 }

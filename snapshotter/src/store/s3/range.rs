@@ -13,21 +13,24 @@ use snapblk_cache::model::block::index;
 use snapblk_cache::{Code, Result};
 
 use super::bucket::{Bucket, unsigned};
-use super::error::{causes, explain, status};
+use super::error::{causes, status};
 use super::mirror::{Mirror, MirrorBody};
 use super::range_header;
-use super::retry::{ATTEMPTS, back_off};
+use super::retry::{self, Failure, Outlook};
 use super::runtime::block_on;
 use crate::store::errors::{archived, missing, too_long, truncated};
 use crate::store::interface::{Body, Peeked};
 
 /// How long a body may send nothing before it is asked for again. Each failure in a row doubles that.
 const FIRST_IDLE_TIMEOUT: Duration = Duration::from_secs(1);
+const MAX_IDLE_TIMEOUT: Duration = Duration::from_secs(16);
+
+type Attempt<T> = std::result::Result<T, Failure>;
 
 /// Reads a whole object from the store itself, if it exists.
 pub fn get_whole(bucket: &Bucket, key: &str, max_bytes: u64) -> Result<Option<Vec<u8>>> {
     let mut body = RangeBody::new(bucket, key, 0..0);
-    let Some(answer) = body.request(None)? else {
+    let Some(answer) = retry::attempt(|| body.request(None))? else {
         return Ok(None);
     };
     let length = match unsigned(answer.content_length) {
@@ -55,7 +58,7 @@ pub fn peek(bucket: &Bucket, key: &str, range: Range<u64>) -> Result<Peeked> {
     }
 }
 
-/// A range of an object. The SDK retries a request, but not a body that breaks, so this asks again for what is left.
+/// A range of an object. If its body breaks, this asks again for what is left.
 pub struct RangeBody<'a> {
     bucket: &'a Bucket,
     key: &'a str,
@@ -78,13 +81,6 @@ pub struct RangeBody<'a> {
 
     /// The root whose download counters include this range.
     counted_in: Option<&'a Root>,
-}
-
-/// What a connection gave when it was asked for more.
-enum Received {
-    Chunk(Bytes),
-    /// The connection is of no more use, for this reason. A new one may work.
-    Broken(String),
 }
 
 impl<'a> RangeBody<'a> {
@@ -117,7 +113,7 @@ impl<'a> RangeBody<'a> {
         self
     }
 
-    /// Returns the next bytes, and reconnects a few times if it must.
+    /// Returns the next bytes, and reconnects if it must.
     fn next_chunk(&mut self) -> Result<Bytes> {
         if let Some(mirror) = self.mirror {
             match self.receive_from_mirror(mirror) {
@@ -129,19 +125,15 @@ impl<'a> RangeBody<'a> {
             }
         }
 
-        let mut retries = 0;
-        loop {
-            let why = match self.receive_from_store(FIRST_IDLE_TIMEOUT * (1 << retries))? {
-                Received::Chunk(chunk) => return Ok(chunk),
-                Received::Broken(why) => why,
-            };
-            if retries + 1 == ATTEMPTS {
-                return Err(Code::Unavailable.error(format!("the store keeps failing: {why}")));
+        let mut idle_timeout = FIRST_IDLE_TIMEOUT;
+        retry::attempt(|| {
+            let received = self.receive_from_store(idle_timeout);
+            if received.is_err() {
+                self.stream = None;
+                idle_timeout = (idle_timeout * 2).min(MAX_IDLE_TIMEOUT);
             }
-            self.stream = None;
-            back_off(retries);
-            retries += 1;
-        }
+            received
+        })
     }
 
     fn receive_from_mirror(&mut self, mirror: &Mirror) -> std::result::Result<Bytes, String> {
@@ -155,30 +147,29 @@ impl<'a> RangeBody<'a> {
         Ok(chunk)
     }
 
-    fn receive_from_store(&mut self, idle_timeout: Duration) -> Result<Received> {
+    fn receive_from_store(&mut self, idle_timeout: Duration) -> Attempt<Bytes> {
         let stream = match &mut self.stream {
             Some(stream) => stream,
             None => {
                 let range = range_header::request(&self.remaining);
                 let answer = self.request(Some(range))?.ok_or_else(missing)?;
                 if range_start(&answer) != Some(self.remaining.start) {
-                    let why = "it answered with another range than was asked for";
-                    return Ok(Received::Broken(why.into()));
+                    return Err(broken("it answered with another range than was asked for"));
                 }
                 self.stream.insert(answer.body)
             }
         };
         let next = block_on(async { tokio::time::timeout(idle_timeout, stream.next()).await });
-        Ok(match next {
-            Ok(Some(Ok(chunk))) => Received::Chunk(chunk),
-            Ok(Some(Err(error))) => Received::Broken(causes(&error)),
-            Ok(None) => Received::Broken("its answer ended early".into()),
-            Err(_elapsed) => Received::Broken(format!("it sent nothing for {idle_timeout:?}")),
-        })
+        match next {
+            Ok(Some(Ok(chunk))) => Ok(chunk),
+            Ok(Some(Err(error))) => Err(broken(&causes(&error))),
+            Ok(None) => Err(broken("its answer ended early")),
+            Err(_elapsed) => Err(broken(&format!("it sent nothing for {idle_timeout:?}"))),
+        }
     }
 
-    /// Sends a GET. Returns `None` if the object does not exist.
-    fn request(&mut self, range: Option<String>) -> Result<Option<GetObjectOutput>> {
+    /// Sends one GET. Returns `None` if the object does not exist.
+    fn request(&mut self, range: Option<String>) -> Attempt<Option<GetObjectOutput>> {
         let get = self
             .bucket
             .get_object(self.key)
@@ -192,14 +183,23 @@ impl<'a> RangeBody<'a> {
             Err(error) if error.code() == Some("NoSuchKey") => Ok(None),
             Err(error) if error.code() == Some("InvalidObjectState") => {
                 self.is_archived = true;
-                Err(archived())
+                Err(archived().into())
             }
-            Err(error) if status(&error) == Some(416) => Err(truncated()),
+            Err(error) if status(&error) == Some(416) => Err(truncated().into()),
             Err(error) if status(&error) == Some(412) => {
-                Err(Code::Corrupt.error("the object changed while it was read"))
+                let changed = Code::Corrupt.error("the object changed while it was read");
+                Err(changed.into())
             }
-            Err(error) => Err(explain(&error)),
+            Err(error) => Err(Failure::from(&error)),
         }
+    }
+}
+
+/// The connection is of no more use, and a new one may work.
+fn broken(why: &str) -> Failure {
+    Failure {
+        error: Code::Unavailable.error(format!("the store keeps failing: {why}")),
+        outlook: Outlook::Fault,
     }
 }
 

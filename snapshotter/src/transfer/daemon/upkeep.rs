@@ -31,7 +31,7 @@ pub fn run(daemon: &Daemon) -> Result<()> {
         daemon,
         catalog: Catalog::open(&daemon.root)?,
         waiting_for_room: 0,
-        read_only_stores: Vec::new(),
+        refusals: Vec::new(),
     };
     let mut last_busy = Instant::now();
     let mut last_retry = Instant::now();
@@ -54,9 +54,16 @@ struct Upkeep<'a> {
     catalog: Catalog,
     /// How many layers were waiting for room after the last tick.
     waiting_for_room: usize,
-    /// The stores that have refused a hold.
-    read_only_stores: Vec<StoreAddress>,
+    refusals: Vec<Refusal>,
 }
+
+/// A store has refused a hold. It may only be full, so it is asked again after [`REFUSAL_PERIOD`].
+struct Refusal {
+    store: StoreAddress,
+    at: Instant,
+}
+
+const REFUSAL_PERIOD: Duration = Duration::from_secs(600);
 
 impl Upkeep<'_> {
     /// Returns whether the daemon still had layers to fill, or clients. What fails is logged, and retried later.
@@ -187,15 +194,20 @@ impl Upkeep<'_> {
 
     /// Writes the holds that could not be written when their disks started.
     fn write_missing_holds(&mut self) -> Result<()> {
+        self.refusals
+            .retain(|refusal| refusal.at.elapsed() < REFUSAL_PERIOD);
         for StoreGroup { address, objects } in origins::by_store(self.origins_without_holds()?) {
-            if self.read_only_stores.contains(&address) {
+            if self.refusals.iter().any(|refusal| refusal.store == address) {
                 continue;
             }
             let store = self.daemon.stores.at(&address)?;
             identity::confirm(&self.catalog, &*store)?;
             let is_denied = hold::keep_existing(&self.catalog, &*store, &objects)?.is_err();
             if is_denied {
-                self.read_only_stores.push(address);
+                self.refusals.push(Refusal {
+                    store: address,
+                    at: Instant::now(),
+                });
             }
         }
         Ok(())

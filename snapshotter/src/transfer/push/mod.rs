@@ -29,7 +29,7 @@ use crate::parallel;
 use crate::repository::manifest::Manifest;
 use crate::repository::names::{self, Newest};
 use crate::repository::objects;
-use crate::store::Store;
+use crate::store::{Store, no_conditions};
 
 /// Pushes a snapshot. If it is a generation of the name already, this only checks and repairs its objects.
 pub fn push(work: &mut Work<'_>, request: &Push) -> Result<Pushed> {
@@ -167,10 +167,7 @@ fn check_overwrites_allowed(work: &Work<'_>, store: &dyn Store) -> Result<()> {
     if settings.allow_overwrites {
         return Ok(());
     }
-    Err(Code::Unsupported.error(format!(
-        "{url} ignores conditional writes (If-None-Match), so two hosts could overwrite each other's generation; \
-         if only one host ever pushes a name, set allow_overwrites = true for this store in snapblk.toml"
-    )))
+    Err(no_conditions(url))
 }
 
 /// Creates the manifest under the name's next number. If another push takes that number first, and this one may follow
