@@ -120,6 +120,28 @@ fn a_registry_that_stumbles_is_asked_again_and_one_that_lies_is_refused() {
 }
 
 #[test]
+fn a_busy_registry_is_waited_for_unless_it_asks_for_too_long() {
+    let (host, registry) = (Host::default(), Registry::start(false));
+    two_layers(&host);
+    registry.push(&host, "app", "");
+    let busy_for = |seconds: u32| {
+        let requests = AtomicU32::new(0);
+        let address = proxy::start(registry.address, move |request, forward| {
+            if requests.fetch_add(1, Relaxed) >= 3 {
+                return Some(forward(request));
+            }
+            let mut answer = Message::error(429, "TOOMANYREQUESTS");
+            answer.set_header("retry-after", Some(seconds.to_string()));
+            Some(answer)
+        });
+        format!("docker://{address}/team/app:app")
+    };
+    let import = format!("import {} base", busy_for(3600));
+    host.fails(&import, UNAVAILABLE, "try again in 1h");
+    assert_eq!(hello(&host, &busy_for(1)), "hi");
+}
+
+#[test]
 fn layers_are_fetched_side_by_side_and_a_kill_meanwhile_leaves_nothing() {
     let (host, registry) = (Host::default(), Registry::start(false));
     let config = text(&two_layers(&host)["config"]["digest"]).to_owned();

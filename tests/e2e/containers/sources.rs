@@ -262,6 +262,48 @@ fn a_token_is_fetched_with_the_login_again_when_it_expires_and_is_shown_to_no_ot
 }
 
 #[test]
+fn a_registry_that_another_redirects_to_gives_its_own_token_and_sees_no_password() {
+    let (host, registry) = (Host::default(), Registry::start(false));
+    greeter(&host, "public", &[]);
+    registry.push(&host, "public", "");
+    let other = proxy::start(registry.address, |request, forward| {
+        let wants_token = request.is("GET", "/token?scope=repository%3Amirrored%3Apull");
+        Some(match request.header("authorization") {
+            Some("Bearer anonymous") => forward(request),
+            Some(_) => Message::error(400, "LeakedLogin"),
+            None if wants_token => Message {
+                head: vec!["HTTP/1.1 200 OK".into()],
+                body: json!({ "token": "anonymous" }).to_string().into(),
+                ..Message::default()
+            },
+            None => {
+                let mut refusal = Message::error(401, "UNAUTHORIZED");
+                let challenge = format!(
+                    r#"Bearer realm="http://{}/token",scope="repository:mirrored:pull""#,
+                    request.header("host")?
+                );
+                refusal.set_header("www-authenticate", Some(challenge));
+                refusal
+            }
+        })
+    });
+    let front = proxy::start(registry.address, move |request, _| {
+        if request.header("authorization").is_none() {
+            return Some(Message::error(401, "UNAUTHORIZED"));
+        }
+        let path = request.head[0].split(' ').nth(1)?;
+        let mut redirect = Message::error(307, "Elsewhere");
+        redirect.set_header("location", Some(format!("http://{other}{path}")));
+        Some(redirect)
+    });
+
+    let logins = json!({ "auths": { front.to_string(): { "auth": AUTH } } });
+    configure_docker(&host, ".docker", &logins);
+    let source = format!("docker://{front}/team/app:public");
+    assert_eq!(hello(&host, &source), "public");
+}
+
+#[test]
 fn a_layout_gives_its_only_image_or_the_one_with_the_tag() {
     let host = Host::default();
     greeter(&host, "one", &[]);

@@ -49,6 +49,17 @@ impl Login {
         }
     }
 
+    /// A login that has no password to give away.
+    pub fn anonymous(registry: &str) -> Self {
+        Self {
+            registry: registry.into(),
+            credentials: Credentials::Missing {
+                why: "the request was redirected there".into(),
+            },
+            token: None,
+        }
+    }
+
     /// Takes the token from the answer of a token service.
     pub fn with_token(mut self, answer: &[u8]) -> Result<Self> {
         // The parser's message is not shown, because it might quote the token.
@@ -99,7 +110,11 @@ impl Login {
 /// `None` if the registry does not work with tokens.
 pub fn token_url(refusal: &Response, repository: &str) -> Option<Url> {
     let challenge = bearer_challenge(refusal)?;
-    let mut query = vec![("scope", format!("repository:{repository}:pull"))];
+    // A registry that we were redirected to may have the repository under another name.
+    let scope = parameter(&challenge, "scope");
+    let scope = scope.filter(|scope| scope.ends_with(":pull") && !scope.contains(' '));
+    let scope = scope.unwrap_or_else(|| format!("repository:{repository}:pull"));
+    let mut query = vec![("scope", scope)];
     if let Some(service) = parameter(&challenge, "service") {
         query.push(("service", service));
     }

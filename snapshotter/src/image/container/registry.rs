@@ -19,7 +19,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use oci_spec::distribution::Reference;
-use reqwest::header::{ACCEPT, LOCATION, RANGE};
+use reqwest::header::{ACCEPT, LOCATION, RANGE, RETRY_AFTER};
 use reqwest::redirect::Policy;
 use reqwest::{Client, Response, StatusCode, Url};
 use snapblk_cache::{Code, Context, Error, Result};
@@ -47,6 +47,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// The waits between the attempts at one request.
 const RETRY_DELAYS: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(1)];
+/// How long one request waits in all, where the registry says how long to wait.
+const MAX_ASKED_WAIT: Duration = Duration::from_secs(120);
 /// How often one download may break and be resumed.
 const MAX_RESUMES: u32 = 5;
 
@@ -130,14 +132,18 @@ impl Registry {
 
         let last_login = self.login.lock().expect("no holder panics").clone();
         let mut response = self.send_with_retries(&url, last_login.as_deref(), offset)?;
-        if is_refusal(&response) {
-            let login = Arc::new(self.log_in(&url, &response)?);
+        if is_refusal_by(&url, &response) {
+            let login = Login::new(self.reference.registry());
+            let login = Arc::new(self.log_in(login, &response)?);
             *self.login.lock().expect("no holder panics") = Some(Arc::clone(&login));
 
             response = self.send_with_retries(&url, Some(&login), offset)?;
-            if is_refusal(&response) {
+            if is_refusal_by(&url, &response) {
                 return Err(login.refused());
             }
+        }
+        if is_refusal(&response) {
+            response = self.ask_other_host_again(&response, offset)?;
         }
 
         if response.status() == StatusCode::NOT_FOUND {
@@ -146,18 +152,26 @@ impl Registry {
         Ok(Some(response))
     }
 
-    /// Logs in, in the way that the refusal of a request for `url` asks for.
-    fn log_in(&self, url: &Url, refusal: &Response) -> Result<Login> {
-        let host = self.reference.registry();
-        // Only the registry may say where its password goes. A host that it redirects to may not.
-        if refusal.url().origin() != url.origin() {
-            return Err(Code::Unavailable.error(format!(
-                "{host} redirects to a host that answers {}; try again later",
-                refusal.status()
-            )));
+    /// Repeats a request that the registry has redirected, with a token for anonymous readers. Only the registry may
+    /// say where its password goes.
+    fn ask_other_host_again(&self, refusal: &Response, offset: u64) -> Result<Response> {
+        let url = refusal.url();
+        let login = Login::anonymous(url.host_str().unwrap_or_default());
+        if let Ok(login) = self.log_in(login, refusal) {
+            let response = self.send_with_retries(url, Some(&login), offset)?;
+            if !is_refusal(&response) {
+                return Ok(response);
+            }
         }
+        Err(Code::Unavailable.error(format!(
+            "{} redirects to a host that answers {}; try again later",
+            self.reference.registry(),
+            refusal.status()
+        )))
+    }
 
-        let login = Login::new(host);
+    /// Gets a token for a login, if the refusal asks for one.
+    fn log_in(&self, login: Login, refusal: &Response) -> Result<Login> {
         let Some(token_url) = token_url(refusal, self.reference.repository()) else {
             return Ok(login);
         };
@@ -177,20 +191,39 @@ impl Registry {
 
     /// Tries until the answer is a success, a refusal, or that there is nothing at `url`.
     fn send_with_retries(&self, url: &Url, login: Option<&Login>, offset: u64) -> Result<Response> {
-        for delay in RETRY_DELAYS {
-            match self.send(url, login, offset) {
-                Ok(response) => return Ok(response),
-                // Only the last attempt's failure is reported.
-                Err(_) => std::thread::sleep(delay),
+        let mut delays = RETRY_DELAYS.into_iter();
+        let mut patience = MAX_ASKED_WAIT;
+        loop {
+            let sending = self.follow_redirects(url, login, offset);
+            let sent = self.runtime.block_on(sending);
+            if let Ok(response) = &sent
+                && let Some(wait) = asked_wait(response)
+            {
+                patience = patience
+                    .checked_sub(wait)
+                    .ok_or_else(|| self.too_busy(wait))?;
+                std::thread::sleep(wait);
+                continue;
+            }
+
+            // Only the last attempt's failure is reported.
+            match (self.check_answer(sent), delays.next()) {
+                (Err(_), Some(delay)) => std::thread::sleep(delay),
+                (result, _) => return result,
             }
         }
-        self.send(url, login, offset)
     }
 
-    fn send(&self, url: &Url, login: Option<&Login>, offset: u64) -> Result<Response> {
-        let sending = self.follow_redirects(url, login, offset);
-        let response = self.runtime.block_on(sending);
-        let response = response.map_err(|error| self.network_error(error))?;
+    fn too_busy(&self, wait: Duration) -> Error {
+        Code::Unavailable.error(format!(
+            "{} limits its requests; log in, or try again in {}",
+            self.reference.registry(),
+            humantime::format_duration(wait)
+        ))
+    }
+
+    fn check_answer(&self, sent: reqwest::Result<Response>) -> Result<Response> {
+        let response = sent.map_err(|error| self.network_error(error))?;
         match response.status() {
             StatusCode::OK
             | StatusCode::PARTIAL_CONTENT
@@ -341,6 +374,22 @@ fn is_refusal(response: &Response) -> bool {
         response.status(),
         StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN
     )
+}
+
+/// Whether the host of `url` has refused, and not one that it has redirected to.
+fn is_refusal_by(url: &Url, response: &Response) -> bool {
+    is_refusal(response) && response.url().origin() == url.origin()
+}
+
+/// How long a busy registry asks us to wait, if it gives that in seconds.
+fn asked_wait(response: &Response) -> Option<Duration> {
+    let is_busy = matches!(
+        response.status(),
+        StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE
+    );
+    let header = response.headers().get(RETRY_AFTER).filter(|_| is_busy)?;
+    let seconds: u64 = header.to_str().ok()?.parse().ok()?;
+    Some(Duration::from_secs(seconds.max(1)))
 }
 
 fn redirect_target(response: &Response) -> Option<Url> {
