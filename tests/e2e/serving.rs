@@ -1,12 +1,12 @@
 //! The life of `serve`: sockets, locks and signals.
 
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 
 use rustix::process::Signal;
 use snapblk_tests::client::Client;
 use snapblk_tests::host::Host;
-use snapblk_tests::process::{Process, is_alive, wait_until};
+use snapblk_tests::process::{PATIENCE, Process, is_alive, wait_until};
 use snapblk_tests::{BLOCK, MIB, noise};
 
 use crate::exit::*;
@@ -113,4 +113,34 @@ fn a_root_too_deep_for_a_socket_address_works() {
     let mut client = server.connect();
     client.write(0, &[3; BLOCK]);
     assert_eq!(host.ok("snapshot disk live")["changed_bytes"], BLOCK);
+}
+
+#[test]
+fn a_health_check_is_no_vmm_and_a_second_vmm_is_refused() {
+    let host = Host::with_disk(&noise(1, MIB));
+    let mut server = host.serve("disk --once");
+    drop(UnixStream::connect(&server.socket).unwrap());
+    let _silent = UnixStream::connect(&server.socket).unwrap();
+    let mut client = server.connect();
+
+    let mut second = UnixStream::connect(&server.socket).unwrap();
+    second.set_read_timeout(Some(PATIENCE)).unwrap();
+    assert_eq!(second.read(&mut [0]).unwrap(), 0);
+    assert_eq!(client.read_all(), noise(1, MIB));
+    drop(client);
+    assert!(server.process.wait().success());
+}
+
+#[test]
+fn a_root_that_is_too_long_for_its_socket_or_its_catalog_is_refused_with_the_limit() {
+    let mut host = Host::default();
+    let top = host.path("d".repeat(200)).join("d".repeat(200));
+    let rest_bytes = 493 - top.as_os_str().len() - 1;
+    host.root = top.join("d".repeat(rest_bytes));
+    host.ok("create disk --size 1M");
+    host.fails("serve disk", USAGE, "107 bytes");
+    host.serve("disk").connect().flush();
+
+    host.root = top.join("d".repeat(rest_bytes + 1));
+    host.fails("ls", USAGE, "493 bytes");
 }

@@ -34,6 +34,8 @@ pub fn read_cached(file: &File, buffer: Buffer<'_>, offset: u64) -> io::Result<b
     match transfer(Direction::Read, file, buffer, offset, libc::RWF_NOWAIT) {
         Ok(()) => Ok(true),
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
+        // Linux 5.9 and 5.10 read nothing instead. If the file is truncated, a later read says so.
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(false),
         Err(error) => Err(error),
     }
 }

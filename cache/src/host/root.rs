@@ -11,7 +11,10 @@ use serde::{Deserialize, Serialize};
 use crate::host::medium;
 use crate::model::id::{HoldId, LayerId, RecordId};
 use crate::model::part::RecordPart;
-use crate::{Context, Result};
+use crate::{Code, Context, Result};
+
+/// SQLite takes paths of up to 512 bytes, and adds "/catalog.db-journal" to the root's.
+const MAX_PATH_BYTES: usize = 493;
 
 const FIRECRACKER_HISTORY_PREFIX: &str = "firecracker-";
 
@@ -33,6 +36,10 @@ impl Root {
         let root = Self {
             path: std::path::absolute(path).context(failed)?,
         };
+        if root.path.as_os_str().len() > MAX_PATH_BYTES {
+            let message = format!("its path is longer than {MAX_PATH_BYTES} bytes");
+            return Err(Code::Usage.error(message).within(failed()));
+        }
         root.create_folders().context(failed)?;
         Ok(root)
     }

@@ -13,7 +13,8 @@ use std::path::{Path, PathBuf};
 use crate::model::error::if_present;
 use crate::{Code, Context, Result};
 
-const MAX_ADDRESS_BYTES: usize = 107;
+/// The longest path that another program can connect to.
+pub const MAX_ADDRESS_BYTES: usize = 107;
 
 /// Calls `act` with a path that leads to the same file as `path`, and fits in a socket address.
 fn with_short_path<T>(path: &Path, act: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {

@@ -15,6 +15,7 @@ use snapblk_cache::ipc::channel::is_hang_up;
 use snapblk_cache::ipc::socket::Socket;
 use snapblk_cache::model::id::RecordId;
 
+use super::entrance::Entrance;
 use super::firecracker::Drive;
 use super::relay::Vmm;
 use super::session::{Next, Session};
@@ -62,7 +63,9 @@ enum Event {
     VacancyEnded,
     /// A command has connected.
     Client,
-    /// A VMM has connected.
+    /// The silent connection at this position has sent something, or has ended.
+    Greeting(usize),
+    /// Something has connected to the socket for VMMs.
     Connection,
 }
 
@@ -75,7 +78,7 @@ pub struct Keeper {
     stop_signals: SignalPipe,
     upgrade_signals: SignalPipe,
     attachment: Option<Attachment<Vmm>>,
-    socket: Socket,
+    entrance: Entrance,
     /// Whether to exit once no VMM is attached.
     is_ending: bool,
     /// This is the last field, so that the disk's lock outlives the worker and the socket.
@@ -106,7 +109,7 @@ impl Keeper {
             stop_signals,
             upgrade_signals,
             attachment: None,
-            socket,
+            entrance: Entrance::new(socket),
             is_ending: false,
             owner,
         })
@@ -118,7 +121,7 @@ impl Keeper {
         Status {
             pid: std::process::id(),
             worker_pid: self.worker().map(WorkerProcess::id),
-            socket: self.socket.path().map(|path| path.display().to_string()),
+            socket: self.entrance.path().map(|path| path.display().to_string()),
             file: None,
             cache: None,
             read_only: self.workers.options().read_only,
@@ -161,6 +164,7 @@ impl Keeper {
             if was_attached && !is_attached {
                 tracing::info!("the VMM has left");
                 self.is_ending |= self.once;
+                self.entrance.stop_refusing();
                 // Dropping the attachment has killed its worker, and waited for it.
                 last_sync = self.owner.guest_left();
                 tell(ServerEvent::Left);
@@ -193,19 +197,25 @@ impl Keeper {
             sources.on_input(vacancy, Event::VacancyEnded);
         }
         sources.on_input(self.owner.control_socket(), Event::Client);
-        if self.attachment.is_none() && self.owner.vacancy().is_none() {
-            sources.on_input(self.socket.listener.as_fd(), Event::Connection);
+        if self.owner.vacancy().is_none() {
+            for (position, connection) in self.entrance.silent_connections().enumerate() {
+                sources.on_input(connection, Event::Greeting(position));
+            }
+            if let Some(listener) = self.entrance.listener() {
+                sources.on_input(listener, Event::Connection);
+            }
         }
 
         let event = sources.wait(self.deadline())?;
         Ok(event.unwrap_or(Event::Deadline))
     }
 
-    /// When something that has failed is next tried again.
+    /// When something that has failed is next tried again, or a connection is refused.
     fn deadline(&self) -> Option<Instant> {
         let worker_due = self.attachment.as_ref().and_then(Attachment::deadline);
         let seal_due = self.owner.deadline();
-        [worker_due, seal_due].into_iter().flatten().min()
+        let deadlines = [worker_due, seal_due, self.entrance.deadline()];
+        deadlines.into_iter().flatten().min()
     }
 
     fn handle(&mut self, event: Event) -> io::Result<()> {
@@ -225,13 +235,15 @@ impl Keeper {
             Event::WorkerNotice => self.supervise(|supervisor| supervisor.receive_notice()),
             Event::VacancyEnded => self.owner.end_vacancy(),
             Event::Client => self.answer_client(),
-            Event::Connection => self.attach(),
+            Event::Greeting(position) => self.attach(position),
+            Event::Connection => self.take_connection(),
         }
         Ok(())
     }
 
     fn retry_what_is_due(&mut self) {
         let now = Instant::now();
+        self.entrance.note_time(now);
         self.supervise(|supervisor| supervisor.restart_if_due(now));
         self.supervise(|supervisor| supervisor.upgrade_if_due(now));
         self.owner.do_what_is_due(Instant::now());
@@ -281,14 +293,21 @@ impl Keeper {
         }
     }
 
-    fn attach(&mut self) {
-        let session = match self.accept() {
-            Ok(session) => session,
-            Err(error) => {
-                tracing::error!("cannot accept a VMM's connection: {error}");
-                std::thread::sleep(ACCEPT_RETRY_DELAY);
-                return;
-            }
+    fn take_connection(&mut self) {
+        let taken = match self.attachment {
+            Some(_) => self.entrance.refuse(Instant::now()),
+            None => self.entrance.accept(),
+        };
+        if let Err(error) = taken {
+            wait_to_accept_again(&error);
+        }
+    }
+
+    fn attach(&mut self, position: usize) {
+        let session = match self.begin_session(position) {
+            Ok(Some(session)) => session,
+            Ok(None) => return,
+            Err(error) => return wait_to_accept_again(&error),
         };
         tracing::info!("a VMM has connected");
 
@@ -303,12 +322,14 @@ impl Keeper {
         self.supervise(|supervisor| supervisor.start_worker());
     }
 
-    fn accept(&self) -> io::Result<Session> {
+    fn begin_session(&mut self, position: usize) -> io::Result<Option<Session>> {
         // This goes first, so that its failure leaves the connection waiting.
         let inflight = inflight::create()?;
-        let (vmm, _) = self.socket.listener.accept()?;
+        let Some(vmm) = self.entrance.take_if_vmm(position) else {
+            return Ok(None);
+        };
         let size_bytes = self.owner.layers().size_bytes();
-        Session::new(vmm, inflight, size_bytes, self.drive.clone())
+        Session::new(vmm, inflight, size_bytes, self.drive.clone()).map(Some)
     }
 
     /// Passes one vhost-user message on, in the direction that `pass_on` chooses.
@@ -350,4 +371,9 @@ impl Keeper {
     fn worker(&self) -> Option<&WorkerProcess> {
         self.attachment.as_ref()?.worker.as_ref()
     }
+}
+
+fn wait_to_accept_again(error: &io::Error) {
+    tracing::error!("cannot accept a VMM's connection: {error}");
+    std::thread::sleep(ACCEPT_RETRY_DELAY);
 }

@@ -22,6 +22,8 @@ const SEG_MAX: u32 = 126;
 const LOGICAL_BLOCK_BYTES: u32 = 512;
 const BLOCK_SECTORS_LOG2: u8 = 3;
 const BLOCK_SECTORS: u16 = 1 << BLOCK_SECTORS_LOG2;
+/// Where the configuration space starts among an MMIO device's registers. Some front ends count from there.
+const MMIO_CONFIG_AT: usize = 0x100;
 
 /// The configuration space (virtio 1.2, section 5.2.4), up to the last field that we set.
 #[derive(Default, IntoBytes, Immutable)]
@@ -102,6 +104,7 @@ pub fn features(read_only: bool) -> u64 {
 
 /// Exactly `bytes` bytes of the configuration space from `offset`. Past its end there are zeroes.
 pub fn read(size_bytes: u64, offset: usize, bytes: usize) -> Vec<u8> {
+    let offset = offset.checked_sub(MMIO_CONFIG_AT).unwrap_or(offset);
     let space = ConfigSpace::new(size_bytes);
     let mut part = space.as_bytes().get(offset..).unwrap_or_default().to_vec();
     part.resize(bytes, 0);
@@ -139,6 +142,7 @@ mod tests {
         }
         assert_eq!(read(1 << 42, 0, expected.len()), expected);
         assert_eq!(read(1 << 42, 12, 4), expected[12..16]);
+        assert_eq!(read(1 << 42, 0x100, expected.len()), expected);
         assert_eq!(read(1 << 42, 1000, 3), [0; 3]);
     }
 }

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use listenfd::ListenFd;
-use snapblk_cache::ipc::socket::Socket;
-use snapblk_cache::{Context, Result};
+use snapblk_cache::ipc::socket::{MAX_ADDRESS_BYTES, Socket};
+use snapblk_cache::{Code, Context, Result};
 
 use crate::engine::host;
 
@@ -46,7 +46,10 @@ impl Listen {
     pub(super) fn into_socket(self, default_path: PathBuf) -> Result<Socket> {
         match self {
             Self::Bound(socket) => Ok(socket),
-            Self::Deferred { path, owner } => bind(&path.unwrap_or(default_path), owner),
+            Self::Deferred { path, owner } => match path {
+                Some(path) => bind(&path, owner),
+                None => bind(check_reachable(&default_path)?, owner),
+            },
         }
     }
 }
@@ -62,6 +65,17 @@ pub fn inherited() -> Result<Option<Socket>> {
     // The service manager may have made it non-blocking.
     listener.set_nonblocking(false)?;
     Ok(Some(listener.into()))
+}
+
+/// A path that the user has chosen may be longer, since a jailed VMM sees only its end.
+fn check_reachable(path: &Path) -> Result<&Path> {
+    if path.as_os_str().len() <= MAX_ADDRESS_BYTES {
+        return Ok(path);
+    }
+    Err(Code::Usage.error(format!(
+        "no VMM could connect to {}, since a socket's path has at most {MAX_ADDRESS_BYTES} bytes; give --socket",
+        path.display()
+    )))
 }
 
 fn bind(path: &Path, owner: Option<(u32, u32)>) -> Result<Socket> {
