@@ -16,7 +16,7 @@ use snapblk_snapshotter::jobs::{BackgroundJob, FindLostFrames};
 
 use super::apply::apply_record;
 use super::host::{Host, HostConfig};
-use super::{layers, snapshotter, transfer};
+use super::{background, layers, snapshotter, transfer};
 
 /// Whether a disk would be due a merge if it had `added_layers` more.
 pub fn is_due(disk: &Record, added_layers: usize) -> bool {
@@ -166,7 +166,7 @@ fn replace_run(host: &Host, disk: RecordId, run: &[LayerId], merged: LayerId) ->
     });
 
     host.catalog.edit(|edit| edit.update(&disk))?;
-    snapshotter::run_in_background(host, BackgroundJob::Hash(merged));
+    background::add(host, BackgroundJob::Hash(merged));
     apply_record(host, &disk)
 }
 

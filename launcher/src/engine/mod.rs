@@ -10,13 +10,14 @@
 //! | [`group`], [`volumes`] | Seal several disks at one instant, and tie them to a VM. |
 //! | [`stack`], [`revert`], [`memory`], [`trim`] | Change the layers of a disk or of a VM. |
 //! | [`merge`], [`restore`], [`images`] | Shorten stacks, and get snapshots ready for use. |
-//! | [`transfer`], [`lookup`] | Ask the store for what this host lacks. |
+//! | [`transfer`], [`lookup`], [`background`] | Ask the store for what this host lacks, or leave a job for later. |
 //! | [`snapshotter`], [`layers`], [`apply`], [`hints`], [`location`] | Do one small step each. |
 //! | [`privileged`] | Reaches into a jail, as the superuser. |
 //! | [`host`] | Opens the root and its catalog. |
 //! | [`platform`], [`reporter`] | Describe this machine, and carry notes to the caller. |
 
 pub mod apply;
+pub mod background;
 pub mod commands;
 mod group;
 mod hints;

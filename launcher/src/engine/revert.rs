@@ -12,7 +12,7 @@ use snapblk_cache::model::shared_layers::SharedLayers;
 use super::apply::{apply_record, check_is_of_this_release};
 use super::host::Host;
 use super::restore::{self, Base};
-use super::{layers, lookup, snapshotter};
+use super::{background, layers, lookup};
 
 /// What a disk is to be put on.
 pub struct Target<'a> {
@@ -95,7 +95,7 @@ pub fn revert_if(
 
     layers::delete_unused(host, &old.all_layers());
     target.base.count_hit_or_miss(host);
-    snapshotter::release_holds_later(host);
+    background::release_holds(host);
     Ok(Entry {
         record: new,
         ..disk

@@ -5,20 +5,14 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
-use std::sync::Mutex;
-use std::thread::{self, JoinHandle};
+use std::thread;
 
 use serde::de::DeserializeOwned;
 use snapblk_cache::ipc::channel::Channel;
-use snapblk_cache::space::safety;
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::jobs::{BackgroundJob, Event, Job, Order, Request};
+use snapblk_snapshotter::jobs::{Event, Job, Order, Request};
 
 use super::host::{self, Host};
-use crate::sys;
-
-/// One thread for each short background job, which ends when that job's process does.
-static SHORT_JOBS: Mutex<Vec<JoinHandle<()>>> = Mutex::new(Vec::new());
 
 /// Runs a job, and waits for its result.
 pub fn run<R: Request>(host: &Host, request: R) -> Result<R::Output> {
@@ -47,7 +41,7 @@ fn call<T: DeserializeOwned>(
 ) -> Result<(T, Vec<File>)> {
     #[cfg(test)]
     if in_process::is_enabled() {
-        return in_process::perform(order(host, job));
+        return in_process::perform(host, job);
     }
 
     let (mut child, channel) = start(host, job, stream, Stdio::inherit())?;
@@ -76,63 +70,8 @@ fn call<T: DeserializeOwned>(
     Err(Code::Failed.error(format!("the snapshotter died ({status}); try again")))
 }
 
-/// Starts a job, and does not wait for it. Nothing depends on such a job, so a failure is ignored.
-///
-/// Hashing and copying take long, and run only when the host is otherwise idle.
-pub fn run_in_background(host: &Host, job: BackgroundJob) {
-    #[cfg(test)]
-    if in_process::is_enabled() {
-        let _ = in_process::perform::<()>(order(host, Job::Background(job)));
-        return;
-    }
-
-    let is_long = matches!(job, BackgroundJob::Hash(_) | BackgroundJob::CopyMemory(_));
-    let Ok((mut child, _)) = start(host, Job::Background(job), None, Stdio::null()) else {
-        return;
-    };
-    if is_long {
-        sys::make_idle(&child);
-    }
-    let waiter = thread::spawn(move || {
-        // The wait only reaps the process.
-        let _ = child.wait();
-    });
-
-    let mut short_jobs = SHORT_JOBS.lock().expect("no holder panics");
-    short_jobs.retain(|waiter| !waiter.is_finished());
-    if !is_long {
-        short_jobs.push(waiter);
-    }
-}
-
-/// Waits for the short background jobs that this process has started. If a long one is cut off,
-/// a later command does its work.
-pub fn finish_background_jobs() {
-    let mut short_jobs = SHORT_JOBS.lock().expect("no holder panics");
-    for waiter in short_jobs.drain(..) {
-        // The thread has nothing to report.
-        let _ = waiter.join();
-    }
-}
-
-/// If this host has holds in a store, starts a job that drops those which nothing needs any more.
-pub fn release_holds_later(host: &Host) {
-    if host.catalog.holds().is_ok_and(|holds| !holds.is_empty()) {
-        run_in_background(host, BackgroundJob::ReleaseHolds);
-    }
-}
-
-/// Like [`release_holds_later`], but starts the job also if a layer lacks a hold, since the job writes
-/// those too. To find out, this looks at every layer.
-pub fn tend_holds_later(host: &Host) {
-    if safety::unheld_origins(&host.catalog).is_ok_and(|unheld| !unheld.is_empty()) {
-        run_in_background(host, BackgroundJob::ReleaseHolds);
-    } else {
-        release_holds_later(host);
-    }
-}
-
-fn start(
+/// Starts a job, and does not wait for it.
+pub(super) fn start(
     host: &Host,
     job: Job,
     stream: Option<BorrowedFd<'_>>,
@@ -171,7 +110,9 @@ pub mod in_process {
 
     use serde::de::DeserializeOwned;
     use snapblk_cache::Result;
-    use snapblk_snapshotter::jobs::Order;
+    use snapblk_snapshotter::jobs::Job;
+
+    use crate::engine::host::Host;
 
     static IS_ENABLED: AtomicBool = AtomicBool::new(false);
 
@@ -180,11 +121,11 @@ pub mod in_process {
         IS_ENABLED.store(true, Ordering::SeqCst);
     }
 
-    pub(super) fn is_enabled() -> bool {
+    pub fn is_enabled() -> bool {
         IS_ENABLED.load(Ordering::SeqCst)
     }
 
-    pub(super) fn perform<T: DeserializeOwned>(order: Order) -> Result<(T, Vec<File>)> {
-        snapblk_snapshotter::simulation::perform(order)
+    pub fn perform<T: DeserializeOwned>(host: &Host, job: Job) -> Result<(T, Vec<File>)> {
+        snapblk_snapshotter::simulation::perform(super::order(host, job))
     }
 }

@@ -17,7 +17,7 @@ use snapblk_snapshotter::jobs::BackgroundJob;
 
 use super::apply::apply_record;
 use super::host::Host;
-use super::{layers, merge, snapshotter};
+use super::{background, layers, merge};
 
 /// Seals what a disk holds now, and returns the length of the blocks that had changed.
 pub fn seal_changes(host: &Host, disk: &mut Record) -> Result<u64> {
@@ -104,7 +104,7 @@ impl SwappedOut {
     /// Has the layer hashed, or deletes it if it is empty. Call this once `disk` has been stored.
     pub fn clean_up(self, host: &Host, disk: &Record) {
         if self.changed_bytes > 0 {
-            snapshotter::run_in_background(host, BackgroundJob::Hash(self.id));
+            background::add(host, BackgroundJob::Hash(self.id));
         } else if apply_record(host, disk).is_ok() {
             // The server has let go of the empty layers. If it has not, they are left for `gc`.
             layers::delete_unused(host, &self.empty_layers);

@@ -7,7 +7,7 @@ use snapblk_snapshotter::jobs::{self, BackgroundJob, Trimmed};
 
 use super::apply::apply_record;
 use super::host::Host;
-use super::{layers, snapshotter, stack};
+use super::{background, layers, snapshotter, stack};
 
 /// Trims a disk that has just been sealed. The caller holds its edit lock.
 ///
@@ -51,7 +51,7 @@ fn try_trim(host: &Host, disk: &mut Record) -> Result<Trimmed> {
         return Err(error);
     }
 
-    snapshotter::run_in_background(host, BackgroundJob::Hash(new_layer));
+    background::add(host, BackgroundJob::Hash(new_layer));
     // A server that stays on the old layers serves the same files, and switches at its next reload.
     if apply_record(host, disk).is_ok() {
         layers::delete_unused(host, &replaced);

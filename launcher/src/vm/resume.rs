@@ -18,7 +18,7 @@ use super::handover::{Handed, Handover};
 use super::vmm::{Api, HostDevices};
 use crate::engine::host::Host;
 use crate::engine::privileged::SHARED_MEMORY;
-use crate::engine::{platform, snapshotter, transfer};
+use crate::engine::{background, platform, transfer};
 
 /// A shared mount may end just as we come to open it, so it is tried this many times.
 const MOUNT_ATTEMPTS: usize = 3;
@@ -102,7 +102,7 @@ impl SavedFiles {
     /// Starts a plain copy of the memory, if it deserves one. Call this once the VM runs.
     pub fn speed_up_next_resume(&self, host: &Host) {
         if let Some(memory) = &self.memory_to_copy {
-            snapshotter::run_in_background(host, BackgroundJob::CopyMemory(memory.clone()));
+            background::add(host, BackgroundJob::CopyMemory(memory.clone()));
         }
     }
 }

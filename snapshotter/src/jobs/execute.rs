@@ -4,12 +4,14 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 
 use serde::Serialize;
-use snapblk_cache::Result;
 use snapblk_cache::catalog::Catalog;
 use snapblk_cache::host::root::Root;
+use snapblk_cache::layer::{self, State};
+use snapblk_cache::{Code, Result};
 
 use super::handlers::Handler;
-use super::requests::{BackgroundJob, Job, MakeRoom, Probe};
+use super::queue::Queue;
+use super::requests::{BackgroundJob, Job, Lane, MakeRoom, Probe};
 use crate::progress::Progress;
 use crate::store::Stores;
 use crate::transfer::work::Work;
@@ -64,6 +66,7 @@ impl<R: Reply> Executor<'_, R> {
             Job::Adopt(request) => self.run(request),
             Job::Probe => self.run(Probe),
             Job::Background(job) => self.run_background(job),
+            Job::RunQueue(lane) => self.run_queue(lane),
         }
     }
 
@@ -101,8 +104,20 @@ impl<R: Reply> Executor<'_, R> {
         Ok(())
     }
 
-    fn run_background(self, job: BackgroundJob) -> Result<()> {
+    fn run_queue(mut self, lane: Lane) -> Result<()> {
+        let lock = self.stream.take();
+        let lock = lock.ok_or_else(|| Code::Failed.error("the order came without its lock"))?;
+        Queue::new(&self.root, lane).run(lock, |job| {
+            // The credentials and the settings may have changed since the last job.
+            self.stores.forget_all();
+            self.run_background(job)
+        })
+    }
+
+    fn run_background(&self, job: BackgroundJob) -> Result<()> {
         match job {
+            // The layer may have been deleted while the job waited, and opening it would make its folder again.
+            BackgroundJob::Hash(id) if layer::state(&self.root, id) != State::Sealed => Ok(()),
             BackgroundJob::Hash(layer) => {
                 verify::hash(&self.root, layer, BACKGROUND_HASH_THREADS, self.progress)?;
                 Ok(())

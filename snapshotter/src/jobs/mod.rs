@@ -7,13 +7,15 @@ pub(crate) mod execute;
 mod handlers;
 pub(crate) mod process;
 mod protocol;
+mod queue;
 mod requests;
 
 pub use self::protocol::{Event, Order};
+pub use self::queue::Queue;
 pub use self::requests::{
     Adopt, BackgroundJob, Collect, Export, FetchDiffering, FetchMissing, FetchShown,
-    FindLostFrames, Job, List, LookUp, MakeRoom, Measure, Probe, Prune, Pull, Remove, Request,
-    Restore, Resume, Trim, Verify, VerifyRemote,
+    FindLostFrames, Job, Lane, List, LookUp, MakeRoom, Measure, Probe, Prune, Pull, Remove,
+    Request, Restore, Resume, Trim, Verify, VerifyRemote,
 };
 pub use crate::image::Format;
 pub use crate::image::container::Source as ImageSource;

@@ -63,8 +63,11 @@ pub enum Job {
     MakeRoom,
     Adopt(Adopt),
     Probe,
+    /// Only servers of the first release send this. Later ones use the queue.
     #[serde(rename = "Chore")]
     Background(BackgroundJob),
+    /// The runner's lock comes with it.
+    RunQueue(Lane),
 }
 
 impl Request for Import {
@@ -402,4 +405,26 @@ pub enum BackgroundJob {
     ShareHints(RecordId),
     /// Releases the holds that this host no longer needs, and writes again any other that its store has lost.
     ReleaseHolds,
+}
+
+/// A kind of job. No short job waits for a long one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Lane {
+    /// A few requests to a store.
+    Short,
+    /// Hashing and copying, which run only when the host is otherwise idle.
+    Long,
+}
+
+impl Lane {
+    /// Every lane.
+    pub const ALL: [Self; 2] = [Self::Short, Self::Long];
+
+    /// The lane in which a job waits.
+    pub fn of(job: &BackgroundJob) -> Self {
+        match job {
+            BackgroundJob::ShareHints(_) | BackgroundJob::ReleaseHolds => Self::Short,
+            BackgroundJob::Hash(_) | BackgroundJob::CopyMemory(_) => Self::Long,
+        }
+    }
 }

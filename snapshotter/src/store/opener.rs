@@ -75,6 +75,11 @@ impl Stores {
         self.lock().retain(|open| !Arc::ptr_eq(&open.store, store));
     }
 
+    /// Like [`Self::forget`], for every store.
+    pub fn forget_all(&self) {
+        self.lock().clear();
+    }
+
     fn open(&self, address: &StoreAddress) -> Result<Arc<dyn Store>> {
         let mut opened = self.lock();
         for open in opened.iter() {

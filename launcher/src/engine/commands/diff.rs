@@ -9,7 +9,7 @@ use snapblk_snapshotter::jobs;
 
 use crate::engine::host::Host;
 use crate::engine::restore::Base;
-use crate::engine::snapshotter;
+use crate::engine::{background, snapshotter};
 
 #[derive(Debug)]
 pub struct Difference {
@@ -32,7 +32,7 @@ pub fn diff(host: &Host, from: &Reference, to: &Reference) -> Result<Difference>
     let to = Base::find(host, to)?;
     let compared = compare(host, &from.entry.record, &to.entry.record);
     let (from, to) = (from.into_entry(), to.into_entry());
-    snapshotter::release_holds_later(host);
+    background::release_holds(host);
     let differing = compared?;
 
     let size_bytes = from.record.size_bytes.max(to.record.size_bytes);

@@ -12,7 +12,7 @@ use super::endpoint::Endpoint;
 use crate::engine::host::Host;
 use crate::engine::privileged::NewFile;
 use crate::engine::restore::Base;
-use crate::engine::{snapshotter, transfer};
+use crate::engine::{background, snapshotter, transfer};
 
 pub fn export(
     host: &Host,
@@ -45,7 +45,7 @@ pub fn export(
     let exported = snapshotter::run_with_stream(host, job, target.stream);
 
     drop(base);
-    snapshotter::release_holds_later(host);
+    background::release_holds(host);
     exported
 }
 

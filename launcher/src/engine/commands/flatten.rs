@@ -9,7 +9,7 @@ use snapblk_cache::{Context, Result};
 use snapblk_snapshotter::jobs::{Annotations, BackgroundJob, Copied};
 
 use crate::engine::host::Host;
-use crate::engine::{layers, snapshotter, transfer};
+use crate::engine::{background, layers, transfer};
 
 /// A new layer that has all the contents of a stack.
 struct FlatLayer {
@@ -97,7 +97,7 @@ fn with_flat_layer<T>(
             id: layer.id(),
             data_bytes: extents.bytes(Content::Data),
         })?;
-        snapshotter::run_in_background(host, BackgroundJob::Hash(layer.id()));
+        background::add(host, BackgroundJob::Hash(layer.id()));
         Ok(added)
     })
 }

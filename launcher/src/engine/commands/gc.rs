@@ -22,7 +22,7 @@ use snapblk_snapshotter::jobs::Selection;
 
 use super::remove;
 use crate::engine::host::Host;
-use crate::engine::{persist, snapshotter};
+use crate::engine::{background, persist, snapshotter};
 
 /// How the names of temporary files and folders begin. Each is locked for as long as it is in use.
 const TEMPORARY_PREFIXES: [&str; 5] = ["vm-", "memory-", "part-", "import-", "hold-"];
@@ -132,7 +132,8 @@ fn delete_garbage(host: &Host, collected: &mut Collected) -> Result<()> {
         host.warn(error);
     }
     host.catalog.refill_reserve();
-    snapshotter::tend_holds_later(host);
+    background::tend_holds(host);
+    background::resume(host);
     Ok(())
 }
 

@@ -13,7 +13,7 @@ use snapblk_snapshotter::jobs::BackgroundJob;
 use super::input::InputFile;
 use crate::engine::host::Host;
 use crate::engine::restore::Base;
-use crate::engine::{layers, merge, snapshotter, transfer};
+use crate::engine::{background, layers, merge, transfer};
 
 /// A VM that is being stored. When this is dropped, its layers are deleted unless a record has
 /// them.
@@ -144,7 +144,7 @@ impl Drop for Capture<'_> {
 
         for id in ids {
             if self.host.catalog.is_referenced(id).unwrap_or(false) {
-                snapshotter::run_in_background(self.host, BackgroundJob::Hash(id));
+                background::add(self.host, BackgroundJob::Hash(id));
             }
         }
     }

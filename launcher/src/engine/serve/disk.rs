@@ -25,7 +25,7 @@ use super::options::{FrontEnd, ServeOptions};
 use super::push_scheduler::PushScheduler;
 use super::vm_watcher::{VmEvent, VmWatcher};
 use crate::engine::host::{Host, HostConfig};
-use crate::engine::{merge, persist, restore, snapshotter, stack};
+use crate::engine::{background, merge, persist, restore, stack};
 
 /// Serves a disk until the server is stopped.
 pub fn serve(
@@ -176,7 +176,7 @@ fn clean_up(host_config: &HostConfig, disk: &Entry) -> Result<()> {
 
     if disk.record.vm.is_some() {
         // The disk may have lost its suspended VM, and then no longer needs that VM's memory.
-        snapshotter::release_holds_later(&host_config.open()?);
+        background::release_holds(&host_config.open()?);
     }
     Ok(())
 }

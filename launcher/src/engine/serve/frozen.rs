@@ -20,7 +20,7 @@ use super::hints;
 use super::options::{MountTarget, ServeOptions};
 use crate::engine::host::{Host, HostConfig};
 use crate::engine::restore::{self, Base};
-use crate::engine::{snapshotter, stack, transfer};
+use crate::engine::{background, stack, transfer};
 
 /// The memory that VMs read for this long counts as what a resume needs.
 const RESUME_TIME: Duration = Duration::from_secs(30);
@@ -91,7 +91,7 @@ pub fn mount(
     run(mount, &mut filler, &host_config, hints_to_save)?;
 
     drop(source);
-    snapshotter::release_holds_later(&host_config.open()?);
+    background::release_holds(&host_config.open()?);
     Ok(())
 }
 

@@ -3,8 +3,8 @@
 use snapblk_cache::layer::hints::{Hints, RecordPart};
 use snapblk_snapshotter::jobs::BackgroundJob;
 
+use crate::engine::background;
 use crate::engine::host::Host;
-use crate::engine::snapshotter;
 
 /// Fewer extents than this cannot be a boot, and fetching them early would save nothing.
 const MIN_EXTENTS: usize = 8;
@@ -28,6 +28,6 @@ pub fn offer(host: &Host, reads: &Hints, record_part: RecordPart) {
     let RecordPart(snapshot, _) = record_part;
     let generations = host.catalog.generations(snapshot).unwrap_or_default();
     if !generations.is_empty() {
-        snapshotter::run_in_background(host, BackgroundJob::ShareHints(snapshot));
+        background::add(host, BackgroundJob::ShareHints(snapshot));
     }
 }

@@ -22,8 +22,8 @@ pub use self::event::Event;
 pub use self::head_start::HeadStart;
 pub use self::listen::{Listen, inherited};
 pub use self::options::{FrontEnd, MountTarget, ServeOptions};
+use crate::engine::background;
 use crate::engine::host::Host;
-use crate::engine::snapshotter;
 
 /// Serves a disk, or mounts a part of a snapshot, and returns when the server has stopped.
 pub fn serve(
@@ -49,7 +49,7 @@ pub fn serve(
     // A service manager kills any child that outlives us, so the background jobs must end first.
     let has_service_manager = std::env::var_os("NOTIFY_SOCKET").is_some();
     if has_service_manager {
-        snapshotter::finish_background_jobs();
+        background::finish_short_jobs();
     }
     result
 }

@@ -21,7 +21,7 @@ use snapblk_snapshotter::jobs::{self, Selection};
 use self::names::remove_names;
 use self::target::Target;
 use crate::engine::host::Host;
-use crate::engine::{location, snapshotter};
+use crate::engine::{background, location, snapshotter};
 
 #[derive(Debug)]
 pub struct Removed {
@@ -85,7 +85,7 @@ fn remove_targets(host: &Host, targets: &[Target], options: Options) -> Result<R
     let swept = sweep::sweep(host.root(), &host.catalog, &removal.freed_layers)?;
     delete_hints(host, &removal.entries)?;
     host.catalog.refill_reserve();
-    snapshotter::release_holds_later(host);
+    background::release_holds(host);
 
     Ok(Removed {
         removed: removal.entries,
