@@ -10,6 +10,8 @@ mod bare;
 mod checkpoints;
 mod commands;
 mod contender;
+mod crowd;
+mod database;
 mod distant;
 mod engines;
 mod fio;
@@ -133,6 +135,8 @@ enum Suite {
     Start,
     /// Create, snapshot and a cold start, beside those of --baseline
     Commands,
+    /// Hundreds of commands at once, and short ones beside a long gc or rm
+    Crowd,
     /// A thousand pushed checkpoints of one disk
     Checkpoints,
     /// Six ways to restore Debian over a slow link, from one download to a cache hit
@@ -202,6 +206,7 @@ fn main() {
             Suite::Deep => neighbours::in_a_deep_stack(&options, &mut report),
             Suite::Start => checkpoints::start(&mut report),
             Suite::Commands => commands::measure(&options, &mut report),
+            Suite::Crowd => crowd::measure(&options, &mut report),
             Suite::Checkpoints => checkpoints::thousand(&options, &mut report),
             Suite::Restore => restore::ways(&options, &mut report),
             Suite::Cold => restore::first_block(&options, &mut report),

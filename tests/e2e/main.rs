@@ -5,6 +5,7 @@ mod collecting;
 mod command_line;
 mod containers;
 mod copies;
+mod crowds;
 mod database;
 mod detaching;
 mod discarding;

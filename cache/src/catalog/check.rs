@@ -5,6 +5,7 @@ use super::error::{behind_journal, needs_recovery};
 use super::journal_file;
 use super::record::Record;
 use crate::layer::{self, State};
+use crate::model::id::RecordId;
 use crate::{Context, Result};
 
 impl Catalog {
@@ -38,12 +39,19 @@ impl Catalog {
     /// Fails if any disk's record disagrees with its layers. In a root without a journal, that is
     /// the only sign of lost transactions.
     pub fn check_overlays(&self) -> Result<()> {
-        // While this transaction is open, no command can give a disk another overlay.
-        self.edit_and_roll_back(|_| {
-            for disk in self.disks()? {
-                self.check_overlay(&disk.record)?;
+        for disk in self.disks()? {
+            if self.check_overlay(&disk.record).is_err() {
+                self.check_overlay_at_rest(disk.record.id)?;
             }
-            Ok(())
+        }
+        Ok(())
+    }
+
+    /// While this transaction is open, no command can give the disk another overlay, or remove it.
+    fn check_overlay_at_rest(&self, disk: RecordId) -> Result<()> {
+        self.edit_and_roll_back(|_| match self.record(disk)? {
+            Some(record) => self.check_overlay(&record),
+            None => Ok(()),
         })
     }
 

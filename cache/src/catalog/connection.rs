@@ -3,7 +3,9 @@
 use std::cell::{Cell, Ref, RefCell};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
 
+use rusqlite::backup::Backup;
 use rusqlite::types::FromSql;
 use rusqlite::{Connection, Params, Row};
 use serde::de::DeserializeOwned;
@@ -69,6 +71,24 @@ impl Catalog {
             self.inode.set(Some(inode));
         }
         Ok(())
+    }
+
+    /// A copy in memory, in which a long change can be tried without holding up other commands.
+    pub fn copy_in_memory(&self) -> Result<Self> {
+        let mut copy = Connection::open_in_memory()?;
+        let pages_at_once = i32::MAX;
+        let pause_if_busy = Duration::from_millis(1);
+        Backup::new(&*self.db()?, &mut copy)?.run_to_completion(
+            pages_at_once,
+            pause_if_busy,
+            None,
+        )?;
+        copy.execute_batch("PRAGMA foreign_keys = ON")?;
+        Ok(Self::in_memory(&self.root, copy))
+    }
+
+    pub(super) fn is_in_memory(&self) -> bool {
+        self.inode.get().is_none()
     }
 
     /// Whether the file that is open is still the root's catalog.

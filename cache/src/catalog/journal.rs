@@ -78,22 +78,42 @@ impl Catalog {
     /// The records that only the journal has are dropped, so the caller must know that no layer is
     /// without a record.
     pub fn refresh_journal(&self) -> Result<()> {
-        self.sync()?;
+        self.sync_journal()?;
         self.rewrite_journal_unless_exact()
             .context(|| self.cannot_write_journal())
     }
 
     fn rewrite_journal_unless_exact(&self) -> Result<()> {
+        if self.is_journal_exact()? {
+            return Ok(());
+        }
         let _lock = self.lock_journal()?;
-        let journal = journal_file::read(&self.root)?;
+        self.consistently(|| self.rewrite_journal(Keep::Nothing))
+    }
+
+    /// This takes long, so it locks the journal only to find its end, and compares it with the catalog of that moment.
+    fn is_journal_exact(&self) -> Result<bool> {
         self.consistently(|| {
-            let is_exact = journal.damaged_lines == 0
-                && journal.sequence == Some(self.sequence()?)
-                && journal.facts == self.all_facts()?;
-            if !is_exact {
-                self.rewrite_journal(Keep::Nothing)?;
+            let lock = self.lock_journal()?;
+            let sequence = self.sequence()?;
+            let lines = journal_file::present_lines(&self.root)?;
+            drop(lock);
+
+            let mut journal = journal_file::parse(lines)?;
+            let journaled = journal.sequence.filter(|&journaled| journaled <= sequence);
+            let (Some(journaled), 0) = (journaled, journal.damaged_lines) else {
+                return Ok(false);
+            };
+            // Other commands are about to append these.
+            let Some(changed) = self.changed_after(journaled)? else {
+                return Ok(false);
+            };
+            let mut facts = self.all_facts()?;
+            for subject in &changed {
+                facts.remove(subject);
+                journal.facts.remove(subject);
             }
-            Ok(())
+            Ok(journal.facts == facts)
         })
     }
 

@@ -9,7 +9,7 @@
 //! last line alone says how far the journal has come.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Read, Take};
 use std::os::unix::fs::FileExt;
 
 use serde::{Deserialize, Serialize};
@@ -159,8 +159,22 @@ pub(super) fn rewrite(root: &Root, facts: Facts, sequence: i64) -> Result<()> {
 /// Reads the whole journal, and skips the lines that are damaged. A root without a journal has no
 /// facts.
 pub(super) fn read(root: &Root) -> Result<Contents> {
-    let mut contents = Contents::default();
+    parse(present_lines(root)?)
+}
+
+/// The journal as it is now, without what is appended or rewritten later.
+pub(super) fn present_lines(root: &Root) -> io::Result<Option<Take<File>>> {
     let Some(file) = if_present(File::open(root.journal()))? else {
+        return Ok(None);
+    };
+    let length = file.metadata()?.len();
+    Ok(Some(file.take(length)))
+}
+
+/// Like [`read`], for lines from [`present_lines`].
+pub(super) fn parse(lines: Option<Take<File>>) -> Result<Contents> {
+    let mut contents = Contents::default();
+    let Some(file) = lines else {
         return Ok(contents);
     };
 

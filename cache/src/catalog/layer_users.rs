@@ -37,11 +37,12 @@ impl Catalog {
     pub fn layers_only_under(&self, prefix: &str) -> Result<Vec<LayerId>> {
         // Every character of a name sorts before char(127).
         let query = "
-            SELECT layer FROM stacks JOIN names USING (record)
-            WHERE name >= ?1 AND name < ?1 || char(127)
-            EXCEPT
-            SELECT layer FROM stacks JOIN names USING (record)
-            WHERE name < ?1 OR name >= ?1 || char(127)";
+            SELECT layer FROM (
+                SELECT DISTINCT layer FROM names CROSS JOIN stacks USING (record)
+                WHERE name >= ?1 AND name < ?1 || char(127)) AS inside
+            WHERE NOT EXISTS (
+                SELECT 1 FROM stacks CROSS JOIN names USING (record)
+                WHERE stacks.layer = inside.layer AND NOT (name >= ?1 AND name < ?1 || char(127)))";
         self.values(query, [prefix])
     }
 

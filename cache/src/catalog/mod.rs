@@ -40,6 +40,7 @@ mod reserve;
 mod stores;
 mod subject;
 mod transaction;
+mod turns;
 mod vm;
 mod vm_column;
 

@@ -8,17 +8,16 @@ use rusqlite::config::DbConfig;
 
 use super::connection::Catalog;
 use super::error::needs_recovery;
-use super::{migrate, reserve};
+use super::{migrate, reserve, turns};
 use crate::host::lock::Lock;
 use crate::host::medium;
 use crate::host::root::Root;
 use crate::model::error::if_present;
 use crate::{Context, Result, layer};
 
-/// How long to sleep before trying a locked database again.
-const BUSY_SLEEP: Duration = Duration::from_micros(500);
-/// How often to try, which comes to about a minute.
-const MAX_BUSY_TRIES: i32 = 100_000;
+/// The sleep before a locked database is tried again grows by this much each time, up to the limit.
+const BUSY_SLEEP_STEP: Duration = Duration::from_micros(500);
+const MAX_BUSY_SLEEP: Duration = Duration::from_millis(20);
 
 impl Catalog {
     /// Opens the catalog, and creates it in a new root. Fails if it has been lost, or has lost
@@ -70,11 +69,7 @@ fn open_database(root: &Root) -> Result<Connection> {
 }
 
 fn configure(db: &mut Connection) -> Result<()> {
-    // SQLite's own back-off sleeps for up to 100 ms, while our transactions take about 1 ms.
-    db.busy_handler(Some(|tries| {
-        std::thread::sleep(BUSY_SLEEP);
-        tries < MAX_BUSY_TRIES
-    }))?;
+    db.busy_handler(Some(sleep_while_busy))?;
 
     // Each command is a process of its own. A checkpoint on every close would triple its syncs, and
     // a long log would slow every open.
@@ -83,6 +78,14 @@ fn configure(db: &mut Connection) -> Result<()> {
         "PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = 128; PRAGMA foreign_keys = ON",
     )?;
     Ok(())
+}
+
+/// Returns whether to try again. Our own writers take [`turns`], so this seldom runs. SQLite's own back-off sleeps
+/// for up to 100 ms, while a transaction takes about 1 ms.
+fn sleep_while_busy(earlier_tries: i32) -> bool {
+    let tries = earlier_tries.unsigned_abs() + 1;
+    std::thread::sleep(MAX_BUSY_SLEEP.min(BUSY_SLEEP_STEP * tries));
+    MAX_BUSY_SLEEP * tries < turns::TIMEOUT
 }
 
 fn create_tables(root: &Root, db: &Connection) -> Result<()> {

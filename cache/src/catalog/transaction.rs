@@ -9,6 +9,7 @@ use rusqlite::{Params, Transaction, TransactionBehavior};
 use super::connection::Catalog;
 use super::error::needs_recovery;
 use super::subject::Subject;
+use super::turns::Turn;
 use super::{migrate, reserve};
 use crate::host::medium;
 use crate::model::error::if_present;
@@ -63,6 +64,7 @@ impl<'a> Edit<'a> {
 impl Catalog {
     /// Makes changes in one durable transaction. Reads inside `change` see them.
     pub fn edit<T>(&self, change: impl FnOnce(&Edit<'_>) -> Result<T>) -> Result<T> {
+        let turn = self.wait_for_turn()?;
         let db = self.db()?;
         let transaction = Transaction::new_unchecked(&db, TransactionBehavior::Immediate)?;
         let journaled = self.check_current()?;
@@ -77,12 +79,14 @@ impl Catalog {
 
         edit.note_changes(&changed, journaled)?;
         transaction.commit()?;
+        drop(turn);
         self.try_to_update_journal(edit.journal_durability.get());
         Ok(value)
     }
 
     /// Makes changes in a transaction that is then rolled back.
     pub fn edit_and_roll_back<T>(&self, change: impl FnOnce(&Edit<'_>) -> Result<T>) -> Result<T> {
+        let _turn = self.wait_for_turn()?;
         let db = self.db()?;
         let _transaction = Transaction::new_unchecked(&db, TransactionBehavior::Immediate)?;
         change(&Edit::new(self))
@@ -120,6 +124,7 @@ impl Catalog {
     /// So this commits a write that changes nothing. That syncs the transaction in the first case,
     /// and overwrites it in the second.
     pub fn sync(&self) -> Result<()> {
+        let turn = self.wait_for_turn()?;
         let db = self.db()?;
         self.check_current()?;
 
@@ -131,8 +136,17 @@ impl Catalog {
             Err(error) if error.code == Code::NoSpace => self.sync_log()?,
             Err(error) => return Err(error),
         }
+        drop(turn);
         self.try_to_update_journal(Durability::Synced);
         Ok(())
+    }
+
+    /// A transaction that is open has had its turn, and a catalog in memory has no other writer.
+    fn wait_for_turn(&self) -> Result<Option<Turn>> {
+        if self.is_in_memory() || !self.db()?.is_autocommit() {
+            return Ok(None);
+        }
+        Ok(Some(Turn::wait(&self.root)?))
     }
 
     /// Only the log can hold unsynced transactions. The database itself is not opened, since

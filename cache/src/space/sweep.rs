@@ -11,6 +11,8 @@ use crate::{Result, layer};
 
 /// How many layers are deleted in one batch. Each layer needs a descriptor, and each batch a sync.
 const LOCKS_AT_ONCE: usize = 128;
+/// How many removals one transaction forgets, while other commands wait.
+const FORGOTTEN_AT_ONCE: usize = 256;
 
 /// What a sweep deleted.
 #[derive(Clone, Copy, Debug, Default)]
@@ -101,12 +103,10 @@ pub fn forget_deleted(catalog: &Catalog) -> Result<()> {
 
     // A power cut must not bring back a folder once the evidence of its removal has gone.
     medium::sync_folder(&root.layers())?;
-    catalog.edit_if_room(|edit| {
-        for &id in &deleted {
-            edit.forget_removed(id)?;
-        }
-        Ok(())
-    })
+    for batch in deleted.chunks(FORGOTTEN_AT_ONCE) {
+        catalog.edit_if_room(|edit| batch.iter().try_for_each(|&id| edit.forget_removed(id)))?;
+    }
+    Ok(())
 }
 
 fn has_folder(root: &Root, id: LayerId) -> bool {

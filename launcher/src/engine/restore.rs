@@ -38,10 +38,14 @@ impl Base {
         Self::from_store(host, reference)
     }
 
-    /// Returns `None` if the snapshot has left the store, and so has been dropped from this host.
+    /// Returns `None` if the snapshot has been removed, here or from the store.
     fn from_host(host: &Host, entry: Entry) -> Result<Option<Self>> {
         let entry = entry.require_kind(Kind::Snapshot)?;
         let layers = layers::lock(host, &entry.record)?;
+        // It may have been removed before we had those locks.
+        if host.catalog.record(entry.record.id)?.is_none() {
+            return Ok(None);
+        }
         let residency = Residency::of_record(&host.catalog, &entry.record)?;
 
         let is_all_sealed = layers.iter().all(|layer| layer.state() == State::Sealed);

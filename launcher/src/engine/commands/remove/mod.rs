@@ -1,4 +1,4 @@
-//! `rm`: removes names, all or none, and then deletes the layers that only they needed.
+//! `rm`: removes names, unless any of them must stay, and then deletes the layers that only they needed.
 
 mod names;
 mod target;
@@ -18,10 +18,10 @@ use snapblk_cache::space::sweep;
 use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::jobs::{self, Selection};
 
-use self::names::remove_names;
+use self::names::{Removal, Remover};
 use self::target::Target;
 use crate::engine::host::Host;
-use crate::engine::{background, location, snapshotter};
+use crate::engine::{background, layers, location, snapshotter};
 
 #[derive(Debug)]
 pub struct Removed {
@@ -67,11 +67,7 @@ fn remove_targets(host: &Host, targets: &[Target], options: Options) -> Result<R
 
     let _locks = lock_disks(host, &disks)?;
     let owing_disks = check_disks(host, &disks)?;
-    let removal = host.catalog.edit_to_free(|edit| {
-        let removal = remove_names(host, edit, targets, options.if_pushed)?;
-        check_all_were_locked(&removal.entries, &disks)?;
-        Ok(removal)
-    })?;
+    let removal = remove_names(host, targets, &disks, options.if_pushed)?;
     if removal.lost_bytes > 0 {
         for disk in owing_disks {
             host.warn(format_args!(
@@ -95,10 +91,42 @@ fn remove_targets(host: &Host, targets: &[Target], options: Options) -> Result<R
     })
 }
 
+fn remove_names(
+    host: &Host,
+    targets: &[Target],
+    locked: &Disks,
+    if_pushed: bool,
+) -> Result<Removal> {
+    let remover = Remover::new(host, targets, if_pushed)?;
+    let batches = Target::batches(targets);
+    if if_pushed && batches.len() > 1 {
+        // A refusal must come before the first batch has gone.
+        remover.rehearse(targets)?;
+    }
+
+    let mut all = Removal::default();
+    for batch in batches {
+        let removed = host.catalog.edit_to_free(|edit| {
+            let removal = remover.remove(&host.catalog, edit, batch)?;
+            check_all_were_locked(&removal.entries, locked)?;
+            Ok(removal)
+        });
+        match removed {
+            Ok(removal) => all.add(removal),
+            Err(error) if all.entries.is_empty() => return Err(error),
+            Err(error) => {
+                // The space may be what the next try needs.
+                layers::delete_unused(host, &all.freed_layers);
+                let count = all.entries.len();
+                return Err(error.within(format!("stopped after removing {count} names")));
+            }
+        }
+    }
+    Ok(all)
+}
+
 fn dry_run(host: &Host, targets: &[Target], if_pushed: bool) -> Result<Removed> {
-    let removal = host
-        .catalog
-        .edit_and_roll_back(|edit| remove_names(host, edit, targets, if_pushed))?;
+    let removal = Remover::new(host, targets, if_pushed)?.rehearse(targets)?;
     Ok(Removed {
         freed_bytes: location::allocated_bytes(host, &removal.freed_layers),
         removed: removal.entries,

@@ -3,12 +3,15 @@
 use std::collections::BTreeSet;
 
 use snapblk_cache::Result;
-use snapblk_cache::catalog::{Edit, Entry};
+use snapblk_cache::catalog::{Catalog, Edit, Entry};
 use snapblk_cache::model::name::Reference;
 use snapblk_snapshotter::jobs::Selection;
 
 use crate::engine::host::Host;
 use crate::engine::lookup;
+
+/// How many selected entries one transaction removes, while other commands wait.
+const BATCH_ENTRIES: usize = 64;
 
 pub enum Target {
     /// Whatever this means at the time of the removal. It is never `NAME@latest`.
@@ -43,6 +46,15 @@ impl Target {
         Ok(targets)
     }
 
+    /// The targets of each transaction. Names that were given one by one go together, and a filter can select any
+    /// number.
+    pub fn batches(targets: &[Self]) -> Vec<&[Self]> {
+        match targets.first() {
+            Some(Self::Selected(_)) => targets.chunks(BATCH_ENTRIES).collect(),
+            _ => vec![targets],
+        }
+    }
+
     /// Fails if a name does not exist.
     pub fn get(&self, host: &Host) -> Result<Entry> {
         match self {
@@ -71,12 +83,10 @@ impl Target {
     }
 
     /// Returns the entries that have gone. A target that was given twice has none the second time.
-    pub fn remove(&self, host: &Host, edit: &Edit<'_>) -> Result<Vec<Entry>> {
+    pub fn remove(&self, catalog: &Catalog, edit: &Edit<'_>, store: &str) -> Result<Vec<Entry>> {
         match self {
-            Self::Named(reference) if host.catalog.find(reference, &host.store)?.is_none() => {
-                Ok(Vec::new())
-            }
-            Self::Named(reference) => edit.remove(reference, &host.store),
+            Self::Named(reference) if catalog.find(reference, store)?.is_none() => Ok(Vec::new()),
+            Self::Named(reference) => edit.remove(reference, store),
             Self::Selected(entry) => edit.remove_entry(entry),
         }
     }
