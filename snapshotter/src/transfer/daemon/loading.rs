@@ -39,9 +39,13 @@ pub fn load_layer(daemon: &Daemon, id: LayerId, attach: &Attach) -> Result<()> {
     }
     let stored_bytes =
         frames.map(|frame| u32::try_from(index.stored_bytes(frame)).unwrap_or(u32::MAX));
-    state
-        .schedule
-        .add(id, index.frames.frame_bytes(), stored_bytes, missing);
+    state.schedule.add(
+        id,
+        &origin.store.url,
+        index.frames.frame_bytes(),
+        stored_bytes,
+        missing,
+    );
     let layer = LayerState {
         target: Arc::new(Target {
             origin,

@@ -24,12 +24,12 @@ use snapblk_cache::host::root::Root;
 use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::ipc::socket::Socket;
 
-use self::schedule::Lane;
+use self::schedule::{Lane, MISS_THREADS};
 use self::state::Daemon;
 use crate::transfer::download;
 
-/// The most requests at a time in each lane.
-const THREADS_PER_LANE: usize = 32;
+/// The most requests at a time for hints and for the bulk fetch.
+const BACKGROUND_THREADS: usize = 32;
 /// How long to wait after a connection could not be taken, such as for lack of descriptors.
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
@@ -53,13 +53,15 @@ pub fn run(root: Root, inherited: Option<Socket>) -> Result<()> {
         Some(socket) => socket,
         None => Socket::bind(&root.daemon_socket())?,
     };
-    let bulk_streams = download::streams().min(THREADS_PER_LANE);
+    let bulk_streams = download::streams().min(BACKGROUND_THREADS);
     let daemon = Arc::new(Daemon::new(root, bulk_streams)?);
 
     let listener = socket.listener.try_clone()?;
     spawn("accept", &daemon, move |daemon| accept(daemon, &listener))?;
-    for _ in 0..THREADS_PER_LANE {
+    for _ in 0..MISS_THREADS {
         spawn("miss", &daemon, |daemon| fetch::run(daemon, Lane::Miss))?;
+    }
+    for _ in 0..BACKGROUND_THREADS {
         spawn("background", &daemon, |daemon| {
             fetch::run(daemon, Lane::Background)
         })?;

@@ -5,6 +5,7 @@
 //! them has claimed waits little longer than for a request of its own.
 
 mod progress;
+mod shares;
 #[cfg(test)]
 mod tests;
 
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 use snapblk_cache::model::id::LayerId;
 
 use self::progress::{FrameState, LayerProgress};
+pub use self::shares::MISS_THREADS;
 
 /// What the tasks of one lane may hold in buffers.
 const LANE_BYTES: usize = 48 << 20;
@@ -54,6 +56,8 @@ pub struct Task {
     pub frames: Range<usize>,
     cause: Cause,
     buffer_bytes: usize,
+    /// The position of its layer's store among the schedule's.
+    store: usize,
 }
 
 /// What a thread of a lane should do.
@@ -80,9 +84,16 @@ struct QueuedLayer {
     layer: LayerId,
 }
 
+/// The misses on one store.
+struct StoreMisses {
+    url: String,
+    wanted: VecDeque<QueuedFrame>,
+    running_tasks: usize,
+}
+
 pub struct Schedule {
     layers: BTreeMap<LayerId, LayerProgress>,
-    wanted: VecDeque<QueuedFrame>,
+    stores: Vec<StoreMisses>,
     hinted: VecDeque<QueuedFrame>,
     bulk_layers: BTreeSet<QueuedLayer>,
 
@@ -104,7 +115,7 @@ impl Schedule {
     pub fn new(bulk_streams: usize) -> Self {
         Self {
             layers: BTreeMap::new(),
-            wanted: VecDeque::new(),
+            stores: Vec::new(),
             hinted: VecDeque::new(),
             bulk_layers: BTreeSet::new(),
             running_hint_tasks: 0,
@@ -121,12 +132,26 @@ impl Schedule {
     pub fn add(
         &mut self,
         id: LayerId,
+        store_url: &str,
         frame_bytes: usize,
         stored_bytes: impl Iterator<Item = u32>,
         missing: impl Iterator<Item = usize>,
     ) {
-        self.layers
-            .insert(id, LayerProgress::new(frame_bytes, stored_bytes, missing));
+        let store = self.position_of_store(store_url);
+        let layer = LayerProgress::new(store, frame_bytes, stored_bytes, missing);
+        self.layers.insert(id, layer);
+    }
+
+    fn position_of_store(&mut self, url: &str) -> usize {
+        if let Some(position) = self.stores.iter().position(|store| store.url == url) {
+            return position;
+        }
+        self.stores.push(StoreMisses {
+            url: url.into(),
+            wanted: VecDeque::new(),
+            running_tasks: 0,
+        });
+        self.stores.len() - 1
     }
 
     pub fn remove(&mut self, id: LayerId) {
@@ -143,7 +168,8 @@ impl Schedule {
             && matches!(layer.state(frame), Some(Missing | Hinted | Here))
         {
             layer.set_state(frame, FrameState::Wanted);
-            self.wanted.push_back(QueuedFrame { layer: id, frame });
+            let wanted = &mut self.stores[layer.store].wanted;
+            wanted.push_back(QueuedFrame { layer: id, frame });
         }
     }
 
@@ -202,12 +228,21 @@ impl Schedule {
             return Next::Wait;
         }
         match lane {
-            Lane::Miss => match pop(&mut self.wanted, &self.layers, FrameState::Wanted) {
-                Some(wanted) => self.start_task(wanted, Cause::Miss, now),
-                None => Next::Wait,
-            },
+            Lane::Miss => self.take_miss(now),
             Lane::Background => self.take_background(now),
         }
+    }
+
+    fn take_miss(&mut self, now: Instant) -> Next {
+        let all_running = self.stores.iter().map(|store| store.running_tasks).sum();
+        for store in &mut self.stores {
+            if shares::may_start(store.running_tasks, all_running)
+                && let Some(wanted) = pop(&mut store.wanted, &self.layers, FrameState::Wanted)
+            {
+                return self.start_task(wanted, Cause::Miss, now);
+            }
+        }
+        Next::Wait
     }
 
     fn take_background(&mut self, now: Instant) -> Next {
@@ -265,7 +300,7 @@ impl Schedule {
 
         self.buffer_bytes[cause.lane() as usize] += buffer_bytes;
         match cause {
-            Cause::Miss => {}
+            Cause::Miss => self.stores[layer.store].running_tasks += 1,
             Cause::Hint => self.running_hint_tasks += 1,
             Cause::Bulk => self.running_bulk_tasks += 1,
         }
@@ -281,6 +316,7 @@ impl Schedule {
             frames: claim.frames,
             cause,
             buffer_bytes,
+            store: layer.store,
         })
     }
 
@@ -295,7 +331,7 @@ impl Schedule {
     pub fn finish(&mut self, task: &Task, now: Instant) {
         self.buffer_bytes[task.cause.lane() as usize] -= task.buffer_bytes;
         match task.cause {
-            Cause::Miss => {}
+            Cause::Miss => self.stores[task.store].running_tasks -= 1,
             Cause::Hint => self.running_hint_tasks -= 1,
             Cause::Bulk => self.running_bulk_tasks -= 1,
         }

@@ -45,6 +45,8 @@ impl Frame {
 }
 
 pub struct LayerProgress {
+    /// The position of its store among the schedule's.
+    pub store: usize,
     frames: Vec<Frame>,
     /// The length of a frame once it is decompressed.
     pub frame_bytes: usize,
@@ -58,6 +60,7 @@ pub struct LayerProgress {
 
 impl LayerProgress {
     pub fn new(
+        store: usize,
         frame_bytes: usize,
         stored_bytes: impl Iterator<Item = u32>,
         missing: impl Iterator<Item = usize>,
@@ -74,6 +77,7 @@ impl LayerProgress {
             frames[frame].state = FrameState::Missing;
         }
         Self {
+            store,
             frames,
             frame_bytes,
             cursor: None,

@@ -8,7 +8,13 @@ const FRAMES: usize = 40;
 fn schedule() -> (Schedule, LayerId, Instant) {
     let mut schedule = Schedule::new(3);
     let id = LayerId::random();
-    schedule.add(id, 1 << 18, std::iter::repeat_n(1 << 19, FRAMES), 0..FRAMES);
+    schedule.add(
+        id,
+        "store",
+        1 << 18,
+        std::iter::repeat_n(1 << 19, FRAMES),
+        0..FRAMES,
+    );
     schedule.need(id, 0..FRAMES);
     schedule.fetch_needed(id);
     (schedule, id, Instant::now())
@@ -47,7 +53,13 @@ fn a_miss_waits_for_no_cap_and_hints_go_before_the_bulk_fetch() {
 fn the_bulk_fetch_starts_with_the_smallest_layer_and_yields_to_hints_in_flight() {
     let (mut schedule, large, now) = schedule();
     let small = LayerId::random();
-    schedule.add(small, 1 << 18, std::iter::repeat_n(1 << 19, 2), 0..2);
+    schedule.add(
+        small,
+        "store",
+        1 << 18,
+        std::iter::repeat_n(1 << 19, 2),
+        0..2,
+    );
     schedule.need(small, 0..2);
     schedule.fetch_needed(small);
     schedule.hint(large, 30);
@@ -97,7 +109,13 @@ fn whatever_fails_every_frame_arrives_once_in_the_end() {
 fn the_bulk_fetch_leaves_out_frames_that_no_disk_needs_until_one_does() {
     let mut schedule = Schedule::new(3);
     let (id, now) = (LayerId::random(), Instant::now());
-    schedule.add(id, 1 << 18, std::iter::repeat_n(1, FRAMES), 0..FRAMES);
+    schedule.add(
+        id,
+        "store",
+        1 << 18,
+        std::iter::repeat_n(1, FRAMES),
+        0..FRAMES,
+    );
     assert!(schedule.need(id, 4..6));
     schedule.fetch_needed(id);
     assert_eq!(task(schedule.take(Lane::Background, now)).frames, 4..6);
@@ -107,4 +125,26 @@ fn the_bulk_fetch_leaves_out_frames_that_no_disk_needs_until_one_does() {
     assert!(schedule.need(id, 1..2));
     schedule.fetch_needed(id);
     assert_eq!(task(schedule.take(Lane::Background, now)).frames, 1..2);
+}
+
+#[test]
+fn stores_that_do_not_answer_leave_threads_for_another() {
+    let mut schedule = Schedule::new(3);
+    let now = Instant::now();
+    let started_by_store = ["silent", "also silent", "healthy"].map(|store| {
+        let id = LayerId::random();
+        schedule.add(
+            id,
+            store,
+            1 << 18,
+            std::iter::repeat_n(1 << 20, 100),
+            0..100,
+        );
+        for frame in 0..100 {
+            schedule.want(id, frame, now);
+        }
+        let starts = (0..100).take_while(|_| schedule.take(Lane::Miss, now) != Next::Wait);
+        starts.count()
+    });
+    assert_eq!(started_by_store, [32, 11, 4]);
 }
