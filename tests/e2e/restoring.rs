@@ -187,6 +187,34 @@ fn a_later_releases_manifest_hides_no_other_and_stops_gc_without_being_called_da
 }
 
 #[test]
+fn a_damaged_manifest_is_named_and_hides_no_other() {
+    let (host, _, _, path) = pushed();
+    host.ok("push base --as other");
+    fs::write(&path, "{").unwrap();
+    assert_eq!(host.names("--remote"), ["other@1"]);
+    assert_eq!(host.ok("ls --remote")["damaged"], json!(["base@1"]));
+}
+
+#[test]
+fn a_list_and_a_removal_may_be_longer_than_a_message() {
+    const NAMES: usize = 70;
+    let (host, _, _, path) = pushed();
+    let mut manifest: serde_json::Value =
+        serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    manifest["labels"] = json!({ "long": "x".repeat(250_000) });
+    for number in 0..NAMES {
+        let name = format!("long-{number}");
+        let folder = host.root.join(format!("store/names/{name}@"));
+        manifest["name"] = name.into();
+        fs::create_dir(&folder).unwrap();
+        fs::write(folder.join(path.file_name().unwrap()), manifest.to_string()).unwrap();
+    }
+    assert_eq!(host.names("long- --remote").len(), NAMES);
+    let removed = host.ok("rm --prefix long- --remote");
+    assert_eq!(removed["removed"].as_array().unwrap().len(), NAMES);
+}
+
+#[test]
 fn a_generation_is_that_of_the_chosen_store_and_latest_asks_it_in_every_command() {
     let (host, images) = (Host::default(), [noise(1, MIB), noise(2, MIB)]);
     for (store, image) in ["lab", "prod"].iter().zip(&images) {

@@ -22,7 +22,8 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 pub use crate::model::serde_path as path;
 
 const PROTOCOL_VERSION: u32 = 1;
-const MAX_MESSAGE_BYTES: usize = 16 << 20;
+/// The longest message, as JSON.
+pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
 const MAX_DESCRIPTORS: usize = 1024;
 /// The kernel passes at most 253 descriptors at a time.
 const DESCRIPTORS_PER_BATCH: usize = 250;

@@ -1,6 +1,7 @@
 //! Runs jobs in snapshotter processes, which do all the work that needs the network.
 
 use std::fs::File;
+use std::io::{self, BufReader};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -46,7 +47,7 @@ fn call<T: DeserializeOwned>(
 
     let (mut child, channel) = start(host, job, stream, Stdio::inherit())?;
     let mut stage = None;
-    while let Some((event, locks)) = channel.receive_with()? {
+    while let Some((event, locks)) = receive(&channel)? {
         match event {
             Event::Stage(name, total_bytes) => {
                 // A stage must end before the next one begins.
@@ -63,11 +64,23 @@ fn call<T: DeserializeOwned>(
                 thread::spawn(move || child.wait());
                 return Ok((result?, locks));
             }
+            Event::DoneInFile => break,
         }
     }
 
     let status = child.wait()?;
     Err(Code::Failed.error(format!("the snapshotter died ({status}); try again")))
+}
+
+/// The next event, with a result that is in a file read from there.
+fn receive<T: DeserializeOwned>(channel: &Channel) -> io::Result<Option<(Event<T>, Vec<File>)>> {
+    match channel.receive_with()? {
+        Some((Event::DoneInFile, mut descriptors)) if !descriptors.is_empty() => {
+            let done = serde_json::from_reader(BufReader::new(descriptors.remove(0)))?;
+            Ok(Some((done, descriptors)))
+        }
+        received => Ok(received),
+    }
 }
 
 /// Starts a job, and does not wait for it.

@@ -1,15 +1,18 @@
 //! The life of a snapshotter process: it takes one order, reports its progress, replies, and cleans up.
 
 use std::fs::File;
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
+use rustix::fs::MemfdFlags;
 use serde::Serialize;
 use snapblk_cache::Result;
-use snapblk_cache::ipc::channel::Channel;
+use snapblk_cache::ipc::channel::{Channel, MAX_MESSAGE_BYTES};
 
 use super::execute::{Executor, Reply};
 use super::protocol::{Event, Order};
@@ -52,7 +55,7 @@ pub fn run() -> Result<()> {
     executor.execute(order.job)
 }
 
-fn duplicate(channel: &Channel) -> std::io::Result<Channel> {
+fn duplicate(channel: &Channel) -> io::Result<Channel> {
     Ok(Channel(channel.0.try_clone()?))
 }
 
@@ -95,9 +98,21 @@ impl Reply for ChannelReply<'_> {
         // We share the command's standard error, and may outlive the command. Whoever reads that pipe would wait for us.
         rustix::stdio::dup2_stderr(File::create("/dev/null")?)?;
 
-        let descriptors: Vec<_> = locks.iter().map(AsFd::as_fd).collect();
         // If the command has gone, the rest of the job must still be done.
-        let _ = self.channel.send_with(&Event::Done(result), &descriptors);
+        let _ = send_result(self.channel, &Event::Done(result), &locks);
         Ok(())
     }
+}
+
+fn send_result(channel: &Channel, done: &impl Serialize, locks: &[OwnedFd]) -> io::Result<()> {
+    let mut descriptors: Vec<_> = locks.iter().map(AsFd::as_fd).collect();
+    let json = serde_json::to_vec(done)?;
+    if json.len() <= MAX_MESSAGE_BYTES {
+        return channel.send_with(done, &descriptors);
+    }
+
+    let file = File::from(rustix::fs::memfd_create("result", MemfdFlags::CLOEXEC)?);
+    file.write_all_at(&json, 0)?;
+    descriptors.insert(0, file.as_fd());
+    channel.send_with(&Event::<()>::DoneInFile, &descriptors)
 }

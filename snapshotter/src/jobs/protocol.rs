@@ -29,6 +29,9 @@ pub enum Event<T> {
     Progress(u64),
     /// The job's result, which is the last event. Locks for the command may come with it, as descriptors.
     Done(snapblk_cache::Result<T>),
+    /// Stands for a `Done` that is too long for a message. The first descriptor is a file that has it as JSON. No job
+    /// of a released server has such a result.
+    DoneInFile,
 }
 
 #[cfg(test)]

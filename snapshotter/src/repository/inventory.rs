@@ -13,8 +13,10 @@ use crate::store::Store;
 pub struct Inventory {
     /// Those that this release can read.
     pub stored: Vec<StoredGeneration>,
-    /// The others, each as `NAME@N`.
+    /// Those that need a later release, each as `NAME@N`.
     pub unsupported: Vec<String>,
+    /// Those whose manifests are damaged, each as `NAME@N`.
+    pub damaged: Vec<String>,
 }
 
 /// A generation in a store.
@@ -30,12 +32,14 @@ pub struct StoredGeneration {
 enum Outcome {
     Stored(Box<StoredGeneration>),
     Unsupported,
+    Damaged,
     RemovedMeanwhile,
 }
 
 /// Describes every generation of the names that start with `prefix`.
 ///
 /// Hosts with different releases can share a store, so a manifest of a later release is reported, and is no error.
+/// Nor does a damaged one hide the others.
 pub fn take(store: &dyn Store, prefix: &str) -> Result<Inventory> {
     let generations = names::generations(store, prefix)?;
     let outcomes = parallel::map_requests(&generations, |generation| describe(store, generation))?;
@@ -45,6 +49,7 @@ pub fn take(store: &dyn Store, prefix: &str) -> Result<Inventory> {
         match outcome {
             Outcome::Stored(stored) => inventory.stored.push(*stored),
             Outcome::Unsupported => inventory.unsupported.push(generation.to_string()),
+            Outcome::Damaged => inventory.damaged.push(generation.to_string()),
             Outcome::RemovedMeanwhile => {}
         }
     }
@@ -59,6 +64,7 @@ fn describe(store: &dyn Store, generation: &GenerationRef) -> Result<Outcome> {
         }))),
         Ok(None) => Ok(Outcome::RemovedMeanwhile),
         Err(error) if error.code == Code::Unsupported => Ok(Outcome::Unsupported),
+        Err(error) if error.code == Code::Corrupt => Ok(Outcome::Damaged),
         Err(error) => Err(error),
     }
 }

@@ -34,6 +34,12 @@ pub fn listing(listing: &Listing, prefix: &str, as_tree: bool) -> String {
     for generation in &listing.unsupported {
         table.row(&[generation, &"needs a later snapblk"]);
     }
+    for generation in &listing.damaged {
+        table.row(&[
+            generation,
+            &"has a damaged manifest; remove it with rm --remote",
+        ]);
+    }
 
     if let Some(bytes) = listing.exclusive_bytes
         && !prefix.is_empty()

@@ -19,6 +19,7 @@ pub struct Listing {
     entries: Vec<Listed>,
     exclusive_bytes: Option<u64>,
     unsupported: Vec<String>,
+    damaged: Vec<String>,
 }
 
 impl From<&list::Listing> for Listing {
@@ -27,6 +28,7 @@ impl From<&list::Listing> for Listing {
             entries: listing.entries.iter().map(Listed::from).collect(),
             exclusive_bytes: listing.exclusive_bytes,
             unsupported: listing.unsupported.clone(),
+            damaged: listing.damaged.clone(),
         }
     }
 }

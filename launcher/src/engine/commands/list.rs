@@ -23,6 +23,8 @@ pub struct Listing {
     pub exclusive_bytes: Option<u64>,
     /// The generations that only a later release can read.
     pub unsupported: Vec<String>,
+    /// The generations whose manifests are damaged.
+    pub damaged: Vec<String>,
 }
 
 #[derive(Debug)]
@@ -56,6 +58,7 @@ pub fn list(host: &Host, filter: &Filter) -> Result<Listing> {
         entries,
         exclusive_bytes: Some(location::allocated_bytes(host, &exclusive_layers)),
         unsupported: Vec::new(),
+        damaged: Vec::new(),
     })
 }
 
@@ -83,5 +86,6 @@ pub fn list_remote(host: &Host, filter: &Filter) -> Result<Listing> {
         entries,
         exclusive_bytes: None,
         unsupported: inventory.unsupported,
+        damaged: inventory.damaged,
     })
 }
