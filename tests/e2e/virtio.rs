@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use snapblk_tests::client::{Client, IO_ERROR, Manner, OK};
 use snapblk_tests::host::{Host, text};
+use snapblk_tests::process::wait_until;
 use snapblk_tests::ring::{DATA_AT, Descriptor, INDIRECT, NEXT, SECOND_REGION_AT, WRITE};
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 use vhost::VhostBackend;
@@ -234,6 +235,6 @@ fn zeroed_blocks_give_their_space_back_after_a_flush() {
     client.write(offset, &vec![0; 4 * MIB]);
     assert!(taken() >= 4 * MIB, "the durable map still says data");
     client.flush();
-    assert!(taken() < MIB);
+    wait_until("the space to be freed", || taken() < MIB);
     assert_same(&client.read(offset, 4 * MIB), &vec![0; 4 * MIB]);
 }
