@@ -112,7 +112,7 @@ fn add_deep_stack(host: &Host) {
 }
 
 /// The longest waits in windows with a snapshot, and in equally long ones without. The windows in which this
-/// process syncs the overlay show what the host's disk adds to any snapshot.
+/// process syncs the overlay show what a sync of the very file that is being written costs.
 fn compare(host: &Host, case: Case) -> [Samples; 3] {
     case.pin(None, OTHERS_CPU);
     let mut waits = <[Samples; 3]>::default();
