@@ -58,7 +58,8 @@ pub fn fill(options: &Options, report: &mut Report) {
         let host = distant.cold();
         let (mut client, server) = start(&host, "--from base", "");
         let filling = host.layers("base")[0].join("filled");
-        let is_filling = || fs::read(&filling).is_ok_and(|map| map[4096..].contains(&0));
+        let frames = 2 * GIB / (256 << 10);
+        let is_filling = || fs::read(&filling).is_ok_and(|map| map[4096..][..frames].contains(&0));
         fills.push(time_ms(|| {
             while is_filling() {
                 waits.push(time_ms(|| {

@@ -250,7 +250,7 @@ impl Host {
         wait_until("the layers to be sealed", || {
             layers
                 .iter()
-                .all(|layer| layer.join("extents").exists() && !layer.join("filled").exists())
+                .all(|layer| layer.join("extents").exists() && !layer.join("index").exists())
         });
     }
 

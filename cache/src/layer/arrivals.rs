@@ -4,6 +4,7 @@
 //!     0  preamble
 //!    64  stamp: the boot and the mount in which the rest can be trusted
 //!   128  the number of blocks in each frame
+//!   136  the nonce: a random number, which changes whenever frames go missing
 //!  4096  a byte for each frame, which is 1 once its blocks are in the data file
 //!     D  the hash of the layer's extent file and frame size, where D is the same for any number of frames
 //!  D+32  a byte for each frame, which is 1 once its blocks are durable
@@ -16,7 +17,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
@@ -26,7 +27,11 @@ use crate::host::medium;
 use crate::model::extents::Extents;
 use crate::model::format::{self, PREAMBLE_BYTES};
 use crate::model::frames::{Frames, MAX_FRAMES};
+use crate::model::id::random_bits;
 use crate::{Code, Result};
+
+/// Where the nonce lies. The first release leaves it at zero.
+pub(super) const NONCE_OFFSET: usize = 136;
 
 /// Where the byte of the first frame lies.
 const MAP_OFFSET: u64 = 4096;
@@ -35,6 +40,7 @@ const MAP_OFFSET: u64 = 4096;
 const DURABLE_OFFSET: u64 = MAP_OFFSET + MAX_FRAMES as u64;
 const DURABLE_MAP_OFFSET: u64 = DURABLE_OFFSET + blake3::OUT_LEN as u64;
 
+const MISSING: u8 = 0;
 const ARRIVED: u8 = 1;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -85,6 +91,14 @@ impl Arrivals {
     pub(super) fn format(file: &File, frames: &Frames) -> io::Result<()> {
         file.set_len(0)?;
         file.set_len(MAP_OFFSET + frames.count() as u64)?;
+        change_nonce(file)?;
+        Self::stamp(file, frames)
+    }
+
+    /// Makes an empty file say that every frame has arrived.
+    pub(super) fn format_complete(file: &File, frames: &Frames) -> io::Result<()> {
+        medium::write(file, &vec![ARRIVED; frames.count()], MAP_OFFSET)?;
+        change_nonce(file)?;
         Self::stamp(file, frames)
     }
 
@@ -140,6 +154,15 @@ impl Arrivals {
         Ok(Self { file, frames })
     }
 
+    pub(super) fn file(&self) -> &File {
+        &self.file
+    }
+
+    /// Whether both read the same file.
+    pub fn is_in(&self, file: &File) -> io::Result<bool> {
+        Ok(self.file.metadata()?.ino() == file.metadata()?.ino())
+    }
+
     /// Those of `frames` that have not arrived.
     pub fn missing(&self, frames: Range<usize>) -> io::Result<impl Iterator<Item = usize> + use<>> {
         let first = frames.start;
@@ -147,6 +170,14 @@ impl Arrivals {
         let mut map = vec![0; frames.len()];
         self.file.read_at(&mut map, MAP_OFFSET + first as u64)?;
         Ok(frames.filter(move |frame| map[frame - first] != ARRIVED))
+    }
+
+    /// The frames that have arrived.
+    pub fn arrived(&self) -> io::Result<Vec<usize>> {
+        let map = self.read_map(MAP_OFFSET)?;
+        Ok(Vec::from_iter(
+            (0..map.len()).filter(|&frame| map[frame] == ARRIVED),
+        ))
     }
 
     /// The length of the frames that have not arrived. The last frame is counted as full.
@@ -162,7 +193,7 @@ impl Arrivals {
 
     /// Makes the frames that have arrived survive a power cut. `sync_data` must make their blocks durable.
     ///
-    /// A byte of the durable list only ever goes from 0 to 1, so the list is true even if it is torn.
+    /// This only turns bytes of the durable list from 0 to 1, so the list is true even if it is torn.
     pub(super) fn checkpoint(
         &self,
         extents: &Extents,
@@ -183,6 +214,26 @@ impl Arrivals {
         Ok(medium::sync(&self.file)?)
     }
 
+    /// Marks frames as missing, so that every missing frame can then be punched. This needs no free space.
+    pub(super) fn mark_evicted(&self, frames: &[usize]) -> io::Result<()> {
+        // The durable list goes first, so that it never has a frame which the other list lacks.
+        if Self::has_checkpoint(&self.file)? {
+            self.mark_missing(DURABLE_MAP_OFFSET, frames)?;
+        }
+        medium::sync(&self.file)?;
+        self.mark_missing(MAP_OFFSET, frames)?;
+        change_nonce(&self.file)
+    }
+
+    /// This writes the whole list. After a failed sync, the disk may have another list than the page cache shows.
+    fn mark_missing(&self, list_offset: u64, frames: &[usize]) -> io::Result<()> {
+        let mut list = self.read_map(list_offset)?;
+        for &frame in frames {
+            list[frame] = MISSING;
+        }
+        medium::write(&self.file, &list, list_offset)
+    }
+
     /// A short read leaves zeroes, which count as missing.
     fn read_map(&self, offset: u64) -> io::Result<Vec<u8>> {
         let mut map = vec![0; self.frames.count()];
@@ -192,8 +243,15 @@ impl Arrivals {
 
     /// Marks every frame as missing. This needs no free space.
     pub(super) fn clear(&self) -> io::Result<()> {
-        self.file.set_len(MAP_OFFSET)
+        self.file.set_len(MAP_OFFSET)?;
+        change_nonce(&self.file)
     }
+}
+
+/// It is random, so that no two maps of one layer share a nonce either.
+fn change_nonce(file: &File) -> io::Result<()> {
+    let bits = random_bits().to_le_bytes();
+    medium::write(file, &bits[..size_of::<u64>()], NONCE_OFFSET as u64)
 }
 
 fn hash_of(extents: &Extents, frame_blocks: u32) -> Result<blake3::Hash> {

@@ -16,7 +16,7 @@ pub struct LayerFiles {
     pub data: File,
     /// The extent list.
     pub extents: File,
-    /// While the layer is being filled, the map of the frames that have arrived.
+    /// The map of the frames that have arrived. A sealed layer needs none.
     pub filled: Option<File>,
 }
 

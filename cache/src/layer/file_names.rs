@@ -12,8 +12,10 @@ pub(super) const DURABLE_MAP: &str = "map";
 pub(super) const LIVE_MAP: &str = "live";
 /// The extent list, until the data that it describes is complete and durable.
 pub(super) const PENDING_EXTENTS: &str = "extents.pending";
-/// The map of the frames that have arrived, while the layer is being filled.
+/// The map of the frames that have arrived. A sealed layer may have one too, for servers to watch.
 pub(super) const FILLED_MAP: &str = "filled";
+/// Why each frame was fetched, or when it was evicted.
+pub(super) const HISTORY: &str = "history";
 /// The index of the object that a fill reads.
 pub(super) const INDEX: &str = "index";
 /// An empty file that a layer has from its creation until a durable record has the layer.

@@ -1,8 +1,8 @@
 //! Fills a layer with frames from the store.
 //!
-//! Readers use a frame as soon as it has arrived, and a fill that was killed resumes. Nothing is
-//! synced until the end, so after a power cut the frames are fetched again. The end is a seal, or a
-//! checkpoint if the stack does not need the frames that are left.
+//! Readers use a frame as soon as it has arrived, and a fill that was killed resumes. After a power
+//! cut, the frames that came after the last checkpoint are fetched again. A fill that has every frame
+//! ends in a seal.
 //!
 //! Several fillers may work on one layer, such as the daemon and a `pull`. They write the same
 //! bytes, so they need the lock on the data file only to begin, to seal and to discard.
@@ -59,6 +59,14 @@ impl Fill {
         }))
     }
 
+    /// Lets frames be evicted while this fill is open. Its owner must expect any frame to go missing again.
+    pub fn allow_frame_eviction(&mut self) -> Result<()> {
+        let allowed = self
+            .layer
+            .allow_frame_eviction(&self.data, self.arrivals.file());
+        allowed.context(|| self.layer.cannot("fill"))
+    }
+
     /// The layer.
     pub fn layer(&self) -> &Layer {
         &self.layer
@@ -90,6 +98,8 @@ impl Fill {
     /// Writes a frame's blocks, and then lets readers see them. The caller has checked their hash.
     pub fn publish(&self, frame: usize, packed: &[u8]) -> Result<()> {
         let failed = || self.layer.cannot("fill");
+        // An eviction punches every frame that is marked as missing, which this one still is.
+        let _no_eviction = self.layer.postpone_frame_eviction().context(failed)?;
         self.write_frame(frame, packed).context(failed)?;
         self.arrivals.mark_arrived(frame).context(failed)
     }

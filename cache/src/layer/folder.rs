@@ -3,15 +3,16 @@
 use std::fs::{DirBuilder, File};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use rustix::fs::{CWD, RenameFlags};
+use rustix::fs::{CWD, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 
 use super::file_names::{DATA, UNRECORDED};
 use super::inventory::{self, State};
+use super::readers;
 use crate::host::root::Root;
 use crate::host::{lock, medium};
 use crate::model::block::Block;
@@ -19,14 +20,16 @@ use crate::model::error::if_present;
 use crate::model::id::LayerId;
 use crate::{Context, Result};
 
-/// A layer's folder under a shared lock. While the lock is held, the layer is neither swept nor
-/// evicted.
+/// A layer's folder under a shared lock. While the lock is held, the layer is not swept, and none of it
+/// is evicted.
 #[derive(Debug)]
 pub struct Layer {
     id: LayerId,
     pub(super) path: PathBuf,
     /// The open folder, which carries the lock.
     pub(super) folder: File,
+    /// The open data file, which carries the lock that [`Self::allow_frame_eviction`] takes instead.
+    watched_data: Option<File>,
 }
 
 impl Layer {
@@ -41,7 +44,12 @@ impl Layer {
     pub fn open(root: &Root, id: LayerId) -> Result<Self> {
         let path = root.layer(id);
         let folder = lock_folder(&path).context(|| format!("cannot open {}", path.display()))?;
-        Ok(Self { id, path, folder })
+        Ok(Self {
+            id,
+            path,
+            folder,
+            watched_data: None,
+        })
     }
 
     /// Locks a layer only if it is sealed. It makes no folder for a layer that is not on this host.
@@ -101,9 +109,41 @@ impl Layer {
         let _ = self.folder.set_modified(SystemTime::now());
     }
 
-    /// Lets the layer be swept or evicted. Files that are open stay readable.
-    pub fn unlock(&self) -> io::Result<()> {
+    /// Lets the layer be swept, or evicted as a whole. All that can be read from `data` stays readable.
+    pub(super) fn allow_deletion(&self, data: &File) -> io::Result<()> {
+        readers::keep_all_frames(data)?;
         self.folder.unlock()
+    }
+
+    /// Lets frames be evicted, while the layer itself stays. From now on, every read of `data` must be checked by a
+    /// [`super::FrameWatch`] on `map`.
+    pub fn allow_frame_eviction(&mut self, data: &File, map: &File) -> io::Result<()> {
+        // The lock needs an open of its own, so that it does not live on in a worker.
+        let watched_data = File::open(self.data_path())?;
+        if watched_data.metadata()?.ino() != data.metadata()?.ino() {
+            // The layer's files have been replaced, and the folder's lock is all that covers the new ones.
+            return Ok(());
+        }
+        readers::register(&watched_data, map)?;
+        self.watched_data = Some(watched_data);
+        self.folder.unlock()
+    }
+
+    /// Undoes [`Self::allow_frame_eviction`]. It waits for an eviction that is under way.
+    pub fn forbid_frame_eviction(&self) -> io::Result<()> {
+        self.folder.lock_shared()
+    }
+
+    /// Keeps frames from being evicted until the result is dropped. Unlike the layer's own lock, it can be taken by
+    /// several threads, each for itself.
+    pub(super) fn postpone_frame_eviction(&self) -> io::Result<Option<File>> {
+        if self.watched_data.is_none() {
+            return Ok(None);
+        }
+        let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+        let folder = File::from(rustix::fs::openat(&self.folder, ".", flags, Mode::empty())?);
+        folder.lock_shared()?;
+        Ok(Some(folder))
     }
 
     /// Marks the layer as being made, so that it can be deleted if no record ever gets it.

@@ -1,6 +1,6 @@
 //! Opens a layer for reading.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 
 use super::arrivals::Arrivals;
@@ -10,13 +10,23 @@ use super::folder::Layer;
 use super::inventory::State;
 use crate::host::lock;
 use crate::model::error::if_present;
-use crate::model::extents::Extents;
+use crate::model::extents::{Content, Extents};
+use crate::model::frames::Frames;
 use crate::{Code, Context, Error, Result};
 
 /// The files that say which blocks of a data file can be read.
 struct BlockLists {
     extents: File,
     filled: Option<File>,
+}
+
+/// The frames that a layer has on this host.
+#[derive(Debug)]
+pub struct PresentFrames {
+    /// How the layer is cut into frames.
+    pub layout: Frames,
+    /// Their numbers, in order.
+    pub numbers: Vec<usize>,
 }
 
 impl Layer {
@@ -26,6 +36,74 @@ impl Layer {
     /// boot nor a checkpoint.
     pub fn files(&self) -> Result<Option<LayerFiles>> {
         self.open_matching_files().context(|| self.cannot("open"))
+    }
+
+    /// Like [`Self::files`], but a sealed layer with any data comes with a map too, in which every frame has arrived.
+    pub fn files_with_map(&self) -> Result<Option<LayerFiles>> {
+        let Some(mut files) = self.files()? else {
+            return Ok(None);
+        };
+        if files.filled.is_none() {
+            files.filled = self.map_of_sealed(&files).context(|| self.cannot("open"))?;
+        }
+        Ok(Some(files))
+    }
+
+    fn map_of_sealed(&self, files: &LayerFiles) -> Result<Option<File>> {
+        let extents = files.read_extents()?;
+        if extents.bytes(Content::Data) == 0 {
+            return Ok(None);
+        }
+        if let Some(map) = self.open_complete_map(&extents)? {
+            return Ok(Some(map));
+        }
+
+        let _fillers_lock = self.lock_data()?;
+        if self.state() != State::Sealed || !lock::is_still_at(&files.data, &self.data_path())? {
+            return Ok(None);
+        }
+        if self.open_complete_map(&extents)?.is_none() {
+            // The old map may be what a server has for an earlier data file, so it is not written.
+            if_present(fs::remove_file(self.path.join(FILLED_MAP)))?;
+            let frames = self.frames_of_sealed(&extents)?;
+            Arrivals::format_complete(&self.create_file(FILLED_MAP)?, &frames)?;
+        }
+        Ok(self.open_if_present(FILLED_MAP)?)
+    }
+
+    /// The layer's map, if that is trusted and has every frame.
+    fn open_complete_map(&self, extents: &Extents) -> Result<Option<File>> {
+        let Some(map) = self.open_if_present(FILLED_MAP)? else {
+            return Ok(None);
+        };
+        let is_complete = Arrivals::is_trusted(&map)?
+            && Arrivals::open(map.try_clone()?, extents)?.missing_bytes()? == 0;
+        Ok(is_complete.then_some(map))
+    }
+
+    /// A layer that has come from a store, or gone to one, has its object's frame size in its digest.
+    fn frames_of_sealed(&self, extents: &Extents) -> Result<Frames> {
+        let digest = self.digest_file()?.read();
+        Ok(Frames::new(
+            extents,
+            digest.map(|digest| digest.frame_blocks),
+        ))
+    }
+
+    /// The frames that are on this host, of a layer that is sealed or being filled.
+    pub fn present_frames(&self) -> Result<Option<PresentFrames>> {
+        let Some(contents) = self.contents_if_begun()? else {
+            return Ok(None);
+        };
+        let Some(arrivals) = contents.arrivals else {
+            let layout = self.frames_of_sealed(&contents.extents)?;
+            let numbers = (0..layout.count()).collect();
+            return Ok(Some(PresentFrames { layout, numbers }));
+        };
+        Ok(Some(PresentFrames {
+            numbers: arrivals.arrived()?,
+            layout: arrivals.frames,
+        }))
     }
 
     /// A discard may replace the files while they are being opened, and the lists would then
@@ -52,8 +130,8 @@ impl Layer {
     }
 
     fn open_block_lists(&self) -> Result<Option<BlockLists>> {
-        // A fill ends by renaming its extent list and then removing its map. Opening them in this
-        // order therefore finds either the fill's two files or the sealed list.
+        // A fill ends by renaming its extent list, and one of the first release then removes its map.
+        // Opening them in this order therefore finds either the fill's two files or the sealed list.
         let filled = self.open_if_present(FILLED_MAP)?;
         let pending = self.open_if_present(PENDING_EXTENTS)?;
         let sealed = self.open_if_present(EXTENTS)?;

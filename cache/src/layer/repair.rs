@@ -26,7 +26,9 @@ impl Layer {
         move_file(EXTENTS)?;
         if_present(move_file(DIGEST))?;
         if_present(fs::remove_file(self.path.join(DAMAGED)))?;
-        self.remove_maps()
+        self.remove_maps()?;
+        if_present(fs::remove_file(self.path.join(FILLED_MAP)))?;
+        Ok(())
     }
 
     /// Deletes this host's copy of the layer, so that it is made or fetched again.

@@ -3,11 +3,11 @@
 //! 1. The data is synced.
 //! 2. The extent list is written as `extents.pending`, and synced.
 //! 3. The list is renamed to `extents`, and the folder is synced.
-//! 4. The maps of the overlay or the fill are removed.
+//! 4. The maps of an overlay are removed. A fill keeps its map, which servers go on watching.
 
 use std::fs::{self, File};
 
-use super::file_names::{DURABLE_MAP, EXTENTS, FILLED_MAP, INDEX, LIVE_MAP, PENDING_EXTENTS};
+use super::file_names::{DURABLE_MAP, EXTENTS, INDEX, LIVE_MAP, PENDING_EXTENTS};
 use super::folder::Layer;
 use super::inventory::State;
 use super::overlay::Overlay;
@@ -76,7 +76,7 @@ impl Layer {
     pub(super) fn remove_maps(&self) -> Result<()> {
         // The name `extents` is made durable first, so a layer without maps is durably sealed.
         self.folder.sync_all()?;
-        for name in [DURABLE_MAP, LIVE_MAP, FILLED_MAP, INDEX] {
+        for name in [DURABLE_MAP, LIVE_MAP, INDEX] {
             if_present(fs::remove_file(self.path.join(name)))?;
         }
         Ok(())

@@ -104,10 +104,10 @@ impl Stack {
         Ok((stack, extents))
     }
 
-    /// Lets the layers be swept or evicted. They stay readable.
+    /// Lets the layers be swept, or evicted as a whole. They stay readable.
     pub fn unlock(&self) -> io::Result<()> {
         for open in &self.layers {
-            open.layer.unlock()?;
+            open.layer.allow_deletion(&open.contents.data)?;
         }
         Ok(())
     }

@@ -73,6 +73,13 @@ impl Frames {
         self.frame_blocks as usize * BLOCK_BYTES
     }
 
+    /// The length of one frame, before compression.
+    pub fn bytes_of(&self, frame: usize) -> u64 {
+        let all_bytes = Block(self.data_blocks()).offset();
+        let frame_bytes = self.frame_bytes() as u64;
+        frame_bytes.min(all_bytes.saturating_sub(frame as u64 * frame_bytes))
+    }
+
     /// The blocks that a frame holds, in order. A frame past the last holds none.
     pub fn blocks_of(&self, frame: usize) -> Vec<Extent> {
         let frame = u32::try_from(frame).unwrap_or(u32::MAX);

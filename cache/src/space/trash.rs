@@ -13,7 +13,7 @@ use crate::host::{lock, medium};
 use crate::model::error::if_present;
 use crate::model::id::LayerId;
 use crate::space::safety::{Need, Safety};
-use crate::{Context, Result};
+use crate::{Context, Result, layer};
 
 /// A layer, and the lock that [`lock_if`] has taken on it.
 pub(super) struct LockedLayer {
@@ -45,7 +45,7 @@ fn lock_if_unused(path: &Path) -> io::Result<Option<File>> {
     if !lock::try_exclusive(&folder)? {
         return Ok(None);
     }
-    if !lock::is_still_at(&folder, path)? {
+    if !lock::is_still_at(&folder, path)? || layer::is_watched(path)? {
         return Ok(None);
     }
     Ok(Some(folder))

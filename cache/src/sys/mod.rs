@@ -3,4 +3,5 @@
 pub mod copy;
 pub mod mapping;
 pub mod prefetch;
+pub(crate) mod range_lock;
 pub mod sigbus;
