@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 
+use snapblk_cache::layer::FrameWatch;
 use snapblk_cache::model::block::{Block, Extent, index};
 use snapblk_cache::sys::prefetch::Upcoming;
 use snapblk_cache::sys::sigbus::guarded;
@@ -38,6 +39,7 @@ impl Disk {
                 .stack
                 .first_run(whole.starting_at(Block::containing(offset)));
             let run_end = run.extent.end.offset();
+            let rest = into;
             let part = into.take(index(run_end - offset));
 
             if let Some(place) = run.place {
@@ -58,6 +60,11 @@ impl Disk {
                     } else if !self.stack.layer(position).is_overlay {
                         self.meters.add_to_trail(run.extent);
                     }
+                }
+                if self.stack.layer_mut(position).detect_frame_eviction()? {
+                    self.misses.forget_requests();
+                    into = rest;
+                    continue;
                 }
             } else {
                 guarded(|| part.zero()).map_err(unbacked_buffer)?;
@@ -108,7 +115,8 @@ impl Disk {
     #[inline]
     fn check_or_request_frames(&mut self, position: u8, run: Extent) -> io::Result<bool> {
         let layer = self.stack.layer(position);
-        match &layer.arrivals {
+        let frames = layer.frames.as_ref();
+        match frames.and_then(FrameWatch::arrivals_if_incomplete) {
             Some(arrivals) => self.misses.check_or_request(layer.id, arrivals, run),
             None => Ok(true),
         }

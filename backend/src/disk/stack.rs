@@ -3,10 +3,11 @@
 //! A layer's *position* is its index in the stack, counted from the bottom.
 
 use std::fs::File;
+use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
-use snapblk_cache::layer::Arrivals;
+use snapblk_cache::layer::FrameWatch;
 use snapblk_cache::layer::overlay::Overlay;
 use snapblk_cache::layer::stack_map::{Place, StackMap};
 use snapblk_cache::model::block::Extent;
@@ -19,11 +20,11 @@ use crate::io::{ClosedWindows, WindowBudget, Windows};
 /// One layer of a new stack.
 #[derive(Debug)]
 pub enum Member {
-    /// A layer that no guest writes, with its map of frames if it is still being filled.
+    /// A layer that no guest writes, with a watch on its frames if any may be missing or be evicted.
     Fixed {
         id: LayerId,
         data: File,
-        arrivals: Option<Arrivals>,
+        frames: Option<FrameWatch>,
     },
     /// An overlay that is new to this disk, and a second descriptor of its data file.
     Overlay {
@@ -55,18 +56,18 @@ pub struct StackLayer {
     pub file: Arc<File>,
     pub windows: Windows,
     pub is_overlay: bool,
-    /// Until a layer's frames have all arrived, its file has holes that do not stand for zeroes.
-    pub arrivals: Option<Arrivals>,
+    /// A layer that lacks frames has holes that do not stand for zeroes.
+    pub frames: Option<FrameWatch>,
 }
 
 impl StackLayer {
-    fn fixed(id: LayerId, data: File, arrivals: Option<Arrivals>) -> Self {
+    fn fixed(id: LayerId, data: File, frames: Option<FrameWatch>) -> Self {
         Self {
             id,
             file: Arc::new(data),
             windows: Windows::default(),
             is_overlay: false,
-            arrivals,
+            frames,
         }
     }
 
@@ -76,7 +77,30 @@ impl StackLayer {
             file: Arc::new(data),
             windows: Windows::default(),
             is_overlay: true,
-            arrivals: None,
+            frames: None,
+        }
+    }
+
+    /// Whether frames have been evicted since the last call, so that what was just read may be a hole.
+    #[inline]
+    pub fn detect_frame_eviction(&mut self) -> io::Result<bool> {
+        let Some(frames) = &mut self.frames else {
+            return Ok(false);
+        };
+        let was_evicted = frames.detect_eviction()?;
+        if was_evicted {
+            self.windows.forget_residency();
+        }
+        Ok(was_evicted)
+    }
+
+    /// Takes over the mappings that the last stack had of this layer.
+    fn inherit_windows(&mut self, previous: Self) {
+        let nonce_of = |layer: &Self| layer.frames.as_ref().map(FrameWatch::nonce);
+        let may_have_lost_frames = nonce_of(self) != nonce_of(&previous);
+        self.windows = previous.windows;
+        if may_have_lost_frames {
+            self.windows.forget_residency();
         }
     }
 
@@ -150,10 +174,10 @@ impl Stack {
 
         for member in blueprint.members {
             match member {
-                Member::Fixed { id, data, arrivals } => {
-                    let mut layer = StackLayer::fixed(id, data, arrivals);
+                Member::Fixed { id, data, frames } => {
+                    let mut layer = StackLayer::fixed(id, data, frames);
                     if let Some(previous) = old.take_layer(id) {
-                        layer.windows = previous.windows;
+                        layer.inherit_windows(previous);
                     }
                     self.layers.push(layer);
                 }

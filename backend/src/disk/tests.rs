@@ -3,7 +3,7 @@
 use snapblk_cache::host::root::Root;
 use snapblk_cache::layer::overlay::Overlay;
 use snapblk_cache::layer::stack_map::StackMap;
-use snapblk_cache::layer::{Fill, Layer};
+use snapblk_cache::layer::{Fill, FrameWatch, Layer};
 use snapblk_cache::model::block::{BLOCK_BYTES, Block, Extent};
 use snapblk_cache::model::extents::{Content, Extents};
 use snapblk_cache::model::frames::Frames;
@@ -40,7 +40,7 @@ fn unfilled(io_deadline: Duration) -> (Disk, Fill, TempDir) {
         Member::Fixed {
             id: fill.layer().id(),
             data: base.data,
-            arrivals: base.arrivals,
+            frames: Some(FrameWatch::new(base.arrivals.unwrap().into()).unwrap()),
         },
         Member::Overlay {
             id: top.id(),

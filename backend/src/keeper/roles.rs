@@ -48,7 +48,7 @@ pub trait StackOwner {
     fn writer_lock(&self) -> Option<BorrowedFd<'_>>;
     fn catch_up(&mut self) -> Result<()>;
     fn sync(&mut self) -> Result<()>;
-    fn next_device_cannot_pause(&mut self);
+    fn expect_revision_0_device(&mut self) -> Result<()>;
     fn start_device(&mut self) -> OutgoingLoad<'_>;
     fn take_load(&mut self) -> Option<OutgoingLoad<'_>>;
     fn is_confirmed_by(&self, loaded: &Loaded) -> bool;
@@ -74,8 +74,8 @@ impl StackOwner for DiskOwner {
         self.sync()
     }
 
-    fn next_device_cannot_pause(&mut self) {
-        self.next_device_cannot_pause();
+    fn expect_revision_0_device(&mut self) -> Result<()> {
+        self.expect_revision_0_device()
     }
 
     fn start_device(&mut self) -> OutgoingLoad<'_> {

@@ -148,7 +148,7 @@ impl<C: Connection> Supervisor<'_, C> {
         }
 
         if worker.is_revision_0 {
-            self.owner.next_device_cannot_pause();
+            self.owner.expect_revision_0_device()?;
         }
 
         let (opening, handover) = self.open_for_worker()?;

@@ -226,9 +226,10 @@ impl DiskOwner {
         Ok(())
     }
 
-    /// Notes that the device which is about to be started would ignore a pause of its writes.
-    pub fn next_device_cannot_pause(&mut self) {
+    /// Prepares for a device of the first release, which notices neither a pause of its writes nor evicted frames.
+    pub fn expect_revision_0_device(&mut self) -> Result<()> {
         self.handle(Event::DeviceCannotPause);
+        self.layers.forbid_frame_eviction()
     }
 
     /// Returns a new device's first load. Any earlier device must have been stopped.

@@ -26,6 +26,8 @@ pub struct Layers {
     sealed_any: bool,
     /// Whether a layer has left the stack since [`Self::take_dropped_any`] was last called.
     dropped_any: bool,
+    /// Whether every device notices when frames are evicted.
+    allows_frame_eviction: bool,
 }
 
 impl Layers {
@@ -36,6 +38,7 @@ impl Layers {
             layers: Vec::new(),
             sealed_any: false,
             dropped_any: false,
+            allows_frame_eviction: true,
         };
         layers.reload(catalog, disk)?;
         Ok(layers)
@@ -45,14 +48,16 @@ impl Layers {
     pub fn open_frozen(root: &Root, part: &PartContents) -> Result<Self> {
         let mut layers = Vec::new();
         for &id in &part.layers {
-            let layer = Layer::open(root, id)?;
-            layers.push(OpenLayer::open_fixed(layer)?);
+            let mut layer = OpenLayer::open_fixed(Layer::open(root, id)?)?;
+            layer.allow_frame_eviction()?;
+            layers.push(layer);
         }
         Ok(Self {
             size_bytes: part.size_bytes,
             layers,
             sealed_any: false,
             dropped_any: false,
+            allows_frame_eviction: true,
         })
     }
 
@@ -64,7 +69,7 @@ impl Layers {
         self.layers.len()
     }
 
-    /// The layers that were still being filled when they were opened.
+    /// The layers that lack frames, or may come to.
     pub fn filling(&self) -> Vec<LayerId> {
         self.layers
             .iter()
@@ -132,8 +137,7 @@ impl Layers {
         let mut added = Vec::new();
         for &id in ids {
             if self.layers.iter().all(|layer| layer.id() != id) {
-                let layer = Layer::open(catalog.root(), id)?;
-                added.push(OpenLayer::open(layer)?);
+                added.push(self.open_layer(catalog, id)?);
             }
         }
 
@@ -153,6 +157,23 @@ impl Layers {
             .sort_by_cached_key(|layer| ids.iter().position(|&id| id == layer.id()));
         self.size_bytes = record.size_bytes;
         Ok(())
+    }
+
+    fn open_layer(&self, catalog: &Catalog, id: LayerId) -> Result<OpenLayer> {
+        let is_stored = !catalog.origins(id, "")?.is_empty();
+        let mut layer = OpenLayer::open(Layer::open(catalog.root(), id)?, is_stored)?;
+        if self.allows_frame_eviction {
+            layer.allow_frame_eviction()?;
+        }
+        Ok(layer)
+    }
+
+    /// Keeps every frame from now on, for a device that would read an evicted one as zeroes.
+    pub fn forbid_frame_eviction(&mut self) -> Result<()> {
+        self.allows_frame_eviction = false;
+        self.layers
+            .iter()
+            .try_for_each(OpenLayer::forbid_frame_eviction)
     }
 
     /// Seals the overlays below the top one, and says whether there were any. The device has confirmed

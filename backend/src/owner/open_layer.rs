@@ -45,13 +45,18 @@ pub struct OpenLayer {
 }
 
 impl OpenLayer {
-    /// Opens a layer of a disk, after finishing any seal that was interrupted.
-    pub fn open(layer: Layer) -> Result<Self> {
+    /// Opens a layer of a disk, after finishing any seal that was interrupted. With `is_stored`, a store has a copy of it.
+    pub fn open(layer: Layer, is_stored: bool) -> Result<Self> {
         layer.finish_seal()?;
         let files = match layer.state() {
             State::Open => Files::Overlay {
                 for_owner: layer.open_overlay()?,
                 for_device: layer.open_overlay()?,
+            },
+            // A layer that cannot get a map, as on a full disk, is served without one and stays whole.
+            State::Sealed if is_stored => match layer.files_with_map() {
+                Ok(Some(files)) => Files::Fixed(files),
+                Ok(None) | Err(_) => Files::open_fixed(&layer)?,
             },
             _ => Files::open_fixed(&layer)?,
         };
@@ -70,6 +75,20 @@ impl OpenLayer {
             files,
             sync_has_failed: false,
         })
+    }
+
+    /// Lets frames be evicted, if the device gets a map in which to notice that.
+    pub fn allow_frame_eviction(&mut self) -> Result<()> {
+        if let Files::Fixed(files) = &self.files
+            && let Some(map) = &files.filled
+        {
+            self.layer.allow_frame_eviction(&files.data, map)?;
+        }
+        Ok(())
+    }
+
+    pub fn forbid_frame_eviction(&self) -> Result<()> {
+        Ok(self.layer.forbid_frame_eviction()?)
     }
 
     pub fn id(&self) -> LayerId {

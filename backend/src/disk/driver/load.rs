@@ -45,7 +45,8 @@ pub enum Writes {
 pub enum LayerKind {
     /// Comes with its data and its extent list.
     Sealed,
-    /// Comes with its data, its extent list and the map of the frames that have arrived.
+    /// Comes with its data, its extent list and the map of the frames that have arrived. A sealed layer whose frames may
+    /// be evicted is of this kind too.
     Filling,
     /// Comes with its data, its live map and its durable map.
     Overlay {

@@ -1,12 +1,13 @@
 //! Prepares a stack from the owner's descriptors, away from the thread that serves requests.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use snapblk_cache::layer::LayerFiles;
 use snapblk_cache::layer::overlay::{Overlay, OverlayFiles};
 use snapblk_cache::layer::stack_map::StackMap;
+use snapblk_cache::layer::{Arrivals, FrameWatch, LayerFiles};
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::{Code, Context, Error, Result};
 
@@ -171,13 +172,9 @@ impl FixedLayers {
 
         let mut members = Vec::new();
         for (id, files) in all_files {
-            let (data, arrivals) = if files.filled.is_some() {
-                let contents = files.load().context(|| cannot_open(id))?;
-                (contents.data, contents.arrivals)
-            } else {
-                (files.data, None)
-            };
-            members.push(Member::Fixed { id, data, arrivals });
+            let data = files.data.try_clone()?;
+            let frames = known.watch_frames(id, files).context(|| cannot_open(id))?;
+            members.push(Member::Fixed { id, data, frames });
         }
         Ok(Self {
             layers: layers.to_vec(),
@@ -211,9 +208,27 @@ impl ListIdentity {
 struct MergedLayers {
     lists: Vec<ListIdentity>,
     map: Arc<StackMap>,
+    /// The maps of frames that have been opened, since that too takes a layer's extent list.
+    arrivals: HashMap<LayerId, Arc<Arrivals>>,
 }
 
 impl MergedLayers {
+    /// Returns `None` for a layer that has no map of frames.
+    fn watch_frames(&mut self, id: LayerId, files: LayerFiles) -> Result<Option<FrameWatch>> {
+        let Some(map) = &files.filled else {
+            return Ok(None);
+        };
+        if let Some(arrivals) = self.arrivals.get(&id)
+            && arrivals.is_in(map)?
+        {
+            return Ok(Some(FrameWatch::new(Arc::clone(arrivals))?));
+        }
+
+        let arrivals = Arc::new(files.load()?.arrivals.expect("it has a map"));
+        self.arrivals.insert(id, Arc::clone(&arrivals));
+        Ok(Some(FrameWatch::new(arrivals)?))
+    }
+
     /// Becomes these layers. If they only add to its own, it reads only the extent lists of the new ones.
     fn update(&mut self, layers: &[(LayerId, LayerFiles)]) -> Result<()> {
         let mut identities = Vec::new();
@@ -245,10 +260,11 @@ impl MergedLayers {
         } else {
             self.map.covered_by(&lists, kept)
         };
-        *self = Self {
-            lists: identities,
-            map: Arc::new(map),
-        };
+        if kept == 0 {
+            self.arrivals.clear();
+        }
+        self.lists = identities;
+        self.map = Arc::new(map);
         Ok(())
     }
 }

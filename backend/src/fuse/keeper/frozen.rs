@@ -65,7 +65,9 @@ impl StackOwner for FrozenOwner {
         Ok(())
     }
 
-    fn next_device_cannot_pause(&mut self) {}
+    fn expect_revision_0_device(&mut self) -> Result<()> {
+        self.layers.forbid_frame_eviction()
+    }
 
     fn start_device(&mut self) -> OutgoingLoad<'_> {
         self.layers.to_load(0, Limits::default())

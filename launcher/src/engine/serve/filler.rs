@@ -1,19 +1,20 @@
 //! Keeps the root's fill daemon running, and attached to a server, while that lacks frames.
 
 use std::net::Shutdown;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use snapblk_cache::catalog::Catalog;
 use snapblk_cache::host::config::Prefetch;
 use snapblk_cache::host::root::Root;
 use snapblk_cache::ipc::channel::Channel;
-use snapblk_cache::ipc::fill_protocol::{self, Attach, FillEnd, Filling, FrameReply};
+use snapblk_cache::ipc::fill_protocol::{self, Attach, FillEnd, Filling, FrameReply, FrameRequest};
 use snapblk_cache::ipc::socket;
 use snapblk_cache::layer::{self, State};
 use snapblk_cache::model::id::LayerId;
@@ -28,6 +29,8 @@ const START_TIMEOUT: Duration = Duration::from_secs(1);
 const START_POLL_INTERVAL: Duration = Duration::from_micros(500);
 /// A daemon that dies as soon as it starts is tried no more often than this.
 const MIN_RETRY_INTERVAL: Duration = Duration::from_millis(250);
+/// How often a server that is attached looks for layers that have lost frames.
+const CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 /// Each call of [`Filler::fill`] starts a thread with a clone of this, and cancels the one before.
 #[derive(Clone)]
@@ -50,10 +53,10 @@ enum Connection {
     Cancelled,
 }
 
-/// Why one connection to the daemon has ended.
+/// Why a wait has ended.
 enum Outcome {
-    /// The layers are complete, or this thread was cancelled.
-    Done,
+    /// Other layers may be incomplete now, or this thread was cancelled.
+    Changed,
     DaemonDied,
 }
 
@@ -111,10 +114,17 @@ impl Filler {
     }
 
     fn keep_attached(mut self, layers: &[LayerId]) {
-        while !self.are_complete(layers) {
+        while !self.is_cancelled() {
             let started = Instant::now();
-            match self.attach_and_wait() {
-                Ok(Outcome::Done) => return,
+            let incomplete = self.incomplete(layers);
+            let waited = if incomplete.is_empty() {
+                self.wait_for_miss(layers)
+            } else {
+                self.attach_and_wait(layers, &incomplete)
+            };
+            match waited {
+                Ok(Outcome::Changed) if incomplete.is_empty() => continue,
+                Ok(Outcome::Changed) => {}
                 Ok(Outcome::DaemonDied) => self.spare_daemon_the_record(),
                 Err(error) => {
                     // A worker that has to wait for a frame gives this reason in its log and to
@@ -142,39 +152,93 @@ impl Filler {
         }
     }
 
-    fn are_complete(&self, layers: &[LayerId]) -> bool {
-        layers
-            .iter()
-            .all(|&id| layer::state(&self.root, id) == State::Sealed)
+    fn incomplete(&self, layers: &[LayerId]) -> Vec<LayerId> {
+        let mut incomplete = layers.to_vec();
+        incomplete.retain(|&id| layer::state(&self.root, id) != State::Sealed);
+        incomplete
+    }
+
+    /// Sleeps until a worker asks for a frame. Complete layers need no daemon until frames are evicted from them.
+    fn wait_for_miss(&self, layers: &[LayerId]) -> Result<Outcome> {
+        let (handle, cancellation) = UnixStream::pair()?;
+        if !self.set_handle(handle) {
+            return Ok(Outcome::Changed);
+        }
+        let events = wait_for_events(&[cancellation.as_fd(), self.daemon_end.as_fd()], None)?;
+
+        if events.contains(PollFlags::HUP) {
+            // Either this thread has been cancelled, or the server has closed its end.
+            self.cancel_thread();
+        } else if self.incomplete(layers).is_empty() {
+            // A request that is left over from the fill would keep waking us.
+            fill_protocol::receive::<FrameRequest>(&self.daemon_end).for_each(drop);
+        }
+        Ok(Outcome::Changed)
     }
 
     /// Hands the daemon its end of the workers' socket, and waits until the connection ends.
-    fn attach_and_wait(&self) -> Result<Outcome> {
+    fn attach_and_wait(&self, layers: &[LayerId], incomplete: &[LayerId]) -> Result<Outcome> {
         let stream = connect_or_start(&self.root)?;
-        {
-            let mut connection = self.connection();
-            if matches!(*connection, Connection::Cancelled) {
-                return Ok(Outcome::Done);
-            }
-            *connection = Connection::Connected(stream.try_clone()?);
+        if !self.set_handle(stream.try_clone()?) {
+            return Ok(Outcome::Changed);
         }
 
         let channel = Channel(stream);
         let sent = channel.send_with(&self.request, &[self.daemon_end.as_fd()]);
-        let is_complete = sent.is_ok() && matches!(channel.receive(), Ok(Some(FillEnd::Complete)));
+        let has_changed = sent.is_ok() && self.wait_for_change(&channel, layers, incomplete);
         // Dropping the channel would not end the connection, since `connection` has a handle too.
         let _ = channel.0.shutdown(Shutdown::Both);
 
-        if is_complete || matches!(*self.connection(), Connection::Cancelled) {
-            Ok(Outcome::Done)
+        if has_changed || self.is_cancelled() {
+            Ok(Outcome::Changed)
         } else {
             Ok(Outcome::DaemonDied)
         }
     }
 
+    /// Returns false if the daemon has hung up without a word.
+    ///
+    /// A daemon of the first release fills only the layers that were incomplete when we attached. So this also
+    /// returns once another has lost frames.
+    fn wait_for_change(&self, channel: &Channel, layers: &[LayerId], known: &[LayerId]) -> bool {
+        while let Ok(events) = wait_for_events(&[channel.as_fd()], Some(CHECK_PERIOD))
+            && events.is_empty()
+        {
+            if self.incomplete(layers).iter().any(|id| !known.contains(id)) {
+                return true;
+            }
+        }
+        matches!(channel.receive(), Ok(Some(FillEnd::Complete)))
+    }
+
+    /// Leaves the handle by which to interrupt this thread. Returns false if it has been cancelled already.
+    fn set_handle(&self, handle: UnixStream) -> bool {
+        let mut connection = self.connection();
+        if matches!(*connection, Connection::Cancelled) {
+            return false;
+        }
+        *connection = Connection::Connected(handle);
+        true
+    }
+
+    fn is_cancelled(&self) -> bool {
+        matches!(*self.connection(), Connection::Cancelled)
+    }
+
     fn connection(&self) -> MutexGuard<'_, Connection> {
         self.connection.lock().expect("no holder panics")
     }
+}
+
+/// Waits until any of the sockets is readable or closed, and returns the events of all of them together.
+fn wait_for_events(sockets: &[BorrowedFd<'_>], timeout: Option<Duration>) -> Result<PollFlags> {
+    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+    let mut polled = Vec::new();
+    for &socket in sockets {
+        polled.push(PollFd::from_borrowed_fd(socket, PollFlags::IN));
+    }
+    rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, timeout.as_ref()))?;
+    Ok(polled.iter().map(PollFd::revents).collect())
 }
 
 fn connect_or_start(root: &Root) -> Result<UnixStream> {
