@@ -13,6 +13,7 @@ use fastrand::Rng;
 use rustix::fs::fstat;
 use snapblk_cache::host::root::Root;
 use snapblk_cache::model::format::PREAMBLE_BYTES;
+use snapblk_cache::model::id::LayerId;
 
 use super::contents::Contents;
 
@@ -58,23 +59,25 @@ pub struct Device {
 }
 
 impl Device {
-    /// Takes the root's catalog as durable. Its layers are left out, and so never change.
-    pub fn new(root: &Root) -> Self {
+    /// Takes the root's catalog and its one layer as durable.
+    pub fn new(root: &Root, base: LayerId) -> Self {
         let mut device = Self {
             root: root.clone(),
             folders: Vec::new(),
             files: HashMap::new(),
         };
 
-        let durable = names_in(root.path());
-        for name in durable.keys() {
-            device.observe(&root.path().join(name)).sync();
+        for path in [root.path().into(), root.layer(base)] {
+            let durable = names_in(&path);
+            for name in durable.keys() {
+                device.observe(&path.join(name)).sync();
+            }
+            device.folders.push(Folder {
+                path,
+                is_named: true,
+                durable,
+            });
         }
-        device.folders.push(Folder {
-            path: root.path().into(),
-            is_named: true,
-            durable,
-        });
         device
     }
 
@@ -117,7 +120,9 @@ impl Device {
             }
 
             self.rebuild_folder(&folder, random);
-            self.age_live_map(&folder.path);
+            for name in ["live", "filled"] {
+                self.age_stamp(&folder.path.join(name));
+            }
             self.folders.push(Folder {
                 durable: names_in(&folder.path),
                 path: folder.path,
@@ -171,12 +176,11 @@ impl Device {
         self.observe(path).sync();
     }
 
-    /// Makes the stamp of the folder's live map, if it has one, name an earlier boot.
-    fn age_live_map(&mut self, folder: &Path) {
-        let path = folder.join("live");
-        if let Ok(live) = File::options().write(true).open(&path) {
-            live.write_all_at(b"!", PREAMBLE_BYTES as u64).unwrap();
-            self.observe(&path).sync();
+    /// Makes the stamp of a map, if the layer has that map, name an earlier boot.
+    fn age_stamp(&mut self, path: &Path) {
+        if let Ok(map) = File::options().write(true).open(path) {
+            map.write_all_at(b"!", PREAMBLE_BYTES as u64).unwrap();
+            self.observe(path).sync();
         }
     }
 

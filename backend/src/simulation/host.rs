@@ -13,6 +13,7 @@ use snapblk_cache::layer;
 use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::space::sweep;
 
+use super::base::Base;
 use super::promises::Promises;
 use super::requests::Request;
 use super::snapshot::{self, Progress, SnapshotCommand, Snapshots};
@@ -35,8 +36,9 @@ struct Keeper {
 
 impl Keeper {
     /// Fails as a crash does if the keeper cannot start, since its process then exits.
-    fn start(root: &Root, disk: RecordId) -> Result<Self, Crash> {
+    fn start(root: &Root, base: &Base, disk: RecordId) -> Result<Self, Crash> {
         let opened = storage::run(Process::Keeper, || {
+            base.begin_fill()?;
             let catalog = Catalog::open(root)?;
             let edit_lock = Lock::edit(root, disk)?;
             DiskOwner::open(catalog, disk, &edit_lock)
@@ -101,6 +103,7 @@ impl Keeper {
 
 pub struct Host {
     root: Root,
+    pub base: Base,
     disk: RecordId,
     pub promises: Promises,
     pub worker: Option<Worker>,
@@ -109,12 +112,15 @@ pub struct Host {
     command: Option<SnapshotCommand>,
     snapshots: Snapshots,
     last_tag: u32,
+    /// How often frames have been evicted under a running worker.
+    pub evictions: usize,
 }
 
 impl Host {
-    pub fn new(root: Root, disk: RecordId, promises: Promises) -> Self {
+    pub fn new(root: Root, base: Base, disk: RecordId, promises: Promises) -> Self {
         Self {
             root,
+            base,
             disk,
             promises,
             worker: None,
@@ -122,6 +128,7 @@ impl Host {
             command: None,
             snapshots: Snapshots::default(),
             last_tag: DISCONNECT_TAG,
+            evictions: 0,
         }
     }
 
@@ -141,7 +148,9 @@ impl Host {
         }
         let keeper = match &mut self.keeper {
             Some(keeper) => keeper,
-            None => self.keeper.insert(Keeper::start(&self.root, self.disk)?),
+            None => self
+                .keeper
+                .insert(Keeper::start(&self.root, &self.base, self.disk)?),
         };
 
         let caught_up = keeper.run(DiskOwner::catch_up)?;
@@ -246,6 +255,13 @@ impl Host {
         Ok(())
     }
 
+    pub fn evict(&mut self, frames: &[usize]) -> Step {
+        if self.base.evict(frames)? && self.worker.is_some() {
+            self.evictions += 1;
+        }
+        Ok(())
+    }
+
     /// Whether the worker has a load to take, or an answer to give that may lead to another.
     pub fn has_loads_to_deliver(&self) -> bool {
         let (Some(keeper), Some(worker)) = (&self.keeper, &self.worker) else {
@@ -283,6 +299,7 @@ impl Host {
                 self.command = None;
                 Ok(())
             }
+            (Crash::Kill(Process::Daemon), _) => Ok(()),
             (Crash::Kill(Process::Worker), Some(keeper)) => {
                 self.worker = None;
                 keeper.worker_stopped()?;

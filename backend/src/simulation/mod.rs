@@ -5,6 +5,7 @@
 //! may return. `docs/testing.md` says how to run and replay it.
 
 mod allocations;
+mod base;
 mod calls;
 mod contents;
 mod descriptors;

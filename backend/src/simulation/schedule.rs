@@ -2,20 +2,18 @@
 
 use std::fs;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use fastrand::Rng;
 use snapblk_cache::catalog::{Catalog, Kind, Record};
 use snapblk_cache::host::root::Root;
-use snapblk_cache::layer::{self, Layer};
-use snapblk_cache::model::block::Extent;
-use snapblk_cache::model::extents::{Content, Extents};
+use snapblk_cache::layer;
 use tempfile::TempDir;
 
+use super::base::{BASE_SECTORS, Base, FRAMES};
 use super::device::Device;
 use super::host::Host;
-use super::promises::{BASE_STAMP, Promises, SECTORS, SECTORS_PER_BLOCK, SPAN, Stamp, stamped};
+use super::promises::{BASE_STAMP, Promises, SECTORS, SECTORS_PER_BLOCK, SPAN, Stamp};
 use super::requests::Request;
 use super::storage::{self, Crash, FAULTS, Fate, Process, Step};
 use super::worker::Worker;
@@ -25,8 +23,6 @@ const STEPS: u8 = 40;
 /// The number of steps without faults in which every request must end.
 const DRAIN_STEPS: u32 = 300;
 const MAX_REQUEST_SECTORS: usize = 24;
-/// The base leaves the first and the last block of the span as holes.
-const BASE_SECTORS: Range<usize> = SECTORS_PER_BLOCK..SECTORS - SECTORS_PER_BLOCK;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Faults {
@@ -49,6 +45,13 @@ enum Action {
     AdvanceSnapshot,
     Deliver,
     Collect,
+    /// These frames of the base are evicted.
+    Evict(Vec<usize>),
+    /// These frames of the base arrive, and then perhaps a checkpoint or a seal.
+    Fetch {
+        frames: Vec<usize>,
+        syncs: bool,
+    },
     Wait,
     Disconnect,
     Crash(Crash),
@@ -63,6 +66,7 @@ pub struct Tally {
     pub failed_syncs: usize,
     pub stalls: usize,
     pub snapshots: usize,
+    pub evictions: usize,
 }
 
 impl Tally {
@@ -75,6 +79,7 @@ impl Tally {
             self.failed_syncs,
             self.stalls,
             self.snapshots,
+            self.evictions,
         ];
         counts.into_iter().min().unwrap()
     }
@@ -83,6 +88,7 @@ impl Tally {
 /// A root in memory with a base and a disk's record, from which each schedule starts.
 pub struct Simulator {
     root: Root,
+    base: Base,
     disk: Record,
     /// The catalog's files, each with its contents at the start.
     catalog_files: Vec<(PathBuf, Vec<u8>)>,
@@ -99,7 +105,8 @@ impl Simulator {
             .tempdir_in("/dev/shm")
             .unwrap();
         let root = Root::open(&folder.path().canonicalize().unwrap()).unwrap();
-        let disk = create_disk_record(&root);
+        let base = Base::new(&root);
+        let disk = create_disk_record(&root, &base);
         // The reserve is large, and each power cut would go through it.
         fs::remove_file(root.reserve()).unwrap();
 
@@ -112,6 +119,7 @@ impl Simulator {
 
         Self {
             root,
+            base,
             disk,
             catalog_files,
             tally: Tally::default(),
@@ -128,6 +136,7 @@ impl Simulator {
         let steps_per_fault = 4 << random.u8(..4);
         let is_eager = random.bool();
         let is_crowded = random.u8(..3) == 0;
+        let is_cache_full = random.u8(..3) == 0;
         if let Faults::One { after_calls, fault } = faults {
             storage::with(|storage| storage.arm(after_calls, fault));
         }
@@ -143,6 +152,8 @@ impl Simulator {
             let stamp = BASE_STAMP + 1 + step;
             let action = if is_crowded && random.u8(..5) < 2 {
                 choose_write_thread_action(&mut random)
+            } else if is_cache_full && random.bool() {
+                choose_cache_action(&mut random)
             } else {
                 choose_action(&mut random, stamp, is_eager)
             };
@@ -161,6 +172,7 @@ impl Simulator {
             self.tally.calls += storage.calls;
             self.tally.failed_syncs += storage.failed_syncs;
         });
+        self.tally.evictions += host.evictions;
         if random.bool() {
             self.check_requests_end(&mut host, &mut random);
         }
@@ -186,6 +198,7 @@ impl Simulator {
     /// With the faults over, every request must end.
     fn check_requests_end(&mut self, host: &mut Host, random: &mut Rng) {
         self.end_any_pause(host, random);
+        self.fetch_all(host);
         let actions = [Action::Wait, Action::AdvanceWrites, Action::AdvanceFlush];
         for (step, action) in (0..DRAIN_STEPS).zip(actions.into_iter().cycle()) {
             if host.worker.as_ref().is_some_and(Worker::is_idle) {
@@ -223,9 +236,18 @@ impl Simulator {
         host.submit(Request::Read(0..SECTORS)).unwrap();
         self.recover(host, Err(Crash::PowerCut));
 
+        self.fetch_all(host);
         host.serve().unwrap();
         host.submit(Request::Read(0..SECTORS)).unwrap();
         self.tally.snapshots += host.check_snapshots();
+    }
+
+    /// Brings the frames that the base knows to be missing.
+    fn fetch_all(&mut self, host: &mut Host) {
+        let all = Vec::from_iter(0..FRAMES);
+        while let Err(crash) = host.base.fetch(&all, false) {
+            self.recover(host, Err(crash));
+        }
     }
 
     /// Deals with a step's crash, and with each crash that the recovery meets in turn.
@@ -253,8 +275,10 @@ impl Simulator {
             fs::write(path, contents).unwrap();
         }
 
-        storage::install(Device::new(&self.root), random);
-        let host = Host::new(self.root.clone(), self.disk.id, Promises::new(BASE_SECTORS));
+        self.base.reset();
+        storage::install(Device::new(&self.root, self.base.id), random);
+        let promises = Promises::new(BASE_SECTORS);
+        let host = Host::new(self.root.clone(), self.base.clone(), self.disk.id, promises);
         host.create_disk();
         host
     }
@@ -267,23 +291,19 @@ impl Simulator {
 }
 
 /// Records a disk that has only its base.
-fn create_disk_record(root: &Root) -> Record {
+fn create_disk_record(root: &Root, base: &Base) -> Record {
     // A new catalog is refused in a root that already has layers.
     drop(Catalog::open(root).unwrap());
+    base.reset();
 
-    let base = Layer::create(root).unwrap();
-    let data = base.create_data(SPAN.end).unwrap();
-    let blocks = Extent::new(SPAN.start + 1, SPAN.blocks() - 2);
-    let bytes = stamped(BASE_SECTORS, BASE_STAMP);
-    data.write_all_at(&bytes, blocks.start.offset()).unwrap();
-    let mut extents = Extents::default();
-    extents.push(blocks, Content::Data);
-    base.seal_new(&data, &extents).unwrap();
-
-    let disk = Record::new(Kind::Disk, SPAN.end.offset(), None, vec![base.id()]);
+    let disk = Record::new(Kind::Disk, SPAN.end.offset(), None, vec![base.id]);
     let name = "disk".parse().unwrap();
     let catalog = Catalog::open(root).unwrap();
-    catalog.edit(|edit| edit.add(&name, &disk)).unwrap();
+    let added = catalog.edit(|edit| {
+        edit.add(&name, &disk)?;
+        edit.add_origin(&base.origin())
+    });
+    added.unwrap();
     disk
 }
 
@@ -300,6 +320,19 @@ fn choose_write_thread_action(random: &mut Rng) -> Action {
         0 => Action::Congest(false),
         1..5 => Action::Congest(true),
         _ => Action::AdvanceWrites,
+    }
+}
+
+/// Reads are among these, since a block that has been read is the one that a worker would take for granted.
+fn choose_cache_action(random: &mut Rng) -> Action {
+    let frames = Vec::from_iter((0..FRAMES).filter(|_| random.bool()));
+    match random.u8(..3) {
+        0 => Action::Evict(frames),
+        1 => Action::Fetch {
+            frames,
+            syncs: random.bool(),
+        },
+        _ => Action::Guest(Request::Read(choose_sectors(random))),
     }
 }
 
@@ -349,6 +382,8 @@ fn act(host: &mut Host, action: Action, step: u32, random: &mut Rng) -> Step {
         Action::AdvanceSnapshot => advance_snapshot(host, random),
         Action::Deliver => host.deliver(),
         Action::Collect => host.collect(),
+        Action::Evict(frames) => host.evict(&frames),
+        Action::Fetch { frames, syncs } => host.base.fetch(&frames, syncs),
         // Each step stands for one second.
         Action::Wait => host.wait(step + 1),
         Action::Disconnect => host.disconnect(),

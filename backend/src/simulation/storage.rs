@@ -42,6 +42,8 @@ pub enum Process {
     /// Its worker dies with it.
     Keeper,
     Command,
+    /// It fetches and evicts frames.
+    Daemon,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
