@@ -83,8 +83,9 @@ fn a_layer_that_does_not_fit_the_budget_is_fetched_only_on_demand() {
 }
 
 #[test]
-fn pruning_spares_disks_pins_and_snapshots_that_were_not_pushed() {
+fn pruning_spares_pins_and_what_was_not_pushed_and_holds_what_is_needed() {
     let host = with_three();
+    let holds = || files_in(host.root.join("store/holds")).len();
     host.import("unpushed", &noise(9, MIB));
     host.ok("create disk --from a");
     assert_eq!(host.ok("cache pin b")["pinned"], true);
@@ -93,18 +94,24 @@ fn pruning_spares_disks_pins_and_snapshots_that_were_not_pushed() {
         (cached(&host).len(), &rehearsed["freed_bytes"]),
         (4, &host.ok("cache ls")["evictable_bytes"])
     );
-    assert_eq!(host.ok("cache prune --max-bytes 0%")["evicted_layers"], 1);
-    assert_eq!(cached(&host), ["a", "b", "unpushed"]);
 
-    // A snapshot that was not pushed keeps the pushed layers below it.
+    // A layer that nothing uses goes before any frame of one that a disk has.
+    assert_eq!(host.ok("cache prune --max-bytes 10M")["evicted_layers"], 1);
+    assert_eq!(cached(&host), ["a", "b", "unpushed"]);
+    assert_eq!(host.ok("cache prune --max-bytes 0%")["evicted_frames"], 16);
+    assert_eq!(cached(&host), ["b", "unpushed"]);
+
+    // A snapshot that was not pushed keeps the hold on the layers below it.
     host.ok("snapshot disk child");
     host.ok("rm disk");
     host.ok("cache unpin b");
     host.ok("cache prune --max-bytes 0");
-    assert_eq!(cached(&host), ["a", "child", "unpushed"]);
+    host.ok("gc");
+    assert_eq!((cached(&host), holds()), (vec!["unpushed".into()], 1));
     host.ok("cache pin c");
-    assert_eq!(cached(&host), ["a", "c", "child", "unpushed"]);
+    assert_eq!(cached(&host), ["c", "unpushed"]);
     assert_same(&host.export("b"), &noise(2, 4 * MIB));
+    assert_same(&host.export("child"), &noise(1, 4 * MIB));
 }
 
 #[test]

@@ -216,6 +216,8 @@ fn repairs(found: &mut BTreeSet<String>) {
     fs::write(host.path("store/layers/notes"), "").unwrap();
     fields("gc --remote", &host.ok("gc --remote"), found);
     fs::remove_dir_all(host.path("store/names/other@")).unwrap();
+    // Only a whole layer leads `recover` back to its generation.
+    host.ok("cache pin base");
     fields("cache prune", &host.ok("cache prune --max-bytes 0"), found);
     fields("recover", &host.ok("recover --adopt-store"), found);
 

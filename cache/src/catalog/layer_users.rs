@@ -8,6 +8,7 @@ use rusqlite::params;
 use super::connection::Catalog;
 use crate::Result;
 use crate::model::id::{LayerId, RecordId};
+use crate::model::part::Part;
 
 impl Catalog {
     /// Whether any record has the layer.
@@ -52,6 +53,16 @@ impl Catalog {
             SELECT DISTINCT above.layer FROM stacks AS own JOIN stacks AS above USING (record, part)
             WHERE own.layer = ? AND part = 'memory' AND above.position >= own.position";
         self.values(query, [layer])
+    }
+
+    /// Whether the layer must keep all its frames: it is pinned, or a VMM may map it as memory or read it as state.
+    pub(crate) fn must_stay_whole(&self, layer: LayerId) -> Result<bool> {
+        let query = "
+            SELECT 1 FROM stacks
+            WHERE layer = ?1 AND (
+                part IN (?2, ?3) OR EXISTS (SELECT 1 FROM pins WHERE pins.record = stacks.record))";
+        let values = params![layer, Part::Memory.to_string(), Part::VmState.to_string()];
+        self.exists(query, values)
     }
 
     /// Whether a generation in this store is known to have the layer.

@@ -164,6 +164,19 @@ mod tests {
     use crate::model::block::{BLOCK_BYTES, Block, Extent};
     use crate::model::extents::{Content, Extents};
 
+    /// These tests have room enough, and evict nothing.
+    struct NoStore;
+
+    impl evict::StoreCheck for NoStore {
+        fn confirm_layer(&mut self, id: LayerId) -> Result<()> {
+            panic!("{id} was about to be evicted");
+        }
+
+        fn confirm_frames(&mut self, frames: &evict::FramesToEvict<'_>) -> Result<()> {
+            self.confirm_layer(frames.id)
+        }
+    }
+
     /// A sealed layer with these blocks, each filled with a byte.
     fn layer_of(root: &Root, blocks: &[(u32, u8)]) -> LayerId {
         let (layer, mut extents) = (Layer::create(root).unwrap(), Extents::default());
@@ -218,12 +231,12 @@ mod tests {
             },
         );
         for layer in layers {
-            copy(&catalog, &memory, Evidence::Store(&mut |_| Ok(()))).unwrap();
+            copy(&catalog, &memory, Evidence::Store(&mut NoStore)).unwrap();
             let _running = open(&catalog, &memory).unwrap().unwrap();
             forget(&catalog, layer).unwrap();
             assert!(open(&catalog, &memory).unwrap().is_none());
         }
-        copy(&catalog, &memory, Evidence::Store(&mut |_| Ok(()))).unwrap();
+        copy(&catalog, &memory, Evidence::Store(&mut NoStore)).unwrap();
         add(
             "other",
             Record::new(Kind::Snapshot, 512, None, vec![layers[1].memory_image_id()]),
@@ -233,7 +246,7 @@ mod tests {
             .unwrap()
             .discard()
             .unwrap();
-        copy(&catalog, &memory, Evidence::Store(&mut |_| Ok(()))).unwrap();
+        copy(&catalog, &memory, Evidence::Store(&mut NoStore)).unwrap();
         assert!(!is_sealed(root, layers[1].memory_image_id()));
     }
 
@@ -252,7 +265,7 @@ mod tests {
 
         std::fs::write(root.config(), "[cache]\nmax_bytes = \"4K\"").unwrap();
         let idle = layer_of(root, &[(0, 1)]);
-        copy(&catalog, &memory, Evidence::Store(&mut |_| Ok(()))).unwrap();
+        copy(&catalog, &memory, Evidence::Store(&mut NoStore)).unwrap();
         assert!(open(&catalog, &memory).unwrap().is_none() && layer::all(root).unwrap().len() == 3);
         assert!(
             is_sealed(root, idle),
@@ -260,7 +273,7 @@ mod tests {
         );
 
         std::fs::remove_file(root.config()).unwrap();
-        copy(&catalog, &memory, Evidence::Store(&mut |_| Ok(()))).unwrap();
+        copy(&catalog, &memory, Evidence::Store(&mut NoStore)).unwrap();
         sweep::sweep(root, &catalog, &layers).unwrap();
         let read = std::io::read_to_string(open(&catalog, &memory).unwrap().unwrap().0).unwrap();
         assert!(read.as_bytes() == [1, 0, 2, 0].map(|fill| [fill; BLOCK_BYTES]).concat());
@@ -270,7 +283,7 @@ mod tests {
             open(&catalog, &memory).unwrap().is_none(),
             "a damaged copy is passed over"
         );
-        copy(&catalog, &memory, Evidence::Store(&mut |_| Ok(()))).unwrap();
+        copy(&catalog, &memory, Evidence::Store(&mut NoStore)).unwrap();
         assert!(open(&catalog, &memory).unwrap().is_some());
         Layer::open(root, layers[0]).unwrap().discard().unwrap();
         assert!(

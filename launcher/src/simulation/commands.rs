@@ -193,8 +193,10 @@ impl Command {
             }
             Self::Prune => {
                 let pruned = cache::prune(host, Some(Budget::Bytes(0)), false)?;
-                let layers = pruned.evicted.evicted_layers;
-                sender.send(&Report::Evicted { layers });
+                sender.send(&Report::Evicted {
+                    layers: pruned.evicted.evicted_layers,
+                    frames: pruned.evicted.evicted_frames,
+                });
             }
             Self::ListRemote => {
                 list::list_remote(host, &list::Filter::default())?;

@@ -37,7 +37,7 @@ const DEFAULT_SCHEDULES: u64 = 200;
 const PROGRESS_SCHEDULES: u64 = 500;
 
 /// Each of these must happen at least once in a hundred schedules, or they would prove little.
-const EXPECTED_EVENTS: [&str; 19] = [
+const EXPECTED_EVENTS: [&str; 20] = [
     "adopted",
     "altered",
     "archived",
@@ -47,6 +47,7 @@ const EXPECTED_EVENTS: [&str; 19] = [
     "diverged",
     "emptied",
     "evicted",
+    "evicted frames",
     "exported",
     "imported",
     "imported with references",

@@ -27,6 +27,7 @@ pub enum Report {
     },
     Evicted {
         layers: usize,
+        frames: usize,
     },
     Ended(Result<()>),
 }

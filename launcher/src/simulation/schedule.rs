@@ -227,7 +227,12 @@ impl Schedule {
             }
             Report::Imported { .. } => self.note("imported", ""),
             Report::Exported { .. } => self.note("exported", ""),
-            Report::Evicted { layers } if *layers > 0 => self.note("evicted", &layers.to_string()),
+            Report::Evicted { frames, .. } if *frames > 0 => {
+                self.note("evicted frames", &frames.to_string());
+            }
+            Report::Evicted { layers, .. } if *layers > 0 => {
+                self.note("evicted", &layers.to_string());
+            }
             Report::Ended(Err(error)) => match error.code {
                 Code::Diverged => self.note("diverged", ""),
                 Code::Unavailable => self.note("unavailable", &error.to_string()),

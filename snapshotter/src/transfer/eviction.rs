@@ -1,4 +1,4 @@
-//! Evicts layers from the cache, each only after its copy in a store has been read back.
+//! Evicts layers and frames from the cache, each only after its copy in a store has been read back.
 
 use std::collections::HashMap;
 
@@ -6,24 +6,39 @@ use snapblk_cache::catalog::{
     Catalog, Entry, Generation, Origin, PartContents, StoreAddress, StoredLayer,
 };
 use snapblk_cache::host::config::Config;
+use snapblk_cache::host::lock::Lock;
 use snapblk_cache::layer::Layer;
 use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::model::name::Name;
-use snapblk_cache::space::evict::{self, Evicted, Evidence};
+use snapblk_cache::space::evict::{self, Evicted, Evidence, FramesToEvict, Occupancy};
 use snapblk_cache::space::memory_image;
 use snapblk_cache::space::safety::Safety;
 use snapblk_cache::{Code, Error, Result};
 
-use super::{collision, damage, download, identity};
+use super::{collision, damage, download, hold, identity, origins};
 use crate::progress::Progress;
+use crate::repository::marks::Mark;
 use crate::repository::names::{self, Slot};
 use crate::store::{Store, Stores};
+use crate::vhs::Index;
 
 /// Evicts until `incoming_bytes` more would fit the cache's budget, and returns whether they do.
 pub fn make_room(catalog: &Catalog, stores: &Stores, incoming_bytes: u64) -> Result<bool> {
     let budget = Config::load(catalog.root())?.cache.max_bytes;
     with_store_check(catalog, stores, &Progress::silent(), |evidence| {
         evict::make_room(catalog, budget, incoming_bytes, evidence)
+    })
+}
+
+/// Like [`make_room`], but always measures the cache, and says how full it then is.
+pub fn enforce_budget(
+    catalog: &Catalog,
+    stores: &Stores,
+    incoming_bytes: u64,
+) -> Result<Occupancy> {
+    let budget = Config::load(catalog.root())?.cache.max_bytes;
+    with_store_check(catalog, stores, &Progress::silent(), |evidence| {
+        evict::enforce_budget(catalog, budget, incoming_bytes, evidence)
     })
 }
 
@@ -34,9 +49,8 @@ pub fn prune(
     max_bytes: u64,
     progress: &Progress,
 ) -> Result<Evicted> {
-    let layers = evict::cached(catalog.root())?;
     with_store_check(catalog, stores, progress, |evidence| {
-        evict::evict(catalog, &layers, max_bytes, evidence)
+        evict::prune(catalog, max_bytes, evidence)
     })
 }
 
@@ -60,8 +74,9 @@ fn with_store_check<T>(
         progress,
         unreachable: HashMap::new(),
         slots: HashMap::new(),
+        held: HashMap::new(),
     };
-    evict(Evidence::Store(&mut |id| check.confirm_layer(id)))
+    evict(Evidence::Store(&mut check))
 }
 
 /// Asks the stores about the layers of one round of eviction, and corrects the catalog where they disagree with it.
@@ -73,6 +88,15 @@ struct StoreCheck<'a> {
     unreachable: HashMap<String, Error>,
     /// The slots that have been read, since many layers share a generation.
     slots: HashMap<Generation, Slot>,
+    /// The objects of the layers that are losing frames.
+    held: HashMap<LayerId, HeldObject>,
+}
+
+/// A layer's object, which no `gc` deletes while the lock is held.
+struct HeldObject {
+    origin: Origin,
+    index: Index,
+    _hold_lock: Lock,
 }
 
 /// The layer that is being checked.
@@ -82,7 +106,7 @@ struct Candidate {
     sound_origins: Vec<Origin>,
 }
 
-impl StoreCheck<'_> {
+impl evict::StoreCheck for StoreCheck<'_> {
     /// Fails unless each snapshot that has the layer is in a store, and the object that it names there is sound.
     fn confirm_layer(&mut self, id: LayerId) -> Result<()> {
         let mut layer = Candidate {
@@ -93,6 +117,64 @@ impl StoreCheck<'_> {
             self.confirm_snapshot(snapshot, &mut layer)?;
         }
         Ok(())
+    }
+
+    fn confirm_frames(&mut self, frames: &FramesToEvict<'_>) -> Result<()> {
+        if !self.held.contains_key(&frames.id) {
+            let held = self.hold_object(frames.id)?;
+            self.held.insert(frames.id, held);
+        }
+        let HeldObject { origin, index, .. } = &self.held[&frames.id];
+        if index.extents != *frames.extents || index.frames != *frames.layout {
+            return Err(Code::Failed.error("the store's copy of it has other extents or frames"));
+        }
+
+        let store = &*self.stores.without_mirror(&origin.store)?;
+        self.unless_damaged(store, origin, || {
+            let numbers = frames.numbers.to_vec();
+            damage::check_frames(store, &origin.object, index, numbers, self.progress)
+        })
+    }
+}
+
+impl StoreCheck<'_> {
+    /// Makes sure of the object from which the fill daemon would fetch a layer's frames.
+    fn hold_object(&mut self, id: LayerId) -> Result<HeldObject> {
+        let origin = origins::held_or_best(self.catalog, id, "")?
+            .ok_or_else(|| Code::NotFound.error("no store is known to have it"))?;
+        let url = origin.store.url.clone();
+        if let Some(error) = self.unreachable.get(&url) {
+            return Err(error.clone());
+        }
+
+        let held = self.hold_origin(origin);
+        if let Err(error) = &held
+            && error.code == Code::Unavailable
+        {
+            self.unreachable.insert(url, error.clone());
+        }
+        held
+    }
+
+    fn hold_origin(&self, origin: Origin) -> Result<HeldObject> {
+        let store = &*self.stores.without_mirror(&origin.store)?;
+        let object = &origin.object;
+        // The object is looked for first, since a hold on one that has gone would make its layer count as stored.
+        identity::confirm(self.catalog, store)?;
+        self.unless_damaged(store, &origin, || Ok(()))?;
+
+        // The hold, then the mark, then the object again: a `gc` that has missed the hold has left one of those traces.
+        let hold_lock = hold::ensure(self.catalog, store, object.id)?;
+        if Mark::read(store, &object.key)?.is_some() {
+            let url = store.url_of(&object.key);
+            return Err(Code::Failed.error(format!("{url} is marked, so it may be deleted")));
+        }
+        let index = self.index_of_same_layer(store, object)?;
+        Ok(HeldObject {
+            origin,
+            index,
+            _hold_lock: hold_lock,
+        })
     }
 
     /// Fails unless one of the snapshot's generations has a sound copy of the layer.
@@ -127,7 +209,9 @@ impl StoreCheck<'_> {
             object,
         };
         if !layer.sound_origins.contains(&origin) {
-            self.read_back(store, &origin)?;
+            self.unless_damaged(store, &origin, || {
+                self.check_cached_frames(store, &origin.object)
+            })?;
             layer.sound_origins.push(origin);
         }
         Ok(())
@@ -207,11 +291,15 @@ impl StoreCheck<'_> {
         }
     }
 
-    /// Fails unless the object is sound.
+    /// Fails unless the object passes a quick check, and then `read_frames`.
     ///
     /// Any damage is recorded, so that the layer counts as unpushed, and the next push repairs the object.
-    fn read_back(&self, store: &dyn Store, origin: &Origin) -> Result<()> {
-        let read_frames = || self.check_cached_frames(store, &origin.object);
+    fn unless_damaged(
+        &self,
+        store: &dyn Store,
+        origin: &Origin,
+        read_frames: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
         let Some(error) = damage::find(store, &origin.object, read_frames)? else {
             return Ok(());
         };
@@ -224,22 +312,21 @@ impl StoreCheck<'_> {
 
     /// Checks those frames of an object that this host has, since eviction can lose no others.
     fn check_cached_frames(&self, store: &dyn Store, object: &StoredLayer) -> Result<()> {
-        let layer = Layer::open(self.catalog.root(), object.id)?;
+        let index = self.index_of_same_layer(store, object)?;
+        let frames = match Layer::open(self.catalog.root(), object.id)?.present_frames() {
+            Ok(Some(present)) if present.layout == index.frames => present.numbers,
+            _ => (0..index.frames.count()).collect(),
+        };
+        damage::check_frames(store, object, &index, frames, self.progress)
+    }
+
+    /// Reads an object's index from the store. Fails if it describes other contents than this host has under its ID.
+    fn index_of_same_layer(&self, store: &dyn Store, object: &StoredLayer) -> Result<Index> {
         let index = download::index_of(store, object, None)?;
+        let layer = Layer::open(self.catalog.root(), object.id)?;
         if collision::has_other_digest(&layer, &index)? {
             return Err(Code::Failed.error("the store has other contents under its ID"));
         }
-
-        let mut frames: Vec<usize> = (0..index.frames.count()).collect();
-        if let Ok(Some(contents)) = layer.contents_if_begun()
-            && let Some(arrivals) = &contents.arrivals
-        {
-            let missing: Vec<usize> = arrivals.missing(0..frames.len())?.collect();
-            frames.retain(|frame| missing.binary_search(frame).is_err());
-        }
-
-        // The download takes long, and does not need the layer's lock.
-        drop(layer);
-        damage::check_frames(store, object, &index, frames, self.progress)
+        Ok(index)
     }
 }

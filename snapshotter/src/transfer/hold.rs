@@ -132,6 +132,20 @@ pub fn share_existing(catalog: &Catalog, layers: &mut Vec<LayerId>) -> Result<Ve
     Ok(locks)
 }
 
+/// Returns the lock of a confirmed hold on a layer, once the store has shown that it has the hold. If there is no such
+/// hold, it writes one.
+pub fn ensure(catalog: &Catalog, store: &dyn Store, layer: LayerId) -> Result<Lock> {
+    for hold in catalog.holds()? {
+        if hold.protects(layer) && hold.store.url == store.address().url {
+            let lock = Lock::wait_shared(&catalog.root().hold_lock(hold.id))?;
+            if is_confirmed(catalog, hold.id)? && holds::exists(store, hold.id)? {
+                return Ok(lock);
+            }
+        }
+    }
+    write(catalog, store, vec![layer])??.confirm(catalog)
+}
+
 /// Releases this host's holds that no process and no record needs. One failure does not stop the others.
 pub fn release(catalog: &Catalog, stores: &Stores) -> Result<()> {
     for_each_hold(catalog, |hold| release_if_unneeded(catalog, stores, hold))

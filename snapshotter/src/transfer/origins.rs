@@ -3,7 +3,7 @@
 //! The catalog remembers each origin for as long as it has the layer, so the object may be gone by now.
 
 use snapblk_cache::Result;
-use snapblk_cache::catalog::{Edit, Entry, Origin, StoreAddress, StoredLayer};
+use snapblk_cache::catalog::{Catalog, Edit, Entry, Origin, StoreAddress, StoredLayer};
 use snapblk_cache::layer::Layer;
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::space::safety::Safety;
@@ -99,4 +99,19 @@ pub fn by_store(origins: Vec<Origin>) -> Vec<StoreGroup> {
         }
     }
     groups
+}
+
+/// The stored copy to fetch frames from. One that a hold protects comes first, since only that is sure to stay there.
+pub fn held_or_best(
+    catalog: &Catalog,
+    id: LayerId,
+    preferred_store: &str,
+) -> Result<Option<Origin>> {
+    let holds = catalog.holds()?;
+    let preferred_store = match holds.iter().find(|hold| hold.protects(id)) {
+        Some(hold) => &hold.store.url,
+        None => preferred_store,
+    };
+    let safety = Safety::preferring(catalog, id, preferred_store)?;
+    Ok(safety.origins.into_iter().next())
 }

@@ -51,12 +51,16 @@ pub fn pruned(result: &Pruned) -> String {
     } else {
         "evicted"
     };
-    let layers = count(result.evicted.evicted_layers, "layer");
+    let mut evicted = count(result.evicted.evicted_layers, "layer");
+    if result.evicted.evicted_frames > 0 {
+        let frames = count(result.evicted.evicted_frames, "frame");
+        evicted = format!("{evicted} and {frames} of others");
+    }
     let freed = BinaryBytes(result.evicted.freed_bytes);
     let left = BinaryBytes(result.evicted.cached_bytes);
 
     let mut lines = vec![format!(
-        "{verb} {layers} ({freed}), leaving {left} in the cache"
+        "{verb} {evicted} ({freed}), leaving {left} in the cache"
     )];
     for layer in &result.evicted.unconfirmed {
         lines.push(format!("kept layer {}: {}", layer.id, layer.reason));

@@ -98,6 +98,7 @@ pub fn layer_state_name(state: LayerState) -> &'static str {
 #[derive(Serialize)]
 pub struct Pruned {
     evicted_layers: usize,
+    evicted_frames: usize,
     freed_bytes: u64,
     cached_bytes: u64,
     unconfirmed: Vec<Unconfirmed>,
@@ -108,6 +109,7 @@ impl From<&cache::Pruned> for Pruned {
     fn from(pruned: &cache::Pruned) -> Self {
         Self {
             evicted_layers: pruned.evicted.evicted_layers,
+            evicted_frames: pruned.evicted.evicted_frames,
             freed_bytes: pruned.evicted.freed_bytes,
             cached_bytes: pruned.evicted.cached_bytes,
             unconfirmed: pruned

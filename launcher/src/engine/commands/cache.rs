@@ -7,7 +7,6 @@ use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::space::evict::{self, Evicted, Evidence};
 use snapblk_cache::space::residency::Residency;
-use snapblk_cache::space::safety::{Need, Safety};
 use snapblk_cache::{Context, Result};
 use snapblk_snapshotter::jobs;
 
@@ -19,7 +18,7 @@ use crate::engine::{layers, lookup, snapshotter, transfer};
 pub struct Summary {
     pub max_bytes: u64,
     pub cached_bytes: u64,
-    /// The space of the layers that are garbage, or only copies of a store's.
+    /// The space of the layers that are garbage, or of which a store has a copy that eviction may rely on.
     pub evictable_bytes: u64,
     /// The share of hits among hits and misses, if there were any.
     pub hit_rate: Option<f64>,
@@ -77,25 +76,23 @@ pub fn list(host: &Host) -> Result<Summary> {
 fn describe(host: &Host, cached: &evict::Cached) -> Result<CachedLayer> {
     let state = LayerState::of(host, cached.id);
     let residency = Residency::of(&host.catalog, cached.id, None)?;
-    let safety = Safety::of(&host.catalog, cached.id)?;
     Ok(CachedLayer {
         id: cached.id,
         state,
         allocated_bytes: cached.bytes,
         missing_bytes: residency.missing_bytes,
         last_used: timestamp(cached.last_used),
-        evictable: matches!(safety.need, Need::Copy | Need::Garbage),
+        evictable: evict::is_evictable(&host.catalog, cached.id)?,
     })
 }
 
-/// Evicts layers until the cache fits in `budget`, or else in the configured one.
+/// Evicts until the cache fits in `budget`, or else in the configured one.
 pub fn prune(host: &Host, budget: Option<Budget>, dry_run: bool) -> Result<Pruned> {
     let budget = budget.unwrap_or(host.config.cache.max_bytes);
     let max_bytes = evict::budget_bytes(host.root(), budget)?;
 
     let evicted = if dry_run {
-        let cached = evict::cached(host.root())?;
-        evict::evict(&host.catalog, &cached, max_bytes, Evidence::DryRun)?
+        evict::prune(&host.catalog, max_bytes, Evidence::DryRun)?
     } else {
         // A layer is evicted only once its store has shown a sound copy, which takes the network.
         snapshotter::run(host, jobs::Prune { max_bytes })?
