@@ -40,11 +40,11 @@ pub fn resident(host: &Host, name: &str) -> usize {
     number(&host.ok(&format!("inspect {name}"))["resident_bytes"])
 }
 
-fn downloaded(host: &Host) -> usize {
+pub fn downloaded(host: &Host) -> usize {
     number(&host.ok("cache ls")["downloaded_bytes"])
 }
 
-fn daemon_of(server: &Server) -> u32 {
+pub fn daemon_of(server: &Server) -> u32 {
     let is_daemon = |pid: &u32| {
         fs::read_to_string(format!("/proc/{pid}/cmdline"))
             .is_ok_and(|line| line.contains("\0daemon\0"))

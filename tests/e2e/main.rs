@@ -12,6 +12,7 @@ mod discarding;
 mod eviction;
 mod fleet;
 mod flushes;
+mod frame_eviction;
 mod full_disk;
 mod golden;
 mod golden_sharing;

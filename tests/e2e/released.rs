@@ -20,13 +20,13 @@ pub fn release() -> PathBuf {
         .into()
 }
 
-fn running(binaries: PathBuf, mut host: Host) -> Host {
+pub fn running(binaries: PathBuf, mut host: Host) -> Host {
     host.binaries = binaries;
     host
 }
 
 /// Puts binaries where the host runs them from, as a package manager does.
-fn install(host: &Host, from: &Path) {
+pub fn install(host: &Host, from: &Path) {
     for name in ["snapblk", "snapblk-backend", "snapblk-snapshotter"] {
         tool(
             Command::new("install")

@@ -22,8 +22,9 @@ pub struct Base {
     pub last_generation: u64,
     /// How much of it was on this host before the restore began.
     residency: Residency,
-    _layers: Vec<Layer>,
-    _hold_locks: Vec<File>,
+    layers: Vec<Layer>,
+    /// The locks that the snapshotter has taken, on the holds and on the folders of the layers.
+    locks: Vec<File>,
 }
 
 impl Base {
@@ -49,7 +50,7 @@ impl Base {
         let residency = Residency::of_record(&host.catalog, &entry.record)?;
 
         let is_all_sealed = layers.iter().all(|layer| layer.state() == State::Sealed);
-        let hold_locks = if is_all_sealed {
+        let locks = if is_all_sealed {
             Vec::new()
         } else {
             match resume_restore(host, &entry.record) {
@@ -69,8 +70,8 @@ impl Base {
             entry,
             last_generation: 0,
             residency,
-            _layers: layers,
-            _hold_locks: hold_locks,
+            layers,
+            locks,
         }))
     }
 
@@ -78,7 +79,7 @@ impl Base {
         let job = jobs::Restore {
             reference: reference.clone(),
         };
-        let (restored, hold_locks) = snapshotter::run_locking(host, job)
+        let (restored, locks) = snapshotter::run_locking(host, job)
             .context(|| format!("cannot get \"{reference}\" from the store"))?;
         let layers = layers::lock(host, &restored.entry.record)?;
 
@@ -89,9 +90,16 @@ impl Base {
                 resident_bytes: restored.resident_bytes,
                 missing_bytes: restored.missing_bytes,
             },
-            _layers: layers,
-            _hold_locks: hold_locks,
+            layers,
+            locks,
         })
+    }
+
+    /// Lets go of its layers, once a server has opened those that it needs. It keeps its holds.
+    pub fn unlock_layers(&mut self) {
+        self.layers.clear();
+        let is_of_layer = |lock: &File| lock.metadata().is_ok_and(|file| file.is_dir());
+        self.locks.retain(|lock| !is_of_layer(lock));
     }
 
     /// Lets go of its layers and its holds.
@@ -165,6 +173,6 @@ fn resume_restore(host: &Host, record: &Record) -> Result<Vec<File>> {
     let job = jobs::Resume {
         record: record.clone(),
     };
-    let ((), hold_locks) = snapshotter::run_locking(host, job)?;
-    Ok(hold_locks)
+    let ((), locks) = snapshotter::run_locking(host, job)?;
+    Ok(locks)
 }

@@ -30,8 +30,8 @@ struct Source {
     entry: Entry,
     /// The snapshot whose hints apply: the source itself, or a disk's parent.
     hinted_snapshot: Option<RecordId>,
-    /// Keeps a snapshot's layers from being deleted while it is mounted.
-    _base: Option<Base>,
+    /// Keeps a snapshot's layers in the store while it is mounted.
+    base: Option<Base>,
 }
 
 /// Mounts one part until it is unmounted. `disk` is what `reference` names, if that is a disk.
@@ -48,7 +48,7 @@ pub fn mount(
         host.catalog.get(reference, &host.store)?;
         return Err(Code::Usage.error("only a disk can be written; add --read-only"));
     }
-    let source = match disk {
+    let mut source = match disk {
         Some(disk) => Source::from_disk(&host, disk)?,
         None => Source::from_snapshot(&host, reference)?,
     };
@@ -75,6 +75,10 @@ pub fn mount(
         daemon,
     };
     let mount = Mount::open(host.catalog, plan)?;
+    // A snapshot's disk can be larger than the cache, so its frames must be able to go.
+    if let Some(base) = &mut source.base {
+        base.unlock_layers();
+    }
     announce(&Event::Ready {
         name: &source.entry.name,
         id: source.entry.record.id,
@@ -103,7 +107,7 @@ impl Source {
         Ok(Self {
             hinted_snapshot: disk.record.parent,
             entry: disk,
-            _base: None,
+            base: None,
         })
     }
 
@@ -112,7 +116,7 @@ impl Source {
         Ok(Self {
             entry: base.entry.clone(),
             hinted_snapshot: Some(base.entry.record.id),
-            _base: Some(base),
+            base: Some(base),
         })
     }
 }

@@ -90,7 +90,7 @@ struct Client<'a> {
     worker: Arc<UnixDatagram>,
     /// The disk's layers when it connected, without its overlays.
     fixed_layers: Vec<LayerId>,
-    /// The disk's layers that were incomplete when it connected, the top one first.
+    /// Those that have been seen to be incomplete. Of those that were so when it connected, the top one is first.
     incomplete: Vec<LayerId>,
     /// The frames of those that the disk lacked, once all the extent lists are here to tell.
     needed: Option<FrameSets>,
@@ -117,7 +117,7 @@ impl<'a> Client<'a> {
             needed: None,
             load_error: None,
         };
-        client.register();
+        client.register(&client.incomplete);
         if let Ok(config) = Config::load(&daemon.root) {
             daemon.state().schedule.bandwidth = config.cache.prefetch_bytes_per_second;
         }
@@ -133,10 +133,10 @@ impl<'a> Client<'a> {
         Ok(client)
     }
 
-    /// Counts this client as a user of its layers, until it is dropped.
-    fn register(&self) {
+    /// Counts this client as a user of these layers, until it is dropped.
+    fn register(&self, layers: &[LayerId]) {
         let mut state = self.daemon.state();
-        for &id in &self.incomplete {
+        for &id in layers {
             *state.users.entry(id).or_default() += 1;
             if self.attach.is_resuming {
                 *state.resumes.entry(id).or_default() += 1;
@@ -224,13 +224,33 @@ impl<'a> Client<'a> {
         }
     }
 
-    fn receive_wants(&self) {
-        for request in fill_protocol::receive::<FrameRequest>(&self.worker) {
+    fn receive_wants(&mut self) {
+        let worker = Arc::clone(&self.worker);
+        for request in fill_protocol::receive::<FrameRequest>(&worker) {
             // A worker that a guest has taken over still reaches only its own disk's layers.
-            if self.incomplete.contains(&request.layer) {
+            if self.fixed_layers.contains(&request.layer) {
+                self.load_if_unsealed(request.layer);
                 self.queue(request);
             }
         }
+    }
+
+    /// Starts to fill a layer that was complete, and has had frames evicted since.
+    fn load_if_unsealed(&mut self, id: LayerId) {
+        let is_new = !self.incomplete.contains(&id);
+        let is_loaded = self.daemon.state().layers.contains_key(&id);
+        // After a failure, only the periodic check tries again.
+        if !is_new && (is_loaded || self.load_error.is_some()) {
+            return;
+        }
+        if layer::state(&self.daemon.root, id) != State::Incomplete {
+            return;
+        }
+        if is_new {
+            self.incomplete.push(id);
+            self.register(&[id]);
+        }
+        self.load_layers();
     }
 
     fn queue(&self, request: FrameRequest) {

@@ -1,13 +1,16 @@
 //! The threads that fetch frames, and tell the workers that wait for them.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use snapblk_cache::ipc::fill_protocol::FrameReply;
+use snapblk_cache::layer::FrameHistory;
 use snapblk_cache::model::id::LayerId;
+use snapblk_cache::space::evict;
 use snapblk_cache::{Code, Error, Result};
 
-use super::schedule::{Lane, Next, Task};
+use super::gauge::Reservation;
+use super::schedule::{Cause, Lane, Next, Task};
 use super::state::{Daemon, Target, notify};
 use crate::transfer::download::{Buffers, Object};
 
@@ -77,7 +80,13 @@ fn fetch(daemon: &Daemon, task: &Task, target: &Target, buffers: &mut Buffers) -
 
     let store = daemon.stores.at(&target.origin.store)?;
     let object = Object::Stored(&*store, &target.origin.object.key);
+    let frame_bytes = target.index.frames.frame_bytes();
+    let room = daemon.gauge.reserve((missing.len() * frame_bytes) as u64);
+    let is_admitted = is_admitted(daemon, task.layer);
     let publish = |frame, blocks: &[u8]| {
+        if missing.contains(&frame) {
+            note_history(target, frame, task.cause, is_admitted, &room);
+        }
         target.fill.publish(frame, blocks)?;
         announce(daemon, task.layer, frame, &FrameReply::Arrived);
         Ok(())
@@ -90,6 +99,32 @@ fn fetch(daemon: &Daemon, task: &Task, target: &Target, buffers: &mut Buffers) -
         daemon.stores.forget(&store);
     }
     result
+}
+
+/// Whether the cache has room for all that the layer's disks need of it.
+fn is_admitted(daemon: &Daemon, id: LayerId) -> bool {
+    let state = daemon.state();
+    state.layers.get(&id).is_some_and(|layer| layer.has_room)
+}
+
+/// Records why a frame is fetched, which decides how soon it is evicted.
+fn note_history(
+    target: &Target,
+    frame: usize,
+    cause: Cause,
+    is_admitted: bool,
+    room: &Reservation<'_>,
+) {
+    let history = match cause {
+        Cause::Bulk => return,
+        Cause::Hint => FrameHistory::Reused(SystemTime::now()),
+        Cause::Miss if is_admitted => FrameHistory::Reused(SystemTime::now()),
+        Cause::Miss => {
+            let before = target.history.get(frame);
+            evict::history_of_miss(before, room.evicted_bytes, room.limit_bytes)
+        }
+    };
+    target.history.set(frame, history);
 }
 
 fn report_failure(daemon: &Daemon, task: &Task, error: &Error) {
@@ -106,12 +141,14 @@ fn report_failure(daemon: &Daemon, task: &Task, error: &Error) {
 /// Tells the schedule and the waiting workers what became of a frame.
 fn announce(daemon: &Daemon, id: LayerId, frame: usize, reply: &FrameReply) {
     let mut state = daemon.state();
-    if matches!(reply, FrameReply::Arrived) {
+    let has_arrived = matches!(reply, FrameReply::Arrived);
+    if has_arrived {
         state.schedule.arrived(id, frame);
     }
     let Some(layer) = state.layers.get_mut(&id) else {
         return;
     };
+    layer.has_unsynced_frames |= has_arrived;
     let waiters = layer.waiters.remove(&frame).unwrap_or_default();
     drop(state);
 

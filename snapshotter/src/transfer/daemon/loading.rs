@@ -4,29 +4,30 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use snapblk_cache::catalog::Origin;
 use snapblk_cache::ipc::fill_protocol::Attach;
-use snapblk_cache::layer::Layer;
+use snapblk_cache::layer::{History, Layer};
 use snapblk_cache::model::id::LayerId;
-use snapblk_cache::space::safety::Safety;
 use snapblk_cache::{Context, Result};
 
 use super::state::{Daemon, LayerState, Target};
-use crate::transfer::download;
+use crate::transfer::{download, origins};
 
 /// Does nothing if the layer is complete by now, or if another client has loaded it meanwhile.
 pub fn load_layer(daemon: &Daemon, id: LayerId, attach: &Attach) -> Result<()> {
     let layer = Layer::open(&daemon.root, id)?;
-    let mut origin = best_origin(daemon, id, attach)?.ok_or_else(|| layer.missing_error())?;
+    let mut origin = origins::held_or_best(&daemon.catalog(), id, &attach.store)?
+        .ok_or_else(|| layer.missing_error())?;
     if attach.mirror.is_some() {
         origin.store.mirror.clone_from(&attach.mirror);
     }
 
     let store = daemon.stores.at(&origin.store)?;
     let index = download::index_of(&*store, &origin.object, Some(&layer))?;
-    let Some(fill) = download::begin(layer, &index)? else {
+    let Some(mut fill) = download::begin(layer, &index)? else {
         return Ok(());
     };
+    let history = History::of(fill.layer());
+    fill.allow_frame_eviction()?;
     let frames = 0..index.frames.count();
     let missing = fill
         .arrivals()
@@ -51,25 +52,14 @@ pub fn load_layer(daemon: &Daemon, id: LayerId, attach: &Attach) -> Result<()> {
             origin,
             index,
             fill,
+            history,
         }),
         loaded_at: Instant::now(),
         waiters: HashMap::new(),
         wants_bulk_fetch: false,
-        is_synced: false,
+        has_unsynced_frames: false,
         has_room: false,
     };
     state.layers.insert(id, layer);
     Ok(())
-}
-
-/// The stored copy to read. One that a hold protects comes first, since only that is sure to stay there.
-fn best_origin(daemon: &Daemon, id: LayerId, attach: &Attach) -> Result<Option<Origin>> {
-    let catalog = daemon.catalog();
-    let holds = catalog.holds()?;
-    let preferred_store = match holds.iter().find(|hold| hold.protects(id)) {
-        Some(hold) => &hold.store.url,
-        None => &attach.store,
-    };
-    let safety = Safety::preferring(&catalog, id, preferred_store)?;
-    Ok(safety.origins.into_iter().next())
 }

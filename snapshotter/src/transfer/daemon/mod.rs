@@ -5,8 +5,10 @@
 
 mod client;
 mod fetch;
+mod gauge;
 mod hinting;
 mod loading;
+mod room;
 mod schedule;
 mod state;
 mod upkeep;
@@ -18,6 +20,7 @@ use std::thread;
 use std::time::Duration;
 
 use snapblk_cache::Result;
+use snapblk_cache::catalog::Catalog;
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::host::process::prepare_to_serve;
 use snapblk_cache::host::root::Root;
@@ -66,6 +69,8 @@ pub fn run(root: Root, inherited: Option<Socket>) -> Result<()> {
             fetch::run(daemon, Lane::Background)
         })?;
     }
+    let catalog = Catalog::open(&daemon.root)?;
+    spawn("room", &daemon, move |daemon| room::run(daemon, &catalog))?;
     upkeep::run(&daemon)
 }
 

@@ -9,9 +9,10 @@ use snapblk_cache::Result;
 use snapblk_cache::catalog::{Catalog, Origin};
 use snapblk_cache::host::root::Root;
 use snapblk_cache::ipc::fill_protocol::{self, FrameReply};
-use snapblk_cache::layer::Fill;
+use snapblk_cache::layer::{Fill, History};
 use snapblk_cache::model::id::LayerId;
 
+use super::gauge::Gauge;
 use super::schedule::{Lane, Schedule};
 use crate::store::Stores;
 use crate::vhs::Index;
@@ -21,7 +22,8 @@ const NO_POISON: &str = "a panic ends the process";
 pub struct Daemon {
     pub root: Root,
     pub stores: Stores,
-    /// For short reads only. The upkeep has a connection of its own.
+    pub gauge: Gauge,
+    /// For short reads only. The threads for upkeep and for room have connections of their own.
     catalog: Mutex<Catalog>,
     state: Mutex<State>,
     /// For each lane, signalled when it may have a task.
@@ -47,10 +49,10 @@ pub struct LayerState {
     pub waiters: HashMap<usize, Vec<Arc<UnixDatagram>>>,
     /// Whether some disk has asked for all the frames that it needs.
     pub wants_bulk_fetch: bool,
-    /// Whether the frames of the last bulk fetch have been made durable.
-    pub is_synced: bool,
     /// Whether the cache has room for those frames.
     pub has_room: bool,
+    /// Whether a reboot may lose frames that have arrived.
+    pub has_unsynced_frames: bool,
 }
 
 /// A layer that is being filled: where it comes from, and where it goes. Threads use it without the state's lock.
@@ -58,6 +60,7 @@ pub struct Target {
     pub origin: Origin,
     pub index: Index,
     pub fill: Fill,
+    pub history: History,
 }
 
 impl Target {
@@ -82,6 +85,7 @@ impl Daemon {
         };
         Ok(Self {
             stores: Stores::new(root.clone(), None),
+            gauge: Gauge::new(root.clone()),
             catalog: Mutex::new(Catalog::open(&root)?),
             state: Mutex::new(state),
             has_work: Default::default(),
@@ -95,6 +99,16 @@ impl Daemon {
 
     pub fn catalog(&self) -> MutexGuard<'_, Catalog> {
         self.catalog.lock().expect(NO_POISON)
+    }
+
+    /// Those of the layers that are being filled which `is_selected` picks.
+    pub fn targets(&self, is_selected: fn(&State, &LayerState) -> bool) -> Vec<Arc<Target>> {
+        let state = self.state();
+        let selected = state
+            .layers
+            .values()
+            .filter(|layer| is_selected(&state, layer));
+        selected.map(|layer| Arc::clone(&layer.target)).collect()
     }
 
     /// Wakes one of a lane's threads. Each thread that finds a task wakes the next.
@@ -118,4 +132,9 @@ impl Daemon {
 /// Sends a reply to a worker. It does not matter if that fails, since a worker asks again for as long as it waits.
 pub fn notify(worker: &UnixDatagram, reply: &FrameReply) {
     fill_protocol::send(worker, reply);
+}
+
+/// For a step that is tried again later.
+pub fn log_failure<T>(result: Result<T>) -> Option<T> {
+    result.inspect_err(|error| tracing::warn!("{error}")).ok()
 }

@@ -34,7 +34,7 @@ pub enum Lane {
 
 /// Why frames are fetched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Cause {
+pub enum Cause {
     Miss,
     Hint,
     Bulk,
@@ -54,7 +54,7 @@ impl Cause {
 pub struct Task {
     pub layer: LayerId,
     pub frames: Range<usize>,
-    cause: Cause,
+    pub cause: Cause,
     buffer_bytes: usize,
     /// The position of its layer's store among the schedule's.
     store: usize,
