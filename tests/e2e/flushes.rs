@@ -13,7 +13,7 @@ use vhost::VhostBackend;
 use virtio_bindings::virtio_blk::*;
 
 /// Serves `disk` with a fault in the syncs of its overlay's data, which are logged to the file `trace`.
-fn serve_with(host: &Host, fault: &str) -> Server {
+pub fn serve_with(host: &Host, fault: &str) -> Server {
     let (data, inject) = (
         host.layers("disk")[1].join("data"),
         format!("inject=fdatasync:{fault}"),

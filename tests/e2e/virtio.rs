@@ -2,14 +2,18 @@
 
 use std::time::Duration;
 
+use rustix::process::Signal;
 use snapblk_tests::client::{Client, IO_ERROR, Manner, OK};
+use snapblk_tests::filesystem::Filesystem;
 use snapblk_tests::host::{Host, text};
-use snapblk_tests::process::wait_until;
+use snapblk_tests::process::{signal, wait_until};
 use snapblk_tests::ring::{DATA_AT, Descriptor, INDIRECT, NEXT, SECOND_REGION_AT, WRITE};
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 use vhost::VhostBackend;
 use vhost::vhost_user::VhostUserFrontend;
 use virtio_bindings::virtio_blk::*;
+
+use crate::flushes::serve_with;
 
 #[test]
 fn a_kick_before_the_queue_is_enabled_is_served_on_enable() {
@@ -237,4 +241,74 @@ fn zeroed_blocks_give_their_space_back_after_a_flush() {
     client.flush();
     wait_until("the space to be freed", || taken() < MIB);
     assert_same(&client.read(offset, 4 * MIB), &vec![0; 4 * MIB]);
+}
+
+/// A driver that was offered FLUSH, and has declined it.
+const DECLINES_FLUSH: Manner = Manner {
+    without_flush: true,
+    like_qemu: true,
+    disabled: false,
+};
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "mounting a loop device takes root")]
+fn a_power_cut_loses_no_completed_write_of_a_driver_that_has_declined_flush() {
+    let filesystem = Filesystem::new("ext4", 64);
+    let host = filesystem.host();
+    let mut model = noise(1, MIB);
+    host.add_disk(&model);
+
+    for (round, last_step) in ["write", "new worker", "zeroes"].into_iter().enumerate() {
+        let server = host.serve("disk");
+        let mut client = Client::connect_with(&server.socket, DECLINES_FLUSH);
+        client.read(0, BLOCK);
+        if last_step == "new worker" {
+            signal(host.worker("disk"), Signal::KILL);
+        }
+
+        // These are neighbours, and arrive in one batch.
+        let start = round * 8 * BLOCK;
+        for slot in 0..4 {
+            let offset = start + usize::from(slot) * BLOCK;
+            model[offset..][..BLOCK].fill(7);
+            client.offer_write(slot, offset, &[7; BLOCK]);
+        }
+        client.publish();
+        for _ in 0..4 {
+            let slot = client.reap();
+            assert_eq!(client.status(slot), OK);
+        }
+        if last_step == "zeroes" {
+            model[start..][..BLOCK].fill(0);
+            assert_eq!(client.clear(VIRTIO_BLK_T_WRITE_ZEROES, start, BLOCK), OK);
+        }
+
+        filesystem.cut_power();
+        drop(server);
+        filesystem.restore_power();
+        assert_same(&host.serve("disk").connect().read_all(), &model);
+    }
+}
+
+#[test]
+fn only_a_driver_that_has_declined_flush_waits_for_a_sync_and_hears_of_its_failure() {
+    let never_offered = Manner {
+        like_qemu: false,
+        ..DECLINES_FLUSH
+    };
+    for (manner, learns_to_flush, status) in [
+        (DECLINES_FLUSH, false, IO_ERROR),
+        (DECLINES_FLUSH, true, OK),
+        (never_offered, false, OK),
+    ] {
+        let host = Host::with_disk(&noise(1, MIB));
+        let server = serve_with(&host, "error=EIO");
+        let mut client = Client::connect_with(&server.socket, manner);
+        if learns_to_flush {
+            // The kernel's driver takes over from the firmware's. The answer shows that this has been seen.
+            client.frontend.set_features(client.offered).unwrap();
+            client.read_capacity();
+        }
+        assert_eq!(client.try_write(0, &[1; BLOCK]), status, "{manner:?}");
+    }
 }

@@ -32,7 +32,7 @@ pub const UNANSWERED: u8 = 0xff;
 /// Where a client differs from Firecracker with `cache_type: Writeback`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Manner {
-    /// Negotiate no FLUSH, as with `cache_type: Unsafe`.
+    /// Negotiate no FLUSH, as with `cache_type: Unsafe`, or as a simple driver does under QEMU.
     pub without_flush: bool,
     /// Also negotiate discard, write-zeroes, indirect descriptors and a record of requests in flight.
     pub like_qemu: bool,

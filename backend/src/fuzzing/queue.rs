@@ -141,6 +141,7 @@ fn context_of<'a>(
         marks: record.queue(0),
         disk,
         serial: [1; _],
+        is_write_through: false,
         log,
     }
 }

@@ -47,6 +47,7 @@ fn warm_reads_and_overwrites_allocate_nothing() {
         marks: record.queue(0),
         disk: &mut one_block_disk().connected(meters.clone(), daemon),
         serial: [0; _],
+        is_write_through: false,
         log: &mut Throttle::default(),
     };
     let layout = Layout {

@@ -18,6 +18,7 @@ fn a_completion_is_replayed_only_if_the_worker_died_before_publishing_it() {
         marks: record.queue(0),
         disk: &mut one_block_disk(),
         serial: [0; _],
+        is_write_through: false,
         log: &mut Throttle::default(),
     };
 

@@ -112,7 +112,7 @@ impl Session {
     pub fn switch_to(&mut self, relay: UnixStream) -> io::Result<()> {
         self.setup.replay_queues(&relay)?;
         if let Some(message) = &self.unanswered {
-            message.send(&relay)?;
+            self.setup.send(message, &relay)?;
         }
         self.relay = Some(relay);
         Ok(())
@@ -193,7 +193,7 @@ impl Session {
     fn forward(&mut self, message: Message, expects_answer: bool) -> Next {
         let mut next = Next::Continue;
         if let Some(relay) = &self.relay
-            && let Err(error) = message.send(relay)
+            && let Err(error) = self.setup.send(&message, relay)
         {
             next = self.lose_relay(error);
         }

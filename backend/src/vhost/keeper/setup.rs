@@ -8,6 +8,7 @@ use std::os::unix::net::UnixStream;
 use vhost::vhost_user::VhostUserProtocolFeatures;
 use vhost::vhost_user::message::FrontendReq::{self, *};
 
+use super::cache_mode;
 use super::message::Message;
 
 /// The messages that set state, in the order of a replay. Each replaces the last of its kind.
@@ -71,14 +72,23 @@ pub struct Setup {
 impl Setup {
     /// Whether the worker will answer this message.
     pub fn expects_answer(&self, message: &Message) -> bool {
-        let protocol_features = match message.request() {
+        let agreed = match message.request() {
             Some(request) if QUESTIONS.contains(&request) => return true,
             // The features that a message sets apply to that message itself.
-            Some(SET_PROTOCOL_FEATURES) => Some(message),
-            _ => self.messages.get(&Key::new(SET_PROTOCOL_FEATURES, 0)),
+            Some(SET_PROTOCOL_FEATURES) => message.value(),
+            _ => self.protocol_features(),
         };
-        let agreed = protocol_features.map_or(0, Message::value);
         message.asks_for_ack() && agreed & VhostUserProtocolFeatures::REPLY_ACK.bits() != 0
+    }
+
+    /// Sends one of the VMM's messages to a worker. A driver's features come after the cache mode that they imply.
+    pub fn send(&self, message: &Message, worker: &UnixStream) -> io::Result<()> {
+        if message.request() == Some(SET_FEATURES)
+            && let Some(mode) = cache_mode::message(self.protocol_features(), message.value())
+        {
+            mode.send(worker)?;
+        }
+        message.send(worker)
     }
 
     /// Notes a message that the worker has taken.
@@ -134,7 +144,7 @@ impl Setup {
         // The worker acknowledges messages only once it has offered its features.
         ask_for_features(worker)?;
         for (_, message) in self.messages.range(..Key::first_of_queues()) {
-            message.send(worker)?;
+            self.send(message, worker)?;
         }
         // It takes messages in order, and closes the relay at one that fails. So an answer proves that
         // all of them have succeeded.
@@ -147,6 +157,11 @@ impl Setup {
             message.send(worker)?;
         }
         Ok(())
+    }
+
+    fn protocol_features(&self) -> u64 {
+        let message = self.messages.get(&Key::new(SET_PROTOCOL_FEATURES, 0));
+        message.map_or(0, Message::value)
     }
 
     fn remember(&mut self, request: FrontendReq, target: u64, message: Message) {

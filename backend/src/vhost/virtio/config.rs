@@ -25,6 +25,9 @@ const BLOCK_SECTORS: u16 = 1 << BLOCK_SECTORS_LOG2;
 /// Where the configuration space starts among an MMIO device's registers. Some front ends count from there.
 const MMIO_CONFIG_AT: usize = 0x100;
 
+/// Where the field `writeback` lies. The keeper writes it to choose the worker's cache mode.
+pub const WRITEBACK_AT: usize = offset_of!(ConfigSpace, writeback);
+
 /// The configuration space (virtio 1.2, section 5.2.4), up to the last field that we set.
 #[derive(Default, IntoBytes, Immutable)]
 #[repr(C)]

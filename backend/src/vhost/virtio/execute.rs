@@ -45,6 +45,8 @@ pub struct Context<'a> {
     pub disk: &'a mut Disk,
     /// The disk's serial number, which the guest asks for with GET_ID.
     pub serial: [u8; VIRTIO_BLK_ID_BYTES as usize],
+    /// Whether each write must be durable before it completes.
+    pub is_write_through: bool,
     pub log: &'a mut Throttle,
 }
 
@@ -59,7 +61,11 @@ impl Context<'_> {
     ) -> Option<Status> {
         let data = &segments[request.segments.clone()];
         if let Some(op) = disk_op(request.kind, data) {
-            let outcome = self.disk.submit(ticket, op)?;
+            let mut outcome = self.disk.submit(ticket, op)?;
+            if outcome.is_ok() && self.needs_flush(request.kind) {
+                // The request ends with this flush. If that has to be retried, so is the write.
+                outcome = self.disk.submit(ticket, Op::Flush(Scope::Everything))?;
+            }
             return Some(Status::from(outcome));
         }
 
@@ -107,11 +113,24 @@ impl Context<'_> {
         let [first, .., last] = neighbours else {
             return false;
         };
+        if self.needs_flush(first.kind) {
+            // Only a request of its own can wait for a flush. Those of one batch share the sync.
+            return false;
+        }
         let data = &segments[first.segments.start..last.segments.end];
         match disk_op(first.kind, data) {
             Some(op) => self.disk.try_merged(op),
             None => false,
         }
+    }
+
+    #[inline]
+    fn needs_flush(&self, kind: Kind) -> bool {
+        self.is_write_through
+            && matches!(
+                kind,
+                Kind::Write { .. } | Kind::WriteZeroes { .. } | Kind::Discard { .. }
+            )
     }
 
     fn copy_serial(&mut self, data: &[VolatileSlice<'_>]) -> Status {

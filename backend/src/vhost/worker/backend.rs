@@ -85,6 +85,7 @@ impl FrontEnd for VhostUser {
             memory: memory.clone(),
             inflight: self.inflight,
             serial: serial_number(self.disk),
+            is_write_through: false,
             log: Throttle::default(),
         };
         let (commands, command_receiver) = commands::channel(Arc::clone(&waker));
@@ -247,6 +248,17 @@ impl VhostUserBackend for Backend {
     fn get_config(&self, offset: u32, size: u32) -> Vec<u8> {
         let size_bytes = self.size_bytes.load(Ordering::Acquire);
         config::read(size_bytes, offset as usize, size as usize)
+    }
+
+    /// Only the field `writeback` can be written.
+    fn set_config(&self, offset: u32, bytes: &[u8]) -> io::Result<()> {
+        if offset as usize == config::WRITEBACK_AT
+            && let [writeback] = *bytes
+        {
+            self.commands
+                .send(DeviceCommand::SetWriteThrough(writeback == 0));
+        }
+        Ok(())
     }
 
     /// The device shares the library's handle, and loads it for each batch.

@@ -27,6 +27,8 @@ pub enum DeviceCommand {
     StopQueue { index: u16, reply: Sender<()> },
     /// Says whether the guest can ask for flushes.
     SetGuestCanFlush(bool),
+    /// Says whether each write must be durable before it completes.
+    SetWriteThrough(bool),
     /// The syncer has run a flush, and found the device busy.
     FinishFlush(Flushed),
 }

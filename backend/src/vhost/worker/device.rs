@@ -192,6 +192,7 @@ impl Device {
                 DeviceCommand::SetGuestCanFlush(can_flush) => {
                     self.driver.disk().set_guest_can_flush(can_flush);
                 }
+                DeviceCommand::SetWriteThrough(is_on) => self.queues.set_write_through(is_on),
                 DeviceCommand::FinishFlush(flushed) => self.driver.finish_flush(flushed),
             }
         }

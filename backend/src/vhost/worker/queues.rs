@@ -20,6 +20,7 @@ pub struct Guest {
     pub memory: GuestMemoryAtomic<GuestMemoryMmap>,
     pub inflight: Record,
     pub serial: [u8; VIRTIO_BLK_ID_BYTES as usize],
+    pub is_write_through: bool,
     pub log: Throttle,
 }
 
@@ -38,6 +39,7 @@ impl Guest {
             marks: self.inflight.queue(queue_index),
             disk,
             serial: self.serial,
+            is_write_through: self.is_write_through,
             log: &mut self.log,
         })
     }
@@ -76,6 +78,10 @@ impl Queues {
         if self.vrings.is_empty() {
             self.vrings = vrings.into();
         }
+    }
+
+    pub fn set_write_through(&mut self, is_on: bool) {
+        self.guest.is_write_through = is_on;
     }
 
     pub fn limited_until(&self) -> Option<Instant> {
