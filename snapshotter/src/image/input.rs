@@ -15,7 +15,7 @@ use super::decompress::decompress;
 use super::detect::{Detected, detect};
 use super::folder;
 use super::format::Format;
-use super::spool::spool;
+use super::spool::Spooler;
 use super::stream::{FileRange, ProgressReader};
 use super::tree::Tree;
 use crate::progress::Progress;
@@ -60,6 +60,7 @@ pub struct InputReader<'a> {
     /// The format that the user has given, in which case the file is not examined.
     pub format: Option<Format>,
     pub root: &'a Root,
+    pub spooler: &'a Spooler,
     pub progress: &'a Progress,
 }
 
@@ -114,8 +115,8 @@ impl InputReader<'_> {
     fn read_saved_tar(&self, path: &Path) -> Result<Tree> {
         match self.examine(open(path)?) {
             Ok(Opened::Tar(tar)) => Ok(tar),
-            Err(error) if error.code != Code::Usage => Err(error),
-            // A usage error would advise converting the file to a raw image, which is no help here.
+            Err(error) if error.code != Code::Usage || self.spooler.is_over_limit() => Err(error),
+            // Any other usage error would advise converting the file to a raw image, which is no help here.
             _ => Err(Code::Usage.error("it is not a tar; make one with \"docker save\"")),
         }
     }
@@ -130,7 +131,7 @@ impl InputReader<'_> {
             // A pipe is first read to its end, where a VHS has its index and a VHD its signature.
             self.progress.stage("reading", 0);
             let pipe = ProgressReader::new(file, self.progress);
-            file = spool(self.root, pipe, self.progress)?;
+            file = self.spooler.spool(pipe, self.progress)?;
         }
 
         let length = file.seek(SeekFrom::End(0))?;
@@ -148,7 +149,7 @@ impl InputReader<'_> {
             Detected::CompressedTar => {
                 self.progress.stage("decompressing", length);
                 let packed = ProgressReader::new(FileRange::new(&file, 0..length), self.progress);
-                let tar = spool(self.root, decompress(packed)?, self.progress)?;
+                let tar = self.spooler.spool(decompress(packed)?, self.progress)?;
                 Ok(Opened::Tar(self.read_tar(tar)?))
             }
         }

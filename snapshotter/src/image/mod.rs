@@ -21,7 +21,7 @@ mod node;
 mod partitions;
 mod quote;
 pub mod raw;
-mod spool;
+pub mod spool;
 mod stream;
 pub mod tree;
 

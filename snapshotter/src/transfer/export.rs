@@ -8,6 +8,7 @@ use std::path::Path;
 use rustix::fs::OFlags;
 use snapblk_cache::catalog::{Entry, PartContents};
 use snapblk_cache::host::medium;
+use snapblk_cache::host::root::Root;
 use snapblk_cache::layer::stack::Stack;
 use snapblk_cache::model::block::{self, Block, Extent};
 use snapblk_cache::model::error::if_present;
@@ -16,6 +17,7 @@ use snapblk_cache::{Code, Context, Result};
 use super::copied::Copied;
 use super::fetch;
 use super::work::Work;
+use crate::free_space::{self, Margin};
 use crate::image::Format;
 use crate::progress::Progress;
 use crate::vhs;
@@ -38,6 +40,7 @@ pub fn export(
 ) -> Result<Copied> {
     let stack = fetch::open_stack(work, &part.layers, None)?;
     let image = Image {
+        root: work.catalog.root(),
         stack,
         size_bytes: part.size_bytes,
         format,
@@ -54,6 +57,7 @@ pub fn export(
 
 /// The image that is to be written.
 struct Image<'a> {
+    root: &'a Root,
     stack: Stack,
     size_bytes: u64,
     format: Format,
@@ -110,11 +114,22 @@ impl Image<'_> {
 
     /// Writes a raw image, with holes for its zeroes.
     fn write_sparse(&self, file: &File) -> Result<()> {
+        let fits = check_fits(file, self.stack.data_bytes());
+        if fits.is_err() && !self.can_share_blocks_with(file) {
+            return fits;
+        }
+
         self.progress.stage("copying", self.stack.data_bytes());
         self.stack
             .copy_to(file, &[], |bytes| self.progress.advance(bytes))?;
         file.set_len(self.size_bytes)?;
         Ok(())
+    }
+
+    /// Whether a copy from the root into this empty file makes reflinks, which take no space.
+    fn can_share_blocks_with(&self, file: &File) -> bool {
+        tempfile::tempfile_in(self.root.run())
+            .is_ok_and(|empty| rustix::fs::ioctl_ficlone(file, empty).is_ok())
     }
 
     /// Writes from start to end, and syncs. It seeks only in an empty, regular file.
@@ -137,6 +152,7 @@ impl Image<'_> {
 
     /// Writes every byte of a raw image, even its zeroes.
     fn stream_raw(&self, mut output: &File) -> Result<()> {
+        check_fits(output, self.size_bytes)?;
         self.progress.stage("copying", self.size_bytes);
         let whole = Extent {
             start: Block(0),
@@ -159,10 +175,28 @@ impl Image<'_> {
     fn stream_vhs(&self, mut output: &File) -> Result<()> {
         self.progress.stage("compressing", self.stack.data_bytes());
         let extents = self.stack.extents(false);
-        let write = |bytes: &[u8]| Ok(output.write_all(bytes)?);
+        let margin = if output.metadata()?.is_file() {
+            Some(Margin::on_filesystem_of(output)?)
+        } else {
+            None
+        };
+        let write = |bytes: &[u8]| {
+            if let Some(margin) = margin {
+                margin.check(output, bytes.len() as u64)?;
+            }
+            Ok(output.write_all(bytes)?)
+        };
         vhs::encode(&self.stack, extents, self.size_bytes, self.progress, write)?;
         Ok(())
     }
+}
+
+/// Fails if `output` is a regular file whose filesystem has no room for this many bytes.
+fn check_fits(output: &File, bytes: u64) -> Result<()> {
+    if !output.metadata()?.is_file() {
+        return Ok(());
+    }
+    free_space::check_fits(bytes, free_space::available_bytes(output)?)
 }
 
 /// Whether what is skipped in `output` reads as zeroes, and each write lands where it is aimed.

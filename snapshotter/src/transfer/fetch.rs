@@ -1,6 +1,7 @@
 //! Brings layers, or the frames of them that a job needs, into the cache.
 
 use std::collections::BTreeSet;
+use std::fs::File;
 use std::slice;
 
 use snapblk_cache::catalog::{Origin, Record, StoredLayer};
@@ -10,14 +11,15 @@ use snapblk_cache::layer::{Layer, State};
 use snapblk_cache::model::block::{Block, Extent};
 use snapblk_cache::model::extents::Extents;
 use snapblk_cache::model::id::LayerId;
+use snapblk_cache::space::evict::{self, Evidence};
 use snapblk_cache::{Code, Context, Result};
 
 use super::download::{self, Download, Object};
 use super::origins::{self, StoreGroup};
 use super::work::Work;
 use super::{eviction, identity, replace, verify};
-use crate::parallel;
 use crate::store::Store;
+use crate::{free_space, parallel};
 
 /// Which frames of some layers to fetch.
 #[derive(Clone, Copy)]
@@ -200,8 +202,7 @@ fn download_objects(
         incoming_bytes += (count * download.index.frames.frame_bytes()) as u64;
     }
     if incoming_bytes > 0 {
-        // The user has asked for these layers, so they are fetched even if they do not fit the budget.
-        let _fits = eviction::make_room(&work.catalog, &work.stores, incoming_bytes)?;
+        make_room(work, incoming_bytes)?;
     }
 
     let frame_bytes = download::download_frames(&downloads, &frames, work.progress)?;
@@ -211,6 +212,27 @@ fn download_objects(
 
     let index_bytes: u64 = objects.iter().map(|object| object.index_bytes).sum();
     Ok(frame_bytes + index_bytes)
+}
+
+/// Evicts for a download, and refuses one that the root's filesystem cannot hold.
+fn make_room(work: &Work<'_>, incoming_bytes: u64) -> Result<()> {
+    let root = work.catalog.root();
+    let folder = File::open(root.path())?;
+
+    // A download that no eviction could make fit must not empty the cache.
+    let available_bytes = free_space::available_bytes(&folder)?;
+    if incoming_bytes > available_bytes {
+        let evictable = evict::evict(&work.catalog, &evict::cached(root)?, 0, Evidence::DryRun)?;
+        free_space::check_fits(incoming_bytes, available_bytes + evictable.freed_bytes)?;
+    }
+
+    // The user has asked for these layers, so they are fetched even if they do not fit the budget.
+    let _fits_budget = eviction::make_room(&work.catalog, &work.stores, incoming_bytes)?;
+    if incoming_bytes > free_space::available_bytes(&folder)? {
+        // Some filesystems show freed blocks only after their next commit.
+        rustix::fs::syncfs(&folder)?;
+    }
+    free_space::check_fits(incoming_bytes, free_space::available_bytes(&folder)?)
 }
 
 /// Gets the indexes of some objects, and starts a fill for each whose layer is not sealed by then.

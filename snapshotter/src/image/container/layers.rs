@@ -3,14 +3,13 @@
 use std::fs::File;
 use std::io::Read;
 
-use snapblk_cache::host::root::Root;
 use snapblk_cache::{Code, Context, Result};
 
 use super::blobs::Blob;
 use super::digest::{Digest, DigestReader, damaged};
 use crate::image::archive::{self, Ending};
 use crate::image::decompress::decompress;
-use crate::image::spool::spool;
+use crate::image::spool::Spooler;
 use crate::image::stream::ProgressReader;
 use crate::image::tree::{Item, Tree};
 use crate::parallel;
@@ -80,14 +79,14 @@ pub fn check_count(layers: &[PackedLayer<'_>], diff_ids: &[Digest]) -> Result<()
 pub fn fetch_all(
     layers: &[PackedLayer<'_>],
     diff_ids: &[Digest],
-    root: &Root,
+    spooler: &Spooler,
     progress: &Progress,
 ) -> Result<Vec<FetchedLayer>> {
     let sizes = layers.iter().map(|layer| layer.size_bytes);
     progress.stage("fetching", sizes.fold(0, u64::saturating_add));
     let pairs: Vec<_> = layers.iter().zip(diff_ids).collect();
     parallel::map(PARALLEL_FETCHES, &pairs, |_: &mut (), (layer, diff_id)| {
-        let tar = fetch(layer, diff_id, root, progress).context(|| layer.context())?;
+        let tar = fetch(layer, diff_id, spooler, progress).context(|| layer.context())?;
         Ok(FetchedLayer {
             context: layer.context(),
             tar,
@@ -99,16 +98,16 @@ pub fn fetch_all(
 fn fetch(
     layer: &PackedLayer<'_>,
     diff_id: &Digest,
-    root: &Root,
+    spooler: &Spooler,
     progress: &Progress,
 ) -> Result<File> {
     let packed = ProgressReader::new((layer.open)()?, progress);
     let Some(digest) = layer.digest else {
-        return spool_tar(packed, diff_id, root, progress);
+        return spool_tar(packed, diff_id, spooler, progress);
     };
 
     let mut packed = DigestReader::new(packed, layer.size_bytes);
-    let tar = spool_tar(&mut packed, diff_id, root, progress)?;
+    let tar = spool_tar(&mut packed, diff_id, spooler, progress)?;
     packed.finish(digest)?;
     Ok(tar)
 }
@@ -116,11 +115,11 @@ fn fetch(
 fn spool_tar(
     packed: impl Read,
     diff_id: &Digest,
-    root: &Root,
+    spooler: &Spooler,
     progress: &Progress,
 ) -> Result<File> {
     let mut plain = DigestReader::new(decompress(packed)?, u64::MAX);
-    let tar = spool(root, &mut plain, progress)?;
+    let tar = spooler.spool(&mut plain, progress)?;
     plain.finish(diff_id)?;
     Ok(tar)
 }

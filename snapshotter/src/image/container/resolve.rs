@@ -3,7 +3,6 @@
 use std::path::Path;
 
 use snapblk_cache::catalog::Image;
-use snapblk_cache::host::root::Root;
 use snapblk_cache::{Code, Context, Result};
 
 use super::blobs::Blobs;
@@ -13,6 +12,7 @@ use super::layout::Layout;
 use super::manifest::{self, Config, Descriptor, Manifest};
 use super::registry::Registry;
 use super::saved::SavedImage;
+use crate::image::spool::Spooler;
 use crate::image::tree::Tree;
 use crate::progress::Progress;
 
@@ -43,20 +43,20 @@ impl ContainerImage {
     pub fn fetch_from(
         &self,
         first: usize,
-        root: &Root,
+        spooler: &Spooler,
         progress: &Progress,
     ) -> Result<Vec<FetchedLayer>> {
         layers::fetch_all(
             &self.layers.packed()?[first..],
             &self.diff_ids[first..],
-            root,
+            spooler,
             progress,
         )
     }
 
     /// Fetches all the layers, and builds the tree that they make.
-    pub fn unpack(&self, root: &Root, progress: &Progress) -> Result<Tree> {
-        let layers = self.fetch_from(0, root, progress)?;
+    pub fn unpack(&self, spooler: &Spooler, progress: &Progress) -> Result<Tree> {
+        let layers = self.fetch_from(0, spooler, progress)?;
         progress.stage("applying layers", 0);
         let mut tree = Tree::default();
         for layer in layers {

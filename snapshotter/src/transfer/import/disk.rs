@@ -1,5 +1,6 @@
 //! Imports a raw disk image or a VHS file as one layer.
 
+use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -8,6 +9,7 @@ use snapblk_cache::model::block::SECTOR_BYTES;
 use snapblk_cache::model::limits::check_disk_size;
 use snapblk_cache::{Code, Result};
 
+use crate::free_space;
 use crate::image::input::DiskImage;
 use crate::image::{Format, raw};
 use crate::transfer::download::{self, Download, Object};
@@ -49,6 +51,9 @@ fn import_vhs(
         ));
     }
     let size_bytes = disk_size(index.size_bytes, wanted_bytes)?;
+    let data_bytes = (index.frames.count() * index.frames.frame_bytes()) as u64;
+    let root_folder = File::open(work.catalog.root().path())?;
+    free_space::check_fits(data_bytes, free_space::available_bytes(&root_folder)?)?;
 
     let layer = Layer::open(work.catalog.root(), layer.id())?;
     let fill = download::begin(layer, &index)?.expect("a new layer is not sealed");

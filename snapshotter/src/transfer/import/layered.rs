@@ -17,6 +17,7 @@ use crate::image::container::{ContainerImage, FetchedLayer};
 use crate::image::entry_log::EntryLog;
 use crate::image::ext4::{self, Filesystem, Geometry, Identity, Walk};
 use crate::image::input::Files;
+use crate::image::spool::Spooler;
 use crate::image::tree::Tree;
 use crate::transfer::work::Work;
 
@@ -33,7 +34,12 @@ pub struct Built {
 }
 
 /// Fails with a usage error if the standard layout does not fit in `wanted_bytes`.
-pub fn build(work: &mut Work<'_>, files: &mut Files, wanted_bytes: Option<u64>) -> Result<Built> {
+pub fn build(
+    work: &mut Work<'_>,
+    files: &mut Files,
+    spooler: &Spooler,
+    wanted_bytes: Option<u64>,
+) -> Result<Built> {
     let room = Geometry::standard(wanted_bytes.unwrap_or(MAX_DISK_BYTES)).ok_or_else(ext4::full)?;
     match files {
         Files::Tree(tree) => {
@@ -43,7 +49,7 @@ pub fn build(work: &mut Work<'_>, files: &mut Files, wanted_bytes: Option<u64>) 
             finish(work, builder, tree, wanted_bytes)
         }
         Files::Container(container) => {
-            let (builder, mut tree) = build_steps(work, container, room)?;
+            let (builder, mut tree) = build_steps(work, container, spooler, room)?;
             let built = finish(work, builder, &mut tree, wanted_bytes)?;
             Ok(Built {
                 image: Some(container.image.clone()),
@@ -65,6 +71,7 @@ fn seed_from_names(tree: &Tree) -> [u32; 4] {
 fn build_steps(
     work: &mut Work<'_>,
     container: &ContainerImage,
+    spooler: &Spooler,
     room: Geometry,
 ) -> Result<(Builder, Tree)> {
     let steps = steps::divide(&container.layer_digests());
@@ -74,8 +81,7 @@ fn build_steps(
     let Some(first) = new_steps.first() else {
         return Ok((builder, tree));
     };
-    let fetched =
-        container.fetch_from(first.image_layers.start, work.catalog.root(), work.progress)?;
+    let fetched = container.fetch_from(first.image_layers.start, spooler, work.progress)?;
     let mut fetched = fetched.into_iter();
     for step in new_steps {
         let tars = apply(

@@ -42,6 +42,7 @@ use super::annotations::Annotations;
 use super::copied::Copied;
 use super::work::Work;
 use crate::image::input::{Files, Input, InputReader};
+use crate::image::spool::Spooler;
 use crate::image::{Format, ext4};
 
 /// Makes a snapshot from a disk image, a folder, a tar or a container image.
@@ -107,25 +108,32 @@ fn build(work: &mut Work<'_>, source: &Path, request: &Import) -> Result<Built> 
     // A pipe is read before any layer is made. So however long it stalls, there is nothing of it in the
     // root that a kill could leave behind.
     let stream = work.stream.take();
+    let spooler = Spooler::new(work.catalog.root(), request.size_bytes)?;
     let reader = InputReader {
         source,
         format: request.format,
         root: work.catalog.root(),
+        spooler: &spooler,
         progress: work.progress,
     };
     match reader.read(stream)? {
         Input::Disk(image) => build_one_layer(work, |work, layer| {
             disk::import(work, &image, source, layer, request.size_bytes)
         }),
-        Input::Files(files) => build_files(work, files, request),
+        Input::Files(files) => build_files(work, files, &spooler, request),
     }
 }
 
-fn build_files(work: &mut Work<'_>, mut files: Files, request: &Import) -> Result<Built> {
+fn build_files(
+    work: &mut Work<'_>,
+    mut files: Files,
+    spooler: &Spooler,
+    request: &Import,
+) -> Result<Built> {
     if !request.is_private {
-        match layered::build(work, &mut files, request.size_bytes) {
+        match layered::build(work, &mut files, spooler, request.size_bytes) {
             // One layer has no deleted files, and its tables can be fitted to a small disk.
-            Err(error) if error.code == Code::Usage => {
+            Err(error) if error.code == Code::Usage && !spooler.is_over_limit() => {
                 tracing::info!("importing without sharing, since {error}")
             }
             result => return result,
@@ -134,10 +142,12 @@ fn build_files(work: &mut Work<'_>, mut files: Files, request: &Import) -> Resul
 
     let (tree, image) = match files {
         Files::Tree(tree) => (tree, None),
-        Files::Container(container) => (
-            container.unpack(work.catalog.root(), work.progress)?,
-            Some(container.image),
-        ),
+        Files::Container(container) => {
+            // The layers that were fetched above are gone, and no longer count.
+            let spooler = Spooler::new(work.catalog.root(), request.size_bytes)?;
+            let tree = container.unpack(&spooler, work.progress)?;
+            (tree, Some(container.image))
+        }
     };
     let built = build_one_layer(work, |work, layer| {
         ext4::write_flat(tree, layer, request.size_bytes, work.progress)
