@@ -289,3 +289,30 @@ fn stock_firecracker_boots_on_our_socket_and_its_guests_fsync_reaches_the_disk()
         "extra=1\nwrite back\nflushed\ndurable\nbye\ngrown\nexit 9\nrunning on Firecracker\nprecious\n"
     );
 }
+
+#[test]
+#[cfg_attr(not(has_guest), ignore = "QEMU or busybox-static is not installed")]
+fn a_guest_that_floods_its_serial_console_takes_no_space_and_its_last_words_are_shown() {
+    let host = host_with_busybox();
+    let script =
+        "echo up; read -r _; yes flood | head -c 600000 >/dev/console; echo done; read -r _
+        echo last words >/dev/console; sleep 1; reboot -f";
+    let (mut run, mut lines) = guest::start(&host, "disk", script);
+    let mut input = run.0.stdin.take().unwrap();
+    let used_bytes = || -> u64 {
+        let files = files_in(host.root.join("run"));
+        let sizes = files.iter().filter_map(|file| fs::metadata(file).ok());
+        sizes.map(|file| file.len()).sum()
+    };
+
+    assert_eq!(lines.next().unwrap().unwrap(), "up");
+    let before = used_bytes();
+    input.write_all(b"\n").unwrap();
+    assert_eq!(lines.next().unwrap().unwrap(), "done");
+    assert!(used_bytes() < before + 100_000);
+
+    input.write_all(b"\n").unwrap();
+    assert_eq!(run.wait().code(), Some(125));
+    let said = fs::read_to_string(host.path("run.log")).unwrap();
+    assert!(said.contains("last words"), "{said}");
+}

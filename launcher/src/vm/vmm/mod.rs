@@ -28,6 +28,7 @@ use snapblk_cache::ipc::socket::Socket;
 use snapblk_cache::{Code, Context, Error, Result};
 
 pub use self::api::{Api, HostDevices, VmState};
+use self::console_log::ConsoleLog;
 pub use self::drives::{DiskEndpoint, Drive};
 use self::launch::Launch;
 pub use self::machine::{Machine, VmmKind, VolumeRequest};
@@ -41,6 +42,7 @@ use crate::engine::host::Host;
 pub struct Vm {
     scratch: Scratch,
     launch: Launch,
+    console_log: ConsoleLog,
     kind: VmmKind,
     /// What keeps Firecracker from running on this host, if anything does.
     why_not_firecracker: Option<String>,
@@ -73,6 +75,7 @@ impl Vm {
         Ok(Self {
             scratch,
             launch,
+            console_log: ConsoleLog::start()?,
             kind,
             why_not_firecracker,
             is_suspendable: machine.is_suspendable,
@@ -191,8 +194,8 @@ impl Vm {
             command.arg("--api-sock").arg(socket);
         }
 
-        let console = console_log::open(Path::new(&self.path(VmFile::ConsoleLog)))?;
-        command.stdout(console.try_clone()?).stderr(console);
+        command.stdout(self.console_log.writer()?);
+        command.stderr(self.console_log.writer()?);
         if self.is_suspendable {
             // The VMM finds its drives through its standard input. `Drive::file` says why.
             command.stdin(self.scratch.open_folder()?);
@@ -204,8 +207,7 @@ impl Vm {
 
     /// An error that adds to `what` the reason that the VMM or the guest's kernel has printed.
     pub fn failure(&self, what: &str) -> Error {
-        let log = self.path(VmFile::ConsoleLog);
-        Code::Failed.error(console_log::explain(what, Path::new(&log)))
+        Code::Failed.error(self.console_log.explain(what))
     }
 }
 

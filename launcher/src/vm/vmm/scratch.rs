@@ -17,7 +17,6 @@ pub enum VmFile {
     Drive(Drive),
     Kernel,
     Initramfs,
-    ConsoleLog,
     FirecrackerConfig,
     FirecrackerApi,
     /// Firecracker's end of the guest's vsock device.
@@ -38,7 +37,6 @@ impl VmFile {
             Self::Drive(drive) => return drive.file_name(),
             Self::Kernel => "kernel",
             Self::Initramfs => "initramfs",
-            Self::ConsoleLog => "console",
             Self::FirecrackerConfig => "firecracker.json",
             Self::FirecrackerApi => "api",
             Self::Vsock => "vsock",
