@@ -132,7 +132,7 @@ fn assert_refused(host: &Host, flags: &str, cause: &str) {
 }
 
 #[test]
-fn a_vm_with_another_writable_device_does_not_boot_as_suspendable() {
+fn a_vm_with_a_device_that_cannot_be_saved_does_not_boot_as_suspendable() {
     let host = host_with_version("1.16.1");
     let configure = |config: Value| fs::write(host.path("vm.json"), config.to_string()).unwrap();
     for (config, cause) in [
@@ -146,7 +146,15 @@ fn a_vm_with_another_writable_device_does_not_boot_as_suspendable() {
         ),
         (
             json!({ "drives": [{ "drive_id": "data", "socket": "socket" }] }),
-            "drive \"data\"",
+            "vhost-user drive",
+        ),
+        (
+            json!({ "drives": [{ "drive_id": "data", "socket": "socket", "is_read_only": true }] }),
+            "vhost-user drive",
+        ),
+        (
+            json!({ "memory-hotplug": { "total_size_mib": 1024 } }),
+            "memory-hotplug",
         ),
         // Firecracker would put this one in the place of ours.
         (

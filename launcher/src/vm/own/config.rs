@@ -3,7 +3,7 @@
 use serde_json::Value;
 use snapblk_cache::{Code, Error, Result};
 
-use crate::vm::vmm::Api;
+use crate::vm::vmm::{Api, savable};
 
 /// A drive that is a file.
 pub struct Drive {
@@ -58,20 +58,10 @@ impl VmConfig {
                 "the VM has huge pages, which Firecracker cannot resume from a file; boot it without",
             ));
         }
-        if !self.json["memory-hotplug"].is_null() {
-            return Err(Code::Unsupported.error(
-                "the VM has memory-hotplug, and snapblk cannot save such memory; boot it without",
-            ));
-        }
+        savable::check_devices(&self.json)?;
 
         for drive in self.devices("drives") {
             let id = &drive["drive_id"];
-            if !drive["path_on_host"].is_string() {
-                return Err(Code::Unsupported.error(format!(
-                    "Firecracker cannot save a VM with a vhost-user drive, such as {id}; give it a \
-                     file from \"snapblk mount\" instead"
-                )));
-            }
             let is_saved = saved_drives.iter().any(|saved| id == saved);
             if !is_saved && drive["is_read_only"] != true {
                 return Err(writable_error("drive", id, ", or add its disk with --with"));

@@ -12,7 +12,7 @@ use super::drives::{self, Drive};
 use super::launch::Launch;
 use super::machine::Machine;
 use super::scratch::{Scratch, VmFile};
-use super::{discard, version};
+use super::{discard, savable, version};
 use crate::vm::guest::protocol::{USE_VSOCK, VSOCK_PORT};
 
 const KERNEL_ARGUMENTS: &str =
@@ -33,6 +33,7 @@ pub fn launch(program: PathBuf, machine: &Machine, scratch: &Scratch) -> Result<
     if machine.is_suspendable {
         let version = version::of_program(&program)?;
         version::check_can_suspend(&version).context(|| "cannot use --suspendable")?;
+        savable::check_devices(&config).context(|| "cannot use --suspendable")?;
         keep_suspendable(&mut config["machine-config"])?;
         if discard::is_offered(&program, &version) {
             offer_discard(&mut config, machine.volumes.len());

@@ -13,6 +13,7 @@ mod packages;
 pub mod probe;
 mod process;
 mod qemu;
+pub mod savable;
 mod scratch;
 mod trial;
 pub mod version;
