@@ -15,12 +15,14 @@ use zerocopy::little_endian::U32;
 
 const SECTOR_BYTES: usize = 512;
 const BZIMAGE_MAGIC: [u8; 4] = *b"HdrS";
+const ZBOOT_MAGIC: [u8; 8] = *b"MZ\0\0zimg";
 
 /// The first bytes of each format that a kernel may be compressed in.
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 const LZ4_MAGIC: &[u8] = b"\x02\x21";
 const XZ_MAGIC: &[u8] = b"\xfd7";
 const ZSTD_MAGIC: &[u8] = b"\x28\xb5";
+const COMPRESSION_MAGICS: [&[u8]; 4] = [GZIP_MAGIC, LZ4_MAGIC, XZ_MAGIC, ZSTD_MAGIC];
 
 /// The start of an x86 bzImage, with the fields of Linux's boot protocol that we need.
 #[derive(FromBytes)]
@@ -33,6 +35,16 @@ struct BzImageHeader {
     magic: [u8; 4],
     _before_payload: [u8; 0x248 - 0x206],
     /// Where the compressed kernel starts, counted from the end of the setup code.
+    payload_offset: U32,
+    payload_bytes: U32,
+}
+
+/// The start of an EFI program that unpacks a kernel, which Linux calls zboot and builds for arm64.
+#[derive(FromBytes)]
+#[repr(C)]
+struct ZbootHeader {
+    magic: [u8; 8],
+    /// Where the compressed kernel starts, counted from the start of the file.
     payload_offset: U32,
     payload_bytes: U32,
 }
@@ -68,7 +80,7 @@ pub fn place_uncompressed(
 fn unpack(image: &Path, target: &Path, busybox: &Path, cache_at: Option<&Path>) -> Result<()> {
     let bytes = fs::read(image)?;
     let Some(payload) = compressed_payload(&bytes) else {
-        // It is no bzImage, so it may be one that Firecracker can boot as it is.
+        // Firecracker may be able to boot it as it is.
         return Ok(symlink(image, target)?);
     };
     let kernel = decompress(payload, busybox)?;
@@ -85,8 +97,29 @@ fn unpack(image: &Path, target: &Path, busybox: &Path, cache_at: Option<&Path>) 
     Ok(symlink(cached, target)?)
 }
 
-/// The compressed kernel within a bzImage, or `None` if this is no such image.
+/// The compressed kernel within an image, or `None` if this is no compressed image that we know.
 fn compressed_payload(image: &[u8]) -> Option<&[u8]> {
+    // An arm64 kernel cannot unpack itself, so the whole file may be compressed, as in `Image.gz`.
+    if COMPRESSION_MAGICS
+        .iter()
+        .any(|magic| image.starts_with(magic))
+    {
+        return Some(image);
+    }
+    zboot_payload(image).or_else(|| bzimage_payload(image))
+}
+
+fn zboot_payload(image: &[u8]) -> Option<&[u8]> {
+    let (header, _) = ZbootHeader::read_from_prefix(image).ok()?;
+    if header.magic != ZBOOT_MAGIC {
+        return None;
+    }
+    image
+        .get(header.payload_offset.get() as usize..)?
+        .get(..header.payload_bytes.get() as usize)
+}
+
+fn bzimage_payload(image: &[u8]) -> Option<&[u8]> {
     let (header, _) = BzImageHeader::read_from_prefix(image).ok()?;
     if header.magic != BZIMAGE_MAGIC {
         return None;
@@ -159,6 +192,35 @@ mod tests {
         assert_eq!(compressed_payload(&xz).unwrap(), b"\xfd7data");
         let gzip = bzimage(b"\x1f\x8bdata1234");
         assert_eq!(compressed_payload(&gzip).unwrap(), b"\x1f\x8bdata1234");
+    }
+
+    /// An EFI program that unpacks this payload, laid out by the offsets of Linux's header.
+    fn zboot(payload: &[u8]) -> Vec<u8> {
+        let mut image = vec![0; 200];
+        image[..8].copy_from_slice(b"MZ\0\0zimg");
+        image[8] = 200;
+        image[12] = payload.len().try_into().unwrap();
+        [&image, payload, b"trailer"].concat()
+    }
+
+    #[test]
+    fn each_form_of_an_arm64_kernel_is_unpacked() {
+        let folder = tempfile::tempdir().unwrap();
+        // It has the magic number of an EFI program too.
+        let kernel = [&b"MZ"[..], &[7; 54], b"ARM\x64", &[1; 4096]].concat();
+        // Like busybox, `env` runs the command that it is given.
+        let tools = Path::new("env");
+        let gzip = run_applet(tools, "gzip", &kernel).unwrap();
+        let zstd = zstd::encode_all(&kernel[..], 0).unwrap();
+
+        let images = [zboot(&gzip), zboot(&zstd), gzip, zstd, kernel.clone()];
+        for (number, bytes) in images.iter().enumerate() {
+            let image = folder.path().join(number.to_string());
+            let target = image.with_extension("placed");
+            fs::write(&image, bytes).unwrap();
+            place_uncompressed(&image, &target, tools, false).unwrap();
+            assert!(fs::read(target).unwrap() == kernel, "image {number}");
+        }
     }
 
     #[test]
