@@ -5,8 +5,9 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use serde_json::Value;
 use snapblk_tests::client::Client;
-use snapblk_tests::host::{Host, binaries, files_in};
+use snapblk_tests::host::{Host, binaries, files_in, list, text};
 use snapblk_tests::process::{Process, descendants, tool, wait_until};
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 
@@ -161,6 +162,32 @@ fn everything_works_as_an_ordinary_user_and_root_becomes_that_user() {
             .all(|file| fs::metadata(file).map_or(true, |file| file.uid() == NOBODY))
     );
     assert_eq!(host.neighbour().export("team/disk")[0], 1);
+}
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "mounting takes root")]
+fn the_doctor_tries_a_mount_and_leaves_none_behind() {
+    let host = Host::default();
+    let check_of_fuse = |wrapper: &[&str]| {
+        let output = host.wrapped(wrapper, "--json doctor").output().unwrap();
+        let diagnosis: Value = serde_json::from_slice(&output.stdout).unwrap();
+        let mut checks = list(&diagnosis["checks"]).iter();
+        checks
+            .find(|check| check["name"] == "fuse")
+            .unwrap()
+            .clone()
+    };
+    assert_eq!(check_of_fuse(&[])["status"], "ok");
+
+    // A security module refuses the call in this way, to us and to `fusermount3`.
+    let refused = check_of_fuse(&["strace", "-fo", "trace", "-e", "inject=mount:error=EACCES"]);
+    assert_eq!(refused["status"], "warning");
+    assert!(text(&refused["detail"]).contains("Permission denied"));
+    assert!(text(&refused["remedy"]).contains("AppArmor"));
+
+    let mounts = fs::read_to_string("/proc/mounts").unwrap();
+    assert!(!mounts.contains(host.root.to_str().unwrap()));
+    assert_eq!(host.shell("find root/run -name 'vm-*'"), "");
 }
 
 #[test]

@@ -22,5 +22,6 @@ pub(crate) mod worker;
 
 pub use self::keeper::{Backing, Mount, Plan};
 pub use self::memory_diff::MemoryDiffFile;
+pub(crate) use self::mount_point::MountPoint;
 pub use self::mount_point::{MountSite, detach_dead_mounts, detach_if_dead};
 pub use self::register::{DeadMount, dead_mounts, forget_ended_mounts, frozen_mount_sockets};

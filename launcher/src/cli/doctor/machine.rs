@@ -1,25 +1,28 @@
 //! Checks what snapblk needs of the machine: its own binaries, Firecracker, and the kernel.
 
 use std::fs::{self, File};
+use std::path::Path;
 use std::process::Command;
 
 use indicatif::BinaryBytes;
 use rustix::process::{Resource, getrlimit};
 use snapblk_cache::Result;
+use snapblk_cache::host::root::Root;
 
 use super::check::{Check, Finding};
 use crate::engine::host;
-use crate::vm::vmm::{probe, version};
+use crate::vm::vmm::{Drive, Scratch, VmFile, probe, version};
 
 /// A deep stack, and the fill daemon with a few hundred disks, need this many.
 const MIN_OPEN_FILES: u64 = 4096;
 
-pub fn checks() -> Vec<Check> {
+/// `root` is `None` if it cannot be opened.
+pub fn checks(root: Option<&Root>) -> Vec<Check> {
     vec![
         binaries().named("binaries"),
         kvm().named("kvm"),
         firecracker().named("vmm"),
-        fuse().named("fuse"),
+        fuse(root).named("fuse"),
         io_uring().named("io_uring"),
         landlock().named("landlock"),
         seccomp().named("seccomp"),
@@ -82,7 +85,7 @@ fn firecracker_version() -> Result<String> {
     version::of_program(&probe::firecracker()?)
 }
 
-fn fuse() -> Finding {
+fn fuse(root: Option<&Root>) -> Finding {
     let remedy = "load the kernel's fuse module and install fuse3, \
                   if you need \"snapblk mount\" or \"snapblk run --suspendable\"";
     if let Err(error) = File::options().read(true).write(true).open("/dev/fuse") {
@@ -92,7 +95,22 @@ fn fuse() -> Finding {
     if !rustix::process::geteuid().is_root() && probe::find_on_path("fusermount3").is_none() {
         return Finding::warning("fusermount3 is not on PATH", remedy);
     }
-    Finding::ok("disks can be mounted as files")
+
+    let Some(scratch) = root.and_then(|root| Scratch::new(root).ok()) else {
+        // The root's own checks say what is wrong with it.
+        return Finding::ok("FUSE is installed, but no mount could be tried in the root");
+    };
+    // A security module decides by the path, so this is where `run --suspendable` mounts.
+    let path = scratch.path(VmFile::Drive(Drive::Disk));
+    match snapblk_backend::probe::mount(Path::new(&path)) {
+        Ok(()) => Finding::ok("disks can be mounted as files"),
+        Err(error) => Finding::warning(
+            error,
+            "if AppArmor confines fusermount3, allow it to mount on files under the root, in \
+             /etc/apparmor.d/local/fusermount3; in a container, allow the mount system call; until \
+             then, \"snapblk mount\" and \"snapblk run --suspendable\" may fail",
+        ),
+    }
 }
 
 fn io_uring() -> Finding {

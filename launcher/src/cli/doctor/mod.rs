@@ -21,7 +21,7 @@ pub struct Diagnosis {
 
 /// `host` is an error if the root or its settings cannot be used. The machine is checked even then.
 pub fn doctor(host: Result<Host>) -> Diagnosis {
-    let mut checks = machine::checks();
+    let mut checks = machine::checks(host.as_ref().ok().map(Host::root));
     match host {
         Ok(host) => {
             checks.extend(root::checks(&host));
