@@ -84,6 +84,7 @@ pub fn import(root: &Root, source: &str, name: &str, image: &File) -> Result<Vec
         size_bytes: None,
         format: None,
         is_private: false,
+        credentials: None,
         annotations: Annotations::default(),
     };
     let store_url = root.path().join("no-store").display().to_string();

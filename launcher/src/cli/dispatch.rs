@@ -40,6 +40,7 @@ pub fn dispatch(host: &Host, command: Command, reached: Reached, output: Output)
                 size_bytes: size,
                 format,
                 is_private: no_share,
+                credentials: host.registry_credentials.clone(),
                 annotations: annotations.into(),
             };
             let imported = import::import(host, request, source.stream)?;

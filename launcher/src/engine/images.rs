@@ -83,6 +83,7 @@ fn import_once(host: &Host, image: &str) -> Result<Reference> {
         size_bytes: None,
         format: None,
         is_private: false,
+        credentials: host.registry_credentials.clone(),
         annotations: Annotations::default(),
     };
     let imported = snapshotter::run(host, job)?;

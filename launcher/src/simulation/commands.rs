@@ -129,6 +129,7 @@ impl Command {
                     size_bytes: Some(images::SIZE_BYTES),
                     format: None,
                     is_private: false,
+                    credentials: None,
                     annotations: Annotations::default(),
                 };
                 let entry = import::import(host, request, None)?.copied.entry;

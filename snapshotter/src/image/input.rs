@@ -10,7 +10,7 @@ use snapblk_cache::model::error::if_present;
 use snapblk_cache::{Code, Error, Result};
 
 use super::archive::{self, Ending};
-use super::container::{ContainerImage, Resolver, Source, holds_saved_images};
+use super::container::{ContainerImage, RegistryCredentials, Resolver, Source, holds_saved_images};
 use super::decompress::decompress;
 use super::detect::{Detected, detect};
 use super::folder;
@@ -59,6 +59,7 @@ pub struct InputReader<'a> {
     pub source: &'a Path,
     /// The format that the user has given, in which case the file is not examined.
     pub format: Option<Format>,
+    pub credentials: Option<&'a RegistryCredentials>,
     pub root: &'a Root,
     pub spooler: &'a Spooler,
     pub progress: &'a Progress,
@@ -69,6 +70,7 @@ impl InputReader<'_> {
     pub fn read(&self, stream: Option<File>) -> Result<Input> {
         let resolver = Resolver {
             source: &self.source.to_string_lossy(),
+            credentials: self.credentials,
             progress: self.progress,
         };
         if let Some(source) = Source::parse(self.source) {

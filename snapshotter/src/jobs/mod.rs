@@ -18,7 +18,7 @@ pub use self::requests::{
     Request, Restore, Resume, Trim, Verify, VerifyRemote,
 };
 pub use crate::image::Format;
-pub use crate::image::container::Source as ImageSource;
+pub use crate::image::container::{RegistryCredentials, Source as ImageSource};
 pub use crate::repository::gc::{Collected, TurnedBack};
 pub use crate::repository::holds::HoldReport;
 pub use crate::repository::inventory::{Inventory, StoredGeneration};

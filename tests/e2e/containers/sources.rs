@@ -1,15 +1,14 @@
 //! Each kind of source gives the image that it names.
 
 use std::fs::{self, File};
-use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use serde_json::{Value, json};
-use snapblk_tests::guest;
 use snapblk_tests::host::{Host, list, text};
 use snapblk_tests::process::tool;
 use snapblk_tests::proxy::{self, Message};
+use snapblk_tests::{guest, packaged};
 
 use super::images::{ACCOUNT, Layer, Registry, build, busybox_in_registry, greeter};
 use super::{assert_nothing_is_left, debugfs, hello};
@@ -17,10 +16,24 @@ use crate::exit::*;
 
 /// [`ACCOUNT`] in base 64.
 const AUTH: &str = "dGVzdGVyOm9wZW4tc2VzYW1l";
+/// The same user with another password.
+const WRONG_AUTH: &str = "dGVzdGVyOndyb25n";
 
 fn configure_docker(host: &Host, folder: &str, config: &Value) {
     fs::create_dir_all(host.path(folder)).unwrap();
     fs::write(host.path(folder).join("config.json"), config.to_string()).unwrap();
+}
+
+/// Puts the credential helper `vault`, which knows [`ACCOUNT`] and only we may run, into a folder.
+fn install_credential_helper(host: &Host, folder: &str) {
+    let (user, password) = ACCOUNT.split_once(':').unwrap();
+    let answer = json!({ "Username": user, "Secret": password });
+    let script = format!("#!/bin/sh\nread server\necho '{answer}'");
+    fs::write(host.path("script"), script).unwrap();
+    // A file that this process wrote could still be open in another test's child, and so be busy.
+    host.shell(&format!(
+        "install -m 700 script {folder}/docker-credential-vault"
+    ));
 }
 
 #[test]
@@ -139,7 +152,7 @@ fn a_login_comes_from_dockers_config_or_its_credential_helper() {
     configure_docker(
         &host,
         ".docker",
-        &json!({ "auths": { &server: { "auth": "dGVzdGVyOndyb25n" } } }),
+        &json!({ "auths": { &server: { "auth": WRONG_AUTH } } }),
     );
     host.fails(
         &format!("import {source} base"),
@@ -168,20 +181,69 @@ fn a_login_comes_from_dockers_config_or_its_credential_helper() {
         UNAVAILABLE,
         "credential helper",
     );
-    let (user, password) = ACCOUNT.split_once(':').unwrap();
-    let script = format!(
-        "#!/bin/sh\nread server\necho '{}'",
-        json!({ "Username": user, "Secret": password })
-    );
-    fs::write(host.path("script"), script).unwrap();
-    // A file that this process wrote could still be open in another test's child, and so be busy.
-    host.shell("cp script other/docker-credential-vault");
-    fs::set_permissions(
-        host.path("other/docker-credential-vault"),
-        PermissionsExt::from_mode(0o755),
-    )
-    .unwrap();
+    install_credential_helper(&host, "other");
     assert_eq!(hello(&host, &source), "private");
+}
+
+#[test]
+fn of_several_logins_the_one_that_docker_would_choose_is_used() {
+    let (mut host, registry) = (Host::default(), Registry::start(true));
+    greeter(&host, "private", &[]);
+    let source = registry.push(&host, "private", "");
+    let server = registry.address.to_string();
+    install_credential_helper(&host, ".");
+    host.environment = vec![("PATH", host.path("").into())];
+
+    let right = json!({ &server: { "auth": AUTH } });
+    let stale = json!({ &server: { "auth": WRONG_AUTH } });
+    for config in [
+        json!({ "auths": stale, "credsStore": "vault" }),
+        json!({ "auths": stale, "credsStore": "absent", "credHelpers": { &server: "vault" } }),
+        json!({ "auths": right, "credsStore": "absent", "credHelpers": { &server: "" } }),
+        json!({ "auths": right, "credsStore": "" }),
+    ] {
+        configure_docker(&host, ".docker", &config);
+        assert_eq!(hello(&host, &source), "private", "{config}");
+    }
+
+    // An empty variable counts as unset.
+    host.environment.push(("DOCKER_CONFIG", "".into()));
+    assert_eq!(hello(&host, &source), "private");
+
+    configure_docker(&host, ".docker", &json!({ "auths": stale }));
+    let inline = json!({ "auths": right }).to_string();
+    host.environment.push(("DOCKER_AUTH_CONFIG", inline.into()));
+    assert_eq!(hello(&host, &source), "private");
+}
+
+#[test]
+#[cfg_attr(not(has_mounts), ignore = "becoming another user takes root")]
+fn roots_login_is_used_on_a_root_that_another_user_owns() {
+    let (maker, registry) = (Host::default(), Registry::start(true));
+    greeter(&maker, "private", &[]);
+    let source = registry.push(&maker, "private", "");
+    let in_file = json!({ "auths": { registry.address.to_string(): { "auth": AUTH } } });
+    let in_helper = json!({ "credsStore": "vault" });
+
+    for (config, line) in [
+        (&in_file, format!("import {source} base")),
+        (&in_helper, format!("create disk --from {source}")),
+        // The import comes before the search for the kernel.
+        (
+            &in_file,
+            format!("run disk --from {source} --kernel absent -d"),
+        ),
+    ] {
+        let mut host = packaged::host();
+        let folder = packaged::private_folder(&host, ".docker", 0);
+        configure_docker(&host, ".docker", config);
+        install_credential_helper(&host, ".docker");
+        let path = format!("{}:/usr/bin", folder.display());
+        host.environment.push(("PATH", path.into()));
+
+        let (_, result) = host.attempt(&line);
+        assert!(!host.names("").is_empty(), "{line}: {result}");
+    }
 }
 
 #[test]

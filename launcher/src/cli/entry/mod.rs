@@ -1,6 +1,7 @@
 //! The `main` function of each of the three binaries.
 
 mod backend;
+mod registry_login;
 mod snapblk;
 mod snapshotter;
 

@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use snapblk_cache::Result;
 
+use super::registry_login::{image_in, image_of, open_host_for};
 use crate::cli::args::{Cli, Command, Global};
 use crate::cli::global::{host_config, open_host};
 use crate::cli::log::{self, LogStyle};
@@ -64,7 +65,8 @@ fn run_command(cli: Cli, output: Output) -> Result<ExitCode> {
         }
         command => {
             let reached = reach::reach(global, &command)?;
-            dispatch::dispatch(&open_host(global)?, command, reached, output)?;
+            let host = open_host_for(global, image_of(&command))?;
+            dispatch::dispatch(&host, command, reached, output)?;
             Ok(ExitCode::SUCCESS)
         }
     }
@@ -114,7 +116,7 @@ fn run_detached(global: &Global, run: flags::Run, output: Output) -> Result<Exit
 
 fn run_vm(global: &Global, run: flags::Run, starter: Option<&Starter>) -> Result<ExitCode> {
     log::start(LogStyle::WARNINGS_AS_TEXT);
-    let host = open_host(global)?;
+    let host = open_host_for(global, image_in(run.from.as_ref()))?;
     let disk = run.disk.clone();
     let status = vm::run::run(&host, &disk, run.into(), starter)?;
     Ok(ExitCode::from(status))

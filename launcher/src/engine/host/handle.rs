@@ -10,6 +10,7 @@ use snapblk_cache::host::root::Root;
 use snapblk_cache::host::store_url;
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::{Context, Result};
+use snapblk_snapshotter::jobs::RegistryCredentials;
 
 use super::root::open_root;
 use crate::engine::reporter::{Reporter, Silent, Stage};
@@ -54,6 +55,7 @@ impl HostConfig {
             store: self.store.clone(),
             mirror: self.mirror.clone(),
             config: self.config.clone(),
+            registry_credentials: None,
             reporter: Arc::new(Silent),
         }
     }
@@ -82,6 +84,8 @@ pub struct Host {
     /// The mirror that was requested. An empty one turns off the configured mirror.
     pub mirror: Option<String>,
     pub config: Config,
+    /// The caller's credentials for the image that the command names, if it has become another user since.
+    pub registry_credentials: Option<RegistryCredentials>,
     reporter: Arc<dyn Reporter>,
 }
 

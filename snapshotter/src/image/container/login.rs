@@ -1,31 +1,17 @@
-//! Logs in to a registry with the credentials that Docker has stored for it.
+//! Logs in to a registry with a password, or with none.
 //!
 //! A registry either takes the password with each request, or sends us to a token service, which
 //! trades the password for a token. A token service also gives tokens for public images to those
 //! who have no password.
 
-use docker_credential::{CredentialRetrievalError, DockerCredential};
 use http_auth::{ChallengeParser, ChallengeRef};
 use reqwest::header::WWW_AUTHENTICATE;
 use reqwest::{RequestBuilder, Response, Url};
 use serde::Deserialize;
 use snapblk_cache::{Code, Error, Result};
 
+use super::credentials::Credentials;
 use crate::image::quote::quoted;
-
-/// The name under which Docker stores the credentials for Docker Hub.
-const DOCKER_HUB_KEY: &str = "https://index.docker.io/v1/";
-
-enum Credentials {
-    Password {
-        user: String,
-        password: String,
-    },
-    /// A public image can be read all the same, so `why` is shown only if the registry refuses us.
-    Missing {
-        why: String,
-    },
-}
 
 pub struct Login {
     registry: String,
@@ -41,10 +27,10 @@ struct TokenAnswer {
 }
 
 impl Login {
-    pub fn new(registry: &str) -> Self {
+    pub fn new(registry: &str, credentials: Credentials) -> Self {
         Self {
             registry: registry.into(),
-            credentials: stored_credentials(registry),
+            credentials,
             token: None,
         }
     }
@@ -110,7 +96,8 @@ impl Login {
 /// `None` if the registry does not work with tokens.
 pub fn token_url(refusal: &Response, repository: &str) -> Option<Url> {
     let challenge = bearer_challenge(refusal)?;
-    // A registry that we were redirected to may have the repository under another name.
+    // The challenge names the scope, since a proxy or a mirror may have the repository under another name.
+    // We never ask for more than one pull.
     let scope = parameter(&challenge, "scope");
     let scope = scope.filter(|scope| scope.ends_with(":pull") && !scope.contains(' '));
     let scope = scope.unwrap_or_else(|| format!("repository:{repository}:pull"));
@@ -139,37 +126,4 @@ fn parameter(challenge: &ChallengeRef<'_>, wanted: &str) -> Option<String> {
     let mut parameters = challenge.params.iter();
     let (_, value) = parameters.find(|(name, _)| name.eq_ignore_ascii_case(wanted))?;
     Some(value.to_unescaped())
-}
-
-fn stored_credentials(registry: &str) -> Credentials {
-    let key = match registry {
-        "docker.io" => DOCKER_HUB_KEY,
-        other => other,
-    };
-    match docker_credential::get_credential(key) {
-        Ok(DockerCredential::UsernamePassword(user, password)) => {
-            Credentials::Password { user, password }
-        }
-        Ok(DockerCredential::IdentityToken(_)) => Credentials::Missing {
-            why: "Docker has an identity token, and snapblk needs a password".into(),
-        },
-        Err(error) => Credentials::Missing {
-            why: explain(error),
-        },
-    }
-}
-
-fn explain(error: CredentialRetrievalError) -> String {
-    match error {
-        CredentialRetrievalError::NoCredentialConfigured => "Docker has none for it".into(),
-        CredentialRetrievalError::ConfigNotFound | CredentialRetrievalError::ConfigReadError => {
-            "Docker's config.json is missing or unreadable".into()
-        }
-        CredentialRetrievalError::HelperFailure {
-            helper,
-            stdout,
-            stderr,
-        } => format!("{helper} said {}", quoted((stdout + &stderr).trim())),
-        other => other.to_string(),
-    }
 }

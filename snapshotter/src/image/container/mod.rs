@@ -9,6 +9,7 @@
 
 mod blobs;
 mod choices;
+mod credentials;
 mod digest;
 mod layers;
 mod layout;
@@ -20,6 +21,7 @@ mod resolve;
 mod saved;
 mod source;
 
+pub use self::credentials::RegistryCredentials;
 pub use self::layers::FetchedLayer;
 pub use self::resolve::{ContainerImage, Resolver};
 pub use self::saved::holds_saved_images;

@@ -26,6 +26,7 @@ use snapblk_cache::{Code, Context, Error, Result};
 use tokio::runtime::Runtime;
 
 use super::blobs::{Blob, Blobs};
+use super::credentials::{Credentials, RegistryCredentials};
 use super::digest::{Digest, damaged};
 use super::login::{Login, token_url};
 use super::manifest;
@@ -55,6 +56,8 @@ const MAX_RESUMES: u32 = 5;
 pub struct Registry {
     reference: Reference,
     repository_url: String,
+    /// Those that the command has found. Without them, they are looked up at each login.
+    credentials: Option<Credentials>,
     client: Client,
     runtime: Runtime,
     /// This is `None` until the registry asks for a login. It is replaced when its token expires.
@@ -62,7 +65,7 @@ pub struct Registry {
 }
 
 impl Registry {
-    pub fn new(reference: &str) -> Result<Self> {
+    pub fn new(reference: &str, credentials: Option<&RegistryCredentials>) -> Result<Self> {
         let reference: Reference = reference.parse().map_err(|error| {
             Code::Usage.error(format!(
                 "{error}; write docker://[HOST/]NAME[:TAG][@DIGEST], in lower case"
@@ -78,6 +81,7 @@ impl Registry {
 
         Ok(Self {
             repository_url: format!("{scheme}://{host}/v2/{}", reference.repository()),
+            credentials: credentials.and_then(|found| found.for_registry(reference.registry())),
             reference,
             client,
             runtime,
@@ -133,7 +137,10 @@ impl Registry {
         let last_login = self.login.lock().expect("no holder panics").clone();
         let mut response = self.send_with_retries(&url, last_login.as_deref(), offset)?;
         if is_refusal_by(&url, &response) {
-            let login = Login::new(self.reference.registry());
+            let registry = self.reference.registry();
+            let credentials = self.credentials.clone();
+            let credentials = credentials.unwrap_or_else(|| Credentials::find(registry));
+            let login = Login::new(registry, credentials);
             let login = Arc::new(self.log_in(login, &response)?);
             *self.login.lock().expect("no holder panics") = Some(Arc::clone(&login));
 

@@ -6,6 +6,7 @@ use snapblk_cache::catalog::Image;
 use snapblk_cache::{Code, Context, Result};
 
 use super::blobs::Blobs;
+use super::credentials::RegistryCredentials;
 use super::digest::{Digest, damaged};
 use super::layers::{self, FetchedLayer, PackedLayer};
 use super::layout::Layout;
@@ -90,13 +91,14 @@ impl Layers {
 pub struct Resolver<'a> {
     /// The source as the user typed it, for the record.
     pub source: &'a str,
+    pub credentials: Option<&'a RegistryCredentials>,
     pub progress: &'a Progress,
 }
 
 impl Resolver<'_> {
     pub fn in_registry(&self, reference: &[u8]) -> Result<ContainerImage> {
         self.progress.stage("asking the registry", 0);
-        let registry = Registry::new(&String::from_utf8_lossy(reference))?;
+        let registry = Registry::new(&String::from_utf8_lossy(reference), self.credentials)?;
         let document = registry.read_named_manifest()?;
         self.follow_indexes(Box::new(registry), document)
     }

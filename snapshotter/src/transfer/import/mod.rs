@@ -41,6 +41,7 @@ use self::layered::Built;
 use super::annotations::Annotations;
 use super::copied::Copied;
 use super::work::Work;
+use crate::image::container::RegistryCredentials;
 use crate::image::input::{Files, Input, InputReader};
 use crate::image::spool::Spooler;
 use crate::image::{Format, ext4};
@@ -59,6 +60,9 @@ pub struct Import {
     /// Whether the snapshot must have nothing in common with any other import, earlier or later.
     #[serde(default)]
     pub is_private: bool,
+    /// The credentials for the source's registry, if this job's user could not find them.
+    #[serde(default)]
+    pub credentials: Option<RegistryCredentials>,
     /// The snapshot's labels and lifetime.
     #[serde(rename = "marks")]
     pub annotations: Annotations,
@@ -112,6 +116,7 @@ fn build(work: &mut Work<'_>, source: &Path, request: &Import) -> Result<Built> 
     let reader = InputReader {
         source,
         format: request.format,
+        credentials: request.credentials.as_ref(),
         root: work.catalog.root(),
         spooler: &spooler,
         progress: work.progress,
