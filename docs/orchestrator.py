@@ -52,7 +52,8 @@ class Sandbox:
         assert self.firecracker.stdout
         output = b""
         while not output.endswith(b"guest>"):
-            if not (byte := self.firecracker.stdout.read(1)):
+            # On x86, a guest that powers off only halts, and its Firecracker lives on.
+            if output.endswith(b"System halted") or not (byte := self.firecracker.stdout.read(1)):
                 raise RuntimeError(f"the VM has ended: {output!r}")
             output += byte
         return output.decode(errors="replace")
@@ -110,7 +111,6 @@ def start(host: Host, disk: str, uid: int) -> Iterator[Sandbox]:
             command += ["--config-file", "/vm.json"]
         firecracker = cleanup.enter_context(Popen(command, stdin=PIPE, stdout=PIPE, bufsize=0))
         cleanup.callback(firecracker.kill)
-
         sandbox = Sandbox(host, disk, jail, firecracker)
         if resumes:
             sandbox.snapblk("resume")

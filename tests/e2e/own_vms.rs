@@ -19,6 +19,7 @@ use crate::{memory, released, volumes};
 /// More than a guest changes between two commands, and far less than it has used since its boot.
 const FEW_PAGES_BYTES: usize = 12 * MIB;
 const LOST_TRACK: &str = "lost track";
+const ORCHESTRATOR: &str = include_str!("../../docs/orchestrator.py");
 
 /// A VM with the mount of its disk, which outlasts it.
 struct Sandbox {
@@ -356,8 +357,7 @@ fn add_python(tree: &Tree) {
     ignore = "it needs Firecracker, its jailer and root"
 )]
 fn the_orchestrator_in_the_manual_forks_and_moves_a_sandbox_under_the_real_jailer() {
-    const EXAMPLE: &str = include_str!("../../docs/orchestrator.py");
-    assert!(EXAMPLE.lines().count() < 150);
+    assert!(ORCHESTRATOR.lines().count() < 150);
     with_own_guest(add_python, |guest| {
         let mut host = packaged::host();
         let second_root = packaged::private_folder(&host, "second", packaged::SERVICE_USER);
@@ -366,7 +366,7 @@ fn the_orchestrator_in_the_manual_forks_and_moves_a_sandbox_under_the_real_jaile
             .push(("SNAPBLK_STORE", store.clone().into()));
         import_guest(&host, guest);
 
-        fs::write(host.path("orchestrator.py"), EXAMPLE).unwrap();
+        fs::write(host.path("orchestrator.py"), ORCHESTRATOR).unwrap();
         let folders = [
             host.binaries.clone(),
             own::tools(&host),
@@ -391,6 +391,53 @@ fn the_orchestrator_in_the_manual_forks_and_moves_a_sandbox_under_the_real_jaile
         assert_eq!(said, expected);
         assert_eq!(host.names("demo/check"), ["demo/checkpoint"]);
         assert!(files_in(host.path("jails")).is_empty());
+    });
+}
+
+#[test]
+#[cfg_attr(
+    not(all(has_guest, has_jailer, has_mounts)),
+    ignore = "it needs Firecracker, its jailer and root"
+)]
+fn the_orchestrator_pushes_a_guest_that_powers_off_and_follows_a_link_to_firecracker() {
+    const POWER_OFF: &str = r#"
+import signal, sys
+from orchestrator import *
+host = Host(*map(Path, sys.argv[1:]))
+host.snapblk("create", "box", "--from", "base", "--persist")
+try:
+    with start(host, "box", uid=61000) as box:
+        print(box.jail.parts[-3])
+        signal.signal(signal.SIGALRM, lambda *_: sys.exit("it hangs"))
+        signal.alarm(60)
+        box.shell("echo kept >/note; sync; poweroff -f")
+except RuntimeError as error:
+    print(str(error).split(":")[0])
+"#;
+    with_own_guest(add_python, |guest| {
+        let host = packaged::host();
+        import_guest(&host, guest);
+        fs::write(host.path("orchestrator.py"), ORCHESTRATOR).unwrap();
+        let tools = own::tools(&host);
+        host.shell("cd tools; cp firecracker firecracker-v1; ln -sf firecracker-v1 firecracker");
+
+        let folders = [
+            &*host.binaries,
+            &tools,
+            "/usr/bin".as_ref(),
+            "/bin".as_ref(),
+        ];
+        let said = tool(
+            Command::new("/usr/bin/python3")
+                .args(["-c", POWER_OFF])
+                .args([&host.root, &host.path("jails")])
+                .args([guest.join("kernel"), guest.join("initrd")])
+                .current_dir(host.path(""))
+                .env_clear()
+                .env("PATH", std::env::join_paths(folders).unwrap()),
+        );
+        assert_eq!(said, "firecracker-v1\nthe VM has ended\n");
+        assert_eq!(host.names("--remote"), ["box@1"]);
     });
 }
 

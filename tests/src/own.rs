@@ -120,11 +120,10 @@ pub fn tools(host: &Host) -> PathBuf {
     );
     let script = format!(
         r#"#!/bin/sh
-for word; do case $last in --id) id=$word;; --chroot-base-dir) base=$word;; esac; last=$word; done
-jail=$base/{}/$id/root
+for word; do case $last in --id) id=$word;; --chroot-base-dir) base=$word;; --exec-file) program=$(realpath $word);; esac; last=$word; done
+jail=$base/${{program##*/}}/$id/root
 for file in {}; do mkdir -p $jail${{file%/*}}; cp $file $jail$file; done
 exec {} "$@""#,
-        exec_name(),
         libraries.join(" "),
         program("SNAPBLK_TEST_JAILER", "jailer").display()
     );
