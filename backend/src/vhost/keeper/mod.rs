@@ -3,8 +3,8 @@
 //! The VMM's set-up messages are relayed to the worker and remembered. When the worker dies or is
 //! upgraded, they are replayed to a new one.
 
+mod acceptor;
 mod cache_mode;
-mod entrance;
 mod firecracker;
 pub(crate) mod message;
 mod relay;

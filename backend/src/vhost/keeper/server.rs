@@ -15,7 +15,7 @@ use snapblk_cache::ipc::channel::is_hang_up;
 use snapblk_cache::ipc::socket::Socket;
 use snapblk_cache::model::id::RecordId;
 
-use super::entrance::Entrance;
+use super::acceptor::Acceptor;
 use super::firecracker::Drive;
 use super::relay::Vmm;
 use super::session::{Next, Session};
@@ -64,7 +64,7 @@ enum Event {
     /// A command has connected.
     Client,
     /// The silent connection at this position has sent something, or has ended.
-    Greeting(usize),
+    FirstMessage(usize),
     /// Something has connected to the socket for VMMs.
     Connection,
 }
@@ -78,7 +78,7 @@ pub struct Keeper {
     stop_signals: SignalPipe,
     upgrade_signals: SignalPipe,
     attachment: Option<Attachment<Vmm>>,
-    entrance: Entrance,
+    acceptor: Acceptor,
     /// Whether to exit once no VMM is attached.
     is_ending: bool,
     /// This is the last field, so that the disk's lock outlives the worker and the socket.
@@ -109,7 +109,7 @@ impl Keeper {
             stop_signals,
             upgrade_signals,
             attachment: None,
-            entrance: Entrance::new(socket),
+            acceptor: Acceptor::new(socket),
             is_ending: false,
             owner,
         })
@@ -121,7 +121,7 @@ impl Keeper {
         Status {
             pid: std::process::id(),
             worker_pid: self.worker().map(WorkerProcess::id),
-            socket: self.entrance.path().map(|path| path.display().to_string()),
+            socket: self.acceptor.path().map(|path| path.display().to_string()),
             file: None,
             cache: None,
             read_only: self.workers.options().read_only,
@@ -164,7 +164,7 @@ impl Keeper {
             if was_attached && !is_attached {
                 tracing::info!("the VMM has left");
                 self.is_ending |= self.once;
-                self.entrance.stop_refusing();
+                self.acceptor.stop_refusing();
                 // Dropping the attachment has killed its worker, and waited for it.
                 last_sync = self.owner.guest_left();
                 tell(ServerEvent::Left);
@@ -198,10 +198,10 @@ impl Keeper {
         }
         sources.on_input(self.owner.control_socket(), Event::Client);
         if self.owner.vacancy().is_none() {
-            for (position, connection) in self.entrance.silent_connections().enumerate() {
-                sources.on_input(connection, Event::Greeting(position));
+            for (position, connection) in self.acceptor.silent_connections().enumerate() {
+                sources.on_input(connection, Event::FirstMessage(position));
             }
-            if let Some(listener) = self.entrance.listener() {
+            if let Some(listener) = self.acceptor.listener() {
                 sources.on_input(listener, Event::Connection);
             }
         }
@@ -214,7 +214,7 @@ impl Keeper {
     fn deadline(&self) -> Option<Instant> {
         let worker_due = self.attachment.as_ref().and_then(Attachment::deadline);
         let seal_due = self.owner.deadline();
-        let deadlines = [worker_due, seal_due, self.entrance.deadline()];
+        let deadlines = [worker_due, seal_due, self.acceptor.deadline()];
         deadlines.into_iter().flatten().min()
     }
 
@@ -235,7 +235,7 @@ impl Keeper {
             Event::WorkerNotice => self.supervise(|supervisor| supervisor.receive_notice()),
             Event::VacancyEnded => self.owner.end_vacancy(),
             Event::Client => self.answer_client(),
-            Event::Greeting(position) => self.attach(position),
+            Event::FirstMessage(position) => self.attach(position),
             Event::Connection => self.take_connection(),
         }
         Ok(())
@@ -243,7 +243,7 @@ impl Keeper {
 
     fn retry_what_is_due(&mut self) {
         let now = Instant::now();
-        self.entrance.note_time(now);
+        self.acceptor.note_time(now);
         self.supervise(|supervisor| supervisor.restart_if_due(now));
         self.supervise(|supervisor| supervisor.upgrade_if_due(now));
         self.owner.do_what_is_due(Instant::now());
@@ -295,8 +295,8 @@ impl Keeper {
 
     fn take_connection(&mut self) {
         let taken = match self.attachment {
-            Some(_) => self.entrance.refuse(Instant::now()),
-            None => self.entrance.accept(),
+            Some(_) => self.acceptor.refuse(Instant::now()),
+            None => self.acceptor.accept(),
         };
         if let Err(error) = taken {
             wait_to_accept_again(&error);
@@ -325,7 +325,7 @@ impl Keeper {
     fn begin_session(&mut self, position: usize) -> io::Result<Option<Session>> {
         // This goes first, so that its failure leaves the connection waiting.
         let inflight = inflight::create()?;
-        let Some(vmm) = self.entrance.take_if_vmm(position) else {
+        let Some(vmm) = self.acceptor.take_if_vmm(position) else {
             return Ok(None);
         };
         let size_bytes = self.owner.layers().size_bytes();

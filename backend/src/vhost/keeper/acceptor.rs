@@ -19,7 +19,7 @@ const MAX_SILENT: usize = 16;
 /// A VMM may connect just before its predecessor has gone, so it is refused only after this long.
 const HANDOVER_TIME: Duration = Duration::from_millis(500);
 
-pub struct Entrance {
+pub struct Acceptor {
     socket: Socket,
     /// The connections that have sent nothing yet, oldest first.
     silent: VecDeque<UnixStream>,
@@ -35,7 +35,7 @@ enum Backlog {
     Overdue,
 }
 
-impl Entrance {
+impl Acceptor {
     pub fn new(socket: Socket) -> Self {
         Self {
             socket,
