@@ -222,8 +222,13 @@ fn make_room(work: &Work<'_>, incoming_bytes: u64) -> Result<()> {
     // A download that no eviction could make fit must not empty the cache.
     let available_bytes = free_space::available_bytes(&folder)?;
     if incoming_bytes > available_bytes {
-        let evictable = evict::evict(&work.catalog, &evict::cached(root)?, 0, Evidence::DryRun)?;
+        let evictable = evict::prune(&work.catalog, 0, Evidence::DryRun)?;
         free_space::check_fits(incoming_bytes, available_bytes + evictable.freed_bytes)?;
+
+        // This much has to go, even if that takes frames from disks.
+        let cached_bytes = evictable.cached_bytes + evictable.freed_bytes;
+        let max_bytes = cached_bytes.saturating_sub(incoming_bytes - available_bytes);
+        eviction::prune(&work.catalog, &work.stores, max_bytes, work.progress)?;
     }
 
     // The user has asked for these layers, so they are fetched even if they do not fit the budget.
