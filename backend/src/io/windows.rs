@@ -2,7 +2,8 @@
 //!
 //! A *window* is one such piece. A copy through it is faster than a system call, but only if the
 //! block is in memory. We know that from our own system calls, and the knowledge can be stale. That
-//! costs a wait in a page fault, and never a wrong byte.
+//! costs a wait in a page fault. A frame that has been evicted from the file is another matter, which
+//! the reader checks after each copy.
 
 use std::fs::File;
 use std::time::{Duration, Instant};

@@ -253,6 +253,9 @@ impl DiskOwner {
 
     /// Takes the device's answer to a load.
     pub fn finish_load(&mut self, loaded: Loaded) {
+        if self.is_confirmed_by(&loaded) {
+            self.layers.close_retired();
+        }
         self.handle(Event::Loaded(loaded));
     }
 
@@ -307,6 +310,7 @@ impl DiskOwner {
 
     fn forget_device(&mut self) {
         self.unsent_load = None;
+        self.layers.close_retired();
         self.handle(Event::DeviceStopped);
     }
 }
@@ -361,6 +365,9 @@ impl DiskOwner {
     fn read_record(&mut self) -> Result<()> {
         let limits = self.catalog.limits(self.disk)?;
         self.layers.reload(&self.catalog, self.disk)?;
+        if !self.protocol.has_device() {
+            self.layers.close_retired();
+        }
         self.limits = limits;
         Ok(())
     }

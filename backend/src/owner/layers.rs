@@ -22,6 +22,8 @@ pub struct Layers {
     size_bytes: u64,
     /// Bottom first.
     layers: Vec<OpenLayer>,
+    /// The layers that have left the stack, and that a device may still be reading.
+    retired: Vec<OpenLayer>,
     /// Whether a layer has been sealed since [`Self::take_sealed_any`] was last called.
     sealed_any: bool,
     /// Whether a layer has left the stack since [`Self::take_dropped_any`] was last called.
@@ -36,6 +38,7 @@ impl Layers {
         let mut layers = Self {
             size_bytes: 0,
             layers: Vec::new(),
+            retired: Vec::new(),
             sealed_any: false,
             dropped_any: false,
             allows_frame_eviction: true,
@@ -55,6 +58,7 @@ impl Layers {
         Ok(Self {
             size_bytes: part.size_bytes,
             layers,
+            retired: Vec::new(),
             sealed_any: false,
             dropped_any: false,
             allows_frame_eviction: true,
@@ -152,11 +156,20 @@ impl Layers {
         // Nothing can fail from here on.
         self.dropped_any |= self.layers.iter().any(|layer| !ids.contains(&layer.id()));
         self.layers.extend(added);
-        self.layers.retain(|layer| ids.contains(&layer.id()));
+        let dropped = self
+            .layers
+            .extract_if(.., |layer| !ids.contains(&layer.id()));
+        self.retired.extend(dropped);
         self.layers
             .sort_by_cached_key(|layer| ids.iter().position(|&id| id == layer.id()));
         self.size_bytes = record.size_bytes;
         Ok(())
+    }
+
+    /// Lets go of the layers that have left the stack, once no device reads them. Until then, their locks keep frames
+    /// from being evicted under a device that would not notice.
+    pub fn close_retired(&mut self) {
+        self.retired.clear();
     }
 
     fn open_layer(&self, catalog: &Catalog, id: LayerId) -> Result<OpenLayer> {

@@ -161,6 +161,10 @@ impl ReloadProtocol {
         self.awaited_load == Some(load_number) && self.pause.writes() != Writes::Wait
     }
 
+    pub fn has_device(&self) -> bool {
+        self.has_device
+    }
+
     /// Whether the device, if there is one, would obey a pause.
     pub fn can_pause(&self) -> bool {
         self.device_can_pause
