@@ -4,11 +4,14 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
+use std::time::Duration;
 
 use rustix::process::Signal;
+use snapblk_cache::catalog::Catalog;
+use snapblk_cache::host::root::Root;
 use snapblk_tests::filesystem::Filesystem;
 use snapblk_tests::host::{Host, binaries, files_in, list, number, text};
-use snapblk_tests::process::{signal, wait_until};
+use snapblk_tests::process::{Process, signal, wait_until};
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 
 use crate::checkpoints::kill_any_process_at_every_step;
@@ -192,6 +195,59 @@ fn evicted_frames_outlive_the_removal_of_their_snapshot_from_the_store() {
         other.ok("gc --remote --grace 0s");
     }
     assert!(host.serve("disk").connect().holds(&image));
+}
+
+#[test]
+fn a_whole_snapshot_that_has_left_the_store_keeps_its_frames() {
+    let image = noise(1, MIB);
+    let host = with_pushed_base(&image);
+    let other = host.neighbour();
+    other.ok("rm base --remote");
+    assert_eq!(prune(&host), 0);
+
+    host.ok("rm disk");
+    host.ok("gc");
+    for _ in 0..2 {
+        other.ok("gc --remote --grace 0s");
+    }
+    assert_same(&host.export("base"), &image);
+}
+
+#[test]
+fn a_layer_keeps_its_frames_until_the_worker_has_left_it_behind() {
+    let image = noise(1, MIB);
+    let host = Host::with_outside_store();
+    host.ok("create disk --size 1M");
+    let server = host.serve("disk");
+    let mut client = server.connect();
+    client.write(0, &image);
+    // The server has written this layer itself, so its worker watches no map of it.
+    host.ok("snapshot disk written --push");
+    host.ok("create fork --from written");
+    let layer = host.layers("written").pop().unwrap();
+    let id = layer
+        .file_name()
+        .unwrap()
+        .to_str()
+        .unwrap()
+        .parse()
+        .unwrap();
+
+    // The record loses the layer, as at a merge, while the worker cannot take the new stack.
+    let worker = host.worker("disk");
+    signal(worker, Signal::STOP);
+    let catalog = Catalog::open(&Root::open(&host.root).unwrap()).unwrap();
+    let disk = "disk".parse().unwrap();
+    let mut record = catalog.get(&disk, "").unwrap().record;
+    record.layers.retain(|&other| other != id);
+    catalog.edit(|edit| edit.update(&record)).unwrap();
+    let mut reload = Process::spawn(&mut host.command("limit disk --requests-per-second 1000000"));
+    thread::sleep(Duration::from_millis(500));
+    let evicted_meanwhile = prune(&host);
+    signal(worker, Signal::CONT);
+
+    assert!(reload.wait().success());
+    assert_eq!((evicted_meanwhile, prune(&host)), (0, 4));
 }
 
 #[test]

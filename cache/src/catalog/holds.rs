@@ -46,6 +46,11 @@ impl Catalog {
             })
         })
     }
+
+    /// Whether a hold exists, and is confirmed.
+    pub fn is_hold_confirmed(&self, id: HoldId) -> Result<bool> {
+        self.exists("SELECT 1 FROM holds WHERE id = ? AND confirmed", [id])
+    }
 }
 
 impl Edit<'_> {

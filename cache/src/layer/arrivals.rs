@@ -229,7 +229,7 @@ impl Arrivals {
     fn mark_missing(&self, list_offset: u64, frames: &[usize]) -> io::Result<()> {
         let mut list = self.read_map(list_offset)?;
         for &frame in frames {
-            list[frame] = MISSING;
+            *list.get_mut(frame).ok_or(io::ErrorKind::InvalidInput)? = MISSING;
         }
         medium::write(&self.file, &list, list_offset)
     }

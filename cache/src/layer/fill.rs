@@ -176,8 +176,8 @@ impl Fill {
         Ok(self.layer.sync_folders()?)
     }
 
-    /// After a discard, the files in the folder belong to another fill.
-    fn was_discarded(&self) -> io::Result<bool> {
+    /// Whether its files have been deleted. Those that are in the layer's folder then belong to another fill.
+    pub fn was_discarded(&self) -> io::Result<bool> {
         Ok(!lock::is_still_at(&self.data, &self.layer.data_path())?)
     }
 }

@@ -4,6 +4,7 @@ use std::fs;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::time::SystemTime;
 
 use super::file_names::{DATA, DURABLE_MAP, EXTENTS, PENDING_EXTENTS, UNRECORDED};
 use crate::host::root::Root;
@@ -94,6 +95,24 @@ pub fn state(root: &Root, id: LayerId) -> State {
 /// Whether a layer is an overlay, or was one and its seal is not known to be durable.
 pub fn has_overlay_map(root: &Root, id: LayerId) -> bool {
     root.layer(id).join(DURABLE_MAP).exists()
+}
+
+/// When a layer arrived or was last used, which is the time of its folder. It has none once it has been deleted.
+pub fn last_used(root: &Root, id: LayerId) -> Option<SystemTime> {
+    fs::metadata(root.layer(id)).ok()?.modified().ok()
+}
+
+/// Runs `act`, whose changes to the layer's folder do not count as a use of the layer.
+pub(crate) fn keeping_last_used<T>(root: &Root, id: LayerId, act: impl FnOnce() -> T) -> T {
+    let before = last_used(root, id);
+    let value = act();
+    if let Some(time) = before
+        && let Ok(folder) = fs::File::open(root.layer(id))
+    {
+        // If this fails, the layer is only evicted later than it would have been.
+        let _ = folder.set_modified(time);
+    }
+    value
 }
 
 /// The inode of a layer's data file, if it has one.

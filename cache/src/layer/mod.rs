@@ -41,9 +41,9 @@ pub use self::fill::Fill;
 pub use self::folder::Layer;
 pub use self::history::{FrameHistory, History};
 pub use self::inventory::{
-    State, all, allocated_bytes, data_inode, has_overlay_map, is_unfinished, state,
+    State, all, allocated_bytes, data_inode, has_overlay_map, is_unfinished, last_used, state,
 };
-pub(crate) use self::inventory::{has_any, mark_recorded};
+pub(crate) use self::inventory::{has_any, keeping_last_used, mark_recorded};
 pub use self::punch::EvictionLock;
 pub use self::read::PresentFrames;
 pub(crate) use self::readers::is_watched;

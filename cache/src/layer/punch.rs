@@ -117,8 +117,6 @@ impl EvictionLock {
 
     fn unseal(&self) -> Result<()> {
         let folder = &self.layer.folder;
-        let last_used = folder.metadata()?.modified()?;
-
         // The checkpoint keeps the other frames through a power cut. A sealed layer's data is durable already.
         self.arrivals.checkpoint(&self.extents, || Ok(()))?;
         medium::sync(self.arrivals.file())?;
@@ -126,7 +124,6 @@ impl EvictionLock {
 
         let path = &self.layer.path;
         fs::rename(path.join(EXTENTS), path.join(PENDING_EXTENTS))?;
-        folder.set_modified(last_used)?;
         Ok(folder.sync_all()?)
     }
 

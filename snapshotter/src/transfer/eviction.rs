@@ -7,7 +7,7 @@ use snapblk_cache::catalog::{
 };
 use snapblk_cache::host::config::Config;
 use snapblk_cache::host::lock::Lock;
-use snapblk_cache::layer::Layer;
+use snapblk_cache::layer::{self, Layer, State};
 use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::model::name::Name;
 use snapblk_cache::space::evict::{self, Evicted, Evidence, FramesToEvict, Occupancy};
@@ -16,6 +16,7 @@ use snapblk_cache::space::safety::Safety;
 use snapblk_cache::{Code, Error, Result};
 
 use super::{collision, damage, download, hold, identity, origins};
+use crate::parallel;
 use crate::progress::Progress;
 use crate::repository::marks::Mark;
 use crate::repository::names::{self, Slot};
@@ -125,15 +126,21 @@ impl evict::StoreCheck for StoreCheck<'_> {
             self.held.insert(frames.id, held);
         }
         let HeldObject { origin, index, .. } = &self.held[&frames.id];
-        if index.extents != *frames.extents || index.frames != *frames.layout {
+        let is_in_range = frames
+            .numbers
+            .iter()
+            .all(|&frame| frame < index.frames.count());
+        if index.extents != *frames.extents || index.frames != *frames.layout || !is_in_range {
             return Err(Code::Failed.error("the store's copy of it has other extents or frames"));
         }
 
         let store = &*self.stores.without_mirror(&origin.store)?;
-        self.unless_damaged(store, origin, || {
+        let read_back = || {
             let numbers = frames.numbers.to_vec();
             damage::check_frames(store, &origin.object, index, numbers, self.progress)
-        })
+        };
+        // Only a failure needs the further request that tells damage from an outage.
+        read_back().or_else(|_| self.unless_damaged(store, origin, read_back))
     }
 }
 
@@ -146,6 +153,9 @@ impl StoreCheck<'_> {
         if let Some(error) = self.unreachable.get(&url) {
             return Err(error.clone());
         }
+        if layer::state(self.catalog.root(), id) == State::Sealed {
+            self.confirm_generations(id)?;
+        }
 
         let held = self.hold_origin(origin);
         if let Err(error) = &held
@@ -156,23 +166,47 @@ impl StoreCheck<'_> {
         held
     }
 
+    /// Fails if a snapshot that has the layer has left its store. The catalog then no longer takes that snapshot for a
+    /// copy, whose hold could be released.
+    fn confirm_generations(&mut self, id: LayerId) -> Result<()> {
+        for snapshot in self.catalog.snapshots_with(id)? {
+            for generation in self.catalog.generations(snapshot)? {
+                let address = self.address_of(&generation.store, id)?;
+                let store = &*self.stores.without_mirror(&address)?;
+                self.object_in_manifest(store, &generation, snapshot, id)?;
+            }
+        }
+        Ok(())
+    }
+
     fn hold_origin(&self, origin: Origin) -> Result<HeldObject> {
         let store = &*self.stores.without_mirror(&origin.store)?;
         let object = &origin.object;
-        // The object is looked for first, since a hold on one that has gone would make its layer count as stored.
-        identity::confirm(self.catalog, store)?;
-        self.unless_damaged(store, &origin, || Ok(()))?;
+        let find_hold = || hold::find_in_store(self.catalog, store, object.id);
+        let hold_lock = match identity::confirm_during(self.catalog, store, find_hold)? {
+            Some(lock) => lock,
+            None => {
+                // A hold on an object that has gone would make its layer count as stored.
+                self.unless_damaged(store, &origin, || Ok(()))?;
+                hold::write(self.catalog, store, vec![object.id])??.confirm(self.catalog)?
+            }
+        };
 
-        // The hold, then the mark, then the object again: a `gc` that has missed the hold has left one of those traces.
-        let hold_lock = hold::ensure(self.catalog, store, object.id)?;
-        if Mark::read(store, &object.key)?.is_some() {
+        // The hold, then the mark, and later the frames: a `gc` that has missed the hold has left a mark, or no object.
+        let (mark, index) = parallel::join(
+            || Mark::read(store, &object.key),
+            || self.index_of_same_layer(store, object),
+        );
+        if mark?.is_some() {
             let url = store.url_of(&object.key);
             return Err(Code::Failed.error(format!("{url} is marked, so it may be deleted")));
         }
-        let index = self.index_of_same_layer(store, object)?;
+        if index.is_err() {
+            self.unless_damaged(store, &origin, || Ok(()))?;
+        }
         Ok(HeldObject {
+            index: index?,
             origin,
-            index,
             _hold_lock: hold_lock,
         })
     }

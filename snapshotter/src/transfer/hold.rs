@@ -124,7 +124,7 @@ pub fn share_existing(catalog: &Catalog, layers: &mut Vec<LayerId>) -> Result<Ve
         }
         let lock = Lock::wait_shared(&catalog.root().hold_lock(hold.id))?;
         // It may have been released before we had its lock.
-        if is_confirmed(catalog, hold.id)? {
+        if catalog.is_hold_confirmed(hold.id)? {
             layers.retain(|layer| !hold.layers.contains(layer));
             locks.push(lock);
         }
@@ -132,18 +132,17 @@ pub fn share_existing(catalog: &Catalog, layers: &mut Vec<LayerId>) -> Result<Ve
     Ok(locks)
 }
 
-/// Returns the lock of a confirmed hold on a layer, once the store has shown that it has the hold. If there is no such
-/// hold, it writes one.
-pub fn ensure(catalog: &Catalog, store: &dyn Store, layer: LayerId) -> Result<Lock> {
+/// Returns the lock of a confirmed hold on a layer, if the store shows that it has one.
+pub fn find_in_store(catalog: &Catalog, store: &dyn Store, layer: LayerId) -> Result<Option<Lock>> {
     for hold in catalog.holds()? {
         if hold.protects(layer) && hold.store.url == store.address().url {
             let lock = Lock::wait_shared(&catalog.root().hold_lock(hold.id))?;
-            if is_confirmed(catalog, hold.id)? && holds::exists(store, hold.id)? {
-                return Ok(lock);
+            if catalog.is_hold_confirmed(hold.id)? && holds::exists(store, hold.id)? {
+                return Ok(Some(lock));
             }
         }
     }
-    write(catalog, store, vec![layer])??.confirm(catalog)
+    Ok(None)
 }
 
 /// Releases this host's holds that no process and no record needs. One failure does not stop the others.
@@ -267,7 +266,7 @@ fn for_each_hold(catalog: &Catalog, action: impl Fn(&Hold) -> Result<()>) -> Res
 /// Whether the hold is confirmed, and covers a layer that a record requires and that is not yet sealed here.
 fn is_needed(catalog: &Catalog, hold: &Hold) -> Result<bool> {
     // `hold.confirmed` may be out of date, since the hold was listed before it was locked.
-    if !is_confirmed(catalog, hold.id)? {
+    if !catalog.is_hold_confirmed(hold.id)? {
         return Ok(false);
     }
     for &id in &hold.layers {
@@ -277,11 +276,6 @@ fn is_needed(catalog: &Catalog, hold: &Hold) -> Result<bool> {
         }
     }
     Ok(false)
-}
-
-fn is_confirmed(catalog: &Catalog, id: HoldId) -> Result<bool> {
-    let holds = catalog.holds()?;
-    Ok(holds.iter().any(|hold| hold.id == id && hold.confirmed))
 }
 
 /// Removes this host's traces of a hold that its store does not have.

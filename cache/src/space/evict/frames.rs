@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use super::occupancy::Cached;
 use super::order::{self, Candidate, Spared};
-use super::round::{Evidence, FramesToEvict, Round};
+use super::round::{Evidence, FramesToEvict, Round, StoreCheck};
 use crate::catalog::Catalog;
 use crate::host::counters::{Counter, Totals};
 use crate::host::root::Root;
@@ -49,9 +49,8 @@ pub(super) fn evict(
         if batch.is_empty() {
             return Ok(());
         }
-        for (id, mut numbers) in batch {
-            numbers.sort_unstable();
-            match evict_from(round, id, &numbers) {
+        for (id, frames) in batch {
+            match evict_from(round, id, &frames) {
                 Ok(Outcome::Evicted) => {}
                 Ok(Outcome::InUse) => {
                     round.done_with.insert(id);
@@ -67,15 +66,15 @@ fn take_batch(
     round: &Round<'_, '_>,
     candidates: &mut impl Iterator<Item = Candidate>,
     max_bytes: u64,
-) -> BTreeMap<LayerId, Vec<usize>> {
-    let mut batch: BTreeMap<LayerId, Vec<usize>> = BTreeMap::new();
+) -> BTreeMap<LayerId, Vec<Candidate>> {
+    let mut batch: BTreeMap<LayerId, Vec<Candidate>> = BTreeMap::new();
     let mut bytes_left = round.excess_over(max_bytes).min(BATCH_BYTES);
     while bytes_left > 0
         && let Some(candidate) = candidates.next()
     {
         if !round.done_with.contains(&candidate.layer) {
             let frames = batch.entry(candidate.layer).or_default();
-            frames.push(candidate.frame);
+            frames.push(candidate);
             bytes_left = bytes_left.saturating_sub(candidate.bytes);
         }
     }
@@ -142,47 +141,61 @@ enum Outcome {
     InUse,
 }
 
-fn evict_from(round: &mut Round<'_, '_>, id: LayerId, numbers: &[usize]) -> Result<Outcome> {
-    let catalog = round.catalog;
-    let root = catalog.root();
+fn evict_from(round: &mut Round<'_, '_>, id: LayerId, batch: &[Candidate]) -> Result<Outcome> {
+    let freed_bytes = match &mut round.evidence {
+        Evidence::DryRun => Some(batch.iter().map(|frame| frame.bytes).sum()),
+        Evidence::Store(check) => {
+            let mut numbers = Vec::from_iter(batch.iter().map(|candidate| candidate.frame));
+            numbers.sort_unstable();
+            layer::keeping_last_used(round.catalog.root(), id, || {
+                check_and_punch(round.catalog, *check, id, &numbers)
+            })?
+        }
+    };
+    let Some(freed_bytes) = freed_bytes else {
+        return Ok(Outcome::InUse);
+    };
+    round.report.evicted_frames += batch.len();
+    round.count_freed(freed_bytes);
+    Ok(Outcome::Evicted)
+}
 
+/// Returns the space that this has freed, or `None` if something relies on all of the layer's frames.
+fn check_and_punch(
+    catalog: &Catalog,
+    check: &mut dyn StoreCheck,
+    id: LayerId,
+    numbers: &[usize],
+) -> Result<Option<u64>> {
+    let root = catalog.root();
     // The lock is released at once. Asking the store is slow, and a new disk would wait for the lock.
     let Some(lock) = EvictionLock::try_take(Layer::open(root, id)?)? else {
-        return Ok(Outcome::InUse);
+        return Ok(None);
     };
     let extents = lock.extents().clone();
     let layout = lock.arrivals().frames.clone();
     drop(lock);
 
-    let freed_bytes = match &mut round.evidence {
-        Evidence::DryRun => numbers.iter().map(|&frame| layout.bytes_of(frame)).sum(),
-        Evidence::Store(check) => {
-            check.confirm_frames(&FramesToEvict {
-                id,
-                extents: &extents,
-                layout: &layout,
-                numbers,
-            })?;
+    check.confirm_frames(&FramesToEvict {
+        id,
+        extents: &extents,
+        layout: &layout,
+        numbers,
+    })?;
 
-            let Some(lock) = EvictionLock::try_take(Layer::open(root, id)?)? else {
-                return Ok(Outcome::InUse);
-            };
-            if *lock.extents() != extents || lock.arrivals().frames != layout {
-                return Err(Code::Busy.error("it was replaced while its copy was checked"));
-            }
-            // Whoever pins a layer holds its lock until the pin is recorded.
-            if !may_lose_frames(catalog, id)? {
-                return Ok(Outcome::InUse);
-            }
-            punch(root, &lock, numbers)?
-        }
+    let Some(lock) = EvictionLock::try_take(Layer::open(root, id)?)? else {
+        return Ok(None);
     };
-    round.report.evicted_frames += numbers.len();
-    round.count_freed(freed_bytes);
-    Ok(Outcome::Evicted)
+    if *lock.extents() != extents || lock.arrivals().frames != layout {
+        return Err(Code::Busy.error("it was replaced while its copy was checked"));
+    }
+    // Whoever pins a layer holds its lock until the pin is recorded.
+    if !may_lose_frames(catalog, id)? {
+        return Ok(None);
+    }
+    punch(root, &lock, numbers).map(Some)
 }
 
-/// Returns the space that this has freed.
 fn punch(root: &Root, lock: &EvictionLock, numbers: &[usize]) -> Result<u64> {
     let id = lock.layer().id();
     let bytes_before = layer::allocated_bytes(root, id);

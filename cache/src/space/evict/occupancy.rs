@@ -1,6 +1,5 @@
 //! Measures the space that the layers take, and the space that they may take.
 
-use std::fs;
 use std::time::SystemTime;
 
 use crate::host::config::Budget;
@@ -93,7 +92,7 @@ pub fn cached(root: &Root) -> Result<Vec<Cached>> {
     let mut layers = Vec::new();
     for id in layer::all(root)? {
         // A layer that has been deleted since it was listed is left out.
-        if let Some(last_used) = last_used(root, id) {
+        if let Some(last_used) = layer::last_used(root, id) {
             let bytes = layer::allocated_bytes(root, id);
             layers.push(Cached {
                 id,
@@ -104,11 +103,6 @@ pub fn cached(root: &Root) -> Result<Vec<Cached>> {
     }
     layers.sort_by_key(|layer| layer.last_used);
     Ok(layers)
-}
-
-fn last_used(root: &Root, id: LayerId) -> Option<SystemTime> {
-    let folder = fs::metadata(root.layer(id)).ok()?;
-    folder.modified().ok()
 }
 
 pub(super) fn total_bytes(layers: &[Cached]) -> u64 {

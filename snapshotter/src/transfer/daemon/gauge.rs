@@ -45,36 +45,44 @@ struct Measurement {
     evicted_bytes: u64,
 }
 
-impl State {
-    /// By how much the cache is larger than eviction can make it, and by how much it may be.
-    fn excess_and_slack(&self) -> Option<(u64, u64)> {
-        let measured = self.measured?;
+impl Measurement {
+    /// How far the cache may pass the size that eviction aims for.
+    fn slack_bytes(self) -> u64 {
+        MIN_SLACK_BYTES.max(self.occupancy.limit_bytes / SLACK_DIVISOR)
+    }
+
+    /// How far it has passed that size, once the totals have come to these.
+    fn excess_bytes(self, fetched_bytes: u64, evicted_bytes: u64) -> u64 {
         let Occupancy {
             cached_bytes,
             limit_bytes,
-        } = measured.occupancy;
-        let added_bytes = self.started_bytes - measured.ended_bytes;
-        let freed_bytes = self.evicted_bytes.saturating_sub(measured.evicted_bytes);
+        } = self.occupancy;
+        let added_bytes = fetched_bytes - self.ended_bytes;
+        let freed_bytes = evicted_bytes.saturating_sub(self.evicted_bytes);
         let estimate = (cached_bytes + added_bytes).saturating_sub(freed_bytes);
-
         // What a round could not evict must not keep guests from reading.
-        let excess = estimate.saturating_sub(limit_bytes.max(cached_bytes));
-        Some((excess, MIN_SLACK_BYTES.max(limit_bytes / SLACK_DIVISOR)))
+        estimate.saturating_sub(limit_bytes.max(cached_bytes))
     }
+}
 
+impl State {
+    /// Fetches that are under way do not count, since no round could free their space.
     fn needs_round(&self) -> bool {
-        self.excess_and_slack()
-            .is_some_and(|(excess, slack)| excess > slack / 4)
+        self.measured.is_some_and(|measured| {
+            measured.excess_bytes(self.ended_bytes, self.evicted_bytes) > measured.slack_bytes() / 4
+        })
     }
 
+    /// A fetch waits only for a round that is about to begin, or that is getting somewhere.
     fn must_wait(&self) -> bool {
-        let is_stalled = self
-            .round_progressed_at
-            .is_some_and(|time| time.elapsed() > STALLED_ROUND);
-        let is_full = self
-            .excess_and_slack()
-            .is_some_and(|(excess, slack)| excess > slack);
-        is_full && !is_stalled
+        let is_full = self.measured.is_some_and(|measured| {
+            measured.excess_bytes(self.started_bytes, self.evicted_bytes) > measured.slack_bytes()
+        });
+        let is_relief_coming = match self.round_progressed_at {
+            Some(time) => time.elapsed() < STALLED_ROUND,
+            None => self.needs_round(),
+        };
+        is_full && is_relief_coming
     }
 
     fn read_evicted_bytes(&mut self, root: &Root) {
@@ -98,7 +106,11 @@ pub struct Reservation<'a> {
 
 impl Drop for Reservation<'_> {
     fn drop(&mut self) {
-        self.gauge.state().ended_bytes += self.bytes;
+        let mut state = self.gauge.state();
+        state.ended_bytes += self.bytes;
+        if state.needs_round() {
+            self.gauge.has_become_full.notify_one();
+        }
     }
 }
 
@@ -123,9 +135,6 @@ impl Gauge {
         }
 
         state.started_bytes += bytes;
-        if state.needs_round() {
-            self.has_become_full.notify_one();
-        }
         let measured = state.measured;
         Reservation {
             gauge: self,
@@ -166,5 +175,52 @@ impl Gauge {
 
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().expect(NO_POISON)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: u64 = 1 << 20;
+
+    /// A cache with a limit of 100 MiB, after a round that has left this much in it.
+    fn measured(cached_mib: u64) -> State {
+        State {
+            measured: Some(Measurement {
+                occupancy: Occupancy {
+                    cached_bytes: cached_mib * MIB,
+                    limit_bytes: 100 * MIB,
+                },
+                ended_bytes: 0,
+                evicted_bytes: 0,
+            }),
+            ..State::default()
+        }
+    }
+
+    #[test]
+    fn fetches_wait_past_the_slack_until_a_round_has_freed_enough_or_has_stalled() {
+        let mut state = measured(98);
+        state.started_bytes = 7 * MIB;
+        state.ended_bytes = 7 * MIB;
+        assert!(state.needs_round() && state.must_wait());
+
+        state.round_progressed_at = Some(Instant::now() - STALLED_ROUND);
+        assert!(!state.must_wait());
+        state.round_progressed_at = Some(Instant::now());
+        assert!(state.must_wait());
+        state.evicted_bytes = MIB;
+        assert!(!state.must_wait());
+    }
+
+    #[test]
+    fn neither_fetches_that_hang_nor_data_that_cannot_be_evicted_hold_anything_up() {
+        let mut state = measured(100);
+        state.started_bytes = 50 * MIB;
+        assert!(!state.needs_round() && !state.must_wait());
+
+        let state = measured(500);
+        assert!(!state.needs_round() && !state.must_wait());
     }
 }

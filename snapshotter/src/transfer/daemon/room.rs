@@ -70,6 +70,7 @@ fn incoming_bytes(daemon: &Daemon) -> u64 {
 /// Starts each bulk fetch that fits. A layer that does not fit is still fetched on demand.
 fn admit_fills(daemon: &Daemon, catalog: &Catalog) -> Result<()> {
     let budget = Config::load(&daemon.root)?.cache.max_bytes;
+    note_evictions(daemon)?;
     for target in daemon.targets(is_waiting_for_room) {
         let own_bytes = daemon.state().schedule.incoming_bytes(target.id());
         let needed_bytes = incoming_bytes(daemon) + own_bytes;
@@ -82,6 +83,21 @@ fn admit_fills(daemon: &Daemon, catalog: &Catalog) -> Result<()> {
             // From now on, its frames stay or go together.
             target.history.clear();
             admit(daemon, target.id());
+        }
+    }
+    Ok(())
+}
+
+/// A layer that has lost frames has to ask for room again.
+fn note_evictions(daemon: &Daemon) -> Result<()> {
+    for target in daemon.targets(|_, layer| layer.wants_bulk_fetch) {
+        // With the state locked, every frame that the schedule takes to be here was published before this look.
+        let state = &mut *daemon.state();
+        let all_frames = 0..target.index.frames.count();
+        let missing = target.fill.arrivals().missing(all_frames)?;
+        let has_lost_frames = state.schedule.note_missing(target.id(), missing);
+        if has_lost_frames && let Some(layer) = state.layers.get_mut(&target.id()) {
+            layer.has_room = false;
         }
     }
     Ok(())

@@ -95,6 +95,11 @@ impl Upkeep<'_> {
     /// Stops filling a layer that is full, or that there is no more reason to fill. Returns whether it did.
     fn try_retire(&self, target: &Target) -> Result<bool> {
         let id = target.id();
+        // The first release knows only of the folder's lock, and so may delete a layer that we have open.
+        if target.fill.was_discarded()? {
+            remove_layer(&mut self.daemon.state(), id);
+            return Ok(true);
+        }
         if target.missing_bytes()? == 0 {
             let sealed = target.fill.seal();
             // The layer goes even if the seal failed. Its keepers then load it again, which retries the seal.

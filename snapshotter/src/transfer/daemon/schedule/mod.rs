@@ -190,6 +190,13 @@ impl Schedule {
             .is_some_and(|layer| layer.need(frames))
     }
 
+    /// Learns which frames have been evicted, from those that are missing now. Returns whether any was needed.
+    pub fn note_missing(&mut self, id: LayerId, frames: impl Iterator<Item = usize>) -> bool {
+        self.layers
+            .get_mut(&id)
+            .is_some_and(|layer| layer.note_missing(frames))
+    }
+
     /// The space that a layer's needed frames have still to take.
     pub fn incoming_bytes(&self, id: LayerId) -> u64 {
         self.layers

@@ -96,6 +96,20 @@ impl LayerProgress {
         }
     }
 
+    /// Returns whether any needed frame was among these, and was taken to be here.
+    pub fn note_missing(&mut self, frames: impl Iterator<Item = usize>) -> bool {
+        let mut has_lost_needed = false;
+        for frame in frames {
+            if let Some(frame) = self.frames.get_mut(frame)
+                && frame.state == FrameState::Here
+            {
+                frame.state = FrameState::Missing;
+                has_lost_needed |= frame.is_needed;
+            }
+        }
+        has_lost_needed
+    }
+
     pub fn is_in_bulk_fetch(&self) -> bool {
         self.cursor.is_some()
     }
