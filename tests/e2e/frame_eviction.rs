@@ -241,7 +241,8 @@ fn a_layer_keeps_its_frames_until_the_worker_has_left_it_behind() {
     let mut record = catalog.get(&disk, "").unwrap().record;
     record.layers.retain(|&other| other != id);
     catalog.edit(|edit| edit.update(&record)).unwrap();
-    let mut reload = Process::spawn(&mut host.command("limit disk --requests-per-second 1000000"));
+    let mut reload =
+        Process::spawn(&mut host.command("--quiet limit disk --requests-per-second 1000000"));
     thread::sleep(Duration::from_millis(500));
     let evicted_meanwhile = prune(&host);
     signal(worker, Signal::CONT);

@@ -3,7 +3,10 @@
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 
+use snapblk_cache::catalog::Catalog;
+use snapblk_cache::host::root::Root;
 use snapblk_tests::host::{Host, files_in, list, number, text};
+use snapblk_tests::process::Process;
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
 
 use crate::checkpoints::kill_at_every_step;
@@ -219,4 +222,20 @@ fn a_clean_disk_whose_stored_copy_is_found_to_be_lost_owes_a_push() {
         assert_eq!(list(&host.ok("push --owed")["pushes"]).len(), 1, "{lost}");
         assert_eq!(host.neighbour().export("box")[0], 1);
     }
+}
+
+#[test]
+fn if_pushed_notices_a_generation_that_goes_while_it_waits_for_the_catalog() {
+    let host = Host::with_outside_store();
+    host.import("base", &noise(1, MIB));
+    let store = text(&host.ok("push base")["store"]).to_owned();
+
+    let catalog = Catalog::open(&Root::open(&host.root).unwrap()).unwrap();
+    let removal = catalog.edit(|edit| {
+        let removal = Process::spawn(&mut host.command("--quiet rm base --if-pushed"));
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        edit.forget_generation(&store, &"base".parse()?, 1)?;
+        Ok(removal)
+    });
+    assert_eq!(removal.unwrap().wait().code(), Some(UNPUSHED.0));
 }

@@ -85,7 +85,9 @@ fn configure(db: &mut Connection) -> Result<()> {
 fn sleep_while_busy(earlier_tries: i32) -> bool {
     let tries = earlier_tries.unsigned_abs() + 1;
     std::thread::sleep(MAX_BUSY_SLEEP.min(BUSY_SLEEP_STEP * tries));
-    MAX_BUSY_SLEEP * tries < turns::TIMEOUT
+    // All but the first few sleeps are of the longest kind.
+    let slept_at_most = MAX_BUSY_SLEEP * tries;
+    slept_at_most < turns::TIMEOUT
 }
 
 fn create_tables(root: &Root, db: &Connection) -> Result<()> {

@@ -40,6 +40,11 @@ impl<'a> Edit<'a> {
         }
     }
 
+    /// The catalog, whose reads see this transaction's changes.
+    pub fn catalog(&self) -> &'a Catalog {
+        self.catalog
+    }
+
     /// Skips the sync of the journal after this transaction.
     ///
     /// That is safe only if the transaction lets go of no layer, and another transaction follows

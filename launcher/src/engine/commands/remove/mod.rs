@@ -97,7 +97,7 @@ fn remove_names(
     locked: &Disks,
     if_pushed: bool,
 ) -> Result<Removal> {
-    let remover = Remover::new(host, targets, if_pushed)?;
+    let remover = Remover::new(host, if_pushed);
     let batches = Target::batches(targets);
     if if_pushed && batches.len() > 1 {
         // A refusal must come before the first batch has gone.
@@ -107,7 +107,7 @@ fn remove_names(
     let mut all = Removal::default();
     for batch in batches {
         let removed = host.catalog.edit_to_free(|edit| {
-            let removal = remover.remove(&host.catalog, edit, batch)?;
+            let removal = remover.remove(edit, batch, &all)?;
             check_all_were_locked(&removal.entries, locked)?;
             Ok(removal)
         });
@@ -126,7 +126,7 @@ fn remove_names(
 }
 
 fn dry_run(host: &Host, targets: &[Target], if_pushed: bool) -> Result<Removed> {
-    let removal = Remover::new(host, targets, if_pushed)?.rehearse(targets)?;
+    let removal = Remover::new(host, if_pushed).rehearse(targets)?;
     Ok(Removed {
         freed_bytes: location::allocated_bytes(host, &removal.freed_layers),
         removed: removal.entries,

@@ -18,6 +18,8 @@ pub struct Removal {
     pub freed_layers: Vec<LayerId>,
     /// The length of the blocks in those layers that no store has.
     pub lost_bytes: u64,
+    /// The layers that a store has through the removed generations. The catalog forgets that with their names.
+    stored_layers: BTreeSet<LayerId>,
 }
 
 impl Removal {
@@ -25,25 +27,20 @@ impl Removal {
         self.entries.extend(other.entries);
         self.freed_layers.extend(other.freed_layers);
         self.lost_bytes += other.lost_bytes;
+        self.stored_layers.extend(other.stored_layers);
     }
 }
 
 /// What the transactions of one `rm` have in common.
 pub struct Remover<'a> {
     host: &'a Host,
-    /// The targets' layers that a store has. The catalog forgets that as their names go, so it is asked first.
-    stored_layers: BTreeSet<LayerId>,
     /// Whether to fail if any block would be lost.
     if_pushed: bool,
 }
 
 impl<'a> Remover<'a> {
-    pub fn new(host: &'a Host, targets: &[Target], if_pushed: bool) -> Result<Self> {
-        Ok(Self {
-            host,
-            stored_layers: stored_layers(host, targets)?,
-            if_pushed,
-        })
+    pub fn new(host: &'a Host, if_pushed: bool) -> Self {
+        Self { host, if_pushed }
     }
 
     /// Works out what removing all the targets would do, and changes nothing.
@@ -54,31 +51,39 @@ impl<'a> Remover<'a> {
         } else {
             &self.host.catalog
         };
-        catalog.edit_and_roll_back(|edit| self.remove(catalog, edit, targets))
+        catalog.edit_and_roll_back(|edit| self.remove(edit, targets, &Removal::default()))
     }
 
-    /// Removes some of the targets, in a transaction of `catalog`.
+    /// Removes some of the targets, after the `earlier` transactions of the same command.
     pub fn remove(
         &self,
-        catalog: &Catalog,
         edit: &Edit<'_>,
         targets: &[Target],
+        earlier: &Removal,
     ) -> Result<Removal> {
+        let catalog = edit.catalog();
+        // This is asked within the transaction, since an `rm --remote` may be taking a copy away.
+        let stored = stored_layers(catalog, &self.host.store, targets)?;
+
         let mut removal = Removal::default();
         for target in targets {
-            let entries = target.remove(catalog, edit, &self.host.store)?;
-            removal.entries.extend(entries);
+            removal
+                .entries
+                .extend(target.remove(edit, &self.host.store)?);
         }
 
         let mut seen = BTreeSet::new();
         for entry in &removal.entries {
             for id in entry.record.all_layers() {
+                if entry.generation.is_some() && stored.contains(&id) {
+                    removal.stored_layers.insert(id);
+                }
                 let is_new = seen.insert(id);
                 if !is_new || catalog.is_referenced(id)? {
                     continue;
                 }
                 removal.freed_layers.push(id);
-                if !self.stored_layers.contains(&id) {
+                if !stored.contains(&id) && !earlier.stored_layers.contains(&id) {
                     removal.lost_bytes += changed_bytes(self.host, id);
                 }
                 if self.if_pushed && removal.lost_bytes > 0 {
@@ -92,17 +97,18 @@ impl<'a> Remover<'a> {
     }
 }
 
-fn stored_layers(host: &Host, targets: &[Target]) -> Result<BTreeSet<LayerId>> {
+/// Those of the targets' layers that a store has.
+fn stored_layers(catalog: &Catalog, store: &str, targets: &[Target]) -> Result<BTreeSet<LayerId>> {
     let mut layers = BTreeSet::new();
     for target in targets {
-        for entry in target.entries(host)? {
+        for entry in target.entries(catalog, store)? {
             layers.extend(entry.record.all_layers());
         }
     }
 
     let mut stored = BTreeSet::new();
     for id in layers {
-        if Safety::of(&host.catalog, id)?.stored != Stored::Nowhere {
+        if Safety::of(catalog, id)?.stored != Stored::Nowhere {
             stored.insert(id);
         }
     }

@@ -64,18 +64,18 @@ impl Target {
     }
 
     /// Every entry that it can mean.
-    pub fn entries(&self, host: &Host) -> Result<Vec<Entry>> {
+    pub fn entries(&self, catalog: &Catalog, store: &str) -> Result<Vec<Entry>> {
         let reference = match self {
             Self::Named(reference) => reference,
             Self::Selected(entry) => &Reference::Id(entry.record.id),
         };
-        let Some(found) = host.catalog.find(reference, &host.store)? else {
+        let Some(found) = catalog.find(reference, store)? else {
             return Ok(Vec::new());
         };
 
         // A bare name that leads to a generation stands for all the generations of that name.
         if matches!(reference, Reference::Name(_)) && found.generation.is_some() {
-            let mut entries = host.catalog.list(found.name.as_str())?;
+            let mut entries = catalog.list(found.name.as_str())?;
             entries.retain(|entry| entry.name == found.name);
             return Ok(entries);
         }
@@ -83,7 +83,8 @@ impl Target {
     }
 
     /// Returns the entries that have gone. A target that was given twice has none the second time.
-    pub fn remove(&self, catalog: &Catalog, edit: &Edit<'_>, store: &str) -> Result<Vec<Entry>> {
+    pub fn remove(&self, edit: &Edit<'_>, store: &str) -> Result<Vec<Entry>> {
+        let catalog = edit.catalog();
         match self {
             Self::Named(reference) if catalog.find(reference, store)?.is_none() => Ok(Vec::new()),
             Self::Named(reference) => edit.remove(reference, store),
