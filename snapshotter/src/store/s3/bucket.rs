@@ -2,7 +2,6 @@
 
 use aws_sdk_s3::Client;
 use aws_sdk_s3::operation::{
-    abort_multipart_upload::builders::AbortMultipartUploadFluentBuilder,
     complete_multipart_upload::builders::CompleteMultipartUploadFluentBuilder,
     create_multipart_upload::builders::CreateMultipartUploadFluentBuilder,
     delete_object::builders::DeleteObjectFluentBuilder,
@@ -16,7 +15,7 @@ use snapblk_cache::Result;
 use snapblk_cache::host::config::StoreSettings;
 
 use super::body::BodySender;
-use super::error::{explain, status};
+use super::error::{explain, ignore_missing, status};
 use super::hedge::Hedge;
 use super::retry;
 
@@ -155,11 +154,15 @@ impl Bucket {
             .key(self.full_key(key))
     }
 
-    pub fn abort_upload(&self, key: &str) -> AbortMultipartUploadFluentBuilder {
-        self.client
+    /// Deletes what an upload has sent, unless that is gone already.
+    pub async fn abort_upload(&self, key: &str, upload_id: &str) -> Result<()> {
+        let abort = self
+            .client
             .abort_multipart_upload()
             .bucket(&self.name)
             .key(self.full_key(key))
+            .upload_id(upload_id);
+        ignore_missing(retry::send(|| abort.clone().send()).await)
     }
 
     /// Lists the uploads of the whole bucket, unless the caller adds a prefix.

@@ -163,8 +163,7 @@ impl Store for S3 {
     }
 
     fn abort(&self, upload: &Unfinished) -> Result<()> {
-        let abort = self.bucket.abort_upload(&upload.key).upload_id(&upload.id);
-        ignore_missing(retry::call(|| abort.clone().send()))
+        block_on(self.bucket.abort_upload(&upload.key, &upload.id))
     }
 
     fn distrust_mirror(&self, damage: &Error) {

@@ -16,7 +16,7 @@ use tokio::task::JoinSet;
 
 use super::body::BodySender;
 use super::bucket::Bucket;
-use super::error::{explain, ignore_missing, status};
+use super::error::{explain, status};
 use super::retry::{self, READ_TIMEOUT};
 use super::runtime::{block_on, runtime};
 use crate::store::interface::Upload;
@@ -206,9 +206,11 @@ impl<'a> Multipart<'a> {
         self.send(part)?;
         self.wait_until_sending_at_most(0)?;
 
-        let abort = self.bucket.abort_upload(self.key);
-        let abort = abort.set_upload_id(self.upload_id.take());
-        ignore_missing(retry::call(|| abort.clone().send()))
+        let id = self
+            .upload_id
+            .take()
+            .expect("sending a part starts the upload");
+        block_on(self.bucket.abort_upload(self.key, &id))
     }
 
     fn part_timeout(&self) -> aws_sdk_s3::config::Builder {
@@ -292,8 +294,7 @@ impl Drop for Multipart<'_> {
     fn drop(&mut self) {
         if let Some(id) = self.upload_id.take() {
             block_on(self.sending.shutdown());
-            let abort = self.bucket.abort_upload(self.key).upload_id(id);
-            let aborting = retry::send(|| abort.clone().send());
+            let aborting = self.bucket.abort_upload(self.key, &id);
             // If this fails, `gc --remote` aborts the upload later.
             let _ = block_on(async { tokio::time::timeout(ABORT_TIMEOUT, aborting).await });
         }
