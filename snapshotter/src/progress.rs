@@ -6,15 +6,17 @@ use std::time::{Duration, Instant};
 
 use snapblk_cache::{Code, Result};
 
-/// The shortest time between two reports of the bytes done.
+/// The shortest time between two reports of how much is done.
 const REPORT_PERIOD: Duration = Duration::from_millis(50);
 
 /// What a job says of its progress.
 pub enum Report<'a> {
     /// A stage has begun. Its total is zero where it is not known.
     Stage { name: &'a str, total_bytes: u64 },
-    /// This many bytes of the current stage are done.
-    Done { bytes: u64 },
+    /// A stage has begun that counts objects, and not bytes.
+    Count { name: &'a str, total: u64 },
+    /// This much of the current stage is done.
+    Done { amount: u64 },
 }
 
 /// The progress of one job, shared by its threads.
@@ -26,7 +28,7 @@ pub struct Progress {
 }
 
 struct Stage {
-    done_bytes: u64,
+    done: u64,
     last_report: Instant,
 }
 
@@ -41,7 +43,7 @@ impl Progress {
         Self {
             listener: Box::new(listener),
             stage: Mutex::new(Stage {
-                done_bytes: 0,
+                done: 0,
                 last_report: Instant::now(),
             }),
             is_interrupted: AtomicBool::new(false),
@@ -51,19 +53,25 @@ impl Progress {
     /// Begins a stage. `total_bytes` is zero where the total is not known.
     pub fn stage(&self, name: &str, total_bytes: u64) {
         let mut stage = self.stage.lock().expect("no listener panics");
-        stage.done_bytes = 0;
+        stage.done = 0;
         (self.listener)(Report::Stage { name, total_bytes });
     }
 
-    /// Counts bytes as done. Fails once the job has been interrupted, so that it unwinds.
-    pub fn advance(&self, bytes: u64) -> Result<()> {
+    /// Begins a stage that counts objects. A server of the first release does not understand that, so no job that a
+    /// server starts may have one.
+    pub fn count(&self, name: &str, total: u64) {
         let mut stage = self.stage.lock().expect("no listener panics");
-        stage.done_bytes += bytes;
+        stage.done = 0;
+        (self.listener)(Report::Count { name, total });
+    }
+
+    /// Counts bytes or objects as done. Fails once the job has been interrupted, so that it unwinds.
+    pub fn advance(&self, amount: u64) -> Result<()> {
+        let mut stage = self.stage.lock().expect("no listener panics");
+        stage.done += amount;
         if stage.last_report.elapsed() >= REPORT_PERIOD {
             stage.last_report = Instant::now();
-            (self.listener)(Report::Done {
-                bytes: stage.done_bytes,
-            });
+            (self.listener)(Report::Done { amount: stage.done });
         }
         if self.is_interrupted.load(Ordering::Relaxed) {
             return Err(Code::Failed.error("interrupted"));

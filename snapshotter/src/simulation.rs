@@ -16,7 +16,7 @@ use snapblk_cache::{Code, Result};
 use crate::jobs::Order;
 use crate::jobs::execute::{Executor, Reply};
 use crate::progress::Progress;
-use crate::repository::names;
+use crate::repository::walk;
 use crate::store::{self, Body, Created, Listed, Peeked, Store, Stores, Unfinished, Upload};
 use crate::transfer::download::{self, Buffers, Object};
 
@@ -38,10 +38,14 @@ pub static FATE: OnceLock<fn(&str) -> Fate> = OnceLock::new();
 
 /// Does a job and all that follows it. Returns its result, and the locks for the command to keep.
 ///
-/// The result passes through JSON, as it does between two processes. That of a background job is `()`.
-pub fn perform<T: DeserializeOwned>(order: Order) -> Result<(T, Vec<File>)> {
+/// The result and its items pass through JSON, as they do between two processes. The result of a background job is `()`.
+pub fn perform<T: DeserializeOwned, I: DeserializeOwned>(
+    order: Order,
+    mut visit: impl FnMut(I) -> Result<()>,
+) -> Result<(T, Vec<File>)> {
     let add_faults = |inner| -> Arc<dyn Store> { Arc::new(FaultyStore { inner }) };
     let mut mailbox = Mailbox {
+        items: Vec::new(),
         result: Ok(to_json(&())),
         locks: Vec::new(),
     };
@@ -56,18 +60,27 @@ pub fn perform<T: DeserializeOwned>(order: Order) -> Result<(T, Vec<File>)> {
     // As with a process of its own, the command does not hear of a failure after the reply.
     let _ = executor.execute(order.job);
 
+    for item in mailbox.items {
+        visit(serde_json::from_str(&item).expect("the caller expects the job's items"))?;
+    }
     let output = serde_json::from_str(&mailbox.result?).expect("the caller expects the job's type");
     Ok((output, mailbox.locks))
 }
 
 /// Keeps a job's reply until the job has ended.
 struct Mailbox {
-    /// The output is in JSON.
+    /// These and the output are in JSON.
+    items: Vec<String>,
     result: Result<String>,
     locks: Vec<File>,
 }
 
 impl Reply for &mut Mailbox {
+    fn send_item(&mut self, item: impl Serialize) -> Result<()> {
+        self.items.push(to_json(&item));
+        Ok(())
+    }
+
     fn send<T: Serialize>(self, result: Result<T>, locks: Vec<OwnedFd>) -> Result<()> {
         self.result = result.map(|output| to_json(&output));
         self.locks = locks.into_iter().map(File::from).collect();
@@ -83,12 +96,15 @@ fn to_json(output: &impl Serialize) -> String {
 pub fn generations(root: &Root, url: &str) -> Result<Vec<(Entry, Vec<StoredLayer>)>> {
     let store = &*Stores::new(root.clone(), None).at_url(url)?;
     let mut all = Vec::new();
-    for generation in names::generations(store, "")? {
-        if let Some(manifest) = names::get(store, &generation.name, generation.number)? {
+    let progress = Progress::silent();
+    let live = walk::live_generations(store, "", &progress)?;
+    walk::read_manifests(store, &live, &progress, |_, manifest| {
+        if let Some(manifest) = manifest? {
             let objects = manifest.layers().cloned().collect();
             all.push((manifest.entry(), objects));
         }
-    }
+        Ok(())
+    })?;
     Ok(all)
 }
 
@@ -186,6 +202,10 @@ impl Store for FaultyStore {
         fate_of(key).apply(|| self.inner.delete(key))
     }
 
+    fn delete_batch<'k>(&self, keys: &'k [String]) -> Result<Vec<&'k str>> {
+        fate_of("").apply(|| self.inner.delete_batch(keys))
+    }
+
     fn upload<'a>(&'a self, key: &'a str, max_bytes: u64) -> Result<Box<dyn Upload + 'a>> {
         let inner = fate_of(key).apply(|| self.inner.upload(key, max_bytes))?;
         Ok(Box::new(FaultyUpload { key, inner }))
@@ -193,6 +213,10 @@ impl Store for FaultyStore {
 
     fn list(&self, prefix: &str, limit: usize) -> Result<Vec<Listed>> {
         fate_of(prefix).apply(|| self.inner.list(prefix, limit))
+    }
+
+    fn scan(&self, prefix: &str, visit: &mut dyn FnMut(Listed) -> Result<()>) -> Result<()> {
+        fate_of(prefix).apply(|| self.inner.scan(prefix, visit))
     }
 
     fn unfinished(&self) -> Result<Vec<Unfinished>> {

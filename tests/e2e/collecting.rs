@@ -168,7 +168,7 @@ fn a_push_does_not_use_an_object_that_gc_is_about_to_delete() {
     let pusher = with_garbage(&minio, &image);
     let push = move || assert_eq!(pusher.ok("push base")["uploaded_layers"], 1);
     assert_eq!(
-        interrupted(minio.address, vec![("DELETE", "/layers/", Box::new(push))]).ok(NOW)["deleted_layers"],
+        interrupted(minio.address, vec![("POST", "?delete", Box::new(push))]).ok(NOW)["deleted_layers"],
         1
     );
     assert_same(&minio.host().export("base"), &image);

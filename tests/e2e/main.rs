@@ -24,6 +24,7 @@ mod interface;
 mod jails;
 mod killed_commands;
 mod kills;
+mod large_stores;
 mod lazy;
 mod libblkio;
 mod limits;

@@ -12,6 +12,7 @@ pub mod nested;
 pub mod nginx;
 pub mod own;
 pub mod packaged;
+pub mod population;
 pub mod process;
 pub mod proxy;
 pub mod ring;

@@ -23,7 +23,9 @@ pub use crate::model::serde_path as path;
 
 const PROTOCOL_VERSION: u32 = 1;
 /// The longest message, as JSON.
-pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
+const MAX_MESSAGE_BYTES: usize = 16 << 20;
+/// The longest message between two processes that trust each other.
+const MAX_LONG_MESSAGE_BYTES: usize = 1 << 31;
 const MAX_DESCRIPTORS: usize = 1024;
 /// The kernel passes at most 253 descriptors at a time.
 const DESCRIPTORS_PER_BATCH: usize = 250;
@@ -46,8 +48,8 @@ struct Header {
 }
 
 impl Header {
-    fn new(body_bytes: usize, descriptors: usize) -> io::Result<Self> {
-        check_lengths(body_bytes, descriptors)?;
+    fn new(body_bytes: usize, descriptors: usize, max_bytes: usize) -> io::Result<Self> {
+        check_lengths(body_bytes, descriptors, max_bytes)?;
         let body_bytes = u32::try_from(body_bytes).map_err(io::Error::other)?;
         let descriptors = u32::try_from(descriptors).map_err(io::Error::other)?;
         Ok(Self {
@@ -58,7 +60,7 @@ impl Header {
     }
 
     /// Reads a header, and refuses one of another version or with lengths past the limits.
-    fn read(mut socket: &UnixStream) -> io::Result<Self> {
+    fn read(mut socket: &UnixStream, max_bytes: usize) -> io::Result<Self> {
         let mut header = Self::new_zeroed();
         socket.read_exact(header.as_mut_bytes())?;
 
@@ -69,7 +71,7 @@ impl Header {
                  restart the older one"
             )));
         }
-        check_lengths(header.body_bytes(), header.descriptors())?;
+        check_lengths(header.body_bytes(), header.descriptors(), max_bytes)?;
         Ok(header)
     }
 
@@ -109,8 +111,26 @@ impl Channel {
         message: &impl Serialize,
         descriptors: &[BorrowedFd<'_>],
     ) -> io::Result<()> {
+        self.write_message(message, descriptors, MAX_MESSAGE_BYTES)
+    }
+
+    /// Like [`Self::send_with`], for a message that the other side takes with [`Self::receive_long`].
+    pub fn send_long(
+        &self,
+        message: &impl Serialize,
+        descriptors: &[BorrowedFd<'_>],
+    ) -> io::Result<()> {
+        self.write_message(message, descriptors, MAX_LONG_MESSAGE_BYTES)
+    }
+
+    fn write_message(
+        &self,
+        message: &impl Serialize,
+        descriptors: &[BorrowedFd<'_>],
+        max_bytes: usize,
+    ) -> io::Result<()> {
         let body = serde_json::to_vec(message)?;
-        let header = Header::new(body.len(), descriptors.len())?;
+        let header = Header::new(body.len(), descriptors.len(), max_bytes)?;
         send(&self.0, &[header.as_bytes(), &body].concat(), &[])?;
 
         for batch in descriptors.chunks(DESCRIPTORS_PER_BATCH) {
@@ -127,16 +147,17 @@ impl Channel {
 
     /// Receives a message and its descriptors, or `None` once the other side has gone.
     pub fn receive_with<T: DeserializeOwned>(&self) -> io::Result<Option<(T, Vec<File>)>> {
-        match self.read_message() {
-            Ok(received) => Ok(Some(received)),
-            Err(error) if is_hang_up(&error) => Ok(None),
-            Err(error) => Err(error),
-        }
+        unless_hung_up(self.read_message(MAX_MESSAGE_BYTES))
     }
 
-    fn read_message<T: DeserializeOwned>(&self) -> io::Result<(T, Vec<File>)> {
+    /// Like [`Self::receive_with`], from a process that may make us allocate as much as it likes.
+    pub fn receive_long<T: DeserializeOwned>(&self) -> io::Result<Option<(T, Vec<File>)>> {
+        unless_hung_up(self.read_message(MAX_LONG_MESSAGE_BYTES))
+    }
+
+    fn read_message<T: DeserializeOwned>(&self, max_bytes: usize) -> io::Result<(T, Vec<File>)> {
         let mut socket = &self.0;
-        let header = Header::read(socket)?;
+        let header = Header::read(socket, max_bytes)?;
         let mut body = vec![0; header.body_bytes()];
         socket.read_exact(&mut body)?;
 
@@ -158,13 +179,21 @@ impl AsFd for Channel {
     }
 }
 
-fn check_lengths(bytes: usize, descriptors: usize) -> io::Result<()> {
-    if bytes > MAX_MESSAGE_BYTES || descriptors > MAX_DESCRIPTORS {
+fn check_lengths(bytes: usize, descriptors: usize, max_bytes: usize) -> io::Result<()> {
+    if bytes > max_bytes || descriptors > MAX_DESCRIPTORS {
         return Err(io::Error::other(format!(
             "a message of {bytes} bytes and {descriptors} descriptors is too long"
         )));
     }
     Ok(())
+}
+
+fn unless_hung_up<T>(received: io::Result<T>) -> io::Result<Option<T>> {
+    match received {
+        Ok(received) => Ok(Some(received)),
+        Err(error) if is_hang_up(&error) => Ok(None),
+        Err(error) => Err(error),
+    }
 }
 
 /// Whether an error only means that the other side has gone.

@@ -1,18 +1,19 @@
 //! Calls the engine for a command, and prints its result.
 
 use std::io;
+use std::process::ExitCode;
 use std::time::Duration;
 
 use snapblk_cache::catalog::{Limits, NameFilter};
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::{Code, Result};
-use snapblk_snapshotter::jobs::{Import, Selection};
+use snapblk_snapshotter::jobs::{Collect, Import, Selection};
 
 use super::args::{Cache, Command};
 use super::output::Output;
 use super::reach::Reached;
-use super::{human, json, prometheus, stdio};
+use super::{human, json, prometheus, remote, stdio};
 use crate::engine::commands::{
     cache, create, diff, export, flatten, gc, import, inspect, limit, list, pull, push, reload,
     remove, revert, snapshot, stats, usage, verify,
@@ -22,7 +23,12 @@ use crate::vm::run::control;
 use crate::vm::{own, resize};
 
 /// Runs any command that needs an open host, and ends with one result.
-pub fn dispatch(host: &Host, command: Command, reached: Reached, output: Output) -> Result<()> {
+pub fn dispatch(
+    host: &Host,
+    command: Command,
+    reached: Reached,
+    output: Output,
+) -> Result<ExitCode> {
     match command {
         Command::Import {
             source,
@@ -192,11 +198,10 @@ pub fn dispatch(host: &Host, command: Command, reached: Reached, output: Output)
                 },
                 unpushed,
             };
-            let listing = if remote {
-                list::list_remote(host, &filter)?
-            } else {
-                list::list(host, &filter)?
-            };
+            if remote {
+                return remote::list(host, &filter, tree, output);
+            }
+            let listing = list::list(host, &filter)?;
             output.answer(&listing, json::Listing::from, |listing| {
                 human::listing(listing, &filter.names.prefix, tree)
             });
@@ -248,13 +253,11 @@ pub fn dispatch(host: &Host, command: Command, reached: Reached, output: Output)
             };
             let output = output.ignore_quiet_if(dry_run);
             if remote {
-                let removed = remove::remove_remote(host, selection, dry_run)?;
-                output.confirm(&removed, json::Removed::from, human::removed_remote);
-            } else {
-                let options = remove::Options { if_pushed, dry_run };
-                let removed = remove::remove(host, selection, options)?;
-                output.confirm(&removed, json::Removed::from, human::removed);
+                return remote::remove(host, selection, dry_run, output);
             }
+            let options = remove::Options { if_pushed, dry_run };
+            let removed = remove::remove(host, selection, options)?;
+            output.confirm(&removed, json::Removed::from, human::removed);
         }
         Command::Gc {
             remote,
@@ -264,16 +267,15 @@ pub fn dispatch(host: &Host, command: Command, reached: Reached, output: Output)
         } => {
             let output = output.ignore_quiet_if(dry_run);
             if remote {
-                let collected = gc::gc_remote(host, grace, drop_holds, dry_run)?;
-                output.confirm(
-                    &collected,
-                    json::CollectedRemote::from,
-                    human::collected_remote,
-                );
-            } else {
-                let collected = gc::gc(host, dry_run)?;
-                output.confirm(&collected, json::Collected::from, human::collected);
+                let request = Collect {
+                    grace,
+                    drop_holds,
+                    dry_run,
+                };
+                return remote::collect(host, request, output);
             }
+            let collected = gc::gc(host, dry_run)?;
+            output.confirm(&collected, json::Collected::from, human::collected);
         }
         Command::Cache(command) => dispatch_cache(host, command, output)?,
         Command::Limit {
@@ -318,7 +320,7 @@ pub fn dispatch(host: &Host, command: Command, reached: Reached, output: Output)
             unreachable!("these have entry points of their own")
         }
     }
-    Ok(())
+    Ok(ExitCode::SUCCESS)
 }
 
 /// One filter for each prefix, or one for all names if there is no prefix.

@@ -72,17 +72,24 @@ impl Output {
 
     /// Returns false if the reader has gone, as `head` does. That is no failure of the command.
     pub fn print(self, text: &str) -> bool {
-        let line = format!("{}\n", text.trim_end());
+        self.write(&format!("{}\n", text.trim_end()))
+    }
+
+    /// Like [`Self::print`], for text that need not end its line.
+    pub fn write(self, text: &str) -> bool {
         let written = if self.stdout_has_data {
-            io::stderr().write_all(line.as_bytes())
+            io::stderr().write_all(text.as_bytes())
         } else {
-            io::stdout().write_all(line.as_bytes())
+            io::stdout().write_all(text.as_bytes())
         };
         written.is_ok()
     }
 
     fn print_json(self, value: &impl Serialize) -> bool {
-        let text = serde_json::to_string(value).expect("results hold only text, numbers and lists");
-        self.print(&text)
+        self.print(&json_text(value))
     }
+}
+
+pub fn json_text(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("results hold only text, numbers and lists")
 }

@@ -1,15 +1,28 @@
 //! Shows the engine's notes, warnings and progress on standard error.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
 use crate::engine::reporter::{Reporter, Silent, Stage};
 
 const BAR: &str =
     "{msg} {bar:30} {binary_bytes} of {binary_total_bytes}, {binary_bytes_per_sec}, {eta} left";
 const SPINNER: &str = "{msg} {spinner} {elapsed}";
+const COUNT_BAR: &str = "{msg} {bar:30} {human_pos} of {human_len}, {eta} left";
+const COUNT_SPINNER: &str = "{msg} {spinner} {human_pos}, {elapsed}";
 const REDRAW_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Where the bars are drawn. It is hidden if standard error is not a terminal.
+static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+
+/// Clears the progress, and shows no more of it.
+pub fn hide_progress() {
+    // A bar that cannot be cleared only looks untidy.
+    let _ = BARS.clear();
+    BARS.set_draw_target(ProgressDrawTarget::hidden());
+}
 
 pub struct Terminal {
     /// Whether to show only warnings.
@@ -27,20 +40,26 @@ impl Reporter for Terminal {
         eprintln!("snapblk: warning: {text}");
     }
 
-    /// Shows a bar, or a spinner if the total is not known. Either clears itself when dropped.
     fn start_stage(&self, name: String, total_bytes: u64) -> Box<dyn Stage> {
-        if self.quiet {
-            return Box::new(Silent);
-        }
-        let bar = ProgressBar::new(total_bytes);
-        // A bar hides itself if standard error is not a terminal.
-        if bar.is_hidden() {
-            return Box::new(Silent);
-        }
-
         let template = if total_bytes > 0 { BAR } else { SPINNER };
+        self.show(template, name, total_bytes)
+    }
+
+    fn start_count(&self, name: String, total: u64) -> Box<dyn Stage> {
+        let template = if total > 0 { COUNT_BAR } else { COUNT_SPINNER };
+        self.show(template, name, total)
+    }
+}
+
+impl Terminal {
+    /// Shows a bar or a spinner, which clears itself when dropped.
+    fn show(&self, template: &str, name: String, total: u64) -> Box<dyn Stage> {
+        if self.quiet || BARS.is_hidden() {
+            return Box::new(Silent);
+        }
         let style = ProgressStyle::with_template(template).expect("the templates are valid");
-        let bar = bar
+        let bar = BARS
+            .add(ProgressBar::new(total))
             .with_style(style)
             .with_message(name)
             .with_finish(ProgressFinish::AndClear);
@@ -50,7 +69,7 @@ impl Reporter for Terminal {
 }
 
 impl Stage for ProgressBar {
-    fn set_done_bytes(&self, bytes: u64) {
-        self.set_position(bytes);
+    fn set_done(&self, amount: u64) {
+        self.set_position(amount);
     }
 }

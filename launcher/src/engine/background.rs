@@ -25,7 +25,7 @@ static SHORT_RUNNERS: Mutex<Vec<JoinHandle<()>>> = Mutex::new(Vec::new());
 pub fn add(host: &Host, job: BackgroundJob) {
     #[cfg(test)]
     if snapshotter::in_process::is_enabled() {
-        let _ = snapshotter::in_process::perform::<()>(host, Job::Background(job));
+        let _ = snapshotter::in_process::perform::<(), ()>(host, Job::Background(job), Ok);
         return;
     }
 

@@ -12,6 +12,9 @@ use snapblk_cache::space::safety::{Safety, Stored};
 
 use super::host::Host;
 
+/// A store can have more layers than fit in memory.
+const MAX_REMEMBERED_LAYERS: usize = 100_000;
+
 /// Where a record's data is.
 #[derive(Debug)]
 pub struct Location {
@@ -83,6 +86,9 @@ impl<'a> Locator<'a> {
             return Ok(residency);
         }
         let residency = Residency::of(&self.host.catalog, id, data_bytes)?;
+        if self.residency.len() == MAX_REMEMBERED_LAYERS {
+            self.residency.clear();
+        }
         self.residency.insert(id, residency);
         Ok(residency)
     }

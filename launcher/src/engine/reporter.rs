@@ -10,11 +10,14 @@ pub trait Reporter: Send + Sync {
 
     /// Reports that a stage of a long job has begun. `total_bytes` is zero if it is not known.
     fn start_stage(&self, name: String, total_bytes: u64) -> Box<dyn Stage>;
+
+    /// Like [`Self::start_stage`], for a stage that counts objects.
+    fn start_count(&self, name: String, total: u64) -> Box<dyn Stage>;
 }
 
 /// One stage of a long job, such as an upload. Dropping it ends the stage.
 pub trait Stage {
-    fn set_done_bytes(&self, bytes: u64);
+    fn set_done(&self, amount: u64);
 }
 
 /// The reporter of work that nobody watches, such as that of a server's threads. It drops notes
@@ -31,8 +34,12 @@ impl Reporter for Silent {
     fn start_stage(&self, _name: String, _total_bytes: u64) -> Box<dyn Stage> {
         Box::new(Self)
     }
+
+    fn start_count(&self, _name: String, _total: u64) -> Box<dyn Stage> {
+        Box::new(Self)
+    }
 }
 
 impl Stage for Silent {
-    fn set_done_bytes(&self, _bytes: u64) {}
+    fn set_done(&self, _amount: u64) {}
 }

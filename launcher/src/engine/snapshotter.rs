@@ -1,7 +1,6 @@
 //! Runs jobs in snapshotter processes, which do all the work that needs the network.
 
 use std::fs::File;
-use std::io::{self, BufReader};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -11,7 +10,7 @@ use std::thread;
 use serde::de::DeserializeOwned;
 use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::jobs::{Event, Job, Order, Request};
+use snapblk_snapshotter::jobs::{Event, Job, Order, Request, Streaming};
 
 use super::host::{self, Host};
 
@@ -26,61 +25,65 @@ pub fn run_with_stream<R: Request>(
     request: R,
     stream: Option<BorrowedFd<'_>>,
 ) -> Result<R::Output> {
-    let (output, _locks) = call(host, request.into_job(), stream)?;
+    let (output, _locks) = call(host, request.into_job(), stream, |()| Ok(()))?;
     Ok(output)
 }
 
 /// Like [`run`], but also returns the locks that the job has taken for us.
 pub fn run_locking<R: Request>(host: &Host, request: R) -> Result<(R::Output, Vec<File>)> {
-    call(host, request.into_job(), None)
+    call(host, request.into_job(), None, |()| Ok(()))
 }
 
-fn call<T: DeserializeOwned>(
+/// Like [`run`], and visits each item of the result as it comes. A visit that fails interrupts the job.
+pub fn run_streaming<R: Streaming>(
+    host: &Host,
+    request: R,
+    visit: impl FnMut(R::Item) -> Result<()>,
+) -> Result<R::Output> {
+    let (output, _locks) = call(host, request.into_job(), None, visit)?;
+    Ok(output)
+}
+
+fn call<T: DeserializeOwned, I: DeserializeOwned>(
     host: &Host,
     job: Job,
     stream: Option<BorrowedFd<'_>>,
+    mut visit: impl FnMut(I) -> Result<()>,
 ) -> Result<(T, Vec<File>)> {
     #[cfg(test)]
     if in_process::is_enabled() {
-        return in_process::perform(host, job);
+        return in_process::perform(host, job, visit);
     }
 
     let (mut child, channel) = start(host, job, stream, Stdio::inherit())?;
     let mut stage = None;
-    while let Some((event, locks)) = receive(&channel)? {
+    while let Some((event, locks)) = channel.receive_long::<Event<T, I>>()? {
         match event {
             Event::Stage(name, total_bytes) => {
                 // A stage must end before the next one begins.
                 drop(stage);
                 stage = Some(host.start_stage(name, total_bytes));
             }
-            Event::Progress(done_bytes) => {
+            Event::Count(name, total) => {
+                drop(stage);
+                stage = Some(host.start_count(name, total));
+            }
+            Event::Progress(done) => {
                 if let Some(stage) = &stage {
-                    stage.set_done_bytes(done_bytes);
+                    stage.set_done(done);
                 }
             }
+            Event::Item(item) => visit(item)?,
             Event::Done(result) => {
                 // The process may go on to sync what it has fetched, and we need not wait for that.
                 thread::spawn(move || child.wait());
                 return Ok((result?, locks));
             }
-            Event::DoneInFile => break,
         }
     }
 
     let status = child.wait()?;
     Err(Code::Failed.error(format!("the snapshotter died ({status}); try again")))
-}
-
-/// The next event, with a result that is in a file read from there.
-fn receive<T: DeserializeOwned>(channel: &Channel) -> io::Result<Option<(Event<T>, Vec<File>)>> {
-    match channel.receive_with()? {
-        Some((Event::DoneInFile, mut descriptors)) if !descriptors.is_empty() => {
-            let done = serde_json::from_reader(BufReader::new(descriptors.remove(0)))?;
-            Ok(Some((done, descriptors)))
-        }
-        received => Ok(received),
-    }
 }
 
 /// Starts a job, and does not wait for it.
@@ -138,7 +141,11 @@ pub mod in_process {
         IS_ENABLED.load(Ordering::SeqCst)
     }
 
-    pub fn perform<T: DeserializeOwned>(host: &Host, job: Job) -> Result<(T, Vec<File>)> {
-        snapblk_snapshotter::simulation::perform(super::order(host, job))
+    pub fn perform<T: DeserializeOwned, I: DeserializeOwned>(
+        host: &Host,
+        job: Job,
+        visit: impl FnMut(I) -> Result<()>,
+    ) -> Result<(T, Vec<File>)> {
+        snapblk_snapshotter::simulation::perform(super::order(host, job), visit)
     }
 }

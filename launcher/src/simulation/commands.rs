@@ -9,7 +9,7 @@ use snapblk_cache::catalog::{Entry, Part};
 use snapblk_cache::host::config::Budget;
 use snapblk_cache::model::block::BLOCK_BYTES;
 use snapblk_cache::model::persistence::Policy;
-use snapblk_snapshotter::jobs::{Annotations, Format, Import, Selection};
+use snapblk_snapshotter::jobs::{Annotations, Collect, Format, Import, Selection};
 
 use super::contents::Contents;
 use super::images;
@@ -184,13 +184,17 @@ impl Command {
                 remove::remove(host, selection(name)?, remove::Options::default())?;
             }
             Self::RemoveRemote(name) => {
-                remove::remove_remote(host, selection(name)?, false)?;
+                remove::remove_remote(host, selection(name)?, false, |_| Ok(()))?;
             }
             Self::Gc => {
                 gc::gc(host, false)?;
             }
             Self::GcRemote { grace } => {
-                gc::gc_remote(host, *grace, Vec::new(), false)?;
+                let request = Collect {
+                    grace: *grace,
+                    ..Collect::default()
+                };
+                gc::gc_remote(host, request, |_| Ok(()))?;
             }
             Self::Prune => {
                 let pruned = cache::prune(host, Some(Budget::Bytes(0)), false)?;
@@ -200,7 +204,7 @@ impl Command {
                 });
             }
             Self::ListRemote => {
-                list::list_remote(host, &list::Filter::default())?;
+                list::list_remote(host, &list::Filter::default(), |_| Ok(()))?;
             }
             Self::Recover { .. } => unreachable!("it opens the catalog itself"),
         }

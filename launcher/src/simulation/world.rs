@@ -2,9 +2,9 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use fastrand::Rng;
+use snapblk_snapshotter::jobs::Collect;
 use tempfile::TempDir;
 
 use super::commands::Command;
@@ -144,5 +144,5 @@ fn collect_as_new_host(root: &Path, store: &Path) {
     let _ = fs::remove_dir_all(root);
     let host_config = HostConfig::new(Some(root), store.to_str(), None).unwrap();
     let host = host_config.open().unwrap();
-    gc::gc_remote(&host, Duration::ZERO, Vec::new(), false).unwrap();
+    gc::gc_remote(&host, Collect::default(), |_| Ok(())).unwrap();
 }

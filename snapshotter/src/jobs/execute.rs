@@ -9,7 +9,7 @@ use snapblk_cache::host::root::Root;
 use snapblk_cache::layer::{self, State};
 use snapblk_cache::{Code, Result};
 
-use super::handlers::Handler;
+use super::handlers::{Handler, StreamingHandler};
 use super::queue::Queue;
 use super::requests::{BackgroundJob, Job, Lane, MakeRoom, Probe};
 use crate::progress::Progress;
@@ -22,6 +22,9 @@ const BACKGROUND_HASH_THREADS: usize = 1;
 
 /// The way back to the command that waits for a job.
 pub trait Reply {
+    /// Gives the command one item of a long result. Fails if the command has gone.
+    fn send_item(&mut self, item: impl Serialize) -> Result<()>;
+
     /// Gives the command the job's result, and the locks that it is to keep.
     fn send<T: Serialize>(self, result: Result<T>, locks: Vec<OwnedFd>) -> Result<()>;
 }
@@ -58,9 +61,9 @@ impl<R: Reply> Executor<'_, R> {
             Job::Trim(request) => self.run(request),
             Job::Verify(request) => self.run(request),
             Job::VerifyRemote(request) => self.run(request),
-            Job::List(request) => self.run(request),
-            Job::Remove(request) => self.run(request),
-            Job::Collect(request) => self.run(request),
+            Job::List(request) => self.run_streaming(request),
+            Job::Remove(request) => self.run_streaming(request),
+            Job::Collect(request) => self.run_streaming(request),
             Job::Prune(request) => self.run(request),
             Job::MakeRoom => self.run(MakeRoom),
             Job::Adopt(request) => self.run(request),
@@ -71,9 +74,24 @@ impl<R: Reply> Executor<'_, R> {
     }
 
     fn run<H: Handler>(self, request: H) -> Result<()> {
+        self.run_with(H::EVICTS_AFTERWARDS, |work, _| request.handle(work))
+    }
+
+    fn run_streaming(self, request: impl StreamingHandler) -> Result<()> {
+        let evicts_afterwards = false;
+        self.run_with(evicts_afterwards, |work, reply| {
+            request.handle(work, &mut |item| reply.send_item(item))
+        })
+    }
+
+    fn run_with<T: Serialize>(
+        mut self,
+        evicts_afterwards: bool,
+        handle: impl FnOnce(&mut Work<'_>, &mut R) -> Result<T>,
+    ) -> Result<()> {
         let catalog = match Catalog::open(&self.root) {
             Ok(catalog) => catalog,
-            Err(error) => return self.reply.send::<H::Output>(Err(error), Vec::new()),
+            Err(error) => return self.reply.send::<T>(Err(error), Vec::new()),
         };
         let mut work = Work::new(
             catalog,
@@ -83,7 +101,7 @@ impl<R: Reply> Executor<'_, R> {
             self.stream,
         );
 
-        let result = request.handle(&mut work);
+        let result = handle(&mut work, &mut self.reply);
 
         work.locked_layers.clear();
         if result.is_err() {
@@ -98,7 +116,7 @@ impl<R: Reply> Executor<'_, R> {
         self.reply.send(result, locks)?;
 
         seal_after_reply(&mut work);
-        if H::EVICTS_AFTERWARDS {
+        if evicts_afterwards {
             eviction::make_room(&work.catalog, &work.stores, 0)?;
         }
         Ok(())

@@ -5,10 +5,11 @@ use std::path::Path;
 use snapblk_cache::Result;
 
 use super::requests::{
-    Adopt, Collect, Export, FetchDiffering, FetchMissing, FetchShown, FindLostFrames, List, LookUp,
-    MakeRoom, Measure, Probe, Prune, Pull, Remove, Request, Restore, Resume, Trim, Verify,
-    VerifyRemote,
+    Adopt, Export, FetchDiffering, FetchMissing, FetchShown, FindLostFrames, List, LookUp,
+    MakeRoom, Measure, Probe, Prune, Pull, Remove, Request, Restore, Resume, Streaming, Trim,
+    Verify, VerifyRemote,
 };
+use crate::transfer::collect::Collect;
 use crate::transfer::import::Import;
 use crate::transfer::push::{self, Push};
 use crate::transfer::work::Work;
@@ -25,6 +26,14 @@ pub trait Handler: Request {
     /// Does the job.
     fn handle(self, work: &mut Work<'_>) -> Result<Self::Output>;
 }
+
+/// The snapshotter's side of a [`Streaming`] request.
+pub trait StreamingHandler: Streaming {
+    /// Does the job, and gives `send` each item of its result.
+    fn handle(self, work: &mut Work<'_>, send: Sender<'_, Self::Item>) -> Result<Self::Output>;
+}
+
+type Sender<'a, I> = &'a mut dyn FnMut(I) -> Result<()>;
 
 impl Handler for Import {
     const EVICTS_AFTERWARDS: bool = true;
@@ -123,21 +132,21 @@ impl Handler for VerifyRemote {
     }
 }
 
-impl Handler for List {
-    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
-        query::list(work, &self.prefix)
+impl StreamingHandler for List {
+    fn handle(self, work: &mut Work<'_>, send: Sender<'_, Self::Item>) -> Result<Self::Output> {
+        query::list(work, &self.prefix, send)
     }
 }
 
-impl Handler for Remove {
-    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
-        remove::remove(work, &self.selection, self.dry_run)
+impl StreamingHandler for Remove {
+    fn handle(self, work: &mut Work<'_>, send: Sender<'_, Self::Item>) -> Result<Self::Output> {
+        remove::remove(work, &self.selection, self.dry_run, send)
     }
 }
 
-impl Handler for Collect {
-    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
-        collect::collect(work, self.grace, &self.drop_holds, self.dry_run)
+impl StreamingHandler for Collect {
+    fn handle(self, work: &mut Work<'_>, send: Sender<'_, Self::Item>) -> Result<Self::Output> {
+        collect::collect(work, &self, send)
     }
 }
 

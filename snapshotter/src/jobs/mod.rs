@@ -13,17 +13,18 @@ mod requests;
 pub use self::protocol::{Event, Order};
 pub use self::queue::Queue;
 pub use self::requests::{
-    Adopt, BackgroundJob, Collect, Export, FetchDiffering, FetchMissing, FetchShown,
-    FindLostFrames, Job, Lane, List, LookUp, MakeRoom, Measure, Probe, Prune, Pull, Remove,
-    Request, Restore, Resume, Trim, Verify, VerifyRemote,
+    Adopt, BackgroundJob, Export, FetchDiffering, FetchMissing, FetchShown, FindLostFrames, Job,
+    Lane, List, LookUp, MakeRoom, Measure, Probe, Prune, Pull, Remove, Request, Restore, Resume,
+    Streaming, Trim, Verify, VerifyRemote,
 };
 pub use crate::image::Format;
 pub use crate::image::container::{RegistryCredentials, Source as ImageSource};
 pub use crate::repository::gc::{Collected, TurnedBack};
 pub use crate::repository::holds::HoldReport;
-pub use crate::repository::inventory::{Inventory, StoredGeneration};
+pub use crate::repository::inventory::{StoredGeneration, Unreadable};
 pub use crate::transfer::adopt::Adopted;
 pub use crate::transfer::annotations::Annotations;
+pub use crate::transfer::collect::Collect;
 pub use crate::transfer::copied::Copied;
 pub use crate::transfer::import::{Import, Imported};
 pub use crate::transfer::probe::Probed;

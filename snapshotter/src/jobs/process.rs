@@ -3,16 +3,14 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use rustix::fs::MemfdFlags;
 use serde::Serialize;
 use snapblk_cache::Result;
-use snapblk_cache::ipc::channel::{Channel, MAX_MESSAGE_BYTES};
+use snapblk_cache::ipc::channel::Channel;
 
 use super::execute::{Executor, Reply};
 use super::protocol::{Event, Order};
@@ -63,7 +61,8 @@ fn progress_sent_to(channel: Channel) -> Progress {
     Progress::reported_to(move |report| {
         let event: Event<()> = match report {
             Report::Stage { name, total_bytes } => Event::Stage(name.into(), total_bytes),
-            Report::Done { bytes } => Event::Progress(bytes),
+            Report::Count { name, total } => Event::Count(name.into(), total),
+            Report::Done { amount } => Event::Progress(amount),
         };
         // If the command has gone, `interrupt_on_hang_up` finds that out.
         let _ = channel.send(&event);
@@ -93,26 +92,19 @@ struct ChannelReply<'a> {
 }
 
 impl Reply for ChannelReply<'_> {
+    fn send_item(&mut self, item: impl Serialize) -> Result<()> {
+        // Progress shares the channel, but a job reports that from this same thread.
+        Ok(self.channel.send(&Event::<(), _>::Item(item))?)
+    }
+
     fn send<T: Serialize>(self, result: Result<T>, locks: Vec<OwnedFd>) -> Result<()> {
         self.has_replied.store(true, Ordering::Relaxed);
         // We share the command's standard error, and may outlive the command. Whoever reads that pipe would wait for us.
         rustix::stdio::dup2_stderr(File::create("/dev/null")?)?;
 
+        let locks: Vec<_> = locks.iter().map(AsFd::as_fd).collect();
         // If the command has gone, the rest of the job must still be done.
-        let _ = send_result(self.channel, &Event::Done(result), &locks);
+        let _ = self.channel.send_long(&Event::<T>::Done(result), &locks);
         Ok(())
     }
-}
-
-fn send_result(channel: &Channel, done: &impl Serialize, locks: &[OwnedFd]) -> io::Result<()> {
-    let mut descriptors: Vec<_> = locks.iter().map(AsFd::as_fd).collect();
-    let json = serde_json::to_vec(done)?;
-    if json.len() <= MAX_MESSAGE_BYTES {
-        return channel.send_with(done, &descriptors);
-    }
-
-    let file = File::from(rustix::fs::memfd_create("result", MemfdFlags::CLOEXEC)?);
-    file.write_all_at(&json, 0)?;
-    descriptors.insert(0, file.as_fd());
-    channel.send_with(&Event::<()>::DoneInFile, &descriptors)
 }

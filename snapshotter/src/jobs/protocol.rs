@@ -20,18 +20,21 @@ pub struct Order {
     pub job: Job,
 }
 
-/// A message from the snapshotter, for a job whose result is a `T`.
+/// A message from the snapshotter, for a job whose result is a `T`, and whose items, if it has any, are `I`s.
+///
+/// A released server knows only `Stage`, `Progress` and `Done`, and its jobs send no other.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Event<T> {
+pub enum Event<T, I = ()> {
     /// A stage with this name has begun. Its total is in bytes, and is zero where it is not known.
     Stage(String, u64),
-    /// This many bytes of the stage are done.
+    /// Like `Stage`, for one that counts objects.
+    Count(String, u64),
+    /// This much of the stage is done.
     Progress(u64),
+    /// The next item of the result.
+    Item(I),
     /// The job's result, which is the last event. Locks for the command may come with it, as descriptors.
     Done(snapblk_cache::Result<T>),
-    /// Stands for a `Done` that is too long for a message. The first descriptor is a file that has it as JSON. No job
-    /// of a released server has such a result.
-    DoneInFile,
 }
 
 #[cfg(test)]

@@ -1,20 +1,20 @@
 //! The jobs that a command can ask for, each with the type of its result.
 
 use std::ffi::OsString;
-use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::{Entry, NameFilter, PartContents, Record};
-use snapblk_cache::model::id::{HoldId, LayerId, RecordId};
+use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::space::evict::Evicted;
 use snapblk_cache::space::usage::Usage;
 
 use crate::image::Format;
 use crate::repository::gc::Collected;
-use crate::repository::inventory::Inventory;
+use crate::repository::inventory::{StoredGeneration, Unreadable};
 use crate::transfer::adopt::Adopted;
+use crate::transfer::collect::Collect;
 use crate::transfer::copied::Copied;
 use crate::transfer::import::{Import, Imported};
 use crate::transfer::probe::Probed;
@@ -33,6 +33,12 @@ pub trait Request {
 
     /// Wraps the request for sending.
     fn into_job(self) -> Job;
+}
+
+/// A job whose result has a list of any length. The list's items come one by one, before the rest of the result.
+pub trait Streaming: Request {
+    /// What the list has.
+    type Item: Serialize + DeserializeOwned;
 }
 
 /// Any job, as it is sent. Servers of earlier releases start today's snapshotter, so the names on the wire are fixed.
@@ -297,14 +303,18 @@ pub struct List {
 }
 
 impl Request for List {
-    type Output = Inventory;
+    type Output = Unreadable;
 
     fn into_job(self) -> Job {
         Job::List(self)
     }
 }
 
-/// Removes generations from the store, and gives those that it has removed.
+impl Streaming for List {
+    type Item = StoredGeneration;
+}
+
+/// Removes generations from the store. Its items are those that it has removed.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Remove {
     /// What to remove.
@@ -321,15 +331,8 @@ impl Request for Remove {
     }
 }
 
-/// Collects the store's garbage.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Collect {
-    /// How long an object must have been unused.
-    pub grace: Duration,
-    /// Holds of dead hosts, to delete first.
-    pub drop_holds: Vec<HoldId>,
-    /// Whether to report what would happen, and change nothing.
-    pub dry_run: bool,
+impl Streaming for Remove {
+    type Item = Entry;
 }
 
 impl Request for Collect {
@@ -338,6 +341,10 @@ impl Request for Collect {
     fn into_job(self) -> Job {
         Job::Collect(self)
     }
+}
+
+impl Streaming for Collect {
+    type Item = Entry;
 }
 
 /// Evicts layers until the cache is no larger than a given size.

@@ -4,18 +4,16 @@ use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::Entry;
 use snapblk_cache::{Code, Result};
 
-use super::names::{self, GenerationRef};
-use crate::parallel;
+use super::walk::{self, Generations};
+use crate::progress::Progress;
 use crate::store::Store;
 
-/// Generations in a store.
+/// The generations that could not be described, each as `NAME@N`.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Inventory {
-    /// Those that this release can read.
-    pub stored: Vec<StoredGeneration>,
-    /// Those that need a later release, each as `NAME@N`.
+pub struct Unreadable {
+    /// Those that need a later release.
     pub unsupported: Vec<String>,
-    /// Those whose manifests are damaged, each as `NAME@N`.
+    /// Those whose manifests are damaged.
     pub damaged: Vec<String>,
 }
 
@@ -28,43 +26,31 @@ pub struct StoredGeneration {
     pub data_bytes: Vec<u64>,
 }
 
-/// What came of reading the manifest of a generation that was listed.
-enum Outcome {
-    Stored(Box<StoredGeneration>),
-    Unsupported,
-    Damaged,
-    RemovedMeanwhile,
-}
-
-/// Describes every generation of the names that start with `prefix`.
+/// Describes the generations to `visit`, in order.
 ///
 /// Hosts with different releases can share a store, so a manifest of a later release is reported, and is no error.
 /// Nor does a damaged one hide the others.
-pub fn take(store: &dyn Store, prefix: &str) -> Result<Inventory> {
-    let generations = names::generations(store, prefix)?;
-    let outcomes = parallel::map_requests(&generations, |generation| describe(store, generation))?;
-
-    let mut inventory = Inventory::default();
-    for (generation, outcome) in generations.iter().zip(outcomes) {
-        match outcome {
-            Outcome::Stored(stored) => inventory.stored.push(*stored),
-            Outcome::Unsupported => inventory.unsupported.push(generation.to_string()),
-            Outcome::Damaged => inventory.damaged.push(generation.to_string()),
-            Outcome::RemovedMeanwhile => {}
+pub fn describe(
+    store: &dyn Store,
+    generations: &Generations,
+    progress: &Progress,
+    mut visit: impl FnMut(StoredGeneration) -> Result<()>,
+) -> Result<Unreadable> {
+    let mut unreadable = Unreadable::default();
+    walk::read_manifests(store, generations, progress, |generation, manifest| {
+        match manifest {
+            Ok(Some(manifest)) => visit(StoredGeneration {
+                entry: manifest.entry(),
+                data_bytes: manifest.layers().map(|layer| layer.data_bytes).collect(),
+            })?,
+            Ok(None) => {}
+            Err(error) => match error.code {
+                Code::Unsupported => unreadable.unsupported.push(generation.to_string()),
+                Code::Corrupt => unreadable.damaged.push(generation.to_string()),
+                _ => return Err(error),
+            },
         }
-    }
-    Ok(inventory)
-}
-
-fn describe(store: &dyn Store, generation: &GenerationRef) -> Result<Outcome> {
-    match names::get(store, &generation.name, generation.number) {
-        Ok(Some(manifest)) => Ok(Outcome::Stored(Box::new(StoredGeneration {
-            entry: manifest.entry(),
-            data_bytes: manifest.layers().map(|layer| layer.data_bytes).collect(),
-        }))),
-        Ok(None) => Ok(Outcome::RemovedMeanwhile),
-        Err(error) if error.code == Code::Unsupported => Ok(Outcome::Unsupported),
-        Err(error) if error.code == Code::Corrupt => Ok(Outcome::Damaged),
-        Err(error) => Err(error),
-    }
+        Ok(())
+    })?;
+    Ok(unreadable)
 }

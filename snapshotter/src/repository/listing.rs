@@ -2,6 +2,7 @@
 
 use snapblk_cache::{Context, Result};
 
+use crate::progress::Progress;
 use crate::store::{Listed, Store};
 
 /// The limit that lists everything.
@@ -12,6 +13,23 @@ pub fn all(store: &dyn Store, prefix: &str) -> Result<Vec<Listed>> {
     let mut listed = first(store, prefix, NO_LIMIT)?;
     listed.retain(|object| !is_folder_placeholder(object));
     Ok(listed)
+}
+
+/// Visits the objects that [`all`] would return, in any order and in bounded memory. This is a stage of `progress`.
+pub fn for_each(
+    store: &dyn Store,
+    prefix: &str,
+    progress: &Progress,
+    mut visit: impl FnMut(Listed) -> Result<()>,
+) -> Result<()> {
+    progress.count(&format!("listing {prefix}"), 0);
+    let scanned = store.scan(prefix, &mut |object| {
+        if !is_folder_placeholder(&object) {
+            visit(object)?;
+        }
+        progress.advance(1)
+    });
+    scanned.context(|| format!("cannot list {}", store.url_of(prefix)))
 }
 
 /// The first `limit` objects whose keys start with `prefix`. Folder placeholders are among them.

@@ -3,12 +3,13 @@
 //! A mark stays for as long as its object does, since a `gc` may be about to act on it. Only its kind can change.
 //! Each kind has a different length, so a list shows the kind of every mark without reading any.
 
+use serde::{Deserialize, Serialize};
 use snapblk_cache::{Context, Result};
 
 use crate::store::{Store, keys};
 
 /// Why a layer's object is marked.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Mark {
     /// Nothing names the object. The grace period runs from when the mark was written.
     Unused,

@@ -12,4 +12,6 @@ pub mod marks;
 pub mod names;
 pub mod objects;
 pub mod store_id;
+pub mod table;
 pub mod usage;
+pub mod walk;

@@ -5,6 +5,7 @@
 
 use std::cmp::Reverse;
 use std::fmt;
+use std::time::SystemTime;
 
 use snapblk_cache::catalog::Entry;
 use snapblk_cache::model::id::RecordId;
@@ -21,9 +22,6 @@ use crate::store::{Listed, Store, keys};
 const TOMBSTONE: &[u8] = b"{\"version\":1,\"requires\":[],\"removed\":true}\n";
 /// How many slots [`newest`] lists at first. It lists all of them only if these leave the answer open.
 const FIRST_LIST_LIMIT: usize = 4;
-
-/// How many manifests a scan of the whole store has in memory at a time.
-pub const MANIFEST_BATCH: usize = 1024;
 
 /// One generation of a name: `NAME@N`. They sort by name, and then oldest first.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -74,6 +72,7 @@ pub struct ListedSlot {
     pub generation: GenerationRef,
     /// Whether it has a manifest, and not a tombstone.
     pub is_live: bool,
+    pub written: SystemTime,
 }
 
 /// How far a name has come.
@@ -121,7 +120,7 @@ pub fn get(store: &dyn Store, name: &Name, number: u64) -> Result<Option<Manifes
 }
 
 /// The manifests of those generations that the store still has.
-pub fn get_all(store: &dyn Store, generations: &[GenerationRef]) -> Result<Vec<Manifest>> {
+fn get_all(store: &dyn Store, generations: &[GenerationRef]) -> Result<Vec<Manifest>> {
     let manifests = parallel::map_requests(generations, |generation| {
         get(store, &generation.name, generation.number)
     })?;
@@ -298,29 +297,8 @@ pub fn of_snapshot(store: &dyn Store, id: RecordId) -> Result<Vec<Manifest>> {
     Ok(manifests)
 }
 
-/// Every live generation of the names that start with `prefix`, in order. Any other key among them is an error.
-pub fn generations(store: &dyn Store, prefix: &str) -> Result<Vec<GenerationRef>> {
-    if !can_start_a_name(prefix) {
-        return Ok(Vec::new());
-    }
-
-    let mut generations = Vec::new();
-    for object in listing::all(store, &keys::names(prefix))? {
-        let slot = parse_slot(store, &object)?;
-        if slot.is_live {
-            generations.push(slot.generation);
-        }
-    }
-    generations.sort_unstable();
-    Ok(generations)
-}
-
-/// Whether `prefix` is a name, or one more letter would make it one. This keeps prefixes such as "../" from the store.
-fn can_start_a_name(prefix: &str) -> bool {
-    format!("{prefix}x").parse::<Name>().is_ok() || prefix.parse::<Name>().is_ok()
-}
-
-fn parse_slot(store: &dyn Store, object: &Listed) -> Result<ListedSlot> {
+/// The slot that a listed object is. Any other key among the manifests is an error.
+pub fn parse_slot(store: &dyn Store, object: &Listed) -> Result<ListedSlot> {
     let Some((name, number)) = keys::parse_manifest(&object.key) else {
         let url = store.url_of(&object.key);
         return Err(Code::Corrupt.error(format!(
@@ -330,5 +308,6 @@ fn parse_slot(store: &dyn Store, object: &Listed) -> Result<ListedSlot> {
     Ok(ListedSlot {
         generation: GenerationRef { name, number },
         is_live: object.bytes != TOMBSTONE.len() as u64,
+        written: object.modified,
     })
 }

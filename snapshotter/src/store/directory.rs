@@ -1,10 +1,11 @@
 //! A store in a directory, which may be on a network filesystem.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::ops::Range;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::OFlags;
 use snapblk_cache::catalog::StoreAddress;
@@ -21,6 +22,9 @@ use super::file_body::FileBody;
 use super::interface::{Body, Created, Listed, Peeked, Store, Unfinished, Upload};
 use super::keys;
 use super::pending_file::{PendingFile, is_temporary_name};
+
+/// A walk that goes deeper than this reads the rest of its outermost folder into memory. No name is so deep.
+const MAX_OPEN_FOLDERS: usize = 128;
 
 pub struct Directory {
     address: StoreAddress,
@@ -62,33 +66,48 @@ impl Directory {
         Ok(bytes)
     }
 
-    /// The files whose keys start with `prefix`, unfinished ones included.
-    fn walk(&self, prefix: &str) -> Result<Vec<Listed>> {
+    /// Visits the files whose keys start with `prefix` and are wanted.
+    fn walk(
+        &self,
+        prefix: &str,
+        is_wanted: fn(&str) -> bool,
+        visit: &mut dyn FnMut(Listed) -> Result<()>,
+    ) -> Result<()> {
         let (folder, _) = split_key(prefix);
-        let mut files = Vec::new();
-        for entry in WalkDir::new(self.top().join(folder)) {
-            match self.describe(entry, prefix) {
-                Ok(file) => files.extend(file),
-                // The folder was never made, or a file was deleted during the walk.
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                Err(error) => return Err(unavailable(error)),
+        let has_prefix = |entry: &DirEntry| {
+            entry.depth() == 0
+                || self
+                    .key_of(entry)
+                    .is_some_and(|key| key.starts_with(prefix))
+        };
+        let entries = WalkDir::new(self.top().join(folder)).max_open(MAX_OPEN_FOLDERS);
+        for entry in entries.into_iter().filter_entry(has_prefix) {
+            // The folder may never have been made, and a file may be deleted during the walk.
+            let file = if_present(self.describe(entry, is_wanted)).map_err(unavailable)?;
+            if let Some(file) = file.flatten()
+                && file.key.starts_with(prefix)
+            {
+                visit(file)?;
             }
         }
-        Ok(files)
+        Ok(())
     }
 
-    /// Describes an entry, if it is a file whose key starts with `prefix`.
+    fn key_of<'e>(&self, entry: &'e DirEntry) -> Option<&'e str> {
+        entry.path().strip_prefix(self.top()).ok()?.to_str()
+    }
+
+    /// Describes an entry, if it is a file whose key is wanted.
     fn describe(
         &self,
         entry: walkdir::Result<DirEntry>,
-        prefix: &str,
+        is_wanted: fn(&str) -> bool,
     ) -> io::Result<Option<Listed>> {
         let entry = entry?;
-        let relative = entry.path().strip_prefix(self.top());
-        let Some(key) = relative.ok().and_then(Path::to_str) else {
+        let Some(key) = self.key_of(&entry) else {
             return Ok(None);
         };
-        if entry.file_type().is_dir() || !key.starts_with(prefix) {
+        if entry.file_type().is_dir() || !is_wanted(key) {
             return Ok(None);
         }
         let metadata = entry.metadata()?;
@@ -97,6 +116,31 @@ impl Directory {
             bytes: metadata.len(),
             modified: metadata.modified()?,
         }))
+    }
+
+    /// Deletes a file, and the folders that this leaves empty. Returns the folder to sync.
+    fn unlink(&self, key: &str) -> io::Result<PathBuf> {
+        let mut path = self.top().join(key);
+        if_present(fs::remove_file(&path))?;
+        path.pop();
+        while path != self.top() && if_present(fs::remove_dir(&path)).is_ok() {
+            path.pop();
+        }
+        Ok(path)
+    }
+
+    /// Deletes are durable in order: a mark must not go before its object has.
+    fn sync_deletes_in(&self, folder: &Path) -> io::Result<()> {
+        // Another delete may have removed the folder since.
+        for folder in folder
+            .ancestors()
+            .take_while(|path| path.starts_with(self.top()))
+        {
+            if if_present(medium::sync_folder(folder))?.is_some() {
+                break;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -166,22 +210,24 @@ impl Store for Directory {
     }
 
     fn delete(&self, key: &str) -> Result<()> {
-        let path = self.top().join(key);
-        if_present(fs::remove_file(&path))?;
+        let folder = self.unlink(key)?;
+        Ok(self.sync_deletes_in(&folder)?)
+    }
 
-        let ancestors = path.ancestors().skip(1);
-        let folders: Vec<_> = ancestors.take_while(|&path| path != self.top()).collect();
-        // Deletes are durable in order: a mark must not go before its object has.
-        if let Some(parent) = folders.first() {
-            if_present(medium::sync_folder(parent))?;
-        }
-        for folder in folders {
-            // This fails at the first folder that still holds something.
-            if fs::remove_dir(folder).is_err() {
-                break;
+    fn delete_batch<'k>(&self, keys: &'k [String]) -> Result<Vec<&'k str>> {
+        let mut left = Vec::new();
+        let mut folders = BTreeSet::new();
+        for key in keys {
+            if let Ok(folder) = self.unlink(key) {
+                folders.insert(folder);
+            } else {
+                left.push(key.as_str());
             }
         }
-        Ok(())
+        for folder in folders {
+            self.sync_deletes_in(&folder)?;
+        }
+        Ok(left)
     }
 
     fn upload<'a>(&'a self, key: &'a str, _max_bytes: u64) -> Result<Box<dyn Upload + 'a>> {
@@ -189,26 +235,35 @@ impl Store for Directory {
     }
 
     fn list(&self, prefix: &str, limit: usize) -> Result<Vec<Listed>> {
-        let mut listed = self.walk(prefix)?;
-        // Hidden files, such as unfinished uploads, are not objects.
-        listed.retain(|listed| !listed.key.contains("/."));
+        let mut listed = Vec::new();
+        self.scan(prefix, &mut |object| {
+            listed.push(object);
+            Ok(())
+        })?;
         listed.sort_unstable_by(|a, b| a.key.cmp(&b.key));
         listed.truncate(limit);
         Ok(listed)
     }
 
+    fn scan(&self, prefix: &str, visit: &mut dyn FnMut(Listed) -> Result<()>) -> Result<()> {
+        // Hidden files, such as unfinished uploads, are not objects.
+        self.walk(prefix, |key| !key.contains("/."), visit)
+    }
+
     fn unfinished(&self) -> Result<Vec<Unfinished>> {
+        let is_upload = |key: &str| {
+            let (folder, name) = split_key(key);
+            is_temporary_name(name) && keys::is_own_folder(folder)
+        };
         let mut uploads = Vec::new();
-        for file in self.walk("")? {
-            let (folder, name) = split_key(&file.key);
-            if keys::is_own_folder(folder) && is_temporary_name(name) {
-                uploads.push(Unfinished {
-                    id: file.key.clone(),
-                    key: file.key,
-                    started: file.modified,
-                });
-            }
-        }
+        self.walk("", is_upload, &mut |file| {
+            uploads.push(Unfinished {
+                id: file.key.clone(),
+                key: file.key,
+                started: file.modified,
+            });
+            Ok(())
+        })?;
         Ok(uploads)
     }
 

@@ -6,6 +6,9 @@ use std::time::SystemTime;
 use snapblk_cache::catalog::StoreAddress;
 use snapblk_cache::{Error, Result};
 
+/// The most keys that S3 deletes in one request.
+pub const MAX_BATCH_KEYS: usize = 1000;
+
 /// A flat collection of objects. Every call blocks. Keys are relative to the store's prefix.
 pub trait Store: Send + Sync {
     /// All that is needed to open this store again.
@@ -32,6 +35,9 @@ pub trait Store: Send + Sync {
     /// Deletes an object, if it exists.
     fn delete(&self, key: &str) -> Result<()>;
 
+    /// Deletes up to [`MAX_BATCH_KEYS`] objects at once and in any order. Returns the keys that it may have left.
+    fn delete_batch<'k>(&self, keys: &'k [String]) -> Result<Vec<&'k str>>;
+
     /// Starts to write an object of at most `max_bytes`, in the place of any other.
     fn upload<'a>(&'a self, key: &'a str, max_bytes: u64) -> Result<Box<dyn Upload + 'a>>;
 
@@ -42,6 +48,9 @@ pub trait Store: Send + Sync {
 
     /// The first `limit` objects whose keys start with `prefix`. Not every store gives them in order.
     fn list(&self, prefix: &str, limit: usize) -> Result<Vec<Listed>>;
+
+    /// Visits every object whose key starts with `prefix`, in any order, without keeping them in memory.
+    fn scan(&self, prefix: &str, visit: &mut dyn FnMut(Listed) -> Result<()>) -> Result<()>;
 
     /// The uploads that were started, and neither finished nor aborted.
     fn unfinished(&self) -> Result<Vec<Unfinished>>;

@@ -13,5 +13,7 @@ mod s3;
 pub use self::errors::archived;
 pub use self::errors::no_conditions;
 pub use self::file_body::FileBody;
-pub use self::interface::{Body, Created, Listed, Peeked, Store, Unfinished, Upload};
+pub use self::interface::{
+    Body, Created, Listed, MAX_BATCH_KEYS, Peeked, Store, Unfinished, Upload,
+};
 pub use self::opener::Stores;

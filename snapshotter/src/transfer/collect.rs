@@ -2,44 +2,82 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use snapblk_cache::Result;
+use snapblk_cache::catalog::Entry;
 use snapblk_cache::model::id::HoldId;
 
 use super::work::Work;
 use super::{hold, identity, remove};
 use crate::parallel;
-use crate::repository::gc::{Collected, Plan, Scan};
+use crate::repository::gc::{Collected, Plan, Requests, Scan};
 use crate::repository::holds;
 
-/// Removes the generations that have expired, and deletes the objects that have been unused for `grace`.
-///
-/// `drop_holds` are the holds of dead hosts, which are deleted first.
+/// Collects the store's garbage. Its items are the generations that have expired.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Collect {
+    /// How long an object must have been unused.
+    pub grace: Duration,
+    /// Holds of dead hosts, to delete first.
+    pub drop_holds: Vec<HoldId>,
+    /// Whether to report what would happen, and change nothing.
+    pub dry_run: bool,
+}
+
+/// Removes the generations that have expired, and deletes the objects that have been unused for the grace period.
 pub fn collect(
     work: &mut Work<'_>,
-    grace: Duration,
-    drop_holds: &[HoldId],
-    dry_run: bool,
+    request: &Collect,
+    visit_expired: impl FnMut(Entry) -> Result<()>,
 ) -> Result<Collected> {
     let store = &*work.store()?;
+    let progress = work.progress;
     identity::confirm(&work.catalog, store)?;
 
-    if !dry_run {
+    if !request.dry_run {
         // This covers every store that this host uses, and a failure in another must not stop the collection. A hold
         // of ours that stays in this store is respected and reported like any other.
         let _ = hold::tend(&work.catalog, &work.stores);
-        parallel::map_requests(drop_holds, |&id| holds::delete(store, id))?;
+        parallel::map_requests(&request.drop_holds, |&id| holds::delete(store, id))?;
     }
 
-    work.progress.stage("listing", 0);
-    let scan = Scan::new(store, drop_holds)?;
-    if !dry_run {
-        remove::remove_generations(work, store, &scan.expired_generations())?;
+    let mut scan = Scan::new(store, &request.drop_holds, progress)?;
+    let requests = Requests::new(store, progress);
+    let has_removed_all = remove_expired(work, &requests, &scan, request.dry_run, visit_expired)?;
+    if !has_removed_all {
+        scan.keep_unremoved(store, progress)?;
     }
 
-    let mut plan = Plan::new(scan, grace);
-    if !dry_run {
-        work.progress.stage("collecting", 0);
-        plan.execute(store, || identity::confirm(&work.catalog, store))?;
+    progress.stage("planning", 0);
+    let plan = Plan::new(store, scan, request.grace)?;
+    if request.dry_run {
+        return Ok(plan.into_dry_run());
     }
-    Ok(plan.into_report(store, dry_run))
+    let collected = plan.execute(&requests, || identity::confirm(&work.catalog, store))?;
+    requests.finish()?;
+    Ok(collected)
+}
+
+/// Returns whether all of them are gone. It stops at a failure, since a name's generations must go oldest first.
+fn remove_expired(
+    work: &mut Work<'_>,
+    requests: &Requests<'_>,
+    scan: &Scan,
+    dry_run: bool,
+    mut visit: impl FnMut(Entry) -> Result<()>,
+) -> Result<bool> {
+    work.progress
+        .count("removing expired generations", scan.expired.count()?);
+    for batch in scan.expired.batches() {
+        let (generations, entries): (Vec<_>, Vec<_>) = batch?.into_iter().unzip();
+        if !dry_run {
+            let removed = remove::remove_generations(work, requests.store, &generations);
+            if !requests.note(removed)? {
+                return Ok(false);
+            }
+        }
+        entries.into_iter().try_for_each(&mut visit)?;
+        work.progress.advance(generations.len() as u64)?;
+    }
+    Ok(true)
 }

@@ -8,8 +8,8 @@ use snapblk_cache::space::usage::Usage;
 
 use super::identity;
 use super::work::Work;
-use crate::repository::inventory::{self, Inventory};
-use crate::repository::{names, usage};
+use crate::repository::inventory::{self, StoredGeneration, Unreadable};
+use crate::repository::{names, usage, walk};
 
 /// How far a name has come in the store.
 #[derive(Debug, Serialize, Deserialize)]
@@ -30,17 +30,23 @@ pub fn look_up(work: &Work<'_>, name: &Name) -> Result<NameStatus> {
     })
 }
 
-/// Describes every generation of the names that start with `prefix`.
-pub fn list(work: &Work<'_>, prefix: &str) -> Result<Inventory> {
+/// Describes to `visit` every generation of the names that start with `prefix`.
+pub fn list(
+    work: &Work<'_>,
+    prefix: &str,
+    visit: impl FnMut(StoredGeneration) -> Result<()>,
+) -> Result<Unreadable> {
     let store = &*work.store()?;
-    identity::confirm_during(&work.catalog, store, || inventory::take(store, prefix))
+    let live = identity::confirm_during(&work.catalog, store, || {
+        walk::live_generations(store, prefix, work.progress)
+    })?;
+    inventory::describe(store, &live, work.progress, visit)
 }
 
 /// Finds the space that some generations use.
 pub fn measure(work: &Work<'_>, filter: &NameFilter) -> Result<Usage> {
     let store = &*work.store()?;
-    work.progress.stage("listing", 0);
     identity::confirm_during(&work.catalog, store, || {
-        usage::measure(store, |entry| filter.matches(entry))
+        usage::measure(store, work.progress, |entry| Ok(filter.matches(entry)))
     })
 }

@@ -15,10 +15,12 @@ use snapblk_cache::{Code, Result};
 use super::work::Work;
 use super::{hold, identity};
 use crate::parallel;
+use crate::progress::Progress;
 use crate::repository::listing::NO_LIMIT;
 use crate::repository::manifest::Manifest;
 use crate::repository::names::{self, GenerationRef, Slot};
-use crate::repository::usage;
+use crate::repository::table::{Table, Value};
+use crate::repository::{usage, walk};
 use crate::store::Store;
 
 /// How many slots [`keep_newest`] lists beyond those to keep. Earlier pushes have left tombstones in the rest.
@@ -36,85 +38,102 @@ pub enum Selection {
 /// The result of a removal from a store.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Removed {
-    /// The generations.
-    pub entries: Vec<Entry>,
     /// After a dry run, the length of the objects that only they use. A real removal frees nothing by itself.
     pub freed_bytes: u64,
 }
 
-/// Removes the selected generations, and returns them. Nothing is removed unless every reference is found.
-pub fn remove(work: &mut Work<'_>, selection: &Selection, dry_run: bool) -> Result<Removed> {
+/// The generations to remove. One whose manifest is damaged has no entry, and is only left out of the result.
+type Selected = Table<GenerationRef, Option<Entry>>;
+
+/// Removes the selected generations, and visits each once it is gone. Nothing is removed unless every reference is found.
+pub fn remove(
+    work: &mut Work<'_>,
+    selection: &Selection,
+    dry_run: bool,
+    mut visit: impl FnMut(Entry) -> Result<()>,
+) -> Result<Removed> {
     let store = &*work.store()?;
     identity::confirm(&work.catalog, store)?;
 
-    let generations = select(store, selection)?;
-    let entries = parallel::map_requests(&generations, |generation| {
-        match names::get(store, &generation.name, generation.number) {
-            Ok(manifest) => Ok(manifest.map(|manifest| manifest.entry())),
-            // A damaged manifest is removed too, and is only left out of the result.
-            Err(error) if error.code == Code::Corrupt => Ok(None),
-            Err(error) => Err(error),
-        }
-    })?;
-
+    let selected = select(store, selection, work.progress)?;
     let mut freed_bytes = 0;
     if dry_run {
-        let is_selected = |entry: &Entry| {
-            generations
-                .binary_search(&GenerationRef::of_entry(entry))
-                .is_ok()
-        };
-        // The removal itself would not look at the other names, so a fault among them must not fail its dry run.
-        match usage::measure(store, is_selected) {
-            Ok(usage) => freed_bytes = usage.together.exclusive_bytes,
-            Err(error) if error.code == Code::Corrupt => {
-                tracing::warn!("cannot tell what that would free: {error}")
-            }
-            Err(error) => return Err(error),
-        }
-    } else {
-        remove_generations(work, store, &generations)?;
+        freed_bytes = exclusive_bytes(store, &selected, work.progress)?;
     }
-    Ok(Removed {
-        entries: entries.into_iter().flatten().collect(),
-        freed_bytes,
-    })
+
+    work.progress.count("removing", selected.count()?);
+    for batch in selected.batches() {
+        let (generations, entries): (Vec<_>, Vec<_>) = batch?.into_iter().unzip();
+        if !dry_run {
+            remove_generations(work, store, &generations)?;
+        }
+        entries.into_iter().flatten().try_for_each(&mut visit)?;
+        work.progress.advance(generations.len() as u64)?;
+    }
+    Ok(Removed { freed_bytes })
 }
 
-/// The generations that a selection means, in order and each once.
-fn select(store: &dyn Store, selection: &Selection) -> Result<Vec<GenerationRef>> {
-    let mut generations = Vec::new();
+/// The length of the objects that only the selected generations use.
+fn exclusive_bytes(store: &dyn Store, selected: &Selected, progress: &Progress) -> Result<u64> {
+    let is_selected = |entry: &Entry| selected.contains(&GenerationRef::of_entry(entry));
+    match usage::measure(store, progress, is_selected) {
+        Ok(usage) => Ok(usage.together.exclusive_bytes),
+        // The removal itself would not look at the other names, so a fault among them must not fail its dry run.
+        Err(error) if error.code == Code::Corrupt => {
+            tracing::warn!("cannot tell what that would free: {error}");
+            Ok(0)
+        }
+        Err(error) => Err(error),
+    }
+}
+
+fn select(store: &dyn Store, selection: &Selection, progress: &Progress) -> Result<Selected> {
+    let mut selected = Selected::new()?;
     match selection {
         Selection::Matching(filters) => {
             for filter in filters {
-                generations.extend(matching(store, filter)?);
+                let live = walk::live_generations(store, &filter.prefix, progress)?;
+                add_matching(store, &live, filter, progress, &mut selected)?;
             }
         }
         Selection::References(references) => {
+            let mut meant = Table::new()?;
             for reference in references {
-                generations.extend(resolve(store, reference)?);
+                for generation in resolve(store, reference)? {
+                    meant.insert(&generation, &())?;
+                }
             }
+            let any = NameFilter::default();
+            add_matching(store, &meant, &any, progress, &mut selected)?;
         }
     }
-    generations.sort_unstable();
-    generations.dedup();
-    Ok(generations)
+    Ok(selected)
 }
 
-/// A damaged manifest has a name, but no labels.
-fn matching(store: &dyn Store, filter: &NameFilter) -> Result<Vec<GenerationRef>> {
-    let generations = names::generations(store, &filter.prefix)?;
-    if filter.labels.is_empty() {
-        return Ok(generations);
-    }
-    let matches = parallel::map_requests(&generations, |generation| {
-        match names::get(store, &generation.name, generation.number) {
-            Ok(Some(manifest)) if filter.matches(&manifest.entry()) => Ok(Some(generation.clone())),
-            Err(error) if error.code != Code::Corrupt => Err(error),
-            _ => Ok(None),
+fn add_matching<V: Value>(
+    store: &dyn Store,
+    generations: &Table<GenerationRef, V>,
+    filter: &NameFilter,
+    progress: &Progress,
+    selected: &mut Selected,
+) -> Result<()> {
+    walk::read_manifests(store, generations, progress, |generation, manifest| {
+        let entry = match manifest {
+            Ok(Some(manifest)) => Some(manifest.entry()),
+            Ok(None) => return Ok(()),
+            Err(error) if error.code == Code::Corrupt => None,
+            Err(error) => return Err(error),
+        };
+        // A damaged manifest has a name, but no labels.
+        let matches = match &entry {
+            Some(entry) => filter.matches(entry),
+            None => filter.labels.is_empty(),
+        };
+        if matches {
+            selected.insert(generation, &entry)?;
         }
-    })?;
-    Ok(matches.into_iter().flatten().collect())
+        Ok(())
+    })
 }
 
 /// The generations that a reference means, of which there must be one. A bare name means all of its generations.

@@ -66,8 +66,7 @@ fn run_command(cli: Cli, output: Output) -> Result<ExitCode> {
         command => {
             let reached = reach::reach(global, &command)?;
             let host = open_host_for(global, image_of(&command))?;
-            dispatch::dispatch(&host, command, reached, output)?;
-            Ok(ExitCode::SUCCESS)
+            dispatch::dispatch(&host, command, reached, output)
         }
     }
 }

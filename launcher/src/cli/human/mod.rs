@@ -19,8 +19,10 @@ pub use self::disk::{
 };
 pub use self::health::{diagnosis, recovered};
 pub use self::inspection::inspection;
-pub use self::query::{difference, listing};
-pub use self::removal::{collected, collected_remote, removed, removed_remote};
+pub use self::query::{difference, listing, listing_page, listing_remote, listing_row, tree_rows};
+pub use self::removal::{
+    collected, collected_remote, expired_page, removed, removed_page, removed_remote,
+};
 pub use self::stats::stats;
 pub use self::transfer::{all_pushed, exported, flattened, imported, pulled, pushed, verified};
 pub use self::usage::usage;

@@ -2,6 +2,7 @@
 
 use indicatif::BinaryBytes;
 use snapblk_cache::catalog::Record;
+use snapblk_snapshotter::jobs::Unreadable;
 
 use super::table::Table;
 use super::tree;
@@ -10,6 +11,43 @@ use crate::engine::commands::diff::Difference;
 use crate::engine::commands::list::{Listed, Listing};
 
 pub fn listing(listing: &Listing, prefix: &str, as_tree: bool) -> String {
+    let rows = if as_tree {
+        tree_rows(&listing.entries)
+    } else {
+        listing.entries.iter().map(listing_row).collect()
+    };
+    let mut table = table_of(&rows);
+    if !prefix.is_empty() {
+        let size = BinaryBytes(listing.exclusive_bytes);
+        table.blank_line();
+        table.line(format!(
+            "removing everything under {prefix:?} would free {size}"
+        ));
+    }
+    table.finish()
+}
+
+/// Each page of a long list is aligned by itself, and so has its own header.
+pub fn listing_page(rows: &[String]) -> String {
+    table_of(rows).finish()
+}
+
+/// The last page of a store's list.
+pub fn listing_remote(unreadable: &Unreadable, rows: &[String]) -> String {
+    let mut table = table_of(rows);
+    for generation in &unreadable.unsupported {
+        table.row(&[generation, &"needs a later snapblk"]);
+    }
+    for generation in &unreadable.damaged {
+        table.row(&[
+            generation,
+            &"has a damaged manifest; remove it with rm --remote",
+        ]);
+    }
+    table.finish()
+}
+
+fn table_of(rows: &[String]) -> Table {
     let mut table = Table::with_header(&[
         "NAME",
         "KIND",
@@ -20,40 +58,20 @@ pub fn listing(listing: &Listing, prefix: &str, as_tree: bool) -> String {
         "PUSHED",
         "CREATED",
     ]);
-    let entries = &listing.entries;
-    if as_tree {
-        let records: Vec<&Record> = entries.iter().map(|listed| &listed.entry.record).collect();
-        for row in tree::draw(&records) {
-            add_listed(&mut table, &row.branches, &entries[row.index]);
-        }
-    } else {
-        for listed in entries {
-            add_listed(&mut table, "", listed);
-        }
+    for row in rows {
+        table.line(row);
     }
-    for generation in &listing.unsupported {
-        table.row(&[generation, &"needs a later snapblk"]);
-    }
-    for generation in &listing.damaged {
-        table.row(&[
-            generation,
-            &"has a damaged manifest; remove it with rm --remote",
-        ]);
-    }
-
-    if let Some(bytes) = listing.exclusive_bytes
-        && !prefix.is_empty()
-    {
-        let size = BinaryBytes(bytes);
-        table.blank_line();
-        table.line(format!(
-            "removing everything under {prefix:?} would free {size}"
-        ));
-    }
-    table.finish()
+    table
 }
 
-fn add_listed(table: &mut Table, branches: &str, listed: &Listed) {
+pub fn tree_rows(entries: &[Listed]) -> Vec<String> {
+    let records: Vec<&Record> = entries.iter().map(|listed| &listed.entry.record).collect();
+    let rows = tree::draw(&records).into_iter();
+    rows.map(|row| row.branches + &listing_row(&entries[row.index]))
+        .collect()
+}
+
+pub fn listing_row(listed: &Listed) -> String {
     let record = &listed.entry.record;
     let kind = match record.current_vm() {
         Some(_) => format!("{}+memory", record.kind),
@@ -61,8 +79,8 @@ fn add_listed(table: &mut Table, branches: &str, listed: &Listed) {
     };
     // It is rounded down, so that 100% means that nothing is missing.
     let percent_here = (listed.location.residency.share() * 100.0).floor();
-    table.row(&[
-        &format!("{branches}{}", listed.entry),
+    Table::join(&[
+        &listed.entry,
         &kind,
         &BinaryBytes(record.size_bytes),
         &record.all_layers().len(),
@@ -70,7 +88,7 @@ fn add_listed(table: &mut Table, branches: &str, listed: &Listed) {
         &format!("{percent_here}%"),
         &push_state(&listed.location),
         &whole_seconds(&record.created),
-    ]);
+    ])
 }
 
 pub fn difference(difference: &Difference) -> String {

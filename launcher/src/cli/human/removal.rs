@@ -1,7 +1,8 @@
 //! The results of `rm` and `gc`.
 
+use std::fmt::Display;
+
 use indicatif::BinaryBytes;
-use snapblk_cache::catalog::Entry;
 use snapblk_snapshotter::jobs::{self, HoldReport};
 
 use super::words::{count, names};
@@ -23,9 +24,15 @@ pub fn removed(result: &Removed) -> String {
     text
 }
 
-pub fn removed_remote(result: &Removed) -> String {
-    let names = names(&result.removed);
-    if result.dry_run {
+/// Any page of a removal from the store but the last.
+pub fn removed_page(names: &[String], dry_run: bool) -> String {
+    let verb = if dry_run { "removing" } else { "removed" };
+    format!("{verb} {},", names.join(", "))
+}
+
+pub fn removed_remote(result: &jobs::Removed, last_names: &[String], dry_run: bool) -> String {
+    let names = names(last_names);
+    if dry_run {
         let freed = BinaryBytes(result.freed_bytes);
         format!("removing {names} from the store would let \"snapblk gc --remote\" free {freed}")
     } else {
@@ -50,9 +57,9 @@ pub fn collected(result: &Collected) -> String {
     lines.join("\n")
 }
 
-pub fn collected_remote(result: &jobs::Collected) -> String {
+pub fn collected_remote(result: &jobs::Collected, last_expired: &[String]) -> String {
     let mut lines = Vec::new();
-    lines.extend(expired(&result.expired));
+    lines.extend(expired(last_expired));
 
     let deleted = deleted(result.deleted_layers, result.freed_bytes, result.dry_run);
     let uploads = count(result.aborted_uploads, "abandoned upload");
@@ -79,11 +86,15 @@ pub fn collected_remote(result: &jobs::Collected) -> String {
     lines.join("\n")
 }
 
-fn expired(entries: &[Entry]) -> Option<String> {
+fn expired(entries: &[impl Display]) -> Option<String> {
     if entries.is_empty() {
         return None;
     }
-    Some(format!("expired: {}", names(entries)))
+    Some(expired_page(entries))
+}
+
+pub fn expired_page(entries: &[impl Display]) -> String {
+    format!("expired: {}", names(entries))
 }
 
 fn deleted(layers: usize, bytes: u64, dry_run: bool) -> String {

@@ -23,8 +23,13 @@ impl Table {
     }
 
     pub fn row(&mut self, cells: &[&dyn Display]) {
+        self.line(Self::join(cells));
+    }
+
+    /// A row as one text, which [`Self::line`] can add later.
+    pub fn join(cells: &[&dyn Display]) -> String {
         let cells: Vec<String> = cells.iter().map(ToString::to_string).collect();
-        self.line(cells.join("\t"));
+        cells.join("\t")
     }
 
     /// Adds a line that has no columns. The rows after it are aligned apart from those before it.

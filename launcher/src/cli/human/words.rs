@@ -1,7 +1,8 @@
 //! The words for counts, names, times and states that several results share.
 
+use std::fmt::Display;
+
 use indicatif::BinaryBytes;
-use snapblk_cache::catalog::Entry;
 use snapblk_cache::model::persistence::PushState;
 use snapblk_cache::space::safety::Stored;
 
@@ -16,11 +17,11 @@ pub fn count(number: usize, noun: &str) -> String {
     }
 }
 
-pub fn names(entries: &[Entry]) -> String {
+pub fn names(entries: &[impl Display]) -> String {
     if entries.is_empty() {
         return "nothing".into();
     }
-    let names: Vec<String> = entries.iter().map(Entry::to_string).collect();
+    let names: Vec<String> = entries.iter().map(ToString::to_string).collect();
     names.join(", ")
 }
 

@@ -6,6 +6,7 @@ use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::model::name::Name;
 use snapblk_cache::model::persistence::{self, PushState};
 use snapblk_cache::space::safety::Stored;
+use snapblk_snapshotter::jobs::Unreadable;
 
 use super::cache::layer_state_name;
 use super::record::Record;
@@ -17,7 +18,7 @@ use crate::engine::location;
 #[derive(Serialize)]
 pub struct Listing {
     entries: Vec<Listed>,
-    exclusive_bytes: Option<u64>,
+    exclusive_bytes: u64,
     unsupported: Vec<String>,
     damaged: Vec<String>,
 }
@@ -27,14 +28,32 @@ impl From<&list::Listing> for Listing {
         Self {
             entries: listing.entries.iter().map(Listed::from).collect(),
             exclusive_bytes: listing.exclusive_bytes,
-            unsupported: listing.unsupported.clone(),
-            damaged: listing.damaged.clone(),
+            unsupported: Vec::new(),
+            damaged: Vec::new(),
+        }
+    }
+}
+
+/// What follows `entries` in the result of `ls --remote`.
+#[derive(Serialize)]
+pub struct ListingRemote {
+    exclusive_bytes: Option<u64>,
+    unsupported: Vec<String>,
+    damaged: Vec<String>,
+}
+
+impl ListingRemote {
+    pub fn new(unreadable: &Unreadable) -> Self {
+        Self {
+            exclusive_bytes: None,
+            unsupported: unreadable.unsupported.clone(),
+            damaged: unreadable.damaged.clone(),
         }
     }
 }
 
 #[derive(Serialize)]
-struct Listed {
+pub struct Listed {
     #[serde(flatten)]
     record: Record,
     exclusive_bytes: Option<u64>,

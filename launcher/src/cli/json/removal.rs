@@ -28,6 +28,24 @@ impl From<&remove::Removed> for Removed {
     }
 }
 
+/// What follows `removed` in the result of `rm --remote`.
+#[derive(Serialize)]
+pub struct RemovedRemote {
+    freed_bytes: u64,
+    lost_bytes: u64,
+    dry_run: bool,
+}
+
+impl RemovedRemote {
+    pub fn new(removed: &jobs::Removed, dry_run: bool) -> Self {
+        Self {
+            freed_bytes: removed.freed_bytes,
+            lost_bytes: 0,
+            dry_run,
+        }
+    }
+}
+
 /// The result of `gc`.
 #[derive(Serialize)]
 pub struct Collected {
@@ -50,11 +68,10 @@ impl From<&gc::Collected> for Collected {
     }
 }
 
-/// The result of `gc --remote`.
+/// What follows `expired` in the result of `gc --remote`.
 #[derive(Serialize)]
 pub struct CollectedRemote {
     store: String,
-    expired: Vec<Record>,
     deleted_layers: usize,
     freed_bytes: u64,
     waiting_layers: usize,
@@ -66,11 +83,10 @@ pub struct CollectedRemote {
     dry_run: bool,
 }
 
-impl From<&jobs::Collected> for CollectedRemote {
-    fn from(collected: &jobs::Collected) -> Self {
+impl CollectedRemote {
+    pub fn new(collected: &jobs::Collected) -> Self {
         Self {
             store: collected.store.clone(),
-            expired: collected.expired.iter().map(Record::from).collect(),
             deleted_layers: collected.deleted_layers,
             freed_bytes: collected.freed_bytes,
             waiting_layers: collected.waiting_layers,

@@ -88,7 +88,7 @@ fn with_flat_layer<T>(
         let mut done_bytes = 0;
         let extents = merge::merge(&stack, layer, is_whole_stack, |copied_bytes| {
             done_bytes += copied_bytes;
-            stage.set_done_bytes(done_bytes);
+            stage.set_done(done_bytes);
             Ok(())
         })?;
         drop(stage);

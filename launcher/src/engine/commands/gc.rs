@@ -12,7 +12,7 @@ use snapblk_cache::catalog::Entry;
 use snapblk_cache::host::lock;
 use snapblk_cache::host::root::Root;
 use snapblk_cache::model::error::if_present;
-use snapblk_cache::model::id::{HoldId, LayerId, RecordId};
+use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::space::safety::Need;
 use snapblk_cache::space::sweep;
@@ -39,19 +39,13 @@ pub struct Collected {
     pub dry_run: bool,
 }
 
-/// Collects the store's garbage, after dropping the given holds.
+/// Collects the store's garbage, and visits each generation that has expired.
 pub fn gc_remote(
     host: &Host,
-    grace: Duration,
-    drop_holds: Vec<HoldId>,
-    dry_run: bool,
+    request: jobs::Collect,
+    visit_expired: impl FnMut(Entry) -> Result<()>,
 ) -> Result<jobs::Collected> {
-    let job = jobs::Collect {
-        grace,
-        drop_holds,
-        dry_run,
-    };
-    snapshotter::run(host, job)
+    snapshotter::run_streaming(host, request, visit_expired)
 }
 
 /// Collects this host's garbage.

@@ -19,12 +19,8 @@ pub struct Filter {
 #[derive(Debug)]
 pub struct Listing {
     pub entries: Vec<Listed>,
-    /// The space that only the names with the prefix use. It is not known for a store.
-    pub exclusive_bytes: Option<u64>,
-    /// The generations that only a later release can read.
-    pub unsupported: Vec<String>,
-    /// The generations whose manifests are damaged.
-    pub damaged: Vec<String>,
+    /// The space that only the names with the prefix use.
+    pub exclusive_bytes: u64,
 }
 
 #[derive(Debug)]
@@ -56,36 +52,29 @@ pub fn list(host: &Host, filter: &Filter) -> Result<Listing> {
     let exclusive_layers = host.catalog.layers_only_under(&filter.names.prefix)?;
     Ok(Listing {
         entries,
-        exclusive_bytes: Some(location::allocated_bytes(host, &exclusive_layers)),
-        unsupported: Vec::new(),
-        damaged: Vec::new(),
+        exclusive_bytes: location::allocated_bytes(host, &exclusive_layers),
     })
 }
 
-pub fn list_remote(host: &Host, filter: &Filter) -> Result<Listing> {
+/// Visits the store's generations in order, and returns those that cannot be read.
+pub fn list_remote(
+    host: &Host,
+    filter: &Filter,
+    mut visit: impl FnMut(Listed) -> Result<()>,
+) -> Result<jobs::Unreadable> {
     let job = jobs::List {
         prefix: filter.names.prefix.clone(),
     };
-    let inventory = snapshotter::run(host, job)?;
-
     let mut locator = Locator::new(host);
-    let mut entries = Vec::new();
-    for generation in inventory.stored {
-        let record = &generation.entry.record;
+    snapshotter::run_streaming(host, job, |generation| {
         if !filter.names.matches(&generation.entry) {
-            continue;
+            return Ok(());
         }
-        entries.push(Listed {
+        let record = &generation.entry.record;
+        visit(Listed {
             location: locator.locate_generation(record, &generation.data_bytes)?,
             entry: generation.entry,
             exclusive_bytes: None,
-        });
-    }
-
-    Ok(Listing {
-        entries,
-        exclusive_bytes: None,
-        unsupported: inventory.unsupported,
-        damaged: inventory.damaged,
+        })
     })
 }

@@ -160,4 +160,9 @@ impl Host {
     pub fn start_stage(&self, name: String, total_bytes: u64) -> Box<dyn Stage> {
         self.reporter.start_stage(name, total_bytes)
     }
+
+    /// See [`Reporter::start_count`].
+    pub fn start_count(&self, name: String, total: u64) -> Box<dyn Stage> {
+        self.reporter.start_count(name, total)
+    }
 }

@@ -10,13 +10,16 @@
 //!
 //! A mark is never taken back, since another `gc` may be about to act on it.
 //!
-//! One run takes a [`Scan`] of the store, makes a [`Plan`] from it, and executes that.
+//! One run takes a [`Scan`] of the store, makes a [`Plan`] from it, and executes that. What it remembers of each object
+//! and generation is in [tables](super::table), so that its memory does not grow with them.
 
 mod plan;
 mod report;
+mod requests;
 mod scan;
 mod used;
 
 pub use self::plan::Plan;
 pub use self::report::{Collected, TurnedBack};
+pub use self::requests::Requests;
 pub use self::scan::Scan;

@@ -1,20 +1,18 @@
 //! Decides from a scan what to mark and what to delete, and does it in the order that keeps other hosts safe.
 
-use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
 
-use snapblk_cache::catalog::Entry;
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::{Context, Result};
 
-use super::report::{Collected, TurnedBack};
-use super::scan::Scan;
+use super::report::Collected;
+use super::requests::Requests;
+use super::scan::{Objects, Scan};
 use super::used::Used;
-use crate::parallel;
-use crate::repository::holds::HoldReport;
 use crate::repository::marks::Mark;
 use crate::repository::names::GenerationRef;
-use crate::store::{Listed, Store, Unfinished, keys};
+use crate::repository::table::Table;
+use crate::store::{Store, Unfinished, keys};
 
 /// No hold covers the upload of a small object such as a manifest, so it gets this long, however short the grace period.
 const SMALL_UPLOAD_TIMEOUT: Duration = Duration::from_secs(600);
@@ -22,206 +20,215 @@ const SMALL_UPLOAD_TIMEOUT: Duration = Duration::from_secs(600);
 /// What one collection is going to do.
 pub struct Plan {
     used: Used,
-    objects: ObjectPlan,
+    listed: Objects,
+    /// The keys of the objects that need another mark than they have.
+    to_mark: Table<String, Mark>,
+    /// The objects that have been unused for the whole grace period, with their lengths.
+    to_delete: Table<String, u64>,
     abandoned_uploads: Vec<Unfinished>,
-    pointers: Vec<Listed>,
-    hints: Vec<Listed>,
-    listings: Vec<Listed>,
-
-    // The rest is only for the report.
-    holds: Vec<HoldReport>,
-    expired: Vec<Entry>,
-    turned_back: Vec<TurnedBack>,
-    foreign_keys: Vec<String>,
+    /// It counts what is planned, less what has been spared since.
+    report: Collected,
 }
 
 impl Plan {
     /// Plans to delete what has been unused for `grace`.
-    pub fn new(scan: Scan, grace: Duration) -> Self {
-        let turned_back = scan.turned_back();
-        let foreign_keys = scan.foreign_keys();
-        let objects = ObjectPlan::new(scan.objects, scan.marks, &scan.used, grace);
-
-        let mut abandoned_uploads = scan.uploads;
-        abandoned_uploads.retain(|upload| is_abandoned(upload, &scan.used, grace));
-
-        Self {
-            used: scan.used,
-            objects,
-            abandoned_uploads,
-            pointers: scan.pointers,
-            hints: scan.hints,
-            listings: scan.listings,
+    pub fn new(store: &dyn Store, mut scan: Scan, grace: Duration) -> Result<Self> {
+        scan.uploads
+            .retain(|upload| is_abandoned(upload, &scan.used, grace));
+        let mut report = Collected {
+            store: store.address().url.clone(),
+            deleted_layers: 0,
+            freed_bytes: 0,
+            waiting_layers: 0,
+            waiting_bytes: 0,
+            aborted_uploads: scan.uploads.len(),
+            turned_back: scan.turned_back()?,
             holds: scan.holds,
-            expired: scan.expired,
-            turned_back,
-            foreign_keys,
+            foreign: std::mem::take(&mut scan.objects.foreign),
+            dry_run: true,
+        };
+
+        let mut to_mark = Table::new()?;
+        let mut to_delete = Table::new()?;
+        for batch in scan.objects.layers.batches() {
+            for (key, bytes) in batch? {
+                let unused_since = match scan.objects.marks.get(&key)? {
+                    Some(mark) if mark.kind == Mark::Unused => Some(mark.written),
+                    _ => None,
+                };
+                if scan.used.has_object(&key)? {
+                    if unused_since.is_some() {
+                        to_mark.insert(&key, &Mark::InUse)?;
+                    }
+                    continue;
+                }
+
+                if unused_since.is_none() {
+                    to_mark.insert(&key, &Mark::Unused)?;
+                }
+                if has_grace_passed(unused_since.unwrap_or_else(SystemTime::now), grace) {
+                    to_delete.insert(&key, &bytes)?;
+                    report.deleted_layers += 1;
+                    report.freed_bytes += bytes;
+                } else {
+                    report.waiting_layers += 1;
+                    report.waiting_bytes += bytes;
+                }
+            }
         }
+
+        Ok(Self {
+            used: scan.used,
+            listed: scan.objects,
+            to_mark,
+            to_delete,
+            abandoned_uploads: scan.uploads,
+            report,
+        })
     }
 
-    /// Marks, checks again what is in use, and deletes.
+    /// Says what the plan would do.
+    pub fn into_dry_run(self) -> Collected {
+        self.report
+    }
+
+    /// Marks, checks again what is in use, and deletes. The result holds only if no request has failed.
     ///
     /// `confirm_store` runs between the last list and the first deletion. It must fail unless this is still the right
     /// store, since one that was unmounted for a while has shown no manifests, which must not pass for having none.
     pub fn execute(
-        &mut self,
-        store: &dyn Store,
+        mut self,
+        requests: &Requests<'_>,
         confirm_store: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
-        write_marks(store, &self.objects.to_mark_unused, Mark::Unused)?;
-        write_marks(store, &self.objects.to_mark_in_use, Mark::InUse)?;
-        self.spare_newly_used(store)?;
+    ) -> Result<Collected> {
+        self.write_marks(requests)?;
+        if self.report.deleted_layers > 0 {
+            // All three lists are needed, in this order and after the marks. The module's documentation says why.
+            self.used.add_holds(requests.store)?;
+            self.used.add_manifests(requests.store, requests.progress)?;
+            self.used.add_holds(requests.store)?;
+        }
 
         confirm_store()?;
-        self.delete_objects(store)?;
-        self.delete_leftovers(store)?;
-        self.abort_uploads(store)
+        self.delete_objects(requests)?;
+        self.delete_auxiliary_objects(requests)?;
+        self.delete_orphaned_marks(requests)?;
+        self.abort_uploads(requests)?;
+        Ok(Collected {
+            dry_run: false,
+            ..self.report
+        })
     }
 
-    /// Takes out of the plan each object that some host has come to use since the scan.
-    fn spare_newly_used(&mut self, store: &dyn Store) -> Result<()> {
-        if self.objects.to_delete.is_empty() {
-            return Ok(());
+    fn write_marks(&mut self, requests: &Requests<'_>) -> Result<()> {
+        let store = requests.store;
+        requests
+            .progress
+            .count("marking layers", self.to_mark.count()?);
+        for batch in self.to_mark.batches() {
+            let batch = batch?;
+            let unmarked = requests.try_each(&batch, |(key, mark)| {
+                mark.write(store, key)
+                    .context(|| format!("cannot mark {}", store.url_of(key)))
+            })?;
+            // A push may still come to rely on an object that has no mark.
+            for (key, _) in unmarked {
+                self.to_delete.remove(key)?;
+            }
+            requests.progress.advance(batch.len() as u64)?;
         }
-        // All three lists are needed, in this order and after the marks. The module's documentation says why.
-        self.used.add_holds(store)?;
-        self.used.add_manifests(store)?;
-        self.used.add_holds(store)?;
-
-        self.objects
-            .to_delete
-            .retain(|object| !self.used.has_object(&object.key));
         Ok(())
     }
 
-    fn delete_objects(&self, store: &dyn Store) -> Result<()> {
-        parallel::map_requests(&self.objects.to_delete, |object| {
-            let doing = || format!("cannot delete {}", store.url_of(&object.key));
+    /// Spares each object that some host has come to use since the scan.
+    fn delete_objects(&mut self, requests: &Requests<'_>) -> Result<()> {
+        requests
+            .progress
+            .count("deleting layers", self.to_delete.count()?);
+        for batch in self.to_delete.batches() {
+            let batch = batch?;
+            let mut unused = Vec::new();
+            for (key, bytes) in &batch {
+                if self.used.has_object(key)? {
+                    self.report.deleted_layers -= 1;
+                    self.report.freed_bytes -= bytes;
+                } else {
+                    unused.push(key.clone());
+                }
+            }
+
             // The mark goes last: a push that found the object without it would rely on the object.
-            store.delete(&object.key).context(doing)?;
-            store.delete(&keys::mark(&object.key)).context(doing)
-        })?;
+            let left = requests.delete(&unused)?;
+            let deleted = unused.iter().filter(|key| !left.contains(key.as_str()));
+            let marks: Vec<String> = deleted.map(|key| keys::mark(key)).collect();
+            requests.delete(&marks)?;
+            requests.progress.advance(batch.len() as u64)?;
+        }
         Ok(())
     }
 
-    /// Deletes the pointers and the hints of generations that are gone, and the listings and the marks of
-    /// layers that are gone.
-    fn delete_leftovers(&self, store: &dyn Store) -> Result<()> {
-        let mut leftovers: Vec<&str> = Vec::new();
-        for pointer in &self.pointers {
-            if let Some(generation) = GenerationRef::of_pointer(&pointer.key)
-                && !self.used.has_generation(&generation)
-            {
-                leftovers.push(&pointer.key);
+    /// Deletes the pointers and the hints of generations that are gone, and the listings of layers that are gone.
+    fn delete_auxiliary_objects(&self, requests: &Requests<'_>) -> Result<()> {
+        let listed = &self.listed.auxiliary;
+        requests
+            .progress
+            .count("checking pointers and hints", listed.count()?);
+        let mut unused = Table::new()?;
+        for batch in listed.batches() {
+            for (key, ()) in batch? {
+                if !self.is_auxiliary_used(&key)? {
+                    unused.insert(&key, &())?;
+                }
+                requests.progress.advance(1)?;
             }
         }
-        for hints in &self.hints {
-            if let Some(snapshot) = keys::parse_hints(&hints.key)
-                && !self.used.has_snapshot(snapshot)
-            {
-                leftovers.push(&hints.key);
-            }
-        }
-        for listing in &self.listings {
-            if let Some(layer) = keys::parse_listing(&listing.key)
-                && !self.used.has_layer(layer)
-            {
-                leftovers.push(&listing.key);
-            }
-        }
-        for mark in &self.objects.orphaned_marks {
-            leftovers.push(&mark.key);
-        }
-
-        parallel::map_requests(&leftovers, |key| {
-            store
-                .delete(key)
-                .context(|| format!("cannot delete {}", store.url_of(key)))
-        })?;
-        Ok(())
+        delete_all(requests, "deleting pointers and hints", &unused)
     }
 
-    fn abort_uploads(&self, store: &dyn Store) -> Result<()> {
-        for upload in &self.abandoned_uploads {
+    fn is_auxiliary_used(&self, key: &str) -> Result<bool> {
+        if let Some(generation) = GenerationRef::of_pointer(key) {
+            self.used.has_generation(&generation)
+        } else if let Some(snapshot) = keys::parse_hints(key) {
+            self.used.has_snapshot(snapshot)
+        } else if let Some(layer) = keys::parse_listing(key) {
+            self.used.has_layer(layer)
+        } else {
+            Ok(true)
+        }
+    }
+
+    /// Deletes the marks whose objects were gone before the scan.
+    fn delete_orphaned_marks(&self, requests: &Requests<'_>) -> Result<()> {
+        let mut orphaned = Table::new()?;
+        for batch in self.listed.marks.batches() {
+            for (object_key, _) in batch? {
+                if !self.listed.layers.contains(&object_key)? {
+                    orphaned.insert(&keys::mark(&object_key), &())?;
+                }
+            }
+        }
+        delete_all(requests, "deleting marks", &orphaned)
+    }
+
+    fn abort_uploads(&self, requests: &Requests<'_>) -> Result<()> {
+        let store = requests.store;
+        requests.try_each(&self.abandoned_uploads, |upload| {
             store
                 .abort(upload)
-                .context(|| format!("cannot abort the upload of {}", store.url_of(&upload.key)))?;
-        }
+                .context(|| format!("cannot abort the upload of {}", store.url_of(&upload.key)))
+        })?;
         Ok(())
     }
-
-    /// Says what was done, or in a dry run, what would be.
-    pub fn into_report(self, store: &dyn Store, dry_run: bool) -> Collected {
-        Collected {
-            store: store.address().url.clone(),
-            expired: self.expired,
-            deleted_layers: self.objects.to_delete.len(),
-            freed_bytes: total_bytes(&self.objects.to_delete),
-            waiting_layers: self.objects.waiting.len(),
-            waiting_bytes: total_bytes(&self.objects.waiting),
-            aborted_uploads: self.abandoned_uploads.len(),
-            holds: self.holds,
-            turned_back: self.turned_back,
-            foreign: self.foreign_keys,
-            dry_run,
-        }
-    }
 }
 
-/// What becomes of the layers' objects and of their marks.
-#[derive(Default)]
-struct ObjectPlan {
-    /// The keys of the unused objects that are not yet marked so.
-    to_mark_unused: Vec<String>,
-    /// The keys of the objects that are marked as unused, and are in use after all.
-    to_mark_in_use: Vec<String>,
-    /// The objects that have been unused for the whole grace period.
-    to_delete: Vec<Listed>,
-    /// The other unused objects.
-    waiting: Vec<Listed>,
-    /// The marks whose objects are gone.
-    orphaned_marks: Vec<Listed>,
-}
-
-impl ObjectPlan {
-    fn new(objects: Vec<Listed>, marks: Vec<Listed>, used: &Used, grace: Duration) -> Self {
-        let mut marks_by_object = HashMap::new();
-        for mark in marks {
-            if let Some(object_key) = keys::parse_mark(&mark.key) {
-                marks_by_object.insert(object_key, mark);
-            }
-        }
-
-        let mut plan = Self::default();
-        for object in objects {
-            let is_foreign = keys::parse_layer(&object.key).is_none();
-            if is_foreign {
-                continue;
-            }
-            let unused_since = match marks_by_object.remove(&object.key) {
-                Some(mark) if Mark::of_length(mark.bytes) == Mark::Unused => Some(mark.modified),
-                _ => None,
-            };
-
-            if used.has_object(&object.key) {
-                if unused_since.is_some() {
-                    plan.to_mark_in_use.push(object.key);
-                }
-                continue;
-            }
-
-            if unused_since.is_none() {
-                plan.to_mark_unused.push(object.key.clone());
-            }
-            if has_grace_passed(unused_since.unwrap_or_else(SystemTime::now), grace) {
-                plan.to_delete.push(object);
-            } else {
-                plan.waiting.push(object);
-            }
-        }
-        plan.orphaned_marks = marks_by_object.into_values().collect();
-        plan
+fn delete_all(requests: &Requests<'_>, stage: &str, keys: &Table<String>) -> Result<()> {
+    requests.progress.count(stage, keys.count()?);
+    for batch in keys.batches() {
+        let batch: Vec<String> = batch?.into_iter().map(|(key, ())| key).collect();
+        requests.delete(&batch)?;
+        requests.progress.advance(batch.len() as u64)?;
     }
+    Ok(())
 }
 
 fn has_grace_passed(since: SystemTime, grace: Duration) -> bool {
@@ -246,16 +253,4 @@ fn is_abandoned(upload: &Unfinished, used: &Used, grace: Duration) -> bool {
 fn layer_of(upload: &Unfinished) -> Option<LayerId> {
     let folder = upload.key.split('/').nth(1)?;
     folder.parse().ok()
-}
-
-fn write_marks(store: &dyn Store, object_keys: &[String], mark: Mark) -> Result<()> {
-    parallel::map_requests(object_keys, |key| {
-        mark.write(store, key)
-            .context(|| format!("cannot mark {}", store.url_of(key)))
-    })?;
-    Ok(())
-}
-
-fn total_bytes(objects: &[Listed]) -> u64 {
-    objects.iter().map(|object| object.bytes).sum()
 }

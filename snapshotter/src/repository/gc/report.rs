@@ -1,7 +1,6 @@
 //! What a garbage collection reports.
 
 use serde::{Deserialize, Serialize};
-use snapblk_cache::catalog::Entry;
 use snapblk_cache::model::name::Name;
 
 use crate::repository::holds::HoldReport;
@@ -11,8 +10,6 @@ use crate::repository::holds::HoldReport;
 pub struct Collected {
     /// The store's URL.
     pub store: String,
-    /// The generations that were removed because they had expired.
-    pub expired: Vec<Entry>,
     /// How many objects of layers were deleted.
     pub deleted_layers: usize,
     /// Their total length.

@@ -5,6 +5,7 @@ use aws_sdk_s3::operation::{
     complete_multipart_upload::builders::CompleteMultipartUploadFluentBuilder,
     create_multipart_upload::builders::CreateMultipartUploadFluentBuilder,
     delete_object::builders::DeleteObjectFluentBuilder,
+    delete_objects::builders::DeleteObjectsFluentBuilder,
     get_object::builders::GetObjectFluentBuilder,
     list_multipart_uploads::builders::ListMultipartUploadsFluentBuilder,
     list_objects_v2::builders::ListObjectsV2FluentBuilder,
@@ -108,6 +109,11 @@ impl Bucket {
             .delete_object()
             .bucket(&self.name)
             .key(self.full_key(key))
+    }
+
+    /// The caller adds the keys, as [`Self::full_key`] gives them.
+    pub fn delete_objects(&self) -> DeleteObjectsFluentBuilder {
+        self.client.delete_objects().bucket(&self.name)
     }
 
     pub fn list_objects(&self, prefix: &str) -> ListObjectsV2FluentBuilder {

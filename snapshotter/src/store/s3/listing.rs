@@ -14,18 +14,28 @@ use crate::store::keys;
 
 const PAGE_KEYS: usize = 1000;
 
-/// The first `limit` objects whose keys start with `prefix`.
-pub fn objects(bucket: &Bucket, prefix: &str, limit: usize) -> Result<Vec<Listed>> {
+/// Visits the first `limit` objects whose keys start with `prefix`.
+pub fn objects(
+    bucket: &Bucket,
+    prefix: &str,
+    limit: usize,
+    visit: &mut dyn FnMut(Listed) -> Result<()>,
+) -> Result<()> {
     let page_keys = i32::try_from(limit.min(PAGE_KEYS)).ok();
     let request = bucket.list_objects(prefix).set_max_keys(page_keys);
 
-    let mut listed = Vec::new();
+    let mut wanted = limit;
     let mut token = None;
-    while listed.len() < limit {
+    while wanted > 0 {
         let request = request.clone().set_continuation_token(token.clone());
         let page = retry::call(|| request.clone().send()).map_err(|error| explain(&error))?;
-        for object in page.contents() {
-            listed.extend(describe_object(bucket, object));
+        let objects = page.contents().iter();
+        for object in objects
+            .filter_map(|object| describe_object(bucket, object))
+            .take(wanted)
+        {
+            wanted -= 1;
+            visit(object)?;
         }
 
         let next_token = page.next_continuation_token.filter(|next| !next.is_empty());
@@ -39,8 +49,7 @@ pub fn objects(bucket: &Bucket, prefix: &str, limit: usize) -> Result<Vec<Listed
         }
         token = next_token;
     }
-    listed.truncate(limit);
-    Ok(listed)
+    Ok(())
 }
 
 fn describe_object(bucket: &Bucket, object: &Object) -> Option<Listed> {

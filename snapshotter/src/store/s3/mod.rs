@@ -1,5 +1,6 @@
 //! A store in an S3 bucket, or in anything that speaks enough of its protocol.
 
+mod batch_delete;
 mod body;
 mod bucket;
 mod client;
@@ -138,6 +139,10 @@ impl Store for S3 {
         ignore_missing(retry::call(|| self.bucket.delete_object(key).send()))
     }
 
+    fn delete_batch<'k>(&self, keys: &'k [String]) -> Result<Vec<&'k str>> {
+        batch_delete::delete(&self.bucket, keys)
+    }
+
     fn upload<'a>(&'a self, key: &'a str, max_bytes: u64) -> Result<Box<dyn Upload + 'a>> {
         Ok(Box::new(Multipart::new(
             &self.bucket,
@@ -152,7 +157,16 @@ impl Store for S3 {
     }
 
     fn list(&self, prefix: &str, limit: usize) -> Result<Vec<Listed>> {
-        listing::objects(&self.bucket, prefix, limit)
+        let mut listed = Vec::new();
+        listing::objects(&self.bucket, prefix, limit, &mut |object| {
+            listed.push(object);
+            Ok(())
+        })?;
+        Ok(listed)
+    }
+
+    fn scan(&self, prefix: &str, visit: &mut dyn FnMut(Listed) -> Result<()>) -> Result<()> {
+        listing::objects(&self.bucket, prefix, usize::MAX, visit)
     }
 
     fn unfinished(&self) -> Result<Vec<Unfinished>> {

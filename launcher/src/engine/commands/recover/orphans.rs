@@ -74,21 +74,21 @@ pub fn restore_from_store(recovery: &mut Recovery) -> Result<()> {
     let job = jobs::List {
         prefix: String::new(),
     };
-    let inventory = match snapshotter::run(&recovery.host, job) {
-        Ok(inventory) => inventory,
-        Err(error) => {
-            let warning = format!("the store could not say which layers it has: {error}");
-            recovery.report.warn(warning);
-            return Ok(());
+    let mut owners = Vec::new();
+    let listed = snapshotter::run_streaming(&recovery.host, job, |generation| {
+        let top = generation.entry.record.layers.last();
+        if top.is_some_and(|top| orphans.contains(top)) {
+            owners.push(generation.entry);
         }
-    };
+        Ok(())
+    });
+    if let Err(error) = listed {
+        let warning = format!("the store could not say which layers it has: {error}");
+        recovery.report.warn(warning);
+        return Ok(());
+    }
 
-    for generation in inventory.stored {
-        let entry = generation.entry;
-        let top = entry.record.layers.last();
-        if !top.is_some_and(|top| orphans.contains(top)) {
-            continue;
-        }
+    for entry in owners {
         // Finding a generation in the store adds it to the catalog.
         if !recovery.report.dry_run
             && let Err(error) = Base::find(&recovery.host, &entry.reference())

@@ -42,15 +42,14 @@ pub struct Options {
 /// Disks are locked in the order of their IDs, so that two commands never wait for each other.
 type Disks = BTreeMap<RecordId, Entry>;
 
-/// Removes generations from the store. Only `gc --remote` frees their space.
-pub fn remove_remote(host: &Host, selection: Selection, dry_run: bool) -> Result<Removed> {
-    let removed = snapshotter::run(host, jobs::Remove { selection, dry_run })?;
-    Ok(Removed {
-        removed: removed.entries,
-        freed_bytes: removed.freed_bytes,
-        lost_bytes: 0,
-        dry_run,
-    })
+/// Removes generations from the store, and visits each. Only `gc --remote` frees their space.
+pub fn remove_remote(
+    host: &Host,
+    selection: Selection,
+    dry_run: bool,
+    visit: impl FnMut(Entry) -> Result<()>,
+) -> Result<jobs::Removed> {
+    snapshotter::run_streaming(host, jobs::Remove { selection, dry_run }, visit)
 }
 
 /// Removes names from this host.
