@@ -72,6 +72,42 @@ fn a_create_that_a_removal_of_its_snapshot_overtakes_finds_nothing() {
 }
 
 #[test]
+fn no_command_waits_for_a_gc_that_compacts_the_journal_and_none_is_left_out_of_it() {
+    let host = Host::with_disk(&noise(1, MIB));
+    let journal = host.root.join("journal");
+    let lines = fs::read(&journal).unwrap();
+    fs::write(&journal, lines.repeat(2 * MIB / lines.len())).unwrap();
+
+    // The gc stops as it writes the new journal.
+    let [pending, compacted] = ["pending", "compacted"].map(|end| journal.with_extension(end));
+    let strace = [
+        "strace",
+        "-fo",
+        "trace",
+        "-P",
+        pending.to_str().unwrap(),
+        "-P",
+        compacted.to_str().unwrap(),
+        "-e",
+        "inject=pwrite64:delay_enter=3s:when=1",
+    ];
+    let mut gc = Process::spawn(&mut host.wrapped(&strace, "-q gc"));
+    let trace = || fs::read_to_string(host.path("trace")).unwrap_or_default();
+    wait_until("the compaction", || trace().contains("pwrite64("));
+    host.ok("create meanwhile --from base");
+    assert!(!trace().contains("DELAYED"), "the create has waited");
+    assert!(gc.wait().success());
+
+    assert!(fs::read(&journal).unwrap().len() < MIB);
+    for file in ["catalog.db", "catalog.db-wal", "catalog.db-shm"] {
+        // The last two exist only while a process has the catalog open.
+        let _ = fs::remove_file(host.root.join(file));
+    }
+    host.ok("recover");
+    assert_eq!(host.names(""), ["base", "disk", "meanwhile"]);
+}
+
+#[test]
 fn hashes_wait_for_one_runner_and_outlive_its_death() {
     let host = Host::with_disk(&noise(1, MIB));
     let queue = host.root.join("run/long-jobs");

@@ -14,6 +14,7 @@ use std::collections::BTreeSet;
 use super::connection::Catalog;
 use super::error::behind_journal;
 use super::facts::{Fact, Facts, RecordFact};
+use super::journal_compaction::{self, Outcome};
 use super::journal_file::{self, Contents, Journal, Update};
 use super::subject::Subject;
 use super::transaction::Durability;
@@ -39,12 +40,20 @@ impl Catalog {
 
     /// Gives the journal what it lacks. The caller has just made the catalog durable.
     pub(super) fn update_journal(&self, durability: Durability) -> Result<()> {
-        let _lock = self.lock_journal()?;
-        let journal = Journal::open(&self.root)?;
-        self.consistently(|| match &journal {
-            Some(journal) if !journal.is_worth_rewriting() => self.catch_up(journal, durability),
-            _ => self.rewrite_journal(Keep::UnlistedRecords),
-        })
+        let lock = self.lock_journal()?;
+        let Some(journal) = Journal::open(&self.root)? else {
+            return self.consistently(|| self.rewrite_journal(Keep::UnlistedRecords));
+        };
+        self.consistently(|| self.catch_up(&journal, durability))?;
+        let is_long = Journal::open(&self.root)?.is_some_and(|now| now.is_worth_compacting());
+        drop(lock);
+
+        // The process whose lines have made the journal long is the one to spend the time.
+        if is_long && journal_compaction::compact(&self.root)? == Outcome::FoundDamage {
+            let _lock = self.lock_journal()?;
+            self.consistently(|| self.rewrite_journal(Keep::UnlistedRecords))?;
+        }
+        Ok(())
     }
 
     /// Appends the facts that have changed since the journal's last transaction. The caller holds

@@ -27,7 +27,7 @@ use crate::model::format::{self, JsonHeader};
 const CHECKSUM_DIGITS: usize = 16;
 /// How much is read to find the last line. No `end` is this long.
 const TAIL_BYTES: u64 = 512;
-/// The journal is rewritten once it has doubled, and grown by this much more.
+/// The journal is compacted once it has doubled, and grown by this much more.
 const SLACK_BYTES: u64 = 1 << 20;
 
 #[derive(Serialize, Deserialize)]
@@ -98,8 +98,17 @@ impl Journal {
         self.end.sequence
     }
 
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    /// The file's length when it was opened.
+    pub fn length(&self) -> u64 {
+        self.length
+    }
+
     /// Whether most of its lines have probably been replaced by later ones.
-    pub fn is_worth_rewriting(&self) -> bool {
+    pub fn is_worth_compacting(&self) -> bool {
         self.length > 2 * self.end.rewritten_bytes + SLACK_BYTES
     }
 
@@ -119,6 +128,20 @@ impl Journal {
         Ok(())
     }
 
+    /// Appends the lines from `offset` on to a new journal, for which [`write_whole`] has returned `rewritten_bytes`.
+    pub fn copy_tail(&self, offset: u64, new: &File, rewritten_bytes: u64) -> Result<()> {
+        let mut bytes = vec![0; index(self.length.saturating_sub(offset))];
+        self.file.read_exact_at(&mut bytes, offset)?;
+        let end = End {
+            rewritten_bytes,
+            ..self.end.clone()
+        };
+        encode(&Line::End(end), &mut bytes)?;
+
+        medium::write(new, &bytes, new.metadata()?.len())?;
+        Ok(())
+    }
+
     pub fn sync(&self) -> io::Result<()> {
         medium::sync(&self.file)
     }
@@ -135,25 +158,30 @@ pub(super) fn last_sequence(root: &Root) -> Result<Option<i64>> {
 
 /// Durably replaces the journal with one that has these facts, as of the transaction `sequence`.
 pub(super) fn rewrite(root: &Root, facts: Facts, sequence: i64) -> Result<()> {
+    let pending = root.journal().with_extension("pending");
+    write_whole(&medium::open_or_create(&pending)?, facts, sequence)?;
+    fs::rename(pending, root.journal())?;
+    medium::sync_folder(root.path())?;
+    Ok(())
+}
+
+/// Makes a file a journal with these facts, and syncs it. Returns the length of the facts.
+pub(super) fn write_whole(file: &File, facts: Facts, sequence: i64) -> Result<u64> {
     let mut bytes = Vec::new();
     for (subject, fact) in facts {
         encode(&Line::Fact(subject, Some(fact)), &mut bytes)?;
     }
+    let rewritten_bytes = bytes.len() as u64;
     let end = End {
         format: format::JOURNAL.json_header(),
         sequence,
-        rewritten_bytes: bytes.len() as u64,
+        rewritten_bytes,
     };
     encode(&Line::End(end), &mut bytes)?;
 
-    let pending = root.journal().with_extension("pending");
-    let file = medium::open_or_create(&pending)?;
-    medium::overwrite(&file, &bytes)?;
-    medium::sync(&file)?;
-
-    fs::rename(pending, root.journal())?;
-    medium::sync_folder(root.path())?;
-    Ok(())
+    medium::overwrite(file, &bytes)?;
+    medium::sync(file)?;
+    Ok(rewritten_bytes)
 }
 
 /// Reads the whole journal, and skips the lines that are damaged. A root without a journal has no
@@ -171,8 +199,8 @@ pub(super) fn present_lines(root: &Root) -> io::Result<Option<Take<File>>> {
     Ok(Some(file.take(length)))
 }
 
-/// Like [`read`], for lines from [`present_lines`].
-pub(super) fn parse(lines: Option<Take<File>>) -> Result<Contents> {
+/// Like [`read`], for lines such as those from [`present_lines`].
+pub(super) fn parse(lines: Option<impl Read>) -> Result<Contents> {
     let mut contents = Contents::default();
     let Some(file) = lines else {
         return Ok(contents);

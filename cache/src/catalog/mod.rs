@@ -20,6 +20,7 @@ mod holds;
 mod image;
 mod imports;
 mod journal;
+mod journal_compaction;
 mod journal_file;
 mod json;
 mod layer_users;
