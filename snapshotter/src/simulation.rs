@@ -215,6 +215,10 @@ impl Store for FaultyStore {
         fate_of(prefix).apply(|| self.inner.list(prefix, limit))
     }
 
+    fn sorts_lists(&self) -> Result<bool> {
+        self.inner.sorts_lists()
+    }
+
     fn scan(&self, prefix: &str, visit: &mut dyn FnMut(Listed) -> Result<()>) -> Result<()> {
         fate_of(prefix).apply(|| self.inner.scan(prefix, visit))
     }

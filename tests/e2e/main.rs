@@ -36,6 +36,7 @@ mod own_vms;
 mod persistence;
 mod power_cuts;
 mod production;
+mod pruning;
 mod recovering;
 mod released;
 mod reloading;

@@ -134,6 +134,28 @@ fn a_disk_without_changes_is_pushed_again_if_another_host_has_removed_its_name()
 }
 
 #[test]
+fn a_sandbox_that_keeps_one_generation_and_keeps_moving_leaves_no_others_on_its_hosts() {
+    for gc in ["gc --remote", "gc --remote --grace 0 --prune-tombstones"] {
+        let first = Host::default();
+        first.ok("create box --size 1M --persist --keep 1");
+        live(&first, 0, Some(1));
+        let second = first.neighbour();
+        second.ok("create box --persist --keep 1");
+
+        for life in 2..=20 {
+            let host = [&second, &first][usize::from(life % 2)];
+            live(host, life - 1, Some(life));
+            assert_eq!(
+                host.names(""),
+                ["box".into(), format!("box@{life}")],
+                "{gc}"
+            );
+            host.ok(gc);
+        }
+    }
+}
+
+#[test]
 fn a_revert_to_a_generation_is_not_undone_by_a_newer_one() {
     let [first, second] = pair();
     live(&first, 0, Some(1));

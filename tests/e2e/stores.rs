@@ -404,6 +404,11 @@ fn a_store_whose_lists_are_not_sorted_still_gives_and_keeps_the_newest_generatio
         assert_eq!(host_at(address).export("box")[0], 7);
         assert_eq!(watching::check(&host, "list_order").1, "warning");
         assert_eq!(watching::check(&direct, "list_order").1, "ok");
+        host.fails(
+            "gc --remote --prune-tombstones",
+            UNSUPPORTED,
+            "does not sort",
+        );
     }
 }
 

@@ -26,6 +26,8 @@ pub const MANIFEST: Version = Version::new(1).knowing(&[VOLUMES, REFERENCES]);
 pub const STORE: Version = Version::new(1);
 /// A hold in a store.
 pub const HOLD: Version = Version::new(1);
+/// The record of a name's pruned tombstones.
+pub const PRUNED: Version = Version::new(1);
 
 /// A sealed layer's extent list.
 pub const EXTENTS: Binary = Binary {

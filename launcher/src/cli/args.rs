@@ -422,6 +422,10 @@ pub enum Command {
         /// drop it only if that host is gone for good. "gc --remote" lists the holds
         #[arg(long = "drop-hold", value_name = "ID", requires = "remote")]
         drop_holds: Vec<HoldId>,
+        /// Delete the tombstones of removed generations, except each name's highest. Use this only
+        /// on a store to which no host still pushes with the first release of snapblk
+        #[arg(long, requires = "remote")]
+        prune_tombstones: bool,
         /// Show how much space would be freed, and change nothing
         #[arg(long)]
         dry_run: bool,

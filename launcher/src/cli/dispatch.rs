@@ -263,6 +263,7 @@ pub fn dispatch(
             remote,
             grace,
             drop_holds,
+            prune_tombstones,
             dry_run,
         } => {
             let output = output.ignore_quiet_if(dry_run);
@@ -270,6 +271,7 @@ pub fn dispatch(
                 let request = Collect {
                     grace,
                     drop_holds,
+                    prune_tombstones,
                     dry_run,
                 };
                 return remote::collect(host, request, output);

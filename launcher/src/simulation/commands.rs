@@ -49,7 +49,7 @@ pub enum Command {
     Remove(String),
     RemoveRemote(String),
     Gc,
-    GcRemote { grace: Duration },
+    GcRemote { grace: Duration, prunes: bool },
     Prune,
     Recover { adopt_store: bool },
     ListRemote,
@@ -189,9 +189,10 @@ impl Command {
             Self::Gc => {
                 gc::gc(host, false)?;
             }
-            Self::GcRemote { grace } => {
+            Self::GcRemote { grace, prunes } => {
                 let request = Collect {
                     grace: *grace,
+                    prune_tombstones: *prunes,
                     ..Collect::default()
                 };
                 gc::gc_remote(host, request, |_| Ok(()))?;

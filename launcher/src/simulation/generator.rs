@@ -104,7 +104,8 @@ impl Generator {
             (77..79, _) => Command::VerifyRemote(stored),
             (79..83, _) => Command::RemoveRemote(stored),
             (83..86, _) => Command::Gc,
-            (86..91, _) => Command::GcRemote {
+            (share @ 86..91, _) => Command::GcRemote {
+                prunes: share < 89,
                 grace: Duration::from_secs(HOUR_SECONDS * self.random.u64(..2)),
             },
             _ => Command::Prune,

@@ -11,6 +11,7 @@ pub mod manifest;
 pub mod marks;
 pub mod names;
 pub mod objects;
+pub mod pruned;
 pub mod store_id;
 pub mod table;
 pub mod usage;

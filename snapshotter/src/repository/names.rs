@@ -2,6 +2,9 @@
 //!
 //! A name has a slot for each generation number. A removed generation leaves a tombstone in its slot, in place of its
 //! manifest. Its number is then never free again, so a host that has fallen behind cannot take it without noticing.
+//!
+//! `gc` may prune a tombstone that has a higher one above it. A push that chose its number long ago can then create a
+//! manifest in that slot, and finds that out with [`may_be_reused`].
 
 use std::cmp::Reverse;
 use std::fmt;
@@ -15,6 +18,7 @@ use snapblk_cache::{Code, Context, Error, Result};
 
 use super::listing::{self, NO_LIMIT};
 use super::manifest::{MAX_MANIFEST_BYTES, Manifest};
+use super::pruned;
 use crate::parallel;
 use crate::store::{Listed, Store, keys};
 
@@ -60,7 +64,7 @@ impl fmt::Display for GenerationRef {
 #[derive(Clone, Debug)]
 pub enum Slot {
     Live(Box<Manifest>),
-    /// A tombstone, which shows that someone has removed the generation.
+    /// A tombstone, or the record of one, which shows that someone has removed the generation.
     Removed,
     /// Nothing: the number was never used, or the store has lost it.
     Empty,
@@ -93,6 +97,13 @@ pub struct Found {
 
 /// Reads one slot.
 pub fn slot(store: &dyn Store, name: &Name, number: u64) -> Result<Slot> {
+    match read_object(store, name, number)? {
+        Slot::Empty if pruned::read(store, name)?.contains(&number) => Ok(Slot::Removed),
+        slot => Ok(slot),
+    }
+}
+
+fn read_object(store: &dyn Store, name: &Name, number: u64) -> Result<Slot> {
     let key = keys::manifest(name, number);
     let doing = || format!("cannot read {}", store.url_of(&key));
 
@@ -113,7 +124,7 @@ pub fn slot(store: &dyn Store, name: &Name, number: u64) -> Result<Slot> {
 
 /// The manifest of one generation, if the store has it.
 pub fn get(store: &dyn Store, name: &Name, number: u64) -> Result<Option<Manifest>> {
-    match slot(store, name, number)? {
+    match read_object(store, name, number)? {
         Slot::Live(manifest) => Ok(Some(*manifest)),
         Slot::Removed | Slot::Empty => Ok(None),
     }
@@ -148,6 +159,27 @@ pub fn publish(store: &dyn Store, manifest: &Manifest) -> Result<bool> {
 
     // After a lost reply, our own write looks like someone else's. Reading it back tells them apart.
     is_published(store, manifest)
+}
+
+/// Whether a manifest that has been created may have taken the slot of a pruned tombstone.
+///
+/// From the pruning on, the name always has a higher tombstone. So the number is new if each later one is live. A gap
+/// counts as a tombstone, since that may have been pruned in its turn while we listed.
+///
+/// The answer is also yes if the number was new, and a later one has been pushed and removed since.
+pub fn may_be_reused(store: &dyn Store, manifest: &Manifest) -> Result<bool> {
+    let mut slots = list_slots(store, &manifest.name, FIRST_LIST_LIMIT)?;
+    let is_later = |slot: &ListedSlot| slot.generation.number > manifest.generation;
+    if slots.len() == FIRST_LIST_LIMIT && slots.iter().all(is_later) {
+        slots = list_slots(store, &manifest.name, NO_LIMIT)?;
+    }
+    slots.retain(is_later);
+
+    let mut oldest_first = slots.iter().rev().zip(manifest.generation + 1..);
+    if oldest_first.all(|(slot, expected)| slot.is_live && slot.generation.number == expected) {
+        return Ok(false);
+    }
+    pruned::has_any(store, &manifest.name)
 }
 
 /// Writes the pointer by which [`of_snapshot`] finds a generation.

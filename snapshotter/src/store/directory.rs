@@ -245,6 +245,10 @@ impl Store for Directory {
         Ok(listed)
     }
 
+    fn sorts_lists(&self) -> Result<bool> {
+        Ok(true)
+    }
+
     fn scan(&self, prefix: &str, visit: &mut dyn FnMut(Listed) -> Result<()>) -> Result<()> {
         // Hidden files, such as unfinished uploads, are not objects.
         self.walk(prefix, |key| !key.contains("/."), visit)

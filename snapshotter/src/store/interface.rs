@@ -49,6 +49,9 @@ pub trait Store: Send + Sync {
     /// The first `limit` objects whose keys start with `prefix`. Not every store gives them in order.
     fn list(&self, prefix: &str, limit: usize) -> Result<Vec<Listed>>;
 
+    /// Whether [`Self::list`] gives objects in order, as far as a sample shows.
+    fn sorts_lists(&self) -> Result<bool>;
+
     /// Visits every object whose key starts with `prefix`, in any order, without keeping them in memory.
     fn scan(&self, prefix: &str, visit: &mut dyn FnMut(Listed) -> Result<()>) -> Result<()>;
 

@@ -64,6 +64,11 @@ pub fn parse_manifest(key: &str) -> Option<(Name, u64)> {
     Some((name, generation))
 }
 
+/// The record of those numbers of a name whose tombstones `gc` has deleted.
+pub fn pruned(name: &Name) -> String {
+    format!("pruned/{name}@.json")
+}
+
 /// The common prefix of the pointers from a snapshot's ID to its generations.
 pub fn pointers(id: RecordId) -> String {
     format!("ids/{id}/")
@@ -145,12 +150,13 @@ pub fn parse_listing(key: &str) -> Option<LayerId> {
 /// Whether snapblk writes objects into this folder, which is given without its last slash.
 pub fn is_own_folder(folder: &str) -> bool {
     match folder.split_once('/') {
-        None => ["", "holds", "hints"].contains(&folder),
+        None => ["", "holds", "hints", "pruned"].contains(&folder),
         Some(("layers" | "marks" | "imports", id)) => looks_like_id(id),
         Some(("ids", rest)) => rest.split('/').next().is_some_and(looks_like_id),
         Some(("names", rest)) => rest
             .strip_suffix('@')
             .is_some_and(|name| name.parse::<Name>().is_ok()),
+        Some(("pruned", rest)) => format!("{rest}/x").parse::<Name>().is_ok(),
         Some(_) => false,
     }
 }

@@ -10,7 +10,7 @@ use snapblk_cache::model::id::HoldId;
 use super::work::Work;
 use super::{hold, identity, remove};
 use crate::parallel;
-use crate::repository::gc::{Collected, Plan, Requests, Scan};
+use crate::repository::gc::{Collected, Plan, Requests, Scan, tombstones};
 use crate::repository::holds;
 
 /// Collects the store's garbage. Its items are the generations that have expired.
@@ -20,6 +20,8 @@ pub struct Collect {
     pub grace: Duration,
     /// Holds of dead hosts, to delete first.
     pub drop_holds: Vec<HoldId>,
+    /// Whether to delete the tombstones that have a higher one, once both are older than `grace`.
+    pub prune_tombstones: bool,
     /// Whether to report what would happen, and change nothing.
     pub dry_run: bool,
 }
@@ -33,6 +35,9 @@ pub fn collect(
     let store = &*work.store()?;
     let progress = work.progress;
     identity::confirm(&work.catalog, store)?;
+    if request.prune_tombstones {
+        tombstones::check_can_prune(store)?;
+    }
 
     if !request.dry_run {
         // This covers every store that this host uses, and a failure in another must not stop the collection. A hold
@@ -41,7 +46,8 @@ pub fn collect(
         parallel::map_requests(&request.drop_holds, |&id| holds::delete(store, id))?;
     }
 
-    let mut scan = Scan::new(store, &request.drop_holds, progress)?;
+    let prune_after = request.prune_tombstones.then_some(request.grace);
+    let (mut scan, old_tombstones) = Scan::new(store, &request.drop_holds, prune_after, progress)?;
     let requests = Requests::new(store, progress);
     let has_removed_all = remove_expired(work, &requests, &scan, request.dry_run, visit_expired)?;
     if !has_removed_all {
@@ -50,10 +56,14 @@ pub fn collect(
 
     progress.stage("planning", 0);
     let plan = Plan::new(store, scan, request.grace)?;
-    if request.dry_run {
-        return Ok(plan.into_dry_run());
-    }
-    let collected = plan.execute(&requests, || identity::confirm(&work.catalog, store))?;
+    let confirm_store = || identity::confirm(&work.catalog, store);
+    let mut collected = if request.dry_run {
+        plan.into_dry_run()
+    } else {
+        plan.execute(&requests, confirm_store)?
+    };
+    collected.pruned_tombstones =
+        tombstones::prune(&requests, &old_tombstones, request.dry_run, confirm_store)?;
     requests.finish()?;
     Ok(collected)
 }

@@ -65,6 +65,17 @@ pub fn collected_remote(result: &jobs::Collected, last_expired: &[String]) -> St
     let uploads = count(result.aborted_uploads, "abandoned upload");
     lines.push(format!("{deleted} and {uploads} in {}", result.store));
 
+    if result.pruned_tombstones > 0 {
+        let verb = if result.dry_run {
+            "would prune"
+        } else {
+            "pruned"
+        };
+        lines.push(format!(
+            "{verb} {}",
+            count(result.pruned_tombstones, "tombstone")
+        ));
+    }
     if result.waiting_layers > 0 {
         let layers = count(result.waiting_layers, "unused layer");
         let size = BinaryBytes(result.waiting_bytes);

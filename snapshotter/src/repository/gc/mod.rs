@@ -13,10 +13,12 @@
 //! One run takes a [`Scan`] of the store, makes a [`Plan`] from it, and executes that. What it remembers of each object
 //! and generation is in [tables](super::table), so that its memory does not grow with them.
 
+mod grace;
 mod plan;
 mod report;
 mod requests;
 mod scan;
+pub mod tombstones;
 mod used;
 
 pub use self::plan::Plan;

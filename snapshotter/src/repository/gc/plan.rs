@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::{Context, Result};
 
+use super::grace::has_grace_passed;
 use super::report::Collected;
 use super::requests::Requests;
 use super::scan::{Objects, Scan};
@@ -42,6 +43,7 @@ impl Plan {
             waiting_layers: 0,
             waiting_bytes: 0,
             aborted_uploads: scan.uploads.len(),
+            pruned_tombstones: 0,
             turned_back: scan.turned_back()?,
             holds: scan.holds,
             foreign: std::mem::take(&mut scan.objects.foreign),
@@ -229,10 +231,6 @@ fn delete_all(requests: &Requests<'_>, stage: &str, keys: &Table<String>) -> Res
         requests.progress.advance(batch.len() as u64)?;
     }
     Ok(())
-}
-
-fn has_grace_passed(since: SystemTime, grace: Duration) -> bool {
-    grace.is_zero() || since.elapsed().is_ok_and(|age| age >= grace)
 }
 
 /// Whether nobody is going to finish an upload.

@@ -20,6 +20,8 @@ pub struct Collected {
     pub waiting_bytes: u64,
     /// How many abandoned uploads were deleted.
     pub aborted_uploads: usize,
+    /// How many tombstones were deleted.
+    pub pruned_tombstones: usize,
     /// The holds that it respected.
     pub holds: Vec<HoldReport>,
     /// The names whose newest generation has expired before an older one.

@@ -1,18 +1,21 @@
 //! The first look at a store: what it has, and what of that is in use.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 use snapblk_cache::model::id::HoldId;
 use snapblk_cache::{Code, Context, Result};
 
+use super::grace::has_grace_passed;
 use super::report::TurnedBack;
+use super::tombstones::Tombstones;
 use super::used::{Expired, Used};
 use crate::progress::Progress;
 use crate::repository::holds::HoldReport;
+use crate::repository::listing;
 use crate::repository::marks::Mark;
 use crate::repository::table::Table;
-use crate::repository::{listing, walk};
+use crate::repository::walk::{self, Generations};
 use crate::store::{Listed, Store, Unfinished, keys};
 
 /// The order of the folders among the foreign keys.
@@ -54,7 +57,14 @@ pub(super) struct ListedMark {
 
 impl Scan {
     /// Lists the store, and changes nothing in it. The holds in `dropped_holds` protect nothing.
-    pub fn new(store: &dyn Store, dropped_holds: &[HoldId], progress: &Progress) -> Result<Self> {
+    ///
+    /// If there is a `prune_after`, this also returns the tombstones that are at least so old.
+    pub fn new(
+        store: &dyn Store,
+        dropped_holds: &[HoldId],
+        prune_after: Option<Duration>,
+        progress: &Progress,
+    ) -> Result<(Self, Tombstones)> {
         // Each kind is listed before whatever may be the reason to keep it. An object is written before its mark, and a
         // hold or a manifest before the upload, the object, the pointer or the hints that it keeps. So if one list has
         // a key, a later list has the reason for it.
@@ -66,16 +76,26 @@ impl Scan {
 
         let mut used = Used::ignoring(dropped_holds)?;
         let holds = used.add_holds(store)?;
-        let live = walk::live_generations(store, "", progress)?;
+        let mut live = Generations::new()?;
+        let mut tombstones = Tombstones::new()?;
+        walk::slots(store, "", progress, |slot| {
+            if slot.is_live {
+                live.insert(&slot.generation, &slot.written)?;
+            } else if prune_after.is_some_and(|grace| has_grace_passed(slot.written, grace)) {
+                tombstones.insert(&slot.generation, &())?;
+            }
+            Ok(())
+        })?;
         let expired = used.add_unexpired(store, &live, progress)?;
 
-        Ok(Self {
+        let scan = Self {
             uploads,
             objects,
             holds,
             expired,
             used,
-        })
+        };
+        Ok((scan, tombstones))
     }
 
     /// Counts the expired generations that the store still has as used, since they could not be removed.

@@ -12,7 +12,7 @@ use super::retry;
 use crate::store::interface::{Listed, Unfinished};
 use crate::store::keys;
 
-const PAGE_KEYS: usize = 1000;
+pub const PAGE_KEYS: usize = 1000;
 
 /// Visits the first `limit` objects whose keys start with `prefix`.
 pub fn objects(

@@ -165,6 +165,11 @@ impl Store for S3 {
         Ok(listed)
     }
 
+    fn sorts_lists(&self) -> Result<bool> {
+        let sample = self.list("", listing::PAGE_KEYS)?;
+        Ok(sample.is_sorted_by_key(|object| &object.key))
+    }
+
     fn scan(&self, prefix: &str, visit: &mut dyn FnMut(Listed) -> Result<()>) -> Result<()> {
         listing::objects(&self.bucket, prefix, usize::MAX, visit)
     }

@@ -5,7 +5,7 @@
 //! 1. Write a hold on the snapshot's layers.
 //! 2. Check the mark of each object that the store may have, and then the object.
 //! 3. Upload, under a new key, each layer that has no unmarked and readable object.
-//! 4. Create the manifest.
+//! 4. Create the manifest, and list the name again to see that its number is new.
 //! 5. Release the hold.
 
 mod presence;
@@ -14,7 +14,7 @@ mod request;
 mod succession;
 mod upload;
 
-use snapblk_cache::catalog::{Entry, StoredLayer};
+use snapblk_cache::catalog::{Entry, Generation, StoredLayer};
 use snapblk_cache::host::config::Config;
 use snapblk_cache::layer::Layer;
 use snapblk_cache::model::limits::MAX_GENERATION;
@@ -27,7 +27,7 @@ use super::work::Work;
 use super::{collision, hints, identity, listings, origins, remove};
 use crate::parallel;
 use crate::repository::manifest::Manifest;
-use crate::repository::names::{self, Newest};
+use crate::repository::names::{self, GenerationRef, Newest};
 use crate::repository::objects;
 use crate::store::{Store, no_conditions};
 
@@ -44,7 +44,12 @@ pub fn push(work: &mut Work<'_>, request: &Push) -> Result<Pushed> {
 
     identity::confirm_or_create(&work.catalog, store)?;
     let newest = names::newest(store, &request.name)?;
-    let existing = find_existing_generation(work, store, request, &newest)?;
+    let mut existing = find_existing_generation(work, store, request, &newest)?;
+    if let Some(manifest) = &existing
+        && is_number_in_doubt(work, store, manifest, &newest)?
+    {
+        existing = None;
+    }
 
     let is_newest_already = existing.is_some() && existing == newest.manifest;
     if !is_newest_already {
@@ -100,6 +105,25 @@ fn find_existing_generation(
         .max();
     let older = names::get(store, &request.name, last_known.unwrap_or(1))?;
     Ok(older.filter(|manifest| manifest.id == snapshot.id))
+}
+
+/// Whether an earlier push may have left this manifest under a pruned number, and ended before it could find that out.
+fn is_number_in_doubt(
+    work: &Work<'_>,
+    store: &dyn Store,
+    manifest: &Manifest,
+    newest: &Newest,
+) -> Result<bool> {
+    let generation = Generation {
+        store: store.address().url.clone(),
+        name: manifest.name.to_string(),
+        generation: manifest.generation,
+    };
+    let is_recorded = work.catalog.generations(manifest.id)?.contains(&generation);
+    if is_recorded || manifest.generation == newest.last_generation {
+        return Ok(false);
+    }
+    names::may_be_reused(store, manifest)
 }
 
 /// Writes the damaged objects of a generation again. Returns `None` if the generation is still not whole after that.
@@ -197,7 +221,11 @@ fn publish(
             work.catalog.edit(|edit| edit.add_attempt(disk, &attempt))?;
         }
         if names::publish(store, &manifest)? {
-            return Ok(manifest);
+            if !names::may_be_reused(store, &manifest)? {
+                return Ok(manifest);
+            }
+            // This restores the tombstone that would have stopped us. Our hold still keeps the layers.
+            names::write_tombstone(store, &GenerationRef::new(name, generation))?;
         }
 
         newest = names::newest(store, name)?;
@@ -205,6 +233,7 @@ fn publish(
         if let Some(winner) = &newest.manifest
             && winner.id == manifest.id
             && winner.generation >= generation
+            && !is_number_in_doubt(work, store, winner, &newest)?
         {
             // The other push was of the same snapshot.
             return Ok(winner.clone());
