@@ -199,14 +199,14 @@ impl Registry {
     /// Tries until the answer is a success, a refusal, or that there is nothing at `url`.
     fn send_with_retries(&self, url: &Url, login: Option<&Login>, offset: u64) -> Result<Response> {
         let mut delays = RETRY_DELAYS.into_iter();
-        let mut patience = MAX_ASKED_WAIT;
+        let mut wait_left = MAX_ASKED_WAIT;
         loop {
             let sending = self.follow_redirects(url, login, offset);
             let sent = self.runtime.block_on(sending);
             if let Ok(response) = &sent
                 && let Some(wait) = asked_wait(response)
             {
-                patience = patience
+                wait_left = wait_left
                     .checked_sub(wait)
                     .ok_or_else(|| self.too_busy(wait))?;
                 std::thread::sleep(wait);

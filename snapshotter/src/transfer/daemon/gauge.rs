@@ -13,6 +13,8 @@ const SLACK_DIVISOR: u64 = 25;
 const MIN_SLACK_BYTES: u64 = 2 << 20;
 /// No fetch waits for a round that has freed nothing for this long. It may be waiting for another store.
 const STALLED_ROUND: Duration = Duration::from_secs(5);
+/// Nor does any wait for the space that another has reserved so long ago, since that one may hang.
+const STALLED_FETCH: Duration = Duration::from_secs(1);
 /// Any process may be the one that evicts, so a fetch that waits looks at the root's total this often.
 const POLL_PERIOD: Duration = Duration::from_millis(5);
 
@@ -28,13 +30,19 @@ pub struct Gauge {
 struct State {
     /// While there is none, nothing waits.
     measured: Option<Measurement>,
-    /// The length of the frames of every fetch that has started, and of those that have ended.
-    started_bytes: u64,
+    under_way: Vec<Fetch>,
+    /// The length of the frames of every fetch that has ended.
     ended_bytes: u64,
     /// The root's total, as last read.
     evicted_bytes: u64,
     /// During a round: when it began, or last freed something.
     round_progressed_at: Option<Instant>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Fetch {
+    started_at: Instant,
+    bytes: u64,
 }
 
 /// What a round has left, and the totals that this accounts for.
@@ -73,16 +81,18 @@ impl State {
         })
     }
 
-    /// A fetch waits only for a round that is about to begin, or that is getting somewhere.
     fn must_wait(&self) -> bool {
+        let is_recent = |fetch: &&Fetch| fetch.started_at.elapsed() < STALLED_FETCH;
+        let recent = self.under_way.iter().filter(is_recent);
+        let fetched_bytes = self.ended_bytes + recent.map(|fetch| fetch.bytes).sum::<u64>();
+
         let is_full = self.measured.is_some_and(|measured| {
-            measured.excess_bytes(self.started_bytes, self.evicted_bytes) > measured.slack_bytes()
+            measured.excess_bytes(fetched_bytes, self.evicted_bytes) > measured.slack_bytes()
         });
-        let is_relief_coming = match self.round_progressed_at {
-            Some(time) => time.elapsed() < STALLED_ROUND,
-            None => self.needs_round(),
-        };
-        is_full && is_relief_coming
+        let has_round_stalled = self
+            .round_progressed_at
+            .is_some_and(|time| time.elapsed() >= STALLED_ROUND);
+        is_full && !has_round_stalled
     }
 
     fn read_evicted_bytes(&mut self, root: &Root) {
@@ -97,7 +107,7 @@ impl State {
 /// Counts a fetch as under way until it is dropped.
 pub struct Reservation<'a> {
     gauge: &'a Gauge,
-    bytes: u64,
+    fetch: Fetch,
     /// The root's total when the fetch started.
     pub evicted_bytes: u64,
     /// The cache's limit at that time.
@@ -107,7 +117,14 @@ pub struct Reservation<'a> {
 impl Drop for Reservation<'_> {
     fn drop(&mut self) {
         let mut state = self.gauge.state();
-        state.ended_bytes += self.bytes;
+        if let Some(at) = state
+            .under_way
+            .iter()
+            .position(|&fetch| fetch == self.fetch)
+        {
+            state.under_way.swap_remove(at);
+        }
+        state.ended_bytes += self.fetch.bytes;
         if state.needs_round() {
             self.gauge.has_become_full.notify_one();
         }
@@ -134,11 +151,15 @@ impl Gauge {
             state.read_evicted_bytes(&self.root);
         }
 
-        state.started_bytes += bytes;
+        let fetch = Fetch {
+            started_at: Instant::now(),
+            bytes,
+        };
+        state.under_way.push(fetch);
         let measured = state.measured;
         Reservation {
             gauge: self,
-            bytes,
+            fetch,
             evicted_bytes: state.evicted_bytes,
             limit_bytes: measured.map_or(0, |measured| measured.occupancy.limit_bytes),
         }
@@ -202,7 +223,6 @@ mod tests {
     #[test]
     fn fetches_wait_past_the_slack_until_a_round_has_freed_enough_or_has_stalled() {
         let mut state = measured(98);
-        state.started_bytes = 7 * MIB;
         state.ended_bytes = 7 * MIB;
         assert!(state.needs_round() && state.must_wait());
 
@@ -217,8 +237,13 @@ mod tests {
     #[test]
     fn neither_fetches_that_hang_nor_data_that_cannot_be_evicted_hold_anything_up() {
         let mut state = measured(100);
-        state.started_bytes = 50 * MIB;
-        assert!(!state.needs_round() && !state.must_wait());
+        state.under_way.push(Fetch {
+            started_at: Instant::now(),
+            bytes: 50 * MIB,
+        });
+        assert!(!state.needs_round() && state.must_wait());
+        state.under_way[0].started_at -= STALLED_FETCH;
+        assert!(!state.must_wait());
 
         let state = measured(500);
         assert!(!state.needs_round() && !state.must_wait());
