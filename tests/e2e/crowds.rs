@@ -108,6 +108,20 @@ fn no_command_waits_for_a_gc_that_compacts_the_journal_and_none_is_left_out_of_i
 }
 
 #[test]
+fn a_gc_with_lines_to_add_compacts_the_journal_before_another_command_would_have_to() {
+    let host = Host::with_disk(&noise(1, MIB));
+    host.ok("rm disk");
+    let journal = host.root.join("journal");
+    let lines = fs::read(&journal).unwrap();
+    fs::write(&journal, lines.repeat(MIB * 3 / 4 / lines.len())).unwrap();
+
+    host.ok("create other --from base");
+    assert!(fs::read(&journal).unwrap().len() > MIB / 2);
+    host.ok("gc");
+    assert!(fs::read(&journal).unwrap().len() < MIB / 2);
+}
+
+#[test]
 fn hashes_wait_for_one_runner_and_outlive_its_death() {
     let host = Host::with_disk(&noise(1, MIB));
     let queue = host.root.join("run/long-jobs");

@@ -21,6 +21,9 @@ use super::transaction::Durability;
 use crate::host::lock::Lock;
 use crate::{Context, Result, layer};
 
+/// How much earlier than others a long command compacts the journal.
+const EARLY_BYTES: u64 = 512 << 10;
+
 /// What a new journal keeps of the old one, besides what the catalog has.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Keep {
@@ -45,15 +48,20 @@ impl Catalog {
             return self.consistently(|| self.rewrite_journal(Keep::UnlistedRecords));
         };
         self.consistently(|| self.catch_up(&journal, durability))?;
-        let is_long = Journal::open(&self.root)?.is_some_and(|now| now.is_worth_compacting());
         drop(lock);
 
-        // The process whose lines have made the journal long is the one to spend the time.
-        if is_long && journal_compaction::compact(&self.root)? == Outcome::FoundDamage {
+        if journal_compaction::compact_if_long(&self.root, 0)? == Outcome::FoundDamage {
             let _lock = self.lock_journal()?;
             self.consistently(|| self.rewrite_journal(Keep::UnlistedRecords))?;
         }
         Ok(())
+    }
+
+    /// A long command calls this before each of its transactions. It then spends the time of a compaction itself, and
+    /// leaves none to a short command beside it.
+    pub fn compact_journal_early(&self) {
+        // The journal only stays long, and a later transaction tries again.
+        let _ = journal_compaction::compact_if_long(&self.root, EARLY_BYTES);
     }
 
     /// Appends the facts that have changed since the journal's last transaction. The caller holds

@@ -22,22 +22,31 @@ pub(super) enum Outcome {
     FoundDamage,
 }
 
-pub(super) fn compact(root: &Root) -> Result<Outcome> {
+/// Compacts the journal if that is worth it, or will be after `coming_bytes` more.
+pub(super) fn compact_if_long(root: &Root, coming_bytes: u64) -> Result<Outcome> {
+    if open_if_long(root, coming_bytes)?.is_none() {
+        return Ok(Outcome::Done);
+    }
     let path = root.journal().with_extension("compacted");
     let new = medium::open_or_create(&path)?;
     if !lock::try_exclusive(&new)? || !lock::is_still_at(&new, &path)? {
         return Ok(Outcome::Done);
     }
-    let outcome = compact_into(root, &new, &path);
+    let outcome = compact_into(root, &new, &path, coming_bytes);
     if lock::is_still_at(&new, &path)? {
         fs::remove_file(&path)?;
     }
     outcome
 }
 
-fn compact_into(root: &Root, new: &File, new_path: &Path) -> Result<Outcome> {
+fn open_if_long(root: &Root, coming_bytes: u64) -> Result<Option<Journal>> {
+    let journal = Journal::open(root)?;
+    Ok(journal.filter(|journal| journal.is_worth_compacting(coming_bytes)))
+}
+
+fn compact_into(root: &Root, new: &File, new_path: &Path, coming_bytes: u64) -> Result<Outcome> {
     let first_lock = Lock::wait(&root.journal_lock())?;
-    let Some(old) = Journal::open(root)?.filter(Journal::is_worth_compacting) else {
+    let Some(old) = open_if_long(root, coming_bytes)? else {
         return Ok(Outcome::Done);
     };
     drop(first_lock);

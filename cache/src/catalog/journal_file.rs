@@ -107,9 +107,9 @@ impl Journal {
         self.length
     }
 
-    /// Whether most of its lines have probably been replaced by later ones.
-    pub fn is_worth_compacting(&self) -> bool {
-        self.length > 2 * self.end.rewritten_bytes + SLACK_BYTES
+    /// Whether most of its lines will probably have been replaced by later ones, once it has grown by `coming_bytes`.
+    pub fn is_worth_compacting(&self, coming_bytes: u64) -> bool {
+        self.length + coming_bytes > 2 * self.end.rewritten_bytes + SLACK_BYTES
     }
 
     /// Adds what has changed up to the transaction `sequence`, without syncing it.
@@ -152,8 +152,15 @@ pub(super) fn last_sequence(root: &Root) -> Result<Option<i64>> {
     if let Some(journal) = Journal::open(root)? {
         return Ok(Some(journal.sequence()));
     }
-    // The last write may be torn or damaged, and an earlier `end` still counts.
-    Ok(read(root)?.sequence)
+    // The last write may be under way, torn or damaged, and an earlier `end` still counts. Other commands wait for
+    // our caller, so no line before that one is parsed.
+    let bytes = if_present(fs::read(root.journal()))?.unwrap_or_default();
+    for line in bytes.rsplit(|&byte| byte == b'\n') {
+        if let Some(Line::End(end)) = decode(line)? {
+            return Ok(Some(end.sequence));
+        }
+    }
+    Ok(None)
 }
 
 /// Durably replaces the journal with one that has these facts, as of the transaction `sequence`.

@@ -104,6 +104,7 @@ pub fn forget_deleted(catalog: &Catalog) -> Result<()> {
     // A power cut must not bring back a folder once the evidence of its removal has gone.
     medium::sync_folder(&root.layers())?;
     for batch in deleted.chunks(FORGOTTEN_AT_ONCE) {
+        catalog.compact_journal_early();
         catalog.edit_if_room(|edit| batch.iter().try_for_each(|&id| edit.forget_removed(id)))?;
     }
     Ok(())

@@ -105,6 +105,9 @@ fn remove_names(
 
     let mut all = Removal::default();
     for batch in batches {
+        if !all.entries.is_empty() {
+            host.catalog.compact_journal_early();
+        }
         let removed = host.catalog.edit_to_free(|edit| {
             let removal = remover.remove(edit, batch, &all)?;
             check_all_were_locked(&removal.entries, locked)?;
