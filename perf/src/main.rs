@@ -12,12 +12,14 @@ mod commands;
 mod contender;
 mod crowd;
 mod database;
+mod day;
 mod distant;
 mod engines;
 mod fio;
 mod fleet;
 mod floor;
 mod forks;
+mod full_cache;
 mod guest;
 mod host;
 mod import;
@@ -76,6 +78,9 @@ struct Options {
     /// The data of the deep suite, in GiB. It needs that much free memory
     #[arg(long, default_value_t = 16)]
     deep_gib: usize,
+    /// How many sandbox lives the day suite has
+    #[arg(long, default_value_t = 2000)]
+    lives: usize,
     /// Give each backend only this much memory, page cache included. Needs root, for a control group
     #[arg(long)]
     memory_mib: Option<usize>,
@@ -147,6 +152,10 @@ enum Suite {
     Boot,
     /// Misses during a fill, and the daemon under 200 disks
     Fill,
+    /// Scans of a disk that is ten times the cache's budget, beside working sets and a writer
+    Cache,
+    /// Sandbox lives on three hosts, with small caches, kills and a store that throttles
+    Day,
     /// Moving a sandbox, a mirror, and lookups among 100,000 names
     Fleet,
     /// How closely limits are kept
@@ -212,6 +221,8 @@ fn main() {
             Suite::Cold => restore::first_block(&options, &mut report),
             Suite::Boot => restore::boot(&options, &mut report),
             Suite::Fill => restore::fill(&options, &mut report),
+            Suite::Cache => full_cache::measure(&mut report),
+            Suite::Day => day::measure(&options, &mut report),
             Suite::Fleet => fleet::measure(&options, &mut report),
             Suite::Limits => limits::measure(&options, &mut report),
             Suite::Transfer => transfer::costs(&mut report),
