@@ -23,6 +23,7 @@ mod full_cache;
 mod guest;
 mod host;
 mod import;
+mod large_store;
 mod limits;
 mod load;
 mod machine;
@@ -60,7 +61,7 @@ struct Options {
     /// How often each contender takes its turn
     #[arg(long, default_value_t = 5)]
     rounds: usize,
-    /// Only these workloads, such as read-4k-qd64
+    /// Only these workloads, such as read-4k-qd64 or minio-10000
     #[arg(long, value_delimiter = ',')]
     only: Vec<String>,
     /// Another backend, as 'NAME=COMMAND {image} {socket}'
@@ -158,6 +159,8 @@ enum Suite {
     Day,
     /// Moving a sandbox, a mirror, and lookups among 100,000 names
     Fleet,
+    /// ls, rm and gc in stores of up to a million generations
+    Store,
     /// How closely limits are kept
     Limits,
     /// The bytes and the memory that push and pull take
@@ -224,6 +227,7 @@ fn main() {
             Suite::Cache => full_cache::measure(&mut report),
             Suite::Day => day::measure(&options, &mut report),
             Suite::Fleet => fleet::measure(&options, &mut report),
+            Suite::Store => large_store::measure(&options, &mut report),
             Suite::Limits => limits::measure(&options, &mut report),
             Suite::Transfer => transfer::costs(&mut report),
             Suite::Import => import::measure(&options, &mut report),
