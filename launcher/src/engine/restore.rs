@@ -6,10 +6,10 @@ use snapblk_cache::catalog::{Entry, Kind, Record};
 use snapblk_cache::host::counters::Counter;
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::layer::{Layer, State};
-use snapblk_cache::model::name::Reference;
+use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::space::residency::Residency;
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::jobs;
+use snapblk_snapshotter::jobs::{self, NewestGeneration, Restored};
 
 use super::host::Host;
 use super::{layers, snapshotter};
@@ -81,8 +81,28 @@ impl Base {
         };
         let (restored, locks) = snapshotter::run_locking(host, job)
             .context(|| format!("cannot get \"{reference}\" from the store"))?;
-        let layers = layers::lock(host, &restored.entry.record)?;
+        Self::of_restored(host, restored, locks)
+    }
 
+    /// Finds a name's newest generation in the store, if it has any. Also returns the last number that the name has used.
+    pub fn find_newest(host: &Host, name: &Name) -> Result<(Option<Self>, u64)> {
+        let job = jobs::RestoreNewest { name: name.clone() };
+        let (newest, locks) = snapshotter::run_locking(host, job)
+            .context(|| format!("cannot get \"{name}@latest\" from the store"))?;
+        match newest {
+            NewestGeneration::Restored(restored) => {
+                let last_generation = restored.last_generation;
+                Ok((
+                    Some(Self::of_restored(host, *restored, locks)?),
+                    last_generation,
+                ))
+            }
+            NewestGeneration::Absent { last_generation } => Ok((None, last_generation)),
+        }
+    }
+
+    fn of_restored(host: &Host, restored: Restored, locks: Vec<File>) -> Result<Self> {
+        let layers = layers::lock(host, &restored.entry.record)?;
         Ok(Self {
             entry: restored.entry,
             last_generation: restored.last_generation,

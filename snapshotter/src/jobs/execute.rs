@@ -51,6 +51,7 @@ impl<R: Reply> Executor<'_, R> {
             Job::Push(request) => self.run(request),
             Job::Pull(request) => self.run(request),
             Job::Restore(request) => self.run(request),
+            Job::RestoreNewest(request) => self.run(request),
             Job::Resume(request) => self.run(request),
             Job::LookUp(request) => self.run(request),
             Job::FetchMissing(request) => self.run(request),

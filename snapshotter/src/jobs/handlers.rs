@@ -6,8 +6,8 @@ use snapblk_cache::Result;
 
 use super::requests::{
     Adopt, Export, FetchDiffering, FetchMissing, FetchShown, FindLostFrames, List, LookUp,
-    MakeRoom, Measure, Probe, Prune, Pull, Remove, Request, Restore, Resume, Streaming, Trim,
-    Verify, VerifyRemote,
+    MakeRoom, Measure, Probe, Prune, Pull, Remove, Request, Restore, RestoreNewest, Resume,
+    Streaming, Trim, Verify, VerifyRemote,
 };
 use crate::transfer::collect::Collect;
 use crate::transfer::import::Import;
@@ -68,6 +68,12 @@ impl Handler for Pull {
 impl Handler for Restore {
     fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
         restore::restore(work, &self.reference)
+    }
+}
+
+impl Handler for RestoreNewest {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        restore::restore_newest(work, &self.name)
     }
 }
 

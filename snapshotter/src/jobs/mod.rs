@@ -14,8 +14,8 @@ pub use self::protocol::{Event, Order};
 pub use self::queue::Queue;
 pub use self::requests::{
     Adopt, BackgroundJob, Export, FetchDiffering, FetchMissing, FetchShown, FindLostFrames, Job,
-    Lane, List, LookUp, MakeRoom, Measure, Probe, Prune, Pull, Remove, Request, Restore, Resume,
-    Streaming, Trim, Verify, VerifyRemote,
+    Lane, List, LookUp, MakeRoom, Measure, Probe, Prune, Pull, Remove, Request, Restore,
+    RestoreNewest, Resume, Streaming, Trim, Verify, VerifyRemote,
 };
 pub use crate::image::Format;
 pub use crate::image::container::{RegistryCredentials, Source as ImageSource};
@@ -32,6 +32,6 @@ pub use crate::transfer::pull::Pulled;
 pub use crate::transfer::push::{Push, Pushed, Succession};
 pub use crate::transfer::query::NameStatus;
 pub use crate::transfer::remove::{Removed, Selection};
-pub use crate::transfer::restore::Restored;
+pub use crate::transfer::restore::{NewestGeneration, Restored};
 pub use crate::transfer::trim::{TrimLayer, Trimmed};
 pub use crate::transfer::verify::{Verdict, Verified, VerifiedLayer};

@@ -22,7 +22,7 @@ use crate::transfer::pull::Pulled;
 use crate::transfer::push::{Push, Pushed};
 use crate::transfer::query::NameStatus;
 use crate::transfer::remove::{Removed, Selection};
-use crate::transfer::restore::Restored;
+use crate::transfer::restore::{NewestGeneration, Restored};
 use crate::transfer::trim::TrimLayer;
 use crate::transfer::verify::Verified;
 
@@ -50,6 +50,7 @@ pub enum Job {
     Push(Push),
     Pull(Pull),
     Restore(Restore),
+    RestoreNewest(RestoreNewest),
     Resume(Resume),
     #[serde(rename = "Standing")]
     LookUp(LookUp),
@@ -140,6 +141,21 @@ impl Request for Restore {
 
     fn into_job(self) -> Job {
         Job::Restore(self)
+    }
+}
+
+/// Like [`Restore`], for the newest generation of a name that may have none.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RestoreNewest {
+    /// The name.
+    pub name: Name,
+}
+
+impl Request for RestoreNewest {
+    type Output = NewestGeneration;
+
+    fn into_job(self) -> Job {
+        Job::RestoreNewest(self)
     }
 }
 

@@ -3,16 +3,16 @@
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::{Catalog, Entry, StoredLayer};
 use snapblk_cache::model::id::LayerId;
-use snapblk_cache::model::name::Reference;
+use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::space::residency::Residency;
-use snapblk_cache::{Code, Result};
+use snapblk_cache::{Code, Error, Result};
 
 use super::hold::{self, PendingHold};
 use super::work::Work;
 use super::{collision, hints, identity, lazy, origins, verify};
 use crate::parallel;
 use crate::repository::manifest::Manifest;
-use crate::repository::names;
+use crate::repository::names::{self, Found};
 use crate::store::Store;
 
 /// How often a name's newest generation may be removed while we restore it, before we give up.
@@ -31,26 +31,59 @@ pub struct Restored {
     pub missing_bytes: u64,
 }
 
+/// What became of a name's newest generation.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum NewestGeneration {
+    /// It is ready to be served.
+    Restored(Box<Restored>),
+    /// The name has none.
+    Absent {
+        /// The last number that it has used, or 0.
+        last_generation: u64,
+    },
+}
+
 /// Asks the store which generation a reference means, and makes that one ready.
 pub fn restore(work: &mut Work<'_>, reference: &Reference) -> Result<Restored> {
     let store = &*work.store()?;
     for _ in 0..MAX_ATTEMPTS {
-        if let Some(restored) = try_restore(work, store, reference)? {
+        let found =
+            identity::confirm_during(&work.catalog, store, || names::find(store, reference))?;
+        if let Some(restored) = try_restore(work, store, &found)? {
             return Ok(restored);
         }
     }
-    Err(Code::Busy.error(format!(
+    Err(kept_being_removed())
+}
+
+/// Like [`restore`], for a name that may have no generation.
+pub fn restore_newest(work: &mut Work<'_>, name: &Name) -> Result<NewestGeneration> {
+    let store = &*work.store()?;
+    for _ in 0..MAX_ATTEMPTS {
+        let newest = identity::confirm_during(&work.catalog, store, || names::newest(store, name))?;
+        let last_generation = newest.last_generation;
+        let Some(manifest) = newest.manifest else {
+            return Ok(NewestGeneration::Absent { last_generation });
+        };
+        let found = Found {
+            manifest,
+            last_generation,
+        };
+        if let Some(restored) = try_restore(work, store, &found)? {
+            return Ok(NewestGeneration::Restored(Box::new(restored)));
+        }
+    }
+    Err(kept_being_removed())
+}
+
+fn kept_being_removed() -> Error {
+    Code::Busy.error(format!(
         "{MAX_ATTEMPTS} times in a row, its newest generation was removed during the restore; try again"
-    )))
+    ))
 }
 
 /// Returns `None` if the generation was removed before our hold could protect its layers.
-fn try_restore(
-    work: &mut Work<'_>,
-    store: &dyn Store,
-    reference: &Reference,
-) -> Result<Option<Restored>> {
-    let found = identity::confirm_during(&work.catalog, store, || names::find(store, reference))?;
+fn try_restore(work: &mut Work<'_>, store: &dyn Store, found: &Found) -> Result<Option<Restored>> {
     let manifest = &found.manifest;
     collision::resolve(work, store, manifest)?;
     let residency = residency_of(&work.catalog, manifest)?;

@@ -1,7 +1,7 @@
 //! `create`: makes a disk, as an empty overlay on top of a snapshot's layers or of nothing.
 
 use snapblk_cache::catalog::{Entry, Kind, Record};
-use snapblk_cache::model::name::{Name, Reference};
+use snapblk_cache::model::name::Name;
 use snapblk_cache::model::persistence::{Persistence, Policy};
 use snapblk_cache::model::shared_layers::SharedLayers;
 use snapblk_cache::{Code, Context, Result};
@@ -10,7 +10,7 @@ use snapblk_snapshotter::jobs::Annotations;
 use crate::engine::host::Host;
 use crate::engine::images::Source;
 use crate::engine::restore::Base;
-use crate::engine::{layers, lookup, persist};
+use crate::engine::{layers, persist};
 
 /// What a new disk is to be.
 #[derive(Debug, Default)]
@@ -93,29 +93,12 @@ fn find_start(host: &Host, name: &Name, recipe: &Recipe) -> Result<Start> {
 
 /// Starts from the store's newest generation of a name, or from nothing if it has none.
 fn resume_from_store(host: &Host, name: &Name) -> Result<Start> {
-    loop {
-        match Base::find(host, &Reference::Latest(name.clone())) {
-            Ok(base) => {
-                return Ok(Start {
-                    last_generation: base.last_generation,
-                    base: Some(base),
-                    is_resumed: true,
-                });
-            }
-            Err(error) if error.code == Code::NotFound => {}
-            Err(error) => return Err(error),
-        }
-
-        // If another host has pushed a generation in the meantime, we go round again for that.
-        let status = lookup::name_status(host, name)?;
-        if status.newest.is_none() {
-            return Ok(Start {
-                base: None,
-                is_resumed: false,
-                last_generation: status.last_generation,
-            });
-        }
-    }
+    let (base, last_generation) = Base::find_newest(host, name)?;
+    Ok(Start {
+        is_resumed: base.is_some(),
+        base,
+        last_generation,
+    })
 }
 
 /// The new disk's record. It has no overlay yet.
