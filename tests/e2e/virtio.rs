@@ -248,6 +248,7 @@ const DECLINES_FLUSH: Manner = Manner {
     without_flush: true,
     like_qemu: true,
     disabled: false,
+    features_first: false,
 };
 
 #[test]
@@ -296,7 +297,12 @@ fn only_a_driver_that_has_declined_flush_waits_for_a_sync_and_hears_of_its_failu
         like_qemu: false,
         ..DECLINES_FLUSH
     };
+    let in_the_other_order = Manner {
+        features_first: true,
+        ..DECLINES_FLUSH
+    };
     for (manner, learns_to_flush, status) in [
+        (in_the_other_order, false, IO_ERROR),
         (DECLINES_FLUSH, false, IO_ERROR),
         (DECLINES_FLUSH, true, OK),
         (never_offered, false, OK),

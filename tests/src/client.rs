@@ -38,6 +38,8 @@ pub struct Manner {
     pub like_qemu: bool,
     /// Leave the queue disabled.
     pub disabled: bool,
+    /// Send the driver's features before the protocol's, and keep no record of requests in flight.
+    pub features_first: bool,
 }
 
 const CALL_EVENT: u64 = 0;
@@ -135,10 +137,13 @@ impl Client {
             | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
         self.frontend.set_owner()?;
         self.offered = self.frontend.get_features()?;
+        if self.manner.features_first {
+            self.frontend.set_features(self.offered & wanted)?;
+        }
         protocol &= self.frontend.get_protocol_features()?;
         self.frontend.set_protocol_features(protocol)?;
         self.read_capacity();
-        if self.manner.like_qemu {
+        if self.manner.like_qemu && !self.manner.features_first {
             let asked = VhostUserInflight::new(0, 0, 1, QUEUE_SIZE);
             let (record, file) = self
                 .inflight
@@ -147,7 +152,9 @@ impl Client {
             self.frontend.set_inflight_fd(&record, file.as_raw_fd())?;
             self.inflight = Some((record, file));
         }
-        self.frontend.set_features(self.offered & wanted)?;
+        if !self.manner.features_first {
+            self.frontend.set_features(self.offered & wanted)?;
+        }
         // Two regions that touch, so that a buffer can lie across them.
         let region = |start: usize, end: usize| VhostUserMemoryRegionInfo {
             guest_phys_addr: start as u64,

@@ -81,14 +81,23 @@ impl Setup {
         message.asks_for_ack() && agreed & VhostUserProtocolFeatures::REPLY_ACK.bits() != 0
     }
 
-    /// Sends one of the VMM's messages to a worker. A driver's features come after the cache mode that they imply.
+    /// Sends one of the VMM's messages to a worker. With the later of the two sets of features goes the cache mode that
+    /// they imply.
     pub fn send(&self, message: &Message, worker: &UnixStream) -> io::Result<()> {
         if message.request() == Some(SET_FEATURES)
             && let Some(mode) = cache_mode::message(self.protocol_features(), message.value())
         {
             mode.send(worker)?;
         }
-        message.send(worker)
+        message.send(worker)?;
+
+        if message.request() == Some(SET_PROTOCOL_FEATURES)
+            && let Some(features) = self.messages.get(&Key::new(SET_FEATURES, 0))
+            && let Some(mode) = cache_mode::message(message.value(), features.value())
+        {
+            mode.send(worker)?;
+        }
+        Ok(())
     }
 
     /// Notes a message that the worker has taken.
