@@ -122,6 +122,8 @@ fn a_push_that_failed_before_it_could_check_its_number_does_not_trust_it_the_nex
     add_written_disk(&host);
     host.fails("push box", UNAVAILABLE, "cannot list");
     assert_eq!(host.names("--remote"), ["box@1"]);
+    // This puts the generation into the catalog, as a push that had succeeded would have.
+    host.ok("pull box@1");
     host.fails("push box", DIVERGED, "box@2");
 }
 

@@ -97,8 +97,10 @@ pub struct Found {
 
 /// Reads one slot.
 pub fn slot(store: &dyn Store, name: &Name, number: u64) -> Result<Slot> {
+    // An access policy may not cover the record. Without it, the generation counts as lost, and hosts keep their copies.
+    let was_pruned = || pruned::read(store, name).is_ok_and(|numbers| numbers.contains(&number));
     match read_object(store, name, number)? {
-        Slot::Empty if pruned::read(store, name)?.contains(&number) => Ok(Slot::Removed),
+        Slot::Empty if was_pruned() => Ok(Slot::Removed),
         slot => Ok(slot),
     }
 }

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use std::collections::HashSet;
+
 use serde::{Deserialize, Serialize};
 use snapblk_cache::Result;
 use snapblk_cache::catalog::Entry;
@@ -68,7 +70,8 @@ pub fn collect(
     Ok(collected)
 }
 
-/// Returns whether all of them are gone. It stops at a failure, since a name's generations must go oldest first.
+/// Returns whether all of them are gone. A name's generations must go oldest first, so after a failure it leaves the
+/// names of that batch alone.
 fn remove_expired(
     work: &mut Work<'_>,
     requests: &Requests<'_>,
@@ -78,16 +81,20 @@ fn remove_expired(
 ) -> Result<bool> {
     work.progress
         .count("removing expired generations", scan.expired.count()?);
+    let mut failed_names = HashSet::new();
     for batch in scan.expired.batches() {
-        let (generations, entries): (Vec<_>, Vec<_>) = batch?.into_iter().unzip();
+        let mut batch = batch?;
+        batch.retain(|(generation, _)| !failed_names.contains(&generation.name));
+        let (generations, entries): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
         if !dry_run {
             let removed = remove::remove_generations(work, requests.store, &generations);
             if !requests.note(removed)? {
-                return Ok(false);
+                failed_names.extend(generations.into_iter().map(|generation| generation.name));
+                continue;
             }
         }
         entries.into_iter().try_for_each(&mut visit)?;
         work.progress.advance(generations.len() as u64)?;
     }
-    Ok(true)
+    Ok(failed_names.is_empty())
 }

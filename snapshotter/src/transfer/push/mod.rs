@@ -28,7 +28,7 @@ use super::{collision, hints, identity, listings, origins, remove};
 use crate::parallel;
 use crate::repository::manifest::Manifest;
 use crate::repository::names::{self, GenerationRef, Newest};
-use crate::repository::objects;
+use crate::repository::{objects, pruned};
 use crate::store::{Store, no_conditions};
 
 /// Pushes a snapshot. If it is a generation of the name already, this only checks and repairs its objects.
@@ -119,11 +119,18 @@ fn is_number_in_doubt(
         name: manifest.name.to_string(),
         generation: manifest.generation,
     };
-    let is_recorded = work.catalog.generations(manifest.id)?.contains(&generation);
-    if is_recorded || manifest.generation == newest.last_generation {
+    if manifest.generation == newest.last_generation {
         return Ok(false);
     }
+    // A generation that the catalog has was most likely acknowledged. But a pull records any that it finds.
+    if work.catalog.generations(manifest.id)?.contains(&generation) {
+        return is_known_to_be_reused(store, manifest);
+    }
     names::may_be_reused(store, manifest)
+}
+
+fn is_known_to_be_reused(store: &dyn Store, manifest: &Manifest) -> Result<bool> {
+    Ok(pruned::read(store, &manifest.name)?.contains(&manifest.generation))
 }
 
 /// Writes the damaged objects of a generation again. Returns `None` if the generation is still not whole after that.
@@ -224,8 +231,11 @@ fn publish(
             if !names::may_be_reused(store, &manifest)? {
                 return Ok(manifest);
             }
-            // This restores the tombstone that would have stopped us. Our hold still keeps the layers.
-            names::write_tombstone(store, &GenerationRef::new(name, generation))?;
+            // This restores the tombstone that would have stopped us. Our hold still keeps the layers. A number that
+            // is only in doubt stays, since another push of this snapshot may have been acknowledged under it.
+            if is_known_to_be_reused(store, &manifest)? {
+                names::write_tombstone(store, &GenerationRef::new(name, generation))?;
+            }
         }
 
         newest = names::newest(store, name)?;
