@@ -144,6 +144,32 @@ fn a_terminal_gets_a_progress_bar() {
 }
 
 #[test]
+fn progress_bars_and_lists_fit_a_terminal_of_80_columns() {
+    let host = Host::default();
+    std::fs::write(host.path("image"), noise(1, 64 * MIB)).unwrap();
+    let name = "team/project/task-1234/checkpoint-56";
+    let on_terminal = [
+        "sh",
+        "-c",
+        "TERM=xterm exec script -qec \"stty cols 80 rows 24; $0 $*\" /dev/null",
+    ];
+    let show = |line: &str| tool(&mut host.wrapped(&on_terminal, line));
+
+    let progress = show(&format!("import image {name}"));
+    let bar = progress
+        .split(['\r', '\x1b'])
+        .find(|part| part.contains("of 64.00 MiB"));
+    assert!(bar.unwrap().chars().count() <= 80, "{progress}");
+    for line in ["ls", "cache ls"] {
+        let shown = show(line);
+        let mut rows = shown.lines().filter(|row| row.contains("  "));
+        assert!(rows.all(|row| row.chars().count() <= 80), "{shown}");
+    }
+    assert!(show("ls").contains(name) && !show("ls").contains("CREATED"));
+    assert!(tool(&mut host.command("ls")).contains("CREATED"));
+}
+
+#[test]
 fn a_flag_beats_the_environment() {
     let host = Host::default();
     host.ok("create here --size 1M --root other");

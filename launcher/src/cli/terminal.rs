@@ -7,10 +7,11 @@ use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressFinish, 
 
 use crate::engine::reporter::{Reporter, Silent, Stage};
 
+// With its longest name, each of these fits into 80 columns.
 const BAR: &str =
-    "{msg} {bar:30} {binary_bytes} of {binary_total_bytes}, {binary_bytes_per_sec}, {eta} left";
+    "{msg} {wide_bar} {binary_bytes} of {binary_total_bytes}, {binary_bytes_per_sec}, {eta} left";
 const SPINNER: &str = "{msg} {spinner} {elapsed}";
-const COUNT_BAR: &str = "{msg} {bar:30} {human_pos} of {human_len}, {eta} left";
+const COUNT_BAR: &str = "{msg} {wide_bar} {human_pos} of {human_len}, {eta} left";
 const COUNT_SPINNER: &str = "{msg} {spinner} {human_pos}, {elapsed}";
 const REDRAW_INTERVAL: Duration = Duration::from_millis(100);
 

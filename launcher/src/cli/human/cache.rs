@@ -15,6 +15,7 @@ pub fn cache_summary(summary: &Summary) -> String {
         "LAST USED",
         "EVICTABLE",
     ]);
+    table.allow_leaving_out(&["LAST USED", "MISSING"]);
     for layer in &summary.layers {
         table.row(&[
             &layer.id,

@@ -114,6 +114,7 @@ fn add_layers(table: &mut Table, stack: &[LayerReport]) {
         "IN THE STORE",
         "SHARED",
     ]);
+    table.allow_leaving_out(&["SHARED", "PART"]);
     for layer in stack.iter().rev() {
         table.row(&[
             &layer.id,

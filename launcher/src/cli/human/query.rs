@@ -58,6 +58,7 @@ fn table_of(rows: &[String]) -> Table {
         "PUSHED",
         "CREATED",
     ]);
+    table.allow_leaving_out(&["LAYERS", "CREATED", "EXCLUSIVE", "HERE", "SIZE"]);
     for row in rows {
         table.line(row);
     }
