@@ -86,12 +86,18 @@ impl InputReader<'_> {
             Opened::Folder(_) if self.format.is_some() => Err(format_is_for_files("a folder")),
             Opened::Folder(top) => {
                 let tree = folder::read(top, self.root, self.progress)?;
+                if is_oci_layout(&tree) {
+                    let folder = self.source.display();
+                    return Err(Code::Usage.error(format!(
+                        "it is an OCI image layout; import oci:{folder} for the image, or a folder around it for these files"
+                    )));
+                }
                 Ok(Input::Files(Files::Tree(tree)))
             }
             Opened::Tar(tar) if holds_saved_images(&tar) => {
                 Ok(resolver.in_saved(tar, None)?.into())
             }
-            Opened::Tar(tar) if is_oci_archive(&tar) => {
+            Opened::Tar(tar) if is_oci_layout(&tar) => {
                 Err(Code::Usage
                     .error("it is an OCI archive; unpack it with tar, and import oci:DIR"))
             }
@@ -170,9 +176,8 @@ fn open(path: &Path) -> Result<File> {
     file.ok_or_else(|| Code::NotFound.error("there is no such file or folder"))
 }
 
-/// Whether a tar holds an OCI image layout.
-fn is_oci_archive(tar: &Tree) -> bool {
-    tar.file("oci-layout").is_some() && tar.file("index.json").is_some()
+fn is_oci_layout(files: &Tree) -> bool {
+    files.file("oci-layout").is_some() && files.file("index.json").is_some()
 }
 
 fn format_is_for_files(what: &str) -> Error {

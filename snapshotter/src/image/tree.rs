@@ -126,7 +126,13 @@ impl Tree {
 
     fn set_root(&mut self, item: Item) -> Result<()> {
         match item {
-            Item::Node(node) if node.is_folder() => {
+            Item::Node(mut node) if node.is_folder() => {
+                // Docker ignores what a layer says of the root, so an image may come with one that only root can enter.
+                if self.layer > 0 {
+                    node.attributes.mode = IMPLIED_FOLDER_MODE;
+                    node.attributes.uid = 0;
+                    node.attributes.gid = 0;
+                }
                 self.nodes[ROOT.0].attributes = node.attributes;
                 Ok(())
             }

@@ -210,13 +210,19 @@ fn holes_and_scattered_blocks_come_through_each_format_of_tar() {
             .unwrap()
     });
     file.set_len(13 * MIB as u64 + 1).unwrap();
-    host.shell(&format!("mv file {name}; ln -s {name} link"));
+    host.shell(&format!(
+        "mv file {name}; ln -s {name} link; mkdir -p folder/inner"
+    ));
     for options in [
         "--format=gnu -S",
         "--format=posix -S --hole-detection=raw",
         "--format=gnu -V label",
+        "--format=posix -S --sparse-version=0.0 --hole-detection=raw",
+        "--format=posix -S --sparse-version=0.1 --hole-detection=raw",
+        "--format=gnu -g gnu.snar",
+        "--format=posix -g posix.snar",
     ] {
-        host.shell(&format!("tar {options} -cf tar {name} link"));
+        host.shell(&format!("tar {options} -cf tar folder {name} link"));
         host.ok("import tar base");
         let image = guest::check_filesystem(&host, "base", false);
         debugfs(

@@ -401,6 +401,14 @@ fn a_layout_gives_its_only_image_or_the_one_with_the_tag() {
 }
 
 #[test]
+fn a_layout_that_is_named_without_its_prefix_gets_a_hint() {
+    let host = Host::default();
+    greeter(&host, "image", &[]);
+    host.fails("import layout base", USAGE, "import oci:");
+    assert_nothing_is_left(&host);
+}
+
+#[test]
 fn a_saved_image_is_known_with_or_without_its_prefix() {
     let host = Host::default();
     let layers = ["old", "new", "old", "new"].map(|word| Layer::new().file("hello", word).bytes());

@@ -30,6 +30,8 @@ const FOLDER: u8 = b'5';
 const FIFO: u8 = b'6';
 const CONTIGUOUS: u8 = b'7';
 const GNU_SPARSE: u8 = b'S';
+/// A folder in an incremental backup, whose data lists the names that it had.
+const GNU_DUMPED_FOLDER: u8 = b'D';
 
 // The types of an extension header, which describes the next entry or the whole archive.
 const PAX_EXTENSION: u8 = b'x';
@@ -157,6 +159,10 @@ fn read_item(
         CHARACTER_DEVICE => Kind::CharacterDevice(device(header)?),
         BLOCK_DEVICE => Kind::BlockDevice(device(header)?),
         FOLDER => Kind::Folder(Folder::default()),
+        GNU_DUMPED_FOLDER => {
+            cursor.skip(number(&header.as_old().size, "size")?)?;
+            Kind::Folder(Folder::default())
+        }
         FIFO => Kind::Fifo,
         // The oldest format has no other way to mark a folder.
         OLD_REGULAR | REGULAR if path.ends_with(b"/") => Kind::Folder(Folder::default()),

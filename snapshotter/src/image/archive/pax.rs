@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
-use snapblk_cache::{Code, Result};
+use snapblk_cache::Result;
 
 use super::header::damaged;
 use crate::image::node::{Bytes, Time};
@@ -22,8 +22,12 @@ pub struct Extensions {
     pub gid: Option<u32>,
     pub modified: Option<Time>,
     pub xattrs: BTreeMap<Bytes, Bytes>,
-    /// The length of a sparse file. If this is set, the entry's data starts with a map.
+    /// The length of a sparse file of version 1.0, whose data starts with its map.
     pub sparse_size: Option<u64>,
+    /// The length of a sparse file of version 0.0 or 0.1, whose map is `old_sparse_map`.
+    pub old_sparse_size: Option<u64>,
+    /// An offset and a length for each region.
+    pub old_sparse_map: Vec<u64>,
 }
 
 impl Extensions {
@@ -52,10 +56,12 @@ impl Extensions {
                 b"mtime" => self.modified = Some(time(value).ok_or_else(bad)?),
                 b"GNU.sparse.name" => sparse_path = Some(value.into()),
                 b"GNU.sparse.realsize" => self.sparse_size = Some(decimal(value).ok_or_else(bad)?),
-                b"GNU.sparse.size" => {
-                    return Err(Code::Unsupported.error(
-                        "its sparse format is 0.x; make the tar again with --sparse-version=1.0",
-                    ));
+                b"GNU.sparse.size" => self.old_sparse_size = Some(decimal(value).ok_or_else(bad)?),
+                // Version 0.0 has a record for each number, and 0.1 has one for them all.
+                b"GNU.sparse.offset" | b"GNU.sparse.numbytes" | b"GNU.sparse.map" => {
+                    for number in value.split(|&byte| byte == b',') {
+                        self.old_sparse_map.push(decimal(number).ok_or_else(bad)?);
+                    }
                 }
                 _ => {}
             }

@@ -2,7 +2,7 @@
 //!
 //! An ordinary file lies in one piece. For a sparse file the tar stores only the regions that are
 //! not holes, one after another, and a map says where each belongs. GNU's old format keeps the map
-//! in the headers, and its version 1.0 keeps it at the start of the data.
+//! in the headers, its versions 0.0 and 0.1 in PAX records, and 1.0 at the start of the data.
 
 use snapblk_cache::model::limits::MAX_DISK_BYTES;
 use snapblk_cache::{Error, Result};
@@ -38,6 +38,9 @@ pub fn locate_contents(
         let gnu = header.as_gnu().ok_or_else(bad_map)?;
         map = read_map_in_headers(cursor, gnu)?;
         size_bytes = number(&gnu.realsize, "size")?;
+    } else if let Some(sparse_size) = extensions.old_sparse_size {
+        map = pair_up(&extensions.old_sparse_map)?;
+        size_bytes = sparse_size;
     } else if let Some(sparse_size) = extensions.sparse_size {
         let map_start = cursor.offset();
         map = read_map_in_data(cursor)?;
@@ -92,6 +95,16 @@ fn check_map(
         used_bytes += region.bytes;
     }
     Ok(pieces)
+}
+
+fn pair_up(numbers: &[u64]) -> Result<Vec<Region>> {
+    let (pairs, []) = numbers.as_chunks() else {
+        return Err(bad_map());
+    };
+    let regions = pairs
+        .iter()
+        .map(|&[offset, bytes]| Region { offset, bytes });
+    Ok(regions.collect())
 }
 
 /// The entry's header has the first regions, and further records have the rest.
