@@ -8,7 +8,7 @@ source "$(dirname "$0")/../launcher/setup.sh"
 need_rust
 need_guest_tools
 need_packages bsdutils busybox-static bzip2 docker-registry fdisk fio fuse3 jq nginx-light openssl python3 \
-    qemu-utils skopeo sqlite3 strace systemd umoci xfsprogs xz-utils zstd
+    qemu-utils runc skopeo sqlite3 strace systemd umoci xfsprogs xz-utils zstd
 
 SNAPBLK_TEST_MINIO=$(find_program minio minio-server)
 SNAPBLK_TEST_SEAWEED=$(find_program weed seaweedfs)

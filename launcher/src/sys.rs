@@ -12,7 +12,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 use std::sync::Arc;
 
-use rustix::ioctl::{NoArg, Opcode};
+use rustix::ioctl::{NoArg, Opcode, Setter};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use rustix::process::{Pid, Signal};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
@@ -215,6 +215,15 @@ pub fn reseed(seed: &[u8]) -> io::Result<()> {
     random.write_all(seed)?;
     // SAFETY: this request takes no argument, and touches no memory of ours.
     unsafe { rustix::ioctl::ioctl(&random, NoArg::<RNDRESEEDCRNG>::new()) }?;
+    Ok(())
+}
+
+/// Grows a mounted ext4 filesystem to this many of its blocks. `folder` is any folder in it.
+pub fn grow_ext4(folder: &File, blocks: u64) -> io::Result<()> {
+    const EXT4_IOC_RESIZE_FS: Opcode = rustix::ioctl::opcode::write::<u64>(b'f', 16);
+
+    // SAFETY: this request reads one 64-bit number, and writes no memory of ours.
+    unsafe { rustix::ioctl::ioctl(folder, Setter::<EXT4_IOC_RESIZE_FS, u64>::new(blocks)) }?;
     Ok(())
 }
 

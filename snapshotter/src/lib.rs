@@ -30,4 +30,5 @@ mod store;
 pub mod transfer;
 mod vhs;
 
+pub use image::ext4::Ext4Size;
 pub use jobs::process::run;

@@ -213,6 +213,10 @@ pub struct Run {
     /// docker://IMAGE, oci:DIR[:TAG] or docker-archive:FILE
     #[arg(long, value_name = "SNAPSHOT")]
     pub from: Option<Source>,
+    /// If the disk does not exist, create it with this size. The guest grows its filesystem to match
+    /// [default: the size of the snapshot]
+    #[arg(long, value_parser = values::disk_size, requires = "from")]
+    pub size: Option<u64>,
     /// If the disk does not exist, create it as a persistent disk, which is pushed to the store
     /// whenever its VM stops. If the store already has this name, the disk starts from the newest
     /// generation there
@@ -272,7 +276,7 @@ impl From<Run> for RunOptions {
         Self {
             recipe: Recipe {
                 from: run.from,
-                size_bytes: None,
+                size_bytes: run.size,
                 annotations: run.annotations.into(),
                 persist: run.persist.then_some(policy),
             },

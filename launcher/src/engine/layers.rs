@@ -90,3 +90,17 @@ pub fn why_ids_must_stay(host: &Host, disk: &Record) -> Result<Option<String>> {
     }
     Ok(None)
 }
+
+/// The byte from which on none of the layers of a record's disk holds anything.
+pub fn data_end(host: &Host, record: &Record) -> Result<u64> {
+    let mut end = 0;
+    for &id in &record.layers {
+        let layer = Layer::open(host.root(), id)?;
+        let extents = match layer.contents_if_begun()? {
+            Some(contents) => contents.extents,
+            None => layer.extents()?,
+        };
+        end = end.max(extents.end().offset());
+    }
+    Ok(end)
+}

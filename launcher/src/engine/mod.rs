@@ -23,7 +23,7 @@ mod group;
 mod hints;
 pub mod host;
 pub mod images;
-mod layers;
+pub mod layers;
 pub mod location;
 mod lookup;
 pub mod memory;

@@ -1,5 +1,6 @@
 //! Container images, tars and folders in, sound ext4 filesystems out.
 
+mod environment;
 mod faults;
 mod fidelity;
 mod folders;

@@ -6,6 +6,9 @@
 
 mod command;
 mod connection;
+mod container;
+mod growth;
+mod hosts;
 pub mod protocol;
 mod session;
 mod system;

@@ -112,6 +112,18 @@ pub struct Start {
     /// only a guest that has just booted is sent any.
     #[serde(default)]
     pub volumes: Vec<VolumeMount>,
+    /// Like the volumes, this counts only for the first command.
+    #[serde(default)]
+    pub disk: DiskFacts,
+}
+
+/// What only the host knows of the disk.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct DiskFacts {
+    /// Whether it descends from a container image.
+    pub is_container: bool,
+    /// Nothing has been written to it from this byte on.
+    pub data_end: Option<u64>,
 }
 
 /// Where a volume is mounted. The first is the drive after the disk, and so on.

@@ -121,7 +121,7 @@ impl State {
         applied?;
 
         if self.commands.is_empty() {
-            system::enter_disk()?;
+            system::enter_disk(&start.disk)?;
             self.volumes.mount_all(&start.volumes)?;
         }
         let command = Command::start(start, &self.host)?;

@@ -10,8 +10,9 @@ use rustix::mount::{MountFlags, UnmountFlags, mount, mount_move, mount_remount, 
 use rustix::time::{ClockId, Timespec};
 use snapblk_cache::{Code, Context, Result};
 
-use super::protocol::Greeting;
+use super::protocol::{DiskFacts, Greeting};
 use super::volumes::MountedVolumes;
+use super::{container, growth, hosts};
 use crate::sys;
 
 /// Where `init.sh` has mounted the disk, read-only.
@@ -33,11 +34,12 @@ pub fn apply_greeting(greeting: &Greeting) -> Result<()> {
     let hostname = greeting.hostname.as_bytes();
     let length = hostname.len().min(MAX_HOSTNAME_BYTES);
     rustix::system::sethostname(&hostname[..length])?;
+    warn_on_failure("update /etc/hosts", hosts::write_own_name());
     Ok(())
 }
 
 /// Makes the disk writable, and the root of this process and of all that it starts.
-pub fn enter_disk() -> Result<()> {
+pub fn enter_disk(disk: &DiskFacts) -> Result<()> {
     let is_mounted = fs::metadata(DISK_MOUNT)?.dev() != fs::metadata("/")?.dev();
     if !is_mounted {
         let cause = if fs::exists("/dev/vda")? {
@@ -50,7 +52,21 @@ pub fn enter_disk() -> Result<()> {
 
     mount_remount(DISK_MOUNT, MountFlags::empty(), "")
         .context(|| "cannot mount the disk for writing")?;
-    switch_root().context(|| "cannot make the disk the root")
+    switch_root().context(|| "cannot make the disk the root")?;
+
+    warn_on_failure("set a container's limits", container::imitate());
+    if let Some(data_end) = disk.data_end {
+        warn_on_failure("grow the filesystem", growth::grow_root(data_end));
+    }
+    warn_on_failure("set up /etc/hosts", hosts::mount_copies(disk.is_container));
+    Ok(())
+}
+
+/// For a step that most commands can do without. The warning goes to the guest's console.
+fn warn_on_failure(step: &str, result: io::Result<()>) {
+    if let Err(error) = result {
+        eprintln!("snapblk: cannot {step}: {error}");
+    }
 }
 
 fn switch_root() -> io::Result<()> {

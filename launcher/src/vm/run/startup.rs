@@ -16,9 +16,10 @@ use super::supervisor::Supervisor;
 use super::suspender::Suspender;
 use super::{terminal, volumes};
 use crate::engine::host::Host;
+use crate::engine::layers;
 use crate::engine::serve::HeadStart;
 use crate::engine::volumes::AttachedVolume;
-use crate::vm::guest::protocol::{Frame, Start, VolumeMount};
+use crate::vm::guest::protocol::{DiskFacts, Frame, Start, VolumeMount};
 use crate::vm::resume::SavedFiles;
 use crate::vm::vmm::{Vm, VmmProcess};
 
@@ -42,6 +43,11 @@ impl Startup<'_> {
         let _control_sockets = self.accept_clients(supervisor, &disk, false)?;
         let start = Start {
             volumes: self.volumes_to_mount(),
+            disk: DiskFacts {
+                is_container: disk.record.details.image.is_some(),
+                // If that cannot be told, the filesystem keeps its size.
+                data_end: layers::data_end(self.host, &disk.record).ok(),
+            },
             ..self.command_to_start(&disk)
         };
         let suspender = Suspender::new(self.host, self.vm, &disk.record, self.volumes, None)?;
@@ -169,6 +175,7 @@ impl Startup<'_> {
             workdir: image.workdir,
             terminal,
             volumes: Vec::new(),
+            disk: DiskFacts::default(),
         }
     }
 

@@ -15,7 +15,7 @@ use snapblk_cache::layer::{self, State};
 
 use crate::engine::host::Host;
 use crate::vm::backend::{Backend, BackendCommand, BackendTask};
-use crate::vm::guest::protocol::{Frame, Greeting, Start};
+use crate::vm::guest::protocol::{DiskFacts, Frame, Greeting, Start};
 use crate::vm::resume;
 use crate::vm::vmm::{Api, Scratch, TrialVm, VmFile};
 
@@ -74,6 +74,7 @@ fn exercise(mut guest: UnixStream) -> io::Result<()> {
         workdir: None,
         terminal: None,
         volumes: Vec::new(),
+        disk: DiskFacts::default(),
     };
     greet(&mut guest, Some(shell))?;
     Frame::Input(b"echo\n".into()).write(&mut guest)?;
