@@ -53,6 +53,25 @@ impl Rig {
         }
     }
 
+    /// Blocks 0 and 2 have been written and then zeroed, and so become holes after the next flush.
+    fn with_zeroed_blocks() -> Self {
+        let mut rig = Self::new();
+        for fill in [1, 0] {
+            assert!(rig.write(Ticket::new(fill), 0, 1) && rig.write(Ticket::new(fill), 2, 1));
+        }
+        rig
+    }
+
+    /// Flushes while the write thread is busy, and leaves a write of block 2 in its queue.
+    fn queue_write_beside_ready_holes(&mut self) {
+        self.disk.set_congested(true);
+        assert!(!self.write(Ticket::new(3), 5, 1));
+        self.poll();
+        self.flush();
+        assert!(!self.write(Ticket::new(4), 2, 1));
+        self.finish_job();
+    }
+
     /// Says whether the write has completed.
     fn write(&mut self, ticket: Ticket, first_block: u32, blocks: usize) -> bool {
         let mut bytes = vec![u8::try_from(ticket.tag).unwrap(); blocks * BLOCK_BYTES];
@@ -158,16 +177,8 @@ fn a_seal_waits_for_the_write_thread_whose_write_then_starts_again() {
 
 #[test]
 fn a_hole_gets_its_turn_among_writes_and_spares_a_block_that_is_about_to_be_written() {
-    let mut rig = Rig::new();
-    for fill in [1, 0] {
-        assert!(rig.write(Ticket::new(fill), 0, 1) && rig.write(Ticket::new(fill), 2, 1));
-    }
-    rig.disk.set_congested(true);
-    assert!(!rig.write(Ticket::new(3), 5, 1));
-    rig.poll();
-    rig.flush();
-    assert!(!rig.write(Ticket::new(4), 2, 1));
-    rig.finish_job();
+    let mut rig = Rig::with_zeroed_blocks();
+    rig.queue_write_beside_ready_holes();
 
     rig.poll();
     assert!(
@@ -219,19 +230,11 @@ fn a_flush_that_frees_nothing_leaves_the_disk_without_a_deadline() {
 
 #[test]
 fn a_hole_in_a_swapped_out_overlay_leaves_a_queued_write_its_lock() {
-    let mut rig = Rig::new();
-    for fill in [1, 0] {
-        assert!(rig.write(Ticket::new(fill), 0, 1) && rig.write(Ticket::new(fill), 2, 1));
-    }
+    let mut rig = Rig::with_zeroed_blocks();
     let old_top = Member::SameOverlay(rig.disk.stack.top_id().unwrap());
     rig.disk
         .swap(stack_of(vec![old_top, new_overlay()]), &mut rig.wakeups);
-    rig.disk.set_congested(true);
-    assert!(!rig.write(Ticket::new(3), 5, 1));
-    rig.poll();
-    rig.flush();
-    assert!(!rig.write(Ticket::new(4), 2, 1));
-    rig.finish_job();
+    rig.queue_write_beside_ready_holes();
 
     rig.poll();
     rig.finish_job();

@@ -117,8 +117,11 @@ impl Catalog {
             drop(lock);
 
             let mut journal = journal_file::parse(lines)?;
-            let journaled = journal.sequence.filter(|&journaled| journaled <= sequence);
-            let (Some(journaled), 0) = (journaled, journal.damaged_lines) else {
+            if journal.damaged_lines > 0 {
+                return Ok(false);
+            }
+            let Some(journaled) = journal.sequence.filter(|&journaled| journaled <= sequence)
+            else {
                 return Ok(false);
             };
             // Other commands are about to append these.

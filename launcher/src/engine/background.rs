@@ -21,7 +21,7 @@ const FINISH_POLL_PERIOD: Duration = Duration::from_millis(5);
 /// One thread for each runner of short jobs that this process has started, which ends when the runner does.
 static SHORT_RUNNERS: Mutex<Vec<JoinHandle<()>>> = Mutex::new(Vec::new());
 
-/// Has a job done, and does not wait for it.
+/// Queues a job for a background process, and does not wait for it.
 pub fn add(host: &Host, job: BackgroundJob) {
     #[cfg(test)]
     if snapshotter::in_process::is_enabled() {

@@ -28,7 +28,7 @@ use self::error::{explain, ignore_missing, status};
 use self::mirror::Mirror;
 use self::multipart::Multipart;
 use self::range::RangeBody;
-use self::retry::Outlook;
+use self::retry::FailureKind;
 use self::runtime::block_on;
 use super::errors::no_conditions;
 use super::interface::{Body, Created, Listed, Peeked, Store, Unfinished, Upload};
@@ -121,11 +121,11 @@ impl Store for S3 {
             return Ok(Created::Yes);
         };
 
-        match (status(&error), Outlook::of(&error)) {
+        match (status(&error), FailureKind::of(&error)) {
             (Some(412), _) => Ok(Created::Taken),
             // The bucket is missing, which is more than a refusal.
             (Some(404), _) => Err(explain(&error)),
-            (Some(400..), Outlook::Final) => Ok(Created::Denied(explain(&error))),
+            (Some(400..), FailureKind::Final) => Ok(Created::Denied(explain(&error))),
             _ => Err(explain(&error)),
         }
     }

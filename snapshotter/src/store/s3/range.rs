@@ -16,7 +16,7 @@ use super::bucket::{Bucket, unsigned};
 use super::error::{causes, status};
 use super::mirror::{Mirror, MirrorBody};
 use super::range_header;
-use super::retry::{self, Failure, Outlook};
+use super::retry::{self, Failure, FailureKind};
 use super::runtime::block_on;
 use crate::store::errors::{archived, missing, too_long, truncated};
 use crate::store::interface::{Body, Peeked};
@@ -199,7 +199,7 @@ impl<'a> RangeBody<'a> {
 fn broken(why: &str) -> Failure {
     Failure {
         error: Code::Unavailable.error(format!("the store keeps failing: {why}")),
-        outlook: Outlook::Fault,
+        kind: FailureKind::Fault,
     }
 }
 

@@ -31,7 +31,7 @@ const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
 
 /// What a failure says of the next attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outlook {
+pub enum FailureKind {
     /// The store works, and asks us to slow down.
     Throttled,
     /// A connection or a server has failed, and another may work.
@@ -40,7 +40,7 @@ pub enum Outlook {
     Final,
 }
 
-impl Outlook {
+impl FailureKind {
     pub fn of<E>(error: &SdkError<E, HttpResponse>) -> Self
     where
         E: ProvideErrorMetadata + std::error::Error + 'static,
@@ -73,7 +73,7 @@ impl Outlook {
 /// A failed attempt at something that takes more than a request, such as reading its body.
 pub struct Failure {
     pub error: Error,
-    pub outlook: Outlook,
+    pub kind: FailureKind,
 }
 
 impl<E> From<&SdkError<E, HttpResponse>> for Failure
@@ -83,7 +83,7 @@ where
     fn from(error: &SdkError<E, HttpResponse>) -> Self {
         Self {
             error: explain(error),
-            outlook: Outlook::of(error),
+            kind: FailureKind::of(error),
         }
     }
 }
@@ -92,7 +92,7 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         Self {
             error,
-            outlook: Outlook::Final,
+            kind: FailureKind::Final,
         }
     }
 }
@@ -104,7 +104,7 @@ where
     F: Future<Output = std::result::Result<T, SdkError<E, HttpResponse>>>,
 {
     let mut failures = Failures::default();
-    let may_retry = |error: &_| failures.allow_retry(Outlook::of(error), max_attempts());
+    let may_retry = |error: &_| failures.allow_retry(FailureKind::of(error), max_attempts());
     // The SDK's futures are too large for the stack.
     Box::pin(request.retry(BACKOFF).when(may_retry)).await
 }
@@ -121,7 +121,7 @@ where
 /// Makes attempts until one succeeds, or the policy gives them up.
 pub fn attempt<T>(attempt: impl FnMut() -> std::result::Result<T, Failure>) -> Result<T> {
     let mut failures = Failures::default();
-    let may_retry = |failure: &Failure| failures.allow_retry(failure.outlook, max_attempts());
+    let may_retry = |failure: &Failure| failures.allow_retry(failure.kind, max_attempts());
     let result = attempt.retry(BACKOFF).when(may_retry).call();
     result.map_err(|failure| failure.error)
 }
@@ -140,13 +140,13 @@ struct Failures {
 
 impl Failures {
     /// Counts a failure, and says whether to try again.
-    fn allow_retry(&mut self, outlook: Outlook, max_attempts: Option<u32>) -> bool {
+    fn allow_retry(&mut self, kind: FailureKind, max_attempts: Option<u32>) -> bool {
         let first_at = *self.first_at.get_or_insert_with(Instant::now);
-        if outlook == Outlook::Final || first_at.elapsed() >= DEADLINE {
+        if kind == FailureKind::Final || first_at.elapsed() >= DEADLINE {
             return false;
         }
         self.all += 1;
-        self.faults += u32::from(outlook == Outlook::Fault);
+        self.faults += u32::from(kind == FailureKind::Fault);
         match max_attempts {
             Some(max_attempts) => self.all < max_attempts,
             None => self.faults < MAX_FAULTS,
@@ -158,26 +158,29 @@ impl Failures {
 mod tests {
     use super::*;
 
-    fn attempts(outlook: Outlook, max_attempts: Option<u32>) -> usize {
+    fn attempts(kind: FailureKind, max_attempts: Option<u32>) -> usize {
         let mut failures = Failures::default();
-        let retries = (0..999).take_while(|_| failures.allow_retry(outlook, max_attempts));
+        let retries = (0..999).take_while(|_| failures.allow_retry(kind, max_attempts));
         1 + retries.count()
     }
 
     #[test]
     fn only_throttling_is_retried_without_a_count_and_only_until_the_deadline() {
-        assert_eq!(attempts(Outlook::Final, Some(9)), 1);
-        assert_eq!(attempts(Outlook::Fault, None), 5);
-        assert_eq!(attempts(Outlook::Fault, Some(9)), 9);
-        assert_eq!(attempts(Outlook::Throttled, Some(9)), 9);
-        assert_eq!(attempts(Outlook::Throttled, None), 1000);
+        assert_eq!(attempts(FailureKind::Final, Some(9)), 1);
+        assert_eq!(attempts(FailureKind::Fault, None), 5);
+        assert_eq!(attempts(FailureKind::Fault, Some(9)), 9);
+        assert_eq!(attempts(FailureKind::Throttled, Some(9)), 9);
+        assert_eq!(attempts(FailureKind::Throttled, None), 1000);
 
         for (waited, may_retry) in [(Duration::from_secs(60), true), (DEADLINE, false)] {
             let mut failures = Failures {
                 first_at: Some(Instant::now() - waited),
                 ..Failures::default()
             };
-            assert_eq!(failures.allow_retry(Outlook::Throttled, None), may_retry);
+            assert_eq!(
+                failures.allow_retry(FailureKind::Throttled, None),
+                may_retry
+            );
         }
     }
 }
