@@ -1,6 +1,7 @@
 //! Refuses writes that would fill a filesystem, on which guests may be writing too.
 
 use std::fs::File;
+use std::io::{self, ErrorKind, Write};
 
 use snapblk_cache::{Code, Result};
 
@@ -52,5 +53,42 @@ impl Margin {
             );
         }
         Ok(())
+    }
+}
+
+/// Writes to a file or a pipe. For a regular file, it leaves a [`Margin`] free.
+pub struct MarginWriter<'a> {
+    file: &'a File,
+    margin: Option<Margin>,
+}
+
+impl<'a> MarginWriter<'a> {
+    pub fn new(file: &'a File) -> Result<Self> {
+        let margin = if file.metadata()?.is_file() {
+            Some(Margin::on_filesystem_of(file)?)
+        } else {
+            None
+        };
+        Ok(Self { file, margin })
+    }
+}
+
+impl Write for MarginWriter<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let fits = self
+            .margin
+            .map_or(Ok(()), |margin| margin.check(self.file, bytes.len() as u64));
+        match fits {
+            Ok(()) => self.file.write(bytes),
+            Err(error) if error.code == Code::NoSpace => Err(io::Error::new(
+                ErrorKind::StorageFull,
+                "it would fill the filesystem",
+            )),
+            Err(error) => Err(io::Error::other(error)),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
     }
 }

@@ -1,33 +1,26 @@
 //! Export: writes one part of a snapshot as a raw image or a VHS, to a file or down a pipe.
 
-use std::fs::{self, File, Metadata, Permissions};
-use std::io::{ErrorKind, Seek, SeekFrom, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::fs::File;
+use std::io::{Seek, SeekFrom, Write};
 use std::path::Path;
 
 use rustix::fs::OFlags;
 use snapblk_cache::catalog::{Entry, PartContents};
-use snapblk_cache::host::medium;
 use snapblk_cache::host::root::Root;
 use snapblk_cache::layer::stack::Stack;
 use snapblk_cache::model::block::{self, Block, Extent};
-use snapblk_cache::model::error::if_present;
-use snapblk_cache::{Code, Context, Result};
+use snapblk_cache::{Context, Result};
 
 use super::copied::Copied;
-use super::fetch;
 use super::work::Work;
-use crate::free_space::{self, Margin};
+use super::{fetch, output_file};
+use crate::free_space::{self, MarginWriter};
 use crate::image::Format;
 use crate::progress::Progress;
 use crate::vhs;
 
 /// How many blocks of a raw image go down a pipe with each write.
 const STREAM_STEP_BLOCKS: u32 = 256;
-/// The mode of a new file, before the umask.
-const NEW_FILE_MODE: u32 = 0o666;
-const ALL_PERMISSIONS: u32 = 0o777;
-const GROUP_PERMISSIONS: u32 = 0o070;
 
 /// Writes `part` of the snapshot to `target`. With `stream`, it writes to that, and `target` only names it in messages.
 pub fn export(
@@ -46,8 +39,7 @@ pub fn export(
         format,
         progress: work.progress,
     };
-    image
-        .write(target, stream)
+    output_file::write(target, stream, work.progress, |file| image.write(file))
         .context(|| format!("cannot write {}", target.display()))?;
     Ok(Copied {
         entry: snapshot,
@@ -65,53 +57,6 @@ struct Image<'a> {
 }
 
 impl Image<'_> {
-    /// Writes it in the way that suits the target.
-    fn write(&self, target: &Path, stream: Option<File>) -> Result<()> {
-        if let Some(stream) = stream {
-            return self.write_stream(&stream);
-        }
-        let Some(existing) = if_present(fs::metadata(target))? else {
-            return self.write_file(&std::path::absolute(target)?);
-        };
-
-        if existing.is_dir() {
-            Err(Code::Usage.error("it is a directory; name a file"))
-        } else if existing.is_file() {
-            // If the target is a symbolic link, the file that it leads to is replaced.
-            self.write_file(&fs::canonicalize(target)?)
-        } else {
-            let device_or_pipe = File::options().write(true).open(target)?;
-            self.write_stream(&device_or_pipe)
-        }
-    }
-
-    /// Writes a temporary file, which takes the target's name only when it is whole and durable.
-    fn write_file(&self, target: &Path) -> Result<()> {
-        let Some(folder) = target.parent().filter(|folder| folder.is_dir()) else {
-            return Err(Code::NotFound.error("its folder does not exist"));
-        };
-        let temporary = tempfile::Builder::new()
-            .prefix(".snapblk-")
-            .permissions(Permissions::from_mode(NEW_FILE_MODE))
-            .tempfile_in(folder)?;
-        let file = temporary.as_file();
-        if let Some(old) = if_present(fs::metadata(target))? {
-            copy_owner_and_mode(&old, file)?;
-        }
-
-        match self.format {
-            Format::Raw => self.write_sparse(file)?,
-            Format::Vhs => self.write_stream(file)?,
-        }
-        medium::sync(file)?;
-
-        // An interrupted export replaces nothing.
-        self.progress.check_not_interrupted()?;
-        temporary.persist(target).map_err(|failed| failed.error)?;
-        medium::sync_folder(folder)?;
-        Ok(())
-    }
-
     /// Writes a raw image, with holes for its zeroes.
     fn write_sparse(&self, file: &File) -> Result<()> {
         let fits = check_fits(file, self.stack.data_bytes());
@@ -132,8 +77,8 @@ impl Image<'_> {
             .is_ok_and(|empty| rustix::fs::ioctl_ficlone(file, empty).is_ok())
     }
 
-    /// Writes from start to end, and syncs. It seeks only in an empty, regular file.
-    fn write_stream(&self, mut output: &File) -> Result<()> {
+    /// Writes from start to end. It seeks only in an empty, regular file.
+    fn write(&self, mut output: &File) -> Result<()> {
         match self.format {
             Format::Raw if can_have_holes(output)? => {
                 self.write_sparse(output)?;
@@ -142,12 +87,7 @@ impl Image<'_> {
             Format::Raw => self.stream_raw(output)?,
             Format::Vhs => self.stream_vhs(output)?,
         }
-        match medium::sync(output) {
-            Ok(()) => Ok(()),
-            // A pipe has nothing to sync.
-            Err(error) if error.kind() == ErrorKind::InvalidInput => Ok(()),
-            Err(error) => Err(error.into()),
-        }
+        Ok(())
     }
 
     /// Writes every byte of a raw image, even its zeroes.
@@ -172,20 +112,11 @@ impl Image<'_> {
         Ok(())
     }
 
-    fn stream_vhs(&self, mut output: &File) -> Result<()> {
+    fn stream_vhs(&self, output: &File) -> Result<()> {
         self.progress.stage("compressing", self.stack.data_bytes());
         let extents = self.stack.extents(false);
-        let margin = if output.metadata()?.is_file() {
-            Some(Margin::on_filesystem_of(output)?)
-        } else {
-            None
-        };
-        let write = |bytes: &[u8]| {
-            if let Some(margin) = margin {
-                margin.check(output, bytes.len() as u64)?;
-            }
-            Ok(output.write_all(bytes)?)
-        };
+        let mut output = MarginWriter::new(output)?;
+        let write = |bytes: &[u8]| Ok(output.write_all(bytes)?);
         vhs::encode(&self.stack, extents, self.size_bytes, self.progress, write)?;
         Ok(())
     }
@@ -207,18 +138,4 @@ fn can_have_holes(mut output: &File) -> Result<bool> {
     }
     let appends = rustix::fs::fcntl_getfl(output)?.contains(OFlags::APPEND);
     Ok(!appends && output.stream_position()? == 0)
-}
-
-/// Gives a file that is still empty the owner and the mode of the one that it will replace.
-fn copy_owner_and_mode(old: &Metadata, new: &File) -> std::io::Result<()> {
-    // Only root may give a file away. For anyone else, the file stays their own.
-    let _ = fchown(new, Some(old.uid()), None);
-
-    let mut mode = old.mode() & ALL_PERMISSIONS;
-    let has_same_group = fchown(new, None, Some(old.gid())).is_ok();
-    if !has_same_group {
-        // The old group's rights must not go to another group.
-        mode &= !GROUP_PERMISSIONS;
-    }
-    new.set_permissions(Permissions::from_mode(mode))
 }

@@ -37,5 +37,6 @@ mod identity;
 mod lazy;
 mod listings;
 mod origins;
+mod output_file;
 mod replace;
 pub(crate) mod work;
