@@ -29,6 +29,7 @@ mod collision;
 pub(crate) mod copied;
 mod damage;
 mod derived;
+mod device;
 pub(crate) mod download;
 pub(crate) mod fetch;
 pub(crate) mod hints;

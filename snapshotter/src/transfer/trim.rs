@@ -1,7 +1,7 @@
 //! Trim: makes a layer that takes the place of a disk's newest ones, without the blocks that ext4 has freed.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
-use std::ops::Range;
 use std::os::fd::AsFd;
 
 use serde::{Deserialize, Serialize};
@@ -9,14 +9,14 @@ use snapblk_cache::Result;
 use snapblk_cache::catalog::Record;
 use snapblk_cache::layer::stack::Stack;
 use snapblk_cache::layer::{self, Layer, State, merge};
-use snapblk_cache::model::block::{self, BLOCK_BYTES, Extent, index};
+use snapblk_cache::model::block::{self, BLOCK_BYTES, Extent};
 use snapblk_cache::model::extents::Content;
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::space::safety::{Safety, Stored};
 
+use super::device::FetchingDevice;
 use super::fetch;
 use super::work::Work;
-use crate::image::device::Device;
 use crate::image::ext4::free;
 
 /// What a trim has done.
@@ -45,7 +45,7 @@ pub fn trim(work: &mut Work<'_>, disk: &Record) -> Result<TrimLayer> {
     let stack = fetch::open_stack(work, layers, Some(&[]))?;
     let free = free::find(
         &mut FetchingDevice {
-            work,
+            work: &RefCell::new(work),
             layers,
             stack: &stack,
         },
@@ -150,45 +150,6 @@ fn count_to_replace(newest_first: &[Rewrite]) -> usize {
         }
     }
     best_count
-}
-
-/// A stack as a device, which fetches the frames that it lacks as they are read.
-struct FetchingDevice<'a, 'w> {
-    work: &'a mut Work<'w>,
-    layers: &'a [LayerId],
-    stack: &'a Stack,
-}
-
-impl Device for FetchingDevice<'_, '_> {
-    fn read_each(&mut self, offsets: &[u64], length: usize) -> Result<Vec<Vec<u8>>> {
-        let extents: Vec<Extent> = offsets
-            .iter()
-            .map(|&offset| Extent::covering(offset, length as u64))
-            .collect();
-        if !self.stack.missing_frames(&extents)?.is_empty() {
-            fetch::open_stack(self.work, self.layers, Some(&extents))?;
-        }
-
-        let mut results = Vec::new();
-        for (&offset, extent) in offsets.iter().zip(extents) {
-            let mut blocks = vec![0; extent.bytes()];
-            self.stack.read(extent, &mut blocks)?;
-            results.push(blocks[index(offset - extent.start.offset())..][..length].to_vec());
-        }
-        self.work.progress.check_not_interrupted()?;
-        Ok(results)
-    }
-
-    fn has_data(&self, bytes: Range<u64>) -> bool {
-        let mut rest = Extent::covering(bytes.start, bytes.end - bytes.start);
-        while !rest.is_empty() {
-            match self.stack.source(rest) {
-                (Some(_), _) => return true,
-                (None, end) => rest.start = end,
-            }
-        }
-        false
-    }
 }
 
 #[cfg(test)]
