@@ -59,7 +59,7 @@ pub fn permissions(mode: u32) -> u16 {
 }
 
 /// An extended attribute.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Xattr {
     /// The whole name, such as `user.comment`.
     pub name: Bytes,
@@ -73,7 +73,7 @@ pub struct Time {
     pub nanoseconds: u32,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Device {
     pub major: u32,
     pub minor: u32,

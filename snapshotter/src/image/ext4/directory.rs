@@ -1,4 +1,4 @@
-//! Encodes the blocks of a folder.
+//! Encodes and decodes the blocks of a folder.
 //!
 //! A folder that outgrows one block gets a hash index. The kernel indexes a folder only at the
 //! moment when it takes its second block, so if we left the index out, every lookup would read the
@@ -11,10 +11,12 @@
 //! To a reader that knows nothing of indexes, the root and the branches look like blocks of
 //! entries. Each starts with entries that claim the whole block, and hides its index in their slack.
 
+use snapblk_cache::Result;
 use snapblk_cache::model::block::{BLOCK_BYTES, whole_blocks};
 use zerocopy::little_endian::{U16, U32};
-use zerocopy::{Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::damage::damaged;
 use super::inode::FileType;
 use super::name_hash;
 
@@ -25,9 +27,11 @@ const ROOT_INDEX_OFFSET: usize = DOTS_BYTES + size_of::<RootInfo>();
 const BRANCH_INDEX_OFFSET: usize = size_of::<EntryHeader>();
 /// Set in a leaf's hash if names with that hash begin in the leaf before.
 const HASH_CONTINUES: u32 = 1;
+/// The length of an entry that fills a block of this size does not fit in its field.
+const LARGEST_BLOCK_BYTES: usize = 1 << 16;
 
 /// `struct ext4_dir_entry_2`, without the name that follows it.
-#[derive(IntoBytes, Immutable)]
+#[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct EntryHeader {
     inode: U32,
@@ -70,8 +74,8 @@ struct CountLimit {
 /// One name in a folder.
 #[derive(Clone, Copy)]
 pub struct Entry<'a> {
-    name: &'a [u8],
-    inode: u32,
+    pub name: &'a [u8],
+    pub inode: u32,
     file_type: u8,
 }
 
@@ -233,4 +237,35 @@ fn write_index(block: &mut [u8], offset: usize, children: &[IndexEntry]) {
     let index = &mut block[offset..];
     index[..size_of_val(children)].copy_from_slice(children.as_bytes());
     index[..size_of::<CountLimit>()].copy_from_slice(count_limit.as_bytes());
+}
+
+/// The entries of one block that are in use. An index has none but `.` and `..`.
+pub fn decode_block(block: &[u8]) -> Result<Vec<Entry<'_>>> {
+    let malformed = || damaged("a folder has a malformed entry");
+    let mut entries = Vec::new();
+    let mut rest = block;
+    while !rest.is_empty() {
+        let (header, _) = EntryHeader::read_from_prefix(rest).map_err(|_| malformed())?;
+        let length = match header.rec_len.get() {
+            0 | u16::MAX if block.len() == LARGEST_BLOCK_BYTES => LARGEST_BLOCK_BYTES,
+            length => usize::from(length),
+        };
+        let record = rest.split_off(..length).ok_or_else(malformed)?;
+        let name_end = size_of::<EntryHeader>() + usize::from(header.name_len);
+        let name = record.get(size_of::<EntryHeader>()..name_end);
+        let name = name.ok_or_else(malformed)?;
+        if header.inode.get() == 0 {
+            continue;
+        }
+
+        if name.is_empty() || name.contains(&b'/') || name.contains(&0) {
+            return Err(damaged("a name is empty, or has a slash or a NUL in it"));
+        }
+        entries.push(Entry {
+            name,
+            inode: header.inode.get(),
+            file_type: header.file_type,
+        });
+    }
+    Ok(entries)
 }

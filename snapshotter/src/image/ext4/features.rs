@@ -13,6 +13,8 @@ pub const NEEDS_RECOVERY: u32 = 0x4;
 pub const META_BG: u32 = 0x10;
 pub const EXTENT: u32 = 0x40;
 pub const SIXTY_FOUR_BIT: u32 = 0x80;
+/// Guards against mounts by two hosts at once.
+pub const MMP: u32 = 0x100;
 const FLEX_BG: u32 = 0x200;
 const EA_INODE: u32 = 0x400;
 const CSUM_SEED: u32 = 0x2000;

@@ -5,7 +5,8 @@ use std::ops::Range;
 use snapblk_cache::model::block::{self, Block, Extent, index};
 use snapblk_cache::{Code, Result};
 
-use super::reader::{GroupInfo, Reader, damaged};
+use super::damage::damaged;
+use super::reader::{GroupInfo, Reader};
 use crate::image::device::Device;
 use crate::image::partitions;
 

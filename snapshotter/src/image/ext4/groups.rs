@@ -14,7 +14,7 @@ use super::inode_table::InodeTable;
 use super::volume::Volume;
 
 // With these two flags an empty group needs no bitmaps, and so costs only its descriptor.
-const FLAG_NO_INODE_BITMAP: u16 = 0x1;
+pub const FLAG_NO_INODE_BITMAP: u16 = 0x1;
 pub const FLAG_NO_BLOCK_BITMAP: u16 = 0x2;
 /// Without it, each guest would spend its first minutes writing zeroes over the inode tables.
 const FLAG_INODE_TABLE_ZEROED: u16 = 0x4;

@@ -1,10 +1,11 @@
 //! An inode, as it lies in a group's table.
 
+use serde::{Deserialize, Serialize};
 use snapblk_cache::model::block::{BLOCK_BYTES, Block, SECTOR_BYTES};
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::image::node::{Attributes, Device, Kind, Time};
+use crate::image::node::{Attributes, Device, Kind, Time, permissions};
 
 pub const ROOT_INODE: u32 = 2;
 pub const JOURNAL_INODE: u32 = 8;
@@ -13,7 +14,7 @@ pub const FIRST_FREE_INODE: u32 = 11;
 
 pub const INODE_BYTES: usize = 256;
 /// The length of the fields that ext2 had.
-const BASE_BYTES: usize = 128;
+pub const BASE_BYTES: usize = 128;
 /// The length of the fields that ext4 adds. The rest of an inode is for extended attributes.
 pub const EXTRA_BYTES: u16 = 32;
 /// The room for the root of an extent tree, a short symlink, or a device number.
@@ -21,22 +22,37 @@ pub const MAP_BYTES: usize = 60;
 
 const SECTORS_PER_BLOCK: u64 = BLOCK_BYTES as u64 / SECTOR_BYTES;
 const TYPE_MASK: u16 = 0o170_000;
+const FLAG_ENCRYPTED: u32 = 0x800;
 const FLAG_INDEXED: u32 = 0x1000;
 const FLAG_EXTENTS: u32 = 0x8_0000;
+const FLAG_XATTR_VALUE: u32 = 0x20_0000;
+const FLAG_INLINE_DATA: u32 = 0x1000_0000;
 
 /// The type of a file. Each has the number that stands for it in a folder's entries.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "these are the types of POSIX")]
 pub enum FileType {
     Regular = 1,
     Folder = 2,
     CharacterDevice = 3,
     BlockDevice = 4,
     Fifo = 5,
+    Socket = 6,
     Symlink = 7,
 }
 
 impl FileType {
-    pub fn of(kind: &Kind) -> Self {
+    const ALL: [Self; 7] = [
+        Self::Regular,
+        Self::Folder,
+        Self::CharacterDevice,
+        Self::BlockDevice,
+        Self::Fifo,
+        Self::Socket,
+        Self::Symlink,
+    ];
+
+    pub(super) fn of(kind: &Kind) -> Self {
         match kind {
             Kind::File(_) => Self::Regular,
             Kind::Folder(_) => Self::Folder,
@@ -55,13 +71,14 @@ impl FileType {
             Self::CharacterDevice => 0o020_000,
             Self::BlockDevice => 0o060_000,
             Self::Fifo => 0o010_000,
+            Self::Socket => 0o140_000,
             Self::Symlink => 0o120_000,
         }
     }
 }
 
 /// `struct ext4_inode`.
-#[derive(Clone, FromZeros, IntoBytes, Immutable)]
+#[derive(Clone, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Inode {
     mode: U16,
@@ -219,6 +236,109 @@ impl Inode {
     }
 }
 
+/// Reading.
+impl Inode {
+    /// Reads an inode of any length from [`BASE_BYTES`] up. A field that it lacks is zero. Also returns its
+    /// room for extended attributes.
+    pub fn decode(bytes: &[u8]) -> (Self, &[u8]) {
+        let extra_bytes = match bytes[BASE_BYTES..].first_chunk() {
+            Some(&length) => usize::from(u16::from_le_bytes(length)),
+            None => 0,
+        };
+        let (fields, xattr_space) = bytes.split_at(bytes.len().min(BASE_BYTES + extra_bytes));
+        let known_bytes = fields.len().min(BASE_BYTES + usize::from(EXTRA_BYTES));
+
+        let mut inode = Self::new_zeroed();
+        inode.as_mut_bytes()[..known_bytes].copy_from_slice(&fields[..known_bytes]);
+        (inode, xattr_space)
+    }
+
+    /// Returns `None` for an unused inode, and for a type that does not exist.
+    pub fn file_type(&self) -> Option<FileType> {
+        let bits = self.mode.get() & TYPE_MASK;
+        let mut types = FileType::ALL.into_iter();
+        types.find(|file_type| file_type.mode_bits() == bits)
+    }
+
+    pub fn permissions(&self) -> u16 {
+        permissions(self.mode.into())
+    }
+
+    pub fn uid(&self) -> u32 {
+        (u32::from(self.uid_hi) << 16) | u32::from(self.uid_lo)
+    }
+
+    pub fn gid(&self) -> u32 {
+        (u32::from(self.gid_hi) << 16) | u32::from(self.gid_lo)
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        (u64::from(self.size_hi) << 32) | u64::from(self.size_lo)
+    }
+
+    pub fn modified(&self) -> Time {
+        let time = InodeTime {
+            seconds: self.mtime,
+            extra: self.mtime_extra,
+        };
+        time.decode()
+    }
+
+    /// The reverse of [`Self::set_device`].
+    pub fn device(&self) -> Device {
+        let (words, _) = self.map.as_chunks();
+        let number = match u32::from_le_bytes(words[0]) {
+            0 => u32::from_le_bytes(words[1]),
+            short => short & 0xffff,
+        };
+        Device {
+            major: (number >> 8) & 0xfff,
+            minor: (number & 0xff) | ((number >> 12) & !0xff),
+        }
+    }
+
+    pub fn map(&self) -> &[u8; MAP_BYTES] {
+        &self.map
+    }
+
+    pub fn xattr_block(&self) -> Option<u64> {
+        let block = (u64::from(self.file_acl_hi) << 32) | u64::from(self.file_acl_lo);
+        (block != 0).then_some(block)
+    }
+
+    pub fn has_extents(&self) -> bool {
+        self.flags.get() & FLAG_EXTENTS != 0
+    }
+
+    /// Whether its data lies in the map, and goes on in an extended attribute.
+    pub fn has_inline_data(&self) -> bool {
+        self.flags.get() & FLAG_INLINE_DATA != 0
+    }
+
+    pub fn is_encrypted(&self) -> bool {
+        self.flags.get() & FLAG_ENCRYPTED != 0
+    }
+
+    /// Whether it has no name, and holds the value of another inode's extended attribute.
+    pub fn is_xattr_value(&self) -> bool {
+        self.flags.get() & FLAG_XATTR_VALUE != 0
+    }
+
+    /// Whether the two differ only in what reading a file changes.
+    pub fn equals_but_for_access(&self, other: &Self) -> bool {
+        let accessed = Self {
+            atime: other.atime,
+            atime_extra: other.atime_extra,
+            checksum_lo: other.checksum_lo,
+            checksum_hi: other.checksum_hi,
+            version_lo: other.version_lo,
+            version_hi: other.version_hi,
+            ..*self
+        };
+        accessed.as_bytes() == other.as_bytes()
+    }
+}
+
 /// A time between 1901 and 2446, in the two fields that an inode has for it.
 struct InodeTime {
     /// The seconds since 1970, as a signed number that wraps around.
@@ -230,6 +350,14 @@ struct InodeTime {
 impl InodeTime {
     const EARLIEST_SECONDS: i64 = i32::MIN as i64;
     const LATEST_SECONDS: i64 = i32::MAX as i64 + (3 << 32);
+
+    fn decode(&self) -> Time {
+        let wraps = i64::from(self.extra.get() & 3);
+        Time {
+            seconds: i64::from(self.seconds.get().cast_signed()) + (wraps << 32),
+            nanoseconds: (self.extra.get() >> 2).min(999_999_999),
+        }
+    }
 
     fn new(time: Time) -> Self {
         let seconds = time

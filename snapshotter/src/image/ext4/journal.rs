@@ -4,7 +4,7 @@ use snapblk_cache::Result;
 use snapblk_cache::model::block::{BLOCK_BYTES, Block};
 // Unlike the rest of ext4, the journal is big-endian.
 use zerocopy::big_endian::U32;
-use zerocopy::{FromZeros, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::identity::Identity;
 use super::inode::{FileType, Inode};
@@ -12,8 +12,8 @@ use super::mapping::Mapping;
 use super::volume::Volume;
 use crate::image::node::Attributes;
 
-const MAGIC: u32 = 0xc03b_3998;
-const BLOCK_TYPE_SUPERBLOCK_V2: u32 = 4;
+pub const MAGIC: u32 = 0xc03b_3998;
+pub const BLOCK_TYPE_SUPERBLOCK_V2: u32 = 4;
 
 /// The journal takes one block in this many, within the two limits below.
 const DISK_BLOCKS_PER_JOURNAL_BLOCK: u32 = 64;
@@ -23,27 +23,30 @@ const MIN_BLOCKS: u32 = 1 << 10;
 const MAX_BLOCKS: u32 = 1 << 15;
 
 /// The start of `struct journal_superblock_s`.
-#[derive(FromZeros, IntoBytes, Immutable)]
+#[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct JournalSuperblock {
-    magic: U32,
-    blocktype: U32,
+pub struct JournalSuperblock {
+    pub magic: U32,
+    pub blocktype: U32,
     header_sequence: U32,
-    blocksize: U32,
+    pub blocksize: U32,
     /// The length of the journal in blocks.
-    maxlen: U32,
+    pub maxlen: U32,
     /// The first block that is for the log.
-    first: U32,
+    pub first: U32,
     /// The number of the first transaction.
-    sequence: U32,
+    pub sequence: U32,
     /// Where the log starts. Zero says that there is nothing to replay.
-    start: U32,
+    pub start: U32,
     errno: U32,
     feature_compat: U32,
-    feature_incompat: U32,
+    pub feature_incompat: U32,
     feature_ro_compat: U32,
-    uuid: [u8; 16],
+    pub uuid: [u8; 16],
     nr_users: U32,
+    _before_fast_commits: [u8; 16],
+    /// How many blocks at the journal's end are for fast commits.
+    pub num_fc_blks: U32,
 }
 
 /// Allocates the journal, and returns its inode. All but its first block stays a hole in the layer.

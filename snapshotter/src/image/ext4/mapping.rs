@@ -3,18 +3,24 @@
 //! A node of the tree is a header followed by entries. The entries of a leaf point to runs of
 //! data, and those of a branch point to the nodes below it. The root node lies in the inode.
 
+use std::ops::Range;
+
 use snapblk_cache::Result;
 use snapblk_cache::model::block::{BLOCK_BYTES, Block, Extent, whole_blocks};
 use zerocopy::little_endian::{U16, U32};
-use zerocopy::{Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use super::damage::damaged;
 use super::inode::{Inode, MAP_BYTES};
 use super::volume::Volume;
 
 const MAGIC: u16 = 0xf30a;
+const MAX_DEPTH: u16 = 5;
+/// A leaf's entry adds this to its length if its blocks have not been written.
+const UNWRITTEN: u16 = 1 << 15;
 
 /// `struct ext4_extent_header`.
-#[derive(IntoBytes, Immutable)]
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct NodeHeader {
     magic: U16,
@@ -26,7 +32,7 @@ struct NodeHeader {
 }
 
 /// `struct ext4_extent`.
-#[derive(IntoBytes, Immutable)]
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct LeafEntry {
     /// The first block of the file that the entry covers.
@@ -37,7 +43,7 @@ struct LeafEntry {
 }
 
 /// `struct ext4_extent_idx`.
-#[derive(IntoBytes, Immutable)]
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct BranchEntry {
     /// The first block of the file that the entry covers.
@@ -193,4 +199,59 @@ fn encode_node<E: NodeEntry, const BYTES: usize>(entries: &[E], depth: u16) -> [
     head.copy_from_slice(header.as_bytes());
     body[..size_of_val(entries)].copy_from_slice(entries.as_bytes());
     node
+}
+
+/// What an entry of a node points to.
+pub enum Child {
+    Data {
+        file_start: u64,
+        blocks: Range<u64>,
+        /// Blocks that are only reserved read as zeroes.
+        is_written: bool,
+    },
+    Node {
+        block: u64,
+        depth: u16,
+    },
+}
+
+/// Reads a node, which must have the depth that its parent implies. The root has no parent.
+pub fn decode_node(node: &[u8], expected_depth: Option<u16>) -> Result<Vec<Child>> {
+    let malformed = || damaged("an extent tree is malformed");
+    let (header, body) = NodeHeader::read_from_prefix(node).map_err(|_| malformed())?;
+    let depth = header.depth.get();
+    if header.magic.get() != MAGIC
+        || depth > MAX_DEPTH
+        || expected_depth.is_some_and(|expected| expected != depth)
+    {
+        return Err(malformed());
+    }
+
+    let count = usize::from(header.entries.get());
+    let mut children = Vec::new();
+    if depth > 0 {
+        let (branches, _) =
+            <[BranchEntry]>::ref_from_prefix_with_elems(body, count).map_err(|_| malformed())?;
+        for branch in branches {
+            children.push(Child::Node {
+                block: (u64::from(branch.leaf_hi) << 32) | u64::from(branch.leaf_lo),
+                depth: depth - 1,
+            });
+        }
+        return Ok(children);
+    }
+
+    let (leaves, _) =
+        <[LeafEntry]>::ref_from_prefix_with_elems(body, count).map_err(|_| malformed())?;
+    for leaf in leaves {
+        let start = (u64::from(leaf.start_hi) << 32) | u64::from(leaf.start_lo);
+        let is_written = leaf.len.get() <= UNWRITTEN;
+        let length = leaf.len.get() - if is_written { 0 } else { UNWRITTEN };
+        children.push(Child::Data {
+            file_start: leaf.block.into(),
+            blocks: start..start + u64::from(length),
+            is_written,
+        });
+    }
+    Ok(children)
 }

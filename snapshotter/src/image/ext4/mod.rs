@@ -1,5 +1,5 @@
-//! Writes a tree as an ext4 filesystem, straight into the data files of new layers. `reader` and
-//! `free` read any such filesystem.
+//! Writes a tree as an ext4 filesystem, straight into the data files of new layers. `reader`,
+//! `free` and `view` read any such filesystem.
 //!
 //! `mkfs.ext4 -d` would need the tree on the host, where an ordinary user cannot give files owners
 //! or make devices, and it takes quadratic time in a large folder.
@@ -16,6 +16,7 @@
     reason = "fields take the halves of numbers, or bounded lengths"
 )]
 
+mod damage;
 mod demand;
 mod directory;
 mod features;
@@ -39,11 +40,13 @@ mod volume;
 mod walk;
 mod xattr;
 
+pub use self::damage::damaged;
 pub use self::file::FileWriter;
 pub use self::filesystem::{Filesystem, LOST_AND_FOUND, add_lost_and_found};
 pub use self::flat::write_flat;
 pub use self::geometry::Geometry;
 pub use self::identity::Identity;
+pub use self::inode::FileType;
 pub use self::size::Ext4Size;
 pub use self::volume::full;
 pub use self::walk::Walk;

@@ -3,16 +3,18 @@
 use std::ops::Range;
 
 use snapblk_cache::model::block::index;
-use snapblk_cache::{Code, Error, Result};
+use snapblk_cache::{Code, Result};
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros};
 
+use super::damage::damaged;
 use super::features::{
-    KNOWN_INCOMPAT, KNOWN_RO_COMPAT, META_BG, NEEDS_RECOVERY, SIXTY_FOUR_BIT, SPARSE_SUPER,
-    SPARSE_SUPER2,
+    HAS_JOURNAL, KNOWN_INCOMPAT, KNOWN_RO_COMPAT, META_BG, MMP, NEEDS_RECOVERY, SIXTY_FOUR_BIT,
+    SPARSE_SUPER, SPARSE_SUPER2,
 };
 use super::geometry::{DESCRIPTOR_BYTES, has_superblock};
-use super::groups::{Descriptor, FLAG_NO_BLOCK_BITMAP};
+use super::groups::{Descriptor, FLAG_NO_BLOCK_BITMAP, FLAG_NO_INODE_BITMAP};
+use super::inode::{BASE_BYTES, FIRST_FREE_INODE};
 use super::superblock::{BOOT_SECTOR_BYTES, MAGIC, STATE_CLEAN, Superblock};
 use crate::image::device::Device;
 
@@ -37,9 +39,9 @@ struct DescriptorHigh {
 pub struct Reader {
     superblock: Superblock,
     /// Where it starts on the device.
-    offset: u64,
+    pub offset: u64,
     pub block_bytes: u64,
-    blocks: u64,
+    pub blocks: u64,
     descriptor_bytes: u64,
 }
 
@@ -48,10 +50,11 @@ pub struct GroupInfo {
     pub blocks: Range<u64>,
     /// A group that the filesystem has never used has no bitmap yet.
     pub has_bitmap: bool,
+    pub has_inode_bitmap: bool,
     pub free_blocks: u64,
     pub block_bitmap: Range<u64>,
-    inode_bitmap: Range<u64>,
-    inode_table: Range<u64>,
+    pub inode_bitmap: Range<u64>,
+    pub inode_table: Range<u64>,
 }
 
 impl GroupInfo {
@@ -80,9 +83,32 @@ impl Reader {
         if superblock.state.get() != STATE_CLEAN {
             return Err(damaged("it has recorded errors"));
         }
+        Self::new(superblock, place, KNOWN_INCOMPAT).map(Some)
+    }
+
+    /// Opens the filesystem that lies in `place` in order to read its files, whether or not it is in use.
+    pub fn open(device: &mut dyn Device, place: &Range<u64>) -> Result<Self> {
+        let superblock = read_superblock(device, place)?;
+        let superblock = superblock.ok_or_else(|| damaged("it has no superblock"))?;
+        let reader = Self::new(superblock, place, KNOWN_INCOMPAT | NEEDS_RECOVERY | MMP)?;
+
+        let is_possible = reader.inode_bytes().is_power_of_two()
+            && (BASE_BYTES as u64..=reader.block_bytes).contains(&reader.inode_bytes())
+            && (1..=8 * reader.block_bytes).contains(&reader.inodes_per_group())
+            && reader.groups() * reader.inodes_per_group() <= u32::MAX.into();
+        if !is_possible {
+            return Err(damaged(
+                "the size or the number of its inodes is impossible",
+            ));
+        }
+        Ok(reader)
+    }
+
+    fn new(superblock: Superblock, place: &Range<u64>, known_incompat: u32) -> Result<Self> {
+        let incompat = superblock.feature_incompat.get();
         let has_moved_backups =
             incompat & META_BG != 0 && superblock.feature_compat.get() & SPARSE_SUPER2 != 0;
-        if incompat & !KNOWN_INCOMPAT != 0
+        if incompat & !known_incompat != 0
             || superblock.feature_ro_compat.get() & !KNOWN_RO_COMPAT != 0
             || has_moved_backups
         {
@@ -90,10 +116,6 @@ impl Reader {
                 "the filesystem has a feature that snapblk does not know, such as bigalloc",
             ));
         }
-        Self::new(superblock, place).map(Some)
-    }
-
-    fn new(superblock: Superblock, place: &Range<u64>) -> Result<Self> {
         if superblock.log_block_size.get() > MAX_LOG_BLOCK_SIZE {
             return Err(damaged("its size of block is impossible"));
         }
@@ -126,6 +148,51 @@ impl Reader {
         (self.blocks - self.first_block()).div_ceil(self.blocks_per_group())
     }
 
+    pub fn inodes_per_group(&self) -> u64 {
+        self.superblock.inodes_per_group.into()
+    }
+
+    pub fn inode_bytes(&self) -> u64 {
+        if self.is_first_revision() {
+            return BASE_BYTES as u64;
+        }
+        self.superblock.inode_size.into()
+    }
+
+    /// The first inode after the root that a name may lead to.
+    pub fn first_free_inode(&self) -> u32 {
+        if self.is_first_revision() {
+            return FIRST_FREE_INODE;
+        }
+        self.superblock.first_ino.get()
+    }
+
+    pub fn internal_inodes(&self) -> Vec<u32> {
+        self.superblock.internal_inodes()
+    }
+
+    /// The journal's inode, if a mount would replay it. It is zero for a journal on another device.
+    pub fn journal_to_replay(&self) -> Option<u32> {
+        let is_replayed = self.has_journal() && self.has_incompat(NEEDS_RECOVERY);
+        is_replayed.then(|| self.superblock.journal_inum.get())
+    }
+
+    /// Whether its bitmaps and link counts agree with its files, once any journal has been replayed.
+    pub fn is_consistent(&self) -> bool {
+        let state = self.superblock.state.get();
+        state == STATE_CLEAN || (state == 0 && self.has_journal())
+    }
+
+    /// The blocks of the superblock and the descriptors, without their copies.
+    pub fn header_blocks(&self) -> Result<Vec<u64>> {
+        let mut blocks = vec![self.first_block()];
+        let per_block = index(self.block_bytes / self.descriptor_bytes);
+        for group in (0..self.groups()).step_by(per_block) {
+            blocks.push((self.descriptor_offset(group)? - self.offset) / self.block_bytes);
+        }
+        Ok(blocks)
+    }
+
     /// Where some of its blocks lie on the device.
     pub fn bytes_of(&self, blocks: &Range<u64>) -> Range<u64> {
         self.offset + blocks.start * self.block_bytes..self.offset + blocks.end * self.block_bytes
@@ -155,8 +222,7 @@ impl Reader {
             .map_err(|_| damaged("a descriptor is too short"))?;
         let high = DescriptorHigh::read_from_prefix(rest)
             .map_or_else(|_| DescriptorHigh::new_zeroed(), |(high, _)| high);
-        let table_bytes =
-            u64::from(self.superblock.inodes_per_group) * u64::from(self.superblock.inode_size);
+        let table_bytes = self.inodes_per_group() * self.inode_bytes();
 
         let table = |low: U32, high: U32, blocks: u64| {
             let start = (u64::from(high) << 32) | u64::from(low);
@@ -168,6 +234,7 @@ impl Reader {
         Ok(GroupInfo {
             blocks: self.blocks_of_group(group),
             has_bitmap: low.flags.get() & FLAG_NO_BLOCK_BITMAP == 0,
+            has_inode_bitmap: low.flags.get() & FLAG_NO_INODE_BITMAP == 0,
             free_blocks: (u64::from(high.free_blocks_count) << 16)
                 | u64::from(low.free_blocks_count),
             block_bitmap: table(low.block_bitmap, high.block_bitmap, 1)?,
@@ -201,6 +268,14 @@ impl Reader {
         Ok(self.bytes_of(&(block..block + 1)).start + group % per_block * self.descriptor_bytes)
     }
 
+    fn is_first_revision(&self) -> bool {
+        self.superblock.rev_level.get() == 0
+    }
+
+    fn has_journal(&self) -> bool {
+        self.superblock.feature_compat.get() & HAS_JOURNAL != 0
+    }
+
     fn has_incompat(&self, feature: u32) -> bool {
         self.superblock.feature_incompat.get() & feature != 0
     }
@@ -223,10 +298,4 @@ fn read_superblock(device: &mut dyn Device, place: &Range<u64>) -> Result<Option
     Ok(Superblock::read_from_bytes(&bytes)
         .ok()
         .filter(|superblock| superblock.magic.get() == MAGIC))
-}
-
-pub fn damaged(why: &str) -> Error {
-    Code::Corrupt.error(format!(
-        "the filesystem is damaged, since {why}; check it with e2fsck"
-    ))
 }

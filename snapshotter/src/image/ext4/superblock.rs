@@ -38,7 +38,7 @@ const MOUNT_ACL: u32 = 0x8;
 /// Says that names are hashed as unsigned bytes.
 const FLAG_UNSIGNED_HASH: u32 = 0x2;
 
-/// `struct ext4_super_block`, up to the last field that we set.
+/// `struct ext4_super_block`, up to the last field that we use.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Superblock {
@@ -64,10 +64,10 @@ pub struct Superblock {
     lastcheck: U32,
     checkinterval: U32,
     creator_os: U32,
-    rev_level: U32,
+    pub(super) rev_level: U32,
     def_resuid: U16,
     def_resgid: U16,
-    first_ino: U32,
+    pub(super) first_ino: U32,
     pub(super) inode_size: U16,
     /// The group that this copy lies in.
     block_group_nr: U16,
@@ -82,7 +82,7 @@ pub struct Superblock {
     prealloc_dir_blocks: u8,
     reserved_gdt_blocks: U16,
     journal_uuid: [u8; 16],
-    journal_inum: U32,
+    pub(super) journal_inum: U32,
     journal_dev: U32,
     last_orphan: U32,
     hash_seed: [U32; 4],
@@ -101,9 +101,17 @@ pub struct Superblock {
     /// The extra length that new inodes get.
     want_extra_isize: U16,
     flags: U32,
+    _before_quotas: [u8; 0xdc],
+    usr_quota_inum: U32,
+    grp_quota_inum: U32,
+    _before_project_quota: [u8; 0x24],
+    prj_quota_inum: U32,
+    _before_orphan_file: [u8; 0x10],
+    orphan_file_inum: U32,
 }
 
 const _: () = assert!(offset_of!(Superblock, flags) == 0x160);
+const _: () = assert!(offset_of!(Superblock, orphan_file_inum) == 0x280);
 
 impl Superblock {
     pub fn new(
@@ -153,6 +161,19 @@ impl Superblock {
             superblock.jnl_blocks = journal.backup();
         }
         superblock
+    }
+
+    /// The files that the filesystem keeps for itself, and that have no name.
+    pub fn internal_inodes(&self) -> Vec<u32> {
+        let fields = [
+            self.journal_inum,
+            self.usr_quota_inum,
+            self.grp_quota_inum,
+            self.prj_quota_inum,
+            self.orphan_file_inum,
+        ];
+        let numbers = fields.into_iter().map(U32::get);
+        numbers.filter(|&number| number != 0).collect()
     }
 
     /// Writes the superblock into each group that keeps a copy.

@@ -1,4 +1,4 @@
-//! Stores extended attributes: in the inode while they fit, and the rest in one block.
+//! Stores and reads extended attributes: in the inode while they fit, and the rest in one block.
 //!
 //! Both places have the same layout, apart from the header:
 //!
@@ -10,7 +10,8 @@ use snapblk_cache::model::block::BLOCK_BYTES;
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::image::node::Xattr;
+use super::damage::damaged;
+use crate::image::node::{Bytes, Xattr};
 
 const MAGIC: U32 = U32::new(0xea02_0000);
 /// The zeroes after the last entry.
@@ -26,6 +27,8 @@ const ACL_NAMES: [(&[u8], u8); 2] = [
     (b"system.posix_acl_access", 2),
     (b"system.posix_acl_default", 3),
 ];
+/// The namespace and the name of the attribute that has the rest of a file's inline data.
+const INLINE_DATA: (u8, &[u8]) = (7, b"data");
 
 /// Why a file's attributes cannot be stored, as words that follow "the file".
 type Refusal = &'static str;
@@ -44,7 +47,7 @@ struct BlockHeader {
 }
 
 /// `struct ext4_xattr_entry`, without the name that follows it.
-#[derive(IntoBytes, Immutable)]
+#[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct EntryHeader {
     name_len: u8,
@@ -182,6 +185,97 @@ impl<'a> Stored<'a> {
     }
 }
 
+/// An attribute that has been read from the disk.
+pub struct Found<'a> {
+    namespace: u8,
+    name: &'a [u8],
+    pub value: Value<'a>,
+}
+
+pub enum Value<'a> {
+    Here(&'a [u8]),
+    /// It is the contents of this inode.
+    InInode(u32),
+}
+
+impl Found<'_> {
+    pub fn is_inline_data(&self) -> bool {
+        (self.namespace, self.name) == INLINE_DATA
+    }
+
+    /// The attribute as `getxattr` gives it. Returns `None` for one that Linux does not list.
+    pub fn with_value(&self, value: &[u8]) -> snapblk_cache::Result<Option<Xattr>> {
+        for (name, namespace) in ACL_NAMES {
+            if self.namespace == namespace {
+                let value = acl_in_xattr(value).ok_or_else(|| damaged("an ACL is malformed"))?;
+                let name = name.into();
+                return Ok(Some(Xattr { name, value }));
+            }
+        }
+        for (prefix, namespace) in NAMESPACES {
+            if self.namespace == namespace {
+                return Ok(Some(Xattr {
+                    name: [prefix, self.name].concat().into(),
+                    value: value.into(),
+                }));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// Whether the room that an inode has for attributes is in use.
+pub fn is_in_use(inode_space: &[u8]) -> bool {
+    inode_space.starts_with(MAGIC.as_bytes())
+}
+
+pub fn decode_in_inode(inode_space: &[u8]) -> snapblk_cache::Result<Vec<Found<'_>>> {
+    match inode_space.strip_prefix(MAGIC.as_bytes()) {
+        Some(after_header) => unpack(after_header, 0).ok_or_else(malformed),
+        None => Ok(Vec::new()),
+    }
+}
+
+pub fn decode_block(block: &[u8]) -> snapblk_cache::Result<Vec<Found<'_>>> {
+    if !block.starts_with(MAGIC.as_bytes()) {
+        return Err(malformed());
+    }
+    unpack(block, size_of::<BlockHeader>()).ok_or_else(malformed)
+}
+
+fn malformed() -> snapblk_cache::Error {
+    damaged("a file's extended attributes are malformed")
+}
+
+/// The reverse of [`pack`].
+fn unpack(space: &[u8], mut entry_offset: usize) -> Option<Vec<Found<'_>>> {
+    let mut found = Vec::new();
+    loop {
+        let rest = space.get(entry_offset..)?;
+        if rest.starts_with(&[0; END_MARKER_BYTES]) {
+            return Some(found);
+        }
+        let (header, after_header) = EntryHeader::read_from_prefix(rest).ok()?;
+        let name = after_header.get(..usize::from(header.name_len))?;
+        if name.contains(&0) {
+            return None;
+        }
+        let value = match header.value_inum.get() {
+            0 => {
+                let from_value = space.get(usize::from(header.value_offs.get())..)?;
+                Value::Here(from_value.get(..header.value_size.get() as usize)?)
+            }
+            inode => Value::InInode(inode),
+        };
+        found.push(Found {
+            namespace: header.name_index,
+            name,
+            value,
+        });
+        entry_offset += size_of::<EntryHeader>() + name.len().next_multiple_of(ALIGNMENT);
+    }
+}
+
 const ACL_VERSION_IN_XATTR: U32 = U32::new(2);
 const ACL_VERSION_ON_DISK: U32 = U32::new(1);
 
@@ -218,4 +312,23 @@ fn acl_on_disk(value: &[u8]) -> Option<Vec<u8>> {
         }
     }
     Some(on_disk)
+}
+
+/// The reverse of [`acl_on_disk`].
+fn acl_in_xattr(on_disk: &[u8]) -> Option<Bytes> {
+    let mut rest = on_disk.strip_prefix(ACL_VERSION_ON_DISK.as_bytes())?;
+    let mut value = ACL_VERSION_IN_XATTR.as_bytes().to_vec();
+    while !rest.is_empty() {
+        let ([tag, perm], after_permissions) = <[U16; 2]>::read_from_prefix(rest).ok()?;
+        let (id, after_entry) = match tag.get() {
+            ACL_NAMED_USER | ACL_NAMED_GROUP => U32::read_from_prefix(after_permissions).ok()?,
+            ACL_OWNER | ACL_OWNING_GROUP | ACL_MASK | ACL_OTHERS => {
+                (U32::MAX_VALUE, after_permissions)
+            }
+            _ => return None,
+        };
+        value.extend(AclEntry { tag, perm, id }.as_bytes());
+        rest = after_entry;
+    }
+    Some(value.into())
 }
