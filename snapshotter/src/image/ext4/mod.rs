@@ -36,6 +36,7 @@ mod node;
 mod reader;
 mod size;
 mod superblock;
+pub mod view;
 mod volume;
 mod walk;
 mod xattr;
