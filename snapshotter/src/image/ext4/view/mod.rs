@@ -9,6 +9,7 @@
 //! nor extended attributes. A comparison and an export need all of those.
 
 mod budget;
+mod changes;
 mod contents;
 mod folders;
 mod locate;
@@ -17,6 +18,7 @@ mod open;
 mod replayed;
 mod xattrs;
 
+pub use self::changes::Suspects;
 pub use self::contents::Contents;
 pub use self::folders::Listing;
 pub use self::open::{OpenInode, View};
