@@ -2,6 +2,7 @@
 //!
 //! `input` is the way in. A raw disk image is copied by `raw`. Files are first read into a `tree`
 //! in memory, by `folder`, `archive` or `container`, and `ext4` then writes that as a filesystem.
+//! `files` goes the other way, from a filesystem to a listing or a tar.
 
 mod archive;
 pub mod container;
@@ -11,6 +12,7 @@ mod detect;
 pub mod device;
 pub mod entry_log;
 pub mod ext4;
+pub mod files;
 mod folder;
 mod format;
 #[cfg(feature = "fuzzing")]
@@ -19,7 +21,7 @@ mod host_file;
 pub mod input;
 mod node;
 mod partitions;
-mod quote;
+pub mod quote;
 pub mod raw;
 pub mod spool;
 mod stream;
