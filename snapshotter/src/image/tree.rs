@@ -17,7 +17,7 @@ use super::quote::quoted;
 pub const ROOT: NodeId = NodeId(0);
 
 /// `.wh.NAME` removes `NAME`.
-const WHITEOUT_PREFIX: &[u8] = b".wh.";
+pub const WHITEOUT_PREFIX: &[u8] = b".wh.";
 /// This whiteout removes everything in its folder.
 const OPAQUE_WHITEOUT: &[u8] = b".wh..wh..opq";
 /// The mode of a folder that has no entry of its own.

@@ -48,7 +48,7 @@ impl Digest {
         Ok(())
     }
 
-    fn from_hasher(hasher: Sha256) -> Self {
+    pub fn from_hasher(hasher: Sha256) -> Self {
         let hash = hasher.finalize();
         let hex: String = hash.iter().map(|byte| format!("{byte:02x}")).collect();
         Self::from_hex(&hex).expect("a SHA-256 hash has 64 hexadecimal digits")

@@ -15,6 +15,7 @@ mod layers;
 mod layout;
 mod login;
 mod manifest;
+mod new_image;
 mod platform;
 mod registry;
 mod resolve;
@@ -23,6 +24,7 @@ mod source;
 
 pub use self::credentials::RegistryCredentials;
 pub use self::layers::FetchedLayer;
+pub use self::new_image::NewImage;
 pub use self::resolve::{ContainerImage, Resolver};
 pub use self::saved::holds_saved_images;
 pub use self::source::Source;

@@ -2,4 +2,5 @@
 
 pub mod compare;
 pub mod lookup;
+pub mod tar;
 pub mod walk;
