@@ -140,7 +140,7 @@ fn results(host: &Host, found: &mut BTreeSet<String>) {
             let words = line.split(' ').enumerate();
             let is_title = |&(at, word): &(usize, &str)| {
                 at == 0
-                    || at == 1 && line.starts_with("cache")
+                    || at == 1 && (line.starts_with("cache") || line.starts_with("files"))
                     || ["--remote", "--owed"].contains(&word)
             };
             let title: Vec<&str> = words.filter(is_title).map(|(_, word)| word).collect();
@@ -162,6 +162,9 @@ fn results(host: &Host, found: &mut BTreeSet<String>) {
     run(
         "import oci:layout:greeter image --size 16M; create box --from base --persist --keep 2 --persist-every 1h --ttl 1h",
     );
+    host.shell(r#"mkdir odd; ln -s "$(printf '\377')" "odd/$(printf '\377')""#);
+    host.ok("import odd odd --size 16M");
+    run("files ls odd; files diff image odd");
     let server = host.serve("disk");
     let mut client = server.connect();
     client.write(0, &noise(3, BLOCK));

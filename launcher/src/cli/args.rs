@@ -13,6 +13,8 @@ use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::model::units;
 use snapblk_snapshotter::jobs::Format;
 
+use super::export_format::ExportFormat;
+use super::files::Files;
 use super::flags::{
     AnnotationFlags, FirecrackerFlags, Mount, PolicyFlags, Run, Serve, VmFileFlags,
 };
@@ -307,21 +309,25 @@ pub enum Command {
         /// The snapshot to download
         snapshot: Reference,
     },
-    /// Write a snapshot to a file, as a raw disk image or as a compressed .vhs file
+    /// Write a snapshot as a raw disk image or a compressed .vhs file, or its files as a tar or a container image
     ///
     /// A raw image is sparse, so its empty blocks take no space. VHS is snapblk's own format, which
     /// "import" reads.
     Export {
         /// The snapshot to write, on this host or in the store
         snapshot: Reference,
-        /// The file to create or replace, or - for standard output
+        /// The file to create or replace, oci:DIR:TAG for a container image, or - for standard output
         file: OsString,
         /// What to write: the disk, or the memory or the device state of a suspended VM
         #[arg(long, default_value = "disk", value_parser = values::part())]
         part: Part,
-        /// The format of the file [default: vhs if FILE is - or ends in .vhs, else raw]
-        #[arg(long, value_parser = values::format())]
-        format: Option<Format>,
+        /// The format of the file [default: tar if FILE ends in .tar, vhs if it is - or ends in .vhs, else raw]
+        #[arg(long, value_parser = values::export_format())]
+        format: Option<ExportFormat>,
+        /// Write only the files that have changed since this snapshot, with whiteouts for the deleted
+        /// ones. A container image gets them as a layer on top of that snapshot's files
+        #[arg(long, value_name = "SNAPSHOT")]
+        since: Option<Reference>,
     },
     /// List disks and snapshots
     Ls {
@@ -370,6 +376,12 @@ pub enum Command {
         /// The snapshot to compare to
         b: Reference,
     },
+    /// List, read and compare the files of snapshots, without a VM
+    ///
+    /// These commands read ext4 straight from a snapshot, on this host or in the store. They need no
+    /// privileges, and download only the blocks that they read.
+    #[command(subcommand)]
+    Files(Files),
     /// Check a disk or a snapshot for damage, by comparing each layer with its hash
     Verify {
         /// The disk or the snapshot to check

@@ -4,16 +4,18 @@ use std::io;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use snapblk_cache::catalog::{Limits, NameFilter};
+use snapblk_cache::catalog::{Limits, NameFilter, Part};
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::{Code, Result};
 use snapblk_snapshotter::jobs::{Collect, Import, Selection};
 
 use super::args::{Cache, Command};
+use super::export_format::ExportFormat;
 use super::output::Output;
 use super::reach::Reached;
-use super::{human, json, prometheus, remote, stdio};
+use super::{files, human, json, prometheus, remote, stdio};
+use crate::engine::commands::endpoint::Endpoint;
 use crate::engine::commands::{
     cache, create, diff, export, flatten, gc, import, inspect, limit, list, pull, push, reload,
     remove, revert, snapshot, stats, usage, verify,
@@ -153,15 +155,25 @@ pub fn dispatch(
             file,
             part,
             format,
+            since,
         } => {
-            let format = format.unwrap_or(stdio::default_export_format(&file, part));
-            let stdout = io::stdout();
-            let copied = match reached.new_file {
-                Some(new_file) => export::export_to(host, &snapshot, part, new_file, file, format)?,
-                None => {
-                    let target = stdio::export_target(file, &stdout)?;
-                    export::export(host, &snapshot, part, target, format)?
+            let format = format.unwrap_or(ExportFormat::default_for(&file, part, since.is_some()));
+            let write = |target: Endpoint<'_>| match format {
+                ExportFormat::Blocks(_) if since.is_some() => Err(Code::Usage.error(
+                    "--since writes files; name FILE.tar or oci:DIR:TAG, or pass --format tar",
+                )),
+                ExportFormat::Blocks(format) => {
+                    export::export(host, &snapshot, part, target, format)
                 }
+                ExportFormat::Files(_) if part != Part::Disk => Err(Code::Usage
+                    .error("only a disk has files; leave --format out to export this part raw")),
+                ExportFormat::Files(format) => {
+                    export::export_files(host, &snapshot, since.as_ref(), target, format)
+                }
+            };
+            let copied = match reached.new_file {
+                Some(new_file) => export::to_new_file(new_file, file, write)?,
+                None => write(stdio::export_target(file, &io::stdout())?)?,
             };
             output.confirm(&copied, json::Copied::from, |copied| {
                 human::exported(copied, part)
@@ -230,6 +242,7 @@ pub fn dispatch(
             let difference = diff::diff(host, &a, &b)?;
             output.answer(&difference, json::Difference::from, human::difference);
         }
+        Command::Files(command) => return files::run(host, command, output),
         Command::Verify { name, remote } => {
             let verified = if remote {
                 verify::verify_remote(host, &name)?

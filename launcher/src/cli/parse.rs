@@ -9,6 +9,7 @@ use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use snapblk_cache::Code;
 
 use super::args::{Cli, Command};
+use super::files::Files;
 use super::output::Output;
 use super::stdio;
 
@@ -62,6 +63,7 @@ fn output_for(cli: &Cli) -> Output {
     let stdout_has_data = match &cli.command {
         Command::Run(run) => !run.detach,
         Command::Attach { .. } => true,
+        Command::Files(Files::Cat { .. }) => true,
         Command::Export { file, .. } => stdio::is_stdout(file),
         _ => false,
     };

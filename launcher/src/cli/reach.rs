@@ -3,8 +3,10 @@
 use std::path::Path;
 
 use snapblk_cache::{Context, Result};
+use snapblk_snapshotter::jobs::FilesFormat;
 
 use super::args::{Command, Global};
+use super::export_format::ExportFormat;
 use super::flags::FirecrackerFlags;
 use super::global::next_user;
 use super::stdio;
@@ -30,9 +32,18 @@ pub fn reach(global: &Global, command: &Command) -> Result<Reached> {
                 .open()
                 .context(|| format!("cannot snapshot \"{disk}\""))?;
         }
-        Command::Export { file, .. } if !stdio::is_stdout(file) => {
-            reached.new_file = NewFile::begin(Path::new(file), next_user(global)?)
-                .context(|| format!("cannot write {}", file.display()))?;
+        Command::Export {
+            file,
+            part,
+            format,
+            since,
+            ..
+        } => {
+            let format = format.unwrap_or(ExportFormat::default_for(file, *part, since.is_some()));
+            if !stdio::is_stdout(file) && format != ExportFormat::Files(FilesFormat::Image) {
+                reached.new_file = NewFile::begin(Path::new(file), next_user(global)?)
+                    .context(|| format!("cannot write {}", file.display()))?;
+            }
         }
         Command::Suspend { firecracker, .. } => {
             reached.firecracker = reach_firecracker(global, firecracker)?;

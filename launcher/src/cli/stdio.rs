@@ -3,11 +3,8 @@
 use std::ffi::{OsStr, OsString};
 use std::io::{IsTerminal, Stdin, Stdout};
 use std::os::fd::AsFd;
-use std::path::Path;
 
-use snapblk_cache::catalog::Part;
 use snapblk_cache::{Code, Result};
-use snapblk_snapshotter::jobs::Format;
 
 use crate::engine::commands::endpoint::Endpoint;
 
@@ -42,15 +39,4 @@ pub fn export_target(file: OsString, stdout: &Stdout) -> Result<Endpoint<'_>> {
 /// Whether an `export` to this file writes to standard output.
 pub fn is_stdout(file: &OsStr) -> bool {
     file == "-" || file == "/dev/stdout"
-}
-
-/// The format of an `export` that has no `--format`.
-pub fn default_export_format(file: &OsStr, part: Part) -> Format {
-    let extension = Path::new(file).extension();
-    let has_vhs_extension = extension.is_some_and(|ending| ending.eq_ignore_ascii_case("vhs"));
-    if part == Part::Disk && (file == "-" || has_vhs_extension) {
-        Format::Vhs
-    } else {
-        Format::Raw
-    }
 }

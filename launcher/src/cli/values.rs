@@ -12,6 +12,8 @@ use snapblk_cache::model::limits::{MAX_VOLUME_PATH_BYTES, check_disk_size};
 use snapblk_cache::model::units;
 use snapblk_snapshotter::jobs::Format;
 
+use super::export_format::ExportFormat;
+
 use crate::engine::commands::snapshot::With;
 use crate::vm::vmm::{VmmKind, VolumeRequest};
 
@@ -149,6 +151,10 @@ pub fn path() -> impl TypedValueParser<Value = PathBuf> {
 
 pub fn format() -> impl TypedValueParser<Value = Format> {
     one_of([("raw", Format::Raw), ("vhs", Format::Vhs)])
+}
+
+pub fn export_format() -> impl TypedValueParser<Value = ExportFormat> {
+    one_of(ExportFormat::NAMED)
 }
 
 pub fn part() -> impl TypedValueParser<Value = Part> {

@@ -48,6 +48,10 @@ impl<R: Reply> Executor<'_, R> {
         match job {
             Job::Import(request) => self.run(request),
             Job::Export(request) => self.run(request),
+            Job::ExportFiles(request) => self.run(request),
+            Job::ListFiles(request) => self.run_streaming(request),
+            Job::ReadFile(request) => self.run(request),
+            Job::DiffFiles(request) => self.run_streaming(request),
             Job::Push(request) => self.run(request),
             Job::Pull(request) => self.run(request),
             Job::Restore(request) => self.run(request),

@@ -1,20 +1,22 @@
 //! Connects each request to the code that does its work.
 
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use snapblk_cache::Result;
 
 use super::requests::{
-    Adopt, Export, FetchDiffering, FetchMissing, FetchShown, FindLostFrames, List, LookUp,
-    MakeRoom, Measure, Probe, Prune, Pull, Remove, Request, Restore, RestoreNewest, Resume,
-    Streaming, Trim, Verify, VerifyRemote,
+    Adopt, DiffFiles, Export, FetchDiffering, FetchMissing, FetchShown, FindLostFrames, List,
+    ListFiles, LookUp, MakeRoom, Measure, Probe, Prune, Pull, ReadFile, Remove, Request, Restore,
+    RestoreNewest, Resume, Streaming, Trim, Verify, VerifyRemote,
 };
 use crate::transfer::collect::Collect;
+use crate::transfer::export_files::{self, ExportFiles};
 use crate::transfer::import::Import;
 use crate::transfer::push::{self, Push};
 use crate::transfer::work::Work;
 use crate::transfer::{
-    adopt, collect, diff, eviction, export, fetch, import, lost, probe, pull, query, remove,
+    adopt, collect, diff, eviction, export, fetch, files, import, lost, probe, pull, query, remove,
     restore, resume, trim, verify, verify_remote,
 };
 
@@ -48,6 +50,30 @@ impl Handler for Export {
         let stream = work.stream.take();
         let target = Path::new(&self.target);
         export::export(work, self.snapshot, &self.part, target, stream, self.format)
+    }
+}
+
+impl Handler for ExportFiles {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        export_files::export(work, self)
+    }
+}
+
+impl StreamingHandler for ListFiles {
+    fn handle(self, work: &mut Work<'_>, send: Sender<'_, Self::Item>) -> Result<Self::Output> {
+        files::list(work, &self.snapshot, self.path.as_bytes(), send)
+    }
+}
+
+impl Handler for ReadFile {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        files::read(work, &self.snapshot, self.path.as_bytes())
+    }
+}
+
+impl StreamingHandler for DiffFiles {
+    fn handle(self, work: &mut Work<'_>, send: Sender<'_, Self::Item>) -> Result<Self::Output> {
+        files::diff(work, &self.old, &self.new, send)
     }
 }
 

@@ -13,12 +13,16 @@ mod requests;
 pub use self::protocol::{Event, Order};
 pub use self::queue::Queue;
 pub use self::requests::{
-    Adopt, BackgroundJob, Export, FetchDiffering, FetchMissing, FetchShown, FindLostFrames, Job,
-    Lane, List, LookUp, MakeRoom, Measure, Probe, Prune, Pull, Remove, Request, Restore,
-    RestoreNewest, Resume, Streaming, Trim, Verify, VerifyRemote,
+    Adopt, BackgroundJob, DiffFiles, Export, FetchDiffering, FetchMissing, FetchShown,
+    FindLostFrames, Job, Lane, List, ListFiles, LookUp, MakeRoom, Measure, Probe, Prune, Pull,
+    ReadFile, Remove, Request, Restore, RestoreNewest, Resume, Streaming, Trim, Verify,
+    VerifyRemote,
 };
 pub use crate::image::Format;
 pub use crate::image::container::{RegistryCredentials, Source as ImageSource};
+pub use crate::image::ext4::FileType;
+pub use crate::image::files::compare::Change;
+pub use crate::image::files::lookup::FileInfo;
 pub use crate::repository::gc::{Collected, TurnedBack};
 pub use crate::repository::holds::HoldReport;
 pub use crate::repository::inventory::{StoredGeneration, Unreadable};
@@ -26,6 +30,8 @@ pub use crate::transfer::adopt::Adopted;
 pub use crate::transfer::annotations::Annotations;
 pub use crate::transfer::collect::Collect;
 pub use crate::transfer::copied::Copied;
+pub use crate::transfer::export_files::{ExportFiles, FilesFormat};
+pub use crate::transfer::files::ChangedFile;
 pub use crate::transfer::import::{Import, Imported};
 pub use crate::transfer::probe::Probed;
 pub use crate::transfer::pull::Pulled;

@@ -11,11 +11,14 @@ use snapblk_cache::space::evict::Evicted;
 use snapblk_cache::space::usage::Usage;
 
 use crate::image::Format;
+use crate::image::files::lookup::FileInfo;
 use crate::repository::gc::Collected;
 use crate::repository::inventory::{StoredGeneration, Unreadable};
 use crate::transfer::adopt::Adopted;
 use crate::transfer::collect::Collect;
 use crate::transfer::copied::Copied;
+use crate::transfer::export_files::ExportFiles;
+use crate::transfer::files::ChangedFile;
 use crate::transfer::import::{Import, Imported};
 use crate::transfer::probe::Probed;
 use crate::transfer::pull::Pulled;
@@ -47,6 +50,10 @@ pub trait Streaming: Request {
 pub enum Job {
     Import(Import),
     Export(Export),
+    ExportFiles(ExportFiles),
+    ListFiles(ListFiles),
+    ReadFile(ReadFile),
+    DiffFiles(DiffFiles),
     Push(Push),
     Pull(Pull),
     Restore(Restore),
@@ -104,6 +111,74 @@ impl Request for Export {
     fn into_job(self) -> Job {
         Job::Export(self)
     }
+}
+
+impl Request for ExportFiles {
+    type Output = Copied;
+
+    fn into_job(self) -> Job {
+        Job::ExportFiles(self)
+    }
+}
+
+/// Lists a folder of a snapshot.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ListFiles {
+    /// The snapshot.
+    pub snapshot: Entry,
+    /// The folder, or one file.
+    pub path: OsString,
+}
+
+impl Request for ListFiles {
+    type Output = ();
+
+    fn into_job(self) -> Job {
+        Job::ListFiles(self)
+    }
+}
+
+impl Streaming for ListFiles {
+    type Item = FileInfo;
+}
+
+/// Writes a file of a snapshot to the stream that comes with the job. It gives the file's length, unless the stream's
+/// reader has gone.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ReadFile {
+    /// The snapshot.
+    pub snapshot: Entry,
+    /// The file.
+    pub path: OsString,
+}
+
+impl Request for ReadFile {
+    type Output = Option<u64>;
+
+    fn into_job(self) -> Job {
+        Job::ReadFile(self)
+    }
+}
+
+/// Finds the paths at which two snapshots differ.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct DiffFiles {
+    /// One snapshot.
+    pub old: Entry,
+    /// The other.
+    pub new: Entry,
+}
+
+impl Request for DiffFiles {
+    type Output = ();
+
+    fn into_job(self) -> Job {
+        Job::DiffFiles(self)
+    }
+}
+
+impl Streaming for DiffFiles {
+    type Item = ChangedFile;
 }
 
 impl Request for Push {

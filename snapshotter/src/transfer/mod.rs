@@ -7,6 +7,8 @@ pub(crate) mod collect;
 pub(crate) mod diff;
 pub(crate) mod eviction;
 pub(crate) mod export;
+pub(crate) mod export_files;
+pub(crate) mod files;
 pub(crate) mod import;
 pub(crate) mod lost;
 pub(crate) mod probe;

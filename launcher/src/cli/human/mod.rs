@@ -2,6 +2,7 @@
 
 mod cache;
 mod disk;
+mod files;
 mod health;
 mod inspection;
 mod query;
@@ -17,6 +18,7 @@ pub use self::cache::{cache_summary, pinned, pruned};
 pub use self::disk::{
     created, detached, event, limited, reloaded, resized, resumed, reverted, stopped, taken,
 };
+pub use self::files::{change_row, file_row, last_changes};
 pub use self::health::{diagnosis, recovered};
 pub use self::inspection::inspection;
 pub use self::query::{difference, listing, listing_page, listing_remote, listing_row, tree_rows};

@@ -8,6 +8,7 @@
 mod cache;
 mod disk;
 mod error;
+mod files;
 mod health;
 mod query;
 mod record;
@@ -20,6 +21,7 @@ mod usage;
 pub use self::cache::{CacheSummary, Pinned, Pruned};
 pub use self::disk::{Detached, Limited, Resized, Stopped, Taken};
 pub use self::error::Failure;
+pub use self::files::{File, FileChange, FileRead, FilesCompared, FilesListed};
 pub use self::health::{Diagnosis, Recovered};
 pub use self::query::{Difference, Inspection, Listed, Listing, ListingRemote};
 pub use self::record::Record;

@@ -1,4 +1,4 @@
-//! `export`: writes one part of a snapshot to a file.
+//! `export`: writes one part of a snapshot, or its files, to a file.
 
 use std::ffi::OsString;
 use std::os::fd::AsFd;
@@ -6,13 +6,13 @@ use std::os::fd::AsFd;
 use snapblk_cache::catalog::{Entry, Part};
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::jobs::{self, Copied, Format};
+use snapblk_snapshotter::jobs::{self, Copied, FilesFormat, Format};
 
 use super::endpoint::Endpoint;
+use super::files::{with_snapshot, with_snapshots};
 use crate::engine::host::Host;
 use crate::engine::privileged::NewFile;
-use crate::engine::restore::Base;
-use crate::engine::{background, snapshotter, transfer};
+use crate::engine::{snapshotter, transfer};
 
 pub fn export(
     host: &Host,
@@ -40,29 +40,47 @@ pub fn export(
             .error("a .vhs only holds a disk; leave --format out to export this part raw"));
     }
     // A pull would fetch the other parts too, so the snapshot is restored lazily instead.
-    let base = Base::find(host, snapshot)?;
-    let job = job_for(base.entry.clone())?;
-    let exported = snapshotter::run_with_stream(host, job, target.stream);
-
-    drop(base);
-    background::release_holds(host);
-    exported
+    with_snapshot(host, snapshot, |snapshot| {
+        snapshotter::run_with_stream(host, job_for(snapshot)?, target.stream)
+    })
 }
 
-/// Like [`export`], to a file that a helper has begun. `name` is its path, for messages.
-pub fn export_to(
+/// Writes a snapshot's files. With `since`, it writes what has changed since that snapshot.
+pub fn export_files(
     host: &Host,
     snapshot: &Reference,
-    part: Part,
+    since: Option<&Reference>,
+    target: Endpoint<'_>,
+    format: FilesFormat,
+) -> Result<Copied> {
+    let write = |since: Option<Entry>, snapshot: Entry| {
+        let job = jobs::ExportFiles {
+            snapshot,
+            since,
+            target: target.name,
+            format,
+        };
+        snapshotter::run_with_stream(host, job, target.stream)
+    };
+    match since {
+        Some(since) => with_snapshots(host, since, snapshot, |since, snapshot| {
+            write(Some(since), snapshot)
+        }),
+        None => with_snapshot(host, snapshot, |snapshot| write(None, snapshot)),
+    }
+}
+
+/// Has `export` write to a file that a helper has begun. `name` is its path, for messages.
+pub fn to_new_file(
     file: NewFile,
     name: OsString,
-    format: Format,
+    export: impl FnOnce(Endpoint<'_>) -> Result<Copied>,
 ) -> Result<Copied> {
     let target = Endpoint {
         name: name.clone(),
         stream: Some(file.as_fd()),
     };
-    let copied = export(host, snapshot, part, target, format)?;
+    let copied = export(target)?;
     file.finish()
         .context(|| format!("cannot write {}", name.display()))?;
     Ok(copied)

@@ -5,6 +5,7 @@ pub mod create;
 pub mod diff;
 pub mod endpoint;
 pub mod export;
+pub mod files;
 pub mod flatten;
 pub mod gc;
 pub mod import;
