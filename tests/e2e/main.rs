@@ -10,6 +10,7 @@ mod database;
 mod detaching;
 mod discarding;
 mod eviction;
+mod files;
 mod fleet;
 mod flushes;
 mod frame_eviction;
