@@ -15,6 +15,7 @@ mod database;
 mod day;
 mod distant;
 mod engines;
+mod files;
 mod fio;
 mod fleet;
 mod floor;
@@ -165,6 +166,8 @@ enum Suite {
     Limits,
     /// The bytes and the memory that push and pull take
     Transfer,
+    /// Listing 100 changed files among 200,000 on a cold host. Needs root, for a loop device
+    Files,
     /// Importing a container image, beside tar and mkfs.ext4
     Import,
     /// What sibling, rebuilt and squashed images cost, and their reads beside a flat image's
@@ -230,6 +233,7 @@ fn main() {
             Suite::Store => large_store::measure(&options, &mut report),
             Suite::Limits => limits::measure(&options, &mut report),
             Suite::Transfer => transfer::costs(&mut report),
+            Suite::Files => files::measure(&options, &mut report),
             Suite::Import => import::measure(&options, &mut report),
             Suite::Images => sharing::images::measure(&options, &mut report),
             Suite::Catalogue => sharing::catalogue::measure(&options, &mut report),
