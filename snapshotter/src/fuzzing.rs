@@ -12,7 +12,7 @@ use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::limits::{MAX_LAYERS, check_disk_size};
 
 use crate::image::fuzzing::copy_to_image;
-pub use crate::image::fuzzing::{Inode, InodeKind, Listing, Unpacked, free_bytes};
+pub use crate::image::fuzzing::{Inode, InodeKind, Listing, Unpacked, free_bytes, read_files};
 use crate::progress::Progress;
 use crate::repository::manifest::Manifest;
 use crate::store::Stores;

@@ -6,7 +6,7 @@ here=$(cd "$(dirname "$0")" && pwd)
 repo=$here/../..
 
 if [ $# -lt 2 ] || [ ! -f "$here/targets/$1.rs" ]; then
-    echo "usage: $0 ext4|layers|manifest|maps|pax|queue|sockets|tar|trim|vhs SECONDS [LIBFUZZER-OPTION...]" >&2
+    echo "usage: $0 ext4|files|layers|manifest|maps|pax|queue|sockets|tar|trim|vhs SECONDS [LIBFUZZER-OPTION...]" >&2
     exit 2
 fi
 target=$1 seconds=$2 work=$repo/target/fuzz

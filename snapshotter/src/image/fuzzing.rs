@@ -1,7 +1,8 @@
-//! Lets the fuzz targets unpack tars, see what came of them, write that as ext4, and trim a disk.
+//! Lets the fuzz targets unpack tars, see what came of them, write that as ext4, trim a disk, and read its files.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
+use std::io;
 use std::ops::Range;
 
 use snapblk_cache::Result;
@@ -14,6 +15,9 @@ use snapblk_cache::model::limits::MAX_DISK_BYTES;
 
 use super::archive::{self, Ending};
 use super::contents::Contents;
+use super::ext4::view::View;
+use super::files::tar::{self, Members};
+use super::files::{compare, lookup, walk};
 use super::node::{Device, Kind, Node};
 use super::tree::{ROOT, Tree};
 use super::{device, ext4};
@@ -142,6 +146,45 @@ pub fn free_bytes(disk: &[u8]) -> Vec<Range<usize>> {
     free.extents.iter().map(bytes_of).collect()
 }
 
+/// Lists and reads the files of a disk, writes them as a tar, and compares them with those of a sound disk of the
+/// same size. Returns whether all of that worked.
+pub fn read_files(sound: &[u8], disk: &[u8]) -> bool {
+    const MAX_MEMORY_BYTES: usize = 4 << 20;
+    let size_bytes = disk.len() as u64;
+    let progress = Progress::silent();
+    let with_view = |read: &dyn Fn(&mut View<'_>) -> Result<()>| {
+        let mut device = InMemory(disk);
+        let view = View::open(&mut device, size_bytes, MAX_MEMORY_BYTES);
+        view.and_then(|mut view| read(&mut view)).is_ok()
+    };
+    let compare_with = |old: &[u8], new: &[u8]| {
+        let mut differing = Vec::new();
+        let blocks = old.chunks(BLOCK_BYTES).zip(new.chunks(BLOCK_BYTES));
+        for (start, (before, after)) in (0..).step_by(BLOCK_BYTES).zip(blocks) {
+            if before != after {
+                differing.push(start..start + BLOCK_BYTES as u64);
+            }
+        }
+        let (mut old, mut new) = (InMemory(old), InMemory(new));
+        let mut old = View::open(&mut old, size_bytes, MAX_MEMORY_BYTES)?;
+        let mut new = View::open(&mut new, size_bytes, MAX_MEMORY_BYTES)?;
+        let members = Members::changes(compare::compare(&mut old, &mut new, &differing)?);
+        tar::write(&mut new, &members, &mut io::sink(), &progress)
+    };
+
+    let results = [
+        with_view(&|view| lookup::list(view, b"/near/..").map(drop)),
+        with_view(&|view| lookup::read(view, b"/far", |_| Ok(())).map(drop)),
+        with_view(&|view| {
+            let members = Members::whole(walk::all_files(view)?);
+            tar::write(view, &members, &mut io::sink(), &progress).map(drop)
+        }),
+        compare_with(sound, disk).is_ok(),
+        compare_with(disk, sound).is_ok(),
+    ];
+    !results.contains(&false)
+}
+
 /// Panics at a read past the end of the disk.
 struct InMemory<'a>(&'a [u8]);
 
@@ -149,6 +192,11 @@ impl device::Device for InMemory<'_> {
     fn read_each(&mut self, offsets: &[u64], length: usize) -> Result<Vec<Vec<u8>>> {
         let read = |&offset: &u64| self.0[index(offset)..][..length].to_vec();
         Ok(offsets.iter().map(read).collect())
+    }
+
+    fn prefetch(&mut self, ranges: &[Range<u64>]) -> Result<()> {
+        assert!(ranges.iter().all(|range| range.end <= self.0.len() as u64));
+        Ok(())
     }
 
     fn has_data(&self, _bytes: Range<u64>) -> bool {
