@@ -145,6 +145,8 @@ struct Image {
     workdir: Option<String>,
     entrypoint: Vec<String>,
     cmd: Vec<String>,
+    user: Option<String>,
+    stop_signal: Option<String>,
 }
 
 impl From<&catalog::Image> for Image {
@@ -156,6 +158,8 @@ impl From<&catalog::Image> for Image {
             workdir: image.workdir.clone(),
             entrypoint: image.entrypoint.clone(),
             cmd: image.cmd.clone(),
+            user: image.user.clone().filter(|user| !user.is_empty()),
+            stop_signal: image.stop_signal.clone(),
         }
     }
 }

@@ -109,6 +109,8 @@ struct RunSettings {
     working_dir: Option<String>,
     entrypoint: Option<Vec<String>>,
     cmd: Option<Vec<String>>,
+    user: Option<String>,
+    stop_signal: Option<String>,
 }
 
 impl Config {
@@ -134,6 +136,8 @@ impl Config {
             workdir: settings.working_dir.filter(|folder| !folder.is_empty()),
             entrypoint: settings.entrypoint.unwrap_or_default(),
             cmd: settings.cmd.unwrap_or_default(),
+            user: Some(settings.user.unwrap_or_default()),
+            stop_signal: settings.stop_signal.filter(|signal| !signal.is_empty()),
         })
     }
 }
