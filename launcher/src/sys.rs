@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use rustix::ioctl::{NoArg, Opcode, Setter};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
-use rustix::process::{Pid, Signal};
+use rustix::process::{Gid, Pid, Signal, Uid};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 
 /// The first and the largest size of the buffer for a user's entry in the password database.
@@ -59,6 +59,30 @@ pub fn lead_session(command: &mut Command, has_terminal: bool) -> &mut Command {
     };
     // SAFETY: the hook makes two system calls, and neither allocates nor locks.
     unsafe { command.pre_exec(hook) }
+}
+
+/// Makes the child run as this user, with this primary group and these supplementary ones.
+pub fn run_as(command: &mut Command, user: u32, group: u32, groups: &[u32]) {
+    let user = Uid::from_raw(user);
+    let group = Gid::from_raw(group);
+    let groups: Vec<Gid> = groups.iter().copied().map(Gid::from_raw).collect();
+    let hook = move || {
+        rustix::thread::set_thread_groups(&groups)?;
+        rustix::thread::set_thread_res_gid(group, group, group)?;
+        rustix::thread::set_thread_res_uid(user, user, user)?;
+        Ok(())
+    };
+    // SAFETY: the hook makes three system calls, and neither allocates nor locks.
+    unsafe { command.pre_exec(hook) };
+}
+
+/// Sends any signal, even a real-time one, to a process group.
+pub fn signal_group(group: Pid, signal: i32) -> io::Result<()> {
+    // SAFETY: the call takes two integers, and touches no memory of ours.
+    if unsafe { libc::killpg(group.as_raw_pid(), signal) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(())
 }
 
 /// Lets a child use the CPU, and the disk, only when nothing else wants them.

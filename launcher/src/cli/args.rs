@@ -16,7 +16,7 @@ use snapblk_snapshotter::jobs::Format;
 use super::export_format::ExportFormat;
 use super::files::Files;
 use super::flags::{
-    AnnotationFlags, FirecrackerFlags, Mount, PolicyFlags, Run, Serve, VmFileFlags,
+    AnnotationFlags, CommandFlags, FirecrackerFlags, Mount, PolicyFlags, Run, Serve, VmFileFlags,
 };
 use super::values;
 use crate::engine::commands::snapshot::With;
@@ -164,6 +164,21 @@ pub enum Command {
     ///
     /// The exit code is that of the command, or 125 if snapblk itself fails.
     Run(Run),
+    /// Run another command in a VM that "run" has started
+    ///
+    /// Any number can run at once. Each starts with the environment, the folder and the user of the
+    /// VM's own command, unless a flag says otherwise.
+    ///
+    /// The exit code is that of the command, 124 after a timeout, or 125 if snapblk itself fails.
+    Exec {
+        /// The disk that the VM runs on
+        disk: Reference,
+        #[command(flatten)]
+        flags: CommandFlags,
+        /// The command to run in the guest
+        #[arg(last = true, required = true)]
+        command: Vec<OsString>,
+    },
     /// Connect to the input and output of a VM that "run --detach" has started
     ///
     /// Press Ctrl-], or send a signal, to disconnect and leave the VM running. If the VM's command
@@ -174,8 +189,8 @@ pub enum Command {
     },
     /// Stop a VM that "run" has started
     ///
-    /// The VM's command gets SIGTERM and SIGHUP, and is killed if it still runs 10 seconds later.
-    /// This returns once all writes are durable, and a persistent disk has been pushed.
+    /// The VM's command gets its image's STOPSIGNAL, or else SIGTERM and SIGHUP. It is killed if it
+    /// still runs 10 seconds later. This returns once all writes are durable, and a persistent disk has been pushed.
     Stop {
         /// The disk that the VM runs on
         disk: Reference,

@@ -324,6 +324,7 @@ pub fn dispatch(
         Command::Serve(_)
         | Command::Mount(_)
         | Command::Run(_)
+        | Command::Exec { .. }
         | Command::Attach { .. }
         | Command::Daemon
         | Command::Helper { .. }

@@ -7,6 +7,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgGroup, Args};
 use snapblk_backend::{CacheMode, Optimization};
 use snapblk_cache::Result;
@@ -22,7 +23,7 @@ use crate::engine::commands::create::Recipe;
 use crate::engine::images::Source;
 use crate::engine::memory::VmFiles;
 use crate::engine::persist::milliseconds;
-use crate::vm::run::RunOptions;
+use crate::vm::run::{CommandOptions, RunOptions};
 use crate::vm::vmm::{Machine, VmmKind, VolumeRequest};
 
 #[derive(Debug, Args)]
@@ -205,6 +206,36 @@ pub struct Serve {
     pub drive_id: Option<String>,
 }
 
+// The flags that `run` and `exec` share.
+#[derive(Debug, Args)]
+pub struct CommandFlags {
+    /// Set a variable in the command's environment. Repeat the flag for more variables
+    #[arg(long, value_name = "KEY=VALUE", value_parser = values::variable)]
+    env: Vec<String>,
+    /// The folder to start the command in [default: the container image's, else /]
+    #[arg(long, value_name = "DIR", value_parser = values::guest_folder)]
+    workdir: Option<String>,
+    /// Run the command as USER[:GROUP], each a name in the guest or an ID. The word "image" means
+    /// the container image's USER [default: root]
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
+    user: Option<String>,
+    /// Kill the command and its process group after this time, such as 30s, and exit with 124
+    #[arg(long, value_name = "T", value_parser = values::period)]
+    timeout: Option<Duration>,
+}
+
+impl CommandFlags {
+    pub fn for_command(self, words: Vec<OsString>) -> CommandOptions {
+        CommandOptions {
+            words,
+            env: self.env,
+            workdir: self.workdir,
+            user: self.user,
+            timeout: self.timeout,
+        }
+    }
+}
+
 #[derive(Debug, Args)]
 pub struct Run {
     /// The disk to run the VM on
@@ -264,7 +295,9 @@ pub struct Run {
     /// "suspend" to reach it
     #[arg(long, short)]
     pub detach: bool,
-    /// The command to run as root in the guest [default: the command that was suspended, else the
+    #[command(flatten)]
+    pub command_flags: CommandFlags,
+    /// The command to run in the guest [default: the command that was suspended, else the
     /// container image's command, else a shell]
     #[arg(last = true)]
     pub command: Vec<OsString>,
@@ -292,7 +325,7 @@ impl From<Run> for RunOptions {
             always_boots: run.boot,
             prefetch: run.prefetch,
             policy,
-            command: run.command,
+            command: run.command_flags.for_command(run.command),
         }
     }
 }

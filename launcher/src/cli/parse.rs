@@ -13,7 +13,7 @@ use super::files::Files;
 use super::output::Output;
 use super::stdio;
 
-/// `run` and `attach` exit with the status of the guest's command, and with this if snapblk fails.
+/// `run`, `exec` and `attach` exit with the status of the guest's command, and with this if snapblk fails.
 pub const RUN_FAILED: u8 = 125;
 
 /// This process's arguments, without the program's name.
@@ -62,12 +62,15 @@ fn check_not_empty(matches: &ArgMatches, flag: &str) -> Result<(), clap::Error> 
 fn output_for(cli: &Cli) -> Output {
     let stdout_has_data = match &cli.command {
         Command::Run(run) => !run.detach,
-        Command::Attach { .. } => true,
+        Command::Exec { .. } | Command::Attach { .. } => true,
         Command::Files(Files::Cat { .. }) => true,
         Command::Export { file, .. } => stdio::is_stdout(file),
         _ => false,
     };
-    let runs_guest = matches!(cli.command, Command::Run(_) | Command::Attach { .. });
+    let runs_guest = matches!(
+        cli.command,
+        Command::Run(_) | Command::Exec { .. } | Command::Attach { .. }
+    );
     Output {
         json: cli.global.json,
         quiet: cli.global.quiet,
@@ -81,7 +84,7 @@ fn report_usage_error(error: &clap::Error) -> ExitCode {
     // The words after "--" belong to the guest's command.
     let words: Vec<OsString> = arguments().take_while(|word| word != "--").collect();
     let has_flag = |flag: &str| words.iter().any(|word| word == flag);
-    let runs_guest = names_run_or_attach();
+    let runs_guest = names_guest_command();
 
     if has_flag("--json") {
         let is_detached = has_flag("--detach") || has_flag("-d");
@@ -103,9 +106,9 @@ fn report_usage_error(error: &clap::Error) -> ExitCode {
     }
 }
 
-fn names_run_or_attach() -> bool {
+fn names_guest_command() -> bool {
     match Cli::command().ignore_errors(true).try_get_matches() {
-        Ok(matches) => matches!(matches.subcommand_name(), Some("run" | "attach")),
+        Ok(matches) => matches!(matches.subcommand_name(), Some("run" | "exec" | "attach")),
         Err(_) => false,
     }
 }

@@ -75,6 +75,21 @@ pub fn drive_id(text: &str) -> Result<String, String> {
     Ok(text.into())
 }
 
+/// An environment variable, as `KEY=VALUE`.
+pub fn variable(text: &str) -> Result<String, String> {
+    match text.split_once('=') {
+        Some((key, _)) if !key.is_empty() => Ok(text.into()),
+        _ => Err("write the variable as KEY=VALUE".into()),
+    }
+}
+
+pub fn guest_folder(text: &str) -> Result<String, String> {
+    if !text.starts_with('/') {
+        return Err("write an absolute path in the guest, such as /work".into());
+    }
+    Ok(text.into())
+}
+
 /// `DISK=SNAPSHOT`.
 pub fn with(text: &str) -> Result<With, String> {
     let Some((disk, snapshot)) = text.split_once('=') else {

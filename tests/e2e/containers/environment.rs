@@ -48,6 +48,8 @@ fn a_guest_shows_a_program_what_runc_shows_it() {
     let mut spec: Value = serde_json::from_slice(&std::fs::read(&config).unwrap()).unwrap();
     spec["process"]["terminal"] = false.into();
     spec["process"]["args"] = ["sh", "-ec", PROBE].into_iter().collect();
+    // Docker also makes the primary group a supplementary one, which umoci does not.
+    spec["process"]["user"]["additionalGids"] = [0].into_iter().collect();
     std::fs::write(config, spec.to_string()).unwrap();
 
     let under_runc = host.shell("runc --root runc run --bundle bundle snapblk-test-$$");

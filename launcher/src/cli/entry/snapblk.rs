@@ -59,6 +59,15 @@ fn run_command(cli: Cli, output: Output) -> Result<ExitCode> {
         }
         Command::Run(run) if run.detach => run_detached(global, run, output),
         Command::Run(run) => run_vm(global, run, None),
+        Command::Exec {
+            disk,
+            flags,
+            command,
+        } => {
+            let options = flags.for_command(command);
+            let status = vm::run::exec::exec(&open_host(global)?, &disk, &options)?;
+            Ok(ExitCode::from(status))
+        }
         Command::Attach { disk } => {
             let status = vm::run::control::attach(&open_host(global)?, &disk)?;
             Ok(ExitCode::from(status))

@@ -1,21 +1,27 @@
-//! Runs the user's command in the guest, on pipes or on a terminal.
+//! Runs a user's command in the guest, on pipes or on a terminal.
 
 use std::ffi::OsStr;
-use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::fs::File;
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::fchown;
 use std::path::Path;
 use std::process;
+use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
-use std::thread::{self, JoinHandle};
+use std::thread;
+use std::time::Duration;
 
-use rustix::process::{Pid, Signal};
+use rustix::process::Pid;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, Winsize};
-use snapblk_cache::{Context, Result};
+use snapblk_cache::{Code, Result};
 
-use super::connection::HostWriter;
-use super::protocol::{Frame, MAX_DATA_BYTES, Start, WindowSize};
+use super::children::{Child, Children};
+use super::output::{Output, Sink};
+use super::protocol::{Frame, Start, WindowSize};
+use super::user::{self, User};
 use crate::sys;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -23,49 +29,65 @@ const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/s
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
+/// The parts of a command that has been started. Different threads act on them.
 pub struct Command {
+    pub controls: Controls,
     pub process: Process,
+    pub output: Output,
+}
+
+/// What the host can do to a command.
+pub struct Controls {
+    /// `None` if the command has failed to start.
+    group: Option<Pid>,
     /// Leads to the thread that writes the command's input, until the input ends.
     input: Option<Sender<Vec<u8>>>,
     /// The master side of the command's terminal.
     terminal: Option<File>,
-    output_threads: Vec<JoinHandle<()>>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Process {
-    Started(Pid),
-    FailedToStart { exit_status: u8 },
-}
-
-/// Our side of a command's standard input, output and error.
-struct Streams {
-    input: File,
-    terminal: Option<File>,
-    output_threads: Vec<JoinHandle<()>>,
+    Started {
+        child: Child,
+        timeout: Option<Duration>,
+    },
+    FailedToStart {
+        exit_status: u8,
+    },
 }
 
 impl Command {
     /// A program that cannot be run is no error here. It is reported as a shell would report it.
-    pub fn start(start: &Start, host: &HostWriter) -> Result<Self> {
-        let mut command = build_command(start)?;
-        let mut streams = match &start.terminal {
-            Some(terminal) => attach_terminal(&mut command, terminal.window, host)?,
-            None => attach_pipes(&mut command, host)?,
-        };
-        let has_terminal = streams.terminal.is_some();
+    pub fn start(start: &Start, children: &Children, sink: Sink) -> Result<Self> {
+        let user = user::find(start.user.as_deref().unwrap_or_default())?;
+        let mut command = build_command(start, &user)?;
 
-        let process = match sys::lead_session(&mut command, has_terminal).spawn() {
-            Ok(child) => Process::Started(Pid::from_child(&child)),
+        let output = Output::new(Arc::clone(&sink))?;
+        let stdin = match &start.terminal {
+            Some(terminal) => attach_terminal(&mut command, terminal.window, &user, &output)?,
+            None => attach_pipes(&mut command, &user, &output)?,
+        };
+        let has_terminal = start.terminal.is_some();
+        let mut controls = Controls {
+            group: None,
+            terminal: has_terminal.then(|| stdin.try_clone()).transpose()?,
+            input: Some(forward_input(stdin, sink)?),
+        };
+
+        sys::lead_session(&mut command, has_terminal);
+        sys::run_as(&mut command, user.id, user.group, &user.groups);
+        let process = match children.spawn(&mut command) {
+            Ok(child) => {
+                controls.group = Some(child.pid);
+                let timeout = start.timeout;
+                Process::Started { child, timeout }
+            }
             Err(error) => {
                 let program = command.get_program();
                 let newline = if has_terminal { "\r\n" } else { "\n" };
-                let text =
-                    format!("snapblk: cannot run {program:?} in the guest: {error}{newline}");
-                // Sending waits until the greeting has been answered, so it needs a thread.
-                let thread = forward_output(io::Cursor::new(text), Frame::Errors, host);
-                streams.output_threads.push(thread);
-
+                output.report(format!(
+                    "snapblk: cannot run {program:?} in the guest: {error}{newline}"
+                ))?;
                 let exit_status = match error.kind() {
                     io::ErrorKind::NotFound => NOT_FOUND,
                     _ => CANNOT_RUN,
@@ -74,13 +96,24 @@ impl Command {
             }
         };
         Ok(Self {
+            controls,
             process,
-            input: Some(forward_input(streams.input, host)),
-            terminal: streams.terminal,
-            output_threads: streams.output_threads,
+            output,
         })
     }
+}
 
+impl Process {
+    /// Returns the exit status, or `None` if the guest has shut down first.
+    pub fn wait(self) -> Option<u8> {
+        match self {
+            Self::Started { child, timeout } => child.wait(timeout),
+            Self::FailedToStart { exit_status } => Some(exit_status),
+        }
+    }
+}
+
+impl Controls {
     pub fn has_terminal(&self) -> bool {
         self.terminal.is_some()
     }
@@ -100,30 +133,18 @@ impl Command {
                     resize(terminal, size);
                 }
             }
-            Frame::Signal(number) => self.signal(number),
+            Frame::Signal(number) => {
+                if let Some(group) = self.group {
+                    // The command may have exited already.
+                    let _ = sys::signal_group(group, number);
+                }
+            }
             _ => {}
-        }
-    }
-
-    fn signal(&self, number: i32) {
-        if let Process::Started(pid) = self.process
-            && let Some(signal) = Signal::from_named_raw(number)
-        {
-            // The command may have exited already.
-            let _ = rustix::process::kill_process_group(pid, signal);
-        }
-    }
-
-    /// Waits until all of the command's output has been sent. Call it once every process has ended.
-    pub fn drain(self) {
-        for thread in self.output_threads {
-            // A thread that has panicked has nothing more to send either.
-            let _ = thread.join();
         }
     }
 }
 
-fn build_command(start: &Start) -> Result<process::Command> {
+fn build_command(start: &Start, user: &User) -> Result<process::Command> {
     let program = match start.command.first() {
         Some(program) => program,
         None if Path::new("/bin/bash").exists() => OsStr::new("/bin/bash"),
@@ -132,69 +153,75 @@ fn build_command(start: &Start) -> Result<process::Command> {
     let mut command = process::Command::new(program);
     command.args(start.command.iter().skip(1));
 
+    let system = rustix::system::uname();
     command
         .env_clear()
         .env("PATH", DEFAULT_PATH)
-        .env("HOME", "/root");
+        .env("HOME", &user.home)
+        .env("HOSTNAME", OsStr::from_bytes(system.nodename().to_bytes()));
+    if let Some(terminal) = &start.terminal {
+        command.env("TERM", &terminal.kind);
+    }
     for variable in &start.env {
         if let Some((name, value)) = variable.split_once('=') {
             command.env(name, value);
         }
     }
-    if let Some(terminal) = &start.terminal {
-        command.env("TERM", &terminal.kind);
-    }
 
-    if let Some(folder) = &start.workdir
-        && !folder.is_empty()
-    {
-        fs::create_dir_all(folder)
-            .context(|| format!("cannot make the image's WORKDIR, {folder:?}"))?;
+    if let Some(folder) = start.folder() {
+        if !Path::new(folder).is_dir() {
+            return Err(Code::NotFound.error(format!(
+                "there is no folder {folder} to start in; make it, or give another --workdir"
+            )));
+        }
         command.current_dir(folder);
     }
     Ok(command)
 }
 
-fn attach_pipes(command: &mut process::Command, host: &HostWriter) -> io::Result<Streams> {
-    let (stdin_reader, stdin_writer) = io::pipe()?;
-    let (stdout_reader, stdout_writer) = io::pipe()?;
-    let (stderr_reader, stderr_writer) = io::pipe()?;
+/// Returns our end of the command's input.
+fn attach_pipes(command: &mut process::Command, user: &User, output: &Output) -> io::Result<File> {
+    let (stdin_reader, stdin_writer) = pipe_for(user)?;
+    let (stdout_reader, stdout_writer) = pipe_for(user)?;
+    let (stderr_reader, stderr_writer) = pipe_for(user)?;
     command
         .stdin(stdin_reader)
         .stdout(stdout_writer)
         .stderr(stderr_writer);
 
-    Ok(Streams {
-        input: OwnedFd::from(stdin_writer).into(),
-        terminal: None,
-        output_threads: vec![
-            forward_output(stdout_reader, Frame::Output, host),
-            forward_output(stderr_reader, Frame::Errors, host),
-        ],
-    })
+    output.forward(stdout_reader, Frame::Output)?;
+    output.forward(stderr_reader, Frame::Errors)?;
+    Ok(stdin_writer)
 }
 
+/// Only a pipe's owner can open it again, by a path such as `/dev/stdout`.
+fn pipe_for(user: &User) -> io::Result<(File, File)> {
+    let (reader, writer) = io::pipe()?;
+    fchown(&reader, Some(user.id), None)?;
+    Ok((OwnedFd::from(reader).into(), OwnedFd::from(writer).into()))
+}
+
+/// Returns the master side of the terminal.
 fn attach_terminal(
     command: &mut process::Command,
     size: WindowSize,
-    host: &HostWriter,
-) -> io::Result<Streams> {
+    user: &User,
+    output: &Output,
+) -> io::Result<File> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let master = File::from(pty::openpt(flags)?);
     pty::unlockpt(&master)?;
     resize(&master, size);
 
     let peer = pty::ioctl_tiocgptpeer(&master, flags)?;
+    fchown(&peer, Some(user.id), None)?;
     command
         .stdin(peer.try_clone()?)
         .stdout(peer.try_clone()?)
         .stderr(peer);
 
-    Ok(Streams {
-        input: master.try_clone()?,
-        terminal: Some(master.try_clone()?),
-        output_threads: vec![forward_output(master, Frame::Output, host)],
-    })
+    output.forward(master.try_clone()?, Frame::Output)?;
+    Ok(master)
 }
 
 fn resize(terminal: &File, size: WindowSize) {
@@ -209,33 +236,15 @@ fn resize(terminal: &File, size: WindowSize) {
 }
 
 /// Writes input on a thread of its own, so that a command that does not read still gets signals.
-fn forward_input(mut stdin: File, host: &HostWriter) -> Sender<Vec<u8>> {
+fn forward_input(mut stdin: File, sink: Sink) -> io::Result<Sender<Vec<u8>>> {
     let (sender, receiver) = mpsc::channel::<Vec<u8>>();
-    let host = host.clone();
-    thread::spawn(move || {
+    thread::Builder::new().spawn(move || {
         for bytes in receiver {
             if stdin.write_all(&bytes).is_err() {
                 return;
             }
-            host.send(&Frame::InputTaken);
+            sink(&Frame::InputTaken);
         }
-    });
-    sender
-}
-
-/// Starts a thread that sends all of `output` to the host.
-fn forward_output(
-    mut output: impl Read + Send + 'static,
-    to_frame: fn(Vec<u8>) -> Frame,
-    host: &HostWriter,
-) -> JoinHandle<()> {
-    let host = host.clone();
-    thread::spawn(move || {
-        let mut buffer = vec![0; MAX_DATA_BYTES];
-        while let Ok(length) = output.read(&mut buffer)
-            && length > 0
-        {
-            host.send(&to_frame(buffer[..length].to_vec()));
-        }
-    })
+    })?;
+    Ok(sender)
 }

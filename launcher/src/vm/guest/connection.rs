@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use rustix::net::SocketFlags;
 
-use super::protocol::{Frame, USE_VSOCK, VSOCK_PORT};
+use super::protocol::{Frame, OUTPUT_WINDOW, USE_VSOCK, VSOCK_PORT};
+use super::sender::FrameSender;
 use crate::sys;
 
 const ACCEPT_RETRY_INTERVAL: Duration = Duration::from_millis(100);
@@ -35,7 +36,10 @@ struct Shared {
 #[derive(Default)]
 struct State {
     /// `None` from a suspend until the next greeting.
-    host: Option<File>,
+    host: Option<FrameSender>,
+    /// How many more frames of output the host has room for, if it counts them. One that does can
+    /// always read the connection, so a slow console holds up no stream.
+    output_credits: Option<usize>,
     /// The number of the only command whose frames are sent.
     current_command: u32,
 }
@@ -43,17 +47,30 @@ struct State {
 impl HostWriter {
     /// Waits while there is no connection. Once a later command has started, the frame is dropped.
     pub fn send(&self, frame: &Frame) {
+        let is_output = matches!(frame, Frame::Output(_) | Frame::Errors(_));
         let mut state = self.state();
         while state.current_command == self.command {
-            let Some(host) = &mut state.host else {
+            let must_wait = is_output && state.output_credits == Some(0);
+            let Some(host) = state.host.as_ref().filter(|_| !must_wait) else {
                 state = self.shared.changed.wait(state).expect("no sender panics");
                 continue;
             };
-            if frame.write(host).is_ok() {
+            if host.send(frame) {
+                if is_output && let Some(credits) = &mut state.output_credits {
+                    *credits -= 1;
+                }
                 return;
             }
             state.host = None;
         }
+    }
+
+    /// Lets one more frame of output be sent.
+    pub fn output_taken(&self) {
+        if let Some(credits) = &mut self.state().output_credits {
+            *credits += 1;
+        }
+        self.shared.changed.notify_all();
     }
 
     /// Makes this handle that of a new command. From now on, its earlier clones send nothing.
@@ -63,19 +80,19 @@ impl HostWriter {
         self.shared.changed.notify_all();
     }
 
-    /// Sends `first` on a new connection, and then lets the waiting senders go on.
-    pub fn reconnect(&self, mut host: File, first: &Frame) {
-        let is_connected = first.write(&mut host).is_ok();
-        self.state().host = is_connected.then_some(host);
+    /// Lets the waiting senders go on, on a connection whose greeting has been answered.
+    pub fn reconnect(&self, host: FrameSender, counts_output: bool) {
+        let mut state = self.state();
+        state.host = Some(host);
+        state.output_credits = counts_output.then_some(OUTPUT_WINDOW);
         self.shared.changed.notify_all();
     }
 
     /// Ends the connection between two frames, so that none is lost.
     pub fn park(&self) {
         let mut state = self.state();
-        if let Some(mut host) = state.host.take() {
-            // If this fails, the host has hung up already.
-            let _ = Frame::Parked.write(&mut host);
+        if let Some(host) = state.host.take() {
+            host.end_with(&Frame::Parked);
         }
     }
 

@@ -2,16 +2,23 @@
 //!
 //! It tells the host that the guest is up, runs a command on the disk, and leaves the filesystem
 //! clean before it reports the exit status. A resume may bring another command, which then takes
-//! the place of the first.
+//! the place of the first. Meanwhile it does the tasks of other commands, such as `exec`.
 
+mod children;
 mod command;
 mod connection;
 mod container;
+mod exec;
 mod growth;
 mod hosts;
+mod output;
 pub mod protocol;
+pub mod sender;
 mod session;
+pub mod streams;
 mod system;
+mod tasks;
+mod user;
 mod volumes;
 
 use std::convert::Infallible;
@@ -20,6 +27,7 @@ use std::io;
 use rustix::system::RebootCommand;
 
 use self::protocol::Frame;
+use self::sender::FrameSender;
 use self::session::Session;
 
 /// The script that the kernel runs first. It ends by running this binary as `guest-init`.
@@ -47,10 +55,12 @@ fn serve_host() -> io::Result<Infallible> {
     let (mut host, listener) = connection::connect()?;
     Frame::Hello.write(&mut host)?;
 
-    let session = Session::default();
+    let session = Session::new();
     loop {
         match Frame::read(&mut host) {
-            Ok(Frame::Greet(greeting)) => session.greet(&greeting, host.try_clone()?),
+            Ok(Frame::Greet(greeting) | Frame::GreetWithLimits(greeting)) => {
+                session.greet(&greeting, &FrameSender::new(host.try_clone()?));
+            }
             // This goes unanswered, so that the host reads the exit status and takes no snapshot.
             Ok(Frame::Park) if session.is_ending() => {}
             Ok(Frame::Park) | Err(_) => {
@@ -58,7 +68,7 @@ fn serve_host() -> io::Result<Infallible> {
                 drop(host);
                 host = listener.accept();
             }
-            Ok(frame) => session.pass_to_command(frame),
+            Ok(frame) => session.handle(frame),
         }
     }
 }

@@ -5,10 +5,13 @@
 //!
 //! The guest is not trusted. Its init lives on in each suspended VM, so every later release must
 //! speak [`VERSION`] to it, and no name that is serialized here may change.
+//!
+//! An init or a host of the first release hangs up on a frame that it does not know. So each side
+//! first says that it has streams, with [`Greeting::open_streams`] and [`Frame::HasStreams`].
 
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 use snapblk_cache::model::id::random_bits;
@@ -25,6 +28,14 @@ pub const VSOCK_PORT: u32 = 1077;
 pub const MAX_DATA_BYTES: usize = 32 << 10;
 /// How many frames of input the host may send before the guest has taken the first.
 pub const INPUT_WINDOW: usize = 8;
+/// How many frames of output a guest may send to a host that has streams, before that has taken the first.
+pub const OUTPUT_WINDOW: usize = 8;
+/// The most bytes of a stream in one frame.
+pub const MAX_CHUNK_BYTES: usize = 64 << 10;
+/// The exit status of a command that has outlasted its timeout.
+pub const TIMED_OUT: u8 = 124;
+/// The most that is shown of a guest's message.
+const MAX_MESSAGE_CHARACTERS: usize = 4096;
 /// Room for the longest command line that Linux runs, as JSON.
 const MAX_FRAME_BYTES: usize = 16 << 20;
 
@@ -32,6 +43,10 @@ const INPUT_TAG: u8 = 0;
 const OUTPUT_TAG: u8 = 1;
 const ERRORS_TAG: u8 = 2;
 const JSON_TAG: u8 = 3;
+/// The body is the stream's ID, and then the bytes.
+const STREAM_TAG: u8 = 4;
+
+pub type StreamId = u128;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -45,18 +60,33 @@ pub enum Frame {
     // These come from the host.
     /// The first frame on each connection.
     Greet(Box<Greeting>),
+    /// The same for a command with a user or a timeout, which the first release would ignore in a `Greet`.
+    GreetWithLimits(Box<Greeting>),
     /// Asks the guest to end the connection between two frames, since a suspend will break it.
     Park,
     /// Bytes for the command's standard input.
+    #[serde(skip)]
     Input(Vec<u8>),
     InputEnded,
     Resize(WindowSize),
     /// A signal for the command's process group.
     Signal(i32),
+    /// One frame of output has been passed on, so the guest may send another.
+    OutputTaken,
+    StreamOpened(StreamId, Box<Task>),
+
+    // These come from both sides.
+    #[serde(skip)]
+    StreamData(StreamId, Vec<u8>),
+    /// Part of the stream's window has been read, and may be filled again.
+    StreamTaken(StreamId),
+    StreamClosed(StreamId),
 
     // These come from the guest.
     /// The guest has booted. It says this once, before the first greeting.
     Hello,
+    /// Comes before the answer to a greeting that has [`Greeting::open_streams`].
+    HasStreams,
     /// The answer to a greeting.
     Running {
         has_terminal: bool,
@@ -66,13 +96,22 @@ pub enum Frame {
     /// One frame of input has been written to the command, so the host may send another.
     InputTaken,
     /// Bytes from the command's standard output, or from its terminal.
+    #[serde(skip)]
     Output(Vec<u8>),
     /// Bytes from the command's standard error.
+    #[serde(skip)]
     Errors(Vec<u8>),
     /// The command has ended with this status, and the filesystem is clean.
     Exit(u8),
     /// The init itself has failed, for this reason.
     Failed(String),
+}
+
+/// What a stream is for. Its bytes are frames too, which `run` passes on unread.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Task {
+    /// Runs a command. The stream carries the same frames as the console of the guest's own command.
+    Exec(Start),
 }
 
 /// What a guest needs to know after a boot or a resume.
@@ -84,6 +123,9 @@ pub struct Greeting {
     pub seed: [u8; 16],
     /// A command to start. Without one, the command that is running goes on.
     pub start: Option<Start>,
+    /// The streams that go on from an earlier connection. This is `None` from a host without streams.
+    #[serde(default)]
+    pub open_streams: Option<Vec<StreamId>>,
 }
 
 impl Greeting {
@@ -94,12 +136,13 @@ impl Greeting {
             now: SystemTime::now(),
             seed: random_bits().to_le_bytes(),
             start,
+            open_streams: None,
         }
     }
 }
 
 /// A command, and what to run it with.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Start {
     /// The program and its arguments. If this is empty, a shell runs.
     pub command: Vec<OsString>,
@@ -115,6 +158,34 @@ pub struct Start {
     /// Like the volumes, this counts only for the first command.
     #[serde(default)]
     pub disk: DiskFacts,
+    /// `USER[:GROUP]`, each a name or an ID. The default is root.
+    #[serde(default)]
+    pub user: Option<String>,
+    /// After this long, the command's process group is killed.
+    #[serde(default)]
+    pub timeout: Option<Duration>,
+}
+
+impl Start {
+    /// Takes the environment, the folder and the user of `base`, as far as this does not set them.
+    #[must_use]
+    pub fn inherit(self, base: Self) -> Self {
+        Self {
+            env: [base.env, self.env].concat(),
+            workdir: self.workdir.or(base.workdir),
+            user: self.user.or(base.user),
+            ..self
+        }
+    }
+
+    /// The folder to start in, if it names one.
+    pub fn folder(&self) -> Option<&str> {
+        self.workdir.as_deref().filter(|folder| !folder.is_empty())
+    }
+
+    pub fn has_limits(&self) -> bool {
+        self.user.is_some() || self.timeout.is_some()
+    }
 }
 
 /// What only the host knows of the disk.
@@ -166,6 +237,11 @@ impl Frame {
             Self::Input(bytes) => write_frame(writer, INPUT_TAG, bytes),
             Self::Output(bytes) => write_frame(writer, OUTPUT_TAG, bytes),
             Self::Errors(bytes) => write_frame(writer, ERRORS_TAG, bytes),
+            Self::StreamData(id, bytes) => write_frame(
+                writer,
+                STREAM_TAG,
+                &[&id.to_le_bytes(), &bytes[..]].concat(),
+            ),
             other => write_frame(writer, JSON_TAG, &serde_json::to_vec(other)?),
         }
     }
@@ -176,7 +252,12 @@ impl Frame {
         let header: Header = zerocopy::transmute!(bytes);
 
         let body_bytes = header.body_bytes.get() as usize;
-        if body_bytes > MAX_FRAME_BYTES {
+        let max_bytes = match header.tag {
+            INPUT_TAG | OUTPUT_TAG | ERRORS_TAG => MAX_DATA_BYTES,
+            STREAM_TAG => size_of::<StreamId>() + MAX_CHUNK_BYTES,
+            _ => MAX_FRAME_BYTES,
+        };
+        if body_bytes > max_bytes {
             return Err(io::ErrorKind::InvalidData.into());
         }
         let mut body = vec![0; body_bytes];
@@ -186,6 +267,10 @@ impl Frame {
             INPUT_TAG => Self::Input(body),
             OUTPUT_TAG => Self::Output(body),
             ERRORS_TAG => Self::Errors(body),
+            STREAM_TAG => {
+                let (id, bytes) = body.split_first_chunk().ok_or(io::ErrorKind::InvalidData)?;
+                Self::StreamData(StreamId::from_le_bytes(*id), bytes.to_vec())
+            }
             _ => serde_json::from_slice(&body)?,
         })
     }
@@ -203,6 +288,18 @@ fn write_frame(writer: &mut impl Write, tag: u8, body: &[u8]) -> io::Result<()> 
 /// The exit status that a shell reports for a command that this signal has killed.
 pub fn status_of_signal(signal: i32) -> u8 {
     u8::try_from(128 + signal).unwrap_or(u8::MAX)
+}
+
+/// Makes a guest's message safe to show on a terminal.
+pub fn printable(message: &str) -> String {
+    let mut text = String::new();
+    for character in message.chars().take(MAX_MESSAGE_CHARACTERS) {
+        match character {
+            '"' | '\'' | '\\' => text.push(character),
+            _ => text.extend(character.escape_debug()),
+        }
+    }
+    text
 }
 
 #[cfg(test)]

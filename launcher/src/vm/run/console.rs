@@ -3,15 +3,18 @@
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 
-use signal_hook::consts::{SIGPIPE, SIGWINCH};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGWINCH};
 use signal_hook::iterator::Signals;
+use signal_hook::low_level::emulate_default_handler;
 
-use super::terminal;
+use super::terminal::{self, SavedTerminal};
 use crate::vm::guest::protocol::{Frame, INPUT_WINDOW, MAX_DATA_BYTES};
+use crate::vm::guest::sender::FrameSender;
 
 /// Ctrl-], with which a visitor on a terminal leaves.
 const LEAVE_KEY: u8 = 0x1d;
@@ -21,6 +24,8 @@ const LEAVE_KEY: u8 = 0x1d;
 pub enum Role {
     /// The `run` that started it. The end of our input, and of our output, are the command's too.
     Owner,
+    /// The `exec` that started it. It is like an owner, and also passes on its own signals.
+    Exec,
     /// An `attach`. The command outlives us.
     Visitor,
 }
@@ -29,7 +34,11 @@ pub enum Role {
 pub enum Ending {
     CommandExited(u8),
     RunFailed(String),
-    /// The connection has ended before the command.
+    /// A visitor has chosen to leave.
+    Left,
+    /// The connection has been silent for longer than its read timeout.
+    TimedOut,
+    /// The other side has ended the connection before the command.
     Disconnected,
 }
 
@@ -37,10 +46,21 @@ pub enum Ending {
 ///
 /// This may leave the terminal in raw mode, so the caller must hold a `SavedTerminal`.
 pub fn relay(mut supervisor: UnixStream, role: Role) -> io::Result<Ending> {
-    let sender = FrameSender::new(supervisor.try_clone()?);
+    let sender = Connection::new(&supervisor)?;
+    match role {
+        Role::Owner => {}
+        Role::Exec => forward_signals(sender.clone())?,
+        Role::Visitor => leave_on_signal(sender.clone())?,
+    }
     let mut input_credits: Option<SyncSender<()>> = None;
 
-    while let Ok(frame) = Frame::read(&mut supervisor) {
+    loop {
+        let frame = match Frame::read(&mut supervisor) {
+            Ok(frame) => frame,
+            Err(_) if sender.has_left() => return Ok(Ending::Left),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(Ending::TimedOut),
+            Err(_) => return Ok(Ending::Disconnected),
+        };
         let mut written = Ok(());
         match frame {
             Frame::Output(bytes) => written = write_stdout(&bytes),
@@ -58,18 +78,47 @@ pub fn relay(mut supervisor: UnixStream, role: Role) -> io::Result<Ending> {
             }
             Frame::Exit(status) => return Ok(Ending::CommandExited(status)),
             Frame::Failed(why) => return Ok(Ending::RunFailed(why)),
-            _ => break,
+            _ => return Ok(Ending::Disconnected),
         }
 
         if written.is_err() {
             match role {
                 // The command gets what it would get for writing to a closed pipe itself.
-                Role::Owner => sender.send(&Frame::Signal(SIGPIPE)),
-                Role::Visitor => break,
+                Role::Owner | Role::Exec => sender.send(&Frame::Signal(SIGPIPE)),
+                Role::Visitor => return Ok(Ending::Left),
             }
         }
     }
-    Ok(Ending::Disconnected)
+}
+
+/// Passes the first signal on to the command. The second ends this process, and so kills the command.
+fn forward_signals(sender: Connection) -> io::Result<()> {
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP, SIGQUIT])?;
+    let saved_terminal = SavedTerminal::save();
+    thread::spawn(move || {
+        let mut signals = signals.forever();
+        if let Some(first) = signals.next() {
+            // A guest that has stopped reading must not keep us from the second signal.
+            thread::spawn(move || sender.send(&Frame::Signal(first)));
+        }
+        if let Some(second) = signals.next() {
+            drop(saved_terminal);
+            // This fails only for a signal that it does not know.
+            let _ = emulate_default_handler(second);
+        }
+    });
+    Ok(())
+}
+
+/// Makes a signal end the console in order, so that the terminal is restored.
+fn leave_on_signal(sender: Connection) -> io::Result<()> {
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
+    thread::spawn(move || {
+        for _ in signals.forever() {
+            sender.leave();
+        }
+    });
+    Ok(())
 }
 
 fn write_stdout(bytes: &[u8]) -> io::Result<()> {
@@ -80,7 +129,7 @@ fn write_stdout(bytes: &[u8]) -> io::Result<()> {
 /// Starts the thread that sends our input. Returns where to grant it credit for one more frame.
 ///
 /// The credits keep little input under way, so that a signal never has to queue behind much of it.
-fn start_input(sender: &FrameSender, role: Role, has_terminal: bool) -> io::Result<SyncSender<()>> {
+fn start_input(sender: &Connection, role: Role, has_terminal: bool) -> io::Result<SyncSender<()>> {
     let shares_terminal = has_terminal && terminal::is_present();
     if shares_terminal {
         share_terminal(sender.clone())?;
@@ -98,7 +147,7 @@ fn start_input(sender: &FrameSender, role: Role, has_terminal: bool) -> io::Resu
         if !terminal::is_in_background() {
             forward_input(&sender, &credits, can_leave_by_key);
         }
-        if role == Role::Owner {
+        if role != Role::Visitor {
             sender.send(&Frame::InputEnded);
         }
     });
@@ -106,7 +155,7 @@ fn start_input(sender: &FrameSender, role: Role, has_terminal: bool) -> io::Resu
 }
 
 /// From here on, keys go to the guest as they are typed, and so does each new size of the window.
-fn share_terminal(sender: FrameSender) -> io::Result<()> {
+fn share_terminal(sender: Connection) -> io::Result<()> {
     let mut resizes = Signals::new([SIGWINCH])?;
     terminal::enter_raw_mode()?;
 
@@ -120,7 +169,7 @@ fn share_terminal(sender: FrameSender) -> io::Result<()> {
 }
 
 /// Sends one frame of input for each credit, until the input ends.
-fn forward_input(sender: &FrameSender, credits: &Receiver<()>, can_leave_by_key: bool) {
+fn forward_input(sender: &Connection, credits: &Receiver<()>, can_leave_by_key: bool) {
     let mut buffer = vec![0; MAX_DATA_BYTES];
     while credits.recv().is_ok() {
         let input = match io::stdin().read(&mut buffer) {
@@ -129,7 +178,7 @@ fn forward_input(sender: &FrameSender, credits: &Receiver<()>, can_leave_by_key:
         };
         if can_leave_by_key && let Some(end) = input.iter().position(|&key| key == LEAVE_KEY) {
             sender.send(&Frame::Input(input[..end].to_vec()));
-            sender.disconnect();
+            sender.leave();
             return;
         }
         sender.send(&Frame::Input(input.to_vec()));
@@ -140,26 +189,31 @@ fn forward_input(sender: &FrameSender, credits: &Receiver<()>, can_leave_by_key:
 ///
 /// It ignores errors: once the connection has ended, [`relay`] finds that out by reading.
 #[derive(Clone)]
-struct FrameSender {
-    supervisor: Arc<Mutex<UnixStream>>,
+struct Connection {
+    sender: FrameSender,
+    supervisor: Arc<UnixStream>,
+    has_left: Arc<AtomicBool>,
 }
 
-impl FrameSender {
-    fn new(supervisor: UnixStream) -> Self {
-        Self {
-            supervisor: Arc::new(Mutex::new(supervisor)),
-        }
+impl Connection {
+    fn new(supervisor: &UnixStream) -> io::Result<Self> {
+        Ok(Self {
+            sender: FrameSender::new(supervisor.try_clone()?),
+            supervisor: Arc::new(supervisor.try_clone()?),
+            has_left: Arc::default(),
+        })
     }
 
     fn send(&self, frame: &Frame) {
-        let _ = frame.write(&mut *self.lock());
+        self.sender.send(frame);
     }
 
-    fn disconnect(&self) {
-        let _ = self.lock().shutdown(Shutdown::Both);
+    fn leave(&self) {
+        self.has_left.store(true, Ordering::SeqCst);
+        let _ = self.supervisor.shutdown(Shutdown::Both);
     }
 
-    fn lock(&self) -> MutexGuard<'_, UnixStream> {
-        self.supervisor.lock().expect("no sender panics")
+    fn has_left(&self) -> bool {
+        self.has_left.load(Ordering::SeqCst)
     }
 }

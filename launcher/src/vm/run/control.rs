@@ -1,12 +1,8 @@
-//! `attach`, `stop`, `suspend` and `resize`: the commands that call the `run` of a disk's VM.
+//! Calls the `run` of a disk's VM: for `attach`, `stop`, `suspend` and `resize`, and to open a task.
 
-use std::io;
-use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 
 use serde::de::DeserializeOwned;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
 use snapblk_backend::owner::control::{OwnerConnection, Status};
 use snapblk_cache::catalog::{Entry, Kind};
 use snapblk_cache::host::root::RunFile;
@@ -23,6 +19,7 @@ use super::terminal::{self, SavedTerminal};
 use crate::engine::apply;
 use crate::engine::commands::snapshot::{self, Taken, With};
 use crate::engine::host::Host;
+use crate::vm::guest::protocol::Task;
 
 #[derive(Debug)]
 pub struct Stopped {
@@ -90,26 +87,49 @@ pub fn attach(host: &Host, disk: &Reference) -> Result<u8> {
     if terminal::is_present() {
         host.note("attached; press Ctrl-] to disconnect and leave the VM running");
     }
-    disconnect_on_signal(supervisor.try_clone()?)?;
 
-    let _saved_terminal = SavedTerminal::save();
+    let saved_terminal = SavedTerminal::save();
     match console::relay(supervisor, Role::Visitor)? {
         Ending::CommandExited(status) => Ok(status),
         Ending::RunFailed(why) => Err(Code::Failed.error(why)),
-        Ending::Disconnected => Ok(0),
+        Ending::Left | Ending::TimedOut => Ok(0),
+        Ending::Disconnected => {
+            drop(saved_terminal);
+            // A `run` that lives on hangs up on a console only for the next one.
+            if connect(host, entry.record.id)?.is_some() {
+                host.note("disconnected, since another \"attach\" has taken over the console");
+            } else {
+                host.note("disconnected, since the VM's \"run\" has gone");
+            }
+            Ok(0)
+        }
     }
 }
 
-/// Makes a signal end the console in order, so that the terminal is restored.
-fn disconnect_on_signal(supervisor: UnixStream) -> io::Result<()> {
-    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
-    std::thread::spawn(move || {
-        for _ in signals.forever() {
-            // The connection may have ended already.
-            let _ = supervisor.shutdown(Shutdown::Both);
-        }
-    });
-    Ok(())
+/// Has the guest begin a task, and returns the task's stream.
+pub(super) fn open_task(host: &Host, disk: RecordId, task: Task) -> Result<UnixStream> {
+    let answer = call::<()>(host, disk, &Request::Task(task))
+        .map_err(|error| explain_refused_task(host, disk, error))?;
+    Ok(answer.channel.0)
+}
+
+/// A `run` of the first release can only say that it does not understand.
+pub(super) fn explain_refused_task(host: &Host, disk: RecordId, error: Error) -> Error {
+    if let Ok(Some(_)) = connect(host, disk)
+        && let Ok(Some(server)) = OwnerConnection::connect(host.root(), disk)
+        && apply::check_is_of_this_release(server).is_err_and(|error| error.code == Code::Busy)
+    {
+        return Code::Unsupported.error(
+            "the first release of snapblk runs its VM, and cannot do this; stop the VM, and run it again",
+        );
+    }
+    error
+}
+
+/// Returns `None` if no `run` has the disk.
+pub(super) fn connect(host: &Host, disk: RecordId) -> Result<Option<Channel>> {
+    let path = host.root().run_file(disk, RunFile::VmSocket);
+    Ok(socket::connect(&path)?.map(Channel))
 }
 
 /// Tells the `run` that has a disk that the disk has grown. Returns false if there is none.
@@ -132,11 +152,9 @@ fn try_call<T: DeserializeOwned>(
     disk: RecordId,
     request: &Request,
 ) -> Result<Option<Answer<T>>> {
-    let path = host.root().run_file(disk, RunFile::VmSocket);
-    let Some(stream) = socket::connect(&path)? else {
+    let Some(channel) = connect(host, disk)? else {
         return Ok(None);
     };
-    let channel = Channel(stream);
 
     match channel.send(request) {
         Ok(()) => {}

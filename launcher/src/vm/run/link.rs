@@ -4,19 +4,28 @@ use std::io;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
 use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
+use rustix::io::retry_on_intr;
+use rustix::net::{RecvFlags, recv};
 use snapblk_cache::{Code, Result};
 
 use super::console_buffer::ConsoleBuffer;
 use super::event::{Event, EventSender};
-use crate::vm::guest::protocol::{Frame, Greeting, Start};
+use super::task_relay::TaskRelay;
+use crate::vm::guest::protocol::{Frame, Greeting, INPUT_WINDOW, OUTPUT_WINDOW, Start};
+use crate::vm::guest::sender::FrameSender;
 
 /// A guest that takes longer to end its connection is suspended all the same, and may lose a frame.
 const PARK_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// All that a guest which keeps to its windows can send the console: those, and the answer to the greeting.
+const CONSOLE_QUEUE_FRAMES: usize = OUTPUT_WINDOW + INPUT_WINDOW + 1;
+const LIMITS_REFUSED: &str = "the first release of snapblk booted this VM, whose init knows neither \
+                              --user nor --timeout; leave them out, or add --boot";
 
 /// What all the connections to one guest have in common.
 #[derive(Clone)]
@@ -24,16 +33,23 @@ pub struct LinkContext {
     hostname: String,
     output: ConsoleBuffer,
     events: EventSender,
+    tasks: TaskRelay,
     /// How many frames of input the guest has been sent, and has not yet said that it took.
     input_in_flight: Arc<AtomicUsize>,
 }
 
 impl LinkContext {
-    pub fn new(hostname: String, output: ConsoleBuffer, events: EventSender) -> Self {
+    pub fn new(
+        hostname: String,
+        output: ConsoleBuffer,
+        events: EventSender,
+        tasks: TaskRelay,
+    ) -> Self {
         Self {
             hostname,
             output,
             events,
+            tasks,
             input_in_flight: Arc::default(),
         }
     }
@@ -134,6 +150,8 @@ impl Link {
             Err(RecvTimeoutError::Disconnected) => Ok(()),
             Err(RecvTimeoutError::Timeout) => {
                 tracing::warn!("the guest does not answer, so some of its output may be lost");
+                // A stream that has lost a frame must not go on as if it were whole.
+                self.shared.context.tasks.streams.abandon_all_but(&[]);
                 Ok(())
             }
         };
@@ -168,7 +186,7 @@ fn converse(
 ) -> io::Result<Frame> {
     let context = &shared.context;
     let mut guest = connect()?;
-    let writer = guest.try_clone()?;
+    let sender = FrameSender::new(guest.try_clone()?);
     shared
         .stream
         .set(guest.try_clone()?)
@@ -176,49 +194,113 @@ fn converse(
 
     // The supervisor hears of this first, so that it never takes a running command for none.
     context.events.send(Event::GuestConnected);
-    let greeting = Greeting::new(context.hostname.clone(), start);
-    Frame::Greet(Box::new(greeting)).write(&mut guest)?;
+    let has_limits = start.as_ref().is_some_and(Start::has_limits);
+    let greeting = Box::new(Greeting {
+        open_streams: Some(context.tasks.streams.open_ids()),
+        ..Greeting::new(context.hostname.clone(), start)
+    });
+    if has_limits {
+        Frame::GreetWithLimits(greeting).write(&mut guest)?;
+        if hangs_up(&guest)? {
+            return Ok(Frame::Failed(LIMITS_REFUSED.into()));
+        }
+    } else {
+        Frame::Greet(greeting).write(&mut guest)?;
+    }
 
     let input_in_flight = Arc::clone(&context.input_in_flight);
-    thread::spawn(move || write_frames(writer, outgoing, &input_in_flight));
-    read_frames(guest, context)
+    let writer = sender.clone();
+    thread::spawn(move || write_frames(&writer, outgoing, &input_in_flight));
+    read_frames(guest, &sender, context)
 }
 
-fn write_frames(mut guest: UnixStream, outgoing: Receiver<Frame>, input_in_flight: &AtomicUsize) {
+/// Waits until the guest says something, or ends the connection without a word.
+fn hangs_up(guest: &UnixStream) -> io::Result<bool> {
+    let (length, _) = retry_on_intr(|| recv(guest, &mut [0], RecvFlags::PEEK))?;
+    Ok(length == 0)
+}
+
+fn write_frames(guest: &FrameSender, outgoing: Receiver<Frame>, input_in_flight: &AtomicUsize) {
     for frame in outgoing {
-        if matches!(frame, Frame::Input(_)) {
-            input_in_flight.fetch_add(1, Ordering::Relaxed);
+        match frame {
+            // The guest reads nothing after this, so the streams must wait for the next connection.
+            Frame::Park => return guest.end_with(&frame),
+            Frame::Input(_) => {
+                input_in_flight.fetch_add(1, Ordering::Relaxed);
+            }
+            _ => {}
         }
-        if frame.write(&mut guest).is_err() {
+        if !guest.send(&frame) {
             return;
         }
     }
 }
 
-/// Returns the frame that ends the connection.
+/// Returns the frame that ends the connection, once the console has had all output before it.
 ///
-/// Output goes to the console from this thread, so a slow reader holds up the guest and nothing else.
-fn read_frames(mut guest: UnixStream, context: &LinkContext) -> io::Result<Frame> {
+/// The console has a thread of its own, so a slow reader holds up the guest's command and no stream.
+fn read_frames(
+    guest: UnixStream,
+    sender: &FrameSender,
+    context: &LinkContext,
+) -> io::Result<Frame> {
+    let (console, queue) = mpsc::sync_channel(CONSOLE_QUEUE_FRAMES);
+    thread::scope(|scope| {
+        scope.spawn(|| feed_console(queue, sender, context));
+        route_frames(guest, sender, console, context)
+    })
+}
+
+fn route_frames(
+    mut guest: UnixStream,
+    sender: &FrameSender,
+    console: SyncSender<Frame>,
+    context: &LinkContext,
+) -> io::Result<Frame> {
+    let mut has_streams = false;
     let mut is_running = false;
     loop {
         let frame = Frame::read(&mut guest)?;
-        match frame {
-            Frame::Running { has_terminal } if !is_running => {
+        let is_for_console = match frame {
+            Frame::HasStreams => {
+                has_streams = true;
+                context.tasks.streams.connect(sender.clone());
+                false
+            }
+            Frame::Running { .. } if !is_running => {
                 is_running = true;
-                context.output.announce_running(has_terminal);
-                context.events.send(Event::CommandRunning);
+                context.tasks.guest_is_running(has_streams);
+                true
             }
             // Each of these lets the console send more input. If a guest could send them without
             // reading any, we would have to queue all the input that there is.
-            Frame::InputTaken => {
-                let was_in_flight = decrement(&context.input_in_flight);
-                if was_in_flight {
-                    context.output.send(frame);
+            Frame::InputTaken => decrement(&context.input_in_flight),
+            Frame::Output(_) | Frame::Errors(_) => true,
+            Frame::Exit(_) | Frame::Failed(_) | Frame::Parked => return Ok(frame),
+            _ => false,
+        };
+        if is_for_console {
+            console.send(frame).map_err(io::Error::other)?;
+        } else {
+            context.tasks.streams.receive(frame);
+        }
+    }
+}
+
+fn feed_console(queue: Receiver<Frame>, guest: &FrameSender, context: &LinkContext) {
+    for frame in queue {
+        match frame {
+            Frame::Running { has_terminal } => {
+                context.output.announce_running(has_terminal);
+                context.events.send(Event::CommandRunning);
+            }
+            Frame::InputTaken => context.output.send(frame),
+            _ => {
+                context.output.send(frame);
+                if context.tasks.has_streams() {
+                    guest.send(&Frame::OutputTaken);
                 }
             }
-            Frame::Output(_) | Frame::Errors(_) => context.output.send(frame),
-            Frame::Exit(_) | Frame::Failed(_) | Frame::Parked => return Ok(frame),
-            _ => {}
         }
     }
 }
@@ -241,7 +323,12 @@ mod tests {
         let (mut guest, from_guest) = UnixStream::pair().unwrap();
         let (mut console, to_console) = UnixStream::pair().unwrap();
         let (events, _) = event::channel();
-        let context = LinkContext::new(String::new(), ConsoleBuffer::default(), events);
+        let context = LinkContext::new(
+            String::new(),
+            ConsoleBuffer::default(),
+            events,
+            TaskRelay::default(),
+        );
         context.output.attach(to_console);
         context.input_in_flight.store(2, Ordering::Relaxed);
 
@@ -249,7 +336,7 @@ mod tests {
             Frame::InputTaken.write(&mut guest).unwrap();
         }
         Frame::Exit(0).write(&mut guest).unwrap();
-        read_frames(from_guest, &context).unwrap();
+        read_frames(from_guest, &FrameSender::new(io::sink()), &context).unwrap();
         drop(context);
 
         let credits = std::iter::from_fn(|| Frame::read(&mut console).ok());

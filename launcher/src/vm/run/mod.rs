@@ -6,6 +6,8 @@
 //!                              Backend ◀─disk─▶ VmmProcess
 //! ```
 //!
+//! A command that has a task for the guest, such as `exec`, gets a stream of its own to the init.
+//!
 //! The supervisor acts on one event at a time, on the thread that called [`run`]. Other threads
 //! only wait for something, and turn it into an event.
 
@@ -14,14 +16,17 @@ mod console_buffer;
 pub mod control;
 pub mod detach;
 mod event;
+pub mod exec;
 mod link;
 mod options;
 mod request;
 mod resume;
 mod running_vm;
 mod startup;
+mod stop_signal;
 mod supervisor;
 mod suspender;
+mod task_relay;
 mod terminal;
 mod volumes;
 mod working_set;
@@ -32,7 +37,7 @@ use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::{Code, Result};
 
 use self::detach::Starter;
-pub use self::options::RunOptions;
+pub use self::options::{CommandOptions, RunOptions};
 use self::startup::Startup;
 use self::supervisor::Supervisor;
 use self::terminal::SavedTerminal;
@@ -129,7 +134,8 @@ fn supervise(
 ) -> Result<u8> {
     let is_detached = startup.starter.is_some();
     // From here on, a signal is an event like any other.
-    let mut supervisor = Supervisor::new(hostname(&disk.name))?;
+    let mut supervisor =
+        Supervisor::new(hostname(&disk.name), stop_signal_of(startup.host, &disk))?;
 
     let backends = standbys
         .into_iter()
@@ -223,6 +229,12 @@ fn prepare_vm(host: &Host, vm: &mut Vm, disk: &Entry, options: &RunOptions) -> R
         && !options.always_boots
     {
         resume::prepare(vm, &saved.platform).map_err(|error| resume::explain(error, disk))?;
+        if options.command.words.is_empty() && options.command.has_settings() {
+            return Err(Code::Usage.error(format!(
+                "\"{disk}\" has a suspended VM, whose command goes on as it was; to use --env, \
+                 --workdir, --user or --timeout, give a new command after --"
+            )));
+        }
         return Ok(true);
     }
     vm.prepare_boot(host, &options.machine)?;
@@ -241,6 +253,17 @@ fn find_volumes(
     } else {
         volumes::for_boot(host, disk, requests)
     }
+}
+
+fn stop_signal_of(host: &Host, disk: &Entry) -> Option<i32> {
+    let name = disk.record.details.image.as_ref()?.stop_signal.as_ref()?;
+    let signal = stop_signal::parse(name);
+    if signal.is_none() {
+        host.warn(format_args!(
+            "the image's STOPSIGNAL, {name:?}, is no signal, so \"stop\" will send SIGTERM"
+        ));
+    }
+    signal
 }
 
 fn hostname(disk: &Name) -> String {

@@ -1,12 +1,19 @@
-//! What the user has asked of one `run`.
+//! What the user has asked of one `run` or `exec`.
 
 use std::ffi::OsString;
+use std::time::Duration;
 
+use snapblk_cache::catalog::Record;
 use snapblk_cache::host::config::Prefetch;
 use snapblk_cache::model::persistence::Policy;
+use snapblk_cache::{Code, Result};
 
 use crate::engine::commands::create::Recipe;
+use crate::vm::guest::protocol::Start;
 use crate::vm::vmm::Machine;
+
+/// The value of `--user` that stands for the image's own `USER`.
+const IMAGE_USER: &str = "image";
 
 pub struct RunOptions {
     pub recipe: Recipe,
@@ -16,8 +23,58 @@ pub struct RunOptions {
     pub prefetch: Option<Prefetch>,
     /// Overrides the push policy of a persistent disk.
     pub policy: Policy,
+    pub command: CommandOptions,
+}
+
+/// A command for the guest, and what to run it with.
+pub struct CommandOptions {
     /// Empty for the default: the suspended command, else the image's, else a shell.
-    pub command: Vec<OsString>,
+    pub words: Vec<OsString>,
+    /// Variables, each as `NAME=VALUE`.
+    pub env: Vec<String>,
+    pub workdir: Option<String>,
+    pub user: Option<String>,
+    pub timeout: Option<Duration>,
+}
+
+impl CommandOptions {
+    /// Whether any flag says how to run the command.
+    pub(super) fn has_settings(&self) -> bool {
+        !self.env.is_empty()
+            || self.workdir.is_some()
+            || self.user.is_some()
+            || self.timeout.is_some()
+    }
+
+    /// What to send to the guest of this disk. It has only what the user has given.
+    pub(super) fn to_start(&self, disk: &Record) -> Result<Start> {
+        let user = match self.user.as_deref() {
+            Some(IMAGE_USER) => Some(image_user(disk)?),
+            _ => self.user.clone(),
+        };
+        Ok(Start {
+            command: self.words.clone(),
+            env: self.env.clone(),
+            workdir: self.workdir.clone(),
+            user,
+            timeout: self.timeout,
+            ..Start::default()
+        })
+    }
+}
+
+fn image_user(disk: &Record) -> Result<String> {
+    let Some(image) = &disk.details.image else {
+        return Err(Code::Usage.error(
+            "--user image needs a disk that was made from a container image; name the user instead",
+        ));
+    };
+    image.user.clone().ok_or_else(|| {
+        Code::Usage.error(
+            "the first release of snapblk imported or copied this image, and did not record its \
+             USER; name the user, or import the image again",
+        )
+    })
 }
 
 impl RunOptions {

@@ -8,6 +8,7 @@ use snapblk_cache::{Code, Error};
 use snapblk_snapshotter::jobs::Annotations;
 
 use crate::engine::commands::snapshot::With;
+use crate::vm::guest::protocol::Task;
 
 /// One request, on a connection of its own. Each is answered with a `Result`.
 #[derive(Debug, Serialize, Deserialize)]
@@ -23,6 +24,8 @@ pub enum Request {
     SuspendWith(SuspendRequest),
     /// The disk or a volume has grown, and the guest should be told.
     Grown,
+    /// After the answer, the connection carries the bytes of the task's stream.
+    Task(Task),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

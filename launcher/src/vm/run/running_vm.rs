@@ -118,9 +118,12 @@ impl<'a> RunningVm<'a> {
     }
 
     /// Begins a stop for the `stop` command. Unlike a second signal, a second one hurries nothing.
-    pub fn stop_on_request(&mut self) -> Next {
+    pub fn stop_on_request(&mut self, stop_signal: Option<i32>) -> Next {
         if self.is_stopping() {
             return Next::Continue;
+        }
+        if let Some(signal) = stop_signal {
+            return self.stop(signal);
         }
         let next = self.stop(SIGTERM);
         if self.is_stopping() {

@@ -48,7 +48,7 @@ impl Startup<'_> {
                 // If that cannot be told, the filesystem keeps its size.
                 data_end: layers::data_end(self.host, &disk.record).ok(),
             },
-            ..self.command_to_start(&disk)
+            ..self.command_to_start(&disk)?
         };
         let suspender = Suspender::new(self.host, self.vm, &disk.record, self.volumes, None)?;
 
@@ -76,8 +76,10 @@ impl Startup<'_> {
         volumes::check_unchanged(self.host, self.volumes, &saved.volumes).map_err(explain)?;
         let _control_sockets = self.accept_clients(supervisor, &disk, true)?;
         // Without a new command, the one that was suspended goes on.
-        let has_command = !self.options.command.is_empty();
-        let start = has_command.then(|| self.command_to_start(&disk));
+        let has_command = !self.options.command.words.is_empty();
+        let start = has_command
+            .then(|| self.command_to_start(&disk))
+            .transpose()?;
         let suspender =
             Suspender::new(self.host, self.vm, &disk.record, self.volumes, Some(saved))?;
 
@@ -157,26 +159,22 @@ impl Startup<'_> {
     }
 
     /// The user's command, or else that of the container image which the disk descends from.
-    fn command_to_start(&self, disk: &Entry) -> Start {
+    fn command_to_start(&self, disk: &Entry) -> Result<Start> {
         let image = disk.record.details.image.clone().unwrap_or_default();
-        let command = if self.options.command.is_empty() {
+        let mut start = self.options.command.to_start(&disk.record)?;
+        if start.command.is_empty() {
             let words = image.entrypoint.into_iter().chain(image.cmd);
-            words.map(OsString::from).collect()
-        } else {
-            self.options.command.clone()
-        };
-        let terminal = match self.starter {
+            start.command = words.map(OsString::from).collect();
+        }
+        start.terminal = match self.starter {
             Some(starter) => starter.terminal.clone(),
             None => terminal::current(),
         };
-        Start {
-            command,
+        Ok(start.inherit(Start {
             env: image.env,
             workdir: image.workdir,
-            terminal,
-            volumes: Vec::new(),
-            disk: DiskFacts::default(),
-        }
+            ..Start::default()
+        }))
     }
 
     fn report_running(&self, disk: &Entry, resumed: bool) {

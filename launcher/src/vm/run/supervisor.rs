@@ -22,18 +22,23 @@ use super::link::{Link, LinkContext};
 use super::request::{Request, SuspendRequest};
 use super::running_vm::{Next, RunningVm};
 use super::suspender::Suspender;
+use super::task_relay::TaskRelay;
 use crate::engine::commands::snapshot::Taken;
-use crate::vm::guest::protocol::{Frame, Start};
+use crate::vm::guest::protocol::{Frame, Start, printable};
 use crate::vm::vmm::Vm;
 
 /// How long the last output may take to be written, if its reader is not to be waited for.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
+const ACCEPT_RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Supervisor {
     hostname: String,
     events: Receiver<Event>,
     sender: EventSender,
     output: ConsoleBuffer,
+    tasks: TaskRelay,
+    /// What `stop` sends the command, if its image says.
+    stop_signal: Option<i32>,
     console: Option<AttachedConsole>,
     /// The `stop` commands, which are answered once the backend has stopped.
     stop_clients: Vec<Channel>,
@@ -54,7 +59,7 @@ struct Suspended {
 
 impl Supervisor {
     /// Also starts to catch the signals that would end this process.
-    pub fn new(hostname: String) -> io::Result<Self> {
+    pub fn new(hostname: String, stop_signal: Option<i32>) -> io::Result<Self> {
         let (sender, events) = event::channel();
         forward_signals(sender.clone())?;
         Ok(Self {
@@ -62,6 +67,8 @@ impl Supervisor {
             events,
             sender,
             output: ConsoleBuffer::default(),
+            tasks: TaskRelay::default(),
+            stop_signal,
             console: None,
             stop_clients: Vec::new(),
             suspended: None,
@@ -80,12 +87,19 @@ impl Supervisor {
     pub fn listen(&self, socket: &Socket, volume_of: Option<Name>) -> io::Result<()> {
         let listener = socket.listener.try_clone()?;
         let events = self.sender.clone();
+        let tasks = self.tasks.clone();
         thread::spawn(move || {
-            while let Ok((stream, _)) = listener.accept() {
+            for accepted in listener.incoming() {
+                let Ok(stream) = accepted else {
+                    // Many clients at once can use up our descriptors, until some have gone.
+                    thread::sleep(ACCEPT_RETRY_INTERVAL);
+                    continue;
+                };
                 // Each client gets a thread, so that one that says nothing holds up no other.
                 let events = events.clone();
                 let volume_of = volume_of.clone();
-                thread::spawn(move || read_request(Channel(stream), &events, volume_of));
+                let tasks = tasks.clone();
+                thread::spawn(move || read_request(Channel(stream), &events, &tasks, volume_of));
             }
         });
         Ok(())
@@ -119,6 +133,7 @@ impl Supervisor {
             self.hostname.clone(),
             self.output.clone(),
             self.sender.clone(),
+            self.tasks.clone(),
         );
         let link = Link::open(context, start, connect);
         let mut vm = RunningVm::new(vm, link, suspender);
@@ -147,7 +162,7 @@ impl Supervisor {
             Event::OutputFlushed => self.console = None,
             Event::CommandExited(status) => return Ok(Next::Exit(status)),
             Event::GuestFailed(why) => {
-                return Err(Code::Failed.error(format!("in the guest: {}", why.escape_debug())));
+                return Err(Code::Failed.error(format!("in the guest: {}", printable(&why))));
             }
             Event::VmLost => return Err(vm.lost_error()),
             Event::Signal(signal) => {
@@ -179,11 +194,12 @@ impl Supervisor {
             Request::Stop => {
                 self.stop_clients.push(client);
                 self.was_told_to_stop = true;
-                vm.stop_on_request()
+                vm.stop_on_request(self.stop_signal)
             }
             Request::Suspend(request) | Request::SuspendWith(request) => {
                 self.suspend(&request, client, vm)
             }
+            Request::Task(_) => unreachable!("a client's own thread relays its task"),
         }
     }
 
@@ -313,9 +329,10 @@ fn forward_signals(events: EventSender) -> io::Result<()> {
     Ok(())
 }
 
-fn read_request(client: Channel, events: &EventSender, volume_of: Option<Name>) {
+fn read_request(client: Channel, events: &EventSender, tasks: &TaskRelay, volume_of: Option<Name>) {
     match client.receive() {
         Ok(Some(request)) => match (request, volume_of) {
+            (Request::Task(task), None) => tasks.serve(&client, task),
             (request @ Request::Grown, _) | (request, None) => {
                 events.send(Event::Request { request, client });
             }

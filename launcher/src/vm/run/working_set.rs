@@ -15,7 +15,7 @@ use snapblk_cache::layer::{self, State};
 
 use crate::engine::host::Host;
 use crate::vm::backend::{Backend, BackendCommand, BackendTask};
-use crate::vm::guest::protocol::{DiskFacts, Frame, Greeting, Start};
+use crate::vm::guest::protocol::{Frame, Greeting, Start};
 use crate::vm::resume;
 use crate::vm::vmm::{Api, Scratch, TrialVm, VmFile};
 
@@ -68,14 +68,7 @@ fn exercise(mut guest: UnixStream) -> io::Result<()> {
     greet(&mut guest, None)?;
     Frame::Input(b"\n".into()).write(&mut guest)?;
 
-    let shell = Start {
-        command: Vec::new(),
-        env: Vec::new(),
-        workdir: None,
-        terminal: None,
-        volumes: Vec::new(),
-        disk: DiskFacts::default(),
-    };
+    let shell = Start::default();
     greet(&mut guest, Some(shell))?;
     Frame::Input(b"echo\n".into()).write(&mut guest)?;
     loop {
