@@ -251,6 +251,19 @@ pub fn grow_ext4(folder: &File, blocks: u64) -> io::Result<()> {
     Ok(())
 }
 
+/// Writes out the filesystem that has `file`, leaves it clean, and makes all writes to it wait.
+pub fn freeze_filesystem(file: &File) -> rustix::io::Result<()> {
+    const FIFREEZE: Opcode = rustix::ioctl::opcode::read_write::<libc::c_int>(b'X', 119);
+    // SAFETY: despite its number, this request ignores its argument, and touches no memory of ours.
+    unsafe { rustix::ioctl::ioctl(file, NoArg::<FIFREEZE>::new()) }
+}
+
+pub fn thaw_filesystem(file: &File) -> rustix::io::Result<()> {
+    const FITHAW: Opcode = rustix::ioctl::opcode::read_write::<libc::c_int>(b'X', 120);
+    // SAFETY: despite its number, this request ignores its argument, and touches no memory of ours.
+    unsafe { rustix::ioctl::ioctl(file, NoArg::<FITHAW>::new()) }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -37,7 +37,7 @@ fn fifty_snapshots_of_a_running_sqlite_each_hold_every_committed_transaction() {
         let take = |n| {
             wait_until("another commit", || committed.load(SeqCst) > before);
             before = committed.load(SeqCst);
-            host.ok(&format!("snapshot disk s{n}"));
+            host.ok(&format!("snapshot disk s{n} --no-sync"));
             before
         };
         (0..50).map(take).collect()

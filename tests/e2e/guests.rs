@@ -23,7 +23,7 @@ fn a_running_guests_files_are_found_in_a_guest_on_another_host() {
     let script = "head -c 3000000 /dev/urandom >/root/data; sync /root/data /root; md5sum /root/data; read -r _; touch /root/later";
     let (mut first, mut lines) = guest::start(&host, "disk --cpus 2", script);
     let sum = lines.next().unwrap().unwrap();
-    host.ok("snapshot disk live --push");
+    host.ok("snapshot disk live --no-sync --push");
     first.0.stdin.take().unwrap().write_all(b"\n").unwrap();
     assert!(first.wait().success());
 

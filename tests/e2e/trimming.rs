@@ -253,7 +253,10 @@ fn a_persistent_disk_is_trimmed_once_its_guest_has_ended_but_not_while_that_runs
     let script = "head -c 12m /dev/urandom >/large; echo kept >/kept; sync; rm /large; sync; echo ready; read line || true";
     let (mut run, mut lines) = guest::start(&host, "box", script);
     assert_eq!(lines.next().unwrap().unwrap(), "ready");
-    assert!(text(&host.ok("snapshot box running --trim")["trim"]["skipped"]).contains("mounted"));
+    assert!(
+        text(&host.ok("snapshot box running --no-sync --trim")["trim"]["skipped"])
+            .contains("mounted")
+    );
     drop(run.0.stdin.take());
     assert!(run.wait().success());
 

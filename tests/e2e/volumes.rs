@@ -54,7 +54,7 @@ fn a_guest_mounts_its_volumes_sees_one_grow_and_leaves_them_clean() {
     assert_eq!(lines.next().unwrap().unwrap(), "outer inner fixed 1");
     host.fails("stop inner", USAGE, "a volume of the VM on \"disk\"");
     host.ok("resize outer 32M");
-    host.ok("snapshot disk live --with inner=inner-live --with outer=outer-live");
+    host.ok("snapshot disk live --no-sync --with inner=inner-live --with outer=outer-live");
     run.0.stdin.take().unwrap().write_all(b"\n").unwrap();
     assert!(run.wait().success());
 

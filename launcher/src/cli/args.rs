@@ -238,8 +238,9 @@ pub enum Command {
     },
     /// Take a snapshot of a disk, even while a VM is using it
     ///
-    /// The snapshot has every write that the disk had completed when the command began. It lacks
-    /// what is still in the guest's page cache, so run "sync" in the guest first if you need that.
+    /// The snapshot has every write that the disk had completed when the command began. The guest
+    /// of a "run" first freezes its filesystems, so the snapshot is clean and has all of its files.
+    /// In any other guest, run "sync" first if you need what is still in its page cache.
     Snapshot {
         /// The disk to take a snapshot of
         disk: Reference,
@@ -252,6 +253,9 @@ pub enum Command {
         /// If it is not, the snapshot is taken as it is, and the result says so
         #[arg(long)]
         trim: bool,
+        /// Do not have the guest of a "run" write out and freeze its filesystems first
+        #[arg(long)]
+        no_sync: bool,
         /// Also take a snapshot of this other disk, at the same instant. Repeat the flag for more
         /// disks. Either all of the snapshots are taken, or none
         #[arg(long, value_name = "DISK=SNAPSHOT", value_parser = values::with)]
@@ -315,6 +319,9 @@ pub enum Command {
         /// Leave the blocks that ext4 has freed out of a disk, as "snapshot --trim" does
         #[arg(long, conflicts_with = "owed")]
         trim: bool,
+        /// Do not have the guest of a "run" write out and freeze its filesystems first
+        #[arg(long, conflicts_with = "owed")]
+        no_sync: bool,
     },
     /// Download a snapshot from the store
     ///

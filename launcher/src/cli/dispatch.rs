@@ -20,8 +20,9 @@ use crate::engine::commands::{
     cache, create, diff, export, flatten, gc, import, inspect, limit, list, pull, push, reload,
     remove, revert, snapshot, stats, usage, verify,
 };
+use crate::engine::freeze::Freezer;
 use crate::engine::host::Host;
-use crate::vm::run::control;
+use crate::vm::run::{control, freeze};
 use crate::vm::{own, resize};
 
 /// Runs any command that needs an open host, and ends with one result.
@@ -80,13 +81,18 @@ pub fn dispatch(
             snapshot: name,
             push,
             trim,
+            no_sync,
             with,
             vm_files: _,
             annotations,
         } => {
             let vm_files = reached.vm_files;
             let annotations = annotations.into();
-            let options = snapshot::Options { trim, push };
+            let options = snapshot::Options {
+                trim,
+                push,
+                freezer: freezer(no_sync),
+            };
             let taken =
                 snapshot::snapshot(host, &disk, &name, &with, &annotations, vm_files, options)?;
             output.confirm(&taken, json::Taken::from, human::taken);
@@ -137,10 +143,15 @@ pub fn dispatch(
             reference: Some(reference),
             name,
             trim,
+            no_sync,
             ..
         } => {
-            let pushed = push::push(host, &reference, name, trim)?;
-            output.confirm(&pushed, json::Pushed::from, human::pushed);
+            let options = push::Options {
+                trim,
+                freezer: freezer(no_sync),
+            };
+            let pushed = push::push(host, &reference, name, options)?;
+            output.confirm(&pushed, json::PushResult::from, human::push_result);
         }
         Command::Push { .. } => {
             let pushed = push::push_owed(host)?;
@@ -337,6 +348,14 @@ pub fn dispatch(
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn freezer(no_sync: bool) -> Option<Freezer> {
+    if no_sync {
+        None
+    } else {
+        Some(freeze::ask_guest)
+    }
 }
 
 /// One filter for each prefix, or one for all names if there is no prefix.

@@ -17,6 +17,7 @@ use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::jobs::Trimmed;
 
 use super::apply::{apply_record, check_is_of_this_release};
+use super::freeze::{Freeze, Freezer, FrozenGuests};
 use super::host::Host;
 use super::stack::{self, SwappedOut};
 use super::{layers, restore};
@@ -26,6 +27,8 @@ pub struct DiskGroup<'a> {
     host: &'a Host,
     /// In the order in which they were given.
     pub members: Vec<Member>,
+    /// With this, the disks' guests are frozen while the disks are sealed.
+    pub freezer: Option<Freezer>,
     _layers: Vec<Layer>,
     _edit_locks: Vec<Lock>,
 }
@@ -37,6 +40,8 @@ pub struct Member {
     pub changed_bytes: u64,
     /// What its trim did, if it has had one.
     pub trimmed: Option<Trimmed>,
+    /// What came of freezing its guest, if one was asked.
+    pub freeze: Option<Freeze>,
     needs_pause: bool,
 }
 
@@ -54,12 +59,14 @@ impl<'a> DiskGroup<'a> {
                 record,
                 changed_bytes: 0,
                 trimmed: None,
+                freeze: None,
                 needs_pause: false,
             });
         }
         Ok(Self {
             host,
             members,
+            freezer: None,
             _layers: layers,
             _edit_locks: edit_locks,
         })
@@ -143,6 +150,17 @@ impl<'a> DiskGroup<'a> {
             member.record.layers.push(overlay.id());
         }
 
+        // A freeze writes to the disks, so it comes before the pause.
+        let ids: Vec<_> = self.members.iter().map(|member| member.record.id).collect();
+        let guests = FrozenGuests::freeze(self.host, self.freezer, &ids);
+        self.switch_to_new_records()?;
+        for (member, freeze) in self.members.iter_mut().zip(guests.thaw()) {
+            member.freeze = freeze;
+        }
+        Ok(())
+    }
+
+    fn switch_to_new_records(&self) -> Result<()> {
         // The pause comes before the records, since a server may read its record at any time.
         let pauses = self.pause_writes()?;
         self.host.catalog.edit(|edit| {

@@ -11,7 +11,7 @@
 //! | [`stack`], [`revert`], [`memory`], [`trim`] | Change the layers of a disk or of a VM. |
 //! | [`merge`], [`restore`], [`images`] | Shorten stacks, and get snapshots ready for use. |
 //! | [`transfer`], [`lookup`], [`background`] | Ask the store for what this host lacks, or leave a job for later. |
-//! | [`snapshotter`], [`layers`], [`apply`], [`hints`], [`location`] | Do one small step each. |
+//! | [`snapshotter`], [`layers`], [`apply`], [`hints`], [`location`], [`freeze`] | Do one small step each. |
 //! | [`privileged`] | Reaches into a jail, as the superuser. |
 //! | [`host`] | Opens the root and its catalog. |
 //! | [`platform`], [`reporter`] | Describe this machine, and carry notes to the caller. |
@@ -19,6 +19,7 @@
 pub mod apply;
 pub mod background;
 pub mod commands;
+pub mod freeze;
 mod group;
 mod hints;
 pub mod host;

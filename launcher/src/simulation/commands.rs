@@ -154,7 +154,8 @@ impl Command {
             }
             Self::Push { name, under } => {
                 let under = under.as_deref().map(str::parse).transpose()?;
-                let pushed = push::push(host, &name.parse()?, under, false)?;
+                let pushed =
+                    push::push(host, &name.parse()?, under, push::Options::default())?.pushed;
                 sender.send(&Report::Pushed(pushed.entry));
             }
             Self::PushOwed => {

@@ -43,7 +43,7 @@ pub fn in_a_guest(options: &Options, report: &mut Report) {
             if takes_snapshots {
                 let name = format!("step-{}", checkpoints.len());
                 let flushed_bytes = flushed.load(Ordering::SeqCst);
-                host.ok(&format!("snapshot disk {name} --push"));
+                host.ok(&format!("snapshot disk {name} --no-sync --push"));
                 checkpoints.push(Checkpoint {
                     name,
                     flushed_bytes,

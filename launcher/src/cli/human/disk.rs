@@ -3,7 +3,7 @@
 use indicatif::BinaryBytes;
 use snapblk_cache::catalog::Entry;
 
-use super::transfer::{pushed, trim_note};
+use super::transfer::{freeze_note, pushed, trim_note};
 use crate::engine::commands::limit::Limited;
 use crate::engine::commands::reload::Reloaded;
 use crate::engine::commands::snapshot::Taken;
@@ -37,6 +37,7 @@ pub fn taken(result: &Taken) -> String {
         text.push_str(&format!(" on the disk, and {memory} of memory stored"));
     }
     text.push_str(&trim_note(result.trim.as_ref()));
+    text.push_str(&freeze_note(result.freeze.as_ref()));
     if let Some(push) = &result.push {
         text.push('\n');
         text.push_str(&pushed(push));

@@ -26,5 +26,7 @@ pub use self::removal::{
     collected, collected_remote, expired_page, removed, removed_page, removed_remote,
 };
 pub use self::stats::stats;
-pub use self::transfer::{all_pushed, exported, flattened, imported, pulled, pushed, verified};
+pub use self::transfer::{
+    all_pushed, exported, flattened, imported, pulled, push_result, verified,
+};
 pub use self::usage::usage;

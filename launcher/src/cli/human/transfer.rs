@@ -5,7 +5,8 @@ use snapblk_cache::catalog::Part;
 use snapblk_snapshotter::jobs::{Copied, Imported, Pulled, Pushed, Trimmed, Verdict, Verified};
 
 use super::words::count;
-use crate::engine::commands::push::AllPushed;
+use crate::engine::commands::push::{AllPushed, PushResult};
+use crate::engine::freeze::Freeze;
 
 pub fn imported(result: &Imported) -> String {
     let text = copied("imported", &result.copied, Part::Disk);
@@ -40,6 +41,18 @@ pub fn pushed(result: &Pushed) -> String {
         BinaryBytes(result.uploaded_bytes)
     );
     text + &trim_note(result.trim.as_ref())
+}
+
+pub fn push_result(result: &PushResult) -> String {
+    pushed(&result.pushed) + &freeze_note(result.freeze.as_ref())
+}
+
+/// The words to add to a result, if a guest was asked to freeze and did not.
+pub fn freeze_note(freeze: Option<&Freeze>) -> String {
+    match freeze.and_then(|freeze| freeze.skipped.as_ref()) {
+        Some(reason) => format!("\nnot frozen, so it may lack the guest's latest files: {reason}"),
+        None => String::new(),
+    }
 }
 
 /// The words to add to a result, if there was a trim.

@@ -4,7 +4,7 @@ use serde::Serialize;
 use snapblk_cache::catalog;
 
 use super::record::{Attachment, Record};
-use super::transfer::{Pushed, Trimmed};
+use super::transfer::{Freeze, Pushed, Trimmed};
 use crate::engine::commands::{limit, snapshot};
 use crate::vm::resize;
 use crate::vm::run::{control, detach};
@@ -17,6 +17,7 @@ pub struct Taken {
     changed_bytes: u64,
     memory_bytes: Option<u64>,
     trim: Option<Trimmed>,
+    freeze: Option<Freeze>,
     push: Option<Pushed>,
     with: Vec<Taken>,
 }
@@ -28,6 +29,7 @@ impl From<&snapshot::Taken> for Taken {
             changed_bytes: taken.changed_bytes,
             memory_bytes: taken.memory_bytes,
             trim: taken.trim.as_ref().map(Trimmed::from),
+            freeze: taken.freeze.as_ref().map(Freeze::from),
             push: taken.push.as_ref().map(Pushed::from),
             with: taken.with.iter().map(Self::from).collect(),
         }

@@ -28,5 +28,5 @@ pub use self::record::Record;
 pub use self::removal::{Collected, CollectedRemote, Removed, RemovedRemote};
 pub use self::server::{Event, Reloaded};
 pub use self::stats::Stats;
-pub use self::transfer::{AllPushed, Copied, Imported, Pulled, Pushed, Verified};
+pub use self::transfer::{AllPushed, Copied, Imported, Pulled, PushResult, Verified};
 pub use self::usage::Usage;

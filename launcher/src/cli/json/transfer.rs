@@ -6,6 +6,7 @@ use snapblk_snapshotter::jobs::{self, Verdict};
 
 use super::record::Record;
 use crate::engine::commands::push;
+use crate::engine::freeze;
 
 /// The result of `import`.
 #[derive(Serialize)]
@@ -42,6 +43,39 @@ impl From<&jobs::Copied> for Copied {
 }
 
 /// The result of `push`.
+#[derive(Serialize)]
+pub struct PushResult {
+    #[serde(flatten)]
+    pushed: Pushed,
+    freeze: Option<Freeze>,
+}
+
+impl From<&push::PushResult> for PushResult {
+    fn from(result: &push::PushResult) -> Self {
+        Self {
+            pushed: Pushed::from(&result.pushed),
+            freeze: result.freeze.as_ref().map(Freeze::from),
+        }
+    }
+}
+
+/// What came of asking a guest to freeze.
+#[derive(Serialize)]
+pub struct Freeze {
+    frozen: bool,
+    skipped: Option<String>,
+}
+
+impl From<&freeze::Freeze> for Freeze {
+    fn from(freeze: &freeze::Freeze) -> Self {
+        Self {
+            frozen: freeze.skipped.is_none(),
+            skipped: freeze.skipped.clone(),
+        }
+    }
+}
+
+/// One push, as every result shows it.
 #[derive(Serialize)]
 pub struct Pushed {
     #[serde(flatten)]

@@ -8,6 +8,7 @@ use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::jobs::{self, Pushed};
 
 use crate::engine::host::Host;
+pub use crate::engine::persist::{PushOptions as Options, PushResult};
 use crate::engine::{lookup, persist, snapshotter};
 
 #[derive(Debug)]
@@ -20,22 +21,22 @@ pub fn push(
     host: &Host,
     reference: &Reference,
     requested: Option<Name>,
-    trim: bool,
-) -> Result<Pushed> {
-    try_push(host, reference, requested, trim).context(|| format!("cannot push \"{reference}\""))
+    options: Options,
+) -> Result<PushResult> {
+    try_push(host, reference, requested, options).context(|| format!("cannot push \"{reference}\""))
 }
 
 fn try_push(
     host: &Host,
     reference: &Reference,
     requested: Option<Name>,
-    trim: bool,
-) -> Result<Pushed> {
+    options: Options,
+) -> Result<PushResult> {
     let entry = lookup::get_local(host, reference)?;
     if entry.record.kind == Kind::Disk {
-        return persist::push(host, &entry, requested, trim);
+        return persist::push(host, &entry, requested, options);
     }
-    if trim {
+    if options.trim {
         return Err(Code::Usage.error("a snapshot never changes, so --trim is only for a disk; create a disk from it, and push that"));
     }
 
@@ -47,7 +48,10 @@ fn try_push(
         writer: None,
         keep: None,
     };
-    snapshotter::run(host, job)
+    Ok(PushResult {
+        pushed: snapshotter::run(host, job)?,
+        freeze: None,
+    })
 }
 
 /// Pushes each persistent disk that owes a push and that nobody serves.

@@ -9,6 +9,7 @@ use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::jobs::{Annotations, Pushed, Trimmed};
 
 use super::push;
+use crate::engine::freeze::{Freeze, Freezer};
 use crate::engine::group::{DiskGroup, Member};
 use crate::engine::host::Host;
 use crate::engine::memory::{self, Captured, VmFiles};
@@ -27,6 +28,9 @@ pub struct Taken {
     /// What the trim did, if one was asked for.
     #[serde(default)]
     pub trim: Option<Trimmed>,
+    /// What came of freezing the disk's guest, if one was asked.
+    #[serde(default)]
+    pub freeze: Option<Freeze>,
     pub push: Option<Pushed>,
     /// The snapshots that were taken of other disks at the same instant.
     #[serde(default)]
@@ -45,6 +49,8 @@ pub struct With {
 pub struct Options {
     pub trim: bool,
     pub push: bool,
+    /// How to freeze a disk's guest first. The snapshot of a paused VM never does.
+    pub freezer: Option<Freezer>,
 }
 
 /// Takes a snapshot of a disk, and of the VM that is paused on it if there are `vm_files`.
@@ -57,7 +63,7 @@ pub fn snapshot(
     vm_files: Option<VmFiles>,
     options: Options,
 ) -> Result<Taken> {
-    let taken = take(host, disk, name, with, annotations, vm_files, options.trim)
+    let taken = take(host, disk, name, with, annotations, vm_files, options)
         .context(|| format!("cannot snapshot \"{disk}\""))?;
     then_push(host, taken, options.push)
 }
@@ -69,13 +75,14 @@ fn take(
     with: &[With],
     annotations: &Annotations,
     vm_files: Option<VmFiles>,
-    should_trim: bool,
+    options: Options,
 ) -> Result<Taken> {
     let disk = host.get(disk, Kind::Disk)?;
     let id = disk.record.id;
     let Some(vm_files) = vm_files else {
-        let pending = PendingSnapshot::begin_without_vm(host, id, name, with)?;
-        return if should_trim {
+        let mut pending = PendingSnapshot::begin_without_vm(host, id, name, with)?;
+        pending.disks.freezer = options.freezer;
+        return if options.trim {
             pending.take_trimmed(annotations)
         } else {
             pending.take_without_vm(annotations)
@@ -91,7 +98,7 @@ fn take(
     let mut pending = PendingSnapshot::begin(host, id, name, with, &volumes)?;
     let captured = memory::from_files(host, pending.disk(), &vm_files)?;
     let changed_bytes = pending.seal_disks()?;
-    if should_trim {
+    if options.trim {
         pending.trim_disks()?;
     }
     pending.finish(annotations, captured, changed_bytes)
@@ -110,9 +117,14 @@ pub fn then_push(host: &Host, mut taken: Taken, should_push: bool) -> Result<Tak
 
 fn push_one(host: &Host, taken: &mut Taken) -> Result<()> {
     let name = &taken.entry.name;
-    let pushed = push::push(host, &Reference::Name(name.clone()), None, false)
-        .context(|| format!("took \"{name}\", which stays on this host"))?;
-    taken.push = Some(pushed);
+    let pushed = push::push(
+        host,
+        &Reference::Name(name.clone()),
+        None,
+        push::Options::default(),
+    )
+    .context(|| format!("took \"{name}\", which stays on this host"))?;
+    taken.push = Some(pushed.pushed);
     Ok(())
 }
 
@@ -304,6 +316,7 @@ fn add_snapshots(
             changed_bytes: disk.changed_bytes,
             memory_bytes: None,
             trim: disk.trimmed.take(),
+            freeze: disk.freeze.take(),
             push: None,
             with: Vec::new(),
         });

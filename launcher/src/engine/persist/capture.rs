@@ -9,6 +9,7 @@ use snapblk_cache::layer::Layer;
 use snapblk_cache::model::persistence::Policy;
 use snapblk_snapshotter::jobs::Trimmed;
 
+use crate::engine::freeze::{Freeze, Freezer, FrozenGuests};
 use crate::engine::host::Host;
 use crate::engine::{layers, merge, stack, trim};
 
@@ -20,13 +21,26 @@ pub struct CapturedDisk {
     pub snapshot: Record,
     /// What the trim did, if one was asked for.
     pub trimmed: Option<Trimmed>,
+    /// What came of freezing its guest, if one was asked.
+    pub freeze: Option<Freeze>,
     _layers: Vec<Layer>,
 }
 
-pub fn capture(host: &Host, disk: &Entry, policy: Policy) -> Result<CapturedDisk> {
+pub fn capture(
+    host: &Host,
+    disk: &Entry,
+    policy: Policy,
+    freezer: Option<Freezer>,
+) -> Result<CapturedDisk> {
     let _editing = Lock::edit(host.root(), disk.record.id)?;
     let mut record = host.catalog.reload(disk.record.id)?;
+    if freezer.is_some() {
+        // This may merge layers, which a frozen guest should not have to wait for.
+        stack::prepare_to_swap(host, &mut record)?;
+    }
+    let guest = FrozenGuests::freeze(host, freezer, &[record.id]);
     let changed_bytes = stack::seal_changes(host, &mut record)?;
+    let freeze = guest.thaw().remove(0);
 
     let mut trimmed = None;
     if policy.trim {
@@ -48,6 +62,7 @@ pub fn capture(host: &Host, disk: &Entry, policy: Policy) -> Result<CapturedDisk
     Ok(CapturedDisk {
         snapshot,
         trimmed,
+        freeze,
         _layers: layers,
     })
 }

@@ -16,4 +16,4 @@ pub use self::base::owes_push;
 pub use self::catch_up::catch_up;
 pub use self::policy::milliseconds;
 pub use self::publish::name_and_succession;
-pub use self::push::{push, push_changes};
+pub use self::push::{PushOptions, PushResult, push, push_changes};

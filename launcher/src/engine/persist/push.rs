@@ -16,17 +16,38 @@ use super::capture::capture;
 use super::outcome::{self, PushedAs};
 use super::policy::milliseconds;
 use super::publish::{Publisher, name_and_succession};
+use crate::engine::freeze::{Freeze, Freezer};
 use crate::engine::host::Host;
 use crate::engine::merge;
 
+/// What to do to a disk before it is pushed.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PushOptions {
+    pub trim: bool,
+    /// How to freeze its guest.
+    pub freezer: Option<Freezer>,
+}
+
+#[derive(Debug)]
+pub struct PushResult {
+    pub pushed: Pushed,
+    /// What came of freezing the disk's guest, if one was asked.
+    pub freeze: Option<Freeze>,
+}
+
 /// Pushes what a disk holds now, under the `requested` name or else under its own.
-pub fn push(host: &Host, disk: &Entry, requested: Option<Name>, trim: bool) -> Result<Pushed> {
+pub fn push(
+    host: &Host,
+    disk: &Entry,
+    requested: Option<Name>,
+    options: PushOptions,
+) -> Result<PushResult> {
     let _pushing = lock_pushes(host, disk)?;
     let is_own_name = requested.as_ref().is_none_or(|name| *name == disk.name);
     despite_lost_frames(host, disk, || {
         match host.catalog.persistence(disk.record.id)? {
-            Some(persistence) if is_own_name => push_persistent(host, disk, &persistence, trim),
-            _ => push_plain(host, disk, requested.clone(), trim),
+            Some(persistence) if is_own_name => push_persistent(host, disk, &persistence, options),
+            _ => push_plain(host, disk, requested.clone(), options),
         }
     })
 }
@@ -44,13 +65,18 @@ fn despite_lost_frames<T>(host: &Host, disk: &Entry, push: impl Fn() -> Result<T
 }
 
 /// Pushes a disk as if it were a snapshot. The disk does not remember the generation.
-fn push_plain(host: &Host, disk: &Entry, requested: Option<Name>, trim: bool) -> Result<Pushed> {
+fn push_plain(
+    host: &Host,
+    disk: &Entry,
+    requested: Option<Name>,
+    options: PushOptions,
+) -> Result<PushResult> {
     let policy = Policy {
         ttl_ms: disk.record.ttl().map(milliseconds),
-        trim,
+        trim: options.trim,
         ..Policy::default()
     };
-    let captured = capture(host, disk, policy)?;
+    let captured = capture(host, disk, policy, options.freezer)?;
     let publisher = Publisher {
         host,
         disk,
@@ -59,7 +85,10 @@ fn push_plain(host: &Host, disk: &Entry, requested: Option<Name>, trim: bool) ->
         keep: None,
     };
     let (name, succession) = name_and_succession(&disk.name, requested);
-    publisher.publish(name, succession)
+    Ok(PushResult {
+        pushed: publisher.publish(name, succession)?,
+        freeze: captured.freeze,
+    })
 }
 
 /// Pushes a persistent disk under its own name, to its own store.
@@ -67,15 +96,15 @@ fn push_persistent(
     host: &Host,
     disk: &Entry,
     persistence: &Persistence,
-    trim: bool,
-) -> Result<Pushed> {
+    options: PushOptions,
+) -> Result<PushResult> {
     let host = &host.at_store(&persistence.store)?;
     let policy = Policy {
-        trim,
+        trim: options.trim,
         ..Policy::default()
     }
     .or(persistence.policy);
-    let captured = capture(host, disk, policy)?;
+    let captured = capture(host, disk, policy, options.freezer)?;
 
     // A mere copy of an old generation has nothing to add, and has not diverged.
     if let Some(base) = base::generation(host, disk, persistence)?
@@ -83,7 +112,10 @@ fn push_persistent(
         && base::is_superseded(host, &base)?
     {
         outcome::record_unchanged(host, disk.record.id, persistence)?;
-        return Ok(nothing_uploaded(host, base, captured.trimmed));
+        return Ok(PushResult {
+            pushed: nothing_uploaded(host, base, captured.trimmed),
+            freeze: captured.freeze,
+        });
     }
 
     let publisher = Publisher {
@@ -93,7 +125,10 @@ fn push_persistent(
         trimmed: captured.trimmed.clone(),
         keep: persistence.policy.keep,
     };
-    push_next_generation(&publisher, persistence)
+    Ok(PushResult {
+        pushed: push_next_generation(&publisher, persistence)?,
+        freeze: captured.freeze,
+    })
 }
 
 /// Pushes a persistent disk, unless it holds only a base that is safe elsewhere.
@@ -111,7 +146,7 @@ fn push_if_changed(host: &Host, disk: &Entry, policy: Policy) -> Result<Option<P
     };
     let host = &host.at_store(&persistence.store)?;
     let policy = policy.or(persistence.policy);
-    let captured = capture(host, disk, policy)?;
+    let captured = capture(host, disk, policy, None)?;
 
     if persistence.is_base(&captured.snapshot.fingerprint()) {
         let is_new = persistence.snapshot.is_none();

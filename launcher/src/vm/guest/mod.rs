@@ -9,6 +9,7 @@ mod command;
 mod connection;
 mod container;
 mod exec;
+mod freeze;
 mod growth;
 mod hosts;
 mod output;

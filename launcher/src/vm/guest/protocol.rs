@@ -82,6 +82,12 @@ pub enum Frame {
     StreamTaken(StreamId),
     StreamClosed(StreamId),
 
+    // These are sent only within the stream of a task.
+    Frozen,
+    Thaw,
+    /// The answer to [`Frame::Thaw`], if the filesystems were frozen until then.
+    Thawed,
+
     // These come from the guest.
     /// The guest has booted. It says this once, before the first greeting.
     Hello,
@@ -112,6 +118,8 @@ pub enum Frame {
 pub enum Task {
     /// Runs a command. The stream carries the same frames as the console of the guest's own command.
     Exec(Start),
+    /// Freezes the filesystems, until [`Frame::Thaw`] or the end of the stream.
+    Freeze,
 }
 
 /// What a guest needs to know after a boot or a resume.

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::children::Children;
 use super::exec;
+use super::freeze::Freezer;
 use super::protocol::{Start, StreamId, Task};
 use super::streams::{Stream, Streams};
 
@@ -23,6 +24,7 @@ pub struct Tasks {
 struct Shared {
     state: Mutex<State>,
     task_ended: Condvar,
+    freezer: Freezer,
 }
 
 #[derive(Default)]
@@ -63,6 +65,7 @@ impl Tasks {
 
         match task {
             Task::Exec(start) => exec::serve(&start.inherit(main_command), &self.children, stream),
+            Task::Freeze => self.shared.freezer.serve(stream),
         }
         self.state().running -= 1;
         self.shared.task_ended.notify_all();

@@ -108,22 +108,18 @@ pub fn attach(host: &Host, disk: &Reference) -> Result<u8> {
 
 /// Has the guest begin a task, and returns the task's stream.
 pub(super) fn open_task(host: &Host, disk: RecordId, task: Task) -> Result<UnixStream> {
-    let answer = call::<()>(host, disk, &Request::Task(task))
-        .map_err(|error| explain_refused_task(host, disk, error))?;
+    let answer = call::<()>(host, disk, &Request::Task(task)).map_err(explain_refused_task)?;
     Ok(answer.channel.0)
 }
 
-/// A `run` of the first release can only say that it does not understand.
-pub(super) fn explain_refused_task(host: &Host, disk: RecordId, error: Error) -> Error {
-    if let Ok(Some(_)) = connect(host, disk)
-        && let Ok(Some(server)) = OwnerConnection::connect(host.root(), disk)
-        && apply::check_is_of_this_release(server).is_err_and(|error| error.code == Code::Busy)
-    {
-        return Code::Unsupported.error(
-            "the first release of snapblk runs its VM, and cannot do this; stop the VM, and run it again",
-        );
+/// A `run` of the first release can only say that it cannot parse the request.
+pub(super) fn explain_refused_task(error: Error) -> Error {
+    if !error.message.contains("unknown variant `Task`") {
+        return error;
     }
-    error
+    Code::Unsupported.error(
+        "the first release of snapblk runs its VM, and cannot do this; stop the VM, and run it again",
+    )
 }
 
 /// Returns `None` if no `run` has the disk.

@@ -17,6 +17,7 @@ pub mod control;
 pub mod detach;
 mod event;
 pub mod exec;
+pub mod freeze;
 mod link;
 mod options;
 mod request;

@@ -24,7 +24,7 @@ use super::running_vm::{Next, RunningVm};
 use super::suspender::Suspender;
 use super::task_relay::TaskRelay;
 use crate::engine::commands::snapshot::Taken;
-use crate::vm::guest::protocol::{Frame, Start, printable};
+use crate::vm::guest::protocol::{Frame, Start, Task, printable};
 use crate::vm::vmm::Vm;
 
 /// How long the last output may take to be written, if its reader is not to be waited for.
@@ -332,7 +332,9 @@ fn forward_signals(events: EventSender) -> io::Result<()> {
 fn read_request(client: Channel, events: &EventSender, tasks: &TaskRelay, volume_of: Option<Name>) {
     match client.receive() {
         Ok(Some(request)) => match (request, volume_of) {
-            (Request::Task(task), None) => tasks.serve(&client, task),
+            (Request::Task(task @ Task::Freeze), _) | (Request::Task(task), None) => {
+                tasks.serve(&client, task)
+            }
             (request @ Request::Grown, _) | (request, None) => {
                 events.send(Event::Request { request, client });
             }
