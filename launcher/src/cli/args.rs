@@ -22,6 +22,7 @@ use super::values;
 use crate::engine::commands::snapshot::With;
 use crate::engine::images::Source;
 use crate::engine::privileged::Task;
+use crate::vm::run::cp::Place;
 
 const AFTER_HELP: &str = "\
 Terms:
@@ -178,6 +179,18 @@ pub enum Command {
         /// The command to run in the guest
         #[arg(last = true, required = true)]
         command: Vec<OsString>,
+    },
+    /// Copy a file or a folder to or from a VM that "run" has started
+    ///
+    /// Modes and times are kept, and the guest needs no program for this. If the target is a folder,
+    /// the copy is put into it. A source that ends in "/." stands for what that folder holds.
+    Cp {
+        /// What to copy: a path on the host, or DISK:PATH in the VM on that disk
+        #[arg(value_parser = values::place())]
+        source: Place,
+        /// Where to copy it: DISK:PATH if the source is on the host, else a path on the host
+        #[arg(value_parser = values::place())]
+        target: Place,
     },
     /// Connect to the input and output of a VM that "run --detach" has started
     ///

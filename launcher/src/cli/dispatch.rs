@@ -336,6 +336,7 @@ pub fn dispatch(
         | Command::Mount(_)
         | Command::Run(_)
         | Command::Exec { .. }
+        | Command::Cp { .. }
         | Command::Attach { .. }
         | Command::Daemon
         | Command::Helper { .. }

@@ -1,5 +1,7 @@
 //! Parses the values of flags, as people type them.
 
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -15,6 +17,7 @@ use snapblk_snapshotter::jobs::Format;
 use super::export_format::ExportFormat;
 
 use crate::engine::commands::snapshot::With;
+use crate::vm::run::cp::Place;
 use crate::vm::vmm::{VmmKind, VolumeRequest};
 
 const SECTOR_BYTES: u64 = 512;
@@ -162,6 +165,29 @@ pub fn label_filter(text: &str) -> Result<(String, Option<String>), String> {
 /// An empty value is how a shell unsets a variable for one command.
 pub fn path() -> impl TypedValueParser<Value = PathBuf> {
     OsStringValueParser::new().map(PathBuf::from)
+}
+
+/// `DISK:PATH`, or a path on the host.
+pub fn place() -> impl TypedValueParser<Value = Place> {
+    OsStringValueParser::new().try_map(parse_place)
+}
+
+fn parse_place(text: OsString) -> Result<Place, String> {
+    const HINT: &str = "write DISK:/PATH, or begin a path on the host with ./";
+    let bytes = text.as_bytes();
+    let colon = match (bytes.first(), bytes.iter().position(|&byte| byte == b':')) {
+        (None, _) => return Err(HINT.into()),
+        (Some(b'/' | b'.'), _) | (_, None) => return Ok(Place::Host(text.into())),
+        (_, Some(colon)) => colon,
+    };
+
+    let disk = String::from_utf8_lossy(&bytes[..colon]).parse();
+    let disk = disk.map_err(|error: Error| format!("{error}; {HINT}"))?;
+    let path = PathBuf::from(OsStr::from_bytes(&bytes[colon + 1..]));
+    if !path.is_absolute() {
+        return Err(format!("a path in the guest must be absolute; {HINT}"));
+    }
+    Ok(Place::Guest { disk, path })
 }
 
 pub fn format() -> impl TypedValueParser<Value = Format> {

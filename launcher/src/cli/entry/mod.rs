@@ -1,6 +1,7 @@
 //! The `main` function of each of the three binaries.
 
 mod backend;
+mod cp;
 mod registry_login;
 mod snapblk;
 mod snapshotter;

@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use snapblk_cache::Result;
 
+use super::cp::run_cp;
 use super::registry_login::{image_in, image_of, open_host_for};
 use crate::cli::args::{Cli, Command, Global};
 use crate::cli::global::{host_config, open_host};
@@ -15,6 +16,7 @@ use crate::cli::{dispatch, doctor, flags, human, json, manual, reach};
 use crate::engine::commands::recover;
 use crate::engine::{host, privileged};
 use crate::vm;
+use crate::vm::run::cp::Copy;
 use crate::vm::run::detach::{self, Starter};
 
 /// Runs `snapblk`. Inside a guest, the same binary is the init process.
@@ -68,6 +70,7 @@ fn run_command(cli: Cli, output: Output) -> Result<ExitCode> {
             let status = vm::run::exec::exec(&open_host(global)?, &disk, &options)?;
             Ok(ExitCode::from(status))
         }
+        Command::Cp { source, target } => run_cp(global, &Copy::new(source, target)?, output),
         Command::Attach { disk } => {
             let status = vm::run::control::attach(&open_host(global)?, &disk)?;
             Ok(ExitCode::from(status))

@@ -4,10 +4,12 @@ use indicatif::BinaryBytes;
 use snapblk_cache::catalog::Entry;
 
 use super::transfer::{freeze_note, pushed, trim_note};
+use super::words::count;
 use crate::engine::commands::limit::Limited;
 use crate::engine::commands::reload::Reloaded;
 use crate::engine::commands::snapshot::Taken;
 use crate::engine::serve::Event;
+use crate::vm::guest::protocol::Totals;
 use crate::vm::resize::Resized;
 use crate::vm::run::control::Stopped;
 use crate::vm::run::detach::Detached;
@@ -91,6 +93,19 @@ pub fn detached(result: &Detached) -> String {
         "{verb} {disk}; \"snapblk attach {disk}\" joins its console, and \"snapblk stop {disk}\" \
          ends it"
     )
+}
+
+pub fn copied_files(totals: &Totals) -> String {
+    let count = |number, noun| count(usize::try_from(number).unwrap_or(usize::MAX), noun);
+    let text = format!(
+        "copied {}: {}",
+        count(totals.files, "file"),
+        BinaryBytes(totals.bytes)
+    );
+    match totals.skipped {
+        0 => text,
+        skipped => format!("{text}; left out {}", count(skipped, "special file")),
+    }
 }
 
 pub fn stopped(result: &Stopped) -> String {

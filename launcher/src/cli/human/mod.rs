@@ -16,7 +16,8 @@ mod words;
 
 pub use self::cache::{cache_summary, pinned, pruned};
 pub use self::disk::{
-    created, detached, event, limited, reloaded, resized, resumed, reverted, stopped, taken,
+    copied_files, created, detached, event, limited, reloaded, resized, resumed, reverted, stopped,
+    taken,
 };
 pub use self::files::{change_row, file_row, last_changes};
 pub use self::health::{diagnosis, recovered};

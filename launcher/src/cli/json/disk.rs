@@ -6,6 +6,7 @@ use snapblk_cache::catalog;
 use super::record::{Attachment, Record};
 use super::transfer::{Freeze, Pushed, Trimmed};
 use crate::engine::commands::{limit, snapshot};
+use crate::vm::guest::protocol::Totals;
 use crate::vm::resize;
 use crate::vm::run::{control, detach};
 
@@ -106,6 +107,24 @@ impl From<&detach::Detached> for Detached {
             resumed: detached.resumed,
             log: detached.log.clone(),
             volumes: detached.volumes.iter().map(Attachment::from).collect(),
+        }
+    }
+}
+
+/// The result of `cp`.
+#[derive(Serialize)]
+pub struct CopiedFiles {
+    files: u64,
+    data_bytes: u64,
+    skipped_files: u64,
+}
+
+impl From<&Totals> for CopiedFiles {
+    fn from(totals: &Totals) -> Self {
+        Self {
+            files: totals.files,
+            data_bytes: totals.bytes,
+            skipped_files: totals.skipped,
         }
     }
 }

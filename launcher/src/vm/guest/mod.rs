@@ -8,6 +8,7 @@ mod children;
 mod command;
 mod connection;
 mod container;
+pub mod copy;
 mod exec;
 mod freeze;
 mod growth;

@@ -87,6 +87,8 @@ pub enum Frame {
     Thaw,
     /// The answer to [`Frame::Thaw`], if the filesystems were frozen until then.
     Thawed,
+    /// Ends the archive of a copy. A guest that receives one also answers with this.
+    Copied(snapblk_cache::Result<Totals>),
 
     // These come from the guest.
     /// The guest has booted. It says this once, before the first greeting.
@@ -120,6 +122,28 @@ pub enum Task {
     Exec(Start),
     /// Freezes the filesystems, until [`Frame::Thaw`] or the end of the stream.
     Freeze,
+    /// Sends the file or the folder at this path.
+    Send(OsString),
+    Receive(CopyTarget),
+}
+
+/// Where a copy goes.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CopyTarget {
+    pub path: OsString,
+    /// If `path` is a folder, the copy gets this name in it. Without one, it is merged into that folder.
+    pub name: Option<OsString>,
+}
+
+/// What a copy consists of.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Totals {
+    /// Files, folders and symbolic links.
+    pub files: u64,
+    /// The length of the files' contents.
+    pub bytes: u64,
+    /// The sockets, pipes and devices that were left out.
+    pub skipped: u64,
 }
 
 /// What a guest needs to know after a boot or a resume.

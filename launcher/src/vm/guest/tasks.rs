@@ -1,13 +1,15 @@
 //! Does what the host asks beside the guest's own command, each task on a thread of its own.
 
+use std::path::Path;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::thread;
 use std::time::Duration;
 
 use super::children::Children;
+use super::copy::{self, Sender};
 use super::exec;
 use super::freeze::Freezer;
-use super::protocol::{Start, StreamId, Task};
+use super::protocol::{Frame, Start, StreamId, Task};
 use super::streams::{Stream, Streams};
 
 /// How long a shutdown waits for the tasks to finish, and then for them to notice that they cannot.
@@ -55,7 +57,7 @@ impl Tasks {
         let _ = thread::Builder::new().spawn(move || tasks.run(task, stream));
     }
 
-    fn run(&self, task: Task, stream: Stream) {
+    fn run(&self, task: Task, mut stream: Stream) {
         let mut state = self.state();
         let Some(main_command) = state.main_command.clone() else {
             return;
@@ -66,6 +68,15 @@ impl Tasks {
         match task {
             Task::Exec(start) => exec::serve(&start.inherit(main_command), &self.children, stream),
             Task::Freeze => self.shared.freezer.serve(stream),
+            Task::Send(source) => {
+                // The host is sent any failure, unless it has gone.
+                let _ = copy::send(Path::new(&source), stream.writer);
+            }
+            Task::Receive(target) => {
+                let result = copy::receive(&target, Sender::Host, &mut stream.reader);
+                // The host may have gone.
+                let _ = Frame::Copied(result).write(&mut stream.writer);
+            }
         }
         self.state().running -= 1;
         self.shared.task_ended.notify_all();

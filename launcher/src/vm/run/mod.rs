@@ -14,6 +14,7 @@
 mod console;
 mod console_buffer;
 pub mod control;
+pub mod cp;
 pub mod detach;
 mod event;
 pub mod exec;
