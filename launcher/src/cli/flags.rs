@@ -295,6 +295,9 @@ pub struct Run {
     /// "suspend" to reach it
     #[arg(long, short)]
     pub detach: bool,
+    /// Remove the disk when the VM has ended. Its snapshots and the VM's volumes stay
+    #[arg(long)]
+    pub rm: bool,
     #[command(flatten)]
     pub command_flags: CommandFlags,
     /// The command to run in the guest [default: the command that was suspended, else the
@@ -323,6 +326,7 @@ impl From<Run> for RunOptions {
                 volumes: run.volumes,
             },
             always_boots: run.boot,
+            removes_disk: run.rm,
             prefetch: run.prefetch,
             policy,
             command: run.command_flags.for_command(run.command),

@@ -377,4 +377,26 @@ mod tests {
             r#"{"Failed":"why"}"#,
         ]);
     }
+
+    #[test]
+    fn the_messages_of_streams_keep_their_names() {
+        assert_released::<Frame>(&[
+            r#"{"GreetWithLimits":{"hostname":"h","now":{"secs_since_epoch":1,"nanos_since_epoch":2},
+                "seed":[0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15],"start":null,"open_streams":[1]}}"#,
+            r#""HasStreams""#,
+            r#""OutputTaken""#,
+            r#"{"StreamOpened":[1,{"Exec":{"command":[],"env":[],"workdir":null,"terminal":null,
+                "user":"a:b","timeout":{"secs":1,"nanos":0}}}]}"#,
+            r#"{"StreamOpened":[1,"Freeze"]}"#,
+            r#"{"StreamOpened":[1,{"Send":{"Unix":[47]}}]}"#,
+            r#"{"StreamOpened":[1,{"Receive":{"path":{"Unix":[47]},"name":{"Unix":[97]}}}]}"#,
+            r#"{"StreamTaken":1}"#,
+            r#"{"StreamClosed":1}"#,
+            r#""Frozen""#,
+            r#""Thaw""#,
+            r#""Thawed""#,
+            r#"{"Copied":{"Ok":{"files":1,"bytes":2,"skipped":3}}}"#,
+            r#"{"Copied":{"Err":{"code":"not_found","message":"why"}}}"#,
+        ]);
+    }
 }

@@ -39,7 +39,12 @@ pub fn stop(host: &Host, disk: &Reference) -> Result<Stopped> {
     let doing = || format!("cannot stop \"{disk}\"");
     let mut entry = host.get(disk, Kind::Disk).context(doing)?;
     let answer = call(host, entry.record.id, &Request::Stop).context(doing)?;
-    entry.record = host.catalog.reload(entry.record.id).context(doing)?;
+    match host.catalog.reload(entry.record.id) {
+        Ok(record) => entry.record = record,
+        // It was run with --rm.
+        Err(error) if error.code == Code::NotFound => {}
+        Err(error) => return Err(error).context(doing),
+    }
     Ok(Stopped {
         entry,
         exit_code: answer.value,

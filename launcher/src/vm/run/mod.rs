@@ -21,6 +21,7 @@ pub mod exec;
 pub mod freeze;
 mod link;
 mod options;
+mod removal;
 mod request;
 mod resume;
 mod running_vm;
@@ -75,16 +76,46 @@ pub fn run(
     }
     // This comes before the disk is made, so that a wrong flag leaves no disk behind.
     volumes::check_requests(&options.machine.volumes)?;
-    let mut vm = Vm::new(host, &options.machine)?;
+    let vm = Vm::new(host, &options.machine)?;
 
     // The backend starts while we make the disk, and so before we know which kind the VM needs.
     let likely_resumes = is_likely_to_resume(host, reference, &options)?;
     let guess = backend_command(host, reference, &options, &vm, likely_resumes);
-    let mut standby = Standby::start(guess)?;
+    let standby = Standby::start(guess)?;
 
-    let disk = find_or_create(host, reference, recipe)?;
-    let resumes = prepare_vm(host, &mut vm, &disk, &options)?;
-    let needed = backend_command(host, reference, &options, &vm, resumes);
+    let FoundDisk { disk, is_new } = find_or_create(host, reference, recipe)?;
+    let status = run_on(
+        host,
+        reference,
+        disk.clone(),
+        &options,
+        vm,
+        standby,
+        starter,
+    );
+    // After a failure, a disk that was there before may never have been ours to use.
+    if status.is_err()
+        && options.removes_disk
+        && is_new
+        && let Err(error) = removal::remove_disk(host, &disk)
+    {
+        host.warn(error);
+    }
+    status
+}
+
+/// `standby` is the backend that has been started on a guess.
+fn run_on(
+    host: &Host,
+    reference: &Reference,
+    disk: Entry,
+    options: &RunOptions,
+    mut vm: Vm,
+    mut standby: Standby,
+    starter: Option<&Starter>,
+) -> Result<u8> {
+    let resumes = prepare_vm(host, &mut vm, &disk, options)?;
+    let needed = backend_command(host, reference, options, &vm, resumes);
     if *standby.command() != needed {
         standby = Standby::start(needed)?;
     }
@@ -95,7 +126,7 @@ pub fn run(
         None
     };
 
-    let volumes = find_volumes(host, &disk, &options, resumes)?;
+    let volumes = find_volumes(host, &disk, options, resumes)?;
     let mut standbys = vec![standby];
     for (index, volume) in volumes.iter().enumerate() {
         let task = BackendTask::ServeDisk {
@@ -118,7 +149,7 @@ pub fn run(
     let startup = Startup {
         host,
         vm: &vm,
-        options: &options,
+        options,
         volumes: &volumes,
         head_start,
         starter,
@@ -150,12 +181,19 @@ fn supervise(
 
     let saved_terminal = (!is_detached).then(SavedTerminal::save);
     let mut status = match empty_vmm {
-        None => startup.boot(&mut supervisor, disk),
-        Some(Ok(vmm)) => startup.resume(&mut supervisor, disk, vmm),
+        None => startup.boot(&mut supervisor, disk.clone()),
+        Some(Ok(vmm)) => startup.resume(&mut supervisor, disk.clone(), vmm),
         Some(Err(error)) => Err(error),
     };
     if let Err(error) = Backend::stop_all(backends) {
         // This matters more than the command's status, since the disk may not be safe.
+        status = Err(error);
+    }
+    // This comes before `stop` is answered, so that its caller can use the name again at once.
+    if status.is_ok()
+        && startup.options.removes_disk
+        && let Err(error) = removal::remove_disk(startup.host, &disk)
+    {
         status = Err(error);
     }
     let suspended_as = supervisor.finish(&status);
@@ -199,14 +237,24 @@ fn backend_command(
     BackendCommand::new(host, task, options.prefetch)
 }
 
+struct FoundDisk {
+    disk: Entry,
+    /// Whether this `run` has created it.
+    is_new: bool,
+}
+
 /// Returns the disk. If it is persistent it has caught up with its store, and it has a suspended VM
 /// only if that can be resumed.
-fn find_or_create(host: &Host, reference: &Reference, recipe: Option<&Recipe>) -> Result<Entry> {
+fn find_or_create(
+    host: &Host,
+    reference: &Reference,
+    recipe: Option<&Recipe>,
+) -> Result<FoundDisk> {
     if let Reference::Name(name) = reference
         && let Some(recipe) = recipe
     {
         match create::create(host, name, recipe) {
-            Ok(disk) => return Ok(disk),
+            Ok(disk) => return Ok(FoundDisk { disk, is_new: true }),
             // The name that exists may be another, such as that of an image to import.
             Err(error) if error.code == Code::Exists && host.catalog.check_free(name).is_err() => {}
             Err(error) => return Err(error),
@@ -221,8 +269,17 @@ fn find_or_create(host: &Host, reference: &Reference, recipe: Option<&Recipe>) -
              or run \"snapblk push {disk}\" and remove the disk first"
         )));
     }
+    if recipe.is_some_and(|recipe| recipe.from.is_some()) {
+        host.note(format_args!(
+            "\"{disk}\" exists, so --from is ignored; to start afresh, remove the disk first"
+        ));
+    }
     let disk = persist::catch_up(host, disk)?;
-    stack::without_stale_vm(host, disk)
+    let disk = stack::without_stale_vm(host, disk)?;
+    Ok(FoundDisk {
+        disk,
+        is_new: false,
+    })
 }
 
 /// Returns true if the VM is to be resumed, and false if it is to boot.

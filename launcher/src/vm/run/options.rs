@@ -20,6 +20,8 @@ pub struct RunOptions {
     pub machine: Machine,
     /// Whether to boot even a disk that has a suspended VM.
     pub always_boots: bool,
+    /// Whether to remove the disk afterwards.
+    pub removes_disk: bool,
     pub prefetch: Option<Prefetch>,
     /// Overrides the push policy of a persistent disk.
     pub policy: Policy,
