@@ -17,7 +17,14 @@ pub fn visit(host: &Host, disk: &str, typed: &str, lines: usize) -> (Process, St
     let mut attach = Process::spawn(
         host.command(&format!("attach {disk}"))
             .stdin(Stdio::piped())
-            .stdout(Stdio::piped()),
+            .stdout(Stdio::piped())
+            .stderr(
+                fs::File::options()
+                    .create(true)
+                    .append(true)
+                    .open(host.path("attach.log"))
+                    .unwrap(),
+            ),
     );
     writeln!(attach.0.stdin.take().unwrap(), "{typed}").unwrap();
     let said = BufReader::new(attach.0.stdout.as_mut().unwrap())
@@ -54,6 +61,8 @@ fn a_detached_vm_outlives_its_consoles_and_keeps_its_output_for_the_next() {
         (second.wait().code(), third.wait().code()),
         (Some(0), Some(7))
     );
+    let notes = fs::read_to_string(host.path("attach.log")).unwrap();
+    assert_eq!(notes.matches("has taken over").count(), 1, "{notes}");
     wait_until("the supervisor to exit", || !is_alive(pid));
 
     let started = start("echo unsynced >/root/file; echo unheard; exec sleep 999");

@@ -10,6 +10,7 @@ mod database;
 mod detaching;
 mod discarding;
 mod eviction;
+mod executing;
 mod files;
 mod fleet;
 mod flushes;

@@ -16,6 +16,8 @@ fn run_imports_an_image_once_and_applies_its_settings_on_any_host() {
     let settings = [
         "env=GREETING=a=b c",
         "workingdir=/new/folder",
+        "user=12:34",
+        "stopsignal=SIGUSR1",
         "entrypoint=sh",
         "cmd=-c",
         "cmd=echo $GREETING; pwd; ls",
@@ -42,6 +44,18 @@ fn run_imports_an_image_once_and_applies_its_settings_on_any_host() {
         (&json!(source), &json!(digest.trim()), &json!(["sh"]))
     );
     assert_eq!(host.names("images/").len(), 1);
+    assert_eq!(
+        (&image["user"], &image["stop_signal"]),
+        (&json!("12:34"), &json!("SIGUSR1"))
+    );
+
+    guest::run(&host, "second --detach --rm", "exec sleep 999");
+    let users = ["second", "second --user image"].map(|arguments| {
+        crate::executing::said(&host, arguments, "echo $(id -u):$(id -g) $GREETING")
+    });
+    assert_eq!(host.ok("stop second")["exit_code"], 128 + 10);
+    assert_eq!(users, ["0:0 a=b c\n", "12:34 a=b c\n"]);
+    assert!(host.names("second").is_empty());
 
     let other = host.neighbour();
     drop(guest::command(&other, "", ""));

@@ -4,6 +4,7 @@ mod compatibility;
 mod hints;
 mod moving;
 mod refusals;
+mod tasks;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
