@@ -15,6 +15,7 @@ mod database;
 mod day;
 mod distant;
 mod engines;
+mod exec;
 mod files;
 mod fio;
 mod fleet;
@@ -126,6 +127,8 @@ enum Suite {
     Host,
     /// fio in a guest, beside the VMM's own raw drive
     Guest,
+    /// A trivial exec beside a boot, and a snapshot with and without a freeze
+    Exec,
     /// How long a snapshot takes, beside cp and qcow2
     Snapshots,
     /// How long a snapshot holds up its guest
@@ -213,6 +216,7 @@ fn main() {
             Suite::Walk => requests::cold_walk(&options, &mut report),
             Suite::Host => host::measure(&options, &mut report),
             Suite::Guest => guest::measure(&options, &mut report),
+            Suite::Exec => exec::measure(&options, &mut report),
             Suite::Snapshots => snapshots::measure(&options, &mut report),
             Suite::Stalls => stalls::measure(&mut report),
             Suite::Database => database::in_a_guest(&options, &mut report),
