@@ -1,14 +1,14 @@
 //! Resuming a VM that another CPU, kernel or release has suspended.
 
-use std::path::PathBuf;
 use std::process::Command;
 
-use snapblk_tests::host::{files_in, text};
-use snapblk_tests::nested;
+use snapblk_tests::host::text;
 use snapblk_tests::process::tool;
 
-use super::{RUN_UNSUPPORTED, ask, host_with_version, sql, with_firecracker, with_firecracker_and};
-use crate::{memory, released};
+use super::{RUN_UNSUPPORTED, ask, host_with_version, sql, with_firecracker, with_first_release};
+use crate::executing::{assert_fails, exec};
+use crate::exit::UNSUPPORTED;
+use crate::memory;
 
 /// In SQL, a record's VM without the fields that the first release does not know, and so drops.
 const AS_FIRST_RELEASED: &str =
@@ -96,22 +96,31 @@ fn a_vm_keeps_the_cpu_of_its_boot_and_one_that_records_none_resumes() {
     ignore = "it needs Firecracker, MinIO, root and the first release"
 )]
 fn a_vm_that_the_first_release_suspended_resumes_from_its_root_and_from_its_store() {
-    let (release, programs) = if nested::is_nested() {
-        (PathBuf::from("/"), Vec::new())
-    } else {
-        (released::release(), files_in(released::release()))
-    };
-    with_firecracker_and(programs, |new_host| {
+    with_first_release(|new_host, release| {
         let mut host = new_host();
         let today = std::mem::replace(&mut host.binaries, release);
         host.ok("run box --from base --suspendable --memory 192M -d");
         ask(&host, "box", "word=kept; echo written >/file; echo ready");
+        let release = std::mem::replace(&mut host.binaries, today.clone());
+        let refused = exec(&host, "box", "true").output().unwrap();
+        assert_fails(&refused, 125, "first release of snapblk runs");
+        host.binaries = release;
         host.ok("suspend box old --push");
 
         host.binaries = today;
+        let limited = "run fork --from old --rm --timeout 1m -d -- true";
+        host.fails(limited, (125, "failed"), "neither --user nor --timeout");
         for (host, start) in [(&host, "box"), (&new_host(), "box --from old")] {
             assert_eq!(host.ok(&format!("run {start} -d"))["resumed"], true);
             assert_eq!(ask(host, "box", "echo $word $(cat /file)"), "kept written");
+            assert_fails(
+                &exec(host, "box", "true").output().unwrap(),
+                125,
+                "run --boot",
+            );
+            host.fails("cp box:/bin .", UNSUPPORTED, "run --boot");
+            let freeze = host.ok("snapshot box unfrozen")["freeze"].take();
+            assert!(text(&freeze["skipped"]).contains("first release"));
             host.ok("suspend box new");
         }
     });

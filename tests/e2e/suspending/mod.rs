@@ -13,13 +13,14 @@ use std::process::Command;
 
 use serde_json::Value;
 use snapblk_tests::guest::{self, Tree};
-use snapblk_tests::host::{Host, text};
+use snapblk_tests::host::{Host, files_in, text};
 use snapblk_tests::link::Link;
 use snapblk_tests::minio::{Minio, host_at};
 use snapblk_tests::nested;
 use snapblk_tests::process::tool;
 
 use crate::detaching::visit;
+use crate::released;
 
 /// `run` exits with 125 for any error of its own.
 const RUN_UNSUPPORTED: (i32, &str) = (125, "unsupported");
@@ -27,6 +28,16 @@ const RUN_UNSUPPORTED: (i32, &str) = (125, "unsupported");
 /// Runs the calling test where Firecracker works, with a tree of busybox as the snapshot `base`.
 pub fn with_firecracker(test: impl FnOnce(&dyn Fn() -> Host)) {
     with_firecracker_and(Vec::new(), test);
+}
+
+/// Like [`with_firecracker`]. The test also gets the folder of the first release's programs.
+fn with_first_release(test: impl FnOnce(&dyn Fn() -> Host, PathBuf)) {
+    let (release, programs) = if nested::is_nested() {
+        (PathBuf::from("/"), Vec::new())
+    } else {
+        (released::release(), files_in(released::release()))
+    };
+    with_firecracker_and(programs, |new_host| test(new_host, release));
 }
 
 /// Like [`with_firecracker`]. If the test has to run in a guest, that has `files` in `/`.
