@@ -3,9 +3,10 @@
 use std::fs;
 
 use snapblk_tests::host::Host;
-use snapblk_tests::{MIB, noise};
+use snapblk_tests::{BLOCK, MIB, noise};
 
 use super::edit_image;
+use crate::containers::debugfs;
 use crate::exit::*;
 
 /// A host with the snapshot `sound`, whose image is also the file `sound.img`.
@@ -44,11 +45,37 @@ fn loops_and_impossible_numbers_are_errors() {
         ("sif link size 100000", "symbolic link"),
         ("zap_block -f a -o 4 -l 2 0", "malformed entry"),
         ("ssv inodes_per_group 0", "inodes is impossible"),
+        (
+            "ssv inode_size 4096; ssv inodes_per_group 32768",
+            "inodes is impossible",
+        ),
     ] {
         host.shell("cp sound.img fs.img");
         edit_image(&host, requests);
         assert_refused(&host, CORRUPT, cause);
     }
+}
+
+#[test]
+fn damage_behind_a_link_is_not_taken_for_a_link_to_nothing() {
+    let host = with_sound_filesystem();
+    host.shell("cp sound.img fs.img");
+    edit_image(&host, "sif a links_count 0");
+    host.ok("import fs.img bad");
+    host.fails("files ls bad /link", CORRUPT, "not in use");
+}
+
+#[test]
+fn a_damaged_transaction_that_was_committed_is_not_taken_for_the_journals_end() {
+    let host = Host::default();
+    host.shell("mke2fs -q -t ext4 -b 4096 fs.img 16M; head -c 4096 /dev/zero > block");
+    edit_image(&host, "jo -c -v 3; jw -b 4000 block; jc");
+    let descriptor = debugfs(&host.path("fs.img"), "bmap <8> 1");
+    let descriptor: usize = descriptor.trim().parse().unwrap();
+    let mut image = fs::read(host.path("fs.img")).unwrap();
+    image[descriptor * BLOCK + 1000] ^= 1;
+    fs::write(host.path("fs.img"), image).unwrap();
+    assert_refused(&host, CORRUPT, "fails its checksum");
 }
 
 #[test]

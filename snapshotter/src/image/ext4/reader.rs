@@ -95,7 +95,9 @@ impl Reader {
         let is_possible = reader.inode_bytes().is_power_of_two()
             && (BASE_BYTES as u64..=reader.block_bytes).contains(&reader.inode_bytes())
             && (1..=8 * reader.block_bytes).contains(&reader.inodes_per_group())
-            && reader.groups() * reader.inodes_per_group() <= u32::MAX.into();
+            && reader.groups() * reader.inodes_per_group() <= u32::MAX.into()
+            && reader.groups() * reader.inodes_per_group() * reader.inode_bytes()
+                <= reader.blocks * reader.block_bytes;
         if !is_possible {
             return Err(damaged(
                 "the size or the number of its inodes is impossible",

@@ -44,6 +44,7 @@ pub struct FileInfo {
 pub fn list(view: &mut View<'_>, path: &[u8]) -> Result<Vec<FileInfo>> {
     let (real_path, inode) = match resolve(view, path, LastLink::Follow) {
         Ok((real_path, inode)) if inode.is_folder() => (real_path, inode),
+        Err(error) if error.code != Code::NotFound => return Err(error),
         _ => resolve(view, path, LastLink::Keep)?,
     };
     if !inode.is_folder() {

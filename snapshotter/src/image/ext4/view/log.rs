@@ -215,6 +215,7 @@ impl<'v, 'a> Log<'v, 'a> {
     fn apply_transaction(&mut self, newest: &mut BTreeMap<u64, Write>) -> Result<bool> {
         let mut writes = Vec::new();
         let mut revoked = Vec::new();
+        let mut is_intact = true;
         loop {
             let position = self.advance()?;
             let block = self.read_block(position)?;
@@ -225,7 +226,8 @@ impl<'v, 'a> Log<'v, 'a> {
 
             let tail = block.len() - CHECKSUM_BYTES;
             match header.blocktype.get() {
-                BLOCK_TYPE_DESCRIPTOR if self.is_intact(&block, tail) => {
+                BLOCK_TYPE_DESCRIPTOR => {
+                    is_intact &= self.is_intact(&block, tail);
                     for tag in self.decode_tags(&block) {
                         writes.push(Write {
                             tag,
@@ -238,9 +240,15 @@ impl<'v, 'a> Log<'v, 'a> {
                     self.view.spend(2 * block.len())?;
                     revoked.extend(self.decode_revoked(&block)?);
                 }
+                BLOCK_TYPE_REVOKE => is_intact = false,
                 BLOCK_TYPE_COMMIT if self.is_intact(&block, COMMIT_CHECKSUM_OFFSET) => break,
                 _ => return Ok(false),
             }
+        }
+
+        // A torn block is the log's end only if no commit follows it.
+        if !is_intact {
+            return Err(failed_checksum());
         }
 
         for write in writes {
@@ -354,7 +362,7 @@ impl<'v, 'a> Log<'v, 'a> {
             checksum as u16 == write.tag.checksum_v2.get()
         };
         if !matches {
-            return Err(damaged("a block of its journal fails its checksum"));
+            return Err(failed_checksum());
         }
         Ok(())
     }
@@ -396,6 +404,10 @@ impl<'v, 'a> Log<'v, 'a> {
     fn has(&self, features: u32) -> bool {
         self.features & features != 0
     }
+}
+
+fn failed_checksum() -> Error {
+    damaged("a block of its journal fails its checksum")
 }
 
 fn cannot_replay(why: &str) -> Error {

@@ -12,7 +12,7 @@ use super::locate::locate;
 use super::replayed::{LoggedBlock, Replayed};
 use crate::image::device::Device;
 use crate::image::ext4::damage::damaged;
-use crate::image::ext4::inode::{FileType, Inode, ROOT_INODE};
+use crate::image::ext4::inode::{BASE_BYTES, FileType, Inode, ROOT_INODE};
 use crate::image::ext4::reader::{GroupInfo, Reader};
 use crate::image::ext4::xattr;
 
@@ -130,7 +130,7 @@ impl<'a> View<'a> {
 
     /// Reads inodes that must be in use.
     pub fn inodes(&mut self, numbers: &[u32]) -> Result<Vec<OpenInode>> {
-        let kept_bytes = size_of::<OpenInode>() + index(self.reader.inode_bytes()) / 2;
+        let kept_bytes = size_of::<OpenInode>() + index(self.reader.inode_bytes()) - BASE_BYTES;
         self.spend(numbers.len() * kept_bytes)?;
 
         let mut inodes = Vec::with_capacity(numbers.len());
