@@ -16,6 +16,7 @@
 //!
 //! The crate is private to snapblk: the command line is the API.
 
+mod file_access;
 mod free_space;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;

@@ -168,7 +168,7 @@ pub fn read_files(sound: &[u8], disk: &[u8]) -> bool {
         let (mut old, mut new) = (InMemory(old), InMemory(new));
         let mut old = View::open(&mut old, size_bytes, MAX_MEMORY_BYTES)?;
         let mut new = View::open(&mut new, size_bytes, MAX_MEMORY_BYTES)?;
-        let members = Members::changes(compare::compare(&mut old, &mut new, &differing)?);
+        let members = Members::changes(compare::compare_for_layer(&mut old, &mut new, &differing)?);
         tar::write(&mut new, &members, &mut io::sink(), &progress)
     };
 

@@ -145,7 +145,7 @@ fn write_changes(
 ) -> Result<u64> {
     let progress = work.progress;
     with_views(work, base, snapshot, |old, new, differing| {
-        let members = Members::changes(compare::compare(old, new, differing)?);
+        let members = Members::changes(compare::compare_for_layer(old, new, differing)?);
         members.check_fit_for_layer()?;
         tar::write(new, &members, output, progress)
     })

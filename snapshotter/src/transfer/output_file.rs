@@ -1,20 +1,16 @@
 //! The file, device or pipe that an export writes to.
 
-use std::fs::{self, File, Metadata, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io::ErrorKind;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use snapblk_cache::host::medium;
 use snapblk_cache::model::error::if_present;
 use snapblk_cache::{Code, Result};
 
+use crate::file_access::{NEW_FILE_MODE, copy_owner_and_mode};
 use crate::progress::Progress;
-
-/// The mode of a new file, before the umask.
-const NEW_FILE_MODE: u32 = 0o666;
-const ALL_PERMISSIONS: u32 = 0o777;
-const GROUP_PERMISSIONS: u32 = 0o070;
 
 /// Has `fill` write to `stream`, or else to `target`, and syncs that.
 pub fn write<T>(
@@ -77,18 +73,4 @@ fn write_stream<T>(output: &File, fill: impl FnOnce(&File) -> Result<T>) -> Resu
         Err(error) if error.kind() == ErrorKind::InvalidInput => Ok(result),
         Err(error) => Err(error.into()),
     }
-}
-
-/// Gives a file that is still empty the owner and the mode of the one that it will replace.
-fn copy_owner_and_mode(old: &Metadata, new: &File) -> std::io::Result<()> {
-    // Only root may give a file away. For anyone else, the file stays their own.
-    let _ = fchown(new, Some(old.uid()), None);
-
-    let mut mode = old.mode() & ALL_PERMISSIONS;
-    let has_same_group = fchown(new, None, Some(old.gid())).is_ok();
-    if !has_same_group {
-        // The old group's rights must not go to another group.
-        mode &= !GROUP_PERMISSIONS;
-    }
-    new.set_permissions(Permissions::from_mode(mode))
 }

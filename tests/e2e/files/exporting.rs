@@ -5,9 +5,10 @@ use std::fs;
 use rustix::fs::XattrFlags;
 use serde_json::{Value, json};
 use snapblk_tests::host::Host;
+use snapblk_tests::{BLOCK, MIB};
 
-use super::changes;
 use super::trees::{self, Mounted, assert_same_files, random_work};
+use super::{changes, edit_image};
 use crate::containers::images;
 use crate::exit::*;
 
@@ -116,12 +117,66 @@ fn a_tar_of_changes_has_only_those_and_their_folders() {
 }
 
 #[test]
+fn a_moved_folder_brings_the_other_names_of_its_files() {
+    let host = Host::default();
+    host.shell(
+        "mkdir -p tree/a tree/c; echo 1 > tree/a/f; ln tree/a/f tree/c/g; \
+         mke2fs -q -t ext4 -b 4096 -d tree fs.img 16M",
+    );
+    host.ok("import fs.img one");
+    host.ok("create disk --from one");
+    let before = fs::read(host.path("fs.img")).unwrap();
+    edit_image(&host, "ln a b; unlink a");
+    let after = fs::read(host.path("fs.img")).unwrap();
+    let server = host.serve("disk");
+    let mut client = server.connect();
+    for (block, (old, new)) in before.chunks(BLOCK).zip(after.chunks(BLOCK)).enumerate() {
+        if old != new {
+            client.write(block * BLOCK, new);
+        }
+    }
+    host.ok("snapshot disk two");
+
+    host.ok("export two changes.tar --since one");
+    let listing = host.shell("tar -tvf changes.tar");
+    assert!(listing.contains("c/g link to b/f"), "{listing}");
+}
+
+#[test]
+fn holes_are_filled_only_so_far_and_a_sparse_entry_has_a_made_up_name() {
+    let host = Host::default();
+    host.shell("mkdir tree; for n in $(seq 10 40); do truncate -s 16M tree/$n; done");
+    host.shell("mke2fs -q -t ext4 -b 4096 -d tree fs.img 16M");
+    host.ok("import fs.img holes");
+    host.ok("export holes holes.tar");
+    let tar = fs::File::open(host.path("holes.tar")).unwrap();
+    assert!(tar.metadata().unwrap().len() < 257 * MIB as u64);
+
+    // This reader knows nothing of the format, and must not take the map for the file.
+    let mut archive = tar::Archive::new(tar);
+    let entries = archive.entries_with_seek().unwrap();
+    let paths = Vec::from_iter(entries.map(|entry| entry.unwrap().path().unwrap().into_owned()));
+    assert!(paths.contains(&"GNUSparseFile.0/40".into()), "{paths:?}");
+    assert!(host.shell("tar -tvf holes.tar 40").contains(" 16777216 "));
+}
+
+#[test]
+fn a_failed_export_leaves_a_valid_layout() {
+    let host = Host::default();
+    host.import("noise", &[1; 4096]);
+    host.fails("export noise oci:out:tag", UNSUPPORTED, "no filesystem");
+    assert_eq!(host.shell("umoci list --layout out"), "");
+}
+
+#[test]
 fn a_tag_moves_and_leaves_the_layouts_other_images() {
     let host = Host::default();
     images::greeter(&host, "greeter", &[]);
     host.ok("import oci:layout:greeter base");
+    host.shell("chmod 640 layout/index.json");
     host.ok("export base oci:layout:copy");
     host.ok("export base oci:layout:copy");
+    assert_eq!(host.shell("stat -c %a layout/index.json"), "640\n");
     let index: Value = serde_json::from_str(&host.shell("cat layout/index.json")).unwrap();
     let entries = index["manifests"].as_array().unwrap().iter();
     let tags =

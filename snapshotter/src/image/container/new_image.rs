@@ -18,11 +18,10 @@ use tempfile::NamedTempFile;
 
 use super::digest::Digest;
 use super::manifest;
+use crate::file_access::{NEW_FILE_MODE, copy_owner_and_mode};
 use crate::free_space::MarginWriter;
 
 const BUFFER_BYTES: usize = 1 << 20;
-/// The mode of a new file, before the umask.
-const NEW_FILE_MODE: u32 = 0o666;
 
 /// An image whose layers are being written. It is in the layout only once [`Self::finish`] has tagged it.
 pub struct NewImage {
@@ -54,6 +53,10 @@ impl NewImage {
             diff_ids: Vec::new(),
         };
         fs::create_dir_all(image.blobs())?;
+        // A layout is not valid without an index, even if this export fails.
+        if !image.index_path().try_exists()? {
+            image.edit_index(|_| {})?;
+        }
         Ok(image)
     }
 
@@ -97,17 +100,25 @@ impl NewImage {
         for folder in self.blobs().ancestors().take(2) {
             medium::sync_folder(folder)?;
         }
-        self.add_to_index(descriptor, tag).context(|| "index.json")
+        self.edit_index(|entries| {
+            entries.retain(|entry| entry["annotations"][ANNOTATION_REF_NAME] != tag);
+            entries.push(descriptor);
+        })
+        .context(|| "index.json")
     }
 
-    fn add_to_index(&self, descriptor: Value, tag: &str) -> Result<()> {
+    fn edit_index(&self, edit: impl FnOnce(&mut Vec<Value>)) -> Result<()> {
         // Exports into one layout take turns here, so that none loses another's tag.
         let lock = File::open(&self.folder)?;
         lock.lock()?;
 
-        let path = self.folder.join("index.json");
+        let path = self.index_path();
+        let mut temporary = self.temporary_file()?;
         let mut index: Value = match if_present(File::open(&path))? {
-            Some(file) => manifest::read_and_parse(file)?,
+            Some(file) => {
+                copy_owner_and_mode(&file.metadata()?, temporary.as_file())?;
+                manifest::read_and_parse(file)?
+            }
             None => json!({ "schemaVersion": 2, "mediaType": MediaType::ImageIndex }),
         };
         let Some(fields) = index.as_object_mut() else {
@@ -117,11 +128,9 @@ impl NewImage {
             Some(Value::Array(entries)) => entries,
             _ => Vec::new(),
         };
-        entries.retain(|entry| entry["annotations"][ANNOTATION_REF_NAME] != tag);
-        entries.push(descriptor);
+        edit(&mut entries);
         fields.insert("manifests".into(), entries.into());
 
-        let mut temporary = self.temporary_file()?;
         temporary.write_all(index.to_string().as_bytes())?;
         persist(temporary, &path)?;
         Ok(medium::sync_folder(&self.folder)?)
@@ -151,6 +160,10 @@ impl NewImage {
             .prefix(".snapblk-")
             .permissions(Permissions::from_mode(NEW_FILE_MODE))
             .tempfile_in(&self.folder)
+    }
+
+    fn index_path(&self) -> PathBuf {
+        self.folder.join("index.json")
     }
 
     fn blobs(&self) -> PathBuf {

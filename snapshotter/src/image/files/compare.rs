@@ -60,11 +60,49 @@ pub fn compare<'a>(
     differing: &[Range<u64>],
 ) -> Result<Vec<Compared>> {
     let suspects = Suspects::find(old, new, differing)?;
+    compare_suspects(old, new, &suspects)
+}
+
+/// Like [`compare`], but the paths also include all names of each added file.
+///
+/// A file in a folder that has moved is as it was, so nothing but a walk of all folders leads to its other names.
+pub fn compare_for_layer<'a>(
+    old: &mut View<'a>,
+    new: &mut View<'a>,
+    differing: &[Range<u64>],
+) -> Result<Vec<Compared>> {
+    let suspects = Suspects::find(old, new, differing)?;
+    let compared = compare_suspects(old, new, &suspects)?;
+    if has_all_names(&compared) {
+        return Ok(compared);
+    }
+    compare_suspects(old, new, &suspects.with_all_inodes())
+}
+
+fn has_all_names(compared: &[Compared]) -> bool {
+    let mut names: HashMap<u32, u32> = HashMap::new();
+    for Compared { file, outcome } in compared {
+        if *outcome != Outcome::Changed(Change::Deleted) {
+            *names.entry(file.inode.number).or_default() += 1;
+        }
+    }
+    compared
+        .iter()
+        .filter(|one| one.outcome == Outcome::Changed(Change::Added))
+        .map(|one| &one.file.inode)
+        .all(|inode| inode.is_folder() || names[&inode.number] >= inode.fields.links().into())
+}
+
+fn compare_suspects<'a>(
+    old: &mut View<'a>,
+    new: &mut View<'a>,
+    suspects: &Suspects,
+) -> Result<Vec<Compared>> {
     let mut comparison = Comparison {
         readable_bytes: 2 * (old.size_bytes() + new.size_bytes()),
         old: Walker::new(old),
         new: Walker::new(new),
-        suspects: &suspects,
+        suspects,
         deleted: Vec::new(),
         added: Vec::new(),
     };

@@ -12,7 +12,7 @@ use tar::{EntryType, Header};
 use super::compare::{Change, Compared, Outcome};
 use super::walk::{NamedFile, ROOT_PATH, split};
 use crate::image::ext4::FileType;
-use crate::image::ext4::view::{Contents, View};
+use crate::image::ext4::view::{Contents, OpenInode, View};
 use crate::image::node::{Time, Xattr};
 use crate::image::quote::quoted;
 use crate::image::tree::WHITEOUT_PREFIX;
@@ -24,6 +24,8 @@ const MAX_SHORT_NUMBER: u64 = 0o7_777_777;
 const MAX_LONG_NUMBER: u64 = 0o77_777_777_777;
 /// Some programs cannot read a sparse entry, so only a file with more holes than this gets one.
 const MAX_FILLED_BYTES: u64 = 16 << 20;
+/// So does any file whose holes would bring the zeroes in one tar above this.
+const MAX_TOTAL_FILLED_BYTES: u64 = 256 << 20;
 
 /// What a tar is to have.
 pub struct Members {
@@ -108,6 +110,20 @@ impl Members {
     }
 }
 
+/// What a tar has of one inode, beyond its fields.
+struct Body {
+    xattrs: Vec<Xattr>,
+    contents: Contents,
+    /// The parts of a regular file that go into the tar.
+    parts: Vec<Range<u64>>,
+}
+
+impl Body {
+    fn is_sparse(&self) -> bool {
+        length_of(&self.parts) < self.contents.size_bytes
+    }
+}
+
 /// Returns the length of the files' data.
 pub fn write(
     view: &mut View<'_>,
@@ -123,17 +139,8 @@ pub fn write(
             inodes.push(&file.inode);
         }
     }
-    let xattrs = view.xattrs(&inodes)?;
-    let contents = view.contents(&inodes)?;
-    view.prefetch(&contents)?;
-
-    let regular = inodes
-        .iter()
-        .zip(&contents)
-        .filter(|(inode, _)| inode.file_type == FileType::Regular);
-    let data_bytes = regular
-        .map(|(_, file)| length_of(&stored_parts(file)))
-        .sum();
+    let bodies = read_bodies(view, &inodes)?;
+    let data_bytes = bodies.iter().map(|body| length_of(&body.parts)).sum();
     progress.stage("copying", data_bytes);
 
     // The whiteouts go first, as the OCI specification advises.
@@ -146,15 +153,15 @@ pub fn write(
         head.write(output)?;
     }
 
-    let mut details = xattrs.iter().zip(&contents);
+    let mut bodies = bodies.iter();
     for file in &members.files {
         let first_name = first_names[&file.inode.number];
         if *first_name == file.path {
-            let (xattrs, contents) = details.next().expect("each inode has been read");
-            write_file(view, file, xattrs, contents, output, progress)
+            let body = bodies.next().expect("each inode has been read");
+            write_file(view, file, body, output, progress)
                 .context(|| format!("at {}", quoted(&file.path)))?;
         } else {
-            let mut head = Head::of(file, EntryType::Link);
+            let mut head = Head::of(file, EntryType::Link, &name_in_tar(file));
             head.set_link(&first_name[1..]);
             head.write(output)?;
         }
@@ -164,11 +171,31 @@ pub fn write(
     Ok(data_bytes)
 }
 
+fn read_bodies(view: &mut View<'_>, inodes: &[&OpenInode]) -> Result<Vec<Body>> {
+    let xattrs = view.xattrs(inodes)?;
+    let contents = view.contents(inodes)?;
+    view.prefetch(&contents)?;
+
+    let mut fillable_bytes = MAX_TOTAL_FILLED_BYTES;
+    let mut bodies = Vec::new();
+    for ((inode, xattrs), contents) in inodes.iter().zip(xattrs).zip(contents) {
+        let parts = match inode.file_type {
+            FileType::Regular => stored_parts(&contents, &mut fillable_bytes),
+            _ => Vec::new(),
+        };
+        bodies.push(Body {
+            xattrs,
+            contents,
+            parts,
+        });
+    }
+    Ok(bodies)
+}
+
 fn write_file(
     view: &mut View<'_>,
     file: &NamedFile,
-    xattrs: &[Xattr],
-    contents: &Contents,
+    body: &Body,
     output: &mut dyn Write,
     progress: &Progress,
 ) -> Result<()> {
@@ -181,8 +208,13 @@ fn write_file(
         FileType::Fifo => EntryType::Fifo,
         FileType::Socket => unreachable!("no member is a socket"),
     };
-    let mut head = Head::of(file, entry_type);
-    for Xattr { name, value } in xattrs {
+    let name = if entry_type == EntryType::Regular && body.is_sparse() {
+        made_up_name(file)
+    } else {
+        name_in_tar(file)
+    };
+    let mut head = Head::of(file, entry_type, &name);
+    for Xattr { name, value } in &body.xattrs {
         if name.contains(&b'=') {
             return Err(Code::Unsupported.error(format!(
                 "a tar cannot hold the extended attribute {}, which has \"=\" in its name; remove it",
@@ -192,8 +224,8 @@ fn write_file(
         head.add_record(&[b"SCHILY.xattr.", &name[..]].concat(), value);
     }
     match entry_type {
-        EntryType::Regular => return write_regular(view, head, file, contents, output, progress),
-        EntryType::Symlink => head.set_link(&view.target(contents)?),
+        EntryType::Regular => return write_regular(view, head, file, body, output, progress),
+        EntryType::Symlink => head.set_link(&view.target(&body.contents)?),
         EntryType::Char | EntryType::Block => {
             let device = file.inode.fields.device();
             head.header.set_device_major(device.major)?;
@@ -208,13 +240,13 @@ fn write_regular(
     view: &mut View<'_>,
     mut head: Head,
     file: &NamedFile,
-    contents: &Contents,
+    body: &Body,
     output: &mut dyn Write,
     progress: &Progress,
 ) -> Result<()> {
-    let parts = stored_parts(contents);
+    let (contents, parts) = (&body.contents, &body.parts);
     let mut map = Vec::new();
-    if length_of(&parts) < contents.size_bytes {
+    if body.is_sparse() {
         // This is GNU's sparse format 1.0. An empty part at the end gives the file its size.
         head.add_record(b"GNU.sparse.major", b"1");
         head.add_record(b"GNU.sparse.minor", b"0");
@@ -224,20 +256,20 @@ fn write_regular(
             contents.size_bytes.to_string().as_bytes(),
         );
         writeln!(map, "{}", parts.len() + 1)?;
-        for part in &parts {
+        for part in parts {
             writeln!(map, "{}\n{}", part.start, part.end - part.start)?;
         }
         writeln!(map, "{}\n0", contents.size_bytes)?;
         map.resize(map.len().next_multiple_of(index(RECORD_BYTES)), 0);
     }
 
-    let stored_bytes = map.len() as u64 + length_of(&parts);
+    let stored_bytes = map.len() as u64 + length_of(parts);
     let size = head.number(b"size", stored_bytes, MAX_LONG_NUMBER);
     head.header.set_size(size);
     head.write(output)?;
     output.write_all(&map)?;
     for part in parts {
-        view.copy(contents, part, |bytes| {
+        view.copy(contents, part.clone(), |bytes| {
             output.write_all(bytes)?;
             progress.advance(bytes.len() as u64)
         })?;
@@ -245,12 +277,29 @@ fn write_regular(
     pad(stored_bytes, output)
 }
 
-/// The parts of a file that go into the tar.
-fn stored_parts(contents: &Contents) -> Vec<Range<u64>> {
+fn name_in_tar(file: &NamedFile) -> Vec<u8> {
+    match &file.path[1..] {
+        [] => b"./".to_vec(),
+        path if file.inode.is_folder() => [path, b"/"].concat(),
+        path => path.to_vec(),
+    }
+}
+
+/// A program that knows nothing of sparse entries unpacks the map and the packed data under this name.
+fn made_up_name(file: &NamedFile) -> Vec<u8> {
+    let name = split(&file.path).1;
+    let folder = &file.path[1..file.path.len() - name.len()];
+    [folder, b"GNUSparseFile.0/", name].concat()
+}
+
+/// The parts of a file that go into the tar. The holes among them are taken from `fillable_bytes`.
+fn stored_parts(contents: &Contents, fillable_bytes: &mut u64) -> Vec<Range<u64>> {
     let data = contents.data();
-    if contents.size_bytes - length_of(&data) > MAX_FILLED_BYTES {
+    let hole_bytes = contents.size_bytes - length_of(&data);
+    if hole_bytes > MAX_FILLED_BYTES.min(*fillable_bytes) {
         return data;
     }
+    *fillable_bytes -= hole_bytes;
     let whole = 0..contents.size_bytes;
     vec![whole]
 }
@@ -284,13 +333,9 @@ impl Head {
         }
     }
 
-    fn of(file: &NamedFile, entry_type: EntryType) -> Self {
+    fn of(file: &NamedFile, entry_type: EntryType, name: &[u8]) -> Self {
         let mut head = Self::new(entry_type);
-        match &file.path[1..] {
-            [] => head.set_path(b"./"),
-            path if file.inode.is_folder() => head.set_path(&[path, b"/"].concat()),
-            path => head.set_path(path),
-        }
+        head.set_path(name);
         let fields = &file.inode.fields;
         let uid = head.number(b"uid", fields.uid().into(), MAX_SHORT_NUMBER);
         let gid = head.number(b"gid", fields.gid().into(), MAX_SHORT_NUMBER);

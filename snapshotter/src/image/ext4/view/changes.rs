@@ -21,8 +21,8 @@ use super::open::{OpenInode, View};
 use crate::image::device::Device;
 use crate::image::ext4::inode::ROOT_INODE;
 
-/// How many inodes are in memory at a time.
-const INODE_BATCH: usize = 32_768;
+/// How much of the inode tables is in memory at a time.
+const INODE_BATCH_BYTES: u64 = 8 << 20;
 /// What an inode costs that is only looked at.
 const SCANNED_INODE_BYTES: usize = 16;
 /// How many folders before a file's inode are searched for its name, in each round.
@@ -78,6 +78,13 @@ impl Suspects {
         search.add_ancestors()?;
         let inodes = Some(search.suspects);
         Ok(Self { inodes, bytes })
+    }
+
+    pub fn with_all_inodes(self) -> Self {
+        Self {
+            inodes: None,
+            ..self
+        }
     }
 
     /// Whether a name that led to the inode `old`, and now leads to `new`, may show a change or have one below it.
@@ -192,7 +199,7 @@ impl Search<'_, '_> {
         });
         numbers.extend(&self.internal);
 
-        for batch in numbers.chunks(INODE_BATCH) {
+        for batch in numbers.chunks(self.batch_inodes()) {
             let before = old.inodes_if_used(batch)?;
             let after = self.view.inodes_if_used(batch)?;
             let mut inodes = Vec::new();
@@ -226,7 +233,7 @@ impl Search<'_, '_> {
         }
 
         let numbers = self.used_inodes(&Vec::from_iter(0..self.view.groups.len()))?;
-        for batch in numbers.chunks(INODE_BATCH) {
+        for batch in numbers.chunks(self.batch_inodes()) {
             let inodes = Vec::from_iter(self.view.inodes_if_used(batch)?.into_iter().flatten());
             self.check_blocks_of(&inodes)?;
             if self.unexplained_blocks.is_empty() {
@@ -370,7 +377,7 @@ impl Search<'_, '_> {
     /// The folders whose inodes lie in these groups, in order.
     fn folders_in(&mut self, groups: &[usize]) -> Result<Vec<u32>> {
         let mut folders = Vec::new();
-        for batch in self.used_inodes(groups)?.chunks(INODE_BATCH) {
+        for batch in self.used_inodes(groups)?.chunks(self.batch_inodes()) {
             let inodes = self.view.inodes_if_used(batch)?.into_iter().flatten();
             folders.extend(
                 inodes
@@ -398,6 +405,10 @@ impl Search<'_, '_> {
             view.spend((numbers.len() - count_before) * SCANNED_INODE_BYTES)
         })?;
         Ok(numbers)
+    }
+
+    fn batch_inodes(&self) -> usize {
+        index(INODE_BATCH_BYTES / self.view.reader.inode_bytes())
     }
 
     fn group_of(&self, inode: u32) -> usize {
