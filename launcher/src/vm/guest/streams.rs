@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::io::{self, Cursor, Read, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 
 use snapblk_cache::model::id::random_bits;
@@ -102,9 +102,12 @@ impl Streams {
         let mut state = self.state();
         match frame {
             Frame::StreamData(id, chunk) => {
-                let inlet = state.open.get(&id);
-                // The other side has overrun the window, or nobody reads any more.
-                if inlet.is_some_and(|inlet| inlet.chunks.try_send(chunk).is_err()) {
+                let sent = state
+                    .open
+                    .get(&id)
+                    .map(|inlet| inlet.chunks.try_send(chunk));
+                // The other side has overrun the window. If only our reader has gone, our writer goes on.
+                if let Some(Err(TrySendError::Full(_))) = sent {
                     state.open.remove(&id);
                 }
             }
@@ -253,5 +256,15 @@ mod tests {
         flooded.reader.read_to_end(&mut kept).unwrap();
         assert_eq!(kept, [7; WINDOW]);
         assert_eq!(streams.open_ids(), [2]);
+    }
+
+    #[test]
+    fn a_stream_that_nobody_reads_can_still_be_written() {
+        let streams = Streams::default();
+        streams.connect(FrameSender::new(io::sink()));
+        let Stream { reader, mut writer } = streams.accept(1);
+        drop(reader);
+        streams.receive(Frame::StreamData(1, vec![7]));
+        writer.write_all(b"answer").unwrap();
     }
 }

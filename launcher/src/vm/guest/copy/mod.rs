@@ -49,3 +49,25 @@ pub fn read_answer(mut stream: impl Read) -> Option<Result<()>> {
         _ => None,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_is_shorter_than_its_size_does_not_arrive_padded() {
+        // Each file of sysfs claims to have a whole page.
+        let source = Path::new("/sys/devices/system/cpu/online");
+        let mut stream = Vec::new();
+        assert!(send(source, &mut stream).is_err());
+
+        let scratch = tempfile::tempdir().unwrap();
+        let target = CopyTarget {
+            path: scratch.path().join("copy").into(),
+            name: None,
+        };
+        let error = receive(&target, Sender::Guest, &stream[..]).unwrap_err();
+        assert!(error.message.contains("shorter than its size"), "{error}");
+        assert_eq!(std::fs::read_dir(scratch.path()).unwrap().count(), 0);
+    }
+}

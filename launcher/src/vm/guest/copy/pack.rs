@@ -2,6 +2,7 @@
 
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read, Write};
+use std::mem::ManuallyDrop;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
@@ -17,7 +18,7 @@ use crate::vm::guest::protocol::Totals;
 const PERMISSION_BITS: u32 = 0o7777;
 
 /// If `source` is a symbolic link, it is followed. No link inside it is.
-pub fn pack(source: &Path, writer: impl Write) -> Result<Totals> {
+pub fn pack(source: &Path, mut writer: impl Write) -> Result<Totals> {
     let top = if_present(fs::canonicalize(source)).context(|| cannot_read(source))?;
     let Some(top) = top else {
         return Err(Code::NotFound.error(format!("{source:?} does not exist")));
@@ -26,7 +27,8 @@ pub fn pack(source: &Path, writer: impl Write) -> Result<Totals> {
         return Err(Code::Usage.error(format!("{source:?} is neither a file nor a folder")));
     }
 
-    let mut tar = Builder::new(writer);
+    // Dropping it would write the zeroes that end a tar, and they could complete a file that has failed.
+    let mut tar = ManuallyDrop::new(Builder::new(&mut writer));
     let mut totals = Totals::default();
     for found in WalkDir::new(&top) {
         let found = found.map_err(|error| {
@@ -40,7 +42,8 @@ pub fn pack(source: &Path, writer: impl Write) -> Result<Totals> {
             .expect("the walk stays below its top");
         add(&mut tar, path, below_top, &mut totals).context(|| format!("cannot send {path:?}"))?;
     }
-    tar.into_inner()?.flush()?;
+    tar.finish()?;
+    writer.flush()?;
     Ok(totals)
 }
 
@@ -56,13 +59,8 @@ fn add(
         // Something else may have taken the file's place by now.
         let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
         let file = File::options().read(true).custom_flags(flags).open(path)?;
-        let mut contents = file.take(length);
-        entry(below_top, Kind::File { length }, &metadata).write(tar, &mut contents)?;
-        if contents.limit() > 0 {
-            return Err(io::Error::other(
-                "it is shorter than its size says; try again once nothing writes to it",
-            ));
-        }
+        let contents = file.chain(EarlyEnd).take(length);
+        entry(below_top, Kind::File { length }, &metadata).write(tar, contents)?;
         totals.bytes += length;
     } else if metadata.is_dir() {
         entry(below_top, Kind::Folder, &metadata).write(tar, io::empty())?;
@@ -75,6 +73,17 @@ fn add(
     }
     totals.files += 1;
     Ok(())
+}
+
+/// Fails a read beyond a file's end, before the tar can pad what is missing.
+struct EarlyEnd;
+
+impl Read for EarlyEnd {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        Err(io::Error::other(
+            "it is shorter than its size says; try again once nothing writes to it",
+        ))
+    }
 }
 
 fn entry(below_top: &Path, kind: Kind, metadata: &Metadata) -> Entry {

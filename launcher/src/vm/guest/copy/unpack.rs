@@ -1,7 +1,7 @@
 //! Writes a tar from an untrusted sender to its target, and nowhere else.
 //!
-//! Each file is made by its bare name in a folder that we hold open, and what had that name is removed
-//! first. So no write goes through a link, whether the tar or an earlier copy has made it.
+//! Each file is made by its bare name in a folder that we hold open, and what had that name is replaced
+//! and never opened. So no write goes through a link, whether the tar or an earlier copy has made it.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, Permissions};
@@ -14,6 +14,7 @@ use cap_std::ambient_authority;
 use cap_std::fs::{Dir, DirBuilder, DirBuilderExt, OpenOptions, OpenOptionsExt};
 use rustix::fs::{AtFlags, Timespec, Timestamps, UTIME_OMIT};
 use snapblk_cache::model::error::if_present;
+use snapblk_cache::model::id::random_bits;
 use snapblk_cache::{Code, Context, Result};
 
 use super::entry::{Entry, Kind, refuse};
@@ -24,16 +25,15 @@ const MAX_DEPTH: usize = 256;
 const OWNER_ONLY_FOLDER: u32 = 0o700;
 const OWNER_ONLY_FILE: u32 = 0o600;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Sender {
     Host,
-    /// Its files lose their set-user-ID and set-group-ID bits.
+    /// Its files lose their set-user-ID and set-group-ID bits, and its folders are never entered through a link.
     Guest,
 }
 
 struct Unpacker {
-    /// The bits of a mode that are kept.
-    mode_mask: u32,
+    sender: Sender,
     /// From the top down to the folder of the last entry.
     folders: Vec<OpenFolder>,
     totals: Totals,
@@ -49,10 +49,7 @@ struct OpenFolder {
 
 pub fn unpack(tar: impl Read, target: &CopyTarget, sender: Sender) -> Result<Totals> {
     let mut unpacker = Unpacker {
-        mode_mask: match sender {
-            Sender::Host => 0o7777,
-            Sender::Guest => 0o1777,
-        },
+        sender,
         folders: Vec::new(),
         totals: Totals::default(),
     };
@@ -163,7 +160,7 @@ impl Unpacker {
         self.totals.files += 1;
         match &entry.kind {
             Kind::Folder => {
-                let dir = make_folder(parent, name)?;
+                let dir = make_folder(parent, name, self.sender)?;
                 return Ok(Some(OpenFolder {
                     dir,
                     entry,
@@ -171,14 +168,12 @@ impl Unpacker {
                 }));
             }
             Kind::File { length } => {
-                if_present(parent.remove_file(name))?;
-                let mut options = OpenOptions::new();
-                options.write(true).create_new(true).mode(OWNER_ONLY_FILE);
-                let mut file = parent.open_with(name, &options)?.into_std();
-                if copy_contents(contents, &mut file)? != *length {
-                    return Err(refuse("a file that is cut short"));
-                }
-                self.set_attributes(&file, &entry)?;
+                replace_file(parent, name, |file| {
+                    if copy_contents(contents, file)? != *length {
+                        return Err(refuse("a file that is cut short"));
+                    }
+                    self.set_attributes(file, &entry)
+                })?;
                 self.totals.bytes += length;
             }
             Kind::Symlink { target } => {
@@ -201,10 +196,32 @@ impl Unpacker {
     }
 
     fn set_attributes(&self, file: impl AsFd, entry: &Entry) -> io::Result<()> {
+        let kept_bits = match self.sender {
+            Sender::Host => 0o7777,
+            Sender::Guest => 0o1777,
+        };
         rustix::fs::futimens(&file, &times(entry))?;
-        rustix::fs::fchmod(&file, (entry.mode & self.mode_mask).into())?;
+        rustix::fs::fchmod(&file, (entry.mode & kept_bits).into())?;
         Ok(())
     }
+}
+
+/// What had the name stays until the new file is whole.
+fn replace_file(
+    parent: &Dir,
+    name: &OsStr,
+    fill: impl FnOnce(&mut fs::File) -> io::Result<()>,
+) -> io::Result<()> {
+    let temporary = format!(".snapblk-{:x}", random_bits());
+    let mut options = OpenOptions::new();
+    options.write(true).create_new(true).mode(OWNER_ONLY_FILE);
+    let mut file = parent.open_with(&temporary, &options)?.into_std();
+    let replaced = fill(&mut file).and_then(|()| parent.rename(&temporary, parent, name));
+    if replaced.is_err() {
+        // The first error is the one to report.
+        let _ = parent.remove_file(&temporary);
+    }
+    replaced
 }
 
 fn copy_contents(contents: impl Read, file: &mut fs::File) -> io::Result<u64> {
@@ -214,12 +231,17 @@ fn copy_contents(contents: impl Read, file: &mut fs::File) -> io::Result<u64> {
     )
 }
 
-/// A folder that exists is kept, and so is a link that leads to one without leaving `parent`.
-fn make_folder(parent: &Dir, name: &OsStr) -> io::Result<Dir> {
+/// A folder that exists is kept. For the host's copy, so is a link that leads to one without leaving `parent`.
+fn make_folder(parent: &Dir, name: &OsStr, sender: Sender) -> io::Result<Dir> {
     match parent.create_dir_with(name, DirBuilder::new().mode(OWNER_ONLY_FOLDER)) {
         Ok(()) => return parent.open_dir(name),
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
         Err(error) => return Err(error),
+    }
+    if sender == Sender::Guest && parent.symlink_metadata(name)?.is_symlink() {
+        return Err(io::Error::other(
+            "a symbolic link is in the folder's place; remove it",
+        ));
     }
     let dir = parent.open_dir(name)?;
     // An earlier copy may have left it read-only.
@@ -320,6 +342,10 @@ mod tests {
                     ("./b", Kind::Folder),
                 ],
             ),
+            (
+                false,
+                vec![("./d", link(Path::new("."))), ("./d", Kind::Folder)],
+            ),
             (true, vec![("./c", link(&absolute)), ("./c", file())]),
         ] {
             let entries = [(".", Kind::Folder)].into_iter().chain(below_top).collect();
@@ -333,6 +359,17 @@ mod tests {
 
         let empty = tempfile::tempdir().unwrap();
         assert!(unpack_into(empty.path(), tar_of(vec![(".", link(&outside))])).is_err());
+    }
+
+    #[test]
+    fn a_file_that_is_cut_short_replaces_nothing() {
+        let scratch = tempfile::tempdir().unwrap();
+        let path = scratch.path().join("target");
+        fs::write(&path, "precious").unwrap();
+        let cut_short = tar_of(vec![(".", Kind::File { length: 1 << 20 })]);
+        assert!(unpack_into(scratch.path(), cut_short).is_err());
+        assert_eq!(fs::read(&path).unwrap(), b"precious");
+        assert_eq!(fs::read_dir(scratch.path()).unwrap().count(), 1);
     }
 
     #[test]
