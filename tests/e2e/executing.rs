@@ -307,6 +307,11 @@ fn a_snapshot_or_a_push_freezes_the_guest_and_never_leaves_it_frozen() {
     assert_eq!(host.ok("push data")["freeze"], frozen);
     assert_eq!(read("data@latest"), "three\n");
 
+    said(&host, "disk", "mount -t tmpfs cover /a\\\\b");
+    let covered = host.ok("snapshot data covered");
+    assert!(text(&covered["freeze"]["skipped"]).contains("another mount covers it"));
+    said(&host, "disk", "umount /a\\\\b");
+
     // A disk whose worker is stopped holds up the command while the guest is frozen.
     host.ok("create slow --size 1M");
     let server = host.serve("slow");
@@ -351,12 +356,17 @@ fn a_snapshot_or_a_push_freezes_the_guest_and_never_leaves_it_frozen() {
 #[cfg_attr(not(has_guest), ignore = "QEMU or busybox-static is not installed")]
 fn run_times_out_and_removes_its_disk_unless_it_failed_on_one_that_it_did_not_make() {
     let host = host_with_users();
+    let output = guest::attempt(&host, "disk --from base --rm", "true");
+    assert_fails(&output, 125, "--rm would remove it");
+    let output = guest::attempt(&host, "disk --from base --volume none:/a", "true");
+    assert_fails(&output, 125, "--from is ignored");
+
     let output = guest::attempt(
         &host,
-        "disk --from base --rm --user app:staff --timeout 2s",
+        "disk --rm --user app:staff --timeout 2s",
         "id -G; sleep 999",
     );
-    assert_fails(&output, 124, "--from is ignored");
+    assert_eq!(output.status.code(), Some(124), "{output:?}");
     assert_eq!(
         (&output.stdout[..], host.names("")),
         (&b"50\n"[..], vec!["base".into()])

@@ -212,11 +212,12 @@ pub struct CommandFlags {
     /// Set a variable in the command's environment. Repeat the flag for more variables
     #[arg(long, value_name = "KEY=VALUE", value_parser = values::variable)]
     env: Vec<String>,
-    /// The folder to start the command in [default: the container image's, else /]
+    /// The folder to start the command in [default: for run, the container image's, else /; for exec,
+    /// that of the VM's command]
     #[arg(long, value_name = "DIR", value_parser = values::guest_folder)]
     workdir: Option<String>,
     /// Run the command as USER[:GROUP], each a name in the guest or an ID. The word "image" means
-    /// the container image's USER [default: root]
+    /// the container image's USER [default: for run, root; for exec, that of the VM's command]
     #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     user: Option<String>,
     /// Kill the command and its process group after this time, such as 30s, and exit with 124

@@ -1,15 +1,17 @@
 //! The guest's side of a freeze: holds its filesystems clean and still for as long as a stream is open.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStringExt;
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, mpsc};
 use std::thread;
 use std::time::Duration;
 
 use rustix::io::Errno;
-use snapblk_cache::{Context, Result};
+use snapblk_cache::{Code, Context, Result};
 
 use super::protocol::Frame;
 use super::sender::FrameSender;
@@ -99,37 +101,44 @@ fn freeze_all() -> Result<Vec<FrozenFilesystem>> {
 
     let mounts = fs::read("/proc/self/mounts").context(|| "cannot list the guest's mounts")?;
     let mut frozen = Vec::new();
-    for path in writable_drive_mounts(&mounts) {
-        let doing = || format!("cannot freeze {}", path.display());
-        // A file can be bound somewhere too, but its filesystem also has a folder in this list.
-        if !path.is_dir() {
-            continue;
-        }
-        let folder = File::open(&path).context(doing)?;
-        match sys::freeze_filesystem(&folder) {
-            Ok(()) => frozen.push(FrozenFilesystem { folder }),
-            // It is frozen already, by another of its mounts or by a program. Or it is of a kind
-            // that can only be synced.
-            Err(Errno::BUSY | Errno::OPNOTSUPP) => {}
-            Err(errno) => return Err(errno).context(doing),
-        }
+    for (drive, paths) in writable_drive_mounts(&mounts) {
+        let filesystem = freeze(&drive, &paths);
+        frozen.extend(filesystem.context(|| format!("cannot freeze {}", paths[0].display()))?);
     }
     Ok(frozen)
 }
 
-/// Where the VM's drives are mounted for writing, from the text of `/proc/self/mounts`.
-fn writable_drive_mounts(mounts: &[u8]) -> Vec<PathBuf> {
-    let mut paths = Vec::new();
+/// Returns `None` if a program has frozen it already, or if it is of a kind that can only be synced.
+fn freeze(drive: &Path, paths: &[PathBuf]) -> Result<Option<FrozenFilesystem>> {
+    let device = fs::metadata(drive)?.rdev();
+    let leads_to_drive = |path: &&PathBuf| {
+        fs::metadata(path).is_ok_and(|found| found.is_dir() && found.dev() == device)
+    };
+    let Some(path) = paths.iter().find(leads_to_drive) else {
+        return Err(Code::Failed.error("another mount covers it"));
+    };
+    let folder = File::open(path)?;
+    match sys::freeze_filesystem(&folder) {
+        Ok(()) => Ok(Some(FrozenFilesystem { folder })),
+        Err(Errno::BUSY | Errno::OPNOTSUPP) => Ok(None),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+/// Where each of the VM's drives is mounted for writing, from the text of `/proc/self/mounts`.
+fn writable_drive_mounts(mounts: &[u8]) -> BTreeMap<PathBuf, Vec<PathBuf>> {
+    let mut drives: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for line in mounts.split(|&byte| byte == b'\n') {
         let fields: Vec<&[u8]> = line.split(|&byte| byte == b' ').collect();
         if let [device, path, _kind, options, ..] = fields[..]
             && device.starts_with(b"/dev/vd")
             && options.starts_with(b"rw")
         {
+            let paths = drives.entry(unescape(device)).or_default();
             paths.push(unescape(path));
         }
     }
-    paths
+    drives
 }
 
 /// The kernel writes a space, a tab, a newline or a backslash as a backslash and three octal digits.

@@ -25,7 +25,8 @@ const PARK_TIMEOUT: Duration = Duration::from_secs(10);
 /// All that a guest which keeps to its windows can send the console: those, and the answer to the greeting.
 const CONSOLE_QUEUE_FRAMES: usize = OUTPUT_WINDOW + INPUT_WINDOW + 1;
 const LIMITS_REFUSED: &str = "the first release of snapblk booted this VM, whose init knows neither \
-                              --user nor --timeout; leave them out, or add --boot";
+                              --user nor --timeout; leave them out, or add --boot, which drops \
+                              the VM's memory";
 
 /// What all the connections to one guest have in common.
 #[derive(Clone)]

@@ -44,7 +44,7 @@ pub use self::options::{CommandOptions, RunOptions};
 use self::startup::Startup;
 use self::supervisor::Supervisor;
 use self::terminal::SavedTerminal;
-use crate::engine::commands::create::{self, Recipe};
+use crate::engine::commands::create;
 use crate::engine::host::Host;
 use crate::engine::images::Source;
 use crate::engine::serve::HeadStart;
@@ -63,8 +63,7 @@ pub fn run(
     options: RunOptions,
     starter: Option<&Starter>,
 ) -> Result<u8> {
-    let recipe = options.recipe_if_missing();
-    if recipe.is_none() {
+    if options.recipe_if_missing().is_none() {
         match host.get(reference, Kind::Disk) {
             Ok(_) => {}
             Err(error) if error.code == Code::NotFound => {
@@ -83,7 +82,7 @@ pub fn run(
     let guess = backend_command(host, reference, &options, &vm, likely_resumes);
     let standby = Standby::start(guess)?;
 
-    let FoundDisk { disk, is_new } = find_or_create(host, reference, recipe)?;
+    let FoundDisk { disk, is_new } = find_or_create(host, reference, &options)?;
     let status = run_on(
         host,
         reference,
@@ -245,11 +244,8 @@ struct FoundDisk {
 
 /// Returns the disk. If it is persistent it has caught up with its store, and it has a suspended VM
 /// only if that can be resumed.
-fn find_or_create(
-    host: &Host,
-    reference: &Reference,
-    recipe: Option<&Recipe>,
-) -> Result<FoundDisk> {
+fn find_or_create(host: &Host, reference: &Reference, options: &RunOptions) -> Result<FoundDisk> {
+    let recipe = options.recipe_if_missing();
     if let Reference::Name(name) = reference
         && let Some(recipe) = recipe
     {
@@ -263,13 +259,21 @@ fn find_or_create(
 
     let disk = host.get(reference, Kind::Disk)?;
     let wants_persistent = recipe.is_some_and(|recipe| recipe.persist.is_some());
-    if wants_persistent && host.catalog.persistence(disk.record.id)?.is_none() {
+    let is_persistent = host.catalog.persistence(disk.record.id)?.is_some();
+    if wants_persistent && !is_persistent {
         return Err(Code::Usage.error(format!(
             "\"{disk}\" exists and is not persistent; leave --persist out, \
              or run \"snapblk push {disk}\" and remove the disk first"
         )));
     }
     if recipe.is_some_and(|recipe| recipe.from.is_some()) {
+        // The user expects a new disk to throw away, and this one may be the only copy of their work.
+        if options.removes_disk && !is_persistent {
+            return Err(Code::Exists.error(format!(
+                "\"{disk}\" exists, and --rm would remove it; choose another name, or leave --from out \
+                 to run and remove this disk"
+            )));
+        }
         host.note(format_args!(
             "\"{disk}\" exists, so --from is ignored; to start afresh, remove the disk first"
         ));

@@ -74,7 +74,7 @@ fn image_user(disk: &Record) -> Result<String> {
     image.user.clone().ok_or_else(|| {
         Code::Usage.error(
             "the first release of snapblk imported or copied this image, and did not record its \
-             USER; name the user, or import the image again",
+             USER; name the user instead",
         )
     })
 }
