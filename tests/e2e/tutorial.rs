@@ -1,15 +1,19 @@
-//! The commands of `docs/tutorial.md` work, and print what the page shows.
+//! The commands of `docs/tutorial.md` and `docs/agents.md` work, and print what the pages show.
 //!
-//! With `SNAPBLK_TEST_TUTORIAL=FILE`, the test also writes the page to that file, with the output of this run.
+//! With `SNAPBLK_TEST_TUTORIAL=FOLDER`, each test also writes its page into that folder, with the output of this run.
 
 use std::fs;
+use std::path::Path;
 
-use snapblk_tests::guest::kernel_cache;
+use snapblk_tests::guest::{self, kernel_cache};
 use snapblk_tests::host::Host;
 use snapblk_tests::minio::Minio;
 use snapblk_tests::process::tool;
 
-const PAGE: &str = include_str!("../../docs/tutorial.md");
+use crate::containers::images::busybox_in_registry;
+
+const TUTORIAL: &str = include_str!("../../docs/tutorial.md");
+const AGENTS: &str = include_str!("../../docs/agents.md");
 /// The roots that the tutorial uses.
 const ROOTS: [&str; 2] = ["first", "second"];
 /// The script prints this line after each command, so that their outputs can be told apart.
@@ -73,9 +77,10 @@ impl Page {
 }
 
 /// Runs the commands in one shell, as a reader would, and returns what each printed. All of them must succeed.
-fn run_in_shell(host: &Host, steps: &[Step]) -> Vec<String> {
+fn run_in_shell(host: &Host, set_up: &str, steps: &[Step]) -> Vec<String> {
     // The shell's first argument is the path of `snapblk`.
     let mut script = String::from("set -euo pipefail; exec 2>&1; PATH=$(dirname \"$1\"):$PATH\n");
+    script += set_up;
     for step in steps {
         script += &format!("{}\nprintf %s '{SEPARATOR}'\n", step.command);
     }
@@ -87,6 +92,25 @@ fn run_in_shell(host: &Host, steps: &[Step]) -> Vec<String> {
         .split_terminator(SEPARATOR)
         .map(String::from)
         .collect()
+}
+
+/// `set_up` has lines for the shell that take the place of the page's `sh` block.
+fn check_page(host: &Host, file_name: &str, markdown: &str, set_up: &str) {
+    let page = Page::parse(markdown);
+    assert!(page.steps.iter().any(Step::has_stable_output));
+
+    let outputs = run_in_shell(host, set_up, &page.steps);
+
+    assert_eq!(outputs.len(), page.steps.len());
+    if let Some(folder) = std::env::var_os("SNAPBLK_TEST_TUTORIAL") {
+        let file = Path::new(&folder).join(file_name);
+        fs::write(file, page.with_outputs(&outputs)).unwrap();
+    }
+    for (step, output) in page.steps.iter().zip(&outputs) {
+        if step.has_stable_output() {
+            assert_eq!(*output, step.output, "{}", step.command);
+        }
+    }
 }
 
 /// Spares each root the download of a guest's kernel.
@@ -104,22 +128,18 @@ fn share_kernel(host: &Host) {
     ignore = "it needs MinIO, QEMU and busybox-static"
 )]
 fn the_tutorials_commands_work_and_print_what_it_shows() {
-    let page = Page::parse(PAGE);
-    assert!(page.steps.iter().any(Step::has_stable_output));
     // This takes the place of the tutorial's `sh` block, which starts MinIO on a fixed port.
     let minio = Minio::start();
     let host = minio.host();
     share_kernel(&host);
+    check_page(&host, "tutorial.md", TUTORIAL, "");
+}
 
-    let outputs = run_in_shell(&host, &page.steps);
-
-    assert_eq!(outputs.len(), page.steps.len());
-    for (step, output) in page.steps.iter().zip(&outputs) {
-        if step.has_stable_output() {
-            assert_eq!(*output, step.output, "{}", step.command);
-        }
-    }
-    if let Some(file) = std::env::var_os("SNAPBLK_TEST_TUTORIAL") {
-        fs::write(file, page.with_outputs(&outputs)).unwrap();
-    }
+#[test]
+#[cfg_attr(not(has_guest), ignore = "QEMU or busybox-static is not installed")]
+fn the_guide_for_agents_works_and_prints_what_it_shows() {
+    let host = Host::default();
+    guest::share_kernel(&host);
+    let (_registry, source) = busybox_in_registry(&host, &[]);
+    check_page(&host, "agents.md", AGENTS, &format!("IMAGE={source}\n"));
 }
