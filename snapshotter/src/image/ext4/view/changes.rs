@@ -313,8 +313,10 @@ impl Search<'_, '_> {
     fn find_names(&mut self) -> Result<()> {
         self.search_folders(self.changed_folders.clone())?;
 
-        // A file's inode is usually in its folder's group, and not far after the folder's own.
-        let near_groups = BTreeSet::from_iter(self.unnamed.keys().map(|&file| self.group_of(file)));
+        // A file's inode is usually not far after its folder's, in the same group or the next.
+        let own_groups = self.unnamed.keys().map(|&file| self.group_of(file));
+        let near_groups =
+            BTreeSet::from_iter(own_groups.flat_map(|own| [own.saturating_sub(1), own]));
         let mut folders = self.folders_in(&Vec::from_iter(near_groups.iter().copied()))?;
         for width in SEARCH_WIDTHS {
             let mut near = Vec::new();
