@@ -185,9 +185,13 @@ impl Reader {
         state == STATE_CLEAN || (state == 0 && self.has_journal())
     }
 
-    /// The blocks of the superblock and the descriptors, without their copies.
+    /// The blocks of the descriptors, the superblock, and the superblock's copies, which a first mount rewrites.
     pub fn header_blocks(&self) -> Result<Vec<u64>> {
         let mut blocks = vec![self.first_block()];
+        if self.superblock.feature_compat.get() & SPARSE_SUPER2 == 0 {
+            let with_copy = (1..self.groups()).filter(|&group| has_superblock(group as u32));
+            blocks.extend(with_copy.map(|group| self.blocks_of_group(group).start));
+        }
         let per_block = index(self.block_bytes / self.descriptor_bytes);
         for group in (0..self.groups()).step_by(per_block) {
             blocks.push((self.descriptor_offset(group)? - self.offset) / self.block_bytes);
