@@ -27,6 +27,8 @@ fn an_exported_image_unpacks_and_imports_to_the_same_files() {
             "--config.env=A=b",
             "--config.workingdir=/a",
             "--config.cmd=run",
+            "--config.user=12:34",
+            "--config.stopsignal=SIGINT",
         ],
     );
     let image = host.ok("import oci:layout:greeter base --size 128M")["image"].take();
@@ -77,6 +79,11 @@ fn an_exported_image_unpacks_and_imports_to_the_same_files() {
         }
         assert_eq!(changes(&host, "two", tag), [""; 0]);
     }
+    let config = host.shell("skopeo inspect --config oci:out:whole");
+    let config: Value = serde_json::from_str(&config).unwrap();
+    assert_eq!(config["config"]["User"], "12:34");
+    assert_eq!(config["config"]["StopSignal"], "SIGINT");
+
     host.ok("export two two.tar");
     host.ok("import two.tar again");
     assert_eq!(changes(&host, "two", "again"), [""; 0]);

@@ -184,8 +184,10 @@ fn run_settings(image: &Image) -> Value {
         ("WorkingDir", json!(image.workdir)),
         ("Entrypoint", json!(image.entrypoint)),
         ("Cmd", json!(image.cmd)),
+        ("User", json!(image.user)),
+        ("StopSignal", json!(image.stop_signal)),
     ];
-    let is_set = |(_, value): &(&str, Value)| !value.is_null() && *value != json!([]);
+    let is_set = |(_, value): &(&str, Value)| ![json!(null), json!(""), json!([])].contains(value);
     settings.into_iter().filter(is_set).collect()
 }
 
