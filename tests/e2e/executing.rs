@@ -379,3 +379,14 @@ fn run_times_out_and_removes_its_disk_unless_it_failed_on_one_that_it_did_not_ma
     }
     assert_eq!(host.names(""), ["base", "kept"]);
 }
+
+#[test]
+#[cfg_attr(not(has_guest), ignore = "QEMU or busybox-static is not installed")]
+fn run_removes_a_persistent_disk_from_this_host_once_the_store_has_it() {
+    let host = Host::default();
+    Tree::new(&host).install(&host);
+    let arguments = "box --persist --from base --rm";
+    guest::run(&host, arguments, "echo kept >/file");
+    assert_eq!(host.names("box"), ["box@1"]);
+    assert_eq!(guest::run(&host, arguments, "cat /file"), "kept\n");
+}
