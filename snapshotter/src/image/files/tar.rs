@@ -248,8 +248,6 @@ fn write_regular(
     let mut map = Vec::new();
     if body.is_sparse() {
         // This is GNU's sparse format 1.0. An empty part at the end gives the file its size.
-        // A program that does not know it must not take the map and the parts for the file, so they get another name.
-        head.set_path(format!("GNUSparseFile.0/{}", file.inode.number).as_bytes());
         head.add_record(b"GNU.sparse.major", b"1");
         head.add_record(b"GNU.sparse.minor", b"0");
         head.add_record(b"GNU.sparse.name", &file.path[1..]);
@@ -318,7 +316,6 @@ fn pad(written_bytes: u64, output: &mut dyn Write) -> Result<()> {
 /// An entry's header, and the PAX records for what that cannot hold.
 struct Head {
     header: Header,
-    path: Vec<u8>,
     records: Vec<u8>,
 }
 
@@ -332,7 +329,6 @@ impl Head {
         header.set_size(0);
         Self {
             header,
-            path: Vec::new(),
             records: Vec::new(),
         }
     }
@@ -351,7 +347,9 @@ impl Head {
     }
 
     fn set_path(&mut self, path: &[u8]) {
-        self.path = path.to_vec();
+        if !fill(&mut self.header.as_old_mut().name, path) {
+            self.add_record(b"path", path);
+        }
     }
 
     fn set_link(&mut self, target: &[u8]) {
@@ -395,10 +393,6 @@ impl Head {
     }
 
     fn write(mut self, output: &mut dyn Write) -> Result<()> {
-        let path = std::mem::take(&mut self.path);
-        if !fill(&mut self.header.as_old_mut().name, &path) {
-            self.add_record(b"path", &path);
-        }
         if !self.records.is_empty() {
             let mut extension = Self::new(EntryType::XHeader);
             extension.set_path(b"PaxHeader");
