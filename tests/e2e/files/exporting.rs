@@ -125,15 +125,23 @@ fn a_tar_of_changes_has_only_those_and_their_folders() {
 
 #[test]
 fn a_moved_folder_brings_the_other_names_of_its_files() {
-    let host = Host::default();
-    host.shell(
-        "mkdir -p tree/a tree/c; echo 1 > tree/a/f; ln tree/a/f tree/c/g; \
-         mke2fs -q -t ext4 -b 4096 -d tree fs.img 16M",
+    check_moved_folder("true", "ln a b; unlink a");
+    check_moved_folder(
+        "mkdir tree/b; echo other > tree/b/f",
+        "rm b/f; rmdir b; ln a b; unlink a",
     );
+}
+
+/// The requests of `debugfs` move `a` to `b`.
+fn check_moved_folder(set_up: &str, requests: &str) {
+    let host = Host::default();
+    host.shell("mkdir -p tree/a tree/c; echo 1 > tree/a/f; ln tree/a/f tree/c/g");
+    host.shell(set_up);
+    host.shell("mke2fs -q -t ext4 -b 4096 -d tree fs.img 16M");
     host.ok("import fs.img one");
     host.ok("create disk --from one");
     let before = fs::read(host.path("fs.img")).unwrap();
-    edit_image(&host, "ln a b; unlink a");
+    edit_image(&host, requests);
     let after = fs::read(host.path("fs.img")).unwrap();
     let server = host.serve("disk");
     let mut client = server.connect();

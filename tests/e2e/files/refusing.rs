@@ -70,12 +70,16 @@ fn a_damaged_transaction_that_was_committed_is_not_taken_for_the_journals_end() 
     let host = Host::default();
     host.shell("mke2fs -q -t ext4 -b 4096 fs.img 16M; head -c 4096 /dev/zero > block");
     edit_image(&host, "jo -c -v 3; jw -b 4000 block; jc");
-    let descriptor = debugfs(&host.path("fs.img"), "bmap <8> 1");
-    let descriptor: usize = descriptor.trim().parse().unwrap();
-    let mut image = fs::read(host.path("fs.img")).unwrap();
-    image[descriptor * BLOCK + 1000] ^= 1;
-    fs::write(host.path("fs.img"), image).unwrap();
-    assert_refused(&host, CORRUPT, "fails its checksum");
+    let sound = fs::read(host.path("fs.img")).unwrap();
+    // These are the superblock's number of the first transaction, and the padding of that one's descriptor.
+    for (position, offset) in [(0, 27), (1, 1000)] {
+        let block = debugfs(&host.path("fs.img"), &format!("bmap <8> {position}"));
+        let block: usize = block.trim().parse().unwrap();
+        let mut image = sound.clone();
+        image[block * BLOCK + offset] ^= 1;
+        fs::write(host.path("fs.img"), image).unwrap();
+        assert_refused(&host, CORRUPT, "fails its checksum");
+    }
 }
 
 #[test]

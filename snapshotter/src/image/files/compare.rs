@@ -63,7 +63,7 @@ pub fn compare<'a>(
     compare_suspects(old, new, &suspects)
 }
 
-/// Like [`compare`], but the paths also include all names of each added file.
+/// Like [`compare`], but the paths also include all names of each file that the layer will have.
 ///
 /// A file in a folder that has moved is as it was, so nothing but a walk of all folders leads to its other names.
 pub fn compare_for_layer<'a>(
@@ -88,7 +88,12 @@ fn has_all_names(compared: &[Compared]) -> bool {
     }
     compared
         .iter()
-        .filter(|one| one.outcome == Outcome::Changed(Change::Added))
+        .filter(|one| {
+            !matches!(
+                one.outcome,
+                Outcome::Same | Outcome::Changed(Change::Deleted)
+            )
+        })
         .map(|one| &one.file.inode)
         .all(|inode| inode.is_folder() || names[&inode.number] >= inode.fields.links().into())
 }

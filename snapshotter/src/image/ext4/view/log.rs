@@ -45,6 +45,8 @@ const TAG_LAST: u16 = 0x8;
 const UUID_BYTES: usize = 16;
 const CHECKSUM_BYTES: usize = 4;
 const COMMIT_CHECKSUM_OFFSET: usize = 16;
+const SUPERBLOCK_CHECKSUM_OFFSET: usize = 0xfc;
+const SUPERBLOCK_BYTES: usize = 1024;
 
 const DEFAULT_FAST_COMMIT_BLOCKS: u64 = 256;
 const FAST_COMMIT_TAG_HEAD: u16 = 9;
@@ -141,17 +143,19 @@ impl<'v, 'a> Log<'v, 'a> {
         if superblock.magic.get() != MAGIC || u64::from(superblock.blocksize) != block_bytes {
             return Err(malformed());
         }
-        let start = u64::from(superblock.start);
-        if start == 0 {
-            return Ok(None);
-        }
-
         let has_features = superblock.blocktype.get() == BLOCK_TYPE_SUPERBLOCK_V2;
         let features = if has_features {
             superblock.feature_incompat.get()
         } else {
             0
         };
+        if features & FEATURES_CHECKSUM != 0 && !is_superblock_intact(&bytes) {
+            return Err(failed_checksum());
+        }
+        let start = u64::from(superblock.start);
+        if start == 0 {
+            return Ok(None);
+        }
         if features & !KNOWN_FEATURES != 0 {
             return Err(cannot_replay("it has a feature that snapblk does not know"));
         }
@@ -339,15 +343,7 @@ impl<'v, 'a> Log<'v, 'a> {
 
     /// Whether a block matches the checksum that it has at this offset, if the journal has checksums.
     fn is_intact(&self, block: &[u8], offset: usize) -> bool {
-        if !self.has(FEATURES_CHECKSUM) {
-            return true;
-        }
-        let (before, rest) = block.split_at(offset);
-        let (stored, after) = rest.split_at(CHECKSUM_BYTES);
-        stored
-            == self
-                .checksum(&[before, &[0; CHECKSUM_BYTES], after])
-                .to_be_bytes()
+        !self.has(FEATURES_CHECKSUM) || matches_own_checksum(&self.uuid, block, offset)
     }
 
     fn check_data(&mut self, write: &Write) -> Result<()> {
@@ -355,7 +351,7 @@ impl<'v, 'a> Log<'v, 'a> {
             return Ok(());
         }
         let block = self.read_block(write.position)?;
-        let checksum = self.checksum(&[&write.sequence.to_be_bytes(), &block]);
+        let checksum = checksum(&[&self.uuid, &write.sequence.to_be_bytes(), &block]);
         let matches = if self.has(FEATURE_CHECKSUM_V3) {
             checksum == write.tag.checksum_v3.get()
         } else {
@@ -365,16 +361,6 @@ impl<'v, 'a> Log<'v, 'a> {
             return Err(failed_checksum());
         }
         Ok(())
-    }
-
-    /// A CRC-32C of the UUID and the parts, without the usual inversion at its end.
-    fn checksum(&self, parts: &[&[u8]]) -> u32 {
-        let mut digest = Digest::new(CrcAlgorithm::Crc32Iscsi);
-        digest.update(&self.uuid);
-        for part in parts {
-            digest.update(part);
-        }
-        !(digest.finalize() as u32)
     }
 
     /// A fast commit logs operations and not blocks, so only the filesystem's own code can replay it.
@@ -404,6 +390,26 @@ impl<'v, 'a> Log<'v, 'a> {
     fn has(&self, features: u32) -> bool {
         self.features & features != 0
     }
+}
+
+fn is_superblock_intact(block: &[u8]) -> bool {
+    matches_own_checksum(&[], &block[..SUPERBLOCK_BYTES], SUPERBLOCK_CHECKSUM_OFFSET)
+}
+
+/// The checksum at `offset` covers `prefix`, and then the block with zeroes in the checksum's place.
+fn matches_own_checksum(prefix: &[u8], block: &[u8], offset: usize) -> bool {
+    let (before, rest) = block.split_at(offset);
+    let (stored, after) = rest.split_at(CHECKSUM_BYTES);
+    stored == checksum(&[prefix, before, &[0; CHECKSUM_BYTES], after]).to_be_bytes()
+}
+
+/// A CRC-32C without the usual inversion at its end.
+fn checksum(parts: &[&[u8]]) -> u32 {
+    let mut digest = Digest::new(CrcAlgorithm::Crc32Iscsi);
+    for part in parts {
+        digest.update(part);
+    }
+    !(digest.finalize() as u32)
 }
 
 fn failed_checksum() -> Error {
