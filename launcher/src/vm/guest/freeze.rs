@@ -115,7 +115,8 @@ fn freeze(drive: &Path, paths: &[PathBuf]) -> Result<Option<FrozenFilesystem>> {
         fs::metadata(path).is_ok_and(|found| found.is_dir() && found.dev() == device)
     };
     let Some(path) = paths.iter().find(leads_to_drive) else {
-        return Err(Code::Failed.error("another mount covers it"));
+        return Err(Code::Failed
+            .error("it is not of a kind that snapblk can freeze, or another mount covers it"));
     };
     let folder = File::open(path)?;
     match sys::freeze_filesystem(&folder) {
