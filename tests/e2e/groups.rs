@@ -142,6 +142,12 @@ impl HungCommand {
             let trace = fs::read_to_string(host.path("trace")).unwrap();
             trace.contains("stopped by SIGSTOP")
         });
+        let trace = fs::read_to_string(host.path("trace")).unwrap();
+        assert_eq!(
+            trace.matches(r#"\"Pause"#).count(),
+            2,
+            "the command stopped at another message than in the first run:\n{trace}"
+        );
         let pid = wait_for("the command", || descendants(strace.id()).pop());
         Self { strace, pid }
     }
