@@ -242,7 +242,8 @@ fn a_push_whose_replies_are_lost_publishes_one_generation() {
     });
     host.import("base", &noise(1, 10 * MIB));
     assert_eq!(host.ok("push base --as base")["generation"], 1);
-    assert_eq!(lost.each_ref().map(|count| count.load(SeqCst)), [2, 2]);
+    assert!(lost.iter().all(|sent| sent.load(SeqCst) >= 2), "{lost:?}");
+    assert_eq!(minio.host().names("--remote"), ["base@1"]);
     assert_same(&minio.host().export("base"), &noise(1, 10 * MIB));
 }
 

@@ -79,9 +79,13 @@ impl Message {
             .header("content-length")
             .and_then(|length| length.parse().ok())
             .unwrap_or(0);
-        reader
+        let read = reader
             .take(if is_request { length } else { u64::MAX })
-            .read_to_end(&mut message.body)?;
+            .read_to_end(&mut message.body);
+        // A server that refuses a request before it has read the body resets the connection after its answer.
+        if message.body.len() as u64 != length {
+            read?;
+        }
         let is_whole =
             !message.head.is_empty() && (!is_request || message.body.len() as u64 == length);
         if is_whole {
@@ -116,10 +120,9 @@ pub fn start(
     let address = listener.local_addr().expect("it is bound");
     let forward = move |request: &Message| {
         let exchange = TcpStream::connect(server).and_then(|stream| {
-            request
-                .clone()
-                .write(&stream)
-                .and_then(|()| Message::read(&stream, false))
+            // The server may answer and hang up before it has all of the request.
+            let _ = request.clone().write(&stream);
+            Message::read(&stream, false)
         });
         exchange.unwrap_or_else(|_| Message::error(502, "BadGateway"))
     };
