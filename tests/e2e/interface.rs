@@ -190,7 +190,7 @@ fn results(host: &Host, found: &mut BTreeSet<String>) {
         "flatten next flat; revert disk base; snapshot disk trimmed --trim; push disk --as trimmed --trim; resize disk 2M; create disk --size 1M; pull next; cache pin next; cache ls",
     );
     run(
-        "limit disk --requests-per-second 1 --bytes-per-second 1M --max-overlay-bytes 1G; cache unpin next; rm flat",
+        "limit disk --requests-per-second 1 --bytes-per-second 1M --max-overlay-bytes 1G --max-bytes 2G; cache unpin next; rm flat",
     );
     run(
         "cache prune --max-bytes 0; create thin --from next --ttl 1ms; gc --remote; gc; rm base --remote",

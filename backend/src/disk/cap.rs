@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 
+use snapblk_cache::catalog::Limits;
+
 /// The unit in which `stat` counts the space that a file takes.
 const STAT_BLOCK_BYTES: u64 = 512;
 
@@ -14,16 +16,20 @@ const STAT_BLOCK_BYTES: u64 = 512;
 #[derive(Debug)]
 pub struct Cap {
     max_bytes: u64,
+    /// The cap on the whole disk, if `max_bytes` is what that leaves for the overlay.
+    disk_max_bytes: Option<u64>,
     /// How much may be written before the filesystem is asked again.
     room_bytes: u64,
 }
 
 impl Cap {
-    pub fn new(max_bytes: u64) -> Self {
-        Self {
-            max_bytes,
+    /// `limits` come from [`Limits::for_overlay`].
+    pub fn of(limits: Limits) -> Option<Self> {
+        Some(Self {
+            max_bytes: limits.max_overlay_bytes?,
+            disk_max_bytes: limits.max_bytes,
             room_bytes: 0,
-        }
+        })
     }
 
     /// Reserves room for `bytes` more in `data`, or fails with [`io::ErrorKind::FileTooLarge`].
@@ -34,14 +40,22 @@ impl Cap {
             self.room_bytes = self.max_bytes.saturating_sub(used_bytes + pending_bytes);
         }
         if bytes > self.room_bytes {
-            let message = format!(
-                "the overlay has reached its cap of {} bytes; \
-                 raise that with \"snapblk limit\", or take a snapshot",
-                self.max_bytes
-            );
-            return Err(io::Error::new(io::ErrorKind::FileTooLarge, message));
+            return Err(io::Error::new(io::ErrorKind::FileTooLarge, self.refusal()));
         }
         self.room_bytes -= bytes;
         Ok(())
+    }
+
+    fn refusal(&self) -> String {
+        match self.disk_max_bytes {
+            Some(bytes) => format!(
+                "the disk has reached its cap of {bytes} bytes; raise that with \"snapblk limit --max-bytes\""
+            ),
+            None => format!(
+                "the overlay has reached its cap of {} bytes; \
+                 raise that with \"snapblk limit\", or take a snapshot",
+                self.max_bytes
+            ),
+        }
     }
 }

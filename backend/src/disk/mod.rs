@@ -42,6 +42,7 @@ use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use snapblk_cache::catalog::Limits;
 use snapblk_cache::model::block::Block;
 use snapblk_cache::model::error::is_out_of_space;
 use snapblk_cache::model::id::LayerId;
@@ -168,10 +169,9 @@ impl Disk {
         &self.meters
     }
 
-    /// Holds the writes that would take the overlay past this size. Call it again for each new
-    /// overlay.
-    pub fn cap_overlay(&mut self, max_bytes: Option<u64>) {
-        self.cap = max_bytes.map(Cap::new);
+    /// Holds the writes that would take the overlay past its cap. Call it again for each new overlay.
+    pub fn cap_overlay(&mut self, limits: Limits) {
+        self.cap = Cap::of(limits);
     }
 
     /// Takes the fill daemon's messages, and adds the requests that may now go on to `wakeups`.

@@ -215,7 +215,10 @@ fn no_write_is_queued_ahead_of_a_request_that_waits_for_locked_blocks() {
 #[test]
 fn queued_writes_count_against_the_cap() {
     let mut rig = Rig::new();
-    rig.disk.cap_overlay(Some(BLOCK_BYTES as u64));
+    rig.disk.cap_overlay(snapblk_cache::catalog::Limits {
+        max_overlay_bytes: Some(BLOCK_BYTES as u64),
+        ..Default::default()
+    });
     rig.disk.set_congested(true);
     assert!(!rig.write(Ticket::new(1), 0, 1) && rig.disk.stall().is_none());
     assert!(!rig.write(Ticket::new(2), 1, 1) && rig.disk.stall().is_some());

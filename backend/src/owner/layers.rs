@@ -22,6 +22,8 @@ pub struct Layers {
     size_bytes: u64,
     /// Bottom first.
     layers: Vec<OpenLayer>,
+    /// How many of those the disk was created with.
+    inherited: usize,
     /// The layers that have left the stack, and that a device may still be reading.
     retired: Vec<OpenLayer>,
     /// Whether a layer has been sealed since [`Self::take_sealed_any`] was last called.
@@ -38,6 +40,7 @@ impl Layers {
         let mut layers = Self {
             size_bytes: 0,
             layers: Vec::new(),
+            inherited: 0,
             retired: Vec::new(),
             sealed_any: false,
             dropped_any: false,
@@ -57,6 +60,7 @@ impl Layers {
         }
         Ok(Self {
             size_bytes: part.size_bytes,
+            inherited: layers.len(),
             layers,
             retired: Vec::new(),
             sealed_any: false,
@@ -124,11 +128,20 @@ impl Layers {
                 number,
                 size_bytes: self.size_bytes,
                 layers: self.describe(),
-                limits,
+                limits: self.limits_for_overlay(limits),
                 writes: Writes::Proceed,
             },
             descriptors: self.descriptors(),
         }
+    }
+
+    fn limits_for_overlay(&self, limits: Limits) -> Limits {
+        if limits.max_bytes.is_none() {
+            return limits;
+        }
+        let below_top = &self.layers[..self.layers.len() - 1];
+        let own_layers = below_top.iter().skip(self.inherited);
+        limits.for_overlay(own_layers.map(OpenLayer::data_bytes).sum())
     }
 
     /// Changes to the stack in the disk's current record. After an error, the old stack is unchanged.
@@ -163,6 +176,7 @@ impl Layers {
         self.layers
             .sort_by_cached_key(|layer| ids.iter().position(|&id| id == layer.id()));
         self.size_bytes = record.size_bytes;
+        self.inherited = record.shared_layers.inherited;
         Ok(())
     }
 

@@ -1,9 +1,11 @@
 //! One layer that the owner keeps locked and open.
 
+use std::cell::OnceCell;
 use std::os::fd::BorrowedFd;
 
 use snapblk_cache::layer::overlay::{Overlay, OverlayFiles};
 use snapblk_cache::layer::{Layer, LayerFiles, State};
+use snapblk_cache::model::extents::Content;
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::{Code, Context, Error, Result};
 
@@ -42,6 +44,8 @@ pub struct OpenLayer {
     files: Files,
     /// Whether we have seen a sync of it fail. We may have been unable to latch that in its files.
     sync_has_failed: bool,
+    /// The length of a fixed layer's data, once that has been asked for.
+    fixed_bytes: OnceCell<u64>,
 }
 
 impl OpenLayer {
@@ -64,6 +68,7 @@ impl OpenLayer {
             layer,
             files,
             sync_has_failed: false,
+            fixed_bytes: OnceCell::new(),
         })
     }
 
@@ -74,6 +79,7 @@ impl OpenLayer {
             layer,
             files,
             sync_has_failed: false,
+            fixed_bytes: OnceCell::new(),
         })
     }
 
@@ -93,6 +99,18 @@ impl OpenLayer {
 
     pub fn id(&self) -> LayerId {
         self.layer.id()
+    }
+
+    /// The length of its data, whether or not that is on this host. An overlay may have more by the time of its seal.
+    pub fn data_bytes(&self) -> u64 {
+        match &self.files {
+            Files::Overlay { .. } => self.layer.allocated_bytes(),
+            Files::Fixed(files) => *self.fixed_bytes.get_or_init(|| {
+                // A list that cannot be read fails the load in any case.
+                let extents = files.read_extents().unwrap_or_default();
+                extents.bytes(Content::Data)
+            }),
+        }
     }
 
     pub fn is_overlay(&self) -> bool {

@@ -90,6 +90,11 @@ impl Layer {
         inventory::state_of(&self.path)
     }
 
+    /// The space that the layer's data takes on this host.
+    pub fn allocated_bytes(&self) -> u64 {
+        inventory::allocated_bytes_of(&self.path)
+    }
+
     /// The path of the data file.
     pub fn data_path(&self) -> PathBuf {
         self.path.join(DATA)

@@ -123,7 +123,12 @@ pub fn data_inode(root: &Root, id: LayerId) -> Option<u64> {
 
 /// The space that a layer's data takes on this host.
 pub fn allocated_bytes(root: &Root, id: LayerId) -> u64 {
-    match fs::metadata(root.layer(id).join(DATA)) {
+    allocated_bytes_of(&root.layer(id))
+}
+
+/// Like [`allocated_bytes`], for the layer whose folder is at `path`.
+pub(super) fn allocated_bytes_of(path: &Path) -> u64 {
+    match fs::metadata(path.join(DATA)) {
         Ok(data) => data.blocks() * STAT_BLOCK_BYTES,
         Err(_) => 0,
     }

@@ -1,6 +1,7 @@
 //! The values that everything else is made of: blocks, extents, IDs, names, limits and formats.
 
 pub mod block;
+pub mod disk_limits;
 pub mod error;
 pub mod extents;
 pub mod format;

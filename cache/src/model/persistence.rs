@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::disk_limits::Limits;
 use crate::model::id::RecordId;
 use crate::model::name::Name;
 
@@ -30,6 +31,9 @@ pub struct Persistence {
     /// If another host has pushed to the disk's name, the other name under which the disk's
     /// changes have been pushed.
     pub saved_as: Option<Name>,
+    /// The limits that it last pushed, or found in its store.
+    #[serde(default)]
+    pub stored_limits: Limits,
     /// When it is pushed, and what is kept.
     #[serde(flatten)]
     pub policy: Policy,
@@ -85,6 +89,8 @@ pub enum Event {
     CopyLost,
     /// Its store has been replaced by one that lacks the generations it knew of.
     StoreReplaced,
+    /// The newest generation of its name has these limits.
+    LimitsStored(Limits),
 }
 
 impl Persistence {
@@ -104,6 +110,7 @@ impl Persistence {
             fingerprint: Some(fingerprint),
             state: PushState::Clean,
             saved_as: None,
+            stored_limits: Limits::default(),
             policy,
         }
     }
@@ -135,6 +142,7 @@ impl Persistence {
             }
             // Going back is a change like any other, and the next start must not undo it.
             Event::CaughtUp { .. } | Event::Reverted => self.lose_base(),
+            Event::LimitsStored(limits) => self.stored_limits = limits,
             Event::StoreReplaced => {
                 self.generation = 0;
                 // A disk that was made afresh keeps its base, since that was never in the store.

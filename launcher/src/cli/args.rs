@@ -481,6 +481,8 @@ pub enum Command {
     #[command(subcommand)]
     Cache(Cache),
     /// Show or change the limits on a disk's speed and space, even while a VM is using it
+    ///
+    /// The limits of a persistent disk go with its next push, and so follow it to other hosts.
     Limit {
         /// The disk whose limits to show or change
         disk: Reference,
@@ -493,6 +495,10 @@ pub enum Command {
         /// The most space that the writes since the last snapshot may take, or 0 for no limit
         #[arg(long, value_name = "SIZE", value_parser = units::size)]
         max_overlay_bytes: Option<u64>,
+        /// The most data that the disk may hold beyond the snapshot that it was created from, however
+        /// often it is snapshotted or pushed, or 0 for no limit
+        #[arg(long, value_name = "SIZE", value_parser = units::size)]
+        max_bytes: Option<u64>,
     },
     /// Show the I/O statistics of a disk, or of this host and every disk that it serves
     Stats {

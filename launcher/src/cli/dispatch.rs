@@ -73,8 +73,8 @@ pub fn dispatch(
                 annotations: annotations.into(),
                 persist: persist.then_some(policy),
             };
-            let disk = create::create(host, &disk, &recipe)?;
-            output.confirm(&disk, json::Record::from, human::created);
+            let created = create::create(host, &disk, &recipe)?;
+            output.confirm(&created, json::Created::from, human::created);
         }
         Command::Snapshot {
             disk,
@@ -309,11 +309,13 @@ pub fn dispatch(
             requests_per_second,
             bytes_per_second,
             max_overlay_bytes,
+            max_bytes,
         } => {
             let changes = Limits {
                 requests_per_second,
                 bytes_per_second,
                 max_overlay_bytes,
+                max_bytes,
             };
             let limited = limit::limit(host, &disk, changes)?;
             let output = output.ignore_quiet_if(changes == Limits::default());

@@ -26,13 +26,13 @@ pub fn apply_record(host: &Host, disk: &Record) -> Result<()> {
     }
 }
 
-/// Refuses a server that can neither pause writes, nor read a record that has volumes or references.
+/// Refuses a server that cannot pause writes, cap a whole disk, or read a record that has volumes or references.
 pub fn check_is_of_this_release(server: OwnerConnection) -> Result<()> {
     // A server that has just exited is in nobody's way.
     if server.can_pause()? == Some(false) {
         return Err(Code::Busy.error(
-            "a process of the first release serves it, and that knows neither snapshots of several \
-             disks nor references; restart its server from this release",
+            "a process of the first release serves it, and that does not know snapshots of several \
+             disks, references or --max-bytes; restart its server from this release",
         ));
     }
     Ok(())

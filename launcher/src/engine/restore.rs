@@ -2,7 +2,7 @@
 
 use std::fs::File;
 
-use snapblk_cache::catalog::{Entry, Kind, Record};
+use snapblk_cache::catalog::{Entry, Kind, Limits, Record};
 use snapblk_cache::host::counters::Counter;
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::layer::{Layer, State};
@@ -20,6 +20,8 @@ pub struct Base {
     pub entry: Entry,
     /// The last number that its name has used in the store, or zero if the store was not asked.
     pub last_generation: u64,
+    /// The limits that it has in the store, if the store was asked and a persistent disk has pushed it.
+    pub limits: Option<Limits>,
     /// How much of it was on this host before the restore began.
     residency: Residency,
     layers: Vec<Layer>,
@@ -69,6 +71,7 @@ impl Base {
         Ok(Some(Self {
             entry,
             last_generation: 0,
+            limits: None,
             residency,
             layers,
             locks,
@@ -106,6 +109,7 @@ impl Base {
         Ok(Self {
             entry: restored.entry,
             last_generation: restored.last_generation,
+            limits: restored.limits,
             residency: Residency {
                 resident_bytes: restored.resident_bytes,
                 missing_bytes: restored.missing_bytes,

@@ -85,10 +85,15 @@ pub fn revert_if(
         // If the snapshot still exists, nobody has deleted its layers.
         host.catalog.reload(snapshot.id)?;
         edit.update(new)?;
-        match persistence_event(host, &disk.name, new, target, is_stopped)? {
-            Some(event) => edit.apply(id, event),
-            None => Ok(()),
+        let Some(event) = persistence_event(host, &disk.name, new, target, is_stopped)? else {
+            return Ok(());
+        };
+        if let Event::CaughtUp { .. } = event
+            && let Some(limits) = target.base.limits
+        {
+            edit.adopt_limits(id, limits)?;
         }
+        edit.apply(id, event)
     })?;
     drop(exclusion);
     apply_record(host, &new)?;

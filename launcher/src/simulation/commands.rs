@@ -110,7 +110,7 @@ impl Command {
                     persist: Some(policy),
                     ..Recipe::default()
                 };
-                let disk = create::create(host, &PERSISTENT_DISK.parse()?, &recipe)?;
+                let disk = create::create(host, &PERSISTENT_DISK.parse()?, &recipe)?.entry;
                 report_contents(host, &disk, paths, sender);
             }
             Self::CreatePlain { from } => {
@@ -119,7 +119,7 @@ impl Command {
                     size_bytes: from.is_none().then_some(DISK_BYTES),
                     ..Recipe::default()
                 };
-                let disk = create::create(host, &PLAIN_DISK.parse()?, &recipe)?;
+                let disk = create::create(host, &PLAIN_DISK.parse()?, &recipe)?.entry;
                 report_contents(host, &disk, paths, sender);
             }
             Self::Import { tag, name } => {

@@ -5,7 +5,7 @@ use std::fmt::Display;
 
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::{
-    Details, Entry, Kind, Part, PartContents, Platform, Record, StoredLayer, Vm, Volume,
+    Details, Entry, Kind, Limits, Part, PartContents, Platform, Record, StoredLayer, Vm, Volume,
 };
 use snapblk_cache::model::format::{self, JsonHeader};
 use snapblk_cache::model::id::{LayerId, RecordId};
@@ -40,6 +40,9 @@ pub struct Manifest {
     pub writer: Option<RecordId>,
     #[serde(flatten)]
     details: Details,
+    /// The limits of the persistent disk that it is a generation of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub limits: Option<Limits>,
     /// Present if and only if the parts `memory` and `vm_state` are.
     vm: Option<Platform>,
     parts: Parts,
@@ -95,6 +98,7 @@ impl Manifest {
             parent: snapshot.parent,
             writer: None,
             details: snapshot.details.clone(),
+            limits: None,
             vm: snapshot.vm.as_ref().map(|vm| vm.platform.clone()),
             parts: Parts {
                 disk: stored(Part::Disk).expect("every record has a disk"),

@@ -1,7 +1,7 @@
 //! Lazy restore: makes a generation in a store ready to be served before its data has arrived.
 
 use serde::{Deserialize, Serialize};
-use snapblk_cache::catalog::{Catalog, Entry, StoredLayer};
+use snapblk_cache::catalog::{Catalog, Entry, Limits, StoredLayer};
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::space::residency::Residency;
@@ -29,6 +29,9 @@ pub struct Restored {
     pub resident_bytes: u64,
     /// How much of its data is only in the store.
     pub missing_bytes: u64,
+    /// The limits that came with it, if a persistent disk has pushed it.
+    #[serde(default)]
+    pub limits: Option<Limits>,
 }
 
 /// What became of a name's newest generation.
@@ -127,6 +130,7 @@ fn try_restore(work: &mut Work<'_>, store: &dyn Store, found: &Found) -> Result<
         last_generation: found.last_generation,
         resident_bytes: residency.resident_bytes,
         missing_bytes: residency.missing_bytes,
+        limits: manifest.limits,
     }))
 }
 

@@ -215,7 +215,7 @@ impl Driver {
         self.is_over_limit = false;
         // A new limit is not charged for the past.
         self.disk.take_wasted_bytes();
-        self.disk.cap_overlay(limits.max_overlay_bytes);
+        self.disk.cap_overlay(limits);
     }
 
     fn resume(&mut self, parked: &mut impl ParkedRequests) {

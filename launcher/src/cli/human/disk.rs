@@ -5,6 +5,7 @@ use snapblk_cache::catalog::Entry;
 
 use super::transfer::{freeze_note, pushed, trim_note};
 use super::words::count;
+use crate::engine::commands::create::Created;
 use crate::engine::commands::limit::Limited;
 use crate::engine::commands::reload::Reloaded;
 use crate::engine::commands::snapshot::Taken;
@@ -14,8 +15,13 @@ use crate::vm::resize::Resized;
 use crate::vm::run::control::Stopped;
 use crate::vm::run::detach::Detached;
 
-pub fn created(disk: &Entry) -> String {
-    format!("created {disk}: {}", BinaryBytes(disk.record.size_bytes))
+pub fn created(result: &Created) -> String {
+    let disk = &result.entry;
+    let size = BinaryBytes(disk.record.size_bytes);
+    match result.resumed_from {
+        Some(generation) => format!("created {disk}: {size}, resumed from {disk}@{generation}"),
+        None => format!("created {disk}: {size}"),
+    }
 }
 
 pub fn reverted(disk: &Entry) -> String {
@@ -61,6 +67,9 @@ pub fn limited(result: &Limited) -> String {
     }
     if let Some(bytes) = result.limits.max_overlay_bytes {
         limits.push(format!("{} in its overlay", BinaryBytes(bytes)));
+    }
+    if let Some(bytes) = result.limits.max_bytes {
+        limits.push(format!("{} of its own data", BinaryBytes(bytes)));
     }
 
     if limits.is_empty() {

@@ -5,10 +5,29 @@ use snapblk_cache::catalog;
 
 use super::record::{Attachment, Record};
 use super::transfer::{Freeze, Pushed, Trimmed};
-use crate::engine::commands::{limit, snapshot};
+use crate::engine::commands::{create, limit, snapshot};
 use crate::vm::guest::protocol::Totals;
 use crate::vm::resize;
 use crate::vm::run::{control, detach};
+
+/// The result of `create`.
+#[derive(Serialize)]
+pub struct Created {
+    #[serde(flatten)]
+    record: Record,
+    resumed: bool,
+    resumed_generation: Option<u64>,
+}
+
+impl From<&create::Created> for Created {
+    fn from(created: &create::Created) -> Self {
+        Self {
+            record: Record::from(&created.entry),
+            resumed: created.resumed_from.is_some(),
+            resumed_generation: created.resumed_from,
+        }
+    }
+}
 
 /// The result of `snapshot` and `suspend`.
 #[derive(Serialize)]
@@ -76,6 +95,7 @@ struct Limits {
     requests_per_second: Option<u64>,
     bytes_per_second: Option<u64>,
     max_overlay_bytes: Option<u64>,
+    max_bytes: Option<u64>,
 }
 
 impl From<&catalog::Limits> for Limits {
@@ -84,6 +104,7 @@ impl From<&catalog::Limits> for Limits {
             requests_per_second: limits.requests_per_second,
             bytes_per_second: limits.bytes_per_second,
             max_overlay_bytes: limits.max_overlay_bytes,
+            max_bytes: limits.max_bytes,
         }
     }
 }

@@ -19,7 +19,7 @@ mod transfer;
 mod usage;
 
 pub use self::cache::{CacheSummary, Pinned, Pruned};
-pub use self::disk::{CopiedFiles, Detached, Limited, Resized, Stopped, Taken};
+pub use self::disk::{CopiedFiles, Created, Detached, Limited, Resized, Stopped, Taken};
 pub use self::error::Failure;
 pub use self::files::{File, FileChange, FileRead, FilesCompared, FilesListed};
 pub use self::health::{Diagnosis, Recovered};

@@ -7,7 +7,7 @@ use snapblk_cache::catalog::{self, Entry, Kind};
 use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::model::name::Name;
 
-/// The result of `create`, `revert` and `resize`, and a part of most others.
+/// The result of `revert` and `resume`, and a part of most others.
 #[derive(Serialize)]
 pub struct Record {
     name: Name,

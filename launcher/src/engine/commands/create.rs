@@ -32,13 +32,21 @@ struct Start {
     last_generation: u64,
 }
 
-pub fn create(host: &Host, name: &Name, recipe: &Recipe) -> Result<Entry> {
+#[derive(Debug)]
+pub struct Created {
+    pub entry: Entry,
+    /// The generation of its own name that a persistent disk continues, if the store had any.
+    pub resumed_from: Option<u64>,
+}
+
+pub fn create(host: &Host, name: &Name, recipe: &Recipe) -> Result<Created> {
     try_create(host, name, recipe).context(|| format!("cannot create \"{name}\""))
 }
 
-fn try_create(host: &Host, name: &Name, recipe: &Recipe) -> Result<Entry> {
+fn try_create(host: &Host, name: &Name, recipe: &Recipe) -> Result<Created> {
     host.catalog.check_free(name)?;
     let start = find_start(host, name, recipe)?;
+    let resumed = start.base.as_ref().filter(|_| start.is_resumed);
     let mut disk = new_record(&start, recipe)?;
 
     let entry = layers::with_new_overlay(host, &mut disk, |edit, disk| {
@@ -50,13 +58,19 @@ fn try_create(host: &Host, name: &Name, recipe: &Recipe) -> Result<Entry> {
         if let Some(policy) = recipe.persist {
             edit.add_persistence(disk.id, &new_persistence(host, disk, &start, policy))?;
         }
+        if let Some(limits) = resumed.and_then(|base| base.limits) {
+            edit.adopt_limits(disk.id, limits)?;
+        }
         Ok(entry)
     })?;
 
     if let Some(base) = &start.base {
         base.count_hit_or_miss(host);
     }
-    Ok(entry)
+    Ok(Created {
+        entry,
+        resumed_from: resumed.and_then(|base| base.entry.generation),
+    })
 }
 
 /// A persistent disk resumes its name's newest generation, if there is one. Otherwise the recipe

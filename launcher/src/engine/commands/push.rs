@@ -41,13 +41,7 @@ fn try_push(
     }
 
     let (name, succession) = persist::name_and_succession(&entry.name, requested);
-    let job = jobs::Push {
-        snapshot: entry,
-        name,
-        succession,
-        writer: None,
-        keep: None,
-    };
+    let job = jobs::Push::new(entry, name, succession);
     Ok(PushResult {
         pushed: snapshotter::run(host, job)?,
         freeze: None,

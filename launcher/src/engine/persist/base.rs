@@ -61,21 +61,28 @@ pub fn is_superseded(host: &Host, base: &Entry) -> Result<bool> {
     Ok(newest.is_some_and(|newest| newest.generation > base.generation))
 }
 
-/// Whether the store has this generation, or a later one that has taken its place.
+/// Whether a disk that holds only this generation must be pushed all the same.
 ///
-/// If another host has removed the name, or an object is damaged, this host may have the last copy.
-pub fn is_still_stored(host: &Host, base: &Entry) -> Result<bool> {
+/// It must if another host has removed the name, or an object is damaged, since this host may then have the last copy.
+/// It also must for new limits. But once a later generation has taken the base's place, it has nothing to add.
+pub fn needs_push(host: &Host, disk: &Entry, base: &Entry) -> Result<bool> {
     let Some(newest) = lookup::name_status(host, &base.name)?.newest else {
-        return Ok(false);
+        return Ok(true);
     };
     if newest.generation > base.generation {
-        return Ok(true);
+        return Ok(false);
     }
+    Ok(newest.record.id != base.record.id
+        || has_lost_layer(host, &base.record)?
+        || host.catalog.has_unpushed_limits(disk.record.id)?)
+}
 
-    for id in base.record.all_layers() {
+/// Whether this host knows that no store has one of a snapshot's layers.
+fn has_lost_layer(host: &Host, snapshot: &Record) -> Result<bool> {
+    for id in snapshot.all_layers() {
         if Safety::preferring(&host.catalog, id, &host.store)?.stored == Stored::Nowhere {
-            return Ok(false);
+            return Ok(true);
         }
     }
-    Ok(newest.record.id == base.record.id)
+    Ok(false)
 }

@@ -10,6 +10,7 @@ use snapblk_cache::host::lock::Lock;
 use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::persistence::{BaseGeneration, Event, Persistence};
 
+use super::publish::Publisher;
 use crate::engine::host::Host;
 use crate::engine::stack;
 
@@ -20,14 +21,11 @@ pub enum PushedAs {
     DivergedName,
 }
 
-/// Records that what was `captured` of a disk is in the store as `pushed`.
-pub fn record_pushed(
-    host: &Host,
-    id: RecordId,
-    captured: &Record,
-    pushed: &Entry,
-    pushed_as: PushedAs,
-) -> Result<()> {
+/// Records that what the publisher has captured of its disk is in the store as `pushed`.
+pub fn record_pushed(publisher: &Publisher<'_>, pushed: &Entry, pushed_as: PushedAs) -> Result<()> {
+    let host = publisher.host;
+    let id = publisher.disk.record.id;
+    let captured = publisher.snapshot;
     let _editing = Lock::edit(host.root(), id)?;
     let access = control::reach(host.root(), id)?;
     let mut disk = host.catalog.reload(id)?;
@@ -61,6 +59,9 @@ pub fn record_pushed(
     };
     host.catalog.edit(|edit| {
         edit.update(&disk)?;
+        if let Some(limits) = publisher.limits {
+            edit.apply(id, Event::LimitsStored(limits))?;
+        }
         edit.apply(id, event)
     })
 }

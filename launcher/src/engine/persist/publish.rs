@@ -1,6 +1,6 @@
 //! Uploads what was captured of a disk, and gives it a name in the store.
 
-use snapblk_cache::catalog::{Entry, Record};
+use snapblk_cache::catalog::{Entry, Limits, Record};
 use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::limits::MAX_NAME_BYTES;
 use snapblk_cache::model::name::Name;
@@ -34,6 +34,8 @@ pub struct Publisher<'a> {
     pub trimmed: Option<Trimmed>,
     /// How many generations of the name to keep, if not all.
     pub keep: Option<u64>,
+    /// The limits that go with it, if it is persistent.
+    pub limits: Option<Limits>,
 }
 
 impl Publisher<'_> {
@@ -41,12 +43,14 @@ impl Publisher<'_> {
         let disk_id = self.disk.record.id;
         hints::inherit(self.host, self.snapshot, disk_id);
 
+        let snapshot = Entry::local(self.disk.name.clone(), self.snapshot.clone());
         let job = jobs::Push {
-            snapshot: Entry::local(self.disk.name.clone(), self.snapshot.clone()),
-            name,
-            succession,
             writer: Some(disk_id),
             keep: self.keep,
+            limits: self.limits,
+            are_limits_new: self.limits.is_some()
+                && self.host.catalog.has_unpushed_limits(disk_id)?,
+            ..jobs::Push::new(snapshot, name, succession)
         };
         let pushed = snapshotter::run(self.host, job)?;
         Ok(Pushed {

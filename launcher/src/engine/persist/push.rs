@@ -83,6 +83,7 @@ fn push_plain(
         snapshot: &captured.snapshot,
         trimmed: captured.trimmed.clone(),
         keep: None,
+        limits: None,
     };
     let (name, succession) = name_and_succession(&disk.name, requested);
     Ok(PushResult {
@@ -124,6 +125,7 @@ fn push_persistent(
         snapshot: &captured.snapshot,
         trimmed: captured.trimmed.clone(),
         keep: persistence.policy.keep,
+        limits: Some(host.catalog.limits(disk.record.id)?),
     };
     Ok(PushResult {
         pushed: push_next_generation(&publisher, persistence)?,
@@ -155,7 +157,7 @@ fn push_if_changed(host: &Host, disk: &Entry, policy: Policy) -> Result<Option<P
             return Ok(None);
         }
         if let Some(base) = base::generation(host, disk, persistence)?
-            && base::is_still_stored(host, &base)?
+            && !base::needs_push(host, disk, &base)?
         {
             outcome::record_unchanged(host, disk.record.id, persistence)?;
             return Ok(Some(nothing_uploaded(host, base, captured.trimmed)));
@@ -168,6 +170,7 @@ fn push_if_changed(host: &Host, disk: &Entry, policy: Policy) -> Result<Option<P
         snapshot: &captured.snapshot,
         trimmed: captured.trimmed.clone(),
         keep: policy.keep,
+        limits: Some(host.catalog.limits(disk.record.id)?),
     };
     let pushed = push_next_generation(&publisher, persistence)?;
     Ok(Some(pushed))
@@ -186,21 +189,16 @@ fn push_next_generation(publisher: &Publisher<'_>, persistence: &Persistence) ->
     let name = &publisher.disk.name;
     match publisher.publish(name.clone(), Succession::After(persistence.generation)) {
         Ok(pushed) => {
-            record_pushed(publisher, &pushed.entry, PushedAs::OwnName)?;
+            outcome::record_pushed(publisher, &pushed.entry, PushedAs::OwnName)?;
             Ok(pushed)
         }
         Err(error) if error.code == Code::Diverged => {
             let saved = publisher.publish_diverged(persistence)?.entry;
-            record_pushed(publisher, &saved, PushedAs::DivergedName)?;
+            outcome::record_pushed(publisher, &saved, PushedAs::DivergedName)?;
             Err(diverged_error(&error, name, &saved))
         }
         Err(error) => Err(error),
     }
-}
-
-fn record_pushed(publisher: &Publisher<'_>, pushed: &Entry, pushed_as: PushedAs) -> Result<()> {
-    let id = publisher.disk.record.id;
-    outcome::record_pushed(publisher.host, id, publisher.snapshot, pushed, pushed_as)
 }
 
 fn diverged_error(cause: &Error, name: &Name, saved: &Entry) -> Error {

@@ -250,7 +250,12 @@ fn find_or_create(host: &Host, reference: &Reference, options: &RunOptions) -> R
         && let Some(recipe) = recipe
     {
         match create::create(host, name, recipe) {
-            Ok(disk) => return Ok(FoundDisk { disk, is_new: true }),
+            Ok(created) => {
+                return Ok(FoundDisk {
+                    disk: created.entry,
+                    is_new: true,
+                });
+            }
             // The name that exists may be another, such as that of an image to import.
             Err(error) if error.code == Code::Exists && host.catalog.check_free(name).is_err() => {}
             Err(error) => return Err(error),

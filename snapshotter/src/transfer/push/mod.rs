@@ -88,7 +88,8 @@ fn find_existing_generation(
     // A disk's snapshot has a new ID at each push, so its contents decide.
     let is_unchanged_disk =
         request.writer.is_some() && latest.entry().record.fingerprint() == snapshot.fingerprint();
-    if is_unchanged_disk && collision::are_same_layers(work, store, latest)? {
+    let lacks_limits = request.are_limits_new && latest.limits != request.limits;
+    if is_unchanged_disk && !lacks_limits && collision::are_same_layers(work, store, latest)? {
         return Ok(Some(latest.clone()));
     }
 
@@ -221,7 +222,9 @@ fn publish(
         // An interrupted push publishes nothing.
         work.progress.check_not_interrupted()?;
 
-        let manifest = Manifest::new(name, generation, &request.snapshot.record, objects);
+        let mut manifest = Manifest::new(name, generation, &request.snapshot.record, objects);
+        let earlier_limits = newest.manifest.as_ref().and_then(|earlier| earlier.limits);
+        manifest.limits = request.limits.or(earlier_limits);
         if let Some(disk) = request.writer {
             // The catalog goes first, so that the disk knows its own generation even if the reply is lost.
             let attempt = succession::attempt(store, &manifest);

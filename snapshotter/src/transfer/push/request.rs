@@ -1,7 +1,7 @@
 //! What a push is asked to do, and what it reports.
 
 use serde::{Deserialize, Serialize};
-use snapblk_cache::catalog::Entry;
+use snapblk_cache::catalog::{Entry, Limits};
 use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::Name;
 
@@ -20,6 +20,27 @@ pub struct Push {
     pub writer: Option<RecordId>,
     /// How many generations of the name to leave, if not all.
     pub keep: Option<u64>,
+    /// The limits to publish. Without any, a generation takes those of the one before it.
+    #[serde(default)]
+    pub limits: Option<Limits>,
+    /// Whether the limits call for a new generation, even if the newest has the same contents.
+    #[serde(default)]
+    pub are_limits_new: bool,
+}
+
+impl Push {
+    /// The push of a snapshot that has a name of its own, and removes no generation.
+    pub fn new(snapshot: Entry, name: Name, succession: Succession) -> Self {
+        Self {
+            snapshot,
+            name,
+            succession,
+            writer: None,
+            keep: None,
+            limits: None,
+            are_limits_new: false,
+        }
+    }
 }
 
 /// Which generations of a name a push may follow. It may always follow one that its own disk has pushed.
