@@ -248,7 +248,7 @@ fn diagnosis(found: &mut BTreeSet<String>) {
     fields("doctor", &host.attempt("doctor").1, found);
 }
 
-/// What `serve` prints for a persistent disk that is written and then stopped.
+/// What `serve` and `events` print for a persistent disk that is written and then stopped, and its resume.
 fn events(found: &mut BTreeSet<String>) {
     let host = Host::default();
     host.ok("create box --size 1M --persist");
@@ -264,6 +264,12 @@ fn events(found: &mut BTreeSet<String>) {
         }
     }
     assert!(server.wait().success());
+
+    for event in crate::events::events(&host, "") {
+        fields("events", &event, found);
+    }
+    let created = host.neighbour().ok("create box --persist");
+    fields("create", &created, found);
 }
 
 /// The keys of the table at `path` in `snapblk.toml`, or `None` if no table with fixed keys is there.

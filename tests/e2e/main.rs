@@ -9,6 +9,7 @@ mod crowds;
 mod database;
 mod detaching;
 mod discarding;
+mod events;
 mod eviction;
 mod executing;
 mod files;

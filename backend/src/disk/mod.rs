@@ -93,6 +93,9 @@ pub struct Disk {
     /// When the next flush that nobody asked for is due.
     auto_flush_due: Option<Instant>,
     residency: ResidencyWatch,
+    /// The last overlay that a request has changed.
+    written_overlay: Option<LayerId>,
+    last_failure: Option<Arc<io::Error>>,
     log: Throttle,
 }
 
@@ -128,6 +131,8 @@ impl Disk {
             guest_can_flush: true,
             auto_flush_due: None,
             residency: ResidencyWatch::new(),
+            written_overlay: None,
+            last_failure: None,
             log: Throttle::default(),
         }
     }
@@ -324,6 +329,17 @@ impl Disk {
         self.held.stall_reason()
     }
 
+    /// The last overlay that a request has changed.
+    #[inline]
+    pub fn written_overlay(&self) -> Option<LayerId> {
+        self.written_overlay
+    }
+
+    /// Why the last request has failed, if any has since the last call.
+    pub fn take_last_failure(&mut self) -> Option<Arc<io::Error>> {
+        self.last_failure.take()
+    }
+
     /// Runs a request as far as it can go now.
     #[inline]
     fn attempt(&mut self, op: Op<'_>, ticket: &mut Ticket) -> Result<(), Stop> {
@@ -432,6 +448,7 @@ impl Disk {
 
     fn fail(&mut self, error: Arc<io::Error>) -> Outcome {
         self.log.warn(format_args!("a request failed: {error}"));
+        self.last_failure = Some(Arc::clone(&error));
         Err(error)
     }
 

@@ -192,7 +192,9 @@ impl Disk {
         while !extent.is_empty() {
             let run = self.stack.first_run(extent);
             if run.place.is_some() {
-                self.stack.top().overlay.set(run.extent, Content::Zero)?;
+                let Top { overlay, layer, .. } = self.stack.top();
+                overlay.set(run.extent, Content::Zero)?;
+                self.written_overlay = Some(layer.id);
             }
             extent.start = run.extent.end;
         }
@@ -308,6 +310,7 @@ impl Disk {
         } = self.stack.top();
         if !overlay.blocks().is_all_data(run) {
             overlay.set(run, Content::Data)?;
+            self.written_overlay = Some(layer.id);
         }
         layer.windows.note_written(run, flush_count, window_budget);
         Ok(())

@@ -6,6 +6,7 @@ use snapblk_cache::{Code, Context, Error, Result};
 
 use super::process::WorkerProcess;
 use crate::backoff::Backoff;
+use crate::owner::ServerEvent;
 
 const FIRST_RESTART_DELAY: Duration = Duration::from_millis(1);
 pub const LONGEST_RESTART_DELAY: Duration = Duration::from_secs(1);
@@ -26,6 +27,8 @@ pub struct Attachment<C> {
     pub has_ended: bool,
     /// Why requests are being held, if any are.
     pub stalled: Option<String>,
+    /// What the worker has reported, and the keeper has yet to pass on.
+    pub untold: Vec<ServerEvent>,
 }
 
 /// An upgrade that has failed, and is to be tried again.
@@ -46,6 +49,7 @@ impl<C> Attachment<C> {
             has_been_served: false,
             has_ended: false,
             stalled: None,
+            untold: Vec::new(),
         }
     }
 

@@ -6,6 +6,7 @@
 
 mod attachment;
 mod factory;
+mod news;
 mod process;
 mod roles;
 mod supervisor;
@@ -13,6 +14,7 @@ mod upgrade;
 
 pub use self::attachment::Attachment;
 pub use self::factory::WorkerFactory;
+pub use self::news::WorkerNews;
 pub use self::process::{START_TIMEOUT, WorkerProcess};
 pub use self::roles::{Connection, Opening, StackOwner};
 pub use self::supervisor::Supervisor;

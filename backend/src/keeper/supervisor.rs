@@ -11,6 +11,7 @@ use super::factory::WorkerFactory;
 use super::process::WorkerProcess;
 use super::roles::{Connection, Opening, StackOwner};
 use crate::disk::driver::Loaded;
+use crate::owner::ServerEvent;
 use crate::worker::protocol::{Notice, is_permanent};
 
 /// The death of a worker that is younger than this counts as a failure to start.
@@ -89,6 +90,11 @@ impl<C: Connection> Supervisor<'_, C> {
                 self.finish_load(loaded);
             }
             Notice::Stalled(reason) => self.attachment.stalled = reason,
+            Notice::Written(overlay) => self.attachment.untold.push(ServerEvent::Written(overlay)),
+            Notice::RequestsFailed { requests, reason } => {
+                let event = ServerEvent::RequestsFailed { requests, reason };
+                self.attachment.untold.push(event);
+            }
             Notice::Unconfined(warning) => self.factory.warn_unconfined(warning),
             Notice::Failed(error) => return self.worker_failed(error),
             Notice::GaveUp(error) => return Err(error),

@@ -158,7 +158,8 @@ impl Meters {
         }
     }
 
-    fn read_count(&self, count: Count) -> u64 {
+    #[inline]
+    pub(crate) fn read_count(&self, count: Count) -> u64 {
         self.get(FIRST_COUNT_WORD + count as usize)
     }
 

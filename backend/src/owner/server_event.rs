@@ -13,4 +13,19 @@ pub enum ServerEvent {
     Left,
     /// A snapshot has left the stack with this many layers.
     LayerSealed(usize),
+    /// This overlay has been written. That may be told more than once.
+    Written(LayerId),
+    /// Requests are being held, for this reason.
+    Stalled(String),
+    /// They no longer are.
+    Recovered,
+    /// Requests have failed.
+    RequestsFailed {
+        /// How many, since the last such event.
+        requests: u64,
+        /// Why the last one did.
+        reason: String,
+    },
+    /// A new worker has taken the place of one that died or was upgraded.
+    WorkerReplaced,
 }

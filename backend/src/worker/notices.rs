@@ -8,6 +8,7 @@ use snapblk_cache::ipc::channel::Channel;
 use snapblk_cache::{Code, Error, Result};
 
 use super::protocol::{Notice, REVISION, REVISION_VARIABLE, is_permanent};
+use crate::disk::driver::Report;
 
 /// A keeper of the first release starts the next worker at once, so one that has failed waits this
 /// long before it exits.
@@ -58,6 +59,18 @@ impl Notices {
         let channel = self.channel.lock().expect("a panic ends the process");
         if channel.send(notice).is_err() {
             std::process::exit(1);
+        }
+    }
+
+    /// Passes on a report of the disk's, if the keeper would understand it.
+    pub fn report(&self, report: Report) {
+        match report {
+            Report::Stalled(reason) => self.send(&Notice::Stalled(reason)),
+            _ if self.keeper_is_revision_0 => {}
+            Report::Written(overlay) => self.send(&Notice::Written(overlay)),
+            Report::Failed { requests, reason } => {
+                self.send(&Notice::RequestsFailed { requests, reason });
+            }
         }
     }
 

@@ -77,6 +77,10 @@ pub enum Notice {
     Unconfined(String),
     /// Requests are being held for this reason, or no longer.
     Stalled(Option<String>),
+    /// Revision 1. This overlay has had its first write from this worker.
+    Written(LayerId),
+    /// Revision 1. This many requests have failed since the last such notice, and the last one for this reason.
+    RequestsFailed { requests: u64, reason: String },
     /// The worker is about to exit, and another would fare no better with this connection.
     GaveUp(Error),
 }

@@ -8,6 +8,7 @@ use rusqlite::params;
 use super::connection::Catalog;
 use crate::Result;
 use crate::model::id::{LayerId, RecordId};
+use crate::model::name::Name;
 use crate::model::part::Part;
 
 impl Catalog {
@@ -22,6 +23,16 @@ impl Catalog {
             SELECT DISTINCT record FROM stacks CROSS JOIN records ON id = record
             WHERE layer = ? AND kind = 'snapshot'";
         self.values(query, [layer])
+    }
+
+    /// The names of the disks that have the layer.
+    pub(crate) fn disks_with(&self, layer: LayerId) -> Result<Vec<Name>> {
+        let query = "
+            SELECT DISTINCT name FROM stacks CROSS JOIN records ON id = stacks.record
+            CROSS JOIN names ON names.record = id
+            WHERE layer = ? AND kind = 'disk'";
+        let names: Vec<String> = self.values(query, [layer])?;
+        names.into_iter().map(Name::try_from).collect()
     }
 
     /// The layers that this record has, and no other.

@@ -13,7 +13,7 @@ use crate::model::block::Block;
 use crate::model::id::{LayerId, RecordId};
 use crate::model::limits::MAX_DETAILS_BYTES;
 use crate::model::shared_layers::SharedLayers;
-use crate::model::units::MAX_DURATION;
+use crate::model::units::{MAX_DURATION, timestamp};
 use crate::{Code, Result};
 
 /// Whether a record can change.
@@ -81,11 +81,6 @@ impl Details {
         }
         Ok(())
     }
-}
-
-/// Formats a time as records hold it.
-pub fn timestamp(time: SystemTime) -> String {
-    humantime::format_rfc3339_millis(time).to_string()
 }
 
 impl Record {

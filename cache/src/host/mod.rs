@@ -2,6 +2,7 @@
 
 pub mod config;
 pub mod counters;
+pub mod events;
 pub mod lock;
 pub mod medium;
 pub mod process;

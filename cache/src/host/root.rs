@@ -107,6 +107,11 @@ impl Root {
         self.path.join("counters")
     }
 
+    /// The folder with the history of events.
+    pub fn events(&self) -> PathBuf {
+        self.path.join("events")
+    }
+
     /// The folder of all hints.
     pub fn hints(&self) -> PathBuf {
         self.path.join("hints")

@@ -24,3 +24,5 @@ pub(super) const UNRECORDED: &str = "unrecorded";
 pub(super) const LISTING_PREFIX: &str = "listing-";
 /// An empty file that says that the data does not match its hash.
 pub(super) const DAMAGED: &str = "damaged";
+/// An empty file whose time is that of the oldest write in the layer.
+pub(super) const FIRST_WRITE: &str = "written";

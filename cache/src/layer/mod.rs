@@ -16,6 +16,7 @@ pub mod diff;
 mod digest;
 mod file_names;
 mod fill;
+mod first_write;
 mod folder;
 pub mod hints;
 mod history;
@@ -38,6 +39,7 @@ pub use self::arrivals::Arrivals;
 pub use self::contents::{Contents, LayerFiles};
 pub use self::digest::{Digest, DigestFile};
 pub use self::fill::Fill;
+pub use self::first_write::{first_write, note_first_write};
 pub use self::folder::Layer;
 pub use self::history::{FrameHistory, History};
 pub use self::inventory::{

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io;
 
-use super::file_names::{DATA, DURABLE_MAP, LIVE_MAP};
+use super::file_names::{DATA, DURABLE_MAP, FIRST_WRITE, LIVE_MAP};
 use super::folder::Layer;
 use super::overlay::OverlayFiles;
 use crate::model::block::Block;
@@ -39,6 +39,7 @@ impl Layer {
         for name in [DATA, DURABLE_MAP] {
             link(name)?.ok_or_else(|| missing_file(name))?;
         }
+        link(FIRST_WRITE)?;
         self.sync_folders()?;
         Ok(())
     }

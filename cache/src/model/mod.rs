@@ -3,6 +3,7 @@
 pub mod block;
 pub mod disk_limits;
 pub mod error;
+pub mod event;
 pub mod extents;
 pub mod format;
 pub mod frames;

@@ -162,6 +162,14 @@ impl Persistence {
         self.fingerprint.as_deref() == Some(fingerprint)
     }
 
+    /// The state that users see. A disk that has diverged shows that, even while it also owes a push.
+    pub fn shown_state(&self) -> PushState {
+        match self.saved_as {
+            Some(_) => PushState::Diverged,
+            None => self.state,
+        }
+    }
+
     fn set_base(&mut self, base: BaseGeneration) {
         self.generation = base.generation;
         self.snapshot = Some(base.snapshot);

@@ -1,6 +1,6 @@
 //! Parses sizes and times as people type them. Each error says what to write instead.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 /// A hundred years. That is as good as for ever, and no clock overflows on it.
 pub(crate) const MAX_DURATION: Duration = Duration::from_secs(36_525 * 86_400);
@@ -53,6 +53,11 @@ pub fn duration(text: &str) -> Result<Duration, String> {
         Ok(time) if time <= MAX_DURATION => Ok(time),
         _ => Err("write a time such as 50us, 30s, 10m or 24h, of up to 100y".into()),
     }
+}
+
+/// Formats a time as records and events hold it.
+pub fn timestamp(time: SystemTime) -> String {
+    humantime::format_rfc3339_millis(time).to_string()
 }
 
 #[cfg(test)]

@@ -4,6 +4,8 @@
 //! The answer is what this host knows. A store may have lost an object since, so eviction also asks
 //! the store itself.
 
+use std::time::SystemTime;
+
 use serde::Serialize;
 
 use crate::Result;
@@ -115,6 +117,19 @@ pub fn unheld_origins(catalog: &Catalog) -> Result<Vec<Origin>> {
         }
     }
     Ok(unheld)
+}
+
+/// When a guest made the oldest write in these layers that no store is known to have.
+pub fn oldest_unpushed_write(catalog: &Catalog, layers: &[LayerId]) -> Result<Option<SystemTime>> {
+    let mut times = Vec::new();
+    for &id in layers {
+        if let Some(time) = layer::first_write(catalog.root(), id)
+            && Safety::of(catalog, id)?.stored == Stored::Nowhere
+        {
+            times.push(time);
+        }
+    }
+    Ok(times.into_iter().min())
 }
 
 /// Whether this host knows of a generation or a hold that keeps the store's `gc` from the layer.

@@ -515,6 +515,20 @@ pub enum Command {
         #[arg(long, conflicts_with = "watch")]
         prometheus: bool,
     },
+    /// Print this host's events, one JSON object a line
+    ///
+    /// Each event has a time, a disk, a code and a cursor. To miss none across a restart, keep the
+    /// cursor of the last one that you have dealt with, and pass it to --since.
+    Events {
+        /// Print only the events of the disk that has, or had, this name
+        disk: Option<Name>,
+        /// Print only the events after the one with this cursor [default: all that the host has kept]
+        #[arg(long, value_name = "CURSOR", value_parser = values::cursor)]
+        since: Option<u64>,
+        /// Keep printing events as they happen, until interrupted
+        #[arg(long)]
+        follow: bool,
+    },
     /// Rebuild this host's catalog of disks and snapshots after it was lost or damaged
     ///
     /// The catalog is rebuilt from its journal and from the layers in the root. Nothing is deleted,

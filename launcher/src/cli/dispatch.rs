@@ -344,6 +344,7 @@ pub fn dispatch(
         | Command::Helper { .. }
         | Command::Guard
         | Command::Doctor
+        | Command::Events { .. }
         | Command::Recover { .. }
         | Command::Completions { .. }
         | Command::ManPages { .. } => {

@@ -85,7 +85,8 @@ impl Output {
         written.is_ok()
     }
 
-    fn print_json(self, value: &impl Serialize) -> bool {
+    /// Like [`Self::print`], for a line of JSON.
+    pub fn print_json(self, value: &impl Serialize) -> bool {
         self.print(&json_text(value))
     }
 }

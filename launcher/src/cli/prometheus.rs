@@ -114,7 +114,7 @@ const HOST_METRICS: &[Metric<HostStats, u64>] = &[
     Metric {
         name: "diverged_disks",
         kind: Gauge,
-        help: "Stopped, persistent disks that have diverged.",
+        help: "Persistent disks that have diverged.",
         value: |host| host.diverged_disks,
     },
 ];
@@ -132,6 +132,24 @@ const DISK_METRICS: &[Metric<DiskStats, Option<f64>>] = &[
         kind: Gauge,
         help: "The disk's data that would be lost with the root.",
         value: |disk| Some(disk.unpushed_bytes as f64),
+    },
+    Metric {
+        name: "disk_unpushed_age_seconds",
+        kind: Gauge,
+        help: "The age of the disk's oldest write that no store has.",
+        value: |disk| Some(disk.unpushed_age.as_secs_f64()),
+    },
+    Metric {
+        name: "disk_persistent",
+        kind: Gauge,
+        help: "Whether the disk is persistent.",
+        value: |disk| Some(disk.persistence.is_some().into()),
+    },
+    Metric {
+        name: "disk_diverged",
+        kind: Gauge,
+        help: "Whether the disk has diverged.",
+        value: |disk| Some(disk.saved_as().is_some().into()),
     },
     Metric {
         name: "disk_missing_bytes",

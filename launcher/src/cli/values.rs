@@ -59,6 +59,12 @@ pub fn period(text: &str) -> Result<Duration, String> {
     Ok(time)
 }
 
+/// The cursor of an event.
+pub fn cursor(text: &str) -> Result<u64, String> {
+    let parsed = text.trim().parse();
+    parsed.map_err(|_| "give the \"cursor\" of an event that this command has printed".into())
+}
+
 /// `UID:GID`.
 pub fn owner(text: &str) -> Result<(u32, u32), String> {
     if let Some((user, group)) = text.split_once(':')

@@ -11,6 +11,7 @@ use snapblk_cache::layer::stack::Stack;
 use snapblk_cache::layer::{self, Layer, State};
 use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::space::residency::Residency;
+use snapblk_cache::space::safety;
 use snapblk_cache::{Code, Result};
 use snapblk_snapshotter::jobs::{BackgroundJob, FindLostFrames};
 
@@ -148,6 +149,10 @@ fn copy_run(host: &Host, run: &[LayerId], merged: &Layer, stop: &AtomicBool) -> 
         }
         Ok(())
     })?;
+
+    if let Some(time) = safety::oldest_unpushed_write(&host.catalog, run)? {
+        layer::note_first_write(host.root(), merged.id(), time);
+    }
     Ok(())
 }
 

@@ -13,6 +13,7 @@ mod limiter;
 mod load;
 mod loader;
 mod poller;
+mod reports;
 
 use std::sync::mpsc::Sender;
 use std::time::Instant;
@@ -24,6 +25,8 @@ use self::limiter::Limiter;
 pub use self::load::{Confirmation, LayerKind, Load, LoadTarget, Loaded, Writes};
 pub use self::loader::Loader;
 pub use self::poller::Poller;
+pub use self::reports::Report;
+use self::reports::Reports;
 use crate::disk::{Blueprint, Disk, Flush, Flushed, Op, Outcome, Scope, Stack, Ticket, Wakeup};
 use crate::metrics::{Count, Meters};
 
@@ -63,18 +66,18 @@ pub struct Driver {
     limiter: Option<Limiter>,
     /// Whether the last allowance was a wait, so that each wait is counted once.
     is_over_limit: bool,
-    reported_stall: Option<String>,
+    reports: Reports,
 }
 
 impl Driver {
     pub fn new(disk: Disk, limits: Limits) -> Self {
         let mut driver = Self {
+            reports: Reports::new(&disk),
             disk,
             wakeups: Vec::new(),
             owner_flush: None,
             limiter: None,
             is_over_limit: false,
-            reported_stall: None,
         };
         driver.set_limits(limits);
         driver
@@ -196,18 +199,16 @@ impl Driver {
         self.disk.finish_flush(flushed, &mut self.wakeups);
     }
 
-    /// Calls `report` if a stall has begun, changed its reason or ended since the last call.
-    pub fn report_stall(&mut self, report: impl FnOnce(Option<String>)) {
-        let stall = self.disk.stall();
-        if stall == self.reported_stall.as_deref() {
-            return;
-        }
+    /// Whether [`Self::report`] has anything to report.
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.reports.has_news(&self.disk)
+    }
 
-        if self.reported_stall.is_none() {
-            self.disk.meters().count(Count::Stalls);
-        }
-        self.reported_stall = stall.map(String::from);
-        report(self.reported_stall.clone());
+    /// Calls `report` with all that has happened since the last call, and that the disk's owner should know.
+    #[inline]
+    pub fn report(&mut self, report: impl FnMut(Report)) {
+        self.reports.take(&mut self.disk, report);
     }
 
     fn set_limits(&mut self, limits: Limits) {

@@ -19,7 +19,7 @@ use crate::fuse::inflight;
 use crate::fuse::mount_point::{MountPoint, MountSite};
 use crate::fuse::register::Registration;
 use crate::fuse::users::{IdleCountdown, Users};
-use crate::keeper::{Attachment, Supervisor, WorkerFactory, WorkerProcess};
+use crate::keeper::{Attachment, Supervisor, WorkerFactory, WorkerNews, WorkerProcess};
 use crate::metrics::Meters;
 use crate::options::FileOptions;
 use crate::owner::control::{Client, Status};
@@ -220,8 +220,10 @@ impl Mount {
     }
 
     fn serve(&mut self, tell: &mut impl FnMut(ServerEvent)) -> Result<()> {
+        let mut news = WorkerNews::default();
         loop {
             self.supervisor().send_pending_load()?;
+            news.tell(Some(&mut self.attachment), &self.workers, tell);
             if let Some(owner) = self.source.disk_owner() {
                 tell_news(owner, tell);
             }

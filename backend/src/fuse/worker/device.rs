@@ -206,8 +206,10 @@ impl State {
         // A sync needs no retry, since the thread that runs the flush answers it.
         let is_sync = matches!(request.kind, Kind::Sync | Kind::SyncByReader);
         let needs_retry = attempt == Attempt::Parked && !is_sync;
-        let wait_thread_has_work =
-            needs_retry || needs_periodic_flush || self.driver.has_reads_to_start();
+        let wait_thread_has_work = needs_retry
+            || needs_periodic_flush
+            || self.driver.has_news()
+            || self.driver.has_reads_to_start();
         Ok(Submitted {
             wait_thread_has_work,
             slow_flush,
@@ -346,7 +348,7 @@ impl Device {
         self.advance(&mut state);
 
         // A flush may have been held for space, and a periodic one may be needed again.
-        if state.driver.deadline().is_some() || !state.writer_syncs {
+        if state.driver.deadline().is_some() || state.driver.has_news() || !state.writer_syncs {
             self.waker.wake();
         }
     }
@@ -363,9 +365,7 @@ impl Device {
             }
             state.driver.poll(Instant::now());
             let resumed = self.advance(&mut state);
-            state
-                .driver
-                .report_stall(|reason| self.notices.send(&Notice::Stalled(reason)));
+            state.driver.report(|report| self.notices.report(report));
 
             // A request that was retried may have queued reads, which only another poll starts.
             deadline = if resumed {

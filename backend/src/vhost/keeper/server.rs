@@ -20,7 +20,7 @@ use super::firecracker::Drive;
 use super::relay::Vmm;
 use super::session::{Next, Session};
 use crate::Options;
-use crate::keeper::{Attachment, Supervisor, WorkerFactory, WorkerProcess};
+use crate::keeper::{Attachment, Supervisor, WorkerFactory, WorkerNews, WorkerProcess};
 use crate::metrics::Meters;
 use crate::owner::control::Status;
 use crate::owner::{DiskOwner, FrontEndState, FrontEndTask, ServerEvent};
@@ -144,6 +144,7 @@ impl Keeper {
     /// `tell` must not wait for anything that needs the keeper.
     pub fn run(mut self, mut tell: impl FnMut(ServerEvent)) -> Result<()> {
         let mut last_sync = Ok(());
+        let mut news = WorkerNews::default();
         while !self.is_ending || self.attachment.is_some() {
             if let Some(layers) = self.owner.take_filling_change() {
                 tell(ServerEvent::Filling(layers));
@@ -161,6 +162,7 @@ impl Keeper {
             if is_attached && !was_attached {
                 tell(ServerEvent::Attached);
             }
+            news.tell(self.attachment.as_mut(), &self.workers, &mut tell);
             if was_attached && !is_attached {
                 tracing::info!("the VMM has left");
                 self.is_ending |= self.once;

@@ -14,7 +14,6 @@ use crate::disk::{Flush, Flushed};
 use crate::io::Waker;
 use crate::metrics::Tally;
 use crate::worker::notices::Notices;
-use crate::worker::protocol::Notice;
 
 /// The longest that the loop runs before it lets the event loop see other queues' kicks.
 const TIME_SLICE: Duration = Duration::from_millis(2);
@@ -107,8 +106,7 @@ impl Device {
         if exit.has_more_work {
             self.waker.wake();
         }
-        self.driver
-            .report_stall(|reason| self.notices.send(&Notice::Stalled(reason)));
+        self.driver.report(|report| self.notices.report(report));
         self.set_timer(now);
         exit.next_flush
     }

@@ -156,7 +156,7 @@ fn evict_from(round: &mut Round<'_, '_>, id: LayerId, batch: &[Candidate]) -> Re
         return Ok(Outcome::InUse);
     };
     round.report.evicted_frames += batch.len();
-    round.count_freed(freed_bytes);
+    round.count_freed(id, freed_bytes);
     Ok(Outcome::Evicted)
 }
 

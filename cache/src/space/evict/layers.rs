@@ -20,7 +20,7 @@ pub(super) fn evict(round: &mut Round<'_, '_>, layers: &[Cached], max_bytes: u64
         match evict_one(round.catalog, layer, &mut round.evidence)? {
             Outcome::Evicted => {
                 round.report.evicted_layers += 1;
-                round.count_freed(layer.bytes);
+                round.count_freed(layer.id, layer.bytes);
                 round.done_with.insert(layer.id);
             }
             Outcome::Unconfirmed(error) => round.keep_unconfirmed(layer.id, error),

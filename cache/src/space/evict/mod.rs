@@ -117,6 +117,9 @@ fn run(
     evict_frames(&mut round, Stage::ReadOnce)?;
     layers::evict(&mut round, layers, goal.after_layers_bytes)?;
     evict_frames(&mut round, Stage::Others)?;
+    if !round.is_dry_run() {
+        round.record_events()?;
+    }
     Ok(round.report)
 }
 

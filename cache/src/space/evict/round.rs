@@ -1,13 +1,16 @@
 //! What one round of eviction asks of the stores, and what it has done so far.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::Catalog;
+use crate::host::events;
+use crate::model::event::{Event, EventCode};
 use crate::model::extents::Extents;
 use crate::model::frames::Frames;
 use crate::model::id::LayerId;
+use crate::model::name::Name;
 use crate::{Error, Result};
 
 /// What an eviction did.
@@ -72,6 +75,8 @@ pub(super) struct Round<'a, 'e> {
     pub report: Evicted,
     /// The layers that this round has no more to do with, since they are gone or must keep their frames.
     pub done_with: HashSet<LayerId>,
+    /// The space that has been freed of each layer.
+    freed: BTreeMap<LayerId, u64>,
 }
 
 impl<'a, 'e> Round<'a, 'e> {
@@ -84,6 +89,7 @@ impl<'a, 'e> Round<'a, 'e> {
                 ..Evicted::default()
             },
             done_with: HashSet::new(),
+            freed: BTreeMap::new(),
         }
     }
 
@@ -96,9 +102,29 @@ impl<'a, 'e> Round<'a, 'e> {
         self.report.cached_bytes.saturating_sub(max_bytes)
     }
 
-    pub fn count_freed(&mut self, bytes: u64) {
+    pub fn count_freed(&mut self, id: LayerId, bytes: u64) {
+        *self.freed.entry(id).or_default() += bytes;
         self.report.freed_bytes += bytes;
         self.report.cached_bytes = self.report.cached_bytes.saturating_sub(bytes);
+    }
+
+    /// Records one event for each disk that has lost data to this round, and one for what no disk had.
+    pub fn record_events(&self) -> Result<()> {
+        let mut freed_by_disk: BTreeMap<Option<Name>, u64> = BTreeMap::new();
+        for (&id, &bytes) in &self.freed {
+            let disks = self.catalog.disks_with(id)?;
+            if disks.is_empty() {
+                *freed_by_disk.entry(None).or_default() += bytes;
+            }
+            for disk in disks {
+                *freed_by_disk.entry(Some(disk)).or_default() += bytes;
+            }
+        }
+        for (disk, bytes) in freed_by_disk {
+            let event = EventCode::Evicted.of_host(format!("{bytes} bytes have left the cache"));
+            events::record(self.catalog.root(), Event { disk, ..event });
+        }
+        Ok(())
     }
 
     pub fn keep_unconfirmed(&mut self, id: LayerId, error: Error) {

@@ -13,7 +13,7 @@ use crate::cli::log::{self, LogStyle};
 use crate::cli::output::Output;
 use crate::cli::parse::{RUN_FAILED, arguments, parse_and_run};
 use crate::cli::{dispatch, doctor, flags, human, json, manual, reach};
-use crate::engine::commands::recover;
+use crate::engine::commands::{events, recover};
 use crate::engine::{host, privileged};
 use crate::vm;
 use crate::vm::run::cp::Copy;
@@ -51,6 +51,21 @@ fn run_command(cli: Cli, output: Output) -> Result<ExitCode> {
             Ok(ExitCode::SUCCESS)
         }
         Command::Doctor => Ok(run_doctor(global, output)),
+        Command::Events {
+            disk,
+            since,
+            follow,
+        } => {
+            let query = events::Query {
+                disk,
+                since,
+                follows: follow,
+            };
+            events::events(host_config(global)?.root(), &query, |recorded| {
+                output.print_json(&json::HostEvent::from(recorded))
+            })?;
+            Ok(ExitCode::SUCCESS)
+        }
         Command::Recover {
             dry_run,
             adopt_store,

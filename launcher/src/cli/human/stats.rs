@@ -33,6 +33,12 @@ pub fn stats(stats: &Stats) -> String {
         {
             text.push_str(&format!("{} is STALLED: {reason}\n", disk.name));
         }
+        if let Some(saved_as) = disk.saved_as() {
+            let name = &disk.name;
+            text.push_str(&format!(
+                "{name} has DIVERGED, and is saved as {saved_as}\n"
+            ));
+        }
     }
     if let Some(host) = &stats.host {
         text.push_str(&format!("\n{}\n{}\n", cache_line(host), store_line(host)));

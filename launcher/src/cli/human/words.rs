@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use indicatif::BinaryBytes;
-use snapblk_cache::model::persistence::PushState;
+use snapblk_cache::model::persistence::{Persistence, PushState};
 use snapblk_cache::space::safety::Stored;
 
 use crate::engine::location::{LayerState, Location};
@@ -44,7 +44,7 @@ pub fn whole_seconds(time: &str) -> String {
 
 /// Answers whether a record has been pushed.
 pub fn push_state(location: &Location) -> &'static str {
-    let state = location.persistence.as_ref().map(|known| known.state);
+    let state = location.persistence.as_ref().map(Persistence::shown_state);
     match state {
         Some(PushState::Owed) => "owed",
         Some(PushState::Diverged) => "diverged",

@@ -8,6 +8,7 @@
 mod cache;
 mod disk;
 mod error;
+mod event;
 mod files;
 mod health;
 mod query;
@@ -21,6 +22,7 @@ mod usage;
 pub use self::cache::{CacheSummary, Pinned, Pruned};
 pub use self::disk::{CopiedFiles, Created, Detached, Limited, Resized, Stopped, Taken};
 pub use self::error::Failure;
+pub use self::event::HostEvent;
 pub use self::files::{File, FileChange, FileRead, FilesCompared, FilesListed};
 pub use self::health::{Diagnosis, Recovered};
 pub use self::query::{Difference, Inspection, Listed, Listing, ListingRemote};

@@ -196,7 +196,7 @@ impl From<&persistence::Persistence> for Persistence {
             generation: persistence.generation,
             snapshot: persistence.snapshot,
             fingerprint: persistence.fingerprint.clone(),
-            state: state_name(persistence.state),
+            state: state_name(persistence.shown_state()),
             saved_as: persistence.saved_as.clone(),
             keep: persistence.policy.keep,
             every_ms: persistence.policy.every_ms,

@@ -4,6 +4,7 @@ pub mod cache;
 pub mod create;
 pub mod diff;
 pub mod endpoint;
+pub mod events;
 pub mod export;
 pub mod files;
 pub mod flatten;

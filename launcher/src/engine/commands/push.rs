@@ -8,6 +8,7 @@ use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::jobs::{self, Pushed};
 
 use crate::engine::host::Host;
+use crate::engine::persist::report;
 pub use crate::engine::persist::{PushOptions as Options, PushResult};
 use crate::engine::{lookup, persist, snapshotter};
 
@@ -42,8 +43,10 @@ fn try_push(
 
     let (name, succession) = persist::name_and_succession(&entry.name, requested);
     let job = jobs::Push::new(entry, name, succession);
+    let pushed = report::note_failure(host.root(), None, snapshotter::run(host, job))?;
+    report::note_pushed(host.root(), None, &pushed.entry);
     Ok(PushResult {
-        pushed: snapshotter::run(host, job)?,
+        pushed,
         freeze: None,
     })
 }

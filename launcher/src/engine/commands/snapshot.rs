@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::{Edit, Entry, Kind, Record, Vm, Volume};
+use snapblk_cache::host::events;
+use snapblk_cache::model::event::EventCode;
 use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::model::persistence::Event;
@@ -224,15 +226,17 @@ impl<'a> PendingSnapshot<'a> {
 
     /// Seals the disks and names the snapshots, which takes one transaction fewer than with a VM.
     fn take_without_vm(mut self, annotations: &Annotations) -> Result<Taken> {
-        self.disks.seal(|edit, disks| {
+        let taken = self.disks.seal(|edit, disks| {
             add_snapshots(self.host, edit, disks, &self.names, annotations, None)
-        })
+        })?;
+        self.record_events();
+        Ok(taken)
     }
 
     fn take_trimmed(mut self, annotations: &Annotations) -> Result<Taken> {
         self.seal_disks()?;
         self.trim_disks()?;
-        self.host.catalog.edit(|edit| {
+        let taken = self.host.catalog.edit(|edit| {
             let taken = add_snapshots(
                 self.host,
                 edit,
@@ -243,7 +247,16 @@ impl<'a> PendingSnapshot<'a> {
             )?;
             self.disks.store_records(edit)?;
             Ok(taken)
-        })
+        })?;
+        self.record_events();
+        Ok(taken)
+    }
+
+    fn record_events(&self) {
+        for (disk, name) in self.disks.members.iter().zip(&self.names) {
+            let event = EventCode::SnapshotTaken.about(&disk.name, format!("took {name}"));
+            events::record(self.host.root(), event.with_snapshot(name, None));
+        }
     }
 
     fn trim_disks(&mut self) -> Result<()> {
@@ -289,6 +302,7 @@ impl<'a> PendingSnapshot<'a> {
             edit.apply(id, Event::MayChange)?;
             Ok(taken)
         })?;
+        self.record_events();
         // The layers of the disk's previous VM may be unused now.
         layers::delete_unused(host, &old_layers);
 

@@ -1,7 +1,7 @@
 //! `stats`: the counters of served disks and of the host.
 
 use std::collections::HashSet;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use snapblk_backend::metrics::{Readings, Requests};
 use snapblk_backend::owner::control::{OwnerConnection, Status};
@@ -9,10 +9,10 @@ use snapblk_cache::catalog::{Entry, Kind, timestamp};
 use snapblk_cache::host::counters::Totals;
 use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::model::name::{Name, Reference};
-use snapblk_cache::model::persistence::PushState;
+use snapblk_cache::model::persistence::{Persistence, PushState};
 use snapblk_cache::space::evict;
 use snapblk_cache::space::residency::Residency;
-use snapblk_cache::space::safety::{Need, Safety, Stored};
+use snapblk_cache::space::safety::{self, Need, Safety, Stored};
 use snapblk_cache::{Result, layer};
 
 use crate::engine::host::Host;
@@ -37,7 +37,7 @@ pub struct HostStats {
     pub missing_bytes: u64,
     /// The persistent disks that nobody serves, and that owe a push.
     pub owed_disks: u64,
-    /// The persistent disks that nobody serves, and that have diverged.
+    /// The persistent disks that have diverged.
     pub diverged_disks: u64,
     pub holds: u64,
     pub hit_rate: Option<f64>,
@@ -51,11 +51,21 @@ pub struct DiskStats {
     pub overlay_bytes: u64,
     pub unpushed_bytes: u64,
     pub missing_bytes: u64,
+    /// The age of its oldest write that no store has, or zero.
+    pub unpushed_age: Duration,
+    pub persistence: Option<Persistence>,
     pub server: Option<Status>,
     /// The totals since the server started.
     pub counters: Option<Readings>,
     /// The rates since the previous sample, or else since the server started.
     pub recent: Option<Recent>,
+}
+
+impl DiskStats {
+    /// If it has diverged, the name that its changes go to.
+    pub fn saved_as(&self) -> Option<&Name> {
+        self.persistence.as_ref()?.saved_as.as_ref()
+    }
 }
 
 #[derive(Debug)]
@@ -127,13 +137,13 @@ fn sample_host(host: &Host, previous: Option<&Stats>) -> Result<Stats> {
     all_disks.retain(|entry| entry.record.kind == Kind::Disk);
 
     let mut served = Vec::new();
-    let mut stopped = Vec::new();
+    let mut stopped = HashSet::new();
     for disk in &all_disks {
         let answer = ask_server(host, disk)?;
         if answer.is_some() {
             served.push(disk_stats(host, disk, answer, previous)?);
         } else {
-            stopped.push(disk.record.id);
+            stopped.insert(disk.record.id);
         }
     }
 
@@ -176,12 +186,16 @@ fn disk_stats(
         Some(&overlay) => layer::allocated_bytes(host.root(), overlay),
         None => 0,
     };
+    let oldest_write = safety::oldest_unpushed_write(&host.catalog, &record.layers)?;
+    let unpushed_age = oldest_write.and_then(|time| time.elapsed().ok());
     Ok(DiskStats {
         name: disk.name.clone(),
         id: record.id,
         overlay_bytes,
         unpushed_bytes: unpushed_bytes(host, record.all_layers())?,
         missing_bytes: Residency::of_record(&host.catalog, record)?.missing_bytes,
+        unpushed_age: unpushed_age.unwrap_or_default(),
+        persistence: host.catalog.persistence(record.id)?,
         server,
         counters,
         recent,
@@ -197,21 +211,23 @@ fn earlier_counters<'a>(sample: &'a Stats, id: RecordId, server: &Status) -> Opt
     disk.counters.as_ref()
 }
 
-fn host_stats(host: &Host, all_disks: &[Entry], stopped: &[RecordId]) -> Result<HostStats> {
+fn host_stats(host: &Host, all_disks: &[Entry], stopped: &HashSet<RecordId>) -> Result<HostStats> {
     let root = host.root();
     let cached = evict::cached(root)?;
     let totals = Totals::read(root);
 
     let mut owed_disks = 0;
     let mut diverged_disks = 0;
-    for &id in stopped {
+    for disk in all_disks {
+        let id = disk.record.id;
         let Some(persistence) = host.catalog.persistence(id)? else {
             continue;
         };
-        match persistence.state {
-            PushState::Owed => owed_disks += 1,
-            PushState::Diverged => diverged_disks += 1,
-            PushState::Clean => {}
+        if persistence.state == PushState::Owed && stopped.contains(&id) {
+            owed_disks += 1;
+        }
+        if persistence.shown_state() == PushState::Diverged {
+            diverged_disks += 1;
         }
     }
 

@@ -11,6 +11,7 @@ mod outcome;
 mod policy;
 mod publish;
 mod push;
+pub mod report;
 
 pub use self::base::owes_push;
 pub use self::catch_up::catch_up;

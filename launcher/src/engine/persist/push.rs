@@ -11,11 +11,11 @@ use snapblk_cache::model::persistence::{Persistence, Policy};
 use snapblk_cache::{Code, Error, Result};
 use snapblk_snapshotter::jobs::{Pushed, Succession, Trimmed};
 
-use super::base;
 use super::capture::capture;
 use super::outcome::{self, PushedAs};
 use super::policy::milliseconds;
 use super::publish::{Publisher, name_and_succession};
+use super::{base, report};
 use crate::engine::freeze::{Freeze, Freezer};
 use crate::engine::host::Host;
 use crate::engine::merge;
@@ -44,12 +44,13 @@ pub fn push(
 ) -> Result<PushResult> {
     let _pushing = lock_pushes(host, disk)?;
     let is_own_name = requested.as_ref().is_none_or(|name| *name == disk.name);
-    despite_lost_frames(host, disk, || {
+    let result = despite_lost_frames(host, disk, || {
         match host.catalog.persistence(disk.record.id)? {
             Some(persistence) if is_own_name => push_persistent(host, disk, &persistence, options),
             _ => push_plain(host, disk, requested.clone(), options),
         }
-    })
+    });
+    report::note_failure(host.root(), Some(&disk.name), result)
 }
 
 /// Runs a push, and runs it again if it has failed for want of frames that the disk can do without.
@@ -86,8 +87,10 @@ fn push_plain(
         limits: None,
     };
     let (name, succession) = name_and_succession(&disk.name, requested);
+    let pushed = publisher.publish(name, succession)?;
+    report::note_pushed(host.root(), Some(&disk.name), &pushed.entry);
     Ok(PushResult {
-        pushed: publisher.publish(name, succession)?,
+        pushed,
         freeze: captured.freeze,
     })
 }
@@ -138,8 +141,10 @@ fn push_persistent(
 /// Returns `None` for a new disk that was never written, which must not take the name from a host
 /// that has written its own. `policy` overrides the one that the disk was created with.
 pub fn push_changes(host: &Host, disk: &Entry, policy: Policy) -> Result<Option<Pushed>> {
-    let _pushing = lock_pushes(host, disk)?;
-    despite_lost_frames(host, disk, || push_if_changed(host, disk, policy))
+    report::watch(host.root(), &disk.name, policy.period(), || {
+        let _pushing = lock_pushes(host, disk)?;
+        despite_lost_frames(host, disk, || push_if_changed(host, disk, policy))
+    })
 }
 
 fn push_if_changed(host: &Host, disk: &Entry, policy: Policy) -> Result<Option<Pushed>> {
@@ -186,16 +191,23 @@ fn lock_pushes(host: &Host, disk: &Entry) -> Result<Lock> {
 /// If another host has done so first, the disk has diverged. It is then saved under another name,
 /// and the push fails.
 fn push_next_generation(publisher: &Publisher<'_>, persistence: &Persistence) -> Result<Pushed> {
+    let root = publisher.host.root();
     let name = &publisher.disk.name;
     match publisher.publish(name.clone(), Succession::After(persistence.generation)) {
         Ok(pushed) => {
             outcome::record_pushed(publisher, &pushed.entry, PushedAs::OwnName)?;
+            report::note_pushed(root, Some(name), &pushed.entry);
             Ok(pushed)
         }
         Err(error) if error.code == Code::Diverged => {
             let saved = publisher.publish_diverged(persistence)?.entry;
             outcome::record_pushed(publisher, &saved, PushedAs::DivergedName)?;
-            Err(diverged_error(&error, name, &saved))
+            let error = diverged_error(&error, name, &saved);
+            match persistence.saved_as {
+                None => report::note_diverged(root, name, &saved, &error.message),
+                Some(_) => report::note_pushed(root, Some(name), &saved),
+            }
+            Err(error)
         }
         Err(error) => Err(error),
     }

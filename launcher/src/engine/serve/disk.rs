@@ -23,6 +23,7 @@ use super::event::{Event, notify_service_manager};
 use super::filler::Filler;
 use super::options::{FrontEnd, ServeOptions};
 use super::push_scheduler::PushScheduler;
+use super::recorder;
 use super::vm_watcher::{VmEvent, VmWatcher};
 use crate::engine::host::{Host, HostConfig};
 use crate::engine::{background, merge, persist, restore, stack};
@@ -148,21 +149,29 @@ fn run_with_threads(
     pushes: PushScheduler,
 ) -> Result<()> {
     let meters = server.meters().clone();
-    let (sender, vm_events) = mpsc::channel();
-    // The watcher ends when the server drops this closure, and so is there for every event.
+    let root = watcher.host_config.root();
+    let name = &watcher.disk.name;
+    // Both threads end when the server drops their senders, and so are there for every event.
+    let (to_watcher, vm_events) = mpsc::channel();
+    let (to_recorder, reports) = mpsc::channel();
     let tell_watcher = move |event| {
-        let _ = sender.send(event);
+        let _ = to_watcher.send(event);
     };
 
     std::thread::scope(|scope| {
         scope.spawn(move || watcher.run(&vm_events, pushes));
-        server.run(move |event| match event {
-            ServerEvent::Filling(layers) => filler.fill(layers),
-            ServerEvent::Attached => tell_watcher(VmEvent::Attached),
-            ServerEvent::Left => tell_watcher(VmEvent::Left {
-                reads: meters.trail(),
-            }),
-            ServerEvent::LayerSealed(layer_count) => merges.start_if_too_deep(layer_count),
+        scope.spawn(move || recorder::run(root, name, reports));
+        server.run(move |event| {
+            let _ = to_recorder.send(event.clone());
+            match event {
+                ServerEvent::Filling(layers) => filler.fill(layers),
+                ServerEvent::Attached => tell_watcher(VmEvent::Attached),
+                ServerEvent::Left => tell_watcher(VmEvent::Left {
+                    reads: meters.trail(),
+                }),
+                ServerEvent::LayerSealed(layer_count) => merges.start_if_too_deep(layer_count),
+                _ => {}
+            }
         })
     })
 }

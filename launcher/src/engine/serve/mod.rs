@@ -9,6 +9,7 @@ mod hints;
 mod listen;
 mod options;
 mod push_scheduler;
+mod recorder;
 mod vm_watcher;
 
 use snapblk_cache::catalog::{Kind, Part};
