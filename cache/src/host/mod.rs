@@ -3,6 +3,7 @@
 pub mod config;
 pub mod counters;
 pub mod events;
+pub mod identity;
 pub mod lock;
 pub mod medium;
 pub mod process;

@@ -162,6 +162,12 @@ impl Root {
         self.run().join("snapshotter.sock")
     }
 
+    /// Where the heartbeat for the store at this URL listens.
+    pub fn heartbeat_socket(&self, store: &str) -> PathBuf {
+        let hash = blake3::hash(store.as_bytes()).to_hex();
+        self.run().join(format!("heartbeat-{}.sock", &hash[..16]))
+    }
+
     /// The lock on a hold. Each process that relies on the hold shares it, until a record needs the
     /// hold.
     pub fn hold_lock(&self, id: HoldId) -> PathBuf {
@@ -189,6 +195,7 @@ impl Root {
             RunFile::WriterLock => "writer",
             RunFile::EditLock => "edit",
             RunFile::PushLock => "push",
+            RunFile::LeaseLock => "lease",
             RunFile::ControlSocket => "control",
             RunFile::WorkerSocket => "worker",
             RunFile::VhostSocket => "sock",
@@ -209,6 +216,8 @@ pub enum RunFile {
     EditLock,
     /// Held while the disk is being pushed.
     PushLock,
+    /// Held by the one process that may take or release a lease for the disk.
+    LeaseLock,
     /// Where the keeper takes commands.
     ControlSocket,
     /// Exists for a moment, while the keeper connects to a new worker.
@@ -225,7 +234,7 @@ pub enum RunFile {
 
 impl RunFile {
     /// Every kind of file.
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::ServedMark,
         Self::VmSocket,
         Self::VmLog,
@@ -234,6 +243,7 @@ impl RunFile {
         Self::VhostSocket,
         Self::WriterLock,
         Self::PushLock,
+        Self::LeaseLock,
         Self::EditLock,
     ];
 }

@@ -2,4 +2,5 @@
 
 pub mod channel;
 pub mod fill_protocol;
+pub mod heartbeat_protocol;
 pub mod socket;

@@ -95,6 +95,12 @@ impl Socket {
             path: Some(path.into()),
         })
     }
+
+    /// Hands the socket over to a process that outlives us. Its file stays until the next `bind`.
+    pub fn into_listener(mut self) -> io::Result<UnixListener> {
+        self.path = None;
+        self.listener.try_clone()
+    }
 }
 
 impl From<UnixListener> for Socket {

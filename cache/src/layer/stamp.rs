@@ -8,10 +8,11 @@ use std::path::Path;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
+use crate::host::identity::BOOT_ID_PATH;
+
 /// The encoded length of a stamp.
 pub const STAMP_BYTES: usize = size_of::<Fields>();
 
-const BOOT_ID_PATH: &str = "/proc/sys/kernel/random/boot_id";
 /// The folders of sysfs that have an entry for each mounted filesystem of their kind.
 const SYSFS_FOLDERS: [&str; 3] = ["/sys/fs/ext4", "/sys/fs/xfs", "/sys/fs/f2fs"];
 /// Stands for a mount that sysfs does not show.

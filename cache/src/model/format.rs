@@ -16,6 +16,9 @@ pub const VOLUMES: &str = "volumes";
 /// The feature that a reader must know, if a layer has references.
 pub const REFERENCES: &str = "references";
 
+/// The feature that a host must know before it may push a leased name.
+pub const LEASES: &str = "leases";
+
 /// The catalog's tables.
 pub const CATALOG: Version = Version::new(1);
 /// The journal, which is the second copy of the catalog.
@@ -28,6 +31,12 @@ pub const STORE: Version = Version::new(1);
 pub const HOLD: Version = Version::new(1);
 /// The record of a name's pruned tombstones.
 pub const PRUNED: Version = Version::new(1);
+/// The setting of a name's lease, and each of its epochs.
+pub const LEASE: Version = Version::new(1).knowing(&[LEASES]);
+/// One beat of a heartbeat.
+pub const HEARTBEAT: Version = Version::new(1);
+/// The marker of a name's last resume.
+pub const RESUME: Version = Version::new(1);
 
 /// A sealed layer's extent list.
 pub const EXTENTS: Binary = Binary {
@@ -159,6 +168,11 @@ impl Version {
         self.check_header(&header)?;
         serde_json::from_slice(bytes).map_err(damaged)
     }
+}
+
+/// Writes a JSON object of one of these formats.
+pub fn to_json(object: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(object).expect("the formats hold only text, numbers and lists")
 }
 
 fn unsupported(why: &str) -> Error {

@@ -1,4 +1,4 @@
-//! The 128-bit identifiers of layers, records, holds and stores.
+//! The 128-bit identifiers of layers, records, holds, stores and the like.
 
 use std::fmt;
 use std::str::FromStr;
@@ -124,6 +124,16 @@ id! {
 id! {
     /// Names a store, whatever its URL.
     StoreId
+}
+
+id! {
+    /// Names the process that holds a lease.
+    HolderId
+}
+
+id! {
+    /// Names the process that renews the leases of one root.
+    HeartbeatId
 }
 
 id! {

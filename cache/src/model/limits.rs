@@ -27,8 +27,8 @@ pub const MAX_VOLUME_PATH_BYTES: usize = 1024;
 pub const MAX_NAME_BYTES: usize = 128;
 /// The longest that a record's labels and image settings may be, as JSON.
 pub const MAX_DETAILS_BYTES: usize = 256 << 10;
-/// The highest generation of a name.
-pub const MAX_GENERATION: u64 = 9_999_999_999;
+/// The highest generation of a name. The key of the one above it has the setting of the name's lease.
+pub const MAX_GENERATION: u64 = 9_999_999_998;
 /// The longest state file of a VM. Firecracker itself reads at most 10 MB.
 pub const MAX_VM_STATE_BYTES: u64 = 16 << 20;
 

@@ -8,6 +8,7 @@ pub mod extents;
 pub mod format;
 pub mod frames;
 pub mod id;
+pub mod lease;
 pub mod limits;
 pub mod name;
 pub mod part;

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::disk_limits::Limits;
 use crate::model::id::RecordId;
+use crate::model::lease::Length;
 use crate::model::name::Name;
 
 /// The state of a persistent disk, which is a disk that follows the generations of its name.
@@ -34,6 +35,12 @@ pub struct Persistence {
     /// The limits that it last pushed, or found in its store.
     #[serde(default)]
     pub stored_limits: Limits,
+    /// The length of its name's lease, if that is known to have one.
+    #[serde(default, rename = "lease_ms", skip_serializing_if = "Option::is_none")]
+    pub lease: Option<Length>,
+    /// Whether it has been served since it was last at rest, by a release that leaves the marker of a resume.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub was_served: bool,
     /// When it is pushed, and what is kept.
     #[serde(flatten)]
     pub policy: Policy,
@@ -67,7 +74,9 @@ pub struct BaseGeneration {
 #[derive(Clone, Debug)]
 #[expect(missing_docs, reason = "the module's comment defines the fields")]
 pub enum Event {
-    /// It is about to be served, resized or given a VM.
+    /// It is about to be served for writing.
+    Served,
+    /// It is about to be changed in any other way, or read by a server.
     MayChange,
     /// It was found to hold only its base, so nothing was pushed.
     FoundUnchanged { is_at_rest: bool },
@@ -91,6 +100,10 @@ pub enum Event {
     StoreReplaced,
     /// The newest generation of its name has these limits.
     LimitsStored(Limits),
+    /// Its name has a lease of this length.
+    Leased(Length),
+    /// The numbers up to this one are fences, or otherwise hide no generation from the disk.
+    Fenced(u64),
 }
 
 impl Persistence {
@@ -111,6 +124,8 @@ impl Persistence {
             state: PushState::Clean,
             saved_as: None,
             stored_limits: Limits::default(),
+            lease: None,
+            was_served: false,
             policy,
         }
     }
@@ -119,6 +134,10 @@ impl Persistence {
     #[must_use]
     pub fn after(mut self, event: Event) -> Self {
         match event {
+            Event::Served => {
+                self.state = PushState::Owed;
+                self.was_served = true;
+            }
             Event::MayChange | Event::CopyLost => self.state = PushState::Owed,
             Event::FoundUnchanged { is_at_rest } => self.stop_owing(PushState::Clean, is_at_rest),
             Event::Pushed {
@@ -143,10 +162,12 @@ impl Persistence {
             // Going back is a change like any other, and the next start must not undo it.
             Event::CaughtUp { .. } | Event::Reverted => self.lose_base(),
             Event::LimitsStored(limits) => self.stored_limits = limits,
+            Event::Leased(length) => self.lease = Some(length),
+            Event::Fenced(number) => self.generation = self.generation.max(number),
             Event::StoreReplaced => {
                 self.generation = 0;
                 // A disk that was made afresh keeps its base, since that was never in the store.
-                let relied_on_store = self.snapshot.is_some() || self.state == PushState::Diverged;
+                let relied_on_store = self.snapshot.is_some() || self.saved_as.is_some();
                 if relied_on_store {
                     self.saved_as = None;
                     self.lose_base();
@@ -186,7 +207,12 @@ impl Persistence {
 
     /// Moves a disk at rest to `state`. Any other disk may have changed again, and owes a push.
     fn stop_owing(&mut self, state: PushState, is_at_rest: bool) {
-        self.state = if is_at_rest { state } else { PushState::Owed };
+        if is_at_rest {
+            self.state = state;
+            self.was_served = false;
+        } else {
+            self.state = PushState::Owed;
+        }
     }
 }
 
@@ -289,6 +315,10 @@ mod tests {
             is_at_rest,
         };
         let diverged = || saved(on(Diverged, 3, 3));
+        let served = |disk| Persistence {
+            was_served: true,
+            ..disk
+        };
         let table = [
             (fresh(Clean, 0), Event::MayChange, fresh(Owed, 0)),
             (on(Clean, 3, 3), Event::MayChange, on(Owed, 3, 3)),
@@ -321,6 +351,16 @@ mod tests {
             (on(Clean, 3, 3), Event::StoreReplaced, baseless(0)),
             (on(Owed, 3, 3), Event::StoreReplaced, baseless(0)),
             (diverged(), Event::StoreReplaced, baseless(0)),
+            (saved(fresh(Owed, 0)), Event::StoreReplaced, baseless(0)),
+            (on(Owed, 3, 3), Event::Fenced(4), on(Owed, 4, 3)),
+            (on(Clean, 5, 3), Event::Fenced(4), on(Clean, 5, 3)),
+            (on(Clean, 3, 3), Event::Served, served(on(Owed, 3, 3))),
+            (
+                served(on(Owed, 3, 3)),
+                pushed(4, false),
+                served(on(Owed, 4, 4)),
+            ),
+            (served(on(Owed, 3, 3)), pushed(4, true), on(Clean, 4, 4)),
         ];
         for (before, event, after) in table {
             assert_eq!(
