@@ -17,6 +17,7 @@ pub mod fuse;
 pub mod fuzzing;
 mod io;
 mod keeper;
+mod lease;
 pub mod metrics;
 mod options;
 pub mod owner;
@@ -29,5 +30,6 @@ mod wait;
 mod worker;
 mod worker_entry;
 
+pub use lease::LeaseDeadline;
 pub use options::{CacheMode, Optimization, Options};
 pub use worker_entry::run_worker;

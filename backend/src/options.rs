@@ -17,6 +17,9 @@ pub struct Options {
     pub confined: bool,
     /// The optimizations that are turned off.
     pub without: Vec<Optimization>,
+    /// Whether writes and flushes wait while the disk's [`crate::LeaseDeadline`] has passed.
+    #[serde(default)]
+    pub is_leased: bool,
 }
 
 impl Options {
@@ -33,6 +36,7 @@ impl Default for Options {
             poll: Duration::from_micros(50),
             confined: true,
             without: Vec::new(),
+            is_leased: false,
         }
     }
 }

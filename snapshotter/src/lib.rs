@@ -10,7 +10,7 @@
 //! | [`jobs`] | The process's entry point, and the type of each request and result. |
 //! | [`transfer`] | Push, pull, lazy restore, and all else that needs both this host's catalog and a store. |
 //! | `image` | Reads container images, tars and folders, and writes ext4. |
-//! | `repository` | Manifests, names, holds and garbage collection in a store. It knows nothing of the catalog. |
+//! | `repository` | Manifests, names, holds, leases and garbage collection in a store. It knows nothing of the catalog. |
 //! | `vhs` | The format of a layer in a store. |
 //! | `store` | Objects in S3 or in a directory. It knows nothing of snapshots. |
 //!

@@ -160,7 +160,7 @@ fn results(host: &Host, found: &mut BTreeSet<String>) {
         ],
     );
     run(
-        "import oci:layout:greeter image --size 16M; create box --from base --persist --keep 2 --persist-every 1h --ttl 1h",
+        "import oci:layout:greeter image --size 16M; create box --from base --persist --lease 1m --keep 2 --persist-every 1h --ttl 1h",
     );
     host.shell(r#"mkdir odd; ln -s "$(printf '\377')" "odd/$(printf '\377')""#);
     host.ok("import odd odd --size 16M");

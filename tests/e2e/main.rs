@@ -29,6 +29,7 @@ mod killed_commands;
 mod kills;
 mod large_stores;
 mod lazy;
+mod leases;
 mod libblkio;
 mod limits;
 mod memory;

@@ -1,4 +1,4 @@
-//! Holds the requests that wait for free space or for the store, until their deadline.
+//! Holds the requests that wait for free space, for the store or for a lease, until their deadline.
 //!
 //! A *stall* is a time in which requests are held for a reason that an operator should know of. A
 //! short wait for the store is normal during a lazy restore, and is not one.
@@ -10,8 +10,10 @@ use snapblk_cache::model::error::is_out_of_space;
 use snapblk_cache::model::id::LayerId;
 
 use super::request::{Ticket, Wakeup};
+use crate::lease::Lapse;
 
-const SPACE_RETRY_PERIOD: Duration = Duration::from_millis(20);
+/// Nothing tells us of free space or of a renewal.
+const POLL_PERIOD: Duration = Duration::from_millis(20);
 /// The daemon says when a frame has arrived. This retry covers the loss of that message, or of our
 /// request for the frame.
 const FRAME_RETRY_PERIOD: Duration = Duration::from_millis(250);
@@ -24,6 +26,7 @@ const QUIET_PERIOD: Duration = Duration::from_millis(250);
 pub enum Cause<'a> {
     /// The host's disk is full, or the overlay has reached its cap.
     NoSpace(&'a io::Error),
+    NoLease(Lapse),
     MissingFrame {
         layer: LayerId,
         /// What keeps the daemon from fetching frames, if it has said.
@@ -34,14 +37,14 @@ pub enum Cause<'a> {
 impl Cause<'_> {
     fn retry_period(&self) -> Duration {
         match self {
-            Self::NoSpace(_) => SPACE_RETRY_PERIOD,
+            Self::NoSpace(_) | Self::NoLease(_) => POLL_PERIOD,
             Self::MissingFrame { .. } => FRAME_RETRY_PERIOD,
         }
     }
 
     fn is_stall(&self, waited: Duration) -> bool {
         match self {
-            Self::NoSpace(_) => true,
+            Self::NoSpace(_) | Self::NoLease(_) => true,
             Self::MissingFrame { daemon_error, .. } => {
                 daemon_error.is_some() || waited >= LONG_MISS
             }
@@ -56,6 +59,7 @@ impl fmt::Display for Cause<'_> {
                 write!(f, "the host's disk is full: {error}")
             }
             Self::NoSpace(error) => error.fmt(f),
+            Self::NoLease(lapse) => lapse.fmt(f),
             Self::MissingFrame {
                 layer,
                 daemon_error,

@@ -10,7 +10,7 @@
 //! | A request that waits for              | is parked in |
 //! | ------------------------------------- | ------------ |
 //! | blocks that are not in memory         | [`fetch`]    |
-//! | free space, or a frame from the store | [`hold`]     |
+//! | free space, a frame or the lease      | [`hold`]     |
 //! | a sync                                | [`flush`]    |
 //! | the end of a pause of all writes      | [`pause`]    |
 //! | the write thread                      | [`offload`]  |
@@ -62,6 +62,7 @@ pub use self::request::{Op, Outcome, Scope, Ticket, Wakeup};
 use self::residency::ResidencyWatch;
 pub use self::stack::{Blueprint, Member, Stack};
 use crate::io::{BackgroundReader, Waker, WriteThread};
+use crate::lease::{Lapse, LeaseDeadline};
 use crate::metrics::{Count, Meters};
 use crate::throttle::Throttle;
 use crate::{Optimization, Options};
@@ -73,6 +74,8 @@ const AUTO_FLUSH_PERIOD: Duration = Duration::from_secs(3);
 pub struct Disk {
     stack: Stack,
     read_only: bool,
+    /// Only a leased disk has one.
+    lease: Option<LeaseDeadline>,
     pause: WritePause,
     /// How much a write may write by system call before others have their turn.
     turn_bytes: u64,
@@ -113,6 +116,9 @@ impl Disk {
         Self {
             stack,
             read_only: options.read_only,
+            lease: options
+                .is_leased
+                .then(|| LeaseDeadline::beside(&Meters::default())),
             pause,
             turn_bytes: u64::MAX,
             long_writes: VecDeque::new(),
@@ -140,6 +146,7 @@ impl Disk {
     /// Makes the disk keep its counts in `meters`, and ask `daemon` for missing frames.
     pub fn connected(self, meters: Meters, daemon: UnixDatagram) -> Self {
         Self {
+            lease: self.lease.map(|_| LeaseDeadline::beside(&meters)),
             meters,
             misses: Misses::new(daemon),
             ..self
@@ -218,13 +225,23 @@ impl Disk {
     #[inline]
     pub fn submit(&mut self, mut ticket: Ticket, op: Op<'_>) -> Option<Outcome> {
         if let Op::Flush(scope) = op {
-            self.flusher.request(Some(ticket), scope);
+            // A guest that saw its flush complete would believe that it still has the disk.
+            if let Err(lapse) = self.check_lease() {
+                return self.park_or_fail(ticket, Stop::NoLease(lapse));
+            }
+            self.request_flush(ticket, scope);
             return None;
         }
         match self.attempt(op, &mut ticket) {
             Ok(()) => Some(Ok(())),
             Err(stop) => self.park_or_fail(ticket, stop),
         }
+    }
+
+    /// Parks a flush that needs no lease, since no guest has asked for it.
+    #[inline]
+    pub fn request_flush(&mut self, ticket: Ticket, scope: Scope) {
+        self.flusher.request(Some(ticket), scope);
     }
 
     /// Attempts the reads or the writes of several neighbouring requests as one, and says whether
@@ -383,7 +400,12 @@ impl Disk {
         if self.pause.is_on() {
             return Err(Stop::Paused);
         }
-        Ok(())
+        self.check_lease().map_err(Stop::NoLease)
+    }
+
+    #[inline]
+    fn check_lease(&self) -> Result<(), Lapse> {
+        self.lease.as_ref().map_or(Ok(()), LeaseDeadline::check)
     }
 
     /// Deals with an attempt that has stopped. Returns `None` if the request is now parked.
@@ -410,6 +432,12 @@ impl Disk {
             Stop::Locked => {
                 self.offload.park(ticket);
                 None
+            }
+            Stop::NoLease(lapse) => {
+                if self.held.hold(ticket, &Cause::NoLease(lapse)) {
+                    return None;
+                }
+                Some(self.fail(Arc::new(io::Error::other(lapse.to_string()))))
             }
             Stop::Missing(layer) => self.hold_for_frame_or_fail(ticket, layer),
             Stop::Io(error) => {

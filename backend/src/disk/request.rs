@@ -9,6 +9,7 @@ use snapblk_cache::model::id::LayerId;
 use snapblk_cache::sys::sigbus::Fault;
 
 use crate::io::{BlockWrite, Buffer, Payload};
+use crate::lease::Lapse;
 
 /// What a request asks for. Offsets and lengths are in bytes.
 #[derive(Clone, Copy, Debug)]
@@ -112,6 +113,8 @@ pub enum Stop {
     Missing(LayerId),
     /// It is a write, and writes are paused.
     Paused,
+    /// It is a write or a flush, and the disk's lease has run out.
+    NoLease(Lapse),
     /// It is a long write, and others must have their turn before it goes on.
     TurnIsOver,
     /// It is a write, and this part of it is for the write thread.

@@ -176,6 +176,10 @@ impl<C: Connection> Supervisor<'_, C> {
                 "the installed snapblk-backend is too old to be a mount's worker; upgrade it";
             return Err(Code::Unsupported.error(message));
         }
+        if worker.is_revision_0 && self.factory.options().is_leased {
+            let message = "the installed snapblk-backend is too old to obey a lease; upgrade it";
+            return Err(Code::Unsupported.error(message));
+        }
         Ok(worker)
     }
 

@@ -22,6 +22,7 @@ const WORDS_PER_CLASS: usize = 32;
 
 // Positions within the whole memory, in words.
 const FIRST_COUNT_WORD: usize = CLASSES * WORDS_PER_CLASS;
+const LEASE_WORD: usize = 256;
 const TRAIL_LENGTH_WORD: usize = 512;
 const FIRST_TRAIL_WORD: usize = TRAIL_LENGTH_WORD + 1;
 
@@ -79,6 +80,7 @@ impl Tally {
 ///  byte
 ///     0  32 words for each class of request: its latency buckets, its nanoseconds and its bytes
 ///  1024  one word for each `Count`
+///  2048  the deadline of the disk's lease, which only the keeper writes
 ///  4096  the length of the trail
 ///  4104  the trail, with one word for each run
 /// ```
@@ -91,7 +93,7 @@ pub struct Meters {
 
 impl Meters {
     /// Makes the memory, with file seals so that nobody can truncate it.
-    pub(crate) fn create() -> io::Result<File> {
+    pub fn create() -> io::Result<File> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = File::from(rustix::fs::memfd_create("snapblk-meters", flags)?);
         file.set_len(MEMORY_BYTES as u64)?;
@@ -100,7 +102,7 @@ impl Meters {
     }
 
     /// Maps the memory that [`Self::create`] made.
-    pub(crate) fn map(file: &File) -> io::Result<Self> {
+    pub fn map(file: &File) -> io::Result<Self> {
         let memory = AtomicMapping::new(file, MEMORY_BYTES)?;
         Ok(Self {
             memory: Some(Arc::new(memory)),
@@ -161,6 +163,15 @@ impl Meters {
     #[inline]
     pub(crate) fn read_count(&self, count: Count) -> u64 {
         self.get(FIRST_COUNT_WORD + count as usize)
+    }
+
+    #[inline]
+    pub(crate) fn lease_word(&self) -> u64 {
+        self.get(LEASE_WORD)
+    }
+
+    pub(crate) fn set_lease_word(&self, value: u64) {
+        self.set(LEASE_WORD, value);
     }
 
     /// Adds a run to the trail, unless the trail is full. A run that continues the last joins it.

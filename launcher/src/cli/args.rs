@@ -9,6 +9,7 @@ use clap::{Args, Parser, Subcommand};
 use snapblk_cache::catalog::Part;
 use snapblk_cache::host::config::Budget;
 use snapblk_cache::model::id::HoldId;
+use snapblk_cache::model::lease::Length;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::model::units;
 use snapblk_snapshotter::jobs::Format;
@@ -131,6 +132,10 @@ pub enum Command {
         /// already has this name, the disk starts from the newest generation there
         #[arg(long)]
         persist: bool,
+        /// Let only one host at a time run the persistent disk. Another takes over once this one has
+        /// shown no life for this long, such as 30s. The name keeps its lease on every host
+        #[arg(long, value_name = "T", value_parser = values::lease, requires = "persist")]
+        lease: Option<Length>,
         #[command(flatten)]
         policy: PolicyFlags,
         #[command(flatten)]

@@ -60,6 +60,7 @@ pub fn dispatch(
             from,
             size,
             persist,
+            lease,
             policy,
             annotations,
         } => {
@@ -72,6 +73,7 @@ pub fn dispatch(
                 size_bytes: size,
                 annotations: annotations.into(),
                 persist: persist.then_some(policy),
+                lease,
             };
             let created = create::create(host, &disk, &recipe)?;
             output.confirm(&created, json::Created::from, human::created);

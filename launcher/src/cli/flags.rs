@@ -13,6 +13,7 @@ use snapblk_backend::{CacheMode, Optimization};
 use snapblk_cache::Result;
 use snapblk_cache::catalog::Part;
 use snapblk_cache::host::config::Prefetch;
+use snapblk_cache::model::lease::Length;
 use snapblk_cache::model::name::Reference;
 use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::model::units;
@@ -132,6 +133,10 @@ pub struct ServerFlags {
     pub prefetch: Option<Prefetch>,
     #[command(flatten)]
     pub policy: PolicyFlags,
+    /// If the disk has a lease, take it without waiting to see that its holder is dead. Use this
+    /// only if you know so
+    #[arg(long)]
+    pub take_over: bool,
     /// How long to keep polling for the next request before sleeping, at most. Polling lowers
     /// latency but uses CPU, and 0 turns it off [default: 50us]
     #[arg(long, value_name = "T", value_parser = units::duration)]
@@ -254,6 +259,14 @@ pub struct Run {
     /// generation there
     #[arg(long)]
     pub persist: bool,
+    /// Let only one host at a time run the persistent disk. Another takes over once this one has
+    /// shown no life for this long, such as 30s. The name keeps its lease on every host
+    #[arg(long, value_name = "T", value_parser = values::lease, requires = "persist")]
+    pub lease: Option<Length>,
+    /// If the disk has a lease, take it without waiting to see that its holder is dead. Use this
+    /// only if you know so
+    #[arg(long)]
+    pub take_over: bool,
     /// What to download from the store before the guest reads it: all blocks, the blocks that
     /// earlier boots read (hints), or none [default: all]
     #[arg(long, value_name = "WHAT", value_parser = values::prefetch())]
@@ -316,6 +329,7 @@ impl From<Run> for RunOptions {
                 size_bytes: run.size,
                 annotations: run.annotations.into(),
                 persist: run.persist.then_some(policy),
+                lease: run.lease,
             },
             machine: Machine {
                 vmm: run.vmm,
@@ -328,6 +342,7 @@ impl From<Run> for RunOptions {
             },
             always_boots: run.boot,
             removes_disk: run.rm,
+            take_over: run.take_over,
             prefetch: run.prefetch,
             policy,
             command: run.command_flags.for_command(run.command),

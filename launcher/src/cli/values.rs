@@ -10,6 +10,7 @@ use snapblk_backend::{CacheMode, Optimization};
 use snapblk_cache::Error;
 use snapblk_cache::catalog::Part;
 use snapblk_cache::host::config::Prefetch;
+use snapblk_cache::model::lease::Length;
 use snapblk_cache::model::limits::{MAX_VOLUME_PATH_BYTES, check_disk_size};
 use snapblk_cache::model::units;
 use snapblk_snapshotter::jobs::Format;
@@ -57,6 +58,11 @@ pub fn period(text: &str) -> Result<Duration, String> {
         return Err("write a time of at least 1ms".into());
     }
     Ok(time)
+}
+
+/// The length of a lease.
+pub fn lease(text: &str) -> Result<Length, String> {
+    Length::new(units::duration(text)?).map_err(|error| error.message)
 }
 
 /// The cursor of an event.

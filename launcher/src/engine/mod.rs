@@ -10,6 +10,7 @@
 //! | [`group`], [`volumes`] | Seal several disks at one instant, and tie them to a VM. |
 //! | [`stack`], [`revert`], [`memory`], [`trim`] | Change the layers of a disk or of a VM. |
 //! | [`merge`], [`restore`], [`images`] | Shorten stacks, and get snapshots ready for use. |
+//! | [`lease`] | Takes, renews and releases the lease of a name. |
 //! | [`transfer`], [`lookup`], [`background`] | Ask the store for what this host lacks, or leave a job for later. |
 //! | [`snapshotter`], [`layers`], [`apply`], [`hints`], [`location`], [`freeze`] | Do one small step each. |
 //! | [`privileged`] | Reaches into a jail, as the superuser. |
@@ -25,6 +26,7 @@ mod hints;
 pub mod host;
 pub mod images;
 pub mod layers;
+mod lease;
 pub mod location;
 mod lookup;
 pub mod memory;

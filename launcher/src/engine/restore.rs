@@ -6,10 +6,12 @@ use snapblk_cache::catalog::{Entry, Kind, Limits, Record};
 use snapblk_cache::host::counters::Counter;
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::layer::{Layer, State};
+use snapblk_cache::model::id::RecordId;
+use snapblk_cache::model::lease::Length;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::space::residency::Residency;
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::jobs::{self, NewestGeneration, Restored};
+use snapblk_snapshotter::jobs::{self, Restored};
 
 use super::host::Host;
 use super::{layers, snapshotter};
@@ -27,6 +29,17 @@ pub struct Base {
     layers: Vec<Layer>,
     /// The locks that the snapshotter has taken, on the holds and on the folders of the layers.
     locks: Vec<File>,
+}
+
+/// What a store has under the name of a persistent disk.
+#[derive(Default)]
+pub struct StoredName {
+    /// Its newest generation, if it has any.
+    pub base: Option<Base>,
+    /// The last number that it has used.
+    pub last_generation: u64,
+    /// The length of its lease, if it has one.
+    pub lease: Option<Length>,
 }
 
 impl Base {
@@ -87,21 +100,23 @@ impl Base {
         Self::of_restored(host, restored, locks)
     }
 
-    /// Finds a name's newest generation in the store, if it has any. Also returns the last number that the name has used.
-    pub fn find_newest(host: &Host, name: &Name) -> Result<(Option<Self>, u64)> {
-        let job = jobs::RestoreNewest { name: name.clone() };
-        let (newest, locks) = snapshotter::run_locking(host, job)
+    /// Tells the store that a new persistent disk is to run its name, and finds the name's newest generation.
+    pub fn find_newest(host: &Host, name: &Name, disk: RecordId) -> Result<StoredName> {
+        let arrive = jobs::Arrive {
+            name: name.clone(),
+            disk,
+        };
+        let (newest, locks) = snapshotter::run_locking(host, jobs::RestoreNewest { arrive })
             .context(|| format!("cannot get \"{name}@latest\" from the store"))?;
-        match newest {
-            NewestGeneration::Restored(restored) => {
-                let last_generation = restored.last_generation;
-                Ok((
-                    Some(Self::of_restored(host, *restored, locks)?),
-                    last_generation,
-                ))
-            }
-            NewestGeneration::Absent { last_generation } => Ok((None, last_generation)),
-        }
+        let base = match newest.restored {
+            Some(restored) => Some(Self::of_restored(host, restored, locks)?),
+            None => None,
+        };
+        Ok(StoredName {
+            base,
+            last_generation: newest.last_generation,
+            lease: newest.lease,
+        })
     }
 
     fn of_restored(host: &Host, restored: Restored, locks: Vec<File>) -> Result<Self> {

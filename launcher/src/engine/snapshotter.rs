@@ -13,6 +13,7 @@ use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::jobs::{Event, Job, Order, Request, Streaming};
 
 use super::host::{self, Host};
+use crate::sys;
 
 /// Runs a job, and waits for its result.
 pub fn run<R: Request>(host: &Host, request: R) -> Result<R::Output> {
@@ -93,15 +94,40 @@ pub(super) fn start(
     stream: Option<BorrowedFd<'_>>,
     stderr: Stdio,
 ) -> Result<(Child, Channel)> {
-    let (our_end, child_end) = UnixStream::pair()?;
-    let mut command = Command::new(host::sibling_binary("snapblk-snapshotter")?);
+    let mut command = new_command()?;
     // In a process group of its own, the child outlives a Ctrl-C. It then sees the channel close,
     // and cleans up.
+    command.stderr(stderr).process_group(0);
+    spawn(command, host, job, stream)
+}
+
+/// Starts the heartbeat, which serves the whole root on `socket`, and outlives this process.
+pub(super) fn start_heartbeat(host: &Host, socket: BorrowedFd<'_>) -> Result<()> {
+    let mut command = new_command()?;
+    command.arg0("snapblk-heartbeat");
+    // It must not keep our working folder busy, or hold our output open while someone waits for that to end.
+    command.current_dir("/").stderr(Stdio::null());
+    sys::lead_session(&mut command, false);
+    let (mut child, _channel) = spawn(command, host, Job::Heartbeat, Some(socket))?;
+    // If it exits before we do, this keeps it from staying a zombie.
+    thread::spawn(move || child.wait());
+    Ok(())
+}
+
+fn new_command() -> Result<Command> {
+    Ok(Command::new(host::sibling_binary("snapblk-snapshotter")?))
+}
+
+fn spawn(
+    mut command: Command,
+    host: &Host,
+    job: Job,
+    stream: Option<BorrowedFd<'_>>,
+) -> Result<(Child, Channel)> {
+    let (our_end, child_end) = UnixStream::pair()?;
     command
         .stdin(OwnedFd::from(child_end))
-        .stdout(Stdio::null())
-        .stderr(stderr)
-        .process_group(0);
+        .stdout(Stdio::null());
     let child = command.spawn().context(|| "cannot start the snapshotter")?;
 
     let channel = Channel(our_end);

@@ -48,8 +48,10 @@ impl Serving {
             prefetch: None,
             policy: Policy::default(),
             is_caught_up: false,
+            take_over: false,
         };
-        let (disk, policy) = serve::prepare(host, &reference, &serve_options, true)?;
+        let disk = serve::resume(host, &reference, &serve_options)?;
+        let (disk, policy) = serve::prepare(host, disk, &serve_options, true)?;
         let contents = observer.read(&host.catalog, &disk.record);
         sender.send(&Report::DiskReady(contents));
 

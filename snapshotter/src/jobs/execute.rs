@@ -15,7 +15,7 @@ use super::requests::{BackgroundJob, Job, Lane, MakeRoom, Probe};
 use crate::progress::Progress;
 use crate::store::Stores;
 use crate::transfer::work::Work;
-use crate::transfer::{eviction, hints, hold, verify};
+use crate::transfer::{eviction, heartbeat, hints, hold, verify};
 
 /// Hashing in the background must not take the CPUs from guests.
 const BACKGROUND_HASH_THREADS: usize = 1;
@@ -73,6 +73,12 @@ impl<R: Reply> Executor<'_, R> {
             Job::MakeRoom => self.run(MakeRoom),
             Job::Adopt(request) => self.run(request),
             Job::Probe => self.run(Probe),
+            Job::Arrive(request) => self.run(request),
+            Job::DeclareLease(request) => self.run(request),
+            Job::LookAtLease(request) => self.run(request),
+            Job::TakeLease(request) => self.run(request),
+            Job::ReleaseLease(request) => self.run(request),
+            Job::Heartbeat => self.run_heartbeat(),
             Job::Background(job) => self.run_background(job),
             Job::RunQueue(lane) => self.run_queue(lane),
         }
@@ -125,6 +131,15 @@ impl<R: Reply> Executor<'_, R> {
             eviction::make_room(&work.catalog, &work.stores, 0)?;
         }
         Ok(())
+    }
+
+    fn run_heartbeat(self) -> Result<()> {
+        let socket = self.stream;
+        let socket =
+            socket.ok_or_else(|| Code::Failed.error("the order came without its socket"))?;
+        let catalog = Catalog::open(&self.root)?;
+        let work = Work::new(catalog, self.store_url, self.stores, self.progress, None);
+        heartbeat::run(&work, OwnedFd::from(socket).into())
     }
 
     fn run_queue(mut self, lane: Lane) -> Result<()> {

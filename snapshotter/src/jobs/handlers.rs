@@ -10,9 +10,11 @@ use super::requests::{
     ListFiles, LookUp, MakeRoom, Measure, Probe, Prune, Pull, ReadFile, Remove, Request, Restore,
     RestoreNewest, Resume, Streaming, Trim, Verify, VerifyRemote,
 };
+use crate::transfer::arrival::{self, Arrive};
 use crate::transfer::collect::Collect;
 use crate::transfer::export_files::{self, ExportFiles};
 use crate::transfer::import::Import;
+use crate::transfer::lease::{self, DeclareLease, LookAtLease, ReleaseLease, TakeLease};
 use crate::transfer::push::{self, Push};
 use crate::transfer::work::Work;
 use crate::transfer::{
@@ -99,7 +101,7 @@ impl Handler for Restore {
 
 impl Handler for RestoreNewest {
     fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
-        restore::restore_newest(work, &self.name)
+        restore::restore_newest(work, &self.arrive)
     }
 }
 
@@ -204,5 +206,35 @@ impl Handler for Adopt {
 impl Handler for Probe {
     fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
         probe::probe(work)
+    }
+}
+
+impl Handler for Arrive {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        arrival::arrive(work, &self)
+    }
+}
+
+impl Handler for DeclareLease {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        lease::declare(work, &self)
+    }
+}
+
+impl Handler for LookAtLease {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        lease::look(work, &self.name)
+    }
+}
+
+impl Handler for TakeLease {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        lease::take(work, &self)
+    }
+}
+
+impl Handler for ReleaseLease {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        lease::release(work, &self)
     }
 }

@@ -30,7 +30,10 @@ pub fn run() -> Result<()> {
 
     let progress = Arc::new(progress_sent_to(duplicate(&channel)?));
     let has_replied = Arc::new(AtomicBool::new(false));
-    let outlives_command = matches!(order.job, Job::Background(_) | Job::RunQueue(_));
+    let outlives_command = matches!(
+        order.job,
+        Job::Background(_) | Job::RunQueue(_) | Job::Heartbeat
+    );
     if !outlives_command {
         interrupt_on_hang_up(
             duplicate(&channel)?,

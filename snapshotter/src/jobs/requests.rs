@@ -15,11 +15,13 @@ use crate::image::files::lookup::FileInfo;
 use crate::repository::gc::Collected;
 use crate::repository::inventory::{StoredGeneration, Unreadable};
 use crate::transfer::adopt::Adopted;
+use crate::transfer::arrival::{Arrive, Arrived};
 use crate::transfer::collect::Collect;
 use crate::transfer::copied::Copied;
 use crate::transfer::export_files::ExportFiles;
 use crate::transfer::files::ChangedFile;
 use crate::transfer::import::{Import, Imported};
+use crate::transfer::lease::{DeclareLease, LeaseStatus, LookAtLease, ReleaseLease, TakeLease};
 use crate::transfer::probe::Probed;
 use crate::transfer::pull::Pulled;
 use crate::transfer::push::{Push, Pushed};
@@ -77,6 +79,13 @@ pub enum Job {
     MakeRoom,
     Adopt(Adopt),
     Probe,
+    Arrive(Arrive),
+    DeclareLease(DeclareLease),
+    LookAtLease(LookAtLease),
+    TakeLease(TakeLease),
+    ReleaseLease(ReleaseLease),
+    /// The socket on which it listens comes with it.
+    Heartbeat,
     /// Only servers of the first release send this. Later ones use the queue.
     #[serde(rename = "Chore")]
     Background(BackgroundJob),
@@ -219,11 +228,11 @@ impl Request for Restore {
     }
 }
 
-/// Like [`Restore`], for the newest generation of a name that may have none.
+/// Does an [`Arrive`], and then a [`Restore`] of the name's newest generation, if it has any.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RestoreNewest {
-    /// The name.
-    pub name: Name,
+    /// The name, and the marker to leave.
+    pub arrive: Arrive,
 }
 
 impl Request for RestoreNewest {
@@ -489,6 +498,46 @@ impl Request for Probe {
 
     fn into_job(self) -> Job {
         Job::Probe
+    }
+}
+
+impl Request for Arrive {
+    type Output = Arrived;
+
+    fn into_job(self) -> Job {
+        Job::Arrive(self)
+    }
+}
+
+impl Request for DeclareLease {
+    type Output = ();
+
+    fn into_job(self) -> Job {
+        Job::DeclareLease(self)
+    }
+}
+
+impl Request for LookAtLease {
+    type Output = LeaseStatus;
+
+    fn into_job(self) -> Job {
+        Job::LookAtLease(self)
+    }
+}
+
+impl Request for TakeLease {
+    type Output = bool;
+
+    fn into_job(self) -> Job {
+        Job::TakeLease(self)
+    }
+}
+
+impl Request for ReleaseLease {
+    type Output = ();
+
+    fn into_job(self) -> Job {
+        Job::ReleaseLease(self)
     }
 }
 

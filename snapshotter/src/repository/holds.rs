@@ -8,6 +8,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::timestamp;
+use snapblk_cache::host::identity::host_name;
 use snapblk_cache::model::format::{self, JsonHeader};
 use snapblk_cache::model::id::{HoldId, LayerId};
 use snapblk_cache::{Code, Context, Result};
@@ -57,7 +58,7 @@ impl HoldObject {
     pub fn new(id: HoldId, root: &Path, layers: &[LayerId]) -> std::io::Result<Self> {
         let json = HoldJson {
             format: format::HOLD.json_header(),
-            host: rustix::system::uname().nodename().to_string_lossy().into(),
+            host: host_name(),
             root: root.display().to_string(),
             created: timestamp(SystemTime::now()),
             layers: layers.to_vec(),

@@ -3,7 +3,7 @@
 use snapblk_cache::{Context, Result};
 
 use crate::progress::Progress;
-use crate::store::{Listed, Store};
+use crate::store::{Listed, Store, keys};
 
 /// The limit that lists everything.
 pub const NO_LIMIT: usize = usize::MAX;
@@ -13,6 +13,15 @@ pub fn all(store: &dyn Store, prefix: &str) -> Result<Vec<Listed>> {
     let mut listed = first(store, prefix, NO_LIMIT)?;
     listed.retain(|object| !is_folder_placeholder(object));
     Ok(listed)
+}
+
+/// The numbers of the epochs or the beats that have this prefix, lowest first.
+pub fn numbers(store: &dyn Store, prefix: &str) -> Result<Vec<u64>> {
+    let objects = all(store, prefix)?;
+    let number = |object: &Listed| keys::parse_number(prefix, &object.key);
+    let mut numbers: Vec<u64> = objects.iter().filter_map(number).collect();
+    numbers.sort_unstable();
+    Ok(numbers)
 }
 
 /// Visits the objects that [`all`] would return, in any order and in bounded memory. This is a stage of `progress`.

@@ -88,6 +88,17 @@ pub struct Newest {
     pub last_generation: u64,
 }
 
+impl Newest {
+    /// The number after the last.
+    pub fn next_number(&self, name: &Name) -> Result<u64> {
+        if self.last_generation >= MAX_GENERATION {
+            let message = format!("\"{name}\" has used up its generations; choose another name");
+            return Err(Code::Failed.error(message));
+        }
+        Ok(self.last_generation + 1)
+    }
+}
+
 /// The generation that a reference means.
 pub struct Found {
     pub manifest: Manifest,
@@ -200,6 +211,14 @@ pub fn write_tombstone(store: &dyn Store, generation: &GenerationRef) -> Result<
         .context(|| format!("cannot remove {}", store.url_of(&key)))
 }
 
+/// Puts a tombstone into an empty slot, so that no push can take that number. Returns false if the slot was not empty.
+pub fn fence(store: &dyn Store, generation: &GenerationRef) -> Result<bool> {
+    let key = keys::manifest(&generation.name, generation.number);
+    let doing = || format!("cannot write {}", store.url_of(&key));
+    let created = store.create(&key, TOMBSTONE).context(doing)?;
+    created.allowed().context(doing)
+}
+
 /// Finds a name's newest generation, and the last number that it has used.
 pub fn newest(store: &dyn Store, name: &Name) -> Result<Newest> {
     // Most names have one generation, and asking for that one while we list saves a round trip.
@@ -269,7 +288,10 @@ fn is_slot_empty(store: &dyn Store, name: &Name, number: u64) -> Result<bool> {
 /// It returns either all of them, or exactly `limit` with consecutive numbers. In a store that sorts its lists, those
 /// are the newest.
 pub fn list_slots(store: &dyn Store, name: &Name, limit: usize) -> Result<Vec<ListedSlot>> {
-    let objects = listing::first(store, &keys::generations(name), limit)?;
+    // One more may be the setting of the name's lease.
+    let mut objects = listing::first(store, &keys::generations(name), limit.saturating_add(1))?;
+    objects.retain(|object| !keys::is_lease_setting(&object.key));
+    objects.truncate(limit);
     let mut slots = Vec::new();
     for object in &objects {
         if !listing::is_folder_placeholder(object) {

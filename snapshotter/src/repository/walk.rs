@@ -54,6 +54,9 @@ pub fn slots(
         return Ok(());
     }
     listing::for_each(store, &keys::names(prefix), progress, |object| {
+        if keys::is_lease_setting(&object.key) {
+            return Ok(());
+        }
         visit(names::parse_slot(store, &object)?)
     })
 }

@@ -2,7 +2,9 @@
 
 use snapblk_cache::catalog::Part;
 use snapblk_cache::layer::hints::RecordPart;
-use snapblk_cache::model::id::{HoldId, ImportKey, LayerId, RecordId, looks_like_id, random_bits};
+use snapblk_cache::model::id::{
+    HeartbeatId, HoldId, ImportKey, LayerId, RecordId, looks_like_id, random_bits,
+};
 use snapblk_cache::model::limits::MAX_GENERATION;
 use snapblk_cache::model::name::{Name, Reference};
 
@@ -13,6 +15,9 @@ pub const HOLDS: &str = "holds/";
 pub const HINTS: &str = "hints/";
 pub const POINTERS: &str = "ids/";
 pub const LISTINGS: &str = "imports/";
+
+/// A manifest's key has this number, less its generation.
+const NUMBER_BASE: u64 = MAX_GENERATION + 1;
 
 /// A key for a new copy of a layer. Each upload has its own, so a key never stands for other bytes.
 pub fn new_layer(id: LayerId) -> String {
@@ -43,11 +48,7 @@ pub fn generations(name: &Name) -> String {
 
 /// Generations are numbered downwards, so that the newest is the first in a list of any length.
 pub fn manifest(name: &Name, generation: u64) -> String {
-    format!(
-        "{}{:010}.json",
-        generations(name),
-        MAX_GENERATION - generation
-    )
+    format!("{}{:010}.json", generations(name), NUMBER_BASE - generation)
 }
 
 /// The inverse of [`manifest`].
@@ -55,13 +56,67 @@ pub fn parse_manifest(key: &str) -> Option<(Name, u64)> {
     let stem = key.strip_prefix("names/")?.strip_suffix(".json")?;
     let (name, number) = stem.split_once("@/")?;
     let name = name.parse().ok()?;
-    let generation = MAX_GENERATION.checked_sub(number.parse().ok()?)?;
+    let generation = NUMBER_BASE.checked_sub(number.parse().ok()?)?;
 
     // A number can be spelt in many ways, and only ours counts.
-    if generation == 0 || manifest(&name, generation) != key {
+    if !(1..=MAX_GENERATION).contains(&generation) || manifest(&name, generation) != key {
         return None;
     }
     Some((name, generation))
+}
+
+/// The setting that makes a name leased. It is listed before any of the name's manifests.
+pub fn lease_setting(name: &Name) -> String {
+    manifest(name, NUMBER_BASE)
+}
+
+/// Whether `key` is one that [`lease_setting`] could give.
+pub fn is_lease_setting(key: &str) -> bool {
+    let name = key
+        .strip_prefix("names/")
+        .and_then(|rest| rest.split_once('@'));
+    let name = name.and_then(|(name, _)| name.parse().ok());
+    name.is_some_and(|name| lease_setting(&name) == key)
+}
+
+/// The common prefix of the epochs of a name's lease.
+pub fn leases(name: &Name) -> String {
+    format!("leases/names/{name}@/")
+}
+
+pub fn lease(name: &Name, epoch: u64) -> String {
+    format!("{}{epoch}.json", leases(name))
+}
+
+/// The common prefix of a heartbeat's beats and notices.
+pub fn heartbeat(id: HeartbeatId) -> String {
+    format!("leases/hosts/{id}/")
+}
+
+pub fn beat(id: HeartbeatId, number: u64) -> String {
+    format!("{}{number}.json", heartbeat(id))
+}
+
+/// The number of an epoch or a beat that has this prefix. There is always room for higher ones.
+pub fn parse_number(prefix: &str, key: &str) -> Option<u64> {
+    let digits = key.strip_prefix(prefix)?.strip_suffix(".json")?;
+    let number: u64 = digits.parse().ok()?;
+    (number.to_string() == digits && number < u64::MAX / 2).then_some(number)
+}
+
+/// An empty object, which tells a member of a heartbeat that its lease has been taken.
+pub fn notice(id: HeartbeatId, member: u64) -> String {
+    format!("{}taken-{member}.json", heartbeat(id))
+}
+
+/// The member that a notice is for.
+pub fn parse_notice(id: HeartbeatId, key: &str) -> Option<u64> {
+    parse_number(&format!("{}taken-", heartbeat(id)), key)
+}
+
+/// The marker of a name's last resume.
+pub fn resume(name: &Name) -> String {
+    format!("resumes/{name}@.json")
 }
 
 /// The record of those numbers of a name whose tombstones `gc` has deleted.
@@ -150,15 +205,24 @@ pub fn parse_listing(key: &str) -> Option<LayerId> {
 /// Whether snapblk writes objects into this folder, which is given without its last slash.
 pub fn is_own_folder(folder: &str) -> bool {
     match folder.split_once('/') {
-        None => ["", "holds", "hints", "pruned"].contains(&folder),
+        None => ["", "holds", "hints", "pruned", "resumes"].contains(&folder),
         Some(("layers" | "marks" | "imports", id)) => looks_like_id(id),
         Some(("ids", rest)) => rest.split('/').next().is_some_and(looks_like_id),
-        Some(("names", rest)) => rest
-            .strip_suffix('@')
-            .is_some_and(|name| name.parse::<Name>().is_ok()),
-        Some(("pruned", rest)) => format!("{rest}/x").parse::<Name>().is_ok(),
+        Some(("names", rest)) => is_folder_of_name(rest),
+        Some(("leases", rest)) => match rest.split_once('/') {
+            Some(("names", rest)) => is_folder_of_name(rest),
+            Some(("hosts", id)) => looks_like_id(id),
+            _ => false,
+        },
+        Some(("pruned" | "resumes", rest)) => format!("{rest}/x").parse::<Name>().is_ok(),
         Some(_) => false,
     }
+}
+
+fn is_folder_of_name(folder: &str) -> bool {
+    folder
+        .strip_suffix('@')
+        .is_some_and(|name| name.parse::<Name>().is_ok())
 }
 
 #[cfg(test)]
@@ -171,6 +235,9 @@ mod tests {
         assert_eq!(manifest(&name, 1), "names/team/web@/9999999998.json");
         assert!(manifest(&name, 10) < manifest(&name, 9));
         assert_eq!(parse_manifest(&manifest(&name, 10)), Some((name, 10)));
+        let setting = lease_setting(&"team/web".parse().unwrap());
+        assert_eq!(setting, "names/team/web@/0000000000.json");
+        assert!(is_lease_setting(&setting) && parse_manifest(&setting).is_none());
         assert_eq!(parse_manifest("names/a@/+999999998.json"), None);
     }
 

@@ -3,6 +3,7 @@
 
 // The jobs.
 pub(crate) mod adopt;
+pub(crate) mod arrival;
 pub(crate) mod collect;
 pub(crate) mod diff;
 pub(crate) mod eviction;
@@ -10,6 +11,7 @@ pub(crate) mod export;
 pub(crate) mod export_files;
 pub(crate) mod files;
 pub(crate) mod import;
+pub(crate) mod lease;
 pub(crate) mod lost;
 pub(crate) mod probe;
 pub(crate) mod pull;
@@ -24,6 +26,8 @@ pub(crate) mod verify_remote;
 
 // The process that fills the layers of lazy restores.
 pub mod daemon;
+// The process that renews leases.
+pub(crate) mod heartbeat;
 
 // What several of them use.
 pub(crate) mod annotations;

@@ -9,7 +9,8 @@ use snapblk_cache::space::usage::Usage;
 use super::identity;
 use super::work::Work;
 use crate::repository::inventory::{self, StoredGeneration, Unreadable};
-use crate::repository::{names, usage, walk};
+use crate::repository::names::{self, Newest};
+use crate::repository::{usage, walk};
 
 /// How far a name has come in the store.
 #[derive(Debug, Serialize, Deserialize)]
@@ -20,14 +21,20 @@ pub struct NameStatus {
     pub last_generation: u64,
 }
 
+impl From<Newest> for NameStatus {
+    fn from(newest: Newest) -> Self {
+        Self {
+            newest: newest.manifest.map(|manifest| manifest.entry()),
+            last_generation: newest.last_generation,
+        }
+    }
+}
+
 /// Finds the newest generation of a name.
 pub fn look_up(work: &Work<'_>, name: &Name) -> Result<NameStatus> {
     let store = &*work.store()?;
     let newest = identity::confirm_during(&work.catalog, store, || names::newest(store, name))?;
-    Ok(NameStatus {
-        newest: newest.manifest.map(|manifest| manifest.entry()),
-        last_generation: newest.last_generation,
-    })
+    Ok(newest.into())
 }
 
 /// Describes to `visit` every generation of the names that start with `prefix`.

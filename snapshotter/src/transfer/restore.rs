@@ -3,16 +3,18 @@
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::{Catalog, Entry, Limits, StoredLayer};
 use snapblk_cache::model::id::LayerId;
-use snapblk_cache::model::name::{Name, Reference};
+use snapblk_cache::model::lease::Length;
+use snapblk_cache::model::name::Reference;
 use snapblk_cache::space::residency::Residency;
 use snapblk_cache::{Code, Error, Result};
 
+use super::arrival::{self, Arrive};
 use super::hold::{self, PendingHold};
 use super::work::Work;
 use super::{collision, hints, identity, lazy, origins, verify};
 use crate::parallel;
 use crate::repository::manifest::Manifest;
-use crate::repository::names::{self, Found};
+use crate::repository::names::{self, Found, Newest};
 use crate::store::Store;
 
 /// How often a name's newest generation may be removed while we restore it, before we give up.
@@ -36,14 +38,13 @@ pub struct Restored {
 
 /// What became of a name's newest generation.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum NewestGeneration {
-    /// It is ready to be served.
-    Restored(Box<Restored>),
-    /// The name has none.
-    Absent {
-        /// The last number that it has used, or 0.
-        last_generation: u64,
-    },
+pub struct NewestGeneration {
+    /// It is ready to be served, unless the name has none.
+    pub restored: Option<Restored>,
+    /// The last number that the name has used, or 0.
+    pub last_generation: u64,
+    /// The length of the name's lease, if it has one.
+    pub lease: Option<Length>,
 }
 
 /// Asks the store which generation a reference means, and makes that one ready.
@@ -59,22 +60,31 @@ pub fn restore(work: &mut Work<'_>, reference: &Reference) -> Result<Restored> {
     Err(kept_being_removed())
 }
 
-/// Like [`restore`], for a name that may have no generation.
-pub fn restore_newest(work: &mut Work<'_>, name: &Name) -> Result<NewestGeneration> {
+/// Like [`restore`], for a new persistent disk, whose name may have no generation.
+pub fn restore_newest(work: &mut Work<'_>, arrive: &Arrive) -> Result<NewestGeneration> {
     let store = &*work.store()?;
     for _ in 0..MAX_ATTEMPTS {
-        let newest = identity::confirm_during(&work.catalog, store, || names::newest(store, name))?;
-        let last_generation = newest.last_generation;
-        let Some(manifest) = newest.manifest else {
-            return Ok(NewestGeneration::Absent { last_generation });
-        };
-        let found = Found {
+        let (lease, newest) = arrival::mark_and_look(work, store, arrive)?;
+        let Newest {
             manifest,
             last_generation,
-        };
-        if let Some(restored) = try_restore(work, store, &found)? {
-            return Ok(NewestGeneration::Restored(Box::new(restored)));
+        } = newest?;
+        let mut restored = None;
+        if let Some(manifest) = manifest {
+            let found = Found {
+                manifest,
+                last_generation,
+            };
+            restored = try_restore(work, store, &found)?;
+            if restored.is_none() {
+                continue;
+            }
         }
+        return Ok(NewestGeneration {
+            restored,
+            last_generation,
+            lease,
+        });
     }
     Err(kept_being_removed())
 }

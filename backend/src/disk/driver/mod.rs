@@ -27,7 +27,7 @@ pub use self::loader::Loader;
 pub use self::poller::Poller;
 pub use self::reports::Report;
 use self::reports::Reports;
-use crate::disk::{Blueprint, Disk, Flush, Flushed, Op, Outcome, Scope, Stack, Ticket, Wakeup};
+use crate::disk::{Blueprint, Disk, Flush, Flushed, Outcome, Scope, Stack, Ticket, Wakeup};
 use crate::metrics::{Count, Meters};
 
 /// The tag of the flush that the disk's owner has asked for. No front end may use it.
@@ -108,7 +108,7 @@ impl Driver {
     /// Requests a flush for the disk's owner, which must wait for `reply` before it requests another.
     pub fn flush_for_owner(&mut self, scope: Scope, reply: Sender<Outcome>) {
         self.owner_flush = Some(OwnerFlush { scope, reply });
-        self.disk.submit(Ticket::new(OWNER_TAG), Op::Flush(scope));
+        self.disk.request_flush(Ticket::new(OWNER_TAG), scope);
     }
 
     /// Whether there is a limit on requests or bytes per second.
@@ -230,7 +230,7 @@ impl Driver {
                 }
                 Wakeup::Retry(ticket) if ticket.tag == OWNER_TAG => {
                     if let Some(flush) = &self.owner_flush {
-                        self.disk.submit(ticket, Op::Flush(flush.scope));
+                        self.disk.request_flush(ticket, flush.scope);
                     }
                 }
                 wakeup => parked.resume(&mut self.disk, wakeup),

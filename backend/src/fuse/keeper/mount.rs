@@ -1,6 +1,7 @@
 //! A mount's main loop: it runs the disk's owner, watches the worker, and decides when the mount ends.
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixDatagram;
@@ -48,6 +49,8 @@ pub struct Plan {
     pub options: Options,
     /// The workers' end of the socket on which they ask for frames.
     pub daemon: UnixDatagram,
+    /// The memory from [`Meters::create`].
+    pub meters: File,
 }
 
 impl Plan {
@@ -130,8 +133,7 @@ impl Mount {
 
         let registration = Registration::new(catalog.root())?;
         let source = Source::open(catalog, &plan.backing, &registration)?;
-        let meters_file = Meters::create()?;
-        let meters = Meters::map(&meters_file)?;
+        let meters = Meters::map(&plan.meters)?;
         let inflight = inflight::create()?;
         let users = Users::map(&inflight)?;
 
@@ -148,7 +150,7 @@ impl Mount {
             writeback: (file.cache == CacheMode::Writeback).then(WritebackCache::default),
             mount_point,
             _registration: registration,
-            workers: WorkerFactory::new(plan.worker, plan.options, meters_file, plan.daemon),
+            workers: WorkerFactory::new(plan.worker, plan.options, plan.meters, plan.daemon),
             signals,
             users,
             idle: IdleCountdown::new(),

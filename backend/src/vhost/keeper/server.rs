@@ -1,6 +1,7 @@
 //! The keeper's main loop, which serves one VMM after another.
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixDatagram;
@@ -43,6 +44,8 @@ pub struct Plan {
     pub options: Options,
     /// The workers' end of the socket on which they ask for frames.
     pub daemon: UnixDatagram,
+    /// The memory from [`Meters::create`].
+    pub meters: File,
 }
 
 /// Something that the keeper must deal with. Of several at once, the first in this list goes first.
@@ -97,14 +100,13 @@ impl Keeper {
 
         let stop_signals = SignalPipe::new(&[SIGTERM, SIGINT])?;
         let upgrade_signals = SignalPipe::new(&[SIGHUP])?;
-        let meters_file = Meters::create()?;
-        let meters = Meters::map(&meters_file)?;
+        let meters = Meters::map(&plan.meters)?;
         let socket = listen()?;
 
         Ok(Self {
             once: plan.once,
             drive: plan.drive,
-            workers: WorkerFactory::new(plan.worker, plan.options, meters_file, plan.daemon),
+            workers: WorkerFactory::new(plan.worker, plan.options, plan.meters, plan.daemon),
             meters,
             stop_signals,
             upgrade_signals,

@@ -155,10 +155,12 @@ fn serve_options(
             poll: poll.unwrap_or(defaults.poll),
             confined: !server_flags.unconfined,
             without: server_flags.without,
+            ..defaults
         },
         worker_command: worker_command(log_style)?,
         prefetch: server_flags.prefetch,
         policy: server_flags.policy.into(),
         is_caught_up: server_flags.for_run,
+        take_over: server_flags.take_over,
     })
 }

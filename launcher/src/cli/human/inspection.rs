@@ -63,6 +63,12 @@ fn add_location(table: &mut Table, location: &Location) {
     if let Some(persistence) = &location.persistence {
         let text = format!("{}; pushed: {}", persistence.store, push_state(location));
         table.row(&[&"persists to", &text]);
+        if let Some(saved_as) = &persistence.saved_as {
+            table.row(&[&"saved as", saved_as]);
+        }
+        if let Some(length) = persistence.lease {
+            table.row(&[&"lease", &format!("{:?}", length.whole())]);
+        }
     }
     let missing_bytes = location.residency.missing_bytes;
     if missing_bytes > 0 {

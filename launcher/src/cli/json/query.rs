@@ -3,6 +3,7 @@
 use serde::Serialize;
 use snapblk_cache::catalog::{self};
 use snapblk_cache::model::id::{LayerId, RecordId};
+use snapblk_cache::model::lease::Length;
 use snapblk_cache::model::name::Name;
 use snapblk_cache::model::persistence::{self, PushState};
 use snapblk_cache::space::safety::Stored;
@@ -187,6 +188,7 @@ struct Persistence {
     every_ms: Option<u64>,
     ttl_ms: Option<u64>,
     trim: bool,
+    lease_ms: Option<u64>,
 }
 
 impl From<&persistence::Persistence> for Persistence {
@@ -202,6 +204,7 @@ impl From<&persistence::Persistence> for Persistence {
             every_ms: persistence.policy.every_ms,
             ttl_ms: persistence.policy.ttl_ms,
             trim: persistence.policy.trim,
+            lease_ms: persistence.lease.map(Length::milliseconds),
         }
     }
 }

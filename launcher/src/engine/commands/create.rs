@@ -1,16 +1,18 @@
 //! `create`: makes a disk, as an empty overlay on top of a snapshot's layers or of nothing.
 
 use snapblk_cache::catalog::{Entry, Kind, Record};
+use snapblk_cache::model::id::RecordId;
+use snapblk_cache::model::lease::Length;
 use snapblk_cache::model::name::Name;
-use snapblk_cache::model::persistence::{Persistence, Policy};
+use snapblk_cache::model::persistence::{Event, Persistence, Policy};
 use snapblk_cache::model::shared_layers::SharedLayers;
 use snapblk_cache::{Code, Context, Result};
-use snapblk_snapshotter::jobs::Annotations;
+use snapblk_snapshotter::jobs::{Annotations, DeclareLease};
 
 use crate::engine::host::Host;
 use crate::engine::images::Source;
-use crate::engine::restore::Base;
-use crate::engine::{layers, persist};
+use crate::engine::restore::{Base, StoredName};
+use crate::engine::{layers, persist, snapshotter};
 
 /// What a new disk is to be.
 #[derive(Debug, Default)]
@@ -20,6 +22,8 @@ pub struct Recipe {
     pub annotations: Annotations,
     /// With a policy, the disk is persistent.
     pub persist: Option<Policy>,
+    /// The length of the lease that a persistent disk's name is to have. Without one, the name keeps any that it has.
+    pub lease: Option<Length>,
 }
 
 /// What a new disk starts from.
@@ -30,6 +34,8 @@ struct Start {
     is_resumed: bool,
     /// For a persistent disk, the last number that its name has used in the store.
     last_generation: u64,
+    /// For a persistent disk, the length of the lease that its name has in the store.
+    lease: Option<Length>,
 }
 
 #[derive(Debug)]
@@ -45,9 +51,19 @@ pub fn create(host: &Host, name: &Name, recipe: &Recipe) -> Result<Created> {
 
 fn try_create(host: &Host, name: &Name, recipe: &Recipe) -> Result<Created> {
     host.catalog.check_free(name)?;
-    let start = find_start(host, name, recipe)?;
+    let id = RecordId::random();
+    let start = find_start(host, name, id, recipe)?;
     let resumed = start.base.as_ref().filter(|_| start.is_resumed);
-    let mut disk = new_record(&start, recipe)?;
+    let mut disk = Record {
+        id,
+        ..new_record(&start, recipe)?
+    };
+    if let Some(length) = recipe.lease
+        && start.lease != recipe.lease
+    {
+        let name = name.clone();
+        snapshotter::run(host, DeclareLease { name, length })?;
+    }
 
     let entry = layers::with_new_overlay(host, &mut disk, |edit, disk| {
         if let Some(parent) = disk.parent {
@@ -57,6 +73,9 @@ fn try_create(host: &Host, name: &Name, recipe: &Recipe) -> Result<Created> {
         let entry = edit.add(name, disk)?;
         if let Some(policy) = recipe.persist {
             edit.add_persistence(disk.id, &new_persistence(host, disk, &start, policy))?;
+        }
+        if let Some(length) = recipe.lease.or(start.lease) {
+            edit.apply(id, Event::Leased(length))?;
         }
         if let Some(limits) = resumed.and_then(|base| base.limits) {
             edit.adopt_limits(disk.id, limits)?;
@@ -75,44 +94,37 @@ fn try_create(host: &Host, name: &Name, recipe: &Recipe) -> Result<Created> {
 
 /// A persistent disk resumes its name's newest generation, if there is one. Otherwise the recipe
 /// decides.
-fn find_start(host: &Host, name: &Name, recipe: &Recipe) -> Result<Start> {
-    let mut last_generation = 0;
-    if recipe.persist.is_some() {
-        let start = resume_from_store(host, name)?;
-        if start.is_resumed {
-            return Ok(start);
-        }
-        last_generation = start.last_generation;
-    }
-
-    let base = match &recipe.from {
-        Some(source) => {
-            let snapshot = source.find_or_import(host)?;
-            Some(Base::find(host, &snapshot)?)
-        }
-        None if recipe.size_bytes.is_some() => None,
-        None => {
-            return Err(Code::NotFound.error(format!(
-                "{} has no generation of it to resume; give --from or --size",
-                host.store
-            )));
-        }
+fn find_start(host: &Host, name: &Name, disk: RecordId, recipe: &Recipe) -> Result<Start> {
+    let stored = match recipe.persist {
+        Some(_) => Base::find_newest(host, name, disk)?,
+        None => StoredName::default(),
+    };
+    let is_resumed = stored.base.is_some();
+    let base = match stored.base {
+        Some(base) => Some(base),
+        None => find_template(host, recipe)?,
     };
     Ok(Start {
         base,
-        is_resumed: false,
-        last_generation,
+        is_resumed,
+        last_generation: stored.last_generation,
+        lease: stored.lease,
     })
 }
 
-/// Starts from the store's newest generation of a name, or from nothing if it has none.
-fn resume_from_store(host: &Host, name: &Name) -> Result<Start> {
-    let (base, last_generation) = Base::find_newest(host, name)?;
-    Ok(Start {
-        is_resumed: base.is_some(),
-        base,
-        last_generation,
-    })
+/// Returns `None` for an empty disk.
+fn find_template(host: &Host, recipe: &Recipe) -> Result<Option<Base>> {
+    match &recipe.from {
+        Some(source) => {
+            let snapshot = source.find_or_import(host)?;
+            Ok(Some(Base::find(host, &snapshot)?))
+        }
+        None if recipe.size_bytes.is_some() => Ok(None),
+        None => Err(Code::NotFound.error(format!(
+            "{} has no generation of it to resume; give --from or --size",
+            host.store
+        ))),
+    }
 }
 
 /// The new disk's record. It has no overlay yet.

@@ -1,16 +1,16 @@
 //! `push`: uploads a snapshot or a disk, and publishes it as a generation in the store.
 
 use snapblk_backend::owner::control::OwnerConnection;
-use snapblk_cache::catalog::Kind;
+use snapblk_cache::catalog::{Entry, Kind};
+use snapblk_cache::host::process;
 use snapblk_cache::model::name::{Name, Reference};
-use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::jobs::{self, Pushed};
 
 use crate::engine::host::Host;
 use crate::engine::persist::report;
 pub use crate::engine::persist::{PushOptions as Options, PushResult};
-use crate::engine::{lookup, persist, snapshotter};
+use crate::engine::{lease, lookup, persist};
 
 #[derive(Debug)]
 pub struct AllPushed {
@@ -35,7 +35,10 @@ fn try_push(
 ) -> Result<PushResult> {
     let entry = lookup::get_local(host, reference)?;
     if entry.record.kind == Kind::Disk {
-        return persist::push(host, &entry, requested, options);
+        lease::reclaim(host, std::slice::from_ref(&entry));
+        let result = persist::push(host, &entry, requested, options);
+        persist::release_lease(host, &entry);
+        return result;
     }
     if options.trim {
         return Err(Code::Usage.error("a snapshot never changes, so --trim is only for a disk; create a disk from it, and push that"));
@@ -43,7 +46,7 @@ fn try_push(
 
     let (name, succession) = persist::name_and_succession(&entry.name, requested);
     let job = jobs::Push::new(entry, name, succession);
-    let pushed = report::note_failure(host.root(), None, snapshotter::run(host, job))?;
+    let pushed = report::note_failure(host.root(), None, persist::run_push(host, job))?;
     report::note_pushed(host.root(), None, &pushed.entry);
     Ok(PushResult {
         pushed,
@@ -55,18 +58,25 @@ fn try_push(
 ///
 /// A failure does not stop the other pushes. The first failure is returned, and the rest are noted.
 pub fn push_owed(host: &Host) -> Result<AllPushed> {
+    let mut owing = Vec::new();
+    for disk in host.catalog.disks()? {
+        if persist::owes_push(host, &disk.record)? && !is_served(host, &disk)? {
+            owing.push(disk);
+        }
+    }
+    // Each lease that is watched takes a few descriptors.
+    process::raise_open_file_limit();
+    lease::reclaim(host, &owing);
+
     let mut pushes = Vec::new();
     let mut errors = Vec::new();
-    for disk in host.catalog.disks()? {
-        if !persist::owes_push(host, &disk.record)? {
+    for disk in owing {
+        // The earlier pushes may have taken a long time.
+        if !persist::owes_push(host, &disk.record)? || is_served(host, &disk)? {
             continue;
         }
-        let is_served = OwnerConnection::connect(host.root(), disk.record.id)?.is_some();
-        if is_served {
-            continue;
-        }
-
-        let result = persist::push_changes(host, &disk, Policy::default());
+        let result = persist::push_owed(host, &disk);
+        persist::release_lease(host, &disk);
         match result.context(|| format!("cannot push \"{disk}\"")) {
             Ok(Some(pushed)) => pushes.push(pushed),
             Ok(None) => {}
@@ -81,4 +91,8 @@ pub fn push_owed(host: &Host) -> Result<AllPushed> {
         host.note(error);
     }
     Err(first_error.clone())
+}
+
+fn is_served(host: &Host, disk: &Entry) -> Result<bool> {
+    Ok(OwnerConnection::connect(host.root(), disk.record.id)?.is_some())
 }

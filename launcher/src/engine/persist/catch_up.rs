@@ -5,8 +5,9 @@ use snapblk_cache::catalog::{Entry, Record};
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::{Name, Reference};
-use snapblk_cache::model::persistence::Persistence;
-use snapblk_cache::{Code, Result};
+use snapblk_cache::model::persistence::{Event, Persistence};
+use snapblk_cache::{Code, Error, Result};
+use snapblk_snapshotter::jobs::NameStatus;
 
 use super::base;
 use crate::engine::host::Host;
@@ -17,6 +18,15 @@ use crate::engine::{lookup, stack};
 /// Puts a persistent disk that has no changes of its own on its name's newest generation. Any other
 /// disk is returned as it is.
 pub fn catch_up(host: &Host, disk: Entry) -> Result<Entry> {
+    catch_up_with(host, disk, lookup::name_status)
+}
+
+/// Like [`catch_up`]. `look_up` says how far the name has come, and is called only if that matters.
+pub fn catch_up_with(
+    host: &Host,
+    disk: Entry,
+    look_up: impl FnOnce(&Host, &Name) -> Result<NameStatus>,
+) -> Result<Entry> {
     let Some(persistence) = host.catalog.persistence(disk.record.id)? else {
         return Ok(disk);
     };
@@ -25,12 +35,14 @@ pub fn catch_up(host: &Host, disk: Entry) -> Result<Entry> {
     };
 
     let host = &host.at_store(&persistence.store)?;
-    let newest = match find_newer(host, &disk.name, persistence.generation) {
+    let found =
+        look_up(host, &disk.name).and_then(|status| find_newer(host, &disk, &persistence, &status));
+    let newest = match found {
         Ok(Some(newest)) => newest,
         Ok(None) => return Ok(disk),
-        Err(error) if error.code == Code::Unavailable => {
-            tracing::warn!("serving this host's copy, which may be stale: {error}");
-            return Ok(disk);
+        // A leased disk has had its store a moment ago, and must not go on from anything but the newest.
+        Err(error) if error.code == Code::Unavailable && persistence.lease.is_none() => {
+            return go_on_stale(disk, &error);
         }
         Err(error) => return Err(error),
     };
@@ -48,7 +60,7 @@ pub fn catch_up(host: &Host, disk: Entry) -> Result<Entry> {
 }
 
 /// The disk's current record, if the disk has nothing to lose by catching up.
-fn record_if_unchanged(
+pub fn record_if_unchanged(
     host: &Host,
     id: RecordId,
     persistence: &Persistence,
@@ -82,15 +94,32 @@ fn is_unchanged(
     Ok(is_stopped && stack::is_unwritten(host, disk)?)
 }
 
-/// The store's newest generation of a name, if that is later than `generation`.
-fn find_newer(host: &Host, name: &Name, generation: u64) -> Result<Option<Base>> {
-    match lookup::name_status(host, name)?.newest {
-        Some(newest) if newest.generation > Some(generation) => {
-            let base = Base::find(host, &Reference::Latest(name.clone()))?;
-            Ok(Some(base))
-        }
-        _ => Ok(None),
+/// The store's newest generation of an unchanged disk's name, if that is later than the disk's.
+fn find_newer(
+    host: &Host,
+    disk: &Entry,
+    persistence: &Persistence,
+    status: &NameStatus,
+) -> Result<Option<Base>> {
+    let newest = status.newest.as_ref();
+    if newest.is_some_and(|newest| newest.generation > Some(persistence.generation)) {
+        return Base::find(host, &Reference::Latest(disk.name.clone())).map(Some);
     }
+
+    // A host that has taken over and pushed nothing has left only its fence. A new disk would follow that too.
+    let is_on_newest = newest.map(|newest| newest.record.id) == persistence.snapshot;
+    if persistence.lease.is_some() && is_on_newest {
+        let fenced = Event::Fenced(status.last_generation);
+        host.catalog
+            .edit(|edit| edit.apply(disk.record.id, fenced))?;
+    }
+    Ok(None)
+}
+
+/// Does without a store that cannot be reached.
+pub fn go_on_stale(disk: Entry, error: &Error) -> Result<Entry> {
+    tracing::warn!("serving this host's copy, which may be stale: {error}");
+    Ok(disk)
 }
 
 /// The size below which catching up must not shrink a disk.

@@ -9,7 +9,7 @@ use snapblk_cache::{Code, Result};
 use snapblk_snapshotter::jobs::{self, Pushed, Succession, Trimmed};
 
 use crate::engine::host::Host;
-use crate::engine::{hints, snapshotter};
+use crate::engine::{hints, lease, snapshotter};
 
 /// How much of an ID goes into the name of a disk that has diverged.
 const BRANCH_ID_DIGITS: usize = 12;
@@ -25,6 +25,17 @@ pub fn name_and_succession(own_name: &Name, requested: Option<Name>) -> (Name, S
     }
 }
 
+/// Runs a push. If the user has asked for a name whose lease a dead host has left, this first waits that out.
+pub fn run_push(host: &Host, job: jobs::Push) -> Result<Pushed> {
+    let may_wait = job.succession == Succession::Next;
+    match snapshotter::run(host, job.clone()) {
+        Err(error) if error.code == Code::Busy && may_wait && lease::outwait(host, &job.name)? => {
+            snapshotter::run(host, job)
+        }
+        result => result,
+    }
+}
+
 /// A captured disk on its way to the store.
 pub struct Publisher<'a> {
     pub host: &'a Host,
@@ -36,6 +47,8 @@ pub struct Publisher<'a> {
     pub keep: Option<u64>,
     /// The limits that go with it, if it is persistent.
     pub limits: Option<Limits>,
+    /// Whether the disk has diverged if another host has resumed its name.
+    pub yields_to_resume: bool,
 }
 
 impl Publisher<'_> {
@@ -50,9 +63,10 @@ impl Publisher<'_> {
             limits: self.limits,
             are_limits_new: self.limits.is_some()
                 && self.host.catalog.has_unpushed_limits(disk_id)?,
+            yields_to_resume: self.yields_to_resume && matches!(succession, Succession::After(_)),
             ..jobs::Push::new(snapshot, name, succession)
         };
-        let pushed = snapshotter::run(self.host, job)?;
+        let pushed = run_push(self.host, job)?;
         Ok(Pushed {
             trim: self.trimmed.clone(),
             ..pushed

@@ -85,6 +85,7 @@ fn push_plain(
         trimmed: captured.trimmed.clone(),
         keep: None,
         limits: None,
+        yields_to_resume: false,
     };
     let (name, succession) = name_and_succession(&disk.name, requested);
     let pushed = publisher.publish(name, succession)?;
@@ -128,6 +129,7 @@ fn push_persistent(
         snapshot: &captured.snapshot,
         trimmed: captured.trimmed.clone(),
         keep: persistence.policy.keep,
+        yields_to_resume: false,
         limits: Some(host.catalog.limits(disk.record.id)?),
     };
     Ok(PushResult {
@@ -141,13 +143,35 @@ fn push_persistent(
 /// Returns `None` for a new disk that was never written, which must not take the name from a host
 /// that has written its own. `policy` overrides the one that the disk was created with.
 pub fn push_changes(host: &Host, disk: &Entry, policy: Policy) -> Result<Option<Pushed>> {
+    let is_late = false;
+    push_unattended(host, disk, policy, is_late)
+}
+
+/// Like [`push_changes`], some time after the disk's server has ended. It does not take the name from a host that has
+/// resumed it meanwhile.
+pub fn push_owed(host: &Host, disk: &Entry) -> Result<Option<Pushed>> {
+    let is_late = true;
+    push_unattended(host, disk, Policy::default(), is_late)
+}
+
+fn push_unattended(
+    host: &Host,
+    disk: &Entry,
+    policy: Policy,
+    is_late: bool,
+) -> Result<Option<Pushed>> {
     report::watch(host.root(), &disk.name, policy.period(), || {
         let _pushing = lock_pushes(host, disk)?;
-        despite_lost_frames(host, disk, || push_if_changed(host, disk, policy))
+        despite_lost_frames(host, disk, || push_if_changed(host, disk, policy, is_late))
     })
 }
 
-fn push_if_changed(host: &Host, disk: &Entry, policy: Policy) -> Result<Option<Pushed>> {
+fn push_if_changed(
+    host: &Host,
+    disk: &Entry,
+    policy: Policy,
+    is_late: bool,
+) -> Result<Option<Pushed>> {
     let Some(persistence) = &host.catalog.persistence(disk.record.id)? else {
         return Err(Code::NotFound.error("the disk has been removed from this host"));
     };
@@ -175,6 +199,7 @@ fn push_if_changed(host: &Host, disk: &Entry, policy: Policy) -> Result<Option<P
         snapshot: &captured.snapshot,
         trimmed: captured.trimmed.clone(),
         keep: policy.keep,
+        yields_to_resume: is_late && persistence.was_served,
         limits: Some(host.catalog.limits(disk.record.id)?),
     };
     let pushed = push_next_generation(&publisher, persistence)?;
@@ -193,7 +218,11 @@ fn lock_pushes(host: &Host, disk: &Entry) -> Result<Lock> {
 fn push_next_generation(publisher: &Publisher<'_>, persistence: &Persistence) -> Result<Pushed> {
     let root = publisher.host.root();
     let name = &publisher.disk.name;
-    match publisher.publish(name.clone(), Succession::After(persistence.generation)) {
+    let succession = match persistence.saved_as {
+        None => Succession::After(persistence.generation),
+        Some(_) => Succession::Diverged,
+    };
+    match publisher.publish(name.clone(), succession) {
         Ok(pushed) => {
             outcome::record_pushed(publisher, &pushed.entry, PushedAs::OwnName)?;
             report::note_pushed(root, Some(name), &pushed.entry);

@@ -1,17 +1,15 @@
-//! The life of a disk's server: prepare the disk, serve it, and push it one last time.
+//! The life of a disk's server: take any lease, prepare the disk, serve it, and push it one last time.
 
-use std::os::unix::net::UnixDatagram;
-use std::sync::mpsc;
+use std::fs::File;
+use std::sync::mpsc::{self, Receiver, Sender};
 
 use sd_notify::NotifyState;
-use snapblk_backend::fuse::{self, Mount};
+use snapblk_backend::CacheMode;
 use snapblk_backend::metrics::Meters;
 use snapblk_backend::owner::ServerEvent;
 use snapblk_backend::owner::control::Status;
-use snapblk_backend::vhost::keeper::{self, Keeper};
-use snapblk_cache::catalog::{Catalog, Entry, Kind};
+use snapblk_cache::catalog::{Entry, Kind};
 use snapblk_cache::host::lock::Lock;
-use snapblk_cache::host::root::RunFile;
 use snapblk_cache::ipc::fill_protocol::Filling;
 use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::name::Reference;
@@ -23,9 +21,11 @@ use super::event::{Event, notify_service_manager};
 use super::filler::Filler;
 use super::options::{FrontEnd, ServeOptions};
 use super::push_scheduler::PushScheduler;
-use super::recorder;
+use super::server::Server;
 use super::vm_watcher::{VmEvent, VmWatcher};
+use super::{leasing, recorder};
 use crate::engine::host::{Host, HostConfig};
+use crate::engine::persist::LeasedDisk;
 use crate::engine::{background, merge, persist, restore, stack};
 
 /// Serves a disk until the server is stopped.
@@ -33,29 +33,125 @@ pub fn serve(
     host: Host,
     reference: &Reference,
     front_end: FrontEnd,
-    serve_options: ServeOptions,
+    mut serve_options: ServeOptions,
     announce: impl Fn(&Event<'_>) + Sync,
 ) -> Result<()> {
     let doing = || format!("cannot serve disk \"{reference}\"");
+    let disk = resume(&host, reference, &serve_options).context(doing)?;
+    let wiring = Wiring::new()?;
+
+    let mut leased = None;
+    if !serve_options.options.read_only {
+        leased = LeasedDisk::lock(&host, &disk).context(doing)?;
+    }
+    let Some(leased) = leased else {
+        return serve_resumed(host, disk, front_end, serve_options, wiring, announce);
+    };
+
+    check_obeys_lease(&front_end).context(doing)?;
+    serve_options.options.is_leased = true;
+    let meters = Meters::map(&wiring.meters)?;
+    let to_watcher = wiring.to_watcher.clone();
+    let on_loss = move || {
+        // A server that is ending pushes in any case.
+        let _ = to_watcher.send(VmEvent::LeaseLost);
+    };
+    let lease =
+        leasing::take(leased, &disk, serve_options.take_over, &meters, on_loss).context(doing)?;
+
+    let host_config = host.host_config();
+    let caught_up = if serve_options.is_caught_up && lease.is_inherited {
+        Ok(disk.clone())
+    } else {
+        persist::catch_up(&host, disk.clone()).context(doing)
+    };
+    let result = caught_up
+        .and_then(|disk| serve_resumed(host, disk, front_end, serve_options, wiring, announce));
+    // The lease is renewed until the last push has ended, however long that takes.
+    drop(lease.renewer);
+    persist::release_lease(&host_config.open()?, &disk);
+    result
+}
+
+/// What connects a server, which does not exist yet, to the threads beside it.
+struct Wiring {
+    /// The memory that it shares with its workers.
+    meters: File,
+    to_watcher: Sender<VmEvent>,
+    vm_events: Receiver<VmEvent>,
+}
+
+impl Wiring {
+    fn new() -> Result<Self> {
+        let (to_watcher, vm_events) = mpsc::channel();
+        Ok(Self {
+            meters: Meters::create()?,
+            to_watcher,
+            vm_events,
+        })
+    }
+}
+
+/// Finds the disk. If it is persistent, it has caught up, unless it must have its lease first.
+pub fn resume(host: &Host, reference: &Reference, serve_options: &ServeOptions) -> Result<Entry> {
+    let disk = host.get(reference, Kind::Disk)?;
+    if serve_options.is_caught_up {
+        Ok(disk)
+    } else if serve_options.options.read_only {
+        persist::catch_up(host, disk)
+    } else {
+        persist::announce(host, disk)
+    }
+}
+
+fn check_obeys_lease(front_end: &FrontEnd) -> Result<()> {
+    if matches!(front_end, FrontEnd::File(target) if target.cache == CacheMode::Writeback) {
+        return Err(Code::Usage.error(
+            "it has a lease, and with --cache writeback the kernel would complete writes after that has run out; use \
+             --cache read",
+        ));
+    }
+    Ok(())
+}
+
+/// Serves a disk that is this host's to run, and pushes it one last time.
+fn serve_resumed(
+    host: Host,
+    disk: Entry,
+    front_end: FrontEnd,
+    serve_options: ServeOptions,
+    wiring: Wiring,
+    announce: impl Fn(&Event<'_>) + Sync,
+) -> Result<()> {
+    let name = disk.name.clone();
+    let doing = || format!("cannot serve disk \"{name}\"");
     // Firecracker resumes a VM only on a drive that is a file.
     let always_boots = matches!(front_end, FrontEnd::Socket { .. });
-    let drops_suspended_vm = always_boots && !serve_options.options.read_only;
+    let is_read_only = serve_options.options.read_only;
     let stops_with_first_vm = match front_end {
         FrontEnd::Socket { once, .. } => once,
         FrontEnd::File(_) => true,
     };
 
-    let (disk, policy) = prepare(&host, reference, &serve_options, always_boots).context(doing)?;
+    let (disk, policy) = prepare(&host, disk, &serve_options, always_boots).context(doing)?;
     let id = disk.record.id;
     let host_config = host.host_config();
     let prefetch = serve_options.prefetch.unwrap_or(host.config.cache.prefetch);
     let (filler, daemon) = Filler::new(&host, Filling::Disk(id), prefetch)?;
     let mut merges = merge::BackgroundMerger::new(&host, id);
 
-    let server = Server::open(host.catalog, id, front_end, serve_options, daemon).context(doing)?;
+    let server = Server::open(
+        host.catalog,
+        id,
+        front_end,
+        serve_options,
+        daemon,
+        wiring.meters,
+    )
+    .context(doing)?;
     if policy.is_some() {
         // A push may have found the disk clean between `prepare` and the server's taking it.
-        mark_may_change(&host_config.open()?, id)?;
+        mark_served(&host_config.open()?, id, is_read_only)?;
     }
     announce_ready(&disk, server.status(), &announce);
 
@@ -64,11 +160,12 @@ pub fn serve(
         disk: &disk,
         meters: server.meters().clone(),
         policy,
-        drops_suspended_vm,
+        drops_suspended_vm: always_boots && !is_read_only,
         announce: &announce,
+        events: wiring.vm_events,
+        pushes: PushScheduler::new(policy, stops_with_first_vm),
     };
-    let pushes = PushScheduler::new(policy, stops_with_first_vm);
-    run_with_threads(server, filler, &mut merges, watcher, pushes)?;
+    run_with_threads(server, filler, &mut merges, watcher, &wiring.to_watcher)?;
 
     // This stops a merge that is under way, and waits for it. The merge may itself be waiting for
     // the server, so the server must have gone first.
@@ -77,7 +174,7 @@ pub fn serve(
 
     if let Some(policy) = policy {
         let pushed = persist::push_changes(&host_config.open()?, &disk, policy)
-            .context(|| format!("\"{reference}\" is safe on this host, but cannot be pushed"))?;
+            .context(|| format!("\"{name}\" is safe on this host, but cannot be pushed"))?;
         if let Some(pushed) = pushed {
             announce(&Event::Pushed(&pushed));
         }
@@ -90,20 +187,15 @@ pub fn serve(
 /// With `always_boots`, the memory of a VM that was suspended on the disk is not fetched.
 pub fn prepare(
     host: &Host,
-    reference: &Reference,
+    mut disk: Entry,
     serve_options: &ServeOptions,
     always_boots: bool,
 ) -> Result<(Entry, Option<Policy>)> {
-    let mut disk = host.get(reference, Kind::Disk)?;
-    if !serve_options.is_caught_up {
-        disk = persist::catch_up(host, disk)?;
-    }
     let id = disk.record.id;
-
     let persistence = host.catalog.persistence(id)?;
     let policy = persistence.map(|persistence| serve_options.policy.or(persistence.policy));
     if policy.is_some() {
-        mark_may_change(host, id)?;
+        mark_served(host, id, serve_options.options.read_only)?;
     } else if serve_options.policy != Policy::default() {
         return Err(Code::Usage.error(
             "--keep, --persist-every and --trim are for a disk that was created with --persist",
@@ -123,9 +215,13 @@ pub fn prepare(
 
 /// From here on, nothing evicts the layers of this persistent disk. If this process dies, the
 /// catalog still says that a push is owed.
-fn mark_may_change(host: &Host, disk: RecordId) -> Result<()> {
-    host.catalog
-        .edit(|edit| edit.apply(disk, persistence::Event::MayChange))
+fn mark_served(host: &Host, disk: RecordId, is_read_only: bool) -> Result<()> {
+    let event = if is_read_only {
+        persistence::Event::MayChange
+    } else {
+        persistence::Event::Served
+    };
+    host.catalog.edit(|edit| edit.apply(disk, event))
 }
 
 fn announce_ready(disk: &Entry, status: Status, announce: impl Fn(&Event<'_>)) {
@@ -146,22 +242,21 @@ fn run_with_threads(
     mut filler: Filler,
     merges: &mut merge::BackgroundMerger,
     watcher: VmWatcher<'_>,
-    pushes: PushScheduler,
+    to_watcher: &Sender<VmEvent>,
 ) -> Result<()> {
     let meters = server.meters().clone();
     let root = watcher.host_config.root();
     let name = &watcher.disk.name;
-    // Both threads end when the server drops their senders, and so are there for every event.
-    let (to_watcher, vm_events) = mpsc::channel();
+    // Both threads outlast the server, and so are there for every event.
     let (to_recorder, reports) = mpsc::channel();
-    let tell_watcher = move |event| {
+    let tell_watcher = |event| {
         let _ = to_watcher.send(event);
     };
 
     std::thread::scope(|scope| {
-        scope.spawn(move || watcher.run(&vm_events, pushes));
+        scope.spawn(move || watcher.run());
         scope.spawn(move || recorder::run(root, name, reports));
-        server.run(move |event| {
+        let served = server.run(move |event| {
             let _ = to_recorder.send(event.clone());
             match event {
                 ServerEvent::Filling(layers) => filler.fill(layers),
@@ -172,7 +267,9 @@ fn run_with_threads(
                 ServerEvent::LayerSealed(layer_count) => merges.start_if_too_deep(layer_count),
                 _ => {}
             }
-        })
+        });
+        tell_watcher(VmEvent::ServerEnded);
+        served
     })
 }
 
@@ -188,82 +285,4 @@ fn clean_up(host_config: &HostConfig, disk: &Entry) -> Result<()> {
         background::release_holds(&host_config.open()?);
     }
     Ok(())
-}
-
-/// Either of the two front ends, once it has the disk.
-enum Server {
-    Keeper(Box<Keeper>),
-    Mount(Box<Mount>),
-}
-
-impl Server {
-    /// `daemon` is the socket on which the server asks the fill daemon for missing frames.
-    fn open(
-        catalog: Catalog,
-        disk: RecordId,
-        front_end: FrontEnd,
-        serve_options: ServeOptions,
-        daemon: UnixDatagram,
-    ) -> Result<Self> {
-        let ServeOptions {
-            options,
-            worker_command,
-            ..
-        } = serve_options;
-        match front_end {
-            FrontEnd::Socket {
-                listen,
-                once,
-                drive,
-            } => {
-                let default_path = catalog.root().run_file(disk, RunFile::VhostSocket);
-                let plan = keeper::Plan {
-                    disk,
-                    once,
-                    worker: worker_command,
-                    drive,
-                    options,
-                    daemon,
-                };
-                let keeper = Keeper::open(catalog, plan, || listen.into_socket(default_path))?;
-                Ok(Self::Keeper(Box::new(keeper)))
-            }
-            FrontEnd::File(target) => {
-                let plan = fuse::Plan {
-                    backing: fuse::Backing::Disk(disk),
-                    site: target.site,
-                    is_shared: target.is_shared,
-                    for_user: target.owner,
-                    cache: target.cache,
-                    exit_when_unused: target.exit_when_unused,
-                    worker: worker_command,
-                    options,
-                    daemon,
-                };
-                let mount = Mount::open(catalog, plan)?;
-                Ok(Self::Mount(Box::new(mount)))
-            }
-        }
-    }
-
-    fn status(&self) -> Status {
-        match self {
-            Self::Keeper(keeper) => keeper.status(),
-            Self::Mount(mount) => mount.status(),
-        }
-    }
-
-    fn meters(&self) -> &Meters {
-        match self {
-            Self::Keeper(keeper) => keeper.meters(),
-            Self::Mount(mount) => mount.meters(),
-        }
-    }
-
-    fn run(self, report: impl FnMut(ServerEvent)) -> Result<()> {
-        match self {
-            Self::Keeper(keeper) => keeper.run(report),
-            Self::Mount(mount) => mount.run(report),
-        }
-    }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use sd_notify::NotifyState;
 use snapblk_backend::fuse::{self, Mount};
+use snapblk_backend::metrics::Meters;
 use snapblk_backend::owner::ServerEvent;
 use snapblk_cache::catalog::{Entry, Part};
 use snapblk_cache::host::config::Prefetch;
@@ -73,6 +74,7 @@ pub fn mount(
         worker: serve_options.worker_command,
         options: serve_options.options,
         daemon,
+        meters: Meters::create()?,
     };
     let mount = Mount::open(host.catalog, plan)?;
     // A snapshot's disk can be larger than the cache, so its frames must be able to go.

@@ -6,10 +6,12 @@ mod filler;
 mod frozen;
 mod head_start;
 mod hints;
+mod leasing;
 mod listen;
 mod options;
 mod push_scheduler;
 mod recorder;
+mod server;
 mod vm_watcher;
 
 use snapblk_cache::catalog::{Kind, Part};
@@ -18,7 +20,7 @@ use snapblk_cache::model::name::Reference;
 use snapblk_cache::{Context, Result};
 
 #[cfg(test)]
-pub use self::disk::prepare;
+pub use self::disk::{prepare, resume};
 pub use self::event::Event;
 pub use self::head_start::HeadStart;
 pub use self::listen::{Listen, inherited};

@@ -22,6 +22,8 @@ pub struct ServeOptions {
     pub policy: Policy,
     /// Whether the caller has just compared a persistent disk with its store.
     pub is_caught_up: bool,
+    /// Whether to take the disk's lease without waiting to see that its holder is dead.
+    pub take_over: bool,
 }
 
 /// The front end through which a VMM reaches the disk.

@@ -26,7 +26,12 @@ const BOOT_TIME: Duration = Duration::from_secs(60);
 
 pub enum VmEvent {
     Attached,
-    Left { reads: Hints },
+    Left {
+        reads: Hints,
+    },
+    /// Another host has taken the disk's lease, so the VM can write no more.
+    LeaseLost,
+    ServerEnded,
 }
 
 pub struct VmWatcher<'a> {
@@ -40,19 +45,21 @@ pub struct VmWatcher<'a> {
     /// suspended on the disk can never be resumed.
     pub drops_suspended_vm: bool,
     pub announce: &'a (dyn Fn(&Event<'_>) + Sync),
+    pub events: Receiver<VmEvent>,
+    pub pushes: PushScheduler,
 }
 
 impl VmWatcher<'_> {
-    /// Runs until the sender of `events` is dropped.
-    pub fn run(self, events: &Receiver<VmEvent>, mut pushes: PushScheduler) {
+    /// Runs until the server has ended.
+    pub fn run(mut self) {
         // This is set while a VM boots.
         let mut boot_ends = None;
         // Only the first boot says anything about the snapshot that the disk started from.
         let mut started_from = self.disk.record.parent;
 
         loop {
-            let timeout = time_until_first([boot_ends, pushes.next_push()]);
-            let event = events.recv_timeout(timeout);
+            let timeout = time_until_first([boot_ends, self.pushes.next_push()]);
+            let event = self.events.recv_timeout(timeout);
             let now = Instant::now();
             match event {
                 Ok(VmEvent::Attached) => {
@@ -60,39 +67,40 @@ impl VmWatcher<'_> {
                         tracing::warn!("{error}");
                     }
                     boot_ends = Some(now + BOOT_TIME);
-                    pushes.vm_attached(now);
+                    self.pushes.vm_attached(now);
                 }
                 Ok(VmEvent::Left { reads }) => {
                     if boot_ends.is_some() {
                         boot_ends = None;
                         self.save_hints(&reads, started_from.take());
                     }
-                    pushes.vm_left(now);
+                    self.pushes.vm_left(now);
                 }
+                Ok(VmEvent::LeaseLost) => self.push_and_reschedule(),
                 Err(RecvTimeoutError::Timeout) => {
                     if boot_ends.is_some_and(|end| end <= now) {
                         boot_ends = None;
                         self.save_hints(&self.meters.trail(), started_from.take());
                     } else {
-                        self.push_and_reschedule(&mut pushes);
+                        self.push_and_reschedule();
                     }
                 }
-                Err(RecvTimeoutError::Disconnected) => return,
+                Ok(VmEvent::ServerEnded) | Err(RecvTimeoutError::Disconnected) => return,
             }
         }
     }
 
-    fn push_and_reschedule(&self, pushes: &mut PushScheduler) {
+    fn push_and_reschedule(&mut self) {
         let Err(error) = self.push() else {
-            pushes.push_finished(Instant::now());
+            self.pushes.push_finished(Instant::now());
             return;
         };
         tracing::error!("{error}");
         if error.code == Code::Diverged {
             // The store has this host's version under another name, so a retry would add nothing.
-            pushes.push_finished(Instant::now());
+            self.pushes.push_finished(Instant::now());
         } else {
-            pushes.push_failed(Instant::now());
+            self.pushes.push_failed(Instant::now());
         }
     }
 

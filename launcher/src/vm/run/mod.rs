@@ -37,7 +37,7 @@ mod working_set;
 use snapblk_cache::catalog::{Entry, Kind};
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::model::persistence::Policy;
-use snapblk_cache::{Code, Result};
+use snapblk_cache::{Code, Context, Result};
 
 use self::detach::Starter;
 pub use self::options::{CommandOptions, RunOptions};
@@ -83,24 +83,43 @@ pub fn run(
     let standby = Standby::start(guess)?;
 
     let FoundDisk { disk, is_new } = find_or_create(host, reference, &options)?;
-    let status = run_on(
-        host,
-        reference,
-        disk.clone(),
-        &options,
-        vm,
-        standby,
-        starter,
-    );
-    // After a failure, a disk that was there before may never have been ours to use.
-    if status.is_err()
-        && options.removes_disk
+    let status = take_up(host, disk.clone(), is_new, options.take_over)
+        .and_then(|disk| run_on(host, reference, disk, &options, vm, standby, starter));
+    if status.is_err() {
+        undo(host, &disk, is_new, &options);
+    }
+    status
+}
+
+/// Makes a disk this host's to run. Afterwards it has a suspended VM only if that can be resumed.
+fn take_up(host: &Host, mut disk: Entry, is_new: bool, take_over: bool) -> Result<Entry> {
+    if !is_new {
+        disk = persist::announce(host, disk)?;
+    }
+    let name = disk.name.clone();
+    let disk = persist::take_lease_for_server(host, disk, take_over)
+        .context(|| format!("cannot run \"{name}\""))?;
+    if is_new {
+        return Ok(disk);
+    }
+    stack::without_stale_vm(host, disk)
+}
+
+/// After a failure, releases the leases that no backend has inherited, and removes a disk that `--rm` was for.
+fn undo(host: &Host, disk: &Entry, is_new: bool, options: &RunOptions) {
+    persist::release_lease(host, disk);
+    for request in &options.machine.volumes {
+        if let Ok(volume) = host.get(&request.disk, Kind::Disk) {
+            persist::release_lease(host, &volume);
+        }
+    }
+    // A disk that was there before may never have been ours to use.
+    if options.removes_disk
         && is_new
-        && let Err(error) = removal::remove_disk(host, &disk)
+        && let Err(error) = removal::remove_disk(host, disk)
     {
         host.warn(error);
     }
-    status
 }
 
 /// `standby` is the backend that has been started on a guess.
@@ -242,8 +261,6 @@ struct FoundDisk {
     is_new: bool,
 }
 
-/// Returns the disk. If it is persistent it has caught up with its store, and it has a suspended VM
-/// only if that can be resumed.
 fn find_or_create(host: &Host, reference: &Reference, options: &RunOptions) -> Result<FoundDisk> {
     let recipe = options.recipe_if_missing();
     if let Reference::Name(name) = reference
@@ -283,8 +300,9 @@ fn find_or_create(host: &Host, reference: &Reference, options: &RunOptions) -> R
             "\"{disk}\" exists, so --from is ignored; to start afresh, remove the disk first"
         ));
     }
-    let disk = persist::catch_up(host, disk)?;
-    let disk = stack::without_stale_vm(host, disk)?;
+    if let Some(length) = recipe.and_then(|recipe| recipe.lease) {
+        persist::declare_lease(host, &disk, length)?;
+    }
     Ok(FoundDisk {
         disk,
         is_new: false,
@@ -317,9 +335,10 @@ fn find_volumes(
 ) -> Result<Vec<AttachedVolume>> {
     let requests = &options.machine.volumes;
     if resumes {
-        volumes::for_resume(host, disk, requests).map_err(|error| resume::explain(error, disk))
+        volumes::for_resume(host, disk, requests, options.take_over)
+            .map_err(|error| resume::explain(error, disk))
     } else {
-        volumes::for_boot(host, disk, requests)
+        volumes::for_boot(host, disk, requests, options.take_over)
     }
 }
 

@@ -22,6 +22,8 @@ pub struct RunOptions {
     pub always_boots: bool,
     /// Whether to remove the disk afterwards.
     pub removes_disk: bool,
+    /// Whether to take the leases of the disk and its volumes without waiting.
+    pub take_over: bool,
     pub prefetch: Option<Prefetch>,
     /// Overrides the push policy of a persistent disk.
     pub policy: Policy,

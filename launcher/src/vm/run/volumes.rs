@@ -29,10 +29,12 @@ pub fn for_boot(
     host: &Host,
     vm_disk: &Entry,
     requests: &[VolumeRequest],
+    take_over: bool,
 ) -> Result<Vec<AttachedVolume>> {
     let mut attached = Vec::new();
     for request in requests {
-        let disk = find(host, &request.disk).context(|| cannot_attach(&request.disk))?;
+        let disk = find(host, &request.disk, request.read_only, take_over)
+            .context(|| cannot_attach(&request.disk))?;
         let path = Some(request.path.clone());
         attached.push(attach(&disk, vm_disk, path, request.read_only));
     }
@@ -46,6 +48,7 @@ pub fn for_resume(
     host: &Host,
     vm_disk: &Entry,
     requests: &[VolumeRequest],
+    take_over: bool,
 ) -> Result<Vec<AttachedVolume>> {
     let saved_volumes = vm_disk.record.volumes();
     for request in requests {
@@ -68,8 +71,8 @@ pub fn for_resume(
             Some(request) => request.disk.clone(),
             None => Reference::Name(default_name(vm_disk, index, saved)?),
         };
-        let disk =
-            find_or_copy(host, &reference, vm_disk, saved).context(|| cannot_attach(&reference))?;
+        let disk = find_or_copy(host, &reference, vm_disk, saved, take_over)
+            .context(|| cannot_attach(&reference))?;
         let path = saved.attachment.path.clone();
         attached.push(attach(&disk, vm_disk, path, saved.attachment.read_only));
     }
@@ -117,8 +120,14 @@ fn default_name(vm_disk: &Entry, index: usize, saved: &Volume) -> Result<Name> {
         .context(|| format!("cannot name a copy of its volume \"{name}\"; name one with --volume"))
 }
 
-fn find(host: &Host, reference: &Reference) -> Result<Entry> {
-    persist::catch_up(host, host.get(reference, Kind::Disk)?)
+/// A persistent volume catches up. If the VM may write it, this host also becomes the one that runs it.
+fn find(host: &Host, reference: &Reference, read_only: bool, take_over: bool) -> Result<Entry> {
+    let disk = host.get(reference, Kind::Disk)?;
+    if read_only {
+        return persist::catch_up(host, disk);
+    }
+    let disk = persist::announce(host, disk)?;
+    persist::take_lease_for_server(host, disk, take_over)
 }
 
 fn find_or_copy(
@@ -126,6 +135,7 @@ fn find_or_copy(
     reference: &Reference,
     vm_disk: &Entry,
     saved: &Volume,
+    take_over: bool,
 ) -> Result<Entry> {
     match reference {
         Reference::Name(name) if host.catalog.check_free(name).is_ok() => {
@@ -136,7 +146,7 @@ fn find_or_copy(
             ));
             Ok(disk)
         }
-        _ => find(host, reference),
+        _ => find(host, reference, saved.attachment.read_only, take_over),
     }
 }
 

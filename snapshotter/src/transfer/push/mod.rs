@@ -5,20 +5,21 @@
 //! 1. Write a hold on the snapshot's layers.
 //! 2. Check the mark of each object that the store may have, and then the object.
 //! 3. Upload, under a new key, each layer that has no unmarked and readable object.
-//! 4. Create the manifest, and list the name again to see that its number is new.
+//! 4. Make sure that no other host is running the name, create the manifest, and list the name again to see that its number is new.
 //! 5. Release the hold.
 
+mod admission;
 mod presence;
 mod repair;
 mod request;
-mod succession;
+pub(crate) mod succession;
 mod upload;
 
+use snapblk_cache::Result;
 use snapblk_cache::catalog::{Entry, Generation, StoredLayer};
 use snapblk_cache::host::config::Config;
 use snapblk_cache::layer::Layer;
-use snapblk_cache::model::limits::MAX_GENERATION;
-use snapblk_cache::{Code, Result};
+use snapblk_cache::model::lease::Length;
 
 pub use self::request::{Push, Pushed, Succession};
 use self::upload::Totals;
@@ -28,7 +29,7 @@ use super::{collision, hints, identity, listings, origins, remove};
 use crate::parallel;
 use crate::repository::manifest::Manifest;
 use crate::repository::names::{self, GenerationRef, Newest};
-use crate::repository::{objects, pruned};
+use crate::repository::{leases, objects, pruned};
 use crate::store::{Store, no_conditions};
 
 /// Pushes a snapshot. If it is a generation of the name already, this only checks and repairs its objects.
@@ -43,7 +44,12 @@ pub fn push(work: &mut Work<'_>, request: &Push) -> Result<Pushed> {
     }
 
     identity::confirm_or_create(&work.catalog, store)?;
-    let newest = names::newest(store, &request.name)?;
+    let (lease, newest) = parallel::join(
+        || leases::setting(store, &request.name),
+        || names::newest(store, &request.name),
+    );
+    let lease = lease?;
+    let newest = newest?;
     let mut existing = find_existing_generation(work, store, request, &newest)?;
     if let Some(manifest) = &existing
         && is_number_in_doubt(work, store, manifest, &newest)?
@@ -61,11 +67,12 @@ pub fn push(work: &mut Work<'_>, request: &Push) -> Result<Pushed> {
             return finish(work, store, request, older, repaired);
         }
         succession::check(&work.catalog, store, request, &newest)?;
+        admission::check(&work.catalog, store, request, lease)?;
     }
 
     // A push needs to write, so here a denial is an error like any other.
     let hold = hold::write(&work.catalog, store, layers)??;
-    let pushed = push_under_hold(work, store, request, &hold, newest, existing);
+    let pushed = push_under_hold(work, store, request, &hold, newest, existing, lease);
     hold.release(&work.catalog, store);
     pushed
 }
@@ -161,6 +168,7 @@ fn push_under_hold(
     hold: &PendingHold,
     newest: Newest,
     existing: Option<Manifest>,
+    lease: Option<Length>,
 ) -> Result<Pushed> {
     let snapshot = &request.snapshot.record;
     let candidates = presence::candidates(&work.catalog, store, snapshot, existing.as_ref())?;
@@ -187,7 +195,7 @@ fn push_under_hold(
     let manifest = match existing {
         Some(manifest) if manifest.layers().eq(&uploaded.objects) => manifest,
         // If an object of the existing generation is gone, a new generation names the fresh copy.
-        _ => publish(work, store, request, newest, &uploaded.objects)?,
+        _ => publish(work, store, request, newest, lease, &uploaded.objects)?,
     };
     finish(work, store, request, &manifest, uploaded.totals)
 }
@@ -209,36 +217,21 @@ fn publish(
     store: &dyn Store,
     request: &Push,
     mut newest: Newest,
+    lease: Option<Length>,
     objects: &[StoredLayer],
 ) -> Result<Manifest> {
     let name = &request.name;
     loop {
-        let generation = newest.last_generation + 1;
-        if generation > MAX_GENERATION {
-            return Err(Code::Failed.error(format!(
-                "\"{name}\" has used up its generations; choose another name"
-            )));
-        }
-        // An interrupted push publishes nothing.
-        work.progress.check_not_interrupted()?;
-
+        let generation = newest.next_number(name)?;
         let mut manifest = Manifest::new(name, generation, &request.snapshot.record, objects);
         let earlier_limits = newest.manifest.as_ref().and_then(|earlier| earlier.limits);
         manifest.limits = request.limits.or(earlier_limits);
-        if let Some(disk) = request.writer {
-            // The catalog goes first, so that the disk knows its own generation even if the reply is lost.
-            let attempt = succession::attempt(store, &manifest);
-            work.catalog.edit(|edit| edit.add_attempt(disk, &attempt))?;
-        }
-        if names::publish(store, &manifest)? {
-            if !names::may_be_reused(store, &manifest)? {
-                return Ok(manifest);
-            }
-            // This restores the tombstone that would have stopped us. Our hold still keeps the layers. A number that
-            // is only in doubt stays, since another push of this snapshot may have been acknowledged under it.
-            if is_known_to_be_reused(store, &manifest)? {
-                names::write_tombstone(store, &GenerationRef::new(name, generation))?;
-            }
+
+        let admission = admission::begin(&work.catalog, store, request, lease)?;
+        let is_published = try_publish(work, store, request, &manifest);
+        admission.end(store, request);
+        if is_published? {
+            return Ok(manifest);
         }
 
         newest = names::newest(store, name)?;
@@ -253,6 +246,38 @@ fn publish(
         }
         succession::check(&work.catalog, store, request, &newest)?;
     }
+}
+
+/// Creates a manifest. Returns false if its number is, or may have been, another generation's.
+fn try_publish(
+    work: &Work<'_>,
+    store: &dyn Store,
+    request: &Push,
+    manifest: &Manifest,
+) -> Result<bool> {
+    // An interrupted push publishes nothing.
+    work.progress.check_not_interrupted()?;
+    if let Some(disk) = request.writer {
+        // The catalog goes first, so that the disk knows its own generation even if the reply is lost.
+        let attempt = succession::attempt(store, manifest);
+        work.catalog.edit(|edit| edit.add_attempt(disk, &attempt))?;
+    }
+    if !names::publish(store, manifest)? {
+        return Ok(false);
+    }
+    if !names::may_be_reused(store, manifest)? {
+        return Ok(true);
+    }
+
+    // This restores the tombstone that would have stopped us. Our hold still keeps the layers. A number that is only in
+    // doubt stays, since another push of this snapshot may have been acknowledged under it.
+    if is_known_to_be_reused(store, manifest)? {
+        names::write_tombstone(
+            store,
+            &GenerationRef::new(&manifest.name, manifest.generation),
+        )?;
+    }
+    Ok(false)
 }
 
 /// Does what follows once the store has the manifest.

@@ -26,6 +26,12 @@ pub struct Push {
     /// Whether the limits call for a new generation, even if the newest has the same contents.
     #[serde(default)]
     pub are_limits_new: bool,
+    /// Whether the disk counts as diverged if another has resumed the name since it did.
+    #[serde(default)]
+    pub yields_to_resume: bool,
+    /// Only a server of the first release leaves this out. It obeys no lease, and so may not push a leased name.
+    #[serde(default)]
+    pub knows_leases: bool,
 }
 
 impl Push {
@@ -39,6 +45,8 @@ impl Push {
             keep: None,
             limits: None,
             are_limits_new: false,
+            yields_to_resume: false,
+            knows_leases: true,
         }
     }
 }
@@ -52,6 +60,8 @@ pub enum Succession {
     Next,
     /// Those up to this number. If the name has a later one, the disk has diverged.
     After(u64),
+    /// None, not even its own: the disk has diverged already. The push succeeds only if the name has these contents.
+    Diverged,
 }
 
 /// The result of a push.

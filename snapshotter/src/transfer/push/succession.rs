@@ -1,6 +1,7 @@
 //! Decides whether a push may follow the newest generation of its name.
 
 use snapblk_cache::catalog::{Attempt, Catalog};
+use snapblk_cache::model::id::RecordId;
 use snapblk_cache::{Code, Context, Result};
 
 use super::request::{Push, Succession};
@@ -24,8 +25,27 @@ pub fn check(catalog: &Catalog, store: &dyn Store, request: &Push, newest: &Newe
         Succession::Next => Ok(()),
         Succession::First => check_name_is_free(request, newest, is_ours),
         Succession::After(known) => check_not_diverged(request, newest, known, is_ours),
+        Succession::Diverged => Err(Code::Diverged.error(format!(
+            "this host's \"{}\" has diverged from the store's",
+            request.name
+        ))),
     };
     verdict.context(|| format!("in {}", store.address().url))
+}
+
+/// Whether a persistent disk could push the generation after `newest`.
+pub fn can_follow(
+    catalog: &Catalog,
+    store: &dyn Store,
+    disk: RecordId,
+    newest: &Newest,
+) -> Result<bool> {
+    let Some(persistence) = catalog.persistence(disk)? else {
+        return Ok(false);
+    };
+    let attempts = catalog.attempts(disk)?;
+    let is_ours = |manifest: &Manifest| attempts.contains(&attempt(store, manifest));
+    Ok(is_successor(newest, persistence.generation, is_ours))
 }
 
 /// What the catalog records of a manifest that a disk is about to write.
@@ -53,27 +73,37 @@ fn check_name_is_free(
     Ok(())
 }
 
-/// `known` is the last number that the disk knows its name to have used.
 fn check_not_diverged(
     request: &Push,
     newest: &Newest,
     known: u64,
     is_ours: impl Fn(&Manifest) -> bool,
 ) -> Result<()> {
-    let last = newest.last_generation;
-    if last == known {
-        return Ok(());
-    }
-    let may_follow = match &newest.manifest {
-        Some(manifest) => manifest.generation == last && is_ours(manifest),
-        // The store has fallen behind the disk, and has no generation that the push would supersede.
-        None => last < known,
-    };
-    if may_follow {
+    if is_successor(newest, known, is_ours) {
         return Ok(());
     }
     let name = &request.name;
-    Err(Code::Diverged.error(format!("another host has pushed {name}@{last}")))
+    let last = newest.last_generation;
+    let message = match &newest.manifest {
+        Some(manifest) if manifest.generation == last => {
+            format!("another host has pushed {name}@{last}")
+        }
+        _ => format!("another host has taken {name}@{last}, by a push or with its lease"),
+    };
+    Err(Code::Diverged.error(message))
+}
+
+/// `known` is the last number that the disk knows its name to have used.
+fn is_successor(newest: &Newest, known: u64, is_ours: impl Fn(&Manifest) -> bool) -> bool {
+    let last = newest.last_generation;
+    if last == known {
+        return true;
+    }
+    match &newest.manifest {
+        Some(manifest) => manifest.generation == last && is_ours(manifest),
+        // The store has fallen behind the disk, and has no generation that the push would supersede.
+        None => last < known,
+    }
 }
 
 /// Whether the first release wrote this manifest for the disk that is pushing, and the push may follow it.

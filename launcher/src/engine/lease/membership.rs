@@ -1,0 +1,102 @@
+//! A server's connection to its root's heartbeat, which it starts if there is none.
+
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc::Sender;
+use std::thread;
+
+use snapblk_cache::host::identity::uptime;
+use snapblk_cache::host::lock::Lock;
+use snapblk_cache::ipc::channel::Channel;
+use snapblk_cache::ipc::heartbeat_protocol::{FromHeartbeat, Join, Present};
+use snapblk_cache::ipc::socket::{self, Socket};
+use snapblk_cache::model::lease::{Length, Renewal, Uptime};
+use snapblk_cache::{Code, Context, Result};
+
+use crate::engine::host::Host;
+use crate::engine::snapshotter;
+
+/// What the thread that renews a lease hears.
+pub enum News {
+    Beat(Result<Renewal>),
+    /// The heartbeat has died, or has taken this server for frozen.
+    Dropped,
+    /// The server needs its lease no more.
+    Stop,
+}
+
+/// While this lasts, and this process runs, each beat lists it.
+pub struct Membership {
+    connection: UnixStream,
+}
+
+impl Membership {
+    /// A thread of its own answers the heartbeat, so that no request to the store can delay an answer.
+    pub fn join(host: &Host, length: Length, news: Sender<News>) -> Result<Self> {
+        let connection = connect_or_start(host).context(|| "cannot reach the heartbeat")?;
+        let channel = Channel(connection.try_clone()?);
+        thread::Builder::new()
+            .name("heartbeat".into())
+            .spawn(move || {
+                // Whatever has ended the connection, the remedy is a new one.
+                let _ = answer_calls(&channel, length, &news);
+                let _ = news.send(News::Dropped);
+            })?;
+        Ok(Self { connection })
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        // This fails only if the connection has ended already.
+        let _ = self.connection.shutdown(Shutdown::Both);
+    }
+}
+
+fn answer_calls(channel: &Channel, length: Length, news: &Sender<News>) -> Result<()> {
+    channel.send(&Join { length })?;
+    let mut called = Uptime::ZERO;
+    let mut has_warned = false;
+    while let Some(message) = channel.receive()? {
+        let FromHeartbeat::Beat(written) = message else {
+            called = uptime();
+            channel.send(&Present)?;
+            continue;
+        };
+        let renewal = written.map(|written| {
+            if !has_warned && let Some(warning) = written.warning {
+                tracing::warn!("old beats are piling up in the store: {warning}");
+                has_warned = true;
+            }
+            Renewal {
+                member: written.member,
+                began: called,
+                ended: uptime(),
+                is_contested: written.is_contested,
+            }
+        });
+        if news.send(News::Beat(renewal)).is_err() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn connect_or_start(host: &Host) -> Result<UnixStream> {
+    let path = host.root().heartbeat_socket(&host.store);
+    if let Some(connection) = socket::connect(&path)? {
+        return Ok(connection);
+    }
+
+    // When a heartbeat dies, all of its servers come here at once.
+    let _starting = Lock::wait(&path.with_extension("lock"))?;
+    if let Some(connection) = socket::connect(&path)? {
+        return Ok(connection);
+    }
+    let listener = Socket::bind(&path)?.into_listener()?;
+    // A heartbeat ends once it has no server, so it must find us waiting.
+    let connection = socket::connect(&path)?;
+    snapshotter::start_heartbeat(host, listener.as_fd())?;
+    connection.ok_or_else(|| Code::Failed.error("its socket has been deleted"))
+}
