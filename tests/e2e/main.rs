@@ -4,6 +4,7 @@ mod checkpoints;
 mod collecting;
 mod command_line;
 mod containers;
+mod continuous;
 mod copies;
 mod crowds;
 mod database;

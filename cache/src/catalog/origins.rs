@@ -28,6 +28,13 @@ pub struct StoreAddress {
     pub mirror: Option<String>,
 }
 
+impl StoreAddress {
+    /// Whether the store is a directory, and not a bucket.
+    pub fn is_directory(&self) -> bool {
+        self.url.starts_with('/')
+    }
+}
+
 /// A layer's object in a store, as a manifest names it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StoredLayer {

@@ -44,6 +44,14 @@ pub fn lowest_to_merge(depth: usize, shared: SharedLayers) -> Option<usize> {
     }
 }
 
+/// Whether to merge all of a disk's own layers, which show and hide this much data.
+///
+/// Each byte that this copies must free another, unless the hidden data is about to bring the disk to its cap.
+pub fn is_compaction_due(shown_bytes: u64, hidden_bytes: u64, max_bytes: Option<u64>) -> bool {
+    let crowds = |cap: u64| shown_bytes + hidden_bytes >= cap / 4 * 3 && hidden_bytes > cap / 8;
+    hidden_bytes > shown_bytes || max_bytes.is_some_and(crowds)
+}
+
 /// Chooses at least two neighbours among layers of these sizes.
 ///
 /// A merge is *balanced* if no layer makes up more than half of it. Each byte that it copies then

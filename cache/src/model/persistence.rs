@@ -245,6 +245,12 @@ impl Policy {
     pub fn period(self) -> Option<Duration> {
         self.every_ms.map(Duration::from_millis)
     }
+
+    /// Whether the pushes follow each other so closely that each must be cheap.
+    pub fn is_continuous(self) -> bool {
+        self.period()
+            .is_some_and(|period| period < Duration::from_secs(60))
+    }
 }
 
 #[cfg(test)]

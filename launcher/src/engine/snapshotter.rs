@@ -1,11 +1,15 @@
 //! Runs jobs in snapshotter processes, which do all the work that needs the network.
 
 use std::fs::File;
+use std::net::Shutdown;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use snapblk_cache::ipc::channel::Channel;
@@ -14,6 +18,8 @@ use snapblk_snapshotter::jobs::{Event, Job, Order, Request, Streaming};
 
 use super::host::{self, Host};
 use crate::sys;
+
+const STOP_POLL_PERIOD: Duration = Duration::from_millis(50);
 
 /// Runs a job, and waits for its result.
 pub fn run<R: Request>(host: &Host, request: R) -> Result<R::Output> {
@@ -49,42 +55,119 @@ fn call<T: DeserializeOwned, I: DeserializeOwned>(
     host: &Host,
     job: Job,
     stream: Option<BorrowedFd<'_>>,
-    mut visit: impl FnMut(I) -> Result<()>,
+    visit: impl FnMut(I) -> Result<()>,
 ) -> Result<(T, Vec<File>)> {
     #[cfg(test)]
     if in_process::is_enabled() {
         return in_process::perform(host, job, visit);
     }
 
-    let (mut child, channel) = start(host, job, stream, Stdio::inherit())?;
-    let mut stage = None;
-    while let Some((event, locks)) = channel.receive_long::<Event<T, I>>()? {
-        match event {
-            Event::Stage(name, total_bytes) => {
-                // A stage must end before the next one begins.
-                drop(stage);
-                stage = Some(host.start_stage(name, total_bytes));
-            }
-            Event::Count(name, total) => {
-                drop(stage);
-                stage = Some(host.start_count(name, total));
-            }
-            Event::Progress(done) => {
-                if let Some(stage) = &stage {
-                    stage.set_done(done);
+    Process::start(host, job, stream)?.await_result(host, visit)
+}
+
+/// Like [`run`], but interrupts the job, and fails, soon after `stop` is set.
+pub fn run_until<R: Request>(host: &Host, request: R, stop: &AtomicBool) -> Result<R::Output> {
+    let mut process = Process::start(host, request.into_job(), None)?;
+    let connection = process.channel.0.try_clone()?;
+    thread::scope(|scope| {
+        // Nothing is ever sent. The receiver wakes when the sender is dropped, after the job.
+        let (_running, ended) = mpsc::channel::<()>();
+        scope.spawn(move || {
+            while ended.recv_timeout(STOP_POLL_PERIOD) == Err(RecvTimeoutError::Timeout) {
+                if stop.load(Ordering::Relaxed) {
+                    let _ = connection.shutdown(Shutdown::Both);
                 }
             }
-            Event::Item(item) => visit(item)?,
-            Event::Done(result) => {
-                // The process may go on to sync what it has fetched, and we need not wait for that.
-                thread::spawn(move || child.wait());
-                return Ok((result?, locks));
-            }
+        });
+        let (output, _locks) = process.await_result(host, |()| Ok(()))?;
+        Ok(output)
+    })
+}
+
+/// Runs one job after another in the same process, which keeps its connections to the store.
+#[derive(Default)]
+pub struct Resident {
+    process: Option<Process>,
+}
+
+impl Resident {
+    /// Like [`run_locking`]. After a failure the next job gets a new process, which reads the credentials again.
+    pub fn run<R: Request>(&mut self, host: &Host, request: R) -> Result<(R::Output, Vec<File>)> {
+        #[cfg(test)]
+        if in_process::is_enabled() {
+            return run_locking(host, request);
         }
+
+        let mut process = match self.process.take() {
+            Some(process) => process,
+            None => Process::start(host, Job::Stay, None)?,
+        };
+        let order = order(host, request.into_job());
+        process
+            .channel
+            .send(&order)
+            .context(|| "the snapshotter has died")?;
+        let result = process.await_result(host, |()| Ok(()))?;
+        self.process = Some(process);
+        Ok(result)
+    }
+}
+
+/// A snapshotter whose results we wait for. Dropping this interrupts its job.
+struct Process {
+    child: Option<Child>,
+    channel: Channel,
+}
+
+impl Process {
+    fn start(host: &Host, job: Job, stream: Option<BorrowedFd<'_>>) -> Result<Self> {
+        let (child, channel) = start(host, job, stream, Stdio::inherit())?;
+        Ok(Self {
+            child: Some(child),
+            channel,
+        })
     }
 
-    let status = child.wait()?;
-    Err(Code::Failed.error(format!("the snapshotter died ({status}); try again")))
+    fn await_result<T: DeserializeOwned, I: DeserializeOwned>(
+        &mut self,
+        host: &Host,
+        mut visit: impl FnMut(I) -> Result<()>,
+    ) -> Result<(T, Vec<File>)> {
+        let mut stage = None;
+        while let Some((event, locks)) = self.channel.receive_long::<Event<T, I>>()? {
+            match event {
+                Event::Stage(name, total_bytes) => {
+                    // A stage must end before the next one begins.
+                    drop(stage);
+                    stage = Some(host.start_stage(name, total_bytes));
+                }
+                Event::Count(name, total) => {
+                    drop(stage);
+                    stage = Some(host.start_count(name, total));
+                }
+                Event::Progress(done) => {
+                    if let Some(stage) = &stage {
+                        stage.set_done(done);
+                    }
+                }
+                Event::Item(item) => visit(item)?,
+                Event::Done(result) => return Ok((result?, locks)),
+            }
+        }
+
+        let mut child = self.child.take().expect("a process dies only once");
+        let status = child.wait()?;
+        Err(Code::Failed.error(format!("the snapshotter died ({status}); try again")))
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        // It may go on to sync what it has fetched, and we need not wait for that.
+        if let Some(mut child) = self.child.take() {
+            thread::spawn(move || child.wait());
+        }
+    }
 }
 
 /// Starts a job, and does not wait for it.

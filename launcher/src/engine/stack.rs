@@ -26,6 +26,14 @@ pub fn seal_changes(host: &Host, disk: &mut Record) -> Result<u64> {
     })
 }
 
+/// Like [`seal_changes`], for a caller that is about to upload the layer, and so to hash it.
+pub fn seal_for_upload(host: &Host, disk: &mut Record) -> Result<()> {
+    let swapped_out = swap_out(host, disk, disk.size_bytes)?;
+    host.catalog.edit(|edit| edit.update(disk))?;
+    swapped_out.delete_if_empty(host, disk);
+    Ok(())
+}
+
 /// Swaps in an empty overlay of `size_bytes`, and seals the old one.
 ///
 /// `finish` then runs in the transaction that stores the disk's final record. It is given that
@@ -36,17 +44,7 @@ pub fn swap_overlay<T>(
     size_bytes: u64,
     finish: impl FnOnce(&Edit<'_>, &mut Record, u64) -> Result<T>,
 ) -> Result<T> {
-    prepare_to_swap(host, disk)?;
-
-    disk.size_bytes = size_bytes;
-    layers::with_new_overlay(host, disk, |edit, disk| {
-        // The transaction below syncs the journal for both.
-        edit.leave_journal_unsynced();
-        edit.update(disk)
-    })?;
-    apply_record(host, disk)?;
-
-    let swapped_out = SwappedOut::examine(host, disk)?;
+    let swapped_out = swap_out(host, disk, size_bytes)?;
     let finished = host.catalog.edit(|edit| {
         let finished = finish(edit, disk, swapped_out.changed_bytes)?;
         edit.update(disk)?;
@@ -54,6 +52,20 @@ pub fn swap_overlay<T>(
     })?;
     swapped_out.clean_up(host, disk);
     Ok(finished)
+}
+
+/// The caller must store `disk` afterwards.
+fn swap_out(host: &Host, disk: &mut Record, size_bytes: u64) -> Result<SwappedOut> {
+    prepare_to_swap(host, disk)?;
+
+    disk.size_bytes = size_bytes;
+    layers::with_new_overlay(host, disk, |edit, disk| {
+        // The caller's transaction syncs the journal for both.
+        edit.leave_journal_unsynced();
+        edit.update(disk)
+    })?;
+    apply_record(host, disk)?;
+    SwappedOut::examine(host, disk)
 }
 
 /// Makes sure that a disk's overlay may be sealed and has every completed write, and that its stack
@@ -105,7 +117,12 @@ impl SwappedOut {
     pub fn clean_up(self, host: &Host, disk: &Record) {
         if self.changed_bytes > 0 {
             background::add(host, BackgroundJob::Hash(self.id));
-        } else if apply_record(host, disk).is_ok() {
+        }
+        self.delete_if_empty(host, disk);
+    }
+
+    fn delete_if_empty(self, host: &Host, disk: &Record) {
+        if self.changed_bytes == 0 && apply_record(host, disk).is_ok() {
             // The server has let go of the empty layers. If it has not, they are left for `gc`.
             layers::delete_unused(host, &self.empty_layers);
         }

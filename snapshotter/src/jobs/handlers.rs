@@ -15,7 +15,8 @@ use crate::transfer::collect::Collect;
 use crate::transfer::export_files::{self, ExportFiles};
 use crate::transfer::import::Import;
 use crate::transfer::lease::{self, DeclareLease, LookAtLease, ReleaseLease, TakeLease};
-use crate::transfer::push::{self, Push};
+use crate::transfer::push::streak::{self, FollowUp, StartStreak};
+use crate::transfer::push::{self, Push, UploadAhead};
 use crate::transfer::work::Work;
 use crate::transfer::{
     adopt, collect, diff, eviction, export, fetch, files, import, lost, probe, pull, query, remove,
@@ -84,6 +85,24 @@ impl Handler for Push {
 
     fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
         push::push(work, &self)
+    }
+}
+
+impl Handler for StartStreak {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        streak::start(work, &self.0)
+    }
+}
+
+impl Handler for FollowUp {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        streak::follow_up(work, self)
+    }
+}
+
+impl Handler for UploadAhead {
+    fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
+        push::upload_ahead(work, &self)
     }
 }
 

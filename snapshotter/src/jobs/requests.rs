@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use snapblk_cache::catalog::{Entry, NameFilter, PartContents, Record};
+use snapblk_cache::catalog::{Entry, NameFilter, Origin, PartContents, Record};
 use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::space::evict::Evicted;
@@ -24,7 +24,8 @@ use crate::transfer::import::{Import, Imported};
 use crate::transfer::lease::{DeclareLease, LeaseStatus, LookAtLease, ReleaseLease, TakeLease};
 use crate::transfer::probe::Probed;
 use crate::transfer::pull::Pulled;
-use crate::transfer::push::{Push, Pushed};
+use crate::transfer::push::streak::{FollowUp, StartStreak, Streak};
+use crate::transfer::push::{Push, Pushed, UploadAhead};
 use crate::transfer::query::NameStatus;
 use crate::transfer::remove::{Removed, Selection};
 use crate::transfer::restore::{NewestGeneration, Restored};
@@ -57,6 +58,9 @@ pub enum Job {
     ReadFile(ReadFile),
     DiffFiles(DiffFiles),
     Push(Push),
+    StartStreak(StartStreak),
+    FollowUp(Box<FollowUp>),
+    UploadAhead(UploadAhead),
     Pull(Pull),
     Restore(Restore),
     RestoreNewest(RestoreNewest),
@@ -84,6 +88,8 @@ pub enum Job {
     LookAtLease(LookAtLease),
     TakeLease(TakeLease),
     ReleaseLease(ReleaseLease),
+    /// The process is to take further orders, one after another, and to keep its connections between them.
+    Stay,
     /// The socket on which it listens comes with it.
     Heartbeat,
     /// Only servers of the first release send this. Later ones use the queue.
@@ -195,6 +201,30 @@ impl Request for Push {
 
     fn into_job(self) -> Job {
         Job::Push(self)
+    }
+}
+
+impl Request for StartStreak {
+    type Output = (Pushed, Option<Streak>);
+
+    fn into_job(self) -> Job {
+        Job::StartStreak(self)
+    }
+}
+
+impl Request for FollowUp {
+    type Output = Option<(Pushed, Streak)>;
+
+    fn into_job(self) -> Job {
+        Job::FollowUp(Box::new(self))
+    }
+}
+
+impl Request for UploadAhead {
+    type Output = Origin;
+
+    fn into_job(self) -> Job {
+        Job::UploadAhead(self)
     }
 }
 

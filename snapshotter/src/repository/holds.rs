@@ -67,6 +67,13 @@ impl HoldObject {
         Ok(Self { id, bytes })
     }
 
+    /// Writes the hold in the place of the one that has its ID.
+    pub fn replace(&self, store: &dyn Store) -> Result<()> {
+        store
+            .put(&keys::hold(self.id), &self.bytes)
+            .context(|| format!("cannot write {}", url(store, self.id)))
+    }
+
     /// Writes the hold, unless the store has it.
     pub fn create(&self, store: &dyn Store) -> Result<Created> {
         let doing = || format!("cannot write {}", url(store, self.id));

@@ -195,6 +195,16 @@ pub fn may_be_reused(store: &dyn Store, manifest: &Manifest) -> Result<bool> {
     pruned::has_any(store, &manifest.name)
 }
 
+/// Whether a manifest that has been created has the name's last number, and the generation just before it is live.
+pub fn is_newest_above_live(store: &dyn Store, manifest: &Manifest) -> Result<bool> {
+    let slots = list_slots(store, &manifest.name, FIRST_LIST_LIMIT)?;
+    let [newest, below, ..] = slots.as_slice() else {
+        return Ok(false);
+    };
+    let numbers = [newest.generation.number, below.generation.number + 1];
+    Ok(numbers == [manifest.generation; 2] && newest.is_live && below.is_live)
+}
+
 /// Writes the pointer by which [`of_snapshot`] finds a generation.
 pub fn write_pointer(store: &dyn Store, manifest: &Manifest) -> Result<()> {
     let key = keys::pointer(manifest.id, &manifest.name, manifest.generation);

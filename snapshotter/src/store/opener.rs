@@ -14,13 +14,14 @@ use super::s3::S3;
 /// Puts something in front of a store.
 type Wrap = fn(Arc<dyn Store>) -> Arc<dyn Store>;
 
-/// The stores that this process has opened.
+/// The stores that this process has opened. A clone shares them.
+#[derive(Clone)]
 pub struct Stores {
     root: Root,
     /// The mirror from the command line, which overrides any other.
     mirror: Option<String>,
     wrap: Wrap,
-    opened: Mutex<Vec<OpenStore>>,
+    opened: Arc<Mutex<Vec<OpenStore>>>,
 }
 
 struct OpenStore {
@@ -40,7 +41,7 @@ impl Stores {
             root,
             mirror,
             wrap,
-            opened: Mutex::default(),
+            opened: Arc::default(),
         }
     }
 

@@ -37,6 +37,15 @@ pub fn offer(root: &Root, store: &dyn Store, snapshot: &Record) {
     });
 }
 
+/// Like [`offer`], for a snapshot that is too new for the store to have any.
+pub fn put(root: &Root, store: &dyn Store, snapshot: &Record) {
+    for_each_part(snapshot, |record_part| {
+        if let Some(local) = Hints::load(root, record_part) {
+            let _ = store.put(&keys::hints(record_part), &local.encode());
+        }
+    });
+}
+
 /// Offers this host's hints for a snapshot to the first store that is known to have it.
 pub fn share(catalog: &Catalog, stores: &Stores, snapshot: RecordId) -> Result<()> {
     let record = catalog.reload(snapshot)?;

@@ -8,6 +8,8 @@
 //!
 //! The catalog has a hold from before the store gets it until after the store has lost it.
 
+use std::os::fd::{AsFd, BorrowedFd};
+
 use snapblk_cache::catalog::{Catalog, Edit, Hold, StoredLayer};
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::host::medium;
@@ -47,6 +49,11 @@ pub struct PendingHold {
 impl PendingHold {
     pub fn id(&self) -> HoldId {
         self.record.id
+    }
+
+    /// The hold stays for as long as any process has this open.
+    pub fn lock(&self) -> BorrowedFd<'_> {
+        self.lock.as_fd()
     }
 
     /// Creates the hold a second time, and returns whether the store has refused that, as it should.
@@ -97,6 +104,13 @@ pub fn write(
         lock,
         object,
     }))
+}
+
+/// Makes a pending hold cover these layers in place of its own. The caller has its lock.
+///
+/// The catalog does not change, since nothing relies on the layers of a hold that is not confirmed.
+pub fn rewrite(catalog: &Catalog, store: &dyn Store, id: HoldId, layers: &[LayerId]) -> Result<()> {
+    HoldObject::new(id, catalog.root().path(), layers)?.replace(store)
 }
 
 /// Writes and confirms as many holds as these layers need, and returns their locks.

@@ -162,13 +162,13 @@ fn live_generations(store: &dyn Store, name: &Name) -> Result<impl Iterator<Item
     Ok(live.map(|slot| slot.generation))
 }
 
-/// Of a name's generations up to `newest`, removes all but the last `keep`.
+/// Of a name's generations up to `newest`, removes all but the last `keep`. Returns the numbers of those, newest first.
 pub fn keep_newest(
     work: &mut Work<'_>,
     store: &dyn Store,
     newest: &Manifest,
     keep: u64,
-) -> Result<()> {
+) -> Result<Vec<u64>> {
     let keep = usize::try_from(keep).unwrap_or(usize::MAX);
     let limit = keep.saturating_add(EXTRA_SLOTS_TO_LIST);
     let mut slots = names::list_slots(store, &newest.name, limit)?;
@@ -182,12 +182,12 @@ pub fn keep_newest(
         slots = names::list_slots(store, &newest.name, NO_LIMIT)?;
     }
 
-    let mut surplus: Vec<GenerationRef> = slots
+    let mut live = slots
         .into_iter()
         .filter(|slot| slot.is_live && slot.generation.number <= newest.generation)
-        .skip(keep)
-        .map(|slot| slot.generation)
-        .collect();
+        .map(|slot| slot.generation);
+    let kept = live.by_ref().take(keep).map(|kept| kept.number).collect();
+    let mut surplus: Vec<GenerationRef> = live.collect();
     surplus.extend(removed_elsewhere(
         &work.catalog,
         store,
@@ -195,7 +195,8 @@ pub fn keep_newest(
         keep,
         &surplus,
     )?);
-    remove_generations(work, store, &surplus)
+    remove_generations(work, store, &surplus)?;
+    Ok(kept)
 }
 
 /// The older generations of a name that this host still has, and that another host has removed.

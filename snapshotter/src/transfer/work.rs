@@ -5,7 +5,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use snapblk_cache::Result;
-use snapblk_cache::catalog::Catalog;
+use snapblk_cache::catalog::{Catalog, Record};
 use snapblk_cache::layer::{Fill, Layer};
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::space::sweep;
@@ -56,6 +56,15 @@ impl<'a> Work<'a> {
     /// Opens the store that the command named.
     pub fn store(&self) -> Result<Arc<dyn Store>> {
         self.stores.at_url(&self.store_url)
+    }
+
+    /// Keeps a record's layers from eviction until the job has its result.
+    pub fn lock_layers(&mut self, record: &Record) -> Result<()> {
+        for id in record.all_layers() {
+            let layer = Layer::open(self.catalog.root(), id)?;
+            self.locked_layers.push(layer);
+        }
+        Ok(())
     }
 
     /// Has the command keep a lock, if the job succeeds.

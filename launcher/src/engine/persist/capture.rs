@@ -47,8 +47,7 @@ pub fn capture(
         trimmed = Some(trim::trim(host, &mut record)?);
     }
 
-    // Dead data can be freed only where older generations are removed.
-    if changed_bytes > 0 && policy.keep.is_some() {
+    if changed_bytes > 0 && merge::gains_by_compaction(host, record.id, policy)? {
         merge::attempt(host, &mut record, |disk| merge::compact(host, disk))?;
     }
     // A sandbox gains a layer each time that it runs, and its server may never live long enough to
@@ -63,6 +62,22 @@ pub fn capture(
         snapshot,
         trimmed,
         freeze,
+        _layers: layers,
+    })
+}
+
+/// Like [`capture`], for a disk that is pushed so often that no push may wait for a trim or a merge.
+pub fn capture_quickly(host: &Host, disk: &Entry, policy: Policy) -> Result<CapturedDisk> {
+    let _editing = Lock::edit(host.root(), disk.record.id)?;
+    let mut record = host.catalog.reload(disk.record.id)?;
+    stack::seal_for_upload(host, &mut record)?;
+
+    let snapshot = snapshot_of(&record, policy);
+    let layers = layers::lock(host, &snapshot)?;
+    Ok(CapturedDisk {
+        snapshot,
+        trimmed: None,
+        freeze: None,
         _layers: layers,
     })
 }

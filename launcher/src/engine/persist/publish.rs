@@ -8,6 +8,7 @@ use snapblk_cache::model::persistence::Persistence;
 use snapblk_cache::{Code, Result};
 use snapblk_snapshotter::jobs::{self, Pushed, Succession, Trimmed};
 
+use super::streaks::Streaks;
 use crate::engine::host::Host;
 use crate::engine::{hints, lease, snapshotter};
 
@@ -49,6 +50,8 @@ pub struct Publisher<'a> {
     pub limits: Option<Limits>,
     /// Whether the disk has diverged if another host has resumed its name.
     pub yields_to_resume: bool,
+    /// What runs the job, if the disk is pushed continuously.
+    pub streaks: Option<&'a Streaks>,
 }
 
 impl Publisher<'_> {
@@ -66,7 +69,10 @@ impl Publisher<'_> {
             yields_to_resume: self.yields_to_resume && matches!(succession, Succession::After(_)),
             ..jobs::Push::new(snapshot, name, succession)
         };
-        let pushed = run_push(self.host, job)?;
+        let pushed = match self.streaks {
+            Some(streaks) => streaks.push(self.host, job)?,
+            None => run_push(self.host, job)?,
+        };
         Ok(Pushed {
             trim: self.trimmed.clone(),
             ..pushed

@@ -11,11 +11,13 @@ use snapblk_cache::model::persistence::{Persistence, Policy};
 use snapblk_cache::{Code, Error, Result};
 use snapblk_snapshotter::jobs::{Pushed, Succession, Trimmed};
 
-use super::capture::capture;
+use super::base::{self, SafeCopy};
+use super::capture::{capture, capture_quickly};
 use super::outcome::{self, PushedAs};
 use super::policy::milliseconds;
 use super::publish::{Publisher, name_and_succession};
-use super::{base, report};
+use super::report;
+use super::streaks::Streaks;
 use crate::engine::freeze::{Freeze, Freezer};
 use crate::engine::host::Host;
 use crate::engine::merge;
@@ -86,6 +88,7 @@ fn push_plain(
         keep: None,
         limits: None,
         yields_to_resume: false,
+        streaks: None,
     };
     let (name, succession) = name_and_succession(&disk.name, requested);
     let pushed = publisher.publish(name, succession)?;
@@ -130,6 +133,7 @@ fn push_persistent(
         trimmed: captured.trimmed.clone(),
         keep: persistence.policy.keep,
         yields_to_resume: false,
+        streaks: None,
         limits: Some(host.catalog.limits(disk.record.id)?),
     };
     Ok(PushResult {
@@ -143,26 +147,41 @@ fn push_persistent(
 /// Returns `None` for a new disk that was never written, which must not take the name from a host
 /// that has written its own. `policy` overrides the one that the disk was created with.
 pub fn push_changes(host: &Host, disk: &Entry, policy: Policy) -> Result<Option<Pushed>> {
-    let is_late = false;
-    push_unattended(host, disk, policy, is_late)
+    push_unattended(host, disk, policy, Occasion::Served)
+}
+
+/// Like [`push_changes`], for one of a server's continuous pushes. Without changes, it does not ask the store anything.
+pub fn push_continuously(
+    host: &Host,
+    disk: &Entry,
+    policy: Policy,
+    streaks: &Streaks,
+) -> Result<Option<Pushed>> {
+    push_unattended(host, disk, policy, Occasion::Continuous(streaks))
 }
 
 /// Like [`push_changes`], some time after the disk's server has ended. It does not take the name from a host that has
 /// resumed it meanwhile.
 pub fn push_owed(host: &Host, disk: &Entry) -> Result<Option<Pushed>> {
-    let is_late = true;
-    push_unattended(host, disk, Policy::default(), is_late)
+    push_unattended(host, disk, Policy::default(), Occasion::Late)
+}
+
+#[derive(Clone, Copy)]
+enum Occasion<'a> {
+    Served,
+    Continuous(&'a Streaks),
+    Late,
 }
 
 fn push_unattended(
     host: &Host,
     disk: &Entry,
     policy: Policy,
-    is_late: bool,
+    occasion: Occasion<'_>,
 ) -> Result<Option<Pushed>> {
     report::watch(host.root(), &disk.name, policy.period(), || {
         let _pushing = lock_pushes(host, disk)?;
-        despite_lost_frames(host, disk, || push_if_changed(host, disk, policy, is_late))
+        despite_lost_frames(host, disk, || push_if_changed(host, disk, policy, occasion))
     })
 }
 
@@ -170,14 +189,28 @@ fn push_if_changed(
     host: &Host,
     disk: &Entry,
     policy: Policy,
-    is_late: bool,
+    occasion: Occasion<'_>,
 ) -> Result<Option<Pushed>> {
     let Some(persistence) = &host.catalog.persistence(disk.record.id)? else {
         return Err(Code::NotFound.error("the disk has been removed from this host"));
     };
     let host = &host.at_store(&persistence.store)?;
     let policy = policy.or(persistence.policy);
-    let captured = capture(host, disk, policy, None)?;
+    let streaks = match occasion {
+        Occasion::Continuous(streaks) => Some(streaks),
+        Occasion::Served | Occasion::Late => None,
+    };
+    let captured = if streaks.is_some() {
+        match base::find_safe_copy(host, disk, persistence)? {
+            Some(SafeCopy::Generation(base)) => {
+                return Ok(Some(nothing_uploaded(host, *base, None)));
+            }
+            Some(SafeCopy::Elsewhere) => return Ok(None),
+            None => capture_quickly(host, disk, policy)?,
+        }
+    } else {
+        capture(host, disk, policy, None)?
+    };
 
     if persistence.is_base(&captured.snapshot.fingerprint()) {
         let is_new = persistence.snapshot.is_none();
@@ -199,9 +232,16 @@ fn push_if_changed(
         snapshot: &captured.snapshot,
         trimmed: captured.trimmed.clone(),
         keep: policy.keep,
-        yields_to_resume: is_late && persistence.was_served,
+        yields_to_resume: matches!(occasion, Occasion::Late) && persistence.was_served,
         limits: Some(host.catalog.limits(disk.record.id)?),
+        streaks,
     };
+    if streaks.is_some() && persistence.saved_as.is_some() {
+        // The divergence has been reported, and another try for the disk's own name would end the streak.
+        let saved = save_diverged(&publisher, persistence)?;
+        report::note_pushed(host.root(), Some(&disk.name), &saved);
+        return Ok(None);
+    }
     let pushed = push_next_generation(&publisher, persistence)?;
     Ok(Some(pushed))
 }
@@ -229,8 +269,7 @@ fn push_next_generation(publisher: &Publisher<'_>, persistence: &Persistence) ->
             Ok(pushed)
         }
         Err(error) if error.code == Code::Diverged => {
-            let saved = publisher.publish_diverged(persistence)?.entry;
-            outcome::record_pushed(publisher, &saved, PushedAs::DivergedName)?;
+            let saved = save_diverged(publisher, persistence)?;
             let error = diverged_error(&error, name, &saved);
             match persistence.saved_as {
                 None => report::note_diverged(root, name, &saved, &error.message),
@@ -240,6 +279,12 @@ fn push_next_generation(publisher: &Publisher<'_>, persistence: &Persistence) ->
         }
         Err(error) => Err(error),
     }
+}
+
+fn save_diverged(publisher: &Publisher<'_>, persistence: &Persistence) -> Result<Entry> {
+    let saved = publisher.publish_diverged(persistence)?.entry;
+    outcome::record_pushed(publisher, &saved, PushedAs::DivergedName)?;
+    Ok(saved)
 }
 
 fn diverged_error(cause: &Error, name: &Name, saved: &Entry) -> Error {

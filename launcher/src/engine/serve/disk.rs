@@ -25,7 +25,7 @@ use super::server::Server;
 use super::vm_watcher::{VmEvent, VmWatcher};
 use super::{leasing, recorder};
 use crate::engine::host::{Host, HostConfig};
-use crate::engine::persist::LeasedDisk;
+use crate::engine::persist::{LeasedDisk, Streaks};
 use crate::engine::{background, merge, persist, restore, stack};
 
 /// Serves a disk until the server is stopped.
@@ -138,7 +138,7 @@ fn serve_resumed(
     let host_config = host.host_config();
     let prefetch = serve_options.prefetch.unwrap_or(host.config.cache.prefetch);
     let (filler, daemon) = Filler::new(&host, Filling::Disk(id), prefetch)?;
-    let mut merges = merge::BackgroundMerger::new(&host, id);
+    let mut merges = merge::BackgroundMerger::new(&host, id, policy);
 
     let server = Server::open(
         host.catalog,
@@ -160,6 +160,7 @@ fn serve_resumed(
         disk: &disk,
         meters: server.meters().clone(),
         policy,
+        streaks: Streaks::new(host_config.clone()),
         drops_suspended_vm: always_boots && !is_read_only,
         announce: &announce,
         events: wiring.vm_events,
@@ -264,7 +265,7 @@ fn run_with_threads(
                 ServerEvent::Left => tell_watcher(VmEvent::Left {
                     reads: meters.trail(),
                 }),
-                ServerEvent::LayerSealed(layer_count) => merges.start_if_too_deep(layer_count),
+                ServerEvent::LayerSealed(layer_count) => merges.after_seal(layer_count),
                 _ => {}
             }
         });

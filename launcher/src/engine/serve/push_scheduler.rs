@@ -35,6 +35,10 @@ impl PushScheduler {
         self.next_push
     }
 
+    pub fn is_vm_attached(&self) -> bool {
+        self.is_vm_attached
+    }
+
     pub fn vm_attached(&mut self, now: Instant) {
         self.is_vm_attached = true;
         if self.next_push.is_none() {
@@ -47,9 +51,10 @@ impl PushScheduler {
         self.next_push = self.pushes_when_vm_leaves.then_some(now);
     }
 
-    /// A push has ended, and there is no use in repeating it.
-    pub fn push_finished(&mut self, now: Instant) {
-        self.next_push = self.next_periodic_push(now);
+    /// A push has ended, and there is no use in repeating it. The period counts from when it `began`, since it has
+    /// only what was written until then.
+    pub fn push_finished(&mut self, began: Instant, now: Instant) {
+        self.next_push = self.next_periodic_push(began).map(|next| next.max(now));
         self.retry_delay = FIRST_RETRY_DELAY;
     }
 
@@ -104,8 +109,20 @@ mod tests {
         assert_eq!(seconds_to_next_push(&pushes, now), Some(60));
         pushes.vm_left(now);
         assert_eq!(seconds_to_next_push(&pushes, now), Some(0));
-        pushes.push_finished(now);
+        pushes.push_finished(now, now);
         assert_eq!(pushes.next_push(), None);
+    }
+
+    #[test]
+    fn the_time_that_a_push_takes_does_not_add_to_the_period() {
+        let began = Instant::now();
+        let mut pushes = PushScheduler::new(every(10), false);
+        pushes.vm_attached(began);
+        for (taken, expected) in [(3, 7), (25, 0)] {
+            let now = began + Duration::from_secs(taken);
+            pushes.push_finished(began, now);
+            assert_eq!(seconds_to_next_push(&pushes, now), Some(expected));
+        }
     }
 
     #[test]
@@ -126,7 +143,7 @@ mod tests {
             pushes.push_failed(now);
             assert_eq!(seconds_to_next_push(&pushes, now), Some(expected));
         }
-        pushes.push_finished(now);
+        pushes.push_finished(now, now);
         pushes.push_failed(now);
         assert_eq!(seconds_to_next_push(&pushes, now), Some(2));
     }

@@ -6,6 +6,7 @@
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use rustix::fs::FileType;
 use snapblk_backend::metrics::Meters;
 use snapblk_cache::catalog::Entry;
 use snapblk_cache::host::lock::Lock;
@@ -19,10 +20,12 @@ use super::event::Event;
 use super::hints;
 use super::push_scheduler::PushScheduler;
 use crate::engine::host::HostConfig;
-use crate::engine::persist;
+use crate::engine::persist::{self, Streaks};
 
 /// What a VM reads for this long counts as its boot.
 const BOOT_TIME: Duration = Duration::from_secs(60);
+/// A pipe takes 64 KiB, and must keep room for what the server says as it stops.
+const MAX_UNREAD_BYTES: u64 = 32 << 10;
 
 pub enum VmEvent {
     Attached,
@@ -41,6 +44,7 @@ pub struct VmWatcher<'a> {
     pub meters: Meters,
     /// The push policy, if the disk is persistent.
     pub policy: Option<Policy>,
+    pub streaks: Streaks,
     /// Whether every VM that attaches boots the disk and may write it, so that a VM that was
     /// suspended on the disk can never be resumed.
     pub drops_suspended_vm: bool,
@@ -91,14 +95,15 @@ impl VmWatcher<'_> {
     }
 
     fn push_and_reschedule(&mut self) {
+        let began = Instant::now();
         let Err(error) = self.push() else {
-            self.pushes.push_finished(Instant::now());
+            self.pushes.push_finished(began, Instant::now());
             return;
         };
         tracing::error!("{error}");
         if error.code == Code::Diverged {
             // The store has this host's version under another name, so a retry would add nothing.
-            self.pushes.push_finished(Instant::now());
+            self.pushes.push_finished(began, Instant::now());
         } else {
             self.pushes.push_failed(Instant::now());
         }
@@ -106,8 +111,15 @@ impl VmWatcher<'_> {
 
     fn push(&self) -> Result<()> {
         let policy = self.policy.unwrap_or_default();
-        let pushed = persist::push_changes(&self.host_config.open()?, self.disk, policy)?;
-        if let Some(pushed) = pushed {
+        let host = &self.host_config.open()?;
+        let pushed = if policy.is_continuous() && self.pushes.is_vm_attached() {
+            persist::push_continuously(host, self.disk, policy, &self.streaks)?
+        } else {
+            persist::push_changes(host, self.disk, policy)?
+        };
+        if let Some(pushed) = pushed
+            && !is_output_piling_up()
+        {
             (self.announce)(&Event::Pushed(&pushed));
         }
         Ok(())
@@ -153,6 +165,14 @@ impl VmWatcher<'_> {
             }
         }
     }
+}
+
+/// Whether nobody seems to read our output. One more line might then block, and hold up every later push.
+fn is_output_piling_up() -> bool {
+    let output = std::io::stdout();
+    let is_pipe = rustix::fs::fstat(&output)
+        .is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode) == FileType::Fifo);
+    is_pipe && rustix::io::ioctl_fionread(&output).is_ok_and(|unread| unread > MAX_UNREAD_BYTES)
 }
 
 fn time_until_first(deadlines: [Option<Instant>; 2]) -> Duration {

@@ -71,6 +71,15 @@ pub fn begin(
     Ok(Admission::Borrowed(epoch + 1))
 }
 
+/// Whether the disk may publish the number after one that it knows to be the last, without taking a lease for that.
+pub fn is_standing(catalog: &Catalog, store: &dyn Store, request: &Push) -> Result<bool> {
+    let Some(length) = leases::setting(store, &request.name)? else {
+        return Ok(true);
+    };
+    let holder = holder_for(catalog, request, length)?;
+    Ok(free_epoch(store, request, &holder)?.is_none())
+}
+
 fn holder_for(catalog: &Catalog, request: &Push, length: Length) -> Result<Holder> {
     let is_own_name = matches!(request.succession, Succession::After(_));
     let disk = request.writer.filter(|_| is_own_name);

@@ -83,6 +83,30 @@ pub fn check(store: &dyn Store, candidates: &[Vec<Candidate>]) -> Result<Vec<Pre
     parallel::map_requests(candidates, |of_one_layer| check_layer(store, of_one_layer))
 }
 
+/// Like [`check`] of all [`candidates`], but takes the word of `last`, whose objects a hold has covered since it was pushed.
+pub fn check_new_layers(
+    catalog: &Catalog,
+    store: &dyn Store,
+    snapshot: &Record,
+    last: &Manifest,
+) -> Result<Vec<Presence>> {
+    let url = &store.address().url;
+    let mut presence = Vec::new();
+    for id in snapshot.all_layers() {
+        let damaged = catalog.damaged_origins(id)?;
+        let is_sound =
+            |object: &&StoredLayer| damaged.iter().all(|bad| bad.object.key != object.key);
+        presence.push(match last.object_of(id).filter(is_sound) {
+            Some(object) => Presence {
+                usable: Some(object.clone()),
+                damaged: Vec::new(),
+            },
+            None => check_layer(store, &candidates_for_layer(catalog, url, id, None)?)?,
+        });
+    }
+    Ok(presence)
+}
+
 /// Looks for the imported layers that have no usable object yet, since another host may have pushed the same ones.
 pub fn add_copies_of_other_hosts(
     catalog: &Catalog,

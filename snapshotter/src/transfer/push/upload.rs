@@ -1,6 +1,7 @@
 //! Compresses layers and uploads them as objects.
 
-use snapblk_cache::catalog::{Record, StoredLayer};
+use serde::{Deserialize, Serialize};
+use snapblk_cache::catalog::{Origin, Record, StoredLayer};
 use snapblk_cache::host::counters::Counter;
 use snapblk_cache::host::root::Root;
 use snapblk_cache::layer::Layer;
@@ -14,7 +15,7 @@ use snapblk_cache::{Context, Result};
 use super::presence::Presence;
 use crate::store::{Store, Upload, keys};
 use crate::transfer::work::Work;
-use crate::transfer::{fetch, origins, verify};
+use crate::transfer::{fetch, identity, origins, verify};
 use crate::vhs;
 
 /// How much was written to the store.
@@ -102,6 +103,27 @@ fn upload_layers(
         objects.push(object);
     }
     Ok(objects)
+}
+
+/// Uploads a layer that no record has yet, so that the first push to need it only has to check it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct UploadAhead {
+    /// The layer, which the command has locked.
+    pub layer: LayerId,
+    /// The size of the disk that will have it.
+    pub size_bytes: u64,
+}
+
+/// No hold covers the object. If a `gc` takes it, the push uploads the layer again.
+pub fn upload_ahead(work: &Work<'_>, request: &UploadAhead) -> Result<Origin> {
+    let store = &*work.store()?;
+    identity::confirm_or_create(&work.catalog, store)?;
+    let source = LayerSource::open(work.catalog.root(), request.layer)?;
+    let key = keys::new_layer(request.layer);
+    let size_bytes = request.size_bytes.next_multiple_of(SECTOR_BYTES);
+    let object =
+        PendingUpload::send(work, store, &key, &source, size_bytes)?.finish(work, store)?;
+    Ok(origins::in_store(store, &object))
 }
 
 /// A complete layer, open for an upload.

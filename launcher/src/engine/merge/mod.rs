@@ -1,22 +1,23 @@
 //! Shortens a disk's stack, served or not, by merging a run of neighbouring layers into one.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread::{self, JoinHandle};
+mod merger;
 
-use snapblk_cache::catalog::Record;
-use snapblk_cache::host::lock::Lock;
-use snapblk_cache::layer::merge::{self, WANTED_LAYERS};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use snapblk_cache::catalog::{Origin, Record};
+use snapblk_cache::layer::merge;
 use snapblk_cache::layer::stack::Stack;
 use snapblk_cache::layer::{self, Layer, State};
 use snapblk_cache::model::id::{LayerId, RecordId};
+use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::space::residency::Residency;
 use snapblk_cache::space::safety;
 use snapblk_cache::{Code, Result};
 use snapblk_snapshotter::jobs::{BackgroundJob, FindLostFrames};
 
+pub use self::merger::BackgroundMerger;
 use super::apply::apply_record;
-use super::host::{Host, HostConfig};
+use super::host::Host;
 use super::{background, layers, snapshotter, transfer};
 
 /// Whether a disk would be due a merge if it had `added_layers` more.
@@ -37,16 +38,22 @@ pub fn shorten_now(host: &Host, disk: &mut Record, added_layers: usize) -> Resul
     }
 }
 
-/// Merges all of a disk's own layers, if they hide more data than they show. So each byte that this
-/// copies frees another. The caller holds the disk's edit lock, and has sealed those layers.
+/// Whether hidden data is worth removing: older generations go, and so it is freed, or it counts against a cap.
+pub fn gains_by_compaction(host: &Host, disk: RecordId, policy: Policy) -> Result<bool> {
+    Ok(policy.keep.is_some() || host.catalog.limits(disk)?.max_bytes.is_some())
+}
+
+/// Merges all of a disk's own layers, if they hide enough data. The caller holds the disk's edit lock, and has sealed
+/// those layers.
 pub fn compact(host: &Host, disk: &mut Record) -> Result<()> {
     let own_layers = disk.own_layers().to_vec();
     let Some(stack) = Stack::open_begun(host.root(), &own_layers)? else {
         return Ok(());
     };
-    let is_mostly_dead = stack.hidden_bytes() > stack.data_bytes();
+    let max_bytes = host.catalog.limits(disk.id)?.max_bytes;
+    let is_due = merge::is_compaction_due(stack.data_bytes(), stack.hidden_bytes(), max_bytes);
     drop(stack);
-    if is_mostly_dead {
+    if is_due {
         merge_now(host, disk, &own_layers)
     } else {
         Ok(())
@@ -86,34 +93,13 @@ fn merge_now(host: &Host, disk: &mut Record, run: &[LayerId]) -> Result<()> {
     let never_stop = AtomicBool::new(false);
     layers::with_new_layer(host, |merged| {
         copy_run(host, run, merged, &never_stop)?;
-        replace_run(host, disk.id, run, merged.id())
+        replace_run(host, disk.id, run, merged.id(), None)?;
+        background::add(host, BackgroundJob::Hash(merged.id()));
+        Ok(())
     })?;
     layers::delete_unused(host, run);
     *disk = host.catalog.reload(disk.id)?;
     Ok(())
-}
-
-/// Merges runs until the disk has few enough layers, or nothing more can be merged.
-fn shorten_in_background(
-    host_config: &HostConfig,
-    disk: RecordId,
-    stop: &AtomicBool,
-) -> Result<()> {
-    let host = &host_config.open()?;
-    loop {
-        let record = host.catalog.reload(disk)?;
-        let Some(run) = due_run(host, &record, 0) else {
-            return Ok(());
-        };
-
-        layers::with_new_layer(host, |merged| {
-            // The copy runs without the edit lock, so that snapshots can be taken meanwhile.
-            copy_run(host, &run, merged, stop)?;
-            let _editing = Lock::edit(host.root(), disk)?;
-            replace_run(host, disk, &run, merged.id())
-        })?;
-        layers::delete_unused(host, &run);
-    }
 }
 
 fn due_run(host: &Host, disk: &Record, added_layers: usize) -> Option<Vec<LayerId>> {
@@ -124,19 +110,26 @@ fn due_run(host: &Host, disk: &Record, added_layers: usize) -> Option<Vec<LayerI
 /// Chooses the run among some neighbouring layers that is the best one to merge, if there is any. An
 /// overlay is left out.
 pub fn choose_run(host: &Host, layers: &[LayerId]) -> Option<Vec<LayerId>> {
-    let candidates: Vec<LayerId> = layers
+    let candidates = below_overlays(host, layers);
+    let run = merge::choose(&sizes_of(host, &candidates).ok()?)?;
+    Some(candidates[run].to_vec())
+}
+
+fn below_overlays(host: &Host, layers: &[LayerId]) -> Vec<LayerId> {
+    layers
         .iter()
         .copied()
         .take_while(|&id| layer::state(host.root(), id) != State::Open)
-        .collect();
+        .collect()
+}
 
+fn sizes_of(host: &Host, layers: &[LayerId]) -> Result<Vec<u64>> {
     let mut sizes = Vec::new();
-    for &id in &candidates {
-        let residency = Residency::of(&host.catalog, id, None).ok()?;
+    for &id in layers {
+        let residency = Residency::of(&host.catalog, id, None)?;
         sizes.push(residency.resident_bytes + residency.missing_bytes);
     }
-    let run = merge::choose(&sizes)?;
-    Some(candidates[run].to_vec())
+    Ok(sizes)
 }
 
 /// Copies a run of layers into `merged`, and seals that. Fails as soon as `stop` is set.
@@ -157,8 +150,14 @@ fn copy_run(host: &Host, run: &[LayerId], merged: &Layer, stop: &AtomicBool) -> 
 }
 
 /// Puts `merged` in the place of `run`, if the disk still has that. The caller holds the disk's
-/// edit lock.
-fn replace_run(host: &Host, disk: RecordId, run: &[LayerId], merged: LayerId) -> Result<()> {
+/// edit lock. `origin` is where `merged` has been uploaded already.
+fn replace_run(
+    host: &Host,
+    disk: RecordId,
+    run: &[LayerId],
+    merged: LayerId,
+    origin: Option<&Origin>,
+) -> Result<()> {
     let mut disk = host.catalog.reload(disk)?;
     let mut windows = disk.layers.windows(run.len());
     let Some(start) = windows.position(|window| window == run) else {
@@ -170,61 +169,9 @@ fn replace_run(host: &Host, disk: RecordId, run: &[LayerId], merged: LayerId) ->
         layers.splice(positions, [merged]);
     });
 
-    host.catalog.edit(|edit| edit.update(&disk))?;
-    background::add(host, BackgroundJob::Hash(merged));
+    host.catalog.edit(|edit| {
+        edit.update(&disk)?;
+        origin.map_or(Ok(()), |origin| edit.add_origin(origin))
+    })?;
     apply_record(host, &disk)
-}
-
-/// Merges on a thread of a server, for as long as its disk has too many layers. Dropping this
-/// stops the thread, and waits for it.
-pub struct BackgroundMerger {
-    host_config: HostConfig,
-    disk: RecordId,
-    stop: Arc<AtomicBool>,
-    thread: Option<JoinHandle<()>>,
-}
-
-impl BackgroundMerger {
-    pub fn new(host: &Host, disk: RecordId) -> Self {
-        Self {
-            host_config: host.host_config(),
-            disk,
-            stop: Arc::default(),
-            thread: None,
-        }
-    }
-
-    /// Starts to merge, if a snapshot may have left the disk with too many layers.
-    pub fn start_if_too_deep(&mut self, layer_count: usize) {
-        if layer_count < WANTED_LAYERS || self.is_running() {
-            return;
-        }
-
-        let host_config = self.host_config.clone();
-        let disk = self.disk;
-        let stop = Arc::clone(&self.stop);
-        let spawned = thread::Builder::new().name("merge".into()).spawn(move || {
-            if let Err(error) = shorten_in_background(&host_config, disk, &stop) {
-                tracing::info!("layers were not merged: {error}");
-            }
-        });
-        // If no thread can be started, the next snapshot tries again.
-        self.thread = spawned.ok();
-    }
-
-    fn is_running(&self) -> bool {
-        self.thread
-            .as_ref()
-            .is_some_and(|thread| !thread.is_finished())
-    }
-}
-
-impl Drop for BackgroundMerger {
-    fn drop(&mut self) {
-        self.stop.store(true, Ordering::Relaxed);
-        if let Some(thread) = self.thread.take() {
-            // The thread logs its own failures.
-            let _ = thread.join();
-        }
-    }
 }
