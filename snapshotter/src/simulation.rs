@@ -7,15 +7,17 @@ use std::sync::{Arc, OnceLock};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use snapblk_cache::catalog::{Entry, StoreAddress, StoredLayer};
+use snapblk_cache::catalog::{Catalog, Entry, StoreAddress, StoredLayer};
 use snapblk_cache::host::root::Root;
 use snapblk_cache::model::block::Extent;
 use snapblk_cache::model::extents::Extents;
+use snapblk_cache::model::id::HeartbeatId;
 use snapblk_cache::{Code, Result};
 
 use crate::jobs::Order;
 use crate::jobs::execute::{Executor, Reply};
 use crate::progress::Progress;
+use crate::repository::heartbeats::Beat;
 use crate::repository::walk;
 use crate::store::{self, Body, Created, Listed, Peeked, Store, Stores, Unfinished, Upload};
 use crate::transfer::download::{self, Buffers, Object};
@@ -43,7 +45,6 @@ pub fn perform<T: DeserializeOwned, I: DeserializeOwned>(
     order: Order,
     mut visit: impl FnMut(I) -> Result<()>,
 ) -> Result<(T, Vec<File>)> {
-    let add_faults = |inner| -> Arc<dyn Store> { Arc::new(FaultyStore { inner }) };
     let mut mailbox = Mailbox {
         items: Vec::new(),
         result: Ok(to_json(&())),
@@ -65,6 +66,28 @@ pub fn perform<T: DeserializeOwned, I: DeserializeOwned>(
     }
     let output = serde_json::from_str(&mailbox.result?).expect("the caller expects the job's type");
     Ok((output, mailbox.locks))
+}
+
+/// Writes one beat of a heartbeat, and returns the members that have a notice.
+pub fn beat(
+    root: &Root,
+    url: &str,
+    heartbeat: HeartbeatId,
+    number: u64,
+    members: Vec<u64>,
+) -> Result<Vec<u64>> {
+    let beat = Beat {
+        heartbeat,
+        number,
+        members,
+        store_id: Catalog::open(root)?.store_id(url)?,
+    };
+    let store = Stores::wrapped(root.clone(), None, add_faults).at_url(url)?;
+    Ok(beat.write(&*store)?.contested)
+}
+
+fn add_faults(inner: Arc<dyn Store>) -> Arc<dyn Store> {
+    Arc::new(FaultyStore { inner })
 }
 
 /// Keeps a job's reply until the job has ended.

@@ -26,7 +26,7 @@ mod hints;
 pub mod host;
 pub mod images;
 pub mod layers;
-mod lease;
+pub mod lease;
 pub mod location;
 mod lookup;
 pub mod memory;

@@ -65,6 +65,10 @@ impl Contents {
             .all(|(block, tag)| *block == SHARED_BLOCK || self.tags.get(block) == Some(tag))
     }
 
+    pub fn has(&self, write: u8) -> bool {
+        self.tags.get(&write.into()) == Some(&write.into())
+    }
+
     pub fn is_blank(&self) -> bool {
         self.tags.is_empty()
     }

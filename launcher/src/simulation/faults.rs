@@ -57,14 +57,6 @@ pub fn count_call() -> bool {
     CALLS.fetch_add(1, Ordering::SeqCst) == call
 }
 
-/// How far this process's clock is ahead of the real one.
-pub fn clock_offset_seconds() -> i64 {
-    match CONDITIONS.get() {
-        Some(conditions) => conditions.clock_offset_seconds,
-        None => 0,
-    }
-}
-
 fn fate_of_request(key: &str) -> Fate {
     let conditions = CONDITIONS.get().unwrap();
     if !IS_COLLECTING.load(Ordering::SeqCst) {

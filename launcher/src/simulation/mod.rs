@@ -9,11 +9,14 @@
 //! 3. [`observe`] reads every disk and snapshot, without changing anything.
 //! 4. [`promises`] checks that all that was acknowledged is still there.
 //!
+//! [`failover`] is a second simulation, of hosts that run at the same time and compete for a lease.
+//!
 //! `docs/testing.md` says how to run the simulation, and how to replay a seed.
 
 mod commands;
 mod contents;
 mod damage;
+mod failover;
 mod faults;
 mod generator;
 mod images;

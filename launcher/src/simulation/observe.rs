@@ -100,9 +100,13 @@ pub struct Observer {
 
 impl Observer {
     pub fn new(paths: &Paths) -> Self {
+        Self::of_store(&paths.observer_root, &paths.store)
+    }
+
+    pub fn of_store(own_root: &Path, store: &Path) -> Self {
         Self {
-            store: paths.store.to_str().unwrap().into(),
-            root: Root::open(&paths.observer_root).unwrap(),
+            store: store.to_str().unwrap().into(),
+            root: Root::open(own_root).unwrap(),
             objects: HashMap::new(),
         }
     }

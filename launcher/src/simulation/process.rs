@@ -7,9 +7,12 @@
 
 use std::ffi::{c_char, c_int};
 use std::io::{self, BufRead, BufReader, PipeWriter, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::{AtomicI64, Ordering};
 
-use rustix::process::{Pid, WaitOptions, waitpid};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -20,6 +23,9 @@ const EXIT_KILLED: c_int = 9;
 const EXIT_PANICKED: c_int = 101;
 /// A command that takes this long is waiting for something that will never come.
 const TIMEOUT_SECONDS: u32 = 120;
+
+/// How far this process's clock is ahead of the real one.
+static CLOCK_OFFSET_SECONDS: AtomicI64 = AtomicI64::new(0);
 
 /// The forked process's end of the pipe to the simulation.
 pub struct Sender {
@@ -37,21 +43,17 @@ impl Sender {
 /// Runs `work` in a forked process. Returns all that it sent before it ended or was killed.
 pub fn run<T: DeserializeOwned>(conditions: Conditions, work: impl FnOnce(&mut Sender)) -> Vec<T> {
     let (reader, writer) = io::pipe().unwrap();
-    // SAFETY: the child uses no lock that another thread can hold, since only children open
-    // catalogs, and the C library keeps its allocator usable across a fork. The child never returns
-    // into the test harness.
-    let child = unsafe { libc::fork() };
-    if child == 0 {
-        run_child(conditions, work, Sender { pipe: writer });
-    }
-    drop(writer);
+    let child = fork(conditions.clock_offset_seconds, || {
+        faults::install(conditions);
+        work(&mut Sender { pipe: writer });
+    });
 
     let mut messages = Vec::new();
     for line in BufReader::new(reader).lines() {
         messages.push(serde_json::from_str(&line.unwrap()).unwrap());
     }
 
-    let waited = waitpid(Pid::from_raw(child), WaitOptions::empty()).unwrap();
+    let waited = waitpid(Some(child), WaitOptions::empty()).unwrap();
     let (_pid, status) = waited.unwrap();
     assert!(
         matches!(status.exit_status(), Some(0 | EXIT_KILLED)),
@@ -60,7 +62,44 @@ pub fn run<T: DeserializeOwned>(conditions: Conditions, work: impl FnOnce(&mut S
     messages
 }
 
-fn run_child(conditions: Conditions, work: impl FnOnce(&mut Sender), mut sender: Sender) -> ! {
+/// A process that runs until this is dropped.
+pub struct Child(Pid);
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        kill_process(self.0, Signal::KILL).unwrap();
+        waitpid(Some(self.0), WaitOptions::empty()).unwrap();
+    }
+}
+
+/// Runs `work` in a forked process, which has no descriptor of ours but `socket` and the standard ones.
+pub fn spawn(
+    socket: UnixStream,
+    clock_offset_seconds: i64,
+    work: impl FnOnce(UnixStream),
+) -> Child {
+    Child(fork(clock_offset_seconds, || {
+        let kept = socket.as_raw_fd().cast_unsigned();
+        // SAFETY: the descriptors belong to frames and threads of the harness, which never run here.
+        unsafe {
+            libc::syscall(libc::SYS_close_range, 3, kept - 1, 0);
+            libc::syscall(libc::SYS_close_range, kept + 1, u32::MAX, 0);
+        }
+        work(socket);
+    }))
+}
+
+fn fork(clock_offset_seconds: i64, work: impl FnOnce()) -> Pid {
+    // SAFETY: the child uses no lock that another thread can hold, since only children open
+    // catalogs, and the C library keeps its allocator usable across a fork. The child never returns
+    // into the test harness.
+    match Pid::from_raw(unsafe { libc::fork() }) {
+        Some(child) => child,
+        None => run_child(clock_offset_seconds, work),
+    }
+}
+
+fn run_child(clock_offset_seconds: i64, work: impl FnOnce()) -> ! {
     // SAFETY: the call touches no memory.
     unsafe { libc::alarm(TIMEOUT_SECONDS) };
     // The harness would capture a panic's message in this process's memory, where it would be lost.
@@ -68,10 +107,10 @@ fn run_child(conditions: Conditions, work: impl FnOnce(&mut Sender), mut sender:
         // If this fails, the exit status still reports the panic.
         let _ = writeln!(io::stderr(), "{panic}");
     }));
-    faults::install(conditions);
+    CLOCK_OFFSET_SECONDS.store(clock_offset_seconds, Ordering::SeqCst);
     snapshotter::in_process::enable();
 
-    match panic::catch_unwind(AssertUnwindSafe(|| work(&mut sender))) {
+    match panic::catch_unwind(AssertUnwindSafe(work)) {
         Ok(()) => exit(0),
         Err(_) => exit(EXIT_PANICKED),
     }
@@ -132,7 +171,7 @@ unsafe extern "C" fn clock_gettime(clock: libc::clockid_t, time: *mut libc::time
     // SAFETY: the caller's pointer is passed on unchanged.
     let result = unsafe { libc::syscall(libc::SYS_clock_gettime, clock, time) };
     if result == 0 && clock == libc::CLOCK_REALTIME {
-        let offset = faults::clock_offset_seconds();
+        let offset = CLOCK_OFFSET_SECONDS.load(Ordering::SeqCst);
         // SAFETY: the kernel has just written a time there.
         unsafe { (*time).tv_sec += offset };
     }

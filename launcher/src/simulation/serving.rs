@@ -42,14 +42,7 @@ pub struct Serving {
 impl Serving {
     pub fn run(&self, host: &Host, mut observer: Observer, sender: &mut Sender) -> Result<()> {
         let reference = Reference::Name(self.disk.parse()?);
-        let serve_options = ServeOptions {
-            options: Options::default(),
-            worker_command: Vec::new(),
-            prefetch: None,
-            policy: Policy::default(),
-            is_caught_up: false,
-            take_over: false,
-        };
+        let serve_options = options();
         let disk = serve::resume(host, &reference, &serve_options)?;
         let (disk, policy) = serve::prepare(host, disk, &serve_options, true)?;
         let contents = observer.read(&host.catalog, &disk.record);
@@ -59,7 +52,9 @@ impl Serving {
             damage::copy_root(host.root().path(), copy);
         }
         if let Some(tag) = self.write {
-            write(host, &disk.record, tag, sender)?;
+            write(host, &disk.record, tag, || {
+                sender.send(&Report::Wrote { tag })
+            })?;
         }
         if self.fills {
             // A guest that never needs the missing blocks does not notice a failure.
@@ -79,7 +74,18 @@ impl Serving {
     }
 }
 
-fn write(host: &Host, disk: &Record, tag: u8, sender: &mut Sender) -> Result<()> {
+pub fn options() -> ServeOptions {
+    ServeOptions {
+        options: Options::default(),
+        worker_command: Vec::new(),
+        prefetch: None,
+        policy: Policy::default(),
+        is_caught_up: false,
+        take_over: false,
+    }
+}
+
+pub fn write(host: &Host, disk: &Record, tag: u8, acknowledge: impl FnOnce()) -> Result<()> {
     let Some(&top) = disk.layers.last() else {
         return Err(Code::Failed.error("it has no overlay"));
     };
@@ -92,7 +98,7 @@ fn write(host: &Host, disk: &Record, tag: u8, sender: &mut Sender) -> Result<()>
         overlay.set(Extent::new(block, 1), Content::Data)?;
     }
     // The write is acknowledged before the flush, since no kill may lose one that has completed.
-    sender.send(&Report::Wrote { tag });
+    acknowledge();
     overlay.flush()?;
     Ok(())
 }
