@@ -1,16 +1,18 @@
 //! A disk that is pushed every few seconds makes few requests, and its shortcuts lose nothing.
 
 use std::fs;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
 use rustix::process::Signal;
-use snapblk_tests::client::Client;
+use snapblk_tests::client::{Client, OK};
 use snapblk_tests::host::{Host, Server, files_in, number, text};
 use snapblk_tests::minio::Minio;
-use snapblk_tests::process::{descendants, signal, wait_until};
+use snapblk_tests::process::{descendants, signal, tool, wait_until};
 use snapblk_tests::{BLOCK, MIB, assert_same, noise};
+use virtio_bindings::virtio_blk::VIRTIO_BLK_T_DISCARD;
 
 use crate::events::{await_event, codes};
 use crate::s3::behind;
@@ -143,6 +145,76 @@ fn a_guest_that_rewrites_most_of_its_cap_is_not_stopped_by_hidden_data() {
         sandbox.tick(round % 5 * MIB, MIB);
     }
     sandbox.assert_is_in_store("box");
+}
+
+#[test]
+fn a_guest_at_its_cap_goes_on_once_it_has_discarded_enough() {
+    let host = Host::default();
+    let mut sandbox = Sandbox::start(&host, "");
+    host.ok("limit box --max-bytes 8M");
+    for place in 0..8 {
+        sandbox.tick(place * MIB, MIB);
+    }
+    assert_eq!(sandbox.client.clear(VIRTIO_BLK_T_DISCARD, 0, 4 * MIB), OK);
+    sandbox.write(8 * MIB, MIB);
+}
+
+#[test]
+#[cfg_attr(not(has_minio), ignore = "MinIO is not installed")]
+fn a_merge_that_outlasts_many_pushes_is_not_wasted() {
+    let minio = Minio::start();
+    let is_slow = Arc::new(AtomicBool::new(true));
+    let uploads = Arc::new(AtomicUsize::new(0));
+    let shared = (Arc::clone(&is_slow), Arc::clone(&uploads));
+    let host = behind(&minio, move |request, forward| {
+        if request.is("POST", "?uploads") {
+            shared.1.fetch_add(1, SeqCst);
+            while shared.0.load(SeqCst) {
+                thread::sleep(Duration::from_millis(10));
+            }
+        }
+        Some(forward(request))
+    });
+    let mut sandbox = Sandbox::start(&host, "");
+    for place in 0..32 {
+        sandbox.tick(place * MIB, 600 << 10);
+    }
+    wait_until("the merged layer's upload", || uploads.load(SeqCst) > 0);
+    let run = host.layers("box")[..30].to_vec();
+    for place in 0..40 {
+        sandbox.tick(place * BLOCK, BLOCK);
+    }
+    wait_until("a merge above the run", || host.layers("box").len() < 60);
+    assert_eq!(host.layers("box")[..30], run);
+
+    is_slow.store(false, SeqCst);
+    wait_until("the long merge", || host.layers("box")[0] != run[0]);
+    sandbox.tick(0, BLOCK);
+    sandbox.assert_is_in_store("box");
+}
+
+#[test]
+fn a_streak_ends_with_its_vm_and_the_age_of_a_write_outlasts_its_server() {
+    let host = Host::default();
+    let mut sandbox = Sandbox::start(&host, "");
+    sandbox.tick(0, BLOCK);
+    assert_eq!(host.ok("stats")["host"]["holds"], 1);
+    drop(sandbox.client);
+    wait_until("its hold to go", || host.ok("stats")["host"]["holds"] == 0);
+    sandbox.server.stop();
+
+    let server = host.serve("box --persist-every 1h");
+    let mut client = server.connect();
+    client.write(0, &[1; BLOCK]);
+    let age = || {
+        let metrics = tool(&mut host.command("stats --prometheus"));
+        let sample = r#"snapblk_disk_unpushed_age_seconds{disk="box"} "#;
+        let value = metrics.lines().find_map(|line| line.strip_prefix(sample));
+        value.unwrap().parse::<f64>().unwrap()
+    };
+    wait_until("the write to be noted", || age() > 0.0);
+    drop(server);
+    assert!(age() > 0.0);
 }
 
 #[test]

@@ -15,6 +15,7 @@ use snapblk_tests::guest::{self, Tree};
 use snapblk_tests::host::{Host, Server, files_in, list, text};
 use snapblk_tests::minio::Minio;
 use snapblk_tests::process::{signal, tool, wait_for, wait_until};
+use snapblk_tests::proxy::Message;
 
 use crate::events::{await_event, codes};
 use crate::exit::*;
@@ -144,6 +145,22 @@ fn a_taker_that_has_pushed_nothing_and_gone_still_fences_the_old_holder() {
 }
 
 #[test]
+fn a_sandbox_that_fails_back_never_goes_on_from_the_dead_hosts_fork() {
+    let [first, second] = pair(LONG);
+    drop(serve_and_write(&first, "", 1, 2));
+    let (server, mut client) = serve_and_write(&second, "--take-over", 1, 3);
+    first.fails("serve box --take-over", DIVERGED, "saved as");
+    client.write(0, &[4; BLOCK]);
+    drop(client);
+    server.stop();
+
+    assert_saved(&second, &first.fails("serve box", DIVERGED, "saved as"), 2);
+    second.write_block("box", 0, 5);
+    first.ok("revert box box@latest");
+    serve_and_write(&first, "", 5, 6);
+}
+
+#[test]
 fn a_host_whose_server_died_needs_no_wait_to_go_on_or_to_push() {
     let [first, second] = pair(LONG);
     drop(serve_and_write(&first, "", 1, 2));
@@ -230,6 +247,49 @@ fn a_lease_outlasts_its_heartbeat_and_its_worker() {
     wait_until("the heartbeat to end", || heartbeat(&first).is_none());
     assert_eq!(first_byte(&second, "box"), 3);
     assert_eq!(files_in(first.root.join("store/leases/names")).len(), 1);
+}
+
+#[test]
+fn a_heartbeat_that_is_frozen_is_replaced() {
+    let [first, _] = pair(SHORT);
+    let (_server, mut client) = serve_and_write(&first, "", 1, 2);
+    let frozen = wait_for("a heartbeat", || heartbeat(&first));
+    signal(frozen, Signal::STOP);
+    await_event(&first, "box", "lease_expired");
+    let written = client.try_write(0, &[3; BLOCK]);
+    signal(frozen, Signal::KILL);
+    assert_eq!(written, OK);
+}
+
+#[test]
+#[cfg_attr(not(has_minio), ignore = "MinIO is not installed")]
+fn a_taker_survives_the_lost_replies_of_its_notice_and_its_own_fence() {
+    let minio = Minio::start();
+    let [refuses_notice, loses_fence] = [(); 2].map(|()| Arc::new(AtomicBool::new(false)));
+    let switches = (Arc::clone(&refuses_notice), Arc::clone(&loses_fence));
+    let second = behind(&minio, move |request, forward| {
+        if request.is("PUT", "/taken-") && switches.0.swap(false, SeqCst) {
+            return Some(Message::error(403, "AccessDenied"));
+        }
+        let answer = forward(request);
+        let is_fence = request.is("PUT", "/team/names/");
+        (!(is_fence && switches.1.swap(false, SeqCst))).then_some(answer)
+    });
+    let [first, second] = share([minio.host(), second], SHORT);
+    let (old, client) = serve_and_write(&first, "", 1, 2);
+    refuses_notice.store(true, SeqCst);
+    second.fails("serve box --take-over", UNAVAILABLE, "taken-");
+    let taker = serve_and_write(&second, "--take-over", 1, 3);
+    await_event(&first, "box", "lease_lost");
+    drop((old, client, taker));
+
+    // A root that has moved cannot tell that the lease is its own, just like one that has rebooted.
+    wait_until("the heartbeat to end", || heartbeat(&second).is_none());
+    let rebooted = second.copy();
+    loses_fence.store(true, SeqCst);
+    rebooted.ok("push --owed");
+    assert!(!loses_fence.load(SeqCst));
+    assert_eq!(first_byte(&first, "box"), 3);
 }
 
 #[test]
@@ -334,6 +394,29 @@ fn a_dead_servers_push_does_not_take_a_name_without_a_lease_from_a_host_that_has
 }
 
 #[test]
+fn a_look_at_a_dead_servers_disk_takes_no_name_and_an_old_marker_costs_none() {
+    let first = Host::with_outside_store();
+    fs::create_dir(first.path("store")).unwrap();
+    first.ok("create box --size 1M --persist");
+    first.write_block("box", 0, 1);
+    let second = first.neighbour();
+    second.ok("create box --persist");
+
+    // The first host resumes last, but cannot say so.
+    fs::rename(first.path("store"), first.path("away")).unwrap();
+    drop(serve_and_write(&first, "", 1, 2));
+    fs::rename(first.path("away"), first.path("store")).unwrap();
+    first.ok("push --owed");
+
+    drop(serve_and_write(&first, "", 2, 3));
+    let _live = serve_and_write(&second, "", 2, 4);
+    let mut reader = first.serve("box --read-only");
+    signal(reader.keeper, Signal::TERM);
+    assert_eq!(reader.process.wait().code(), Some(DIVERGED.0));
+    assert_eq!(first_byte(&second, "box"), 2);
+}
+
+#[test]
 #[cfg_attr(
     not(has_release),
     ignore = "this checkout's history lacks the first release"
@@ -361,7 +444,7 @@ fn the_first_release_cannot_push_under_a_leased_name_and_leaves_markers_alone() 
     }
     new.write_block("box", 0, 3);
     assert_ne!(old.attempt("push box").0, 0);
-    old.attempt("gc --remote --grace 0s");
+    old.fails("gc --remote --grace 0s", UNSUPPORTED, "leases");
     assert_eq!(first_byte(&new.neighbour(), "box"), 3);
 }
 

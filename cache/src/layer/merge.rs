@@ -48,8 +48,14 @@ pub fn lowest_to_merge(depth: usize, shared: SharedLayers) -> Option<usize> {
 ///
 /// Each byte that this copies must free another, unless the hidden data is about to bring the disk to its cap.
 pub fn is_compaction_due(shown_bytes: u64, hidden_bytes: u64, max_bytes: Option<u64>) -> bool {
-    let crowds = |cap: u64| shown_bytes + hidden_bytes >= cap / 4 * 3 && hidden_bytes > cap / 8;
-    hidden_bytes > shown_bytes || max_bytes.is_some_and(crowds)
+    let frees_enough_of_cap = max_bytes.is_some_and(|cap| hidden_bytes > cap / 8);
+    hidden_bytes > shown_bytes
+        || (frees_enough_of_cap && is_near_cap(shown_bytes + hidden_bytes, max_bytes))
+}
+
+/// Whether a disk whose own layers have this much data has used most of its cap.
+pub fn is_near_cap(total_bytes: u64, max_bytes: Option<u64>) -> bool {
+    max_bytes.is_some_and(|cap| total_bytes >= cap / 4 * 3)
 }
 
 /// Chooses at least two neighbours among layers of these sizes.

@@ -92,7 +92,8 @@ pub struct Holder {
     pub root: String,
     /// Tells that root from every other, even from a copy of it, and from itself before a reboot.
     pub place: String,
-    /// The persistent disk that it serves or pushes.
+    /// The persistent disk that it serves or pushes. There is none for the push of anything else, and for a taker that
+    /// has yet to fence the name.
     pub disk: Option<RecordId>,
     /// The length of this lease.
     #[serde(rename = "length_ms")]

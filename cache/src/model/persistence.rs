@@ -41,6 +41,9 @@ pub struct Persistence {
     /// Whether it has been served since it was last at rest, by a release that leaves the marker of a resume.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub was_served: bool,
+    /// Whether its last resume could not leave a marker. One in the store may then be older than that resume.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lacks_marker: bool,
     /// When it is pushed, and what is kept.
     #[serde(flatten)]
     pub policy: Policy,
@@ -74,6 +77,8 @@ pub struct BaseGeneration {
 #[derive(Clone, Debug)]
 #[expect(missing_docs, reason = "the module's comment defines the fields")]
 pub enum Event {
+    /// It has tried to leave the marker of a resume.
+    Announced { is_marked: bool },
     /// It is about to be served for writing.
     Served,
     /// It is about to be changed in any other way, or read by a server.
@@ -126,6 +131,7 @@ impl Persistence {
             stored_limits: Limits::default(),
             lease: None,
             was_served: false,
+            lacks_marker: false,
             policy,
         }
     }
@@ -134,6 +140,7 @@ impl Persistence {
     #[must_use]
     pub fn after(mut self, event: Event) -> Self {
         match event {
+            Event::Announced { is_marked } => self.lacks_marker = !is_marked,
             Event::Served => {
                 self.state = PushState::Owed;
                 self.was_served = true;
@@ -181,6 +188,11 @@ impl Persistence {
     /// overlay is empty.
     pub fn is_base(&self, fingerprint: &str) -> bool {
         self.fingerprint.as_deref() == Some(fingerprint)
+    }
+
+    /// Whether another disk's marker in the store means that the name was resumed after this disk's server had ended.
+    pub fn trusts_marker(&self) -> bool {
+        self.was_served && !self.lacks_marker
     }
 
     /// The state that users see. A disk that has diverged shows that, even while it also owes a push.

@@ -201,7 +201,9 @@ const DISK_METRICS: &[Metric<DiskStats, Option<f64>>] = &[
     },
 ];
 
-pub fn text(stats: Stats) -> String {
+pub fn text(mut stats: Stats) -> String {
+    // An alert on a disk's unpushed writes must not end because its server has died.
+    stats.disks.append(&mut stats.owing);
     let mut registry = Registry::with_prefix("snapblk");
     registry.register_collector(Box::new(Sample { stats }));
 

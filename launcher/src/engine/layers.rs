@@ -2,9 +2,9 @@
 
 use snapblk_cache::Result;
 use snapblk_cache::catalog::{Edit, Record};
-use snapblk_cache::layer::Layer;
+use snapblk_cache::layer::{self, Layer};
 use snapblk_cache::model::id::LayerId;
-use snapblk_cache::space::sweep;
+use snapblk_cache::space::{safety, sweep};
 
 use super::host::Host;
 
@@ -58,6 +58,14 @@ pub fn lock(host: &Host, record: &Record) -> Result<Vec<Layer>> {
         layers.push(layer);
     }
     Ok(layers)
+}
+
+/// Gives a layer that takes the place of others the time of their oldest write that no store has.
+pub fn inherit_first_write(host: &Host, heir: LayerId, replaced: &[LayerId]) -> Result<()> {
+    if let Some(time) = safety::oldest_unpushed_write(&host.catalog, replaced)? {
+        layer::note_first_write(host.root(), heir, time);
+    }
+    Ok(())
 }
 
 /// Deletes those of the candidates that nothing needs.

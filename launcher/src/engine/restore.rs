@@ -105,6 +105,7 @@ impl Base {
         let arrive = jobs::Arrive {
             name: name.clone(),
             disk,
+            known_generation: 0,
         };
         let (newest, locks) = snapshotter::run_locking(host, jobs::RestoreNewest { arrive })
             .context(|| format!("cannot get \"{name}@latest\" from the store"))?;

@@ -36,6 +36,7 @@ fn try_trim(host: &Host, disk: &mut Record) -> Result<Trimmed> {
     let end = disk.fixed_layers().len();
     let positions = end - made.replaced_layers..end;
     let replaced = disk.layers[positions.clone()].to_vec();
+    layers::inherit_first_write(host, new_layer, &replaced)?;
     disk.replace_layers(|layers| {
         layers.splice(positions, [new_layer]);
     });

@@ -176,6 +176,10 @@ impl<R: Reply> Executor<'_, R> {
                 let catalog = Catalog::open(&self.root)?;
                 hold::tend(&catalog, &self.stores)
             }
+            BackgroundJob::MakeRoom => {
+                eviction::make_room(&Catalog::open(&self.root)?, &self.stores, 0)?;
+                Ok(())
+            }
         }
     }
 }

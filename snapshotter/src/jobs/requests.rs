@@ -582,6 +582,8 @@ pub enum BackgroundJob {
     ShareHints(RecordId),
     /// Releases the holds that this host no longer needs, and writes again any other that its store has lost.
     ReleaseHolds,
+    /// Evicts until the cache is within its budget.
+    MakeRoom,
 }
 
 /// A kind of job. No short job waits for a long one.
@@ -600,7 +602,9 @@ impl Lane {
     /// The lane in which a job waits.
     pub fn of(job: &BackgroundJob) -> Self {
         match job {
-            BackgroundJob::ShareHints(_) | BackgroundJob::ReleaseHolds => Self::Short,
+            BackgroundJob::ShareHints(_)
+            | BackgroundJob::ReleaseHolds
+            | BackgroundJob::MakeRoom => Self::Short,
             BackgroundJob::Hash(_) | BackgroundJob::CopyMemory(_) => Self::Long,
         }
     }

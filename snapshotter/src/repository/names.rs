@@ -231,14 +231,24 @@ pub fn fence(store: &dyn Store, generation: &GenerationRef) -> Result<bool> {
 
 /// Finds a name's newest generation, and the last number that it has used.
 pub fn newest(store: &dyn Store, name: &Name) -> Result<Newest> {
-    // Most names have one generation, and asking for that one while we list saves a round trip.
-    let (slots, prefetched) = parallel::join(
+    // Most names have one generation.
+    newest_guessing(store, name, 1)
+}
+
+/// Like [`newest`]. It asks for the generation `guess` while it lists, which saves a round trip if that is the newest.
+pub fn newest_guessing(store: &dyn Store, name: &Name, guess: u64) -> Result<Newest> {
+    let guess = guess.clamp(1, MAX_GENERATION);
+    // If a request fails and its answer is needed, the loop makes it again and reports the error.
+    let prefetch = || get(store, name, guess).unwrap_or(None);
+    let is_guess_last = || {
+        let may_fill_list = guess >= FIRST_LIST_LIMIT as u64;
+        may_fill_list && is_slot_empty(store, name, guess + 1).unwrap_or(false)
+    };
+    let (slots, (mut guessed_manifest, is_guess_last)) = parallel::join(
         || list_slots(store, name, FIRST_LIST_LIMIT),
-        || get(store, name, 1),
+        || parallel::join(prefetch, is_guess_last),
     );
     let mut slots = slots?;
-    // If the guess has failed and generation 1 is needed, the loop reads it again and reports the error.
-    let mut first_manifest = prefetched.unwrap_or(None);
     let mut has_listed_all = slots.len() != FIRST_LIST_LIMIT;
 
     loop {
@@ -248,11 +258,14 @@ pub fn newest(store: &dyn Store, name: &Name) -> Result<Newest> {
 
         // Where lists are not sorted, the first few slots need not be the newest.
         let check_is_last = || -> Result<bool> {
-            Ok(has_listed_all || is_slot_empty(store, name, last_generation + 1)?)
+            let is_known = has_listed_all || (is_guess_last && last_generation == guess);
+            Ok(is_known || is_slot_empty(store, name, last_generation + 1)?)
         };
         let read_manifest = || match newest_live {
             None => Ok(None),
-            Some(1) if first_manifest.is_some() => Ok(first_manifest.take()),
+            Some(number) if number == guess && guessed_manifest.is_some() => {
+                Ok(guessed_manifest.take())
+            }
             Some(number) => get(store, name, number),
         };
         let (is_last, manifest) = parallel::join(check_is_last, read_manifest);

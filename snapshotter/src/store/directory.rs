@@ -73,24 +73,35 @@ impl Directory {
         is_wanted: fn(&str) -> bool,
         visit: &mut dyn FnMut(Listed) -> Result<()>,
     ) -> Result<()> {
+        for entry in self.entries(prefix) {
+            if let Some(file) = self.file_at(entry, prefix, is_wanted)? {
+                visit(file)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn entries(&self, prefix: &str) -> impl Iterator<Item = walkdir::Result<DirEntry>> {
         let (folder, _) = split_key(prefix);
-        let has_prefix = |entry: &DirEntry| {
+        let has_prefix = move |entry: &DirEntry| {
             entry.depth() == 0
                 || self
                     .key_of(entry)
                     .is_some_and(|key| key.starts_with(prefix))
         };
         let entries = WalkDir::new(self.top().join(folder)).max_open(MAX_OPEN_FOLDERS);
-        for entry in entries.into_iter().filter_entry(has_prefix) {
-            // The folder may never have been made, and a file may be deleted during the walk.
-            let file = if_present(self.describe(entry, is_wanted)).map_err(unavailable)?;
-            if let Some(file) = file.flatten()
-                && file.key.starts_with(prefix)
-            {
-                visit(file)?;
-            }
-        }
-        Ok(())
+        entries.into_iter().filter_entry(has_prefix)
+    }
+
+    fn file_at(
+        &self,
+        entry: walkdir::Result<DirEntry>,
+        prefix: &str,
+        is_wanted: fn(&str) -> bool,
+    ) -> Result<Option<Listed>> {
+        // The folder may never have been made, and a file may be deleted during the walk.
+        let file = if_present(self.describe(entry, is_wanted)).map_err(unavailable)?;
+        Ok(file.flatten().filter(|file| file.key.starts_with(prefix)))
     }
 
     fn key_of<'e>(&self, entry: &'e DirEntry) -> Option<&'e str> {
@@ -142,6 +153,11 @@ impl Directory {
         }
         Ok(())
     }
+}
+
+/// Hidden files, such as unfinished uploads, are not objects.
+fn is_object(key: &str) -> bool {
+    !key.contains("/.")
 }
 
 impl Store for Directory {
@@ -235,13 +251,20 @@ impl Store for Directory {
     }
 
     fn list(&self, prefix: &str, limit: usize) -> Result<Vec<Listed>> {
+        // A name can have a great many tombstones, so only the files that are returned are described.
+        let mut entries = Vec::new();
+        for entry in self.entries(prefix) {
+            entries.extend(if_present(entry.map_err(io::Error::from)).map_err(unavailable)?);
+        }
+        entries.sort_unstable_by(|a, b| a.path().as_os_str().cmp(b.path().as_os_str()));
+
         let mut listed = Vec::new();
-        self.scan(prefix, &mut |object| {
-            listed.push(object);
-            Ok(())
-        })?;
-        listed.sort_unstable_by(|a, b| a.key.cmp(&b.key));
-        listed.truncate(limit);
+        for entry in entries {
+            if listed.len() == limit {
+                break;
+            }
+            listed.extend(self.file_at(Ok(entry), prefix, is_object)?);
+        }
         Ok(listed)
     }
 
@@ -250,8 +273,7 @@ impl Store for Directory {
     }
 
     fn scan(&self, prefix: &str, visit: &mut dyn FnMut(Listed) -> Result<()>) -> Result<()> {
-        // Hidden files, such as unfinished uploads, are not objects.
-        self.walk(prefix, |key| !key.contains("/."), visit)
+        self.walk(prefix, is_object, visit)
     }
 
     fn unfinished(&self) -> Result<Vec<Unfinished>> {

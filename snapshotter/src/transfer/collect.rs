@@ -49,7 +49,13 @@ pub fn collect(
     }
 
     let prune_after = request.prune_tombstones.then_some(request.grace);
-    let (mut scan, old_tombstones) = Scan::new(store, &request.drop_holds, prune_after, progress)?;
+    // A dropped hold that is back belongs to a host that still pushes.
+    let ignored_holds: &[HoldId] = if request.dry_run {
+        &request.drop_holds
+    } else {
+        &[]
+    };
+    let (mut scan, old_tombstones) = Scan::new(store, ignored_holds, prune_after, progress)?;
     let requests = Requests::new(store, progress);
     let has_removed_all = remove_expired(work, &requests, &scan, request.dry_run, visit_expired)?;
     if !has_removed_all {

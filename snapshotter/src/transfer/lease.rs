@@ -118,15 +118,16 @@ pub fn take(work: &Work<'_>, request: &TakeLease) -> Result<bool> {
         disk: None,
         ..holder.clone()
     };
-    if !follow(seen.epoch, &without_disk)? {
-        return Ok(false);
-    }
+    // The notice comes first, since the next epoch no longer says whom to tell. One that is early only makes the old
+    // holder check its lease at each beat.
     if request.is_forced
         && let Some(member) = seen.holder.as_ref().and_then(|old| old.member)
     {
         heartbeats::leave_notice(store, member)?;
     }
-    Ok(fence(work, store, request)? && follow(seen.epoch + 1, holder)?)
+    Ok(follow(seen.epoch, &without_disk)?
+        && fence(work, store, request)?
+        && follow(seen.epoch + 1, holder)?)
 }
 
 impl TakeLease {
@@ -144,8 +145,14 @@ impl TakeLease {
 /// longer ours.
 fn fence(work: &Work<'_>, store: &dyn Store, request: &TakeLease) -> Result<bool> {
     let name = &request.name;
+    let mut before: Option<Newest> = None;
     loop {
         let newest = names::newest(store, name)?;
+        // After a lost reply our own fence looks like someone else's, and must not count against our disk.
+        let before = match &mut before {
+            Some(before) if before.manifest == newest.manifest => before,
+            outdated => outdated.insert(newest.clone()),
+        };
         if request.seen.holder.is_none() && newest.last_generation == 0 {
             // A name's first push always asks for the lease.
             return Ok(true);
@@ -160,7 +167,7 @@ fn fence(work: &Work<'_>, store: &dyn Store, request: &TakeLease) -> Result<bool
         if names::fence(store, &GenerationRef::new(name, number))?
             && names::newest(store, name)?.last_generation == number
         {
-            exempt_own_disk(work, store, request, &newest, number)?;
+            exempt_own_disk(work, store, request, before, number)?;
             return Ok(true);
         }
     }
@@ -192,6 +199,8 @@ pub fn release(work: &Work<'_>, request: &ReleaseLease) -> Result<()> {
     if let Some(holder) = seen.holder
         && (holder.id == ours.id || holder.has_same_disk(ours))
     {
+        // Once our command has gone, a new server of the same disk may have written the epoch that we have seen.
+        work.progress.check_not_interrupted()?;
         // If another host has come first, the lease is no longer ours to release.
         leases::follow(store, name, seen.epoch, None)?;
     }

@@ -8,7 +8,7 @@ use snapblk_cache::model::name::Reference;
 use snapblk_cache::space::residency::Residency;
 use snapblk_cache::{Code, Error, Result};
 
-use super::arrival::{self, Arrive};
+use super::arrival::{self, Arrive, Arrived};
 use super::hold::{self, PendingHold};
 use super::work::Work;
 use super::{collision, hints, identity, lazy, origins, verify};
@@ -64,11 +64,11 @@ pub fn restore(work: &mut Work<'_>, reference: &Reference) -> Result<Restored> {
 pub fn restore_newest(work: &mut Work<'_>, arrive: &Arrive) -> Result<NewestGeneration> {
     let store = &*work.store()?;
     for _ in 0..MAX_ATTEMPTS {
-        let (lease, newest) = arrival::mark_and_look(work, store, arrive)?;
+        let Arrived { lease, status, .. } = arrival::mark_and_look(work, store, arrive)?;
         let Newest {
             manifest,
             last_generation,
-        } = newest?;
+        } = status?;
         let mut restored = None;
         if let Some(manifest) = manifest {
             let found = Found {

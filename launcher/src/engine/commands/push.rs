@@ -35,7 +35,9 @@ fn try_push(
 ) -> Result<PushResult> {
     let entry = lookup::get_local(host, reference)?;
     if entry.record.kind == Kind::Disk {
-        lease::reclaim(host, std::slice::from_ref(&entry));
+        if requested.as_ref().is_none_or(|name| *name == entry.name) {
+            lease::reclaim(host, std::slice::from_ref(&entry));
+        }
         let result = persist::push(host, &entry, requested, options);
         persist::release_lease(host, &entry);
         return result;

@@ -24,6 +24,8 @@ pub struct Stats {
     pub host: Option<HostStats>,
     /// The disk that was asked for, or else all that are served.
     pub disks: Vec<DiskStats>,
+    /// The disks that owe a push, and whose server has ended or does not answer.
+    pub owing: Vec<DiskStats>,
 }
 
 #[derive(Debug)]
@@ -129,6 +131,7 @@ fn sample_one_disk(host: &Host, disk: &Reference, previous: Option<&Stats>) -> R
         time: timestamp(SystemTime::now()),
         host: None,
         disks,
+        owing: Vec::new(),
     })
 }
 
@@ -137,21 +140,24 @@ fn sample_host(host: &Host, previous: Option<&Stats>) -> Result<Stats> {
     all_disks.retain(|entry| entry.record.kind == Kind::Disk);
 
     let mut served = Vec::new();
-    let mut stopped = HashSet::new();
+    let mut owing = Vec::new();
     for disk in &all_disks {
         let answer = ask_server(host, disk)?;
         if answer.is_some() {
             served.push(disk_stats(host, disk, answer, previous)?);
-        } else {
-            stopped.insert(disk.record.id);
+        } else if let Some(persistence) = host.catalog.persistence(disk.record.id)?
+            && persistence.state == PushState::Owed
+        {
+            owing.push(disk_stats(host, disk, None, None)?);
         }
     }
 
-    let host_stats = host_stats(host, &all_disks, &stopped)?;
+    let host_stats = host_stats(host, &all_disks, owing.len() as u64)?;
     Ok(Stats {
         time: timestamp(SystemTime::now()),
         host: Some(host_stats),
         disks: served,
+        owing,
     })
 }
 
@@ -211,22 +217,15 @@ fn earlier_counters<'a>(sample: &'a Stats, id: RecordId, server: &Status) -> Opt
     disk.counters.as_ref()
 }
 
-fn host_stats(host: &Host, all_disks: &[Entry], stopped: &HashSet<RecordId>) -> Result<HostStats> {
+fn host_stats(host: &Host, all_disks: &[Entry], owed_disks: u64) -> Result<HostStats> {
     let root = host.root();
     let cached = evict::cached(root)?;
     let totals = Totals::read(root);
 
-    let mut owed_disks = 0;
     let mut diverged_disks = 0;
     for disk in all_disks {
-        let id = disk.record.id;
-        let Some(persistence) = host.catalog.persistence(id)? else {
-            continue;
-        };
-        if persistence.state == PushState::Owed && stopped.contains(&id) {
-            owed_disks += 1;
-        }
-        if persistence.shown_state() == PushState::Diverged {
+        let persistence = host.catalog.persistence(disk.record.id)?;
+        if persistence.is_some_and(|known| known.shown_state() == PushState::Diverged) {
             diverged_disks += 1;
         }
     }

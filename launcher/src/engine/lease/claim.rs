@@ -25,7 +25,7 @@ pub type Clock = fn() -> Uptime;
 
 /// Waits until no other process here has or wants a lease for the disk. Fails if one serves it.
 ///
-/// Whoever has this lock knows that any lease of the very same disk is that of a process which has ended.
+/// Whoever has this lock knows that no other process renews a lease of the very same disk.
 pub fn lock(host: &Host, disk: RecordId) -> Result<Lock> {
     loop {
         if let Some(lock) = Lock::try_take(&host.root().run_file(disk, RunFile::LeaseLock))? {

@@ -8,6 +8,15 @@ use snapblk_snapshotter::jobs::{LookAtLease, ReleaseLease, TakeLease};
 use crate::engine::host::Host;
 use crate::engine::snapshotter;
 
+/// What a holder knows of its lease.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    /// Its deadline says whether it may write.
+    NotLost,
+    /// Another host has taken the lease, which is final.
+    Lost,
+}
+
 /// Dropping this does not release the lease, which then runs out.
 pub struct Lease {
     name: Name,
@@ -50,22 +59,22 @@ impl Lease {
         self.tenure.deadline()
     }
 
-    /// Moves the deadline after a beat. Returns false if another host has taken the lease, which is final.
-    pub fn renew(&mut self, host: &Host, renewal: Renewal) -> Result<bool> {
+    /// Moves the deadline after a beat, if it can.
+    pub fn renew(&mut self, host: &Host, renewal: Renewal) -> Result<Standing> {
         if self.tenure.renew(renewal) {
-            return Ok(true);
+            return Ok(Standing::NotLost);
         }
         // The beats that piled up while the store was away would each cost a wait for it.
         let age = (self.clock)().saturating_sub(renewal.ended);
         if age > self.holder.length.whole() {
-            return Ok(true);
+            return Ok(Standing::NotLost);
         }
 
         // An earlier try may have written its epoch without our hearing of it, so the store must say which is ours.
         let name = self.name.clone();
         let seen = snapshotter::run(host, LookAtLease { name })?.sighting;
         if seen.holder.as_ref().map(|holder| holder.id) != Some(self.holder.id) {
-            return Ok(false);
+            return Ok(Standing::Lost);
         }
         let request = TakeLease {
             name: self.name.clone(),
@@ -80,7 +89,7 @@ impl Lease {
         if let Some(regained) = Self::take(host, request, self.clock)? {
             *self = regained;
         }
-        Ok(true)
+        Ok(Standing::NotLost)
     }
 
     pub fn release(self, host: &Host) -> Result<()> {

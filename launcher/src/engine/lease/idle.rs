@@ -67,21 +67,19 @@ pub fn release_if_idle(
 pub fn reclaim(host: &Host, disks: &[Entry]) {
     let mut claims = Vec::new();
     for disk in disks {
-        if let Ok(Some(claim)) = begin_reclaim(host, disk) {
-            claims.push(claim);
+        if let Ok(Some((host, claim))) = begin_reclaim(host, disk) {
+            claims.push((host, disk, claim));
         }
     }
-    for (idle, mut claim) in claims {
-        let taken = claim
-            .wait(&idle.host)
-            .and_then(|()| claim.take(&idle.host, None));
-        if let Err(error) = taken {
+    for (host, disk, claim) in claims {
+        if let Err(error) = finish_reclaim(&host, disk, claim) {
             host.note(error);
         }
     }
 }
 
-fn begin_reclaim(host: &Host, disk: &Entry) -> Result<Option<(IdleDisk, Claim)>> {
+/// Returns the claim with a host that has the disk's store.
+fn begin_reclaim(host: &Host, disk: &Entry) -> Result<Option<(Host, Claim)>> {
     let Some(idle) = IdleDisk::lock(host, disk)? else {
         return Ok(None);
     };
@@ -90,7 +88,16 @@ fn begin_reclaim(host: &Host, disk: &Entry) -> Result<Option<(IdleDisk, Claim)>>
     let is_abandoned = claim
         .present_holder()
         .is_some_and(|holder| holder.disk.is_none() || holder.disk == id);
-    Ok((is_abandoned && !claim.is_inherited()).then_some((idle, claim)))
+    Ok((is_abandoned && !claim.is_inherited()).then_some((idle.host, claim)))
+}
+
+/// The disk is not locked during the wait, so that a server can start meanwhile.
+fn finish_reclaim(host: &Host, disk: &Entry, mut claim: Claim) -> Result<()> {
+    claim.wait(host)?;
+    if let Some(_idle) = IdleDisk::lock(host, disk)? {
+        claim.take(host, None)?;
+    }
+    Ok(())
 }
 
 /// Frees a name's lease once its holder has shown no life for its length. Returns false if the name has none.

@@ -2,9 +2,12 @@
 
 use std::net::Shutdown;
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::Sender;
-use std::thread;
+use std::time::Duration;
+use std::{fs, io, thread};
 
 use snapblk_cache::host::identity::uptime;
 use snapblk_cache::host::lock::Lock;
@@ -16,6 +19,9 @@ use snapblk_cache::{Code, Context, Result};
 
 use crate::engine::host::Host;
 use crate::engine::snapshotter;
+
+/// A heartbeat that is silent for this much longer than a roll call and a beat may take is frozen.
+const MAX_DELAY: Duration = Duration::from_secs(5);
 
 /// What the thread that renews a lease hears.
 pub enum News {
@@ -29,32 +35,77 @@ pub enum News {
 /// While this lasts, and this process runs, each beat lists it.
 pub struct Membership {
     connection: UnixStream,
+    socket: SocketFile,
+}
+
+/// The file by which servers find one heartbeat.
+#[derive(Clone)]
+struct SocketFile {
+    path: PathBuf,
+    inode: Option<u64>,
 }
 
 impl Membership {
     /// A thread of its own answers the heartbeat, so that no request to the store can delay an answer.
     pub fn join(host: &Host, length: Length, news: Sender<News>) -> Result<Self> {
-        let connection = connect_or_start(host).context(|| "cannot reach the heartbeat")?;
+        let path = host.root().heartbeat_socket(&host.store);
+        let connection = connect_or_start(host, &path).context(|| "cannot reach the heartbeat")?;
+        connection.set_read_timeout(Some(length.renewal_period() * 3 / 2 + MAX_DELAY))?;
+        let socket = SocketFile {
+            inode: inode_of(&path),
+            path,
+        };
+
         let channel = Channel(connection.try_clone()?);
+        let socket_of_thread = socket.clone();
         thread::Builder::new()
             .name("heartbeat".into())
             .spawn(move || {
+                if answer_calls(&channel, length, &news).is_err_and(|error| is_timeout(&error)) {
+                    socket_of_thread.remove();
+                }
                 // Whatever has ended the connection, the remedy is a new one.
-                let _ = answer_calls(&channel, length, &news);
                 let _ = news.send(News::Dropped);
             })?;
-        Ok(Self { connection })
+        Ok(Self { connection, socket })
     }
-}
 
-impl Drop for Membership {
-    fn drop(&mut self) {
+    /// Leaves a heartbeat that is of no use, and has the next server that joins start another.
+    pub fn retire_heartbeat(&self) {
+        self.socket.remove();
+        self.leave();
+    }
+
+    fn leave(&self) {
         // This fails only if the connection has ended already.
         let _ = self.connection.shutdown(Shutdown::Both);
     }
 }
 
-fn answer_calls(channel: &Channel, length: Length, news: &Sender<News>) -> Result<()> {
+impl Drop for Membership {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}
+
+impl SocketFile {
+    /// If this hits a newer heartbeat after all, the root only has two for a while.
+    fn remove(&self) {
+        if inode_of(&self.path) == self.inode {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+fn inode_of(path: &Path) -> Option<u64> {
+    Some(fs::metadata(path).ok()?.ino())
+}
+
+fn is_timeout(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::WouldBlock
+}
+
+fn answer_calls(channel: &Channel, length: Length, news: &Sender<News>) -> io::Result<()> {
     channel.send(&Join { length })?;
     let mut called = Uptime::ZERO;
     let mut has_warned = false;
@@ -83,20 +134,19 @@ fn answer_calls(channel: &Channel, length: Length, news: &Sender<News>) -> Resul
     Ok(())
 }
 
-fn connect_or_start(host: &Host) -> Result<UnixStream> {
-    let path = host.root().heartbeat_socket(&host.store);
-    if let Some(connection) = socket::connect(&path)? {
+fn connect_or_start(host: &Host, path: &Path) -> Result<UnixStream> {
+    if let Some(connection) = socket::connect(path)? {
         return Ok(connection);
     }
 
     // When a heartbeat dies, all of its servers come here at once.
     let _starting = Lock::wait(&path.with_extension("lock"))?;
-    if let Some(connection) = socket::connect(&path)? {
+    if let Some(connection) = socket::connect(path)? {
         return Ok(connection);
     }
-    let listener = Socket::bind(&path)?.into_listener()?;
+    let listener = Socket::bind(path)?.into_listener()?;
     // A heartbeat ends once it has no server, so it must find us waiting.
-    let connection = socket::connect(&path)?;
+    let connection = socket::connect(path)?;
     snapshotter::start_heartbeat(host, listener.as_fd())?;
     connection.ok_or_else(|| Code::Failed.error("its socket has been deleted"))
 }

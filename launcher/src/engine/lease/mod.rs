@@ -10,6 +10,6 @@ mod renewer;
 
 pub use self::claim::{Claim, Clock, lock};
 #[cfg(test)]
-pub use self::held::Lease;
+pub use self::held::{Lease, Standing};
 pub use self::idle::{outwait, reclaim, release_if_idle};
 pub use self::renewer::{Joined, Renewer};

@@ -12,7 +12,7 @@ use snapblk_cache::model::event::EventCode;
 use snapblk_cache::model::lease::{Length, Member};
 use snapblk_cache::{Code, Error, Result};
 
-use super::held::Lease;
+use super::held::{Lease, Standing};
 use super::membership::{Membership, News};
 use crate::engine::host::Host;
 
@@ -20,6 +20,8 @@ use crate::engine::host::Host;
 const REJOIN_DELAY: Duration = Duration::from_millis(50);
 /// A heartbeat that is just ending hangs up on whoever has joined it.
 const MAX_FIRST_JOINS: usize = 5;
+/// After this many the lease has run out in any case, and a new heartbeat may have better credentials.
+const MAX_FAILED_BEATS: usize = 4;
 
 /// A server that a beat has listed, and that may therefore take a lease.
 pub struct Joined {
@@ -33,17 +35,26 @@ pub struct Joined {
 impl Joined {
     /// Joins the root's heartbeat for the host's store, and waits for its next beat.
     pub fn new(host: &Host, length: Length) -> Result<Self> {
+        let mut has_failed = false;
         for _ in 0..MAX_FIRST_JOINS {
             let (sender, news) = mpsc::channel();
             let membership = Membership::join(host, length, sender.clone())?;
-            if let Ok(News::Beat(renewal)) = news.recv() {
-                return Ok(Self {
-                    member: renewal?.member,
-                    length,
-                    membership: Some(membership),
-                    sender,
-                    news,
-                });
+            match news.recv() {
+                Ok(News::Beat(Err(_))) if !has_failed => {
+                    // We have just reached the store ourselves.
+                    membership.retire_heartbeat();
+                    has_failed = true;
+                }
+                Ok(News::Beat(renewal)) => {
+                    return Ok(Self {
+                        member: renewal?.member,
+                        length,
+                        membership: Some(membership),
+                        sender,
+                        news,
+                    });
+                }
+                Ok(News::Dropped | News::Stop) | Err(_) => {}
             }
         }
         Err(Code::Failed.error("the heartbeat that renews leases keeps hanging up; try again"))
@@ -76,6 +87,7 @@ impl Renewer {
             deadline,
             has_expired: false,
             is_failing: false,
+            failed_beats: 0,
         };
         let thread = thread::Builder::new()
             .name("lease".into())
@@ -106,6 +118,8 @@ struct Renewing {
     has_expired: bool,
     /// Whether the last renewal has failed, so that a run of failures is logged once.
     is_failing: bool,
+    /// How many beats in a row the present heartbeat has failed to write.
+    failed_beats: usize,
 }
 
 impl Renewing {
@@ -113,21 +127,23 @@ impl Renewing {
         loop {
             let news = self.joined.news.recv_timeout(self.time_to_wait());
             self.note_expiry();
-            let is_held = match news {
+            let standing = match news {
                 Ok(News::Stop) | Err(RecvTimeoutError::Disconnected) => return,
                 Ok(News::Beat(renewal)) => {
-                    self.is_failing &= renewal.is_err();
+                    self.count_beat(renewal.is_ok());
                     renewal.and_then(|renewal| self.lease.renew(&self.host, renewal))
                 }
                 Ok(News::Dropped) => {
                     self.joined.membership = None;
-                    Ok(true)
+                    Ok(Standing::NotLost)
                 }
-                Err(RecvTimeoutError::Timeout) => self.rejoin_if_dropped().map(|()| true),
+                Err(RecvTimeoutError::Timeout) => {
+                    self.rejoin_if_dropped().map(|()| Standing::NotLost)
+                }
             };
-            match is_held {
-                Ok(true) => self.deadline.set(self.lease.deadline()),
-                Ok(false) => break,
+            match standing {
+                Ok(Standing::NotLost) => self.deadline.set(self.lease.deadline()),
+                Ok(Standing::Lost) => break,
                 Err(error) => self.note_failure(&error),
             }
             self.note_expiry();
@@ -139,6 +155,21 @@ impl Renewing {
             "has been taken by another host, so writes wait for good; stop the VM",
         );
         on_loss();
+    }
+
+    fn count_beat(&mut self, is_written: bool) {
+        if is_written {
+            self.is_failing = false;
+            self.failed_beats = 0;
+            return;
+        }
+        self.failed_beats += 1;
+        if self.failed_beats == MAX_FAILED_BEATS {
+            self.failed_beats = 0;
+            if let Some(membership) = &self.joined.membership {
+                membership.retire_heartbeat();
+            }
+        }
     }
 
     fn time_to_wait(&self) -> Duration {

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, SyncSender};
+use std::sync::mpsc::{self, RecvTimeoutError, SyncSender};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use snapblk_cache::catalog::{Origin, Record};
 use snapblk_cache::host::lock::Lock;
@@ -14,7 +15,9 @@ use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::{Result, layer};
 use snapblk_snapshotter::jobs::{BackgroundJob, UploadAhead};
 
-use super::{below_overlays, copy_run, due_run, gains_by_compaction, replace_run, sizes_of};
+use super::{
+    below_overlays, choose_run, copy_run, due_run, gains_by_compaction, replace_run, sizes_of,
+};
 use crate::engine::host::{Host, HostConfig};
 use crate::engine::{background, layers, snapshotter};
 
@@ -22,6 +25,9 @@ use crate::engine::{background, layers, snapshotter};
 const UPLOAD_AHEAD_BYTES: u64 = 16 << 20;
 /// A disk without a cap is compacted no sooner than it has this many layers of its own.
 const MIN_LAYERS_TO_COMPACT: usize = 8;
+/// During a long merge, this many layers above its run are merged too. They are counted this often.
+const MAX_LAYERS_ABOVE_RUN: usize = 24;
+const LOOK_PERIOD: Duration = Duration::from_millis(200);
 
 /// Dropping this stops the thread, and waits for it.
 pub struct BackgroundMerger {
@@ -105,7 +111,7 @@ impl Merging {
             let Some(run) = compaction.or_else(|| due_run(host, &record, 0)) else {
                 break;
             };
-            self.merge(host, &record, &run)?;
+            self.merge_beside_seals(host, &record, &run)?;
         }
         Ok(())
     }
@@ -123,8 +129,8 @@ impl Merging {
 
         // Finding out what is hidden reads every extent, so we wait until that could be enough.
         let total_bytes: u64 = sizes_of(host, &layers)?.iter().sum();
-        let most_hidden_bytes = total_bytes.saturating_sub(self.shown_bytes);
-        if !merge::is_compaction_due(self.shown_bytes, most_hidden_bytes, max_bytes) {
+        let has_doubled = total_bytes / 2 >= self.shown_bytes;
+        if !has_doubled && !merge::is_near_cap(total_bytes, max_bytes) {
             return Ok(None);
         }
         let Some(stack) = Stack::open_begun(host.root(), &layers)? else {
@@ -133,6 +139,38 @@ impl Merging {
         self.shown_bytes = stack.data_bytes();
         let is_due = merge::is_compaction_due(self.shown_bytes, stack.hidden_bytes(), max_bytes);
         Ok(is_due.then_some(layers))
+    }
+
+    /// A large run can take minutes. Meanwhile this merges the layers that are sealed above it, since a stack that grew
+    /// too deep would have its next snapshot merge part of the run, and so waste the copy.
+    fn merge_beside_seals(&self, host: &Host, disk: &Record, run: &[LayerId]) -> Result<()> {
+        thread::scope(|scope| {
+            let (sender, merged) = mpsc::channel();
+            scope.spawn(move || {
+                let merge = |host: Host| self.merge(&host, disk, run);
+                sender.send(self.host_config.open().and_then(merge))
+            });
+            loop {
+                match merged.recv_timeout(LOOK_PERIOD) {
+                    Err(RecvTimeoutError::Timeout) => self.merge_above(host, run)?,
+                    result => return result.expect("a merge does not panic"),
+                }
+            }
+        })
+    }
+
+    fn merge_above(&self, host: &Host, run: &[LayerId]) -> Result<()> {
+        let disk = host.catalog.reload(self.disk)?;
+        let Some(top) = disk.layers.iter().position(|id| Some(id) == run.last()) else {
+            return Ok(());
+        };
+        let above = &disk.layers[top + 1..];
+        if above.len() >= MAX_LAYERS_ABOVE_RUN
+            && let Some(newer_run) = choose_run(host, above)
+        {
+            self.merge(host, &disk, &newer_run)?;
+        }
+        Ok(())
     }
 
     fn merge(&self, host: &Host, disk: &Record, run: &[LayerId]) -> Result<()> {

@@ -11,7 +11,6 @@ use snapblk_cache::layer::{self, Layer, State};
 use snapblk_cache::model::id::{LayerId, RecordId};
 use snapblk_cache::model::persistence::Policy;
 use snapblk_cache::space::residency::Residency;
-use snapblk_cache::space::safety;
 use snapblk_cache::{Code, Result};
 use snapblk_snapshotter::jobs::{BackgroundJob, FindLostFrames};
 
@@ -143,10 +142,7 @@ fn copy_run(host: &Host, run: &[LayerId], merged: &Layer, stop: &AtomicBool) -> 
         Ok(())
     })?;
 
-    if let Some(time) = safety::oldest_unpushed_write(&host.catalog, run)? {
-        layer::note_first_write(host.root(), merged.id(), time);
-    }
-    Ok(())
+    layers::inherit_first_write(host, merged.id(), run)
 }
 
 /// Puts `merged` in the place of `run`, if the disk still has that. The caller holds the disk's
@@ -161,7 +157,7 @@ fn replace_run(
     let mut disk = host.catalog.reload(disk)?;
     let mut windows = disk.layers.windows(run.len());
     let Some(start) = windows.position(|window| window == run) else {
-        return Err(Code::Busy.error("the disk was reverted while its layers were being merged"));
+        return Err(Code::Busy.error("the layers were replaced while they were being merged"));
     };
     let positions = start..start + run.len();
     disk.shared_layers = disk.shared_layers.after_merge(positions.clone());

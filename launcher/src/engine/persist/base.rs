@@ -60,6 +60,8 @@ pub fn generation(host: &Host, disk: &Entry, persistence: &Persistence) -> Resul
 pub enum SafeCopy {
     /// It is this generation of the disk's own name.
     Generation(Box<Entry>),
+    /// It was that, but only the store can tell whether it will do.
+    InDoubt,
     /// It is what the disk was created from, or what was saved of it after it had diverged.
     Elsewhere,
 }
@@ -92,8 +94,10 @@ pub fn find_safe_copy(
         return Ok(is_safe.then_some(SafeCopy::Elsewhere));
     };
     // Any host's `gc` may have removed a generation that has expired.
-    let is_safe = !base.record.has_expired() && !is_lacking(host, disk, &base)?;
-    Ok(is_safe.then(|| SafeCopy::Generation(Box::new(base))))
+    if base.record.has_expired() || is_lacking(host, disk, &base)? {
+        return Ok(Some(SafeCopy::InDoubt));
+    }
+    Ok(Some(SafeCopy::Generation(Box::new(base))))
 }
 
 fn newest_known(host: &Host, name: &Name) -> Result<Option<Entry>> {

@@ -19,6 +19,11 @@ pub use self::base::owes_push;
 pub use self::catch_up::catch_up;
 pub use self::policy::milliseconds;
 pub use self::publish::{name_and_succession, run_push};
-pub use self::push::{PushOptions, PushResult, push, push_changes, push_continuously, push_owed};
-pub use self::resume::{LeasedDisk, announce, declare_lease, release_lease, take_lease_for_server};
+pub use self::push::{
+    PushOptions, PushResult, push, push_as_reader, push_changes, push_continuously, push_owed,
+};
+pub use self::resume::{
+    LeasedDisk, announce, catch_up_as_holder, check_not_forked, declare_lease, release_lease,
+    take_lease_for_server,
+};
 pub use self::streaks::Streaks;

@@ -157,6 +157,7 @@ pub fn push_continuously(
     policy: Policy,
     streaks: &Streaks,
 ) -> Result<Option<Pushed>> {
+    streaks.end_if_old();
     push_unattended(host, disk, policy, Occasion::Continuous(streaks))
 }
 
@@ -164,6 +165,11 @@ pub fn push_continuously(
 /// resumed it meanwhile.
 pub fn push_owed(host: &Host, disk: &Entry) -> Result<Option<Pushed>> {
     push_unattended(host, disk, Policy::default(), Occasion::Late)
+}
+
+/// Like [`push_owed`], for a read-only server. Any changes are those of an earlier server.
+pub fn push_as_reader(host: &Host, disk: &Entry, policy: Policy) -> Result<Option<Pushed>> {
+    push_unattended(host, disk, policy, Occasion::Late)
 }
 
 #[derive(Clone, Copy)]
@@ -200,13 +206,14 @@ fn push_if_changed(
         Occasion::Continuous(streaks) => Some(streaks),
         Occasion::Served | Occasion::Late => None,
     };
-    let captured = if streaks.is_some() {
+    let captured = if let Some(streaks) = streaks {
         match base::find_safe_copy(host, disk, persistence)? {
             Some(SafeCopy::Generation(base)) => {
                 return Ok(Some(nothing_uploaded(host, *base, None)));
             }
             Some(SafeCopy::Elsewhere) => return Ok(None),
-            None => capture_quickly(host, disk, policy)?,
+            Some(SafeCopy::InDoubt) if streaks.has_just_looked() => return Ok(None),
+            Some(SafeCopy::InDoubt) | None => capture_quickly(host, disk, policy)?,
         }
     } else {
         capture(host, disk, policy, None)?
@@ -221,6 +228,7 @@ fn push_if_changed(
         if let Some(base) = base::generation(host, disk, persistence)?
             && !base::needs_push(host, disk, &base)?
         {
+            streaks.inspect(|streaks| streaks.note_look());
             outcome::record_unchanged(host, disk.record.id, persistence)?;
             return Ok(Some(nothing_uploaded(host, base, captured.trimmed)));
         }
@@ -232,7 +240,7 @@ fn push_if_changed(
         snapshot: &captured.snapshot,
         trimmed: captured.trimmed.clone(),
         keep: policy.keep,
-        yields_to_resume: matches!(occasion, Occasion::Late) && persistence.was_served,
+        yields_to_resume: matches!(occasion, Occasion::Late) && persistence.trusts_marker(),
         limits: Some(host.catalog.limits(disk.record.id)?),
         streaks,
     };

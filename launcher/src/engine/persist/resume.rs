@@ -4,14 +4,15 @@ use snapblk_cache::catalog::Entry;
 use snapblk_cache::host::identity::uptime;
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::model::lease::Length;
-use snapblk_cache::model::persistence::{Event, PushState};
+use snapblk_cache::model::persistence::{Event, Policy, PushState};
 use snapblk_cache::{Code, Context, Result};
 use snapblk_snapshotter::jobs::{Arrive, DeclareLease};
 
 use super::catch_up::{self, catch_up, catch_up_with};
+use super::push::push_changes;
 use crate::engine::host::Host;
 use crate::engine::lease::{self, Claim, Clock};
-use crate::engine::snapshotter;
+use crate::engine::{lookup, snapshotter};
 
 /// Leaves the marker of a resume, and catches up. If the name turns out to be leased, this only notes that.
 pub fn announce(host: &Host, disk: Entry) -> Result<Entry> {
@@ -24,8 +25,18 @@ pub fn announce(host: &Host, disk: Entry) -> Result<Entry> {
     }
 
     let host = &host.at_store(&persistence.store)?;
-    let name = disk.name.clone();
-    let arrived = match snapshotter::run(host, Arrive { name, disk: id }) {
+    let arrive = Arrive {
+        name: disk.name.clone(),
+        disk: id,
+        known_generation: persistence.generation,
+    };
+    let arrived = snapshotter::run(host, arrive);
+    let is_marked = arrived.as_ref().is_ok_and(|arrived| arrived.is_marked);
+    if persistence.lacks_marker == is_marked {
+        host.catalog
+            .edit(|edit| edit.apply(id, Event::Announced { is_marked }))?;
+    }
+    let arrived = match arrived {
         Ok(arrived) => arrived,
         Err(error) if error.code == Code::Unavailable => {
             return catch_up::go_on_stale(disk, &error);
@@ -101,8 +112,35 @@ pub fn take_lease_for_server(host: &Host, disk: Entry, take_over: bool) -> Resul
         return Ok(disk);
     };
     let claim = leased.claim(&disk, uptime)?;
+    if take_over {
+        check_not_forked(host, &disk)?;
+    }
     claim.acquire(&leased.host, take_over, || Ok(None))?;
-    catch_up(host, disk)
+    catch_up_as_holder(host, disk)
+}
+
+/// Catches up, for a host that has just taken the lease. Fails if the disk is a fork, which no guest must go on from.
+pub fn catch_up_as_holder(host: &Host, disk: Entry) -> Result<Entry> {
+    let disk = catch_up(host, disk)?;
+    check_not_forked(host, &disk)?;
+    Ok(disk)
+}
+
+/// If a disk has changes that its name has moved on without, this saves them, and fails with `diverged`.
+pub fn check_not_forked(host: &Host, disk: &Entry) -> Result<()> {
+    let id = disk.record.id;
+    let Some(persistence) = host.catalog.persistence(id)? else {
+        return Ok(());
+    };
+    if catch_up::record_if_unchanged(host, id, &persistence)?.is_some() {
+        return Ok(());
+    }
+    let status = lookup::name_status(&host.at_store(&persistence.store)?, &disk.name)?;
+    if persistence.saved_as.is_some() || status.last_generation > persistence.generation {
+        // The later generation may be the disk's own, whose reply was lost. The push finds that out.
+        push_changes(host, disk, Policy::default())?;
+    }
+    Ok(())
 }
 
 /// Releases the lease of a disk that nobody serves, if the store has all of the disk.

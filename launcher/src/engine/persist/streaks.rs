@@ -5,7 +5,7 @@ use std::fs::File;
 use std::time::{Duration, Instant};
 
 use snapblk_cache::Result;
-use snapblk_snapshotter::jobs::{FollowUp, MakeRoom, Push, Pushed, StartStreak, Streak};
+use snapblk_snapshotter::jobs::{BackgroundJob, FollowUp, Push, Pushed, StartStreak, Streak};
 
 use crate::engine::background;
 use crate::engine::host::{Host, HostConfig};
@@ -15,6 +15,7 @@ use crate::engine::snapshotter::Resident;
 const MAX_STREAK_TIME: Duration = Duration::from_secs(15 * 60);
 /// Other pushes evict after each one, but that looks at the whole cache.
 const EVICTION_PERIOD: Duration = Duration::from_secs(30);
+const LOOK_PERIOD: Duration = Duration::from_secs(60);
 
 pub struct Streaks {
     state: RefCell<State>,
@@ -25,6 +26,8 @@ struct State {
     resident: Resident,
     running: Option<Running>,
     next_eviction: Instant,
+    /// Until then, the store's last answer about a disk without changes stands.
+    next_look: Instant,
 }
 
 struct Running {
@@ -45,11 +48,41 @@ impl Streaks {
             host_config,
             resident: Resident::default(),
             running: None,
-            next_eviction: Instant::now(),
+            next_eviction: Instant::now() + EVICTION_PERIOD,
+            next_look: Instant::now(),
         };
         Self {
             state: RefCell::new(state),
         }
+    }
+
+    /// Lets go of the hold and the process. The next push starts anew.
+    pub fn end(&self) {
+        let state = &mut *self.state.borrow_mut();
+        state.running = None;
+        state.resident = Resident::default();
+    }
+
+    /// Call this at each tick, since an idle disk must not keep its hold for ever.
+    pub(super) fn end_if_old(&self) {
+        let end = self
+            .state
+            .borrow()
+            .running
+            .as_ref()
+            .map(|running| running.end);
+        if end.is_some_and(|end| Instant::now() >= end) {
+            self.end();
+        }
+    }
+
+    /// Notes that the store has said that the disk need not be pushed.
+    pub(super) fn note_look(&self) {
+        self.state.borrow_mut().next_look = Instant::now() + LOOK_PERIOD;
+    }
+
+    pub(super) fn has_just_looked(&self) -> bool {
+        Instant::now() < self.state.borrow().next_look
     }
 
     pub(super) fn push(&self, host: &Host, push: Push) -> Result<Pushed> {
@@ -69,11 +102,6 @@ impl State {
         let Some(Running { streak, hold, end }) = self.running.take() else {
             return Ok(None);
         };
-        if Instant::now() >= end {
-            self.resident = Resident::default();
-            return Ok(None);
-        }
-
         let push = push.clone();
         let (Some((pushed, streak)), _) = self.resident.run(host, FollowUp { push, streak })?
         else {
@@ -97,13 +125,10 @@ impl State {
     }
 
     fn evict_if_due(&mut self, host: &Host) {
-        if Instant::now() < self.next_eviction {
-            return;
+        if Instant::now() >= self.next_eviction {
+            background::add(host, BackgroundJob::MakeRoom);
+            self.next_eviction = Instant::now() + EVICTION_PERIOD;
         }
-        if let Err(error) = self.resident.run(host, MakeRoom) {
-            tracing::info!("nothing was evicted: {error}");
-        }
-        self.next_eviction = Instant::now() + EVICTION_PERIOD;
     }
 }
 

@@ -49,6 +49,10 @@ pub fn serve(
     };
 
     check_obeys_lease(&front_end).context(doing)?;
+    if serve_options.take_over {
+        // A disk that could not go on must not cost a live holder its lease.
+        persist::check_not_forked(&host, &disk).context(doing)?;
+    }
     serve_options.options.is_leased = true;
     let meters = Meters::map(&wiring.meters)?;
     let to_watcher = wiring.to_watcher.clone();
@@ -63,7 +67,7 @@ pub fn serve(
     let caught_up = if serve_options.is_caught_up && lease.is_inherited {
         Ok(disk.clone())
     } else {
-        persist::catch_up(&host, disk.clone()).context(doing)
+        persist::catch_up_as_holder(&host, disk.clone()).context(doing)
     };
     let result = caught_up
         .and_then(|disk| serve_resumed(host, disk, front_end, serve_options, wiring, announce));
@@ -161,6 +165,7 @@ fn serve_resumed(
         meters: server.meters().clone(),
         policy,
         streaks: Streaks::new(host_config.clone()),
+        is_read_only,
         drops_suspended_vm: always_boots && !is_read_only,
         announce: &announce,
         events: wiring.vm_events,
@@ -174,7 +179,12 @@ fn serve_resumed(
     clean_up(&host_config, &disk)?;
 
     if let Some(policy) = policy {
-        let pushed = persist::push_changes(&host_config.open()?, &disk, policy)
+        let push = if is_read_only {
+            persist::push_as_reader
+        } else {
+            persist::push_changes
+        };
+        let pushed = push(&host_config.open()?, &disk, policy)
             .context(|| format!("\"{name}\" is safe on this host, but cannot be pushed"))?;
         if let Some(pushed) = pushed {
             announce(&Event::Pushed(&pushed));

@@ -6,6 +6,7 @@ use snapblk_cache::model::persistence::Policy;
 
 const FIRST_RETRY_DELAY: Duration = Duration::from_secs(2);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(300);
+const LOG_PERIOD: Duration = Duration::from_secs(60);
 
 pub struct PushScheduler {
     /// How often to push while a VM is attached.
@@ -15,6 +16,7 @@ pub struct PushScheduler {
     next_push: Option<Instant>,
     /// How long to wait if the next push fails.
     retry_delay: Duration,
+    last_logged_failure: Option<Instant>,
 }
 
 impl PushScheduler {
@@ -28,6 +30,7 @@ impl PushScheduler {
             is_vm_attached: false,
             next_push: None,
             retry_delay: FIRST_RETRY_DELAY,
+            last_logged_failure: None,
         }
     }
 
@@ -66,6 +69,17 @@ impl PushScheduler {
             None => Some(retry),
         };
         self.retry_delay = (self.retry_delay * 2).min(MAX_RETRY_DELAY);
+    }
+
+    /// Each failure is an event, but a store that is down must not add a line to the log every second.
+    pub fn should_log_failure(&mut self, now: Instant) -> bool {
+        let is_due = self
+            .last_logged_failure
+            .is_none_or(|last| now >= last + LOG_PERIOD);
+        if is_due {
+            self.last_logged_failure = Some(now);
+        }
+        is_due
     }
 
     fn next_periodic_push(&self, now: Instant) -> Option<Instant> {

@@ -6,6 +6,7 @@
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::FileType;
 use snapblk_backend::metrics::Meters;
 use snapblk_cache::catalog::Entry;
@@ -45,6 +46,7 @@ pub struct VmWatcher<'a> {
     /// The push policy, if the disk is persistent.
     pub policy: Option<Policy>,
     pub streaks: Streaks,
+    pub is_read_only: bool,
     /// Whether every VM that attaches boots the disk and may write it, so that a VM that was
     /// suspended on the disk can never be resumed.
     pub drops_suspended_vm: bool,
@@ -78,6 +80,7 @@ impl VmWatcher<'_> {
                         boot_ends = None;
                         self.save_hints(&reads, started_from.take());
                     }
+                    self.streaks.end();
                     self.pushes.vm_left(now);
                 }
                 Ok(VmEvent::LeaseLost) => self.push_and_reschedule(),
@@ -100,8 +103,11 @@ impl VmWatcher<'_> {
             self.pushes.push_finished(began, Instant::now());
             return;
         };
-        tracing::error!("{error}");
-        if error.code == Code::Diverged {
+        let has_diverged = error.code == Code::Diverged;
+        if has_diverged || self.pushes.should_log_failure(began) {
+            tracing::error!("{error}");
+        }
+        if has_diverged {
             // The store has this host's version under another name, so a retry would add nothing.
             self.pushes.push_finished(began, Instant::now());
         } else {
@@ -112,7 +118,9 @@ impl VmWatcher<'_> {
     fn push(&self) -> Result<()> {
         let policy = self.policy.unwrap_or_default();
         let host = &self.host_config.open()?;
-        let pushed = if policy.is_continuous() && self.pushes.is_vm_attached() {
+        let pushed = if self.is_read_only {
+            persist::push_as_reader(host, self.disk, policy)?
+        } else if policy.is_continuous() && self.pushes.is_vm_attached() {
             persist::push_continuously(host, self.disk, policy, &self.streaks)?
         } else {
             persist::push_changes(host, self.disk, policy)?
@@ -170,9 +178,13 @@ impl VmWatcher<'_> {
 /// Whether nobody seems to read our output. One more line might then block, and hold up every later push.
 fn is_output_piling_up() -> bool {
     let output = std::io::stdout();
-    let is_pipe = rustix::fs::fstat(&output)
-        .is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode) == FileType::Fifo);
-    is_pipe && rustix::io::ioctl_fionread(&output).is_ok_and(|unread| unread > MAX_UNREAD_BYTES)
+    let kind = rustix::fs::fstat(&output).map(|stat| FileType::from_raw_mode(stat.st_mode));
+    if kind == Ok(FileType::Fifo) {
+        return rustix::io::ioctl_fionread(&output).is_ok_and(|unread| unread > MAX_UNREAD_BYTES);
+    }
+    // A socket stops being writable while most of its buffer is still free.
+    let mut writable = [PollFd::new(&output, PollFlags::OUT)];
+    rustix::event::poll(&mut writable, Some(&Timespec::default())) == Ok(0)
 }
 
 fn time_until_first(deadlines: [Option<Instant>; 2]) -> Duration {

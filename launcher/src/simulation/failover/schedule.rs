@@ -218,7 +218,10 @@ impl Schedule {
             "{time:?} host {host}: {step:?} in {weather:?}: {answer:?}"
         ));
 
-        if matches!(step, Step::Push | Step::Stop | Step::PushOwed) {
+        if matches!(
+            step,
+            Step::Take(_) | Step::Push | Step::Stop | Step::PushOwed
+        ) {
             self.observe();
         }
         match answer {
@@ -238,7 +241,9 @@ impl Schedule {
             error.code
         });
         let (next, event) = match (step, outcome) {
-            (Step::Stop | Step::PushOwed, Err(Code::Diverged)) => (State::Saved, "diverged"),
+            (Step::Take(_) | Step::Stop | Step::PushOwed, Err(Code::Diverged)) => {
+                (State::Saved, "diverged")
+            }
             (Step::Stop, Ok(_)) => (State::Stopped, "released"),
             (Step::Write { tag }, Ok(_)) => {
                 self.promises.record_write(*tag, host, epoch);
@@ -379,8 +384,10 @@ impl Schedule {
             self.run_calmly(host, Step::Look);
             assert_eq!(self.hosts[host].state, State::MayTake);
             self.run_calmly(host, Step::Take(None));
-            assert!(self.may_write(host));
-            self.run_calmly(host, Step::Stop);
+            if self.hosts[host].state != State::Saved {
+                assert!(self.may_write(host));
+                self.run_calmly(host, Step::Stop);
+            }
         }
     }
 

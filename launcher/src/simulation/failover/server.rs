@@ -16,7 +16,7 @@ use super::actor::clock;
 use crate::engine::commands::create::{self, Recipe};
 use crate::engine::commands::{gc, revert};
 use crate::engine::host::{Host, HostConfig};
-use crate::engine::lease::{Claim, Lease};
+use crate::engine::lease::{Claim, Lease, Standing};
 use crate::engine::persist::{self, LeasedDisk, Streaks};
 use crate::engine::serve;
 use crate::simulation::commands::PERSISTENT_DISK;
@@ -132,7 +132,7 @@ impl Server {
         let policy = Policy::default();
         if let State::Serving(_, lease, streaks) = &mut self.state {
             match step {
-                Step::Renew(renewal) if lease.renew(host, renewal)? => {
+                Step::Renew(renewal) if lease.renew(host, renewal)? == Standing::NotLost => {
                     return Ok(Outcome::Holds(lease.deadline()));
                 }
                 Step::Renew(_) => return Ok(Outcome::Lost),
@@ -163,7 +163,7 @@ impl Server {
                 let Some(lease) = claim.take(host, member)? else {
                     return Ok(self.watch(leased, *claim));
                 };
-                persist::catch_up(host, disk)?;
+                persist::catch_up_as_holder(host, disk)?;
                 let outcome = Outcome::Holds(lease.deadline());
                 let streaks = Streaks::new(self.config.clone());
                 self.state = State::Serving(leased, Box::new(lease), Box::new(streaks));

@@ -20,7 +20,7 @@ pub type Expired = Table<GenerationRef, Entry>;
 
 /// Everything that has been seen in use during one collection. It only grows.
 pub struct Used {
-    /// The holds that the user has dropped. In a dry run the store still has them.
+    /// The holds that a dry run would have dropped.
     dropped_holds: Vec<HoldId>,
     /// The layers that holds name. A hold protects every copy of a layer.
     held_layers: HashSet<LayerId>,

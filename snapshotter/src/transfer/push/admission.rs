@@ -5,7 +5,9 @@
 
 use snapblk_cache::catalog::Catalog;
 use snapblk_cache::host::identity::new_holder;
+use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::lease::{Holder, Length};
+use snapblk_cache::model::persistence::Event;
 use snapblk_cache::{Code, Error, Result};
 
 use super::request::{Push, Succession};
@@ -29,6 +31,20 @@ impl Admission {
             tracing::warn!("the next host to run it will wait for its lease: {error}");
         }
     }
+}
+
+/// Has a persistent disk remember that its name is leased, so that its next server takes the lease whatever happens.
+pub fn remember_lease(catalog: &Catalog, request: &Push, lease: Option<Length>) -> Result<()> {
+    if let (Some(length), Some(disk)) = (lease, own_disk(request))
+        && catalog
+            .persistence(disk)?
+            .is_some_and(|known| known.lease.is_none())
+    {
+        let name = &request.name;
+        tracing::warn!("\"{name}\" has been given a lease, which only its next server will obey");
+        catalog.edit(|edit| edit.apply(disk, Event::Leased(length)))?;
+    }
+    Ok(())
 }
 
 /// Fails if [`begin`] would now, so that a push need not upload anything first. `lease` is the name's setting.
@@ -81,9 +97,13 @@ pub fn is_standing(catalog: &Catalog, store: &dyn Store, request: &Push) -> Resu
 }
 
 fn holder_for(catalog: &Catalog, request: &Push, length: Length) -> Result<Holder> {
+    Ok(new_holder(catalog.root(), own_disk(request), length)?)
+}
+
+/// The persistent disk, if it is being pushed under its own name.
+fn own_disk(request: &Push) -> Option<RecordId> {
     let is_own_name = matches!(request.succession, Succession::After(_));
-    let disk = request.writer.filter(|_| is_own_name);
-    Ok(new_holder(catalog.root(), disk, length)?)
+    request.writer.filter(|_| is_own_name)
 }
 
 /// The epoch to follow if nobody holds the lease, or `None` if our own disk does.
@@ -103,7 +123,7 @@ fn free_epoch(store: &dyn Store, request: &Push, ours: &Holder) -> Result<Option
     }
 
     let message = format!("{holder} holds the lease of \"{}\"", request.name);
-    // A command, or this disk before a reboot, has not run the sandbox anywhere else.
+    // A holder without a disk, or this disk before a reboot, has not run the sandbox anywhere else.
     if holder.disk.is_none() || holder.disk == ours.disk {
         return Err(Code::Busy.error(message));
     }

@@ -52,6 +52,7 @@ pub fn push_and_hold(
     );
     let lease = lease?;
     let newest = newest?;
+    admission::remember_lease(&work.catalog, request, lease)?;
     let mut existing = find_existing_generation(work, store, request, &newest)?;
     if let Some(manifest) = &existing
         && is_number_in_doubt(work, store, manifest, &newest)?
