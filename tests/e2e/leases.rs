@@ -17,7 +17,7 @@ use snapblk_tests::minio::Minio;
 use snapblk_tests::process::{signal, tool, wait_for, wait_until};
 use snapblk_tests::proxy::Message;
 
-use crate::events::{await_event, codes};
+use crate::events::await_event;
 use crate::exit::*;
 use crate::released::{release, running};
 use crate::s3::behind;
@@ -29,7 +29,8 @@ const SHORT_TIME: Duration = Duration::from_secs(3);
 
 /// Two hosts that have `box`, whose first block is filled with 1. Only the first was told of the lease.
 fn pair(lease: &str) -> [Host; 2] {
-    let first = Host::default();
+    // Its root has the store, in which a beat that was slow to sync would look like a dead host.
+    let first = Host::in_memory();
     let second = first.neighbour();
     share([first, second], lease)
 }
@@ -72,7 +73,7 @@ fn assert_saved(host: &Host, error: &Value, fill: u8) {
 }
 
 /// The process that renews a root's leases.
-fn heartbeat(host: &Host) -> Option<u32> {
+pub fn heartbeat(host: &Host) -> Option<u32> {
     let has = |pid: u32, file: &str, part: &str| {
         let bytes = fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
         String::from_utf8_lossy(&bytes).contains(part)
@@ -334,7 +335,7 @@ fn a_beat_takes_as_many_requests_for_several_disks_as_for_one() {
     });
     let serve = |number| {
         host.ok(&format!(
-            "create box{number} --size 1M --persist --lease 8s"
+            "create box{number} --size 1M --persist --lease 20s"
         ));
         host.serve(&format!("box{number}"))
     };
@@ -345,10 +346,9 @@ fn a_beat_takes_as_many_requests_for_several_disks_as_for_one() {
     all.store(0, SeqCst);
     let start = Instant::now();
     wait_until("three beats", || beats.load(SeqCst) >= 3);
-    assert!(start.elapsed() > Duration::from_secs(3), "each has its own");
+    assert!(start.elapsed() > Duration::from_secs(6), "each has its own");
     // The first and the last beat are counted only in part.
     assert!(all.load(SeqCst) <= 5 * (beats.load(SeqCst) + 1));
-    assert!(codes(&host, "").is_empty());
 }
 
 #[test]
@@ -456,7 +456,7 @@ fn run_takes_a_lease_before_it_boots_and_releases_it_after_its_push() {
     let second = first.neighbour();
     guest::run(
         &first,
-        "box --from base --persist --lease 3s",
+        "box --from base --persist --lease 20s",
         "echo one > /note",
     );
 

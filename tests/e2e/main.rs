@@ -19,6 +19,7 @@ mod flushes;
 mod frame_eviction;
 mod full_disk;
 mod golden;
+mod golden_leases;
 mod golden_sharing;
 mod groups;
 mod guests;

@@ -61,9 +61,20 @@ pub struct Host {
 
 impl Default for Host {
     fn default() -> Self {
+        Self::below(&std::env::temp_dir())
+    }
+}
+
+impl Host {
+    /// A host whose syncs cannot be held up by what other tests write.
+    pub fn in_memory() -> Self {
+        Self::below(Path::new("/dev/shm"))
+    }
+
+    fn below(parent: &Path) -> Self {
         let folder = tempfile::Builder::new()
             .prefix("snapblk-test-")
-            .tempdir()
+            .tempdir_in(parent)
             .expect("there is a temporary folder");
         Self {
             root: folder.path().join("root"),
@@ -72,9 +83,7 @@ impl Default for Host {
             environment: Vec::new(),
         }
     }
-}
 
-impl Host {
     /// A host whose root is elsewhere.
     pub fn with_root(root: PathBuf) -> Self {
         Self {

@@ -55,7 +55,8 @@ pub struct PolicyFlags {
     /// For a persistent disk, also push it this often while its VM runs, such as every 10m
     #[arg(long, value_name = "T", value_parser = values::period)]
     persist_every: Option<Duration>,
-    /// For a persistent disk, leave the blocks that ext4 has freed out of each push. A filesystem that is
+    /// For a persistent disk, leave the blocks that ext4 has freed out of each push but those of a --persist-every
+    /// below 1m. A filesystem that is
     /// mounted for writing at that moment is pushed as it is
     #[arg(long)]
     trim: bool,

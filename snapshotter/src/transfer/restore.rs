@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use snapblk_cache::catalog::{Catalog, Entry, Limits, StoredLayer};
+use snapblk_cache::host::root::Root;
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::lease::Length;
 use snapblk_cache::model::name::Reference;
@@ -13,6 +14,7 @@ use super::hold::{self, PendingHold};
 use super::work::Work;
 use super::{collision, hints, identity, lazy, origins, verify};
 use crate::parallel;
+use crate::progress::Progress;
 use crate::repository::manifest::Manifest;
 use crate::repository::names::{self, Found, Newest};
 use crate::store::Store;
@@ -105,28 +107,30 @@ fn try_restore(work: &mut Work<'_>, store: &dyn Store, found: &Found) -> Result<
     let origin_in_manifest = |id| Some(origins::in_store(store, manifest.object_of(id)?));
     let needs = lazy::lock_and_survey(work, &layers, origin_in_manifest)?;
 
-    // A host that may not write to the store restores without a hold.
-    let hold = if needs.hold.is_empty() {
-        None
-    } else {
-        hold::write(&work.catalog, store, needs.hold)?.ok()
-    };
+    // What is fetched is checked against the manifest, so it need not wait for the hold.
+    let (root, progress) = (work.catalog.root(), work.progress);
+    let wants_hints = residency.missing_bytes > 0;
+    let mut hold = None;
+    let (begun, is_published) = parallel::join(
+        || begin_fills(root, store, manifest, &needs.fill, wants_hints, progress),
+        || {
+            // A host that may not write to the store restores without a hold.
+            if !needs.hold.is_empty() {
+                hold = hold::write(&work.catalog, store, needs.hold)?.ok();
+            }
+            // A new hold is sure to have come in time only if the manifest is still there after it.
+            Ok(hold.is_none() || names::is_published(store, manifest)?)
+        },
+    );
 
-    let requests = Requests {
-        reread_manifest: hold.is_some(),
-        fetch_hints: residency.missing_bytes > 0,
-        begin_fills: &needs.fill,
+    // The manifest counts first: if it is gone, that is why its objects cannot be read.
+    let outcome: Result<bool> = match is_published {
+        Ok(true) => begun.map(|()| true),
+        other => other,
     };
-    match requests.run(work, store, manifest) {
-        Ok(Outcome::Ready) => {}
-        Ok(Outcome::GenerationRemoved) => {
-            abandon(work, store, hold, &needs.fill);
-            return Ok(None);
-        }
-        Err(error) => {
-            abandon(work, store, hold, &needs.fill);
-            return Err(error);
-        }
+    if !matches!(outcome, Ok(true)) {
+        abandon(work, store, hold, &needs.fill);
+        return outcome.map(|_| None);
     }
 
     let entry = work
@@ -159,52 +163,28 @@ fn residency_of(catalog: &Catalog, manifest: &Manifest) -> Result<Residency> {
     })
 }
 
-/// The requests that follow the hold. They run at the same time, so that together they cost one round trip.
-struct Requests<'a> {
-    /// A new hold is sure to have come in time only if the manifest is still there after it.
-    reread_manifest: bool,
-    fetch_hints: bool,
-    /// The layers whose indexes are needed.
-    begin_fills: &'a [LayerId],
-}
-
-enum Outcome {
-    Ready,
-    GenerationRemoved,
-}
-
-impl Requests<'_> {
-    fn run(&self, work: &Work<'_>, store: &dyn Store, manifest: &Manifest) -> Result<Outcome> {
-        let root = work.catalog.root();
-        let record = manifest.entry().record;
-        let objects: Vec<StoredLayer> = manifest
-            .layers()
-            .filter(|object| self.begin_fills.contains(&object.id))
-            .cloned()
-            .collect();
-
-        let check_published = || {
-            if self.reread_manifest {
-                names::is_published(store, manifest)
-            } else {
-                Ok(true)
-            }
-        };
-        let fetch_hints = || {
-            if self.fetch_hints {
-                hints::fetch(root, store, &record);
-            }
-        };
-        let begin_fills = || lazy::begin_fills(root, store, &objects, &record, work.progress);
-        let ((is_published, ()), begun) =
-            parallel::join(|| parallel::join(check_published, fetch_hints), begin_fills);
-
-        // The manifest counts first: if it is gone, that is why its objects cannot be read.
-        if !is_published? {
-            return Ok(Outcome::GenerationRemoved);
+/// Fetches the indexes of these layers, and any hints, all in one round trip.
+fn begin_fills(
+    root: &Root,
+    store: &dyn Store,
+    manifest: &Manifest,
+    layers: &[LayerId],
+    wants_hints: bool,
+    progress: &Progress,
+) -> Result<()> {
+    let record = manifest.entry().record;
+    let objects: Vec<StoredLayer> = manifest
+        .layers()
+        .filter(|object| layers.contains(&object.id))
+        .cloned()
+        .collect();
+    let fetch_hints = || {
+        if wants_hints {
+            hints::fetch(root, store, &record);
         }
-        begun?;
-        verify::check_references(root, &record)?;
-        Ok(Outcome::Ready)
-    }
+    };
+    let begin = || lazy::begin_fills(root, store, &objects, &record, progress);
+    let ((), begun) = parallel::join(fetch_hints, begin);
+    begun?;
+    verify::check_references(root, &record)
 }
