@@ -10,6 +10,7 @@ mod bare;
 mod checkpoints;
 mod commands;
 mod contender;
+mod continuous;
 mod crowd;
 mod database;
 mod day;
@@ -84,6 +85,9 @@ struct Options {
     /// How many sandbox lives the day suite has
     #[arg(long, default_value_t = 2000)]
     lives: usize,
+    /// How long the steady guest of the continuous suite writes
+    #[arg(long, default_value_t = 600)]
+    seconds: u64,
     /// Give each backend only this much memory, page cache included. Needs root, for a control group
     #[arg(long)]
     memory_mib: Option<usize>,
@@ -163,6 +167,10 @@ enum Suite {
     Day,
     /// Moving a sandbox, a mirror, and lookups among 100,000 names
     Fleet,
+    /// What pushes every second cost, and what a killed host then loses
+    Continuous,
+    /// The requests of an idle host with one leased disk, and with 200
+    Leases,
     /// ls, rm and gc in stores of up to a million generations
     Store,
     /// How closely limits are kept
@@ -234,6 +242,8 @@ fn main() {
             Suite::Cache => full_cache::measure(&mut report),
             Suite::Day => day::measure(&options, &mut report),
             Suite::Fleet => fleet::measure(&options, &mut report),
+            Suite::Continuous => continuous::measure(&options, &mut report),
+            Suite::Leases => continuous::leases(&mut report),
             Suite::Store => large_store::measure(&options, &mut report),
             Suite::Limits => limits::measure(&options, &mut report),
             Suite::Transfer => transfer::costs(&mut report),
