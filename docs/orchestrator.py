@@ -62,7 +62,7 @@ class Sandbox:
 def parse(line: bytes) -> Any:
     result = json.loads(line)
     if "error" in result:
-        raise RuntimeError(result["error"]["message"])
+        raise RuntimeError(result["error"]["message"], result["error"])
     return result
 
 
@@ -119,17 +119,20 @@ def start(host: Host, disk: str, uid: int) -> Iterator[Sandbox]:
         yield sandbox
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def read_arguments(description: str | None) -> tuple[str, list[Host]]:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("template")
     parser.add_argument("kernel", type=Path)
     parser.add_argument("roots", type=Path, nargs=2)
     parser.add_argument("--initrd", type=Path)
     parser.add_argument("--jails", type=Path, default="/srv/jailer")
     args = parser.parse_args()
-    here, there = (Host(root, args.jails, args.kernel, args.initrd) for root in args.roots)
+    return args.template, [Host(root, args.jails, args.kernel, args.initrd) for root in args.roots]
 
-    here.snapblk("create", "demo/box", "--from", args.template, "--persist")
+
+if __name__ == "__main__":
+    template, (here, there) = read_arguments(__doc__)
+    here.snapblk("create", "demo/box", "--from", template, "--persist")
     with start(here, "demo/box", uid=61000) as box:
         box.shell("echo on-disk >/note; sync; word=in-memory")
         here.snapblk("snapshot", "demo/box", "demo/checkpoint")  # The disk alone, with no pause.
@@ -143,7 +146,3 @@ def main() -> None:
     there.snapblk("create", "demo/box", "--persist")
     with start(there, "demo/box", uid=61003) as box:
         print("moved:", box.shell("echo $word $(cat /note)"))
-
-
-if __name__ == "__main__":
-    main()

@@ -9,6 +9,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 use snapblk_tests::guest::Tree;
 use snapblk_tests::host::{Host, Server, files_in, list, number, text};
+use snapblk_tests::minio::Minio;
 use snapblk_tests::own::{self, OwnVm, Site, with_own_guest};
 use snapblk_tests::process::{Process, tool, wait_until};
 use snapblk_tests::{MIB, noise, packaged};
@@ -20,6 +21,7 @@ use crate::{memory, released, volumes};
 const FEW_PAGES_BYTES: usize = 12 * MIB;
 const LOST_TRACK: &str = "lost track";
 const ORCHESTRATOR: &str = include_str!("../../docs/orchestrator.py");
+const FAILOVER: &str = include_str!("../../docs/failover.py");
 
 /// A VM with the mount of its disk, which outlasts it.
 struct Sandbox {
@@ -362,34 +364,68 @@ fn the_orchestrator_in_the_manual_forks_and_moves_a_sandbox_under_the_real_jaile
         let mut host = packaged::host();
         let second_root = packaged::private_folder(&host, "second", packaged::SERVICE_USER);
         let store = packaged::private_folder(&host, "store", packaged::SERVICE_USER);
-        host.environment
-            .push(("SNAPBLK_STORE", store.clone().into()));
+        host.environment.push(("SNAPBLK_STORE", store.into()));
         import_guest(&host, guest);
 
-        fs::write(host.path("orchestrator.py"), ORCHESTRATOR).unwrap();
-        let folders = [
-            host.binaries.clone(),
-            own::tools(&host),
-            "/usr/bin".into(),
-            "/bin".into(),
-        ];
-        let said = tool(
-            Command::new("/usr/bin/python3")
-                .args([
-                    host.path("orchestrator.py"),
-                    "base".into(),
-                    guest.join("kernel"),
-                ])
-                .args([&host.root, &second_root])
-                .args(["--initrd".into(), guest.join("initrd")])
-                .args(["--jails".into(), host.path("jails")])
-                .env_clear()
-                .env("PATH", std::env::join_paths(folders).unwrap())
-                .env("SNAPBLK_STORE", store),
-        );
+        let said = run_example(&host, guest, &second_root, "orchestrator.py");
         let expected = "fork: in-memory on-disk 61001\nfork: in-memory on-disk 61002\nmoved: in-memory on-disk\n";
         assert_eq!(said, expected);
         assert_eq!(host.names("demo/check"), ["demo/checkpoint"]);
+        assert!(files_in(host.path("jails")).is_empty());
+    });
+}
+
+/// Runs one of the manual's examples on two roots, and returns what it has printed.
+fn run_example(host: &Host, guest: &Path, second_root: &Path, example: &str) -> String {
+    fs::write(host.path("orchestrator.py"), ORCHESTRATOR).unwrap();
+    fs::write(host.path("failover.py"), FAILOVER).unwrap();
+    let folders = [
+        host.binaries.clone(),
+        own::tools(host),
+        "/usr/bin".into(),
+        "/bin".into(),
+    ];
+    tool(
+        Command::new("/usr/bin/python3")
+            .args([host.path(example), "base".into(), guest.join("kernel")])
+            .args([&host.root, second_root])
+            .args(["--initrd".into(), guest.join("initrd")])
+            .args(["--jails".into(), host.path("jails")])
+            .env_clear()
+            .env("PATH", std::env::join_paths(folders).unwrap())
+            .env("AWS_EC2_METADATA_DISABLED", "true")
+            .envs(host.environment.iter().cloned()),
+    )
+}
+
+#[test]
+#[cfg_attr(
+    not(all(has_guest, has_jailer, has_minio, has_mounts)),
+    ignore = "it needs Firecracker, its jailer, MinIO and root"
+)]
+fn the_example_in_the_manual_fails_over_and_drains_a_host() {
+    let equip = |tree: &Tree| {
+        add_python(tree);
+        snapblk_tests::nested::add_minio(tree);
+    };
+    with_own_guest(equip, |guest| {
+        let minio = Minio::start();
+        let mut host = packaged::host();
+        host.environment.extend(minio.host().environment);
+        let second_root = packaged::private_folder(&host, "second", packaged::SERVICE_USER);
+        import_guest(&host, guest);
+
+        let said = run_example(&host, guest, &second_root, "failover.py");
+        let expected = [
+            "resumed: True",
+            "refused: busy",
+            "failed over: pushed",
+            "saved: pushed unpushed",
+            "events: diverged",
+            "drained: []",
+            "moved back: pushed later",
+        ];
+        assert_eq!(Vec::from_iter(said.lines()), expected);
         assert!(files_in(host.path("jails")).is_empty());
     });
 }

@@ -1,4 +1,4 @@
-//! The commands of `docs/tutorial.md` and `docs/agents.md` work, and print what the pages show.
+//! The commands of `docs/tutorial.md`, `docs/agents.md` and `docs/failover.md` work, and print what the pages show.
 //!
 //! With `SNAPBLK_TEST_TUTORIAL=FOLDER`, each test also writes its page into that folder, with the output of this run.
 
@@ -14,6 +14,7 @@ use crate::containers::images::busybox_in_registry;
 
 const TUTORIAL: &str = include_str!("../../docs/tutorial.md");
 const AGENTS: &str = include_str!("../../docs/agents.md");
+const FAILOVER: &str = include_str!("../../docs/failover.md");
 /// The roots that the tutorial uses.
 const ROOTS: [&str; 2] = ["first", "second"];
 /// The script prints this line after each command, so that their outputs can be told apart.
@@ -86,7 +87,7 @@ fn run_in_shell(host: &Host, set_up: &str, steps: &[Step]) -> Vec<String> {
     }
     fs::write(host.path("tutorial.sh"), script).unwrap();
 
-    let printed = tool(&mut host.wrapped(&["bash", "tutorial.sh"], ""));
+    let printed = tool(&mut host.wrapped(&["timeout", "15m", "bash", "tutorial.sh"], ""));
     let printed = printed.replace(host.path("").to_str().unwrap(), SHOWN_FOLDER);
     printed
         .split_terminator(SEPARATOR)
@@ -142,4 +143,15 @@ fn the_guide_for_agents_works_and_prints_what_it_shows() {
     guest::share_kernel(&host);
     let (_registry, source) = busybox_in_registry(&host, &[]);
     check_page(&host, "agents.md", AGENTS, &format!("IMAGE={source}\n"));
+}
+
+#[test]
+#[cfg_attr(
+    not(all(has_minio, has_mounts)),
+    ignore = "it needs MinIO, and root for its mounts"
+)]
+fn the_guide_to_failing_over_works_and_prints_what_it_shows() {
+    let minio = Minio::start();
+    let set_up = "trap 'kill $(jobs -p) 2>/dev/null || true' EXIT\n";
+    check_page(&minio.host(), "failover.md", FAILOVER, set_up);
 }

@@ -82,7 +82,12 @@ pub fn command(host: &Host, memory: &str, script: &str) -> Command {
 
 /// The command that runs this very program in such a guest, with MinIO, these programs, and these files in `/`.
 pub fn again(host: &Host, programs: &[&str], files: &[PathBuf], arguments: &[&str]) -> Command {
-    let tree = tree_for_again(host, programs, files);
+    add_minio(&tree_for_again(host, programs, files));
+    run_again(host, arguments)
+}
+
+/// Lets the program in a [`tree_for_again`] start MinIO, and use it.
+pub fn add_minio(tree: &Tree) {
     tree.add_program(
         std::env::var_os("SNAPBLK_TEST_MINIO").expect("MinIO is installed"),
         "minio",
@@ -91,7 +96,6 @@ pub fn again(host: &Host, programs: &[&str], files: &[PathBuf], arguments: &[&st
         "/etc/ssl/certs/ca-certificates.crt",
         "etc/ssl/certs/ca-certificates.crt",
     );
-    run_again(host, arguments)
 }
 
 /// A [`tree`] that also has this very program, these programs, and these files in `/`.
