@@ -30,21 +30,20 @@ def events(host: Host, cursor: str | None = None) -> list[Any]:
     return [json.loads(line) for line in lines]
 
 
-def rejoin(host: Host) -> str | None:
-    """Brings back a host that has died. Returns the name that has its unpushed writes, if any."""
+def push_owed(host: Host) -> str | None:
+    """If the sandbox has diverged, this returns the name that has this host's version."""
     try:
-        host.snapblk("push", BOX)
+        host.snapblk("push", "--owed")
     except RuntimeError as error:
         if details(error)["code"] != "diverged":
             raise
-        host.snapblk("revert", BOX, f"{BOX}@latest")
         return str(details(error)["saved"]["name"])
     return None
 
 
 def drain(host: Host) -> list[str]:
     """Call this once the host's VMs have stopped. Returns what the host still has to lose."""
-    host.snapblk("push", "--owed")
+    push_owed(host)
     for entry in host.snapblk("ls")["entries"]:
         if entry["persistence"]:
             host.snapblk("rm", "--if-pushed", entry["name"])
@@ -78,7 +77,9 @@ def main() -> None:
     with start(second, BOX, uid=61001) as box:
         print("failed over:", box.shell("echo $(cat /note); echo later >>/note; sync"))
 
-        saved = rejoin(first)
+        # The first host comes back.
+        saved = push_owed(first)
+        first.snapblk("revert", BOX, f"{BOX}@latest")
         note = subprocess.check_output(first.command("files", "cat", f"{saved}@latest", "/note"))
         print("saved:", *note.decode().split())
         print("events:", *(event["code"] for event in events(first, cursor)))

@@ -11,7 +11,7 @@ use snapblk_tests::process::signal;
 use crate::events::codes;
 use crate::exit::*;
 use crate::golden::{check_with_and_without_its_catalog, pack};
-use crate::leases::heartbeat;
+use crate::leases::{await_last_beat, heartbeat};
 
 /// The root has the disks `leased` and `plain` with unpushed writes. Another host, which is dead, has since run both.
 fn make(host: &Host) {
@@ -23,6 +23,7 @@ fn make(host: &Host) {
         host.write_block(disk, 0, 1);
         other.ok(&format!("create {disk} --persist"));
         host.serve(disk).connect().write(0, &[2; BLOCK]);
+        await_last_beat(host);
         let server = other.serve(disk);
         // It would delete its beats once the server has gone.
         heartbeat(&other).inspect(|&pid| signal(pid, Signal::KILL));

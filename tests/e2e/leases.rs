@@ -17,7 +17,7 @@ use snapblk_tests::minio::Minio;
 use snapblk_tests::process::{signal, tool, wait_for, wait_until};
 use snapblk_tests::proxy::Message;
 
-use crate::events::await_event;
+use crate::events::{await_event, codes};
 use crate::exit::*;
 use crate::released::{release, running};
 use crate::s3::behind;
@@ -85,6 +85,11 @@ pub fn heartbeat(host: &Host) -> Option<u32> {
         .find(|&pid| has(pid, "cmdline", "snapblk-heartbeat") && has(pid, "environ", root))
 }
 
+/// A beat that was under way when its server died or froze would show a watcher a sign of life.
+pub fn await_last_beat(host: &Host) {
+    wait_until("the heartbeat to end", || heartbeat(host).is_none());
+}
+
 #[test]
 fn a_second_host_is_told_who_runs_the_sandbox() {
     let [first, second] = pair(SHORT);
@@ -120,6 +125,7 @@ fn a_planned_move_does_not_wait_and_leaves_no_gap() {
 fn a_dead_host_is_replaced_after_the_whole_length_and_its_writes_are_kept() {
     let [first, second] = pair(SHORT);
     drop(serve_and_write(&first, "", 1, 2));
+    await_last_beat(&first);
 
     let start = Instant::now();
     let (server, client) = serve_and_write(&second, "", 1, 3);
@@ -162,6 +168,19 @@ fn a_sandbox_that_fails_back_never_goes_on_from_the_dead_hosts_fork() {
 }
 
 #[test]
+fn a_fork_does_not_take_the_lease_of_a_host_that_is_only_silent() {
+    let [first, second] = pair(SHORT);
+    drop(serve_and_write(&first, "", 1, 2));
+    let (silent, mut client) = serve_and_write(&second, "--take-over", 1, 3);
+    signal(silent.keeper, Signal::STOP);
+    await_last_beat(&second);
+    first.fails("serve box", DIVERGED, "saved as");
+    signal(silent.keeper, Signal::CONT);
+    await_event(&second, "box", "lease_regained");
+    client.write(0, &[4; BLOCK]);
+}
+
+#[test]
 fn a_host_whose_server_died_needs_no_wait_to_go_on_or_to_push() {
     let [first, second] = pair(LONG);
     drop(serve_and_write(&first, "", 1, 2));
@@ -175,13 +194,14 @@ fn a_copy_of_a_root_must_watch_the_lease_as_a_rebooted_host_must() {
     let [first, _] = pair(SHORT);
     let (server, client) = serve_and_write(&first, "", 1, 2);
     drop((server, client));
-    wait_until("the heartbeat to end", || heartbeat(&first).is_none());
+    await_last_beat(&first);
     let copy = first.copy();
 
     let (server, client) = serve_and_write(&first, "", 2, 2);
     copy.fails("serve box", BUSY, "is renewing it");
     copy.fails("push --owed", BUSY, "holds the lease");
     drop((server, client));
+    await_last_beat(&first);
     copy.ok("push --owed");
     assert_eq!(first_byte(&first, "box"), 2);
 }
@@ -191,6 +211,7 @@ fn the_worker_of_a_frozen_server_stops_writing_by_itself() {
     let [first, second] = pair(SHORT);
     let (mut frozen, mut client) = serve_and_write(&first, "", 1, 2);
     signal(frozen.keeper, Signal::STOP);
+    await_last_beat(&first);
     let (_server, _client) = serve_and_write(&second, "", 1, 3);
     assert_write_waits(&mut client, 4);
     assert_eq!(client.read(0, BLOCK), [2; BLOCK]);
@@ -245,7 +266,7 @@ fn a_lease_outlasts_its_heartbeat_and_its_worker() {
 
     drop(client);
     server.stop();
-    wait_until("the heartbeat to end", || heartbeat(&first).is_none());
+    await_last_beat(&first);
     assert_eq!(first_byte(&second, "box"), 3);
     assert_eq!(files_in(first.root.join("store/leases/names")).len(), 1);
 }
@@ -285,7 +306,7 @@ fn a_taker_survives_the_lost_replies_of_its_notice_and_its_own_fence() {
     drop((old, client, taker));
 
     // A root that has moved cannot tell that the lease is its own, just like one that has rebooted.
-    wait_until("the heartbeat to end", || heartbeat(&second).is_none());
+    await_last_beat(&second);
     let rebooted = second.copy();
     loses_fence.store(true, SeqCst);
     rebooted.ok("push --owed");
@@ -313,6 +334,10 @@ fn writes_wait_while_the_store_is_away_and_go_on_unless_another_host_has_come() 
     await_event(&first, "box", "lease_regained");
 
     is_cut_off.store(true, SeqCst);
+    wait_until("it to run out again", || {
+        let mut of_lease = codes(&first, "box").into_iter();
+        of_lease.rfind(|code| code.starts_with("lease")).unwrap() == "lease_expired"
+    });
     let (_taker, _client) = serve_and_write(&second, "", 1, 4);
     assert_write_waits(&mut client, 5);
     is_cut_off.store(false, SeqCst);
@@ -373,11 +398,11 @@ fn a_dead_servers_push_does_not_take_a_name_without_a_lease_from_a_host_that_has
         let first = Host::default();
         first.ok("create box --size 1M --persist");
         first.write_block("box", 0, 1);
+        drop(serve_and_write(&first, "", 1, 2));
         let second = first.neighbour();
         second.ok("create box --persist");
-        drop(serve_and_write(&first, "", 1, 2));
         if !is_resumed {
-            // Whoever only reads does not run the sandbox.
+            // Whoever only creates the disk, or reads it, does not run the sandbox.
             second.serve("box --read-only").stop();
             assert_eq!(first.ok("push --owed")["pushes"][0]["generation"], 2);
             continue;
@@ -401,6 +426,7 @@ fn a_look_at_a_dead_servers_disk_takes_no_name_and_an_old_marker_costs_none() {
     first.write_block("box", 0, 1);
     let second = first.neighbour();
     second.ok("create box --persist");
+    second.serve("box").stop();
 
     // The first host resumes last, but cannot say so.
     fs::rename(first.path("store"), first.path("away")).unwrap();
@@ -408,7 +434,13 @@ fn a_look_at_a_dead_servers_disk_takes_no_name_and_an_old_marker_costs_none() {
     fs::rename(first.path("away"), first.path("store")).unwrap();
     first.ok("push --owed");
 
-    drop(serve_and_write(&first, "", 2, 3));
+    // This time a push makes up for that.
+    fs::rename(first.path("store"), first.path("away")).unwrap();
+    let (server, mut client) = serve_and_write(&first, "", 2, 2);
+    fs::rename(first.path("away"), first.path("store")).unwrap();
+    first.ok("push box");
+    client.write(0, &[3; BLOCK]);
+    drop(server);
     let _live = serve_and_write(&second, "", 2, 4);
     let mut reader = first.serve("box --read-only");
     signal(reader.keeper, Signal::TERM);
@@ -427,6 +459,7 @@ fn the_first_release_cannot_push_under_a_leased_name_and_leaves_markers_alone() 
     old.write_block("box", 0, 1);
     let new = old.neighbour();
     new.ok("create other --size 1M --persist");
+    new.serve("other").stop();
     let markers = files_in(old.root.join("store/resumes"));
     assert_eq!(markers.len(), 1);
     old.ok("gc --remote --grace 0s");

@@ -6,7 +6,6 @@ use snapblk_cache::catalog::{Entry, Kind, Limits, Record};
 use snapblk_cache::host::counters::Counter;
 use snapblk_cache::host::lock::Lock;
 use snapblk_cache::layer::{Layer, State};
-use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::lease::Length;
 use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::space::residency::Residency;
@@ -100,14 +99,10 @@ impl Base {
         Self::of_restored(host, restored, locks)
     }
 
-    /// Tells the store that a new persistent disk is to run its name, and finds the name's newest generation.
-    pub fn find_newest(host: &Host, name: &Name, disk: RecordId) -> Result<StoredName> {
-        let arrive = jobs::Arrive {
-            name: name.clone(),
-            disk,
-            known_generation: 0,
-        };
-        let (newest, locks) = snapshotter::run_locking(host, jobs::RestoreNewest { arrive })
+    /// Finds the newest generation of a new persistent disk's name.
+    pub fn find_newest(host: &Host, name: &Name) -> Result<StoredName> {
+        let job = jobs::RestoreNewest { name: name.clone() };
+        let (newest, locks) = snapshotter::run_locking(host, job)
             .context(|| format!("cannot get \"{name}@latest\" from the store"))?;
         let base = match newest.restored {
             Some(restored) => Some(Self::of_restored(host, restored, locks)?),

@@ -120,7 +120,7 @@ impl Handler for Restore {
 
 impl Handler for RestoreNewest {
     fn handle(self, work: &mut Work<'_>) -> Result<Self::Output> {
-        restore::restore_newest(work, &self.arrive)
+        restore::restore_newest(work, &self.name)
     }
 }
 

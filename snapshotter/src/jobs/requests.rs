@@ -258,11 +258,11 @@ impl Request for Restore {
     }
 }
 
-/// Does an [`Arrive`], and then a [`Restore`] of the name's newest generation, if it has any.
+/// Like [`Restore`], for the newest generation of a name that may have none.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RestoreNewest {
-    /// The name, and the marker to leave.
-    pub arrive: Arrive,
+    /// The name.
+    pub name: Name,
 }
 
 impl Request for RestoreNewest {

@@ -2,17 +2,17 @@
 
 use serde::{Deserialize, Serialize};
 use snapblk_cache::Result;
+use snapblk_cache::catalog::Catalog;
 use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::lease::Length;
 use snapblk_cache::model::name::Name;
+use snapblk_cache::model::persistence::Event;
 
 use super::identity;
 use super::query::NameStatus;
 use super::work::Work;
 use crate::parallel;
-use crate::repository::leases;
-use crate::repository::names::{self, Newest};
-use crate::repository::resumes::{self, Marker};
+use crate::repository::{leases, names, resumes};
 use crate::store::Store;
 
 /// Leaves the marker of a resume, and finds out what the store says of the name.
@@ -28,30 +28,18 @@ pub struct Arrive {
 
 /// What a host that resumes a name has found.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Arrived<T = NameStatus> {
+pub struct Arrived {
     /// The length of the name's lease, if it has one.
     pub lease: Option<Length>,
     /// Whether the store now has this disk's marker.
     pub is_marked: bool,
     /// A disk that has changes of its own does not need this, so it may fail by itself.
-    pub status: Result<T>,
+    pub status: Result<NameStatus>,
 }
 
+/// If the known generation is the newest, this takes one round trip.
 pub fn arrive(work: &Work<'_>, request: &Arrive) -> Result<Arrived> {
-    let arrived = mark_and_look(work, &*work.store()?, request)?;
-    Ok(Arrived {
-        lease: arrived.lease,
-        is_marked: arrived.is_marked,
-        status: arrived.status.map(NameStatus::from),
-    })
-}
-
-/// All of this takes no more round trips than finding the newest generation does.
-pub fn mark_and_look(
-    work: &Work<'_>,
-    store: &dyn Store,
-    request: &Arrive,
-) -> Result<Arrived<Newest>> {
+    let store = &*work.store()?;
     let name = &request.name;
     let look = || {
         parallel::join(
@@ -59,17 +47,31 @@ pub fn mark_and_look(
             || names::newest_guessing(store, name, request.known_generation),
         )
     };
-    let mark = || -> Result<bool> {
-        let is_ours = |marker: Marker| marker.disk == request.disk;
-        let read = || Ok(resumes::read(store, name).unwrap_or(None));
-        let marker = identity::confirm_during(&work.catalog, store, read)?;
-        // A host that may not write to the store can still resume, though nobody will know.
-        Ok(marker.is_some_and(is_ours) || resumes::write(store, name, request.disk).is_ok())
-    };
-    let ((lease, status), is_marked) = parallel::join(look, mark);
+    // A host that may not write to the store can still resume, though nobody will know.
+    let mark = || resumes::write(store, name, request.disk).is_ok();
+
+    identity::confirm_if_directory(&work.catalog, store)?;
+    let (is_marked, (lease, newest)) =
+        identity::confirm_during(&work.catalog, store, || Ok(parallel::join(mark, look)))?;
     Ok(Arrived {
-        is_marked: is_marked?,
         lease: lease?,
-        status,
+        is_marked,
+        status: newest.map(NameStatus::from),
     })
+}
+
+/// Leaves the marker that a disk's resume could not, now that the disk has pushed.
+pub fn make_up_marker(
+    catalog: &Catalog,
+    store: &dyn Store,
+    name: &Name,
+    disk: RecordId,
+) -> Result<()> {
+    let persistence = catalog.persistence(disk)?;
+    if persistence.is_some_and(|known| known.lacks_marker)
+        && resumes::write(store, name, disk).is_ok()
+    {
+        catalog.edit(|edit| edit.apply(disk, Event::Announced { is_marked: true }))?;
+    }
+    Ok(())
 }

@@ -47,6 +47,15 @@ pub fn confirm_during<T>(
     }
 }
 
+/// Like [`confirm`], where that costs no request. A directory may be unmounted at any time, and nothing must be left in
+/// its mount point.
+pub fn confirm_if_directory(catalog: &Catalog, store: &dyn Store) -> Result<()> {
+    if store.address().is_directory() {
+        confirm(catalog, store)?;
+    }
+    Ok(())
+}
+
 /// Returns the error to report after a read from `store` has failed. An object that seems to be missing or damaged may
 /// be intact, in a store that is not the one at this URL.
 pub fn explain(catalog: &Catalog, store: &dyn Store, error: Error) -> Error {

@@ -118,8 +118,8 @@ pub fn take(work: &Work<'_>, request: &TakeLease) -> Result<bool> {
         disk: None,
         ..holder.clone()
     };
-    // The notice comes first, since the next epoch no longer says whom to tell. One that is early only makes the old
-    // holder check its lease at each beat.
+    // The notice comes first, since the next epoch no longer says whom to tell. If we then fail, the old holder
+    // keeps its lease, but has to write a new epoch at each beat.
     if request.is_forced
         && let Some(member) = seen.holder.as_ref().and_then(|old| old.member)
     {

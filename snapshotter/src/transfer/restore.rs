@@ -5,16 +5,16 @@ use snapblk_cache::catalog::{Catalog, Entry, Limits, StoredLayer};
 use snapblk_cache::host::root::Root;
 use snapblk_cache::model::id::LayerId;
 use snapblk_cache::model::lease::Length;
-use snapblk_cache::model::name::Reference;
+use snapblk_cache::model::name::{Name, Reference};
 use snapblk_cache::space::residency::Residency;
 use snapblk_cache::{Code, Error, Result};
 
-use super::arrival::{self, Arrive, Arrived};
 use super::hold::{self, PendingHold};
 use super::work::Work;
 use super::{collision, hints, identity, lazy, origins, verify};
 use crate::parallel;
 use crate::progress::Progress;
+use crate::repository::leases;
 use crate::repository::manifest::Manifest;
 use crate::repository::names::{self, Found, Newest};
 use crate::store::Store;
@@ -63,14 +63,20 @@ pub fn restore(work: &mut Work<'_>, reference: &Reference) -> Result<Restored> {
 }
 
 /// Like [`restore`], for a new persistent disk, whose name may have no generation.
-pub fn restore_newest(work: &mut Work<'_>, arrive: &Arrive) -> Result<NewestGeneration> {
+pub fn restore_newest(work: &mut Work<'_>, name: &Name) -> Result<NewestGeneration> {
     let store = &*work.store()?;
     for _ in 0..MAX_ATTEMPTS {
-        let Arrived { lease, status, .. } = arrival::mark_and_look(work, store, arrive)?;
+        let (lease, newest) = identity::confirm_during(&work.catalog, store, || {
+            let (lease, newest) = parallel::join(
+                || leases::setting(store, name),
+                || names::newest(store, name),
+            );
+            Ok((lease?, newest?))
+        })?;
         let Newest {
             manifest,
             last_generation,
-        } = status?;
+        } = newest;
         let mut restored = None;
         if let Some(manifest) = manifest {
             let found = Found {
@@ -110,27 +116,20 @@ fn try_restore(work: &mut Work<'_>, store: &dyn Store, found: &Found) -> Result<
     // What is fetched is checked against the manifest, so it need not wait for the hold.
     let (root, progress) = (work.catalog.root(), work.progress);
     let wants_hints = residency.missing_bytes > 0;
-    let mut hold = None;
-    let (begun, is_published) = parallel::join(
+    let (begun, (hold, is_published)) = parallel::join(
         || begin_fills(root, store, manifest, &needs.fill, wants_hints, progress),
-        || {
-            // A host that may not write to the store restores without a hold.
-            if !needs.hold.is_empty() {
-                hold = hold::write(&work.catalog, store, needs.hold)?.ok();
-            }
-            // A new hold is sure to have come in time only if the manifest is still there after it.
-            Ok(hold.is_none() || names::is_published(store, manifest)?)
-        },
+        || write_hold(&work.catalog, store, manifest, needs.hold),
     );
 
     // The manifest counts first: if it is gone, that is why its objects cannot be read.
-    let outcome: Result<bool> = match is_published {
-        Ok(true) => begun.map(|()| true),
-        other => other,
+    let failure = match (is_published, begun) {
+        (Ok(true), Ok(())) => None,
+        (Ok(false), _) => Some(Ok(None)),
+        (Err(error), _) | (_, Err(error)) => Some(Err(error)),
     };
-    if !matches!(outcome, Ok(true)) {
+    if let Some(result) = failure {
         abandon(work, store, hold, &needs.fill);
-        return outcome.map(|_| None);
+        return result;
     }
 
     let entry = work
@@ -148,6 +147,25 @@ fn try_restore(work: &mut Work<'_>, store: &dyn Store, found: &Found) -> Result<
     }))
 }
 
+/// Writes a hold on these layers, if there are any. Also returns whether the generation was still there after that,
+/// since only then is the hold sure to have come in time.
+fn write_hold(
+    catalog: &Catalog,
+    store: &dyn Store,
+    manifest: &Manifest,
+    layers: Vec<LayerId>,
+) -> (Option<PendingHold>, Result<bool>) {
+    if layers.is_empty() {
+        return (None, Ok(true));
+    }
+    match hold::write(catalog, store, layers) {
+        Ok(Ok(hold)) => (Some(hold), names::is_published(store, manifest)),
+        // A host that may not write to the store restores without a hold.
+        Ok(Err(_denied)) => (None, Ok(true)),
+        Err(error) => (None, Err(error)),
+    }
+}
+
 /// Undoes an attempt: releases its hold, and has the fills that it began deleted.
 fn abandon(work: &mut Work<'_>, store: &dyn Store, hold: Option<PendingHold>, fills: &[LayerId]) {
     if let Some(hold) = hold {
@@ -163,7 +181,7 @@ fn residency_of(catalog: &Catalog, manifest: &Manifest) -> Result<Residency> {
     })
 }
 
-/// Fetches the indexes of these layers, and any hints, all in one round trip.
+/// Fetches all that must be here before the generation can be served, and checks its references.
 fn begin_fills(
     root: &Root,
     store: &dyn Store,

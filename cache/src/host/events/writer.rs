@@ -3,11 +3,12 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use rustix::fs::FallocateFlags;
 
 use super::segments::{self, MAX_SEGMENTS, Recorded, SEGMENT_BYTES};
+use crate::host::lock;
 use crate::host::medium;
 use crate::host::root::Root;
 use crate::model::block::index;
@@ -19,6 +20,8 @@ const MAX_MESSAGE_BYTES: usize = 1024;
 const TAIL_BYTES: u64 = 16 << 10;
 /// The space that is set aside past a segment's end, so that a full disk can still be reported.
 const SPARE_BYTES: u64 = 32 << 10;
+const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
+const LOCK_POLL_PERIOD: Duration = Duration::from_millis(1);
 
 /// Adds an event to the history.
 pub fn record(root: &Root, event: Event) {
@@ -29,7 +32,7 @@ pub fn record(root: &Root, event: Event) {
 pub(super) fn append(root: &Root, mut event: Event, segment_bytes: u64) -> io::Result<()> {
     fs::create_dir_all(root.events())?;
     let folder = File::open(root.events())?;
-    folder.lock()?;
+    lock_soon(&folder)?;
 
     let now = SystemTime::now();
     let mut segment = Segment::open_newest(root, microseconds(now))?;
@@ -45,6 +48,18 @@ pub(super) fn append(root: &Root, mut event: Event, segment_bytes: u64) -> io::R
         time: timestamp(now),
         event,
     })
+}
+
+/// A process that is stopped while it has the lock must not stop every push on the host.
+fn lock_soon(folder: &File) -> io::Result<()> {
+    let deadline = Instant::now() + LOCK_TIMEOUT;
+    while !lock::try_exclusive(folder)? {
+        if Instant::now() >= deadline {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        std::thread::sleep(LOCK_POLL_PERIOD);
+    }
+    Ok(())
 }
 
 /// The end of a segment.

@@ -1,7 +1,6 @@
 //! `create`: makes a disk, as an empty overlay on top of a snapshot's layers or of nothing.
 
 use snapblk_cache::catalog::{Entry, Kind, Record};
-use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::lease::Length;
 use snapblk_cache::model::name::Name;
 use snapblk_cache::model::persistence::{Event, Persistence, Policy};
@@ -51,13 +50,9 @@ pub fn create(host: &Host, name: &Name, recipe: &Recipe) -> Result<Created> {
 
 fn try_create(host: &Host, name: &Name, recipe: &Recipe) -> Result<Created> {
     host.catalog.check_free(name)?;
-    let id = RecordId::random();
-    let start = find_start(host, name, id, recipe)?;
+    let start = find_start(host, name, recipe)?;
     let resumed = start.base.as_ref().filter(|_| start.is_resumed);
-    let mut disk = Record {
-        id,
-        ..new_record(&start, recipe)?
-    };
+    let mut disk = new_record(&start, recipe)?;
     if let Some(length) = recipe.lease
         && start.lease != recipe.lease
     {
@@ -75,7 +70,7 @@ fn try_create(host: &Host, name: &Name, recipe: &Recipe) -> Result<Created> {
             edit.add_persistence(disk.id, &new_persistence(host, disk, &start, policy))?;
         }
         if let Some(length) = recipe.lease.or(start.lease) {
-            edit.apply(id, Event::Leased(length))?;
+            edit.apply(disk.id, Event::Leased(length))?;
         }
         if let Some(limits) = resumed.and_then(|base| base.limits) {
             edit.adopt_limits(disk.id, limits)?;
@@ -94,9 +89,9 @@ fn try_create(host: &Host, name: &Name, recipe: &Recipe) -> Result<Created> {
 
 /// A persistent disk resumes its name's newest generation, if there is one. Otherwise the recipe
 /// decides.
-fn find_start(host: &Host, name: &Name, disk: RecordId, recipe: &Recipe) -> Result<Start> {
+fn find_start(host: &Host, name: &Name, recipe: &Recipe) -> Result<Start> {
     let stored = match recipe.persist {
-        Some(_) => Base::find_newest(host, name, disk)?,
+        Some(_) => Base::find_newest(host, name)?,
         None => StoredName::default(),
     };
     let is_resumed = stored.base.is_some();

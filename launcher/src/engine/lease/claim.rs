@@ -170,18 +170,19 @@ impl Claim {
         Ok(lease)
     }
 
-    /// Takes the lease once it is free, or with `take_over` at once.
+    /// Takes the lease once it is free, or with `take_over` at once. `prepare` runs before each try, and gives the
+    /// member that is to renew it.
     pub fn acquire(
         mut self,
         host: &Host,
         take_over: bool,
-        mut member: impl FnMut() -> Result<Option<Member>>,
+        mut prepare: impl FnMut() -> Result<Option<Member>>,
     ) -> Result<Lease> {
         loop {
             if !take_over {
                 self.wait(host)?;
             }
-            if let Some(lease) = self.take(host, member()?)? {
+            if let Some(lease) = self.take(host, prepare()?)? {
                 return Ok(lease);
             }
         }

@@ -61,7 +61,9 @@ impl Membership {
         thread::Builder::new()
             .name("heartbeat".into())
             .spawn(move || {
-                if answer_calls(&channel, length, &news).is_err_and(|error| is_timeout(&error)) {
+                if answer_calls(&channel, &socket_of_thread, length, &news)
+                    .is_err_and(|error| is_timeout(&error))
+                {
                     socket_of_thread.remove();
                 }
                 // Whatever has ended the connection, the remedy is a new one.
@@ -89,9 +91,13 @@ impl Drop for Membership {
 }
 
 impl SocketFile {
-    /// If this hits a newer heartbeat after all, the root only has two for a while.
+    fn is_replaced(&self) -> bool {
+        inode_of(&self.path) != self.inode
+    }
+
+    /// If this hits a newer heartbeat after all, its servers only move to yet another.
     fn remove(&self) {
-        if inode_of(&self.path) == self.inode {
+        if !self.is_replaced() {
             let _ = fs::remove_file(&self.path);
         }
     }
@@ -105,12 +111,21 @@ fn is_timeout(error: &io::Error) -> bool {
     error.kind() == io::ErrorKind::WouldBlock
 }
 
-fn answer_calls(channel: &Channel, length: Length, news: &Sender<News>) -> io::Result<()> {
+fn answer_calls(
+    channel: &Channel,
+    socket: &SocketFile,
+    length: Length,
+    news: &Sender<News>,
+) -> io::Result<()> {
     channel.send(&Join { length })?;
     let mut called = Uptime::ZERO;
     let mut has_warned = false;
     while let Some(message) = channel.receive()? {
         let FromHeartbeat::Beat(written) = message else {
+            if socket.is_replaced() {
+                // Another server has retired this heartbeat, and a root needs only one.
+                break;
+            }
             called = uptime();
             channel.send(&Present)?;
             continue;

@@ -20,7 +20,7 @@ use crate::engine::host::Host;
 const REJOIN_DELAY: Duration = Duration::from_millis(50);
 /// A heartbeat that is just ending hangs up on whoever has joined it.
 const MAX_FIRST_JOINS: usize = 5;
-/// After this many the lease has run out in any case, and a new heartbeat may have better credentials.
+/// After this many the shortest lease has run out in any case, and a new heartbeat may have better credentials.
 const MAX_FAILED_BEATS: usize = 4;
 
 /// A server that a beat has listed, and that may therefore take a lease.

@@ -152,7 +152,11 @@ impl Merging {
             });
             loop {
                 match merged.recv_timeout(LOOK_PERIOD) {
-                    Err(RecvTimeoutError::Timeout) => self.merge_above(host, run)?,
+                    Err(RecvTimeoutError::Timeout) => {
+                        if let Err(error) = self.merge_above(host, run) {
+                            tracing::debug!("newer layers were not merged: {error}");
+                        }
+                    }
                     result => return result.expect("a merge does not panic"),
                 }
             }

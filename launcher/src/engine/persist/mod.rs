@@ -23,7 +23,7 @@ pub use self::push::{
     PushOptions, PushResult, push, push_as_reader, push_changes, push_continuously, push_owed,
 };
 pub use self::resume::{
-    LeasedDisk, announce, catch_up_as_holder, check_not_forked, declare_lease, release_lease,
+    LeasedDisk, announce, catch_up_as_holder, check_may_take, declare_lease, release_lease,
     take_lease_for_server,
 };
 pub use self::streaks::Streaks;

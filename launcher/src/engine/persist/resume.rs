@@ -32,7 +32,8 @@ pub fn announce(host: &Host, disk: Entry) -> Result<Entry> {
     };
     let arrived = snapshotter::run(host, arrive);
     let is_marked = arrived.as_ref().is_ok_and(|arrived| arrived.is_marked);
-    if persistence.lacks_marker == is_marked {
+    let was_marked = !persistence.lacks_marker;
+    if is_marked != was_marked {
         host.catalog
             .edit(|edit| edit.apply(id, Event::Announced { is_marked }))?;
     }
@@ -112,10 +113,8 @@ pub fn take_lease_for_server(host: &Host, disk: Entry, take_over: bool) -> Resul
         return Ok(disk);
     };
     let claim = leased.claim(&disk, uptime)?;
-    if take_over {
-        check_not_forked(host, &disk)?;
-    }
-    claim.acquire(&leased.host, take_over, || Ok(None))?;
+    let prepare = || check_may_take(host, &disk).map(|()| None);
+    claim.acquire(&leased.host, take_over, prepare)?;
     catch_up_as_holder(host, disk)
 }
 
@@ -126,8 +125,17 @@ pub fn catch_up_as_holder(host: &Host, disk: Entry) -> Result<Entry> {
     Ok(disk)
 }
 
+/// Call this just before a lease is taken. A disk that could not go on must not cost another host its lease.
+pub fn check_may_take(host: &Host, disk: &Entry) -> Result<()> {
+    match check_not_forked(host, disk) {
+        // It can tell only once it has the lease.
+        Err(error) if error.code == Code::Busy => Ok(()),
+        result => result,
+    }
+}
+
 /// If a disk has changes that its name has moved on without, this saves them, and fails with `diverged`.
-pub fn check_not_forked(host: &Host, disk: &Entry) -> Result<()> {
+fn check_not_forked(host: &Host, disk: &Entry) -> Result<()> {
     let id = disk.record.id;
     let Some(persistence) = host.catalog.persistence(id)? else {
         return Ok(());

@@ -49,10 +49,6 @@ pub fn serve(
     };
 
     check_obeys_lease(&front_end).context(doing)?;
-    if serve_options.take_over {
-        // A disk that could not go on must not cost a live holder its lease.
-        persist::check_not_forked(&host, &disk).context(doing)?;
-    }
     serve_options.options.is_leased = true;
     let meters = Meters::map(&wiring.meters)?;
     let to_watcher = wiring.to_watcher.clone();

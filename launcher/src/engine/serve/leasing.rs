@@ -7,7 +7,7 @@ use snapblk_cache::catalog::Entry;
 use snapblk_cache::host::identity::uptime;
 
 use crate::engine::lease::{Joined, Renewer};
-use crate::engine::persist::LeasedDisk;
+use crate::engine::persist::{self, LeasedDisk};
 
 /// A lease that a server has just taken.
 pub struct Taken {
@@ -28,11 +28,12 @@ pub fn take(
     let length = claim.length();
 
     let mut joined = None;
-    let join = || {
+    let prepare = || {
+        persist::check_may_take(&leased.host, disk)?;
         let joined = joined.insert(Joined::new(&leased.host, length)?);
         Ok(Some(joined.member))
     };
-    let lease = claim.acquire(&leased.host, take_over, join)?;
+    let lease = claim.acquire(&leased.host, take_over, prepare)?;
     let joined = joined.expect("no lease is taken without it");
 
     let is_inherited = lease.is_inherited();

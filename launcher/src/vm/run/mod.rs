@@ -92,10 +92,8 @@ pub fn run(
 }
 
 /// Makes a disk this host's to run. Afterwards it has a suspended VM only if that can be resumed.
-fn take_up(host: &Host, mut disk: Entry, is_new: bool, take_over: bool) -> Result<Entry> {
-    if !is_new {
-        disk = persist::announce(host, disk)?;
-    }
+fn take_up(host: &Host, disk: Entry, is_new: bool, take_over: bool) -> Result<Entry> {
+    let disk = persist::announce(host, disk)?;
     let name = disk.name.clone();
     let disk = persist::take_lease_for_server(host, disk, take_over)
         .context(|| format!("cannot run \"{name}\""))?;

@@ -5,12 +5,11 @@
 
 use snapblk_cache::catalog::Catalog;
 use snapblk_cache::host::identity::new_holder;
-use snapblk_cache::model::id::RecordId;
 use snapblk_cache::model::lease::{Holder, Length};
 use snapblk_cache::model::persistence::Event;
 use snapblk_cache::{Code, Error, Result};
 
-use super::request::{Push, Succession};
+use super::request::Push;
 use crate::repository::{leases, resumes};
 use crate::store::Store;
 
@@ -35,7 +34,7 @@ impl Admission {
 
 /// Has a persistent disk remember that its name is leased, so that its next server takes the lease whatever happens.
 pub fn remember_lease(catalog: &Catalog, request: &Push, lease: Option<Length>) -> Result<()> {
-    if let (Some(length), Some(disk)) = (lease, own_disk(request))
+    if let (Some(length), Some(disk)) = (lease, request.own_disk())
         && catalog
             .persistence(disk)?
             .is_some_and(|known| known.lease.is_none())
@@ -97,13 +96,7 @@ pub fn is_standing(catalog: &Catalog, store: &dyn Store, request: &Push) -> Resu
 }
 
 fn holder_for(catalog: &Catalog, request: &Push, length: Length) -> Result<Holder> {
-    Ok(new_holder(catalog.root(), own_disk(request), length)?)
-}
-
-/// The persistent disk, if it is being pushed under its own name.
-fn own_disk(request: &Push) -> Option<RecordId> {
-    let is_own_name = matches!(request.succession, Succession::After(_));
-    request.writer.filter(|_| is_own_name)
+    Ok(new_holder(catalog.root(), request.own_disk(), length)?)
 }
 
 /// The epoch to follow if nobody holds the lease, or `None` if our own disk does.

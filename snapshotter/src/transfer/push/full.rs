@@ -16,7 +16,7 @@ use crate::repository::{leases, objects};
 use crate::store::{Store, no_conditions};
 use crate::transfer::hold::{self, PendingHold};
 use crate::transfer::work::Work;
-use crate::transfer::{collision, hints, identity, listings, remove};
+use crate::transfer::{arrival, collision, hints, identity, listings, remove};
 
 /// A push that has ended.
 pub struct Finished {
@@ -269,6 +269,9 @@ fn finish(
     identity::confirm_during(&work.catalog, store, write_pointer_and_hints)?;
 
     let pushed = publication::record(work, store, request, &manifest, uploaded)?;
+    if let Some(disk) = request.own_disk() {
+        arrival::make_up_marker(&work.catalog, store, &request.name, disk)?;
+    }
 
     let kept = match request.keep {
         Some(keep) => remove::keep_newest(work, store, &manifest, keep),

@@ -49,6 +49,12 @@ impl Push {
             knows_leases: true,
         }
     }
+
+    /// The persistent disk, if it is being pushed under its own name.
+    pub(super) fn own_disk(&self) -> Option<RecordId> {
+        let is_own_name = matches!(self.succession, Succession::After(_));
+        self.writer.filter(|_| is_own_name)
+    }
 }
 
 /// Which generations of a name a push may follow. It may always follow one that its own disk has pushed.

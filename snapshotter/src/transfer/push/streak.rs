@@ -85,7 +85,7 @@ pub fn follow_up(work: &mut Work<'_>, request: FollowUp) -> Result<Option<(Pushe
     }
 
     work.lock_layers(snapshot)?;
-    confirm_directory(work, store)?;
+    identity::confirm_if_directory(&work.catalog, store)?;
     hold::rewrite(&work.catalog, store, streak.hold, &snapshot.all_layers())?;
     let presence = presence::check_new_layers(&work.catalog, store, snapshot, &streak.last)?;
     if presence.iter().any(|layer| !layer.damaged.is_empty()) {
@@ -108,7 +108,7 @@ pub fn follow_up(work: &mut Work<'_>, request: FollowUp) -> Result<Option<(Pushe
         || hints::put(root, store, snapshot),
     );
     pointer_written?;
-    confirm_directory(work, store)?;
+    identity::confirm_if_directory(&work.catalog, store)?;
     let pushed = publication::record(work, store, &push, &manifest, uploaded.totals)?;
 
     streak.last = manifest;
@@ -118,14 +118,6 @@ pub fn follow_up(work: &mut Work<'_>, request: FollowUp) -> Result<Option<(Pushe
         tracing::warn!("older generations stay until the next push: {error}");
     }
     Ok(Some((pushed, streak)))
-}
-
-/// A directory may be unmounted at any time, and nothing must be left in its mount point.
-fn confirm_directory(work: &Work<'_>, store: &dyn Store) -> Result<()> {
-    if store.address().is_directory() {
-        identity::confirm(&work.catalog, store)?;
-    }
-    Ok(())
 }
 
 fn remove_surplus(
