@@ -113,10 +113,6 @@ fn steady(options: &Options, report: &mut Report) {
     let mut completed = Vec::new();
 
     write_steadily(&mut client, &mut completed, Duration::from_secs(3));
-    // What a guest reads as it boots becomes hints, which every push then carries along.
-    for write in 0..100 {
-        client.read(offset_of(write), BLOCK);
-    }
     sleep(Duration::from_secs(3));
     let idle_requests = store.requests_during(IDLE_TIME);
 
