@@ -137,6 +137,26 @@ fn merges_keep_the_stack_short_while_another_host_collects_all_that_it_can() {
 }
 
 #[test]
+#[cfg_attr(not(has_minio), ignore = "MinIO is not installed")]
+fn a_gc_just_before_each_manifest_takes_no_layer_that_it_names() {
+    let minio = Minio::start();
+    let collector = minio.host();
+    let host = behind(&minio, move |request, forward| {
+        if request.is("PUT", "/team/names/") && request.header("if-none-match").is_some() {
+            for _pass in ["mark", "delete"] {
+                collector.ok("gc --remote --grace 0");
+            }
+        }
+        Some(forward(request))
+    });
+    let mut sandbox = Sandbox::start(&host, "--keep 1");
+    for block in 0..3 {
+        sandbox.tick(block * BLOCK, BLOCK);
+    }
+    sandbox.assert_is_in_store("box");
+}
+
+#[test]
 fn a_guest_that_rewrites_most_of_its_cap_is_not_stopped_by_hidden_data() {
     let host = Host::default();
     let mut sandbox = Sandbox::start(&host, "");
